@@ -1,0 +1,330 @@
+"""Bags: lists of ids of different lengths, stored flat."""
+
+import operator
+import reprlib
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jzch._host_rows import unnest
+from jzch._ids import Array, Ids, check_ids, ids, is_concrete, leaf_fault, namespace
+
+_FIELDS = ("values", "lengths", "weights", "_owners", "_counts")
+_MAX_VALUES = 2**31 - 1
+
+
+class Bags:
+    """A batch of lists of ids, each of which a lookup pools into one vector.
+
+    Make one with `jzch.bags`. It is a read-only pytree, and `len` gives the number of bags.
+    Batches of equal sizes (see `pad_to`) can be stacked with `jax.tree.map` and `jnp.stack`, to
+    `scan` or `vmap` over them. To slice, join or change bags, call `jzch.bags` again: some leaves
+    are derived from the others, and editing leaves one by one would leave them inconsistent.
+    """
+
+    # Not a dataclass, so that `replace` cannot part the derived leaves from their sources.
+    __slots__ = ("_leaves",)
+    _leaves: tuple[Ids, Array, Array | None, Array, Array]
+
+    def __init__(self, *args: NoReturn, **kwargs: NoReturn) -> None:
+        raise TypeError("Bags are made by jzch.bags(values, lengths) or jzch.bags(list_of_lists).")
+
+    @property
+    def values(self) -> Ids:
+        """[entries]: the ids of all bags in order, then missing ids as padding."""
+        return self._leaves[0]
+
+    @property
+    def lengths(self) -> Array:
+        """int32 [bags]: the number of entries in each bag, missing ids included."""
+        return self._leaves[1]
+
+    @property
+    def weights(self) -> Array | None:
+        """float32 [entries], 0 at missing ids and padding; or None if the bags are unweighted."""
+        return self._leaves[2]
+
+    @property
+    def _owners(self) -> Array:
+        """int32 [entries], non-decreasing: the bag of each entry, or len(self) for padding."""
+        return self._leaves[3]
+
+    @property
+    def _counts(self) -> Array:
+        """int32 [bags]: the number of ids in each bag that are not missing."""
+        return self._leaves[4]
+
+    def __len__(self) -> int:
+        return int(self.lengths.shape[-1])
+
+    def __repr__(self) -> str:
+        weights = "" if self.weights is None else f", weights={_show(self.weights)}"
+        return f"Bags(values={self.values!r}, lengths={_show(self.lengths)}{weights})"
+
+
+def _assemble(_: None, leaves: Iterable[Any]) -> Bags:
+    result = object.__new__(Bags)
+    result._leaves = tuple(leaves)
+    return result
+
+
+_KEYS = tuple(map(jax.tree_util.GetAttrKey, _FIELDS))
+jax.tree_util.register_pytree_with_keys(
+    Bags,
+    lambda value: (tuple(zip(_KEYS, value._leaves, strict=True)), None),
+    _assemble,
+    lambda value: (value._leaves, None),
+)
+
+
+def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | None = None) -> Bags:
+    """Makes a batch of bags of ids, from flat values with lengths or from a list of lists.
+
+    >>> jzch.bags([[3, 4], [], [5]], pad_to=4)
+    Bags(values=Ids([3, 4, 5, None], shape=(4,)), lengths=[2, 0, 1])
+    >>> jzch.bags([3, 4, 5], lengths=[2, 0, 1], weights=[0.5, 1, 2])
+    Bags(values=Ids([3, 4, 5], shape=(3,)), lengths=[2, 0, 1], weights=[0.5, 1. , 2. ])
+
+    It also works inside `jit`, where any of `values` (as `Ids`), `lengths` and `weights` may be
+    traced, and it is differentiable in `weights`. Traced lengths cannot be checked, so there a
+    negative length counts as 0, bags are cut off at the end of the values however large their
+    sum, and values after the last bag are ignored. The result's `lengths` are the ones in effect.
+
+    Args:
+        values: With `lengths`, the ids of all bags in order: `Ids` or anything one-dimensional
+            that `jzch.ids` takes. Without, one list for each bag: a list or pandas Series of lists
+            or arrays, an Arrow list array, or a 2-D array. None or a null is an empty bag.
+        lengths: Integers [bags], how many values each bag takes.
+        weights: A number for each value, flat or nested as `values` is. The weights of missing
+            ids and of padding become 0.
+        pad_to: Pad the flat values with missing ids to this size, so that `jit` compiles once
+            for batches with different numbers of ids.
+
+    Raises:
+        TypeError: If the lengths are not integers, or the values are not ids.
+        ValueError: If concrete lengths are negative, sum past the values, or leave over values
+            that are not missing; if the weights do not match the values, or concrete ones are not
+            finite; or if there are more values than `pad_to`.
+    """
+    if lengths is None:
+        flat, lengths, weights = _from_rows(values, weights)
+    else:
+        flat = _flat_ids(values)
+        weights = None if weights is None else _as_weights(weights)
+    if weights is not None and weights.shape != flat.shape:
+        raise ValueError(
+            f"jzch.bags got weights of shape {weights.shape} for values of shape {flat.shape}. "
+            "Give one weight for each value."
+        )
+    padding = _padding(flat.size, pad_to)
+    lengths = _as_lengths(lengths)
+    if is_concrete(lengths):
+        lengths, owners = _checked_layout(lengths, flat)
+    else:
+        lengths, owners = _clamped_layout(lengths, flat.size)
+
+    xp: Any = np if is_concrete(flat, lengths) else jnp
+    present = xp.asarray(flat.present) & (owners < len(lengths))
+    ends = xp.cumsum(lengths)
+    present_before = xp.pad(xp.cumsum(present, dtype=np.int32), (1, 0))
+    counts = present_before[ends] - present_before[ends - lengths]
+
+    def masked_and_padded(array: Any) -> Any:
+        lib: Any = np if is_concrete(array, present) else jnp
+        return lib.pad(lib.where(present, array, array.dtype.type(0)), (0, padding))
+
+    if weights is not None:
+        weights = masked_and_padded(weights)
+        _check_finite(weights)
+    owners = xp.pad(owners, (0, padding), constant_values=len(lengths))
+    flat = jax.tree.map(masked_and_padded, flat)
+    return _assemble(None, (flat, lengths, weights, owners, counts))
+
+
+def check_bags(value: object, caller: str) -> Bags:
+    """Returns `value` if it is one well-formed batch, or raises a TypeError that names `caller`."""
+    if not isinstance(value, Bags):
+        raise TypeError(
+            f"{caller} needs bags, but got {type(value).__name__}. Call jzch.bags(values, lengths) "
+            "or jzch.bags(list_of_lists) on the host, where ids cannot be truncated to 32 bits."
+        )
+    shape = check_ids(value.values, caller).shape
+    fault = (
+        leaf_fault("lengths", value.lengths, np.int32, None)
+        or leaf_fault("_owners", value._owners, np.int32, shape)
+        or leaf_fault("_counts", value._counts, np.int32, tuple(value.lengths.shape))
+        or (value.weights is not None and leaf_fault("weights", value.weights, np.float32, shape))
+    )
+    if fault:
+        raise TypeError(
+            f"{caller} got damaged Bags: {fault}. Make them with jzch.bags, and keep them out of "
+            "any jax.tree.map that casts or slices."
+        )
+    if len(shape) != 1 or len(value.lengths.shape) != 1:
+        raise TypeError(
+            f"{caller} takes one batch of bags, but got values of shape {shape} and lengths of "
+            f"shape {value.lengths.shape}. Use jax.vmap or jax.lax.scan over stacked Bags."
+        )
+    return value
+
+
+def _flat_ids(values: Any) -> Ids:
+    flat = check_ids(ids(values), "jzch.bags")
+    if flat.ndim != 1:
+        raise ValueError(
+            f"jzch.bags needs a flat run of ids, but got shape {flat.shape}. Pass one-dimensional "
+            "values with `lengths`, or one flat list for each bag without `lengths`."
+        )
+    return flat
+
+
+def _from_rows(rows: Any, weights: Any) -> tuple[Ids, Array, Array | None]:
+    if _is_matrix(rows):
+        matrix = check_ids(ids(rows), "jzch.bags")
+        flat, lengths = matrix.reshape(matrix.size), np.full(len(matrix), matrix.shape[1])
+    else:
+        pieces, lengths = unnest(rows, "values")
+        flat = _join([_flat_ids(piece) for piece in pieces])
+    if weights is None:
+        return flat, lengths, None
+    if _is_matrix(weights):
+        weight_lengths = np.full(weights.shape[0], weights.shape[1])
+        weights = _as_weights(weights).reshape(-1)
+    else:
+        pieces, weight_lengths = unnest(weights, "weights")
+        weights = _join([_as_weights(piece) for piece in pieces])
+    if len(weight_lengths) != len(lengths):
+        raise ValueError(
+            f"jzch.bags got {len(lengths)} lists of values but {len(weight_lengths)} lists of "
+            "weights. Nest the weights as the values are."
+        )
+    if (different := np.flatnonzero(weight_lengths != lengths)).size:
+        bag = different[0]
+        raise ValueError(
+            f"Bag {bag} has {lengths[bag]} values but {weight_lengths[bag]} weights. Give one "
+            "weight for each value."
+        )
+    return flat, lengths, weights
+
+
+def _is_matrix(value: Any) -> bool:
+    return len(getattr(value, "shape", ())) == 2
+
+
+def _join(parts: list[Any]) -> Any:
+    if len(parts) == 1:
+        return parts[0]
+    xp = namespace(parts)
+    return jax.tree.map(lambda *leaves: xp.concatenate(leaves), *parts)
+
+
+def _as_array(value: Any) -> Array:
+    """Makes a NumPy array, or a traced one if `value` is or holds a tracer."""
+    try:
+        return np.asarray(value)
+    except jax.errors.TracerArrayConversionError:
+        return jnp.asarray(value)
+
+
+def _as_weights(weights: Any) -> Array:
+    try:
+        array = _as_array(weights)
+        if array.dtype.kind in "cmMSUT":
+            raise TypeError(f"the dtype is {array.dtype}")
+        if isinstance(weights, np.ma.MaskedArray):
+            array = np.where(np.ma.getmaskarray(weights), np.nan, array)
+        with np.errstate(over="ignore"):  # _check_finite reports it.
+            return array.astype(np.float32)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"jzch.bags needs one real number for each value as weights, but got {_show(weights)}."
+        ) from error
+
+
+def _check_finite(weights: Array) -> None:
+    if is_concrete(weights) and (bad := np.flatnonzero(~np.isfinite(weights))).size:
+        raise ValueError(
+            f"The weight of value {bad[0]} is {weights[bad[0]]} in float32. Every id that is not "
+            "missing needs a finite weight: fill in the empty ones."
+        )
+
+
+def _as_lengths(lengths: Any) -> Array:
+    array = _as_array(lengths)
+    if array.ndim != 1:
+        raise ValueError(
+            f"jzch.bags needs one length for each bag, but `lengths` has shape {array.shape}."
+        )
+    if array.size == 0:
+        return np.zeros(0, np.int32)
+    if array.dtype == object:
+        array = np.array(array.tolist())
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(
+            f"jzch.bags needs integer lengths, but got {_show(array)} of dtype {array.dtype}. "
+            "Cast them to integers, with 0 for an empty bag."
+        )
+    return array
+
+
+def _padding(size: int, pad_to: Any) -> int:
+    try:
+        total = size if pad_to is None else operator.index(pad_to)
+    except TypeError:
+        raise TypeError(
+            f"pad_to sets an array's size, so it must be a Python int, not {pad_to!r}."
+        ) from None
+    if total < size:
+        raise ValueError(
+            f"jzch.bags got {size} values, more than pad_to={total}. Raise pad_to to the size of "
+            "the largest batch, or shorten the bags."
+        )
+    if total > _MAX_VALUES:
+        raise ValueError(f"Bags hold at most 2**31 - 1 values, not {total}. Use smaller batches.")
+    return total - size
+
+
+def _checked_layout(lengths: Any, flat: Ids) -> tuple[Array, Array]:
+    """Returns int32 lengths and each value's bag, refusing lengths that do not fit the values."""
+    if (negative := np.flatnonzero(lengths < 0)).size:
+        raise ValueError(
+            f"Bag {negative[0]} has the negative length {lengths[negative[0]]}. "
+            "An empty bag has length 0."
+        )
+    might_wrap = int(lengths.max(initial=0)) > flat.size
+    total = sum(lengths.tolist()) if might_wrap else int(lengths.sum(dtype=np.int64))
+    if total > flat.size:
+        raise ValueError(
+            f"The lengths sum to {total}, but there are only {flat.size} values. Give the size "
+            "of each bag; if these are offsets, pass np.diff(offsets)."
+        )
+    if is_concrete(flat) and np.asarray(flat.present)[total:].any():
+        raise ValueError(
+            f"The lengths sum to {total}, but there are {flat.size} values, so some ids are in no "
+            "bag. Correct the lengths, or pad with missing ids (None) or with pad_to."
+        )
+    lengths = lengths.astype(np.int32)
+    bag_numbers = np.arange(len(lengths) + 1, dtype=np.int32)
+    return lengths, np.repeat(bag_numbers, np.append(lengths, flat.size - total))
+
+
+def _clamped_layout(lengths: Array, size: int) -> tuple[Array, Array]:
+    """Returns int32 lengths and each value's bag, cutting traced lengths down to what fits."""
+    largest = min(size, int(jnp.iinfo(lengths.dtype).max))
+    clipped = jnp.clip(lengths, 0, largest).astype(jnp.uint32)
+    # The sum is below 2 * size when it first reaches `size`, so it can only wrap after that,
+    # and the running maximum holds it there.
+    ends = jax.lax.cummax(jnp.minimum(jnp.cumsum(clipped, dtype=jnp.uint32), size))
+    ends = ends.astype(jnp.int32)
+    bags_ending_at = jnp.zeros(size + 1, jnp.int32).at[ends].add(1)
+    owners = jnp.cumsum(bags_ending_at[:size], dtype=jnp.int32)
+    return ends - jnp.pad(ends[:-1], (1, 0)), owners
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, (np.ndarray, jax.Array)) and is_concrete(value):
+        return np.array2string(np.asarray(value), separator=", ", threshold=32)
+    return reprlib.repr(value) if isinstance(value, (list, tuple)) else repr(value)

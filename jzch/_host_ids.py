@@ -1,0 +1,262 @@
+"""Turns Python, NumPy, pandas and Arrow values into 64-bit ids, on the host and without rounding."""
+
+import itertools
+import reprlib
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import numpy.typing as npt
+import xxhash
+
+_TEXT_TYPES = (str, bytes, bytearray)
+RAGGED_ADVICE = "For lists of different lengths use jzch.bags(list_of_lists)."
+
+
+class HostIds(NamedTuple):
+    """Two arrays of one shape. `bits` is 0 wherever `present` is False."""
+
+    bits: npt.NDArray[np.uint64]
+    present: npt.NDArray[np.bool_]
+
+    def reshape(self, shape: Sequence[int]) -> "HostIds":
+        return HostIds(self.bits.reshape(shape), self.present.reshape(shape))
+
+
+def is_instance(value: object, module: str, *names: str) -> bool:
+    """`isinstance` for the classes of an optional library, without importing it."""
+    library = sys.modules.get(module)
+    return library is not None and isinstance(value, tuple(getattr(library, n) for n in names))
+
+
+def is_null_type(kind: type) -> bool:
+    """Whether this is the type of None or of pandas.NA."""
+    return kind in (type(None), type(getattr(sys.modules.get("pandas"), "NA", None)))
+
+
+def is_sequence_type(kind: type) -> bool:
+    """Whether this is a list, tuple, range or the like. Text is one id, not a sequence."""
+    return issubclass(kind, Sequence) and not issubclass(kind, _TEXT_TYPES)
+
+
+def is_scalar_type(kind: type) -> bool:
+    return issubclass(kind, (int, float, np.generic, *_TEXT_TYPES)) or is_null_type(kind)
+
+
+def flatten(values: Sequence[Any]) -> tuple[Sequence[Any], tuple[int, ...], set[type]]:
+    """Returns the innermost items of rectangular nested sequences, their shape and their types.
+
+    NumPy cannot do this for us: it would promote mixed integers to floats and drop masks.
+    """
+    shape = [len(values)]
+    while (kinds := set(map(type, values))) and all(map(is_sequence_type, kinds)):
+        lengths = set(map(len, values))
+        if len(lengths) > 1:
+            raise ValueError(
+                f"jzch.ids needs rows of one length, but got lengths from {min(lengths)} to "
+                f"{max(lengths)}. {RAGGED_ADVICE}"
+            )
+        shape.append(lengths.pop())
+        values = list(itertools.chain.from_iterable(values))
+    return values, tuple(shape), kinds
+
+
+def convert(values: Any) -> HostIds:
+    """Converts a scalar, or an array of NumPy, pandas, Arrow or anything with `__array__`."""
+    if is_scalar_type(type(values)):
+        return from_scalars([values], {type(values)}).reshape(())
+    if isinstance(values, np.ma.MaskedArray):
+        valid = ~np.ma.getmaskarray(values)
+        return _spread(_from_numpy(np.asarray(values)[valid]), valid)
+    if is_instance(values, "pandas", "MultiIndex"):
+        values = values.to_frame(allow_duplicates=True)
+    if is_instance(values, "pandas", "DataFrame"):
+        return _from_columns([column for _, column in values.items()], len(values))
+    if is_instance(values, "pandas", "Series", "Index"):
+        return _from_pandas(values.array)
+    if is_instance(values, "pandas.api.extensions", "ExtensionArray"):
+        return _from_pandas(values)
+    if is_instance(values, "pyarrow", "Table", "RecordBatch"):
+        return _from_columns(values.columns, len(values))
+    if is_instance(values, "pyarrow", "Array", "ChunkedArray"):
+        return _from_arrow(values)
+    if is_instance(values, "pyarrow", "Scalar"):
+        single = _from_arrow(sys.modules["pyarrow"].repeat(values, 1))
+        return single.reshape(single.bits.shape[1:])
+    if hasattr(values, "__array__"):
+        return _from_numpy(np.asarray(values))
+    raise _unsupported(f"{reprlib.repr(values)} of type {type(values).__name__}")
+
+
+def from_scalars(items: Sequence[Any], kinds: set[type]) -> HostIds:
+    """Converts a flat sequence whose items have the types in `kinds`, one type at a time."""
+    if len(kinds) == 1:
+        return _from_one_type(items, *kinds)
+    code_of = {kind: code for code, kind in enumerate(kinds)}
+    codes = np.fromiter(map(code_of.__getitem__, map(type, items)), np.int32, len(items))
+    objects = np.fromiter(items, object, len(items))
+    result = _missing(len(items))
+    for kind, code in code_of.items():
+        chosen = codes == code
+        result.bits[chosen], result.present[chosen] = _from_one_type(objects[chosen].tolist(), kind)
+    return result
+
+
+def _from_one_type(items: Sequence[Any], kind: type) -> HostIds:
+    if is_null_type(kind):
+        return _missing(len(items))
+    if issubclass(kind, _TEXT_TYPES):
+        return _from_text(items, kind)
+    if issubclass(kind, (bool, float, np.generic)):
+        return _from_numpy(np.array(items))
+    if issubclass(kind, int):
+        return _from_python_ints(items)
+    found = f"{reprlib.repr(items[0])} of type {kind.__name__}"
+    if is_sequence_type(kind) or issubclass(kind, np.ndarray):
+        raise TypeError(f"jzch.ids found {found} where one id should be. {RAGGED_ADVICE}")
+    raise _unsupported(found)
+
+
+def _from_python_ints(items: Sequence[int]) -> HostIds:
+    try:
+        return _from_numpy(np.fromiter(items, np.int64, len(items)))
+    except OverflowError:
+        pass
+    for extreme in (min(items), max(items)):
+        if not -(2**63) <= extreme < 2**64:
+            raise ValueError(
+                f"The id {reprlib.repr(extreme)} does not fit in 64 bits: integer ids run from "
+                "-2**63 to 2**64 - 1. Pass wider ids as str or bytes, which are hashed."
+            )
+    return _from_numpy(np.fromiter(map((2**64 - 1).__and__, items), np.uint64, len(items)))
+
+
+def _from_text(items: Sequence[Any], kind: type) -> HostIds:
+    encoded = map(str.encode, items) if issubclass(kind, str) else items
+    try:
+        bits = np.fromiter(map(xxhash.xxh3_64_intdigest, encoded), np.uint64, len(items))
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"The id {reprlib.repr(error.object)} cannot be encoded as UTF-8 ({error.reason}). "
+            "Pass it as bytes."
+        ) from None
+    present = np.fromiter(map(len, items), np.int64, len(items)) > 0
+    bits[~present] = 0
+    return HostIds(bits, present)
+
+
+def _from_floats(array: npt.NDArray[Any]) -> HostIds:
+    # A long double has usually been a float64 on its way here, so it earns no more digits.
+    digits = min(jnp.finfo(array.dtype).nmant + 1, 53)
+    present = ~np.isnan(array)
+    filled = np.where(present, array.astype(np.promote_types(array.dtype, np.float64)), 0)
+    fractional = ~np.isfinite(filled) | (filled != np.trunc(filled))
+    if fractional.any():
+        raise ValueError(
+            f"The id {array[fractional][0]} is not a whole number. Ids are integers or text: "
+            "check that this is the id column, and put a continuous feature into buckets first."
+        )
+    inexact = np.abs(filled) >= 2.0**digits
+    if inexact.any():
+        raise ValueError(
+            f"The id {array[inexact][0]} is a {array.dtype}, which tells integers apart only "
+            f"below 2**{digits}, so different ids may already have been rounded to one. pandas "
+            "reads an integer column as floats when it has empty cells: read it again with "
+            "dtype='Int64' or 'UInt64'. Casting it now cannot bring the lost digits back."
+        )
+    return HostIds(filled.astype(np.int64).view(np.uint64), present)
+
+
+def _from_numpy(array: npt.NDArray[Any]) -> HostIds:
+    if array.size == 0:
+        return _missing(array.shape)
+    flat = array.reshape(-1)
+    if flat.dtype.kind in "iu":
+        result = HostIds(flat.astype(np.uint64), np.ones(flat.shape, np.bool_))
+    elif flat.dtype.kind in "OUST":
+        items = flat.tolist()
+        result = from_scalars(items, set(map(type, items)))
+    elif jnp.issubdtype(flat.dtype, jnp.floating):
+        result = _from_floats(flat)
+    elif flat.dtype.kind == "b":
+        raise TypeError(
+            f"jzch.ids got the bool {flat[0]}, which is more likely a mask or a label than an id. "
+            "If 0 and 1 are the ids you mean, convert them to integers first."
+        )
+    else:
+        raise _unsupported(f"{flat[0]} of dtype {flat.dtype}")
+    return result.reshape(array.shape)
+
+
+def _from_pandas(array: Any) -> HostIds:
+    if is_instance(array, "pandas", "Categorical"):
+        return _from_codes(array.codes, array.categories.take)
+    if is_instance(array, "pandas.arrays", "ArrowExtensionArray"):
+        return _from_arrow(array.__arrow_array__())
+    if is_instance(array, "pandas.arrays", "NumpyExtensionArray"):
+        return _from_numpy(np.asarray(array))
+    # With its missing entries left in, a nullable integer array would convert to floats.
+    valid = ~np.asarray(array.isna())
+    return _spread(_from_numpy(np.asarray(array[valid])), valid)
+
+
+def _from_arrow(array: Any) -> HostIds:
+    arrow = sys.modules["pyarrow"]
+    kind = array.type
+    if isinstance(array, arrow.ChunkedArray):
+        parts = [_from_arrow(chunk) for chunk in array.chunks or [arrow.nulls(0, kind)]]
+        return HostIds(
+            np.concatenate([part.bits for part in parts]),
+            np.concatenate([part.present for part in parts]),
+        )
+    if arrow.types.is_dictionary(kind):
+        codes = array.indices.cast(arrow.int64()).fill_null(-1).to_numpy()
+        return _from_codes(codes, array.dictionary.take)
+    if arrow.types.is_fixed_size_list(kind):
+        valid = array.is_valid().to_numpy(zero_copy_only=False)
+        inner = _from_arrow(array.flatten())  # Leaves out the null lists.
+        shape = (int(valid.sum()), kind.list_size, *inner.bits.shape[1:])
+        return _spread(inner.reshape(shape), valid)
+    if arrow.types.is_nested(kind):
+        raise TypeError(f"jzch.ids cannot take an Arrow array of type {kind}. {RAGGED_ADVICE}")
+    if arrow.types.is_integer(kind) and array.null_count:
+        valid = array.is_valid().to_numpy(zero_copy_only=False)
+        return HostIds(array.fill_null(0).to_numpy().astype(np.uint64), valid)
+    return _from_numpy(array.to_numpy(zero_copy_only=False))
+
+
+def _from_codes(codes: npt.NDArray[Any], take: Callable[[Any], Any]) -> HostIds:
+    """Converts each category that is in use once. A code of -1 is missing."""
+    valid = codes >= 0
+    codes = codes[valid]
+    used = np.bincount(codes) > 0
+    categories = convert(take(np.flatnonzero(used)))
+    rank = (np.cumsum(used) - 1)[codes]
+    return _spread(HostIds(categories.bits[rank], categories.present[rank]), valid)
+
+
+def _from_columns(columns: Sequence[Any], rows: int) -> HostIds:
+    result = _missing((rows, len(columns)))
+    for index, column in enumerate(columns):
+        result.bits[:, index], result.present[:, index] = convert(column)
+    return result
+
+
+def _spread(packed: HostIds, valid: npt.NDArray[np.bool_]) -> HostIds:
+    """Puts the rows of `packed` where `valid` is True, and missing ids elsewhere."""
+    result = _missing(valid.shape + packed.bits.shape[1:])
+    result.bits[valid], result.present[valid] = packed
+    return result
+
+
+def _missing(shape: int | tuple[int, ...]) -> HostIds:
+    return HostIds(np.zeros(shape, np.uint64), np.zeros(shape, np.bool_))
+
+
+def _unsupported(found: str) -> TypeError:
+    return TypeError(
+        f"jzch.ids cannot make an id from {found}. Ids are integers, str or bytes, alone or in "
+        "lists or NumPy, pandas or Arrow arrays: convert it to one of those."
+    )
