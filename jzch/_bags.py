@@ -3,7 +3,7 @@
 import operator
 import reprlib
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import Any, Never
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,7 @@ class Bags:
     __slots__ = ("_leaves",)
     _leaves: tuple[Ids, Array, Array | None, Array, Array]
 
-    def __init__(self, *args: NoReturn, **kwargs: NoReturn) -> None:
+    def __init__(self, *args: Never, **kwargs: Never) -> None:
         raise TypeError("Bags are made by jzch.bags(values, lengths) or jzch.bags(list_of_lists).")
 
     @property
@@ -120,7 +120,7 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
             "Give one weight for each value."
         )
     padding = _padding(flat.size, pad_to)
-    lengths = _as_lengths(lengths)
+    flat, lengths, weights = jax.tree.map(_replicated, (flat, _as_lengths(lengths), weights))
     if is_concrete(lengths):
         lengths, owners = _checked_layout(lengths, flat)
     else:
@@ -134,7 +134,7 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
 
     def masked_and_padded(array: Any) -> Any:
         lib: Any = np if is_concrete(array, present) else jnp
-        return lib.pad(lib.where(present, array, array.dtype.type(0)), (0, padding))
+        return lib.pad(lib.where(present, lib.asarray(array), array.dtype.type(0)), (0, padding))
 
     if weights is not None:
         weights = masked_and_padded(weights)
@@ -270,6 +270,15 @@ def _as_lengths(lengths: Any) -> Array:
     return array
 
 
+def _replicated(array: Array) -> Array:
+    """Gathers a traced array that is split over Explicit mesh axes: a bag can span shards."""
+    if is_concrete(array) or not any((sharding := jax.typeof(array).sharding).spec):
+        return array
+    whole = jax.NamedSharding(sharding.mesh, jax.P())  # type: ignore[no-untyped-call]
+    gathered: Array = jax.sharding.reshard(array, whole)  # type: ignore[no-untyped-call]
+    return gathered
+
+
 def _padding(size: int, pad_to: Any) -> int:
     try:
         total = size if pad_to is None else operator.index(pad_to)
@@ -313,7 +322,7 @@ def _checked_layout(lengths: Any, flat: Ids) -> tuple[Array, Array]:
 
 def _clamped_layout(lengths: Array, size: int) -> tuple[Array, Array]:
     """Returns int32 lengths and each value's bag, cutting traced lengths down to what fits."""
-    largest = min(size, int(jnp.iinfo(lengths.dtype).max))
+    largest = min(size, int(np.iinfo(lengths.dtype).max))
     clipped = jnp.clip(lengths, 0, largest).astype(jnp.uint32)
     # The sum is below 2 * size when it first reaches `size`, so it can only wrap after that,
     # and the running maximum holds it there.

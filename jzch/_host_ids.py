@@ -1,4 +1,4 @@
-"""Turns Python, NumPy, pandas and Arrow values into 64-bit ids, on the host and without rounding."""
+"""Turns Python, NumPy, pandas and Arrow values into 64-bit ids on the host, without rounding."""
 
 import itertools
 import reprlib
@@ -43,6 +43,11 @@ def is_sequence_type(kind: type) -> bool:
 
 def is_scalar_type(kind: type) -> bool:
     return issubclass(kind, (int, float, np.generic, *_TEXT_TYPES)) or is_null_type(kind)
+
+
+def are_plain_arrays(items: Sequence[Any]) -> bool:
+    """Whether all are unmasked NumPy arrays of one dtype, which can be joined without loss."""
+    return all(type(item) is np.ndarray and item.dtype == items[0].dtype for item in items)
 
 
 def flatten(values: Sequence[Any]) -> tuple[Sequence[Any], tuple[int, ...], set[type]]:
@@ -149,7 +154,7 @@ def _from_text(items: Sequence[Any], kind: type) -> HostIds:
 
 def _from_floats(array: npt.NDArray[Any]) -> HostIds:
     # A long double has usually been a float64 on its way here, so it earns no more digits.
-    digits = min(jnp.finfo(array.dtype).nmant + 1, 53)
+    digits = min(jnp.finfo(array.dtype).nmant + 1, 53)  # type: ignore[no-untyped-call]
     present = ~np.isnan(array)
     filled = np.where(present, array.astype(np.promote_types(array.dtype, np.float64)), 0)
     fractional = ~np.isfinite(filled) | (filled != np.trunc(filled))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from jzch._host_ids import is_instance, is_null_type, is_sequence_type
+from jzch._host_ids import are_plain_arrays, is_instance, is_null_type, is_sequence_type
 
 
 def unnest(rows: Any, name: str) -> tuple[list[Any], npt.NDArray[np.int64]]:
@@ -34,7 +34,7 @@ def unnest(rows: Any, name: str) -> tuple[list[Any], npt.NDArray[np.int64]]:
         if not _is_row(row):
             raise _not_nested(name, f"row {index} is {reprlib.repr(row)}")
     pieces = [row for row in rows if len(row)] or [[]]
-    if all(type(p) is np.ndarray and p.dtype == pieces[0].dtype for p in pieces):
+    if are_plain_arrays(pieces):
         pieces = [np.concatenate(pieces)]
     return pieces, _lengths(rows)
 

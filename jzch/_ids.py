@@ -135,6 +135,8 @@ def ids(values: Any, *, narrow: bool = False) -> Ids:
     items, shape, kinds = _host_ids.flatten(values)
     if all(map(_host_ids.is_scalar_type, kinds)):
         return _split(_host_ids.from_scalars(items, kinds).reshape(shape))
+    if _host_ids.are_plain_arrays(items) and len({item.shape for item in items}) == 1:
+        return _split(_host_ids.convert(np.stack(items)).reshape(shape + items[0].shape))
     parts = [check_ids(ids(item, narrow=narrow), "jzch.ids") for item in items]
     shapes = sorted({part.shape for part in parts})
     if len(shapes) > 1:
