@@ -179,7 +179,8 @@ def _position(name: str, top: list[str]) -> int:
 
 def _ids(cells: pd.Series) -> pd.Series:
     """Return ids as text. Those that passed through floating point are mended or refused."""
-    if (rounded := cells.str.fullmatch(r"\d[.,]\d+[eE]\+\d+")).any():
+    # A spreadsheet writes numbers of 12 digits or more like 1.23457E+11.
+    if (rounded := cells.str.fullmatch(r"\d[.,]\d+[eE]\+(?:1[1-9]|[2-9]\d)")).any():
         raise RatingsError(
             f"line {rounded.idxmax()} has the id {cells[rounded.idxmax()]!r}, which was rounded, "
             "so different ids may have become one. Export the file again with the ids as text."
