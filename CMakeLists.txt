@@ -1,0 +1,52 @@
+cmake_minimum_required(VERSION 3.24)
+project(jzch LANGUAGES CXX)
+
+set(JZCH_SANITIZE "" CACHE STRING "Sanitizers to build with, as given to -fsanitize=")
+option(JZCH_WERROR "Treat warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${JZCH_WERROR})
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+# A library built on old FFI headers loads in newer jaxlibs, but not the reverse, so pyproject.toml
+# builds against the oldest one supported.
+find_package(Python REQUIRED COMPONENTS Interpreter)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+          "import jaxlib, pathlib; print(pathlib.Path(jaxlib.__file__).parent / 'include')"
+  OUTPUT_VARIABLE XLA_INCLUDE_DIR
+  OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+
+add_library(jzch_options INTERFACE)
+target_include_directories(jzch_options INTERFACE csrc)
+target_include_directories(jzch_options SYSTEM INTERFACE "${XLA_INCLUDE_DIR}")
+# Without contraction, every instruction set and backend rounds alike.
+target_compile_options(
+  jzch_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off;-fno-math-errno>")
+if(JZCH_SANITIZE)
+  target_compile_options(jzch_options INTERFACE -fsanitize=${JZCH_SANITIZE}
+                                                -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  target_link_options(jzch_options INTERFACE -fsanitize=${JZCH_SANITIZE})
+endif()
+
+# The libraries are loaded with ctypes, so one wheel serves every Python.
+function(jzch_library name)
+  add_library(${name} MODULE ${ARGN})
+  set_target_properties(${name} PROPERTIES PREFIX lib SUFFIX .so)
+  target_link_libraries(${name} PRIVATE jzch_options)
+endfunction()
+
+add_library(jzch_cpu_kernels OBJECT csrc/cpu/admit.cc csrc/cpu/groups.cc csrc/cpu/lookup.cc
+                                    csrc/cpu/memory.cc csrc/cpu/merge.cc csrc/cpu/workers.cc
+                                    csrc/cpu/write.cc)
+target_link_libraries(jzch_cpu_kernels PUBLIC jzch_options)
+
+jzch_library(jzch_cpu csrc/cpu/handlers.cc)
+target_link_libraries(jzch_cpu PRIVATE jzch_cpu_kernels)
+install(TARGETS jzch_cpu LIBRARY DESTINATION jzch/_ffi)

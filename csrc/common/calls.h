@@ -1,0 +1,140 @@
+// The arguments of each kernel. Pointers are to the memory of the device that runs it.
+#pragma once
+
+#include "common/hash.h"
+
+namespace jzch {
+
+// A hot id's gradients are summed in chunks of this many, in batch order, and then the chunks are.
+// That bounds the rounding error, and gives every backend the same sum.
+constexpr int32_t kChunk = 256;
+
+// Ids, each an entry of one bag. Contents are never trusted: an entry whose member or bag is out of
+// range is missing.
+struct Batch {
+  const uint32_t* low;
+  const uint32_t* high;
+  const int32_t* members;
+  const int32_t* owners;  // Each entry's bag; null if all bags have `length` entries.
+  const float* scales;    // Each entry's coefficient; null if all are 1.
+  int32_t size;
+  int32_t bags;
+  int32_t length;
+
+  JZCH_HD uint64_t id(int64_t entry) const { return Join(low[entry], high[entry]); }
+  JZCH_HD float scale(int64_t entry) const { return scales != nullptr ? scales[entry] : 1.0F; }
+
+  JZCH_HD int32_t owner(int64_t entry) const {
+    if (owners == nullptr) return static_cast<int32_t>(entry) / length;
+    return owners[entry] >= 0 && owners[entry] < bags ? owners[entry] : kNone;
+  }
+
+  // The first entry of a bag, given that `owners` never falls.
+  JZCH_HD int64_t start(int64_t bag) const {
+    return owners == nullptr ? bag * length : LowerBound(owners, size, static_cast<int32_t>(bag));
+  }
+};
+
+// Sends an entry to one of `segments` segments, which start at position `base` of the whole table.
+struct Router {
+  const Member* members;
+  int32_t member_count;
+  int32_t segments;
+  uint32_t base;
+
+  // The entry's segment, or kNone if it is missing. Sets `hash` unless it is.
+  JZCH_HD int32_t Route(const Batch& batch, int64_t entry, uint64_t& hash) const {
+    const int32_t member = batch.members[entry];
+    if (member < 0 || member >= member_count) return kNone;
+    hash = Hash(members[member], batch.id(entry));
+    const uint32_t segment = PositionOf(members[member], hash) - base;
+    return segment < static_cast<uint32_t>(segments) ? static_cast<int32_t>(segment) : kNone;
+  }
+};
+
+JZCH_HD Router RouterOf(const Table& table) {
+  return {table.members, table.member_count, table.segments, table.heads[0].position};
+}
+
+struct LookupCall {
+  Table table;
+  Batch batch;
+  bool unseen_zeros;  // An id without a row reads zeros, not its initial vector.
+  float* out;         // [bags, width]: the sum of each bag's scaled vectors.
+  uint32_t* token;    // [2]: zeros. A write that takes it is ordered after this read.
+};
+
+struct LocateCall {
+  Table table;
+  Batch batch;
+  int32_t* rows;  // [size]
+  uint32_t* token;
+};
+
+// Merges equal ids, without a table. Results are ordered by (segment, hash); past the distinct ids,
+// `members` is kNone, `segments` is the router's count and the rest is zero.
+struct MergeCall {
+  Router router;
+  Batch batch;
+  const float* values;  // [bags, width]
+  int32_t width;
+  uint32_t* low;      // [size]
+  uint32_t* high;     // [size]
+  int32_t* members;   // [size]
+  int32_t* segments;  // [size]
+  uint32_t* hashes;   // [size, 2]: low word, high word.
+  float* sums;        // [size, width]
+  int32_t* inverse;   // [size]: the result that each entry went to, or kNone.
+};
+
+// What a write does to each distinct id. Link::rule stores these numbers.
+enum Action : int32_t {
+  kSgd = 0,
+  kAdagrad = 1,
+  kRowwiseAdagrad = 2,
+  kAdagradW = 3,
+  kAdam = 4,
+  kRowwiseAdam = 5,
+  kAssign = 64,  // Store the last value given for it.
+  kRemove = 65,
+};
+
+JZCH_HD bool IsUpdate(int32_t action) { return action < kAssign; }
+
+// A write is these phases in order. One call runs them all, or none to skip a step. Ids that arrive
+// in rounds run each phase over all the rounds before the next, and give the same table provided
+// that every segment gets its ids in order of hash, each id in one round.
+enum Phase : uint32_t {
+  kMark = 1,    // Pin the rows of held ids, and count the new ids.
+  kEvict = 2,   // Free rows for the new ids.
+  kApply = 4,   // Give out rows in order of hash, and act on each id.
+  kFinish = 8,  // Advance the clock and the version.
+};
+
+enum Policy : uint32_t { kKeep = 0, kLru = 1 };
+
+// The settings of one write. They are an operand, so that they can be traced.
+struct Control {
+  uint32_t phases;
+  uint32_t policy;
+  uint32_t step;     // 1 at the first update.
+  uint32_t variant;  // Of the rule.
+  uint32_t warmup;
+  float rate, eps, decay;
+  float b1, b2;
+  float correction1, correction2;  // 1 - b^step
+  float max_norm, max_rate;
+};
+
+struct WriteCall {
+  Table table;
+  Batch batch;
+  int32_t action;
+  const Control* control;
+  const float* values;  // [bags, width]: gradients or vectors. Unused by kRemove.
+  uint32_t* state;      // [rows, state_width]; updates only.
+  int32_t state_width;
+  Link* links;  // [segments]; updates only.
+};
+
+}  // namespace jzch

@@ -1,0 +1,27 @@
+// What to tell the user about each fault.
+#pragma once
+
+#include "common/layout.h"
+
+namespace jzch {
+
+inline const char* Explain(uint32_t fault) {
+  switch (fault) {
+    case kWrongState:
+      return "the optimizer state does not belong to this table at this step. Keep the state that "
+             "tx.update returns, and save and restore it together with the table. To start a new "
+             "optimizer on a trained table, call tx.init after restoring the table.";
+    case kWrongRule:
+      return "the optimizer state was made by another optimizer. Call init of the one in use.";
+    case kLostCount:
+      return "the optimizer's count is behind its per-row state, so it was lost, reset or has "
+             "overflowed. Restore the whole optimizer state, count included.";
+    case kBadDecay:
+      return "adagradw needs 0 <= learning_rate * weight_decay < 1 at every step.";
+    default:
+      return "the table's bookkeeping is corrupt, or of a format that this version cannot read. "
+             "Do no arithmetic on a table's arrays; restore a checkpoint, or upgrade jzch.";
+  }
+}
+
+}  // namespace jzch

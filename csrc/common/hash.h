@@ -1,0 +1,55 @@
+// The seeded hash of an id, and the segment that it picks.
+#pragma once
+
+#include "common/layout.h"
+
+namespace jzch {
+
+constexpr uint64_t kGolden = 0x9e3779b97f4a7c15ULL;
+
+// A bijection with full avalanche, using SplitMix64's constants.
+JZCH_HD uint64_t Mix64(uint64_t x) {
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ULL;
+  x = (x ^ x >> 27) * 0x94d049bb133111ebULL;
+  return x ^ x >> 31;
+}
+
+// The same for 32 bits, using MurmurHash3's constants.
+JZCH_HD uint32_t Mix32(uint32_t x) {
+  x = (x ^ x >> 16) * 0x85ebca6bU;
+  x = (x ^ x >> 13) * 0xc2b2ae35U;
+  return x ^ x >> 16;
+}
+
+// Maps a uniform word onto [0, size), keeping order.
+JZCH_HD uint32_t Scale(uint32_t word, uint32_t size) {
+  return static_cast<uint32_t>(uint64_t{word} * size >> 32);
+}
+
+// Within one member, equal hashes mean equal ids.
+JZCH_HD uint64_t Hash(const Member& member, uint64_t id) {
+  return Mix64(id ^ Mix64(Join(member.seed_low, member.seed_high) + kGolden));
+}
+
+// The position of the hash's segment in the whole table. It never falls as the hash rises.
+JZCH_HD uint32_t PositionOf(const Member& member, uint64_t hash) {
+  const uint32_t k = Scale(static_cast<uint32_t>(hash >> 32), member.segments);
+  if (k < member.run || member.run == 0) return member.first + k;
+  return member.first + k / member.run * member.stride + k % member.run;
+}
+
+// A stream of random words, one a column, that depends on all 64 bits of its key.
+class Stream {
+ public:
+  JZCH_HD Stream(uint64_t hash, uint64_t purpose) : key_(Mix64(hash + (purpose + 1) * kGolden)) {}
+
+  JZCH_HD uint32_t operator[](uint32_t column) const {
+    const uint32_t start = static_cast<uint32_t>(key_) + column * 0x9e3779b9U;
+    return Mix32(Mix32(start) ^ static_cast<uint32_t>(key_ >> 32));
+  }
+
+ private:
+  uint64_t key_;
+};
+
+}  // namespace jzch

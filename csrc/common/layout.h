@@ -1,0 +1,104 @@
+// The arrays of a table, as the kernels see them. This is the checkpoint format: jzch/_format.py
+// mirrors it, and docs/checkpoints.md describes it.
+//
+// A table is equal segments. Each has its own rows, index, free stack and head, so segments can be
+// written concurrently and split over devices. Arrays of zeros are an empty segment, apart from the
+// head's format, position and lineage.
+#pragma once
+
+#include "common/portable.h"
+
+namespace jzch {
+
+constexpr uint32_t kFormat = 1;
+constexpr int32_t kNone = -1;  // No row, no segment, or a missing id.
+
+// Bits of Slot::score.
+constexpr uint32_t kHeld = 1U << 31;    // The row belongs to the slot's id.
+constexpr uint32_t kFresh = 1U << 30;   // Its optimizer state counts as zero, whatever is stored.
+constexpr uint32_t kPinned = 1U << 29;  // The write under way names it. Never set between writes.
+constexpr uint32_t kTouchMask =
+    kPinned - 1;  // Updates that touched it, in fixed point, saturating.
+constexpr uint32_t kOneTouch = 64;
+
+// Who owns a row. All zeros while nobody does.
+struct alignas(16) Slot {
+  uint32_t low, high;  // The id.
+  uint32_t stamp;      // The time of its last touch.
+  uint32_t score;
+};
+
+// One cache line of the index. See index.h.
+constexpr int kBucketSize = 12;
+struct alignas(16) Bucket {
+  uint32_t tags[kBucketSize / 4];  // One byte an entry, lowest first; 0 is empty.
+  uint32_t passed;                 // Held ids whose probe went past this bucket.
+  uint32_t rows[kBucketSize];      // Rows within the segment.
+};
+
+// Why a write was refused.
+enum Fault : uint32_t {
+  kNoFault = 0,
+  kCorrupt = 1,     // A head is not of this format, or contradicts itself.
+  kWrongState = 2,  // The optimizer state comes from another table, or from another step.
+  kWrongRule = 3,   // The optimizer state comes from another optimizer.
+  kLostCount = 4,   // The step count is behind the per-row state.
+  kBadDecay = 5,    // AdagradW needs 0 <= learning_rate * weight_decay < 1.
+};
+
+struct Head {
+  uint32_t format;
+  uint32_t position;  // Of this segment in the whole table, so a shard knows where it starts.
+  uint32_t used;      // Rows from here up have never been given out.
+  uint32_t vacant;    // The height of the free stack.
+  uint32_t hand;      // Where the next search for victims starts.
+  uint32_t clock;
+  uint32_t version;  // Optimizer updates so far.
+  uint32_t lineage;  // A digest of the seed and of those updates.
+  uint32_t fault;    // The first fault met by a backend that cannot raise it at once.
+  uint32_t wanted;   // Within one write: the rows that new ids ask for,
+  uint32_t pinned;   // and the held rows that it names.
+  uint32_t spare;
+  uint64_t hits, misses, inserted, evicted, dropped, removed;
+  uint64_t reserved[4];
+};
+
+enum InitKind : uint32_t { kInitZeros = 0, kInitNormal = 1, kInitUniform = 2 };
+
+// One of the tables stacked in a set of arrays. Its k-th segment is stored at position
+// first + (k / run) * stride + k % run.
+struct Member {
+  uint32_t segments, first, run, stride;
+  uint32_t seed_low, seed_high;
+  uint32_t init;
+  float init_offset, init_scale;
+  uint32_t reserved[3];
+};
+
+// Ties one segment's optimizer state to the segment.
+struct Link {
+  uint32_t version, lineage;  // The head's, when the state was made or last written.
+  uint32_t rule;
+  uint32_t step;  // Of the last update; 0 before the first.
+};
+
+static_assert(sizeof(Slot) == 16 && sizeof(Bucket) == 64 && sizeof(Head) == 128 &&
+              sizeof(Member) == 48 && sizeof(Link) == 16);
+
+// The segments on this device. A "row" is segment * rows + the row within the segment.
+struct Table {
+  void* weights;
+  Slot* slots;
+  Bucket* index;
+  uint32_t* free;
+  Head* heads;
+  const Member* members;
+  int32_t member_count;
+  int32_t segments;
+  int32_t rows;     // In each segment.
+  int32_t buckets;  // In each segment; a prime.
+  int32_t width;
+  bool narrow;  // The weights are bfloat16, not float32.
+};
+
+}  // namespace jzch

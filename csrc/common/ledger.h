@@ -1,0 +1,138 @@
+// The bookkeeping of a write: which rows are given out, which are taken back, and what is counted.
+// A backend decides only who does the work, so all backends hold the same ids in the same rows.
+#pragma once
+
+#include "common/calls.h"
+#include "common/index.h"
+
+namespace jzch {
+
+JZCH_HD bool IsSound(const Table& table, const Head& head) {
+  return head.format == kFormat && head.used <= static_cast<uint32_t>(table.rows) &&
+         head.vacant <= head.used;
+}
+
+// Why a segment must not be written, if there is a reason.
+JZCH_HD Fault CheckSegment(const WriteCall& call, int32_t segment) {
+  const Head& head = call.table.heads[segment];
+  if (!IsSound(call.table, head) || head.position != call.table.heads[0].position + segment) {
+    return kCorrupt;
+  }
+  if (!IsUpdate(call.action)) return kNoFault;
+  const Control& control = *call.control;
+  const Link& link = call.links[segment];
+  if (link.rule != static_cast<uint32_t>(call.action)) return kWrongRule;
+  if (link.version != head.version || link.lineage != head.lineage) return kWrongState;
+  if (control.step <= link.step) return kLostCount;
+  const float decay = control.rate * control.decay;
+  const bool decays = decay >= 0 && decay < 1;
+  return call.action == kAdagradW && !decays ? kBadDecay : kNoFault;
+}
+
+// The time of this write.
+JZCH_HD uint32_t Now(const WriteCall& call, const Head& head) {
+  return head.clock + (IsUpdate(call.action) ? 1 : 0);
+}
+
+// The rows that can be given out without evicting.
+JZCH_HD uint32_t Room(const Table& table, const Head& head) {
+  return table.rows - head.used + head.vacant;
+}
+
+// The row of a segment's new id of this rank, or kNone. Ranks follow the order of hashes.
+JZCH_HD int32_t RowForRank(const Table& table, int32_t segment, uint32_t rank) {
+  const Head& head = table.heads[segment];
+  if (rank >= Room(table, head)) return kNone;
+  const int32_t first = segment * table.rows;
+  const uint32_t row = rank < head.vacant ? table.free[first + (head.vacant - 1 - rank)]
+                                          : head.used + (rank - head.vacant);
+  return first + static_cast<int32_t>(Min<uint32_t>(row, table.rows - 1));
+}
+
+// Makes a row the id's. Its weights are the caller's to write.
+template <class Words>
+JZCH_HD void Admit(const Table& table, int32_t segment, uint64_t hash, uint64_t id, int32_t row) {
+  table.slots[row] = {static_cast<uint32_t>(id), static_cast<uint32_t>(id >> 32), 0,
+                      kHeld | kFresh};
+  AddEntry<Words>(table, segment, hash, row);
+}
+
+// Frees a held row: the `rank`-th that the segment pushes on its free stack before `vacant` moves.
+template <class Words>
+JZCH_HD void Release(const Table& table, int32_t segment, const Member& member, int32_t row,
+                     uint32_t rank) {
+  const Slot slot = table.slots[row];
+  EraseEntry<Words>(table, segment, Hash(member, Join(slot.low, slot.high)), row);
+  table.slots[row] = {};
+  const int32_t first = segment * table.rows;
+  const uint32_t top = Min<uint32_t>(table.heads[segment].vacant + rank, table.rows - 1);
+  table.free[first + top] = row - first;
+}
+
+// The member that a segment belongs to. Padding belongs to none, but it never holds a row.
+JZCH_HD const Member& MemberOf(const Table& table, int32_t segment) {
+  for (int32_t m = 1; m < table.member_count; ++m) {
+    const Member& member = table.members[m];
+    const uint32_t offset = table.heads[segment].position - member.first;
+    const uint32_t stride = Max(member.stride, 1U);
+    const uint64_t k = uint64_t{offset / stride} * member.run + offset % stride;
+    if (offset % stride < member.run && k < member.segments) return member;
+  }
+  return table.members[0];
+}
+
+// A slot after this write has acted on its row.
+JZCH_HD Slot Touched(const WriteCall& call, Slot slot, uint32_t now) {
+  slot.stamp = Max(slot.stamp, now);
+  slot.score &= ~kPinned;
+  if (IsUpdate(call.action)) {
+    slot.score = kHeld | Min((slot.score & kTouchMask) + kOneTouch, kTouchMask);
+  }
+  return slot;
+}
+
+// Distinct ids of one segment in one call.
+struct Tally {
+  uint32_t held, unseen;
+};
+
+JZCH_HD void RecordMark(Head& head, Tally tally) {
+  head.pinned += tally.held;
+  head.wanted += tally.unseen;
+}
+
+JZCH_HD void RecordEvictions(Head& head, uint32_t victims) {
+  head.vacant += victims;
+  head.evicted += victims;
+}
+
+JZCH_HD void RecordApply(const WriteCall& call, Head& head, Tally tally) {
+  if (call.action == kRemove) {
+    head.vacant += tally.held;
+    head.removed += tally.held;
+    return;
+  }
+  const uint32_t placed = Min(tally.unseen, Room(call.table, head));
+  const uint32_t reused = Min(placed, head.vacant);
+  head.vacant -= reused;
+  head.used += placed - reused;
+  head.inserted += placed;
+  head.dropped += tally.unseen - placed;
+  if (IsUpdate(call.action)) {
+    head.hits += tally.held;
+    head.misses += tally.unseen;
+  }
+}
+
+JZCH_HD void RecordFinish(const WriteCall& call, int32_t segment) {
+  Head& head = call.table.heads[segment];
+  head.clock = Max(head.clock, Now(call, head));
+  head.wanted = head.pinned = 0;
+  if (!IsUpdate(call.action)) return;
+  ++head.version;
+  head.lineage = static_cast<uint32_t>(Mix64(Mix64(head.hits + head.lineage) + head.misses));
+  call.links[segment] = {head.version, head.lineage, static_cast<uint32_t>(call.action),
+                         call.control->step};
+}
+
+}  // namespace jzch

@@ -1,0 +1,65 @@
+// What lets one header compile for both the host and the device.
+//
+// Both backends build without fused multiply-add and flush denormals, so arithmetic that uses only
+// + - * / and sqrt gives the same bits everywhere.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#ifdef __CUDACC__
+#define JZCH_HD __host__ __device__ __forceinline__
+#else
+#define JZCH_HD inline
+#endif
+
+namespace jzch {
+
+template <class To, class From>
+JZCH_HD To BitCast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+template <class T>
+JZCH_HD constexpr T Min(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+JZCH_HD constexpr T Max(T a, T b) {
+  return a < b ? b : a;
+}
+
+JZCH_HD constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+JZCH_HD uint64_t Join(uint32_t low, uint32_t high) { return uint64_t{high} << 32 | low; }
+
+// The position of the lowest set bit of a word that is not zero.
+JZCH_HD int LowestBit(uint32_t word) {
+#ifdef __CUDA_ARCH__
+  return __ffs(static_cast<int>(word)) - 1;
+#else
+  return __builtin_ctz(word);
+#endif
+}
+
+// The first position in [0, size) whose value is at least `value`, in an ascending array.
+template <class T>
+JZCH_HD int64_t LowerBound(const T* sorted, int64_t size, T value) {
+  int64_t low = 0;
+  while (low < size) {
+    const int64_t middle = (low + size) / 2;
+    if (sorted[middle] < value) {
+      low = middle + 1;
+    } else {
+      size = middle;
+    }
+  }
+  return low;
+}
+
+}  // namespace jzch

@@ -1,0 +1,19 @@
+// The CPU kernels. They throw std::invalid_argument, before writing anything, on a fault.
+#pragma once
+
+#include <cstddef>
+
+#include "common/calls.h"
+#include "cpu/workers.h"
+
+namespace jzch::cpu {
+
+void Lookup(const Workers& workers, const LookupCall& call);
+void Locate(const Workers& workers, const LocateCall& call);
+void Merge(const Workers& workers, const MergeCall& call);
+void Write(const Workers& workers, const WriteCall& call);
+
+// Clears a new buffer, on huge pages where the system has them.
+void Zero(const Workers& workers, void* data, size_t bytes);
+
+}  // namespace jzch::cpu

@@ -1,0 +1,235 @@
+// Checks the operands of each XLA FFI target and turns them into a kernel's call. Shapes, types and
+// aliasing are checked here, for every backend. jzch/_ffi/kernels.py gives operands in this order.
+#pragma once
+
+#include <initializer_list>
+#include <limits>
+#include <stdexcept>
+#include <string>
+
+#include "common/rules.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jzch {
+
+namespace ffi = ::xla::ffi;
+
+inline void Require(bool holds, const char* what, const char* problem) {
+  if (!holds) throw std::invalid_argument(std::string(what) + " " + problem);
+}
+
+// Runs a handler's body, and returns what it throws as an error.
+template <class Body>
+ffi::Error Guarded(Body body) {
+  try {
+    body();
+    return ffi::Error::Success();
+  } catch (const std::invalid_argument& error) {
+    return ffi::Error::InvalidArgument(std::string("jzch: ") + error.what());
+  } catch (const std::bad_alloc&) {
+    return {ffi::ErrorCode::kResourceExhausted, "jzch: out of memory; use a smaller batch"};
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(std::string("jzch: ") + error.what());
+  }
+}
+
+struct Bytes {
+  void* data;
+  size_t size;
+};
+
+// Reads a call's operands and results in order.
+class Operands {
+ public:
+  Operands(ffi::RemainingArgs args, ffi::RemainingRets rets) : args_(args), rets_(rets) {}
+
+  LookupCall Lookup(bool unseen_zeros) {
+    LookupCall call{};
+    call.table = ReadTable(false);
+    const Array out = Result("out", ffi::F32, {kAny, call.table.width});
+    call.batch = ReadBatch(out.size(0));
+    call.unseen_zeros = unseen_zeros;
+    call.out = out.as<float>();
+    call.token = Result("token", ffi::U32, {2}).as<uint32_t>();
+    return call;
+  }
+
+  LocateCall Locate() {
+    LocateCall call{};
+    call.table = ReadTable(false);
+    const Array rows = Result("rows", ffi::S32, {kAny});
+    call.batch = ReadBatch(rows.size(0));
+    Require(call.batch.size == call.batch.bags, "rows", "must have one entry an id");
+    call.rows = rows.as<int32_t>();
+    call.token = Result("token", ffi::U32, {2}).as<uint32_t>();
+    return call;
+  }
+
+  MergeCall Merge(int32_t segments) {
+    MergeCall call{};
+    const Array layout = Operand("layout", ffi::U32, {kAny, kWords<Member>});
+    Require(segments > 0 && segments < kLimit, "segments", "must be positive");
+    call.router = {layout.as<Member>(), layout.size(0), segments, 0};
+    const Array values = Operand("values", ffi::F32, {kAny, kAny});
+    call.values = values.as<float>();
+    call.width = values.size(1);
+    call.batch = ReadBatch(values.size(0));
+    const int64_t size = call.batch.size;
+    call.low = Result("merged low", ffi::U32, {size}).as<uint32_t>();
+    call.high = Result("merged high", ffi::U32, {size}).as<uint32_t>();
+    call.members = Result("merged members", ffi::S32, {size}).as<int32_t>();
+    call.segments = Result("segments", ffi::S32, {size}).as<int32_t>();
+    call.hashes = Result("hashes", ffi::U32, {size, 2}).as<uint32_t>();
+    call.sums = Result("sums", ffi::F32, {size, call.width}).as<float>();
+    call.inverse = Result("inverse", ffi::S32, {size}).as<int32_t>();
+    return call;
+  }
+
+  WriteCall Write(int32_t action) {
+    WriteCall call{};
+    call.action = action;
+    const Table& table = call.table = ReadTable(true);
+    const bool updates = WithRule(
+        action, [&](auto rule) { call.state_width = rule.kVectors * table.width + rule.kScalars; });
+    if (call.state_width > 0) {
+      const Shape shape = {table.segments, table.rows, 1, call.state_width};
+      call.state = InPlace("optimizer state", ffi::U32, shape, true).as<uint32_t>();
+    }
+    if (updates) {
+      call.links = InPlace("links", ffi::U32, {table.segments, kWords<Link>}, true).as<Link>();
+    }
+    Require(updates || action == kAssign || action == kRemove, "action", "is unknown");
+    call.control = Operand("control", ffi::U32, {kWords<Control>}).as<Control>();
+    const Array values = Operand("values", ffi::F32, {kAny, action == kRemove ? 0 : table.width});
+    call.values = values.as<float>();
+    call.batch = ReadBatch(values.size(0));
+    return call;  // A last operand, the token of earlier reads, only orders the call.
+  }
+
+  // The next result, untyped. After a merge's or a write's own comes scratch memory.
+  Bytes ReadBytes() {
+    const ffi::AnyBuffer buffer = NextResult("a buffer");
+    return {buffer.untyped_data(), buffer.size_bytes()};
+  }
+
+ private:
+  static constexpr int64_t kAny = -1;
+  static constexpr int64_t kLimit = std::numeric_limits<int32_t>::max();
+  static constexpr int32_t kMaxWidth = 1 << 16;
+  template <class T>
+  static constexpr int64_t kWords = sizeof(T) / sizeof(uint32_t);
+  using Shape = std::initializer_list<int64_t>;
+
+  class Array {
+   public:
+    Array(ffi::AnyBuffer buffer, const char* name, ffi::DataType type, Shape shape)
+        : buffer_(buffer), name_(name) {
+      Require(buffer.element_type() == type, name, "has the wrong type");
+      Require(buffer.dimensions().size() == shape.size(), name, "has the wrong rank");
+      const int64_t* actual = buffer.dimensions().begin();
+      for (const int64_t expected : shape) {
+        Require(expected == kAny || expected == *actual, name, "has the wrong shape");
+        Require(*actual++ < kLimit, name, "has a dimension of 2^31 - 1 or more");
+      }
+    }
+
+    int32_t size(size_t axis) const { return static_cast<int32_t>(buffer_.dimensions()[axis]); }
+
+    // Null if the array is empty.
+    template <class T>
+    T* as(size_t alignment = alignof(T)) const {
+      if (buffer_.element_count() == 0) return nullptr;
+      void* data = buffer_.untyped_data();
+      Require(reinterpret_cast<uintptr_t>(data) % alignment == 0, name_, "is misaligned");
+      return static_cast<T*>(data);
+    }
+
+   private:
+    ffi::AnyBuffer buffer_;
+    const char* name_;
+  };
+
+  ffi::AnyBuffer PeekOperand(const char* name) const {
+    const auto buffer = args_.get<ffi::AnyBuffer>(next_arg_);
+    Require(buffer.has_value(), name, "is not among the operands");
+    return *buffer;
+  }
+
+  ffi::AnyBuffer NextResult(const char* name) {
+    auto buffer = rets_.get<ffi::AnyBuffer>(next_ret_++);
+    Require(buffer.has_value(), name, "is not among the results");
+    return **buffer;
+  }
+
+  Array Operand(const char* name, ffi::DataType type, Shape shape) {
+    const Array array(PeekOperand(name), name, type, shape);
+    ++next_arg_;
+    return array;
+  }
+
+  Array Result(const char* name, ffi::DataType type, Shape shape) {
+    return {NextResult(name), name, type, shape};
+  }
+
+  // An operand that, if it is `written`, is also the next result.
+  Array InPlace(const char* name, ffi::DataType type, Shape shape, bool written) {
+    const Array operand = Operand(name, type, shape);
+    Require(!written || operand.as<char>() == Result(name, type, shape).as<char>(), name,
+            "must be aliased to its result");
+    return operand;
+  }
+
+  Table ReadTable(bool written) {
+    Table table{};
+    table.narrow = PeekOperand("weights").element_type() == ffi::BF16;
+    const Array weights =
+        InPlace("weights", table.narrow ? ffi::BF16 : ffi::F32, {kAny, kAny, kAny}, written);
+    table.weights = weights.as<char>(16);
+    const int64_t segments = table.segments = weights.size(0);
+    const int64_t rows = table.rows = weights.size(1);
+    table.width = weights.size(2);
+    Require(table.weights != nullptr, "weights", "must not be empty");
+    Require(table.width <= kMaxWidth, "weights", "are wider than 65,536");
+    Require(segments * rows < kLimit, "weights", "have 2^31 - 1 rows or more on one device");
+    table.slots = InPlace("slots", ffi::U32, {segments, rows, kWords<Slot>}, written).as<Slot>();
+    const Array index = InPlace("index", ffi::U32, {segments, kAny, kWords<Bucket>}, written);
+    table.index = index.as<Bucket>();
+    table.buckets = index.size(1);
+    Require(int64_t{table.buckets} * kBucketSize >= rows, "index", "is too small for the rows");
+    table.free = InPlace("free", ffi::U32, {segments, rows}, written).as<uint32_t>();
+    table.heads = InPlace("heads", ffi::U32, {segments, kWords<Head>}, written).as<Head>();
+    const Array layout = Operand("layout", ffi::U32, {segments, kAny, kWords<Member>});
+    table.members = layout.as<Member>();
+    table.member_count = layout.size(1);
+    Require(table.member_count > 0, "layout", "must not be empty");
+    return table;
+  }
+
+  Batch ReadBatch(int32_t bags) {
+    Batch batch{};
+    const Array low = Operand("low", ffi::U32, {kAny});
+    batch.low = low.as<uint32_t>();
+    batch.size = low.size(0);
+    batch.high = Operand("high", ffi::U32, {batch.size}).as<uint32_t>();
+    batch.members = Operand("members", ffi::S32, {batch.size}).as<int32_t>();
+    batch.owners = Optional("owners", ffi::S32, batch.size).as<int32_t>();
+    batch.scales = Optional("scales", ffi::F32, batch.size).as<float>();
+    batch.bags = bags;
+    batch.length = bags == 0 ? 0 : batch.size / bags;
+    Require(batch.owners != nullptr || batch.length * bags == batch.size, "ids",
+            "do not divide into equal bags");
+    return batch;
+  }
+
+  Array Optional(const char* name, ffi::DataType type, int32_t size) {
+    const Array array = Operand(name, type, {kAny});
+    Require(array.size(0) == size || array.size(0) == 0, name, "must be empty or have one an id");
+    return array;
+  }
+
+  ffi::RemainingArgs args_;
+  ffi::RemainingRets rets_;
+  size_t next_arg_ = 0, next_ret_ = 0;
+};
+
+}  // namespace jzch
