@@ -274,8 +274,8 @@ def _replicated(array: Array) -> Array:
     """Gathers a traced array that is split over Explicit mesh axes: a bag can span shards."""
     if is_concrete(array) or not any((sharding := jax.typeof(array).sharding).spec):
         return array
-    whole = jax.NamedSharding(sharding.mesh, jax.P())  # type: ignore[no-untyped-call]
-    gathered: Array = jax.sharding.reshard(array, whole)  # type: ignore[no-untyped-call]
+    whole = jax.NamedSharding(sharding.mesh, jax.P())
+    gathered: Array = jax.sharding.reshard(array, whole)
     return gathered
 
 

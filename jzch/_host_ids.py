@@ -154,7 +154,7 @@ def _from_text(items: Sequence[Any], kind: type) -> HostIds:
 
 def _from_floats(array: npt.NDArray[Any]) -> HostIds:
     # A long double has usually been a float64 on its way here, so it earns no more digits.
-    digits = min(jnp.finfo(array.dtype).nmant + 1, 53)  # type: ignore[no-untyped-call]
+    digits = min(jnp.finfo(array.dtype).nmant + 1, 53)
     present = ~np.isnan(array)
     filled = np.where(present, array.astype(np.promote_types(array.dtype, np.float64)), 0)
     fractional = ~np.isfinite(filled) | (filled != np.trunc(filled))

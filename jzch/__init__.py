@@ -1,0 +1,51 @@
+"""Zero-collision embedding tables for JAX: each 64-bit id gets a vector of its own."""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from jzch import evict, init, optim
+from jzch._autodiff import value_and_grad
+from jzch._bags import Bags, bags
+from jzch._edit import insert, remove
+from jzch._ids import Ids, ids
+from jzch._in_place import check_in_place
+from jzch._inspect import Stats, items, stats
+from jzch._lookup import locate, lookup, lookup_grad
+from jzch._sparse_grad import SparseGrad, accumulate
+from jzch._table import Table
+
+if TYPE_CHECKING:
+    from jzch import linen, nnx
+
+__all__ = [
+    "Bags",
+    "Ids",
+    "SparseGrad",
+    "Stats",
+    "Table",
+    "accumulate",
+    "bags",
+    "check_in_place",
+    "evict",
+    "ids",
+    "init",
+    "insert",
+    "items",
+    "linen",
+    "locate",
+    "lookup",
+    "lookup_grad",
+    "nnx",
+    "optim",
+    "remove",
+    "stats",
+    "value_and_grad",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # The remaining submodules import slow libraries, so they load on first use.
+    if name in __all__:
+        return importlib.import_module(f"jzch.{name}")
+    raise AttributeError(f"module 'jzch' has no attribute {name!r}")

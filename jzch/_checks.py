@@ -1,0 +1,42 @@
+"""Checks of the numbers and names that users pass as settings."""
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import jax
+
+
+def whole(name: str, value: Any, low: int, high: int) -> int:
+    """Returns `value` as an int in [low, high]. A whole float such as 1e6 will do."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not math.isfinite(value) or value != int(value):
+        raise TypeError(f"{name} must be a whole number, but is {value!r}.")
+    if not low <= int(value) <= high:
+        raise ValueError(f"{name} must be from {low:,} to {high:,}, but is {int(value):,}.")
+    return int(value)
+
+
+def real(name: str, value: Any, low: float = -math.inf, below: float = math.inf) -> float:
+    """Returns `value` as a finite float in [low, below)."""
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a number, but is {value!r}.")
+    if not math.isfinite(value) or not low <= float(value) < below:
+        raise ValueError(f"{name} must be finite and in [{low}, {below}), but is {value}.")
+    return float(value)
+
+
+def hyperparameter(name: str, value: Any, low: float = 0.0, below: float = math.inf) -> None:
+    """Like `real`, but a scalar array passes too, as `optax.inject_hyperparams` gives them."""
+    if getattr(value, "ndim", 0) != 0:
+        raise TypeError(f"{name} must be a scalar, but has shape {value.shape}.")
+    if not isinstance(value, jax.core.Tracer):
+        real(name, float(value) if hasattr(value, "dtype") else value, low, below)
+
+
+def choice(name: str, value: Any, options: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in options:
+        listed = ", ".join(repr(option) for option in options)
+        raise ValueError(f"{name} must be one of {listed}, but is {value!r}.")
+    return value

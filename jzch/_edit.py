@@ -1,0 +1,56 @@
+"""Setting and removing the vectors of ids."""
+
+import warnings
+
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jzch import _batch, _ids
+from jzch._format import Action
+from jzch._ids import Ids
+from jzch._inspect import stats
+from jzch._table import Table, check_table
+from jzch._write import write
+
+
+def insert(table: Table, ids: Ids, vectors: ArrayLike) -> Table:
+    """Returns a table in which these ids have these vectors.
+
+    The last of duplicate ids wins, and missing ids are skipped. A held id keeps its optimizer
+    state, and a new one starts from zero. A full table evicts as it does in an update; ids that
+    still get no row are counted as dropped, with a warning outside `jit`.
+
+    Outside a `jit` that donates the table, this copies it.
+
+    Args:
+        table: The table.
+        ids: From `jzch.ids`, of any shape.
+        vectors: [*ids.shape, features].
+    """
+    check_table(table, "jzch.insert")
+    batch, shape, _ = _batch.request(_ids.check_ids(ids, "jzch.insert"), None)
+    values = jnp.asarray(vectors, jnp.float32)
+    if values.shape != (*shape, table.features):
+        raise ValueError(
+            f"jzch.insert needs one vector an id, with shape {(*shape, table.features)}, but got "
+            f"{values.shape}."
+        )
+    result, _ = write(table, Action.ASSIGN, [_batch.Part(values, batch)])
+    if _ids.is_concrete(result) and (dropped := stats(result).dropped - stats(table).dropped):
+        warnings.warn(
+            f"jzch.insert dropped {dropped:,} ids, because a table of capacity "
+            f"{table.capacity:,} has no rows for them. Use a larger capacity.",
+            stacklevel=2,
+        )
+    return result
+
+
+def remove(table: Table, ids: Ids) -> Table:
+    """Returns a table without these ids. Their rows are erased, and free for other ids.
+
+    A removed id reads its initial vector again. Ids that are not held are ignored.
+    """
+    check_table(table, "jzch.remove")
+    batch, shape, _ = _batch.request(_ids.check_ids(ids, "jzch.remove"), None)
+    nothing = jnp.zeros((*shape, 0), jnp.float32)
+    return write(table, Action.REMOVE, [_batch.Part(nothing, batch)])[0]

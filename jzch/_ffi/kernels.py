@@ -1,0 +1,122 @@
+"""One function for each kernel, on the arrays of one device.
+
+Operands go in the order that csrc/xla/operands.h reads them. `arrays` are a table's six.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jzch import _format
+from jzch._ffi import library
+
+_Shape = jax.ShapeDtypeStruct
+_TOKEN = _Shape((2,), jnp.uint32)
+
+
+class Batch(NamedTuple):
+    """Ids, each an entry of one bag. All the arrays have one shape.
+
+    Attributes:
+        low, high: uint32, the id.
+        members: int32, which of the stacked tables it is for; -1 if it is missing.
+        owners: int32, its bag, never falling. With None, the bags are equal runs of entries.
+        scales: float32, its coefficient. With None, all are 1.
+    """
+
+    low: jax.Array
+    high: jax.Array
+    members: jax.Array
+    owners: jax.Array | None = None
+    scales: jax.Array | None = None
+
+
+class Merged(NamedTuple):
+    """The distinct ids of a batch in order of (segment, hash), then padding to the batch's size."""
+
+    low: jax.Array
+    high: jax.Array
+    members: jax.Array  # -1 in the padding.
+    segments: jax.Array  # The number of segments in the padding.
+    hashes: jax.Array  # [size, 2], low word first.
+    sums: jax.Array  # [size, width]
+    inverse: jax.Array  # Where each entry went, or -1.
+
+
+def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    """Like `jnp.zeros`, but a large array in host memory gets huge pages."""
+    return library.call("jzch_zeros", [_Shape(shape, dtype)])[0]
+
+
+def lookup(
+    arrays: Sequence[jax.Array], batch: Batch, bags: int, unseen_zeros: bool
+) -> list[jax.Array]:
+    """Returns the float32 sum of each bag's scaled vectors, and a token for `write`."""
+    results = [_Shape((bags, arrays[0].shape[-1]), jnp.float32), _TOKEN]
+    operands = (*arrays, *_operands(batch))
+    return library.call("jzch_lookup", results, *operands, unseen_zeros=unseen_zeros)
+
+
+def locate(arrays: Sequence[jax.Array], batch: Batch) -> list[jax.Array]:
+    """Returns each entry's row on this device or -1, and a token for `write`."""
+    results = [_Shape(batch.low.shape, jnp.int32), _TOKEN]
+    return library.call("jzch_locate", results, *arrays, *_operands(batch))
+
+
+def merge(members: jax.Array, segments: int, batch: Batch, values: jax.Array) -> Merged:
+    """Sums the scaled values of each distinct id. `members` is one segment's row of `layout`."""
+    size, width = batch.low.size, values.shape[1]
+    words, ints = _Shape((size,), jnp.uint32), _Shape((size,), jnp.int32)
+    hashes, sums = _Shape((size, 2), jnp.uint32), _Shape((size, width), jnp.float32)
+    results = [words, words, ints, ints, hashes, sums, ints, _scratch(size, width, segments)]
+    operands = (members, values, *_operands(batch))
+    return Merged(*library.call("jzch_merge", results, *operands, segments=np.int32(segments))[:-1])
+
+
+def control(settings: Mapping[str, Any]) -> jax.Array:
+    """Packs the settings of a write, which may be traced. Those left out are zero."""
+    words = [jnp.asarray(settings.get(name, 0), jnp.uint32) for name in _format.CONTROL_WORDS]
+    floats = [jnp.asarray(settings.get(name, 0), jnp.float32) for name in _format.CONTROL_FLOATS]
+    return jnp.concatenate([jnp.stack(words), jnp.stack(floats).view(jnp.uint32)])
+
+
+def write(
+    arrays: Sequence[jax.Array],
+    state: Sequence[Any],
+    action: _format.Action,
+    settings: jax.Array,
+    batch: Batch,
+    values: jax.Array,
+    after: jax.Array,
+) -> tuple[list[jax.Array], list[Any]]:
+    """Acts on each distinct id in place, and returns the new `arrays` and `state`.
+
+    `state` is an optimizer's rows, if it has any, and links; or it is empty. `after` is ignored,
+    but XLA runs the reads behind that token first, where it would otherwise copy the table.
+    """
+    *changing, layout = arrays
+    state, tree = jax.tree.flatten(list(state))
+    operands = (*arrays, *state, settings, values, *_operands(batch), after)
+    written = [*range(len(changing)), *range(len(arrays), len(arrays) + len(state))]
+    results = [_Shape(operands[i].shape, operands[i].dtype) for i in written]
+    results.append(_scratch(batch.low.size, values.shape[1], layout.shape[0]))
+    out = library.call("jzch_write", results, *operands, written=written, action=np.int32(action))
+    return [*out[: len(changing)], layout], jax.tree.unflatten(tree, out[len(changing) : -1])
+
+
+def _operands(batch: Batch) -> tuple[Any, ...]:
+    if batch.low.size > _format.MAX_BATCH:
+        raise ValueError(
+            f"One call takes at most {_format.MAX_BATCH:,} ids, but got {batch.low.size:,}."
+        )
+    owners = np.zeros(0, np.int32) if batch.owners is None else batch.owners
+    scales = np.zeros(0, np.float32) if batch.scales is None else batch.scales
+    return batch.low, batch.high, batch.members, owners, scales
+
+
+def _scratch(ids: int, width: int, segments: int) -> jax.ShapeDtypeStruct:
+    return _Shape((library.scratch_bytes(ids, width, segments),), jnp.uint8)

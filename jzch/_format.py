@@ -1,0 +1,89 @@
+"""The words of a table's bookkeeping. This mirrors csrc/common/layout.h and calls.h."""
+
+import enum
+
+import numpy as np
+
+FORMAT = 1
+
+SLOT_WORDS = 4
+BUCKET_WORDS = 16
+HEAD_WORDS = 32
+MEMBER_WORDS = 12
+LINK_WORDS = 4
+
+HELD = np.uint32(1 << 31)
+CORRUPT = 1  # A fault.
+
+MAX_FEATURES = 1 << 16
+MAX_ROWS_ON_DEVICE = 2**31 - 2
+MAX_BATCH = 2**31 - 2
+
+
+class Slot(enum.IntEnum):
+    LOW = 0
+    HIGH = 1
+    STAMP = 2
+    SCORE = 3
+
+
+class Head(enum.IntEnum):
+    FORMAT = 0
+    POSITION = 1
+    USED = 2
+    VACANT = 3
+    CLOCK = 5
+    VERSION = 6
+    LINEAGE = 7
+    FAULT = 8
+
+
+# Lifetime counters take two words each, the low one first.
+FIRST_COUNTER = 12
+COUNTERS = ("hits", "misses", "inserted", "evicted", "dropped", "removed")
+
+
+class Member(enum.IntEnum):
+    SEGMENTS = 0
+    FIRST = 1
+    RUN = 2
+    STRIDE = 3
+    SEED_LOW = 4
+    SEED_HIGH = 5
+    INIT = 6
+    INIT_OFFSET = 7
+    INIT_SCALE = 8
+
+
+class Action(enum.IntEnum):
+    SGD = 0
+    ADAGRAD = 1
+    ROWWISE_ADAGRAD = 2
+    ADAGRADW = 3
+    ADAM = 4
+    ROWWISE_ADAM = 5
+    ASSIGN = 64
+    REMOVE = 65
+
+
+class Phase(enum.IntFlag):
+    MARK = 1
+    EVICT = 2
+    APPLY = 4
+    FINISH = 8
+    ALL = MARK | EVICT | APPLY | FINISH
+
+
+# The fields of a write's settings: unsigned words, then floats.
+CONTROL_WORDS = ("phases", "policy", "step", "variant", "warmup")
+CONTROL_FLOATS = (
+    "rate",
+    "eps",
+    "decay",
+    "b1",
+    "b2",
+    "correction1",
+    "correction2",
+    "max_norm",
+    "max_rate",
+)

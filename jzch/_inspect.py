@@ -1,0 +1,68 @@
+"""Looking at a table from the host."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from jzch import _ffi, _format, _ids
+from jzch._format import Head, Slot
+from jzch._table import Table, check_table
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """A table's size, and counts over its whole life. An id counts once in each update.
+
+    Attributes:
+        size: Ids held now.
+        hits: Ids of updates that had a row.
+        misses: Ids of updates that had none.
+        inserted: Ids that were given a row.
+        evicted: Ids that lost their row to another.
+        dropped: Ids that needed a row and got none, so that their gradient or vector was lost.
+        removed: Ids that `jzch.remove` took out.
+    """
+
+    size: int
+    hits: int
+    misses: int
+    inserted: int
+    evicted: int
+    dropped: int
+    removed: int
+
+
+def stats(table: Table) -> Stats:
+    """Returns the table's size and counters. It waits for the device, so call it outside `jit`."""
+    heads = np.asarray(_concrete(table, "jzch.stats").heads)
+    raise_fault(heads)
+    words = heads[:, _format.FIRST_COUNTER :].sum(axis=0, dtype=np.uint64).tolist()
+    counts = {
+        name: words[2 * i] + (words[2 * i + 1] << 32) for i, name in enumerate(_format.COUNTERS)
+    }
+    return Stats(size=int((heads[:, Head.USED] - heads[:, Head.VACANT]).sum()), **counts)
+
+
+def items(table: Table) -> tuple[npt.NDArray[np.uint64], npt.NDArray[Any]]:
+    """Returns the held ids in ascending order, as uint64, and their vectors, as NumPy arrays."""
+    slots = np.asarray(_concrete(table, "jzch.items").slots).reshape(-1, _format.SLOT_WORDS)
+    (rows,) = np.nonzero(slots[:, Slot.SCORE] & _format.HELD)
+    ids = slots[rows, Slot.HIGH].astype(np.uint64) << 32 | slots[rows, Slot.LOW]
+    order = np.argsort(ids)
+    return ids[order], np.asarray(table.weights).reshape(-1, table.features)[rows[order]]
+
+
+def raise_fault(heads: npt.NDArray[np.uint32]) -> None:
+    """Raises what a kernel could only record, or if the heads are not of this format."""
+    if (heads[:, Head.FORMAT] != _format.FORMAT).any():
+        raise ValueError(f"jzch: {_ffi.explain(_format.CORRUPT)}")
+    if fault := int(heads[:, Head.FAULT].max()):
+        raise ValueError(f"jzch skipped an update of this table: {_ffi.explain(fault)}")
+
+
+def _concrete(table: Table, caller: str) -> Table:
+    if not _ids.is_concrete(check_table(table, caller)):
+        raise TypeError(f"{caller} reads a table on the host, so call it outside jit.")
+    return table

@@ -1,0 +1,96 @@
+"""Reading a table, and the explicit gradient of a read."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jzch import _batch, _checks, _ids, _read
+from jzch._bags import Bags
+from jzch._ids import Ids
+from jzch._sparse_grad import SparseGrad, merge_tokens, sparse_grad
+from jzch._table import Table, check_table
+
+
+def lookup(
+    table: Table,
+    ids: Ids | Bags,
+    unseen: str = "init",
+    dtype: DTypeLike | None = None,
+    *,
+    combiner: str | None = None,
+) -> jax.Array:
+    """Returns the vector of each id, or of each bag. It never changes the table.
+
+    A missing id reads zeros and does not count in a mean, and an empty bag gives zeros.
+
+    Args:
+        table: The table.
+        ids: From `jzch.ids`, of any shape, or from `jzch.bags`.
+        unseen: What an id without a row reads: "init", its initial vector, or "zeros".
+        dtype: Of the result; by default the table's. Pooling is in float32.
+        combiner: "sum", "mean" or "sqrtn". Bags are summed by default; ids are pooled over their
+            last axis only if one is given. "mean" divides the weighted sum by the number of ids,
+            and "sqrtn" by its square root.
+
+    Returns:
+        [*ids.shape, features], less the pooled axis; or [bags, features].
+    """
+    check_table(table, "jzch.lookup")
+    ids = _batch.check_request(ids, combiner, "jzch.lookup")
+    if isinstance(unseen, str) and unseen in _batch.COMBINERS:
+        raise ValueError(f"Name the combiner, as in lookup(table, bags, combiner={unseen!r}).")
+    _checks.choice("unseen", unseen, ("init", "zeros"))
+    dtype = table.dtype if dtype is None else jnp.dtype(dtype)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(f"dtype must be a floating type, but is {dtype}.")
+    return _pool(table, ids, combiner, unseen, dtype)
+
+
+def locate(table: Table, ids: Ids) -> jax.Array:
+    """Returns the row of each id, in [0, table.rows), or -1 where it has none.
+
+    An id keeps its row until it is evicted or removed.
+    """
+    return _locate(check_table(table, "jzch.locate"), _ids.check_ids(ids, "jzch.locate"))
+
+
+def lookup_grad(
+    table: Table, ids: Ids | Bags, cotangent: ArrayLike, combiner: str | None = None
+) -> SparseGrad:
+    """Returns the table's gradient, given the gradient of `lookup(table, ids, combiner=combiner)`.
+
+    This is the two-stage form of `jzch.value_and_grad`: look up, differentiate the rest of the
+    model with `jax.grad`, and pass the embeddings' gradient here.
+    """
+    check_table(table, "jzch.lookup_grad")
+    ids = _batch.check_request(ids, combiner, "jzch.lookup_grad")
+    batch, shape, factors = _batch.request(ids, combiner)
+    values = jnp.asarray(cotangent, jnp.float32)
+    if values.shape != (*shape, table.features):
+        raise ValueError(
+            f"The cotangent must have the lookup's shape, {(*shape, table.features)}, but has "
+            f"{values.shape}. Give lookup_grad the same ids and combiner as the lookup."
+        )
+    # XLA merges this read with the caller's own, so the update is ordered after that one even if
+    # the cotangent does not depend on it.
+    tokens = [] if _ids.is_concrete(table) else [_read.read(table, batch, shape, "init")[1]]
+    part = _batch.Part(values if factors is None else values * factors, batch)
+    return sparse_grad([part], merge_tokens(tokens), table._spec, table.features)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=True)
+def _pool(
+    table: Table, ids: Ids | Bags, combiner: str | None, mode: _read.Mode, dtype: Any
+) -> jax.Array:
+    batch, shape, factors = _batch.request(ids, combiner)
+    sums, _ = _read.read(table, batch, shape, mode)
+    return (sums if factors is None else sums * factors).astype(dtype)
+
+
+@functools.partial(jax.jit, inline=True)
+def _locate(table: Table, ids: Ids) -> jax.Array:
+    batch, shape, _ = _batch.request(ids, None)
+    return _read.read(table, batch, shape, "rows")[0]

@@ -1,0 +1,179 @@
+"""Flax NNX modules that hold a table, and their gradient."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jzch import _autodiff, _batch, _checks, _lookup, _table, _trees
+from jzch._bags import Bags
+from jzch._ids import Ids
+from jzch._sparse_grad import is_sparse_grad
+from jzch._table import Table
+from jzch.evict import Eviction
+from jzch.init import Init
+
+__all__ = ["Embed", "EmbedBag", "value_and_grad"]
+
+
+class _Arrays(nnx.Module):
+    """A table as one Param for each array; jzch/_trees.py says why."""
+
+    def __init__(self, table: Table) -> None:
+        self.put(table)
+
+    def get(self) -> Table:
+        return _trees.as_table({name: getattr(self, name) for name in _table.ARRAYS}, "jzch.nnx")
+
+    def put(self, table: Table) -> None:
+        _table.check_table(table, "Setting a module's table")
+        for name, array in zip(_table.ARRAYS, _table.arrays_of(table), strict=True):
+            held = getattr(self, name, None)
+            if held is not None and getattr(held, _trees.SPEC_KEY) == table._spec:
+                held.set_value(array)
+            else:
+                metadata: dict[str, Any] = {_trees.SPEC_KEY: table._spec}
+                setattr(self, name, nnx.Param(array, **metadata))
+
+
+class Embed(nnx.Module):
+    """Maps ids to vectors, like `nnx.Embed` with 2**64 rows.
+
+    An id that has not been trained reads its initial vector, so there is no train or eval mode.
+    Differentiate with `jzch.nnx.value_and_grad`, and train with `jzch.optim.partition`.
+
+    Args:
+        capacity: How many distinct ids it holds before it evicts or drops any.
+        features: The width of a vector.
+        dtype: Of the output; by default `param_dtype`.
+        param_dtype: Of the table: float32 or bfloat16.
+        init, eviction, sharding, segments: As in `jzch.Table.create`.
+        rngs: Its `params` stream seeds the table.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        features: int,
+        *,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        init: Init = _table.DEFAULT_INIT,
+        eviction: Eviction | None = _table.DEFAULT_EVICTION,
+        sharding: jax.sharding.NamedSharding | None = None,
+        segments: int | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.dtype = dtype
+        self.arrays = _Arrays(
+            Table.create(
+                capacity, features, param_dtype, init, rngs.params(), eviction, sharding, segments
+            )
+        )
+
+    @property
+    def table(self) -> Table:
+        """The table, for `jzch.stats`, `jzch.items` and the like. Assign to replace it."""
+        return self.arrays.get()
+
+    @table.setter
+    def table(self, table: Table) -> None:
+        self.arrays.put(table)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "table":  # NNX would record it as an attribute that holds data.
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    @property
+    def capacity(self) -> int:
+        return self.table.capacity
+
+    @property
+    def features(self) -> int:
+        return self.table.features
+
+    def __call__(self, ids: Ids, *, unseen: str = "init") -> jax.Array:
+        """Returns [*ids.shape, features]. `unseen` is as in `jzch.lookup`."""
+        _batch.refuse_bags(ids)
+        return _lookup.lookup(self.table, ids, unseen, self.dtype)
+
+
+class EmbedBag(Embed):
+    """Maps each bag of ids to one pooled vector.
+
+    Args:
+        combiner: "sum", "mean" or "sqrtn".
+        capacity, features, rngs, options: As in `Embed`.
+    """
+
+    def __init__(
+        self, capacity: int, features: int, combiner: str = "sum", *, rngs: nnx.Rngs, **options: Any
+    ) -> None:
+        self.combiner = _checks.choice("combiner", combiner, _batch.COMBINERS)
+        super().__init__(capacity, features, rngs=rngs, **options)
+
+    def __call__(self, ids: Ids | Bags, *, unseen: str = "init") -> jax.Array:
+        """Returns [bags, features]. Ids are pooled over their last axis."""
+        return _lookup.lookup(self.table, ids, unseen, self.dtype, combiner=self.combiner)
+
+
+def value_and_grad(
+    loss_fn: Callable[..., Any], has_aux: bool = False, *, wrt: Any = nnx.Param
+) -> Callable[..., Any]:
+    """Like `nnx.value_and_grad`, for a model that holds tables.
+
+    Changes that the loss makes to other state, such as BatchNorm's statistics and Dropout's
+    random streams, reach the caller's objects as usual.
+
+    Args:
+        loss_fn: `loss_fn(model, *args, **kwargs)` returns a scalar, or (scalar, aux).
+        has_aux: Whether it returns aux too.
+        wrt: An NNX filter for what to differentiate. Give `nnx.Optimizer` the same one.
+    """
+
+    @functools.wraps(loss_fn)
+    def differentiated(model: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=_is_stateful)
+        others = {i: leaf for i, leaf in enumerate(leaves) if _is_stateful(leaf)}
+        matches = nnx.filterlib.to_predicate(wrt)
+
+        def trained(path: tuple[Any, ...], value: Any) -> bool:
+            return path[0] == 0 and matches(path[1:], value)
+
+        graph, params, *rest = nnx.split((model, others), trained, ...)
+
+        def pure_loss(params: Any) -> tuple[Any, Any]:
+            inner, inner_others = nnx.merge(graph, params, *rest, copy=True)
+            args, kwargs = jax.tree.unflatten(
+                tree, [inner_others.get(i, x) for i, x in enumerate(leaves)]
+            )
+            loss, aux = _autodiff.loss_and_aux(loss_fn(inner, *args, **kwargs), has_aux)
+            return loss, (aux, nnx.state((inner, inner_others), nnx.Not(trained)))
+
+        (loss, (aux, changed)), grads = _autodiff.value_and_grad(pure_loss, has_aux=True)(params)
+        nnx.update((model, others), changed)
+        grads = _box(params, grads)
+        return ((loss, aux) if has_aux else loss), grads.get(0, nnx.State({}))
+
+    return differentiated
+
+
+def _is_stateful(node: object) -> bool:
+    return isinstance(node, nnx.Pytree | nnx.Variable)
+
+
+def _box(params: Any, grads: Any) -> Any:
+    """Puts each table's gradient in a variable like its weights', so that filters select it."""
+
+    def box(node: Any, grad: Any) -> Any:
+        if is_sparse_grad(grad) and not isinstance(node, Table):
+            return node["weights"].replace(grad)
+        return grad
+
+    return jax.tree.map(box, params, grads, is_leaf=_trees.is_table)

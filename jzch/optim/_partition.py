@@ -1,0 +1,103 @@
+"""One optimizer for the tables, or one for each, and another for the dense parameters."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import optax
+
+from jzch import _trees
+from jzch.optim._sparse import beside
+
+
+class PartitionState(NamedTuple):
+    """`tables` has the sparse optimizer's state, or a dict of them by name."""
+
+    tables: Any
+    dense: Any
+
+
+def partition(
+    tables: optax.GradientTransformation | Mapping[str, optax.GradientTransformation],
+    dense: optax.GradientTransformation | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Sends tables to a sparse optimizer and all other parameters to a stock one.
+
+    Args:
+        tables: A jzch optimizer, or a dict from name to optimizer. A name is any run of keys in a
+            table's path, such as "user" or "towers.user". Each table must match exactly one.
+        dense: Any optax transformation. It sees the parameters with None in place of each table.
+    """
+    named = isinstance(tables, Mapping)
+    given = dict(tables) if isinstance(tables, Mapping) else {"": tables}
+    sparse = {key: _checked(tx, "tables") for key, tx in given.items()}
+    rest = _checked(optax.identity() if dense is None else dense, "dense")
+
+    def split(params: Any) -> tuple[_trees.Flat, dict[str, list[int]]]:
+        flat = _trees.flatten(params)
+        if not flat.tables:
+            raise ValueError("jzch.optim.partition found no jzch.Table in params.")
+        if dense is None and len(flat.tables) < len(flat.nodes):
+            raise ValueError("params has dense parameters, so give partition a `dense` optimizer.")
+        if len(set(flat.tables.values())) < len(flat.tables):
+            raise ValueError(f"Two tables have one name; rename a key: {[*flat.tables.values()]}.")
+        return flat, _assign(flat.tables, list(sparse)) if named else {"": list(flat.tables)}
+
+    def init(params: Any) -> PartitionState:
+        flat, groups = split(params)
+        states = {key: tx.init(_pick(flat, flat.nodes, groups[key])) for key, tx in sparse.items()}
+        return PartitionState(states if named else states[""], rest.init(_dense(flat, flat.nodes)))
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        if params is None:
+            raise ValueError("partition writes the tables: call tx.update(grads, state, params).")
+        flat, groups = split(params)
+        each = beside(flat, grads, "gradients")
+        dense_updates, dense_state = rest.update(
+            _dense(flat, each), state.dense, _dense(flat, flat.nodes), **extra
+        )
+        updates = flat.tree.flatten_up_to(dense_updates)
+        states = dict(state.tables) if named else {"": state.tables}
+        for key, tx in sparse.items():
+            own_grads, own_params = (
+                _pick(flat, nodes, groups[key]) for nodes in (each, flat.nodes)
+            )
+            own, states[key] = tx.update(own_grads, states[key], own_params, **extra)
+            for i in groups[key]:
+                updates[i] = own[flat.tables[i]]
+        new_state = PartitionState(states if named else states[""], dense_state)
+        return flat.tree.unflatten(updates), new_state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _checked(tx: Any, name: str) -> optax.GradientTransformationExtraArgs:
+    if not (hasattr(tx, "init") and hasattr(tx, "update")):
+        raise TypeError(f"`{name}` must be an optimizer, with init and update, but is {tx!r}.")
+    return optax.with_extra_args_support(tx)
+
+
+def _pick(flat: _trees.Flat, nodes: Sequence[Any], positions: Sequence[int]) -> dict[str, Any]:
+    return {flat.tables[i]: nodes[i] for i in positions}
+
+
+def _dense(flat: _trees.Flat, nodes: Sequence[Any]) -> Any:
+    return flat.tree.unflatten(None if i in flat.tables else node for i, node in enumerate(nodes))
+
+
+def _assign(tables: Mapping[int, str], keys: Sequence[str]) -> dict[str, list[int]]:
+    """The positions of the tables that each key names."""
+    groups = {
+        key: [i for i, name in tables.items() if f".{key.replace('/', '.')}." in f".{name}."]
+        for key in keys
+    }
+    for key, positions in groups.items():
+        if not positions:
+            raise ValueError(f"No table is named {key!r}. The tables are {[*tables.values()]}.")
+    for i, name in tables.items():
+        matches = [key for key in keys if i in groups[key]]
+        if len(matches) != 1:
+            raise ValueError(
+                f"The table {name!r} must match exactly one name in `tables`, but of {list(keys)} "
+                f"it matches {matches or 'none'}."
+            )
+    return groups

@@ -1,0 +1,91 @@
+"""The state of a sparse optimizer."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jzch import _ffi, _format, _trees
+from jzch._format import Action, Head
+from jzch._ids import leaf_fault
+from jzch._table import Table
+
+
+class TableState(NamedTuple):
+    """What an optimizer keeps for one table.
+
+    Attributes:
+        rows: uint32 [segments, rows, 1, words], each row's state as raw words. The extra axis keeps
+            donation from pairing it with a table's array of the same shape, which costs copies.
+            None for SGD, since Orbax cannot save an empty array.
+        links: uint32 [segments, 4]. The kernels refuse a table that does not match them.
+    """
+
+    rows: jax.Array | None
+    links: jax.Array
+
+
+class SparseState(NamedTuple):
+    """`count` is the number of updates so far; `tables` has a TableState where each Table stood."""
+
+    count: jax.Array  # type: ignore[assignment]
+    tables: Any
+
+
+def row_words(action: Action, features: int) -> int:
+    return {
+        Action.SGD: 0,
+        Action.ADAGRAD: features,
+        Action.ROWWISE_ADAGRAD: 1,
+        Action.ADAGRADW: 3,
+        Action.ADAM: 2 * features,
+        Action.ROWWISE_ADAM: features + 1,
+    }[action]
+
+
+def initial_state(table: Table, action: Action) -> TableState:
+    return _initial_state(table.heads, _rows_shape(table, action), action)
+
+
+def check_state(state: object, table: Table, action: Action, name: str) -> TableState:
+    if not isinstance(state, TableState):
+        fault: str | None = f"it is {type(state).__name__}"
+    else:
+        links = (table.weights.shape[0], _format.LINK_WORDS)
+        fault = leaf_fault("links", state.links, np.uint32, links)
+        if state.rows is not None or action != Action.SGD:
+            fault = leaf_fault("rows", state.rows, np.uint32, _rows_shape(table, action)) or fault
+        if not fault:
+            return state
+    raise TypeError(
+        f"The optimizer state of {name!r} does not fit that table and {action.name.lower()}: "
+        f"{fault}. Make it with this optimizer's init, and keep it out of whole-tree casts."
+    )
+
+
+def count(opt_state: Any) -> jax.Array:
+    """Returns the number of updates that the sparse optimizer in `opt_state` has made.
+
+    `opt_state` may be any state that holds one, such as a chain's, or an `nnx.Optimizer`.
+    """
+    nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, SparseState))
+    for node in nodes:
+        if isinstance(node, SparseState):
+            return _trees.unbox(node.count)
+    raise ValueError(
+        "This state has no jzch optimizer in it. Pass the result of tx.init or update."
+    )
+
+
+def _rows_shape(table: Table, action: Action) -> tuple[int, ...]:
+    return (*table.weights.shape[:2], 1, row_words(action, table.features))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _initial_state(heads: jax.Array, shape: tuple[int, ...], action: Action) -> TableState:
+    version, lineage = heads[:, Head.VERSION], heads[:, Head.LINEAGE]
+    links = [version, lineage, jnp.full_like(version, int(action)), jnp.zeros_like(version)]
+    rows = _ffi.zeros(shape, jnp.uint32) if shape[-1] else None
+    return TableState(rows, jnp.stack(links, axis=1))
