@@ -8,7 +8,7 @@ import re
 from typing import NamedTuple
 
 _COMPUTATION = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
-_INSTRUCTION = re.compile(r"\s+(ROOT )?%(\S+) = (.*?) ([a-z][a-z0-9-]*)\((.*?)\)(, \w+=.*)?$")
+_INSTRUCTION = re.compile(r"\s+(ROOT )?%(\S+) = (.*?) ([a-z][a-z0-9-]*)\((.*?)\)(, [\w-]+=.*)?$")
 _SHAPE = re.compile(r"(\w+)\[([\d,]*)\]")
 _NAME = re.compile(r"%([\w.-]+)")
 _ALIAS = re.compile(r"\{(\d*)\}: \((\d+), \{")
@@ -96,6 +96,8 @@ def parse(text: str) -> Module:
             )
             current.instructions[name] = Instruction(name, opcode, shapes, arguments, attributes)
             current.root = name if is_root else current.root
+        elif line.startswith(("  %", "  ROOT ")):  # Skipping it could hide a copy.
+            raise ValueError(f"jzch cannot read this line of the compiled program: {line[:200]}")
     if not entry or not computations[entry].root:
         raise ValueError(f"jzch cannot read this compiled program, which starts {header[:80]!r}.")
     return Module(computations, entry, _aliases(header))

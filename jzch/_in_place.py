@@ -15,10 +15,13 @@ from typing import Any, NamedTuple
 import jax
 
 from jzch import _hlo
-from jzch._table import Table
+from jzch._table import ARRAYS
 from jzch.optim._state import TableState
 
-_LARGE_FIELDS = {Table: ("weights", "slots", "index", "free"), TableState: ("rows",)}
+# A table or an optimizer state is known by the names of its arrays, as NNX holds them one by one.
+_HOLDERS = ({*ARRAYS}, {*TableState._fields})
+_LARGE_FIELDS = {"weights", "slots", "index", "free", "rows"}
+_BOX = jax.tree_util.GetAttrKey("value")  # The last key of an array in a Flax variable.
 _VIEWS = {"bitcast", "opt-barrier", "add-dependency", "copy-done", "async-done"}
 _PARTIAL_WRITES = {"dynamic-update-slice", "scatter"}
 _GATHERS = {"all-gather", "all-gather-start", "all-to-all", "collective-permute", "all-reduce"}
@@ -34,8 +37,8 @@ _ADVICE = {
     "function given to jzch.value_and_grad.",
     "select": "A where or select chooses between two versions of the table. To skip bad steps, "
     "wrap the optimizer in jzch.optim.skip_nonfinite.",
-    "cond": "The table is updated under a cond or switch. Branch on the gradient and always "
-    "update, or wrap the optimizer in jzch.optim.skip_nonfinite.",
+    "cond": "A cond or switch chooses between versions of the table. Branch on the gradient and "
+    "always update, or wrap the optimizer in jzch.optim.skip_nonfinite.",
     "output order": "Donation pairs inputs with outputs of the same shape in order, and here it "
     "pairs different arrays. Return the tables in the order in which the step takes them.",
     "resharded": "The table moves between devices. Give the step's input and output the "
@@ -178,9 +181,9 @@ class _Flow:
     def _branch(self, op: _hlo.Instruction, operands: list[_Value]) -> _Value:
         """Runs every branch, and returns the result of the one with the most kernel writes."""
         names = op.callees("branch_computations", "true_computation", "false_computation")
-        before = self.writes.copy()
         results = [self._run(name, {0: x}) for name, x in zip(names, operands[1:], strict=True)]
-        self.branched.update(version.array for version in self.writes - before)
+        versions = collections.Counter(version.array for version in set(_versions(results)))
+        self.branched.update(array for array, count in versions.items() if count > 1)
         return max(results, key=lambda result: sum(bool(v.writer) for v in _versions(result)))
 
     def _write(self, op: _hlo.Instruction, operands: list[_Value], result: int) -> _Value:
@@ -256,15 +259,18 @@ def _named_leaves(step: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     arguments = [(names[i] if i < len(names) else f"args[{i}]", x) for i, x in enumerate(args)]
     leaves = []
+    fields = collections.defaultdict(set)
     for name, argument in arguments + sorted(kwargs.items()):
-        for path, node in jax.tree.leaves_with_path(argument, lambda x: type(x) in _LARGE_FIELDS):
-            large = {
-                id(leaf): f"{name}{jax.tree_util.keystr(path)}.{field}"
-                for field in _LARGE_FIELDS.get(type(node), ())
-                for leaf in jax.tree.leaves(getattr(node, field))
-            }
-            leaves += [(large.get(id(leaf), ""), leaf) for leaf in jax.tree.leaves(node)]
-    return leaves
+        for path, leaf in jax.tree.leaves_with_path(argument):
+            keys = tuple(key for key in path if key != _BOX)
+            holder = name + jax.tree_util.keystr(keys[:-1])
+            field = jax.tree_util.keystr(keys[-1:], simple=True)
+            fields[holder].add(field)
+            leaves.append((holder, field, leaf))
+    return [
+        (f"{holder}.{field}" if field in _LARGE_FIELDS and fields[holder] in _HOLDERS else "", leaf)
+        for holder, field, leaf in leaves
+    ]
 
 
 def _large_arrays(
