@@ -1,0 +1,145 @@
+"""What the behaviour tests share: data, one training step, and comparisons with the oracle."""
+
+import functools
+
+import jax
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+from oracle import DictTable
+
+import jzch
+
+# One setting for each rule. Tests share these objects so that they share compiled steps.
+HYPER = {
+    "sgd": {"learning_rate": 0.1},
+    "adagrad": {"learning_rate": 0.1, "eps": 1e-3},
+    "rowwise_adagrad": {"learning_rate": 0.1, "eps": 1e-3},
+    "adagradw": {"learning_rate": 0.1, "weight_decay": 0.3, "eps": 1e-3},
+    "adam": {"learning_rate": 0.05, "eps": 1e-3, "weight_decay": 0.1},
+    "rowwise_adam": {"learning_rate": 0.05, "eps": 1e-3, "weight_decay": 0.1},
+}
+OPTIMIZERS = {rule: getattr(jzch.optim, rule)(**hyper) for rule, hyper in HYPER.items()}
+UNIT_SGD = jzch.optim.sgd(1.0)
+KERNEL_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
+
+
+def random_keys(rng, n):
+    """Distinct ids from the whole 64-bit range, as Python ints."""
+    keys = rng.integers(0, 2**64, n, dtype=np.uint64).tolist()
+    assert len(set(keys)) == n
+    return keys
+
+
+def normal(rng, *shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+def padded(keys, n):
+    """Ids of a fixed length, so that batches of many sizes share a compiled step."""
+    return jzch.ids(list(keys) + [None] * (n - len(keys)))
+
+
+def random_bags(rng, keys, count, longest):
+    """Lists of ids with repeats, missing entries, an empty bag and a bag of only missing ids."""
+    choices = [*keys, None]
+    lengths = rng.integers(1, longest + 1, count - 2)
+    bags = [[choices[i] for i in rng.integers(len(choices), size=n)] for n in lengths]
+    return [bags[0], [], [None], *bags[1:]]
+
+
+def as_bags(bags, pad_to, weights=None):
+    values = [key for bag in bags for key in bag]
+    if weights is not None:
+        weights = np.array([weight for bag in weights for weight in bag], np.float32)
+    return jzch.bags(values, [len(bag) for bag in bags], weights=weights, pad_to=pad_to)
+
+
+def apply(tx, params, state, grads):
+    updates, state = tx.update(grads, state, params)
+    return optax.apply_updates(params, updates), state
+
+
+@functools.partial(jax.jit, static_argnames=("tx", "combiner"))
+def train(tx, table, state, batch, cotangent, combiner=None):
+    """One update, for a given gradient of the lookup's output."""
+    return apply(tx, table, state, jzch.lookup_grad(table, batch, cotangent, combiner=combiner))
+
+
+def held(table):
+    return set(jzch.items(table)[0].tolist())
+
+
+def oracle_for(table, keys, rule="sgd", **hyper):
+    """The oracle of an empty table, which gives it the initial vectors and nothing else."""
+    initial = np.asarray(jzch.lookup(table, jzch.ids(keys)), np.float64)
+    return DictTable(dict(zip(keys, initial, strict=True)), rule, **(hyper or HYPER[rule]))
+
+
+def state_of(rule, state, rows):
+    """The optimizer state in these rows as float64 columns, in the oracle's order."""
+    words = np.asarray(state.tables.rows)
+    words = words.reshape(-1, words.shape[-1])[rows]
+    numbers = words.view(np.float32).astype(np.float64)
+    if rule == "adagradw":
+        numbers[:, 1:] = words[:, 1:]
+    return numbers
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    """Compares to a fraction of the largest expected magnitude, as sums cancel elementwise."""
+    expected = np.asarray(expected, np.float64)
+    bound = tolerance * np.max(np.abs(expected), initial=0)
+    np.testing.assert_allclose(
+        np.asarray(actual, np.float64), expected, rtol=0, atol=bound, equal_nan=False, strict=True
+    )
+
+
+def assert_matches(table, oracle, state=None):
+    """The table holds exactly the oracle's ids and vectors, and its optimizer state if given."""
+    keys, vectors = jzch.items(table)
+    assert keys.tolist() == sorted(oracle.vectors)
+    expected = [oracle.vectors[key] for key in keys.tolist()]
+    assert_close(vectors, np.reshape(expected, (len(keys), table.features)))
+    if state is None:
+        return
+    assert jzch.optim.count(state) == oracle.count
+    if oracle.rule != "sgd" and oracle.states:
+        rows = np.asarray(jzch.locate(table, padded(oracle.states, table.rows)))
+        actual = state_of(oracle.rule, state, rows[: len(oracle.states)])
+        expected = [np.hstack(parts) for parts in oracle.states.values()]
+        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-6)
+
+
+def assert_same_bits(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for (path, a), b in zip(
+        jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True
+    ):
+        a, b = np.asarray(a), np.asarray(b)
+        assert (a.shape, a.dtype) == (b.shape, b.dtype), jax.tree_util.keystr(path)
+        assert a.tobytes() == b.tobytes(), jax.tree_util.keystr(path)
+
+
+def snapshot(table, state=None):
+    """All that a run's result is: ids, vectors, rows, counters and optimizer state.
+
+    The index is left out, since a backend is free to arrange it.
+    """
+    keys, vectors = jzch.items(table)
+    stats = jzch.stats(table)
+    names = ("size", "inserted", "evicted", "dropped", "removed", "hits", "misses")
+    return {
+        "ids": keys,
+        "vectors": vectors,
+        "rows": jzch.locate(table, padded(keys.tolist(), table.rows)),
+        "stats": {name: getattr(stats, name) for name in names},
+        "state": state,
+    }
+
+
+def through_orbax(path, tree, like):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(path, tree)
+        checkpointer.wait_until_finished()
+        return checkpointer.restore(path, like)

@@ -1,0 +1,80 @@
+"""The same inputs give the same table, whatever the number of cores or the instruction set.
+
+Run as a script, this file trains and saves the result to the path that it is given.
+"""
+
+import os
+import subprocess
+import sys
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from harness import OPTIMIZERS, assert_close, assert_same_bits, normal, train
+
+import jzch
+
+pytestmark = pytest.mark.slow
+
+RUNS = [
+    ("rowwise_adagrad", 64, jnp.float32),
+    ("adam", 17, jnp.float32),
+    ("adagradw", 130, jnp.bfloat16),
+]
+
+
+def results():
+    """Trains on skewed batches, large enough to be split over threads, until tables evict."""
+    rng, found = np.random.default_rng(0), {}
+    for rule, features, dtype in RUNS:
+        tx, table = OPTIMIZERS[rule], jzch.Table.create(2**15, features, dtype=dtype)
+        state = tx.init(table)
+        for _ in range(4):
+            weights = normal(rng, 2**15)
+            bags = jzch.bags(rng.zipf(1.05, 2**15), np.full(2**11, 16), weights=weights)
+            pooled = jzch.lookup(table, bags, combiner="mean", dtype=jnp.float32)
+            table, state = train(tx, table, state, bags, normal(rng, 2**11, features), "mean")
+        assert jzch.stats(table).evicted > 0
+        keys, vectors = jzch.items(table)
+        found[f"{rule} ids"] = keys
+        found[f"{rule} rows"] = np.asarray(jzch.locate(table, jzch.ids(keys)))
+        found[f"{rule} vectors"] = np.asarray(vectors, np.float32)
+        found[f"{rule} pooled"] = np.asarray(pooled)
+        found[f"{rule} state"] = np.asarray(state.tables.rows)
+    return found
+
+
+@pytest.fixture(scope="module")
+def here():
+    return results()
+
+
+def in_a_subprocess(tmp_path, prelude="", **environment):
+    path = tmp_path / "results.npz"
+    code = f"{prelude}\nimport runpy; runpy.run_path({__file__!r}, run_name='__main__')"
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    subprocess.run([sys.executable, "-c", code, path], env=os.environ | environment, check=True)
+    with np.load(path) as saved:
+        return dict(saved)
+
+
+@pytest.mark.skipif(
+    not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) < 2,
+    reason="needs several cores and a way to use just one",
+)
+def test_one_core_gives_the_same_bits_as_several(here, tmp_path):
+    one_core = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
+    assert_same_bits(in_a_subprocess(tmp_path, one_core), here)
+
+
+def test_the_portable_path_holds_the_same_ids_and_agrees_to_rounding(here, tmp_path):
+    portable = in_a_subprocess(tmp_path, JZCH_SIMD="portable")
+    for rule, _, dtype in RUNS:
+        for name in (f"{rule} ids", f"{rule} rows"):
+            np.testing.assert_array_equal(portable[name], here[name])
+        for name in (f"{rule} vectors", f"{rule} pooled"):
+            assert_close(portable[name], here[name], 2e-5 if dtype == jnp.float32 else 2**-6)
+
+
+if __name__ == "__main__":
+    np.savez(sys.argv[1], **results())
