@@ -166,10 +166,10 @@ class _Flow:
         if op.opcode in _VIEWS or self._writes_a_part(op):
             return operands[0]
         if op.opcode == "call":
-            return self._run(*op.callees("to_apply"), dict(enumerate(operands)))
+            return self._run(op.callees("to_apply")[0], dict(enumerate(operands)))
         if op.opcode == "while":
-            self._run(*op.callees("condition"), {0: operands[0]})
-            return self._run(*op.callees("body"), {0: operands[0]})
+            self._run(op.callees("condition")[0], {0: operands[0]})
+            return self._run(op.callees("body")[0], {0: operands[0]})
         if op.opcode == "conditional":
             return self._branch(op, operands)
         if op.attribute("custom_call_target").startswith("jzch_"):
@@ -285,12 +285,12 @@ def _large_arrays(
     for path, leaf in leaves:
         if hasattr(leaf, "shape") and hasattr(leaf, "dtype"):
             paths[tuple(leaf.shape), leaf.dtype].append(path)
-    infos, structure = jax.tree.flatten(compiled.args_info)
-    shardings = structure.flatten_up_to(compiled.input_shardings)  # None for an unused input
+    inputs: list[tuple[Any, Any]] = []  # An input that the program does not use has no sharding.
+    jax.tree.map(lambda *pair: inputs.append(pair), compiled.args_info, compiled.input_shardings)
     instructions = module.computations[module.entry].instructions.values()
     shapes = {int(op.arguments): op.shapes for op in instructions if op.opcode == "parameter"}
     arrays, parameter = [], 0
-    for info, sharding in zip(infos, shardings, strict=True):
+    for info, sharding in inputs:
         candidates = paths[tuple(info.shape), info.dtype]
         path = candidates.pop(0) if candidates else ""
         if sharding is None:
