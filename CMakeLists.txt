@@ -30,7 +30,7 @@ target_include_directories(jzch_options SYSTEM INTERFACE "${XLA_INCLUDE_DIR}")
 target_compile_options(
   jzch_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off;-fno-math-errno>")
 if(JZCH_SANITIZE)
-  target_compile_options(jzch_options INTERFACE -fsanitize=${JZCH_SANITIZE}
+  target_compile_options(jzch_options INTERFACE -fsanitize=${JZCH_SANITIZE} -O1 -g1 -DJZCH_NO_FLATTEN
                                                 -fno-sanitize-recover=all -fno-omit-frame-pointer)
   target_link_options(jzch_options INTERFACE -fsanitize=${JZCH_SANITIZE})
 endif()
@@ -50,3 +50,9 @@ target_link_libraries(jzch_cpu_kernels PUBLIC jzch_options)
 jzch_library(jzch_cpu csrc/cpu/handlers.cc)
 target_link_libraries(jzch_cpu PRIVATE jzch_cpu_kernels)
 install(TARGETS jzch_cpu LIBRARY DESTINATION jzch/_ffi)
+
+if(NOT SKBUILD)
+  find_package(Threads REQUIRED)
+  add_executable(stress EXCLUDE_FROM_ALL tests/native/stress.cc)
+  target_link_libraries(stress PRIVATE jzch_cpu_kernels Threads::Threads)
+endif()

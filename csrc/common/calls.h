@@ -109,6 +109,7 @@ enum Phase : uint32_t {
   kEvict = 2,   // Free rows for the new ids.
   kApply = 4,   // Give out rows in order of hash, and act on each id.
   kFinish = 8,  // Advance the clock and the version.
+  kAllPhases = 15,
 };
 
 enum Policy : uint32_t { kKeep = 0, kLru = 1 };

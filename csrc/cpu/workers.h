@@ -21,15 +21,21 @@ void RunTasks(const Workers& workers, int64_t count, int64_t work,
               const std::function<void(int64_t)>& task);
 
 // `flatten` inlines a task's whole call tree, so that each copy is vectorised for its own target
-// and no AVX2 code is shared with the portable one.
+// and no AVX2 code is shared with the portable one. With sanitizers that takes minutes to compile.
+#ifdef JZCH_NO_FLATTEN
+#define JZCH_FLATTEN
+#else
+#define JZCH_FLATTEN __attribute__((flatten))
+#endif
+
 template <class Task>
-__attribute__((flatten)) void RunPortable(const Task& task, int64_t i) {
+JZCH_FLATTEN void RunPortable(const Task& task, int64_t i) {
   task(i);
 }
 
 #ifdef __x86_64__
 template <class Task>
-__attribute__((target("avx2"), flatten)) void RunAvx2(const Task& task, int64_t i) {
+JZCH_FLATTEN __attribute__((target("avx2"))) void RunAvx2(const Task& task, int64_t i) {
   task(i);
 }
 #endif

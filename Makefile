@@ -1,0 +1,74 @@
+# Every target sets up what it needs in a virtual environment of its own.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+# Keeps the source folder from shadowing an installed wheel.
+export PYTHONSAFEPATH = 1
+
+NATIVE := $(shell find csrc tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+SOURCES := pyproject.toml CMakeLists.txt $(filter csrc/%,$(NATIVE))
+CMAKE = PATH="$(BIN):$$PATH" cmake
+CONFIGURE = $(CMAKE) -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python -DJZCH_WERROR=ON
+PYTEST_FLAGS ?= -q -n 2
+
+.PHONY: example test test-newest sanitize lint benchmark wheel clean
+
+example: $(VENV)/.examples
+	PYTHONSAFEPATH= $(BIN)/python examples/movielens.py $(ARGS)
+
+test: $(VENV)/.examples $(VENV)/.test
+	$(BIN)/pytest $(PYTEST_FLAGS) $(ARGS)
+
+benchmark: $(VENV)/.jzch
+	PYTHONSAFEPATH= $(BIN)/python benchmarks/run.py $(ARGS)
+
+wheel: $(BIN)/python
+	rm -rf dist
+	$(BIN)/pip wheel -q --no-deps -w dist .
+
+# Tests the wheel on the newest jax, which needs Python 3.12 or later: make test-newest NEWEST=python3.13
+test-newest: wheel
+	$(NEWEST) -m venv .venv-newest
+	.venv-newest/bin/pip install -q --upgrade --upgrade-strategy eager "$$(ls dist/*.whl)[test,examples]"
+	.venv-newest/bin/pip install -q --force-reinstall --no-deps dist/*.whl
+	.venv-newest/bin/pytest $(PYTEST_FLAGS) $(ARGS)
+
+# The stress test runs under all three sanitizers, and the behaviour tests under ASan and UBSan.
+sanitize: $(VENV)/.test $(VENV)/.dev
+	$(CONFIGURE) -B build/tsan -DJZCH_SANITIZE=thread -DCMAKE_BUILD_TYPE=Sanitize
+	$(CMAKE) --build build/tsan --target stress
+	setarch -R build/tsan/stress
+	$(CONFIGURE) -B build/asan -DJZCH_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=Sanitize
+	$(CMAKE) --build build/asan --target stress jzch_cpu
+	build/asan/stress
+	$(UNDER_ASAN) JZCH_CPU_LIBRARY=$(abspath build/asan/libjzch_cpu.so) \
+	  $(BIN)/pytest $(PYTEST_FLAGS) -m kernels
+
+# Python is not built with ASan, so its runtime must load first, and Python's leaks are not ours.
+UNDER_ASAN = ASAN_OPTIONS=detect_leaks=0 \
+  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
+
+lint: $(VENV)/.test $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run -Werror $(NATIVE)
+	$(CONFIGURE) -B build/lint -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+	echo $(filter %.cc,$(NATIVE)) | xargs -n 1 -P 2 $(BIN)/clang-tidy --quiet -p build/lint
+
+clean:
+	rm -rf build dist $(VENV) .venv-newest
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jzch needs Python 3.11 or later: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.jzch: $(SOURCES) | $(BIN)/python
+	$(BIN)/pip install -q -e .
+	@touch $@
+
+# An extra's packages, installed without building the kernels again.
+$(VENV)/.examples $(VENV)/.test $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(VENV)/.jzch
+	$(BIN)/python -c 'import tomllib; extras = tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]; print(*extras["$*"], sep="\n")' > $@.txt
+	$(BIN)/pip install -q -r $@.txt
+	@mv $@.txt $@
