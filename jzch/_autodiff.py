@@ -29,6 +29,7 @@ def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callab
     Returns:
         A function of the same arguments, which returns (loss, grads) or ((loss, aux), grads).
     """
+    check_has_aux(has_aux)
 
     @functools.wraps(loss_fn)
     def differentiated(params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -70,6 +71,14 @@ def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callab
         return ((loss, aux.join(rest)) if has_aux else loss), grads
 
     return differentiated
+
+
+def check_has_aux(has_aux: object) -> None:
+    if not isinstance(has_aux, bool):
+        raise TypeError(
+            f"has_aux must be True or False, but is {has_aux!r}. There is no argnums: the first "
+            "argument is the one differentiated."
+        )
 
 
 def loss_and_aux(out: Any, has_aux: bool) -> tuple[Any, Any]:

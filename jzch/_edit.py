@@ -46,7 +46,7 @@ def insert(table: Table, ids: Ids, vectors: ArrayLike) -> Table:
 
 
 def remove(table: Table, ids: Ids) -> Table:
-    """Returns a table without these ids. Their rows are erased, and free for other ids.
+    """Returns a table without these ids. Their vectors are erased, and their rows are free.
 
     A removed id reads its initial vector again. Ids that are not held are ignored.
     """

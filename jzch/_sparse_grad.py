@@ -76,6 +76,15 @@ def accumulate(grads: Any, mean: bool = False) -> Any:
     if len(stacks) > 1:
         raise ValueError(f"These gradients are stacked differently: {sorted(stacks)}.")
     if stacks != {()} and (stacks or not isinstance(grads, list | tuple)):
+        if (
+            isinstance(grads, list)
+            and len(grads) > 1
+            and len({*map(jax.tree.structure, grads)}) == 1
+        ):
+            raise ValueError(
+                "This could be a list of stacked gradients, or the stacked gradient of a list. "
+                "Call jzch.accumulate on each item, and in the first case on the results too."
+            )
         axes = tuple(range(len(stacks.pop()) if stacks else 1))
         return jax.tree.map(lambda g: _unstack(g, axes, mean), grads, is_leaf=is_sparse_grad)
     if not isinstance(grads, list | tuple) or not grads:

@@ -142,8 +142,11 @@ def check_table(table: object, caller: str) -> Table:
             "module is `module.table`; that of a Linen module is `params[name]['table']`."
         )
     fault = array_fault(table)
-    if not fault and table.weights.shape[0] != table.segments:
-        fault = f"it has {table.weights.shape[0]} segments, not {table.segments}"
+    shape = (table.segments, _geometry.segment_rows(table.capacity, table.segments))
+    if not fault and table.weights.shape[:2] != shape:
+        fault = (
+            f"its segments and rows are {table.weights.shape[:2]}, but its capacity needs {shape}"
+        )
     if fault:
         raise damaged(caller, fault)
     return table
@@ -188,6 +191,7 @@ def _seed_words(seed: Any) -> Any:
             return jax.random.bits(seed, (2,), jnp.uint32)
         if jnp.issubdtype(seed.dtype, jnp.integer):
             return jnp.stack([seed, seed >> 16 >> 16]).astype(jnp.uint32)
+    seed = seed[()] if isinstance(seed, np.ndarray) else seed
     number = _checks.whole("seed", seed, -(2**63), 2**64 - 1) % 2**64
     return np.array([number % 2**32, number >> 32], np.uint32)
 

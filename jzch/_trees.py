@@ -71,4 +71,6 @@ def flatten(params: Any) -> Flat:
 def name_of(path: Sequence[Any]) -> str:
     """A dotted path that is the same whether or not Flax has boxed the value."""
     keys = [key for key in path if key != jax.tree_util.GetAttrKey("value")]
+    if keys and getattr(keys[-1], "key", None) == "arrays":  # What an NNX module shows as `table`.
+        keys[-1] = jax.tree_util.DictKey("table")
     return jax.tree_util.keystr(tuple(keys), simple=True, separator=".") or "table"

@@ -33,12 +33,10 @@ def normal(stddev: float = 0.01) -> Init:
     return Init(1, 0.0, _checks.real("stddev", stddev, low=0))
 
 
-def uniform(low: float = -0.01, high: float | None = None) -> Init:
-    """Elements are independent and uniform from `low` to `high`.
-
-    With one bound, as in `uniform(0.05)`, the range is symmetric about zero.
-    """
-    low = _checks.real("low", low)
-    if high is None:
-        low, high = -abs(low), abs(low)
-    return Init(2, low, _checks.real("high", high, low=low) - low)
+def uniform(first: float = 0.01, second: float | None = None, /) -> Init:
+    """Elements are independent and uniform: `uniform(low, high)`, or `uniform(b)` from -b to b."""
+    if second is None:
+        bound = _checks.real("bound", first, low=0)
+        return Init(2, -bound, 2 * bound)
+    low = _checks.real("low", first)
+    return Init(2, low, _checks.real("high", second, low=low) - low)

@@ -28,7 +28,7 @@ class Embed(nn.Module):
         features: The width of a vector.
         dtype: Of the output; by default `param_dtype`.
         param_dtype: Of the table: float32 or bfloat16.
-        embedding_init: The `init` of `jzch.Table.create`. A Linen module's `init` is a method.
+        embedding_init: The `init` of `jzch.Table.create`.
         eviction, sharding, segments: As in `jzch.Table.create`.
     """
 

@@ -51,7 +51,8 @@ class Embed(nnx.Module):
         features: The width of a vector.
         dtype: Of the output; by default `param_dtype`.
         param_dtype: Of the table: float32 or bfloat16.
-        init, eviction, sharding, segments: As in `jzch.Table.create`.
+        embedding_init: The `init` of `jzch.Table.create`.
+        eviction, sharding, segments: As in `jzch.Table.create`.
         rngs: Its `params` stream seeds the table.
     """
 
@@ -62,7 +63,7 @@ class Embed(nnx.Module):
         *,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
-        init: Init = _table.DEFAULT_INIT,
+        embedding_init: Init = _table.DEFAULT_INIT,
         eviction: Eviction | None = _table.DEFAULT_EVICTION,
         sharding: jax.sharding.NamedSharding | None = None,
         segments: int | None = None,
@@ -71,7 +72,14 @@ class Embed(nnx.Module):
         self.dtype = dtype
         self.arrays = _Arrays(
             Table.create(
-                capacity, features, param_dtype, init, rngs.params(), eviction, sharding, segments
+                capacity,
+                features,
+                param_dtype,
+                embedding_init,
+                rngs.params(),
+                eviction,
+                sharding,
+                segments,
             )
         )
 
@@ -136,6 +144,7 @@ def value_and_grad(
         has_aux: Whether it returns aux too.
         wrt: An NNX filter for what to differentiate. Give `nnx.Optimizer` the same one.
     """
+    _autodiff.check_has_aux(has_aux)
 
     @functools.wraps(loss_fn)
     def differentiated(model: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -154,7 +163,13 @@ def value_and_grad(
                 tree, [inner_others.get(i, x) for i, x in enumerate(leaves)]
             )
             loss, aux = _autodiff.loss_and_aux(loss_fn(inner, *args, **kwargs), has_aux)
-            return loss, (aux, nnx.state((inner, inner_others), nnx.Not(trained)))
+            given = {id(leaf) for leaf in jax.tree.leaves(params)}
+
+            def changed(path: tuple[Any, ...], value: Any) -> bool:
+                fresh = any(id(leaf) not in given for leaf in jax.tree.leaves(value))
+                return fresh or not trained(path, value)
+
+            return loss, (aux, nnx.state((inner, inner_others), changed))
 
         (loss, (aux, changed)), grads = _autodiff.value_and_grad(pure_loss, has_aux=True)(params)
         nnx.update((model, others), changed)

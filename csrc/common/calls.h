@@ -9,6 +9,11 @@ namespace jzch {
 // That bounds the rounding error, and gives every backend the same sum.
 constexpr int32_t kChunk = 256;
 
+struct Bytes {
+  void* data;
+  size_t size;
+};
+
 // Ids, each an entry of one bag. Contents are never trusted: an entry whose member or bag is out of
 // range is missing.
 struct Batch {
@@ -42,13 +47,21 @@ struct Router {
   int32_t segments;
   uint32_t base;
 
+  JZCH_HD bool Has(int32_t member) const { return member >= 0 && member < member_count; }
+
+  // The segment of a member's hash, or kNone.
+  JZCH_HD int32_t SegmentOf(int32_t member, uint64_t hash) const {
+    if (!Has(member)) return kNone;
+    const uint32_t segment = PositionOf(members[member], hash) - base;
+    return segment < static_cast<uint32_t>(segments) ? static_cast<int32_t>(segment) : kNone;
+  }
+
   // The entry's segment, or kNone if it is missing. Sets `hash` unless it is.
   JZCH_HD int32_t Route(const Batch& batch, int64_t entry, uint64_t& hash) const {
     const int32_t member = batch.members[entry];
-    if (member < 0 || member >= member_count) return kNone;
+    if (!Has(member)) return kNone;
     hash = Hash(members[member], batch.id(entry));
-    const uint32_t segment = PositionOf(members[member], hash) - base;
-    return segment < static_cast<uint32_t>(segments) ? static_cast<int32_t>(segment) : kNone;
+    return SegmentOf(member, hash);
   }
 };
 

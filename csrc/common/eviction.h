@@ -42,4 +42,10 @@ class Window {
   uint32_t rows_, wanted_, hand_, size_;
 };
 
+JZCH_HD void RecordEvictions(Head& head, const Window& window, uint32_t victims) {
+  head.hand = window.next_hand();
+  head.vacant += victims;
+  head.evicted += victims;
+}
+
 }  // namespace jzch

@@ -18,6 +18,8 @@ inline const char* Explain(uint32_t fault) {
              "overflowed. Restore the whole optimizer state, count included.";
     case kBadDecay:
       return "adagradw needs 0 <= learning_rate * weight_decay < 1 at every step.";
+    case kBadRate:
+      return "the learning rate is negative or not finite at this step. Check its schedule.";
     default:
       return "the table's bookkeeping is corrupt, or of a format that this version cannot read. "
              "Do no arithmetic on a table's arrays; restore a checkpoint, or upgrade jzch.";

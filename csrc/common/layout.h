@@ -44,6 +44,7 @@ enum Fault : uint32_t {
   kWrongRule = 3,   // The optimizer state comes from another optimizer.
   kLostCount = 4,   // The step count is behind the per-row state.
   kBadDecay = 5,    // AdagradW needs 0 <= learning_rate * weight_decay < 1.
+  kBadRate = 6,     // The learning rate is negative or not finite.
 };
 
 struct Head {

@@ -24,6 +24,8 @@ JZCH_HD Fault CheckSegment(const WriteCall& call, int32_t segment) {
   if (link.rule != static_cast<uint32_t>(call.action)) return kWrongRule;
   if (link.version != head.version || link.lineage != head.lineage) return kWrongState;
   if (control.step <= link.step) return kLostCount;
+  const bool rate_is_sane = control.rate >= 0 && control.rate < INFINITY;
+  if (!rate_is_sane) return kBadRate;
   const float decay = control.rate * control.decay;
   const bool decays = decay >= 0 && decay < 1;
   return call.action == kAdagradW && !decays ? kBadDecay : kNoFault;
@@ -31,7 +33,7 @@ JZCH_HD Fault CheckSegment(const WriteCall& call, int32_t segment) {
 
 // The time of this write.
 JZCH_HD uint32_t Now(const WriteCall& call, const Head& head) {
-  return head.clock + (IsUpdate(call.action) ? 1 : 0);
+  return head.clock + (call.action == kRemove ? 0 : 1);
 }
 
 // The rows that can be given out without evicting.
@@ -96,14 +98,16 @@ struct Tally {
   uint32_t held, unseen;
 };
 
+// Whether the held rows must be pinned, asked before RecordMark. Most writes evict nothing.
+JZCH_HD bool MayEvict(const WriteCall& call, int32_t segment, Tally tally) {
+  const Head& head = call.table.heads[segment];
+  const bool more_rounds = (call.control->phases & kEvict) == 0;
+  return more_rounds || head.wanted + tally.unseen > Room(call.table, head);
+}
+
 JZCH_HD void RecordMark(Head& head, Tally tally) {
   head.pinned += tally.held;
   head.wanted += tally.unseen;
-}
-
-JZCH_HD void RecordEvictions(Head& head, uint32_t victims) {
-  head.vacant += victims;
-  head.evicted += victims;
 }
 
 JZCH_HD void RecordApply(const WriteCall& call, Head& head, Tally tally) {

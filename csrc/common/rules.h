@@ -1,13 +1,14 @@
 // The optimizers' rules. docs/optimizers.md gives them as formulas.
 //
 // A row's state is kVectors float vectors as wide as the row, then kScalars words. A backend
-//   1. sums Square(w, g) over the row, if kRowwise;
-//   2. calls Prepare, once, with the mean of that and the row's scalars;
-//   3. if Caps(), sums the square of Apply over the row and gives it to Cap;
-//   4. stores Apply(w, g, state) for each column, where `state` has that column of each vector.
+//   1. if kRowwise, sums Square(w, g) over the row,
+//   2. and calls Prepare with the mean of that and the row's scalars;
+//   3. if kMayCap and Caps(), sums NextSquare(w, g) over the row and gives it to Cap;
+//   4. calls UpdateColumn for each column.
 #pragma once
 
 #include "common/calls.h"
+#include "common/vectors.h"
 
 namespace jzch {
 
@@ -15,13 +16,11 @@ struct RuleBase {
   static constexpr int kVectors = 0;
   static constexpr int kScalars = 0;
   static constexpr bool kRowwise = false;
+  static constexpr bool kMayCap = false;
 
   Control c;
 
   JZCH_HD float Square(float /*w*/, float g) const { return g * g; }
-  JZCH_HD void Prepare(float /*mean_square*/, uint32_t* /*scalars*/) {}
-  JZCH_HD bool Caps() const { return false; }
-  JZCH_HD void Cap(float /*square_norm*/) {}
 };
 
 struct Sgd : RuleBase {
@@ -55,6 +54,7 @@ struct RowwiseBase : RuleBase {
 
 struct RowwiseAdagrad : RowwiseBase {
   static constexpr int kScalars = 1;
+  static constexpr bool kMayCap = true;
   enum Variant : uint32_t { kDecoupled = 0, kL2 = 1 };
 
   JZCH_HD float Square(float w, float g) const {
@@ -68,6 +68,11 @@ struct RowwiseAdagrad : RowwiseBase {
   }
 
   JZCH_HD bool Caps() const { return c.max_norm > 0; }
+
+  JZCH_HD float NextSquare(float w, float g) const {
+    const float next = Apply(w, g, nullptr);
+    return next * next;
+  }
 
   JZCH_HD void Cap(float square_norm) {
     const float shrink = Min(1.0F, c.max_norm / sqrtf(square_norm));
@@ -132,6 +137,16 @@ struct RowwiseAdam : AdamBase {
     return Move(w, g, state[0], divisor);
   }
 };
+
+// Returns a column's new weight. word(v) refers to that column of the state's vector v.
+template <class Rule, class T, class Word>
+JZCH_HD T UpdateColumn(const Rule& rule, T w, float g, Word word, uint32_t noise) {
+  float state[Rule::kVectors + 1];
+  for (int v = 0; v < Rule::kVectors; ++v) state[v] = BitCast<float>(word(v));
+  const float next = rule.Apply(Widen(w), g, state);
+  for (int v = 0; v < Rule::kVectors; ++v) word(v) = BitCast<uint32_t>(state[v]);
+  return Round<T>(next, noise);
+}
 
 // Calls `use` with a value of the action's rule type. Returns false if the action has none.
 template <class Use>

@@ -56,8 +56,7 @@ void Evict(const WriteCall& call, int32_t segment) {
     }
     Release<PlainWords>(table, segment, member, window.row(candidates[rank].second), rank);
   }
-  table.heads[segment].hand = window.next_hand();
-  RecordEvictions(table.heads[segment], victims);
+  RecordEvictions(table.heads[segment], window, victims);
 }
 
 // Calls visit(group, rank) in order of hash, for the held groups or for the others.
@@ -82,8 +81,8 @@ bool AssignRows(const WriteCall& call, int32_t segment, const Groups& groups) {
   const Tally tally = FindRows(call, segment, groups);
 
   if ((phases & kMark) != 0 && call.action != kRemove) {
+    const bool may_evict = MayEvict(call, segment, tally);
     RecordMark(head, tally);
-    const bool may_evict = (phases & kEvict) == 0 || head.wanted > Room(table, head);
     for (int32_t i = 0; may_evict && i < groups.size(); ++i) {
       if (groups[i].row != kNone) table.slots[groups[i].row].score |= kPinned;
     }

@@ -14,6 +14,6 @@ void Merge(const Workers& workers, const MergeCall& call);
 void Write(const Workers& workers, const WriteCall& call);
 
 // Clears a new buffer, on huge pages where the system has them.
-void Zero(const Workers& workers, void* data, size_t bytes);
+void Zero(const Workers& workers, Bytes buffer);
 
 }  // namespace jzch::cpu

@@ -18,13 +18,13 @@ void AdviseHugePages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes)
 #endif
 }
 
-void Zero(const Workers& workers, void* data, size_t bytes) {
-  AdviseHugePages(data, bytes);
+void Zero(const Workers& workers, Bytes buffer) {
+  AdviseHugePages(buffer.data, buffer.size);
   constexpr size_t kPiece = 8 * kHugePage;
-  const auto size = static_cast<int64_t>(bytes);
+  const auto size = static_cast<int64_t>(buffer.size);
   RunTasks(workers, CeilDiv(size, kPiece), size, [&](int64_t piece) {
     const size_t offset = piece * kPiece;
-    memset(static_cast<char*>(data) + offset, 0, Min(kPiece, bytes - offset));
+    memset(static_cast<char*>(buffer.data) + offset, 0, Min(kPiece, buffer.size - offset));
   });
 }
 

@@ -9,7 +9,10 @@
 
 namespace jzch::cpu {
 
-inline void Prefetch(const void* line) { __builtin_prefetch(line); }
+inline void Prefetch(const void* line) {
+  __builtin_prefetch(line);
+  asm volatile("");  // Or GCC finds that a loop of prefetches has no effect, and deletes it.
+}
 
 // Past its first lines, the hardware follows a row by itself.
 inline void Prefetch(const void* data, size_t bytes) {

@@ -16,24 +16,18 @@ constexpr int32_t kAhead = 8;
 template <class T, class Rule>
 void UpdateRow(Rule rule, T* __restrict w, const float* __restrict g, uint32_t* __restrict state,
                int32_t width, RoundingNoise noise) {
-  float square = 0;
   if constexpr (Rule::kRowwise) {
-    square = SumOver(width, [&](int32_t i) { return rule.Square(Widen(w[i]), g[i]); });
+    const float square = SumOver(width, [&](int32_t i) { return rule.Square(Widen(w[i]), g[i]); });
+    rule.Prepare(square / static_cast<float>(width), state + int64_t{Rule::kVectors} * width);
   }
-  rule.Prepare(square / static_cast<float>(width), state + int64_t{Rule::kVectors} * width);
-  if constexpr (Rule::kVectors == 0) {
+  if constexpr (Rule::kMayCap) {
     if (rule.Caps()) {
-      rule.Cap(SumOver(width, [&](int32_t i) {
-        const float next = rule.Apply(Widen(w[i]), g[i], nullptr);
-        return next * next;
-      }));
+      rule.Cap(SumOver(width, [&](int32_t i) { return rule.NextSquare(Widen(w[i]), g[i]); }));
     }
   }
   for (int32_t i = 0; i < width; ++i) {
-    float column[Rule::kVectors + 1];
-    for (int v = 0; v < Rule::kVectors; ++v) column[v] = BitCast<float>(state[v * width + i]);
-    w[i] = Round<T>(rule.Apply(Widen(w[i]), g[i], column), noise[i]);
-    for (int v = 0; v < Rule::kVectors; ++v) state[v * width + i] = BitCast<uint32_t>(column[v]);
+    const auto word = [&](int v) -> uint32_t& { return state[v * width + i]; };
+    w[i] = UpdateColumn(rule, w[i], g[i], word, noise[i]);
   }
 }
 

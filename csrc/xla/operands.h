@@ -33,11 +33,6 @@ ffi::Error Guarded(Body body) {
   }
 }
 
-struct Bytes {
-  void* data;
-  size_t size;
-};
-
 // Reads a call's operands and results in order.
 class Operands {
  public:

@@ -72,9 +72,10 @@ def merge(members: jax.Array, segments: int, batch: Batch, values: jax.Array) ->
     size, width = batch.low.size, values.shape[1]
     words, ints = _Shape((size,), jnp.uint32), _Shape((size,), jnp.int32)
     hashes, sums = _Shape((size, 2), jnp.uint32), _Shape((size, width), jnp.float32)
-    results = [words, words, ints, ints, hashes, sums, ints, _scratch(size, width, segments)]
+    results = [words, words, ints, ints, hashes, sums, ints]
     operands = (members, values, *_operands(batch))
-    return Merged(*library.call("jzch_merge", results, *operands, segments=np.int32(segments))[:-1])
+    scratch, count = (size, width, segments), np.int32(segments)
+    return Merged(*library.call("jzch_merge", results, *operands, scratch=scratch, segments=count))
 
 
 def control(settings: Mapping[str, Any]) -> jax.Array:
@@ -103,9 +104,11 @@ def write(
     operands = (*arrays, *state, settings, values, *_operands(batch), after)
     written = [*range(len(changing)), *range(len(arrays), len(arrays) + len(state))]
     results = [_Shape(operands[i].shape, operands[i].dtype) for i in written]
-    results.append(_scratch(batch.low.size, values.shape[1], layout.shape[0]))
-    out = library.call("jzch_write", results, *operands, written=written, action=np.int32(action))
-    return [*out[: len(changing)], layout], jax.tree.unflatten(tree, out[len(changing) : -1])
+    scratch = (batch.low.size, values.shape[1], layout.shape[0])
+    out = library.call(
+        "jzch_write", results, *operands, written=written, scratch=scratch, action=np.int32(action)
+    )
+    return [*out[: len(changing)], layout], jax.tree.unflatten(tree, out[len(changing) :])
 
 
 def _operands(batch: Batch) -> tuple[Any, ...]:
@@ -116,7 +119,3 @@ def _operands(batch: Batch) -> tuple[Any, ...]:
     owners = np.zeros(0, np.int32) if batch.owners is None else batch.owners
     scales = np.zeros(0, np.float32) if batch.scales is None else batch.scales
     return batch.low, batch.high, batch.members, owners, scales
-
-
-def _scratch(ids: int, width: int, segments: int) -> jax.ShapeDtypeStruct:
-    return _Shape((library.scratch_bytes(ids, width, segments),), jnp.uint8)

@@ -7,6 +7,7 @@ import optax
 
 from jzch import _trees
 from jzch.optim._sparse import beside
+from jzch.optim._state import sparse_states, wrong_state
 
 
 class PartitionState(NamedTuple):
@@ -24,7 +25,7 @@ def partition(
 
     Args:
         tables: A jzch optimizer, or a dict from name to optimizer. A name is any run of keys in a
-            table's path, such as "user" or "towers.user". Each table must match exactly one.
+            table's path, such as "user" or "towers.user". The longest match wins.
         dense: Any optax transformation. It sees the parameters with None in place of each table.
     """
     named = isinstance(tables, Mapping)
@@ -45,11 +46,18 @@ def partition(
     def init(params: Any) -> PartitionState:
         flat, groups = split(params)
         states = {key: tx.init(_pick(flat, flat.nodes, groups[key])) for key, tx in sparse.items()}
+        if not all(map(sparse_states, states.values())):
+            raise TypeError(
+                "`tables` needs an optimizer from jzch.optim, not a stock one. To freeze a table, "
+                "keep it out of params (in NNX, with `wrt`), or use jax.lax.stop_gradient."
+            )
         return PartitionState(states if named else states[""], rest.init(_dense(flat, flat.nodes)))
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         if params is None:
             raise ValueError("partition writes the tables: call tx.update(grads, state, params).")
+        if not isinstance(state, PartitionState):
+            raise wrong_state("jzch.optim.partition", state)
         flat, groups = split(params)
         each = beside(flat, grads, "gradients")
         dense_updates, dense_state = rest.update(
@@ -86,18 +94,18 @@ def _dense(flat: _trees.Flat, nodes: Sequence[Any]) -> Any:
 
 def _assign(tables: Mapping[int, str], keys: Sequence[str]) -> dict[str, list[int]]:
     """The positions of the tables that each key names."""
-    groups = {
-        key: [i for i, name in tables.items() if f".{key.replace('/', '.')}." in f".{name}."]
-        for key in keys
-    }
+    dotted = {key: f".{str(key).replace('/', '.')}." for key in keys}
+    groups: dict[str, list[int]] = {key: [] for key in keys}
+    for i, name in tables.items():
+        matches = {key: run.count(".") for key, run in dotted.items() if run in f".{name}."}
+        longest = [key for key, length in matches.items() if length == max(matches.values())]
+        if len(longest) != 1:
+            raise ValueError(
+                f"The table {name!r} must match exactly one name in `tables`, but of {list(keys)} "
+                f"it matches {longest or 'none'}."
+            )
+        groups[longest[0]].append(i)
     for key, positions in groups.items():
         if not positions:
             raise ValueError(f"No table is named {key!r}. The tables are {[*tables.values()]}.")
-    for i, name in tables.items():
-        matches = [key for key in keys if i in groups[key]]
-        if len(matches) != 1:
-            raise ValueError(
-                f"The table {name!r} must match exactly one name in `tables`, but of {list(keys)} "
-                f"it matches {matches or 'none'}."
-            )
     return groups

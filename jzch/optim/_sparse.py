@@ -13,7 +13,7 @@ from jzch._sparse_grad import SparseGrad, check_single, token_of
 from jzch._table import Table, arrays_of
 from jzch._write import write
 from jzch.optim._replacement import Replacement
-from jzch.optim._state import SparseState, TableState, check_state, initial_state
+from jzch.optim._state import SparseState, TableState, check_state, initial_state, wrong_state
 
 
 def sparse_optimizer(
@@ -99,10 +99,7 @@ def _only_tables(params: Any, caller: str) -> _trees.Flat:
 
 def _count_of(state: Any, caller: str) -> jax.Array:
     if not isinstance(state, SparseState):
-        raise TypeError(
-            f"{caller} got {type(state).__name__} as its state. Pass the result of tx.init; to "
-            "restore one, give Orbax such a result as the target."
-        )
+        raise wrong_state(caller, state)
     count = None if state.count is None else jnp.asarray(state.count)
     if count is None or count.ndim or not jnp.issubdtype(count.dtype, jnp.integer):
         raise TypeError(

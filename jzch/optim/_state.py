@@ -70,12 +70,22 @@ def count(opt_state: Any) -> jax.Array:
 
     `opt_state` may be any state that holds one, such as a chain's, or an `nnx.Optimizer`.
     """
-    nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, SparseState))
-    for node in nodes:
-        if isinstance(node, SparseState):
-            return _trees.unbox(node.count)
+    if states := sparse_states(opt_state):
+        return _trees.unbox(states[0].count)
     raise ValueError(
         "This state has no jzch optimizer in it. Pass the result of tx.init or update."
+    )
+
+
+def sparse_states(tree: Any) -> list[SparseState]:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, SparseState))
+    return [node for node in nodes if isinstance(node, SparseState)]
+
+
+def wrong_state(caller: str, state: object) -> TypeError:
+    return TypeError(
+        f"{caller} got {type(state).__name__} as its state. Pass the result of tx.init; to "
+        "restore one, give Orbax such a result as the target."
     )
 
 

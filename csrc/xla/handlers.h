@@ -1,0 +1,84 @@
+// The XLA FFI handlers, and the rest of what a kernel library exports: check, run, report.
+//
+// A Backend has a static function for each kernel, which takes the Context that XLA gives for the
+// backend's ContextTag.
+#pragma once
+
+#include "common/faults.h"
+#include "xla/operands.h"
+
+namespace jzch {
+
+template <class Backend>
+struct Handlers {
+  using Context = typename Backend::Context;
+  using Args = ffi::RemainingArgs;
+  using Rets = ffi::RemainingRets;
+
+  static auto Bind() {
+    return ffi::Ffi::Bind().Ctx<typename Backend::ContextTag>().RemainingArgs().RemainingRets();
+  }
+
+  // XLA may record a capturable handler's launches in a command buffer, and replay them.
+  template <class Binding, class Function>
+  static ffi::Ffi* Finish(Binding binding, Function function) {
+    if (Backend::kCapturable) {
+      return binding.To(function, {ffi::Traits::kCmdBufferCompatible}).release();
+    }
+    return binding.To(function).release();
+  }
+
+  static ffi::Error Lookup(Context context, Args args, Rets rets, bool unseen_zeros) {
+    return Guarded([&] { Backend::Lookup(context, Operands(args, rets).Lookup(unseen_zeros)); });
+  }
+
+  static ffi::Error Locate(Context context, Args args, Rets rets) {
+    return Guarded([&] { Backend::Locate(context, Operands(args, rets).Locate()); });
+  }
+
+  static ffi::Error Merge(Context context, Args args, Rets rets, int32_t segments) {
+    return Guarded([&] {
+      Operands operands(args, rets);
+      const MergeCall call = operands.Merge(segments);
+      Backend::Merge(context, call, operands.ReadBytes());
+    });
+  }
+
+  static ffi::Error Write(Context context, Args args, Rets rets, int32_t action) {
+    return Guarded([&] {
+      Operands operands(args, rets);
+      const WriteCall call = operands.Write(action);
+      Backend::Write(context, call, operands.ReadBytes());
+    });
+  }
+
+  static ffi::Error Zeros(Context context, Args args, Rets rets) {
+    return Guarded([&] { Backend::Zero(context, Operands(args, rets).ReadBytes()); });
+  }
+};
+
+}  // namespace jzch
+
+#define JZCH_EXPORT extern "C" __attribute__((visibility("default")))
+
+// NOLINTBEGIN(bugprone-macro-parentheses)
+#define JZCH_HANDLER(symbol, Backend, function, attributes)                \
+  JZCH_EXPORT XLA_FFI_Error* symbol(XLA_FFI_CallFrame* frame) {            \
+    using Handlers = jzch::Handlers<Backend>;                              \
+    static const auto* handler =                                           \
+        Handlers::Finish(Handlers::Bind() attributes, Handlers::function); \
+    return handler->Call(frame);                                           \
+  }
+// NOLINTEND(bugprone-macro-parentheses)
+
+// Defines everything that jzch/_ffi/library.py loads.
+#define JZCH_DEFINE_LIBRARY(Backend)                                                     \
+  JZCH_HANDLER(jzch_lookup, Backend, Lookup, .Attr<bool>("unseen_zeros"))                \
+  JZCH_HANDLER(jzch_locate, Backend, Locate, )                                           \
+  JZCH_HANDLER(jzch_merge, Backend, Merge, .Attr<int32_t>("segments"))                   \
+  JZCH_HANDLER(jzch_write, Backend, Write, .Attr<int32_t>("action"))                     \
+  JZCH_HANDLER(jzch_zeros, Backend, Zeros, )                                             \
+  JZCH_EXPORT const char* jzch_explain(uint32_t fault) { return jzch::Explain(fault); }  \
+  JZCH_EXPORT int64_t jzch_scratch_bytes(int64_t ids, int64_t width, int64_t segments) { \
+    return Backend::ScratchBytes(ids, width, segments);                                  \
+  }
