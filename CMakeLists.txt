@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(jzch LANGUAGES CXX)
 
+set(JZCH_CUDA AUTO CACHE STRING "Build the CUDA kernels: AUTO (where nvcc is found), ON or OFF")
 set(JZCH_SANITIZE "" CACHE STRING "Sanitizers to build with, as given to -fsanitize=")
 option(JZCH_WERROR "Treat warnings as errors" OFF)
 
@@ -51,8 +52,21 @@ jzch_library(jzch_cpu csrc/cpu/handlers.cc)
 target_link_libraries(jzch_cpu PRIVATE jzch_cpu_kernels)
 install(TARGETS jzch_cpu LIBRARY DESTINATION jzch/_ffi)
 
+set(JZCH_CUDA_SOURCES csrc/cuda/admit.cu csrc/cuda/evict.cu csrc/cuda/lookup.cu csrc/cuda/merge.cu
+                      csrc/cuda/plan.cu csrc/cuda/sums.cu csrc/cuda/write.cu)
+set(build_cuda ${JZCH_CUDA})
+if(JZCH_CUDA STREQUAL "AUTO")
+  include(CheckLanguage)
+  check_language(CUDA)
+  set(build_cuda ${CMAKE_CUDA_COMPILER})
+endif()
+if(build_cuda)
+  include(cmake/cuda.cmake)
+endif()
+
 if(NOT SKBUILD)
   find_package(Threads REQUIRED)
   add_executable(stress EXCLUDE_FROM_ALL tests/native/stress.cc)
   target_link_libraries(stress PRIVATE jzch_cpu_kernels Threads::Threads)
+  add_subdirectory(tests/emulation)
 endif()

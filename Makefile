@@ -5,13 +5,19 @@ BIN := $(abspath $(VENV))/bin
 # Keeps the source folder from shadowing an installed wheel.
 export PYTHONSAFEPATH = 1
 
+# Compiling for CUDA takes minutes, so it is done only where there is a GPU to use it.
+CUDA_MAJOR := $(shell nvidia-smi -L >/dev/null 2>&1 && nvcc --version 2>/dev/null | sed -n 's/.*release \([0-9]*\).*/\1/p')
+export JZCH_CUDA ?= $(if $(CUDA_MAJOR),ON,OFF)
+GPU_EXTRA := $(if $(and $(CUDA_MAJOR),$(filter ON,$(JZCH_CUDA))),[cuda$(CUDA_MAJOR)])
+
 NATIVE := $(shell find csrc tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
-SOURCES := pyproject.toml CMakeLists.txt $(filter csrc/%,$(NATIVE))
+SOURCES := pyproject.toml CMakeLists.txt cmake/cuda.cmake $(filter csrc/%,$(NATIVE))
 CMAKE = PATH="$(BIN):$$PATH" cmake
-CONFIGURE = $(CMAKE) -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python -DJZCH_WERROR=ON
+CONFIGURE = $(CMAKE) -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python \
+  -DJZCH_WERROR=ON -DJZCH_CUDA=OFF
 PYTEST_FLAGS ?= -q -n 2
 
-.PHONY: example test test-newest sanitize lint benchmark wheel clean
+.PHONY: example test test-newest sanitize cuda lint benchmark gpu-check wheel clean
 
 example: $(VENV)/.examples
 	PYTHONSAFEPATH= $(BIN)/python examples/movielens.py $(ARGS)
@@ -21,6 +27,10 @@ test: $(VENV)/.examples $(VENV)/.test
 
 benchmark: $(VENV)/.jzch
 	PYTHONSAFEPATH= $(BIN)/python benchmarks/run.py $(ARGS)
+
+# Uses the jax that $(PYTHON) has, with no network and no virtual environment. See ARGS=--help.
+gpu-check:
+	$(PYTHON) scripts/gpu_check.py $(ARGS)
 
 wheel: $(BIN)/python
 	rm -rf dist
@@ -48,13 +58,19 @@ sanitize: $(VENV)/.test $(VENV)/.dev
 UNDER_ASAN = ASAN_OPTIONS=detect_leaks=0 \
   LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
 
+# Compiles for every architecture, and fails on a warning or a register spill. It needs no GPU.
+cuda: $(VENV)/.test $(VENV)/.dev
+	$(CONFIGURE) -B build/cuda -DJZCH_CUDA=ON
+	$(CMAKE) --build build/cuda --target jzch_cuda
+	JZCH_CUDA_LIBRARY=$(abspath build/cuda/libjzch_cuda.so) $(BIN)/pytest -q tests/test_platforms.py
+
 lint: $(VENV)/.test $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run -Werror $(NATIVE)
 	$(CONFIGURE) -B build/lint -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
-	echo $(filter %.cc,$(NATIVE)) | xargs -n 1 -P 2 $(BIN)/clang-tidy --quiet -p build/lint
+	echo $(filter-out csrc/cuda/% tests/emulation/%,$(filter %.cc,$(NATIVE))) | xargs -n 1 -P 2 $(BIN)/clang-tidy --quiet -p build/lint
 
 clean:
 	rm -rf build dist $(VENV) .venv-newest
@@ -64,7 +80,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.jzch: $(SOURCES) | $(BIN)/python
-	$(BIN)/pip install -q -e .
+	$(BIN)/pip install -q -e ".$(GPU_EXTRA)"
 	@touch $@
 
 # An extra's packages, installed without building the kernels again.

@@ -1,0 +1,26 @@
+# The CUDA kernels, as a library of their own. The CUDA runtime is linked statically and its symbols
+# are hidden, so the library loads without a driver and beside any other copy of the runtime.
+if(DEFINED CMAKE_CUDA_ARCHITECTURES OR DEFINED ENV{CUDAARCHS})
+  enable_language(CUDA)
+else()
+  enable_language(CUDA)
+  # The last also gets PTX, for later devices. sm_100 came with CUDA 12.8.
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  else()
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100)
+  endif()
+endif()
+
+jzch_library(jzch_cuda csrc/cuda/handlers.cc ${JZCH_CUDA_SOURCES})
+set_target_properties(jzch_cuda PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static
+                                           CUDA_VISIBILITY_PRESET hidden)
+target_include_directories(jzch_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_link_options(jzch_cuda PRIVATE "LINKER:--exclude-libs,ALL")
+# These round as the CPU kernels do: no fused multiply-add, and no denormals.
+target_compile_options(jzch_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--ftz=true>")
+if(JZCH_WERROR)
+  set(strict -Xcompiler=-Wall,-Wextra -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,-Werror)
+  target_compile_options(jzch_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${strict}>")
+endif()
+install(TARGETS jzch_cuda LIBRARY DESTINATION jzch/_ffi)

@@ -1,0 +1,81 @@
+#include "cuda/admit.cuh"
+
+namespace jzch::cuda {
+namespace {
+
+// One block checks every segment, and then lets the write go ahead or records the fault.
+__global__ void __launch_bounds__(kBlock) GateKernel(WriteCall call, Plan plan) {
+  __shared__ uint32_t fault;
+  if (threadIdx.x == 0) fault = kNoFault;
+  __syncthreads();
+  for (int32_t segment = threadIdx.x; segment < call.table.segments; segment += kBlock) {
+    const Fault own = CheckSegment(call, segment);
+    if (own != kNoFault) atomicMax(&fault, static_cast<uint32_t>(own));
+  }
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  plan.totals->phases = fault == kNoFault ? call.control->phases : 0;
+  if (call.table.heads[0].fault == kNoFault) call.table.heads[0].fault = fault;
+}
+
+// A thread owns a run. Its row is pinned only if its segment may have to evict.
+__global__ void __launch_bounds__(kBlock) PinKernel(WriteCall call, Plan plan) {
+  if (!Runs(plan, kMark)) return;
+  for (int64_t i = ThreadIndex(); i < plan.totals->runs; i += ThreadCount()) {
+    const int32_t row = plan.runs[i].row;
+    if (row == kNone) continue;
+    const int32_t segment = row / call.table.rows;
+    if (MayEvict(call, segment, TallyOf(plan, segment))) call.table.slots[row].score |= kPinned;
+  }
+}
+
+// A thread owns a run. The scan has ranked it among its segment's new ids, or among the held ones.
+__global__ void __launch_bounds__(kBlock) AssignKernel(WriteCall call, Plan plan) {
+  if (!Runs(plan, kApply)) return;
+  const Table& table = call.table;
+  for (int64_t i = ThreadIndex(); i < plan.totals->runs; i += ThreadCount()) {
+    Run run = plan.runs[i];
+    const auto segment = static_cast<int32_t>(plan.segments[run.start]);
+    const Counts counts = Counts{plan.counts[run.start]} - plan.bounds[segment].before;
+    if (call.action == kRemove) {
+      if (run.row == kNone) continue;
+      const Member& member = table.members[call.batch.members[run.entry]];
+      Release<AtomicWords>(table, segment, member, run.row, counts.runs() - counts.unseen() - 1);
+      continue;
+    }
+    if (run.row == kNone) {
+      run.row = RowForRank(table, segment, counts.unseen() - 1);
+      if (run.row == kNone) continue;
+      const uint64_t id = call.batch.id(run.entry);
+      const uint64_t hash = Hash(table.members[call.batch.members[run.entry]], id);
+      Admit<AtomicWords>(table, segment, hash, id, run.row);
+      run.flags = kAdmitted;
+    }
+    const Slot slot = table.slots[run.row];
+    if ((slot.score & kFresh) != 0) run.flags |= kZeroState;
+    table.slots[run.row] = Touched(call, slot, Now(call, table.heads[segment]));
+    plan.runs[i] = run;
+  }
+}
+
+// A thread owns a segment.
+__global__ void __launch_bounds__(kBlock) RecordKernel(WriteCall call, Plan plan) {
+  for (int64_t segment = ThreadIndex(); segment < call.table.segments; segment += ThreadCount()) {
+    if (Runs(plan, kApply)) RecordApply(call, call.table.heads[segment], TallyOf(plan, segment));
+    if (Runs(plan, kFinish)) RecordFinish(call, static_cast<int32_t>(segment));
+  }
+}
+
+}  // namespace
+
+void AssignRows(cudaStream_t stream, const WriteCall& call, const Plan& plan) {
+  Launch("gate", GateKernel, stream, kBlock, call, plan);
+  if (call.action != kRemove) {
+    Launch("pin", PinKernel, stream, plan.size, call, plan);
+    Evict(stream, call, plan);
+  }
+  Launch("assign", AssignKernel, stream, plan.size, call, plan);
+  Launch("record", RecordKernel, stream, call.table.segments, call, plan);
+}
+
+}  // namespace jzch::cuda

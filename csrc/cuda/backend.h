@@ -1,0 +1,22 @@
+// The CUDA kernels as a backend of xla/handlers.h.
+#pragma once
+
+#include "cuda/kernels.h"
+#include "xla/handlers.h"
+
+namespace jzch::cuda {
+
+struct Backend {
+  using Context = cudaStream_t;
+  using ContextTag = ffi::PlatformStream<cudaStream_t>;
+  static constexpr bool kCapturable = true;
+
+  static constexpr auto Lookup = cuda::Lookup;
+  static constexpr auto Locate = cuda::Locate;
+  static constexpr auto Merge = cuda::Merge;
+  static constexpr auto Write = cuda::Write;
+  static constexpr auto Zero = cuda::Zero;
+  static constexpr auto ScratchBytes = cuda::ScratchBytes;
+};
+
+}  // namespace jzch::cuda

@@ -1,0 +1,3 @@
+#include "cuda/backend.h"
+
+JZCH_DEFINE_LIBRARY(jzch::cuda::Backend)

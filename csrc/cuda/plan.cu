@@ -1,0 +1,204 @@
+// Sorts a batch into runs of equal ids. In every kernel here, a thread owns one entry.
+#include <cub/device/device_radix_sort.cuh>
+#include <cub/device/device_scan.cuh>
+
+#include "common/index.h"
+#include "cuda/kernels.h"
+#include "cuda/plan.cuh"
+
+namespace jzch::cuda {
+namespace {
+
+// Hands out aligned pieces of scratch memory. With a null base it only measures.
+class Arena {
+ public:
+  explicit Arena(void* base) : base_(static_cast<char*>(base)) {}
+
+  template <class T>
+  T* Take(int64_t count) {
+    constexpr size_t kAlign = 256;
+    size_t start = used_ + -(reinterpret_cast<uintptr_t>(base_) + used_) % kAlign;
+#ifdef JZCH_EMULATION
+    start = emulation::AfterRedZone(base_, used_, start);
+#endif
+    used_ = start + count * sizeof(T);
+    return base_ == nullptr ? nullptr : reinterpret_cast<T*>(base_ + start);
+  }
+
+  size_t used() const { return used_; }
+
+ private:
+  char* base_;
+  size_t used_ = 0;
+};
+
+struct Workspace {
+  Workspace(void* base, int64_t ids, int64_t width, int64_t segment_count) {
+    Arena arena(base);
+    plan.totals = arena.Take<Totals>(1);
+    plan.bounds = arena.Take<Bounds>(segment_count);
+    cleared = arena.used();
+    plan.terms = arena.Take<Term>(ids);
+    plan.runs = arena.Take<Run>(ids + 1);
+    plan.partials = arena.Take<float>(2 * CeilDiv(ids, kChunk) * width);
+    for (int i = 0; i < 2; ++i) {
+      hashes[i] = arena.Take<uint64_t>(ids);
+      entries[i] = arena.Take<int32_t>(ids);
+      segments[i] = arena.Take<uint32_t>(ids);
+    }
+    // Asking CUB needs a device, and this size is wanted when a program is lowered. Its histograms
+    // and look-back state take far less, and RunCub checks.
+    cub_bytes = (size_t{1} << 20) + 4 * ids;
+    cub = arena.Take<char>(static_cast<int64_t>(cub_bytes));
+    bytes = arena.used();
+  }
+
+  // Calls a CUB algorithm twice, as they ask: for its need of memory, and to run.
+  template <class Algorithm>
+  void RunCub(const char* name, Algorithm algorithm) const {
+    size_t needed = 0;
+    Check(algorithm(nullptr, needed), name);
+    if (needed > cub_bytes) throw std::runtime_error(std::string(name) + " needs more scratch");
+    Check(algorithm(cub, needed), name);
+  }
+
+  Plan plan{};
+  uint64_t* hashes[2];
+  int32_t* entries[2];
+  uint32_t* segments[2];
+  void* cub;
+  size_t cub_bytes, cleared, bytes;
+};
+
+// What routes the batch. A table's router is read on the device, since its base is in the heads.
+struct Routing {
+  Table table;
+  Router fixed;
+
+  __device__ bool has_table() const { return table.heads != nullptr; }
+  __device__ Router router() const { return has_table() ? RouterOf(table) : fixed; }
+};
+
+__global__ void __launch_bounds__(kBlock)
+    HashKernel(Routing routing, Batch batch, uint64_t* hashes, int32_t* entries) {
+  const Router router = routing.router();
+  for (int64_t entry = ThreadIndex(); entry < batch.size; entry += ThreadCount()) {
+    uint64_t hash = 0;
+    router.Route(batch, entry, hash);
+    hashes[entry] = hash;
+    entries[entry] = static_cast<int32_t>(entry);
+  }
+}
+
+__global__ void __launch_bounds__(kBlock)
+    SegmentKernel(Routing routing, Batch batch, const uint64_t* hashes, const int32_t* entries,
+                  uint32_t* segments) {
+  const Router router = routing.router();
+  for (int64_t place = ThreadIndex(); place < batch.size; place += ThreadCount()) {
+    const int32_t entry = entries[place];
+    const int32_t segment = router.SegmentOf(batch.members[entry], hashes[place]);
+    segments[place] = segment == kNone || batch.owner(entry) == kNone ? router.segments : segment;
+  }
+}
+
+// Flags the first entry of each run for the scan, and finds its row.
+__global__ void __launch_bounds__(kBlock)
+    FindKernel(Routing routing, Batch batch, Plan plan, int32_t* rows) {
+  for (int64_t place = ThreadIndex(); place < plan.size; place += ThreadCount()) {
+    uint64_t counts = 0;
+    if (plan.has(place)) {
+      const int32_t entry = plan.entries[place];
+      const uint32_t segment = plan.segments[place];
+      const uint64_t id = batch.id(entry);
+      plan.terms[place] = {batch.owner(entry), batch.scale(entry)};
+      if (place == 0 || plan.segments[place - 1] != segment ||
+          batch.id(plan.entries[place - 1]) != id) {
+        int32_t row = kNone;
+        if (routing.has_table()) {
+          const uint64_t hash = Hash(routing.table.members[batch.members[entry]], id);
+          row = Find(routing.table, static_cast<int32_t>(segment), hash, id);
+        }
+        rows[place] = row;
+        counts = Join(1, row == kNone ? 1 : 0);
+      }
+    }
+    plan.counts[place] = counts;
+  }
+}
+
+__global__ void __launch_bounds__(kBlock) RunsKernel(Plan plan, const int32_t* rows) {
+  for (int64_t place = ThreadIndex(); place < plan.size; place += ThreadCount()) {
+    if (!plan.has(place)) continue;
+    const Counts before{place == 0 ? 0 : plan.counts[place - 1]};
+    const Counts after{plan.counts[place]};
+    const uint32_t segment = plan.segments[place];
+    const auto start = static_cast<int32_t>(place);
+    const bool last = place + 1 == plan.size;
+    if (after.runs() != before.runs()) {
+      plan.runs[before.runs()] = {start, plan.entries[place], rows[place], 0};
+    }
+    if (place == 0 || plan.segments[place - 1] != segment) plan.bounds[segment].before = before;
+    if (last || plan.segments[place + 1] != segment) plan.bounds[segment].after = after;
+    if (last || !plan.has(place + 1)) {
+      plan.runs[after.runs()] = {start + 1, 0, kNone, 0};
+      plan.totals->runs = static_cast<int32_t>(after.runs());
+    }
+  }
+}
+
+}  // namespace
+
+int64_t ScratchBytes(int64_t ids, int64_t width, int64_t segments) {
+  return static_cast<int64_t>(Workspace(nullptr, ids, width, segments).bytes) + 256;
+}
+
+Plan MakePlan(cudaStream_t stream, const Table* table, const Router& router, const Batch& batch,
+              int32_t width, Bytes scratch) {
+  const Routing routing{table != nullptr ? *table : Table{}, router};
+  const int32_t segment_count = table != nullptr ? table->segments : router.segments;
+  const int32_t size = batch.size;
+  if (static_cast<int64_t>(scratch.size) < ScratchBytes(size, width, segment_count)) {
+    throw std::invalid_argument("scratch is too small");
+  }
+  const Workspace space(scratch.data, size, width, segment_count);
+  Plan plan = space.plan;
+  plan.size = size;
+  plan.segment_count = segment_count;
+  Zero(stream, {scratch.data, space.cleared});
+  if (size == 0) return plan;
+
+  // Two stable sorts: by hash, then by segment. The second parts the stacked tables, and sets the
+  // missing entries aside without reserving a hash for them.
+  cub::DoubleBuffer<uint64_t> hashes(space.hashes[0], space.hashes[1]);
+  cub::DoubleBuffer<int32_t> entries(space.entries[0], space.entries[1]);
+  cub::DoubleBuffer<uint32_t> segments(space.segments[0], space.segments[1]);
+  Launch("hash", HashKernel, stream, size, routing, batch, hashes.Current(), entries.Current());
+  space.RunCub("sort by hash", [&](void* memory, size_t& bytes) {
+    return cub::DeviceRadixSort::SortPairs(memory, bytes, hashes, entries, size, 0, 64, stream);
+  });
+  Launch("segment", SegmentKernel, stream, size, routing, batch, hashes.Current(),
+         entries.Current(), segments.Current());
+  int bits = 1;
+  while (int64_t{segment_count} >> bits != 0) ++bits;
+  space.RunCub("sort by segment", [&](void* memory, size_t& bytes) {
+    return cub::DeviceRadixSort::SortPairs(memory, bytes, segments, entries, size, 0, bits, stream);
+  });
+  plan.entries = entries.Current();
+  plan.segments = segments.Current();
+
+  // The sorts are done with these buffers.
+  plan.counts = hashes.Current();
+  int32_t* rows = entries.Alternate();
+  Launch("find", FindKernel, stream, size, routing, batch, plan, rows);
+  space.RunCub("scan", [&](void* memory, size_t& bytes) {
+    return cub::DeviceScan::InclusiveSum(memory, bytes, plan.counts, plan.counts, size, stream);
+  });
+  Launch("runs", RunsKernel, stream, size, plan, rows);
+  return plan;
+}
+
+void Zero(cudaStream_t stream, Bytes buffer) {
+  if (buffer.size > 0) Check(cudaMemsetAsync(buffer.data, 0, buffer.size, stream), "memset");
+}
+
+}  // namespace jzch::cuda

@@ -1,0 +1,193 @@
+// The update of the rows. A group of lanes owns a run: it sums the id's gradient in registers,
+// applies the rule, and writes the row once.
+#include "common/rules.h"
+#include "cuda/admit.cuh"
+#include "cuda/kernels.h"
+#include "cuda/sums.cuh"
+
+namespace jzch::cuda {
+namespace {
+
+// One id's update, as one lane sees it.
+template <class T, int N, class Rule>
+class RowUpdate {
+ public:
+  __device__ RowUpdate(const WriteCall& call, const Summands& from, Run run, int32_t end)
+      : call_(call),
+        from_(from),
+        run_(run),
+        end_(end),
+        weights_(static_cast<T*>(call.table.weights) + int64_t{run.row} * from.width),
+        state_(call.state + int64_t{run.row} * call.state_width) {}
+
+  __device__ void Apply(const Lanes& lanes) const {
+    Rule rule{};
+    rule.c = *call_.control;
+    const int32_t width = from_.width;
+    const int32_t own = lanes.lane() * N;
+    uint32_t* stored = state_ + int64_t{Rule::kVectors} * width;
+    uint32_t scalars[Rule::kScalars + 1] = {};
+    if (has_state()) {
+#pragma unroll
+      for (int i = 0; i < Rule::kScalars; ++i) scalars[i] = stored[i];
+    }
+
+    // A lane keeps its first columns. Rows too wide for one pass read the rest again when needed.
+    const Piece first = own < width ? Read(own) : Piece{};
+    const auto for_each_piece = [&](auto visit) {
+      if (own < width) visit(own, first);
+      for (int32_t column = own + lanes.size() * N; column < width; column += lanes.size() * N) {
+        visit(column, Read(column));
+      }
+    };
+    const auto sum_over_row = [&](auto term) {
+      float sum = 0;
+      for_each_piece([&](int32_t /*column*/, const Piece& piece) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) sum += term(Widen(piece.w.at[i]), piece.g.at[i]);
+      });
+      return lanes.Sum(sum);
+    };
+
+    if constexpr (Rule::kRowwise) {
+      const float square = sum_over_row([&](float w, float g) { return rule.Square(w, g); });
+      rule.Prepare(square / static_cast<float>(width), scalars);
+      lanes.Sync();  // Every lane has read the scalars.
+      if (lanes.lane() == 0) {
+#pragma unroll
+        for (int i = 0; i < Rule::kScalars; ++i) stored[i] = scalars[i];
+      }
+    }
+    if constexpr (Rule::kMayCap) {
+      if (rule.Caps())
+        rule.Cap(sum_over_row([&](float w, float g) { return rule.NextSquare(w, g); }));
+    }
+    for_each_piece([&](int32_t column, const Piece& piece) { Write(rule, column, piece); });
+  }
+
+ private:
+  // Scalars after the vectors put the rows of the state off 16-byte boundaries.
+  static constexpr int kStateColumns = Rule::kScalars == 0 ? N : 1;
+  using StateColumns = Columns<uint32_t, kStateColumns>;
+
+  struct Piece {
+    Columns<T, N> w;
+    Columns<float, N> g;
+    StateColumns state[Rule::kVectors + 1][N / kStateColumns];
+  };
+
+  __device__ bool has_state() const { return (run_.flags & kZeroState) == 0; }
+  __device__ const Member& member() const {
+    return call_.table.members[call_.batch.members[run_.entry]];
+  }
+  __device__ uint64_t hash() const { return Hash(member(), call_.batch.id(run_.entry)); }
+
+  template <class PieceType, class Visit>
+  __device__ void ForEachState(int32_t column, PieceType& piece, Visit visit) const {
+#pragma unroll
+    for (int v = 0; v < Rule::kVectors; ++v) {
+#pragma unroll
+      for (int i = 0; i < N / kStateColumns; ++i) {
+        visit(state_ + v * from_.width + column + i * kStateColumns, piece.state[v][i]);
+      }
+    }
+  }
+
+  __device__ Piece Read(int32_t column) const {
+    Piece piece{};
+    if ((run_.flags & kAdmitted) != 0) {
+      InitialVector(member(), hash()).Fill(column, N, piece.w.at);
+    } else {
+      piece.w = Load<N>(weights_ + column);
+    }
+    if (has_state()) {
+      ForEachState(column, piece,
+                   [](const uint32_t* at, StateColumns& to) { to = Load<kStateColumns>(at); });
+    }
+    piece.g = SumRun<N>(from_, run_.start, end_, column);
+    return piece;
+  }
+
+  __device__ void Write(const Rule& rule, int32_t column, Piece piece) const {
+    const RoundingNoise noise(std::is_same_v<T, float> ? 0 : hash(), rule.c.step);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const auto word = [&](int v) -> uint32_t& {
+        return piece.state[v][i / kStateColumns].at[i % kStateColumns];
+      };
+      piece.w.at[i] = UpdateColumn(rule, piece.w.at[i], piece.g.at[i], word, noise[column + i]);
+    }
+    Store(weights_ + column, piece.w);
+    ForEachState(column, piece, [](uint32_t* at, const StateColumns& from) { Store(at, from); });
+  }
+
+  const WriteCall& call_;
+  const Summands& from_;
+  Run run_;
+  int32_t end_;
+  T* weights_;
+  uint32_t* state_;
+};
+
+// Calls act(run, end) for each of the group's runs that has a row.
+template <class Act>
+__device__ void ForEachRow(const Plan& plan, const Lanes& lanes, Act act) {
+  if (!Runs(plan, kApply)) return;
+  const int64_t count = plan.totals->runs;
+  for (int64_t i = lanes.first_task(); i < count; i += lanes.task_stride()) {
+    const Run run = plan.runs[i];
+    if (run.row != kNone) act(run, plan.runs[i + 1].start);
+  }
+}
+
+template <class T, int N, class Rule>
+__global__ void __launch_bounds__(kBlock, 2) UpdateKernel(WriteCall call, Summands from, int group) {
+  const Lanes lanes(group);
+  ForEachRow(from.plan, lanes, [&](Run run, int32_t end) {
+    RowUpdate<T, N, Rule>(call, from, run, end).Apply(lanes);
+  });
+}
+
+// Stores an id's last value, or erases a removed row.
+template <class T, int N>
+__global__ void __launch_bounds__(kBlock) StoreKernel(WriteCall call, Plan plan, int group) {
+  const Lanes lanes(group);
+  const int64_t width = call.table.width;
+  ForEachRow(plan, lanes, [&](Run run, int32_t end) {
+    for (int32_t column = lanes.lane() * N; column < width; column += group * N) {
+      Columns<T, N> weights{};
+      if (call.action == kAssign) {
+        const auto value = Load<N>(call.values + plan.terms[end - 1].bag * width + column);
+#pragma unroll
+        for (int i = 0; i < N; ++i) weights.at[i] = Round<T>(value.at[i]);
+      }
+      Store(static_cast<T*>(call.table.weights) + run.row * width + column, weights);
+    }
+  });
+}
+
+}  // namespace
+
+void Write(cudaStream_t stream, const WriteCall& call, Bytes scratch) {
+  const int32_t width = call.table.width;
+  const int32_t value_width = call.action == kRemove ? 0 : width;
+  const Plan plan = MakePlan(stream, &call.table, {}, call.batch, value_width, scratch);
+  AssignRows(stream, call, plan);
+
+  const Summands from{plan, call.values, width};
+  if (IsUpdate(call.action)) SumHotChunks(stream, from);
+  const bool aligned = IsAligned(call.values) && IsAligned(call.state);
+  WithColumns(call.table, aligned, [&](auto weight, auto columns) {
+    using T = decltype(weight);
+    constexpr int kColumns = decltype(columns)::value;
+    const int group = LanesFor(width, kColumns);
+    const int64_t threads = int64_t{plan.size} * group;
+    const bool updated = WithRule(call.action, [&](auto rule) {
+      Launch("update", UpdateKernel<T, kColumns, decltype(rule)>, stream, threads, call, from,
+             group);
+    });
+    if (!updated) Launch("store", StoreKernel<T, kColumns>, stream, threads, call, plan, group);
+  });
+}
+
+}  // namespace jzch::cuda
