@@ -1,0 +1,178 @@
+"""What only a GPU shows: its compiled programs, command buffers, large sizes and scheduling.
+
+`make gpu-check` runs these. Its rehearsal runs them small on the CPU, to test the tests.
+"""
+
+import functools
+import os
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from harness import OPTIMIZERS, apply, assert_close, assert_same_bits, normal, snapshot
+from invariants import check_invariants
+
+import jzch
+
+ON_GPU = jax.default_backend() == "gpu"
+REHEARSAL = bool(os.environ.get("JZCH_REHEARSE_ON_CPU"))
+LARGE = 2**20 if ON_GPU else 2**12
+CAPTURED = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL",
+    "xla_gpu_graph_min_graph_size": 1,
+}
+UNCAPTURED = {"xla_gpu_enable_command_buffer": ""}
+
+pytestmark = pytest.mark.skipif(not (ON_GPU or REHEARSAL), reason="needs a GPU")
+
+
+def step(tx, table, state, batch, cotangent):
+    """A step whose arithmetic is all in the kernels, so that XLA's fusions cannot change a bit."""
+    pooled = jzch.lookup(table, batch, dtype=jnp.float32)
+    return *apply(tx, table, state, jzch.lookup_grad(table, batch, cotangent)), pooled
+
+
+def jitted(function, tx, **options):
+    return jax.jit(functools.partial(function, tx), donate_argnums=(0, 1), **options)
+
+
+def skewed(rng, size):
+    """Zipf ids, with a quarter replaced by one hot id and a few missing."""
+    keys = rng.zipf(1.05, size)
+    keys[rng.random(size) < 0.25] = 2**40
+    return np.ma.masked_array(keys, rng.random(size) < 0.01)
+
+
+def run(rule, features, size, bag=1, dtype=jnp.float32, steps=3, **options):
+    """Trains on seeded batches until the table evicts, and returns all the results."""
+    rng, tx = np.random.default_rng(0), OPTIMIZERS[rule]
+    table = jzch.Table.create(size // 2, features, dtype=dtype)
+    state, train, outputs = tx.init(table), jitted(step, tx, **options), []
+    for _ in range(steps):
+        keys = skewed(rng, size)
+        batch = jzch.ids(keys) if bag == 1 else jzch.bags(keys, np.full(size // bag, bag))
+        table, state, pooled = train(table, state, batch, normal(rng, size // bag, features))
+        outputs.append(pooled)
+    assert jzch.stats(table).evicted > 0
+    assert table.weights.devices() == jnp.zeros(()).devices()
+    check_invariants(table)
+    return snapshot(table, state) | {"outputs": outputs}
+
+
+def differentiated(tx, table, state, batch):
+    def loss(table):
+        return jnp.sin(jzch.lookup(table, batch, combiner="mean")).sum()
+
+    value, grad = jzch.value_and_grad(loss)(table)
+    return *apply(tx, table, state, grad), value
+
+
+def scanned(tx, table, state, batch):
+    def body(carry, ids):
+        *carry, value = differentiated(tx, *carry, ids)
+        return tuple(carry), value
+
+    return jax.lax.scan(body, (table, state), batch)
+
+
+def two_stage(tx, table, state, batch):
+    """Nothing but the token orders this update after its lookup."""
+    return step(tx, table, state, batch, jnp.ones((*batch.shape, table.features)))
+
+
+def abstract_arguments(tx):
+    table = jax.eval_shape(lambda: jzch.Table.create(2**22, 64))
+    return table, jax.eval_shape(tx.init, table), jzch.ids(np.arange(512).reshape(4, 16, 8))
+
+
+@pytest.mark.parametrize("function", [differentiated, scanned, two_stage])
+@pytest.mark.parametrize("rule", ["sgd", "rowwise_adagrad", "adam"])
+def test_a_donated_step_is_in_place(rule, function):
+    train, arguments = jitted(function, OPTIMIZERS[rule]), abstract_arguments(OPTIMIZERS[rule])
+    report = jzch.check_in_place(train, *arguments)
+    assert report, report
+    memory = train.lower(*arguments).compile().memory_analysis()
+    new = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    assert new < 4 * arguments[0].rows  # the smallest array that has an entry for each row
+
+
+def test_a_step_without_donation_is_reported():
+    tx = OPTIMIZERS["sgd"]
+    train = jax.jit(functools.partial(differentiated, tx))
+    assert not jzch.check_in_place(train, *abstract_arguments(tx))
+
+
+def kernel_calls_captured(folder):
+    """For each custom call in XLA's dump of a program's thunks, whether a command buffer has it."""
+    dumps = [*folder.glob("*thunk_sequence_after_thunk_passes.txt")]
+    (dump,) = dumps or folder.glob("*thunk_sequence.txt")
+    captured, outer = [], ""
+    for indent, kind in re.findall(r"^([ \t]*)\d+: (k\w+)", dump.read_text(), re.MULTILINE):
+        outer = outer if indent else kind
+        if kind == "kCustomCall":
+            captured.append(outer == "kCommandBuffer")
+    return captured
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+@pytest.mark.parametrize("captured", [True, False])
+def test_xla_puts_the_kernels_in_command_buffers_unless_told_not_to(captured, tmp_path):
+    tx = OPTIMIZERS["adam"]
+    options = (CAPTURED if captured else UNCAPTURED) | {"xla_dump_to": str(tmp_path)}
+    jitted(two_stage, tx).lower(*abstract_arguments(tx)).compile(options)
+    # One lookup and one write: the read that orders the update is merged with the lookup.
+    assert kernel_calls_captured(tmp_path) == [captured, captured]
+
+
+@pytest.mark.parametrize(("rule", "bag"), [("adam", 1), ("rowwise_adagrad", 16)])
+def test_replayed_command_buffers_give_the_same_bits_as_plain_launches(rule, bag):
+    train = functools.partial(run, rule, 32, LARGE // 16, bag, steps=8)
+    assert_same_bits(train(compiler_options=CAPTURED), train(compiler_options=UNCAPTURED))
+
+
+@pytest.mark.parametrize(
+    ("rule", "features", "bag"), [("sgd", 128, 16), ("adam", 16, 1), ("rowwise_adagrad", 3, 64)]
+)
+def test_large_batches_with_a_hot_id_match_the_cpu(rule, features, bag):
+    actual = run(rule, features, LARGE, bag)
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = run(rule, features, LARGE, bag)
+    for name in ("ids", "rows", "stats"):
+        assert_same_bits(actual[name], expected[name])
+    assert_close(actual["vectors"], expected["vectors"])
+    for ours, theirs in zip(actual["outputs"], expected["outputs"], strict=True):
+        assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("rule", "features", "dtype"),
+    [("rowwise_adam", 64, jnp.float32), ("adagradw", 17, jnp.bfloat16)],
+)
+def test_large_runs_repeat_bit_for_bit(rule, features, dtype):
+    train = functools.partial(run, rule, features, LARGE, 16, dtype)
+    assert_same_bits(train(), train())
+
+
+def test_rows_past_two_to_the_31_elements_train_as_in_a_small_table(rng):
+    limit, features, tx = 2**11 * LARGE, 128, OPTIMIZERS["adagrad"]
+    batch = jzch.ids(rng.integers(0, 2**64, LARGE // 16, dtype=np.uint64))
+    cotangent = normal(rng, LARGE // 16, features)
+
+    def trained(capacity):
+        table = jzch.Table.create(capacity, features)
+        state, train = tx.init(table), jitted(step, tx)
+        for _ in range(2):
+            table, state, _ = train(table, state, batch, cotangent)
+        return table
+
+    table = trained(limit // features * 17 // 16)
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = np.asarray(jzch.lookup(trained(LARGE // 16), batch))
+    rows = np.asarray(jzch.locate(table, batch), np.int64)
+    assert rows.min() >= 0
+    assert rows.max() * features >= limit
+    assert_close(jzch.lookup(table, batch), expected)
+    # XLA's own gather shows that the vectors are where the rows say, not at a wrapped offset.
+    assert_close(table.weights[np.divmod(rows, table.weights.shape[1])], expected)
