@@ -17,7 +17,7 @@ CONFIGURE = $(CMAKE) -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN
   -DJZCH_WERROR=ON -DJZCH_CUDA=OFF
 PYTEST_FLAGS ?= -q -n 2
 
-.PHONY: example test test-newest sanitize cuda lint benchmark gpu-check wheel clean
+.PHONY: example test test-newest sanitize emulate cuda lint benchmark gpu-check wheel clean
 
 example: $(VENV)/.examples
 	PYTHONSAFEPATH= $(BIN)/python examples/movielens.py $(ARGS)
@@ -53,6 +53,17 @@ sanitize: $(VENV)/.test $(VENV)/.dev
 	build/asan/stress
 	$(UNDER_ASAN) JZCH_CPU_LIBRARY=$(abspath build/asan/libjzch_cpu.so) \
 	  $(BIN)/pytest $(PYTEST_FLAGS) -m kernels
+
+# Runs the CUDA kernels on the host under ASan and UBSan, then shows that faults in them are caught.
+emulate: export JAX_PLATFORMS = cpu
+emulate: export JAX_COMPILATION_CACHE_DIR = $(abspath build/emulate/programs)
+emulate: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS = 0
+emulate: $(VENV)/.test $(VENV)/.dev
+	$(CONFIGURE) -B build/emulate -DJZCH_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=Sanitize
+	$(CMAKE) --build build/emulate --target jzch_emulation misuse
+	$(UNDER_ASAN) JZCH_CPU_LIBRARY=$(abspath build/emulate/tests/emulation/libjzch_emulation.so) \
+	  $(BIN)/pytest $(PYTEST_FLAGS) --dist loadfile --capture=sys -m kernels $(ARGS)
+	PATH="$(BIN):$$PATH" $(BIN)/python tests/emulation/mutate.py build/emulate $(UNDER_ASAN)
 
 # Python is not built with ASan, so its runtime must load first, and Python's leaks are not ours.
 UNDER_ASAN = ASAN_OPTIONS=detect_leaks=0 \

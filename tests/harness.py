@@ -6,6 +6,8 @@ import jax
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
+import pytest
+from invariants import HEAD
 from oracle import DictTable
 
 import jzch
@@ -119,6 +121,22 @@ def assert_same_bits(actual, expected):
         a, b = np.asarray(a), np.asarray(b)
         assert (a.shape, a.dtype) == (b.shape, b.dtype), jax.tree_util.keystr(path)
         assert a.tobytes() == b.tobytes(), jax.tree_util.keystr(path)
+
+
+def assert_refused(text, tx, table, state, batch, cotangent):
+    """The update raises; or, as on CUDA, it changes nothing but the fault that `stats` raises."""
+    skipped = []
+
+    def update():
+        skipped.extend(jax.block_until_ready(train(tx, table, state, batch, cotangent)))
+        jzch.stats(skipped[0])
+
+    with pytest.raises(KERNEL_ERRORS, match=text):
+        update()
+    if skipped:
+        after, new_state = skipped
+        assert_same_bits(after.replace(heads=after.heads.at[:, HEAD["fault"]].set(0)), table)
+        assert_same_bits(new_state.tables, state.tables)
 
 
 def snapshot(table, state=None):

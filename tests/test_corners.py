@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from harness import KERNEL_ERRORS, apply, held, train
+from harness import apply, assert_refused, held
 
 import jzch
 
@@ -64,5 +64,4 @@ def test_a_stock_optimizer_for_the_tables_is_refused():
 @pytest.mark.parametrize("rate", [np.nan, np.inf, -0.1])
 def test_a_schedule_that_goes_bad_is_an_error(rate):
     table, tx = jzch.Table.create(10, 1), jzch.optim.sgd(lambda _: rate)
-    with pytest.raises(KERNEL_ERRORS, match="learning rate"):
-        jzch.stats(train(tx, table, tx.init(table), jzch.ids([1]), np.ones((1, 1)))[0])
+    assert_refused("learning rate", tx, table, tx.init(table), jzch.ids([1]), np.ones((1, 1)))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from harness import KERNEL_ERRORS, OPTIMIZERS, UNIT_SGD, apply, train
+from harness import OPTIMIZERS, UNIT_SGD, apply, assert_refused, train
 
 import jzch
 
@@ -257,24 +257,24 @@ def history(tx, table, batch):
     return jax.block_until_ready(pairs)
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize("rule", ["adagradw", "adam"])
 @pytest.mark.parametrize("count", [0, 2])
 def test_a_count_that_went_back_is_an_error(table, batch, rule, count):
     tx = OPTIMIZERS[rule]
     table, state = history(tx, table, batch)[-1]
     state = state._replace(count=jnp.full_like(state.count, count))
-    with pytest.raises(KERNEL_ERRORS, match="count"):
-        jax.block_until_ready(train(tx, table, state, batch, ONES))
+    assert_refused("count", tx, table, state, batch, ONES)
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize(("table_step", "state_step"), [(0, 3), (1, 3), (3, 1)])
 def test_a_table_and_a_state_from_different_steps_are_an_error(
     table, batch, table_step, state_step
 ):
     tx = OPTIMIZERS["adagradw"]
     pairs = history(tx, table, batch)
-    with pytest.raises(KERNEL_ERRORS, match="state"):
-        jax.block_until_ready(train(tx, pairs[table_step][0], pairs[state_step][1], batch, ONES))
+    assert_refused("state", tx, pairs[table_step][0], pairs[state_step][1], batch, ONES)
 
 
 def test_a_trained_table_can_start_again_with_a_new_optimizer(table, batch):

@@ -1,0 +1,70 @@
+// The CUDA kernels as a backend for the CPU platform. Results and scratch start out poisoned.
+#include "xla/handlers.h"
+
+#include "asan.h"
+#include "cuda/kernels.h"
+
+namespace jzch {
+namespace {
+
+using emulation::XlaStream;
+
+template <class T>
+void Poison(T* data, int64_t count) {
+  if (count > 0) memset(data, emulation::kPoison, count * sizeof(T));
+}
+
+// Takes the red zones away again before XLA reuses the memory.
+class Scratch {
+ public:
+  explicit Scratch(Bytes bytes) : bytes_(bytes) { Poison(data(), bytes_.size); }
+  ~Scratch() { UNDER_ASAN(__asan_unpoison_memory_region(data(), bytes_.size)); }
+  Bytes bytes() const { return bytes_; }
+
+ private:
+  char* data() const { return static_cast<char*>(bytes_.data); }
+
+  Bytes bytes_;
+};
+
+struct Backend {
+  using Context = ffi::ThreadPool;
+  using ContextTag = ffi::ThreadPool;
+  static constexpr bool kCapturable = false;
+  static constexpr auto ScratchBytes = cuda::ScratchBytes;
+
+  static void Lookup(Context& /*pool*/, const LookupCall& call) {
+    Poison(call.out, int64_t{call.batch.bags} * call.table.width);
+    Poison(call.token, 2);
+    cuda::Lookup(XlaStream(), call);
+  }
+
+  static void Locate(Context& /*pool*/, const LocateCall& call) {
+    Poison(call.rows, call.batch.size);
+    Poison(call.token, 2);
+    cuda::Locate(XlaStream(), call);
+  }
+
+  static void Merge(Context& /*pool*/, const MergeCall& call, Bytes scratch) {
+    const int64_t size = call.batch.size;
+    for (uint32_t* words : {call.low, call.high}) Poison(words, size);
+    for (int32_t* numbers : {call.members, call.segments, call.inverse}) Poison(numbers, size);
+    Poison(call.hashes, 2 * size);
+    Poison(call.sums, size * call.width);
+    cuda::Merge(XlaStream(), call, Scratch(scratch).bytes());
+  }
+
+  static void Write(Context& /*pool*/, const WriteCall& call, Bytes scratch) {
+    cuda::Write(XlaStream(), call, Scratch(scratch).bytes());
+  }
+
+  static void Zero(Context& /*pool*/, Bytes buffer) {
+    Poison(static_cast<char*>(buffer.data), buffer.size);
+    cuda::Zero(XlaStream(), buffer);
+  }
+};
+
+}  // namespace
+}  // namespace jzch
+
+JZCH_DEFINE_LIBRARY(jzch::Backend)
