@@ -1,7 +1,7 @@
 """Builds jzch against the installed jax and checks it on the GPU: `make gpu-check`.
 
 It needs no network and installs nothing. It needs jzch's dependencies, those of its tests, CMake,
-nvcc and compute-sanitizer. The stages' time limits add up to under 8 minutes.
+nvcc and compute-sanitizer. Time limits end it within 8 minutes.
 """
 
 import argparse
@@ -22,11 +22,12 @@ ROOT = Path(__file__).resolve().parents[1]
 PYTHON = sys.executable
 CORES = len(os.sched_getaffinity(0))
 
-# The stages of a phase run side by side, within its seconds. The benchmark has the GPU to itself.
+# The stages of a phase run side by side, and must end by this many seconds from the start, so time
+# that one phase leaves goes to the next. The benchmark has the GPU to itself.
 PHASES = [
-    (("build",), 100),
-    (("kernels", "hardware", "memcheck", "racecheck"), 230),
-    (("benchmark",), 115),
+    (("build",), 200),
+    (("kernels", "hardware", "memcheck", "racecheck"), 360),
+    (("benchmark",), 470),
 ]
 STAGES = [name for names, _ in PHASES for name in names]
 PROBE_SECONDS = 30
@@ -62,7 +63,7 @@ class Stage:
     """One run of a stage. Each name in STAGES is a method that returns a note or raises."""
 
     def __init__(self, name: str, limit: float, options: argparse.Namespace) -> None:
-        self.name, self.limit, self.options = name, limit * options.patience, options
+        self.name, self.limit, self.options = name, limit, options
         self.log = options.logs / f"{name}.log"
         self.folder = ROOT / "build" / ("gpu-rehearsal" if options.rehearse_on_cpu else "gpu")
         self.site = self.folder / "site"
@@ -239,7 +240,7 @@ def parse_options() -> argparse.Namespace:
 
 
 def main() -> int:
-    options = parse_options()
+    options, start = parse_options(), time.monotonic()
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
     os.environ["PATH"] = os.pathsep.join(
         [str(Path(PYTHON).parent), os.environ["PATH"], str(toolkit)]
@@ -250,7 +251,8 @@ def main() -> int:
     options.logs.mkdir(parents=True, exist_ok=True)
 
     outcomes: list[Outcome] = []
-    for names, limit in PHASES:
+    for names, deadline in PHASES:
+        limit = start + deadline * options.patience - time.monotonic()
         stages = [Stage(name, limit, options) for name in names if name in options.stages]
         for stage in stages:
             print(f"== {stage.name}: writing {stage.log}", flush=True)
