@@ -181,7 +181,7 @@ class Stage:
         try:
             status = process.wait(self.start + self.limit - time.monotonic())
         except subprocess.TimeoutExpired:
-            raise StageError(f"stopped at {self.limit:.0f} s; --patience gives it longer") from None
+            raise StageError("ran out of time; --patience gives it longer") from None
         finally:
             end_group(process.pid)
             process.wait()
