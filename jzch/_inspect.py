@@ -59,7 +59,9 @@ def raise_fault(heads: npt.NDArray[np.uint32]) -> None:
     if (heads[:, Head.FORMAT] != _format.FORMAT).any():
         raise ValueError(f"jzch: {_ffi.explain(_format.CORRUPT)}")
     if fault := int(heads[:, Head.FAULT].max()):
-        raise ValueError(f"jzch skipped an update of this table: {_ffi.explain(fault)}")
+        raise ValueError(
+            f"jzch has stopped updating this table; restore a checkpoint. Cause: {_ffi.explain(fault)}"
+        )
 
 
 def _concrete(table: Table, caller: str) -> Table:

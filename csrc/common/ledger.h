@@ -19,6 +19,8 @@ JZCH_HD Fault CheckSegment(const WriteCall& call, int32_t segment) {
     return kCorrupt;
   }
   if (!IsUpdate(call.action)) return kNoFault;
+  // The count went on while updates were skipped, so none may follow.
+  if (head.fault != kNoFault) return static_cast<Fault>(Min<uint32_t>(head.fault, kBadRate));
   const Control& control = *call.control;
   const Link& link = call.links[segment];
   if (link.rule != static_cast<uint32_t>(call.action)) return kWrongRule;
