@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from jzch import evict, init, optim
 from jzch._autodiff import value_and_grad
 from jzch._bags import Bags, bags
+from jzch._config import Feature, TableConfig
 from jzch._edit import insert, remove
 from jzch._ids import Ids, ids
 from jzch._in_place import check_in_place
@@ -20,10 +21,12 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Bags",
+    "Feature",
     "Ids",
     "SparseGrad",
     "Stats",
     "Table",
+    "TableConfig",
     "accumulate",
     "bags",
     "check_in_place",

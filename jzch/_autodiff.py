@@ -61,7 +61,7 @@ def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callab
         (loss, (rest, records)), (grads, cotangents) = gradient(dense, probes)
 
         # Every update waits for every read: a frozen table may be the same buffer as a trained one.
-        token = merge_tokens([record.token for record in records])
+        token = merge_tokens([*{id(record.token): record.token for record in records}.values()])
         for i, table in tables.items():
             sites = [n for n, site in enumerate(program.sites) if site.table == i]
             parts = [Part(cotangents[n], records[n].batch) for n in sites if n not in unused]

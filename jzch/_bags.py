@@ -1,5 +1,6 @@
 """Bags: lists of ids of different lengths, stored flat."""
 
+import math
 import operator
 import reprlib
 from collections.abc import Iterable
@@ -12,7 +13,7 @@ import numpy as np
 from jzch._host_rows import unnest
 from jzch._ids import Array, Ids, check_ids, ids, is_concrete, leaf_fault, namespace
 
-_FIELDS = ("values", "lengths", "weights", "_owners", "_counts")
+_FIELDS = ("values", "lengths", "weights", "_drift", "_counts")
 _MAX_VALUES = 2**31 - 1
 
 
@@ -20,9 +21,9 @@ class Bags:
     """A batch of lists of ids, each of which a lookup pools into one vector.
 
     Make one with `jzch.bags`. It is a read-only pytree, and `len` gives the number of bags.
-    Batches of equal sizes (see `pad_to`) can be stacked with `jax.tree.map` and `jnp.stack`, to
-    `scan` or `vmap` over them. To slice, join or change bags, call `jzch.bags` again: some leaves
-    are derived from the others, and editing leaves one by one would leave them inconsistent.
+    Batches of equal sizes (see `pad_to`) can be stacked with `jax.tree.map`, to `scan` or `vmap`
+    over them, or concatenated, as when each process makes its part of a sharded batch. For any other
+    change call `jzch.bags` again: some leaves are derived from the others.
     """
 
     # Not a dataclass, so that `replace` cannot part the derived leaves from their sources.
@@ -48,9 +49,14 @@ class Bags:
         return self._leaves[2]
 
     @property
-    def _owners(self) -> Array:
-        """int32 [entries], non-decreasing: the bag of each entry, or len(self) for padding."""
+    def _drift(self) -> Array:
+        """int32 [entries]: `_owners` less a ramp, a form that stays right under concatenation."""
         return self._leaves[3]
+
+    @property
+    def _owners(self) -> Array:
+        """int32 [entries], non-decreasing: the bag of each entry, or the next one for padding."""
+        return self._drift + _ramp(namespace(self._drift), self._drift.shape[-1], len(self))
 
     @property
     def _counts(self) -> Array:
@@ -63,6 +69,12 @@ class Bags:
     def __repr__(self) -> str:
         weights = "" if self.weights is None else f", weights={_show(self.weights)}"
         return f"Bags(values={self.values!r}, lengths={_show(self.lengths)}{weights})"
+
+
+def _ramp(xp: Any, entries: int, bags: int) -> Array:
+    """Rises by b over any n entries, for every (n, b) of which (entries, bags) is a multiple."""
+    blocks = max(math.gcd(entries, bags), 1)
+    return xp.arange(entries, dtype=np.int32) // max(entries // blocks, 1) * (bags // blocks)
 
 
 def _assemble(_: None, leaves: Iterable[Any]) -> Bags:
@@ -140,8 +152,9 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
         weights = masked_and_padded(weights)
         _check_finite(weights)
     owners = xp.pad(owners, (0, padding), constant_values=len(lengths))
+    drift = owners - _ramp(xp, len(owners), len(lengths))
     flat = jax.tree.map(masked_and_padded, flat)
-    return _assemble(None, (flat, lengths, weights, owners, counts))
+    return _assemble(None, (flat, lengths, weights, drift, counts))
 
 
 def check_bags(value: object, caller: str) -> Bags:
@@ -154,7 +167,7 @@ def check_bags(value: object, caller: str) -> Bags:
     shape = check_ids(value.values, caller).shape
     fault = (
         leaf_fault("lengths", value.lengths, np.int32, None)
-        or leaf_fault("_owners", value._owners, np.int32, shape)
+        or leaf_fault("_drift", value._drift, np.int32, shape)
         or leaf_fault("_counts", value._counts, np.int32, tuple(value.lengths.shape))
         or (value.weights is not None and leaf_fault("weights", value.weights, np.float32, shape))
     )

@@ -6,18 +6,17 @@ one bag; with them, the last axis has the entries of all the bags.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzch import _checks
+from jzch import _checks, _ffi, _format
 from jzch._bags import Bags, check_bags
+from jzch._config import COMBINERS
 from jzch._ffi import Batch
 from jzch._ids import Ids, check_ids
-
-COMBINERS = ("sum", "mean", "sqrtn")
 
 
 class Part(NamedTuple):
@@ -51,15 +50,15 @@ def refuse_bags(ids: object) -> None:
         raise TypeError("Embed gives a vector for each id. Pool bags with EmbedBag.")
 
 
-def request(ids: Ids | Bags, combiner: str | None) -> Request:
+def request(ids: Ids | Bags, combiner: str | None, member: int) -> Request:
     """Bags are always pooled, by their sum unless a combiner is given."""
     shape: tuple[int, ...]
     if isinstance(ids, Bags):
         owners, scales = jax.tree.map(jnp.asarray, (ids._owners, ids.weights))
-        batch = entries(ids.values)._replace(owners=owners, scales=scales)
+        batch = _entries(ids.values, member)._replace(owners=owners, scales=scales)
         shape, counts = (len(ids),), ids._counts
     else:
-        batch = entries(ids[..., None] if combiner is None else ids)
+        batch = _entries(ids[..., None] if combiner is None else ids, member)
         shape, counts = batch.low.shape[:-1], jnp.sum(batch.members >= 0, axis=-1)
     if combiner in (None, "sum"):
         return Request(batch, shape, None)
@@ -67,8 +66,8 @@ def request(ids: Ids | Bags, combiner: str | None) -> Request:
     return Request(batch, shape, 1 / (sizes if combiner == "mean" else jnp.sqrt(sizes)))
 
 
-def entries(ids: Ids) -> Batch:
-    members = jnp.asarray(ids.present).astype(jnp.int32) - 1
+def _entries(ids: Ids, member: int) -> Batch:
+    members = jnp.asarray(ids.present).astype(jnp.int32) * (member + 1) - 1
     return Batch(jnp.asarray(ids.low), jnp.asarray(ids.high), members)
 
 
@@ -81,29 +80,58 @@ def flatten(batch: Batch, bags: int) -> Batch:
     return jax.tree.map(jnp.ravel, batch)
 
 
+def occupied(parts: Sequence[Part]) -> list[Part]:
+    """The parts that have entries, with their values as [bags, width]."""
+    counts = [math.prod(part.values.shape[:-1]) for part in parts]
+    return [
+        Part(values.reshape(bags, values.shape[-1]), batch)
+        for (values, batch), bags in zip(parts, counts, strict=True)
+        if bags and batch.low.size
+    ]
+
+
 def join(parts: Sequence[Part], width: int) -> Part:
     """Makes one flat part of any number, in order."""
-    flat = []
-    for values, batch in parts:
-        bags = math.prod(values.shape[:-1])
-        if bags and batch.low.size:
-            flat.append(Part(values.reshape(bags, width), flatten(batch, bags)))
-    if not flat:
+    parts = occupied(parts)
+    if not parts:
         words = jnp.zeros(0, jnp.uint32)
         return Part(jnp.zeros((0, width), jnp.float32), Batch(words, words, words.view(jnp.int32)))
+    values, batches = zip(*parts, strict=True)
+    return Part(jnp.concatenate(values), join_batches(batches, [len(each) for each in values]))
 
-    lengths = {batch.low.size // len(values) for values, batch in flat}
-    regular = len(lengths) == 1 and all(batch.owners is None for _, batch in flat)
-    weighted = any(batch.scales is not None for _, batch in flat)
-    first = 0
-    for i, (values, batch) in enumerate(flat):
+
+def join_batches(batches: Sequence[Batch], counts: Sequence[int] | None = None) -> Batch:
+    """Makes one flat batch of several, which have `counts` bags; by default, one an entry."""
+    counts = counts or [batch.low.size for batch in batches]
+    lengths = {batch.low.size // bags for batch, bags in zip(batches, counts, strict=True)}
+    regular = len(lengths) == 1 and all(batch.owners is None for batch in batches)
+    weighted = any(batch.scales is not None for batch in batches)
+    flat, first = [], 0
+    for batch, bags in zip(batches, counts, strict=True):
+        batch = flatten(batch, bags)
         if not regular:
-            batch = batch._replace(owners=owners_of(batch, len(values)) + first)
+            batch = batch._replace(owners=owners_of(batch, bags) + first)
         if weighted and batch.scales is None:
             batch = batch._replace(scales=jnp.ones_like(batch.low, jnp.float32))
-        flat[i] = Part(values, batch)
-        first += len(values)
+        flat.append(batch)
+        first += bags
     return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *flat)
+
+
+def split(array: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
+    return list(jax.lax.split(array, sizes)) if len(sizes) > 1 else [array]
+
+
+def take(array: jax.Array, places: jax.Array, fill: Any) -> jax.Array:
+    """`array[places]`, with `fill` for places that are negative or past the end."""
+    return array.at[places].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
+
+
+def square_norm(part: Part, members: int) -> jax.Array:
+    """Of a flat part as a gradient, that is, after summing the values of equal ids."""
+    segments = -(-64 // members)
+    layout = _format.plain_layout(members, segments)
+    return jnp.sum(jnp.square(_ffi.merge(layout, members * segments, part.batch, part.values).sums))
 
 
 def owners_of(batch: Batch, bags: int) -> jax.Array:

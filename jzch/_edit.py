@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jzch import _batch, _ids
+from jzch._ffi import Batch
 from jzch._format import Action
 from jzch._ids import Ids
 from jzch._inspect import stats
@@ -27,8 +28,7 @@ def insert(table: Table, ids: Ids, vectors: ArrayLike) -> Table:
         ids: From `jzch.ids`, of any shape.
         vectors: [*ids.shape, features].
     """
-    check_table(table, "jzch.insert")
-    batch, shape, _ = _batch.request(_ids.check_ids(ids, "jzch.insert"), None)
+    table, batch, shape = _checked(table, ids, "jzch.insert")
     values = jnp.asarray(vectors, jnp.float32)
     if values.shape != (*shape, table.features):
         raise ValueError(
@@ -50,7 +50,12 @@ def remove(table: Table, ids: Ids) -> Table:
 
     A removed id reads its initial vector again. Ids that are not held are ignored.
     """
-    check_table(table, "jzch.remove")
-    batch, shape, _ = _batch.request(_ids.check_ids(ids, "jzch.remove"), None)
+    table, batch, shape = _checked(table, ids, "jzch.remove")
     nothing = jnp.zeros((*shape, 0), jnp.float32)
     return write(table, Action.REMOVE, [_batch.Part(nothing, batch)])[0]
+
+
+def _checked(table: Table, ids: Ids, caller: str) -> tuple[Table, Batch, tuple[int, ...]]:
+    table = check_table(table, caller)
+    batch, shape, _ = _batch.request(_ids.check_ids(ids, caller), None, table._spec.member(caller))
+    return table, batch, shape

@@ -1,6 +1,7 @@
 """The words of a table's bookkeeping. This mirrors csrc/common/layout.h and calls.h."""
 
 import enum
+from typing import Any
 
 import numpy as np
 
@@ -53,6 +54,14 @@ class Member(enum.IntEnum):
     INIT = 6
     INIT_OFFSET = 7
     INIT_SCALE = 8
+    NAME = 9
+
+
+def plain_layout(members: int, segments: int) -> Any:
+    """A row of `layout` that interleaves so many segments of each member, for merging without a table."""
+    layout = np.zeros((members, MEMBER_WORDS), np.uint32)
+    layout[:, : Member.STRIDE + 1] = [(segments, first, 1, members) for first in range(members)]
+    return layout
 
 
 class Action(enum.IntEnum):
@@ -64,6 +73,7 @@ class Action(enum.IntEnum):
     ROWWISE_ADAM = 5
     ASSIGN = 64
     REMOVE = 65
+    PUT = 66
 
 
 class Phase(enum.IntFlag):

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 # The chance that a table must evict or drop before it holds `capacity` ids.
 _FAILURE_CHANCE = 1e-5
@@ -33,3 +34,28 @@ def segment_buckets(rows: int) -> int:
     while any(buckets % divisor == 0 for divisor in range(2, math.isqrt(buckets) + 1)):
         buckets += 1
     return buckets
+
+
+def stack_segments(capacities: Sequence[int], fixed: Sequence[int | None]) -> list[int]:
+    """The segments of each table in a stack, apart from those that are `fixed`.
+
+    All the segments have the rows that the fullest one needs. So each table gets a multiple of 8
+    in proportion to its capacity, at whichever grain wastes least.
+    """
+    if len(capacities) == 1:
+        return [fixed[0] or default_segments(capacities[0])]
+    total = sum(capacities)
+
+    def at_grain(segments: int) -> list[int]:
+        pairs = zip(capacities, fixed, strict=True)
+        return [given or 8 * -(-capacity * segments // (8 * total)) for capacity, given in pairs]
+
+    def cost(counts: Sequence[int]) -> int:
+        # In rows. A segment also has a head, a copy of the layout, and a share of each step.
+        return sum(counts) * (stack_rows(capacities, counts) + 64 + len(counts))
+
+    return min((at_grain(default_segments(total) << k) for k in range(8)), key=cost)
+
+
+def stack_rows(capacities: Sequence[int], segments: Sequence[int]) -> int:
+    return max(map(segment_rows, capacities, segments))

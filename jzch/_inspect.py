@@ -3,11 +3,14 @@
 import dataclasses
 from typing import Any
 
+import jax
 import numpy as np
 import numpy.typing as npt
 
-from jzch import _ffi, _format, _ids
-from jzch._format import Head, Slot
+from jzch import _ffi, _format, _ids, _placement
+from jzch._format import Head, Member, Slot
+from jzch._mesh import to_host
+from jzch._spec import Place
 from jzch._table import Table, check_table
 
 
@@ -36,8 +39,10 @@ class Stats:
 
 def stats(table: Table) -> Stats:
     """Returns the table's size and counters. It waits for the device, so call it outside `jit`."""
-    heads = np.asarray(_concrete(table, "jzch.stats").heads)
+    table = _concrete(table, "jzch.stats")
+    heads = to_host(table.heads)
     raise_fault(heads)
+    heads = heads[_own_segments(table)]
     words = heads[:, _format.FIRST_COUNTER :].sum(axis=0, dtype=np.uint64).tolist()
     counts = {
         name: words[2 * i] + (words[2 * i + 1] << 32) for i, name in enumerate(_format.COUNTERS)
@@ -47,11 +52,24 @@ def stats(table: Table) -> Stats:
 
 def items(table: Table) -> tuple[npt.NDArray[np.uint64], npt.NDArray[Any]]:
     """Returns the held ids in ascending order, as uint64, and their vectors, as NumPy arrays."""
-    slots = np.asarray(_concrete(table, "jzch.items").slots).reshape(-1, _format.SLOT_WORDS)
-    (rows,) = np.nonzero(slots[:, Slot.SCORE] & _format.HELD)
-    ids = slots[rows, Slot.HIGH].astype(np.uint64) << 32 | slots[rows, Slot.LOW]
+    table = _concrete(table, "jzch.items")
+    table._spec.member("jzch.items")
+    own, slots = _own_segments(table), to_host(table.slots)
+    segments, rows = np.nonzero(slots[own, :, Slot.SCORE] & _format.HELD)
+    held = slots[own[segments], rows]
+    ids = held[:, Slot.HIGH].astype(np.uint64) << 32 | held[:, Slot.LOW]
     order = np.argsort(ids)
-    return ids[order], np.asarray(table.weights).reshape(-1, table.features)[rows[order]]
+    return ids[order], to_host(table.weights)[own[segments[order]], rows[order]]
+
+
+def _own_segments(table: Table) -> npt.NDArray[np.int64]:
+    """The positions of the table's segments among those of its stack."""
+    if table._spec.selected is None or len(table._spec.members) == 1:
+        return np.arange(table._spec.length)
+    layout = table.layout
+    layout = layout.addressable_data(0) if isinstance(layout, jax.Array) else layout
+    segments, *place = np.asarray(layout)[0, table._spec.selected, : Member.STRIDE + 1].tolist()
+    return _placement.positions(segments, Place(*place))
 
 
 def raise_fault(heads: npt.NDArray[np.uint32]) -> None:
@@ -65,6 +83,7 @@ def raise_fault(heads: npt.NDArray[np.uint32]) -> None:
 
 
 def _concrete(table: Table, caller: str) -> Table:
-    if not _ids.is_concrete(check_table(table, caller)):
+    table = check_table(table, caller)
+    if not _ids.is_concrete(table):
         raise TypeError(f"{caller} reads a table on the host, so call it outside jit.")
     return table

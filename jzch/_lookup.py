@@ -1,6 +1,8 @@
 """Reading a table, and the explicit gradient of a read."""
 
+import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,9 +11,18 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jzch import _batch, _checks, _ids, _read
 from jzch._bags import Bags
+from jzch._config import COMBINERS
 from jzch._ids import Ids
 from jzch._sparse_grad import SparseGrad, merge_tokens, sparse_grad
 from jzch._table import Table, check_table
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Query:
+    ids: Ids | Bags
+    combiner: str | None = dataclasses.field(metadata={"static": True})
+    member: int = dataclasses.field(metadata={"static": True})
 
 
 def lookup(
@@ -38,15 +49,23 @@ def lookup(
     Returns:
         [*ids.shape, features], less the pooled axis; or [bags, features].
     """
-    check_table(table, "jzch.lookup")
+    table = check_table(table, "jzch.lookup")
     ids = _batch.check_request(ids, combiner, "jzch.lookup")
-    if isinstance(unseen, str) and unseen in _batch.COMBINERS:
+    if isinstance(unseen, str) and unseen in COMBINERS:
         raise ValueError(f"Name the combiner, as in lookup(table, bags, combiner={unseen!r}).")
+    query = Query(ids, combiner, table._spec.member("jzch.lookup"))
+    return lookup_all(table, [query], unseen, dtype)[0]
+
+
+def lookup_all(
+    table: Table, queries: Sequence[Query], unseen: str, dtype: DTypeLike | None
+) -> list[jax.Array]:
+    """Answers several queries of one stack with one read."""
     _checks.choice("unseen", unseen, ("init", "zeros"))
     dtype = table.dtype if dtype is None else jnp.dtype(dtype)
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"dtype must be a floating type, but is {dtype}.")
-    return _pool(table, ids, combiner, unseen, dtype)
+    return _pool(table, queries, unseen, dtype)
 
 
 def locate(table: Table, ids: Ids) -> jax.Array:
@@ -54,7 +73,10 @@ def locate(table: Table, ids: Ids) -> jax.Array:
 
     An id keeps its row until it is evicted or removed.
     """
-    return _locate(check_table(table, "jzch.locate"), _ids.check_ids(ids, "jzch.locate"))
+    table = check_table(table, "jzch.locate")
+    if table.rows >= 2**31:
+        raise ValueError(f"jzch.locate gives int32 rows, but this table has {table.rows:,}.")
+    return _locate(table, _ids.check_ids(ids, "jzch.locate"))
 
 
 def lookup_grad(
@@ -65,9 +87,9 @@ def lookup_grad(
     This is the two-stage form of `jzch.value_and_grad`: look up, differentiate the rest of the
     model with `jax.grad`, and pass the embeddings' gradient here.
     """
-    check_table(table, "jzch.lookup_grad")
+    table = check_table(table, "jzch.lookup_grad")
     ids = _batch.check_request(ids, combiner, "jzch.lookup_grad")
-    batch, shape, factors = _batch.request(ids, combiner)
+    batch, shape, factors = _batch.request(ids, combiner, table._spec.member("jzch.lookup_grad"))
     values = jnp.asarray(cotangent, jnp.float32)
     if values.shape != (*shape, table.features):
         raise ValueError(
@@ -76,21 +98,20 @@ def lookup_grad(
         )
     # XLA merges this read with the caller's own, so the update is ordered after that one even if
     # the cotangent does not depend on it.
-    tokens = [] if _ids.is_concrete(table) else [_read.read(table, batch, shape, "init")[1]]
+    tokens = [] if _ids.is_concrete(table) else [_read.read(table, [batch], [shape], "init")[1]]
     part = _batch.Part(values if factors is None else values * factors, batch)
     return sparse_grad([part], merge_tokens(tokens), table._spec, table.features)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=True)
-def _pool(
-    table: Table, ids: Ids | Bags, combiner: str | None, mode: _read.Mode, dtype: Any
-) -> jax.Array:
-    batch, shape, factors = _batch.request(ids, combiner)
-    sums, _ = _read.read(table, batch, shape, mode)
-    return (sums if factors is None else sums * factors).astype(dtype)
+@functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
+def _pool(table: Table, queries: Sequence[Query], mode: _read.Mode, dtype: Any) -> list[jax.Array]:
+    requests = [_batch.request(query.ids, query.combiner, query.member) for query in queries]
+    batches, shapes, factors = zip(*requests, strict=True)
+    pairs = zip(_read.read(table, batches, shapes, mode)[:-1], factors, strict=True)
+    return [(sums if factor is None else sums * factor).astype(dtype) for sums, factor in pairs]
 
 
 @functools.partial(jax.jit, inline=True)
 def _locate(table: Table, ids: Ids) -> jax.Array:
-    batch, shape, _ = _batch.request(ids, None)
-    return _read.read(table, batch, shape, "rows")[0]
+    batch, shape, _ = _batch.request(ids, None, table._spec.member("jzch.locate"))
+    return _read.read(table, [batch], [shape], "rows")[0]

@@ -22,7 +22,7 @@ Tags = Sequence[int | None]
 
 
 class Site(NamedTuple):
-    """One read of a table. Enclosing scans add leading dimensions to `probe`."""
+    """One batch read from a table. Enclosing scans add leading dimensions to `probe`."""
 
     table: int | None  # None if it gets no gradient. It is then recorded only for its token.
     spec: Spec
@@ -100,16 +100,18 @@ def _unchanged(eqn: Any, tags: Tags) -> Program:
 
 def _lookup(eqn: Any, tags: Tags) -> Program:
     table = None if eqn.params["mode"] == "rows" else tags[0]
-    plain = _unchanged(eqn, [None, None])
+    plain = _unchanged(eqn, [None] * len(eqn.outvars))
 
     def run(inputs: Sequence[Any], probes: Sequence[Any]) -> tuple[list[Any], list[Record]]:
-        (out, token), _ = plain.run(inputs, ())
+        (*outputs, token), _ = plain.run(inputs, ())
         if table is None:
-            return [out, token], [Record(token, None)]
-        _, batch = _read.unpack(inputs, eqn.params["spec"], eqn.params["tree"])
-        return [out + probes[0], token], [Record(token, jax.lax.stop_gradient(batch))]
+            return [*outputs, token], [Record(token, None) for _ in outputs]
+        _, batches = _read.unpack(inputs, eqn.params["spec"], eqn.params["tree"])
+        probed = [out + probe for out, probe in zip(outputs, probes, strict=True)]
+        return [*probed, token], [Record(token, jax.lax.stop_gradient(each)) for each in batches]
 
-    return Program([Site(table, eqn.params["spec"], eqn.outvars[0].aval)], plain.tags, run)
+    sites = [Site(table, eqn.params["spec"], out.aval) for out in eqn.outvars[:-1]]
+    return Program(sites, plain.tags, run)
 
 
 def _call(eqn: Any, tags: Tags) -> Program:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jzch import _batch, _ffi
+from jzch import _batch, _ffi, _mesh, _sharded
 from jzch._ffi import Batch
 from jzch._spec import Spec
 from jzch._table import ARRAYS, Table, arrays_of, with_arrays
@@ -26,32 +26,58 @@ read_p = Primitive("jzch_read")
 read_p.multiple_results = True
 
 
-def read(table: Table, batch: Batch, shape: tuple[int, ...], mode: Mode) -> list[jax.Array]:
-    """Returns the float32 sums of bags of this shape, or their rows, and a token.
+Shape = tuple[int, ...]
+
+
+def read(
+    table: Table, batches: Sequence[Batch], shapes: Sequence[Shape], mode: Mode
+) -> list[jax.Array]:
+    """Returns for each batch the float32 sums of bags of its shape, or their rows; then a token.
 
     A write that takes the token comes after this read, and so needs no copy of the table.
     """
-    leaves, tree = jax.tree.flatten(batch)
+    leaves, tree = jax.tree.flatten(list(batches))
     operands = (*arrays_of(table), *leaves)
-    return read_p.bind(*operands, spec=table._spec, tree=tree, shape=tuple(shape), mode=mode)
+    return read_p.bind(
+        *operands, spec=table._spec.whole, tree=tree, shapes=tuple(shapes), mode=mode
+    )
 
 
-def unpack(operands: Sequence[Any], spec: Spec, tree: Any) -> tuple[Table, Batch]:
+def unpack(operands: Sequence[Any], spec: Spec, tree: Any) -> tuple[Table, list[Batch]]:
     return with_arrays(spec, operands[: len(ARRAYS)]), tree.unflatten(operands[len(ARRAYS) :])
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "tree", "shape", "mode"), inline=True)
+@functools.partial(jax.jit, static_argnames=("spec", "tree", "shapes", "mode"), inline=True)
 def _run(
-    *operands: jax.Array, spec: Spec, tree: Any, shape: tuple[int, ...], mode: Mode
+    *operands: jax.Array, spec: Spec, tree: Any, shapes: Sequence[Shape], mode: Mode
 ) -> list[jax.Array]:
-    table, batch = unpack(operands, spec, tree)
-    bags = math.prod(shape)
-    batch = _batch.flatten(batch, bags)
+    table, batches = unpack(operands, spec, tree)
+    tail, dtype = ((), jnp.int32) if mode == "rows" else ((table.features,), jnp.float32)
+    outputs = [jnp.zeros(shape + tail, dtype) for shape in shapes]
+    busy = [i for i, shape in enumerate(shapes) if math.prod(shape) and batches[i].low.size]
+    if not busy:
+        return [*outputs, jnp.zeros(2, jnp.uint32)]
+    shards = _mesh.shards_of(spec.axes, table.weights, batches)
+    where = _read_here if shards is None else functools.partial(_sharded.read, shards)
+    *found, token = where(
+        arrays_of(table), [batches[i] for i in busy], [shapes[i] for i in busy], mode
+    )
+    for i, each in zip(busy, found, strict=True):
+        outputs[i] = each
+    return [*outputs, token]
+
+
+def _read_here(
+    arrays: Sequence[jax.Array], batches: Sequence[Batch], shapes: Sequence[Shape], mode: str
+) -> list[jax.Array]:
+    counts = [math.prod(shape) for shape in shapes]
+    batch = _batch.join_batches(batches, counts)
     if mode == "rows":
-        rows, token = _ffi.locate(arrays_of(table), batch)
-        return [rows.reshape(shape), token]
-    sums, token = _ffi.lookup(arrays_of(table), batch, bags, unseen_zeros=mode == "zeros")
-    return [sums.reshape(*shape, table.features), token]
+        found, token = _ffi.locate(arrays, batch)
+    else:
+        found, token = _ffi.lookup(arrays, batch, sum(counts), unseen_zeros=mode == "zeros")
+    pairs = zip(_batch.split(found, counts), shapes, strict=True)
+    return [*(each.reshape(shape + found.shape[1:]) for each, shape in pairs), token]
 
 
 def _abstract(*avals: Any, **params: Any) -> list[Any]:
@@ -68,21 +94,32 @@ def _jvp(
             "(or jzch.nnx.value_and_grad) or jzch.lookup_grad; or freeze the table with "
             "jax.lax.stop_gradient."
         )
-    table, batch = unpack(primals, spec, tree)
-    sums, token = read(table, batch, **params)
-    singles = Batch(*(array[..., None] for array in batch[:3]))
-    vectors, second = read(table, singles, batch.low.shape, params["mode"])
-    scale_tangents = ad.instantiate_zeros(tangents[-1])
-    terms = jnp.where(batch.members >= 0, scale_tangents, 0)[..., None] * vectors
-    bags = math.prod(params["shape"])
+    table, batches = unpack(primals, spec, tree)
+    *sums, token = read(table, batches, **params)
+    out = [ad.Zero(jax.typeof(each).to_tangent_aval()) for each in (*sums, token)]
+    for i, moved in enumerate(unpack(tangents, spec, tree)[1]):
+        if moved.scales is not None and not isinstance(moved.scales, ad.Zero):
+            singles = Batch(*(array[..., None] for array in batches[i][:3]))
+            vectors, second = read(table, [singles], [batches[i].low.shape], params["mode"])
+            token |= second
+            pool = functools.partial(_pool_tangent, params["shapes"][i])
+            operands = (batches[i], moved.scales, vectors)
+            if shards := _mesh.shards_of((), vectors):
+                out[i] = shards.automatic(pool, shards.spec_like(sums[i], sums[i].shape), *operands)
+            else:
+                out[i] = pool(*operands)  # type: ignore[call-overload]
+    return [*sums, token], out
+
+
+def _pool_tangent(shape: Shape, batch: Batch, scales: jax.Array, vectors: jax.Array) -> jax.Array:
+    bags, width = math.prod(shape), vectors.shape[-1]
     owners = _batch.owners_of(_batch.flatten(batch, bags), bags)
-    tangent = jax.ops.segment_sum(terms.reshape(-1, table.features), owners, bags)
-    no_tangent = ad.Zero(jax.typeof(token).to_tangent_aval())
-    return [sums, token | second], [tangent.reshape(sums.shape), no_tangent]
+    terms = (scales[..., None] * vectors).reshape(-1, width)
+    return jax.ops.segment_sum(terms, owners, bags).reshape(*shape, width)
 
 
 def _vmap(
-    operands: Sequence[Any], axes: Sequence[int | None], *, shape: tuple[int, ...], **params: Any
+    operands: Sequence[Any], axes: Sequence[int | None], *, shapes: Sequence[Shape], **params: Any
 ) -> tuple[list[Any], list[int | None]]:
     count = len(ARRAYS)
     if any(axis is not None for axis in axes[:count]):
@@ -93,7 +130,9 @@ def _vmap(
     pairs = list(zip(operands[count:], axes[count:], strict=True))
     size = next(leaf.shape[axis] for leaf, axis in pairs if axis is not None)
     leaves = [batching.bdim_at_front(leaf, axis, size) for leaf, axis in pairs]
-    return read_p.bind(*operands[:count], *leaves, shape=(size, *shape), **params), [0, None]
+    shapes = tuple((size, *shape) for shape in shapes)
+    outputs = read_p.bind(*operands[:count], *leaves, shapes=shapes, **params)
+    return outputs, [*(0 for _ in shapes), None]
 
 
 read_p.def_impl(_run)

@@ -39,7 +39,7 @@ class SparseGrad:
 def sparse_grad(
     parts: Sequence[Part], token: jax.Array, spec: Spec | None, features: int
 ) -> SparseGrad:
-    return SparseGrad(tuple(parts), token, jnp.array(True), spec, features)
+    return SparseGrad(tuple(parts), token, jnp.array(True), spec and spec.whole, features)
 
 
 def is_sparse_grad(node: object) -> bool:

@@ -1,17 +1,76 @@
 """The settings of a table that are fixed when a step is traced."""
 
 import dataclasses
+import hashlib
+from typing import NamedTuple
 
 from jzch.evict import Eviction
+from jzch.init import Init
 
 
-@dataclasses.dataclass(frozen=True)
-class Spec:
-    """Whatever decides where an id lives, or what it reads, is in the table's arrays instead.
+class Place(NamedTuple):
+    """A table's k-th segment is at position first + (k // run) * stride + k % run."""
 
-    A checkpoint restores only arrays, so a static seed would put old rows under a new hash.
-    """
+    first: int
+    run: int
+    stride: int
 
+
+class Member(NamedTuple):
+    """One of the tables that share a set of arrays. A plain table is one member, with no name."""
+
+    name: str
     capacity: int
     segments: int
+    place: Place
+    init: Init
+
+    @property
+    def tag(self) -> int:
+        """A word that stands for the name in the arrays."""
+        digest = hashlib.blake2s(self.name.encode(), digest_size=4).digest()
+        return int.from_bytes(digest, "little") if self.name else 0
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Spec:
+    """The shape of a table, and what `Table.create` was told.
+
+    Where an id lives, and what it reads, is always taken from the table's `layout` array: a
+    checkpoint restores only arrays, so a static seed or place would put old rows under a new hash.
+
+    Attributes:
+        length: The leading dimension: the members' segments, and empty ones to fill the mesh.
+        rows: In each segment.
+        axes: The mesh axes that the leading dimension is split over.
+        selected: The member that this Table stands for; None for a whole stack of several.
+    """
+
+    members: tuple[Member, ...]
+    length: int
+    rows: int
     eviction: Eviction | None
+    axes: tuple[str, ...]
+    selected: int | None
+
+    @property
+    def chosen(self) -> tuple[Member, ...]:
+        return self.members if self.selected is None else (self.members[self.selected],)
+
+    @property
+    def whole(self) -> "Spec":
+        return self.select(None if len(self.members) > 1 else 0)
+
+    def select(self, member: int | None) -> "Spec":
+        return dataclasses.replace(self, selected=member)
+
+    def member(self, caller: str) -> int:
+        if self.selected is None:
+            raise ValueError(
+                f"{caller} needs one table, but got the stack of {[m.name for m in self.members]}. "
+                "Ask the collection for it, as in collection.table(name)."
+            )
+        return self.selected
+
+    def __repr__(self) -> str:
+        return f"Spec(capacity={sum(member.capacity for member in self.chosen):_})"

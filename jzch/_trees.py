@@ -48,6 +48,14 @@ def like(node: Any, arrays: Sequence[Any]) -> Any:
     return jax.tree.map_with_path(lambda path, _: by_name[path[0].key], node)
 
 
+def annotated(node: Any, tree: Any) -> Any:
+    """Boxes each array like the weights of a sharded NNX table, so that Flax knows its sharding."""
+    spec = spec_of(node)
+    if isinstance(node, Table) or spec is None or not spec.axes:
+        return tree
+    return jax.tree.map(node["weights"].replace, tree)
+
+
 def unbox(node: Any, kind: Any = ()) -> Any:
     """The one array, or node of this kind, inside a Flax variable. Anything else is unchanged."""
     leaves = jax.tree.leaves(node, is_leaf=lambda each: isinstance(each, kind))

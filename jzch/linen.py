@@ -1,20 +1,25 @@
 """Flax Linen modules that hold a table. Differentiate them with `jzch.value_and_grad`."""
 
 import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jax.typing import DTypeLike
 
-from jzch import _batch, _checks, _lookup, _table
+from jzch import _batch, _checks, _config, _lookup, _placement
 from jzch._bags import Bags
+from jzch._collection import Collection
+from jzch._config import Feature, TableConfig
 from jzch._ids import Ids
 from jzch._table import Table
 from jzch.evict import Eviction
 from jzch.init import Init
 
-__all__ = ["Embed", "EmbedBag"]
+__all__ = ["Embed", "EmbedBag", "EmbedCollection"]
 
 
 class Embed(nn.Module):
@@ -37,13 +42,13 @@ class Embed(nn.Module):
     _: dataclasses.KW_ONLY
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
-    embedding_init: Init = _table.DEFAULT_INIT
-    eviction: Eviction | None = _table.DEFAULT_EVICTION
+    embedding_init: Init = _config.DEFAULT_INIT
+    eviction: Eviction | None = _config.DEFAULT_EVICTION
     sharding: jax.sharding.NamedSharding | None = None
     segments: int | None = None
 
     def setup(self) -> None:
-        self.table = self.param("table", self._create)
+        self.table = _param(self, "table", self._create, self.sharding)
 
     @nn.nowrap
     def _create(self, key: jax.Array) -> Table:
@@ -75,5 +80,70 @@ class EmbedBag(Embed):
 
     def __call__(self, ids: Ids | Bags, *, unseen: str = "init") -> jax.Array:
         """Returns [bags, features]. Ids are pooled over their last axis."""
-        combiner = _checks.choice("combiner", self.combiner, _batch.COMBINERS)
+        combiner = _checks.choice("combiner", self.combiner, _config.COMBINERS)
         return _lookup.lookup(self.table, ids, unseen, self.dtype, combiner=combiner)
+
+
+class EmbedCollection(nn.Module):
+    """Named tables that map a dict of features to a dict of vectors.
+
+    Its attributes are the arguments of `jzch.nnx.EmbedCollection`.
+    """
+
+    tables: Mapping[str, TableConfig]
+    features: Mapping[str, Feature | str] | None = None
+    _: dataclasses.KW_ONLY
+    dtype: DTypeLike | None = None
+    sharding: jax.sharding.NamedSharding | None = None
+    devices_per_host: int | None = None
+
+    @nn.nowrap
+    def _plan(self) -> Collection:
+        return Collection(self.tables, self.features, self.sharding, self.devices_per_host)
+
+    def setup(self) -> None:
+        plan = self._plan()
+        create = functools.partial(plan.create, sharding=self.sharding)
+        self.stacks = {
+            key: _param(self, key, functools.partial(create, key), self.sharding)
+            for key in plan.specs
+        }
+
+    def __call__(
+        self, inputs: Mapping[str, Ids | Bags], *, unseen: str = "init"
+    ) -> dict[str, jax.Array]:
+        """Looks up each of the features given, as `jzch.lookup` does."""
+        return self._plan().lookup(self.stacks, inputs, unseen, self.dtype)
+
+    @nn.nowrap
+    def table(self, params: Mapping[str, Any], name: str) -> Table:
+        """One table of this module's own `params`, for `jzch.stats`, `jzch.items` and the like."""
+        plan = self._plan()
+        return plan.view(params[plan.stack_of(name)], name)
+
+    @nn.nowrap
+    def with_table(self, params: Mapping[str, Any], name: str, table: Table) -> dict[str, Any]:
+        """Returns `params` with what `jzch.insert` or the like made of `table(params, name)`.
+
+        That replaces its whole stack, so take, change and set one table at a time.
+        """
+        plan = self._plan()
+        key = plan.stack_of(name)
+        stack, old = plan.restack(name, table), params[key]
+        return {
+            **params,
+            key: old.replace_boxed(stack) if isinstance(old, nn.Partitioned) else stack,
+        }
+
+    @nn.nowrap
+    def summary(self) -> str:
+        """Where each table is, and the bytes on each device."""
+        return self._plan().summary()
+
+
+def _param(module: nn.Module, name: str, create: Callable[..., Table], sharding: Any) -> Any:
+    """A sharded table is annotated, or `nn.get_sharding` would have it replicated."""
+    axes = _placement.devices_of(sharding).axes
+    if not axes:
+        return module.param(name, create)
+    return module.param(name, nn.with_partitioning(create, (axes,)), unbox=False)  # type: ignore[arg-type]

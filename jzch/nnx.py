@@ -1,7 +1,7 @@
 """Flax NNX modules that hold a table, and their gradient."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -9,15 +9,17 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jzch import _autodiff, _batch, _checks, _lookup, _table, _trees
+from jzch import _autodiff, _batch, _checks, _config, _lookup, _table, _trees
 from jzch._bags import Bags
+from jzch._collection import Collection
+from jzch._config import Feature, TableConfig
 from jzch._ids import Ids
 from jzch._sparse_grad import is_sparse_grad
 from jzch._table import Table
 from jzch.evict import Eviction
 from jzch.init import Init
 
-__all__ = ["Embed", "EmbedBag", "value_and_grad"]
+__all__ = ["Embed", "EmbedBag", "EmbedCollection", "value_and_grad"]
 
 
 class _Arrays(nnx.Module):
@@ -30,13 +32,15 @@ class _Arrays(nnx.Module):
         return _trees.as_table({name: getattr(self, name) for name in _table.ARRAYS}, "jzch.nnx")
 
     def put(self, table: Table) -> None:
-        _table.check_table(table, "Setting a module's table")
+        table = _table.check_table(table, "Setting a module's table")
         for name, array in zip(_table.ARRAYS, _table.arrays_of(table), strict=True):
             held = getattr(self, name, None)
             if held is not None and getattr(held, _trees.SPEC_KEY) == table._spec:
                 held.set_value(array)
             else:
                 metadata: dict[str, Any] = {_trees.SPEC_KEY: table._spec}
+                if table._spec.axes:
+                    metadata.update(out_sharding=(table._spec.axes,), eager_sharding=False)
                 setattr(self, name, nnx.Param(array, **metadata))
 
 
@@ -63,8 +67,8 @@ class Embed(nnx.Module):
         *,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
-        embedding_init: Init = _table.DEFAULT_INIT,
-        eviction: Eviction | None = _table.DEFAULT_EVICTION,
+        embedding_init: Init = _config.DEFAULT_INIT,
+        eviction: Eviction | None = _config.DEFAULT_EVICTION,
         sharding: jax.sharding.NamedSharding | None = None,
         segments: int | None = None,
         rngs: nnx.Rngs,
@@ -123,12 +127,67 @@ class EmbedBag(Embed):
     def __init__(
         self, capacity: int, features: int, combiner: str = "sum", *, rngs: nnx.Rngs, **options: Any
     ) -> None:
-        self.combiner = _checks.choice("combiner", combiner, _batch.COMBINERS)
+        self.combiner = _checks.choice("combiner", combiner, _config.COMBINERS)
         super().__init__(capacity, features, rngs=rngs, **options)
 
     def __call__(self, ids: Ids | Bags, *, unseen: str = "init") -> jax.Array:
         """Returns [bags, features]. Ids are pooled over their last axis."""
         return _lookup.lookup(self.table, ids, unseen, self.dtype, combiner=self.combiner)
+
+
+class EmbedCollection(nnx.Module):
+    """Named tables that map a dict of features to a dict of vectors.
+
+    Tables of one width are stacked, so that all their features cost one kernel call and exchange.
+
+    Args:
+        tables: A `jzch.TableConfig` for each name.
+        features: A `jzch.Feature`, or just a table's name, for each input. By default each table has
+            one feature of its own name.
+        dtype: Of the outputs; by default each table's.
+        sharding: As in `jzch.Table.create`.
+        devices_per_host: For table-row-wise placement; by default, the devices of one process.
+        rngs: Its `params` stream seeds the tables.
+    """
+
+    def __init__(
+        self,
+        tables: Mapping[str, TableConfig],
+        features: Mapping[str, Feature | str] | None = None,
+        *,
+        dtype: DTypeLike | None = None,
+        sharding: jax.sharding.NamedSharding | None = None,
+        devices_per_host: int | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.dtype = dtype
+        self._plan = plan = Collection(tables, features, sharding, devices_per_host)
+        seed = rngs.params()
+        self.stacks = nnx.Dict(
+            {key: _Arrays(plan.create(key, seed, sharding)) for key in plan.specs}
+        )
+
+    def __call__(
+        self, inputs: Mapping[str, Ids | Bags], *, unseen: str = "init"
+    ) -> dict[str, jax.Array]:
+        """Looks up each of the features given, as `jzch.lookup` does."""
+        stacks = {key: arrays.get() for key, arrays in self.stacks.items()}
+        return self._plan.lookup(stacks, inputs, unseen, self.dtype)
+
+    def table(self, name: str) -> Table:
+        """One table, for `jzch.stats`, `jzch.items` and the like. It shares its stack's arrays."""
+        return self._plan.view(self.stacks[self._plan.stack_of(name)].get(), name)
+
+    def set_table(self, name: str, table: Table) -> None:
+        """Stores what `jzch.insert` or the like made of `table(name)`.
+
+        That replaces its whole stack, so take, change and set one table at a time.
+        """
+        self.stacks[self._plan.stack_of(name)].put(self._plan.restack(name, table))
+
+    def summary(self) -> str:
+        """Where each table is, and the bytes on each device."""
+        return self._plan.summary()
 
 
 def value_and_grad(

@@ -110,6 +110,7 @@ enum Action : int32_t {
   kRowwiseAdam = 5,
   kAssign = 64,  // Store the last value given for it.
   kRemove = 65,
+  kPut = 66,  // Like kAssign, but a value is a record: the vector, the stamp, the score, the state.
 };
 
 JZCH_HD bool IsUpdate(int32_t action) { return action < kAssign; }
@@ -145,8 +146,9 @@ struct WriteCall {
   Batch batch;
   int32_t action;
   const Control* control;
-  const float* values;  // [bags, width]: gradients or vectors. Unused by kRemove.
-  uint32_t* state;      // [rows, state_width]; updates only.
+  const float* values;  // [bags, value_width]: gradients, vectors or records.
+  int32_t value_width;
+  uint32_t* state;  // [rows, state_width]; updates and kPut only.
   int32_t state_width;
   Link* links;  // [segments]; updates only.
 };

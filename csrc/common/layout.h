@@ -73,7 +73,8 @@ struct Member {
   uint32_t seed_low, seed_high;
   uint32_t init;
   float init_offset, init_scale;
-  uint32_t reserved[3];
+  uint32_t name;  // A hash of it; 0 for a plain table.
+  uint32_t reserved[2];
 };
 
 // Ties one segment's optimizer state to the segment.

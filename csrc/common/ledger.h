@@ -35,7 +35,7 @@ JZCH_HD Fault CheckSegment(const WriteCall& call, int32_t segment) {
 
 // The time of this write.
 JZCH_HD uint32_t Now(const WriteCall& call, const Head& head) {
-  return head.clock + (call.action == kRemove ? 0 : 1);
+  return head.clock + (call.action == kRemove || call.action == kPut ? 0 : 1);
 }
 
 // The rows that can be given out without evicting.
@@ -87,12 +87,28 @@ JZCH_HD const Member& MemberOf(const Table& table, int32_t segment) {
 
 // A slot after this write has acted on its row.
 JZCH_HD Slot Touched(const WriteCall& call, Slot slot, uint32_t now) {
-  slot.stamp = Max(slot.stamp, now);
+  if (call.action != kPut) slot.stamp = Max(slot.stamp, now);
   slot.score &= ~kPinned;
   if (IsUpdate(call.action)) {
     slot.score = kHeld | Min((slot.score & kTouchMask) + kOneTouch, kTouchMask);
   }
   return slot;
+}
+
+constexpr int32_t kRecordScores = 2;
+
+// Stores the words that follow a record's vector: those from `first`, in steps of `step`.
+JZCH_HD void PutRecord(const WriteCall& call, int32_t row, const float* record, int32_t first,
+                       int32_t step) {
+  const float* words = record + call.table.width;
+  if (first == 0) {
+    const uint32_t flags = kHeld | (call.state_width == 0 ? kFresh : 0);
+    call.table.slots[row].stamp = BitCast<uint32_t>(words[0]);
+    call.table.slots[row].score = (BitCast<uint32_t>(words[1]) & ~kPinned) | flags;
+  }
+  for (int32_t i = first; i < call.state_width; i += step) {
+    call.state[int64_t{row} * call.state_width + i] = BitCast<uint32_t>(words[kRecordScores + i]);
+  }
 }
 
 // Distinct ids of one segment in one call.

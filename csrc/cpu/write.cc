@@ -45,7 +45,8 @@ void ForEachRow(const WriteCall& call, int32_t segment, const Groups& groups, Ac
       Prefetch(weights + next.row * width, width * sizeof(T));
       Prefetch(call.state + next.row * state_width, state_width * sizeof(uint32_t));
       if (call.values != nullptr) {
-        Prefetch(call.values + groups.terms(next)->bag * width, width * sizeof(float));
+        Prefetch(call.values + int64_t{groups.terms(next)->bag} * call.value_width,
+                 width * sizeof(float));
       }
     }
     if (i < 0 || groups[i].row == kNone) continue;
@@ -87,8 +88,10 @@ void StoreRows(const WriteCall& call, int32_t segment, const Groups& groups) {
       std::fill_n(weights, width, T{});
       return;
     }
-    const float* value = call.values + int64_t{groups.terms(group)[group.size - 1].bag} * width;
+    const float* value =
+        call.values + int64_t{groups.terms(group)[group.size - 1].bag} * call.value_width;
     for (int32_t i = 0; i < width; ++i) weights[i] = Round<T>(value[i]);
+    if (call.action == kPut) PutRecord(call, group.row, value, 0, 1);
   });
 }
 

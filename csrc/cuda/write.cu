@@ -141,7 +141,8 @@ __device__ void ForEachRow(const Plan& plan, const Lanes& lanes, Act act) {
 }
 
 template <class T, int N, class Rule>
-__global__ void __launch_bounds__(kBlock, 2) UpdateKernel(WriteCall call, Summands from, int group) {
+__global__ void __launch_bounds__(kBlock, 2)
+    UpdateKernel(WriteCall call, Summands from, int group) {
   const Lanes lanes(group);
   ForEachRow(from.plan, lanes, [&](Run run, int32_t end) {
     RowUpdate<T, N, Rule>(call, from, run, end).Apply(lanes);
@@ -154,10 +155,12 @@ __global__ void __launch_bounds__(kBlock) StoreKernel(WriteCall call, Plan plan,
   const Lanes lanes(group);
   const int64_t width = call.table.width;
   ForEachRow(plan, lanes, [&](Run run, int32_t end) {
+    const float* last = call.values + int64_t{plan.terms[end - 1].bag} * call.value_width;
+    if (call.action == kPut) PutRecord(call, run.row, last, lanes.lane(), group);
     for (int32_t column = lanes.lane() * N; column < width; column += group * N) {
       Columns<T, N> weights{};
-      if (call.action == kAssign) {
-        const auto value = Load<N>(call.values + plan.terms[end - 1].bag * width + column);
+      if (call.action != kRemove) {
+        const auto value = Load<N>(last + column);
 #pragma unroll
         for (int i = 0; i < N; ++i) weights.at[i] = Round<T>(value.at[i]);
       }
@@ -170,13 +173,12 @@ __global__ void __launch_bounds__(kBlock) StoreKernel(WriteCall call, Plan plan,
 
 void Write(cudaStream_t stream, const WriteCall& call, Bytes scratch) {
   const int32_t width = call.table.width;
-  const int32_t value_width = call.action == kRemove ? 0 : width;
-  const Plan plan = MakePlan(stream, &call.table, {}, call.batch, value_width, scratch);
+  const Plan plan = MakePlan(stream, &call.table, {}, call.batch, call.value_width, scratch);
   AssignRows(stream, call, plan);
 
   const Summands from{plan, call.values, width};
   if (IsUpdate(call.action)) SumHotChunks(stream, from);
-  const bool aligned = IsAligned(call.values) && IsAligned(call.state);
+  const bool aligned = IsAligned(call.values) && IsAligned(call.state) && call.action != kPut;
   WithColumns(call.table, aligned, [&](auto weight, auto columns) {
     using T = decltype(weight);
     constexpr int kColumns = decltype(columns)::value;

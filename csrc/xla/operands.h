@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "common/ledger.h"
 #include "common/rules.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -86,6 +87,9 @@ class Operands {
     const Table& table = call.table = ReadTable(true);
     const bool updates = WithRule(
         action, [&](auto rule) { call.state_width = rule.kVectors * table.width + rule.kScalars; });
+    if (const auto next = PeekOperand("control").dimensions(); action == kPut && next.size() == 4) {
+      call.state_width = static_cast<int32_t>(Min<int64_t>(next[3], int64_t{4} * kMaxWidth));
+    }
     if (call.state_width > 0) {
       const Shape shape = {table.segments, table.rows, 1, call.state_width};
       call.state = InPlace("optimizer state", ffi::U32, shape, true).as<uint32_t>();
@@ -93,9 +97,11 @@ class Operands {
     if (updates) {
       call.links = InPlace("links", ffi::U32, {table.segments, kWords<Link>}, true).as<Link>();
     }
-    Require(updates || action == kAssign || action == kRemove, "action", "is unknown");
+    Require(updates || (action >= kAssign && action <= kPut), "action", "is unknown");
     call.control = Operand("control", ffi::U32, {kWords<Control>}).as<Control>();
-    const Array values = Operand("values", ffi::F32, {kAny, action == kRemove ? 0 : table.width});
+    call.value_width = action == kRemove ? 0 : table.width;
+    if (action == kPut) call.value_width += kRecordScores + call.state_width;
+    const Array values = Operand("values", ffi::F32, {kAny, call.value_width});
     call.values = values.as<float>();
     call.batch = ReadBatch(values.size(0));
     return call;  // A last operand, the token of earlier reads, only orders the call.

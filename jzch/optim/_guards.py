@@ -6,12 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
-from jzch import _batch, _checks, _ffi, _format
-from jzch._format import Member
-from jzch._sparse_grad import SparseGrad, check_single, is_sparse_grad, scaled
+from jzch import _batch, _checks, _mesh, _sharded
+from jzch._sparse_grad import SparseGrad, check_single, is_sparse_grad, scaled, token_of
 from jzch.optim._replacement import Replacement
 from jzch.optim._state import TableState
 
@@ -90,8 +88,7 @@ def skip_nonfinite(tx: optax.GradientTransformation) -> optax.GradientTransforma
 
 @functools.partial(jax.jit, inline=True)
 def _square_norm(grad: SparseGrad) -> jax.Array:
-    values, batch = _batch.join(grad._parts, grad._features)
-    segments = 64  # Any routing merges the same ids.
-    member = np.zeros((1, _format.MEMBER_WORDS), np.uint32)
-    member[0, [Member.SEGMENTS, Member.RUN, Member.STRIDE]] = segments
-    return jnp.sum(jnp.square(_ffi.merge(jnp.asarray(member), segments, batch, values).sums))
+    members = len(grad._spec.members) if grad._spec else 1
+    if shards := _mesh.shards_of((), token_of(grad), grad._parts):
+        return _sharded.square_norm(shards, grad._parts, grad._features, members)
+    return _batch.square_norm(_batch.join(grad._parts, grad._features), members)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import optax
 
 from jzch import _trees
+from jzch._sparse_grad import SparseGrad
 from jzch.optim._sparse import beside
 from jzch.optim._state import sparse_states, wrong_state
 
@@ -33,7 +34,7 @@ def partition(
     sparse = {key: _checked(tx, "tables") for key, tx in given.items()}
     rest = _checked(optax.identity() if dense is None else dense, "dense")
 
-    def split(params: Any) -> tuple[_trees.Flat, dict[str, list[int]]]:
+    def split(params: Any, grads: Any = None) -> tuple[_trees.Flat, dict[str, list[int]]]:
         flat = _trees.flatten(params)
         if not flat.tables:
             raise ValueError("jzch.optim.partition found no jzch.Table in params.")
@@ -41,7 +42,11 @@ def partition(
             raise ValueError("params has dense parameters, so give partition a `dense` optimizer.")
         if len(set(flat.tables.values())) < len(flat.tables):
             raise ValueError(f"Two tables have one name; rename a key: {[*flat.tables.values()]}.")
-        return flat, _assign(flat.tables, list(sparse)) if named else {"": list(flat.tables)}
+        if not named:
+            return flat, {"": list(flat.tables)}
+        each = flat.nodes if grads is None else beside(flat, grads, "gradients")
+        names = {i: _names(name, flat.nodes[i], each[i]) for i, name in flat.tables.items()}
+        return flat, _assign(names, list(sparse))
 
     def init(params: Any) -> PartitionState:
         flat, groups = split(params)
@@ -58,7 +63,7 @@ def partition(
             raise ValueError("partition writes the tables: call tx.update(grads, state, params).")
         if not isinstance(state, PartitionState):
             raise wrong_state("jzch.optim.partition", state)
-        flat, groups = split(params)
+        flat, groups = split(params, grads)
         each = beside(flat, grads, "gradients")
         dense_updates, dense_state = rest.update(
             _dense(flat, each), state.dense, _dense(flat, flat.nodes), **extra
@@ -92,20 +97,41 @@ def _dense(flat: _trees.Flat, nodes: Sequence[Any]) -> Any:
     return flat.tree.unflatten(None if i in flat.tables else node for i, node in enumerate(nodes))
 
 
-def _assign(tables: Mapping[int, str], keys: Sequence[str]) -> dict[str, list[int]]:
+def _names(path: str, node: Any, grad: Any) -> list[str]:
+    """The path of a table, or those of the tables of a collection that a stack holds."""
+    spec = _trees.spec_of(node) or getattr(_trees.unbox(grad, SparseGrad), "_spec", None)
+    if spec is None or not spec.members[0].name:
+        return [path]
+    parent = path.split(".")[:-1]
+    parent = parent[:-1] if parent[-1:] == ["stacks"] else parent
+    return [".".join([*parent, member.name]) for member in spec.members]
+
+
+def _assign(tables: Mapping[int, Sequence[str]], keys: Sequence[str]) -> dict[str, list[int]]:
     """The positions of the tables that each key names."""
-    dotted = {key: f".{str(key).replace('/', '.')}." for key in keys}
     groups: dict[str, list[int]] = {key: [] for key in keys}
-    for i, name in tables.items():
-        matches = {key: run.count(".") for key, run in dotted.items() if run in f".{name}."}
-        longest = [key for key, length in matches.items() if length == max(matches.values())]
-        if len(longest) != 1:
+    for i, names in tables.items():
+        key, *others = {_match(name, keys) for name in names}
+        if others:
             raise ValueError(
-                f"The table {name!r} must match exactly one name in `tables`, but of {list(keys)} "
-                f"it matches {longest or 'none'}."
+                f"The tables {list(names)} are stacked, so they need one optimizer. To part them, "
+                "give their TableConfigs different `stack` labels."
             )
-        groups[longest[0]].append(i)
+        groups[key].append(i)
     for key, positions in groups.items():
         if not positions:
-            raise ValueError(f"No table is named {key!r}. The tables are {[*tables.values()]}.")
+            known = [name for names in tables.values() for name in names]
+            raise ValueError(f"No table is named {key!r}. The tables are {known}.")
     return groups
+
+
+def _match(name: str, keys: Sequence[str]) -> str:
+    dotted = {key: f".{str(key).replace('/', '.')}." for key in keys}
+    matches = {key: run.count(".") for key, run in dotted.items() if run in f".{name}."}
+    longest = [key for key, length in matches.items() if length == max(matches.values())]
+    if len(longest) != 1:
+        raise ValueError(
+            f"The table {name!r} must match exactly one name in `tables`, but of {list(keys)} it "
+            f"matches {longest or 'none'}."
+        )
+    return longest[0]

@@ -28,7 +28,10 @@ def sparse_optimizer(
 
     def init(params: Any) -> SparseState:
         flat = _only_tables(params, caller)
-        states = [initial_state(_trees.as_table(node, caller), action) for node in flat.nodes]
+        states = [
+            _trees.annotated(node, initial_state(_trees.as_table(node, caller), action))
+            for node in flat.nodes
+        ]
         return SparseState(jnp.zeros((), jnp.int32), flat.tree.unflatten(states))
 
     def update(grads: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, SparseState]:
@@ -48,10 +51,10 @@ def sparse_optimizer(
         ):
             grad = _sparse_grad(boxed_grad, name, caller)
             table = _trees.as_table(node, caller, grad._spec)
-            old = check_state(_trees.unbox(boxed_state, TableState), table, action, name)
+            old = check_state(boxed_state, table, action, name)
             written, new = _update_table(table, name, grad, old, action, control)
             updates.append(_trees.like(node, list(map(Replacement, arrays_of(table), written))))
-            states.append(new)
+            states.append(jax.tree.unflatten(jax.tree.structure(boxed_state), jax.tree.leaves(new)))
             live &= grad._live
         return flat.tree.unflatten(updates), SparseState(count + live, flat.tree.unflatten(states))
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzch import _ffi, _format, _trees
+from jzch import _ffi, _format, _mesh, _trees
 from jzch._format import Action, Head
 from jzch._ids import leaf_fault
 from jzch._table import Table
@@ -46,13 +46,16 @@ def row_words(action: Action, features: int) -> int:
 
 
 def initial_state(table: Table, action: Action) -> TableState:
-    return _initial_state(table.heads, _rows_shape(table, action), action)
+    axes = table._spec.axes if table._spec else None
+    return _initial_state(table.heads, _rows_shape(table, action)[1:], action, axes)
 
 
 def check_state(state: object, table: Table, action: Action, name: str) -> TableState:
+    state = _trees.unbox(state, TableState)
     if not isinstance(state, TableState):
         fault: str | None = f"it is {type(state).__name__}"
     else:
+        state = TableState(*map(_trees.unbox, state))
         links = (table.weights.shape[0], _format.LINK_WORDS)
         fault = leaf_fault("links", state.links, np.uint32, links)
         if state.rows is not None or action != Action.SGD:
@@ -93,9 +96,23 @@ def _rows_shape(table: Table, action: Action) -> tuple[int, ...]:
     return (*table.weights.shape[:2], 1, row_words(action, table.features))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _initial_state(heads: jax.Array, shape: tuple[int, ...], action: Action) -> TableState:
-    version, lineage = heads[:, Head.VERSION], heads[:, Head.LINEAGE]
-    links = [version, lineage, jnp.full_like(version, int(action)), jnp.zeros_like(version)]
-    rows = _ffi.zeros(shape, jnp.uint32) if shape[-1] else None
-    return TableState(rows, jnp.stack(links, axis=1))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _initial_state(
+    heads: jax.Array, shape: tuple[int, ...], action: Action, axes: tuple[str, ...] | None
+) -> TableState:
+    def build(heads: jax.Array) -> TableState:
+        version, lineage = heads[:, Head.VERSION], heads[:, Head.LINEAGE]
+        links = [version, lineage, jnp.full_like(version, int(action)), jnp.zeros_like(version)]
+        rows = _ffi.zeros((len(heads), *shape), jnp.uint32) if shape[-1] else None
+        return TableState(rows, jnp.stack(links, axis=1))
+
+    shards = _mesh.shards_of(axes or (), heads)
+    if shards is None:
+        return build(heads)
+    if axes is None and not shards.mesh.explicit_axes:
+        raise TypeError(
+            "On a mesh, init needs NNX state with its variables, which say how a table is split. "
+            "Pass nnx.state(model, nnx.Param), not the pure arrays."
+        )
+    spec = shards.table_spec
+    return shards.automatic(lambda heads: shards.each(build, spec, spec)(heads), spec, heads)

@@ -64,7 +64,7 @@ struct Storage {
 
   int32_t width, state_width = 0;
   bool narrow;
-  Member member{kSegments, 0, kSegments, kSegments, 1, 2, kInitNormal, 0, 0.1F, {}};
+  Member member{kSegments, 0, kSegments, kSegments, 1, 2, kInitNormal, 0, 0.1F, 0, {}};
   std::vector<char> weights;
   std::vector<Slot> slots = std::vector<Slot>(kAllRows);
   std::vector<Bucket> index = std::vector<Bucket>(size_t{kSegments} * kBuckets);
@@ -112,6 +112,7 @@ void Write(Storage& storage, int64_t threads, int32_t action, uint32_t step,
   call.action = action;
   call.control = &control;
   call.values = action == kRemove ? nullptr : entries.values.data();
+  call.value_width = action == kRemove ? 0 : storage.width;
   if (IsUpdate(action)) {
     call.state = storage.state.data();
     call.state_width = storage.state_width;

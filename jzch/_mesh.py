@@ -1,0 +1,102 @@
+"""Finds the mesh that a table is on, and runs a function on each of its devices."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+
+class Shards(NamedTuple):
+    """A table is split over `axes`, and repeated over the mesh's other axes.
+
+    A batch is split over all the axes, whatever its own sharding: that is only a local slice of a
+    batch that is replicated, and no device then repeats another's work.
+    """
+
+    mesh: AbstractMesh
+    axes: tuple[str, ...]
+
+    @property
+    def all_axes(self) -> tuple[str, ...]:
+        return tuple(self.mesh.axis_names)
+
+    @property
+    def replica_axes(self) -> tuple[str, ...]:
+        return tuple(axis for axis in self.all_axes if axis not in self.axes)
+
+    @property
+    def size(self) -> int:
+        """How many shards the table has."""
+        return math.prod(self.mesh.shape[axis] for axis in self.axes)
+
+    @property
+    def table_spec(self) -> P:
+        return P(self.axes or None)
+
+    @property
+    def batch_spec(self) -> P:
+        return P(self.all_axes)
+
+    def each(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
+        """`shard_map`, for use under `automatic`."""
+        return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+    def automatic(self, function: Callable[..., Any], out_specs: Any, *args: Any) -> Any:
+        """Calls `function` with every axis Auto. `out_specs` apply to the axes that were Explicit."""
+        with jax.sharding.use_abstract_mesh(self.mesh):
+            explicit = self.mesh.explicit_axes
+            if not explicit:
+                return function(*args)
+            kept = jax.tree.map(lambda spec: _only(spec, explicit), out_specs)
+            return jax.sharding.auto_axes(function, axes=explicit, out_sharding=kept)(*args)
+
+    def spec_like(self, array: jax.Array, shape: tuple[int, ...]) -> P:
+        """The array's Explicit axes, on the dimensions of `shape` that they divide."""
+        pairs = zip(jax.typeof(array).sharding.spec, shape, strict=False)
+        sizes = self.mesh.shape
+        return P(*(None if n % math.prod(map(sizes.get, _names(a))) else a for a, n in pairs))  # type: ignore[arg-type]
+
+
+def shards_of(axes: tuple[str, ...], array: jax.Array, *others: Any) -> Shards | None:
+    """The shards of a table with these axes, given one of its arrays. None on one device.
+
+    A table stores only the names of its axes, so that it can move between meshes. Inside the
+    caller's own `shard_map` it is whole, and so also counts as on one device.
+    """
+    ambient = jax.sharding.get_abstract_mesh()
+    meshes = (jax.typeof(each).sharding.mesh for each in (array, *jax.tree.leaves(others)))
+    mesh = next((mesh for mesh in meshes if not mesh.empty), ambient)
+    if mesh.empty or mesh.size == 1 or mesh.manual_axes or ambient.manual_axes:
+        return None
+    shards = Shards(mesh, leading_axes(jax.typeof(array).sharding) or axes)
+    if not set(shards.axes) <= set(mesh.axis_names) or array.shape[0] % shards.size:
+        raise ValueError(
+            f"This table has {array.shape[0]} segments, to be split over {shards.axes}, which does "
+            f"not fit the mesh {dict(mesh.shape)}. To move a table to another mesh, create one "
+            "there and use jzch.checkpoint.restore."
+        )
+    return shards
+
+
+def leading_axes(sharding: NamedSharding) -> tuple[str, ...]:
+    return _names(next(iter(sharding.spec), None))
+
+
+def to_host(array: Any) -> np.ndarray[Any, Any]:
+    """The whole array. If other processes hold part of it, they must all make this call."""
+    if getattr(array, "is_fully_addressable", True):
+        return np.asarray(array)
+    return multihost_utils.process_allgather(array, tiled=True)
+
+
+def _names(axes: Any) -> tuple[str, ...]:
+    return () if axes is None else axes if isinstance(axes, tuple) else (axes,)
+
+
+def _only(spec: P, axes: tuple[str, ...]) -> P:
+    return P(*(tuple(name for name in _names(each) if name in axes) or None for each in spec))
