@@ -56,8 +56,6 @@ sanitize: $(VENV)/.test $(VENV)/.dev
 
 # Runs the CUDA kernels on the host under ASan and UBSan, then shows that faults in them are caught.
 emulate: export JAX_PLATFORMS = cpu
-emulate: export JAX_COMPILATION_CACHE_DIR = $(abspath build/emulate/programs)
-emulate: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS = 0
 emulate: $(VENV)/.test $(VENV)/.dev
 	$(CONFIGURE) -B build/emulate -DJZCH_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=Sanitize
 	$(CMAKE) --build build/emulate --target jzch_emulation misuse

@@ -22,8 +22,8 @@ class Bags:
 
     Make one with `jzch.bags`. It is a read-only pytree, and `len` gives the number of bags.
     Batches of equal sizes (see `pad_to`) can be stacked with `jax.tree.map`, to `scan` or `vmap`
-    over them, or concatenated, as when each process makes its part of a sharded batch. For any other
-    change call `jzch.bags` again: some leaves are derived from the others.
+    over them, or concatenated, as when each process makes its part of a sharded batch. For any
+    other change call `jzch.bags` again: some leaves are derived from the others.
     """
 
     # Not a dataclass, so that `replace` cannot part the derived leaves from their sources.

@@ -80,7 +80,7 @@ class Collection:
             stack, member = self._homes[feature.table]
             ids = _batch.check_request(inputs[name], feature.combiner, f"The feature {name!r}")
             asked[stack][name] = _lookup.Query(ids, feature.combiner, member)
-        found = {}
+        found: dict[str, jax.Array] = {}
         for stack, queries in asked.items():
             table = _table.check_table(stacks[stack], "EmbedCollection")
             vectors = _lookup.lookup_all(table, list(queries.values()), unseen, dtype)

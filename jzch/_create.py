@@ -15,26 +15,30 @@ from jzch._format import Head, Member
 from jzch._spec import Spec
 
 
-def shapes(length: int, rows: int, members: int) -> dict[str, tuple[int, ...]]:
+def shapes(length: int, rows: int, lines: int, members: int) -> dict[str, tuple[int, ...]]:
     """Of the arrays after the weights. All are uint32."""
     return {
         "slots": (length, rows, _format.SLOT_WORDS),
         "index": (length, _geometry.segment_buckets(rows), _format.BUCKET_WORDS),
         "free": (length, rows),
         "heads": (length, _format.HEAD_WORDS),
+        "sketch": (length, lines, _format.SKETCH_WORDS),
         "layout": (length, members, _format.MEMBER_WORDS),
     }
 
 
 def segment_bytes(spec: Spec, features: int, dtype: DTypeLike) -> int:
-    words = sum(np.prod(shape) for shape in shapes(1, spec.rows, len(spec.members)).values())
+    words = sum(
+        np.prod(shape)
+        for shape in shapes(1, spec.rows, spec.sketch_lines, len(spec.members)).values()
+    )
     return spec.rows * features * jnp.dtype(dtype).itemsize + 4 * int(words)
 
 
 def empty(
     spec: Spec, features: int, dtype: DTypeLike, seed: Any, sharding: NamedSharding | None
 ) -> list[jax.Array]:
-    return _builder(spec, features, dtype, sharding and sharding.mesh)(_seed_words(seed))
+    return _builder(spec, features, jnp.dtype(dtype), sharding and sharding.mesh)(_seed_words(seed))
 
 
 def _seed_words(seed: Any) -> Any:
@@ -55,7 +59,7 @@ def _builder(spec: Spec, features: int, dtype: DTypeLike, mesh: Any) -> Any:
     def build(seed: jax.Array) -> list[jax.Array]:
         length = spec.length // (jax.lax.axis_size(spec.axes) if spec.axes else 1)
         first = jax.lax.axis_index(spec.axes) * length if spec.axes else 0
-        shape = shapes(length, spec.rows, len(spec.members))
+        shape = shapes(length, spec.rows, spec.sketch_lines, len(spec.members))
         # Each member gets its own seed, or equal ids would start from equal vectors.
         layout = jnp.asarray(_layout(spec)).at[:, Member.SEED_LOW : Member.SEED_HIGH + 1].add(seed)
         heads = jnp.zeros(shape["heads"], jnp.uint32).at[:, Head.FORMAT].set(_format.FORMAT)
@@ -65,6 +69,7 @@ def _builder(spec: Spec, features: int, dtype: DTypeLike, mesh: Any) -> Any:
             _ffi.zeros((length, spec.rows, features), dtype),
             *(_ffi.zeros(shape[name], jnp.uint32) for name in ("slots", "index", "free")),
             heads.at[:, Head.LINEAGE].set(lineage),
+            _ffi.zeros(shape["sketch"], jnp.uint32),
             jnp.broadcast_to(layout, shape["layout"]),
         ]
 

@@ -90,8 +90,8 @@ def deliver(
     `values` has a row for each distinct id. All the senders of an id send it in the same round, in
     the order of the batch, and rounds go in order of hash; so a shard, and each of its replicas,
     does just what one device would. If one round is enough it has the phases of all the stages.
-    Otherwise the rounds repeat for each stage: its first phases apply to all of them, and its second
-    to the last.
+    Otherwise the rounds repeat for each stage: its first phases apply to all of them, and its
+    second to the last.
     """
     each, final = (jnp.array([int(stage[i]) for stage in stages], jnp.uint32) for i in (0, 1))
     together = np.bitwise_or.reduce(np.array(stages, np.uint32).ravel())

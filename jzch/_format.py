@@ -10,6 +10,7 @@ FORMAT = 1
 SLOT_WORDS = 4
 BUCKET_WORDS = 16
 HEAD_WORDS = 32
+SKETCH_WORDS = 16
 MEMBER_WORDS = 12
 LINK_WORDS = 4
 
@@ -58,7 +59,7 @@ class Member(enum.IntEnum):
 
 
 def plain_layout(members: int, segments: int) -> Any:
-    """A row of `layout` that interleaves so many segments of each member, for merging without a table."""
+    """A row of `layout` with so many segments of each member in turn, to merge with no table."""
     layout = np.zeros((members, MEMBER_WORDS), np.uint32)
     layout[:, : Member.STRIDE + 1] = [(segments, first, 1, members) for first in range(members)]
     return layout

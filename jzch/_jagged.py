@@ -37,7 +37,7 @@ class Jagged:
 
     def pool(self, vectors: jax.Array, rows: jax.Array) -> jax.Array:
         """The sums of this device's bags, given that each entry's vector is `vectors[rows]`."""
-        # A scatter-add would not be repeatable on a GPU, so the bags are merged as if they were ids.
+        # A scatter-add would not be repeatable on a GPU, so bags are merged as if they were ids.
         keys = (self._slots.view(jnp.uint32), self._hops.view(jnp.uint32))
         batch = Batch(*keys, jnp.minimum(rows, 0), rows, self.batch.scales)
         merged = _ffi.merge(_format.plain_layout(1, 16), 16, batch, vectors)

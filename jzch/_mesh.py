@@ -47,7 +47,7 @@ class Shards(NamedTuple):
         return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
     def automatic(self, function: Callable[..., Any], out_specs: Any, *args: Any) -> Any:
-        """Calls `function` with every axis Auto. `out_specs` apply to the axes that were Explicit."""
+        """Calls `function` with every axis Auto. `out_specs` apply to those that were not."""
         with jax.sharding.use_abstract_mesh(self.mesh):
             explicit = self.mesh.explicit_axes
             if not explicit:
@@ -59,7 +59,7 @@ class Shards(NamedTuple):
         """The array's Explicit axes, on the dimensions of `shape` that they divide."""
         pairs = zip(jax.typeof(array).sharding.spec, shape, strict=False)
         sizes = self.mesh.shape
-        return P(*(None if n % math.prod(map(sizes.get, _names(a))) else a for a, n in pairs))  # type: ignore[arg-type]
+        return P(*(None if n % math.prod(map(sizes.get, _names(a))) else a for a, n in pairs))
 
 
 def shards_of(axes: tuple[str, ...], array: jax.Array, *others: Any) -> Shards | None:

@@ -52,8 +52,8 @@ def plan(configs: Mapping[str, TableConfig], devices: Devices) -> Spec:
     places, length = _place(counts, placements, devices)
     if length // devices.shards * rows > _format.MAX_ROWS_ON_DEVICE:
         raise ValueError(
-            f"A capacity of {sum(capacities):,} needs {length // devices.shards * rows:,} rows on a "
-            f"device, but one holds at most {_format.MAX_ROWS_ON_DEVICE:,}. Use more devices."
+            f"A capacity of {sum(capacities):,} needs {length // devices.shards * rows:,} rows on "
+            f"a device, but one holds at most {_format.MAX_ROWS_ON_DEVICE:,}. Use more devices."
         )
     members = tuple(
         Member(name, config.capacity, count, place, config.init)

@@ -94,7 +94,7 @@ def write(
 
 
 def square_norm(shards: Shards, parts: Sequence[Part], width: int, members: int) -> jax.Array:
-    """The square norm of a gradient. Each id's terms meet on one device, and any routing will do."""
+    """The square norm of a gradient. Each id's terms must meet on a device, and any will do."""
     shards = shards._replace(axes=shards.all_axes)
 
     def on_device(parts: Sequence[Part]) -> jax.Array:
@@ -173,7 +173,7 @@ def _pad(shards: Shards, array: jax.Array, fill: int = 0) -> jax.Array:
 
 
 def _even(shards: Shards, batch: Batch, bags: int) -> Batch:
-    """The batch as [bags, length], or flat if it is jagged, padded so that the devices divide it."""
+    """The batch as [bags, length], or flat if it is jagged, padded to divide among the devices."""
     if batch.owners is None:
         batch = jax.tree.map(lambda array: array.reshape(bags, -1), batch)
     else:

@@ -58,6 +58,11 @@ class Spec:
         return self.members if self.selected is None else (self.members[self.selected],)
 
     @property
+    def sketch_lines(self) -> int:
+        """In each segment. Orbax cannot save an empty array, so there is always one."""
+        return 1
+
+    @property
     def whole(self) -> "Spec":
         return self.select(None if len(self.members) > 1 else 0)
 

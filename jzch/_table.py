@@ -14,7 +14,7 @@ from jzch import init as inits
 from jzch._ids import leaf_fault
 from jzch._spec import Spec
 
-ARRAYS = ("weights", "slots", "index", "free", "heads", "layout")
+ARRAYS = ("weights", "slots", "index", "free", "heads", "sketch", "layout")
 
 
 @struct.dataclass(eq=False, repr=False)
@@ -30,6 +30,7 @@ class Table:
     index: jax.Array
     free: jax.Array
     heads: jax.Array
+    sketch: jax.Array
     layout: jax.Array
     _spec: Spec = struct.field(pytree_node=False)
 
@@ -152,8 +153,10 @@ def array_fault(table: Table) -> str | None:
         return f"`weights` is {getattr(weights, 'shape', weights)}, not a 3-dimensional array"
     if weights.dtype not in _config.DTYPES:
         return f"`weights` has dtype {weights.dtype}"
-    members = len(table._spec.members) if table._spec else np.shape(table.layout)[1]
-    for name, shape in _create.shapes(weights.shape[0], weights.shape[1], members).items():
+    spec = table._spec  # Bare NNX arrays have none.
+    lines = spec.sketch_lines if spec else np.shape(table.sketch)[1]
+    members = len(spec.members) if spec else np.shape(table.layout)[1]
+    for name, shape in _create.shapes(weights.shape[0], weights.shape[1], lines, members).items():
         if fault := leaf_fault(name, getattr(table, name), np.uint32, shape):
             return fault
     return None

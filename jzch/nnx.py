@@ -142,8 +142,8 @@ class EmbedCollection(nnx.Module):
 
     Args:
         tables: A `jzch.TableConfig` for each name.
-        features: A `jzch.Feature`, or just a table's name, for each input. By default each table has
-            one feature of its own name.
+        features: A `jzch.Feature`, or just a table's name, for each input. By default each table
+            has one feature of its own name.
         dtype: Of the outputs; by default each table's.
         sharding: As in `jzch.Table.create`.
         devices_per_host: For table-row-wise placement; by default, the devices of one process.

@@ -36,6 +36,11 @@ struct alignas(16) Bucket {
   uint32_t rows[kBucketSize];      // Rows within the segment.
 };
 
+// One cache line of counts of ids that have no row.
+struct alignas(16) SketchLine {
+  uint32_t words[16];
+};
+
 // Why a write was refused.
 enum Fault : uint32_t {
   kNoFault = 0,
@@ -101,6 +106,8 @@ struct Table {
   int32_t buckets;  // In each segment; a prime.
   int32_t width;
   bool narrow;  // The weights are bfloat16, not float32.
+  SketchLine* sketch = nullptr;
+  int32_t sketch_lines = 0;  // In each segment.
 };
 
 }  // namespace jzch

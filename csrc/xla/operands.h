@@ -199,6 +199,10 @@ class Operands {
     Require(int64_t{table.buckets} * kBucketSize >= rows, "index", "is too small for the rows");
     table.free = InPlace("free", ffi::U32, {segments, rows}, written).as<uint32_t>();
     table.heads = InPlace("heads", ffi::U32, {segments, kWords<Head>}, written).as<Head>();
+    const Array sketch = InPlace("sketch", ffi::U32, {segments, kAny, kWords<SketchLine>}, written);
+    table.sketch = sketch.as<SketchLine>();
+    table.sketch_lines = sketch.size(1);
+    Require(table.sketch_lines > 0, "sketch", "must not be empty");
     const Array layout = Operand("layout", ffi::U32, {segments, kAny, kWords<Member>});
     table.members = layout.as<Member>();
     table.member_count = layout.size(1);

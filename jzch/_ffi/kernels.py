@@ -1,6 +1,6 @@
 """One function for each kernel, on the arrays of one device.
 
-Operands go in the order that csrc/xla/operands.h reads them. `arrays` are a table's six.
+Operands go in the order that csrc/xla/operands.h reads them. `arrays` are a table's own.
 """
 
 from collections.abc import Mapping, Sequence
