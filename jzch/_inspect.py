@@ -78,7 +78,7 @@ def raise_fault(heads: npt.NDArray[np.uint32]) -> None:
         raise ValueError(f"jzch: {_ffi.explain(_format.CORRUPT)}")
     if fault := int(heads[:, Head.FAULT].max()):
         raise ValueError(
-            f"jzch has stopped updating this table; restore a checkpoint. Cause: {_ffi.explain(fault)}"
+            f"jzch no longer updates this table; restore a checkpoint. Cause: {_ffi.explain(fault)}"
         )
 
 

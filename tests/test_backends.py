@@ -181,7 +181,8 @@ def stacked_in_rounds(results, rng):
     table = jzch.Table.create(100, 4, segments=5)
     layout = np.repeat(np.asarray(table.layout), 2, axis=1)
     layout[:, :, :5] = MEMBERS
-    arrays = [table.weights, table.slots, table.index, table.free, table.heads, layout]
+    arrays = [table.weights, table.slots, table.index, table.free, table.heads]
+    arrays += [table.sketch, layout]
     for i in range(3):
         low = rng.integers(400, size=(2, 120), dtype=np.uint32)
         rounds = [_ffi.Batch(low[m], low[m], np.full(120, m, np.int32)) for m in range(2)]

@@ -4,7 +4,7 @@ namespace jzch::cuda {
 namespace {
 
 // One block checks every segment, and then lets the write go ahead or records the fault.
-__global__ void __launch_bounds__(kBlock) GateKernel(WriteCall call, Plan plan) {
+JZCH_KERNEL GateKernel(WriteCall call, Plan plan) {
   __shared__ uint32_t fault;
   if (threadIdx.x == 0) fault = kNoFault;
   __syncthreads();
@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kBlock) GateKernel(WriteCall call, Plan plan) 
 }
 
 // A thread owns a run. Its row is pinned only if its segment may have to evict.
-__global__ void __launch_bounds__(kBlock) PinKernel(WriteCall call, Plan plan) {
+JZCH_KERNEL PinKernel(WriteCall call, Plan plan) {
   if (!Runs(plan, kMark)) return;
   for (int64_t i = ThreadIndex(); i < plan.totals->runs; i += ThreadCount()) {
     const int32_t row = plan.runs[i].row;
@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kBlock) PinKernel(WriteCall call, Plan plan) {
 }
 
 // A thread owns a run. The scan has ranked it among its segment's new ids, or among the held ones.
-__global__ void __launch_bounds__(kBlock) AssignKernel(WriteCall call, Plan plan) {
+JZCH_KERNEL AssignKernel(WriteCall call, Plan plan) {
   if (!Runs(plan, kApply)) return;
   const Table& table = call.table;
   for (int64_t i = ThreadIndex(); i < plan.totals->runs; i += ThreadCount()) {
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kBlock) AssignKernel(WriteCall call, Plan plan
 }
 
 // A thread owns a segment.
-__global__ void __launch_bounds__(kBlock) RecordKernel(WriteCall call, Plan plan) {
+JZCH_KERNEL RecordKernel(WriteCall call, Plan plan) {
   for (int64_t segment = ThreadIndex(); segment < call.table.segments; segment += ThreadCount()) {
     if (Runs(plan, kApply)) RecordApply(call, call.table.heads[segment], TallyOf(plan, segment));
     if (Runs(plan, kFinish)) RecordFinish(call, static_cast<int32_t>(segment));

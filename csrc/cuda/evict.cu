@@ -95,7 +95,7 @@ __device__ uint32_t FreeVictims(const WriteCall& call, int32_t segment, const Wi
   return lower + Min(equal, cut.ties);
 }
 
-__global__ void __launch_bounds__(kBlock) EvictKernel(WriteCall call, Plan plan) {
+JZCH_KERNEL EvictKernel(WriteCall call, Plan plan) {
   for (int32_t segment = blockIdx.x; segment < call.table.segments; segment += gridDim.x) {
     Head& head = call.table.heads[segment];
     if (threadIdx.x == 0 && Runs(plan, kMark)) RecordMark(head, TallyOf(plan, segment));

@@ -18,6 +18,10 @@ constexpr int kWarp = 32;
 #endif
 constexpr int64_t kMaxBlocks = JZCH_MAX_BLOCKS;
 
+// Two blocks a multiprocessor allow 128 registers a thread. Left to itself, ptxas spills a few to
+// fit more blocks.
+#define JZCH_KERNEL __global__ void __launch_bounds__(kBlock, 2)
+
 inline void Check(cudaError_t status, const char* what) {
   if (status != cudaSuccess) {
     throw std::runtime_error(std::string(what) + " failed: " + cudaGetErrorString(status));

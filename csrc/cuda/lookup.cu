@@ -79,7 +79,7 @@ __device__ void PoolBags(const LookupCall& call, const Lanes& lanes, int32_t fir
 
 // A group of lanes owns `run` adjacent bags, so that short bags too keep every lane probing.
 template <class T, int N>
-__global__ void __launch_bounds__(kBlock, 2) LookupKernel(LookupCall call, int group, int32_t run) {
+JZCH_KERNEL LookupKernel(LookupCall call, int group, int32_t run) {
   ClearToken(call.token);
   const Lanes lanes(group);
   const int64_t bags = call.batch.bags;
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kBlock, 2) LookupKernel(LookupCall call, int g
 }
 
 // A thread owns an id.
-__global__ void __launch_bounds__(kBlock) LocateKernel(LocateCall call) {
+JZCH_KERNEL LocateKernel(LocateCall call) {
   ClearToken(call.token);
   const Router router = RouterOf(call.table);
   for (int64_t entry = ThreadIndex(); entry < call.batch.size; entry += ThreadCount()) {

@@ -6,7 +6,7 @@ namespace jzch::cuda {
 namespace {
 
 // A thread owns one place: the entry that was sorted there, and the result of that number.
-__global__ void __launch_bounds__(kBlock) MergedIdsKernel(MergeCall call, Plan plan) {
+JZCH_KERNEL MergedIdsKernel(MergeCall call, Plan plan) {
   for (int64_t place = ThreadIndex(); place < plan.size; place += ThreadCount()) {
     call.inverse[plan.entries[place]] = plan.has(place) ? plan.run_at(place) : kNone;
     uint64_t id = 0;
@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kBlock) MergedIdsKernel(MergeCall call, Plan p
 
 // A group of lanes owns one row of the result.
 template <int N>
-__global__ void __launch_bounds__(kBlock) MergedSumsKernel(Summands from, float* sums, int group) {
+JZCH_KERNEL MergedSumsKernel(Summands from, float* sums, int group) {
   const Plan& plan = from.plan;
   const Lanes lanes(group);
   for (int64_t run = lanes.first_task(); run < plan.size; run += lanes.task_stride()) {

@@ -79,8 +79,8 @@ struct Routing {
   __device__ Router router() const { return has_table() ? RouterOf(table) : fixed; }
 };
 
-__global__ void __launch_bounds__(kBlock)
-    HashKernel(Routing routing, Batch batch, uint64_t* hashes, int32_t* entries) {
+JZCH_KERNEL
+HashKernel(Routing routing, Batch batch, uint64_t* hashes, int32_t* entries) {
   const Router router = routing.router();
   for (int64_t entry = ThreadIndex(); entry < batch.size; entry += ThreadCount()) {
     uint64_t hash = 0;
@@ -90,9 +90,9 @@ __global__ void __launch_bounds__(kBlock)
   }
 }
 
-__global__ void __launch_bounds__(kBlock)
-    SegmentKernel(Routing routing, Batch batch, const uint64_t* hashes, const int32_t* entries,
-                  uint32_t* segments) {
+JZCH_KERNEL
+SegmentKernel(Routing routing, Batch batch, const uint64_t* hashes, const int32_t* entries,
+              uint32_t* segments) {
   const Router router = routing.router();
   for (int64_t place = ThreadIndex(); place < batch.size; place += ThreadCount()) {
     const int32_t entry = entries[place];
@@ -102,8 +102,8 @@ __global__ void __launch_bounds__(kBlock)
 }
 
 // Flags the first entry of each run for the scan, and finds its row.
-__global__ void __launch_bounds__(kBlock)
-    FindKernel(Routing routing, Batch batch, Plan plan, int32_t* rows) {
+JZCH_KERNEL
+FindKernel(Routing routing, Batch batch, Plan plan, int32_t* rows) {
   for (int64_t place = ThreadIndex(); place < plan.size; place += ThreadCount()) {
     uint64_t counts = 0;
     if (plan.has(place)) {
@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(kBlock)
   }
 }
 
-__global__ void __launch_bounds__(kBlock) RunsKernel(Plan plan, const int32_t* rows) {
+JZCH_KERNEL RunsKernel(Plan plan, const int32_t* rows) {
   for (int64_t place = ThreadIndex(); place < plan.size; place += ThreadCount()) {
     if (!plan.has(place)) continue;
     const Counts before{place == 0 ? 0 : plan.counts[place - 1]};

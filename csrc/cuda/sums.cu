@@ -5,7 +5,7 @@ namespace {
 
 // A group of lanes owns one row of `partials`. Most rows have no chunk, and cost a few loads.
 template <int N>
-__global__ void __launch_bounds__(kBlock) HotChunksKernel(Summands from, int group) {
+JZCH_KERNEL HotChunksKernel(Summands from, int group) {
   const Plan& plan = from.plan;
   const Lanes lanes(group);
   const int64_t tasks = 2 * CeilDiv(plan.size, kChunk);

@@ -141,8 +141,7 @@ __device__ void ForEachRow(const Plan& plan, const Lanes& lanes, Act act) {
 }
 
 template <class T, int N, class Rule>
-__global__ void __launch_bounds__(kBlock, 2)
-    UpdateKernel(WriteCall call, Summands from, int group) {
+JZCH_KERNEL UpdateKernel(WriteCall call, Summands from, int group) {
   const Lanes lanes(group);
   ForEachRow(from.plan, lanes, [&](Run run, int32_t end) {
     RowUpdate<T, N, Rule>(call, from, run, end).Apply(lanes);
@@ -151,7 +150,7 @@ __global__ void __launch_bounds__(kBlock, 2)
 
 // Stores an id's last value, or erases a removed row.
 template <class T, int N>
-__global__ void __launch_bounds__(kBlock) StoreKernel(WriteCall call, Plan plan, int group) {
+JZCH_KERNEL StoreKernel(WriteCall call, Plan plan, int group) {
   const Lanes lanes(group);
   const int64_t width = call.table.width;
   ForEachRow(plan, lanes, [&](Run run, int32_t end) {
