@@ -17,7 +17,7 @@ from jzch._sparse_grad import SparseGrad, accumulate
 from jzch._table import Table
 
 if TYPE_CHECKING:
-    from jzch import linen, nnx
+    from jzch import checkpoint, linen, nnx
 
 __all__ = [
     "Bags",
@@ -30,6 +30,7 @@ __all__ = [
     "accumulate",
     "bags",
     "check_in_place",
+    "checkpoint",
     "evict",
     "ids",
     "init",

@@ -1,0 +1,153 @@
+"""Checks that a table is whole, and that optimizer state belongs to it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jzch import _config, _create, _format, _inspect, _rehash
+from jzch._format import Action, Head, Member
+from jzch._ids import leaf_fault
+from jzch._rehash import Words
+from jzch.checkpoint._outline import Outline, Path, name_of
+from jzch.optim._state import row_words
+
+RULE, STEP = 2, 3  # Words of a link, after the version and the lineage.
+
+
+class Audit:
+    """Of a tree in memory or on disk. `leaves` have a shape and dtype; `read` fetches one whole."""
+
+    def __init__(self, leaves: Mapping[Path, Any], read: Callable[[Any], Any]) -> None:
+        self.outline = Outline(leaves)
+        self._leaves = leaves
+        self._read = read
+        self._heads: dict[Path, Words] = {}
+
+    def read(self, path: Path) -> Any:
+        return self._read(self._leaves[path])
+
+    def heads(self, at: Path) -> Words:
+        """The heads of a table, once they and the shapes of its arrays are checked."""
+        if at in self._heads:
+            return self._heads[at]
+        arrays = {name: self._leaves[path] for name, path in self.outline.tables[at].items()}
+        heads: Words = self.read(self.outline.tables[at]["heads"])
+        if heads.ndim == 2 and heads.size and heads.dtype == np.uint32:
+            first, *others = set(heads[:, Head.FORMAT].tolist())
+            if first > _format.FORMAT and not others:
+                raise ValueError(
+                    f"The table {name_of(at)!r} is of format {first}, but this version of jzch "
+                    f"reads format {_format.FORMAT}. Upgrade jzch."
+                )
+        if fault := _shape_fault(arrays):
+            raise damaged(at, fault)
+        absent = heads[:, Head.FORMAT] != _format.FORMAT
+        absent |= heads[:, Head.POSITION] != np.arange(len(heads))
+        if absent.any():
+            raise damaged(at, f"{segments(np.flatnonzero(absent))} missing or out of place")
+        unsound = (_rehash.sizes(heads) < 0) | (heads[:, Head.USED] > arrays["weights"].shape[1])
+        if unsound.any():
+            raise damaged(at, f"{segments(np.flatnonzero(unsound))} of an impossible size")
+        try:
+            _inspect.raise_fault(heads)
+        except ValueError as error:
+            raise ValueError(f"The table {name_of(at)!r} has a fault: {error}") from None
+        self._heads[at] = heads
+        return heads
+
+    def members(self, at: Path) -> Words:
+        """A table's row of `layout`, once it is known to account for every id."""
+        heads, layout = self.heads(at), self.read(self.outline.tables[at]["layout"])
+        members: Words = layout[0]
+        counts = members[:, Member.SEGMENTS]
+        sound = (layout == members).all() and members[:, Member.RUN].all() and counts.all()
+        if not sound or counts.sum() > len(heads):
+            raise damaged(at, f"its `layout` does not describe its {len(heads)} segments")
+        owned = np.concatenate(_rehash.homes(members))
+        if owned.max() >= len(heads):
+            raise damaged(at, f"{segments(owned[owned >= len(heads)])} missing")
+        if len(np.unique(owned)) < len(owned) or np.delete(_rehash.sizes(heads), owned).any():
+            raise damaged(at, "its `layout` does not give each segment with ids to one table")
+        return members
+
+    def owners(self, at: Path) -> list[Path]:
+        """The tables that this optimizer state belongs to; none if it is without its table."""
+        state, name = self.outline.states[at], name_of(at)
+        links = self.read(state.links)
+        if fault := leaf_fault("links", links, np.uint32, (*links.shape[:1], _format.LINK_WORDS)):
+            raise ValueError(f"The optimizer state {name!r} is damaged: {fault}.")
+        steps = int(links[:, STEP].max())
+        count = state.count and self.read(state.count)
+        if count is None or count.ndim or count.dtype.kind not in "iu" or count < steps:
+            raise ValueError(
+                f"The optimizer state {name!r} was written at step {steps:,}, but its `count` is "
+                f"{'missing' if count is None else count}. Keep the whole optimizer state together."
+            )
+        rows = state.rows and self._leaves[state.rows]
+        faults = {
+            table: _link_fault(links, rows, self.heads(table), self._weights(table))
+            for table in self.outline.namesakes(state)
+        }
+        if faults and all(faults.values()):
+            reasons = "; ".join(f"{name_of(table)!r}, as {why}" for table, why in faults.items())
+            raise ValueError(
+                f"The optimizer state {name!r} does not belong to the table {reasons}. Take both "
+                "from one step of one run, or start the state anew with the optimizer's init."
+            )
+        return [table for table, fault in faults.items() if not fault]
+
+    def _weights(self, at: Path) -> Any:
+        return self._leaves[self.outline.tables[at]["weights"]]
+
+
+def damaged(at: Path, fault: str) -> ValueError:
+    return ValueError(
+        f"The table {name_of(at)!r} is damaged: {fault}. Use an earlier checkpoint, and keep "
+        "tables out of whatever casts, averages or slices a whole tree."
+    )
+
+
+def segments(positions: Any) -> str:
+    """The subject and verb of a sentence."""
+    more = f" and {len(positions) - 8:,} more" * (len(positions) > 8)
+    listed = ", ".join(map(str, positions[:8]))
+    return f"segment {listed} is" if len(positions) == 1 else f"segments {listed}{more} are"
+
+
+def rule_name(rule: int) -> str:
+    return next((a.name.lower() for a in Action if a == rule), f"the unknown rule {rule}")
+
+
+def _shape_fault(arrays: Mapping[str, Any]) -> str | None:
+    for name in ("weights", "sketch", "layout"):
+        if len(arrays[name].shape) != 3:
+            return f"`{name}` has shape {arrays[name].shape}"
+    if arrays["weights"].dtype not in _config.DTYPES:
+        return f"`weights` has dtype {arrays['weights'].dtype}"
+    sizes = (*arrays["weights"].shape[:2], arrays["sketch"].shape[1], arrays["layout"].shape[1])
+    shapes = _create.shapes(*sizes).items()
+    faults = (leaf_fault(name, arrays[name], np.uint32, shape) for name, shape in shapes)
+    return next(filter(None, faults), None)
+
+
+def _link_fault(links: Words, rows: Any, heads: Words, weights: Any) -> str | None:
+    if len(links) != len(heads):
+        return f"it has {len(links)} segments, not {len(heads)}"
+    rule = int(links[0, RULE])
+    if (links[:, RULE] != rule).any() or rule > Action.ROWWISE_ADAM:
+        return "its links name no one rule"
+    if words := row_words(Action(rule), weights.shape[2]):
+        shape = (*weights.shape[:2], 1, words)
+        if (
+            fault := "it has no `rows`"
+            if rows is None
+            else leaf_fault("rows", rows, np.uint32, shape)
+        ):
+            return fault
+    if len(stale := np.flatnonzero(links[:, 0] != heads[:, Head.VERSION])):
+        ours, theirs = links[stale[0], 0], heads[stale[0], Head.VERSION]
+        return f"it is of update {ours:,} and the table of update {theirs:,}"
+    if (links[:, 1] != heads[:, Head.LINEAGE]).any():
+        return "it comes from another table or run"
+    return None

@@ -1,0 +1,127 @@
+"""Decides where restored arrays go, and builds each shard on its own device."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import PartitionSpec as P
+
+from jzch import _ffi
+from jzch.checkpoint import _store
+
+Index = tuple[slice, ...]
+
+
+def is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+@contextlib.contextmanager
+def together(shared: bool) -> Iterator[None]:
+    """Work of one process. If any fails at it, all raise, and none waits in the next collective."""
+    failed = True
+    try:
+        yield
+        failed = False
+    finally:
+        if shared:
+            with jax.set_mesh(None):
+                failures = np.flatnonzero(multihost_utils.process_allgather(np.int32(failed)))
+            if len(failures) and not failed:
+                raise ValueError(f"The checkpoint failed in process {failures[0]}; see its error.")
+
+
+class Placer:
+    """Gives a sharding to each leaf of `like`. None stands for an uncommitted array."""
+
+    def __init__(self, leaves: Iterable[Any]) -> None:
+        given = [sharding for sharding in map(_real_sharding, leaves) if sharding is not None]
+        meshes = {sharding.mesh for sharding in given if isinstance(sharding, NamedSharding)}
+        ambient = jax.sharding.get_mesh()
+        self._mesh = ambient if not ambient.empty else meshes.pop() if len(meshes) == 1 else None
+        if self._mesh is not None:
+            given.append(NamedSharding(self._mesh, P()))
+        self.shared = not all(sharding.is_fully_addressable for sharding in given)
+
+    def of(self, name: str, leaf: Any, axes: tuple[str, ...] = ()) -> Sharding | None:
+        """`axes` are those that the leaf's table is split over."""
+        if (real := _real_sharding(leaf)) is not None:
+            return real
+        if isinstance(leaf, jax.Array) and not axes:
+            return None
+        spec = P(axes) if axes else getattr(getattr(leaf, "sharding", None), "spec", P())
+        needed = set(jax.tree.leaves(tuple(spec)))
+        if not needed <= set(self._mesh.axis_names if self._mesh else ()):
+            raise ValueError(
+                f"{name!r} is split over the mesh axes {sorted(needed)}, but `like` does not say "
+                "on which devices; jax.eval_shape drops that. Restore under `with "
+                "jax.set_mesh(mesh):`, or give `like` real arrays or their shardings."
+            )
+        return self._mesh and NamedSharding(self._mesh, spec)
+
+    def beside(self, leaf: Any, table: Sharding | None) -> Sharding | None:
+        """For optimizer state, which by default is split like its table."""
+        return _real_sharding(leaf) or table
+
+
+def _real_sharding(leaf: Any) -> Sharding | None:
+    sharding = getattr(leaf, "sharding", None)
+    if isinstance(leaf, jax.Array):
+        return sharding if leaf.committed else None
+    if isinstance(sharding, NamedSharding):
+        return sharding if isinstance(sharding.mesh, Mesh) else None
+    # This is what the description of an uncommitted array has.
+    return None if sharding == SingleDeviceSharding(jax.local_devices()[0]) else sharding
+
+
+def build(
+    shape: tuple[int, ...],
+    dtype: Any,
+    sharding: Sharding | None,
+    read: Callable[[Index], Any],
+    whole: bool = False,
+) -> jax.Array:
+    """The array whose slices `read` gives. A process reads its own shards, in blocks or `whole`."""
+    with jax.set_mesh(None):
+        if sharding is None:
+            return _shard(tuple(slice(0, n) for n in shape), dtype, None, read, whole)
+        shards: dict[Any, jax.Array] = {}
+        made: dict[Any, jax.Array] = {}
+        for device, index in sharding.addressable_devices_indices_map(shape).items():
+            bounds = tuple(s.indices(n)[:2] for s, n in zip(index or (), shape, strict=True))
+            home = SingleDeviceSharding(device, memory_kind=sharding.memory_kind)
+            if bounds in made:
+                shards[device] = jax.device_put(made[bounds], home)
+            else:
+                index = tuple(slice(*each) for each in bounds)
+                shards[device] = made[bounds] = _shard(index, dtype, home, read, whole)
+        return jax.make_array_from_single_device_arrays(
+            shape, sharding, list(shards.values()), dtype=dtype
+        )
+
+
+def _shard(
+    index: Index, dtype: Any, home: Any, read: Callable[[Index], Any], whole: bool
+) -> jax.Array:
+    shape = tuple(each.stop - each.start for each in index)
+    step = max(1, _store.BLOCK_BYTES // max(1, math.prod(shape[1:]) * np.dtype(dtype).itemsize))
+    offloaded = home is not None and home.memory_kind != "device"
+    if whole or shape[0] <= step or offloaded:
+        return jax.device_put(read(index), home, may_alias=False)  # type: ignore[no-any-return]
+    array: jax.Array = jax.jit(_ffi.zeros, static_argnums=(0, 1), out_shardings=home)(shape, dtype)
+    first, stop = index[0].start, index[0].stop
+    for start in range(first, stop, step):
+        block = read((slice(start, min(start + step, stop)), *index[1:]))
+        array = _paste(array, block, start - first).block_until_ready()
+    return array
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _paste(array: jax.Array, block: jax.Array, start: int) -> jax.Array:
+    return jax.lax.dynamic_update_slice_in_dim(array, block, start, axis=0)

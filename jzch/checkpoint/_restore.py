@@ -1,0 +1,205 @@
+"""Fits a checkpoint to the caller's tree."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jzch import _trees
+from jzch._table import ARRAYS, Table
+from jzch.checkpoint import _audit, _devices, _outline, _store
+from jzch.checkpoint._outline import Outline, Path, State, name_of, path_of
+from jzch.checkpoint._store import Stored
+from jzch.checkpoint._tables import SavedTable
+
+_CALLER = "jzch.checkpoint.restore"
+
+
+def restore(path: str | os.PathLike[str], like: Any) -> Any:
+    """Reads a checkpoint into a new tree with the structure, sizes and shardings of `like`.
+
+    Tables may differ from the saved ones in mesh, placement and capacity. Their seeds and initial
+    distributions come from the checkpoint. With several processes, all must call it.
+
+    Args:
+        path: What `save` or stock Orbax wrote; for a CheckpointManager, the folder of one step.
+        like: The saved tree or a part of it, real or abstract. It is left as it is. An abstract
+            table with no sharding goes on the mesh of `jax.set_mesh`, or of the other leaves.
+
+    Raises:
+        FileNotFoundError: There is no checkpoint at `path`.
+        ValueError: It is damaged, or does not fit `like`.
+    """
+    pairs, structure = jax.tree.flatten_with_path(like)
+    leaves = {path_of(keys): _checked(keys, leaf) for keys, leaf in pairs}
+    if not leaves or () in leaves:
+        raise TypeError(f"{_CALLER} needs a tree of arrays as `like`, but got {like!r:.80}.")
+    nodes = jax.tree.leaves_with_path(like, is_leaf=_trees.is_table)
+    tables = {path_of(k): _trees.as_table(n, _CALLER) for k, n in nodes if _trees.is_table(n)}
+    placer = _devices.Placer(leaves.values())
+    with _devices.together(placer.shared):
+        plan = _Plan(_store.open_checkpoint(path), leaves, tables, placer)
+    restored = plan.load()
+    return structure.unflatten(restored[at] for at in leaves)
+
+
+class _Plan:
+    """Making one checks all that can be checked before the large arrays are read."""
+
+    def __init__(
+        self,
+        saved: Mapping[Path, Stored],
+        leaves: Mapping[Path, Any],
+        tables: Mapping[Path, Table],
+        placer: _devices.Placer,
+    ) -> None:
+        self._leaves, self._shared = leaves, placer.shared
+        self._audit = audit = _audit.Audit(saved, Stored.read)
+        self._outline = Outline(leaves)
+        known = f"Its tables are {[name_of(at) for at in audit.outline.tables]}."
+        wanted = [at for at, leaf in leaves.items() if 0 not in np.shape(leaf)]
+        self._names = _outline.match(wanted, saved, known)
+        self._sources = {at: saved[name] for at, name in self._names.items()}
+
+        homes = {arrays["heads"]: at for at, arrays in audit.outline.tables.items()}
+        self._tables = {
+            at: SavedTable(audit, saved, homes[self._names[arrays["heads"]]], tables[at])
+            for at, arrays in self._outline.tables.items()
+            if at in tables
+        }
+        self._states: dict[Path, list[State]] = {at: [] for at in self._tables}
+        for state in self._outline.states.values():
+            if (owner := self._owner(state)) is not None:
+                self._states[owner].append(state)
+
+        self._shardings: dict[Path, Any] = {}
+        for at, table in self._tables.items():
+            axes = table.like._spec.axes if table.like._spec else ()
+            arrays = self._outline.tables[at]
+            for part in arrays.values():
+                self._shardings[part] = placer.of(name_of(at), leaves[part], axes)
+            for state in self._states[at]:
+                for part in filter(None, (state.links, state.rows)):
+                    self._shardings[part] = placer.beside(
+                        leaves[part], self._shardings[arrays["heads"]]
+                    )
+        self._dense = [at for at in leaves if at not in self._shardings]
+        for at in self._dense:
+            self._shardings[at] = placer.of(name_of(at), leaves[at])
+            if at in self._sources:
+                _check_dense(name_of(at), self._sources[at], leaves[at])
+
+    def _owner(self, state: State) -> Path | None:
+        """The table of `like` that this state goes with, if `like` has it."""
+        states = self._audit.outline.states.items()
+        at, saved = next(
+            ((at, each) for at, each in states if each.links == self._names[state.links]),
+            ((), None),
+        )
+        if saved is None:
+            return None
+        owners = self._audit.owners(at)
+        rule = int(self._sources[state.links].read()[0, _audit.RULE])
+        links, rows = self._leaves[state.links], state.rows and self._leaves[state.rows]
+        same = bool(saved.rows) == bool(state.rows)
+        if state.rows:
+            same &= rows.shape[2:] == self._sources[state.rows].shape[2:]
+        if isinstance(links, jax.Array) and not links.is_deleted():
+            same &= np.asarray(links.addressable_data(0))[0, _audit.RULE] == rule
+        if not same:
+            raise ValueError(
+                f"The optimizer state {name_of(at)!r} was saved by {_audit.rule_name(rule)}, but "
+                "`like` has another optimizer's. Restore the parameters alone, and call init."
+            )
+        mine = [at for at, table in self._tables.items() if table.at in owners]
+        for owner in mine:
+            shape = self._tables[owner].like.weights.shape
+            if links.shape[0] == shape[0] and (rows is None or rows.shape[:2] == shape[:2]):
+                return owner
+        if mine:
+            raise ValueError(
+                f"In `like`, the optimizer state {name_of(at)!r} does not fit the table "
+                f"{name_of(mine[0])!r}. Make it from that table with the optimizer's init."
+            )
+        return None
+
+    def load(self) -> dict[Path, Any]:
+        restored = {}
+        for at, table in self._tables.items():
+            paths = self._outline.tables[at]
+            shardings = {name: self._shardings[part] for name, part in paths.items()}
+            # A table rarely has two states. Loading repeats exactly, so each can take its turn.
+            for rows in [state.rows for state in self._states[at] if state.rows] or [None]:
+                shardings["rows"] = rows and self._shardings[rows]
+                arrays, words = table.load(shardings, rows and self._sources[rows], self._shared)
+                restored |= {paths[name]: each for name, each in zip(ARRAYS, arrays, strict=True)}
+                restored |= {rows: words} if rows else {}
+        with _devices.together(self._shared):
+            for at, table in self._tables.items():
+                for state in self._states[at]:
+                    links = table.move.links(self._sources[state.links].read())
+                    restored[state.links] = _devices.build(
+                        links.shape, np.uint32, self._shardings[state.links], links.__getitem__
+                    )
+            for at in self._dense:
+                restored[at] = _dense(self._sources.get(at), self._leaves[at], self._shardings[at])
+        return restored
+
+
+def _checked(keys: Any, leaf: Any) -> Any:
+    if isinstance(leaf, jax.core.Tracer):
+        raise TypeError(f"{_CALLER} reads files, so call it outside jit.")
+    if not isinstance(leaf, int | float) and not (
+        hasattr(leaf, "shape") and hasattr(leaf, "dtype")
+    ):
+        raise TypeError(
+            f"like{jax.tree_util.keystr(keys)} is {type(leaf).__name__}, but must be an array, a "
+            "number or a jax.ShapeDtypeStruct."
+        )
+    return leaf
+
+
+def _stored_form(leaf: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    if _devices.is_key(leaf):
+        with jax.set_mesh(None):
+            leaf = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
+    leaf = leaf if hasattr(leaf, "dtype") else np.asarray(leaf)
+    return tuple(leaf.shape), np.dtype(leaf.dtype)
+
+
+def _check_dense(name: str, source: Stored, leaf: Any) -> None:
+    shape, dtype = _stored_form(leaf)
+    fits = source.shape == shape and source.dtype == dtype
+    if source.shape == shape == () and not fits:  # A Python number becomes an array in a step.
+        value = source.read()
+        fits = value.dtype.kind == dtype.kind == "f" or bool(value.astype(dtype) == value)
+    if not fits:
+        raise ValueError(
+            f"{name!r} was saved as {source.dtype}{list(source.shape)}, but `like` has "
+            f"{dtype}{list(shape)}. Only a table can change its size, and its optimizer state "
+            "when both are restored together."
+        )
+
+
+def _dense(source: Stored | None, leaf: Any, sharding: Any) -> Any:
+    shape, dtype = _stored_form(leaf)
+
+    def read(index: _devices.Index) -> Any:
+        if source is None:
+            return np.zeros(shape, dtype)[index]
+        return source.read(index).astype(dtype, copy=False)
+
+    if isinstance(leaf, np.ndarray):
+        return read(())
+    if isinstance(leaf, int | float | np.generic):
+        return type(leaf)(read(()))
+    if _devices.is_key(leaf):
+        data = _devices.build(shape, dtype, sharding, read, whole=True)
+        with jax.set_mesh(None):
+            return jax.random.wrap_key_data(data, dtype=leaf.dtype)
+    if not shape and getattr(leaf, "weak_type", False):  # Or a compiled step would not fit it.
+        with jax.set_mesh(None):
+            return jax.device_put(read(()).item(), sharding)
+    return _devices.build(shape, dtype, sharding, read, whole=True)

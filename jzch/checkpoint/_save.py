@@ -1,0 +1,99 @@
+"""Checks a tree, and has Orbax write it."""
+
+import os
+import pathlib
+import shutil
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from jax.experimental import multihost_utils
+
+from jzch._mesh import to_host
+from jzch.checkpoint import _devices, _store
+from jzch.checkpoint._audit import Audit
+from jzch.checkpoint._outline import path_of
+
+
+def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) -> None:
+    """Writes a checkpoint, which appears whole or not at all, and returns when it is there.
+
+    It refuses a table with a recorded fault, and optimizer state that does not belong to its table.
+    With several processes, all must call it, with a path that they share.
+
+    Args:
+        path: The folder to make.
+        tree: A pytree of tables, optimizer state, arrays, random keys and numbers.
+        overwrite: Whether to replace a checkpoint at `path`. The old one stays until the new one
+            is whole.
+    """
+    folder = _store.folder_of(path)
+    pairs, structure = jax.tree.flatten_with_path(tree)
+    if not pairs or not pairs[0][0]:
+        raise TypeError(
+            f"jzch.checkpoint.save needs a tree of arrays, such as a dict, but got {tree!r:.80}."
+        )
+    leaves = {path_of(keys): _checked(keys, leaf) for keys, leaf in pairs}
+    if len({".".join(at) for at in leaves}) < len(pairs):
+        raise ValueError("Two leaves have one name once their keys are joined by dots. Rename one.")
+    audit = Audit(leaves, to_host)
+    for at in audit.outline.tables:
+        audit.heads(at)
+    for at in audit.outline.states:
+        audit.owners(at)
+    with _devices.together(jax.process_count() > 1):
+        _check_target(folder, overwrite)
+
+    tree = structure.unflatten(map(_storable, leaves.values()))
+    # Chunks of a few whole segments let `restore` read a few at a time.
+    chunked = ocp.SaveArgs(chunk_byte_size=_store.BLOCK_BYTES, shard_axes=(0,))
+    settings = jax.tree.map(lambda leaf: chunked if np.ndim(leaf) else ocp.SaveArgs(), tree)
+    with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
+        args = ocp.args.StandardSave(tree, save_args=settings)
+        checkpointer.save(_store.aside(folder, "new"), args=args, force=True)
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices("jzch.checkpoint.save")
+    with _devices.together(jax.process_count() > 1):
+        if jax.process_index() == 0:
+            _publish(folder)
+
+
+def _checked(keys: Any, leaf: Any) -> Any:
+    if isinstance(leaf, jax.core.Tracer):
+        raise TypeError("jzch.checkpoint.save writes files, so call it outside jit.")
+    name = f"tree{jax.tree_util.keystr(keys)}"
+    if not isinstance(leaf, jax.Array | np.ndarray | np.number | np.bool_ | int | float):
+        raise TypeError(f"{name} is {type(leaf).__name__}, but only arrays and numbers are saved.")
+    if isinstance(leaf, jax.Array) and leaf.is_deleted():
+        raise ValueError(f"{name} was donated to a step. Save what that step returned.")
+    return leaf
+
+
+def _storable(leaf: Any) -> Any:
+    if getattr(leaf, "size", 1) == 0:
+        return None  # Orbax refuses it, and `restore` needs only its shape.
+    if isinstance(leaf, jax.Array) and jax.process_count() > 1 and leaf.is_fully_addressable:
+        # Each process has its own copy, which Orbax takes only from NumPy.
+        return np.asarray(jax.random.key_data(leaf) if _devices.is_key(leaf) else leaf)
+    return np.asarray(leaf) if isinstance(leaf, np.bool_) else leaf
+
+
+def _check_target(folder: pathlib.Path, overwrite: bool) -> None:
+    if not folder.exists() and _store.aside(folder, "old").exists():
+        folder = _store.aside(folder, "old")
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return
+    if not any((folder / name).exists() for name in (_store.METADATA, "_CHECKPOINT_METADATA")):
+        raise FileExistsError(f"{folder} exists and is not a checkpoint. Save to another path.")
+    if not overwrite:
+        raise FileExistsError(f"{folder} exists. Save to another path, or pass overwrite=True.")
+
+
+def _publish(folder: pathlib.Path) -> None:
+    old = _store.aside(folder, "old")
+    if folder.exists():
+        shutil.rmtree(old, ignore_errors=True)
+        folder.rename(old)
+    _store.aside(folder, "new").rename(folder)
+    shutil.rmtree(old, ignore_errors=True)
