@@ -56,7 +56,10 @@ def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callab
             (loss, *rest), records = program.run(inputs, _watch(probes, unused))
             return loss, (rest, records)
 
-        probes = [None if site.table is None else _zeros(site.probe) for site in program.sites]
+        probes = [
+            None if site.table is None else _zeros(site.probe, tables[site.table].heads)
+            for site in program.sites
+        ]
         gradient = jax.value_and_grad(probed, argnums=(0, 1), has_aux=True)
         (loss, (rest, records)), (grads, cotangents) = gradient(dense, probes)
 
@@ -103,7 +106,9 @@ class _Aux:
         return jax.tree.unflatten(self._tree, leaves)
 
 
-def _zeros(aval: Any) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=0, keep_unused=True, inline=True)
+def _zeros(aval: Any, _: jax.Array) -> jax.Array:
+    """A type names no devices, so outside `jit` they come from the second argument."""
     return ad.instantiate_zeros(ad.Zero(aval))
 
 

@@ -66,14 +66,17 @@ def shards_of(axes: tuple[str, ...], array: jax.Array, *others: Any) -> Shards |
     """The shards of a table with these axes, given one of its arrays. None on one device.
 
     A table stores only the names of its axes, so that it can move between meshes. Inside the
-    caller's own `shard_map` it is whole, and so also counts as on one device.
+    caller's own `shard_map` it is whole, and so also counts as on one device. An Explicit mesh of
+    one device does not: it exchanges nothing, but its arrays' types still need `automatic`.
     """
     ambient = jax.sharding.get_abstract_mesh()
     meshes = (jax.typeof(each).sharding.mesh for each in (array, *jax.tree.leaves(others)))
     mesh = next((mesh for mesh in meshes if not mesh.empty), ambient)
-    if mesh.empty or mesh.size == 1 or mesh.manual_axes or ambient.manual_axes:
+    alone = mesh.empty or (mesh.size == 1 and not mesh.explicit_axes)
+    if alone or mesh.manual_axes or ambient.manual_axes:
         return None
-    shards = Shards(mesh, leading_axes(jax.typeof(array).sharding) or axes)
+    typed = leading_axes(jax.typeof(array).sharding)
+    shards = Shards(mesh, typed if typed or mesh.size == 1 else axes)
     if not set(shards.axes) <= set(mesh.axis_names) or array.shape[0] % shards.size:
         raise ValueError(
             f"This table has {array.shape[0]} segments, to be split over {shards.axes}, which does "

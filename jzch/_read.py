@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec as P
 
 from jzch import _batch, _ffi, _mesh, _sharded
 from jzch._ffi import Batch
@@ -47,21 +48,42 @@ def unpack(operands: Sequence[Any], spec: Spec, tree: Any) -> tuple[Table, list[
     return with_arrays(spec, operands[: len(ARRAYS)]), tree.unflatten(operands[len(ARRAYS) :])
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "tree", "shapes", "mode"), inline=True)
+@functools.partial(jax.jit, static_argnames=("spec", "tree", "shapes", "mode", "dry"), inline=True)
 def _run(
-    *operands: jax.Array, spec: Spec, tree: Any, shapes: Sequence[Shape], mode: Mode
+    *operands: jax.Array,
+    spec: Spec,
+    tree: Any,
+    shapes: Sequence[Shape],
+    mode: Mode,
+    dry: bool = False,
 ) -> list[jax.Array]:
+    """A `dry` run gives zeros of the right types, and traces no `shard_map`.
+
+    Types are also asked for inside a `vmap`, which forbids a `shard_map` over the axis it maps.
+    """
     table, batches = unpack(operands, spec, tree)
     tail, dtype = ((), jnp.int32) if mode == "rows" else ((table.features,), jnp.float32)
-    outputs = [jnp.zeros(shape + tail, dtype) for shape in shapes]
+
+    def zeros(shapes: Sequence[Shape]) -> list[jax.Array]:
+        return [*(jnp.zeros(shape + tail, dtype) for shape in shapes), jnp.zeros(2, jnp.uint32)]
+
+    *outputs, token = zeros(shapes)
     busy = [i for i, shape in enumerate(shapes) if math.prod(shape) and batches[i].low.size]
     if not busy:
-        return [*outputs, jnp.zeros(2, jnp.uint32)]
+        return [*outputs, token]
     shards = _mesh.shards_of(spec.axes, table.weights, batches)
-    where = _read_here if shards is None else functools.partial(_sharded.read, shards)
-    *found, token = where(
-        arrays_of(table), [batches[i] for i in busy], [shapes[i] for i in busy], mode
-    )
+    batches, shapes = [batches[i] for i in busy], [shapes[i] for i in busy]
+
+    def answer(arrays: Sequence[jax.Array], batches: Sequence[Batch]) -> list[jax.Array]:
+        if shards is None or shards.mesh.size == 1:
+            return _read_here(arrays, batches, shapes, mode)
+        return zeros(shapes) if dry else _sharded.read(shards, arrays, batches, shapes, mode)
+
+    if shards is None:
+        *found, token = answer(arrays_of(table), batches)
+    else:
+        specs = [shards.spec_like(b.low, shape) for b, shape in zip(batches, shapes, strict=True)]
+        *found, token = shards.automatic(answer, [*specs, P()], arrays_of(table), batches)
     for i, each in zip(busy, found, strict=True):
         outputs[i] = each
     return [*outputs, token]
@@ -81,7 +103,7 @@ def _read_here(
 
 
 def _abstract(*avals: Any, **params: Any) -> list[Any]:
-    return list(jax.make_jaxpr(functools.partial(_run, **params))(*avals).out_avals)
+    return list(jax.make_jaxpr(functools.partial(_run, **params, dry=True))(*avals).out_avals)
 
 
 def _jvp(

@@ -25,7 +25,7 @@ _STAGES = ((Phase.MARK, Phase.EVICT), (Phase.APPLY, Phase.FINISH))
 def read(
     shards: Shards, arrays: Arrays, batches: Sequence[Batch], shapes: Sequence[Shape], mode: str
 ) -> list[jax.Array]:
-    """As `_read.read`. No batch may be empty."""
+    """As `_read.read`, for use under `shards.automatic`. No batch may be empty."""
     counts = [_share(shards, math.prod(shape)) for shape in shapes]
     tail = () if mode == "rows" else arrays[0].shape[-1:]
 
@@ -38,17 +38,11 @@ def read(
             return [take(found, each, -1) for each in rows], token
         return _pool(shards, found.astype(jnp.float32), rows, batches, counts), token
 
-    def on_mesh(arrays: Arrays, batches: Sequence[Batch]) -> list[jax.Array]:
-        even = [
-            _even(shards, b, math.prod(shape)) for b, shape in zip(batches, shapes, strict=True)
-        ]
-        specs = (shards.table_spec, shards.batch_spec)
-        outputs, token = shards.each(on_device, specs, (shards.batch_spec, P()))(arrays, even)
-        pairs = zip(outputs, shapes, strict=True)
-        return [*(out[: math.prod(shape)].reshape(shape + tail) for out, shape in pairs), token]
-
-    specs = [shards.spec_like(b.low, shape) for b, shape in zip(batches, shapes, strict=True)]
-    return shards.automatic(on_mesh, [*specs, P()], arrays, batches)
+    even = [_even(shards, b, math.prod(shape)) for b, shape in zip(batches, shapes, strict=True)]
+    specs = (shards.table_spec, shards.batch_spec)
+    outputs, token = shards.each(on_device, specs, (shards.batch_spec, P()))(arrays, even)
+    pairs = zip(outputs, shapes, strict=True)
+    return [*(out[: math.prod(shape)].reshape(shape + tail) for out, shape in pairs), token]
 
 
 def write(
@@ -57,7 +51,7 @@ def write(
     action: Action,
     parts: Sequence[Part],
     width: int,
-    write_shard: Callable[[Any, Part, jax.Array, Any], Any],
+    write_shard: Callable[[Any, Part, Any, Any], Any],
     common: Any,
 ) -> Any:
     """Returns `held`, a table's arrays and its optimizer state, after the parts are written.
@@ -86,6 +80,8 @@ def write(
         return _exchange.deliver(route, distinct, _STAGES, receive, held)
 
     def on_mesh(held: Any, parts: Sequence[Part], common: Any) -> Any:
+        if shards.mesh.size == 1:
+            return write_shard(held, _batch.join(parts, width), int(Phase.ALL), common)
         specs = (shards.table_spec, shards.batch_spec, P())
         return shards.each(on_device, specs, specs[0])(held, _even_parts(shards, parts), common)
 
@@ -109,6 +105,8 @@ def square_norm(shards: Shards, parts: Sequence[Part], width: int, members: int)
         return jax.lax.psum(total, shards.all_axes)
 
     def on_mesh(parts: Sequence[Part]) -> jax.Array:
+        if shards.mesh.size == 1:
+            return _batch.square_norm(_batch.join(parts, width), members)
         return shards.each(on_device, (shards.batch_spec,), P())(_even_parts(shards, parts))
 
     return shards.automatic(on_mesh, P(), parts)
