@@ -1,0 +1,216 @@
+"""Train a DLRM-style click model, with its 26 tables sharded over all devices.
+
+  python examples/clicks.py                    # drifting synthetic clicks
+  python examples/clicks.py --data train.txt   # a file in Criteo's format
+  JAX_NUM_CPU_DEVICES=4 python examples/clicks.py --placement table_wise
+
+For several processes, start each with its own index. They must share the checkpoint folder.
+
+  python examples/clicks.py --coordinator 127.0.0.1:7000 --processes 2 --process 0 &
+  python examples/clicks.py --coordinator 127.0.0.1:7000 --processes 2 --process 1
+
+A run goes on from its last checkpoint, also with other devices, processes, placement or capacity.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+import criteo
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pandas as pd
+from criteo import Batch
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jzch
+
+WIDTH = 16
+HIDDEN = 64
+
+Clicks = criteo.Recorded | criteo.Synthetic
+
+
+class ClickModel(nnx.Module):
+    """A vector for each id and one for the counts, their dot products in pairs, then an MLP."""
+
+    def __init__(self, table: jzch.TableConfig, sharding: NamedSharding, *, rngs: nnx.Rngs) -> None:
+        tables = dict.fromkeys(criteo.FEATURES, table)
+        self.tables = jzch.nnx.EmbedCollection(tables, sharding=sharding, rngs=rngs)
+        vectors = 1 + len(tables)
+        self.bottom = mlp(len(criteo.COUNTS), WIDTH, rngs)
+        self.top = mlp(vectors * WIDTH + vectors * (vectors - 1) // 2, 1, rngs)
+
+    def __call__(self, embedded: dict[str, jax.Array], counts: jax.Array) -> jax.Array:
+        """Return the logits of a click."""
+        dense = self.bottom(jnp.arcsinh(jnp.nan_to_num(counts)) / 4)  # A log that allows negatives.
+        vectors = jnp.stack([dense, *(embedded[name] for name in criteo.FEATURES)], axis=1)
+        i, j = np.triu_indices(vectors.shape[1], 1)
+        pairs = (vectors @ vectors.mT)[:, i, j]
+        return self.top(jnp.hstack([vectors.reshape(len(vectors), -1), pairs]))[:, 0]
+
+
+def mlp(inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Sequential:
+    return nnx.Sequential(
+        nnx.Linear(inputs, HIDDEN, rngs=rngs), nnx.relu, nnx.Linear(HIDDEN, outputs, rngs=rngs)
+    )
+
+
+def embed(model: ClickModel, batch: Batch) -> dict[str, jax.Array]:
+    return model.tables({name: batch.ids[:, n] for n, name in enumerate(criteo.FEATURES)})
+
+
+def loss(model: ClickModel, embedded: dict[str, jax.Array], batch: Batch) -> jax.Array:
+    return optax.sigmoid_binary_cross_entropy(model(embedded, batch.counts), batch.clicked).mean()
+
+
+@nnx.jit(donate_argnames=("model", "optimizer"))  # Donation lets the tables change in place.
+def train_step(model: ClickModel, optimizer: nnx.Optimizer[ClickModel], batch: Batch) -> jax.Array:
+    value: jax.Array
+    value, grads = jzch.nnx.value_and_grad(lambda m: loss(m, embed(m, batch), batch))(model)
+    optimizer.update(model, grads)
+    return value
+
+
+@nnx.jit(out_shardings=P())  # Every process gets all the logits.
+def predict(model: ClickModel, batch: Batch) -> jax.Array:
+    return model(embed(model, batch), batch.counts)
+
+
+def shard(batch: Batch) -> Batch:
+    """Give each of this process's devices its rows of the batch."""
+    rows = NamedSharding(jax.sharding.get_mesh(), P("devices"))
+    return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, rows, x.__getitem__), batch)
+
+
+def say(text: str) -> None:
+    if jax.process_index() == 0:
+        print(text, flush=True)
+
+
+def train(model: ClickModel, clicks: Clicks, steps: int, args: argparse.Namespace) -> int:
+    """Train from the last checkpoint, if there is one, and return the step that was reached."""
+    tx = jzch.optim.partition(tables=jzch.optim.rowwise_adagrad(0.03), dense=optax.adam(3e-3))
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    folder = args.checkpoints.resolve() / f"clicks-{clicks.name}-batch-{args.batch_size}"
+    say(f"Checkpoints: {folder} (delete it to start again)")
+
+    options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
+    with ocp.CheckpointManager(folder, options=options) as checkpoints:
+        done = checkpoints.latest_step() or 0
+        if done:  # Unlike the manager's own restore, this crosses device counts and placements.
+            state = jzch.checkpoint.restore(folder / str(done), nnx.state((model, optimizer)))
+            nnx.update((model, optimizer), state)
+            say(f"  restored step {done}/{steps}")
+        losses = []
+        for step in range(done + 1, steps + 1):
+            batch = shard(clicks.batch(step - 1, args.batch_size))
+            losses.append(float(train_step(model, optimizer, batch)))
+            if step % args.save_every == 0 or step == steps:  # It is written in the background.
+                checkpoints.save(step, args=ocp.args.StandardSave(nnx.state((model, optimizer))))
+            if step % 20 == 0 or step == steps:
+                say(f"  step {step}/{steps}  loss {np.mean(losses):.4f}")
+                losses.clear()
+    return max(done, steps)
+
+
+def evaluate(model: ClickModel, clicks: Batch, size: int) -> tuple[float, float]:
+    """Return the AUC and the log loss."""
+    clicked = clicks.clicked == 1
+    rows = np.arange(-(-len(clicked) // size) * size) % len(clicked)  # Fills up the last batch.
+    parts = [np.asarray(predict(model, shard(clicks.take(r)))) for r in rows.reshape(-1, size)]
+    logits = np.concatenate(parts)[: len(clicked)]
+    ranks = pd.Series(logits).rank().to_numpy()
+    auc = (ranks[clicked].mean() - (clicked.sum() + 1) / 2) / (~clicked).sum()
+    return float(auc), float(np.logaddexp(0, np.where(clicked, -logits, logits)).mean())
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def parse_args(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--data", type=Path, metavar="FILE", help=f"{criteo.FORMAT} It may be gzipped.")
+    add("--lines", type=positive, help="read only this many lines; each takes 300 bytes of memory")
+    add("--steps", type=positive, help="the step to stop at (default: one pass over the data)")
+    add("--batch-size", type=positive, default=192, help="over all devices (default: %(default)s)")
+    add("--capacity", type=positive, default=5000, help="ids in a table (default: %(default)s)")
+    add(
+        "--placement",
+        choices=["row_wise", "table_row_wise", "table_wise"],
+        default="row_wise",
+        help="a table lies on all devices (the default), on one process's, or on one device",
+    )
+    add(
+        "--checkpoints",
+        type=Path,
+        default=Path("build/checkpoints"),
+        metavar="FOLDER",
+        help="where each run keeps a folder of checkpoints (default: %(default)s)",
+    )
+    add("--save-every", type=positive, default=100, metavar="STEPS", help="(default: %(default)s)")
+    add("--coordinator", metavar="HOST:PORT", help="where process 0 listens for the others")
+    add("--processes", type=positive, help="how many there are")
+    add("--process", type=int, metavar="INDEX", help="which one this is, from 0")
+    args = parser.parse_args(argv)
+    if [args.coordinator, args.processes, args.process].count(None) not in (0, 3):
+        parser.error("give all of --coordinator, --processes and --process, or none")
+    if args.processes and not 0 <= args.process < args.processes:
+        parser.error(f"--process must be from 0 to {args.processes - 1}, not {args.process}")
+    if args.lines and not args.data:
+        parser.error("--lines needs --data FILE")
+    return args
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse_args(argv)
+    clicks = criteo.Recorded(args.data, args.lines) if args.data else criteo.Synthetic()
+    if args.coordinator:
+        print(f"Process {args.process} is waiting for the others at {args.coordinator}", flush=True)
+        jax.distributed.initialize(
+            args.coordinator,
+            args.processes,
+            args.process,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=args.coordinator,
+        )
+    if args.batch_size % (devices := jax.device_count()):
+        sys.exit(
+            f"error: --batch-size is {args.batch_size}; make it a multiple of {devices} devices."
+        )
+    if args.data:
+        say(f"Training on the first {clicks.size:,} clicks of {args.data}; the rest are held out.")
+    else:
+        say("No --data FILE was given, so these are synthetic clicks, whose ids drift over time.")
+    say(f"Tables are {args.placement} on {devices} device(s) of {jax.process_count()} process(es).")
+
+    mesh = Mesh(np.array(jax.devices()), ("devices",))
+    with jax.set_mesh(mesh):
+        table = jzch.TableConfig(args.capacity, WIDTH, placement=args.placement)
+        model = ClickModel(table, NamedSharding(mesh, P("devices")), rngs=nnx.Rngs(0))
+        step = train(model, clicks, args.steps or -(-clicks.size // args.batch_size), args)
+        auc, log_loss = evaluate(model, clicks.held_out(step), args.batch_size)
+        stats = [jzch.stats(model.tables.table(name)) for name in criteo.FEATURES]
+    say(f"\n{pd.DataFrame(stats, criteo.FEATURES).drop(columns='removed').to_string()}")
+    say(f"\nHeld out, after step {step}: AUC {auc:.4f}, log loss {log_loss:.4f}")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (criteo.DataError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("\nInterrupted. Run the same command to resume.", file=sys.stderr)
+        sys.exit(130)

@@ -1,0 +1,178 @@
+"""The click example, and its reading of files in Criteo's format."""
+
+import contextlib
+import gzip
+import io
+import re
+import subprocess
+import sys
+
+import children
+import clicks
+import criteo
+import jax
+import numpy as np
+import pytest
+
+# Each of these is lost, or meets another, if it is read as a number.
+AWKWARD = ["00001e10", "1e100000", "1e999999", "00000000", "", "ffffffffffffffff", "12345678"]
+
+
+def rows(count=20):
+    return [
+        [str(n % 2), "", "-2", *[str(n)] * 11, AWKWARD[n % 7], *[f"{n:08x}"] * 24, ""]
+        for n in range(count)
+    ]
+
+
+def text(table, separator="\t", end="\n"):
+    return "".join(separator.join(row) + end for row in table)
+
+
+def edited(line, column, *cells):
+    table = rows()
+    table[line - 1][column : column + 1] = cells
+    return text(table).encode()
+
+
+FORMS = {
+    "plain.tsv": text(rows()).encode(),
+    "packed.gz": gzip.compress(text(rows()).encode(), mtime=0),
+    "windows.txt": text(rows(), end="\r\n").encode("utf-8-sig"),
+    "header.csv": text([criteo.COLUMNS, *rows()], ",").encode(),
+    "quoted.csv": text([[f'"{cell.upper()}"' for cell in row] for row in rows()], ";").encode(),
+    "spaced.tsv": text(rows(), end="\n\n").encode(),
+    "floats.tsv": text(rows()).replace("\t-2\t", "\t-2.0\t").encode(),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_file_is_read_exactly(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(criteo, "CHUNK", 8)
+    (path := tmp_path / name).write_bytes(FORMS[name])
+    batch = criteo.read(path)
+    assert batch.clicked.tolist() == [0, 1] * 10
+    np.testing.assert_array_equal(batch.counts, [[np.nan, -2, *[n] * 11] for n in range(20)])
+    first = [0x1E10, 0x1E100000, 0x1E999999, 0, 0, 2**64 - 1, 0x12345678]
+    assert batch.ids.to_numpy().tolist() == [[first[n % 7], *[n] * 24, 0] for n in range(20)]
+    assert batch.ids.present.tolist() == [[n % 7 != 4, *[True] * 24, False] for n in range(20)]
+
+
+FAULTS = {
+    "line 12 has 39 cell": edited(12, 20),
+    "line 1 has 41 cell": edited(1, 20, "a", "b"),
+    "line 3 has '2' for label": edited(3, 0, "2"),
+    "line 4 has '1.382' for I5": edited(4, 5, "1.382"),
+    "line 9 has '1.00e+10' for C1": edited(9, 14, "1.00E+10"),
+    "line 1 has 'i13' for label": text([criteo.COLUMNS[13::-1] + criteo.FEATURES]).encode(),
+    "not UTF-8": text(rows()).encode("utf-16"),
+    "has no clicks": b"\n",
+    "each label": text(sorted(rows())).encode(),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_faulty_file_is_refused_with_the_place_and_the_cause(message, tmp_path, monkeypatch):
+    monkeypatch.setattr(criteo, "CHUNK", 8)
+    (path := tmp_path / "clicks.tsv").write_bytes(FAULTS[message])
+    with pytest.raises(criteo.DataError, match=re.escape(message)):
+        criteo.Recorded(path)
+
+
+def test_real_clicks_are_read_as_plain_splitting_reads_them(shared):
+    path = shared / "data" / "criteo.tsv"
+    lines = [line.split("\t") for line in path.read_text().splitlines()]
+    batch = criteo.read(path)
+    assert batch.clicked.tolist() == [int(line[0]) for line in lines]
+    counts = [[cell or "nan" for cell in line[1:14]] for line in lines]
+    np.testing.assert_array_equal(batch.counts, np.array(counts, np.float32))
+    written = np.where(batch.ids.present, np.char.mod("%08x", batch.ids.to_numpy()), "")
+    assert written.tolist() == [line[14:] for line in lines]
+
+
+def test_training_goes_round_the_file_and_never_reaches_its_last_tenth(tmp_path):
+    (path := tmp_path / "clicks.tsv").write_text(text(rows(30)))
+    data = criteo.Recorded(path, limit=20)
+    seen = [int(n) for step in range(5) for n in data.batch(step, 8).counts[:, 2]]
+    assert seen == [*range(18), *range(18), *range(4)]
+    assert data.held_out(5).counts[:, 2].tolist() == [18, 19]
+    assert data.name == criteo.Recorded(path, limit=20).name != criteo.Recorded(path).name
+
+
+def test_synthetic_clicks_depend_on_the_step_alone_and_drift():
+    data = criteo.Synthetic()
+    early, soon, late = (data.batch(step, 500) for step in (0, 1, 2000))
+    jax.tree.map(np.testing.assert_array_equal, late, criteo.Synthetic().batch(2000, 500))
+
+    def known(batch):
+        return np.isin(batch.ids.to_numpy()[batch.ids.present], early.ids.to_numpy()).mean()
+
+    assert known(late) < 0.3 < 0.6 < known(soon) < 1
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ("--processes 2", "give all of"),
+        ("--coordinator 127.0.0.1:1 --processes 2 --process 2", "from 0 to 1, not 2"),
+        ("--steps 0", "at least 1, not '0'"),
+        ("--lines 5", "needs --data"),
+    ],
+)
+def test_options_that_cannot_work_are_refused(args, message, capsys):
+    with pytest.raises(SystemExit):
+        clicks.parse_args(args.split())
+    assert message in capsys.readouterr().err
+
+
+def test_a_batch_that_the_devices_cannot_share_is_refused():
+    with pytest.raises(SystemExit, match=f"multiple of {jax.device_count()} devices"):
+        clicks.main(["--batch-size", str(jax.device_count() + 1)])
+
+
+@pytest.mark.slow
+def test_a_missing_file_ends_in_a_message(tmp_path):
+    command = [sys.executable, clicks.__file__, "--data", tmp_path / "absent.tsv"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=children.LIMIT)
+    assert result.returncode == 1
+    assert "error: Cannot read" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def run(pipe, address, processes, index, args):
+    if processes > 1:
+        args = [*args, "--coordinator", address, "--processes", processes, "--process", index]
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        clicks.main(list(map(str, args)))
+    jax.distributed.shutdown()
+    return output.getvalue()
+
+
+def report(output):
+    """The tables' stats, the AUC and the log loss."""
+    tables = re.findall(r"^C\d+((?: +\d+){6})$", output, re.MULTILINE)
+    auc, log_loss = re.search(r"AUC (\S+), log loss (\S+)", output).groups()
+    return np.array([line.split() for line in tables], int), float(auc), float(log_loss)
+
+
+@pytest.mark.slow
+def test_a_run_begun_by_two_processes_and_resumed_by_one_ends_as_an_unbroken_run(tmp_path):
+    def example(folder, processes, *args):
+        args = ["--capacity", 500, "--checkpoints", tmp_path / folder, *args]
+        return children.together(run, args, processes=processes, devices=1)
+
+    (unbroken,) = example("unbroken", 1, "--steps", 80)
+    first, second = example("moved", 2, "--steps", 40, "--placement", "table_wise")
+    (resumed,) = example("moved", 1, "--steps", 80)
+    assert "synthetic" in unbroken
+    assert "table_wise on 2 device(s) of 2 process(es)" in first
+    assert "loss" not in second
+    assert "restored step 40/80" in resumed
+    assert "step 20/80" not in resumed
+
+    stats, auc, log_loss = report(unbroken)
+    assert stats.shape == (26, 6)
+    assert stats[:, 4].sum() > 0  # Evictions.
+    assert auc > 0.72
+    np.testing.assert_array_equal(report(resumed)[0], stats)
+    assert report(resumed)[1:] == pytest.approx((auc, log_loss), abs=2e-3)
