@@ -4,7 +4,7 @@ import contextlib
 import gzip
 import io
 import re
-import subprocess
+import runpy
 import sys
 
 import children
@@ -130,13 +130,10 @@ def test_a_batch_that_the_devices_cannot_share_is_refused():
         clicks.main(["--batch-size", str(jax.device_count() + 1)])
 
 
-@pytest.mark.slow
-def test_a_missing_file_ends_in_a_message(tmp_path):
-    command = [sys.executable, clicks.__file__, "--data", tmp_path / "absent.tsv"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=children.LIMIT)
-    assert result.returncode == 1
-    assert "error: Cannot read" in result.stderr
-    assert "Traceback" not in result.stderr
+def test_a_missing_file_ends_in_a_message(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [clicks.__file__, "--data", str(tmp_path / "absent.tsv")])
+    with pytest.raises(SystemExit, match=r"error: Cannot read .*absent\.tsv"):
+        runpy.run_path(clicks.__file__, run_name="__main__")
 
 
 def run(pipe, address, processes, index, args):
@@ -173,6 +170,9 @@ def test_a_run_begun_by_two_processes_and_resumed_by_one_ends_as_an_unbroken_run
     stats, auc, log_loss = report(unbroken)
     assert stats.shape == (26, 6)
     assert stats[:, 4].sum() > 0  # Evictions.
-    assert auc > 0.72
+    held_out = criteo.Synthetic().held_out(80)  # Without ids, only its first count predicts clicks.
+    count, clicked = held_out.counts[:, 0], held_out.clicked == 1
+    gaps = count[clicked][:, None] - count[~clicked]
+    assert auc > np.mean((gaps > 0) + (gaps == 0) / 2) + 0.05
     np.testing.assert_array_equal(report(resumed)[0], stats)
     assert report(resumed)[1:] == pytest.approx((auc, log_loss), abs=2e-3)
