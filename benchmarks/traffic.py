@@ -49,7 +49,7 @@ def measure(mesh: Mesh, capacity: int, features: int, bags: int, length: int) ->
     table = jax.tree.map(lambda x: abstract(x.shape, x.dtype), table)
     state = jax.tree.map(lambda x: abstract(x.shape, x.dtype), jax.eval_shape(TX.init, table))
     ids = jax.tree.map(lambda x: abstract((bags * mesh.size, length), x.dtype), jzch.ids([0]))
-    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(table, state, ids).compile()
+    compiled: Any = jax.jit(step, donate_argnums=(0, 1)).lower(table, state, ids).compile()
     exchanged = sum(
         shape.nbytes
         for computation in _hlo.parse(compiled.as_text()).computations.values()
