@@ -78,7 +78,7 @@ class Audit:
         if fault := leaf_fault("links", links, np.uint32, (*links.shape[:1], _format.LINK_WORDS)):
             raise ValueError(f"The optimizer state {name!r} is damaged: {fault}.")
         steps = int(links[:, STEP].max())
-        count = state.count and self.read(state.count)
+        count = self.read(state.count) if state.count else None
         if count is None or count.ndim or count.dtype.kind not in "iu" or count < steps:
             raise ValueError(
                 f"The optimizer state {name!r} was written at step {steps:,}, but its `count` is "

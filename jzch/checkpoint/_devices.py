@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, Sharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
 from jzch import _ffi
@@ -63,11 +63,12 @@ class Placer:
                 "on which devices; jax.eval_shape drops that. Restore under `with "
                 "jax.set_mesh(mesh):`, or give `like` real arrays or their shardings."
             )
-        return self._mesh and NamedSharding(self._mesh, spec)
+        return None if self._mesh is None else NamedSharding(self._mesh, spec)
 
-    def beside(self, leaf: Any, table: Sharding | None) -> Sharding | None:
-        """For optimizer state, which by default is split like its table."""
-        return _real_sharding(leaf) or table
+
+def beside(leaf: Any, table: Sharding | None) -> Sharding | None:
+    """The sharding of optimizer state, which by default is its table's."""
+    return _real_sharding(leaf) or table
 
 
 def _real_sharding(leaf: Any) -> Sharding | None:
@@ -77,7 +78,7 @@ def _real_sharding(leaf: Any) -> Sharding | None:
     if isinstance(sharding, NamedSharding):
         return sharding if isinstance(sharding.mesh, Mesh) else None
     # This is what the description of an uncommitted array has.
-    return None if sharding == SingleDeviceSharding(jax.local_devices()[0]) else sharding
+    return None if sharding == make_single_device_sharding(jax.local_devices()[0]) else sharding
 
 
 def build(
@@ -95,7 +96,7 @@ def build(
         made: dict[Any, jax.Array] = {}
         for device, index in sharding.addressable_devices_indices_map(shape).items():
             bounds = tuple(s.indices(n)[:2] for s, n in zip(index or (), shape, strict=True))
-            home = SingleDeviceSharding(device, memory_kind=sharding.memory_kind)
+            home = make_single_device_sharding(device, memory_kind=sharding.memory_kind)
             if bounds in made:
                 shards[device] = jax.device_put(made[bounds], home)
             else:
@@ -113,7 +114,7 @@ def _shard(
     step = max(1, _store.BLOCK_BYTES // max(1, math.prod(shape[1:]) * np.dtype(dtype).itemsize))
     offloaded = home is not None and home.memory_kind != "device"
     if whole or shape[0] <= step or offloaded:
-        return jax.device_put(read(index), home, may_alias=False)  # type: ignore[no-any-return]
+        return jax.device_put(read(index), home, may_alias=False)
     array: jax.Array = jax.jit(_ffi.zeros, static_argnums=(0, 1), out_shardings=home)(shape, dtype)
     first, stop = index[0].start, index[0].stop
     for start in range(first, stop, step):

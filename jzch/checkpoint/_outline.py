@@ -35,7 +35,7 @@ class State(NamedTuple):
 
     links: Path
     rows: Path | None
-    count: Path | None
+    count: Path | None  # type: ignore[assignment]
     table: str
 
 

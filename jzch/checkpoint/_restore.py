@@ -42,7 +42,7 @@ def restore(path: str | os.PathLike[str], like: Any) -> Any:
     with _devices.together(placer.shared):
         plan = _Plan(_store.open_checkpoint(path), leaves, tables, placer)
     restored = plan.load()
-    return structure.unflatten(restored[at] for at in leaves)
+    return jax.tree.unflatten(structure, [restored[at] for at in leaves])
 
 
 class _Plan:
@@ -82,7 +82,7 @@ class _Plan:
                 self._shardings[part] = placer.of(name_of(at), leaves[part], axes)
             for state in self._states[at]:
                 for part in filter(None, (state.links, state.rows)):
-                    self._shardings[part] = placer.beside(
+                    self._shardings[part] = _devices.beside(
                         leaves[part], self._shardings[arrays["heads"]]
                     )
         self._dense = [at for at in leaves if at not in self._shardings]
@@ -102,7 +102,8 @@ class _Plan:
             return None
         owners = self._audit.owners(at)
         rule = int(self._sources[state.links].read()[0, _audit.RULE])
-        links, rows = self._leaves[state.links], state.rows and self._leaves[state.rows]
+        links = self._leaves[state.links]
+        rows: Any = self._leaves[state.rows] if state.rows else None
         same = bool(saved.rows) == bool(state.rows)
         if state.rows:
             same &= rows.shape[2:] == self._sources[state.rows].shape[2:]
@@ -126,14 +127,14 @@ class _Plan:
         return None
 
     def load(self) -> dict[Path, Any]:
-        restored = {}
+        restored: dict[Path, Any] = {}
         for at, table in self._tables.items():
             paths = self._outline.tables[at]
             shardings = {name: self._shardings[part] for name, part in paths.items()}
             # A table rarely has two states. Loading repeats exactly, so each can take its turn.
-            for rows in [state.rows for state in self._states[at] if state.rows] or [None]:
-                shardings["rows"] = rows and self._shardings[rows]
-                arrays, words = table.load(shardings, rows and self._sources[rows], self._shared)
+            for rows in [state.rows for state in self._states[at] if state.rows] or [()]:
+                shardings["rows"] = self._shardings.get(rows)
+                arrays, words = table.load(shardings, self._sources.get(rows), self._shared)
                 restored |= {paths[name]: each for name, each in zip(ARRAYS, arrays, strict=True)}
                 restored |= {rows: words} if rows else {}
         with _devices.together(self._shared):
@@ -145,6 +146,10 @@ class _Plan:
                     )
             for at in self._dense:
                 restored[at] = _dense(self._sources.get(at), self._leaves[at], self._shardings[at])
+        with jax.set_mesh(None):  # Across processes this is a collective, so it comes last.
+            for at in self._dense:
+                if _is_weak(self._leaves[at]):
+                    restored[at] = jax.device_put(restored[at], self._shardings[at])
         return restored
 
 
@@ -183,6 +188,11 @@ def _check_dense(name: str, source: Stored, leaf: Any) -> None:
         )
 
 
+def _is_weak(leaf: Any) -> bool:
+    """A weakly typed scalar must come back as one, or a compiled step would not fit it."""
+    return getattr(leaf, "weak_type", False) and leaf.shape == ()
+
+
 def _dense(source: Stored | None, leaf: Any, sharding: Any) -> Any:
     shape, dtype = _stored_form(leaf)
 
@@ -199,7 +209,6 @@ def _dense(source: Stored | None, leaf: Any, sharding: Any) -> Any:
         data = _devices.build(shape, dtype, sharding, read, whole=True)
         with jax.set_mesh(None):
             return jax.random.wrap_key_data(data, dtype=leaf.dtype)
-    if not shape and getattr(leaf, "weak_type", False):  # Or a compiled step would not fit it.
-        with jax.set_mesh(None):
-            return jax.device_put(read(()).item(), sharding)
+    if _is_weak(leaf):
+        return read(()).item()
     return _devices.build(shape, dtype, sharding, read, whole=True)

@@ -45,10 +45,12 @@ def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) ->
     with _devices.together(jax.process_count() > 1):
         _check_target(folder, overwrite)
 
-    tree = structure.unflatten(map(_storable, leaves.values()))
-    # Chunks of a few whole segments let `restore` read a few at a time.
-    chunked = ocp.SaveArgs(chunk_byte_size=_store.BLOCK_BYTES, shard_axes=(0,))
-    settings = jax.tree.map(lambda leaf: chunked if np.ndim(leaf) else ocp.SaveArgs(), tree)
+    segmented = {at for arrays in audit.outline.tables.values() for at in arrays.values()}
+    segmented |= {state.rows for state in audit.outline.states.values() if state.rows}
+    tree = jax.tree.unflatten(structure, map(_storable, leaves.values()))
+    settings = jax.tree.map_with_path(
+        lambda keys, leaf: _chunks(leaf) if path_of(keys) in segmented else ocp.SaveArgs(), tree
+    )
     with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
         args = ocp.args.StandardSave(tree, save_args=settings)
         checkpointer.save(_store.aside(folder, "new"), args=args, force=True)
@@ -77,6 +79,12 @@ def _storable(leaf: Any) -> Any:
         # Each process has its own copy, which Orbax takes only from NumPy.
         return np.asarray(jax.random.key_data(leaf) if _devices.is_key(leaf) else leaf)
     return np.asarray(leaf) if isinstance(leaf, np.bool_) else leaf
+
+
+def _chunks(array: Any) -> Any:
+    """A chunk is decoded whole, so a large shard gets one for each segment."""
+    shard = array.addressable_data(0) if isinstance(array, jax.Array) else array
+    return ocp.SaveArgs(shard_axes=(0,) if shard.nbytes > _store.BLOCK_BYTES else ())
 
 
 def _check_target(folder: pathlib.Path, overwrite: bool) -> None:

@@ -13,7 +13,7 @@ import tensorstore as ts
 
 from jzch.checkpoint._outline import Path
 
-BLOCK_BYTES = 32 << 20  # How much of an array is stored together, and is read at a time.
+BLOCK_BYTES = 32 << 20  # How much of an array is read at a time.
 
 METADATA = "_METADATA"
 _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")

@@ -68,7 +68,7 @@ class SavedTable:
         if (self.move.rehashed < 0).all():
             return arrays, rows
         sharding = shardings["weights"]
-        mesh = sharding.mesh if isinstance(sharding, NamedSharding) else None
+        mesh: Any = sharding.mesh if isinstance(sharding, NamedSharding) else None
         with jax.set_mesh(mesh):
             table = with_arrays(self.like._spec, arrays)
             table, rows = self.move.refill(table, rows, self._chunks(state, mesh, shared))
