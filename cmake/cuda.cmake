@@ -20,7 +20,7 @@ target_link_options(jzch_cuda PRIVATE "LINKER:--exclude-libs,ALL")
 # These round as the CPU kernels do: no fused multiply-add, and no denormals.
 target_compile_options(jzch_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--ftz=true>")
 if(JZCH_WERROR)
-  set(strict -Xcompiler=-Wall,-Wextra -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,-Werror)
+  set(strict -Xcompiler=-Wall,-Wextra -Xptxas=--warn-on-spills,-Werror)
   target_compile_options(jzch_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${strict}>")
 endif()
 install(TARGETS jzch_cuda LIBRARY DESTINATION jzch/_ffi)

@@ -4,15 +4,16 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from jzch import evict, init, optim
+from jzch import admit, evict, init, optim, pipeline
 from jzch._autodiff import value_and_grad
 from jzch._bags import Bags, bags
 from jzch._config import Feature, TableConfig
 from jzch._edit import insert, remove
 from jzch._ids import Ids, ids
 from jzch._in_place import check_in_place
-from jzch._inspect import Stats, items, stats
+from jzch._inspect import Stats, TableFullWarning, items, stats
 from jzch._lookup import locate, lookup, lookup_grad
+from jzch._prune import prune
 from jzch._sparse_grad import SparseGrad, accumulate
 from jzch._table import Table
 
@@ -27,7 +28,9 @@ __all__ = [
     "Stats",
     "Table",
     "TableConfig",
+    "TableFullWarning",
     "accumulate",
+    "admit",
     "bags",
     "check_in_place",
     "checkpoint",
@@ -42,6 +45,8 @@ __all__ = [
     "lookup_grad",
     "nnx",
     "optim",
+    "pipeline",
+    "prune",
     "remove",
     "stats",
     "value_and_grad",

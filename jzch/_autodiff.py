@@ -11,6 +11,7 @@ from jax.interpreters import ad
 from jzch import _probes, _trees
 from jzch._batch import Part
 from jzch._sparse_grad import merge_tokens, sparse_grad
+from jzch._spec import Spec
 from jzch._table import ARRAYS, arrays_of
 
 
@@ -33,47 +34,74 @@ def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callab
 
     @functools.wraps(loss_fn)
     def differentiated(params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        flat = _trees.flatten(params)
-        tables = {i: _trees.as_table(flat.nodes[i], "jzch.value_and_grad") for i in flat.tables}
-        dense = {i: node for i, node in enumerate(flat.nodes) if i not in tables}
-        arrays = [array for table in tables.values() for array in arrays_of(table)]
-        aux = _Aux()
+        def forward(params: Any) -> tuple[Any, Any]:
+            return loss_and_aux(loss_fn(params, *args, **kwargs), has_aux)
 
-        def traced(arrays: Sequence[Any], dense: dict[int, Any]) -> tuple[Any, list[Any]]:
-            nodes = dict(dense)
-            for n, i in enumerate(tables):
-                nodes[i] = _trees.like(flat.nodes[i], arrays[n * len(ARRAYS) :][: len(ARRAYS)])
-            out = loss_fn(flat.tree.unflatten(nodes[i] for i in sorted(nodes)), *args, **kwargs)
-            loss, extra = loss_and_aux(out, has_aux)
-            return loss, aux.split(extra)
-
-        tags = [i if name == "weights" else None for i in tables for name in ARRAYS]
-        program = _probes.rewrite(jax.make_jaxpr(traced)(arrays, dense), tags + [None] * len(dense))
+        traced = Traced(forward, params, "jzch.value_and_grad")
         unused: set[int] = set()
 
         def probed(dense: dict[int, Any], probes: list[Any]) -> tuple[Any, Any]:
-            inputs = [*arrays, *jax.tree.leaves(dense)]
-            (loss, *rest), records = program.run(inputs, _watch(probes, unused))
-            return loss, (rest, records)
+            (loss, aux), records = traced.run(dense, watch(probes, unused))
+            return loss, (aux, records)
 
         probes = [
-            None if site.table is None else _zeros(site.probe, tables[site.table].heads)
-            for site in program.sites
+            None if site.table is None else _zeros(site.probe, traced.tables[site.table].heads)
+            for site in traced.sites
         ]
         gradient = jax.value_and_grad(probed, argnums=(0, 1), has_aux=True)
-        (loss, (rest, records)), (grads, cotangents) = gradient(dense, probes)
+        (loss, (aux, records)), (grads, cotangents) = gradient(traced.dense, probes)
 
         # Every update waits for every read: a frozen table may be the same buffer as a trained one.
         token = merge_tokens([*{id(record.token): record.token for record in records}.values()])
-        for i, table in tables.items():
-            sites = [n for n, site in enumerate(program.sites) if site.table == i]
-            parts = [Part(cotangents[n], records[n].batch) for n in sites if n not in unused]
-            spec = program.sites[sites[0]].spec if sites else table._spec
-            grads[i] = sparse_grad(parts, token, spec, table.features)
-        grads = flat.tree.unflatten(grads[i] for i in range(len(flat.nodes)))
-        return ((loss, aux.join(rest)) if has_aux else loss), grads
+        for i, table in traced.tables.items():
+            sites = [
+                n for n, site in enumerate(traced.sites) if site.table == i and n not in unused
+            ]
+            parts = [Part(cotangents[n], records[n].batch) for n in sites]
+            grads[i] = sparse_grad(parts, token, traced.spec(i), table.features)
+        grads = traced.flat.tree.unflatten(grads[i] for i in range(len(grads)))
+        return ((loss, aux) if has_aux else loss), grads
 
     return differentiated
+
+
+class Traced:
+    """A function of parameters, traced once and rewritten by `_probes`.
+
+    Attributes:
+        tables, dense: The parameters, by their position in `flat`.
+    """
+
+    def __init__(self, function: Callable[[Any], Any], params: Any, caller: str) -> None:
+        self.flat = flat = _trees.flatten(params)
+        self.tables = {i: _trees.as_table(flat.nodes[i], caller) for i in flat.tables}
+        self.dense = {i: node for i, node in enumerate(flat.nodes) if i not in self.tables}
+        self._arrays = {i: arrays_of(table) for i, table in self.tables.items()}
+
+        def flat_function(arrays: dict[int, Any], dense: dict[int, Any]) -> list[jax.Array]:
+            nodes = dense | {i: _trees.like(flat.nodes[i], each) for i, each in arrays.items()}
+            out = function(flat.tree.unflatten(nodes[i] for i in range(len(nodes))))
+            leaves, self._tree = jax.tree.flatten(out)
+            # Whatever is not a JAX array, such as a string in aux, goes around the tracing.
+            self._others = [None if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
+            return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+
+        tags = [i if name == "weights" else None for i in self.tables for name in ARRAYS]
+        jaxpr = jax.make_jaxpr(flat_function)(self._arrays, self.dense)
+        self._program = _probes.rewrite(jaxpr, tags + [None] * len(self.dense))
+        self.sites = self._program.sites
+
+    def run(self, dense: dict[int, Any], probes: Sequence[Any]) -> tuple[Any, list[_probes.Record]]:
+        arrays, records = self._program.run(jax.tree.leaves((self._arrays, dense)), probes)
+        rest = iter(arrays)
+        leaves = [next(rest) if other is None else other for other in self._others]
+        return jax.tree.unflatten(self._tree, leaves), records
+
+    def spec(self, table: int) -> Spec | None:
+        """Bare NNX arrays have no Spec, but a lookup of them does."""
+        specs = (site.spec for site in self.sites if site.table == table)
+        spec = next(specs, self.tables[table]._spec)
+        return spec and spec.whole
 
 
 def check_has_aux(has_aux: object) -> None:
@@ -93,26 +121,13 @@ def loss_and_aux(out: Any, has_aux: bool) -> tuple[Any, Any]:
     return loss, aux
 
 
-class _Aux:
-    """Carries the parts of a loss's aux that are not JAX arrays around the tracing."""
-
-    def split(self, aux: Any) -> list[Any]:
-        self._leaves, self._tree = jax.tree.flatten(aux)
-        return [leaf for leaf in self._leaves if isinstance(leaf, jax.Array)]
-
-    def join(self, arrays: Sequence[Any]) -> Any:
-        rest = iter(arrays)
-        leaves = [next(rest) if isinstance(leaf, jax.Array) else leaf for leaf in self._leaves]
-        return jax.tree.unflatten(self._tree, leaves)
-
-
 @functools.partial(jax.jit, static_argnums=0, keep_unused=True, inline=True)
 def _zeros(aval: Any, _: jax.Array) -> jax.Array:
     """A type names no devices, so outside `jit` they come from the second argument."""
     return ad.instantiate_zeros(ad.Zero(aval))
 
 
-def _watch(probes: list[Any], unused: set[int]) -> list[Any]:
+def watch(probes: list[Any], unused: set[int]) -> list[Any]:
     """The identity. Differentiating it adds to `unused` the probes that the loss does not need.
 
     A lookup that only feeds a metric must not give its ids rows, or decay them.
@@ -124,7 +139,7 @@ def _watch(probes: list[Any], unused: set[int]) -> list[Any]:
 
     identity = jax.custom_vjp(lambda values: values)
     identity.defvjp(
-        lambda values: ([value and value.value for value in values], None),
+        lambda values: ([None if value is None else value.value for value in values], None),
         backward,
         symbolic_zeros=True,
     )

@@ -6,6 +6,8 @@ from collections.abc import Collection
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 
 def whole(name: str, value: Any, low: int, high: int) -> int:
@@ -33,6 +35,20 @@ def hyperparameter(name: str, value: Any, low: float = 0.0, below: float = math.
         raise TypeError(f"{name} must be a scalar, but has shape {value.shape}.")
     if not isinstance(value, jax.core.Tracer):
         real(name, float(value) if hasattr(value, "dtype") else value, low, below)
+
+
+def time(name: str, value: Any) -> Any:
+    """Returns a time or a duration as a uint32 scalar. A traced one is clamped to that range."""
+    if isinstance(value, jax.core.Tracer):
+        if value.ndim or not jnp.issubdtype(value.dtype, jnp.integer):
+            raise TypeError(
+                f"{name} must be an integer scalar, such as whole seconds, but is {value.dtype} "
+                f"with shape {value.shape}. float32 cannot tell the seconds of a date apart."
+            )
+        highest = np.array(min(2**32 - 1, jnp.iinfo(value.dtype).max), value.dtype)
+        return jnp.clip(value, 0, highest).astype(jnp.uint32)
+    value = value.item() if getattr(value, "shape", None) == () else value
+    return np.uint32(whole(name, value, 0, 2**32 - 1))
 
 
 def choice(name: str, value: Any, options: Collection[str]) -> str:

@@ -31,7 +31,8 @@ class Collection:
         self._devices = _placement.devices_of(sharding, devices_per_host)
         groups = collections.defaultdict(dict)  # type: ignore[var-annotated]
         for name, config in self._configs.items():
-            groups[config.features, config.dtype, config.eviction, config.stack][name] = config
+            policies = (config.eviction, config.admission)
+            groups[config.features, config.dtype, policies, config.stack][name] = config
         self.specs: dict[str, Spec] = {
             _stack_name(group): _placement.plan(group, self._devices) for group in groups.values()
         }

@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jzch import _checks, _format, evict
+from jzch import _checks, _format, admit, evict
 from jzch import init as inits
 
 DEFAULT_INIT = inits.normal(0.01)
@@ -20,7 +20,7 @@ class TableConfig:
     """One table of an `EmbedCollection`.
 
     Attributes:
-        capacity, features, dtype, init, eviction, segments: As in `Table.create`.
+        capacity, features, dtype, init, eviction, admission, segments: As in `Table.create`.
         placement: "row_wise" splits its rows over all the devices, which always balances them;
             "table_row_wise" over one host's; "table_wise" keeps them on one. The last two go where
             there is most room.
@@ -34,6 +34,7 @@ class TableConfig:
     dtype: DTypeLike = jnp.float32
     init: inits.Init = DEFAULT_INIT
     eviction: evict.Eviction | None = DEFAULT_EVICTION
+    admission: admit.Admission | None = None
     placement: str = "row_wise"
     stack: str = ""
     segments: int | None = None
@@ -56,6 +57,11 @@ class TableConfig:
             raise TypeError(
                 f"eviction must come from jzch.evict, as in jzch.evict.lru(), or be None, but is "
                 f"{self.eviction!r}."
+            )
+        if self.admission is not None and not isinstance(self.admission, admit.Admission):
+            raise TypeError(
+                f"admission must come from jzch.admit, as in jzch.admit.after(2), or be None, but "
+                f"is {self.admission!r}."
             )
         _checks.choice("placement", self.placement, PLACEMENTS)
 

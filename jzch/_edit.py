@@ -1,6 +1,7 @@
 """Setting and removing the vectors of ids."""
 
 import warnings
+from typing import Any
 
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -9,12 +10,12 @@ from jzch import _batch, _ids
 from jzch._ffi import Batch
 from jzch._format import Action
 from jzch._ids import Ids
-from jzch._inspect import stats
+from jzch._inspect import TableFullWarning, counters
 from jzch._table import Table, check_table
-from jzch._write import write
+from jzch._write import clock, write
 
 
-def insert(table: Table, ids: Ids, vectors: ArrayLike) -> Table:
+def insert(table: Table, ids: Ids, vectors: ArrayLike, *, now: Any = None) -> Table:
     """Returns a table in which these ids have these vectors.
 
     The last of duplicate ids wins, and missing ids are skipped. A held id keeps its optimizer
@@ -27,6 +28,7 @@ def insert(table: Table, ids: Ids, vectors: ArrayLike) -> Table:
         table: The table.
         ids: From `jzch.ids`, of any shape.
         vectors: [*ids.shape, features].
+        now: The time, if the caller keeps the table's clock.
     """
     table, batch, shape = _checked(table, ids, "jzch.insert")
     values = jnp.asarray(vectors, jnp.float32)
@@ -35,11 +37,14 @@ def insert(table: Table, ids: Ids, vectors: ArrayLike) -> Table:
             f"jzch.insert needs one vector an id, with shape {(*shape, table.features)}, but got "
             f"{values.shape}."
         )
-    result, _ = write(table, Action.ASSIGN, [_batch.Part(values, batch)])
-    if _ids.is_concrete(result) and (dropped := stats(result).dropped - stats(table).dropped):
+    result, _ = write(table, Action.ASSIGN, [_batch.Part(values, batch)], settings=clock(now))
+    if _ids.is_concrete(result) and (
+        dropped := counters(result)["dropped"] - counters(table)["dropped"]
+    ):
         warnings.warn(
             f"jzch.insert dropped {dropped:,} ids, because a table of capacity "
             f"{table.capacity:,} has no rows for them. Use a larger capacity.",
+            TableFullWarning,
             stacklevel=2,
         )
     return result

@@ -15,6 +15,9 @@ MEMBER_WORDS = 12
 LINK_WORDS = 4
 
 HELD = np.uint32(1 << 31)
+TOUCH_MASK = np.uint32((1 << 29) - 1)
+ONE_TOUCH = 64
+MAX_TIME = 2**32 - 1
 CORRUPT = 1  # A fault.
 
 MAX_FEATURES = 1 << 16
@@ -42,7 +45,7 @@ class Head(enum.IntEnum):
 
 # Lifetime counters take two words each, the low one first.
 FIRST_COUNTER = 12
-COUNTERS = ("hits", "misses", "inserted", "evicted", "dropped", "removed")
+COUNTERS = ("hits", "misses", "inserted", "evicted", "dropped", "removed", "waiting")
 
 
 class Member(enum.IntEnum):
@@ -82,11 +85,30 @@ class Phase(enum.IntFlag):
     EVICT = 2
     APPLY = 4
     FINISH = 8
-    ALL = MARK | EVICT | APPLY | FINISH
+    COUNT = 16
+    ALL = MARK | EVICT | APPLY | COUNT | FINISH
+
+
+class Policy(enum.IntEnum):
+    KEEP = 0
+    LRU = 1
+    LFU = 2
+    TTL = 3
 
 
 # The fields of a write's settings: unsigned words, then floats.
-CONTROL_WORDS = ("phases", "policy", "step", "variant", "warmup")
+CONTROL_WORDS = (
+    "phases",
+    "policy",
+    "period",
+    "admission",
+    "threshold",
+    "timed",
+    "now",
+    "step",
+    "variant",
+    "warmup",
+)
 CONTROL_FLOATS = (
     "rate",
     "eps",

@@ -1,6 +1,6 @@
 """Looking at a table from the host."""
 
-import dataclasses
+import warnings
 from typing import Any
 
 import jax
@@ -14,32 +14,66 @@ from jzch._spec import Place
 from jzch._table import Table, check_table
 
 
-@dataclasses.dataclass(frozen=True)
-class Stats:
-    """A table's size, and counts over its whole life. An id counts once in each update.
+class TableFullWarning(UserWarning):
+    """A table had no row for some ids, so their gradients or vectors were lost."""
+
+
+class Stats(dict[str, float]):
+    """A table's figures: a dict of plain numbers for any logger, whose keys are also attributes.
+
+    An id counts once in each update, however often the batch has it.
 
     Attributes:
         size: Ids held now.
+        capacity: As the table was created with.
+        load: The share of its rows that are held. Eviction starts close to 1.
         hits: Ids of updates that had a row.
-        misses: Ids of updates that had none.
-        inserted: Ids that were given a row.
-        evicted: Ids that lost their row to another.
+        misses: Ids of updates that had none. Each was inserted, kept waiting or dropped.
+        hit_rate: hits / (hits + misses), or 0 before any.
+        inserted: Ids that were admitted and given a row, by updates or by `jzch.insert`.
+        admitted: The same as `inserted`.
+        waiting: Ids that the admission policy turned away.
         dropped: Ids that needed a row and got none, so that their gradient or vector was lost.
-        removed: Ids that `jzch.remove` took out.
+        evicted: Ids that lost their row to another.
+        removed: Ids that `jzch.remove`, `jzch.prune` or a shrink took out.
     """
 
-    size: int
-    hits: int
-    misses: int
-    inserted: int
-    evicted: int
-    dropped: int
-    removed: int
+    def __getattr__(self, name: str) -> Any:
+        if name in self:
+            return self[name]
+        raise AttributeError(f"Stats has no {name!r}, only {list(self)}.")
 
 
-def stats(table: Table) -> Stats:
-    """Returns the table's size and counters. It waits for the device, so call it outside `jit`."""
+def stats(table: Table, *, since: Stats | None = None) -> Stats:
+    """Returns the table's size and counts, with a `TableFullWarning` if any ids were dropped.
+
+    It waits for the device, so call it outside `jit`, and in every process.
+
+    Args:
+        table: The table, or a whole stack.
+        since: An earlier result, itself made without `since`. The counts and the hit rate are then
+            those of the time in between, and not of the table's whole life.
+    """
     table = _concrete(table, "jzch.stats")
+    counts = counters(table)
+    size = counts.pop("size")
+    if since is not None:
+        counts = {name: count - int(since[name]) for name, count in counts.items()}
+    if counts["dropped"]:
+        warnings.warn(
+            f"A table of capacity {table.capacity:,} with eviction={table.eviction} has dropped "
+            "ids, whose gradients were lost. Give it more capacity, or let it evict.",
+            TableFullWarning,
+            stacklevel=2,
+        )
+    rate = counts["hits"] / max(counts["hits"] + counts["misses"], 1)
+    rows = table.segments * table._spec.rows
+    sizes = {"size": size, "capacity": table.capacity, "load": size / rows}
+    return Stats(**sizes, hit_rate=rate, admitted=counts["inserted"], **counts)
+
+
+def counters(table: Table) -> dict[str, int]:
+    """The size and the lifetime counts."""
     heads = to_host(table.heads)
     raise_fault(heads)
     heads = heads[_own_segments(table)]
@@ -47,7 +81,7 @@ def stats(table: Table) -> Stats:
     counts = {
         name: words[2 * i] + (words[2 * i + 1] << 32) for i, name in enumerate(_format.COUNTERS)
     }
-    return Stats(size=int((heads[:, Head.USED] - heads[:, Head.VACANT]).sum()), **counts)
+    return {"size": int((heads[:, Head.USED] - heads[:, Head.VACANT]).sum()), **counts}
 
 
 def items(table: Table) -> tuple[npt.NDArray[np.uint64], npt.NDArray[Any]]:

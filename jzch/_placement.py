@@ -59,8 +59,8 @@ def plan(configs: Mapping[str, TableConfig], devices: Devices) -> Spec:
         Member(name, config.capacity, count, place, config.init)
         for (name, config), count, place in zip(configs.items(), counts, places, strict=True)
     )
-    eviction = next(iter(configs.values())).eviction
-    return Spec(members, length, rows, eviction, devices.axes, None).whole
+    first = next(iter(configs.values()))
+    return Spec(members, length, rows, first.eviction, first.admission, devices.axes, None).whole
 
 
 def positions(segments: int, place: Place) -> np.ndarray[Any, np.dtype[np.int64]]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 from jzch import _read
@@ -31,7 +32,15 @@ class Site(NamedTuple):
 
 class Record(NamedTuple):
     token: jax.Array
+    output: jax.Array
     batch: Batch | None
+
+
+class Saved(NamedTuple):
+    """Given in place of a probe, this stands for the read, which is then not made."""
+
+    output: jax.Array
+    batch: Any
 
 
 class Program(NamedTuple):
@@ -103,15 +112,38 @@ def _lookup(eqn: Any, tags: Tags) -> Program:
     plain = _unchanged(eqn, [None] * len(eqn.outvars))
 
     def run(inputs: Sequence[Any], probes: Sequence[Any]) -> tuple[list[Any], list[Record]]:
-        (*outputs, token), _ = plain.run(inputs, ())
-        if table is None:
-            return [*outputs, token], [Record(token, None) for _ in outputs]
         _, batches = _read.unpack(inputs, eqn.params["spec"], eqn.params["tree"])
-        probed = [out + probe for out, probe in zip(outputs, probes, strict=True)]
-        return [*probed, token], [Record(token, jax.lax.stop_gradient(each)) for each in batches]
+        if isinstance(probes[0], Saved):
+            outputs = [
+                _constant_in(saved.output, batch.scales)
+                for saved, batch in zip(probes, batches, strict=True)
+            ]
+            token = jnp.zeros(2, jnp.uint32)
+        else:
+            (*outputs, token), _ = plain.run(inputs, ())
+            outputs = [
+                out if p is None else out + p for out, p in zip(outputs, probes, strict=True)
+            ]
+        kept = zip(outputs, [None] * len(batches) if table is None else batches, strict=True)
+        return [*outputs, token], [Record(token, *jax.lax.stop_gradient(each)) for each in kept]
 
     sites = [Site(table, eqn.params["spec"], out.aval) for out in eqn.outvars[:-1]]
     return Program(sites, plain.tags, run)
+
+
+@jax.custom_jvp
+def _constant_in(output: jax.Array, scales: jax.Array | None) -> jax.Array:
+    return output
+
+
+@functools.partial(_constant_in.defjvp, symbolic_zeros=True)
+def _refuse_learned_weights(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    if tangents[1] is not None and not isinstance(tangents[1], SymbolicZero):
+        raise TypeError(
+            "A pipeline keeps only the sum of a bag, so it has no gradient for the bag's weights. "
+            "Look the ids up unpooled, and weight and sum them in the loss."
+        )
+    return primals[0], tangents[0]
 
 
 def _call(eqn: Any, tags: Tags) -> Program:
@@ -188,8 +220,8 @@ def _cond(eqn: Any, tags: Tags) -> Program:
 
 def _absent(types: Record) -> Record:
     """The record of a lookup that did not run: all its ids are missing."""
-    token, batch = jax.tree.map(jnp.zeros_like, types)
-    return Record(token, batch and batch._replace(members=batch.members - 1))
+    token, output, batch = jax.tree.map(jnp.zeros_like, types)
+    return Record(token, output, batch and batch._replace(members=batch.members - 1))
 
 
 def _bodies(eqn: Any) -> list[Any]:

@@ -20,6 +20,7 @@ Arrays = Sequence[jax.Array]
 Shape = tuple[int, ...]
 
 _STAGES = ((Phase.MARK, Phase.EVICT), (Phase.APPLY, Phase.FINISH))
+_COUNTING_STAGES = (_STAGES[0], (Phase.APPLY, Phase.APPLY), (Phase.COUNT, Phase.FINISH))
 
 
 def read(
@@ -53,10 +54,12 @@ def write(
     width: int,
     write_shard: Callable[[Any, Part, Any, Any], Any],
     common: Any,
+    counts: bool,
 ) -> Any:
     """Returns `held`, a table's arrays and its optimizer state, after the parts are written.
 
     `write_shard(held, part, phases, common)` writes one shard. Every device has all of `common`.
+    `counts` says whether the table counts waiting ids in its sketch.
     """
 
     def on_device(held: Any, parts: Sequence[Part], common: Any) -> Any:
@@ -77,7 +80,8 @@ def write(
         def receive(held: Any, part: Part, phases: jax.Array) -> Any:
             return write_shard(held, part, phases, common)
 
-        return _exchange.deliver(route, distinct, _STAGES, receive, held)
+        stages = _COUNTING_STAGES if counts else _STAGES
+        return _exchange.deliver(route, distinct, stages, receive, held)
 
     def on_mesh(held: Any, parts: Sequence[Part], common: Any) -> Any:
         if shards.mesh.size == 1:

@@ -2,8 +2,10 @@
 
 import dataclasses
 import hashlib
+import math
 from typing import NamedTuple
 
+from jzch.admit import Admission
 from jzch.evict import Eviction
 from jzch.init import Init
 
@@ -50,6 +52,7 @@ class Spec:
     length: int
     rows: int
     eviction: Eviction | None
+    admission: Admission | None
     axes: tuple[str, ...]
     selected: int | None
 
@@ -60,7 +63,7 @@ class Spec:
     @property
     def sketch_lines(self) -> int:
         """In each segment. Orbax cannot save an empty array, so there is always one."""
-        return 1
+        return max(1, math.ceil(self.rows * self.admission._memory / 8)) if self.admission else 1
 
     @property
     def whole(self) -> "Spec":

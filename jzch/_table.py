@@ -9,7 +9,7 @@ from flax import struct
 from flax.core import meta
 from jax.typing import DTypeLike
 
-from jzch import _config, _create, _placement, evict
+from jzch import _config, _create, _placement, admit, evict
 from jzch import init as inits
 from jzch._ids import leaf_fault
 from jzch._spec import Spec
@@ -45,6 +45,8 @@ class Table:
         eviction: evict.Eviction | None = _config.DEFAULT_EVICTION,
         sharding: jax.sharding.NamedSharding | None = None,
         segments: int | None = None,
+        *,
+        admission: admit.Admission | None = None,
     ) -> "Table":
         """Makes an empty table.
 
@@ -61,9 +63,16 @@ class Table:
             sharding: A NamedSharding whose first dimension names the mesh axes that rows are split
                 over. The mesh's other axes hold replicas.
             segments: How many independent parts it has. The default grows with the capacity.
+            admission: A policy from `jzch.admit`. With None, every new id gets a row at once.
         """
         config = _config.TableConfig(
-            capacity, features, dtype=dtype, init=init, eviction=eviction, segments=segments
+            capacity,
+            features,
+            dtype=dtype,
+            init=init,
+            eviction=eviction,
+            admission=admission,
+            segments=segments,
         )
         spec = _placement.plan({"": config}, _placement.devices_of(sharding))
         return with_arrays(spec, _create.empty(spec, config.features, config.dtype, seed, sharding))
@@ -94,6 +103,10 @@ class Table:
     def eviction(self) -> evict.Eviction | None:
         return self._spec.eviction
 
+    @property
+    def admission(self) -> admit.Admission | None:
+        return self._spec.admission
+
     def __repr__(self) -> str:
         if fault := array_fault(self):  # Trees of shardings or updates borrow this class.
             return f"Table(capacity={self.capacity:_}; {fault})"
@@ -101,6 +114,7 @@ class Table:
         extra = f", names={names}" * bool(names) + f", axes={self._spec.axes}" * bool(
             self._spec.axes
         )
+        extra += f", admission={self.admission}" * bool(self.admission)
         size = sum(array.size * array.dtype.itemsize for array in arrays_of(self))
         return (
             f"Table(capacity={self.capacity:_}, features={self.features}, dtype={self.dtype}, "

@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jzch import _batch, _ffi, _mesh, _sharded
+from jzch import _batch, _checks, _ffi, _mesh, _sharded
 from jzch._batch import Part
 from jzch._format import Action, Phase
 from jzch._table import Table, arrays_of, with_arrays
@@ -34,9 +35,8 @@ def write(
     width = table.features if action != Action.REMOVE else 0
     if action == Action.PUT:
         width = parts[0].values.shape[-1]
-    policy = 0 if table.eviction is None or action == Action.PUT else table.eviction._policy
     after = jnp.zeros(2, jnp.uint32) if after is None else after
-    common = ({**(settings or {}), "policy": policy}, after, live)
+    common = ({**(settings or {}), **_policies(table, action)}, after, live)
 
     def write_shard(held: Any, part: Part, phases: Any, common: Any) -> Any:
         settings, after, live = common
@@ -45,7 +45,22 @@ def write(
 
     held = (list(arrays_of(table)), list(state))
     if shards := _mesh.shards_of(table._spec.axes, table.weights, parts):
-        held = _sharded.write(shards, held, action, parts, width, write_shard, common)
+        counts = table._spec.admission is not None and table._spec.admission._memory > 0
+        held = _sharded.write(shards, held, action, parts, width, write_shard, common, counts)
     else:
         held = write_shard(held, _batch.join(parts, width), int(Phase.ALL), common)
     return with_arrays(table._spec, held[0]), held[1]
+
+
+def clock(now: Any) -> dict[str, Any]:
+    """The settings for a caller's `now`, if there is one."""
+    return {} if now is None else {"timed": 1, "now": _checks.time("now", now)}
+
+
+def _policies(table: Table, action: Action) -> dict[str, Any]:
+    settings: dict[str, int] = {}
+    if table.eviction is not None and action != Action.PUT:
+        settings.update(policy=table.eviction._policy, period=table.eviction._period)
+    if table.admission is not None:
+        settings.update(admission=table.admission._kind, threshold=table.admission._threshold)
+    return {name: np.uint32(value) for name, value in settings.items()}

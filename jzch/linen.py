@@ -16,6 +16,7 @@ from jzch._collection import Collection
 from jzch._config import Feature, TableConfig
 from jzch._ids import Ids
 from jzch._table import Table
+from jzch.admit import Admission
 from jzch.evict import Eviction
 from jzch.init import Init
 
@@ -34,7 +35,7 @@ class Embed(nn.Module):
         dtype: Of the output; by default `param_dtype`.
         param_dtype: Of the table: float32 or bfloat16.
         embedding_init: The `init` of `jzch.Table.create`.
-        eviction, sharding, segments: As in `jzch.Table.create`.
+        eviction, admission, sharding, segments: As in `jzch.Table.create`.
     """
 
     capacity: int
@@ -44,6 +45,7 @@ class Embed(nn.Module):
     param_dtype: DTypeLike = jnp.float32
     embedding_init: Init = _config.DEFAULT_INIT
     eviction: Eviction | None = _config.DEFAULT_EVICTION
+    admission: Admission | None = None
     sharding: jax.sharding.NamedSharding | None = None
     segments: int | None = None
 
@@ -61,6 +63,7 @@ class Embed(nn.Module):
             self.eviction,
             self.sharding,
             self.segments,
+            admission=self.admission,
         )
 
     def __call__(self, ids: Ids, *, unseen: str = "init") -> jax.Array:

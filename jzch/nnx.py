@@ -16,6 +16,7 @@ from jzch._config import Feature, TableConfig
 from jzch._ids import Ids
 from jzch._sparse_grad import is_sparse_grad
 from jzch._table import Table
+from jzch.admit import Admission
 from jzch.evict import Eviction
 from jzch.init import Init
 
@@ -56,7 +57,7 @@ class Embed(nnx.Module):
         dtype: Of the output; by default `param_dtype`.
         param_dtype: Of the table: float32 or bfloat16.
         embedding_init: The `init` of `jzch.Table.create`.
-        eviction, sharding, segments: As in `jzch.Table.create`.
+        eviction, admission, sharding, segments: As in `jzch.Table.create`.
         rngs: Its `params` stream seeds the table.
     """
 
@@ -69,6 +70,7 @@ class Embed(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         embedding_init: Init = _config.DEFAULT_INIT,
         eviction: Eviction | None = _config.DEFAULT_EVICTION,
+        admission: Admission | None = None,
         sharding: jax.sharding.NamedSharding | None = None,
         segments: int | None = None,
         rngs: nnx.Rngs,
@@ -84,6 +86,7 @@ class Embed(nnx.Module):
                 eviction,
                 sharding,
                 segments,
+                admission=admission,
             )
         )
 

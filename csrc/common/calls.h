@@ -122,16 +122,23 @@ enum Phase : uint32_t {
   kMark = 1,    // Pin the rows of held ids, and count the new ids.
   kEvict = 2,   // Free rows for the new ids.
   kApply = 4,   // Give out rows in order of hash, and act on each id.
+  kCount = 16,  // Count the ids that are still without a row in the sketch.
   kFinish = 8,  // Advance the clock and the version.
-  kAllPhases = 15,
+  kAllPhases = 31,
 };
 
-enum Policy : uint32_t { kKeep = 0, kLru = 1 };
+enum Policy : uint32_t { kKeep = 0, kLru = 1, kLfu = 2, kTtl = 3 };
+enum Admission : uint32_t { kAdmitAll = 0, kAdmitAfter = 1, kAdmitByChance = 2 };
 
 // The settings of one write. They are an operand, so that they can be traced.
 struct Control {
   uint32_t phases;
   uint32_t policy;
+  uint32_t period;  // kLfu's half-life, or 0 for none; kTtl's age.
+  uint32_t admission;
+  uint32_t threshold;  // The updates to wait for, or the highest draw that admits.
+  uint32_t timed;      // Whether the caller gives the time.
+  uint32_t now;
   uint32_t step;     // 1 at the first update.
   uint32_t variant;  // Of the rule.
   uint32_t warmup;

@@ -8,21 +8,19 @@ namespace jzch {
 
 constexpr uint64_t kImmune = ~uint64_t{0};
 
-// Lower goes first; kImmune never goes.
-JZCH_HD uint64_t Priority(const Slot& slot) {
-  if ((slot.score & (kHeld | kPinned)) != kHeld) return kImmune;
-  return Join(slot.score & kTouchMask, slot.stamp);
-}
-
 class Window {
  public:
   JZCH_HD Window(const WriteCall& call, int32_t segment)
-      : first_(segment * call.table.rows), rows_(call.table.rows) {
+      : first_(segment * call.table.rows),
+        rows_(call.table.rows),
+        control_(*call.control),
+        slots_(call.table.slots) {
     const Head& head = call.table.heads[segment];
     const uint32_t room = Room(call.table, head);
     const bool evicts = call.control->policy != kKeep && call.action != kRemove;
     wanted_ = evicts && head.wanted > room ? head.wanted - room : 0;
     hand_ = head.hand % rows_;
+    now_ = Max(head.clock, Now(call, head));
     // Eight candidates a victim match exact LRU in hit rate. Pinned and free rows are none.
     const uint64_t candidates = Max<uint64_t>(uint64_t{8} * wanted_, 64);
     size_ = static_cast<uint32_t>(Min<uint64_t>(candidates + head.pinned + room, rows_));
@@ -33,13 +31,29 @@ class Window {
   JZCH_HD uint32_t next_hand() const { return Wrap(size_); }
   JZCH_HD int32_t row(uint32_t i) const { return first_ + static_cast<int32_t>(Wrap(i)); }
 
+  // Of the window's i-th row. Lower goes first; kImmune never goes.
+  JZCH_HD uint64_t Priority(uint32_t i) const {
+    const Slot slot = slots_[row(i)];
+    if ((slot.score & (kHeld | kPinned)) != kHeld) return kImmune;
+    if (control_.policy == kTtl && Idle(slot, now_) < control_.period) return kImmune;
+    const uint32_t touches = Touches(control_, slot, now_);
+    return control_.policy == kLfu ? Join(slot.stamp, touches) : Join(touches, slot.stamp);
+  }
+
+  // Only kTtl can leave a window short of candidates. It then doubles until it has enough.
+  JZCH_HD bool CanWiden() const { return control_.policy == kTtl && size_ < rows_; }
+  JZCH_HD void Widen() { size_ = Min(2 * size_, rows_); }
+
  private:
   JZCH_HD uint32_t Wrap(uint32_t i) const {
     return hand_ + i >= rows_ ? hand_ + i - rows_ : hand_ + i;
   }
 
   int32_t first_;
-  uint32_t rows_, wanted_, hand_, size_;
+  uint32_t rows_;
+  Control control_;
+  const Slot* slots_;
+  uint32_t wanted_, hand_, size_, now_;
 };
 
 JZCH_HD void RecordEvictions(Head& head, const Window& window, uint32_t victims) {

@@ -36,7 +36,7 @@ struct alignas(16) Bucket {
   uint32_t rows[kBucketSize];      // Rows within the segment.
 };
 
-// One cache line of counts of ids that have no row.
+// One cache line of counts of ids that have no row. See admission.h.
 struct alignas(16) SketchLine {
   uint32_t words[16];
 };
@@ -59,14 +59,14 @@ struct Head {
   uint32_t vacant;    // The height of the free stack.
   uint32_t hand;      // Where the next search for victims starts.
   uint32_t clock;
-  uint32_t version;  // Optimizer updates so far.
-  uint32_t lineage;  // A digest of the seed and of those updates.
-  uint32_t fault;    // The first fault met by a backend that cannot raise it at once.
-  uint32_t wanted;   // Within one write: the rows that new ids ask for,
-  uint32_t pinned;   // and the held rows that it names.
-  uint32_t spare;
-  uint64_t hits, misses, inserted, evicted, dropped, removed;
-  uint64_t reserved[4];
+  uint32_t version;    // Optimizer updates so far.
+  uint32_t lineage;    // A digest of the seed and of those updates.
+  uint32_t fault;      // The first fault met by a backend that cannot raise it at once.
+  uint32_t wanted;     // Within one write: the rows that new ids ask for,
+  uint32_t pinned;     // and the held rows that it names.
+  uint32_t sightings;  // Ids counted in the sketch since it last faded.
+  uint64_t hits, misses, inserted, evicted, dropped, removed, waiting;
+  uint64_t reserved[3];
 };
 
 enum InitKind : uint32_t { kInitZeros = 0, kInitNormal = 1, kInitUniform = 2 };

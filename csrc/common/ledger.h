@@ -2,6 +2,7 @@
 // A backend decides only who does the work, so all backends hold the same ids in the same rows.
 #pragma once
 
+#include "common/admission.h"
 #include "common/calls.h"
 #include "common/index.h"
 
@@ -33,9 +34,11 @@ JZCH_HD Fault CheckSegment(const WriteCall& call, int32_t segment) {
   return call.action == kAdagradW && !decays ? kBadDecay : kNoFault;
 }
 
-// The time of this write.
+// The time of this write. A caller's may be behind the head's clock, which never goes back.
 JZCH_HD uint32_t Now(const WriteCall& call, const Head& head) {
-  return head.clock + (call.action == kRemove || call.action == kPut ? 0 : 1);
+  if (call.control->timed != 0) return call.control->now;
+  const bool ticks = call.action != kRemove && call.action != kPut && head.clock != ~0U;
+  return head.clock + (ticks ? 1 : 0);
 }
 
 // The rows that can be given out without evicting.
@@ -85,13 +88,29 @@ JZCH_HD const Member& MemberOf(const Table& table, int32_t segment) {
   return table.members[0];
 }
 
+JZCH_HD uint32_t Idle(const Slot& slot, uint32_t now) { return Max(now, slot.stamp) - slot.stamp; }
+
+// A slot's touches at a time, in fixed point. 2^x is a series, since victims must not depend on a
+// backend's own.
+JZCH_HD uint32_t Touches(const Control& control, const Slot& slot, uint32_t now) {
+  const uint32_t touches = slot.score & kTouchMask;
+  if (control.policy != kLfu || control.period == 0) return touches;
+  const uint32_t halvings = Idle(slot, now) / control.period;
+  if (halvings >= 30) return 0;
+  const float x = static_cast<float>(Idle(slot, now) % control.period) /
+                  static_cast<float>(control.period) * 0.69314718F;
+  const float power = 1.0F + x * (1.0F + x * (0.5F + x * (1.0F / 6 + x * (1.0F / 24 + x / 120))));
+  const float faded = static_cast<float>(touches) / (power * static_cast<float>(1U << halvings));
+  return Min(static_cast<uint32_t>(rintf(faded)), touches);
+}
+
 // A slot after this write has acted on its row.
 JZCH_HD Slot Touched(const WriteCall& call, Slot slot, uint32_t now) {
-  if (call.action != kPut) slot.stamp = Max(slot.stamp, now);
-  slot.score &= ~kPinned;
-  if (IsUpdate(call.action)) {
-    slot.score = kHeld | Min((slot.score & kTouchMask) + kOneTouch, kTouchMask);
-  }
+  if (call.action == kPut) return {slot.low, slot.high, slot.stamp, slot.score & ~kPinned};
+  const uint32_t touches = Touches(*call.control, slot, now);
+  slot.stamp = Max(slot.stamp, now);
+  slot.score = IsUpdate(call.action) ? kHeld | Min(touches + kOneTouch, kTouchMask)
+                                     : (slot.score & (kHeld | kFresh)) | touches;
   return slot;
 }
 
@@ -113,7 +132,9 @@ JZCH_HD void PutRecord(const WriteCall& call, int32_t row, const float* record, 
 
 // Distinct ids of one segment in one call.
 struct Tally {
-  uint32_t held, unseen;
+  uint32_t held;
+  uint32_t unseen;  // They ask for a row.
+  uint32_t waiting;
 };
 
 // Whether the held rows must be pinned, asked before RecordMark. Most writes evict nothing.
@@ -142,8 +163,22 @@ JZCH_HD void RecordApply(const WriteCall& call, Head& head, Tally tally) {
   head.dropped += tally.unseen - placed;
   if (IsUpdate(call.action)) {
     head.hits += tally.held;
-    head.misses += tally.unseen;
+    head.misses += tally.unseen + tally.waiting;
+    head.waiting += tally.waiting;
   }
+  if (UsesSketch(call)) head.sightings += tally.waiting + (tally.unseen - placed);
+}
+
+// Nothing need call jzch.stats, so a full table says so itself: when the count of ids that it has
+// dropped on this device reaches 1, 100, 10,000 and so on.
+JZCH_HD void ReportDrops(const WriteCall& call, uint64_t before, uint64_t after) {
+  uint64_t mark = 1;
+  while (mark <= before && mark < ~uint64_t{0} / 100) mark *= 100;
+  if (!IsUpdate(call.action) || after < mark) return;
+  JZCH_REPORT(
+      "jzch: a table of width %d is full, and has dropped the gradients of %llu ids. Give it more "
+      "capacity, or let it evict.\n",
+      call.table.width, static_cast<unsigned long long>(after));
 }
 
 JZCH_HD void RecordFinish(const WriteCall& call, int32_t segment) {

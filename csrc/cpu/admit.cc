@@ -15,7 +15,7 @@ void PrefetchBucket(const Table& table, int32_t segment, uint64_t hash) {
 }
 
 Tally FindRows(const WriteCall& call, int32_t segment, const Groups& groups) {
-  uint32_t held = 0;
+  Tally tally{};
   FindAll(
       call.table, 0, groups.size(),
       [&](int64_t i, Query& query) {
@@ -23,25 +23,28 @@ Tally FindRows(const WriteCall& call, int32_t segment, const Groups& groups) {
       },
       [](int32_t /*row*/) {},
       [&](int64_t i, const Query& query) {
-        groups[i].row = query.row;
-        held += query.row != kNone ? 1 : 0;
+        const bool held = query.row != kNone;
+        const bool waits = !held && !Admits(call.table, AdmissionOf(call), segment, query.hash);
+        groups[i].row = waits ? kWaiting : query.row;
+        ++(held ? tally.held : waits ? tally.waiting : tally.unseen);
       });
-  return {held, groups.size() - held};
+  return tally;
 }
 
 void Evict(const WriteCall& call, int32_t segment) {
   const Table& table = call.table;
-  const Window window(call, segment);
+  Window window(call, segment);
   if (window.wanted() == 0) return;
 
   // A priority and a place in the window.
   using Candidate = std::pair<uint64_t, uint32_t>;
   thread_local Reused<Candidate> memory;
-  Candidate* candidates = memory.Take(window.size());
+  Candidate* candidates = memory.Take(window.CanWiden() ? table.rows : window.size());
   uint32_t count = 0;
   for (uint32_t i = 0; i < window.size(); ++i) {
-    candidates[count] = {Priority(table.slots[window.row(i)]), i};
+    candidates[count] = {window.Priority(i), i};
     count += candidates[count].first != kImmune ? 1 : 0;
+    if (i + 1 == window.size() && count < window.wanted() && window.CanWiden()) window.Widen();
   }
   const uint32_t victims = Min(count, window.wanted());
   std::nth_element(candidates, candidates + victims, candidates + count);
@@ -59,17 +62,47 @@ void Evict(const WriteCall& call, int32_t segment) {
   RecordEvictions(table.heads[segment], window, victims);
 }
 
-// Calls visit(group, rank) in order of hash, for the held groups or for the others.
+// Calls visit(group, rank) in order of hash, for the held groups or for those that ask for a row.
 template <class Visit>
 void InHashOrder(const Groups& groups, bool held, Visit visit) {
   thread_local Reused<Group*> memory;
   Group** order = memory.Take(groups.size());
   uint32_t count = 0;
   for (Group& group : groups) {
-    if ((group.row != kNone) == held) order[count++] = &group;
+    if (held ? group.row >= 0 : group.row == kNone) order[count++] = &group;
   }
   SortByHash(order, order + count);
   for (uint32_t rank = 0; rank < count; ++rank) visit(*order[rank], rank);
+}
+
+void GiveRows(const WriteCall& call, int32_t segment, const Groups& groups, Tally tally) {
+  const Table& table = call.table;
+  if (call.action == kRemove) {
+    InHashOrder(groups, true, [&](const Group& group, uint32_t rank) {
+      const Member& member = table.members[call.batch.members[group.position]];
+      Release<PlainWords>(table, segment, member, group.row, rank);
+    });
+  } else if (tally.unseen > 0) {
+    InHashOrder(groups, false, [&](Group& group, uint32_t rank) {
+      group.row = RowForRank(table, segment, rank);
+      group.admitted = group.row != kNone;
+      if (!group.admitted) return;
+      Admit<PlainWords>(table, segment, group.hash, call.batch.id(group.position), group.row);
+    });
+  }
+  RecordApply(call, table.heads[segment], tally);
+}
+
+void CountWaiting(const WriteCall& call, int32_t segment, const Groups& groups) {
+  const uint32_t phases = call.control->phases;
+  for (const Group& group : groups) {
+    if ((phases & kCount) != 0 && group.row < 0)
+      Counters(call.table, segment, group.hash).Add<PlainWords>();
+  }
+  if (const Fade fade(call.table, segment); (phases & kFinish) != 0 && fade.due()) {
+    fade.Apply(0, 1);
+    call.table.heads[segment].sightings = 0;
+  }
 }
 
 }  // namespace
@@ -84,27 +117,13 @@ bool AssignRows(const WriteCall& call, int32_t segment, const Groups& groups) {
     const bool may_evict = MayEvict(call, segment, tally);
     RecordMark(head, tally);
     for (int32_t i = 0; may_evict && i < groups.size(); ++i) {
-      if (groups[i].row != kNone) table.slots[groups[i].row].score |= kPinned;
+      if (groups[i].row >= 0) table.slots[groups[i].row].score |= kPinned;
     }
   }
   if ((phases & kEvict) != 0) Evict(call, segment);
-  if ((phases & kApply) == 0) return false;
-
-  if (call.action == kRemove) {
-    InHashOrder(groups, true, [&](const Group& group, uint32_t rank) {
-      const Member& member = table.members[call.batch.members[group.position]];
-      Release<PlainWords>(table, segment, member, group.row, rank);
-    });
-  } else if (tally.unseen > 0) {
-    InHashOrder(groups, false, [&](Group& group, uint32_t rank) {
-      group.row = RowForRank(table, segment, rank);
-      group.admitted = group.row != kNone;
-      if (!group.admitted) return;
-      Admit<PlainWords>(table, segment, group.hash, call.batch.id(group.position), group.row);
-    });
-  }
-  RecordApply(call, head, tally);
-  return true;
+  if ((phases & kApply) != 0) GiveRows(call, segment, groups, tally);
+  if (UsesSketch(call)) CountWaiting(call, segment, groups);
+  return (phases & kApply) != 0;
 }
 
 }  // namespace jzch::cpu

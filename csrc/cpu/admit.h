@@ -5,8 +5,8 @@
 
 namespace jzch::cpu {
 
-// Runs the write's phases as far as rows go. If it returns true, each group has a row or was
-// dropped, and the caller is to write the rows and touch their slots.
+// Runs the write's phases as far as rows go. If it returns true, each group has a row or a
+// negative number, and the caller is to write the rows and touch their slots.
 bool AssignRows(const WriteCall& call, int32_t segment, const Groups& groups);
 
 }  // namespace jzch::cpu

@@ -40,7 +40,7 @@ void ForEachRow(const WriteCall& call, int32_t segment, const Groups& groups, Ac
   const uint32_t now = Now(call, table.heads[segment]);
   T* weights = static_cast<T*>(table.weights);
   for (int32_t i = -kAhead; i < groups.size(); ++i) {
-    if (i + kAhead < groups.size() && groups[i + kAhead].row != kNone) {
+    if (i + kAhead < groups.size() && groups[i + kAhead].row >= 0) {
       const Group& next = groups[i + kAhead];
       Prefetch(weights + next.row * width, width * sizeof(T));
       Prefetch(call.state + next.row * state_width, state_width * sizeof(uint32_t));
@@ -49,7 +49,7 @@ void ForEachRow(const WriteCall& call, int32_t segment, const Groups& groups, Ac
                  width * sizeof(float));
       }
     }
-    if (i < 0 || groups[i].row == kNone) continue;
+    if (i < 0 || groups[i].row < 0) continue;
     const int32_t row = groups[i].row;
     act(groups[i], weights + row * width, call.state + row * state_width);
     if (call.action != kRemove) table.slots[row] = Touched(call, table.slots[row], now);
@@ -119,6 +119,13 @@ void WriteAs(const Workers& workers, const WriteCall& call) {
   });
 }
 
+uint64_t Dropped(const Table& table) {
+  uint64_t total = 0;
+  for (int32_t segment = 0; segment < table.segments; ++segment)
+    total += table.heads[segment].dropped;
+  return total;
+}
+
 }  // namespace
 
 void Write(const Workers& workers, const WriteCall& call) {
@@ -136,11 +143,13 @@ void Write(const Workers& workers, const WriteCall& call) {
   AdviseHugePages(table.index, sizeof(Bucket) * table.segments * table.buckets);
   AdviseHugePages(call.state, rows * call.state_width * sizeof(uint32_t));
 
+  const uint64_t dropped = Dropped(table);
   if (table.narrow) {
     WriteAs<Bf16>(workers, call);
   } else {
     WriteAs<float>(workers, call);
   }
+  ReportDrops(call, dropped, Dropped(table));
 }
 
 }  // namespace jzch::cpu

@@ -23,7 +23,7 @@ JZCH_KERNEL PinKernel(WriteCall call, Plan plan) {
   if (!Runs(plan, kMark)) return;
   for (int64_t i = ThreadIndex(); i < plan.totals->runs; i += ThreadCount()) {
     const int32_t row = plan.runs[i].row;
-    if (row == kNone) continue;
+    if (row < 0) continue;
     const int32_t segment = row / call.table.rows;
     if (MayEvict(call, segment, TallyOf(plan, segment))) call.table.slots[row].score |= kPinned;
   }
@@ -35,6 +35,7 @@ JZCH_KERNEL AssignKernel(WriteCall call, Plan plan) {
   const Table& table = call.table;
   for (int64_t i = ThreadIndex(); i < plan.totals->runs; i += ThreadCount()) {
     Run run = plan.runs[i];
+    if (run.row == kWaiting) continue;
     const auto segment = static_cast<int32_t>(plan.segments[run.start]);
     const Counts counts = Counts{plan.counts[run.start]} - plan.bounds[segment].before;
     if (call.action == kRemove) {
@@ -58,12 +59,51 @@ JZCH_KERNEL AssignKernel(WriteCall call, Plan plan) {
   }
 }
 
-// A thread owns a segment.
-JZCH_KERNEL RecordKernel(WriteCall call, Plan plan) {
-  for (int64_t segment = ThreadIndex(); segment < call.table.segments; segment += ThreadCount()) {
-    if (Runs(plan, kApply)) RecordApply(call, call.table.heads[segment], TallyOf(plan, segment));
-    if (Runs(plan, kFinish)) RecordFinish(call, static_cast<int32_t>(segment));
+// A thread owns a run, and counts its id if it is still without a row.
+JZCH_KERNEL CountKernel(WriteCall call, Plan plan) {
+  if (!Runs(plan, kCount) || !UsesSketch(call)) return;
+  for (int64_t i = ThreadIndex(); i < plan.totals->runs; i += ThreadCount()) {
+    const Run run = plan.runs[i];
+    if (run.row >= 0) continue;
+    uint64_t hash = 0;
+    const int32_t segment = RouterOf(call.table).Route(call.batch, run.entry, hash);
+    Counters(call.table, segment, hash).Add<AtomicWords>();
   }
+}
+
+// A block owns a segment's sketch.
+JZCH_KERNEL FadeKernel(WriteCall call, Plan plan) {
+  if (!Runs(plan, kFinish) || !UsesSketch(call)) return;
+  for (int32_t segment = blockIdx.x; segment < call.table.segments; segment += gridDim.x) {
+    const Fade fade(call.table, segment);
+    if (!fade.due()) continue;
+    fade.Apply(threadIdx.x, kBlock);
+    __syncthreads();  // Every thread has read the sightings.
+    if (threadIdx.x == 0) call.table.heads[segment].sightings = 0;
+  }
+}
+
+// One block, in which a thread owns some segments.
+JZCH_KERNEL RecordKernel(WriteCall call, Plan plan) {
+  __shared__ uint64_t dropped[2][kBlock];  // Before and after.
+  uint64_t before = 0;
+  uint64_t after = 0;
+  for (int32_t segment = threadIdx.x; segment < call.table.segments; segment += kBlock) {
+    Head& head = call.table.heads[segment];
+    before += head.dropped;
+    if (Runs(plan, kApply)) RecordApply(call, head, TallyOf(plan, segment));
+    if (Runs(plan, kFinish)) RecordFinish(call, segment);
+    after += head.dropped;
+  }
+  dropped[0][threadIdx.x] = before;
+  dropped[1][threadIdx.x] = after;
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  for (int other = 1; other < kBlock; ++other) {
+    before += dropped[0][other];
+    after += dropped[1][other];
+  }
+  ReportDrops(call, before, after);
 }
 
 }  // namespace
@@ -75,7 +115,11 @@ void AssignRows(cudaStream_t stream, const WriteCall& call, const Plan& plan) {
     Evict(stream, call, plan);
   }
   Launch("assign", AssignKernel, stream, plan.size, call, plan);
-  Launch("record", RecordKernel, stream, call.table.segments, call, plan);
+  Launch("record", RecordKernel, stream, kBlock, call, plan);
+  if (IsUpdate(call.action)) {
+    Launch("count", CountKernel, stream, plan.size, call, plan);
+    Launch("fade", FadeKernel, stream, int64_t{call.table.segments} * kBlock, call, plan);
+  }
 }
 
 }  // namespace jzch::cuda

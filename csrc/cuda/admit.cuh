@@ -24,11 +24,12 @@ __device__ inline bool Runs(const Plan& plan, Phase phase) {
 
 __device__ inline Tally TallyOf(const Plan& plan, int64_t segment) {
   const Counts counts = plan.bounds[segment].after - plan.bounds[segment].before;
-  return {counts.runs() - counts.unseen(), counts.unseen()};
+  const uint32_t waiting = plan.bounds[segment].waiting;
+  return {counts.runs() - counts.unseen() - waiting, counts.unseen(), waiting};
 }
 
 // Runs the write's phases as far as rows go. Afterwards each run has its flags, and a row unless it
-// was dropped; if Runs(plan, kApply), the caller is to write those rows.
+// waits or was dropped; if Runs(plan, kApply), the caller is to write those rows.
 void AssignRows(cudaStream_t stream, const WriteCall& call, const Plan& plan);
 
 // Records the marks, and frees the victims' rows.

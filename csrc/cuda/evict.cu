@@ -34,6 +34,13 @@ __device__ Prefix ScanBlock(uint32_t value) {
   return prefix;
 }
 
+__device__ uint32_t CountCandidates(const Window& window) {
+  uint32_t own = 0;
+  for (uint32_t i = threadIdx.x; i < window.size(); i += kBlock)
+    own += window.Priority(i) != kImmune ? 1 : 0;
+  return ScanBlock(own).total;
+}
+
 // The victims are the rows of lower priority than this, and the first `ties` rows of equal
 // priority.
 struct Cut {
@@ -41,7 +48,7 @@ struct Cut {
   uint32_t ties;
 };
 
-__device__ Cut FindCut(const WriteCall& call, const Window& window) {
+__device__ Cut FindCut(const Window& window) {
   __shared__ uint32_t counts[kDigits];
   __shared__ Cut next;
   Cut cut{0, window.wanted()};
@@ -50,7 +57,7 @@ __device__ Cut FindCut(const WriteCall& call, const Window& window) {
     counts[threadIdx.x] = 0;
     __syncthreads();
     for (uint32_t i = threadIdx.x; i < window.size(); i += kBlock) {
-      const uint64_t priority = Priority(call.table.slots[window.row(i)]);
+      const uint64_t priority = window.Priority(i);
       if (priority != kImmune && (priority & known) == cut.priority) {
         atomicAdd(&counts[priority >> shift & 0xff], 1U);
       }
@@ -72,14 +79,13 @@ __device__ Cut FindCut(const WriteCall& call, const Window& window) {
 
 // Returns how many rows it freed.
 __device__ uint32_t FreeVictims(const WriteCall& call, int32_t segment, const Window& window) {
-  const Cut cut = FindCut(call, window);
+  const Cut cut = FindCut(window);
   const Member& member = MemberOf(call.table, segment);
   uint32_t lower = 0;  // So far: rows below the cut, and rows on it.
   uint32_t equal = 0;
   for (uint32_t tile = 0; tile < window.size(); tile += kBlock) {
     const uint32_t i = tile + threadIdx.x;
-    const uint64_t priority =
-        i < window.size() ? Priority(call.table.slots[window.row(i)]) : kImmune;
+    const uint64_t priority = i < window.size() ? window.Priority(i) : kImmune;
     const Prefix prefix = ScanBlock(priority < cut.priority    ? 1
                                     : priority == cut.priority ? 1 << 16
                                                                : 0);
@@ -100,8 +106,9 @@ JZCH_KERNEL EvictKernel(WriteCall call, Plan plan) {
     Head& head = call.table.heads[segment];
     if (threadIdx.x == 0 && Runs(plan, kMark)) RecordMark(head, TallyOf(plan, segment));
     __syncthreads();  // The window depends on the marks.
-    const Window window(call, segment);
+    Window window(call, segment);
     if (!Runs(plan, kEvict) || window.wanted() == 0) continue;
+    while (window.CanWiden() && CountCandidates(window) < window.wanted()) window.Widen();
     const uint32_t victims = FreeVictims(call, segment, window);
     __syncthreads();  // Release reads the height of the free stack.
     if (threadIdx.x == 0) RecordEvictions(head, window, victims);

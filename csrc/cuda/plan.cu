@@ -2,6 +2,7 @@
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_scan.cuh>
 
+#include "common/admission.h"
 #include "common/index.h"
 #include "cuda/kernels.h"
 #include "cuda/plan.cuh"
@@ -73,6 +74,7 @@ struct Workspace {
 // What routes the batch. A table's router is read on the device, since its base is in the heads.
 struct Routing {
   Table table;
+  const Control* admission;
   Router fixed;
 
   __device__ bool has_table() const { return table.heads != nullptr; }
@@ -117,6 +119,11 @@ FindKernel(Routing routing, Batch batch, Plan plan, int32_t* rows) {
         if (routing.has_table()) {
           const uint64_t hash = Hash(routing.table.members[batch.members[entry]], id);
           row = Find(routing.table, static_cast<int32_t>(segment), hash, id);
+          if (row == kNone &&
+              !Admits(routing.table, routing.admission, static_cast<int32_t>(segment), hash)) {
+            row = kWaiting;
+            atomicAdd(&plan.bounds[segment].waiting, 1U);
+          }
         }
         rows[place] = row;
         counts = Join(1, row == kNone ? 1 : 0);
@@ -152,10 +159,11 @@ int64_t ScratchBytes(int64_t ids, int64_t width, int64_t segments) {
   return static_cast<int64_t>(Workspace(nullptr, ids, width, segments).bytes) + 256;
 }
 
-Plan MakePlan(cudaStream_t stream, const Table* table, const Router& router, const Batch& batch,
+Plan MakePlan(cudaStream_t stream, const WriteCall* write, const Router& router, const Batch& batch,
               int32_t width, Bytes scratch) {
-  const Routing routing{table != nullptr ? *table : Table{}, router};
-  const int32_t segment_count = table != nullptr ? table->segments : router.segments;
+  const Routing routing = write != nullptr ? Routing{write->table, AdmissionOf(*write), router}
+                                           : Routing{{}, nullptr, router};
+  const int32_t segment_count = write != nullptr ? write->table.segments : router.segments;
   const int32_t size = batch.size;
   if (static_cast<int64_t>(scratch.size) < ScratchBytes(size, width, segment_count)) {
     throw std::invalid_argument("scratch is too small");

@@ -7,7 +7,8 @@
 
 namespace jzch::cuda {
 
-// How many runs, and how many of them are of ids without a row. One word, so one scan counts both.
+// How many runs, and how many of them are of ids that ask for a row. One word, so one scan counts
+// both.
 struct Counts {
   uint64_t word;
 
@@ -19,6 +20,7 @@ struct Counts {
 // The counts on either side of a segment's entries. Both are zero if it has none.
 struct Bounds {
   Counts before, after;
+  uint32_t waiting;  // Its runs that admission turned away.
 };
 
 struct alignas(8) Term {
@@ -61,9 +63,9 @@ struct Plan {
   }
 };
 
-// Sorts the batch into runs. Given a table, it routes by the table and finds each run's row;
+// Sorts the batch into runs. For a write, it routes by the table and finds each run's row;
 // otherwise it routes by `router`.
-Plan MakePlan(cudaStream_t stream, const Table* table, const Router& router, const Batch& batch,
+Plan MakePlan(cudaStream_t stream, const WriteCall* write, const Router& router, const Batch& batch,
               int32_t width, Bytes scratch);
 
 }  // namespace jzch::cuda

@@ -136,7 +136,7 @@ __device__ void ForEachRow(const Plan& plan, const Lanes& lanes, Act act) {
   const int64_t count = plan.totals->runs;
   for (int64_t i = lanes.first_task(); i < count; i += lanes.task_stride()) {
     const Run run = plan.runs[i];
-    if (run.row != kNone) act(run, plan.runs[i + 1].start);
+    if (run.row >= 0) act(run, plan.runs[i + 1].start);
   }
 }
 
@@ -172,7 +172,7 @@ JZCH_KERNEL StoreKernel(WriteCall call, Plan plan, int group) {
 
 void Write(cudaStream_t stream, const WriteCall& call, Bytes scratch) {
   const int32_t width = call.table.width;
-  const Plan plan = MakePlan(stream, &call.table, {}, call.batch, call.value_width, scratch);
+  const Plan plan = MakePlan(stream, &call, {}, call.batch, call.value_width, scratch);
   AssignRows(stream, call, plan);
 
   const Summands from{plan, call.values, width};

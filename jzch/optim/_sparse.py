@@ -11,7 +11,7 @@ from jzch import _checks, _trees
 from jzch._format import Action
 from jzch._sparse_grad import SparseGrad, check_single, token_of
 from jzch._table import Table, arrays_of
-from jzch._write import write
+from jzch._write import clock, write
 from jzch.optim._replacement import Replacement
 from jzch.optim._state import SparseState, TableState, check_state, initial_state, wrong_state
 
@@ -34,13 +34,15 @@ def sparse_optimizer(
         ]
         return SparseState(jnp.zeros((), jnp.int32), flat.tree.unflatten(states))
 
-    def update(grads: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, SparseState]:
+    def update(
+        grads: Any, state: Any, params: Any = None, *, now: Any = None, **_: Any
+    ) -> tuple[Any, SparseState]:
         if params is None:
             raise ValueError(f"{caller} writes the tables: call tx.update(grads, state, params).")
         flat = _only_tables(params, caller)
         count = _count_of(state, caller)
         rate = learning_rate(count) if callable(learning_rate) else learning_rate
-        control = {**settings(count + 1), "rate": rate, "step": count + 1}
+        control = {**settings(count + 1), **clock(now), "rate": rate, "step": count + 1}
         updates, states, live = [], [], jnp.array(True)
         for node, name, boxed_grad, boxed_state in zip(
             flat.nodes,

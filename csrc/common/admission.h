@@ -1,0 +1,88 @@
+// Which new ids get a row. Decisions read the sketch as it was before the update, and counts only
+// add, so neither depends on the order of the ids.
+#pragma once
+
+#include "common/calls.h"
+
+namespace jzch {
+
+constexpr int32_t kWaiting = -2;  // In place of a row: the id has none, and does not ask for one.
+
+// An id's four one-byte counters in a count-min sketch. They share a cache line, one in each
+// quarter of it.
+class Counters {
+ public:
+  JZCH_HD Counters(const Table& table, int32_t segment, uint64_t hash) {
+    const uint64_t bits = Mix64(hash ^ kGolden);
+    const uint32_t line = Scale(static_cast<uint32_t>(bits >> 32), table.sketch_lines);
+    words_ = table.sketch[int64_t{segment} * table.sketch_lines + line].words;
+    bits_ = static_cast<uint32_t>(bits);
+  }
+
+  JZCH_HD uint32_t Read() const {
+    uint32_t least = 0xff;
+    for (int i = 0; i < 4; ++i) least = Min(least, *word(i) >> shift(i) & 0xff);
+    return least;
+  }
+
+  template <class Words>
+  JZCH_HD void Add() const {
+    for (int i = 0; i < 4; ++i) {
+      uint32_t seen = Words::Load(word(i));
+      while ((seen >> shift(i) & 0xff) != 0xff &&
+             !Words::Replace(word(i), seen, seen + (1U << shift(i)))) {
+        seen = Words::Load(word(i));
+      }
+    }
+  }
+
+ private:
+  JZCH_HD uint32_t* word(int i) const { return words_ + (4 * i + (bits_ >> 4 * i & 3)); }
+  JZCH_HD uint32_t shift(int i) const { return 8 * (bits_ >> (4 * i + 2) & 3); }
+
+  uint32_t* words_;
+  uint32_t bits_;
+};
+
+// Whether an id without a row asks for one. `control` is null unless this is an update.
+JZCH_HD bool Admits(const Table& table, const Control* control, int32_t segment, uint64_t hash) {
+  if (control == nullptr || control->admission == kAdmitAll) return true;
+  if (control->admission == kAdmitAfter) {
+    return Counters(table, segment, hash).Read() + 1 >= control->threshold;
+  }
+  return Stream(hash, Join(control->step, 2))[0] <= control->threshold;
+}
+
+JZCH_HD const Control* AdmissionOf(const WriteCall& call) {
+  return IsUpdate(call.action) ? call.control : nullptr;
+}
+
+JZCH_HD bool UsesSketch(const WriteCall& call) {
+  return IsUpdate(call.action) && call.control->admission == kAdmitAfter;
+}
+
+// Halves a segment's counters each time it has counted 8 ids a line. About 2% of the ids that were
+// never seen then have all four counters above zero.
+class Fade {
+ public:
+  JZCH_HD Fade(const Table& table, int32_t segment)
+      : words_(table.sketch[int64_t{segment} * table.sketch_lines].words),
+        size_(int64_t{16} * table.sketch_lines),
+        halvings_(
+            static_cast<uint32_t>(Min<int64_t>(table.heads[segment].sightings / (size_ / 2), 8))) {}
+
+  JZCH_HD bool due() const { return halvings_ > 0; }
+
+  // Fades the words from `first`, in steps of `step`.
+  JZCH_HD void Apply(int64_t first, int64_t step) const {
+    const uint32_t mask = (0xffU >> halvings_) * 0x01010101U;
+    for (int64_t i = first; i < size_; i += step) words_[i] = words_[i] >> halvings_ & mask;
+  }
+
+ private:
+  uint32_t* words_;
+  int64_t size_;
+  uint32_t halvings_;
+};
+
+}  // namespace jzch

@@ -1,0 +1,51 @@
+"""Admission policies: which new ids get a row, so that ids seen once do not push out good ones.
+
+An id that is waiting reads its initial vector, and its gradient is discarded. `jzch.insert` admits
+every id.
+"""
+
+import dataclasses
+
+from jzch import _checks
+
+__all__ = ["Admission", "after", "with_probability"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Admission:
+    """An admission policy. Make one with `after` or `with_probability`."""
+
+    _kind: int
+    _threshold: int
+    _memory: float
+    _text: str
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def after(n: int, *, memory: float = 1.0) -> Admission:
+    """Admits an id in the n-th update that names it, for n up to 255.
+
+    Updates are counted in a sketch that fades, so they must come close enough together. The sketch
+    may overcount: with n = 2, it admits up to about 2% of new ids at first sight.
+
+    Args:
+        n: Repeats within one batch count once.
+        memory: The counts halve each time `memory * capacity` ids have been turned away. The sketch
+            takes `8 * memory` bytes a row.
+    """
+    n = _checks.whole("n", n, 1, 255)
+    memory = _checks.real("memory", memory, 2**-6, 2**6 + 1)
+    return Admission(1, n, memory, f"after({n})" if memory == 1 else f"after({n}, {memory=})")
+
+
+def with_probability(p: float) -> Admission:
+    """Admits an id with chance `p` in each update that names it.
+
+    The draw is a function of the table's seed, the id and the step, so a run repeats.
+    """
+    p = _checks.real("p", p)
+    if not 0 < p <= 1:
+        raise ValueError(f"p must be above 0 and at most 1, but is {p}.")
+    return Admission(2, max(round(p * 2**32) - 1, 0), 0.0, f"with_probability({p})")

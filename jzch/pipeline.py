@@ -1,0 +1,149 @@
+"""Semi-synchronous training: the next batch's lookups overlap this batch's dense work."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jzch import _autodiff, _trees
+from jzch._autodiff import Traced
+from jzch._batch import Part
+from jzch._probes import Saved
+from jzch._sparse_grad import merge_tokens, token_of
+
+__all__ = ["Carry", "SemiSync", "semi_sync"]
+
+
+class Carry(NamedTuple):
+    """A batch that has been looked up and not yet trained on. Save it with the parameters.
+
+    Attributes:
+        batch: As it was given.
+        lookups: What each of `embed`'s lookups read, and its ids.
+    """
+
+    batch: Any
+    lookups: list[Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class SemiSync:
+    """A semi-synchronous training step. Make one with `semi_sync`."""
+
+    _embed: Callable[[Any, Any], Any]
+    _loss: Callable[[Any, Any, Any], Any]
+    _tx: optax.GradientTransformation
+    _has_aux: bool
+
+    def init(self, params: Any, first_batch: Any) -> Carry:
+        """Looks up the first batch."""
+        # Copies, since a step donates the carry, and must not take the caller's arrays with it.
+        return jax.tree.map(jnp.array, self._look_up(params, first_batch)[0])
+
+    def step(
+        self, params: Any, opt_state: Any, carry: Carry, next_batch: Any, **extra: Any
+    ) -> tuple[Any, Any, Carry, Any]:
+        """Looks up `next_batch`, then trains on the carry's batch.
+
+        Jit it, donating the first three arguments. `extra`, such as `now`, goes to the optimizer.
+
+        Returns:
+            The params, the optimizer's state, the carry, and the loss of the batch trained on.
+        """
+        following, tokens = self._look_up(params, next_batch)
+        params, opt_state, value = self._train(params, opt_state, carry, tokens, extra)
+        return params, opt_state, following, value
+
+    def flush(
+        self, params: Any, opt_state: Any, carry: Carry, **extra: Any
+    ) -> tuple[Any, Any, Any]:
+        """Trains on the last batch. Returns the params, the optimizer's state and the loss."""
+        return self._train(params, opt_state, carry, [], extra)
+
+    def _trace(self, params: Any, batch: Any) -> Traced:
+        return Traced(lambda params: self._embed(params, batch), params, "jzch.pipeline")
+
+    def _look_up(self, params: Any, batch: Any) -> tuple[Carry, list[jax.Array]]:
+        traced = self._trace(params, batch)
+        if not traced.sites:
+            raise ValueError(
+                "embed(params, batch) looks nothing up, so there is nothing to overlap."
+            )
+        _, records = traced.run(traced.dense, [None] * len(traced.sites))
+        saved = [Saved(record.output, record.batch) for record in records]
+        return Carry(batch, saved), [record.token for record in records]
+
+    def _train(
+        self, params: Any, opt_state: Any, carry: Carry, tokens: list[jax.Array], extra: Any
+    ) -> tuple[Any, Any, Any]:
+        if not isinstance(carry, Carry):
+            raise TypeError(
+                f"The carry must come from init or step, but is {type(carry).__name__}."
+            )
+        traced = self._trace(params, carry.batch)
+        shapes = [jnp.shape(saved.output) for saved in carry.lookups]
+        if shapes != [site.probe.shape for site in traced.sites]:
+            raise ValueError("This carry does not fit `embed`. Make a new one with init.")
+        trained = [n for n, site in enumerate(traced.sites) if site.table is not None]
+        unused: set[int] = set()
+
+        # `embed` runs again with the current dense parameters, and the saved reads in place of its
+        # own. The gradient goes to the saved ids, so it does not matter who has their rows by now.
+        def total(both: tuple[Any, list[jax.Array]]) -> Any:
+            params, outputs = both
+            lookups = list(carry.lookups)
+            for n, output in zip(trained, _autodiff.watch(outputs, unused), strict=True):
+                lookups[n] = lookups[n]._replace(output=output)
+            nodes = _trees.flatten(params).nodes
+            embedded, _ = traced.run({i: nodes[i] for i in traced.dense}, lookups)
+            return self._loss(params, embedded, carry.batch)
+
+        outputs = [carry.lookups[n].output for n in trained]
+        value, (grads, cotangents) = _autodiff.value_and_grad(total, self._has_aux)(
+            (params, outputs)
+        )
+        nodes = traced.flat.tree.flatten_up_to(grads)
+        for i in traced.flat.tables:
+            own = [
+                k for k, n in enumerate(trained) if traced.sites[n].table == i and k not in unused
+            ]
+            nodes[i] = dataclasses.replace(
+                nodes[i],
+                _parts=(
+                    *nodes[i]._parts,
+                    *(Part(cotangents[k], carry.lookups[trained[k]].batch) for k in own),
+                ),
+                _token=merge_tokens([token_of(nodes[i]), *tokens]),
+                _spec=traced.spec(i),
+            )
+        updates, opt_state = self._tx.update(
+            traced.flat.tree.unflatten(nodes), opt_state, params, **extra
+        )
+        return optax.apply_updates(params, updates), opt_state, value
+
+
+def semi_sync(
+    embed: Callable[[Any, Any], Any],
+    loss: Callable[[Any, Any, Any], Any],
+    tx: optax.GradientTransformation,
+    *,
+    has_aux: bool = False,
+) -> SemiSync:
+    """Makes a step that issues the next batch's lookups, and their exchange, before its update.
+
+    Embeddings are one update old; dense parameters, also those that `embed` uses, are current. It
+    is right under eviction: an id that loses its row in between starts again from its initial
+    vector, and the row's new owner is unaffected.
+
+    Args:
+        embed: `embed(params, batch)` makes the lookups, and returns any pytree. It may include rows
+            from `jzch.locate`, which are as old as the embeddings.
+        loss: `loss(params, embedded, batch)` returns a scalar, or (scalar, aux).
+        tx: The optimizer of `params`.
+        has_aux: Whether the loss returns aux too. The steps then give (loss, aux).
+    """
+    _autodiff.check_has_aux(has_aux)
+    return SemiSync(embed, loss, tx, has_aux)
