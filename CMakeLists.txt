@@ -53,7 +53,7 @@ target_link_libraries(jzch_cpu PRIVATE jzch_cpu_kernels)
 install(TARGETS jzch_cpu LIBRARY DESTINATION jzch/_ffi)
 
 set(JZCH_CUDA_SOURCES csrc/cuda/admit.cu csrc/cuda/evict.cu csrc/cuda/lookup.cu csrc/cuda/merge.cu
-                      csrc/cuda/plan.cu csrc/cuda/sums.cu csrc/cuda/write.cu)
+                      csrc/cuda/plan.cu csrc/cuda/sort.cu csrc/cuda/sums.cu csrc/cuda/write.cu)
 set(build_cuda ${JZCH_CUDA})
 if(JZCH_CUDA STREQUAL "AUTO")
   include(CheckLanguage)

@@ -20,7 +20,10 @@ target_link_options(jzch_cuda PRIVATE "LINKER:--exclude-libs,ALL")
 # These round as the CPU kernels do: no fused multiply-add, and no denormals.
 target_compile_options(jzch_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--ftz=true>")
 if(JZCH_WERROR)
-  set(strict -Xcompiler=-Wall,-Wextra -Xptxas=--warn-on-spills,-Werror)
-  target_compile_options(jzch_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${strict}>")
+  target_compile_options(jzch_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra>")
+  set(own_kernels ${JZCH_CUDA_SOURCES})
+  list(REMOVE_ITEM own_kernels csrc/cuda/sort.cu)
+  set_source_files_properties(${own_kernels} PROPERTIES COMPILE_OPTIONS
+                                                        -Xptxas=--warn-on-spills,-Werror)
 endif()
 install(TARGETS jzch_cuda LIBRARY DESTINATION jzch/_ffi)

@@ -1,11 +1,9 @@
 // Sorts a batch into runs of equal ids. In every kernel here, a thread owns one entry.
-#include <cub/device/device_radix_sort.cuh>
-#include <cub/device/device_scan.cuh>
-
 #include "common/admission.h"
 #include "common/index.h"
 #include "cuda/kernels.h"
 #include "cuda/plan.cuh"
+#include "cuda/sort.cuh"
 
 namespace jzch::cuda {
 namespace {
@@ -42,33 +40,19 @@ struct Workspace {
     plan.terms = arena.Take<Term>(ids);
     plan.runs = arena.Take<Run>(ids + 1);
     plan.partials = arena.Take<float>(2 * CeilDiv(ids, kChunk) * width);
-    for (int i = 0; i < 2; ++i) {
-      hashes[i] = arena.Take<uint64_t>(ids);
-      entries[i] = arena.Take<int32_t>(ids);
-      segments[i] = arena.Take<uint32_t>(ids);
-    }
-    // Asking CUB needs a device, and this size is wanted when a program is lowered. Its histograms
-    // and look-back state take far less, and RunCub checks.
-    cub_bytes = (size_t{1} << 20) + 4 * ids;
-    cub = arena.Take<char>(static_cast<int64_t>(cub_bytes));
+    hashes = {arena.Take<uint64_t>(ids), arena.Take<uint64_t>(ids)};
+    entries = {arena.Take<int32_t>(ids), arena.Take<int32_t>(ids)};
+    segments = {arena.Take<uint32_t>(ids), arena.Take<uint32_t>(ids)};
+    cub = {arena.Take<char>(CubBytes(ids)), static_cast<size_t>(CubBytes(ids))};
     bytes = arena.used();
   }
 
-  // Calls a CUB algorithm twice, as they ask: for its need of memory, and to run.
-  template <class Algorithm>
-  void RunCub(const char* name, Algorithm algorithm) const {
-    size_t needed = 0;
-    Check(algorithm(nullptr, needed), name);
-    if (needed > cub_bytes) throw std::runtime_error(std::string(name) + " needs more scratch");
-    Check(algorithm(cub, needed), name);
-  }
-
   Plan plan{};
-  uint64_t* hashes[2];
-  int32_t* entries[2];
-  uint32_t* segments[2];
-  void* cub;
-  size_t cub_bytes, cleared, bytes;
+  Buffers<uint64_t> hashes;
+  Buffers<int32_t> entries;
+  Buffers<uint32_t> segments;
+  Bytes cub;
+  size_t cleared, bytes;
 };
 
 // What routes the batch. A table's router is read on the device, since its base is in the heads.
@@ -177,30 +161,24 @@ Plan MakePlan(cudaStream_t stream, const WriteCall* write, const Router& router,
 
   // Two stable sorts: by hash, then by segment. The second parts the stacked tables, and sets the
   // missing entries aside without reserving a hash for them.
-  cub::DoubleBuffer<uint64_t> hashes(space.hashes[0], space.hashes[1]);
-  cub::DoubleBuffer<int32_t> entries(space.entries[0], space.entries[1]);
-  cub::DoubleBuffer<uint32_t> segments(space.segments[0], space.segments[1]);
-  Launch("hash", HashKernel, stream, size, routing, batch, hashes.Current(), entries.Current());
-  space.RunCub("sort by hash", [&](void* memory, size_t& bytes) {
-    return cub::DeviceRadixSort::SortPairs(memory, bytes, hashes, entries, size, 0, 64, stream);
-  });
-  Launch("segment", SegmentKernel, stream, size, routing, batch, hashes.Current(),
-         entries.Current(), segments.Current());
+  auto hashes = space.hashes;
+  auto entries = space.entries;
+  auto segments = space.segments;
+  Launch("hash", HashKernel, stream, size, routing, batch, hashes.data, entries.data);
+  SortPairs(stream, space.cub, hashes, entries, size, 64);
+  Launch("segment", SegmentKernel, stream, size, routing, batch, hashes.data, entries.data,
+         segments.data);
   int bits = 1;
   while (int64_t{segment_count} >> bits != 0) ++bits;
-  space.RunCub("sort by segment", [&](void* memory, size_t& bytes) {
-    return cub::DeviceRadixSort::SortPairs(memory, bytes, segments, entries, size, 0, bits, stream);
-  });
-  plan.entries = entries.Current();
-  plan.segments = segments.Current();
+  SortPairs(stream, space.cub, segments, entries, size, bits);
+  plan.entries = entries.data;
+  plan.segments = segments.data;
 
   // The sorts are done with these buffers.
-  plan.counts = hashes.Current();
-  int32_t* rows = entries.Alternate();
+  plan.counts = hashes.data;
+  int32_t* rows = entries.spare;
   Launch("find", FindKernel, stream, size, routing, batch, plan, rows);
-  space.RunCub("scan", [&](void* memory, size_t& bytes) {
-    return cub::DeviceScan::InclusiveSum(memory, bytes, plan.counts, plan.counts, size, stream);
-  });
+  PrefixSum(stream, space.cub, plan.counts, size);
   Launch("runs", RunsKernel, stream, size, plan, rows);
   return plan;
 }

@@ -1,0 +1,29 @@
+// The calls to CUB. They are compiled apart, because its tuned kernels spill on purpose, and ours
+// must not.
+#pragma once
+
+#include "common/calls.h"
+#include "cuda/launch.cuh"
+
+namespace jzch::cuda {
+
+// An array, and as much room again for a sort to use. A sort may swap the two.
+template <class T>
+struct Buffers {
+  T* data;
+  T* spare;
+};
+
+// The memory to lend CUB. Asking it needs a device, and this is wanted when a program is lowered.
+// Its histograms and look-back state take far less, and each call checks.
+inline int64_t CubBytes(int64_t size) { return (int64_t{1} << 20) + 4 * size; }
+
+// A stable sort on the keys' lowest bits. Key is uint32_t or uint64_t.
+template <class Key>
+void SortPairs(cudaStream_t stream, Bytes memory, Buffers<Key>& keys, Buffers<int32_t>& values,
+               int32_t size, int bits);
+
+// An inclusive sum, in place.
+void PrefixSum(cudaStream_t stream, Bytes memory, uint64_t* values, int32_t size);
+
+}  // namespace jzch::cuda
