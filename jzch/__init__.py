@@ -14,6 +14,7 @@ from jzch._in_place import check_in_place
 from jzch._inspect import Stats, TableFullWarning, items, stats
 from jzch._lookup import locate, lookup, lookup_grad
 from jzch._prune import prune
+from jzch._resize import resize
 from jzch._sparse_grad import SparseGrad, accumulate
 from jzch._table import Table
 
@@ -48,6 +49,7 @@ __all__ = [
     "pipeline",
     "prune",
     "remove",
+    "resize",
     "stats",
     "value_and_grad",
 ]

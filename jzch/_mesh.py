@@ -86,6 +86,19 @@ def shards_of(axes: tuple[str, ...], array: jax.Array, *others: Any) -> Shards |
     return shards
 
 
+def on_shards(axes: tuple[str, ...], function: Callable[..., Any], split: Any, *whole: Any) -> Any:
+    """Calls `function(split, *whole)` on each shard of a table's arrays, with no exchange."""
+    shards = shards_of(axes, jax.tree.leaves(split)[0])
+    if shards is None:
+        return function(split, *whole)
+    spec = shards.table_spec
+
+    def on_mesh(*operands: Any) -> Any:
+        return shards.each(function, (spec, *(P() for _ in whole)), spec)(*operands)
+
+    return shards.automatic(on_mesh, spec, split, *whole)
+
+
 def leading_axes(sharding: NamedSharding) -> tuple[str, ...]:
     return _names(next(iter(sharding.spec), None))
 

@@ -50,15 +50,7 @@ def touches(spec: Spec, slots: Any, ages: Any) -> Any:
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def _prune(spec: Spec, arrays: list[jax.Array], limits: Any) -> list[jax.Array]:
-    on_shard = functools.partial(_prune_shard, spec)
-    shards = _mesh.shards_of(spec.axes, arrays[0])
-    if shards is None:
-        return on_shard(arrays, limits)
-
-    def on_mesh(*operands: Any) -> Any:
-        return shards.each(on_shard, (shards.table_spec, jax.P()), shards.table_spec)(*operands)
-
-    return shards.automatic(on_mesh, shards.table_spec, arrays, limits)
+    return _mesh.on_shards(spec.axes, functools.partial(_prune_shard, spec), arrays, limits)
 
 
 def _prune_shard(spec: Spec, arrays: list[jax.Array], limits: Any) -> list[jax.Array]:

@@ -107,12 +107,9 @@ def _initial_state(
         return TableState(rows, jnp.stack(links, axis=1))
 
     shards = _mesh.shards_of(axes or (), heads)
-    if shards is None:
-        return build(heads)
-    if axes is None and not shards.mesh.explicit_axes:
+    if shards and axes is None and not shards.mesh.explicit_axes:
         raise TypeError(
             "On a mesh, init needs NNX state with its variables, which say how a table is split. "
             "Pass nnx.state(model, nnx.Param), not the pure arrays."
         )
-    spec = shards.table_spec
-    return shards.automatic(lambda heads: shards.each(build, spec, spec)(heads), spec, heads)
+    return _mesh.on_shards(axes or (), build, heads)
