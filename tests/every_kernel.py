@@ -50,6 +50,18 @@ def exercise(rng, features, dtype, optimizers):
     assert jzch.optim.global_norm(grad) > 0  # This merges equal ids.
 
 
+def exercise_policies(rng):
+    tx = OPTIMIZERS["adagradw"]
+    policies = {"eviction": jzch.evict.ttl(2), "admission": jzch.admit.after(2)}
+    table = jzch.Table.create(512, NARROW, segments=2, **policies)
+    state = tx.init(table)
+    for ids in [jzch.ids(draw(rng))] * 2 + [jzch.ids(draw(rng))] * 3:
+        grad = jzch.lookup_grad(table, ids, normal(rng, IDS, NARROW))
+        table, state = apply(tx, table, state, grad)
+    assert min(jzch.stats(table).waiting, jzch.stats(table).evicted) > 0
+    check_invariants(jzch.resize(table, 1024, state)[0])
+
+
 def exercise_empty_batch():
     tx, table = OPTIMIZERS["sgd"], jzch.Table.create(512, NARROW, segments=2)
     ids = jzch.ids(np.zeros(0, np.int64))
@@ -82,7 +94,8 @@ def main():
             print(f"width {features}, {jnp.dtype(dtype)}, on {jax.default_backend()}")
             exercise(rng, features, dtype, OPTIMIZERS.values())
         exercise(rng, NARROW, jnp.float32, [OPTIMIZERS["rowwise_adam"]])
-        exercise_empty_batch()
+        exercise_policies(rng)
+    exercise_empty_batch()
     if options.own_allocations:
         require_own_allocations()
 

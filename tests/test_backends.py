@@ -50,6 +50,7 @@ class Results:
         stacked = np.arange(free.shape[1]) < heads[:, HEAD["vacant"], None]
         self.exact[f"{when}: heads"] = heads
         self.exact[f"{when}: slots"] = np.asarray(table.slots)
+        self.exact[f"{when}: sketch"] = np.asarray(table.sketch)
         self.exact[f"{when}: free stacks"] = free[stacked]
         self.add_close(f"{when}: weights", table.weights, table.dtype)
 
@@ -126,6 +127,14 @@ def crowded(results, rng, segments, eviction):
     assert (stats.evicted > 0) == (eviction is not None)
 
 
+def selective(results, rng, eviction, admission):
+    """Ids of uneven popularity, so that counts differ, the sketch fades and few rows are idle."""
+    table = jzch.Table.create(700, 2, eviction=eviction, admission=admission, segments=2)
+    keys = (spread(rng.integers(1, 40, 600) * rng.integers(1, 200, 600)) for _ in range(9))
+    stats = train(results, rng, "sgd", table, [(jzch.ids(each), 600) for each in keys])
+    assert min(stats.evicted, stats.waiting) > 0
+
+
 def many_segments(results, rng):
     """More segments than a block has threads, most of them empty."""
     table = jzch.Table.create(600, 4, segments=300)
@@ -188,7 +197,7 @@ def stacked_in_rounds(results, rng):
         rounds = [_ffi.Batch(low[m], low[m], np.full(120, m, np.int32)) for m in range(2)]
         for phase, batch in itertools.product(Phase, rounds):
             arrays, *read = assign(arrays, int(phase), batch, normal(rng, 120, 4))
-            weights, slots, _, _, heads, _ = arrays
+            weights, slots, _, _, heads, *_ = arrays
             results.exact[f"{i}: {phase.name} {batch.members[0]}"] = [weights, slots, heads, *read]
     assert jzch.stats(table.replace(heads=heads)).evicted > 0
 
@@ -225,6 +234,8 @@ SCENARIOS = {
     "evicting": (crowded, 1, jzch.evict.lru()),
     "evicting-in-5-segments": (crowded, 5, jzch.evict.lru()),
     "dropping": (crowded, 2, None),
+    "fading-counts": (selective, jzch.evict.lfu(3), jzch.admit.after(2, memory=0.5)),
+    "idle-rows": (selective, jzch.evict.ttl(4), jzch.admit.with_probability(0.6)),
     "many-segments": (many_segments,),
     "empty": (empty,),
     "edits-5-float32": (edits, 5, F32),
