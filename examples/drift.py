@@ -29,7 +29,7 @@ POLICIES: dict[str, dict[str, Any]] = {
     "lru()": {"eviction": jzch.evict.lru()},
     "lfu()": {"eviction": jzch.evict.lfu()},
     "lfu(half_life=50)": {"eviction": jzch.evict.lfu(half_life=50)},
-    "ttl(100)": {"eviction": jzch.evict.ttl(100)},
+    "ttl(25)": {"eviction": jzch.evict.ttl(25)},
     "lru(), admit.after(2)": {"admission": jzch.admit.after(2, memory=4)},
     "no eviction": {"eviction": None},
 }
@@ -83,7 +83,7 @@ def with_table(table: jzch.Table) -> Step:
 
 def with_hashing(rows: int) -> Step:
     """Adagrad's sums would grow without end in shared rows, so this gets RMSProp."""
-    weights, tx = jnp.zeros(rows), optax.rmsprop(0.03, decay=0.99)
+    weights, tx = jnp.zeros(rows), optax.rmsprop(0.06, decay=0.99)
     opt_state = tx.init(weights)
 
     @jax.jit

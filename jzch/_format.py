@@ -13,7 +13,6 @@ HEAD_WORDS = 32
 SKETCH_WORDS = 16
 MEMBER_WORDS = 12
 LINK_WORDS = 4
-LINK_RULE = 2
 
 HELD = np.uint32(1 << 31)
 TOUCH_MASK = np.uint32((1 << 29) - 1)
@@ -67,6 +66,13 @@ def plain_layout(members: int, segments: int) -> Any:
     layout = np.zeros((members, MEMBER_WORDS), np.uint32)
     layout[:, : Member.STRIDE + 1] = [(segments, first, 1, members) for first in range(members)]
     return layout
+
+
+class Link(enum.IntEnum):
+    VERSION = 0
+    LINEAGE = 1
+    RULE = 2
+    STEP = 3
 
 
 class Action(enum.IntEnum):

@@ -80,7 +80,7 @@ def resize(
 
     state = TableState(*map(_trees.unbox, nodes[at][1]))
     links = to_host(state.links)
-    fresh = initial_state(new, Action(links[0, _format.LINK_RULE]))
+    fresh = initial_state(new, Action(links[0, _format.Link.RULE]))
     new, rows = move.refill(new, fresh.rows, _chunks(table, slots, state.rows))
     arrays = jax.tree.leaves((rows, _like(fresh.links, move.links(links))))
     leaves = [node for _, node in nodes]

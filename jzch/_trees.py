@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from flax.core import meta
 
 from jzch._spec import Spec
 from jzch._table import ARRAYS, Table, array_fault, check_table, damaged, with_arrays
@@ -23,6 +24,7 @@ def is_table(node: object) -> bool:
 
 
 def spec_of(node: Any) -> Spec | None:
+    node = node.value if isinstance(node, meta.Partitioned) else node
     return node._spec if isinstance(node, Table) else getattr(node["weights"], SPEC_KEY, None)
 
 
@@ -70,9 +72,14 @@ class Flat(NamedTuple):
     tables: dict[int, str]  # The name of each table, by its position among the nodes.
 
 
-def flatten(params: Any) -> Flat:
-    pairs, tree = jax.tree.flatten_with_path(params, is_leaf=is_table)
-    tables = {i: name_of(path) for i, (path, node) in enumerate(pairs) if is_table(node)}
+def flatten(params: Any, keep_boxes: bool = False) -> Flat:
+    """With `keep_boxes`, a sharded Linen table stays in the box that says how it is split."""
+
+    def stops(node: Any) -> bool:
+        return is_table(node.value if keep_boxes and isinstance(node, meta.Partitioned) else node)
+
+    pairs, tree = jax.tree.flatten_with_path(params, is_leaf=stops)
+    tables = {i: name_of(path) for i, (path, node) in enumerate(pairs) if stops(node)}
     return Flat([node for _, node in pairs], tree, tables)
 
 

@@ -28,7 +28,7 @@ def after(n: int, *, memory: float = 1.0) -> Admission:
     """Admits an id in the n-th update that names it, for n up to 255.
 
     Updates are counted in a sketch that fades, so they must come close enough together. The sketch
-    may overcount: with n = 2, it admits up to about 2% of new ids at first sight.
+    may overcount: with n = 2, it admits about 2% of new ids at first sight.
 
     Args:
         n: Repeats within one batch count once.

@@ -16,6 +16,13 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 pytest.register_assert_rewrite("harness", "invariants")
 
 
+def pytest_sessionstart():
+    import jax
+
+    # Or every test of sharding would skip.
+    assert jax.device_count("cpu") == int(os.environ["JAX_NUM_CPU_DEVICES"])
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

@@ -211,10 +211,7 @@ def test_nnx_finds_the_sharding_of_tables_and_their_state(kind):
     assert found == [P("x")] * (2 * 7 + 3)
 
 
-UNANNOTATED = pytest.mark.xfail(reason="Linen's sparse optimizer state is not boxed", strict=True)
-
-
-@pytest.mark.parametrize("part", ["params", pytest.param("state", marks=UNANNOTATED)])
+@pytest.mark.parametrize("part", ["params", "state"])
 def test_linen_finds_the_sharding_of_tables_and_their_state(part):
     sharding = split_over(4)
     model = jzch.linen.EmbedCollection(TABLES, sharding=sharding)
@@ -246,6 +243,8 @@ def test_stacked_tables_need_one_optimizer_unless_labelled_apart():
     tables = {name: TABLES[name] for name in ("item", "tag")}
     with pytest.raises(ValueError, match="are stacked, so they need one optimizer"):
         tx.init(nnx.state(build(tables, None)))
+    shared = jzch.optim.partition(dict.fromkeys(tables, OPTIMIZERS["adam"]))
+    assert list(shared.init(nnx.state(build(tables, None))).tables) == ["item"]
     tables["tag"] = dataclasses.replace(tables["tag"], stack="other")
     assert set(tx.init(nnx.state(build(tables, None))).tables) == {"item", "tag"}
 

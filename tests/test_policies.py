@@ -117,6 +117,18 @@ def test_ttl_finds_the_few_idle_rows_of_a_large_segment():
 
 
 @pytest.mark.kernels
+def test_when_rows_are_short_every_new_id_has_its_chance():
+    """One row comes free at each step, and the same eight ids ask for it."""
+    run, wins = Run(small(eviction=None)).touch(range(100, 115)), []
+    remove = jax.jit(jzch.remove)
+    for _ in range(80):
+        (winner,) = held(run.touch(range(8)).table) & set(range(8))
+        run.table = remove(run.table, jzch.ids([winner]))
+        wins.append(winner)
+    assert np.bincount(wins, minlength=8).min() >= 3
+
+
+@pytest.mark.kernels
 @every_policy
 def test_a_clock_that_goes_back_keeps_the_later_time(policy):
     run = Run(small(**POLICIES[policy])).until_held([1], now=10).touch([1], now=5)
@@ -224,7 +236,7 @@ def test_the_sketch_fades_so_that_an_endless_stream_of_strangers_stays_out():
     run.touch(range(-200, 0))
     for i in range(200):  # 25 times the capacity.
         run.touch(range(512 * i, 512 * (i + 1)))
-    assert jzch.stats(run.table).admitted < 0.02 * 200 * 512
+    assert jzch.stats(run.table).admitted / (200 * 512) == pytest.approx(0.02, abs=0.005)
     assert len(held(run.touch(range(-200, 0)).table) & set(range(2**64 - 200, 2**64))) < 10
 
 

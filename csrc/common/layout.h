@@ -66,7 +66,9 @@ struct Head {
   uint32_t pinned;     // and the held rows that it names.
   uint32_t sightings;  // Ids counted in the sketch since it last faded.
   uint64_t hits, misses, inserted, evicted, dropped, removed, waiting;
-  uint64_t reserved[3];
+  uint32_t quota;  // Within one write: the new ids that get a row,
+  uint32_t turn;   // and the place of the next in their lottery.
+  uint64_t reserved[2];
 };
 
 enum InitKind : uint32_t { kInitZeros = 0, kInitNormal = 1, kInitUniform = 2 };

@@ -46,10 +46,30 @@ JZCH_HD uint32_t Room(const Table& table, const Head& head) {
   return table.rows - head.used + head.vacant;
 }
 
-// The row of a segment's new id of this rank, or kNone. Ranks follow the order of hashes.
-JZCH_HD int32_t RowForRank(const Table& table, int32_t segment, uint32_t rank) {
+// Holds the lottery for the rows, once they are freed. The new ids stand in a circle, in order of
+// hash, and win from a place that changes at each write: an id is never shut out by its hash.
+JZCH_HD void RecordQuota(const Table& table, Head& head) {
+  head.quota = Min(head.wanted, Room(table, head));
+  head.turn = head.quota < head.wanted
+                  ? Scale(static_cast<uint32_t>(Mix64(Join(head.clock, head.version) + kGolden)),
+                          head.wanted)
+                  : 0;
+}
+
+// How many of the next `count` new ids get a row.
+JZCH_HD uint32_t Winners(const Table& table, const Head& head, uint32_t count) {
+  const auto before = [&](uint32_t place) {
+    return place <= head.wanted ? Min(place, head.quota)
+                                : head.quota + Min(place - head.wanted, head.quota);
+  };
+  return Min(before(head.turn + count) - before(head.turn), Room(table, head));
+}
+
+// The row of this call's new id of this rank in its segment, or kNone.
+JZCH_HD int32_t RowForRank(const Table& table, int32_t segment, uint32_t id_rank) {
   const Head& head = table.heads[segment];
-  if (rank >= Room(table, head)) return kNone;
+  const uint32_t rank = Winners(table, head, id_rank);
+  if (Winners(table, head, id_rank + 1) == rank) return kNone;
   const int32_t first = segment * table.rows;
   const uint32_t row = rank < head.vacant ? table.free[first + (head.vacant - 1 - rank)]
                                           : head.used + (rank - head.vacant);
@@ -155,7 +175,8 @@ JZCH_HD void RecordApply(const WriteCall& call, Head& head, Tally tally) {
     head.removed += tally.held;
     return;
   }
-  const uint32_t placed = Min(tally.unseen, Room(call.table, head));
+  const uint32_t placed = Winners(call.table, head, tally.unseen);
+  head.turn += tally.unseen;
   const uint32_t reused = Min(placed, head.vacant);
   head.vacant -= reused;
   head.used += placed - reused;
@@ -184,7 +205,7 @@ JZCH_HD void ReportDrops(const WriteCall& call, uint64_t before, uint64_t after)
 JZCH_HD void RecordFinish(const WriteCall& call, int32_t segment) {
   Head& head = call.table.heads[segment];
   head.clock = Max(head.clock, Now(call, head));
-  head.wanted = head.pinned = 0;
+  head.wanted = head.pinned = head.quota = head.turn = 0;
   if (!IsUpdate(call.action)) return;
   ++head.version;
   head.lineage = static_cast<uint32_t>(Mix64(Mix64(head.hits + head.lineage) + head.misses));

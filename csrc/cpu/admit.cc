@@ -120,7 +120,10 @@ bool AssignRows(const WriteCall& call, int32_t segment, const Groups& groups) {
       if (groups[i].row >= 0) table.slots[groups[i].row].score |= kPinned;
     }
   }
-  if ((phases & kEvict) != 0) Evict(call, segment);
+  if ((phases & kEvict) != 0) {
+    Evict(call, segment);
+    RecordQuota(table, head);
+  }
   if ((phases & kApply) != 0) GiveRows(call, segment, groups, tally);
   if (UsesSketch(call)) CountWaiting(call, segment, groups);
   return (phases & kApply) != 0;

@@ -107,11 +107,14 @@ JZCH_KERNEL EvictKernel(WriteCall call, Plan plan) {
     if (threadIdx.x == 0 && Runs(plan, kMark)) RecordMark(head, TallyOf(plan, segment));
     __syncthreads();  // The window depends on the marks.
     Window window(call, segment);
-    if (!Runs(plan, kEvict) || window.wanted() == 0) continue;
-    while (window.CanWiden() && CountCandidates(window) < window.wanted()) window.Widen();
-    const uint32_t victims = FreeVictims(call, segment, window);
-    __syncthreads();  // Release reads the height of the free stack.
-    if (threadIdx.x == 0) RecordEvictions(head, window, victims);
+    if (!Runs(plan, kEvict)) continue;
+    if (window.wanted() > 0) {
+      while (window.CanWiden() && CountCandidates(window) < window.wanted()) window.Widen();
+      const uint32_t victims = FreeVictims(call, segment, window);
+      __syncthreads();  // Release reads the height of the free stack.
+      if (threadIdx.x == 0) RecordEvictions(head, window, victims);
+    }
+    if (threadIdx.x == 0) RecordQuota(call.table, head);
   }
 }
 

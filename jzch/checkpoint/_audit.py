@@ -6,13 +6,11 @@ from typing import Any
 import numpy as np
 
 from jzch import _config, _create, _format, _inspect, _rehash
-from jzch._format import Action, Head, Member
+from jzch._format import Action, Head, Link, Member
 from jzch._ids import leaf_fault
 from jzch._rehash import Words
 from jzch.checkpoint._outline import Outline, Path, name_of
 from jzch.optim._state import row_words
-
-RULE, STEP = 2, 3  # Words of a link, after the version and the lineage.
 
 
 class Audit:
@@ -77,7 +75,7 @@ class Audit:
         links = self.read(state.links)
         if fault := leaf_fault("links", links, np.uint32, (*links.shape[:1], _format.LINK_WORDS)):
             raise ValueError(f"The optimizer state {name!r} is damaged: {fault}.")
-        steps = int(links[:, STEP].max())
+        steps = int(links[:, Link.STEP].max())
         count = self.read(state.count) if state.count else None
         if count is None or count.ndim or count.dtype.kind not in "iu" or count < steps:
             raise ValueError(
@@ -134,8 +132,8 @@ def _shape_fault(arrays: Mapping[str, Any]) -> str | None:
 def _link_fault(links: Words, rows: Any, heads: Words, weights: Any) -> str | None:
     if len(links) != len(heads):
         return f"it has {len(links)} segments, not {len(heads)}"
-    rule = int(links[0, RULE])
-    if (links[:, RULE] != rule).any() or rule > Action.ROWWISE_ADAM:
+    rule = int(links[0, Link.RULE])
+    if (links[:, Link.RULE] != rule).any() or rule > Action.ROWWISE_ADAM:
         return "its links name no one rule"
     if words := row_words(Action(rule), weights.shape[2]):
         shape = (*weights.shape[:2], 1, words)

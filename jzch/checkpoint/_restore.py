@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jzch import _trees
+from jzch._format import Link
 from jzch._table import ARRAYS, Table
 from jzch.checkpoint import _audit, _devices, _outline, _store
 from jzch.checkpoint._outline import Outline, Path, State, name_of, path_of
@@ -101,14 +102,14 @@ class _Plan:
         if saved is None:
             return None
         owners = self._audit.owners(at)
-        rule = int(self._sources[state.links].read()[0, _audit.RULE])
+        rule = int(self._sources[state.links].read()[0, Link.RULE])
         links = self._leaves[state.links]
         rows: Any = self._leaves[state.rows] if state.rows else None
         same = bool(saved.rows) == bool(state.rows)
         if state.rows:
             same &= rows.shape[2:] == self._sources[state.rows].shape[2:]
         if isinstance(links, jax.Array) and not links.is_deleted():
-            same &= np.asarray(links.addressable_data(0))[0, _audit.RULE] == rule
+            same &= np.asarray(links.addressable_data(0))[0, Link.RULE] == rule
         if not same:
             raise ValueError(
                 f"The optimizer state {name_of(at)!r} was saved by {_audit.rule_name(rule)}, but "

@@ -35,7 +35,7 @@ def partition(
     rest = _checked(optax.identity() if dense is None else dense, "dense")
 
     def split(params: Any, grads: Any = None) -> tuple[_trees.Flat, dict[str, list[int]]]:
-        flat = _trees.flatten(params)
+        flat = _trees.flatten(params, keep_boxes=True)
         if not flat.tables:
             raise ValueError("jzch.optim.partition found no jzch.Table in params.")
         if dense is None and len(flat.tables) < len(flat.nodes):
@@ -46,11 +46,13 @@ def partition(
             return flat, {"": list(flat.tables)}
         each = flat.nodes if grads is None else beside(flat, grads, "gradients")
         names = {i: _names(name, flat.nodes[i], each[i]) for i, name in flat.tables.items()}
-        return flat, _assign(names, list(sparse))
+        return flat, _assign(names, given)
 
     def init(params: Any) -> PartitionState:
         flat, groups = split(params)
-        states = {key: tx.init(_pick(flat, flat.nodes, groups[key])) for key, tx in sparse.items()}
+        states = {
+            key: sparse[key].init(_pick(flat, flat.nodes, own)) for key, own in groups.items()
+        }
         if not all(map(sparse_states, states.values())):
             raise TypeError(
                 "`tables` needs an optimizer from jzch.optim, not a stock one. To freeze a table, "
@@ -70,11 +72,11 @@ def partition(
         )
         updates = flat.tree.flatten_up_to(dense_updates)
         states = dict(state.tables) if named else {"": state.tables}
-        for key, tx in sparse.items():
+        for key in groups:
             own_grads, own_params = (
                 _pick(flat, nodes, groups[key]) for nodes in (each, flat.nodes)
             )
-            own, states[key] = tx.update(own_grads, states[key], own_params, **extra)
+            own, states[key] = sparse[key].update(own_grads, states[key], own_params, **extra)
             for i in groups[key]:
                 updates[i] = own[flat.tables[i]]
         new_state = PartitionState(states if named else states[""], dense_state)
@@ -107,21 +109,22 @@ def _names(path: str, node: Any, grad: Any) -> list[str]:
     return [".".join([*parent, member.name]) for member in spec.members]
 
 
-def _assign(tables: Mapping[int, Sequence[str]], keys: Sequence[str]) -> dict[str, list[int]]:
-    """The positions of the tables that each key names."""
-    groups: dict[str, list[int]] = {key: [] for key in keys}
+def _assign(tables: Mapping[int, Sequence[str]], given: Mapping[str, Any]) -> dict[str, list[int]]:
+    """The positions of the tables that each key names. A stack goes to its first table's key."""
+    groups: dict[str, list[int]] = {}
+    unused = list(given)
     for i, names in tables.items():
-        key, *others = {_match(name, keys) for name in names}
-        if others:
+        keys = [_match(name, list(given)) for name in names]
+        if any(given[key] is not given[keys[0]] for key in keys):
             raise ValueError(
                 f"The tables {list(names)} are stacked, so they need one optimizer. To part them, "
                 "give their TableConfigs different `stack` labels."
             )
-        groups[key].append(i)
-    for key, positions in groups.items():
-        if not positions:
-            known = [name for names in tables.values() for name in names]
-            raise ValueError(f"No table is named {key!r}. The tables are {known}.")
+        groups.setdefault(keys[0], []).append(i)
+        unused = [key for key in unused if key not in keys]
+    if unused:
+        known = [name for names in tables.values() for name in names]
+        raise ValueError(f"No table is named {unused[0]!r}. The tables are {known}.")
     return groups
 
 
