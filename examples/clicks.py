@@ -3,6 +3,7 @@
   python examples/clicks.py                    # drifting synthetic clicks
   python examples/clicks.py --data train.txt   # a file in Criteo's format
   JAX_NUM_CPU_DEVICES=4 python examples/clicks.py --placement table_wise
+  python examples/clicks.py --semi-sync        # looks the next batch up during this one's step
 
 For several processes, start each with its own index. They must share the checkpoint folder.
 
@@ -15,6 +16,7 @@ A run goes on from its last checkpoint, also with other devices, processes, plac
 import argparse
 import sys
 from pathlib import Path
+from typing import Any
 
 import criteo
 import jax
@@ -77,6 +79,35 @@ def train_step(model: ClickModel, optimizer: nnx.Optimizer[ClickModel], batch: B
     return value
 
 
+def pipeline(model: ClickModel, optimizer: nnx.Optimizer[ClickModel]) -> tuple[Any, Any]:
+    """Return the semi-synchronous step, and the model's arrays for it."""
+    graph, params = nnx.split(model)
+    pipe = jzch.pipeline.semi_sync(
+        lambda params, batch: embed(nnx.merge(graph, params), batch),
+        lambda params, embedded, batch: loss(nnx.merge(graph, params), embedded, batch),
+        optimizer.tx,
+    )
+    return pipe, nnx.as_pure(params)
+
+
+@nnx.jit
+def look_ahead(model: ClickModel, optimizer: nnx.Optimizer[ClickModel], batch: Batch) -> Any:
+    pipe, params = pipeline(model, optimizer)
+    return pipe.init(params, batch)
+
+
+@nnx.jit(donate_argnames=("model", "optimizer", "carry"))
+def semi_sync_step(
+    model: ClickModel, optimizer: nnx.Optimizer[ClickModel], carry: Any, next_batch: Batch
+) -> tuple[Any, jax.Array]:
+    pipe, params = pipeline(model, optimizer)
+    state = nnx.as_pure(optimizer.opt_state)
+    params, state, carry, value = pipe.step(params, state, carry, next_batch)
+    nnx.update(model, params)
+    nnx.update(optimizer.opt_state, nnx.state(state))
+    return carry, value
+
+
 @nnx.jit(out_shardings=P())  # Every process gets all the logits.
 def predict(model: ClickModel, batch: Batch) -> jax.Array:
     return model(embed(model, batch), batch.counts)
@@ -97,22 +128,33 @@ def train(model: ClickModel, clicks: Clicks, steps: int, args: argparse.Namespac
     """Train from the last checkpoint, if there is one, and return the step that was reached."""
     tx = jzch.optim.partition(tables=jzch.optim.rowwise_adagrad(0.03), dense=optax.adam(3e-3))
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
-    folder = args.checkpoints.resolve() / f"clicks-{clicks.name}-batch-{args.batch_size}"
+    name = f"clicks-{clicks.name}-batch-{args.batch_size}" + "-semi-sync" * args.semi_sync
+    folder = args.checkpoints.resolve() / name
     say(f"Checkpoints: {folder} (delete it to start again)")
 
+    def batch(index: int) -> Batch:
+        return shard(clicks.batch(index, args.batch_size))
+
+    # The pipeline's carry has the next batch, already looked up, so it is saved too.
+    carry = look_ahead(model, optimizer, batch(0)) if args.semi_sync else None
     options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
     with ocp.CheckpointManager(folder, options=options) as checkpoints:
         done = checkpoints.latest_step() or 0
         if done:  # Unlike the manager's own restore, this crosses device counts and placements.
-            state = jzch.checkpoint.restore(folder / str(done), nnx.state((model, optimizer)))
+            like = (nnx.state((model, optimizer)), carry)
+            state, carry = jzch.checkpoint.restore(folder / str(done), like)
             nnx.update((model, optimizer), state)
             say(f"  restored step {done}/{steps}")
         losses = []
         for step in range(done + 1, steps + 1):
-            batch = shard(clicks.batch(step - 1, args.batch_size))
-            losses.append(float(train_step(model, optimizer, batch)))
+            if args.semi_sync:
+                carry, value = semi_sync_step(model, optimizer, carry, batch(step))
+            else:
+                value = train_step(model, optimizer, batch(step - 1))
+            losses.append(float(value))
             if step % args.save_every == 0 or step == steps:  # It is written in the background.
-                checkpoints.save(step, args=ocp.args.StandardSave(nnx.state((model, optimizer))))
+                saved = (nnx.state((model, optimizer)), carry)
+                checkpoints.save(step, args=ocp.args.StandardSave(saved))
             if step % 20 == 0 or step == steps:
                 say(f"  step {step}/{steps}  loss {np.mean(losses):.4f}")
                 losses.clear()
@@ -159,6 +201,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
         metavar="FOLDER",
         help="where each run keeps a folder of checkpoints (default: %(default)s)",
     )
+    add("--semi-sync", action="store_true", help="train on embeddings that are one update old")
     add("--save-every", type=positive, default=100, metavar="STEPS", help="(default: %(default)s)")
     add("--coordinator", metavar="HOST:PORT", help="where process 0 listens for the others")
     add("--processes", type=positive, help="how many there are")
@@ -178,6 +221,7 @@ def main(argv: list[str] | None = None) -> None:
     clicks = criteo.Recorded(args.data, args.lines) if args.data else criteo.Synthetic()
     if args.coordinator:
         print(f"Process {args.process} is waiting for the others at {args.coordinator}", flush=True)
+        jax.config.update("jax_enable_compilation_cache", False)  # See docs/sharding.md, Limits.
         jax.distributed.initialize(
             args.coordinator,
             args.processes,
@@ -202,7 +246,8 @@ def main(argv: list[str] | None = None) -> None:
         step = train(model, clicks, args.steps or -(-clicks.size // args.batch_size), args)
         auc, log_loss = evaluate(model, clicks.held_out(step), args.batch_size)
         stats = [jzch.stats(model.tables.table(name)) for name in criteo.FEATURES]
-    say(f"\n{pd.DataFrame(stats, criteo.FEATURES).drop(columns='removed').to_string()}")
+    columns = ["size", "hits", "misses", "admitted", "evicted", "dropped"]
+    say(f"\n{pd.DataFrame(stats, criteo.FEATURES, columns).to_string()}")
     say(f"\nHeld out, after step {step}: AUC {auc:.4f}, log loss {log_loss:.4f}")
 
 

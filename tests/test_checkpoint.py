@@ -66,7 +66,8 @@ def contents(table, rows=None):
 
 def summary(run):
     table, state = run["table"], run["state"]
-    return contents(table, state.tables.rows), jzch.stats(table), int(jzch.optim.count(state))
+    counts = {k: v for k, v in jzch.stats(table).items() if k not in ("capacity", "load")}
+    return contents(table, state.tables.rows), counts, int(jzch.optim.count(state))
 
 
 def shardings(tree):

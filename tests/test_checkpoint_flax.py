@@ -1,6 +1,5 @@
 """Collections in NNX and Linen trees change placement and capacity through a checkpoint."""
 
-import dataclasses
 
 import jax
 import numpy as np
@@ -16,6 +15,10 @@ from test_checkpoint import KEYS, TX, batches, split
 
 import jzch
 from jzch.checkpoint import restore, save
+
+
+def counts(table):
+    return [n for name, n in jzch.stats(table).items() if name not in ("capacity", "load")]
 
 
 def configs(placement):
@@ -68,7 +71,7 @@ def test_table_row_wise_goes_to_row_wise_and_back_in_a_train_state(tmp_path):
         tables = [module.table(state.params["EmbedCollection_0"], name) for name in module.tables]
         assert jzch.stats(tables[0]).evicted
         rest = state.step, state.params["bias"], state.opt_state.dense[0].mu["bias"]
-        return [(*jzch.items(t), dataclasses.astuple(jzch.stats(t))) for t in tables], rest
+        return [(*jzch.items(t), counts(t)) for t in tables], rest
 
     def shards_with_ids(state):
         [stack] = nn.unbox(state.params["EmbedCollection_0"]).values()
@@ -110,7 +113,7 @@ def test_one_table_of_an_nnx_collection_grows_while_the_other_keeps_its_victims(
             nnx_step(*run, jzch.ids(ids), cotangent)
 
     def result(model, name):
-        return *jzch.items(model.table(name)), dataclasses.astuple(jzch.stats(model.table(name)))
+        return *jzch.items(model.table(name)), counts(model.table(name))
 
     run = nnx_run(configs("row_wise"))
     go(run, range(12))

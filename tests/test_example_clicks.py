@@ -155,7 +155,7 @@ def report(output):
 @pytest.mark.slow
 def test_a_run_begun_by_two_processes_and_resumed_by_one_ends_as_an_unbroken_run(tmp_path):
     def example(folder, processes, *args):
-        args = ["--capacity", 500, "--checkpoints", tmp_path / folder, *args]
+        args = ["--semi-sync", "--capacity", 500, "--checkpoints", tmp_path / folder, *args]
         return children.together(run, args, processes=processes, devices=1)
 
     (unbroken,) = example("unbroken", 1, "--steps", 80)
@@ -176,3 +176,10 @@ def test_a_run_begun_by_two_processes_and_resumed_by_one_ends_as_an_unbroken_run
     assert auc > np.mean((gaps > 0) + (gaps == 0) / 2) + 0.05
     np.testing.assert_array_equal(report(resumed)[0], stats)
     assert report(resumed)[1:] == pytest.approx((auc, log_loss), abs=2e-3)
+
+
+@pytest.mark.slow
+def test_the_plain_step_learns_from_real_clicks(shared, tmp_path):
+    args = ["--data", shared / "data" / "criteo.tsv", "--checkpoints", tmp_path]
+    (output,) = children.together(run, args, processes=1, devices=1)
+    assert report(output)[1] > 0.7
