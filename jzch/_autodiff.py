@@ -90,6 +90,7 @@ class Traced:
         jaxpr = jax.make_jaxpr(flat_function)(self._arrays, self.dense)
         self._program = _probes.rewrite(jaxpr, tags + [None] * len(self.dense))
         self.sites = self._program.sites
+        self.returns_a_table = any(tag is not None for tag in self._program.tags)
 
     def run(self, dense: dict[int, Any], probes: Sequence[Any]) -> tuple[Any, list[_probes.Record]]:
         arrays, records = self._program.run(jax.tree.leaves((self._arrays, dense)), probes)

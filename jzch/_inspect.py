@@ -8,10 +8,12 @@ import numpy as np
 import numpy.typing as npt
 
 from jzch import _ffi, _format, _ids, _placement
-from jzch._format import Head, Member, Slot
+from jzch._format import Head, Member, Policy, Slot
 from jzch._mesh import to_host
 from jzch._spec import Place
 from jzch._table import Table, check_table
+
+_REMEDIES = {Policy.KEEP: "an eviction policy", Policy.TTL: "a shorter age"}
 
 
 class TableFullWarning(UserWarning):
@@ -60,9 +62,11 @@ def stats(table: Table, *, since: Stats | None = None) -> Stats:
     if since is not None:
         counts = {name: count - int(since[name]) for name, count in counts.items()}
     if counts["dropped"]:
+        policy = table.eviction._policy if table.eviction else Policy.KEEP
         warnings.warn(
             f"A table of capacity {table.capacity:,} with eviction={table.eviction} has dropped "
-            "ids, whose gradients were lost. Give it more capacity, or let it evict.",
+            f"ids{' at some time' * (since is None)}, whose gradients were lost. Give it more "
+            f"capacity, or {_REMEDIES.get(policy, 'smaller batches')}.",
             TableFullWarning,
             stacklevel=2,
         )

@@ -26,7 +26,7 @@ class Site(NamedTuple):
     """One batch read from a table. Enclosing scans add leading dimensions to `probe`."""
 
     table: int | None  # None if it gets no gradient. It is then recorded only for its token.
-    spec: Spec
+    spec: Spec | None
     probe: Any  # The type of its output.
 
 
@@ -201,7 +201,8 @@ def _cond(eqn: Any, tags: Tags) -> Program:
         raise TypeError(_refusal(eqn))
 
     def run(inputs: Sequence[Any], probes: Sequence[Any]) -> tuple[list[Any], list[Record]]:
-        remaining = iter(probes)
+        choice = probes[0].output if isinstance(probes[0], Saved) else inputs[0]
+        remaining = iter(probes[1:])
         own = [[next(remaining) for _ in branch.sites] for branch in branches]
         types = [
             jax.eval_shape(branch.run, inputs[1:], each)[1]
@@ -213,9 +214,16 @@ def _cond(eqn: Any, tags: Tags) -> Program:
             every = [records if j == i else map(_absent, types[j]) for j in range(len(branches))]
             return outputs, [record for each in every for record in each]
 
-        return jax.lax.switch(inputs[0], [functools.partial(taken, i) for i in range(len(own))])
+        ways = [functools.partial(taken, i) for i in range(len(branches))]
+        outputs, records = jax.lax.switch(choice, ways)
+        return outputs, [Record(jnp.zeros(2, jnp.uint32), choice, None), *records]
 
-    return Program([site for branch in branches for site in branch.sites], branches[0].tags, run)
+    # The choice counts as a read, so that saved reads are replayed in the branch that made them.
+    sites = [
+        Site(None, None, eqn.invars[0].aval),
+        *(s for branch in branches for s in branch.sites),
+    ]
+    return Program(sites, branches[0].tags, run)
 
 
 def _absent(types: Record) -> Record:

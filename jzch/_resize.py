@@ -10,7 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jzch import _config, _create, _format, _ids, _inspect, _mesh, _placement, _rehash, _trees
+from jzch import (
+    _config,
+    _create,
+    _format,
+    _geometry,
+    _ids,
+    _inspect,
+    _mesh,
+    _placement,
+    _rehash,
+    _trees,
+)
 from jzch._format import Action, Head, Policy, Slot
 from jzch._mesh import to_host
 from jzch._prune import touches
@@ -41,11 +52,11 @@ def resize(
         table: A plain table, on one device or sharded.
         capacity: The new one.
         opt_state: Any state that holds this table's, or None. The rest of it is returned as it is.
-        evict: If the table holds more ids than `capacity`, keep the best by its eviction policy
+        evict: If the table holds too many ids, keep the best `capacity` by its eviction policy
             (the most recent, if it has none). Otherwise that is an error.
         name: The table's name, as for `jzch.optim.partition`. It is needed only if several tables
             in `opt_state` have one size, seed and history.
-        segments: As in `Table.create`.
+        segments: As in `Table.create`. A number that was chosen for the table is kept.
     """
     table = check_table(table, "jzch.resize")
     old = table._spec
@@ -58,6 +69,8 @@ def resize(
         )
     sharding = getattr(table.weights, "sharding", None)
     sharding = sharding if isinstance(sharding, NamedSharding) else None
+    if segments is None and table.segments != _geometry.default_segments(table.capacity):
+        segments = table.segments
     policies: dict[str, Any] = {"eviction": old.eviction, "admission": old.admission}
     config = _config.TableConfig(
         capacity, table.features, init=old.members[0].init, segments=segments, **policies
@@ -71,7 +84,9 @@ def resize(
         spec = dataclasses.replace(old, members=spec.members)
         return with_arrays(spec, arrays_of(table)), opt_state
 
-    slots = _without_excess(table, heads, config.capacity, evict)
+    # A full table holds more than its capacity, but ids stay in their segments if those only grow.
+    fits = spec.members[0].segments == table.segments and spec.rows > old.rows
+    slots = table.slots if fits else _without_excess(table, heads, config.capacity, evict)
     move = _rehash.Move("table", heads, to_host(table.layout)[0], old.rows, spec)
     new = with_arrays(spec, _create.empty(spec, table.features, table.dtype, 0, sharding))
     new = new.replace(heads=_like(new.heads, move.heads), layout=_like(new.layout, move.members))  # type: ignore[attr-defined]

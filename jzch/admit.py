@@ -32,8 +32,9 @@ def after(n: int, *, memory: float = 1.0) -> Admission:
 
     Args:
         n: Repeats within one batch count once.
-        memory: The counts halve each time `memory * capacity` ids have been turned away. The sketch
-            takes `8 * memory` bytes a row.
+        memory: The sketch takes `8 * memory` bytes a row, and its counts halve each time about
+            `n / 2 * memory * capacity` ids have been turned away. If one batch turns away more than
+            `memory * capacity`, no id may ever reach n.
     """
     n = _checks.whole("n", n, 1, 255)
     memory = _checks.real("memory", memory, 2**-6, 2**6 + 1)

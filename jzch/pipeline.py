@@ -48,7 +48,8 @@ class SemiSync:
     ) -> tuple[Any, Any, Carry, Any]:
         """Looks up `next_batch`, then trains on the carry's batch.
 
-        Jit it, donating the first three arguments. `extra`, such as `now`, goes to the optimizer.
+        Jit it, donating the first three arguments. `extra` goes to the optimizer, so a `now` is
+        the time of the carry's batch.
 
         Returns:
             The params, the optimizer's state, the carry, and the loss of the batch trained on.
@@ -64,7 +65,12 @@ class SemiSync:
         return self._train(params, opt_state, carry, [], extra)
 
     def _trace(self, params: Any, batch: Any) -> Traced:
-        return Traced(lambda params: self._embed(params, batch), params, "jzch.pipeline")
+        traced = Traced(lambda params: self._embed(params, batch), params, "jzch.pipeline")
+        if traced.returns_a_table:
+            raise TypeError(
+                "embed returns a table, which would get no gradient. Read it from params."
+            )
+        return traced
 
     def _look_up(self, params: Any, batch: Any) -> tuple[Carry, list[jax.Array]]:
         traced = self._trace(params, batch)
@@ -117,7 +123,7 @@ class SemiSync:
                     *(Part(cotangents[k], carry.lookups[trained[k]].batch) for k in own),
                 ),
                 _token=merge_tokens([token_of(nodes[i]), *tokens]),
-                _spec=traced.spec(i),
+                _spec=traced.spec(i) or nodes[i]._spec,
             )
         updates, opt_state = self._tx.update(
             traced.flat.tree.unflatten(nodes), opt_state, params, **extra

@@ -1,6 +1,5 @@
 """Collections in NNX and Linen trees change placement and capacity through a checkpoint."""
 
-
 import jax
 import numpy as np
 import optax

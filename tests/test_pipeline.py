@@ -222,3 +222,36 @@ def test_a_carry_of_another_pipeline_is_refused():
     other = jzch.pipeline.semi_sync(lambda p, b: jzch.lookup(p["table"], b["ids"]), loss, TX)
     with pytest.raises(ValueError, match="does not fit"):
         PIPE.flush(params, TX.init(params), other.init(params, batch))
+
+
+def test_a_table_that_only_the_loss_reads_is_trained_also_as_bare_nnx_arrays():
+    rngs, ids = nnx.Rngs(0), jzch.ids([1, 2])
+    model = nnx.Dict({name: jzch.nnx.Embed(10, 2, rngs=rngs) for name in "ab"})
+    graph, params = nnx.split(model)
+    params, tx = nnx.as_pure(params), jzch.optim.sgd(1.0)
+    pipe = jzch.pipeline.semi_sync(
+        lambda p, ids: nnx.merge(graph, p)["a"](ids),
+        lambda p, embedded, ids: jnp.sum(embedded * nnx.merge(graph, p)["b"](ids)),
+        tx,
+    )
+    nnx.update(model, pipe.flush(params, tx.init(params), pipe.init(params, ids))[0])
+    assert [jzch.stats(model[name].table).size for name in "ab"] == [2, 2]
+
+
+def test_a_table_passed_through_embed_is_refused_rather_than_frozen():
+    pipe = jzch.pipeline.semi_sync(lambda p, b: (embed(p, b), p["table"]), loss, TX)
+    with pytest.raises(TypeError, match="returns a table"):
+        pipe.init(make_params(), make_batches(1)[0])
+
+
+def test_a_cond_is_replayed_in_the_branch_that_made_the_read():
+    table = jzch.insert(jzch.Table.create(10, 1), jzch.ids([1, 2]), np.array([[5.0], [7.0]]))
+
+    def either(params, ids):
+        first, second = (functools.partial(jzch.lookup, params["table"], one) for one in ids)
+        return jax.lax.cond(params["w"] > 0, first, second)
+
+    pipe = jzch.pipeline.semi_sync(either, lambda p, embedded, _: embedded.sum(), TX)
+    carry = pipe.init({"table": table, "w": jnp.array(1.0)}, jzch.ids([1, 2]))
+    params = {"table": table, "w": jnp.array(-1.0)}
+    assert pipe.flush(params, TX.init(params), carry)[2] == 5

@@ -162,8 +162,11 @@ def test_a_pending_gradient_of_an_evicted_id_leaves_the_new_owner_alone(policy):
     assert jzch.locate(run.table, jzch.ids(100)) == row
     for _ in range(ROWS):  # The new owner must not be the next victim.
         run.touch([100])
-    table, _ = apply(run.tx, run.table, run.state, pending)
-    assert_same_bits(*(jzch.lookup(each, jzch.ids([100])) for each in (table, run.table)))
+    expected = jzch.lookup(run.table, jzch.ids([100]))
+    while 0 not in held(run.table) and run.state.count < 100:  # It may have to wait for admission.
+        run.table, run.state = apply(run.tx, run.table, run.state, pending)
+    assert_close(jzch.lookup(run.table, jzch.ids(0)), jzch.lookup(small(), jzch.ids(0)) - 1e3)
+    assert_same_bits(jzch.lookup(run.table, jzch.ids([100])), expected)
 
 
 def stream(run, rng, steps):
@@ -191,7 +194,10 @@ def test_a_full_table_resumes_with_the_same_victims_and_bits(policy, tmp_path):
 @pytest.mark.parametrize(
     ("policy", "segments"),
     [
-        ({"eviction": evict.lfu(5), "admission": admit.after(2)}, 1),  # One shard: several rounds.
+        (
+            {"eviction": evict.lfu(5), "admission": admit.after(2, memory=8)},
+            1,
+        ),  # One shard: several rounds.
         ({"eviction": evict.ttl(3), "admission": admit.with_probability(0.5)}, 4),
     ],
 )
@@ -238,6 +244,15 @@ def test_the_sketch_fades_so_that_an_endless_stream_of_strangers_stays_out():
         run.touch(range(512 * i, 512 * (i + 1)))
     assert jzch.stats(run.table).admitted / (200 * 512) == pytest.approx(0.02, abs=0.005)
     assert len(held(run.touch(range(-200, 0)).table) & set(range(2**64 - 200, 2**64))) < 10
+
+
+@pytest.mark.parametrize("n", [3, 10, 40])
+def test_a_high_threshold_admits_the_regular_ids_of_large_batches_and_no_strangers(n):
+    run = Run(jzch.Table.create(4096, 1, admission=admit.after(n)), size=2048)
+    for i in range(3 * n):
+        run.touch([*range(100), *range(2048 * (i + 1), 2048 * (i + 2) - 100)])
+    assert held(run.table) >= set(range(100))
+    assert jzch.stats(run.table).admitted - 100 < 0.01 * 3 * n * 1948
 
 
 @pytest.mark.parametrize("p", [0.1, 0.5, 1.0])

@@ -100,3 +100,9 @@ def test_an_nnx_model_grows_with_its_optimizer():
         step(model, optimizer, padded(range(64), SIZE))
         ends.append(jzch.items(model.table))
     assert_same_bits(*ends)
+
+
+def test_a_full_table_grows_a_little_and_loses_nothing():
+    old, state = trained(OPTIMIZERS["sgd"], 20, [range(i, i + 64) for i in range(0, 640, 64)])
+    assert len(held(old)) > 30
+    assert held(jzch.resize(old, 30, state, evict=True)[0]) == held(old)

@@ -61,15 +61,17 @@ JZCH_HD bool UsesSketch(const WriteCall& call) {
   return IsUpdate(call.action) && call.control->admission == kAdmitAfter;
 }
 
-// Halves a segment's counters each time it has counted 8 ids a line. About 2% of the ids that were
-// never seen then have all four counters above zero.
+// Halves a segment's counters each time it has counted 4n ids a line, where n counts admit an id.
+// A shorter period would keep even the commonest id below n; a longer one would admit strangers.
 class Fade {
  public:
-  JZCH_HD Fade(const Table& table, int32_t segment)
-      : words_(table.sketch[int64_t{segment} * table.sketch_lines].words),
-        size_(int64_t{16} * table.sketch_lines),
-        halvings_(
-            static_cast<uint32_t>(Min<int64_t>(table.heads[segment].sightings / (size_ / 2), 8))) {}
+  JZCH_HD Fade(const WriteCall& call, int32_t segment)
+      : words_(call.table.sketch[int64_t{segment} * call.table.sketch_lines].words),
+        size_(int64_t{16} * call.table.sketch_lines) {
+    const int64_t period = size_ / 4 * Max(call.control->threshold, 1U);
+    halvings_ =
+        static_cast<uint32_t>(Min<int64_t>(call.table.heads[segment].sightings / period, 8));
+  }
 
   JZCH_HD bool due() const { return halvings_ > 0; }
 

@@ -191,14 +191,14 @@ JZCH_HD void RecordApply(const WriteCall& call, Head& head, Tally tally) {
 }
 
 // Nothing need call jzch.stats, so a full table says so itself: when the count of ids that it has
-// dropped on this device reaches 1, 100, 10,000 and so on.
+// dropped on this device reaches 1, 10, 100 and so on.
 JZCH_HD void ReportDrops(const WriteCall& call, uint64_t before, uint64_t after) {
   uint64_t mark = 1;
-  while (mark <= before && mark < ~uint64_t{0} / 100) mark *= 100;
+  while (mark <= before && mark < ~uint64_t{0} / 10) mark *= 10;
   if (!IsUpdate(call.action) || after < mark) return;
   JZCH_REPORT(
       "jzch: a table of width %d is full, and has dropped the gradients of %llu ids. Give it more "
-      "capacity, or let it evict.\n",
+      "capacity; see jzch.stats.\n",
       call.table.width, static_cast<unsigned long long>(after));
 }
 

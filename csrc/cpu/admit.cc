@@ -99,7 +99,7 @@ void CountWaiting(const WriteCall& call, int32_t segment, const Groups& groups) 
     if ((phases & kCount) != 0 && group.row < 0)
       Counters(call.table, segment, group.hash).Add<PlainWords>();
   }
-  if (const Fade fade(call.table, segment); (phases & kFinish) != 0 && fade.due()) {
+  if (const Fade fade(call, segment); (phases & kFinish) != 0 && fade.due()) {
     fade.Apply(0, 1);
     call.table.heads[segment].sightings = 0;
   }

@@ -75,7 +75,7 @@ JZCH_KERNEL CountKernel(WriteCall call, Plan plan) {
 JZCH_KERNEL FadeKernel(WriteCall call, Plan plan) {
   if (!Runs(plan, kFinish) || !UsesSketch(call)) return;
   for (int32_t segment = blockIdx.x; segment < call.table.segments; segment += gridDim.x) {
-    const Fade fade(call.table, segment);
+    const Fade fade(call, segment);
     if (!fade.due()) continue;
     fade.Apply(threadIdx.x, kBlock);
     __syncthreads();  // Every thread has read the sightings.
