@@ -18,6 +18,7 @@ namespace {
 constexpr int32_t kSegments = 8;
 constexpr int32_t kRows = 700;
 constexpr int32_t kBuckets = 89;
+constexpr int32_t kLines = 88;
 constexpr size_t kAllRows = size_t{kSegments} * kRows;
 constexpr int32_t kIds = 9000;  // Enough for four threads.
 constexpr int32_t kBags = 3000;
@@ -47,7 +48,11 @@ class Threads {
 // Every array has its exact size, so that AddressSanitizer sees any step outside it.
 struct Storage {
   Storage(int32_t action, int32_t width, bool narrow)
-      : width(width), narrow(narrow), weights(kAllRows * width * (narrow ? 2 : 4)) {
+      : width(width),
+        narrow(narrow),
+        policy(kLru + action % 3),
+        admission(action / 2),
+        weights(kAllRows * width * (narrow ? 2 : 4)) {
     WithRule(action, [&](auto rule) { state_width = rule.kVectors * width + rule.kScalars; });
     state.resize(kAllRows * state_width);
     for (int32_t segment = 0; segment < kSegments; ++segment) {
@@ -58,18 +63,32 @@ struct Storage {
   }
 
   Table table() {
-    return {weights.data(), slots.data(), index.data(), free.data(), heads.data(), &member, 1,
-            kSegments,      kRows,        kBuckets,     width,       narrow};
+    return {weights.data(),
+            slots.data(),
+            index.data(),
+            free.data(),
+            heads.data(),
+            &member,
+            1,
+            kSegments,
+            kRows,
+            kBuckets,
+            width,
+            narrow,
+            sketch.data(),
+            kLines};
   }
 
   int32_t width, state_width = 0;
   bool narrow;
+  uint32_t policy, admission;
   Member member{kSegments, 0, kSegments, kSegments, 1, 2, kInitNormal, 0, 0.1F, 0, {}};
   std::vector<char> weights;
   std::vector<Slot> slots = std::vector<Slot>(kAllRows);
   std::vector<Bucket> index = std::vector<Bucket>(size_t{kSegments} * kBuckets);
   std::vector<uint32_t> free = std::vector<uint32_t>(kAllRows);
   std::vector<Head> heads = std::vector<Head>(kSegments);
+  std::vector<SketchLine> sketch = std::vector<SketchLine>(size_t{kSegments} * kLines);
   std::vector<Link> links = std::vector<Link>(kSegments);
   std::vector<uint32_t> state;
 };
@@ -102,7 +121,10 @@ void Write(Storage& storage, int64_t threads, int32_t action, uint32_t step,
            const Entries& entries) {
   Control control{};
   control.phases = kAllPhases;
-  control.policy = kLru;
+  control.policy = storage.policy;
+  control.period = 2;
+  control.admission = storage.admission;
+  control.threshold = storage.admission == kAdmitAfter ? 2 : ~0U / 4 * 3;
   control.step = step;
   control.rate = control.eps = control.correction1 = control.correction2 = 1;
   control.b1 = control.b2 = control.max_norm = 0.5F;
@@ -169,6 +191,7 @@ void MergeMatchesAMap(std::mt19937& random) {
   Check(merged == expected, "merged sums equal the map's");
 }
 
+// Each rule has its own pair of policies.
 void ThreadsChangeNothing(std::mt19937& random, int32_t rule, int32_t width, bool narrow) {
   Storage one(rule, width, narrow), four(rule, width, narrow);
   uint32_t step = 0;
