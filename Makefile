@@ -73,13 +73,15 @@ cuda: $(VENV)/.test $(VENV)/.dev
 	$(CMAKE) --build build/cuda --target jzch_cuda
 	JZCH_CUDA_LIBRARY=$(abspath build/cuda/libjzch_cuda.so) $(BIN)/pytest -q tests/test_platforms.py
 
+# clang-tidy reads the CUDA sources as the emulation compiles them.
 lint: $(VENV)/.test $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run -Werror $(NATIVE)
 	$(CONFIGURE) -B build/lint -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
-	echo $(filter-out csrc/cuda/% tests/emulation/%,$(filter %.cc,$(NATIVE))) | xargs -n 1 -P 2 $(BIN)/clang-tidy --quiet -p build/lint
+	echo $(filter-out csrc/cuda/handlers.cc,$(filter %.cc %.cu,$(NATIVE))) | \
+	  xargs -n 1 -P 2 $(BIN)/clang-tidy --quiet -p build/lint
 
 clean:
 	rm -rf build dist $(VENV) .venv-newest

@@ -66,7 +66,7 @@ JZCH_HD bool UsesSketch(const WriteCall& call) {
 class Fade {
  public:
   JZCH_HD Fade(const WriteCall& call, int32_t segment)
-      : words_(call.table.sketch[int64_t{segment} * call.table.sketch_lines].words),
+      : lines_(call.table.sketch + int64_t{segment} * call.table.sketch_lines),
         size_(int64_t{16} * call.table.sketch_lines) {
     const int64_t period = size_ / 4 * Max(call.control->threshold, 1U);
     halvings_ =
@@ -78,12 +78,15 @@ class Fade {
   // Fades the words from `first`, in steps of `step`.
   JZCH_HD void Apply(int64_t first, int64_t step) const {
     const uint32_t mask = (0xffU >> halvings_) * 0x01010101U;
-    for (int64_t i = first; i < size_; i += step) words_[i] = words_[i] >> halvings_ & mask;
+    for (int64_t i = first; i < size_; i += step) {
+      uint32_t& word = lines_[i / 16].words[i % 16];
+      word = word >> halvings_ & mask;
+    }
   }
 
  private:
-  uint32_t* words_;
-  int64_t size_;
+  SketchLine* lines_;
+  int64_t size_;  // In words.
   uint32_t halvings_;
 };
 

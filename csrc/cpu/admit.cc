@@ -96,8 +96,9 @@ void GiveRows(const WriteCall& call, int32_t segment, const Groups& groups, Tall
 void CountWaiting(const WriteCall& call, int32_t segment, const Groups& groups) {
   const uint32_t phases = call.control->phases;
   for (const Group& group : groups) {
-    if ((phases & kCount) != 0 && group.row < 0)
+    if ((phases & kCount) != 0 && group.row < 0) {
       Counters(call.table, segment, group.hash).Add<PlainWords>();
+    }
   }
   if (const Fade fade(call, segment); (phases & kFinish) != 0 && fade.due()) {
     fade.Apply(0, 1);

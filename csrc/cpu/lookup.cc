@@ -38,8 +38,9 @@ void PoolBags(const LookupCall& call, int64_t first_bag, int64_t end_bag) {
 
   int64_t written = first_bag;  // Bags below this one have been started.
   const auto clear_up_to = [&](int64_t bag) {
-    if (bag > written)
+    if (bag > written) {
       memset(call.out + written * width, 0, (bag - written) * width * sizeof(float));
+    }
   };
   FindEntries(
       table, batch, batch.start(first_bag), batch.start(end_bag),

@@ -121,8 +121,9 @@ void WriteAs(const Workers& workers, const WriteCall& call) {
 
 uint64_t Dropped(const Table& table) {
   uint64_t total = 0;
-  for (int32_t segment = 0; segment < table.segments; ++segment)
+  for (int32_t segment = 0; segment < table.segments; ++segment) {
     total += table.heads[segment].dropped;
+  }
   return total;
 }
 

@@ -36,8 +36,9 @@ __device__ Prefix ScanBlock(uint32_t value) {
 
 __device__ uint32_t CountCandidates(const Window& window) {
   uint32_t own = 0;
-  for (uint32_t i = threadIdx.x; i < window.size(); i += kBlock)
+  for (uint32_t i = threadIdx.x; i < window.size(); i += kBlock) {
     own += window.Priority(i) != kImmune ? 1 : 0;
+  }
   return ScanBlock(own).total;
 }
 

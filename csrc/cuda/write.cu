@@ -59,8 +59,9 @@ class RowUpdate {
       }
     }
     if constexpr (Rule::kMayCap) {
-      if (rule.Caps())
+      if (rule.Caps()) {
         rule.Cap(sum_over_row([&](float w, float g) { return rule.NextSquare(w, g); }));
+      }
     }
     for_each_piece([&](int32_t column, const Piece& piece) { Write(rule, column, piece); });
   }
@@ -88,7 +89,7 @@ class RowUpdate {
     for (int v = 0; v < Rule::kVectors; ++v) {
 #pragma unroll
       for (int i = 0; i < N / kStateColumns; ++i) {
-        visit(state_ + v * from_.width + column + i * kStateColumns, piece.state[v][i]);
+        visit(state_ + int64_t{v} * from_.width + (column + i * kStateColumns), piece.state[v][i]);
       }
     }
   }

@@ -14,7 +14,7 @@ void Launch(void (*kernel)(), unsigned blocks = 1) {
 }
 
 void DivergentBarriers() {
-  if (threadIdx.x < 32) {
+  if (threadIdx.x < 32) {  // NOLINT(bugprone-branch-clone): that is the fault.
     __syncthreads();
   } else {
     __syncthreads();

@@ -165,8 +165,9 @@ void SgdMatchesAMap(std::mt19937& random) {
     Check(Lookup(storage, entries) == expected, "a lookup equals the map's");
     Write(storage, 4, kSgd, step, entries);
     for (int32_t i = 0; i < kIds; ++i) {
-      if (entries.counts(i))
+      if (entries.counts(i)) {
         oracle[batch.id(i)] -= batch.scales[i] * entries.values[batch.owners[i]];
+      }
     }
   }
 }
@@ -184,8 +185,9 @@ void MergeMatchesAMap(std::mt19937& random) {
               segments.data(), hashes.data(), sums.data(), inverse.data()});
   std::map<uint64_t, float> expected, merged;
   for (int32_t i = 0; i < kIds; ++i) {
-    if (entries.counts(i))
+    if (entries.counts(i)) {
       expected[batch.id(i)] += batch.scales[i] * entries.values[batch.owners[i]];
+    }
     if (members[i] != kNone) merged[Join(low[i], high[i])] = sums[i];
   }
   Check(merged == expected, "merged sums equal the map's");
