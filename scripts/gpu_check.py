@@ -164,6 +164,7 @@ class Stage:
             "JAX_PLATFORMS": "cpu" if rehearsal else "cuda,cpu",
             "JZCH_REHEARSE_ON_CPU": "1" if rehearsal else "",
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+            "JAX_ENABLE_COMPILATION_CACHE": "false",  # Some tests read what compiling dumps.
             **variables,
         }
         with self.log.open("a") as log:

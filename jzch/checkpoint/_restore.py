@@ -61,7 +61,8 @@ class _Plan:
         self._outline = Outline(leaves)
         known = f"Its tables are {[name_of(at) for at in audit.outline.tables]}."
         wanted = [at for at, leaf in leaves.items() if 0 not in np.shape(leaf)]
-        self._names = _outline.match(wanted, saved, known)
+        empty = leaves.keys() - wanted  # `save` leaves these out.
+        self._names = _outline.match(wanted, empty, saved, known)
         self._sources = {at: saved[name] for at, name in self._names.items()}
 
         homes = {arrays["heads"]: at for at, arrays in audit.outline.tables.items()}
@@ -116,6 +117,16 @@ class _Plan:
                 "`like` has another optimizer's. Restore the parameters alone, and call init."
             )
         mine = [at for at, table in self._tables.items() if table.at in owners]
+        tables = [self._tables[owner] for owner in mine]
+        # Inserts and removes leave a table tied to its state, so an edited copy is an owner too.
+        if (
+            any((table.move.rehashed >= 0).any() for table in tables)
+            and len({self._audit.heads(table.at).tobytes() for table in tables}) > 1
+        ):
+            raise ValueError(
+                f"The optimizer state {name_of(at)!r} fits the tables {[*map(name_of, mine)]}, "
+                "which hold different ids. Restore it with only its own table in `like`."
+            )
         for owner in mine:
             shape = self._tables[owner].like.weights.shape
             if links.shape[0] == shape[0] and (rows is None or rows.shape[:2] == shape[:2]):
@@ -177,6 +188,12 @@ def _stored_form(leaf: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
 
 def _check_dense(name: str, source: Stored, leaf: Any) -> None:
     shape, dtype = _stored_form(leaf)
+    on_host = isinstance(leaf, np.ndarray | np.generic | int | float)
+    if not on_host and jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise ValueError(
+            f"{name!r} is {dtype}, which JAX would cut to 32 bits. Give `like` a NumPy array "
+            "there, or turn x64 on."
+        )
     fits = source.shape == shape and source.dtype == dtype
     if source.shape == shape == () and not fits:  # A Python number becomes an array in a step.
         value = source.read()

@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import re
 import shutil
 from typing import Any
 
@@ -14,6 +15,10 @@ from jzch._mesh import to_host
 from jzch.checkpoint import _devices, _store
 from jzch.checkpoint._audit import Audit
 from jzch.checkpoint._outline import path_of
+
+_ORBAX_NAMES = re.compile(
+    r"_(CHECKPOINT_)?METADATA|_sharding|array_metadatas|commit_success\.txt|d|.*ocdbt.*"
+)
 
 
 def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) -> None:
@@ -88,19 +93,23 @@ def _chunks(array: Any) -> Any:
 
 
 def _check_target(folder: pathlib.Path, overwrite: bool) -> None:
-    if not folder.exists() and _store.aside(folder, "old").exists():
-        folder = _store.aside(folder, "old")
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+    folder = _store.latest(folder)
+    if _store.is_vacant(folder):
         return
     if not any((folder / name).exists() for name in (_store.METADATA, "_CHECKPOINT_METADATA")):
         raise FileExistsError(f"{folder} exists and is not a checkpoint. Save to another path.")
     if not overwrite:
         raise FileExistsError(f"{folder} exists. Save to another path, or pass overwrite=True.")
+    if others := sorted(f.name for f in folder.iterdir() if not _ORBAX_NAMES.fullmatch(f.name)):
+        raise FileExistsError(
+            f"{folder} also holds {others}, which overwriting would delete. Move them, or save to "
+            "another path."
+        )
 
 
 def _publish(folder: pathlib.Path) -> None:
     old = _store.aside(folder, "old")
-    if folder.exists():
+    if not _store.is_vacant(folder):
         shutil.rmtree(old, ignore_errors=True)
         folder.rename(old)
     _store.aside(folder, "new").rename(folder)

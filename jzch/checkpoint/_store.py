@@ -77,11 +77,19 @@ class Stored:
             raise _unreadable(self._folder, f"the array {self._name!r}", cause) from error
 
 
+def is_vacant(folder: pathlib.Path) -> bool:
+    return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+
+
+def latest(folder: pathlib.Path) -> pathlib.Path:
+    """The folder, or the old checkpoint if an overwrite was stopped between its two renames."""
+    old = aside(folder, "old")
+    return old if is_vacant(folder) and old.exists() else folder
+
+
 def open_checkpoint(path: str | os.PathLike[str]) -> dict[Path, Stored]:
     """The arrays in a checkpoint, or in a CheckpointManager's step under their items' names."""
-    folder = folder_of(path)
-    if not folder.exists() and aside(folder, "old").exists():
-        folder = aside(folder, "old")  # An overwrite was stopped between its two renames.
+    folder = latest(folder_of(path))
     if not folder.is_dir():
         raise FileNotFoundError(f"There is no checkpoint folder at {folder}.")
     if ".orbax-checkpoint-tmp" in folder.name:
