@@ -44,7 +44,7 @@ test-newest: wheel
 	.venv-newest/bin/pytest $(PYTEST_FLAGS) $(ARGS)
 
 # The stress test runs under all three sanitizers, and the behaviour tests under ASan and UBSan.
-sanitize: $(VENV)/.test $(VENV)/.dev
+sanitize: $(VENV)/.examples $(VENV)/.test $(VENV)/.dev
 	$(CONFIGURE) -B build/tsan -DJZCH_SANITIZE=thread -DCMAKE_BUILD_TYPE=Sanitize
 	$(CMAKE) --build build/tsan --target stress
 	setarch -R build/tsan/stress
@@ -56,7 +56,7 @@ sanitize: $(VENV)/.test $(VENV)/.dev
 
 # Runs the CUDA kernels on the host under ASan and UBSan, then shows that faults in them are caught.
 emulate: export JAX_PLATFORMS = cpu
-emulate: $(VENV)/.test $(VENV)/.dev
+emulate: $(VENV)/.examples $(VENV)/.test $(VENV)/.dev
 	$(CONFIGURE) -B build/emulate -DJZCH_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=Sanitize
 	$(CMAKE) --build build/emulate --target jzch_emulation misuse
 	$(UNDER_ASAN) JZCH_CPU_LIBRARY=$(abspath build/emulate/tests/emulation/libjzch_emulation.so) \

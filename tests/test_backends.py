@@ -129,8 +129,8 @@ def crowded(results, rng, segments, eviction):
 
 def selective(results, rng, eviction, admission):
     """Ids of uneven popularity, so that counts differ, the sketch fades and few rows are idle."""
-    table = jzch.Table.create(700, 2, eviction=eviction, admission=admission, segments=2)
-    keys = (spread(rng.integers(1, 40, 600) * rng.integers(1, 200, 600)) for _ in range(9))
+    table = jzch.Table.create(600, 2, eviction=eviction, admission=admission, segments=2)
+    keys = (spread(rng.integers(1, 40, 600) * rng.integers(1, 200, 600)) for _ in range(12))
     stats = train(results, rng, "sgd", table, [(jzch.ids(each), 600) for each in keys])
     assert min(stats.evicted, stats.waiting) > 0
 
@@ -234,7 +234,7 @@ SCENARIOS = {
     "evicting": (crowded, 1, jzch.evict.lru()),
     "evicting-in-5-segments": (crowded, 5, jzch.evict.lru()),
     "dropping": (crowded, 2, None),
-    "fading-counts": (selective, jzch.evict.lfu(3), jzch.admit.after(2, memory=0.5)),
+    "fading-counts": (selective, jzch.evict.lfu(3), jzch.admit.after(2, memory=2)),
     "idle-rows": (selective, jzch.evict.ttl(4), jzch.admit.with_probability(0.6)),
     "many-segments": (many_segments,),
     "empty": (empty,),
