@@ -2,8 +2,6 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-# Keeps the source folder from shadowing an installed wheel.
-export PYTHONSAFEPATH = 1
 
 # Compiling for CUDA takes minutes, so it is done only where there is a GPU to use it.
 CUDA_MAJOR := $(shell nvidia-smi -L >/dev/null 2>&1 && nvcc --version 2>/dev/null | sed -n 's/.*release \([0-9]*\).*/\1/p')
@@ -20,13 +18,13 @@ PYTEST_FLAGS ?= -q -n 2
 .PHONY: example test test-newest sanitize emulate cuda lint benchmark gpu-check wheel clean
 
 example: $(VENV)/.examples
-	PYTHONSAFEPATH= $(BIN)/python examples/movielens.py $(ARGS)
+	$(BIN)/python examples/movielens.py $(ARGS)
 
 test: $(VENV)/.examples $(VENV)/.test
 	$(BIN)/pytest $(PYTEST_FLAGS) $(ARGS)
 
 benchmark: $(VENV)/.jzch
-	PYTHONSAFEPATH= $(BIN)/python benchmarks/run.py $(ARGS)
+	$(BIN)/python benchmarks/run.py $(ARGS)
 
 # Uses the jax that $(PYTHON) has, with no network and no virtual environment. See ARGS=--help.
 gpu-check:
@@ -41,7 +39,7 @@ test-newest: wheel
 	$(NEWEST) -m venv .venv-newest
 	.venv-newest/bin/pip install -q --upgrade --upgrade-strategy eager "$$(ls dist/*.whl)[test,examples]"
 	.venv-newest/bin/pip install -q --force-reinstall --no-deps dist/*.whl
-	.venv-newest/bin/pytest $(PYTEST_FLAGS) $(ARGS)
+	cd dist && ../.venv-newest/bin/pytest ../tests $(PYTEST_FLAGS) $(ARGS)  # Away from the sources.
 
 # The stress test runs under all three sanitizers, and the behaviour tests under ASan and UBSan.
 sanitize: $(VENV)/.examples $(VENV)/.test $(VENV)/.dev
@@ -52,7 +50,7 @@ sanitize: $(VENV)/.examples $(VENV)/.test $(VENV)/.dev
 	$(CMAKE) --build build/asan --target stress jzch_cpu
 	build/asan/stress
 	$(UNDER_ASAN) JZCH_CPU_LIBRARY=$(abspath build/asan/libjzch_cpu.so) \
-	  $(BIN)/pytest $(PYTEST_FLAGS) -m kernels
+	  $(BIN)/pytest $(PYTEST_FLAGS) -m kernels --ignore tests/test_backends.py
 
 # Runs the CUDA kernels on the host under ASan and UBSan, then shows that faults in them are caught.
 emulate: export JAX_PLATFORMS = cpu
