@@ -99,7 +99,8 @@ class Stage:
         return f"for sm_{architecture}"
 
     def kernels(self) -> str:
-        return self.pytest(min(CORES - 5, 11), "-m", "kernels")
+        examples = ["--ignore-glob=*test_example_*", "--ignore=tests/test_ratings_file.py"]
+        return self.pytest(min(CORES - 5, 11), "-m", "kernels", *examples)  # They need extras.
 
     def hardware(self) -> str:
         return self.pytest(min(CORES // 5, 3), "tests/test_gpu.py")
