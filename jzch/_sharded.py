@@ -63,6 +63,7 @@ def write(
     """
 
     def on_device(held: Any, parts: Sequence[Part], common: Any) -> Any:
+        parts = [Part(values[:, :width], batch) for values, batch in parts]
         values, batch = _own_entries(shards, parts, width)
         if action < Action.ASSIGN:
             route = _route(shards, held[0], Part(values, batch))
@@ -185,7 +186,9 @@ def _even(shards: Shards, batch: Batch, bags: int) -> Batch:
 
 
 def _even_parts(shards: Shards, parts: Sequence[Part]) -> list[Part]:
-    return [
-        Part(_pad(shards, values), _even(shards, batch, len(values)))
-        for values, batch in _batch.occupied(parts)
-    ]
+    """Values of no width get a column, since jax 0.11.2 crashes on an empty `shard_map` operand."""
+    even = []
+    for values, batch in _batch.occupied(parts):
+        values = values if values.size else jnp.zeros((len(values), 1), values.dtype)
+        even.append(Part(_pad(shards, values), _even(shards, batch, len(values))))
+    return even

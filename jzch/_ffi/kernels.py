@@ -116,6 +116,7 @@ def _operands(batch: Batch) -> tuple[Any, ...]:
         raise ValueError(
             f"One call takes at most {_format.MAX_BATCH:,} ids, but got {batch.low.size:,}."
         )
-    owners = np.zeros(0, np.int32) if batch.owners is None else batch.owners
-    scales = np.zeros(0, np.float32) if batch.scales is None else batch.scales
+    # Not NumPy's: `shard_map` would take those as operands, and jax 0.11.2 crashes on empty ones.
+    owners = jnp.zeros(0, jnp.int32) if batch.owners is None else batch.owners
+    scales = jnp.zeros(0, jnp.float32) if batch.scales is None else batch.scales
     return batch.low, batch.high, batch.members, owners, scales
