@@ -1,4 +1,4 @@
-"""The one way in which a table changes."""
+"""Writes a batch of ids to a table, on one device or on a mesh."""
 
 import functools
 from collections.abc import Mapping, Sequence
