@@ -50,7 +50,8 @@ target_link_libraries(jzch_cpu_kernels PUBLIC jzch_options)
 
 jzch_library(jzch_cpu csrc/cpu/handlers.cc)
 target_link_libraries(jzch_cpu PRIVATE jzch_cpu_kernels)
-install(TARGETS jzch_cpu LIBRARY DESTINATION jzch/_ffi)
+jzch_library(jzch_host csrc/host/records.cc)
+install(TARGETS jzch_cpu jzch_host LIBRARY DESTINATION jzch/_ffi)
 
 set(JZCH_CUDA_SOURCES csrc/cuda/admit.cu csrc/cuda/evict.cu csrc/cuda/lookup.cu csrc/cuda/merge.cu
                       csrc/cuda/plan.cu csrc/cuda/sort.cu csrc/cuda/sums.cu csrc/cuda/write.cu)

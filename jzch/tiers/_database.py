@@ -1,0 +1,259 @@
+"""RocksDB in a store's folder, kept usable through full disks, crashes and damaged files.
+
+Every write goes to RocksDB's log, unsynced, so reopening the database loses nothing. That is how
+it recovers from a failed write. Writes are numbered, so a log that lost its end is noticed.
+"""
+
+import contextlib
+import errno
+import json
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jzch.tiers._folder import Folder
+
+_NOTES = b"\0"  # Sorts before every record's key.
+_MB = 1 << 20
+_CAUSES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.EACCES, errno.EROFS)
+
+
+def _rocksdict() -> Any:
+    try:
+        import rocksdict
+    except ImportError as error:
+        raise ImportError('DiskStore needs rocksdict: pip install "jzch[disk]"') from error
+    return rocksdict
+
+
+def _options(rocks: Any) -> Any:
+    table = rocks.BlockBasedOptions()
+    table.set_bloom_filter(10, False)
+    table.set_block_size(2048)
+    table.set_block_restart_interval(4)
+    # The tier's table has the hot records, and the system's page cache has the rest.
+    table.disable_cache()
+    options = rocks.Options(raw_mode=True)
+    options.set_block_based_table_factory(table)
+    options.set_compression_type(rocks.DBCompressionType.none())
+    options.set_write_buffer_size(64 * _MB)
+    options.set_max_write_buffer_number(2)
+    options.set_memtable_prefix_bloom_ratio(0.02)
+    options.set_memtable_whole_key_filtering(True)
+    options.set_max_bytes_for_level_base(512 * _MB)
+    # Writes wait when compaction is far behind, and are never merely slowed.
+    options.set_level_zero_slowdown_writes_trigger(16)
+    options.set_level_zero_stop_writes_trigger(16)
+    options.set_keep_log_file_num(2)
+    options.set_max_log_file_size(4 * _MB)
+    return options
+
+
+def _is_damage(error: Exception) -> bool:
+    return "Corruption" in str(error)
+
+
+class Database:
+    """Byte strings by key, and notes that change with them."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._rocks = _rocksdict()
+        self._lock = threading.RLock()
+        self._db: Any = None
+        self._writable = False
+        self._writes = 0
+        self.notes: dict[str, Any] = {}
+        self.intact = False
+        self.folder = Folder(path)
+        try:
+            self._start()
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self) -> None:
+        if self.folder.new:
+            self.clear()
+            return
+        seal = self.folder.seal
+        untouched = seal is not None and seal.fingerprint == self.folder.fingerprint()
+        if seal is not None and untouched:
+            self._writes, self.intact = seal.writes, True
+        try:
+            with self._using():
+                self._open_to_read()
+                self._writes, self.notes = self._stored_notes()
+                if seal is not None and not untouched:
+                    self._verify()
+                self.intact = seal is not None and seal.writes == self._writes
+        except OSError:
+            if self.intact:  # The files are as they were left, so the fault lies elsewhere.
+                raise
+
+    def _stored_notes(self) -> tuple[int, dict[str, Any]]:
+        writes, notes = json.loads(self._db.get(_NOTES) or "[0, {}]")
+        return writes, notes
+
+    def _verify(self) -> None:
+        """Reads everything, which tests its checksums."""
+        with self._cursor() as cursor:
+            cursor[0].seek_to_first()
+            while cursor[0].valid():
+                cursor[0].next()
+
+    @contextlib.contextmanager
+    def _cursor(self) -> Iterator[list[Any]]:
+        # An iterator keeps the database open, so no traceback may be left holding one.
+        cursor = [self._db.iter()]
+        try:
+            yield cursor
+            cursor[0].status()
+        finally:
+            cursor.clear()
+
+    def _open(self, *, write: bool, create: bool = False) -> None:
+        self._shut()
+        options = _options(self._rocks)
+        options.create_if_missing(create)
+        access = self._rocks.AccessType
+        self._db = self._rocks.Rdict(
+            str(self.folder.data),
+            options,
+            {"default": options},
+            access.read_write() if write else access.read_only(False),
+        )
+        self._writable = write
+
+    def _open_to_read(self) -> None:
+        if self._db is None:
+            self._open(write=False)
+
+    def _open_to_write(self) -> None:
+        if self._writable:
+            return
+        empty = self.intact and not self._writes
+        if empty:  # Its creation may have failed half way.
+            self._shut()
+            self.folder.erase()
+        self._open(write=True, create=empty)
+        if self._stored_notes()[0] != self._writes:
+            self._writable = False
+            raise OSError("Corruption: the log does not end with the last write")
+
+    def _shut(self) -> None:
+        db, self._db, self._writable = self._db, None, False
+        if db is not None:
+            # Closing would wait for a flush, which may never find room. The log has it all.
+            db.cancel_all_background(True)
+            with contextlib.suppress(Exception):
+                db.close()
+
+    @contextlib.contextmanager
+    def _using(self) -> Iterator[None]:
+        """Keeps `close` out, and explains RocksDB's errors."""
+        with self._lock:
+            if not self.folder.held:
+                raise ValueError(
+                    f"The DiskStore in {self.folder.path} is closed, or belongs to the process "
+                    "that this one was forked from. Open it again with DiskStore(path)."
+                )
+            try:
+                yield
+            except Exception as error:
+                # rocksdict raises plain Exceptions.
+                if type(error) is not Exception and not isinstance(error, OSError):
+                    raise
+                raise self._explain(error) from None
+
+    def _explain(self, error: Exception) -> OSError:
+        path = self.folder.path
+        if _is_damage(error) or not self.intact:
+            self.intact = False
+            advice = "Restore a checkpoint into it, or use a new folder."
+            return OSError(errno.EIO, f"The DiskStore in {path} is damaged ({error}). {advice}")
+        code = next((code for code in _CAUSES if os.strerror(code) in str(error)), errno.EIO)
+        return OSError(
+            code,
+            f"The DiskStore in {path} failed ({error}). It still holds all that was written "
+            "before. Make room on its disk, or mend the fault, and try again.",
+        )
+
+    def get(self, keys: list[bytes]) -> list[bytes | None]:
+        with self._using():
+            if not self._writes and self.intact:
+                return [None] * len(keys)
+            self._open_to_read()
+            return self._db.get(keys)
+
+    def between(self, start: bytes, stop: bytes, limit: int) -> tuple[list[bytes], list[bytes]]:
+        """The first keys from `start` up to `stop`, and their values."""
+        keys: list[bytes] = []
+        values: list[bytes] = []
+        with self._using():
+            if not self._writes and self.intact:
+                return keys, values
+            self._open_to_read()
+            with self._cursor() as cursor:
+                cursor[0].seek(start)
+                while len(keys) < limit and cursor[0].valid() and (key := cursor[0].key()) < stop:
+                    keys.append(key)
+                    values.append(cursor[0].value())
+                    cursor[0].next()
+        return keys, values
+
+    def write(self, fill: Callable[[Any], None], notes: dict[str, Any]) -> None:
+        """Writes the notes and what `fill` puts in a WriteBatch, all or nothing."""
+        with self._using():
+            text = json.dumps([self._writes + 1, notes]).encode()
+            options = self._rocks.WriteOptions()
+            options.sync = notes.get("run") != self.notes.get("run")
+            # RocksDB's own wait for compaction has no end on a full disk.
+            options.no_slowdown = True
+            self._open_to_write()
+            try:
+                while not self._try_write(fill, text, options):
+                    time.sleep(0.05)
+                self._writes, self.notes = json.loads(text)
+            except BaseException as error:
+                self._writable = type(error) is not Exception and not isinstance(error, OSError)
+                # An interrupt may have come just after the write.
+                self._writes, self.notes = self._stored_notes()
+                raise
+
+    def _try_write(self, fill: Callable[[Any], None], notes: bytes, options: Any) -> bool:
+        failed = self._db.property_int_value("rocksdb.background-errors")
+        if not failed and self._db.property_int_value("rocksdb.is-write-stopped"):
+            return False
+        if failed:
+            self._db.write(self._rocks.WriteBatch(raw_mode=True), options)  # Raises the cause.
+            free = shutil.disk_usage(self.folder.path).free
+            raise OSError(f"{os.strerror(errno.ENOSPC)} to compact in: {free:,} bytes are free")
+        batch = self._rocks.WriteBatch(raw_mode=True)
+        fill(batch)
+        batch.put(_NOTES, notes)
+        try:
+            self._db.write(batch, options)
+        except Exception as error:
+            if "Write stall" in str(error):
+                return False
+            raise
+        return True
+
+    def clear(self) -> None:
+        with self._using():
+            self._shut()
+            self.intact = False
+            self.folder.erase()
+            self._writes, self.notes, self.intact = 0, {}, True
+            self._open_to_write()
+
+    def close(self) -> None:
+        if not self.folder.held:  # Before the lock, which a fork may have copied while taken.
+            return
+        with self._lock:
+            if self.folder.held:
+                self._shut()
+                self.folder.release(self._writes if self.intact else None)

@@ -1,0 +1,160 @@
+"""A DiskStore's folder: whose it is, who has it open, and whether it was closed properly."""
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import re
+import shutil
+import weakref
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import xxhash
+
+_FORMAT = 1
+_MARKER = "jzch-store.json"
+_DATA = "rocksdb"
+# The marker keeps one size and is rewritten in place, which a full disk allows.
+_MARKER_BYTES = 256
+_HARMLESS = re.compile(r"process-\d+|lost\+found")
+
+
+class Seal(NamedTuple):
+    """What a store was like when it was closed."""
+
+    writes: int
+    fingerprint: str
+
+
+class Folder:
+    """Claims and locks this process's folder under `path`.
+
+    Attributes:
+        data: The subfolder for the database.
+        new: Whether no store was here.
+        seal: Set if the store here was closed properly.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = _claim(_local(path))
+        if jax.process_count() > 1:
+            self.path = _claim(self.path / f"process-{jax.process_index()}")
+        self.data = self.path / _DATA
+        self._marker = open(os.open(self.path / _MARKER, os.O_RDWR | os.O_CREAT, 0o666), "r+b", 0)  # noqa: SIM115
+        _folders.add(self)
+        try:
+            self._lock()
+            text = self._marker.read(1 << 16)
+            self.new = not text and not self.data.exists()
+            self.seal = self._parse(text)
+            self._mark(None)
+            _sync(self.path)
+        except BaseException:
+            self._marker.close()
+            raise
+
+    @property
+    def held(self) -> bool:
+        """False once it is released, and in a forked child."""
+        return not self._marker.closed
+
+    def _lock(self) -> None:
+        try:
+            fcntl.flock(self._marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise OSError(
+                errno.EBUSY,
+                f"The DiskStore in {self.path} is already open, in this process or another. "
+                "Close that one first, or use another folder.",
+            ) from None
+
+    def _parse(self, text: bytes) -> Seal | None:
+        try:
+            fields: Any = json.loads(text)
+            if fields["format"] <= _FORMAT:
+                return Seal(*fields["closed"])
+        except (ValueError, TypeError, KeyError):
+            return None
+        raise ValueError(
+            f"The DiskStore in {self.path} has format {fields['format']}, and this jzch reads "
+            f"format {_FORMAT}. To open it, upgrade jzch."
+        )
+
+    def _mark(self, seal: Seal | None) -> None:
+        text = json.dumps({"format": _FORMAT, "closed": seal}).ljust(_MARKER_BYTES - 1) + "\n"
+        try:
+            self._marker.seek(0)
+            rest = text.encode()
+            while rest:
+                rest = rest[self._marker.write(rest) :]
+            self._marker.truncate()
+            os.fsync(self._marker)
+        except OSError as error:
+            message = f"The DiskStore in {self.path} cannot write: {error.strerror}."
+            raise OSError(error.errno, message) from None
+
+    def _files(self) -> list[Path]:
+        return sorted(self.data.iterdir()) if self.data.is_dir() else []
+
+    def fingerprint(self) -> str:
+        """Changes when a file of the database is written, replaced or removed."""
+        stats = [(file.name, file.stat()) for file in self._files()]
+        listing = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
+        return xxhash.xxh3_64_hexdigest(json.dumps(listing).encode())
+
+    def erase(self) -> None:
+        """Deletes the database."""
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(self.data)
+
+    def release(self, writes: int | None) -> None:
+        """Unlocks the folder, and seals it first if `writes` is given."""
+        with self._marker:
+            if writes is not None and self.data.is_dir():
+                for path in (*self._files(), self.data, self.path):
+                    _sync(path)
+                self._mark(Seal(writes, self.fingerprint()))
+            # A child that is just starting may still share the lock.
+            fcntl.flock(self._marker, fcntl.LOCK_UN)
+
+
+def _local(path: str | os.PathLike[str]) -> Path:
+    name = os.fspath(path)
+    # A pathlib.Path turns "gs://bucket" into "gs:/bucket".
+    if not name or re.match(r"[A-Za-z][\w+.-]+:/", name):
+        raise ValueError(f"A DiskStore needs a folder on a local disk, not {name!r}.")
+    return Path(name).expanduser().absolute()
+
+
+def _claim(path: Path) -> Path:
+    if path.exists() and not path.is_dir():
+        raise ValueError(f"{path} is a file. Give DiskStore a new or empty folder.")
+    path.mkdir(parents=True, exist_ok=True)
+    names = sorted(name for name in os.listdir(path) if not _HARMLESS.fullmatch(name))
+    if names and _MARKER not in names:
+        raise ValueError(
+            f"{path} is not a DiskStore, and holds other files, such as {names[0]!r}. Give "
+            "DiskStore a new or empty folder."
+        )
+    return path
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _disown() -> None:
+    # A forked worker must neither keep the lock after its parent dies nor seal the parent's store.
+    for folder in _folders:
+        folder._marker.close()
+
+
+_folders: weakref.WeakSet[Folder] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_disown)
