@@ -1,6 +1,7 @@
 """Named tables and features, stacked so that many features cost a few kernel calls."""
 
 import collections
+import dataclasses
 import hashlib
 from collections.abc import Mapping
 from typing import Any
@@ -34,13 +35,21 @@ class Collection:
             policies = (config.eviction, config.admission)
             groups[config.features, config.dtype, policies, config.stack][name] = config
         self.specs: dict[str, Spec] = {
-            _stack_name(group): _placement.plan(group, self._devices) for group in groups.values()
+            _stack_name(group): self._stack(group) for group in groups.values()
         }
         self._homes = {
             member.name: (stack, i)
             for stack, spec in self.specs.items()
             for i, member in enumerate(spec.members)
         }
+
+    def _stack(self, group: Mapping[str, TableConfig]) -> Spec:
+        spec = _placement.plan(group, self._devices)
+        inputs = collections.defaultdict(list)
+        for name in sorted(self._features):
+            inputs[self._features[name].table].append(name)
+        members = tuple(each._replace(inputs=tuple(inputs[each.name])) for each in spec.members)
+        return dataclasses.replace(spec, members=members)
 
     def create(self, stack: str, seed: Any, sharding: NamedSharding | None) -> Table:
         spec = self.specs[stack]

@@ -15,10 +15,11 @@ MEMBER_WORDS = 12
 LINK_WORDS = 4
 
 HELD = np.uint32(1 << 31)
+FRESH = np.uint32(1 << 30)  # Without HELD, it marks a cache's blank row.
 TOUCH_MASK = np.uint32((1 << 29) - 1)
 ONE_TOUCH = 64
 MAX_TIME = 2**32 - 1
-CORRUPT = 1  # A fault.
+CORRUPT, NOT_FETCHED = 1, 7  # Faults.
 
 MAX_FEATURES = 1 << 16
 MAX_ROWS_ON_DEVICE = 2**31 - 2
@@ -41,11 +42,16 @@ class Head(enum.IntEnum):
     VERSION = 6
     LINEAGE = 7
     FAULT = 8
+    TIER = 28
+    UNFETCHED = 29
+    DIGEST_LOW = 30
+    DIGEST_HIGH = 31
 
 
 # Lifetime counters take two words each, the low one first.
 FIRST_COUNTER = 12
 COUNTERS = ("hits", "misses", "inserted", "evicted", "dropped", "removed", "waiting")
+COUNTER_WORDS = slice(FIRST_COUNTER, FIRST_COUNTER + 2 * len(COUNTERS))
 
 
 class Member(enum.IntEnum):
@@ -87,13 +93,20 @@ class Action(enum.IntEnum):
     PUT = 66
 
 
+class Removal(enum.IntEnum):
+    ERASE = 0
+    SPILL = 1
+    PRUNE = 2
+
+
 class Phase(enum.IntFlag):
     MARK = 1
     EVICT = 2
     APPLY = 4
     FINISH = 8
     COUNT = 16
-    ALL = MARK | EVICT | APPLY | COUNT | FINISH
+    AUDIT = 32
+    ALL = MARK | EVICT | APPLY | COUNT | FINISH | AUDIT
 
 
 class Policy(enum.IntEnum):

@@ -74,7 +74,7 @@ def _prune_shard(spec: Spec, arrays: list[jax.Array], limits: Any) -> list[jax.A
         goes &= slots[..., Slot.SCORE] >= _format.HELD
         words = (slots[..., Slot.LOW], slots[..., Slot.HIGH], jnp.where(goes, members, -1))
         batch = _ffi.Batch(*map(jnp.ravel, words))
-        control = _ffi.control({"phases": int(Phase.ALL)})
+        control = _ffi.control({"phases": int(Phase.ALL), "variant": int(_format.Removal.PRUNE)})
         nothing = jnp.zeros((batch.low.size, 0), jnp.float32)
         return _ffi.write(arrays, (), Action.REMOVE, control, batch, nothing, batch.low[:2])[0]
 

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 
 from jzch._batch import Part
 from jzch._ffi import Batch
-from jzch._format import HELD, Action, Slot
+from jzch._format import Action, Slot
 from jzch._table import Table
 from jzch._write import write
 
 
 class Records(NamedTuple):
-    """Rows of a table, with any leading dimensions. Those whose slot is not held are skipped.
+    """Rows of a table, with any leading dimensions. Those whose slot is empty are skipped.
 
     Attributes:
         slots: uint32 [..., 4].
@@ -34,7 +34,7 @@ def put(table: Table, rows: jax.Array | None, records: Records) -> tuple[Table, 
     It evicts nothing and leaves the clock alone. Records without room count as dropped.
     """
     slots = records.slots
-    members = jnp.where(slots[..., Slot.SCORE] & HELD, records.members, -1)
+    members = jnp.where(slots[..., Slot.SCORE] != 0, records.members, -1)
     batch = Batch(slots[..., Slot.LOW, None], slots[..., Slot.HIGH, None], members[..., None])
     words = [slots[..., Slot.STAMP :]]
     with_state = rows is not None and records.state is not None

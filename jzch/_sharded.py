@@ -15,10 +15,13 @@ from jzch._ffi import Batch
 from jzch._format import Action, Head, Phase
 from jzch._jagged import Jagged
 from jzch._mesh import Shards
+from jzch._spec import Spec
+from jzch._table import ARRAYS
 
 Arrays = Sequence[jax.Array]
 Shape = tuple[int, ...]
 
+_HEADS = ARRAYS.index("heads")
 _STAGES = ((Phase.MARK, Phase.EVICT), (Phase.APPLY, Phase.FINISH))
 _COUNTING_STAGES = (_STAGES[0], (Phase.APPLY, Phase.APPLY), (Phase.COUNT, Phase.FINISH))
 
@@ -48,18 +51,17 @@ def read(
 
 def write(
     shards: Shards,
+    spec: Spec,
     held: Any,
     action: Action,
     parts: Sequence[Part],
     width: int,
     write_shard: Callable[[Any, Part, Any, Any], Any],
     common: Any,
-    counts: bool,
 ) -> Any:
     """Returns `held`, a table's arrays and its optimizer state, after the parts are written.
 
     `write_shard(held, part, phases, common)` writes one shard. Every device has all of `common`.
-    `counts` says whether the table counts waiting ids in its sketch.
     """
 
     def on_device(held: Any, parts: Sequence[Part], common: Any) -> Any:
@@ -81,8 +83,11 @@ def write(
         def receive(held: Any, part: Part, phases: jax.Array) -> Any:
             return write_shard(held, part, phases, common)
 
+        counts = spec.admission is not None and spec.admission._memory > 0
         stages = _COUNTING_STAGES if counts else _STAGES
-        return _exchange.deliver(route, distinct, stages, receive, held)
+        held = _exchange.deliver(route, distinct, stages, receive, held)
+        may_be_cache = spec.eviction is None and action != Action.PUT
+        return (_audited(shards, held[0]), held[1]) if may_be_cache else held
 
     def on_mesh(held: Any, parts: Sequence[Part], common: Any) -> Any:
         if shards.mesh.size == 1:
@@ -117,18 +122,27 @@ def square_norm(shards: Shards, parts: Sequence[Part], width: int, members: int)
     return shards.automatic(on_mesh, P(), parts)
 
 
+def _audited(shards: Shards, arrays: Arrays) -> Arrays:
+    """If a shard of a cache met an id that was not fetched, all fault, so that none waits."""
+    arrays, heads = list(arrays), arrays[_HEADS]
+    seen = jax.lax.pmax(heads[:, Head.UNFETCHED].max(), shards.all_axes)
+    arrays[_HEADS] = heads.at[0, Head.UNFETCHED].set(seen)
+    control, (values, batch) = _ffi.control({"phases": int(Phase.AUDIT)}), _batch.join([], 0)
+    return _ffi.write(arrays, (), Action.REMOVE, control, batch, values, control[:2])[0]
+
+
 def _route(shards: Shards, arrays: Arrays, part: Part) -> Route:
     layout = arrays[-1]
     return Route(shards, layout[0], len(layout), part)
 
 
 def _read_shard(arrays: Arrays, batch: Batch, mode: str) -> Sequence[jax.Array]:
-    weights, heads = arrays[0], arrays[4]
+    weights, heads = arrays[0], arrays[_HEADS]
     if mode == "rows":
         rows, token = _ffi.locate(arrays, batch)
         first = heads[0, Head.POSITION].astype(jnp.int32) * weights.shape[1]
         return jnp.where(rows < 0, -1, rows + first), token
-    vectors, token = _ffi.lookup(arrays, batch, batch.low.size, unseen_zeros=mode == "zeros")
+    vectors, token = _ffi.lookup(arrays, batch, batch.low.size, mode == "zeros", alone=False)
     return vectors.astype(weights.dtype), token  # Exact, and half the bytes for bfloat16.
 
 

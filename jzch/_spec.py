@@ -26,6 +26,7 @@ class Member(NamedTuple):
     segments: int
     place: Place
     init: Init
+    inputs: tuple[str, ...] = ()  # The features of a collection that read it.
 
     @property
     def tag(self) -> int:
@@ -46,6 +47,7 @@ class Spec:
         rows: In each segment.
         axes: The mesh axes that the leading dimension is split over.
         selected: The member that this Table stands for; None for a whole stack of several.
+        read_only: It is what `Tier.read` gives: a copy of a few rows of a larger table.
     """
 
     members: tuple[Member, ...]
@@ -55,6 +57,7 @@ class Spec:
     admission: Admission | None
     axes: tuple[str, ...]
     selected: int | None
+    read_only: bool = False
 
     @property
     def chosen(self) -> tuple[Member, ...]:

@@ -32,6 +32,8 @@ def write(
         after: The token of the reads that must come first.
         live: False changes nothing. A `where` over the result would copy the table.
     """
+    if table._spec.read_only:
+        raise TypeError("This table is a read-only copy from tier.read. Train with tier.fetch.")
     width = table.features if action != Action.REMOVE else 0
     if action == Action.PUT:
         width = parts[0].values.shape[-1]
@@ -40,13 +42,13 @@ def write(
 
     def write_shard(held: Any, part: Part, phases: Any, common: Any) -> Any:
         settings, after, live = common
-        control = _ffi.control({**settings, "phases": jnp.where(live, phases, 0)})
+        phases = jnp.where(live, phases, phases & int(Phase.AUDIT))
+        control = _ffi.control({**settings, "phases": phases})
         return _ffi.write(held[0], held[1], action, control, part.batch, part.values, after)
 
     held = (list(arrays_of(table)), list(state))
     if shards := _mesh.shards_of(table._spec.axes, table.weights, parts):
-        counts = table._spec.admission is not None and table._spec.admission._memory > 0
-        held = _sharded.write(shards, held, action, parts, width, write_shard, common, counts)
+        held = _sharded.write(shards, table._spec, held, action, parts, width, write_shard, common)
     else:
         held = write_shard(held, _batch.join(parts, width), int(Phase.ALL), common)
     return with_arrays(table._spec, held[0]), held[1]

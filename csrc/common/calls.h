@@ -73,6 +73,7 @@ struct LookupCall {
   Table table;
   Batch batch;
   bool unseen_zeros;  // An id without a row reads zeros, not its initial vector.
+  bool alone;         // No other device waits for this one, so it may raise. Or it gives NaN.
   float* out;         // [bags, width]: the sum of each bag's scaled vectors.
   uint32_t* token;    // [2]: zeros. A write that takes it is ordered after this read.
 };
@@ -80,7 +81,8 @@ struct LookupCall {
 struct LocateCall {
   Table table;
   Batch batch;
-  int32_t* rows;  // [size]
+  bool for_fetch;  // Blanks count as rows, and an id without one gives -2 - its segment.
+  int32_t* rows;   // [size]
   uint32_t* token;
 };
 
@@ -113,6 +115,13 @@ enum Action : int32_t {
   kPut = 66,  // Like kAssign, but a value is a record: the vector, the stamp, the score, the state.
 };
 
+// The variants of kRemove. They differ only on a cache.
+enum Removal : uint32_t {
+  kErase = 0,  // Leaves a blank, so that the id leaves the store too.
+  kSpill = 1,  // Frees the row of an id that the store has taken.
+  kPrune = 2,  // Is refused.
+};
+
 JZCH_HD bool IsUpdate(int32_t action) { return action < kAssign; }
 
 // A write is these phases in order. One call runs them all, or none to skip a step. Ids that arrive
@@ -124,7 +133,8 @@ enum Phase : uint32_t {
   kApply = 4,   // Give out rows in order of hash, and act on each id.
   kCount = 16,  // Count the ids that are still without a row in the sketch.
   kFinish = 8,  // Advance the clock and the version.
-  kAllPhases = 31,
+  kAudit = 32,  // Make a fault of Head::unfetched. On a mesh, all shards must do so together.
+  kAllPhases = 63,
 };
 
 enum Policy : uint32_t { kKeep = 0, kLru = 1, kLfu = 2, kTtl = 3 };
@@ -140,7 +150,7 @@ struct Control {
   uint32_t timed;      // Whether the caller gives the time.
   uint32_t now;
   uint32_t step;     // 1 at the first update.
-  uint32_t variant;  // Of the rule.
+  uint32_t variant;  // Of the rule, or of the removal.
   uint32_t warmup;
   float rate, eps, decay;
   float b1, b2;

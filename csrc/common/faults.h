@@ -20,6 +20,13 @@ inline const char* Explain(uint32_t fault) {
       return "adagradw needs 0 <= learning_rate * weight_decay < 1 at every step.";
     case kBadRate:
       return "the learning rate is negative or not finite at this step. Check its schedule.";
+    case kNotFetched:
+      return "an id was not fetched. This table is the cache of a store, which may hold the id. "
+             "Call tier.fetch with all the ids of a batch before each step, lookup, insert or "
+             "remove.";
+    case kOnlyCache:
+      return "jzch.prune cannot see the rows that a tier's store holds. Restore a checkpoint into "
+             "a plain table to prune it, or fetch ids and use jzch.remove.";
     default:
       return "the table's bookkeeping is corrupt, or of a format that this version cannot read. "
              "Do no arithmetic on a table's arrays; restore a checkpoint, or upgrade jzch.";

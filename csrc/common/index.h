@@ -65,7 +65,7 @@ JZCH_HD int32_t RowAt(const Table& table, int32_t segment, const Bucket& bucket,
 }
 
 JZCH_HD bool Holds(const Slot& slot, uint64_t id) {
-  return Join(slot.low, slot.high) == id && (slot.score & kHeld) != 0;
+  return Join(slot.low, slot.high) == id && (slot.score & (kHeld | kFresh)) != 0;
 }
 
 // The id's row, or kNone.

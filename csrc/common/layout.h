@@ -21,7 +21,7 @@ constexpr uint32_t kTouchMask =
     kPinned - 1;  // Updates that touched it, in fixed point, saturating.
 constexpr uint32_t kOneTouch = 64;
 
-// Who owns a row. All zeros while nobody does.
+// Who owns a row. All zeros while nobody does. A score of kFresh alone is a blank; see cache.h.
 struct alignas(16) Slot {
   uint32_t low, high;  // The id.
   uint32_t stamp;      // The time of its last touch.
@@ -50,6 +50,8 @@ enum Fault : uint32_t {
   kLostCount = 4,   // The step count is behind the per-row state.
   kBadDecay = 5,    // AdagradW needs 0 <= learning_rate * weight_decay < 1.
   kBadRate = 6,     // The learning rate is negative or not finite.
+  kNotFetched = 7,  // A cache has no row for an id.
+  kOnlyCache = 8,   // A write that is meant for every row met a cache.
 };
 
 struct Head {
@@ -66,9 +68,11 @@ struct Head {
   uint32_t pinned;     // and the held rows that it names.
   uint32_t sightings;  // Ids counted in the sketch since it last faded.
   uint64_t hits, misses, inserted, evicted, dropped, removed, waiting;
-  uint32_t quota;  // Within one write: the new ids that get a row,
-  uint32_t turn;   // and the place of the next in their lottery.
-  uint64_t reserved[2];
+  uint32_t quota;      // Within one write: the new ids that get a row,
+  uint32_t turn;       // and the place of the next in their lottery.
+  uint32_t tier;       // A cache's key in its store; 0 in any other table.
+  uint32_t unfetched;  // 1 once a write has named an id that was not fetched.
+  uint64_t digest;     // Of all that the shard has exchanged with the store.
 };
 
 enum InitKind : uint32_t { kInitZeros = 0, kInitNormal = 1, kInitUniform = 2 };

@@ -2,7 +2,7 @@
 // A backend decides only who does the work, so all backends hold the same ids in the same rows.
 #pragma once
 
-#include "common/admission.h"
+#include "common/cache.h"
 #include "common/calls.h"
 #include "common/index.h"
 
@@ -19,9 +19,10 @@ JZCH_HD Fault CheckSegment(const WriteCall& call, int32_t segment) {
   if (!IsSound(call.table, head) || head.position != call.table.heads[0].position + segment) {
     return kCorrupt;
   }
+  if (IsCache(head) && call.action == kRemove && call.control->variant == kPrune) return kOnlyCache;
   if (!IsUpdate(call.action)) return kNoFault;
   // The count went on while updates were skipped, so none may follow.
-  if (head.fault != kNoFault) return static_cast<Fault>(Min<uint32_t>(head.fault, kBadRate));
+  if (head.fault != kNoFault) return static_cast<Fault>(Min<uint32_t>(head.fault, kOnlyCache));
   const Control& control = *call.control;
   const Link& link = call.links[segment];
   if (link.rule != static_cast<uint32_t>(call.action)) return kWrongRule;
@@ -130,9 +131,12 @@ JZCH_HD Slot Touched(const WriteCall& call, Slot slot, uint32_t now) {
   const uint32_t touches = Touches(*call.control, slot, now);
   slot.stamp = Max(slot.stamp, now);
   slot.score = IsUpdate(call.action) ? kHeld | Min(touches + kOneTouch, kTouchMask)
-                                     : (slot.score & (kHeld | kFresh)) | touches;
+                                     : kHeld | (slot.score & kFresh) | touches;
   return slot;
 }
+
+// Takes an id's vector out of a cache, and leaves it its row.
+JZCH_HD void MakeBlank(Slot& slot) { slot = {slot.low, slot.high, 0, kFresh}; }
 
 constexpr int32_t kRecordScores = 2;
 
@@ -141,9 +145,10 @@ JZCH_HD void PutRecord(const WriteCall& call, int32_t row, const float* record, 
                        int32_t step) {
   const float* words = record + call.table.width;
   if (first == 0) {
-    const uint32_t flags = kHeld | (call.state_width == 0 ? kFresh : 0);
+    const uint32_t score = BitCast<uint32_t>(words[1]) & ~kPinned;
+    const uint32_t flags = (score == kFresh ? 0 : kHeld) | (call.state_width == 0 ? kFresh : 0);
     call.table.slots[row].stamp = BitCast<uint32_t>(words[0]);
-    call.table.slots[row].score = (BitCast<uint32_t>(words[1]) & ~kPinned) | flags;
+    call.table.slots[row].score = score | flags;
   }
   for (int32_t i = first; i < call.state_width; i += step) {
     call.state[int64_t{row} * call.state_width + i] = BitCast<uint32_t>(words[kRecordScores + i]);
@@ -155,6 +160,7 @@ struct Tally {
   uint32_t held;
   uint32_t unseen;  // They ask for a row.
   uint32_t waiting;
+  uint32_t blank;  // Those of the held whose rows were blank.
 };
 
 // Whether the held rows must be pinned, asked before RecordMark. Most writes evict nothing.
@@ -169,9 +175,10 @@ JZCH_HD void RecordMark(Head& head, Tally tally) {
   head.wanted += tally.unseen;
 }
 
-JZCH_HD void RecordApply(const WriteCall& call, Head& head, Tally tally) {
+JZCH_HD void RecordApply(const WriteCall& call, int32_t segment, Tally tally) {
+  Head& head = call.table.heads[segment];
   if (call.action == kRemove) {
-    head.vacant += tally.held;
+    if (!NeedsFetch(call, segment)) head.vacant += tally.held;
     head.removed += tally.held;
     return;
   }
@@ -180,11 +187,11 @@ JZCH_HD void RecordApply(const WriteCall& call, Head& head, Tally tally) {
   const uint32_t reused = Min(placed, head.vacant);
   head.vacant -= reused;
   head.used += placed - reused;
-  head.inserted += placed;
+  head.inserted += placed + tally.blank;
   head.dropped += tally.unseen - placed;
   if (IsUpdate(call.action)) {
-    head.hits += tally.held;
-    head.misses += tally.unseen + tally.waiting;
+    head.hits += tally.held - tally.blank;
+    head.misses += tally.unseen + tally.waiting + tally.blank;
     head.waiting += tally.waiting;
   }
   if (UsesSketch(call)) head.sightings += tally.waiting + (tally.unseen - placed);
@@ -200,6 +207,13 @@ JZCH_HD void ReportDrops(const WriteCall& call, uint64_t before, uint64_t after)
       "jzch: a table of width %d is full, and has dropped the gradients of %llu ids. Give it more "
       "capacity; see jzch.stats.\n",
       call.table.width, static_cast<unsigned long long>(after));
+}
+
+// Returns the fault that it records, if any.
+JZCH_HD Fault Audit(Head& head) {
+  if (head.unfetched == 0) return kNoFault;
+  head.fault = kNotFetched;
+  return kNotFetched;
 }
 
 JZCH_HD void RecordFinish(const WriteCall& call, int32_t segment) {

@@ -23,10 +23,13 @@ Tally FindRows(const WriteCall& call, int32_t segment, const Groups& groups) {
       },
       [](int32_t /*row*/) {},
       [&](int64_t i, const Query& query) {
-        const bool held = query.row != kNone;
-        const bool waits = !held && !Admits(call.table, AdmissionOf(call), segment, query.hash);
+        const Standing standing = StandingOf(call, segment, query.hash, query.row);
+        const bool waits = standing == Standing::kWaits || standing == Standing::kUnfetched;
         groups[i].row = waits ? kWaiting : query.row;
-        ++(held ? tally.held : waits ? tally.waiting : tally.unseen);
+        groups[i].admitted = standing == Standing::kTakesBlank;
+        ++(waits ? tally.waiting : standing == Standing::kAsks ? tally.unseen : tally.held);
+        tally.blank += groups[i].admitted ? 1 : 0;
+        if (standing == Standing::kUnfetched) call.table.heads[segment].unfetched = 1;
       });
   return tally;
 }
@@ -77,7 +80,11 @@ void InHashOrder(const Groups& groups, bool held, Visit visit) {
 
 void GiveRows(const WriteCall& call, int32_t segment, const Groups& groups, Tally tally) {
   const Table& table = call.table;
-  if (call.action == kRemove) {
+  if (call.action == kRemove && NeedsFetch(call, segment)) {
+    for (const Group& group : groups) {
+      if (group.row >= 0) MakeBlank(table.slots[group.row]);
+    }
+  } else if (call.action == kRemove) {
     InHashOrder(groups, true, [&](const Group& group, uint32_t rank) {
       const Member& member = table.members[call.batch.members[group.position]];
       Release<PlainWords>(table, segment, member, group.row, rank);
@@ -90,7 +97,7 @@ void GiveRows(const WriteCall& call, int32_t segment, const Groups& groups, Tall
       Admit<PlainWords>(table, segment, group.hash, call.batch.id(group.position), group.row);
     });
   }
-  RecordApply(call, table.heads[segment], tally);
+  RecordApply(call, segment, tally);
 }
 
 void CountWaiting(const WriteCall& call, int32_t segment, const Groups& groups) {

@@ -1,4 +1,5 @@
-// The CPU kernels. They throw std::invalid_argument, before writing anything, on a fault.
+// The CPU kernels. They throw std::invalid_argument on a fault, and for all but kNotFetched they do
+// so before writing anything.
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,5 @@
 // Lookup fused with pooling. A task owns a run of bags and sums each in batch order.
+#include <algorithm>
 #include <stdexcept>
 
 #include "common/faults.h"
@@ -49,12 +50,16 @@ void PoolBags(const LookupCall& call, int64_t first_bag, int64_t end_bag) {
         const int64_t bag = batch.owner(entry);
         if (query.segment == kNone || bag < first_bag || bag >= end_bag) return;
         const T* vector = initial;
-        if (query.row != kNone) {
-          vector = vector_at(query.row);
-        } else if (call.unseen_zeros) {
-          return;
-        } else {
+        const int32_t source = SourceOf(call, query.row);
+        if (source >= 0) {
+          vector = vector_at(source);
+        } else if (source == kInitial) {
           InitialVector(table.members[batch.members[entry]], query.hash).Fill(0, width, initial);
+        } else if (source == kUnknown) {
+          if (call.alone) throw std::invalid_argument(Explain(kNotFetched));
+          std::fill_n(initial, width, Round<T>(NAN));
+        } else {
+          return;
         }
         if (bag < written) {
           AddScaled(call.out + bag * width, vector, batch.scale(entry), width);
@@ -93,7 +98,9 @@ void Locate(const Workers& workers, const LocateCall& call) {
     FindEntries(
         call.table, call.batch, task * kIdsPerTask, Min(size, (task + 1) * kIdsPerTask),
         [](int32_t /*row*/) {},
-        [&](int64_t entry, const Query& query) { call.rows[entry] = query.row; });
+        [&](int64_t entry, const Query& query) {
+          call.rows[entry] = Located(call, query.segment, query.row);
+        });
   });
   call.token[0] = call.token[1] = 0;
 }

@@ -119,6 +119,10 @@ void WriteAs(const Workers& workers, const WriteCall& call) {
   });
 }
 
+void Raise(Fault fault) {
+  if (fault != kNoFault) throw std::invalid_argument(Explain(fault));
+}
+
 uint64_t Dropped(const Table& table) {
   uint64_t total = 0;
   for (int32_t segment = 0; segment < table.segments; ++segment) {
@@ -132,10 +136,10 @@ uint64_t Dropped(const Table& table) {
 void Write(const Workers& workers, const WriteCall& call) {
   const Table& table = call.table;
   for (int32_t segment = 0; segment < table.segments; ++segment) {
-    const Fault fault = CheckSegment(call, segment);
-    if (fault != kNoFault) throw std::invalid_argument(Explain(fault));
+    Raise(CheckSegment(call, segment));
   }
-  if (call.control->phases == 0) return;
+  // Even a step that is skipped must notice ids that were not fetched, or NaN would skip them all.
+  if ((call.control->phases & ~kAudit) == 0 && !IsCache(table.heads[0])) return;
 
   // A restored or copied table did not come from Zero.
   const size_t rows = size_t{1} * table.segments * table.rows;
@@ -151,6 +155,8 @@ void Write(const Workers& workers, const WriteCall& call) {
     WriteAs<float>(workers, call);
   }
   ReportDrops(call, dropped, Dropped(table));
+  if ((call.control->phases & kAudit) == 0) return;
+  for (int32_t segment = 0; segment < table.segments; ++segment) Raise(Audit(table.heads[segment]));
 }
 
 }  // namespace jzch::cpu

@@ -40,6 +40,10 @@ JZCH_KERNEL AssignKernel(WriteCall call, Plan plan) {
     const Counts counts = Counts{plan.counts[run.start]} - plan.bounds[segment].before;
     if (call.action == kRemove) {
       if (run.row == kNone) continue;
+      if (NeedsFetch(call, segment)) {
+        MakeBlank(table.slots[run.row]);
+        continue;
+      }
       const Member& member = table.members[call.batch.members[run.entry]];
       Release<AtomicWords>(table, segment, member, run.row, counts.runs() - counts.unseen() - 1);
       continue;
@@ -53,6 +57,7 @@ JZCH_KERNEL AssignKernel(WriteCall call, Plan plan) {
       run.flags = kAdmitted;
     }
     const Slot slot = table.slots[run.row];
+    if (IsBlank(slot)) run.flags |= kAdmitted;
     if ((slot.score & kFresh) != 0) run.flags |= kZeroState;
     table.slots[run.row] = Touched(call, slot, Now(call, table.heads[segment]));
     plan.runs[i] = run;
@@ -91,8 +96,9 @@ JZCH_KERNEL RecordKernel(WriteCall call, Plan plan) {
   for (int32_t segment = threadIdx.x; segment < call.table.segments; segment += kBlock) {
     Head& head = call.table.heads[segment];
     before += head.dropped;
-    if (Runs(plan, kApply)) RecordApply(call, head, TallyOf(plan, segment));
+    if (Runs(plan, kApply)) RecordApply(call, segment, TallyOf(plan, segment));
     if (Runs(plan, kFinish)) RecordFinish(call, segment);
+    if (Runs(plan, kAudit)) Audit(head);
     after += head.dropped;
   }
   dropped[0][threadIdx.x] = before;

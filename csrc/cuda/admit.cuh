@@ -25,7 +25,8 @@ __device__ inline bool Runs(const Plan& plan, Phase phase) {
 __device__ inline Tally TallyOf(const Plan& plan, int64_t segment) {
   const Counts counts = plan.bounds[segment].after - plan.bounds[segment].before;
   const uint32_t waiting = plan.bounds[segment].waiting;
-  return {counts.runs() - counts.unseen() - waiting, counts.unseen(), waiting};
+  return {counts.runs() - counts.unseen() - waiting, counts.unseen(), waiting,
+          plan.bounds[segment].blank};
 }
 
 // Runs the write's phases as far as rows go. Afterwards each run has its flags, and a row unless it

@@ -14,7 +14,7 @@ void Lookup(cudaStream_t stream, const LookupCall& call);
 void Locate(cudaStream_t stream, const LocateCall& call);
 void Merge(cudaStream_t stream, const MergeCall& call, Bytes scratch);
 
-// On a fault this writes nothing but Head::fault.
+// On a fault this writes nothing but Head::fault; on kNotFetched, it writes the other ids too.
 void Write(cudaStream_t stream, const WriteCall& call, Bytes scratch);
 
 void Zero(cudaStream_t stream, Bytes buffer);

@@ -1,4 +1,5 @@
 // Lookup fused with pooling.
+#include "common/cache.h"
 #include "common/index.h"
 #include "cuda/columns.cuh"
 #include "cuda/kernels.h"
@@ -7,7 +8,6 @@ namespace jzch::cuda {
 namespace {
 
 constexpr int kInFlight = 4;
-constexpr int32_t kUnseen = -2;  // In place of a row: the id reads its initial vector.
 
 __device__ void ClearToken(uint32_t* token) {
   if (ThreadIndex() < 2) token[ThreadIndex()] = 0;
@@ -45,8 +45,7 @@ __device__ void PoolBags(const LookupCall& call, const Lanes& lanes, int32_t fir
       own_bag = batch.owner(own);
       own_scale = batch.scale(own);
       if (segment != kNone && own_bag >= first_bag && own_bag < end_bag) {
-        own_row = Find(table, segment, hash, batch.id(own));
-        if (own_row == kNone && !call.unseen_zeros) own_row = kUnseen;
+        own_row = SourceOf(call, Find(table, segment, hash, batch.id(own)));
       }
     }
 
@@ -64,7 +63,10 @@ __device__ void PoolBags(const LookupCall& call, const Lanes& lanes, int32_t fir
 #pragma unroll
       for (int k = 0; k < kInFlight; ++k) {
         if (rows[k] == kNone) continue;
-        if (rows[k] == kUnseen) {
+        if (rows[k] == kUnknown) {
+#pragma unroll
+          for (int i = 0; i < N; ++i) vectors[k].at[i] = Round<T>(NAN);
+        } else if (rows[k] == kInitial) {
           const int64_t entry = tile + first + k;
           const Member& member = table.members[batch.members[entry]];
           InitialVector(member, Hash(member, batch.id(entry))).Fill(column, N, vectors[k].at);
@@ -99,8 +101,9 @@ JZCH_KERNEL LocateKernel(LocateCall call) {
   for (int64_t entry = ThreadIndex(); entry < call.batch.size; entry += ThreadCount()) {
     uint64_t hash = 0;
     const int32_t segment = router.Route(call.batch, entry, hash);
-    call.rows[entry] =
+    const int32_t row =
         segment == kNone ? kNone : Find(call.table, segment, hash, call.batch.id(entry));
+    call.rows[entry] = Located(call, segment, row);
   }
 }
 

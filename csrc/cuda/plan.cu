@@ -1,5 +1,5 @@
 // Sorts a batch into runs of equal ids. In every kernel here, a thread owns one entry.
-#include "common/admission.h"
+#include "common/cache.h"
 #include "common/index.h"
 #include "cuda/kernels.h"
 #include "cuda/plan.cuh"
@@ -57,12 +57,11 @@ struct Workspace {
 
 // What routes the batch. A table's router is read on the device, since its base is in the heads.
 struct Routing {
-  Table table;
-  const Control* admission;
+  WriteCall write;
   Router fixed;
 
-  __device__ bool has_table() const { return table.heads != nullptr; }
-  __device__ Router router() const { return has_table() ? RouterOf(table) : fixed; }
+  __device__ bool has_table() const { return write.table.heads != nullptr; }
+  __device__ Router router() const { return has_table() ? RouterOf(write.table) : fixed; }
 };
 
 JZCH_KERNEL
@@ -87,6 +86,20 @@ SegmentKernel(Routing routing, Batch batch, const uint64_t* hashes, const int32_
   }
 }
 
+// The row that a write has for an id: a real one, kNone if it asks for one, or kWaiting.
+__device__ int32_t FindRow(const WriteCall& call, const Plan& plan, int32_t segment,
+                           int32_t entry) {
+  const uint64_t id = call.batch.id(entry);
+  const uint64_t hash = Hash(call.table.members[call.batch.members[entry]], id);
+  const int32_t row = Find(call.table, segment, hash, id);
+  const Standing standing = StandingOf(call, segment, hash, row);
+  if (standing == Standing::kTakesBlank) atomicAdd(&plan.bounds[segment].blank, 1U);
+  if (standing == Standing::kUnfetched) atomicMax(&call.table.heads[segment].unfetched, 1U);
+  if (standing != Standing::kWaits && standing != Standing::kUnfetched) return row;
+  atomicAdd(&plan.bounds[segment].waiting, 1U);
+  return kWaiting;
+}
+
 // Flags the first entry of each run for the scan, and finds its row.
 JZCH_KERNEL
 FindKernel(Routing routing, Batch batch, Plan plan, int32_t* rows) {
@@ -99,16 +112,9 @@ FindKernel(Routing routing, Batch batch, Plan plan, int32_t* rows) {
       plan.terms[place] = {batch.owner(entry), batch.scale(entry)};
       if (place == 0 || plan.segments[place - 1] != segment ||
           batch.id(plan.entries[place - 1]) != id) {
-        int32_t row = kNone;
-        if (routing.has_table()) {
-          const uint64_t hash = Hash(routing.table.members[batch.members[entry]], id);
-          row = Find(routing.table, static_cast<int32_t>(segment), hash, id);
-          if (row == kNone &&
-              !Admits(routing.table, routing.admission, static_cast<int32_t>(segment), hash)) {
-            row = kWaiting;
-            atomicAdd(&plan.bounds[segment].waiting, 1U);
-          }
-        }
+        const int32_t row = routing.has_table()
+                                ? FindRow(routing.write, plan, static_cast<int32_t>(segment), entry)
+                                : kNone;
         rows[place] = row;
         counts = Join(1, row == kNone ? 1 : 0);
       }
@@ -145,8 +151,7 @@ int64_t ScratchBytes(int64_t ids, int64_t width, int64_t segments) {
 
 Plan MakePlan(cudaStream_t stream, const WriteCall* write, const Router& router, const Batch& batch,
               int32_t width, Bytes scratch) {
-  const Routing routing = write != nullptr ? Routing{write->table, AdmissionOf(*write), router}
-                                           : Routing{{}, nullptr, router};
+  const Routing routing{write != nullptr ? *write : WriteCall{}, router};
   const int32_t segment_count = write != nullptr ? write->table.segments : router.segments;
   const int32_t size = batch.size;
   if (static_cast<int64_t>(scratch.size) < ScratchBytes(size, width, segment_count)) {

@@ -21,6 +21,7 @@ struct Counts {
 struct Bounds {
   Counts before, after;
   uint32_t waiting;  // Its runs that admission turned away.
+  uint32_t blank;    // Those that take a blank row.
 };
 
 struct alignas(8) Term {

@@ -28,12 +28,13 @@ struct Handlers {
     return binding.To(function).release();
   }
 
-  static ffi::Error Lookup(Context context, Args args, Rets rets, bool unseen_zeros) {
-    return Guarded([&] { Backend::Lookup(context, Operands(args, rets).Lookup(unseen_zeros)); });
+  static ffi::Error Lookup(Context context, Args args, Rets rets, bool unseen_zeros, bool alone) {
+    return Guarded(
+        [&] { Backend::Lookup(context, Operands(args, rets).Lookup(unseen_zeros, alone)); });
   }
 
-  static ffi::Error Locate(Context context, Args args, Rets rets) {
-    return Guarded([&] { Backend::Locate(context, Operands(args, rets).Locate()); });
+  static ffi::Error Locate(Context context, Args args, Rets rets, bool for_fetch) {
+    return Guarded([&] { Backend::Locate(context, Operands(args, rets).Locate(for_fetch)); });
   }
 
   static ffi::Error Merge(Context context, Args args, Rets rets, int32_t segments) {
@@ -72,13 +73,13 @@ struct Handlers {
 // NOLINTEND(bugprone-macro-parentheses)
 
 // Defines everything that jzch/_ffi/library.py loads.
-#define JZCH_DEFINE_LIBRARY(Backend)                                                     \
-  JZCH_HANDLER(jzch_lookup, Backend, Lookup, .Attr<bool>("unseen_zeros"))                \
-  JZCH_HANDLER(jzch_locate, Backend, Locate, )                                           \
-  JZCH_HANDLER(jzch_merge, Backend, Merge, .Attr<int32_t>("segments"))                   \
-  JZCH_HANDLER(jzch_write, Backend, Write, .Attr<int32_t>("action"))                     \
-  JZCH_HANDLER(jzch_zeros, Backend, Zeros, )                                             \
-  JZCH_EXPORT const char* jzch_explain(uint32_t fault) { return jzch::Explain(fault); }  \
-  JZCH_EXPORT int64_t jzch_scratch_bytes(int64_t ids, int64_t width, int64_t segments) { \
-    return Backend::ScratchBytes(ids, width, segments);                                  \
+#define JZCH_DEFINE_LIBRARY(Backend)                                                          \
+  JZCH_HANDLER(jzch_lookup, Backend, Lookup, .Attr<bool>("unseen_zeros").Attr<bool>("alone")) \
+  JZCH_HANDLER(jzch_locate, Backend, Locate, .Attr<bool>("for_fetch"))                        \
+  JZCH_HANDLER(jzch_merge, Backend, Merge, .Attr<int32_t>("segments"))                        \
+  JZCH_HANDLER(jzch_write, Backend, Write, .Attr<int32_t>("action"))                          \
+  JZCH_HANDLER(jzch_zeros, Backend, Zeros, )                                                  \
+  JZCH_EXPORT const char* jzch_explain(uint32_t fault) { return jzch::Explain(fault); }       \
+  JZCH_EXPORT int64_t jzch_scratch_bytes(int64_t ids, int64_t width, int64_t segments) {      \
+    return Backend::ScratchBytes(ids, width, segments);                                       \
   }

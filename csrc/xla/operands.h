@@ -39,19 +39,21 @@ class Operands {
  public:
   Operands(ffi::RemainingArgs args, ffi::RemainingRets rets) : args_(args), rets_(rets) {}
 
-  LookupCall Lookup(bool unseen_zeros) {
+  LookupCall Lookup(bool unseen_zeros, bool alone) {
     LookupCall call{};
     call.table = ReadTable(false);
     const Array out = Result("out", ffi::F32, {kAny, call.table.width});
     call.batch = ReadBatch(out.size(0));
     call.unseen_zeros = unseen_zeros;
+    call.alone = alone;
     call.out = out.as<float>();
     call.token = Result("token", ffi::U32, {2}).as<uint32_t>();
     return call;
   }
 
-  LocateCall Locate() {
+  LocateCall Locate(bool for_fetch) {
     LocateCall call{};
+    call.for_fetch = for_fetch;
     call.table = ReadTable(false);
     const Array rows = Result("rows", ffi::S32, {kAny});
     call.batch = ReadBatch(rows.size(0));

@@ -53,18 +53,24 @@ def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
 
 
 def lookup(
-    arrays: Sequence[jax.Array], batch: Batch, bags: int, unseen_zeros: bool
+    arrays: Sequence[jax.Array], batch: Batch, bags: int, unseen_zeros: bool, alone: bool = True
 ) -> list[jax.Array]:
-    """Returns the float32 sum of each bag's scaled vectors, and a token for `write`."""
+    """Returns the float32 sum of each bag's scaled vectors, and a token for `write`.
+
+    Only a device that is `alone` may raise: the rest of a mesh would wait for it for ever.
+    """
     results = [_Shape((bags, arrays[0].shape[-1]), jnp.float32), _TOKEN]
     operands = (*arrays, *_operands(batch))
-    return library.call("jzch_lookup", results, *operands, unseen_zeros=unseen_zeros)
+    return library.call("jzch_lookup", results, *operands, unseen_zeros=unseen_zeros, alone=alone)
 
 
-def locate(arrays: Sequence[jax.Array], batch: Batch) -> list[jax.Array]:
-    """Returns each entry's row on this device or -1, and a token for `write`."""
+def locate(arrays: Sequence[jax.Array], batch: Batch, for_fetch: bool = False) -> list[jax.Array]:
+    """Returns each entry's row on this device or -1, and a token for `write`.
+
+    `for_fetch` counts blank rows too, and gives -2 - s for an id of segment s that has no row.
+    """
     results = [_Shape(batch.low.shape, jnp.int32), _TOKEN]
-    return library.call("jzch_locate", results, *arrays, *_operands(batch))
+    return library.call("jzch_locate", results, *arrays, *_operands(batch), for_fetch=for_fetch)
 
 
 def merge(members: jax.Array, segments: int, batch: Batch, values: jax.Array) -> Merged:

@@ -1,0 +1,58 @@
+// A table that is the cache of a store. It cannot tell a new id from one that the store holds, so
+// the host gives every id of a batch a row first; a new id's is blank. An id without a row was not
+// fetched: it is never given one here, and never reads its initial vector.
+#pragma once
+
+#include "common/admission.h"
+
+namespace jzch {
+
+JZCH_HD bool IsCache(const Head& head) { return head.tier != 0; }
+
+// The row is kept for the slot's id, which has no vector.
+JZCH_HD bool IsBlank(const Slot& slot) { return (slot.score & kHeld) == 0; }
+
+// Whether this write is on a cache, and is not the host's own traffic with the store.
+JZCH_HD bool NeedsFetch(const WriteCall& call, int32_t segment) {
+  const bool spills = call.action == kRemove && call.control->variant == kSpill;
+  return IsCache(call.table.heads[segment]) && call.action != kPut && !spills;
+}
+
+// What a write makes of an id.
+enum class Standing {
+  kHasRow,
+  kTakesBlank,
+  kAsks,       // For a row.
+  kWaits,      // It is left alone.
+  kUnfetched,  // So is this one, but that is a fault.
+};
+
+// `row` is what the index gave.
+JZCH_HD Standing StandingOf(const WriteCall& call, int32_t segment, uint64_t hash, int32_t row) {
+  if (row != kNone && !IsBlank(call.table.slots[row])) return Standing::kHasRow;
+  const bool cached = NeedsFetch(call, segment);
+  if (cached && row == kNone) return Standing::kUnfetched;
+  if (!cached && row != kNone) return Standing::kHasRow;
+  if (cached && call.action == kRemove) return Standing::kWaits;
+  if (!Admits(call.table, AdmissionOf(call), segment, hash)) return Standing::kWaits;
+  return cached ? Standing::kTakesBlank : Standing::kAsks;
+}
+
+// In place of a row.
+constexpr int32_t kInitial = -2;  // The id reads its initial vector.
+constexpr int32_t kUnknown = -3;  // It was not fetched.
+
+// What a lookup reads for an id, given what the index gave: a row, one of the above, or kNone.
+JZCH_HD int32_t SourceOf(const LookupCall& call, int32_t row) {
+  if (row != kNone && !IsBlank(call.table.slots[row])) return row;
+  if (row == kNone && IsCache(call.table.heads[0])) return kUnknown;
+  return call.unseen_zeros ? kNone : kInitial;
+}
+
+// What locate gives for an entry. See LocateCall.
+JZCH_HD int32_t Located(const LocateCall& call, int32_t segment, int32_t row) {
+  if (call.for_fetch) return segment != kNone && row == kNone ? -2 - segment : row;
+  return row != kNone && IsBlank(call.table.slots[row]) ? kNone : row;
+}
+
+}  // namespace jzch
