@@ -18,6 +18,7 @@ from jzch import (
     _ids,
     _inspect,
     _mesh,
+    _offload,
     _placement,
     _rehash,
     _trees,
@@ -95,7 +96,8 @@ def resize(
 
     state = TableState(*map(_trees.unbox, nodes[at][1]))
     links = to_host(state.links)
-    fresh = initial_state(new, Action(links[0, _format.Link.RULE]))
+    rule = Action(links[0, _format.Link.RULE])
+    fresh = initial_state(new, rule, _offload.is_offloaded(state.rows))
     new, rows = move.refill(new, fresh.rows, _chunks(table, slots, state.rows))
     arrays = jax.tree.leaves((rows, _like(fresh.links, move.links(links))))
     leaves = [node for _, node in nodes]
@@ -175,10 +177,13 @@ def _chunks(table: Table, slots: jax.Array, rows: jax.Array | None) -> Iterator[
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _slice(spec: Spec, size: int, first: jax.Array, arrays: Any) -> Records:
     def on_shard(arrays: Any, first: jax.Array) -> Records:
-        slots, weights, rows = jax.tree.map(
-            lambda a: jax.lax.dynamic_slice_in_dim(a, first, size), arrays
-        )
+        *table, rows = arrays
+        first = jnp.minimum(first, len(table[0]) - size)
+        slots, weights = (jax.lax.dynamic_slice_in_dim(array, first, size) for array in table)
+        if rows is not None:
+            places = first * spec.rows + jnp.arange(size * spec.rows)
+            rows = _offload.take_rows(rows, places.astype(jnp.int32)).reshape(size, spec.rows, -1)
         members = jnp.zeros(slots.shape[:2], jnp.int32)
-        return Records(slots, members, weights, None if rows is None else rows[:, :, 0])
+        return Records(slots, members, weights, rows)
 
     return _mesh.on_shards(spec.axes, on_shard, arrays, first)

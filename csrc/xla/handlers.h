@@ -45,10 +45,11 @@ struct Handlers {
     });
   }
 
+  template <bool kLent>
   static ffi::Error Write(Context context, Args args, Rets rets, int32_t action) {
     return Guarded([&] {
       Operands operands(args, rets);
-      const WriteCall call = operands.Write(action);
+      const WriteCall call = operands.Write(action, kLent);
       Backend::Write(context, call, operands.ReadBytes());
     });
   }
@@ -57,6 +58,15 @@ struct Handlers {
     return Guarded([&] { Backend::Zero(context, Operands(args, rets).ReadBytes()); });
   }
 };
+
+// Does nothing, but XLA believes that it overwrites its first operand. It is not capturable, since
+// it would be an empty graph.
+inline XLA_FFI_Error* Hold(XLA_FFI_CallFrame* frame) {
+  const auto nothing = [](ffi::RemainingArgs, ffi::RemainingRets) { return ffi::Error::Success(); };
+  static const auto* handler =
+      ffi::Ffi::Bind().RemainingArgs().RemainingRets().To(nothing).release();
+  return handler->Call(frame);
+}
 
 }  // namespace jzch
 
@@ -73,13 +83,15 @@ struct Handlers {
 // NOLINTEND(bugprone-macro-parentheses)
 
 // Defines everything that jzch/_ffi/library.py loads.
-#define JZCH_DEFINE_LIBRARY(Backend)                                                          \
-  JZCH_HANDLER(jzch_lookup, Backend, Lookup, .Attr<bool>("unseen_zeros").Attr<bool>("alone")) \
-  JZCH_HANDLER(jzch_locate, Backend, Locate, .Attr<bool>("for_fetch"))                        \
-  JZCH_HANDLER(jzch_merge, Backend, Merge, .Attr<int32_t>("segments"))                        \
-  JZCH_HANDLER(jzch_write, Backend, Write, .Attr<int32_t>("action"))                          \
-  JZCH_HANDLER(jzch_zeros, Backend, Zeros, )                                                  \
-  JZCH_EXPORT const char* jzch_explain(uint32_t fault) { return jzch::Explain(fault); }       \
-  JZCH_EXPORT int64_t jzch_scratch_bytes(int64_t ids, int64_t width, int64_t segments) {      \
-    return Backend::ScratchBytes(ids, width, segments);                                       \
+#define JZCH_DEFINE_LIBRARY(Backend)                                                           \
+  JZCH_HANDLER(jzch_lookup, Backend, Lookup, .Attr<bool>("unseen_zeros").Attr<bool>("alone"))  \
+  JZCH_HANDLER(jzch_locate, Backend, Locate, .Attr<bool>("for_fetch"))                         \
+  JZCH_HANDLER(jzch_merge, Backend, Merge, .Attr<int32_t>("segments"))                         \
+  JZCH_HANDLER(jzch_write, Backend, Write<false>, .Attr<int32_t>("action"))                    \
+  JZCH_HANDLER(jzch_write_lent, Backend, Write<true>, .Attr<int32_t>("action"))                \
+  JZCH_EXPORT XLA_FFI_Error* jzch_hold(XLA_FFI_CallFrame* frame) { return jzch::Hold(frame); } \
+  JZCH_HANDLER(jzch_zeros, Backend, Zeros, )                                                   \
+  JZCH_EXPORT const char* jzch_explain(uint32_t fault) { return jzch::Explain(fault); }        \
+  JZCH_EXPORT int64_t jzch_scratch_bytes(int64_t ids, int64_t width, int64_t segments) {       \
+    return Backend::ScratchBytes(ids, width, segments);                                        \
   }

@@ -83,7 +83,8 @@ class Operands {
     return call;
   }
 
-  WriteCall Write(int32_t action) {
+  // Optimizer state that is `lent` is written too, but is not among the results.
+  WriteCall Write(int32_t action, bool lent) {
     WriteCall call{};
     call.action = action;
     const Table& table = call.table = ReadTable(true);
@@ -94,7 +95,7 @@ class Operands {
     }
     if (call.state_width > 0) {
       const Shape shape = {table.segments, table.rows, 1, call.state_width};
-      call.state = InPlace("optimizer state", ffi::U32, shape, true).as<uint32_t>();
+      call.state = InPlace("optimizer state", ffi::U32, shape, !lent).as<uint32_t>();
     }
     if (updates) {
       call.links = InPlace("links", ffi::U32, {table.segments, kWords<Link>}, true).as<Link>();

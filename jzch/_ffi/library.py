@@ -12,7 +12,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 _TARGETS = ("jzch_lookup", "jzch_locate", "jzch_merge", "jzch_write", "jzch_zeros")
+_TARGETS_TO_LEND = ("jzch_hold", "jzch_write_lent")
 
+# The platforms where XLA cannot alias a host buffer with one of a call's several results.
+_MUST_LEND = {"cuda"} if jax.__version_info__ < (0, 12, 1) else set()
 
 # JAX's name for each platform with kernels, and XLA's.
 _PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
@@ -43,7 +46,7 @@ def _library(platform: str) -> ctypes.CDLL:
     library.jzch_explain.restype = ctypes.c_char_p
     library.jzch_scratch_bytes.argtypes = [ctypes.c_int64] * 3
     library.jzch_scratch_bytes.restype = ctypes.c_int64
-    for target in _TARGETS:
+    for target in _TARGETS + _TARGETS_TO_LEND:
         handler = jax.ffi.pycapsule(library[target])
         jax.ffi.register_ffi_target(target, handler, platform=_PLATFORMS[platform])
     return library
@@ -93,15 +96,49 @@ def _ffi_call(kernel: _Call, scratch_bytes: int, *operands: jax.Array) -> list[j
     return list(run(*operands, **dict(kernel.attributes)))[: len(kernel.results)]
 
 
+def _lending_call(kernel: _Call, scratch_bytes: int, *operands: jax.Array, lent: int) -> list[Any]:
+    """As `_ffi_call`, but XLA sees the kernel only read operand `lent`, which is in host memory.
+
+    A call on each side tells XLA of the write. The first has the kernel's operands, so that no
+    other write shares its buffer; the second has its results, so that readers come after it.
+    """
+
+    def hold(array: jax.Array, *after: jax.Array) -> Any:
+        result = jax.ShapeDtypeStruct(array.shape, array.dtype)
+        return jax.ffi.ffi_call("jzch_hold", result, input_output_aliases={0: 0})(array, *after)
+
+    at = kernel.written.index(lent)
+    rest = kernel._replace(
+        target=f"{kernel.target}_lent",
+        results=kernel.results[:at] + kernel.results[at + 1 :],
+        written=kernel.written[:at] + kernel.written[at + 1 :],
+    )
+    before, behind = operands[:lent], operands[lent + 1 :]
+    array = hold(operands[lent], *before, *behind)
+    results = _ffi_call(rest, scratch_bytes, *before, array, *behind)
+    # Should XLA copy the array for the second call, it must not do so before the kernel has run.
+    array, last = jax.lax.optimization_barrier((array, results[-1]))
+    return [*results[:at], hold(array, last), *results[at:]]
+
+
 def _abstract(*operands: Any, kernel: _Call) -> Sequence[Any]:
-    return jax.make_jaxpr(functools.partial(_ffi_call, kernel, 0))(*operands).out_avals
+    results = jax.make_jaxpr(functools.partial(_ffi_call, kernel, 0))(*operands).out_avals
+    # What changes in place stays in its memory, and `jit` returns it there.
+    for result, operand in enumerate(kernel.written):
+        results[result] = results[result].update(memory_space=operands[operand].memory_space)
+    return results
 
 
 def _lower(context: mlir.LoweringRuleContext, *operands: Any, kernel: _Call) -> Any:
-    libraries = [_library(name) for name in context.platforms or context.module_context.platforms]
+    platforms = context.platforms or context.module_context.platforms
+    libraries = [_library(name) for name in platforms]
     size = max(each.jzch_scratch_bytes(*kernel.scratch or (0, 0, 0)) for each in libraries)
-    lower = mlir.lower_fun(functools.partial(_ffi_call, kernel, size), multiple_results=True)
-    return lower(context, *operands)
+    run = functools.partial(_ffi_call, kernel, size)
+    types: Sequence[Any] = context.avals_in
+    on_host = [i for i in kernel.written if types[i].memory_space == jax.memory.Space.Host]
+    if len(on_host) == 1 and _MUST_LEND.intersection(platforms):
+        run = functools.partial(_lending_call, kernel, size, lent=on_host[0])
+    return mlir.lower_fun(run, multiple_results=True)(context, *operands)
 
 
 @functools.partial(jax.jit, static_argnames="kernel")

@@ -2,6 +2,8 @@
 
 In the formulas, w is a row, g the sum of its id's gradients in this step, and t the step, from 1.
 Only rows that the gradient names change. State starts at zero, also when a row gets a new id.
+
+With `offload=True`, `init` puts the rows' state in pinned host memory. That changes no number.
 """
 
 import numbers
@@ -20,18 +22,20 @@ _DECAYS = ("decoupled", "l2")
 _SCALES = ("sqrt", "linear", "none")
 
 
-def sgd(learning_rate: optax.ScalarOrSchedule) -> Optimizer:
+def sgd(learning_rate: optax.ScalarOrSchedule, *, offload: bool = False) -> Optimizer:
     """Stochastic gradient descent: `w -= learning_rate * g`. It keeps nothing for a row."""
-    return sparse_optimizer(Action.SGD, learning_rate, lambda _: {})
+    return sparse_optimizer(Action.SGD, learning_rate, lambda _: {}, offload)
 
 
-def adagrad(learning_rate: optax.ScalarOrSchedule, eps: float = 1e-8) -> Optimizer:
+def adagrad(
+    learning_rate: optax.ScalarOrSchedule, eps: float = 1e-8, *, offload: bool = False
+) -> Optimizer:
     """Adagrad: `s += g**2; w -= learning_rate * g / (sqrt(s) + eps)`, for each element.
 
     This is FBGEMM's form. `optax.adagrad` starts `s` at 0.1 and puts `eps` under the root.
     """
     settings = _common(eps, 0.0)
-    return sparse_optimizer(Action.ADAGRAD, learning_rate, lambda _: settings)
+    return sparse_optimizer(Action.ADAGRAD, learning_rate, lambda _: settings, offload)
 
 
 def rowwise_adagrad(
@@ -40,6 +44,8 @@ def rowwise_adagrad(
     weight_decay: float = 0.0,
     decay: str = "decoupled",
     max_norm: float | None = None,
+    *,
+    offload: bool = False,
 ) -> Optimizer:
     """Adagrad with one number a row: `s += mean(g**2); w -= learning_rate * g / (sqrt(s) + eps)`.
 
@@ -50,12 +56,13 @@ def rowwise_adagrad(
         decay: "decoupled" multiplies w by `1 - learning_rate * weight_decay`; "l2" adds
             `weight_decay * w` to g.
         max_norm: If given, an updated row that is longer is scaled down to it.
+        offload: Keeps the rows' state in pinned host memory.
     """
     settings = _common(eps, weight_decay)
     settings["variant"] = _DECAYS.index(_checks.choice("decay", decay, _DECAYS))
     if max_norm is not None:
         settings["max_norm"] = _positive("max_norm", max_norm)
-    return sparse_optimizer(Action.ROWWISE_ADAGRAD, learning_rate, lambda _: settings)
+    return sparse_optimizer(Action.ROWWISE_ADAGRAD, learning_rate, lambda _: settings, offload)
 
 
 def adagradw(
@@ -65,6 +72,8 @@ def adagradw(
     scale: str = "sqrt",
     max_rate: float = 1.0,
     warmup_steps: int = 0,
+    *,
+    offload: bool = False,
 ) -> Optimizer:
     """Row-wise Adagrad whose step grows with a row's touches, and whose decay catches up.
 
@@ -79,6 +88,7 @@ def adagradw(
             for "linear", and `learning_rate` for "none".
         max_rate: See `scale`.
         warmup_steps: This many first steps are plain row-wise Adagrad, with no decay.
+        offload: Keeps the rows' state in pinned host memory.
     """
     settings = _common(eps, weight_decay)
     settings["variant"] = _SCALES.index(_checks.choice("scale", scale, _SCALES))
@@ -88,7 +98,7 @@ def adagradw(
     settings["warmup"] = warmup_steps
     if isinstance(learning_rate, numbers.Real) and isinstance(weight_decay, numbers.Real):
         _checks.real("learning_rate * weight_decay", learning_rate * weight_decay, 0, 1)
-    return sparse_optimizer(Action.ADAGRADW, learning_rate, lambda _: settings)
+    return sparse_optimizer(Action.ADAGRADW, learning_rate, lambda _: settings, offload)
 
 
 def adam(
@@ -97,12 +107,14 @@ def adam(
     b2: float = 0.999,
     eps: float = 1e-8,
     weight_decay: float = 0.0,
+    *,
+    offload: bool = False,
 ) -> Optimizer:
     """`optax.adamw` on the touched rows, with bias correction by the global step.
 
     A row's moments do not fade, and its weights do not decay, in the steps that miss it.
     """
-    return _adam(Action.ADAM, learning_rate, b1, b2, eps, weight_decay)
+    return _adam(Action.ADAM, learning_rate, b1, b2, eps, weight_decay, offload)
 
 
 def rowwise_adam(
@@ -111,12 +123,16 @@ def rowwise_adam(
     b2: float = 0.999,
     eps: float = 1e-8,
     weight_decay: float = 0.0,
+    *,
+    offload: bool = False,
 ) -> Optimizer:
     """`adam` with one second moment a row, of `mean(g**2)`, which halves its memory."""
-    return _adam(Action.ROWWISE_ADAM, learning_rate, b1, b2, eps, weight_decay)
+    return _adam(Action.ROWWISE_ADAM, learning_rate, b1, b2, eps, weight_decay, offload)
 
 
-def _adam(action: Action, rate: Any, b1: Any, b2: Any, eps: Any, decay: Any) -> Optimizer:
+def _adam(
+    action: Action, rate: Any, b1: Any, b2: Any, eps: Any, decay: Any, offload: bool
+) -> Optimizer:
     fixed = _common(eps, decay)
     for name, value in (("b1", b1), ("b2", b2)):
         if isinstance(value, jax.Array) and value.dtype.itemsize < 4:
@@ -131,7 +147,7 @@ def _adam(action: Action, rate: Any, b1: Any, b2: Any, eps: Any, decay: Any) -> 
         first, second = (1 - jnp.float32(b) ** step.astype(jnp.float32) for b in (b1, b2))
         return {**fixed, "correction1": first, "correction2": second}
 
-    return sparse_optimizer(action, rate, settings)
+    return sparse_optimizer(action, rate, settings, offload)
 
 
 def _common(eps: Any, weight_decay: Any) -> dict[str, Any]:

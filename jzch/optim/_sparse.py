@@ -20,16 +20,19 @@ def sparse_optimizer(
     action: Action,
     learning_rate: optax.ScalarOrSchedule,
     settings: Callable[[jax.Array], Mapping[str, Any]],
+    offload: bool,
 ) -> optax.GradientTransformationExtraArgs:
     """`settings(step)` gives the rule's other settings for a step, which counts from 1."""
     caller = f"jzch.optim.{action.name.lower()}"
+    if not isinstance(offload, bool):
+        raise TypeError(f"offload must be True or False, but is {offload!r}.")
     if not callable(learning_rate):
         _checks.hyperparameter("learning_rate", learning_rate)
 
     def init(params: Any) -> SparseState:
         flat = _only_tables(params, caller)
         states = [
-            _trees.annotated(node, initial_state(_trees.as_table(node, caller), action))
+            _trees.annotated(node, initial_state(_trees.as_table(node, caller), action, offload))
             for node in flat.nodes
         ]
         return SparseState(jnp.zeros((), jnp.int32), flat.tree.unflatten(states))

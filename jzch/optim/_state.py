@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzch import _ffi, _format, _mesh, _trees
+from jzch import _ffi, _format, _mesh, _offload, _trees
 from jzch._format import Action, Head
 from jzch._ids import leaf_fault
 from jzch._table import Table
@@ -19,7 +19,7 @@ class TableState(NamedTuple):
     Attributes:
         rows: uint32 [segments, rows, 1, words], each row's state as raw words. The extra axis keeps
             donation from pairing it with a table's array of the same shape, which costs copies.
-            None for SGD, since Orbax cannot save an empty array.
+            None for SGD, since Orbax cannot save an empty array. Offloaded, it is in host memory.
         links: uint32 [segments, 4]. The kernels refuse a table that does not match them.
     """
 
@@ -45,9 +45,9 @@ def row_words(action: Action, features: int) -> int:
     }[action]
 
 
-def initial_state(table: Table, action: Action) -> TableState:
+def initial_state(table: Table, action: Action, offload: bool = False) -> TableState:
     axes = table._spec.axes if table._spec else None
-    return _initial_state(table.heads, _rows_shape(table, action)[1:], action, axes)
+    return _initial_state(table.heads, _rows_shape(table, action)[1:], action, axes, offload)
 
 
 def check_state(state: object, table: Table, action: Action, name: str) -> TableState:
@@ -96,14 +96,20 @@ def _rows_shape(table: Table, action: Action) -> tuple[int, ...]:
     return (*table.weights.shape[:2], 1, row_words(action, table.features))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
 def _initial_state(
-    heads: jax.Array, shape: tuple[int, ...], action: Action, axes: tuple[str, ...] | None
+    heads: jax.Array,
+    shape: tuple[int, ...],
+    action: Action,
+    axes: tuple[str, ...] | None,
+    offload: bool,
 ) -> TableState:
+    zeros = _offload.zeros if offload else functools.partial(_ffi.zeros, dtype=jnp.uint32)
+
     def build(heads: jax.Array) -> TableState:
         version, lineage = heads[:, Head.VERSION], heads[:, Head.LINEAGE]
         links = [version, lineage, jnp.full_like(version, int(action)), jnp.zeros_like(version)]
-        rows = _ffi.zeros((len(heads), *shape), jnp.uint32) if shape[-1] else None
+        rows = zeros((len(heads), *shape)) if shape[-1] else None
         return TableState(rows, jnp.stack(links, axis=1))
 
     shards = _mesh.shards_of(axes or (), heads)

@@ -1,0 +1,62 @@
+"""Makes and reads an optimizer's rows in pinned host memory, without moving the whole array.
+
+An array's type says which memory it is in, so these work under `jit` and `shard_map`. The kernel
+that writes rows takes them wherever they are; see `_ffi.library`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import compute_on
+
+from jzch import _ffi
+
+MEMORY_KIND = "pinned_host"
+Space = jax.memory.Space
+
+# In jax 0.10 the plain name is an older function, which cannot say where its results go.
+_compute_on = getattr(compute_on, "compute_on2", compute_on.compute_on)
+
+
+def is_offloaded(array: Any) -> bool:
+    """Whether an array, a tracer or a `ShapeDtypeStruct` is in host memory. None is not."""
+    described = array.sharding if isinstance(array, jax.ShapeDtypeStruct) else None
+    if described is not None and described.memory_kind == MEMORY_KIND:
+        return True
+    typed = isinstance(array, jax.Array | jax.ShapeDtypeStruct)
+    return typed and jax.typeof(array).memory_space == Space.Host
+
+
+def zeros(shape: tuple[int, ...]) -> jax.Array:
+    """One shard's uint32 zeros in host memory. They never pass through device memory."""
+
+    def on_cpu() -> jax.Array:
+        return jax.device_put(_ffi.zeros(shape, jnp.uint32), Space.Host)
+
+    elsewhere = _on_host(lambda: jnp.zeros(shape, jnp.uint32), Space.Host)
+    return jax.lax.platform_dependent(cpu=on_cpu, default=elsewhere)
+
+
+def take_rows(rows: jax.Array, places: jax.Array) -> jax.Array:
+    """The rows of one shard with these flat numbers, as uint32 [n, words] in device memory.
+
+    Args:
+        rows: uint32 [segments, rows, 1, words], in either memory.
+        places: int32 [n], all in range.
+    """
+    pairs = jnp.stack(jnp.divmod(places, rows.shape[1]), axis=-1)
+    if is_offloaded(rows):
+        return _on_host(_gather, Space.Device)(rows, jax.device_put(pairs, Space.Host))
+    return _gather(rows, pairs)
+
+
+def _gather(rows: jax.Array, pairs: jax.Array) -> jax.Array:
+    # Not `rows[...]`, whose own index arrays would be in device memory.
+    axes = jax.lax.GatherDimensionNumbers((1,), (0, 1, 2), (0, 1))
+    return jax.lax.gather(rows, pairs, axes, (1, 1, 1, rows.shape[-1]), mode="promise_in_bounds")
+
+
+def _on_host(function: Callable[..., jax.Array], result: Space) -> Callable[..., jax.Array]:
+    return _compute_on(function, compute_type="device_host", out_memory_spaces=result)
