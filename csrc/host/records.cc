@@ -131,7 +131,11 @@ class Index {
 
  private:
   uint32_t Home(Key key) const { return key.Hash() >> (64 - space_.slot_bits); }
-  void PrefetchSlot(Key key) const { __builtin_prefetch(space_.slots + Home(key)); }
+
+  // GCC deletes the calls of a function that only prefetches, unless it has inlined them first.
+  [[gnu::always_inline]] void PrefetchSlot(Key key) const {
+    __builtin_prefetch(space_.slots + Home(key));
+  }
 
   // The first slot that is empty, or that has the key's hash bits and is accepted.
   template <typename Accept>
