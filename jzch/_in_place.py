@@ -135,6 +135,10 @@ def _versions(value: _Value) -> Iterator[_Version]:
         yield value
 
 
+def _is_kernel(op: _hlo.Instruction) -> bool:
+    return op.attribute("custom_call_target").startswith("jzch_")
+
+
 class _Flow:
     """Follows the large arrays through a program and gathers what happens to them."""
 
@@ -167,12 +171,14 @@ class _Flow:
             return operands[0]
         if op.opcode == "call":
             return self._run(op.callees("to_apply")[0], dict(enumerate(operands)))
+        if self._wraps_a_kernel(op):
+            return self._run(op.callees("calls")[0], dict(enumerate(operands)))
         if op.opcode == "while":
             self._run(op.callees("condition")[0], {0: operands[0]})
             return self._run(op.callees("body")[0], {0: operands[0]})
         if op.opcode == "conditional":
             return self._branch(op, operands)
-        if op.attribute("custom_call_target").startswith("jzch_"):
+        if _is_kernel(op):
             results = [self._write(op, operands, result) for result in range(len(op.shapes))]
         else:
             results = [self._fill(op, operands, shape) for shape in op.shapes]
@@ -195,6 +201,11 @@ class _Flow:
 
     def _fused(self, op: _hlo.Instruction) -> _hlo.Computation | None:
         return self.module.computations[op.callees("calls")[0]] if op.opcode == "fusion" else None
+
+    def _wraps_a_kernel(self, op: _hlo.Instruction) -> bool:
+        """On a GPU, XLA fuses a kernel in a scan with the slices that it reads."""
+        fused = self._fused(op)
+        return fused is not None and any(map(_is_kernel, fused.instructions.values()))
 
     def _writes_a_part(self, op: _hlo.Instruction) -> bool:
         """Whether this overwrites a part of its first operand, which XLA does in place."""
