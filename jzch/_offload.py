@@ -14,10 +14,10 @@ from jax.experimental import compute_on
 from jzch import _ffi
 
 MEMORY_KIND = "pinned_host"
-Space = jax.memory.Space
+_HOST, _DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
 
 # In jax 0.10 the plain name is an older function, which cannot say where its results go.
-_compute_on = getattr(compute_on, "compute_on2", compute_on.compute_on)
+_compute_on: Any = getattr(compute_on, "compute_on2", compute_on.compute_on)
 
 
 def is_offloaded(array: Any) -> bool:
@@ -26,16 +26,16 @@ def is_offloaded(array: Any) -> bool:
     if described is not None and described.memory_kind == MEMORY_KIND:
         return True
     typed = isinstance(array, jax.Array | jax.ShapeDtypeStruct)
-    return typed and jax.typeof(array).memory_space == Space.Host
+    return typed and jax.typeof(array).memory_space == _HOST
 
 
 def zeros(shape: tuple[int, ...]) -> jax.Array:
     """One shard's uint32 zeros in host memory. They never pass through device memory."""
 
     def on_cpu() -> jax.Array:
-        return jax.device_put(_ffi.zeros(shape, jnp.uint32), Space.Host)
+        return jax.device_put(_ffi.zeros(shape, jnp.uint32), _HOST)
 
-    elsewhere = _on_host(lambda: jnp.zeros(shape, jnp.uint32), Space.Host)
+    elsewhere = _on_host(lambda: jnp.zeros(shape, jnp.uint32), _HOST)
     return jax.lax.platform_dependent(cpu=on_cpu, default=elsewhere)
 
 
@@ -48,7 +48,7 @@ def take_rows(rows: jax.Array, places: jax.Array) -> jax.Array:
     """
     pairs = jnp.stack(jnp.divmod(places, rows.shape[1]), axis=-1)
     if is_offloaded(rows):
-        return _on_host(_gather, Space.Device)(rows, jax.device_put(pairs, Space.Host))
+        return _on_host(_gather, _DEVICE)(rows, jax.device_put(pairs, _HOST))
     return _gather(rows, pairs)
 
 
@@ -58,5 +58,7 @@ def _gather(rows: jax.Array, pairs: jax.Array) -> jax.Array:
     return jax.lax.gather(rows, pairs, axes, (1, 1, 1, rows.shape[-1]), mode="promise_in_bounds")
 
 
-def _on_host(function: Callable[..., jax.Array], result: Space) -> Callable[..., jax.Array]:
+def _on_host(
+    function: Callable[..., jax.Array], result: jax.memory.Space
+) -> Callable[..., jax.Array]:
     return _compute_on(function, compute_type="device_host", out_memory_spaces=result)

@@ -4,6 +4,7 @@
 """
 
 import functools
+import gc
 import os
 import re
 
@@ -11,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import OPTIMIZERS, apply, assert_close, assert_same_bits, normal, snapshot
+from harness import HYPER, OPTIMIZERS, apply, assert_close, assert_same_bits, normal, snapshot
 from invariants import check_invariants
 
 import jzch
@@ -24,6 +25,7 @@ CAPTURED = {
     "xla_gpu_graph_min_graph_size": 1,
 }
 UNCAPTURED = {"xla_gpu_enable_command_buffer": ""}
+OFFLOADED = {rule: getattr(jzch.optim, rule)(**HYPER[rule], offload=True) for rule in HYPER}
 
 pytestmark = pytest.mark.skipif(not (ON_GPU or REHEARSAL), reason="needs a GPU")
 
@@ -45,9 +47,9 @@ def skewed(rng, size):
     return np.ma.masked_array(keys, rng.random(size) < 0.01)
 
 
-def run(rule, features, size, bag=1, dtype=jnp.float32, steps=3, **options):
+def run(rule, features, size, bag=1, dtype=jnp.float32, steps=3, offload=False, **options):
     """Trains on seeded batches until the table evicts, and returns all the results."""
-    rng, tx = np.random.default_rng(0), OPTIMIZERS[rule]
+    rng, tx = np.random.default_rng(0), (OFFLOADED if offload else OPTIMIZERS)[rule]
     table = jzch.Table.create(size // 2, features, dtype=dtype)
     state, train, outputs = tx.init(table), jitted(step, tx, **options), []
     for _ in range(steps):
@@ -153,6 +155,49 @@ def test_large_batches_with_a_hot_id_match_the_cpu(rule, features, bag):
 def test_large_runs_repeat_bit_for_bit(rule, features, dtype):
     train = functools.partial(run, rule, features, LARGE, 16, dtype)
     assert_same_bits(train(), train())
+
+
+@pytest.mark.parametrize(
+    ("rule", "features", "options"),
+    [("adam", 32, CAPTURED), ("rowwise_adam", 17, UNCAPTURED), ("adagradw", 8, {})],
+)
+def test_offloading_changes_no_bit(rule, features, options):
+    train = functools.partial(run, rule, features, LARGE // 16, steps=6, compiler_options=options)
+    offloaded = train(offload=True)
+    assert offloaded["state"].tables.rows.sharding.memory_kind == "pinned_host"
+    assert_same_bits(offloaded, train())
+
+
+def device_bytes():
+    """What the allocator has in use. The CPU has no such figure, so there the arrays are summed."""
+    gc.collect()
+    if ON_GPU:
+        return jax.devices()[0].memory_stats()["bytes_in_use"]
+    return sum(a.nbytes for a in jax.live_arrays() if a.sharding.memory_kind == "device")
+
+
+@pytest.mark.parametrize("function", [differentiated, scanned])
+def test_offloading_lowers_device_memory_by_the_size_of_the_state(function):
+    batch = jzch.ids(np.arange(512).reshape(4, 16, 8))
+
+    def measure(tx):
+        """The bytes held after a step, the most that `init` or the step adds, and the state's."""
+        before, train = device_bytes(), jitted(function, tx)
+        table = jzch.Table.create(LARGE, 64)
+        state = tx.init(table)
+        report = jzch.check_in_place(train, table, state, batch)
+        assert report, report
+        programs = (jax.jit(tx.init).lower(table), train.lower(table, state, batch))
+        working = max(each.compile().memory_analysis().temp_size_in_bytes for each in programs)
+        size, kept = state.tables.rows.nbytes, jax.block_until_ready(train(table, state, batch))
+        assert any(leaf.nbytes == size for leaf in jax.tree.leaves(kept))
+        return device_bytes() - before, working, size
+
+    held, _, size = measure(OPTIMIZERS["adam"])
+    held_offloaded, working, _ = measure(OFFLOADED["adam"])
+    # The allocator may hand out a somewhat larger block than was asked for.
+    assert 0.95 * size < held - held_offloaded < 1.3 * size
+    assert working < size / 4
 
 
 def test_rows_past_two_to_the_31_elements_train_as_in_a_small_table(rng):

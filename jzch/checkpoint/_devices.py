@@ -12,7 +12,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, Sharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
-from jzch import _ffi
+from jzch import _ffi, _offload
 from jzch.checkpoint import _store
 
 Index = tuple[slice, ...]
@@ -63,12 +63,23 @@ class Placer:
                 "on which devices; jax.eval_shape drops that. Restore under `with "
                 "jax.set_mesh(mesh):`, or give `like` real arrays or their shardings."
             )
-        return None if self._mesh is None else NamedSharding(self._mesh, spec)
+        sharding = None if self._mesh is None else NamedSharding(self._mesh, spec)
+        return _in_host_memory(sharding) if _offload.is_offloaded(leaf) else sharding
 
 
-def beside(leaf: Any, table: Sharding | None) -> Sharding | None:
-    """The sharding of optimizer state, which by default is its table's."""
-    return _real_sharding(leaf) or table
+def beside(leaf: Any, table: Sharding | None, was_offloaded: bool = False) -> Sharding | None:
+    """The sharding of optimizer state, which by default is its table's, in the leaf's memory."""
+    if (real := _real_sharding(leaf)) is not None:
+        return real
+    # `nnx.eval_shape`, and `jax.eval_shape` in jax 0.10, drop the memory from a description.
+    abstract = isinstance(leaf, jax.ShapeDtypeStruct)
+    offloaded = _offload.is_offloaded(leaf) or (abstract and was_offloaded)
+    return _in_host_memory(table) if offloaded else table
+
+
+def _in_host_memory(sharding: Sharding | None) -> Sharding:
+    with jax.set_mesh(None):
+        return (sharding or jax.numpy.zeros(()).sharding).with_memory_kind(_offload.MEMORY_KIND)
 
 
 def _real_sharding(leaf: Any) -> Sharding | None:
