@@ -58,7 +58,5 @@ def _gather(rows: jax.Array, pairs: jax.Array) -> jax.Array:
     return jax.lax.gather(rows, pairs, axes, (1, 1, 1, rows.shape[-1]), mode="promise_in_bounds")
 
 
-def _on_host(
-    function: Callable[..., jax.Array], result: jax.memory.Space
-) -> Callable[..., jax.Array]:
+def _on_host(function: Callable[..., jax.Array], result: Any) -> Callable[..., jax.Array]:
     return _compute_on(function, compute_type="device_host", out_memory_spaces=result)
