@@ -39,7 +39,7 @@ namespace {
 constexpr int64_t kKeyBytes = sizeof(uint64_t) + sizeof(uint32_t);
 constexpr int64_t kCacheLine = 64;
 constexpr int64_t kPrefetchBytes = 8 * kCacheLine;  // The hardware follows a longer row by itself.
-constexpr int64_t kAhead = 16;
+constexpr int64_t kGroup = 64;
 
 struct Key {
   uint64_t id;
@@ -84,20 +84,25 @@ class Index {
     return Probe(key, [&](uint32_t slot) { return Key::Load(RowOf(slot)) == key; });
   }
 
-  // Calls `visit(i, key, slot)` for each key, with its slot and then its row fetched ahead.
+  // Calls `visit(i, key, slot)` for each key. The slots of a group of keys are fetched together,
+  // and then their rows, so that the cache misses overlap.
   template <typename Visit>
   void ForEach(const Keys& keys, Visit visit) const {
-    for (int64_t i = -2 * kAhead; i < keys.count; ++i) {
-      if (const int64_t far = i + 2 * kAhead; far < keys.count) PrefetchSlot(Key::At(keys, far));
-      if (const int64_t near = i + kAhead; near >= 0 && near < keys.count) {
-        if (const uint32_t slot = Probe(Key::At(keys, near), [](uint32_t) { return true; })) {
-          const uint8_t* row = RowOf(slot);
-          const int64_t bytes = std::min(kKeyBytes + space_.size, kPrefetchBytes);
-          for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(row + at);
-          __builtin_prefetch(row + bytes - 1);
-        }
+    const int64_t bytes = std::min(kKeyBytes + space_.size, kPrefetchBytes);
+    for (int64_t first = 0; first < keys.count; first += kGroup) {
+      const int64_t end = std::min(first + kGroup, keys.count);
+      for (int64_t i = first; i < end; ++i) PrefetchSlot(Key::At(keys, i));
+      const uint8_t* rows[kGroup];
+      int64_t likely = 0;
+      for (int64_t i = first; i < end; ++i) {
+        const uint32_t slot = Probe(Key::At(keys, i), [](uint32_t) { return true; });
+        if (slot) rows[likely++] = RowOf(slot);
       }
-      if (i >= 0) visit(i, Key::At(keys, i), Find(Key::At(keys, i)));
+      for (int64_t i = 0; i < likely; ++i) {
+        for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(rows[i] + at);
+        __builtin_prefetch(rows[i] + bytes - 1);
+      }
+      for (int64_t i = first; i < end; ++i) visit(i, Key::At(keys, i), Find(Key::At(keys, i)));
     }
   }
 
@@ -121,11 +126,13 @@ class Index {
 
   // Enters every row into slots that are all empty.
   void Fill() const {
-    for (int64_t i = 0; i < space_.count; ++i) {
-      if (i + 2 * kAhead < space_.count) __builtin_prefetch(Row(i + 2 * kAhead));
-      if (i + kAhead < space_.count) PrefetchSlot(Key::Load(Row(i + kAhead)));
-      const Key key = Key::Load(Row(i));
-      Probe(key, [](uint32_t) { return false; }) = SlotFor(key, i);
+    for (int64_t first = 0; first < space_.count; first += kGroup) {
+      const int64_t end = std::min(first + kGroup, space_.count);
+      for (int64_t i = first; i < end; ++i) PrefetchSlot(Key::Load(Row(i)));
+      for (int64_t i = first; i < end; ++i) {
+        const Key key = Key::Load(Row(i));
+        Probe(key, [](uint32_t) { return false; }) = SlotFor(key, i);
+      }
     }
   }
 

@@ -5,19 +5,25 @@ it recovers from a failed write. Writes are numbered, so a log that lost its end
 """
 
 import contextlib
+import ctypes
 import errno
+import itertools
 import json
 import os
 import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from jzch.tiers._folder import Folder
+from jzch.tiers._folder import Folder, Seal
 
 _NOTES = b"\0"  # Sorts before every record's key.
 _MB = 1 << 20
+_BUFFER_BYTES = 32 * _MB
+_READERS = 4
+_KEYS_A_READER = 1024  # At least.
 _CAUSES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.EACCES, errno.EROFS)
 
 
@@ -32,15 +38,14 @@ def _rocksdict() -> Any:
 def _options(rocks: Any) -> Any:
     table = rocks.BlockBasedOptions()
     table.set_bloom_filter(10, False)
-    table.set_block_size(2048)
-    table.set_block_restart_interval(4)
+    table.set_block_size(1024)
     # The tier's table has the hot records, and the system's page cache has the rest.
     table.disable_cache()
     options = rocks.Options(raw_mode=True)
     options.set_block_based_table_factory(table)
     options.set_compression_type(rocks.DBCompressionType.none())
-    options.set_write_buffer_size(64 * _MB)
-    options.set_max_write_buffer_number(2)
+    options.set_write_buffer_size(_BUFFER_BYTES)
+    options.set_max_write_buffer_number(3)
     options.set_memtable_prefix_bloom_ratio(0.02)
     options.set_memtable_whole_key_filtering(True)
     options.set_max_bytes_for_level_base(512 * _MB)
@@ -52,8 +57,8 @@ def _options(rocks: Any) -> Any:
     return options
 
 
-def _is_damage(error: Exception) -> bool:
-    return "Corruption" in str(error)
+def _is_from_rocksdb(error: BaseException) -> bool:
+    return type(error) is Exception or isinstance(error, OSError)
 
 
 class Database:
@@ -71,27 +76,26 @@ class Database:
         try:
             self._start()
         except BaseException:
-            self.close()
+            self._shut()
+            self.folder.release(self.folder.seal)
             raise
 
     def _start(self) -> None:
-        if self.folder.new:
-            self.clear()
-            return
         seal = self.folder.seal
-        untouched = seal is not None and seal.fingerprint == self.folder.fingerprint()
-        if seal is not None and untouched:
-            self._writes, self.intact = seal.writes, True
+        self.intact = seal is not None
+        if seal is not None and not seal.writes:  # The first write creates the database.
+            return
         try:
             with self._using():
                 self._open_to_read()
                 self._writes, self.notes = self._stored_notes()
-                if seal is not None and not untouched:
+                if seal is not None and seal.fingerprint != self.folder.fingerprint():
                     self._verify()
                 self.intact = seal is not None and seal.writes == self._writes
-        except OSError:
-            if self.intact:  # The files are as they were left, so the fault lies elsewhere.
+        except OSError as error:
+            if self.intact and error.errno in _CAUSES:  # The fault is not in the files.
                 raise
+            self.intact = False
 
     def _stored_notes(self) -> tuple[int, dict[str, Any]]:
         writes, notes = json.loads(self._db.get(_NOTES) or "[0, {}]")
@@ -139,6 +143,7 @@ class Database:
             self._shut()
             self.folder.erase()
         self._open(write=True, create=empty)
+        self.folder.sync()
         if self._stored_notes()[0] != self._writes:
             self._writable = False
             raise OSError("Corruption: the log does not end with the last write")
@@ -154,7 +159,7 @@ class Database:
     @contextlib.contextmanager
     def _using(self) -> Iterator[None]:
         """Keeps `close` out, and explains RocksDB's errors."""
-        with self._lock:
+        with self._lock if self.folder.held else contextlib.nullcontext():
             if not self.folder.held:
                 raise ValueError(
                     f"The DiskStore in {self.folder.path} is closed, or belongs to the process "
@@ -163,14 +168,13 @@ class Database:
             try:
                 yield
             except Exception as error:
-                # rocksdict raises plain Exceptions.
-                if type(error) is not Exception and not isinstance(error, OSError):
+                if not _is_from_rocksdb(error):
                     raise
                 raise self._explain(error) from None
 
     def _explain(self, error: Exception) -> OSError:
         path = self.folder.path
-        if _is_damage(error) or not self.intact:
+        if "Corruption" in str(error) or not self.intact:
             self.intact = False
             advice = "Restore a checkpoint into it, or use a new folder."
             return OSError(errno.EIO, f"The DiskStore in {path} is damaged ({error}). {advice}")
@@ -186,7 +190,14 @@ class Database:
             if not self._writes and self.intact:
                 return [None] * len(keys)
             self._open_to_read()
-            return self._db.get(keys)
+            readers = min(len(keys) // _KEYS_A_READER, _READERS)
+            if readers < 2:
+                return self._db.get(keys)
+            # RocksDB reads one block at a time, without the GIL, and a disk serves several.
+            each = -(-len(keys) // readers)
+            parts = [keys[start : start + each] for start in range(0, len(keys), each)]
+            with ThreadPoolExecutor(readers) as pool:
+                return list(itertools.chain.from_iterable(pool.map(self._db.get, parts)))
 
     def between(self, start: bytes, stop: bytes, limit: int) -> tuple[list[bytes], list[bytes]]:
         """The first keys from `start` up to `stop`, and their values."""
@@ -209,31 +220,35 @@ class Database:
         with self._using():
             text = json.dumps([self._writes + 1, notes]).encode()
             options = self._rocks.WriteOptions()
-            options.sync = notes.get("run") != self.notes.get("run")
             # RocksDB's own wait for compaction has no end on a full disk.
             options.no_slowdown = True
             self._open_to_write()
+            options.sync = notes.get("run") != self._stored_notes()[1].get("run")
             try:
                 while not self._try_write(fill, text, options):
                     time.sleep(0.05)
                 self._writes, self.notes = json.loads(text)
             except BaseException as error:
-                self._writable = type(error) is not Exception and not isinstance(error, OSError)
+                self._writable = not _is_from_rocksdb(error)
                 # An interrupt may have come just after the write.
                 self._writes, self.notes = self._stored_notes()
                 raise
 
     def _try_write(self, fill: Callable[[Any], None], notes: bytes, options: Any) -> bool:
-        failed = self._db.property_int_value("rocksdb.background-errors")
-        if not failed and self._db.property_int_value("rocksdb.is-write-stopped"):
-            return False
-        if failed:
-            self._db.write(self._rocks.WriteBatch(raw_mode=True), options)  # Raises the cause.
+        """Returns False if the write must wait for a flush or a compaction."""
+        if self._db.property_int_value("rocksdb.background-errors"):
+            # A write raises the cause, unless that is a compaction's lack of room.
+            self._commit(self._rocks.WriteBatch(raw_mode=True), options)
             free = shutil.disk_usage(self.folder.path).free
-            raise OSError(f"{os.strerror(errno.ENOSPC)} to compact in: {free:,} bytes are free")
+            raise OSError(f"{os.strerror(errno.ENOSPC)} for compaction: {free:,} bytes are free")
+        if self._db.property_int_value("rocksdb.is-write-stopped"):
+            return False
         batch = self._rocks.WriteBatch(raw_mode=True)
         fill(batch)
         batch.put(_NOTES, notes)
+        return self._commit(batch, options)
+
+    def _commit(self, batch: Any, options: Any) -> bool:
         try:
             self._db.write(batch, options)
         except Exception as error:
@@ -248,12 +263,14 @@ class Database:
             self.intact = False
             self.folder.erase()
             self._writes, self.notes, self.intact = 0, {}, True
-            self._open_to_write()
 
     def close(self) -> None:
-        if not self.folder.held:  # Before the lock, which a fork may have copied while taken.
+        if not self.folder.held:
+            if self._db is not None:
+                # This is a forked child, where freeing the database would write to its files.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._db))
             return
         with self._lock:
-            if self.folder.held:
-                self._shut()
-                self.folder.release(self._writes if self.intact else None)
+            self._shut()
+            seal = Seal(self._writes, self.folder.fingerprint()) if self.intact else None
+            self.folder.release(seal)

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import io
 import json
 import os
 import re
@@ -34,8 +35,7 @@ class Folder:
 
     Attributes:
         data: The subfolder for the database.
-        new: Whether no store was here.
-        seal: Set if the store here was closed properly.
+        seal: Set if the store here was closed properly, or is new.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -43,15 +43,15 @@ class Folder:
         if jax.process_count() > 1:
             self.path = _claim(self.path / f"process-{jax.process_index()}")
         self.data = self.path / _DATA
-        self._marker = open(os.open(self.path / _MARKER, os.O_RDWR | os.O_CREAT, 0o666), "r+b", 0)  # noqa: SIM115
+        descriptor = os.open(self.path / _MARKER, os.O_RDWR | os.O_CREAT, 0o666)
+        self._marker = io.FileIO(descriptor, "r+")
         _folders.add(self)
         try:
             self._lock()
             text = self._marker.read(1 << 16)
-            self.new = not text and not self.data.exists()
-            self.seal = self._parse(text)
+            self.seal = self._parse(text) if text or self.data.exists() else Seal(0, "")
             self._mark(None)
-            _sync(self.path)
+            self.sync()
         except BaseException:
             self._marker.close()
             raise
@@ -110,13 +110,19 @@ class Folder:
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(self.data)
 
-    def release(self, writes: int | None) -> None:
-        """Unlocks the folder, and seals it first if `writes` is given."""
+    def sync(self) -> None:
+        """Makes the names of the marker and the database durable."""
+        _sync(self.path)
+
+    def release(self, seal: Seal | None) -> None:
+        """Unlocks the folder. With a seal, first makes the database durable and records that."""
         with self._marker:
-            if writes is not None and self.data.is_dir():
-                for path in (*self._files(), self.data, self.path):
+            if seal is not None:
+                for path in self._files():
                     _sync(path)
-                self._mark(Seal(writes, self.fingerprint()))
+                if self.data.is_dir():
+                    _sync(self.data)
+                self._mark(seal)
             # A child that is just starting may still share the lock.
             fcntl.flock(self._marker, fcntl.LOCK_UN)
 
