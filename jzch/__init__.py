@@ -19,7 +19,7 @@ from jzch._sparse_grad import SparseGrad, accumulate
 from jzch._table import Table
 
 if TYPE_CHECKING:
-    from jzch import checkpoint, linen, nnx
+    from jzch import checkpoint, linen, nnx, tiers
 
 __all__ = [
     "Bags",
@@ -51,6 +51,7 @@ __all__ = [
     "remove",
     "resize",
     "stats",
+    "tiers",
     "value_and_grad",
 ]
 

@@ -7,10 +7,9 @@ import jax
 import numpy as np
 import numpy.typing as npt
 
-from jzch import _ffi, _format, _ids, _placement
-from jzch._format import Head, Member, Policy, Slot
+from jzch import _format, _heads, _ids
+from jzch._format import Policy, Slot
 from jzch._mesh import to_host
-from jzch._spec import Place
 from jzch._table import Table, check_table
 
 _REMEDIES = {Policy.KEEP: "an eviction policy", Policy.TTL: "a shorter age"}
@@ -26,7 +25,7 @@ class Stats(dict[str, float]):
     An id counts once in each update, however often the batch has it.
 
     Attributes:
-        size: Ids held now.
+        size: Ids held now; for a tiered table, those in the cache.
         capacity: As the table was created with.
         load: The share of its rows that are held. Eviction starts close to 1.
         hits: Ids of updates that had a row.
@@ -79,17 +78,16 @@ def stats(table: Table, *, since: Stats | None = None) -> Stats:
 def counters(table: Table) -> dict[str, int]:
     """The size and the lifetime counts."""
     heads = to_host(table.heads)
-    raise_fault(heads)
+    _heads.raise_fault(heads)
     heads = heads[_own_segments(table)]
-    words = heads[:, _format.FIRST_COUNTER :].sum(axis=0, dtype=np.uint64).tolist()
-    counts = {
-        name: words[2 * i] + (words[2 * i + 1] << 32) for i, name in enumerate(_format.COUNTERS)
-    }
-    return {"size": int((heads[:, Head.USED] - heads[:, Head.VACANT]).sum()), **counts}
+    return {"size": int(_heads.sizes(heads).sum()), **_heads.counters(heads)}
 
 
 def items(table: Table) -> tuple[npt.NDArray[np.uint64], npt.NDArray[Any]]:
-    """Returns the held ids in ascending order, as uint64, and their vectors, as NumPy arrays."""
+    """Returns the held ids in ascending order, as uint64, and their vectors, as NumPy arrays.
+
+    Of a tiered table it gives only those in the cache; `Tier.items` gives them all.
+    """
     table = _concrete(table, "jzch.items")
     table._spec.member("jzch.items")
     own, slots = _own_segments(table), to_host(table.slots)
@@ -106,18 +104,7 @@ def _own_segments(table: Table) -> npt.NDArray[np.int64]:
         return np.arange(table._spec.length)
     layout = table.layout
     layout = layout.addressable_data(0) if isinstance(layout, jax.Array) else layout
-    segments, *place = np.asarray(layout)[0, table._spec.selected, : Member.STRIDE + 1].tolist()
-    return _placement.positions(segments, Place(*place))
-
-
-def raise_fault(heads: npt.NDArray[np.uint32]) -> None:
-    """Raises what a kernel could only record, or if the heads are not of this format."""
-    if (heads[:, Head.FORMAT] != _format.FORMAT).any():
-        raise ValueError(f"jzch: {_ffi.explain(_format.CORRUPT)}")
-    if fault := int(heads[:, Head.FAULT].max()):
-        raise ValueError(
-            f"jzch no longer updates this table; restore a checkpoint. Cause: {_ffi.explain(fault)}"
-        )
+    return _heads.homes(np.asarray(layout)[0])[table._spec.selected]
 
 
 def _concrete(table: Table, caller: str) -> Table:

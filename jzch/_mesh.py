@@ -1,7 +1,8 @@
 """Finds the mesh that a table is on, and runs a function on each of its devices."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -108,6 +109,24 @@ def to_host(array: Any) -> np.ndarray[Any, Any]:
     if getattr(array, "is_fully_addressable", True):
         return np.asarray(array)
     return multihost_utils.process_allgather(array, tiled=True)
+
+
+def from_all(value: Any) -> np.ndarray[Any, Any]:
+    """Each process's value, stacked. They must all make this call."""
+    with jax.set_mesh(None):
+        return multihost_utils.process_allgather(value)
+
+
+@contextlib.contextmanager
+def together(shared: bool, what: str) -> Iterator[None]:
+    """Work of one process. If any fails at it, all raise, and none waits in the next collective."""
+    failed = True
+    try:
+        yield
+        failed = False
+    finally:
+        if shared and len(failures := np.flatnonzero(from_all(np.int32(failed)))) and not failed:
+            raise ValueError(f"{what} failed in process {failures[0]}; see its error.")
 
 
 def _names(axes: Any) -> tuple[str, ...]:

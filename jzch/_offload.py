@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import compute_on
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jzch import _ffi
 
@@ -37,6 +38,15 @@ def zeros(shape: tuple[int, ...]) -> jax.Array:
 
     elsewhere = _on_host(lambda: jnp.zeros(shape, jnp.uint32), _HOST)
     return jax.lax.platform_dependent(cpu=on_cpu, default=elsewhere)
+
+
+def shard_data(shard: Any) -> jax.Array:
+    """One of an array's `addressable_shards`, whose `data` has lost the memory from its type."""
+    data = shard.data
+    if data.sharding.memory_kind != MEMORY_KIND or is_offloaded(data):
+        return data
+    named = NamedSharding(Mesh([shard.device], "shard"), PartitionSpec(), memory_kind=MEMORY_KIND)
+    return jax.device_put(jax.device_put(data, named), data.sharding)  # Neither copies.
 
 
 def take_rows(rows: jax.Array, places: jax.Array) -> jax.Array:

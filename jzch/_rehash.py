@@ -10,30 +10,14 @@ from typing import Any
 
 import jax
 import numpy as np
-import numpy.typing as npt
 
-from jzch import _format, _placement, _records
+from jzch import _format, _records
 from jzch._format import Head, Member
+from jzch._heads import Words, homes, is_cache, population, sizes
 from jzch._mesh import to_host
 from jzch._records import Records
-from jzch._spec import Place, Spec
+from jzch._spec import Spec
 from jzch._table import Table
-
-Words = npt.NDArray[np.uint32]
-Positions = npt.NDArray[np.int64]
-
-_COUNTERS = slice(_format.FIRST_COUNTER, _format.FIRST_COUNTER + 2 * len(_format.COUNTERS))
-
-
-def sizes(heads: Words) -> npt.NDArray[np.int64]:
-    """How many ids each segment holds."""
-    return heads[:, Head.USED].astype(np.int64) - heads[:, Head.VACANT]
-
-
-def homes(members: Words) -> list[Positions]:
-    """The positions of each member's segments, from one row of `layout`."""
-    ranges = members[:, : Member.STRIDE + 1].tolist()
-    return [_placement.positions(segments, Place(*place)) for segments, *place in ranges]
 
 
 class Move:
@@ -46,18 +30,31 @@ class Move:
         heads: Of the new table, before `refill`.
     """
 
-    def __init__(self, name: str, heads: Words, members: Words, rows: int, spec: Spec | None):
-        """Without a `spec`, everything stays where it is."""
+    def __init__(
+        self,
+        name: str,
+        heads: Words,
+        members: Words,
+        rows: int,
+        spec: Spec | None,
+        to_cache: bool = False,
+    ) -> None:
+        """Without a `spec`, everything stays where it is.
+
+        A cache whose rehashed members stay empty is made by `to_cache`. Otherwise the table is a
+        plain one, and all the members of a cache are rehashed, since the store has more of each.
+        """
         self._name, self._spec = name, spec
         self.members = members.copy()
         if spec is not None:
             self.members[:, : Member.STRIDE + 1] = [(m.segments, *m.place) for m in spec.members]
         length, new_rows = (spec.length, spec.rows) if spec else (len(heads), rows)
         self._homes = homes(self.members)
-        self._sizes = [int(sizes(heads[old]).sum()) for old in homes(members)]
+        self._sizes = [population(heads[old]) for old in homes(members)]
         self.sources = np.full(length, -1)
         self.rehashed = np.full(len(heads), -1)
-        if (length, new_rows) == (len(heads), rows) and (self.members == members).all():
+        movable = to_cache or not is_cache(heads)
+        if movable and (length, new_rows) == (len(heads), rows) and (self.members == members).all():
             self.sources = np.arange(length)  # The padding too.
 
         self.heads = np.zeros((length, _format.HEAD_WORDS), np.uint32)
@@ -65,15 +62,16 @@ class Move:
         self.heads[:, common] = heads[:, common].max(axis=0)
         self.heads[:, Head.LINEAGE] = heads[:, Head.LINEAGE].sum(dtype=np.uint32)
         for i, (old, new) in enumerate(zip(homes(members), self._homes, strict=True)):
-            if (len(old), rows) == (len(new), new_rows):
+            if movable and (len(old), rows) == (len(new), new_rows):
                 self.sources[new] = old
                 continue
-            if self._sizes[i] > len(new) * new_rows:
+            if self._sizes[i] > len(new) * new_rows and not to_cache:
                 raise self._too_small(i)
             self.rehashed[old] = i
-            totals = heads[old, _COUNTERS].copy().view(np.uint64).sum(axis=0)
-            totals[_format.COUNTERS.index("inserted")] -= self._sizes[i]  # `refill` counts them.
-            self.heads[new[0], _COUNTERS] = totals.view(np.uint32)
+            totals = heads[old, _format.COUNTER_WORDS].copy().view(np.uint64).sum(axis=0)
+            refilled = 0 if to_cache else self._sizes[i]  # They will be counted again.
+            totals[_format.COUNTERS.index("inserted")] -= refilled
+            self.heads[new[0], _format.COUNTER_WORDS] = totals.view(np.uint32)
         moved = self.sources >= 0
         self.heads[moved] = heads[self.sources[moved]]
         self.heads[:, Head.POSITION] = np.arange(length)
@@ -96,11 +94,15 @@ class Move:
         put = _putter(tree, tuple(leaves) if table.weights.committed else None)
         for chunk in chunks:
             table, rows = jax.block_until_ready(put(table, rows, chunk))
+        self.check(table)
+        return table, rows
+
+    def check(self, table: Table) -> None:
+        """Raises unless a table that has been refilled holds every id."""
         held = sizes(to_host(table.heads))
         for i, new in enumerate(self._homes):
             if held[new].sum() != self._sizes[i]:
                 raise self._too_small(i)
-        return table, rows
 
     def _too_small(self, i: int) -> ValueError:
         assert self._spec is not None

@@ -15,13 +15,12 @@ from jzch import (
     _create,
     _format,
     _geometry,
+    _heads,
     _ids,
-    _inspect,
     _mesh,
     _offload,
     _placement,
     _rehash,
-    _trees,
 )
 from jzch._format import Action, Head, Policy, Slot
 from jzch._mesh import to_host
@@ -29,6 +28,7 @@ from jzch._prune import touches
 from jzch._records import Records
 from jzch._spec import Spec
 from jzch._table import Table, arrays_of, check_table, with_arrays
+from jzch.optim._find import boxed_like, find_state, is_state, unboxed
 from jzch.optim._state import TableState, initial_state
 
 _BYTES_AT_ONCE = 64 << 20  # On each device.
@@ -78,9 +78,14 @@ def resize(
     )
     spec = _placement.plan({"": config}, _placement.devices_of(sharding))
     heads = to_host(table.heads).copy()
-    _inspect.raise_fault(heads)
-    nodes, tree = jax.tree.flatten_with_path(opt_state, is_leaf=_is_state)
-    at = None if opt_state is None else _find_state(nodes, table, heads, name)
+    _heads.raise_fault(heads)
+    if _heads.is_cache(heads):
+        raise ValueError(
+            "This table is the cache of a store. To change its size, save a checkpoint and restore "
+            "it into another, with tier=."
+        )
+    nodes, tree = jax.tree.flatten_with_path(opt_state, is_leaf=is_state)
+    at = None if opt_state is None else find_state(nodes, table, name, "Say which with name=.")
     if (spec.members[0].segments, spec.rows) == (table.segments, old.rows):
         spec = dataclasses.replace(old, members=spec.members)
         return with_arrays(spec, arrays_of(table)), opt_state
@@ -94,46 +99,19 @@ def resize(
     if at is None:
         return move.refill(new, None, _chunks(table, slots, None))[0], None
 
-    state = TableState(*map(_trees.unbox, nodes[at][1]))
+    state = unboxed(nodes[at][1])
     links = to_host(state.links)
     rule = Action(links[0, _format.Link.RULE])
     fresh = initial_state(new, rule, _offload.is_offloaded(state.rows))
     new, rows = move.refill(new, fresh.rows, _chunks(table, slots, state.rows))
-    arrays = jax.tree.leaves((rows, _like(fresh.links, move.links(links))))
     leaves = [node for _, node in nodes]
-    leaves[at] = jax.tree.unflatten(jax.tree.structure(leaves[at]), arrays)
+    leaves[at] = boxed_like(leaves[at], TableState(rows, _like(fresh.links, move.links(links))))
     return new, jax.tree.unflatten(tree, leaves)
-
-
-def _is_state(node: object) -> bool:
-    return isinstance(node, TableState)
-
-
-def _find_state(nodes: list[Any], table: Table, heads: Any, name: str | None) -> int:
-    """The position of the one TableState that is tied to this table."""
-    found = {}
-    for i, (path, node) in enumerate(nodes):
-        if not _is_state(node) or (name and f".{name}." not in f".{_trees.name_of(path)}."):
-            continue
-        links, rows = to_host(_trees.unbox(node.links)), _trees.unbox(node.rows)
-        tied = np.array_equal(links[:, :2], heads[:, [Head.VERSION, Head.LINEAGE]])
-        if tied and (rows is None or rows.shape[:2] == table.weights.shape[:2]):
-            found[i] = _trees.name_of(path)
-    if len(found) > 1:
-        raise ValueError(
-            f"The states {[*found.values()]} all fit this table. Say which with name=."
-        )
-    if not found:
-        raise ValueError(
-            f"opt_state has no state{f' named {name!r}' * bool(name)} that belongs to this table "
-            "at this step. Pass what the last tx.update returned; in NNX, optimizer.opt_state."
-        )
-    return next(iter(found))
 
 
 def _without_excess(table: Table, heads: Any, capacity: int, evict: bool) -> jax.Array:
     """The table's slots, less the worst ids beyond the capacity. It counts those in `heads`."""
-    size = int(_rehash.sizes(heads).sum())
+    size = int(_heads.sizes(heads).sum())
     if size <= capacity:
         return table.slots
     if not evict:

@@ -12,7 +12,7 @@ import jax
 from flax.core import meta
 
 from jzch._spec import Spec
-from jzch._table import ARRAYS, Table, array_fault, check_table, damaged, with_arrays
+from jzch._table import ARRAYS, Table, array_fault, arrays_of, check_table, damaged, with_arrays
 
 SPEC_KEY = "jzch_spec"
 
@@ -48,6 +48,17 @@ def like(node: Any, arrays: Sequence[Any]) -> Any:
         return with_arrays(node._spec, arrays)
     by_name = dict(zip(ARRAYS, arrays, strict=True))
     return jax.tree.map_with_path(lambda path, _: by_name[path[0].key], node)
+
+
+def with_table(node: Any, table: Table) -> Any:
+    """A node of the same kind with this table's arrays, and its Spec."""
+    if isinstance(node, Table):
+        return table
+    new = like(node, arrays_of(table))
+    if spec_of(node) in (None, table._spec):
+        return new
+    boxes = {name: new[name].replace(**{SPEC_KEY: table._spec}) for name in ARRAYS}
+    return type(node)(boxes)
 
 
 def annotated(node: Any, tree: Any) -> Any:
@@ -89,3 +100,16 @@ def name_of(path: Sequence[Any]) -> str:
     if keys and getattr(keys[-1], "key", None) == "arrays":  # What an NNX module shows as `table`.
         keys[-1] = jax.tree_util.DictKey("table")
     return jax.tree_util.keystr(tuple(keys), simple=True, separator=".") or "table"
+
+
+def member_path(stack: str, name: str) -> str:
+    """The path of a collection's table, given its stack's. A plain table has no name."""
+    if not name:
+        return stack
+    parent = stack.split(".")[:-1]
+    return ".".join([*(parent[:-1] if parent[-1:] == ["stacks"] else parent), name])
+
+
+def dotted(name: object) -> str:
+    """A form in which a run of keys is a substring of each path that has it."""
+    return f".{str(name).replace('/', '.')}."

@@ -146,7 +146,7 @@ class EmbedCollection(nn.Module):
 
 def _param(module: nn.Module, name: str, create: Callable[..., Table], sharding: Any) -> Any:
     """A sharded table is annotated, or `nn.get_sharding` would have it replicated."""
-    given = module.get_variable("params", name)
+    given: Any = module.get_variable("params", name)
     if isinstance(table := getattr(given, "value", given), Table) and table._spec.read_only:
         return given  # It is smaller than the table that it stands for, which Linen would refuse.
     axes = _placement.devices_of(sharding).axes

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from jzch import _config, _create, _format, _inspect, _rehash
+from jzch import _config, _create, _format, _heads
 from jzch._format import Action, Head, Link, Member
+from jzch._heads import Words
 from jzch._ids import leaf_fault
-from jzch._rehash import Words
 from jzch.checkpoint._outline import Outline, Path, name_of
 from jzch.optim._state import row_words
 
@@ -21,6 +21,7 @@ class Audit:
         self._leaves = leaves
         self._read = read
         self._heads: dict[Path, Words] = {}
+        self._owners: dict[Path, list[Path]] = {}
 
     def read(self, path: Path) -> Any:
         return self._read(self._leaves[path])
@@ -44,11 +45,11 @@ class Audit:
         absent |= heads[:, Head.POSITION] != np.arange(len(heads))
         if absent.any():
             raise damaged(at, f"{segments(np.flatnonzero(absent))} missing or out of place")
-        unsound = (_rehash.sizes(heads) < 0) | (heads[:, Head.USED] > arrays["weights"].shape[1])
+        unsound = (_heads.sizes(heads) < 0) | (heads[:, Head.USED] > arrays["weights"].shape[1])
         if unsound.any():
             raise damaged(at, f"{segments(np.flatnonzero(unsound))} of an impossible size")
         try:
-            _inspect.raise_fault(heads)
+            _heads.raise_fault(heads)
         except ValueError as error:
             raise ValueError(f"The table {name_of(at)!r} has a fault: {error}") from None
         self._heads[at] = heads
@@ -62,15 +63,17 @@ class Audit:
         sound = (layout == members).all() and members[:, Member.RUN].all() and counts.all()
         if not sound or counts.sum() > len(heads):
             raise damaged(at, f"its `layout` does not describe its {len(heads)} segments")
-        owned = np.concatenate(_rehash.homes(members))
+        owned = np.concatenate(_heads.homes(members))
         if owned.max() >= len(heads):
             raise damaged(at, f"{segments(owned[owned >= len(heads)])} missing")
-        if len(np.unique(owned)) < len(owned) or np.delete(_rehash.sizes(heads), owned).any():
+        if len(np.unique(owned)) < len(owned) or np.delete(_heads.sizes(heads), owned).any():
             raise damaged(at, "its `layout` does not give each segment with ids to one table")
         return members
 
     def owners(self, at: Path) -> list[Path]:
         """The tables that this optimizer state belongs to; none if it is without its table."""
+        if at in self._owners:
+            return self._owners[at]
         state, name = self.outline.states[at], name_of(at)
         links = self.read(state.links)
         if fault := leaf_fault("links", links, np.uint32, (*links.shape[:1], _format.LINK_WORDS)):
@@ -93,7 +96,8 @@ class Audit:
                 f"The optimizer state {name!r} does not belong to the table {reasons}. Take both "
                 "from one step of one run, or start the state anew with the optimizer's init."
             )
-        return [table for table, fault in faults.items() if not fault]
+        self._owners[at] = [table for table, fault in faults.items() if not fault]
+        return self._owners[at]
 
     def _weights(self, at: Path) -> Any:
         return self._leaves[self.outline.tables[at]["weights"]]

@@ -3,16 +3,15 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, Sharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
-from jzch import _ffi, _offload
+from jzch import _ffi, _mesh, _offload
 from jzch.checkpoint import _store
 
 Index = tuple[slice, ...]
@@ -22,19 +21,8 @@ def is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-@contextlib.contextmanager
-def together(shared: bool) -> Iterator[None]:
-    """Work of one process. If any fails at it, all raise, and none waits in the next collective."""
-    failed = True
-    try:
-        yield
-        failed = False
-    finally:
-        if shared:
-            with jax.set_mesh(None):
-                failures = np.flatnonzero(multihost_utils.process_allgather(np.int32(failed)))
-            if len(failures) and not failed:
-                raise ValueError(f"The checkpoint failed in process {failures[0]}; see its error.")
+def together(shared: bool) -> contextlib.AbstractContextManager[None]:
+    return _mesh.together(shared, "The checkpoint")
 
 
 class Placer:

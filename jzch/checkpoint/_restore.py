@@ -9,16 +9,18 @@ import numpy as np
 
 from jzch import _trees
 from jzch._format import Link
-from jzch._table import ARRAYS, Table
-from jzch.checkpoint import _audit, _devices, _outline, _store
+from jzch._table import ARRAYS, Table, with_arrays
+from jzch.checkpoint import _audit, _devices, _outline, _store, _tiered
 from jzch.checkpoint._outline import Outline, Path, State, name_of, path_of
 from jzch.checkpoint._store import Stored
 from jzch.checkpoint._tables import SavedTable
+from jzch.tiers import Tier
+from jzch.tiers._programs import Held
 
 _CALLER = "jzch.checkpoint.restore"
 
 
-def restore(path: str | os.PathLike[str], like: Any) -> Any:
+def restore(path: str | os.PathLike[str], like: Any, *, tier: Tier | None = None) -> Any:
     """Reads a checkpoint into a new tree with the structure, sizes and shardings of `like`.
 
     Tables may differ from the saved ones in mesh, placement and capacity. Their seeds and initial
@@ -28,11 +30,15 @@ def restore(path: str | os.PathLike[str], like: Any) -> Any:
         path: What `save` or stock Orbax wrote; for a CheckpointManager, the folder of one step.
         like: The saved tree or a part of it, real or abstract. It is left as it is. An abstract
             table with no sharding goes on the mesh of `jax.set_mesh`, or of the other leaves.
+        tier: Tables with `eviction=None` that were tiered, or that are too small for their ids,
+            become its caches. Its store must be empty or of the same run, which is rolled back.
+            Without it, a tiered table becomes a plain one.
 
     Raises:
         FileNotFoundError: There is no checkpoint at `path`.
         ValueError: It is damaged, or does not fit `like`.
     """
+    _tiered.check_tier(tier)
     pairs, structure = jax.tree.flatten_with_path(like)
     leaves = {path_of(keys): _checked(keys, leaf) for keys, leaf in pairs}
     if not leaves or () in leaves:
@@ -41,7 +47,7 @@ def restore(path: str | os.PathLike[str], like: Any) -> Any:
     tables = {path_of(k): _trees.as_table(n, _CALLER) for k, n in nodes if _trees.is_table(n)}
     placer = _devices.Placer(leaves.values())
     with _devices.together(placer.shared):
-        plan = _Plan(_store.open_checkpoint(path), leaves, tables, placer)
+        plan = _Plan(path, leaves, tables, placer, tier)
     restored = plan.load()
     return jax.tree.unflatten(structure, [restored[at] for at in leaves])
 
@@ -51,11 +57,13 @@ class _Plan:
 
     def __init__(
         self,
-        saved: Mapping[Path, Stored],
+        path: str | os.PathLike[str],
         leaves: Mapping[Path, Any],
         tables: Mapping[Path, Table],
         placer: _devices.Placer,
+        tier: Tier | None,
     ) -> None:
+        saved = _store.open_checkpoint(path)
         self._leaves, self._shared = leaves, placer.shared
         self._audit = audit = _audit.Audit(saved, Stored.read)
         self._outline = Outline(leaves)
@@ -66,17 +74,21 @@ class _Plan:
         self._sources = {at: saved[name] for at, name in self._names.items()}
 
         homes = {arrays["heads"]: at for at, arrays in audit.outline.tables.items()}
-        self._tables = {
-            at: SavedTable(audit, saved, homes[self._names[arrays["heads"]]], tables[at])
-            for at, arrays in self._outline.tables.items()
-            if at in tables
-        }
+        self._tiers = _tiered.Restoring(_store.latest(_store.folder_of(path)), audit, tier)
+        self._tables: dict[Path, SavedTable] = {}
+        for at, arrays in self._outline.tables.items():
+            if at in tables:
+                home = homes[self._names[arrays["heads"]]]
+                to_cache = self._tiers.becomes_cache(home, tables[at])
+                self._tables[at] = SavedTable(audit, saved, home, tables[at], to_cache)
+        self._caches = [table for table in self._tables.values() if table.to_cache]
         self._states: dict[Path, list[State]] = {at: [] for at in self._tables}
         for state in self._outline.states.values():
             if (owner := self._owner(state)) is not None:
                 self._states[owner].append(state)
 
         self._shardings: dict[Path, Any] = {}
+        offloaded = _store.offloaded(path)
         for at, table in self._tables.items():
             axes = table.like._spec.axes if table.like._spec else ()
             arrays = self._outline.tables[at]
@@ -84,14 +96,16 @@ class _Plan:
                 self._shardings[part] = placer.of(name_of(at), leaves[part], axes)
             for state in self._states[at]:
                 for part in filter(None, (state.links, state.rows)):
+                    was_offloaded = ".".join(self._names[part]) in offloaded
                     self._shardings[part] = _devices.beside(
-                        leaves[part], self._shardings[arrays["heads"]]
+                        leaves[part], self._shardings[arrays["heads"]], was_offloaded
                     )
         self._dense = [at for at in leaves if at not in self._shardings]
         for at in self._dense:
             self._shardings[at] = placer.of(name_of(at), leaves[at])
             if at in self._sources:
                 _check_dense(name_of(at), self._sources[at], leaves[at])
+        self._tiers.prepare(self._caches, placer.shared)
 
     def _owner(self, state: State) -> Path | None:
         """The table of `like` that this state goes with, if `like` has it."""
@@ -158,11 +172,28 @@ class _Plan:
                     )
             for at in self._dense:
                 restored[at] = _dense(self._sources.get(at), self._leaves[at], self._shardings[at])
+        self._tiers.make_room(self._caches, self._shared)
+        for at in filter(lambda at: self._tables[at].is_tiered, self._tables):
+            restored |= self._fill(at, restored)
         with jax.set_mesh(None):  # Across processes this is a collective, so it comes last.
             for at in self._dense:
                 if _is_weak(self._leaves[at]):
                     restored[at] = jax.device_put(restored[at], self._shardings[at])
         return restored
+
+    def _fill(self, at: Path, restored: Mapping[Path, Any]) -> dict[Path, Any]:
+        """Streams a tiered table's records in, and returns the arrays that this changed."""
+        table, paths = self._tables[at], [self._outline.tables[at][name] for name in ARRAYS]
+        if len(self._states[at]) > 1:
+            raise ValueError(f"A tiered table has one optimizer, but {name_of(at)!r} has several.")
+        rows, links = next(((state.rows, state.links) for state in self._states[at]), (None, None))
+        arrays = with_arrays(table.like._spec, [restored[path] for path in paths])
+        held = Held(arrays, restored.get(rows or ()), restored.get(links or ()))
+        with _devices.together(self._shared):
+            held = self._tiers.fill(table, held, self._sources.get(rows or ()))
+        if not table.to_cache:
+            table.move.check(held.table)
+        return dict(zip([*paths, *filter(None, (rows, links))], jax.tree.leaves(held), strict=True))
 
 
 def _checked(keys: Any, leaf: Any) -> Any:

@@ -1,5 +1,7 @@
 """Checks a tree, and has Orbax write it."""
 
+import errno
+import glob
 import os
 import pathlib
 import re
@@ -12,16 +14,20 @@ import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 
 from jzch._mesh import to_host
-from jzch.checkpoint import _devices, _store
+from jzch._offload import is_offloaded
+from jzch.checkpoint import _devices, _store, _tiered
 from jzch.checkpoint._audit import Audit
 from jzch.checkpoint._outline import path_of
+from jzch.tiers import Tier
 
-_ORBAX_NAMES = re.compile(
-    r"_(CHECKPOINT_)?METADATA|_sharding|array_metadatas|commit_success\.txt|d|.*ocdbt.*"
+_OWN_NAMES = re.compile(
+    r"_(CHECKPOINT_)?METADATA|_sharding|array_metadatas|commit_success\.txt|d|.*ocdbt.*|jzch_tiers"
 )
 
 
-def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) -> None:
+def save(
+    path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False, tier: Tier | None = None
+) -> None:
     """Writes a checkpoint, which appears whole or not at all, and returns when it is there.
 
     It refuses a table with a recorded fault, and optimizer state that does not belong to its table.
@@ -32,8 +38,10 @@ def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) ->
         tree: A pytree of tables, optimizer state, arrays, random keys and numbers.
         overwrite: Whether to replace a checkpoint at `path`. The old one stays until the new one
             is whole.
+        tier: That of the tree's tiered tables, whose stored ids are streamed in too.
     """
     folder = _store.folder_of(path)
+    _tiered.check_tier(tier)
     pairs, structure = jax.tree.flatten_with_path(tree)
     if not pairs or not pairs[0][0]:
         raise TypeError(
@@ -47,8 +55,10 @@ def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) ->
         audit.heads(at)
     for at in audit.outline.states:
         audit.owners(at)
-    with _devices.together(jax.process_count() > 1):
+    shared = jax.process_count() > 1
+    with _devices.together(shared):
         _check_target(folder, overwrite)
+        records = _tiered.Saving(audit, leaves, tier)
 
     segmented = {at for arrays in audit.outline.tables.values() for at in arrays.values()}
     segmented |= {state.rows for state in audit.outline.states.values() if state.rows}
@@ -56,12 +66,22 @@ def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) ->
     settings = jax.tree.map_with_path(
         lambda keys, leaf: _chunks(leaf) if path_of(keys) in segmented else ocp.SaveArgs(), tree
     )
-    with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
-        args = ocp.args.StandardSave(tree, save_args=settings)
-        checkpointer.save(_store.aside(folder, "new"), args=args, force=True)
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices("jzch.checkpoint.save")
-    with _devices.together(jax.process_count() > 1):
+    notes = {_store.OFFLOADED: [".".join(at) for at, leaf in leaves.items() if is_offloaded(leaf)]}
+    new = _store.aside(folder, "new")
+    try:
+        with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
+            args = ocp.args.StandardSave(tree, save_args=settings)
+            checkpointer.save(new, args=args, force=True, custom_metadata=notes)
+        if shared:
+            multihost_utils.sync_global_devices("jzch.checkpoint.save")
+        with _devices.together(shared):
+            records.write(new)
+    except (OSError, ValueError) as error:
+        for unfinished in folder.parent.glob(f"{glob.escape(new.name)}*"):
+            shutil.rmtree(unfinished, ignore_errors=True)  # The disk may be full.
+        error.add_note(f"No checkpoint was written to {folder}. Any earlier one is as it was.")
+        raise
+    with _devices.together(shared):
         if jax.process_index() == 0:
             _publish(folder)
 
@@ -100,7 +120,7 @@ def _check_target(folder: pathlib.Path, overwrite: bool) -> None:
         raise FileExistsError(f"{folder} exists and is not a checkpoint. Save to another path.")
     if not overwrite:
         raise FileExistsError(f"{folder} exists. Save to another path, or pass overwrite=True.")
-    if others := sorted(f.name for f in folder.iterdir() if not _ORBAX_NAMES.fullmatch(f.name)):
+    if others := sorted(f.name for f in folder.iterdir() if not _OWN_NAMES.fullmatch(f.name)):
         raise FileExistsError(
             f"{folder} also holds {others}, which overwriting would delete. Move them, or save to "
             "another path."
@@ -108,9 +128,24 @@ def _check_target(folder: pathlib.Path, overwrite: bool) -> None:
 
 
 def _publish(folder: pathlib.Path) -> None:
-    old = _store.aside(folder, "old")
+    """The new checkpoint is on the disk before the old one goes, in case the power fails."""
+    new, old = _store.aside(folder, "new"), _store.aside(folder, "old")
+    for path in (*new.rglob("*"), new):
+        _sync(path)
     if not _store.is_vacant(folder):
         shutil.rmtree(old, ignore_errors=True)
         folder.rename(old)
-    _store.aside(folder, "new").rename(folder)
+    new.rename(folder)
+    _sync(folder.parent)
     shutil.rmtree(old, ignore_errors=True)
+
+
+def _sync(path: pathlib.Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot.
+            raise
+    finally:
+        os.close(descriptor)

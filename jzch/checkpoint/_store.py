@@ -16,6 +16,7 @@ from jzch.checkpoint._outline import Path
 BLOCK_BYTES = 32 << 20  # How much of an array is read at a time.
 
 METADATA = "_METADATA"
+OFFLOADED = "jzch_offloaded"  # The note that names the arrays that were in host memory.
 _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
 
 
@@ -74,7 +75,7 @@ class Stored:
             yield
         except ValueError as error:
             cause = str(error).split(" [")[0]  # TensorStore appends its spec and source lines.
-            raise _unreadable(self._folder, f"the array {self._name!r}", cause) from error
+            raise unreadable(self._folder, f"the array {self._name!r}", cause) from error
 
 
 def is_vacant(folder: pathlib.Path) -> bool:
@@ -116,7 +117,7 @@ def _open_item(folder: pathlib.Path) -> dict[Path, Stored]:
             if leaf["value_metadata"]["value_type"] in _ARRAY_TYPES
         ]
     except (ValueError, KeyError, TypeError) as error:
-        raise _unreadable(folder, METADATA, repr(error)) from error
+        raise unreadable(folder, METADATA, repr(error)) from error
     context = ts.Context({"cache_pool#index": {"total_bytes_limit": BLOCK_BYTES}})
     files = {"driver": "file", "path": f"{folder}/"}
     store: dict[str, Any] = files
@@ -131,7 +132,15 @@ def _open_item(folder: pathlib.Path) -> dict[Path, Stored]:
     return {at: Stored(folder, name, {**spec, "path": name}, context) for at, name in names.items()}
 
 
-def _unreadable(folder: pathlib.Path, what: str, cause: str) -> ValueError:
+def offloaded(path: str | os.PathLike[str]) -> set[str]:
+    """The dotted paths of the arrays that `save` found in host memory."""
+    file = latest(folder_of(path)) / "_CHECKPOINT_METADATA"
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # It is only a hint.
+        return set(json.loads(file.read_text())["custom_metadata"][OFFLOADED])
+    return set()
+
+
+def unreadable(folder: pathlib.Path, what: str, cause: str) -> ValueError:
     return ValueError(
         f"Cannot read {what} of the checkpoint {folder}: a file is missing, cut short or corrupt. "
         f"Use an earlier checkpoint. Cause: {cause}"

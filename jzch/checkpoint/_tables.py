@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding, Sharding
 from jax.sharding import PartitionSpec as P
 
-from jzch import _format, _rehash
+from jzch import _format, _heads, _rehash
 from jzch._format import Member, Slot
 from jzch._records import Records
 from jzch._spec import Spec
@@ -24,11 +24,17 @@ class SavedTable:
     """A table in a checkpoint, checked against the one that it is to become."""
 
     def __init__(
-        self, audit: _audit.Audit, saved: Mapping[Path, Stored], at: Path, like: Table
+        self,
+        audit: _audit.Audit,
+        saved: Mapping[Path, Stored],
+        at: Path,
+        like: Table,
+        to_cache: bool,
     ) -> None:
-        self.at, self.like = at, like
+        self.at, self.like, self.to_cache = at, like, to_cache
+        self.is_tiered = to_cache or _heads.is_cache(audit.heads(at))  # `_tiered` then refills it.
         self._arrays = {name: saved[path] for name, path in audit.outline.tables[at].items()}
-        self._sizes = _rehash.sizes(audit.heads(at))
+        self._sizes = _heads.sizes(audit.heads(at))
         members, weights = audit.members(at), self._arrays["weights"]
         spec: Spec | None = like._spec
         name = name_of(at)
@@ -50,7 +56,7 @@ class SavedTable:
                 f"but the {len(members)} saved there had other names. Give a collection the "
                 "tables that it was saved with."
             )
-        self.move = _rehash.Move(name, audit.heads(at), members, weights.shape[1], spec)
+        self.move = _rehash.Move(name, audit.heads(at), members, weights.shape[1], spec, to_cache)
 
     def load(
         self,
@@ -65,7 +71,7 @@ class SavedTable:
             if state is not None:
                 shape = (*self.like.weights.shape[:2], *state.shape[2:])
                 rows = self._moved(state, shape, shardings["rows"])
-        if (self.move.rehashed < 0).all():
+        if self.is_tiered or (self.move.rehashed < 0).all():
             return arrays, rows
         sharding = shardings["weights"]
         mesh: Any = sharding.mesh if isinstance(sharding, NamedSharding) else None
@@ -73,6 +79,17 @@ class SavedTable:
             table = with_arrays(self.like._spec, arrays)
             table, rows = self.move.refill(table, rows, self._chunks(state, mesh, shared))
         return arrays_of(table), rows
+
+    def rehashed_rows(self, state: Stored | None, positions: Any = None) -> Iterator[Records]:
+        """The held rows of each of these segments; by default, of all that do not move whole."""
+        positions = np.flatnonzero(self.move.rehashed >= 0) if positions is None else positions
+        for position in map(int, positions):
+            slots = self._segment(self._arrays["slots"], position)
+            if len(rows := np.flatnonzero(slots[:, Slot.SCORE] & _format.HELD)):
+                members = np.full(len(rows), self.move.rehashed[position], np.int32)
+                weights = self._arrays["weights"].segment(position)[rows]
+                words = state and state.segment(position)[rows, 0]
+                yield Records(slots[rows], members, weights, words)  # type: ignore[arg-type]
 
     def _array(self, name: str, sharding: Sharding | None) -> jax.Array:
         shape = getattr(self.like, name).shape
@@ -102,7 +119,7 @@ class SavedTable:
         values = array.segment(position)
         if array is self._arrays["slots"]:
             held, size = (
-                np.count_nonzero(values[:, Slot.SCORE] & _format.HELD),
+                np.count_nonzero(values[:, Slot.SCORE]),
                 self._sizes[position],
             )
             if held != size:
@@ -144,16 +161,12 @@ class SavedTable:
             )
 
         chunk, filled = blank(), 0
-        for position in map(int, positions):
-            slots = self._segment(self._arrays["slots"], position)
-            held = np.flatnonzero(slots[:, Slot.SCORE] & _format.HELD)
-            while len(held):
-                rows, held = np.split(held, [size - filled])
-                span = slice(filled, filled := filled + len(rows))
-                chunk.slots[span], chunk.members[span] = slots[rows], self.move.rehashed[position]
-                chunk.weights[span] = self._arrays["weights"].segment(position)[rows]
-                if state is not None:
-                    chunk.state[span] = state.segment(position)[rows, 0]
+        for rows in self.rehashed_rows(state, positions):
+            done = 0
+            while count := min(len(rows.slots) - done, size - filled):
+                for target, source in zip(*map(jax.tree.leaves, (chunk, rows)), strict=True):
+                    target[filled : filled + count] = source[done : done + count]
+                done, filled = done + count, filled + count
                 if filled == size:
                     yield chunk
                     chunk, filled = blank(), 0

@@ -102,11 +102,7 @@ def _dense(flat: _trees.Flat, nodes: Sequence[Any]) -> Any:
 def _names(path: str, node: Any, grad: Any) -> list[str]:
     """The path of a table, or those of the tables of a collection that a stack holds."""
     spec = _trees.spec_of(node) or getattr(_trees.unbox(grad, SparseGrad), "_spec", None)
-    if spec is None or not spec.members[0].name:
-        return [path]
-    parent = path.split(".")[:-1]
-    parent = parent[:-1] if parent[-1:] == ["stacks"] else parent
-    return [".".join([*parent, member.name]) for member in spec.members]
+    return [_trees.member_path(path, member.name) for member in spec.members] if spec else [path]
 
 
 def _assign(tables: Mapping[int, Sequence[str]], given: Mapping[str, Any]) -> dict[str, list[int]]:
@@ -129,8 +125,8 @@ def _assign(tables: Mapping[int, Sequence[str]], given: Mapping[str, Any]) -> di
 
 
 def _match(name: str, keys: Sequence[str]) -> str:
-    dotted = {key: f".{str(key).replace('/', '.')}." for key in keys}
-    matches = {key: run.count(".") for key, run in dotted.items() if run in f".{name}."}
+    dotted = {key: _trees.dotted(key) for key in keys}
+    matches = {key: run.count(".") for key, run in dotted.items() if run in _trees.dotted(name)}
     longest = [key for key, length in matches.items() if length == max(matches.values())]
     if len(longest) != 1:
         raise ValueError(

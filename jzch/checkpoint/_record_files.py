@@ -1,0 +1,99 @@
+"""The files of tiered tables' records, beside Orbax's. docs/checkpoints.md has their format."""
+
+import json
+import os
+import pathlib
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from jzch._heads import Words
+from jzch.checkpoint._outline import Path
+from jzch.checkpoint._store import unreadable
+from jzch.tiers._record import Block
+from jzch.tiers._store import Keys
+
+FOLDER = "jzch_tiers"
+_INDEX = f"{FOLDER}/index.json"
+_FORMAT = 1
+_KEY_BYTES = 12
+
+
+class Listing(NamedTuple):
+    """One table's files: a shard's is `<number>-<shard>.records`. `size` is that of a record."""
+
+    number: int
+    shards: int
+    size: int
+
+    def write(
+        self, folder: pathlib.Path, shard: int, heads: Words, blocks: Iterable[Block]
+    ) -> None:
+        digest = self._digest(shard, heads)
+        with open(folder / self._name(shard), "wb") as file:
+
+            def append(*arrays: Any) -> None:
+                for array in (len(arrays[0]).to_bytes(8, "little"), *arrays):
+                    digest.update(array)
+                    file.write(array)
+                file.write(digest.digest())
+
+            for keys, records in blocks:
+                if len(records):
+                    append(*keys, records)
+            append(np.zeros(0, np.uint8))
+
+    def read(self, folder: pathlib.Path, shard: int, heads: Words) -> Iterator[Block]:
+        digest, name = self._digest(shard, heads), self._name(shard)
+        try:
+            with open(folder / name, "rb") as file:
+                left = os.fstat(file.fileno()).st_size
+                while True:
+                    header = file.read(8)
+                    count = int.from_bytes(header, "little")
+                    length = count * (_KEY_BYTES + self.size)
+                    if (left := left - length - 16) < 0:
+                        raise unreadable(folder, name, "it ends early")
+                    data = np.frombuffer(file.read(length), np.uint8)
+                    digest.update(header)
+                    digest.update(data)
+                    if file.read(8) != digest.digest():
+                        raise unreadable(folder, name, "its checksum is wrong")
+                    if not count:
+                        return
+                    ids, members, records = np.split(data, [8 * count, _KEY_BYTES * count])
+                    keys = Keys(ids.view(np.uint64), members.view(np.uint32))
+                    yield Block(keys, records.reshape(count, self.size))
+        except OSError as error:
+            raise unreadable(folder, name, str(error)) from error
+
+    def _name(self, shard: int) -> str:
+        return f"{FOLDER}/{self.number}-{shard}.records"
+
+    def _digest(self, shard: int, heads: Words) -> Any:
+        """It starts from the shard's heads, so that a file of another table or step fails it."""
+        return xxhash.xxh3_64(np.split(heads, self.shards)[shard].tobytes())
+
+
+def write_index(folder: pathlib.Path, run: str, listings: dict[Path, Listing]) -> None:
+    tables = [{"path": at, **listing._asdict()} for at, listing in listings.items()]
+    (folder / _INDEX).write_text(json.dumps({"format": _FORMAT, "run": run, "tables": tables}))
+
+
+def read_index(folder: pathlib.Path) -> tuple[str | None, dict[Path, Listing]]:
+    """The run, and each tiered table's files; None and nothing if the checkpoint has none."""
+    if not (folder / FOLDER).exists():
+        return None, {}
+    try:
+        index = json.loads((folder / _INDEX).read_text())
+        if index["format"] <= _FORMAT:
+            listings = {tuple(each.pop("path")): Listing(**each) for each in index["tables"]}
+            return index["run"], listings
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise unreadable(folder, _INDEX, repr(error)) from error
+    raise ValueError(
+        f"The records in {folder} are of format {index['format']}, but this version of jzch reads "
+        f"format {_FORMAT}. Upgrade jzch."
+    )

@@ -1,0 +1,158 @@
+"""Streams a tiered table's records into a checkpoint, and out to a store or to a plain table.
+
+The files have every id, also those in the cache. So the cache's own arrays are needed only to keep
+it warm, and are left out where its size changes.
+"""
+
+import pathlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import xxhash
+
+from jzch import _heads
+from jzch._format import Head
+from jzch._table import ARRAYS, Table, with_arrays
+from jzch.checkpoint import _record_files
+from jzch.checkpoint._audit import Audit
+from jzch.checkpoint._outline import Path, name_of
+from jzch.checkpoint._record_files import Listing
+from jzch.checkpoint._store import Stored
+from jzch.checkpoint._tables import SavedTable
+from jzch.tiers import Tier
+from jzch.tiers._cache import Cache, Shard
+from jzch.tiers._catalog import key_of
+from jzch.tiers._programs import Held
+from jzch.tiers._record import Block
+
+
+def check_tier(tier: object) -> None:
+    if tier is not None and not isinstance(tier, Tier):
+        raise TypeError(f"tier must be a jzch.tiers.Tier, but is {tier!r}.")
+
+
+class Saving:
+    """The tiered tables of a tree. Making one checks that they fit the tier's store."""
+
+    def __init__(self, audit: Audit, leaves: Mapping[Path, Any], tier: Tier | None) -> None:
+        self._audit, self._tier = audit, tier
+        self._caches: dict[Path, Cache] = {}
+        for at, paths in audit.outline.tables.items():
+            if not _heads.is_cache(audit.heads(at)):
+                continue
+            if tier is None:
+                raise ValueError(
+                    f"The table {name_of(at)!r} is only the cache of a store. Save them together: "
+                    "jzch.checkpoint.save(path, tree, tier=tier)."
+                )
+            states = [
+                state for key, state in audit.outline.states.items() if at in audit.owners(key)
+            ]
+            parts = [
+                leaves.get(path or ()) for state in states[:1] for path in (state.rows, state.links)
+            ]
+            table = with_arrays(None, [leaves[paths[name]] for name in ARRAYS])  # type: ignore[arg-type]
+            with tier._working(False):
+                self._caches[at] = Cache(name_of(at), Held(table, *parts))
+                tier._catalog.entries({0: self._caches[at]})
+
+    def write(self, folder: pathlib.Path) -> None:
+        if self._tier is None or not self._caches:
+            return
+        (folder / _record_files.FOLDER).mkdir(exist_ok=True)
+        listings = {}
+        with self._tier._working(False):
+            for number, (at, cache) in enumerate(self._caches.items()):
+                listings[at] = Listing(number, cache.count, cache.form.size)
+                for shard in filter(lambda shard: shard.leads, cache.shards):
+                    blocks = self._tier._records(cache, shard)
+                    listings[at].write(folder, shard.index, self._audit.heads(at), blocks)
+        if jax.process_index() == 0:
+            _record_files.write_index(folder, self._tier._catalog.run, listings)
+
+
+class Restoring:
+    """Decides which tables become caches, and fills the store and the tables that were."""
+
+    def __init__(self, folder: pathlib.Path, audit: Audit, tier: Tier | None) -> None:
+        self._folder, self._audit, self._tier = folder, audit, tier
+        self._run, self._listings = _record_files.read_index(folder)
+
+    def becomes_cache(self, at: Path, like: Table) -> bool:
+        heads = self._audit.heads(at)
+        if cached := _heads.is_cache(heads):
+            if at not in self._listings:
+                raise ValueError(
+                    f"The checkpoint has only the cache of the tiered table {name_of(at)!r}, and "
+                    "none of its store. Save with jzch.checkpoint.save(path, tree, tier=tier)."
+                )
+            if like._spec is None:
+                raise ValueError(
+                    f"The table {name_of(at)!r} is tiered, so `like` needs NNX state with its "
+                    "variables, not the pure arrays."
+                )
+        if self._tier is None or like._spec is None or like.eviction is not None:
+            return False
+        sizes = (_heads.population(heads[own]) for own in _heads.homes(self._audit.members(at)))
+        return cached or any(
+            n > m.capacity for n, m in zip(sizes, like._spec.members, strict=False)
+        )
+
+    def prepare(self, tables: list[SavedTable], shared: bool) -> None:
+        """Names the new caches, and checks that the store may give way to the checkpoint."""
+        if self._tier is None or not tables:
+            return
+        self._tier._catalog.check_restore(self._run)
+        for table in tables:
+            heads = self._audit.heads(table.at)
+            digest = xxhash.xxh3_64_intdigest(heads.tobytes() + str(self._run).encode())
+            table.move.heads[:, Head.TIER] = heads[0, Head.TIER] or key_of(name_of(table.at))
+            table.move.heads[:, Head.DIGEST_LOW :] = digest % 2**32, digest >> 32
+            listing = self._listings.get(table.at)
+            if listing and self._tier._catalog.store._notes:  # It has something to lose.
+                share = (jax.process_index(), jax.process_count()) if shared else (0, 1)
+                for shard in range(share[0], listing.shards, share[1]):
+                    for _ in listing.read(self._folder, shard, heads):
+                        pass
+
+    def make_room(self, tables: list[SavedTable], shared: bool) -> None:
+        if self._tier is not None and tables:
+            self._tier._forget()
+            if shared:
+                self._tier._catalog.agree_on_run()
+            keys = (int(table.move.heads[0, Head.TIER]) for table in tables)
+            self._tier._catalog.make_room(self._run, keys)
+
+    def fill(self, table: SavedTable, held: Held, state: Stored | None) -> Held:
+        """Gives a table, or its store, the records. `state` has the saved optimizer's rows."""
+        with jax.set_mesh(None):
+            cache = Cache(name_of(table.at), held)
+            blocks = self._blocks(table, cache, state)
+            if self._tier is not None and table.to_cache:
+                self._tier._catalog.add(cache, blocks)
+                return held
+            for shard, block in blocks:
+                shard.put(block)
+            return cache.join()
+
+    def _blocks(
+        self, table: SavedTable, cache: Cache, state: Stored | None
+    ) -> Iterator[tuple[Shard, Block]]:
+        listing, form = self._listings.get(table.at), cache.form
+        if listing is None:
+            for rows in table.rehashed_rows(state):
+                yield from cache.route(form.pack(rows))
+            return
+        heads, sources = self._audit.heads(table.at), table.move.sources
+        shards: Any = range(listing.shards)
+        if (table.move.rehashed < 0).all():  # The files of other processes' ids need no reading.
+            own = np.split(sources, cache.count)
+            wanted = np.concatenate([own[shard.index] for shard in cache.shards])
+            shards = np.unique(wanted[wanted >= 0] // (len(heads) // listing.shards)).tolist()
+        for shard in shards:
+            for keys, records in listing.read(self._folder, shard, heads):
+                yield from cache.route(
+                    Block(keys, records if form.words else form.without_state(records))
+                )

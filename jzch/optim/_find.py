@@ -1,0 +1,74 @@
+"""Finds a table's own state within any optimizer's."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jzch import _trees
+from jzch._format import Head, Link
+from jzch._table import Table
+from jzch.optim._state import TableState
+
+
+def is_state(node: object) -> bool:
+    """Whether this is a TableState, or the mapping that `nnx.state` makes of one."""
+    if isinstance(node, Mapping):
+        return "links" in node and set(node) <= set(TableState._fields)
+    return isinstance(node, TableState)
+
+
+def unboxed(node: Any) -> TableState:
+    parts = [*map(node.get, TableState._fields)] if isinstance(node, Mapping) else node
+    return TableState(*map(_trees.unbox, parts))
+
+
+def boxed_like(node: Any, state: TableState) -> Any:
+    """A node of the same kind, with this state's arrays."""
+    arrays = state._asdict() if isinstance(node, Mapping) else state
+    return jax.tree.unflatten(jax.tree.structure(node), jax.tree.leaves(arrays))
+
+
+def find_state(nodes: Sequence[Any], table: Table, name: str | None, advice: str) -> int:
+    """The position of the one TableState that is tied to this table.
+
+    Args:
+        nodes: Paths and nodes, from flattening as far as `is_state`.
+        name: If some states' paths have this run of keys, the others are not considered.
+        advice: For the error if several fit.
+    """
+    names = {i: _trees.name_of(path) for i, (path, node) in enumerate(nodes) if is_state(node)}
+    named = [i for i in names if name and _trees.dotted(name) in _trees.dotted(names[i])]
+    ties = _local_rows(table.heads)[:, [Head.VERSION, Head.LINEAGE]]
+
+    def fitting(candidates: Any) -> list[int]:
+        return [i for i in candidates if _fits(unboxed(nodes[i][1]), table, ties)]
+
+    found = fitting(named or names)
+    if len(found) > 1:
+        raise ValueError(f"The states {[names[i] for i in found]} all fit this table. {advice}")
+    if not found:
+        raise ValueError(
+            f"opt_state has no state that belongs to {f'{name!r}' if name else 'this table'} at "
+            "this step. Pass the latest one, which came back together with the table; in NNX, "
+            "optimizer.opt_state."
+        )
+    return found[0]
+
+
+def _fits(state: TableState, table: Table, ties: Any) -> bool:
+    rows, links = state
+    if rows is not None and rows.shape[:2] != table.weights.shape[:2]:
+        return False
+    return np.array_equal(_local_rows(links)[:, [Link.VERSION, Link.LINEAGE]], ties)
+
+
+def _local_rows(array: Any) -> Any:
+    """A copy of the part that this process holds, since a view would prevent donation."""
+    if isinstance(array, jax.Array) and array.is_deleted():
+        raise ValueError("The table or its optimizer state was donated. Pass what came back.")
+    if getattr(array, "is_fully_addressable", True):
+        return np.array(array)
+    shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
+    return np.concatenate([shard.data for shard in shards])

@@ -1,0 +1,204 @@
+"""Takes a table and its optimizer state apart into this process's shards, and joins them again.
+
+Each shard trades with the store by itself, in batches of its own size, so no device waits for
+another. Use these under `jax.set_mesh(None)`.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpy.typing as npt
+from jax.sharding import NamedSharding
+
+from jzch import _ffi, _heads, _offload
+from jzch._ffi import Batch
+from jzch._format import Head, Link, Slot
+from jzch._records import Records
+from jzch.tiers import _programs
+from jzch.tiers._programs import Held
+from jzch.tiers._record import Block, Form, padded, round_up
+from jzch.tiers._store import Keys
+
+Rows = npt.NDArray[np.int32]
+
+
+def batch_of(keys: Keys, length: int) -> Batch:
+    words = padded(keys.ids, length).view(np.uint32)
+    members = padded(keys.members.view(np.int32), length, -1)
+    return Batch(words[::2], words[1::2], members)
+
+
+class Shard:
+    """One shard. `copies` has it on each local device that holds it.
+
+    Attributes:
+        index: Its place among the table's shards.
+        leads: Whether this process has its first replica, and so is the one to save it.
+        heads: A copy on the host, from before any change.
+    """
+
+    def __init__(self, index: int, form: Form, leads: bool, copies: list[Held]) -> None:
+        self.index, self.form, self.leads, self.copies = index, form, leads, copies
+        # A copy, since a buffer that NumPy looks into cannot be donated.
+        self.heads: _heads.Words = np.array(copies[0].table.heads)
+        self.segments, self.rows = copies[0].table.weights.shape[:2]
+        self.digest = int(self.heads[0, Head.DIGEST_LOW :].view(np.uint64)[0])
+
+    def probe(self, batch: Batch) -> Rows:
+        return np.asarray(_programs.probe(self.copies[0].table, batch))
+
+    def in_use(self) -> npt.NDArray[np.bool_]:
+        """[segments, rows]"""
+        return np.asarray(self.copies[0].table.slots[..., Slot.SCORE] != 0)
+
+    def take(self, rows: Any, length: int) -> Block:
+        """The records in these rows, by a program for `length` of them."""
+        found = _programs.take(self.copies[0], padded(rows.astype(np.int32), length))
+        slots, weights, state = jax.tree.map(lambda array: np.asarray(array)[: len(rows)], found)
+        return self.form.pack(Records(slots, self._members[rows // self.rows], weights, state))
+
+    def scan(self) -> Iterator[Block]:
+        """The records of the ids that have a vector here."""
+        total = self.segments * self.rows
+        length = min(self.form.block, round_up(total))
+        for first in range(0, total, length):
+            block = self.take(np.arange(first, min(first + length, total)), length)
+            yield block.pick(self.form.has_vector(block.records))
+
+    def lacks(self, keys: Keys) -> npt.NDArray[np.bool_]:
+        count = len(keys.ids)
+        return self.probe(batch_of(keys, round_up(count)))[:count] < 0
+
+    def swap(self, leaving: Keys, coming: Block, tie: Sequence[int]) -> Rows:
+        """See `_programs.swap`. No more may leave than come."""
+        length = round_up(len(coming.records))
+        operands = (
+            batch_of(leaving, length),
+            self.form.unpack(coming, length),
+            np.array(tie, np.uint32),
+        )
+        results = [_programs.swap(copy, *operands) for copy in self.copies]
+        self.copies = [copy for copy, _ in results]
+        return np.asarray(results[0][1])[: len(coming.records)]
+
+    def put(self, block: Block) -> None:
+        records = self.form.unpack(block, round_up(len(block.records)))
+        self.copies = jax.block_until_ready([_programs.put(each, records) for each in self.copies])
+
+    @functools.cached_property
+    def layout(self) -> _heads.Words:
+        return np.array(self.copies[0].table.layout)[0]
+
+    @functools.cached_property
+    def _members(self) -> Any:
+        """The member that each segment belongs to."""
+        if self.copies[0].table.layout.shape[1] == 1:
+            return np.zeros(self.segments, np.int32)
+        homes, first = _heads.homes(self.layout), self.index * self.segments
+        members = np.zeros(max(first + self.segments, *(h[-1] + 1 for h in homes)), np.int32)
+        for member, positions in enumerate(homes):
+            members[positions] = member
+        return members[first : first + self.segments]
+
+
+class Cache:
+    """A table, in shards.
+
+    Attributes:
+        count: Of its shards in all processes.
+        shards: Those of this process.
+        key: What its store knows it by; 0 if it has none yet.
+        rule: Of its optimizer state; -1 if that was not given.
+        lead: The optimizer's step less the table's version. It falls only if the state starts anew.
+    """
+
+    def __init__(self, name: str, held: Held) -> None:
+        self.name, self.spec = name, held.table._spec
+        self._leaves, self._tree = jax.tree.flatten(held)
+        self._leaves = [_checked(name, leaf) for leaf in self._leaves]
+        weights = self._leaves[0]
+        words = 0 if held.rows is None else held.rows.shape[-1]
+        self.form = Form(weights.shape[2], np.dtype(weights.dtype), words)
+        self.shards = self._split()
+        self.count = len(weights) // self.shards[0].segments
+        for shard in self.shards:
+            _heads.raise_fault(shard.heads)
+        first = self.shards[0]
+        self.key, self.version = first.heads[0, [Head.TIER, Head.VERSION]].tolist()
+        self.rule, self.lead = -1, 0
+        if held.links is not None:
+            link = np.array(first.copies[0].links)[0].tolist()
+            self.rule, self.lead = link[Link.RULE], link[Link.STEP] - self.version
+
+    def join(self, copies: Sequence[Held] = ()) -> Held:
+        """The shards' copies, or others in their order, as whole arrays placed like the given."""
+        copies = copies or [copy for shard in self.shards for copy in shard.copies]
+        parts = zip(*map(jax.tree.leaves, copies), strict=True)
+        return jax.tree.unflatten(jax.tree.structure(copies[0]), map(_joined, self._leaves, parts))
+
+    def route(self, block: Block) -> Iterator[tuple[Shard, Block]]:
+        """Each local shard, with those of these records that belong to it."""
+        first, count = self.shards[0], len(block.records)
+        if self.count == 1:
+            yield first, block
+            return
+        batch = batch_of(block.keys, round_up(count))
+        positions = np.asarray(_positions(first.layout, self.count * first.segments, batch))
+        for shard in self.shards:
+            yield shard, block.pick(positions[:count] // shard.segments == shard.index)
+
+    def _split(self) -> list[Shard]:
+        if not any(isinstance(leaf.sharding, NamedSharding) for leaf in self._leaves):
+            return [Shard(0, self.form, True, [jax.tree.unflatten(self._tree, self._leaves)])]
+        pieces = [{each.device: each for each in leaf.addressable_shards} for leaf in self._leaves]
+        found: dict[int, list[Any]] = {}
+        for device, first in pieces[0].items():
+            own = [piece.get(device) for piece in pieces]
+            if not all(
+                each is not None and each.data.shape == (len(first.data), *leaf.shape[1:])
+                for each, leaf in zip(own, self._leaves, strict=True)
+            ):
+                raise ValueError(
+                    f"The arrays of {self.name!r} and of its optimizer state are not all split "
+                    "alike, by segment. Keep the shardings that create and tx.init gave them."
+                )
+            found.setdefault((first.index[0].start or 0) // len(first.data), []).append(own)
+        return [
+            Shard(
+                index,
+                self.form,
+                any(own[0].replica_id == 0 for own in copies),
+                [jax.tree.unflatten(self._tree, map(_offload.shard_data, own)) for own in copies],
+            )
+            for index, copies in sorted(found.items())
+        ]
+
+
+def _checked(name: str, leaf: Any) -> jax.Array:
+    if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
+        raise TypeError("A tier works on the host, so call it outside jit.")
+    if not isinstance(leaf, jax.Array):
+        return jnp.asarray(leaf)
+    if leaf.is_deleted():
+        raise ValueError(
+            f"The table {name!r} or its optimizer state was donated. Pass what the last step or "
+            "fetch returned."
+        )
+    return leaf
+
+
+def _joined(old: jax.Array, parts: Sequence[jax.Array]) -> jax.Array:
+    if not isinstance(old.sharding, NamedSharding):
+        return parts[0]
+    shape = (old.shape[0], *parts[0].shape[1:])
+    return jax.make_array_from_single_device_arrays(shape, old.sharding, list(parts))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _positions(layout: jax.Array, length: int, batch: Batch) -> jax.Array:
+    merged = _ffi.merge(layout, length, batch, jnp.zeros((len(batch.low), 0), jnp.float32))
+    return merged.segments[merged.inverse]

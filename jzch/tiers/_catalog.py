@@ -1,0 +1,188 @@
+"""What a store notes about its tables, so that it is never mixed with the wrong cache.
+
+A shard's digest changes whenever ids enter it, and stands both in its heads and here. The digest
+before that is good too: a store is written before its cache, and what it took then is only a copy
+of rows that the older cache still holds.
+"""
+
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from jzch import _mesh
+from jzch.tiers._cache import Cache, Shard
+from jzch.tiers._programs import NO_STORE
+from jzch.tiers._record import Block
+from jzch.tiers._store import Change, Keys, Store
+
+NO_KEYS = Keys(np.zeros(0, np.uint64), np.zeros(0, np.uint32))
+
+_RESTORE = "Restore a checkpoint with jzch.checkpoint.restore(path, like, tier=tier)"
+
+
+class Entry(NamedTuple):
+    """One table in a store.
+
+    Attributes:
+        space: That of its first shard's records; the other shards' follow.
+        size: Of a record.
+        rule, lead: As in `Cache`, of the optimizer whose state is in the records.
+        digests: For each shard, the two that fit; none if another process holds it.
+    """
+
+    key: int
+    name: str
+    space: int
+    size: int
+    rule: int
+    lead: int
+    digests: list[list[int]]
+
+    @property
+    def spaces(self) -> range:
+        return range(self.space, self.space + len(self.digests))
+
+    def has_state_of(self, cache: Cache) -> bool:
+        return cache.rule == self.rule and cache.lead >= self.lead
+
+
+class Catalog:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._met: set[int] = set()  # The tables that have shown that they are the store's.
+        self._run = uuid.uuid4().hex
+
+    @property
+    def run(self) -> str:
+        """Names the training run. Its checkpoints have it too."""
+        return str(self.store._notes.get("run", self._run))
+
+    def agree_on_run(self) -> None:
+        """All processes must call this."""
+        self._run = (
+            _mesh.from_all(np.frombuffer(self._run.encode(), np.uint8))[0].tobytes().decode()
+        )
+
+    def entries(self, caches: Mapping[int, Cache]) -> dict[int, Entry]:
+        """Each table's entry, once it is known to fit; a new one if it has never been fetched."""
+        if not self.store._intact:
+            raise ValueError(
+                f"{self.store} was not closed, so it may be ahead of the last checkpoint, or "
+                f"damaged. {_RESTORE}, which rolls it back; or start anew with tier.clear()."
+            )
+        held = self._held()
+        known = {i: self._checked(cache, held) for i, cache in caches.items() if cache.key}
+        for i, cache in caches.items():
+            if not cache.key:
+                key = key_of(cache.name)
+                if others := [e.name for k, e in held.items() if k == key or k not in self._met]:
+                    raise ValueError(
+                        f"The table {cache.name!r} is new to this store, which already holds ids "
+                        f"of {others[0]!r}. {_RESTORE}, or start anew with tier.clear(). To keep "
+                        "several tables in one store, fetch them in one tree, by name."
+                    )
+                known[i] = held[key] = _entry(key, cache, held.values())
+                self._met.add(key)
+                self._drop(known[i])
+        return known
+
+    def write(self, changes: Sequence[Change], entries: Iterable[Entry] = ()) -> None:
+        """Makes the changes and replaces these entries, or does neither."""
+        self._write(changes, self._held() | {entry.key: entry for entry in entries})
+
+    def scan(self, entry: Entry, cache: Cache, shard: Shard) -> Iterator[Block]:
+        """A shard's stored records in the cache's form. Another optimizer's state reads zero."""
+        for keys, records in self.store._scan(
+            entry.spaces[shard.index], entry.size, cache.form.block
+        ):
+            yield Block(
+                keys, records if entry.has_state_of(cache) else cache.form.without_state(records)
+            )
+
+    def with_state_of(self, entry: Entry, cache: Cache) -> Entry:
+        """Rewrites the records with zero state, if the table has a new optimizer."""
+        if entry.has_state_of(cache):
+            return entry._replace(lead=cache.lead)
+        new = _entry(entry.key, cache, self._held().values())
+        self._fill(new, ((s, b) for s in cache.shards for b in self.scan(entry, cache, s)))
+        self._drop(entry)
+        return new
+
+    def check_restore(self, run: str | None) -> None:
+        """Raises unless a checkpoint of this run may replace what the store has."""
+        if self.store._notes.get("run", run) != run:
+            raise ValueError(
+                f"{self.store} holds the ids of another run than this checkpoint's, which would be "
+                "lost. Restore into a new store, or call tier.clear() first."
+            )
+
+    def make_room(self, run: str | None, keys: Iterable[int]) -> None:
+        """Deletes the tables that a checkpoint is about to replace."""
+        held = self._held() if self.store._intact else {}
+        gone = [held.pop(key) for key in set(keys) & set(held)]
+        self._run = run or self.run
+        if not held:
+            self.store._clear()
+            return
+        self._write([], held)
+        for entry in gone:
+            self._drop(entry)
+
+    def add(self, cache: Cache, blocks: Iterable[tuple[Shard, Block]]) -> None:
+        """Adds a restored table, with all its records."""
+        self._fill(_entry(cache.key, cache, self._held().values()), blocks)
+        self._met.add(cache.key)
+
+    def clear(self) -> None:
+        self.store._clear()
+        self._run = uuid.uuid4().hex
+
+    def _held(self) -> dict[int, Entry]:
+        return {row[0]: Entry(*row) for row in self.store._notes.get("tables", ())}
+
+    def _write(self, changes: Sequence[Change], held: Mapping[int, Entry]) -> None:
+        self.store._write(changes, {"run": self.run, "tables": [*map(list, held.values())]})
+
+    def _fill(self, entry: Entry, blocks: Iterable[tuple[Shard, Block]]) -> None:
+        """Writes an entry's records, and only then the entry."""
+        self._drop(entry)
+        for shard, block in blocks:
+            self.write([Change(entry.spaces[shard.index], *block, NO_KEYS)])
+        self.write([], [entry])
+
+    def _drop(self, entry: Entry) -> None:
+        """Also for a new entry, in whose spaces a write that failed may have left records."""
+        for space in entry.spaces:
+            self.store._drop(space)
+
+    def _checked(self, cache: Cache, held: Mapping[int, Entry]) -> Entry:
+        if cache.key == NO_STORE:
+            raise TypeError(f"{cache.name!r} is a read-only copy from tier.read, not the cache.")
+        entry = held.get(cache.key)
+        if entry is None:
+            fault = "this store has no ids of it"
+        elif len(entry.digests) != cache.count:
+            fault = f"the store has it in {len(entry.digests)} shards, not {cache.count}"
+        elif any(shard.digest not in entry.digests[shard.index] for shard in cache.shards):
+            fault = "this store is of another step or run"
+        else:
+            self._met.add(entry.key)
+            return entry
+        raise ValueError(
+            f"The table {cache.name!r} is the cache of a store, but {fault}. Keep the table that "
+            f"tier.fetch returns, with its tier. {_RESTORE} to bring the two together again."
+        )
+
+
+def key_of(name: str) -> int:
+    return xxhash.xxh32_intdigest(name.encode()) % (NO_STORE - 1) + 1
+
+
+def _entry(key: int, cache: Cache, others: Iterable[Entry]) -> Entry:
+    space = max((other.spaces.stop for other in others), default=0)
+    local = {shard.index: [shard.digest] for shard in cache.shards}
+    digests = [local.get(index, []) for index in range(cache.count)]
+    return Entry(key, cache.name, space, cache.form.size, cache.rule, cache.lead, digests)

@@ -1,0 +1,84 @@
+"""What a tier runs on a device. Each program sees one shard, and exchanges nothing."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jzch import _create, _ffi, _format, _offload, _records
+from jzch._batch import Part
+from jzch._ffi import Batch
+from jzch._format import Action, Head, Link, Removal, Slot
+from jzch._records import Records
+from jzch._spec import Spec
+from jzch._table import Table, arrays_of, with_arrays
+from jzch._write import write
+
+# In `heads`, the key of a table that belongs to no store, and yet must miss no id.
+NO_STORE = 2**32 - 1
+
+
+class Held(NamedTuple):
+    """A table, and what its optimizer keeps for it, if anything."""
+
+    table: Table
+    rows: Any = None
+    links: Any = None
+
+
+@jax.jit
+def probe(table: Table, batch: Batch) -> jax.Array:
+    """Each entry's row; -1 if it is not for this shard; -2 - s if segment s has no row for it."""
+    return _ffi.locate(arrays_of(table), batch, for_fetch=True)[0]
+
+
+@jax.jit
+def take(held: Held, places: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """The slots, weights and optimizer state of these rows."""
+    at = jnp.divmod(places, held.table.weights.shape[1])
+    state = None if held.rows is None else _offload.take_rows(held.rows, places)
+    return held.table.slots[at], held.table.weights[at], state
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def swap(held: Held, leaving: Batch, coming: Records, tie: jax.Array) -> tuple[Held, jax.Array]:
+    """Frees the rows of some ids and puts others in. Returns their rows too.
+
+    `tie` has the key, the two words of the digest, and what to add to the lineage, so that no
+    optimizer state still fits the table unless its rows moved too.
+    """
+    table, counters = held.table, held.table.heads[:, _format.COUNTER_WORDS]
+    part = Part(jnp.zeros((len(leaving.low), 0), jnp.float32), leaving)
+    table, _ = write(table, Action.REMOVE, [part], settings={"variant": int(Removal.SPILL)})
+    table, rows = _records.put(table, held.rows, coming)
+    places = probe(
+        table, Batch(coming.slots[:, Slot.LOW], coming.slots[:, Slot.HIGH], coming.members)
+    )
+    # The counters are of the whole table, which no id has entered or left.
+    heads = table.heads.at[:, _format.COUNTER_WORDS].set(counters)
+    heads = heads.at[:, Head.TIER].set(tie[0]).at[:, Head.DIGEST_LOW :].set(tie[1:3])
+    heads = heads.at[:, Head.LINEAGE].add(tie[3])
+    links = None if held.links is None else held.links.at[:, Link.LINEAGE].add(tie[3])
+    return Held(table.replace(heads=heads), rows, links), places  # type: ignore[attr-defined]
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def put(held: Held, records: Records) -> Held:
+    return Held(*_records.put(held.table, held.rows, records), held.links)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def small_table(spec: Spec, heads: jax.Array, layout: jax.Array, records: Records) -> Table:
+    """A table of only these records, with another's places and seeds."""
+    shapes = _create.shapes(len(heads), spec.rows, spec.sketch_lines, len(spec.members))
+    arrays = {name: _ffi.zeros(shape, jnp.uint32) for name, shape in shapes.items()}
+    kept = slice(Head.FORMAT, Head.POSITION + 1)
+    heads = (
+        arrays["heads"].at[:, kept].set(heads[:, kept]).at[:, Head.TIER].set(jnp.uint32(NO_STORE))
+    )
+    # A copy, as the other table will be donated.
+    arrays |= {"heads": heads, "layout": jnp.copy(layout)}
+    shape = (len(heads), spec.rows, records.weights.shape[1])
+    table = with_arrays(spec, [_ffi.zeros(shape, records.weights.dtype), *arrays.values()])
+    return _records.put(table, None, records)[0]

@@ -1,0 +1,90 @@
+"""Finds the ids that a shard lacks, and reads their records from the store, at once or ahead."""
+
+import concurrent.futures
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from jzch._ffi import Batch
+from jzch.tiers._cache import Rows, Shard
+from jzch.tiers._catalog import Entry
+from jzch.tiers._record import Block
+from jzch.tiers._store import Keys, Store
+
+
+class Search(NamedTuple):
+    """What a shard has of a batch.
+
+    Attributes:
+        rows: As `_programs.probe` gives them.
+        misses: How many entries have no row.
+        keys, segments: Of their distinct ids.
+    """
+
+    rows: Rows
+    misses: int
+    keys: Keys
+    segments: npt.NDArray[np.int32]
+
+
+def search(shard: Shard, batch: Any) -> Search:
+    rows = shard.probe(batch)
+    at = np.flatnonzero(rows < -1)
+    ids, members = batch.high[at].astype(np.uint64) << 32 | batch.low[at], batch.members[at]
+    order = np.lexsort((ids, members)) if members.any() else np.argsort(ids)
+    ids, members = ids[order], members[order]
+    first = np.ones(len(at), bool)
+    first[1:] = (ids[1:] != ids[:-1]) | (members[1:] != members[:-1])
+    keys = Keys(ids[first], members[first].view(np.uint32))
+    return Search(rows, len(at), keys, -2 - rows[at[order[first]]])
+
+
+class _Ahead(NamedTuple):
+    digest: int
+    keys: Keys
+    records: "concurrent.futures.Future[Any]"
+
+
+class Reader:
+    """A record that was read ahead is used only while its shard keeps the digest that it had.
+
+    Until then the id cannot have entered the cache, so it cannot have been written back.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "jzch-read-ahead")
+        self._ahead: dict[tuple[int, int], _Ahead] = {}
+
+    def start(self, entry: Entry, shard: Shard, batch: Batch) -> None:
+        """Reads on the thread. Call `wait` before any other use of the store."""
+        keys, space = search(shard, batch).keys, entry.spaces[shard.index]
+        records = self._thread.submit(self._store._get, space, keys, entry.size)
+        self._ahead[space, entry.size] = _Ahead(shard.digest, keys, records)
+
+    def wait(self) -> None:
+        if self._ahead:
+            concurrent.futures.wait([each.records for each in self._ahead.values()])
+
+    def forget(self) -> None:
+        self.wait()
+        self._ahead.clear()
+
+    def get(self, entry: Entry, shard: Shard, keys: Keys) -> tuple[Block, int, bool]:
+        """The records, zeros for a new id; how many were stored; whether they were read ahead."""
+        space = entry.spaces[shard.index]
+        ahead = self._ahead.pop((space, entry.size), None)
+        if ahead and ahead.digest == shard.digest and _same(ahead.keys, keys):
+            found, records = ahead.records.result()
+        else:
+            ahead, (found, records) = None, self._store._get(space, keys, entry.size)
+        return Block(keys, records), int(np.count_nonzero(found)), ahead is not None
+
+    def close(self) -> None:
+        self.forget()
+        self._thread.shutdown()
+
+
+def _same(a: Keys, b: Keys) -> bool:
+    return np.array_equal(a.ids, b.ids) and np.array_equal(a.members, b.members)

@@ -1,0 +1,100 @@
+"""An id's record in a store or a checkpoint: its vector, its stamp and score, then its state."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from jzch import _format
+from jzch._format import Slot
+from jzch._records import Records
+from jzch.tiers._store import Keys
+
+Bytes = npt.NDArray[np.uint8]
+
+_SCORE_BYTES = 8
+
+
+class Block(NamedTuple):
+    """Some ids, and their records as [ids, size]."""
+
+    keys: Keys
+    records: Bytes
+
+    def pick(self, which: Any) -> "Block":
+        return Block(pick(self.keys, which), self.records[which])
+
+
+def pick(keys: Keys, which: Any) -> Keys:
+    return Keys(keys.ids[which], keys.members[which])
+
+
+def padded(array: Any, length: int, fill: int = 0) -> Any:
+    out = np.full((length, *array.shape[1:]), fill, array.dtype)
+    out[: len(array)] = array
+    return out
+
+
+def round_up(count: int) -> int:
+    """A length to pad to. There are few, so that few programs are compiled."""
+    return max(256, 1 << (count - 1).bit_length())
+
+
+class Form(NamedTuple):
+    """The shape of a table's records. `words` is the width of the optimizer's state."""
+
+    features: int
+    dtype: np.dtype[Any]
+    words: int
+
+    @property
+    def size(self) -> int:
+        return self._state_at + 4 * self.words
+
+    @property
+    def block(self) -> int:
+        """How many records to stream at a time."""
+        return max(256, 1 << ((4 << 20) // self.size).bit_length())
+
+    @property
+    def _scores_at(self) -> int:
+        return self.features * self.dtype.itemsize
+
+    @property
+    def _state_at(self) -> int:
+        return self._scores_at + _SCORE_BYTES
+
+    def vectors(self, records: Bytes) -> Any:
+        return records[:, : self._scores_at].copy().view(self.dtype)
+
+    def has_vector(self, records: Bytes) -> npt.NDArray[np.bool_]:
+        """False for the record of a row that is blank or free."""
+        return records[:, self._state_at - 1] >= _format.HELD >> 24
+
+    def without_state(self, records: Bytes) -> Bytes:
+        """Records of this table under any optimizer, with this form's state at zero."""
+        out = np.zeros((len(records), self.size), np.uint8)
+        out[:, : self._state_at] = records[:, : self._state_at]
+        return out
+
+    def pack(self, rows: Any) -> Block:
+        """From flat `Records` on the host."""
+        parts = (rows.weights, rows.slots[:, Slot.STAMP :], rows.state)
+        records = np.concatenate([p.view(np.uint8) for p in parts if p is not None], axis=1)
+        ids = rows.slots[:, : Slot.STAMP].copy().view(np.uint64)[:, 0]
+        return Block(Keys(ids, rows.members.astype(np.uint32)), records)
+
+    def unpack(self, block: Block, length: int) -> Records:
+        """To `Records` of this length. A record of zeros gives its id a blank row."""
+        count, records = len(block.records), block.records
+        slots = np.zeros((length, _format.SLOT_WORDS), np.uint32)
+        weights = np.zeros((length, self.features), self.dtype)
+        state = np.zeros((length, self.words), np.uint32)
+        slots.view(np.uint64)[:count, 0] = block.keys.ids
+        weights.view(np.uint8)[:count] = records[:, : self._scores_at]
+        slots.view(np.uint8)[:count, -_SCORE_BYTES:] = records[:, self._scores_at : self._state_at]
+        state.view(np.uint8)[:count] = records[:, self._state_at :]
+        scores = slots[:count, Slot.SCORE]
+        scores[scores == 0] = _format.FRESH
+        members = padded(block.keys.members.view(np.int32), length)
+        return Records(slots, members, weights, state if self.words else None)  # type: ignore[arg-type]

@@ -1,0 +1,71 @@
+"""One shard's part in a fetch. Planning it changes neither the cache nor the store."""
+
+import numpy as np
+import xxhash
+
+from jzch import _heads
+from jzch.tiers._cache import Cache, Shard
+from jzch.tiers._catalog import NO_KEYS, Entry
+from jzch.tiers._reader import Search
+from jzch.tiers._record import Block, pick, round_up
+from jzch.tiers._residency import Residency
+from jzch.tiers._store import Change
+
+
+class Swap:
+    """The ids that enter a shard, and those that make way.
+
+    Attributes:
+        change: What the store must take before the swap is applied.
+        digest: The shard's, afterwards.
+    """
+
+    def __init__(
+        self,
+        cache: Cache,
+        entry: Entry,
+        shard: Shard,
+        residency: Residency,
+        found: Search,
+        coming: Block,
+    ) -> None:
+        self._shard, self._residency, self._coming = shard, residency, coming
+        self._key = entry.key
+        # An optimizer that has yet to take a step has nothing in its rows, so it need not be told.
+        self._unties = cache.rule >= 0 or cache.version > 0
+
+        room = shard.rows - _heads.sizes(shard.heads)
+        rows = residency.victims(np.bincount(found.segments, minlength=shard.segments) - room)
+        if rows is None:
+            raise _too_large(cache, shard, found)
+        leaving = Block(NO_KEYS, coming.records[:0])
+        if len(rows):
+            leaving = shard.take(rows, round_up(len(coming.records)))
+        self._leaving = leaving.keys
+        stays = shard.form.has_vector(leaving.records)
+        kept = leaving if stays.all() else leaving.pick(stays)
+        self.change = Change(entry.spaces[shard.index], *kept, pick(leaving.keys, ~stays))
+
+        digest = xxhash.xxh3_64(seed=shard.digest)
+        for array in (*coming.keys, *leaving.keys, leaving.records):
+            digest.update(array.data)
+        self.digest = digest.intdigest()
+
+    def apply(self) -> None:
+        high, low = divmod(self.digest, 2**32)
+        tie = (self._key, low, high, (low | 1) * self._unties)
+        self._residency.finish(self._shard.swap(self._leaving, self._coming, tie), self.digest)
+        self._shard.digest = self.digest
+
+
+def _too_large(cache: Cache, shard: Shard, found: Search) -> ValueError:
+    segments = np.concatenate(
+        [np.unique(found.rows[found.rows >= 0]) // shard.rows, found.segments]
+    )
+    capacity = sum(member.capacity for member in cache.spec.chosen)
+    return ValueError(
+        f"The batch is too large for the cache {cache.name!r}, of capacity {capacity:,}: "
+        f"{len(segments):,} distinct ids{' on one shard' * (cache.count > 1)}, of which "
+        f"{np.bincount(segments).max():,} fall in one segment of {shard.rows:,} rows. Nothing was "
+        "changed. Fetch fewer ids at a time, or give the table a capacity that holds a batch."
+    )

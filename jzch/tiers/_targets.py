@@ -1,0 +1,155 @@
+"""Matches the ids that a caller gives to tables, and the tables to their optimizer state."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jzch import _batch, _trees
+from jzch._bags import Bags
+from jzch._ffi import Batch
+from jzch._ids import Ids
+from jzch._mesh import to_host
+from jzch._table import Table
+from jzch.optim._find import boxed_like, find_state, is_state, unboxed
+from jzch.optim._state import TableState
+from jzch.tiers._programs import Held
+
+_ADVICE = "Pass the tables in their tree, which has their names."
+
+
+def _nnx(tree: Any) -> Any:
+    """The NNX module, if this is a model or an optimizer. Importing it would be slow."""
+    nnx = sys.modules.get("flax.nnx")
+    return nnx if nnx is not None and isinstance(tree, nnx.Pytree) else None
+
+
+class Targets:
+    """The tables in a tree of parameters or an NNX model, by their position in it."""
+
+    def __init__(self, params: Any, opt_state: Any, caller: str) -> None:
+        self._given, self._caller = (params, opt_state), caller
+        params, opt_state = (nnx.state(t) if (nnx := _nnx(t)) else t for t in self._given)
+        self._flat = _trees.flatten(params)
+        self._states, self._state_tree = jax.tree.flatten_with_path(opt_state, is_leaf=is_state)
+        self._state_at: dict[int, int] = {}
+        self.names = self._flat.tables
+        self._tables = {i: _trees.as_table(self._flat.nodes[i], caller) for i in self.names}
+        if not self.names:
+            raise TypeError(f"{caller} found no jzch.Table in {type(params).__name__}.")
+        if any(table._spec is None for table in self._tables.values()):
+            raise TypeError(f"{caller} needs NNX state with its variables, not the pure arrays.")
+        arrays = (table.weights for table in self._tables.values())
+        self.shared = not all(map(_is_local, arrays))
+
+    def batches(self, ids: Any) -> dict[int, Batch]:
+        """All the ids for each table that `ids` names, flat and on the host."""
+        asked: dict[int, list[Batch]] = {}
+        for name, given in ids.items() if isinstance(ids, Mapping) else [(None, ids)]:
+            leaves = jax.tree.leaves(given, is_leaf=lambda node: isinstance(node, Ids | Bags))
+            homes = self._only_table() if name is None else self._named(name)
+            if not homes and any(isinstance(leaf, Ids | Bags) for leaf in leaves):
+                known = [each for i in self.names for each in self._aliases(i)]
+                raise ValueError(f"No table or feature is named {name!r}. There are {known}.")
+            for i, member in homes:
+                checked = (_batch.check_request(leaf, None, self._caller) for leaf in leaves)
+                asked.setdefault(i, []).extend(_entries(each, member) for each in checked)
+        if not asked:
+            raise ValueError(f"{self._caller} got ids for none of {[*self.names.values()]}.")
+        for i in asked:
+            if (policy := self._tables[i].eviction) is not None:
+                raise ValueError(
+                    f"The table {self.names[i]!r} has eviction={policy}, so it would forget ids "
+                    "that the store never saw. Create it with eviction=None, or leave its ids out."
+                )
+        if len({id(self._tables[i].weights) for i in asked}) < len(asked):
+            raise ValueError("Two of these tables have the same arrays. Keep one in the tree.")
+        return {i: _join(asked[i]) for i in sorted(asked)}
+
+    def held(self, i: int) -> Held:
+        table = self._tables[i]
+        if self._given[1] is None:
+            return Held(table)
+        name = None if self._flat.tree.num_nodes == 1 else self.names[i]
+        self._state_at[i] = find_state(self._states, table, name, _ADVICE)
+        return Held(table, *unboxed(self._states[self._state_at[i]][1]))
+
+    def updated(self, results: Mapping[int, Held]) -> tuple[Any, Any]:
+        """The parameters and the optimizer's state with these. NNX objects change in place."""
+        states = [node for _, node in self._states]
+        for i, at in self._state_at.items():
+            states[at] = boxed_like(states[at], TableState(*results[i][1:]))
+        trees = [self._with({i: held.table for i, held in results.items()})]
+        trees.append(jax.tree.unflatten(self._state_tree, states))
+        for n, given in enumerate(self._given):
+            if nnx := _nnx(given):
+                nnx.update(given, trees[n])
+                trees[n] = given
+        return trees[0], trees[1]
+
+    def copy_with(self, tables: Mapping[int, Table]) -> Any:
+        """New parameters, or a new model, that share all but these tables with the given ones."""
+        if nnx := _nnx(model := self._given[0]):
+            return nnx.merge(nnx.graphdef(model), self._with(tables), copy=True)
+        return self._with(tables)
+
+    def _with(self, tables: Mapping[int, Table]) -> Any:
+        nodes = enumerate(self._flat.nodes)
+        return self._flat.tree.unflatten(
+            _trees.with_table(node, tables[i]) if i in tables else node for i, node in nodes
+        )
+
+    def _only_table(self) -> list[tuple[int, int]]:
+        (i, table), *others = self._tables.items()
+        if others or table._spec.selected is None:
+            known = [each for i in self.names for each in self._aliases(i)]
+            raise ValueError(
+                f"There are several tables, so give {self._caller} a dict of ids, with keys among "
+                f"{known}."
+            )
+        return [(i, table._spec.selected)]
+
+    def _named(self, name: Any) -> list[tuple[int, int]]:
+        """Each table and member that has this name as a run of keys, as in `partition`."""
+        run = _trees.dotted(name)
+        return [
+            (i, member)
+            for i in self.names
+            for alias, members in self._aliases(i).items()
+            for member in members
+            if run in _trees.dotted(alias)
+        ]
+
+    def _aliases(self, i: int) -> dict[str, list[int]]:
+        """The paths of a stack's tables and features, with the members that each stands for."""
+        aliases: dict[str, list[int]] = {}
+        for n, member in enumerate(self._tables[i]._spec.members):
+            for name in {member.name, *member.inputs}:
+                aliases.setdefault(_trees.member_path(self.names[i], name), []).append(n)
+        return aliases
+
+
+def _is_local(array: Any) -> bool:
+    if isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct):
+        raise TypeError("A tier works on the host, so call it outside jit, on real arrays.")
+    return getattr(array, "is_fully_addressable", True)
+
+
+def _entries(ids: Ids | Bags, member: int) -> Batch:
+    ids = ids.values if isinstance(ids, Bags) else ids
+    _is_local(ids.low)
+    low, high, present = (to_host(leaf).ravel() for leaf in (ids.low, ids.high, ids.present))
+    members = present.astype(np.int32)
+    members *= member + 1
+    members -= 1
+    return Batch(low, high, members)  # type: ignore[arg-type]
+
+
+def _join(batches: Sequence[Batch]) -> Batch:
+    if len(batches) == 1:
+        return batches[0]
+    empty = (np.zeros(0, dtype) for dtype in (np.uint32, np.uint32, np.int32))
+    arrays: Any = map(np.concatenate, zip(empty, *batches, strict=False))
+    return Batch(*arrays)

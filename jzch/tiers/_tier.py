@@ -1,0 +1,238 @@
+"""Moves rows between tables and a store."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self, TypeVar
+
+import jax
+import numpy as np
+import numpy.typing as npt
+
+from jzch import _mesh
+from jzch._ffi import Batch
+from jzch._inspect import Stats
+from jzch._table import Table, check_table
+from jzch.tiers import _copy, _reader
+from jzch.tiers._cache import Cache, Shard
+from jzch.tiers._catalog import Catalog, Entry
+from jzch.tiers._programs import Held
+from jzch.tiers._reader import Search
+from jzch.tiers._record import Block
+from jzch.tiers._residency import Residency
+from jzch.tiers._store import Store
+from jzch.tiers._swap import Swap
+from jzch.tiers._targets import Targets
+
+_Batch = TypeVar("_Batch")
+_COUNTS = ("hits", "misses", "loaded", "read_ahead", "written")
+
+
+class Tier:
+    """Makes tables the caches of a store, which holds their other ids, with no limit.
+
+    Training gives the same bits as with a table that holds every id. Call the methods outside
+    `jit`, from one thread, and in every process.
+
+    Args:
+        store: A `HostStore` or a `DiskStore`. One can serve all the tables of a model.
+    """
+
+    def __init__(self, store: Store) -> None:
+        if not isinstance(store, Store):
+            raise TypeError(
+                f"A Tier needs jzch.tiers.HostStore() or jzch.tiers.DiskStore(path), not {store!r}."
+            )
+        self._catalog, self._reader = Catalog(store), _reader.Reader(store)
+        self._residencies: dict[tuple[int, int], Residency] = {}
+        self._counts = collections.Counter(dict.fromkeys(_COUNTS, 0))
+        self._upcoming: Any = None
+
+    def fetch(self, table: Any, opt_state: Any, ids: Any) -> tuple[Any, Any]:
+        """Gives each of these ids a row, and writes the rows that make way back to the store.
+
+        It donates the table and its state, so use the ones it returns. If it raises, they are
+        still valid. From then on, any use of an id that has no row is an error.
+
+        Args:
+            table: A Table with `eviction=None`, a tree of parameters, or an NNX model.
+            opt_state: Any state that holds the tables', or an `nnx.Optimizer`. None only if they
+                have no optimizer, as in serving.
+            ids: `Ids`, `Bags` or a list of them: all that the next step uses, from all processes.
+                For several tables, a dict of those by name: any run of keys in a table's path, or
+                a table or feature of a collection. Items that hold no ids are ignored.
+
+        Returns:
+            The first two arguments, renewed. NNX objects change in place.
+        """
+        targets = Targets(table, opt_state, "tier.fetch")
+        batches, upcoming = self._batches(targets, ids)
+        counts: collections.Counter[str] = collections.Counter()
+        with self._working(targets.shared):
+            caches = {i: Cache(targets.names[i], targets.held(i)) for i in batches}
+            entries, swaps = self._catalog.entries(caches), []
+            for i, cache in caches.items():
+                entries[i], planned = self._plan(cache, entries[i], batches[i], counts)
+                swaps += planned
+        if targets.shared and not all(cache.key for cache in caches.values()):
+            self._catalog.agree_on_run()
+        with self._working(targets.shared):
+            if swaps:
+                self._catalog.write([swap.change for swap in swaps], entries.values())
+        with jax.set_mesh(None):
+            for swap in swaps:
+                swap.apply()
+            self._read_ahead(caches, entries, upcoming)
+            results = {i: cache.join() for i, cache in caches.items()}
+        self._counts.update(counts, written=sum(len(swap.change.records) for swap in swaps))
+        return targets.updated(results)
+
+    def read(self, table: Any, ids: Any) -> Any:
+        """The read-only form of `fetch`: it changes neither the cache nor the store.
+
+        Returns new parameters, or a new model, in which each named table is a small read-only copy
+        of these ids' rows. Its size depends only on the shapes of `ids`.
+        """
+        targets = Targets(table, None, "tier.read")
+        batches, upcoming = self._batches(targets, ids)
+        with self._working(targets.shared):
+            caches = {i: Cache(targets.names[i], targets.held(i)) for i in batches}
+            entries = self._catalog.entries(caches)
+            copies = {}
+            for i, cache in caches.items():
+                found = {}
+                for shard in cache.shards:
+                    search, stored = self._find(entries[i], shard, batches[i], self._counts)
+                    found[shard.index] = (search.rows, stored)
+                copies[i] = _copy.copy_rows(cache, len(batches[i].low), found)
+            self._read_ahead(caches, entries, upcoming)
+        return targets.copy_with(copies)
+
+    def read_ahead(
+        self, batches: Iterable[_Batch], ids: Callable[[_Batch], Any] | None = None
+    ) -> Iterator[_Batch]:
+        """Yields the batches. Each `fetch` or `read` then starts on the next one's, on a thread.
+
+        Args:
+            batches: Any iterable. It is read one batch ahead.
+            ids: Gives a batch's `ids` for `fetch`. By default they are the batch itself.
+        """
+        items, end = iter(batches), object()
+        current: Any = next(items, end)
+        while current is not end:
+            try:
+                following: Any = next(items, end)
+            except Exception:
+                yield current  # The caller is owed this one first.
+                raise
+            try:
+                if following is not end:
+                    self._upcoming = following if ids is None else ids(following)
+                yield current
+            finally:
+                self._upcoming = None
+            current = following
+
+    def items(self, table: Table) -> tuple[npt.NDArray[np.uint64], npt.NDArray[Any]]:
+        """Like `jzch.items`, of the cache and the store. A process gets its own shards' ids."""
+        table = check_table(table, "tier.items")
+        member = table._spec.member("tier.items")
+        ids, vectors = [], []
+        with self._working(False):
+            cache = Cache("table", Held(table))
+            for shard in cache.shards:
+                for block in self._records(cache, shard):
+                    own = block.pick(block.keys.members == member)
+                    ids.append(own.keys.ids)
+                    vectors.append(cache.form.vectors(own.records))
+        keys = np.concatenate(ids)
+        order = np.argsort(keys)
+        return keys[order], np.concatenate(vectors)[order]
+
+    def stats(self) -> Stats:
+        """This process's counts so far, as a dict whose keys are also attributes.
+
+        `hits` and `misses` count the ids that were asked for, with repeats, by whether the cache
+        had them, and `hit_rate` is the share of hits. `loaded` records came from the store,
+        `read_ahead` of them on the thread, and `written` ones went to it.
+        """
+        asked = self._counts["hits"] + self._counts["misses"]
+        return Stats(self._counts, hit_rate=self._counts["hits"] / max(asked, 1))
+
+    def clear(self) -> None:
+        """Deletes all that the store holds, to start anew. Its caches are then of no use."""
+        self._forget()
+        self._catalog.clear()
+
+    def close(self) -> None:
+        """Closes the store."""
+        self._reader.close()
+        self._catalog.store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextlib.contextmanager
+    def _working(self, shared: bool) -> Iterator[None]:
+        """Work on this process's shards and store, which it does not share with the thread."""
+        self._reader.wait()
+        with _mesh.together(shared, "The tier"), jax.set_mesh(None):
+            yield
+
+    def _forget(self) -> None:
+        self._reader.forget()
+        self._residencies.clear()
+
+    def _batches(self, targets: Targets, ids: Any) -> tuple[dict[int, Batch], dict[int, Batch]]:
+        upcoming = {} if self._upcoming is None else targets.batches(self._upcoming)
+        return targets.batches(ids), upcoming
+
+    def _find(self, entry: Entry, shard: Shard, batch: Batch, counts: Any) -> tuple[Search, Block]:
+        search = _reader.search(shard, batch)
+        stored, loaded, ahead = self._reader.get(entry, shard, search.keys)
+        hits = int(np.count_nonzero(search.rows >= 0))
+        counts.update(hits=hits, misses=search.misses, loaded=loaded, read_ahead=loaded * ahead)
+        return search, stored
+
+    def _plan(
+        self, cache: Cache, entry: Entry, batch: Batch, counts: Any
+    ) -> tuple[Entry, list[Swap]]:
+        """The swaps that bring a batch in, and the table's entry after them."""
+        if cache.rule < 0 <= entry.rule:
+            raise ValueError(
+                f"The rows of {cache.name!r} have optimizer state, which must move with them. Give "
+                "tier.fetch the opt_state, or evaluate with tier.read."
+            )
+        entry = self._catalog.with_state_of(entry, cache)
+        swaps, digests = [], list(entry.digests)
+        for shard in cache.shards:
+            residency = self._residencies.get((entry.key, shard.index))
+            if not cache.key or residency is None or residency.digest != shard.digest:
+                residency = Residency(shard.in_use(), shard.digest)
+                self._residencies[entry.key, shard.index] = residency
+            search, coming = self._find(entry, shard, batch, counts)
+            residency.begin(search.rows)
+            if search.misses or not cache.key:
+                swaps.append(Swap(cache, entry, shard, residency, search, coming))
+                digests[shard.index] = [swaps[-1].digest, shard.digest]
+        return entry._replace(digests=digests), swaps
+
+    def _read_ahead(
+        self,
+        caches: Mapping[int, Cache],
+        entries: Mapping[int, Entry],
+        batches: Mapping[int, Batch],
+    ) -> None:
+        for i in batches.keys() & caches.keys():
+            for shard in caches[i].shards:
+                self._reader.start(entries[i], shard, batches[i])
+
+    def _records(self, cache: Cache, shard: Shard) -> Iterator[Block]:
+        """Each of a shard's ids once. The store's copy of one that is in the cache is stale."""
+        entry = self._catalog.entries({0: cache})[0]
+        yield from shard.scan()
+        for block in self._catalog.scan(entry, cache, shard):
+            yield block.pick(shard.lacks(block.keys))

@@ -1,0 +1,80 @@
+"""What the tests of tiers share: a stream of batches, and a plain table that is trained on it."""
+
+import functools
+
+import jax
+import numpy as np
+from harness import OPTIMIZERS, apply, assert_same_bits, normal, padded
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jzch
+
+IDS, CACHE, WIDTH, BATCH, STEPS = 2_000, 100, 5, 96, 160
+KEYS = np.random.default_rng(0).integers(0, 2**64, IDS, dtype=np.uint64)
+KEYS[:4] = 0, 2**64 - 1, 2**63, 2**32
+
+
+@functools.cache
+def batch(number):
+    """Ids and a gradient. No id comes more than twice, so that any mesh gives the same sums."""
+    rng = np.random.default_rng(number)
+    odds = 1 / (np.arange(IDS) + 200)
+    keys = rng.choice(KEYS, BATCH - 16, replace=False, p=odds / odds.sum()).tolist()
+    entries = [*keys, *keys[:12], *[None] * 4]
+    return jzch.ids([entries[i] for i in rng.permutation(BATCH)]), normal(rng, BATCH, WIDTH)
+
+
+def sharding_on(devices):
+    return None if devices == 1 else NamedSharding(Mesh(jax.devices()[:devices], "x"), P("x"))
+
+
+def start(tx, capacity=CACHE, devices=1, **options):
+    options.setdefault("sharding", sharding_on(devices))
+    table = jzch.Table.create(capacity, WIDTH, eviction=None, seed=3, **options)
+    return table, tx.init(table)
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=(1, 2))
+def step(tx, table, state, ids, cotangent):
+    vectors = jzch.lookup(table, ids)
+    return *apply(tx, table, state, jzch.lookup_grad(table, ids, cotangent)), vectors
+
+
+def train(tx, table, state, numbers, tier=None, outputs=None):
+    for number in numbers:
+        if tier is not None:
+            table, state = tier.fetch(table, state, batch(number)[0])
+        table, state, vectors = step(tx, table, state, *batch(number))
+        if outputs is not None:
+            outputs.append(np.asarray(vectors))
+    return table, state
+
+
+@functools.cache
+def plain_run(rule, steps=STEPS):
+    """A table with room for all, its state, and what each step read. Do not donate them."""
+    tx, outputs = OPTIMIZERS[rule], []
+    return *train(tx, *start(tx, IDS), range(steps), outputs=outputs), outputs
+
+
+def by_id(table, state):
+    """All that a plain table and its state know, in order of id."""
+    keys, vectors = jzch.items(table)
+    rows = np.asarray(jzch.locate(table, padded(keys.tolist(), IDS)))[: len(keys)]
+    arrays = [table.slots, *jax.tree.leaves(state.tables.rows)]
+    stats = jzch.stats(table)
+    return {
+        "items": (keys, vectors),
+        "words": [np.asarray(array).reshape(table.rows, -1)[rows] for array in arrays],
+        "count": jzch.optim.count(state),
+        "stats": [stats[name] for name in ("size", "hits", "misses", "inserted", "removed")],
+    }
+
+
+def assert_same_items(tier, table, plain):
+    assert_same_bits(tier.items(table), jzch.items(plain))
+
+
+def store_of(kind, folder):
+    return jzch.tiers.HostStore() if kind == "host" else jzch.tiers.DiskStore(folder / "store")
