@@ -387,6 +387,7 @@ def test_damage_that_leaves_no_trace_is_an_error_when_read(tmp_path):
     flip(file)
     os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     with DiskStore(tmp_path) as store:
+        assert store._intact  # Files that look untouched are not read through at each opening.
         with pytest.raises(OSError, match="is damaged"):
             store._get(0, plain(range(2000)), 140)
         with pytest.raises(OSError, match="is damaged"):

@@ -87,9 +87,11 @@ class Database:
             return
         try:
             with self._using():
+                # Before opening, which rewrites a file.
+                touched = seal is not None and seal.fingerprint != self.folder.fingerprint()
                 self._open_to_read()
                 self._writes, self.notes = self._stored_notes()
-                if seal is not None and seal.fingerprint != self.folder.fingerprint():
+                if touched:
                     self._verify()
                 self.intact = seal is not None and seal.writes == self._writes
         except OSError as error:
