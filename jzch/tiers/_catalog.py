@@ -53,6 +53,7 @@ class Catalog:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._met: set[int] = set()  # The tables that have shown that they are the store's.
+        self._unclaimed: set[int] = set()  # New tables whose first fetch has yet to succeed.
         self._run = uuid.uuid4().hex
 
     @property
@@ -78,6 +79,8 @@ class Catalog:
         for i, cache in caches.items():
             if not cache.key:
                 key = key_of(cache.name)
+                if key in self._unclaimed and all(key != each.key for each in known.values()):
+                    held.pop(key, None)  # That fetch may have failed only in another process.
                 if others := [e.name for k, e in held.items() if k == key or k not in self._met]:
                     raise ValueError(
                         f"The table {cache.name!r} is new to this store, which already holds ids "
@@ -86,12 +89,17 @@ class Catalog:
                     )
                 known[i] = held[key] = _entry(key, cache, held.values())
                 self._met.add(key)
+                self._unclaimed.add(key)
                 self._drop(known[i])
         return known
 
     def write(self, changes: Sequence[Change], entries: Iterable[Entry] = ()) -> None:
         """Makes the changes and replaces these entries, or does neither."""
         self._write(changes, self._held() | {entry.key: entry for entry in entries})
+
+    def claim(self, entries: Iterable[Entry]) -> None:
+        """Notes that these have caches now, so that no new table may take their place."""
+        self._unclaimed -= {entry.key for entry in entries}
 
     def scan(self, entry: Entry, cache: Cache, shard: Shard) -> Iterator[Block]:
         """A shard's stored records in the cache's form. Another optimizer's state reads zero."""
@@ -135,6 +143,7 @@ class Catalog:
         """Adds a restored table, with all its records."""
         self._fill(_entry(cache.key, cache, self._held().values()), blocks)
         self._met.add(cache.key)
+        self._unclaimed.discard(cache.key)
 
     def clear(self) -> None:
         self.store._clear()
@@ -170,6 +179,7 @@ class Catalog:
             fault = "this store is of another step or run"
         else:
             self._met.add(entry.key)
+            self._unclaimed.discard(entry.key)
             return entry
         raise ValueError(
             f"The table {cache.name!r} is the cache of a store, but {fault}. Keep the table that "

@@ -79,6 +79,7 @@ class Tier:
         with self._working(targets.shared):
             if swaps:
                 self._catalog.write([swap.change for swap in swaps], entries.values())
+        self._catalog.claim(entries.values())
         with jax.set_mesh(None):
             for swap in swaps:
                 swap.apply()
