@@ -1,10 +1,11 @@
 """The files of tiered tables' records, beside Orbax's. docs/checkpoints.md has their format."""
 
+import contextlib
 import json
 import os
 import pathlib
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
@@ -32,7 +33,7 @@ class Listing(NamedTuple):
         self, folder: pathlib.Path, shard: int, heads: Words, blocks: Iterable[Block]
     ) -> None:
         digest = self._digest(shard, heads)
-        with open(folder / self._name(shard), "wb") as file:
+        with _created(folder / self._name(shard)) as file:
 
             def append(*arrays: Any) -> None:
                 for array in (len(arrays[0]).to_bytes(8, "little"), *arrays):
@@ -75,6 +76,17 @@ class Listing(NamedTuple):
     def _digest(self, shard: int, heads: Words) -> Any:
         """It starts from the shard's heads, so that a file of another table or step fails it."""
         return xxhash.xxh3_64(np.split(heads, self.shards)[shard].tobytes())
+
+
+@contextlib.contextmanager
+def _created(path: pathlib.Path) -> Iterator[BinaryIO]:
+    """A failed write does not name its file, and the store may be on another disk."""
+    try:
+        with open(path, "wb") as file:
+            yield file
+    except OSError as error:
+        error.add_note(f"This happened while writing {path}.")
+        raise
 
 
 def write_index(folder: pathlib.Path, run: str, listings: dict[Path, Listing]) -> None:

@@ -69,13 +69,17 @@ def save(
     notes = {_store.OFFLOADED: [".".join(at) for at, leaf in leaves.items() if is_offloaded(leaf)]}
     new = _store.aside(folder, "new")
     try:
-        with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
+        with ocp.Checkpointer(_handler(shared)) as checkpointer:
             args = ocp.args.StandardSave(tree, save_args=settings)
             checkpointer.save(new, args=args, force=True, custom_metadata=notes)
         if shared:
             multihost_utils.sync_global_devices("jzch.checkpoint.save")
         with _devices.together(shared):
             records.write(new)
+        with _devices.together(shared):
+            if jax.process_index() == 0:  # All is on the disk before the old checkpoint goes.
+                for written in (*new.rglob("*"), new):
+                    _sync(written)
     except (OSError, ValueError) as error:
         for unfinished in folder.parent.glob(f"{glob.escape(new.name)}*"):
             shutil.rmtree(unfinished, ignore_errors=True)  # The disk may be full.
@@ -84,6 +88,19 @@ def save(
     with _devices.together(shared):
         if jax.process_index() == 0:
             _publish(folder)
+
+
+def _handler(shared: bool) -> Any:
+    """If one process cannot write its arrays, Orbax would leave the others at its next barrier."""
+    handler = ocp.StandardCheckpointHandler()
+    write = handler.save
+
+    def write_together(*args: Any, **kwargs: Any) -> None:
+        with _devices.together(shared):
+            write(*args, **kwargs)
+
+    handler.save = write_together  # A subclass would put its own name in the checkpoint.
+    return handler
 
 
 def _checked(keys: Any, leaf: Any) -> Any:
@@ -128,10 +145,7 @@ def _check_target(folder: pathlib.Path, overwrite: bool) -> None:
 
 
 def _publish(folder: pathlib.Path) -> None:
-    """The new checkpoint is on the disk before the old one goes, in case the power fails."""
     new, old = _store.aside(folder, "new"), _store.aside(folder, "old")
-    for path in (*new.rglob("*"), new):
-        _sync(path)
     if not _store.is_vacant(folder):
         shutil.rmtree(old, ignore_errors=True)
         folder.rename(old)

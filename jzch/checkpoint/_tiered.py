@@ -4,6 +4,7 @@ The files have every id, also those in the cache. So the cache's own arrays are 
 it warm, and are left out where its size changes.
 """
 
+import contextlib
 import pathlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,7 +16,7 @@ import xxhash
 from jzch import _heads
 from jzch._format import Head
 from jzch._table import ARRAYS, Table, with_arrays
-from jzch.checkpoint import _record_files
+from jzch.checkpoint import _devices, _record_files
 from jzch.checkpoint._audit import Audit
 from jzch.checkpoint._outline import Path, name_of
 from jzch.checkpoint._record_files import Listing
@@ -31,6 +32,18 @@ from jzch.tiers._record import Block
 def check_tier(tier: object) -> None:
     if tier is not None and not isinstance(tier, Tier):
         raise TypeError(f"tier must be a jzch.tiers.Tier, but is {tier!r}.")
+
+
+@contextlib.contextmanager
+def _refilling() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        error.add_note(
+            "The store was being rolled back, so it no longer fits any table. The checkpoint is as "
+            "it was: restore again."
+        )
+        raise
 
 
 class Saving:
@@ -123,7 +136,8 @@ class Restoring:
             if shared:
                 self._tier._catalog.agree_on_run()
             keys = (int(table.move.heads[0, Head.TIER]) for table in tables)
-            self._tier._catalog.make_room(self._run, keys)
+            with _devices.together(shared), _refilling():
+                self._tier._catalog.make_room(self._run, keys)
 
     def fill(self, table: SavedTable, held: Held, state: Stored | None) -> Held:
         """Gives a table, or its store, the records. `state` has the saved optimizer's rows."""
@@ -131,7 +145,8 @@ class Restoring:
             cache = Cache(name_of(table.at), held)
             blocks = self._blocks(table, cache, state)
             if self._tier is not None and table.to_cache:
-                self._tier._catalog.add(cache, blocks)
+                with _refilling():
+                    self._tier._catalog.add(cache, blocks)
                 return held
             for shard, block in blocks:
                 shard.put(block)
