@@ -13,7 +13,7 @@ SOURCES := pyproject.toml CMakeLists.txt cmake/cuda.cmake $(filter csrc/%,$(NATI
 CMAKE = PATH="$(BIN):$$PATH" cmake
 CONFIGURE = $(CMAKE) -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python \
   -DJZCH_WERROR=ON -DJZCH_CUDA=OFF
-PYTEST_FLAGS ?= -q -n 2
+PYTEST_FLAGS ?= -q -n 2 --dist worksteal
 
 .PHONY: example test test-newest sanitize emulate cuda lint benchmark gpu-check wheel clean
 
@@ -47,10 +47,11 @@ sanitize: $(VENV)/.examples $(VENV)/.test $(VENV)/.dev
 	$(CMAKE) --build build/tsan --target stress
 	setarch -R build/tsan/stress
 	$(CONFIGURE) -B build/asan -DJZCH_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=Sanitize
-	$(CMAKE) --build build/asan --target stress jzch_cpu
+	$(CMAKE) --build build/asan --target stress jzch_cpu jzch_host
 	build/asan/stress
 	$(UNDER_ASAN) JZCH_CPU_LIBRARY=$(abspath build/asan/libjzch_cpu.so) \
-	  $(BIN)/pytest $(PYTEST_FLAGS) -m kernels --ignore tests/test_backends.py
+	  JZCH_HOST_LIBRARY=$(abspath build/asan/libjzch_host.so) \
+	  $(BIN)/pytest $(PYTEST_FLAGS) -m "kernels or host_index" --ignore tests/test_backends.py
 
 # Runs the CUDA kernels on the host under ASan and UBSan, then shows that faults in them are caught.
 emulate: export JAX_PLATFORMS = cpu

@@ -3,8 +3,6 @@
 import argparse
 import json
 import os
-import platform
-import re
 import shutil
 import subprocess
 import sys
@@ -16,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from machine import machine
 from workloads import WORKLOADS, Workload
 
 HERE = Path(__file__).resolve().parent
@@ -143,18 +142,6 @@ def report(replies: dict[Worker, list[Any]]) -> None:
             f"  {ours} runs at {np.median(ratios):.2f}x the speed of {peer} "
             f"(median of {len(ratios)} turns, from {ratios.min():.2f}x to {ratios.max():.2f}x)"
         )
-
-
-def machine() -> str:
-    cpu, cores = platform.processor() or platform.machine(), os.cpu_count()
-    if sys.platform == "linux":
-        cores = len(os.sched_getaffinity(0))
-        if match := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
-            cpu = match[1]
-    return (
-        f"{cpu}, {cores} cores, load {os.getloadavg()[0]:.1f} at the start; "
-        f"{platform.system()} {platform.machine()}, Python {platform.python_version()}"
-    )
 
 
 def main() -> None:

@@ -44,12 +44,8 @@ class Collection:
         }
 
     def _stack(self, group: Mapping[str, TableConfig]) -> Spec:
-        spec = _placement.plan(group, self._devices)
-        inputs = collections.defaultdict(list)
-        for name in sorted(self._features):
-            inputs[self._features[name].table].append(name)
-        members = tuple(each._replace(inputs=tuple(inputs[each.name])) for each in spec.members)
-        return dataclasses.replace(spec, members=members)
+        inputs = tuple((name, f.table) for name, f in self._features.items() if f.table in group)
+        return dataclasses.replace(_placement.plan(group, self._devices), inputs=inputs)
 
     def create(self, stack: str, seed: Any, sharding: NamedSharding | None) -> Table:
         spec = self.specs[stack]

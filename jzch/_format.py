@@ -19,7 +19,7 @@ FRESH = np.uint32(1 << 30)  # Without HELD, it marks a cache's blank row.
 TOUCH_MASK = np.uint32((1 << 29) - 1)
 ONE_TOUCH = 64
 MAX_TIME = 2**32 - 1
-CORRUPT, NOT_FETCHED = 1, 7  # Faults.
+CORRUPT, ONLY_CACHE = 1, 8  # Faults.
 
 MAX_FEATURES = 1 << 16
 MAX_ROWS_ON_DEVICE = 2**31 - 2
@@ -44,8 +44,8 @@ class Head(enum.IntEnum):
     FAULT = 8
     TIER = 28
     UNFETCHED = 29
-    DIGEST_LOW = 30
-    DIGEST_HIGH = 31
+    OPTIMIZERS = 30
+    DIGEST = 31
 
 
 # Lifetime counters take two words each, the low one first.

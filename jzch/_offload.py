@@ -40,13 +40,16 @@ def zeros(shape: tuple[int, ...]) -> jax.Array:
     return jax.lax.platform_dependent(cpu=on_cpu, default=elsewhere)
 
 
-def shard_data(shard: Any) -> jax.Array:
-    """One of an array's `addressable_shards`, whose `data` has lost the memory from its type."""
-    data = shard.data
-    if data.sharding.memory_kind != MEMORY_KIND or is_offloaded(data):
-        return data
-    named = NamedSharding(Mesh([shard.device], "shard"), PartitionSpec(), memory_kind=MEMORY_KIND)
-    return jax.device_put(jax.device_put(data, named), data.sharding)  # Neither copies.
+def retyped(array: jax.Array) -> jax.Array:
+    """An array on one device, with its memory in its type. `jit` aborts on one that lacks it.
+
+    JAX drops it from the `data` of a shard, and from an array that is put together from one.
+    """
+    if array.sharding.memory_kind != MEMORY_KIND or is_offloaded(array):
+        return array
+    mesh = Mesh([*array.devices()], "shard")
+    named = NamedSharding(mesh, PartitionSpec(), memory_kind=MEMORY_KIND)
+    return jax.device_put(jax.device_put(array, named), array.sharding)  # Neither copies.
 
 
 def take_rows(rows: jax.Array, places: jax.Array) -> jax.Array:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jzch import _checks, _ffi, _format, _mesh
+from jzch import _checks, _ffi, _format, _heads, _ids, _mesh
 from jzch._format import Action, Head, Member, Phase, Policy, Slot
 from jzch._spec import Spec
 from jzch._table import Table, arrays_of, check_table, with_arrays
@@ -31,6 +31,8 @@ def prune(
     table = check_table(table, "jzch.prune")
     if idle is None and min_touches is None:
         raise ValueError("jzch.prune needs idle, min_touches or both.")
+    if _ids.is_concrete(table) and _heads.is_cache(_mesh.to_host(table.heads)):
+        raise ValueError(f"jzch: {_ffi.explain(_format.ONLY_CACHE)}")  # CUDA could only record it.
     limits = (
         None if idle is None else _checks.time("idle", idle),
         None if min_touches is None else _checks.real("min_touches", min_touches, low=0),

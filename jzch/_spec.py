@@ -26,7 +26,6 @@ class Member(NamedTuple):
     segments: int
     place: Place
     init: Init
-    inputs: tuple[str, ...] = ()  # The features of a collection that read it.
 
     @property
     def tag(self) -> int:
@@ -48,6 +47,8 @@ class Spec:
         axes: The mesh axes that the leading dimension is split over.
         selected: The member that this Table stands for; None for a whole stack of several.
         read_only: It is what `Tier.read` gives: a copy of a few rows of a larger table.
+        inputs: A collection's features, each with its table's name. Collections that differ only
+            in these can exchange tables.
     """
 
     members: tuple[Member, ...]
@@ -58,6 +59,7 @@ class Spec:
     axes: tuple[str, ...]
     selected: int | None
     read_only: bool = False
+    inputs: tuple[tuple[str, str], ...] = dataclasses.field(default=(), compare=False)
 
     @property
     def chosen(self) -> tuple[Member, ...]:

@@ -92,7 +92,8 @@ class Stage:
             "-DCMAKE_CUDA_FLAGS=-lineinfo",  # So that the sanitizer names source lines.
         ]
         self.run("cmake", "-S", ROOT, "-B", tree, *generator, *settings)
-        self.run("cmake", "--build", tree, "-j", CORES, "--target", "jzch_cpu", "jzch_cuda")
+        libraries = ("jzch_cpu", "jzch_cuda", "jzch_host")
+        self.run("cmake", "--build", tree, "-j", CORES, "--target", *libraries)
         self.run("cmake", "--install", tree, "--prefix", self.site)
         self.run(PYTHON, "-c", CHECK_IMPORT, self.site)
         (self.site / "built").touch()

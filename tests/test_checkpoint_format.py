@@ -1,13 +1,16 @@
-"""A checkpoint written in format 1 opens, and trains on as the oracle of its day did."""
+"""Checkpoints and stores written in format 1 open, with all that the oracle of their day had."""
 
 import json
+import shutil
 
 import jax
 import numpy as np
 import pytest
+from data import tiered_1
 from data.format_1 import HERE, RULES, create, step
 from flax import nnx
-from harness import HYPER, assert_close, padded, state_of
+from harness import HYPER, assert_close, assert_same_bits, padded, state_of
+from tiering import IDS, by_id, start
 
 import jzch
 
@@ -34,3 +37,23 @@ def test_a_checkpoint_of_format_1_opens_and_trains_on(capacity):
     check(*run, record["saved"], 3)
     step(*run, jzch.ids(record["step"]["ids"]), np.float32(record["step"]["cotangent"]))
     check(*run, record["after"], 4)
+
+
+def arrays_in(name):
+    with np.load(tiered_1.HERE / name) as file:
+        return [file[f"arr_{i}"] for i in range(len(file))]
+
+
+@pytest.mark.parametrize("source", ["checkpoint", "store"])
+def test_tiered_records_of_format_1_open_whole(source, tmp_path):
+    like = start(tiered_1.TX)
+    shutil.copytree(tiered_1.HERE / "store", tmp_path / "store")
+    folder = tmp_path / ("store" if source == "store" else "new")
+    with jzch.tiers.Tier(jzch.tiers.DiskStore(folder)) as tier:
+        if source == "store":
+            run = jax.tree.unflatten(jax.tree.structure(like), arrays_in("cache.npz"))
+        else:
+            run = jzch.checkpoint.restore(tiered_1.HERE / "run", like, tier=tier)
+        jzch.checkpoint.save(tmp_path / "again", run, tier=tier)
+    plain = jzch.checkpoint.restore(tmp_path / "again", start(tiered_1.TX, IDS))
+    assert_same_bits(jax.tree.leaves(by_id(*plain)), arrays_in("plain.npz"))

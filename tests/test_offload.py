@@ -222,6 +222,15 @@ def test_restored_state_is_equal_and_still_in_host_memory(saved, abstract):
     assert_same_bits(restored, trained(ADAM))
 
 
+@pytest.mark.parametrize("capacity", [CAPACITY, 4 * CAPACITY])
+def test_restored_state_enters_a_newly_compiled_program_as_host_memory(saved, capacity):
+    table = jzch.Table.create(capacity, FEATURES)
+    restored = jzch.checkpoint.restore(saved, (table, ADAM.init(table)))
+    passed_on = jax.jit(lambda run: run, donate_argnums=0)(restored)
+    assert_offloaded(passed_on)
+    assert_same_bits(by_id(*passed_on), by_id(*trained(ADAM)))
+
+
 def test_it_restores_with_another_capacity_onto_a_mesh(saved):
     table = jzch.Table.create(4 * CAPACITY, FEATURES, sharding=on_mesh(AxisType.Auto))
     restored = jzch.checkpoint.restore(saved, (table, jax.eval_shape(ADAM.init, table)))

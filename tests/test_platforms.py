@@ -11,7 +11,7 @@ from harness import UNIT_SGD, apply
 import jzch
 from jzch._ffi import library
 
-HAS_CUDA = bool(os.environ.get("JZCH_CUDA_LIBRARY") or library._find("libjzch_cuda.so"))
+HAS_CUDA = bool(library.find("cuda"))
 
 
 def lower_step(platform):

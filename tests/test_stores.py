@@ -43,7 +43,7 @@ def contents(store, space, size, limit=1000):
     return held
 
 
-@pytest.fixture(params=["host", "disk"])
+@pytest.fixture(params=[pytest.param("host", marks=pytest.mark.host_index), "disk"])
 def store(request, tmp_path):
     with HostStore() if request.param == "host" else DiskStore(tmp_path / "store") as store:
         yield store

@@ -113,6 +113,26 @@ def test_a_trained_table_becomes_a_cache_and_later_gets_a_new_optimizer(tier, ru
     assert_same_items(tier, run(CACHE, tier), run(IDS, None))
 
 
+@kernels
+def test_a_new_optimizer_is_told_from_the_old_one_whatever_its_count(tier):
+    def run(capacity, tier):
+        table, state = train(ADAM, *start(ADAM, capacity), range(20), tier)
+        if tier:
+            with pytest.raises(ValueError, match="too large"):
+                tier.fetch(table, ADAM.init(table), jzch.ids(KEYS))
+        table, state = train(ADAM, table, state._replace(count=state.count + 9), range(10), tier)
+        fresh = ADAM.init(table)._replace(count=state.count)
+        table, state, _ = step(ADAM, table, fresh, *batch(9))  # These ids are still in the cache.
+        return train(ADAM, table, state, range(20), tier)
+
+    table, state = run(CACHE, tier)
+    assert_same_items(tier, table, run(IDS, None)[0])
+    old = jax.tree.map(jnp.copy, (table, state))
+    tier.fetch(table, ADAM.init(table), batch(19)[0])
+    with pytest.raises(ValueError, match="later optimizer"):
+        tier.fetch(*old, batch(0)[0])
+
+
 def test_vectors_load_through_a_cache_before_it_has_an_optimizer(tier):
     (plain, plain_state), (table, state) = start(ADAM, IDS), start(ADAM)
     for number in range(10):
@@ -233,8 +253,9 @@ def test_nothing_else_restarts_an_id_that_was_not_fetched(tier, rng):
             assert np.isnan(jzch.lookup(each, ids)).all()
         except KERNEL_ERRORS as error:
             assert "was not fetched" in str(error)  # noqa: PT017
-    with pytest.raises(KERNEL_ERRORS, match="cannot see the rows"):
-        jzch.stats(jzch.prune(table, idle=1))
+    for prune in (jzch.prune, jax.jit(jzch.prune)):
+        with pytest.raises(KERNEL_ERRORS, match="cannot see the rows"):
+            jzch.stats(prune(table, idle=1))
 
 
 def test_a_batch_that_is_too_large_is_refused_and_changes_nothing(tier):
@@ -282,6 +303,13 @@ def test_misuse_names_its_fix(tier):
     ]:
         with pytest.raises(error, match=text):
             call()
+    sketched = jzch.Table.create(9, 2, eviction=None, admission=jzch.admit.after(2))
+    with pytest.raises(ValueError, match="with_probability"):
+        tier.fetch(sketched, None, ids)
+    for _ in tier.read_ahead([(ids, KEYS)] * 2):
+        with pytest.raises(TypeError, match="Give it ids="):
+            tier.fetch(table, state, ids)
+        break
     fetched, new_state = tier.fetch(table, state, ids)
     with pytest.raises(ValueError, match="donated"):
         tier.fetch(table, state, ids)

@@ -6,7 +6,7 @@ import tracemalloc
 import jax
 import numpy as np
 import pytest
-from harness import OPTIMIZERS, assert_same_bits, through_orbax
+from harness import HYPER, OPTIMIZERS, assert_same_bits, through_orbax
 from tiering import CACHE, IDS, assert_same_items, batch, by_id, plain_run, start, store_of, train
 
 import jzch
@@ -95,6 +95,24 @@ def test_a_store_that_ran_ahead_is_rolled_back_or_refused(saved, tmp_path):
         assert_resumes(restore(saved, start(ADAM), tier=tier), tier)
         with pytest.raises(ValueError, match="another step"):
             tier.fetch(*ahead, batch(0)[0])
+
+
+def test_a_checkpoint_from_before_the_first_fetch_empties_the_store(tmp_path):
+    tier = Tier(HostStore())
+    save(tmp_path / "run", run := start(ADAM), tier=tier)
+    train(ADAM, *run, range(50, 60), tier)
+    run = restore(tmp_path / "run", start(ADAM), tier=tier)
+    assert_resumes(train(ADAM, *run, range(SAVED), tier), tier)
+
+
+def test_offloaded_state_restores_into_a_tier_or_a_plain_table_and_trains_on(saved):
+    tx, tier = jzch.optim.adam(**HYPER["adam"], offload=True), Tier(HostStore())
+    for capacity, own in [(CACHE, tier), (IDS, None)]:
+        run = restore(saved, start(tx, capacity), tier=own)
+        table, state = train(tx, *run, range(SAVED, LAST), own)
+        assert state.tables.rows.sharding.memory_kind == "pinned_host"
+        items = tier.items(table) if own else jzch.items(table)
+        assert_same_bits(items, jzch.items(plain_run("adam", LAST)[0]))
 
 
 def test_the_store_of_another_run_is_not_overwritten(saved, tmp_path):

@@ -135,3 +135,31 @@ def test_a_semi_sync_step_needs_the_ids_of_both_its_batches():
     params, plain = run(2 * CACHE, tier.fetch), run(IDS, lambda params, state, _: (params, state))
     for name in params:
         assert_same_items(tier, params[name], plain[name])
+
+
+def test_a_read_only_copy_of_a_collection_is_about_the_size_of_its_batch():
+    tables = {f"t{n}": jzch.TableConfig(100 << n, 2, eviction=None) for n in range(12)}
+    model = jzch.nnx.EmbedCollection(tables, rngs=nnx.Rngs(0))
+    ids = dict.fromkeys(tables, jzch.ids(KEYS))
+    assert Tier(HostStore()).read(model, ids).table("t0").rows < 3 * len(tables) * IDS
+
+
+def test_collections_with_other_features_exchange_tables_and_keep_their_own_names():
+    def collection(feature):
+        return jzch.nnx.EmbedCollection(configs(CACHE), {feature: "user"}, rngs=nnx.Rngs(0))
+
+    for feature in ("links", "viewer"):
+        model, tier = collection(feature), Tier(HostStore())
+        model.set_table("user", collection("other").table("user"))
+        for number in range(3):
+            ids = {feature: batch(number)[0]}
+            tier.fetch(model, None, ids)
+            assert_same_bits(model(ids), collection(feature)(ids))
+
+
+def test_a_table_may_be_named_like_a_part_of_the_optimizers_state():
+    tx = OPTIMIZERS["adam"]
+    params = {"links": start(tx)[0]}
+    params, state = Tier(HostStore()).fetch(params, tx.init(params), {"links": batch(0)[0]})
+    assert jzch.stats(params["links"]).size == 80
+    assert state.tables["links"].rows.ndim == 4

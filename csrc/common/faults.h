@@ -23,7 +23,7 @@ inline const char* Explain(uint32_t fault) {
     case kNotFetched:
       return "an id was not fetched. This table is the cache of a store, which may hold the id. "
              "Call tier.fetch with all the ids of a batch before each step, lookup, insert or "
-             "remove.";
+             "remove. If the table was donated, restore a checkpoint.";
     case kOnlyCache:
       return "jzch.prune cannot see the rows that a tier's store holds. Restore a checkpoint into "
              "a plain table to prune it, or fetch ids and use jzch.remove.";

@@ -68,11 +68,12 @@ struct Head {
   uint32_t pinned;     // and the held rows that it names.
   uint32_t sightings;  // Ids counted in the sketch since it last faded.
   uint64_t hits, misses, inserted, evicted, dropped, removed, waiting;
-  uint32_t quota;      // Within one write: the new ids that get a row,
-  uint32_t turn;       // and the place of the next in their lottery.
-  uint32_t tier;       // A cache's key in its store; 0 in any other table.
-  uint32_t unfetched;  // 1 once a write has named an id that was not fetched.
-  uint64_t digest;     // Of all that the shard has exchanged with the store.
+  uint32_t quota;       // Within one write: the new ids that get a row,
+  uint32_t turn;        // and the place of the next in their lottery.
+  uint32_t tier;        // A cache's key in its store; 0 in any other table.
+  uint32_t unfetched;   // 1 once a write has named an id that was not fetched.
+  uint32_t optimizers;  // How many have taken their first step on this cache.
+  uint32_t digest;      // Of all that the shard has exchanged with the store.
 };
 
 enum InitKind : uint32_t { kInitZeros = 0, kInitNormal = 1, kInitUniform = 2 };

@@ -222,6 +222,7 @@ JZCH_HD void RecordFinish(const WriteCall& call, int32_t segment) {
   head.wanted = head.pinned = head.quota = head.turn = 0;
   if (!IsUpdate(call.action)) return;
   ++head.version;
+  if (IsCache(head) && call.links[segment].step == 0) ++head.optimizers;
   head.lineage = static_cast<uint32_t>(Mix64(Mix64(head.hits + head.lineage) + head.misses));
   call.links[segment] = {head.version, head.lineage, static_cast<uint32_t>(call.action),
                          call.control->step};

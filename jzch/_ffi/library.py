@@ -29,8 +29,7 @@ def _library(platform: str) -> ctypes.CDLL:
             f"jzch has no kernels for {platform}, only for the CPU and CUDA. Keep tables, and the "
             "steps that use them, on one of those: set JAX_PLATFORMS, or use jax.default_device."
         )
-    # The tests name other builds here, such as one with sanitizers.
-    path = os.environ.get(f"JZCH_{platform.upper()}_LIBRARY") or _find(f"libjzch_{platform}.so")
+    path = find(platform)
     if path is None and platform == "cuda":
         raise NotImplementedError(
             "This jzch was built without CUDA kernels. With nvcc on PATH, reinstall it from its "
@@ -52,7 +51,12 @@ def _library(platform: str) -> ctypes.CDLL:
     return library
 
 
-def _find(name: str) -> str | None:
+def find(kind: str) -> str | None:
+    """The path of the library for "cpu", "cuda" or "host", if it was built."""
+    # The tests name other builds here, such as one with sanitizers.
+    if path := os.environ.get(f"JZCH_{kind.upper()}_LIBRARY"):
+        return path
+    name = f"libjzch_{kind}.so"
     # An editable install keeps the sources in one folder and the libraries in another.
     paths = (os.path.join(folder, name) for folder in sys.modules["jzch._ffi"].__path__)
     return next(filter(os.path.exists, paths), None)

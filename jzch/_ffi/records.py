@@ -8,7 +8,7 @@ from ctypes import POINTER, c_int64, c_void_p
 import numpy as np
 from numpy.typing import NDArray
 
-from jzch._ffi.library import _find
+from jzch._ffi.library import find
 
 _KeyArrays = tuple[NDArray[np.uint64], NDArray[np.uint32]]
 
@@ -38,7 +38,7 @@ class _Change(ctypes.Structure):
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    path = _find("libjzch_host.so")
+    path = find("host")
     if path is None:
         raise ImportError(
             "HostStore's library is not built. Install the package with `pip install .` and run "

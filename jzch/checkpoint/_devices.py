@@ -101,8 +101,9 @@ def build(
             else:
                 index = tuple(slice(*each) for each in bounds)
                 shards[device] = made[bounds] = _shard(index, dtype, home, read, whole)
-        return jax.make_array_from_single_device_arrays(
-            shape, sharding, list(shards.values()), dtype=dtype
+        arrays = list(shards.values())
+        return _offload.retyped(
+            jax.make_array_from_single_device_arrays(shape, sharding, arrays, dtype=dtype)
         )
 
 

@@ -89,20 +89,28 @@ def _created(path: pathlib.Path) -> Iterator[BinaryIO]:
         raise
 
 
-def write_index(folder: pathlib.Path, run: str, listings: dict[Path, Listing]) -> None:
-    tables = [{"path": at, **listing._asdict()} for at, listing in listings.items()]
-    (folder / _INDEX).write_text(json.dumps({"format": _FORMAT, "run": run, "tables": tables}))
+class Index(NamedTuple):
+    """`keys` are those of all the tables that the store had. `run` is None without a tier."""
+
+    run: str | None
+    keys: list[int]
+    listings: dict[Path, Listing]
 
 
-def read_index(folder: pathlib.Path) -> tuple[str | None, dict[Path, Listing]]:
-    """The run, and each tiered table's files; None and nothing if the checkpoint has none."""
+def write_index(folder: pathlib.Path, index: Index) -> None:
+    tables = [{"path": at, **listing._asdict()} for at, listing in index.listings.items()]
+    fields = {"format": _FORMAT, "run": index.run, "keys": index.keys, "tables": tables}
+    (folder / _INDEX).write_text(json.dumps(fields))
+
+
+def read_index(folder: pathlib.Path) -> Index:
     if not (folder / FOLDER).exists():
-        return None, {}
+        return Index(None, [], {})
     try:
         index = json.loads((folder / _INDEX).read_text())
         if index["format"] <= _FORMAT:
             listings = {tuple(each.pop("path")): Listing(**each) for each in index["tables"]}
-            return index["run"], listings
+            return Index(index["run"], index["keys"], listings)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise unreadable(folder, _INDEX, repr(error)) from error
     raise ValueError(

@@ -81,7 +81,6 @@ class _Plan:
                 home = homes[self._names[arrays["heads"]]]
                 to_cache = self._tiers.becomes_cache(home, tables[at])
                 self._tables[at] = SavedTable(audit, saved, home, tables[at], to_cache)
-        self._caches = [table for table in self._tables.values() if table.to_cache]
         self._states: dict[Path, list[State]] = {at: [] for at in self._tables}
         for state in self._outline.states.values():
             if (owner := self._owner(state)) is not None:
@@ -105,7 +104,10 @@ class _Plan:
             self._shardings[at] = placer.of(name_of(at), leaves[at])
             if at in self._sources:
                 _check_dense(name_of(at), self._sources[at], leaves[at])
-        self._tiers.prepare(self._caches, placer.shared)
+        for at, table in self._tables.items():
+            if table.is_tiered and len(self._states[at]) > 1:
+                raise ValueError(f"{name_of(at)!r} is tiered, so it can have only one optimizer.")
+        self._tiers.prepare(self._tables.values(), placer.shared)
 
     def _owner(self, state: State) -> Path | None:
         """The table of `like` that this state goes with, if `like` has it."""
@@ -172,7 +174,7 @@ class _Plan:
                     )
             for at in self._dense:
                 restored[at] = _dense(self._sources.get(at), self._leaves[at], self._shardings[at])
-        self._tiers.make_room(self._caches, self._shared)
+        self._tiers.make_room(self._shared)
         for at in filter(lambda at: self._tables[at].is_tiered, self._tables):
             restored |= self._fill(at, restored)
         with jax.set_mesh(None):  # Across processes this is a collective, so it comes last.
@@ -184,8 +186,6 @@ class _Plan:
     def _fill(self, at: Path, restored: Mapping[Path, Any]) -> dict[Path, Any]:
         """Streams a tiered table's records in, and returns the arrays that this changed."""
         table, paths = self._tables[at], [self._outline.tables[at][name] for name in ARRAYS]
-        if len(self._states[at]) > 1:
-            raise ValueError(f"A tiered table has one optimizer, but {name_of(at)!r} has several.")
         rows, links = next(((state.rows, state.links) for state in self._states[at]), (None, None))
         arrays = with_arrays(table.like._spec, [restored[path] for path in paths])
         held = Held(arrays, restored.get(rows or ()), restored.get(links or ()))

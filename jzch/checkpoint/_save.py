@@ -59,6 +59,8 @@ def save(
     with _devices.together(shared):
         _check_target(folder, overwrite)
         records = _tiered.Saving(audit, leaves, tier)
+    if shared and tier is not None:
+        tier._catalog.agree_on_run()
 
     segmented = {at for arrays in audit.outline.tables.values() for at in arrays.values()}
     segmented |= {state.rows for state in audit.outline.states.values() if state.rows}

@@ -6,7 +6,7 @@ it warm, and are left out where its size changes.
 
 import contextlib
 import pathlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ from jzch._table import ARRAYS, Table, with_arrays
 from jzch.checkpoint import _devices, _record_files
 from jzch.checkpoint._audit import Audit
 from jzch.checkpoint._outline import Path, name_of
-from jzch.checkpoint._record_files import Listing
+from jzch.checkpoint._record_files import Index, Listing
 from jzch.checkpoint._store import Stored
 from jzch.checkpoint._tables import SavedTable
 from jzch.tiers import Tier
@@ -72,7 +72,7 @@ class Saving:
                 tier._catalog.entries({0: self._caches[at]})
 
     def write(self, folder: pathlib.Path) -> None:
-        if self._tier is None or not self._caches:
+        if self._tier is None:
             return
         (folder / _record_files.FOLDER).mkdir(exist_ok=True)
         listings = {}
@@ -83,7 +83,8 @@ class Saving:
                     blocks = self._tier._records(cache, shard)
                     listings[at].write(folder, shard.index, self._audit.heads(at), blocks)
         if jax.process_index() == 0:
-            _record_files.write_index(folder, self._tier._catalog.run, listings)
+            catalog = self._tier._catalog
+            _record_files.write_index(folder, Index(catalog.run, catalog.keys, listings))
 
 
 class Restoring:
@@ -91,7 +92,8 @@ class Restoring:
 
     def __init__(self, folder: pathlib.Path, audit: Audit, tier: Tier | None) -> None:
         self._folder, self._audit, self._tier = folder, audit, tier
-        self._run, self._listings = _record_files.read_index(folder)
+        self._run, self._keys, self._listings = _record_files.read_index(folder)
+        self._kept: set[int] | None = None  # The tables that stay in the store, if it must change.
 
     def becomes_cache(self, at: Path, like: Table) -> bool:
         heads = self._audit.heads(at)
@@ -113,16 +115,26 @@ class Restoring:
             n > m.capacity for n, m in zip(sizes, like._spec.members, strict=False)
         )
 
-    def prepare(self, tables: list[SavedTable], shared: bool) -> None:
+    def prepare(self, tables: Iterable[SavedTable], shared: bool) -> None:
         """Names the new caches, and checks that the store may give way to the checkpoint."""
+        # A table that was saved before its first fetch is plain, but its store must go back too.
+        tables = [
+            table
+            for table in tables
+            if table.to_cache or (self._run and table.like._spec and table.like.eviction is None)
+        ]
         if self._tier is None or not tables:
             return
         self._tier._catalog.check_restore(self._run)
-        for table in tables:
-            heads = self._audit.heads(table.at)
-            digest = xxhash.xxh3_64_intdigest(heads.tobytes() + str(self._run).encode())
-            table.move.heads[:, Head.TIER] = heads[0, Head.TIER] or key_of(name_of(table.at))
-            table.move.heads[:, Head.DIGEST_LOW :] = digest % 2**32, digest >> 32
+        self._kept = set(self._keys)
+        for table in filter(lambda table: table.to_cache, tables):
+            heads, new = self._audit.heads(table.at), table.move.heads
+            key = int(heads[0, Head.TIER]) or key_of(name_of(table.at))
+            digest = xxhash.xxh32_intdigest(
+                f"{self._run} {table.like.rows}".encode() + new.tobytes()
+            )
+            new[:, [Head.TIER, Head.OPTIMIZERS, Head.DIGEST]] = key, 0, digest
+            self._kept.discard(key)
             listing = self._listings.get(table.at)
             if listing and self._tier._catalog.store._notes:  # It has something to lose.
                 share = (jax.process_index(), jax.process_count()) if shared else (0, 1)
@@ -130,14 +142,13 @@ class Restoring:
                     for _ in listing.read(self._folder, shard, heads):
                         pass
 
-    def make_room(self, tables: list[SavedTable], shared: bool) -> None:
-        if self._tier is not None and tables:
+    def make_room(self, shared: bool) -> None:
+        if self._tier is not None and self._kept is not None:
             self._tier._forget()
             if shared:
                 self._tier._catalog.agree_on_run()
-            keys = (int(table.move.heads[0, Head.TIER]) for table in tables)
             with _devices.together(shared), _refilling():
-                self._tier._catalog.make_room(self._run, keys)
+                self._tier._catalog.make_room(self._run, self._kept)
 
     def fill(self, table: SavedTable, held: Held, state: Stored | None) -> Held:
         """Gives a table, or its store, the records. `state` has the saved optimizer's rows."""

@@ -15,7 +15,8 @@ from jzch.optim._state import TableState
 def is_state(node: object) -> bool:
     """Whether this is a TableState, or the mapping that `nnx.state` makes of one."""
     if isinstance(node, Mapping):
-        return "links" in node and set(node) <= set(TableState._fields)
+        words = getattr(node.get("links"), "dtype", None) == np.uint32  # Not a table of that name.
+        return words and set(node) <= set(TableState._fields)
     return isinstance(node, TableState)
 
 
@@ -35,17 +36,13 @@ def find_state(nodes: Sequence[Any], table: Table, name: str | None, advice: str
 
     Args:
         nodes: Paths and nodes, from flattening as far as `is_state`.
-        name: If some states' paths have this run of keys, the others are not considered.
+        name: If given, only states whose paths have this run of keys are considered.
         advice: For the error if several fit.
     """
     names = {i: _trees.name_of(path) for i, (path, node) in enumerate(nodes) if is_state(node)}
-    named = [i for i in names if name and _trees.dotted(name) in _trees.dotted(names[i])]
+    named = [i for i in names if not name or _trees.dotted(name) in _trees.dotted(names[i])]
     ties = _local_rows(table.heads)[:, [Head.VERSION, Head.LINEAGE]]
-
-    def fitting(candidates: Any) -> list[int]:
-        return [i for i in candidates if _fits(unboxed(nodes[i][1]), table, ties)]
-
-    found = fitting(named or names)
+    found = [i for i in named if _fits(unboxed(nodes[i][1]), table, ties)]
     if len(found) > 1:
         raise ValueError(f"The states {[names[i] for i in found]} all fit this table. {advice}")
     if not found:

@@ -46,7 +46,7 @@ class Shard:
         # A copy, since a buffer that NumPy looks into cannot be donated.
         self.heads: _heads.Words = np.array(copies[0].table.heads)
         self.segments, self.rows = copies[0].table.weights.shape[:2]
-        self.digest = int(self.heads[0, Head.DIGEST_LOW :].view(np.uint64)[0])
+        self.digest = int(self.heads[0, Head.DIGEST])
 
     def probe(self, batch: Batch) -> Rows:
         return np.asarray(_programs.probe(self.copies[0].table, batch))
@@ -113,7 +113,7 @@ class Cache:
         shards: Those of this process.
         key: What its store knows it by; 0 if it has none yet.
         rule: Of its optimizer state; -1 if that was not given.
-        lead: The optimizer's step less the table's version. It falls only if the state starts anew.
+        optimizer: Which state that is: the number rises each time that one starts from zero.
     """
 
     def __init__(self, name: str, held: Held) -> None:
@@ -123,22 +123,23 @@ class Cache:
         weights = self._leaves[0]
         words = 0 if held.rows is None else held.rows.shape[-1]
         self.form = Form(weights.shape[2], np.dtype(weights.dtype), words)
+        self.sharding = weights.sharding
         self.shards = self._split()
         self.count = len(weights) // self.shards[0].segments
         for shard in self.shards:
             _heads.raise_fault(shard.heads)
         first = self.shards[0]
         self.key, self.version = first.heads[0, [Head.TIER, Head.VERSION]].tolist()
-        self.rule, self.lead = -1, 0
+        self.rule, self.optimizer = -1, int(first.heads[0, Head.OPTIMIZERS])
         if held.links is not None:
             link = np.array(first.copies[0].links)[0].tolist()
-            self.rule, self.lead = link[Link.RULE], link[Link.STEP] - self.version
+            self.rule = link[Link.RULE]
+            self.optimizer += link[Link.STEP] == 0
 
-    def join(self, copies: Sequence[Held] = ()) -> Held:
-        """The shards' copies, or others in their order, as whole arrays placed like the given."""
-        copies = copies or [copy for shard in self.shards for copy in shard.copies]
-        parts = zip(*map(jax.tree.leaves, copies), strict=True)
-        return jax.tree.unflatten(jax.tree.structure(copies[0]), map(_joined, self._leaves, parts))
+    def join(self) -> Held:
+        """The shards' copies as whole arrays, placed like the given ones."""
+        copies = [jax.tree.leaves(copy) for shard in self.shards for copy in shard.copies]
+        return jax.tree.unflatten(self._tree, map(_joined, self._leaves, zip(*copies, strict=True)))
 
     def route(self, block: Block) -> Iterator[tuple[Shard, Block]]:
         """Each local shard, with those of these records that belong to it."""
@@ -172,7 +173,10 @@ class Cache:
                 index,
                 self.form,
                 any(own[0].replica_id == 0 for own in copies),
-                [jax.tree.unflatten(self._tree, map(_offload.shard_data, own)) for own in copies],
+                [
+                    jax.tree.unflatten(self._tree, (_offload.retyped(each.data) for each in own))
+                    for own in copies
+                ],
             )
             for index, copies in sorted(found.items())
         ]
@@ -194,8 +198,7 @@ def _checked(name: str, leaf: Any) -> jax.Array:
 def _joined(old: jax.Array, parts: Sequence[jax.Array]) -> jax.Array:
     if not isinstance(old.sharding, NamedSharding):
         return parts[0]
-    shape = (old.shape[0], *parts[0].shape[1:])
-    return jax.make_array_from_single_device_arrays(shape, old.sharding, list(parts))
+    return jax.make_array_from_single_device_arrays(old.shape, old.sharding, list(parts))
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -5,8 +5,9 @@ before that is good too: a store is written before its cache, and what it took t
 of rows that the older cache still holds.
 """
 
+import contextlib
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +30,7 @@ class Entry(NamedTuple):
     Attributes:
         space: That of its first shard's records; the other shards' follow.
         size: Of a record.
-        rule, lead: As in `Cache`, of the optimizer whose state is in the records.
+        rule, optimizer: As in `Cache`, of the optimizer whose state is in the records.
         digests: For each shard, the two that fit; none if another process holds it.
     """
 
@@ -38,7 +39,7 @@ class Entry(NamedTuple):
     space: int
     size: int
     rule: int
-    lead: int
+    optimizer: int
     digests: list[list[int]]
 
     @property
@@ -46,7 +47,7 @@ class Entry(NamedTuple):
         return range(self.space, self.space + len(self.digests))
 
     def has_state_of(self, cache: Cache) -> bool:
-        return cache.rule == self.rule and cache.lead >= self.lead
+        return (cache.rule, cache.optimizer) == (self.rule, self.optimizer)
 
 
 class Catalog:
@@ -110,14 +111,39 @@ class Catalog:
                 keys, records if entry.has_state_of(cache) else cache.form.without_state(records)
             )
 
-    def with_state_of(self, entry: Entry, cache: Cache) -> Entry:
-        """Rewrites the records with zero state, if the table has a new optimizer."""
-        if entry.has_state_of(cache):
-            return entry._replace(lead=cache.lead)
-        new = _entry(entry.key, cache, self._held().values())
-        self._fill(new, ((s, b) for s in cache.shards for b in self.scan(entry, cache, s)))
-        self._drop(entry)
-        return new
+    def successors(
+        self, entries: Mapping[int, Entry], caches: Mapping[int, Cache]
+    ) -> dict[int, Entry]:
+        """The entries as a fetch leaves them. A table with a new optimizer gets new spaces."""
+        after = dict(entries)
+        for i, cache in caches.items():
+            if cache.rule < 0 <= entries[i].rule:
+                raise ValueError(
+                    f"The rows of {cache.name!r} have optimizer state, which must move with them. "
+                    "Give tier.fetch the opt_state, or evaluate with tier.read."
+                )
+            if cache.rule >= 0 and not entries[i].has_state_of(cache):
+                after[i] = _entry(cache.key, cache, [*self._held().values(), *after.values()])
+        return after
+
+    def commit(
+        self,
+        changes: Sequence[Change],
+        before: Mapping[int, Entry],
+        after: Mapping[int, Entry],
+        caches: Mapping[int, Cache],
+    ) -> None:
+        """Writes a fetch, all or nothing. Records that change spaces start from zero state."""
+        moved = [i for i in caches if before[i].space != after[i].space]
+        for i in moved:
+            shards = caches[i].shards
+            self._fill(
+                after[i], ((s, b) for s in shards for b in self.scan(before[i], caches[i], s))
+            )
+        self.write(changes, after.values())
+        with contextlib.suppress(OSError):  # They only take room.
+            for i in moved:
+                self._drop(before[i])
 
     def check_restore(self, run: str | None) -> None:
         """Raises unless a checkpoint of this run may replace what the store has."""
@@ -127,10 +153,14 @@ class Catalog:
                 "lost. Restore into a new store, or call tier.clear() first."
             )
 
-    def make_room(self, run: str | None, keys: Iterable[int]) -> None:
-        """Deletes the tables that a checkpoint is about to replace."""
+    @property
+    def keys(self) -> list[int]:
+        return [*self._held()]
+
+    def make_room(self, run: str | None, kept: Collection[int]) -> None:
+        """Deletes all the tables but these, for a checkpoint to take their place."""
         held = self._held() if self.store._intact else {}
-        gone = [held.pop(key) for key in set(keys) & set(held)]
+        gone = [held.pop(key) for key in set(held) - set(kept)]
         self._run = run or self.run
         if not held:
             self.store._clear()
@@ -141,7 +171,9 @@ class Catalog:
 
     def add(self, cache: Cache, blocks: Iterable[tuple[Shard, Block]]) -> None:
         """Adds a restored table, with all its records."""
-        self._fill(_entry(cache.key, cache, self._held().values()), blocks)
+        entry = _entry(cache.key, cache, self._held().values())
+        self._fill(entry, blocks)
+        self.write([], [entry])
         self._met.add(cache.key)
         self._unclaimed.discard(cache.key)
 
@@ -156,11 +188,9 @@ class Catalog:
         self.store._write(changes, {"run": self.run, "tables": [*map(list, held.values())]})
 
     def _fill(self, entry: Entry, blocks: Iterable[tuple[Shard, Block]]) -> None:
-        """Writes an entry's records, and only then the entry."""
         self._drop(entry)
         for shard, block in blocks:
             self.write([Change(entry.spaces[shard.index], *block, NO_KEYS)])
-        self.write([], [entry])
 
     def _drop(self, entry: Entry) -> None:
         """Also for a new entry, in whose spaces a write that failed may have left records."""
@@ -177,6 +207,8 @@ class Catalog:
             fault = f"the store has it in {len(entry.digests)} shards, not {cache.count}"
         elif any(shard.digest not in entry.digests[shard.index] for shard in cache.shards):
             fault = "this store is of another step or run"
+        elif cache.rule >= 0 and cache.optimizer < entry.optimizer:
+            fault = "this store has the state of a later optimizer"
         else:
             self._met.add(entry.key)
             self._unclaimed.discard(entry.key)
@@ -195,4 +227,4 @@ def _entry(key: int, cache: Cache, others: Iterable[Entry]) -> Entry:
     space = max((other.spaces.stop for other in others), default=0)
     local = {shard.index: [shard.digest] for shard in cache.shards}
     digests = [local.get(index, []) for index in range(cache.count)]
-    return Entry(key, cache.name, space, cache.form.size, cache.rule, cache.lead, digests)
+    return Entry(key, cache.name, space, cache.form.size, cache.rule, cache.optimizer, digests)

@@ -1,50 +1,67 @@
 """A small read-only table with just the rows of one batch."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+import functools
+from collections.abc import Sequence
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding
 
-from jzch import _geometry, _heads
+from jzch import _create, _heads, _mesh, _placement
+from jzch._config import TableConfig
 from jzch._spec import Spec
-from jzch._table import Table
+from jzch._table import Table, arrays_of, with_arrays
 from jzch.tiers import _programs
 from jzch.tiers._cache import Cache
 from jzch.tiers._programs import Held
-from jzch.tiers._record import Block, round_up
+from jzch.tiers._record import Block, padded, round_up
 
 
-def small_spec(spec: Spec, entries: int) -> Spec:
-    """It depends on the size of the batch alone, so that an evaluation step compiles once."""
-    members = tuple(member._replace(capacity=max(entries, 1)) for member in spec.members)
-    rows = max(_geometry.segment_rows(m.capacity, m.segments) for m in members)
-    # With twice the rows that the capacity needs, a segment as good as never overflows.
-    return dataclasses.replace(
-        spec, members=members, rows=min(2 * rows, max(entries, 1)), admission=None
-    )
+def small_table(cache: Cache, sizes: Sequence[int], blocks: Sequence[Block]) -> Table:
+    """Has these records, on the cache's devices. All its processes must call it.
+
+    Its shape follows from `sizes`, the entries of each member, so that a step compiles once.
+    """
+    records: Block = jax.tree.map(lambda *arrays: np.concatenate(arrays), *blocks)
+    if not cache.sharding.is_fully_addressable:
+        records = _from_all(records)
+    sharding = cache.sharding if isinstance(cache.sharding, NamedSharding) else None
+    spec = _small_spec(cache.spec, tuple(sizes), _placement.devices_of(sharding))
+    with jax.default_device(None if sharding else min(cache.sharding.device_set, key=id)):
+        arrays = _create.empty(spec, cache.form.features, cache.form.dtype, 0, sharding)
+    small = Cache(cache.name, Held(with_arrays(spec, arrays)))
+    for shard in small.shards:
+        shard.copies = [_programs.stand_in(each, cache.shards[0].layout) for each in shard.copies]
+    for shard, block in small.route(records):
+        shard.put(block)
+    table = small.join().table
+    if _heads.counters(_mesh.to_host(table.heads))["dropped"]:
+        raise ValueError(
+            f"These ids crowd into one segment of {cache.name!r}. Read them in halves."
+        )
+    frozen = dataclasses.replace(spec, selected=cache.spec.selected, read_only=True)
+    return with_arrays(frozen, arrays_of(table))
 
 
-def copy_rows(cache: Cache, entries: int, found: Mapping[int, tuple[Any, Block]]) -> Table:
-    """`found` has, for each shard, the batch's rows in it and the records of its other ids."""
-    spec = small_spec(cache.spec, entries)
-    frozen, copies = dataclasses.replace(spec, read_only=True), []
-    for shard in cache.shards:
-        rows, stored = found[shard.index]
-        rows = np.unique(rows[rows >= 0])
-        cached = shard.take(rows, round_up(len(rows)))
-        stored = stored._replace(records=shard.form.without_state(stored.records))
-        both = jax.tree.map(lambda *arrays: np.concatenate(arrays), cached, stored)
-        records = shard.form.unpack(both, round_up(len(both.records)))
-        tables = [
-            _programs.small_table(spec, each.table.heads, each.table.layout, records)
-            for each in shard.copies
-        ]
-        if _heads.counters(np.asarray(tables[0].heads))["dropped"]:
-            raise ValueError(
-                f"The ids of this batch crowd into one segment of {cache.name!r}. Read them in "
-                "two halves."
-            )
-        copies += [Held(table.replace(_spec=frozen)) for table in tables]
-    return cache.join(copies).table
+@functools.lru_cache(maxsize=64)
+def _small_spec(spec: Spec, sizes: tuple[int, ...], devices: _placement.Devices) -> Spec:
+    """With half as much room again as the ids need, a segment as good as never overflows."""
+    configs = {
+        member.name: TableConfig(size + size // 2 + 1, 1, init=member.init, eviction=None)
+        for member, size in zip(spec.members, sizes, strict=True)
+    }
+    return _placement.plan(configs, devices)
+
+
+def _from_all(block: Block) -> Block:
+    """Every process's records. They travel as bytes, since JAX may lack 64-bit integers."""
+    counts = _mesh.from_all(np.int32(len(block.records)))
+    length = round_up(int(counts.max()))
+    real = np.arange(length) < counts[:, None]
+
+    def gather(array: np.ndarray) -> np.ndarray:
+        own = padded(array, length).reshape(length, -1).view(np.uint8)
+        return _mesh.from_all(own)[real].view(array.dtype).reshape(-1, *array.shape[1:])
+
+    return jax.tree.map(gather, block)

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jzch import _create, _ffi, _format, _offload, _records
+from jzch import _ffi, _format, _offload, _records
 from jzch._batch import Part
 from jzch._ffi import Batch
-from jzch._format import Action, Head, Link, Removal, Slot
+from jzch._format import Action, Head, Link, Member, Removal, Slot
 from jzch._records import Records
-from jzch._spec import Spec
-from jzch._table import Table, arrays_of, with_arrays
+from jzch._table import Table, arrays_of
 from jzch._write import write
 
 # In `heads`, the key of a table that belongs to no store, and yet must miss no id.
@@ -45,7 +44,7 @@ def take(held: Held, places: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array
 def swap(held: Held, leaving: Batch, coming: Records, tie: jax.Array) -> tuple[Held, jax.Array]:
     """Frees the rows of some ids and puts others in. Returns their rows too.
 
-    `tie` has the key, the two words of the digest, and what to add to the lineage, so that no
+    `tie` has the key, the digest, and what to add to the lineage, so that no
     optimizer state still fits the table unless its rows moved too.
     """
     table, counters = held.table, held.table.heads[:, _format.COUNTER_WORDS]
@@ -57,9 +56,9 @@ def swap(held: Held, leaving: Batch, coming: Records, tie: jax.Array) -> tuple[H
     )
     # The counters are of the whole table, which no id has entered or left.
     heads = table.heads.at[:, _format.COUNTER_WORDS].set(counters)
-    heads = heads.at[:, Head.TIER].set(tie[0]).at[:, Head.DIGEST_LOW :].set(tie[1:3])
-    heads = heads.at[:, Head.LINEAGE].add(tie[3])
-    links = None if held.links is None else held.links.at[:, Link.LINEAGE].add(tie[3])
+    heads = heads.at[:, Head.TIER].set(tie[0]).at[:, Head.DIGEST].set(tie[1])
+    heads = heads.at[:, Head.LINEAGE].add(tie[2])
+    links = None if held.links is None else held.links.at[:, Link.LINEAGE].add(tie[2])
     return Held(table.replace(heads=heads), rows, links), places  # type: ignore[attr-defined]
 
 
@@ -68,17 +67,10 @@ def put(held: Held, records: Records) -> Held:
     return Held(*_records.put(held.table, held.rows, records), held.links)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def small_table(spec: Spec, heads: jax.Array, layout: jax.Array, records: Records) -> Table:
-    """A table of only these records, with another's places and seeds."""
-    shapes = _create.shapes(len(heads), spec.rows, spec.sketch_lines, len(spec.members))
-    arrays = {name: _ffi.zeros(shape, jnp.uint32) for name, shape in shapes.items()}
-    kept = slice(Head.FORMAT, Head.POSITION + 1)
-    heads = (
-        arrays["heads"].at[:, kept].set(heads[:, kept]).at[:, Head.TIER].set(jnp.uint32(NO_STORE))
-    )
-    # A copy, as the other table will be donated.
-    arrays |= {"heads": heads, "layout": jnp.copy(layout)}
-    shape = (len(heads), spec.rows, records.weights.shape[1])
-    table = with_arrays(spec, [_ffi.zeros(shape, records.weights.dtype), *arrays.values()])
-    return _records.put(table, None, records)[0]
+@functools.partial(jax.jit, donate_argnums=0)
+def stand_in(held: Held, members: jax.Array) -> Held:
+    """Gives an empty table the seeds in another's row of `layout`, and makes it miss no id."""
+    table, seeds = held.table, slice(Member.SEED_LOW, None)
+    layout = table.layout.at[:, :, seeds].set(members[:, seeds])
+    heads = table.heads.at[:, Head.TIER].set(jnp.uint32(NO_STORE))
+    return Held(table.replace(heads=heads, layout=layout))  # type: ignore[attr-defined]

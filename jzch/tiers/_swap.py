@@ -31,7 +31,7 @@ class Swap:
     ) -> None:
         self._shard, self._residency, self._coming = shard, residency, coming
         self._key = entry.key
-        # An optimizer that has yet to take a step has nothing in its rows, so it need not be told.
+        # A state that was left out must not fit afterwards, unless it cannot have taken a step.
         self._unties = cache.rule >= 0 or cache.version > 0
 
         room = shard.rows - _heads.sizes(shard.heads)
@@ -49,11 +49,10 @@ class Swap:
         digest = xxhash.xxh3_64(seed=shard.digest)
         for array in (*coming.keys, *leaving.keys, leaving.records):
             digest.update(array.data)
-        self.digest = digest.intdigest()
+        self.digest = digest.intdigest() % 2**32
 
     def apply(self) -> None:
-        high, low = divmod(self.digest, 2**32)
-        tie = (self._key, low, high, (low | 1) * self._unties)
+        tie = (self._key, self.digest, (self.digest | 1) * self._unties)
         self._residency.finish(self._shard.swap(self._leaving, self._coming, tie), self.digest)
         self._shard.digest = self.digest
 

@@ -1,7 +1,10 @@
 """Matches the ids that a caller gives to tables, and the tables to their optimizer state."""
 
+import collections
+import functools
+import itertools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -47,15 +50,8 @@ class Targets:
     def batches(self, ids: Any) -> dict[int, Batch]:
         """All the ids for each table that `ids` names, flat and on the host."""
         asked: dict[int, list[Batch]] = {}
-        for name, given in ids.items() if isinstance(ids, Mapping) else [(None, ids)]:
-            leaves = jax.tree.leaves(given, is_leaf=lambda node: isinstance(node, Ids | Bags))
-            homes = self._only_table() if name is None else self._named(name)
-            if not homes and any(isinstance(leaf, Ids | Bags) for leaf in leaves):
-                known = [each for i in self.names for each in self._aliases(i)]
-                raise ValueError(f"No table or feature is named {name!r}. There are {known}.")
-            for i, member in homes:
-                checked = (_batch.check_request(leaf, None, self._caller) for leaf in leaves)
-                asked.setdefault(i, []).extend(_entries(each, member) for each in checked)
+        for i, member, each in self._requests(ids):
+            asked.setdefault(i, []).append(_entries(each, member))
         if not asked:
             raise ValueError(f"{self._caller} got ids for none of {[*self.names.values()]}.")
         for i in asked:
@@ -64,9 +60,22 @@ class Targets:
                     f"The table {self.names[i]!r} has eviction={policy}, so it would forget ids "
                     "that the store never saw. Create it with eviction=None, or leave its ids out."
                 )
+            if (rule := self._tables[i].admission) is not None and rule._memory:
+                raise ValueError(
+                    f"The table {self.names[i]!r} has admission={rule}, whose sketch is sized for "
+                    "the cache and would turn too many ids away. Use admit.with_probability."
+                )
         if len({id(self._tables[i].weights) for i in asked}) < len(asked):
             raise ValueError("Two of these tables have the same arrays. Keep one in the tree.")
         return {i: _join(asked[i]) for i in sorted(asked)}
+
+    def sizes(self, i: int, ids: Any) -> list[int]:
+        """How many entries `ids` has for each member of a table, missing ones included."""
+        sizes = [0] * len(self._tables[i]._spec.members)
+        for table, member, each in self._requests(ids):
+            if table == i:
+                sizes[member] += each.size
+        return sizes
 
     def held(self, i: int) -> Held:
         table = self._tables[i]
@@ -95,6 +104,17 @@ class Targets:
             return nnx.merge(nnx.graphdef(model), self._with(tables), copy=True)
         return self._with(tables)
 
+    def _requests(self, ids: Any) -> Iterator[tuple[int, int, Ids]]:
+        """Each array of ids, after its table and member."""
+        for name, given in ids.items() if isinstance(ids, Mapping) else [(None, ids)]:
+            leaves = jax.tree.leaves(given, is_leaf=lambda node: isinstance(node, Ids | Bags))
+            homes = self._only_table() if name is None else self._named(name)
+            if not homes and any(isinstance(leaf, Ids | Bags) for leaf in leaves):
+                raise ValueError(f"No table or feature is named {name!r}, only {[*self._homes]}.")
+            for (i, member), leaf in itertools.product(homes, leaves):
+                checked = _batch.check_request(leaf, None, self._caller)
+                yield i, member, checked.values if isinstance(checked, Bags) else checked
+
     def _with(self, tables: Mapping[int, Table]) -> Any:
         nodes = enumerate(self._flat.nodes)
         return self._flat.tree.unflatten(
@@ -104,31 +124,28 @@ class Targets:
     def _only_table(self) -> list[tuple[int, int]]:
         (i, table), *others = self._tables.items()
         if others or table._spec.selected is None:
-            known = [each for i in self.names for each in self._aliases(i)]
             raise ValueError(
                 f"There are several tables, so give {self._caller} a dict of ids, with keys among "
-                f"{known}."
+                f"{[*self._homes]}."
             )
         return [(i, table._spec.selected)]
 
     def _named(self, name: Any) -> list[tuple[int, int]]:
         """Each table and member that has this name as a run of keys, as in `partition`."""
         run = _trees.dotted(name)
-        return [
-            (i, member)
-            for i in self.names
-            for alias, members in self._aliases(i).items()
-            for member in members
-            if run in _trees.dotted(alias)
-        ]
+        return [home for path, homes in self._homes.items() if run in f".{path}." for home in homes]
 
-    def _aliases(self, i: int) -> dict[str, list[int]]:
-        """The paths of a stack's tables and features, with the members that each stands for."""
-        aliases: dict[str, list[int]] = {}
-        for n, member in enumerate(self._tables[i]._spec.members):
-            for name in {member.name, *member.inputs}:
-                aliases.setdefault(_trees.member_path(self.names[i], name), []).append(n)
-        return aliases
+    @functools.cached_property
+    def _homes(self) -> dict[str, list[tuple[int, int]]]:
+        """The path of each table and feature, with the tables and members that it stands for."""
+        homes = collections.defaultdict(list)
+        for i, table in self._tables.items():
+            places = {member.name: n for n, member in enumerate(table._spec.members)}
+            for name, own in dict.fromkeys(
+                [*zip(places, places, strict=True), *table._spec.inputs]
+            ):
+                homes[_trees.member_path(self.names[i], name)].append((i, places[own]))
+        return homes
 
 
 def _is_local(array: Any) -> bool:
@@ -137,8 +154,7 @@ def _is_local(array: Any) -> bool:
     return getattr(array, "is_fully_addressable", True)
 
 
-def _entries(ids: Ids | Bags, member: int) -> Batch:
-    ids = ids.values if isinstance(ids, Bags) else ids
+def _entries(ids: Ids, member: int) -> Batch:
     _is_local(ids.low)
     low, high, present = (to_host(leaf).ravel() for leaf in (ids.low, ids.high, ids.present))
     members = present.astype(np.int32)
@@ -150,6 +166,4 @@ def _entries(ids: Ids | Bags, member: int) -> Batch:
 def _join(batches: Sequence[Batch]) -> Batch:
     if len(batches) == 1:
         return batches[0]
-    empty = (np.zeros(0, dtype) for dtype in (np.uint32, np.uint32, np.int32))
-    arrays: Any = map(np.concatenate, zip(empty, *batches, strict=False))
-    return Batch(*arrays)
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *batches)

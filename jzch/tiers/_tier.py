@@ -18,7 +18,7 @@ from jzch.tiers._cache import Cache, Shard
 from jzch.tiers._catalog import Catalog, Entry
 from jzch.tiers._programs import Held
 from jzch.tiers._reader import Search
-from jzch.tiers._record import Block
+from jzch.tiers._record import Block, round_up
 from jzch.tiers._residency import Residency
 from jzch.tiers._store import Store
 from jzch.tiers._swap import Swap
@@ -52,7 +52,8 @@ class Tier:
         """Gives each of these ids a row, and writes the rows that make way back to the store.
 
         It donates the table and its state, so use the ones it returns. If it raises, they are
-        still valid. From then on, any use of an id that has no row is an error.
+        still valid. From then on, a write to an id that was not fetched is an error. So is a lookup
+        on one CPU device; on a mesh or a GPU it gives NaN.
 
         Args:
             table: A Table with `eviction=None`, a tree of parameters, or an NNX model.
@@ -70,15 +71,16 @@ class Tier:
         counts: collections.Counter[str] = collections.Counter()
         with self._working(targets.shared):
             caches = {i: Cache(targets.names[i], targets.held(i)) for i in batches}
-            entries, swaps = self._catalog.entries(caches), []
+            before = self._catalog.entries(caches)
+            entries, swaps = self._catalog.successors(before, caches), []
             for i, cache in caches.items():
-                entries[i], planned = self._plan(cache, entries[i], batches[i], counts)
+                entries[i], planned = self._plan(cache, before[i], entries[i], batches[i], counts)
                 swaps += planned
         if targets.shared and not all(cache.key for cache in caches.values()):
             self._catalog.agree_on_run()
         with self._working(targets.shared):
             if swaps:
-                self._catalog.write([swap.change for swap in swaps], entries.values())
+                self._catalog.commit([swap.change for swap in swaps], before, entries, caches)
         self._catalog.claim(entries.values())
         with jax.set_mesh(None):
             for swap in swaps:
@@ -99,14 +101,12 @@ class Tier:
         with self._working(targets.shared):
             caches = {i: Cache(targets.names[i], targets.held(i)) for i in batches}
             entries = self._catalog.entries(caches)
-            copies = {}
-            for i, cache in caches.items():
-                found = {}
-                for shard in cache.shards:
-                    search, stored = self._find(entries[i], shard, batches[i], self._counts)
-                    found[shard.index] = (search.rows, stored)
-                copies[i] = _copy.copy_rows(cache, len(batches[i].low), found)
+            blocks = {i: self._gather(caches[i], entries[i], batches[i]) for i in caches}
             self._read_ahead(caches, entries, upcoming)
+        with jax.set_mesh(None):
+            copies = {
+                i: _copy.small_table(caches[i], targets.sizes(i, ids), blocks[i]) for i in caches
+            }
         return targets.copy_with(copies)
 
     def read_ahead(
@@ -188,8 +188,14 @@ class Tier:
         self._residencies.clear()
 
     def _batches(self, targets: Targets, ids: Any) -> tuple[dict[int, Batch], dict[int, Batch]]:
-        upcoming = {} if self._upcoming is None else targets.batches(self._upcoming)
-        return targets.batches(ids), upcoming
+        batches = targets.batches(ids)
+        try:
+            return batches, {} if self._upcoming is None else targets.batches(self._upcoming)
+        except (TypeError, ValueError) as error:
+            raise type(error)(
+                "read_ahead cannot find the ids of the next batch. Give it ids=, a function from a "
+                f"batch to what tier.fetch takes. {error}"
+            ) from None
 
     def _find(self, entry: Entry, shard: Shard, batch: Batch, counts: Any) -> tuple[Search, Block]:
         search = _reader.search(shard, batch)
@@ -198,25 +204,31 @@ class Tier:
         counts.update(hits=hits, misses=search.misses, loaded=loaded, read_ahead=loaded * ahead)
         return search, stored
 
+    def _gather(self, cache: Cache, entry: Entry, batch: Batch) -> list[Block]:
+        """The records of a batch's ids in this process, without their state."""
+        blocks = []
+        for shard in cache.shards:
+            search, stored = self._find(entry, shard, batch, self._counts)
+            rows = np.unique(search.rows[search.rows >= 0])
+            blocks.append(shard.take(rows, round_up(len(rows))))
+            blocks.append(stored._replace(records=cache.form.without_state(stored.records)))
+        return blocks
+
     def _plan(
-        self, cache: Cache, entry: Entry, batch: Batch, counts: Any
+        self, cache: Cache, before: Entry, entry: Entry, batch: Batch, counts: Any
     ) -> tuple[Entry, list[Swap]]:
-        """The swaps that bring a batch in, and the table's entry after them."""
-        if cache.rule < 0 <= entry.rule:
-            raise ValueError(
-                f"The rows of {cache.name!r} have optimizer state, which must move with them. Give "
-                "tier.fetch the opt_state, or evaluate with tier.read."
-            )
-        entry = self._catalog.with_state_of(entry, cache)
-        swaps, digests = [], list(entry.digests)
+        """The swaps that bring a batch in, and the table's entry with their digests."""
+        swaps, digests, renewed = [], list(entry.digests), entry.space != before.space
         for shard in cache.shards:
             residency = self._residencies.get((entry.key, shard.index))
             if not cache.key or residency is None or residency.digest != shard.digest:
                 residency = Residency(shard.in_use(), shard.digest)
                 self._residencies[entry.key, shard.index] = residency
-            search, coming = self._find(entry, shard, batch, counts)
+            search, coming = self._find(before, shard, batch, counts)
+            if renewed:
+                coming = coming._replace(records=cache.form.without_state(coming.records))
             residency.begin(search.rows)
-            if search.misses or not cache.key:
+            if search.misses or renewed or not cache.key:
                 swaps.append(Swap(cache, entry, shard, residency, search, coming))
                 digests[shard.index] = [swaps[-1].digest, shard.digest]
         return entry._replace(digests=digests), swaps
