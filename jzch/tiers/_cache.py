@@ -5,7 +5,7 @@ another. Use these under `jax.set_mesh(None)`.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -55,26 +55,31 @@ class Shard:
         """[segments, rows]"""
         return np.asarray(self.copies[0].table.slots[..., Slot.SCORE] != 0)
 
-    def take(self, rows: Any, length: int) -> Block:
-        """The records in these rows, by a program for `length` of them."""
+    def take(self, rows: Any, length: int) -> Callable[[], Block]:
+        """Starts to copy these rows, with a program for `length`. Call the result to get them."""
         found = _programs.take(self.copies[0], padded(rows.astype(np.int32), length))
-        slots, weights, state = jax.tree.map(lambda array: np.asarray(array)[: len(rows)], found)
-        return self.form.pack(Records(slots, self._members[rows // self.rows], weights, state))
+
+        def wait() -> Block:
+            slots, weights, state = (a if a is None else np.asarray(a)[: len(rows)] for a in found)
+            members = self._members[rows // self.rows]
+            return self.form.pack(Records(slots, members, weights, state))  # type: ignore[arg-type]
+
+        return wait
 
     def scan(self) -> Iterator[Block]:
         """The records of the ids that have a vector here."""
         total = self.segments * self.rows
         length = min(self.form.block, round_up(total))
         for first in range(0, total, length):
-            block = self.take(np.arange(first, min(first + length, total)), length)
+            block = self.take(np.arange(first, min(first + length, total)), length)()
             yield block.pick(self.form.has_vector(block.records))
 
     def lacks(self, keys: Keys) -> npt.NDArray[np.bool_]:
         count = len(keys.ids)
         return self.probe(batch_of(keys, round_up(count)))[:count] < 0
 
-    def swap(self, leaving: Keys, coming: Block, tie: Sequence[int]) -> Rows:
-        """See `_programs.swap`. No more may leave than come."""
+    def swap(self, leaving: Keys, coming: Block, tie: Sequence[int]) -> jax.Array:
+        """See `_programs.swap`. No more may leave than come. The rows are padded with -1."""
         length = round_up(len(coming.records))
         operands = (
             batch_of(leaving, length),
@@ -83,7 +88,7 @@ class Shard:
         )
         results = [_programs.swap(copy, *operands) for copy in self.copies]
         self.copies = [copy for copy, _ in results]
-        return np.asarray(results[0][1])[: len(coming.records)]
+        return results[0][1]
 
     def put(self, block: Block) -> None:
         records = self.form.unpack(block, round_up(len(block.records)))

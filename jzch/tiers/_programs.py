@@ -35,9 +35,11 @@ def probe(table: Table, batch: Batch) -> jax.Array:
 @jax.jit
 def take(held: Held, places: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     """The slots, weights and optimizer state of these rows."""
-    at = jnp.divmod(places, held.table.weights.shape[1])
-    state = None if held.rows is None else _offload.take_rows(held.rows, places)
-    return held.table.slots[at], held.table.weights[at], state
+    slots, weights = (
+        array.reshape(-1, array.shape[-1]).at[places].get(mode="promise_in_bounds")
+        for array in (held.table.slots, held.table.weights)
+    )
+    return slots, weights, None if held.rows is None else _offload.take_rows(held.rows, places)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -9,7 +9,7 @@ import numpy.typing as npt
 from jzch._ffi import Batch
 from jzch.tiers._cache import Rows, Shard
 from jzch.tiers._catalog import Entry
-from jzch.tiers._record import Block
+from jzch.tiers._record import Bytes
 from jzch.tiers._store import Keys, Store
 
 
@@ -71,7 +71,7 @@ class Reader:
         self.wait()
         self._ahead.clear()
 
-    def get(self, entry: Entry, shard: Shard, keys: Keys) -> tuple[Block, int, bool]:
+    def get(self, entry: Entry, shard: Shard, keys: Keys) -> tuple[Bytes, int, bool]:
         """The records, zeros for a new id; how many were stored; whether they were read ahead."""
         space = entry.spaces[shard.index]
         ahead = self._ahead.pop((space, entry.size), None)
@@ -79,7 +79,7 @@ class Reader:
             found, records = ahead.records.result()
         else:
             ahead, (found, records) = None, self._store._get(space, keys, entry.size)
-        return Block(keys, records), int(np.count_nonzero(found)), ahead is not None
+        return records, int(np.count_nonzero(found)), ahead is not None
 
     def close(self) -> None:
         self.forget()

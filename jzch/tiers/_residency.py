@@ -1,5 +1,7 @@
 """Chooses the rows that leave a cache: those that were fetched longest ago."""
 
+from typing import Any
+
 import numpy as np
 import numpy.typing as npt
 
@@ -20,9 +22,11 @@ class Residency:
         self._times: npt.NDArray[np.uint32] = self._flat[:-1].reshape(in_use.shape)
         self._times[~in_use] = _FREE
         self._now = self._hand = 0
+        self._filled: Any = []
 
     def begin(self, rows: npt.NDArray[np.int32]) -> None:
         """Starts a fetch that needs these rows. Negative ones are ignored."""
+        self._flat[np.asarray(self._filled, np.intp)], self._filled = self._now, []
         self._now += 1
         self._flat[np.maximum(rows, -1, dtype=np.intp)] = self._now
 
@@ -52,7 +56,6 @@ class Residency:
         self._hand = end % rows
         return (segments[:, None] * rows + places % rows)[np.arange(most) < wanted[:, None]]
 
-    def finish(self, rows: npt.NDArray[np.int32], digest: int) -> None:
-        """Notes the rows that the fetch filled, which include its victims'."""
-        self._flat[rows] = self._now
-        self.digest = digest
+    def finish(self, rows: Any, digest: int) -> None:
+        """Notes the rows that the fetch filled, among -1s. It does not wait for them."""
+        self._filled, self.digest = rows, digest

@@ -1,5 +1,7 @@
 """One shard's part in a fetch. Planning it changes neither the cache nor the store."""
 
+from collections.abc import Callable
+
 import numpy as np
 import xxhash
 
@@ -27,9 +29,10 @@ class Swap:
         shard: Shard,
         residency: Residency,
         found: Search,
-        coming: Block,
+        read: Callable[[], Block],
     ) -> None:
-        self._shard, self._residency, self._coming = shard, residency, coming
+        """`read` gives the records of the ids that were not found."""
+        self._shard, self._residency = shard, residency
         self._key = entry.key
         # A state that was left out must not fit afterwards, unless it cannot have taken a step.
         self._unties = cache.rule >= 0 or cache.version > 0
@@ -38,9 +41,9 @@ class Swap:
         rows = residency.victims(np.bincount(found.segments, minlength=shard.segments) - room)
         if rows is None:
             raise _too_large(cache, shard, found)
-        leaving = Block(NO_KEYS, coming.records[:0])
-        if len(rows):
-            leaving = shard.take(rows, round_up(len(coming.records)))
+        taken = shard.take(rows, round_up(len(found.segments))) if len(rows) else None
+        self._coming = coming = read()  # While the device copies.
+        leaving = taken() if taken else Block(NO_KEYS, coming.records[:0])
         self._leaving = leaving.keys
         stays = shard.form.has_vector(leaving.records)
         kept = leaving if stays.all() else leaving.pick(stays)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
@@ -20,7 +21,7 @@ from jzch.tiers._programs import Held
 from jzch.tiers._reader import Search
 from jzch.tiers._record import Block, round_up
 from jzch.tiers._residency import Residency
-from jzch.tiers._store import Store
+from jzch.tiers._store import Keys, Store
 from jzch.tiers._swap import Swap
 from jzch.tiers._targets import Targets
 
@@ -197,21 +198,24 @@ class Tier:
                 f"batch to what tier.fetch takes. {error}"
             ) from None
 
-    def _find(self, entry: Entry, shard: Shard, batch: Batch, counts: Any) -> tuple[Search, Block]:
+    def _search(self, shard: Shard, batch: Batch, counts: Any) -> Search:
         search = _reader.search(shard, batch)
-        stored, loaded, ahead = self._reader.get(entry, shard, search.keys)
-        hits = int(np.count_nonzero(search.rows >= 0))
-        counts.update(hits=hits, misses=search.misses, loaded=loaded, read_ahead=loaded * ahead)
-        return search, stored
+        counts.update(hits=int(np.count_nonzero(search.rows >= 0)), misses=search.misses)
+        return search
+
+    def _load(self, entry: Entry, shard: Shard, keys: Keys, keep_state: bool, counts: Any) -> Block:
+        records, loaded, ahead = self._reader.get(entry, shard, keys)
+        counts.update(loaded=loaded, read_ahead=loaded * ahead)
+        return Block(keys, records if keep_state else shard.form.without_state(records))
 
     def _gather(self, cache: Cache, entry: Entry, batch: Batch) -> list[Block]:
         """The records of a batch's ids in this process, without their state."""
         blocks = []
         for shard in cache.shards:
-            search, stored = self._find(entry, shard, batch, self._counts)
+            search = self._search(shard, batch, self._counts)
             rows = np.unique(search.rows[search.rows >= 0])
-            blocks.append(shard.take(rows, round_up(len(rows))))
-            blocks.append(stored._replace(records=cache.form.without_state(stored.records)))
+            blocks.append(shard.take(rows, round_up(len(rows)))())
+            blocks.append(self._load(entry, shard, search.keys, False, self._counts))
         return blocks
 
     def _plan(
@@ -224,12 +228,13 @@ class Tier:
             if not cache.key or residency is None or residency.digest != shard.digest:
                 residency = Residency(shard.in_use(), shard.digest)
                 self._residencies[entry.key, shard.index] = residency
-            search, coming = self._find(before, shard, batch, counts)
-            if renewed:
-                coming = coming._replace(records=cache.form.without_state(coming.records))
+            search = self._search(shard, batch, counts)
             residency.begin(search.rows)
             if search.misses or renewed or not cache.key:
-                swaps.append(Swap(cache, entry, shard, residency, search, coming))
+                read = functools.partial(
+                    self._load, before, shard, search.keys, not renewed, counts
+                )
+                swaps.append(Swap(cache, entry, shard, residency, search, read))
                 digests[shard.index] = [swaps[-1].digest, shard.digest]
         return entry._replace(digests=digests), swaps
 
