@@ -53,7 +53,8 @@ def plan(configs: Mapping[str, TableConfig], devices: Devices) -> Spec:
     if length // devices.shards * rows > _format.MAX_ROWS_ON_DEVICE:
         raise ValueError(
             f"A capacity of {sum(capacities):,} needs {length // devices.shards * rows:,} rows on "
-            f"a device, but one holds at most {_format.MAX_ROWS_ON_DEVICE:,}. Use more devices."
+            f"a device, but one holds at most {_format.MAX_ROWS_ON_DEVICE:,}. Split it row-wise "
+            "over more devices, with at least as many segments."
         )
     members = tuple(
         Member(name, config.capacity, count, place, config.init)

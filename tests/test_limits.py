@@ -1,0 +1,149 @@
+"""Past each limit in the manual comes a refusal, before anything large is allocated or compiled."""
+
+import os
+import resource
+import sys
+
+import children
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jzch
+from jzch import _create
+
+MOST_IDS = 2**31 - 2
+MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+SGD = jzch.optim.sgd(0.1)
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="free memory is read from /proc")
+
+
+def sharding(*axes):
+    return NamedSharding(Mesh(np.reshape(jax.devices("cpu"), (4, 2)), ("x", "y")), P(axes))
+
+
+def planned(*args, **options):
+    return jax.eval_shape(lambda: jzch.Table.create(*args, **options))
+
+
+def abstract_ids(*shape):
+    return jzch.Ids(*(jax.ShapeDtypeStruct(shape, kind) for kind in ("uint32", "uint32", "bool")))
+
+
+@pytest.mark.parametrize(
+    ("name", "limit"), [("features", 65_536), ("capacity", 2**44), ("segments", 2**20)]
+)
+def test_a_size_is_refused_just_past_its_limit(name, limit):
+    sizes = {"capacity": 64, "features": 8}
+    assert getattr(jzch.TableConfig(**{**sizes, name: limit}), name) == limit
+    with pytest.raises(
+        ValueError, match=f"{name} must be from 1 to {limit:,}, but is {limit + 1:,}"
+    ):
+        planned(**{**sizes, name: limit + 1})
+
+
+def test_too_many_rows_for_one_device_fit_on_several():
+    assert planned(2**31 - 2, 1, segments=1).rows == 2**31 - 2
+    for options in ({}, {"segments": 1}, {"segments": 1, "sharding": sharding("x")}):
+        with pytest.raises(ValueError, match=r"at most 2,147,483,646.*more devices.*segments"):
+            planned(2**31 - 1, 1, **options)
+    table = planned(2**32, 1, sharding=sharding("x"))
+    assert table.rows > 2**32
+    with pytest.raises(ValueError, match="int32 rows"):
+        jzch.locate(table, jzch.ids([1]))
+
+
+def test_stacked_tables_share_the_limit_on_rows():
+    tables = {name: jzch.TableConfig(2**30, 1) for name in "ab"}
+    with pytest.raises(ValueError, match="capacity of 2,147,483,648"):
+        nnx.eval_shape(lambda: jzch.nnx.EmbedCollection(tables, rngs=nnx.Rngs(0)))
+
+
+def update(table, ids):
+    grad = jzch.lookup_grad(table, ids, jnp.ones((*ids.shape, table.features)))
+    return jax.tree.leaves(SGD.update(grad, SGD.init(table), table)[1])
+
+
+CALLS = {
+    "lookup": jzch.lookup,
+    "pooled": lambda table, ids: jzch.lookup(table, ids, combiner="mean"),
+    "vmap": jax.vmap(jzch.lookup, (None, 0)),
+    "locate": jzch.locate,
+    "insert": lambda table, ids: jzch.insert(table, ids, jnp.ones((*ids.shape, table.features))),
+    "remove": jzch.remove,
+    "update": update,
+}
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_a_batch_is_refused_past_its_limit_whatever_the_width(call):
+    table = planned(64, 65_536)
+    jax.eval_shape(call, table, abstract_ids(2, MOST_IDS // 2))
+    for shape in [(1, MOST_IDS + 1), (2**16, 2**16)]:
+        with pytest.raises(ValueError, match=f"at most {MOST_IDS:,} ids"):
+            jax.eval_shape(call, table, abstract_ids(*shape))
+
+
+def test_accumulated_gradients_count_as_one_batch():
+    def step(table, ids):
+        grad = jzch.lookup_grad(table, ids, jnp.ones((len(ids), 1)))
+        return SGD.update(jzch.accumulate([grad, grad]), SGD.init(table), table)[1]
+
+    with pytest.raises(ValueError, match=f"at most {MOST_IDS:,} ids, but got {2**31:,}"):
+        jax.eval_shape(step, planned(64, 1), abstract_ids(2**30))
+
+
+def refusals_of_tables_beyond_memory(_):
+    # Should a refusal be missing, an allocation fails here and the machine is spared.
+    resource.setrlimit(resource.RLIMIT_DATA, (4 * 2**30, 4 * 2**30))
+    capacity = 2 * MEMORY // 4096
+    attempts = [
+        lambda: jzch.Table.create(capacity, 1024),
+        lambda: jzch.Table.create(2**20, 65_536, segments=2**20),
+        lambda: jzch.nnx.EmbedCollection({"a": jzch.TableConfig(capacity, 1024)}, rngs=nnx.Rngs(0)),
+        lambda: jzch.resize(jzch.Table.create(64, 1024), capacity),
+    ]
+    messages = []
+    for attempt in attempts:
+        with pytest.raises(MemoryError) as refusal:
+            attempt()
+        messages.append(str(refusal.value))
+    return messages
+
+
+@linux_only
+@pytest.mark.slow
+def test_a_table_beyond_the_machine_s_memory_is_refused():
+    with children.start(refusals_of_tables_beyond_memory, devices=1) as (_, pipe):
+        messages = children.receive(pipe)
+    assert all("GB are free" in message and "DiskStore" in message for message in messages)
+    assert f"capacity {2 * MEMORY // 4096:,} and width 1,024" in messages[0]
+    assert "1,048,576 segments" in messages[1]
+
+
+def test_a_table_beyond_memory_can_still_be_planned():
+    assert planned(2**30, 65_536).weights.size > 2**46
+
+
+def test_replicas_count_towards_memory_and_shards_do_not(monkeypatch):
+    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(planned(2**14, 1024)))
+    monkeypatch.setattr(_create, "_free_memory", lambda: size)
+    assert jzch.Table.create(2**14, 1024, sharding=sharding("x", "y")).capacity == 2**14
+    with pytest.raises(MemoryError, match=f"needs {2 * size / 1e9:.2f} GB"):
+        jzch.Table.create(2**14, 1024, sharding=sharding("x"))
+
+
+@linux_only
+def test_a_container_s_limit_bounds_the_free_memory(monkeypatch, tmp_path):
+    limit = tmp_path / "memory.max"
+    monkeypatch.setattr(_create, "_CONTAINER_LIMITS", [limit])
+    limit.write_text("max\n")
+    assert 0 < _create._free_memory() < MEMORY
+    limit.write_text(f"{2**26}\n")
+    with jax.default_device(jax.devices("cpu")[0]), pytest.raises(MemoryError, match="are free"):
+        jzch.Table.create(2**14, 1024)
