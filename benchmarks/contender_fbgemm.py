@@ -1,81 +1,36 @@
-"""FBGEMM's CPU build: its zero-collision hash, then its table-batched embedding bags."""
+"""FBGEMM's CPU build: one call of its zero-collision hash, then its table-batched bags."""
 
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 import torch
-from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
-from numpy.typing import NDArray
-from workloads import Workload
-
-VERSIONS = ", ".join(f"{name} {version(name)}" for name in ("fbgemm-gpu-cpu", "torch"))
+from contender import Base
+from fbgemm_tables import PACKAGES, HashedBags, by_table, side_by_side
+from workloads import Floats, Tables, Workload, checked, ids_of
 
 
-class Contender:
-    def __init__(self, workload: Workload) -> None:
-        self.versions = VERSIONS
-        self._table = Table(workload, workload.capacity, np.ones(len(workload.resident), bool))
-        self._batches = [torch.from_numpy(ids) for ids in workload.batches()]
-        self._offsets = torch.arange(workload.bags + 1) * workload.bag_size
+class Contender(Base):
+    packages = PACKAGES
+
+    def __init__(self, tables: Tables) -> None:
+        super().__init__(tables)
+        numbers = [np.arange(span.start, span.stop) for span in tables.resident]
+        self._table = HashedBags(tables.capacities, tables.features, numbers)
+
+    def prepare(self, workload: Workload) -> None:
+        numbers = workload.batches(self.tables)
+        _, count, size = numbers.shape
+        self._table.reset([checked(numbers[:, table]) for table in range(count)])
+        self._table.index.expect(size)
+        self._batches = [torch.from_numpy(ids_of(batch).ravel()) for batch in numbers]
+        self._offsets = torch.arange(count * workload.bags + 1) * workload.bag_size
+        self._cotangent = side_by_side(workload.cotangent(self.tables))
+        self._trains = workload.train
 
     def step(self, batch: int) -> Any:
-        return self._table.step(self._batches[batch], self._offsets)
+        if self._trains:
+            return self._table.train(self._batches[batch], self._offsets, self._cotangent)
+        return self._table.bags.look_up(self._table.index.rows(self._batches[batch]), self._offsets)
 
-
-class Table:
-    """An index and its embedding bags, filled with those resident ids that `owned` marks."""
-
-    def __init__(self, workload: Workload, capacity: int, owned: NDArray[np.bool_]) -> None:
-        # The index holds whole 64-bit ids. With 32 bits it would let different ids share a row.
-        self._index = torch.full((capacity, 1), -1, dtype=torch.int64)
-        ids = workload.resident[owned]
-        rows = self._fill_index(ids)
-        if not np.array_equal(self._rows(torch.from_numpy(ids), disable_fallback=True), rows):
-            raise RuntimeError("FBGEMM does not find every id in the row that it was given.")
-
-        self._bags = tbe.SplitTableBatchedEmbeddingBagsCodegen(
-            [(capacity, workload.features, tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)],
-            optimizer=tbe.OptimType.EXACT_ROWWISE_ADAGRAD,
-            learning_rate=workload.learning_rate,
-            eps=workload.eps,
-            pooling_mode=tbe.PoolingMode.SUM,
-            bounds_check_mode=tbe.BoundsCheckMode.NONE,  # The hash only gives valid rows.
-            device="cpu",
-        )
-        (weights,) = self._bags.split_embedding_weights()
-        for part, vectors in workload.starting_vectors():
-            mine = torch.from_numpy(workload.resident[part][owned[part]])
-            weights[self._rows(mine)] = torch.from_numpy(vectors[owned[part]])
-        self._cotangent = torch.from_numpy(workload.cotangent())
-
-    def step(self, ids: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
-        pooled = self._bags(self._rows(ids), offsets)
-        pooled.backward(self._cotangent)
-        return pooled.detach()
-
-    def _rows(self, ids: torch.Tensor, disable_fallback: bool = False) -> torch.Tensor:
-        rows, _ = torch.ops.fbgemm.zero_collision_hash(
-            ids,
-            self._index,
-            self._max_probe,
-            circular_probe=True,
-            readonly=True,
-            disable_fallback=disable_fallback,
-        )
-        return rows
-
-    def _fill_index(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Place the ids by linear probing, which FBGEMM does only on a GPU. Return their rows."""
-        self._max_probe = 1
-        rows: NDArray[np.int64] = self._rows(torch.from_numpy(ids)).numpy()  # A miss: first slot.
-        slots = self._index.numpy()[:, 0]
-        waiting = np.arange(len(ids))
-        while True:
-            claims = waiting[slots[rows[waiting]] == -1]
-            slots[rows[claims]] = ids[claims]  # Of several claims on a slot, one stays.
-            waiting = waiting[slots[rows[waiting]] != ids[waiting]]
-            if not len(waiting):
-                return rows
-            rows[waiting] = (rows[waiting] + 1) % len(slots)
-            self._max_probe += 1  # A hit stops early, so a limit that reaches every id is free.
+    def as_array(self, output: Any) -> Floats:
+        return by_table(output, self.tables.features)

@@ -1,46 +1,103 @@
 """jzch, used as a training program uses it: one jitted step with its table donated."""
 
-from importlib.metadata import version
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from workloads import Workload
+import resident
+from contender import Base
+from workloads import (
+    EPS,
+    LEARNING_RATE,
+    Integers,
+    Tables,
+    Workload,
+    checked,
+    ids_of,
+    in_parts,
+    vectors_of,
+)
 
 import jzch
 
+TX = jzch.optim.rowwise_adagrad(LEARNING_RATE, eps=EPS)
+insert = jax.jit(jzch.insert, donate_argnums=0)
+lookup = jax.jit(jzch.lookup)  # It sums bags, and gives a vector for each of plain ids.
 
-class Contender:
-    def __init__(self, workload: Workload) -> None:
-        self.versions = ", ".join(f"{name} {version(name)}" for name in ("jax", "jaxlib"))
 
-        table = jzch.Table.create(workload.capacity, workload.features)
-        insert = jax.jit(jzch.insert, donate_argnums=0)
-        for part, vectors in workload.starting_vectors():
-            table = insert(table, jzch.ids(workload.resident[part]), vectors)
-        if (held := int(jzch.stats(table).size)) != len(workload.resident):
-            raise RuntimeError(f"The table holds {held} of {len(workload.resident)} ids.")
+@jax.jit(donate_argnums=(0, 1))
+def train(table: jzch.Table, state: Any, batch: Any, cotangent: jax.Array) -> Any:
+    def loss(table: jzch.Table) -> tuple[jax.Array, jax.Array]:
+        output = jzch.lookup(table, batch)
+        return jnp.vdot(output, cotangent), output
 
-        tx = jzch.optim.rowwise_adagrad(workload.learning_rate, eps=workload.eps)
+    (_, output), grads = jzch.value_and_grad(loss, has_aux=True)(table)
+    updates, state = TX.update(grads, state, table)
+    return optax.apply_updates(table, updates), state, output
 
-        def loss(table: jzch.Table, bags: jzch.Bags, cotangent: jax.Array) -> tuple[Any, Any]:
-            pooled = jzch.lookup(table, bags, combiner="sum")
-            return jnp.vdot(pooled, cotangent), pooled
 
-        def step(table: jzch.Table, state: Any, bags: jzch.Bags, cotangent: jax.Array) -> Any:
-            (_, pooled), grads = jzch.value_and_grad(loss, has_aux=True)(table, bags, cotangent)
-            updates, state = tx.update(grads, state, table)
-            return optax.apply_updates(table, updates), state, pooled
+class Contender(Base):
+    packages = ("jax", "jaxlib")
 
+    def __init__(self, tables: Tables) -> None:
+        super().__init__(tables)
+        (capacity,), (numbers,) = tables.capacities, tables.resident
+        jax.devices()
+        self._idle = resident.now()
+        self._table = jzch.Table.create(capacity, tables.features)
+        self._assign(numbers)
+        if (held := jzch.stats(self._table).size) != len(numbers):
+            raise RuntimeError(f"The table holds {held} of {len(numbers)} ids.")
+
+    def prepare(self, workload: Workload) -> None:
+        numbers = workload.batches(self.tables)[:, 0]
+        self._assign(checked(numbers))
+        self._state, self._trains = TX.init(self._table), workload.train
         lengths = np.full(workload.bags, workload.bag_size)
-        self._batches = [jax.device_put(jzch.bags(ids, lengths)) for ids in workload.batches()]
-        self._cotangent = jnp.asarray(workload.cotangent())
-        self._table, self._state = table, tx.init(table)
-        self._step = jax.jit(step, donate_argnums=(0, 1))
+        self._batches = [
+            jax.device_put(jzch.bags(ids, lengths) if workload.pooled else jzch.ids(ids))
+            for ids in map(ids_of, numbers)
+        ]
+        self._numbers = numbers if workload.new else None
+        self._cotangent = jnp.asarray(workload.cotangent(self.tables)[0])
 
     def step(self, batch: int) -> Any:
-        outputs = self._step(self._table, self._state, self._batches[batch], self._cotangent)
-        self._table, self._state, pooled = jax.block_until_ready(outputs)
-        return pooled
+        if not self._trains:
+            return lookup(self._table, self._batches[batch]).block_until_ready()
+        outputs = train(self._table, self._state, self._batches[batch], self._cotangent)
+        self._table, self._state, output = jax.block_until_ready(outputs)
+        return output
+
+    def hit_rate(self, batch: int) -> float:
+        assert self._numbers is not None
+        return float((jzch.locate(self._table, jzch.ids(ids_of(self._numbers[batch]))) >= 0).mean())
+
+    def evicted(self) -> int:
+        return int(jzch.stats(self._table).evicted)
+
+    def memory(self) -> dict[str, int]:
+        """The "resident" bytes are the peak over some steps, less the table, batches and JAX."""
+        held = (self._table, self._state)
+        table, inputs = size_of(held), size_of((self._batches, self._cotangent))
+        compiled = train.lower(*held, self._batches[0], self._cotangent).compile()
+        figures = {"table": table, "temporaries": compiled.memory_analysis().temp_size_in_bytes}
+        if resident.forget_peak():
+            for batch in range(4):
+                self.step(batch)
+            figures["resident"] = resident.peak() - self._idle - table - inputs
+        return figures
+
+    def _assign(self, numbers: range | Integers) -> None:
+        size = min(2**17, self._table.capacity)
+        for part in in_parts(numbers, size):
+            part = np.resize(part, size)  # With repeats, one compiled program serves every part.
+            vectors = vectors_of(part, self.tables.features)
+            self._table = jax.block_until_ready(
+                insert(self._table, jzch.ids(ids_of(part)), vectors)
+            )
+
+
+def size_of(tree: Any) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))

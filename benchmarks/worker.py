@@ -1,13 +1,51 @@
-"""Hold one contender's table, and answer the requests of run.py: a line of JSON for a line."""
+"""Hold one contender's tables, and answer requests: a line of JSON for a line."""
 
 import importlib
 import json
 import os
 import sys
 import time
+from typing import Any
 
 import numpy as np
-from workloads import Contender, Workload
+from contender import Base
+from workloads import Tables, Workload
+
+
+def run(contender: Base, batches: list[int]) -> dict[str, Any]:
+    """Return the "seconds" of each step, and how many "cores" were busy on average."""
+    seconds, cpu, began = [], time.process_time(), time.perf_counter()
+    for batch in batches:
+        start = time.perf_counter()
+        contender.step(batch)
+        seconds.append(time.perf_counter() - start)
+    return {
+        "seconds": seconds,
+        "cores": (time.process_time() - cpu) / (time.perf_counter() - began),
+    }
+
+
+def save(contender: Base, batches: list[int], path: str) -> None:
+    np.save(path, [contender.as_array(contender.step(batch)) for batch in batches])
+
+
+def hit_rate(contender: Base, batches: list[int]) -> float:
+    rates = []
+    for batch in batches:
+        rates.append(contender.hit_rate(batch))
+        contender.step(batch)
+    return float(np.mean(rates))
+
+
+REQUESTS = {
+    "versions": lambda contender: contender.versions(),
+    "prepare": lambda contender, workload: contender.prepare(Workload(**workload)),
+    "run": run,
+    "save": save,
+    "hit_rate": hit_rate,
+    "evicted": lambda contender: contender.evicted(),
+    "memory": lambda contender: contender.memory(),
+}
 
 
 def main() -> None:
@@ -15,24 +53,12 @@ def main() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
 
-    name, settings = sys.argv[1:]
+    name, (capacities, features, load) = sys.argv[1], json.loads(sys.argv[2])
     module = importlib.import_module(f"contender_{name}")
-    contender: Contender = module.Contender(Workload(**json.loads(settings)))
-    print(json.dumps(contender.versions), file=replies, flush=True)
-
+    contender = module.Contender(Tables(tuple(capacities), features, load))
     for line in sys.stdin:
-        request = json.loads(line)
-        seconds, outputs, cpu = [], [], time.process_time()
-        for batch in request["batches"]:
-            start = time.perf_counter()
-            pooled = contender.step(batch)
-            seconds.append(time.perf_counter() - start)
-            if request["save"]:
-                outputs.append(np.asarray(pooled).copy())
-        reply = {"seconds": seconds, "cores": (time.process_time() - cpu) / sum(seconds)}
-        if request["save"]:
-            np.save(request["save"], outputs)
-        print(json.dumps(reply), file=replies, flush=True)
+        request, *arguments = json.loads(line)
+        print(json.dumps(REQUESTS[request](contender, *arguments)), file=replies, flush=True)
 
 
 if __name__ == "__main__":

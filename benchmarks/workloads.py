@@ -1,73 +1,138 @@
-"""What is measured, and its seeded data. Every contender's environment imports this: NumPy only."""
+"""Tables, the traffic on them, and its seeded data. Every environment imports this: NumPy only.
 
+Ids are numbered. An id and its starting vector are functions of that number, so that no contender
+holds a second copy of its table.
+"""
+
+import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+Integers = NDArray[np.int64]
+Floats = NDArray[np.float32]
+
+LEARNING_RATE, EPS = 0.05, 1e-8
+CHECKED = (0, 1, 0, 2, 0)  # Batch 0 comes again, to show what was learned.
+POPULAR = 3  # In a stream of new ids, this batch has only ids that no policy would evict.
+
+
+@dataclass(frozen=True)
+class Tables:
+    """Float32 tables of one width. Workloads on equal Tables share their set-up."""
+
+    capacities: tuple[int, ...] = (2**22,)
+    features: int = 64
+    load: float = 0.75
+
+    def __str__(self) -> str:
+        count, total = len(self.capacities), sum(self.capacities)
+        size = f"capacity {total:,}" if count == 1 else f"{count} tables, {total:,} rows in all"
+        return f"{size}, width {self.features}, float32, {self.load:.0%} full"
+
+    def small(self) -> "Tables":
+        return replace(self, capacities=tuple(max(c // 256, min(c, 64)) for c in self.capacities))
+
+    @property
+    def resident(self) -> list[range]:
+        """The numbers of the ids that fill each table."""
+        sizes = (int(capacity * self.load) for capacity in self.capacities)
+        return list(itertools.starmap(range, itertools.pairwise(np.cumsum([0, *sizes]).tolist())))
+
 
 @dataclass(frozen=True)
 class Workload:
-    """One step is a lookup, sum pooling and row-wise Adagrad, in float32. Every id has a row."""
+    """One step is a lookup in each table, sum pooling and row-wise Adagrad."""
 
     zipf: float  # The id of rank r is drawn in proportion to r ** -zipf, so 0 is uniform.
-    capacity: int = 2**22
-    features: int = 64
-    load: float = 0.75
     bags: int = 8192
-    bag_size: int = 16
+    bag_size: int = 16  # With 1 nothing is pooled: each id gives a vector.
+    train: bool = True  # Otherwise a step is the lookup alone.
+    new: float = 0.0  # The share of each batch that is ids never seen before.
     batch_count: int = 16
-    learning_rate: float = 0.05
-    eps: float = 1e-8
 
     def __str__(self) -> str:
-        return (
-            f"capacity {self.capacity:,}, width {self.features}, float32, {self.load:.0%} full; "
-            f"{self.bags:,} bags of {self.bag_size} ids; lookup, sum pooling, row-wise Adagrad"
+        law = f"Zipf {self.zipf:g}" if self.zipf else "uniform"
+        batch = (
+            f"{self.bags:,} bags of {self.bag_size} ids" if self.pooled else f"batch {self.bags:,}"
         )
+        new = f", {self.new:.0%} new" if self.new else ""
+        pooling = "summed" if self.pooled else "unpooled"
+        work = "lookup and row-wise Adagrad" if self.train else "lookup alone"
+        return f"{batch}, {law}{new}, {pooling}; {work}"
 
     def small(self) -> "Workload":
-        """Return a version that shows in seconds whether the benchmark works."""
-        return replace(self, capacity=self.capacity // 256, bags=self.bags // 32)
+        return replace(self, bags=self.bags // 32) if self.bags > 1024 else self
 
-    @cached_property
-    def resident(self) -> NDArray[np.int64]:
-        """The distinct 63-bit ids that fill the table, in the order of insertion."""
-        count = int(self.capacity * self.load)
-        return np.random.default_rng(0).choice(2**63 - 1, count, replace=False)
+    @property
+    def pooled(self) -> bool:
+        return self.bag_size > 1
 
-    def starting_vectors(self) -> Iterator[tuple[slice, NDArray[np.float32]]]:
-        """Yield parts of `resident` with their vectors, so that no second table is in memory."""
-        rng, chunk = np.random.default_rng(1), 2**17
-        for start in range(0, len(self.resident), chunk):
-            part = slice(start, start + chunk)
-            shape = (len(self.resident[part]), self.features)
-            yield part, (rng.random(shape, dtype=np.float32) - np.float32(0.5)) * np.float32(0.1)
+    def batches(self, tables: Tables) -> Integers:
+        """Return numbers as [batch_count, tables, bags * bag_size].
 
-    def batches(self) -> NDArray[np.int64]:
-        """Return ids as [batch_count, bags * bag_size]. Popularity is unrelated to insertion."""
-        rng = np.random.default_rng(2)
-        by_rank = rng.permutation(self.resident)
-        cumulative = np.cumsum(np.arange(1.0, len(by_rank) + 1) ** -self.zipf)
-        draws = rng.random((self.batch_count, self.bags * self.bag_size))
-        return by_rank[np.searchsorted(cumulative, draws * cumulative[-1])]
+        Popularity is unrelated to the order of insertion. New ids start after the batch POPULAR.
+        """
+        rng, size = np.random.default_rng(2), self.bags * self.bag_size
+        numbers = np.empty((self.batch_count, len(tables.capacities), size), np.int64)
+        for table, resident in enumerate(tables.resident):
+            if not self.zipf:
+                numbers[:, table] = rng.integers(
+                    resident.start, resident.stop, (self.batch_count, size)
+                )
+                continue
+            by_rank = resident.start + rng.permutation(len(resident))
+            cumulative = np.cumsum(np.arange(1.0, len(resident) + 1) ** -self.zipf)
+            for batch in numbers:
+                batch[table] = by_rank[
+                    np.searchsorted(cumulative, rng.random(size) * cumulative[-1])
+                ]
+            if self.new:
+                numbers[POPULAR, table] = rng.choice(by_rank[:32], size)
+        if self.new:
+            unused, count = tables.resident[-1].stop, round(size * self.new)
+            for row in numbers[POPULAR + 1 :].reshape(-1, size):
+                row[rng.choice(size, count, replace=False)] = np.arange(unused, unused + count)
+                unused += count
+        return numbers
 
-    def cotangent(self) -> NDArray[np.float32]:
-        """Return the gradient of the pooled output, [bags, features]."""
-        shape = (self.bags, self.features)
+    def cotangent(self, tables: Tables) -> Floats:
+        """Return the gradient of the output, [tables, bags, features]."""
+        shape = (len(tables.capacities), self.bags, tables.features)
         return np.random.default_rng(3).random(shape, dtype=np.float32) - np.float32(0.5)
 
 
-class Contender(Protocol):
-    """What a contender's module defines as `Contender(workload)`, with its table filled."""
+def ids_of(numbers: Integers) -> Integers:
+    """Return 63-bit ids that look random. Each operation can be undone, so they are distinct."""
+    bits = numbers.astype(np.uint64) + np.uint64(1)
+    for odd in (0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93):
+        bits *= np.uint64(odd)
+        bits &= np.uint64(2**63 - 1)
+        bits ^= bits >> np.uint64(31)
+    return bits.view(np.int64)
 
-    versions: str
 
-    def step(self, batch: int) -> Any:
-        """Train on one batch, wait until all is written, and return the pooled output."""
+def vectors_of(numbers: Integers, features: int) -> Floats:
+    """Return the ids' starting vectors."""
+    return _palette(features).take(numbers % len(_palette(features)), axis=0)
 
 
-WORKLOADS = {"zipf": Workload(zipf=1.05), "uniform": Workload(zipf=0.0)}
+@functools.cache
+def _palette(features: int) -> Floats:
+    draws = np.random.default_rng(1).random((8191, features), dtype=np.float32)
+    return (draws - np.float32(0.5)) * np.float32(0.1)
+
+
+def checked(batches: Integers) -> Integers:
+    """Return the distinct numbers whose vectors the contenders are compared on."""
+    return np.unique(batches[: max(CHECKED) + 1])
+
+
+def in_parts(numbers: range | Integers, size: int = 2**17) -> Iterator[Integers]:
+    """Yield the numbers in parts, whose vectors take little memory."""
+    for start in range(0, len(numbers), size):
+        part = numbers[start : start + size]
+        yield np.arange(part.start, part.stop) if isinstance(part, range) else part
