@@ -1,7 +1,7 @@
 """FBGEMM split over a thread for each core, as its users split it over devices.
 
-The published CPU build has no OpenMP, so a single module keeps only one core at work. One table is
-split by rows. Many tables are dealt out whole, which needs no routing of ids and no sum of outputs.
+The published CPU build runs its embedding kernels on one core. One table is split by rows. Many
+tables are dealt out whole, which needs no routing of ids and no sum of outputs.
 """
 
 from concurrent.futures import ThreadPoolExecutor

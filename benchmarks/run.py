@@ -49,7 +49,7 @@ def family(name: str) -> str:
     return name.partition("-")[0]
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__,
         epilog=f"Names: {' '.join(NAMES)}. The part before a hyphen stands for all that have it.",
@@ -59,7 +59,7 @@ def main() -> None:
     add("--turns", type=int, default=11, help="turns for each contender (default: %(default)s)")
     add("--small", action="store_true", help="use tiny sizes, only to see that it all works")
     add("--output", type=Path, help="merge results into this (default: build/benchmark.json)")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     if args.turns < 1:
         parser.error(f"--turns must be at least 1, not {args.turns}")
     if unknown := set(args.names) - {*NAMES, *map(family, NAMES)}:
