@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jzch._format import MAX_BATCH
 from jzch._host_rows import unnest
 from jzch._ids import Array, Ids, check_ids, ids, is_concrete, leaf_fault, namespace
 
 _FIELDS = ("values", "lengths", "weights", "_drift", "_counts")
-_MAX_VALUES = 2**31 - 1
 
 
 class Bags:
@@ -304,8 +304,8 @@ def _padding(size: int, pad_to: Any) -> int:
             f"jzch.bags got {size} values, more than pad_to={total}. Raise pad_to to the size of "
             "the largest batch, or shorten the bags."
         )
-    if total > _MAX_VALUES:
-        raise ValueError(f"Bags hold at most 2**31 - 1 values, not {total}. Use smaller batches.")
+    if total > MAX_BATCH:
+        raise ValueError(f"Bags hold at most 2**31 - 2 values, not {total}. Use smaller batches.")
     return total - size
 
 

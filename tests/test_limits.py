@@ -98,6 +98,17 @@ def test_accumulated_gradients_count_as_one_batch():
         jax.eval_shape(step, planned(64, 1), abstract_ids(2**30))
 
 
+def test_the_update_after_the_last_is_refused():
+    table = jzch.Table.create(64, 8)
+    grad = jzch.lookup_grad(table, jzch.ids([1]), np.ones((1, 8)))
+    step = jax.jit(lambda state: SGD.update(grad, state, table)[1])
+    state = SGD.init(table)
+    last = step(state._replace(count=jnp.int32(2**31 - 2)))
+    assert jzch.optim.count(last) == 2**31 - 1
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=r"count.*overflowed"):
+        jax.block_until_ready(step(state._replace(count=last.count)))
+
+
 def refusals_of_tables_beyond_memory(_):
     # Should a refusal be missing, an allocation fails here and the machine is spared.
     resource.setrlimit(resource.RLIMIT_DATA, (4 * 2**30, 4 * 2**30))
@@ -147,3 +158,15 @@ def test_a_container_s_limit_bounds_the_free_memory(monkeypatch, tmp_path):
     limit.write_text(f"{2**26}\n")
     with jax.default_device(jax.devices("cpu")[0]), pytest.raises(MemoryError, match="are free"):
         jzch.Table.create(2**14, 1024)
+
+
+def test_state_and_restored_tables_beyond_memory_are_refused(monkeypatch, tmp_path):
+    with jax.default_device(jax.devices("cpu")[0]):
+        table, adam = jzch.Table.create(2**13, 1024), jzch.optim.adam(0.1)
+        jzch.checkpoint.save(tmp_path / "run", {"table": jzch.Table.create(8, 1024)})
+        monkeypatch.setattr(_create, "_free_memory", lambda: 2**26)
+        with pytest.raises(MemoryError, match=r"state of adam.*row-wise"):
+            adam.init(table)
+        assert jax.eval_shape(lambda: adam.init(table)).tables.rows.size > 2**24
+        with pytest.raises(MemoryError, match="restored array"):
+            jzch.checkpoint.restore(tmp_path / "run", {"table": planned(2**14, 1024)})

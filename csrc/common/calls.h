@@ -49,11 +49,15 @@ struct Router {
 
   JZCH_HD bool Has(int32_t member) const { return member >= 0 && member < member_count; }
 
+  // The segment at a position of the whole table, or kNone.
+  JZCH_HD int32_t SegmentAt(uint32_t position) const {
+    const uint32_t segment = position - base;
+    return segment < static_cast<uint32_t>(segments) ? static_cast<int32_t>(segment) : kNone;
+  }
+
   // The segment of a member's hash, or kNone.
   JZCH_HD int32_t SegmentOf(int32_t member, uint64_t hash) const {
-    if (!Has(member)) return kNone;
-    const uint32_t segment = PositionOf(members[member], hash) - base;
-    return segment < static_cast<uint32_t>(segments) ? static_cast<int32_t>(segment) : kNone;
+    return Has(member) ? SegmentAt(PositionOf(members[member], hash)) : kNone;
   }
 
   // The entry's segment, or kNone if it is missing. Sets `hash` unless it is.

@@ -26,10 +26,13 @@ JZCH_HD uint32_t Scale(uint32_t word, uint32_t size) {
   return static_cast<uint32_t>(uint64_t{word} * size >> 32);
 }
 
-// Within one member, equal hashes mean equal ids.
-JZCH_HD uint64_t Hash(const Member& member, uint64_t id) {
-  return Mix64(id ^ Mix64(Join(member.seed_low, member.seed_high) + kGolden));
+JZCH_HD uint64_t HashKey(const Member& member) {
+  return Mix64(Join(member.seed_low, member.seed_high) + kGolden);
 }
+
+// Within one member, equal hashes mean equal ids.
+JZCH_HD uint64_t Hash(uint64_t key, uint64_t id) { return Mix64(id ^ key); }
+JZCH_HD uint64_t Hash(const Member& member, uint64_t id) { return Hash(HashKey(member), id); }
 
 // The position of the hash's segment in the whole table. It never falls as the hash rises.
 JZCH_HD uint32_t PositionOf(const Member& member, uint64_t hash) {

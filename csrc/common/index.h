@@ -17,6 +17,8 @@
 
 namespace jzch {
 
+JZCH_HD uint32_t TagOf(uint64_t hash) { return Max(static_cast<uint32_t>(hash >> 32) & 0xffU, 1U); }
+
 // The buckets that a hash visits in one segment.
 class Probe {
  public:
@@ -27,7 +29,7 @@ class Probe {
         at_(Scale(static_cast<uint32_t>(hash), size_)) {}
 
   JZCH_HD Bucket& bucket() const { return index_[at_]; }
-  JZCH_HD uint32_t tag() const { return Max(static_cast<uint32_t>(hash_ >> 32) & 0xffU, 1U); }
+  JZCH_HD uint32_t tag() const { return TagOf(hash_); }
 
   JZCH_HD void Advance() {
     at_ += 1 + Scale(static_cast<uint32_t>(hash_ * kGolden >> 32), size_ - 1);
@@ -65,7 +67,7 @@ JZCH_HD int32_t RowAt(const Table& table, int32_t segment, const Bucket& bucket,
 }
 
 JZCH_HD bool Holds(const Slot& slot, uint64_t id) {
-  return Join(slot.low, slot.high) == id && (slot.score & (kHeld | kFresh)) != 0;
+  return (Join(slot.low, slot.high) == id) & ((slot.score & (kHeld | kFresh)) != 0);
 }
 
 // The id's row, or kNone.

@@ -27,7 +27,7 @@ JZCH_HD Fault CheckSegment(const WriteCall& call, int32_t segment) {
   const Link& link = call.links[segment];
   if (link.rule != static_cast<uint32_t>(call.action)) return kWrongRule;
   if (link.version != head.version || link.lineage != head.lineage) return kWrongState;
-  if (control.step <= link.step) return kLostCount;
+  if (control.step <= link.step || control.step > INT32_MAX) return kLostCount;
   const bool rate_is_sane = control.rate >= 0 && control.rate < INFINITY;
   if (!rate_is_sane) return kBadRate;
   const float decay = control.rate * control.decay;

@@ -15,22 +15,37 @@ void PrefetchBucket(const Table& table, int32_t segment, uint64_t hash) {
 }
 
 Tally FindRows(const WriteCall& call, int32_t segment, const Groups& groups) {
+  const Table table = call.table;
   Tally tally{};
-  FindAll(
-      call.table, 0, groups.size(),
-      [&](int64_t i, Query& query) {
-        query = {call.batch.id(groups[i].position), groups[i].hash, segment, kNone};
-      },
-      [](int32_t /*row*/) {},
-      [&](int64_t i, const Query& query) {
-        const Standing standing = StandingOf(call, segment, query.hash, query.row);
-        const bool waits = standing == Standing::kWaits || standing == Standing::kUnfetched;
-        groups[i].row = waits ? kWaiting : query.row;
-        groups[i].admitted = standing == Standing::kTakesBlank;
-        ++(waits ? tally.waiting : standing == Standing::kAsks ? tally.unseen : tally.held);
-        tally.blank += groups[i].admitted ? 1 : 0;
-        if (standing == Standing::kUnfetched) call.table.heads[segment].unfetched = 1;
-      });
+  Finder finder(table);
+  for (int32_t first = 0; first < groups.size();) {
+    Group* block = &groups[first];
+    const int32_t count = Min(Finder::kBlock, groups.size() - first);
+    for (int32_t i = 0; i < count; ++i) finder.Ask(i, block[i].id, block[i].hash, segment);
+    finder.Answer(count);
+    for (int32_t i = 0; i < count; ++i) {
+      block[i].row = finder[i].row;
+      switch (StandingOf(call, segment, block[i].hash, block[i].row)) {
+        case Standing::kTakesBlank:
+          block[i].admitted = true;
+          ++tally.blank;
+          [[fallthrough]];
+        case Standing::kHasRow:
+          ++tally.held;
+          break;
+        case Standing::kAsks:
+          ++tally.unseen;
+          break;
+        case Standing::kUnfetched:
+          table.heads[segment].unfetched = 1;
+          [[fallthrough]];
+        case Standing::kWaits:
+          block[i].row = kWaiting;
+          ++tally.waiting;
+      }
+    }
+    first += count;
+  }
   return tally;
 }
 
@@ -86,15 +101,14 @@ void GiveRows(const WriteCall& call, int32_t segment, const Groups& groups, Tall
     }
   } else if (call.action == kRemove) {
     InHashOrder(groups, true, [&](const Group& group, uint32_t rank) {
-      const Member& member = table.members[call.batch.members[group.position]];
-      Release<PlainWords>(table, segment, member, group.row, rank);
+      Release<PlainWords>(table, segment, table.members[groups.member()], group.row, rank);
     });
   } else if (tally.unseen > 0) {
     InHashOrder(groups, false, [&](Group& group, uint32_t rank) {
       group.row = RowForRank(table, segment, rank);
       group.admitted = group.row != kNone;
       if (!group.admitted) return;
-      Admit<PlainWords>(table, segment, group.hash, call.batch.id(group.position), group.row);
+      Admit<PlainWords>(table, segment, group.hash, group.id, group.row);
     });
   }
   RecordApply(call, segment, tally);

@@ -1,53 +1,110 @@
-// Finds many ids with their cache misses overlapped.
+// Routes and finds many ids. Each stage is a tight loop over a block of them, so that its cache
+// misses overlap and its branches are predictable. The prefetches are spread among the other work,
+// as some processors drop those that come back to back.
 #pragma once
 
+#include "common/calls.h"
 #include "common/index.h"
 #include "cpu/memory.h"
 
 namespace jzch::cpu {
 
-struct Query {
-  uint64_t id, hash;
-  int32_t segment;  // kNone for a missing id.
-  int32_t row;
+// A Router that keeps the last entry's member at hand, since members come in long runs.
+class Routes {
+ public:
+  explicit Routes(const Router& router) : router_(router) {}
+
+  // As Router::Route.
+  int32_t Route(int32_t member, uint64_t id, uint64_t& hash) {
+    if (!router_.Has(member)) return kNone;
+    if (member != number_) {
+      number_ = member;
+      member_ = router_.members[member];
+      key_ = HashKey(member_);
+    }
+    hash = Hash(key_, id);
+    return router_.SegmentAt(PositionOf(member_, hash));
+  }
+
+ private:
+  Router router_;
+  int32_t number_ = kNone;
+  Member member_{};
+  uint64_t key_ = 0;
 };
 
-// For each i in [begin, end), calls ask(i, query) to fill in all but the row, then near(row) with
-// the likely row, then answer(i, query). The three run kAhead ids apart: a bucket is fetched
-// between the first two, and a slot between the last two.
-template <class Ask, class Near, class Answer>
-void FindAll(const Table& table, int64_t begin, int64_t end, Ask ask, Near near, Answer answer) {
-  constexpr int64_t kAhead = 16;
-  Query ring[4 * kAhead];
-  const auto at = [&](int64_t i) -> Query& { return ring[i & (4 * kAhead - 1)]; };
-  for (int64_t i = begin; i < end + 2 * kAhead; ++i) {
-    if (i < end) {
-      Query& query = at(i);
-      ask(i, query);
-      query.row = kNone;
-      if (query.segment != kNone) Prefetch(&Probe(table, query.segment, query.hash).bucket());
+class Finder {
+ public:
+  // Its buckets and slots fit in the first-level cache together.
+  static constexpr int32_t kBlock = 128;
+
+  struct Query {
+    uint64_t id, hash;
+    const Bucket* bucket;
+    int32_t segment;
+    int32_t row;  // The answer, or kNone.
+  };
+
+  explicit Finder(const Table& table) : table_(table) {}
+
+  const Query& operator[](int32_t i) const { return queries_[i]; }
+
+  void Ask(int32_t i, uint64_t id, uint64_t hash, int32_t segment) {
+    queries_[i] = {id, hash, &Probe(table_, segment, hash).bucket(), segment, kNone};
+    Prefetch(queries_[i].bucket);
+  }
+
+  // Answers the first `count` queries. Nearly all end at their first bucket's first match.
+  void Answer(int32_t count) {
+    const Table table = table_;
+    uint32_t matches[kBlock];
+    for (int32_t i = 0; i < count; ++i) {
+      Query& query = queries_[i];
+      matches[i] = Match(*query.bucket, TagOf(query.hash));
+      const int entry = LowestBit(matches[i] | 1U << (kBucketSize - 1));
+      query.row = RowAt(table, query.segment, *query.bucket, entry) & -int32_t{matches[i] != 0};
+      Prefetch(&table.slots[query.row]);
     }
-    if (const int64_t j = i - kAhead; j >= begin && j < end && at(j).segment != kNone) {
-      Query& query = at(j);
-      Probe probe(table, query.segment, query.hash);
-      if (const uint32_t found = Match(probe.bucket(), probe.tag()); found != 0) {
-        query.row = RowAt(table, query.segment, probe.bucket(), LowestBit(found));
-        Prefetch(&table.slots[query.row]);
-        near(query.row);
-      } else if (probe.bucket().passed != 0) {
-        probe.Advance();
-        Prefetch(&probe.bucket());
-      }
+    int32_t open[kBlock];
+    int32_t opened = 0;
+    for (int32_t i = 0; i < count; ++i) {
+      Query& query = queries_[i];
+      const bool found = (matches[i] != 0) & Holds(table.slots[query.row], query.id);
+      matches[i] &= matches[i] - 1;
+      query.row |= -int32_t{!found};
+      open[opened] = i;
+      opened += int32_t{!found} & int32_t{(matches[i] | query.bucket->passed) != 0};
     }
-    if (const int64_t j = i - 2 * kAhead; j >= begin) {
-      Query& query = at(j);
-      const bool confirmed = query.row != kNone && Holds(table.slots[query.row], query.id);
-      if (!confirmed && query.segment != kNone) {
-        query.row = Find(table, query.segment, query.hash, query.id);
-      }
-      answer(j, query);
+    for (int32_t k = 0; k < opened; ++k) {
+      const Query& query = queries_[open[k]];
+      PrefetchSlot(query.segment, *query.bucket, matches[open[k]]);
+      if (query.bucket->passed != 0) Prefetch(&SecondBucket(query));
+    }
+    for (int32_t k = 0; k < opened; ++k) {
+      const Query& query = queries_[open[k]];
+      if (query.bucket->passed == 0) continue;
+      const Bucket& second = SecondBucket(query);
+      PrefetchSlot(query.segment, second, Match(second, TagOf(query.hash)));
+    }
+    for (int32_t k = 0; k < opened; ++k) {
+      Query& query = queries_[open[k]];
+      query.row = Find(table, query.segment, query.hash, query.id);
     }
   }
-}
+
+ private:
+  const Bucket& SecondBucket(const Query& query) const {
+    Probe probe(table_, query.segment, query.hash);
+    probe.Advance();
+    return probe.bucket();
+  }
+
+  void PrefetchSlot(int32_t segment, const Bucket& bucket, uint32_t matches) const {
+    if (matches != 0) Prefetch(&table_.slots[RowAt(table_, segment, bucket, LowestBit(matches))]);
+  }
+
+  const Table& table_;
+  Query queries_[kBlock];
+};
 
 }  // namespace jzch::cpu

@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <utility>
 
+#include "cpu/finder.h"
+
 namespace jzch::cpu {
 
 // A counting sort. Each piece of the batch counts its entries of each segment, then places them.
-Partition::Partition(const Workers& workers, const Router& router, const Batch& batch) {
+Partition::Partition(const Workers& workers, const Router& router, const Batch& batch)
+    : router_(router), batch_(batch) {
   const int64_t segments = router.segments;
   const int64_t pieces = Max<int64_t>(1, Min(2 * workers.threads, CeilDiv(batch.size, 4096)));
   const int64_t stride = segments + 16;  // Keeps the pieces' counts on separate cache lines.
@@ -20,15 +23,15 @@ Partition::Partition(const Workers& workers, const Router& router, const Batch& 
   const auto for_each_entry = [&](auto visit) {
     RunTasks(workers, pieces, batch.size, [&](int64_t piece) {
       const Batch local = batch;
-      const Router routes = router;
+      Routes routes(router);
       int32_t* count = counts + piece * stride;
       const int64_t end = local.size * (piece + 1) / pieces;
       for (int64_t i = local.size * piece / pieces; i < end; ++i) {
+        const uint64_t id = local.id(i);
         uint64_t hash = 0;
-        const int32_t segment = routes.Route(local, i, hash);
-        const int32_t bag = local.owner(i);
-        if (segment == kNone || bag == kNone) continue;
-        visit(count[segment], Entry{hash, static_cast<int32_t>(i), {bag, local.scale(i)}});
+        const int32_t segment = routes.Route(local.members[i], id, hash);
+        if (segment == kNone || (local.owners != nullptr && local.owner(i) == kNone)) continue;
+        visit(count[segment], Entry{id, static_cast<int32_t>(i), local.owner(i)});
       }
     });
   };
@@ -45,37 +48,48 @@ Partition::Partition(const Workers& workers, const Router& router, const Batch& 
   for_each_entry([out = entries_](int32_t& next, const Entry& entry) { out[next++] = entry; });
 }
 
-Groups::Groups(const Entry* entries, int32_t size) {
+Groups::Groups(const Partition& partition, int64_t segment, const float* values, int32_t width) {
+  const Entry* entries = partition.entries(segment);
+  const int32_t size = partition.size(segment);
+  const Batch batch = partition.batch();
   thread_local Reused<Group> group_memory;
-  thread_local Reused<Term> term_memory;
+  thread_local Reused<Term<float>> term_memory;
   thread_local Reused<int32_t> number_memory;
   size_t cells = 16;
   while (cells < size_t{4} * size) cells *= 2;
-  groups_ = group_memory.Take(size);
-  terms_ = term_memory.Take(size);
-  group_of_ = number_memory.Take(size + cells);
-  int32_t* seen = group_of_ + size;
+  Group* groups = groups_ = group_memory.Take(size + size_t{2}) + 1;
+  Term<float>* terms = terms_ = term_memory.Take(size + size_t{kRowsAhead});
+  int32_t* group_of = group_of_ = number_memory.Take(size + cells);
+  if (size == 0) return;
+  int32_t* seen = group_of + size;
   std::fill(seen, seen + cells, kNone);
+  member_ = batch.members[entries[0].position];
+  const uint64_t key = HashKey(partition.router().members[member_]);
 
+  // Whether an id is new cannot be predicted, so nothing branches on it. An empty cell names the
+  // group before the first, which is made to match.
   int32_t count = 0;
   for (int32_t i = 0; i < size; ++i) {
-    const Entry& entry = entries[i];
-    size_t cell = entry.hash & (cells - 1);
-    while (seen[cell] != kNone && groups_[seen[cell]].hash != entry.hash) {
-      cell = (cell + 1) & (cells - 1);
-    }
-    if (seen[cell] == kNone) {
-      groups_[count] = {entry.hash, entry.position, 0, 0, kNone, false};
-      seen[cell] = count++;
-    }
-    ++groups_[seen[cell]].size;
-    group_of_[i] = seen[cell];
+    const uint64_t id = groups[kNone].id = entries[i].id;
+    const uint64_t hash = Hash(key, id);
+    size_t cell = hash & (cells - 1);
+    while (groups[seen[cell]].id != id) cell = (cell + 1) & (cells - 1);
+    groups[count] = {id, hash, 0, 0, kNone, false};
+    const int32_t is_new = int32_t{seen[cell] == kNone};
+    group_of[i] = seen[cell] += -is_new & (count + 1);
+    count += is_new;
   }
   size_ = count;
 
+  for (int32_t i = 0; i < size; ++i) ++groups[group_of[i]].size;
   int32_t total = 0;
   for (Group& group : *this) group.first = total += group.size;
-  for (int32_t i = size - 1; i >= 0; --i) terms_[--groups_[group_of_[i]].first] = entries[i].term;
+  for (int32_t i = size - 1; i >= 0; --i) {
+    const Entry& entry = entries[i];
+    terms[--groups[group_of[i]].first] = {values + int64_t{entry.bag} * width,
+                                          batch.scale(entry.position)};
+  }
+  std::fill_n(terms + size, kRowsAhead, terms[0]);
 }
 
 void SortByHash(Group** begin, Group** end) {

@@ -9,16 +9,10 @@
 
 namespace jzch::cpu {
 
-// A bag's value, scaled: one term of an id's gradient.
-struct Term {
-  int32_t bag;
-  float scale;
-};
-
 struct Entry {
-  uint64_t hash;
+  uint64_t id;
   int32_t position;  // In the batch.
-  Term term;
+  int32_t bag;
 };
 
 // A batch's entries by segment, less the missing ones. Valid until its thread makes the next.
@@ -26,18 +20,21 @@ class Partition {
  public:
   Partition(const Workers& workers, const Router& router, const Batch& batch);
 
+  const Router& router() const { return router_; }
+  const Batch& batch() const { return batch_; }
   const Entry* entries(int64_t segment) const { return entries_ + starts_[segment]; }
   int32_t size(int64_t segment) const { return starts_[segment + 1] - starts_[segment]; }
 
  private:
+  Router router_;
+  Batch batch_;
   Entry* entries_;
   int32_t* starts_;
 };
 
 // One distinct id.
 struct Group {
-  uint64_t hash;
-  int32_t position;     // Of its first entry in the batch.
+  uint64_t id, hash;
   int32_t first, size;  // Its terms.
   int32_t row;          // This and the next are for the caller to fill in.
   bool admitted;
@@ -46,38 +43,34 @@ struct Group {
 // A segment's distinct ids, by first appearance. Valid until its thread makes the next.
 class Groups {
  public:
-  Groups(const Entry* entries, int32_t size);
+  // `values` has a row of `width` for each bag.
+  Groups(const Partition& partition, int64_t segment, const float* values, int32_t width);
 
   int32_t size() const { return size_; }
   Group& operator[](int64_t i) const { return groups_[i]; }
   Group* begin() const { return groups_; }
   Group* end() const { return groups_ + size_; }
 
+  int32_t member() const { return member_; }
   int32_t group_of(int32_t entry) const { return group_of_[entry]; }
-  const Term* terms(const Group& group) const { return terms_ + group.first; }
+  const Term<float>* terms(const Group& group) const { return terms_ + group.first; }
 
   // Writes the sum of the group's terms to `sum`. `part` is working room of the same width.
-  void Sum(const Group& group, const float* values, int32_t width, float* sum, float* part) const {
-    constexpr int32_t kAhead = 8;
-    const Term* term = terms(group);
-    const auto value = [&](int32_t i) { return values + int64_t{term[i].bag} * width; };
-    for (int32_t start = 0; start < group.size; start += Min(kChunk, group.size - start)) {
-      float* out = start == 0 ? sum : part;
-      const int32_t end = start + Min(kChunk, group.size - start);
-      SetScaled(out, value(start), term[start].scale, width);
-      for (int32_t i = start + 1; i < end; ++i) {
-        if (i < group.size - kAhead) Prefetch(value(i + kAhead), width * sizeof(float));
-        AddScaled(out, value(i), term[i].scale, width);
-      }
-      if (start > 0) AddScaled(sum, part, 1.0F, width);
+  void Sum(const Group& group, int32_t width, float* sum, float* part) const {
+    for (int32_t done = 0; done < group.size;) {
+      const int32_t count = Min(kChunk, group.size - done);
+      SumTerms(terms(group) + done, count, width, false, done == 0 ? sum : part);
+      for (int32_t i = 0; done > 0 && i < width; ++i) sum[i] += part[i];
+      done += count;
     }
   }
 
  private:
   Group* groups_;
-  Term* terms_;
+  Term<float>* terms_;
   int32_t* group_of_;
   int32_t size_ = 0;
+  int32_t member_ = 0;
 };
 
 // Sorts groups by hash, which is the order that all backends and meshes agree on.

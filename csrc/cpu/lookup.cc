@@ -12,80 +12,123 @@ namespace jzch::cpu {
 namespace {
 
 constexpr int64_t kIdsPerTask = 2048;
+constexpr int32_t kBlock = Finder::kBlock;
 
 void RequireSound(const Table& table) {
   if (!IsSound(table, table.heads[0])) throw std::invalid_argument(Explain(kCorrupt));
 }
 
-template <class Near, class Answer>
-void FindEntries(const Table& table, const Batch& batch, int64_t begin, int64_t end, Near near,
-                 Answer answer) {
-  const Router router = RouterOf(table);
-  const auto ask = [&](int64_t entry, Query& query) {
-    query.id = batch.id(entry);
-    query.segment = router.Route(batch, entry, query.hash);
-  };
-  FindAll(table, begin, end, ask, near, answer);
-}
-
-template <class T>
-void PoolBags(const LookupCall& call, int64_t first_bag, int64_t end_bag) {
-  const Table table = call.table;
-  const Batch batch = call.batch;
-  const int32_t width = table.width;
-  const auto vector_at = [&](int64_t row) { return static_cast<T*>(table.weights) + row * width; };
-  thread_local Reused<T> memory;
-  T* initial = memory.Take(width);
-
-  int64_t written = first_bag;  // Bags below this one have been started.
-  const auto clear_up_to = [&](int64_t bag) {
-    if (bag > written) {
-      memset(call.out + written * width, 0, (bag - written) * width * sizeof(float));
+// Calls use(finder, entries, count) for each block of entries, less the missing ones.
+template <class Use>
+void FindEntries(const Table& table, const Batch& batch, int64_t begin, int64_t end, int32_t block,
+                 Use use) {
+  Routes routes(RouterOf(table));
+  Finder finder(table);
+  int32_t entries[kBlock];
+  for (int64_t entry = begin; entry < end;) {
+    int32_t count = 0;
+    for (; entry < end && count < block; ++entry) {
+      const uint64_t id = batch.id(entry);
+      uint64_t hash = 0;
+      const int32_t segment = routes.Route(batch.members[entry], id, hash);
+      if (segment == kNone) continue;
+      entries[count] = static_cast<int32_t>(entry);
+      finder.Ask(count++, id, hash, segment);
     }
-  };
-  FindEntries(
-      table, batch, batch.start(first_bag), batch.start(end_bag),
-      [&](int32_t row) { Prefetch(vector_at(row), width * sizeof(T)); },
-      [&](int64_t entry, const Query& query) {
-        const int64_t bag = batch.owner(entry);
-        if (query.segment == kNone || bag < first_bag || bag >= end_bag) return;
-        const T* vector = initial;
-        const int32_t source = SourceOf(call, query.row);
-        if (source >= 0) {
-          vector = vector_at(source);
-        } else if (source == kInitial) {
-          InitialVector(table.members[batch.members[entry]], query.hash).Fill(0, width, initial);
-        } else if (source == kUnknown) {
-          if (call.alone) throw std::invalid_argument(Explain(kNotFetched));
-          std::fill_n(initial, width, Round<T>(NAN));
-        } else {
-          return;
-        }
-        if (bag < written) {
-          AddScaled(call.out + bag * width, vector, batch.scale(entry), width);
-        } else {
-          clear_up_to(bag);
-          SetScaled(call.out + bag * width, vector, batch.scale(entry), width);
-          written = bag + 1;
-        }
-      });
-  clear_up_to(end_bag);
+    finder.Answer(count);
+    use(finder, entries, count);
+  }
 }
+
+// Sums a task's bags, a block of terms at a time.
+template <class T>
+class Pool {
+ public:
+  Pool(const LookupCall& call, int64_t first_bag, int64_t end_bag)
+      : call_(call), first_bag_(first_bag), end_bag_(end_bag), started_(first_bag) {}
+
+  void Run() {
+    const int32_t width = call_.table.width;
+    const int32_t block = std::clamp((1 << 16) / width, 1, kBlock);
+    thread_local Reused<T> memory;
+    T* spare = memory.Take(size_t{1} * block * width);
+    const Batch& batch = call_.batch;
+    FindEntries(call_.table, batch, batch.start(first_bag_), batch.start(end_bag_), block,
+                [&](const Finder& found, const int32_t* entries, int32_t count) {
+                  Add(Collect(found, entries, count, spare));
+                });
+    ClearUpTo(end_bag_);
+  }
+
+ private:
+  // Lists the block's terms, and returns their number. `spare` has a row for each.
+  int32_t Collect(const Finder& found, const int32_t* entries, int32_t count, T* spare) {
+    const int64_t width = call_.table.width;
+    int32_t size = 0;
+    for (int32_t i = 0; i < count; ++i) {
+      const int32_t entry = entries[i];
+      const int32_t bag = call_.batch.owner(entry);
+      const int32_t source = SourceOf(call_, found[i].row);
+      if (source == kNone || bag < first_bag_ || bag >= end_bag_) continue;
+      T* row =
+          source >= 0 ? static_cast<T*>(call_.table.weights) + source * width : spare + i * width;
+      if (source == kInitial) {
+        const Member& member = call_.table.members[call_.batch.members[entry]];
+        InitialVector(member, found[i].hash).Fill(0, call_.table.width, row);
+      } else if (source == kUnknown) {
+        if (call_.alone) throw std::invalid_argument(Explain(kNotFetched));
+        std::fill_n(row, width, Round<T>(NAN));
+      } else if (size < kRowsAhead) {
+        Prefetch(row, width * sizeof(T));
+      }
+      terms_[size] = {row, call_.batch.scale(entry)};
+      bags_[size++] = bag;
+    }
+    std::fill_n(terms_ + size, kRowsAhead, Term<T>{spare, 0});
+    bags_[size] = kNone;
+    return size;
+  }
+
+  void Add(int32_t size) {
+    const int32_t width = call_.table.width;
+    for (int32_t first = 0, end = 1; first < size; first = end++) {
+      const int64_t bag = bags_[first];
+      while (bags_[end] == bag) ++end;
+      ClearUpTo(bag);
+      SumTerms(terms_ + first, end - first, width, bag < started_, call_.out + bag * width);
+      started_ = Max(started_, bag + 1);
+    }
+  }
+
+  void ClearUpTo(int64_t bag) const {
+    const int64_t width = call_.table.width;
+    if (bag > started_) std::fill(call_.out + started_ * width, call_.out + bag * width, 0.0F);
+  }
+
+  const LookupCall& call_;
+  const int64_t first_bag_, end_bag_;
+  int64_t started_;  // Bags below this one have been written to.
+  Term<T> terms_[kBlock + kRowsAhead];
+  int32_t bags_[kBlock + 1];
+};
 
 }  // namespace
 
 void Lookup(const Workers& workers, const LookupCall& call) {
   RequireSound(call.table);
   const int64_t bags = call.batch.bags;
+  AdviseHugePages(call.out,
+                  bags * call.table.width * sizeof(float));  // XLA may have just mapped it.
   const int64_t work = Max(call.batch.size, call.batch.bags);
   const int64_t tasks = Min(CeilDiv(work, kIdsPerTask), bags);
   ParallelFor(workers, tasks, work, [&](int64_t task) {
+    const LookupCall own = call;  // No store can alias a copy, so it stays in registers.
     const int64_t first = bags * task / tasks;
     const int64_t end = bags * (task + 1) / tasks;
-    if (call.table.narrow) {
-      PoolBags<Bf16>(call, first, end);
+    if (own.table.narrow) {
+      Pool<Bf16>(own, first, end).Run();
     } else {
-      PoolBags<float>(call, first, end);
+      Pool<float>(own, first, end).Run();
     }
   });
   call.token[0] = call.token[1] = 0;
@@ -95,12 +138,16 @@ void Locate(const Workers& workers, const LocateCall& call) {
   RequireSound(call.table);
   const int64_t size = call.batch.size;
   ParallelFor(workers, CeilDiv(size, kIdsPerTask), size, [&](int64_t task) {
-    FindEntries(
-        call.table, call.batch, task * kIdsPerTask, Min(size, (task + 1) * kIdsPerTask),
-        [](int32_t /*row*/) {},
-        [&](int64_t entry, const Query& query) {
-          call.rows[entry] = Located(call, query.segment, query.row);
-        });
+    const LocateCall own = call;
+    const int64_t begin = task * kIdsPerTask;
+    const int64_t end = Min(size, begin + kIdsPerTask);
+    std::fill(own.rows + begin, own.rows + end, kNone);
+    FindEntries(own.table, own.batch, begin, end, kBlock,
+                [&](const Finder& found, const int32_t* entries, int32_t count) {
+                  for (int32_t i = 0; i < count; ++i) {
+                    own.rows[entries[i]] = Located(own, found[i].segment, found[i].row);
+                  }
+                });
   });
   call.token[0] = call.token[1] = 0;
 }

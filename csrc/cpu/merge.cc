@@ -12,7 +12,7 @@ namespace {
 void MergeSegment(const MergeCall& call, const Partition& partition, int32_t segment,
                   int32_t first) {
   const Entry* entries = partition.entries(segment);
-  const Groups groups(entries, partition.size(segment));
+  const Groups groups(partition, segment, call.values, call.width);
   thread_local Reused<Group*> order_memory;
   thread_local Reused<float> part_memory;
   Group** order = order_memory.Take(groups.size());
@@ -23,15 +23,13 @@ void MergeSegment(const MergeCall& call, const Partition& partition, int32_t seg
   for (int32_t rank = 0; rank < groups.size(); ++rank) {
     Group& group = *order[rank];
     const int64_t out = group.row = first + rank;
-    call.low[out] = call.batch.low[group.position];
-    call.high[out] = call.batch.high[group.position];
-    call.members[out] = call.batch.members[group.position];
+    call.low[out] = static_cast<uint32_t>(group.id);
+    call.high[out] = static_cast<uint32_t>(group.id >> 32);
+    call.members[out] = groups.member();
     call.segments[out] = segment;
     call.hashes[2 * out] = static_cast<uint32_t>(group.hash);
     call.hashes[2 * out + 1] = static_cast<uint32_t>(group.hash >> 32);
-    if (call.width > 0) {
-      groups.Sum(group, call.values, call.width, call.sums + out * call.width, part);
-    }
+    if (call.width > 0) groups.Sum(group, call.width, call.sums + out * call.width, part);
   }
   for (int32_t i = 0; i < partition.size(segment); ++i) {
     call.inverse[entries[i].position] = groups[groups.group_of(i)].row;
@@ -48,7 +46,7 @@ void Merge(const Workers& workers, const MergeCall& call) {
   int32_t* firsts = memory.Take(segments + 1);
   firsts[0] = 0;
   RunTasks(workers, segments, size, [&](int64_t segment) {
-    firsts[segment + 1] = Groups(partition.entries(segment), partition.size(segment)).size();
+    firsts[segment + 1] = Groups(partition, segment, nullptr, 0).size();
   });
   std::partial_sum(firsts, firsts + segments + 1, firsts);
 

@@ -11,8 +11,6 @@
 namespace jzch::cpu {
 namespace {
 
-constexpr int32_t kAhead = 8;
-
 template <class T, class Rule>
 void UpdateRow(Rule rule, T* __restrict w, const float* __restrict g, uint32_t* __restrict state,
                int32_t width, RoundingNoise noise) {
@@ -25,74 +23,90 @@ void UpdateRow(Rule rule, T* __restrict w, const float* __restrict g, uint32_t* 
       rule.Cap(SumOver(width, [&](int32_t i) { return rule.NextSquare(Widen(w[i]), g[i]); }));
     }
   }
-  for (int32_t i = 0; i < width; ++i) {
-    const auto word = [&](int v) -> uint32_t& { return state[v * width + i]; };
-    w[i] = UpdateColumn(rule, w[i], g[i], word, noise[i]);
-  }
+  ForEachTile<16>(width, [&](auto tile, int32_t column) {
+    for (int32_t i = column; i < column + tile; ++i) {
+      const auto word = [&](int v) -> uint32_t& { return state[v * width + i]; };
+      w[i] = UpdateColumn(rule, w[i], g[i], word, noise[i]);
+    }
+  });
 }
 
-// Calls act(group, weights, state) for each group that has a row, with the row fetched ahead.
+// Calls act(i, weights, state) for each of these groups that has a row, and fetches later ones.
 template <class T, class Act>
-void ForEachRow(const WriteCall& call, int32_t segment, const Groups& groups, Act act) {
-  const Table& table = call.table;
-  const int64_t width = table.width;
+void ForEachRow(const WriteCall& call, uint32_t now, const Groups& groups, int32_t first,
+                int32_t end, Act act) {
+  const int64_t width = call.table.width;
   const int64_t state_width = call.state_width;
-  const uint32_t now = Now(call, table.heads[segment]);
-  T* weights = static_cast<T*>(table.weights);
-  for (int32_t i = -kAhead; i < groups.size(); ++i) {
-    if (i + kAhead < groups.size() && groups[i + kAhead].row >= 0) {
-      const Group& next = groups[i + kAhead];
+  T* weights = static_cast<T*>(call.table.weights);
+  for (int32_t i = first == 0 ? -kRowsAhead : first; i < end; ++i) {
+    if (i < groups.size() - kRowsAhead && groups[i + kRowsAhead].row >= 0) {
+      const Group& next = groups[i + kRowsAhead];
       Prefetch(weights + next.row * width, width * sizeof(T));
       Prefetch(call.state + next.row * state_width, state_width * sizeof(uint32_t));
-      if (call.values != nullptr) {
-        Prefetch(call.values + int64_t{groups.terms(next)->bag} * call.value_width,
-                 width * sizeof(float));
-      }
+      Prefetch(groups.terms(next)->row, call.value_width * sizeof(float));
+      Prefetch(&call.table.slots[next.row]);
     }
     if (i < 0 || groups[i].row < 0) continue;
     const int32_t row = groups[i].row;
-    act(groups[i], weights + row * width, call.state + row * state_width);
-    if (call.action != kRemove) table.slots[row] = Touched(call, table.slots[row], now);
+    act(i, weights + row * width, call.state + row * state_width);
+    if (call.action != kRemove) call.table.slots[row] = Touched(call, call.table.slots[row], now);
   }
 }
 
+// Sums the gradients of a block of groups that need it, and then updates the block's rows. That
+// keeps the sums' unpredictable lengths out of the loop that waits for memory.
 template <class T, class Rule>
-void UpdateRows(const WriteCall& call, int32_t segment, const Groups& groups) {
-  const Table& table = call.table;
-  const int32_t width = table.width;
+void UpdateRows(const WriteCall& call, uint32_t now, const Groups& groups) {
+  constexpr int32_t kBlock = 64;
+  const int32_t width = call.table.width;
+  const int32_t block = std::clamp((1 << 12) / width, 1, kBlock);
   thread_local Reused<float> memory;
-  float* sum = memory.Take(size_t{2} * width);
+  float* part = memory.Take((block + size_t{1}) * width);
   Rule rule{};
   rule.c = *call.control;
-  ForEachRow<T>(call, segment, groups, [&](const Group& group, T* weights, uint32_t* state) {
-    if (group.admitted) {
-      const Member& member = table.members[call.batch.members[group.position]];
-      InitialVector(member, group.hash).Fill(0, width, weights);
+  for (int32_t first = 0, end = 0; first < groups.size(); first = end) {
+    end = first + Min(block, groups.size() - first);
+    const float* gradients[kBlock];
+    int32_t summed[kBlock];
+    int32_t sums = 0;
+    for (int32_t i = first; i < end; ++i) {
+      const Term<float>& term = *groups.terms(groups[i]);
+      gradients[i - first] = term.row;
+      summed[sums] = i;
+      sums +=
+          int32_t{groups[i].row >= 0} & (int32_t{groups[i].size > 1} | int32_t{term.scale != 1});
     }
-    if ((table.slots[group.row].score & kFresh) != 0) std::fill_n(state, call.state_width, 0);
-    const Term& first = *groups.terms(group);
-    const float* gradient = call.values + int64_t{first.bag} * width;
-    if (group.size > 1 || first.scale != 1) {
-      groups.Sum(group, call.values, width, sum, sum + width);
-      gradient = sum;
+    for (int32_t k = 0; k < sums; ++k) {
+      float* sum = part + (k + int64_t{1}) * width;
+      groups.Sum(groups[summed[k]], width, sum, part);
+      gradients[summed[k] - first] = sum;
     }
-    UpdateRow(rule, weights, gradient, state, width, RoundingNoise(group.hash, rule.c.step));
-  });
+    ForEachRow<T>(call, now, groups, first, end, [&](int32_t i, T* weights, uint32_t* state) {
+      const Group& group = groups[i];
+      if (group.admitted) {
+        InitialVector(call.table.members[groups.member()], group.hash).Fill(0, width, weights);
+      }
+      if ((call.table.slots[group.row].score & kFresh) != 0)
+        std::fill_n(state, call.state_width, 0);
+      const RoundingNoise noise(group.hash, rule.c.step);
+      UpdateRow(rule, weights, gradients[i - first], state, width, noise);
+    });
+  }
 }
 
 template <class T>
-void StoreRows(const WriteCall& call, int32_t segment, const Groups& groups) {
+void StoreRows(const WriteCall& call, uint32_t now, const Groups& groups) {
   const int32_t width = call.table.width;
-  ForEachRow<T>(call, segment, groups, [&](const Group& group, T* weights, uint32_t* /*state*/) {
-    if (call.action == kRemove) {
-      std::fill_n(weights, width, T{});
-      return;
-    }
-    const float* value =
-        call.values + int64_t{groups.terms(group)[group.size - 1].bag} * call.value_width;
-    for (int32_t i = 0; i < width; ++i) weights[i] = Round<T>(value[i]);
-    if (call.action == kPut) PutRecord(call, group.row, value, 0, 1);
-  });
+  ForEachRow<T>(call, now, groups, 0, groups.size(),
+                [&](int32_t g, T* weights, uint32_t* /*state*/) {
+                  if (call.action == kRemove) {
+                    std::fill_n(weights, width, T{});
+                    return;
+                  }
+                  const float* value = groups.terms(groups[g])[groups[g].size - 1].row;
+                  for (int32_t i = 0; i < width; ++i) weights[i] = Round<T>(value[i]);
+                  if (call.action == kPut) PutRecord(call, groups[g].row, value, 0, 1);
+                });
 }
 
 template <class WriteRows>
@@ -100,8 +114,14 @@ void ForEachSegment(const Workers& workers, const WriteCall& call, WriteRows wri
   const Partition partition(workers, RouterOf(call.table), call.batch);
   ParallelFor(workers, call.table.segments, call.batch.size, [&](int64_t task) {
     const auto segment = static_cast<int32_t>(task);
-    const Groups groups(partition.entries(segment), partition.size(segment));
-    if (AssignRows(call, segment, groups)) write_rows(segment, groups);
+    const Groups groups(partition, segment, call.values, call.value_width);
+    if (AssignRows(call, segment, groups)) {
+      // No store can alias a copy, so it stays in registers.
+      const Control control = *call.control;
+      WriteCall own = call;
+      own.control = &control;
+      write_rows(own, Now(call, call.table.heads[segment]), groups);
+    }
     if ((call.control->phases & kFinish) != 0) RecordFinish(call, segment);
   });
 }
@@ -109,14 +129,10 @@ void ForEachSegment(const Workers& workers, const WriteCall& call, WriteRows wri
 template <class T>
 void WriteAs(const Workers& workers, const WriteCall& call) {
   const bool updated = WithRule(call.action, [&](auto rule) {
-    ForEachSegment(workers, call, [&](int32_t segment, const Groups& groups) {
-      UpdateRows<T, decltype(rule)>(call, segment, groups);
-    });
+    ForEachSegment(workers, call,
+                   [](const auto&... all) { UpdateRows<T, decltype(rule)>(all...); });
   });
-  if (updated) return;
-  ForEachSegment(workers, call, [&](int32_t segment, const Groups& groups) {
-    StoreRows<T>(call, segment, groups);
-  });
+  if (!updated) ForEachSegment(workers, call, [](const auto&... all) { StoreRows<T>(all...); });
 }
 
 void Raise(Fault fault) {

@@ -1,13 +1,14 @@
 """The state of a sparse optimizer."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzch import _ffi, _format, _mesh, _offload, _trees
+from jzch import _create, _ffi, _format, _mesh, _offload, _trees
 from jzch._format import Action, Head
 from jzch._ids import leaf_fault
 from jzch._table import Table
@@ -47,7 +48,14 @@ def row_words(action: Action, features: int) -> int:
 
 def initial_state(table: Table, action: Action, offload: bool = False) -> TableState:
     axes = table._spec.axes if table._spec else None
-    return _initial_state(table.heads, _rows_shape(table, action)[1:], action, axes, offload)
+    shape = _rows_shape(table, action)
+    return _create.within_memory(
+        functools.partial(_initial_state, table.heads, shape[1:], action, axes, offload),
+        4 * math.prod(shape),
+        getattr(table.heads, "sharding", None),
+        f"The state of {action.name.lower()} for {table.rows:,} rows of width {table.features:,}",
+        "Use a row-wise optimizer, a smaller table, or jzch.tiers with a DiskStore.",
+    )
 
 
 def check_state(state: object, table: Table, action: Action, name: str) -> TableState:

@@ -146,7 +146,8 @@ void Write(Storage& storage, int64_t threads, int32_t action, uint32_t step,
 std::vector<float> Lookup(Storage& storage, const Entries& entries) {
   std::vector<float> out(size_t{kBags} * storage.width);
   uint32_t token[2];
-  cpu::Lookup(Threads(4).workers(), {storage.table(), entries.batch(), false, out.data(), token});
+  cpu::Lookup(Threads(4).workers(),
+              {storage.table(), entries.batch(), false, true, out.data(), token});
   return out;
 }
 
