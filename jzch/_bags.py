@@ -2,7 +2,6 @@
 
 import math
 import operator
-import reprlib
 from collections.abc import Iterable
 from typing import Any, Never
 
@@ -10,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jzch._bag_inputs import as_lengths, as_weights, check_finite, flat_ids, from_rows, show
 from jzch._format import MAX_BATCH
-from jzch._host_rows import unnest
-from jzch._ids import Array, Ids, check_ids, ids, is_concrete, leaf_fault, namespace
+from jzch._ids import Array, Ids, check_ids, is_concrete, leaf_fault, namespace
 
 _FIELDS = ("values", "lengths", "weights", "_drift", "_counts")
 
@@ -67,8 +66,8 @@ class Bags:
         return int(self.lengths.shape[-1])
 
     def __repr__(self) -> str:
-        weights = "" if self.weights is None else f", weights={_show(self.weights)}"
-        return f"Bags(values={self.values!r}, lengths={_show(self.lengths)}{weights})"
+        weights = "" if self.weights is None else f", weights={show(self.weights)}"
+        return f"Bags(values={self.values!r}, lengths={show(self.lengths)}{weights})"
 
 
 def _ramp(xp: Any, entries: int, bags: int) -> Array:
@@ -122,17 +121,17 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
             finite; or if there are more values than `pad_to`.
     """
     if lengths is None:
-        flat, lengths, weights = _from_rows(values, weights)
+        flat, lengths, weights = from_rows(values, weights)
     else:
-        flat = _flat_ids(values)
-        weights = None if weights is None else _as_weights(weights)
+        flat = flat_ids(values)
+        weights = None if weights is None else as_weights(weights)
     if weights is not None and weights.shape != flat.shape:
         raise ValueError(
             f"jzch.bags got weights of shape {weights.shape} for values of shape {flat.shape}. "
             "Give one weight for each value."
         )
     padding = _padding(flat.size, pad_to)
-    flat, lengths, weights = jax.tree.map(_replicated, (flat, _as_lengths(lengths), weights))
+    flat, lengths, weights = jax.tree.map(_replicated, (flat, as_lengths(lengths), weights))
     if is_concrete(lengths):
         lengths, owners = _checked_layout(lengths, flat)
     else:
@@ -150,7 +149,7 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
 
     if weights is not None:
         weights = masked_and_padded(weights)
-        _check_finite(weights)
+        check_finite(weights)
     owners = xp.pad(owners, (0, padding), constant_values=len(lengths))
     drift = owners - _ramp(xp, len(owners), len(lengths))
     flat = jax.tree.map(masked_and_padded, flat)
@@ -182,105 +181,6 @@ def check_bags(value: object, caller: str) -> Bags:
             f"shape {value.lengths.shape}. Use jax.vmap or jax.lax.scan over stacked Bags."
         )
     return value
-
-
-def _flat_ids(values: Any) -> Ids:
-    flat = check_ids(ids(values), "jzch.bags")
-    if flat.ndim != 1:
-        raise ValueError(
-            f"jzch.bags needs a flat run of ids, but got shape {flat.shape}. Pass one-dimensional "
-            "values with `lengths`, or one flat list for each bag without `lengths`."
-        )
-    return flat
-
-
-def _from_rows(rows: Any, weights: Any) -> tuple[Ids, Array, Array | None]:
-    if _is_matrix(rows):
-        matrix = check_ids(ids(rows), "jzch.bags")
-        flat, lengths = matrix.reshape(matrix.size), np.full(len(matrix), matrix.shape[1])
-    else:
-        pieces, lengths = unnest(rows, "values")
-        flat = _join([_flat_ids(piece) for piece in pieces])
-    if weights is None:
-        return flat, lengths, None
-    if _is_matrix(weights):
-        weight_lengths = np.full(weights.shape[0], weights.shape[1])
-        weights = _as_weights(weights).reshape(-1)
-    else:
-        pieces, weight_lengths = unnest(weights, "weights")
-        weights = _join([_as_weights(piece) for piece in pieces])
-    if len(weight_lengths) != len(lengths):
-        raise ValueError(
-            f"jzch.bags got {len(lengths)} lists of values but {len(weight_lengths)} lists of "
-            "weights. Nest the weights as the values are."
-        )
-    if (different := np.flatnonzero(weight_lengths != lengths)).size:
-        bag = different[0]
-        raise ValueError(
-            f"Bag {bag} has {lengths[bag]} values but {weight_lengths[bag]} weights. Give one "
-            "weight for each value."
-        )
-    return flat, lengths, weights
-
-
-def _is_matrix(value: Any) -> bool:
-    return len(getattr(value, "shape", ())) == 2
-
-
-def _join(parts: list[Any]) -> Any:
-    if len(parts) == 1:
-        return parts[0]
-    xp = namespace(parts)
-    return jax.tree.map(lambda *leaves: xp.concatenate(leaves), *parts)
-
-
-def _as_array(value: Any) -> Array:
-    """Makes a NumPy array, or a traced one if `value` is or holds a tracer."""
-    try:
-        return np.asarray(value)
-    except jax.errors.TracerArrayConversionError:
-        return jnp.asarray(value)
-
-
-def _as_weights(weights: Any) -> Array:
-    try:
-        array = _as_array(weights)
-        if array.dtype.kind in "cmMSUT":
-            raise TypeError(f"the dtype is {array.dtype}")
-        if isinstance(weights, np.ma.MaskedArray):
-            array = np.where(np.ma.getmaskarray(weights), np.nan, array)
-        with np.errstate(over="ignore"):  # _check_finite reports it.
-            return array.astype(np.float32)
-    except (TypeError, ValueError) as error:
-        raise TypeError(
-            f"jzch.bags needs one real number for each value as weights, but got {_show(weights)}."
-        ) from error
-
-
-def _check_finite(weights: Array) -> None:
-    if is_concrete(weights) and (bad := np.flatnonzero(~np.isfinite(weights))).size:
-        raise ValueError(
-            f"The weight of value {bad[0]} is {weights[bad[0]]} in float32. Every id that is not "
-            "missing needs a finite weight: fill in the empty ones."
-        )
-
-
-def _as_lengths(lengths: Any) -> Array:
-    array = _as_array(lengths)
-    if array.ndim != 1:
-        raise ValueError(
-            f"jzch.bags needs one length for each bag, but `lengths` has shape {array.shape}."
-        )
-    if array.size == 0:
-        return np.zeros(0, np.int32)
-    if array.dtype == object:
-        array = np.array(array.tolist())
-    if not jnp.issubdtype(array.dtype, jnp.integer):
-        raise TypeError(
-            f"jzch.bags needs integer lengths, but got {_show(array)} of dtype {array.dtype}. "
-            "Cast them to integers, with 0 for an empty bag."
-        )
-    return array
 
 
 def _replicated(array: Array) -> Array:
@@ -344,9 +244,3 @@ def _clamped_layout(lengths: Array, size: int) -> tuple[Array, Array]:
     bags_ending_at = jnp.zeros(size + 1, jnp.int32).at[ends].add(1)
     owners = jnp.cumsum(bags_ending_at[:size], dtype=jnp.int32)
     return ends - jnp.pad(ends[:-1], (1, 0)), owners
-
-
-def _show(value: Any) -> str:
-    if isinstance(value, (np.ndarray, jax.Array)) and is_concrete(value):
-        return np.array2string(np.asarray(value), separator=", ", threshold=32)
-    return reprlib.repr(value) if isinstance(value, (list, tuple)) else repr(value)

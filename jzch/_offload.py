@@ -1,7 +1,7 @@
 """Makes and reads an optimizer's rows in pinned host memory, without moving the whole array.
 
 An array's type says which memory it is in, so these work under `jit` and `shard_map`. The kernel
-that writes rows takes them wherever they are; see `_ffi.library`.
+that writes rows takes them wherever they are; see `_ffi.primitive`.
 """
 
 from collections.abc import Callable

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jzch
-from jzch import _create
+from jzch import _memory
 
 MOST_IDS = 2**31 - 2
 MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -143,7 +143,7 @@ def test_a_table_beyond_memory_can_still_be_planned():
 
 def test_replicas_count_towards_memory_and_shards_do_not(monkeypatch):
     size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(planned(2**14, 1024)))
-    monkeypatch.setattr(_create, "_free_memory", lambda: size)
+    monkeypatch.setattr(_memory, "_free_memory", lambda: size)
     assert jzch.Table.create(2**14, 1024, sharding=sharding("x", "y")).capacity == 2**14
     with pytest.raises(MemoryError, match=f"needs {2 * size / 1e9:.2f} GB"):
         jzch.Table.create(2**14, 1024, sharding=sharding("x"))
@@ -152,9 +152,9 @@ def test_replicas_count_towards_memory_and_shards_do_not(monkeypatch):
 @linux_only
 def test_a_container_s_limit_bounds_the_free_memory(monkeypatch, tmp_path):
     limit = tmp_path / "memory.max"
-    monkeypatch.setattr(_create, "_CONTAINER_LIMITS", [limit])
+    monkeypatch.setattr(_memory, "_CONTAINER_LIMITS", [limit])
     limit.write_text("max\n")
-    assert 0 < _create._free_memory() < MEMORY
+    assert 0 < _memory._free_memory() < MEMORY
     limit.write_text(f"{2**26}\n")
     with jax.default_device(jax.devices("cpu")[0]), pytest.raises(MemoryError, match="are free"):
         jzch.Table.create(2**14, 1024)
@@ -164,7 +164,7 @@ def test_state_and_restored_tables_beyond_memory_are_refused(monkeypatch, tmp_pa
     with jax.default_device(jax.devices("cpu")[0]):
         table, adam = jzch.Table.create(2**13, 1024), jzch.optim.adam(0.1)
         jzch.checkpoint.save(tmp_path / "run", {"table": jzch.Table.create(8, 1024)})
-        monkeypatch.setattr(_create, "_free_memory", lambda: 2**26)
+        monkeypatch.setattr(_memory, "_free_memory", lambda: 2**26)
         with pytest.raises(MemoryError, match=r"state of adam.*row-wise"):
             adam.init(table)
         assert jax.eval_shape(lambda: adam.init(table)).tables.rows.size > 2**24

@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jzch import _format
-from jzch._ffi import library
+from jzch._ffi.primitive import call
 
 _Shape = jax.ShapeDtypeStruct
 _TOKEN = _Shape((2,), jnp.uint32)
@@ -49,7 +49,7 @@ class Merged(NamedTuple):
 
 def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
     """Like `jnp.zeros`, but a large array in host memory gets huge pages."""
-    return library.call("jzch_zeros", [_Shape(shape, dtype)])[0]
+    return call("jzch_zeros", [_Shape(shape, dtype)])[0]
 
 
 def lookup(
@@ -61,7 +61,7 @@ def lookup(
     """
     results = [_Shape((bags, arrays[0].shape[-1]), jnp.float32), _TOKEN]
     operands = (*arrays, *_operands(batch))
-    return library.call("jzch_lookup", results, *operands, unseen_zeros=unseen_zeros, alone=alone)
+    return call("jzch_lookup", results, *operands, unseen_zeros=unseen_zeros, alone=alone)
 
 
 def locate(arrays: Sequence[jax.Array], batch: Batch, for_fetch: bool = False) -> list[jax.Array]:
@@ -70,7 +70,7 @@ def locate(arrays: Sequence[jax.Array], batch: Batch, for_fetch: bool = False) -
     `for_fetch` counts blank rows too, and gives -2 - s for an id of segment s that has no row.
     """
     results = [_Shape(batch.low.shape, jnp.int32), _TOKEN]
-    return library.call("jzch_locate", results, *arrays, *_operands(batch), for_fetch=for_fetch)
+    return call("jzch_locate", results, *arrays, *_operands(batch), for_fetch=for_fetch)
 
 
 def merge(members: jax.Array, segments: int, batch: Batch, values: jax.Array) -> Merged:
@@ -81,7 +81,7 @@ def merge(members: jax.Array, segments: int, batch: Batch, values: jax.Array) ->
     results = [words, words, ints, ints, hashes, sums, ints]
     operands = (members, values, *_operands(batch))
     scratch, count = (size, width, segments), np.int32(segments)
-    return Merged(*library.call("jzch_merge", results, *operands, scratch=scratch, segments=count))
+    return Merged(*call("jzch_merge", results, *operands, scratch=scratch, segments=count))
 
 
 def control(settings: Mapping[str, Any]) -> jax.Array:
@@ -111,7 +111,7 @@ def write(
     written = [*range(len(changing)), *range(len(arrays), len(arrays) + len(state))]
     results = [_Shape(operands[i].shape, operands[i].dtype) for i in written]
     scratch = (batch.low.size, values.shape[1], layout.shape[0])
-    out = library.call(
+    out = call(
         "jzch_write", results, *operands, written=written, scratch=scratch, action=np.int32(action)
     )
     return [*out[: len(changing)], layout], jax.tree.unflatten(tree, out[len(changing) :])

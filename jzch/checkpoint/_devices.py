@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, Sharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
-from jzch import _create, _ffi, _mesh, _offload
+from jzch import _ffi, _memory, _mesh, _offload
 from jzch.checkpoint import _store
 
 Index = tuple[slice, ...]
@@ -88,7 +88,7 @@ def build(
     whole: bool = False,
 ) -> jax.Array:
     """The array whose slices `read` gives. A process reads its own shards, in blocks or `whole`."""
-    return _create.within_memory(
+    return _memory.within_memory(
         functools.partial(_build, shape, dtype, sharding, read, whole),
         math.prod(shape) * np.dtype(dtype).itemsize,
         sharding,

@@ -10,12 +10,13 @@ import numpy as np
 from jzch import _trees
 from jzch._format import Link
 from jzch._table import ARRAYS, Table, with_arrays
-from jzch.checkpoint import _audit, _devices, _outline, _store, _tiered
+from jzch.checkpoint import _audit, _dense, _devices, _outline, _store
 from jzch.checkpoint._outline import Outline, Path, State, name_of, path_of
+from jzch.checkpoint._restore_tiers import Restoring
 from jzch.checkpoint._store import Stored
 from jzch.checkpoint._tables import SavedTable
-from jzch.tiers import Tier
 from jzch.tiers._programs import Held
+from jzch.tiers._tier import Tier, check_tier
 
 _CALLER = "jzch.checkpoint.restore"
 
@@ -38,7 +39,7 @@ def restore(path: str | os.PathLike[str], like: Any, *, tier: Tier | None = None
         FileNotFoundError: There is no checkpoint at `path`.
         ValueError: It is damaged, or does not fit `like`.
     """
-    _tiered.check_tier(tier)
+    check_tier(tier)
     pairs, structure = jax.tree.flatten_with_path(like)
     leaves = {path_of(keys): _checked(keys, leaf) for keys, leaf in pairs}
     if not leaves or () in leaves:
@@ -74,7 +75,7 @@ class _Plan:
         self._sources = {at: saved[name] for at, name in self._names.items()}
 
         homes = {arrays["heads"]: at for at, arrays in audit.outline.tables.items()}
-        self._tiers = _tiered.Restoring(_store.latest(_store.folder_of(path)), audit, tier)
+        self._tiers = Restoring(_store.latest(_store.folder_of(path)), audit, tier)
         self._tables: dict[Path, SavedTable] = {}
         for at, arrays in self._outline.tables.items():
             if at in tables:
@@ -99,11 +100,11 @@ class _Plan:
                     self._shardings[part] = _devices.beside(
                         leaves[part], self._shardings[arrays["heads"]], was_offloaded
                     )
-        self._dense = [at for at in leaves if at not in self._shardings]
-        for at in self._dense:
+        self._dense_paths = [at for at in leaves if at not in self._shardings]
+        for at in self._dense_paths:
             self._shardings[at] = placer.of(name_of(at), leaves[at])
             if at in self._sources:
-                _check_dense(name_of(at), self._sources[at], leaves[at])
+                _dense.check(name_of(at), self._sources[at], leaves[at])
         for at, table in self._tables.items():
             if table.is_tiered and len(self._states[at]) > 1:
                 raise ValueError(f"{name_of(at)!r} is tiered, so it can have only one optimizer.")
@@ -172,14 +173,16 @@ class _Plan:
                     restored[state.links] = _devices.build(
                         links.shape, np.uint32, self._shardings[state.links], links.__getitem__
                     )
-            for at in self._dense:
-                restored[at] = _dense(self._sources.get(at), self._leaves[at], self._shardings[at])
+            for at in self._dense_paths:
+                restored[at] = _dense.load(
+                    self._sources.get(at), self._leaves[at], self._shardings[at]
+                )
         self._tiers.make_room(self._shared)
         for at in filter(lambda at: self._tables[at].is_tiered, self._tables):
             restored |= self._fill(at, restored)
         with jax.set_mesh(None):  # Across processes this is a collective, so it comes last.
-            for at in self._dense:
-                if _is_weak(self._leaves[at]):
+            for at in self._dense_paths:
+                if _dense.is_weak(self._leaves[at]):
                     restored[at] = jax.device_put(restored[at], self._shardings[at])
         return restored
 
@@ -207,57 +210,3 @@ def _checked(keys: Any, leaf: Any) -> Any:
             "number or a jax.ShapeDtypeStruct."
         )
     return leaf
-
-
-def _stored_form(leaf: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    if _devices.is_key(leaf):
-        with jax.set_mesh(None):
-            leaf = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
-    leaf = leaf if hasattr(leaf, "dtype") else np.asarray(leaf)
-    return tuple(leaf.shape), np.dtype(leaf.dtype)
-
-
-def _check_dense(name: str, source: Stored, leaf: Any) -> None:
-    shape, dtype = _stored_form(leaf)
-    on_host = isinstance(leaf, np.ndarray | np.generic | int | float)
-    if not on_host and jax.dtypes.canonicalize_dtype(dtype) != dtype:
-        raise ValueError(
-            f"{name!r} is {dtype}, which JAX would cut to 32 bits. Give `like` a NumPy array "
-            "there, or turn x64 on."
-        )
-    fits = source.shape == shape and source.dtype == dtype
-    if source.shape == shape == () and not fits:  # A Python number becomes an array in a step.
-        value = source.read()
-        fits = value.dtype.kind == dtype.kind == "f" or bool(value.astype(dtype) == value)
-    if not fits:
-        raise ValueError(
-            f"{name!r} was saved as {source.dtype}{list(source.shape)}, but `like` has "
-            f"{dtype}{list(shape)}. Only a table can change its size, and its optimizer state "
-            "when both are restored together."
-        )
-
-
-def _is_weak(leaf: Any) -> bool:
-    """A weakly typed scalar must come back as one, or a compiled step would not fit it."""
-    return getattr(leaf, "weak_type", False) and leaf.shape == ()
-
-
-def _dense(source: Stored | None, leaf: Any, sharding: Any) -> Any:
-    shape, dtype = _stored_form(leaf)
-
-    def read(index: _devices.Index) -> Any:
-        if source is None:
-            return np.zeros(shape, dtype)[index]
-        return source.read(index).astype(dtype, copy=False)
-
-    if isinstance(leaf, np.ndarray):
-        return read(())
-    if isinstance(leaf, int | float | np.generic):
-        return type(leaf)(read(()))
-    if _devices.is_key(leaf):
-        data = _devices.build(shape, dtype, sharding, read, whole=True)
-        with jax.set_mesh(None):
-            return jax.random.wrap_key_data(data, dtype=leaf.dtype)
-    if _is_weak(leaf):
-        return read(()).item()
-    return _devices.build(shape, dtype, sharding, read, whole=True)

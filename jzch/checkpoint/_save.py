@@ -15,10 +15,11 @@ from jax.experimental import multihost_utils
 
 from jzch._mesh import to_host
 from jzch._offload import is_offloaded
-from jzch.checkpoint import _devices, _store, _tiered
+from jzch.checkpoint import _devices, _store
 from jzch.checkpoint._audit import Audit
 from jzch.checkpoint._outline import path_of
-from jzch.tiers import Tier
+from jzch.checkpoint._save_tiers import Saving
+from jzch.tiers._tier import Tier, check_tier
 
 _OWN_NAMES = re.compile(
     r"_(CHECKPOINT_)?METADATA|_sharding|array_metadatas|commit_success\.txt|d|.*ocdbt.*|jzch_tiers"
@@ -41,7 +42,7 @@ def save(
         tier: That of the tree's tiered tables, whose stored ids are streamed in too.
     """
     folder = _store.folder_of(path)
-    _tiered.check_tier(tier)
+    check_tier(tier)
     pairs, structure = jax.tree.flatten_with_path(tree)
     if not pairs or not pairs[0][0]:
         raise TypeError(
@@ -58,9 +59,9 @@ def save(
     shared = jax.process_count() > 1
     with _devices.together(shared):
         _check_target(folder, overwrite)
-        records = _tiered.Saving(audit, leaves, tier)
-    if shared and tier is not None:
-        tier._catalog.agree_on_run()
+        records = Saving(audit, leaves, tier)
+    if shared:
+        records.agree_on_run()
 
     segmented = {at for arrays in audit.outline.tables.values() for at in arrays.values()}
     segmented |= {state.rows for state in audit.outline.states.values() if state.rows}

@@ -32,7 +32,8 @@ class SavedTable:
         to_cache: bool,
     ) -> None:
         self.at, self.like, self.to_cache = at, like, to_cache
-        self.is_tiered = to_cache or _heads.is_cache(audit.heads(at))  # `_tiered` then refills it.
+        # `Restoring` refills a table that was tiered or will be.
+        self.is_tiered = to_cache or _heads.is_cache(audit.heads(at))
         self._arrays = {name: saved[path] for name, path in audit.outline.tables[at].items()}
         self._sizes = _heads.sizes(audit.heads(at))
         members, weights = audit.members(at), self._arrays["weights"]
@@ -118,10 +119,7 @@ class SavedTable:
     def _segment(self, array: Stored, position: int) -> Any:
         values = array.segment(position)
         if array is self._arrays["slots"]:
-            held, size = (
-                np.count_nonzero(values[:, Slot.SCORE]),
-                self._sizes[position],
-            )
+            held, size = np.count_nonzero(values[:, Slot.SCORE]), self._sizes[position]
             if held != size:
                 raise _audit.damaged(self.at, f"segment {position} has {held} of its {size} ids")
         return values

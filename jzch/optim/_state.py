@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzch import _create, _ffi, _format, _mesh, _offload, _trees
+from jzch import _ffi, _format, _memory, _mesh, _offload, _trees
 from jzch._format import Action, Head
 from jzch._ids import leaf_fault
 from jzch._table import Table
@@ -49,7 +49,7 @@ def row_words(action: Action, features: int) -> int:
 def initial_state(table: Table, action: Action, offload: bool = False) -> TableState:
     axes = table._spec.axes if table._spec else None
     shape = _rows_shape(table, action)
-    return _create.within_memory(
+    return _memory.within_memory(
         functools.partial(_initial_state, table.heads, shape[1:], action, axes, offload),
         4 * math.prod(shape),
         getattr(table.heads, "sharding", None),

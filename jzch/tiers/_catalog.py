@@ -62,6 +62,10 @@ class Catalog:
         """Names the training run. Its checkpoints have it too."""
         return str(self.store._notes.get("run", self._run))
 
+    @property
+    def is_empty(self) -> bool:
+        return not self.store._notes
+
     def agree_on_run(self) -> None:
         """All processes must call this."""
         self._run = (

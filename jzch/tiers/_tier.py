@@ -254,3 +254,8 @@ class Tier:
         yield from shard.scan()
         for block in self._catalog.scan(entry, cache, shard):
             yield block.pick(shard.lacks(block.keys))
+
+
+def check_tier(tier: object) -> None:
+    if tier is not None and not isinstance(tier, Tier):
+        raise TypeError(f"tier must be a jzch.tiers.Tier, but is {tier!r}.")

@@ -1,12 +1,8 @@
-"""Streams a tiered table's records into a checkpoint, and out to a store or to a plain table.
-
-The files have every id, also those in the cache. So the cache's own arrays are needed only to keep
-it warm, and are left out where its size changes.
-"""
+"""Streams a checkpoint's records out, to a store or to a plain table."""
 
 import contextlib
 import pathlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -15,11 +11,10 @@ import xxhash
 
 from jzch import _heads
 from jzch._format import Head
-from jzch._table import ARRAYS, Table, with_arrays
+from jzch._table import Table
 from jzch.checkpoint import _devices, _record_files
 from jzch.checkpoint._audit import Audit
 from jzch.checkpoint._outline import Path, name_of
-from jzch.checkpoint._record_files import Index, Listing
 from jzch.checkpoint._store import Stored
 from jzch.checkpoint._tables import SavedTable
 from jzch.tiers import Tier
@@ -27,11 +22,6 @@ from jzch.tiers._cache import Cache, Shard
 from jzch.tiers._catalog import key_of
 from jzch.tiers._programs import Held
 from jzch.tiers._record import Block
-
-
-def check_tier(tier: object) -> None:
-    if tier is not None and not isinstance(tier, Tier):
-        raise TypeError(f"tier must be a jzch.tiers.Tier, but is {tier!r}.")
 
 
 @contextlib.contextmanager
@@ -44,47 +34,6 @@ def _refilling() -> Iterator[None]:
             "it was: restore again."
         )
         raise
-
-
-class Saving:
-    """The tiered tables of a tree. Making one checks that they fit the tier's store."""
-
-    def __init__(self, audit: Audit, leaves: Mapping[Path, Any], tier: Tier | None) -> None:
-        self._audit, self._tier = audit, tier
-        self._caches: dict[Path, Cache] = {}
-        for at, paths in audit.outline.tables.items():
-            if not _heads.is_cache(audit.heads(at)):
-                continue
-            if tier is None:
-                raise ValueError(
-                    f"The table {name_of(at)!r} is only the cache of a store. Save them together: "
-                    "jzch.checkpoint.save(path, tree, tier=tier)."
-                )
-            states = [
-                state for key, state in audit.outline.states.items() if at in audit.owners(key)
-            ]
-            parts = [
-                leaves.get(path or ()) for state in states[:1] for path in (state.rows, state.links)
-            ]
-            table = with_arrays(None, [leaves[paths[name]] for name in ARRAYS])  # type: ignore[arg-type]
-            with tier._working(False):
-                self._caches[at] = Cache(name_of(at), Held(table, *parts))
-                tier._catalog.entries({0: self._caches[at]})
-
-    def write(self, folder: pathlib.Path) -> None:
-        if self._tier is None:
-            return
-        (folder / _record_files.FOLDER).mkdir(exist_ok=True)
-        listings = {}
-        with self._tier._working(False):
-            for number, (at, cache) in enumerate(self._caches.items()):
-                listings[at] = Listing(number, cache.count, cache.form.size)
-                for shard in filter(lambda shard: shard.leads, cache.shards):
-                    blocks = self._tier._records(cache, shard)
-                    listings[at].write(folder, shard.index, self._audit.heads(at), blocks)
-        if jax.process_index() == 0:
-            catalog = self._tier._catalog
-            _record_files.write_index(folder, Index(catalog.run, catalog.keys, listings))
 
 
 class Restoring:
@@ -136,7 +85,7 @@ class Restoring:
             new[:, [Head.TIER, Head.OPTIMIZERS, Head.DIGEST]] = key, 0, digest
             self._kept.discard(key)
             listing = self._listings.get(table.at)
-            if listing and self._tier._catalog.store._notes:  # It has something to lose.
+            if listing and not self._tier._catalog.is_empty:  # It has something to lose.
                 share = (jax.process_index(), jax.process_count()) if shared else (0, 1)
                 for shard in range(share[0], listing.shards, share[1]):
                     for _ in listing.read(self._folder, shard, heads):
