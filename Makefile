@@ -8,14 +8,17 @@ CUDA_MAJOR := $(shell nvidia-smi -L >/dev/null 2>&1 && nvcc --version 2>/dev/nul
 export JZCH_CUDA ?= $(if $(CUDA_MAJOR),ON,OFF)
 GPU_EXTRA := $(if $(and $(CUDA_MAJOR),$(filter ON,$(JZCH_CUDA))),[cuda$(CUDA_MAJOR)])
 
-NATIVE := $(shell find csrc tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+NATIVE := $(shell find csrc tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 SOURCES := pyproject.toml CMakeLists.txt cmake/cuda.cmake $(filter csrc/%,$(NATIVE))
 CMAKE = PATH="$(BIN):$$PATH" cmake
 CONFIGURE = $(CMAKE) -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python \
   -DJZCH_WERROR=ON -DJZCH_CUDA=OFF
+# Compiling every module would take longer than installing it, so Python does it for those in use.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL = pip install -q --no-compile
 PYTEST_FLAGS ?= -q -n 2 --dist worksteal
 
-.PHONY: example test test-newest sanitize emulate cuda lint benchmark gpu-check wheel clean
+.PHONY: example test tools newest test-newest sanitize emulate cuda lint benchmark gpu-check wheel clean
 
 example: $(VENV)/.examples
 	$(BIN)/python examples/movielens.py $(ARGS)
@@ -23,7 +26,9 @@ example: $(VENV)/.examples
 test: $(VENV)/.examples $(VENV)/.test
 	$(BIN)/pytest $(PYTEST_FLAGS) $(ARGS)
 
-benchmark: $(VENV)/.jzch
+tools: $(VENV)/.examples $(VENV)/.test $(VENV)/.dev
+
+benchmark: $(VENV)/.examples $(VENV)/.test
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 # Uses the jax that $(PYTHON) has, with no network and no virtual environment. See ARGS=--help.
@@ -35,14 +40,16 @@ wheel: $(BIN)/python
 	$(BIN)/pip wheel -q --no-deps -w dist .
 
 # Tests the wheel on the newest jax, which needs Python 3.12 or later: make test-newest NEWEST=python3.13
-test-newest: wheel
+newest: wheel
 	$(NEWEST) -m venv .venv-newest
-	.venv-newest/bin/pip install -q --upgrade --upgrade-strategy eager "$$(ls dist/*.whl)[test,examples]"
-	.venv-newest/bin/pip install -q --force-reinstall --no-deps dist/*.whl
+	.venv-newest/bin/$(INSTALL) --upgrade --upgrade-strategy eager "$$(ls dist/*.whl)[test,examples]"
+	.venv-newest/bin/$(INSTALL) --force-reinstall --no-deps dist/*.whl
+
+test-newest: newest
 	cd dist && ../.venv-newest/bin/pytest ../tests $(PYTEST_FLAGS) $(ARGS)  # Away from the sources.
 
 # The stress test runs under all three sanitizers, and the behaviour tests under ASan and UBSan.
-sanitize: $(VENV)/.examples $(VENV)/.test $(VENV)/.dev
+sanitize: tools
 	$(CONFIGURE) -B build/tsan -DJZCH_SANITIZE=thread -DCMAKE_BUILD_TYPE=Sanitize
 	$(CMAKE) --build build/tsan --target stress
 	setarch -R build/tsan/stress
@@ -55,7 +62,7 @@ sanitize: $(VENV)/.examples $(VENV)/.test $(VENV)/.dev
 
 # Runs the CUDA kernels on the host under ASan and UBSan, then shows that faults in them are caught.
 emulate: export JAX_PLATFORMS = cpu
-emulate: $(VENV)/.examples $(VENV)/.test $(VENV)/.dev
+emulate: tools
 	$(CONFIGURE) -B build/emulate -DJZCH_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=Sanitize
 	$(CMAKE) --build build/emulate --target jzch_emulation misuse
 	$(UNDER_ASAN) JZCH_CPU_LIBRARY=$(abspath build/emulate/tests/emulation/libjzch_emulation.so) \
@@ -79,8 +86,9 @@ lint: $(VENV)/.test $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run -Werror $(NATIVE)
 	$(CONFIGURE) -B build/lint -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
-	echo $(filter-out csrc/cuda/handlers.cc,$(filter %.cc %.cu,$(NATIVE))) | \
+	echo $(filter-out csrc/cuda/handlers.cc benchmarks/%,$(filter %.cc %.cu,$(NATIVE))) | \
 	  xargs -n 1 -P 2 $(BIN)/clang-tidy --quiet -p build/lint
+	$(BIN)/clang-tidy --quiet benchmarks/floor.cc -- -std=c++17 -DWIDTH=64
 
 clean:
 	rm -rf build dist $(VENV) .venv-newest
@@ -90,11 +98,11 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.jzch: $(SOURCES) | $(BIN)/python
-	$(BIN)/pip install -q -e ".$(GPU_EXTRA)"
+	$(BIN)/$(INSTALL) -e ".$(GPU_EXTRA)"
 	@touch $@
 
 # An extra's packages, installed without building the kernels again.
 $(VENV)/.examples $(VENV)/.test $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(VENV)/.jzch
 	$(BIN)/python -c 'import tomllib; extras = tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]; print(*extras["$*"], sep="\n")' > $@.txt
-	$(BIN)/pip install -q -r $@.txt
+	$(BIN)/$(INSTALL) -r $@.txt
 	@mv $@.txt $@
