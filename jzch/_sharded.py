@@ -30,6 +30,7 @@ def read(
     shards: Shards, arrays: Arrays, batches: Sequence[Batch], shapes: Sequence[Shape], mode: str
 ) -> list[jax.Array]:
     """As `_read.read`, for use under `shards.automatic`. No batch may be empty."""
+    _ffi.check_size(*batches)
     counts = [_share(shards, math.prod(shape)) for shape in shapes]
     tail = () if mode == "rows" else arrays[0].shape[-1:]
 
@@ -201,6 +202,7 @@ def _even(shards: Shards, batch: Batch, bags: int) -> Batch:
 
 def _even_parts(shards: Shards, parts: Sequence[Part]) -> list[Part]:
     """Values of no width get a column, since jax 0.11.2 crashes on an empty `shard_map` operand."""
+    _ffi.check_size(*(part.batch for part in parts))
     even = []
     for values, batch in _batch.occupied(parts):
         values = values if values.size else jnp.zeros((len(values), 1), values.dtype)

@@ -89,6 +89,15 @@ def test_a_batch_is_refused_past_its_limit_whatever_the_width(call):
             jax.eval_shape(call, table, abstract_ids(*shape))
 
 
+@pytest.mark.parametrize("name", ["pooled", "locate", "remove", "update"])
+def test_the_limit_on_a_batch_is_for_the_whole_mesh(name):
+    with jax.set_mesh(sharding().mesh):
+        table = planned(64, 1, sharding=sharding("x"))
+        with pytest.raises(ValueError, match=f"at most {MOST_IDS:,} ids, but got {2**31:,}"):
+            jax.jit(CALLS[name]).lower(table, abstract_ids(2**16, 2**15))
+        jax.jit(CALLS[name]).lower(table, abstract_ids(2**16, 2**15 - 1))
+
+
 def test_accumulated_gradients_count_as_one_batch():
     def step(table, ids):
         grad = jzch.lookup_grad(table, ids, jnp.ones((len(ids), 1)))

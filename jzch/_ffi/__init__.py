@@ -1,6 +1,27 @@
 """The native kernels, as typed functions. Nothing outside this package names an FFI target."""
 
-from jzch._ffi.kernels import Batch, Merged, control, locate, lookup, merge, write, zeros
+from jzch._ffi.kernels import (
+    Batch,
+    Merged,
+    check_size,
+    control,
+    locate,
+    lookup,
+    merge,
+    write,
+    zeros,
+)
 from jzch._ffi.library import explain
 
-__all__ = ["Batch", "Merged", "control", "explain", "locate", "lookup", "merge", "write", "zeros"]
+__all__ = [
+    "Batch",
+    "Merged",
+    "check_size",
+    "control",
+    "explain",
+    "locate",
+    "lookup",
+    "merge",
+    "write",
+    "zeros",
+]

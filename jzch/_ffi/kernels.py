@@ -117,11 +117,17 @@ def write(
     return [*out[: len(changing)], layout], jax.tree.unflatten(tree, out[len(changing) :])
 
 
-def _operands(batch: Batch) -> tuple[Any, ...]:
-    if batch.low.size > _format.MAX_BATCH:
+def check_size(*batches: Batch) -> None:
+    """Entries and bags are numbered in int32, also across the devices of a mesh."""
+    if (size := sum(batch.low.size for batch in batches)) > _format.MAX_BATCH:
         raise ValueError(
-            f"One call takes at most {_format.MAX_BATCH:,} ids, but got {batch.low.size:,}."
+            f"One call takes at most {_format.MAX_BATCH:,} ids, but got {size:,}. "
+            "Use smaller batches."
         )
+
+
+def _operands(batch: Batch) -> tuple[Any, ...]:
+    check_size(batch)
     # Not NumPy's: `shard_map` would take those as operands, and jax 0.11.2 crashes on empty ones.
     owners = jnp.zeros(0, jnp.int32) if batch.owners is None else batch.owners
     scales = jnp.zeros(0, jnp.float32) if batch.scales is None else batch.scales
