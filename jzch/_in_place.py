@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jzch import _hlo
 from jzch._flow import Flow, LargeArray
@@ -107,9 +108,14 @@ def _named_leaves(step: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
             fields[holder].add(field)
             leaves.append((holder, field, leaf))
     return [
-        (f"{holder}.{field}" if field in _LARGE_FIELDS and fields[holder] in _HOLDERS else "", leaf)
+        (f"{holder}.{field}" if fields[holder] in _HOLDERS and _is_large(field, leaf) else "", leaf)
         for holder, field, leaf in leaves
     ]
+
+
+def _is_large(field: str, leaf: Any) -> bool:
+    """A sketch has one line a segment, unless the admission policy counts ids in it."""
+    return field in _LARGE_FIELDS or (field == "sketch" and np.shape(leaf)[1:2] != (1,))
 
 
 def _large_arrays(

@@ -132,6 +132,15 @@ def test_a_step_without_donation_copies_each_array_once():
         assert text in str(report)
 
 
+def test_the_sketch_of_an_admission_policy_counts_as_part_of_the_table():
+    table, state = abstract(admission=jzch.admit.after(2))
+    assert_in_place(update, table, state, BATCH)
+    copies = jzch.check_in_place(jax.jit(update), table, state, BATCH).copies
+    assert [(copy.nbytes, copy.cause) for copy in copies if copy.path == "table.sketch"] == [
+        (table.sketch.size * 4, "not donated")
+    ]
+
+
 def test_only_the_argument_that_is_not_donated_is_blamed():
     def step(unused, size, table, *, state, batch):
         return update(table, state, batch[:size])
