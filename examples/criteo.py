@@ -86,16 +86,21 @@ class Synthetic:
 def read(path: Path, limit: int | None = None) -> Batch:
     """Read up to `limit` lines of a file, or of a .gz. Any cell but the label may be empty.
 
-    Copies with a header, or with commas or semicolons for tabs, are read too.
+    Copies with a header, with commas or semicolons for tabs, or with a separator at the end of each
+    line, are read too.
     """
-    chunks = []
+    chunks, layout = [], None
     try:
         with (gzip.open if path.suffix == ".gz" else open)(
             path, "rt", encoding="utf-8-sig"
         ) as file:
             numbered = enumerate(itertools.islice(file, limit), 1)
             while lines := dict(itertools.islice(numbered, CHUNK)):
-                if len(cells := _cells(pd.Series(lines))):
+                filled = pd.Series(lines).loc[lambda lines: lines.str.contains(r"[^\s,;]")]
+                if filled.empty:
+                    continue
+                layout = layout or _layout(filled.head(100))
+                if len(cells := _cells(filled, *layout)):
                     chunks.append(_parse(cells))
     except UnicodeError:
         raise DataError(f"{path} is not UTF-8 text. Unpack it, or save it as UTF-8.") from None
@@ -108,13 +113,22 @@ def read(path: Path, limit: int | None = None) -> Batch:
     return jax.tree.map(lambda *arrays: np.concatenate(arrays), *chunks)
 
 
-def _cells(lines: pd.Series) -> pd.DataFrame:
-    """Split lines, indexed by their numbers, into text cells. Drop blank lines and headers.
+def _layout(lines: pd.Series) -> tuple[str, bool]:
+    """Return the separator, and whether another follows the last cell of each line.
+
+    One line cannot tell: with a cell too many and an empty last id, it also ends in a separator.
+    """
+    separator = max("\t;,", key=lambda mark: lines.str.count(mark).sum())
+    return separator, (lines.str.count(separator) == len(COLUMNS)).mean() > 0.5
+
+
+def _cells(lines: pd.Series, separator: str, trailing: bool) -> pd.DataFrame:
+    """Split lines, indexed by their numbers, into text cells. Drop headers.
 
     `pd.read_csv` would fill up a line that has lost a cell, and so put ids in the wrong tables.
     """
-    lines = lines[lines.str.contains(r"[^\s,;]")]
-    separator = max("\t;,", key=lambda mark: lines.head(100).str.count(mark).sum())
+    if trailing:
+        lines = lines.str.rstrip(" \n").str.removesuffix(separator)
     widths = lines.str.count(separator) + 1
     if (wrong := widths != len(COLUMNS)).any():
         line = wrong.idxmax()

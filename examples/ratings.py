@@ -59,16 +59,20 @@ def read(path: Path, columns: Sequence[str] | None = None) -> pd.DataFrame:
     # This follows a byte-order mark. Bytes of older encodings are escaped, which keeps ids apart.
     text = raw.decode(json.detect_encoding(raw), errors="backslashreplace")
     try:
-        frame = _select(_cells(text), columns)
+        cells, above = _cells(text)
+        frame = _select(cells, columns)
     except (RatingsError, csv.Error, pd.errors.ParserError) as error:
         raise RatingsError(f"{path}: {str(error).strip()}") from None
     complete = (frame.user != "") & (frame.item != "") & frame.rating.notna()
     if not complete.any():
         raise RatingsError(f"{path}: no line has a user, an item and a rating.")
-    if not complete.all():
+    left_out = [*frame.index[~complete]]
+    if frame.index[0] == cells.index[0]:  # With no header, a title looks like an incomplete line.
+        left_out = above + left_out
+    if left_out:
         print(
-            f"{path}: left out {(~complete).sum():,} line(s) with no user, item or rating, "
-            f"starting at line {complete.idxmin()}."
+            f"{path}: left out {len(left_out):,} line(s) with no user, item or rating, "
+            f"starting at line {left_out[0]}."
         )
     return frame[complete].reset_index(drop=True)
 
@@ -97,8 +101,11 @@ def _layout(lines: list[str]) -> tuple[str, int, int]:
     )
 
 
-def _cells(text: str) -> pd.DataFrame:
-    """Split text into stripped cells, indexed by line number, without titles or blank lines."""
+def _cells(text: str) -> tuple[pd.DataFrame, list[int]]:
+    """Split a table into stripped cells, indexed by line number, without blank lines.
+
+    Also return the numbers of the lines above the table that are not blank or comments.
+    """
     if "\0" in text:
         raise RatingsError("this is not plain text. Unpack it, or export it as CSV.")
     lines = io.StringIO(text, newline=None).readlines()
@@ -119,7 +126,8 @@ def _cells(text: str) -> pd.DataFrame:
             f"line {surplus.idxmax()} has more than the {width} cells of the other lines. "
             "Put quotes around a cell that contains the separator."
         )
-    return cells[(cells != "").any(axis=1)]
+    titles = [n for n, line in enumerate(lines[:above], 1) if re.match(r"(?!# |sep=).*\w", line)]
+    return cells[(cells != "").any(axis=1)], titles
 
 
 def _select(cells: pd.DataFrame, columns: Sequence[str] | None) -> pd.DataFrame:
@@ -191,11 +199,21 @@ def _ids(cells: pd.Series) -> pd.Series:
 def _numbers(cells: pd.Series) -> pd.Series:
     """Parse ratings, with a decimal point or a decimal comma. Missing ones become NaN."""
     missing = cells.str.lower().isin(NO_RATING)
-    plain = cells.mask(missing).str.replace(",", ".").str.replace("\N{MINUS SIGN}", "-")
-    numbers = pd.to_numeric(plain, errors="coerce").astype(float)
+    plain = cells.str.replace("\N{MINUS SIGN}", "-")
+    pointed = plain.str.replace(",", ".").mask(missing)
+    numbers = pd.to_numeric(pointed, errors="coerce").astype(float)
     if (bad := ~missing & ~np.isfinite(numbers)).any():
         raise RatingsError(
             f"line {bad.idxmax()} has the rating {cells[bad.idxmax()]!r}, which is not a number. "
             "Correct it, or choose other columns with --columns USER ITEM RATING."
+        )
+    # The mark in 1,234 or 1.234 may group thousands. The other ratings show the decimal one.
+    grouped = plain.str.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+    decimal = "," if plain[~grouped].str.contains(",").any() else "."
+    if (unclear := grouped & ~plain.str.contains(decimal, regex=False)).any():
+        raise RatingsError(
+            f"line {unclear.idxmax()} has the rating {cells[unclear.idxmax()]!r}, whose mark may "
+            "group thousands or start a fraction. Write the ratings as in 1234 or 1.234, with no "
+            "commas."
         )
     return numbers

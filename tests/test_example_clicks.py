@@ -41,6 +41,8 @@ FORMS = {
     "windows.txt": text(rows(), end="\r\n").encode("utf-8-sig"),
     "header.csv": text([criteo.COLUMNS, *rows()], ",").encode(),
     "quoted.csv": text([[f'"{cell.upper()}"' for cell in row] for row in rows()], ";").encode(),
+    "closed.tsv": text(rows(), end="\t\n").encode(),
+    "closed.csv": (text([criteo.COLUMNS], ",") + text(rows(), ",", ",\r\n")).encode(),
     "spaced.tsv": text(rows(), end="\n\n").encode(),
     "floats.tsv": text(rows()).replace("\t-2\t", "\t-2.0\t").encode(),
 }
@@ -61,6 +63,9 @@ def test_a_file_is_read_exactly(name, tmp_path, monkeypatch):
 FAULTS = {
     "line 12 has 39 cell": edited(12, 20),
     "line 1 has 41 cell": edited(1, 20, "a", "b"),
+    "line 17 has 41 cell": edited(17, 20, "a", "b"),
+    "line 5 has 39 cell": edited(5, 20).replace(b"\n", b"\t\n"),
+    "line 6 has 41 cell": edited(6, 20, "a", "b").replace(b"\n", b"\t\n"),
     "line 3 has '2' for label": edited(3, 0, "2"),
     "line 4 has '1.382' for I5": edited(4, 5, "1.382"),
     "line 9 has '1.00e+10' for C1": edited(9, 14, "1.00E+10"),

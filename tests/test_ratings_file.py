@@ -95,6 +95,29 @@ def test_incomplete_lines_are_left_out_with_a_note(read, capsys):
     )
 
 
+@pytest.mark.parametrize("first", ["a,b,", ",b,3", "a,,3", "a,b", "a"])
+def test_an_incomplete_first_line_gets_a_note_too(read, capsys, first):
+    assert read(f"\n{first}\n" + table([*ROWS, ("a", "b", "")])) == ROWS
+    assert "left out 2 line(s) with no user, item or rating, starting at line 2" in (
+        capsys.readouterr().out
+    )
+
+
+@pytest.mark.parametrize("form", ["title", "comment", "separator hint", "blank lines"])
+def test_what_cannot_be_a_rating_gets_no_note(read, capsys, form):
+    read(FORMS[form])
+    assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [("1,234 4,5", [1.234, 4.5]), ("1.234 4", [1.234, 4]), ("0,125 -2,500", [0.125, -2.5])],
+)
+def test_three_decimals_are_read_where_they_cannot_be_thousands(read, cells, expected):
+    rows = read(table((("a", "b", cell) for cell in cells.split()), ";"))
+    assert [rating for _, _, rating in rows] == expected
+
+
 @pytest.mark.parametrize(
     ("content", "columns", "message"),
     [
@@ -104,6 +127,9 @@ def test_incomplete_lines_are_left_out_with_a_note(read, capsys):
         (gzip.compress(b"1,2,3\n", mtime=0), None, "not plain text"),
         ("Title\n\n1,2,3\n\n1,3,good\n", None, "line 5 has the rating 'good'"),
         ("1,2,3\n1,3,inf\n", None, "line 2 has the rating 'inf'"),
+        ('1,2,3\n1,3,"1,234"\n', None, "line 2 has the rating '1,234', whose mark may group"),
+        ("1;2;4.5\n1;3;1,234\n", None, "line 2 has the rating '1,234', whose mark may group"),
+        ("1;2;4,5\n1;3;1.234\n", None, r"line 2 has the rating '1\.234', whose mark may group"),
         ("1,2,1365029107,4\n", None, "line 1 has '1365029107' in the third column.*--columns"),
         ("1,2,3\n1,3,4,5\n2,2,1\n", None, "line 2 has more than the 3 cells"),
         ('1,2,3\n1,"3,4\n2,2,1\n', None, "EOF inside string"),
