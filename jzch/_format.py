@@ -49,9 +49,9 @@ class Head(enum.IntEnum):
 
 
 # Lifetime counters take two words each, the low one first.
-FIRST_COUNTER = 12
+_FIRST_COUNTER = 12
 COUNTERS = ("hits", "misses", "inserted", "evicted", "dropped", "removed", "waiting")
-COUNTER_WORDS = slice(FIRST_COUNTER, FIRST_COUNTER + 2 * len(COUNTERS))
+COUNTER_WORDS = slice(_FIRST_COUNTER, _FIRST_COUNTER + 2 * len(COUNTERS))
 
 
 class Member(enum.IntEnum):

@@ -22,6 +22,11 @@ def counters(heads: Words) -> dict[str, int]:
     return dict(zip(_format.COUNTERS, totals.tolist(), strict=True))
 
 
+def counter(heads: Words, name: str) -> npt.NDArray[np.uint64]:
+    """One lifetime count of each segment, as a view that writes to `heads`."""
+    return heads[:, _format.COUNTER_WORDS].view(np.uint64)[:, _format.COUNTERS.index(name)]
+
+
 def is_cache(heads: Words) -> bool:
     """Whether the table is tiered: the cache of a store, which holds the rest of its ids."""
     return bool(heads[:, Head.TIER].any())

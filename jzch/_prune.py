@@ -42,7 +42,7 @@ def prune(
 
 
 def touches(spec: Spec, slots: Any, ages: Any) -> Any:
-    """The touch count of each slot, faded as the kernels fade it. It takes NumPy arrays too."""
+    """Each slot's faded count, as `Touches` in csrc/common/ledger.h. NumPy arrays will do."""
     counts = (slots[..., Slot.SCORE] & _format.TOUCH_MASK) / _format.ONE_TOUCH
     policy = spec.eviction
     if policy is None or policy._policy != Policy.LFU or not policy._period:

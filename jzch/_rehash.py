@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jzch import _format, _records
-from jzch._format import Head, Member
+from jzch._format import Head, Link, Member
 from jzch._heads import Words, homes, is_cache, population, sizes
 from jzch._mesh import to_host
 from jzch._records import Records
@@ -79,7 +79,7 @@ class Move:
     def links(self, old: Words) -> Words:
         """An optimizer's links, with their rule and step, tied to the new heads."""
         links = np.where(self.sources[:, None] >= 0, old[self.sources], old.max(axis=0))
-        links[:, :2] = self.heads[:, [Head.VERSION, Head.LINEAGE]]
+        links[:, [Link.VERSION, Link.LINEAGE]] = self.heads[:, [Head.VERSION, Head.LINEAGE]]
         return links
 
     def refill(

@@ -129,8 +129,7 @@ def _without_excess(table: Table, heads: Any, capacity: int, evict: bool) -> jax
     slots[segments[worst], rows[worst]] = 0
     lost = np.bincount(segments[worst], minlength=len(heads))
     heads[:, Head.VACANT] += lost.astype(np.uint32)
-    word = _format.FIRST_COUNTER + 2 * _format.COUNTERS.index("removed")
-    heads.view(np.uint64)[:, word // 2] += lost.astype(np.uint64)
+    _heads.counter(heads, "removed")[:] += lost.astype(np.uint64)
     return _like(table.slots, slots)
 
 

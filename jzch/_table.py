@@ -111,9 +111,8 @@ class Table:
         if fault := array_fault(self):  # Trees of shardings or updates borrow this class.
             return f"Table(capacity={self.capacity:_}; {fault})"
         names = [member.name for member in self._spec.chosen if member.name]
-        extra = f", names={names}" * bool(names) + f", axes={self._spec.axes}" * bool(
-            self._spec.axes
-        )
+        extra = f", names={names}" * bool(names)
+        extra += f", axes={self._spec.axes}" * bool(self._spec.axes)
         extra += f", admission={self.admission}" * bool(self.admission)
         size = sum(array.size * array.dtype.itemsize for array in arrays_of(self))
         return (

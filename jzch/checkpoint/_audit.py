@@ -140,16 +140,13 @@ def _link_fault(links: Words, rows: Any, heads: Words, weights: Any) -> str | No
     if (links[:, Link.RULE] != rule).any() or rule > Action.ROWWISE_ADAM:
         return "its links name no one rule"
     if words := row_words(Action(rule), weights.shape[2]):
-        shape = (*weights.shape[:2], 1, words)
-        if (
-            fault := "it has no `rows`"
-            if rows is None
-            else leaf_fault("rows", rows, np.uint32, shape)
-        ):
+        if rows is None:
+            return "it has no `rows`"
+        if fault := leaf_fault("rows", rows, np.uint32, (*weights.shape[:2], 1, words)):
             return fault
-    if len(stale := np.flatnonzero(links[:, 0] != heads[:, Head.VERSION])):
-        ours, theirs = links[stale[0], 0], heads[stale[0], Head.VERSION]
+    if len(stale := np.flatnonzero(links[:, Link.VERSION] != heads[:, Head.VERSION])):
+        ours, theirs = links[stale[0], Link.VERSION], heads[stale[0], Head.VERSION]
         return f"it is of update {ours:,} and the table of update {theirs:,}"
-    if (links[:, 1] != heads[:, Head.LINEAGE]).any():
+    if (links[:, Link.LINEAGE] != heads[:, Head.LINEAGE]).any():
         return "it comes from another table or run"
     return None
