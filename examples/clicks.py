@@ -18,6 +18,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import common
 import criteo
 import jax
 import jax.numpy as jnp
@@ -167,9 +168,8 @@ def evaluate(model: ClickModel, clicks: Batch, size: int) -> tuple[float, float]
     rows = np.arange(-(-len(clicked) // size) * size) % len(clicked)  # Fills up the last batch.
     parts = [np.asarray(predict(model, shard(clicks.take(r)))) for r in rows.reshape(-1, size)]
     logits = np.concatenate(parts)[: len(clicked)]
-    ranks = pd.Series(logits).rank().to_numpy()
-    auc = (ranks[clicked].mean() - (clicked.sum() + 1) / 2) / (~clicked).sum()
-    return float(auc), float(np.logaddexp(0, np.where(clicked, -logits, logits)).mean())
+    log_loss = np.logaddexp(0, np.where(clicked, -logits, logits)).mean()
+    return common.auc(logits, clicked), float(log_loss)
 
 
 def positive(text: str) -> int:
@@ -252,10 +252,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (criteo.DataError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        print("\nInterrupted. Run the same command to resume.", file=sys.stderr)
-        sys.exit(130)
+    common.run(main, criteo.DataError)

@@ -2,9 +2,9 @@
 
 import argparse
 import hashlib
-import sys
 from pathlib import Path
 
+import common
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -83,12 +83,6 @@ def train(model: Recommender, data: pd.DataFrame, epochs: int, folder: Path) -> 
             print(f"  epoch {epoch}/{epochs}  loss {np.mean(losses):.4f}", flush=True)
 
 
-def auc(scores: np.ndarray, liked: np.ndarray) -> float:
-    """Return the chance that a liked item scores above one that is not. A tie counts half."""
-    ranks = pd.Series(scores).rank().to_numpy()
-    return float((ranks[liked].mean() - (liked.sum() + 1) / 2) / (~liked).sum())
-
-
 def compare(data: pd.DataFrame, epochs: int, folder: Path) -> dict[str, float]:
     """Train both models on nine tenths of the data, and return their AUC on the rest."""
     data = data.sample(frac=1, random_state=0)
@@ -114,7 +108,7 @@ def compare(data: pd.DataFrame, epochs: int, folder: Path) -> dict[str, float]:
         train(model, frame.iloc[:split], epochs, folder / name)
         held_out = frame.iloc[split:]
         logits, _ = model(jzch.ids(held_out.user), jzch.ids(held_out.item))
-        results[name] = auc(np.asarray(logits), held_out.liked.to_numpy())
+        results[name] = common.auc(np.asarray(logits), held_out.liked.to_numpy())
     return results
 
 
@@ -172,10 +166,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (ratings.RatingsError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        print("\nInterrupted. Run the same command to resume.", file=sys.stderr)
-        sys.exit(130)
+    common.run(main, ratings.RatingsError)

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import common
 import movielens
 import numpy as np
 import orbax.checkpoint as ocp
@@ -143,4 +144,4 @@ def test_auc_is_the_share_of_pairs_in_the_right_order():
     liked = rng.random(300) < 0.3
     values = rng.integers(6, size=300) + liked
     gaps = values[liked][:, None] - values[~liked]
-    assert movielens.auc(values, liked) == pytest.approx(np.mean((gaps > 0) + (gaps == 0) / 2))
+    assert common.auc(values, liked) == pytest.approx(np.mean((gaps > 0) + (gaps == 0) / 2))
