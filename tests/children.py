@@ -50,6 +50,17 @@ def receive(pipe):
         raise AssertionError("The child process failed; see its output.") from None
 
 
+def join(address, processes, index):
+    """Makes one JAX cluster of the processes that `together` started."""
+    jax.distributed.initialize(
+        address,
+        processes,
+        index,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+    )
+
+
 def together(function, *args, processes, devices):
     """Returns `function(pipe, address, processes, index, *args)` from each of the processes."""
     with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -156,6 +156,20 @@ def snapshot(table, state=None):
     }
 
 
+def by_id(table, state):
+    """All that a plain table and its state know, in order of id."""
+    keys, vectors = jzch.items(table)
+    rows = np.asarray(jzch.locate(table, padded(keys.tolist(), table.rows)))[: len(keys)]
+    arrays = [table.slots, *jax.tree.leaves(state.tables.rows)]
+    stats = jzch.stats(table)
+    return {
+        "items": (keys, vectors),
+        "words": [np.asarray(array).reshape(table.rows, -1)[rows] for array in arrays],
+        "count": jzch.optim.count(state),
+        "stats": [stats[name] for name in ("size", "hits", "misses", "inserted", "removed")],
+    }
+
+
 def through_orbax(path, tree, like):
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(path, tree)

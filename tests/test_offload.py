@@ -9,7 +9,7 @@ import optax
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
-from harness import HYPER, OPTIMIZERS, apply, assert_same_bits, through_orbax
+from harness import HYPER, OPTIMIZERS, apply, assert_same_bits, by_id, through_orbax
 from jax.sharding import AxisType, NamedSharding
 
 import jzch
@@ -66,15 +66,6 @@ def assert_offloaded(tree):
     names = [jax.tree_util.keystr(p) for p, leaf in leaves if leaf.sharding.memory_kind == HOST]
     assert len(names) == 1, names
     assert "rows" in names[0]
-
-
-def by_id(table, state):
-    """Each id's vector and state, wherever its row is."""
-    keys, vectors = jzch.items(table)
-    order = np.argsort(keys)
-    rows = np.asarray(state.tables.rows)
-    places = np.asarray(jzch.locate(table, jzch.ids(keys[order])))
-    return keys[order], vectors[order], rows.reshape(-1, rows.shape[-1])[places], state.count
 
 
 def on_mesh(kind):

@@ -1,6 +1,5 @@
 """A step lowers for each platform that has kernels, and is refused clearly on the others."""
 
-import os
 import subprocess
 import sys
 

@@ -12,8 +12,8 @@ import children
 import jax
 import numpy as np
 import pytest
-from harness import OPTIMIZERS, assert_same_bits
-from tiering import IDS, assert_same_items, batch, by_id, plain_run, start, train
+from harness import OPTIMIZERS, assert_same_bits, by_id
+from tiering import IDS, assert_same_items, batch, plain_run, start, train
 
 from jzch.checkpoint import restore, save
 from jzch.tiers import DiskStore, Tier

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from harness import HYPER, KERNEL_ERRORS, OPTIMIZERS, assert_same_bits, padded
+from harness import HYPER, KERNEL_ERRORS, OPTIMIZERS, assert_same_bits, by_id, padded
 from jax.experimental.multihost_utils import process_allgather
 from tiering import (
     BATCH,
@@ -18,7 +18,6 @@ from tiering import (
     IDS,
     assert_same_items,
     batch,
-    by_id,
     plain_run,
     sharding_on,
     start,
@@ -67,13 +66,7 @@ def full_in_process_1(target, name):
 
 
 def worker(pipe, address, processes, index, folder):
-    jax.distributed.initialize(
-        address,
-        processes,
-        index,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=address,
-    )
+    children.join(address, processes, index)
     tx = jzch.optim.adam(**HYPER["adam"], offload=True)
     found, errors = {"outputs": [], "resumed": []}, {}
     with Tier(store := DiskStore(folder / "store")) as tier:

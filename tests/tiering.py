@@ -4,7 +4,7 @@ import functools
 
 import jax
 import numpy as np
-from harness import OPTIMIZERS, apply, assert_same_bits, normal, padded
+from harness import OPTIMIZERS, apply, assert_same_bits, normal
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -56,20 +56,6 @@ def plain_run(rule, steps=STEPS):
     """A table with room for all, its state, and what each step read. Do not donate them."""
     tx, outputs = OPTIMIZERS[rule], []
     return *train(tx, *start(tx, IDS), range(steps), outputs=outputs), outputs
-
-
-def by_id(table, state):
-    """All that a plain table and its state know, in order of id."""
-    keys, vectors = jzch.items(table)
-    rows = np.asarray(jzch.locate(table, padded(keys.tolist(), IDS)))[: len(keys)]
-    arrays = [table.slots, *jax.tree.leaves(state.tables.rows)]
-    stats = jzch.stats(table)
-    return {
-        "items": (keys, vectors),
-        "words": [np.asarray(array).reshape(table.rows, -1)[rows] for array in arrays],
-        "count": jzch.optim.count(state),
-        "stats": [stats[name] for name in ("size", "hits", "misses", "inserted", "removed")],
-    }
 
 
 def assert_same_items(tier, table, plain):

@@ -5,6 +5,7 @@ import itertools
 import sys
 import threading
 
+import children
 import jax
 import numpy as np
 import optax
@@ -113,13 +114,7 @@ def manager(folder):
 def stage(pipe, address, processes, index, placement, steps, source, target, stock):
     """Restores `source`, trains, and saves `target`. Returns each step's loss and contents."""
     if processes > 1:
-        jax.distributed.initialize(
-            address,
-            processes,
-            index,
-            cluster_detection_method="deactivate",
-            coordinator_bind_address=address,
-        )
+        children.join(address, processes, index)
     with jax.set_mesh(mesh()):
         trainer = Trainer(placement)
         if source:

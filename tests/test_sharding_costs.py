@@ -1,0 +1,66 @@
+"""A step on a mesh copies and gathers no table, and its traffic follows the batch."""
+
+import functools
+import runpy
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from meshes import (
+    Layout,
+    each_layout,
+    history,
+    step,
+    trained,
+)
+
+import jzch
+
+
+@each_layout("3-uneven-batch", "8-explicit-set-mesh", "2x4-replicas")
+def test_the_step_is_in_place_and_gathers_no_table(layout):
+    table, state, _ = trained(layout)
+    with layout.context():
+        args = (table, state, *layout.put(history()[0][0].batch()))
+        report = jzch.check_in_place(step, *args)
+        text = step.lower(*args).compile().as_text()
+    assert report, report
+    segments, rows, _ = table.weights.shape
+    assert f"[{table.weights.addressable_data(0).shape[0]},{rows}," in text
+    assert f"[{segments},{rows}," not in text
+
+
+@pytest.mark.parametrize("cause", ["not donated", "resharded", "select", "old table kept"])
+def test_copies_of_a_sharded_table_are_found(cause):
+    layout = Layout((4,))
+    table = layout.create(50_000)
+    everywhere = NamedSharding(layout.mesh, P())
+
+    def remove(table, ids):
+        new = jzch.remove(table, ids)
+        if cause == "resharded":
+            return jax.lax.with_sharding_constraint(new, everywhere)
+        if cause == "select":
+            return jax.tree.map(functools.partial(jnp.where, ids.present.all()), new, table)
+        return (new, table) if cause == "old table kept" else new
+
+    jitted = jax.jit(remove, donate_argnums=() if cause == "not donated" else 0)
+    report = jzch.check_in_place(jitted, table, jzch.ids(range(8)))
+    copies = [copy for copy in report.copies if copy.path == "table.weights"]
+    assert {copy.cause for copy in copies} == {cause}
+    assert max(copy.nbytes for copy in copies) == table.weights.nbytes // (
+        1 if cause == "resharded" else 4
+    )
+
+
+def test_traffic_follows_the_batch_of_a_device_and_not_the_mesh():
+    measure = runpy.run_path(Path(__file__).parents[1] / "benchmarks/traffic.py")["measure"]
+    ids, width = 2**15, 16
+    two, eight = (measure(Layout((n,)).mesh, 2**20 * n, width, ids // 16, 16) for n in (2, 8))
+    least = 2 * ids * (12 + 4 * width)  # An id and a vector, for the lookup and for the update.
+    assert least < two.exchanged < eight.exchanged < 1.25 * least
+    assert eight.temporaries < 1.25 * two.temporaries
+    assert eight.arguments < 1.05 * two.arguments
