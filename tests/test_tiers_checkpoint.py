@@ -105,6 +105,20 @@ def test_a_checkpoint_from_before_the_first_fetch_empties_the_store(tmp_path):
     assert_resumes(train(ADAM, *run, range(SAVED), tier), tier)
 
 
+def test_restoring_a_part_of_a_checkpoint_loses_nothing_unnoticed(saved, tmp_path):
+    tier = Tier(HostStore())
+    save(tmp_path / "run", {"run": (run := start(ADAM)), "frozen": start(ADAM)[0]}, tier=tier)
+    run = train(ADAM, *run, range(SAVED), tier)
+    restore(tmp_path / "run", {"frozen": start(ADAM)[0]}, tier=tier)
+    assert_resumes(run, tier)
+
+    tier.clear()
+    run = restore(saved, start(ADAM), tier=tier)
+    restore(saved, start(ADAM)[0], tier=tier)  # The store now has no optimizer state.
+    with pytest.raises(ValueError, match="another step"):
+        tier.fetch(*run, batch(0)[0])
+
+
 def test_offloaded_state_restores_into_a_tier_or_a_plain_table_and_trains_on(saved):
     tx, tier = jzch.optim.adam(**HYPER["adam"], offload=True), Tier(HostStore())
     for capacity, own in [(CACHE, tier), (IDS, None)]:

@@ -62,7 +62,10 @@ class Finder {
       Query& query = queries_[i];
       matches[i] = Match(*query.bucket, TagOf(query.hash));
       const int entry = LowestBit(matches[i] | 1U << (kBucketSize - 1));
-      query.row = RowAt(table, query.segment, *query.bucket, entry) & -int32_t{matches[i] != 0};
+      // With no match, it looks at one hot slot of its own segment: others may be being written.
+      const int32_t first = query.segment * table.rows;
+      const int32_t offset = RowAt(table, query.segment, *query.bucket, entry) - first;
+      query.row = first + (offset & -int32_t{matches[i] != 0});
       Prefetch(&table.slots[query.row]);
     }
     int32_t open[kBlock];

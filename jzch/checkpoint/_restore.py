@@ -108,7 +108,8 @@ class _Plan:
         for at, table in self._tables.items():
             if table.is_tiered and len(self._states[at]) > 1:
                 raise ValueError(f"{name_of(at)!r} is tiered, so it can have only one optimizer.")
-        self._tiers.prepare(self._tables.values(), placer.shared)
+        with_state = {table: bool(self._states[at]) for at, table in self._tables.items()}
+        self._tiers.prepare(with_state, placer.shared)
 
     def _owner(self, state: State) -> Path | None:
         """The table of `like` that this state goes with, if `like` has it."""

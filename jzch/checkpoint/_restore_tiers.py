@@ -2,7 +2,7 @@
 
 import contextlib
 import pathlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -64,24 +64,26 @@ class Restoring:
             n > m.capacity for n, m in zip(sizes, like._spec.members, strict=False)
         )
 
-    def prepare(self, tables: Iterable[SavedTable], shared: bool) -> None:
-        """Names the new caches, and checks that the store may give way to the checkpoint."""
+    def prepare(self, tables: Mapping[SavedTable, bool], shared: bool) -> None:
+        """Names the new caches, and checks that the store may give way to the checkpoint.
+
+        `tables` says of each whether its optimizer's state is restored too.
+        """
         # A table that was saved before its first fetch is plain, but its store must go back too.
-        tables = [
-            table
-            for table in tables
-            if table.to_cache or (self._run and table.like._spec and table.like.eviction is None)
-        ]
-        if self._tier is None or not tables:
+        # Which one it was is not known, so that needs all of the checkpoint's tables.
+        specs = [table.like._spec for table in tables if not table.to_cache]
+        whole = {table.at for table in tables} == self._audit.outline.tables.keys()
+        rewinds = self._run and whole and any(spec and spec.eviction is None for spec in specs)
+        caches = [table for table in tables if table.to_cache]
+        if self._tier is None or not (caches or rewinds):
             return
         self._tier._catalog.check_restore(self._run)
-        self._kept = set(self._keys)
-        for table in filter(lambda table: table.to_cache, tables):
+        self._kept = set(self._keys if rewinds else self._tier._catalog.keys)
+        for table in caches:
             heads, new = self._audit.heads(table.at), table.move.heads
             key = int(heads[0, Head.TIER]) or key_of(name_of(table.at))
-            digest = xxhash.xxh32_intdigest(
-                f"{self._run} {table.like.rows}".encode() + new.tobytes()
-            )
+            kind = f"{self._run} {table.like.rows} {tables[table]}"
+            digest = xxhash.xxh32_intdigest(kind.encode() + new.tobytes())
             new[:, [Head.TIER, Head.OPTIMIZERS, Head.DIGEST]] = key, 0, digest
             self._kept.discard(key)
             listing = self._listings.get(table.at)

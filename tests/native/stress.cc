@@ -209,6 +209,22 @@ void ThreadsChangeNothing(std::mt19937& random, int32_t rule, int32_t width, boo
   Check(four.heads[0].evicted > 0 && four.heads[0].removed > 0, "the table turned over");
 }
 
+// A corrupt index gives no useful result, but no access may leave the arrays.
+void AGarbageIndexIsSafe(std::mt19937& random) {
+  Storage storage(kAdam, 5, false);
+  for (uint32_t step = 1; step <= 3; ++step) {
+    for (Bucket& bucket : storage.index) {
+      for (uint32_t& word : bucket.tags) word = random();
+      for (uint32_t& word : bucket.rows) word = random() >> random() % 32;
+      bucket.passed = random() % 2;
+    }
+    Entries entries(random, 12000, 5);
+    std::shuffle(entries.owners.begin(), entries.owners.end(), random);
+    Lookup(storage, entries);
+    Write(storage, 4, kAdam, step, entries);
+  }
+}
+
 }  // namespace
 }  // namespace jzch
 
@@ -219,5 +235,6 @@ int main() {
   for (int32_t rule = jzch::kSgd; rule <= jzch::kRowwiseAdam; ++rule) {
     jzch::ThreadsChangeNothing(random, rule, 1 + 4 * rule, rule % 2 == 0);
   }
+  jzch::AGarbageIndexIsSafe(random);
   std::puts("the CPU kernels passed the stress test");
 }
