@@ -32,7 +32,9 @@ class Contender(Base):
         self._cotangent = side_by_side(workload.cotangent(self.tables))
         self._trains = workload.train
         # PyTorch's threads help with a few parts of a step, and on a busy machine they stall it.
-        torch.set_num_threads(min((CORES, 1), key=self._seconds_on))
+        self._seconds_on(CORES)  # Warms the caches.
+        trials = [(self._seconds_on(threads), threads) for threads in (1, CORES, CORES, 1)]
+        torch.set_num_threads(min(trials)[1])
         self._table.reset([checked(numbers[:, table]) for table in range(count)])
 
     def step(self, batch: int) -> Any:

@@ -81,7 +81,7 @@ class Worker:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 bufsize=0,
-                env=setup.variables | dict(os.environ),
+                env=dict(os.environ) | setup.variables,
                 start_new_session=True,  # Ctrl-C reaches this process alone, which ends the worker.
             )
         )

@@ -27,7 +27,8 @@ def race(case: Case, workers: list[Worker], turns: int) -> results.Result:
         workload = replace(workload, batch_count=count)
     stream = batches(case.steps, workload.batch_count, POPULAR + 1 if workload.new else 0)
 
-    ask_all(workers, "prepare", asdict(workload))
+    for worker in workers:  # In turn, since a peer may time its own settings.
+        worker.ask("prepare", asdict(workload))
     verify(workers, workload.train)
     for _ in range(FILLING_TURNS if workload.new else 1):
         ask_all(workers, "run", next(stream))

@@ -71,9 +71,10 @@ def main(arguments: list[str] | None = None) -> None:
     print(hardware, flush=True)
     for name, result in measure(names, args.small, args.turns):
         results.save(output, name, result | {"machine": hardware, "small": args.small})
-        for peer, speed in result.get("speeds", {}).items():
-            if verdict := results.verdict(speed):
-                targets.append(f"{name:18}{speed['ratio']:6.2f}x {peer}{verdict}")
+        speeds = result.get("speeds", {})
+        if any(map(results.verdict, speeds.values())):
+            ratios = (f"{s['ratio']:.2f}x {peer}{results.verdict(s)}" for peer, s in speeds.items())
+            targets.append(f"{name:18}{'; '.join(ratios)}")
     print("", *targets, f"Wrote {output} in {time.monotonic() - start:.0f} s.", sep="\n")
 
 
