@@ -1,8 +1,12 @@
 // The memory traffic of a step and nothing else: no hashing, no merging and no optimizer.
 // contender_floor.py compiles it for this machine, with -DWIDTH for the floats in a row.
 
+#include <pthread.h>
+#include <sched.h>
+
 #include <cstdint>
-#include <thread>
+#include <cstdlib>
+#include <functional>
 #include <vector>
 
 namespace {
@@ -20,12 +24,38 @@ void Add(const float* __restrict from, float* __restrict to) {
   for (int64_t i = 0; i < kWidth; ++i) to[i] += from[i];
 }
 
+// Starts a thread on the n-th of the other cores. Linux may otherwise leave it on its parent's.
+pthread_t Start([[maybe_unused]] int64_t n, std::function<void()>& task) {
+  pthread_attr_t options;
+  pthread_attr_init(&options);
+#ifdef __linux__
+  cpu_set_t allowed, one;
+  sched_getaffinity(0, sizeof allowed, &allowed);
+  CPU_CLR(sched_getcpu(), &allowed);
+  for (int core = 0; core < CPU_SETSIZE; ++core) {
+    if (!CPU_ISSET(core, &allowed) || --n != 0) continue;
+    CPU_ZERO(&one);
+    CPU_SET(core, &one);
+    pthread_attr_setaffinity_np(&options, sizeof one, &one);
+  }
+#endif
+  const auto run = [](void* function) -> void* {
+    (*static_cast<std::function<void()>*>(function))();
+    return nullptr;
+  };
+  pthread_t thread;
+  if (pthread_create(&thread, &options, run, &task) != 0) std::abort();
+  pthread_attr_destroy(&options);
+  return thread;
+}
+
 template <typename Task>
 void OnThreads(int64_t count, Task task) {
-  std::vector<std::thread> others;
-  for (int64_t thread = 1; thread < count; ++thread) others.emplace_back(task, thread);
+  std::vector<std::function<void()>> tasks(count);
+  std::vector<pthread_t> others;
+  for (int64_t n = 1; n < count; ++n) others.push_back(Start(n, tasks[n] = [=] { task(n); }));
   task(0);
-  for (std::thread& other : others) other.join();
+  for (const pthread_t other : others) pthread_join(other, nullptr);
 }
 
 }  // namespace
