@@ -86,8 +86,9 @@ void UpdateRows(const WriteCall& call, uint32_t now, const Groups& groups) {
       if (group.admitted) {
         InitialVector(call.table.members[groups.member()], group.hash).Fill(0, width, weights);
       }
-      if ((call.table.slots[group.row].score & kFresh) != 0)
+      if ((call.table.slots[group.row].score & kFresh) != 0) {
         std::fill_n(state, call.state_width, 0);
+      }
       const RoundingNoise noise(group.hash, rule.c.step);
       UpdateRow(rule, weights, gradients[i - first], state, width, noise);
     });
