@@ -64,7 +64,8 @@ class _Plan:
         placer: _devices.Placer,
         tier: Tier | None,
     ) -> None:
-        saved = _store.open_checkpoint(path)
+        folder = _store.latest(_store.folder_of(path))
+        saved = _store.open_checkpoint(folder)
         self._leaves, self._shared = leaves, placer.shared
         self._audit = audit = _audit.Audit(saved, Stored.read)
         self._outline = Outline(leaves)
@@ -75,7 +76,7 @@ class _Plan:
         self._sources = {at: saved[name] for at, name in self._names.items()}
 
         homes = {arrays["heads"]: at for at, arrays in audit.outline.tables.items()}
-        self._tiers = Restoring(_store.latest(_store.folder_of(path)), audit, tier)
+        self._tiers = Restoring(folder, audit, tier)
         self._tables: dict[Path, SavedTable] = {}
         for at, arrays in self._outline.tables.items():
             if at in tables:
@@ -88,7 +89,7 @@ class _Plan:
                 self._states[owner].append(state)
 
         self._shardings: dict[Path, Any] = {}
-        offloaded = _store.offloaded(path)
+        offloaded = _store.offloaded(folder)
         for at, table in self._tables.items():
             axes = table.like._spec.axes if table.like._spec else ()
             arrays = self._outline.tables[at]

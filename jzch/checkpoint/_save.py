@@ -13,17 +13,20 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 
+from jzch import _files
 from jzch._mesh import to_host
 from jzch._offload import is_offloaded
-from jzch.checkpoint import _devices, _store
+from jzch.checkpoint import _devices, _record_files, _store
 from jzch.checkpoint._audit import Audit
 from jzch.checkpoint._outline import path_of
 from jzch.checkpoint._save_tiers import Saving
 from jzch.tiers._tier import Tier, check_tier
 
 _OWN_NAMES = re.compile(
-    r"_(CHECKPOINT_)?METADATA|_sharding|array_metadatas|commit_success\.txt|d|.*ocdbt.*|jzch_tiers"
+    r"_(CHECKPOINT_)?METADATA|_sharding|array_metadatas|commit_success\.txt|d|.*ocdbt.*|"
+    + _record_files.FOLDER
 )
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP)  # What some file systems say.
 
 
 def save(
@@ -82,7 +85,7 @@ def save(
         with _devices.together(shared):
             if jax.process_index() == 0:  # All is on the disk before the old checkpoint goes.
                 for written in (*new.rglob("*"), new):
-                    _sync(written)
+                    _files.sync(written, _CANNOT_SYNC)
     except (OSError, ValueError) as error:
         for unfinished in folder.parent.glob(f"{glob.escape(new.name)}*"):
             shutil.rmtree(unfinished, ignore_errors=True)  # The disk may be full.
@@ -153,16 +156,5 @@ def _publish(folder: pathlib.Path) -> None:
         shutil.rmtree(old, ignore_errors=True)
         folder.rename(old)
     new.rename(folder)
-    _sync(folder.parent)
+    _files.sync(folder.parent, _CANNOT_SYNC)
     shutil.rmtree(old, ignore_errors=True)
-
-
-def _sync(path: pathlib.Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot.
-            raise
-    finally:
-        os.close(descriptor)

@@ -88,9 +88,8 @@ def latest(folder: pathlib.Path) -> pathlib.Path:
     return old if is_vacant(folder) and old.exists() else folder
 
 
-def open_checkpoint(path: str | os.PathLike[str]) -> dict[Path, Stored]:
+def open_checkpoint(folder: pathlib.Path) -> dict[Path, Stored]:
     """The arrays in a checkpoint, or in a CheckpointManager's step under their items' names."""
-    folder = latest(folder_of(path))
     if not folder.is_dir():
         raise FileNotFoundError(f"There is no checkpoint folder at {folder}.")
     if ".orbax-checkpoint-tmp" in folder.name:
@@ -132,9 +131,9 @@ def _open_item(folder: pathlib.Path) -> dict[Path, Stored]:
     return {at: Stored(folder, name, {**spec, "path": name}, context) for at, name in names.items()}
 
 
-def offloaded(path: str | os.PathLike[str]) -> set[str]:
+def offloaded(folder: pathlib.Path) -> set[str]:
     """The dotted paths of the arrays that `save` found in host memory."""
-    file = latest(folder_of(path)) / "_CHECKPOINT_METADATA"
+    file = folder / "_CHECKPOINT_METADATA"
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # It is only a hint.
         return set(json.loads(file.read_text())["custom_metadata"][OFFLOADED])
     return set()

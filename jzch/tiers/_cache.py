@@ -14,7 +14,7 @@ import numpy as np
 import numpy.typing as npt
 from jax.sharding import NamedSharding
 
-from jzch import _ffi, _heads, _offload
+from jzch import _ffi, _heads, _ids, _offload
 from jzch._ffi import Batch
 from jzch._format import Head, Link, Slot
 from jzch._records import Records
@@ -124,6 +124,7 @@ class Cache:
     def __init__(self, name: str, held: Held) -> None:
         self.name, self.spec = name, held.table._spec
         self._leaves, self._tree = jax.tree.flatten(held)
+        check_concrete(self._leaves)
         self._leaves = [_checked(name, leaf) for leaf in self._leaves]
         weights = self._leaves[0]
         words = 0 if held.rows is None else held.rows.shape[-1]
@@ -187,9 +188,12 @@ class Cache:
         ]
 
 
+def check_concrete(tree: Any) -> None:
+    if not _ids.is_concrete(tree):
+        raise TypeError("A tier works on the host, so call it outside jit, on real arrays.")
+
+
 def _checked(name: str, leaf: Any) -> jax.Array:
-    if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
-        raise TypeError("A tier works on the host, so call it outside jit.")
     if not isinstance(leaf, jax.Array):
         return jnp.asarray(leaf)
     if leaf.is_deleted():

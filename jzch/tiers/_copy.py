@@ -28,7 +28,7 @@ def small_table(cache: Cache, sizes: Sequence[int], blocks: Sequence[Block]) -> 
         records = _from_all(records)
     sharding = cache.sharding if isinstance(cache.sharding, NamedSharding) else None
     spec = _small_spec(cache.spec, tuple(sizes), _placement.devices_of(sharding))
-    with jax.default_device(None if sharding else min(cache.sharding.device_set, key=id)):
+    with jax.default_device(None if sharding else next(iter(cache.sharding.device_set))):
         arrays = _create.empty(spec, cache.form.features, cache.form.dtype, 0, sharding)
     small = Cache(cache.name, Held(with_arrays(spec, arrays)))
     for shard in small.shards:

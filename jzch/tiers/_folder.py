@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import jax
 import xxhash
 
+from jzch import _files
+
 _FORMAT = 1
 _MARKER = "jzch-store.json"
 _DATA = "rocksdb"
@@ -112,16 +114,16 @@ class Folder:
 
     def sync(self) -> None:
         """Makes the names of the marker and the database durable."""
-        _sync(self.path)
+        _files.sync(self.path)
 
     def release(self, seal: Seal | None) -> None:
         """Unlocks the folder. With a seal, first makes the database durable and records that."""
         with self._marker:
             if seal is not None:
                 for path in self._files():
-                    _sync(path)
+                    _files.sync(path)
                 if self.data.is_dir():
-                    _sync(self.data)
+                    _files.sync(self.data)
                 self._mark(seal)
             # A child that is just starting may still share the lock.
             fcntl.flock(self._marker, fcntl.LOCK_UN)
@@ -146,14 +148,6 @@ def _claim(path: Path) -> Path:
             "DiskStore a new or empty folder."
         )
     return path
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _disown() -> None:

@@ -18,6 +18,7 @@ from jzch._mesh import to_host
 from jzch._table import Table
 from jzch.optim._find import boxed_like, find_state, is_state, unboxed
 from jzch.optim._state import TableState
+from jzch.tiers._cache import check_concrete
 from jzch.tiers._programs import Held
 
 _ADVICE = "Pass the tables in their tree, which has their names."
@@ -44,8 +45,9 @@ class Targets:
             raise TypeError(f"{caller} found no jzch.Table in {type(params).__name__}.")
         if any(table._spec is None for table in self._tables.values()):
             raise TypeError(f"{caller} needs NNX state with its variables, not the pure arrays.")
-        arrays = (table.weights for table in self._tables.values())
-        self.shared = not all(map(_is_local, arrays))
+        arrays = [table.weights for table in self._tables.values()]
+        check_concrete(arrays)
+        self.shared = not all(getattr(each, "is_fully_addressable", True) for each in arrays)
 
     def batches(self, ids: Any) -> dict[int, Batch]:
         """All the ids for each table that `ids` names, flat and on the host."""
@@ -148,14 +150,8 @@ class Targets:
         return homes
 
 
-def _is_local(array: Any) -> bool:
-    if isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct):
-        raise TypeError("A tier works on the host, so call it outside jit, on real arrays.")
-    return getattr(array, "is_fully_addressable", True)
-
-
 def _entries(ids: Ids, member: int) -> Batch:
-    _is_local(ids.low)
+    check_concrete(ids.low)
     low, high, present = (to_host(leaf).ravel() for leaf in (ids.low, ids.high, ids.present))
     members = present.astype(np.int32)
     members *= member + 1
