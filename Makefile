@@ -18,7 +18,7 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL = pip install -q --no-compile
 PYTEST_FLAGS ?= -q -n 2 --dist worksteal
 
-.PHONY: example test tools test-newest sanitize emulate cuda lint benchmark gpu-check wheel clean
+.PHONY: example test tools newest test-newest sanitize emulate cuda lint benchmark gpu-check wheel clean
 
 example: $(VENV)/.examples
 	$(BIN)/python examples/movielens.py $(ARGS)
@@ -40,10 +40,12 @@ wheel: $(BIN)/python
 	$(BIN)/pip wheel -q --no-deps -w dist .
 
 # Tests the wheel on the newest jax, which needs Python 3.12 or later: make test-newest NEWEST=python3.13
-test-newest: wheel
+newest: wheel
 	$(NEWEST) -m venv .venv-newest
 	.venv-newest/bin/$(INSTALL) --upgrade --upgrade-strategy eager "$$(ls dist/*.whl)[test,examples]"
 	.venv-newest/bin/$(INSTALL) --force-reinstall --no-deps dist/*.whl
+
+test-newest: newest
 	cd dist && ../.venv-newest/bin/pytest ../tests $(PYTEST_FLAGS) $(ARGS)  # Away from the sources.
 
 # The stress test runs under all three sanitizers, and the behaviour tests under ASan and UBSan.
