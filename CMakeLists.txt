@@ -53,8 +53,9 @@ target_link_libraries(jzch_cpu PRIVATE jzch_cpu_kernels)
 jzch_library(jzch_host csrc/host/records.cc)
 install(TARGETS jzch_cpu jzch_host LIBRARY DESTINATION jzch/_ffi)
 
-set(JZCH_CUDA_SOURCES csrc/cuda/admit.cu csrc/cuda/evict.cu csrc/cuda/lookup.cu csrc/cuda/merge.cu
-                      csrc/cuda/plan.cu csrc/cuda/sort.cu csrc/cuda/sums.cu csrc/cuda/write.cu)
+set(JZCH_CUDA_SOURCES csrc/cuda/admit.cu csrc/cuda/evict.cu csrc/cuda/initialize.cu
+                      csrc/cuda/lookup.cu csrc/cuda/merge.cu csrc/cuda/plan.cu csrc/cuda/reports.cu
+                      csrc/cuda/sort.cu csrc/cuda/summands.cu csrc/cuda/write.cu)
 set(build_cuda ${JZCH_CUDA})
 if(JZCH_CUDA STREQUAL "AUTO")
   include(CheckLanguage)

@@ -17,6 +17,7 @@ set_target_properties(jzch_cuda PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY
                                            CUDA_VISIBILITY_PRESET hidden)
 target_include_directories(jzch_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_link_options(jzch_cuda PRIVATE "LINKER:--exclude-libs,ALL")
+target_link_options(jzch_cuda PRIVATE "LINKER:--wrap=__cudaRegisterFunction")  # See initialize.cu.
 # These round as the CPU kernels do: no fused multiply-add, and no denormals.
 target_compile_options(jzch_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--ftz=true>")
 if(JZCH_WERROR)

@@ -57,7 +57,7 @@ def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callab
             sites = [
                 n for n, site in enumerate(traced.sites) if site.table == i and n not in unused
             ]
-            parts = [Part(cotangents[n], records[n].batch) for n in sites]
+            parts = [Part(cotangents[n], records[n].batch, records[n].hints) for n in sites]
             grads[i] = sparse_grad(parts, token, traced.spec(i), table.features)
         grads = traced.flat.tree.unflatten(grads[i] for i in range(len(grads)))
         return ((loss, aux) if has_aux else loss), grads

@@ -20,10 +20,11 @@ from jzch._ids import Ids, check_ids
 
 
 class Part(NamedTuple):
-    """A batch with one float32 vector for each bag."""
+    """A batch with one float32 vector for each bag, and perhaps the row that each entry read."""
 
     values: jax.Array
     batch: Batch
+    hints: jax.Array | None = None
 
 
 class Request(NamedTuple):
@@ -84,9 +85,9 @@ def occupied(parts: Sequence[Part]) -> list[Part]:
     """The parts that have entries, with their values as [bags, width]."""
     counts = [math.prod(part.values.shape[:-1]) for part in parts]
     return [
-        Part(values.reshape(bags, values.shape[-1]), batch)
-        for (values, batch), bags in zip(parts, counts, strict=True)
-        if bags and batch.low.size
+        part._replace(values=part.values.reshape(bags, part.values.shape[-1]))
+        for part, bags in zip(parts, counts, strict=True)
+        if bags and part.batch.low.size
     ]
 
 
@@ -96,8 +97,17 @@ def join(parts: Sequence[Part], width: int) -> Part:
     if not parts:
         words = jnp.zeros(0, jnp.uint32)
         return Part(jnp.zeros((0, width), jnp.float32), Batch(words, words, words.view(jnp.int32)))
-    values, batches = zip(*parts, strict=True)
-    return Part(jnp.concatenate(values), join_batches(batches, [len(each) for each in values]))
+    values, batches, hints = zip(*parts, strict=True)
+    joined = Part(jnp.concatenate(values), join_batches(batches, [len(each) for each in values]))
+    if all(each is None for each in hints):
+        return joined
+    known = (no_hints(part.batch) if part.hints is None else part.hints for part in parts)
+    return joined._replace(hints=jnp.concatenate([each.ravel() for each in known]))
+
+
+def no_hints(batch: Batch) -> jax.Array:
+    """Hints that name no row."""
+    return jnp.full_like(batch.members, -1)
 
 
 def join_batches(batches: Sequence[Batch], counts: Sequence[int] | None = None) -> Batch:

@@ -119,10 +119,6 @@ class Policy(enum.IntEnum):
 # The fields of a write's settings: unsigned words, then floats.
 CONTROL_WORDS = (
     "phases",
-    "policy",
-    "period",
-    "admission",
-    "threshold",
     "timed",
     "now",
     "step",

@@ -98,8 +98,12 @@ def lookup_grad(
         )
     # XLA merges this read with the caller's own, so the update is ordered after that one even if
     # the cotangent does not depend on it.
-    tokens = [] if _ids.is_concrete(table) else [_read.read(table, [batch], [shape], "init")[1]]
-    part = _batch.Part(values if factors is None else values * factors, batch)
+    if _ids.is_concrete(table):
+        hints, tokens = _batch.no_hints(batch), []
+    else:
+        found = _read.read(table, [batch], [shape], "init")
+        hints, tokens = found.hints[0], [found.token]
+    part = _batch.Part(values if factors is None else values * factors, batch, hints)
     return sparse_grad([part], merge_tokens(tokens), table._spec, table.features)
 
 
@@ -107,11 +111,11 @@ def lookup_grad(
 def _pool(table: Table, queries: Sequence[Query], mode: _read.Mode, dtype: Any) -> list[jax.Array]:
     requests = [_batch.request(query.ids, query.combiner, query.member) for query in queries]
     batches, shapes, factors = zip(*requests, strict=True)
-    pairs = zip(_read.read(table, batches, shapes, mode)[:-1], factors, strict=True)
+    pairs = zip(_read.read(table, batches, shapes, mode).outputs, factors, strict=True)
     return [(sums if factor is None else sums * factor).astype(dtype) for sums, factor in pairs]
 
 
 @functools.partial(jax.jit, inline=True)
 def _locate(table: Table, ids: Ids) -> jax.Array:
     batch, shape, _ = _batch.request(ids, None, table._spec.member("jzch.locate"))
-    return _read.read(table, [batch], [shape], "rows")[0]
+    return _read.read(table, [batch], [shape], "rows").outputs[0]

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
-from jzch import _read
+from jzch import _batch, _read
 from jzch._ffi import Batch
 from jzch._spec import Spec
 
@@ -34,6 +34,7 @@ class Record(NamedTuple):
     token: jax.Array
     output: jax.Array
     batch: Batch | None
+    hints: jax.Array | None = None
 
 
 class Saved(NamedTuple):
@@ -118,16 +119,22 @@ def _lookup(eqn: Any, tags: Tags) -> Program:
                 _constant_in(saved.output, batch.scales)
                 for saved, batch in zip(probes, batches, strict=True)
             ]
-            token = jnp.zeros(2, jnp.uint32)
+            hints, token = list(map(_batch.no_hints, batches)), jnp.zeros(2, jnp.uint32)
         else:
-            (*outputs, token), _ = plain.run(inputs, ())
+            outputs, hints, token = _read.Read.of(plain.run(inputs, ())[0])
             outputs = [
                 out if p is None else out + p for out, p in zip(outputs, probes, strict=True)
             ]
-        kept = zip(outputs, [None] * len(batches) if table is None else batches, strict=True)
-        return [*outputs, token], [Record(token, *jax.lax.stop_gradient(each)) for each in kept]
+        records = [
+            Record(token, jax.lax.stop_gradient(output), None)
+            if table is None
+            else Record(token, *jax.lax.stop_gradient((output, batch)), rows)
+            for output, batch, rows in zip(outputs, batches, hints, strict=True)
+        ]
+        return _read.Read(outputs, hints, token).results(), records
 
-    sites = [Site(table, eqn.params["spec"], out.aval) for out in eqn.outvars[:-1]]
+    probed = _read.Read.of(eqn.outvars).outputs
+    sites = [Site(table, eqn.params["spec"], out.aval) for out in probed]
     return Program(sites, plain.tags, run)
 
 
@@ -228,8 +235,8 @@ def _cond(eqn: Any, tags: Tags) -> Program:
 
 def _absent(types: Record) -> Record:
     """The record of a lookup that did not run: all its ids are missing."""
-    token, output, batch = jax.tree.map(jnp.zeros_like, types)
-    return Record(token, output, batch and batch._replace(members=batch.members - 1))
+    token, output, batch, hints = jax.tree.map(jnp.zeros_like, types)
+    return Record(token, output, batch and batch._replace(members=batch.members - 1), hints)
 
 
 def _bodies(eqn: Any) -> list[Any]:

@@ -7,7 +7,7 @@ It is a primitive so that `jzch.value_and_grad` can find each read in a traced l
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,17 +30,35 @@ read_p.multiple_results = True
 Shape = tuple[int, ...]
 
 
-def read(
-    table: Table, batches: Sequence[Batch], shapes: Sequence[Shape], mode: Mode
-) -> list[jax.Array]:
-    """Returns for each batch the float32 sums of bags of its shape, or their rows; then a token.
+class Read(NamedTuple):
+    """What a read gives. Its leaves are the primitive's results.
 
-    A write that takes the token comes after this read, and so needs no copy of the table.
+    Attributes:
+        outputs: For each batch, the float32 sums of its bags, or its rows.
+        hints: For each batch, the row that each entry read, or a negative number. They spare an
+            update the search. A mesh gives none: its update sends the ids to their shards anew.
+        token: A write that takes it comes after this read, and so needs no copy of the table.
     """
+
+    outputs: list[Any]
+    hints: list[Any]
+    token: Any
+
+    @classmethod
+    def of(cls, results: Sequence[Any]) -> "Read":
+        count = len(results) // 2
+        return cls(list(results[:count]), list(results[count:-1]), results[-1])
+
+    def results(self) -> list[Any]:
+        return [*self.outputs, *self.hints, self.token]
+
+
+def read(table: Table, batches: Sequence[Batch], shapes: Sequence[Shape], mode: Mode) -> Read:
+    """Reads several batches, whose bags have these shapes."""
     leaves, tree = jax.tree.flatten(list(batches))
     operands = (*arrays_of(table), *leaves)
-    return read_p.bind(
-        *operands, spec=table._spec.whole, tree=tree, shapes=tuple(shapes), mode=mode
+    return Read.of(
+        read_p.bind(*operands, spec=table._spec.whole, tree=tree, shapes=tuple(shapes), mode=mode)
     )
 
 
@@ -68,38 +86,49 @@ def _run(
         return [*(jnp.zeros(shape + tail, dtype) for shape in shapes), jnp.zeros(2, jnp.uint32)]
 
     *outputs, token = zeros(shapes)
+    hints = [_batch.no_hints(batch) for batch in batches]
     busy = [i for i, shape in enumerate(shapes) if math.prod(shape) and batches[i].low.size]
     if not busy:
-        return [*outputs, token]
+        return Read(outputs, hints, token).results()
     shards = _mesh.shards_of(spec.axes, table.weights, batches)
     batches, shapes = [batches[i] for i in busy], [shapes[i] for i in busy]
 
-    def answer(arrays: Sequence[jax.Array], batches: Sequence[Batch]) -> list[jax.Array]:
-        if shards is None or shards.mesh.size == 1:
-            return _read_here(arrays, batches, shapes, mode)
-        return zeros(shapes) if dry else _sharded.read(shards, arrays, batches, shapes, mode)
-
     if shards is None:
-        *found, token = answer(arrays_of(table), batches)
+        found, rows, token = _read_here(arrays_of(table), batches, shapes, mode)
+        for i, each in zip(busy, rows, strict=True):
+            hints[i] = each
     else:
+
+        def answer(arrays: Sequence[jax.Array], batches: Sequence[Batch]) -> list[jax.Array]:
+            if shards.mesh.size == 1:
+                here = _read_here(arrays, batches, shapes, mode)
+                return [*here.outputs, here.token]
+            return zeros(shapes) if dry else _sharded.read(shards, arrays, batches, shapes, mode)
+
         specs = [shards.spec_like(b.low, shape) for b, shape in zip(batches, shapes, strict=True)]
         *found, token = shards.automatic(answer, [*specs, P()], arrays_of(table), batches)
     for i, each in zip(busy, found, strict=True):
         outputs[i] = each
-    return [*outputs, token]
+    return Read(outputs, hints, token).results()
 
 
 def _read_here(
     arrays: Sequence[jax.Array], batches: Sequence[Batch], shapes: Sequence[Shape], mode: str
-) -> list[jax.Array]:
+) -> Read:
     counts = [math.prod(shape) for shape in shapes]
     batch = _batch.join_batches(batches, counts)
     if mode == "rows":
-        found, token = _ffi.locate(arrays, batch)
+        rows, token = _ffi.locate(arrays, batch)
+        found = rows
     else:
-        found, token = _ffi.lookup(arrays, batch, sum(counts), unseen_zeros=mode == "zeros")
-    pairs = zip(_batch.split(found, counts), shapes, strict=True)
-    return [*(each.reshape(shape + found.shape[1:]) for each, shape in pairs), token]
+        found, rows, token = _ffi.lookup(arrays, batch, sum(counts), unseen_zeros=mode == "zeros")
+    outputs = zip(_batch.split(found, counts), shapes, strict=True)
+    hints = zip(_batch.split(rows, [each.low.size for each in batches]), batches, strict=True)
+    return Read(
+        [each.reshape(shape + found.shape[1:]) for each, shape in outputs],
+        [each.reshape(own.low.shape) for each, own in hints],
+        token,
+    )
 
 
 def _abstract(*avals: Any, **params: Any) -> list[Any]:
@@ -117,12 +146,13 @@ def _jvp(
             "jax.lax.stop_gradient."
         )
     table, batches = unpack(primals, spec, tree)
-    *sums, token = read(table, batches, **params)
-    out = [ad.Zero(jax.typeof(each).to_tangent_aval()) for each in (*sums, token)]
+    found = read(table, batches, **params)
+    sums, token = found.outputs, found.token
+    out = [ad.Zero(jax.typeof(each).to_tangent_aval()) for each in found.results()]
     for i, moved in enumerate(unpack(tangents, spec, tree)[1]):
         if moved.scales is not None and not isinstance(moved.scales, ad.Zero):
             singles = Batch(*(array[..., None] for array in batches[i][:3]))
-            vectors, second = read(table, [singles], [batches[i].low.shape], params["mode"])
+            (vectors,), _, second = read(table, [singles], [batches[i].low.shape], params["mode"])
             token |= second
             pool = functools.partial(_pool_tangent, params["shapes"][i])
             operands = (batches[i], moved.scales, vectors)
@@ -130,7 +160,7 @@ def _jvp(
                 out[i] = shards.automatic(pool, shards.spec_like(sums[i], sums[i].shape), *operands)
             else:
                 out[i] = pool(*operands)  # type: ignore[call-overload]
-    return [*sums, token], out
+    return found._replace(token=token).results(), out
 
 
 def _pool_tangent(shape: Shape, batch: Batch, scales: jax.Array, vectors: jax.Array) -> jax.Array:
@@ -154,7 +184,7 @@ def _vmap(
     leaves = [batching.bdim_at_front(leaf, axis, size) for leaf, axis in pairs]
     shapes = tuple((size, *shape) for shape in shapes)
     outputs = read_p.bind(*operands[:count], *leaves, shapes=shapes, **params)
-    return outputs, [*(0 for _ in shapes), None]
+    return outputs, [*(0 for _ in outputs[:-1]), None]
 
 
 read_p.def_impl(_run)

@@ -66,8 +66,8 @@ def write(
     """
 
     def on_device(held: Any, parts: Sequence[Part], common: Any) -> Any:
-        parts = [Part(values[:, :width], batch) for values, batch in parts]
-        values, batch = _own_entries(shards, parts, width)
+        parts = [Part(values[:, :width], batch) for values, batch, _ in parts]
+        values, batch, _ = _own_entries(shards, parts, width)
         if action < Action.ASSIGN:
             route = _route(shards, held[0], Part(values, batch))
             distinct = route.merged.sums
@@ -128,7 +128,7 @@ def _audited(shards: Shards, arrays: Arrays) -> Arrays:
     arrays, heads = list(arrays), arrays[_HEADS]
     seen = jax.lax.pmax(heads[:, Head.UNFETCHED].max(), shards.all_axes)
     arrays[_HEADS] = heads.at[0, Head.UNFETCHED].set(seen)
-    control, (values, batch) = _ffi.control({"phases": int(Phase.AUDIT)}), _batch.join([], 0)
+    control, (values, batch, _) = _ffi.control({"phases": int(Phase.AUDIT)}), _batch.join([], 0)
     return _ffi.write(arrays, (), Action.REMOVE, control, batch, values, control[:2])[0]
 
 
@@ -143,7 +143,7 @@ def _read_shard(arrays: Arrays, batch: Batch, mode: str) -> Sequence[jax.Array]:
         rows, token = _ffi.locate(arrays, batch)
         first = heads[0, Head.POSITION].astype(jnp.int32) * weights.shape[1]
         return jnp.where(rows < 0, -1, rows + first), token
-    vectors, token = _ffi.lookup(arrays, batch, batch.low.size, mode == "zeros", alone=False)
+    vectors, _, token = _ffi.lookup(arrays, batch, batch.low.size, mode == "zeros", alone=False)
     return vectors.astype(weights.dtype), token  # Exact, and half the bytes for bfloat16.
 
 
@@ -204,7 +204,7 @@ def _even_parts(shards: Shards, parts: Sequence[Part]) -> list[Part]:
     """Values of no width get a column, since jax 0.11.2 crashes on an empty `shard_map` operand."""
     _ffi.check_size(*(part.batch for part in parts))
     even = []
-    for values, batch in _batch.occupied(parts):
+    for values, batch, _ in _batch.occupied(parts):
         values = values if values.size else jnp.zeros((len(values), 1), values.dtype)
         even.append(Part(_pad(shards, values), _even(shards, batch, len(values))))
     return even

@@ -51,7 +51,7 @@ def token_of(grad: SparseGrad) -> jax.Array:
 
 
 def scaled(grad: SparseGrad, factor: Any) -> SparseGrad:
-    parts = tuple(Part(values * factor, batch) for values, batch in grad._parts)
+    parts = tuple(part._replace(values=part.values * factor) for part in grad._parts)
     return dataclasses.replace(grad, _parts=parts)
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jzch import _batch, _checks, _ffi, _mesh, _sharded
 from jzch._batch import Part
@@ -38,13 +37,16 @@ def write(
     if action == Action.PUT:
         width = parts[0].values.shape[-1]
     after = jnp.zeros(2, jnp.uint32) if after is None else after
-    common = ({**(settings or {}), **_policies(table, action)}, after, live)
+    common = (dict(settings or {}), after, live)
+    policies = _policies(table, action)
 
     def write_shard(held: Any, part: Part, phases: Any, common: Any) -> Any:
         settings, after, live = common
         phases = jnp.where(live, phases, phases & int(Phase.AUDIT))
         control = _ffi.control({**settings, "phases": phases})
-        return _ffi.write(held[0], held[1], action, control, part.batch, part.values, after)
+        return _ffi.write(
+            held[0], held[1], action, control, part.batch, part.values, after, policies, part.hints
+        )
 
     held = (list(arrays_of(table)), list(state))
     if shards := _mesh.shards_of(table._spec.axes, table.weights, parts):
@@ -59,10 +61,10 @@ def clock(now: Any) -> dict[str, Any]:
     return {} if now is None else {"timed": 1, "now": _checks.time("now", now)}
 
 
-def _policies(table: Table, action: Action) -> dict[str, Any]:
-    settings: dict[str, int] = {}
-    if table.eviction is not None and action != Action.PUT:
-        settings.update(policy=table.eviction._policy, period=table.eviction._period)
-    if table.admission is not None:
-        settings.update(admission=table.admission._kind, threshold=table.admission._threshold)
-    return {name: np.uint32(value) for name, value in settings.items()}
+def _policies(table: Table, action: Action) -> _ffi.Policies:
+    policies = _ffi.Policies()
+    if (eviction := table.eviction) is not None and action != Action.PUT:
+        policies = policies._replace(eviction=eviction._policy, period=eviction._period)
+    if (admission := table.admission) is not None:
+        policies = policies._replace(admission=admission._kind, threshold=admission._threshold)
+    return policies

@@ -20,7 +20,7 @@ from invariants import HEAD, check_invariants, hash_of
 
 import jzch
 from jzch import _ffi
-from jzch._format import Action, Phase
+from jzch._format import Action, Phase, Policy
 
 pytestmark = [
     pytest.mark.kernels,
@@ -108,11 +108,43 @@ def hot(results, rng, features):
         lengths += [(offset - sum(lengths)) % TILE, length]
     lengths += [5 * TILE + 3, 300, 257, 257]
     keys = spread(range(len(lengths)))
+    # Runs are in order of row, and the first step gives out rows in order of hash.
     entries = np.repeat(keys[np.argsort(hash_of(table, keys))], lengths)
     with_missing = rng.permutation(entries).tolist()
     with_missing[::50] = [None] * len(with_missing[::50])
-    batches = [rng.permutation(entries), with_missing, np.full_like(entries, 7)]
+    batches = [
+        rng.permutation(entries),
+        rng.permutation(entries),
+        with_missing,
+        np.full_like(entries, 7),
+    ]
     train(results, rng, "sgd", table, [(jzch.ids(each), len(entries)) for each in batches])
+
+
+def long_bags(results, rng, features, dtype):
+    """Bags that start and end around the edges of tiles, between padding, and equal long ones.
+
+    Their sums are made in one order, so they must be the same to the bit.
+    """
+    table = jzch.Table.create(64, features, dtype, jzch.init.normal(0.1), segments=2)
+    table = jzch.insert(table, jzch.ids(spread(range(40))), normal(rng, 40, features))
+
+    def keys(*shape):
+        return np.ma.masked_array(spread(rng.integers(44, size=shape)), rng.random(shape) < 0.1)
+
+    lengths = []
+    for offset, length in itertools.product([0, 1, TILE - 1], [256, 257, 513]):
+        lengths += [(offset - sum(lengths)) % TILE, length]
+    size = sum(lengths)
+    halves = [jzch.bags(keys(size), lengths, normal(rng, size), size + n) for n in (0, 700, 700)]
+    batches = {
+        "jagged": halves[0],
+        "padded": jax.tree.map(lambda *each: np.concatenate(each), *halves[1:]),
+        "equal": jzch.ids(keys(3, 2 * TILE + 9)),
+    }
+    for (name, batch), unseen in itertools.product(batches.items(), ["init", "zeros"]):
+        sums = jzch.lookup(table, batch, unseen, F32, combiner="sum")
+        results.exact[f"{name} {unseen}"] = np.asarray(sums) + np.float32(0)  # No zero is negative.
 
 
 def crowded(results, rng, segments, eviction):
@@ -179,9 +211,11 @@ def initial(results, rng, features, dtype):
 
 @jax.jit
 def assign(arrays, phases, batch, vectors):
-    control = _ffi.control({"phases": phases, "policy": 1})
+    control = _ffi.control({"phases": phases})
     token = jnp.zeros(2, jnp.uint32)
-    arrays, _ = _ffi.write(arrays, (), Action.ASSIGN, control, batch, vectors, token)
+    arrays, _ = _ffi.write(
+        arrays, (), Action.ASSIGN, control, batch, vectors, token, _ffi.Policies(Policy.LRU)
+    )
     return arrays, _ffi.locate(arrays, batch)[0], _ffi.lookup(arrays, batch, len(vectors), False)[0]
 
 
@@ -231,6 +265,8 @@ SCENARIOS = {
     },
     "hot-4": (hot, 4),
     "hot-33": (hot, 33),
+    "long-bags-8": (long_bags, 8, F32),
+    "long-bags-3": (long_bags, 3, BF16),
     "evicting": (crowded, 1, jzch.evict.lru()),
     "evicting-in-5-segments": (crowded, 5, jzch.evict.lru()),
     "dropping": (crowded, 2, None),

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import re
+import time
 
 import jax
 import jax.numpy as jnp
@@ -325,12 +327,18 @@ def test_stats_are_plain_numbers_for_the_whole_life_or_an_interval():
     assert (recent.hit_rate, recent.admitted, recent.size) == (3 / 4, 1, 5)
 
 
+@pytest.mark.kernels
 def test_a_table_that_drops_gradients_says_so(capfd):
-    run = Run(small(eviction=None)).touch(range(ROWS))
+    # CUDA's line comes from a thread, so the width tells it from those of earlier tests.
+    run = Run(jzch.Table.create(ROWS, 43, segments=1, eviction=None)).touch(range(ROWS))
     for start in (100, 200, 300):
         jax.block_until_ready(run.touch(range(start, start + 5)).table)
-    if jax.default_backend() == "cpu":
-        assert capfd.readouterr().err.count("has dropped the gradients of 5 ids") == 1
+    said, deadline = "", time.monotonic() + 30
+    while said.count("width 43") < 2 and time.monotonic() < deadline:
+        time.sleep(0.02)
+        said += capfd.readouterr().err
+    counts = re.findall(r"width 43 is full, and has dropped the gradients of (\d+) ids", said)
+    assert sorted(map(int, counts)) == [5, 10]
     with pytest.warns(jzch.TableFullWarning, match="more capacity"):
         assert jzch.stats(run.table).dropped == 15
 

@@ -44,21 +44,18 @@ class Counters {
   uint32_t bits_;
 };
 
-// Whether an id without a row asks for one. `control` is null unless this is an update.
-JZCH_HD bool Admits(const Table& table, const Control* control, int32_t segment, uint64_t hash) {
-  if (control == nullptr || control->admission == kAdmitAll) return true;
-  if (control->admission == kAdmitAfter) {
-    return Counters(table, segment, hash).Read() + 1 >= control->threshold;
+// Whether an id without a row asks for one.
+JZCH_HD bool Admits(const WriteCall& call, int32_t segment, uint64_t hash) {
+  const Policies& policies = call.policies;
+  if (!IsUpdate(call.action) || policies.admission == kAdmitAll) return true;
+  if (policies.admission == kAdmitAfter) {
+    return Counters(call.table, segment, hash).Read() + 1 >= policies.threshold;
   }
-  return Stream(hash, Join(control->step, 2))[0] <= control->threshold;
-}
-
-JZCH_HD const Control* AdmissionOf(const WriteCall& call) {
-  return IsUpdate(call.action) ? call.control : nullptr;
+  return Stream(hash, Join(call.control->step, 2))[0] <= policies.threshold;
 }
 
 JZCH_HD bool UsesSketch(const WriteCall& call) {
-  return IsUpdate(call.action) && call.control->admission == kAdmitAfter;
+  return IsUpdate(call.action) && call.policies.admission == kAdmitAfter;
 }
 
 // Halves a segment's counters each time it has counted 4n ids a line, where n counts admit an id.
@@ -68,7 +65,7 @@ class Fade {
   JZCH_HD Fade(const WriteCall& call, int32_t segment)
       : lines_(call.table.sketch + int64_t{segment} * call.table.sketch_lines),
         size_(int64_t{16} * call.table.sketch_lines) {
-    const int64_t period = size_ / 4 * Max(call.control->threshold, 1U);
+    const int64_t period = size_ / 4 * Max(call.policies.threshold, 1U);
     halvings_ =
         static_cast<uint32_t>(Min<int64_t>(call.table.heads[segment].sightings / period, 8));
   }

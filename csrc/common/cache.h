@@ -34,7 +34,7 @@ JZCH_HD Standing StandingOf(const WriteCall& call, int32_t segment, uint64_t has
   if (cached && row == kNone) return Standing::kUnfetched;
   if (!cached && row != kNone) return Standing::kHasRow;
   if (cached && call.action == kRemove) return Standing::kWaits;
-  if (!Admits(call.table, AdmissionOf(call), segment, hash)) return Standing::kWaits;
+  if (!Admits(call, segment, hash)) return Standing::kWaits;
   return cached ? Standing::kTakesBlank : Standing::kAsks;
 }
 

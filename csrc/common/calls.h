@@ -5,8 +5,9 @@
 
 namespace jzch {
 
-// A hot id's gradients are summed in chunks of this many, in batch order, and then the chunks are.
-// That bounds the rounding error, and gives every backend the same sum.
+// A long sum is made in chunks of this many terms, in batch order, and then the chunks are added.
+// That bounds the rounding error, and gives every backend the same sum. A hot id's chunks count its
+// own entries. A bag's count all entries from its first present one, so padding moves none.
 constexpr int32_t kChunk = 256;
 
 struct Bytes {
@@ -25,9 +26,12 @@ struct Batch {
   int32_t size;
   int32_t bags;
   int32_t length;
+  const int32_t* hints = nullptr;  // For a write: where each id may be. See IsRowOf.
 
   JZCH_HD uint64_t id(int64_t entry) const { return Join(low[entry], high[entry]); }
   JZCH_HD float scale(int64_t entry) const { return scales != nullptr ? scales[entry] : 1.0F; }
+
+  JZCH_HD int32_t hint(int64_t entry) const { return hints != nullptr ? hints[entry] : kNone; }
 
   JZCH_HD int32_t owner(int64_t entry) const {
     if (owners == nullptr) return static_cast<int32_t>(entry) / length;
@@ -79,6 +83,7 @@ struct LookupCall {
   bool unseen_zeros;  // An id without a row reads zeros, not its initial vector.
   bool alone;         // No other device waits for this one, so it may raise. Or it gives NaN.
   float* out;         // [bags, width]: the sum of each bag's scaled vectors.
+  int32_t* rows;      // [size]: the row that each entry read, or a negative number.
   uint32_t* token;    // [2]: zeros. A write that takes it is ordered after this read.
 };
 
@@ -144,14 +149,18 @@ enum Phase : uint32_t {
 enum Policy : uint32_t { kKeep = 0, kLru = 1, kLfu = 2, kTtl = 3 };
 enum Admission : uint32_t { kAdmitAll = 0, kAdmitAfter = 1, kAdmitByChance = 2 };
 
-// The settings of one write. They are an operand, so that they can be traced.
-struct Control {
-  uint32_t phases;
-  uint32_t policy;
+// The settings that are fixed when a program is compiled, so the host can leave out whole kernels.
+struct Policies {
+  uint32_t eviction;
   uint32_t period;  // kLfu's half-life, or 0 for none; kTtl's age.
   uint32_t admission;
   uint32_t threshold;  // The updates to wait for, or the highest draw that admits.
-  uint32_t timed;      // Whether the caller gives the time.
+};
+
+// The other settings of one write. They are an operand, so that they can be traced.
+struct Control {
+  uint32_t phases;
+  uint32_t timed;  // Whether the caller gives the time.
   uint32_t now;
   uint32_t step;     // 1 at the first update.
   uint32_t variant;  // Of the rule, or of the removal.
@@ -166,6 +175,7 @@ struct WriteCall {
   Table table;
   Batch batch;
   int32_t action;
+  Policies policies;
   const Control* control;
   const float* values;  // [bags, value_width]: gradients, vectors or records.
   int32_t value_width;

@@ -13,12 +13,11 @@ class Window {
   JZCH_HD Window(const WriteCall& call, int32_t segment)
       : first_(segment * call.table.rows),
         rows_(call.table.rows),
-        control_(*call.control),
+        policies_(call.policies),
         slots_(call.table.slots) {
     const Head& head = call.table.heads[segment];
     const uint32_t room = Room(call.table, head);
-    const bool evicts = call.control->policy != kKeep && call.action != kRemove;
-    wanted_ = evicts && head.wanted > room ? head.wanted - room : 0;
+    wanted_ = Evicts(call) && head.wanted > room ? head.wanted - room : 0;
     hand_ = head.hand % rows_;
     now_ = Max(head.clock, Now(call, head));
     // Eight candidates a victim match exact LRU in hit rate. Pinned and free rows are none.
@@ -35,13 +34,13 @@ class Window {
   JZCH_HD uint64_t Priority(uint32_t i) const {
     const Slot slot = slots_[row(i)];
     if ((slot.score & (kHeld | kPinned)) != kHeld) return kImmune;
-    if (control_.policy == kTtl && Idle(slot, now_) < control_.period) return kImmune;
-    const uint32_t touches = Touches(control_, slot, now_);
-    return control_.policy == kLfu ? Join(slot.stamp, touches) : Join(touches, slot.stamp);
+    if (policies_.eviction == kTtl && Idle(slot, now_) < policies_.period) return kImmune;
+    const uint32_t touches = Touches(policies_, slot, now_);
+    return policies_.eviction == kLfu ? Join(slot.stamp, touches) : Join(touches, slot.stamp);
   }
 
   // Only kTtl can leave a window short of candidates. It then doubles until it has enough.
-  JZCH_HD bool CanWiden() const { return control_.policy == kTtl && size_ < rows_; }
+  JZCH_HD bool CanWiden() const { return policies_.eviction == kTtl && size_ < rows_; }
   JZCH_HD void Widen() { size_ = Min(2 * size_, rows_); }
 
  private:
@@ -51,7 +50,7 @@ class Window {
 
   int32_t first_;
   uint32_t rows_;
-  Control control_;
+  Policies policies_;
   const Slot* slots_;
   uint32_t wanted_, hand_, size_, now_;
 };

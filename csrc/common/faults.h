@@ -1,5 +1,7 @@
-// What to tell the user about each fault.
+// What to tell the user about each fault, and about a full table.
 #pragma once
+
+#include <cstdio>
 
 #include "common/layout.h"
 
@@ -31,6 +33,13 @@ inline const char* Explain(uint32_t fault) {
       return "the table's bookkeeping is corrupt, or of a format that this version cannot read. "
              "Do no arithmetic on a table's arrays; restore a checkpoint, or upgrade jzch.";
   }
+}
+
+inline void PrintDrops(int32_t width, uint64_t dropped) {
+  fprintf(stderr,
+          "jzch: a table of width %d is full, and has dropped the gradients of %llu ids. Give it "
+          "more capacity; see jzch.stats.\n",
+          width, static_cast<unsigned long long>(dropped));
 }
 
 }  // namespace jzch

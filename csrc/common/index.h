@@ -70,6 +70,15 @@ JZCH_HD bool Holds(const Slot& slot, uint64_t id) {
   return (Join(slot.low, slot.high) == id) & ((slot.score & (kHeld | kFresh)) != 0);
 }
 
+JZCH_HD bool InSegment(const Table& table, int32_t segment, int32_t row) {
+  return static_cast<uint32_t>(row) - segment * table.rows < static_cast<uint32_t>(table.rows);
+}
+
+// Whether a hint, which may be any number, is the id's row. The segment tells stacked tables apart.
+JZCH_HD bool IsRowOf(const Table& table, int32_t segment, uint64_t id, int32_t hint) {
+  return InSegment(table, segment, hint) && Holds(table.slots[hint], id);
+}
+
 // The id's row, or kNone.
 JZCH_HD int32_t Find(const Table& table, int32_t segment, uint64_t hash, uint64_t id) {
   Probe probe(table, segment, hash);

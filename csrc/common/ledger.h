@@ -85,16 +85,20 @@ JZCH_HD void Admit(const Table& table, int32_t segment, uint64_t hash, uint64_t 
   AddEntry<Words>(table, segment, hash, row);
 }
 
-// Frees a held row: the `rank`-th that the segment pushes on its free stack before `vacant` moves.
+// Where the `rank`-th row goes that the segment pushes on its free stack before `vacant` moves.
+JZCH_HD uint32_t& FreeSpot(const Table& table, int32_t segment, uint32_t rank) {
+  const uint32_t top = Min<uint32_t>(table.heads[segment].vacant + rank, table.rows - 1);
+  return table.free[segment * table.rows + top];
+}
+
+// Frees a held row, and pushes it as the `rank`-th.
 template <class Words>
 JZCH_HD void Release(const Table& table, int32_t segment, const Member& member, int32_t row,
                      uint32_t rank) {
   const Slot slot = table.slots[row];
   EraseEntry<Words>(table, segment, Hash(member, Join(slot.low, slot.high)), row);
   table.slots[row] = {};
-  const int32_t first = segment * table.rows;
-  const uint32_t top = Min<uint32_t>(table.heads[segment].vacant + rank, table.rows - 1);
-  table.free[first + top] = row - first;
+  FreeSpot(table, segment, rank) = row - segment * table.rows;
 }
 
 // The member that a segment belongs to. Padding belongs to none, but it never holds a row.
@@ -113,13 +117,13 @@ JZCH_HD uint32_t Idle(const Slot& slot, uint32_t now) { return Max(now, slot.sta
 
 // A slot's touches at a time, in fixed point. 2^x is a series, since victims must not depend on a
 // backend's own.
-JZCH_HD uint32_t Touches(const Control& control, const Slot& slot, uint32_t now) {
+JZCH_HD uint32_t Touches(const Policies& policies, const Slot& slot, uint32_t now) {
   const uint32_t touches = slot.score & kTouchMask;
-  if (control.policy != kLfu || control.period == 0) return touches;
-  const uint32_t halvings = Idle(slot, now) / control.period;
+  if (policies.eviction != kLfu || policies.period == 0) return touches;
+  const uint32_t halvings = Idle(slot, now) / policies.period;
   if (halvings >= 30) return 0;
-  const float x = static_cast<float>(Idle(slot, now) % control.period) /
-                  static_cast<float>(control.period) * 0.69314718F;
+  const float x = static_cast<float>(Idle(slot, now) % policies.period) /
+                  static_cast<float>(policies.period) * 0.69314718F;
   const float power = 1.0F + x * (1.0F + x * (0.5F + x * (1.0F / 6 + x * (1.0F / 24 + x / 120))));
   const float faded = static_cast<float>(touches) / (power * static_cast<float>(1U << halvings));
   return Min(static_cast<uint32_t>(rintf(faded)), touches);
@@ -128,7 +132,7 @@ JZCH_HD uint32_t Touches(const Control& control, const Slot& slot, uint32_t now)
 // A slot after this write has acted on its row.
 JZCH_HD Slot Touched(const WriteCall& call, Slot slot, uint32_t now) {
   if (call.action == kPut) return {slot.low, slot.high, slot.stamp, slot.score & ~kPinned};
-  const uint32_t touches = Touches(*call.control, slot, now);
+  const uint32_t touches = Touches(call.policies, slot, now);
   slot.stamp = Max(slot.stamp, now);
   slot.score = IsUpdate(call.action) ? kHeld | Min(touches + kOneTouch, kTouchMask)
                                      : kHeld | (slot.score & kFresh) | touches;
@@ -163,11 +167,15 @@ struct Tally {
   uint32_t blank;  // Those of the held whose rows were blank.
 };
 
+JZCH_HD bool Evicts(const WriteCall& call) {
+  return call.policies.eviction != kKeep && call.action != kRemove;
+}
+
 // Whether the held rows must be pinned, asked before RecordMark. Most writes evict nothing.
 JZCH_HD bool MayEvict(const WriteCall& call, int32_t segment, Tally tally) {
   const Head& head = call.table.heads[segment];
   const bool more_rounds = (call.control->phases & kEvict) == 0;
-  return more_rounds || head.wanted + tally.unseen > Room(call.table, head);
+  return Evicts(call) && (more_rounds || head.wanted + tally.unseen > Room(call.table, head));
 }
 
 JZCH_HD void RecordMark(Head& head, Tally tally) {
@@ -199,14 +207,10 @@ JZCH_HD void RecordApply(const WriteCall& call, int32_t segment, Tally tally) {
 
 // Nothing need call jzch.stats, so a full table says so itself: when the count of ids that it has
 // dropped on this device reaches 1, 10, 100 and so on.
-JZCH_HD void ReportDrops(const WriteCall& call, uint64_t before, uint64_t after) {
+JZCH_HD bool ReportsDrops(const WriteCall& call, uint64_t before, uint64_t after) {
   uint64_t mark = 1;
   while (mark <= before && mark < ~uint64_t{0} / 10) mark *= 10;
-  if (!IsUpdate(call.action) || after < mark) return;
-  JZCH_REPORT(
-      "jzch: a table of width %d is full, and has dropped the gradients of %llu ids. Give it more "
-      "capacity; see jzch.stats.\n",
-      call.table.width, static_cast<unsigned long long>(after));
+  return IsUpdate(call.action) && after >= mark;
 }
 
 // Returns the fault that it records, if any.

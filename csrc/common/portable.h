@@ -6,19 +6,12 @@
 
 #include <cmath>
 #include <cstdint>
-#include <cstdio>
 #include <cstring>
 
 #ifdef __CUDACC__
 #define JZCH_HD __host__ __device__ __forceinline__
 #else
 #define JZCH_HD inline
-#endif
-
-#ifdef __CUDA_ARCH__
-#define JZCH_REPORT(...) printf(__VA_ARGS__)
-#else
-#define JZCH_REPORT(...) fprintf(stderr, __VA_ARGS__)
 #endif
 
 namespace jzch {

@@ -21,10 +21,19 @@ Tally FindRows(const WriteCall& call, int32_t segment, const Groups& groups) {
   for (int32_t first = 0; first < groups.size();) {
     Group* block = &groups[first];
     const int32_t count = Min(Finder::kBlock, groups.size() - first);
-    for (int32_t i = 0; i < count; ++i) finder.Ask(i, block[i].id, block[i].hash, segment);
-    finder.Answer(count);
     for (int32_t i = 0; i < count; ++i) {
-      block[i].row = finder[i].row;
+      if (InSegment(table, segment, block[i].row)) Prefetch(&table.slots[block[i].row]);
+    }
+    Group* asking[Finder::kBlock];
+    int32_t asked = 0;
+    for (int32_t i = 0; i < count; ++i) {
+      if (IsRowOf(table, segment, block[i].id, block[i].row)) continue;
+      asking[asked] = &block[i];
+      finder.Ask(asked++, block[i].id, block[i].hash, segment);
+    }
+    finder.Answer(asked);
+    for (int32_t i = 0; i < asked; ++i) asking[i]->row = finder[i].row;
+    for (int32_t i = 0; i < count; ++i) {
       switch (StandingOf(call, segment, block[i].hash, block[i].row)) {
         case Standing::kTakesBlank:
           block[i].admitted = true;

@@ -74,7 +74,7 @@ Groups::Groups(const Partition& partition, int64_t segment, const float* values,
     const uint64_t hash = Hash(key, id);
     size_t cell = hash & (cells - 1);
     while (groups[seen[cell]].id != id) cell = (cell + 1) & (cells - 1);
-    groups[count] = {id, hash, 0, 0, kNone, false};
+    groups[count] = {id, hash, 0, 0, batch.hint(entries[i].position), false};
     const int32_t is_new = int32_t{seen[cell] == kNone};
     group_of[i] = seen[cell] += -is_new & (count + 1);
     count += is_new;

@@ -36,7 +36,7 @@ class Partition {
 struct Group {
   uint64_t id, hash;
   int32_t first, size;  // Its terms.
-  int32_t row;          // This and the next are for the caller to fill in.
+  int32_t row;          // A hint, until the caller fills in this and the next.
   bool admitted;
 };
 

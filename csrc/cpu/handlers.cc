@@ -15,13 +15,20 @@ struct Backend {
             [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); }};
   }
 
-  static void Lookup(Context& pool, const LookupCall& call) { cpu::Lookup(Borrow(pool), call); }
+  static void Initialize() {}
   static void Locate(Context& pool, const LocateCall& call) { cpu::Locate(Borrow(pool), call); }
   static void Zero(Context& pool, Bytes buffer) { cpu::Zero(Borrow(pool), buffer); }
 
   // These kernels keep their working memory between calls, and want none from XLA.
   static int64_t ScratchBytes(int64_t /*ids*/, int64_t /*width*/, int64_t /*segments*/) {
     return 0;
+  }
+  static int64_t LookupScratchBytes(int64_t /*ids*/, int64_t /*width*/, int64_t /*bags*/,
+                                    bool /*jagged*/) {
+    return 0;
+  }
+  static void Lookup(Context& pool, const LookupCall& call, Bytes /*scratch*/) {
+    cpu::Lookup(Borrow(pool), call);
   }
   static void Merge(Context& pool, const MergeCall& call, Bytes /*scratch*/) {
     cpu::Merge(Borrow(pool), call);

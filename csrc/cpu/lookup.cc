@@ -1,6 +1,7 @@
 // Lookup fused with pooling. A task owns a run of bags and sums each in batch order.
 #include <algorithm>
 #include <stdexcept>
+#include <utility>
 
 #include "common/faults.h"
 #include "common/ledger.h"
@@ -51,16 +52,24 @@ class Pool {
     const int32_t width = call_.table.width;
     const int32_t block = std::clamp((1 << 16) / width, 1, kBlock);
     thread_local Reused<T> memory;
+    thread_local Reused<float> chunk_memory;
     T* spare = memory.Take(size_t{1} * block * width);
+    chunk_ = chunk_memory.Take(width);
     const Batch& batch = call_.batch;
-    FindEntries(call_.table, batch, batch.start(first_bag_), batch.start(end_bag_), block,
+    const int64_t begin = first_bag_ == 0 ? 0 : batch.start(first_bag_);
+    const int64_t end = end_bag_ == batch.bags ? batch.size : batch.start(end_bag_);
+    std::fill(call_.rows + begin, call_.rows + end, kNone);
+    FindEntries(call_.table, batch, begin, end, block,
                 [&](const Finder& found, const int32_t* entries, int32_t count) {
                   Add(Collect(found, entries, count, spare));
                 });
+    CloseChunk();
     ClearUpTo(end_bag_);
   }
 
  private:
+  using Piece = std::pair<int32_t, int32_t>;  // A bag, and a chunk of it.
+
   // Lists the block's terms, and returns their number. `spare` has a row for each.
   int32_t Collect(const Finder& found, const int32_t* entries, int32_t count, T* spare) {
     const int64_t width = call_.table.width;
@@ -68,8 +77,10 @@ class Pool {
     for (int32_t i = 0; i < count; ++i) {
       const int32_t entry = entries[i];
       const int32_t bag = call_.batch.owner(entry);
-      const int32_t source = SourceOf(call_, found[i].row);
-      if (source == kNone || bag < first_bag_ || bag >= end_bag_) continue;
+      if (bag < first_bag_ || bag >= end_bag_) continue;
+      if (std::exchange(last_bag_, bag) != bag) origin_ = entry;
+      const int32_t source = call_.rows[entry] = SourceOf(call_, found[i].row);
+      if (source == kNone) continue;
       T* row =
           source >= 0 ? static_cast<T*>(call_.table.weights) + source * width : spare + i * width;
       if (source == kInitial) {
@@ -82,22 +93,34 @@ class Pool {
         Prefetch(row, width * sizeof(T));
       }
       terms_[size] = {row, call_.batch.scale(entry)};
-      bags_[size++] = bag;
+      pieces_[size++] = {bag, (entry - origin_) / kChunk};
     }
     std::fill_n(terms_ + size, kRowsAhead, Term<T>{spare, 0});
-    bags_[size] = kNone;
+    pieces_[size] = {kNone, 0};
     return size;
   }
 
   void Add(int32_t size) {
     const int32_t width = call_.table.width;
     for (int32_t first = 0, end = 1; first < size; first = end++) {
-      const int64_t bag = bags_[first];
-      while (bags_[end] == bag) ++end;
-      ClearUpTo(bag);
-      SumTerms(terms_ + first, end - first, width, bag < started_, call_.out + bag * width);
+      const Piece piece = pieces_[first];
+      while (pieces_[end] == piece) ++end;
+      const bool resumes = piece == open_;
+      if (!resumes) CloseChunk();
+      open_ = piece;
+      const int64_t bag = piece.first;
+      ClearUpTo(piece.second == 0 ? bag : bag + 1);
+      float* sum = piece.second == 0 ? call_.out + bag * width : chunk_;
+      SumTerms(terms_ + first, end - first, width, resumes, sum);
       started_ = Max(started_, bag + 1);
     }
+  }
+
+  // A bag's first chunk is summed in place, and each later one is added to it.
+  void CloseChunk() const {
+    if (open_.second == 0) return;
+    const int64_t width = call_.table.width;
+    for (int64_t i = 0; i < width; ++i) call_.out[open_.first * width + i] += chunk_[i];
   }
 
   void ClearUpTo(int64_t bag) const {
@@ -109,7 +132,11 @@ class Pool {
   const int64_t first_bag_, end_bag_;
   int64_t started_;  // Bags below this one have been written to.
   Term<T> terms_[kBlock + kRowsAhead];
-  int32_t bags_[kBlock + 1];
+  Piece pieces_[kBlock + 1];
+  Piece open_{kNone, 0};
+  float* chunk_ = nullptr;
+  int32_t last_bag_ = kNone;
+  int32_t origin_ = 0;  // That bag's first present entry.
 };
 
 }  // namespace
@@ -120,6 +147,7 @@ void Lookup(const Workers& workers, const LookupCall& call) {
   AdviseHugePages(call.out,
                   bags * call.table.width * sizeof(float));  // XLA may have just mapped it.
   const int64_t work = Max(call.batch.size, call.batch.bags);
+  if (bags == 0) std::fill_n(call.rows, call.batch.size, kNone);
   const int64_t tasks = Min(CeilDiv(work, kIdsPerTask), bags);
   ParallelFor(workers, tasks, work, [&](int64_t task) {
     const LookupCall own = call;  // No store can alias a copy, so it stays in registers.

@@ -171,7 +171,7 @@ void Write(const Workers& workers, const WriteCall& call) {
   } else {
     WriteAs<float>(workers, call);
   }
-  ReportDrops(call, dropped, Dropped(table));
+  if (ReportsDrops(call, dropped, Dropped(table))) PrintDrops(table.width, Dropped(table));
   if ((call.control->phases & kAudit) == 0) return;
   for (int32_t segment = 0; segment < table.segments; ++segment) Raise(Audit(table.heads[segment]));
 }

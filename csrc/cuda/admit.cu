@@ -1,84 +1,102 @@
 #include "cuda/admit.cuh"
+#include "cuda/ranks.cuh"
+#include "cuda/reports.cuh"
 
 namespace jzch::cuda {
 namespace {
 
-// One block checks every segment, and then lets the write go ahead or records the fault.
+// One block checks every segment, and then lets the write go ahead or records the fault. Nothing
+// before it has written to the table.
 JZCH_KERNEL GateKernel(WriteCall call, Plan plan) {
-  __shared__ uint32_t fault;
-  if (threadIdx.x == 0) fault = kNoFault;
-  __syncthreads();
-  for (int32_t segment = threadIdx.x; segment < call.table.segments; segment += kBlock) {
-    const Fault own = CheckSegment(call, segment);
-    if (own != kNoFault) atomicMax(&fault, static_cast<uint32_t>(own));
+  uint64_t worst = kNoFault;
+  for (int32_t segment = threadIdx.x; segment < plan.segments; segment += kBlock) {
+    worst = Max<uint64_t>(worst, CheckSegment(call, segment));
   }
-  __syncthreads();
-  if (threadIdx.x != 0) return;
-  plan.totals->phases = fault == kNoFault ? call.control->phases : 0;
-  if (call.table.heads[0].fault == kNoFault) call.table.heads[0].fault = fault;
+  const auto fault =
+      static_cast<uint32_t>(ReduceBlock(worst, [](uint64_t a, uint64_t b) { return Max(a, b); }));
+  const uint32_t phases = fault == kNoFault ? call.control->phases : 0;
+  if (threadIdx.x == 0) {
+    plan.totals->phases = phases;
+    plan.totals->sound = fault == kNoFault ? 1 : 0;
+    if (call.table.heads[0].fault == kNoFault) call.table.heads[0].fault = fault;
+  }
+  for (int32_t segment = threadIdx.x; segment < plan.segments; segment += kBlock) {
+    Share& share = plan.shares[segment];
+    Head& head = call.table.heads[segment];
+    if ((phases & kMark) != 0 && call.action != kRemove) {
+      share.pins = MayEvict(call, segment, share.tally) ? 1 : 0;
+      RecordMark(head, share.tally);
+    }
+    if ((phases & kEvict) != 0 && !Evicts(call)) RecordQuota(call.table, head);
+  }
+  PlaceBins(plan, call.action == kRemove);
 }
 
-// A thread owns a run. Its row is pinned only if its segment may have to evict.
-JZCH_KERNEL PinKernel(WriteCall call, Plan plan) {
-  if (!Runs(plan, kMark)) return;
+// Rows are given out, and given back, in order of hash.
+__device__ bool IsRanked(const WriteCall& call, Run run) {
+  return call.action == kRemove ? run.row >= 0 : run.row == kNone;
+}
+
+// A thread owns a run, and pins its row or enters it for a rank.
+JZCH_KERNEL MarkKernel(WriteCall call, Plan plan) {
+  const Router router = RouterOf(call.table);
   for (int64_t i = ThreadIndex(); i < plan.totals->runs; i += ThreadCount()) {
-    const int32_t row = plan.runs[i].row;
-    if (row < 0) continue;
-    const int32_t segment = row / call.table.rows;
-    if (MayEvict(call, segment, TallyOf(plan, segment))) call.table.slots[row].score |= kPinned;
+    const Run run = plan.runs[i];
+    if (IsRanked(call, run)) {
+      JoinBin(router, plan, i, Identity(router, call.batch, plan, run));
+    } else if (run.row >= 0 && plan.shares[run.row / call.table.rows].pins != 0) {
+      call.table.slots[run.row].score |= kPinned;
+    }
   }
 }
 
-// A thread owns a run. The scan has ranked it among its segment's new ids, or among the held ones.
+// Frees the row of a ranked run, or gives it one if there is room.
+__device__ void MoveRow(const WriteCall& call, const Plan& plan, int64_t i, Run& run) {
+  const Table& table = call.table;
+  const Identity who(RouterOf(table), call.batch, plan, run);
+  const uint32_t rank = RankOf(plan, i) - plan.shares[who.segment].first_bin;
+  if (call.action != kRemove) {
+    run.row = RowForRank(table, who.segment, rank);
+    if (run.row == kNone) return;
+    Admit<AtomicWords>(table, who.segment, who.hash, who.id, run.row);
+    run.flags = kAdmitted;
+  } else if (NeedsFetch(call, who.segment)) {
+    MakeBlank(table.slots[run.row]);
+  } else {
+    Release<AtomicWords>(table, who.segment, table.members[who.member], run.row, rank);
+  }
+}
+
+// A thread owns a run.
 JZCH_KERNEL AssignKernel(WriteCall call, Plan plan) {
   if (!Runs(plan, kApply)) return;
   const Table& table = call.table;
   for (int64_t i = ThreadIndex(); i < plan.totals->runs; i += ThreadCount()) {
     Run run = plan.runs[i];
-    if (run.row == kWaiting) continue;
-    const auto segment = static_cast<int32_t>(plan.segments[run.start]);
-    const Counts counts = Counts{plan.counts[run.start]} - plan.bounds[segment].before;
-    if (call.action == kRemove) {
-      if (run.row == kNone) continue;
-      if (NeedsFetch(call, segment)) {
-        MakeBlank(table.slots[run.row]);
-        continue;
-      }
-      const Member& member = table.members[call.batch.members[run.entry]];
-      Release<AtomicWords>(table, segment, member, run.row, counts.runs() - counts.unseen() - 1);
-      continue;
-    }
-    if (run.row == kNone) {
-      run.row = RowForRank(table, segment, counts.unseen() - 1);
-      if (run.row == kNone) continue;
-      const uint64_t id = call.batch.id(run.entry);
-      const uint64_t hash = Hash(table.members[call.batch.members[run.entry]], id);
-      Admit<AtomicWords>(table, segment, hash, id, run.row);
-      run.flags = kAdmitted;
-    }
+    if (IsRanked(call, run)) MoveRow(call, plan, i, run);
+    if (run.row < 0 || call.action == kRemove) continue;
     const Slot slot = table.slots[run.row];
     if (IsBlank(slot)) run.flags |= kAdmitted;
     if ((slot.score & kFresh) != 0) run.flags |= kZeroState;
-    table.slots[run.row] = Touched(call, slot, Now(call, table.heads[segment]));
-    plan.runs[i] = run;
+    table.slots[run.row] = Touched(call, slot, Now(call, table.heads[run.row / table.rows]));
+    if (run.flags != 0) plan.runs[i] = run;
   }
 }
 
 // A thread owns a run, and counts its id if it is still without a row.
 JZCH_KERNEL CountKernel(WriteCall call, Plan plan) {
-  if (!Runs(plan, kCount) || !UsesSketch(call)) return;
+  if (!Runs(plan, kCount)) return;
   for (int64_t i = ThreadIndex(); i < plan.totals->runs; i += ThreadCount()) {
     const Run run = plan.runs[i];
     if (run.row >= 0) continue;
-    uint64_t hash = 0;
-    const int32_t segment = RouterOf(call.table).Route(call.batch, run.entry, hash);
-    Counters(call.table, segment, hash).Add<AtomicWords>();
+    const Identity who(RouterOf(call.table), call.batch, plan, run);
+    Counters(call.table, who.segment, who.hash).Add<AtomicWords>();
   }
 }
 
 // A block owns a segment's sketch.
 JZCH_KERNEL FadeKernel(WriteCall call, Plan plan) {
-  if (!Runs(plan, kFinish) || !UsesSketch(call)) return;
+  if (!Runs(plan, kFinish)) return;
   for (int32_t segment = blockIdx.x; segment < call.table.segments; segment += gridDim.x) {
     const Fade fade(call, segment);
     if (!fade.due()) continue;
@@ -89,40 +107,35 @@ JZCH_KERNEL FadeKernel(WriteCall call, Plan plan) {
 }
 
 // One block, in which a thread owns some segments.
-JZCH_KERNEL RecordKernel(WriteCall call, Plan plan) {
-  __shared__ uint64_t dropped[2][kBlock];  // Before and after.
+JZCH_KERNEL RecordKernel(WriteCall call, Plan plan, Mailbox mailbox) {
+  if (plan.totals->sound == 0) return;
   uint64_t before = 0;
   uint64_t after = 0;
-  for (int32_t segment = threadIdx.x; segment < call.table.segments; segment += kBlock) {
+  for (int32_t segment = threadIdx.x; segment < plan.segments; segment += kBlock) {
     Head& head = call.table.heads[segment];
     before += head.dropped;
-    if (Runs(plan, kApply)) RecordApply(call, segment, TallyOf(plan, segment));
+    if (plan.shares[segment].unfetched != 0) head.unfetched = 1;
+    if (Runs(plan, kApply)) RecordApply(call, segment, plan.shares[segment].tally);
     if (Runs(plan, kFinish)) RecordFinish(call, segment);
     if (Runs(plan, kAudit)) Audit(head);
     after += head.dropped;
   }
-  dropped[0][threadIdx.x] = before;
-  dropped[1][threadIdx.x] = after;
-  __syncthreads();
-  if (threadIdx.x != 0) return;
-  for (int other = 1; other < kBlock; ++other) {
-    before += dropped[0][other];
-    after += dropped[1][other];
-  }
-  ReportDrops(call, before, after);
+  const auto add = [](uint64_t a, uint64_t b) { return a + b; };
+  before = ReduceBlock(before, add);
+  after = ReduceBlock(after, add);
+  if (threadIdx.x == 0 && ReportsDrops(call, before, after)) mailbox.Post(call.table, after);
 }
 
 }  // namespace
 
 void AssignRows(cudaStream_t stream, const WriteCall& call, const Plan& plan) {
   Launch("gate", GateKernel, stream, kBlock, call, plan);
-  if (call.action != kRemove) {
-    Launch("pin", PinKernel, stream, plan.size, call, plan);
-    Evict(stream, call, plan);
-  }
+  Launch("mark", MarkKernel, stream, plan.size, call, plan);
+  SumBins(stream, plan);
+  if (Evicts(call)) Evict(stream, call, plan);
   Launch("assign", AssignKernel, stream, plan.size, call, plan);
-  Launch("record", RecordKernel, stream, kBlock, call, plan);
-  if (IsUpdate(call.action)) {
+  Launch("record", RecordKernel, stream, kBlock, call, plan, Mailbox::Get());
+  if (UsesSketch(call)) {
     Launch("count", CountKernel, stream, plan.size, call, plan);
     Launch("fade", FadeKernel, stream, int64_t{call.table.segments} * kBlock, call, plan);
   }

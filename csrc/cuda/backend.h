@@ -11,12 +11,14 @@ struct Backend {
   using ContextTag = ffi::PlatformStream<cudaStream_t>;
   static constexpr bool kCapturable = true;
 
+  static constexpr auto Initialize = cuda::Initialize;
   static constexpr auto Lookup = cuda::Lookup;
   static constexpr auto Locate = cuda::Locate;
   static constexpr auto Merge = cuda::Merge;
   static constexpr auto Write = cuda::Write;
   static constexpr auto Zero = cuda::Zero;
   static constexpr auto ScratchBytes = cuda::ScratchBytes;
+  static constexpr auto LookupScratchBytes = cuda::LookupScratchBytes;
 };
 
 }  // namespace jzch::cuda

@@ -1,7 +1,8 @@
-// Chooses and frees victims. A block owns a segment: a radix select finds the priority of the last
-// victim, and one more pass over the window frees the victims in order.
+// Chooses and frees victims. A block owns a segment: it reads the window's priorities into shared
+// memory, a radix select finds that of the last victim, and a last pass lists the victims in order.
 #include "common/eviction.h"
 #include "cuda/admit.cuh"
+#include "cuda/block.cuh"
 
 namespace jzch::cuda {
 namespace {
@@ -9,38 +10,49 @@ namespace {
 constexpr int kDigits = 256;
 static_assert(kDigits == kBlock, "a thread owns one digit's count");
 
-struct Prefix {
-  uint32_t before, total;
+// As many priorities as fit the 48 KiB that a block may declare. The rest of a longer window is
+// read again in each pass.
+#ifndef JZCH_KEPT_TILES
+#define JZCH_KEPT_TILES 22
+#endif
+constexpr uint32_t kKept = JZCH_KEPT_TILES * kBlock;
+
+// The window's priorities. The i-th is only ever handled by thread i % kBlock.
+class Priorities {
+ public:
+  // Reads the window, and widens it until it has enough candidates.
+  __device__ Priorities(Window& window, uint64_t* kept) : window_(window), kept_(kept) {
+    uint32_t candidates = 0;
+    for (uint32_t i = threadIdx.x;; window.Widen()) {
+      for (; i < window.size(); i += kBlock) {
+        const uint64_t priority = window.Priority(i);
+        if (i < kKept) kept[i] = priority;
+        if (priority == kImmune) continue;
+        ++candidates;
+        ones_ |= priority;
+        zeros_ |= ~priority;
+      }
+      if (!window.CanWiden() || ScanBlock(candidates).total >= window.wanted()) break;
+    }
+    const auto either = [](uint64_t a, uint64_t b) { return a | b; };
+    ones_ = ReduceBlock(ones_, either);
+    zeros_ = ReduceBlock(zeros_, either);
+  }
+
+  __device__ uint32_t size() const { return window_.size(); }
+  __device__ uint64_t operator[](uint32_t i) const {
+    return i < kKept ? kept_[i] : window_.Priority(i);
+  }
+
+  // The bits that some candidate has, and those in which the candidates differ.
+  __device__ uint64_t ones() const { return ones_; }
+  __device__ uint64_t varying() const { return ones_ & zeros_; }
+
+ private:
+  const Window& window_;
+  const uint64_t* kept_;
+  uint64_t ones_ = 0, zeros_ = 0;
 };
-
-// The sum of `value` over the block's earlier threads, and over all of them.
-__device__ Prefix ScanBlock(uint32_t value) {
-  __shared__ uint32_t warp_totals[kBlock / kWarp];
-  const unsigned lane = threadIdx.x % kWarp;
-  const unsigned warp = threadIdx.x / kWarp;
-  uint32_t sum = value;
-  for (unsigned step = 1; step < kWarp; step *= 2) {
-    const uint32_t earlier = __shfl_up_sync(~0U, sum, step);
-    if (lane >= step) sum += earlier;
-  }
-  if (lane == kWarp - 1) warp_totals[warp] = sum;
-  __syncthreads();
-  Prefix prefix{sum - value, 0};
-  for (unsigned other = 0; other < kBlock / kWarp; ++other) {
-    if (other < warp) prefix.before += warp_totals[other];
-    prefix.total += warp_totals[other];
-  }
-  __syncthreads();
-  return prefix;
-}
-
-__device__ uint32_t CountCandidates(const Window& window) {
-  uint32_t own = 0;
-  for (uint32_t i = threadIdx.x; i < window.size(); i += kBlock) {
-    own += window.Priority(i) != kImmune ? 1 : 0;
-  }
-  return ScanBlock(own).total;
-}
 
 // The victims are the rows of lower priority than this, and the first `ties` rows of equal
 // priority.
@@ -49,16 +61,20 @@ struct Cut {
   uint32_t ties;
 };
 
-__device__ Cut FindCut(const Window& window) {
+__device__ Cut FindCut(const Priorities& priorities, uint32_t wanted) {
   __shared__ uint32_t counts[kDigits];
   __shared__ Cut next;
-  Cut cut{0, window.wanted()};
+  Cut cut{0, wanted};
   uint64_t known = 0;  // The bits of cut.priority that are settled.
-  for (int shift = 56; shift >= 0; shift -= 8) {
+  for (int shift = 56; shift >= 0; known |= uint64_t{0xff} << shift, shift -= 8) {
+    if ((priorities.varying() >> shift & 0xff) == 0) {
+      cut.priority |= priorities.ones() & uint64_t{0xff} << shift;
+      continue;
+    }
     counts[threadIdx.x] = 0;
     __syncthreads();
-    for (uint32_t i = threadIdx.x; i < window.size(); i += kBlock) {
-      const uint64_t priority = window.Priority(i);
+    for (uint32_t i = threadIdx.x; i < priorities.size(); i += kBlock) {
+      const uint64_t priority = priorities[i];
       if (priority != kImmune && (priority & known) == cut.priority) {
         atomicAdd(&counts[priority >> shift & 0xff], 1U);
       }
@@ -73,20 +89,20 @@ __device__ Cut FindCut(const Window& window) {
     }
     __syncthreads();
     cut = next;
-    known |= uint64_t{0xff} << shift;
   }
   return cut;
 }
 
-// Returns how many rows it freed.
-__device__ uint32_t FreeVictims(const WriteCall& call, int32_t segment, const Window& window) {
-  const Cut cut = FindCut(window);
-  const Member& member = MemberOf(call.table, segment);
+// Pushes the victims on the free stack, and returns their number.
+__device__ uint32_t ListVictims(const Table& table, int32_t segment, Window& window) {
+  __shared__ uint64_t kept[kKept];
+  const Priorities priorities(window, kept);
+  const Cut cut = FindCut(priorities, window.wanted());
   uint32_t lower = 0;  // So far: rows below the cut, and rows on it.
   uint32_t equal = 0;
   for (uint32_t tile = 0; tile < window.size(); tile += kBlock) {
     const uint32_t i = tile + threadIdx.x;
-    const uint64_t priority = i < window.size() ? window.Priority(i) : kImmune;
+    const uint64_t priority = i < window.size() ? priorities[i] : kImmune;
     const Prefix prefix = ScanBlock(priority < cut.priority    ? 1
                                     : priority == cut.priority ? 1 << 16
                                                                : 0);
@@ -94,7 +110,7 @@ __device__ uint32_t FreeVictims(const WriteCall& call, int32_t segment, const Wi
     const uint32_t equal_before = equal + (prefix.before >> 16);
     if (priority < cut.priority || (priority == cut.priority && equal_before < cut.ties)) {
       const uint32_t rank = lower_before + Min(equal_before, cut.ties);
-      Release<AtomicWords>(call.table, segment, member, window.row(i), rank);
+      FreeSpot(table, segment, rank) = window.row(i) - segment * table.rows;
     }
     lower += prefix.total & 0xffff;
     equal += prefix.total >> 16;
@@ -103,19 +119,24 @@ __device__ uint32_t FreeVictims(const WriteCall& call, int32_t segment, const Wi
 }
 
 JZCH_KERNEL EvictKernel(WriteCall call, Plan plan) {
-  for (int32_t segment = blockIdx.x; segment < call.table.segments; segment += gridDim.x) {
-    Head& head = call.table.heads[segment];
-    if (threadIdx.x == 0 && Runs(plan, kMark)) RecordMark(head, TallyOf(plan, segment));
-    __syncthreads();  // The window depends on the marks.
+  if (!Runs(plan, kEvict)) return;
+  const Table& table = call.table;
+  for (int32_t segment = blockIdx.x; segment < table.segments; segment += gridDim.x) {
+    Head& head = table.heads[segment];
     Window window(call, segment);
-    if (!Runs(plan, kEvict)) continue;
     if (window.wanted() > 0) {
-      while (window.CanWiden() && CountCandidates(window) < window.wanted()) window.Widen();
-      const uint32_t victims = FreeVictims(call, segment, window);
+      const uint32_t victims = ListVictims(table, segment, window);
+      __syncthreads();  // The list is whole, so all the threads can wait for memory together.
+      const Member& member = MemberOf(table, segment);
+      for (uint32_t rank = threadIdx.x; rank < victims; rank += kBlock) {
+        const auto row =
+            static_cast<int32_t>(segment * table.rows + FreeSpot(table, segment, rank));
+        Release<AtomicWords>(table, segment, member, row, rank);
+      }
       __syncthreads();  // Release reads the height of the free stack.
       if (threadIdx.x == 0) RecordEvictions(head, window, victims);
     }
-    if (threadIdx.x == 0) RecordQuota(call.table, head);
+    if (threadIdx.x == 0) RecordQuota(table, head);
   }
 }
 

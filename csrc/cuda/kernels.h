@@ -1,5 +1,5 @@
-// The CUDA kernels. Each function only enqueues work on the stream: none allocates, waits or reads
-// device memory, so all can be captured in a graph. They throw if a launch fails.
+// The CUDA kernels. A function that takes a stream only enqueues work on it: none allocates, waits
+// or reads device memory, so all can be captured in a graph. They throw if a launch fails.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -10,7 +10,10 @@
 
 namespace jzch::cuda {
 
-void Lookup(cudaStream_t stream, const LookupCall& call);
+// Makes the current device ready for the rest. It may wait for the device, the first time.
+void Initialize();
+
+void Lookup(cudaStream_t stream, const LookupCall& call, Bytes scratch);
 void Locate(cudaStream_t stream, const LocateCall& call);
 void Merge(cudaStream_t stream, const MergeCall& call, Bytes scratch);
 
@@ -19,7 +22,9 @@ void Write(cudaStream_t stream, const WriteCall& call, Bytes scratch);
 
 void Zero(cudaStream_t stream, Bytes buffer);
 
-// The scratch memory that Merge and Write need. It does not touch the device.
+// The scratch memory that Merge and Write need, and that Lookup needs. They do not touch the
+// device.
 int64_t ScratchBytes(int64_t ids, int64_t width, int64_t segments);
+int64_t LookupScratchBytes(int64_t ids, int64_t width, int64_t bags, bool jagged);
 
 }  // namespace jzch::cuda

@@ -18,9 +18,10 @@ constexpr int kWarp = 32;
 #endif
 constexpr int64_t kMaxBlocks = JZCH_MAX_BLOCKS;
 
-// Two blocks a multiprocessor allow 128 registers a thread. Left to itself, ptxas spills a few to
-// fit more blocks.
-#define JZCH_KERNEL __global__ void __launch_bounds__(kBlock, 2)
+// A kernel of which a multiprocessor must fit so many blocks: 2 allow 128 registers a thread, 3
+// allow 80 and 4 allow 64. Left to itself, ptxas spills a few to fit more blocks.
+#define JZCH_KERNEL_FITTING(blocks) __global__ void __launch_bounds__(kBlock, blocks)
+#define JZCH_KERNEL JZCH_KERNEL_FITTING(2)
 
 inline void Check(cudaError_t status, const char* what) {
   if (status != cudaSuccess) {

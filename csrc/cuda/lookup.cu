@@ -1,80 +1,99 @@
-// Lookup fused with pooling.
+// Lookup and pooling.
+//
+// Equal bags of up to kChunk entries take one kernel, which finds and sums. Other bags may be long
+// or lie between runs of padding. There one kernel finds every id and each bag's span, and the bags
+// are then summed as in sums.cuh, so no group of lanes walks more than a chunk of entries.
 #include "common/cache.h"
 #include "common/index.h"
-#include "cuda/columns.cuh"
+#include "cuda/arena.cuh"
 #include "cuda/kernels.h"
+#include "cuda/sums.cuh"
 
 namespace jzch::cuda {
 namespace {
-
-constexpr int kInFlight = 4;
 
 __device__ void ClearToken(uint32_t* token) {
   if (ThreadIndex() < 2) token[ThreadIndex()] = 0;
 }
 
-// Sums bags [first_bag, end_bag) over the N columns that each lane has, from `column`. The lanes
-// each find one id, and then read the rows together, in batch order.
-template <class T, int N>
-__device__ void PoolBags(const LookupCall& call, const Lanes& lanes, int32_t first_bag,
-                         int32_t end_bag, int32_t column) {
+// What an entry reads: see SourceOf.
+__device__ int32_t FindSource(const LookupCall& call, const Router& router, int64_t entry) {
+  uint64_t hash = 0;
+  const int32_t segment = router.Route(call.batch, entry, hash);
+  if (segment == kNone) return kNone;
+  return SourceOf(call, Find(call.table, segment, hash, call.batch.id(entry)));
+}
+
+// Calls use(i, vector) in order for `count` entries from `start`, less those that read nothing,
+// with several rows in flight. A vector is N columns from `column`, and zeros past the row's end.
+template <class T, int N, int kInFlight, class SourceAt, class Use>
+__device__ void ForEachVector(const LookupCall& call, int64_t start, int32_t count, int32_t column,
+                              SourceAt source_at, Use use) {
   const Table& table = call.table;
-  const Batch& batch = call.batch;
-  const Router router = RouterOf(table);
-  const bool active = column < table.width;  // Idle lanes still find ids.
   const T* weights = static_cast<const T*>(table.weights);
+  for (int32_t first = 0; first < count; first += kInFlight) {
+    int32_t sources[kInFlight];
+    Columns<T, N> vectors[kInFlight] = {};
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k) {
+      sources[k] = first + k < count ? source_at(first + k) : kNone;
+      if (sources[k] >= 0 && column < table.width) {
+        vectors[k] = Load<N>(weights + int64_t{sources[k]} * table.width + column);
+      }
+    }
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k) {
+      if (sources[k] == kNone) continue;
+      if (sources[k] == kUnknown) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) vectors[k].at[i] = Round<T>(NAN);
+      } else if (sources[k] == kInitial) {
+        const int64_t entry = start + first + k;
+        const Member& member = table.members[call.batch.members[entry]];
+        InitialVector(member, Hash(member, call.batch.id(entry))).Fill(column, N, vectors[k].at);
+      }
+      use(first + k, vectors[k]);
+    }
+  }
+}
+
+// Sums the equal bags [first_bag, end_bag) over the N columns that each lane has, from `column`.
+// The lanes each find one id, and then read the rows together, in batch order.
+template <class T, int N>
+__device__ void PoolEqualBags(const LookupCall& call, const Lanes& lanes, int32_t first_bag,
+                              int32_t end_bag, int32_t column) {
+  const Batch& batch = call.batch;
+  const Router router = RouterOf(call.table);
+  const int32_t width = call.table.width;
 
   int32_t open = first_bag;  // The bag that `sum` is for.
   Columns<float, N> sum{};
   const auto close_up_to = [&](int32_t bag) {
     for (; open < bag; ++open) {
-      if (active) Store(call.out + int64_t{open} * table.width + column, sum);
+      // Lanes past the row's end only find ids.
+      if (column < width) Store(call.out + int64_t{open} * width + column, sum);
       sum = {};
     }
   };
 
-  const int64_t end = batch.start(end_bag);
-  for (int64_t tile = batch.start(first_bag); tile < end; tile += lanes.size()) {
+  const int64_t end = int64_t{end_bag} * batch.length;
+  for (int64_t tile = int64_t{first_bag} * batch.length; tile < end; tile += lanes.size()) {
     const int64_t own = tile + lanes.lane();
-    int32_t own_row = kNone;
+    int32_t own_source = kNone;
     int32_t own_bag = kNone;
     float own_scale = 0;
     if (own < end) {
-      uint64_t hash = 0;
-      const int32_t segment = router.Route(batch, own, hash);
-      own_bag = batch.owner(own);
+      call.rows[own] = own_source = FindSource(call, router, own);
+      own_bag = static_cast<int32_t>(own) / batch.length;
       own_scale = batch.scale(own);
-      if (segment != kNone && own_bag >= first_bag && own_bag < end_bag) {
-        own_row = SourceOf(call, Find(table, segment, hash, batch.id(own)));
-      }
     }
-
-    const int count = static_cast<int>(Min<int64_t>(lanes.size(), end - tile));
-    for (int first = 0; first < count; first += kInFlight) {
-      int32_t rows[kInFlight];
-      Columns<T, N> vectors[kInFlight] = {};
-#pragma unroll
-      for (int k = 0; k < kInFlight; ++k) {
-        rows[k] = first + k < count ? lanes.From(first + k, own_row) : kNone;
-        if (rows[k] >= 0 && active) {
-          vectors[k] = Load<N>(weights + int64_t{rows[k]} * table.width + column);
-        }
-      }
-#pragma unroll
-      for (int k = 0; k < kInFlight; ++k) {
-        if (rows[k] == kNone) continue;
-        if (rows[k] == kUnknown) {
-#pragma unroll
-          for (int i = 0; i < N; ++i) vectors[k].at[i] = Round<T>(NAN);
-        } else if (rows[k] == kInitial) {
-          const int64_t entry = tile + first + k;
-          const Member& member = table.members[batch.members[entry]];
-          InitialVector(member, Hash(member, batch.id(entry))).Fill(column, N, vectors[k].at);
-        }
-        close_up_to(lanes.From(first + k, own_bag));
-        AddScaled(sum, vectors[k], lanes.From(first + k, own_scale));
-      }
-    }
+    ForEachVector<T, N, 4>(
+        call, tile, static_cast<int32_t>(Min<int64_t>(lanes.size(), end - tile)), column,
+        [&](int32_t i) { return lanes.From(i, own_source); },
+        [&](int32_t i, const Columns<T, N>& vector) {
+          close_up_to(lanes.From(i, own_bag));
+          AddScaled(sum, vector, lanes.From(i, own_scale));
+        });
   }
   close_up_to(end_bag);
 }
@@ -89,7 +108,78 @@ JZCH_KERNEL LookupKernel(LookupCall call, int group, int32_t run) {
     const auto first_bag = static_cast<int32_t>(task * run);
     const auto end_bag = static_cast<int32_t>(Min(task * run + run, bags));
     for (int32_t first = 0; first < call.table.width; first += group * N) {
-      PoolBags<T, N>(call, lanes, first_bag, end_bag, first + lanes.lane() * N);
+      PoolEqualBags<T, N>(call, lanes, first_bag, end_bag, first + lanes.lane() * N);
+    }
+  }
+}
+
+// How far a bag's present entries reach toward each end of the batch. Zeros mean that it has none.
+struct alignas(8) Reach {
+  uint32_t back;  // The batch's size, less the first.
+  uint32_t end;
+};
+
+// A thread owns an entry.
+JZCH_KERNEL SpansKernel(LookupCall call, Reach* reaches) {
+  const Batch& batch = call.batch;
+  const Router router = RouterOf(call.table);
+  const auto bag_of = [&](int64_t entry) {
+    const bool present = entry >= 0 && entry < batch.size && router.Has(batch.members[entry]);
+    return present ? batch.owner(entry) : kNone;
+  };
+  for (int64_t entry = ThreadIndex(); entry < batch.size; entry += ThreadCount()) {
+    const int32_t bag = bag_of(entry);
+    call.rows[entry] = bag == kNone ? kNone : FindSource(call, router, entry);
+    if (bag == kNone) continue;
+    if (bag_of(entry - 1) != bag)
+      atomicMax(&reaches[bag].back, static_cast<uint32_t>(batch.size - entry));
+    if (bag_of(entry + 1) != bag) atomicMax(&reaches[bag].end, static_cast<uint32_t>(entry + 1));
+  }
+}
+
+// The batch's scaled vectors, as Terms of sums.cuh.
+template <class T>
+struct Vectors {
+  LookupCall call;
+  const Reach* reaches;
+  float* partials;
+  int32_t width = call.table.width;
+
+  JZCH_HD int32_t size() const { return call.batch.size; }
+
+  __device__ Span SpanOf(int64_t bag) const {
+    const Reach reach = reaches[bag];
+    if (reach.end == 0) return {};
+    return {size() - static_cast<int32_t>(reach.back), static_cast<int32_t>(reach.end)};
+  }
+
+  __device__ Span LongSpanAt(int32_t entry) const {
+    const int32_t bag = call.batch.owner(entry);
+    return bag == kNone ? Span{} : SpanOf(bag);
+  }
+
+  template <int N, int kInFlight>
+  __device__ Columns<float, N> Sum(int32_t start, int32_t count, int32_t column) const {
+    Columns<float, N> sum{};
+    ForEachVector<T, N, kInFlight>(
+        call, start, count, column, [&](int32_t i) { return call.rows[start + i]; },
+        [&](int32_t i, const Columns<T, N>& vector) {
+          AddScaled(sum, vector, call.batch.scale(start + i));
+        });
+    return sum;
+  }
+};
+
+// A group of lanes owns a bag.
+template <class T, int N>
+JZCH_KERNEL PoolKernel(Vectors<T> vectors, int group) {
+  ClearToken(vectors.call.token);
+  const Lanes lanes(group);
+  const int64_t bags = vectors.call.batch.bags;
+  for (int64_t bag = lanes.first_task(); bag < bags; bag += lanes.task_stride()) {
+    const Span span = vectors.SpanOf(bag);
+    for (int32_t column = lanes.lane() * N; column < vectors.width; column += group * N) {
+      Store(vectors.call.out + bag * vectors.width + column, SumSpan<N>(vectors, span, column));
     }
   }
 }
@@ -107,16 +197,56 @@ JZCH_KERNEL LocateKernel(LocateCall call) {
   }
 }
 
+bool NeedsSpans(int64_t ids, int64_t bags, bool jagged) {
+  return ids > 0 && (jagged || ids > bags * kChunk);
+}
+
+struct Workspace {
+  Workspace(void* base, int64_t ids, int64_t width, int64_t bags)
+      : arena(base),
+        reaches(arena.Take<Reach>(bags)),
+        cleared(arena.taken()),
+        partials(arena.Take<float>(PartialRows(ids) * width)) {}
+
+  Arena arena;
+  Reach* reaches;
+  Bytes cleared;
+  float* partials;
+};
+
+template <class T, int N>
+void LookUpSpans(cudaStream_t stream, const LookupCall& call, Bytes scratch) {
+  const Batch& batch = call.batch;
+  RequireScratch(scratch, LookupScratchBytes(batch.size, call.table.width, batch.bags, true));
+  const Workspace space(scratch.data, batch.size, call.table.width, batch.bags);
+  const Vectors<T> vectors{call, space.reaches, space.partials};
+  const int group = LanesFor(vectors.width, N);
+  Zero(stream, space.cleared);
+  Launch("spans", SpansKernel, stream, batch.size, call, space.reaches);
+  SumChunks<N>(stream, vectors);
+  Launch("pool", PoolKernel<T, N>, stream, Max<int64_t>(int64_t{batch.bags} * group, 1), vectors,
+         group);
+}
+
 }  // namespace
 
-void Lookup(cudaStream_t stream, const LookupCall& call) {
-  const int32_t width = call.table.width;
+int64_t LookupScratchBytes(int64_t ids, int64_t width, int64_t bags, bool jagged) {
+  return NeedsSpans(ids, bags, jagged) ? Workspace(nullptr, ids, width, bags).arena.needed() : 0;
+}
+
+void Lookup(cudaStream_t stream, const LookupCall& call, Bytes scratch) {
+  const Batch& batch = call.batch;
   WithColumns(call.table, IsAligned(call.out), [&](auto weight, auto columns) {
-    const int group = LanesFor(width, columns);
-    const int32_t run = Max(1, group / Max(1, call.batch.length));
-    const int64_t threads = Max<int64_t>(CeilDiv(call.batch.bags, run) * group, 1);
-    Launch("lookup", LookupKernel<decltype(weight), decltype(columns)::value>, stream, threads,
-           call, group, run);
+    using T = decltype(weight);
+    constexpr int kColumns = decltype(columns)::value;
+    if (NeedsSpans(batch.size, batch.bags, batch.owners != nullptr)) {
+      LookUpSpans<T, kColumns>(stream, call, scratch);
+      return;
+    }
+    const int group = LanesFor(call.table.width, kColumns);
+    const int32_t run = Max(1, group / Max(1, batch.length));
+    const int64_t threads = Max<int64_t>(CeilDiv(batch.bags, run) * group, 1);
+    Launch("lookup", LookupKernel<T, kColumns>, stream, threads, call, group, run);
   });
 }
 

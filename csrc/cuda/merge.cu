@@ -1,45 +1,62 @@
-// Merges equal ids.
+// Merges equal ids. A run's result goes to its rank.
 #include "cuda/kernels.h"
-#include "cuda/sums.cuh"
+#include "cuda/ranks.cuh"
+#include "cuda/summands.cuh"
 
 namespace jzch::cuda {
 namespace {
 
-// A thread owns one place: the entry that was sorted there, and the result of that number.
-JZCH_KERNEL MergedIdsKernel(MergeCall call, Plan plan) {
-  for (int64_t place = ThreadIndex(); place < plan.size; place += ThreadCount()) {
-    call.inverse[plan.entries[place]] = plan.has(place) ? plan.run_at(place) : kNone;
-    uint64_t id = 0;
-    uint64_t hash = 0;
-    int32_t member = kNone;
-    int32_t segment = plan.segment_count;
-    if (place < plan.totals->runs) {
-      const int32_t entry = plan.runs[place].entry;
-      id = call.batch.id(entry);
-      member = call.batch.members[entry];
-      segment = call.router.Route(call.batch, entry, hash);
-    }
-    call.low[place] = static_cast<uint32_t>(id);
-    call.high[place] = static_cast<uint32_t>(id >> 32);
-    call.members[place] = member;
-    call.segments[place] = segment;
-    call.hashes[2 * place] = static_cast<uint32_t>(hash);
-    call.hashes[2 * place + 1] = static_cast<uint32_t>(hash >> 32);
+JZCH_KERNEL BinsKernel(Plan plan) { PlaceBins(plan, false); }
+
+// A thread owns a run.
+JZCH_KERNEL JoinKernel(MergeCall call, Plan plan) {
+  for (int64_t i = ThreadIndex(); i < plan.totals->runs; i += ThreadCount()) {
+    JoinBin(call.router, plan, i, Identity(call.router, call.batch, plan, plan.runs[i]));
   }
 }
 
-// A group of lanes owns one row of the result.
+__device__ void PutId(const MergeCall& call, int64_t at, uint64_t id, uint64_t hash, int32_t member,
+                      int32_t segment) {
+  call.low[at] = static_cast<uint32_t>(id);
+  call.high[at] = static_cast<uint32_t>(id >> 32);
+  call.members[at] = member;
+  call.segments[at] = segment;
+  call.hashes[2 * at] = static_cast<uint32_t>(hash);
+  call.hashes[2 * at + 1] = static_cast<uint32_t>(hash >> 32);
+}
+
+// A thread owns a run, or a result past the runs. A run's key is one of its entries.
+JZCH_KERNEL MergedIdsKernel(MergeCall call, Plan plan) {
+  for (int64_t i = ThreadIndex(); i < plan.size; i += ThreadCount()) {
+    if (i >= plan.totals->runs) {
+      PutId(call, i, 0, 0, kNone, plan.segments);
+      continue;
+    }
+    Run& run = plan.runs[i];
+    const Identity who(call.router, call.batch, plan, run);
+    run.row = call.inverse[plan.keys[run.span.start]] = static_cast<int32_t>(RankOf(plan, i));
+    PutId(call, run.row, who.id, who.hash, who.member, who.segment);
+  }
+}
+
+// A thread owns a place, and gives its entry the result of the one that stands for it.
+JZCH_KERNEL InverseKernel(MergeCall call, Plan plan) {
+  for (int64_t place = ThreadIndex(); place < plan.size; place += ThreadCount()) {
+    const uint32_t key = plan.keys[place];
+    const auto entry = static_cast<uint32_t>(plan.entries[place]);
+    if (entry != key) call.inverse[entry] = key == plan.missing() ? kNone : call.inverse[key];
+  }
+}
+
+// A group of lanes owns a run, or a result past the runs.
 template <int N>
 JZCH_KERNEL MergedSumsKernel(Summands from, float* sums, int group) {
   const Plan& plan = from.plan;
   const Lanes lanes(group);
-  for (int64_t run = lanes.first_task(); run < plan.size; run += lanes.task_stride()) {
+  for (int64_t i = lanes.first_task(); i < plan.size; i += lanes.task_stride()) {
+    const Run run = i < plan.totals->runs ? plan.runs[i] : Run{{}, static_cast<int32_t>(i), 0};
     for (int32_t column = lanes.lane() * N; column < from.width; column += group * N) {
-      Columns<float, N> sum{};
-      if (run < plan.totals->runs) {
-        sum = SumRun<N>(from, plan.runs[run].start, plan.runs[run + 1].start, column);
-      }
-      Store(sums + run * from.width + column, sum);
+      Store(sums + int64_t{run.row} * from.width + column, SumSpan<N>(from, run.span, column));
     }
   }
 }
@@ -47,11 +64,16 @@ JZCH_KERNEL MergedSumsKernel(Summands from, float* sums, int group) {
 }  // namespace
 
 void Merge(cudaStream_t stream, const MergeCall& call, Bytes scratch) {
+  if (call.batch.size == 0) return;
   const Plan plan = MakePlan(stream, nullptr, call.router, call.batch, call.width, scratch);
+  Launch("bins", BinsKernel, stream, kBlock, plan);
+  Launch("join", JoinKernel, stream, plan.size, call, plan);
+  SumBins(stream, plan);
   Launch("merged ids", MergedIdsKernel, stream, plan.size, call, plan);
+  Launch("inverse", InverseKernel, stream, plan.size, call, plan);
   if (call.width == 0) return;
   const Summands from{plan, call.values, call.width};
-  SumHotChunks(stream, from);
+  SumHotIds(stream, from);
   WithColumnsOf<float>(call.width, IsAligned(call.values) && IsAligned(call.sums),
                        [&](auto columns) {
                          const int group = LanesFor(call.width, columns);

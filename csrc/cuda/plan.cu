@@ -1,6 +1,7 @@
-// Sorts a batch into runs of equal ids. In every kernel here, a thread owns one entry.
-#include "common/cache.h"
-#include "common/index.h"
+// Sorts a batch into runs of equal ids.
+#include "cuda/arena.cuh"
+#include "cuda/atomics.cuh"
+#include "cuda/block.cuh"
 #include "cuda/kernels.h"
 #include "cuda/plan.cuh"
 #include "cuda/sort.cuh"
@@ -8,51 +9,29 @@
 namespace jzch::cuda {
 namespace {
 
-// Hands out aligned pieces of scratch memory. With a null base it only measures.
-class Arena {
- public:
-  explicit Arena(void* base) : base_(static_cast<char*>(base)) {}
-
-  template <class T>
-  T* Take(int64_t count) {
-    constexpr size_t kAlign = 256;
-    size_t start = used_ + -(reinterpret_cast<uintptr_t>(base_) + used_) % kAlign;
-#ifdef JZCH_EMULATION
-    start = emulation::AfterRedZone(base_, used_, start);
-#endif
-    used_ = start + count * sizeof(T);
-    return base_ == nullptr ? nullptr : reinterpret_cast<T*>(base_ + start);
-  }
-
-  size_t used() const { return used_; }
-
- private:
-  char* base_;
-  size_t used_ = 0;
-};
-
 struct Workspace {
-  Workspace(void* base, int64_t ids, int64_t width, int64_t segment_count) {
-    Arena arena(base);
+  Workspace(void* base, int64_t ids, int64_t width, int64_t segments) : arena(base) {
     plan.totals = arena.Take<Totals>(1);
-    plan.bounds = arena.Take<Bounds>(segment_count);
-    cleared = arena.used();
+    plan.shares = arena.Take<Share>(segments);
+    plan.bin_sizes = arena.Take<uint32_t>(ids);
+    plan.bin_lists = arena.Take<uint32_t>(ids);
+    cells = arena.Take<uint32_t>(2 * ids);
+    cleared = arena.taken();
     plan.terms = arena.Take<Term>(ids);
-    plan.runs = arena.Take<Run>(ids + 1);
-    plan.partials = arena.Take<float>(2 * CeilDiv(ids, kChunk) * width);
-    hashes = {arena.Take<uint64_t>(ids), arena.Take<uint64_t>(ids)};
+    plan.runs = arena.Take<Run>(ids);
+    plan.rivals = arena.Take<Rival>(ids);
+    plan.partials = arena.Take<float>(PartialRows(ids) * width);
+    keys = {arena.Take<uint32_t>(ids), arena.Take<uint32_t>(ids)};
     entries = {arena.Take<int32_t>(ids), arena.Take<int32_t>(ids)};
-    segments = {arena.Take<uint32_t>(ids), arena.Take<uint32_t>(ids)};
-    cub = {arena.Take<char>(CubBytes(ids)), static_cast<size_t>(CubBytes(ids))};
-    bytes = arena.used();
+    plan.cub = {arena.Take<char>(CubBytes(ids)), static_cast<size_t>(CubBytes(ids))};
   }
 
+  Arena arena;
   Plan plan{};
-  Buffers<uint64_t> hashes;
+  uint32_t* cells;
+  Bytes cleared;
+  Buffers<uint32_t> keys;
   Buffers<int32_t> entries;
-  Buffers<uint32_t> segments;
-  Bytes cub;
-  size_t cleared, bytes;
 };
 
 // What routes the batch. A table's router is read on the device, since its base is in the heads.
@@ -64,127 +43,127 @@ struct Routing {
   __device__ Router router() const { return has_table() ? RouterOf(write.table) : fixed; }
 };
 
-JZCH_KERNEL
-HashKernel(Routing routing, Batch batch, uint64_t* hashes, int32_t* entries) {
+// The one entry that stands for all those of an id: the first to claim a cell. `cells` is a hash
+// set, at most half full, of one more than each such entry.
+__device__ uint32_t StandIn(const Batch& batch, uint32_t* cells, uint32_t entry, uint64_t hash) {
+  const uint32_t size = 2U * batch.size;
+  const int32_t member = batch.members[entry];
+  uint32_t cell = Scale(static_cast<uint32_t>(Mix64(hash + member)), size);
+  for (;; cell = cell + 1 == size ? 0 : cell + 1) {
+    uint32_t taken =
+        AtomicWords::Load(&cells[cell]);  // A hot id's entries must not all queue here.
+    if (taken == 0) taken = atomicCAS(&cells[cell], 0U, entry + 1);
+    if (taken == 0) return entry;
+    const uint32_t other = taken - 1;
+    if (batch.id(other) == batch.id(entry) && batch.members[other] == member) return other;
+  }
+}
+
+// A thread owns an entry.
+JZCH_KERNEL KeysKernel(Routing routing, Batch batch, Plan plan, uint32_t* cells, uint32_t* keys,
+                       int32_t* entries) {
   const Router router = routing.router();
+  const Table& table = routing.write.table;
   for (int64_t entry = ThreadIndex(); entry < batch.size; entry += ThreadCount()) {
     uint64_t hash = 0;
-    router.Route(batch, entry, hash);
-    hashes[entry] = hash;
+    const int32_t segment = router.Route(batch, entry, hash);
+    uint32_t key = plan.missing();
+    if (segment != kNone && batch.owner(entry) != kNone) {
+      int32_t row = kNone;
+      if (routing.has_table()) {
+        const uint64_t id = batch.id(entry);
+        const int32_t hint = batch.hint(entry);
+        row = IsRowOf(table, segment, id, hint) ? hint : Find(table, segment, hash, id);
+      }
+      key = row != kNone ? row
+                         : plan.rows + StandIn(batch, cells, static_cast<uint32_t>(entry), hash);
+    }
+    keys[entry] = key;
     entries[entry] = static_cast<int32_t>(entry);
   }
 }
 
-JZCH_KERNEL
-SegmentKernel(Routing routing, Batch batch, const uint64_t* hashes, const int32_t* entries,
-              uint32_t* segments) {
-  const Router router = routing.router();
-  for (int64_t place = ThreadIndex(); place < batch.size; place += ThreadCount()) {
-    const int32_t entry = entries[place];
-    const int32_t segment = router.SegmentOf(batch.members[entry], hashes[place]);
-    segments[place] = segment == kNone || batch.owner(entry) == kNone ? router.segments : segment;
+// Settles what a write makes of a run. Returns the count of its segment's tally that it adds to.
+__device__ uint32_t* Classify(const Routing& routing, const Batch& batch, const Plan& plan,
+                              Run& run) {
+  const WriteCall& call = routing.write;
+  if (run.row != kNone && !IsBlank(call.table.slots[run.row])) {
+    return &plan.shares[run.row / call.table.rows].tally.held;
+  }
+  uint64_t hash = 0;
+  const int32_t segment = routing.router().Route(batch, plan.entries[run.span.start], hash);
+  Share& share = plan.shares[segment];
+  switch (routing.has_table() ? StandingOf(call, segment, hash, run.row) : Standing::kAsks) {
+    case Standing::kAsks:
+      return &share.tally.unseen;
+    case Standing::kTakesBlank:
+      atomicAdd(&share.tally.blank, 1U);
+      [[fallthrough]];
+    case Standing::kHasRow:
+      return &share.tally.held;
+    case Standing::kUnfetched:
+      atomicMax(&share.unfetched, 1U);
+      [[fallthrough]];
+    default:
+      run.row = kWaiting;
+      return &share.tally.waiting;
   }
 }
 
-// The row that a write has for an id: a real one, kNone if it asks for one, or kWaiting.
-__device__ int32_t FindRow(const WriteCall& call, const Plan& plan, int32_t segment,
-                           int32_t entry) {
-  const uint64_t id = call.batch.id(entry);
-  const uint64_t hash = Hash(call.table.members[call.batch.members[entry]], id);
-  const int32_t row = Find(call.table, segment, hash, id);
-  const Standing standing = StandingOf(call, segment, hash, row);
-  if (standing == Standing::kTakesBlank) atomicAdd(&plan.bounds[segment].blank, 1U);
-  if (standing == Standing::kUnfetched) atomicMax(&call.table.heads[segment].unfetched, 1U);
-  if (standing != Standing::kWaits && standing != Standing::kUnfetched) return row;
-  atomicAdd(&plan.bounds[segment].waiting, 1U);
-  return kWaiting;
-}
-
-// Flags the first entry of each run for the scan, and finds its row.
-JZCH_KERNEL
-FindKernel(Routing routing, Batch batch, Plan plan, int32_t* rows) {
-  for (int64_t place = ThreadIndex(); place < plan.size; place += ThreadCount()) {
-    uint64_t counts = 0;
-    if (plan.has(place)) {
+// A thread owns a place, and lists the run that starts there. A block's runs stay together, so rows
+// are later visited nearly in order of address.
+JZCH_KERNEL RunsKernel(Routing routing, Batch batch, Plan plan) {
+  __shared__ uint32_t first_run;
+  for (int64_t tile = ThreadIndex() - threadIdx.x; tile < plan.size; tile += ThreadCount()) {
+    const int64_t place = tile + threadIdx.x;
+    const uint32_t key = place < plan.size ? plan.keys[place] : plan.missing();
+    Run run{};
+    uint32_t* count = nullptr;
+    if (key != plan.missing()) {
       const int32_t entry = plan.entries[place];
-      const uint32_t segment = plan.segments[place];
-      const uint64_t id = batch.id(entry);
       plan.terms[place] = {batch.owner(entry), batch.scale(entry)};
-      if (place == 0 || plan.segments[place - 1] != segment ||
-          batch.id(plan.entries[place - 1]) != id) {
-        const int32_t row = routing.has_table()
-                                ? FindRow(routing.write, plan, static_cast<int32_t>(segment), entry)
-                                : kNone;
-        rows[place] = row;
-        counts = Join(1, row == kNone ? 1 : 0);
+      if (place == 0 || plan.keys[place - 1] != key) {
+        const auto start = static_cast<int32_t>(place);
+        run = {
+            {start, plan.EndOfRun(start)}, key < plan.rows ? static_cast<int32_t>(key) : kNone, 0};
+        count = Classify(routing, batch, plan, run);
       }
     }
-    plan.counts[place] = counts;
-  }
-}
-
-JZCH_KERNEL RunsKernel(Plan plan, const int32_t* rows) {
-  for (int64_t place = ThreadIndex(); place < plan.size; place += ThreadCount()) {
-    if (!plan.has(place)) continue;
-    const Counts before{place == 0 ? 0 : plan.counts[place - 1]};
-    const Counts after{plan.counts[place]};
-    const uint32_t segment = plan.segments[place];
-    const auto start = static_cast<int32_t>(place);
-    const bool last = place + 1 == plan.size;
-    if (after.runs() != before.runs()) {
-      plan.runs[before.runs()] = {start, plan.entries[place], rows[place], 0};
-    }
-    if (place == 0 || plan.segments[place - 1] != segment) plan.bounds[segment].before = before;
-    if (last || plan.segments[place + 1] != segment) plan.bounds[segment].after = after;
-    if (last || !plan.has(place + 1)) {
-      plan.runs[after.runs()] = {start + 1, 0, kNone, 0};
-      plan.totals->runs = static_cast<int32_t>(after.runs());
-    }
+    CountInWarp(count);
+    const Prefix prefix = ScanBlock(count != nullptr ? 1 : 0);
+    if (threadIdx.x == 0) first_run = atomicAdd(&plan.totals->runs, prefix.total);
+    __syncthreads();
+    if (count != nullptr) plan.runs[first_run + prefix.before] = run;
   }
 }
 
 }  // namespace
 
 int64_t ScratchBytes(int64_t ids, int64_t width, int64_t segments) {
-  return static_cast<int64_t>(Workspace(nullptr, ids, width, segments).bytes) + 256;
+  return Workspace(nullptr, ids, width, segments).arena.needed();
 }
 
 Plan MakePlan(cudaStream_t stream, const WriteCall* write, const Router& router, const Batch& batch,
               int32_t width, Bytes scratch) {
   const Routing routing{write != nullptr ? *write : WriteCall{}, router};
-  const int32_t segment_count = write != nullptr ? write->table.segments : router.segments;
-  const int32_t size = batch.size;
-  if (static_cast<int64_t>(scratch.size) < ScratchBytes(size, width, segment_count)) {
-    throw std::invalid_argument("scratch is too small");
-  }
-  const Workspace space(scratch.data, size, width, segment_count);
+  const int32_t segments = write != nullptr ? write->table.segments : router.segments;
+  RequireScratch(scratch, ScratchBytes(batch.size, width, segments));
+  Workspace space(scratch.data, batch.size, width, segments);
   Plan plan = space.plan;
-  plan.size = size;
-  plan.segment_count = segment_count;
-  Zero(stream, {scratch.data, space.cleared});
-  if (size == 0) return plan;
+  plan.size = batch.size;
+  plan.segments = segments;
+  plan.rows = segments * routing.write.table.rows;
+  Zero(stream, space.cleared);
+  if (plan.size == 0) return plan;
 
-  // Two stable sorts: by hash, then by segment. The second parts the stacked tables, and sets the
-  // missing entries aside without reserving a hash for them.
-  auto hashes = space.hashes;
-  auto entries = space.entries;
-  auto segments = space.segments;
-  Launch("hash", HashKernel, stream, size, routing, batch, hashes.data, entries.data);
-  SortPairs(stream, space.cub, hashes, entries, size, 64);
-  Launch("segment", SegmentKernel, stream, size, routing, batch, hashes.data, entries.data,
-         segments.data);
+  Launch("keys", KeysKernel, stream, plan.size, routing, batch, plan, space.cells, space.keys.data,
+         space.entries.data);
   int bits = 1;
-  while (int64_t{segment_count} >> bits != 0) ++bits;
-  SortPairs(stream, space.cub, segments, entries, size, bits);
-  plan.entries = entries.data;
-  plan.segments = segments.data;
-
-  // The sorts are done with these buffers.
-  plan.counts = hashes.data;
-  int32_t* rows = entries.spare;
-  Launch("find", FindKernel, stream, size, routing, batch, plan, rows);
-  PrefixSum(stream, space.cub, plan.counts, size);
-  Launch("runs", RunsKernel, stream, size, plan, rows);
+  while (uint64_t{plan.missing()} >> bits != 0) ++bits;
+  SortPairs(stream, plan.cub, space.keys, space.entries, plan.size, bits);
+  plan.keys = space.keys.data;
+  plan.entries = space.entries.data;
+  Launch("runs", RunsKernel, stream, plan.size, routing, batch, plan);
   return plan;
 }
 

@@ -1,27 +1,22 @@
-// A batch sorted by (segment, hash), so that each distinct id is one run of entries in batch order.
-// It lives in scratch memory, and its size follows the batch.
+// A batch sorted so that each distinct id is one run of entries in batch order. It lives in scratch
+// memory, and its size follows the batch.
+//
+// An entry's key is its id's row. An id without one takes the number of one of its entries, after
+// the rows. Which entry, and the order of `runs`, are left to chance, and no result depends on
+// them.
 #pragma once
 
-#include "common/calls.h"
-#include "cuda/launch.cuh"
+#include "common/ledger.h"
+#include "cuda/sums.cuh"
 
 namespace jzch::cuda {
 
-// How many runs, and how many of them are of ids that ask for a row. One word, so one scan counts
-// both.
-struct Counts {
-  uint64_t word;
-
-  __device__ uint32_t runs() const { return static_cast<uint32_t>(word); }
-  __device__ uint32_t unseen() const { return static_cast<uint32_t>(word >> 32); }
-  __device__ Counts operator-(Counts other) const { return {word - other.word}; }
-};
-
-// The counts on either side of a segment's entries. Both are zero if it has none.
-struct Bounds {
-  Counts before, after;
-  uint32_t waiting;  // Its runs that admission turned away.
-  uint32_t blank;    // Those that take a blank row.
+// What the batch has for one segment.
+struct Share {
+  Tally tally;
+  uint32_t unfetched;
+  uint32_t pins;             // Whether its held rows are to be pinned.
+  uint32_t first_bin, bins;  // See ranks.cuh.
 };
 
 struct alignas(8) Term {
@@ -32,40 +27,59 @@ struct alignas(8) Term {
 enum RunFlags : uint32_t { kAdmitted = 1, kZeroState = 2 };
 
 struct alignas(16) Run {
-  int32_t start;  // In sorted order. The next run's start is its end.
-  int32_t entry;  // Its first, in the batch.
-  int32_t row;
+  Span span;    // Its places in sorted order.
+  int32_t row;  // Or kNone if it asks for one, or kWaiting.
   uint32_t flags;
 };
 
+// A run in the list of a bin.
+struct alignas(16) Rival {
+  uint64_t hash;
+  uint32_t bin;
+  uint32_t next;  // One more than the next run's number; 0 at the end.
+};
+
 struct Totals {
-  int32_t runs;
+  uint32_t runs;
   uint32_t phases;  // Of a write; zero after a fault.
+  uint32_t sound;   // The write met no fault.
 };
 
 struct Plan {
   int32_t size;
-  int32_t segment_count;
+  int32_t segments;
+  uint32_t rows;  // Of the table; none in a merge.
   Totals* totals;
-  Bounds* bounds;  // For each segment.
+  Share* shares;  // For each segment.
   // For each place in sorted order:
+  const uint32_t* keys;
   const int32_t* entries;
-  const uint32_t* segments;  // segment_count for missing entries, which come last.
   Term* terms;
-  uint64_t* counts;  // Counts, up to and including this place.
-  Run* runs;         // [totals->runs + 1]
-  float* partials;   // [2 * tiles, width]; see sums.cuh.
+  // For each run:
+  Run* runs;
+  Rival* rivals;
+  // For each bin:
+  uint32_t* bin_sizes;
+  uint32_t* bin_lists;
+  float* partials;  // See sums.cuh.
+  Bytes cub;
 
-  __device__ bool has(int64_t place) const {
-    return segments[place] < static_cast<uint32_t>(segment_count);
-  }
-  __device__ int32_t run_at(int64_t place) const {
-    return static_cast<int32_t>(Counts{counts[place]}.runs()) - 1;
+  // The key of the missing entries, which come last.
+  JZCH_HD uint32_t missing() const { return rows + size; }
+
+  // Most runs are short, so the search starts nearby.
+  __device__ int32_t EndOfRun(int32_t place) const {
+    const uint32_t key = keys[place];
+    int64_t inside = place;
+    int64_t step = 1;
+    for (; inside + step < size && keys[inside + step] == key; step *= 2) inside += step;
+    const int64_t open = Min<int64_t>(step, size - inside) - 1;
+    return static_cast<int32_t>(inside + 1 + LowerBound(keys + inside + 1, open, key + 1));
   }
 };
 
-// Sorts the batch into runs. For a write, it routes by the table and finds each run's row;
-// otherwise it routes by `router`.
+// Sorts the batch into runs, and tallies them. For a write, it routes by the table and finds each
+// run's row; otherwise it routes by `router`, and every run counts as unseen.
 Plan MakePlan(cudaStream_t stream, const WriteCall* write, const Router& router, const Batch& batch,
               int32_t width, Bytes scratch);
 

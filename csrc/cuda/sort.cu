@@ -17,10 +17,9 @@ void RunCub(const char* name, Bytes memory, Algorithm algorithm) {
 
 }  // namespace
 
-template <class Key>
-void SortPairs(cudaStream_t stream, Bytes memory, Buffers<Key>& keys, Buffers<int32_t>& values,
+void SortPairs(cudaStream_t stream, Bytes memory, Buffers<uint32_t>& keys, Buffers<int32_t>& values,
                int32_t size, int bits) {
-  cub::DoubleBuffer<Key> by(keys.data, keys.spare);
+  cub::DoubleBuffer<uint32_t> by(keys.data, keys.spare);
   cub::DoubleBuffer<int32_t> with(values.data, values.spare);
   RunCub("sort", memory, [&](void* data, size_t& bytes) {
     return cub::DeviceRadixSort::SortPairs(data, bytes, by, with, size, 0, bits, stream);
@@ -29,10 +28,7 @@ void SortPairs(cudaStream_t stream, Bytes memory, Buffers<Key>& keys, Buffers<in
   values = {with.Current(), with.Alternate()};
 }
 
-template void SortPairs(cudaStream_t, Bytes, Buffers<uint32_t>&, Buffers<int32_t>&, int32_t, int);
-template void SortPairs(cudaStream_t, Bytes, Buffers<uint64_t>&, Buffers<int32_t>&, int32_t, int);
-
-void PrefixSum(cudaStream_t stream, Bytes memory, uint64_t* values, int32_t size) {
+void PrefixSum(cudaStream_t stream, Bytes memory, uint32_t* values, int32_t size) {
   RunCub("scan", memory, [&](void* data, size_t& bytes) {
     return cub::DeviceScan::InclusiveSum(data, bytes, values, values, size, stream);
   });

@@ -18,12 +18,11 @@ struct Buffers {
 // Its histograms and look-back state take far less, and each call checks.
 inline int64_t CubBytes(int64_t size) { return (int64_t{1} << 20) + 4 * size; }
 
-// A stable sort on the keys' lowest bits. Key is uint32_t or uint64_t.
-template <class Key>
-void SortPairs(cudaStream_t stream, Bytes memory, Buffers<Key>& keys, Buffers<int32_t>& values,
+// A stable sort on the keys' lowest bits.
+void SortPairs(cudaStream_t stream, Bytes memory, Buffers<uint32_t>& keys, Buffers<int32_t>& values,
                int32_t size, int bits);
 
 // An inclusive sum, in place.
-void PrefixSum(cudaStream_t stream, Bytes memory, uint64_t* values, int32_t size);
+void PrefixSum(cudaStream_t stream, Bytes memory, uint32_t* values, int32_t size);
 
 }  // namespace jzch::cuda

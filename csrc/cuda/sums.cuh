@@ -1,25 +1,34 @@
-// The sum of a run's terms, in the CPU's order and without atomics.
+// The sum of a span of terms, in the CPU's order and without atomics. A span is a bag's entries, or
+// an id's.
 //
-// A run of more than kChunk entries is hot: many groups first sum its chunks into `partials`. Cut
-// the sorted entries into tiles of kChunk. At most two chunks of hot runs start in a tile, one of a
-// run that began earlier and one that begins a run, so each tile has two rows of `partials`.
+// A span of more than kChunk terms is long: many groups first sum its chunks into `partials`. Cut
+// the terms into tiles of kChunk. At most two chunks of long spans start in a tile, one of a span
+// that began earlier and one that begins a span, so each tile has two rows of `partials`.
+//
+// A type of Terms has `size()`, `width`, `partials`, `LongSpanAt(place)`, which may be empty unless
+// a long span has the place, and `Sum<N, kInFlight>(start, count, column)`.
 #pragma once
 
+#include "common/calls.h"
 #include "cuda/columns.cuh"
-#include "cuda/plan.cuh"
 
 namespace jzch::cuda {
 
-struct Summands {
-  Plan plan;
-  const float* values;
-  int32_t width;
+struct Span {
+  int32_t start, end;
 
-  // The partial sum of the chunk that starts at `place`.
-  __device__ float* partial(int64_t place, bool begins_run) const {
-    return plan.partials + (2 * (place / kChunk) + (begins_run ? 1 : 0)) * width;
-  }
+  __device__ int32_t size() const { return end - start; }
 };
+
+JZCH_HD int64_t PartialRows(int64_t terms) {
+  return terms > kChunk ? 2 * CeilDiv(terms, kChunk) : 0;
+}
+
+// The partial sum of the chunk that starts at `place`.
+template <class Terms>
+__device__ float* PartialAt(const Terms& terms, int64_t place, bool begins_span) {
+  return terms.partials + (2 * (place / kChunk) + (begins_span ? 1 : 0)) * terms.width;
+}
 
 struct ScaledRow {
   const float* row;
@@ -27,10 +36,10 @@ struct ScaledRow {
 };
 
 // Sums `count` rows in order, with several loads in flight.
-template <int N, class RowAt>
+template <int N, int kInFlight, class RowAt>
 __device__ Columns<float, N> SumRows(int32_t count, int32_t column, RowAt row_at) {
-  constexpr int kInFlight = N > 4 ? 2 : 4;
   Columns<float, N> sum{};
+#pragma unroll 1
   for (int32_t first = 0; first < count; first += kInFlight) {
     Columns<float, N> rows[kInFlight] = {};
     float scales[kInFlight] = {};
@@ -47,25 +56,45 @@ __device__ Columns<float, N> SumRows(int32_t count, int32_t column, RowAt row_at
   return sum;
 }
 
-template <int N>
-__device__ Columns<float, N> SumTerms(const Summands& from, int64_t start, int32_t count,
-                                      int32_t column) {
-  return SumRows<N>(count, column, [&](int32_t i) {
-    const Term term = from.plan.terms[start + i];
-    return ScaledRow{from.values + int64_t{term.bag} * from.width, term.scale};
-  });
+// N columns of a span's sum. SumChunks must have run.
+template <int N, int kInFlight = 4, class Terms>
+__device__ Columns<float, N> SumSpan(const Terms& terms, Span span, int32_t column) {
+  if (span.size() <= kChunk)
+    return terms.template Sum<N, kInFlight>(span.start, span.size(), column);
+  return SumRows<N, kInFlight>(
+      static_cast<int32_t>(CeilDiv(span.size(), kChunk)), column, [&](int32_t i) {
+        return ScaledRow{PartialAt(terms, span.start + i * kChunk, i == 0), 1.0F};
+      });
 }
 
-// N columns of the sum of the run at [start, end). SumHotChunks must have run.
-template <int N>
-__device__ Columns<float, N> SumRun(const Summands& from, int32_t start, int32_t end,
-                                    int32_t column) {
-  if (end - start <= kChunk) return SumTerms<N>(from, start, end - start, column);
-  return SumRows<N>(static_cast<int32_t>(CeilDiv(end - start, kChunk)), column, [&](int32_t i) {
-    return ScaledRow{from.partial(start + int64_t{i} * kChunk, i == 0), 1.0F};
-  });
+// A group of lanes owns one row of `partials`. Most rows have no chunk, and cost a few loads.
+template <int N, class Terms>
+JZCH_KERNEL ChunksKernel(Terms terms, int group) {
+  const Lanes lanes(group);
+  const int64_t tasks = PartialRows(terms.size());
+  for (int64_t task = lanes.first_task(); task < tasks; task += lanes.task_stride()) {
+    const int64_t tile = task / 2 * kChunk;
+    const bool begins_span = task % 2 == 1;
+    const int64_t place = begins_span ? tile + kChunk - 1 : tile;
+    if (place >= terms.size()) continue;
+    const Span span = terms.LongSpanAt(static_cast<int32_t>(place));
+    if (span.size() <= kChunk || span.start > place || (span.start >= tile) != begins_span)
+      continue;
+    const int64_t chunk =
+        span.start + (begins_span ? 0 : CeilDiv(tile - span.start, kChunk) * kChunk);
+    if (chunk >= span.end) continue;
+    const auto count = static_cast<int32_t>(Min<int64_t>(kChunk, span.end - chunk));
+    for (int32_t column = lanes.lane() * N; column < terms.width; column += group * N) {
+      Store(PartialAt(terms, chunk, begins_span) + column,
+            terms.template Sum<N, 4>(static_cast<int32_t>(chunk), count, column));
+    }
+  }
 }
 
-void SumHotChunks(cudaStream_t stream, const Summands& from);
+template <int N, class Terms>
+void SumChunks(cudaStream_t stream, const Terms& terms) {
+  const int group = LanesFor(terms.width, N);
+  Launch("chunks", ChunksKernel<N, Terms>, stream, PartialRows(terms.size()) * group, terms, group);
+}
 
 }  // namespace jzch::cuda

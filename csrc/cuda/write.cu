@@ -3,7 +3,7 @@
 #include "common/rules.h"
 #include "cuda/admit.cuh"
 #include "cuda/kernels.h"
-#include "cuda/sums.cuh"
+#include "cuda/summands.cuh"
 
 namespace jzch::cuda {
 namespace {
@@ -12,61 +12,42 @@ namespace {
 template <class T, int N, class Rule>
 class RowUpdate {
  public:
-  __device__ RowUpdate(const WriteCall& call, const Summands& from, Run run, int32_t end)
+  __device__ RowUpdate(const WriteCall& call, const Summands& from, Run run)
       : call_(call),
         from_(from),
         run_(run),
-        end_(end),
         weights_(static_cast<T*>(call.table.weights) + int64_t{run.row} * from.width),
         state_(call.state + int64_t{run.row} * call.state_width) {}
 
   __device__ void Apply(const Lanes& lanes) const {
     Rule rule{};
     rule.c = *call_.control;
-    const int32_t width = from_.width;
     const int32_t own = lanes.lane() * N;
-    uint32_t* stored = state_ + int64_t{Rule::kVectors} * width;
-    uint32_t scalars[Rule::kScalars + 1] = {};
-    if (has_state()) {
-#pragma unroll
-      for (int i = 0; i < Rule::kScalars; ++i) scalars[i] = stored[i];
-    }
-
-    // A lane keeps its first columns. Rows too wide for one pass read the rest again when needed.
-    const Piece first = own < width ? Read(own) : Piece{};
-    const auto for_each_piece = [&](auto visit) {
-      if (own < width) visit(own, first);
-      for (int32_t column = own + lanes.size() * N; column < width; column += lanes.size() * N) {
-        visit(column, Read(column));
-      }
-    };
-    const auto sum_over_row = [&](auto term) {
-      float sum = 0;
-      for_each_piece([&](int32_t /*column*/, const Piece& piece) {
-#pragma unroll
-        for (int i = 0; i < N; ++i) sum += term(Widen(piece.w.at[i]), piece.g.at[i]);
-      });
-      return lanes.Sum(sum);
-    };
-
+    const int32_t step = lanes.size() * N;
+    int32_t column = own;
     if constexpr (Rule::kRowwise) {
-      const float square = sum_over_row([&](float w, float g) { return rule.Square(w, g); });
-      rule.Prepare(square / static_cast<float>(width), scalars);
-      lanes.Sync();  // Every lane has read the scalars.
-      if (lanes.lane() == 0) {
+      // A lane keeps its first columns. Rows too wide for one pass read the rest again when needed.
+      const Piece first = own < from_.width ? Read<kInFlight>(own) : Piece{};
+      Prepare(lanes, rule, [&](auto term) {
+        float sum = 0;
+        const auto add = [&](const Piece& piece) {
 #pragma unroll
-        for (int i = 0; i < Rule::kScalars; ++i) stored[i] = scalars[i];
-      }
+          for (int i = 0; i < N; ++i) sum += term(Widen(piece.w.at[i]), piece.g.at[i]);
+        };
+        if (own < from_.width) add(first);
+        for (int32_t next = own + step; next < from_.width; next += step) add(Read<2>(next));
+        return lanes.Sum(sum);
+      });
+      if (own < from_.width) Write(rule, own, first);
+      column += step;
     }
-    if constexpr (Rule::kMayCap) {
-      if (rule.Caps()) {
-        rule.Cap(sum_over_row([&](float w, float g) { return rule.NextSquare(w, g); }));
-      }
-    }
-    for_each_piece([&](int32_t column, const Piece& piece) { Write(rule, column, piece); });
+    for (; column < from_.width; column += step) Write(rule, column, Read<kInFlight>(column));
   }
 
  private:
+  // Gradients that are loaded at once. More would spill.
+  static constexpr int kInFlight = N > 4 ? 2 : Rule::kVectors + Rule::kScalars > 1 ? 3 : 4;
+
   // Scalars after the vectors put the rows of the state off 16-byte boundaries.
   static constexpr int kStateColumns = Rule::kScalars == 0 ? N : 1;
   using StateColumns = Columns<uint32_t, kStateColumns>;
@@ -78,10 +59,11 @@ class RowUpdate {
   };
 
   __device__ bool has_state() const { return (run_.flags & kZeroState) == 0; }
+  __device__ int32_t entry() const { return from_.plan.entries[run_.span.start]; }
   __device__ const Member& member() const {
-    return call_.table.members[call_.batch.members[run_.entry]];
+    return call_.table.members[call_.batch.members[entry()]];
   }
-  __device__ uint64_t hash() const { return Hash(member(), call_.batch.id(run_.entry)); }
+  __device__ uint64_t hash() const { return Hash(member(), call_.batch.id(entry())); }
 
   template <class PieceType, class Visit>
   __device__ void ForEachState(int32_t column, PieceType& piece, Visit visit) const {
@@ -94,6 +76,30 @@ class RowUpdate {
     }
   }
 
+  // Gives the rule what it needs to know of the whole row.
+  template <class SumOverRow>
+  __device__ void Prepare(const Lanes& lanes, Rule& rule, SumOverRow sum_over_row) const {
+    uint32_t* stored = state_ + int64_t{Rule::kVectors} * from_.width;
+    uint32_t scalars[Rule::kScalars + 1] = {};
+    if (has_state()) {
+#pragma unroll
+      for (int i = 0; i < Rule::kScalars; ++i) scalars[i] = stored[i];
+    }
+    const float square = sum_over_row([&](float w, float g) { return rule.Square(w, g); });
+    rule.Prepare(square / static_cast<float>(from_.width), scalars);
+    lanes.Sync();  // Every lane has read the scalars.
+    if (lanes.lane() == 0) {
+#pragma unroll
+      for (int i = 0; i < Rule::kScalars; ++i) stored[i] = scalars[i];
+    }
+    if constexpr (Rule::kMayCap) {
+      if (rule.Caps()) {
+        rule.Cap(sum_over_row([&](float w, float g) { return rule.NextSquare(w, g); }));
+      }
+    }
+  }
+
+  template <int kLoads>
   __device__ Piece Read(int32_t column) const {
     Piece piece{};
     if ((run_.flags & kAdmitted) != 0) {
@@ -105,7 +111,7 @@ class RowUpdate {
       ForEachState(column, piece,
                    [](const uint32_t* at, StateColumns& to) { to = Load<kStateColumns>(at); });
     }
-    piece.g = SumRun<N>(from_, run_.start, end_, column);
+    piece.g = SumSpan<N, kLoads>(from_, run_.span, column);
     return piece;
   }
 
@@ -125,28 +131,30 @@ class RowUpdate {
   const WriteCall& call_;
   const Summands& from_;
   Run run_;
-  int32_t end_;
   T* weights_;
   uint32_t* state_;
 };
 
-// Calls act(run, end) for each of the group's runs that has a row.
+// Calls act(run) for each of the group's runs that has a row.
 template <class Act>
 __device__ void ForEachRow(const Plan& plan, const Lanes& lanes, Act act) {
   if (!Runs(plan, kApply)) return;
   const int64_t count = plan.totals->runs;
   for (int64_t i = lanes.first_task(); i < count; i += lanes.task_stride()) {
     const Run run = plan.runs[i];
-    if (run.row >= 0) act(run, plan.runs[i + 1].start);
+    if (run.row >= 0) act(run);
   }
 }
 
+// Eight bfloat16 columns a lane need more than 64 registers.
 template <class T, int N, class Rule>
-JZCH_KERNEL UpdateKernel(WriteCall call, Summands from, int group) {
+JZCH_KERNEL_FITTING(N <= 4           ? 4
+                    : Rule::kRowwise ? 2
+                                     : 3)
+UpdateKernel(WriteCall call, Summands from, int group) {
   const Lanes lanes(group);
-  ForEachRow(from.plan, lanes, [&](Run run, int32_t end) {
-    RowUpdate<T, N, Rule>(call, from, run, end).Apply(lanes);
-  });
+  ForEachRow(from.plan, lanes,
+             [&](Run run) { RowUpdate<T, N, Rule>(call, from, run).Apply(lanes); });
 }
 
 // Stores an id's last value, or erases a removed row.
@@ -154,8 +162,8 @@ template <class T, int N>
 JZCH_KERNEL StoreKernel(WriteCall call, Plan plan, int group) {
   const Lanes lanes(group);
   const int64_t width = call.table.width;
-  ForEachRow(plan, lanes, [&](Run run, int32_t end) {
-    const float* last = call.values + int64_t{plan.terms[end - 1].bag} * call.value_width;
+  ForEachRow(plan, lanes, [&](Run run) {
+    const float* last = call.values + int64_t{plan.terms[run.span.end - 1].bag} * call.value_width;
     if (call.action == kPut) PutRecord(call, run.row, last, lanes.lane(), group);
     for (int32_t column = lanes.lane() * N; column < width; column += group * N) {
       Columns<T, N> weights{};
@@ -177,7 +185,7 @@ void Write(cudaStream_t stream, const WriteCall& call, Bytes scratch) {
   AssignRows(stream, call, plan);
 
   const Summands from{plan, call.values, width};
-  if (IsUpdate(call.action)) SumHotChunks(stream, from);
+  if (IsUpdate(call.action)) SumHotIds(stream, from);
   const bool aligned = IsAligned(call.values) && IsAligned(call.state) && call.action != kPut;
   WithColumns(call.table, aligned, [&](auto weight, auto columns) {
     using T = decltype(weight);

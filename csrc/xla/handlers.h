@@ -15,8 +15,19 @@ struct Handlers {
   using Args = ffi::RemainingArgs;
   using Rets = ffi::RemainingRets;
 
+  static auto BindInitialize() { return ffi::Ffi::BindInitialize(); }
+
   static auto Bind() {
     return ffi::Ffi::Bind().Ctx<typename Backend::ContextTag>().RemainingArgs().RemainingRets();
+  }
+
+  static auto BindWrite() {
+    return Bind()
+        .template Attr<int32_t>("action")
+        .template Attr<uint32_t>("eviction")
+        .template Attr<uint32_t>("period")
+        .template Attr<uint32_t>("admission")
+        .template Attr<uint32_t>("threshold");
   }
 
   // XLA may record a capturable handler's launches in a command buffer, and replay them.
@@ -28,9 +39,15 @@ struct Handlers {
     return binding.To(function).release();
   }
 
+  // XLA runs this stage for every call of a program before it runs any of them, or any collective.
+  static ffi::Error Initialize() { return Guarded(Backend::Initialize); }
+
   static ffi::Error Lookup(Context context, Args args, Rets rets, bool unseen_zeros, bool alone) {
-    return Guarded(
-        [&] { Backend::Lookup(context, Operands(args, rets).Lookup(unseen_zeros, alone)); });
+    return Guarded([&] {
+      Operands operands(args, rets);
+      const LookupCall call = operands.Lookup(unseen_zeros, alone);
+      Backend::Lookup(context, call, operands.ReadBytes());
+    });
   }
 
   static ffi::Error Locate(Context context, Args args, Rets rets, bool for_fetch) {
@@ -46,10 +63,12 @@ struct Handlers {
   }
 
   template <bool kLent>
-  static ffi::Error Write(Context context, Args args, Rets rets, int32_t action) {
+  static ffi::Error Write(Context context, Args args, Rets rets, int32_t action, uint32_t eviction,
+                          uint32_t period, uint32_t admission, uint32_t threshold) {
     return Guarded([&] {
       Operands operands(args, rets);
-      const WriteCall call = operands.Write(action, kLent);
+      const WriteCall call =
+          operands.Write(action, {eviction, period, admission, threshold}, kLent);
       Backend::Write(context, call, operands.ReadBytes());
     });
   }
@@ -73,25 +92,30 @@ inline XLA_FFI_Error* Hold(XLA_FFI_CallFrame* frame) {
 #define JZCH_EXPORT extern "C" __attribute__((visibility("default")))
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
-#define JZCH_HANDLER(symbol, Backend, function, attributes)                \
-  JZCH_EXPORT XLA_FFI_Error* symbol(XLA_FFI_CallFrame* frame) {            \
-    using Handlers = jzch::Handlers<Backend>;                              \
-    static const auto* handler =                                           \
-        Handlers::Finish(Handlers::Bind() attributes, Handlers::function); \
-    return handler->Call(frame);                                           \
+#define JZCH_HANDLER(symbol, Backend, function, binding)                                  \
+  JZCH_EXPORT XLA_FFI_Error* symbol(XLA_FFI_CallFrame* frame) {                           \
+    using Handlers = jzch::Handlers<Backend>;                                             \
+    static const auto* handler = Handlers::Finish(Handlers::binding, Handlers::function); \
+    return handler->Call(frame);                                                          \
   }
 // NOLINTEND(bugprone-macro-parentheses)
 
 // Defines everything that jzch/_ffi/library.py loads.
 #define JZCH_DEFINE_LIBRARY(Backend)                                                           \
-  JZCH_HANDLER(jzch_lookup, Backend, Lookup, .Attr<bool>("unseen_zeros").Attr<bool>("alone"))  \
-  JZCH_HANDLER(jzch_locate, Backend, Locate, .Attr<bool>("for_fetch"))                         \
-  JZCH_HANDLER(jzch_merge, Backend, Merge, .Attr<int32_t>("segments"))                         \
-  JZCH_HANDLER(jzch_write, Backend, Write<false>, .Attr<int32_t>("action"))                    \
-  JZCH_HANDLER(jzch_write_lent, Backend, Write<true>, .Attr<int32_t>("action"))                \
+  JZCH_HANDLER(jzch_initialize, Backend, Initialize, BindInitialize())                         \
+  JZCH_HANDLER(jzch_lookup, Backend, Lookup,                                                   \
+               Bind().Attr<bool>("unseen_zeros").Attr<bool>("alone"))                          \
+  JZCH_HANDLER(jzch_locate, Backend, Locate, Bind().Attr<bool>("for_fetch"))                   \
+  JZCH_HANDLER(jzch_merge, Backend, Merge, Bind().Attr<int32_t>("segments"))                   \
+  JZCH_HANDLER(jzch_write, Backend, Write<false>, BindWrite())                                 \
+  JZCH_HANDLER(jzch_write_lent, Backend, Write<true>, BindWrite())                             \
   JZCH_EXPORT XLA_FFI_Error* jzch_hold(XLA_FFI_CallFrame* frame) { return jzch::Hold(frame); } \
-  JZCH_HANDLER(jzch_zeros, Backend, Zeros, )                                                   \
+  JZCH_HANDLER(jzch_zeros, Backend, Zeros, Bind())                                             \
   JZCH_EXPORT const char* jzch_explain(uint32_t fault) { return jzch::Explain(fault); }        \
   JZCH_EXPORT int64_t jzch_scratch_bytes(int64_t ids, int64_t width, int64_t segments) {       \
     return Backend::ScratchBytes(ids, width, segments);                                        \
+  }                                                                                            \
+  JZCH_EXPORT int64_t jzch_lookup_scratch_bytes(int64_t ids, int64_t width, int64_t bags,      \
+                                                int64_t jagged) {                              \
+    return Backend::LookupScratchBytes(ids, width, bags, jagged != 0);                         \
   }

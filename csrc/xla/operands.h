@@ -47,6 +47,7 @@ class Operands {
     call.unseen_zeros = unseen_zeros;
     call.alone = alone;
     call.out = out.as<float>();
+    call.rows = Result("rows", ffi::S32, {call.batch.size}).as<int32_t>();
     call.token = Result("token", ffi::U32, {2}).as<uint32_t>();
     return call;
   }
@@ -84,9 +85,10 @@ class Operands {
   }
 
   // Optimizer state that is `lent` is written too, but is not among the results.
-  WriteCall Write(int32_t action, bool lent) {
+  WriteCall Write(int32_t action, Policies policies, bool lent) {
     WriteCall call{};
     call.action = action;
+    call.policies = policies;
     const Table& table = call.table = ReadTable(true);
     const bool updates = WithRule(
         action, [&](auto rule) { call.state_width = rule.kVectors * table.width + rule.kScalars; });
@@ -107,10 +109,11 @@ class Operands {
     const Array values = Operand("values", ffi::F32, {kAny, call.value_width});
     call.values = values.as<float>();
     call.batch = ReadBatch(values.size(0));
+    call.batch.hints = Optional("hints", ffi::S32, call.batch.size).as<int32_t>();
     return call;  // A last operand, the token of earlier reads, only orders the call.
   }
 
-  // The next result, untyped. After a merge's or a write's own comes scratch memory.
+  // The next result, untyped. After a lookup's, a merge's or a write's own comes scratch memory.
   Bytes ReadBytes() {
     const ffi::AnyBuffer buffer = NextResult("a buffer");
     return {buffer.untyped_data(), buffer.size_bytes()};

@@ -3,6 +3,7 @@
 from jzch._ffi.kernels import (
     Batch,
     Merged,
+    Policies,
     check_size,
     control,
     locate,
@@ -16,6 +17,7 @@ from jzch._ffi.library import explain
 __all__ = [
     "Batch",
     "Merged",
+    "Policies",
     "check_size",
     "control",
     "explain",

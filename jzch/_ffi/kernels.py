@@ -47,6 +47,15 @@ class Merged(NamedTuple):
     inverse: jax.Array  # Where each entry went, or -1.
 
 
+class Policies(NamedTuple):
+    """The settings of a write that cannot be traced, so that the host can leave out kernels."""
+
+    eviction: int = 0
+    period: int = 0
+    admission: int = 0
+    threshold: int = 0
+
+
 def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
     """Like `jnp.zeros`, but a large array in host memory gets huge pages."""
     return call("jzch_zeros", [_Shape(shape, dtype)])[0]
@@ -55,13 +64,17 @@ def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
 def lookup(
     arrays: Sequence[jax.Array], batch: Batch, bags: int, unseen_zeros: bool, alone: bool = True
 ) -> list[jax.Array]:
-    """Returns the float32 sum of each bag's scaled vectors, and a token for `write`.
+    """Returns the float32 sum of each bag's scaled vectors, then hints and a token for `write`.
 
     Only a device that is `alone` may raise: the rest of a mesh would wait for it for ever.
     """
-    results = [_Shape((bags, arrays[0].shape[-1]), jnp.float32), _TOKEN]
+    size, width = batch.low.size, arrays[0].shape[-1]
+    results = [_Shape((bags, width), jnp.float32), _Shape((size,), jnp.int32), _TOKEN]
     operands = (*arrays, *_operands(batch))
-    return call("jzch_lookup", results, *operands, unseen_zeros=unseen_zeros, alone=alone)
+    scratch = ("jzch_lookup_scratch_bytes", size, width, bags, batch.owners is not None)
+    return call(
+        "jzch_lookup", results, *operands, scratch=scratch, unseen_zeros=unseen_zeros, alone=alone
+    )
 
 
 def locate(arrays: Sequence[jax.Array], batch: Batch, for_fetch: bool = False) -> list[jax.Array]:
@@ -80,7 +93,7 @@ def merge(members: jax.Array, segments: int, batch: Batch, values: jax.Array) ->
     hashes, sums = _Shape((size, 2), jnp.uint32), _Shape((size, width), jnp.float32)
     results = [words, words, ints, ints, hashes, sums, ints]
     operands = (members, values, *_operands(batch))
-    scratch, count = (size, width, segments), np.int32(segments)
+    scratch, count = ("jzch_scratch_bytes", size, width, segments), np.int32(segments)
     return Merged(*call("jzch_merge", results, *operands, scratch=scratch, segments=count))
 
 
@@ -99,20 +112,31 @@ def write(
     batch: Batch,
     values: jax.Array,
     after: jax.Array,
+    policies: Policies | None = None,
+    hints: jax.Array | None = None,
 ) -> tuple[list[jax.Array], list[Any]]:
     """Acts on each distinct id in place, and returns the new `arrays` and `state`.
 
     `state` is an optimizer's rows, if it has any, and links; or it is empty. `after` is ignored,
     but XLA runs the reads behind that token first, where it would otherwise copy the table.
+    `hints` has a likely row for each entry. They save time, and no value changes the result.
     """
     *changing, layout = arrays
     state, tree = jax.tree.flatten(list(state))
-    operands = (*arrays, *state, settings, values, *_operands(batch), after)
+    hints = jnp.zeros(0, jnp.int32) if hints is None else hints
+    operands = (*arrays, *state, settings, values, *_operands(batch), hints, after)
     written = [*range(len(changing)), *range(len(arrays), len(arrays) + len(state))]
     results = [_Shape(operands[i].shape, operands[i].dtype) for i in written]
-    scratch = (batch.low.size, values.shape[1], layout.shape[0])
+    scratch = ("jzch_scratch_bytes", batch.low.size, values.shape[1], layout.shape[0])
+    fixed = {name: np.uint32(n) for name, n in (policies or Policies())._asdict().items()}
     out = call(
-        "jzch_write", results, *operands, written=written, scratch=scratch, action=np.int32(action)
+        "jzch_write",
+        results,
+        *operands,
+        written=written,
+        scratch=scratch,
+        action=np.int32(action),
+        **fixed,
     )
     return [*out[: len(changing)], layout], jax.tree.unflatten(tree, out[len(changing) :])
 

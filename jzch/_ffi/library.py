@@ -36,12 +36,19 @@ def load(platform: str) -> ctypes.CDLL:
         )
     library = ctypes.CDLL(path)
     library.jzch_explain.restype = ctypes.c_char_p
-    library.jzch_scratch_bytes.argtypes = [ctypes.c_int64] * 3
-    library.jzch_scratch_bytes.restype = ctypes.c_int64
     for target in _TARGETS + _TARGETS_TO_LEND:
-        handler = jax.ffi.pycapsule(library[target])
-        jax.ffi.register_ffi_target(target, handler, platform=_PLATFORMS[platform])
+        stages = {"execute": jax.ffi.pycapsule(library[target])}
+        if target != "jzch_hold":  # It launches nothing.
+            stages["initialize"] = jax.ffi.pycapsule(library.jzch_initialize)
+        jax.ffi.register_ffi_target(target, stages, platform=_PLATFORMS[platform])
     return library
+
+
+def scratch_bytes(platform: str, function: str, *sizes: int) -> int:
+    """The working memory that a platform's kernel needs."""
+    measure = load(platform)[function]
+    measure.restype = ctypes.c_int64
+    return measure(*map(ctypes.c_int64, sizes))
 
 
 def find(kind: str) -> str | None:

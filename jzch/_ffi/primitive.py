@@ -14,11 +14,15 @@ from jzch._ffi import library
 _MUST_LEND = {"cuda"} if jax.__version_info__ < (0, 12, 1) else set()
 
 
+# The function of a library that gives a kernel's working memory in bytes, and its arguments.
+Scratch = tuple[str, *tuple[int, ...]]
+
+
 class _Call(NamedTuple):
     target: str
     results: tuple[jax.ShapeDtypeStruct, ...]
     written: tuple[int, ...]
-    scratch: tuple[int, int, int] | None
+    scratch: Scratch | None
     attributes: tuple[tuple[str, Any], ...]
 
 
@@ -27,14 +31,14 @@ def call(
     results: Sequence[jax.ShapeDtypeStruct],
     *operands: Any,
     written: Sequence[int] = (),
-    scratch: tuple[int, int, int] | None = None,
+    scratch: Scratch | None = None,
     **attributes: Any,
 ) -> list[jax.Array]:
     """Calls a kernel on whichever platform the program is compiled for.
 
     Args:
         written: The operands that change in place. They are the first results.
-        scratch: The ids, width and segments from which a platform sizes its working memory.
+        scratch: How a platform sizes its working memory.
     """
     kernel = _Call(target, tuple(results), tuple(written), scratch, tuple(attributes.items()))
     return _kernel_p.bind(*operands, kernel=kernel)
@@ -82,8 +86,13 @@ def _abstract(*operands: Any, kernel: _Call) -> Sequence[Any]:
 
 def _lower(context: mlir.LoweringRuleContext, *operands: Any, kernel: _Call) -> Any:
     platforms = context.platforms or context.module_context.platforms
-    libraries = [library.load(name) for name in platforms]
-    size = max(each.jzch_scratch_bytes(*kernel.scratch or (0, 0, 0)) for each in libraries)
+    for name in platforms:
+        library.load(name)
+    size = (
+        max(library.scratch_bytes(name, *kernel.scratch) for name in platforms)
+        if kernel.scratch
+        else 0
+    )
     run = functools.partial(_ffi_call, kernel, size)
     types: Sequence[Any] = context.avals_in
     on_host = [i for i in kernel.written if types[i].memory_space == jax.memory.Space.Host]

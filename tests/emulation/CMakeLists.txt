@@ -11,13 +11,13 @@ add_library(emulated_handlers OBJECT EXCLUDE_FROM_ALL handlers.cc)
 target_link_libraries(emulated_handlers PRIVATE emulated_device)
 
 # As nvcc does, this includes the runtime first and takes the device's side of csrc/common. Small
-# grids make every kernel loop.
+# grids make every kernel loop, and short windows overflow what eviction keeps.
 function(emulate name source)
   set_source_files_properties(${source} PROPERTIES LANGUAGE CXX)
   add_library(${name} OBJECT EXCLUDE_FROM_ALL ${source})
   target_link_libraries(${name} PRIVATE emulated_device)
   target_compile_definitions(${name} PRIVATE __CUDACC__ __CUDA_ARCH__=800 JZCH_EMULATION
-                                             JZCH_MAX_BLOCKS=3)
+                                             JZCH_MAX_BLOCKS=3 JZCH_KEPT_TILES=2)
   target_compile_options(${name} PRIVATE -include cuda_runtime.h -fno-strict-aliasing
                                          -Wno-unknown-pragmas)
 endfunction()

@@ -49,6 +49,28 @@ struct cudaLaunchConfig_t {
 };
 
 inline const char* cudaGetErrorString(cudaError_t /*status*/) { return "no error"; }
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
+
+inline cudaError_t cudaGetDevice(int* device) {
+  *device = 0;
+  return cudaSuccess;
+}
+
+struct cudaFuncAttributes {};
+inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* /*attributes*/,
+                                         const void* /*kernel*/) {
+  return cudaSuccess;
+}
+
+enum : unsigned { cudaHostRegisterPortable = 1, cudaHostRegisterMapped = 2 };
+inline cudaError_t cudaHostRegister(void* /*data*/, size_t /*size*/, unsigned /*flags*/) {
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaHostGetDevicePointer(void** seen, void* data, unsigned /*flags*/) {
+  *seen = data;
+  return cudaSuccess;
+}
 
 namespace emulation {
 
@@ -163,6 +185,10 @@ inline unsigned atomicAdd(unsigned* word, unsigned value) {
 
 inline unsigned atomicMax(unsigned* word, unsigned value) {
   return emulation::Atomically(word, [=](unsigned old) { return std::max(old, value); });
+}
+
+inline unsigned atomicExch(unsigned* word, unsigned value) {
+  return emulation::Atomically(word, [=](unsigned /*old*/) { return value; });
 }
 
 inline unsigned atomicCAS(unsigned* word, unsigned expected, unsigned value) {

@@ -32,11 +32,14 @@ struct Backend {
   using ContextTag = ffi::ThreadPool;
   static constexpr bool kCapturable = false;
   static constexpr auto ScratchBytes = cuda::ScratchBytes;
+  static constexpr auto LookupScratchBytes = cuda::LookupScratchBytes;
+  static constexpr auto Initialize = cuda::Initialize;
 
-  static void Lookup(Context& /*pool*/, const LookupCall& call) {
+  static void Lookup(Context& /*pool*/, const LookupCall& call, Bytes scratch) {
+    Poison(call.rows, call.batch.size);
     Poison(call.out, int64_t{call.batch.bags} * call.table.width);
     Poison(call.token, 2);
-    cuda::Lookup(XlaStream(), call);
+    cuda::Lookup(XlaStream(), call, Scratch(scratch).bytes());
   }
 
   static void Locate(Context& /*pool*/, const LocateCall& call) {
@@ -55,6 +58,7 @@ struct Backend {
   }
 
   static void Write(Context& /*pool*/, const WriteCall& call, Bytes scratch) {
+    Initialize();  // XLA has no such stage on the CPU.
     cuda::Write(XlaStream(), call, Scratch(scratch).bytes());
   }
 

@@ -121,10 +121,6 @@ void Write(Storage& storage, int64_t threads, int32_t action, uint32_t step,
            const Entries& entries) {
   Control control{};
   control.phases = kAllPhases;
-  control.policy = storage.policy;
-  control.period = 2;
-  control.admission = storage.admission;
-  control.threshold = storage.admission == kAdmitAfter ? 2 : ~0U / 4 * 3;
   control.step = step;
   control.rate = control.eps = control.correction1 = control.correction2 = 1;
   control.b1 = control.b2 = control.max_norm = 0.5F;
@@ -132,6 +128,8 @@ void Write(Storage& storage, int64_t threads, int32_t action, uint32_t step,
   call.table = storage.table();
   call.batch = entries.batch();
   call.action = action;
+  call.policies = {storage.policy, 2, storage.admission,
+                   storage.admission == kAdmitAfter ? 2 : ~0U / 4 * 3};
   call.control = &control;
   call.values = action == kRemove ? nullptr : entries.values.data();
   call.value_width = action == kRemove ? 0 : storage.width;
@@ -145,9 +143,10 @@ void Write(Storage& storage, int64_t threads, int32_t action, uint32_t step,
 
 std::vector<float> Lookup(Storage& storage, const Entries& entries) {
   std::vector<float> out(size_t{kBags} * storage.width);
+  std::vector<int32_t> rows(kIds);
   uint32_t token[2];
   cpu::Lookup(Threads(4).workers(),
-              {storage.table(), entries.batch(), false, true, out.data(), token});
+              {storage.table(), entries.batch(), false, true, out.data(), rows.data(), token});
   return out;
 }
 

@@ -1,0 +1,43 @@
+// Divides a call's scratch memory.
+#pragma once
+
+#include "common/calls.h"
+#include "cuda/launch.cuh"
+
+namespace jzch::cuda {
+
+// Hands out aligned pieces. With a null base it only measures.
+class Arena {
+ public:
+  explicit Arena(void* base) : base_(static_cast<char*>(base)) {}
+
+  template <class T>
+  T* Take(int64_t count) {
+    size_t start = used_ + -(reinterpret_cast<uintptr_t>(base_) + used_) % kAlign;
+#ifdef JZCH_EMULATION
+    start = emulation::AfterRedZone(base_, used_, start);
+#endif
+    used_ = start + count * sizeof(T);
+    return base_ == nullptr ? nullptr : reinterpret_cast<T*>(base_ + start);
+  }
+
+  // The pieces so far, as one.
+  Bytes taken() const { return {base_, used_}; }
+
+  // The bytes that they need, wherever the base is.
+  int64_t needed() const { return static_cast<int64_t>(used_ + kAlign); }
+
+ private:
+  static constexpr size_t kAlign = 256;
+
+  char* base_;
+  size_t used_ = 0;
+};
+
+inline void RequireScratch(Bytes scratch, int64_t needed) {
+  if (static_cast<int64_t>(scratch.size) < needed) {
+    throw std::invalid_argument("scratch is too small");
+  }
+}
+
+}  // namespace jzch::cuda
