@@ -1,6 +1,10 @@
 """What the behaviour tests share: data, one training step, and comparisons with the oracle."""
 
 import functools
+import os
+import pickle
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -168,6 +172,16 @@ def by_id(table, state):
         "count": jzch.optim.count(state),
         "stats": [stats[name] for name in ("size", "hits", "misses", "inserted", "removed")],
     }
+
+
+def on_the_stock_cpu(script, folder, *arguments):
+    """Runs a script on the installed CPU kernels. It pickles its result to its first argument."""
+    path = folder / "results.pickle"
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
+    for name in ("JZCH_CPU_LIBRARY", "LD_PRELOAD"):
+        environment.pop(name, None)
+    subprocess.run([sys.executable, script, path, *arguments], env=environment, check=True)
+    return pickle.loads(path.read_bytes())
 
 
 def through_orbax(path, tree, like):

@@ -7,7 +7,6 @@ import functools
 import itertools
 import os
 import pickle
-import subprocess
 import sys
 from pathlib import Path
 
@@ -15,7 +14,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import OPTIMIZERS, apply, assert_close, assert_same_bits, normal, state_of
+from harness import (
+    OPTIMIZERS,
+    apply,
+    assert_close,
+    assert_same_bits,
+    normal,
+    on_the_stock_cpu,
+    state_of,
+)
 from invariants import HEAD, check_invariants, hash_of
 
 import jzch
@@ -293,13 +300,8 @@ def run(name):
 def on_the_cpu(request, tmp_path_factory):
     """The stock CPU library's results, for the scenarios that are to be tested."""
     tests = [item for item in request.session.items if item.path == request.path]
-    path = tmp_path_factory.mktemp("backends") / "results.pickle"
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
-    for name in ("JZCH_CPU_LIBRARY", "LD_PRELOAD"):
-        environment.pop(name, None)
     names = [test.callspec.params["name"] for test in tests]
-    subprocess.run([sys.executable, __file__, path, *names], env=environment, check=True)
-    return pickle.loads(path.read_bytes())
+    return on_the_stock_cpu(__file__, tmp_path_factory.mktemp("backends"), *names)
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
