@@ -131,8 +131,9 @@ JZCH_KERNEL SpansKernel(LookupCall call, Reach* reaches) {
     const int32_t bag = bag_of(entry);
     call.rows[entry] = bag == kNone ? kNone : FindSource(call, router, entry);
     if (bag == kNone) continue;
-    if (bag_of(entry - 1) != bag)
+    if (bag_of(entry - 1) != bag) {
       atomicMax(&reaches[bag].back, static_cast<uint32_t>(batch.size - entry));
+    }
     if (bag_of(entry + 1) != bag) atomicMax(&reaches[bag].end, static_cast<uint32_t>(entry + 1));
   }
 }

@@ -1,3 +1,6 @@
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <atomic>
 #include <chrono>
 #include <cstdlib>
@@ -10,17 +13,17 @@
 namespace jzch::cuda {
 namespace {
 
-// A page of its own. Unlike memory from CUDA, it outlives the thread that reads it.
-alignas(4096) uint64_t page[4096 / sizeof(uint64_t)];
-std::atomic<uint64_t*> reachable{nullptr};
+std::atomic<uint64_t*> page{nullptr};
+pid_t owner = 0;  // A forked child runs Print too, as it exits.
 
 }  // namespace
 
 void Mailbox::Print() {
-  static_assert(sizeof(page) == kWords * sizeof(uint64_t));
-  for (uint64_t& word : page) {
-    if (__atomic_load_n(&word, __ATOMIC_RELAXED) == 0) continue;
-    if (const uint64_t post = __atomic_exchange_n(&word, 0, __ATOMIC_RELAXED); post != 0) {
+  if (getpid() != owner) return;
+  for (uint32_t i = 0; i < kWords; ++i) {
+    uint64_t* word = page.load() + i;
+    if (__atomic_load_n(word, __ATOMIC_RELAXED) == 0) continue;
+    if (const uint64_t post = __atomic_exchange_n(word, 0, __ATOMIC_RELAXED); post != 0) {
       PrintDrops(static_cast<int32_t>(post & ((1U << kWidthBits) - 1)), post >> kWidthBits);
     }
   }
@@ -29,14 +32,18 @@ void Mailbox::Print() {
 void Mailbox::Open() {
   static std::once_flag once;
   std::call_once(once, [] {
+    // Unlike memory from CUDA, this outlives the thread. Being shared, it stays put after a fork.
+    constexpr size_t kBytes = kWords * sizeof(uint64_t);
+    void* words = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     void* seen = nullptr;
     const unsigned flags = cudaHostRegisterPortable | cudaHostRegisterMapped;
-    if (cudaHostRegister(page, sizeof(page), flags) != cudaSuccess ||
-        cudaHostGetDevicePointer(&seen, page, 0) != cudaSuccess || seen != page) {
+    if (words == MAP_FAILED || cudaHostRegister(words, kBytes, flags) != cudaSuccess ||
+        cudaHostGetDevicePointer(&seen, words, 0) != cudaSuccess || seen != words) {
       cudaGetLastError();  // CUB would take the error for its own. jzch.stats still warns.
       return;
     }
-    reachable = page;
+    owner = getpid();
+    page = static_cast<uint64_t*>(words);
     std::atexit(Print);
     std::thread([] {
       for (;; Print()) std::this_thread::sleep_for(std::chrono::milliseconds(100));
@@ -46,7 +53,7 @@ void Mailbox::Open() {
 
 Mailbox Mailbox::Get() {
   Mailbox mailbox{};
-  mailbox.words_ = reachable;
+  mailbox.words_ = page;
   return mailbox;
 }
 

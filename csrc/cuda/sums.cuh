@@ -59,8 +59,9 @@ __device__ Columns<float, N> SumRows(int32_t count, int32_t column, RowAt row_at
 // N columns of a span's sum. SumChunks must have run.
 template <int N, int kInFlight = 4, class Terms>
 __device__ Columns<float, N> SumSpan(const Terms& terms, Span span, int32_t column) {
-  if (span.size() <= kChunk)
+  if (span.size() <= kChunk) {
     return terms.template Sum<N, kInFlight>(span.start, span.size(), column);
+  }
   return SumRows<N, kInFlight>(
       static_cast<int32_t>(CeilDiv(span.size(), kChunk)), column, [&](int32_t i) {
         return ScaledRow{PartialAt(terms, span.start + i * kChunk, i == 0), 1.0F};
@@ -78,8 +79,9 @@ JZCH_KERNEL ChunksKernel(Terms terms, int group) {
     const int64_t place = begins_span ? tile + kChunk - 1 : tile;
     if (place >= terms.size()) continue;
     const Span span = terms.LongSpanAt(static_cast<int32_t>(place));
-    if (span.size() <= kChunk || span.start > place || (span.start >= tile) != begins_span)
+    if (span.size() <= kChunk || span.start > place || (span.start >= tile) != begins_span) {
       continue;
+    }
     const int64_t chunk =
         span.start + (begins_span ? 0 : CeilDiv(tile - span.start, kChunk) * kChunk);
     if (chunk >= span.end) continue;
