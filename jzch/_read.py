@@ -36,7 +36,7 @@ class Read(NamedTuple):
     Attributes:
         outputs: For each batch, the float32 sums of its bags, or its rows.
         hints: For each batch, the row that each entry read, or a negative number. They spare an
-            update the search. A mesh gives none: its update sends the ids to their shards anew.
+            update the search. Several devices give none: their update routes the ids anew.
         token: A write that takes it comes after this read, and so needs no copy of the table.
     """
 
@@ -82,34 +82,34 @@ def _run(
     table, batches = unpack(operands, spec, tree)
     tail, dtype = ((), jnp.int32) if mode == "rows" else ((table.features,), jnp.float32)
 
-    def zeros(shapes: Sequence[Shape]) -> list[jax.Array]:
-        return [*(jnp.zeros(shape + tail, dtype) for shape in shapes), jnp.zeros(2, jnp.uint32)]
+    def nothing(batches: Sequence[Batch], shapes: Sequence[Shape]) -> Read:
+        zeros = [jnp.zeros(shape + tail, dtype) for shape in shapes]
+        return Read(zeros, list(map(_batch.no_hints, batches)), jnp.zeros(2, jnp.uint32))
 
-    *outputs, token = zeros(shapes)
-    hints = [_batch.no_hints(batch) for batch in batches]
+    whole = nothing(batches, shapes)
     busy = [i for i, shape in enumerate(shapes) if math.prod(shape) and batches[i].low.size]
     if not busy:
-        return Read(outputs, hints, token).results()
+        return whole.results()
     shards = _mesh.shards_of(spec.axes, table.weights, batches)
     batches, shapes = [batches[i] for i in busy], [shapes[i] for i in busy]
 
+    def answer(arrays: Sequence[jax.Array], batches: Sequence[Batch]) -> Read:
+        if shards is None or shards.mesh.size == 1:
+            return _read_here(arrays, batches, shapes, mode)
+        if dry:
+            return nothing(batches, shapes)
+        *outputs, token = _sharded.read(shards, arrays, batches, shapes, mode)
+        return Read(outputs, list(map(_batch.no_hints, batches)), token)
+
     if shards is None:
-        found, rows, token = _read_here(arrays_of(table), batches, shapes, mode)
-        for i, each in zip(busy, rows, strict=True):
-            hints[i] = each
+        found = answer(arrays_of(table), batches)
     else:
-
-        def answer(arrays: Sequence[jax.Array], batches: Sequence[Batch]) -> list[jax.Array]:
-            if shards.mesh.size == 1:
-                here = _read_here(arrays, batches, shapes, mode)
-                return [*here.outputs, here.token]
-            return zeros(shapes) if dry else _sharded.read(shards, arrays, batches, shapes, mode)
-
-        specs = [shards.spec_like(b.low, shape) for b, shape in zip(batches, shapes, strict=True)]
-        *found, token = shards.automatic(answer, [*specs, P()], arrays_of(table), batches)
-    for i, each in zip(busy, found, strict=True):
-        outputs[i] = each
-    return Read(outputs, hints, token).results()
+        outputs = [shards.spec_like(b.low, shape) for b, shape in zip(batches, shapes, strict=True)]
+        hints = [shards.spec_like(batch.low, batch.low.shape) for batch in batches]
+        found = shards.automatic(answer, Read(outputs, hints, P()), arrays_of(table), batches)
+    for n, i in enumerate(busy):
+        whole.outputs[i], whole.hints[i] = found.outputs[n], found.hints[n]
+    return whole._replace(token=found.token).results()
 
 
 def _read_here(
