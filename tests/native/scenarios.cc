@@ -1,0 +1,187 @@
+#include "scenarios.h"
+
+#include <cmath>
+#include <cstring>
+
+#include "common/ledger.h"
+#include "cpu_kernels.h"
+#include "oracle.h"
+
+namespace jzch {
+namespace {
+
+std::vector<Bags> EveryShape(std::mt19937& random) {
+  return {JaggedBags(random), PaddedBags(random, 700), EqualBags(3), EqualBags(3 * kChunk + 1)};
+}
+
+template <class T>
+bool SameBits(const std::vector<T>& a, const std::vector<T>& b) {
+  return a.empty() || std::memcmp(a.data(), b.data(), a.size() * sizeof(T)) == 0;
+}
+
+// Reads both arrays as T.
+template <class T, class Word>
+bool AreClose(const std::vector<Word>& a, const std::vector<Word>& b) {
+  constexpr float kTolerance = sizeof(T) == sizeof(float) ? 2e-5F : 1.0F / 128;
+  for (size_t i = 0; i < a.size(); i += sizeof(T) / sizeof(Word)) {
+    T x, y;
+    std::memcpy(&x, &a[i], sizeof(T));
+    std::memcpy(&y, &b[i], sizeof(T));
+    if (!(std::abs(Widen(x) - Widen(y)) <= kTolerance * (1 + std::abs(Widen(y))))) return false;
+  }
+  return true;
+}
+
+// A table that the kernels under test write with hints, and a copy that one CPU thread writes
+// without.
+class Twins {
+ public:
+  Twins(const Kernels& kernels, const Storage& storage)
+      : kernels_(kernels), tested_(storage), model_(storage) {}
+
+  const Head& head() const { return tested_.heads[0]; }
+  int64_t stale_hints() const { return stale_hints_; }
+
+  // Returns the rows that the entries read.
+  std::vector<int32_t> Read(const Entries& entries) {
+    const Found found = kernels_.Lookup(tested_, entries);
+    const auto same = [](float a, float b) { return a == b || (std::isnan(a) && std::isnan(b)); };
+    const Found expected = one_.Lookup(model_, entries);
+    Check(std::equal(found.sums.begin(), found.sums.end(), expected.sums.begin(), same),
+          "a lookup equals one thread's");
+    Check(kernels_.Locate(tested_, entries) == one_.Locate(model_, entries),
+          "locate equals one thread's");
+    return found.rows;
+  }
+
+  // A hint is right, or is garbage, or is from the `earlier` rows, which may be stale.
+  void Write(std::mt19937& random, int32_t action, const Entries& entries,
+             const std::vector<int32_t>& earlier, uint32_t variant = 0) {
+    std::vector<int32_t> hints = Read(entries);
+    for (size_t i = 0; i < hints.size(); ++i) {
+      const uint32_t kind = random() % 3;
+      if (kind == 0) {
+        const uint32_t bits = random();
+        hints[i] = static_cast<int32_t>(bits >> random() % 32);
+      } else if (kind == 1 && !earlier.empty()) {
+        stale_hints_ += earlier[i] >= 0 && earlier[i] != hints[i] ? 1 : 0;
+        hints[i] = earlier[i];
+      }
+    }
+    tested_.control.variant = model_.control.variant = variant;
+    kernels_.Write(tested_, action, entries, hints.data());
+    one_.Write(model_, action, entries);
+    WithRule(action, [&](auto rule) {
+      if (rule.kRowwise && !kernels_.AddsColumnsAsCpu()) AcceptRounding();
+    });
+    Check(tested_.weights == model_.weights && tested_.state == model_.state,
+          "the rows equal one thread's");
+    Check(SameBits(tested_.slots, model_.slots) && SameBits(tested_.heads, model_.heads) &&
+              SameBits(tested_.sketch, model_.sketch),
+          "the bookkeeping equals one thread's");
+  }
+
+ private:
+  void AcceptRounding() {
+    const auto close = model_.narrow ? AreClose<Bf16, char> : AreClose<float, char>;
+    Check(close(tested_.weights, model_.weights) && AreClose<float>(tested_.state, model_.state),
+          "the rows are close to one thread's");
+    model_.weights = tested_.weights;
+    model_.state = tested_.state;
+  }
+
+  const Kernels& kernels_;
+  const CpuKernels one_{1};
+  Storage tested_, model_;
+  int64_t stale_hints_ = 0;
+};
+
+// Each batch is first read a step early, so the write between leaves some of those rows stale.
+void AFullTableTurnsOver(const Kernels& kernels, std::mt19937& random, const Storage& storage) {
+  Twins twins(kernels, storage);
+  const std::vector<Bags> shapes = EveryShape(random);
+  const int32_t rule = storage.rule;
+  const int32_t actions[] = {rule, kAssign, rule, rule, kRemove, rule};
+  Entries entries(random, shapes.back(), kOverflowing, storage.width);
+  std::vector<int32_t> rows;
+  for (size_t step = 0; step < std::size(actions); ++step) {
+    Entries next(random, shapes[(step + rule) % shapes.size()], kOverflowing, storage.width);
+    std::vector<int32_t> next_rows = twins.Read(next);
+    twins.Write(random, actions[step], entries, rows);
+    entries = std::move(next);
+    rows = std::move(next_rows);
+  }
+  const Head& head = twins.head();
+  Check((storage.policies.eviction == kKeep ? head.dropped : head.evicted) > 0, "the table filled");
+  Check(head.removed > 0 && twins.stale_hints() > 0, "rows were removed, and hints were stale");
+  Check((head.waiting > 0) == (storage.policies.admission != kAdmitAll), "ids waited if told to");
+  Check(storage.policies.admission != kAdmitAfter || head.sightings < head.waiting,
+        "the sketch faded");
+}
+
+// Half the records are blanks, and the later batches have ids that were not fetched.
+void ACacheFillsAndSpills(const Kernels& kernels, std::mt19937& random) {
+  constexpr int32_t kWidth = 4;
+  Storage storage(kAdagrad, kWidth, false);
+  for (Head& head : storage.heads) head.tier = 1;
+  storage.control.phases &= ~kAudit;
+  Twins twins(kernels, storage);
+  const int32_t record = kWidth + kRecordScores + storage.state_width;
+  Entries records(random, EqualBags(1), kFitting, record);
+  for (float& value : records.values) value = std::abs(value);
+  for (size_t score = kWidth + 1; score < records.values.size(); score += record) {
+    records.values[score] = BitCast<float>(random() % 2 == 0 ? kFresh : kHeld);
+  }
+  twins.Write(random, kPut, records, {});
+  const uint64_t fetched = twins.head().inserted;
+  const auto batch = [&] { return Entries(random, JaggedBags(random), kFitting, kWidth); };
+  twins.Write(random, kAdagrad, batch(), {});
+  for (const Removal removal : {kErase, kSpill}) twins.Write(random, kRemove, batch(), {}, removal);
+  const Head& head = twins.head();
+  Check(head.inserted > fetched && head.unfetched != 0 && head.vacant > 0,
+        "blanks were taken, ids were not fetched, and rows were spilled");
+}
+
+// Owners out of order and a corrupt index give no useful result, but must give a sanitizer nothing
+// to report.
+void GarbageIsSafe(const Kernels& kernels, std::mt19937& random) {
+  Storage storage(kAdam, 5, false, {kLfu, 2, kAdmitAll, 0});
+  for (Bags bags : {JaggedBags(random), PaddedBags(random, 700), JaggedBags(random)}) {
+    std::shuffle(bags.owners.begin(), bags.owners.end(), random);
+    const Entries entries(random, bags, kOverflowing, storage.width);
+    const Found found = kernels.Lookup(storage, entries);
+    for (Bucket& bucket : storage.index) {
+      for (uint32_t& word : bucket.tags) word = random();
+      for (uint32_t& word : bucket.rows) word = random() >> random() % 32;
+      bucket.passed = random() % 2;
+    }
+    kernels.Write(storage, kAdam, entries, found.rows.data());
+  }
+}
+
+}  // namespace
+
+void RunScenarios(const Kernels& kernels) {
+  std::mt19937 random(1);
+  for (const Bags& bags : EveryShape(random)) {
+    for (const int32_t width : {1, 8}) {
+      SgdMatchesAMap(kernels, random, bags, width);
+      MergeMatchesAMap(kernels, random, bags, width);
+    }
+  }
+  constexpr uint32_t kMostly = ~0U / 4 * 3;
+  for (const Storage& storage : {
+           Storage(kSgd, 1, true, {kLru, 0, kAdmitAll, 0}),
+           Storage(kAdagrad, 5, false, {kKeep, 0, kAdmitAll, 0}),
+           Storage(kRowwiseAdagrad, 16, true, {kTtl, 2, kAdmitAfter, 2}),
+           Storage(kAdagradW, 13, false, {kLru, 0, kAdmitAfter, 2}),
+           Storage(kAdam, 12, false, {kLfu, 2, kAdmitByChance, kMostly}),
+           Storage(kRowwiseAdam, 17, true, {kTtl, 2, kAdmitByChance, kMostly}),
+       }) {
+    AFullTableTurnsOver(kernels, random, storage);
+  }
+  ACacheFillsAndSpills(kernels, random);
+  GarbageIsSafe(kernels, random);
+}
+
+}  // namespace jzch

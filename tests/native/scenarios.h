@@ -1,0 +1,11 @@
+// What the sanitizers watch each backend do.
+#pragma once
+
+#include "kernels.h"
+
+namespace jzch {
+
+// Runs every kernel and action, and aborts if a result is not that of a map or of one CPU thread.
+void RunScenarios(const Kernels& kernels);
+
+}  // namespace jzch
