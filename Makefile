@@ -60,14 +60,17 @@ sanitize: tools
 	  JZCH_HOST_LIBRARY=$(abspath build/asan/libjzch_host.so) \
 	  $(BIN)/pytest $(PYTEST_FLAGS) -m "kernels or host_index" --ignore tests/test_backends.py
 
-# Runs the CUDA kernels on the host under ASan and UBSan, then shows that faults in them are caught.
+# Runs the CUDA kernels on the host under all three sanitizers, then shows that faults are caught.
 emulate: export JAX_PLATFORMS = cpu
 emulate: tools
 	$(CONFIGURE) -B build/emulate -DJZCH_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=Sanitize
 	$(CMAKE) --build build/emulate --target jzch_emulation misuse
 	$(UNDER_ASAN) JZCH_CPU_LIBRARY=$(abspath build/emulate/tests/emulation/libjzch_emulation.so) \
 	  $(BIN)/pytest $(PYTEST_FLAGS) --dist loadfile --capture=sys -m kernels $(ARGS)
-	PATH="$(BIN):$$PATH" $(BIN)/python tests/emulation/mutate.py build/emulate $(UNDER_ASAN)
+	$(CONFIGURE) -B build/races -DJZCH_SANITIZE=thread -DCMAKE_BUILD_TYPE=Sanitize
+	$(CMAKE) --build build/races --target races
+	setarch -R build/races/tests/emulation/races
+	PATH="$(BIN):$$PATH" $(BIN)/python tests/emulation/mutate.py build/emulate build/races $(UNDER_ASAN)
 
 # Python is not built with ASan, so its runtime must load first, and Python's leaks are not ours.
 UNDER_ASAN = ASAN_OPTIONS=detect_leaks=0 \

@@ -11,7 +11,8 @@
 #define __host__
 #define __device__
 #define __global__
-#define __forceinline__ inline
+// Inlined, csrc/common cannot be swapped by the linker for the CPU's build of it.
+#define __forceinline__ inline __attribute__((always_inline))
 #define __launch_bounds__(...)
 #define __shared__ static thread_local  // A host thread runs one block at a time.
 
@@ -99,11 +100,14 @@ T Shuffle(WarpOp op, unsigned mask, T value, int width, Offset offset_from) {
   return value;
 }
 
+// CUDA's atomics are relaxed: they order no other access.
 template <class T, class Change>
 T Atomically(T* word, Change change) {
   Yield();
-  const T old = *word;
-  *word = change(old);
+  T old = __atomic_load_n(word, __ATOMIC_RELAXED);
+  while (!__atomic_compare_exchange_n(word, &old, change(old), true, __ATOMIC_RELAXED,
+                                      __ATOMIC_RELAXED)) {
+  }
   Yield();
   return old;
 }

@@ -14,6 +14,7 @@
 #include <mutex>
 #include <numeric>
 #include <random>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -23,6 +24,12 @@
 
 namespace emulation {
 namespace {
+
+#ifdef JZCH_BLOCKS_ON_THREADS
+constexpr bool kBlocksOnThreads = true;
+#else
+constexpr bool kBlocksOnThreads = false;
+#endif
 
 class Scheduler;
 
@@ -57,23 +64,21 @@ class Scheduler {
  public:
   const Position& here() const { return here_; }
 
-  void RunGrid(unsigned blocks, unsigned threads, const std::function<void()>& kernel) {
+  void RunBlock(const Position& block, uint64_t seed, const std::function<void()>& kernel) {
     kernel_ = &kernel;
-    here_ = {0, 0, threads, blocks};
-    random_.seed(NextSeed() % std::minstd_rand::modulus);
-    threads_.resize(threads);
-    waiting_.assign((threads + kWarpSize - 1) / kWarpSize, 0);
-    std::vector<unsigned> order(blocks);
-    std::iota(order.begin(), order.end(), 0);
-    std::shuffle(order.begin(), order.end(), random_);
+    here_ = block;
+    random_.seed(seed % std::minstd_rand::modulus);
+    threads_.resize(block.threads);
+    waiting_.assign((block.threads + kWarpSize - 1) / kWarpSize, 0);
     const Span shared = SharedMemory();
-    for (const unsigned block : order) {
-      memset(shared.data, kPoison, shared.size);
-      running = this;
-      here_.block = block;
-      RunBlock();
-    }
+    memset(shared.data, kPoison, shared.size);
+    constexpr unsigned kFlushDenormals = 0x8040;  // As nvcc's --ftz.
+    const unsigned mode = _mm_getcsr();
+    _mm_setcsr(mode | kFlushDenormals);
+    running = this;
+    RunThreads();
     running = nullptr;
+    _mm_setcsr(mode);
   }
 
   void Yield() {
@@ -115,7 +120,7 @@ class Scheduler {
 
   void Pause() { threads_[here_.thread].fiber->Pause(); }
 
-  void RunBlock() {
+  void RunThreads() {
     ready_.resize(here_.threads);
     std::iota(ready_.begin(), ready_.end(), 0);
     std::shuffle(ready_.begin(), ready_.end(), random_);
@@ -212,6 +217,7 @@ const char* SeedText() {
 
 }  // namespace
 
+bool InKernel() { return running != nullptr; }
 const Position& Here() { return running->here(); }
 void Yield() { running->Yield(); }
 void SyncBlock(const char* file, int line) { running->SyncBlock(file, line); }
@@ -221,15 +227,31 @@ uint64_t SyncWarp(WarpOp op, unsigned mask, uint64_t value, unsigned source) {
 }
 
 void RunGrid(unsigned blocks, unsigned threads, const std::function<void()>& kernel) {
-  if (running != nullptr) Fail("a kernel launched a kernel");
+  if (InKernel()) Fail("a kernel launched a kernel");
   static Pool& pool = *new Pool;  // XLA's threads may outlive static objects.
-  auto scheduler = pool.Take();
-  constexpr unsigned kFlushDenormals = 0x8040;  // As nvcc's --ftz.
-  const unsigned mode = _mm_getcsr();
-  _mm_setcsr(mode | kFlushDenormals);
-  scheduler->RunGrid(blocks, threads, kernel);
-  _mm_setcsr(mode);
-  pool.Return(std::move(scheduler));
+  static std::atomic<unsigned> launches{0};
+  const unsigned launch = ++launches;
+  std::mt19937_64 random(NextSeed());
+  std::vector<unsigned> order(blocks);
+  std::iota(order.begin(), order.end(), 0);
+  std::shuffle(order.begin(), order.end(), random);
+
+  // Only this thread uses the pool: its lock would order the blocks, and hide their races.
+  std::vector<std::unique_ptr<Scheduler>> schedulers(kBlocksOnThreads ? blocks : 1);
+  for (auto& scheduler : schedulers) scheduler = pool.Take();
+  std::vector<std::thread> hosts;
+  for (const unsigned block : order) {
+    const auto run = [&, block, seed = random()](Scheduler* scheduler) {
+      scheduler->RunBlock({0, block, threads, blocks, launch}, seed, kernel);
+    };
+    if (kBlocksOnThreads) {
+      hosts.emplace_back(run, schedulers[block].get());
+    } else {
+      run(schedulers[0].get());
+    }
+  }
+  for (std::thread& host : hosts) host.join();
+  for (auto& scheduler : schedulers) pool.Return(std::move(scheduler));
 }
 
 void Fail(const char* format, ...) {

@@ -2,6 +2,9 @@
 // and a block's threads as fibers, which change places at every barrier, warp operation and atomic.
 // JZCH_EMULATION_SEED and the number of launches so far fix the order. What CUDA leaves undefined
 // ends the process with a message.
+//
+// Under ThreadSanitizer a grid's blocks run at once, each on a new host thread. Only the start and
+// the end of the launch order them.
 #pragma once
 
 #include <cstddef>
@@ -17,7 +20,10 @@ constexpr int kPoison = 0x7f;
 
 struct Position {
   unsigned thread, block, threads, blocks;
+  unsigned launch;  // Counts from 1.
 };
+
+bool InKernel();
 
 // Of the calling thread of a kernel.
 const Position& Here();

@@ -8,7 +8,7 @@ namespace {
 
 alignas(16) float floats[256];
 
-void Launch(void (*kernel)(), unsigned blocks = 1) {
+void Launch(void (*kernel)(), unsigned blocks) {
   const cudaLaunchConfig_t config{dim3(blocks), dim3(64), emulation::XlaStream()};
   cudaLaunchKernelEx(&config, kernel);
 }
@@ -51,6 +51,20 @@ void UnsetShared() {
   floats[index] = 1;
 }
 
+// One block ends its work before the other reads it, but only a relaxed atomic says so.
+void UnfencedMessage() {
+  static unsigned sent;
+  if (threadIdx.x != 0) return;
+  if (blockIdx.x == 0) {
+    floats[0] = 1;
+    atomicExch(&sent, 1U);
+  } else {
+    while (atomicAdd(&sent, 0U) == 0) {
+    }
+    floats[4] = floats[0];
+  }
+}
+
 }  // namespace
 
 int main(int /*count*/, char** arguments) {
@@ -65,8 +79,9 @@ int main(int /*count*/, char** arguments) {
       {"misaligned-store", MisalignedStore},
       {"red-zone", RedZone},
       {"unset-shared", UnsetShared},
+      {"unfenced-message", UnfencedMessage},
       {"empty-grid", [] {}},
   };
   const std::string name = arguments[1];
-  Launch(kernels.at(name), name == "empty-grid" ? 0 : 1);
+  Launch(kernels.at(name), name == "empty-grid" ? 0 : name == "unfenced-message" ? 2 : 1);
 }

@@ -1,6 +1,7 @@
 """Shows that the emulation can fail: faulty kernels and mutated sources must each be caught.
 
-`make emulate` gives it a configured build folder, and the settings that load ASan into Python.
+`make emulate` gives it two configured build folders, ASan's and TSan's, and the settings that load
+ASan into Python.
 """
 
 import os
@@ -27,6 +28,7 @@ MISUSES = {
     "empty-grid": "invalid launch",
 }
 SYMPTOMS = ("CUDA emulation (seed", "ERROR: AddressSanitizer", "runtime error:", "AssertionError")
+RACE = "SUMMARY: ThreadSanitizer: data race"
 
 
 class Mutation(NamedTuple):
@@ -34,23 +36,36 @@ class Mutation(NamedTuple):
     source: str
     old: str
     new: str
-    scenario: str
+    scenario: str = ""
 
 
 MUTATIONS = [
     Mutation(
         "a removed barrier",
         "evict.cu",
-        "  __syncthreads();\n  return prefix;",
-        "  return prefix;",
+        "counts[threadIdx.x] = 0;\n    __syncthreads();",
+        "counts[threadIdx.x] = 0;",
         "evicting",
     ),
     Mutation(
         "an off-by-one",
         "evict.cu",
         "equal_before < cut.ties",
-        "equal_before <= cut.ties",
+        "equal_before + 1 < cut.ties",
         "evicting",
+    ),
+]
+
+# While blocks run one at a time, these change no result.
+RACES = [
+    Mutation(
+        "an atomic made plain",
+        "plan.cu",
+        "atomicAdd(&plan.totals->runs, prefix.total)",
+        "(plan.totals->runs += prefix.total) - prefix.total",
+    ),
+    Mutation(
+        "a volatile load made plain", "plan.cu", "AtomicWords::Load(&cells[cell])", "cells[cell]"
     ),
 ]
 
@@ -86,29 +101,50 @@ def run_scenario(build, library, scenario, settings):
     return run(*command, **settings, JZCH_CPU_LIBRARY=str(path))
 
 
-def check_mutation(build, mutation, settings):
+def build_mutant(build, mutation, target):
     text = (ROOT / "csrc/cuda" / mutation.source).read_text()
     require(text.count(mutation.old) == 1, f"{mutation.source} must have {mutation.old!r} once.")
     copy = build / "mutant" / mutation.source
     copy.parent.mkdir(exist_ok=True)
     copy.write_text(text.replace(mutation.old, mutation.new))
     cmake(build, f"-DJZCH_MUTANT={copy}")
-    cmake("--build", build, "--target", "jzch_mutant")
+    cmake("--build", build, "--target", target)
+
+
+def check_mutation(build, mutation, settings):
+    build_mutant(build, mutation, "jzch_mutant")
     status, output = run_scenario(build, "jzch_mutant", mutation.scenario, settings)
     symptom = next((line for line in output.splitlines() if any(s in line for s in SYMPTOMS)), None)
     require(status != 0 and symptom, f"Not caught: {mutation.name}.", output)
     print(f"Caught {mutation.name} in {mutation.source}: {symptom}")
 
 
+def check_race(name, *command):
+    status, output = run("setarch", "-R", *command, TSAN_OPTIONS="halt_on_error=1")
+    summary = next((line for line in output.splitlines() if RACE in line), None)
+    require(status != 0 and summary, f"Not caught: {name}.", output)
+    print(f"Caught {name}: {summary}")
+
+
+def check_races(build):
+    programs = build / "tests/emulation"
+    cmake("--build", build, "--target", "misuse")
+    check_race("a message between blocks", programs / "misuse", "unfenced-message")
+    for mutation in RACES:
+        build_mutant(build, mutation, "races_mutant")
+        check_race(f"{mutation.name} in {mutation.source}", programs / "races_mutant")
+
+
 def main():
-    build = Path(sys.argv[1]).resolve()
-    settings = dict(setting.split("=", 1) for setting in sys.argv[2:])
+    build, tsan_build = (Path(folder).resolve() for folder in sys.argv[1:3])
+    settings = dict(setting.split("=", 1) for setting in sys.argv[3:])
     check_misuses(build)
     for scenario in sorted({mutation.scenario for mutation in MUTATIONS}):
         status, output = run_scenario(build, "jzch_emulation", scenario, settings)
         require(status == 0 and "1 passed" in output, f"{scenario} fails unmutated.", output)
     for mutation in MUTATIONS:
         check_mutation(build, mutation, settings)
+    check_races(tsan_build)
 
 
 if __name__ == "__main__":
