@@ -72,3 +72,14 @@ endif()
 
 emulate(emulated_misuse misuse.cu)
 emulated_program(misuse emulated_misuse)
+
+# With a GPU's grids, and a call before each load. Unrolled, a loop would share its repeats among
+# several instructions, hence -O1.
+if(NOT JZCH_SANITIZE)
+  compile_as_cuda(metered_kernels ${sources})
+  target_compile_options(metered_kernels PRIVATE -O1 -fsanitize=kernel-address
+                                                 --param=asan-instrument-writes=0)
+  set_target_properties(metered_kernels PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  emulated_program(longest_walk metered_kernels)
+  target_sources(longest_walk PRIVATE longest_walk.cc)
+endif()
