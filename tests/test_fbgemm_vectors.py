@@ -1,6 +1,7 @@
 """The optimizers against runs recorded from FBGEMM, and the NumPy oracle against the same."""
 
 import json
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -31,12 +32,13 @@ CASES = [
     "sgd_mean",
     "sgd_sum",
 ]
+FOLDER = Path(__file__).parent / "data" / "fbgemm"
 TOLERANCE = 1e-5
 
 
 @pytest.fixture(params=CASES)
-def case(request, shared):
-    return json.loads((shared / "vectors" / "optimizers" / f"{request.param}.json").read_text())
+def case(request):
+    return json.loads((FOLDER / f"{request.param}.json").read_text())
 
 
 def options(case):
