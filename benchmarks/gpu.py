@@ -1,6 +1,7 @@
 """Times jzch on a GPU, beside the memory floor, the targets, plain JAX and PyTorch.
 
-A missed target is reported, and is not an error. A contender that fails is one.
+It exits with 1 if one of jzch's cases fails, and with 3 if only the profiler or a peer does.
+A missed target is reported, and is not an error.
 """
 
 import argparse
@@ -8,74 +9,65 @@ import importlib.util
 import json
 import subprocess
 import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpu_workload import FULL, SMALL, Workload
+from gpu_peers import PEER_CASES
+from gpu_report import report
+from gpu_workload import CASES
 
-CASES = {"lookup": "lookup", "sgd": "lookup + SGD", "adam": "lookup + Adam", "locate": "locate"}
-# Seconds on an H100. That of locate is 5 billion ids a second.
-TARGETS = {"sgd": 0.95e-3, "adam": 1.35e-3, "locate": FULL.ids / 5e9}
+CONTENDERS = ("jzch", "profiler", "jax", "torch")
 
 
-def measure(contender: str, small: bool) -> dict[str, Any]:
-    """Runs a contender, and prints its results as they come so that a later failure keeps them."""
+def measure(contender: str, small: bool, cases: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    """Runs a contender in a process of its own, and yields its results as they come."""
     script = Path(__file__).with_name("gpu_contenders.py")
-    command = [sys.executable, str(script), contender, *(["--small"] if small else [])]
-    results: dict[str, Any] = {}
+    command = [sys.executable, str(script), contender, "small" if small else "full", *cases]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         for line in process.stdout or ():
-            print(f"{contender}: {line}", end="", flush=True)
+            print(f"{contender}: {line.rstrip():.200}", flush=True)
             if line.startswith('["'):
-                results.update([json.loads(line)])
-    return results | {"failed": process.returncode != 0}
+                yield json.loads(line)
+    if process.returncode != 0:
+        yield "error", f"its process exited with status {process.returncode}"
 
 
-def cell(results: dict[str, Any], case: str) -> str:
-    if case in results:
-        return f"{results[case] * 1e3:.3f}"
-    return "failed" if results.get("failed") and case != "locate" else "-"
+def save(results: dict[str, Any], path: Path) -> None:
+    """A kill leaves the old file or the new one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps(results, indent=1))
+    partial.replace(path)
 
 
-def report(work: Workload, results: dict[str, dict[str, Any]]) -> None:
-    ours = results["jzch"]
-    print("\n" + "; ".join(each["device"] for each in results.values() if "device" in each))
-    if work is SMALL:
-        where = "GPU" if ours["on_gpu"] else "CPU"
-        print(f"SMALL RUN on the {where}: it shows that the benchmark works, and nothing of speed.")
-    print(
-        f"{work.rows:,} rows, all held, width {work.features}, float32; {work.ids:,} ids a step, "
-        f"unpooled;\nZipf {work.zipf} as for {work.tables} tables, {work.distinct:,} distinct "
-        f"(locate: uniform). Copy bandwidth {ours['bandwidth'] / 1e9:,.0f} GB/s.\n"
-    )
-    row = "{:<14}{:>9}{:>9}{:>9}{:>15}{:>11}{:>14}".format
-    print(row("ms a call", "jzch", "floor", "x floor", "H100 target", "plain JAX", "EmbeddingBag"))
-    for case, size in work.least_bytes().items():
-        floor, target = size / ours["bandwidth"], "-"
-        if work is FULL and case in TARGETS:
-            target = (
-                f"{TARGETS[case] * 1e3:.2f} {'met' if ours[case] <= TARGETS[case] else 'MISSED'}"
-            )
-        figures = cell(ours, case), f"{floor * 1e3:.3f}", f"{ours[case] / floor:.1f}"
-        peers = (cell(results.get(name, {}), case) for name in ("jax", "torch"))
-        print(row(CASES[case], *figures, target, *peers))
-    print(f"\nlocate: {work.ids / ours['locate'] / 1e9:.2f} billion ids a second.")
-    print("Plain JAX and EmbeddingBag are given row numbers, and hash nothing.")
-    if "torch" not in results:
-        print("torch is not installed.")
-
-
-def main() -> int:
+def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--small", action="store_true", help="a quick trial; also runs on the CPU")
-    small = parser.parse_args().small
-    results = {"jzch": measure("jzch", small)}
-    if results["jzch"]["failed"]:
-        return 1
-    for name in filter(importlib.util.find_spec, ("jax", "torch")):
-        results[name] = measure(name, small)
-    report(SMALL if small else FULL, results)
-    return int(any(each["failed"] for each in results.values()))
+    add, output = parser.add_argument, Path(__file__).parents[1] / "build" / "gpu-benchmark.json"
+    installed = [name for name in CONTENDERS if name != "torch" or importlib.util.find_spec(name)]
+    add("--small", action="store_true", help="a quick trial; also runs on the CPU")
+    add("--cases", nargs="+", choices=CASES, default=[*CASES], help="by default, all")
+    add("--beside", nargs="*", choices=CONTENDERS[1:], default=installed[1:], help="beside jzch")
+    add("--output", type=Path, default=output, help="the JSON file for the results")
+    return parser.parse_args(arguments)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = parse_options(arguments)
+    results: dict[str, Any] = {"small": options.small, "times": {}, "errors": {}}
+    save(results, options.output)
+    cases = options.cases
+    for contender in sorted({"jzch", *options.beside}, key=CONTENDERS.index):
+        own = [case for case in cases if case in PEER_CASES or contender in ("jzch", "profiler")]
+        for key, value in measure(contender, options.small, own) if own else ():
+            if key == "error":
+                results["errors"].setdefault(contender, []).append(value)
+            else:
+                results["times"].setdefault(contender, {})[key] = value
+            save(results, options.output)
+        cases = [case for case in cases if case in results["times"].get("jzch", {})]
+    report(results)
+    return 1 if "jzch" in results["errors"] else 3 if results["errors"] else 0
 
 
 if __name__ == "__main__":
