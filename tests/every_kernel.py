@@ -1,27 +1,29 @@
 """A small case that launches every kernel, for compute-sanitizer. `make gpu-check` runs it.
 
-It runs without jit. In a larger program XLA packs all temporaries into one allocation, where an
-overrun goes unnoticed; here every operand, result and scratch buffer has its own.
+It mostly runs without jit. In a larger program XLA packs all temporaries into one allocation,
+where an overrun goes unnoticed; without, every operand, result and scratch buffer has its own.
 """
 
-import argparse
-import ctypes
+import functools
 import itertools
-import sys
+import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import OPTIMIZERS, apply, normal
+from harness import OPTIMIZERS, apply, assert_close, normal
 from invariants import check_invariants
 
 import jzch
+import jzch.linen
 
 IDS, BAGS = 1200, 75
 # Rows move 16 bytes at a time at the first width, and a column at a time at the second. Both take
 # a warp more than one pass.
 WIDTHS = (264, 33)
 NARROW = 3
+# On both sides of the 256 entries after which a bag is summed in chunks.
+JAGGED, EQUAL = [0, 257, 3, 256, 0, 600, 1, 83], (4, 300, 600)
 
 
 def draw(rng):
@@ -50,6 +52,78 @@ def exercise(rng, features, dtype, optimizers):
     assert jzch.optim.global_norm(grad) > 0  # This merges equal ids.
 
 
+def sums(vectors, lengths):
+    return [part.sum(0) for part in np.split(np.asarray(vectors), np.cumsum(lengths)[:-1])]
+
+
+def exercise_long_bags(rng, features, dtype):
+    tx, keys = OPTIMIZERS["sgd"], draw(rng)
+    ids, table = jzch.ids(keys), jzch.Table.create(512, features, dtype=dtype, segments=2)
+    table = jzch.insert(table, ids, normal(rng, IDS, features))
+    vectors = jzch.lookup(table, ids, dtype=jnp.float32)
+    batches = [(jzch.bags(keys, JAGGED), JAGGED)]
+    batches += [(ids.reshape(-1, length), [length] * (IDS // length)) for length in EQUAL]
+    for batch, lengths in batches:
+        pooled = jzch.lookup(table, batch, dtype=jnp.float32, combiner="sum")
+        assert_close(pooled, sums(vectors, lengths), 1e-4)
+        grad = jzch.lookup_grad(table, batch, pooled, "sum")
+        check_invariants(apply(tx, table, tx.init(table), grad)[0])
+
+
+def exercise_padded_collection(rng, features):
+    """Each feature's padding is longer than a chunk, and the first's lies between their bags."""
+    tx, keys = OPTIMIZERS["adagrad"], {name: draw(rng) for name in ("first", "second")}
+    model = jzch.linen.EmbedCollection(dict.fromkeys(keys, jzch.TableConfig(1024, features)))
+    inputs = {name: jzch.bags(each, JAGGED, pad_to=IDS + 700) for name, each in keys.items()}
+    params = model.init(jax.random.key(0), {})
+
+    def loss(params):
+        pooled = model.apply(params, inputs)
+        return pooled["first"].sum() + pooled["second"].sum(), pooled
+
+    for _ in range(2):  # The ids are new, and then held.
+        (_, pooled), grads = jzch.value_and_grad(loss, has_aux=True)(params)
+        for name, vectors in model.apply(params, {n: jzch.ids(keys[n]) for n in keys}).items():
+            assert_close(pooled[name], sums(vectors, JAGGED), 1e-4)
+        params, _ = apply(tx, params, tx.init(params), grads)
+    for name, each in keys.items():
+        assert jzch.stats(model.table(params["params"], name)).size == len(set(each.compressed()))
+
+
+def exercise_hints(rng, features):
+    """The lookup's rows reach the update: none, then right ones, then some of evicted ids."""
+    tx = OPTIMIZERS["adam"]
+    gradient = jzch.value_and_grad(lambda table, ids: jzch.lookup(table, ids).sum())
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(table, state, ids):
+        return apply(tx, table, state, gradient(table, ids)[1])
+
+    table, ids = jzch.Table.create(1024, features, segments=2), jzch.ids(draw(rng))
+    state = tx.init(table)
+    for _ in range(2):
+        table, state = step(table, state, ids)
+    assert jzch.stats(table).hits == jzch.stats(table).misses > 0
+    _, late = jax.jit(gradient)(table, ids)
+    for _ in range(2):
+        table, state = step(table, state, jzch.ids(draw(rng)))
+    before = jzch.stats(table)
+    table, _ = jax.jit(functools.partial(apply, tx))(table, state, late)
+    assert min(jzch.stats(table, since=before)[name] for name in ("hits", "evicted")) > 0
+    check_invariants(table)
+
+
+def exercise_dropping(rng):
+    tx, table = OPTIMIZERS["sgd"], jzch.Table.create(64, NARROW, eviction=None, segments=2)
+    state = tx.init(table)
+    for _ in range(2):  # It fills, and then has no row for any new id.
+        grad = jzch.lookup_grad(table, jzch.ids(draw(rng)), normal(rng, IDS, NARROW))
+        table, state = apply(tx, table, state, grad)
+    stats = jzch.stats(table)
+    assert (stats.size, stats.evicted, stats.dropped) == (table.rows, 0, stats.misses - table.rows)
+    check_invariants(table)
+
+
 def exercise_policies(rng):
     tx = OPTIMIZERS["adagradw"]
     policies = {"eviction": jzch.evict.ttl(2), "admission": jzch.admit.after(2)}
@@ -70,34 +144,23 @@ def exercise_empty_batch():
     assert jzch.stats(apply(tx, table, tx.init(table), grad)[0]).size == 0
 
 
-def require_own_allocations():
-    """Asks the driver whether a small array lies in a large allocation, as in a pool."""
-    array, size = jax.device_put(np.ones(256, np.float32)), ctypes.c_size_t()
-    range_size = 12  # CU_POINTER_ATTRIBUTE_RANGE_SIZE
-    status = ctypes.CDLL("libcuda.so.1").cuPointerGetAttribute(
-        ctypes.byref(size), range_size, ctypes.c_uint64(array.unsafe_buffer_pointer())
-    )
-    if status != 0 or size.value >= 2**20:
-        sys.exit(
-            f"An array of {array.nbytes} bytes lies in an allocation of {size.value} (CUDA status "
-            f"{status}), so memcheck could miss overruns. It needs a jax in which "
-            "XLA_PYTHON_CLIENT_ALLOCATOR=platform turns pooling off."
-        )
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--own-allocations", action="store_true", help="fail if XLA pools memory")
-    options, rng = parser.parse_args(), np.random.default_rng(0)
+    rng = np.random.default_rng(0)
+    warnings.simplefilter("ignore", jzch.TableFullWarning)
     with jax.disable_jit():
         for features, dtype in itertools.product(WIDTHS, (jnp.float32, jnp.bfloat16)):
             print(f"width {features}, {jnp.dtype(dtype)}, on {jax.default_backend()}")
             exercise(rng, features, dtype, OPTIMIZERS.values())
+            exercise_long_bags(rng, features, dtype)
+        print("narrow rows, policies and a collection")
         exercise(rng, NARROW, jnp.float32, [OPTIMIZERS["rowwise_adam"]])
+        exercise_long_bags(rng, NARROW, jnp.float32)
         exercise_policies(rng)
+        exercise_dropping(rng)
+        exercise_padded_collection(rng, 16)
+    print("jitted steps")
+    exercise_hints(rng, 16)
     exercise_empty_batch()
-    if options.own_allocations:
-        require_own_allocations()
 
 
 if __name__ == "__main__":
