@@ -60,22 +60,25 @@ def fetch(
     route: Route, read: Callable[[Batch], Sequence[jax.Array]]
 ) -> tuple[jax.Array, jax.Array]:
     """Returns what `read` gives on its own shard for each distinct id, and a token."""
-    most = jax.lax.pmax(jnp.max(route.ends - route.starts), route.shards.all_axes)
-
-    def answer(places: jax.Array) -> tuple[jax.Array, jax.Array]:
-        found, token = read(_unpack(route.swap(route.pack(places))))
-        return route.swap(found.reshape(*places.shape, *found.shape[1:])), token
+    shards = route.shards
+    most = jnp.max(route.ends - route.starts).view(jnp.uint32)
 
     def step(carry: Any) -> Any:
-        done, out, token = carry
+        done, _, out, token = carry
         places = route.places(route.starts + done)
-        found, latest = answer(places)
-        return done + route.size, out.at[places].set(found, mode="drop"), token | latest
+        # `most` travels as an extra entry, which saves an all-reduce.
+        words = route.swap(jax.lax.pad(route.pack(places), most, [(0, 0, 0), (0, 1, 0), (0, 0, 0)]))
+        found, latest = read(_unpack(words[:, :-1]))
+        found = route.swap(found.reshape(*places.shape, *found.shape[1:]))
+        needed = words[:, -1, 0].max().view(jnp.int32)
+        if shards.mesh.size > shards.size:
+            needed = jax.lax.pmax(needed, shards.replica_axes)
+        return done + route.size, needed, out.at[places].set(found, mode="drop"), token | latest
 
-    found, token = jax.eval_shape(answer, route.places(route.starts))
-    out = jnp.zeros((len(route.merged.low), *found.shape[2:]), found.dtype)
-    start = (jnp.int32(0), out, jnp.zeros(token.shape, token.dtype))
-    return jax.lax.while_loop(lambda carry: carry[0] < most, step, start)[1:]
+    found, token = jax.eval_shape(read, _unpack(route.pack(route.places(route.starts))))
+    out = jnp.zeros((len(route.merged.low), *found.shape[1:]), found.dtype)
+    start = (jnp.int32(0), jnp.int32(1), out, jnp.zeros(token.shape, token.dtype))
+    return jax.lax.while_loop(lambda carry: carry[0] < carry[1], step, start)[2:]
 
 
 def deliver(
@@ -101,6 +104,11 @@ def deliver(
         places, last = _agree(route, cursors)
         words, vectors = route.pack(places), take(values, places, 0)
         words, vectors = (_from_all(route, array) for array in (words, vectors))
+        # XLA captures only runs of five operations or more with no collective among them. This puts
+        # the round's bookkeeping in one run with the write.
+        words, vectors, places, last, stage = jax.lax.optimization_barrier(
+            (words, vectors, places, last, stage)
+        )
         phases = jnp.where(first & last, together, each[stage] | jnp.where(last, final[stage], 0))
         state = receive(state, Part(vectors, _unpack(words)), phases)
         sent = jnp.sum(places < len(values), axis=1, dtype=jnp.int32)
@@ -115,27 +123,30 @@ def _agree(route: Route, cursors: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The places to send next, and whether they are the last of every device.
 
     For each shard, the devices find the lowest key that one of them has no room for, and all stop
-    short of it.
+    short of it. The usual single round takes no `cond`, since a GPU's host would wait for that.
     """
-    merged, axes = route.merged, route.shards.all_axes
+    merged = route.merged
     keys = (merged.segments.view(jnp.uint32), merged.hashes[:, 1], merged.hashes[:, 0])
-    places = route.places(cursors)
     beyond = cursors + route.size
-    full = beyond < route.ends
-    last = jax.lax.pmax(full.any().astype(jnp.int32), axes) == 0
+    beyond = jnp.where(beyond < route.ends, beyond, len(merged.low))
+    own = jnp.stack([take(key, beyond, _LAST) for key in keys])
+    everyone = jnp.unstack(jax.lax.all_gather(own, route.shards.all_axes), axis=1)
+    limits = jax.lax.reduce(everyone, (_LAST,) * len(keys), _lower, (0,))
+    places = route.places(cursors)
+    below = _precedes(
+        [take(key, places, _LAST) for key in keys], [each[:, None] for each in limits]
+    )
+    return jnp.where(below, places, len(merged.low)), jnp.all(limits[0] == _LAST)
 
-    def cut() -> jax.Array:
-        lowest, below, level = full, jnp.zeros(places.shape, bool), jnp.ones(places.shape, bool)
-        for key in keys:  # A word at a time, the most significant first.
-            own = take(key, beyond, _LAST)
-            limit = jax.lax.pmin(jnp.where(lowest, own, _LAST), axes)
-            lowest &= own == limit
-            words = take(key, places, _LAST)
-            below |= level & (words < limit[:, None])
-            level &= words == limit[:, None]
-        return jnp.where(below, places, len(merged.low))
 
-    return jax.lax.cond(last, lambda: places, cut), last
+def _precedes(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> jax.Array:
+    """Compares keys of three words, the most significant first."""
+    return (a[0] < b[0]) | (a[0] == b[0]) & ((a[1] < b[1]) | (a[1] == b[1]) & (a[2] < b[2]))
+
+
+def _lower(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+    first = _precedes(a, b)
+    return tuple(jax.lax.select(first, *pair) for pair in zip(a, b, strict=True))
 
 
 def _from_all(route: Route, array: jax.Array) -> jax.Array:
