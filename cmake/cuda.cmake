@@ -28,3 +28,7 @@ if(JZCH_WERROR)
                                                         -Xptxas=--warn-on-spills,-Werror)
 endif()
 install(TARGETS jzch_cuda LIBRARY DESTINATION jzch/_ffi)
+
+if(NOT SKBUILD)
+  add_subdirectory(tests/deviceless)
+endif()

@@ -1,0 +1,69 @@
+"""What the CUDA library loads and launches, against the real CUB. No kernel runs."""
+
+import dataclasses
+import itertools
+from pathlib import Path
+
+import pytest
+from deviceless.budgets import BUDGETS, faults
+from deviceless.recording import Call, record
+
+from jzch._ffi import library
+from jzch._format import Action, Policy
+
+pytestmark = pytest.mark.compiles
+
+
+@pytest.fixture
+def build():
+    return Path(library.find("cuda")).parent
+
+
+def every_call(device):
+    """CUB has other kernels for few keys than for many, and jzch for each width, type and bag."""
+    calls = [Call(name) for name in ("lookup", "locate", "merge")]
+    calls += [Call("write", action=action) for action in Action]
+    calls += [Call("write", eviction=policy, admission=1, hints=False) for policy in Policy]
+    batches = [(1, 1), (1024, 8), (8192, 1024), (2**20, 1), (2**20, 2**20)]
+    return [
+        dataclasses.replace(
+            call, device=device, ids=ids, length=length, width=width, narrow=narrow, jagged=jagged
+        )
+        for call, (ids, length), width, narrow, jagged in itertools.product(
+            calls, batches, (3, 128), (False, True), (False, True)
+        )
+    ]
+
+
+def kernels(calls, device):
+    """Those that are loaded or launched, all of which must be on this device."""
+    events = [event for call in calls for event in call]
+    assert {event.device for event in events} == {device}
+    return {event.kernel for event in events if event.kind != "memset"}
+
+
+@pytest.mark.parametrize("device", [0, 1])
+def test_initializing_loads_every_kernel_that_a_call_uses(build, device):
+    """A kernel that loads at its first launch waits for the device, and so for a collective."""
+    first = [Call("initialize", device=each) for each in (1 - device, device)]
+    _, initialized, *calls = record(build, *first, *every_call(device))
+    loaded, used = kernels([initialized], device), kernels(calls, device)
+    assert used - loaded == set()
+    # The calls reach all of jzch's own kernels, and both of CUB's ways to sort.
+    assert {name for name in loaded - used if name.startswith("_ZN4jzch")} == set()
+    for name in ("SingleTileKernel", "OnesweepKernel", "UpdateKernel"):
+        assert any(name in kernel for kernel in used), name
+
+
+def test_a_device_is_initialized_once(build):
+    events = record(build, *(Call("initialize", device=device) for device in (0, 0, 1, 0, 1)))
+    assert [bool(each) for each in events] == [True, False, True, False, False]
+
+
+@pytest.mark.parametrize("key", BUDGETS)
+def test_a_figure_fails_if_it_is_over_its_budget_or_unread(key):
+    assert faults(BUDGETS) == []
+    others = {name: figure for name, figure in BUDGETS.items() if name != key}
+    for figures in (others | {key: BUDGETS[key] + 1}, others | {key: 0}, others):
+        (fault,) = faults(figures)
+        assert fault.startswith(key)

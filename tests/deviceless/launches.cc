@@ -1,0 +1,136 @@
+// Makes the calls named on its input, one a line, such as "lookup ids=8192 width=16". It is linked
+// to the CUDA library's own objects and to runtime.cc, and prints "done" after each call's events.
+#include <exception>
+#include <iostream>
+#include <map>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+#include "cuda/kernels.h"
+#include "xla/ffi/api/c_api.h"
+
+extern "C" XLA_FFI_Error* jzch_initialize(XLA_FFI_CallFrame* frame);
+
+namespace jzch {
+namespace {
+
+using Settings = std::map<std::string, int32_t>;
+
+// Stands for every array, since the host never reads the device's memory.
+template <class T>
+T* Array() {
+  alignas(256) static char nothing[256];
+  return reinterpret_cast<T*>(nothing);
+}
+
+Bytes Scratch(int64_t size) { return {Array<char>(), static_cast<size_t>(size)}; }
+
+Table MakeTable(const Settings& settings) {
+  Table table{};
+  table.weights = Array<char>();
+  table.slots = Array<Slot>();
+  table.index = Array<Bucket>();
+  table.free = Array<uint32_t>();
+  table.heads = Array<Head>();
+  table.members = Array<Member>();
+  table.sketch = Array<SketchLine>();
+  table.member_count = table.sketch_lines = 1;
+  table.segments = settings.at("segments");
+  table.rows = settings.at("rows");
+  table.buckets = table.rows / 8;
+  table.width = settings.at("width");
+  table.narrow = settings.at("narrow") != 0;
+  return table;
+}
+
+Batch MakeBatch(const Settings& settings) {
+  Batch batch{};
+  batch.low = batch.high = Array<uint32_t>();
+  batch.members = Array<int32_t>();
+  batch.size = settings.at("ids");
+  batch.length = settings.at("length");
+  batch.bags = batch.size / batch.length;
+  if (settings.at("jagged") != 0) batch.owners = Array<int32_t>();
+  if (settings.at("hints") != 0) batch.hints = Array<int32_t>();
+  return batch;
+}
+
+// Calls the exported handler as XLA does.
+void Initialize() {
+  XLA_FFI_Api api{};
+  api.struct_size = XLA_FFI_Api_STRUCT_SIZE;
+  api.XLA_FFI_Error_Create = [](XLA_FFI_Error_Create_Args* args) -> XLA_FFI_Error* {
+    std::cerr << args->message << '\n';
+    return Array<XLA_FFI_Error>();
+  };
+  XLA_FFI_CallFrame frame{};
+  frame.struct_size = XLA_FFI_CallFrame_STRUCT_SIZE;
+  frame.api = &api;
+  frame.stage = XLA_FFI_ExecutionStage_INITIALIZE;
+  if (jzch_initialize(&frame) != nullptr) throw std::runtime_error("jzch_initialize failed");
+}
+
+void Call(const std::string& name, const Settings& settings) {
+  if (cudaSetDevice(settings.at("device")) != cudaSuccess) throw std::runtime_error("no device");
+  const Table table = MakeTable(settings);
+  const Batch batch = MakeBatch(settings);
+  const Bytes scratch = Scratch(cuda::ScratchBytes(batch.size, table.width, table.segments));
+  if (name == "initialize") {
+    Initialize();
+  } else if (name == "lookup") {
+    LookupCall call{};
+    call.table = table;
+    call.batch = batch;
+    call.out = Array<float>();
+    call.rows = Array<int32_t>();
+    call.token = Array<uint32_t>();
+    const bool jagged = batch.owners != nullptr;
+    const int64_t bytes = cuda::LookupScratchBytes(batch.size, table.width, batch.bags, jagged);
+    cuda::Lookup(nullptr, call, Scratch(bytes));
+  } else if (name == "locate") {
+    cuda::Locate(nullptr, {table, batch, false, Array<int32_t>(), Array<uint32_t>()});
+  } else if (name == "merge") {
+    MergeCall call{};
+    call.router = {table.members, table.member_count, table.segments, 0};
+    call.batch = batch;
+    call.width = table.width;
+    call.values = call.sums = Array<float>();
+    cuda::Merge(nullptr, call, scratch);
+  } else if (name == "write") {
+    WriteCall call{};
+    call.table = table;
+    call.batch = batch;
+    call.action = settings.at("action");
+    call.control = Array<Control>();
+    call.policies.eviction = settings.at("eviction");
+    call.policies.admission = settings.at("admission");
+    call.values = Array<float>();
+    call.value_width = table.width;
+    call.state = Array<uint32_t>();
+    call.links = Array<Link>();
+    cuda::Write(nullptr, call, scratch);
+  } else {
+    throw std::runtime_error("no such call");
+  }
+}
+
+}  // namespace
+}  // namespace jzch
+
+int main() {
+  for (std::string line; std::getline(std::cin, line);) {
+    try {
+      std::istringstream words(line);
+      std::string name, key;
+      words >> name;
+      jzch::Settings settings;
+      while (std::getline(words >> std::ws, key, '=')) words >> settings[key];
+      jzch::Call(name, settings);
+    } catch (const std::exception& error) {
+      std::cerr << line << ": " << error.what() << '\n';
+      return 1;
+    }
+    std::cout << "done\n";
+  }
+}
