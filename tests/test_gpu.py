@@ -1,18 +1,28 @@
 """What only a GPU shows: its compiled programs, command buffers, large sizes and scheduling.
 
 `make gpu-check` runs these. Its rehearsal runs them small on the CPU, to test the tests.
+`make cuda` runs those marked `compiles`, for an H100 that is only described.
 """
 
 import functools
 import gc
 import os
-import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import HYPER, OPTIMIZERS, apply, assert_close, assert_same_bits, normal, snapshot
+from deviceless.programs import DEVICELESS, abstract_arguments, compile_step
+from harness import (
+    HYPER,
+    OPTIMIZERS,
+    UNIT_SGD,
+    apply,
+    assert_close,
+    assert_same_bits,
+    normal,
+    snapshot,
+)
 from invariants import check_invariants
 
 import jzch
@@ -27,7 +37,11 @@ CAPTURED = {
 UNCAPTURED = {"xla_gpu_enable_command_buffer": ""}
 OFFLOADED = {rule: getattr(jzch.optim, rule)(**HYPER[rule], offload=True) for rule in HYPER}
 
-pytestmark = pytest.mark.skipif(not (ON_GPU or REHEARSAL), reason="needs a GPU")
+VOCABULARY = 1000
+IDS = jzch.ids(np.arange(512).reshape(4, 16, 8))
+
+pytestmark = pytest.mark.skipif(not (ON_GPU or REHEARSAL or DEVICELESS), reason="needs a GPU")
+reads_thunks = pytest.mark.skipif(not (ON_GPU or DEVICELESS), reason="needs a GPU")
 
 
 def step(tx, table, state, batch, cotangent):
@@ -84,15 +98,27 @@ def two_stage(tx, table, state, batch):
     return step(tx, table, state, batch, jnp.ones((*batch.shape, table.features)))
 
 
-def abstract_arguments(tx):
-    table = jax.eval_shape(lambda: jzch.Table.create(2**22, 64))
-    return table, jax.eval_shape(tx.init, table), jzch.ids(np.arange(512).reshape(4, 16, 8))
+def scanned_steps(tx, table, state, batches, cotangents):
+    """The kernels read slices of the inputs and write slices of the outputs directly."""
+
+    def body(carry, inputs):
+        *carry, pooled = step(tx, *carry, *inputs)
+        return tuple(carry), pooled
+
+    return jax.lax.scan(body, (table, state), (batches, cotangents))
 
 
+def stacked_inputs(size, features):
+    rng = np.random.default_rng(0)
+    return jzch.ids(skewed(rng, 5 * size).reshape(5, size)), normal(rng, 5, size, features)
+
+
+@pytest.mark.compiles
 @pytest.mark.parametrize("function", [differentiated, scanned, two_stage])
 @pytest.mark.parametrize("rule", ["sgd", "rowwise_adagrad", "adam"])
 def test_a_donated_step_is_in_place(rule, function):
-    train, arguments = jitted(function, OPTIMIZERS[rule]), abstract_arguments(OPTIMIZERS[rule])
+    tx = OPTIMIZERS[rule]
+    train, arguments = jitted(function, tx), abstract_arguments(tx, IDS)
     report = jzch.check_in_place(train, *arguments)
     assert report, report
     memory = train.lower(*arguments).compile().memory_analysis()
@@ -100,32 +126,119 @@ def test_a_donated_step_is_in_place(rule, function):
     assert new < 4 * arguments[0].rows  # the smallest array that has an entry for each row
 
 
+@pytest.mark.compiles
 def test_a_step_without_donation_is_reported():
     tx = OPTIMIZERS["sgd"]
     train = jax.jit(functools.partial(differentiated, tx))
-    assert not jzch.check_in_place(train, *abstract_arguments(tx))
+    assert not jzch.check_in_place(train, *abstract_arguments(tx, IDS))
 
 
-def kernel_calls_captured(folder):
-    """For each custom call in XLA's dump of a program's thunks, whether a command buffer has it."""
-    dumps = [*folder.glob("*thunk_sequence_after_thunk_passes.txt")]
-    (dump,) = dumps or folder.glob("*thunk_sequence.txt")
-    captured, outer = [], ""
-    for indent, kind in re.findall(r"^([ \t]*)\d+: (k\w+)", dump.read_text(), re.MULTILINE):
-        outer = outer if indent else kind
-        if kind == "kCustomCall":
-            captured.append(outer == "kCommandBuffer")
-    return captured
-
-
-@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
-@pytest.mark.parametrize("captured", [True, False])
-def test_xla_puts_the_kernels_in_command_buffers_unless_told_not_to(captured, tmp_path):
+@pytest.mark.compiles
+@reads_thunks
+@pytest.mark.parametrize("wanted", [True, False])
+def test_xla_puts_the_kernels_in_command_buffers_unless_told_not_to(wanted):
     tx = OPTIMIZERS["adam"]
-    options = (CAPTURED if captured else UNCAPTURED) | {"xla_dump_to": str(tmp_path)}
-    jitted(two_stage, tx).lower(*abstract_arguments(tx)).compile(options)
+    options = CAPTURED if wanted else UNCAPTURED
+    program = compile_step(functools.partial(two_stage, tx), abstract_arguments(tx, IDS), options)
     # One lookup and one write: the read that orders the update is merged with the lookup.
-    assert kernel_calls_captured(tmp_path) == [captured, captured]
+    assert program.calls == [("jzch_lookup", wanted), ("jzch_write", wanted)]
+
+
+@pytest.mark.compiles
+@reads_thunks
+@pytest.mark.parametrize("function", [differentiated, scanned])
+@pytest.mark.parametrize("rule", ["sgd", "adam"])
+def test_a_step_is_one_command_buffer_by_default_also_under_scan(rule, function):
+    tx = OPTIMIZERS[rule]
+    program = compile_step(functools.partial(function, tx), abstract_arguments(tx, IDS))
+    assert program.calls == [("jzch_lookup", True), ("jzch_write", True)]
+    (buffer,) = [thunk for thunk in program.thunks if thunk.kind == "kCommandBuffer"]
+    assert buffer.within == (("kWhile",) if function is scanned else ())
+
+
+# The ids in a slice and the width, and whether the kernels get a slice without a copy. XLA gives
+# them only slices that start on a boundary: here all, all, only the vectors, and none.
+SLICES = {(1024, 32): True, (1024, 17): True, (1001, 64): True, (1001, 3): False}
+
+
+@pytest.mark.compiles
+@reads_thunks
+@pytest.mark.parametrize(("size", "features"), SLICES)
+def test_a_scan_over_slices_has_dynamic_slice_fusions(size, features):
+    tx = OPTIMIZERS["adam"]
+    arguments = abstract_arguments(tx, *stacked_inputs(size, features), features=features)
+    program = compile_step(functools.partial(scanned_steps, tx), arguments)
+    assert program.in_place, program.in_place
+    fused = [thunk for thunk in program.thunks if "kDynamicSliceFusion" in thunk.within]
+    assert fused
+    wraps_kernels = SLICES[size, features] and jax.__version_info__ >= (0, 11)
+    expected = ["jzch_lookup", "jzch_write"] if wraps_kernels else []
+    assert [thunk.target for thunk in fused if thunk.target] == expected
+
+
+@pytest.mark.parametrize("options", [{}, UNCAPTURED], ids=["default", "uncaptured"])
+@pytest.mark.parametrize(("size", "features"), SLICES)
+def test_a_scan_over_slices_gives_the_same_bits_as_a_loop(size, features, options):
+    tx, inputs = OPTIMIZERS["adam"], stacked_inputs(size, features)
+    table = jzch.Table.create(size // 2, features)
+    state, train, outputs = tx.init(table), jitted(step, tx), []
+    for i in range(len(inputs[1])):
+        table, state, pooled = train(table, state, inputs[0][i], inputs[1][i])
+        outputs.append(pooled)
+    assert jzch.stats(table).evicted > 0
+
+    fresh = jzch.Table.create(size // 2, features)
+    scan = jitted(scanned_steps, tx, compiler_options=options)
+    trained, stacked = scan(fresh, tx.init(fresh), *inputs)
+    assert_same_bits(stacked, np.stack(outputs))
+    assert_same_bits(snapshot(*trained), snapshot(table, state))
+
+
+def check_pooled_step(features, batches):
+    """Compares the mean of each bag, and a step of SGD, with NumPy in float64.
+
+    `batches` has each feature's ids, lengths and padding. Ids are their own places in `vectors`.
+    """
+    rng, vocabulary = np.random.default_rng(1), jzch.ids(np.arange(VOCABULARY))
+    vectors = 1 + normal(rng, VOCABULARY, features)  # With a mean of 0, rounding would not add up.
+    table = jzch.insert(jzch.Table.create(VOCABULARY, features), vocabulary, vectors)
+    bags = [jzch.bags(keys, lengths, pad_to=len(keys) + extra) for keys, lengths, extra in batches]
+    cotangents = [normal(rng, len(each), features) for each in bags]
+
+    def loss(table, bags):
+        pooled = [jzch.lookup(table, each, combiner="mean") for each in bags]
+        return sum(jnp.sum(a * b) for a, b in zip(pooled, cotangents, strict=True)), pooled
+
+    @jax.jit
+    def train(table, bags):
+        (_, pooled), grad = jzch.value_and_grad(loss, has_aux=True)(table, bags)
+        return apply(UNIT_SGD, table, UNIT_SGD.init(table), grad)[0], pooled
+
+    table, pooled = train(table, bags)
+    expected = vectors.astype(np.float64)
+    for (keys, lengths, _), actual, cotangent in zip(batches, pooled, cotangents, strict=True):
+        owners, shares = (
+            np.repeat(np.arange(len(lengths)), lengths),
+            np.zeros((len(lengths), VOCABULARY)),
+        )
+        np.add.at(shares, (owners, keys), 1 / lengths[owners])
+        assert_close(actual, shares @ vectors)
+        expected -= shares.T @ cotangent
+    assert_close(jzch.lookup(table, vocabulary), expected)
+
+
+@pytest.mark.parametrize("features", [16, 128])
+def test_two_heavily_padded_features_match_numpy(features, rng):
+    lengths = rng.integers(0, 20, (2, 512))
+    check_pooled_step(
+        features, [(rng.integers(VOCABULARY, size=n.sum()), n, 20_000) for n in lengths]
+    )
+
+
+@pytest.mark.parametrize("features", [3, 64])
+def test_a_bag_of_a_million_ids_matches_numpy(features, rng):
+    lengths = np.array([5, 2**20, 0, 300])
+    check_pooled_step(features, [(rng.integers(VOCABULARY, size=lengths.sum()), lengths, 0)])
 
 
 @pytest.mark.parametrize(("rule", "bag"), [("adam", 1), ("rowwise_adagrad", 16)])
@@ -178,18 +291,16 @@ def device_bytes():
 
 @pytest.mark.parametrize("function", [differentiated, scanned])
 def test_offloading_lowers_device_memory_by_the_size_of_the_state(function):
-    batch = jzch.ids(np.arange(512).reshape(4, 16, 8))
-
     def measure(tx):
         """The bytes held after a step, the most that `init` or the step adds, and the state's."""
         before, train = device_bytes(), jitted(function, tx)
         table = jzch.Table.create(LARGE, 64)
         state = tx.init(table)
-        report = jzch.check_in_place(train, table, state, batch)
+        report = jzch.check_in_place(train, table, state, IDS)
         assert report, report
-        programs = (jax.jit(tx.init).lower(table), train.lower(table, state, batch))
+        programs = (jax.jit(tx.init).lower(table), train.lower(table, state, IDS))
         working = max(each.compile().memory_analysis().temp_size_in_bytes for each in programs)
-        size, kept = state.tables.rows.nbytes, jax.block_until_ready(train(table, state, batch))
+        size, kept = state.tables.rows.nbytes, jax.block_until_ready(train(table, state, IDS))
         assert any(leaf.nbytes == size for leaf in jax.tree.leaves(kept))
         return device_bytes() - before, working, size
 

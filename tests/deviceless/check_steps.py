@@ -1,0 +1,117 @@
+"""Whole steps, compiled for one H100 and for four. Nothing here runs."""
+
+import collections
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from deviceless.programs import abstract_arguments, compile_step, devices
+from harness import OPTIMIZERS, apply
+from test_gpu import OFFLOADED
+
+import jzch
+
+pytestmark = pytest.mark.compiles
+
+IDS = jzch.ids(np.arange(8192).reshape(1024, 8))
+# Each kind of step: its combiner, and its batch.
+BATCHES = {
+    "unpooled": (None, IDS),
+    "pooled": ("mean", IDS),
+    "jagged": ("sum", jzch.bags(np.arange(7168), np.full(1024, 7), pad_to=8192)),
+}
+MESHES = {"1": (), "mesh of 1": (1,), "4": (4,), "2x2": (2, 2)}
+SHORT_RUNS = {"xla_gpu_graph_min_graph_size": 1}
+COLLECTIVES = {"xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,COLLECTIVES"}
+LENDS = jax.__version_info__ < (0, 12, 1)
+OFFLOADED_WRITE = ["jzch_hold", "jzch_write_lent", "jzch_hold"] if LENDS else ["jzch_write"]
+
+
+def step(tx, combiner, table, state, batch):
+    def loss(table):
+        return jnp.sin(jzch.lookup(table, batch, combiner=combiner)).sum()
+
+    value, grad = jzch.value_and_grad(loss)(table)
+    return apply(tx, table, state, grad), value
+
+
+def steps(tx, combiner, table, state, batches):
+    return jax.lax.scan(lambda held, each: step(tx, combiner, *held, each), (table, state), batches)
+
+
+@functools.cache
+def program_of(mesh, kind, tx, scan, **options):
+    combiner, batch = BATCHES[kind]
+    if scan:
+        batch = jax.tree.map(lambda leaf: np.stack([leaf] * 3), batch)
+    arguments = abstract_arguments(tx, batch, shape=MESHES[mesh], axis=int(scan))
+    function = functools.partial(steps if scan else step, tx, combiner)
+    program = compile_step(function, arguments, options)
+    assert program.in_place, program.in_place
+    assert (
+        program.compiled.memory_analysis().temp_size_in_bytes
+        < shard_bytes(arguments[0].weights) / 20
+    )
+    return program
+
+
+def shard_bytes(array):
+    return array.dtype.itemsize * np.prod(array.sharding.shard_shape(array.shape))
+
+
+def test_the_devices_are_described_h100s():
+    assert [device.device_kind for device in devices()] == ["NVIDIA H100 80GB HBM3"] * 4
+
+
+@pytest.mark.parametrize(
+    ("mesh", "kind", "rule", "scan"),
+    [
+        ("1", "unpooled", "sgd", False),
+        ("1", "pooled", "rowwise_adagrad", False),
+        ("1", "jagged", "adam", True),
+        ("4", "unpooled", "sgd", False),
+        ("4", "pooled", "adam", False),
+        ("4", "pooled", "sgd", True),
+        ("4", "jagged", "rowwise_adagrad", False),
+        ("2x2", "pooled", "adam", False),
+    ],
+)
+def test_a_step_is_in_place_and_its_write_is_captured(mesh, kind, rule, scan):
+    calls = program_of(mesh, kind, OPTIMIZERS[rule], scan).calls
+    assert [each for each in calls if each[0] == "jzch_write"] == [("jzch_write", True)]
+    assert mesh != "1" or calls[:-1] == [("jzch_lookup", True)]
+
+
+@pytest.mark.parametrize(
+    ("mesh", "scan"), [("mesh of 1", False), ("mesh of 1", True), ("4", False)]
+)
+def test_offloaded_state_stays_on_the_host(mesh, scan):
+    tx = OFFLOADED["adam"]
+    program = program_of(mesh, "pooled", tx, scan)
+    rows = abstract_arguments(tx, shape=MESHES[mesh])[1].tables.rows
+    memory = program.compiled.memory_analysis()
+    assert memory.host_argument_size_in_bytes == shard_bytes(rows)
+    assert memory.host_alias_size_in_bytes == memory.host_output_size_in_bytes == shard_bytes(rows)
+    assert memory.host_temp_size_in_bytes == 0
+    assert [target for target, _ in program.calls[-len(OFFLOADED_WRITE) :]] == OFFLOADED_WRITE
+
+
+def test_an_option_captures_an_offloaded_write():
+    program = program_of("mesh of 1", "pooled", OFFLOADED["adam"], False, **SHORT_RUNS)
+    assert program.calls[1:] == [(target, target != "jzch_hold") for target in OFFLOADED_WRITE]
+
+
+def test_a_sharded_step_has_two_loops_no_conditional_and_few_collectives():
+    program = program_of("4", "unpooled", OPTIMIZERS["sgd"], False)
+    kinds = collections.Counter(thunk.kind for thunk in program.thunks)
+    assert (kinds["kWhile"], kinds["kConditional"]) == (2, 0)
+    # The all-reduce is the loss's.
+    assert (kinds["kAllToAll"], kinds["kAllGather"], kinds["kAllReduce"]) == (4, 1, 1)
+
+
+@pytest.mark.parametrize("options", [SHORT_RUNS, COLLECTIVES], ids=["short runs", "collectives"])
+def test_an_option_captures_the_sharded_lookup_too(options):
+    calls = program_of("4", "unpooled", OPTIMIZERS["sgd"], False, **options).calls
+    assert set(calls) == {("jzch_lookup", True), ("jzch_merge", True), ("jzch_write", True)}
