@@ -4,7 +4,8 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
 # Compiling for CUDA takes minutes, so it is done only where there is a GPU to use it.
-CUDA_MAJOR := $(shell nvidia-smi -L >/dev/null 2>&1 && nvcc --version 2>/dev/null | sed -n 's/.*release \([0-9]*\).*/\1/p')
+NVCC_MAJOR := $(shell nvcc --version 2>/dev/null | sed -n 's/.*release \([0-9]*\).*/\1/p')
+CUDA_MAJOR := $(shell nvidia-smi -L >/dev/null 2>&1 && echo $(NVCC_MAJOR))
 export JZCH_CUDA ?= $(if $(CUDA_MAJOR),ON,OFF)
 GPU_EXTRA := $(if $(and $(CUDA_MAJOR),$(filter ON,$(JZCH_CUDA))),[cuda$(CUDA_MAJOR)])
 
@@ -76,20 +77,33 @@ emulate: tools
 UNDER_ASAN = ASAN_OPTIONS=detect_leaks=0 \
   LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
 
-# Compiles for every architecture, and fails on a warning or a register spill. It needs no GPU.
-cuda: $(VENV)/.test $(VENV)/.dev
-	$(CONFIGURE) -B build/cuda -DJZCH_CUDA=ON
-	$(CMAKE) --build build/cuda --target jzch_cuda
-	JZCH_CUDA_LIBRARY=$(abspath build/cuda/libjzch_cuda.so) $(BIN)/pytest -q tests/test_platforms.py
+# Compiles for every architecture, and fails on a warning or a register spill. Then it checks the
+# budgets, and whole steps compiled for an H100. It needs no GPU: see docs/gpu-evidence.md.
+cuda: $(VENV)/.test $(VENV)/.dev $(VENV)/.nvidia
+	rm -f build/cuda/budgets.json
+	$(CONFIGURE) -B build/cuda -DJZCH_CUDA=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+	$(CMAKE) --build build/cuda --target jzch_cuda launches longest_walk
+	$(BIN)/clang-tidy --quiet -p build/cuda $(filter tests/deviceless/%,$(NATIVE))
+	PYTHONPATH=tests $(BIN)/python -m deviceless.budgets build/cuda $(NVIDIA)/nvidia/cu13/bin/cuobjdump
+	$(WITH_CUDA) $(BIN)/pytest -q tests/test_platforms.py
+	$(WITH_CUDA) $(DEVICELESS) $(BIN)/pytest -q -p deviceless.no_skips -m compiles \
+	  tests/test_gpu.py tests/deviceless/check_*.py
 
-# clang-tidy reads the CUDA sources as the emulation compiles them.
+NVIDIA := $(abspath $(VENV))/nvidia
+WITH_CUDA := JZCH_CUDA_LIBRARY=$(abspath build/cuda/libjzch_cuda.so)
+# A program that comes from the cache leaves no dump to read.
+DEVICELESS := JZCH_DEVICELESS=1 JAX_PLATFORMS=cpu JAX_ENABLE_COMPILATION_CACHE=false \
+  PYTHONPATH=$(NVIDIA) XLA_FLAGS=--xla_gpu_cuda_data_dir=$(abspath build/cuda/toolkit)
+
+# clang-tidy reads the CUDA sources as the emulation compiles them. `make cuda` has it read
+# those that need the toolkit's headers.
 lint: $(VENV)/.test $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run -Werror $(NATIVE)
 	$(CONFIGURE) -B build/lint -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
-	echo $(filter-out csrc/cuda/handlers.cc benchmarks/%,$(filter %.cc %.cu,$(NATIVE))) | \
+	echo $(filter-out csrc/cuda/handlers.cc tests/deviceless/% benchmarks/%,$(filter %.cc %.cu,$(NATIVE))) | \
 	  xargs -n 1 -P 2 $(BIN)/clang-tidy --quiet -p build/lint
 	$(BIN)/clang-tidy --quiet benchmarks/floor.cc -- -std=c++17 -DWIDTH=64
 
@@ -102,6 +116,15 @@ $(BIN)/python:
 
 $(VENV)/.jzch: $(SOURCES) | $(BIN)/python
 	$(BIN)/$(INSTALL) -e ".$(GPU_EXTRA)"
+	@touch $@
+
+# JAX's CUDA plugin and cuobjdump, in a folder that only `make cuda` imports from.
+$(VENV)/.nvidia: $(wildcard $(VENV)/lib/*/site-packages/jaxlib/version.py) | $(VENV)/.jzch
+	$(if $(NVCC_MAJOR),,$(error make cuda needs nvcc on PATH))
+	rm -rf $(NVIDIA)
+	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
+	  $(BIN)/$(INSTALL) --no-deps --target $(NVIDIA) 'nvidia-cuda-cuobjdump==13.*' \
+	  jax-cuda$(NVCC_MAJOR)-pjrt==$$version jax-cuda$(NVCC_MAJOR)-plugin==$$version
 	@touch $@
 
 # An extra's packages, installed without building the kernels again.
