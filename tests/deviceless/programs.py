@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.experimental import topologies
-from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
 import jzch
@@ -69,7 +69,7 @@ def abstract_arguments(
 
     def put(tree: Any, spec: P) -> Any:
         def leaf(array: Any) -> jax.ShapeDtypeStruct:
-            sharding: Any = SingleDeviceSharding(devices()[0])
+            sharding: Any = make_single_device_sharding(devices()[0])
             if shape:
                 sharding = NamedSharding(mesh(devices()), spec if array.ndim else P())
             if getattr(array, "memory_space", None) == jax.memory.Space.Host:
