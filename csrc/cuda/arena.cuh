@@ -13,6 +13,7 @@ class Arena {
 
   template <class T>
   T* Take(int64_t count) {
+    if (count == 0) return nullptr;
     size_t start = used_ + -(reinterpret_cast<uintptr_t>(base_) + used_) % kAlign;
 #ifdef JZCH_EMULATION
     start = emulation::AfterRedZone(base_, used_, start);
