@@ -3,16 +3,19 @@
 Run as a script, this file trains and saves the result to the path that it is given.
 """
 
+import ctypes
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import OPTIMIZERS, assert_close, assert_same_bits, normal, train
+from harness import OPTIMIZERS, assert_same_bits, normal, train
 
 import jzch
+from jzch._ffi import library
 
 pytestmark = pytest.mark.slow
 
@@ -67,14 +70,20 @@ def test_one_core_gives_the_same_bits_as_several(here, tmp_path):
     assert_same_bits(in_a_subprocess(tmp_path, one_core), here)
 
 
-def test_the_portable_path_holds_the_same_ids_and_agrees_to_rounding(here, tmp_path):
-    portable = in_a_subprocess(tmp_path, JZCH_SIMD="portable")
-    for rule, _, dtype in RUNS:
-        for name in (f"{rule} ids", f"{rule} rows"):
-            np.testing.assert_array_equal(portable[name], here[name])
-        for name in (f"{rule} vectors", f"{rule} pooled"):
-            assert_close(portable[name], here[name], 2e-5 if dtype == jnp.float32 else 2**-6)
+def instruction_set():
+    name = library.load("cpu").jzch_instruction_set
+    name.restype = ctypes.c_char_p
+    return name().decode()
+
+
+@pytest.mark.parametrize("name", ["portable", "avx2"])
+def test_each_instruction_set_gives_the_same_bits(here, tmp_path, name):
+    if name == "avx2" and instruction_set() == "portable":
+        pytest.skip("this processor lacks AVX2")
+    assert_same_bits(in_a_subprocess(tmp_path, JZCH_SIMD=name), here)
+    assert (tmp_path / "results.txt").read_text() == name
 
 
 if __name__ == "__main__":
     np.savez(sys.argv[1], **results())
+    Path(sys.argv[1]).with_suffix(".txt").write_text(instruction_set())

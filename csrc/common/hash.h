@@ -34,9 +34,14 @@ JZCH_HD uint64_t HashKey(const Member& member) {
 JZCH_HD uint64_t Hash(uint64_t key, uint64_t id) { return Mix64(id ^ key); }
 JZCH_HD uint64_t Hash(const Member& member, uint64_t id) { return Hash(HashKey(member), id); }
 
+// Which of the member's own segments the hash picks.
+JZCH_HD uint32_t NumberOf(const Member& member, uint64_t hash) {
+  return Scale(static_cast<uint32_t>(hash >> 32), member.segments);
+}
+
 // The position of the hash's segment in the whole table. It never falls as the hash rises.
 JZCH_HD uint32_t PositionOf(const Member& member, uint64_t hash) {
-  const uint32_t k = Scale(static_cast<uint32_t>(hash >> 32), member.segments);
+  const uint32_t k = NumberOf(member, hash);
   if (k < member.run || member.run == 0) return member.first + k;
   return member.first + k / member.run * member.stride + k % member.run;
 }

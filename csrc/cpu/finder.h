@@ -1,113 +1,77 @@
-// Routes and finds many ids. Each stage is a tight loop over a block of them, so that its cache
-// misses overlap and its branches are predictable. The prefetches are spread among the other work,
-// as some processors drop those that come back to back.
+// Finds many ids in one software pipeline, so that their cache misses overlap.
 #pragma once
 
-#include "common/calls.h"
+#include <algorithm>
+
 #include "common/index.h"
 #include "cpu/memory.h"
 
 namespace jzch::cpu {
 
-// A Router that keeps the last entry's member at hand, since members come in long runs.
-class Routes {
- public:
-  explicit Routes(const Router& router) : router_(router) {}
-
-  // As Router::Route.
-  int32_t Route(int32_t member, uint64_t id, uint64_t& hash) {
-    if (!router_.Has(member)) return kNone;
-    if (member != number_) {
-      number_ = member;
-      member_ = router_.members[member];
-      key_ = HashKey(member_);
-    }
-    hash = Hash(key_, id);
-    return router_.SegmentAt(PositionOf(member_, hash));
-  }
-
- private:
-  Router router_;
-  int32_t number_ = kNone;
-  Member member_{};
-  uint64_t key_ = 0;
-};
-
 class Finder {
  public:
-  // Its buckets and slots fit in the first-level cache together.
-  static constexpr int32_t kBlock = 128;
+  static constexpr int32_t kBlock = 512;
 
-  struct Query {
-    uint64_t id, hash;
-    const Bucket* bucket;
-    int32_t segment;
-    int32_t row;  // The answer, or kNone.
-  };
+  // The queries, for the caller to fill in. With a segment of kNone, nothing is looked for.
+  uint64_t hashes[kBlock];
+  int32_t segments[kBlock];
 
-  explicit Finder(const Table& table) : table_(table) {}
-
-  const Query& operator[](int32_t i) const { return queries_[i]; }
-
-  void Ask(int32_t i, uint64_t id, uint64_t hash, int32_t segment) {
-    queries_[i] = {id, hash, &Probe(table_, segment, hash).bucket(), segment, kNone};
-    Prefetch(queries_[i].bucket);
-  }
-
-  // Answers the first `count` queries. Nearly all end at their first bucket's first match.
-  void Answer(int32_t count) {
-    const Table table = table_;
-    uint32_t matches[kBlock];
+  // Calls use(i, row) for each query in order, where the row may be kNone. Well before that it
+  // calls fetch(row) with the likely one.
+  //
+  // An id's bucket is fetched first. Its first match is nearly always right, so that slot and the
+  // caller's row are then fetched together: two misses in sequence, not three.
+  template <class IdAt, class Fetch, class Use>
+  void FindAll(const Table& table, int32_t count, IdAt id_at, Fetch fetch, Use use) {
     for (int32_t i = 0; i < count; ++i) {
-      Query& query = queries_[i];
-      matches[i] = Match(*query.bucket, TagOf(query.hash));
-      const int entry = LowestBit(matches[i] | 1U << (kBucketSize - 1));
-      // With no match, it looks at one hot slot of its own segment: others may be being written.
-      const int32_t first = query.segment * table.rows;
-      const int32_t offset = RowAt(table, query.segment, *query.bucket, entry) - first;
-      query.row = first + (offset & -int32_t{matches[i] != 0});
-      Prefetch(&table.slots[query.row]);
+      const bool asked = segments[i] != kNone;
+      buckets_[i] = &Probe(table, asked ? segments[i] : 0, asked ? hashes[i] : 0).bucket();
     }
-    int32_t open[kBlock];
-    int32_t opened = 0;
-    for (int32_t i = 0; i < count; ++i) {
-      Query& query = queries_[i];
-      const bool found = (matches[i] != 0) & Holds(table.slots[query.row], query.id);
-      matches[i] &= matches[i] - 1;
-      query.row |= -int32_t{!found};
-      open[opened] = i;
-      opened += int32_t{!found} & int32_t{(matches[i] | query.bucket->passed) != 0};
-    }
-    for (int32_t k = 0; k < opened; ++k) {
-      const Query& query = queries_[open[k]];
-      PrefetchSlot(query.segment, *query.bucket, matches[open[k]]);
-      if (query.bucket->passed != 0) Prefetch(&SecondBucket(query));
-    }
-    for (int32_t k = 0; k < opened; ++k) {
-      const Query& query = queries_[open[k]];
-      if (query.bucket->passed == 0) continue;
-      const Bucket& second = SecondBucket(query);
-      PrefetchSlot(query.segment, second, Match(second, TagOf(query.hash)));
-    }
-    for (int32_t k = 0; k < opened; ++k) {
-      Query& query = queries_[open[k]];
-      query.row = Find(table, query.segment, query.hash, query.id);
+    std::fill_n(buckets_ + count, kBucketsAhead + kRowsAhead, table.index);
+    for (int32_t i = 0; i < kBucketsAhead; ++i) Prefetch(buckets_[i]);
+
+    for (int64_t next = 0; next < count + kRowsAhead; ++next) {
+      Prefetch(buckets_[next + kBucketsAhead]);
+      if (next < count) likely_[next] = Guess(table, next, fetch);
+      const int64_t i = next - kRowsAhead;
+      if (i < 0) continue;
+      int32_t row = likely_[i];
+      if (__builtin_expect(row == kNone || !Holds(table.slots[row], id_at(i)), 0)) {
+        row = segments[i] == kNone ? kNone : Find(table, segments[i], hashes[i], id_at(i));
+      }
+      use(i, row);
     }
   }
 
  private:
-  const Bucket& SecondBucket(const Query& query) const {
-    Probe probe(table_, query.segment, query.hash);
-    probe.Advance();
-    return probe.bucket();
+  static constexpr int32_t kBucketsAhead = 20;
+  static constexpr int32_t kRowsAhead = 20;
+
+  template <class Fetch>
+  int32_t Guess(const Table& table, int64_t i, Fetch fetch) const {
+    const int32_t segment = segments[i];
+    if (segment == kNone) return kNone;
+    const Bucket& bucket = *buckets_[i];
+    const auto first_of = [&](uint32_t matches) {
+      const int32_t row = RowAt(table, segment, bucket, LowestBit(matches));
+      Prefetch(&table.slots[row]);
+      fetch(row);
+      return row;
+    };
+    const uint32_t matches = Match(bucket, TagOf(hashes[i]));
+    if (__builtin_expect(matches == 0, 0)) {
+      Probe probe(table, segment, hashes[i]);
+      probe.Advance();
+      if (bucket.passed != 0) Prefetch(&probe.bucket());
+      return kNone;
+    }
+    if (const uint32_t more = matches & (matches - 1); __builtin_expect(more != 0, 0))
+      first_of(more);
+    return first_of(matches);
   }
 
-  void PrefetchSlot(int32_t segment, const Bucket& bucket, uint32_t matches) const {
-    if (matches != 0) Prefetch(&table_.slots[RowAt(table_, segment, bucket, LowestBit(matches))]);
-  }
-
-  const Table& table_;
-  Query queries_[kBlock];
+  const Bucket* buckets_[kBlock + kBucketsAhead + kRowsAhead];
+  int32_t likely_[kBlock];
 };
 
 }  // namespace jzch::cpu

@@ -1,99 +1,161 @@
+// An entry's key is its id's row within the segment. Ids without one are numbered after the rows.
 #include "cpu/groups.h"
 
 #include <algorithm>
-#include <utility>
+#include <numeric>
 
 #include "cpu/finder.h"
 
 namespace jzch::cpu {
+namespace {
 
-// A counting sort. Each piece of the batch counts its entries of each segment, then places them.
-Partition::Partition(const Workers& workers, const Router& router, const Batch& batch)
-    : router_(router), batch_(batch) {
-  const int64_t segments = router.segments;
-  const int64_t pieces = Max<int64_t>(1, Min(2 * workers.threads, CeilDiv(batch.size, 4096)));
-  const int64_t stride = segments + 16;  // Keeps the pieces' counts on separate cache lines.
-  thread_local Reused<Entry> entry_memory;
-  thread_local Reused<int32_t> count_memory;
-  entries_ = entry_memory.Take(batch.size);
-  int32_t* counts = count_memory.Take((pieces + 1) * stride);
-  starts_ = counts + pieces * stride;
-  std::fill(counts, starts_, 0);
-
-  const auto for_each_entry = [&](auto visit) {
-    RunTasks(workers, pieces, batch.size, [&](int64_t piece) {
-      const Batch local = batch;
-      Routes routes(router);
-      int32_t* count = counts + piece * stride;
-      const int64_t end = local.size * (piece + 1) / pieces;
-      for (int64_t i = local.size * piece / pieces; i < end; ++i) {
-        const uint64_t id = local.id(i);
-        uint64_t hash = 0;
-        const int32_t segment = routes.Route(local.members[i], id, hash);
-        if (segment == kNone || (local.owners != nullptr && local.owner(i) == kNone)) continue;
-        visit(count[segment], Entry{id, static_cast<int32_t>(i), local.owner(i)});
-      }
-    });
-  };
-
-  for_each_entry([](int32_t& count, const Entry& /*entry*/) { ++count; });
-  int32_t total = 0;
-  for (int64_t segment = 0; segment < segments; ++segment) {
-    starts_[segment] = total;
-    for (int64_t piece = 0; piece < pieces; ++piece) {
-      total += std::exchange(counts[piece * stride + segment], total);
+// Gives the items whose hints are right their keys. Lists the others, and returns their number.
+int32_t KeyByHint(const Table table, int32_t segment, const Entry* entries, Keyed* items,
+                  int32_t size, int32_t* open) {
+  constexpr int32_t kSlotsAhead = 48;
+  int32_t count = 0;
+  for (int32_t i = -kSlotsAhead; i < size; ++i) {
+    if (i < size - kSlotsAhead) {
+      const int32_t hint = entries[items[i + kSlotsAhead].value].hint;
+      Prefetch(&table.slots[InSegment(table, segment, hint) ? hint : 0]);
     }
+    if (i < 0) continue;
+    const Entry& entry = entries[items[i].value];
+    items[i].key = static_cast<uint32_t>(entry.hint) - segment * table.rows;
+    open[count] = i;
+    count += IsRowOf(table, segment, entry.id, entry.hint) ? 0 : 1;
   }
-  starts_[segments] = total;
-  for_each_entry([out = entries_](int32_t& next, const Entry& entry) { out[next++] = entry; });
+  return count;
 }
 
-Groups::Groups(const Partition& partition, int64_t segment, const float* values, int32_t width) {
-  const Entry* entries = partition.entries(segment);
-  const int32_t size = partition.size(segment);
-  const Batch batch = partition.batch();
-  thread_local Reused<Group> group_memory;
-  thread_local Reused<Term<float>> term_memory;
-  thread_local Reused<int32_t> number_memory;
-  size_t cells = 16;
-  while (cells < size_t{4} * size) cells *= 2;
-  Group* groups = groups_ = group_memory.Take(size + size_t{2}) + 1;
-  Term<float>* terms = terms_ = term_memory.Take(size + size_t{kRowsAhead});
-  int32_t* group_of = group_of_ = number_memory.Take(size + cells);
-  if (size == 0) return;
-  int32_t* seen = group_of + size;
-  std::fill(seen, seen + cells, kNone);
-  member_ = batch.members[entries[0].position];
-  const uint64_t key = HashKey(partition.router().members[member_]);
-
-  // Whether an id is new cannot be predicted, so nothing branches on it. An empty cell names the
-  // group before the first, which is made to match.
+// The same for the listed items that the index has.
+int32_t KeyByIndex(const Table table, int32_t segment, uint64_t hash_key, const Entry* entries,
+                   Keyed* items, int32_t* open, int32_t size) {
   int32_t count = 0;
-  for (int32_t i = 0; i < size; ++i) {
-    const uint64_t id = groups[kNone].id = entries[i].id;
-    const uint64_t hash = Hash(key, id);
-    size_t cell = hash & (cells - 1);
-    while (groups[seen[cell]].id != id) cell = (cell + 1) & (cells - 1);
-    groups[count] = {id, hash, 0, 0, batch.hint(entries[i].position), false};
-    const int32_t is_new = int32_t{seen[cell] == kNone};
-    group_of[i] = seen[cell] += -is_new & (count + 1);
+  Finder finder;
+  for (int64_t first = 0; first < size; first += Finder::kBlock) {
+    const auto block = static_cast<int32_t>(Min<int64_t>(Finder::kBlock, size - first));
+    const auto id_at = [&](int64_t k) { return entries[items[open[first + k]].value].id; };
+    for (int32_t k = 0; k < block; ++k) finder.hashes[k] = Hash(hash_key, id_at(k));
+    std::fill_n(finder.segments, block, segment);
+    finder.FindAll(
+        table, block, id_at, [](int32_t /*row*/) {},
+        [&](int64_t k, int32_t row) {
+          items[open[first + k]].key = row - segment * table.rows;
+          open[count] = open[first + k];
+          count += row == kNone ? 1 : 0;
+        });
+  }
+  return count;
+}
+
+// Numbers the listed items' distinct ids from `first`, and returns the next number.
+uint32_t KeyById(const Entry* entries, Keyed* items, const int32_t* open, int32_t size,
+                 uint32_t first) {
+  if (size == 0) return first;
+  const size_t cells = size_t{2} << BitsOf(size);
+  const Scratch<uint32_t> seen(cells);
+  const Scratch<uint64_t> ids(size + size_t{2});
+  std::fill_n(seen.data(), cells, 0);
+  // Whether an id is new cannot be predicted, so nothing branches on it. An empty cell names
+  // ids[0], which is made to match.
+  uint32_t count = 0;
+  for (int32_t k = 0; k < size; ++k) {
+    Keyed& item = items[open[k]];
+    const uint64_t id = ids[0] = ids[count + 1] = entries[item.value].id;
+    size_t cell = Mix64(id + kGolden) & (cells - 1);
+    while (ids[seen[cell]] != id) cell = (cell + 1) & (cells - 1);
+    const uint32_t is_new = seen[cell] == 0 ? 1 : 0;
     count += is_new;
+    item.key = first - 1 + (seen[cell] += -is_new & count);
+  }
+  return first + count;
+}
+
+}  // namespace
+
+Groups::Groups(const Partition& partition, int32_t segment, const Table* table)
+    : entries_(partition.entries()),
+      places_(partition.size(segment)),
+      keyed_(2 * (places_ + size_t{kAhead})),
+      groups_(places_ + size_t{1}) {
+  const int32_t size = places_;
+  if (size == 0) return;
+  Keyed* items = keyed_.data();
+  partition.ForEach(segment, [this, next = items](int32_t i) mutable {
+    Prefetch(entries_ + i);
+    (next++)->value = i;
+  });
+  member_ = partition.batch().members[entries_[items->value].position];
+  key_ = HashKey(partition.router().members[member_]);
+
+  const Scratch<int32_t> open(size);
+  int32_t unkeyed = size;
+  const uint32_t rows = table != nullptr ? table->rows : 0;
+  if (table != nullptr) {
+    unkeyed = KeyByHint(*table, segment, entries_, items, size, open.data());
+    unkeyed = KeyByIndex(*table, segment, key_, entries_, items, open.data(), unkeyed);
+  } else {
+    std::iota(open.data(), open.data() + size, 0);
+  }
+  const uint32_t keys = KeyById(entries_, items, open.data(), unkeyed, rows);
+  Keyed* sorted = SortByKey(items, items + size + kAhead, size, keys - 1);
+  std::fill_n(sorted + size, kAhead, sorted[0]);
+  sorted_ = sorted;
+
+  Group* groups = groups_.data();
+  int32_t count = 1;
+  groups[0].first = 0;
+  for (int32_t place = 1; place < size; ++place) {
+    groups[count].first = place;
+    count += sorted[place].key != sorted[place - 1].key ? 1 : 0;
+  }
+  groups[count].first = size;
+  for (int32_t i = 0; i < count; ++i) {
+    const int32_t first = groups[i].first;
+    const uint32_t key = sorted[first].key;
+    const int32_t row = key < rows ? static_cast<int32_t>(segment * rows + key) : kNone;
+    groups[i] = {first, groups[i + 1].first - first, row, false};
   }
   size_ = count;
-
-  for (int32_t i = 0; i < size; ++i) ++groups[group_of[i]].size;
-  int32_t total = 0;
-  for (Group& group : *this) group.first = total += group.size;
-  for (int32_t i = size - 1; i >= 0; --i) {
-    const Entry& entry = entries[i];
-    terms[--groups[group_of[i]].first] = {values + int64_t{entry.bag} * width,
-                                          batch.scale(entry.position)};
-  }
-  std::fill_n(terms + size, kRowsAhead, terms[0]);
 }
 
-void SortByHash(Group** begin, Group** end) {
-  std::sort(begin, end, [](const Group* a, const Group* b) { return a->hash < b->hash; });
+void Groups::SumChunks(Group group, const float* values, int32_t width, float* sum,
+                       float* part) const {
+  Vectorised([=, entries = entries_, sorted = sorted_] {
+    const auto term = [=](int64_t place) {
+      const Entry& entry = entries[sorted[place].value];
+      return Term{values + int64_t{entry.bag} * width, entry.scale};
+    };
+    for (int32_t done = 0; done < group.size;) {
+      const int32_t count = Min(kChunk, group.size - done);
+      SumTerms(term, group.first + done, count, width, done == 0 ? sum : part);
+      if (done > 0) AddTerm(sum, part, 1.0F, width, false);
+      done += count;
+    }
+  });
+}
+
+// Cuts the range of the hashes into a few bins for each, sorts by bin, and settles the ties.
+const Keyed* Groups::SortByHash(Keyed* items, int32_t size) const {
+  const auto hash_of = [this](Keyed item) { return hash(groups_[item.value]); };
+  uint32_t lowest = ~0U;
+  uint32_t highest = 0;
+  for (int32_t i = 0; i < size; ++i) {
+    items[i].key = static_cast<uint32_t>(hash_of(items[i]) >> 32);
+    lowest = Min(lowest, items[i].key);
+    highest = Max(highest, items[i].key);
+  }
+  const int shift = Max(0, BitsOf(highest - lowest) - BitsOf(size) - 5);
+  for (int32_t i = 0; i < size; ++i) items[i].key = (items[i].key - lowest) >> shift;
+  Keyed* sorted = SortByKey(items, items + size, size, (highest - lowest) >> shift);
+  for (int32_t first = 0, end = 1; first < size; first = end++) {
+    while (end < size && sorted[end].key == sorted[first].key) ++end;
+    if (end - first == 1) continue;
+    std::sort(sorted + first, sorted + end,
+              [&](Keyed a, Keyed b) { return hash_of(a) < hash_of(b); });
+  }
+  return sorted;
 }
 
 }  // namespace jzch::cpu

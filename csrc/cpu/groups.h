@@ -1,79 +1,78 @@
-// Sorts a batch into segments, and a segment's entries into groups of equal ids. Both keep batch
-// order, so a group's sum does not depend on the threads.
+// Sorts a segment's entries into groups of equal ids, each in batch order.
 #pragma once
 
-#include "common/calls.h"
-#include "cpu/memory.h"
+#include "cpu/partition.h"
 #include "cpu/rows.h"
-#include "cpu/workers.h"
+#include "cpu/sort.h"
 
 namespace jzch::cpu {
 
-struct Entry {
-  uint64_t id;
-  int32_t position;  // In the batch.
-  int32_t bag;
-};
-
-// A batch's entries by segment, less the missing ones. Valid until its thread makes the next.
-class Partition {
- public:
-  Partition(const Workers& workers, const Router& router, const Batch& batch);
-
-  const Router& router() const { return router_; }
-  const Batch& batch() const { return batch_; }
-  const Entry* entries(int64_t segment) const { return entries_ + starts_[segment]; }
-  int32_t size(int64_t segment) const { return starts_[segment + 1] - starts_[segment]; }
-
- private:
-  Router router_;
-  Batch batch_;
-  Entry* entries_;
-  int32_t* starts_;
-};
-
 // One distinct id.
 struct Group {
-  uint64_t id, hash;
-  int32_t first, size;  // Its terms.
-  int32_t row;          // A hint, until the caller fills in this and the next.
-  bool admitted;
+  int32_t first, size;  // Its places in sorted order.
+  int32_t row;          // As the index has it, or kNone, until the caller changes it.
+  bool admitted;        // For the caller to set.
 };
 
-// A segment's distinct ids, by first appearance. Valid until its thread makes the next.
+// A segment's distinct ids: those that have a row, in order of address, and then the others.
 class Groups {
  public:
-  // `values` has a row of `width` for each bag.
-  Groups(const Partition& partition, int64_t segment, const float* values, int32_t width);
+  // With no table, no id has a row.
+  Groups(const Partition& partition, int32_t segment, const Table* table);
 
   int32_t size() const { return size_; }
   Group& operator[](int64_t i) const { return groups_[i]; }
-  Group* begin() const { return groups_; }
-  Group* end() const { return groups_ + size_; }
+  Group* begin() const { return groups_.data(); }
+  Group* end() const { return groups_.data() + size_; }
+
+  // The entry at a place. Up to kAhead places past the last have an entry too, to fetch.
+  const Entry& at(int64_t place) const { return entries_[sorted_[place].value]; }
 
   int32_t member() const { return member_; }
-  int32_t group_of(int32_t entry) const { return group_of_[entry]; }
-  const Term<float>* terms(const Group& group) const { return terms_ + group.first; }
+  uint64_t id(const Group& group) const { return at(group.first).id; }
+  uint64_t hash(const Group& group) const { return Hash(key_, id(group)); }
 
-  // Writes the sum of the group's terms to `sum`. `part` is working room of the same width.
-  void Sum(const Group& group, int32_t width, float* sum, float* part) const {
-    for (int32_t done = 0; done < group.size;) {
-      const int32_t count = Min(kChunk, group.size - done);
-      SumTerms(terms(group) + done, count, width, false, done == 0 ? sum : part);
-      for (int32_t i = 0; done > 0 && i < width; ++i) sum[i] += part[i];
-      done += count;
+  // The group's sum of scaled `values`, which has a row for each bag. It is left in `sum` unless it
+  // is one of those rows. `part` is working room of the same width.
+  const float* Sum(const Group& group, const float* values, int32_t width, float* sum,
+                   float* part) const {
+    if (group.size > 1 || at(group.first).scale != 1) {
+      SumChunks(group, values, width, sum, part);
+      return sum;
     }
+    Prefetch(values + int64_t{at(group.first + int64_t{kAhead}).bag} * width,
+             width * sizeof(float));
+    return values + int64_t{at(group.first).bag} * width;
+  }
+
+  // Calls visit(group, rank) in order of hash for the groups that are `chosen`. That is the order
+  // that all backends and meshes agree on.
+  template <class Chosen, class Visit>
+  void InHashOrder(Chosen chosen, Visit visit) const {
+    const Scratch<Keyed> memory(size_t{2} * size_);
+    int32_t count = 0;
+    for (int32_t i = 0; i < size_; ++i) {
+      memory[count].value = i;
+      count += chosen(groups_[i]) ? 1 : 0;
+    }
+    const Keyed* order = SortByHash(memory.data(), count);
+    for (int32_t rank = 0; rank < count; ++rank) visit(groups_[order[rank].value], rank);
   }
 
  private:
-  Group* groups_;
-  Term<float>* terms_;
-  int32_t* group_of_;
+  void SumChunks(Group group, const float* values, int32_t width, float* sum, float* part) const;
+
+  // The items' values are groups. They have room for as many again, and the result is in either.
+  const Keyed* SortByHash(Keyed* items, int32_t size) const;
+
+  const Entry* entries_;
+  int32_t places_;
+  Scratch<Keyed> keyed_;
+  Scratch<Group> groups_;
+  const Keyed* sorted_ = nullptr;
   int32_t size_ = 0;
   int32_t member_ = 0;
+  uint64_t key_ = 0;
 };
-
-// Sorts groups by hash, which is the order that all backends and meshes agree on.
-void SortByHash(Group** begin, Group** end);
 
 }  // namespace jzch::cpu

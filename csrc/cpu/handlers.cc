@@ -41,3 +41,9 @@ struct Backend {
 }  // namespace jzch::cpu
 
 JZCH_DEFINE_LIBRARY(jzch::cpu::Backend)
+
+// By the names of JZCH_SIMD, for the tests.
+JZCH_EXPORT const char* jzch_instruction_set() {
+  constexpr const char* kNames[] = {"portable", "avx2", "avx512"};
+  return kNames[static_cast<int>(jzch::cpu::kInstructionSet)];
+}

@@ -1,14 +1,87 @@
 #include "cpu/memory.h"
 
-#ifdef __linux__
 #include <sys/mman.h>
-#endif
+
+#include <algorithm>
+#include <deque>
+#include <mutex>
+#include <new>
 
 #include "cpu/kernels.h"
 
 namespace jzch::cpu {
 
+namespace {
+
 constexpr size_t kHugePage = size_t{2} << 20;
+constexpr size_t kLargeBlock = size_t{64} << 10;  // The allocator is quick with smaller ones.
+constexpr size_t kPoolBytes = size_t{64} << 20;
+
+// Large blocks are mapped, since each thread's heap would keep those that it frees.
+class Pool {
+ public:
+  // Sizes are rounded up to four a doubling, so that batches of about one size share blocks.
+  static size_t SizeFor(size_t bytes) {
+    const size_t step = size_t{1} << (61 - __builtin_clzll(bytes));
+    return (bytes + step - 1) / step * step;
+  }
+
+  void* Take(size_t size) {
+    if (void* kept = TakeKept(size)) return kept;
+    void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (data == MAP_FAILED) throw std::bad_alloc();
+    AdviseHugePages(data, size);
+    return data;
+  }
+
+  void Keep(Bytes block) {
+    if (block.size > kPoolBytes) {
+      munmap(block.data, block.size);
+      return;
+    }
+    const std::scoped_lock lock(mutex_);
+    blocks_.push_front(block);
+    for (bytes_ += block.size; bytes_ > kPoolBytes; blocks_.pop_back()) {
+      munmap(blocks_.back().data, blocks_.back().size);
+      bytes_ -= blocks_.back().size;
+    }
+  }
+
+ private:
+  void* TakeKept(size_t size) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = std::find_if(blocks_.begin(), blocks_.end(),
+                                    [&](Bytes block) { return block.size == size; });
+    if (found == blocks_.end()) return nullptr;
+    void* data = found->data;
+    blocks_.erase(found);
+    bytes_ -= size;
+    return data;
+  }
+
+  std::mutex mutex_;
+  std::deque<Bytes> blocks_;  // The latest first.
+  size_t bytes_ = 0;
+};
+
+Pool& ThePool() {
+  static Pool& pool = *new Pool;  // XLA's threads may outlive static objects.
+  return pool;
+}
+
+}  // namespace
+
+void* Borrow(size_t bytes) {
+  return bytes < kLargeBlock ? operator new(bytes) : ThePool().Take(Pool::SizeFor(bytes));
+}
+
+void GiveBack(void* block, size_t bytes) {
+  if (bytes < kLargeBlock) {
+    operator delete(block);
+  } else {
+    ThePool().Keep({block, Pool::SizeFor(bytes)});
+  }
+}
 
 void AdviseHugePages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE

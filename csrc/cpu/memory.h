@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <vector>
 
 #include "common/portable.h"
 
@@ -25,19 +24,27 @@ inline void Prefetch(const void* data, size_t bytes) {
 // Asks for huge pages. Those not yet touched get them at once, the others in the background.
 void AdviseHugePages(void* data, size_t bytes);
 
-// Working memory that a thread keeps between calls, so that a step allocates nothing.
+// Working memory, which must go back with the size that was asked for. Mapping a large block anew
+// would cost a step more than its sort does, so the latest are kept, in one pool of bounded size.
+void* Borrow(size_t bytes);
+void GiveBack(void* block, size_t bytes);
+
+// Room for so many items, with arbitrary contents.
 template <class T>
-class Reused {
+class Scratch {
  public:
-  // Room for `size` items, with arbitrary contents.
-  T* Take(size_t size) {
-    const bool oversized = items_.size() > 4 * size && items_.size() * sizeof(T) > (16U << 20);
-    if (items_.size() < size || oversized) items_ = std::vector<T>(size + size / 4);
-    return items_.data();
-  }
+  explicit Scratch(size_t size)
+      : bytes_(size * sizeof(T)), data_(static_cast<T*>(Borrow(bytes_))) {}
+  ~Scratch() { GiveBack(data_, bytes_); }
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+
+  T* data() const { return data_; }
+  T& operator[](int64_t i) const { return data_[i]; }
 
  private:
-  std::vector<T> items_;
+  size_t bytes_;
+  T* data_;
 };
 
 }  // namespace jzch::cpu

@@ -11,28 +11,29 @@ namespace {
 
 void MergeSegment(const MergeCall& call, const Partition& partition, int32_t segment,
                   int32_t first) {
-  const Entry* entries = partition.entries(segment);
-  const Groups groups(partition, segment, call.values, call.width);
-  thread_local Reused<Group*> order_memory;
-  thread_local Reused<float> part_memory;
-  Group** order = order_memory.Take(groups.size());
-  float* part = part_memory.Take(call.width);
-  std::iota(order, order + groups.size(), groups.begin());
-  SortByHash(order, order + groups.size());
-
-  for (int32_t rank = 0; rank < groups.size(); ++rank) {
-    Group& group = *order[rank];
+  const Groups groups(partition, segment, nullptr);
+  const Scratch<float> part(call.width);
+  const auto put = [&](Group& group, int32_t rank) {
     const int64_t out = group.row = first + rank;
-    call.low[out] = static_cast<uint32_t>(group.id);
-    call.high[out] = static_cast<uint32_t>(group.id >> 32);
+    const uint64_t id = groups.id(group);
+    const uint64_t hash = groups.hash(group);
+    call.low[out] = static_cast<uint32_t>(id);
+    call.high[out] = static_cast<uint32_t>(id >> 32);
     call.members[out] = groups.member();
     call.segments[out] = segment;
-    call.hashes[2 * out] = static_cast<uint32_t>(group.hash);
-    call.hashes[2 * out + 1] = static_cast<uint32_t>(group.hash >> 32);
-    if (call.width > 0) groups.Sum(group, call.width, call.sums + out * call.width, part);
-  }
-  for (int32_t i = 0; i < partition.size(segment); ++i) {
-    call.inverse[entries[i].position] = groups[groups.group_of(i)].row;
+    call.hashes[2 * out] = static_cast<uint32_t>(hash);
+    call.hashes[2 * out + 1] = static_cast<uint32_t>(hash >> 32);
+  };
+  groups.InHashOrder([](const Group& /*group*/) { return true; }, put);
+
+  for (const Group& group : groups) {
+    for (int32_t i = 0; i < group.size; ++i) {
+      call.inverse[groups.at(group.first + i).position] = group.row;
+    }
+    if (call.width == 0) continue;
+    float* out = call.sums + int64_t{group.row} * call.width;
+    const float* sum = groups.Sum(group, call.values, call.width, out, part.data());
+    if (sum != out) AddTerm(out, sum, 1.0F, call.width, true);
   }
 }
 
@@ -42,13 +43,12 @@ void Merge(const Workers& workers, const MergeCall& call) {
   const int64_t size = call.batch.size;
   const int32_t segments = call.router.segments;
   const Partition partition(workers, call.router, call.batch);
-  thread_local Reused<int32_t> memory;
-  int32_t* firsts = memory.Take(segments + 1);
+  const Scratch<int32_t> firsts(segments + size_t{1});
   firsts[0] = 0;
   RunTasks(workers, segments, size, [&](int64_t segment) {
-    firsts[segment + 1] = Groups(partition, segment, nullptr, 0).size();
+    firsts[segment + 1] = Groups(partition, static_cast<int32_t>(segment), nullptr).size();
   });
-  std::partial_sum(firsts, firsts + segments + 1, firsts);
+  std::partial_sum(firsts.data(), firsts.data() + segments + 1, firsts.data());
 
   const int64_t distinct = firsts[segments];
   std::fill(call.low + distinct, call.low + size, 0);

@@ -5,18 +5,35 @@
 
 #include "common/vectors.h"
 #include "cpu/memory.h"
+#include "cpu/simd.h"
 
 namespace jzch::cpu {
 
 // How many rows ahead to fetch: enough to keep all of a core's miss buffers busy.
-constexpr int32_t kRowsAhead = 16;
+constexpr int32_t kAhead = 16;
 
 // A row and its coefficient.
-template <class T>
 struct Term {
-  const T* row;
+  const float* row;
   float scale;
 };
+
+// Calls use(width), with a constant for the commonest widths.
+template <class Use>
+void WithWidth(int32_t width, Use use) {
+  switch (width) {
+    case 16:
+      return use(std::integral_constant<int32_t, 16>{});
+    case 32:
+      return use(std::integral_constant<int32_t, 32>{});
+    case 64:
+      return use(std::integral_constant<int32_t, 64>{});
+    case 128:
+      return use(std::integral_constant<int32_t, 128>{});
+    default:
+      return use(width);
+  }
+}
 
 // Calls use(N, column) for runs of N columns that cover a row. With N known, a run is straight-line
 // code on registers.
@@ -30,29 +47,39 @@ void ForEachTile(int32_t width, Use use, int32_t column = 0) {
   }
 }
 
-// Sets `out` to the sum of the terms in order, which starts from `out` if it `resumes`. The
-// kRowsAhead terms after them must exist, and are fetched.
 template <class T>
-void SumTerms(const Term<T>* terms, int32_t count, int32_t width, bool resumes, float* out) {
-  ForEachTile<64>(width, [&](auto tile, int32_t column) {
+void FillInitial(const Member& member, uint64_t hash, int32_t width, T* row) {
+  Vectorised([&] { InitialVector(member, hash).Fill(0, width, row); });
+}
+
+// Adds a scaled row to a sum, or `starts` the sum with it.
+template <class T>
+void AddTerm(float* __restrict sum, const T* __restrict row, float scale, int32_t width,
+             bool starts) {
+  ForEachTile<64>(width, [&](auto tile, int64_t column) {
+    if (starts) {
+      for (int i = 0; i < tile; ++i) sum[column + i] = scale * Widen(row[column + i]);
+    } else {
+      for (int i = 0; i < tile; ++i) sum[column + i] += scale * Widen(row[column + i]);
+    }
+  });
+}
+
+// Sets `out` to the sum of `count` terms in order, from term(first). It fetches kAhead terms ahead.
+template <class TermAt>
+void SumTerms(TermAt term, int64_t first, int32_t count, int32_t width, float* out) {
+  ForEachTile<64>(width, [&](auto tile, int64_t column) {
     constexpr int kColumns = decltype(tile)::value;
-    const auto fetch_ahead = [&](int32_t t) {
-      for (int i = 0; i < kColumns; i += 64 / sizeof(T)) {
-        Prefetch(terms[t + kRowsAhead].row + column + i);
-      }
+    const auto next = [&](int64_t t) {
+      Prefetch(term(t + kAhead).row + column, kColumns * sizeof(float));
+      return term(t);
     };
     float sum[kColumns];
-    if (resumes) {
-      for (int i = 0; i < kColumns; ++i) sum[i] = out[column + i];
-    } else {
-      fetch_ahead(0);
-      for (int i = 0; i < kColumns; ++i) sum[i] = terms->scale * Widen(terms->row[column + i]);
-    }
-    for (int32_t t = resumes ? 0 : 1; t < count; ++t) {
-      fetch_ahead(t);
-      const T* row = terms[t].row + column;
-      const float scale = terms[t].scale;
-      for (int i = 0; i < kColumns; ++i) sum[i] += scale * Widen(row[i]);
+    const Term head = next(first);
+    for (int i = 0; i < kColumns; ++i) sum[i] = head.scale * head.row[column + i];
+    for (int64_t t = first + 1; t < first + count; ++t) {
+      const Term each = next(t);
+      for (int i = 0; i < kColumns; ++i) sum[i] += each.scale * each.row[column + i];
     }
     for (int i = 0; i < kColumns; ++i) out[column + i] = sum[i];
   });

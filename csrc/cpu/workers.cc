@@ -6,11 +6,9 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstdlib>
 #include <exception>
 #include <memory>
 #include <mutex>
-#include <string_view>
 #include <thread>
 
 namespace jzch::cpu {
@@ -80,19 +78,6 @@ class Job {
 };
 
 }  // namespace
-
-bool UseAvx2() {
-#ifdef __x86_64__
-  static const bool use = [] {
-    const char* choice = std::getenv("JZCH_SIMD");
-    const bool portable = choice != nullptr && std::string_view(choice) == "portable";
-    return !portable && __builtin_cpu_supports("avx2");
-  }();
-  return use;
-#else
-  return false;
-#endif
-}
 
 void RunTasks(const Workers& workers, int64_t count, int64_t work,
               const std::function<void(int64_t)>& task) {

@@ -31,83 +31,61 @@ void UpdateRow(Rule rule, T* __restrict w, const float* __restrict g, uint32_t* 
   });
 }
 
-// Calls act(i, weights, state) for each of these groups that has a row, and fetches later ones.
+// Calls act(group, weights, state) for each group that has a row, and fetches later ones.
 template <class T, class Act>
-void ForEachRow(const WriteCall& call, uint32_t now, const Groups& groups, int32_t first,
-                int32_t end, Act act) {
+void ForEachRow(const WriteCall& call, uint32_t now, const Groups& groups, Act act) {
   const int64_t width = call.table.width;
   const int64_t state_width = call.state_width;
   T* weights = static_cast<T*>(call.table.weights);
-  for (int32_t i = first == 0 ? -kRowsAhead : first; i < end; ++i) {
-    if (i < groups.size() - kRowsAhead && groups[i + kRowsAhead].row >= 0) {
-      const Group& next = groups[i + kRowsAhead];
-      Prefetch(weights + next.row * width, width * sizeof(T));
-      Prefetch(call.state + next.row * state_width, state_width * sizeof(uint32_t));
-      Prefetch(groups.terms(next)->row, call.value_width * sizeof(float));
-      Prefetch(&call.table.slots[next.row]);
+  const int32_t size = groups.size();
+  for (int32_t i = -kAhead; i < size; ++i) {
+    if (i < size - kAhead && groups[i + kAhead].row >= 0) {
+      const int32_t next = groups[i + kAhead].row;
+      Prefetch(weights + next * width, width * sizeof(T));
+      Prefetch(call.state + next * state_width, state_width * sizeof(uint32_t));
+      Prefetch(&call.table.slots[next]);
     }
     if (i < 0 || groups[i].row < 0) continue;
     const int32_t row = groups[i].row;
-    act(i, weights + row * width, call.state + row * state_width);
+    act(groups[i], weights + row * width, call.state + row * state_width);
     if (call.action != kRemove) call.table.slots[row] = Touched(call, call.table.slots[row], now);
   }
 }
 
-// Sums the gradients of a block of groups that need it, and then updates the block's rows. That
-// keeps the sums' unpredictable lengths out of the loop that waits for memory.
 template <class T, class Rule>
 void UpdateRows(const WriteCall& call, uint32_t now, const Groups& groups) {
-  constexpr int32_t kBlock = 64;
   const int32_t width = call.table.width;
-  const int32_t block = std::clamp((1 << 12) / width, 1, kBlock);
-  thread_local Reused<float> memory;
-  float* part = memory.Take((block + size_t{1}) * width);
+  const Scratch<float> sums(size_t{2} * width);
   Rule rule{};
   rule.c = *call.control;
-  for (int32_t first = 0, end = 0; first < groups.size(); first = end) {
-    end = first + Min(block, groups.size() - first);
-    const float* gradients[kBlock];
-    int32_t summed[kBlock];
-    int32_t sums = 0;
-    for (int32_t i = first; i < end; ++i) {
-      const Term<float>& term = *groups.terms(groups[i]);
-      gradients[i - first] = term.row;
-      summed[sums] = i;
-      sums +=
-          int32_t{groups[i].row >= 0} & (int32_t{groups[i].size > 1} | int32_t{term.scale != 1});
+  ForEachRow<T>(call, now, groups, [&](const Group& group, T* weights, uint32_t* state) {
+    const float* gradient = groups.Sum(group, call.values, width, &sums[0], &sums[width]);
+    if (group.admitted) {
+      FillInitial(call.table.members[groups.member()], groups.hash(group), width, weights);
     }
-    for (int32_t k = 0; k < sums; ++k) {
-      float* sum = part + (k + int64_t{1}) * width;
-      groups.Sum(groups[summed[k]], width, sum, part);
-      gradients[summed[k] - first] = sum;
-    }
-    ForEachRow<T>(call, now, groups, first, end, [&](int32_t i, T* weights, uint32_t* state) {
-      const Group& group = groups[i];
-      if (group.admitted) {
-        InitialVector(call.table.members[groups.member()], group.hash).Fill(0, width, weights);
-      }
-      if ((call.table.slots[group.row].score & kFresh) != 0) {
-        std::fill_n(state, call.state_width, 0);
-      }
-      const RoundingNoise noise(group.hash, rule.c.step);
-      UpdateRow(rule, weights, gradients[i - first], state, width, noise);
-    });
-  }
+    if ((call.table.slots[group.row].score & kFresh) != 0) std::fill_n(state, call.state_width, 0);
+    const RoundingNoise noise(groups.hash(group), rule.c.step);
+    UpdateRow(rule, weights, gradient, state, width, noise);
+  });
 }
 
 template <class T>
 void StoreRows(const WriteCall& call, uint32_t now, const Groups& groups) {
   const int32_t width = call.table.width;
-  ForEachRow<T>(call, now, groups, 0, groups.size(),
-                [&](int32_t g, T* weights, uint32_t* /*state*/) {
-                  if (call.action == kRemove) {
-                    std::fill_n(weights, width, T{});
-                    return;
-                  }
-                  const float* value = groups.terms(groups[g])[groups[g].size - 1].row;
-                  for (int32_t i = 0; i < width; ++i) weights[i] = Round<T>(value[i]);
-                  if (call.action == kPut) PutRecord(call, groups[g].row, value, 0, 1);
-                });
+  const auto value_at = [&](int64_t place) {
+    return call.values + int64_t{groups.at(place).bag} * call.value_width;
+  };
+  ForEachRow<T>(call, now, groups, [&](const Group& group, T* weights, uint32_t* /*state*/) {
+    if (call.action == kRemove) {
+      std::fill_n(weights, width, T{});
+      return;
+    }
+    const int64_t last = group.first + group.size - 1;
+    Prefetch(value_at(last + kAhead), call.value_width * sizeof(float));
+    const float* value = value_at(last);
+    for (int32_t i = 0; i < width; ++i) weights[i] = Round<T>(value[i]);
+    if (call.action == kPut) PutRecord(call, group.row, value, 0, 1);
+  });
 }
 
 template <class WriteRows>
@@ -115,7 +93,7 @@ void ForEachSegment(const Workers& workers, const WriteCall& call, WriteRows wri
   const Partition partition(workers, RouterOf(call.table), call.batch);
   ParallelFor(workers, call.table.segments, call.batch.size, [&](int64_t task) {
     const auto segment = static_cast<int32_t>(task);
-    const Groups groups(partition, segment, call.values, call.value_width);
+    const Groups groups(partition, segment, &call.table);
     if (AssignRows(call, segment, groups)) {
       // No store can alias a copy, so it stays in registers.
       const Control control = *call.control;

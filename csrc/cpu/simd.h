@@ -1,0 +1,48 @@
+// Compiles one source for several instruction sets, and runs the widest that the CPU has.
+#pragma once
+
+namespace jzch::cpu {
+
+// The portable one is SSE2 on x86-64, and NEON on Arm.
+enum class InstructionSet { kPortable, kAvx2, kAvx512 };
+
+// Chosen as the library loads, up to the one that JZCH_SIMD names: portable, avx2 or avx512.
+extern const InstructionSet kInstructionSet;
+
+// `flatten` inlines a task's whole call tree, so that each copy is vectorised for its own target
+// and no wide code is shared with a narrower one. With sanitizers that takes minutes to compile.
+#ifdef JZCH_NO_FLATTEN
+#define JZCH_FLATTEN __attribute__((noinline))
+#else
+#define JZCH_FLATTEN __attribute__((noinline, flatten))
+#endif
+
+template <class Task>
+JZCH_FLATTEN void RunPortable(const Task& task) {
+  task();
+}
+
+#ifdef __x86_64__
+template <class Task>
+JZCH_FLATTEN __attribute__((target("avx2,bmi,bmi2"))) void RunAvx2(const Task& task) {
+  task();
+}
+
+template <class Task>
+JZCH_FLATTEN __attribute__((target("avx512f,avx512vl,avx512bw,avx512dq,bmi,bmi2"))) void RunAvx512(
+    const Task& task) {
+  task();
+}
+#endif
+
+// Calls task(). Inside another task it is a real call, so its callers share one copy of its code.
+template <class Task>
+void Vectorised(const Task& task) {
+#ifdef __x86_64__
+  if (kInstructionSet == InstructionSet::kAvx512) return RunAvx512(task);
+  if (kInstructionSet == InstructionSet::kAvx2) return RunAvx2(task);
+#endif
+  RunPortable(task);
+}
+
+}  // namespace jzch::cpu
