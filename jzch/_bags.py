@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Never
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jzch._bag_inputs import as_lengths, as_weights, check_finite, flat_ids, from_rows, show
+from jzch._ffi import inputs
 from jzch._format import MAX_BATCH
 from jzch._ids import Array, Ids, check_ids, is_concrete, leaf_fault, namespace
 
@@ -70,10 +71,16 @@ class Bags:
         return f"Bags(values={self.values!r}, lengths={show(self.lengths)}{weights})"
 
 
+def _slope(entries: int, bags: int) -> tuple[int, int]:
+    """After how many entries the ramp rises, and by how much."""
+    blocks = max(math.gcd(entries, bags), 1)
+    return max(entries // blocks, 1), bags // blocks
+
+
 def _ramp(xp: Any, entries: int, bags: int) -> Array:
     """Rises by b over any n entries, for every (n, b) of which (entries, bags) is a multiple."""
-    blocks = max(math.gcd(entries, bags), 1)
-    return xp.arange(entries, dtype=np.int32) // max(entries // blocks, 1) * (bags // blocks)
+    run, rise = _slope(entries, bags)
+    return xp.arange(entries, dtype=np.int32) // run * rise
 
 
 def _assemble(_: None, leaves: Iterable[Any]) -> Bags:
@@ -120,6 +127,7 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
             that are not missing; if the weights do not match the values, or concrete ones are not
             finite; or if there are more values than `pad_to`.
     """
+    fresh = lengths is not None and not isinstance(values, Ids | jax.Array | Sequence)
     if lengths is None:
         flat, lengths, weights = from_rows(values, weights)
     else:
@@ -132,28 +140,42 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
         )
     padding = _padding(flat.size, pad_to)
     flat, lengths, weights = jax.tree.map(_replicated, (flat, as_lengths(lengths), weights))
+    size = flat.size + padding
+    drift: Array
     if is_concrete(lengths):
-        lengths, owners = _checked_layout(lengths, flat)
+        lengths, total = _checked_lengths(lengths, flat)
+        drift = inputs.drift(lengths, size, *_slope(size, len(lengths)))
     else:
         lengths, owners = _clamped_layout(lengths, flat.size)
+        total = lengths.sum()
+        owners = jnp.pad(owners, (0, padding), constant_values=len(lengths))
+        drift = owners - _ramp(jnp, size, len(lengths))
 
     xp: Any = np if is_concrete(flat, lengths) else jnp
-    present = xp.asarray(flat.present) & (owners < len(lengths))
-    ends = xp.cumsum(lengths)
-    present_before = xp.pad(xp.cumsum(present, dtype=np.int32), (1, 0))
-    counts = present_before[ends] - present_before[ends - lengths]
+    present = xp.asarray(flat.present)
+    if xp is jnp:  # Otherwise the lengths have been checked against it.
+        present &= jnp.arange(flat.size) < total
+    whole = xp is np and present.all()
 
     def masked_and_padded(array: Any) -> Any:
         lib: Any = np if is_concrete(array, present) else jnp
-        return lib.pad(lib.where(present, lib.asarray(array), array.dtype.type(0)), (0, padding))
+        masked = array if whole else lib.where(present, lib.asarray(array), array.dtype.type(0))
+        return lib.concatenate([masked, np.zeros(padding, array.dtype)])
 
     if weights is not None:
         weights = masked_and_padded(weights)
         check_finite(weights)
-    owners = xp.pad(owners, (0, padding), constant_values=len(lengths))
-    drift = owners - _ramp(xp, len(owners), len(lengths))
-    flat = jax.tree.map(masked_and_padded, flat)
+    # Arrays that were made just now, and need no change, need no copy either.
+    if padding or not whole or not fresh:
+        flat = jax.tree.map(masked_and_padded, flat)
+    counts = lengths.copy() if whole else _present_in_bags(xp, present, lengths)
     return _assemble(None, (flat, lengths, weights, drift, counts))
+
+
+def _present_in_bags(xp: Any, present: Array, lengths: Array) -> Array:
+    ends = xp.cumsum(lengths)
+    before = xp.pad(xp.cumsum(present, dtype=np.int32), (1, 0))
+    return before[ends] - before[ends - lengths]
 
 
 def check_bags(value: object, caller: str) -> Bags:
@@ -209,9 +231,10 @@ def _padding(size: int, pad_to: Any) -> int:
     return total - size
 
 
-def _checked_layout(lengths: Any, flat: Ids) -> tuple[Array, Array]:
-    """Returns int32 lengths and each value's bag, refusing lengths that do not fit the values."""
-    if (negative := np.flatnonzero(lengths < 0)).size:
+def _checked_lengths(lengths: Any, flat: Ids) -> tuple[Any, Any]:
+    """Returns int32 lengths and their sum, refusing lengths that do not fit the values."""
+    if lengths.min(initial=0) < 0:
+        negative = np.flatnonzero(lengths < 0)
         raise ValueError(
             f"Bag {negative[0]} has the negative length {lengths[negative[0]]}. "
             "An empty bag has length 0."
@@ -228,9 +251,7 @@ def _checked_layout(lengths: Any, flat: Ids) -> tuple[Array, Array]:
             f"The lengths sum to {total}, but there are {flat.size} values, so some ids are in no "
             "bag. Correct the lengths, or pad with missing ids (None) or with pad_to."
         )
-    lengths = lengths.astype(np.int32)
-    bag_numbers = np.arange(len(lengths) + 1, dtype=np.int32)
-    return lengths, np.repeat(bag_numbers, np.append(lengths, flat.size - total))
+    return lengths.astype(np.int32), total
 
 
 def _clamped_layout(lengths: Array, size: int) -> tuple[Array, Array]:

@@ -16,7 +16,7 @@ RAGGED_ADVICE = "For lists of different lengths use jzch.bags(list_of_lists)."
 
 
 class HostIds(NamedTuple):
-    """Two arrays of one shape. `bits` is 0 wherever `present` is False."""
+    """Two arrays of one shape. `bits` is 0 wherever `present` is False, and may be the caller's."""
 
     bits: npt.NDArray[np.uint64]
     present: npt.NDArray[np.bool_]
@@ -179,7 +179,10 @@ def _from_numpy(array: npt.NDArray[Any]) -> HostIds:
         return _missing(array.shape)
     flat = array.reshape(-1)
     if flat.dtype.kind in "iu":
-        result = HostIds(flat.astype(np.uint64), np.ones(flat.shape, np.bool_))
+        bits = (
+            flat.view(np.uint64) if flat.dtype == np.int64 else flat.astype(np.uint64, copy=False)
+        )
+        result = HostIds(bits, np.ones(flat.shape, np.bool_))
     elif flat.dtype.kind in "OUST":
         items = flat.tolist()
         result = from_scalars(items, set(map(type, items)))

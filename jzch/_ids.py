@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from jzch import _host_ids
+from jzch._ffi import inputs
 
 Array: TypeAlias = jax.Array | npt.NDArray[Any]
 
@@ -199,8 +200,7 @@ def _leaves(value: Ids) -> tuple[Array, Array, Array]:
 
 
 def _split(host: _host_ids.HostIds) -> Ids:
-    high = np.asarray(host.bits >> np.uint64(32))
-    return Ids(host.bits.astype(np.uint32), high.astype(np.uint32), host.present)
+    return Ids(*inputs.split(host.bits), host.present)
 
 
 def _from_jax(values: jax.Array, narrow: bool) -> Ids:

@@ -13,6 +13,11 @@ _TARGETS_TO_LEND = ("jzch_hold", "jzch_write_lent")
 # JAX's name for each platform with kernels, and XLA's.
 _PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 
+_NOT_BUILT = (
+    "jzch's kernels are not built. Install the package with `pip install .` and run from outside "
+    "the source folder, or use `pip install -e .`."
+)
+
 
 @functools.cache
 def load(platform: str) -> ctypes.CDLL:
@@ -30,10 +35,7 @@ def load(platform: str) -> ctypes.CDLL:
             "-C cmake.define.JZCH_CUDA=ON <the clone's folder, or git+URL>"
         )
     if path is None:
-        raise ImportError(
-            "jzch's kernels are not built. Install the package with `pip install .` and run from "
-            "outside the source folder, or use `pip install -e .`."
-        )
+        raise ImportError(_NOT_BUILT)
     library = ctypes.CDLL(path)
     library.jzch_explain.restype = ctypes.c_char_p
     for target in _TARGETS + _TARGETS_TO_LEND:
@@ -42,6 +44,13 @@ def load(platform: str) -> ctypes.CDLL:
             stages["initialize"] = jax.ffi.pycapsule(library.jzch_initialize)
         jax.ffi.register_ffi_target(target, stages, platform=_PLATFORMS[platform])
     return library
+
+
+def load_host() -> ctypes.CDLL:
+    """The library that Python calls directly, not through XLA."""
+    if (path := find("host")) is None:
+        raise ImportError(_NOT_BUILT)
+    return ctypes.CDLL(path)
 
 
 def scratch_bytes(platform: str, function: str, *sizes: int) -> int:

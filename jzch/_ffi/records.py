@@ -8,7 +8,7 @@ from ctypes import POINTER, c_int64, c_void_p
 import numpy as np
 from numpy.typing import NDArray
 
-from jzch._ffi.library import find
+from jzch._ffi.library import load_host
 
 _KeyArrays = tuple[NDArray[np.uint64], NDArray[np.uint32]]
 
@@ -38,13 +38,7 @@ class _Change(ctypes.Structure):
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    path = find("host")
-    if path is None:
-        raise ImportError(
-            "HostStore's library is not built. Install the package with `pip install .` and run "
-            "from outside the source folder, or use `pip install -e .`."
-        )
-    library = ctypes.CDLL(path)
+    library = load_host()
     space, keys = POINTER(_Space), POINTER(_Keys)
     for function, arguments in (
         (library.jzch_records_get, (space, keys, c_void_p, c_void_p)),

@@ -1,0 +1,40 @@
+// Makes the arrays of jzch.ids and jzch.bags, each in one pass. jzch/_ffi/inputs.py checks the
+// sizes.
+#include <algorithm>
+#include <cstdint>
+
+#define JZCH_EXPORT extern "C" __attribute__((visibility("default")))
+
+JZCH_EXPORT void jzch_split_ids(const uint64_t* __restrict ids, int64_t size,
+                                uint32_t* __restrict low, uint32_t* __restrict high) {
+  for (int64_t i = 0; i < size; ++i) {
+    low[i] = static_cast<uint32_t>(ids[i]);
+    high[i] = static_cast<uint32_t>(ids[i] >> 32);
+  }
+}
+
+// Writes each entry's bag less the ramp of jzch/_bags.py, which rises by `rise` after each `run`
+// entries. Those after the last bag count as the next one's.
+JZCH_EXPORT void jzch_drift(const int32_t* lengths, int64_t bags, int64_t size, int64_t run,
+                            int64_t rise, int32_t* drift) {
+  constexpr int64_t kStride = 16;
+  int64_t bag = 0;
+  int64_t ramp = 0;
+  int64_t bag_end = bags > 0 ? lengths[0] : size;
+  int64_t run_end = run;
+  for (int64_t entry = 0; entry < size;) {
+    while (entry == bag_end) bag_end = ++bag < bags ? bag_end + lengths[bag] : size;
+    if (entry == run_end) {
+      ramp += rise;
+      run_end += run;
+    }
+    const int64_t end = std::min({bag_end, run_end, size});
+    const auto value = static_cast<int32_t>(bag - ramp);
+    // Whole strides are a few wide stores. What they write past the end is written again later.
+    for (; entry < end && entry + kStride <= size; entry += kStride) {
+      std::fill_n(drift + entry, kStride, value);
+    }
+    for (; entry < end; ++entry) drift[entry] = value;
+    entry = end;
+  }
+}

@@ -1,0 +1,49 @@
+"""The native code that makes ids and bags, against NumPy."""
+
+import jax
+import numpy as np
+import pytest
+from harness import assert_same_bits
+
+import jzch
+
+pytestmark = pytest.mark.host_index
+
+LAYOUTS = {
+    "plain": lambda keys: keys,
+    "signed": lambda keys: keys.view(np.int64),
+    "strided": lambda keys: np.repeat(keys, 2, axis=1)[:, ::2],
+    "by-column": np.asfortranarray,
+    "big-endian": lambda keys: keys.astype(">u8"),
+    "big-endian-signed": lambda keys: keys.view(np.int64).astype(">i8"),
+    "misaligned": lambda keys: np.frombuffer(b"." + keys.tobytes(), np.uint64, offset=1).reshape(
+        keys.shape
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_any_layout_of_integers_gives_the_same_words(rng, layout):
+    keys = rng.integers(2**64, size=(7, 11), dtype=np.uint64)
+    ids = jzch.ids(layout(keys))
+    assert_same_bits([ids.low, ids.high], [each.astype(np.uint32) for each in (keys, keys >> 32)])
+
+
+def test_each_entry_is_in_its_bag(rng):
+    for _ in range(300):
+        lengths = rng.integers(rng.choice([1, 3, 20, 70]), size=rng.integers(12))
+        size, padding = lengths.sum(), rng.choice([0, 1, 16, 45])
+        bags = jzch.bags(np.arange(size), lengths, pad_to=size + padding)
+        owners = np.repeat(np.arange(len(lengths) + 1), [*lengths, padding])
+        np.testing.assert_array_equal(bags._owners, owners)
+        np.testing.assert_array_equal(bags._counts, lengths)
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, jzch.ids], ids=["array", "ids"])
+def test_a_caller_may_reuse_its_buffers(wrap):
+    given = (wrap(np.arange(6)), np.int32([2, 4]), np.ones(6, np.float32))
+    made = [jzch.bags(*given), jzch.ids(given[0]) if wrap is np.asarray else None]
+    expected = jax.tree.map(np.copy, made)
+    for array in jax.tree.leaves(given):
+        array[:] = 0
+    assert_same_bits(made, expected)
