@@ -4,6 +4,7 @@ A batch may have leading dimensions, as `vmap` and `scan` give it. Without `owne
 one bag; with them, the last axis has the entries of all the bags.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzch import _checks, _ffi, _format
+from jzch import _checks, _ffi, _format, _stacking
 from jzch._bags import Bags, check_bags
 from jzch._config import COMBINERS
 from jzch._ffi import Batch
@@ -53,23 +54,44 @@ def refuse_bags(ids: object) -> None:
 
 def request(ids: Ids | Bags, combiner: str | None, member: int) -> Request:
     """Bags are always pooled, by their sum unless a combiner is given."""
-    shape: tuple[int, ...]
+    return _request(ids, combiner, _members(jnp.asarray(_entries(ids).present), member))
+
+
+def requests(
+    inputs: Sequence[Ids | Bags], combiners: Sequence[str | None], members: Sequence[int]
+) -> list[Request]:
+    """A `request` for each, off a mesh. Neighbours of one size share their arithmetic."""
+    masks = [jnp.asarray(_entries(ids).present) for ids in inputs]
+    marked = []
+    for _, run in itertools.groupby(zip(masks, members, strict=True), lambda pair: pair[0].size):
+        own, numbers = zip(*run, strict=True)
+        rows = _members(_stacking.as_rows(own), np.array(numbers, np.int32)[:, None])
+        marked += _stacking.unjoin(rows.ravel(), own)
+    return list(map(_request, inputs, combiners, marked))
+
+
+def _request(ids: Ids | Bags, combiner: str | None, members: jax.Array) -> Request:
+    entries = _entries(ids)
+    batch = Batch(jnp.asarray(entries.low), jnp.asarray(entries.high), members)
     if isinstance(ids, Bags):
         owners, scales = jax.tree.map(jnp.asarray, (ids._owners, ids.weights))
-        batch = _entries(ids.values, member)._replace(owners=owners, scales=scales)
-        shape, counts = (len(ids),), ids._counts
-    else:
-        batch = _entries(ids[..., None] if combiner is None else ids, member)
-        shape, counts = batch.low.shape[:-1], jnp.sum(batch.members >= 0, axis=-1)
+        batch = batch._replace(owners=owners, scales=scales)
+    elif combiner is None:
+        batch = jax.tree.map(lambda array: jax.lax.expand_dims(array, [array.ndim]), batch)
+    shape = (len(ids),) if isinstance(ids, Bags) else batch.low.shape[:-1]
     if combiner in (None, "sum"):
         return Request(batch, shape, None)
+    counts = ids._counts if isinstance(ids, Bags) else jnp.sum(members >= 0, axis=-1)
     sizes = jnp.maximum(counts, 1).astype(jnp.float32)[..., None]
     return Request(batch, shape, 1 / (sizes if combiner == "mean" else jnp.sqrt(sizes)))
 
 
-def _entries(ids: Ids, member: int) -> Batch:
-    members = jnp.asarray(ids.present).astype(jnp.int32) * (member + 1) - 1
-    return Batch(jnp.asarray(ids.low), jnp.asarray(ids.high), members)
+def _entries(ids: Ids | Bags) -> Ids:
+    return ids.values if isinstance(ids, Bags) else ids
+
+
+def _members(present: jax.Array, member: Any) -> jax.Array:
+    return present.astype(jnp.int32) * (member + 1) - 1
 
 
 def flatten(batch: Batch, bags: int) -> Batch:
@@ -102,7 +124,7 @@ def join(parts: Sequence[Part], width: int) -> Part:
     if all(each is None for each in hints):
         return joined
     known = (no_hints(part.batch) if part.hints is None else part.hints for part in parts)
-    return joined._replace(hints=jnp.concatenate([each.ravel() for each in known]))
+    return joined._replace(hints=_stacking.join(list(known)))
 
 
 def no_hints(batch: Batch) -> jax.Array:
@@ -118,18 +140,14 @@ def join_batches(batches: Sequence[Batch], counts: Sequence[int] | None = None) 
     weighted = any(batch.scales is not None for batch in batches)
     flat, first = [], 0
     for batch, bags in zip(batches, counts, strict=True):
-        batch = flatten(batch, bags)
         if not regular:
+            batch = flatten(batch, bags)
             batch = batch._replace(owners=owners_of(batch, bags) + first)
         if weighted and batch.scales is None:
             batch = batch._replace(scales=jnp.ones_like(batch.low, jnp.float32))
         flat.append(batch)
         first += bags
-    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *flat)
-
-
-def split(array: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
-    return list(jax.lax.split(array, sizes)) if len(sizes) > 1 else [array]
+    return jax.tree.map(lambda *arrays: _stacking.join(arrays), *flat)
 
 
 def take(array: jax.Array, places: jax.Array, fill: Any) -> jax.Array:

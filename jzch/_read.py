@@ -6,7 +6,7 @@ It is a primitive so that `jzch.value_and_grad` can find each read in a traced l
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec as P
 
-from jzch import _batch, _ffi, _mesh, _sharded
+from jzch import _batch, _ffi, _mesh, _sharded, _stacking
 from jzch._ffi import Batch
 from jzch._spec import Spec
 from jzch._table import ARRAYS, Table, arrays_of, with_arrays
@@ -28,6 +28,7 @@ read_p.multiple_results = True
 
 
 Shape = tuple[int, ...]
+Split = Callable[[jax.Array, Sequence[int]], list[jax.Array]]
 
 
 class Read(NamedTuple):
@@ -66,7 +67,9 @@ def unpack(operands: Sequence[Any], spec: Spec, tree: Any) -> tuple[Table, list[
     return with_arrays(spec, operands[: len(ARRAYS)]), tree.unflatten(operands[len(ARRAYS) :])
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "tree", "shapes", "mode", "dry"), inline=True)
+@functools.partial(
+    jax.jit, static_argnames=("spec", "tree", "shapes", "mode", "dry", "split"), inline=True
+)
 def _run(
     *operands: jax.Array,
     spec: Spec,
@@ -74,6 +77,7 @@ def _run(
     shapes: Sequence[Shape],
     mode: Mode,
     dry: bool = False,
+    split: Split = _stacking.split,
 ) -> list[jax.Array]:
     """A `dry` run gives zeros of the right types, and traces no `shard_map`.
 
@@ -95,7 +99,7 @@ def _run(
 
     def answer(arrays: Sequence[jax.Array], batches: Sequence[Batch]) -> Read:
         if shards is None or shards.mesh.size == 1:
-            return _read_here(arrays, batches, shapes, mode)
+            return _read_here(arrays, batches, shapes, mode, split)
         if dry:
             return nothing(batches, shapes)
         *outputs, token = _sharded.read(shards, arrays, batches, shapes, mode)
@@ -113,7 +117,11 @@ def _run(
 
 
 def _read_here(
-    arrays: Sequence[jax.Array], batches: Sequence[Batch], shapes: Sequence[Shape], mode: str
+    arrays: Sequence[jax.Array],
+    batches: Sequence[Batch],
+    shapes: Sequence[Shape],
+    mode: str,
+    split: Split,
 ) -> Read:
     counts = [math.prod(shape) for shape in shapes]
     batch = _batch.join_batches(batches, counts)
@@ -122,13 +130,9 @@ def _read_here(
         found = rows
     else:
         found, rows, token = _ffi.lookup(arrays, batch, sum(counts), unseen_zeros=mode == "zeros")
-    outputs = zip(_batch.split(found, counts), shapes, strict=True)
-    hints = zip(_batch.split(rows, [each.low.size for each in batches]), batches, strict=True)
-    return Read(
-        [each.reshape(shape + found.shape[1:]) for each, shape in outputs],
-        [each.reshape(own.low.shape) for each, own in hints],
-        token,
-    )
+    outputs = zip(split(found, counts), shapes, strict=True)
+    hints = _stacking.unjoin(rows, [each.low for each in batches])
+    return Read([each.reshape(shape + found.shape[1:]) for each, shape in outputs], hints, token)
 
 
 def _abstract(*avals: Any, **params: Any) -> list[Any]:
@@ -190,5 +194,10 @@ def _vmap(
 read_p.def_impl(_run)
 read_p.def_abstract_eval(_abstract)
 mlir.register_lowering(read_p, mlir.lower_fun(_run, multiple_results=True))
+mlir.register_lowering(
+    read_p,
+    mlir.lower_fun(functools.partial(_run, split=_stacking.split_alike), multiple_results=True),
+    platform="cpu",
+)
 ad.primitive_jvps[read_p] = _jvp
 batching.primitive_batchers[read_p] = _vmap

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
-from jzch import _batch, _exchange, _ffi, _format
+from jzch import _batch, _exchange, _ffi, _format, _stacking
 from jzch._batch import Part, take
 from jzch._exchange import Route
 from jzch._ffi import Batch
@@ -38,7 +38,7 @@ def read(
         ids = _batch.join_batches([Batch(*jax.tree.map(jnp.ravel, b[:3])) for b in batches])
         route = _route(shards, arrays, Part(jnp.zeros((ids.low.size, 0), jnp.float32), ids))
         found, token = _exchange.fetch(route, lambda batch: _read_shard(arrays, batch, mode))
-        rows = _batch.split(route.merged.inverse, [batch.low.size for batch in batches])
+        rows = _stacking.split(route.merged.inverse, [batch.low.size for batch in batches])
         if mode == "rows":
             return [take(found, each, -1) for each in rows], token
         return _pool(shards, found.astype(jnp.float32), rows, batches, counts), token
@@ -164,7 +164,7 @@ def _pool(
         sizes = [counts[i] for i in rest]
         jagged = Jagged(shards, [batches[i] for i in rest], sizes)
         pooled = jagged.pool(vectors, jnp.concatenate([rows[i] for i in rest]))
-        sums.update(zip(rest, _batch.split(pooled, sizes), strict=True))
+        sums.update(zip(rest, _stacking.split(pooled, sizes), strict=True))
     return [sums[i] for i in range(len(batches))]
 
 

@@ -1,0 +1,50 @@
+"""Joins and splits the arrays of many features, in forms that XLA compiles quickly.
+
+On the CPU, XLA spends some 20 ms on each slice that is left in a program. It removes those that are
+only joined again, if no reshape stands between. So neighbours of one size are joined and split as
+the rows of a matrix, which is also how a caller's `ids[i]` was cut.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+_FEW = 8  # XLA fuses a concatenation of up to this many arrays, and their slices with it.
+
+
+def as_rows(arrays: Sequence[jax.Array]) -> jax.Array:
+    """Arrays of one size, each flattened to a row."""
+    return jnp.concatenate([lax.reshape(array, (1, array.size)) for array in arrays])
+
+
+def join(arrays: Sequence[jax.Array]) -> jax.Array:
+    """One flat array."""
+    runs = itertools.groupby(arrays, lambda array: array.size)
+    return jnp.concatenate([as_rows(list(run)).ravel() for _, run in runs])
+
+
+def split(array: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
+    """Along the first axis."""
+    return list(lax.split(array, sizes)) if len(sizes) > 1 else [array]
+
+
+def unjoin(flat: jax.Array, likes: Sequence[jax.Array]) -> list[jax.Array]:
+    """Undoes `join`, for arrays of these shapes."""
+    runs = [(len(list(run)), size) for size, run in itertools.groupby(a.size for a in likes)]
+    pieces = split(flat, [count * size for count, size in runs])
+    matrices = (piece.reshape(run) for piece, run in zip(pieces, runs, strict=True))
+    rows = (row for matrix in matrices for row in split(matrix, [1] * len(matrix)))
+    return [lax.reshape(row, like.shape) for row, like in zip(rows, likes, strict=True)]
+
+
+def split_alike(array: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
+    """As `split`, but where a piece starts is hidden from XLA, so equal pieces share their code."""
+    if len(sizes) <= _FEW:
+        return split(array, sizes)
+    starts = np.cumsum([0, *sizes[:-1]], dtype=np.uint32)
+    pairs = zip(lax.optimization_barrier(list(starts)), sizes, strict=True)
+    return [lax.dynamic_slice_in_dim(array, start, size) for start, size in pairs]
