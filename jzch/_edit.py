@@ -1,16 +1,19 @@
 """Setting and removing the vectors of ids."""
 
+import functools
 import warnings
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jzch import _batch, _ids
-from jzch._ffi import Batch
 from jzch._format import Action
 from jzch._ids import Ids
 from jzch._inspect import TableFullWarning, counters
+from jzch._padding import padding_for
 from jzch._table import Table, check_table
 from jzch._write import clock, write
 
@@ -30,14 +33,15 @@ def insert(table: Table, ids: Ids, vectors: ArrayLike, *, now: Any = None) -> Ta
         vectors: [*ids.shape, features].
         now: The time, if the caller keeps the table's clock.
     """
-    table, batch, shape = _checked(table, ids, "jzch.insert")
-    values = jnp.asarray(vectors, jnp.float32)
-    if values.shape != (*shape, table.features):
+    table, ids = _checked(table, ids, "jzch.insert")
+    on_host = isinstance(vectors, np.ndarray)
+    values = np.asarray(vectors, np.float32) if on_host else jnp.asarray(vectors, jnp.float32)
+    if values.shape != (*ids.shape, table.features):
         raise ValueError(
-            f"jzch.insert needs one vector an id, with shape {(*shape, table.features)}, but got "
-            f"{values.shape}."
+            f"jzch.insert needs one vector an id, with shape {(*ids.shape, table.features)}, but "
+            f"got {values.shape}."
         )
-    result, _ = write(table, Action.ASSIGN, [_batch.Part(values, batch)], settings=clock(now))
+    result = _edit(table, Action.ASSIGN, ids, values, clock(now))
     if _ids.is_concrete(result) and (
         dropped := counters(result)["dropped"] - counters(table)["dropped"]
     ):
@@ -55,12 +59,24 @@ def remove(table: Table, ids: Ids) -> Table:
 
     A removed id reads its initial vector again. Ids that are not held are ignored.
     """
-    table, batch, shape = _checked(table, ids, "jzch.remove")
-    nothing = jnp.zeros((*shape, 0), jnp.float32)
-    return write(table, Action.REMOVE, [_batch.Part(nothing, batch)])[0]
+    table, ids = _checked(table, ids, "jzch.remove")
+    return _edit(table, Action.REMOVE, ids, None, {})
 
 
-def _checked(table: Table, ids: Ids, caller: str) -> tuple[Table, Batch, tuple[int, ...]]:
-    table = check_table(table, caller)
-    batch, shape, _ = _batch.request(_ids.check_ids(ids, caller), None, table._spec.member(caller))
-    return table, batch, shape
+def _checked(table: Table, ids: Ids, caller: str) -> tuple[Table, Ids]:
+    table, ids = check_table(table, caller), _ids.check_ids(ids, caller)
+    table._spec.member(caller)
+    return table, ids
+
+
+def _edit(table: Table, action: Action, ids: Ids, values: Any, settings: Any) -> Table:
+    if _ids.is_concrete(table) and (padding := padding_for(ids, values)):
+        ids, values = padding.add((ids, values))
+    return _write_ids(table, action, ids, values, settings)
+
+
+@functools.partial(jax.jit, static_argnums=1, inline=True)
+def _write_ids(table: Table, action: Action, ids: Ids, values: Any, settings: Any) -> Table:
+    batch, shape, _ = _batch.request(ids, None, table._spec.member("A write"))
+    values = jnp.zeros((*shape, 0), jnp.float32) if values is None else values
+    return write(table, action, [_batch.Part(values, batch)], settings=settings)[0]

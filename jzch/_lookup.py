@@ -2,17 +2,18 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jzch import _batch, _checks, _ids, _read
+from jzch import _batch, _checks, _ids, _mesh, _read
 from jzch._bags import Bags
 from jzch._config import COMBINERS
 from jzch._ids import Ids
+from jzch._padding import padding_for
 from jzch._sparse_grad import SparseGrad, merge_tokens, sparse_grad
 from jzch._table import Table, check_table
 
@@ -53,8 +54,12 @@ def lookup(
     ids = _batch.check_request(ids, combiner, "jzch.lookup")
     if isinstance(unseen, str) and unseen in COMBINERS:
         raise ValueError(f"Name the combiner, as in lookup(table, bags, combiner={unseen!r}).")
-    query = Query(ids, combiner, table._spec.member("jzch.lookup"))
-    return lookup_all(table, [query], unseen, dtype)[0]
+    member = table._spec.member("jzch.lookup")
+
+    def read(ids: Ids | Bags) -> jax.Array:
+        return lookup_all(table, [Query(ids, combiner, member)], unseen, dtype)[0]
+
+    return read(ids) if isinstance(ids, Bags) else _padded(read, table, ids, combiner is not None)
 
 
 def lookup_all(
@@ -76,7 +81,7 @@ def locate(table: Table, ids: Ids) -> jax.Array:
     table = check_table(table, "jzch.locate")
     if table.rows >= 2**31:
         raise ValueError(f"jzch.locate gives int32 rows, but this table has {table.rows:,}.")
-    return _locate(table, _ids.check_ids(ids, "jzch.locate"))
+    return _padded(functools.partial(_locate, table), table, _ids.check_ids(ids, "jzch.locate"))
 
 
 def lookup_grad(
@@ -107,9 +112,20 @@ def lookup_grad(
     return sparse_grad([part], merge_tokens(tokens), table._spec, table.features)
 
 
+def _padded(
+    read: Callable[[Ids], jax.Array], table: Table, ids: Ids, pooled: bool = False
+) -> jax.Array:
+    padding = padding_for(ids, table.weights, pooled=pooled)
+    return padding.cut(read(padding.add(ids))) if padding else read(ids)
+
+
 @functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
 def _pool(table: Table, queries: Sequence[Query], mode: _read.Mode, dtype: Any) -> list[jax.Array]:
-    requests = [_batch.request(query.ids, query.combiner, query.member) for query in queries]
+    asked = zip(*((query.ids, query.combiner, query.member) for query in queries), strict=True)
+    if len(queries) == 1 or _mesh.shards_of(table._spec.axes, table.weights, queries):
+        requests = list(map(_batch.request, *asked))
+    else:
+        requests = _batch.requests(*asked)
     batches, shapes, factors = zip(*requests, strict=True)
     pairs = zip(_read.read(table, batches, shapes, mode).outputs, factors, strict=True)
     return [(sums if factor is None else sums * factor).astype(dtype) for sums, factor in pairs]

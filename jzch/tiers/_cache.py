@@ -17,10 +17,11 @@ from jax.sharding import NamedSharding
 from jzch import _ffi, _heads, _ids, _offload
 from jzch._ffi import Batch
 from jzch._format import Head, Link, Slot
+from jzch._padding import padded, round_up
 from jzch._records import Records
 from jzch.tiers import _programs
 from jzch.tiers._programs import Held
-from jzch.tiers._record import Block, Form, padded, round_up
+from jzch.tiers._record import Block, Form
 from jzch.tiers._store import Keys
 
 Rows = npt.NDArray[np.int32]

@@ -10,12 +10,13 @@ from jax.sharding import NamedSharding
 
 from jzch import _create, _heads, _mesh, _placement
 from jzch._config import TableConfig
+from jzch._padding import padded, round_up
 from jzch._spec import Spec
 from jzch._table import Table, arrays_of, with_arrays
 from jzch.tiers import _programs
 from jzch.tiers._cache import Cache
 from jzch.tiers._programs import Held
-from jzch.tiers._record import Block, padded, round_up
+from jzch.tiers._record import Block
 
 
 def small_table(cache: Cache, sizes: Sequence[int], blocks: Sequence[Block]) -> Table:

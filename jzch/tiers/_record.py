@@ -7,6 +7,7 @@ import numpy.typing as npt
 
 from jzch import _format
 from jzch._format import Slot
+from jzch._padding import padded
 from jzch._records import Records
 from jzch.tiers._store import Keys
 
@@ -27,17 +28,6 @@ class Block(NamedTuple):
 
 def pick(keys: Keys, which: Any) -> Keys:
     return Keys(keys.ids[which], keys.members[which])
-
-
-def padded(array: Any, length: int, fill: int = 0) -> Any:
-    out = np.full((length, *array.shape[1:]), fill, array.dtype)
-    out[: len(array)] = array
-    return out
-
-
-def round_up(count: int) -> int:
-    """A length to pad to. There are few, so that few programs are compiled."""
-    return max(256, 1 << (count - 1).bit_length())
 
 
 class Form(NamedTuple):

@@ -6,10 +6,11 @@ import numpy as np
 import xxhash
 
 from jzch import _heads
+from jzch._padding import round_up
 from jzch.tiers._cache import Cache, Shard
 from jzch.tiers._catalog import NO_KEYS, Entry
 from jzch.tiers._reader import Search
-from jzch.tiers._record import Block, pick, round_up
+from jzch.tiers._record import Block, pick
 from jzch.tiers._residency import Residency
 from jzch.tiers._store import Change
 

@@ -13,13 +13,14 @@ import numpy.typing as npt
 from jzch import _mesh
 from jzch._ffi import Batch
 from jzch._inspect import Stats
+from jzch._padding import round_up
 from jzch._table import Table, check_table
 from jzch.tiers import _copy, _reader
 from jzch.tiers._cache import Cache, Shard
 from jzch.tiers._catalog import Catalog, Entry
 from jzch.tiers._programs import Held
 from jzch.tiers._reader import Search
-from jzch.tiers._record import Block, round_up
+from jzch.tiers._record import Block
 from jzch.tiers._residency import Residency
 from jzch.tiers._store import Keys, Store
 from jzch.tiers._swap import Swap

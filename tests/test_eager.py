@@ -1,0 +1,76 @@
+"""Calls outside jit are padded to a few lengths, so that they seldom compile."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from harness import assert_same_bits, normal
+
+import jzch
+
+
+@contextlib.contextmanager
+def compilations():
+    seen = []
+
+    def listen(event, _seconds, **_details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+CALLS = {
+    "insert": lambda table, ids, vectors: jzch.insert(table, ids, vectors),
+    "insert-jax-arrays": lambda table, *given: jzch.insert(table, *jax.device_put(given)),
+    "remove": lambda table, ids, _: jzch.remove(table, ids),
+    "lookup": lambda table, ids, _: jzch.lookup(table, ids),
+    "locate": lambda table, ids, _: jzch.locate(table, ids),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_two_hundred_lengths_compile_a_few_programs(rng, name):
+    width = 5 + list(CALLS).index(name)  # So that no other test has compiled them.
+    with jax.default_device(jax.devices("cpu")[0]):
+        table = jzch.Table.create(10_007, width)
+        with compilations() as seen:
+            for length in rng.integers(1, 10_000, 200):
+                CALLS[name](table, jzch.ids(np.arange(length)), normal(rng, length, width))
+    assert 1 <= len(seen) <= 12
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (256,), (257,), (3, 5), (2, 3, 300)])
+def test_padding_changes_no_result(rng, shape):
+    keys = np.ma.masked_array(rng.integers(400, size=shape), rng.random(shape) < 0.1)
+    ids, vectors = jzch.ids(keys), normal(rng, *shape, 2)
+    some = jzch.ids(rng.integers(400, size=100))
+
+    def use(table):
+        table = jzch.remove(jzch.insert(table, ids, vectors, now=5), some)
+        pooled = jzch.lookup(table, ids, combiner="mean") if shape else None
+        return table, pooled, jzch.locate(table, ids), jzch.lookup(table, ids, dtype=jnp.bfloat16)
+
+    table = jzch.Table.create(512, 2)
+    assert_same_bits(use(table), jax.jit(use)(table))
+
+
+def test_a_result_stays_on_the_device_of_its_table():
+    device = jax.devices("cpu")[-1]
+    table = jax.device_put(jzch.Table.create(64, 2), device)
+    for read in (jzch.lookup, jzch.locate):
+        assert read(table, jzch.ids([1, 2, 3])).devices() == {device}
+
+
+def test_a_traced_call_on_constants_is_not_padded():
+    """Or a pipeline's carry would differ between an eager `init` and a jitted step."""
+    table, ids = jzch.Table.create(64, 2), jzch.ids([1, 2, 3])
+    program = jax.make_jaxpr(lambda: jzch.lookup(table, ids))()
+    (read,) = (each for each in program.eqns if each.primitive.name == "jzch_read")
+    assert read.outvars[0].aval.shape == (3, 2)
