@@ -21,8 +21,10 @@ class Case:
         return replace(self, tables=self.tables.small(), workload=self.workload.small())
 
 
-def fbgemm(target: float) -> dict[str, float | None]:
-    return {"fbgemm": target, "fbgemm_sharded": None}
+def peers(
+    release: float, fbgemm: float | None = None, sharded: float | None = None
+) -> dict[str, float | None]:
+    return {"release": release, "fbgemm": fbgemm, "fbgemm_sharded": sharded}
 
 
 LAWS = {"zipf": Workload(zipf=1.05), "uniform": Workload(zipf=0.0)}
@@ -35,24 +37,34 @@ CRITEO = (
 )
 
 CASES = {
-    **{f"step-{law}": Case(STANDARD, work, fbgemm(2.0)) for law, work in LAWS.items()},
+    "step-zipf": Case(STANDARD, LAWS["zipf"], peers(2.0, 3.0, 1.75)),
+    "step-uniform": Case(STANDARD, LAWS["uniform"], peers(2.0, 3.5, 1.75)),
     **{
-        f"width{width}-{law}": Case(Tables(features=width), work, fbgemm(1.5))
+        f"onecore-{law}": Case(STANDARD, work, {"fbgemm_one_core": 1.75}, ours="jzch_one_core")
+        for law, work in LAWS.items()
+    },
+    **{
+        f"width{width}-{law}": Case(Tables(features=width), work, peers(1.5))
         for width in (16, 128)
         for law, work in LAWS.items()
     },
     **{
-        f"unpooled-{law}": Case(STANDARD, replace(work, bags=2**17, bag_size=1), fbgemm(1.5))
+        f"unpooled-{law}": Case(STANDARD, replace(work, bags=2**17, bag_size=1), peers(1.5))
         for law, work in LAWS.items()
     },
     "features": Case(
         Tables(CRITEO, features=16),
         Workload(zipf=1.05, bags=4096, bag_size=1),
-        fbgemm(1.5),
+        {"release_collection": None, "fbgemm": None, "fbgemm_sharded": 1.5},
         ours="jzch_collection",
     ),
     # A turn is one of TorchRec's periods of eviction.
-    "full": Case(Tables(load=1.0), Workload(zipf=1.05, new=0.1), {"torchrec": 5.0}, most_turns=7),
+    "full": Case(
+        Tables(load=1.0),
+        Workload(zipf=1.05, new=0.1),
+        {"release": 1.5, "torchrec": 5.0},
+        most_turns=7,
+    ),
     **{
         f"lookup-{size}": Case(
             STANDARD,

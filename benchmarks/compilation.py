@@ -12,6 +12,7 @@ import numpy as np
 import results
 from cases import CASES
 from contender_jzch_collection import TX, Model
+from processes import beside_release
 
 import jzch
 
@@ -28,6 +29,7 @@ def phases(count: int) -> list[float]:
     state = jax.eval_shape(TX.init, params)
     ids = jzch.ids(np.zeros((count, batch), np.int64))
     cotangents = [jax.ShapeDtypeStruct((batch, case.tables.features), jnp.float32)] * count
+    jax.config.update("jax_enable_compilation_cache", False)
     jax.clear_caches()
 
     marks = [time.perf_counter()]
@@ -40,23 +42,19 @@ def phases(count: int) -> list[float]:
 
 
 def measure(small: bool, turns: int) -> results.Result:
-    jax.config.update("jax_enable_compilation_cache", False)
-    few, many = (2, 8) if small else (26, 200)
-    print(
-        work := "a table of width 16 for each feature, batch 4,096; no compilation cache",
-        flush=True,
-    )
-    with jax.default_device(jax.devices("cpu")[0]):
-        phases(1)  # The first program also loads the kernels and starts the compiler.
-        seconds = np.array([(phases(few), phases(many)) for _ in range(min(turns, MOST_TURNS))])
-
-    print(f"  {'median seconds':16}" + "".join(f"{phase:>9}" for phase in (*PHASES, "total")))
-    rows, totals = {}, seconds.sum(axis=2)
-    for column, count in enumerate((few, many)):
-        medians = [*np.median(seconds[:, column], axis=0), np.median(totals[:, column])]
-        rows[str(count)] = dict(zip((*PHASES, "total"), medians, strict=True))
-        print(f"  {f'{count} features':16}" + "".join(f"{median:9.2f}" for median in medians))
-    growth = results.ratio(totals[:, 1], totals[:, 0])
-    against = f"{growth['ratio']:.2f}x the time {results.spread(growth)}"
-    print(f"  {many / few:.1f}x the features take {against}")
-    return {"work": work, "seconds": rows, "growth": growth}
+    print(work := "a table of width 16 for each feature, batch 4,096; no compilation cache")
+    print(f"  {'median seconds':24}" + "".join(f"{phase:>9}" for phase in (*PHASES, "total")))
+    rows, speeds = {}, {}
+    with beside_release() as call:
+        call(1, "compilation", "phases", 1)  # This also loads the kernels and starts the compiler.
+        for count, target in ({2: None, 8: None} if small else {26: None, 200: 3.0}).items():
+            both = np.array(call(min(turns, MOST_TURNS), "compilation", "phases", count))
+            for name, seconds in zip(("jzch", "release"), both, strict=True):
+                medians = [*np.median(seconds, axis=0), np.median(seconds.sum(axis=1))]
+                rows[label := f"{count} features, {name}"] = medians
+                print(f"  {label:24}" + "".join(f"{median:9.2f}" for median in medians))
+            ours, theirs = both.sum(axis=2)
+            speed = speeds[str(count)] = results.ratio(theirs, ours) | {"target": target}
+            against = f"{results.spread(speed)}{results.verdict(speed)}"
+            print(f"  {speed['ratio']:.2f}x the speed of the release {against}", flush=True)
+    return {"work": work, "seconds": rows, "against_release": speeds}

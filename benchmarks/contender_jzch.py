@@ -1,5 +1,7 @@
-"""jzch, used as a training program uses it: one jitted step with its table donated."""
+"""jzch, used as a training program uses it: it makes the bags, and runs a jitted, donated step."""
 
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -51,22 +53,25 @@ class Contender(Base):
         if (held := jzch.stats(self._table).size) != len(numbers):
             raise RuntimeError(f"The table holds {held} of {len(numbers)} ids.")
 
+    def versions(self) -> str:
+        return f"{super().versions()}, jzch in {Path(jzch.__file__).parents[1].name}"
+
     def prepare(self, workload: Workload) -> None:
         numbers = workload.batches(self.tables)[:, 0]
         self._assign(checked(numbers))
         self._state, self._trains = TX.init(self._table), workload.train
         lengths = np.full(workload.bags, workload.bag_size)
-        self._batches = [
-            jax.device_put(jzch.bags(ids, lengths) if workload.pooled else jzch.ids(ids))
-            for ids in map(ids_of, numbers)
-        ]
+        self._make = partial(jzch.bags, lengths=lengths) if workload.pooled else jzch.ids
+        self._batches = list(ids_of(numbers))
+        if not workload.train:  # A lookup alone is timed on ids that are ready.
+            self._batches = [jax.device_put(self._make(ids)) for ids in self._batches]
         self._numbers = numbers if workload.new else None
         self._cotangent = jnp.asarray(workload.cotangent(self.tables)[0])
 
     def step(self, batch: int) -> Any:
         if not self._trains:
             return lookup(self._table, self._batches[batch]).block_until_ready()
-        outputs = train(self._table, self._state, self._batches[batch], self._cotangent)
+        outputs = train(self._table, self._state, self._make(self._batches[batch]), self._cotangent)
         self._table, self._state, output = jax.block_until_ready(outputs)
         return output
 
@@ -81,7 +86,7 @@ class Contender(Base):
         """The "resident" bytes are the peak over some steps, less the table, batches and JAX."""
         held = (self._table, self._state)
         table, inputs = size_of(held), size_of((self._batches, self._cotangent))
-        compiled = train.lower(*held, self._batches[0], self._cotangent).compile()
+        compiled = train.lower(*held, self._make(self._batches[0]), self._cotangent).compile()
         figures = {"table": table, "temporaries": compiled.memory_analysis().temp_size_in_bytes}
         if resident.forget_peak():
             for batch in range(4):

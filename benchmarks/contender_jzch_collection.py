@@ -62,11 +62,12 @@ class Contender(Base):
         if (held := jzch.stats(stack).size) != (wanted := sum(map(len, numbers))):
             raise RuntimeError(f"The tables hold {held} of {wanted} ids.")
         self._state = TX.init(self._params)
-        self._batches = [jax.device_put(jzch.ids(ids_of(n))) for n in workload.batches(self.tables)]
+        self._batches = list(ids_of(workload.batches(self.tables)))
         self._cotangents = [jnp.asarray(part) for part in workload.cotangent(self.tables)]
 
     def step(self, batch: int) -> Any:
-        done = self._model.train(self._params, self._state, self._batches[batch], self._cotangents)
+        ids = jzch.ids(self._batches[batch])
+        done = self._model.train(self._params, self._state, ids, self._cotangents)
         self._params, self._state, outputs = jax.block_until_ready(done)
         return outputs
 

@@ -5,11 +5,13 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import ExitStack
-from dataclasses import astuple, dataclass
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import release
 from workloads import Tables
 
 HERE = Path(__file__).resolve().parent
@@ -26,10 +28,13 @@ PEER_PACKAGES = (
 
 @dataclass(frozen=True)
 class Setup:
-    """How to start `contender_NAME.py`."""
+    """How to start a contender. It is in `contender_NAME.py`, unless `module` names another."""
 
     variables: dict[str, str]
     peer_environment: bool = False
+    module: str | None = None
+    released: bool = False  # It imports the released jzch.
+    one_core: bool = False
 
 
 # jzch asks for huge pages, so its peers get them too: from PyTorch's allocator, or from glibc's.
@@ -45,6 +50,10 @@ SETUPS = {
     "jax_scatter": JAX,
     "optax_dense": JAX,
     "floor": Setup({}),
+    "release": replace(JZCH, module="jzch", released=True),
+    "release_collection": replace(JZCH, module="jzch_collection", released=True),
+    "jzch_one_core": replace(JZCH, module="jzch", one_core=True),
+    "fbgemm_one_core": replace(TORCH, module="fbgemm", one_core=True),
 }
 
 
@@ -68,20 +77,30 @@ def peer_python() -> Path:
     return python
 
 
+def keep_to_one_core() -> None:
+    """Libraries size their thread pools by the cores that they may use."""
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+
+
 class Worker:
     """A process that keeps one contender's tables alive between its turns. See worker.py."""
 
     def __init__(self, name: str, tables: Tables, stack: ExitStack) -> None:
         setup = SETUPS[name]
-        python = peer_python() if setup.peer_environment else sys.executable
+        python: list[Any] = [peer_python() if setup.peer_environment else sys.executable]
+        variables = dict(os.environ) | setup.variables
+        if setup.released:
+            python.append("-S")
+            variables["PYTHONPATH"] = release.import_path()
         self.name = name
         self._process = stack.enter_context(
             subprocess.Popen(
-                [python, HERE / "worker.py", name, json.dumps(astuple(tables))],
+                [*python, HERE / "worker.py", setup.module or name, json.dumps(astuple(tables))],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 bufsize=0,
-                env=dict(os.environ) | setup.variables,
+                env=variables,
+                preexec_fn=keep_to_one_core if setup.one_core else None,
                 start_new_session=True,  # Ctrl-C reaches this process alone, which ends the worker.
             )
         )
@@ -106,6 +125,23 @@ class Worker:
 
     def _ended(self) -> str:
         return f"error: the {self.name} worker ended with status {self._process.wait()}."
+
+
+@contextmanager
+def beside_release() -> Iterator[Callable[..., list[list[Any]]]]:
+    """Yields `call(turns, module, function, *arguments)`: our results, and the release's."""
+    with ExitStack() as stack:
+        workers = [Worker(name, Tables().small(), stack) for name in ("jzch", "release")]
+
+        def call(turns: int, *request: Any) -> list[list[Any]]:
+            replies: list[list[Any]] = [[], []]
+            for turn in range(turns):
+                for i in (turn % 2, 1 - turn % 2):
+                    replies[i].append(workers[i].ask("call", *request))
+            return replies
+
+        ask_all(workers, "versions")  # Both have started, so neither disturbs the other.
+        yield call
 
 
 def ask_all(workers: list[Worker], *request: Any) -> list[Any]:

@@ -37,7 +37,12 @@ def hit_rate(contender: Base, batches: list[int]) -> float:
     return float(np.mean(rates))
 
 
+def call(_: Base, module: str, function: str, *arguments: Any) -> Any:
+    return getattr(importlib.import_module(module), function)(*arguments)
+
+
 REQUESTS = {
+    "call": call,
     "versions": lambda contender: contender.versions(),
     "prepare": lambda contender, workload: contender.prepare(Workload(**workload)),
     "run": run,
