@@ -66,7 +66,7 @@ def requests(
     for _, run in itertools.groupby(zip(masks, members, strict=True), lambda pair: pair[0].size):
         own, numbers = zip(*run, strict=True)
         rows = _members(_stacking.as_rows(own), np.array(numbers, np.int32)[:, None])
-        marked += _stacking.unjoin(rows.ravel(), own)
+        marked += _stacking.from_rows(rows, own)
     return list(map(_request, inputs, combiners, marked))
 
 
@@ -124,7 +124,7 @@ def join(parts: Sequence[Part], width: int) -> Part:
     if all(each is None for each in hints):
         return joined
     known = (no_hints(part.batch) if part.hints is None else part.hints for part in parts)
-    return joined._replace(hints=_stacking.join(list(known)))
+    return joined._replace(hints=jnp.concatenate([each.ravel() for each in known]))
 
 
 def no_hints(batch: Batch) -> jax.Array:

@@ -131,8 +131,12 @@ def _read_here(
     else:
         found, rows, token = _ffi.lookup(arrays, batch, sum(counts), unseen_zeros=mode == "zeros")
     outputs = zip(split(found, counts), shapes, strict=True)
-    hints = _stacking.unjoin(rows, [each.low for each in batches])
-    return Read([each.reshape(shape + found.shape[1:]) for each, shape in outputs], hints, token)
+    hints = zip(_stacking.split(rows, [each.low.size for each in batches]), batches, strict=True)
+    return Read(
+        [each.reshape(shape + found.shape[1:]) for each, shape in outputs],
+        [each.reshape(own.low.shape) for each, own in hints],
+        token,
+    )
 
 
 def _abstract(*avals: Any, **params: Any) -> list[Any]:

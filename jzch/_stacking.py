@@ -32,13 +32,10 @@ def split(array: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
     return list(lax.split(array, sizes)) if len(sizes) > 1 else [array]
 
 
-def unjoin(flat: jax.Array, likes: Sequence[jax.Array]) -> list[jax.Array]:
-    """Undoes `join`, for arrays of these shapes."""
-    runs = [(len(list(run)), size) for size, run in itertools.groupby(a.size for a in likes)]
-    pieces = split(flat, [count * size for count, size in runs])
-    matrices = (piece.reshape(run) for piece, run in zip(pieces, runs, strict=True))
-    rows = (row for matrix in matrices for row in split(matrix, [1] * len(matrix)))
-    return [lax.reshape(row, like.shape) for row, like in zip(rows, likes, strict=True)]
+def from_rows(rows: jax.Array, likes: Sequence[jax.Array]) -> list[jax.Array]:
+    """Undoes `as_rows`, for arrays of these shapes."""
+    pairs = zip(split(rows, [1] * len(rows)), likes, strict=True)
+    return [lax.reshape(row, like.shape) for row, like in pairs]
 
 
 def split_alike(array: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:

@@ -14,7 +14,11 @@ namespace jzch::cpu {
 namespace {
 
 constexpr size_t kHugePage = size_t{2} << 20;
+#ifdef __SANITIZE_ADDRESS__
+constexpr size_t kLargeBlock = SIZE_MAX;  // ASan guards only what comes from the allocator.
+#else
 constexpr size_t kLargeBlock = size_t{64} << 10;  // The allocator is quick with smaller ones.
+#endif
 constexpr size_t kPoolBytes = size_t{64} << 20;
 
 // Large blocks are mapped, since each thread's heap would keep those that it frees.

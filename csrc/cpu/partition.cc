@@ -7,6 +7,17 @@
 
 namespace jzch::cpu {
 
+namespace {
+
+// A piece's entries fit the cache, and are several to a segment, since each piece has all the
+// counts.
+int64_t CountPieces(const Workers& workers, int64_t size, int64_t segments) {
+  const int64_t pieces = Max<int64_t>(1, size / Max<int64_t>(8192, 8 * segments));
+  return pieces > workers.threads ? pieces - pieces % workers.threads : pieces;
+}
+
+}  // namespace
+
 // A counting sort.
 void Partition::SortPiece(int64_t piece) const {
   const Batch batch = batch_;
@@ -46,7 +57,7 @@ void Partition::SortPiece(int64_t piece) const {
 Partition::Partition(const Workers& workers, const Router& router, const Batch& batch)
     : router_(router),
       batch_(batch),
-      pieces_(Max(1, batch.size / Max(8192, 16 * Min(router.segments, 1 << 26)))),
+      pieces_(CountPieces(workers, batch.size, router.segments)),
       stride_(router.segments + 17),  // Keeps the pieces' counts on separate cache lines.
       entries_(batch.size),
       starts_(pieces_ * stride_) {

@@ -88,20 +88,41 @@ void StoreRows(const WriteCall& call, uint32_t now, const Groups& groups) {
   });
 }
 
+// Fetches what a small segment will need. Its own loops would be over before they had got going.
+void FetchSegment(const WriteCall& call, const Partition& partition, int32_t segment) {
+  constexpr int32_t kSmall = 128;
+  const Table& table = call.table;
+  if (call.batch.hints == nullptr || partition.size(segment) > kSmall) return;
+  const int64_t row_bytes = int64_t{table.width} * (table.narrow ? 2 : 4);
+  Prefetch(&table.heads[segment], sizeof(Head));
+  partition.ForEach(segment, [&](int32_t i) {
+    const Entry& entry = partition.entries()[i];
+    Prefetch(call.values + int64_t{entry.bag} * call.value_width);
+    if (!InSegment(table, segment, entry.hint)) return;
+    Prefetch(&table.slots[entry.hint]);
+    Prefetch(static_cast<char*>(table.weights) + entry.hint * row_bytes);
+    Prefetch(call.state + int64_t{entry.hint} * call.state_width);
+  });
+}
+
 template <class WriteRows>
 void ForEachSegment(const Workers& workers, const WriteCall& call, WriteRows write_rows) {
   const Partition partition(workers, RouterOf(call.table), call.batch);
-  ParallelFor(workers, call.table.segments, call.batch.size, [&](int64_t task) {
-    const auto segment = static_cast<int32_t>(task);
-    const Groups groups(partition, segment, &call.table);
-    if (AssignRows(call, segment, groups)) {
-      // No store can alias a copy, so it stays in registers.
-      const Control control = *call.control;
-      WriteCall own = call;
-      own.control = &control;
-      write_rows(own, Now(call, call.table.heads[segment]), groups);
+  const int64_t segments = call.table.segments;
+  const int64_t tasks = Min(segments, Max<int64_t>(call.batch.size / 1024, 1));
+  ParallelFor(workers, tasks, call.batch.size, [&](int64_t task) {
+    // No store can alias a copy, so it stays in registers.
+    const Control control = *call.control;
+    WriteCall own = call;
+    own.control = &control;
+    const auto end = static_cast<int32_t>(segments * (task + 1) / tasks);
+    for (auto segment = static_cast<int32_t>(segments * task / tasks); segment < end; ++segment) {
+      if (segment + 1 < end) FetchSegment(call, partition, segment + 1);
+      const Groups groups(partition, segment, &call.table);
+      if (AssignRows(call, segment, groups))
+        write_rows(own, Now(call, call.table.heads[segment]), groups);
+      if ((control.phases & kFinish) != 0) RecordFinish(call, segment);
     }
-    if ((call.control->phases & kFinish) != 0) RecordFinish(call, segment);
   });
 }
 
