@@ -9,6 +9,12 @@ import pytest
 from harness import assert_same_bits, normal
 
 import jzch
+from jzch import _padding
+
+
+@pytest.fixture(autouse=True)
+def no_shape_is_usual():
+    _padding._calls_with.cache_clear()
 
 
 @contextlib.contextmanager
@@ -61,11 +67,30 @@ def test_padding_changes_no_result(rng, shape):
     assert_same_bits(use(table), jax.jit(use)(table))
 
 
-def test_a_result_stays_on_the_device_of_its_table():
+@pytest.mark.parametrize("committed", ["table", "ids"])
+def test_a_result_is_on_the_device_that_an_argument_is_committed_to(committed):
     device = jax.devices("cpu")[-1]
-    table = jax.device_put(jzch.Table.create(64, 2), device)
-    for read in (jzch.lookup, jzch.locate):
-        assert read(table, jzch.ids([1, 2, 3])).devices() == {device}
+    given = {"table": jzch.Table.create(64, 2), "ids": jzch.ids([1, 2, 3])}
+    given[committed] = jax.device_put(given[committed], device)
+    edited = jzch.insert(**given, vectors=np.ones((3, 2)))
+    for result in (jzch.lookup(**given), jzch.locate(**given), edited.weights):
+        assert result.devices() == {device}
+
+
+def test_a_read_makes_no_implicit_transfer():
+    table, ids = jzch.Table.create(64, 2), jax.device_put(jzch.ids([1, 2, 3]))
+    with jax.transfer_guard("disallow"):
+        rows = jzch.locate(table, ids)
+    assert rows.tolist() == [-1] * 3
+
+
+def test_a_usual_shape_gets_a_program_of_its_own():
+    table, ids = jzch.Table.create(10_009, 3), jzch.ids([1, 2, 3])
+    first = jzch.lookup(table, ids)
+    with compilations() as seen:
+        results = [jzch.lookup(table, ids) for _ in range(50)]
+    assert len(seen) == 1
+    assert_same_bits(results, [first] * 50)
 
 
 def test_a_traced_call_on_constants_is_not_padded():

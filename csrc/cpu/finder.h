@@ -36,8 +36,8 @@ class Finder {
       const int64_t i = next - kRowsAhead;
       if (i < 0) continue;
       int32_t row = likely_[i];
-      if (__builtin_expect(row == kNone || !Holds(table.slots[row], id_at(i)), 0)) {
-        row = segments[i] == kNone ? kNone : Find(table, segments[i], hashes[i], id_at(i));
+      if (__builtin_expect(row < 0 ? row == kFurther : !Holds(table.slots[row], id_at(i)), 0)) {
+        row = Find(table, segments[i], hashes[i], id_at(i));
       }
       use(i, row);
     }
@@ -46,7 +46,9 @@ class Finder {
  private:
   static constexpr int32_t kBucketsAhead = 20;
   static constexpr int32_t kRowsAhead = 20;
+  static constexpr int32_t kFurther = -2;
 
+  // The likely row; or kNone if there is surely none; or kFurther if a later bucket may have it.
   template <class Fetch>
   int32_t Guess(const Table& table, int64_t i, Fetch fetch) const {
     const int32_t segment = segments[i];
@@ -60,10 +62,11 @@ class Finder {
     };
     const uint32_t matches = Match(bucket, TagOf(hashes[i]));
     if (__builtin_expect(matches == 0, 0)) {
+      if (bucket.passed == 0) return kNone;
       Probe probe(table, segment, hashes[i]);
       probe.Advance();
-      if (bucket.passed != 0) Prefetch(&probe.bucket());
-      return kNone;
+      Prefetch(&probe.bucket());
+      return kFurther;
     }
     if (const uint32_t more = matches & (matches - 1); __builtin_expect(more != 0, 0))
       first_of(more);

@@ -50,8 +50,8 @@ int32_t KeyByIndex(const Table table, int32_t segment, uint64_t hash_key, const 
 }
 
 // Numbers the listed items' distinct ids from `first`, and returns the next number.
-uint32_t KeyById(const Entry* entries, Keyed* items, const int32_t* open, int32_t size,
-                 uint32_t first) {
+uint32_t KeyById(uint64_t hash_key, const Entry* entries, Keyed* items, const int32_t* open,
+                 int32_t size, uint32_t first) {
   if (size == 0) return first;
   const size_t cells = size_t{2} << BitsOf(size);
   const Scratch<uint32_t> seen(cells);
@@ -63,7 +63,7 @@ uint32_t KeyById(const Entry* entries, Keyed* items, const int32_t* open, int32_
   for (int32_t k = 0; k < size; ++k) {
     Keyed& item = items[open[k]];
     const uint64_t id = ids[0] = ids[count + 1] = entries[item.value].id;
-    size_t cell = Mix64(id + kGolden) & (cells - 1);
+    size_t cell = Hash(hash_key, id) & (cells - 1);
     while (ids[seen[cell]] != id) cell = (cell + 1) & (cells - 1);
     const uint32_t is_new = seen[cell] == 0 ? 1 : 0;
     count += is_new;
@@ -98,7 +98,7 @@ Groups::Groups(const Partition& partition, int32_t segment, const Table* table)
   } else {
     std::iota(open.data(), open.data() + size, 0);
   }
-  const uint32_t keys = KeyById(entries_, items, open.data(), unkeyed, rows);
+  const uint32_t keys = KeyById(key_, entries_, items, open.data(), unkeyed, rows);
   Keyed* sorted = SortByKey(items, items + size + kAhead, size, keys - 1);
   std::fill_n(sorted + size, kAhead, sorted[0]);
   sorted_ = sorted;
