@@ -68,8 +68,9 @@ class Finder {
       Prefetch(&probe.bucket());
       return kFurther;
     }
-    if (const uint32_t more = matches & (matches - 1); __builtin_expect(more != 0, 0))
+    if (const uint32_t more = matches & (matches - 1); __builtin_expect(more != 0, 0)) {
       first_of(more);
+    }
     return first_of(matches);
   }
 

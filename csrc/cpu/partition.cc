@@ -45,8 +45,9 @@ void Partition::SortPiece(int64_t piece) const {
     }
   }
   int32_t total = next[-1] = begin;
-  for (int32_t segment = 0; segment < count; ++segment)
+  for (int32_t segment = 0; segment < count; ++segment) {
     total += std::exchange(next[segment], total);
+  }
   for (int32_t i = begin; i < end; ++i) {
     const int32_t segment = segments[i - begin];
     if (segment == kNone) continue;

@@ -119,8 +119,9 @@ void ForEachSegment(const Workers& workers, const WriteCall& call, WriteRows wri
     for (auto segment = static_cast<int32_t>(segments * task / tasks); segment < end; ++segment) {
       if (segment + 1 < end) FetchSegment(call, partition, segment + 1);
       const Groups groups(partition, segment, &call.table);
-      if (AssignRows(call, segment, groups))
+      if (AssignRows(call, segment, groups)) {
         write_rows(own, Now(call, call.table.heads[segment]), groups);
+      }
       if ((control.phases & kFinish) != 0) RecordFinish(call, segment);
     }
   });
