@@ -19,12 +19,11 @@ from jzch._ffi import Batch
 from jzch._format import Head, Link, Slot
 from jzch._padding import padded, round_up
 from jzch._records import Records
-from jzch.tiers import _programs
+from jzch.tiers import _native, _programs
+from jzch.tiers._native import Rows
 from jzch.tiers._programs import Held
 from jzch.tiers._record import Block, Form
 from jzch.tiers._store import Keys
-
-Rows = npt.NDArray[np.int32]
 
 
 def batch_of(keys: Keys, length: int) -> Batch:
@@ -57,12 +56,18 @@ class Shard:
         return np.asarray(self.copies[0].table.slots[..., Slot.SCORE] != 0)
 
     def take(self, rows: Any, length: int) -> Callable[[], Block]:
-        """Starts to copy these rows, with a program for `length`. Call the result to get them."""
-        found = _programs.take(self.copies[0], padded(rows.astype(np.int32), length))
+        """Starts to copy these rows. Call the result to get them.
+
+        Those in a CPU device's own memory are read in place; others by a program for `length`.
+        """
+        held, members = self.copies[0], self._members[rows // self.rows]
+        if held.table.weights.device.platform == "cpu" and not _offload.is_offloaded(held.rows):
+            ids, records = _native.pack_rows(held.table.slots, held.table.weights, held.rows, rows)
+            return lambda: Block(Keys(ids, members), records)
+        found = _programs.take(held, padded(rows.astype(np.int32), length))
 
         def wait() -> Block:
             slots, weights, state = (a if a is None else np.asarray(a)[: len(rows)] for a in found)
-            members = self._members[rows // self.rows]
             return self.form.pack(Records(slots, members, weights, state))  # type: ignore[arg-type]
 
         return wait
@@ -103,9 +108,9 @@ class Shard:
     def _members(self) -> Any:
         """The member that each segment belongs to."""
         if self.copies[0].table.layout.shape[1] == 1:
-            return np.zeros(self.segments, np.int32)
+            return np.zeros(self.segments, np.uint32)
         homes, first = _heads.homes(self.layout), self.index * self.segments
-        members = np.zeros(max(first + self.segments, *(h[-1] + 1 for h in homes)), np.int32)
+        members = np.zeros(max(first + self.segments, *(h[-1] + 1 for h in homes)), np.uint32)
         for member, positions in enumerate(homes):
             members[positions] = member
         return members[first : first + self.segments]

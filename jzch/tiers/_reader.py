@@ -7,8 +7,10 @@ import numpy as np
 import numpy.typing as npt
 
 from jzch._ffi import Batch
-from jzch.tiers._cache import Rows, Shard
+from jzch.tiers import _native
+from jzch.tiers._cache import Shard
 from jzch.tiers._catalog import Entry
+from jzch.tiers._native import Rows
 from jzch.tiers._record import Bytes
 from jzch.tiers._store import Keys, Store
 
@@ -30,14 +32,7 @@ class Search(NamedTuple):
 
 def search(shard: Shard, batch: Any) -> Search:
     rows = shard.probe(batch)
-    at = np.flatnonzero(rows < -1)
-    ids, members = batch.high[at].astype(np.uint64) << 32 | batch.low[at], batch.members[at]
-    order = np.lexsort((ids, members)) if members.any() else np.argsort(ids)
-    ids, members = ids[order], members[order]
-    first = np.ones(len(at), bool)
-    first[1:] = (ids[1:] != ids[:-1]) | (members[1:] != members[:-1])
-    keys = Keys(ids[first], members[first].view(np.uint32))
-    return Search(rows, len(at), keys, -2 - rows[at[order[first]]])
+    return Search(rows, *_native.list_misses(rows, batch))
 
 
 class _Ahead(NamedTuple):
