@@ -1,8 +1,11 @@
 // A fetch's loops over ids and rows. jzch/tiers/_native.py owns the memory and checks the sizes.
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <tuple>
+
+#include "common/layout.h"
 
 #define JZCH_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -10,12 +13,13 @@ namespace {
 
 constexpr int64_t kCandidates = 8;  // For each victim, as in csrc/common/eviction.h.
 constexpr int64_t kLeastWindow = 64;
-constexpr int64_t kIdBytes = 8;  // A slot is an id, and then its stamp and score.
-constexpr int64_t kScoreBytes = 8;
-constexpr int64_t kSlotBytes = kIdBytes + kScoreBytes;
+constexpr int64_t kSlotBytes = sizeof(jzch::Slot);
+constexpr int64_t kIdBytes = offsetof(jzch::Slot, stamp);
+constexpr int64_t kScoreBytes = kSlotBytes - kIdBytes;
 constexpr int64_t kCacheLine = 64;
 constexpr int64_t kPrefetchBytes = 8 * kCacheLine;  // The hardware follows a longer row by itself.
 constexpr int64_t kRowsAhead = 8;
+constexpr int64_t kTimesAhead = 32;
 
 // GCC deletes the calls of a function that only prefetches, unless it has inlined them first.
 [[gnu::always_inline]] inline void Prefetch(const uint8_t* rows, int64_t row, int64_t bytes) {
@@ -26,7 +30,7 @@ constexpr int64_t kRowsAhead = 8;
 
 }  // namespace
 
-// Mirrored in jzch/tiers/_native.py.
+// These two are mirrored in jzch/tiers/_native.py.
 struct Miss {
   uint64_t id;
   uint32_t member;
@@ -35,24 +39,42 @@ struct Miss {
   auto Key() const { return std::tie(member, id); }
 };
 
-// Lists the distinct ids that a probe found no row for, in order, and returns how many they are.
-JZCH_EXPORT int64_t jzch_list_misses(const int32_t* rows, const uint32_t* low, const uint32_t* high,
-                                     const uint32_t* members, int64_t size, Miss* misses) {
+struct Tally {
+  int64_t hits, misses, distinct;
+};
+
+// Lists the distinct ids that a probe found no row for, in order.
+JZCH_EXPORT Tally jzch_list_misses(const int32_t* rows, const uint32_t* low, const uint32_t* high,
+                                   const uint32_t* members, int64_t size, Miss* misses) {
   Miss* end = misses;
+  int64_t hits = 0;
   for (int64_t i = 0; i < size; ++i) {
+    hits += rows[i] >= 0;
     if (rows[i] < -1) *end++ = {uint64_t{high[i]} << 32 | low[i], members[i], -2 - rows[i]};
   }
   std::sort(misses, end, [](const Miss& a, const Miss& b) { return a.Key() < b.Key(); });
   const auto same = [](const Miss& a, const Miss& b) { return a.Key() == b.Key(); };
-  return std::unique(misses, end, same) - misses;
+  return {hits, end - misses, std::unique(misses, end, same) - misses};
 }
 
 // Sets the time of each of these rows that is one of the `total`.
 JZCH_EXPORT void jzch_touch_rows(uint32_t* times, int64_t total, const int32_t* rows, int64_t size,
                                  uint32_t now) {
   for (int64_t i = 0; i < size; ++i) {
+    const int64_t ahead = rows[std::min(i + kTimesAhead, size - 1)];
+    __builtin_prefetch(times + std::clamp<int64_t>(ahead, 0, total), 1);
     if (rows[i] >= 0 && rows[i] < total) times[rows[i]] = now;
   }
+}
+
+// Notes how many rows each segment must give up for ids of these segments, and returns the sum.
+JZCH_EXPORT int64_t jzch_count_wanted(const jzch::Head* heads, int64_t segments, int64_t rows,
+                                      const int32_t* coming, int64_t size, int64_t* wanted) {
+  for (int64_t s = 0; s < segments; ++s) wanted[s] = heads[s].used - rows - heads[s].vacant;
+  for (int64_t i = 0; i < size; ++i) ++wanted[coming[i]];
+  int64_t sum = 0;
+  for (int64_t s = 0; s < segments; ++s) sum += std::max<int64_t>(wanted[s], 0);
+  return sum;
 }
 
 // Lists the `wanted` oldest rows in a window of each segment, which starts at `hand`. Returns where
@@ -100,5 +122,28 @@ JZCH_EXPORT void jzch_pack_rows(const uint8_t* slots, const uint8_t* weights, in
     records = std::copy_n(weights + row * vector_bytes, vector_bytes, records);
     records = std::copy_n(slots + row * kSlotBytes + kIdBytes, kScoreBytes, records);
     records = std::copy_n(state + row * state_bytes, state_bytes, records);
+  }
+}
+
+// Fills the rows of a parcel, which is all zeros and is laid out in jzch/tiers/_parcel.py.
+JZCH_EXPORT void jzch_fill_parcel(const uint64_t* leaving_ids, const uint32_t* leaving_members,
+                                  int64_t leaving, const uint64_t* ids, const uint32_t* members,
+                                  const uint8_t* records, int64_t coming, int64_t vector_bytes,
+                                  int64_t state_bytes, uint32_t* parcel, int64_t words) {
+  enum Column { kLeavingId = 0, kLeaves = 2, kMember, kSlot };
+  for (int64_t i = 0; i < leaving; ++i) {
+    memcpy(parcel + i * words + kLeavingId, leaving_ids + i, kIdBytes);
+    parcel[i * words + kLeaves] = leaving_members[i] + 1;
+  }
+  for (int64_t i = 0; i < coming; ++i) {
+    uint32_t* row = parcel + i * words;
+    const uint8_t* record = records + i * (vector_bytes + kScoreBytes + state_bytes);
+    row[kMember] = members[i];
+    auto* out = reinterpret_cast<uint8_t*>(row + kSlot);
+    memcpy(out, ids + i, kIdBytes);
+    memcpy(out + kIdBytes, record + vector_bytes, kScoreBytes + state_bytes);
+    memcpy(out + kSlotBytes + state_bytes, record, vector_bytes);
+    uint32_t& score = row[kSlot + offsetof(jzch::Slot, score) / sizeof(uint32_t)];
+    if (score == 0) score = jzch::kFresh;  // A record of zeros gives its id a blank row.
   }
 }

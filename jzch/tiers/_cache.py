@@ -19,7 +19,7 @@ from jzch._ffi import Batch
 from jzch._format import Head, Link, Slot
 from jzch._padding import padded, round_up
 from jzch._records import Records
-from jzch.tiers import _native, _programs
+from jzch.tiers import _native, _parcel, _programs
 from jzch.tiers._native import Rows
 from jzch.tiers._programs import Held
 from jzch.tiers._record import Block, Form
@@ -55,16 +55,17 @@ class Shard:
         """[segments, rows]"""
         return np.asarray(self.copies[0].table.slots[..., Slot.SCORE] != 0)
 
-    def take(self, rows: Any, length: int) -> Callable[[], Block]:
+    def take(self, rows: Rows, length: int) -> Callable[[], Block]:
         """Starts to copy these rows. Call the result to get them.
 
         Those in a CPU device's own memory are read in place; others by a program for `length`.
         """
         held, members = self.copies[0], self._members[rows // self.rows]
         if held.table.weights.device.platform == "cpu" and not _offload.is_offloaded(held.rows):
-            ids, records = _native.pack_rows(held.table.slots, held.table.weights, held.rows, rows)
+            arrays = held.table.slots, held.table.weights, held.rows
+            ids, records = _native.pack_rows(self.form, *arrays, rows)
             return lambda: Block(Keys(ids, members), records)
-        found = _programs.take(held, padded(rows.astype(np.int32), length))
+        found = _programs.take(held, padded(rows, length))
 
         def wait() -> Block:
             slots, weights, state = (a if a is None else np.asarray(a)[: len(rows)] for a in found)
@@ -77,7 +78,8 @@ class Shard:
         total = self.segments * self.rows
         length = min(self.form.block, round_up(total))
         for first in range(0, total, length):
-            block = self.take(np.arange(first, min(first + length, total)), length)()
+            rows = np.arange(first, min(first + length, total), dtype=np.int32)
+            block = self.take(rows, length)()
             yield block.pick(self.form.has_vector(block.records))
 
     def lacks(self, keys: Keys) -> npt.NDArray[np.bool_]:
@@ -85,14 +87,9 @@ class Shard:
         return self.probe(batch_of(keys, round_up(count)))[:count] < 0
 
     def swap(self, leaving: Keys, coming: Block, tie: Sequence[int]) -> jax.Array:
-        """See `_programs.swap`. No more may leave than come. The rows are padded with -1."""
-        length = round_up(len(coming.records))
-        operands = (
-            batch_of(leaving, length),
-            self.form.unpack(coming, length),
-            np.array(tie, np.uint32),
-        )
-        results = [_programs.swap(copy, *operands) for copy in self.copies]
+        """See `_programs.swap`. The rows are padded with -1."""
+        parcel = _parcel.pack(self.form, leaving, coming, tie)
+        results = [_programs.swap(copy, parcel) for copy in self.copies]
         self.copies = [copy for copy, _ in results]
         return results[0][1]
 
@@ -133,9 +130,7 @@ class Cache:
         check_concrete(self._leaves)
         self._leaves = [_checked(name, leaf) for leaf in self._leaves]
         weights = self._leaves[0]
-        words = 0 if held.rows is None else held.rows.shape[-1]
-        self.form = Form(weights.shape[2], np.dtype(weights.dtype), words)
-        self.sharding = weights.sharding
+        self.form, self.sharding = held.form, weights.sharding
         self.shards = self._split()
         self.count = len(weights) // self.shards[0].segments
         for shard in self.shards:

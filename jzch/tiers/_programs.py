@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jzch import _ffi, _format, _offload, _records
 from jzch._batch import Part
@@ -13,6 +14,8 @@ from jzch._format import Action, Head, Link, Member, Removal, Slot
 from jzch._records import Records
 from jzch._table import Table, arrays_of
 from jzch._write import write
+from jzch.tiers import _parcel
+from jzch.tiers._record import Form
 
 # In `heads`, the key of a table that belongs to no store, and yet must miss no id.
 NO_STORE = 2**32 - 1
@@ -24,6 +27,11 @@ class Held(NamedTuple):
     table: Table
     rows: Any = None
     links: Any = None
+
+    @property
+    def form(self) -> Form:
+        words = 0 if self.rows is None else self.rows.shape[-1]
+        return Form(self.table.features, np.dtype(self.table.dtype), words)
 
 
 @jax.jit
@@ -43,24 +51,26 @@ def take(held: Held, places: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def swap(held: Held, leaving: Batch, coming: Records, tie: jax.Array) -> tuple[Held, jax.Array]:
+def swap(held: Held, parcel: jax.Array) -> tuple[Held, jax.Array]:
     """Frees the rows of some ids and puts others in. Returns their rows too.
 
-    `tie` has the key, the digest, and what to add to the lineage, so that no
+    The parcel's tie has the key, the digest, and what to add to the lineage, so that no
     optimizer state still fits the table unless its rows moved too.
     """
-    table, counters = held.table, held.table.heads[:, _format.COUNTER_WORDS]
+    leaving, coming, tie = _parcel.unpack(held.form, parcel)
     part = Part(jnp.zeros((len(leaving.low), 0), jnp.float32), leaving)
-    table, _ = write(table, Action.REMOVE, [part], settings={"variant": int(Removal.SPILL)})
+    table, _ = write(held.table, Action.REMOVE, [part], settings={"variant": int(Removal.SPILL)})
     table, rows = _records.put(table, held.rows, coming)
     places = probe(
         table, Batch(coming.slots[:, Slot.LOW], coming.slots[:, Slot.HIGH], coming.members)
     )
+    word, counters = np.arange(_format.HEAD_WORDS), _format.COUNTER_WORDS
     # The counters are of the whole table, which no id has entered or left.
-    heads = table.heads.at[:, _format.COUNTER_WORDS].set(counters)
-    heads = heads.at[:, Head.TIER].set(tie[0]).at[:, Head.DIGEST].set(tie[1])
-    heads = heads.at[:, Head.LINEAGE].add(tie[2])
-    links = None if held.links is None else held.links.at[:, Link.LINEAGE].add(tie[2])
+    heads = jnp.where(np.isin(word, word[counters]), held.table.heads, table.heads)
+    heads = jnp.where(word == Head.TIER, tie[0], jnp.where(word == Head.DIGEST, tie[1], heads))
+    heads += tie[2] * (word == Head.LINEAGE)
+    lineage = tie[2] * (np.arange(_format.LINK_WORDS) == Link.LINEAGE)
+    links = None if held.links is None else held.links + lineage
     return Held(table.replace(heads=heads), rows, links), places  # type: ignore[attr-defined]
 
 

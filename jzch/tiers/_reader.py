@@ -20,11 +20,12 @@ class Search(NamedTuple):
 
     Attributes:
         rows: As `_programs.probe` gives them.
-        misses: How many entries have no row.
-        keys, segments: Of their distinct ids.
+        hits, misses: How many entries have a row, and how many lack one.
+        keys, segments: Of the distinct ids that lack one.
     """
 
     rows: Rows
+    hits: int
     misses: int
     keys: Keys
     segments: npt.NDArray[np.int32]

@@ -47,15 +47,15 @@ class Form(NamedTuple):
         return max(256, 1 << ((4 << 20) // self.size).bit_length())
 
     @property
-    def _scores_at(self) -> int:
+    def vector_bytes(self) -> int:
         return self.features * self.dtype.itemsize
 
     @property
     def _state_at(self) -> int:
-        return self._scores_at + _SCORE_BYTES
+        return self.vector_bytes + _SCORE_BYTES
 
     def vectors(self, records: Bytes) -> Any:
-        return records[:, : self._scores_at].copy().view(self.dtype)
+        return records[:, : self.vector_bytes].copy().view(self.dtype)
 
     def has_vector(self, records: Bytes) -> npt.NDArray[np.bool_]:
         """False for the record of a row that is blank or free."""
@@ -81,8 +81,8 @@ class Form(NamedTuple):
         weights = np.zeros((length, self.features), self.dtype)
         state = np.zeros((length, self.words), np.uint32)
         slots.view(np.uint64)[:count, 0] = block.keys.ids
-        weights.view(np.uint8)[:count] = records[:, : self._scores_at]
-        slots.view(np.uint8)[:count, -_SCORE_BYTES:] = records[:, self._scores_at : self._state_at]
+        weights.view(np.uint8)[:count] = records[:, : self.vector_bytes]
+        slots.view(np.uint8)[:count, -_SCORE_BYTES:] = records[:, self.vector_bytes : self._state_at]
         state.view(np.uint8)[:count] = records[:, self._state_at :]
         scores = slots[:count, Slot.SCORE]
         scores[scores == 0] = _format.FRESH

@@ -5,10 +5,12 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from jzch._heads import Words
 from jzch.tiers import _native
 from jzch.tiers._native import Rows
 
 _FREE = np.iinfo(np.uint32).max
+_NO_ROWS = np.zeros(0, np.int32)
 
 
 class Residency:
@@ -23,18 +25,18 @@ class Residency:
         self._times = np.zeros(in_use.shape, np.uint32)
         self._times[~in_use] = _FREE
         self._now = self._hand = 0
-        self._filled: Any = []
+        self._filled: Any = _NO_ROWS
 
     def begin(self, rows: Rows) -> None:
         """Starts a fetch that needs these rows. Negative ones are ignored."""
         _native.touch_rows(self._times, self._filled, self._now)
-        self._filled = []
+        self._filled = _NO_ROWS
         self._now += 1
         _native.touch_rows(self._times, rows, self._now)
 
-    def victims(self, wanted: npt.NDArray[np.int64]) -> Rows | None:
-        """So many rows of each segment, or None if this fetch needs too many of them itself."""
-        rows, hand = _native.choose_victims(self._times, wanted, self._now, self._hand)
+    def victims(self, heads: Words, segments: npt.NDArray[np.int32]) -> Rows | None:
+        """The rows that make way for ids of these segments, or None if this fetch needs them."""
+        rows, hand = _native.choose_victims(self._times, heads, segments, self._now, self._hand)
         if hand < 0:
             return None
         self._hand = hand

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import numpy as np
 import xxhash
 
-from jzch import _heads
 from jzch._padding import round_up
 from jzch.tiers._cache import Cache, Shard
 from jzch.tiers._catalog import NO_KEYS, Entry
@@ -38,8 +37,7 @@ class Swap:
         # A state that was left out must not fit afterwards, unless it cannot have taken a step.
         self._unties = cache.rule >= 0 or cache.version > 0
 
-        room = shard.rows - _heads.sizes(shard.heads)
-        rows = residency.victims(np.bincount(found.segments, minlength=shard.segments) - room)
+        rows = residency.victims(shard.heads, found.segments)
         if rows is None:
             raise _too_large(cache, shard, found)
         taken = shard.take(rows, round_up(len(found.segments))) if len(rows) else None
@@ -47,8 +45,10 @@ class Swap:
         leaving = taken() if taken else Block(NO_KEYS, coming.records[:0])
         self._leaving = leaving.keys
         stays = shard.form.has_vector(leaving.records)
-        kept = leaving if stays.all() else leaving.pick(stays)
-        self.change = Change(entry.spaces[shard.index], *kept, pick(leaving.keys, ~stays))
+        kept, gone = leaving, NO_KEYS
+        if np.count_nonzero(stays) < len(stays):
+            kept, gone = leaving.pick(stays), pick(leaving.keys, ~stays)
+        self.change = Change(entry.spaces[shard.index], *kept, gone)
 
         digest = xxhash.xxh3_64(seed=shard.digest)
         for array in (*coming.keys, *leaving.keys, leaving.records):

@@ -201,12 +201,14 @@ class Tier:
 
     def _search(self, shard: Shard, batch: Batch, counts: Any) -> Search:
         search = _reader.search(shard, batch)
-        counts.update(hits=int(np.count_nonzero(search.rows >= 0)), misses=search.misses)
+        counts["hits"] += search.hits
+        counts["misses"] += search.misses
         return search
 
     def _load(self, entry: Entry, shard: Shard, keys: Keys, keep_state: bool, counts: Any) -> Block:
         records, loaded, ahead = self._reader.get(entry, shard, keys)
-        counts.update(loaded=loaded, read_ahead=loaded * ahead)
+        counts["loaded"] += loaded
+        counts["read_ahead"] += loaded * ahead
         return Block(keys, records if keep_state else shard.form.without_state(records))
 
     def _gather(self, cache: Cache, entry: Entry, batch: Batch) -> list[Block]:
