@@ -41,7 +41,7 @@ def find_state(nodes: Sequence[Any], table: Table, name: str | None, advice: str
     """
     names = {i: _trees.name_of(path) for i, (path, node) in enumerate(nodes) if is_state(node)}
     named = [i for i in names if not name or _trees.dotted(name) in _trees.dotted(names[i])]
-    ties = _local_rows(table.heads)[:, [Head.VERSION, Head.LINEAGE]]
+    ties = _columns(table.heads, Head.VERSION, Head.LINEAGE)
     found = [i for i in named if _fits(unboxed(nodes[i][1]), table, ties)]
     if len(found) > 1:
         raise ValueError(f"The states {[names[i] for i in found]} all fit this table. {advice}")
@@ -54,11 +54,16 @@ def find_state(nodes: Sequence[Any], table: Table, name: str | None, advice: str
     return found[0]
 
 
-def _fits(state: TableState, table: Table, ties: Any) -> bool:
+def _fits(state: TableState, table: Table, ties: list[list[int]]) -> bool:
     rows, links = state
     if rows is not None and rows.shape[:2] != table.weights.shape[:2]:
         return False
-    return np.array_equal(_local_rows(links)[:, [Link.VERSION, Link.LINEAGE]], ties)
+    return _columns(links, Link.VERSION, Link.LINEAGE) == ties
+
+
+def _columns(array: Any, *words: int) -> list[list[int]]:
+    rows = _local_rows(array)
+    return [rows[:, word].tolist() for word in words]
 
 
 def _local_rows(array: Any) -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 import numpy.typing as npt
 from jax.sharding import NamedSharding
 
-from jzch import _ffi, _heads, _ids, _offload
+from jzch import _ffi, _format, _heads, _ids, _offload
 from jzch._ffi import Batch
 from jzch._format import Head, Link, Slot
 from jzch._padding import padded, round_up
@@ -106,11 +106,7 @@ class Shard:
         """The member that each segment belongs to."""
         if self.copies[0].table.layout.shape[1] == 1:
             return np.zeros(self.segments, np.uint32)
-        homes, first = _heads.homes(self.layout), self.index * self.segments
-        members = np.zeros(max(first + self.segments, *(h[-1] + 1 for h in homes)), np.uint32)
-        for member, positions in enumerate(homes):
-            members[positions] = member
-        return members[first : first + self.segments]
+        return _members_of(self.layout.tobytes(), self.index * self.segments, self.segments)
 
 
 class Cache:
@@ -131,13 +127,15 @@ class Cache:
         self._leaves = [_checked(name, leaf) for leaf in self._leaves]
         weights = self._leaves[0]
         self.form, self.sharding = held.form, weights.sharding
+        self._on_mesh = any(isinstance(leaf.sharding, NamedSharding) for leaf in self._leaves)
         self.shards = self._split()
         self.count = len(weights) // self.shards[0].segments
         for shard in self.shards:
             _heads.raise_fault(shard.heads)
         first = self.shards[0]
-        self.key, self.version = first.heads[0, [Head.TIER, Head.VERSION]].tolist()
-        self.rule, self.optimizer = -1, int(first.heads[0, Head.OPTIMIZERS])
+        head = first.heads[0].tolist()
+        self.key, self.version = head[Head.TIER], head[Head.VERSION]
+        self.rule, self.optimizer = -1, head[Head.OPTIMIZERS]
         if held.links is not None:
             link = np.array(first.copies[0].links)[0].tolist()
             self.rule = link[Link.RULE]
@@ -145,6 +143,8 @@ class Cache:
 
     def join(self) -> Held:
         """The shards' copies as whole arrays, placed like the given ones."""
+        if not self._on_mesh:
+            return self.shards[0].copies[0]
         copies = [jax.tree.leaves(copy) for shard in self.shards for copy in shard.copies]
         return jax.tree.unflatten(self._tree, map(_joined, self._leaves, zip(*copies, strict=True)))
 
@@ -160,7 +160,7 @@ class Cache:
             yield shard, block.pick(positions[:count] // shard.segments == shard.index)
 
     def _split(self) -> list[Shard]:
-        if not any(isinstance(leaf.sharding, NamedSharding) for leaf in self._leaves):
+        if not self._on_mesh:
             return [Shard(0, self.form, True, [jax.tree.unflatten(self._tree, self._leaves)])]
         pieces = [{each.device: each for each in leaf.addressable_shards} for leaf in self._leaves]
         found: dict[int, list[Any]] = {}
@@ -192,6 +192,16 @@ class Cache:
 def check_concrete(tree: Any) -> None:
     if not _ids.is_concrete(tree):
         raise TypeError("A tier works on the host, so call it outside jit, on real arrays.")
+
+
+@functools.lru_cache(maxsize=256)
+def _members_of(layout: bytes, first: int, count: int) -> _heads.Words:
+    """The member of each of `count` segments of a stack, given one row of its `layout`."""
+    homes = _heads.homes(np.frombuffer(layout, np.uint32).reshape(-1, _format.MEMBER_WORDS))
+    members = np.zeros(max(first + count, *(home[-1] + 1 for home in homes)), np.uint32)
+    for member, positions in enumerate(homes):
+        members[positions] = member
+    return members[first : first + count]
 
 
 def _checked(name: str, leaf: Any) -> jax.Array:

@@ -1,13 +1,17 @@
 """Finds the ids that a shard lacks, and reads their records from the store, at once or ahead."""
 
 import concurrent.futures
+import contextlib
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import numpy.typing as npt
+from jax.sharding import SingleDeviceSharding
 
 from jzch._ffi import Batch
-from jzch.tiers import _native
+from jzch._table import Table, arrays_of
+from jzch.tiers import _native, _programs
 from jzch.tiers._cache import Shard
 from jzch.tiers._catalog import Entry
 from jzch.tiers._native import Rows
@@ -31,8 +35,22 @@ class Search(NamedTuple):
     segments: npt.NDArray[np.int32]
 
 
-def search(shard: Shard, batch: Any) -> Search:
-    rows = shard.probe(batch)
+def start_probe(table: Table, batch: Batch) -> jax.Array | None:
+    """Queues the probe of a table on one device behind its step, before the table is checked.
+
+    A table that it cannot take gives None. The checks, or the probe after them, then say why.
+    """
+    if all(
+        isinstance(getattr(a, "sharding", None), SingleDeviceSharding) for a in arrays_of(table)
+    ):
+        with contextlib.suppress(RuntimeError, ValueError):
+            return _programs.probe(table, batch)
+    return None
+
+
+def search(shard: Shard, batch: Batch, probe: jax.Array | None = None) -> Search:
+    """`probe` is what `start_probe` gave for this batch."""
+    rows = shard.probe(batch) if probe is None else np.asarray(probe)
     return Search(rows, *_native.list_misses(rows, batch))
 
 

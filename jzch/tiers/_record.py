@@ -82,7 +82,9 @@ class Form(NamedTuple):
         state = np.zeros((length, self.words), np.uint32)
         slots.view(np.uint64)[:count, 0] = block.keys.ids
         weights.view(np.uint8)[:count] = records[:, : self.vector_bytes]
-        slots.view(np.uint8)[:count, -_SCORE_BYTES:] = records[:, self.vector_bytes : self._state_at]
+        slots.view(np.uint8)[:count, -_SCORE_BYTES:] = records[
+            :, self.vector_bytes : self._state_at
+        ]
         state.view(np.uint8)[:count] = records[:, self._state_at :]
         scores = slots[:count, Slot.SCORE]
         scores[scores == 0] = _format.FRESH

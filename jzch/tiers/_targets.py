@@ -40,12 +40,12 @@ class Targets:
         self._states, self._state_tree = jax.tree.flatten_with_path(opt_state, is_leaf=is_state)
         self._state_at: dict[int, int] = {}
         self.names = self._flat.tables
-        self._tables = {i: _trees.as_table(self._flat.nodes[i], caller) for i in self.names}
+        self.tables = {i: _trees.as_table(self._flat.nodes[i], caller) for i in self.names}
         if not self.names:
             raise TypeError(f"{caller} found no jzch.Table in {type(params).__name__}.")
-        if any(table._spec is None for table in self._tables.values()):
+        if any(table._spec is None for table in self.tables.values()):
             raise TypeError(f"{caller} needs NNX state with its variables, not the pure arrays.")
-        arrays = [table.weights for table in self._tables.values()]
+        arrays = [table.weights for table in self.tables.values()]
         check_concrete(arrays)
         self.shared = not all(getattr(each, "is_fully_addressable", True) for each in arrays)
 
@@ -57,30 +57,30 @@ class Targets:
         if not asked:
             raise ValueError(f"{self._caller} got ids for none of {[*self.names.values()]}.")
         for i in asked:
-            if (policy := self._tables[i].eviction) is not None:
+            if (policy := self.tables[i].eviction) is not None:
                 raise ValueError(
                     f"The table {self.names[i]!r} has eviction={policy}, so it would forget ids "
                     "that the store never saw. Create it with eviction=None, or leave its ids out."
                 )
-            if (rule := self._tables[i].admission) is not None and rule._memory:
+            if (rule := self.tables[i].admission) is not None and rule._memory:
                 raise ValueError(
                     f"The table {self.names[i]!r} has admission={rule}, whose sketch is sized for "
                     "the cache and would turn too many ids away. Use admit.with_probability."
                 )
-        if len({id(self._tables[i].weights) for i in asked}) < len(asked):
+        if len({id(self.tables[i].weights) for i in asked}) < len(asked):
             raise ValueError("Two of these tables have the same arrays. Keep one in the tree.")
         return {i: _join(asked[i]) for i in sorted(asked)}
 
     def sizes(self, i: int, ids: Any) -> list[int]:
         """How many entries `ids` has for each member of a table, missing ones included."""
-        sizes = [0] * len(self._tables[i]._spec.members)
+        sizes = [0] * len(self.tables[i]._spec.members)
         for table, member, each in self._requests(ids):
             if table == i:
                 sizes[member] += each.size
         return sizes
 
     def held(self, i: int) -> Held:
-        table = self._tables[i]
+        table = self.tables[i]
         if self._given[1] is None:
             return Held(table)
         name = None if self._flat.tree.num_nodes == 1 else self.names[i]
@@ -124,7 +124,7 @@ class Targets:
         )
 
     def _only_table(self) -> list[tuple[int, int]]:
-        (i, table), *others = self._tables.items()
+        (i, table), *others = self.tables.items()
         if others or table._spec.selected is None:
             raise ValueError(
                 f"There are several tables, so give {self._caller} a dict of ids, with keys among "
@@ -141,7 +141,7 @@ class Targets:
     def _homes(self) -> dict[str, list[tuple[int, int]]]:
         """The path of each table and feature, with the tables and members that it stands for."""
         homes = collections.defaultdict(list)
-        for i, table in self._tables.items():
+        for i, table in self.tables.items():
             places = {member.name: n for n, member in enumerate(table._spec.members)}
             for name, own in dict.fromkeys(
                 [*zip(places, places, strict=True), *table._spec.inputs]
@@ -153,9 +153,8 @@ class Targets:
 def _entries(ids: Ids, member: int) -> Batch:
     check_concrete(ids.low)
     low, high, present = (to_host(leaf).ravel() for leaf in (ids.low, ids.high, ids.present))
-    members = present.astype(np.int32)
-    members *= member + 1
-    members -= 1
+    members = np.subtract(present, 1, dtype=np.int32)
+    members |= member  # A missing id's -1 stays.
     return Batch(low, high, members)  # type: ignore[arg-type]
 
 

@@ -1,6 +1,5 @@
 """Moves rows between tables and a store."""
 
-import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -47,7 +46,7 @@ class Tier:
             )
         self._catalog, self._reader = Catalog(store), _reader.Reader(store)
         self._residencies: dict[tuple[int, int], Residency] = {}
-        self._counts = collections.Counter(dict.fromkeys(_COUNTS, 0))
+        self._counts = dict.fromkeys(_COUNTS, 0)
         self._upcoming: Any = None
 
     def fetch(self, table: Any, opt_state: Any, ids: Any) -> tuple[Any, Any]:
@@ -70,17 +69,19 @@ class Tier:
         """
         targets = Targets(table, opt_state, "tier.fetch")
         batches, upcoming = self._batches(targets, ids)
-        counts: collections.Counter[str] = collections.Counter()
+        counts = dict.fromkeys(_COUNTS, 0)
         with self._working(targets.shared):
+            probes = {i: _reader.start_probe(targets.tables[i], batches[i]) for i in batches}
             caches = {i: Cache(targets.names[i], targets.held(i)) for i in batches}
             before = self._catalog.entries(caches)
             entries, swaps = self._catalog.successors(before, caches), []
             for i, cache in caches.items():
-                entries[i], planned = self._plan(cache, before[i], entries[i], batches[i], counts)
+                searches = [_search(each, batches[i], counts, probes[i]) for each in cache.shards]
+                entries[i], planned = self._plan(cache, before[i], entries[i], searches, counts)
                 swaps += planned
         if targets.shared and not all(cache.key for cache in caches.values()):
             self._catalog.agree_on_run()
-        with self._working(targets.shared):
+        with _mesh.together(targets.shared, "The tier"):
             if swaps:
                 self._catalog.commit([swap.change for swap in swaps], before, entries, caches)
         self._catalog.claim(entries.values())
@@ -89,7 +90,9 @@ class Tier:
                 swap.apply()
             self._read_ahead(caches, entries, upcoming)
             results = {i: cache.join() for i, cache in caches.items()}
-        self._counts.update(counts, written=sum(len(swap.change.records) for swap in swaps))
+        counts["written"] = sum(len(swap.change.records) for swap in swaps)
+        for name, count in counts.items():
+            self._counts[name] += count
         return targets.updated(results)
 
     def read(self, table: Any, ids: Any) -> Any:
@@ -199,12 +202,6 @@ class Tier:
                 f"batch to what tier.fetch takes. {error}"
             ) from None
 
-    def _search(self, shard: Shard, batch: Batch, counts: Any) -> Search:
-        search = _reader.search(shard, batch)
-        counts["hits"] += search.hits
-        counts["misses"] += search.misses
-        return search
-
     def _load(self, entry: Entry, shard: Shard, keys: Keys, keep_state: bool, counts: Any) -> Block:
         records, loaded, ahead = self._reader.get(entry, shard, keys)
         counts["loaded"] += loaded
@@ -215,23 +212,22 @@ class Tier:
         """The records of a batch's ids in this process, without their state."""
         blocks = []
         for shard in cache.shards:
-            search = self._search(shard, batch, self._counts)
+            search = _search(shard, batch, self._counts)
             rows = np.unique(search.rows[search.rows >= 0])
             blocks.append(shard.take(rows, round_up(len(rows)))())
             blocks.append(self._load(entry, shard, search.keys, False, self._counts))
         return blocks
 
     def _plan(
-        self, cache: Cache, before: Entry, entry: Entry, batch: Batch, counts: Any
+        self, cache: Cache, before: Entry, entry: Entry, searches: list[Search], counts: Any
     ) -> tuple[Entry, list[Swap]]:
         """The swaps that bring a batch in, and the table's entry with their digests."""
         swaps, digests, renewed = [], list(entry.digests), entry.space != before.space
-        for shard in cache.shards:
+        for shard, search in zip(cache.shards, searches, strict=True):
             residency = self._residencies.get((entry.key, shard.index))
             if not cache.key or residency is None or residency.digest != shard.digest:
                 residency = Residency(shard.in_use(), shard.digest)
                 self._residencies[entry.key, shard.index] = residency
-            search = self._search(shard, batch, counts)
             residency.begin(search.rows)
             if search.misses or renewed or not cache.key:
                 read = functools.partial(
@@ -257,6 +253,13 @@ class Tier:
         yield from shard.scan()
         for block in self._catalog.scan(entry, cache, shard):
             yield block.pick(shard.lacks(block.keys))
+
+
+def _search(shard: Shard, batch: Batch, counts: Any, probe: jax.Array | None = None) -> Search:
+    search = _reader.search(shard, batch, probe)
+    counts["hits"] += search.hits
+    counts["misses"] += search.misses
+    return search
 
 
 def check_tier(tier: object) -> None:
