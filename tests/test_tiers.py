@@ -51,6 +51,14 @@ def test_a_cache_of_a_twentieth_gives_the_same_bits(rule, devices, kind, tmp_pat
     assert table.capacity == IDS // 20
 
 
+@pytest.mark.parametrize("rule", ["sgd", "adam"])
+def test_rows_that_a_program_copies_out_as_on_a_gpu_give_the_same_bits(tier, rule, monkeypatch):
+    monkeypatch.setattr("jzch.tiers._cache._in_cpu_memory", lambda _: False)
+    tx = OPTIMIZERS[rule]
+    table, _ = train(tx, *start(tx), range(STEPS), tier)
+    assert_same_items(tier, table, plain_run(rule)[0])
+
+
 @kernels
 @pytest.mark.parametrize(
     "options", [{"dtype": jnp.bfloat16}, {"admission": jzch.admit.with_probability(0.5)}], ids=str
@@ -144,13 +152,13 @@ def test_vectors_load_through_a_cache_before_it_has_an_optimizer(tier):
         tier.fetch(table, None, batch(0)[0])
 
 
-@pytest.mark.parametrize("devices", [1, 4])
-def test_a_fetch_changes_the_arrays_in_place(tier, devices):
+@pytest.mark.parametrize(("devices", "dtype"), [(1, "float32"), (1, "bfloat16"), (4, "float32")])
+def test_a_fetch_changes_the_arrays_in_place(tier, devices, dtype):
     def addresses(*trees):
         arrays = [a for a in jax.tree.leaves(trees) if a.ndim > 2 and a.shape[1] > 1]
         return [s.data.unsafe_buffer_pointer() for a in arrays for s in a.addressable_shards]
 
-    table, state = start(ADAM, devices=devices)
+    table, state = start(ADAM, devices=devices, dtype=dtype)
     before = addresses(table, state)
     for number in range(6):
         table, state = tier.fetch(table, state, batch(number)[0])

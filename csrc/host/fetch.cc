@@ -125,7 +125,7 @@ JZCH_EXPORT void jzch_pack_rows(const uint8_t* slots, const uint8_t* weights, in
   }
 }
 
-// Fills the rows of a parcel, which is all zeros and is laid out in jzch/tiers/_parcel.py.
+// Fills the rows of a parcel, which is all zeros, as jzch/tiers/_parcel.py lays it out.
 JZCH_EXPORT void jzch_fill_parcel(const uint64_t* leaving_ids, const uint32_t* leaving_members,
                                   int64_t leaving, const uint64_t* ids, const uint32_t* members,
                                   const uint8_t* records, int64_t coming, int64_t vector_bytes,

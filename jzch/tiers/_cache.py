@@ -61,7 +61,7 @@ class Shard:
         Those in a CPU device's own memory are read in place; others by a program for `length`.
         """
         held, members = self.copies[0], self._members[rows // self.rows]
-        if held.table.weights.device.platform == "cpu" and not _offload.is_offloaded(held.rows):
+        if _in_cpu_memory(held.table.weights) and (held.rows is None or _in_cpu_memory(held.rows)):
             arrays = held.table.slots, held.table.weights, held.rows
             ids, records = _native.pack_rows(self.form, *arrays, rows)
             return lambda: Block(Keys(ids, members), records)
@@ -213,6 +213,11 @@ def _checked(name: str, leaf: Any) -> jax.Array:
             "fetch returned."
         )
     return leaf
+
+
+def _in_cpu_memory(array: jax.Array) -> bool:
+    on_cpu = all(device.platform == "cpu" for device in array.devices())
+    return on_cpu and array.sharding.memory_kind != _offload.MEMORY_KIND
 
 
 def _joined(old: jax.Array, parts: Sequence[jax.Array]) -> jax.Array:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from jzch._ffi import Batch
 from jzch._ffi.library import load_host
+from jzch._format import SLOT_WORDS
 from jzch._heads import Words
 from jzch.tiers._record import Block, Bytes, Form
 from jzch.tiers._store import Keys
@@ -38,7 +39,7 @@ def _library() -> CDLL:
 
 
 def _call(function: Any, *arguments: Any) -> Any:
-    """Passes each array by its address, or that of a contiguous copy."""
+    """Passes ints as they are, and arrays by address. One that is not contiguous is copied."""
     kept = [a if isinstance(a, int) else np.ascontiguousarray(a) for a in arguments]
     return function(*[a if isinstance(a, int) else a.ctypes.data for a in kept])
 
@@ -77,8 +78,13 @@ def pack_rows(
 
     It reads the arrays in place, and keeps no view of them, which would prevent their donation.
     """
+    slots, weights = np.asarray(slots), np.asarray(weights)
+    state = slots[..., :0] if state is None else np.asarray(state)
+    total = weights.nbytes // form.vector_bytes
+    if (slots.nbytes, state.nbytes) != (4 * SLOT_WORDS * total, 4 * form.words * total):
+        raise ValueError("The arrays of a table and its optimizer state do not have the same rows.")
     ids, records = np.empty(len(rows), np.uint64), np.empty((len(rows), form.size), np.uint8)
-    sources = slots, weights, form.vector_bytes, slots if state is None else state, 4 * form.words
+    sources = slots, weights, form.vector_bytes, state, 4 * form.words
     _call(_library().jzch_pack_rows, *sources, rows, len(rows), ids, records)
     return ids, records
 

@@ -19,6 +19,7 @@ from jzch.tiers import _native
 from jzch.tiers._record import Block, Form
 from jzch.tiers._store import Keys
 
+# Mirrored in csrc/host/fetch.cc.
 _LOW, _HIGH, _LEAVES, _MEMBER, _SLOT = range(5)  # `_LEAVES` has the member plus one.
 _STATE = _SLOT + _format.SLOT_WORDS
 

@@ -45,7 +45,7 @@ class Tier:
                 f"A Tier needs jzch.tiers.HostStore() or jzch.tiers.DiskStore(path), not {store!r}."
             )
         self._catalog, self._reader = Catalog(store), _reader.Reader(store)
-        self._residencies: dict[tuple[int, int], Residency] = {}
+        self._residencies: dict[tuple[int, ...], Residency] = {}
         self._counts = dict.fromkeys(_COUNTS, 0)
         self._upcoming: Any = None
 
@@ -224,10 +224,10 @@ class Tier:
         """The swaps that bring a batch in, and the table's entry with their digests."""
         swaps, digests, renewed = [], list(entry.digests), entry.space != before.space
         for shard, search in zip(cache.shards, searches, strict=True):
-            residency = self._residencies.get((entry.key, shard.index))
+            place = entry.key, shard.index, shard.segments, shard.rows
+            residency = self._residencies.get(place)
             if not cache.key or residency is None or residency.digest != shard.digest:
-                residency = Residency(shard.in_use(), shard.digest)
-                self._residencies[entry.key, shard.index] = residency
+                residency = self._residencies[place] = Residency(shard.in_use(), shard.digest)
             residency.begin(search.rows)
             if search.misses or renewed or not cache.key:
                 read = functools.partial(
