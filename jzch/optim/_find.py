@@ -21,12 +21,14 @@ def is_state(node: object) -> bool:
 
 
 def unboxed(node: Any) -> TableState:
-    parts = [*map(node.get, TableState._fields)] if isinstance(node, Mapping) else node
-    return TableState(*map(_trees.unbox, parts))
+    parts: Any = [*map(node.get, TableState._fields)] if isinstance(node, Mapping) else node
+    return TableState(*(each if _is_bare(each) else _trees.unbox(each) for each in parts))
 
 
 def boxed_like(node: Any, state: TableState) -> Any:
     """A node of the same kind, with this state's arrays."""
+    if isinstance(node, TableState) and all(map(_is_bare, node)):
+        return state
     arrays = state._asdict() if isinstance(node, Mapping) else state
     return jax.tree.unflatten(jax.tree.structure(node), jax.tree.leaves(arrays))
 
@@ -39,12 +41,15 @@ def find_state(nodes: Sequence[Any], table: Table, name: str | None, advice: str
         name: If given, only states whose paths have this run of keys are considered.
         advice: For the error if several fit.
     """
-    names = {i: _trees.name_of(path) for i, (path, node) in enumerate(nodes) if is_state(node)}
-    named = [i for i in names if not name or _trees.dotted(name) in _trees.dotted(names[i])]
+    named = [i for i, (_, node) in enumerate(nodes) if is_state(node)]
+    if name:
+        run = _trees.dotted(name)
+        named = [i for i in named if run in _trees.dotted(_trees.name_of(nodes[i][0]))]
     ties = _columns(table.heads, Head.VERSION, Head.LINEAGE)
     found = [i for i in named if _fits(unboxed(nodes[i][1]), table, ties)]
     if len(found) > 1:
-        raise ValueError(f"The states {[names[i] for i in found]} all fit this table. {advice}")
+        names = [_trees.name_of(nodes[i][0]) for i in found]
+        raise ValueError(f"The states {names} all fit this table. {advice}")
     if not found:
         raise ValueError(
             f"opt_state has no state that belongs to {f'{name!r}' if name else 'this table'} at "
@@ -52,6 +57,10 @@ def find_state(nodes: Sequence[Any], table: Table, name: str | None, advice: str
             "optimizer.opt_state."
         )
     return found[0]
+
+
+def _is_bare(part: object) -> bool:
+    return part is None or isinstance(part, jax.Array)
 
 
 def _fits(state: TableState, table: Table, ties: list[list[int]]) -> bool:
