@@ -24,8 +24,8 @@ LABELS = {
     "full": "Full table, 10% new ids",
 }
 PEERS = {
-    "fbgemm": ("against FBGEMM", "#2a6fb0"),
-    "fbgemm_sharded": ("against FBGEMM split over threads", "#a6c8e6"),
+    "fbgemm_sharded": ("against FBGEMM on equal cores", "#2a6fb0"),
+    "fbgemm": ("against FBGEMM on its one core", "#a6c8e6"),
     "torchrec": ("against TorchRec's managed collisions", "#e69f4a"),
 }
 BAR = 0.38  # Its height, where a workload has 1.
@@ -36,7 +36,7 @@ def draw(found: dict[str, results.Result]) -> Figure:
     figure = Figure(figsize=(8, 1.7 + 0.48 * len(found)), layout="constrained")
     axes = figure.subplots()
     for row, result in enumerate(found.values()):
-        speeds = result["speeds"]
+        speeds = {peer: result["speeds"][peer] for peer in PEERS if peer in result["speeds"]}
         for place, (peer, speed) in enumerate(speeds.items()):
             y, ratio = row + (place - (len(speeds) - 1) / 2) * BAR, speed["ratio"]
             axes.barh(y, ratio, BAR * 0.92, color=PEERS[peer][1])

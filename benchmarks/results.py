@@ -45,14 +45,14 @@ def spread(figure: Mapping[str, Any]) -> str:
 
 def show(result: Result) -> None:
     heading = "mean ms" if result["by_mean"] else "median ms"
-    print(f"  {'':16}{heading:>10}{'10% to 90%':>22}{'busy cores':>12}")
+    print(f"  {'':20}{heading:>10}{'10% to 90%':>22}{'busy cores':>12}")
     for name, row in result["timings"].items():
         digits = 4 if row["ms"] < 1 else 2
         span = f"{row['low']:.{digits}f} to {row['high']:.{digits}f}"
         notes = [f"hit rate {row['hit_rate']:.1%}"] if "hit_rate" in row else []
         notes += [row["versions"]] if row.get("versions") else []
         figures = f"{row['ms']:10.{digits}f}{span:>22}{row['cores']:12.1f}"
-        print(f"  {name:16}{figures}   {'; '.join(notes)}".rstrip())
+        print(f"  {name:20}{figures}   {'; '.join(notes)}".rstrip())
     for peer, speed in result["speeds"].items():
         line = f"  jzch runs at {speed['ratio']:.2f}x the speed of {peer} {spread(speed)}"
         print(line + verdict(speed), flush=True)
