@@ -178,7 +178,7 @@ def on_the_stock_cpu(script, folder, *arguments):
     """Runs a script on the installed CPU kernels. It pickles its result to its first argument."""
     path = folder / "results.pickle"
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
-    for name in ("JZCH_CPU_LIBRARY", "LD_PRELOAD"):
+    for name in ("JZCH_CPU_LIBRARY", "JZCH_HOST_LIBRARY", "LD_PRELOAD"):
         environment.pop(name, None)
     subprocess.run([sys.executable, script, path, *arguments], env=environment, check=True)
     return pickle.loads(path.read_bytes())

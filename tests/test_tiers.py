@@ -323,3 +323,27 @@ def test_misuse_names_its_fix(tier):
         tier.fetch(table, state, ids)
     with pytest.raises(ValueError, match="cache of a store"):
         jzch.resize(fetched, 1_000, new_state)
+
+
+@pytest.mark.parametrize("dtypes", [(jnp.float32, jnp.bfloat16), (jnp.bfloat16, jnp.float32)])
+def test_a_cache_that_was_cast_is_refused(tier, dtypes):
+    """Its store's records have another size, and would be read as garbage."""
+    table, ids = jzch.Table.create(CACHE, WIDTH, dtypes[0], eviction=None), jzch.ids(KEYS[:50])
+    table, _ = tier.fetch(table, None, ids)
+    table = jzch.insert(table, ids, np.ones((50, WIDTH)))
+    for first in range(50, 500, 50):
+        table, _ = tier.fetch(table, None, jzch.ids(KEYS[first : first + 50]))
+    cast = table.replace(weights=table.weights.astype(dtypes[1]))
+    for use in (lambda: tier.fetch(cast, None, ids), lambda: tier.read(cast, ids)):
+        with pytest.raises(ValueError, match=f"vectors are not 5 of {cast.dtype}"):
+            use()
+    np.testing.assert_array_equal(jzch.lookup(tier.fetch(table, None, ids)[0], ids), 1)
+
+
+def test_a_fetch_promotes_no_rank_or_type(tier):
+    table, state = start(ADAM)
+    ids, _ = batch(0)
+    expected = jzch.lookup(table, ids)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        table, state = tier.fetch(table, state, ids)
+    assert_same_bits(jzch.lookup(table, ids), expected)

@@ -14,6 +14,8 @@ import numpy as np
 import xxhash
 
 from jzch import _mesh
+from jzch._format import Action
+from jzch.optim._state import row_words
 from jzch.tiers._cache import Cache, Shard
 from jzch.tiers._programs import NO_STORE
 from jzch.tiers._record import Block
@@ -48,6 +50,10 @@ class Entry(NamedTuple):
 
     def has_state_of(self, cache: Cache) -> bool:
         return (cache.rule, cache.optimizer) == (self.rule, self.optimizer)
+
+    def has_vectors_of(self, cache: Cache) -> bool:
+        words = row_words(Action(self.rule), cache.form.features) if self.rule >= 0 else 0
+        return cache.form._replace(words=words).size == self.size
 
 
 class Catalog:
@@ -213,6 +219,8 @@ class Catalog:
             fault = "this store is of another step or run"
         elif cache.rule >= 0 and cache.optimizer < entry.optimizer:
             fault = "this store has the state of a later optimizer"
+        elif not entry.has_vectors_of(cache):
+            fault = f"the store's vectors are not {cache.form.features} of {cache.form.dtype}"
         else:
             self._met.add(entry.key)
             self._unclaimed.discard(entry.key)

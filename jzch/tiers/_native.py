@@ -12,7 +12,7 @@ from jzch._ffi.library import load_host
 from jzch._format import SLOT_WORDS
 from jzch._heads import Words
 from jzch.tiers._record import Block, Bytes, Form
-from jzch.tiers._store import Keys
+from jzch.tiers._store import Keys, check_size
 
 Rows = NDArray[np.int32]
 
@@ -91,6 +91,7 @@ def pack_rows(
 
 def fill_parcel(parcel: Words, form: Form, leaving: Keys, coming: Block) -> None:
     """See `_parcel`. It must have a row for each id that leaves, and for each that comes."""
+    check_size(coming.records.shape[1], form.size)
     contents = *leaving, len(leaving.ids), *coming.keys, coming.records, len(coming.records)
     sizes = form.vector_bytes, 4 * form.words
     _call(_library().jzch_fill_parcel, *contents, *sizes, parcel, parcel.shape[1])

@@ -64,13 +64,12 @@ def swap(held: Held, parcel: jax.Array) -> tuple[Held, jax.Array]:
     places = probe(
         table, Batch(coming.slots[:, Slot.LOW], coming.slots[:, Slot.HIGH], coming.members)
     )
-    word, counters = np.arange(_format.HEAD_WORDS), _format.COUNTER_WORDS
+    word = np.arange(_format.HEAD_WORDS)[None]
     # The counters are of the whole table, which no id has entered or left.
-    heads = jnp.where(np.isin(word, word[counters]), held.table.heads, table.heads)
+    heads = jnp.where(np.isin(word, word[:, _format.COUNTER_WORDS]), held.table.heads, table.heads)
     heads = jnp.where(word == Head.TIER, tie[0], jnp.where(word == Head.DIGEST, tie[1], heads))
-    heads += tie[2] * (word == Head.LINEAGE)
-    lineage = tie[2] * (np.arange(_format.LINK_WORDS) == Link.LINEAGE)
-    links = None if held.links is None else held.links + lineage
+    heads = jnp.where(word == Head.LINEAGE, heads + tie[2], heads)
+    links = None if held.links is None else held.links.at[:, Link.LINEAGE].add(tie[2])
     return Held(table.replace(heads=heads), rows, links), places  # type: ignore[attr-defined]
 
 
