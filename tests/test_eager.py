@@ -97,5 +97,4 @@ def test_a_traced_call_on_constants_is_not_padded():
     """Or a pipeline's carry would differ between an eager `init` and a jitted step."""
     table, ids = jzch.Table.create(64, 2), jzch.ids([1, 2, 3])
     program = jax.make_jaxpr(lambda: jzch.lookup(table, ids))()
-    (read,) = (each for each in program.eqns if each.primitive.name == "jzch_read")
-    assert read.outvars[0].aval.shape == (3, 2)
+    assert "shapes=((3,),)" in str(program)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import numpy.typing as npt
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import NamedSharding
 
 from jzch._ffi import Batch
 from jzch._table import Table, arrays_of
@@ -40,9 +40,8 @@ def start_probe(table: Table, batch: Batch) -> jax.Array | None:
 
     A table that it cannot take gives None. The checks, or the probe after them, then say why.
     """
-    if all(
-        isinstance(getattr(a, "sharding", None), SingleDeviceSharding) for a in arrays_of(table)
-    ):
+    arrays = arrays_of(table)
+    if all(isinstance(a, jax.Array) and not isinstance(a.sharding, NamedSharding) for a in arrays):
         with contextlib.suppress(RuntimeError, ValueError):
             return _programs.probe(table, batch)
     return None
