@@ -14,6 +14,9 @@
 #define JZCH_HD inline
 #endif
 
+// What Python loads from a library.
+#define JZCH_EXPORT extern "C" __attribute__((visibility("default")))
+
 namespace jzch {
 
 template <class To, class From>

@@ -6,8 +6,7 @@
 #include <tuple>
 
 #include "common/layout.h"
-
-#define JZCH_EXPORT extern "C" __attribute__((visibility("default")))
+#include "cpu/memory.h"
 
 namespace {
 
@@ -16,17 +15,8 @@ constexpr int64_t kLeastWindow = 64;
 constexpr int64_t kSlotBytes = sizeof(jzch::Slot);
 constexpr int64_t kIdBytes = offsetof(jzch::Slot, stamp);
 constexpr int64_t kScoreBytes = kSlotBytes - kIdBytes;
-constexpr int64_t kCacheLine = 64;
-constexpr int64_t kPrefetchBytes = 8 * kCacheLine;  // The hardware follows a longer row by itself.
 constexpr int64_t kRowsAhead = 8;
 constexpr int64_t kTimesAhead = 32;
-
-// GCC deletes the calls of a function that only prefetches, unless it has inlined them first.
-[[gnu::always_inline]] inline void Prefetch(const uint8_t* rows, int64_t row, int64_t bytes) {
-  for (int64_t at = 0; at < std::min(bytes, kPrefetchBytes); at += kCacheLine) {
-    __builtin_prefetch(rows + row * bytes + at);
-  }
-}
 
 }  // namespace
 
@@ -114,9 +104,9 @@ JZCH_EXPORT void jzch_pack_rows(const uint8_t* slots, const uint8_t* weights, in
                                 int64_t size, uint64_t* ids, uint8_t* records) {
   for (int64_t i = 0; i < size; ++i) {
     const int64_t ahead = rows[std::min(i + kRowsAhead, size - 1)];
-    Prefetch(slots, ahead, kSlotBytes);
-    Prefetch(weights, ahead, vector_bytes);
-    Prefetch(state, ahead, state_bytes);
+    jzch::cpu::Prefetch(slots + ahead * kSlotBytes);
+    jzch::cpu::Prefetch(weights + ahead * vector_bytes, vector_bytes);
+    jzch::cpu::Prefetch(state + ahead * state_bytes, state_bytes);
     const int64_t row = rows[i];
     memcpy(ids + i, slots + row * kSlotBytes, kIdBytes);
     records = std::copy_n(weights + row * vector_bytes, vector_bytes, records);

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#define JZCH_EXPORT extern "C" __attribute__((visibility("default")))
+#include "common/portable.h"
 
 JZCH_EXPORT void jzch_split_ids(const uint64_t* __restrict ids, int64_t size,
                                 uint32_t* __restrict low, uint32_t* __restrict high) {

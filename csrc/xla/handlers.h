@@ -89,8 +89,6 @@ inline XLA_FFI_Error* Hold(XLA_FFI_CallFrame* frame) {
 
 }  // namespace jzch
 
-#define JZCH_EXPORT extern "C" __attribute__((visibility("default")))
-
 // NOLINTBEGIN(bugprone-macro-parentheses)
 #define JZCH_HANDLER(symbol, Backend, function, binding)                                  \
   JZCH_EXPORT XLA_FFI_Error* symbol(XLA_FFI_CallFrame* frame) {                           \
