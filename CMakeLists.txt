@@ -51,7 +51,7 @@ target_link_libraries(jzch_cpu_kernels PUBLIC jzch_options)
 jzch_library(jzch_cpu csrc/cpu/handlers.cc)
 target_link_libraries(jzch_cpu PRIVATE jzch_cpu_kernels)
 jzch_library(jzch_host csrc/host/fetch.cc csrc/host/inputs.cc csrc/host/records.cc)
-install(TARGETS jzch_cpu jzch_host LIBRARY DESTINATION jzch/_ffi)
+install(TARGETS jzch_cpu jzch_host LIBRARY DESTINATION jzch/ffi)
 
 set(JZCH_CUDA_SOURCES csrc/cuda/admit.cu csrc/cuda/evict.cu csrc/cuda/initialize.cu
                       csrc/cuda/lookup.cu csrc/cuda/merge.cu csrc/cuda/plan.cu csrc/cuda/reports.cu

@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jzch
-from jzch import _hlo
+from jzch._in_place import _hlo
 
 COLLECTIVE = re.compile(r"(all-(to-all|gather|reduce)|collective-permute|reduce-scatter)(-done)?")
 TX = jzch.optim.rowwise_adagrad(0.05)

@@ -27,7 +27,7 @@ if(JZCH_WERROR)
   set_source_files_properties(${own_kernels} PROPERTIES COMPILE_OPTIONS
                                                         -Xptxas=--warn-on-spills,-Werror)
 endif()
-install(TARGETS jzch_cuda LIBRARY DESTINATION jzch/_ffi)
+install(TARGETS jzch_cuda LIBRARY DESTINATION jzch/ffi)
 
 if(NOT SKBUILD)
   add_subdirectory(tests/deviceless)

@@ -5,18 +5,18 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from jzch import admit, evict, init, optim, pipeline
-from jzch._autodiff import value_and_grad
-from jzch._bags import Bags, bags
-from jzch._config import Feature, TableConfig
-from jzch._edit import insert, remove
-from jzch._ids import Ids, ids
-from jzch._in_place import check_in_place
-from jzch._inspect import Stats, TableFullWarning, items, stats
-from jzch._lookup import locate, lookup, lookup_grad
-from jzch._prune import prune
-from jzch._resize import resize
-from jzch._sparse_grad import SparseGrad, accumulate
-from jzch._table import Table
+from jzch._grad._autodiff import value_and_grad
+from jzch._in_place._report import check_in_place
+from jzch._inputs._bags import Bags, bags
+from jzch._inputs._ids import Ids, ids
+from jzch._ops._edit import insert, remove
+from jzch._ops._inspect import Stats, TableFullWarning, items, stats
+from jzch._ops._lookup import locate, lookup, lookup_grad
+from jzch._ops._prune import prune
+from jzch._ops._resize import resize
+from jzch._ops._sparse_grad import SparseGrad, accumulate
+from jzch._storage._config import Feature, TableConfig
+from jzch._storage._table import Table
 
 if TYPE_CHECKING:
     from jzch import checkpoint, linen, nnx, tiers

@@ -6,7 +6,7 @@ every id.
 
 import dataclasses
 
-from jzch import _checks
+from jzch._base import _checks
 
 __all__ = ["Admission", "after", "with_probability"]
 

@@ -7,8 +7,8 @@ policy takes a row that the current update names.
 
 import dataclasses
 
-from jzch import _checks
-from jzch._format import MAX_TIME, Policy
+from jzch._base import _checks
+from jzch._base._format import MAX_TIME, Policy
 
 __all__ = ["Eviction", "lfu", "lru", "ttl"]
 

@@ -5,7 +5,7 @@ An initial vector is a function of the table's seed and the id alone.
 
 import dataclasses
 
-from jzch import _checks
+from jzch._base import _checks
 
 __all__ = ["Init", "normal", "uniform", "zeros"]
 

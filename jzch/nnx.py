@@ -9,13 +9,18 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jzch import _autodiff, _batch, _checks, _config, _lookup, _table, _trees
-from jzch._bags import Bags
-from jzch._collection import Collection
-from jzch._config import Feature, TableConfig
-from jzch._ids import Ids
-from jzch._sparse_grad import is_sparse_grad
-from jzch._table import Table
+from jzch import _trees
+from jzch._base import _checks
+from jzch._grad import _autodiff
+from jzch._inputs import _batch
+from jzch._inputs._bags import Bags
+from jzch._inputs._ids import Ids
+from jzch._ops import _lookup
+from jzch._ops._collection import Collection
+from jzch._ops._sparse_grad import is_sparse_grad
+from jzch._storage import _config, _table
+from jzch._storage._config import Feature, TableConfig
+from jzch._storage._table import Table
 from jzch.admit import Admission
 from jzch.evict import Eviction
 from jzch.init import Init

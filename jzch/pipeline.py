@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jzch import _autodiff, _trees
-from jzch._autodiff import Traced
-from jzch._batch import Part
-from jzch._probes import Saved
-from jzch._sparse_grad import merge_tokens, token_of
+from jzch import _trees
+from jzch._grad import _autodiff
+from jzch._grad._autodiff import Traced
+from jzch._grad._probes import Saved
+from jzch._inputs._batch import Part
+from jzch._ops._sparse_grad import merge_tokens, token_of
 
 __all__ = ["Carry", "SemiSync", "semi_sync"]
 

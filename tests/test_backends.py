@@ -26,8 +26,8 @@ from harness import (
 from invariants import HEAD, check_invariants, hash_of
 
 import jzch
-from jzch import _ffi
-from jzch._format import Action, Phase, Policy
+from jzch import ffi as _ffi
+from jzch._base._format import Action, Phase, Policy
 
 pytestmark = [
     pytest.mark.kernels,

@@ -11,8 +11,8 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from jzch._bags import Bags, bags, check_bags
-from jzch._ids import ids
+from jzch._inputs._bags import Bags, bags, check_bags
+from jzch._inputs._ids import ids
 
 BIG = 2**53 + 1
 ROWS = [[BIG, None, -1], [], [5], []]

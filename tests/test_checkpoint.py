@@ -22,7 +22,7 @@ from harness import (
 from invariants import check_invariants
 
 import jzch
-from jzch.checkpoint import _store, restore, save
+from jzch.checkpoint import _stored, restore, save
 
 TX = OPTIMIZERS["adagradw"]
 KEYS = random_keys(np.random.default_rng(0), 600)
@@ -164,16 +164,16 @@ def test_bfloat16_is_rehashed_exactly(tmp_path, rng):
 def test_it_reads_a_few_segments_at_a_time(full, tmp_path, monkeypatch, devices, capacity):
     _, run, _ = full
     limit = 2 * run["table"].weights[0].nbytes
-    monkeypatch.setattr(_store, "BLOCK_BYTES", limit)
+    monkeypatch.setattr(_stored, "BLOCK_BYTES", limit)
     save(tmp_path, restore(full[0], create()))
-    sizes, read = [], _store.Stored.read
+    sizes, read = [], _stored.Stored.read
 
     def measured(*args):
         array = read(*args)
         sizes.append(array.nbytes)
         return array
 
-    monkeypatch.setattr(_store.Stored, "read", measured)
+    monkeypatch.setattr(_stored.Stored, "read", measured)
     assert summary(restore(tmp_path, create(devices, capacity))) == summary(run)
     assert 0 < max(sizes) <= limit < run["table"].weights.nbytes / 2
 
@@ -268,7 +268,7 @@ def test_an_asynchronous_save_beside_donated_steps_holds_exactly_one_step(tmp_pa
 
 
 def test_a_large_dense_array_is_not_cut_into_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr(_store, "BLOCK_BYTES", 64)
+    monkeypatch.setattr(_stored, "BLOCK_BYTES", 64)
     save(tmp_path, {"kernel": jnp.ones((50, 4))})
     store = ts.KvStore.open({"driver": "ocdbt", "base": tmp_path.as_uri()}).result()
     assert store.list().result() == [b"kernel/.zarray", b"kernel/0.0"]

@@ -9,7 +9,7 @@ import pytest
 from harness import assert_same_bits, normal
 
 import jzch
-from jzch import _padding
+from jzch._inputs import _padding
 
 
 @pytest.fixture(autouse=True)

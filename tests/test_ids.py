@@ -17,7 +17,7 @@ import pyarrow as pa
 import pytest
 import xxhash
 
-from jzch._ids import Ids, check_ids, ids
+from jzch._inputs._ids import Ids, check_ids, ids
 
 SIGNED = [0, -1, 5, 5 + 2**32, 2**53 + 1, 2**63 - 1, -(2**63)]
 UNSIGNED = [0, 5, 2**53 + 1, 2**63, 2**64 - 1]
@@ -336,9 +336,9 @@ def test_repr_shows_whole_ids_and_stays_short():
 def test_pandas_and_arrow_are_not_needed():
     script = (
         "import sys; sys.modules['pandas'] = sys.modules['pyarrow'] = None; import numpy as np;"
-        "from jzch._bags import bags; print(bags([[1, None], None, np.array([2])]).values)"
+        "from jzch._inputs._bags import bags; print(bags([[1, None], None, np.array([2])]).values)"
     )
-    root = Path(sys.modules["jzch._ids"].__file__).parents[1]
+    root = Path(sys.modules["jzch"].__file__).parents[1]
     result = subprocess.run(
         [sys.executable, "-c", script], cwd=root, capture_output=True, text=True, check=False
     )

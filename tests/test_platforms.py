@@ -8,9 +8,9 @@ import pytest
 from harness import UNIT_SGD, apply
 
 import jzch
-from jzch._ffi import library
+from jzch.ffi import _library
 
-HAS_CUDA = bool(library.find("cuda"))
+HAS_CUDA = bool(_library.find("cuda"))
 
 
 def lower_step(platform):

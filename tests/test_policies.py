@@ -307,7 +307,7 @@ def test_pruning_removes_the_idle_or_rare_and_training_goes_on():
 
 
 def test_pruning_one_table_of_a_stack_in_pieces_spares_the_others(monkeypatch):
-    monkeypatch.setattr("jzch._prune._ROWS_AT_ONCE", 200)
+    monkeypatch.setattr("jzch._ops._prune._ROWS_AT_ONCE", 200)
     module = jzch.linen.EmbedCollection({name: jzch.TableConfig(200, 1) for name in "abc"})
     params, ids = module.init(jax.random.key(0), {})["params"], jzch.ids(range(200))
     for name in "abc":

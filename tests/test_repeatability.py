@@ -15,7 +15,7 @@ import pytest
 from harness import OPTIMIZERS, assert_same_bits, normal, train
 
 import jzch
-from jzch._ffi import library
+from jzch.ffi import _library
 
 pytestmark = pytest.mark.slow
 
@@ -71,7 +71,7 @@ def test_one_core_gives_the_same_bits_as_several(here, tmp_path):
 
 
 def instruction_set():
-    name = library.load("cpu").jzch_instruction_set
+    name = _library.load("cpu").jzch_instruction_set
     name.restype = ctypes.c_char_p
     return name().decode()
 

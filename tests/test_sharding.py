@@ -40,7 +40,7 @@ from meshes import (
 from oracle import entries
 
 import jzch
-from jzch._exchange import buffer_size
+from jzch._sharding._exchange import buffer_size
 
 
 def assert_same_table(actual, expected):

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from jzch import _config, _create, _format, _heads
-from jzch._format import Action, Head, Link, Member
-from jzch._heads import Words
-from jzch._ids import leaf_fault
-from jzch.checkpoint._outline import Outline, Path, name_of
-from jzch.optim._state import row_words
+from jzch._base import _format
+from jzch._base._format import Action, Head, Link, Member
+from jzch._inputs._ids import leaf_fault
+from jzch._storage import _config, _create, _heads
+from jzch._storage._heads import Words
+from jzch._storage._state import row_words
+from jzch._trees._outline import Outline, Path, name_of
 
 
 class Audit:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jzch.checkpoint import _devices
-from jzch.checkpoint._store import Stored
+from jzch.checkpoint._stored import Stored
 
 
 def check(name: str, source: Stored, leaf: Any) -> None:

@@ -11,8 +11,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, Sharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
-from jzch import _ffi, _memory, _mesh, _offload
-from jzch.checkpoint import _store
+from jzch import ffi as _ffi
+from jzch._base import _memory, _mesh
+from jzch._storage import _offload
+from jzch.checkpoint import _stored
 
 Index = tuple[slice, ...]
 
@@ -127,7 +129,7 @@ def _shard(
     index: Index, dtype: Any, home: Any, read: Callable[[Index], Any], whole: bool
 ) -> jax.Array:
     shape = tuple(each.stop - each.start for each in index)
-    step = max(1, _store.BLOCK_BYTES // max(1, math.prod(shape[1:]) * np.dtype(dtype).itemsize))
+    step = max(1, _stored.BLOCK_BYTES // max(1, math.prod(shape[1:]) * np.dtype(dtype).itemsize))
     offloaded = home is not None and home.memory_kind != "device"
     if whole or shape[0] <= step or offloaded:
         return jax.device_put(read(index), home, may_alias=False)

@@ -10,9 +10,9 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 import xxhash
 
-from jzch._heads import Words
-from jzch.checkpoint._outline import Path
-from jzch.checkpoint._store import unreadable
+from jzch._storage._heads import Words
+from jzch._trees._outline import Path
+from jzch.checkpoint._stored import unreadable
 from jzch.tiers._record import Block
 from jzch.tiers._store import Keys
 

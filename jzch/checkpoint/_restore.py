@@ -8,12 +8,13 @@ import jax
 import numpy as np
 
 from jzch import _trees
-from jzch._format import Link
-from jzch._table import ARRAYS, Table, with_arrays
-from jzch.checkpoint import _audit, _dense, _devices, _outline, _store
-from jzch.checkpoint._outline import Outline, Path, State, name_of, path_of
+from jzch._base._format import Link
+from jzch._storage._table import ARRAYS, Table, with_arrays
+from jzch._trees import _outline
+from jzch._trees._outline import Outline, Path, State, name_of, path_of
+from jzch.checkpoint import _audit, _dense, _devices, _stored
 from jzch.checkpoint._restore_tiers import Restoring
-from jzch.checkpoint._store import Stored
+from jzch.checkpoint._stored import Stored
 from jzch.checkpoint._tables import SavedTable
 from jzch.tiers._programs import Held
 from jzch.tiers._tier import Tier, check_tier
@@ -64,8 +65,8 @@ class _Plan:
         placer: _devices.Placer,
         tier: Tier | None,
     ) -> None:
-        folder = _store.latest(_store.folder_of(path))
-        saved = _store.open_checkpoint(folder)
+        folder = _stored.latest(_stored.folder_of(path))
+        saved = _stored.open_checkpoint(folder)
         self._leaves, self._shared = leaves, placer.shared
         self._audit = audit = _audit.Audit(saved, Stored.read)
         self._outline = Outline(leaves)
@@ -89,7 +90,7 @@ class _Plan:
                 self._states[owner].append(state)
 
         self._shardings: dict[Path, Any] = {}
-        offloaded = _store.offloaded(folder)
+        offloaded = _stored.offloaded(folder)
         for at, table in self._tables.items():
             axes = table.like._spec.axes if table.like._spec else ()
             arrays = self._outline.tables[at]

@@ -9,13 +9,13 @@ import jax
 import numpy as np
 import xxhash
 
-from jzch import _heads
-from jzch._format import Head
-from jzch._table import Table
+from jzch._base._format import Head
+from jzch._storage import _heads
+from jzch._storage._table import Table
+from jzch._trees._outline import Path, name_of
 from jzch.checkpoint import _devices, _record_files
 from jzch.checkpoint._audit import Audit
-from jzch.checkpoint._outline import Path, name_of
-from jzch.checkpoint._store import Stored
+from jzch.checkpoint._stored import Stored
 from jzch.checkpoint._tables import SavedTable
 from jzch.tiers import Tier
 from jzch.tiers._cache import Cache, Shard

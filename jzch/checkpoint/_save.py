@@ -13,12 +13,12 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 
-from jzch import _files
-from jzch._mesh import to_host
-from jzch._offload import is_offloaded
-from jzch.checkpoint import _devices, _record_files, _store
+from jzch._base import _files
+from jzch._base._mesh import to_host
+from jzch._storage._offload import is_offloaded
+from jzch._trees._outline import path_of
+from jzch.checkpoint import _devices, _record_files, _stored
 from jzch.checkpoint._audit import Audit
-from jzch.checkpoint._outline import path_of
 from jzch.checkpoint._save_tiers import Saving
 from jzch.tiers._tier import Tier, check_tier
 
@@ -44,7 +44,7 @@ def save(
             is whole.
         tier: That of the tree's tiered tables, whose stored ids are streamed in too.
     """
-    folder = _store.folder_of(path)
+    folder = _stored.folder_of(path)
     check_tier(tier)
     pairs, structure = jax.tree.flatten_with_path(tree)
     if not pairs or not pairs[0][0]:
@@ -72,8 +72,8 @@ def save(
     settings = jax.tree.map_with_path(
         lambda keys, leaf: _chunks(leaf) if path_of(keys) in segmented else ocp.SaveArgs(), tree
     )
-    notes = {_store.OFFLOADED: [".".join(at) for at, leaf in leaves.items() if is_offloaded(leaf)]}
-    new = _store.aside(folder, "new")
+    notes = {_stored.OFFLOADED: [".".join(at) for at, leaf in leaves.items() if is_offloaded(leaf)]}
+    new = _stored.aside(folder, "new")
     try:
         with ocp.Checkpointer(_handler(shared)) as checkpointer:
             args = ocp.args.StandardSave(tree, save_args=settings)
@@ -132,14 +132,14 @@ def _storable(leaf: Any) -> Any:
 def _chunks(array: Any) -> Any:
     """A chunk is decoded whole, so a large shard gets one for each segment."""
     shard = array.addressable_data(0) if isinstance(array, jax.Array) else array
-    return ocp.SaveArgs(shard_axes=(0,) if shard.nbytes > _store.BLOCK_BYTES else ())
+    return ocp.SaveArgs(shard_axes=(0,) if shard.nbytes > _stored.BLOCK_BYTES else ())
 
 
 def _check_target(folder: pathlib.Path, overwrite: bool) -> None:
-    folder = _store.latest(folder)
-    if _store.is_vacant(folder):
+    folder = _stored.latest(folder)
+    if _stored.is_vacant(folder):
         return
-    if not any((folder / name).exists() for name in (_store.METADATA, "_CHECKPOINT_METADATA")):
+    if not any((folder / name).exists() for name in (_stored.METADATA, "_CHECKPOINT_METADATA")):
         raise FileExistsError(f"{folder} exists and is not a checkpoint. Save to another path.")
     if not overwrite:
         raise FileExistsError(f"{folder} exists. Save to another path, or pass overwrite=True.")
@@ -151,8 +151,8 @@ def _check_target(folder: pathlib.Path, overwrite: bool) -> None:
 
 
 def _publish(folder: pathlib.Path) -> None:
-    new, old = _store.aside(folder, "new"), _store.aside(folder, "old")
-    if not _store.is_vacant(folder):
+    new, old = _stored.aside(folder, "new"), _stored.aside(folder, "old")
+    if not _stored.is_vacant(folder):
         shutil.rmtree(old, ignore_errors=True)
         folder.rename(old)
     new.rename(folder)

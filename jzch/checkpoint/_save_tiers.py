@@ -10,11 +10,11 @@ from typing import Any
 
 import jax
 
-from jzch import _heads
-from jzch._table import ARRAYS, with_arrays
+from jzch._storage import _heads
+from jzch._storage._table import ARRAYS, with_arrays
+from jzch._trees._outline import Path, name_of
 from jzch.checkpoint import _record_files
 from jzch.checkpoint._audit import Audit
-from jzch.checkpoint._outline import Path, name_of
 from jzch.checkpoint._record_files import Index, Listing
 from jzch.tiers import Tier
 from jzch.tiers._cache import Cache

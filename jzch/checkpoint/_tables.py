@@ -10,14 +10,16 @@ import numpy as np
 from jax.sharding import NamedSharding, Sharding
 from jax.sharding import PartitionSpec as P
 
-from jzch import _format, _heads, _rehash
-from jzch._format import Member, Slot
-from jzch._records import Records
-from jzch._spec import Spec
-from jzch._table import ARRAYS, Table, arrays_of, with_arrays
-from jzch.checkpoint import _audit, _devices, _store
-from jzch.checkpoint._outline import Path, name_of
-from jzch.checkpoint._store import Stored
+from jzch._base import _format
+from jzch._base._format import Member, Slot
+from jzch._ops import _rehash
+from jzch._ops._records import Records
+from jzch._storage import _heads
+from jzch._storage._spec import Spec
+from jzch._storage._table import ARRAYS, Table, arrays_of, with_arrays
+from jzch._trees._outline import Path, name_of
+from jzch.checkpoint import _audit, _devices, _stored
+from jzch.checkpoint._stored import Stored
 
 
 class SavedTable:
@@ -132,7 +134,7 @@ class SavedTable:
         shares = dict(zip(sorted(hosts), np.array_split(positions, len(hosts)), strict=True))
         most = max(-(-int(self._sizes[shares[host]].sum()) // n) for host, n in hosts.items())
         row_bytes = 4 * (_format.SLOT_WORDS + self.like.features + (state.shape[3] if state else 0))
-        limit = max(1, _store.BLOCK_BYTES // row_bytes // max(hosts.values()))
+        limit = max(1, _stored.BLOCK_BYTES // row_bytes // max(hosts.values()))
         each = min(limit, 1 << most.bit_length())  # Records a device; rounded to share programs.
         here = jax.process_index()
         pieces = self._records(shares.get(here, ()), state, each * hosts[here])

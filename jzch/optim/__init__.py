@@ -4,10 +4,10 @@ An update changes only the rows of the ids in the gradient, in place, in one fus
 with `optax.apply_updates`, `nnx.Optimizer` or `TrainState`.
 """
 
+from jzch._storage._state import count
 from jzch.optim._guards import clip_by_global_norm, global_norm, skip_nonfinite
 from jzch.optim._partition import partition
 from jzch.optim._rules import adagrad, adagradw, adam, rowwise_adagrad, rowwise_adam, sgd
-from jzch.optim._state import count
 
 __all__ = [
     "adagrad",

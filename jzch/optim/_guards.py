@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jzch import _batch, _checks, _mesh, _sharded
-from jzch._sparse_grad import SparseGrad, check_single, is_sparse_grad, scaled, token_of
+from jzch._base import _checks, _mesh
+from jzch._inputs import _batch
+from jzch._ops._sparse_grad import SparseGrad, check_single, is_sparse_grad, scaled, token_of
+from jzch._sharding import _sharded
+from jzch._storage._state import TableState
 from jzch.optim._replacement import Replacement
-from jzch.optim._state import TableState
 
 
 class SkipState(NamedTuple):

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import optax
 
 from jzch import _trees
-from jzch._sparse_grad import SparseGrad
+from jzch._ops._sparse_grad import SparseGrad
+from jzch._storage._state import sparse_states, wrong_state
 from jzch.optim._sparse import beside
-from jzch.optim._state import sparse_states, wrong_state
 
 
 class PartitionState(NamedTuple):

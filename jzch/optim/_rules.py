@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import optax
 from optax import GradientTransformationExtraArgs as Optimizer
 
-from jzch import _checks
-from jzch._format import Action
+from jzch._base import _checks
+from jzch._base._format import Action
 from jzch.optim._sparse import sparse_optimizer
 
 _DECAYS = ("decoupled", "l2")

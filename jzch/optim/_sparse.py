@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jzch import _checks, _trees
-from jzch._format import Action
-from jzch._sparse_grad import SparseGrad, check_single, token_of
-from jzch._table import Table, arrays_of
-from jzch._write import clock, write
+from jzch import _trees
+from jzch._base import _checks
+from jzch._base._format import Action
+from jzch._ops._sparse_grad import SparseGrad, check_single, token_of
+from jzch._ops._write import clock, write
+from jzch._storage._state import SparseState, TableState, check_state, initial_state, wrong_state
+from jzch._storage._table import Table, arrays_of
 from jzch.optim._replacement import Replacement
-from jzch.optim._state import SparseState, TableState, check_state, initial_state, wrong_state
 
 
 def sparse_optimizer(

@@ -14,13 +14,16 @@ import numpy as np
 import numpy.typing as npt
 from jax.sharding import NamedSharding
 
-from jzch import _ffi, _format, _heads, _ids, _offload
-from jzch._ffi import Batch
-from jzch._format import Head, Link, Slot
-from jzch._padding import padded, round_up
-from jzch._records import Records
-from jzch.tiers import _native, _parcel, _programs
-from jzch.tiers._native import Rows
+from jzch import ffi as _ffi
+from jzch._base import _format
+from jzch._base._format import Head, Link, Slot
+from jzch._inputs import _ids
+from jzch._inputs._padding import padded, round_up
+from jzch._ops._records import Records
+from jzch._storage import _heads, _offload
+from jzch.ffi import Batch, _fetch
+from jzch.ffi._fetch import Rows
+from jzch.tiers import _parcel, _programs
 from jzch.tiers._programs import Held
 from jzch.tiers._record import Block, Form
 from jzch.tiers._store import Keys
@@ -63,7 +66,7 @@ class Shard:
         held, members = self.copies[0], self._members[rows // self.rows]
         if _in_cpu_memory(held.table.weights) and (held.rows is None or _in_cpu_memory(held.rows)):
             arrays = held.table.slots, held.table.weights, held.rows
-            ids, records = _native.pack_rows(self.form, *arrays, rows)
+            ids, records = _fetch.pack_rows(self.form, *arrays, rows)
             return lambda: Block(Keys(ids, members), records)
         found = _programs.take(held, padded(rows, length))
 

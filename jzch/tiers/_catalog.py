@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from jzch import _mesh
-from jzch._format import Action
-from jzch.optim._state import row_words
+from jzch._base import _mesh
+from jzch._base._format import Action
+from jzch._storage._state import row_words
 from jzch.tiers._cache import Cache, Shard
 from jzch.tiers._programs import NO_STORE
 from jzch.tiers._record import Block

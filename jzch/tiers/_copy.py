@@ -8,11 +8,12 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jzch import _create, _heads, _mesh, _placement
-from jzch._config import TableConfig
-from jzch._padding import padded, round_up
-from jzch._spec import Spec
-from jzch._table import Table, arrays_of, with_arrays
+from jzch._base import _mesh
+from jzch._inputs._padding import padded, round_up
+from jzch._storage import _create, _heads, _placement
+from jzch._storage._config import TableConfig
+from jzch._storage._spec import Spec
+from jzch._storage._table import Table, arrays_of, with_arrays
 from jzch.tiers import _programs
 from jzch.tiers._cache import Cache
 from jzch.tiers._programs import Held

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import xxhash
 
-from jzch import _files
+from jzch._base import _files
 
 _FORMAT = 1
 _MARKER = "jzch-store.json"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jzch._ffi.records import Records, writer
+from jzch.ffi._record_index import Records, writer
 from jzch.tiers._store import Change, Keys, Store, check_size, checked_change, checked_keys
 
 

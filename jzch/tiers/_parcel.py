@@ -10,12 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzch import _format
-from jzch._ffi import Batch
-from jzch._heads import Words
-from jzch._padding import round_up
-from jzch._records import Records
-from jzch.tiers import _native
+from jzch._base import _format
+from jzch._inputs._padding import round_up
+from jzch._ops._records import Records
+from jzch._storage._heads import Words
+from jzch.ffi import Batch, _fetch
 from jzch.tiers._record import Block, Form
 from jzch.tiers._store import Keys
 
@@ -28,7 +27,7 @@ def pack(form: Form, leaving: Keys, coming: Block, tie: Sequence[int]) -> Words:
     length = round_up(max(len(leaving.ids), len(coming.records)))
     parcel = np.zeros((length + 1, _STATE + form.words + (form.vector_bytes + 3) // 4), np.uint32)
     parcel[-1, : len(tie)] = tie
-    _native.fill_parcel(parcel, form, leaving, coming)
+    _fetch.fill_parcel(parcel, form, leaving, coming)
     return parcel
 
 

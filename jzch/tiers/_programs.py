@@ -7,13 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzch import _ffi, _format, _offload, _records
-from jzch._batch import Part
-from jzch._ffi import Batch
-from jzch._format import Action, Head, Link, Member, Removal, Slot
-from jzch._records import Records
-from jzch._table import Table, arrays_of
-from jzch._write import write
+from jzch import ffi as _ffi
+from jzch._base import _format
+from jzch._base._format import Action, Head, Link, Member, Removal, Slot
+from jzch._inputs._batch import Part
+from jzch._ops import _records
+from jzch._ops._records import Records
+from jzch._ops._write import write
+from jzch._storage import _offload
+from jzch._storage._table import Table, arrays_of
+from jzch.ffi import Batch
 from jzch.tiers import _parcel
 from jzch.tiers._record import Form
 

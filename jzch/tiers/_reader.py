@@ -9,12 +9,12 @@ import numpy as np
 import numpy.typing as npt
 from jax.sharding import NamedSharding
 
-from jzch._ffi import Batch
-from jzch._table import Table, arrays_of
-from jzch.tiers import _native, _programs
+from jzch._storage._table import Table, arrays_of
+from jzch.ffi import Batch, _fetch
+from jzch.ffi._fetch import Rows
+from jzch.tiers import _programs
 from jzch.tiers._cache import Shard
 from jzch.tiers._catalog import Entry
-from jzch.tiers._native import Rows
 from jzch.tiers._record import Bytes
 from jzch.tiers._store import Keys, Store
 
@@ -50,7 +50,7 @@ def start_probe(table: Table, batch: Batch) -> jax.Array | None:
 def search(shard: Shard, batch: Batch, probe: jax.Array | None = None) -> Search:
     """`probe` is what `start_probe` gave for this batch."""
     rows = shard.probe(batch) if probe is None else np.asarray(probe)
-    return Search(rows, *_native.list_misses(rows, batch))
+    return Search(rows, *_fetch.list_misses(rows, batch))
 
 
 class _Ahead(NamedTuple):

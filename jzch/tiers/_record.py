@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from jzch import _format
-from jzch._format import Slot
-from jzch._padding import padded
-from jzch._records import Records
+from jzch._base import _format
+from jzch._base._format import Slot
+from jzch._inputs._padding import padded
+from jzch._ops._records import Records
 from jzch.tiers._store import Keys
 
 Bytes = npt.NDArray[np.uint8]

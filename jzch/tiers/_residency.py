@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from jzch._heads import Words
-from jzch.tiers import _native
-from jzch.tiers._native import Rows
+from jzch._storage._heads import Words
+from jzch.ffi import _fetch
+from jzch.ffi._fetch import Rows
 
 _FREE = np.iinfo(np.uint32).max
 _NO_ROWS = np.zeros(0, np.int32)
@@ -29,14 +29,14 @@ class Residency:
 
     def begin(self, rows: Rows) -> None:
         """Starts a fetch that needs these rows. Negative ones are ignored."""
-        _native.touch_rows(self._times, self._filled, self._now)
+        _fetch.touch_rows(self._times, self._filled, self._now)
         self._filled = _NO_ROWS
         self._now += 1
-        _native.touch_rows(self._times, rows, self._now)
+        _fetch.touch_rows(self._times, rows, self._now)
 
     def victims(self, heads: Words, segments: npt.NDArray[np.int32]) -> Rows | None:
         """The rows that make way for ids of these segments, or None if this fetch needs them."""
-        rows, hand = _native.choose_victims(self._times, heads, segments, self._now, self._hand)
+        rows, hand = _fetch.choose_victims(self._times, heads, segments, self._now, self._hand)
         if hand < 0:
             return None
         self._hand = hand

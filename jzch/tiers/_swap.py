@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import xxhash
 
-from jzch._padding import round_up
+from jzch._inputs._padding import round_up
 from jzch.tiers._cache import Cache, Shard
 from jzch.tiers._catalog import NO_KEYS, Entry
 from jzch.tiers._reader import Search

@@ -10,14 +10,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jzch import _batch, _trees
-from jzch._bags import Bags
-from jzch._ffi import Batch
-from jzch._ids import Ids
-from jzch._mesh import to_host
-from jzch._table import Table
-from jzch.optim._find import boxed_like, find_state, is_state, unboxed
-from jzch.optim._state import TableState
+from jzch import _trees
+from jzch._base._mesh import to_host
+from jzch._inputs import _batch
+from jzch._inputs._bags import Bags
+from jzch._inputs._ids import Ids
+from jzch._storage._state import TableState
+from jzch._storage._table import Table
+from jzch._trees._states import boxed_like, find_state, is_state, unboxed
+from jzch.ffi import Batch
 from jzch.tiers._cache import check_concrete
 from jzch.tiers._programs import Held
 

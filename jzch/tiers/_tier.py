@@ -9,11 +9,11 @@ import jax
 import numpy as np
 import numpy.typing as npt
 
-from jzch import _mesh
-from jzch._ffi import Batch
-from jzch._inspect import Stats
-from jzch._padding import round_up
-from jzch._table import Table, check_table
+from jzch._base import _mesh
+from jzch._inputs._padding import round_up
+from jzch._ops._inspect import Stats
+from jzch._storage._table import Table, check_table
+from jzch.ffi import Batch
 from jzch.tiers import _copy, _reader
 from jzch.tiers._cache import Cache, Shard
 from jzch.tiers._catalog import Catalog, Entry

@@ -58,7 +58,7 @@ class Stages:
 
     def quick(self) -> str:
         # Those tests skip on the CPU unless a library is named.
-        library = build_folder(True) / "site/jzch/_ffi/libjzch_cpu.so"
+        library = build_folder(True) / "site/jzch/ffi/libjzch_cpu.so"
         variables = {"JZCH_CPU_LIBRARY": str(library)} if self.device.rehearsal else {}
         return self._test(PROCESSES, "tests/test_backends.py", **variables)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from deviceless.recording import Call, record
 
-from jzch._format import Action
+from jzch._base._format import Action
 
 BUDGETS = {"write_nodes": 28, "sort_passes": 4, "update_registers_sgd": 64, "longest_walk": 512}
 RULES = [action for action in Action if action < Action.ASSIGN]

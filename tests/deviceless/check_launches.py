@@ -8,15 +8,15 @@ import pytest
 from deviceless.budgets import BUDGETS, faults
 from deviceless.recording import Call, record
 
-from jzch._ffi import library
-from jzch._format import Action, Policy
+from jzch._base._format import Action, Policy
+from jzch.ffi import _library
 
 pytestmark = pytest.mark.compiles
 
 
 @pytest.fixture
 def build():
-    return Path(library.find("cuda")).parent
+    return Path(_library.find("cuda")).parent
 
 
 def every_call(device):

@@ -16,8 +16,8 @@ from jax.sharding import Mesh, NamedSharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
 import jzch
-from jzch import _hlo
-from jzch._in_place import InPlaceReport
+from jzch._in_place import _hlo
+from jzch._in_place._report import InPlaceReport
 
 DEVICELESS = bool(os.environ.get("JZCH_DEVICELESS"))  # `make cuda` sets it.
 

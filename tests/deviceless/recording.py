@@ -5,8 +5,8 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-from jzch import _geometry
-from jzch._format import Action, Policy
+from jzch._base._format import Action, Policy
+from jzch._storage import _geometry
 
 
 class Event(NamedTuple):

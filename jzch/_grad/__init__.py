@@ -1,0 +1,1 @@
+"""Differentiation of a loss that reads tables."""

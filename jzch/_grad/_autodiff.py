@@ -1,0 +1,148 @@
+"""Differentiation of a loss whose parameters include tables."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
+
+from jzch import _trees
+from jzch._grad import _probes
+from jzch._inputs._batch import Part
+from jzch._ops._sparse_grad import merge_tokens, sparse_grad
+from jzch._storage._spec import Spec
+from jzch._storage._table import ARRAYS, arrays_of
+
+
+def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
+    """Like `jax.value_and_grad`, for a first argument that holds tables.
+
+    The gradient has the structure of that argument, with a `SparseGrad` where each Table stood.
+    Lookups may be inside `jit`, `remat`, `scan`, `vmap` and `cond`. A table that the loss reaches
+    some other way, or through `jax.lax.stop_gradient`, is frozen. The loss is traced, so Python
+    control flow cannot depend on the parameters' values.
+
+    Args:
+        loss_fn: `loss_fn(params, *args, **kwargs)` returns a scalar, or (scalar, aux).
+        has_aux: Whether it returns aux too.
+
+    Returns:
+        A function of the same arguments, which returns (loss, grads) or ((loss, aux), grads).
+    """
+    check_has_aux(has_aux)
+
+    @functools.wraps(loss_fn)
+    def differentiated(params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        def forward(params: Any) -> tuple[Any, Any]:
+            return loss_and_aux(loss_fn(params, *args, **kwargs), has_aux)
+
+        traced = Traced(forward, params, "jzch.value_and_grad")
+        unused: set[int] = set()
+
+        def probed(dense: dict[int, Any], probes: list[Any]) -> tuple[Any, Any]:
+            (loss, aux), records = traced.run(dense, watch(probes, unused))
+            return loss, (aux, records)
+
+        probes = [
+            None if site.table is None else _zeros(site.probe, traced.tables[site.table].heads)
+            for site in traced.sites
+        ]
+        gradient = jax.value_and_grad(probed, argnums=(0, 1), has_aux=True)
+        (loss, (aux, records)), (grads, cotangents) = gradient(traced.dense, probes)
+
+        # Every update waits for every read: a frozen table may be the same buffer as a trained one.
+        token = merge_tokens([*{id(record.token): record.token for record in records}.values()])
+        for i, table in traced.tables.items():
+            sites = [
+                n for n, site in enumerate(traced.sites) if site.table == i and n not in unused
+            ]
+            parts = [Part(cotangents[n], records[n].batch, records[n].hints) for n in sites]
+            grads[i] = sparse_grad(parts, token, traced.spec(i), table.features)
+        grads = traced.flat.tree.unflatten(grads[i] for i in range(len(grads)))
+        return ((loss, aux) if has_aux else loss), grads
+
+    return differentiated
+
+
+class Traced:
+    """A function of parameters, traced once and rewritten by `_probes`.
+
+    Attributes:
+        tables, dense: The parameters, by their position in `flat`.
+    """
+
+    def __init__(self, function: Callable[[Any], Any], params: Any, caller: str) -> None:
+        self.flat = flat = _trees.flatten(params)
+        self.tables = {i: _trees.as_table(flat.nodes[i], caller) for i in flat.tables}
+        self.dense = {i: node for i, node in enumerate(flat.nodes) if i not in self.tables}
+        self._arrays = {i: arrays_of(table) for i, table in self.tables.items()}
+
+        def flat_function(arrays: dict[int, Any], dense: dict[int, Any]) -> list[jax.Array]:
+            nodes = dense | {i: _trees.like(flat.nodes[i], each) for i, each in arrays.items()}
+            out = function(flat.tree.unflatten(nodes[i] for i in range(len(nodes))))
+            leaves, self._tree = jax.tree.flatten(out)
+            # Whatever is not a JAX array, such as a string in aux, goes around the tracing.
+            self._others = [None if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
+            return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+
+        tags = [i if name == "weights" else None for i in self.tables for name in ARRAYS]
+        jaxpr = jax.make_jaxpr(flat_function)(self._arrays, self.dense)
+        self._program = _probes.rewrite(jaxpr, tags + [None] * len(self.dense))
+        self.sites = self._program.sites
+        self.returns_a_table = any(tag is not None for tag in self._program.tags)
+
+    def run(self, dense: dict[int, Any], probes: Sequence[Any]) -> tuple[Any, list[_probes.Record]]:
+        arrays, records = self._program.run(jax.tree.leaves((self._arrays, dense)), probes)
+        rest = iter(arrays)
+        leaves = [next(rest) if other is None else other for other in self._others]
+        return jax.tree.unflatten(self._tree, leaves), records
+
+    def spec(self, table: int) -> Spec | None:
+        """Bare NNX arrays have no Spec, but a lookup of them does."""
+        specs = (site.spec for site in self.sites if site.table == table)
+        spec = next(specs, self.tables[table]._spec)
+        return spec and spec.whole
+
+
+def check_has_aux(has_aux: object) -> None:
+    if not isinstance(has_aux, bool):
+        raise TypeError(
+            f"has_aux must be True or False, but is {has_aux!r}. There is no argnums: the first "
+            "argument is the one differentiated."
+        )
+
+
+def loss_and_aux(out: Any, has_aux: bool) -> tuple[Any, Any]:
+    if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
+        raise TypeError(f"With has_aux=True the loss must return (loss, aux), but gave {out}.")
+    loss, aux = out if has_aux else (out, None)
+    if not jax.tree_util.all_leaves([loss]):
+        raise TypeError(f"The loss must be a scalar, but is {loss}. For more, pass has_aux=True.")
+    return loss, aux
+
+
+@functools.partial(jax.jit, static_argnums=0, keep_unused=True, inline=True)
+def _zeros(aval: Any, _: jax.Array) -> jax.Array:
+    """A type names no devices, so outside `jit` they come from the second argument."""
+    return ad.instantiate_zeros(ad.Zero(aval))
+
+
+def watch(probes: list[Any], unused: set[int]) -> list[Any]:
+    """The identity. Differentiating it adds to `unused` the probes that the loss does not need.
+
+    A lookup that only feeds a metric must not give its ids rows, or decay them.
+    """
+
+    def backward(_: None, cotangents: list[Any]) -> tuple[list[Any]]:
+        unused.update(n for n, each in enumerate(cotangents) if isinstance(each, SymbolicZero))
+        return ([None if n in unused else each for n, each in enumerate(cotangents)],)
+
+    identity = jax.custom_vjp(lambda values: values)
+    identity.defvjp(
+        lambda values: ([None if value is None else value.value for value in values], None),
+        backward,
+        symbolic_zeros=True,
+    )
+    return identity(probes)

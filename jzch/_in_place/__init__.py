@@ -1,0 +1,1 @@
+"""Finds the copies of tables in a compiled step."""

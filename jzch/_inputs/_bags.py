@@ -1,0 +1,267 @@
+"""Bags: lists of ids of different lengths, stored flat."""
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, Never
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jzch._base._format import MAX_BATCH
+from jzch._inputs._bag_inputs import as_lengths, as_weights, check_finite, flat_ids, from_rows, show
+from jzch._inputs._ids import Array, Ids, check_ids, is_concrete, leaf_fault, namespace
+from jzch.ffi import _id_arrays
+
+_FIELDS = ("values", "lengths", "weights", "_drift", "_counts")
+
+
+class Bags:
+    """A batch of lists of ids, each of which a lookup pools into one vector.
+
+    Make one with `jzch.bags`. It is a read-only pytree, and `len` gives the number of bags.
+    Batches of equal sizes (see `pad_to`) can be stacked with `jax.tree.map`, to `scan` or `vmap`
+    over them, or concatenated, as when each process makes its part of a sharded batch. For any
+    other change call `jzch.bags` again: some leaves are derived from the others.
+    """
+
+    # Not a dataclass, so that `replace` cannot part the derived leaves from their sources.
+    __slots__ = ("_leaves",)
+    _leaves: tuple[Ids, Array, Array | None, Array, Array]
+
+    def __init__(self, *args: Never, **kwargs: Never) -> None:
+        raise TypeError("Bags are made by jzch.bags(values, lengths) or jzch.bags(list_of_lists).")
+
+    @property
+    def values(self) -> Ids:
+        """[entries]: the ids of all bags in order, then missing ids as padding."""
+        return self._leaves[0]
+
+    @property
+    def lengths(self) -> Array:
+        """int32 [bags]: the number of entries in each bag, missing ids included."""
+        return self._leaves[1]
+
+    @property
+    def weights(self) -> Array | None:
+        """float32 [entries], 0 at missing ids and padding; or None if the bags are unweighted."""
+        return self._leaves[2]
+
+    @property
+    def _drift(self) -> Array:
+        """int32 [entries]: `_owners` less a ramp, a form that stays right under concatenation."""
+        return self._leaves[3]
+
+    @property
+    def _owners(self) -> Array:
+        """int32 [entries], non-decreasing: the bag of each entry, or the next one for padding."""
+        return self._drift + _ramp(namespace(self._drift), self._drift.shape[-1], len(self))
+
+    @property
+    def _counts(self) -> Array:
+        """int32 [bags]: the number of ids in each bag that are not missing."""
+        return self._leaves[4]
+
+    def __len__(self) -> int:
+        return int(self.lengths.shape[-1])
+
+    def __repr__(self) -> str:
+        weights = "" if self.weights is None else f", weights={show(self.weights)}"
+        return f"Bags(values={self.values!r}, lengths={show(self.lengths)}{weights})"
+
+
+def _slope(entries: int, bags: int) -> tuple[int, int]:
+    """After how many entries the ramp rises, and by how much."""
+    blocks = max(math.gcd(entries, bags), 1)
+    return max(entries // blocks, 1), bags // blocks
+
+
+def _ramp(xp: Any, entries: int, bags: int) -> Array:
+    """Rises by b over any n entries, for every (n, b) of which (entries, bags) is a multiple."""
+    run, rise = _slope(entries, bags)
+    return xp.arange(entries, dtype=np.int32) // run * rise
+
+
+def _assemble(_: None, leaves: Iterable[Any]) -> Bags:
+    result = object.__new__(Bags)
+    result._leaves = tuple(leaves)
+    return result
+
+
+_KEYS = tuple(map(jax.tree_util.GetAttrKey, _FIELDS))
+jax.tree_util.register_pytree_with_keys(
+    Bags,
+    lambda value: (tuple(zip(_KEYS, value._leaves, strict=True)), None),
+    _assemble,
+    lambda value: (value._leaves, None),
+)
+
+
+def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | None = None) -> Bags:
+    """Makes a batch of bags of ids, from flat values with lengths or from a list of lists.
+
+    >>> jzch.bags([[3, 4], [], [5]], pad_to=4)
+    Bags(values=Ids([3, 4, 5, None], shape=(4,)), lengths=[2, 0, 1])
+    >>> jzch.bags([3, 4, 5], lengths=[2, 0, 1], weights=[0.5, 1, 2])
+    Bags(values=Ids([3, 4, 5], shape=(3,)), lengths=[2, 0, 1], weights=[0.5, 1. , 2. ])
+
+    It also works inside `jit`, where any of `values` (as `Ids`), `lengths` and `weights` may be
+    traced, and it is differentiable in `weights`. Traced lengths cannot be checked, so there a
+    negative length counts as 0, bags are cut off at the end of the values however large their
+    sum, and values after the last bag are ignored. The result's `lengths` are the ones in effect.
+
+    Args:
+        values: With `lengths`, the ids of all bags in order: `Ids` or anything one-dimensional
+            that `jzch.ids` takes. Without, one list for each bag: a list or pandas Series of lists
+            or arrays, an Arrow list array, or a 2-D array. None or a null is an empty bag.
+        lengths: Integers [bags], how many values each bag takes.
+        weights: A number for each value, flat or nested as `values` is. The weights of missing
+            ids and of padding become 0.
+        pad_to: Pad the flat values with missing ids to this size, so that `jit` compiles once
+            for batches with different numbers of ids.
+
+    Raises:
+        TypeError: If the lengths are not integers, or the values are not ids.
+        ValueError: If concrete lengths are negative, sum past the values, or leave over values
+            that are not missing; if the weights do not match the values, or concrete ones are not
+            finite; or if there are more values than `pad_to`.
+    """
+    fresh = lengths is not None and not isinstance(values, Ids | jax.Array | Sequence)
+    if lengths is None:
+        flat, lengths, weights = from_rows(values, weights)
+    else:
+        flat = flat_ids(values)
+        weights = None if weights is None else as_weights(weights)
+    if weights is not None and weights.shape != flat.shape:
+        raise ValueError(
+            f"jzch.bags got weights of shape {weights.shape} for values of shape {flat.shape}. "
+            "Give one weight for each value."
+        )
+    padding = _padding(flat.size, pad_to)
+    flat, lengths, weights = jax.tree.map(_replicated, (flat, as_lengths(lengths), weights))
+    size = flat.size + padding
+    drift: Array
+    if is_concrete(lengths):
+        lengths, total = _checked_lengths(lengths, flat)
+        drift = _id_arrays.drift(lengths, size, *_slope(size, len(lengths)))
+    else:
+        lengths, owners = _clamped_layout(lengths, flat.size)
+        total = lengths.sum()
+        owners = jnp.pad(owners, (0, padding), constant_values=len(lengths))
+        drift = owners - _ramp(jnp, size, len(lengths))
+
+    xp: Any = np if is_concrete(flat, lengths) else jnp
+    present = xp.asarray(flat.present)
+    if xp is jnp:  # Otherwise the lengths have been checked against it.
+        present &= jnp.arange(flat.size) < total
+    whole = xp is np and present.all()
+
+    def masked_and_padded(array: Any) -> Any:
+        lib: Any = np if is_concrete(array, present) else jnp
+        masked = array if whole else lib.where(present, lib.asarray(array), array.dtype.type(0))
+        return lib.concatenate([masked, np.zeros(padding, array.dtype)])
+
+    if weights is not None:
+        weights = masked_and_padded(weights)
+        check_finite(weights)
+    # Arrays that were made just now, and need no change, need no copy either.
+    if padding or not whole or not fresh:
+        flat = jax.tree.map(masked_and_padded, flat)
+    counts = lengths.copy() if whole else _present_in_bags(xp, present, lengths)
+    return _assemble(None, (flat, lengths, weights, drift, counts))
+
+
+def _present_in_bags(xp: Any, present: Array, lengths: Array) -> Array:
+    ends = xp.cumsum(lengths)
+    before = xp.pad(xp.cumsum(present, dtype=np.int32), (1, 0))
+    return before[ends] - before[ends - lengths]
+
+
+def check_bags(value: object, caller: str) -> Bags:
+    """Returns `value` if it is one well-formed batch, or raises a TypeError that names `caller`."""
+    if not isinstance(value, Bags):
+        raise TypeError(
+            f"{caller} needs bags, but got {type(value).__name__}. Call jzch.bags(values, lengths) "
+            "or jzch.bags(list_of_lists) on the host, where ids cannot be truncated to 32 bits."
+        )
+    shape = check_ids(value.values, caller).shape
+    fault = (
+        leaf_fault("lengths", value.lengths, np.int32, None)
+        or leaf_fault("_drift", value._drift, np.int32, shape)
+        or leaf_fault("_counts", value._counts, np.int32, tuple(value.lengths.shape))
+        or (value.weights is not None and leaf_fault("weights", value.weights, np.float32, shape))
+    )
+    if fault:
+        raise TypeError(
+            f"{caller} got damaged Bags: {fault}. Make them with jzch.bags, and keep them out of "
+            "any jax.tree.map that casts or slices."
+        )
+    if len(shape) != 1 or len(value.lengths.shape) != 1:
+        raise TypeError(
+            f"{caller} takes one batch of bags, but got values of shape {shape} and lengths of "
+            f"shape {value.lengths.shape}. Use jax.vmap or jax.lax.scan over stacked Bags."
+        )
+    return value
+
+
+def _replicated(array: Array) -> Array:
+    """Gathers a traced array that is split over Explicit mesh axes: a bag can span shards."""
+    if is_concrete(array) or not any((sharding := jax.typeof(array).sharding).spec):
+        return array
+    whole = jax.NamedSharding(sharding.mesh, jax.P())
+    gathered: Array = jax.sharding.reshard(array, whole)
+    return gathered
+
+
+def _padding(size: int, pad_to: Any) -> int:
+    try:
+        total = size if pad_to is None else operator.index(pad_to)
+    except TypeError:
+        raise TypeError(
+            f"pad_to sets an array's size, so it must be a Python int, not {pad_to!r}."
+        ) from None
+    if total < size:
+        raise ValueError(
+            f"jzch.bags got {size} values, more than pad_to={total}. Raise pad_to to the size of "
+            "the largest batch, or shorten the bags."
+        )
+    if total > MAX_BATCH:
+        raise ValueError(f"Bags hold at most 2**31 - 2 values, not {total}. Use smaller batches.")
+    return total - size
+
+
+def _checked_lengths(lengths: Any, flat: Ids) -> tuple[Any, Any]:
+    """Returns int32 lengths and their sum, refusing lengths that do not fit the values."""
+    if lengths.min(initial=0) < 0:
+        negative = np.flatnonzero(lengths < 0)
+        raise ValueError(
+            f"Bag {negative[0]} has the negative length {lengths[negative[0]]}. "
+            "An empty bag has length 0."
+        )
+    might_wrap = int(lengths.max(initial=0)) > flat.size
+    total = sum(lengths.tolist()) if might_wrap else int(lengths.sum(dtype=np.int64))
+    if total > flat.size:
+        raise ValueError(
+            f"The lengths sum to {total}, but there are only {flat.size} values. Give the size "
+            "of each bag; if these are offsets, pass np.diff(offsets)."
+        )
+    if is_concrete(flat) and np.asarray(flat.present)[total:].any():
+        raise ValueError(
+            f"The lengths sum to {total}, but there are {flat.size} values, so some ids are in no "
+            "bag. Correct the lengths, or pad with missing ids (None) or with pad_to."
+        )
+    return lengths.astype(np.int32), total
+
+
+def _clamped_layout(lengths: Array, size: int) -> tuple[Array, Array]:
+    """Returns int32 lengths and each value's bag, cutting traced lengths down to what fits."""
+    largest = min(size, int(np.iinfo(lengths.dtype).max))
+    clipped = jnp.clip(lengths, 0, largest).astype(jnp.uint32)
+    # The sum is below 2 * size when it first reaches `size`, so it can only wrap after that,
+    # and the running maximum holds it there.
+    ends = jax.lax.cummax(jnp.minimum(jnp.cumsum(clipped, dtype=jnp.uint32), size))
+    ends = ends.astype(jnp.int32)
+    bags_ending_at = jnp.zeros(size + 1, jnp.int32).at[ends].add(1)
+    owners = jnp.cumsum(bags_ending_at[:size], dtype=jnp.int32)
+    return ends - jnp.pad(ends[:-1], (1, 0)), owners

@@ -1,0 +1,170 @@
+"""Turns ids and bags into the kernels' batches.
+
+A batch may have leading dimensions, as `vmap` and `scan` give it. Without `owners` its last axis is
+one bag; with them, the last axis has the entries of all the bags.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jzch import ffi as _ffi
+from jzch._base import _checks, _format, _stacking
+from jzch._inputs._bags import Bags, check_bags
+from jzch._inputs._ids import Ids, check_ids
+from jzch._storage._config import COMBINERS
+from jzch.ffi import Batch
+
+
+class Part(NamedTuple):
+    """A batch with one float32 vector for each bag, and perhaps the row that each entry read."""
+
+    values: jax.Array
+    batch: Batch
+    hints: jax.Array | None = None
+
+
+class Request(NamedTuple):
+    """What to sum, and what to multiply each sum by."""
+
+    batch: Batch
+    shape: tuple[int, ...]  # Of the bags.
+    factors: jax.Array | None
+
+
+def check_request(ids: object, combiner: str | None, caller: str) -> Ids | Bags:
+    if combiner is not None:
+        _checks.choice("combiner", combiner, COMBINERS)
+    if isinstance(ids, Bags):
+        return check_bags(ids, caller)
+    checked = check_ids(ids, caller)
+    if combiner is not None and checked.ndim == 0:
+        raise ValueError(f"{caller} pools the last axis of the ids, but a single id has none.")
+    return checked
+
+
+def refuse_bags(ids: object) -> None:
+    if isinstance(ids, Bags):
+        raise TypeError("Embed gives a vector for each id. Pool bags with EmbedBag.")
+
+
+def request(ids: Ids | Bags, combiner: str | None, member: int) -> Request:
+    """Bags are always pooled, by their sum unless a combiner is given."""
+    return _request(ids, combiner, _members(jnp.asarray(_entries(ids).present), member))
+
+
+def requests(
+    inputs: Sequence[Ids | Bags], combiners: Sequence[str | None], members: Sequence[int]
+) -> list[Request]:
+    """A `request` for each, off a mesh. Neighbours of one size share their arithmetic."""
+    masks = [jnp.asarray(_entries(ids).present) for ids in inputs]
+    marked = []
+    for _, run in itertools.groupby(zip(masks, members, strict=True), lambda pair: pair[0].size):
+        own, numbers = zip(*run, strict=True)
+        rows = _members(_stacking.as_rows(own), np.array(numbers, np.int32)[:, None])
+        marked += _stacking.from_rows(rows, own)
+    return list(map(_request, inputs, combiners, marked))
+
+
+def _request(ids: Ids | Bags, combiner: str | None, members: jax.Array) -> Request:
+    entries = _entries(ids)
+    batch = Batch(jnp.asarray(entries.low), jnp.asarray(entries.high), members)
+    if isinstance(ids, Bags):
+        owners, scales = jax.tree.map(jnp.asarray, (ids._owners, ids.weights))
+        batch = batch._replace(owners=owners, scales=scales)
+    elif combiner is None:
+        batch = jax.tree.map(lambda array: jax.lax.expand_dims(array, [array.ndim]), batch)
+    shape = (len(ids),) if isinstance(ids, Bags) else batch.low.shape[:-1]
+    if combiner in (None, "sum"):
+        return Request(batch, shape, None)
+    counts = ids._counts if isinstance(ids, Bags) else jnp.sum(members >= 0, axis=-1)
+    sizes = jnp.maximum(counts, 1).astype(jnp.float32)[..., None]
+    return Request(batch, shape, 1 / (sizes if combiner == "mean" else jnp.sqrt(sizes)))
+
+
+def _entries(ids: Ids | Bags) -> Ids:
+    return ids.values if isinstance(ids, Bags) else ids
+
+
+def _members(present: jax.Array, member: Any) -> jax.Array:
+    return present.astype(jnp.int32) * (member + 1) - 1
+
+
+def flatten(batch: Batch, bags: int) -> Batch:
+    """Drops the leading dimensions. `bags` counts the bags under all of them."""
+    if batch.owners is not None and batch.owners.ndim > 1:
+        lead = batch.owners.shape[:-1]
+        firsts = np.arange(math.prod(lead), dtype=np.int32) * (bags // max(math.prod(lead), 1))
+        batch = batch._replace(owners=batch.owners + firsts.reshape(*lead, 1))
+    return jax.tree.map(jnp.ravel, batch)
+
+
+def occupied(parts: Sequence[Part]) -> list[Part]:
+    """The parts that have entries, with their values as [bags, width]."""
+    counts = [math.prod(part.values.shape[:-1]) for part in parts]
+    return [
+        part._replace(values=part.values.reshape(bags, part.values.shape[-1]))
+        for part, bags in zip(parts, counts, strict=True)
+        if bags and part.batch.low.size
+    ]
+
+
+def join(parts: Sequence[Part], width: int) -> Part:
+    """Makes one flat part of any number, in order."""
+    parts = occupied(parts)
+    if not parts:
+        words = jnp.zeros(0, jnp.uint32)
+        return Part(jnp.zeros((0, width), jnp.float32), Batch(words, words, words.view(jnp.int32)))
+    values, batches, hints = zip(*parts, strict=True)
+    joined = Part(jnp.concatenate(values), join_batches(batches, [len(each) for each in values]))
+    if all(each is None for each in hints):
+        return joined
+    known = (no_hints(part.batch) if part.hints is None else part.hints for part in parts)
+    return joined._replace(hints=jnp.concatenate([each.ravel() for each in known]))
+
+
+def no_hints(batch: Batch) -> jax.Array:
+    """Hints that name no row."""
+    return jnp.full_like(batch.members, -1)
+
+
+def join_batches(batches: Sequence[Batch], counts: Sequence[int] | None = None) -> Batch:
+    """Makes one flat batch of several, which have `counts` bags; by default, one an entry."""
+    counts = counts or [batch.low.size for batch in batches]
+    lengths = {batch.low.size // bags for batch, bags in zip(batches, counts, strict=True)}
+    regular = len(lengths) == 1 and all(batch.owners is None for batch in batches)
+    weighted = any(batch.scales is not None for batch in batches)
+    flat, first = [], 0
+    for batch, bags in zip(batches, counts, strict=True):
+        if not regular:
+            batch = flatten(batch, bags)
+            batch = batch._replace(owners=owners_of(batch, bags) + first)
+        if weighted and batch.scales is None:
+            batch = batch._replace(scales=jnp.ones_like(batch.low, jnp.float32))
+        flat.append(batch)
+        first += bags
+    return jax.tree.map(lambda *arrays: _stacking.join(arrays), *flat)
+
+
+def take(array: jax.Array, places: jax.Array, fill: Any) -> jax.Array:
+    """`array[places]`, with `fill` for places that are negative or past the end."""
+    return array.at[places].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
+
+
+def square_norm(part: Part, members: int) -> jax.Array:
+    """Of a flat part as a gradient, that is, after summing the values of equal ids."""
+    segments = -(-64 // members)
+    layout = _format.plain_layout(members, segments)
+    return jnp.sum(jnp.square(_ffi.merge(layout, members * segments, part.batch, part.values).sums))
+
+
+def owners_of(batch: Batch, bags: int) -> jax.Array:
+    """The bag of each entry of a flat batch."""
+    if batch.owners is not None:
+        return batch.owners
+    return jnp.arange(batch.low.size, dtype=jnp.int32) // max(batch.low.size // max(bags, 1), 1)

@@ -1,0 +1,165 @@
+"""Named tables and features, stacked so that many features cost a few kernel calls."""
+
+import collections
+import dataclasses
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.typing import DTypeLike
+
+from jzch._inputs import _batch
+from jzch._ops import _lookup
+from jzch._storage import _create, _placement, _table
+from jzch._storage._config import Feature, TableConfig
+from jzch._storage._spec import Spec
+from jzch._storage._table import Table
+
+
+class Collection:
+    """What the NNX and Linen `EmbedCollection` share. It holds settings, and no arrays."""
+
+    def __init__(
+        self,
+        tables: Mapping[str, TableConfig],
+        features: Mapping[str, Feature | str] | None,
+        sharding: NamedSharding | None,
+        devices_per_host: int | None,
+    ) -> None:
+        self._configs = _checked_tables(tables)
+        self._features = _checked_features(features, self._configs)
+        self._devices = _placement.devices_of(sharding, devices_per_host)
+        groups = collections.defaultdict(dict)  # type: ignore[var-annotated]
+        for name, config in self._configs.items():
+            policies = (config.eviction, config.admission)
+            groups[config.features, config.dtype, policies, config.stack][name] = config
+        self.specs: dict[str, Spec] = {
+            _stack_name(group): self._stack(group) for group in groups.values()
+        }
+        self._homes = {
+            member.name: (stack, i)
+            for stack, spec in self.specs.items()
+            for i, member in enumerate(spec.members)
+        }
+
+    def _stack(self, group: Mapping[str, TableConfig]) -> Spec:
+        inputs = tuple((name, f.table) for name, f in self._features.items() if f.table in group)
+        return dataclasses.replace(_placement.plan(group, self._devices), inputs=inputs)
+
+    def create(self, stack: str, seed: Any, sharding: NamedSharding | None) -> Table:
+        spec = self.specs[stack]
+        config = self._configs[spec.members[0].name]
+        return _table.with_arrays(
+            spec, _create.empty(spec, config.features, config.dtype, seed, sharding)
+        )
+
+    def stack_of(self, name: str) -> str:
+        if name not in self._homes:
+            raise KeyError(f"There is no table {name!r}. The tables are {list(self._configs)}.")
+        return self._homes[name][0]
+
+    def view(self, stack: Any, name: str) -> Table:
+        """The stack's arrays, as the one table of this name."""
+        table = _table.check_table(stack, "EmbedCollection")
+        return _table.with_arrays(table._spec.select(self._homes[name][1]), _table.arrays_of(table))
+
+    def restack(self, name: str, table: Table) -> Table:
+        table = _table.check_table(table, "EmbedCollection")
+        spec = self.specs[self.stack_of(name)]
+        if table._spec != spec.select(self._homes[name][1]):
+            raise ValueError(f"The table for {name!r} must derive from this collection's own.")
+        return _table.with_arrays(spec, _table.arrays_of(table))
+
+    def lookup(
+        self, stacks: Mapping[str, Any], inputs: Any, unseen: str, dtype: DTypeLike | None
+    ) -> dict[str, jax.Array]:
+        if not isinstance(inputs, Mapping) or not set(inputs) <= set(self._features):
+            given = list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__
+            raise ValueError(
+                f"EmbedCollection takes a dict with keys among {list(self._features)}, but got "
+                f"{given}."
+            )
+        asked: dict[str, dict[str, _lookup.Query]] = collections.defaultdict(dict)
+        for name in sorted(inputs):  # The order of a sum must not follow the order of a dict.
+            feature = self._features[name]
+            stack, member = self._homes[feature.table]
+            ids = _batch.check_request(inputs[name], feature.combiner, f"The feature {name!r}")
+            asked[stack][name] = _lookup.Query(ids, feature.combiner, member)
+        found: dict[str, jax.Array] = {}
+        for stack, queries in asked.items():
+            table = _table.check_table(stacks[stack], "EmbedCollection")
+            vectors = _lookup.lookup_all(table, list(queries.values()), unseen, dtype)
+            found.update(zip(queries, vectors, strict=True))
+        return {name: found[name] for name in inputs}
+
+    def summary(self) -> str:
+        lines = [("table", "capacity", "features", "placement", "shards", "bytes on each")]
+        used = np.zeros(self._devices.shards, np.int64)
+        allocated = 0
+        for spec in self.specs.values():
+            each = spec.length // self._devices.shards
+            first = self._configs[spec.members[0].name]
+            size = _create.segment_bytes(spec, first.features, first.dtype)
+            allocated += each * size
+            for member in spec.members:
+                homes = _placement.positions(member.segments, member.place) // each
+                held = np.bincount(homes, minlength=len(used)) * size
+                used += held
+                span = "-".join(map(str, sorted({homes[0], homes[-1]})))
+                placement = self._configs[member.name].placement
+                numbers = (f"{member.capacity:,}", str(first.features))
+                lines.append((member.name, *numbers, placement, span, f"{held.max():,}"))
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+        text += [f"shard {i}: {size:,} bytes in use" for i, size in enumerate(used)]
+        return "\n".join(
+            [*text, f"Each device allocates {allocated:,} bytes, and optimizer state."]
+        )
+
+    def _key(self) -> Any:
+        return tuple(self._configs.items()), tuple(self._features.items()), self._devices
+
+    # NNX compares a module's static attributes to decide whether a compiled step still fits.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Collection) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __repr__(self) -> str:
+        return f"Collection(tables={list(self._configs)}, features={list(self._features)})"
+
+
+def _checked_tables(tables: Any) -> dict[str, TableConfig]:
+    pairs = list(tables.items()) if isinstance(tables, Mapping) else []
+    if not pairs or not all(
+        isinstance(k, str) and k and isinstance(v, TableConfig) for k, v in pairs
+    ):
+        raise TypeError(
+            "tables must be a dict from name to jzch.TableConfig, as in "
+            f"{{'user': jzch.TableConfig(1_000_000, 64)}}, but is {tables!r}."
+        )
+    return dict(sorted(pairs))  # A checkpoint must not depend on the order of a dict.
+
+
+def _checked_features(features: Any, tables: Mapping[str, TableConfig]) -> dict[str, Feature]:
+    if features is None:
+        return {name: Feature(name) for name in tables}
+    if not isinstance(features, Mapping):
+        raise TypeError(f"features must be a dict from name to jzch.Feature, but is {features!r}.")
+    checked = {name: Feature(f) if isinstance(f, str) else f for name, f in features.items()}
+    for name, feature in checked.items():
+        if not isinstance(feature, Feature) or feature.table not in tables:
+            raise ValueError(
+                f"The feature {name!r} must be a table's name or a jzch.Feature with one, but is "
+                f"{features[name]!r}. The tables are {list(tables)}."
+            )
+    return checked
+
+
+def _stack_name(group: Mapping[str, TableConfig]) -> str:
+    """It depends on the tables' names, so that no checkpoint fits a stack of other tables."""
+    return "stack_" + hashlib.blake2s("\0".join(group).encode(), digest_size=4).hexdigest()

@@ -1,0 +1,82 @@
+"""Setting and removing the vectors of ids."""
+
+import functools
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jzch._base._format import Action
+from jzch._inputs import _batch, _ids
+from jzch._inputs._ids import Ids
+from jzch._inputs._padding import padding_for
+from jzch._ops._inspect import TableFullWarning, counters
+from jzch._ops._write import clock, write
+from jzch._storage._table import Table, check_table
+
+
+def insert(table: Table, ids: Ids, vectors: ArrayLike, *, now: Any = None) -> Table:
+    """Returns a table in which these ids have these vectors.
+
+    The last of duplicate ids wins, and missing ids are skipped. A held id keeps its optimizer
+    state, and a new one starts from zero. A full table evicts as it does in an update; ids that
+    still get no row are counted as dropped, with a warning outside `jit`.
+
+    Outside a `jit` that donates the table, this copies it.
+
+    Args:
+        table: The table.
+        ids: From `jzch.ids`, of any shape.
+        vectors: [*ids.shape, features].
+        now: The time, if the caller keeps the table's clock.
+    """
+    table, ids = _checked(table, ids, "jzch.insert")
+    on_host = isinstance(vectors, np.ndarray)
+    values = np.asarray(vectors, np.float32) if on_host else jnp.asarray(vectors, jnp.float32)
+    if values.shape != (*ids.shape, table.features):
+        raise ValueError(
+            f"jzch.insert needs one vector an id, with shape {(*ids.shape, table.features)}, but "
+            f"got {values.shape}."
+        )
+    result = _edit(table, Action.ASSIGN, ids, values, clock(now))
+    if _ids.is_concrete(result) and (
+        dropped := counters(result)["dropped"] - counters(table)["dropped"]
+    ):
+        warnings.warn(
+            f"jzch.insert dropped {dropped:,} ids, because a table of capacity "
+            f"{table.capacity:,} has no rows for them. Use a larger capacity.",
+            TableFullWarning,
+            stacklevel=2,
+        )
+    return result
+
+
+def remove(table: Table, ids: Ids) -> Table:
+    """Returns a table without these ids. Their vectors are erased, and their rows are free.
+
+    A removed id reads its initial vector again. Ids that are not held are ignored.
+    """
+    table, ids = _checked(table, ids, "jzch.remove")
+    return _edit(table, Action.REMOVE, ids, None, {})
+
+
+def _checked(table: Table, ids: Ids, caller: str) -> tuple[Table, Ids]:
+    table, ids = check_table(table, caller), _ids.check_ids(ids, caller)
+    table._spec.member(caller)
+    return table, ids
+
+
+def _edit(table: Table, action: Action, ids: Ids, values: Any, settings: Any) -> Table:
+    if _ids.is_concrete(table) and (padding := padding_for(ids, values)):
+        ids, values = padding.add((ids, values))
+    return _write_ids(table, action, ids, values, settings)
+
+
+@functools.partial(jax.jit, static_argnums=1, inline=True)
+def _write_ids(table: Table, action: Action, ids: Ids, values: Any, settings: Any) -> Table:
+    batch, shape, _ = _batch.request(ids, None, table._spec.member("A write"))
+    values = jnp.zeros((*shape, 0), jnp.float32) if values is None else values
+    return write(table, action, [_batch.Part(values, batch)], settings=settings)[0]

@@ -1,0 +1,116 @@
+"""Looking at a table from the host."""
+
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+import numpy.typing as npt
+
+from jzch._base import _format
+from jzch._base._format import Policy, Slot
+from jzch._base._mesh import to_host
+from jzch._inputs import _ids
+from jzch._storage import _heads
+from jzch._storage._table import Table, check_table
+
+_REMEDIES = {Policy.KEEP: "an eviction policy", Policy.TTL: "a shorter age"}
+
+
+class TableFullWarning(UserWarning):
+    """A table had no row for some ids, so their gradients or vectors were lost."""
+
+
+class Stats(dict[str, float]):
+    """A table's figures: a dict of plain numbers for any logger, whose keys are also attributes.
+
+    An id counts once in each update, however often the batch has it.
+
+    Attributes:
+        size: Ids held now; for a tiered table, those in the cache.
+        capacity: As the table was created with.
+        load: The share of its rows that are held. Eviction starts close to 1.
+        hits: Ids of updates that had a row.
+        misses: Ids of updates that had none. Each was inserted, kept waiting or dropped.
+        hit_rate: hits / (hits + misses), or 0 before any.
+        inserted: Ids that were admitted and given a row, by updates or by `jzch.insert`.
+        admitted: The same as `inserted`.
+        waiting: Ids that the admission policy turned away.
+        dropped: Ids that needed a row and got none, so that their gradient or vector was lost.
+        evicted: Ids that lost their row to another.
+        removed: Ids that `jzch.remove`, `jzch.prune` or a shrink took out.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self:
+            return self[name]
+        raise AttributeError(f"Stats has no {name!r}, only {list(self)}.")
+
+
+def stats(table: Table, *, since: Stats | None = None) -> Stats:
+    """Returns the table's size and counts, with a `TableFullWarning` if any ids were dropped.
+
+    It waits for the device, so call it outside `jit`, and in every process.
+
+    Args:
+        table: The table, or a whole stack.
+        since: An earlier result, itself made without `since`. The counts and the hit rate are then
+            those of the time in between, and not of the table's whole life.
+    """
+    table = _concrete(table, "jzch.stats")
+    counts = counters(table)
+    size = counts.pop("size")
+    if since is not None:
+        counts = {name: count - int(since[name]) for name, count in counts.items()}
+    if counts["dropped"]:
+        policy = table.eviction._policy if table.eviction else Policy.KEEP
+        warnings.warn(
+            f"A table of capacity {table.capacity:,} with eviction={table.eviction} has dropped "
+            f"ids{' at some time' * (since is None)}, whose gradients were lost. Give it more "
+            f"capacity, or {_REMEDIES.get(policy, 'smaller batches')}.",
+            TableFullWarning,
+            stacklevel=2,
+        )
+    rate = counts["hits"] / max(counts["hits"] + counts["misses"], 1)
+    rows = table.segments * table._spec.rows
+    sizes = {"size": size, "capacity": table.capacity, "load": size / rows}
+    return Stats(**sizes, hit_rate=rate, admitted=counts["inserted"], **counts)
+
+
+def counters(table: Table) -> dict[str, int]:
+    """The size and the lifetime counts."""
+    heads = to_host(table.heads)
+    _heads.raise_fault(heads)
+    heads = heads[_own_segments(table)]
+    return {"size": int(_heads.sizes(heads).sum()), **_heads.counters(heads)}
+
+
+def items(table: Table) -> tuple[npt.NDArray[np.uint64], npt.NDArray[Any]]:
+    """Returns the held ids in ascending order, as uint64, and their vectors, as NumPy arrays.
+
+    Of a tiered table it gives only those in the cache; `Tier.items` gives them all.
+    """
+    table = _concrete(table, "jzch.items")
+    table._spec.member("jzch.items")
+    own, slots = _own_segments(table), to_host(table.slots)
+    segments, rows = np.nonzero(slots[own, :, Slot.SCORE] & _format.HELD)
+    held = slots[own[segments], rows]
+    ids = held[:, Slot.HIGH].astype(np.uint64) << 32 | held[:, Slot.LOW]
+    order = np.argsort(ids)
+    return ids[order], to_host(table.weights)[own[segments[order]], rows[order]]
+
+
+def _own_segments(table: Table) -> npt.NDArray[np.int64]:
+    """The positions of the table's segments among those of its stack."""
+    if table._spec.selected is None or len(table._spec.members) == 1:
+        return np.arange(table._spec.length)
+    layout = table.layout
+    layout = layout.addressable_data(0) if isinstance(layout, jax.Array) else layout
+    return _heads.homes(np.asarray(layout)[0])[table._spec.selected]
+
+
+def _concrete(table: Table, caller: str) -> Table:
+    table = check_table(table, caller)
+    if not _ids.is_concrete(table):
+        raise TypeError(f"{caller} reads a table on the host, so call it outside jit.")
+    return table

@@ -1,0 +1,139 @@
+"""Reading a table, and the explicit gradient of a read."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jzch._base import _checks, _mesh
+from jzch._inputs import _batch, _ids
+from jzch._inputs._bags import Bags
+from jzch._inputs._ids import Ids
+from jzch._inputs._padding import padding_for
+from jzch._ops import _read
+from jzch._ops._sparse_grad import SparseGrad, merge_tokens, sparse_grad
+from jzch._storage._config import COMBINERS
+from jzch._storage._table import Table, check_table
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Query:
+    ids: Ids | Bags
+    combiner: str | None = dataclasses.field(metadata={"static": True})
+    member: int = dataclasses.field(metadata={"static": True})
+
+
+def lookup(
+    table: Table,
+    ids: Ids | Bags,
+    unseen: str = "init",
+    dtype: DTypeLike | None = None,
+    *,
+    combiner: str | None = None,
+) -> jax.Array:
+    """Returns the vector of each id, or of each bag. It never changes the table.
+
+    A missing id reads zeros and does not count in a mean, and an empty bag gives zeros.
+
+    Args:
+        table: The table.
+        ids: From `jzch.ids`, of any shape, or from `jzch.bags`.
+        unseen: What an id without a row reads: "init", its initial vector, or "zeros".
+        dtype: Of the result; by default the table's. Pooling is in float32.
+        combiner: "sum", "mean" or "sqrtn". Bags are summed by default; ids are pooled over their
+            last axis only if one is given. "mean" divides the weighted sum by the number of ids,
+            and "sqrtn" by its square root.
+
+    Returns:
+        [*ids.shape, features], less the pooled axis; or [bags, features].
+    """
+    table = check_table(table, "jzch.lookup")
+    ids = _batch.check_request(ids, combiner, "jzch.lookup")
+    if isinstance(unseen, str) and unseen in COMBINERS:
+        raise ValueError(f"Name the combiner, as in lookup(table, bags, combiner={unseen!r}).")
+    member = table._spec.member("jzch.lookup")
+
+    def read(ids: Ids | Bags) -> jax.Array:
+        return lookup_all(table, [Query(ids, combiner, member)], unseen, dtype)[0]
+
+    return read(ids) if isinstance(ids, Bags) else _padded(read, table, ids, combiner is not None)
+
+
+def lookup_all(
+    table: Table, queries: Sequence[Query], unseen: str, dtype: DTypeLike | None
+) -> list[jax.Array]:
+    """Answers several queries of one stack with one read."""
+    _checks.choice("unseen", unseen, ("init", "zeros"))
+    dtype = table.dtype if dtype is None else jnp.dtype(dtype)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(f"dtype must be a floating type, but is {dtype}.")
+    return _pool(table, queries, unseen, dtype)
+
+
+def locate(table: Table, ids: Ids) -> jax.Array:
+    """Returns the row of each id, in [0, table.rows), or -1 where it has none.
+
+    An id keeps its row until it is evicted or removed.
+    """
+    table = check_table(table, "jzch.locate")
+    if table.rows >= 2**31:
+        raise ValueError(f"jzch.locate gives int32 rows, but this table has {table.rows:,}.")
+    return _padded(functools.partial(_locate, table), table, _ids.check_ids(ids, "jzch.locate"))
+
+
+def lookup_grad(
+    table: Table, ids: Ids | Bags, cotangent: ArrayLike, combiner: str | None = None
+) -> SparseGrad:
+    """Returns the table's gradient, given the gradient of `lookup(table, ids, combiner=combiner)`.
+
+    This is the two-stage form of `jzch.value_and_grad`: look up, differentiate the rest of the
+    model with `jax.grad`, and pass the embeddings' gradient here.
+    """
+    table = check_table(table, "jzch.lookup_grad")
+    ids = _batch.check_request(ids, combiner, "jzch.lookup_grad")
+    batch, shape, factors = _batch.request(ids, combiner, table._spec.member("jzch.lookup_grad"))
+    values = jnp.asarray(cotangent, jnp.float32)
+    if values.shape != (*shape, table.features):
+        raise ValueError(
+            f"The cotangent must have the lookup's shape, {(*shape, table.features)}, but has "
+            f"{values.shape}. Give lookup_grad the same ids and combiner as the lookup."
+        )
+    # XLA merges this read with the caller's own, so the update is ordered after that one even if
+    # the cotangent does not depend on it.
+    if _ids.is_concrete(table):
+        hints, tokens = _batch.no_hints(batch), []
+    else:
+        found = _read.read(table, [batch], [shape], "init")
+        hints, tokens = found.hints[0], [found.token]
+    part = _batch.Part(values if factors is None else values * factors, batch, hints)
+    return sparse_grad([part], merge_tokens(tokens), table._spec, table.features)
+
+
+def _padded(
+    read: Callable[[Ids], jax.Array], table: Table, ids: Ids, pooled: bool = False
+) -> jax.Array:
+    padding = padding_for(ids, table.weights, pooled=pooled)
+    return padding.cut(read(padding.add(ids))) if padding else read(ids)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
+def _pool(table: Table, queries: Sequence[Query], mode: _read.Mode, dtype: Any) -> list[jax.Array]:
+    asked = zip(*((query.ids, query.combiner, query.member) for query in queries), strict=True)
+    if len(queries) == 1 or _mesh.shards_of(table._spec.axes, table.weights, queries):
+        requests = list(map(_batch.request, *asked))
+    else:
+        requests = _batch.requests(*asked)
+    batches, shapes, factors = zip(*requests, strict=True)
+    pairs = zip(_read.read(table, batches, shapes, mode).outputs, factors, strict=True)
+    return [(sums if factor is None else sums * factor).astype(dtype) for sums, factor in pairs]
+
+
+@functools.partial(jax.jit, inline=True)
+def _locate(table: Table, ids: Ids) -> jax.Array:
+    batch, shape, _ = _batch.request(ids, None, table._spec.member("jzch.locate"))
+    return _read.read(table, [batch], [shape], "rows").outputs[0]

@@ -1,0 +1,94 @@
+"""Removes the rows that are idle or rarely touched."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jzch import ffi as _ffi
+from jzch._base import _checks, _format, _mesh
+from jzch._base._format import Action, Head, Member, Phase, Policy, Slot
+from jzch._inputs import _ids
+from jzch._storage import _heads
+from jzch._storage._spec import Spec
+from jzch._storage._table import Table, arrays_of, check_table, with_arrays
+
+_ROWS_AT_ONCE = 1 << 20
+
+
+def prune(
+    table: Table, *, idle: int | None = None, min_touches: float | None = None, now: Any = None
+) -> Table:
+    """Returns a table without the ids that fail either test. It reads every row's scores.
+
+    The optimizer's state stays valid. Outside a `jit` that donates the table, this copies it.
+
+    Args:
+        table: The table, or a whole stack.
+        idle: Removes ids that nothing has touched for this long.
+        min_touches: Removes ids that fewer updates have touched. Under `lfu(half_life)` the count
+            is the faded one.
+        now: The time, if later than the table's last update.
+    """
+    table = check_table(table, "jzch.prune")
+    if idle is None and min_touches is None:
+        raise ValueError("jzch.prune needs idle, min_touches or both.")
+    if _ids.is_concrete(table) and _heads.is_cache(_mesh.to_host(table.heads)):
+        raise ValueError(f"jzch: {_ffi.explain(_format.ONLY_CACHE)}")  # CUDA could only record it.
+    limits = (
+        None if idle is None else _checks.time("idle", idle),
+        None if min_touches is None else _checks.real("min_touches", min_touches, low=0),
+        _checks.time("now", 0 if now is None else now),
+    )
+    return with_arrays(table._spec, _prune(table._spec, list(arrays_of(table)), limits))
+
+
+def touches(spec: Spec, slots: Any, ages: Any) -> Any:
+    """Each slot's faded count, as `Touches` in csrc/common/ledger.h. NumPy arrays will do."""
+    counts = (slots[..., Slot.SCORE] & _format.TOUCH_MASK) / _format.ONE_TOUCH
+    policy = spec.eviction
+    if policy is None or policy._policy != Policy.LFU or not policy._period:
+        return counts
+    return counts * 0.5 ** (ages / float(policy._period))
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _prune(spec: Spec, arrays: list[jax.Array], limits: Any) -> list[jax.Array]:
+    return _mesh.on_shards(spec.axes, functools.partial(_prune_shard, spec), arrays, limits)
+
+
+def _prune_shard(spec: Spec, arrays: list[jax.Array], limits: Any) -> list[jax.Array]:
+    idle, min_touches, now = limits
+    length = len(arrays[0])
+    size = min(length, max(1, _ROWS_AT_ONCE // spec.rows))
+
+    def remove(i: jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
+        table = with_arrays(spec, arrays)
+        slots, heads = (
+            jax.lax.dynamic_slice_in_dim(a, i * size, size) for a in (table.slots, table.heads)
+        )
+        stamps = slots[..., Slot.STAMP]
+        ages = jnp.maximum(jnp.maximum(heads[:, Head.CLOCK, None], now), stamps) - stamps
+        goes = jnp.zeros(stamps.shape, bool) if idle is None else ages >= idle
+        if min_touches is not None:
+            goes |= touches(spec, slots, ages) < min_touches
+        members = _members_at(table.layout[0], heads[:, Head.POSITION])[:, None]
+        if spec.selected is not None:
+            goes &= members == spec.selected
+        goes &= slots[..., Slot.SCORE] >= _format.HELD
+        words = (slots[..., Slot.LOW], slots[..., Slot.HIGH], jnp.where(goes, members, -1))
+        batch = _ffi.Batch(*map(jnp.ravel, words))
+        control = _ffi.control({"phases": int(Phase.ALL), "variant": int(_format.Removal.PRUNE)})
+        nothing = jnp.zeros((batch.low.size, 0), jnp.float32)
+        return _ffi.write(arrays, (), Action.REMOVE, control, batch, nothing, batch.low[:2])[0]
+
+    return jax.lax.fori_loop(0, -(-length // size), remove, arrays)
+
+
+def _members_at(layout: jax.Array, positions: jax.Array) -> jax.Array:
+    """The member that each segment belongs to, as `MemberOf` in csrc/common/ledger.h."""
+    segments, first, run, stride = layout[:, : Member.STRIDE + 1].T
+    lane, offset = jnp.divmod(positions[:, None] - first, stride)
+    inside = (positions[:, None] >= first) & (offset < run) & (lane * run + offset < segments)
+    return jnp.argmax(inside, axis=1).astype(jnp.int32)

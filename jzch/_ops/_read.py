@@ -1,0 +1,210 @@
+"""The primitive behind every read of a table.
+
+It is a primitive so that `jzch.value_and_grad` can find each read in a traced loss, and so that
+`jax.grad` fails on a table, where it would otherwise give a gradient of zero.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec as P
+
+from jzch import ffi as _ffi
+from jzch._base import _mesh, _stacking
+from jzch._inputs import _batch
+from jzch._sharding import _sharded
+from jzch._storage._spec import Spec
+from jzch._storage._table import ARRAYS, Table, arrays_of, with_arrays
+from jzch.ffi import Batch
+
+# What an id gives: its vector, else its initial vector; its vector, else zeros; its row.
+Mode = Literal["init", "zeros", "rows"]
+
+read_p = Primitive("jzch_read")
+read_p.multiple_results = True
+
+
+Shape = tuple[int, ...]
+Split = Callable[[jax.Array, Sequence[int]], list[jax.Array]]
+
+
+class Read(NamedTuple):
+    """What a read gives. Its leaves are the primitive's results.
+
+    Attributes:
+        outputs: For each batch, the float32 sums of its bags, or its rows.
+        hints: For each batch, the row that each entry read, or a negative number. They spare an
+            update the search. Several devices give none: their update routes the ids anew.
+        token: A write that takes it comes after this read, and so needs no copy of the table.
+    """
+
+    outputs: list[Any]
+    hints: list[Any]
+    token: Any
+
+    @classmethod
+    def of(cls, results: Sequence[Any]) -> "Read":
+        count = len(results) // 2
+        return cls(list(results[:count]), list(results[count:-1]), results[-1])
+
+    def results(self) -> list[Any]:
+        return [*self.outputs, *self.hints, self.token]
+
+
+def read(table: Table, batches: Sequence[Batch], shapes: Sequence[Shape], mode: Mode) -> Read:
+    """Reads several batches, whose bags have these shapes."""
+    leaves, tree = jax.tree.flatten(list(batches))
+    operands = (*arrays_of(table), *leaves)
+    return Read.of(
+        read_p.bind(*operands, spec=table._spec.whole, tree=tree, shapes=tuple(shapes), mode=mode)
+    )
+
+
+def unpack(operands: Sequence[Any], spec: Spec, tree: Any) -> tuple[Table, list[Batch]]:
+    return with_arrays(spec, operands[: len(ARRAYS)]), tree.unflatten(operands[len(ARRAYS) :])
+
+
+@functools.partial(
+    jax.jit, static_argnames=("spec", "tree", "shapes", "mode", "dry", "split"), inline=True
+)
+def _run(
+    *operands: jax.Array,
+    spec: Spec,
+    tree: Any,
+    shapes: Sequence[Shape],
+    mode: Mode,
+    dry: bool = False,
+    split: Split = _stacking.split,
+) -> list[jax.Array]:
+    """A `dry` run gives zeros of the right types, and traces no `shard_map`.
+
+    Types are also asked for inside a `vmap`, which forbids a `shard_map` over the axis it maps.
+    """
+    table, batches = unpack(operands, spec, tree)
+    tail, dtype = ((), jnp.int32) if mode == "rows" else ((table.features,), jnp.float32)
+
+    def nothing(batches: Sequence[Batch], shapes: Sequence[Shape]) -> Read:
+        zeros = [jnp.zeros(shape + tail, dtype) for shape in shapes]
+        return Read(zeros, list(map(_batch.no_hints, batches)), jnp.zeros(2, jnp.uint32))
+
+    whole = nothing(batches, shapes)
+    busy = [i for i, shape in enumerate(shapes) if math.prod(shape) and batches[i].low.size]
+    if not busy:
+        return whole.results()
+    shards = _mesh.shards_of(spec.axes, table.weights, batches)
+    batches, shapes = [batches[i] for i in busy], [shapes[i] for i in busy]
+
+    def answer(arrays: Sequence[jax.Array], batches: Sequence[Batch]) -> Read:
+        if shards is None or shards.mesh.size == 1:
+            return _read_here(arrays, batches, shapes, mode, split)
+        if dry:
+            return nothing(batches, shapes)
+        *outputs, token = _sharded.read(shards, arrays, batches, shapes, mode)
+        return Read(outputs, list(map(_batch.no_hints, batches)), token)
+
+    if shards is None:
+        found = answer(arrays_of(table), batches)
+    else:
+        outputs = [shards.spec_like(b.low, shape) for b, shape in zip(batches, shapes, strict=True)]
+        hints = [shards.spec_like(batch.low, batch.low.shape) for batch in batches]
+        found = shards.automatic(answer, Read(outputs, hints, P()), arrays_of(table), batches)
+    for n, i in enumerate(busy):
+        whole.outputs[i], whole.hints[i] = found.outputs[n], found.hints[n]
+    return whole._replace(token=found.token).results()
+
+
+def _read_here(
+    arrays: Sequence[jax.Array],
+    batches: Sequence[Batch],
+    shapes: Sequence[Shape],
+    mode: str,
+    split: Split,
+) -> Read:
+    counts = [math.prod(shape) for shape in shapes]
+    batch = _batch.join_batches(batches, counts)
+    if mode == "rows":
+        rows, token = _ffi.locate(arrays, batch)
+        found = rows
+    else:
+        found, rows, token = _ffi.lookup(arrays, batch, sum(counts), unseen_zeros=mode == "zeros")
+    outputs = zip(split(found, counts), shapes, strict=True)
+    hints = zip(_stacking.split(rows, [each.low.size for each in batches]), batches, strict=True)
+    return Read(
+        [each.reshape(shape + found.shape[1:]) for each, shape in outputs],
+        [each.reshape(own.low.shape) for each, own in hints],
+        token,
+    )
+
+
+def _abstract(*avals: Any, **params: Any) -> list[Any]:
+    return list(jax.make_jaxpr(functools.partial(_run, **params, dry=True))(*avals).out_avals)
+
+
+def _jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, spec: Spec, tree: Any, **params: Any
+) -> tuple[list[Any], list[Any]]:
+    """Differentiates with respect to the weights of a bag's entries, and nothing else."""
+    if not isinstance(tangents[0], ad.Zero):
+        raise TypeError(
+            "A Table has a sparse gradient, which jax.grad cannot make. Use jzch.value_and_grad "
+            "(or jzch.nnx.value_and_grad) or jzch.lookup_grad; or freeze the table with "
+            "jax.lax.stop_gradient."
+        )
+    table, batches = unpack(primals, spec, tree)
+    found = read(table, batches, **params)
+    sums, token = found.outputs, found.token
+    out = [ad.Zero(jax.typeof(each).to_tangent_aval()) for each in found.results()]
+    for i, moved in enumerate(unpack(tangents, spec, tree)[1]):
+        if moved.scales is not None and not isinstance(moved.scales, ad.Zero):
+            singles = Batch(*(array[..., None] for array in batches[i][:3]))
+            (vectors,), _, second = read(table, [singles], [batches[i].low.shape], params["mode"])
+            token |= second
+            pool = functools.partial(_pool_tangent, params["shapes"][i])
+            operands = (batches[i], moved.scales, vectors)
+            if shards := _mesh.shards_of((), vectors):
+                out[i] = shards.automatic(pool, shards.spec_like(sums[i], sums[i].shape), *operands)
+            else:
+                out[i] = pool(*operands)  # type: ignore[call-overload]
+    return found._replace(token=token).results(), out
+
+
+def _pool_tangent(shape: Shape, batch: Batch, scales: jax.Array, vectors: jax.Array) -> jax.Array:
+    bags, width = math.prod(shape), vectors.shape[-1]
+    owners = _batch.owners_of(_batch.flatten(batch, bags), bags)
+    terms = (scales[..., None] * vectors).reshape(-1, width)
+    return jax.ops.segment_sum(terms, owners, bags).reshape(*shape, width)
+
+
+def _vmap(
+    operands: Sequence[Any], axes: Sequence[int | None], *, shapes: Sequence[Shape], **params: Any
+) -> tuple[list[Any], list[int | None]]:
+    count = len(ARRAYS)
+    if any(axis is not None for axis in axes[:count]):
+        raise TypeError(
+            "jzch cannot vmap over tables. Give the table in_axes=None, or loop over the tables. "
+            "A cond with a vmapped predicate maps all that its branches use, so look up before it."
+        )
+    pairs = list(zip(operands[count:], axes[count:], strict=True))
+    size = next(leaf.shape[axis] for leaf, axis in pairs if axis is not None)
+    leaves = [batching.bdim_at_front(leaf, axis, size) for leaf, axis in pairs]
+    shapes = tuple((size, *shape) for shape in shapes)
+    outputs = read_p.bind(*operands[:count], *leaves, shapes=shapes, **params)
+    return outputs, [*(0 for _ in outputs[:-1]), None]
+
+
+read_p.def_impl(_run)
+read_p.def_abstract_eval(_abstract)
+mlir.register_lowering(read_p, mlir.lower_fun(_run, multiple_results=True))
+mlir.register_lowering(
+    read_p,
+    mlir.lower_fun(functools.partial(_run, split=_stacking.split_alike), multiple_results=True),
+    platform="cpu",
+)
+ad.primitive_jvps[read_p] = _jvp
+batching.primitive_batchers[read_p] = _vmap

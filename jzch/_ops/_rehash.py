@@ -1,0 +1,122 @@
+"""Carries a table's contents into one of another placement or capacity.
+
+A member whose segments keep their number and size moves segment by segment, and trains on as if it
+had not moved. Any other starts empty, with its clock and counters, and is refilled with records.
+"""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jzch._base import _format
+from jzch._base._format import Head, Link, Member
+from jzch._base._mesh import to_host
+from jzch._ops import _records
+from jzch._ops._records import Records
+from jzch._storage._heads import Words, homes, is_cache, population, sizes
+from jzch._storage._spec import Spec
+from jzch._storage._table import Table
+
+
+class Move:
+    """The plan, made on the host from the old table's heads, row of `layout` and rows a segment.
+
+    Attributes:
+        members: The new row of `layout`: the old seeds and distributions, in the new places.
+        sources: For each new segment, the old one that it copies, or -1 if it starts empty.
+        rehashed: For each old segment, the member that its ids must be put into, or -1.
+        heads: Of the new table, before `refill`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        heads: Words,
+        members: Words,
+        rows: int,
+        spec: Spec | None,
+        to_cache: bool = False,
+    ) -> None:
+        """Without a `spec`, everything stays where it is.
+
+        A cache whose rehashed members stay empty is made by `to_cache`. Otherwise the table is a
+        plain one, and all the members of a cache are rehashed, since the store has more of each.
+        """
+        self._name, self._spec = name, spec
+        self.members = members.copy()
+        if spec is not None:
+            self.members[:, : Member.STRIDE + 1] = [(m.segments, *m.place) for m in spec.members]
+        length, new_rows = (spec.length, spec.rows) if spec else (len(heads), rows)
+        self._homes = homes(self.members)
+        self._sizes = [population(heads[old]) for old in homes(members)]
+        self.sources = np.full(length, -1)
+        self.rehashed = np.full(len(heads), -1)
+        movable = to_cache or not is_cache(heads)
+        if movable and (length, new_rows) == (len(heads), rows) and (self.members == members).all():
+            self.sources = np.arange(length)  # The padding too.
+
+        self.heads = np.zeros((length, _format.HEAD_WORDS), np.uint32)
+        common = [Head.FORMAT, Head.CLOCK, Head.VERSION]
+        self.heads[:, common] = heads[:, common].max(axis=0)
+        self.heads[:, Head.LINEAGE] = heads[:, Head.LINEAGE].sum(dtype=np.uint32)
+        for i, (old, new) in enumerate(zip(homes(members), self._homes, strict=True)):
+            if movable and (len(old), rows) == (len(new), new_rows):
+                self.sources[new] = old
+                continue
+            if self._sizes[i] > len(new) * new_rows and not to_cache:
+                raise self._too_small(i)
+            self.rehashed[old] = i
+            totals = heads[old, _format.COUNTER_WORDS].copy().view(np.uint64).sum(axis=0)
+            refilled = 0 if to_cache else self._sizes[i]  # They will be counted again.
+            totals[_format.COUNTERS.index("inserted")] -= refilled
+            self.heads[new[0], _format.COUNTER_WORDS] = totals.view(np.uint32)
+        moved = self.sources >= 0
+        self.heads[moved] = heads[self.sources[moved]]
+        self.heads[:, Head.POSITION] = np.arange(length)
+
+    def links(self, old: Words) -> Words:
+        """An optimizer's links, with their rule and step, tied to the new heads."""
+        links = np.where(self.sources[:, None] >= 0, old[self.sources], old.max(axis=0))
+        links[:, [Link.VERSION, Link.LINEAGE]] = self.heads[:, [Head.VERSION, Head.LINEAGE]]
+        return links
+
+    def refill(
+        self, table: Table, rows: jax.Array | None, chunks: Iterable[Records]
+    ) -> tuple[Table, jax.Array | None]:
+        """Puts the rehashed members' records in the new table and its optimizer's `rows`.
+
+        Both are donated. Chunks of one shape share a compiled program, and only one is in flight.
+        """
+        shardings = jax.tree.map(lambda array: array.sharding, (table, rows))
+        leaves, tree = jax.tree.flatten(shardings)
+        put = _putter(tree, tuple(leaves) if table.weights.committed else None)
+        for chunk in chunks:
+            table, rows = jax.block_until_ready(put(table, rows, chunk))
+        self.check(table)
+        return table, rows
+
+    def check(self, table: Table) -> None:
+        """Raises unless a table that has been refilled holds every id."""
+        held = sizes(to_host(table.heads))
+        for i, new in enumerate(self._homes):
+            if held[new].sum() != self._sizes[i]:
+                raise self._too_small(i)
+
+    def _too_small(self, i: int) -> ValueError:
+        assert self._spec is not None
+        member, size = self._spec.members[i], self._sizes[i]
+        name = f"{member.name!r} in {self._name!r}" if member.name else repr(self._name)
+        return ValueError(
+            f"The table {name} holds {size:,} ids, which do not fit its new capacity of "
+            f"{member.capacity:,}. Give it a capacity of at least "
+            f"{max(size, member.capacity + 1):,}."
+        )
+
+
+@functools.lru_cache(maxsize=16)
+def _putter(tree: Any, shardings: tuple[Any, ...] | None) -> Any:
+    out = shardings and tree.unflatten(shardings)
+    return jax.jit(_records.put, donate_argnums=(0, 1), out_shardings=out)

@@ -1,0 +1,158 @@
+"""Grows or shrinks a live table, together with its optimizer state."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+
+from jzch._base import _format, _mesh
+from jzch._base._format import Action, Head, Policy, Slot
+from jzch._base._mesh import to_host
+from jzch._inputs import _ids
+from jzch._ops import _rehash
+from jzch._ops._prune import touches
+from jzch._ops._records import Records
+from jzch._storage import _config, _create, _geometry, _heads, _offload, _placement
+from jzch._storage._spec import Spec
+from jzch._storage._state import TableState, initial_state
+from jzch._storage._table import Table, arrays_of, check_table, with_arrays
+from jzch._trees._states import boxed_like, find_state, is_state, unboxed
+
+_BYTES_AT_ONCE = 64 << 20  # On each device.
+
+
+def resize(
+    table: Table,
+    capacity: int,
+    opt_state: Any = None,
+    *,
+    evict: bool = False,
+    name: str | None = None,
+    segments: int | None = None,
+) -> tuple[Table, Any]:
+    """Returns a table of another capacity with the same ids, and its optimizer's state to match.
+
+    Vectors, scores, optimizer state and counters carry over; rows change, and ids that wait for
+    admission start again. Call it outside `jit`, and in every process. The arguments stay valid, so
+    both tables are in memory until the old one is dropped.
+
+    Args:
+        table: A plain table, on one device or sharded.
+        capacity: The new one.
+        opt_state: Any state that holds this table's, or None. The rest of it is returned as it is.
+        evict: If the table holds too many ids, keep the best `capacity` by its eviction policy
+            (the most recent, if it has none). Otherwise that is an error.
+        name: The table's name, as for `jzch.optim.partition`. It is needed only if several tables
+            in `opt_state` have one size, seed and history.
+        segments: As in `Table.create`. A number that was chosen for the table is kept.
+    """
+    table = check_table(table, "jzch.resize")
+    old = table._spec
+    if not _ids.is_concrete(table):
+        raise TypeError("jzch.resize changes shapes, so call it outside jit.")
+    if old.members[0].name:
+        raise ValueError(
+            "The tables of a collection share arrays. To resize one, create the collection with "
+            "the new capacity and use jzch.checkpoint.restore."
+        )
+    sharding = getattr(table.weights, "sharding", None)
+    sharding = sharding if isinstance(sharding, NamedSharding) else None
+    if segments is None and table.segments != _geometry.default_segments(table.capacity):
+        segments = table.segments
+    policies: dict[str, Any] = {"eviction": old.eviction, "admission": old.admission}
+    config = _config.TableConfig(
+        capacity, table.features, init=old.members[0].init, segments=segments, **policies
+    )
+    spec = _placement.plan({"": config}, _placement.devices_of(sharding))
+    heads = to_host(table.heads).copy()
+    _heads.raise_fault(heads)
+    if _heads.is_cache(heads):
+        raise ValueError(
+            "This table is the cache of a store. To change its size, save a checkpoint and restore "
+            "it into another, with tier=."
+        )
+    nodes, tree = jax.tree.flatten_with_path(opt_state, is_leaf=is_state)
+    at = None if opt_state is None else find_state(nodes, table, name, "Say which with name=.")
+    if (spec.members[0].segments, spec.rows) == (table.segments, old.rows):
+        spec = dataclasses.replace(old, members=spec.members)
+        return with_arrays(spec, arrays_of(table)), opt_state
+
+    # A full table holds more than its capacity, but ids stay in their segments if those only grow.
+    fits = spec.members[0].segments == table.segments and spec.rows > old.rows
+    slots = table.slots if fits else _without_excess(table, heads, config.capacity, evict)
+    move = _rehash.Move("table", heads, to_host(table.layout)[0], old.rows, spec)
+    new = with_arrays(spec, _create.empty(spec, table.features, table.dtype, 0, sharding))
+    new = new.replace(heads=_like(new.heads, move.heads), layout=_like(new.layout, move.members))  # type: ignore[attr-defined]
+    if at is None:
+        return move.refill(new, None, _chunks(table, slots, None))[0], None
+
+    state = unboxed(nodes[at][1])
+    links = to_host(state.links)
+    rule = Action(links[0, _format.Link.RULE])
+    fresh = initial_state(new, rule, _offload.is_offloaded(state.rows))
+    new, rows = move.refill(new, fresh.rows, _chunks(table, slots, state.rows))
+    leaves = [node for _, node in nodes]
+    leaves[at] = boxed_like(leaves[at], TableState(rows, _like(fresh.links, move.links(links))))
+    return new, jax.tree.unflatten(tree, leaves)
+
+
+def _without_excess(table: Table, heads: Any, capacity: int, evict: bool) -> jax.Array:
+    """The table's slots, less the worst ids beyond the capacity. It counts those in `heads`."""
+    size = int(_heads.sizes(heads).sum())
+    if size <= capacity:
+        return table.slots
+    if not evict:
+        raise ValueError(
+            f"The table holds {size:,} ids, so a capacity of {capacity:,} would lose "
+            f"{size - capacity:,}. Give it at least {size:,}, or pass evict=True."
+        )
+    slots = to_host(table.slots).copy()
+    segments, rows = np.nonzero(slots[..., Slot.SCORE] & _format.HELD)
+    held = slots[segments, rows]
+    stamps, clock = held[:, Slot.STAMP], heads[:, Head.CLOCK].max()
+    counts = touches(table._spec, held, clock - stamps)
+    by_count = table.eviction is not None and table.eviction._policy == Policy.LFU
+    worst = np.lexsort((stamps, counts) if by_count else (counts, stamps))[: size - capacity]
+    slots[segments[worst], rows[worst]] = 0
+    lost = np.bincount(segments[worst], minlength=len(heads))
+    heads[:, Head.VACANT] += lost.astype(np.uint32)
+    _heads.counter(heads, "removed")[:] += lost.astype(np.uint64)
+    return _like(table.slots, slots)
+
+
+def _like(array: Any, values: Any) -> jax.Array:
+    values = np.broadcast_to(values, array.shape)
+    if not getattr(array, "committed", False):
+        return jnp.array(values)
+    return jax.make_array_from_callback(array.shape, array.sharding, lambda at: values[at].copy())
+
+
+def _chunks(table: Table, slots: jax.Array, rows: jax.Array | None) -> Iterator[Records]:
+    """A few segments of every shard at a time. The last chunk may repeat some, to no harm."""
+    spec = table._spec
+    shards = _mesh.shards_of(spec.axes, jnp.asarray(table.weights))
+    length = spec.length // (shards.size if shards else 1)
+    row_bytes = 4 * (_format.SLOT_WORDS + table.features + (0 if rows is None else rows.shape[-1]))
+    size = min(length, max(1, _BYTES_AT_ONCE // (row_bytes * spec.rows)))
+    for first in range(0, length, size):
+        yield _slice(spec, size, first, (slots, table.weights, rows))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _slice(spec: Spec, size: int, first: jax.Array, arrays: Any) -> Records:
+    def on_shard(arrays: Any, first: jax.Array) -> Records:
+        *table, rows = arrays
+        first = jnp.minimum(first, len(table[0]) - size)
+        slots, weights = (jax.lax.dynamic_slice_in_dim(array, first, size) for array in table)
+        if rows is not None:
+            places = first * spec.rows + jnp.arange(size * spec.rows)
+            rows = _offload.take_rows(rows, places.astype(jnp.int32)).reshape(size, spec.rows, -1)
+        members = jnp.zeros(slots.shape[:2], jnp.int32)
+        return Records(slots, members, weights, rows)
+
+    return _mesh.on_shards(spec.axes, on_shard, arrays, first)

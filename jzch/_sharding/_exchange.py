@@ -1,0 +1,166 @@
+"""Sends ids to the shards that own them. Every function here runs on each device of a `shard_map`.
+
+A device merges its duplicates, which also sorts its ids by shard, and sends each shard a buffer of
+fixed size by all-to-all. If a buffer fills, all the devices go on to a further round.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jzch import ffi as _ffi
+from jzch._base._format import Phase
+from jzch._base._mesh import Shards
+from jzch._inputs._batch import Part, take
+from jzch.ffi import Batch, Merged
+
+_LAST = np.uint32(2**32 - 1)
+
+
+def buffer_size(ids: int, shards: int) -> int:
+    """How many ids a device sends to one shard in a round: room for an even spread, and more."""
+    share = ids / shards
+    return max(1, min(ids, math.ceil(1.125 * share + 5 * math.sqrt(share))))
+
+
+class Route:
+    """A device's distinct ids, with the range of them that belongs to each shard."""
+
+    def __init__(self, shards: Shards, members: jax.Array, segments: int, part: Part) -> None:
+        """`members` is a row of `layout`, and `segments` is how many each shard has."""
+        self.shards = shards
+        self.merged: Merged = _ffi.merge(members, segments * shards.size, part.batch, part.values)
+        edges = np.arange(shards.size + 1, dtype=np.int32) * segments
+        bounds = jnp.searchsorted(self.merged.segments, edges, method="scan_unrolled")
+        self.starts, self.ends = bounds[:-1], bounds[1:]
+        self.size = buffer_size(part.batch.low.size, shards.size)
+
+    def places(self, cursors: jax.Array) -> jax.Array:
+        """[shards, size]: the ids of the next round, or a place past them all."""
+        places = cursors[:, None] + jnp.arange(self.size, dtype=jnp.int32)
+        return jnp.where(places < self.ends[:, None], places, len(self.merged.low))
+
+    def swap(self, array: jax.Array) -> jax.Array:
+        """Sends row i to shard i, and returns what each shard sent here."""
+        if self.shards.size == 1:
+            return array
+        return jax.lax.all_to_all(array, self.shards.axes, 0, 0)
+
+    def pack(self, places: jax.Array) -> jax.Array:
+        """[shards, size, 3]: the id and member at each place; a member of -1 past the end."""
+        words = (self.merged.low, self.merged.high, self.merged.members.view(jnp.uint32))
+        return jnp.stack([take(each, places, _LAST) for each in words], axis=-1)
+
+
+def fetch(
+    route: Route, read: Callable[[Batch], Sequence[jax.Array]]
+) -> tuple[jax.Array, jax.Array]:
+    """Returns what `read` gives on its own shard for each distinct id, and a token."""
+    shards = route.shards
+    most = jnp.max(route.ends - route.starts).view(jnp.uint32)
+
+    def step(carry: Any) -> Any:
+        done, _, out, token = carry
+        places = route.places(route.starts + done)
+        # `most` travels as an extra entry, which saves an all-reduce.
+        words = route.swap(jax.lax.pad(route.pack(places), most, [(0, 0, 0), (0, 1, 0), (0, 0, 0)]))
+        found, latest = read(_unpack(words[:, :-1]))
+        found = route.swap(found.reshape(*places.shape, *found.shape[1:]))
+        needed = words[:, -1, 0].max().view(jnp.int32)
+        if shards.mesh.size > shards.size:
+            needed = jax.lax.pmax(needed, shards.replica_axes)
+        return done + route.size, needed, out.at[places].set(found, mode="drop"), token | latest
+
+    found, token = jax.eval_shape(read, _unpack(route.pack(route.places(route.starts))))
+    out = jnp.zeros((len(route.merged.low), *found.shape[1:]), found.dtype)
+    start = (jnp.int32(0), jnp.int32(1), out, jnp.zeros(token.shape, token.dtype))
+    return jax.lax.while_loop(lambda carry: carry[0] < carry[1], step, start)[2:]
+
+
+def deliver(
+    route: Route,
+    values: jax.Array,
+    stages: Sequence[tuple[Phase, Phase]],
+    receive: Callable[[Any, Part, jax.Array], Any],
+    state: Any,
+) -> Any:
+    """Folds `receive(state, part, phases)` over what every device sends to this shard.
+
+    `values` has a row for each distinct id. All the senders of an id send it in the same round, in
+    the order of the batch, and rounds go in order of hash; so a shard, and each of its replicas,
+    does just what one device would. If one round is enough it has the phases of all the stages.
+    Otherwise the rounds repeat for each stage: its first phases apply to all of them, and its
+    second to the last.
+    """
+    each, final = (jnp.array([int(stage[i]) for stage in stages], jnp.uint32) for i in (0, 1))
+    together = np.bitwise_or.reduce(np.array(stages, np.uint32).ravel())
+
+    def step(carry: Any) -> Any:
+        stage, first, cursors, state = carry
+        places, last = _agree(route, cursors)
+        words, vectors = route.pack(places), take(values, places, 0)
+        words, vectors = (_from_all(route, array) for array in (words, vectors))
+        # XLA captures only runs of five operations or more with no collective among them. This puts
+        # the round's bookkeeping in one run with the write.
+        words, vectors, places, last, stage = jax.lax.optimization_barrier(
+            (words, vectors, places, last, stage)
+        )
+        phases = jnp.where(first & last, together, each[stage] | jnp.where(last, final[stage], 0))
+        state = receive(state, Part(vectors, _unpack(words)), phases)
+        sent = jnp.sum(places < len(values), axis=1, dtype=jnp.int32)
+        stage = jnp.where(first & last, len(stages), stage + last)
+        return stage, jnp.array(False), jnp.where(last, route.starts, cursors + sent), state
+
+    start = (jnp.int32(0), jnp.array(True), route.starts, state)
+    return jax.lax.while_loop(lambda carry: carry[0] < len(stages), step, start)[-1]
+
+
+def _agree(route: Route, cursors: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The places to send next, and whether they are the last of every device.
+
+    For each shard, the devices find the lowest key that one of them has no room for, and all stop
+    short of it. The usual single round takes no `cond`, since a GPU's host would wait for that.
+    """
+    merged = route.merged
+    keys = (merged.segments.view(jnp.uint32), merged.hashes[:, 1], merged.hashes[:, 0])
+    beyond = cursors + route.size
+    beyond = jnp.where(beyond < route.ends, beyond, len(merged.low))
+    own = jnp.stack([take(key, beyond, _LAST) for key in keys])
+    everyone = jnp.unstack(jax.lax.all_gather(own, route.shards.all_axes), axis=1)
+    limits = jax.lax.reduce(everyone, (_LAST,) * len(keys), _lower, (0,))
+    places = route.places(cursors)
+    below = _precedes(
+        [take(key, places, _LAST) for key in keys], [each[:, None] for each in limits]
+    )
+    return jnp.where(below, places, len(merged.low)), jnp.all(limits[0] == _LAST)
+
+
+def _precedes(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> jax.Array:
+    """Compares keys of three words, the most significant first."""
+    return (a[0] < b[0]) | (a[0] == b[0]) & ((a[1] < b[1]) | (a[1] == b[1]) & (a[2] < b[2]))
+
+
+def _lower(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+    first = _precedes(a, b)
+    return tuple(jax.lax.select(first, *pair) for pair in zip(a, b, strict=True))
+
+
+def _from_all(route: Route, array: jax.Array) -> jax.Array:
+    """What the whole mesh sends to this shard, flat and in the order of the batch."""
+    shards, rest = route.shards, array.shape[1:]
+    array = route.swap(array)
+    if shards.mesh.size > shards.size:
+        array = jax.lax.all_gather(array, shards.replica_axes)
+    axes = shards.replica_axes + shards.axes
+    array = array.reshape(*(shards.mesh.shape[axis] for axis in axes), *rest)
+    array = jnp.moveaxis(array, [axes.index(axis) for axis in shards.all_axes], range(len(axes)))
+    return array.reshape(shards.mesh.size * rest[0], *rest[1:])
+
+
+def _unpack(words: jax.Array) -> Batch:
+    low, high, members = words.reshape(-1, 3).T
+    return Batch(low, high, members.view(jnp.int32))

@@ -1,0 +1,84 @@
+"""What users say about the tables and features of a collection."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jzch import admit, evict
+from jzch import init as inits
+from jzch._base import _checks, _format
+
+DEFAULT_INIT = inits.normal(0.01)
+DEFAULT_EVICTION = evict.lru()
+DTYPES = (jnp.dtype(jnp.float32), jnp.dtype(jnp.bfloat16))
+COMBINERS = ("sum", "mean", "sqrtn")
+PLACEMENTS = ("row_wise", "table_row_wise", "table_wise")
+
+
+@dataclasses.dataclass(frozen=True)
+class TableConfig:
+    """One table of an `EmbedCollection`.
+
+    Attributes:
+        capacity, features, dtype, init, eviction, admission, segments: As in `Table.create`.
+        placement: "row_wise" splits its rows over all the devices, which always balances them;
+            "table_row_wise" over one host's; "table_wise" keeps them on one. The last two go where
+            there is most room.
+        stack: Tables of one width, dtype and policy share arrays, kernel calls and an optimizer,
+            unless they differ in this label.
+    """
+
+    capacity: int
+    features: int
+    _: dataclasses.KW_ONLY
+    dtype: DTypeLike = jnp.float32
+    init: inits.Init = DEFAULT_INIT
+    eviction: evict.Eviction | None = DEFAULT_EVICTION
+    admission: admit.Admission | None = None
+    placement: str = "row_wise"
+    stack: str = ""
+    segments: int | None = None
+
+    def __post_init__(self) -> None:
+        limits = {"capacity": 2**44, "features": _format.MAX_FEATURES, "segments": 2**20}
+        for name, limit in limits.items():
+            if name != "segments" or self.segments is not None:
+                object.__setattr__(self, name, _checks.whole(name, getattr(self, name), 1, limit))
+        object.__setattr__(self, "dtype", jnp.dtype(self.dtype))
+        if self.dtype not in DTYPES:
+            raise ValueError(f"dtype must be float32 or bfloat16, but is {self.dtype}.")
+        if not isinstance(self.init, inits.Init):
+            raise TypeError(
+                f"init must come from jzch.init, as in jzch.init.normal(0.01), but is "
+                f"{self.init!r}. The kernels compute initial vectors from the id, so they cannot "
+                "call a function."
+            )
+        if self.eviction is not None and not isinstance(self.eviction, evict.Eviction):
+            raise TypeError(
+                f"eviction must come from jzch.evict, as in jzch.evict.lru(), or be None, but is "
+                f"{self.eviction!r}."
+            )
+        if self.admission is not None and not isinstance(self.admission, admit.Admission):
+            raise TypeError(
+                f"admission must come from jzch.admit, as in jzch.admit.after(2), or be None, but "
+                f"is {self.admission!r}."
+            )
+        _checks.choice("placement", self.placement, PLACEMENTS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Feature:
+    """One input of an `EmbedCollection`.
+
+    Attributes:
+        table: The name of its table. Several features may share one.
+        combiner: As in `jzch.lookup`. With None, ids give a vector each and bags are summed.
+    """
+
+    table: str
+    combiner: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.combiner is not None:
+            _checks.choice("combiner", self.combiner, COMBINERS)

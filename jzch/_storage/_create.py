@@ -1,0 +1,102 @@
+"""Makes the arrays of an empty table, each shard on its own device."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
+
+from jzch import ffi as _ffi
+from jzch._base import _checks, _format
+from jzch._base._format import Head, Member
+from jzch._base._memory import within_memory
+from jzch._storage import _geometry
+from jzch._storage._spec import Spec
+
+
+def shapes(length: int, rows: int, lines: int, members: int) -> dict[str, tuple[int, ...]]:
+    """Of the arrays after the weights. All are uint32."""
+    return {
+        "slots": (length, rows, _format.SLOT_WORDS),
+        "index": (length, _geometry.segment_buckets(rows), _format.BUCKET_WORDS),
+        "free": (length, rows),
+        "heads": (length, _format.HEAD_WORDS),
+        "sketch": (length, lines, _format.SKETCH_WORDS),
+        "layout": (length, members, _format.MEMBER_WORDS),
+    }
+
+
+def segment_bytes(spec: Spec, features: int, dtype: DTypeLike) -> int:
+    words = sum(
+        np.prod(shape)
+        for shape in shapes(1, spec.rows, spec.sketch_lines, len(spec.members)).values()
+    )
+    return spec.rows * features * jnp.dtype(dtype).itemsize + 4 * int(words)
+
+
+def empty(
+    spec: Spec, features: int, dtype: DTypeLike, seed: Any, sharding: NamedSharding | None
+) -> list[jax.Array]:
+    build = _builder(spec, features, jnp.dtype(dtype), sharding and sharding.mesh)
+    capacity = sum(member.capacity for member in spec.members)
+    return within_memory(
+        functools.partial(build, _seed_words(seed)),
+        spec.length * segment_bytes(spec, features, dtype),
+        sharding,
+        f"A table of capacity {capacity:,} and width {features:,}, in {spec.length:,} segments,",
+        "Make it smaller, or use bfloat16, more machines, or jzch.tiers with a DiskStore.",
+    )
+
+
+def _seed_words(seed: Any) -> Any:
+    if getattr(seed, "shape", ()) == (2,) and seed.dtype == np.uint32:
+        seed = jax.random.wrap_key_data(seed)
+    if isinstance(seed, jax.Array) and seed.ndim == 0:
+        if jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
+            return jax.random.bits(seed, (2,), jnp.uint32)
+        if jnp.issubdtype(seed.dtype, jnp.integer):
+            return jnp.stack([seed, seed >> 16 >> 16]).astype(jnp.uint32)
+    seed = seed[()] if isinstance(seed, np.ndarray) else seed
+    number = _checks.whole("seed", seed, -(2**63), 2**64 - 1) % 2**64
+    return np.array([number % 2**32, number >> 32], np.uint32)
+
+
+@functools.lru_cache(maxsize=64)
+def _builder(spec: Spec, features: int, dtype: DTypeLike, mesh: Any) -> Any:
+    def build(seed: jax.Array) -> list[jax.Array]:
+        length = spec.length // (jax.lax.axis_size(spec.axes) if spec.axes else 1)
+        first = jax.lax.axis_index(spec.axes) * length if spec.axes else 0
+        shape = shapes(length, spec.rows, spec.sketch_lines, len(spec.members))
+        # Each member gets its own seed, or equal ids would start from equal vectors.
+        layout = jnp.asarray(_layout(spec)).at[:, Member.SEED_LOW : Member.SEED_HIGH + 1].add(seed)
+        heads = jnp.zeros(shape["heads"], jnp.uint32).at[:, Head.FORMAT].set(_format.FORMAT)
+        heads = heads.at[:, Head.POSITION].set((first + jnp.arange(length)).astype(jnp.uint32))
+        lineage = layout[0, Member.SEED_LOW] + 65599 * layout[0, Member.SEED_HIGH]
+        return [
+            _ffi.zeros((length, spec.rows, features), dtype),
+            *(_ffi.zeros(shape[name], jnp.uint32) for name in ("slots", "index", "free")),
+            heads.at[:, Head.LINEAGE].set(lineage),
+            _ffi.zeros(shape["sketch"], jnp.uint32),
+            jnp.broadcast_to(layout, shape["layout"]),
+        ]
+
+    if mesh is None:
+        return jax.jit(build)
+    split = P(spec.axes or None)
+    each = jax.shard_map(build, mesh=mesh, in_specs=P(), out_specs=split, check_vma=False)
+    return jax.jit(each, out_shardings=NamedSharding(mesh, split))
+
+
+def _layout(spec: Spec) -> np.ndarray[Any, Any]:
+    layout = np.zeros((len(spec.members), _format.MEMBER_WORDS), np.uint32)
+    for words, member in zip(layout, spec.members, strict=True):
+        words[: Member.STRIDE + 1] = member.segments, *member.place
+        words[[Member.SEED_HIGH, Member.NAME]] = member.tag
+        words[Member.INIT] = member.init._kind
+        floats = words.view(np.float32)
+        floats[[Member.INIT_OFFSET, Member.INIT_SCALE]] = member.init._offset, member.init._scale
+    return layout

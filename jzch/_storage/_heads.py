@@ -1,0 +1,58 @@
+"""Reads a table's `heads` and `layout` on the host."""
+
+import numpy as np
+import numpy.typing as npt
+
+from jzch import ffi as _ffi
+from jzch._base import _format
+from jzch._base._format import Head, Member
+from jzch._storage import _placement
+from jzch._storage._spec import Place
+
+Words = npt.NDArray[np.uint32]
+Numbers = npt.NDArray[np.int64]
+
+
+def sizes(heads: Words) -> Numbers:
+    """How many rows of each segment are in use."""
+    return heads[:, Head.USED].astype(np.int64) - heads[:, Head.VACANT]
+
+
+def counters(heads: Words) -> dict[str, int]:
+    """The lifetime counts of these segments together."""
+    totals = heads[:, _format.COUNTER_WORDS].copy().view(np.uint64).sum(axis=0)
+    return dict(zip(_format.COUNTERS, totals.tolist(), strict=True))
+
+
+def counter(heads: Words, name: str) -> npt.NDArray[np.uint64]:
+    """One lifetime count of each segment, as a view that writes to `heads`."""
+    return heads[:, _format.COUNTER_WORDS].view(np.uint64)[:, _format.COUNTERS.index(name)]
+
+
+def is_cache(heads: Words) -> bool:
+    """Whether the table is tiered: the cache of a store, which holds the rest of its ids."""
+    return bool(heads[:, Head.TIER].any())
+
+
+def population(heads: Words) -> int:
+    """How many ids have a vector in all the segments of one table, or in its store."""
+    if not is_cache(heads):
+        return int(sizes(heads).sum())
+    counts = counters(heads)
+    return counts["inserted"] - counts["evicted"] - counts["removed"]
+
+
+def homes(members: Words) -> list[Numbers]:
+    """The positions of each member's segments, from one row of `layout`."""
+    ranges = members[:, : Member.STRIDE + 1].tolist()
+    return [_placement.positions(segments, Place(*place)) for segments, *place in ranges]
+
+
+def raise_fault(heads: Words) -> None:
+    """Raises what a kernel could only record, or if the heads are not of this format."""
+    if (heads[:, Head.FORMAT] != _format.FORMAT).any():
+        raise ValueError(f"jzch: {_ffi.explain(_format.CORRUPT)}")
+    if fault := int(heads[:, Head.FAULT].max()):
+        raise ValueError(
+            f"jzch no longer updates this table; restore a checkpoint. Cause: {_ffi.explain(fault)}"
+        )

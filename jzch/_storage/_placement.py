@@ -1,0 +1,113 @@
+"""Decides where on a mesh each table's segments lie."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from jzch._base import _checks, _format
+from jzch._base._mesh import leading_axes
+from jzch._storage import _geometry
+from jzch._storage._config import TableConfig
+from jzch._storage._spec import Member, Place, Spec
+
+# Row-wise stacks are laid out as if on this many devices wherever the real number divides it, so
+# that a stock restore between such meshes keeps them balanced.
+_LANES = 8
+
+
+class Devices(NamedTuple):
+    """The devices that a table's rows are split over."""
+
+    axes: tuple[str, ...]
+    shards: int
+    per_host: int | None  # None unless each host has an equal run of adjacent shards.
+
+
+def devices_of(sharding: Any, per_host: int | None = None) -> Devices:
+    if sharding is None:
+        return Devices((), 1, 1)
+    if not isinstance(sharding, NamedSharding) or any(tuple(sharding.spec)[1:]):
+        raise ValueError(
+            "sharding must be a NamedSharding whose first dimension alone names mesh axes, as in "
+            f"NamedSharding(mesh, P('x')), but is {sharding}. Only rows can be split."
+        )
+    axes = leading_axes(sharding)
+    shards = math.prod(sharding.mesh.shape[axis] for axis in axes)
+    if per_host is None:
+        return Devices(axes, shards, _per_host(sharding.mesh, axes, shards))
+    if shards % _checks.whole("devices_per_host", per_host, 1, shards):
+        raise ValueError(f"devices_per_host is {per_host}, which does not divide {shards} shards.")
+    return Devices(axes, shards, per_host)
+
+
+def plan(configs: Mapping[str, TableConfig], devices: Devices) -> Spec:
+    """The Spec of these tables as one stack. Only their places depend on the devices."""
+    capacities = [config.capacity for config in configs.values()]
+    counts = _geometry.stack_segments(capacities, [config.segments for config in configs.values()])
+    rows = _geometry.stack_rows(capacities, counts)
+    placements = [config.placement for config in configs.values()]
+    places, length = _place(counts, placements, devices)
+    if length // devices.shards * rows > _format.MAX_ROWS_ON_DEVICE:
+        raise ValueError(
+            f"A capacity of {sum(capacities):,} needs {length // devices.shards * rows:,} rows on "
+            f"a device, but one holds at most {_format.MAX_ROWS_ON_DEVICE:,}. Split it row-wise "
+            "over more devices, with at least as many segments."
+        )
+    members = tuple(
+        Member(name, config.capacity, count, place, config.init)
+        for (name, config), count, place in zip(configs.items(), counts, places, strict=True)
+    )
+    first = next(iter(configs.values()))
+    return Spec(members, length, rows, first.eviction, first.admission, devices.axes, None).whole
+
+
+def positions(segments: int, place: Place) -> np.ndarray[Any, np.dtype[np.int64]]:
+    """Where each of a table's segments is stored."""
+    k = np.arange(segments, dtype=np.int64)
+    return place.first + k // place.run * place.stride + k % place.run
+
+
+def _place(
+    counts: Sequence[int], placements: Sequence[str], devices: Devices
+) -> tuple[list[Place], int]:
+    """Packs the tables, widest first, each into the emptiest lanes that its placement allows."""
+    if "table_row_wise" in placements and devices.per_host is None:
+        raise ValueError(
+            "table_row_wise needs each host's devices to be adjacent and equally many along the "
+            "table's mesh axes. Put the axis that crosses hosts first, or pass devices_per_host."
+        )
+    regular = set(placements) == {"row_wise"} and not any(count % _LANES for count in counts)
+    lanes = _LANES if regular and _LANES % devices.shards == 0 else devices.shards
+    spans = {"row_wise": lanes, "table_row_wise": devices.per_host or 1, "table_wise": 1}
+    fill = [0] * lanes
+    chosen = {}
+    for i in sorted(range(len(counts)), key=lambda i: (-spans[placements[i]], -counts[i])):
+        span = spans[placements[i]]
+        run = -(-counts[i] // span)
+        width = -(-counts[i] // run)
+        starts = [lane for lane in range(lanes) if lane % span + width <= span]
+        offset, start = min((max(fill[lane : lane + width]), lane) for lane in starts)
+        fill[start : start + width] = [offset + run] * width
+        chosen[i] = (start, offset, run)
+    stride = max(fill)
+    places = []
+    for i, count in enumerate(counts):
+        start, offset, run = chosen[i]
+        first = start * stride + offset
+        unbroken = run in (stride, count)
+        places.append(Place(first, count, count) if unbroken else Place(first, run, stride))
+    return places, lanes * stride
+
+
+def _per_host(mesh: Any, axes: Sequence[str], shards: int) -> int | None:
+    if not isinstance(mesh, Mesh):
+        return None
+    order = [mesh.axis_names.index(axis) for axis in axes]
+    replica = np.moveaxis(mesh.devices, order, range(len(order))).reshape(shards, -1)[:, 0]
+    hosts = [device.process_index for device in replica]
+    runs = [len(list(run)) for _, run in itertools.groupby(hosts)]
+    return runs[0] if len(set(runs)) == 1 and len(runs) == len(set(hosts)) else None

@@ -1,0 +1,176 @@
+"""The Table pytree: creating one, and checking that one is intact."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from flax.core import meta
+from jax.typing import DTypeLike
+
+from jzch import admit, evict
+from jzch import init as inits
+from jzch._inputs._ids import leaf_fault
+from jzch._storage import _config, _create, _placement
+from jzch._storage._spec import Spec
+
+ARRAYS = ("weights", "slots", "index", "free", "heads", "sketch", "layout")
+
+
+@struct.dataclass(eq=False, repr=False)
+class Table:
+    """An embedding table in which each 64-bit id has its own vector. Make one with `create`.
+
+    It is a pytree, and lives in `params`. Its arrays are storage, with the segment as their leading
+    dimension: read them with `jzch.lookup` or `jzch.items`, and never cast, scale or average them.
+    """
+
+    weights: jax.Array
+    slots: jax.Array
+    index: jax.Array
+    free: jax.Array
+    heads: jax.Array
+    sketch: jax.Array
+    layout: jax.Array
+    _spec: Spec = struct.field(pytree_node=False)
+
+    @classmethod
+    def create(
+        cls,
+        capacity: int,
+        features: int,
+        dtype: DTypeLike = jnp.float32,
+        init: inits.Init = _config.DEFAULT_INIT,
+        seed: int | jax.Array = 0,
+        eviction: evict.Eviction | None = _config.DEFAULT_EVICTION,
+        sharding: jax.sharding.NamedSharding | None = None,
+        segments: int | None = None,
+        *,
+        admission: admit.Admission | None = None,
+    ) -> "Table":
+        """Makes an empty table.
+
+        Args:
+            capacity: How many distinct ids it holds before it evicts or drops any. The chance that
+                it does so sooner is below 1e-5.
+            features: The width of a vector, from 1 to 65,536.
+            dtype: float32 or bfloat16. Arithmetic is float32; updates of bfloat16 are rounded
+                stochastically, and repeatably.
+            init: The distribution of initial vectors, from `jzch.init`.
+            seed: An int or a JAX random key. It fixes the initial vectors and the hash.
+            eviction: A policy from `jzch.evict`. With None, a full table drops the gradients of
+                new ids, and counts them.
+            sharding: A NamedSharding whose first dimension names the mesh axes that rows are split
+                over. The mesh's other axes hold replicas.
+            segments: How many independent parts it has. The default grows with the capacity.
+            admission: A policy from `jzch.admit`. With None, every new id gets a row at once.
+        """
+        config = _config.TableConfig(
+            capacity,
+            features,
+            dtype=dtype,
+            init=init,
+            eviction=eviction,
+            admission=admission,
+            segments=segments,
+        )
+        spec = _placement.plan({"": config}, _placement.devices_of(sharding))
+        return with_arrays(spec, _create.empty(spec, config.features, config.dtype, seed, sharding))
+
+    @property
+    def capacity(self) -> int:
+        """How many distinct ids it holds before it evicts or drops any."""
+        return sum(member.capacity for member in self._spec.chosen)
+
+    @property
+    def features(self) -> int:
+        return self.weights.shape[-1]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.weights.dtype
+
+    @property
+    def segments(self) -> int:
+        return sum(member.segments for member in self._spec.chosen)
+
+    @property
+    def rows(self) -> int:
+        """How many rows are allocated: a little more than the capacity, or its whole stack's."""
+        return self.weights.shape[0] * self.weights.shape[1]
+
+    @property
+    def eviction(self) -> evict.Eviction | None:
+        return self._spec.eviction
+
+    @property
+    def admission(self) -> admit.Admission | None:
+        return self._spec.admission
+
+    def __repr__(self) -> str:
+        if fault := array_fault(self):  # Trees of shardings or updates borrow this class.
+            return f"Table(capacity={self.capacity:_}; {fault})"
+        names = [member.name for member in self._spec.chosen if member.name]
+        extra = f", names={names}" * bool(names)
+        extra += f", axes={self._spec.axes}" * bool(self._spec.axes)
+        extra += f", admission={self.admission}" * bool(self.admission)
+        size = sum(array.size * array.dtype.itemsize for array in arrays_of(self))
+        return (
+            f"Table(capacity={self.capacity:_}, features={self.features}, dtype={self.dtype}, "
+            f"eviction={self.eviction}, rows={self.rows:_}, segments={self.segments}, "
+            f"bytes={size:_}{extra})"
+        )
+
+
+def arrays_of(table: Table) -> tuple[jax.Array, ...]:
+    return tuple(getattr(table, name) for name in ARRAYS)
+
+
+def with_arrays(spec: Spec, arrays: Any) -> Table:
+    return Table(**dict(zip(ARRAYS, arrays, strict=True)), _spec=spec)
+
+
+def check_table(table: object, caller: str) -> Table:
+    """Returns `table` if it is an intact Table, or raises a TypeError that names `caller`."""
+    if isinstance(table, meta.Partitioned):  # How Linen holds a sharded one.
+        table = table.value
+    if not isinstance(table, Table):
+        raise TypeError(
+            f"{caller} needs a jzch.Table, but got {type(table).__name__}. The table of an NNX "
+            "module is `module.table`; that of a Linen module is `params[name]['table']`."
+        )
+    fault = array_fault(table)
+    shape = (table._spec.length, table._spec.rows)
+    if not fault and table.weights.shape[:2] != shape:
+        fault = (
+            f"its segments and rows are {table.weights.shape[:2]}, but its capacity needs {shape}"
+        )
+    if fault:
+        raise damaged(caller, fault)
+    return table
+
+
+def damaged(caller: str, fault: str) -> TypeError:
+    return TypeError(
+        f"{caller} got a damaged Table: {fault}. A table holds ids and an index beside its "
+        "weights, so keep it out of whatever casts, averages, stacks or slices a whole tree "
+        "(tree_cast, EMA, a stock optimizer), and restore it only into a table of the same size, "
+        "or with jzch.checkpoint.restore."
+    )
+
+
+def array_fault(table: Table) -> str | None:
+    """Says what is wrong with the types or shapes of a table's arrays, if anything."""
+    weights = table.weights
+    if len(getattr(weights, "shape", ())) != 3:
+        return f"`weights` is {getattr(weights, 'shape', weights)}, not a 3-dimensional array"
+    if weights.dtype not in _config.DTYPES:
+        return f"`weights` has dtype {weights.dtype}"
+    spec = table._spec  # Bare NNX arrays have none.
+    lines = spec.sketch_lines if spec else np.shape(table.sketch)[1]
+    members = len(spec.members) if spec else np.shape(table.layout)[1]
+    for name, shape in _create.shapes(weights.shape[0], weights.shape[1], lines, members).items():
+        if fault := leaf_fault(name, getattr(table, name), np.uint32, shape):
+            return fault
+    return None

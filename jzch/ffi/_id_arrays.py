@@ -1,0 +1,46 @@
+"""The arrays of ids and bags, made by csrc/host/inputs.cc."""
+
+import functools
+import math
+from ctypes import CDLL, c_int64, c_void_p
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from jzch.ffi._library import load_host
+
+_ALIGNMENT = 64  # On the CPU, JAX takes an array that starts on such a boundary without a copy.
+
+
+@functools.cache
+def _library() -> CDLL:
+    library = load_host()
+    library.jzch_split_ids.argtypes = (c_void_p, c_int64, c_void_p, c_void_p)
+    library.jzch_drift.argtypes = (c_void_p, c_int64, c_int64, c_int64, c_int64, c_void_p)
+    library.jzch_split_ids.restype = library.jzch_drift.restype = None
+    return library
+
+
+def _empty(shape: tuple[int, ...], dtype: DTypeLike) -> tuple[NDArray[Any], int]:
+    """An aligned array, and its address."""
+    raw = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
+    address = raw.ctypes.data
+    skip = -address % _ALIGNMENT
+    return np.ndarray(shape, dtype, raw.data, skip), address + skip
+
+
+def split(ids: NDArray[np.uint64]) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
+    """The low words and the high words, in new arrays."""
+    ids = np.require(ids, np.uint64, ["C", "A"])
+    (low, low_at), (high, high_at) = _empty(ids.shape, np.uint32), _empty(ids.shape, np.uint32)
+    _library().jzch_split_ids(ids.ctypes.data, ids.size, low_at, high_at)
+    return low, high
+
+
+def drift(lengths: NDArray[np.int32], size: int, run: int, rise: int) -> NDArray[np.int32]:
+    """`Bags._drift`, for lengths that are not negative, and a ramp with a `run` of at least 1."""
+    lengths = np.require(lengths, np.int32, ["C", "A"])
+    result, address = _empty((size,), np.int32)
+    _library().jzch_drift(lengths.ctypes.data, len(lengths), size, run, rise, address)
+    return result

@@ -1,0 +1,76 @@
+"""Loads the kernel libraries and registers their handlers with XLA."""
+
+import ctypes
+import functools
+import os
+import sys
+
+import jax
+
+_TARGETS = ("jzch_lookup", "jzch_locate", "jzch_merge", "jzch_write", "jzch_zeros")
+_TARGETS_TO_LEND = ("jzch_hold", "jzch_write_lent")
+
+# JAX's name for each platform with kernels, and XLA's.
+_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
+
+_NOT_BUILT = (
+    "jzch's kernels are not built. Install the package with `pip install .` and run from outside "
+    "the source folder, or use `pip install -e .`."
+)
+
+
+@functools.cache
+def load(platform: str) -> ctypes.CDLL:
+    """Loads and registers a platform's kernels, when a program is first lowered for it."""
+    if platform not in _PLATFORMS:
+        raise NotImplementedError(
+            f"jzch has no kernels for {platform}, only for the CPU and CUDA. Keep tables, and the "
+            "steps that use them, on one of those: set JAX_PLATFORMS, or use jax.default_device."
+        )
+    path = find(platform)
+    if path is None and platform == "cuda":
+        raise NotImplementedError(
+            "This jzch was built without CUDA kernels. With nvcc on PATH, reinstall it from its "
+            "source: pip install --force-reinstall --no-deps --no-cache-dir "
+            "-C cmake.define.JZCH_CUDA=ON <the clone's folder, or git+URL>"
+        )
+    if path is None:
+        raise ImportError(_NOT_BUILT)
+    library = ctypes.CDLL(path)
+    library.jzch_explain.restype = ctypes.c_char_p
+    for target in _TARGETS + _TARGETS_TO_LEND:
+        stages = {"execute": jax.ffi.pycapsule(library[target])}
+        if target != "jzch_hold":  # It launches nothing.
+            stages["initialize"] = jax.ffi.pycapsule(library.jzch_initialize)
+        jax.ffi.register_ffi_target(target, stages, platform=_PLATFORMS[platform])
+    return library
+
+
+def load_host() -> ctypes.CDLL:
+    """The library that Python calls directly, not through XLA."""
+    if (path := find("host")) is None:
+        raise ImportError(_NOT_BUILT)
+    return ctypes.CDLL(path)
+
+
+def scratch_bytes(platform: str, function: str, *sizes: int) -> int:
+    """The working memory that a platform's kernel needs."""
+    measure = load(platform)[function]
+    measure.restype = ctypes.c_int64
+    return measure(*map(ctypes.c_int64, sizes))
+
+
+def find(kind: str) -> str | None:
+    """The path of the library for "cpu", "cuda" or "host", if it was built."""
+    # The tests name other builds here, such as one with sanitizers.
+    if path := os.environ.get(f"JZCH_{kind.upper()}_LIBRARY"):
+        return path
+    name = f"libjzch_{kind}.so"
+    # An editable install keeps the sources in one folder and the libraries in another.
+    paths = (os.path.join(folder, name) for folder in sys.modules["jzch.ffi"].__path__)
+    return next(filter(os.path.exists, paths), None)
+
+
+def explain(fault: int) -> str:
+    """What a fault code means, in the kernels' own words."""
+    return load("cpu").jzch_explain(ctypes.c_uint32(fault)).decode()
