@@ -4,9 +4,9 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from jzch import admit, evict, init, optim, pipeline
+from jzch import admit, evict, ffi, init, optim, pipeline
 from jzch._grad._autodiff import value_and_grad
-from jzch._in_place._report import check_in_place
+from jzch._in_place import check_in_place
 from jzch._inputs._bags import Bags, bags
 from jzch._inputs._ids import Ids, ids
 from jzch._ops._edit import insert, remove
@@ -36,6 +36,7 @@ __all__ = [
     "check_in_place",
     "checkpoint",
     "evict",
+    "ffi",
     "ids",
     "init",
     "insert",
@@ -54,6 +55,7 @@ __all__ = [
     "tiers",
     "value_and_grad",
 ]
+
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -4,24 +4,11 @@ An id that is waiting reads its initial vector, and its gradient is discarded. `
 every id.
 """
 
-import dataclasses
-
 from jzch._base import _checks
+from jzch._base._format import Entrance
+from jzch._storage._policies import Admission
 
 __all__ = ["Admission", "after", "with_probability"]
-
-
-@dataclasses.dataclass(frozen=True)
-class Admission:
-    """An admission policy. Make one with `after` or `with_probability`."""
-
-    _kind: int
-    _threshold: int
-    _memory: float
-    _text: str
-
-    def __repr__(self) -> str:
-        return self._text
 
 
 def after(n: int, *, memory: float = 1.0) -> Admission:
@@ -38,7 +25,9 @@ def after(n: int, *, memory: float = 1.0) -> Admission:
     """
     n = _checks.whole("n", n, 1, 255)
     memory = _checks.real("memory", memory, 2**-6, 2**6 + 1)
-    return Admission(1, n, memory, f"after({n})" if memory == 1 else f"after({n}, {memory=})")
+    return Admission(
+        Entrance.AFTER, n, memory, f"after({n})" if memory == 1 else f"after({n}, {memory=})"
+    )
 
 
 def with_probability(p: float) -> Admission:
@@ -49,4 +38,6 @@ def with_probability(p: float) -> Admission:
     p = _checks.real("p", p)
     if not 0 < p <= 1:
         raise ValueError(f"p must be above 0 and at most 1, but is {p}.")
-    return Admission(2, max(round(p * 2**32) - 1, 0), 0.0, f"with_probability({p})")
+    return Admission(
+        Entrance.BY_CHANCE, max(round(p * 2**32) - 1, 0), 0.0, f"with_probability({p})"
+    )

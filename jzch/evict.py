@@ -5,23 +5,11 @@ Time advances by one at each update or insert, unless the caller passes a clock,
 policy takes a row that the current update names.
 """
 
-import dataclasses
-
 from jzch._base import _checks
 from jzch._base._format import MAX_TIME, Policy
+from jzch._storage._policies import Eviction
 
 __all__ = ["Eviction", "lfu", "lru", "ttl"]
-
-
-@dataclasses.dataclass(frozen=True)
-class Eviction:
-    """An eviction policy. Make one with `lru`, `lfu` or `ttl`."""
-
-    _policy: Policy
-    _period: int = 0
-
-    def __repr__(self) -> str:
-        return f"{self._policy.name.lower()}({self._period or ''})"
 
 
 def lru() -> Eviction:

@@ -18,10 +18,8 @@ from jzch._ops import _lookup
 from jzch._ops._collection import Collection
 from jzch._storage import _config, _placement
 from jzch._storage._config import Feature, TableConfig
+from jzch._storage._policies import Admission, Eviction, Init
 from jzch._storage._table import Table
-from jzch.admit import Admission
-from jzch.evict import Eviction
-from jzch.init import Init
 
 __all__ = ["Embed", "EmbedBag", "EmbedCollection"]
 
@@ -86,7 +84,7 @@ class EmbedBag(Embed):
 
     def __call__(self, ids: Ids | Bags, *, unseen: str = "init") -> jax.Array:
         """Returns [bags, features]. Ids are pooled over their last axis."""
-        combiner = _checks.choice("combiner", self.combiner, _config.COMBINERS)
+        combiner = _checks.choice("combiner", self.combiner, _batch.COMBINERS)
         return _lookup.lookup(self.table, ids, unseen, self.dtype, combiner=combiner)
 
 

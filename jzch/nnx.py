@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from jzch import _trees
 from jzch._base import _checks
+from jzch._base._contract import ARRAYS
 from jzch._grad import _autodiff
 from jzch._inputs import _batch
 from jzch._inputs._bags import Bags
@@ -20,26 +21,24 @@ from jzch._ops._collection import Collection
 from jzch._ops._sparse_grad import is_sparse_grad
 from jzch._storage import _config, _table
 from jzch._storage._config import Feature, TableConfig
+from jzch._storage._policies import Admission, Eviction, Init
 from jzch._storage._table import Table
-from jzch.admit import Admission
-from jzch.evict import Eviction
-from jzch.init import Init
 
 __all__ = ["Embed", "EmbedBag", "EmbedCollection", "value_and_grad"]
 
 
 class _Arrays(nnx.Module):
-    """A table as one Param for each array; jzch/_trees.py says why."""
+    """A table as one Param for each array; jzch/_trees/_nodes.py says why."""
 
     def __init__(self, table: Table) -> None:
         self.put(table)
 
     def get(self) -> Table:
-        return _trees.as_table({name: getattr(self, name) for name in _table.ARRAYS}, "jzch.nnx")
+        return _trees.as_table({name: getattr(self, name) for name in ARRAYS}, "jzch.nnx")
 
     def put(self, table: Table) -> None:
         table = _table.check_table(table, "Setting a module's table")
-        for name, array in zip(_table.ARRAYS, _table.arrays_of(table), strict=True):
+        for name, array in _table.arrays_of(table)._asdict().items():
             held = getattr(self, name, None)
             if held is not None and getattr(held, _trees.SPEC_KEY) == table._spec:
                 held.set_value(array)
@@ -135,7 +134,7 @@ class EmbedBag(Embed):
     def __init__(
         self, capacity: int, features: int, combiner: str = "sum", *, rngs: nnx.Rngs, **options: Any
     ) -> None:
-        self.combiner = _checks.choice("combiner", combiner, _config.COMBINERS)
+        self.combiner = _checks.choice("combiner", combiner, _batch.COMBINERS)
         super().__init__(capacity, features, rngs=rngs, **options)
 
     def __call__(self, ids: Ids | Bags, *, unseen: str = "init") -> jax.Array:

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import optax
 
 from jzch import _trees
+from jzch._base._contract import Part
 from jzch._grad import _autodiff
 from jzch._grad._autodiff import Traced
-from jzch._grad._probes import Saved
-from jzch._inputs._batch import Part
+from jzch._grad._replay import Saved
 from jzch._ops._sparse_grad import merge_tokens, token_of
 
 __all__ = ["Carry", "SemiSync", "semi_sync"]

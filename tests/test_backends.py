@@ -26,8 +26,9 @@ from harness import (
 from invariants import HEAD, check_invariants, hash_of
 
 import jzch
-from jzch import ffi as _ffi
-from jzch._base._format import Action, Phase, Policy
+from jzch import _backend
+from jzch._base._contract import Batch, Control, Held, Part, Policies, TableArrays
+from jzch._base._format import Edit, Phase, Policy
 
 pytestmark = [
     pytest.mark.kernels,
@@ -218,12 +219,11 @@ def initial(results, rng, features, dtype):
 
 @jax.jit
 def assign(arrays, phases, batch, vectors):
-    control = _ffi.control({"phases": phases})
-    token = jnp.zeros(2, jnp.uint32)
-    arrays, _ = _ffi.write(
-        arrays, (), Action.ASSIGN, control, batch, vectors, token, _ffi.Policies(Policy.LRU)
+    arrays, _ = _backend.write(
+        Held(arrays), Edit.ASSIGN, Part(vectors, batch), Control(phases), Policies(Policy.LRU)
     )
-    return arrays, _ffi.locate(arrays, batch)[0], _ffi.lookup(arrays, batch, len(vectors), False)[0]
+    found = _backend.lookup(arrays, batch, len(vectors), False)
+    return arrays, _backend.locate(arrays, batch).rows, found.sums
 
 
 def stacked_in_rounds(results, rng):
@@ -231,11 +231,10 @@ def stacked_in_rounds(results, rng):
     table = jzch.Table.create(100, 4, segments=5)
     layout = np.repeat(np.asarray(table.layout), 2, axis=1)
     layout[:, :, :5] = MEMBERS
-    arrays = [table.weights, table.slots, table.index, table.free, table.heads]
-    arrays += [table.sketch, layout]
+    arrays = TableArrays._make(jax.tree.leaves(table))._replace(layout=layout)
     for i in range(3):
         low = rng.integers(400, size=(2, 120), dtype=np.uint32)
-        rounds = [_ffi.Batch(low[m], low[m], np.full(120, m, np.int32)) for m in range(2)]
+        rounds = [Batch(low[m], low[m], np.full(120, m, np.int32)) for m in range(2)]
         for phase, batch in itertools.product(Phase, rounds):
             arrays, *read = assign(arrays, int(phase), batch, normal(rng, 120, 4))
             weights, slots, _, _, heads, *_ = arrays
@@ -248,8 +247,10 @@ def merged(results, rng):
     members = np.zeros((2, 12), np.uint32)
     members[:, :5] = MEMBERS
     low, high = np.minimum(rng.zipf(1.5, (2, 3000)), 40).astype(np.uint32)
-    batch = _ffi.Batch(low, high // 2, rng.integers(-1, 3, 3000, np.int32))
-    found = jax.jit(_ffi.merge, static_argnums=1)(members, 5, batch, normal(rng, 1000, 5))._asdict()
+    batch = Batch(low, high // 2, rng.integers(-1, 3, 3000, np.int32))
+    found = jax.jit(_backend.merge, static_argnums=1)(
+        members, 5, batch, normal(rng, 1000, 5)
+    )._asdict()
     results.add_close("sums", found.pop("sums"))
     results.exact |= found
 

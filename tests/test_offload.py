@@ -16,7 +16,7 @@ import jzch
 import jzch.checkpoint
 import jzch.nnx
 from jzch._storage import _offload
-from jzch.ffi import _call
+from jzch.ffi import _calls
 
 HOST = "pinned_host"
 OFFLOADED = {rule: getattr(jzch.optim, rule)(**HYPER[rule], offload=True) for rule in HYPER}
@@ -126,7 +126,7 @@ def test_a_step_leaves_state_in_the_memory_where_it_finds_it():
 
 def test_lending_the_buffer_to_the_kernel_changes_nothing(monkeypatch):
     """This is how a GPU gets it before jax 0.12.1."""
-    monkeypatch.setattr(_call, "_MUST_LEND", {"cpu"})
+    monkeypatch.setattr(_calls, "_MUST_LEND", {"cpu"})
 
     @functools.partial(jax.jit, donate_argnums=0)
     def fork(start, first, second):

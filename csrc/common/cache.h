@@ -14,7 +14,7 @@ JZCH_HD bool IsBlank(const Slot& slot) { return (slot.score & kHeld) == 0; }
 
 // Whether this write is on a cache, and is not the host's own traffic with the store.
 JZCH_HD bool NeedsFetch(const WriteCall& call, int32_t segment) {
-  const bool spills = call.action == kRemove && call.control->variant == kSpill;
+  const bool spills = call.action == kRemove && call.control->removal == kSpill;
   return IsCache(call.table.heads[segment]) && call.action != kPut && !spills;
 }
 

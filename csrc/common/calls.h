@@ -111,14 +111,8 @@ struct MergeCall {
   int32_t* inverse;   // [size]: the result that each entry went to, or kNone.
 };
 
-// What a write does to each distinct id. Link::rule stores these numbers.
-enum Action : int32_t {
-  kSgd = 0,
-  kAdagrad = 1,
-  kRowwiseAdagrad = 2,
-  kAdagradW = 3,
-  kAdam = 4,
-  kRowwiseAdam = 5,
+// The action of a write is what it does to each distinct id: one of these, or a rule's number.
+enum Edit : int32_t {
   kAssign = 64,  // Store the last value given for it.
   kRemove = 65,
   kPut = 66,  // Like kAssign, but a value is a record: the vector, the stamp, the score, the state.
@@ -162,13 +156,10 @@ struct Control {
   uint32_t phases;
   uint32_t timed;  // Whether the caller gives the time.
   uint32_t now;
-  uint32_t step;     // 1 at the first update.
-  uint32_t variant;  // Of the rule, or of the removal.
-  uint32_t warmup;
-  float rate, eps, decay;
-  float b1, b2;
-  float correction1, correction2;  // 1 - b^step
-  float max_norm, max_rate;
+  uint32_t step;  // 1 at the first update.
+  uint32_t removal;
+  float rate;
+  uint32_t settings[10];  // The rule's own.
 };
 
 struct WriteCall {

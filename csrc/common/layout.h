@@ -1,5 +1,5 @@
-// The arrays of a table, as the kernels see them. This is the checkpoint format: jzch/_format.py
-// mirrors it, and docs/checkpoints.md describes it.
+// The arrays of a table, as the kernels see them. This is the checkpoint format:
+// docs/checkpoints.md describes it, and jzch/_base/_format.py mirrors it.
 //
 // A table is equal segments. Each has its own rows, index, free stack and head, so segments can be
 // written concurrently and split over devices. Arrays of zeros are an empty segment, apart from the
@@ -12,6 +12,9 @@ namespace jzch {
 
 constexpr uint32_t kFormat = 1;
 constexpr int32_t kNone = -1;  // No row, no segment, or a missing id.
+
+constexpr int32_t kMaxWidth = 1 << 16;
+constexpr int32_t kMaxCount = INT32_MAX - 1;  // Of a device's rows, and of a batch's entries.
 
 // Bits of Slot::score.
 constexpr uint32_t kHeld = 1U << 31;    // The row belongs to the slot's id.

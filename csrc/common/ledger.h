@@ -5,6 +5,7 @@
 #include "common/cache.h"
 #include "common/calls.h"
 #include "common/index.h"
+#include "common/rules.h"
 
 namespace jzch {
 
@@ -19,7 +20,7 @@ JZCH_HD Fault CheckSegment(const WriteCall& call, int32_t segment) {
   if (!IsSound(call.table, head) || head.position != call.table.heads[0].position + segment) {
     return kCorrupt;
   }
-  if (IsCache(head) && call.action == kRemove && call.control->variant == kPrune) return kOnlyCache;
+  if (IsCache(head) && call.action == kRemove && call.control->removal == kPrune) return kOnlyCache;
   if (!IsUpdate(call.action)) return kNoFault;
   // The count went on while updates were skipped, so none may follow.
   if (head.fault != kNoFault) return static_cast<Fault>(Min<uint32_t>(head.fault, kOnlyCache));
@@ -29,10 +30,7 @@ JZCH_HD Fault CheckSegment(const WriteCall& call, int32_t segment) {
   if (link.version != head.version || link.lineage != head.lineage) return kWrongState;
   if (control.step <= link.step || control.step > INT32_MAX) return kLostCount;
   const bool rate_is_sane = control.rate >= 0 && control.rate < INFINITY;
-  if (!rate_is_sane) return kBadRate;
-  const float decay = control.rate * control.decay;
-  const bool decays = decay >= 0 && decay < 1;
-  return call.action == kAdagradW && !decays ? kBadDecay : kNoFault;
+  return rate_is_sane ? Rules::Check(call.action, control) : kBadRate;
 }
 
 // The time of this write. A caller's may be behind the head's clock, which never goes back.

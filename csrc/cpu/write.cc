@@ -56,15 +56,14 @@ template <class T, class Rule>
 void UpdateRows(const WriteCall& call, uint32_t now, const Groups& groups) {
   const int32_t width = call.table.width;
   const Scratch<float> sums(size_t{2} * width);
-  Rule rule{};
-  rule.c = *call.control;
+  const auto rule = RuleOf<Rule>(*call.control);
   ForEachRow<T>(call, now, groups, [&](const Group& group, T* weights, uint32_t* state) {
     const float* gradient = groups.Sum(group, call.values, width, &sums[0], &sums[width]);
     if (group.admitted) {
       FillInitial(call.table.members[groups.member()], groups.hash(group), width, weights);
     }
     if ((call.table.slots[group.row].score & kFresh) != 0) std::fill_n(state, call.state_width, 0);
-    const RoundingNoise noise(groups.hash(group), rule.c.step);
+    const RoundingNoise noise(groups.hash(group), rule.step);
     UpdateRow(rule, weights, gradient, state, width, noise);
   });
 }

@@ -20,8 +20,7 @@ class RowUpdate {
         state_(call.state + int64_t{run.row} * call.state_width) {}
 
   __device__ void Apply(const Lanes& lanes) const {
-    Rule rule{};
-    rule.c = *call_.control;
+    auto rule = RuleOf<Rule>(*call_.control);
     const int32_t own = lanes.lane() * N;
     const int32_t step = lanes.size() * N;
     int32_t column = own;
@@ -116,7 +115,7 @@ class RowUpdate {
   }
 
   __device__ void Write(const Rule& rule, int32_t column, Piece piece) const {
-    const RoundingNoise noise(std::is_same_v<T, float> ? 0 : hash(), rule.c.step);
+    const RoundingNoise noise(std::is_same_v<T, float> ? 0 : hash(), rule.step);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const auto word = [&](int v) -> uint32_t& {

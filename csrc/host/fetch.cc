@@ -1,4 +1,4 @@
-// A fetch's loops over ids and rows. jzch/tiers/_native.py owns the memory and checks the sizes.
+// A fetch's loops over ids and rows. jzch/ffi/_fetch.py owns the memory and checks the sizes.
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -18,9 +18,11 @@ constexpr int64_t kScoreBytes = kSlotBytes - kIdBytes;
 constexpr int64_t kRowsAhead = 8;
 constexpr int64_t kTimesAhead = 32;
 
+enum Column { kLeavingId = 0, kLeaves = 2, kMember, kSlot };  // Of a parcel.
+
 }  // namespace
 
-// These two are mirrored in jzch/tiers/_native.py.
+// These two are mirrored in jzch/ffi/_fetch.py.
 struct Miss {
   uint64_t id;
   uint32_t member;
@@ -120,7 +122,6 @@ JZCH_EXPORT void jzch_fill_parcel(const uint64_t* leaving_ids, const uint32_t* l
                                   int64_t leaving, const uint64_t* ids, const uint32_t* members,
                                   const uint8_t* records, int64_t coming, int64_t vector_bytes,
                                   int64_t state_bytes, uint32_t* parcel, int64_t words) {
-  enum Column { kLeavingId = 0, kLeaves = 2, kMember, kSlot };
   for (int64_t i = 0; i < leaving; ++i) {
     memcpy(parcel + i * words + kLeavingId, leaving_ids + i, kIdBytes);
     parcel[i * words + kLeaves] = leaving_members[i] + 1;

@@ -1,4 +1,4 @@
-// Makes the arrays of jzch.ids and jzch.bags, each in one pass. jzch/_ffi/inputs.py checks the
+// Makes the arrays of jzch.ids and jzch.bags, each in one pass. jzch/ffi/_id_arrays.py checks the
 // sizes.
 #include <algorithm>
 #include <cstdint>
@@ -13,7 +13,7 @@ JZCH_EXPORT void jzch_split_ids(const uint64_t* __restrict ids, int64_t size,
   }
 }
 
-// Writes each entry's bag less the ramp of jzch/_bags.py, which rises by `rise` after each `run`
+// Writes each entry's bag less the ramp of _bags.py, which rises by `rise` after each `run`
 // entries. Those after the last bag count as the next one's.
 JZCH_EXPORT void jzch_drift(const int32_t* lengths, int64_t bags, int64_t size, int64_t run,
                             int64_t rise, int32_t* drift) {

@@ -11,7 +11,7 @@
 
 namespace jzch::host {
 
-// These three are mirrored in jzch/_ffi/records.py.
+// These three are mirrored in jzch/ffi/_record_index.py.
 struct Space {
   uint32_t* slots;
   uint8_t** blocks;

@@ -98,7 +98,7 @@ inline XLA_FFI_Error* Hold(XLA_FFI_CallFrame* frame) {
   }
 // NOLINTEND(bugprone-macro-parentheses)
 
-// Defines everything that jzch/_ffi/library.py loads.
+// Defines everything that jzch/ffi/_library.py loads.
 #define JZCH_DEFINE_LIBRARY(Backend)                                                           \
   JZCH_HANDLER(jzch_initialize, Backend, Initialize, BindInitialize())                         \
   JZCH_HANDLER(jzch_lookup, Backend, Lookup,                                                   \

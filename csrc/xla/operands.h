@@ -1,9 +1,8 @@
 // Checks the operands of each XLA FFI target and turns them into a kernel's call. Shapes, types and
-// aliasing are checked here, for every backend. jzch/_ffi/kernels.py gives operands in this order.
+// aliasing are checked here, for every backend. jzch/ffi/_kernels.py gives operands in this order.
 #pragma once
 
 #include <initializer_list>
-#include <limits>
 #include <stdexcept>
 #include <string>
 
@@ -121,8 +120,7 @@ class Operands {
 
  private:
   static constexpr int64_t kAny = -1;
-  static constexpr int64_t kLimit = std::numeric_limits<int32_t>::max();
-  static constexpr int32_t kMaxWidth = 1 << 16;
+  static constexpr int64_t kLimit = int64_t{kMaxCount} + 1;
   template <class T>
   static constexpr int64_t kWords = sizeof(T) / sizeof(uint32_t);
   using Shape = std::initializer_list<int64_t>;

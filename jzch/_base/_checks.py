@@ -1,4 +1,4 @@
-"""Checks of the numbers and names that users pass as settings."""
+"""Checks of the numbers, names and arrays that users pass."""
 
 import math
 import numbers
@@ -37,6 +37,12 @@ def hyperparameter(name: str, value: Any, low: float = 0.0, below: float = math.
         real(name, float(value) if hasattr(value, "dtype") else value, low, below)
 
 
+def positive(name: str, value: Any) -> Any:
+    """A hyperparameter above zero. With an `eps` of 0, a gradient of zero would give 0 / 0."""
+    hyperparameter(name, value, low=1e-30)
+    return value
+
+
 def time(name: str, value: Any) -> Any:
     """Returns a time or a duration as a uint32 scalar. A traced one is clamped to that range."""
     if isinstance(value, jax.core.Tracer):
@@ -56,3 +62,20 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
         listed = ", ".join(repr(option) for option in options)
         raise ValueError(f"{name} must be one of {listed}, but is {value!r}.")
     return value
+
+
+def is_concrete(*trees: Any) -> bool:
+    """Whether every leaf has a value that the host can read."""
+    abstract = (jax.core.Tracer, jax.ShapeDtypeStruct)
+    return not any(isinstance(leaf, abstract) for leaf in jax.tree.leaves(trees))
+
+
+def leaf_fault(name: str, leaf: Any, dtype: type, shape: tuple[int, ...] | None) -> str | None:
+    """Says how `leaf` differs from an array of this dtype and shape, if it does."""
+    if not (hasattr(leaf, "dtype") and hasattr(leaf, "shape")):
+        return f"`{name}` is of type {type(leaf).__name__}, not an array"
+    if leaf.dtype != dtype:
+        return f"`{name}` has dtype {leaf.dtype}, not {np.dtype(dtype)}"
+    if shape is not None and tuple(leaf.shape) != shape:
+        return f"`{name}` has shape {tuple(leaf.shape)}, not {shape}"
+    return None

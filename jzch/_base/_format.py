@@ -12,7 +12,9 @@ BUCKET_WORDS = 16
 HEAD_WORDS = 32
 SKETCH_WORDS = 16
 MEMBER_WORDS = 12
+SETTING_WORDS = 10  # Room for a rule's settings.
 LINK_WORDS = 4
+SCORE_BYTES = 8  # A slot's stamp and score, as a record has them.
 
 HELD = np.uint32(1 << 31)
 FRESH = np.uint32(1 << 30)  # Without HELD, it marks a cache's blank row.
@@ -54,7 +56,7 @@ COUNTERS = ("hits", "misses", "inserted", "evicted", "dropped", "removed", "wait
 COUNTER_WORDS = slice(_FIRST_COUNTER, _FIRST_COUNTER + 2 * len(COUNTERS))
 
 
-class Member(enum.IntEnum):
+class Layout(enum.IntEnum):
     SEGMENTS = 0
     FIRST = 1
     RUN = 2
@@ -70,7 +72,7 @@ class Member(enum.IntEnum):
 def plain_layout(members: int, segments: int) -> Any:
     """A row of `layout` with so many segments of each member in turn, to merge with no table."""
     layout = np.zeros((members, MEMBER_WORDS), np.uint32)
-    layout[:, : Member.STRIDE + 1] = [(segments, first, 1, members) for first in range(members)]
+    layout[:, : Layout.STRIDE + 1] = [(segments, first, 1, members) for first in range(members)]
     return layout
 
 
@@ -81,13 +83,9 @@ class Link(enum.IntEnum):
     STEP = 3
 
 
-class Action(enum.IntEnum):
-    SGD = 0
-    ADAGRAD = 1
-    ROWWISE_ADAGRAD = 2
-    ADAGRADW = 3
-    ADAM = 4
-    ROWWISE_ADAM = 5
+class Edit(enum.IntEnum):
+    """The actions of a write that are no optimizer's rule."""
+
     ASSIGN = 64
     REMOVE = 65
     PUT = 66
@@ -116,23 +114,15 @@ class Policy(enum.IntEnum):
     TTL = 3
 
 
-# The fields of a write's settings: unsigned words, then floats.
-CONTROL_WORDS = (
-    "phases",
-    "timed",
-    "now",
-    "step",
-    "variant",
-    "warmup",
-)
-CONTROL_FLOATS = (
-    "rate",
-    "eps",
-    "decay",
-    "b1",
-    "b2",
-    "correction1",
-    "correction2",
-    "max_norm",
-    "max_rate",
-)
+class Entrance(enum.IntEnum):
+    """How ids are admitted."""
+
+    ALL = 0
+    AFTER = 1
+    BY_CHANCE = 2
+
+
+class Distribution(enum.IntEnum):
+    ZEROS = 0
+    NORMAL = 1
+    UNIFORM = 2

@@ -6,14 +6,12 @@ from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero
-from jax.interpreters import ad
 
 from jzch import _trees
-from jzch._grad import _probes
-from jzch._inputs._batch import Part
+from jzch._base._contract import ARRAYS, Part
+from jzch._grad import _jaxprs, _probes
 from jzch._ops._sparse_grad import merge_tokens, sparse_grad
 from jzch._storage._spec import Spec
-from jzch._storage._table import ARRAYS, arrays_of
 
 
 def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
@@ -70,14 +68,13 @@ class Traced:
     """A function of parameters, traced once and rewritten by `_probes`.
 
     Attributes:
-        tables, dense: The parameters, by their position in `flat`.
+        tables, dense: The tables' arrays and the other parameters, by their position in `flat`.
     """
 
     def __init__(self, function: Callable[[Any], Any], params: Any, caller: str) -> None:
         self.flat = flat = _trees.flatten(params)
-        self.tables = {i: _trees.as_table(flat.nodes[i], caller) for i in flat.tables}
+        self.tables = {i: _trees.unpack(flat.nodes[i], caller).arrays for i in flat.tables}
         self.dense = {i: node for i, node in enumerate(flat.nodes) if i not in self.tables}
-        self._arrays = {i: arrays_of(table) for i, table in self.tables.items()}
 
         def flat_function(arrays: dict[int, Any], dense: dict[int, Any]) -> list[jax.Array]:
             nodes = dense | {i: _trees.like(flat.nodes[i], each) for i, each in arrays.items()}
@@ -88,13 +85,13 @@ class Traced:
             return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
 
         tags = [i if name == "weights" else None for i in self.tables for name in ARRAYS]
-        jaxpr = jax.make_jaxpr(flat_function)(self._arrays, self.dense)
+        jaxpr = jax.make_jaxpr(flat_function)(self.tables, self.dense)
         self._program = _probes.rewrite(jaxpr, tags + [None] * len(self.dense))
         self.sites = self._program.sites
         self.returns_a_table = any(tag is not None for tag in self._program.tags)
 
     def run(self, dense: dict[int, Any], probes: Sequence[Any]) -> tuple[Any, list[_probes.Record]]:
-        arrays, records = self._program.run(jax.tree.leaves((self._arrays, dense)), probes)
+        arrays, records = self._program.run(jax.tree.leaves((self.tables, dense)), probes)
         rest = iter(arrays)
         leaves = [next(rest) if other is None else other for other in self._others]
         return jax.tree.unflatten(self._tree, leaves), records
@@ -102,7 +99,7 @@ class Traced:
     def spec(self, table: int) -> Spec | None:
         """Bare NNX arrays have no Spec, but a lookup of them does."""
         specs = (site.spec for site in self.sites if site.table == table)
-        spec = next(specs, self.tables[table]._spec)
+        spec = next(specs, _trees.spec_of(self.flat.nodes[table]))
         return spec and spec.whole
 
 
@@ -126,7 +123,7 @@ def loss_and_aux(out: Any, has_aux: bool) -> tuple[Any, Any]:
 @functools.partial(jax.jit, static_argnums=0, keep_unused=True, inline=True)
 def _zeros(aval: Any, _: jax.Array) -> jax.Array:
     """A type names no devices, so outside `jit` they come from the second argument."""
-    return ad.instantiate_zeros(ad.Zero(aval))
+    return _jaxprs.zeros(aval)
 
 
 def watch(probes: list[Any], unused: set[int]) -> list[Any]:

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
-from jax.extend import core
 
-from jzch._inputs import _batch
+from jzch._base._contract import ARRAYS, Batch
+from jzch._grad import _jaxprs
+from jzch._grad._jaxprs import Effect
+from jzch._grad._replay import Saved, replay
 from jzch._ops import _read
 from jzch._storage._spec import Spec
-from jzch.ffi import Batch
 
 # For each value of a program: the table whose weights it is, or None.
 Tags = Sequence[int | None]
@@ -38,13 +38,6 @@ class Record(NamedTuple):
     hints: jax.Array | None = None
 
 
-class Saved(NamedTuple):
-    """Given in place of a probe, this stands for the read, which is then not made."""
-
-    output: jax.Array
-    batch: Any
-
-
 class Program(NamedTuple):
     """`run(inputs, probes)` gives the outputs and records. There is a probe and a record a site."""
 
@@ -55,11 +48,11 @@ class Program(NamedTuple):
 
 def rewrite(traced: Any, tags: Tags) -> Program:
     """Rewrites a jaxpr, open or closed, whose inputs have these tags."""
-    jaxpr, consts = getattr(traced, "jaxpr", traced), getattr(traced, "consts", ())
+    jaxpr, consts = _jaxprs.opened(traced)
     tag_of = dict(zip(jaxpr.invars, tags, strict=True))
 
     def tags_of(atoms: Sequence[Any]) -> Tags:
-        return [None if isinstance(atom, core.Literal) else tag_of.get(atom) for atom in atoms]
+        return [None if _jaxprs.is_literal(atom) else tag_of.get(atom) for atom in atoms]
 
     steps = []
     for eqn in jaxpr.eqns:
@@ -70,7 +63,7 @@ def rewrite(traced: Any, tags: Tags) -> Program:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
 
         def values_of(atoms: Sequence[Any]) -> list[Any]:
-            return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
+            return [atom.val if _jaxprs.is_literal(atom) else values[atom] for atom in atoms]
 
         records: list[Record] = []
         for eqn, step in zip(jaxpr.eqns, steps, strict=True):
@@ -84,45 +77,31 @@ def rewrite(traced: Any, tags: Tags) -> Program:
 
 
 def _rewrite_equation(eqn: Any, tags: Tags) -> Program:
-    name = eqn.primitive.name
-    tagged = any(tag is not None for tag in tags)
+    effect, tagged = _jaxprs.effect_of(eqn), any(tag is not None for tag in tags)
     if eqn.primitive is _read.read_p:
         return _lookup(eqn, tags)
-    if name in _ENCLOSING and (tagged or _reads(eqn)):
-        return _ENCLOSING[name](eqn, tags)
-    if name in _IDENTITIES and all(
-        out.aval.dtype == eqn.invars[i].aval.dtype for i, out in enumerate(eqn.outvars)
-    ):
+    if effect in _ENCLOSING and (tagged or _reads(eqn)):
+        return _ENCLOSING[effect](eqn, tags)
+    if effect is Effect.IDENTITY:
         return _unchanged(eqn, tags[: len(eqn.outvars)])
-    if tagged and name != "stop_gradient":
+    if tagged and effect is not Effect.STOP:
         raise TypeError(_refusal(eqn))
     return _unchanged(eqn, [None] * len(eqn.outvars))
 
 
 def _unchanged(eqn: Any, tags: Tags) -> Program:
-    def run(inputs: Sequence[Any], _: Sequence[Any]) -> tuple[list[Any], list[Record]]:
-        scope = str(eqn.source_info.name_stack) or eqn.primitive.name
-        with eqn.ctx.manager, jax.named_scope(scope):
-            out = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
-        return list(out) if eqn.primitive.multiple_results else [out], []
-
-    return Program([], tags, run)
+    return Program([], tags, lambda inputs, _: (_jaxprs.bind(eqn, inputs), []))
 
 
 def _lookup(eqn: Any, tags: Tags) -> Program:
-    table = None if eqn.params["mode"] == "rows" else tags[0]
-    plain = _unchanged(eqn, [None] * len(eqn.outvars))
+    table = None if eqn.params["mode"] == "rows" else tags[ARRAYS.index("weights")]
 
     def run(inputs: Sequence[Any], probes: Sequence[Any]) -> tuple[list[Any], list[Record]]:
         _, batches = _read.unpack(inputs, eqn.params["spec"], eqn.params["tree"])
         if isinstance(probes[0], Saved):
-            outputs = [
-                _constant_in(saved.output, batch.scales)
-                for saved, batch in zip(probes, batches, strict=True)
-            ]
-            hints, token = list(map(_batch.no_hints, batches)), jnp.zeros(2, jnp.uint32)
+            outputs, hints, token = replay(probes, batches)
         else:
-            outputs, hints, token = _read.Read.of(plain.run(inputs, ())[0])
+            outputs, hints, token = _read.Read.of(_jaxprs.bind(eqn, inputs))
             outputs = [
                 out if p is None else out + p for out, p in zip(outputs, probes, strict=True)
             ]
@@ -136,31 +115,16 @@ def _lookup(eqn: Any, tags: Tags) -> Program:
 
     probed = _read.Read.of(eqn.outvars).outputs
     sites = [Site(table, eqn.params["spec"], out.aval) for out in probed]
-    return Program(sites, plain.tags, run)
-
-
-@jax.custom_jvp
-def _constant_in(output: jax.Array, scales: jax.Array | None) -> jax.Array:
-    return output
-
-
-@functools.partial(_constant_in.defjvp, symbolic_zeros=True)
-def _refuse_learned_weights(primals: Any, tangents: Any) -> tuple[Any, Any]:
-    if tangents[1] is not None and not isinstance(tangents[1], SymbolicZero):
-        raise TypeError(
-            "A pipeline keeps only the sum of a bag, so it has no gradient for the bag's weights. "
-            "Look the ids up unpooled, and weight and sum them in the loss."
-        )
-    return primals[0], tangents[0]
+    return Program(sites, [None] * len(eqn.outvars), run)
 
 
 def _call(eqn: Any, tags: Tags) -> Program:
-    (body,) = _bodies(eqn)
+    (body,) = _jaxprs.bodies(eqn)
     return rewrite(body, tags)
 
 
 def _remat(eqn: Any, tags: Tags) -> Program:
-    body, policy = _call(eqn, tags), eqn.params["policy"]
+    body, (policy, prevent_cse) = _call(eqn, tags), _jaxprs.remat_of(eqn)
 
     # A lookup that was run again in the backward pass would make XLA copy the table.
     def saves(primitive: Any, *args: Any, **params: Any) -> Any:
@@ -169,7 +133,6 @@ def _remat(eqn: Any, tags: Tags) -> Program:
         )
 
     def run(inputs: Sequence[Any], probes: Sequence[Any]) -> tuple[list[Any], list[Record]]:
-        prevent_cse = bool(eqn.params["prevent_cse"])
         return jax.checkpoint(body.run, prevent_cse=prevent_cse, policy=saves)(inputs, probes)
 
     return body._replace(run=run)
@@ -177,34 +140,30 @@ def _remat(eqn: Any, tags: Tags) -> Program:
 
 def _scan(eqn: Any, tags: Tags) -> Program:
     body = _call(eqn, tags)
-    inner = getattr(eqn.params["jaxpr"], "jaxpr", eqn.params["jaxpr"])
-    # JAX releases describe the operands differently, but only the scanned ones lose a dimension.
-    whole = sum(a.aval.ndim == b.aval.ndim for a, b in zip(eqn.invars, inner.invars, strict=True))
-    carried = sum(
-        a.aval.ndim == b.aval.ndim for a, b in zip(eqn.outvars, inner.outvars, strict=True)
-    )
-    fixed = whole - carried
+    scan = _jaxprs.scan_of(eqn)
+    fixed, carried, whole = scan.fixed, scan.carried, scan.fixed + scan.carried
     stacked = [*tags[whole:], *body.tags[carried:]]
     if list(body.tags[:carried]) != list(tags[fixed:whole]) or any(t is not None for t in stacked):
         raise TypeError(_refusal(eqn))
-    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
 
     def run(inputs: Sequence[Any], probes: Sequence[Any]) -> tuple[list[Any], list[Record]]:
         def step(carry: list[Any], each: Any) -> tuple[list[Any], Any]:
-            out, records = body.run([*inputs[:fixed], *carry, *each[0]], each[1])
+            sliced, own = each
+            out, records = body.run([*inputs[:fixed], *carry, *sliced], own)
             return out[:carried], (out[carried:], records)
 
         scanned = (list(inputs[whole:]), list(probes))
-        carry, (ys, records) = jax.lax.scan(step, list(inputs[fixed:whole]), scanned, **options)
+        carry, (ys, records) = jax.lax.scan(
+            step, list(inputs[fixed:whole]), scanned, **scan.options
+        )
         return [*carry, *ys], records
 
-    length = options["length"]
-    sites = [site._replace(probe=core.unmapped_aval(length, 0, site.probe)) for site in body.sites]
+    sites = [site._replace(probe=scan.stacked(site.probe)) for site in body.sites]
     return Program(sites, body.tags, run)
 
 
 def _cond(eqn: Any, tags: Tags) -> Program:
-    branches = [rewrite(branch, tags[1:]) for branch in eqn.params["branches"]]
+    branches = [rewrite(branch, tags[1:]) for branch in _jaxprs.bodies(eqn)]
     if any(list(branch.tags) != list(branches[0].tags) for branch in branches):
         raise TypeError(_refusal(eqn))
 
@@ -240,13 +199,8 @@ def _absent(types: Record) -> Record:
     return Record(token, output, batch and batch._replace(members=batch.members - 1), hints)
 
 
-def _bodies(eqn: Any) -> list[Any]:
-    values = [v for p in eqn.params.values() for v in (p if isinstance(p, tuple) else (p,))]
-    return [value for value in values if isinstance(value, core.Jaxpr | core.ClosedJaxpr)]
-
-
 def _reads(eqn: Any) -> bool:
-    inner = (each for body in _bodies(eqn) for each in body.eqns)
+    inner = (each for body in _jaxprs.bodies(eqn) for each in body.eqns)
     return eqn.primitive is _read.read_p or any(map(_reads, inner))
 
 
@@ -265,20 +219,9 @@ def _refusal(eqn: Any) -> str:
     )
 
 
-_ENCLOSING: dict[str, Callable[[Any, Tags], Program]] = {
-    "jit": _call,
-    "closed_call": _call,
-    "eval_jaxpr": _call,
-    "remat2": _remat,
-    "scan": _scan,
-    "cond": _cond,
-}
-_IDENTITIES = {
-    "convert_element_type",
-    "copy",
-    "device_put",
-    "name",
-    "optimization_barrier",
-    "reshard",
-    "sharding_constraint",
+_ENCLOSING: dict[Effect, Callable[[Any, Tags], Program]] = {
+    Effect.CALL: _call,
+    Effect.REMAT: _remat,
+    Effect.SCAN: _scan,
+    Effect.COND: _cond,
 }

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jzch._in_place import _hlo
+from jzch.ffi._library import is_target
 
 _VIEWS = {"bitcast", "opt-barrier", "add-dependency", "copy-done", "async-done"}
 _PARTIAL_WRITES = {"dynamic-update-slice", "scatter"}
@@ -53,7 +54,7 @@ def _versions(value: _Value) -> Iterator[_Version]:
 
 
 def _is_kernel(op: _hlo.Instruction) -> bool:
-    return op.attribute("custom_call_target").startswith("jzch_")
+    return is_target(op.attribute("custom_call_target"))
 
 
 class Flow:
@@ -170,7 +171,7 @@ class Flow:
             return "not donated"
         if array in self.branched:
             return "cond"
-        returned = [i for i, v in enumerate(self.outputs) if v is not None and v[0] == array]
+        returned = [i for i, v in enumerate(self.outputs) if v is not None and v.array == array]
         if len(returned) > 1 or any(n > 1 for v, n in self.writes.items() if v.array == array):
             return "old table kept"
         if any(self.module.aliases.get(i, array.parameter) != array.parameter for i in returned):

@@ -9,15 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jzch import _trees
 from jzch._in_place import _hlo
 from jzch._in_place._flow import Flow, LargeArray
-from jzch._storage._state import TableState
-from jzch._storage._table import ARRAYS
 
-# A table or an optimizer state is known by the names of its arrays, as NNX holds them one by one.
-_HOLDERS = ({*ARRAYS}, {*TableState._fields})
 _LARGE_FIELDS = {"weights", "slots", "index", "free", "rows"}
-_BOX = jax.tree_util.GetAttrKey("value")  # The last key of an array in a Flax variable.
 
 _ADVICE = {
     "not donated": "The argument is not donated, so the step must leave it intact. List it in "
@@ -98,19 +94,19 @@ def _named_leaves(step: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
         parameters = []
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     arguments = [(names[i] if i < len(names) else f"args[{i}]", x) for i, x in enumerate(args)]
-    leaves = []
-    fields = collections.defaultdict(set)
-    for name, argument in arguments + sorted(kwargs.items()):
-        for path, leaf in jax.tree.leaves_with_path(argument):
-            keys = tuple(key for key in path if key != _BOX)
-            holder = name + jax.tree_util.keystr(keys[:-1])
-            field = jax.tree_util.keystr(keys[-1:], simple=True)
-            fields[holder].add(field)
-            leaves.append((holder, field, leaf))
-    return [
-        (f"{holder}.{field}" if fields[holder] in _HOLDERS and _is_large(field, leaf) else "", leaf)
-        for holder, field, leaf in leaves
+    found = [
+        (name, keys, leaf)
+        for name, argument in arguments + sorted(kwargs.items())
+        for keys, leaf in jax.tree.leaves_with_path(argument)
     ]
+    paths = [(name, *_trees.path_of(keys)) for name, keys, _ in found]
+    parts = _trees.Outline({at: leaf for at, (*_, leaf) in zip(paths, found, strict=True)}).parts
+    named = []
+    for at, (name, keys, leaf) in zip(paths, found, strict=True):
+        holder = name + jax.tree_util.keystr(_trees.unboxed_keys(keys)[:-1])
+        large = at in parts and _is_large(parts[at], leaf)
+        named.append((f"{holder}.{parts[at]}" if large else "", leaf))
+    return named
 
 
 def _is_large(field: str, leaf: Any) -> bool:

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jzch._base._checks import is_concrete
 from jzch._inputs._host_rows import unnest
-from jzch._inputs._ids import Array, Ids, check_ids, ids, is_concrete, namespace
+from jzch._inputs._ids import Array, Ids, check_ids, ids, namespace
 
 
 def flat_ids(values: Any) -> Ids:

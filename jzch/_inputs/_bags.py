@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jzch._base._checks import is_concrete, leaf_fault
 from jzch._base._format import MAX_BATCH
 from jzch._inputs._bag_inputs import as_lengths, as_weights, check_finite, flat_ids, from_rows, show
-from jzch._inputs._ids import Array, Ids, check_ids, is_concrete, leaf_fault, namespace
+from jzch._inputs._ids import Array, Ids, check_ids, namespace
 from jzch.ffi import _id_arrays
 
 _FIELDS = ("values", "lengths", "weights", "_drift", "_counts")

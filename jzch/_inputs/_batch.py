@@ -13,20 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzch import ffi as _ffi
+from jzch import _backend
 from jzch._base import _checks, _format, _stacking
+from jzch._base._contract import Batch, Part
 from jzch._inputs._bags import Bags, check_bags
 from jzch._inputs._ids import Ids, check_ids
-from jzch._storage._config import COMBINERS
-from jzch.ffi import Batch
 
-
-class Part(NamedTuple):
-    """A batch with one float32 vector for each bag, and perhaps the row that each entry read."""
-
-    values: jax.Array
-    batch: Batch
-    hints: jax.Array | None = None
+COMBINERS = ("sum", "mean", "sqrtn")
 
 
 class Request(NamedTuple):
@@ -160,7 +153,9 @@ def square_norm(part: Part, members: int) -> jax.Array:
     """Of a flat part as a gradient, that is, after summing the values of equal ids."""
     segments = -(-64 // members)
     layout = _format.plain_layout(members, segments)
-    return jnp.sum(jnp.square(_ffi.merge(layout, members * segments, part.batch, part.values).sums))
+    return jnp.sum(
+        jnp.square(_backend.merge(layout, members * segments, part.batch, part.values).sums)
+    )
 
 
 def owners_of(batch: Batch, bags: int) -> jax.Array:
@@ -168,3 +163,13 @@ def owners_of(batch: Batch, bags: int) -> jax.Array:
     if batch.owners is not None:
         return batch.owners
     return jnp.arange(batch.low.size, dtype=jnp.int32) // max(batch.low.size // max(bags, 1), 1)
+
+
+def bare(batch: Batch) -> Batch:
+    """Its ids and members alone."""
+    return Batch(batch.low, batch.high, batch.members)
+
+
+def without_values(batch: Batch) -> Part:
+    """A part of no width, in which each entry of a flat batch is a bag."""
+    return Part(jnp.zeros((batch.low.size, 0), jnp.float32), batch)

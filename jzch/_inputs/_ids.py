@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
+from jzch._base._checks import is_concrete, leaf_fault
 from jzch._inputs import _host_ids
 from jzch.ffi import _id_arrays
 
@@ -165,26 +166,9 @@ def check_ids(value: object, caller: str) -> Ids:
     raise TypeError(f"{caller} needs ids made by jzch.ids, but got {found}. {_TRUNCATION}")
 
 
-def is_concrete(*trees: Any) -> bool:
-    """Whether every leaf has a value that the host can read."""
-    abstract = (jax.core.Tracer, jax.ShapeDtypeStruct)
-    return not any(isinstance(leaf, abstract) for leaf in jax.tree.leaves(trees))
-
-
 def namespace(*trees: Any) -> Any:
     """Returns jax.numpy if any leaf is a JAX array, and otherwise NumPy."""
     return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
-
-
-def leaf_fault(name: str, leaf: Any, dtype: type, shape: tuple[int, ...] | None) -> str | None:
-    """Says how `leaf` differs from an array of this dtype and shape, if it does."""
-    if not (hasattr(leaf, "dtype") and hasattr(leaf, "shape")):
-        return f"`{name}` is of type {type(leaf).__name__}, not an array"
-    if leaf.dtype != dtype:
-        return f"`{name}` has dtype {leaf.dtype}, not {np.dtype(dtype)}"
-    if shape is not None and tuple(leaf.shape) != shape:
-        return f"`{name}` has shape {tuple(leaf.shape)}, not {shape}"
-    return None
 
 
 def _fault(value: Ids) -> str | None:

@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzch._inputs._ids import Ids, is_concrete
+from jzch._base._checks import is_concrete
+from jzch._inputs._ids import Ids
 
 _SHORTEST = 256
 _LONGEST = 1 << 20  # Past this, the work outweighs the compiling, and memory matters.

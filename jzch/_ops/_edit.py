@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jzch._base._format import Action
+from jzch._base import _checks
+from jzch._base._contract import Control, Part
+from jzch._base._format import Edit
 from jzch._inputs import _batch, _ids
 from jzch._inputs._ids import Ids
 from jzch._inputs._padding import padding_for
@@ -41,8 +43,8 @@ def insert(table: Table, ids: Ids, vectors: ArrayLike, *, now: Any = None) -> Ta
             f"jzch.insert needs one vector an id, with shape {(*ids.shape, table.features)}, but "
             f"got {values.shape}."
         )
-    result = _edit(table, Action.ASSIGN, ids, values, clock(now))
-    if _ids.is_concrete(result) and (
+    result = _edit(table, Edit.ASSIGN, ids, values, clock(now))
+    if _checks.is_concrete(result) and (
         dropped := counters(result)["dropped"] - counters(table)["dropped"]
     ):
         warnings.warn(
@@ -60,7 +62,7 @@ def remove(table: Table, ids: Ids) -> Table:
     A removed id reads its initial vector again. Ids that are not held are ignored.
     """
     table, ids = _checked(table, ids, "jzch.remove")
-    return _edit(table, Action.REMOVE, ids, None, {})
+    return _edit(table, Edit.REMOVE, ids, None, None)
 
 
 def _checked(table: Table, ids: Ids, caller: str) -> tuple[Table, Ids]:
@@ -69,14 +71,15 @@ def _checked(table: Table, ids: Ids, caller: str) -> tuple[Table, Ids]:
     return table, ids
 
 
-def _edit(table: Table, action: Action, ids: Ids, values: Any, settings: Any) -> Table:
-    if _ids.is_concrete(table) and (padding := padding_for(ids, values)):
+def _edit(table: Table, action: Edit, ids: Ids, values: Any, now: Any) -> Table:
+    if _checks.is_concrete(table) and (padding := padding_for(ids, values)):
         ids, values = padding.add((ids, values))
-    return _write_ids(table, action, ids, values, settings)
+    return _write_ids(table, action, ids, values, now)
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
-def _write_ids(table: Table, action: Action, ids: Ids, values: Any, settings: Any) -> Table:
+def _write_ids(table: Table, action: Edit, ids: Ids, values: Any, now: Any) -> Table:
     batch, shape, _ = _batch.request(ids, None, table._spec.member("A write"))
     values = jnp.zeros((*shape, 0), jnp.float32) if values is None else values
-    return write(table, action, [_batch.Part(values, batch)], settings=settings)[0]
+    table, _ = write(table, action, [Part(values, batch)], control=Control(now=now))
+    return table

@@ -1,5 +1,6 @@
 """Looking at a table from the host."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -7,12 +8,13 @@ import jax
 import numpy as np
 import numpy.typing as npt
 
-from jzch._base import _format
-from jzch._base._format import Policy, Slot
+from jzch._base import _checks
+from jzch._base._contract import Held
+from jzch._base._format import Policy
 from jzch._base._mesh import to_host
-from jzch._inputs import _ids
+from jzch._ops import _stream
 from jzch._storage import _heads
-from jzch._storage._table import Table, check_table
+from jzch._storage._table import Table, arrays_of, check_table
 
 _REMEDIES = {Policy.KEEP: "an eviction policy", Policy.TTL: "a shorter age"}
 
@@ -91,13 +93,9 @@ def items(table: Table) -> tuple[npt.NDArray[np.uint64], npt.NDArray[Any]]:
     Of a tiered table it gives only those in the cache; `Tier.items` gives them all.
     """
     table = _concrete(table, "jzch.items")
-    table._spec.member("jzch.items")
-    own, slots = _own_segments(table), to_host(table.slots)
-    segments, rows = np.nonzero(slots[own, :, Slot.SCORE] & _format.HELD)
-    held = slots[own[segments], rows]
-    ids = held[:, Slot.HIGH].astype(np.uint64) << 32 | held[:, Slot.LOW]
-    order = np.argsort(ids)
-    return ids[order], to_host(table.weights)[own[segments[order]], rows[order]]
+    member = table._spec.member("jzch.items")
+    read = functools.partial(_stream.held_rows, Held(arrays_of(table)), _own_segments(table))
+    return _stream.by_id(read, member, table.features, table.dtype)
 
 
 def _own_segments(table: Table) -> npt.NDArray[np.int64]:
@@ -111,6 +109,6 @@ def _own_segments(table: Table) -> npt.NDArray[np.int64]:
 
 def _concrete(table: Table, caller: str) -> Table:
     table = check_table(table, caller)
-    if not _ids.is_concrete(table):
+    if not _checks.is_concrete(table):
         raise TypeError(f"{caller} reads a table on the host, so call it outside jit.")
     return table

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jzch._base import _checks, _mesh
+from jzch._base._contract import Part
 from jzch._inputs import _batch, _ids
 from jzch._inputs._bags import Bags
+from jzch._inputs._batch import COMBINERS
 from jzch._inputs._ids import Ids
 from jzch._inputs._padding import padding_for
 from jzch._ops import _read
 from jzch._ops._sparse_grad import SparseGrad, merge_tokens, sparse_grad
-from jzch._storage._config import COMBINERS
 from jzch._storage._table import Table, check_table
 
 
@@ -105,12 +106,12 @@ def lookup_grad(
         )
     # XLA merges this read with the caller's own, so the update is ordered after that one even if
     # the cotangent does not depend on it.
-    if _ids.is_concrete(table):
+    if _checks.is_concrete(table):
         hints, tokens = _batch.no_hints(batch), []
     else:
         found = _read.read(table, [batch], [shape], "init")
         hints, tokens = found.hints[0], [found.token]
-    part = _batch.Part(values if factors is None else values * factors, batch, hints)
+    part = Part(values if factors is None else values * factors, batch, hints)
     return sparse_grad([part], merge_tokens(tokens), table._spec, table.features)
 
 

@@ -6,10 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jzch import ffi as _ffi
+from jzch import _backend
 from jzch._base import _checks, _format, _mesh
-from jzch._base._format import Action, Head, Member, Phase, Policy, Slot
-from jzch._inputs import _ids
+from jzch._base._contract import Batch, Control, TableArrays
+from jzch._base._format import Edit, Head, Policy, Slot
+from jzch._inputs import _batch
+from jzch._ops._write import write
 from jzch._storage import _heads
 from jzch._storage._spec import Spec
 from jzch._storage._table import Table, arrays_of, check_table, with_arrays
@@ -34,14 +36,16 @@ def prune(
     table = check_table(table, "jzch.prune")
     if idle is None and min_touches is None:
         raise ValueError("jzch.prune needs idle, min_touches or both.")
-    if _ids.is_concrete(table) and _heads.is_cache(_mesh.to_host(table.heads)):
-        raise ValueError(f"jzch: {_ffi.explain(_format.ONLY_CACHE)}")  # CUDA could only record it.
+    if _checks.is_concrete(table) and _heads.is_cache(_mesh.to_host(table.heads)):
+        raise ValueError(
+            f"jzch: {_backend.explain(_format.ONLY_CACHE)}"
+        )  # CUDA could only record it.
     limits = (
         None if idle is None else _checks.time("idle", idle),
         None if min_touches is None else _checks.real("min_touches", min_touches, low=0),
         _checks.time("now", 0 if now is None else now),
     )
-    return with_arrays(table._spec, _prune(table._spec, list(arrays_of(table)), limits))
+    return with_arrays(table._spec, _prune(table._spec, arrays_of(table), limits))
 
 
 def touches(spec: Spec, slots: Any, ages: Any) -> Any:
@@ -54,16 +58,16 @@ def touches(spec: Spec, slots: Any, ages: Any) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def _prune(spec: Spec, arrays: list[jax.Array], limits: Any) -> list[jax.Array]:
+def _prune(spec: Spec, arrays: TableArrays, limits: Any) -> TableArrays:
     return _mesh.on_shards(spec.axes, functools.partial(_prune_shard, spec), arrays, limits)
 
 
-def _prune_shard(spec: Spec, arrays: list[jax.Array], limits: Any) -> list[jax.Array]:
+def _prune_shard(spec: Spec, arrays: TableArrays, limits: Any) -> TableArrays:
     idle, min_touches, now = limits
-    length = len(arrays[0])
+    length = len(arrays.heads)
     size = min(length, max(1, _ROWS_AT_ONCE // spec.rows))
 
-    def remove(i: jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
+    def remove(i: jax.Array, arrays: TableArrays) -> TableArrays:
         table = with_arrays(spec, arrays)
         slots, heads = (
             jax.lax.dynamic_slice_in_dim(a, i * size, size) for a in (table.slots, table.heads)
@@ -73,22 +77,14 @@ def _prune_shard(spec: Spec, arrays: list[jax.Array], limits: Any) -> list[jax.A
         goes = jnp.zeros(stamps.shape, bool) if idle is None else ages >= idle
         if min_touches is not None:
             goes |= touches(spec, slots, ages) < min_touches
-        members = _members_at(table.layout[0], heads[:, Head.POSITION])[:, None]
+        members = _heads.members_at(table.layout[0], heads[:, Head.POSITION])[:, None]
         if spec.selected is not None:
             goes &= members == spec.selected
         goes &= slots[..., Slot.SCORE] >= _format.HELD
         words = (slots[..., Slot.LOW], slots[..., Slot.HIGH], jnp.where(goes, members, -1))
-        batch = _ffi.Batch(*map(jnp.ravel, words))
-        control = _ffi.control({"phases": int(Phase.ALL), "variant": int(_format.Removal.PRUNE)})
-        nothing = jnp.zeros((batch.low.size, 0), jnp.float32)
-        return _ffi.write(arrays, (), Action.REMOVE, control, batch, nothing, batch.low[:2])[0]
+        part = _batch.without_values(Batch(*map(jnp.ravel, words)))
+        control = Control(removal=int(_format.Removal.PRUNE))
+        table, _ = write(table, Edit.REMOVE, [part], control=control)
+        return arrays_of(table)
 
     return jax.lax.fori_loop(0, -(-length // size), remove, arrays)
-
-
-def _members_at(layout: jax.Array, positions: jax.Array) -> jax.Array:
-    """The member that each segment belongs to, as `MemberOf` in csrc/common/ledger.h."""
-    segments, first, run, stride = layout[:, : Member.STRIDE + 1].T
-    lane, offset = jnp.divmod(positions[:, None] - first, stride)
-    inside = (positions[:, None] >= first) & (offset < run) & (lane * run + offset < segments)
-    return jnp.argmax(inside, axis=1).astype(jnp.int32)

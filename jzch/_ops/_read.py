@@ -15,13 +15,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec as P
 
-from jzch import ffi as _ffi
+from jzch import _backend
 from jzch._base import _mesh, _stacking
+from jzch._base._contract import ARRAYS, Batch, TableArrays
 from jzch._inputs import _batch
 from jzch._sharding import _sharded
 from jzch._storage._spec import Spec
-from jzch._storage._table import ARRAYS, Table, arrays_of, with_arrays
-from jzch.ffi import Batch
+from jzch._storage._table import Table, arrays_of, with_arrays
 
 # What an id gives: its vector, else its initial vector; its vector, else zeros; its row.
 Mode = Literal["init", "zeros", "rows"]
@@ -67,7 +67,8 @@ def read(table: Table, batches: Sequence[Batch], shapes: Sequence[Shape], mode: 
 
 
 def unpack(operands: Sequence[Any], spec: Spec, tree: Any) -> tuple[Table, list[Batch]]:
-    return with_arrays(spec, operands[: len(ARRAYS)]), tree.unflatten(operands[len(ARRAYS) :])
+    arrays = TableArrays._make(operands[: len(ARRAYS)])
+    return with_arrays(spec, arrays), tree.unflatten(operands[len(ARRAYS) :])
 
 
 @functools.partial(
@@ -100,7 +101,7 @@ def _run(
     shards = _mesh.shards_of(spec.axes, table.weights, batches)
     batches, shapes = [batches[i] for i in busy], [shapes[i] for i in busy]
 
-    def answer(arrays: Sequence[jax.Array], batches: Sequence[Batch]) -> Read:
+    def answer(arrays: TableArrays, batches: Sequence[Batch]) -> Read:
         if shards is None or shards.mesh.size == 1:
             return _read_here(arrays, batches, shapes, mode, split)
         if dry:
@@ -120,7 +121,7 @@ def _run(
 
 
 def _read_here(
-    arrays: Sequence[jax.Array],
+    arrays: TableArrays,
     batches: Sequence[Batch],
     shapes: Sequence[Shape],
     mode: str,
@@ -129,10 +130,10 @@ def _read_here(
     counts = [math.prod(shape) for shape in shapes]
     batch = _batch.join_batches(batches, counts)
     if mode == "rows":
-        rows, token = _ffi.locate(arrays, batch)
+        rows, token = _backend.locate(arrays, batch)
         found = rows
     else:
-        found, rows, token = _ffi.lookup(arrays, batch, sum(counts), unseen_zeros=mode == "zeros")
+        found, rows, token = _backend.lookup(arrays, batch, sum(counts), mode == "zeros")
     outputs = zip(split(found, counts), shapes, strict=True)
     hints = zip(_stacking.split(rows, [each.low.size for each in batches]), batches, strict=True)
     return Read(
@@ -150,7 +151,8 @@ def _jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, spec: Spec, tree: Any, **params: Any
 ) -> tuple[list[Any], list[Any]]:
     """Differentiates with respect to the weights of a bag's entries, and nothing else."""
-    if not isinstance(tangents[0], ad.Zero):
+    moved_table, moved_batches = unpack(tangents, spec, tree)
+    if not isinstance(moved_table.weights, ad.Zero):
         raise TypeError(
             "A Table has a sparse gradient, which jax.grad cannot make. Use jzch.value_and_grad "
             "(or jzch.nnx.value_and_grad) or jzch.lookup_grad; or freeze the table with "
@@ -160,9 +162,9 @@ def _jvp(
     found = read(table, batches, **params)
     sums, token = found.outputs, found.token
     out = [ad.Zero(jax.typeof(each).to_tangent_aval()) for each in found.results()]
-    for i, moved in enumerate(unpack(tangents, spec, tree)[1]):
+    for i, moved in enumerate(moved_batches):
         if moved.scales is not None and not isinstance(moved.scales, ad.Zero):
-            singles = Batch(*(array[..., None] for array in batches[i][:3]))
+            singles = jax.tree.map(lambda array: array[..., None], _batch.bare(batches[i]))
             (vectors,), _, second = read(table, [singles], [batches[i].low.shape], params["mode"])
             token |= second
             pool = functools.partial(_pool_tangent, params["shapes"][i])

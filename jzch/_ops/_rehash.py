@@ -12,13 +12,14 @@ import jax
 import numpy as np
 
 from jzch._base import _format
-from jzch._base._format import Head, Link, Member
+from jzch._base._contract import TableArrays
+from jzch._base._format import Head, Layout, Link
 from jzch._base._mesh import to_host
-from jzch._ops import _records
-from jzch._ops._records import Records
+from jzch._ops import _rows
+from jzch._ops._rows import Rows
 from jzch._storage._heads import Words, homes, is_cache, population, sizes
 from jzch._storage._spec import Spec
-from jzch._storage._table import Table
+from jzch._storage._table import Table, arrays_of
 
 
 class Move:
@@ -48,7 +49,7 @@ class Move:
         self._name, self._spec = name, spec
         self.members = members.copy()
         if spec is not None:
-            self.members[:, : Member.STRIDE + 1] = [(m.segments, *m.place) for m in spec.members]
+            self.members[:, : Layout.STRIDE + 1] = [(m.segments, *m.place) for m in spec.members]
         length, new_rows = (spec.length, spec.rows) if spec else (len(heads), rows)
         self._homes = homes(self.members)
         self._sizes = [population(heads[old]) for old in homes(members)]
@@ -84,7 +85,7 @@ class Move:
         return links
 
     def refill(
-        self, table: Table, rows: jax.Array | None, chunks: Iterable[Records]
+        self, table: Table, rows: jax.Array | None, chunks: Iterable[Rows]
     ) -> tuple[Table, jax.Array | None]:
         """Puts the rehashed members' records in the new table and its optimizer's `rows`.
 
@@ -95,12 +96,12 @@ class Move:
         put = _putter(tree, tuple(leaves) if table.weights.committed else None)
         for chunk in chunks:
             table, rows = jax.block_until_ready(put(table, rows, chunk))
-        self.check(table)
+        self.check(arrays_of(table))
         return table, rows
 
-    def check(self, table: Table) -> None:
+    def check(self, arrays: TableArrays) -> None:
         """Raises unless a table that has been refilled holds every id."""
-        held = sizes(to_host(table.heads))
+        held = sizes(to_host(arrays.heads))
         for i, new in enumerate(self._homes):
             if held[new].sum() != self._sizes[i]:
                 raise self._too_small(i)
@@ -119,4 +120,4 @@ class Move:
 @functools.lru_cache(maxsize=16)
 def _putter(tree: Any, shardings: tuple[Any, ...] | None) -> Any:
     out = shardings and tree.unflatten(shardings)
-    return jax.jit(_records.put, donate_argnums=(0, 1), out_shardings=out)
+    return jax.jit(_rows.put, donate_argnums=(0, 1), out_shardings=out)

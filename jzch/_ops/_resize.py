@@ -1,8 +1,6 @@
 """Grows or shrinks a live table, together with its optimizer state."""
 
 import dataclasses
-import functools
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -10,18 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jzch._base import _format, _mesh
-from jzch._base._format import Action, Head, Policy, Slot
+from jzch import _trees
+from jzch._base import _checks, _format, _rules
+from jzch._base._contract import NO_STATE, Held, TableState
+from jzch._base._format import Head, Policy, Slot
 from jzch._base._mesh import to_host
-from jzch._inputs import _ids
-from jzch._ops import _rehash
+from jzch._ops import _rehash, _stream
 from jzch._ops._prune import touches
-from jzch._ops._records import Records
 from jzch._storage import _config, _create, _geometry, _heads, _offload, _placement
-from jzch._storage._spec import Spec
-from jzch._storage._state import TableState, initial_state
+from jzch._storage._state import initial_state
 from jzch._storage._table import Table, arrays_of, check_table, with_arrays
-from jzch._trees._states import boxed_like, find_state, is_state, unboxed
 
 _BYTES_AT_ONCE = 64 << 20  # On each device.
 
@@ -53,7 +49,7 @@ def resize(
     """
     table = check_table(table, "jzch.resize")
     old = table._spec
-    if not _ids.is_concrete(table):
+    if not _checks.is_concrete(table):
         raise TypeError("jzch.resize changes shapes, so call it outside jit.")
     if old.members[0].name:
         raise ValueError(
@@ -76,8 +72,8 @@ def resize(
             "This table is the cache of a store. To change its size, save a checkpoint and restore "
             "it into another, with tier=."
         )
-    nodes, tree = jax.tree.flatten_with_path(opt_state, is_leaf=is_state)
-    at = None if opt_state is None else find_state(nodes, table, name, "Say which with name=.")
+    states = _trees.States(opt_state)
+    at = None if opt_state is None else states.find(arrays_of(table), name, "Say which with name=.")
     if (spec.members[0].segments, spec.rows) == (table.segments, old.rows):
         spec = dataclasses.replace(old, members=spec.members)
         return with_arrays(spec, arrays_of(table)), opt_state
@@ -88,17 +84,18 @@ def resize(
     move = _rehash.Move("table", heads, to_host(table.layout)[0], old.rows, spec)
     new = with_arrays(spec, _create.empty(spec, table.features, table.dtype, 0, sharding))
     new = new.replace(heads=_like(new.heads, move.heads), layout=_like(new.layout, move.members))  # type: ignore[attr-defined]
+    state = NO_STATE if at is None else states[at]
+    source = _stream.Live(Held(arrays_of(table)._replace(slots=slots), state), old.axes)
+    blocks = _stream.stream(source, np.arange(source.segments), _BYTES_AT_ONCE)
     if at is None:
-        return move.refill(new, None, _chunks(table, slots, None))[0], None
+        new, _ = move.refill(new, None, blocks)
+        return new, None
 
-    state = unboxed(nodes[at][1])
     links = to_host(state.links)
-    rule = Action(links[0, _format.Link.RULE])
-    fresh = initial_state(new, rule, _offload.is_offloaded(state.rows))
-    new, rows = move.refill(new, fresh.rows, _chunks(table, slots, state.rows))
-    leaves = [node for _, node in nodes]
-    leaves[at] = boxed_like(leaves[at], TableState(rows, _like(fresh.links, move.links(links))))
-    return new, jax.tree.unflatten(tree, leaves)
+    rule = _rules.numbered(int(links[0, _format.Link.RULE]))
+    fresh = initial_state(arrays_of(new), spec.axes, rule, _offload.is_offloaded(state.rows))
+    new, rows = move.refill(new, fresh.rows, blocks)
+    return new, states.replaced({at: TableState(rows, _like(fresh.links, move.links(links)))})
 
 
 def _without_excess(table: Table, heads: Any, capacity: int, evict: bool) -> jax.Array:
@@ -130,29 +127,3 @@ def _like(array: Any, values: Any) -> jax.Array:
     if not getattr(array, "committed", False):
         return jnp.array(values)
     return jax.make_array_from_callback(array.shape, array.sharding, lambda at: values[at].copy())
-
-
-def _chunks(table: Table, slots: jax.Array, rows: jax.Array | None) -> Iterator[Records]:
-    """A few segments of every shard at a time. The last chunk may repeat some, to no harm."""
-    spec = table._spec
-    shards = _mesh.shards_of(spec.axes, jnp.asarray(table.weights))
-    length = spec.length // (shards.size if shards else 1)
-    row_bytes = 4 * (_format.SLOT_WORDS + table.features + (0 if rows is None else rows.shape[-1]))
-    size = min(length, max(1, _BYTES_AT_ONCE // (row_bytes * spec.rows)))
-    for first in range(0, length, size):
-        yield _slice(spec, size, first, (slots, table.weights, rows))
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _slice(spec: Spec, size: int, first: jax.Array, arrays: Any) -> Records:
-    def on_shard(arrays: Any, first: jax.Array) -> Records:
-        *table, rows = arrays
-        first = jnp.minimum(first, len(table[0]) - size)
-        slots, weights = (jax.lax.dynamic_slice_in_dim(array, first, size) for array in table)
-        if rows is not None:
-            places = first * spec.rows + jnp.arange(size * spec.rows)
-            rows = _offload.take_rows(rows, places.astype(jnp.int32)).reshape(size, spec.rows, -1)
-        members = jnp.zeros(slots.shape[:2], jnp.int32)
-        return Records(slots, members, weights, rows)
-
-    return _mesh.on_shards(spec.axes, on_shard, arrays, first)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jzch._inputs._batch import Part
+from jzch._base._contract import Part
 from jzch._storage._spec import Spec
 
 
@@ -99,11 +99,11 @@ def _add(grads: Sequence[Any], mean: bool) -> Any:
     if not any(map(is_sparse_grad, grads)):
         total = functools.reduce(operator.add, grads)
         return total / len(grads) if mean else total
-    kinds = {(g._spec, g._features) if is_sparse_grad(g) else None for g in grads}
-    known = {kind for kind in kinds if kind is None or kind[0] is not None} or kinds
-    if len(known) > 1 or None in known:
+    sparse = [grad for grad in grads if is_sparse_grad(grad)]
+    specs, widths = {g._spec for g in sparse} - {None}, {g._features for g in sparse}
+    if len(sparse) < len(grads) or len(specs) > 1 or len(widths) > 1:
         raise ValueError(f"These gradients are not of the same table: {list(grads)}.")
-    ((spec, features),) = filter(None, known)
+    spec, (features,) = next(iter(specs), None), widths
     parts = tuple(part for grad in grads for part in grad._parts)
     token = merge_tokens([token_of(grad) for grad in grads])
     live = functools.reduce(operator.and_, (grad._live for grad in grads))

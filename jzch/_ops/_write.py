@@ -1,17 +1,17 @@
 """Writes a batch of ids to a table, on one device or on a mesh."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jzch import ffi as _ffi
+from jzch import _backend
 from jzch._base import _checks, _mesh
-from jzch._base._format import Action, Phase
+from jzch._base._contract import NO_STATE, Action, Control, Held, Part, Policies, TableState
+from jzch._base._format import Edit, Phase
 from jzch._inputs import _batch
-from jzch._inputs._batch import Part
 from jzch._sharding import _sharded
 from jzch._storage._table import Table, arrays_of, with_arrays
 
@@ -21,52 +21,41 @@ def write(
     table: Table,
     action: Action,
     parts: Sequence[Part],
-    state: Sequence[Any] = (),
-    settings: Mapping[str, Any] | None = None,
+    state: TableState = NO_STATE,
+    control: Control | None = None,
     after: jax.Array | None = None,
-    live: jax.Array | bool = True,
-) -> tuple[Table, list[Any]]:
+    live: jax.Array | None = None,
+) -> tuple[Table, TableState]:
     """Applies an action to each distinct id of `parts`, and returns the table and the state.
 
     Args:
-        state: An optimizer's rows and links.
-        settings: Of the optimizer's rule; see `_format.CONTROL_WORDS` and `CONTROL_FLOATS`.
         after: The token of the reads that must come first.
         live: False changes nothing. A `where` over the result would copy the table.
     """
     if table._spec.read_only:
         raise TypeError("This table is a read-only copy from tier.read. Train with tier.fetch.")
-    width = table.features if action != Action.REMOVE else 0
-    if action == Action.PUT:
+    width = table.features if action != Edit.REMOVE else 0
+    if action == Edit.PUT:
         width = parts[0].values.shape[-1]
-    after = jnp.zeros(2, jnp.uint32) if after is None else after
-    common = (dict(settings or {}), after, live)
-    policies = _policies(table, action)
-
-    def write_shard(held: Any, part: Part, phases: Any, common: Any) -> Any:
-        settings, after, live = common
-        phases = jnp.where(live, phases, phases & int(Phase.AUDIT))
-        control = _ffi.control({**settings, "phases": phases})
-        return _ffi.write(
-            held[0], held[1], action, control, part.batch, part.values, after, policies, part.hints
-        )
-
-    held = (list(arrays_of(table)), list(state))
+    control = control or Control()
+    if live is not None:
+        control = control._replace(phases=jnp.where(live, control.phases, int(Phase.AUDIT)))
+    held, policies = Held(arrays_of(table), state), _policies(table, action)
     if shards := _mesh.shards_of(table._spec.axes, table.weights, parts):
-        held = _sharded.write(shards, table._spec, held, action, parts, width, write_shard, common)
+        held = _sharded.write(shards, held, action, parts, width, control, policies, after)
     else:
-        held = write_shard(held, _batch.join(parts, width), int(Phase.ALL), common)
-    return with_arrays(table._spec, held[0]), held[1]
+        held = _backend.write(held, action, _batch.join(parts, width), control, policies, after)
+    return with_arrays(table._spec, held.arrays), held.state
 
 
-def clock(now: Any) -> dict[str, Any]:
-    """The settings for a caller's `now`, if there is one."""
-    return {} if now is None else {"timed": 1, "now": _checks.time("now", now)}
+def clock(now: Any) -> Any:
+    """A caller's `now`, if there is one, for a `Control`."""
+    return None if now is None else _checks.time("now", now)
 
 
-def _policies(table: Table, action: Action) -> _ffi.Policies:
-    policies = _ffi.Policies()
-    if (eviction := table.eviction) is not None and action != Action.PUT:
+def _policies(table: Table, action: Action) -> Policies:
+    policies = Policies()
+    if (eviction := table.eviction) is not None and action != Edit.PUT:
         policies = policies._replace(eviction=eviction._policy, period=eviction._period)
     if (admission := table.admission) is not None:
         policies = policies._replace(admission=admission._kind, threshold=admission._threshold)

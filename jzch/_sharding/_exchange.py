@@ -6,17 +6,17 @@ fixed size by all-to-all. If a buffer fills, all the devices go on to a further 
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzch import ffi as _ffi
+from jzch import _backend
+from jzch._base._contract import Batch, Merged, Part
 from jzch._base._format import Phase
 from jzch._base._mesh import Shards
-from jzch._inputs._batch import Part, take
-from jzch.ffi import Batch, Merged
+from jzch._inputs._batch import take
 
 _LAST = np.uint32(2**32 - 1)
 
@@ -27,13 +27,22 @@ def buffer_size(ids: int, shards: int) -> int:
     return max(1, min(ids, math.ceil(1.125 * share + 5 * math.sqrt(share))))
 
 
+class Stage(NamedTuple):
+    """One pass of a write over all its rounds: the phases of each, and those of the last too."""
+
+    each: Phase
+    final: Phase
+
+
 class Route:
     """A device's distinct ids, with the range of them that belongs to each shard."""
 
     def __init__(self, shards: Shards, members: jax.Array, segments: int, part: Part) -> None:
         """`members` is a row of `layout`, and `segments` is how many each shard has."""
         self.shards = shards
-        self.merged: Merged = _ffi.merge(members, segments * shards.size, part.batch, part.values)
+        self.merged: Merged = _backend.merge(
+            members, segments * shards.size, part.batch, part.values
+        )
         edges = np.arange(shards.size + 1, dtype=np.int32) * segments
         bounds = jnp.searchsorted(self.merged.segments, edges, method="scan_unrolled")
         self.starts, self.ends = bounds[:-1], bounds[1:]
@@ -56,6 +65,13 @@ class Route:
         return jnp.stack([take(each, places, _LAST) for each in words], axis=-1)
 
 
+class _Fetching(NamedTuple):
+    done: jax.Array
+    needed: jax.Array
+    out: jax.Array
+    token: jax.Array
+
+
 def fetch(
     route: Route, read: Callable[[Batch], Sequence[jax.Array]]
 ) -> tuple[jax.Array, jax.Array]:
@@ -63,7 +79,7 @@ def fetch(
     shards = route.shards
     most = jnp.max(route.ends - route.starts).view(jnp.uint32)
 
-    def step(carry: Any) -> Any:
+    def step(carry: _Fetching) -> _Fetching:
         done, _, out, token = carry
         places = route.places(route.starts + done)
         # `most` travels as an extra entry, which saves an all-reduce.
@@ -73,18 +89,27 @@ def fetch(
         needed = words[:, -1, 0].max().view(jnp.int32)
         if shards.mesh.size > shards.size:
             needed = jax.lax.pmax(needed, shards.replica_axes)
-        return done + route.size, needed, out.at[places].set(found, mode="drop"), token | latest
+        out = out.at[places].set(found, mode="drop")
+        return _Fetching(done + route.size, needed, out, token | latest)
 
     found, token = jax.eval_shape(read, _unpack(route.pack(route.places(route.starts))))
     out = jnp.zeros((len(route.merged.low), *found.shape[1:]), found.dtype)
-    start = (jnp.int32(0), jnp.int32(1), out, jnp.zeros(token.shape, token.dtype))
-    return jax.lax.while_loop(lambda carry: carry[0] < carry[1], step, start)[2:]
+    start = _Fetching(jnp.int32(0), jnp.int32(1), out, jnp.zeros(token.shape, token.dtype))
+    end = jax.lax.while_loop(lambda carry: carry.done < carry.needed, step, start)
+    return end.out, end.token
+
+
+class _Delivering(NamedTuple):
+    stage: jax.Array
+    first: jax.Array
+    cursors: jax.Array
+    state: Any
 
 
 def deliver(
     route: Route,
     values: jax.Array,
-    stages: Sequence[tuple[Phase, Phase]],
+    stages: Sequence[Stage],
     receive: Callable[[Any, Part, jax.Array], Any],
     state: Any,
 ) -> Any:
@@ -93,13 +118,12 @@ def deliver(
     `values` has a row for each distinct id. All the senders of an id send it in the same round, in
     the order of the batch, and rounds go in order of hash; so a shard, and each of its replicas,
     does just what one device would. If one round is enough it has the phases of all the stages.
-    Otherwise the rounds repeat for each stage: its first phases apply to all of them, and its
-    second to the last.
+    Otherwise the rounds repeat for each stage.
     """
-    each, final = (jnp.array([int(stage[i]) for stage in stages], jnp.uint32) for i in (0, 1))
+    each, final = map(jnp.asarray, np.array(stages, np.uint32).T)
     together = np.bitwise_or.reduce(np.array(stages, np.uint32).ravel())
 
-    def step(carry: Any) -> Any:
+    def step(carry: _Delivering) -> _Delivering:
         stage, first, cursors, state = carry
         places, last = _agree(route, cursors)
         words, vectors = route.pack(places), take(values, places, 0)
@@ -113,10 +137,11 @@ def deliver(
         state = receive(state, Part(vectors, _unpack(words)), phases)
         sent = jnp.sum(places < len(values), axis=1, dtype=jnp.int32)
         stage = jnp.where(first & last, len(stages), stage + last)
-        return stage, jnp.array(False), jnp.where(last, route.starts, cursors + sent), state
+        cursors = jnp.where(last, route.starts, cursors + sent)
+        return _Delivering(stage, jnp.array(False), cursors, state)
 
-    start = (jnp.int32(0), jnp.array(True), route.starts, state)
-    return jax.lax.while_loop(lambda carry: carry[0] < len(stages), step, start)[-1]
+    start = _Delivering(jnp.int32(0), jnp.array(True), route.starts, state)
+    return jax.lax.while_loop(lambda carry: carry.stage < len(stages), step, start).state
 
 
 def _agree(route: Route, cursors: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzch import ffi as _ffi
+from jzch import _backend
 from jzch._base import _format
+from jzch._base._contract import Batch
 from jzch._base._mesh import Shards
 from jzch._inputs._batch import join_batches, take
-from jzch.ffi import Batch
 
 
 class Jagged:
@@ -41,7 +41,7 @@ class Jagged:
         # A scatter-add would not be repeatable on a GPU, so bags are merged as if they were ids.
         keys = (self._slots.view(jnp.uint32), self._hops.view(jnp.uint32))
         batch = Batch(*keys, jnp.minimum(rows, 0), rows, self.batch.scales)
-        merged = _ffi.merge(_format.plain_layout(1, 16), 16, batch, vectors)
+        merged = _backend.merge(_format.plain_layout(1, 16), 16, batch, vectors)
 
         def block(hops: Any) -> jax.Array:
             wanted = (merged.members >= 0) & (merged.high.view(jnp.int32) == hops)
@@ -68,8 +68,9 @@ class Jagged:
         for way, reach in self._reach.items():
 
             def hop(i: Any, carry: Any, way: int = way) -> Any:
-                block = self._shift(carry[0], -way)
-                return block, pick(block, way * (i + 1), carry[1])
+                block, rows = carry
+                block = self._shift(block, -way)
+                return block, pick(block, way * (i + 1), rows)
 
             _, rows = jax.lax.fori_loop(0, reach, hop, (values, rows))
         return rows

@@ -1,45 +1,56 @@
 """Reads, writes and norms on a mesh: each device takes a slice of the batch, and exchanges it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
-from jzch import ffi as _ffi
+from jzch import _backend
 from jzch._base import _format, _stacking
-from jzch._base._format import Action, Head, Phase
+from jzch._base._contract import (
+    Action,
+    Batch,
+    Control,
+    Held,
+    Part,
+    Policies,
+    TableArrays,
+    check_size,
+)
+from jzch._base._format import Edit, Entrance, Head, Phase, Policy
 from jzch._base._mesh import Shards
+from jzch._base._rules import Rule
 from jzch._inputs import _batch
-from jzch._inputs._batch import Part, take
+from jzch._inputs._batch import take
 from jzch._sharding import _exchange
-from jzch._sharding._exchange import Route
+from jzch._sharding._exchange import Route, Stage
 from jzch._sharding._jagged import Jagged
-from jzch._storage._spec import Spec
-from jzch._storage._table import ARRAYS
-from jzch.ffi import Batch
 
-Arrays = Sequence[jax.Array]
 Shape = tuple[int, ...]
 
-_HEADS = ARRAYS.index("heads")
-_STAGES = ((Phase.MARK, Phase.EVICT), (Phase.APPLY, Phase.FINISH))
-_COUNTING_STAGES = (_STAGES[0], (Phase.APPLY, Phase.APPLY), (Phase.COUNT, Phase.FINISH))
+_ADMIT = Stage(Phase.MARK, Phase.EVICT)
+_STAGES = (_ADMIT, Stage(Phase.APPLY, Phase.FINISH))
+_COUNTING_STAGES = (_ADMIT, Stage(Phase.APPLY, Phase.APPLY), Stage(Phase.COUNT, Phase.FINISH))
 
 
 def read(
-    shards: Shards, arrays: Arrays, batches: Sequence[Batch], shapes: Sequence[Shape], mode: str
+    shards: Shards,
+    arrays: TableArrays,
+    batches: Sequence[Batch],
+    shapes: Sequence[Shape],
+    mode: str,
 ) -> list[jax.Array]:
     """As `_read.read`, for use under `shards.automatic`. No batch may be empty."""
-    _ffi.check_size(*batches)
+    check_size(*batches)
     counts = [_share(shards, math.prod(shape)) for shape in shapes]
-    tail = () if mode == "rows" else arrays[0].shape[-1:]
+    tail = () if mode == "rows" else (arrays.features,)
 
-    def on_device(arrays: Arrays, batches: Sequence[Batch]) -> Any:
-        ids = _batch.join_batches([Batch(*jax.tree.map(jnp.ravel, b[:3])) for b in batches])
-        route = _route(shards, arrays, Part(jnp.zeros((ids.low.size, 0), jnp.float32), ids))
+    def on_device(arrays: TableArrays, batches: Sequence[Batch]) -> Any:
+        ids = _batch.join_batches([jax.tree.map(jnp.ravel, _batch.bare(b)) for b in batches])
+        route = _route(shards, arrays, _batch.without_values(ids))
         found, token = _exchange.fetch(route, lambda batch: _read_shard(arrays, batch, mode))
         rows = _stacking.split(route.merged.inverse, [batch.low.size for batch in batches])
         if mode == "rows":
@@ -55,52 +66,50 @@ def read(
 
 def write(
     shards: Shards,
-    spec: Spec,
-    held: Any,
+    held: Held,
     action: Action,
     parts: Sequence[Part],
     width: int,
-    write_shard: Callable[[Any, Part, Any, Any], Any],
-    common: Any,
-) -> Any:
-    """Returns `held`, a table's arrays and its optimizer state, after the parts are written.
+    control: Control,
+    policies: Policies,
+    after: jax.Array | None,
+) -> Held:
+    """As `_backend.write`, of parts whose values have this width."""
 
-    `write_shard(held, part, phases, common)` writes one shard. Every device has all of `common`.
-    """
-
-    def on_device(held: Any, parts: Sequence[Part], common: Any) -> Any:
-        parts = [Part(values[:, :width], batch) for values, batch, _ in parts]
-        values, batch, _ = _own_entries(shards, parts, width)
-        if action < Action.ASSIGN:
-            route = _route(shards, held[0], Part(values, batch))
+    def on_device(held: Held, parts: Sequence[Part], control: Control, after: Any) -> Held:
+        own = _own_entries(shards, [Part(p.values[:, :width], p.batch) for p in parts], width)
+        if isinstance(action, Rule):
+            route = _route(shards, held.arrays, own)
             distinct = route.merged.sums
         else:  # The last value of an id counts, not the sum.
-            route = _route(shards, held[0], Part(values[:, :0], batch))
-            owners, inverse = _batch.owners_of(batch, len(values)), route.merged.inverse
+            route = _route(shards, held.arrays, own._replace(values=own.values[:, :0]))
+            owners, inverse = _batch.owners_of(own.batch, len(own.values)), route.merged.inverse
             last = (
                 jnp.zeros_like(owners)
                 .at[inverse]
                 .max(owners, mode="drop", wrap_negative_indices=False)
             )
-            distinct = take(values, last, 0)
+            distinct = take(own.values, last, 0)
 
-        def receive(held: Any, part: Part, phases: jax.Array) -> Any:
-            return write_shard(held, part, phases, common)
+        def receive(held: Held, part: Part, phases: jax.Array) -> Held:
+            due = control._replace(phases=phases & jnp.uint32(control.phases))
+            return _backend.write(held, action, part, due, policies, after)
 
-        counts = spec.admission is not None and spec.admission._memory > 0
-        stages = _COUNTING_STAGES if counts else _STAGES
+        stages = _COUNTING_STAGES if policies.admission == Entrance.AFTER else _STAGES
         held = _exchange.deliver(route, distinct, stages, receive, held)
-        may_be_cache = spec.eviction is None and action != Action.PUT
-        return (_audited(shards, held[0]), held[1]) if may_be_cache else held
+        may_be_cache = policies.eviction == Policy.KEEP and action != Edit.PUT
+        return held._replace(arrays=_audited(shards, held.arrays)) if may_be_cache else held
 
-    def on_mesh(held: Any, parts: Sequence[Part], common: Any) -> Any:
+    def on_mesh(held: Held, parts: Sequence[Part], control: Control, after: Any) -> Held:
         if shards.mesh.size == 1:
-            return write_shard(held, _batch.join(parts, width), int(Phase.ALL), common)
-        specs = (shards.table_spec, shards.batch_spec, P())
-        return shards.each(on_device, specs, specs[0])(held, _even_parts(shards, parts), common)
+            return _backend.write(held, action, _batch.join(parts, width), control, policies, after)
+        each = shards.each(
+            on_device, (shards.table_spec, shards.batch_spec, P(), P()), shards.table_spec
+        )
+        return each(held, _even_parts(shards, parts), control, after)
 
     specs = jax.tree.map(lambda _: shards.table_spec, held)
-    return shards.automatic(on_mesh, specs, held, parts, common)
+    return shards.automatic(on_mesh, specs, held, parts, control, after)
 
 
 def square_norm(shards: Shards, parts: Sequence[Part], width: int, members: int) -> jax.Array:
@@ -114,7 +123,7 @@ def square_norm(shards: Shards, parts: Sequence[Part], width: int, members: int)
         def receive(total: jax.Array, part: Part, _: jax.Array) -> jax.Array:
             return total + _batch.square_norm(part, members)
 
-        once = [(Phase.APPLY, Phase.FINISH)]
+        once = [Stage(Phase.APPLY, Phase.FINISH)]
         total = _exchange.deliver(route, route.merged.sums, once, receive, jnp.float32(0))
         return jax.lax.psum(total, shards.all_axes)
 
@@ -126,34 +135,32 @@ def square_norm(shards: Shards, parts: Sequence[Part], width: int, members: int)
     return shards.automatic(on_mesh, P(), parts)
 
 
-def _audited(shards: Shards, arrays: Arrays) -> Arrays:
+def _audited(shards: Shards, arrays: TableArrays) -> TableArrays:
     """If a shard of a cache met an id that was not fetched, all fault, so that none waits."""
-    arrays, heads = list(arrays), arrays[_HEADS]
-    seen = jax.lax.pmax(heads[:, Head.UNFETCHED].max(), shards.all_axes)
-    arrays[_HEADS] = heads.at[0, Head.UNFETCHED].set(seen)
-    control, (values, batch, _) = _ffi.control({"phases": int(Phase.AUDIT)}), _batch.join([], 0)
-    return _ffi.write(arrays, (), Action.REMOVE, control, batch, values, control[:2])[0]
+    seen = jax.lax.pmax(arrays.heads[:, Head.UNFETCHED].max(), shards.all_axes)
+    held = Held(arrays._replace(heads=arrays.heads.at[0, Head.UNFETCHED].set(seen)))
+    audit = Control(phases=int(Phase.AUDIT))
+    return _backend.write(held, Edit.REMOVE, _batch.join([], 0), audit, Policies()).arrays
 
 
-def _route(shards: Shards, arrays: Arrays, part: Part) -> Route:
-    layout = arrays[-1]
-    return Route(shards, layout[0], len(layout), part)
+def _route(shards: Shards, arrays: TableArrays, part: Part) -> Route:
+    return Route(shards, arrays.layout[0], len(arrays.layout), part)
 
 
-def _read_shard(arrays: Arrays, batch: Batch, mode: str) -> Sequence[jax.Array]:
-    weights, heads = arrays[0], arrays[_HEADS]
+def _read_shard(arrays: TableArrays, batch: Batch, mode: str) -> Sequence[jax.Array]:
     if mode == "rows":
-        rows, token = _ffi.locate(arrays, batch)
-        first = heads[0, Head.POSITION].astype(jnp.int32) * weights.shape[1]
+        rows, token = _backend.locate(arrays, batch)
+        first = arrays.heads[0, Head.POSITION].astype(jnp.int32) * arrays.weights.shape[1]
         return jnp.where(rows < 0, -1, rows + first), token
-    vectors, _, token = _ffi.lookup(arrays, batch, batch.low.size, mode == "zeros", alone=False)
-    return vectors.astype(weights.dtype), token  # Exact, and half the bytes for bfloat16.
+    found = _backend.lookup(arrays, batch, batch.low.size, mode == "zeros", alone=False)
+    # Exact, and half the bytes for bfloat16.
+    return found.sums.astype(arrays.weights.dtype), found.token
 
 
 def _pool(
     shards: Shards,
     vectors: jax.Array,
-    rows: Arrays,
+    rows: Sequence[jax.Array],
     batches: Sequence[Batch],
     counts: Sequence[int],
 ) -> list[jax.Array]:
@@ -205,7 +212,7 @@ def _even(shards: Shards, batch: Batch, bags: int) -> Batch:
 
 def _even_parts(shards: Shards, parts: Sequence[Part]) -> list[Part]:
     """Values of no width get a column, since jax 0.11.2 crashes on an empty `shard_map` operand."""
-    _ffi.check_size(*(part.batch for part in parts))
+    check_size(*(part.batch for part in parts))
     even = []
     for values, batch, _ in _batch.occupied(parts):
         values = values if values.size else jnp.zeros((len(values), 1), values.dtype)

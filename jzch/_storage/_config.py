@@ -5,14 +5,14 @@ import dataclasses
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jzch import admit, evict
-from jzch import init as inits
 from jzch._base import _checks, _format
+from jzch._base._format import Distribution, Policy
+from jzch._inputs._batch import COMBINERS
+from jzch._storage._policies import Admission, Eviction, Init
 
-DEFAULT_INIT = inits.normal(0.01)
-DEFAULT_EVICTION = evict.lru()
+DEFAULT_INIT = Init(Distribution.NORMAL, 0.0, 0.01)
+DEFAULT_EVICTION = Eviction(Policy.LRU)
 DTYPES = (jnp.dtype(jnp.float32), jnp.dtype(jnp.bfloat16))
-COMBINERS = ("sum", "mean", "sqrtn")
 PLACEMENTS = ("row_wise", "table_row_wise", "table_wise")
 
 
@@ -33,9 +33,9 @@ class TableConfig:
     features: int
     _: dataclasses.KW_ONLY
     dtype: DTypeLike = jnp.float32
-    init: inits.Init = DEFAULT_INIT
-    eviction: evict.Eviction | None = DEFAULT_EVICTION
-    admission: admit.Admission | None = None
+    init: Init = DEFAULT_INIT
+    eviction: Eviction | None = DEFAULT_EVICTION
+    admission: Admission | None = None
     placement: str = "row_wise"
     stack: str = ""
     segments: int | None = None
@@ -48,18 +48,18 @@ class TableConfig:
         object.__setattr__(self, "dtype", jnp.dtype(self.dtype))
         if self.dtype not in DTYPES:
             raise ValueError(f"dtype must be float32 or bfloat16, but is {self.dtype}.")
-        if not isinstance(self.init, inits.Init):
+        if not isinstance(self.init, Init):
             raise TypeError(
                 f"init must come from jzch.init, as in jzch.init.normal(0.01), but is "
                 f"{self.init!r}. The kernels compute initial vectors from the id, so they cannot "
                 "call a function."
             )
-        if self.eviction is not None and not isinstance(self.eviction, evict.Eviction):
+        if self.eviction is not None and not isinstance(self.eviction, Eviction):
             raise TypeError(
                 f"eviction must come from jzch.evict, as in jzch.evict.lru(), or be None, but is "
                 f"{self.eviction!r}."
             )
-        if self.admission is not None and not isinstance(self.admission, admit.Admission):
+        if self.admission is not None and not isinstance(self.admission, Admission):
             raise TypeError(
                 f"admission must come from jzch.admit, as in jzch.admit.after(2), or be None, but "
                 f"is {self.admission!r}."

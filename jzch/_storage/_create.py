@@ -10,9 +10,10 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
-from jzch import ffi as _ffi
+from jzch import _backend
 from jzch._base import _checks, _format
-from jzch._base._format import Head, Member
+from jzch._base._contract import TableArrays
+from jzch._base._format import Head, Layout
 from jzch._base._memory import within_memory
 from jzch._storage import _geometry
 from jzch._storage._spec import Spec
@@ -40,7 +41,7 @@ def segment_bytes(spec: Spec, features: int, dtype: DTypeLike) -> int:
 
 def empty(
     spec: Spec, features: int, dtype: DTypeLike, seed: Any, sharding: NamedSharding | None
-) -> list[jax.Array]:
+) -> TableArrays:
     build = _builder(spec, features, jnp.dtype(dtype), sharding and sharding.mesh)
     capacity = sum(member.capacity for member in spec.members)
     return within_memory(
@@ -67,22 +68,22 @@ def _seed_words(seed: Any) -> Any:
 
 @functools.lru_cache(maxsize=64)
 def _builder(spec: Spec, features: int, dtype: DTypeLike, mesh: Any) -> Any:
-    def build(seed: jax.Array) -> list[jax.Array]:
+    def build(seed: jax.Array) -> TableArrays:
         length = spec.length // (jax.lax.axis_size(spec.axes) if spec.axes else 1)
         first = jax.lax.axis_index(spec.axes) * length if spec.axes else 0
         shape = shapes(length, spec.rows, spec.sketch_lines, len(spec.members))
         # Each member gets its own seed, or equal ids would start from equal vectors.
-        layout = jnp.asarray(_layout(spec)).at[:, Member.SEED_LOW : Member.SEED_HIGH + 1].add(seed)
+        layout = jnp.asarray(_layout(spec)).at[:, Layout.SEED_LOW : Layout.SEED_HIGH + 1].add(seed)
         heads = jnp.zeros(shape["heads"], jnp.uint32).at[:, Head.FORMAT].set(_format.FORMAT)
         heads = heads.at[:, Head.POSITION].set((first + jnp.arange(length)).astype(jnp.uint32))
-        lineage = layout[0, Member.SEED_LOW] + 65599 * layout[0, Member.SEED_HIGH]
-        return [
-            _ffi.zeros((length, spec.rows, features), dtype),
-            *(_ffi.zeros(shape[name], jnp.uint32) for name in ("slots", "index", "free")),
-            heads.at[:, Head.LINEAGE].set(lineage),
-            _ffi.zeros(shape["sketch"], jnp.uint32),
-            jnp.broadcast_to(layout, shape["layout"]),
-        ]
+        lineage = layout[0, Layout.SEED_LOW] + 65599 * layout[0, Layout.SEED_HIGH]
+        blank = ("slots", "index", "free", "sketch")
+        return TableArrays(
+            weights=_backend.zeros((length, spec.rows, features), dtype),
+            heads=heads.at[:, Head.LINEAGE].set(lineage),
+            layout=jnp.broadcast_to(layout, shape["layout"]),
+            **{name: _backend.zeros(shape[name], jnp.uint32) for name in blank},
+        )
 
     if mesh is None:
         return jax.jit(build)
@@ -94,9 +95,9 @@ def _builder(spec: Spec, features: int, dtype: DTypeLike, mesh: Any) -> Any:
 def _layout(spec: Spec) -> np.ndarray[Any, Any]:
     layout = np.zeros((len(spec.members), _format.MEMBER_WORDS), np.uint32)
     for words, member in zip(layout, spec.members, strict=True):
-        words[: Member.STRIDE + 1] = member.segments, *member.place
-        words[[Member.SEED_HIGH, Member.NAME]] = member.tag
-        words[Member.INIT] = member.init._kind
+        words[: Layout.STRIDE + 1] = member.segments, *member.place
+        words[[Layout.SEED_HIGH, Layout.NAME]] = member.tag
+        words[Layout.INIT] = member.init._kind
         floats = words.view(np.float32)
-        floats[[Member.INIT_OFFSET, Member.INIT_SCALE]] = member.init._offset, member.init._scale
+        floats[[Layout.INIT_OFFSET, Layout.INIT_SCALE]] = member.init._offset, member.init._scale
     return layout

@@ -1,7 +1,7 @@
 """Makes and reads an optimizer's rows in pinned host memory, without moving the whole array.
 
 An array's type says which memory it is in, so these work under `jit` and `shard_map`. The kernel
-that writes rows takes them wherever they are; see `_ffi.primitive`.
+that writes rows takes them wherever they are; see `jzch.ffi._calls`.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.experimental import compute_on
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jzch import ffi as _ffi
+from jzch import _backend
 
 MEMORY_KIND = "pinned_host"
 _HOST, _DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
@@ -34,7 +34,7 @@ def zeros(shape: tuple[int, ...]) -> jax.Array:
     """One shard's uint32 zeros in host memory. They never pass through device memory."""
 
     def on_cpu() -> jax.Array:
-        return jax.device_put(_ffi.zeros(shape, jnp.uint32), _HOST)
+        return jax.device_put(_backend.zeros(shape, jnp.uint32), _HOST)
 
     elsewhere = _on_host(lambda: jnp.zeros(shape, jnp.uint32), _HOST)
     return jax.lax.platform_dependent(cpu=on_cpu, default=elsewhere)

@@ -5,9 +5,7 @@ import hashlib
 import math
 from typing import NamedTuple
 
-from jzch.admit import Admission
-from jzch.evict import Eviction
-from jzch.init import Init
+from jzch._storage._policies import Admission, Eviction, Init
 
 
 class Place(NamedTuple):

@@ -9,13 +9,11 @@ from flax import struct
 from flax.core import meta
 from jax.typing import DTypeLike
 
-from jzch import admit, evict
-from jzch import init as inits
-from jzch._inputs._ids import leaf_fault
+from jzch._base._checks import leaf_fault
+from jzch._base._contract import ARRAYS, TableArrays
 from jzch._storage import _config, _create, _placement
+from jzch._storage._policies import Admission, Eviction, Init
 from jzch._storage._spec import Spec
-
-ARRAYS = ("weights", "slots", "index", "free", "heads", "sketch", "layout")
 
 
 @struct.dataclass(eq=False, repr=False)
@@ -41,13 +39,13 @@ class Table:
         capacity: int,
         features: int,
         dtype: DTypeLike = jnp.float32,
-        init: inits.Init = _config.DEFAULT_INIT,
+        init: Init = _config.DEFAULT_INIT,
         seed: int | jax.Array = 0,
-        eviction: evict.Eviction | None = _config.DEFAULT_EVICTION,
+        eviction: Eviction | None = _config.DEFAULT_EVICTION,
         sharding: jax.sharding.NamedSharding | None = None,
         segments: int | None = None,
         *,
-        admission: admit.Admission | None = None,
+        admission: Admission | None = None,
     ) -> "Table":
         """Makes an empty table.
 
@@ -101,15 +99,17 @@ class Table:
         return self.weights.shape[0] * self.weights.shape[1]
 
     @property
-    def eviction(self) -> evict.Eviction | None:
+    def eviction(self) -> Eviction | None:
         return self._spec.eviction
 
     @property
-    def admission(self) -> admit.Admission | None:
+    def admission(self) -> Admission | None:
         return self._spec.admission
 
     def __repr__(self) -> str:
-        if fault := array_fault(self):  # Trees of shardings or updates borrow this class.
+        if fault := array_fault(
+            arrays_of(self), self._spec
+        ):  # Trees of shardings or updates borrow this class.
             return f"Table(capacity={self.capacity:_}; {fault})"
         names = [member.name for member in self._spec.chosen if member.name]
         extra = f", names={names}" * bool(names)
@@ -123,12 +123,12 @@ class Table:
         )
 
 
-def arrays_of(table: Table) -> tuple[jax.Array, ...]:
-    return tuple(getattr(table, name) for name in ARRAYS)
+def arrays_of(table: Table) -> TableArrays:
+    return TableArrays._make(getattr(table, name) for name in ARRAYS)
 
 
-def with_arrays(spec: Spec, arrays: Any) -> Table:
-    return Table(**dict(zip(ARRAYS, arrays, strict=True)), _spec=spec)
+def with_arrays(spec: Spec, arrays: TableArrays) -> Table:
+    return Table(**arrays._asdict(), _spec=spec)
 
 
 def check_table(table: object, caller: str) -> Table:
@@ -140,7 +140,7 @@ def check_table(table: object, caller: str) -> Table:
             f"{caller} needs a jzch.Table, but got {type(table).__name__}. The table of an NNX "
             "module is `module.table`; that of a Linen module is `params[name]['table']`."
         )
-    fault = array_fault(table)
+    fault = array_fault(arrays_of(table), table._spec)
     shape = (table._spec.length, table._spec.rows)
     if not fault and table.weights.shape[:2] != shape:
         fault = (
@@ -160,17 +160,16 @@ def damaged(caller: str, fault: str) -> TypeError:
     )
 
 
-def array_fault(table: Table) -> str | None:
+def array_fault(arrays: TableArrays, spec: Spec | None) -> str | None:
     """Says what is wrong with the types or shapes of a table's arrays, if anything."""
-    weights = table.weights
+    weights = arrays.weights
     if len(getattr(weights, "shape", ())) != 3:
         return f"`weights` is {getattr(weights, 'shape', weights)}, not a 3-dimensional array"
     if weights.dtype not in _config.DTYPES:
         return f"`weights` has dtype {weights.dtype}"
-    spec = table._spec  # Bare NNX arrays have none.
-    lines = spec.sketch_lines if spec else np.shape(table.sketch)[1]
-    members = len(spec.members) if spec else np.shape(table.layout)[1]
+    lines = spec.sketch_lines if spec else np.shape(arrays.sketch)[1]
+    members = len(spec.members) if spec else np.shape(arrays.layout)[1]
     for name, shape in _create.shapes(weights.shape[0], weights.shape[1], lines, members).items():
-        if fault := leaf_fault(name, getattr(table, name), np.uint32, shape):
+        if fault := leaf_fault(name, getattr(arrays, name), np.uint32, shape):
             return fault
     return None

@@ -5,15 +5,15 @@ a Param to be one array. In NNX state a table is therefore a mapping with those 
 its `Spec` is in the metadata of the weights, until `nnx.as_pure` strips that too.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 from flax.core import meta
 
+from jzch._base._contract import ARRAYS, TableArrays
 from jzch._storage._spec import Spec
 from jzch._storage._table import (
-    ARRAYS,
     Table,
     array_fault,
     arrays_of,
@@ -21,6 +21,7 @@ from jzch._storage._table import (
     damaged,
     with_arrays,
 )
+from jzch._trees._names import name_of
 
 SPEC_KEY = "jzch_spec"
 
@@ -36,26 +37,37 @@ def spec_of(node: Any) -> Spec | None:
     return node._spec if isinstance(node, Table) else getattr(node["weights"], SPEC_KEY, None)
 
 
-def as_table(node: Any, caller: str, spec: Spec | None = None) -> Table:
-    """The node as a checked Table. `spec` serves if it has none of its own."""
+class Unpacked(NamedTuple):
+    """A table's node, checked. NNX's pure arrays have no `spec`."""
+
+    arrays: TableArrays
+    spec: Spec | None
+
+
+def unpack(node: Any, caller: str, spec: Spec | None = None) -> Unpacked:
+    """`spec` serves if the node has none of its own."""
     if isinstance(node, Table):
-        table = node
-    else:
-        arrays = [unbox(node[name]) for name in ARRAYS]
-        table = with_arrays(spec_of(node) or spec, arrays)  # type: ignore[arg-type]
-    if table._spec is not None:
-        return check_table(table, caller)
-    if fault := array_fault(table):
+        return Unpacked(arrays_of(check_table(node, caller)), node._spec)
+    arrays = TableArrays._make(unbox(node[name]) for name in ARRAYS)
+    if spec := spec_of(node) or spec:
+        check_table(with_arrays(spec, arrays), caller)
+    elif fault := array_fault(arrays, None):
         raise damaged(caller, fault)
-    return table
+    return Unpacked(arrays, spec)
 
 
-def like(node: Any, arrays: Sequence[Any]) -> Any:
-    """A tree with the structure of a table's node, and these leaves in the order of ARRAYS."""
+def as_table(node: Any, caller: str) -> Table:
+    arrays, spec = unpack(node, caller)
+    if spec is None:
+        raise TypeError(f"{caller} needs NNX state with its variables, not the pure arrays.")
+    return node if isinstance(node, Table) else with_arrays(spec, arrays)
+
+
+def like(node: Any, arrays: TableArrays) -> Any:
+    """A tree with the structure of a table's node, and these leaves."""
     if isinstance(node, Table):
         return with_arrays(node._spec, arrays)
-    by_name = dict(zip(ARRAYS, arrays, strict=True))
-    return jax.tree.map_with_path(lambda path, _: by_name[path[0].key], node)
+    return jax.tree.map_with_path(lambda path, _: getattr(arrays, path[0].key), node)
 
 
 def with_table(node: Any, table: Table) -> Any:
@@ -100,24 +112,3 @@ def flatten(params: Any, keep_boxes: bool = False) -> Flat:
     pairs, tree = jax.tree.flatten_with_path(params, is_leaf=stops)
     tables = {i: name_of(path) for i, (path, node) in enumerate(pairs) if stops(node)}
     return Flat([node for _, node in pairs], tree, tables)
-
-
-def name_of(path: Sequence[Any]) -> str:
-    """A dotted path that is the same whether or not Flax has boxed the value."""
-    keys = [key for key in path if key != jax.tree_util.GetAttrKey("value")]
-    if keys and getattr(keys[-1], "key", None) == "arrays":  # What an NNX module shows as `table`.
-        keys[-1] = jax.tree_util.DictKey("table")
-    return jax.tree_util.keystr(tuple(keys), simple=True, separator=".") or "table"
-
-
-def member_path(stack: str, name: str) -> str:
-    """The path of a collection's table, given its stack's. A plain table has no name."""
-    if not name:
-        return stack
-    parent = stack.split(".")[:-1]
-    return ".".join([*(parent[:-1] if parent[-1:] == ["stacks"] else parent), name])
-
-
-def dotted(name: object) -> str:
-    """A form in which a run of keys is a substring of each path that has it."""
-    return f".{str(name).replace('/', '.')}."

@@ -1,71 +1,84 @@
 """Finds a table's own state within any optimizer's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from jzch import _trees
+from jzch._base._contract import TableArrays, TableState
 from jzch._base._format import Head, Link
-from jzch._storage._state import TableState
-from jzch._storage._table import Table
+from jzch._trees._names import dotted, name_of
+from jzch._trees._nodes import unbox
+
+
+def has_state_fields(node: Mapping[str, Any]) -> bool:
+    return "links" in node and set(node) <= set(TableState._fields)
 
 
 def is_state(node: object) -> bool:
     """Whether this is a TableState, or the mapping that `nnx.state` makes of one."""
-    if isinstance(node, Mapping):
-        words = getattr(node.get("links"), "dtype", None) == np.uint32  # Not a table of that name.
-        return words and set(node) <= set(TableState._fields)
+    if isinstance(node, Mapping):  # The dtype tells it from a table or a layer named "links".
+        return has_state_fields(node) and getattr(node["links"], "dtype", None) == np.uint32
     return isinstance(node, TableState)
 
 
-def unboxed(node: Any) -> TableState:
-    parts: Any = [*map(node.get, TableState._fields)] if isinstance(node, Mapping) else node
-    return TableState(*(each if _is_bare(each) else _trees.unbox(each) for each in parts))
+class States:
+    """An optimizer's state, flattened as far as its tables'. Index it with what `find` gives."""
+
+    def __init__(self, opt_state: Any) -> None:
+        pairs, self._tree = jax.tree.flatten_with_path(opt_state, is_leaf=is_state)
+        self._nodes = [node for _, node in pairs]
+        self._paths = {i: path for i, (path, node) in enumerate(pairs) if is_state(node)}
+
+    def __getitem__(self, at: int) -> TableState:
+        node = self._nodes[at]
+        parts: Any = [*map(node.get, TableState._fields)] if isinstance(node, Mapping) else node
+        return TableState(*(each if _is_bare(each) else unbox(each) for each in parts))
+
+    def find(self, arrays: TableArrays, name: str | None, advice: str) -> int:
+        """The position of the one TableState that is tied to this table.
+
+        Args:
+            name: If given, only states whose paths have this run of keys are considered.
+            advice: For the error if several fit.
+        """
+        paths = self._paths
+        named = [i for i in paths if not name or dotted(name) in dotted(name_of(paths[i]))]
+        ties = _columns(arrays.heads, Head.VERSION, Head.LINEAGE)
+        found = [i for i in named if _fits(self[i], arrays, ties)]
+        if len(found) > 1:
+            names = [name_of(paths[i]) for i in found]
+            raise ValueError(f"The states {names} all fit this table. {advice}")
+        if not found:
+            raise ValueError(
+                f"opt_state has no state that belongs to {f'{name!r}' if name else 'this table'} "
+                "at this step. Pass the latest one, which came back together with the table; in "
+                "NNX, optimizer.opt_state."
+            )
+        return found[0]
+
+    def replaced(self, states: Mapping[int, TableState]) -> Any:
+        """The optimizer's state with these arrays, boxed as the old ones were."""
+        pairs = enumerate(self._nodes)
+        nodes = [_boxed_like(node, states[i]) if i in states else node for i, node in pairs]
+        return jax.tree.unflatten(self._tree, nodes)
 
 
-def boxed_like(node: Any, state: TableState) -> Any:
-    """A node of the same kind, with this state's arrays."""
+def _boxed_like(node: Any, state: TableState) -> Any:
     if isinstance(node, TableState) and all(map(_is_bare, node)):
         return state
     arrays = state._asdict() if isinstance(node, Mapping) else state
     return jax.tree.unflatten(jax.tree.structure(node), jax.tree.leaves(arrays))
 
 
-def find_state(nodes: Sequence[Any], table: Table, name: str | None, advice: str) -> int:
-    """The position of the one TableState that is tied to this table.
-
-    Args:
-        nodes: Paths and nodes, from flattening as far as `is_state`.
-        name: If given, only states whose paths have this run of keys are considered.
-        advice: For the error if several fit.
-    """
-    named = [i for i, (_, node) in enumerate(nodes) if is_state(node)]
-    if name:
-        run = _trees.dotted(name)
-        named = [i for i in named if run in _trees.dotted(_trees.name_of(nodes[i][0]))]
-    ties = _columns(table.heads, Head.VERSION, Head.LINEAGE)
-    found = [i for i in named if _fits(unboxed(nodes[i][1]), table, ties)]
-    if len(found) > 1:
-        names = [_trees.name_of(nodes[i][0]) for i in found]
-        raise ValueError(f"The states {names} all fit this table. {advice}")
-    if not found:
-        raise ValueError(
-            f"opt_state has no state that belongs to {f'{name!r}' if name else 'this table'} at "
-            "this step. Pass the latest one, which came back together with the table; in NNX, "
-            "optimizer.opt_state."
-        )
-    return found[0]
-
-
 def _is_bare(part: object) -> bool:
     return part is None or isinstance(part, jax.Array)
 
 
-def _fits(state: TableState, table: Table, ties: list[list[int]]) -> bool:
+def _fits(state: TableState, arrays: TableArrays, ties: list[list[int]]) -> bool:
     rows, links = state
-    if rows is not None and rows.shape[:2] != table.weights.shape[:2]:
+    if rows is not None and rows.shape[:2] != arrays.weights.shape[:2]:
         return False
     return _columns(links, Link.VERSION, Link.LINEAGE) == ties
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from jzch._base import _format
-from jzch._base._format import Action, Head, Link, Member
-from jzch._inputs._ids import leaf_fault
+from jzch._base._checks import leaf_fault
+from jzch._base._format import Head, Layout, Link
+from jzch._base._rules import RULES
 from jzch._storage import _config, _create, _heads
 from jzch._storage._heads import Words
-from jzch._storage._state import row_words
-from jzch._trees._outline import Outline, Path, name_of
+from jzch._trees import Outline, Path, saved_name
 
 
 class Audit:
@@ -37,7 +37,7 @@ class Audit:
             first, *others = set(heads[:, Head.FORMAT].tolist())
             if first > _format.FORMAT and not others:
                 raise ValueError(
-                    f"The table {name_of(at)!r} is of format {first}, but this version of jzch "
+                    f"The table {saved_name(at)!r} is of format {first}, but this version of jzch "
                     f"reads format {_format.FORMAT}. Upgrade jzch."
                 )
         if fault := _shape_fault(arrays):
@@ -52,7 +52,7 @@ class Audit:
         try:
             _heads.raise_fault(heads)
         except ValueError as error:
-            raise ValueError(f"The table {name_of(at)!r} has a fault: {error}") from None
+            raise ValueError(f"The table {saved_name(at)!r} has a fault: {error}") from None
         self._heads[at] = heads
         return heads
 
@@ -60,8 +60,8 @@ class Audit:
         """A table's row of `layout`, once it is known to account for every id."""
         heads, layout = self.heads(at), self.read(self.outline.tables[at]["layout"])
         members: Words = layout[0]
-        counts = members[:, Member.SEGMENTS]
-        sound = (layout == members).all() and members[:, Member.RUN].all() and counts.all()
+        counts = members[:, Layout.SEGMENTS]
+        sound = (layout == members).all() and members[:, Layout.RUN].all() and counts.all()
         if not sound or counts.sum() > len(heads):
             raise damaged(at, f"its `layout` does not describe its {len(heads)} segments")
         owned = np.concatenate(_heads.homes(members))
@@ -75,7 +75,7 @@ class Audit:
         """The tables that this optimizer state belongs to; none if it is without its table."""
         if at in self._owners:
             return self._owners[at]
-        state, name = self.outline.states[at], name_of(at)
+        state, name = self.outline.states[at], saved_name(at)
         links = self.read(state.links)
         if fault := leaf_fault("links", links, np.uint32, (*links.shape[:1], _format.LINK_WORDS)):
             raise ValueError(f"The optimizer state {name!r} is damaged: {fault}.")
@@ -92,7 +92,7 @@ class Audit:
             for table in self.outline.namesakes(state)
         }
         if faults and all(faults.values()):
-            reasons = "; ".join(f"{name_of(table)!r}, as {why}" for table, why in faults.items())
+            reasons = "; ".join(f"{saved_name(table)!r}, as {why}" for table, why in faults.items())
             raise ValueError(
                 f"The optimizer state {name!r} does not belong to the table {reasons}. Take both "
                 "from one step of one run, or start the state anew with the optimizer's init."
@@ -106,7 +106,7 @@ class Audit:
 
 def damaged(at: Path, fault: str) -> ValueError:
     return ValueError(
-        f"The table {name_of(at)!r} is damaged: {fault}. Use an earlier checkpoint, and keep "
+        f"The table {saved_name(at)!r} is damaged: {fault}. Use an earlier checkpoint, and keep "
         "tables out of whatever casts, averages or slices a whole tree."
     )
 
@@ -119,7 +119,7 @@ def segments(positions: Any) -> str:
 
 
 def rule_name(rule: int) -> str:
-    return next((a.name.lower() for a in Action if a == rule), f"the unknown rule {rule}")
+    return RULES[rule].name if rule in RULES else f"the unknown rule {rule}"
 
 
 def _shape_fault(arrays: Mapping[str, Any]) -> str | None:
@@ -138,9 +138,11 @@ def _link_fault(links: Words, rows: Any, heads: Words, weights: Any) -> str | No
     if len(links) != len(heads):
         return f"it has {len(links)} segments, not {len(heads)}"
     rule = int(links[0, Link.RULE])
-    if (links[:, Link.RULE] != rule).any() or rule > Action.ROWWISE_ADAM:
+    if (links[:, Link.RULE] != rule).any():
         return "its links name no one rule"
-    if words := row_words(Action(rule), weights.shape[2]):
+    if rule not in RULES:
+        return f"it is of {rule_name(rule)}, which may need a newer jzch"
+    if words := RULES[rule].words(weights.shape[2]):
         if rows is None:
             return "it has no `rows`"
         if fault := leaf_fault("rows", rows, np.uint32, (*weights.shape[:2], 1, words)):

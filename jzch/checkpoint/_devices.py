@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, Sharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
-from jzch import ffi as _ffi
+from jzch import _backend
 from jzch._base import _memory, _mesh
 from jzch._storage import _offload
 from jzch.checkpoint import _stored
@@ -133,7 +133,9 @@ def _shard(
     offloaded = home is not None and home.memory_kind != "device"
     if whole or shape[0] <= step or offloaded:
         return jax.device_put(read(index), home, may_alias=False)
-    array: jax.Array = jax.jit(_ffi.zeros, static_argnums=(0, 1), out_shardings=home)(shape, dtype)
+    array: jax.Array = jax.jit(_backend.zeros, static_argnums=(0, 1), out_shardings=home)(
+        shape, dtype
+    )
     first, stop = index[0].start, index[0].stop
     for start in range(first, stop, step):
         block = read((slice(start, min(start + step, stop)), *index[1:]))

@@ -11,10 +11,9 @@ import numpy as np
 import xxhash
 
 from jzch._storage._heads import Words
-from jzch._trees._outline import Path
+from jzch._trees import Path
 from jzch.checkpoint._stored import unreadable
-from jzch.tiers._record import Block
-from jzch.tiers._store import Keys
+from jzch.tiers._snapshot import Block, Keys
 
 FOLDER = "jzch_tiers"
 _INDEX = f"{FOLDER}/index.json"
@@ -89,7 +88,7 @@ def _created(path: pathlib.Path) -> Iterator[BinaryIO]:
         raise
 
 
-class Index(NamedTuple):
+class Manifest(NamedTuple):
     """`keys` are those of all the tables that the store had. `run` is None without a tier."""
 
     run: str | None
@@ -97,20 +96,20 @@ class Index(NamedTuple):
     listings: dict[Path, Listing]
 
 
-def write_index(folder: pathlib.Path, index: Index) -> None:
+def write_index(folder: pathlib.Path, index: Manifest) -> None:
     tables = [{"path": at, **listing._asdict()} for at, listing in index.listings.items()]
     fields = {"format": _FORMAT, "run": index.run, "keys": index.keys, "tables": tables}
     (folder / _INDEX).write_text(json.dumps(fields))
 
 
-def read_index(folder: pathlib.Path) -> Index:
+def read_index(folder: pathlib.Path) -> Manifest:
     if not (folder / FOLDER).exists():
-        return Index(None, [], {})
+        return Manifest(None, [], {})
     try:
         index = json.loads((folder / _INDEX).read_text())
         if index["format"] <= _FORMAT:
             listings = {tuple(each.pop("path")): Listing(**each) for each in index["tables"]}
-            return Index(index["run"], index["keys"], listings)
+            return Manifest(index["run"], index["keys"], listings)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise unreadable(folder, _INDEX, repr(error)) from error
     raise ValueError(

@@ -8,16 +8,15 @@ import jax
 import numpy as np
 
 from jzch import _trees
+from jzch._base._contract import Held, TableArrays, TableState
 from jzch._base._format import Link
-from jzch._storage._table import ARRAYS, Table, with_arrays
-from jzch._trees import _outline
-from jzch._trees._outline import Outline, Path, State, name_of, path_of
-from jzch.checkpoint import _audit, _dense, _devices, _stored
+from jzch._trees import Outline, Path, StatePaths, path_of, saved_name
+from jzch.checkpoint import _audit, _dense, _devices, _match, _stored
 from jzch.checkpoint._restore_tiers import Restoring
 from jzch.checkpoint._stored import Stored
 from jzch.checkpoint._tables import SavedTable
-from jzch.tiers._programs import Held
-from jzch.tiers._tier import Tier, check_tier
+from jzch.tiers import Tier
+from jzch.tiers._snapshot import Snapshot, snapshot_of
 
 _CALLER = "jzch.checkpoint.restore"
 
@@ -40,16 +39,16 @@ def restore(path: str | os.PathLike[str], like: Any, *, tier: Tier | None = None
         FileNotFoundError: There is no checkpoint at `path`.
         ValueError: It is damaged, or does not fit `like`.
     """
-    check_tier(tier)
+    snapshot = snapshot_of(tier)
     pairs, structure = jax.tree.flatten_with_path(like)
     leaves = {path_of(keys): _checked(keys, leaf) for keys, leaf in pairs}
     if not leaves or () in leaves:
         raise TypeError(f"{_CALLER} needs a tree of arrays as `like`, but got {like!r:.80}.")
     nodes = jax.tree.leaves_with_path(like, is_leaf=_trees.is_table)
-    tables = {path_of(k): _trees.as_table(n, _CALLER) for k, n in nodes if _trees.is_table(n)}
+    tables = {path_of(k): _trees.unpack(n, _CALLER) for k, n in nodes if _trees.is_table(n)}
     placer = _devices.Placer(leaves.values())
     with _devices.together(placer.shared):
-        plan = _Plan(path, leaves, tables, placer, tier)
+        plan = _Plan(path, leaves, tables, placer, snapshot)
     restored = plan.load()
     return jax.tree.unflatten(structure, [restored[at] for at in leaves])
 
@@ -61,19 +60,19 @@ class _Plan:
         self,
         path: str | os.PathLike[str],
         leaves: Mapping[Path, Any],
-        tables: Mapping[Path, Table],
+        tables: Mapping[Path, _trees.Unpacked],
         placer: _devices.Placer,
-        tier: Tier | None,
+        tier: Snapshot | None,
     ) -> None:
         folder = _stored.latest(_stored.folder_of(path))
         saved = _stored.open_checkpoint(folder)
         self._leaves, self._shared = leaves, placer.shared
         self._audit = audit = _audit.Audit(saved, Stored.read)
         self._outline = Outline(leaves)
-        known = f"Its tables are {[name_of(at) for at in audit.outline.tables]}."
+        known = f"Its tables are {[saved_name(at) for at in audit.outline.tables]}."
         wanted = [at for at, leaf in leaves.items() if 0 not in np.shape(leaf)]
         empty = leaves.keys() - wanted  # `save` leaves these out.
-        self._names = _outline.match(wanted, empty, saved, known)
+        self._names = _match.match(wanted, empty, saved, known)
         self._sources = {at: saved[name] for at, name in self._names.items()}
 
         homes = {arrays["heads"]: at for at, arrays in audit.outline.tables.items()}
@@ -84,7 +83,7 @@ class _Plan:
                 home = homes[self._names[arrays["heads"]]]
                 to_cache = self._tiers.becomes_cache(home, tables[at])
                 self._tables[at] = SavedTable(audit, saved, home, tables[at], to_cache)
-        self._states: dict[Path, list[State]] = {at: [] for at in self._tables}
+        self._states: dict[Path, list[StatePaths]] = {at: [] for at in self._tables}
         for state in self._outline.states.values():
             if (owner := self._owner(state)) is not None:
                 self._states[owner].append(state)
@@ -92,10 +91,10 @@ class _Plan:
         self._shardings: dict[Path, Any] = {}
         offloaded = _stored.offloaded(folder)
         for at, table in self._tables.items():
-            axes = table.like._spec.axes if table.like._spec else ()
+            axes = table.like.spec.axes if table.like.spec else ()
             arrays = self._outline.tables[at]
             for part in arrays.values():
-                self._shardings[part] = placer.of(name_of(at), leaves[part], axes)
+                self._shardings[part] = placer.of(saved_name(at), leaves[part], axes)
             for state in self._states[at]:
                 for part in filter(None, (state.links, state.rows)):
                     was_offloaded = ".".join(self._names[part]) in offloaded
@@ -104,16 +103,18 @@ class _Plan:
                     )
         self._dense_paths = [at for at in leaves if at not in self._shardings]
         for at in self._dense_paths:
-            self._shardings[at] = placer.of(name_of(at), leaves[at])
+            self._shardings[at] = placer.of(saved_name(at), leaves[at])
             if at in self._sources:
-                _dense.check(name_of(at), self._sources[at], leaves[at])
+                _dense.check(saved_name(at), self._sources[at], leaves[at])
         for at, table in self._tables.items():
             if table.is_tiered and len(self._states[at]) > 1:
-                raise ValueError(f"{name_of(at)!r} is tiered, so it can have only one optimizer.")
+                raise ValueError(
+                    f"{saved_name(at)!r} is tiered, so it can have only one optimizer."
+                )
         with_state = {table: bool(self._states[at]) for at, table in self._tables.items()}
         self._tiers.prepare(with_state, placer.shared)
 
-    def _owner(self, state: State) -> Path | None:
+    def _owner(self, state: StatePaths) -> Path | None:
         """The table of `like` that this state goes with, if `like` has it."""
         states = self._audit.outline.states.items()
         at, saved = next(
@@ -133,8 +134,8 @@ class _Plan:
             same &= np.asarray(links.addressable_data(0))[0, Link.RULE] == rule
         if not same:
             raise ValueError(
-                f"The optimizer state {name_of(at)!r} was saved by {_audit.rule_name(rule)}, but "
-                "`like` has another optimizer's. Restore the parameters alone, and call init."
+                f"The optimizer state {saved_name(at)!r} was saved by {_audit.rule_name(rule)}, "
+                "but `like` has another optimizer's. Restore the parameters alone, and call init."
             )
         mine = [at for at, table in self._tables.items() if table.at in owners]
         tables = [self._tables[owner] for owner in mine]
@@ -144,17 +145,18 @@ class _Plan:
             and len({self._audit.heads(table.at).tobytes() for table in tables}) > 1
         ):
             raise ValueError(
-                f"The optimizer state {name_of(at)!r} fits the tables {[*map(name_of, mine)]}, "
-                "which hold different ids. Restore it with only its own table in `like`."
+                f"The optimizer state {saved_name(at)!r} fits the tables "
+                f"{[*map(saved_name, mine)]}, which hold different ids. Restore it with only its "
+                "own table in `like`."
             )
         for owner in mine:
-            shape = self._tables[owner].like.weights.shape
+            shape = self._tables[owner].like.arrays.weights.shape
             if links.shape[0] == shape[0] and (rows is None or rows.shape[:2] == shape[:2]):
                 return owner
         if mine:
             raise ValueError(
-                f"In `like`, the optimizer state {name_of(at)!r} does not fit the table "
-                f"{name_of(mine[0])!r}. Make it from that table with the optimizer's init."
+                f"In `like`, the optimizer state {saved_name(at)!r} does not fit the table "
+                f"{saved_name(mine[0])!r}. Make it from that table with the optimizer's init."
             )
         return None
 
@@ -167,7 +169,7 @@ class _Plan:
             for rows in [state.rows for state in self._states[at] if state.rows] or [()]:
                 shardings["rows"] = self._shardings.get(rows)
                 arrays, words = table.load(shardings, self._sources.get(rows), self._shared)
-                restored |= {paths[name]: each for name, each in zip(ARRAYS, arrays, strict=True)}
+                restored |= {paths[name]: each for name, each in arrays._asdict().items()}
                 restored |= {rows: words} if rows else {}
         with _devices.together(self._shared):
             for at, table in self._tables.items():
@@ -191,15 +193,21 @@ class _Plan:
 
     def _fill(self, at: Path, restored: Mapping[Path, Any]) -> dict[Path, Any]:
         """Streams a tiered table's records in, and returns the arrays that this changed."""
-        table, paths = self._tables[at], [self._outline.tables[at][name] for name in ARRAYS]
-        rows, links = next(((state.rows, state.links) for state in self._states[at]), (None, None))
-        arrays = with_arrays(table.like._spec, [restored[path] for path in paths])
-        held = Held(arrays, restored.get(rows or ()), restored.get(links or ()))
+        table, state = self._tables[at], next(iter(self._states[at]), None)
+        paths = self._outline.tables[at] | {
+            "rows": state and state.rows,
+            "links": state and state.links,
+        }
+        given: Any = {name: restored[path] if path else None for name, path in paths.items()}
+        held = Held(
+            state=TableState(given.pop("rows"), given.pop("links")), arrays=TableArrays(**given)
+        )
         with _devices.together(self._shared):
-            held = self._tiers.fill(table, held, self._sources.get(rows or ()))
+            held = self._tiers.fill(table, held, self._sources.get(paths["rows"] or ()))
         if not table.to_cache:
-            table.move.check(held.table)
-        return dict(zip([*paths, *filter(None, (rows, links))], jax.tree.leaves(held), strict=True))
+            table.move.check(held.arrays)
+        new = held.arrays._asdict() | held.state._asdict()
+        return {path: new[name] for name, path in paths.items() if path}
 
 
 def _checked(keys: Any, leaf: Any) -> Any:

@@ -16,11 +16,12 @@ from jax.experimental import multihost_utils
 from jzch._base import _files
 from jzch._base._mesh import to_host
 from jzch._storage._offload import is_offloaded
-from jzch._trees._outline import path_of
+from jzch._trees import path_of
 from jzch.checkpoint import _devices, _record_files, _stored
 from jzch.checkpoint._audit import Audit
 from jzch.checkpoint._save_tiers import Saving
-from jzch.tiers._tier import Tier, check_tier
+from jzch.tiers import Tier
+from jzch.tiers._snapshot import snapshot_of
 
 _OWN_NAMES = re.compile(
     r"_(CHECKPOINT_)?METADATA|_sharding|array_metadatas|commit_success\.txt|d|.*ocdbt.*|"
@@ -45,9 +46,9 @@ def save(
         tier: That of the tree's tiered tables, whose stored ids are streamed in too.
     """
     folder = _stored.folder_of(path)
-    check_tier(tier)
+    snapshot = snapshot_of(tier)
     pairs, structure = jax.tree.flatten_with_path(tree)
-    if not pairs or not pairs[0][0]:
+    if not any(keys for keys, _ in pairs):
         raise TypeError(
             f"jzch.checkpoint.save needs a tree of arrays, such as a dict, but got {tree!r:.80}."
         )
@@ -62,9 +63,9 @@ def save(
     shared = jax.process_count() > 1
     with _devices.together(shared):
         _check_target(folder, overwrite)
-        records = Saving(audit, leaves, tier)
-    if shared:
-        records.agree_on_run()
+        records = Saving(audit, leaves, snapshot)
+    if shared and snapshot:
+        snapshot.agree_on_run()
 
     segmented = {at for arrays in audit.outline.tables.values() for at in arrays.values()}
     segmented |= {state.rows for state in audit.outline.states.values() if state.rows}

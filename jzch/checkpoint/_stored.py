@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorstore as ts
 
-from jzch._trees._outline import Path
+from jzch._trees import Path
 
 BLOCK_BYTES = 32 << 20  # How much of an array is read at a time.
 

@@ -1,29 +1,9 @@
-"""The native kernels, as typed functions. Nothing outside this package names an FFI target."""
+"""The native kernels. Nothing outside this package loads a library or names an FFI target.
 
-from jzch.ffi._kernels import (
-    Batch,
-    Merged,
-    Policies,
-    check_size,
-    control,
-    locate,
-    lookup,
-    merge,
-    write,
-    zeros,
-)
-from jzch.ffi._library import explain
+jzch registers a platform's kernels when it first lowers a program for it, so most programs need
+nothing from here.
+"""
 
-__all__ = [
-    "Batch",
-    "Merged",
-    "Policies",
-    "check_size",
-    "control",
-    "explain",
-    "locate",
-    "lookup",
-    "merge",
-    "write",
-    "zeros",
-]
+from jzch.ffi._library import available, register
+
+__all__ = ["available", "register"]

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jzch._base._format import SLOT_WORDS
-from jzch._storage._heads import Words
-from jzch.ffi import Batch
+from jzch._base._contract import Batch
+from jzch._base._format import SCORE_BYTES, SLOT_WORDS
 from jzch.ffi._library import load_host
-from jzch.tiers._record import Block, Bytes, Form
-from jzch.tiers._store import Keys, check_size
 
-Rows = NDArray[np.int32]
+Places = NDArray[np.int32]  # Flat numbers of a shard's rows.
+_Words = NDArray[np.uint32]
+_Bytes = NDArray[np.uint8]
+_KeyArrays = tuple[NDArray[np.uint64], _Words]
 
 _MISS = np.dtype([("id", np.uint64), ("member", np.uint32), ("segment", np.int32)])
 
@@ -44,23 +44,25 @@ def _call(function: Any, *arguments: Any) -> Any:
     return function(*[a if isinstance(a, int) else a.ctypes.data for a in kept])
 
 
-def list_misses(rows: Rows, batch: Batch) -> tuple[int, int, Keys, NDArray[np.int32]]:
+def list_misses(rows: Places, batch: Batch) -> tuple[int, int, _KeyArrays, NDArray[np.int32]]:
     """How many entries a probe hit and missed, then the distinct missed keys and their segments."""
     misses = np.empty(len(rows), _MISS)
-    tally = _call(_library().jzch_list_misses, rows, *batch[:3], len(rows), misses)
+    tally = _call(
+        _library().jzch_list_misses, rows, batch.low, batch.high, batch.members, len(rows), misses
+    )
     distinct = misses[: tally.distinct]
-    keys = Keys(distinct["id"].copy(), distinct["member"].copy())
+    keys = (distinct["id"].copy(), distinct["member"].copy())
     return tally.hits, tally.misses, keys, distinct["segment"].copy()
 
 
-def touch_rows(times: Words, rows: Rows, now: int) -> None:
+def touch_rows(times: _Words, rows: Places, now: int) -> None:
     """Sets these flat places of a contiguous array. Negative ones are ignored."""
     _call(_library().jzch_touch_rows, times, times.size, rows, rows.size, now)
 
 
 def choose_victims(
-    times: Words, heads: Words, coming: NDArray[np.int32], now: int, hand: int
-) -> tuple[Rows, int]:
+    times: _Words, heads: _Words, coming: NDArray[np.int32], now: int, hand: int
+) -> tuple[Places, int]:
     """The old rows that make way for ids of the segments `coming`, and the next `hand`, or -1."""
     library, wanted = _library(), np.empty(len(times), np.int64)
     count = _call(library.jzch_count_wanted, heads, *times.shape, coming, len(coming), wanted)
@@ -72,26 +74,31 @@ def choose_victims(
 
 
 def pack_rows(
-    form: Form, slots: Any, weights: Any, state: Any, rows: Rows
-) -> tuple[NDArray[np.uint64], Bytes]:
-    """The ids and records of some flat rows, all in range, of a shard's arrays in host memory.
+    slots: Any, weights: Any, state: Any, rows: Places
+) -> tuple[NDArray[np.uint64], _Bytes]:
+    """The ids and records of some rows, all in range, of a shard's arrays in host memory.
 
     It reads the arrays in place, and keeps no view of them, which would prevent their donation.
     """
     slots, weights = np.asarray(slots), np.asarray(weights)
     state = slots[..., :0] if state is None else np.asarray(state)
-    total = weights.nbytes // form.vector_bytes
-    if (slots.nbytes, state.nbytes) != (4 * SLOT_WORDS * total, 4 * form.words * total):
+    vector_bytes, state_bytes = weights.shape[-1] * weights.itemsize, 4 * state.shape[-1]
+    total = weights.nbytes // vector_bytes
+    if (slots.nbytes, state.nbytes) != (4 * SLOT_WORDS * total, state_bytes * total):
         raise ValueError("The arrays of a table and its optimizer state do not have the same rows.")
-    ids, records = np.empty(len(rows), np.uint64), np.empty((len(rows), form.size), np.uint8)
-    sources = slots, weights, form.vector_bytes, state, 4 * form.words
+    ids = np.empty(len(rows), np.uint64)
+    records = np.empty((len(rows), vector_bytes + SCORE_BYTES + state_bytes), np.uint8)
+    sources = slots, weights, vector_bytes, state, state_bytes
     _call(_library().jzch_pack_rows, *sources, rows, len(rows), ids, records)
     return ids, records
 
 
-def fill_parcel(parcel: Words, form: Form, leaving: Keys, coming: Block) -> None:
-    """See `_parcel`. It must have a row for each id that leaves, and for each that comes."""
-    check_size(coming.records.shape[1], form.size)
-    contents = *leaving, len(leaving.ids), *coming.keys, coming.records, len(coming.records)
-    sizes = form.vector_bytes, 4 * form.words
-    _call(_library().jzch_fill_parcel, *contents, *sizes, parcel, parcel.shape[1])
+def fill_parcel(
+    parcel: _Words, leaving: _KeyArrays, coming: _KeyArrays, records: _Bytes, vector_bytes: int
+) -> None:
+    """The parcel must have room for each id that leaves, and for each that comes with a record."""
+    (leaving_ids, _), state_bytes = leaving, records.shape[1] - vector_bytes - SCORE_BYTES
+    contents = *leaving, len(leaving_ids), *coming, records, len(records)
+    _call(
+        _library().jzch_fill_parcel, *contents, vector_bytes, state_bytes, parcel, parcel.shape[1]
+    )

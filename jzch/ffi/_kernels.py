@@ -1,158 +1,128 @@
-"""One function for each kernel, on the arrays of one device.
+"""The native backend. Operands go in the order that csrc/xla/operands.h reads them."""
 
-Operands go in the order that csrc/xla/operands.h reads them. `arrays` are a table's own.
-"""
-
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 
 from jzch._base import _format
-from jzch.ffi._call import call
+from jzch._base._contract import (
+    Action,
+    Batch,
+    Control,
+    Held,
+    Located,
+    Merged,
+    Part,
+    Policies,
+    Pooled,
+    TableArrays,
+)
+from jzch._base._rules import Rule
+from jzch.ffi import _calls, _library
 
-_Shape = jax.ShapeDtypeStruct
-_TOKEN = _Shape((2,), jnp.uint32)
+_Type = jax.ShapeDtypeStruct
+_TOKEN = _Type((2,), jnp.uint32)
 
 
-class Batch(NamedTuple):
-    """Ids, each an entry of one bag. All the arrays have one shape.
+class Native:
+    """The kernels of the libraries for these platforms, which it loads.
 
-    Attributes:
-        low, high: uint32, the id.
-        members: int32, which of the stacked tables it is for; -1 if it is missing.
-        owners: int32, its bag, never falling. With None, the bags are equal runs of entries.
-        scales: float32, its coefficient. With None, all are 1.
+    With no platform it loads nothing, and its calls are good only for their types.
     """
 
-    low: jax.Array
-    high: jax.Array
-    members: jax.Array
-    owners: jax.Array | None = None
-    scales: jax.Array | None = None
+    def __init__(self, platforms: Sequence[str]) -> None:
+        self._platforms = platforms
+        for platform in platforms:
+            _library.load(platform)
 
+    def zeros(self, *, shape: tuple[int, ...], dtype: np.dtype[Any]) -> jax.Array:
+        return _calls.call("jzch_zeros", [_Type(shape, dtype)], ())[0]
 
-class Merged(NamedTuple):
-    """The distinct ids of a batch in order of (segment, hash), then padding to the batch's size."""
-
-    low: jax.Array
-    high: jax.Array
-    members: jax.Array  # -1 in the padding.
-    segments: jax.Array  # The number of segments in the padding.
-    hashes: jax.Array  # [size, 2], low word first.
-    sums: jax.Array  # [size, width]
-    inverse: jax.Array  # Where each entry went, or -1.
-
-
-class Policies(NamedTuple):
-    """The settings of a write that cannot be traced, so that the host can leave out kernels."""
-
-    eviction: int = 0
-    period: int = 0
-    admission: int = 0
-    threshold: int = 0
-
-
-def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-    """Like `jnp.zeros`, but a large array in host memory gets huge pages."""
-    return call("jzch_zeros", [_Shape(shape, dtype)])[0]
-
-
-def lookup(
-    arrays: Sequence[jax.Array], batch: Batch, bags: int, unseen_zeros: bool, alone: bool = True
-) -> list[jax.Array]:
-    """Returns the float32 sum of each bag's scaled vectors, then hints and a token for `write`.
-
-    Only a device that is `alone` may raise: the rest of a mesh would wait for it for ever.
-    """
-    size, width = batch.low.size, arrays[0].shape[-1]
-    results = [_Shape((bags, width), jnp.float32), _Shape((size,), jnp.int32), _TOKEN]
-    operands = (*arrays, *_operands(batch))
-    scratch = ("jzch_lookup_scratch_bytes", size, width, bags, batch.owners is not None)
-    return call(
-        "jzch_lookup", results, *operands, scratch=scratch, unseen_zeros=unseen_zeros, alone=alone
-    )
-
-
-def locate(arrays: Sequence[jax.Array], batch: Batch, for_fetch: bool = False) -> list[jax.Array]:
-    """Returns each entry's row on this device or -1, and a token for `write`.
-
-    `for_fetch` counts blank rows too, and gives -2 - s for an id of segment s that has no row.
-    """
-    results = [_Shape(batch.low.shape, jnp.int32), _TOKEN]
-    return call("jzch_locate", results, *arrays, *_operands(batch), for_fetch=for_fetch)
-
-
-def merge(members: jax.Array, segments: int, batch: Batch, values: jax.Array) -> Merged:
-    """Sums the scaled values of each distinct id. `members` is one segment's row of `layout`."""
-    size, width = batch.low.size, values.shape[1]
-    words, ints = _Shape((size,), jnp.uint32), _Shape((size,), jnp.int32)
-    hashes, sums = _Shape((size, 2), jnp.uint32), _Shape((size, width), jnp.float32)
-    results = [words, words, ints, ints, hashes, sums, ints]
-    operands = (members, values, *_operands(batch))
-    scratch, count = ("jzch_scratch_bytes", size, width, segments), np.int32(segments)
-    return Merged(*call("jzch_merge", results, *operands, scratch=scratch, segments=count))
-
-
-def control(settings: Mapping[str, Any]) -> jax.Array:
-    """Packs the settings of a write, which may be traced. Those left out are zero."""
-    words = [jnp.asarray(settings.get(name, 0), jnp.uint32) for name in _format.CONTROL_WORDS]
-    floats = [jnp.asarray(settings.get(name, 0), jnp.float32) for name in _format.CONTROL_FLOATS]
-    return jnp.concatenate([jnp.stack(words), jnp.stack(floats).view(jnp.uint32)])
-
-
-def write(
-    arrays: Sequence[jax.Array],
-    state: Sequence[Any],
-    action: _format.Action,
-    settings: jax.Array,
-    batch: Batch,
-    values: jax.Array,
-    after: jax.Array,
-    policies: Policies | None = None,
-    hints: jax.Array | None = None,
-) -> tuple[list[jax.Array], list[Any]]:
-    """Acts on each distinct id in place, and returns the new `arrays` and `state`.
-
-    `state` is an optimizer's rows, if it has any, and links; or it is empty. `after` is ignored,
-    but XLA runs the reads behind that token first, where it would otherwise copy the table.
-    `hints` has a likely row for each entry. They save time, and no value changes the result.
-    """
-    *changing, layout = arrays
-    state, tree = jax.tree.flatten(list(state))
-    hints = jnp.zeros(0, jnp.int32) if hints is None else hints
-    operands = (*arrays, *state, settings, values, *_operands(batch), hints, after)
-    written = [*range(len(changing)), *range(len(arrays), len(arrays) + len(state))]
-    results = [_Shape(operands[i].shape, operands[i].dtype) for i in written]
-    scratch = ("jzch_scratch_bytes", batch.low.size, values.shape[1], layout.shape[0])
-    fixed = {name: np.uint32(n) for name, n in (policies or Policies())._asdict().items()}
-    out = call(
-        "jzch_write",
-        results,
-        *operands,
-        written=written,
-        scratch=scratch,
-        action=np.int32(action),
-        **fixed,
-    )
-    return [*out[: len(changing)], layout], jax.tree.unflatten(tree, out[len(changing) :])
-
-
-def check_size(*batches: Batch) -> None:
-    """Entries and bags are numbered in int32, also across the devices of a mesh."""
-    if (size := sum(batch.low.size for batch in batches)) > _format.MAX_BATCH:
-        raise ValueError(
-            f"One call takes at most {_format.MAX_BATCH:,} ids, but got {size:,}. "
-            "Use smaller batches."
+    def lookup(
+        self, arrays: TableArrays, batch: Batch, *, bags: int, unseen_zeros: bool, alone: bool
+    ) -> Pooled:
+        size, width, jagged = batch.low.size, arrays.features, batch.owners is not None
+        types = [_Type((bags, width), jnp.float32), _Type((size,), jnp.int32), _TOKEN]
+        types.append(self._scratch("jzch_lookup_scratch_bytes", size, width, bags, jagged))
+        operands = (*arrays, *_operands(batch))
+        *found, _ = _calls.call(
+            "jzch_lookup", types, operands, unseen_zeros=unseen_zeros, alone=alone
         )
+        return Pooled(*found)
+
+    def locate(self, arrays: TableArrays, batch: Batch, *, for_fetch: bool) -> Located:
+        types, operands = [_Type(batch.low.shape, jnp.int32), _TOKEN], (*arrays, *_operands(batch))
+        return Located(*_calls.call("jzch_locate", types, operands, for_fetch=for_fetch))
+
+    def merge(
+        self, members: jax.Array, batch: Batch, values: jax.Array, *, segments: int
+    ) -> Merged:
+        size, width = batch.low.size, values.shape[1]
+        words, ints = _Type((size,), jnp.uint32), _Type((size,), jnp.int32)
+        hashes, sums = _Type((size, 2), jnp.uint32), _Type((size, width), jnp.float32)
+        types = [words, words, ints, ints, hashes, sums, ints]
+        types.append(self._scratch("jzch_scratch_bytes", size, width, segments))
+        operands = (members, values, *_operands(batch))
+        *merged, _ = _calls.call("jzch_merge", types, operands, segments=np.int32(segments))
+        return Merged(*merged)
+
+    def write(
+        self,
+        held: Held,
+        part: Part,
+        control: Control,
+        after: jax.Array | None,
+        *,
+        action: Action,
+        policies: Policies,
+    ) -> Held:
+        arrays, tied = held.arrays, jax.tree.leaves(held.state)
+        batch, values = part.batch, part.values
+        operands = [*arrays, *tied, _packed(action, control), values, *_operands(batch)]
+        operands += [_or_empty(part.hints, jnp.int32), *([] if after is None else [after])]
+        *changing, layout = arrays
+        written = [*range(len(changing)), *range(len(arrays), len(arrays) + len(tied))]
+        types = [_Type(operands[i].shape, operands[i].dtype) for i in written]
+        types.append(
+            self._scratch("jzch_scratch_bytes", batch.low.size, values.shape[1], len(layout))
+        )
+        fixed = {name: np.uint32(number) for name, number in policies._asdict().items()}
+        *results, _ = _calls.call_in_place(
+            "jzch_write",
+            types,
+            operands,
+            written,
+            self._platforms,
+            action=np.int32(int(action)),
+            **fixed,
+        )
+        results.insert(len(changing), layout)
+        return jax.tree.unflatten(jax.tree.structure(held), results)
+
+    def _scratch(self, function: str, *sizes: int) -> jax.ShapeDtypeStruct:
+        """Working memory is a call's last result."""
+        needs = (_library.scratch_bytes(each, function, *sizes) for each in self._platforms)
+        return _Type((max(needs, default=0),), jnp.uint8)
 
 
-def _operands(batch: Batch) -> tuple[Any, ...]:
-    check_size(batch)
-    # Not NumPy's: `shard_map` would take those as operands, and jax 0.11.2 crashes on empty ones.
-    owners = jnp.zeros(0, jnp.int32) if batch.owners is None else batch.owners
-    scales = jnp.zeros(0, jnp.float32) if batch.scales is None else batch.scales
+def _packed(action: Action, control: Control) -> jax.Array:
+    """As `Control` in csrc/common/calls.h."""
+    timed = control.now is not None
+    fixed = (control.phases, timed, control.now if timed else 0, control.step, control.removal)
+    scalars = [*(jnp.asarray(word, jnp.uint32) for word in fixed), jnp.float32(control.rate)]
+    if isinstance(action, Rule):
+        scalars += [(control.settings or {})[name] for name in action.settings]
+    words = jnp.stack([jax.lax.bitcast_convert_type(each, jnp.uint32) for each in scalars])
+    return jnp.pad(words, (0, len(fixed) + 1 + _format.SETTING_WORDS - len(words)))
+
+
+def _operands(batch: Batch) -> tuple[jax.Array, ...]:
+    owners, scales = _or_empty(batch.owners, jnp.int32), _or_empty(batch.scales, jnp.float32)
     return batch.low, batch.high, batch.members, owners, scales
+
+
+def _or_empty(array: jax.Array | None, dtype: Any) -> jax.Array:
+    return jnp.zeros(0, dtype) if array is None else array

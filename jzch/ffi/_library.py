@@ -7,8 +7,8 @@ import sys
 
 import jax
 
-_TARGETS = ("jzch_lookup", "jzch_locate", "jzch_merge", "jzch_write", "jzch_zeros")
-_TARGETS_TO_LEND = ("jzch_hold", "jzch_write_lent")
+_TARGETS = ["jzch_lookup", "jzch_locate", "jzch_merge", "jzch_write", "jzch_zeros"]
+_TARGETS += ["jzch_hold", "jzch_write_lent"]  # See `_calls.call_in_place`.
 
 # JAX's name for each platform with kernels, and XLA's.
 _PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
@@ -17,6 +17,38 @@ _NOT_BUILT = (
     "jzch's kernels are not built. Install the package with `pip install .` and run from outside "
     "the source folder, or use `pip install -e .`."
 )
+
+
+def available(platform: str) -> bool:
+    """Whether this installation has native kernels for a platform. It needs no such device.
+
+    Args:
+        platform: "cpu" or "cuda", which is also what "gpu" stands for. No other has any.
+    """
+    if not isinstance(platform, str):
+        raise TypeError(f"platform must be a name, such as 'cpu' or 'cuda', but is {platform!r}.")
+    name = "cuda" if platform.lower() == "gpu" else platform.lower()
+    return name in _PLATFORMS and find(name) is not None
+
+
+def register() -> None:
+    """Registers all the native kernels that were built. Calling it again does nothing.
+
+    Call it before loading a program that another process exported or compiled. It starts no JAX
+    backend.
+
+    Raises:
+        ImportError: If none were built.
+    """
+    if not (platforms := [*filter(available, _PLATFORMS)]):
+        raise ImportError(_NOT_BUILT)
+    for platform in platforms:
+        load(platform)
+
+
+def is_target(name: str) -> bool:
+    """Whether a custom call of this name is one of the kernels."""
+    return name in _TARGETS
 
 
 @functools.cache
@@ -38,7 +70,7 @@ def load(platform: str) -> ctypes.CDLL:
         raise ImportError(_NOT_BUILT)
     library = ctypes.CDLL(path)
     library.jzch_explain.restype = ctypes.c_char_p
-    for target in _TARGETS + _TARGETS_TO_LEND:
+    for target in _TARGETS:
         stages = {"execute": jax.ffi.pycapsule(library[target])}
         if target != "jzch_hold":  # It launches nothing.
             stages["initialize"] = jax.ffi.pycapsule(library.jzch_initialize)

@@ -54,7 +54,7 @@ def _keys(keys: _KeyArrays) -> _Keys:
     return _Keys(keys[0].ctypes.data, keys[1].ctypes.data, len(keys[0]))
 
 
-class Records:
+class RecordIndex:
     """Arrays given to it must be contiguous, and of the right types and shapes."""
 
     def __init__(self, size: int) -> None:
@@ -111,13 +111,13 @@ class Records:
 
 
 def writer(
-    changes: Sequence[tuple[Records, _KeyArrays, NDArray[np.uint8], _KeyArrays]],
+    changes: Sequence[tuple[RecordIndex, _KeyArrays, NDArray[np.uint8], _KeyArrays]],
 ) -> functools.partial[None]:
     """Reserves room for (target, keys, records, deleted keys), and returns what writes them all.
 
     That call cannot fail or be interrupted. The caller keeps the arrays alive until it is made.
     """
-    more: dict[Records, int] = {}
+    more: dict[RecordIndex, int] = {}
     native = (_Change * len(changes))()
     for i, (target, keys, records, deleted) in enumerate(changes):
         more[target] = more.get(target, 0) + len(records)

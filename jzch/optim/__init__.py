@@ -2,12 +2,18 @@
 
 An update changes only the rows of the ids in the gradient, in place, in one fused kernel. Apply it
 with `optax.apply_updates`, `nnx.Optimizer` or `TrainState`.
+
+In the formulas, w is a row, g the sum of its id's gradients in this step, and t the step, from 1.
+State starts at zero, also when a row gets a new id. With `offload=True`, `init` puts the rows'
+state in pinned host memory, which changes no number.
 """
 
-from jzch._storage._state import count
+from jzch.optim._adagrad import adagrad, adagradw, rowwise_adagrad
+from jzch.optim._adam import adam, rowwise_adam
+from jzch.optim._count import count
 from jzch.optim._guards import clip_by_global_norm, global_norm, skip_nonfinite
 from jzch.optim._partition import partition
-from jzch.optim._rules import adagrad, adagradw, adam, rowwise_adagrad, rowwise_adam, sgd
+from jzch.optim._sgd import sgd
 
 __all__ = [
     "adagrad",

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import optax
 
 from jzch._base import _checks, _mesh
+from jzch._base._contract import TableState
 from jzch._inputs import _batch
 from jzch._ops._sparse_grad import SparseGrad, check_single, is_sparse_grad, scaled, token_of
 from jzch._sharding import _sharded
-from jzch._storage._state import TableState
 from jzch.optim._replacement import Replacement
 
 

@@ -7,7 +7,7 @@ import optax
 
 from jzch import _trees
 from jzch._ops._sparse_grad import SparseGrad
-from jzch._storage._state import sparse_states, wrong_state
+from jzch.optim._count import sparse_states, wrong_state
 from jzch.optim._sparse import beside
 
 

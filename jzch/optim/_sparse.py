@@ -1,6 +1,5 @@
 """Makes an optax transformation of one of the kernels' rules."""
 
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -9,22 +8,22 @@ import optax
 
 from jzch import _trees
 from jzch._base import _checks
-from jzch._base._format import Action
+from jzch._base._contract import Control, TableArrays, TableState
+from jzch._base._rules import Rule
 from jzch._ops._sparse_grad import SparseGrad, check_single, token_of
 from jzch._ops._write import clock, write
-from jzch._storage._state import SparseState, TableState, check_state, initial_state, wrong_state
-from jzch._storage._table import Table, arrays_of
+from jzch._storage._state import initial_state, state_fault
+from jzch._storage._table import arrays_of, with_arrays
+from jzch.optim._count import SparseState, wrong_state
 from jzch.optim._replacement import Replacement
 
 
 def sparse_optimizer(
-    action: Action,
-    learning_rate: optax.ScalarOrSchedule,
-    settings: Callable[[jax.Array], Mapping[str, Any]],
-    offload: bool,
+    rule: Rule, learning_rate: optax.ScalarOrSchedule, offload: bool, /, **settings: Any
 ) -> optax.GradientTransformationExtraArgs:
-    """`settings(step)` gives the rule's other settings for a step, which counts from 1."""
-    caller = f"jzch.optim.{action.name.lower()}"
+    """`settings` are the rule's. One may be a function of the step, which counts from 1."""
+    caller = f"jzch.optim.{rule.name}"
+    rule.check(settings)
     if not isinstance(offload, bool):
         raise TypeError(f"offload must be True or False, but is {offload!r}.")
     if not callable(learning_rate):
@@ -32,10 +31,11 @@ def sparse_optimizer(
 
     def init(params: Any) -> SparseState:
         flat = _only_tables(params, caller)
-        states = [
-            _trees.annotated(node, initial_state(_trees.as_table(node, caller), action, offload))
-            for node in flat.nodes
-        ]
+        states = []
+        for node in flat.nodes:
+            arrays, spec = _trees.unpack(node, caller)
+            state = initial_state(arrays, spec.axes if spec else None, rule, offload)
+            states.append(_trees.annotated(node, state))
         return SparseState(jnp.zeros((), jnp.int32), flat.tree.unflatten(states))
 
     def update(
@@ -45,8 +45,13 @@ def sparse_optimizer(
             raise ValueError(f"{caller} writes the tables: call tx.update(grads, state, params).")
         flat = _only_tables(params, caller)
         count = _count_of(state, caller)
-        rate = learning_rate(count) if callable(learning_rate) else learning_rate
-        control = {**settings(count + 1), **clock(now), "rate": rate, "step": count + 1}
+        step = count + 1
+        control = Control(
+            now=clock(now),
+            step=step,
+            rate=learning_rate(count) if callable(learning_rate) else learning_rate,
+            settings=rule.encode({k: v(step) if callable(v) else v for k, v in settings.items()}),
+        )
         updates, states, live = [], [], jnp.array(True)
         for node, name, boxed_grad, boxed_state in zip(
             flat.nodes,
@@ -56,10 +61,11 @@ def sparse_optimizer(
             strict=True,
         ):
             grad = _sparse_grad(boxed_grad, name, caller)
-            table = _trees.as_table(node, caller, grad._spec)
-            old = check_state(boxed_state, table, action, name)
-            written, new = _update_table(table, name, grad, old, action, control)
-            updates.append(_trees.like(node, list(map(Replacement, arrays_of(table), written))))
+            table = _trees.unpack(node, caller, grad._spec)
+            old = _checked_state(boxed_state, table.arrays, rule, name)
+            written, new = _update_table(table, name, grad, old, rule, control)
+            replacements: Any = map(Replacement, table.arrays, written)
+            updates.append(_trees.like(node, TableArrays._make(replacements)))
             states.append(jax.tree.unflatten(jax.tree.structure(boxed_state), jax.tree.leaves(new)))
             live &= grad._live
         return flat.tree.unflatten(updates), SparseState(count + live, flat.tree.unflatten(states))
@@ -76,22 +82,39 @@ def beside(flat: _trees.Flat, other: Any, what: str) -> list[Any]:
 
 
 def _update_table(
-    table: Table,
+    table: _trees.Unpacked,
     name: str,
     grad: SparseGrad,
     state: TableState,
-    action: Action,
-    control: Mapping[str, Any],
-) -> tuple[tuple[jax.Array, ...], TableState]:
-    if grad._features != table.features:
+    rule: Rule,
+    control: Control,
+) -> tuple[TableArrays, TableState]:
+    arrays, spec = table
+    if grad._features != arrays.features:
         raise ValueError(
             f"The gradient for {name!r} has {grad._features} features, but that table has "
-            f"{table.features}."
+            f"{arrays.features}."
         )
-    if table._spec is None:  # Bare NNX arrays that the loss did not read.
-        return arrays_of(table), state
-    table, rows = write(table, action, grad._parts, state, control, token_of(grad), grad._live)
-    return arrays_of(table), TableState(*rows)
+    if spec is None:  # NNX's pure arrays, which the loss did not read.
+        return arrays, state
+    written, state = write(
+        with_arrays(spec, arrays), rule, grad._parts, state, control, token_of(grad), grad._live
+    )
+    return arrays_of(written), state
+
+
+def _checked_state(node: object, arrays: TableArrays, rule: Rule, name: str) -> TableState:
+    state = _trees.unbox(node, TableState)
+    fault: str | None = f"it is {type(state).__name__}"
+    if isinstance(state, TableState):
+        state = TableState(*map(_trees.unbox, state))
+        fault = state_fault(state, arrays, rule)
+    if fault:
+        raise TypeError(
+            f"The optimizer state of {name!r} does not fit that table and {rule.name}: {fault}. "
+            "Make it with this optimizer's init, and keep it out of whole-tree casts."
+        )
+    return state
 
 
 def _only_tables(params: Any, caller: str) -> _trees.Flat:

@@ -14,17 +14,16 @@ import numpy as np
 import numpy.typing as npt
 from jax.sharding import NamedSharding
 
-from jzch import ffi as _ffi
-from jzch._base import _format
+from jzch import _backend
+from jzch._base import _checks, _format
+from jzch._base._contract import Batch, Held
 from jzch._base._format import Head, Link, Slot
-from jzch._inputs import _ids
 from jzch._inputs._padding import padded, round_up
-from jzch._ops._records import Records
 from jzch._storage import _heads, _offload
-from jzch.ffi import Batch, _fetch
-from jzch.ffi._fetch import Rows
+from jzch.ffi import _fetch
+from jzch.ffi._fetch import Places
 from jzch.tiers import _parcel, _programs
-from jzch.tiers._programs import Held
+from jzch.tiers._parcel import Tie
 from jzch.tiers._record import Block, Form
 from jzch.tiers._store import Keys
 
@@ -47,67 +46,53 @@ class Shard:
     def __init__(self, index: int, form: Form, leads: bool, copies: list[Held]) -> None:
         self.index, self.form, self.leads, self.copies = index, form, leads, copies
         # A copy, since a buffer that NumPy looks into cannot be donated.
-        self.heads: _heads.Words = np.array(copies[0].table.heads)
-        self.segments, self.rows = copies[0].table.weights.shape[:2]
+        self.heads: _heads.Words = np.array(copies[0].arrays.heads)
+        self.segments, self.rows = copies[0].arrays.weights.shape[:2]
         self.digest = int(self.heads[0, Head.DIGEST])
 
-    def probe(self, batch: Batch) -> Rows:
-        return np.asarray(_programs.probe(self.copies[0].table, batch))
+    def probe(self, batch: Batch) -> Places:
+        return np.asarray(_programs.probe(self.copies[0].arrays, batch))
 
     def in_use(self) -> npt.NDArray[np.bool_]:
         """[segments, rows]"""
-        return np.asarray(self.copies[0].table.slots[..., Slot.SCORE] != 0)
+        return np.asarray(self.copies[0].arrays.slots[..., Slot.SCORE] != 0)
 
-    def take(self, rows: Rows, length: int) -> Callable[[], Block]:
+    def take(self, rows: Places, length: int) -> Callable[[], Block]:
         """Starts to copy these rows. Call the result to get them.
 
         Those in a CPU device's own memory are read in place; others by a program for `length`.
         """
-        held, members = self.copies[0], self._members[rows // self.rows]
-        if _in_cpu_memory(held.table.weights) and (held.rows is None or _in_cpu_memory(held.rows)):
-            arrays = held.table.slots, held.table.weights, held.rows
-            ids, records = _fetch.pack_rows(self.form, *arrays, rows)
-            return lambda: Block(Keys(ids, members), records)
+        held = self.copies[0]
+        slots, weights, state = held.arrays.slots, held.arrays.weights, held.state.rows
+        if _in_cpu_memory(weights) and (state is None or _in_cpu_memory(state)):
+            ids, records = _fetch.pack_rows(slots, weights, state, rows)
+            return lambda: Block(Keys(ids, self._members[rows // self.rows]), records)
         found = _programs.take(held, padded(rows, length))
-
-        def wait() -> Block:
-            slots, weights, state = (a if a is None else np.asarray(a)[: len(rows)] for a in found)
-            return self.form.pack(Records(slots, members, weights, state))  # type: ignore[arg-type]
-
-        return wait
-
-    def scan(self) -> Iterator[Block]:
-        """The records of the ids that have a vector here."""
-        total = self.segments * self.rows
-        length = min(self.form.block, round_up(total))
-        for first in range(0, total, length):
-            rows = np.arange(first, min(first + length, total), dtype=np.int32)
-            block = self.take(rows, length)()
-            yield block.pick(self.form.has_vector(block.records))
+        return lambda: self.form.pack(jax.tree.map(np.asarray, found).pick(slice(len(rows))))
 
     def lacks(self, keys: Keys) -> npt.NDArray[np.bool_]:
         count = len(keys.ids)
         return self.probe(batch_of(keys, round_up(count)))[:count] < 0
 
-    def swap(self, leaving: Keys, coming: Block, tie: Sequence[int]) -> jax.Array:
+    def swap(self, leaving: Keys, coming: Block, tie: Tie) -> jax.Array:
         """See `_programs.swap`. The rows are padded with -1."""
         parcel = _parcel.pack(self.form, leaving, coming, tie)
-        results = [_programs.swap(copy, parcel) for copy in self.copies]
-        self.copies = [copy for copy, _ in results]
-        return results[0][1]
+        copies, places = zip(*(_programs.swap(copy, parcel) for copy in self.copies), strict=True)
+        self.copies = list(copies)
+        return places[0]
 
     def put(self, block: Block) -> None:
-        records = self.form.unpack(block, round_up(len(block.records)))
-        self.copies = jax.block_until_ready([_programs.put(each, records) for each in self.copies])
+        rows = self.form.unpack(block, round_up(len(block.records)))
+        self.copies = jax.block_until_ready([_programs.put(each, rows) for each in self.copies])
 
     @functools.cached_property
     def layout(self) -> _heads.Words:
-        return np.array(self.copies[0].table.layout)[0]
+        return np.array(self.copies[0].arrays.layout)[0]
 
     @functools.cached_property
     def _members(self) -> Any:
         """The member that each segment belongs to."""
-        if self.copies[0].table.layout.shape[1] == 1:
+        if self.copies[0].arrays.layout.shape[1] == 1:
             return np.zeros(self.segments, np.uint32)
         return _members_of(self.layout.tobytes(), self.index * self.segments, self.segments)
 
@@ -124,12 +109,12 @@ class Cache:
     """
 
     def __init__(self, name: str, held: Held) -> None:
-        self.name, self.spec = name, held.table._spec
+        self.name = name
         self._leaves, self._tree = jax.tree.flatten(held)
         check_concrete(self._leaves)
         self._leaves = [_checked(name, leaf) for leaf in self._leaves]
-        weights = self._leaves[0]
-        self.form, self.sharding = held.form, weights.sharding
+        weights = jax.tree.unflatten(self._tree, self._leaves).arrays.weights
+        self.form, self.sharding = Form.of(held), weights.sharding
         self._on_mesh = any(isinstance(leaf.sharding, NamedSharding) for leaf in self._leaves)
         self.shards = self._split()
         self.count = len(weights) // self.shards[0].segments
@@ -139,8 +124,8 @@ class Cache:
         head = first.heads[0].tolist()
         self.key, self.version = head[Head.TIER], head[Head.VERSION]
         self.rule, self.optimizer = -1, head[Head.OPTIMIZERS]
-        if held.links is not None:
-            link = np.array(first.copies[0].links)[0].tolist()
+        if held.state.links is not None:
+            link = np.array(first.copies[0].state.links)[0].tolist()
             self.rule = link[Link.RULE]
             self.optimizer += link[Link.STEP] == 0
 
@@ -193,18 +178,16 @@ class Cache:
 
 
 def check_concrete(tree: Any) -> None:
-    if not _ids.is_concrete(tree):
+    if not _checks.is_concrete(tree):
         raise TypeError("A tier works on the host, so call it outside jit, on real arrays.")
 
 
 @functools.lru_cache(maxsize=256)
 def _members_of(layout: bytes, first: int, count: int) -> _heads.Words:
     """The member of each of `count` segments of a stack, given one row of its `layout`."""
-    homes = _heads.homes(np.frombuffer(layout, np.uint32).reshape(-1, _format.MEMBER_WORDS))
-    members = np.zeros(max(first + count, *(home[-1] + 1 for home in homes)), np.uint32)
-    for member, positions in enumerate(homes):
-        members[positions] = member
-    return members[first : first + count]
+    members = np.frombuffer(layout, np.uint32).reshape(-1, _format.MEMBER_WORDS)
+    positions = np.arange(first, first + count, dtype=np.uint32)
+    return _heads.members_at(members, positions).view(np.uint32)
 
 
 def _checked(name: str, leaf: Any) -> jax.Array:
@@ -231,5 +214,5 @@ def _joined(old: jax.Array, parts: Sequence[jax.Array]) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _positions(layout: jax.Array, length: int, batch: Batch) -> jax.Array:
-    merged = _ffi.merge(layout, length, batch, jnp.zeros((len(batch.low), 0), jnp.float32))
+    merged = _backend.merge(layout, length, batch, jnp.zeros((len(batch.low), 0), jnp.float32))
     return merged.segments[merged.inverse]

@@ -13,9 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from jzch._base import _mesh
-from jzch._base._format import Action
-from jzch._storage._state import row_words
+from jzch._base import _mesh, _rules
 from jzch.tiers._cache import Cache, Shard
 from jzch.tiers._programs import NO_STORE
 from jzch.tiers._record import Block
@@ -52,7 +50,7 @@ class Entry(NamedTuple):
         return (cache.rule, cache.optimizer) == (self.rule, self.optimizer)
 
     def has_vectors_of(self, cache: Cache) -> bool:
-        words = row_words(Action(self.rule), cache.form.features) if self.rule >= 0 else 0
+        words = _rules.numbered(self.rule).words(cache.form.features) if self.rule >= 0 else 0
         return cache.form._replace(words=words).size == self.size
 
 
@@ -192,7 +190,8 @@ class Catalog:
         self._run = uuid.uuid4().hex
 
     def _held(self) -> dict[int, Entry]:
-        return {row[0]: Entry(*row) for row in self.store._notes.get("tables", ())}
+        entries = (Entry(*row) for row in self.store._notes.get("tables", ()))
+        return {entry.key: entry for entry in entries}
 
     def _write(self, changes: Sequence[Change], held: Mapping[int, Entry]) -> None:
         self.store._write(changes, {"run": self.run, "tables": [*map(list, held.values())]})

@@ -9,41 +9,42 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jzch._base import _mesh
+from jzch._base._contract import Held
 from jzch._inputs._padding import padded, round_up
 from jzch._storage import _create, _heads, _placement
 from jzch._storage._config import TableConfig
 from jzch._storage._spec import Spec
-from jzch._storage._table import Table, arrays_of, with_arrays
+from jzch._storage._table import Table, with_arrays
 from jzch.tiers import _programs
 from jzch.tiers._cache import Cache
-from jzch.tiers._programs import Held
 from jzch.tiers._record import Block
 
 
-def small_table(cache: Cache, sizes: Sequence[int], blocks: Sequence[Block]) -> Table:
-    """Has these records, on the cache's devices. All its processes must call it.
+def small_table(cache: Cache, large: Spec, sizes: Sequence[int], blocks: Sequence[Block]) -> Table:
+    """Has these records, on the devices of the cache, whose Spec is `large`.
 
-    Its shape follows from `sizes`, the entries of each member, so that a step compiles once.
+    All its processes must call it. Its shape follows from `sizes`, the entries of each member, so
+    that a step compiles once.
     """
     records: Block = jax.tree.map(lambda *arrays: np.concatenate(arrays), *blocks)
     if not cache.sharding.is_fully_addressable:
         records = _from_all(records)
     sharding = cache.sharding if isinstance(cache.sharding, NamedSharding) else None
-    spec = _small_spec(cache.spec, tuple(sizes), _placement.devices_of(sharding))
+    spec = _small_spec(large, tuple(sizes), _placement.devices_of(sharding))
     with jax.default_device(None if sharding else next(iter(cache.sharding.device_set))):
         arrays = _create.empty(spec, cache.form.features, cache.form.dtype, 0, sharding)
-    small = Cache(cache.name, Held(with_arrays(spec, arrays)))
+    small = Cache(cache.name, Held(arrays))
     for shard in small.shards:
         shard.copies = [_programs.stand_in(each, cache.shards[0].layout) for each in shard.copies]
     for shard, block in small.route(records):
         shard.put(block)
-    table = small.join().table
-    if _heads.counters(_mesh.to_host(table.heads))["dropped"]:
+    arrays = small.join().arrays
+    if _heads.counters(_mesh.to_host(arrays.heads))["dropped"]:
         raise ValueError(
             f"These ids crowd into one segment of {cache.name!r}. Read them in halves."
         )
-    frozen = dataclasses.replace(spec, selected=cache.spec.selected, read_only=True)
-    return with_arrays(frozen, arrays_of(table))
+    frozen = dataclasses.replace(spec, selected=large.selected, read_only=True)
+    return with_arrays(frozen, arrays)
 
 
 @functools.lru_cache(maxsize=64)

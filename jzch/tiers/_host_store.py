@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jzch.ffi._record_index import Records, writer
+from jzch.ffi._record_index import RecordIndex, writer
 from jzch.tiers._store import Change, Keys, Store, check_size, checked_change, checked_keys
 
 
@@ -21,7 +21,7 @@ class HostStore(Store):
     def __init__(self) -> None:
         self._notes = {}
         self._intact = True
-        self._spaces: dict[int, Records] | None = {}
+        self._spaces: dict[int, RecordIndex] | None = {}
 
     def __repr__(self) -> str:
         return "HostStore()"
@@ -30,13 +30,13 @@ class HostStore(Store):
         """Frees the records. Closing again does nothing."""
         self._spaces = None
 
-    def _open_spaces(self) -> dict[int, Records]:
+    def _open_spaces(self) -> dict[int, RecordIndex]:
         spaces = self._spaces
         if spaces is None:
             raise ValueError("This HostStore is closed, and its records are gone. Make a new one.")
         return spaces
 
-    def _records(self, space: int, size: int) -> Records | None:
+    def _records(self, space: int, size: int) -> RecordIndex | None:
         records = self._open_spaces().get(space)
         if not records:
             return None
@@ -59,7 +59,7 @@ class HostStore(Store):
             if target is None and not len(records):
                 continue
             if target is None:
-                target = spaces[space] = Records(size)
+                target = spaces[space] = RecordIndex(size)
             if len(records):
                 check_size(target.size, size)
             targets.append((target, keys, records, deleted))

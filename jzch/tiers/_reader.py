@@ -9,9 +9,10 @@ import numpy as np
 import numpy.typing as npt
 from jax.sharding import NamedSharding
 
+from jzch._base._contract import Batch
 from jzch._storage._table import Table, arrays_of
-from jzch.ffi import Batch, _fetch
-from jzch.ffi._fetch import Rows
+from jzch.ffi import _fetch
+from jzch.ffi._fetch import Places
 from jzch.tiers import _programs
 from jzch.tiers._cache import Shard
 from jzch.tiers._catalog import Entry
@@ -28,7 +29,7 @@ class Search(NamedTuple):
         keys, segments: Of the distinct ids that lack one.
     """
 
-    rows: Rows
+    rows: Places
     hits: int
     misses: int
     keys: Keys
@@ -43,14 +44,15 @@ def start_probe(table: Table, batch: Batch) -> jax.Array | None:
     arrays = arrays_of(table)
     if all(isinstance(a, jax.Array) and not isinstance(a.sharding, NamedSharding) for a in arrays):
         with contextlib.suppress(RuntimeError, ValueError):
-            return _programs.probe(table, batch)
+            return _programs.probe(arrays, batch)
     return None
 
 
 def search(shard: Shard, batch: Batch, probe: jax.Array | None = None) -> Search:
     """`probe` is what `start_probe` gave for this batch."""
     rows = shard.probe(batch) if probe is None else np.asarray(probe)
-    return Search(rows, *_fetch.list_misses(rows, batch))
+    hits, misses, keys, segments = _fetch.list_misses(rows, batch)
+    return Search(rows, hits, misses, Keys(*keys), segments)
 
 
 class _Ahead(NamedTuple):

@@ -6,14 +6,13 @@ import numpy as np
 import numpy.typing as npt
 
 from jzch._base import _format
-from jzch._base._format import Slot
+from jzch._base._contract import Held
+from jzch._base._format import SCORE_BYTES, Slot
 from jzch._inputs._padding import padded
-from jzch._ops._records import Records
+from jzch._ops._rows import Rows
 from jzch.tiers._store import Keys
 
 Bytes = npt.NDArray[np.uint8]
-
-_SCORE_BYTES = 8
 
 
 class Block(NamedTuple):
@@ -37,6 +36,13 @@ class Form(NamedTuple):
     dtype: np.dtype[Any]
     words: int
 
+    @classmethod
+    def of(cls, held: Held) -> "Form":
+        weights, state = held.arrays.weights, held.state.rows
+        return cls(
+            held.arrays.features, np.dtype(weights.dtype), 0 if state is None else state.shape[-1]
+        )
+
     @property
     def size(self) -> int:
         return self._state_at + 4 * self.words
@@ -52,10 +58,7 @@ class Form(NamedTuple):
 
     @property
     def _state_at(self) -> int:
-        return self.vector_bytes + _SCORE_BYTES
-
-    def vectors(self, records: Bytes) -> Any:
-        return records[:, : self.vector_bytes].copy().view(self.dtype)
+        return self.vector_bytes + SCORE_BYTES
 
     def has_vector(self, records: Bytes) -> npt.NDArray[np.bool_]:
         """False for the record of a row that is blank or free."""
@@ -67,26 +70,23 @@ class Form(NamedTuple):
         out[:, : self._state_at] = records[:, : self._state_at]
         return out
 
-    def pack(self, rows: Any) -> Block:
-        """From flat `Records` on the host."""
+    def pack(self, rows: Rows) -> Block:
+        """From rows on the host."""
         parts = (rows.weights, rows.slots[:, Slot.STAMP :], rows.state)
         records = np.concatenate([p.view(np.uint8) for p in parts if p is not None], axis=1)
-        ids = rows.slots[:, : Slot.STAMP].copy().view(np.uint64)[:, 0]
-        return Block(Keys(ids, rows.members.astype(np.uint32)), records)
+        return Block(Keys(rows.ids, rows.members.astype(np.uint32)), records)
 
-    def unpack(self, block: Block, length: int) -> Records:
-        """To `Records` of this length. A record of zeros gives its id a blank row."""
+    def unpack(self, block: Block, length: int) -> Rows:
+        """To so many rows. A record of zeros gives its id a blank row."""
         count, records = len(block.records), block.records
         slots = np.zeros((length, _format.SLOT_WORDS), np.uint32)
         weights = np.zeros((length, self.features), self.dtype)
         state = np.zeros((length, self.words), np.uint32)
         slots.view(np.uint64)[:count, 0] = block.keys.ids
         weights.view(np.uint8)[:count] = records[:, : self.vector_bytes]
-        slots.view(np.uint8)[:count, -_SCORE_BYTES:] = records[
-            :, self.vector_bytes : self._state_at
-        ]
+        slots.view(np.uint8)[:count, -SCORE_BYTES:] = records[:, self.vector_bytes : self._state_at]
         state.view(np.uint8)[:count] = records[:, self._state_at :]
         scores = slots[:count, Slot.SCORE]
         scores[scores == 0] = _format.FRESH
         members = padded(block.keys.members.view(np.int32), length)
-        return Records(slots, members, weights, state if self.words else None)  # type: ignore[arg-type]
+        return Rows(slots, members, weights, state if self.words else None)

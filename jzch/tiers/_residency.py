@@ -7,7 +7,7 @@ import numpy.typing as npt
 
 from jzch._storage._heads import Words
 from jzch.ffi import _fetch
-from jzch.ffi._fetch import Rows
+from jzch.ffi._fetch import Places
 
 _FREE = np.iinfo(np.uint32).max
 _NO_ROWS = np.zeros(0, np.int32)
@@ -27,14 +27,14 @@ class Residency:
         self._now = self._hand = 0
         self._filled: Any = _NO_ROWS
 
-    def begin(self, rows: Rows) -> None:
+    def begin(self, rows: Places) -> None:
         """Starts a fetch that needs these rows. Negative ones are ignored."""
         _fetch.touch_rows(self._times, self._filled, self._now)
         self._filled = _NO_ROWS
         self._now += 1
         _fetch.touch_rows(self._times, rows, self._now)
 
-    def victims(self, heads: Words, segments: npt.NDArray[np.int32]) -> Rows | None:
+    def victims(self, heads: Words, segments: npt.NDArray[np.int32]) -> Places | None:
         """The rows that make way for ids of these segments, or None if this fetch needs them."""
         rows, hand = _fetch.choose_victims(self._times, heads, segments, self._now, self._hand)
         if hand < 0:

@@ -8,6 +8,7 @@ import xxhash
 from jzch._inputs._padding import round_up
 from jzch.tiers._cache import Cache, Shard
 from jzch.tiers._catalog import NO_KEYS, Entry
+from jzch.tiers._parcel import Tie
 from jzch.tiers._reader import Search
 from jzch.tiers._record import Block, pick
 from jzch.tiers._residency import Residency
@@ -30,6 +31,7 @@ class Swap:
         residency: Residency,
         found: Search,
         read: Callable[[], Block],
+        capacity: int,
     ) -> None:
         """`read` gives the records of the ids that were not found."""
         self._shard, self._residency = shard, residency
@@ -39,7 +41,7 @@ class Swap:
 
         rows = residency.victims(shard.heads, found.segments)
         if rows is None:
-            raise _too_large(cache, shard, found)
+            raise _too_large(cache, capacity, shard, found)
         taken = shard.take(rows, round_up(len(found.segments))) if len(rows) else None
         self._coming = coming = read()  # While the device copies.
         leaving = taken() if taken else Block(NO_KEYS, coming.records[:0])
@@ -56,16 +58,15 @@ class Swap:
         self.digest = digest.intdigest() % 2**32
 
     def apply(self) -> None:
-        tie = (self._key, self.digest, (self.digest | 1) * self._unties)
+        tie = Tie(self._key, self.digest, (self.digest | 1) * self._unties)
         self._residency.finish(self._shard.swap(self._leaving, self._coming, tie), self.digest)
         self._shard.digest = self.digest
 
 
-def _too_large(cache: Cache, shard: Shard, found: Search) -> ValueError:
+def _too_large(cache: Cache, capacity: int, shard: Shard, found: Search) -> ValueError:
     segments = np.concatenate(
         [np.unique(found.rows[found.rows >= 0]) // shard.rows, found.segments]
     )
-    capacity = sum(member.capacity for member in cache.spec.chosen)
     return ValueError(
         f"The batch is too large for the cache {cache.name!r}, of capacity {capacity:,}: "
         f"{len(segments):,} distinct ids{' on one shard' * (cache.count > 1)}, of which "

@@ -11,16 +11,13 @@ import jax
 import numpy as np
 
 from jzch import _trees
+from jzch._base._contract import Batch, Held
 from jzch._base._mesh import to_host
 from jzch._inputs import _batch
 from jzch._inputs._bags import Bags
 from jzch._inputs._ids import Ids
-from jzch._storage._state import TableState
-from jzch._storage._table import Table
-from jzch._trees._states import boxed_like, find_state, is_state, unboxed
-from jzch.ffi import Batch
+from jzch._storage._table import Table, arrays_of, with_arrays
 from jzch.tiers._cache import check_concrete
-from jzch.tiers._programs import Held
 
 _ADVICE = "Pass the tables in their tree, which has their names."
 
@@ -35,17 +32,15 @@ class Targets:
     """The tables in a tree of parameters or an NNX model, by their position in it."""
 
     def __init__(self, params: Any, opt_state: Any, caller: str) -> None:
-        self._given, self._caller = (params, opt_state), caller
-        params, opt_state = (nnx.state(t) if (nnx := _nnx(t)) else t for t in self._given)
+        self._params, self._opt_state, self._caller = params, opt_state, caller
+        params, opt_state = (nnx.state(t) if (nnx := _nnx(t)) else t for t in (params, opt_state))
         self._flat = _trees.flatten(params)
-        self._states, self._state_tree = jax.tree.flatten_with_path(opt_state, is_leaf=is_state)
+        self._states = _trees.States(opt_state)
         self._state_at: dict[int, int] = {}
         self.names = self._flat.tables
         self.tables = {i: _trees.as_table(self._flat.nodes[i], caller) for i in self.names}
         if not self.names:
             raise TypeError(f"{caller} found no jzch.Table in {type(params).__name__}.")
-        if any(table._spec is None for table in self.tables.values()):
-            raise TypeError(f"{caller} needs NNX state with its variables, not the pure arrays.")
         arrays = [table.weights for table in self.tables.values()]
         check_concrete(arrays)
         self.shared = not all(getattr(each, "is_fully_addressable", True) for each in arrays)
@@ -81,29 +76,22 @@ class Targets:
         return sizes
 
     def held(self, i: int) -> Held:
-        table = self.tables[i]
-        if self._given[1] is None:
-            return Held(table)
+        arrays = arrays_of(self.tables[i])
+        if self._opt_state is None:
+            return Held(arrays)
         name = None if self._flat.tree.num_nodes == 1 else self.names[i]
-        self._state_at[i] = find_state(self._states, table, name, _ADVICE)
-        return Held(table, *unboxed(self._states[self._state_at[i]][1]))
+        self._state_at[i] = self._states.find(arrays, name, _ADVICE)
+        return Held(arrays, self._states[self._state_at[i]])
 
     def updated(self, results: Mapping[int, Held]) -> tuple[Any, Any]:
         """The parameters and the optimizer's state with these. NNX objects change in place."""
-        states = [node for _, node in self._states]
-        for i, at in self._state_at.items():
-            states[at] = boxed_like(states[at], TableState(*results[i][1:]))
-        trees = [self._with({i: held.table for i, held in results.items()})]
-        trees.append(jax.tree.unflatten(self._state_tree, states))
-        for n, given in enumerate(self._given):
-            if nnx := _nnx(given):
-                nnx.update(given, trees[n])
-                trees[n] = given
-        return trees[0], trees[1]
+        tables = {i: with_arrays(self.tables[i]._spec, held.arrays) for i, held in results.items()}
+        states = self._states.replaced({at: results[i].state for i, at in self._state_at.items()})
+        return _renewed(self._params, self._with(tables)), _renewed(self._opt_state, states)
 
     def copy_with(self, tables: Mapping[int, Table]) -> Any:
         """New parameters, or a new model, that share all but these tables with the given ones."""
-        if nnx := _nnx(model := self._given[0]):
+        if nnx := _nnx(model := self._params):
             return nnx.merge(nnx.graphdef(model), self._with(tables), copy=True)
         return self._with(tables)
 
@@ -149,6 +137,13 @@ class Targets:
             ):
                 homes[_trees.member_path(self.names[i], name)].append((i, places[own]))
         return homes
+
+
+def _renewed(given: Any, tree: Any) -> Any:
+    if nnx := _nnx(given):
+        nnx.update(given, tree)
+        return given
+    return tree
 
 
 def _entries(ids: Ids, member: int) -> Batch:

@@ -1,6 +1,5 @@
 """Moves rows between tables and a store."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
@@ -10,14 +9,16 @@ import numpy as np
 import numpy.typing as npt
 
 from jzch._base import _mesh
+from jzch._base._contract import Batch, Held
 from jzch._inputs._padding import round_up
+from jzch._ops import _stream
 from jzch._ops._inspect import Stats
-from jzch._storage._table import Table, check_table
-from jzch.ffi import Batch
+from jzch._ops._rows import Rows
+from jzch._storage._table import Table, arrays_of, check_table
 from jzch.tiers import _copy, _reader
+from jzch.tiers._backing import Backing
 from jzch.tiers._cache import Cache, Shard
-from jzch.tiers._catalog import Catalog, Entry
-from jzch.tiers._programs import Held
+from jzch.tiers._catalog import Entry
 from jzch.tiers._reader import Search
 from jzch.tiers._record import Block
 from jzch.tiers._residency import Residency
@@ -44,8 +45,8 @@ class Tier:
             raise TypeError(
                 f"A Tier needs jzch.tiers.HostStore() or jzch.tiers.DiskStore(path), not {store!r}."
             )
-        self._catalog, self._reader = Catalog(store), _reader.Reader(store)
-        self._residencies: dict[tuple[int, ...], Residency] = {}
+        self._backing = Backing(store)
+        self._catalog, self._reader = self._backing.catalog, self._backing.reader
         self._counts = dict.fromkeys(_COUNTS, 0)
         self._upcoming: Any = None
 
@@ -70,14 +71,16 @@ class Tier:
         targets = Targets(table, opt_state, "tier.fetch")
         batches, upcoming = self._batches(targets, ids)
         counts = dict.fromkeys(_COUNTS, 0)
-        with self._working(targets.shared):
+        with self._backing.working(targets.shared):
             probes = {i: _reader.start_probe(targets.tables[i], batches[i]) for i in batches}
             caches = {i: Cache(targets.names[i], targets.held(i)) for i in batches}
             before = self._catalog.entries(caches)
             entries, swaps = self._catalog.successors(before, caches), []
             for i, cache in caches.items():
                 searches = [_search(each, batches[i], counts, probes[i]) for each in cache.shards]
-                entries[i], planned = self._plan(cache, before[i], entries[i], searches, counts)
+                entries[i], planned = self._plan(
+                    cache, targets.tables[i].capacity, before[i], entries[i], searches, counts
+                )
                 swaps += planned
         if targets.shared and not all(cache.key for cache in caches.values()):
             self._catalog.agree_on_run()
@@ -103,14 +106,17 @@ class Tier:
         """
         targets = Targets(table, None, "tier.read")
         batches, upcoming = self._batches(targets, ids)
-        with self._working(targets.shared):
+        with self._backing.working(targets.shared):
             caches = {i: Cache(targets.names[i], targets.held(i)) for i in batches}
             entries = self._catalog.entries(caches)
             blocks = {i: self._gather(caches[i], entries[i], batches[i]) for i in caches}
             self._read_ahead(caches, entries, upcoming)
         with jax.set_mesh(None):
             copies = {
-                i: _copy.small_table(caches[i], targets.sizes(i, ids), blocks[i]) for i in caches
+                i: _copy.small_table(
+                    caches[i], targets.tables[i]._spec, targets.sizes(i, ids), blocks[i]
+                )
+                for i in caches
             }
         return targets.copy_with(copies)
 
@@ -143,17 +149,16 @@ class Tier:
         """Like `jzch.items`, of the cache and the store. A process gets its own shards' ids."""
         table = check_table(table, "tier.items")
         member = table._spec.member("tier.items")
-        ids, vectors = [], []
-        with self._working(False):
-            cache = Cache("table", Held(table))
-            for shard in cache.shards:
-                for block in self._records(cache, shard):
-                    own = block.pick(block.keys.members == member)
-                    ids.append(own.keys.ids)
-                    vectors.append(cache.form.vectors(own.records))
-        keys = np.concatenate(ids)
-        order = np.argsort(keys)
-        return keys[order], np.concatenate(vectors)[order]
+        with self._backing.working():
+            cache = Cache("table", Held(arrays_of(table)))
+
+            def read(vectors: bool) -> Iterator[Rows]:
+                for shard in cache.shards:
+                    yield from _stream.held_rows(shard.copies[0], vectors=vectors)
+                    for block in self._backing.stored(cache, shard):
+                        yield cache.form.unpack(block, len(block.records))
+
+            return _stream.by_id(read, member, table.features, table.dtype)
 
     def stats(self) -> Stats:
         """This process's counts so far, as a dict whose keys are also attributes.
@@ -167,7 +172,7 @@ class Tier:
 
     def clear(self) -> None:
         """Deletes all that the store holds, to start anew. Its caches are then of no use."""
-        self._forget()
+        self._backing.forget()
         self._catalog.clear()
 
     def close(self) -> None:
@@ -180,17 +185,6 @@ class Tier:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    @contextlib.contextmanager
-    def _working(self, shared: bool) -> Iterator[None]:
-        """Work on this process's shards and store, which it does not share with the thread."""
-        self._reader.wait()
-        with _mesh.together(shared, "The tier"), jax.set_mesh(None):
-            yield
-
-    def _forget(self) -> None:
-        self._reader.forget()
-        self._residencies.clear()
 
     def _batches(self, targets: Targets, ids: Any) -> tuple[dict[int, Batch], dict[int, Batch]]:
         batches = targets.batches(ids)
@@ -219,21 +213,29 @@ class Tier:
         return blocks
 
     def _plan(
-        self, cache: Cache, before: Entry, entry: Entry, searches: list[Search], counts: Any
+        self,
+        cache: Cache,
+        capacity: int,
+        before: Entry,
+        entry: Entry,
+        searches: list[Search],
+        counts: Any,
     ) -> tuple[Entry, list[Swap]]:
         """The swaps that bring a batch in, and the table's entry with their digests."""
         swaps, digests, renewed = [], list(entry.digests), entry.space != before.space
         for shard, search in zip(cache.shards, searches, strict=True):
             place = entry.key, shard.index, shard.segments, shard.rows
-            residency = self._residencies.get(place)
+            residency = self._backing.residencies.get(place)
             if not cache.key or residency is None or residency.digest != shard.digest:
-                residency = self._residencies[place] = Residency(shard.in_use(), shard.digest)
+                residency = self._backing.residencies[place] = Residency(
+                    shard.in_use(), shard.digest
+                )
             residency.begin(search.rows)
             if search.misses or renewed or not cache.key:
                 read = functools.partial(
                     self._load, before, shard, search.keys, not renewed, counts
                 )
-                swaps.append(Swap(cache, entry, shard, residency, search, read))
+                swaps.append(Swap(cache, entry, shard, residency, search, read, capacity))
                 digests[shard.index] = [swaps[-1].digest, shard.digest]
         return entry._replace(digests=digests), swaps
 
@@ -247,21 +249,9 @@ class Tier:
             for shard in caches[i].shards:
                 self._reader.start(entries[i], shard, batches[i])
 
-    def _records(self, cache: Cache, shard: Shard) -> Iterator[Block]:
-        """Each of a shard's ids once. The store's copy of one that is in the cache is stale."""
-        entry = self._catalog.entries({0: cache})[0]
-        yield from shard.scan()
-        for block in self._catalog.scan(entry, cache, shard):
-            yield block.pick(shard.lacks(block.keys))
-
 
 def _search(shard: Shard, batch: Batch, counts: Any, probe: jax.Array | None = None) -> Search:
     search = _reader.search(shard, batch, probe)
     counts["hits"] += search.hits
     counts["misses"] += search.misses
     return search
-
-
-def check_tier(tier: object) -> None:
-    if tier is not None and not isinstance(tier, Tier):
-        raise TypeError(f"tier must be a jzch.tiers.Tier, but is {tier!r}.")

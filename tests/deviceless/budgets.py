@@ -9,10 +9,9 @@ from pathlib import Path
 
 from deviceless.recording import Call, record
 
-from jzch._base._format import Action
+from jzch._base._rules import RULES
 
 BUDGETS = {"write_nodes": 28, "sort_passes": 4, "update_registers_sgd": 64, "longest_walk": 512}
-RULES = [action for action in Action if action < Action.ASSIGN]
 # Each launch of one of these is a pass of CUB's radix sort over all the keys.
 SORT_PASS = re.compile("DeviceRadixSort(Onesweep|Downsweep)Kernel")
 
@@ -33,11 +32,11 @@ def measure(build: Path, cuobjdump: Path) -> dict[str, int]:
         "longest_walk": int(subprocess.check_output([build / "tests/emulation/longest_walk"])),
     }
     used = registers(build, cuobjdump)
-    for rule in RULES:
-        (events,) = record(build, Call("write", action=rule))
+    for number, rule in sorted(RULES.items()):
+        (events,) = record(build, Call("write", action=number))
         kernels = [e.kernel for e in events if e.kind == "launch" and "UpdateKernel" in e.kernel]
         counts = [used[kernel] for kernel in kernels if kernel in used]
-        figures[f"update_registers_{rule.name.lower()}"] = max(counts, default=0)
+        figures[f"update_registers_{rule.name}"] = max(counts, default=0)
     return figures
 
 

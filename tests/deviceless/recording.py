@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-from jzch._base._format import Action, Policy
+from jzch._base._format import Policy
 from jzch._storage import _geometry
 
 
@@ -28,7 +28,7 @@ class Call:
     length: int = 1
     jagged: bool = False
     hints: bool = True
-    action: Action = Action.SGD
+    action: int = 0  # An `Edit`, or a rule's number.
     eviction: Policy = Policy.LRU
     admission: int = 0
 

@@ -32,6 +32,11 @@ struct Storage {
         weights(kAllRows * width * (narrow ? 2 : 4)) {
     WithRule(rule, [&](auto kind) { state_width = kind.kVectors * width + kind.kScalars; });
     state.resize(kAllRows * state_width);
+    std::fill(std::begin(control.settings), std::end(control.settings), BitCast<uint32_t>(0.5F));
+    if (rule == Adagradw::kNumber) {  // Its warm-up would never end.
+      const AdagradwSettings settings{1, 0.25F, Growth::kSqrt, 1, 1};
+      memcpy(control.settings, &settings, sizeof(settings));
+    }
     for (int32_t segment = 0; segment < kSegments; ++segment) {
       heads[segment].format = kFormat;
       heads[segment].position = segment;
@@ -59,7 +64,7 @@ struct Storage {
   int32_t rule, width, state_width = 0;
   bool narrow;
   Policies policies;
-  Control control{kAllPhases, 0, 0, 0, 0, 0, 1, 1, 0, 0.5F, 0.5F, 1, 1, 0.5F, 0};
+  Control control{kAllPhases, 0, 0, 0, kErase, 1, {}};
   Member member{kSegments, 0, kSegments, kSegments, 1, 2, kInitNormal, 0, 0.1F, 0, {}};
   std::vector<char> weights;
   std::vector<Slot> slots = std::vector<Slot>(kAllRows);
@@ -92,7 +97,7 @@ inline Bags JaggedBags(std::mt19937& random) {
   return bags;
 }
 
-// Two features, each with two long bags among its short ones. As in jzch/_batch.py, a feature's
+// Two features, each with two long bags among its short ones. As in a collection, a feature's
 // padding is owned by the next feature's first bag.
 inline Bags PaddedBags(std::mt19937& random, size_t padding) {
   Bags bags{};

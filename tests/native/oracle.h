@@ -55,7 +55,7 @@ class Oracle {
 // Each step's write takes the rows of its lookup as hints.
 inline void SgdMatchesAMap(const Kernels& kernels, std::mt19937& random, const Bags& bags,
                            int32_t width) {
-  Storage storage(kSgd, width, false);
+  Storage storage(Sgd::kNumber, width, false);
   storage.member.init = kInitZeros;
   Oracle oracle(width);
   for (int step = 0;; ++step) {
@@ -63,7 +63,7 @@ inline void SgdMatchesAMap(const Kernels& kernels, std::mt19937& random, const B
     const Found found = kernels.Lookup(storage, entries);
     Check(found.sums == oracle.Pool(entries), "a lookup equals the map's");
     if (step == 2) return;
-    kernels.Write(storage, kSgd, entries, found.rows.data());
+    kernels.Write(storage, Sgd::kNumber, entries, found.rows.data());
     oracle.Add(entries, -1);
   }
 }
@@ -71,7 +71,7 @@ inline void SgdMatchesAMap(const Kernels& kernels, std::mt19937& random, const B
 inline void MergeMatchesAMap(const Kernels& kernels, std::mt19937& random, const Bags& bags,
                              int32_t width) {
   const Entries entries(random, bags, kFitting, width);
-  const Merged merged = kernels.Merge(Storage(kSgd, width, false), entries);
+  const Merged merged = kernels.Merge(Storage(Sgd::kNumber, width, false), entries);
   const auto id_at = [&](int32_t at) { return Join(merged.low.at(at), merged.high.at(at)); };
   std::map<uint64_t, std::vector<float>> sums;
   for (int32_t i = 0; i < entries.size(); ++i) {

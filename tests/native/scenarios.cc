@@ -56,7 +56,7 @@ class Twins {
 
   // A hint is right, or is garbage, or is from the `earlier` rows, which may be stale.
   void Write(std::mt19937& random, int32_t action, const Entries& entries,
-             const std::vector<int32_t>& earlier, uint32_t variant = 0) {
+             const std::vector<int32_t>& earlier, Removal removal = kErase) {
     std::vector<int32_t> hints = Read(entries);
     for (size_t i = 0; i < hints.size(); ++i) {
       const uint32_t kind = random() % 3;
@@ -68,7 +68,7 @@ class Twins {
         hints[i] = earlier[i];
       }
     }
-    tested_.control.variant = model_.control.variant = variant;
+    tested_.control.removal = model_.control.removal = removal;
     kernels_.Write(tested_, action, entries, hints.data());
     one_.Write(model_, action, entries);
     WithRule(action, [&](auto rule) {
@@ -122,7 +122,7 @@ void AFullTableTurnsOver(const Kernels& kernels, std::mt19937& random, const Sto
 // Half the records are blanks, and the later batches have ids that were not fetched.
 void ACacheFillsAndSpills(const Kernels& kernels, std::mt19937& random) {
   constexpr int32_t kWidth = 4;
-  Storage storage(kAdagrad, kWidth, false);
+  Storage storage(Adagrad::kNumber, kWidth, false);
   for (Head& head : storage.heads) head.tier = 1;
   storage.control.phases &= ~kAudit;
   Twins twins(kernels, storage);
@@ -135,7 +135,7 @@ void ACacheFillsAndSpills(const Kernels& kernels, std::mt19937& random) {
   twins.Write(random, kPut, records, {});
   const uint64_t fetched = twins.head().inserted;
   const auto batch = [&] { return Entries(random, JaggedBags(random), kFitting, kWidth); };
-  twins.Write(random, kAdagrad, batch(), {});
+  twins.Write(random, Adagrad::kNumber, batch(), {});
   for (const Removal removal : {kErase, kSpill}) twins.Write(random, kRemove, batch(), {}, removal);
   const Head& head = twins.head();
   Check(head.inserted > fetched && head.unfetched != 0 && head.vacant > 0,
@@ -145,7 +145,7 @@ void ACacheFillsAndSpills(const Kernels& kernels, std::mt19937& random) {
 // Owners out of order and a corrupt index give no useful result, but must give a sanitizer nothing
 // to report.
 void GarbageIsSafe(const Kernels& kernels, std::mt19937& random) {
-  Storage storage(kAdam, 5, false, {kLfu, 2, kAdmitAll, 0});
+  Storage storage(Adam::kNumber, 5, false, {kLfu, 2, kAdmitAll, 0});
   for (Bags bags : {JaggedBags(random), PaddedBags(random, 700), JaggedBags(random)}) {
     std::shuffle(bags.owners.begin(), bags.owners.end(), random);
     const Entries entries(random, bags, kOverflowing, storage.width);
@@ -155,7 +155,7 @@ void GarbageIsSafe(const Kernels& kernels, std::mt19937& random) {
       for (uint32_t& word : bucket.rows) word = random() >> random() % 32;
       bucket.passed = random() % 2;
     }
-    kernels.Write(storage, kAdam, entries, found.rows.data());
+    kernels.Write(storage, Adam::kNumber, entries, found.rows.data());
   }
 }
 
@@ -170,16 +170,24 @@ void RunScenarios(const Kernels& kernels) {
     }
   }
   constexpr uint32_t kMostly = ~0U / 4 * 3;
-  for (const Storage& storage : {
-           Storage(kSgd, 1, true, {kLru, 0, kAdmitAll, 0}),
-           Storage(kAdagrad, 5, false, {kKeep, 0, kAdmitAll, 0}),
-           Storage(kRowwiseAdagrad, 16, true, {kTtl, 2, kAdmitAfter, 2}),
-           Storage(kAdagradW, 13, false, {kLru, 0, kAdmitAfter, 2}),
-           Storage(kAdam, 12, false, {kLfu, 2, kAdmitByChance, kMostly}),
-           Storage(kRowwiseAdam, 17, true, {kTtl, 2, kAdmitByChance, kMostly}),
-       }) {
-    AFullTableTurnsOver(kernels, random, storage);
-  }
+  struct Setting {
+    int32_t width;
+    bool narrow;
+    Policies policies;
+  };
+  const Setting settings[] = {
+      {1, true, {kLru, 0, kAdmitAll, 0}},
+      {5, false, {kKeep, 0, kAdmitAll, 0}},
+      {16, true, {kTtl, 2, kAdmitAfter, 2}},
+      {13, false, {kLru, 0, kAdmitAfter, 2}},
+      {12, false, {kLfu, 2, kAdmitByChance, kMostly}},
+      {17, true, {kTtl, 2, kAdmitByChance, kMostly}},
+  };
+  size_t turn = 0;
+  Rules::ForEach([&](auto rule) {
+    const auto& [width, narrow, policies] = settings[turn++ % std::size(settings)];
+    AFullTableTurnsOver(kernels, random, Storage(rule.kNumber, width, narrow, policies));
+  });
   ACacheFillsAndSpills(kernels, random);
   GarbageIsSafe(kernels, random);
 }

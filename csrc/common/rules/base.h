@@ -1,0 +1,73 @@
+// What an optimizer's rule states, and how a backend runs one.
+//
+// A row's state is kVectors float vectors as wide as the row, then kScalars words. A backend
+//   1. if kRowwise, sums Square(w, g) over the row,
+//   2. and calls Prepare with the mean of that and the row's scalars;
+//   3. if kMayCap and Caps(), sums NextSquare(w, g) over the row and gives it to Cap;
+//   4. calls UpdateColumn for each column.
+#pragma once
+
+#include "common/calls.h"
+#include "common/vectors.h"
+
+namespace jzch {
+
+// Checkpoints store `number`, so a rule keeps it for good. `Own` is the rule's settings: one word
+// each, in the order and with the names of its definition in jzch/optim.
+template <int32_t number, class Own>
+struct RuleBase {
+  using Settings = Own;
+  static constexpr int32_t kNumber = number;
+  static constexpr int kVectors = 0;
+  static constexpr int kScalars = 0;
+  static constexpr bool kRowwise = false;
+  static constexpr bool kMayCap = false;
+  static_assert(number >= 0 && number < kAssign && sizeof(Own) <= sizeof(Control::settings));
+
+  float rate;
+  uint32_t step;
+  Settings s;
+
+  // Why these settings cannot be used, if there is a reason.
+  JZCH_HD Fault Check() const { return kNoFault; }
+  JZCH_HD float Square(float /*w*/, float g) const { return g * g; }
+};
+
+template <class Rule>
+JZCH_HD Rule RuleOf(Control control) {
+  Rule rule{};
+  rule.rate = control.rate;
+  rule.step = control.step;
+  memcpy(static_cast<void*>(&rule.s), control.settings, sizeof(rule.s));
+  return rule;
+}
+
+// Returns a column's new weight. word(v) refers to that column of the state's vector v.
+template <class Rule, class T, class Word>
+JZCH_HD T UpdateColumn(const Rule& rule, T w, float g, Word word, uint32_t noise) {
+  float state[Rule::kVectors + 1];
+  for (int v = 0; v < Rule::kVectors; ++v) state[v] = BitCast<float>(word(v));
+  const float next = rule.Apply(Widen(w), g, state);
+  for (int v = 0; v < Rule::kVectors; ++v) word(v) = BitCast<uint32_t>(state[v]);
+  return Round<T>(next, noise);
+}
+
+template <class... Rules>
+struct RuleList {
+  template <class... More>
+  RuleList<Rules..., More...> operator+(RuleList<More...>) const;
+
+  // Calls `use` with a value of each rule's type.
+  template <class Use>
+  static void ForEach(Use use) {
+    (use(Rules{}), ...);
+  }
+
+  static JZCH_HD Fault Check(int32_t action, const Control& control) {
+    Fault fault = kNoFault;
+    ((fault = action == Rules::kNumber ? RuleOf<Rules>(control).Check() : fault), ...);
+    return fault;
+  }
+};
+
+}  // namespace jzch

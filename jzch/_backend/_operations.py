@@ -1,0 +1,70 @@
+"""What each kernel does, on whichever backend."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jzch._backend._dispatch import dispatch
+from jzch._base._contract import (
+    Action,
+    Batch,
+    Control,
+    Held,
+    Located,
+    Merged,
+    Part,
+    Policies,
+    Pooled,
+    TableArrays,
+    check_size,
+)
+
+
+def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    """Like `jnp.zeros`, but a large array in host memory may get huge pages."""
+    return dispatch("zeros", (), shape=tuple(shape), dtype=jnp.dtype(dtype))
+
+
+def lookup(
+    arrays: TableArrays, batch: Batch, bags: int, unseen_zeros: bool, alone: bool = True
+) -> Pooled:
+    """Sums the scaled vectors of each bag.
+
+    Only a device that is `alone` may raise: the rest of a mesh would wait for it for ever.
+    """
+    check_size(batch)
+    return dispatch("lookup", (arrays, batch), bags=bags, unseen_zeros=unseen_zeros, alone=alone)
+
+
+def locate(arrays: TableArrays, batch: Batch, for_fetch: bool = False) -> Located:
+    """Finds each entry's row on this device, or -1.
+
+    `for_fetch` counts blank rows too, and gives -2 - s for an id of segment s that has no row.
+    """
+    check_size(batch)
+    return dispatch("locate", (arrays, batch), for_fetch=for_fetch)
+
+
+def merge(members: Any, segments: int, batch: Batch, values: jax.Array) -> Merged:
+    """Sums the scaled values of each distinct id. `members` is one segment's row of `layout`."""
+    check_size(batch)
+    return dispatch("merge", (members, batch, values), segments=segments)
+
+
+def write(
+    held: Held,
+    action: Action,
+    part: Part,
+    control: Control,
+    policies: Policies,
+    after: jax.Array | None = None,
+) -> Held:
+    """Acts on each distinct id of a flat part, in place.
+
+    XLA runs the reads behind the token `after` first, where it would otherwise copy the table. The
+    part's hints save time, and no value of theirs changes the result.
+    """
+    check_size(part.batch)
+    return dispatch("write", (held, part, control, after), action=action, policies=policies)

@@ -1,0 +1,174 @@
+"""What every backend's kernels take and give, on the arrays of one device."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+from jzch._base import _format
+from jzch._base._format import Edit, Phase, Removal
+from jzch._base._rules import Rule
+
+# What a write does to each distinct id.
+Action = Rule | Edit
+
+
+class TableArrays(NamedTuple):
+    """A table's storage, without its settings. docs/checkpoints.md describes each array."""
+
+    weights: jax.Array
+    slots: jax.Array
+    index: jax.Array  # type: ignore[assignment]
+    free: jax.Array
+    heads: jax.Array
+    sketch: jax.Array
+    layout: jax.Array
+
+    @property
+    def features(self) -> int:
+        return self.weights.shape[-1]
+
+    @property
+    def rows(self) -> int:
+        """In all the segments."""
+        return self.weights.shape[0] * self.weights.shape[1]
+
+
+ARRAYS = TableArrays._fields
+
+
+class TableState(NamedTuple):
+    """What an optimizer keeps for one table.
+
+    Attributes:
+        rows: uint32 [segments, rows, 1, words], each row's state as raw words. The extra axis keeps
+            donation from pairing it with a table's array of the same shape, which costs copies.
+            None for SGD, since Orbax cannot save an empty array. Offloaded, it is in host memory.
+        links: uint32 [segments, 4]. The kernels refuse a table that does not match them.
+            Only an update needs them.
+    """
+
+    rows: jax.Array | None
+    links: Any
+
+
+NO_STATE = TableState(None, None)
+
+
+class Batch(NamedTuple):
+    """Ids, each an entry of one bag. All the arrays have one shape.
+
+    Attributes:
+        low, high: uint32, the id.
+        members: int32, which of the stacked tables it is for; -1 if it is missing.
+        owners: int32, its bag, never falling. With None, the bags are equal runs of entries.
+        scales: float32, its coefficient. With None, all are 1.
+    """
+
+    low: jax.Array
+    high: jax.Array
+    members: jax.Array
+    owners: jax.Array | None = None
+    scales: jax.Array | None = None
+
+
+class Part(NamedTuple):
+    """A batch with one float32 vector for each bag, and perhaps the row that each entry read."""
+
+    values: jax.Array
+    batch: Batch
+    hints: jax.Array | None = None
+
+
+class Policies(NamedTuple):
+    """The settings of a write that cannot be traced, so that the host can leave out kernels."""
+
+    eviction: int = 0
+    period: int = 0
+    admission: int = 0
+    threshold: int = 0
+
+
+class Control(NamedTuple):
+    """The settings of a write that may be traced. All are scalars.
+
+    Attributes:
+        phases: Those to run. With none, nothing changes.
+        now: The caller's time. With None, the table's own clock advances.
+        removal: What `Edit.REMOVE` does on a cache.
+        step, rate, settings: Of an update, whose steps count from 1. See `Rule.encode`.
+    """
+
+    phases: Any = int(Phase.ALL)
+    now: Any = None
+    removal: Any = int(Removal.ERASE)
+    step: Any = 0
+    rate: Any = 0.0
+    settings: Mapping[str, Any] | None = None
+
+
+class Pooled(NamedTuple):
+    sums: jax.Array  # float32 [bags, width]
+    hints: jax.Array  # The row that each entry read, or a negative number.
+    token: jax.Array  # Zeros. A write that takes it comes after this read.
+
+
+class Located(NamedTuple):
+    rows: jax.Array
+    token: jax.Array
+
+
+class Merged(NamedTuple):
+    """The distinct ids of a batch in order of (segment, hash), then padding to the batch's size."""
+
+    low: jax.Array
+    high: jax.Array
+    members: jax.Array  # -1 in the padding.
+    segments: jax.Array  # The number of segments in the padding.
+    hashes: jax.Array  # [size, 2], low word first.
+    sums: jax.Array  # [size, width]
+    inverse: jax.Array  # Where each entry went, or -1.
+
+
+class Held(NamedTuple):
+    """A table's arrays, and what its optimizer keeps for them, if anything."""
+
+    arrays: TableArrays
+    state: TableState = NO_STATE
+
+
+class Backend(Protocol):
+    """The kernels. `jzch._backend` has a function of each name, which says what it must do."""
+
+    def zeros(self, *, shape: tuple[int, ...], dtype: np.dtype[Any]) -> jax.Array: ...
+
+    def lookup(
+        self, arrays: TableArrays, batch: Batch, *, bags: int, unseen_zeros: bool, alone: bool
+    ) -> Pooled: ...
+
+    def locate(self, arrays: TableArrays, batch: Batch, *, for_fetch: bool) -> Located: ...
+
+    def merge(
+        self, members: jax.Array, batch: Batch, values: jax.Array, *, segments: int
+    ) -> Merged: ...
+
+    def write(
+        self,
+        held: Held,
+        part: Part,
+        control: Control,
+        after: jax.Array | None,
+        *,
+        action: Action,
+        policies: Policies,
+    ) -> Held: ...
+
+
+def check_size(*batches: Batch) -> None:
+    """Entries and bags are numbered in int32, also across the devices of a mesh."""
+    if (size := sum(batch.low.size for batch in batches)) > _format.MAX_BATCH:
+        raise ValueError(
+            f"One call takes at most {_format.MAX_BATCH:,} ids, but got {size:,}. "
+            "Use smaller batches."
+        )

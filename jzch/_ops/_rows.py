@@ -1,0 +1,64 @@
+"""Whole rows: ids with their vectors, scores and optimizer state."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpy.typing as npt
+
+from jzch._base import _format
+from jzch._base._contract import Batch, Part, TableState
+from jzch._base._format import Edit, Slot
+from jzch._ops._write import write
+from jzch._storage._table import Table
+
+
+class Rows(NamedTuple):
+    """A block of rows, on the host or on devices. One whose slot is all zeros is free.
+
+    Attributes:
+        slots: uint32 [rows, 4], with each one's id, stamp and score.
+        members: int32 [rows], which table of the stack each is of.
+        weights: [rows, features], or None if they were not asked for.
+        state: uint32 [rows, words], or None, which stands for zeros.
+    """
+
+    slots: Any
+    members: Any
+    weights: Any
+    state: Any
+
+    @property
+    def ids(self) -> npt.NDArray[np.uint64]:
+        """Of rows on the host."""
+        return self.slots[:, : Slot.STAMP].copy().view(np.uint64)[:, 0]
+
+    def pick(self, which: Any) -> "Rows":
+        return jax.tree.map(lambda array: array[which], self)
+
+    def held(self) -> "Rows":
+        """Those of these rows on the host that have an id's vector."""
+        held = self.slots[:, Slot.SCORE] >= _format.HELD
+        return self if held.all() else self.pick(held)
+
+    def to_put(self, state: jax.Array | None) -> tuple[Part, TableState]:
+        """The part and the state that `Edit.PUT` takes, given the optimizer's `rows`, if any."""
+        slots = self.slots
+        members = jnp.where(slots[:, Slot.SCORE] != 0, self.members, -1)
+        batch = Batch(slots[:, Slot.LOW, None], slots[:, Slot.HIGH, None], members[:, None])
+        state = None if self.state is None else state
+        words = [slots[:, Slot.STAMP :], *([] if state is None else [self.state])]
+        # The words ride as the bits of floats. They are only ever moved, so they arrive unchanged.
+        columns = [self.weights.astype(jnp.float32), *(each.view(jnp.float32) for each in words)]
+        return Part(jnp.concatenate(columns, axis=-1), batch), TableState(state, None)
+
+
+def put(table: Table, state: jax.Array | None, rows: Rows) -> tuple[Table, jax.Array | None]:
+    """Stores rows in a table and in its optimizer's `rows`.
+
+    It evicts nothing and leaves the clock alone. Rows without room count as dropped.
+    """
+    part, given = rows.to_put(state)
+    table, new = write(table, Edit.PUT, [part], given)
+    return table, state if new.rows is None else new.rows

@@ -1,0 +1,163 @@
+"""The one way to walk a table, live or saved: a block of rows at a time."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpy.typing as npt
+from jax.sharding import NamedSharding
+
+from jzch._base import _format, _mesh
+from jzch._base._contract import Held
+from jzch._base._format import Head
+from jzch._inputs._padding import padded
+from jzch._ops._rows import Rows
+from jzch._storage import _heads, _offload
+from jzch._storage._heads import Numbers
+
+BLOCK_BYTES = 8 << 20
+
+
+class Source(Protocol):
+    """Where a stream reads. `rows` counts those of a segment."""
+
+    rows: int
+    row_bytes: int
+
+    def take(self, places: Numbers, length: int) -> Rows:
+        """The rows with these flat numbers. Free ones may be left out, or added up to `length`."""
+
+
+def stream(source: Source, segments: Numbers, block_bytes: int | None = None) -> Iterator[Rows]:
+    """All the rows of these segments. A block has whole segments, if one fits."""
+    total = len(segments) * source.rows
+    length = max(1, min(total, (block_bytes or BLOCK_BYTES) // source.row_bytes))
+    length -= length % source.rows if length > source.rows else 0
+    for first in range(0, total, length):
+        which, row = np.divmod(np.arange(first, min(first + length, total)), source.rows)
+        yield source.take(segments[which] * source.rows + row, length)
+
+
+def row_bytes(features: int, words: int) -> int:
+    """As a row is put into a table: with a float32 vector."""
+    return 4 * (_format.SLOT_WORDS + features + words)
+
+
+class Live:
+    """A table's own arrays. On a mesh a block has the same places of every shard.
+
+    Attributes:
+        segments: How many each shard has.
+    """
+
+    def __init__(self, held: Held, axes: tuple[str, ...], vectors: bool = True) -> None:
+        weights, state = held.arrays.weights, held.state.rows
+        self._held, self._axes, self._vectors = held, axes, vectors
+        shards = _mesh.shards_of(axes, weights) if axes else None
+        self.shards = shards.size if shards else 1
+        self.segments, self.rows = len(weights) // self.shards, weights.shape[1]
+        words = 0 if state is None else state.shape[-1]
+        self.row_bytes = row_bytes(held.arrays.features * vectors, words)
+
+    def take(self, places: Numbers, length: int) -> Rows:
+        spots = padded(places.astype(np.int32), length, -1)
+        return _take_on_shards(self._axes, self._vectors, self._held, spots)
+
+
+def held_rows(held: Held, segments: Numbers | None = None, vectors: bool = True) -> Iterator[Rows]:
+    """The rows that have a vector, on the host. If several processes have parts, all must call it.
+
+    Args:
+        segments: It may leave out all but these.
+        vectors: Whether to read them.
+    """
+    weights = held.arrays.weights
+    segments = np.arange(len(weights)) if segments is None else segments
+    if _is_cheap_on_host(weights):
+        yield from (rows.held() for rows in stream(_OnHost(held, vectors), segments))
+        return
+    sharding = weights.sharding
+    axes = _mesh.leading_axes(sharding) if isinstance(sharding, NamedSharding) else ()
+    with jax.set_mesh(None):
+        source = Live(held, axes, vectors)
+    blocks = stream(source, np.unique(segments % source.segments), BLOCK_BYTES // source.shards)
+    while True:
+        with jax.set_mesh(None):  # Not across a yield, where the caller's code runs.
+            rows = jax.tree.map(_mesh.to_host, next(blocks, None))
+        if rows is None:
+            return
+        yield rows.held()
+
+
+def by_id(
+    read: Callable[[bool], Iterable[Rows]], member: int, features: int, dtype: Any
+) -> tuple[npt.NDArray[np.uint64], npt.NDArray[Any]]:
+    """A member's ids in ascending order, and their vectors, with little memory beyond those.
+
+    `read(vectors)` streams held rows on the host. It is called twice, first for the ids alone.
+    """
+
+    def own(vectors: bool) -> Iterator[Rows]:
+        for rows in read(vectors):
+            mine = rows.members == member
+            yield rows if mine.all() else rows.pick(mine)
+
+    ids = np.concatenate([np.zeros(0, np.uint64), *(rows.ids for rows in own(False))])
+    ids.sort()
+    vectors = np.empty((len(ids), features), dtype)
+    for rows in own(True):
+        keys = rows.ids
+        order = np.argsort(keys)  # Searches in order stay in the cache.
+        places = np.empty(len(keys), np.intp)
+        places[order] = np.searchsorted(ids, keys[order])
+        vectors[places] = rows.weights
+    return ids, vectors
+
+
+def take(held: Held, places: jax.Array, vectors: bool = True) -> Rows:
+    """Some rows of one shard, under `jit`. A place of -1 gives a free row."""
+    arrays, real, places = held.arrays, places[:, None] >= 0, jnp.maximum(places, 0)
+
+    def pick(array: jax.Array) -> jax.Array:
+        return array.reshape(-1, array.shape[-1]).at[places].get(mode="promise_in_bounds")
+
+    members = _heads.members_at(arrays.layout[0], arrays.heads[:, Head.POSITION])
+    return Rows(
+        jnp.where(real, pick(arrays.slots), 0),
+        members[places // arrays.slots.shape[1]],
+        pick(arrays.weights) if vectors else None,
+        None if held.state.rows is None else _offload.take_rows(held.state.rows, places),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _take_on_shards(axes: tuple[str, ...], vectors: bool, held: Held, places: jax.Array) -> Rows:
+    return _mesh.on_shards(axes, functools.partial(take, vectors=vectors), held, places)
+
+
+class _OnHost(Live):
+    """Reads with NumPy, which needs no program."""
+
+    def __init__(self, held: Held, vectors: bool) -> None:
+        super().__init__(held, (), vectors)
+        arrays = held.arrays
+        wanted = Rows(arrays.slots, None, arrays.weights if vectors else None, held.state.rows)
+        self._flat = jax.tree.map(lambda a: _mesh.to_host(a).reshape(-1, a.shape[-1]), wanted)
+        layout, heads = map(_mesh.to_host, (arrays.layout, arrays.heads))
+        self._members = _heads.members_at(layout[0], heads[:, Head.POSITION])
+
+    def take(self, places: Numbers, length: int) -> Rows:
+        places = places[self._flat.slots[places, _format.Slot.SCORE] != 0]
+        rows = jax.tree.map(lambda array: array.take(places, axis=0), self._flat)
+        return rows._replace(members=self._members[places // self.rows])
+
+
+def _is_cheap_on_host(array: Any) -> bool:
+    """Whether NumPy can look into it where it is, or a copy is no more than a block."""
+    if not isinstance(array, jax.Array) or math.prod(array.shape) * 4 <= BLOCK_BYTES:
+        return True
+    return [device.platform for device in array.devices()] == ["cpu"]

@@ -1,0 +1,42 @@
+"""What `jzch.admit`, `jzch.evict` and `jzch.init` make."""
+
+import dataclasses
+
+from jzch._base._format import Distribution, Entrance, Policy
+
+
+@dataclasses.dataclass(frozen=True)
+class Admission:
+    """An admission policy. Make one with `after` or `with_probability`."""
+
+    _kind: Entrance
+    _threshold: int
+    _memory: float
+    _text: str
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+@dataclasses.dataclass(frozen=True)
+class Eviction:
+    """An eviction policy. Make one with `lru`, `lfu` or `ttl`."""
+
+    _policy: Policy
+    _period: int = 0
+
+    def __repr__(self) -> str:
+        return f"{self._policy.name.lower()}({self._period or ''})"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Init:
+    """A distribution of initial vectors. Make one with `normal`, `uniform` or `zeros`."""
+
+    _kind: Distribution
+    _offset: float
+    _scale: float
+
+    def __repr__(self) -> str:
+        low, high = self._offset, self._offset + self._scale
+        return ("zeros()", f"normal({self._scale:g})", f"uniform({low:g}, {high:g})")[self._kind]

@@ -1,0 +1,50 @@
+"""The paths of leaves, and the names of tables."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+Path = tuple[str, ...]
+
+BOX = "value"  # The key that a Flax variable adds.
+_BOX_KEY = jax.tree_util.GetAttrKey(BOX)
+
+
+def path_of(keys: Any) -> Path:
+    """As a checkpoint records JAX's keys."""
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
+
+
+def bare(path: Path) -> Path:
+    return tuple(key for key in path if key != BOX)
+
+
+def unboxed_keys(keys: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(key for key in keys if key != _BOX_KEY)
+
+
+def saved_name(path: Path) -> str:
+    """As `name_of`, for messages. A path does not tell a box from a user's key."""
+    return name_of([*map(jax.tree_util.DictKey, bare(path))])
+
+
+def name_of(path: Sequence[Any]) -> str:
+    """A dotted path that is the same whether or not Flax has boxed the value."""
+    keys = list(unboxed_keys(path))
+    if keys and getattr(keys[-1], "key", None) == "arrays":  # What an NNX module shows as `table`.
+        keys[-1] = jax.tree_util.DictKey("table")
+    return jax.tree_util.keystr(tuple(keys), simple=True, separator=".") or "table"
+
+
+def member_path(stack: str, name: str) -> str:
+    """The path of a collection's table, given its stack's. A plain table has no name."""
+    if not name:
+        return stack
+    parent = stack.split(".")[:-1]
+    return ".".join([*(parent[:-1] if parent[-1:] == ["stacks"] else parent), name])
+
+
+def dotted(name: object) -> str:
+    """A form in which a run of keys is a substring of each path that has it."""
+    return f".{str(name).replace('/', '.')}."

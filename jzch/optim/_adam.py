@@ -1,0 +1,69 @@
+"""The optimizers of csrc/common/rules/adam.h."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from optax import GradientTransformationExtraArgs as Optimizer
+
+from jzch._base import _checks
+from jzch._base._rules import Rule
+from jzch.optim._sparse import sparse_optimizer
+
+_SETTINGS = dict.fromkeys(("eps", "weight_decay", "b1", "b2", "correction1", "correction2"), float)
+_ADAM = Rule(4, "adam", _SETTINGS, vectors=2)
+_ROWWISE_ADAM = Rule(5, "rowwise_adam", _SETTINGS, vectors=1, scalars=1)
+
+
+def adam(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+    *,
+    offload: bool = False,
+) -> Optimizer:
+    """`optax.adamw` on the touched rows, with bias correction by the global step.
+
+    A row's moments do not fade, and its weights do not decay, in the steps that miss it.
+    """
+    return _adam(_ADAM, learning_rate, b1, b2, eps, weight_decay, offload)
+
+
+def rowwise_adam(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+    *,
+    offload: bool = False,
+) -> Optimizer:
+    """`adam` with one second moment a row, of `mean(g**2)`, which halves its memory."""
+    return _adam(_ROWWISE_ADAM, learning_rate, b1, b2, eps, weight_decay, offload)
+
+
+def _adam(
+    rule: Rule, rate: Any, b1: Any, b2: Any, eps: Any, decay: Any, offload: bool
+) -> Optimizer:
+    _checks.hyperparameter("weight_decay", decay)
+    for name, value in (("b1", b1), ("b2", b2)):
+        if isinstance(value, jax.Array) and value.dtype.itemsize < 4:
+            raise TypeError(
+                f"{name} is {value.dtype}, which rounds 0.999 to 1. Give optax.inject_hyperparams "
+                "hyperparam_dtype=jnp.float32."
+            )
+        _checks.hyperparameter(name, value, below=1)
+    return sparse_optimizer(
+        rule,
+        rate,
+        offload,
+        eps=_checks.positive("eps", eps),
+        weight_decay=decay,
+        b1=b1,
+        b2=b2,
+        correction1=lambda step: 1 - jnp.float32(b1) ** step.astype(jnp.float32),
+        correction2=lambda step: 1 - jnp.float32(b2) ** step.astype(jnp.float32),
+    )

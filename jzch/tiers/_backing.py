@@ -1,0 +1,37 @@
+"""A tier's store, and what the tier remembers of it."""
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+
+from jzch._base import _mesh
+from jzch.tiers._cache import Cache, Shard
+from jzch.tiers._catalog import Catalog
+from jzch.tiers._reader import Reader
+from jzch.tiers._record import Block
+from jzch.tiers._residency import Residency
+from jzch.tiers._store import Store
+
+
+class Backing:
+    def __init__(self, store: Store) -> None:
+        self.catalog, self.reader = Catalog(store), Reader(store)
+        self.residencies: dict[tuple[int, ...], Residency] = {}
+
+    @contextlib.contextmanager
+    def working(self, shared: bool = False) -> Iterator[None]:
+        """Work on this process's shards and store, which it does not share with the thread."""
+        self.reader.wait()
+        with _mesh.together(shared, "The tier"), jax.set_mesh(None):
+            yield
+
+    def forget(self) -> None:
+        self.reader.forget()
+        self.residencies.clear()
+
+    def stored(self, cache: Cache, shard: Shard) -> Iterator[Block]:
+        """A shard's ids that only the store has. Its copy of one that is in the cache is stale."""
+        (entry,) = self.catalog.entries({0: cache}).values()
+        for block in self.catalog.scan(entry, cache, shard):
+            yield block.pick(shard.lacks(block.keys))

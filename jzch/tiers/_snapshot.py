@@ -1,0 +1,138 @@
+"""All that a checkpoint knows of tiers: how to read one's ids out, and how to put them back."""
+
+import contextlib
+import itertools
+from collections.abc import Collection, Iterable, Iterator
+
+from jzch._base import _mesh
+from jzch._base._contract import Held
+from jzch._ops import _stream
+from jzch._ops._rows import Rows
+from jzch.tiers._cache import Cache, Shard
+from jzch.tiers._catalog import key_of
+from jzch.tiers._record import Block
+from jzch.tiers._store import Keys
+from jzch.tiers._tier import Tier
+
+__all__ = ["Block", "Contents", "Keys", "Refill", "Snapshot", "key_of", "snapshot_of"]
+
+
+class Contents:
+    """Every id of one tiered table. Making it checks that the table fits the store.
+
+    Attributes:
+        shards: How many the table has, in all processes.
+        record_bytes: The size of an id's record.
+    """
+
+    def __init__(self, tier: Tier, name: str, held: Held) -> None:
+        self._backing = tier._backing
+        with self._backing.working():
+            self._cache = Cache(name, held)
+            self._backing.catalog.entries({0: self._cache})
+        self.shards, self.record_bytes = self._cache.count, self._cache.form.size
+
+    def parts(self) -> Iterator[tuple[int, Iterator[Block]]]:
+        """The shards that this process is to save, each with the records of its ids, once each.
+
+        Read them under `Snapshot.reading`.
+        """
+        cache = self._cache
+        for shard in filter(lambda shard: shard.leads, cache.shards):
+            cached = map(cache.form.pack, _stream.held_rows(shard.copies[0]))
+            yield shard.index, itertools.chain(cached, self._backing.stored(cache, shard))
+
+
+class Refill:
+    """Gives a restored table its ids, from rows or from records of any optimizer.
+
+    Use it under `jax.set_mesh(None)`.
+
+    Attributes:
+        shards: How many the table has.
+        local: The numbers of those in this process. Other shards' ids are ignored.
+    """
+
+    def __init__(self, name: str, held: Held) -> None:
+        self._cache = cache = Cache(name, held)
+        self.shards, self.local = cache.count, [shard.index for shard in cache.shards]
+
+    def into_table(self, blocks: Iterable[Rows | Block]) -> Held:
+        for shard, block in self._routed(blocks):
+            shard.put(block)
+        return self._cache.join()
+
+    def _routed(self, blocks: Iterable[Rows | Block]) -> Iterator[tuple[Shard, Block]]:
+        form = self._cache.form
+        for block in blocks:
+            if isinstance(block, Rows):
+                yield from self._cache.route(form.pack(block))
+            else:
+                records = block.records if form.words else form.without_state(block.records)
+                yield from self._cache.route(Block(block.keys, records))
+
+
+class Snapshot:
+    """A tier, as a checkpoint sees it."""
+
+    def __init__(self, tier: Tier) -> None:
+        self._tier, self._catalog = tier, tier._backing.catalog
+
+    @property
+    def run(self) -> str:
+        """Names the training run."""
+        return self._catalog.run
+
+    @property
+    def keys(self) -> list[int]:
+        """Those of all the tables that the store has."""
+        return self._catalog.keys
+
+    @property
+    def is_empty(self) -> bool:
+        return self._catalog.is_empty
+
+    def agree_on_run(self) -> None:
+        """All processes must call this, if there are several."""
+        self._catalog.agree_on_run()
+
+    def contents(self, name: str, held: Held) -> Contents:
+        return Contents(self._tier, name, held)
+
+    def reading(self) -> contextlib.AbstractContextManager[None]:
+        return self._tier._backing.working()
+
+    def check_roll_back(self, run: str | None) -> None:
+        """Raises unless a checkpoint of this run may replace what the store has."""
+        self._catalog.check_restore(run)
+
+    def roll_back(self, run: str | None, kept: Collection[int], shared: bool) -> None:
+        """Deletes all the store's tables but those of these keys."""
+        self._tier._backing.forget()
+        if shared:
+            self.agree_on_run()
+        with _mesh.together(shared, "The checkpoint"), _refilling():
+            self._catalog.make_room(run, kept)
+
+    def store(self, table: Refill, blocks: Iterable[Rows | Block]) -> None:
+        """Adds a table that is to be a cache. Its ids go to the store."""
+        with _refilling():
+            self._catalog.add(table._cache, table._routed(blocks))
+
+
+def snapshot_of(tier: object) -> Snapshot | None:
+    if tier is not None and not isinstance(tier, Tier):
+        raise TypeError(f"tier must be a jzch.tiers.Tier, but is {tier!r}.")
+    return None if tier is None else Snapshot(tier)
+
+
+@contextlib.contextmanager
+def _refilling() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        error.add_note(
+            "The store was being rolled back, so it no longer fits any table. The checkpoint is as "
+            "it was: restore again."
+        )
+        raise
