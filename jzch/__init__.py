@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from jzch import admit, evict, ffi, init, optim, pipeline
+from jzch import _moved, admit, evict, ffi, init, optim, pipeline
 from jzch._grad._autodiff import value_and_grad
 from jzch._in_place import check_in_place
 from jzch._inputs._bags import Bags, bags
@@ -56,6 +56,7 @@ __all__ = [
     "value_and_grad",
 ]
 
+_moved.install()
 
 
 def __getattr__(name: str) -> ModuleType:
