@@ -101,6 +101,7 @@ lint: $(VENV)/.test $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run -Werror $(NATIVE)
 	$(CONFIGURE) -B build/lint -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
 	echo $(filter-out csrc/cuda/handlers.cc tests/deviceless/% benchmarks/%,$(filter %.cc %.cu,$(NATIVE))) | \
