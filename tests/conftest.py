@@ -3,17 +3,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support import ROOT
 
 # Set before JAX starts, and inherited by subprocesses. Compiling is most of the tests' time, so
 # LLVM does not optimise, and programs are kept between tests and runs. XLA's own passes still run.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
-os.environ.setdefault(
-    "JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / "build/programs")
-)
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ROOT / "build/programs"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
-pytest.register_assert_rewrite("harness", "invariants")
+pytest.register_assert_rewrite("support.harness", "support.invariants")
 
 
 def pytest_sessionstart():

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import (
+from support.harness import (
     OPTIMIZERS,
     apply,
     assert_close,
@@ -23,7 +23,7 @@ from harness import (
     on_the_stock_cpu,
     state_of,
 )
-from invariants import HEAD, check_invariants, hash_of
+from support.invariants import HEAD, check_invariants, hash_of
 
 import jzch
 from jzch import _ffi

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import OPTIMIZERS, UNIT_SGD, assert_same_bits, normal, state_of, train
+from support.harness import OPTIMIZERS, UNIT_SGD, assert_same_bits, normal, state_of, train
 
 import jzch
 

@@ -8,7 +8,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import tensorstore as ts
-from harness import (
+from support.harness import (
     OPTIMIZERS,
     apply,
     assert_matches,
@@ -19,7 +19,7 @@ from harness import (
     through_orbax,
     train,
 )
-from invariants import check_invariants
+from support.invariants import check_invariants
 
 import jzch
 from jzch.checkpoint import _store, restore, save

@@ -10,8 +10,8 @@ import orbax.checkpoint as ocp
 import pytest
 import tensorstore as ts
 from flax import nnx
-from harness import OPTIMIZERS, assert_same_bits
-from invariants import HEAD
+from support.harness import OPTIMIZERS, assert_same_bits
+from support.invariants import HEAD
 from test_checkpoint import advance, create
 from test_checkpoint_flax import nnx_run
 

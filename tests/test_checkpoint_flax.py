@@ -7,7 +7,7 @@ import pytest
 from flax import linen as nn
 from flax import nnx
 from flax.training.train_state import TrainState
-from harness import (
+from support.harness import (
     assert_same_bits,
 )
 from test_checkpoint import KEYS, TX, batches, split

@@ -9,8 +9,8 @@ import pytest
 from data import tiered_1
 from data.format_1 import HERE, RULES, create, step
 from flax import nnx
-from harness import HYPER, assert_close, assert_same_bits, by_id, padded, state_of
-from tiering import IDS, start
+from support.harness import HYPER, assert_close, assert_same_bits, by_id, padded, state_of
+from support.tiering import IDS, start
 
 import jzch
 

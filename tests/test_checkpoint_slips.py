@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from harness import OPTIMIZERS, held, train
+from support.harness import OPTIMIZERS, held, train
 
 import jzch
 from jzch.checkpoint import restore, save

@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 from flax import linen as nn
 from flax import nnx
-from harness import (
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from support.harness import (
     OPTIMIZERS,
     apply,
     as_bags,
@@ -21,8 +23,6 @@ from harness import (
     random_bags,
     random_keys,
 )
-from jax.sharding import AxisType, Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
 
 import jzch
 from jzch import Feature, TableConfig

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from harness import apply, assert_refused, held
+from support.harness import apply, assert_refused, held
 
 import jzch
 

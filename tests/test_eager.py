@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import assert_same_bits, normal
+from support.harness import assert_same_bits, normal
 
 import jzch
 from jzch import _padding

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import (
+from support.harness import (
     OPTIMIZERS,
     apply,
     assert_matches,
@@ -13,7 +13,7 @@ from harness import (
     random_keys,
     train,
 )
-from invariants import check_invariants
+from support.invariants import check_invariants
 
 import jzch
 

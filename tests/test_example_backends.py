@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import ratings
 from flax import nnx
-from harness import assert_same_bits, on_the_stock_cpu, snapshot
+from support.harness import assert_same_bits, on_the_stock_cpu, snapshot
 
 STEPS = 6
 

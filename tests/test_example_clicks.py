@@ -7,12 +7,12 @@ import re
 import runpy
 import sys
 
-import children
 import clicks
 import criteo
 import jax
 import numpy as np
 import pytest
+from support import children
 
 # Each of these is lost, or meets another, if it is read as a number.
 AWKWARD = ["00001e10", "1e100000", "1e999999", "00000000", "", "ffffffffffffffff", "12345678"]

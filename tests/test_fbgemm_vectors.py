@@ -6,8 +6,8 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import assert_close, state_of, train
-from oracle import DictTable
+from support.harness import assert_close, state_of, train
+from support.oracle import DictTable
 
 import jzch
 

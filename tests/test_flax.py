@@ -9,7 +9,7 @@ import optax
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
-from harness import assert_close, assert_same_bits, held, normal, random_keys, through_orbax
+from support.harness import assert_close, assert_same_bits, held, normal, random_keys, through_orbax
 
 import jzch
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from deviceless.programs import DEVICELESS, abstract_arguments, compile_step
-from harness import (
+from support.harness import (
     HYPER,
     OPTIMIZERS,
     UNIT_SGD,
@@ -23,7 +23,7 @@ from harness import (
     normal,
     snapshot,
 )
-from invariants import check_invariants
+from support.invariants import check_invariants
 
 import jzch
 

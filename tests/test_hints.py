@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from harness import (
+from support.harness import (
     OPTIMIZERS,
     UNIT_SGD,
     apply,
@@ -19,7 +19,7 @@ from harness import (
     oracle_for,
     random_keys,
 )
-from invariants import check_invariants
+from support.invariants import check_invariants
 
 import jzch
 

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from harness import assert_same_bits
+from support.harness import assert_same_bits
 
 import jzch
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from harness import OPTIMIZERS, apply
+from support.harness import OPTIMIZERS, apply
 
 import jzch
 

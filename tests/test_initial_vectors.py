@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.stats
-from harness import UNIT_SGD, assert_same_bits, random_keys, train
+from support.harness import UNIT_SGD, assert_same_bits, random_keys, train
 
 import jzch
 

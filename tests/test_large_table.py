@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import OPTIMIZERS, UNIT_SGD, apply, assert_close, normal, train
-from invariants import check_invariants, segment_of
+from support.harness import OPTIMIZERS, UNIT_SGD, apply, assert_close, normal, train
+from support.invariants import check_invariants, segment_of
 
 import jzch
 

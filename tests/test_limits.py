@@ -4,7 +4,6 @@ import os
 import resource
 import sys
 
-import children
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +11,7 @@ import pytest
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from support import children
 
 import jzch
 from jzch import _memory

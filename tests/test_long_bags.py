@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from flax import nnx
-from harness import assert_close, normal
+from support.harness import assert_close, normal
 
 import jzch
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import (
+from support.harness import (
     as_bags,
     assert_close,
     assert_same_bits,
@@ -13,7 +13,7 @@ from harness import (
     random_bags,
     random_keys,
 )
-from oracle import DictTable
+from support.oracle import DictTable
 
 import jzch
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import UNIT_SGD, apply, assert_close, normal
+from support.harness import UNIT_SGD, apply, assert_close, normal
 
 import jzch
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from harness import OPTIMIZERS, UNIT_SGD, apply, assert_refused, train
+from support.harness import OPTIMIZERS, UNIT_SGD, apply, assert_refused, train
 
 import jzch
 

@@ -9,8 +9,8 @@ import optax
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
-from harness import HYPER, OPTIMIZERS, apply, assert_same_bits, by_id, through_orbax
 from jax.sharding import AxisType, NamedSharding
+from support.harness import HYPER, OPTIMIZERS, apply, assert_same_bits, by_id, through_orbax
 
 import jzch
 import jzch.checkpoint

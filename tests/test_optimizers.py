@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from harness import (
+from support.harness import (
     HYPER,
     OPTIMIZERS,
     UNIT_SGD,

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import (
+from support.harness import (
     OPTIMIZERS,
     assert_same_bits,
     normal,

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from harness import apply, assert_close, assert_same_bits, snapshot, through_orbax
+from support.harness import apply, assert_close, assert_same_bits, snapshot, through_orbax
 
 import jzch
 

@@ -5,7 +5,7 @@ import sys
 
 import jax
 import pytest
-from harness import UNIT_SGD, apply
+from support.harness import UNIT_SGD, apply
 
 import jzch
 from jzch._ffi import library

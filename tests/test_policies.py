@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from harness import (
+from support.harness import (
     OPTIMIZERS,
     UNIT_SGD,
     apply,
@@ -21,7 +21,7 @@ from harness import (
     snapshot,
     through_orbax,
 )
-from invariants import check_invariants
+from support.invariants import check_invariants
 
 import jzch
 from jzch import admit, evict

@@ -2,10 +2,9 @@
 
 import signal
 
-import children
 import numpy as np
 import pytest
-import trainer
+from support import children, trainer
 
 pytestmark = pytest.mark.slow
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import OPTIMIZERS, assert_same_bits, normal, train
+from support.harness import OPTIMIZERS, assert_same_bits, normal, train
 
 import jzch
 from jzch._ffi import library

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
-from harness import OPTIMIZERS, assert_close, assert_same_bits, held, normal, padded, train
-from invariants import check_invariants
+from support.harness import OPTIMIZERS, assert_close, assert_same_bits, held, normal, padded, train
+from support.invariants import check_invariants
 
 import jzch
 

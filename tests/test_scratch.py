@@ -3,12 +3,12 @@
 import ctypes
 import sys
 
-import children
 import jax
 import numpy as np
 import psutil
 import pytest
-from harness import OPTIMIZERS, apply
+from support import children
+from support.harness import OPTIMIZERS, apply
 
 import jzch
 

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from harness import (
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from support.harness import (
     OPTIMIZERS,
     UNIT_SGD,
     apply,
@@ -21,10 +23,8 @@ from harness import (
     random_keys,
     train,
 )
-from invariants import check_invariants
-from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
-from meshes import (
+from support.invariants import check_invariants
+from support.meshes import (
     ENTRIES,
     ONE,
     SINGLES,
@@ -37,7 +37,7 @@ from meshes import (
     step,
     trained,
 )
-from oracle import entries
+from support.oracle import entries
 
 import jzch
 from jzch._exchange import buffer_size

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from harness import OPTIMIZERS, assert_matches, held, normal, oracle_for, padded, train
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -18,7 +17,8 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from invariants import check_invariants, segment_of
+from support.harness import OPTIMIZERS, assert_matches, held, normal, oracle_for, padded, train
+from support.invariants import check_invariants, segment_of
 
 import jzch
 

@@ -11,10 +11,10 @@ import warnings
 from pathlib import Path
 from unittest.mock import Mock
 
-import children
 import jax
 import numpy as np
 import pytest
+from support import children
 
 from jzch.tiers import _database
 from jzch.tiers._disk_store import DiskStore

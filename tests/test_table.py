@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import (
+from support.harness import (
     OPTIMIZERS,
     assert_matches,
     held,
@@ -14,7 +14,7 @@ from harness import (
     random_keys,
     train,
 )
-from invariants import check_invariants
+from support.invariants import check_invariants
 
 import jzch
 

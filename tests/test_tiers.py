@@ -4,10 +4,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import HYPER, KERNEL_ERRORS, OPTIMIZERS, apply, assert_same_bits, normal, padded
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from tiering import (
+from support.harness import (
+    HYPER,
+    KERNEL_ERRORS,
+    OPTIMIZERS,
+    apply,
+    assert_same_bits,
+    normal,
+    padded,
+)
+from support.tiering import (
     BATCH,
     CACHE,
     IDS,

@@ -6,8 +6,8 @@ import tracemalloc
 import jax
 import numpy as np
 import pytest
-from harness import HYPER, OPTIMIZERS, assert_same_bits, by_id, through_orbax
-from tiering import CACHE, IDS, assert_same_items, batch, plain_run, start, store_of, train
+from support.harness import HYPER, OPTIMIZERS, assert_same_bits, by_id, through_orbax
+from support.tiering import CACHE, IDS, assert_same_items, batch, plain_run, start, store_of, train
 
 import jzch
 from jzch.checkpoint import restore, save

@@ -8,12 +8,12 @@ import signal
 import sys
 from unittest import mock
 
-import children
 import jax
 import numpy as np
 import pytest
-from harness import OPTIMIZERS, assert_same_bits, by_id
-from tiering import IDS, assert_same_items, batch, plain_run, start, train
+from support import children
+from support.harness import OPTIMIZERS, assert_same_bits, by_id
+from support.tiering import IDS, assert_same_items, batch, plain_run, start, train
 
 from jzch.checkpoint import restore, save
 from jzch.tiers import DiskStore, Tier

@@ -7,8 +7,8 @@ import optax
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
-from harness import OPTIMIZERS, as_bags, assert_same_bits, random_bags
-from tiering import CACHE, IDS, KEYS, WIDTH, assert_same_items, batch, sharding_on, start
+from support.harness import OPTIMIZERS, as_bags, assert_same_bits, random_bags
+from support.tiering import CACHE, IDS, KEYS, WIDTH, assert_same_items, batch, sharding_on, start
 
 import jzch
 from jzch.tiers import HostStore, Tier

@@ -5,14 +5,14 @@ import errno
 import os
 from unittest import mock
 
-import children
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from harness import HYPER, KERNEL_ERRORS, OPTIMIZERS, assert_same_bits, by_id, padded
 from jax.experimental.multihost_utils import process_allgather
-from tiering import (
+from support import children
+from support.harness import HYPER, KERNEL_ERRORS, OPTIMIZERS, assert_same_bits, by_id, padded
+from support.tiering import (
     BATCH,
     CACHE,
     IDS,

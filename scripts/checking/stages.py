@@ -107,7 +107,8 @@ class Stages:
         return run_tests(self.shell, self.device, processes, selection, **flags, **variables)
 
     def _sanitize(self, tool: str) -> str:
-        script, flags = "tests/every_kernel.py", self._flags("--xla_gpu_enable_command_buffer=")
+        script = "tests/support/every_kernel.py"
+        flags = self._flags("--xla_gpu_enable_command_buffer=")
         if self.device.rehearsal:
             self.shell.check(sys.executable, script, **flags)
             raise StageError(Status.NOT_RUN, "its case works, but compute-sanitizer needs a GPU")

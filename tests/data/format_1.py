@@ -12,7 +12,7 @@ from pathlib import Path
 import jax
 import numpy as np
 from flax import nnx
-from harness import HYPER, OPTIMIZERS, oracle_for, random_keys
+from support.harness import HYPER, OPTIMIZERS, oracle_for, random_keys
 
 import jzch
 

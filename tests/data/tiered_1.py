@@ -11,8 +11,8 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from harness import OPTIMIZERS, by_id
-from tiering import plain_run, start, train
+from support.harness import OPTIMIZERS, by_id
+from support.tiering import plain_run, start, train
 
 import jzch
 from jzch.tiers import DiskStore, HostStore, Tier

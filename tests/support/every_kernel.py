@@ -11,11 +11,11 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import OPTIMIZERS, apply, assert_close, normal
-from invariants import check_invariants
 
 import jzch
 import jzch.linen
+from support.harness import OPTIMIZERS, apply, assert_close, normal
+from support.invariants import check_invariants
 
 IDS, BAGS = 1200, 75
 # Rows move 16 bytes at a time at the first width, and a column at a time at the second. Both take

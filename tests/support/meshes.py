@@ -12,18 +12,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import (
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jzch
+from support.harness import (
     OPTIMIZERS,
     apply,
     as_bags,
     normal,
     random_keys,
 )
-from invariants import segment_of
-from jax.sharding import AxisType, Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
-
-import jzch
+from support.invariants import segment_of
 
 CAPACITY, WIDTH = 4091, 4
 SINGLES, BAGS, ENTRIES = 640, 64, 640  # Divisible by 8 devices, and not by 3.

@@ -4,11 +4,11 @@ import functools
 
 import jax
 import numpy as np
-from harness import OPTIMIZERS, apply, assert_same_bits, normal
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jzch
+from support.harness import OPTIMIZERS, apply, assert_same_bits, normal
 
 IDS, CACHE, WIDTH, BATCH, STEPS = 2_000, 100, 5, 96, 160
 KEYS = np.random.default_rng(0).integers(0, 2**64, IDS, dtype=np.uint64)

@@ -11,10 +11,10 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from invariants import HEAD
-from oracle import DictTable
 
 import jzch
+from support.invariants import HEAD
+from support.oracle import DictTable
 
 # One setting for each rule. Tests share these objects so that they share compiled steps.
 HYPER = {

@@ -5,7 +5,6 @@ import itertools
 import sys
 import threading
 
-import children
 import jax
 import numpy as np
 import optax
@@ -15,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jzch
+from support import children
 
 BATCH = 48
 LONGEST_BAG = 6
