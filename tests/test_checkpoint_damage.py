@@ -12,8 +12,7 @@ import tensorstore as ts
 from flax import nnx
 from support.harness import OPTIMIZERS, assert_same_bits
 from support.invariants import HEAD
-from test_checkpoint import advance, create
-from test_checkpoint_flax import nnx_run
+from support.runs import advance, create, nnx_run
 
 import jzch
 from jzch.checkpoint import restore, save

@@ -2,7 +2,6 @@
 
 import jax
 import numpy as np
-import optax
 import pytest
 from flax import linen as nn
 from flax import nnx
@@ -10,7 +9,7 @@ from flax.training.train_state import TrainState
 from support.harness import (
     assert_same_bits,
 )
-from test_checkpoint import KEYS, TX, batches, split
+from support.runs import KEYS, MODEL_TX, batches, nnx_run, split
 
 import jzch
 from jzch.checkpoint import restore, save
@@ -41,13 +40,10 @@ class Towers(nn.Module):
         return tables({"user": ids, "item": ids}), self.param("bias", nn.initializers.zeros, (4,))
 
 
-LINEN_TX = jzch.optim.partition(TX, optax.adam(0.1))
-
-
 def linen_state(placement, devices):
     model = Towers(placement, devices)
     params = jax.jit(model.init)(jax.random.key(devices), jzch.ids([1]))["params"]
-    return TrainState.create(apply_fn=model.apply, params=params, tx=LINEN_TX)
+    return TrainState.create(apply_fn=model.apply, params=params, tx=MODEL_TX)
 
 
 @jax.jit
@@ -90,11 +86,6 @@ def test_table_row_wise_goes_to_row_wise_and_back_in_a_train_state(tmp_path):
     # Linen boxes only sharded tables, so the paths differ on one device.
     alone = restore(tmp_path / "spread", jax.eval_shape(lambda: linen_state("row_wise", 1)))
     assert_same_bits(result(alone), result(second))
-
-
-def nnx_run(tables, devices=1):
-    model = jzch.nnx.EmbedCollection(tables, sharding=split(devices), rngs=nnx.Rngs(devices))
-    return model, nnx.Optimizer(model, LINEN_TX, wrt=nnx.Param)
 
 
 @nnx.jit

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from deviceless.programs import DEVICELESS, abstract_arguments, compile_step
 from support.harness import (
-    HYPER,
+    OFFLOADED,
     OPTIMIZERS,
     UNIT_SGD,
     apply,
@@ -35,7 +35,6 @@ CAPTURED = {
     "xla_gpu_graph_min_graph_size": 1,
 }
 UNCAPTURED = {"xla_gpu_enable_command_buffer": ""}
-OFFLOADED = {rule: getattr(jzch.optim, rule)(**HYPER[rule], offload=True) for rule in HYPER}
 
 VOCABULARY = 1000
 IDS = jzch.ids(np.arange(512).reshape(4, 16, 8))

@@ -10,7 +10,15 @@ import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
 from jax.sharding import AxisType, NamedSharding
-from support.harness import HYPER, OPTIMIZERS, apply, assert_same_bits, by_id, through_orbax
+from support.harness import (
+    HYPER,
+    OFFLOADED,
+    OPTIMIZERS,
+    apply,
+    assert_same_bits,
+    by_id,
+    through_orbax,
+)
 
 import jzch
 import jzch.checkpoint
@@ -19,7 +27,6 @@ from jzch import _offload
 from jzch._ffi import primitive
 
 HOST = "pinned_host"
-OFFLOADED = {rule: getattr(jzch.optim, rule)(**HYPER[rule], offload=True) for rule in HYPER}
 ADAM = OFFLOADED["adam"]
 CAPACITY, FEATURES = 64, 4
 KEYS = np.random.default_rng(0).integers(0, 400, (4, 64))  # Enough to evict.

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from deviceless.programs import abstract_arguments, compile_step, devices
-from support.harness import OPTIMIZERS, apply
-from test_gpu import OFFLOADED
+from support.harness import OFFLOADED, OPTIMIZERS, apply
 
 import jzch
 

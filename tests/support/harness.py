@@ -26,6 +26,7 @@ HYPER = {
     "rowwise_adam": {"learning_rate": 0.05, "eps": 1e-3, "weight_decay": 0.1},
 }
 OPTIMIZERS = {rule: getattr(jzch.optim, rule)(**hyper) for rule, hyper in HYPER.items()}
+OFFLOADED = {rule: getattr(jzch.optim, rule)(**HYPER[rule], offload=True) for rule in HYPER}
 UNIT_SGD = jzch.optim.sgd(1.0)
 KERNEL_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
 
