@@ -59,7 +59,7 @@ sanitize: tools
 	build/asan/stress
 	$(UNDER_ASAN) JZCH_CPU_LIBRARY=$(abspath build/asan/libjzch_cpu.so) \
 	  JZCH_HOST_LIBRARY=$(abspath build/asan/libjzch_host.so) \
-	  $(BIN)/pytest $(PYTEST_FLAGS) -m "kernels or host_index" --ignore tests/test_backends.py
+	  $(BIN)/pytest $(PYTEST_FLAGS) -m "kernels or host_index" --ignore tests/backend/test_backends.py
 
 # Runs the CUDA kernels on the host under all three sanitizers, then shows that faults are caught.
 emulate: export JAX_PLATFORMS = cpu
@@ -85,9 +85,9 @@ cuda: $(VENV)/.test $(VENV)/.dev $(VENV)/.nvidia
 	$(CMAKE) --build build/cuda --target jzch_cuda launches longest_walk
 	$(BIN)/clang-tidy --quiet -p build/cuda $(filter tests/deviceless/%,$(NATIVE))
 	PYTHONPATH=tests $(BIN)/python -m deviceless.budgets build/cuda $(NVIDIA)/nvidia/cu13/bin/cuobjdump
-	$(WITH_CUDA) $(BIN)/pytest -q tests/test_platforms.py
+	$(WITH_CUDA) $(BIN)/pytest -q tests/ffi/test_platforms.py
 	$(WITH_CUDA) $(DEVICELESS) $(BIN)/pytest -q -p deviceless.no_skips -m compiles \
-	  tests/test_gpu.py tests/deviceless/check_*.py
+	  tests/backend/test_gpu.py tests/deviceless/check_*.py
 
 NVIDIA := $(abspath $(VENV))/nvidia
 WITH_CUDA := JZCH_CUDA_LIBRARY=$(abspath build/cuda/libjzch_cuda.so)

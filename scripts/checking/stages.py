@@ -60,7 +60,7 @@ class Stages:
         # Those tests skip on the CPU unless a library is named.
         library = build_folder(True) / "site/jzch/_ffi/libjzch_cpu.so"
         variables = {"JZCH_CPU_LIBRARY": str(library)} if self.device.rehearsal else {}
-        return self._test(PROCESSES, "tests/test_backends.py", **variables)
+        return self._test(PROCESSES, "tests/backend/test_backends.py", **variables)
 
     def benchmark(self) -> str:
         output = self.shell.log.with_suffix(".json")
@@ -83,7 +83,7 @@ class Stages:
     def hardware(self) -> str:
         # Few processes, since one test takes 20 GB. No cache, since some read what compiling dumps.
         variables = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
-        return self._test(min(PROCESSES, 4), "tests/test_gpu.py", **variables)
+        return self._test(min(PROCESSES, 4), "tests/backend/test_gpu.py", **variables)
 
     def memcheck(self) -> str:
         return self._sanitize("memcheck")
@@ -96,7 +96,7 @@ class Stages:
         # examples need data too, and the quick stage has test_backends.py.
         files = [
             path.relative_to(ROOT)
-            for path in sorted(ROOT.glob("tests/test_*.py"))
+            for path in sorted(ROOT.glob("tests/*/test_*.py"))
             if "mark.kernels" in path.read_text()
             and not path.name.startswith(("test_example_", "test_backends."))
         ]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
-TEST = "tests/test_backends.py::test_results_match_the_cpu_and_repeat"
+TEST = "tests/backend/test_backends.py::test_results_match_the_cpu_and_repeat"
 
 # The kernels of misuse.cu, and what must be said of each.
 MISUSES = {

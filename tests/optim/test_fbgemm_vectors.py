@@ -1,11 +1,11 @@
 """The optimizers against runs recorded from FBGEMM, and the NumPy oracle against the same."""
 
 import json
-from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import ROOT
 from support.harness import assert_close, state_of, train
 from support.oracle import DictTable
 
@@ -32,7 +32,7 @@ CASES = [
     "sgd_mean",
     "sgd_sum",
 ]
-FOLDER = Path(__file__).parent / "data" / "fbgemm"
+FOLDER = ROOT / "tests/data/fbgemm"
 TOLERANCE = 1e-5
 
 

@@ -4,14 +4,13 @@ import dataclasses
 import inspect
 import re
 import types
-from pathlib import Path
 
 import pytest
 from flax import linen, nnx
+from support import ROOT
 
 import jzch
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 LINEN_FIELDS = {"parent", "name", "scope"}  # Linen gives these to every module.

@@ -2,13 +2,13 @@
 
 import functools
 import runpy
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from support import ROOT
 from support.meshes import (
     Layout,
     each_layout,
@@ -57,7 +57,7 @@ def test_copies_of_a_sharded_table_are_found(cause):
 
 
 def test_traffic_follows_the_batch_of_a_device_and_not_the_mesh():
-    measure = runpy.run_path(Path(__file__).parents[1] / "benchmarks/traffic.py")["measure"]
+    measure = runpy.run_path(ROOT / "benchmarks/traffic.py")["measure"]
     ids, width = 2**15, 16
     two, eight = (measure(Layout((n,)).mesh, 2**20 * n, width, ids // 16, 16) for n in (2, 8))
     least = 2 * ids * (12 + 4 * width)  # An id and a vector, for the lookup and for the update.

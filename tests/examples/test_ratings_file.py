@@ -3,14 +3,14 @@
 import gzip
 import sys
 import types
-from pathlib import Path
 
 import pytest
 import ratings
+from support import ROOT
 
 ROWS = [("Zoë", "007", 4.5), ("NA", "7", 1.0), ("Zoé", "18446744073709551615", 3.0)]
 HEADER = ("userId", "movieId", "rating")
-SHARED = Path(__file__).resolve().parents[2] / "shared" / "data" / "ratings.dat"
+SHARED = ROOT.parent / "shared" / "data" / "ratings.dat"
 
 
 def table(rows, sep=",", end="\n"):

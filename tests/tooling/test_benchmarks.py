@@ -1,8 +1,8 @@
 import importlib
 import json
-from pathlib import Path
 
 import pytest
+from support import ROOT
 
 
 class InProcess:
@@ -27,7 +27,7 @@ class InProcess:
 
 @pytest.mark.slow
 def test_peers_are_timed_only_if_they_agree_with_jzch(tmp_path, monkeypatch, capsys):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     run = importlib.import_module("run")
     start = run.Worker  # The floor needs no JAX, so it has a real process.
     monkeypatch.setattr(

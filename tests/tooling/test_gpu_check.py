@@ -7,12 +7,12 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 from unittest import mock
 
 import pytest
+from support import ROOT
 
-SCRIPTS = Path(__file__).parents[1] / "scripts"
+SCRIPTS = ROOT / "scripts"
 with mock.patch.object(sys, "path", [str(SCRIPTS), *sys.path]):
     gpu_check = importlib.import_module("gpu_check")
     from checking import build, sanitizer, stages, testing
