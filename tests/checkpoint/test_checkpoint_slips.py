@@ -66,7 +66,7 @@ def test_an_overwrite_stopped_between_its_renames_survives_a_new_empty_folder(tm
     folder.rename(tmp_path / ".run.jzch-old")
     folder.mkdir()
     assert restore(folder, {"step": 0}) == {"step": 1}
-    with pytest.raises(FileExistsError):
+    with pytest.raises(FileExistsError, match="overwrite=True"):
         save(folder, {"step": 2})
     save(folder, {"step": 2}, overwrite=True)
     assert restore(folder, {"step": 0}) == {"step": 2}

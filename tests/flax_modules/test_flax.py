@@ -121,7 +121,7 @@ def test_nnx_value_and_grad_passes_aux_through():
 
 
 def test_the_stock_nnx_gradient_is_refused():
-    with pytest.raises((TypeError, ValueError)):
+    with pytest.raises(TypeError, match=r"grad requires real- or complex-valued inputs.*uint32"):
         nnx_step(nnx.value_and_grad)(*nnx_pair(), *STEPS[0])
 
 

@@ -246,7 +246,7 @@ def test_bags_can_be_made_from_arrays_split_over_an_explicit_mesh():
 def test_bags_are_read_only():
     batch = bags(ROWS)
     for name in ("values", "lengths", "weights", "_owners", "_counts"):
-        with pytest.raises(AttributeError):
+        with pytest.raises(AttributeError, match=name):
             setattr(batch, name, None)
     with pytest.raises(TypeError, match="dataclass"):
         dataclasses.replace(batch, lengths=batch.lengths)

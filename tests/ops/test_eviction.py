@@ -137,7 +137,7 @@ def test_without_eviction_a_full_table_keeps_training_the_ids_it_has(rng):
 
 def test_an_eager_insert_warns_of_what_does_not_fit(rng):
     run = Run(rng, eviction=None)
-    with pytest.warns(Warning, match="7"):
+    with pytest.warns(jzch.TableFullWarning, match=r"\b7 (new )?ids"):
         run.insert(run.keys[: run.rows + 7])
     assert (jzch.stats(run.table).size, jzch.stats(run.table).dropped) == (run.rows, 7)
 

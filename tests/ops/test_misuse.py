@@ -10,6 +10,10 @@ from support.harness import OPTIMIZERS, UNIT_SGD, apply, assert_refused, train
 import jzch
 
 REFUSED = (TypeError, ValueError, NotImplementedError)
+# JAX's own refusals: of arithmetic on the PRNG key that a gradient holds to stop it, and of mapping
+# over a gradient and a table together.
+ON_THE_KEY = "key<fry>|abstract method real"
+ANOTHER_TREE = r"(?s)(?=.*\bTable\b)(?=.*\bSparseGrad\b)"
 ONES = np.ones((3, 8), np.float32)
 
 
@@ -145,46 +149,33 @@ def penalised_weights(table, batch):
 
 @pytest.mark.parametrize("loss", [scaled_table, penalised_weights])
 def test_a_loss_that_computes_on_the_arrays_of_a_table_is_refused(table, batch, loss):
-    with pytest.raises(REFUSED, match=r"(?i)table"):
+    with pytest.raises(REFUSED, match=r"applies .* to a table's weights"):
         jzch.value_and_grad(loss)(table, batch)
 
 
 def test_the_stock_global_norm_refuses_a_sparse_gradient(grad, run):
-    with pytest.raises(REFUSED):
+    with pytest.raises(REFUSED, match=ON_THE_KEY):
         run(optax.tree.norm, grad)
 
 
-@pytest.mark.parametrize(
-    "tx",
-    [
-        optax.chain(optax.clip(0.5), UNIT_SGD),
-        optax.chain(optax.clip_by_global_norm(0.5), UNIT_SGD),
-        optax.chain(optax.scale(0.5), UNIT_SGD),
-        optax.chain(UNIT_SGD, optax.scale(0.5)),
-        optax.chain(UNIT_SGD, optax.clip(0.5)),
-        optax.chain(UNIT_SGD, optax.add_decayed_weights(0.1)),
-        optax.chain(UNIT_SGD, UNIT_SGD),
-        optax.MultiSteps(UNIT_SGD, 2),
-        optax.adam(0.1),
-        optax.sgd(0.1),
-        optax.identity(),
-    ],
-    ids=[
-        "clip before",
-        "norm clip before",
-        "scale before",
-        "scale after",
-        "clip after",
-        "decay after",
-        "two sparse optimizers",
-        "MultiSteps",
-        "adam",
-        "sgd",
-        "identity",
-    ],
-)
-def test_stock_optax_refuses_a_sparse_gradient_or_update(table, grad, run, tx):
-    with pytest.raises(REFUSED):
+STOCK = {
+    "clip before": (optax.chain(optax.clip(0.5), UNIT_SGD), ON_THE_KEY),
+    "norm clip before": (optax.chain(optax.clip_by_global_norm(0.5), UNIT_SGD), ON_THE_KEY),
+    "scale before": (optax.chain(optax.scale(0.5), UNIT_SGD), ON_THE_KEY),
+    "scale after": (optax.chain(UNIT_SGD, optax.scale(0.5)), "update is final"),
+    "clip after": (optax.chain(UNIT_SGD, optax.clip(0.5)), r"jzch\.optim\.\S*Replacement"),
+    "decay after": (optax.chain(UNIT_SGD, optax.add_decayed_weights(0.1)), "update is final"),
+    "two sparse optimizers": (optax.chain(UNIT_SGD, UNIT_SGD), "needs a SparseGrad"),
+    "MultiSteps": (optax.MultiSteps(UNIT_SGD, 2), ANOTHER_TREE),
+    "adam": (optax.adam(0.1), ANOTHER_TREE),
+    "sgd": (optax.sgd(0.1), ON_THE_KEY),
+    "identity": (optax.identity(), ANOTHER_TREE),
+}
+
+
+@pytest.mark.parametrize(("tx", "cause"), STOCK.values(), ids=STOCK)
+def test_stock_optax_refuses_a_sparse_gradient_or_update(table, grad, run, tx, cause):
+    with pytest.raises(REFUSED, match=cause):
         run(lambda table, grad: apply(tx, table, tx.init(table), grad), table, grad)
 
 
@@ -213,7 +204,7 @@ def test_a_table_whose_arrays_were_cast_is_refused(table, batch, grad, damage):
 
 
 def test_an_update_needs_the_params(table, grad):
-    with pytest.raises(REFUSED, match="params"):
+    with pytest.raises(REFUSED, match=r"call tx\.update\(grads, state, params\)"):
         UNIT_SGD.update(grad, UNIT_SGD.init(table))
 
 
@@ -232,20 +223,20 @@ def test_an_update_cannot_be_applied_to_another_table(table, grad, run):
     def step(table, other, grad):
         return optax.apply_updates(other, UNIT_SGD.update(grad, UNIT_SGD.init(table), table)[0])
 
-    with pytest.raises(REFUSED, match=r"(?i)table"):
+    with pytest.raises(REFUSED, match="made from another table"):
         run(step, table, jzch.Table.create(64, 8, seed=1), grad)
 
 
 def test_a_gradient_of_another_width_is_refused(grad):
     narrow = jzch.Table.create(64, 3)
-    with pytest.raises(REFUSED):
+    with pytest.raises(REFUSED, match="has 8 features, but that table has 3"):
         UNIT_SGD.update(grad, UNIT_SGD.init(narrow), narrow)
 
 
 @pytest.mark.parametrize(("rule", "capacity"), [("adagrad", 64), ("adam", 640)])
 def test_the_state_of_another_optimizer_or_table_is_refused(table, grad, rule, capacity):
     state = OPTIMIZERS[rule].init(jzch.Table.create(capacity, 8))
-    with pytest.raises(REFUSED, match="state"):
+    with pytest.raises(REFUSED, match=r"state of 'table' does not fit"):
         OPTIMIZERS["adam"].update(grad, state, table)
 
 
