@@ -84,10 +84,28 @@ def test_a_faulty_file_is_refused_with_the_place_and_the_cause(message, tmp_path
         criteo.Recorded(path)
 
 
-def test_real_clicks_are_read_as_plain_splitting_reads_them(shared):
-    path = shared / "data" / "criteo.tsv"
-    lines = [line.split("\t") for line in path.read_text().splitlines()]
-    batch = criteo.read(path)
+@pytest.fixture(scope="module")
+def log(tmp_path_factory):
+    """A file like Criteo's, with skewed ids, empty cells, and clicks that only its ids predict."""
+    rng, size = np.random.default_rng(0), 7200
+    counts = rng.lognormal(np.linspace(0, 8, 13), 2, (size, 13)).astype(int) - 2
+    cells, logits = [np.where(rng.random(counts.shape) < 0.2, "", counts.astype(str))], -1.3
+    for vocabulary in np.geomspace(3, 100_000, 26).astype(int):
+        ranks = rng.zipf(1.2, size) % vocabulary
+        present = rng.random(size) >= rng.choice([0, 0.03, 0.4])
+        ids = rng.integers(2**32, size=vocabulary)[ranks]
+        cells.append(np.where(present, np.char.mod("%08x", ids), ""))
+        effects = rng.normal(0, 0.5, vocabulary)[ranks] * present
+        logits += effects - effects.mean()
+    labels = np.where(logits > rng.logistic(size=size), "1", "0")
+    path = tmp_path_factory.mktemp("log") / "clicks.tsv"
+    path.write_text(text(np.column_stack([labels, *cells])))
+    return path
+
+
+def test_a_click_log_is_read_as_plain_splitting_reads_it(log):
+    lines = [line.split("\t") for line in log.read_text().splitlines()]
+    batch = criteo.read(log)
     assert batch.clicked.tolist() == [int(line[0]) for line in lines]
     counts = [[cell or "nan" for cell in line[1:14]] for line in lines]
     np.testing.assert_array_equal(batch.counts, np.array(counts, np.float32))
@@ -184,7 +202,7 @@ def test_a_run_begun_by_two_processes_and_resumed_by_one_ends_as_an_unbroken_run
 
 
 @pytest.mark.slow
-def test_the_plain_step_learns_from_real_clicks(shared, tmp_path):
-    args = ["--data", shared / "data" / "criteo.tsv", "--checkpoints", tmp_path]
+def test_the_plain_step_learns_from_a_click_log(log, tmp_path):
+    args = ["--data", log, "--checkpoints", tmp_path]
     (output,) = children.together(run, args, processes=1, devices=1)
     assert report(output)[1] > 0.7

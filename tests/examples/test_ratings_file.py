@@ -4,13 +4,12 @@ import gzip
 import sys
 import types
 
+import numpy as np
 import pytest
 import ratings
-from support import ROOT
 
 ROWS = [("Zoë", "007", 4.5), ("NA", "7", 1.0), ("Zoé", "18446744073709551615", 3.0)]
 HEADER = ("userId", "movieId", "rating")
-SHARED = ROOT.parent / "shared" / "data" / "ratings.dat"
 
 
 def table(rows, sep=",", end="\n"):
@@ -160,7 +159,12 @@ def test_a_missing_or_broken_data_package_names_the_fix(monkeypatch, module):
         ratings.movielens()
 
 
-@pytest.mark.skipif(not SHARED.exists(), reason="needs the MovieTweetings sample")
-def test_movietweetings_is_read_line_for_line(read):
-    cells = (line.split("::") for line in SHARED.read_text().splitlines())
-    assert read(SHARED.read_bytes()) == [(c[0], c[1], float(c[2])) for c in cells]
+def test_a_file_like_movietweetings_is_read_line_for_line(read):
+    """Its items have leading zeros, its ratings run from 0 to 10, and a time ends each line."""
+    rng, size = np.random.default_rng(0), 100_000
+    users = np.sort(rng.integers(1, 16_000, size))
+    items = np.char.mod("%07d", rng.integers(3_000_000, size=10_000)[rng.zipf(1.2, size) % 10_000])
+    scores, times = rng.binomial(10, 0.7, size), rng.integers(1_362_000_000, 1_378_000_000, size)
+    scores[::1000] = 0
+    rows = np.column_stack([users, items, scores, times]).tolist()
+    assert read(table(rows, "::")) == [(user, item, float(score)) for user, item, score, _ in rows]
