@@ -105,7 +105,7 @@ lint: $(VENV)/.test $(VENV)/.dev
 	$(CONFIGURE) -B build/lint -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
 	echo $(filter-out csrc/cuda/handlers.cc tests/deviceless/% benchmarks/%,$(filter %.cc %.cu,$(NATIVE))) | \
 	  xargs -n 1 -P 2 $(BIN)/clang-tidy --quiet -p build/lint
-	$(BIN)/clang-tidy --quiet benchmarks/floor.cc -- -std=c++17 -DWIDTH=64
+	$(BIN)/clang-tidy --quiet benchmarks/contenders/floor.cc -- -std=c++17 -DWIDTH=64
 
 clean:
 	rm -rf build dist $(VENV) .venv-newest

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-import results
+from harness import results
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch

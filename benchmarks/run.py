@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-import results
-from cases import CASES
-from machine import machine
-from processes import BUILD, Worker
-from race import race
-from workloads import Tables
+from harness import results
+from harness.cases import CASES
+from harness.machine import machine
+from harness.processes import BUILD, Worker
+from harness.race import race
+from harness.workloads import Tables
 
-# Modules with a `measure(small, turns)`, for what is not a race on one workload.
+# Modules of studies/ with a `measure(small, turns)`, for what is not a race on one workload.
 STUDIES = ("scaling", "conversion", "compilation")
 NAMES = (*CASES, *STUDIES)
 
@@ -35,7 +35,7 @@ def measure(names: list[str], small: bool, turns: int) -> Iterator[tuple[str, re
     for name in names:
         if name in STUDIES:
             print(f"\n{name}: ", end="", flush=True)
-            yield name, importlib.import_module(name).measure(small, turns)
+            yield name, importlib.import_module(f"studies.{name}").measure(small, turns)
 
 
 def hire(name: str, tables: Tables, workers: dict[str, Worker], stack: ExitStack) -> Worker:

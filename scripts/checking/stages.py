@@ -65,7 +65,7 @@ class Stages:
     def benchmark(self) -> str:
         output = self.shell.log.with_suffix(".json")
         output.unlink(missing_ok=True)
-        command = [sys.executable, "benchmarks/gpu.py", "--output", output]
+        command = [sys.executable, "benchmarks/gpu/run.py", "--output", output]
         command += ["--small"] if self.device.rehearsal else []
         try:
             status = self.shell.run(*command, XLA_PYTHON_CLIENT_PREALLOCATE="true")

@@ -57,7 +57,7 @@ def test_copies_of_a_sharded_table_are_found(cause):
 
 
 def test_traffic_follows_the_batch_of_a_device_and_not_the_mesh():
-    measure = runpy.run_path(ROOT / "benchmarks/traffic.py")["measure"]
+    measure = runpy.run_path(ROOT / "benchmarks/studies/traffic.py")["measure"]
     ids, width = 2**15, 16
     two, eight = (measure(Layout((n,)).mesh, 2**20 * n, width, ids // 16, 16) for n in (2, 8))
     least = 2 * ids * (12 + 4 * width)  # An id and a vector, for the lookup and for the update.

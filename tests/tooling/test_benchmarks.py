@@ -10,11 +10,11 @@ class InProcess:
 
     def __init__(self, name, tables):
         self.name = name
-        self._contender = importlib.import_module(f"contender_{name}").Contender(tables)
+        self._contender = importlib.import_module(f"contenders.{name}").Contender(tables)
 
     def send(self, *request):
         kind, *arguments = json.loads(json.dumps(request))
-        answer = importlib.import_module("worker").REQUESTS[kind]
+        answer = importlib.import_module("harness.worker").REQUESTS[kind]
         self._reply = json.dumps(answer(self._contender, *arguments))
 
     def receive(self):
@@ -45,7 +45,7 @@ def test_peers_are_timed_only_if_they_agree_with_jzch(tmp_path, monkeypatch, cap
         assert f"{peer} agrees to" in printed
         assert speeds[peer]["ratio"] == pytest.approx(timings[peer]["ms"] / timings["jzch"]["ms"])
 
-    monkeypatch.setattr("contender_jax_scatter.update", lambda *arrays: arrays[:3])  # No learning.
+    monkeypatch.setattr("contenders.jax_scatter.update", lambda *arrays: arrays[:3])  # No learning.
     with pytest.raises(SystemExit, match="jax_scatter differs from jzch"):
         run.main(["jax-zipf", *options])
     assert json.loads(output.read_text()) == results

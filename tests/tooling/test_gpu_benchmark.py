@@ -19,9 +19,9 @@ def module(monkeypatch):
 
 @pytest.mark.slow
 def test_the_small_run_times_and_profiles_every_case(module, tmp_path, capsys):
-    output, cases = tmp_path / "results.json", module("gpu_workload").CASES
+    output, cases = tmp_path / "results.json", module("gpu.workload").CASES
     arguments = ["--small", "--output", str(output), "--beside", "profiler", "jax"]
-    assert module("gpu").main(arguments) == 0
+    assert module("gpu.run").main(arguments) == 0
     times, table = json.loads(output.read_text())["times"], capsys.readouterr().out
     for case, label in cases.items():
         assert f"{label:<20}{times['jzch'][case] * 1e3:>9.3f}" in table
@@ -42,13 +42,13 @@ def test_the_small_run_times_and_profiles_every_case(module, tmp_path, capsys):
 def test_a_wrong_result_is_not_timed(module, monkeypatch, case, owner, name, wrong):
     monkeypatch.setattr(owner, name, wrong(getattr(owner, name)))
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
-        module("gpu_cases").PREPARE[case](module("gpu_workload").SMALL)
+        module("gpu.cases").PREPARE[case](module("gpu.workload").SMALL)
 
 
 def test_a_case_that_fails_does_not_stop_the_next(module, monkeypatch, capsys):
-    contenders = module("gpu_contenders")
-    monkeypatch.setitem(contenders.START, "jzch", lambda _: {"adam": 2.0}.__getitem__)
-    contenders.main("jzch", "small", "sgd", "adam")
+    worker = module("gpu.worker")
+    monkeypatch.setitem(worker.START, "jzch", lambda _: {"adam": 2.0}.__getitem__)
+    worker.main("jzch", "small", "sgd", "adam")
     lines = [*map(json.loads, capsys.readouterr().out.splitlines())]
     assert lines == [["error", "sgd: KeyError: 'sgd'"], ["adam", 2.0]]
 
@@ -67,8 +67,8 @@ def test_figures_are_saved_as_they_come_and_outlast_a_failure(
         if contender == failing:
             yield "error", "the reason"
 
-    monkeypatch.setattr(module("gpu"), "measure", measure)
-    assert module("gpu").main(["--output", str(output)]) == status
+    monkeypatch.setattr(module("gpu.run"), "measure", measure)
+    assert module("gpu.run").main(["--output", str(output)]) == status
     printed = capsys.readouterr().out
     for text in ("0.95 met", "1.35 MISSED", f"{failing} FAILED: the reason"):
         assert text in printed
@@ -85,7 +85,7 @@ def test_kernels_are_summed_by_name_over_the_streams_of_a_trace(module):
     host = SimpleNamespace(name="/host:CPU", lines=[line("Stream sync", ("wait", 9e3))])
     device = SimpleNamespace(name="/device:GPU:0", lines=[stream, line("XLA Ops", ("call", 9e3))])
 
-    summarize = module("gpu_profile").summarize
+    summarize = module("gpu.profiler").summarize
     times = summarize(SimpleNamespace(planes=[host, device]), "gpu", calls=2)
     assert [*times] == ["SortKernel", "LookupKernel"]
     np.testing.assert_allclose(

@@ -1,0 +1,1 @@
+"""The GPU benchmark, which run.py in this folder starts."""

@@ -1,0 +1,1 @@
+"""What the races share: their cases and data, the contenders' processes, and the results."""

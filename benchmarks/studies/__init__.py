@@ -1,0 +1,1 @@
+"""Measurements that are not a race on one workload."""
