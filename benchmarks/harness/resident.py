@@ -15,6 +15,14 @@ def peak() -> int:
     return _field("VmHWM")
 
 
+def anonymous() -> int:
+    return _field("RssAnon")
+
+
+def shared() -> int:
+    return _field("RssShmem")
+
+
 def forget_peak() -> bool:
     """Give back what set-up has freed, and start the peak anew. Return whether that can be done."""
     try:

@@ -11,12 +11,16 @@ import argparse
 import itertools
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # To run as a script.
+
 import numpy as np
+from harness import resident
 
 from jzch.tiers._disk_store import DiskStore
 from jzch.tiers._host_store import HostStore
@@ -58,9 +62,9 @@ class Lmdb:
 STORES = {"DiskStore": DiskStore, "LMDB": Lmdb, "HostStore": lambda path: HostStore()}
 
 
-def proc(file, field):
-    lines = Path("/proc/self", file).read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field))
+def bytes_written():
+    lines = Path("/proc/self/io").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("write_bytes"))
 
 
 def keys_of(numbers):
@@ -69,7 +73,7 @@ def keys_of(numbers):
 
 class Worker:
     def __init__(self, name, path):
-        self.base, self.peak = proc("status", "RssAnon"), 0
+        self.base, self.peak = resident.anonymous(), 0
         self.path, self.store = path, STORES[name](path)
         self.rng = np.random.default_rng(0)
 
@@ -78,7 +82,7 @@ class Worker:
         change = Change(0, keys_of(numbers), records, keys_of(numbers[:0]))
         start = time.perf_counter()
         self.store._write([change], {})
-        self.peak = max(self.peak, proc("status", "RssAnon") - self.base)
+        self.peak = max(self.peak, resident.anonymous() - self.base)
         return time.perf_counter() - start
 
     def files(self):
@@ -86,7 +90,7 @@ class Worker:
 
     def turn(self, ids, batch, steps):
         """Seconds of gets, writes, syncing and CPU, and bytes written. No steps: fills it."""
-        cpu, written, gets, writes = time.process_time(), proc("io", "write_bytes"), 0.0, 0.0
+        cpu, written, gets, writes = time.process_time(), bytes_written(), 0.0, 0.0
         for first in range(0, 0 if steps else ids, FILL):
             writes += self.write(np.arange(first, min(first + FILL, ids)))
         for _ in range(steps):
@@ -107,10 +111,10 @@ class Worker:
             with file.open("rb") as opened:
                 os.fsync(opened)
         sync = time.perf_counter() - start
-        return np.array([gets, writes, sync, cpu, proc("io", "write_bytes") - written])
+        return np.array([gets, writes, sync, cpu, bytes_written() - written])
 
     def sizes(self):
-        return sum(file.stat().st_blocks * 512 for file in self.files()) / 1e6, self.peak / 1e3
+        return sum(file.stat().st_blocks * 512 for file in self.files()) / 1e6, self.peak / 1e6
 
 
 def start(name, path):

@@ -6,7 +6,6 @@ distinct, so that a hit is never a mere repeat. Linux only, as it reads its memo
 
 import argparse
 import itertools
-import re
 import sys
 import tempfile
 import threading
@@ -22,6 +21,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from harness import resident
 from harness.machine import machine
 from numpy.typing import NDArray
 
@@ -121,8 +121,7 @@ class PeakMemory(threading.Thread):
 
     def run(self) -> None:
         while True:
-            sizes = re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", Path("/proc/self/status").read_text())
-            self.bytes = max(self.bytes, 1024 * sum(map(int, sizes)))
+            self.bytes = max(self.bytes, resident.anonymous() + resident.shared())
             time.sleep(0.02)
 
 

@@ -5,13 +5,17 @@ turns, so that the machine's own drift cancels. Half of each batch is new ids.
 """
 
 import argparse
-import resource
+import sys
 import time
+from pathlib import Path
 from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # To run as a script.
 
 import jax
 import numpy as np
 import optax
+from harness import resident
 
 import jzch
 
@@ -50,11 +54,6 @@ class Stream:
                 self.step()
 
 
-def resident_bytes() -> int:
-    with open("/proc/self/statm") as file:
-        return int(file.read().split()[1]) * resource.getpagesize()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--capacity", type=int, default=2**18)
@@ -66,9 +65,9 @@ def main() -> None:
         young, old = Stream(args.capacity, policy), Stream(args.capacity, policy)
         young.turn_over(1)
         old.turn_over(1)
-        memory = resident_bytes()
+        memory = resident.now()
         old.turn_over(args.turnovers)
-        growth = resident_bytes() / memory
+        growth = resident.now() / memory
         first, last = np.median([(young.step(), old.step()) for _ in range(32)], axis=0)
         print(f"{name:18}{first * 1e3:10.2f}{last * 1e3:14.2f}{last / first:12.2f}{growth:22.2f}")
 
