@@ -19,12 +19,16 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL = pip install -q --no-compile
 PYTEST_FLAGS ?= -q -n 2 --dist worksteal
 
-.PHONY: example test tools newest test-newest sanitize emulate cuda lint benchmark gpu-check wheel clean
+.PHONY: example test test-all tools newest test-newest sanitize emulate cuda lint benchmark gpu-check wheel clean
 
 example: $(VENV)/.examples
 	$(BIN)/python examples/movielens.py $(ARGS)
 
+# The quick suite touches every feature, and leaves the costly cases to test-all.
 test: $(VENV)/.examples $(VENV)/.test
+	$(BIN)/pytest $(PYTEST_FLAGS) -m "not slow" $(ARGS)
+
+test-all: $(VENV)/.examples $(VENV)/.test
 	$(BIN)/pytest $(PYTEST_FLAGS) $(ARGS)
 
 tools: $(VENV)/.examples $(VENV)/.test $(VENV)/.dev

@@ -21,6 +21,11 @@ def pytest_sessionstart():
     assert jax.device_count("cpu") == int(os.environ["JAX_NUM_CPU_DEVICES"])
 
 
+def pytest_itemcollected(item):
+    if item.get_closest_marker("heavy"):
+        item.add_marker("slow")
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

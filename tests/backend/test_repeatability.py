@@ -17,7 +17,7 @@ from support.harness import OPTIMIZERS, assert_same_bits, normal, train
 import jzch
 from jzch._ffi import library
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.heavy
 
 RUNS = [
     ("rowwise_adagrad", 64, jnp.float32),

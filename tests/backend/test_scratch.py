@@ -35,7 +35,7 @@ def growth(_pipe):
     return resident_megabytes() - first
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.skipif(sys.platform != "linux", reason="it trims glibc's heap")
 def test_many_threads_keep_no_more_than_one_does():
     # XLA starts a thread for each device.

@@ -18,6 +18,7 @@ from support.harness import (
     through_orbax,
 )
 from support.invariants import check_invariants
+from support.marks import slow_except
 from support.runs import KEYS, TX, advance, batches, create, split
 
 import jzch
@@ -92,7 +93,7 @@ def test_stock_orbax_restores_on_any_mesh_that_divides_the_segments(full, tmp_pa
         assert summary(advance(restored, range(14, 20))) == summary(later)
 
 
-@pytest.mark.parametrize("devices", [1, 3])
+@pytest.mark.parametrize("devices", slow_except([1], [1, 3]))
 def test_a_larger_capacity_keeps_ids_scores_state_and_counters(full, devices):
     path, run, _ = full
     like = create(devices, 400)

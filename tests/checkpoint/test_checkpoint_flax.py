@@ -55,6 +55,7 @@ def linen_step(state, ids, cotangent):
     return state.apply_gradients(grads=jzch.value_and_grad(loss)(state.params)[1])
 
 
+@pytest.mark.slow
 def test_table_row_wise_goes_to_row_wise_and_back_in_a_train_state(tmp_path):
     def go(state, steps):
         for ids, cotangent in batches(steps):

@@ -175,7 +175,7 @@ def report(output):
     return np.array([line.split() for line in tables], int), float(auc), float(log_loss)
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_a_run_begun_by_two_processes_and_resumed_by_one_ends_as_an_unbroken_run(tmp_path):
     def example(folder, processes, *args):
         args = ["--semi-sync", "--capacity", 500, "--checkpoints", tmp_path / folder, *args]
@@ -201,7 +201,7 @@ def test_a_run_begun_by_two_processes_and_resumed_by_one_ends_as_an_unbroken_run
     assert report(resumed)[1:] == pytest.approx((auc, log_loss), abs=2e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_the_plain_step_learns_from_a_click_log(log, tmp_path):
     args = ["--data", log, "--checkpoints", tmp_path]
     (output,) = children.together(run, args, processes=1, devices=1)

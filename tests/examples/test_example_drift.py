@@ -5,7 +5,7 @@ import matplotlib.pyplot as plt
 import pytest
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_forgetting_beats_hashing_and_keeping_and_the_picture_is_drawn(tmp_path):
     curves = drift.compare(700)
     loss, hit_rate = ({name: c[-100:, i].mean() for name, c in curves.items()} for i in (0, 1))

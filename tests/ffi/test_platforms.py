@@ -42,7 +42,7 @@ def test_the_cuda_library_loads_and_takes_the_same_targets_with_or_without_a_dri
         assert "@jzch_write" in text
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_importing_starts_no_backend_and_leaves_x64_off():
     script = """
 import jzch, jax

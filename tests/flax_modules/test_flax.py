@@ -83,7 +83,11 @@ def nnx_pair(tx=STATEFUL_TX, **options):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("step", [STEP, nnx_step(jzch.nnx.value_and_grad)], ids=["jit", "eager"])
+@pytest.mark.parametrize(
+    "step",
+    [STEP, pytest.param(nnx_step(jzch.nnx.value_and_grad), marks=pytest.mark.slow)],
+    ids=["jit", "eager"],
+)
 def test_nnx_trains_like_a_dense_twin_beside_batchnorm_and_dropout(step):
     (model, optimizer), twin = nnx_pair(TX), Model()
     twin.users, twin.items = (DenseEmbed(vectors_in(m)) for m in (twin.users, twin.items))
@@ -210,7 +214,7 @@ def test_linen_trains_like_a_dense_twin_beside_batchnorm_and_dropout():
     assert jzch.optim.count(state.opt_state) == 4
 
 
-@pytest.mark.parametrize("medium", ["orbax", "bytes"])
+@pytest.mark.parametrize("medium", ["orbax", pytest.param("bytes", marks=pytest.mark.slow)])
 def test_linen_resumes_bit_for_bit(tmp_path, medium):
     state = linen_state(seed=5)
     like = linen_state().replace(apply_fn=state.apply_fn)

@@ -9,6 +9,7 @@ import optax
 import pytest
 from flax import nnx
 from support.harness import apply, assert_close, assert_same_bits, snapshot, through_orbax
+from support.marks import slow_except
 
 import jzch
 
@@ -99,7 +100,7 @@ def start(devices, batch):
     return [params, TX.init(params), jax.jit(PIPE.init)(params, batch)]
 
 
-@pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.parametrize("devices", slow_except([1], [1, 4]))
 def test_it_equals_a_loop_with_delayed_lookups_while_evicting(devices):
     first, *rest = make_batches()
     run, losses = advance(start(devices, first), rest)
@@ -114,7 +115,7 @@ def test_it_equals_a_loop_with_delayed_lookups_while_evicting(devices):
     assert jzch.optim.count(state) == len(expected_losses)
 
 
-@pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.parametrize("devices", slow_except([1], [1, 4]))
 def test_a_resume_in_mid_pipeline_is_exact(devices, tmp_path):
     first, *rest = make_batches()
     run, _ = advance(start(devices, first), rest[:5])
@@ -123,7 +124,7 @@ def test_a_resume_in_mid_pipeline_is_exact(devices, tmp_path):
     assert_same_bits(*[(snapshot(p["table"], state), p["w"], carry) for p, state, carry in ends])
 
 
-@pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.parametrize("devices", slow_except([1], [1, 4]))
 def test_the_step_is_in_place(devices):
     first, second, third = make_batches(3)
     run, _ = advance(start(devices, first), [second])

@@ -332,6 +332,7 @@ def test_repr_shows_whole_ids_and_stays_short():
     assert repr(jax.eval_shape(lambda: ids([1, 2]))) == "Ids(shape=(2,))"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x64", [False], indirect=True)
 def test_pandas_and_arrow_are_not_needed():
     script = (

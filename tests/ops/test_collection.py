@@ -116,7 +116,9 @@ def nnx_step(model, optimizer, inputs):
     return outputs
 
 
-@pytest.mark.parametrize("devices", [pytest.param(0, marks=pytest.mark.kernels), 4])
+@pytest.mark.parametrize(
+    "devices", [pytest.param(0, marks=pytest.mark.kernels), pytest.param(4, marks=pytest.mark.slow)]
+)
 def test_an_nnx_collection_trains_as_its_tables_would_alone(devices, rng):
     model = nnx.Dict(embed=build(sharding=split_over(devices), devices_per_host=2))
     optimizer = nnx.Optimizer(model, TX, wrt=nnx.Param)
@@ -224,6 +226,7 @@ def test_linen_finds_the_sharding_of_tables_and_their_state(part):
     assert {leaf.sharding.spec for leaf in jax.tree.leaves(made) if leaf.ndim} == {P("x")}
 
 
+@pytest.mark.slow
 def test_26_features_cost_as_many_kernel_calls_and_exchanges_as_one():
     sharding, tx = split_over(4), jzch.optim.partition(OPTIMIZERS["rowwise_adagrad"])
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.harness import assert_same_bits, normal
+from support.marks import slow_except
 
 import jzch
 from jzch import _padding
@@ -41,7 +42,7 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", slow_except(["insert", "lookup"], CALLS))
 def test_two_hundred_lengths_compile_a_few_programs(rng, name):
     width = 5 + list(CALLS).index(name)  # So that no other test has compiled them.
     with jax.default_device(jax.devices("cpu")[0]):

@@ -192,6 +192,7 @@ def test_a_full_table_resumes_with_the_same_victims_and_bits(policy, tmp_path):
     assert_same_bits(snapshot(resumed.table, resumed.state), snapshot(run.table, run.state))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs 4 devices")
 @pytest.mark.parametrize(
     ("policy", "segments"),
@@ -269,6 +270,7 @@ def test_admission_by_chance_has_its_rate_at_each_try_and_repeats(p):
         assert len(first) / 4096 == pytest.approx(1 - (1 - p) ** tries, abs=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["lru", "lfu"])
 def test_the_hit_rate_is_within_a_point_of_the_exact_policy(policy):
     run = Run(jzch.Table.create(8192, 1, **POLICIES[policy]), size=512)

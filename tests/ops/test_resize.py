@@ -46,6 +46,7 @@ def test_a_resized_table_trains_on_as_if_it_always_had_that_size(rule, dtype, st
     check_invariants(table)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.device_count() < 3, reason="needs 3 devices")
 def test_a_sharded_table_grows_a_few_segments_at_a_time_and_stays_sharded(monkeypatch):
     monkeypatch.setattr("jzch._resize._BYTES_AT_ONCE", 4000)

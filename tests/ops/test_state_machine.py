@@ -120,8 +120,10 @@ class TableMachine(RuleBasedStateMachine):
     ("optimizer", "capacity", "eviction", "outcome"),
     [
         ("adagradw", 12, jzch.evict.lru(), "evicted"),
-        ("adam", 12, None, "dropped"),
-        ("rowwise_adagrad", len(KEYS), jzch.evict.lru(), "inserted"),
+        pytest.param("adam", 12, None, "dropped", marks=pytest.mark.slow),
+        pytest.param(
+            "rowwise_adagrad", len(KEYS), jzch.evict.lru(), "inserted", marks=pytest.mark.slow
+        ),
     ],
     ids=["evicting", "dropping", "with room"],
 )

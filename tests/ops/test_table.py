@@ -72,7 +72,7 @@ def test_regular_ids_spread_evenly_and_fit_the_capacity(stride):
     assert np.sum((counts - 250) ** 2 / 250) < 30  # chi-squared with 7 degrees: p = 1e-4
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize("capacity", [1, 7, 100, 4091, 100_000])
 def test_capacity_ids_are_held_whatever_the_seed(rng, capacity):
     for seed in range(5):

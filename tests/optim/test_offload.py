@@ -19,6 +19,7 @@ from support.harness import (
     by_id,
     through_orbax,
 )
+from support.marks import slow_except
 
 import jzch
 import jzch.checkpoint
@@ -80,7 +81,7 @@ def on_mesh(kind):
     return NamedSharding(mesh, jax.P("model"))
 
 
-@pytest.mark.parametrize("rule", HYPER)
+@pytest.mark.parametrize("rule", slow_except(["sgd", "adagradw", "adam"], HYPER))
 def test_offloading_changes_no_bit(rule):
     table, state = trained(OFFLOADED[rule])
     assert jzch.stats(table).evicted > 0
@@ -194,7 +195,9 @@ def test_it_stays_in_host_memory_under_nnx():
     assert_same_bits(result, run(OPTIMIZERS["adam"]))
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    "kind", [AxisType.Auto, pytest.param(AxisType.Explicit, marks=pytest.mark.slow)]
+)
 def test_on_a_mesh_each_device_offloads_its_own_shard(kind):
     sharding = on_mesh(kind)
     table, state = start(ADAM, sharding=sharding)
@@ -229,6 +232,7 @@ def test_restored_state_enters_a_newly_compiled_program_as_host_memory(saved, ca
     assert_same_bits(by_id(*passed_on), by_id(*trained(ADAM)))
 
 
+@pytest.mark.slow
 def test_it_restores_with_another_capacity_onto_a_mesh(saved):
     table = jzch.Table.create(4 * CAPACITY, FEATURES, sharding=on_mesh(AxisType.Auto))
     restored = jzch.checkpoint.restore(saved, (table, jax.eval_shape(ADAM.init, table)))

@@ -21,6 +21,7 @@ from support.harness import (
     snapshot,
     train,
 )
+from support.marks import slow_except
 
 import jzch
 
@@ -45,7 +46,7 @@ def follow_the_oracle(rng, rule, features, combiner="sum", weighted=False, tx=No
 
 
 @kernels
-@pytest.mark.parametrize("features", [1, 3, 8, 17, 64, 130, 600])
+@pytest.mark.parametrize("features", slow_except([17], [1, 3, 8, 17, 64, 130, 600]))
 @pytest.mark.parametrize("rule", OPTIMIZERS)
 def test_each_rule_matches_numpy_at_each_width(rng, rule, features):
     follow_the_oracle(rng, rule, features)
@@ -151,7 +152,7 @@ def test_one_id_filling_the_batch_gets_one_update(rng):
     assert_matches(table, oracle, state)
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_a_million_gradients_of_one_id_are_summed_accurately():
     table = jzch.Table.create(64, 3, init=jzch.init.zeros())
     terms = np.array([0.1, 1 / 3, -0.7], np.float32)

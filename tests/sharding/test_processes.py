@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import children, trainer
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.heavy
 
 KILLS = 20
 

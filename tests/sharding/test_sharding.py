@@ -96,7 +96,7 @@ def test_the_crowded_batches_overflow_a_buffer(devices):
     assert len(own) > buffer_size((SINGLES + ENTRIES) // devices + 2, devices)
 
 
-@each_layout()
+@each_layout(quick=["3-uneven-batch", "2x4-explicit-both-axes"])
 def test_training_on_a_mesh_matches_one_device(layout):
     (table, state, outputs), (expected, _, expected_outputs) = trained(layout), trained(ONE)
     assert jzch.stats(expected).evicted > 1000
@@ -139,7 +139,7 @@ def edit(table, inserted, vectors, removed):
     return table, jzch.locate(table, inserted), jzch.lookup(table, inserted, unseen="zeros")
 
 
-@each_layout("2x4-replicas", "2x4-explicit-both-axes")
+@each_layout("2x4-replicas", "2x4-explicit-both-axes", quick=["2x4-replicas"])
 def test_inserts_and_removes_that_all_go_to_one_shard(layout, rng):
     table, expected, held = layout.create(), ONE.create(), {}
     for known in (400, 1200, 3000):  # With room, evicting, and dropping.
@@ -201,7 +201,9 @@ def transformed(table, state, ids, bags, taken):
 
 
 @pytest.mark.parametrize(
-    "layout", [Layout((4,)), Layout((2,), explicit=True, ambient=True)], ids=["auto", "explicit"]
+    "layout",
+    [Layout((4,)), pytest.param(Layout((2,), explicit=True, ambient=True), marks=pytest.mark.slow)],
+    ids=["auto", "explicit"],
 )
 def test_lookups_under_transformations_and_accumulated(layout, rng):
     ids = jzch.ids(rng.integers(0, 60, (2, 8, 3)))
@@ -219,6 +221,7 @@ def test_lookups_under_transformations_and_accumulated(layout, rng):
         jax.tree.map(assert_close, out, wanted)
 
 
+@pytest.mark.slow
 def test_bfloat16_rounds_alike_on_a_mesh(rng):
     layout, runs = Layout((2, 2), "x", "y", explicit=True), []
     # Distinct ids, so that the order of a sum cannot change a rounding.
@@ -245,6 +248,7 @@ def test_an_empty_batch_reads_zeros_and_counts_as_a_step(layout):
     check_invariants(table)
 
 
+@pytest.mark.slow
 def test_a_step_runs_eagerly_with_fewer_ids_than_devices():
     layout = Layout((4,), explicit=True, ambient=True)
     table, ids = layout.create(), jzch.ids([5, 6, 5])

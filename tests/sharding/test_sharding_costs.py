@@ -56,6 +56,7 @@ def test_copies_of_a_sharded_table_are_found(cause):
     )
 
 
+@pytest.mark.slow
 def test_traffic_follows_the_batch_of_a_device_and_not_the_mesh():
     measure = runpy.run_path(ROOT / "benchmarks/studies/traffic.py")["measure"]
     ids, width = 2**15, 16

@@ -11,7 +11,7 @@ from support.invariants import check_invariants, segment_of
 
 import jzch
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.heavy
 
 MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 

@@ -137,7 +137,7 @@ def refusals_of_tables_beyond_memory(_):
 
 
 @linux_only
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_a_table_beyond_the_machine_s_memory_is_refused():
     with children.start(refusals_of_tables_beyond_memory, devices=1) as (_, pipe):
         messages = children.receive(pipe)

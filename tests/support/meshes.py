@@ -24,6 +24,7 @@ from support.harness import (
     random_keys,
 )
 from support.invariants import segment_of
+from support.marks import slow_except
 
 CAPACITY, WIDTH = 4091, 4
 SINGLES, BAGS, ENTRIES = 640, 64, 640  # Divisible by 8 devices, and not by 3.
@@ -74,9 +75,12 @@ LAYOUTS = {
 }
 
 
-def each_layout(*names):
+def each_layout(*names, quick=None):
+    """If `quick` names some of the layouts, the others are slow."""
     names = names or LAYOUTS
-    return pytest.mark.parametrize("layout", [LAYOUTS[name] for name in names], ids=names)
+    layouts = [LAYOUTS[name] for name in names]
+    layouts = slow_except([LAYOUTS[name] for name in quick or names], layouts)
+    return pytest.mark.parametrize("layout", layouts, ids=names)
 
 
 class Example(NamedTuple):

@@ -218,7 +218,7 @@ def test_a_store_that_was_closed_collected_or_copied_reopens_intact(tmp_path):
             assert_holds(store, range(3001))
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_a_store_left_open_at_exit_reopens_intact(tmp_path):
     code = (
         "import sys; from jzch.tiers._disk_store import DiskStore;"
@@ -308,7 +308,7 @@ def try_to_open(pipe, path):
     return str(caught.value)
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_opening_twice_is_refused_and_harms_nothing(tmp_path):
     with DiskStore(tmp_path) as store:
         put(store, [1])
@@ -335,7 +335,7 @@ def write_until_killed(pipe, path):
     pipe.poll(children.LIMIT)
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_a_killed_store_opens_but_is_not_intact_until_cleared(tmp_path):
     with children.start(write_until_killed, tmp_path, devices=1) as (process, pipe):
         children.receive(pipe)
@@ -420,7 +420,7 @@ def run_out_of_room(pipe, path, limit, reopen):
     return errors[0], ids[: count + 10]
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("limit", "reopen"),
     [(100_000, False), (100_000, True), (600_000, False)],

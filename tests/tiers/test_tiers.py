@@ -15,6 +15,7 @@ from support.harness import (
     normal,
     padded,
 )
+from support.marks import slow_except
 from support.tiering import (
     BATCH,
     CACHE,
@@ -45,8 +46,8 @@ def tier():
 
 
 @pytest.mark.parametrize("kind", ["host", "disk"])
-@pytest.mark.parametrize("devices", [1, pytest.param(4, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("rule", OPTIMIZERS)
+@pytest.mark.parametrize("devices", [1, pytest.param(4, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("rule", slow_except(["rowwise_adagrad", "adam"], OPTIMIZERS))
 def test_a_cache_of_a_twentieth_gives_the_same_bits(rule, devices, kind, tmp_path):
     tx, outputs = OPTIMIZERS[rule], []
     plain, _, expected = plain_run(rule)
@@ -102,7 +103,7 @@ def test_inserts_removes_and_idle_fetches_are_as_in_a_plain_table(tier, rng):
     assert jzch.stats(table).removed == jzch.stats(plain).removed > 100
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_replicas_on_an_explicit_mesh_with_offloaded_state(tier):
     tx, outputs = jzch.optim.adam(**HYPER["adam"], offload=True), []
     mesh = jax.make_mesh((2, 2), ("data", "x"))
@@ -247,7 +248,9 @@ def raises_unfetched(action):
         jzch.stats(jax.block_until_ready(action()))
 
 
-@pytest.mark.parametrize("devices", [pytest.param(1, marks=kernels), 4])
+@pytest.mark.parametrize(
+    "devices", [pytest.param(1, marks=kernels), pytest.param(4, marks=pytest.mark.slow)]
+)
 def test_a_step_on_an_id_that_was_not_fetched_is_an_error(tier, devices):
     table, state = train(ADAM, *start(ADAM, devices=devices), range(10), tier)
     stored = np.setdiff1d(tier.items(table)[0], jzch.items(table)[0])

@@ -35,7 +35,12 @@ def assert_resumes(run, tier):
 
 @pytest.mark.parametrize(
     ("capacity", "devices", "kind"),
-    [(CACHE, 4, "disk"), (CACHE, 1, "host"), (IDS, 1, "disk"), (3 * CACHE, 3, "host")],
+    [
+        (CACHE, 4, "disk"),
+        (CACHE, 1, "host"),
+        (IDS, 1, "disk"),
+        pytest.param(3 * CACHE, 3, "host", marks=pytest.mark.slow),
+    ],
 )
 def test_it_resumes_with_another_cache_store_or_mesh(saved, capacity, devices, kind, tmp_path):
     with Tier(store_of(kind, tmp_path)) as tier:
@@ -169,7 +174,7 @@ def test_damaged_records_are_refused_before_the_store_is_touched(saved, damage, 
     assert_resumes(run, tier)
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_saving_and_restoring_hold_only_a_few_blocks(tmp_path):
     width, each, rounds = 1024, 1024, 32  # 128 MiB of vectors.
     table = jzch.Table.create(each, width, eviction=None)

@@ -19,7 +19,7 @@ from jzch.checkpoint import restore, save
 from jzch.tiers import DiskStore, Tier
 from jzch.tiers._swap import Swap
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.heavy
 
 ADAM = OPTIMIZERS["adam"]
 SAVED, STOPPED, LAST = 20, 25, 40

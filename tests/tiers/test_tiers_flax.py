@@ -84,7 +84,7 @@ def test_an_nnx_model_trains_evaluates_and_resumes_as_with_plain_tables(tmp_path
         tier.fetch(model, optimizer, {"small": batch(0)[0]})
 
 
-@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.heavy)])
 def test_a_linen_collection_trains_and_evaluates_as_with_plain_tables(devices):
     def run(capacity, tier):
         module = jzch.linen.EmbedCollection(

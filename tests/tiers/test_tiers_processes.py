@@ -29,7 +29,7 @@ import jzch
 from jzch.checkpoint import restore, save
 from jzch.tiers import DiskStore, Tier
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.heavy
 
 ADAM = OPTIMIZERS["adam"]
 SAVED, LAST = 20, 40

@@ -25,7 +25,7 @@ class InProcess:
         return self.receive()
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_peers_are_timed_only_if_they_agree_with_jzch(tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     run = importlib.import_module("run")

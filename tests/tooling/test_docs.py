@@ -8,6 +8,7 @@ import types
 import pytest
 from flax import linen, nnx
 from support import ROOT
+from support.marks import slow_except
 
 import jzch
 
@@ -42,7 +43,11 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p).strip()], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page",
+    slow_except([ROOT / "README.md"], [p for p in PAGES if blocks(p).strip()]),
+    ids=lambda p: p.name,
+)
 def test_code_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))

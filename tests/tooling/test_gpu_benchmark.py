@@ -17,7 +17,7 @@ def module(monkeypatch):
     return importlib.import_module
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_the_small_run_times_and_profiles_every_case(module, tmp_path, capsys):
     output, cases = tmp_path / "results.json", module("gpu.workload").CASES
     arguments = ["--small", "--output", str(output), "--beside", "profiler", "jax"]

@@ -141,6 +141,7 @@ def write_tests(folder, *bodies):
     return ["test_it.py"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "status", "note"),
     [
