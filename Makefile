@@ -19,12 +19,16 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL = pip install -q --no-compile
 PYTEST_FLAGS ?= -q -n 2 --dist worksteal
 
-.PHONY: example test tools newest test-newest sanitize emulate cuda lint benchmark gpu-check wheel clean
+.PHONY: example test test-all tools newest test-newest sanitize emulate cuda lint benchmark gpu-check wheel clean
 
 example: $(VENV)/.examples
 	$(BIN)/python examples/movielens.py $(ARGS)
 
+# The quick suite touches every feature, and leaves the costly cases to test-all.
 test: $(VENV)/.examples $(VENV)/.test
+	$(BIN)/pytest $(PYTEST_FLAGS) -m "not slow" $(ARGS)
+
+test-all: $(VENV)/.examples $(VENV)/.test
 	$(BIN)/pytest $(PYTEST_FLAGS) $(ARGS)
 
 tools: $(VENV)/.examples $(VENV)/.test $(VENV)/.dev
@@ -59,7 +63,7 @@ sanitize: tools
 	build/asan/stress
 	$(UNDER_ASAN) JZCH_CPU_LIBRARY=$(abspath build/asan/libjzch_cpu.so) \
 	  JZCH_HOST_LIBRARY=$(abspath build/asan/libjzch_host.so) \
-	  $(BIN)/pytest $(PYTEST_FLAGS) -m "kernels or host_index" --ignore tests/test_backends.py
+	  $(BIN)/pytest $(PYTEST_FLAGS) -m "kernels or host_index" --ignore tests/backend/test_backends.py
 
 # Runs the CUDA kernels on the host under all three sanitizers, then shows that faults are caught.
 emulate: export JAX_PLATFORMS = cpu
@@ -85,9 +89,9 @@ cuda: $(VENV)/.test $(VENV)/.dev $(VENV)/.nvidia
 	$(CMAKE) --build build/cuda --target jzch_cuda launches longest_walk
 	$(BIN)/clang-tidy --quiet -p build/cuda $(filter tests/deviceless/%,$(NATIVE))
 	PYTHONPATH=tests $(BIN)/python -m deviceless.budgets build/cuda $(NVIDIA)/nvidia/cu13/bin/cuobjdump
-	$(WITH_CUDA) $(BIN)/pytest -q tests/test_platforms.py
+	$(WITH_CUDA) $(BIN)/pytest -q tests/ffi/test_platforms.py
 	$(WITH_CUDA) $(DEVICELESS) $(BIN)/pytest -q -p deviceless.no_skips -m compiles \
-	  tests/test_gpu.py tests/deviceless/check_*.py
+	  tests/backend/test_gpu.py tests/deviceless/check_*.py
 
 NVIDIA := $(abspath $(VENV))/nvidia
 WITH_CUDA := JZCH_CUDA_LIBRARY=$(abspath build/cuda/libjzch_cuda.so)
@@ -106,7 +110,7 @@ lint: $(VENV)/.test $(VENV)/.dev
 	$(CONFIGURE) -B build/lint -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
 	echo $(filter-out csrc/cuda/handlers.cc tests/deviceless/% benchmarks/%,$(filter %.cc %.cu,$(NATIVE))) | \
 	  xargs -n 1 -P 2 $(BIN)/clang-tidy --quiet -p build/lint
-	$(BIN)/clang-tidy --quiet benchmarks/floor.cc -- -std=c++17 -DWIDTH=64
+	$(BIN)/clang-tidy --quiet benchmarks/contenders/floor.cc -- -std=c++17 -DWIDTH=64
 
 clean:
 	rm -rf build dist $(VENV) .venv-newest

@@ -1,19 +1,17 @@
 import os
-from pathlib import Path
 
 import numpy as np
 import pytest
+from support import ROOT
 
 # Set before JAX starts, and inherited by subprocesses. Compiling is most of the tests' time, so
 # LLVM does not optimise, and programs are kept between tests and runs. XLA's own passes still run.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
-os.environ.setdefault(
-    "JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / "build/programs")
-)
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ROOT / "build/programs"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
-pytest.register_assert_rewrite("harness", "invariants")
+pytest.register_assert_rewrite("support.harness", "support.invariants")
 
 
 def pytest_sessionstart():
@@ -23,15 +21,11 @@ def pytest_sessionstart():
     assert jax.device_count("cpu") == int(os.environ["JAX_NUM_CPU_DEVICES"])
 
 
+def pytest_itemcollected(item):
+    if item.get_closest_marker("heavy"):
+        item.add_marker("slow")
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
-
-
-@pytest.fixture(scope="session")
-def shared():
-    """The reference data kept beside the checkout."""
-    path = Path(__file__).resolve().parents[2] / "shared"
-    if not path.is_dir():
-        pytest.skip("needs the reference data in ../shared")
-    return path

@@ -60,12 +60,12 @@ class Stages:
         # Those tests skip on the CPU unless a library is named.
         library = build_folder(True) / "site/jzch/ffi/libjzch_cpu.so"
         variables = {"JZCH_CPU_LIBRARY": str(library)} if self.device.rehearsal else {}
-        return self._test(PROCESSES, "tests/test_backends.py", **variables)
+        return self._test(PROCESSES, "tests/backend/test_backends.py", **variables)
 
     def benchmark(self) -> str:
         output = self.shell.log.with_suffix(".json")
         output.unlink(missing_ok=True)
-        command = [sys.executable, "benchmarks/gpu.py", "--output", output]
+        command = [sys.executable, "benchmarks/gpu/run.py", "--output", output]
         command += ["--small"] if self.device.rehearsal else []
         try:
             status = self.shell.run(*command, XLA_PYTHON_CLIENT_PREALLOCATE="true")
@@ -83,7 +83,7 @@ class Stages:
     def hardware(self) -> str:
         # Few processes, since one test takes 20 GB. No cache, since some read what compiling dumps.
         variables = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
-        return self._test(min(PROCESSES, 4), "tests/test_gpu.py", **variables)
+        return self._test(min(PROCESSES, 4), "tests/backend/test_gpu.py", **variables)
 
     def memcheck(self) -> str:
         return self._sanitize("memcheck")
@@ -96,7 +96,7 @@ class Stages:
         # examples need data too, and the quick stage has test_backends.py.
         files = [
             path.relative_to(ROOT)
-            for path in sorted(ROOT.glob("tests/test_*.py"))
+            for path in sorted(ROOT.glob("tests/*/test_*.py"))
             if "mark.kernels" in path.read_text()
             and not path.name.startswith(("test_example_", "test_backends."))
         ]
@@ -107,7 +107,8 @@ class Stages:
         return run_tests(self.shell, self.device, processes, selection, **flags, **variables)
 
     def _sanitize(self, tool: str) -> str:
-        script, flags = "tests/every_kernel.py", self._flags("--xla_gpu_enable_command_buffer=")
+        script = "tests/support/every_kernel.py"
+        flags = self._flags("--xla_gpu_enable_command_buffer=")
         if self.device.rehearsal:
             self.shell.check(sys.executable, script, **flags)
             raise StageError(Status.NOT_RUN, "its case works, but compute-sanitizer needs a GPU")
