@@ -8,7 +8,7 @@ State starts at zero, also when a row gets a new id. With `offload=True`, `init`
 state in pinned host memory, which changes no number.
 """
 
-from jzch.optim._adagrad import adagrad, adagradw, rowwise_adagrad
+from jzch.optim._adagrad import adagrad, adagradw, ftrl, rowwise_adagrad
 from jzch.optim._adam import adam, rowwise_adam
 from jzch.optim._count import count
 from jzch.optim._guards import clip_by_global_norm, global_norm, skip_nonfinite
@@ -21,6 +21,7 @@ __all__ = [
     "adam",
     "clip_by_global_norm",
     "count",
+    "ftrl",
     "global_norm",
     "partition",
     "rowwise_adagrad",

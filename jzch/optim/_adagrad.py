@@ -29,6 +29,7 @@ _ADAGRADW = Rule(
     },
     scalars=3,
 )
+_FTRL = Rule(6, "ftrl", {"l1": float, "l2": float, "beta": float}, vectors=2)
 
 
 def adagrad(
@@ -113,3 +114,30 @@ def adagradw(
         max_rate=_checks.positive("max_rate", max_rate),
         warmup_steps=warmup_steps,
     )
+
+
+def ftrl(
+    learning_rate: optax.ScalarOrSchedule,
+    l1: float = 0.0,
+    l2: float = 0.0,
+    beta: float = 0.0,
+    *,
+    offload: bool = False,
+) -> Optimizer:
+    """FTRL-Proximal, for each element. With its other settings at zero it is `adagrad`.
+
+    With `n += g**2` and `d = (beta + sqrt(n)) / learning_rate + 2 * l2`, it adds
+    `g - (d - last d) * w` to z. Then w is 0 if `abs(z) <= l1`, and else `(sign(z) * l1 - z) / d`.
+    z starts where that gives back w, so an initial or inserted vector is trained on, not erased.
+
+    Args:
+        learning_rate: A number or an optax schedule.
+        l1: A weight that reaches zero stays there until its gradients add up to more than this.
+        l2: Shortens every step.
+        beta: Shortens the first steps, as Adagrad's `eps` does.
+        offload: Keeps the rows' state in pinned host memory.
+    """
+    settings = {"l1": l1, "l2": l2, "beta": beta}
+    for name, value in settings.items():
+        _checks.hyperparameter(name, value)
+    return sparse_optimizer(_FTRL, learning_rate, offload, **settings)

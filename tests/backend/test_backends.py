@@ -264,6 +264,7 @@ SHAPES = {
     "adagradw": [(7, F32), (24, BF16)],
     "adam": [(260, F32), (8, BF16)],
     "rowwise_adam": [(67, F32), (272, BF16)],
+    "ftrl": [(12, F32), (40, BF16)],
 }
 SCENARIOS = {
     **{

@@ -132,7 +132,7 @@ def test_any_missing_or_truncated_file_gives_an_error_or_the_exact_table(run, tm
     assert_same_bits(like, create())
 
 
-@pytest.mark.parametrize("rule", ["sgd", "adam", "rowwise_adam"])
+@pytest.mark.parametrize("rule", ["sgd", "adam", "rowwise_adam", "ftrl"])
 def test_another_optimizer_s_state_is_refused(run, tmp_path, rule):
     save(tmp_path, run)
     with pytest.raises(ValueError, match="saved by adagradw, but `like` has another"):

@@ -56,7 +56,21 @@ def rowwise_adam(w, state, g, t, **hyper):
     return adam(w, state, g, t, square=np.mean(g**2), **hyper)
 
 
-RULES = {f.__name__: f for f in (sgd, adagrad, rowwise_adagrad, adagradw, adam, rowwise_adam)}
+def ftrl(w, state, g, t, learning_rate, l1=0.0, l2=0.0, beta=0.0):
+    """It keeps z, which starts, and starts again after an insert, where it gives back w."""
+
+    def curvature(n):
+        return (beta + np.sqrt(n)) / learning_rate + 2 * l2
+
+    n, z, last = state or (0.0, 0.0, 0.0)
+    z = np.where(w == last, z, -w * curvature(n) - np.sign(w) * l1)
+    z = z + g - (np.sqrt(n + g**2) - np.sqrt(n)) * w / learning_rate
+    n = n + g**2
+    w = np.where(np.abs(z) <= l1, 0.0, -(z - np.sign(z) * l1) / curvature(n))
+    return w, (n, z, w)
+
+
+RULES = {f.__name__: f for f in (sgd, adagrad, rowwise_adagrad, adagradw, adam, rowwise_adam, ftrl)}
 
 
 def entries(bags, combiner="sum", weights=None):

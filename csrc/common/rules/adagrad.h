@@ -105,6 +105,34 @@ struct Adagradw : RowwiseBase<3, AdagradwSettings> {
   }
 };
 
-using AdagradFamily = RuleList<Adagrad, RowwiseAdagrad, Adagradw>;
+struct FtrlSettings {
+  float l1, l2, beta;
+};
+
+// FTRL-Proximal. A weight that is not zero stands for the one z that gives it back, so z is stored
+// only while the weight is zero. No initial, inserted or rounded weight is then lost to a stale z,
+// and a change of the learning rate moves none.
+struct Ftrl : RuleBase<6, FtrlSettings> {
+  static constexpr int kVectors = 2;  // The sum of squares, and z.
+
+  // The root of the least normal float: a smaller gradient's square is flushed to zero.
+  static constexpr float kLeastDivisor = 0x1p-63F;
+
+  JZCH_HD float Apply(float w, float g, float* state) const {
+    state[0] += g * g;
+    const float divisor = Max(sqrtf(state[0]) + s.beta + 2 * s.l2 * rate, kLeastDivisor);
+    const float moved = w - rate * g / divisor;
+    const bool keeps_sign = ((w > 0) & (moved > 0)) | ((w < 0) & (moved < 0));
+    // The part of z that is within [-l1, l1], before and after.
+    const float before = w == 0 ? state[1] : copysignf(s.l1, -w);
+    const float z = before + (w == 0 ? g : -moved * divisor / rate);
+    const float after = Min(Max(z, -s.l1), s.l1);
+    state[1] = keeps_sign ? 0 : after;
+    const float crossed = fabsf(z) <= s.l1 ? 0 : moved - rate * (before - after) / divisor;
+    return keeps_sign ? moved : crossed;
+  }
+};
+
+using AdagradFamily = RuleList<Adagrad, RowwiseAdagrad, Adagradw, Ftrl>;
 
 }  // namespace jzch
