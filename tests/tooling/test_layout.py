@@ -1,6 +1,7 @@
-"""The tests keep to their layout: helpers in tests/support, and a folder for each layer."""
+"""The tests and the package keep to their layout. `make lint` checks the package's imports."""
 
 import ast
+import re
 from collections import Counter
 
 from support import ROOT
@@ -33,4 +34,23 @@ def test_tests_lie_one_folder_deep_with_no_helper_beside_them():
 
 def test_no_two_test_files_have_one_name():
     """The folders are not packages, so pytest and child processes import a file by its name."""
-    assert [name for name, n in Counter(path.name for path in COLLECTED).items() if n > 1] == []
+    assert repeated(path.name for path in COLLECTED) == []
+
+
+PACKAGE = sorted((ROOT / "jzch").rglob("*.py"))
+
+
+def repeated(names):
+    return sorted(name for name, n in Counter(names).items() if n > 1)
+
+
+def test_no_two_modules_or_classes_of_the_package_have_one_name():
+    assert repeated(path.name for path in PACKAGE) == ["__init__.py"]
+    nodes = (node for path in PACKAGE for node in ast.parse(path.read_text()).body)
+    in_nnx_and_linen = ["Embed", "EmbedBag", "EmbedCollection"]
+    assert repeated(n.name for n in nodes if isinstance(n, ast.ClassDef)) == in_nnx_and_linen
+
+
+def test_only_ffi_names_a_target_or_loads_a_library():
+    native = re.compile(r"jax\.ffi|CDLL|load_host|jzch_(lookup|locate|merge|write|zeros|hold)")
+    assert {path.parent.name for path in PACKAGE if native.search(path.read_text())} == {"ffi"}

@@ -1,0 +1,95 @@
+"""A table is walked a block at a time, whatever the block's size and wherever the table is."""
+
+import tracemalloc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from support import runs, tiering
+from support.harness import OPTIMIZERS, assert_same_bits, by_id, normal, random_keys
+from support.marks import slow_except
+from support.meshes import LAYOUTS, WIDTH
+
+import jzch
+from jzch._ops import _stream
+
+
+@pytest.fixture(params=[700, 40_000], ids=["parts-of-segments", "several-segments"])
+def small_blocks(request, monkeypatch):
+    monkeypatch.setattr(_stream, "BLOCK_BYTES", request.param)
+
+
+def filled(rng, table, count):
+    """The table with random ids, some of them removed again, and a dict of what it then holds."""
+    keys = random_keys(rng, count)
+    vectors = normal(rng, count, table.features).astype(table.dtype)
+    table = jzch.remove(jzch.insert(table, jzch.ids(keys), vectors), jzch.ids(keys[::3]))
+    return table, {key: vectors[i] for i, key in enumerate(keys) if i % 3}
+
+
+def assert_holds(table, expected):
+    keys = sorted(expected)
+    vectors = np.array([expected[key] for key in keys])
+    assert_same_bits(jzch.items(table), (np.array(keys, np.uint64), vectors))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("form", ["in place", "numpy", "by a program"])
+def test_items_of_one_device(rng, small_blocks, monkeypatch, form, dtype):
+    table, expected = filled(rng, jzch.Table.create(3000, 3, dtype), 2400)
+    if form == "by a program":  # As on a GPU.
+        monkeypatch.setattr(_stream, "_is_cheap_on_host", lambda _: False)
+    assert_holds(jax.device_get(table) if form == "numpy" else table, expected)
+
+
+@pytest.mark.parametrize("name", slow_except(["2x4-explicit-both-axes"], LAYOUTS))
+def test_items_of_a_mesh(rng, small_blocks, name):
+    with LAYOUTS[name].context():
+        assert_holds(*filled(rng, LAYOUTS[name].create(), 2400))
+
+
+@pytest.mark.parametrize("devices", slow_except([1], [1, 4]))
+def test_items_of_a_stack_are_each_table_s_own(rng, small_blocks, devices):
+    tables = {
+        "a": jzch.TableConfig(2000, WIDTH),
+        "b": jzch.TableConfig(600, WIDTH, placement="table_wise"),
+    }
+    model = jzch.nnx.EmbedCollection(tables, sharding=runs.split(devices), rngs=nnx.Rngs(0))
+    expected = {}
+    for name in tables:
+        table, expected[name] = filled(rng, model.table(name), 600)
+        model.set_table(name, table)
+    for name in tables:
+        assert_holds(model.table(name), expected[name])
+
+
+def test_a_saved_table_and_a_cache_are_walked_whole(small_blocks, tmp_path):
+    tx = OPTIMIZERS["adam"]
+    plain = tiering.plain_run("adam", 10)[:2]
+    jzch.checkpoint.save(tmp_path / "plain", plain)
+    larger = jzch.checkpoint.restore(tmp_path / "plain", tiering.start(tx, 3000))
+    with jzch.tiers.Tier(jzch.tiers.HostStore()) as tier:
+        run = tiering.train(tx, *tiering.start(tx), range(10), tier)
+        tiering.assert_same_items(tier, run[0], plain[0])
+        jzch.checkpoint.save(tmp_path / "tiered", run, tier=tier)
+    untiered = jzch.checkpoint.restore(tmp_path / "tiered", tiering.start(tx, 3000))
+    for restored in (larger, untiered):
+        assert_same_bits(by_id(*restored), by_id(*plain))
+
+
+@pytest.mark.parametrize("devices", slow_except([1], [1, 2]))
+def test_items_needs_little_memory_beyond_its_result(rng, monkeypatch, devices):
+    monkeypatch.setattr(_stream, "BLOCK_BYTES", 1 << 18)
+    ids = jzch.ids(rng.integers(2**64, size=1 << 16, dtype=np.uint64))
+    table = jzch.Table.create(1 << 16, 32, sharding=runs.split(devices))
+    table = jzch.insert(table, ids, normal(rng, 1 << 16, 32))
+    jzch.items(table)  # Compiling takes memory too.
+    tracemalloc.start()
+    try:
+        result = jzch.items(table)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert 1 <= peak / sum(array.nbytes for array in result) < 1.15
