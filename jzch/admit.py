@@ -5,7 +5,7 @@ every id.
 """
 
 from jzch._base import _checks
-from jzch._base._format import Entrance
+from jzch._base._format import MAX_SIGHTINGS, Entrance
 from jzch._storage._policies import Admission
 
 __all__ = ["Admission", "after", "with_probability"]
@@ -23,7 +23,7 @@ def after(n: int, *, memory: float = 1.0) -> Admission:
             `n / 2 * memory * capacity` ids have been turned away. If one batch turns away more than
             `memory * capacity`, no id may ever reach n.
     """
-    n = _checks.whole("n", n, 1, 255)
+    n = _checks.whole("n", n, 1, MAX_SIGHTINGS)
     memory = _checks.real("memory", memory, 2**-6, 2**6 + 1)
     return Admission(
         Entrance.AFTER, n, memory, f"after({n})" if memory == 1 else f"after({n}, {memory=})"

@@ -8,6 +8,8 @@ namespace jzch {
 
 constexpr int32_t kWaiting = -2;  // In place of a row: the id has none, and does not ask for one.
 
+constexpr uint32_t kMaxSightings = 0xff;
+
 // An id's four one-byte counters in a count-min sketch. They share a cache line, one in each
 // quarter of it.
 class Counters {
@@ -20,7 +22,7 @@ class Counters {
   }
 
   JZCH_HD uint32_t Read() const {
-    uint32_t least = 0xff;
+    uint32_t least = kMaxSightings;
     for (int i = 0; i < 4; ++i) least = Min(least, *word(i) >> shift(i) & 0xff);
     return least;
   }
@@ -29,7 +31,7 @@ class Counters {
   JZCH_HD void Add() const {
     for (int i = 0; i < 4; ++i) {
       uint32_t seen = Words::Load(word(i));
-      while ((seen >> shift(i) & 0xff) != 0xff &&
+      while ((seen >> shift(i) & 0xff) != kMaxSightings &&
              !Words::Replace(word(i), seen, seen + (1U << shift(i)))) {
         seen = Words::Load(word(i));
       }

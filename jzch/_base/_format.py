@@ -9,6 +9,7 @@ FORMAT = 1
 
 SLOT_WORDS = 4
 BUCKET_WORDS = 16
+BUCKET_ENTRIES = 12
 HEAD_WORDS = 32
 SKETCH_WORDS = 16
 MEMBER_WORDS = 12
@@ -20,6 +21,7 @@ HELD = np.uint32(1 << 31)
 FRESH = np.uint32(1 << 30)  # Without HELD, it marks a cache's blank row.
 TOUCH_MASK = np.uint32((1 << 29) - 1)
 ONE_TOUCH = 64
+MAX_SIGHTINGS = 255  # A sketch's counters stop there.
 MAX_TIME = 2**32 - 1
 CORRUPT, ONLY_CACHE = 1, 8  # Faults.
 

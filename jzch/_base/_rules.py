@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import jax.numpy as jnp
+import jax
+import numpy as np
 
 from jzch._base import _checks
 from jzch._base._format import SETTING_WORDS, Edit
@@ -60,13 +61,14 @@ class Rule:
     def encode(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """The settings as float32 and uint32 scalars. A variant becomes its position."""
         self.check(values)
-        return {
-            name: jnp.asarray(
-                kind.index(values[name]) if isinstance(kind, tuple) else values[name],
-                jnp.float32 if kind is float else jnp.uint32,
-            )
-            for name, kind in self.settings.items()
-        }
+        return {name: _word(values[name], kind) for name, kind in self.settings.items()}
+
+
+def _word(value: Any, kind: Kind) -> Any:
+    value = kind.index(value) if isinstance(kind, tuple) else value
+    dtype = np.float32 if kind is float else np.uint32
+    # Outside `jit`, JAX would take some 60 microseconds for each.
+    return value.astype(dtype) if isinstance(value, jax.Array) else dtype(value)
 
 
 def numbered(number: int) -> Rule:

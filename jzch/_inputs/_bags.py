@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, Never
+from typing import Any, Final, Never
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,11 @@ from jzch._inputs._ids import Array, Ids, check_ids, namespace
 from jzch.ffi import _id_arrays
 
 _FIELDS = ("values", "lengths", "weights", "_drift", "_counts")
+_VALUES: Final = 0
+_LENGTHS: Final = 1
+_WEIGHTS: Final = 2
+_DRIFT: Final = 3
+_COUNTS: Final = 4
 
 
 class Bags:
@@ -37,22 +42,22 @@ class Bags:
     @property
     def values(self) -> Ids:
         """[entries]: the ids of all bags in order, then missing ids as padding."""
-        return self._leaves[0]
+        return self._leaves[_VALUES]
 
     @property
     def lengths(self) -> Array:
         """int32 [bags]: the number of entries in each bag, missing ids included."""
-        return self._leaves[1]
+        return self._leaves[_LENGTHS]
 
     @property
     def weights(self) -> Array | None:
         """float32 [entries], 0 at missing ids and padding; or None if the bags are unweighted."""
-        return self._leaves[2]
+        return self._leaves[_WEIGHTS]
 
     @property
     def _drift(self) -> Array:
         """int32 [entries]: `_owners` less a ramp, a form that stays right under concatenation."""
-        return self._leaves[3]
+        return self._leaves[_DRIFT]
 
     @property
     def _owners(self) -> Array:
@@ -62,7 +67,7 @@ class Bags:
     @property
     def _counts(self) -> Array:
         """int32 [bags]: the number of ids in each bag that are not missing."""
-        return self._leaves[4]
+        return self._leaves[_COUNTS]
 
     def __len__(self) -> int:
         return int(self.lengths.shape[-1])

@@ -71,7 +71,7 @@ def padding_for(ids: Ids, *others: Any, pooled: bool = False) -> Padding | None:
     arrays = [each for each in jax.tree.leaves((ids, others)) if isinstance(each, jax.Array)]
     if any(isinstance(each.sharding, jax.NamedSharding) for each in arrays):
         return None
-    if not is_concrete(_traced_inside_jit()):
+    if is_tracing():
         return None
     shape, each = (ids.shape[:-1], ids.shape[-1]) if pooled else (ids.shape, 1)
     padding = Padding(shape, round_up(math.prod(shape), _SHORTEST // round_up(each, 1)))
@@ -81,6 +81,10 @@ def padding_for(ids: Ids, *others: Any, pooled: bool = False) -> Padding | None:
 @functools.lru_cache(maxsize=256)
 def _calls_with(shape: tuple[int, ...]) -> Iterator[int]:
     return itertools.count()
+
+
+def is_tracing() -> bool:
+    return not is_concrete(_traced_inside_jit())
 
 
 @jax.jit

@@ -37,9 +37,8 @@ def prune(
     if idle is None and min_touches is None:
         raise ValueError("jzch.prune needs idle, min_touches or both.")
     if _checks.is_concrete(table) and _heads.is_cache(_mesh.to_host(table.heads)):
-        raise ValueError(
-            f"jzch: {_backend.explain(_format.ONLY_CACHE)}"
-        )  # CUDA could only record it.
+        # CUDA could only record it.
+        raise ValueError(f"jzch: {_backend.explain(_format.ONLY_CACHE)}")
     limits = (
         None if idle is None else _checks.time("idle", idle),
         None if min_touches is None else _checks.real("min_touches", min_touches, low=0),

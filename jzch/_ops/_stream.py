@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 from jzch._base import _format, _mesh
 from jzch._base._contract import Held
 from jzch._base._format import Head
-from jzch._inputs._padding import padded
+from jzch._inputs import _padding
 from jzch._ops._rows import Rows
 from jzch._storage import _heads, _offload
 from jzch._storage._heads import Numbers
@@ -64,7 +64,7 @@ class Live:
         self.row_bytes = row_bytes(held.arrays.features * vectors, words)
 
     def take(self, places: Numbers, length: int) -> Rows:
-        spots = padded(places.astype(np.int32), length, -1)
+        spots = _padding.padded(places.astype(np.int32), length, -1)
         return _take_on_shards(self._axes, self._vectors, self._held, spots)
 
 
@@ -77,7 +77,7 @@ def held_rows(held: Held, segments: Numbers | None = None, vectors: bool = True)
     """
     weights = held.arrays.weights
     segments = np.arange(len(weights)) if segments is None else segments
-    if _is_cheap_on_host(weights):
+    if _is_cheap_on_host(weights) or not _takes_a_program(held):
         yield from (rows.held() for rows in stream(_OnHost(held, vectors), segments))
         return
     sharding = weights.sharding
@@ -86,7 +86,8 @@ def held_rows(held: Held, segments: Numbers | None = None, vectors: bool = True)
         source = Live(held, axes, vectors)
     blocks = stream(source, np.unique(segments % source.segments), BLOCK_BYTES // source.shards)
     while True:
-        with jax.set_mesh(None):  # Not across a yield, where the caller's code runs.
+        # Not across a yield, where the caller's code runs.
+        with jax.set_mesh(None), jax.transfer_guard_host_to_device("allow"):
             rows = jax.tree.map(_mesh.to_host, next(blocks, None))
         if rows is None:
             return
@@ -161,3 +162,10 @@ def _is_cheap_on_host(array: Any) -> bool:
     if not isinstance(array, jax.Array) or math.prod(array.shape) * 4 <= BLOCK_BYTES:
         return True
     return [device.platform for device in array.devices()] == ["cpu"]
+
+
+def _takes_a_program(held: Held) -> bool:
+    """Whether the table is in the memory of one set of devices, and no `jit` is being traced."""
+    places = {frozenset(a.devices()) for a in jax.tree.leaves(held) if isinstance(a, jax.Array)}
+    on_devices = len(places) == 1 and not any(map(_offload.is_offloaded, held.arrays))
+    return on_devices and not _padding.is_tracing()

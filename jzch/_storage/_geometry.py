@@ -4,6 +4,8 @@ import functools
 import math
 from collections.abc import Sequence
 
+from jzch._base._format import BUCKET_ENTRIES
+
 # The chance that a table must evict or drop before it holds `capacity` ids.
 _FAILURE_CHANCE = 1e-5
 
@@ -29,8 +31,8 @@ def segment_rows(capacity: int, segments: int) -> int:
 
 @functools.cache
 def segment_buckets(rows: int) -> int:
-    """A prime number of 12-entry buckets with 1.5 entries a row, so that probes reach them all."""
-    buckets = max(2, -(-rows // 8))
+    """A prime number of buckets with 1.5 entries a row, so that probes reach them all."""
+    buckets = max(2, -(-3 * rows // (2 * BUCKET_ENTRIES)))
     while any(buckets % divisor == 0 for divisor in range(2, math.isqrt(buckets) + 1)):
         buckets += 1
     return buckets

@@ -55,7 +55,7 @@ def members_at(members: Any, positions: Any) -> Any:
 
     `members` is one row of `layout`. NumPy's arrays and JAX's will both do.
     """
-    segments, first, run, stride = members[:, : Layout.STRIDE + 1].T
+    segments, first, run, stride = members[:, : Layout.STRIDE + 1].T[:, None]
     lane, offset = divmod(positions[:, None] - first, stride)
     inside = (positions[:, None] >= first) & (offset < run) & (lane * run + offset < segments)
     return inside.argmax(axis=1).astype(np.int32)

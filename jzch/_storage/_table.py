@@ -107,9 +107,8 @@ class Table:
         return self._spec.admission
 
     def __repr__(self) -> str:
-        if fault := array_fault(
-            arrays_of(self), self._spec
-        ):  # Trees of shardings or updates borrow this class.
+        # Trees of shardings or updates borrow this class.
+        if fault := array_fault(arrays_of(self), self._spec):
             return f"Table(capacity={self.capacity:_}; {fault})"
         names = [member.name for member in self._spec.chosen if member.name]
         extra = f", names={names}" * bool(names)

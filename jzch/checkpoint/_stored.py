@@ -36,7 +36,8 @@ class Stored:
 
     def __init__(self, folder: pathlib.Path, name: str, spec: dict[str, Any], context: Any) -> None:
         self._folder, self._name, self._spec, self._context = folder, name, spec, context
-        self._kept: tuple[range, Any] = (range(0), None)
+        self._span = range(0)
+        self._kept: Any = None  # The segments of `_span`.
 
     @functools.cached_property
     def _store(self) -> Any:
@@ -58,16 +59,16 @@ class Stored:
 
     def segment(self, position: int) -> np.ndarray[Any, Any]:
         """One index of the leading dimension. Its chunk must be decoded whole, so that is kept."""
-        if position not in self._kept[0]:
+        if position not in self._span:
             self.forget()
             step = self._store.chunk_layout.read_chunk.shape[0]
             start = position // step * step
             stop = min(start + step, self.shape[0])
-            self._kept = (range(start, stop), self.read(slice(start, stop)))
-        return np.asarray(self._kept[1][position - self._kept[0].start])
+            self._span, self._kept = range(start, stop), self.read(slice(start, stop))
+        return np.asarray(self._kept[position - self._span.start])
 
     def forget(self) -> None:
-        self._kept = (range(0), None)
+        self._span, self._kept = range(0), None
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

@@ -51,7 +51,8 @@ def _library() -> ctypes.CDLL:
 
 
 def _keys(keys: _KeyArrays) -> _Keys:
-    return _Keys(keys[0].ctypes.data, keys[1].ctypes.data, len(keys[0]))
+    ids, members = keys
+    return _Keys(ids.ctypes.data, members.ctypes.data, len(ids))
 
 
 class RecordIndex:
@@ -94,7 +95,7 @@ class RecordIndex:
 
     def get(self, keys: _KeyArrays) -> tuple[NDArray[np.bool_], NDArray[np.uint8]]:
         """Which keys are here, and their records, with zeros for the others."""
-        count = len(keys[0])
+        count = _keys(keys).count
         found, records = np.empty(count, bool), np.empty((count, self.size), np.uint8)
         _library().jzch_records_get(
             self._space, _keys(keys), found.ctypes.data, records.ctypes.data

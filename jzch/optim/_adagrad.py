@@ -124,7 +124,7 @@ def ftrl(
     *,
     offload: bool = False,
 ) -> Optimizer:
-    """FTRL-Proximal, for each element. With its other settings at zero it is `adagrad`.
+    """FTRL-Proximal, for each element. With its other settings at zero it is Adagrad with no `eps`.
 
     With `n += g**2` and `d = (beta + sqrt(n)) / learning_rate + 2 * l2`, it adds
     `g - (d - last d) * w` to z. Then w is 0 if `abs(z) <= l1`, and else `(sign(z) * l1 - z) / d`.

@@ -24,6 +24,8 @@ WORDS = {
     "FORMAT": "kFormat",
     "SLOT_WORDS": "sizeof(Slot) / 4",
     "BUCKET_WORDS": "sizeof(Bucket) / 4",
+    "BUCKET_ENTRIES": "kBucketSize",
+    "MAX_SIGHTINGS": "kMaxSightings",
     "HEAD_WORDS": "sizeof(Head) / 4",
     "SKETCH_WORDS": "sizeof(SketchLine) / 4",
     "MEMBER_WORDS": "sizeof(Member) / 4",

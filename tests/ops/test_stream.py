@@ -50,6 +50,16 @@ def test_items_of_a_mesh(rng, small_blocks, name):
         assert_holds(*filled(rng, LAYOUTS[name].create(), 2400))
 
 
+def test_items_of_a_mesh_wherever_it_is_called_and_the_table_is_kept(rng, small_blocks):
+    table, expected = filled(rng, LAYOUTS["2x4-replicas"].create(), 2400)
+    with jax.transfer_guard_host_to_device("disallow"), jax.numpy_rank_promotion("raise"):
+        assert_holds(table, expected)
+    jax.eval_shape(lambda: assert_holds(table, expected))
+    in_host_memory = table.weights.sharding.with_memory_kind("pinned_host")
+    assert_holds(jax.device_put(table, in_host_memory), expected)
+    assert_holds(table.replace(slots=jax.device_put(table.slots, jax.devices()[1])), expected)
+
+
 @pytest.mark.parametrize("devices", slow_except([1], [1, 4]))
 def test_items_of_a_stack_are_each_table_s_own(rng, small_blocks, devices):
     tables = {

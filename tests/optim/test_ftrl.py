@@ -90,6 +90,15 @@ def test_an_inserted_vector_is_trained_on_and_not_erased(rng, hyper, steps):
 
 
 @kernels
+def test_an_inserted_zero_starts_with_no_z():
+    tx = jzch.optim.ftrl(0.1, l1=1.0)
+    table, state = trained(tx, jzch.init.zeros(), np.full((1, 32, 8), 3, np.float32))
+    table = jzch.insert(table, IDS, np.zeros((32, 8)))
+    table, _ = train(tx, table, state, IDS, np.full((32, 8), 0.5, np.float32))
+    assert not jzch.items(table)[1].any()
+
+
+@kernels
 def test_a_gradient_of_nan_is_not_hidden_by_the_threshold():
     gradients = np.full((1, 32, 8), np.nan, np.float32)
     for init in INITS:

@@ -118,10 +118,6 @@ def assert_matches(table, oracle, state=None):
         states = oracle.states.values()
         if oracle.rule == "ftrl":  # The kernels keep z only where the weight is zero.
             states = [(n, np.where(w == 0, z, 0)) for n, z, w in states]
-            kept = np.hstack(
-                [np.ones_like(actual[:, : table.features]), [z != 0 for _, z in states]]
-            )
-            actual = actual * kept
         expected = [np.hstack(parts) for parts in states]
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-6)
 

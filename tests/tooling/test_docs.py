@@ -60,7 +60,11 @@ def test_the_readme_has_a_model():
 
 @each_page
 def test_no_code_block_escapes_the_tests(page):
-    assert {language for language, _ in FENCED.findall(page.read_text())} <= {"python", "sh"}
+    assert {language for language, _ in FENCED.findall(page.read_text())} <= {
+        "python",
+        "sh",
+        "text",
+    }
     assert "```" not in prose(page)
 
 

@@ -127,9 +127,10 @@ struct Ftrl : RuleBase<6, FtrlSettings> {
     const float before = w == 0 ? state[1] : copysignf(s.l1, -w);
     const float z = before + (w == 0 ? g : -moved * divisor / rate);
     const float after = Min(Max(z, -s.l1), s.l1);
-    state[1] = keeps_sign ? 0 : after;
     const float crossed = fabsf(z) <= s.l1 ? 0 : moved - rate * (before - after) / divisor;
-    return keeps_sign ? moved : crossed;
+    const float next = keeps_sign ? moved : crossed;
+    state[1] = next == 0 ? after : 0;
+    return next;
   }
 };
 
