@@ -111,6 +111,19 @@ struct MergeCall {
   int32_t* inverse;   // [size]: the result that each entry went to, or kNone.
 };
 
+// Takes rows of an array to a block, or `puts` them back. One that is out of range reads zeros, and
+// is not put.
+struct MoveCall {
+  bool puts;
+  char* array;  // [segments, rows, row_bytes]
+  int32_t segments, rows;
+  int64_t row_bytes;
+  const int32_t* segment;  // [size]
+  const int32_t* row;      // [size]; no two are the same row if it `puts`.
+  int32_t size;
+  char* block;  // [size, row_bytes]
+};
+
 // The action of a write is what it does to each distinct id: one of these, or a rule's number.
 enum Edit : int32_t {
   kAssign = 64,  // Store the last value given for it.
@@ -126,6 +139,10 @@ enum Removal : uint32_t {
 };
 
 JZCH_HD bool IsUpdate(int32_t action) { return action < kAssign; }
+
+// An update whose rule is the user's. It has no values: it gives new rows their initial vectors and
+// fresh ones zero state, and leaves the rest to the caller.
+JZCH_HD bool OnlyStartsRows(int32_t action) { return action < 0; }
 
 // A write is these phases in order. One call runs them all, or none to skip a step. Ids that arrive
 // in rounds run each phase over all the rounds before the next, and give the same table provided

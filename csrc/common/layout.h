@@ -14,6 +14,7 @@ constexpr uint32_t kFormat = 1;
 constexpr int32_t kNone = -1;  // No row, no segment, or a missing id.
 
 constexpr int32_t kMaxWidth = 1 << 16;
+constexpr int32_t kMaxStateWidth = 4 * kMaxWidth;
 constexpr int32_t kMaxCount = INT32_MAX - 1;  // Of a device's rows, and of a batch's entries.
 
 // Bits of Slot::score.

@@ -17,6 +17,7 @@ struct Backend {
 
   static void Initialize() {}
   static void Locate(Context& pool, const LocateCall& call) { cpu::Locate(Borrow(pool), call); }
+  static void Move(Context& pool, const MoveCall& call) { cpu::Move(Borrow(pool), call); }
   static void Zero(Context& pool, Bytes buffer) { cpu::Zero(Borrow(pool), buffer); }
 
   // These kernels keep their working memory between calls, and want none from XLA.
@@ -41,6 +42,9 @@ struct Backend {
 }  // namespace jzch::cpu
 
 JZCH_DEFINE_LIBRARY(jzch::cpu::Backend)
+
+// A GPU needs none: XLA's own gather and scatter are as quick there.
+JZCH_HANDLER(jzch_move, jzch::cpu::Backend, Move, Bind().Attr<bool>("puts"))
 
 // By the names of JZCH_SIMD, for the tests.
 JZCH_EXPORT const char* jzch_instruction_set() {

@@ -13,6 +13,7 @@ void Lookup(const Workers& workers, const LookupCall& call);
 void Locate(const Workers& workers, const LocateCall& call);
 void Merge(const Workers& workers, const MergeCall& call);
 void Write(const Workers& workers, const WriteCall& call);
+void Move(const Workers& workers, const MoveCall& call);
 
 // Clears a new buffer, on huge pages where the system has them.
 void Zero(const Workers& workers, Bytes buffer);

@@ -56,7 +56,10 @@ void Merge(const Workers& workers, const MergeCall& call) {
   std::fill(call.members + distinct, call.members + size, kNone);
   std::fill(call.segments + distinct, call.segments + size, segments);
   std::fill(call.hashes + 2 * distinct, call.hashes + 2 * size, 0);
-  std::fill(call.sums + distinct * call.width, call.sums + size * call.width, 0.0F);
+  // XLA may have just mapped it.
+  AdviseHugePages(call.sums, size * call.width * sizeof(float));
+  Zero(workers,
+       {call.sums + distinct * call.width, (size - distinct) * call.width * sizeof(float)});
   std::fill(call.inverse, call.inverse + size, kNone);
   ParallelFor(workers, segments, size, [&](int64_t segment) {
     MergeSegment(call, partition, static_cast<int32_t>(segment), firsts[segment]);

@@ -52,6 +52,27 @@ void ForEachRow(const WriteCall& call, uint32_t now, const Groups& groups, Act a
   }
 }
 
+template <class T>
+void StartRow(const WriteCall& call, const Groups& groups, const Group& group, T* weights,
+              uint32_t* state) {
+  if (group.admitted) {
+    FillInitial(call.table.members[groups.member()], groups.hash(group), call.table.width, weights);
+  }
+  if ((call.table.slots[group.row].score & kFresh) != 0) std::fill_n(state, call.state_width, 0);
+}
+
+// Few rows are new, so none is fetched ahead.
+template <class T>
+void StartRows(const WriteCall& call, uint32_t now, const Groups& groups) {
+  for (const Group& group : groups) {
+    if (group.row < 0) continue;
+    StartRow(call, groups, group,
+             static_cast<T*>(call.table.weights) + int64_t{group.row} * call.table.width,
+             call.state + int64_t{group.row} * call.state_width);
+    call.table.slots[group.row] = Touched(call, call.table.slots[group.row], now);
+  }
+}
+
 template <class T, class Rule>
 void UpdateRows(const WriteCall& call, uint32_t now, const Groups& groups) {
   const int32_t width = call.table.width;
@@ -59,10 +80,7 @@ void UpdateRows(const WriteCall& call, uint32_t now, const Groups& groups) {
   const auto rule = RuleOf<Rule>(*call.control);
   ForEachRow<T>(call, now, groups, [&](const Group& group, T* weights, uint32_t* state) {
     const float* gradient = groups.Sum(group, call.values, width, &sums[0], &sums[width]);
-    if (group.admitted) {
-      FillInitial(call.table.members[groups.member()], groups.hash(group), width, weights);
-    }
-    if ((call.table.slots[group.row].score & kFresh) != 0) std::fill_n(state, call.state_width, 0);
+    StartRow(call, groups, group, weights, state);
     const RoundingNoise noise(groups.hash(group), rule.step);
     UpdateRow(rule, weights, gradient, state, width, noise);
   });
@@ -132,7 +150,10 @@ void WriteAs(const Workers& workers, const WriteCall& call) {
     ForEachSegment(workers, call,
                    [](const auto&... all) { UpdateRows<T, decltype(rule)>(all...); });
   });
-  if (!updated) ForEachSegment(workers, call, [](const auto&... all) { StoreRows<T>(all...); });
+  if (updated) return;
+  ForEachSegment(workers, call, [](const WriteCall& own, const auto&... rest) {
+    OnlyStartsRows(own.action) ? StartRows<T>(own, rest...) : StoreRows<T>(own, rest...);
+  });
 }
 
 void Raise(Fault fault) {

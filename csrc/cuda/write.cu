@@ -156,6 +156,28 @@ UpdateKernel(WriteCall call, Summands from, int group) {
              [&](Run run) { RowUpdate<T, N, Rule>(call, from, run).Apply(lanes); });
 }
 
+// See OnlyStartsRows.
+template <class T, int N>
+JZCH_KERNEL StartKernel(WriteCall call, Plan plan, int group) {
+  const Lanes lanes(group);
+  const int64_t width = call.table.width;
+  ForEachRow(plan, lanes, [&](Run run) {
+    if ((run.flags & kZeroState) != 0) {
+      uint32_t* state = call.state + int64_t{run.row} * call.state_width;
+      for (int32_t i = lanes.lane(); i < call.state_width; i += group) state[i] = 0;
+    }
+    if ((run.flags & kAdmitted) == 0) return;
+    const int32_t entry = plan.entries[run.span.start];
+    const Member& member = call.table.members[call.batch.members[entry]];
+    const InitialVector vector(member, Hash(member, call.batch.id(entry)));
+    for (int32_t column = lanes.lane() * N; column < width; column += group * N) {
+      Columns<T, N> weights{};
+      vector.Fill(column, N, weights.at);
+      Store(static_cast<T*>(call.table.weights) + run.row * width + column, weights);
+    }
+  });
+}
+
 // Stores an id's last value, or erases a removed row.
 template <class T, int N>
 JZCH_KERNEL StoreKernel(WriteCall call, Plan plan, int group) {
@@ -184,7 +206,7 @@ void Write(cudaStream_t stream, const WriteCall& call, Bytes scratch) {
   AssignRows(stream, call, plan);
 
   const Summands from{plan, call.values, width};
-  if (IsUpdate(call.action)) SumHotIds(stream, from);
+  if (IsUpdate(call.action) && !OnlyStartsRows(call.action)) SumHotIds(stream, from);
   const bool aligned = IsAligned(call.values) && IsAligned(call.state) && call.action != kPut;
   WithColumns(call.table, aligned, [&](auto weight, auto columns) {
     using T = decltype(weight);
@@ -195,7 +217,11 @@ void Write(cudaStream_t stream, const WriteCall& call, Bytes scratch) {
       Launch("update", UpdateKernel<T, kColumns, decltype(rule)>, stream, threads, call, from,
              group);
     });
-    if (!updated) Launch("store", StoreKernel<T, kColumns>, stream, threads, call, plan, group);
+    if (OnlyStartsRows(call.action)) {
+      Launch("start", StartKernel<T, kColumns>, stream, threads, call, plan, group);
+    } else if (!updated) {
+      Launch("store", StoreKernel<T, kColumns>, stream, threads, call, plan, group);
+    }
   });
 }
 

@@ -73,6 +73,10 @@ struct Handlers {
     });
   }
 
+  static ffi::Error Move(Context context, Args args, Rets rets, bool puts) {
+    return Guarded([&] { Backend::Move(context, Operands(args, rets).Move(puts)); });
+  }
+
   static ffi::Error Zeros(Context context, Args args, Rets rets) {
     return Guarded([&] { Backend::Zero(context, Operands(args, rets).ReadBytes()); });
   }

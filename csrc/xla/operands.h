@@ -89,10 +89,12 @@ class Operands {
     call.action = action;
     call.policies = policies;
     const Table& table = call.table = ReadTable(true);
-    const bool updates = WithRule(
+    const bool has_rule = WithRule(
         action, [&](auto rule) { call.state_width = rule.kVectors * table.width + rule.kScalars; });
-    if (const auto next = PeekOperand("control").dimensions(); action == kPut && next.size() == 4) {
-      call.state_width = static_cast<int32_t>(Min<int64_t>(next[3], int64_t{4} * kMaxWidth));
+    const bool updates = has_rule || OnlyStartsRows(action);
+    const auto next = PeekOperand("control").dimensions();
+    if ((action == kPut || OnlyStartsRows(action)) && next.size() == 4) {
+      call.state_width = static_cast<int32_t>(Min<int64_t>(next[3], kMaxStateWidth));
     }
     if (call.state_width > 0) {
       const Shape shape = {table.segments, table.rows, 1, call.state_width};
@@ -103,13 +105,38 @@ class Operands {
     }
     Require(updates || (action >= kAssign && action <= kPut), "action", "is unknown");
     call.control = Operand("control", ffi::U32, {kWords<Control>}).as<Control>();
-    call.value_width = action == kRemove ? 0 : table.width;
+    call.value_width = action == kRemove || OnlyStartsRows(action) ? 0 : table.width;
     if (action == kPut) call.value_width += kRecordScores + call.state_width;
     const Array values = Operand("values", ffi::F32, {kAny, call.value_width});
     call.values = values.as<float>();
     call.batch = ReadBatch(values.size(0));
     call.batch.hints = Optional("hints", ffi::S32, call.batch.size).as<int32_t>();
     return call;  // A last operand, the token of earlier reads, only orders the call.
+  }
+
+  // The array is a table's weights, or an optimizer's rows.
+  MoveCall Move(bool puts) {
+    const ffi::AnyBuffer first = PeekOperand("array");
+    const ffi::DataType type = first.element_type();
+    const bool is_state = first.dimensions().size() == 4;
+    const Array array = is_state ? InPlace("array", type, {kAny, kAny, 1, kAny}, puts)
+                                 : InPlace("array", type, {kAny, kAny, kAny}, puts);
+    const Array segment = Operand("segment", ffi::S32, {kAny});
+    const int32_t size = segment.size(0);
+    const int64_t width = array.size(is_state ? 3 : 2);
+    const Array row = Operand("row", ffi::S32, {size});
+    const Array block =
+        puts ? Operand("block", type, {size, width}) : Result("block", type, {size, width});
+    Require(array.as<char>() != nullptr, "array", "must not be empty");
+    return {puts,
+            array.as<char>(),
+            array.size(0),
+            array.size(1),
+            width * static_cast<int64_t>(ffi::ByteWidth(type)),
+            segment.as<int32_t>(),
+            row.as<int32_t>(),
+            size,
+            block.as<char>()};
   }
 
   // The next result, untyped. After a lookup's, a merge's or a write's own comes scratch memory.
