@@ -1,5 +1,6 @@
 """What each kernel does, on whichever backend."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,6 +8,9 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jzch._backend._dispatch import dispatch
+from jzch._backend.jax._blocks import pace_of
+from jzch._backend.jax._hash import Wide
+from jzch._backend.jax._updates import update_rows
 from jzch._base._contract import (
     Action,
     Batch,
@@ -20,6 +24,8 @@ from jzch._base._contract import (
     TableArrays,
     check_size,
 )
+from jzch._base._format import Head, Layout, Phase
+from jzch._base._rules import PerRow
 
 
 def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
@@ -67,4 +73,44 @@ def write(
     part's hints save time, and no value of theirs changes the result.
     """
     check_size(part.batch)
+    if isinstance(action, PerRow) and action.apply is not None:
+        return _write_per_row(held, action, part, control, policies, after)
     return dispatch("write", (held, part, control, after), action=action, policies=policies)
+
+
+class _Dispatched:
+    """A `Mover`. A row that is out of range is not put, and reads what it may."""
+
+    def take(self, array: jax.Array, segment: jax.Array, row: jax.Array) -> jax.Array:
+        return dispatch("take", (array, segment, row))
+
+    def put(
+        self, array: jax.Array, segment: jax.Array, row: jax.Array, block: jax.Array
+    ) -> jax.Array:
+        return dispatch("put", (array, segment, row, block))
+
+
+def _write_per_row(
+    held: Held,
+    rule: PerRow,
+    part: Part,
+    control: Control,
+    policies: Policies,
+    after: jax.Array | None,
+) -> Held:
+    """The kernels do the bookkeeping, and the user's rule is traced with the rest of the step."""
+    # A merge counts segments from zero, and this shard's may start later.
+    members = held.arrays.layout[0].at[:, Layout.FIRST].add(-held.arrays.heads[0, Head.POSITION])
+    ids = merge(members, len(held.arrays.heads), part.batch, part.values)
+    bare = part._replace(values=part.values[:, :0])
+    held = write(held, PerRow(rule.number), bare, control, policies, after)
+    if not part.batch.low.size:
+        return held
+    rows, _ = locate(held.arrays, Batch(ids.low, ids.high, ids.members))
+    applies = (control.phases & int(Phase.APPLY) != 0) & (held.arrays.heads[0, Head.FAULT] == 0)
+    rows = jnp.where(applies & (rows >= 0), rows - ids.segments * held.arrays.slots.shape[1], -1)
+    pace = pace_of([jax.default_backend()])  # Only a block's size follows from this guess.
+    sums = functools.partial(jax.lax.dynamic_slice_in_dim, ids.sums)
+    return update_rows(
+        held, rule, control, ids.segments, rows, Wide(*ids.hashes.T), sums, pace, _Dispatched()
+    )

@@ -8,10 +8,10 @@ import numpy as np
 
 from jzch._base import _format
 from jzch._base._format import Edit, Phase, Removal
-from jzch._base._rules import Rule
+from jzch._base._rules import PerRow, Rule
 
 # What a write does to each distinct id.
-Action = Rule | Edit
+Action = Rule | PerRow | Edit
 
 
 class TableArrays(NamedTuple):
@@ -138,7 +138,17 @@ class Held(NamedTuple):
     state: TableState = NO_STATE
 
 
-class Backend(Protocol):
+class Mover(Protocol):
+    """Moves rows of a table's weights, or of an optimizer's state, to a block and back."""
+
+    def take(self, array: jax.Array, segment: jax.Array, row: jax.Array) -> jax.Array: ...
+
+    def put(
+        self, array: jax.Array, segment: jax.Array, row: jax.Array, block: jax.Array
+    ) -> jax.Array: ...
+
+
+class Backend(Mover, Protocol):
     """The kernels. `jzch._backend` has a function of each name, which says what it must do."""
 
     def zeros(self, *, shape: tuple[int, ...], dtype: np.dtype[Any]) -> jax.Array: ...

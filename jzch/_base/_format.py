@@ -19,13 +19,15 @@ SCORE_BYTES = 8  # A slot's stamp and score, as a record has them.
 
 HELD = np.uint32(1 << 31)
 FRESH = np.uint32(1 << 30)  # Without HELD, it marks a cache's blank row.
+PINNED = np.uint32(1 << 29)
 TOUCH_MASK = np.uint32((1 << 29) - 1)
 ONE_TOUCH = 64
 MAX_SIGHTINGS = 255  # A sketch's counters stop there.
 MAX_TIME = 2**32 - 1
-CORRUPT, ONLY_CACHE = 1, 8  # Faults.
+CHUNK = 256  # A long sum is made in chunks of this many terms.
 
 MAX_FEATURES = 1 << 16
+MAX_STATE_WORDS = 4 * MAX_FEATURES
 MAX_ROWS_ON_DEVICE = 2**31 - 2
 MAX_BATCH = 2**31 - 2
 
@@ -42,10 +44,16 @@ class Head(enum.IntEnum):
     POSITION = 1
     USED = 2
     VACANT = 3
+    HAND = 4
     CLOCK = 5
     VERSION = 6
     LINEAGE = 7
     FAULT = 8
+    WANTED = 9
+    PINNED = 10
+    SIGHTINGS = 11
+    QUOTA = 26
+    TURN = 27
     TIER = 28
     UNFETCHED = 29
     OPTIMIZERS = 30
@@ -76,6 +84,17 @@ def plain_layout(members: int, segments: int) -> Any:
     layout = np.zeros((members, MEMBER_WORDS), np.uint32)
     layout[:, : Layout.STRIDE + 1] = [(segments, first, 1, members) for first in range(members)]
     return layout
+
+
+def members_at(members: Any, positions: Any) -> Any:
+    """The member that has the segment at each uint32 position, as `MemberOf` in C++.
+
+    `members` is one row of `layout`. NumPy's arrays and JAX's will both do.
+    """
+    segments, first, run, stride = members[:, : Layout.STRIDE + 1].T[:, None]
+    lane, offset = divmod(positions[:, None] - first, stride)
+    inside = (positions[:, None] >= first) & (offset < run) & (lane * run + offset < segments)
+    return inside.argmax(axis=1).astype(np.int32)
 
 
 class Link(enum.IntEnum):
@@ -128,3 +147,16 @@ class Distribution(enum.IntEnum):
     ZEROS = 0
     NORMAL = 1
     UNIFORM = 2
+
+
+class Fault(enum.IntEnum):
+    """Why a write was refused."""
+
+    CORRUPT = 1
+    WRONG_STATE = 2
+    WRONG_RULE = 3
+    LOST_COUNT = 4
+    BAD_DECAY = 5
+    BAD_RATE = 6
+    NOT_FETCHED = 7
+    ONLY_CACHE = 8

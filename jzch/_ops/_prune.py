@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jzch import _backend
 from jzch._base import _checks, _format, _mesh
 from jzch._base._contract import Batch, Control, TableArrays
+from jzch._base._faults import explain
 from jzch._base._format import Edit, Head, Policy, Slot
 from jzch._inputs import _batch
 from jzch._ops._write import write
@@ -37,8 +37,8 @@ def prune(
     if idle is None and min_touches is None:
         raise ValueError("jzch.prune needs idle, min_touches or both.")
     if _checks.is_concrete(table) and _heads.is_cache(_mesh.to_host(table.heads)):
-        # CUDA could only record it.
-        raise ValueError(f"jzch: {_backend.explain(_format.ONLY_CACHE)}")
+        # Most backends could only record it.
+        raise ValueError(f"jzch: {explain(_format.Fault.ONLY_CACHE)}")
     limits = (
         None if idle is None else _checks.time("idle", idle),
         None if min_touches is None else _checks.real("min_touches", min_touches, low=0),
@@ -76,7 +76,7 @@ def _prune_shard(spec: Spec, arrays: TableArrays, limits: Any) -> TableArrays:
         goes = jnp.zeros(stamps.shape, bool) if idle is None else ages >= idle
         if min_touches is not None:
             goes |= touches(spec, slots, ages) < min_touches
-        members = _heads.members_at(table.layout[0], heads[:, Head.POSITION])[:, None]
+        members = _format.members_at(table.layout[0], heads[:, Head.POSITION])[:, None]
         if spec.selected is not None:
             goes &= members == spec.selected
         goes &= slots[..., Slot.SCORE] >= _format.HELD

@@ -16,7 +16,7 @@ from jzch._base._contract import Held
 from jzch._base._format import Head
 from jzch._inputs import _padding
 from jzch._ops._rows import Rows
-from jzch._storage import _heads, _offload
+from jzch._storage import _offload
 from jzch._storage._heads import Numbers
 
 BLOCK_BYTES = 8 << 20
@@ -126,7 +126,7 @@ def take(held: Held, places: jax.Array, vectors: bool = True) -> Rows:
     def pick(array: jax.Array) -> jax.Array:
         return array.reshape(-1, array.shape[-1]).at[places].get(mode="promise_in_bounds")
 
-    members = _heads.members_at(arrays.layout[0], arrays.heads[:, Head.POSITION])
+    members = _format.members_at(arrays.layout[0], arrays.heads[:, Head.POSITION])
     return Rows(
         jnp.where(real, pick(arrays.slots), 0),
         members[places // arrays.slots.shape[1]],
@@ -149,7 +149,7 @@ class _OnHost(Live):
         wanted = Rows(arrays.slots, None, arrays.weights if vectors else None, held.state.rows)
         self._flat = jax.tree.map(lambda a: _mesh.to_host(a).reshape(-1, a.shape[-1]), wanted)
         layout, heads = map(_mesh.to_host, (arrays.layout, arrays.heads))
-        self._members = _heads.members_at(layout[0], heads[:, Head.POSITION])
+        self._members = _format.members_at(layout[0], heads[:, Head.POSITION])
 
     def take(self, places: Numbers, length: int) -> Rows:
         places = places[self._flat.slots[places, _format.Slot.SCORE] != 0]

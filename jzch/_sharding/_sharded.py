@@ -22,7 +22,6 @@ from jzch._base._contract import (
 )
 from jzch._base._format import Edit, Entrance, Head, Phase, Policy
 from jzch._base._mesh import Shards
-from jzch._base._rules import Rule
 from jzch._inputs import _batch
 from jzch._inputs._batch import take
 from jzch._sharding import _exchange
@@ -78,7 +77,7 @@ def write(
 
     def on_device(held: Held, parts: Sequence[Part], control: Control, after: Any) -> Held:
         own = _own_entries(shards, [Part(p.values[:, :width], p.batch) for p in parts], width)
-        if isinstance(action, Rule):
+        if not isinstance(action, Edit):
             route = _route(shards, held.arrays, own)
             distinct = route.merged.sums
         else:  # The last value of an id counts, not the sum.

@@ -1,13 +1,11 @@
-"""Reads a table's `heads` and `layout`, mostly on the host."""
-
-from typing import Any
+"""Reads a table's `heads` and `layout` on the host."""
 
 import numpy as np
 import numpy.typing as npt
 
-from jzch import _backend
 from jzch._base import _format
-from jzch._base._format import Head, Layout
+from jzch._base._faults import explain
+from jzch._base._format import Fault, Head, Layout
 from jzch._storage import _placement
 from jzch._storage._spec import Place
 
@@ -50,23 +48,11 @@ def homes(members: Words) -> list[Numbers]:
     return [_placement.positions(segments, Place(*place)) for segments, *place in ranges]
 
 
-def members_at(members: Any, positions: Any) -> Any:
-    """The member that has the segment at each uint32 position, as `MemberOf` in C++.
-
-    `members` is one row of `layout`. NumPy's arrays and JAX's will both do.
-    """
-    segments, first, run, stride = members[:, : Layout.STRIDE + 1].T[:, None]
-    lane, offset = divmod(positions[:, None] - first, stride)
-    inside = (positions[:, None] >= first) & (offset < run) & (lane * run + offset < segments)
-    return inside.argmax(axis=1).astype(np.int32)
-
-
 def raise_fault(heads: Words) -> None:
     """Raises what a kernel could only record, or if the heads are not of this format."""
     if (heads[:, Head.FORMAT] != _format.FORMAT).any():
-        raise ValueError(f"jzch: {_backend.explain(_format.CORRUPT)}")
+        raise ValueError(f"jzch: {explain(Fault.CORRUPT)}")
     if fault := int(heads[:, Head.FAULT].max()):
         raise ValueError(
-            "jzch no longer updates this table; restore a checkpoint. "
-            f"Cause: {_backend.explain(fault)}"
+            f"jzch no longer updates this table; restore a checkpoint. Cause: {explain(fault)}"
         )

@@ -4,21 +4,17 @@ An array's type says which memory it is in, so these work under `jit` and `shard
 that writes rows takes them wherever they are; see `jzch.ffi._calls`.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import compute_on
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jzch import _backend
+from jzch._base import _moves
+from jzch._base._moves import HOST
 
 MEMORY_KIND = "pinned_host"
-_HOST, _DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
-
-# In jax 0.10 the plain name is an older function, which cannot say where its results go.
-_compute_on: Any = getattr(compute_on, "compute_on2", compute_on.compute_on)
 
 
 def is_offloaded(array: Any) -> bool:
@@ -27,16 +23,16 @@ def is_offloaded(array: Any) -> bool:
     if described is not None and described.memory_kind == MEMORY_KIND:
         return True
     typed = isinstance(array, jax.Array | jax.ShapeDtypeStruct)
-    return typed and jax.typeof(array).memory_space == _HOST
+    return typed and jax.typeof(array).memory_space == HOST
 
 
 def zeros(shape: tuple[int, ...]) -> jax.Array:
     """One shard's uint32 zeros in host memory. They never pass through device memory."""
 
     def on_cpu() -> jax.Array:
-        return jax.device_put(_backend.zeros(shape, jnp.uint32), _HOST)
+        return jax.device_put(_backend.zeros(shape, jnp.uint32), HOST)
 
-    elsewhere = _on_host(lambda: jnp.zeros(shape, jnp.uint32), _HOST)
+    elsewhere = _moves.on_host(lambda: jnp.zeros(shape, jnp.uint32), HOST)
     return jax.lax.platform_dependent(cpu=on_cpu, default=elsewhere)
 
 
@@ -59,17 +55,4 @@ def take_rows(rows: jax.Array, places: jax.Array) -> jax.Array:
         rows: uint32 [segments, rows, 1, words], in either memory.
         places: int32 [n], all in range.
     """
-    pairs = jnp.stack(jnp.divmod(places, rows.shape[1]), axis=-1)
-    if is_offloaded(rows):
-        return _on_host(_gather, _DEVICE)(rows, jax.device_put(pairs, _HOST))
-    return _gather(rows, pairs)
-
-
-def _gather(rows: jax.Array, pairs: jax.Array) -> jax.Array:
-    # Not `rows[...]`, whose own index arrays would be in device memory.
-    axes = jax.lax.GatherDimensionNumbers((1,), (0, 1, 2), (0, 1))
-    return jax.lax.gather(rows, pairs, axes, (1, 1, 1, rows.shape[-1]), mode="promise_in_bounds")
-
-
-def _on_host(function: Callable[..., jax.Array], result: Any) -> Callable[..., jax.Array]:
-    return _compute_on(function, compute_type="device_host", out_memory_spaces=result)
+    return _moves.take(rows, *jnp.divmod(places, rows.shape[1]))

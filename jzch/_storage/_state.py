@@ -12,12 +12,12 @@ from jzch._base import _format, _memory, _mesh
 from jzch._base._checks import leaf_fault
 from jzch._base._contract import TableArrays, TableState
 from jzch._base._format import Head
-from jzch._base._rules import Rule
+from jzch._base._rules import PerRow, Rule
 from jzch._storage import _offload
 
 
 def initial_state(
-    arrays: TableArrays, axes: tuple[str, ...] | None, rule: Rule, offload: bool = False
+    arrays: TableArrays, axes: tuple[str, ...] | None, rule: Rule | PerRow, offload: bool = False
 ) -> TableState:
     """`axes` are those that the table is split over, or None if they are not known."""
     shape = _rows_shape(arrays, rule)
@@ -30,7 +30,7 @@ def initial_state(
     )
 
 
-def state_fault(state: TableState, arrays: TableArrays, rule: Rule) -> str | None:
+def state_fault(state: TableState, arrays: TableArrays, rule: Rule | PerRow) -> str | None:
     """Says how the state's types and shapes differ from those that this rule needs, if they do."""
     links = (arrays.weights.shape[0], _format.LINK_WORDS)
     fault = leaf_fault("links", state.links, np.uint32, links)
@@ -39,7 +39,7 @@ def state_fault(state: TableState, arrays: TableArrays, rule: Rule) -> str | Non
     return leaf_fault("rows", state.rows, np.uint32, _rows_shape(arrays, rule)) or fault
 
 
-def _rows_shape(arrays: TableArrays, rule: Rule) -> tuple[int, ...]:
+def _rows_shape(arrays: TableArrays, rule: Rule | PerRow) -> tuple[int, ...]:
     return (*arrays.weights.shape[:2], 1, rule.words(arrays.features))
 
 
@@ -55,7 +55,7 @@ def _initial_state(
 
     def build(heads: jax.Array) -> TableState:
         version, lineage = heads[:, Head.VERSION], heads[:, Head.LINEAGE]
-        links = [version, lineage, jnp.full_like(version, rule), jnp.zeros_like(version)]
+        links = [version, lineage, jnp.full_like(version, np.uint32(rule)), jnp.zeros_like(version)]
         rows = zeros((len(heads), *shape)) if shape[-1] else None
         return TableState(rows, jnp.stack(links, axis=1))
 

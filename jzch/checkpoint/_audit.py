@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jzch._base import _format
+from jzch._base import _format, _rules
 from jzch._base._checks import leaf_fault
 from jzch._base._format import Head, Layout, Link
-from jzch._base._rules import RULES
 from jzch._storage import _config, _create, _heads
 from jzch._storage._heads import Words
 from jzch._trees import Outline, Path, saved_name
@@ -119,7 +118,7 @@ def segments(positions: Any) -> str:
 
 
 def rule_name(rule: int) -> str:
-    return RULES[rule].name if rule in RULES else f"the unknown rule {rule}"
+    return known.name if (known := _rules.find(rule)) else f"the unknown rule {rule}"
 
 
 def _shape_fault(arrays: Mapping[str, Any]) -> str | None:
@@ -140,9 +139,9 @@ def _link_fault(links: Words, rows: Any, heads: Words, weights: Any) -> str | No
     rule = int(links[0, Link.RULE])
     if (links[:, Link.RULE] != rule).any():
         return "its links name no one rule"
-    if rule not in RULES:
+    if (known := _rules.find(rule)) is None:
         return f"it is of {rule_name(rule)}, which may need a newer jzch"
-    if words := RULES[rule].words(weights.shape[2]):
+    if words := known.words(weights.shape[2]):
         if rows is None:
             return "it has no `rows`"
         if fault := leaf_fault("rows", rows, np.uint32, (*weights.shape[:2], 1, words)):

@@ -1,4 +1,4 @@
-"""The arrays of ids and bags, made by csrc/host/inputs.cc."""
+"""The arrays of ids and bags, made by csrc/host/inputs.cc, or by NumPy if it is not built."""
 
 import functools
 import math
@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from jzch.ffi._library import load_host
+from jzch.ffi._library import find, load_host
 
 _ALIGNMENT = 64  # On the CPU, JAX takes an array that starts on such a boundary without a copy.
 
 
 @functools.cache
-def _library() -> CDLL:
+def _library() -> CDLL | None:
+    if find("host") is None:
+        return None
     library = load_host()
     library.jzch_split_ids.argtypes = (c_void_p, c_int64, c_void_p, c_void_p)
     library.jzch_drift.argtypes = (c_void_p, c_int64, c_int64, c_int64, c_int64, c_void_p)
@@ -33,14 +35,20 @@ def _empty(shape: tuple[int, ...], dtype: DTypeLike) -> tuple[NDArray[Any], int]
 def split(ids: NDArray[np.uint64]) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
     """The low words and the high words, in new arrays."""
     ids = np.require(ids, np.uint64, ["C", "A"])
+    if (library := _library()) is None:
+        return ids.astype(np.uint32), np.asarray(ids >> 32).astype(np.uint32)
     (low, low_at), (high, high_at) = _empty(ids.shape, np.uint32), _empty(ids.shape, np.uint32)
-    _library().jzch_split_ids(ids.ctypes.data, ids.size, low_at, high_at)
+    library.jzch_split_ids(ids.ctypes.data, ids.size, low_at, high_at)
     return low, high
 
 
 def drift(lengths: NDArray[np.int32], size: int, run: int, rise: int) -> NDArray[np.int32]:
     """`Bags._drift`, for lengths that are not negative, and a ramp with a `run` of at least 1."""
     lengths = np.require(lengths, np.int32, ["C", "A"])
+    if (library := _library()) is None:
+        entries = np.arange(size)
+        owners = np.searchsorted(np.cumsum(lengths), entries, side="right")
+        return (owners - entries // run * rise).astype(np.int32)
     result, address = _empty((size,), np.int32)
-    _library().jzch_drift(lengths.ctypes.data, len(lengths), size, run, rise, address)
+    library.jzch_drift(lengths.ctypes.data, len(lengths), size, run, rise, address)
     return result

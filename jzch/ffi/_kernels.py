@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzch._base import _format
+from jzch._base import _format, _moves
 from jzch._base._contract import (
     Action,
     Batch,
@@ -20,6 +20,7 @@ from jzch._base._contract import (
     Pooled,
     TableArrays,
 )
+from jzch._base._format import Edit
 from jzch._base._rules import Rule
 from jzch.ffi import _calls, _library
 
@@ -96,11 +97,25 @@ class Native:
             operands,
             written,
             self._platforms,
-            action=np.int32(int(action)),
+            action=np.uint32(action if isinstance(action, Edit) else action.number).view(np.int32),
             **fixed,
         )
         results.insert(len(changing), layout)
         return jax.tree.unflatten(jax.tree.structure(held), results)
+
+    def take(self, array: jax.Array, segment: jax.Array, row: jax.Array) -> jax.Array:
+        if not all(map(_library.moves_rows, self._platforms)):
+            return _moves.take(array, segment, row)
+        block = _Type((len(row), array.shape[-1]), array.dtype)
+        return _calls.call("jzch_move", [block], (array, segment, row), puts=False)[0]
+
+    def put(
+        self, array: jax.Array, segment: jax.Array, row: jax.Array, block: jax.Array
+    ) -> jax.Array:
+        if not all(map(_library.moves_rows, self._platforms)):
+            return _moves.put(array, segment, row, block)
+        operands, whole = (array, segment, row, block), _Type(array.shape, array.dtype)
+        return _calls.call("jzch_move", [whole], operands, [0], puts=True)[0]
 
     def _scratch(self, function: str, *sizes: int) -> jax.ShapeDtypeStruct:
         """Working memory is a call's last result."""

@@ -9,9 +9,10 @@ import jax
 
 _TARGETS = ["jzch_lookup", "jzch_locate", "jzch_merge", "jzch_write", "jzch_zeros"]
 _TARGETS += ["jzch_hold", "jzch_write_lent"]  # See `_calls.call_in_place`.
+_OPTIONAL = "jzch_move"  # Only the CPU's library has it.
 
 # JAX's name for each platform with kernels, and XLA's.
-_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
+PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 
 _NOT_BUILT = (
     "jzch's kernels are not built. Install the package with `pip install .` and run from outside "
@@ -28,7 +29,7 @@ def available(platform: str) -> bool:
     if not isinstance(platform, str):
         raise TypeError(f"platform must be a name, such as 'cpu' or 'cuda', but is {platform!r}.")
     name = "cuda" if platform.lower() == "gpu" else platform.lower()
-    return name in _PLATFORMS and find(name) is not None
+    return name in PLATFORMS and find(name) is not None
 
 
 def register() -> None:
@@ -40,48 +41,54 @@ def register() -> None:
     Raises:
         ImportError: If none were built.
     """
-    if not (platforms := [*filter(available, _PLATFORMS)]):
+    if not (platforms := [*filter(available, PLATFORMS)]):
         raise ImportError(_NOT_BUILT)
     for platform in platforms:
         load(platform)
 
 
+def how_to_build(platform: str) -> str:
+    if platform != "cuda":
+        return _NOT_BUILT
+    return (
+        "This jzch was built without CUDA kernels. With nvcc on PATH, reinstall it from its "
+        "source: pip install --force-reinstall --no-deps --no-cache-dir "
+        "-C cmake.define.JZCH_CUDA=ON <the clone's folder, or git+URL>"
+    )
+
+
 def is_target(name: str) -> bool:
     """Whether a custom call of this name is one of the kernels."""
-    return name in _TARGETS
+    return name in _TARGETS or name == _OPTIONAL
 
 
 @functools.cache
 def load(platform: str) -> ctypes.CDLL:
     """Loads and registers a platform's kernels, when a program is first lowered for it."""
-    if platform not in _PLATFORMS:
+    if platform not in PLATFORMS:
         raise NotImplementedError(
-            f"jzch has no kernels for {platform}, only for the CPU and CUDA. Keep tables, and the "
-            "steps that use them, on one of those: set JAX_PLATFORMS, or use jax.default_device."
+            f"jzch has no kernels for {platform}, only for the CPU and CUDA. Unset JZCH_BACKEND, "
+            "and it uses its JAX backend there."
         )
-    path = find(platform)
-    if path is None and platform == "cuda":
-        raise NotImplementedError(
-            "This jzch was built without CUDA kernels. With nvcc on PATH, reinstall it from its "
-            "source: pip install --force-reinstall --no-deps --no-cache-dir "
-            "-C cmake.define.JZCH_CUDA=ON <the clone's folder, or git+URL>"
-        )
-    if path is None:
-        raise ImportError(_NOT_BUILT)
+    if (path := find(platform)) is None:
+        raise (NotImplementedError if platform == "cuda" else ImportError)(how_to_build(platform))
     library = ctypes.CDLL(path)
-    library.jzch_explain.restype = ctypes.c_char_p
-    for target in _TARGETS:
+    for target in _TARGETS + [_OPTIONAL] * hasattr(library, _OPTIONAL):
         stages = {"execute": jax.ffi.pycapsule(library[target])}
         if target != "jzch_hold":  # It launches nothing.
             stages["initialize"] = jax.ffi.pycapsule(library.jzch_initialize)
-        jax.ffi.register_ffi_target(target, stages, platform=_PLATFORMS[platform])
+        jax.ffi.register_ffi_target(target, stages, platform=PLATFORMS[platform])
     return library
+
+
+def moves_rows(platform: str) -> bool:
+    return hasattr(load(platform), _OPTIONAL)
 
 
 def load_host() -> ctypes.CDLL:
     """The library that Python calls directly, not through XLA."""
     if (path := find("host")) is None:
-        raise ImportError(_NOT_BUILT)
+        raise ImportError(f"Tiers need a library for the host, on any backend. {_NOT_BUILT}")
     return ctypes.CDLL(path)
 
 
@@ -101,8 +108,3 @@ def find(kind: str) -> str | None:
     # An editable install keeps the sources in one folder and the libraries in another.
     paths = (os.path.join(folder, name) for folder in sys.modules["jzch.ffi"].__path__)
     return next(filter(os.path.exists, paths), None)
-
-
-def explain(fault: int) -> str:
-    """What a fault code means, in the kernels' own words."""
-    return load("cpu").jzch_explain(ctypes.c_uint32(fault)).decode()

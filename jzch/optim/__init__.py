@@ -13,6 +13,7 @@ from jzch.optim._adam import adam, rowwise_adam
 from jzch.optim._count import count
 from jzch.optim._guards import clip_by_global_norm, global_norm, skip_nonfinite
 from jzch.optim._partition import partition
+from jzch.optim._per_row import per_row
 from jzch.optim._sgd import sgd
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "ftrl",
     "global_norm",
     "partition",
+    "per_row",
     "rowwise_adagrad",
     "rowwise_adam",
     "sgd",

@@ -1,21 +1,74 @@
 """The optimizers of csrc/common/rules/adagrad.h."""
 
 import numbers
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
+from jax import Array
 from optax import GradientTransformationExtraArgs as Optimizer
 
 from jzch._base import _checks
+from jzch._base._format import Fault
 from jzch._base._rules import Rule
 from jzch.optim._sparse import sparse_optimizer
 
-_ADAGRAD = Rule(1, "adagrad", {"eps": float}, vectors=1)
+
+def _adagrad(s: Any, w: Array, g: Array, squares: Array) -> tuple[Array, ...]:
+    squares += g * g
+    return w - s.rate * g / (jnp.sqrt(squares) + s.eps), squares
+
+
+def _rowwise_adagrad(s: Any, w: Array, g: Array, squares: Array) -> tuple[Array, ...]:
+    full = g + jnp.where(s.decay["l2"], s.weight_decay, 0) * w
+    squares += jnp.mean(full * full, axis=1, keepdims=True)
+    size = s.rate / (jnp.sqrt(squares) + s.eps)
+    w = (1 - jnp.where(s.decay["l2"], size, s.rate) * s.weight_decay) * w - size * g
+    norm = jnp.sqrt(jnp.sum(w * w, axis=1, keepdims=True))
+    return w * jnp.where((s.max_norm > 0) & (norm > s.max_norm), s.max_norm / norm, 1), squares
+
+
+def _adagradw(
+    s: Any, w: Array, g: Array, squares: Array, touches: Array, last: Array
+) -> tuple[Array, ...]:
+    squares, touches = squares + jnp.mean(g * g, axis=1, keepdims=True), touches + 1
+    warm, count = s.step > s.warmup_steps, touches.astype(jnp.float32)
+    rate = jnp.where(warm & s.scale["sqrt"], s.rate * jnp.sqrt(count), s.rate)
+    rate = jnp.where(warm & s.scale["linear"], jnp.minimum(s.rate * count, s.max_rate), rate)
+    keep = jnp.where(warm, 1 - s.rate * s.weight_decay, 1)
+    gap = jnp.minimum(jnp.where(last == 0, 1, s.step - last), s.step - s.warmup_steps)
+    catch_up = jnp.where(warm & (gap > 1), keep ** (gap - 1).astype(jnp.float32), 1)
+    w = catch_up * keep * w - catch_up * rate / (jnp.sqrt(squares) + s.eps) * g
+    return w, squares, touches, jnp.full_like(last, s.step)
+
+
+def _bad_decay(s: Any) -> Array:
+    decay = s.rate * s.weight_decay
+    return jnp.where((decay >= 0) & (decay < 1), 0, int(Fault.BAD_DECAY))
+
+
+def _ftrl(s: Any, w: Array, g: Array, squares: Array, z: Array) -> tuple[Array, ...]:
+    """A weight that is not zero stands for its z, which is kept only while the weight is zero."""
+    squares += g * g
+    divisor = jnp.maximum(jnp.sqrt(squares) + s.beta + 2 * s.l2 * s.rate, 2.0**-63)
+    moved = w - s.rate * g / divisor
+    keeps_sign = (w > 0) & (moved > 0) | (w < 0) & (moved < 0)
+    before = jnp.where(w == 0, z, jnp.copysign(s.l1, -w))
+    z = before + jnp.where(w == 0, g, -moved * divisor / s.rate)
+    after = jnp.clip(z, -s.l1, s.l1)
+    crossed = jnp.where(abs(z) <= s.l1, 0, moved - s.rate * (before - after) / divisor)
+    w = jnp.where(keeps_sign, moved, crossed)
+    return w, squares, jnp.where(w == 0, after, 0)
+
+
+_ADAGRAD = Rule(1, "adagrad", {"eps": float}, _adagrad, vectors=1)
 _ROWWISE_ADAGRAD = Rule(
     2,
     "rowwise_adagrad",
     {"eps": float, "weight_decay": float, "decay": ("decoupled", "l2"), "max_norm": float},
-    scalars=1,
+    _rowwise_adagrad,
+    scalars=(float,),
 )
 _ADAGRADW = Rule(
     3,
@@ -27,9 +80,11 @@ _ADAGRADW = Rule(
         "max_rate": float,
         "warmup_steps": int,
     },
-    scalars=3,
+    _adagradw,
+    scalars=(float, int, int),
+    fault=_bad_decay,
 )
-_FTRL = Rule(6, "ftrl", {"l1": float, "l2": float, "beta": float}, vectors=2)
+_FTRL = Rule(6, "ftrl", {"l1": float, "l2": float, "beta": float}, _ftrl, vectors=2)
 
 
 def adagrad(

@@ -5,15 +5,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax import Array
 from optax import GradientTransformationExtraArgs as Optimizer
 
 from jzch._base import _checks
 from jzch._base._rules import Rule
 from jzch.optim._sparse import sparse_optimizer
 
+
+def _update(s: Any, w: Array, g: Array, first: Array, second: Array) -> tuple[Array, ...]:
+    """`second` is a vector, or one number a row."""
+    square = g * g if second.shape == g.shape else jnp.mean(g * g, axis=1, keepdims=True)
+    first, second = s.b1 * first + (1 - s.b1) * g, s.b2 * second + (1 - s.b2) * square
+    divisor = jnp.sqrt(second / s.correction2) + s.eps
+    return w - s.rate * (first / (s.correction1 * divisor) + s.weight_decay * w), first, second
+
+
 _SETTINGS = dict.fromkeys(("eps", "weight_decay", "b1", "b2", "correction1", "correction2"), float)
-_ADAM = Rule(4, "adam", _SETTINGS, vectors=2)
-_ROWWISE_ADAM = Rule(5, "rowwise_adam", _SETTINGS, vectors=1, scalars=1)
+_ADAM = Rule(4, "adam", _SETTINGS, _update, vectors=2)
+_ROWWISE_ADAM = Rule(5, "rowwise_adam", _SETTINGS, _update, vectors=1, scalars=(float,))
 
 
 def adam(

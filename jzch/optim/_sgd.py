@@ -6,7 +6,7 @@ from optax import GradientTransformationExtraArgs as Optimizer
 from jzch._base._rules import Rule
 from jzch.optim._sparse import sparse_optimizer
 
-_SGD = Rule(0, "sgd", {})
+_SGD = Rule(0, "sgd", {}, lambda s, w, g: (w - s.rate * g,))
 
 
 def sgd(learning_rate: optax.ScalarOrSchedule, *, offload: bool = False) -> Optimizer:

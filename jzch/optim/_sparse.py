@@ -1,5 +1,6 @@
 """Makes an optax transformation of one of the kernels' rules."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import optax
 from jzch import _trees
 from jzch._base import _checks
 from jzch._base._contract import Control, TableArrays, TableState
-from jzch._base._rules import Rule
+from jzch._base._rules import PerRow, Rule
 from jzch._ops._sparse_grad import SparseGrad, check_single, token_of
 from jzch._ops._write import clock, write
 from jzch._storage._state import initial_state, state_fault
@@ -22,18 +23,38 @@ def sparse_optimizer(
     rule: Rule, learning_rate: optax.ScalarOrSchedule, offload: bool, /, **settings: Any
 ) -> optax.GradientTransformationExtraArgs:
     """`settings` are the rule's. One may be a function of the step, which counts from 1."""
-    caller = f"jzch.optim.{rule.name}"
     rule.check(settings)
-    if not isinstance(offload, bool):
-        raise TypeError(f"offload must be True or False, but is {offload!r}.")
     if not callable(learning_rate):
         _checks.hyperparameter("learning_rate", learning_rate)
+
+    def control_at(count: jax.Array) -> Control:
+        step = count + 1
+        return Control(
+            step=step,
+            rate=learning_rate(count) if callable(learning_rate) else learning_rate,
+            settings=rule.encode({k: v(step) if callable(v) else v for k, v in settings.items()}),
+        )
+
+    return transformation(rule.name, lambda _: rule, control_at, offload)
+
+
+def transformation(
+    name: str,
+    rule_for: Callable[[int], Rule | PerRow],
+    control_at: Callable[[jax.Array], Control],
+    offload: bool,
+) -> optax.GradientTransformationExtraArgs:
+    """`rule_for` takes a table's width, and `control_at` the number of updates so far."""
+    caller = f"jzch.optim.{name}"
+    if not isinstance(offload, bool):
+        raise TypeError(f"offload must be True or False, but is {offload!r}.")
 
     def init(params: Any) -> SparseState:
         flat = _only_tables(params, caller)
         states = []
         for node in flat.nodes:
             arrays, spec = _trees.unpack(node, caller)
+            rule = rule_for(arrays.features)
             state = initial_state(arrays, spec.axes if spec else None, rule, offload)
             states.append(_trees.annotated(node, state))
         return SparseState(jnp.zeros((), jnp.int32), flat.tree.unflatten(states))
@@ -45,13 +66,7 @@ def sparse_optimizer(
             raise ValueError(f"{caller} writes the tables: call tx.update(grads, state, params).")
         flat = _only_tables(params, caller)
         count = _count_of(state, caller)
-        step = count + 1
-        control = Control(
-            now=clock(now),
-            step=step,
-            rate=learning_rate(count) if callable(learning_rate) else learning_rate,
-            settings=rule.encode({k: v(step) if callable(v) else v for k, v in settings.items()}),
-        )
+        control = control_at(count)._replace(now=clock(now))
         updates, states, live = [], [], jnp.array(True)
         for node, name, boxed_grad, boxed_state in zip(
             flat.nodes,
@@ -62,6 +77,7 @@ def sparse_optimizer(
         ):
             grad = _sparse_grad(boxed_grad, name, caller)
             table = _trees.unpack(node, caller, grad._spec)
+            rule = rule_for(table.arrays.features)
             old = _checked_state(boxed_state, table.arrays, rule, name)
             written, new = _update_table(table, name, grad, old, rule, control)
             replacements: Any = map(Replacement, table.arrays, written)
@@ -86,7 +102,7 @@ def _update_table(
     name: str,
     grad: SparseGrad,
     state: TableState,
-    rule: Rule,
+    rule: Rule | PerRow,
     control: Control,
 ) -> tuple[TableArrays, TableState]:
     arrays, spec = table
@@ -103,7 +119,7 @@ def _update_table(
     return arrays_of(written), state
 
 
-def _checked_state(node: object, arrays: TableArrays, rule: Rule, name: str) -> TableState:
+def _checked_state(node: object, arrays: TableArrays, rule: Rule | PerRow, name: str) -> TableState:
     state = _trees.unbox(node, TableState)
     fault: str | None = f"it is {type(state).__name__}"
     if isinstance(state, TableState):

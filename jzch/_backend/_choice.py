@@ -1,0 +1,58 @@
+"""Which backend a program gets, by its platform and JZCH_BACKEND."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+
+from jzch import ffi
+from jzch._backend.jax import Portable
+from jzch._base import _checks
+from jzch._base._contract import Backend
+from jzch.ffi import _library
+from jzch.ffi._kernels import Native
+
+_forced = jax.make_user_context(default_value=None)
+_warned: set[str] = set()
+
+
+class Choice(NamedTuple):
+    backend: str
+    reason: str
+    warns: bool = False
+
+
+def use(setting: str) -> contextlib.AbstractContextManager[None]:
+    """Takes the place of JZCH_BACKEND in a `with` block. Unlike that, `jit` keeps track of it."""
+    return _forced(setting)
+
+
+def choice_for(platform: str) -> Choice:
+    setting = _forced.value or os.environ.get("JZCH_BACKEND") or "auto"
+    if _checks.choice("JZCH_BACKEND", setting, ("auto", "native", "jax")) != "auto":
+        return Choice(setting, f"JZCH_BACKEND is {setting}")
+    if ffi.available(platform):
+        return Choice("native", "its kernels are built")
+    if platform in _library.PLATFORMS:
+        return Choice("jax", "its kernels are not built", warns=True)
+    return Choice("jax", "jzch has no kernels for it")
+
+
+def choose(platforms: Sequence[str]) -> Backend:
+    """Several come together only if jzch has kernels for none of them."""
+    if all(choice_for(platform).backend == "native" for platform in platforms):
+        return Native(platforms)
+    for platform in platforms:
+        if choice_for(platform).warns and platform not in _warned:
+            _warned.add(platform)
+            warnings.warn(
+                f"jzch uses its JAX backend on {platform}, which is several times slower than its "
+                f"kernels. {_library.how_to_build(platform)} To keep this backend and not be "
+                "warned, set JZCH_BACKEND=jax.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+    return Portable(platforms)

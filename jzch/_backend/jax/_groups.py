@@ -1,0 +1,92 @@
+"""The distinct ids of a batch, in order of segment and hash."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jzch._backend.jax._blocks import Pace, Spots, at, compact, get
+from jzch._backend.jax._hash import Routed, route
+from jzch._backend.jax._sums import Sums
+from jzch._base._contract import Batch, Merged
+
+
+class Groups(NamedTuple):
+    """Each array is as long as the batch.
+
+    Attributes:
+        ids: The distinct ones, and then padding, whose segment is -1.
+        last: The last entry of each.
+        order: The batch's entries, sorted. Those of one id keep their order.
+        runs: The distinct id at each place of `order`, or one past them all for a missing entry.
+    """
+
+    ids: Routed
+    last: jax.Array
+    order: jax.Array
+    runs: jax.Array
+
+    @property
+    def present(self) -> jax.Array:
+        """Of each place of `order`."""
+        return self.runs < len(self.runs)
+
+
+def owners_of(batch: Batch, bags: int) -> jax.Array:
+    if batch.owners is not None:
+        return batch.owners
+    return jnp.arange(batch.low.size, dtype=jnp.int32) // max(batch.low.size // bags, 1)
+
+
+def in_bags(batch: Batch, bags: int) -> Batch:
+    """An entry whose bag is out of range is missing."""
+    owners = owners_of(batch, bags)
+    return batch._replace(members=jnp.where((owners >= 0) & (owners < bags), batch.members, -1))
+
+
+def group(members: jax.Array, first: Any, segments: int, batch: Batch) -> Groups:
+    """The arguments are those of `route`."""
+    entries, size = route(members, first, segments, batch), batch.low.size
+    keys = [entries.segment.view(jnp.uint32), entries.hash.high, entries.hash.low]
+    # With the entry as a last key, the quicker unstable sort will do.
+    *keys, order = lax.sort((*keys, jnp.arange(size, dtype=jnp.int32)), is_stable=False, num_keys=4)
+    segment, *_ = keys
+    present = segment < segments
+    differs = sum(key[:-1] != key[1:] for key in keys) > 0
+    ends = present & jnp.append(differs, True)
+    runs = jnp.where(present, jnp.cumsum(ends, dtype=jnp.int32) - ends, size)
+    last = lax.optimization_barrier(get(order, compact(ends, size)))
+    ids = Spots(last, jnp.arange(size) < jnp.sum(ends, dtype=jnp.int32))
+    distinct = ids.of(entries)
+    distinct = distinct._replace(segment=jnp.where(ids.live, distinct.segment, -1))
+    return Groups(lax.optimization_barrier(distinct), last, order, runs)
+
+
+def sums_of(groups: Groups, batch: Batch, values: jax.Array, pace: Pace) -> Sums:
+    """Of each distinct id's scaled values."""
+    owners = owners_of(batch, len(values))
+
+    def terms(spots: Spots) -> jax.Array:
+        entries = Spots(spots.of(groups.order), spots.live)
+        vectors = get(values, lax.optimization_barrier(entries.of(owners)))
+        return vectors if batch.scales is None else vectors * entries.of(batch.scales)[:, None]
+
+    return Sums(terms, groups.runs, groups.present, batch.low.size, values.shape[1], pace)
+
+
+def merge(members: jax.Array, batch: Batch, values: jax.Array, segments: int, pace: Pace) -> Merged:
+    groups, size = group(members, 0, segments, in_bags(batch, len(values))), batch.low.size
+    ids, real = groups.ids, groups.ids.segment >= 0
+    sums = jnp.zeros((size, 0), jnp.float32)
+    if values.shape[1]:
+        sums = sums_of(groups, batch, values, pace)(0, size)
+    return Merged(
+        low=jnp.where(real, ids.id.low, 0),
+        high=jnp.where(real, ids.id.high, 0),
+        members=jnp.where(real, ids.member, -1),
+        segments=jnp.where(real, ids.segment, segments),
+        hashes=jnp.where(real[:, None], jnp.stack([ids.hash.low, ids.hash.high], axis=1), 0),
+        sums=sums,
+        inverse=at(jnp.full(size, -1, jnp.int32), groups.present, groups.order).set(groups.runs),
+    )

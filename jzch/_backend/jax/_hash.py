@@ -1,0 +1,104 @@
+"""The seeded hash of an id, in 32-bit arithmetic, and the segment that it picks."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jzch._backend.jax._blocks import get, once
+from jzch._base._contract import Batch
+from jzch._base._format import Layout
+
+u32 = np.uint32
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Wide:
+    """Unsigned 64-bit numbers, as two uint32 arrays."""
+
+    low: Any
+    high: Any
+
+    @classmethod
+    def of(cls, number: int) -> "Wide":
+        return cls(u32(number % 2**32), u32(number >> 32))
+
+    def __add__(self, other: "Wide") -> "Wide":
+        low = jnp.add(self.low, other.low)
+        return Wide(low, jnp.add(self.high, other.high) + (low < self.low).astype(u32))
+
+    def __mul__(self, other: "Wide") -> "Wide":
+        cross = jnp.multiply(self.low, other.high) + jnp.multiply(self.high, other.low)
+        return Wide(jnp.multiply(self.low, other.low), scale(self.low, other.low) + cross)
+
+    def __xor__(self, other: "Wide") -> "Wide":
+        return Wide(self.low ^ other.low, self.high ^ other.high)
+
+    def __rshift__(self, bits: int) -> "Wide":
+        """By fewer than 32 bits."""
+        return Wide(self.low >> bits | self.high << (32 - bits), self.high >> bits)
+
+
+GOLDEN = Wide.of(0x9E3779B97F4A7C15)
+
+
+def scale(word: Any, size: Any) -> jax.Array:
+    """Maps a uniform word onto [0, size), keeping order: the upper word of their product."""
+    word, size = jnp.asarray(word, u32), jnp.asarray(size, u32)
+    a, b, c, d = word >> 16, word & 0xFFFF, size >> 16, size & 0xFFFF
+    middle = a * d + (b * d >> 16)
+    return a * c + (middle >> 16) + ((b * c + (middle & 0xFFFF)) >> 16)
+
+
+def mix64(x: Wide) -> Wide:
+    x = (x ^ x >> 30) * Wide.of(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> 27) * Wide.of(0x94D049BB133111EB)
+    return once(x ^ x >> 31)
+
+
+def mix32(x: jax.Array) -> jax.Array:
+    x = (x ^ x >> 16) * u32(0x85EBCA6B)
+    x = (x ^ x >> 13) * u32(0xC2B2AE35)
+    return x ^ x >> 16
+
+
+def hash_of(members: jax.Array, member: jax.Array, ids: Wide) -> Wide:
+    """`members` is a row of `layout`. Within one member, equal hashes mean equal ids."""
+    keys = mix64(Wide(members[:, Layout.SEED_LOW], members[:, Layout.SEED_HIGH]) + GOLDEN)
+    return mix64(ids ^ Wide(field(keys.low, member), field(keys.high, member)))
+
+
+def field(values: jax.Array, member: jax.Array) -> jax.Array:
+    """Of each id's member, given each member's."""
+    return jnp.broadcast_to(values, member.shape) if len(values) == 1 else get(values, member)
+
+
+class Routed(NamedTuple):
+    """Ids with their places. `segment` is -1 for one that is missing, or is of another shard."""
+
+    id: Wide
+    member: jax.Array
+    hash: Wide
+    segment: jax.Array
+
+
+def route(members: jax.Array, first: Any, segments: int, batch: Batch) -> Routed:
+    """Sends ids to `segments` segments, which start at position `first` of the whole table."""
+    ids, member = Wide(batch.low, batch.high), batch.members
+    hashes = hash_of(members, member, ids)
+    count, start, run, stride = (field(each, member) for each in members[:, : Layout.STRIDE + 1].T)
+    k = scale(hashes.high, count)
+    lane = jnp.where(run == 0, 0, jax.lax.div(k, jnp.maximum(run, 1)))
+    segment = start + lane * stride + (k - lane * run) - first
+    here = (member >= 0) & (member < len(members)) & (segment < segments)
+    return Routed(ids, member, hashes, once(jnp.where(here, segment.astype(jnp.int32), -1)))
+
+
+def stream(hashes: Wide, purpose: Wide, columns: Any) -> jax.Array:
+    """[ids, columns]: random words that depend on all the bits of a hash."""
+    key = mix64(hashes + (purpose + Wide.of(1)) * GOLDEN)
+    start = key.low[:, None] + jnp.asarray(columns, u32)[None] * u32(0x9E3779B9)
+    return mix32(mix32(start) ^ key.high[:, None])

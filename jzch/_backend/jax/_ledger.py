@@ -1,0 +1,202 @@
+"""The bookkeeping of a write: which rows are given out, which are taken back, what is counted."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jzch._backend.jax import _floats, _index
+from jzch._backend.jax._blocks import at, get
+from jzch._backend.jax._hash import GOLDEN, Wide, mix64, scale, u32
+from jzch._base import _format
+from jzch._base._contract import Action, Control, Policies, TableArrays
+from jzch._base._format import Edit, Fault, Head, Link, Policy, Removal
+from jzch._base._rules import Rule
+
+f32 = np.float32
+
+
+class Ledger:
+    """The heads of all the segments, with a column for each word. It changes as it is traced."""
+
+    def __init__(self, heads: jax.Array, rows: int) -> None:
+        self._columns, self.rows = list(heads.T), rows
+
+    def __getitem__(self, word: int) -> jax.Array:
+        return self._columns[word]
+
+    def __setitem__(self, word: int, column: jax.Array) -> None:
+        self._columns[word] = column
+
+    def heads(self) -> jax.Array:
+        return jnp.stack(self._columns, axis=1)
+
+    def set_if(self, condition: jax.Array, word: Head, value: Any) -> None:
+        self[word] = jnp.where(condition, value, self[word])
+
+    def counter(self, name: str) -> Wide:
+        word = _counter_word(name)
+        return Wide(self[word], self[word + 1])
+
+    def count(self, name: str, more: jax.Array) -> None:
+        total, word = self.counter(name) + Wide(more, u32(0)), _counter_word(name)
+        self[word], self[word + 1] = total.low, total.high
+
+    @property
+    def room(self) -> jax.Array:
+        """The rows that can be given out without evicting."""
+        return self.rows - self[Head.USED] + self[Head.VACANT]
+
+    @property
+    def is_cache(self) -> jax.Array:
+        return self[Head.TIER] != 0
+
+    def now(self, action: Action, control: Control) -> jax.Array:
+        """The time of this write. A caller's may be behind the clock, which never goes back."""
+        clock = self[Head.CLOCK]
+        if control.now is not None:
+            return jnp.full_like(clock, control.now)
+        ticks = action not in (Edit.REMOVE, Edit.PUT)
+        return clock + (ticks & (clock != u32(_format.MAX_TIME)))
+
+    def fault(self, action: Action, control: Control, links: Any) -> jax.Array:
+        """Why the table must not be written, if there is a reason."""
+        position = self[Head.POSITION]
+        sound = (self[Head.FORMAT] == _format.FORMAT) & (self[Head.USED] <= self.rows)
+        sound &= self[Head.VACANT] <= self[Head.USED]
+        sound &= position == position[0] + jnp.arange(len(position), dtype=u32)
+        reasons: list[tuple[Any, Any]] = [(~sound, Fault.CORRUPT)]
+        if action == Edit.REMOVE:
+            reasons += [(self.is_cache & (control.removal == u32(Removal.PRUNE)), Fault.ONLY_CACHE)]
+        if not isinstance(action, Edit):
+            tied = links[:, Link.VERSION] == self[Head.VERSION]
+            tied &= links[:, Link.LINEAGE] == self[Head.LINEAGE]
+            lost = (control.step <= links[:, Link.STEP]) | (control.step >= u32(2**31))
+            reasons += [
+                (self[Head.FAULT] != 0, jnp.minimum(self[Head.FAULT], u32(max(Fault)))),
+                (links[:, Link.RULE] != u32(action.number), Fault.WRONG_RULE),
+                (~tied, Fault.WRONG_STATE),
+                (lost, Fault.LOST_COUNT),
+                (~((control.rate >= 0) & (control.rate < np.inf)), Fault.BAD_RATE),
+            ]
+        if isinstance(action, Rule) and action.fault is not None:
+            fault = action.fault(action.decode(control))
+            reasons += [(fault != 0, fault)]
+        faults = jnp.zeros_like(position)
+        for applies, fault in reversed(reasons):
+            faults = jnp.where(applies, jnp.uint32(fault), faults)
+        return faults.max()
+
+    def draw_quota(self, due: jax.Array) -> None:
+        """Holds the lottery for the rows, once they are freed.
+
+        The new ids stand in a circle, in order of hash, and win from a place that changes at each
+        write: an id is never shut out by its hash.
+        """
+        wanted = self[Head.WANTED]
+        quota = jnp.minimum(wanted, self.room)
+        draw = mix64(Wide(self[Head.CLOCK], self[Head.VERSION]) + GOLDEN).low
+        self.set_if(due, Head.QUOTA, quota)
+        self.set_if(due, Head.TURN, jnp.where(quota < wanted, scale(draw, wanted), 0))
+
+    def lottery(self) -> "Lottery":
+        words = (Head.WANTED, Head.QUOTA, Head.TURN, Head.VACANT, Head.USED)
+        return Lottery(self.room, *(self[word] for word in words))
+
+    def place(self, unseen: jax.Array) -> jax.Array:
+        """Takes the rows for so many new ids of each segment. Returns how many got one."""
+        placed = self.lottery().winners(unseen)
+        reused = jnp.minimum(placed, self[Head.VACANT])
+        self[Head.TURN] += unseen
+        self[Head.VACANT] -= reused
+        self[Head.USED] += placed - reused
+        return placed
+
+    def finish(self, due: jax.Array, now: jax.Array) -> None:
+        self.set_if(due, Head.CLOCK, jnp.maximum(self[Head.CLOCK], now))
+        for word in (Head.WANTED, Head.PINNED, Head.QUOTA, Head.TURN):
+            self.set_if(due, word, 0)
+
+    def tie(self, due: jax.Array, links: jax.Array, rule: int, step: jax.Array) -> jax.Array:
+        """Ends an update. Returns the links that fit the table after it."""
+        self[Head.VERSION] += due
+        self[Head.OPTIMIZERS] += due & self.is_cache & (links[:, Link.STEP] == 0)
+        digest = mix64(self.counter("hits") + Wide(self[Head.LINEAGE], u32(0)))
+        self.set_if(due, Head.LINEAGE, mix64(digest + self.counter("misses")).low)
+        new = jnp.broadcast_arrays(self[Head.VERSION], self[Head.LINEAGE], u32(rule), step)
+        return jnp.where(due, jnp.stack(new, axis=1), links)
+
+
+class Lottery(NamedTuple):
+    """The words of a head that decide which new ids get which rows."""
+
+    room: jax.Array
+    wanted: jax.Array
+    quota: jax.Array
+    turn: jax.Array
+    vacant: jax.Array
+    used: jax.Array
+
+    def winners(self, count: jax.Array) -> jax.Array:
+        """How many of the next `count` new ids get a row."""
+
+        def before(place: jax.Array) -> jax.Array:
+            again = self.quota + jnp.minimum(place - self.wanted, self.quota)
+            return jnp.where(place <= self.wanted, jnp.minimum(place, self.quota), again)
+
+        return jnp.minimum(before(self.turn + count) - before(self.turn), self.room)
+
+    def row(self, free: jax.Array, segment: jax.Array, rank: jax.Array) -> jax.Array:
+        """The row of the new id of this rank in its segment, or -1."""
+        turn = self.winners(rank)
+        reused = get(free, segment, (self.vacant - 1 - turn).astype(np.int32))
+        row = jnp.where(turn < self.vacant, reused, self.used + (turn - self.vacant))
+        row = jnp.minimum(row, free.shape[1] - 1).astype(np.int32)
+        return jnp.where(self.winners(rank + 1) > turn, row, -1)
+
+
+class Bookkeeping(NamedTuple):
+    """The arrays that change when a row is freed."""
+
+    slots: jax.Array
+    index: jax.Array  # type: ignore[assignment]
+    free: jax.Array
+
+    @classmethod
+    def of(cls, arrays: TableArrays) -> "Bookkeeping":
+        return cls(arrays.slots, arrays.index, arrays.free)
+
+    def release(
+        self, segment: jax.Array, row: jax.Array, hashes: Wide, height: jax.Array, live: jax.Array
+    ) -> "Bookkeeping":
+        """Frees held rows, and puts each at this height of its segment's free stack."""
+        height = jnp.minimum(height, self.free.shape[1] - 1).astype(np.int32)
+        return Bookkeeping(
+            at(self.slots, live, segment, row).set(u32(0)),
+            _index.erase(self.index, segment, hashes, row, live),
+            at(self.free, live, segment, height).set(row.astype(u32)),
+        )
+
+
+def idle(stamp: jax.Array, now: jax.Array) -> jax.Array:
+    return jnp.maximum(now, stamp) - stamp
+
+
+def touches(policies: Policies, stamp: jax.Array, score: jax.Array, now: jax.Array) -> jax.Array:
+    """A slot's touches at a time, in fixed point. They choose victims, so no bit may differ."""
+    count = score & _format.TOUCH_MASK
+    if policies.eviction != Policy.LFU or not policies.period:
+        return count
+    times, divide = _floats.times, _floats.divide
+    halvings, rest = jnp.divmod(idle(stamp, now), u32(policies.period))
+    x = times(divide(rest.astype(f32), jnp.float32(policies.period)), f32(0.69314718))
+    power = f32(1) / 24 + divide(x, jnp.float32(120))
+    for term in (f32(1) / 6, f32(0.5), f32(1), f32(1)):  # The series of 2**x.
+        power = term + times(x, power)
+    faded = divide(count.astype(f32), power * (u32(1) << jnp.minimum(halvings, 30)).astype(f32))
+    return jnp.where(halvings >= 30, 0, jnp.minimum(jnp.rint(faded).astype(u32), count))
+
+
+def _counter_word(name: str) -> int:
+    return _format.COUNTER_WORDS.start + 2 * _format.COUNTERS.index(name)

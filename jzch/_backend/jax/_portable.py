@@ -1,0 +1,117 @@
+"""The backend's methods."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jzch._backend.jax import _groups, _reads
+from jzch._backend.jax._blocks import Pace, pace_of
+from jzch._backend.jax._writes import Write
+from jzch._base import _moves
+from jzch._base._contract import (
+    Action,
+    Batch,
+    Control,
+    Held,
+    Located,
+    Merged,
+    Part,
+    Policies,
+    Pooled,
+    TableArrays,
+)
+
+
+class Portable:
+    """A `Backend` for these platforms, whichever they are."""
+
+    def __init__(self, platforms: Sequence[str]) -> None:
+        self._pace = pace_of(platforms)
+
+    take, put = staticmethod(_moves.take), staticmethod(_moves.put)
+
+    def zeros(self, *, shape: tuple[int, ...], dtype: np.dtype[Any]) -> jax.Array:
+        return jnp.zeros(shape, dtype)
+
+    def lookup(
+        self, arrays: TableArrays, batch: Batch, *, bags: int, unseen_zeros: bool, alone: bool
+    ) -> Pooled:
+        found = _lookup(arrays, _occupied(batch, bags), max(bags, 1), unseen_zeros, self._pace)
+        return Pooled(found.sums[:bags], found.hints[: batch.low.size], found.token)
+
+    def locate(self, arrays: TableArrays, batch: Batch, *, for_fetch: bool) -> Located:
+        rows, token = _locate(arrays, _occupied(batch, 1), for_fetch, self._pace)
+        return Located(rows[: batch.low.size], token)
+
+    def merge(
+        self, members: jax.Array, batch: Batch, values: jax.Array, *, segments: int
+    ) -> Merged:
+        full = _occupied(batch, len(values))
+        merged = _merge(members, full, _with_a_bag(values), segments, self._pace)
+        return jax.tree.map(lambda array: array[: batch.low.size], merged)
+
+    def write(
+        self,
+        held: Held,
+        part: Part,
+        control: Control,
+        after: jax.Array | None,
+        *,
+        action: Action,
+        policies: Policies,
+    ) -> Held:
+        batch = _occupied(part.batch, len(part.values))
+        part = Part(_with_a_bag(part.values), batch, part.hints if batch is part.batch else None)
+        words = control._replace(rate=None, settings=None)
+        typed = jax.tree.map(lambda word: jnp.asarray(word, jnp.uint32), words)
+        control = typed._replace(rate=jnp.float32(control.rate), settings=control.settings)
+        return _write(held, part, control, after, action, policies, self._pace)
+
+
+def _occupied(batch: Batch, bags: int) -> Batch:
+    """The kernels need an entry and a bag, so a batch that lacks either becomes missing ids."""
+    if batch.low.size and bags:
+        return batch
+    zeros = jnp.zeros(max(batch.low.size, 1), jnp.int32)
+    return Batch(zeros.view(jnp.uint32), zeros.view(jnp.uint32), zeros - 1, zeros)
+
+
+def _with_a_bag(values: jax.Array) -> jax.Array:
+    return values if len(values) else jnp.zeros((1, values.shape[1]), values.dtype)
+
+
+@contextlib.contextmanager
+def _standard_types() -> Iterator[None]:
+    with (
+        jax.enable_x64(False),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield
+
+
+def _kernel(function: Callable[..., Any], *static: int) -> Callable[..., Any]:
+    """It is traced once for each shape, whatever the caller's settings."""
+    return _standard_types()(jax.jit(function, static_argnums=static))
+
+
+def _run_write(
+    held: Held,
+    part: Part,
+    control: Control,
+    after: jax.Array | None,
+    action: Action,
+    policies: Policies,
+    pace: Pace,
+) -> Held:
+    return Write(held, part, control, after, action, policies, pace).run()
+
+
+_lookup = _kernel(_reads.lookup, 2, 3, 4)
+_locate = _kernel(_reads.locate, 2, 3)
+_merge = _kernel(_groups.merge, 3, 4)
+_write = _kernel(_run_write, 4, 5, 6)

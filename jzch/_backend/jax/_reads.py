@@ -1,0 +1,66 @@
+"""Lookup fused with pooling, and locate."""
+
+import jax
+import jax.numpy as jnp
+
+from jzch._backend.jax import _index
+from jzch._backend.jax._blocks import Pace, Spots, at, for_each, get, once, zero_after
+from jzch._backend.jax._groups import in_bags, owners_of
+from jzch._backend.jax._hash import Routed, route
+from jzch._backend.jax._sums import Sums
+from jzch._backend.jax._vectors import initial
+from jzch._base._contract import Batch, Located, Pooled, TableArrays
+from jzch._base._format import HELD, Head
+
+
+def route_to(arrays: TableArrays, batch: Batch) -> Routed:
+    return route(arrays.layout[0], arrays.heads[0, Head.POSITION], len(arrays.heads), batch)
+
+
+def locate(arrays: TableArrays, batch: Batch, for_fetch: bool, pace: Pace) -> Located:
+    ids = route_to(arrays, batch)
+    found = _index.find(arrays, ids, pace)
+    rows = ids.segment * arrays.slots.shape[1] + found.row
+    if for_fetch:
+        rows = jnp.where(found.row >= 0, rows, -2 - ids.segment)
+    else:
+        rows = jnp.where(found.score >= HELD, rows, -1)
+    return Located(rows, _token(rows))
+
+
+def lookup(arrays: TableArrays, batch: Batch, bags: int, unseen_zeros: bool, pace: Pace) -> Pooled:
+    ids, width = route_to(arrays, in_bags(batch, bags)), arrays.features
+    found = _index.find(arrays, ids, pace)
+    held, present = found.score >= HELD, ids.segment >= 0
+    # A cache cannot tell an id that it has no row for from one that its store has.
+    unfetched = present & (found.row < 0) & (arrays.heads[0, Head.TIER] != 0)
+    unseen = present & ~held & ~unfetched
+
+    def terms(spots: Spots) -> jax.Array:
+        own, row, lost = once(spots.of((ids, found.row, unfetched)))
+        vectors = get(arrays.weights, own.segment, row).astype(jnp.float32)
+        # Few ids have no row, and a `where` would slow the gather of all.
+        blank = jnp.broadcast_to(jnp.where(lost, jnp.nan, 0)[:, None], vectors.shape)
+        vectors = at(vectors, ~spots.of(held), jnp.arange(len(row))).set(blank)
+
+        def start(vectors: jax.Array, new: Spots) -> jax.Array:
+            member, hashes = new.of((own.member, own.hash))
+            made = initial(arrays.layout[0], member, hashes, width, arrays.weights.dtype)
+            return new.store(vectors, made.astype(jnp.float32))
+
+        if not unseen_zeros:
+            vectors = for_each(spots.live & spots.of(unseen), pace.rows(16 * width), start, vectors)
+        if batch.scales is None:
+            return vectors
+        return jnp.where(spots.of(present)[:, None], vectors * spots.of(batch.scales)[:, None], 0)
+
+    if batch.owners is None and batch.low.size == bags:
+        sums = terms(Spots(jnp.arange(bags, dtype=jnp.int32), present))
+    else:
+        sums = Sums(terms, owners_of(batch, bags), present, bags, width, pace)(0, bags)
+    sums, hints = once((sums, jnp.where(held, ids.segment * arrays.slots.shape[1] + found.row, -1)))
+    return Pooled(sums, hints, _token(sums))
+
+
+def _token(result: jax.Array) -> jax.Array:
+    return jnp.broadcast_to(zero_after(result), (2,))

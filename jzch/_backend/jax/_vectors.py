@@ -1,0 +1,72 @@
+"""Initial vectors, and the rounding of weights to their storage type."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jzch._backend.jax._blocks import once
+from jzch._backend.jax._floats import over, times
+from jzch._backend.jax._hash import Wide, field, stream, u32
+from jzch._base._format import Distribution, Layout
+
+f32 = np.float32
+_ROOT_HALF = 0x3F3504F3  # The bits of sqrt(1/2).
+
+
+def initial(
+    members: jax.Array, member: jax.Array, hashes: Wide, width: int, dtype: Any
+) -> jax.Array:
+    """The vectors of ids that have no row, rounded as a table would store them."""
+    words = (Layout.INIT, Layout.INIT_OFFSET, Layout.INIT_SCALE)
+    kind, offset, scale = (field(members[:, word], member)[:, None] for word in words)
+    normal, columns = kind == u32(Distribution.NORMAL), np.arange(width, dtype=u32)
+
+    def units(columns: Any) -> jax.Array:
+        """Uniform on (0, 1), and exactly representable."""
+        words = stream(hashes, Wide.of(0), columns)
+        return ((words >> 9).astype(np.int32).astype(f32) + f32(0.5)) * f32(2**-23)
+
+    def normals() -> jax.Array:
+        return _standard_normal(units(2 * columns), units(2 * columns + 1))
+
+    draws = jax.lax.cond(normal.any(), normals, lambda: jnp.zeros((len(member), width), f32))
+    uniform = kind == u32(Distribution.UNIFORM)
+    draws = jax.lax.cond(
+        uniform.any(), lambda: jnp.where(uniform, units(columns), draws), lambda: draws
+    )
+    vectors = offset.view(f32) + times(scale.view(f32), draws)
+    return rounded(jnp.where(normal | uniform, vectors, 0), dtype)
+
+
+def _standard_normal(first: jax.Array, second: jax.Array) -> jax.Array:
+    """Box-Muller, with series for the logarithm and the sine, which differ between devices."""
+    first, second = once((first, second))
+    shifted = first.view(u32) + u32(0x3F800000 - _ROOT_HALF)
+    power = ((shifted >> 23).astype(np.int32) - 127).astype(f32)
+    digits = ((shifted & 0x7FFFFF) + u32(_ROOT_HALF)).view(f32)
+    z = (digits - 1) / (digits + 1)
+    zz = z * z
+    series = 1 + times(zz, f32(1) / 3 + times(zz, f32(0.2) + over(zz, 7)))
+    log = times(power, f32(0.69314718)) + times(2 * z, series)
+
+    x = times(second - f32(0.5), f32(3.14159265))
+    xx = x * x
+    series = f32(1) / 120 + times(xx, f32(-1) / 5040 + over(xx, 362880))
+    sine = times(x, 1 + times(xx, f32(-1) / 6 + times(xx, series)))
+    return times(jnp.sqrt(-2 * log), sine)
+
+
+def rounded(values: jax.Array, dtype: Any, noise: jax.Array | None = None) -> jax.Array:
+    """To bfloat16, `noise` below 2**16 is added to the bits that are cut off; or to nearest."""
+    if dtype == f32:
+        return values
+    bits = values.view(u32)
+    noise = 0x7FFF + (bits >> 16 & 1) if noise is None else noise
+    bits = jnp.where(bits & u32(0x7FFFFFFF) > u32(0x7F800000), bits | 0x400000, bits + noise)
+    return (bits >> 16).astype(np.uint16).view(dtype)
+
+
+def rounding_noise(hashes: Wide, step: jax.Array, width: int) -> jax.Array:
+    return stream(hashes, Wide(step, u32(1)), np.arange(width, dtype=u32)) >> 16

@@ -1,0 +1,286 @@
+"""A write: mark the held ids, evict, apply, count the waiting ids, and advance the clock."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jzch._backend.jax import _admission, _eviction, _groups, _index
+from jzch._backend.jax._blocks import Pace, Spots, at, for_each, get, once, zero_after
+from jzch._backend.jax._hash import u32
+from jzch._backend.jax._ledger import Bookkeeping, Ledger, touches
+from jzch._backend.jax._updates import update_rows
+from jzch._backend.jax._vectors import initial, rounded
+from jzch._base import _format, _moves
+from jzch._base._contract import Action, Control, Held, Part, Policies
+from jzch._base._format import (
+    FRESH,
+    HELD,
+    PINNED,
+    Edit,
+    Entrance,
+    Fault,
+    Head,
+    Phase,
+    Policy,
+    Removal,
+    Slot,
+)
+from jzch._base._rules import Rule
+
+
+class Write:
+    """One call, whose methods change `arrays`, `state` and `ledger` as they are traced.
+
+    Which phases run is traced too. One that does not run has no ids, and its loops take no turn.
+    """
+
+    def __init__(
+        self,
+        held: Held,
+        part: Part,
+        control: Control,
+        after: jax.Array | None,
+        action: Action,
+        policies: Policies,
+        pace: Pace,
+    ) -> None:
+        self.arrays, self.state = held
+        self.part, self.control, self.action = part, control, action
+        self.policies, self.pace = policies, pace
+        self.updates = not isinstance(action, Edit)
+        self.ledger = ledger = Ledger(self.arrays.heads, self.arrays.slots.shape[1])
+        self.now = ledger.now(action, control)
+
+        fault = ledger.fault(action, control, self.state.links)
+        self.phases = jnp.where(fault == 0, control.phases, 0)
+        first = jnp.arange(len(self.arrays.heads)) == 0
+        ledger.set_if(first & (ledger[Head.FAULT] == 0), Head.FAULT, fault)
+
+        # Every change follows from the ids, and so comes after the reads behind the token.
+        batch = _groups.in_bags(part.batch, len(part.values))
+        members = batch.members + (0 if after is None else zero_after(after).astype(np.int32))
+        batch = batch._replace(members=jnp.where(fault == 0, members, -1))
+        self.groups = _groups.group(
+            self.arrays.layout[0], ledger[Head.POSITION][0], len(first), batch
+        )
+        self.ids = self.groups.ids
+        hints = None if part.hints is None else get(part.hints, self.groups.last)
+        self.found = _index.find(self.arrays, self.ids, pace, hints)
+        self._classify()
+
+    def run(self) -> Held:
+        ledger, finishes = self.ledger, self._runs(Phase.FINISH)
+        if self.action == Edit.REMOVE:
+            ledger.draw_quota(self._runs(Phase.EVICT))
+            self._remove()
+        else:
+            self._make_room()
+            self._apply()
+        ledger.finish(finishes, self.now)
+        if not isinstance(self.action, Edit):
+            links = ledger.tie(finishes, self.state.links, self.action.number, self.control.step)
+            self.state = self.state._replace(links=links)
+        audited = self._runs(Phase.AUDIT) & (ledger[Head.UNFETCHED] != 0)
+        ledger.set_if(audited, Head.FAULT, u32(Fault.NOT_FETCHED))
+        return Held(self.arrays._replace(heads=ledger.heads()), self.state)
+
+    def _classify(self) -> None:
+        """Settles what the write makes of each id.
+
+        In a cache every id must have been fetched, and a new one has a blank row that waits for it.
+        """
+        ids, found, action = self.ids, self.found, self.action
+        spills = (action == Edit.REMOVE) & (self.control.removal == u32(Removal.SPILL))
+        self.needs_fetch = self.ledger.is_cache & (action != Edit.PUT) & ~spills
+        present, cached = ids.segment >= 0, get(self.needs_fetch, ids.segment)
+        has_row = (found.score >= HELD) | (found.row >= 0) & ~cached
+        unfetched = present & cached & (found.row < 0)
+        asks = present & ~has_row & ~unfetched & (action != Edit.REMOVE)
+        if self.updates:
+            step, sketch = self.control.step, self.arrays.sketch
+            asks = _admission.admits(sketch, ids, asks, step, self.policies, self.pace)
+        self.blank, self.unseen = once((asks & cached, asks & ~cached))
+        self.held, self.waiting = once((has_row | self.blank, present & ~has_row & ~asks))
+        self.ledger.set_if(self._tally(unfetched) > 0, Head.UNFETCHED, 1)
+
+    def _make_room(self) -> None:
+        ledger, marks = self.ledger, self._runs(Phase.MARK)
+        ledger[Head.PINNED] += marks * self._tally(self.held)
+        ledger[Head.WANTED] += marks * self._tally(self.unseen)
+        if self.policies.eviction != Policy.KEEP:
+            # If more rounds are to come, it is not yet known whether any row must go.
+            pins = marks & (~self._runs(Phase.EVICT) | (ledger[Head.WANTED] > ledger.room))
+
+            def pin(slots: jax.Array, spots: Spots) -> jax.Array:
+                segment, (row, _, score) = spots.of((self.ids.segment, self.found))
+                return at(slots, spots.live, segment, row, int(Slot.SCORE)).set(score | PINNED)
+
+            pinned = self.held & get(pins, self.ids.segment)
+            slots = for_each(pinned, self.pace.ids, pin, self.arrays.slots)
+            self.arrays = _eviction.evict(
+                self.arrays._replace(slots=slots),
+                ledger,
+                self._runs(Phase.EVICT),
+                self.now,
+                self.policies,
+                self.pace,
+            )
+        ledger.draw_quota(self._runs(Phase.EVICT))
+
+    def _apply(self) -> None:
+        ledger, applies = self.ledger, self._runs(Phase.APPLY)
+        rows = self._give_rows(applies & self.unseen, jnp.where(self.held, self.found.row, -1))
+        self._act(once(jnp.where(applies, rows, -1)))
+
+        held, blank, unseen, waiting = (
+            applies * self._tally(each)
+            for each in (self.held, self.blank, self.unseen, self.waiting)
+        )
+        placed = ledger.place(unseen)
+        ledger.count("inserted", placed + blank)
+        ledger.count("dropped", unseen - placed)
+        if self.updates:
+            ledger.count("hits", held - blank)
+            ledger.count("misses", unseen + waiting + blank)
+            ledger.count("waiting", waiting)
+        if self.updates and self.policies.admission == Entrance.AFTER:
+            ledger[Head.SIGHTINGS] += waiting + unseen - placed
+            without = self._runs(Phase.COUNT) & (self.ids.segment >= 0) & (rows < 0)
+            sketch = _admission.count(self.arrays.sketch, self.ids, without, self.pace)
+            sketch = _admission.fade(sketch, ledger, self._runs(Phase.FINISH), self.policies)
+            self.arrays = self.arrays._replace(sketch=sketch)
+
+    def _give_rows(self, new: jax.Array, rows: jax.Array) -> jax.Array:
+        """Enters the new ids that win a row in the index. Returns every id's row."""
+        ranks, lottery = self._ranks(new), self.ledger.lottery()
+
+        def give(carry: tuple[jax.Array, jax.Array], spots: Spots) -> tuple[jax.Array, jax.Array]:
+            index, rows = carry
+            ids = spots.of(self.ids)
+            own = Spots(ids.segment, spots.live).of(lottery)
+            row = once(own.row(self.arrays.free, ids.segment, spots.of(ranks)))
+            index = _index.add(index, ids.segment, ids.hash, row, spots.live & (row >= 0))
+            return index, spots.store(rows, row)
+
+        index, rows = for_each(new, self.pace.ids, give, (self.arrays.index, rows))
+        self.arrays = self.arrays._replace(index=index)
+        return rows
+
+    def _act(self, rows: jax.Array) -> None:
+        score = jnp.where(self.unseen, HELD | FRESH, self.found.score)
+        if self.action == Edit.PUT:
+            stamp, score = self._put(rows)
+        else:
+            now = get(self.now, self.ids.segment)
+            count = touches(self.policies, self.found.stamp, score, now)
+            stamp, fresh = jnp.maximum(self.found.stamp, now), score & FRESH
+            if self.updates:
+                self._update(rows, fresh != 0)
+                score = HELD | jnp.minimum(count + _format.ONE_TOUCH, _format.TOUCH_MASK)
+            else:
+                self._store(rows)
+                score = HELD | fresh | count
+        self._set_slots(rows >= 0, rows, stamp, score)
+
+    def _update(self, rows: jax.Array, fresh: jax.Array) -> None:
+        """Starts the rows that need it. A rule of the user's is then applied by the caller."""
+        arrays, ids, state = self.arrays, self.ids, self.state.rows
+        width, size = arrays.features, self.pace.rows(2 * arrays.features)
+
+        def start(weights: jax.Array, spots: Spots) -> jax.Array:
+            own, row = spots.of((ids, rows))
+            vectors = initial(arrays.layout[0], own.member, own.hash, width, weights.dtype)
+            return at(weights, spots.live, own.segment, row).set(vectors)
+
+        def clear(state: jax.Array, spots: Spots) -> jax.Array:
+            segment, row = spots.of((ids.segment, rows))
+            zeros = jnp.zeros((len(row), state.shape[-1]), u32)
+            return _moves.put(state, jnp.where(spots.live, segment, -1), row, zeros)
+
+        weights = for_each((rows >= 0) & (self.unseen | self.blank), size, start, arrays.weights)
+        if state is not None:
+            state = for_each((rows >= 0) & fresh, size, clear, state)
+        held = Held(arrays._replace(weights=weights), self.state._replace(rows=state))
+        if isinstance(self.action, Rule):
+            sums = _groups.sums_of(self.groups, self.part.batch, self.part.values, self.pace)
+            held = update_rows(
+                held, self.action, self.control, ids.segment, rows, ids.hash, sums, self.pace
+            )
+        self.arrays, self.state = held
+
+    def _store(self, rows: jax.Array) -> None:
+        """Gives each row its id's last value: a vector, or a record that starts with one."""
+        width, bags = self.arrays.features, self._last_bags()
+
+        def store(
+            carry: tuple[jax.Array, jax.Array | None], spots: Spots
+        ) -> tuple[jax.Array, jax.Array | None]:
+            weights, state = carry
+            segment, row, bag = spots.of((self.ids.segment, rows, bags))
+            values = get(self.part.values, bag)
+            if state is not None:
+                words = values[:, width + _format.SCORE_BYTES // 4 :].view(u32)
+                state = _moves.put(state, jnp.where(spots.live, segment, -1), row, words)
+            vectors = rounded(values[:, :width], weights.dtype)
+            return at(weights, spots.live, segment, row).set(vectors), state
+
+        size, start = (
+            self.pace.rows(self.part.values.shape[1]),
+            (self.arrays.weights, self.state.rows),
+        )
+        weights, state = for_each(rows >= 0, size, store, start)
+        self.arrays = self.arrays._replace(weights=weights)
+        self.state = self.state._replace(rows=state)
+
+    def _put(self, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Stores records, and returns their stamps and scores."""
+        self._store(rows)
+        width = self.arrays.features
+        stamp, score = get(self.part.values, self._last_bags(), slice(width, width + 2)).view(u32).T
+        score &= ~PINNED
+        score |= jnp.where(score == FRESH, 0, HELD)
+        return stamp, score | FRESH if self.state.rows is None else score
+
+    def _remove(self) -> None:
+        """Frees the rows. A cache keeps them as blanks, so that the ids leave its store too."""
+        ledger, ids, rows = self.ledger, self.ids, self.found.row
+        goes, blanks = self.held & self._runs(Phase.APPLY), get(self.needs_fetch, ids.segment)
+        heights = get(ledger[Head.VACANT], ids.segment) + self._ranks(goes)
+
+        def erase(
+            carry: tuple[jax.Array, Bookkeeping], spots: Spots
+        ) -> tuple[jax.Array, Bookkeeping]:
+            weights, books = carry
+            own, row, height, blank = spots.of((ids, rows, heights, blanks))
+            books = books.release(own.segment, row, own.hash, height, spots.live & ~blank)
+            return at(weights, spots.live, own.segment, row).set(0), books
+
+        start = (self.arrays.weights, Bookkeeping.of(self.arrays))
+        weights, books = for_each(goes, self.pace.rows(self.arrays.features), erase, start)
+        self.arrays = self.arrays._replace(weights=weights, **books._asdict())
+        self._set_slots(goes & blanks, rows, u32(0), FRESH)
+        ledger[Head.VACANT] += self._tally(goes & ~blanks)
+        ledger.count("removed", self._tally(goes))
+
+    def _set_slots(self, chosen: jax.Array, rows: jax.Array, stamp: Any, score: Any) -> None:
+        words = jnp.stack(jnp.broadcast_arrays(self.ids.id.low, self.ids.id.high, stamp, score), 1)
+        slots = at(self.arrays.slots, chosen, self.ids.segment, rows).set(words)
+        self.arrays = self.arrays._replace(slots=slots)
+
+    def _runs(self, phase: Phase) -> jax.Array:
+        return self.phases & u32(phase) != 0
+
+    def _last_bags(self) -> jax.Array:
+        return get(_groups.owners_of(self.part.batch, len(self.part.values)), self.groups.last)
+
+    def _tally(self, chosen: jax.Array) -> jax.Array:
+        """How many of the chosen ids each segment has."""
+        return at(jnp.zeros(len(self.arrays.heads), u32), chosen, self.ids.segment).add(u32(1))
+
+    def _ranks(self, chosen: jax.Array) -> jax.Array:
+        """Each chosen id's place among those of its segment, in order of hash."""
+        tally = self._tally(chosen)
+        earlier = get(jnp.cumsum(tally, dtype=u32) - tally, self.ids.segment)
+        return jnp.cumsum(chosen, dtype=u32) - 1 - earlier

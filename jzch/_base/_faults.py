@@ -1,0 +1,26 @@
+"""What to tell the user about each fault. csrc/common/faults.h has the same words."""
+
+from jzch._base._format import Fault
+
+_CAUSES: dict[int, str] = {
+    Fault.CORRUPT: "the table's bookkeeping is corrupt, or of a format that this version cannot "
+    "read. Do no arithmetic on a table's arrays; restore a checkpoint, or upgrade jzch.",
+    Fault.WRONG_STATE: "the optimizer state does not belong to this table at this step. Keep the "
+    "state that tx.update returns, and save and restore it together with the table. To start a new "
+    "optimizer on a trained table, call tx.init after restoring the table.",
+    Fault.WRONG_RULE: "the optimizer state was made by another optimizer. Call init of the one in "
+    "use.",
+    Fault.LOST_COUNT: "the optimizer's count is behind its per-row state, so it was lost, reset or "
+    "has overflowed. Restore the whole optimizer state, count included.",
+    Fault.BAD_DECAY: "adagradw needs 0 <= learning_rate * weight_decay < 1 at every step.",
+    Fault.BAD_RATE: "the learning rate is negative or not finite at this step. Check its schedule.",
+    Fault.NOT_FETCHED: "an id was not fetched. This table is the cache of a store, which may hold "
+    "the id. Call tier.fetch with all the ids of a batch before each step, lookup, insert or "
+    "remove. If the table was donated, restore a checkpoint.",
+    Fault.ONLY_CACHE: "jzch.prune cannot see the rows that a tier's store holds. Restore a "
+    "checkpoint into a plain table to prune it, or fetch ids and use jzch.remove.",
+}
+
+
+def explain(fault: int) -> str:
+    return _CAUSES.get(fault, _CAUSES[Fault.CORRUPT])

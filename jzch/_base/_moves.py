@@ -1,0 +1,49 @@
+"""Reads and writes some rows of an array, in device or host memory, without moving the rest.
+
+The array is one shard's weights [segments, rows, width], or its state [segments, rows, 1, width].
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import compute_on
+
+HOST, _DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
+
+# In jax 0.10 the plain name is an older function, which cannot say where its results go.
+_compute_on: Any = getattr(compute_on, "compute_on2", compute_on.compute_on)
+
+
+def on_host(function: Callable[..., jax.Array], result: Any) -> Callable[..., jax.Array]:
+    """`result` is the memory that the function's result goes to."""
+    return _compute_on(function, compute_type="device_host", out_memory_spaces=result)
+
+
+def take(rows: jax.Array, segment: jax.Array, row: jax.Array) -> jax.Array:
+    """[n, width] in device memory. A row that is out of range reads any other."""
+    pairs = jnp.stack([segment, row], axis=-1)
+    if jax.typeof(rows).memory_space == HOST:
+        return on_host(_gather, _DEVICE)(rows, jax.device_put(pairs, HOST))
+    return _gather(rows, pairs)
+
+
+def put(rows: jax.Array, segment: jax.Array, row: jax.Array, block: jax.Array) -> jax.Array:
+    """In place. A row that is out of range is left out."""
+    pairs = jnp.stack([segment, row], axis=-1)
+    if jax.typeof(rows).memory_space == HOST:
+        return on_host(_scatter, HOST)(rows, *jax.device_put((pairs, block), HOST))
+    return _scatter(rows, pairs, block)
+
+
+# Not `rows[...]` or `rows.at[...]`, whose own index arrays would be in device memory.
+def _gather(rows: jax.Array, pairs: jax.Array) -> jax.Array:
+    axes = lax.GatherDimensionNumbers((1,), tuple(range(rows.ndim - 1)), (0, 1))
+    return lax.gather(rows, pairs, axes, (1,) * (rows.ndim - 1) + rows.shape[-1:], mode="clip")
+
+
+def _scatter(rows: jax.Array, pairs: jax.Array, block: jax.Array) -> jax.Array:
+    axes = lax.ScatterDimensionNumbers((1,), tuple(range(rows.ndim - 1)), (0, 1))
+    return lax.scatter(rows, pairs, block, axes, mode="drop")
