@@ -1,0 +1,81 @@
+"""`python -m jzch check`: what is installed, and whether it computes what it should."""
+
+import argparse
+import importlib.metadata
+import platform as machine
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from jzch import _backend, _trial, ffi
+
+_PACKAGES = ("jzch", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m jzch")
+    parser.add_subparsers(required=True, dest="command").add_parser(
+        "check", help="print the versions and devices, and compare the backends on a small run"
+    )
+    parser.parse_args()
+    print(f"Python {machine.python_version()} on {machine.system()} {machine.machine()}")
+    print(", ".join(map(_version, _PACKAGES)))
+    try:
+        passed = _check()
+    except (RuntimeError, ValueError) as error:  # JAX cannot start, or JZCH_BACKEND is wrong.
+        sys.exit(f"error: {error}")
+    print("PASSED" if passed else "FAILED")
+    sys.exit(not passed)
+
+
+def _version(package: str) -> str:
+    found = next(iter(importlib.metadata.distributions(name=package)), None)
+    return f"{package} {found.version if found else 'not installed'}"
+
+
+def _check() -> bool:
+    runs: list[tuple[str, str, Any]] = []
+    for platform, devices in _platforms():
+        backend, reason, _ = _backend.choice_for(platform)
+        kinds = ", ".join(sorted({device.device_kind for device in devices}))
+        print(f"{platform}: {len(devices)} x {kinds}; the {backend} backend, as {reason}")
+        native = ffi.available(platform) or backend == "native"
+        runs += [(platform, each, devices[0]) for each in ("native", "jax")[not native :]]
+
+    passed = True
+    reference: dict[str, _trial.Values] = {}  # The first run that ended.
+    for platform, backend, device in runs:
+        name = f"{backend} on {platform}"
+        try:
+            with _backend.use(backend), jax.default_device(device):
+                result = _trial.run()
+        except Exception as error:  # Whatever it is, the report is to show it, and go on.
+            print(f"{name}: {type(error).__name__}: {error}")
+            passed = False
+            continue
+        others = {"NumPy": result.expected, **reference}
+        faults = [
+            f"{fault} differ from those of {other}"
+            for other, values in others.items()
+            for fault in _trial.differences(result.values, values)
+        ]
+        print(f"{name}: {'; '.join(faults) or 'agrees with ' + ' and with '.join(others)}")
+        passed, reference = passed and not faults, reference or {name: result.values}
+    return passed
+
+
+def _platforms() -> Iterator[tuple[str, list[Any]]]:
+    """The CPU first. JAX calls both kinds of card "gpu", so each is asked for by name."""
+    default = jax.default_backend()
+    for platform in dict.fromkeys(["cpu", "cuda", "rocm", *[default] * (default != "gpu")]):
+        try:
+            devices = jax.local_devices(backend=platform)
+        except RuntimeError:
+            continue
+        yield platform, devices
+
+
+if __name__ == "__main__":
+    main()
