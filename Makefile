@@ -19,7 +19,7 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL = pip install -q --no-compile
 PYTEST_FLAGS ?= -q -n 2 --dist worksteal
 
-.PHONY: example test test-all tools newest test-newest sanitize emulate cuda lint benchmark gpu-check wheel clean
+.PHONY: example test test-all test-jax tools newest test-newest sanitize emulate cuda lint benchmark gpu-check wheel clean
 
 example: $(VENV)/.examples
 	$(BIN)/python examples/movielens.py $(ARGS)
@@ -30,6 +30,9 @@ test: $(VENV)/.examples $(VENV)/.test
 
 test-all: $(VENV)/.examples $(VENV)/.test
 	$(BIN)/pytest $(PYTEST_FLAGS) $(ARGS)
+
+test-jax: $(VENV)/.examples $(VENV)/.test
+	JZCH_BACKEND=jax $(BIN)/pytest $(PYTEST_FLAGS) $(ARGS)
 
 tools: $(VENV)/.examples $(VENV)/.test $(VENV)/.dev
 

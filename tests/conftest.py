@@ -24,6 +24,8 @@ def pytest_sessionstart():
 def pytest_itemcollected(item):
     if item.get_closest_marker("heavy"):
         item.add_marker("slow")
+    if item.get_closest_marker("native") and os.environ.get("JZCH_BACKEND") == "jax":
+        item.add_marker(pytest.mark.skip("is about the native kernels"))
 
 
 @pytest.fixture

@@ -6,11 +6,13 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from deviceless.programs import abstract_arguments, compile_step, devices
 from support.harness import OFFLOADED, OPTIMIZERS, apply
 
 import jzch
+from jzch._backend import use
 
 pytestmark = pytest.mark.compiles
 
@@ -114,3 +116,22 @@ def test_a_sharded_step_has_two_loops_no_conditional_and_few_collectives():
 def test_an_option_captures_the_sharded_lookup_too(options):
     calls = program_of("4", "unpooled", OPTIMIZERS["sgd"], False, **options).calls
     assert set(calls) == {("jzch_lookup", True), ("jzch_merge", True), ("jzch_write", True)}
+
+
+@pytest.mark.parametrize(
+    ("backend", "mesh", "kind", "tx"),
+    [
+        ("jax", "1", "unpooled", OPTIMIZERS["sgd"]),
+        ("jax", "4", "jagged", OPTIMIZERS["adagradw"]),
+        ("jax", "mesh of 1", "pooled", OFFLOADED["adam"]),
+        ("native", "1", "pooled", jzch.optim.per_row(optax.lion(0.1))),
+        ("native", "mesh of 1", "pooled", jzch.optim.per_row(optax.lion(0.1), offload=True)),
+    ],
+    ids=["jax", "jax on 4", "jax offloaded", "per_row", "per_row offloaded"],
+)
+def test_steps_of_plain_operations_are_in_place_too(backend, mesh, kind, tx):
+    with use(backend):
+        program = program_of.__wrapped__(mesh, kind, tx, False)
+    kernels = [target for target, _ in program.calls if target.startswith("jzch_")]
+    assert bool(kernels) == (backend == "native")
+    assert program.compiled.memory_analysis().host_temp_size_in_bytes < 2**26

@@ -37,8 +37,9 @@ WORDS = {
     "TOUCH_MASK": "kTouchMask",
     "ONE_TOUCH": "kOneTouch",
     "MAX_TIME": "decltype(Head::clock){~0U}",
-    "CORRUPT": "kCorrupt",
-    "ONLY_CACHE": "kOnlyCache",
+    "CHUNK": "kChunk",
+    "PINNED": "kPinned",
+    "MAX_STATE_WORDS": "kMaxStateWidth",
     "MAX_FEATURES": "kMaxWidth",
     "MAX_ROWS_ON_DEVICE": "kMaxCount",
     "MAX_BATCH": "kMaxCount",
@@ -46,6 +47,7 @@ WORDS = {
 STRUCTS = {"Slot": "Slot", "Head": "Head", "Layout": "Member", "Link": "Link"}
 ENUMS = {
     "Edit": "Edit::k",
+    "Fault": "Fault::k",
     "Removal": "Removal::k",
     "Phase": "Phase::k",
     "Policy": "Policy::k",
@@ -132,7 +134,7 @@ def test_the_rules():
     for rule, name in zip(RULES.values(), types, strict=True):
         claims += [
             f"{name}::kNumber == {rule.number}",
-            f"{name}::kVectors == {rule.vectors} && {name}::kScalars == {rule.scalars}",
+            f"{name}::kVectors == {rule.vectors} && {name}::kScalars == {len(rule.scalars)}",
             f"sizeof({name}::Settings) == {4 * len(rule.settings) or 1}",
         ]
         for i, (key, kind) in enumerate(rule.settings.items()):

@@ -1,4 +1,4 @@
-"""A step lowers for each platform that has kernels, and is refused clearly on the others."""
+"""A step lowers for each platform that has kernels, with no device."""
 
 import subprocess
 import sys
@@ -23,18 +23,7 @@ def lower_step(platform):
     return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
-@pytest.mark.parametrize("platform", ["tpu", "rocm"])
-def test_a_platform_without_kernels_is_named(platform):
-    with pytest.raises(NotImplementedError, match=f"no kernels for {platform}"):
-        lower_step(platform)
-
-
-@pytest.mark.skipif(HAS_CUDA, reason="this build has CUDA kernels")
-def test_a_cpu_build_gives_a_gpu_user_the_install_command():
-    with pytest.raises(NotImplementedError, match=r"pip install .*JZCH_CUDA=ON"):
-        lower_step("cuda")
-
-
+@pytest.mark.native
 @pytest.mark.skipif(not HAS_CUDA, reason="this build has no CUDA kernels")
 def test_the_cuda_library_loads_and_takes_the_same_targets_with_or_without_a_driver():
     for text in (lower_step("cuda"), lower_step("cpu")):

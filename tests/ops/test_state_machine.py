@@ -1,4 +1,7 @@
-"""Any sequence of updates, inserts, removals, saves and restores agrees with a dict."""
+"""Any sequence of updates, inserts, removals, saves and restores agrees with a dict.
+
+On the JAX backend, it must also agree after every step with a twin on the native one.
+"""
 
 import collections
 import copy
@@ -17,10 +20,21 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from support.harness import OPTIMIZERS, assert_matches, held, normal, oracle_for, padded, train
+from support.harness import (
+    OPTIMIZERS,
+    assert_close,
+    assert_matches,
+    assert_same_bits,
+    held,
+    normal,
+    oracle_for,
+    padded,
+    train,
+)
 from support.invariants import check_invariants, segment_of
 
 import jzch
+from jzch._backend import use
 
 BATCH, FEATURES = 32, 3
 KEYS = [0, 2**63 - 1, 2**63, 2**64 - 1, *range(1, 61), *(5 + (n << 32) for n in range(1, 61))]
@@ -46,6 +60,10 @@ class TableMachine(RuleBasedStateMachine):
         self.counts = collections.Counter()
         self.saved, self.restores = None, 0
 
+    def change(self, function):
+        """`function(table, state)` gives the new ones."""
+        self.table, self.state = function(self.table, self.state)
+
     def settle(self, before, batch):
         """Checks that the table forgot only as many ids as it had to, and forgets them too."""
         batch, after = set(batch) - {None}, held(self.table)
@@ -67,9 +85,7 @@ class TableMachine(RuleBasedStateMachine):
     @rule(batch=batches, cotangent=numbers)
     def update(self, batch, cotangent):
         before, distinct = set(self.oracle.vectors), set(batch) - {None}
-        self.table, self.state = train(
-            self.tx, self.table, self.state, padded(batch, BATCH), cotangent
-        )
+        self.change(lambda *run: train(self.tx, *run, padded(batch, BATCH), cotangent))
         self.oracle.update([[key] for key in batch], cotangent)
         self.counts.update(hits=len(distinct & before), misses=len(distinct - before))
         self.settle(before, batch)
@@ -77,14 +93,14 @@ class TableMachine(RuleBasedStateMachine):
     @rule(batch=batches, vectors=numbers)
     def insert(self, batch, vectors):
         before = set(self.oracle.vectors)
-        self.table = jitted_insert(self.table, padded(batch, BATCH), vectors)
+        self.change(lambda t, state: (jitted_insert(t, padded(batch, BATCH), vectors), state))
         self.oracle.insert(batch, vectors[: len(batch)])
         self.settle(before, batch)
 
     @rule(batch=batches)
     def remove(self, batch):
         self.counts["removed"] += len(set(batch) & set(self.oracle.vectors))
-        self.table = jzch.remove(self.table, padded(batch, BATCH))
+        self.change(lambda t, state: (jzch.remove(t, padded(batch, BATCH)), state))
         self.oracle.remove(batch)
 
     @precondition(lambda self: self.saved is None and self.oracle.count > 1)
@@ -98,7 +114,7 @@ class TableMachine(RuleBasedStateMachine):
     @precondition(lambda self: self.saved is not None and self.restores < 2)
     @rule()
     def restore(self):
-        self.table, self.state = self.checkpointer.restore(self.saved[0], [self.table, self.state])
+        self.change(lambda *run: self.checkpointer.restore(self.saved[0], list(run)))
         self.oracle, self.counts = copy.deepcopy(self.saved[1])
         self.restores += 1
         self.seen["restores"] += 1
@@ -115,7 +131,39 @@ class TableMachine(RuleBasedStateMachine):
             assert getattr(stats, name) == self.counts[name], name
 
 
-@pytest.mark.kernels
+class TwinMachine(TableMachine):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.twin = self.table, self.state
+
+    def change(self, function):
+        with use("jax"):
+            super().change(function)
+        with use("native"):
+            self.twin = function(*self.twin)
+
+    @invariant()
+    def agrees_with_the_twin(self):
+        twin, _ = self.twin
+        exact = [
+            (t.slots, t.heads, s.tables.links) for t, s in ((self.table, self.state), self.twin)
+        ]
+        assert_same_bits(*exact)
+        assert_close(self.table.weights, twin.weights)
+        # Each backend reads the other's index.
+        for table, backend in ((self.table, "native"), (twin, "jax")):
+            with use(backend):
+                rows = jzch.locate(table, jzch.ids(KEYS))
+            np.testing.assert_array_equal(rows, jzch.locate(twin, jzch.ids(KEYS)))
+
+
+@pytest.mark.parametrize(
+    "machine",
+    [
+        pytest.param(TableMachine, marks=pytest.mark.kernels),
+        pytest.param(TwinMachine, marks=[pytest.mark.slow, pytest.mark.portable]),
+    ],
+)
 @pytest.mark.parametrize(
     ("optimizer", "capacity", "eviction", "outcome"),
     [
@@ -127,12 +175,14 @@ class TableMachine(RuleBasedStateMachine):
     ],
     ids=["evicting", "dropping", "with room"],
 )
-def test_a_table_behaves_like_a_dict(tmp_path_factory, optimizer, capacity, eviction, outcome):
+def test_a_table_behaves_like_a_dict(
+    tmp_path_factory, machine, optimizer, capacity, eviction, outcome
+):
     seen = collections.Counter()
     with ocp.StandardCheckpointer() as checkpointer:
         run_state_machine_as_test(
             functools.partial(
-                TableMachine, optimizer, capacity, eviction, checkpointer, tmp_path_factory, seen
+                machine, optimizer, capacity, eviction, checkpointer, tmp_path_factory, seen
             ),
             settings=settings(
                 max_examples=12,

@@ -30,9 +30,9 @@ def test_an_unknown_or_missing_setting_is_refused(settings):
 
 def test_a_number_that_is_taken_is_refused():
     with pytest.raises(ValueError, match="lion cannot have the number 4 of adam"):
-        Rule(4, "lion", {})
+        Rule(4, "lion", {}, RULES[0].update)
     with pytest.raises(ValueError, match="must be from 0 to 63"):
-        Rule(64, "lion", {})
+        Rule(64, "lion", {}, RULES[0].update)
 
 
 def test_the_state_of_a_later_version_s_rule_is_named(tmp_path):

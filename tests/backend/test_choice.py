@@ -1,0 +1,173 @@
+"""Which backend a program gets, what the user is told, and `python -m jzch check`."""
+
+import ctypes
+import os
+import shutil
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from support.harness import assert_same_bits
+
+import jzch
+from jzch import __main__, _trial
+from jzch._backend import _choice
+from jzch._base._faults import explain
+from jzch.ffi import _id_arrays, _library
+
+TABLE = jax.eval_shape(lambda: jzch.Table.create(10, 2))
+
+
+def backend_for(*platforms):
+    jax.clear_caches()
+    traced = jax.jit(jzch.locate).trace(TABLE, jzch.ids([1]))
+    text = traced.lower(lowering_platforms=platforms).as_text()
+    signs = {"native": "@jzch_locate", "jax": "stablehlo.while"}
+    first, *others = (name for name, sign in signs.items() if sign in text)
+    return "both" if others else first
+
+
+@pytest.fixture(autouse=True)
+def unset(monkeypatch):
+    monkeypatch.delenv("JZCH_BACKEND", raising=False)
+    monkeypatch.setattr(_choice, "_warned", set())
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def unbuilt(monkeypatch):
+    monkeypatch.setattr(_library, "find", lambda _: None)
+    monkeypatch.setattr(_library, "load", _library.load.__wrapped__)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("setting", "platforms", "backend"),
+    [
+        ("", ["cpu"], "native"),
+        ("auto", ["cpu"], "native"),
+        ("native", ["cpu"], "native"),
+        ("jax", ["cpu"], "jax"),
+        ("jax", ["cuda"], "jax"),
+        ("auto", ["tpu"], "jax"),
+        ("auto", ["rocm"], "jax"),
+        ("auto", ["tpu", "rocm"], "jax"),
+        ("auto", ["cpu", "tpu"], "both"),
+    ],
+)
+def test_the_setting_and_the_platform_decide_with_no_warning(
+    monkeypatch, setting, platforms, backend
+):
+    monkeypatch.setenv("JZCH_BACKEND", setting)
+    assert backend_for(*platforms) == backend
+
+
+@pytest.mark.parametrize("setting", ["JAX", "cuda", "jax ", "1"])
+def test_any_other_setting_is_an_error(monkeypatch, setting):
+    monkeypatch.setenv("JZCH_BACKEND", setting)
+    with pytest.raises(ValueError, match="JZCH_BACKEND must be one of 'auto', 'native', 'jax'"):
+        backend_for("cpu")
+
+
+@pytest.mark.parametrize(("platform", "command"), [("cpu", "install"), ("cuda", "JZCH_CUDA=ON")])
+def test_falling_back_warns_once_with_the_command_that_builds_the_kernels(
+    unbuilt, platform, command
+):
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        assert [backend_for(platform) for _ in range(2)] == ["jax", "jax"]
+    (text,) = (str(each.message) for each in seen)
+    assert all(part in text for part in (f"JAX backend on {platform}", "pip install", command))
+
+
+@pytest.mark.parametrize(
+    ("platform", "error", "text"),
+    [
+        ("cpu", ImportError, "not built.*pip install"),
+        ("cuda", NotImplementedError, "pip install .*JZCH_CUDA=ON"),
+        ("tpu", NotImplementedError, "no kernels for tpu.*Unset JZCH_BACKEND"),
+        ("rocm", NotImplementedError, "no kernels for rocm"),
+    ],
+)
+def test_native_where_it_is_not_built_is_an_error(unbuilt, monkeypatch, platform, error, text):
+    monkeypatch.setenv("JZCH_BACKEND", "native")
+    with pytest.raises(error, match=text):
+        backend_for(platform)
+
+
+def test_without_the_host_library_ids_and_bags_are_the_same(rng, monkeypatch):
+    keys, lengths = rng.integers(2**64, size=90, dtype=np.uint64), [0, 50, 0, 0, 39, 1]
+
+    def made():
+        return (
+            jzch.ids(keys.reshape(9, 10)),
+            jzch.ids(keys[0]),
+            jzch.bags(keys, lengths, pad_to=96),
+            jzch.bags([]),
+        )
+
+    expected = made()
+    monkeypatch.setattr(_id_arrays, "_library", lambda: None)
+    assert_same_bits(made(), expected)
+
+
+def test_without_the_host_library_a_tier_is_refused(unbuilt):
+    with pytest.raises(ImportError, match=r"Tiers need a library for the host.*pip install"):
+        jzch.tiers.Tier(jzch.tiers.HostStore())
+
+
+def test_python_explains_each_fault_in_the_kernels_words():
+    native = _library.load("cpu")["jzch_explain"]
+    native.restype = ctypes.c_char_p
+    assert [explain(fault) for fault in range(12)] == [native(n).decode() for n in range(12)]
+
+
+@pytest.mark.slow
+def test_check_compares_the_backends_that_are_present(tmp_path):
+    command = [sys.executable, "-m", "jzch", "check"]
+    lines = subprocess.check_output(command, text=True, cwd=tmp_path).splitlines()
+    assert f"jax {jax.__version__}" in lines[1]
+    assert "cpu: 8 x cpu; the native backend, as its kernels are built" in lines
+    assert "jax on cpu: agrees with NumPy and with native on cpu" in lines
+    assert lines[-1] == "PASSED"
+
+
+@pytest.mark.slow
+def test_a_copy_with_no_library_at_all_trains_and_says_why_it_is_slow(tmp_path):
+    shutil.copytree(
+        Path(jzch.__file__).parent, tmp_path / "jzch", ignore=shutil.ignore_patterns("*.so")
+    )
+    # Without -S, an editable install would be imported in its place.
+    settings = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(tmp_path), *filter(None, sys.path)])
+    }
+    command = [sys.executable, "-S", "-m", "jzch", "check"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=settings)
+    assert "the jax backend, as its kernels are not built" in done.stdout
+    assert done.stdout.endswith("jax on cpu: agrees with NumPy\nPASSED\n")
+
+
+@pytest.mark.parametrize("fault", ["the vectors", "the rows", "NumPy", "an error"])
+def test_check_fails_on_a_mismatch(monkeypatch, capsys, fault):
+    def run():
+        values = {"the rows": np.arange(3), "the vectors": np.ones(3)}
+        expected = {"the vectors": np.ones(3) + (fault == "NumPy")}
+        if _choice.choice_for("cpu").backend == "jax":
+            if fault == "an error":
+                raise RuntimeError("an error")
+            values = {name: each + (name == fault) for name, each in values.items()}
+        return _trial.Trial(values, expected)
+
+    monkeypatch.setattr(_trial, "run", run)
+    monkeypatch.setattr(sys, "argv", ["jzch", "check"])
+    with pytest.raises(SystemExit) as stopped:
+        __main__.main()
+    *_, report, verdict = capsys.readouterr().out.splitlines()
+    assert (stopped.value.code, verdict) == (1, "FAILED")
+    assert fault in report
+    assert "agrees" not in report
