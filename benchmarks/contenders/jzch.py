@@ -1,5 +1,6 @@
 """jzch, used as a training program uses it: it makes the bags, and runs a jitted, donated step."""
 
+import os
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,13 @@ from harness.workloads import (
 
 import jzch
 
-TX = jzch.optim.rowwise_adagrad(LEARNING_RATE, eps=EPS)
+# optax puts its eps under the root, so the two Adagrads agree only without one.
+RULES = {
+    "rowwise_adagrad": lambda: jzch.optim.rowwise_adagrad(LEARNING_RATE, eps=EPS),
+    "adagrad": lambda: jzch.optim.adagrad(LEARNING_RATE, eps=1e-30),
+    "per_row": lambda: jzch.optim.per_row(optax.adagrad(LEARNING_RATE, 0.0, eps=0.0)),
+}
+TX = RULES[os.environ.get("BENCHMARK_RULE", "rowwise_adagrad")]()
 insert = jax.jit(jzch.insert, donate_argnums=0)
 lookup = jax.jit(jzch.lookup)  # It sums bags, and gives a vector for each of plain ids.
 

@@ -31,7 +31,10 @@ def print_kernels(cases: dict[str, Any]) -> None:
 def print_times(results: dict[str, Any]) -> None:
     work, times = SMALL if results["small"] else FULL, results["times"]
     ours = times["jzch"]
-    print("\n" + "; ".join(each["device"] for each in times.values() if "device" in each))
+    print(
+        "\n"
+        + "; ".join(dict.fromkeys(each["device"] for each in times.values() if "device" in each))
+    )
     if work is SMALL:
         print("SMALL RUN: it shows that the benchmark works, and nothing of speed.")
     print(
@@ -39,8 +42,9 @@ def print_times(results: dict[str, Any]) -> None:
         f"(few: {work.few_ids:,});\nZipf {work.zipf} as for {work.tables} tables, "
         f"{ours['distinct']:,} distinct. Copy bandwidth {ours['bandwidth'] / 1e9:,.0f} GB/s.\n"
     )
-    row = "{:<20}{:>9}{:>9}{:>9}{:>15}{:>11}{:>14}".format
-    print(row("ms a call", "jzch", "floor", "x floor", "H100 target", "plain JAX", "EmbeddingBag"))
+    row = "{:<20}{:>9}{:>9}{:>9}{:>15}{:>13}{:>11}{:>14}".format
+    others = {"portable": "JAX backend", "jax": "plain JAX", "torch": "EmbeddingBag"}
+    print(row("ms a call", "jzch", "floor", "x floor", "H100 target", *others.values()))
     for case in filter(ours.__contains__, CASES):
         floor, target = ("-", "-"), "-"
         if case in ours["bytes"]:
@@ -49,7 +53,7 @@ def print_times(results: dict[str, Any]) -> None:
         if work is FULL and case in TARGETS:
             met = ours[case] <= TARGETS[case]
             target = f"{TARGETS[case] * 1e3:.2f} {'met' if met else 'MISSED'}"
-        peers = (milliseconds(times.get(name, {}).get(case)) for name in ("jax", "torch"))
+        peers = (milliseconds(times.get(name, {}).get(case)) for name in others)
         print(row(CASES[case], milliseconds(ours[case]), *floor, target, *peers))
     if "locate" in ours:
         print(f"\nlocate: {work.ids / ours['locate'] / 1e9:.2f} billion ids a second.")

@@ -1,4 +1,4 @@
-"""Times jzch on a GPU, beside the memory floor, the targets, plain JAX and PyTorch.
+"""Times jzch on a GPU, beside the memory floor, the targets, its JAX backend and two peers.
 
 It exits with 1 if one of jzch's cases fails, and with 3 if only the profiler or a peer does.
 A missed target is reported, and is not an error.
@@ -19,7 +19,7 @@ from gpu.peers import PEER_CASES
 from gpu.report import report
 from gpu.workload import CASES
 
-CONTENDERS = ("jzch", "profiler", "jax", "torch")
+CONTENDERS = ("jzch", "profiler", "jax", "portable", "torch")
 
 
 def measure(contender: str, small: bool, cases: Sequence[str]) -> Iterator[tuple[str, Any]]:

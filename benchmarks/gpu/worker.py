@@ -6,6 +6,7 @@ The profiler has one too, so that it can neither slow nor lose another figure.
 
 import gc
 import json
+import os
 import statistics
 import sys
 import time
@@ -76,6 +77,12 @@ def start_jax(work: Workload) -> Measure:
     return lambda case: seconds(work, plain_jax(work, case), jax.block_until_ready)
 
 
+def start_portable(work: Workload) -> Measure:
+    """jzch's JAX backend."""
+    os.environ["JZCH_BACKEND"] = "jax"
+    return start_jzch(work)
+
+
 def start_torch(work: Workload) -> Measure:
     import torch
 
@@ -85,7 +92,13 @@ def start_torch(work: Workload) -> Measure:
     return lambda case: seconds(work, embedding_bag(work, case, device), lambda _: wait())
 
 
-START = {"jzch": start_jzch, "profiler": start_profiler, "jax": start_jax, "torch": start_torch}
+START = {
+    "jzch": start_jzch,
+    "profiler": start_profiler,
+    "jax": start_jax,
+    "portable": start_portable,
+    "torch": start_torch,
+}
 
 
 def main(contender: str, size: str, *cases: str) -> None:

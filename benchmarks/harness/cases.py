@@ -85,4 +85,19 @@ CASES = {
         )
         for law, work in LAWS.items()
     },
+    **{
+        f"portable-{law}": Case(
+            STANDARD,
+            work,
+            {"jax_scatter": 1 / 4, "optax_dense": 1.0},
+            ours="jzch_jax",
+            steps=3,
+            most_turns=5,
+        )
+        for law, work in LAWS.items()
+    },
+    **{
+        f"perrow-{law}": Case(STANDARD, work, {"jzch_adagrad": 0.33}, ours="jzch_per_row")
+        for law, work in LAWS.items()
+    },
 }

@@ -38,12 +38,15 @@ class Setup:
 
 
 # jzch asks for huge pages, so its peers get them too: from PyTorch's allocator, or from glibc's.
-JZCH = Setup({"JAX_PLATFORMS": "cpu"})
+JZCH = Setup({"JAX_PLATFORMS": "cpu", "JZCH_BACKEND": "native"})
 JAX = Setup({"JAX_PLATFORMS": "cpu", "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"})
 TORCH = Setup({"THP_MEM_ALLOC_ENABLE": "1"}, peer_environment=True)
 SETUPS = {
     "jzch": JZCH,
     "jzch_collection": JZCH,
+    "jzch_jax": Setup(JAX.variables | {"JZCH_BACKEND": "jax"}, module="jzch"),
+    "jzch_adagrad": Setup(JZCH.variables | {"BENCHMARK_RULE": "adagrad"}, module="jzch"),
+    "jzch_per_row": Setup(JZCH.variables | {"BENCHMARK_RULE": "per_row"}, module="jzch"),
     "fbgemm": TORCH,
     "fbgemm_sharded": TORCH,
     "torchrec": TORCH,

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +35,7 @@ def environment(rehearsal: bool) -> dict[str, str]:
         # A rehearsal, like one GPU, has one device.
         **({"JZCH_REHEARSE_ON_CPU": "1", "JAX_NUM_CPU_DEVICES": "1"} if rehearsal else {}),
         "JAX_PLATFORMS": "cpu" if rehearsal else "cuda,cpu",  # No falling back to the CPU.
+        "JZCH_BACKEND": "native",  # Nor to the JAX backend.
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
         "PYTHONSAFEPATH": "1",
         "PYTHONUNBUFFERED": "1",
@@ -92,15 +94,15 @@ class Stages:
         return self._sanitize("racecheck")
 
     def kernels(self) -> str:
-        # Only files with the mark are imported, since others need packages that may be missing. The
+        # Only files with a mark are imported, since others need packages that may be missing. The
         # examples need data too, and the quick stage has test_backends.py.
         files = [
             path.relative_to(ROOT)
             for path in sorted(ROOT.glob("tests/*/test_*.py"))
-            if "mark.kernels" in path.read_text()
+            if re.search(r"mark\.(kernels|portable)", path.read_text())
             and not path.name.startswith(("test_example_", "test_backends."))
         ]
-        return self._test(PROCESSES, "-m", "kernels", *files)
+        return self._test(PROCESSES, "-m", "kernels or portable", *files)
 
     def _test(self, processes: int, *selection: object, **variables: str) -> str:
         flags = self._flags()
