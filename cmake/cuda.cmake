@@ -6,10 +6,12 @@ else()
   enable_language(CUDA)
   # The last also gets PTX, for later devices. sm_100 came with CUDA 12.8.
   if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
-    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+    set(architectures 80-real 90)
   else()
-    set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100)
+    set(architectures 80-real 90-real 100)
   endif()
+  # In the cache, or the next configuration would take nvcc's default there for the user's choice.
+  set(CMAKE_CUDA_ARCHITECTURES ${architectures} CACHE STRING "CUDA architectures" FORCE)
 endif()
 
 jzch_library(jzch_cuda csrc/cuda/handlers.cc ${JZCH_CUDA_SOURCES})

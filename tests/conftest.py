@@ -1,4 +1,6 @@
+import gc
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,6 +28,18 @@ def pytest_itemcollected(item):
         item.add_marker("slow")
     if item.get_closest_marker("native") and os.environ.get("JZCH_BACKEND") == "jax":
         item.add_marker(pytest.mark.skip("is about the native kernels"))
+
+
+@pytest.fixture(autouse=True)
+def _within_the_limit_on_mappings():
+    """XLA maps memory for each operation that it compiles, and crashes at Linux's limit."""
+    yield
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        import jax
+
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

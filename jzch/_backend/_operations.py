@@ -24,7 +24,7 @@ from jzch._base._contract import (
     TableArrays,
     check_size,
 )
-from jzch._base._format import Head, Layout, Phase
+from jzch._base._format import Fault, Head, Layout, Phase
 from jzch._base._rules import PerRow
 
 
@@ -103,11 +103,15 @@ def _write_per_row(
     members = held.arrays.layout[0].at[:, Layout.FIRST].add(-held.arrays.heads[0, Head.POSITION])
     ids = merge(members, len(held.arrays.heads), part.batch, part.values)
     bare = part._replace(values=part.values[:, :0])
+    sound = held.arrays.heads[:, Head.FAULT].max() == 0
     held = write(held, PerRow(rule.number), bare, control, policies, after)
     if not part.batch.low.size:
         return held
     rows, _ = locate(held.arrays, Batch(ids.low, ids.high, ids.members))
-    applies = (control.phases & int(Phase.APPLY) != 0) & (held.arrays.heads[0, Head.FAULT] == 0)
+    # A refusal is recorded in the first head. An id that was not fetched stops only later writes.
+    fault = held.arrays.heads[0, Head.FAULT]
+    sound &= (fault == 0) | (fault == int(Fault.NOT_FETCHED))
+    applies = sound & (control.phases & int(Phase.APPLY) != 0)
     rows = jnp.where(applies & (rows >= 0), rows - ids.segments * held.arrays.slots.shape[1], -1)
     pace = pace_of([jax.default_backend()])  # Only a block's size follows from this guess.
     sums = functools.partial(jax.lax.dynamic_slice_in_dim, ids.sums)

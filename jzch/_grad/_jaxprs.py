@@ -1,7 +1,8 @@
-"""All that the gradient rewriter assumes of JAX's programs: primitives' names and parameters."""
+"""All that jzch assumes of JAX's programs: primitives' names and parameters."""
 
 import enum
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
@@ -51,6 +52,15 @@ def effect_of(eqn: Any) -> Effect:
 def opened(traced: Any) -> tuple[Any, Sequence[Any]]:
     """A jaxpr and its constants, whether or not it was closed."""
     return getattr(traced, "jaxpr", traced), getattr(traced, "consts", ())
+
+
+def hoisted(traced: Any) -> tuple[Any, list[Any]]:
+    """For `evaluate_off_mesh`: the program with its constants as arguments, and the constants."""
+    jaxpr, consts = opened(traced)
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
+    return SimpleNamespace(
+        constvars=[], invars=inputs, eqns=jaxpr.eqns, outvars=jaxpr.outvars
+    ), list(consts)
 
 
 def is_literal(atom: Any) -> bool:
@@ -105,3 +115,24 @@ def scan_of(eqn: Any) -> Scan:
 
 def zeros(aval: Any) -> jax.Array:
     return ad.instantiate_zeros(ad.Zero(aval))
+
+
+def evaluate_off_mesh(traced: Any, *inputs: Any) -> list[Any]:
+    """Runs a jaxpr as if it had been traced on no mesh.
+
+    Its types remember the mesh of what it closed over, and `shard_map` refuses any but its own.
+    """
+    jaxpr, consts = opened(traced)
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
+
+    def values_of(atoms: Sequence[Any]) -> list[Any]:
+        return [atom.val if is_literal(atom) else values[atom] for atom in atoms]
+
+    for eqn in jaxpr.eqns:
+        if effect_of(eqn) is Effect.CALL or eqn.primitive.name == "custom_jvp_call":
+            outputs = evaluate_off_mesh(*bodies(eqn), *values_of(eqn.invars))
+        else:
+            placed = {k: None for k, v in eqn.params.items() if isinstance(v, jax.NamedSharding)}
+            outputs = bind(eqn.replace(params=eqn.params | placed), values_of(eqn.invars))
+        values.update(zip(eqn.outvars, outputs, strict=True))
+    return values_of(jaxpr.outvars)

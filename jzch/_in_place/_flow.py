@@ -57,6 +57,11 @@ def _is_kernel(op: _hlo.Instruction) -> bool:
     return is_target(op.attribute("custom_call_target"))
 
 
+def _unviewed(computation: _hlo.Computation, name: str) -> _hlo.Instruction:
+    op = computation.instructions[name]
+    return _unviewed(computation, op.operands[0]) if op.opcode == "bitcast" else op
+
+
 class Flow:
     """Follows the large arrays through a program and gathers what happens to them."""
 
@@ -85,8 +90,10 @@ class Flow:
         if op.opcode == "get-tuple-element":
             source = operands[0]
             return source[int(op.attribute("index"))] if isinstance(source, list) else source
-        if op.opcode in _VIEWS or self._writes_a_part(op):
+        if op.opcode in _VIEWS:
             return operands[0]
+        if (target := self._partly_written(op)) is not None:
+            return self._written(op, operands[target])
         if op.opcode == "call":
             return self._run(op.callees("to_apply")[0], dict(enumerate(operands)))
         if self._wraps_a_kernel(op):
@@ -99,7 +106,8 @@ class Flow:
         if _is_kernel(op):
             results = [self._write(op, operands, result) for result in range(len(op.shapes))]
         else:
-            results = [self._fill(op, operands, shape) for shape in op.shapes]
+            whole = [each for i, each in enumerate(operands) if not self._gathers(op, i)]
+            results = [self._fill(op, whole, shape) for shape in op.shapes]
         return results[0] if len(results) == 1 else results
 
     def _branch(self, op: _hlo.Instruction, operands: list[_Value]) -> _Value:
@@ -111,7 +119,9 @@ class Flow:
         return max(results, key=lambda result: sum(bool(v.writer) for v in _versions(result)))
 
     def _write(self, op: _hlo.Instruction, operands: list[_Value], result: int) -> _Value:
-        version = operands[op.aliases[result]] if result in op.aliases else None
+        return self._written(op, operands[op.aliases[result]] if result in op.aliases else None)
+
+    def _written(self, op: _hlo.Instruction, version: _Value) -> _Value:
         if version is None:
             return None
         self.writes[version] += 1
@@ -125,15 +135,27 @@ class Flow:
         fused = self._fused(op)
         return fused is not None and any(map(_is_kernel, fused.instructions.values()))
 
-    def _writes_a_part(self, op: _hlo.Instruction) -> bool:
-        """Whether this overwrites a part of its first operand, which XLA does in place."""
+    def _partly_written(self, op: _hlo.Instruction) -> int | None:
+        """The operand that this overwrites a part of, which XLA does in place."""
         if (fused := self._fused(op)) is None:
-            return op.opcode in _PARTIAL_WRITES
-        root = fused.instructions[fused.root]
+            return 0 if op.opcode in _PARTIAL_WRITES else None
+        root = _unviewed(fused, fused.root)
         if root.opcode not in _PARTIAL_WRITES:
-            return False
-        target = fused.instructions[root.operands[0]]
-        return target.opcode == "parameter" and target.arguments == "0"
+            return None
+        target = _unviewed(fused, root.operands[0])
+        return int(target.arguments) if target.opcode == "parameter" else None
+
+    def _gathers(self, op: _hlo.Instruction, operand: int) -> bool:
+        """Whether this only picks rows of an operand, so that its result follows the batch."""
+        if (fused := self._fused(op)) is None:
+            return op.opcode == "gather" and operand == 0
+        return all(
+            user.opcode == "bitcast" or (user.opcode, place) == ("gather", 0)
+            for user in fused.instructions.values()
+            for place, name in enumerate(user.operands)
+            if (source := _unviewed(fused, name)).opcode == "parameter"
+            and int(source.arguments) == operand
+        ) and any(part.opcode == "gather" for part in fused.instructions.values())
 
     def _fill(self, op: _hlo.Instruction, operands: list[_Value], shape: _hlo.Shape) -> _Value:
         """Records one result of an ordinary instruction if it is table-sized."""

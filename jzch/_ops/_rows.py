@@ -49,9 +49,9 @@ class Rows(NamedTuple):
         batch = Batch(slots[:, Slot.LOW, None], slots[:, Slot.HIGH, None], members[:, None])
         state = None if self.state is None else state
         words = [slots[:, Slot.STAMP :], *([] if state is None else [self.state])]
-        # The words ride as the bits of floats. They are only ever moved, so they arrive unchanged.
-        columns = [self.weights.astype(jnp.float32), *(each.view(jnp.float32) for each in words)]
-        return Part(jnp.concatenate(columns, axis=-1), batch), TableState(state, None)
+        # The words ride as the bits of floats. Many are denormal, so they are joined as words.
+        records = jnp.concatenate([self.weights.astype(jnp.float32).view(jnp.uint32), *words], -1)
+        return Part(records.view(jnp.float32), batch), TableState(state, None)
 
 
 def put(table: Table, state: jax.Array | None, rows: Rows) -> tuple[Table, jax.Array | None]:

@@ -1,11 +1,12 @@
 """Any optax transformation of one vector, as an optimizer of tables."""
 
+import dataclasses
 import functools
 import inspect
 import itertools
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -16,6 +17,8 @@ import optax
 from jzch._base._contract import Control
 from jzch._base._format import MAX_STATE_WORDS
 from jzch._base._rules import PerRow
+from jzch._grad import _jaxprs
+from jzch._inputs._padding import is_tracing
 from jzch.optim._sparse import transformation
 
 _Schedule = Callable[[jax.Array], optax.GradientTransformation]
@@ -37,12 +40,16 @@ def per_row(
     """
     at = _as_schedule(tx)
 
-    @functools.cache
-    def rule_for(features: int) -> PerRow:
-        form = _StateForm(at, features)
-        return PerRow.of(form.digest, form.words, functools.partial(_apply, at, form))
+    form_of = functools.cache(lambda features: _StateForm(at, features, at is tx))
 
-    return transformation("per_row", rule_for, lambda count: Control(step=count + 1), offload)
+    def rule_for(features: int, program: _Program | None = None) -> PerRow:
+        return PerRow.of(form_of(features).digest, form_of(features).words, program)
+
+    def plan(count: jax.Array, features: int, extra: Mapping[str, Any]) -> tuple[PerRow, Control]:
+        program, values = _trace(at(count), form_of(features), features, extra)
+        return rule_for(features, program), Control(step=count + 1, settings={"values": values})
+
+    return transformation("per_row", rule_for, plan, offload)
 
 
 def _as_schedule(tx: Any) -> _Schedule:
@@ -67,23 +74,39 @@ def _is_transformation(tx: object) -> bool:
     return hasattr(tx, "init") and hasattr(tx, "update")
 
 
-def _apply(
-    at: _Schedule,
-    form: "_StateForm",
-    control: Control,
-    w: jax.Array,
-    g: jax.Array,
-    words: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
-    tx = at(control.step - 1)
-    # The last word is zero until the row's first update.
-    words = jnp.where(words[:, -1:] != 0, words, jax.vmap(lambda w: form.pack(tx.init(w)))(w))
+@dataclasses.dataclass(frozen=True)
+class _Program:
+    """The update of one row, traced, as a `PerRow.apply`. Those with one `key` do the same."""
+
+    jaxpr: Any = dataclasses.field(compare=False)
+    key: object
+
+    def __call__(self, control: Any, w: jax.Array, g: jax.Array, words: jax.Array) -> Any:
+        one = functools.partial(_jaxprs.evaluate_off_mesh, self.jaxpr, *control.settings["values"])
+        return jax.vmap(one)(w, g, words)
+
+
+def _trace(
+    tx: Any, form: "_StateForm", features: int, extra: Mapping[str, Any]
+) -> tuple[_Program, list[Any]]:
+    """Also returns the arrays that `tx` closes over, which go with the write's settings."""
 
     def update(w: jax.Array, g: jax.Array, words: jax.Array) -> tuple[jax.Array, jax.Array]:
-        updates, state = tx.update(g, form.unpack(words), w)
+        # The last word is zero until the row's first update.
+        state = form.unpack(jnp.where(words[-1] != 0, words, form.pack(tx.init(w))))
+        updates, state = optax.with_extra_args_support(tx).update(g, state, w, **extra)
         return optax.apply_updates(w, updates), form.pack(state)
 
-    return jax.vmap(update)(w, g, words)
+    vector = jax.ShapeDtypeStruct((features,), jnp.float32)
+    row = (vector, vector, jax.ShapeDtypeStruct((form.words,), jnp.uint32))
+    key = object()
+    # A jaxpr remembers its mesh, and this one may run inside a `shard_map`.
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        jaxpr, values = _jaxprs.hoisted(jax.make_jaxpr(update)(*row))
+    if not is_tracing():  # Or each eager step would compile anew.
+        run = jax.jit(functools.partial(_jaxprs.evaluate_off_mesh, jaxpr))
+        key = run.lower(*values, *row).as_text()
+    return _Program(jaxpr, key), values
 
 
 class _StateForm:
@@ -93,7 +116,7 @@ class _StateForm:
         digest: Of its leaves' names, shapes and types.
     """
 
-    def __init__(self, at: _Schedule, features: int) -> None:
+    def __init__(self, at: _Schedule, features: int, scheduled: bool) -> None:
         def step(count: jax.Array, w: jax.Array) -> tuple[Any, Any, Any]:
             if not _is_transformation(tx := at(count)):
                 raise TypeError(f"the function gave {type(tx).__name__}, not a transformation")
@@ -108,12 +131,16 @@ class _StateForm:
         except Exception as error:
             raise _unfit(f"it fails on one vector, with only its gradient: {error}") from error
         pairs, self._tree = jax.tree.flatten_with_path(first)
-        self._leaves = [leaf for _, leaf in pairs]
+        self._leaves = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for _, leaf in pairs]
         if _outline(first) != _outline(second):
             raise _unfit(f"an update changes its state from {first} to {second}")
         if getattr(updates, "shape", None) != vector.shape:
             raise _unfit(f"its update of a vector of {features} numbers is {updates}")
         for keys, leaf in pairs:
+            if scheduled and jax.tree_util.GetAttrKey("hyperparams") in keys:
+                raise _unfit(
+                    "inject_hyperparams would hold a row at the settings of its first step"
+                )
             if jnp.issubdtype(leaf.dtype, jnp.complexfloating):
                 raise _unfit(f"state{jax.tree_util.keystr(keys)} is complex")
         self._sizes = [math.prod(jax.eval_shape(_to_words, leaf).shape) for leaf in self._leaves]

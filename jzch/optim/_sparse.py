@@ -1,6 +1,7 @@
 """Makes an optax transformation of one of the kernels' rules."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -27,24 +28,30 @@ def sparse_optimizer(
     if not callable(learning_rate):
         _checks.hyperparameter("learning_rate", learning_rate)
 
-    def control_at(count: jax.Array) -> Control:
+    def plan(count: jax.Array, _: int, __: Mapping[str, Any]) -> tuple[Rule, Control]:
         step = count + 1
-        return Control(
+        return rule, Control(
             step=step,
             rate=learning_rate(count) if callable(learning_rate) else learning_rate,
             settings=rule.encode({k: v(step) if callable(v) else v for k, v in settings.items()}),
         )
 
-    return transformation(rule.name, lambda _: rule, control_at, offload)
+    return transformation(rule.name, lambda _: rule, plan, offload)
 
 
 def transformation(
     name: str,
     rule_for: Callable[[int], Rule | PerRow],
-    control_at: Callable[[jax.Array], Control],
+    plan: Callable[[jax.Array, int, Mapping[str, Any]], tuple[Rule | PerRow, Control]],
     offload: bool,
 ) -> optax.GradientTransformationExtraArgs:
-    """`rule_for` takes a table's width, and `control_at` the number of updates so far."""
+    """An optimizer of tables.
+
+    Args:
+        rule_for: Gives the rule whose state `init` makes for a table of some width.
+        plan: Gives the rule and the settings of an update, from the number of updates so far, the
+            table's width and the update's extra arguments.
+    """
     caller = f"jzch.optim.{name}"
     if not isinstance(offload, bool):
         raise TypeError(f"offload must be True or False, but is {offload!r}.")
@@ -60,13 +67,13 @@ def transformation(
         return SparseState(jnp.zeros((), jnp.int32), flat.tree.unflatten(states))
 
     def update(
-        grads: Any, state: Any, params: Any = None, *, now: Any = None, **_: Any
+        grads: Any, state: Any, params: Any = None, *, now: Any = None, **extra: Any
     ) -> tuple[Any, SparseState]:
         if params is None:
             raise ValueError(f"{caller} writes the tables: call tx.update(grads, state, params).")
         flat = _only_tables(params, caller)
         count = _count_of(state, caller)
-        control = control_at(count)._replace(now=clock(now))
+        plan_for, now = functools.cache(lambda width: plan(count, width, extra)), clock(now)
         updates, states, live = [], [], jnp.array(True)
         for node, name, boxed_grad, boxed_state in zip(
             flat.nodes,
@@ -77,9 +84,9 @@ def transformation(
         ):
             grad = _sparse_grad(boxed_grad, name, caller)
             table = _trees.unpack(node, caller, grad._spec)
-            rule = rule_for(table.arrays.features)
+            rule, control = plan_for(table.arrays.features)
             old = _checked_state(boxed_state, table.arrays, rule, name)
-            written, new = _update_table(table, name, grad, old, rule, control)
+            written, new = _update_table(table, name, grad, old, rule, control._replace(now=now))
             replacements: Any = map(Replacement, table.arrays, written)
             updates.append(_trees.like(node, TableArrays._make(replacements)))
             states.append(jax.tree.unflatten(jax.tree.structure(boxed_state), jax.tree.leaves(new)))

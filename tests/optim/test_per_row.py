@@ -23,6 +23,7 @@ from support.harness import (
 )
 from support.invariants import segment_of
 from support.marks import slow_except
+from support.meshes import LAYOUTS
 
 import jzch
 from jzch.optim import per_row
@@ -234,6 +235,67 @@ def test_the_state_of_another_transformation_of_the_same_size_is_refused(rng, tm
         jzch.checkpoint.restore(tmp_path, runs.create(tx=second))
 
 
+def moved(tx, step=None, table=None, **extra):
+    """How far two updates with a gradient of one move a weight."""
+    ids = jzch.ids([1, 2])
+    table = table or jzch.Table.create(16, 2, init=jzch.init.zeros())
+
+    def update(table, state):
+        updates, state = tx.update(
+            jzch.lookup_grad(table, ids, np.ones((2, table.features))), state, table, **extra
+        )
+        return optax.apply_updates(table, updates), state
+
+    update = step(update) if step else update
+    return jzch.items(update(*update(table, tx.init(table)))[0])[1][0, 0]
+
+
+@pytest.mark.parametrize("step", [None, jax.jit], ids=["eager", "jit"])
+def test_each_new_trace_sees_what_the_function_now_gives(step):
+    rates = [0.25]
+    tx = per_row(lambda _: optax.sgd(rates[0]))
+    assert moved(tx, step) == -0.5
+    rates[0] = 2.0
+    assert moved(tx, step) == -4
+
+
+def test_extra_arguments_reach_the_transformation():
+    scaled = optax.GradientTransformationExtraArgs(
+        lambda w: (), lambda g, state, w, scale=1.0, **_: (-scale * g, state)
+    )
+    assert moved(per_row(scaled), scale=jnp.float32(5), now=7) == -10
+
+
+INJECTED = optax.inject_hyperparams(
+    lambda rate, limit: per_row(
+        optax.chain(optax.clip(limit), optax.clip_by_global_norm(limit), optax.sgd(rate))
+    )
+)(0.25, 9.0)
+
+
+def test_injected_settings_leak_no_tracer_and_compile_once_outside_jit(caplog):
+    with jax.checking_leaks():
+        assert moved(INJECTED, jax.jit) == -0.5
+    moved(INJECTED)
+    with jax.log_compiles():
+        assert moved(INJECTED) == -0.5
+    assert "Finished XLA compilation" not in caplog.text
+
+
+@pytest.mark.parametrize("name", slow_except(["8-explicit-set-mesh"], LAYOUTS))
+@pytest.mark.parametrize(
+    "tx",
+    [
+        INJECTED,
+        per_row(lambda n: optax.lion(jnp.where(n < 9, 0.25, 1), jnp.float32(0.9), weight_decay=0)),
+    ],
+    ids=["injected", "scheduled"],
+)
+def test_it_runs_on_each_kind_of_mesh(name, tx):
+    with LAYOUTS[name].context():
+        assert moved(tx, jax.jit, LAYOUTS[name].create(64, init=jzch.init.zeros())) == -0.5
+
+
 def custom(init, update=lambda g, state, w: (g, state)):
     return optax.GradientTransformation(init, update)
 
@@ -256,6 +318,7 @@ def custom(init, update=lambda g, state, w: (g, state)):
         (optax.lion, r"such as optax.lion\(1e-3\)"),
         (functools.partial(optax.lion, b1=0.5), r"such as optax.lion\(1e-3\)"),
         (lambda learning_rate: optax.lion(learning_rate), r"such as optax.lion\(1e-3\)"),
+        (lambda n: optax.inject_hyperparams(optax.sgd)(n / 9), "settings of its first step"),
         (0.1, "takes an optax transformation"),
     ],
 )

@@ -76,7 +76,8 @@ def evict(
         own = jax.tree.map(lambda column: column[:, None], spots.of(windows))
         own = own._replace(size=own.size * spots.live[:, None])
         own, victims = _widen(books.slots, own, policies)
-        books = _release(books, members, own, victims, policies, pace)
+        read_again = own._replace(size=own.size * (victims > 0))
+        books = _release(books, members, read_again, victims, policies, pace)
         return books, spots.store(sizes, own.size[:, 0]), spots.store(counts, victims[:, 0])
 
     evicts, start = due & (wanted > 0), (Bookkeeping.of(arrays), 0 * wanted, 0 * wanted)

@@ -52,7 +52,8 @@ def lookup(arrays: TableArrays, batch: Batch, bags: int, unseen_zeros: bool, pac
             vectors = for_each(spots.live & spots.of(unseen), pace.rows(16 * width), start, vectors)
         if batch.scales is None:
             return vectors
-        return jnp.where(spots.of(present)[:, None], vectors * spots.of(batch.scales)[:, None], 0)
+        has_term = present & ~unseen if unseen_zeros else present
+        return jnp.where(spots.of(has_term)[:, None], vectors * spots.of(batch.scales)[:, None], 0)
 
     if batch.owners is None and batch.low.size == bags:
         sums = terms(Spots(jnp.arange(bags, dtype=jnp.int32), present))

@@ -10,6 +10,7 @@ from jzch._backend.jax._hash import Wide
 from jzch._backend.jax._vectors import rounded, rounding_noise
 from jzch._base import _moves
 from jzch._base._contract import Control, Held, Mover
+from jzch._base._format import CHUNK
 from jzch._base._rules import PerRow, Rule
 
 _Changing = tuple[jax.Array, jax.Array | None]
@@ -32,7 +33,8 @@ def update_rows(
     """
     width, dtype = held.arrays.features, held.arrays.weights.dtype
 
-    size = min(len(rows), pace.rows(width))
+    # Each block's sums have a spare row for each chunk of the batch.
+    size = min(len(rows), max(pace.rows(width), len(rows) // CHUNK))
 
     def update(i: jax.Array, carry: _Changing) -> _Changing:
         weights, state = carry

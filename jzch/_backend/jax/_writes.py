@@ -1,6 +1,6 @@
 """A write: mark the held ids, evict, apply, count the waiting ids, and advance the clock."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,16 @@ from jzch._base._format import (
     Slot,
 )
 from jzch._base._rules import Rule
+
+
+class _Tally(NamedTuple):
+    """How many distinct ids of each kind each segment has. The `blank` are among the `held`."""
+
+    held: jax.Array
+    blank: jax.Array
+    unseen: jax.Array
+    waiting: jax.Array
+    unfetched: jax.Array
 
 
 class Write:
@@ -103,12 +113,15 @@ class Write:
             asks = _admission.admits(sketch, ids, asks, step, self.policies, self.pace)
         self.blank, self.unseen = once((asks & cached, asks & ~cached))
         self.held, self.waiting = once((has_row | self.blank, present & ~has_row & ~asks))
-        self.ledger.set_if(self._tally(unfetched) > 0, Head.UNFETCHED, 1)
+        kinds = jnp.stack([self.held, self.blank, self.unseen, self.waiting, unfetched], axis=1)
+        empty = jnp.zeros((len(self.arrays.heads), kinds.shape[1]), u32)
+        self.tally = _Tally(*at(empty, present, ids.segment).add(kinds.astype(u32)).T)
+        self.ledger.set_if(self.tally.unfetched > 0, Head.UNFETCHED, 1)
 
     def _make_room(self) -> None:
         ledger, marks = self.ledger, self._runs(Phase.MARK)
-        ledger[Head.PINNED] += marks * self._tally(self.held)
-        ledger[Head.WANTED] += marks * self._tally(self.unseen)
+        ledger[Head.PINNED] += marks * self.tally.held
+        ledger[Head.WANTED] += marks * self.tally.unseen
         if self.policies.eviction != Policy.KEEP:
             # If more rounds are to come, it is not yet known whether any row must go.
             pins = marks & (~self._runs(Phase.EVICT) | (ledger[Head.WANTED] > ledger.room))
@@ -134,10 +147,7 @@ class Write:
         rows = self._give_rows(applies & self.unseen, jnp.where(self.held, self.found.row, -1))
         self._act(once(jnp.where(applies, rows, -1)))
 
-        held, blank, unseen, waiting = (
-            applies * self._tally(each)
-            for each in (self.held, self.blank, self.unseen, self.waiting)
-        )
+        held, blank, unseen, waiting, _ = (applies * count for count in self.tally)
         placed = ledger.place(unseen)
         ledger.count("inserted", placed + blank)
         ledger.count("dropped", unseen - placed)
@@ -154,7 +164,7 @@ class Write:
 
     def _give_rows(self, new: jax.Array, rows: jax.Array) -> jax.Array:
         """Enters the new ids that win a row in the index. Returns every id's row."""
-        ranks, lottery = self._ranks(new), self.ledger.lottery()
+        ranks, lottery = self._ranks(self.unseen, self.tally.unseen), self.ledger.lottery()
 
         def give(carry: tuple[jax.Array, jax.Array], spots: Spots) -> tuple[jax.Array, jax.Array]:
             index, rows = carry
@@ -219,11 +229,11 @@ class Write:
         ) -> tuple[jax.Array, jax.Array | None]:
             weights, state = carry
             segment, row, bag = spots.of((self.ids.segment, rows, bags))
-            values = get(self.part.values, bag)
+            values = get(self.part.values.view(u32), bag)
             if state is not None:
-                words = values[:, width + _format.SCORE_BYTES // 4 :].view(u32)
+                words = values[:, width + _format.SCORE_BYTES // 4 :]
                 state = _moves.put(state, jnp.where(spots.live, segment, -1), row, words)
-            vectors = rounded(values[:, :width], weights.dtype)
+            vectors = rounded(values[:, :width].view(jnp.float32), weights.dtype)
             return at(weights, spots.live, segment, row).set(vectors), state
 
         size, start = (
@@ -238,7 +248,7 @@ class Write:
         """Stores records, and returns their stamps and scores."""
         self._store(rows)
         width = self.arrays.features
-        stamp, score = get(self.part.values, self._last_bags(), slice(width, width + 2)).view(u32).T
+        stamp, score = get(self.part.values.view(u32), self._last_bags(), slice(width, width + 2)).T
         score &= ~PINNED
         score |= jnp.where(score == FRESH, 0, HELD)
         return stamp, score | FRESH if self.state.rows is None else score
@@ -247,7 +257,7 @@ class Write:
         """Frees the rows. A cache keeps them as blanks, so that the ids leave its store too."""
         ledger, ids, rows = self.ledger, self.ids, self.found.row
         goes, blanks = self.held & self._runs(Phase.APPLY), get(self.needs_fetch, ids.segment)
-        heights = get(ledger[Head.VACANT], ids.segment) + self._ranks(goes)
+        heights = get(ledger[Head.VACANT], ids.segment) + self._ranks(self.held, self.tally.held)
 
         def erase(
             carry: tuple[jax.Array, Bookkeeping], spots: Spots
@@ -261,8 +271,9 @@ class Write:
         weights, books = for_each(goes, self.pace.rows(self.arrays.features), erase, start)
         self.arrays = self.arrays._replace(weights=weights, **books._asdict())
         self._set_slots(goes & blanks, rows, u32(0), FRESH)
-        ledger[Head.VACANT] += self._tally(goes & ~blanks)
-        ledger.count("removed", self._tally(goes))
+        removed = self._runs(Phase.APPLY) * self.tally.held
+        ledger[Head.VACANT] += removed * ~self.needs_fetch
+        ledger.count("removed", removed)
 
     def _set_slots(self, chosen: jax.Array, rows: jax.Array, stamp: Any, score: Any) -> None:
         words = jnp.stack(jnp.broadcast_arrays(self.ids.id.low, self.ids.id.high, stamp, score), 1)
@@ -275,12 +286,7 @@ class Write:
     def _last_bags(self) -> jax.Array:
         return get(_groups.owners_of(self.part.batch, len(self.part.values)), self.groups.last)
 
-    def _tally(self, chosen: jax.Array) -> jax.Array:
-        """How many of the chosen ids each segment has."""
-        return at(jnp.zeros(len(self.arrays.heads), u32), chosen, self.ids.segment).add(u32(1))
-
-    def _ranks(self, chosen: jax.Array) -> jax.Array:
+    def _ranks(self, chosen: jax.Array, tally: jax.Array) -> jax.Array:
         """Each chosen id's place among those of its segment, in order of hash."""
-        tally = self._tally(chosen)
         earlier = get(jnp.cumsum(tally, dtype=u32) - tally, self.ids.segment)
         return jnp.cumsum(chosen, dtype=u32) - 1 - earlier
