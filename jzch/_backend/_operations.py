@@ -113,7 +113,9 @@ def _write_per_row(
     sound &= (fault == 0) | (fault == int(Fault.NOT_FETCHED))
     applies = sound & (control.phases & int(Phase.APPLY) != 0)
     rows = jnp.where(applies & (rows >= 0), rows - ids.segments * held.arrays.slots.shape[1], -1)
-    pace = pace_of([jax.default_backend()])  # Only a block's size follows from this guess.
+    # Only a block's size follows from this guess. The CPU's kernel gives a larger one two threads.
+    pace = pace_of([jax.default_backend()])
+    pace = pace._replace(ids=2 * pace.ids, numbers=2 * pace.numbers)
     sums = functools.partial(jax.lax.dynamic_slice_in_dim, ids.sums)
     return update_rows(
         held, rule, control, ids.segments, rows, Wide(*ids.hashes.T), sums, pace, _Dispatched()

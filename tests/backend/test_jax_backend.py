@@ -16,7 +16,7 @@ from support.scenarios import SCENARIOS, assert_agree, run
 
 import jzch
 from jzch._backend import use
-from jzch._backend.jax import _blocks, _floats, _hash, _portable
+from jzch._backend.jax import _blocks, _floats, _hash, _portable, _sort
 
 QUICK = ["rowwise_adagrad-3-bfloat16", "merged"]
 
@@ -47,7 +47,7 @@ def test_each_scenario_matches_the_native_kernels(name):
 def test_it_matches_in_many_small_blocks_and_with_the_sums_of_an_accelerator(monkeypatch, name):
     with use("native"):
         expected = run(name)
-    with paced(monkeypatch, _blocks.Pace(ids=64, numbers=256, adds_in_order=False)):
+    with paced(monkeypatch, _blocks.Pace(ids=64, numbers=256, on_cpu=False)):
         assert_agree(run(name), expected)
 
 
@@ -76,6 +76,16 @@ def test_wide_arithmetic_matches_python_s(rng):
     )
     for actual, expected in [(x + y, a + b), (x * y, a * b), (x ^ y >> 27, a ^ b >> 27)]:
         np.testing.assert_array_equal(jzch.Ids(actual.low, actual.high, True).to_numpy(), expected)
+
+
+@pytest.mark.parametrize("spread", [2**32, 4], ids=["random", "alike in their highest bits"])
+def test_the_sort_matches_numpy_s(rng, spread):
+    distinct = [rng.integers(top, size=900, dtype=np.uint32) for top in (9, spread, 2**32)]
+    picks = rng.integers(900, size=5000)
+    keys = [each[picks] for each in distinct]
+    words, order = jax.jit(lambda keys: _sort.sort(keys, 4, _blocks.pace_of(["cpu"])))(keys)
+    expected = np.lexsort(keys[::-1])
+    np.testing.assert_array_equal([*words, order], [*(key[expected] for key in keys), expected])
 
 
 def test_division_is_rounded_as_ieee_rounds_it(rng):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support.harness import OPTIMIZERS, apply
+from support.harness import OPTIMIZERS, SCRATCH_BYTES, apply
 
 import jzch
 
@@ -45,7 +45,7 @@ def assert_in_place(function, *args):
     report = jzch.check_in_place(step, *args)
     assert report, report
     assert (report.ok, report.copies) == (True, ())
-    assert new_bytes(step, *args) < TABLE.rows
+    assert new_bytes(step, *args) < TABLE.rows + SCRATCH_BYTES
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])

@@ -59,6 +59,7 @@ def test_features_of_mixed_sizes_train_as_dense_tables_do(rng):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="it reads a program for the CPU")
+@pytest.mark.native
 def test_no_feature_leaves_a_slice_of_its_own_to_compile():
     ids = jzch.ids(np.zeros((len(NAMES), 64), np.int64))
     cotangents = dict.fromkeys(NAMES, np.zeros((64, WIDTH), np.float32))

@@ -29,6 +29,8 @@ HYPER = {
 OPTIMIZERS = {rule: getattr(jzch.optim, rule)(**hyper) for rule, hyper in HYPER.items()}
 OFFLOADED = {rule: getattr(jzch.optim, rule)(**HYPER[rule], offload=True) for rule in HYPER}
 UNIT_SGD = jzch.optim.sgd(1.0)
+# The working memory that the JAX backend takes for eviction, whatever the table's size.
+SCRATCH_BYTES = 2**18 if os.environ.get("JZCH_BACKEND") == "jax" else 0
 KERNEL_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
 
 

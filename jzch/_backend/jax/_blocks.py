@@ -16,12 +16,12 @@ class Pace(NamedTuple):
     Attributes:
         ids: How many to take at a time.
         numbers: The most that their vectors may have together.
-        adds_in_order: Whether a scatter adds its terms in order, and so always gives the same sum.
+        on_cpu: There a scatter adds its terms in order, and so always gives the same sum.
     """
 
     ids: int
     numbers: int
-    adds_in_order: bool
+    on_cpu: bool
 
     def rows(self, width: int) -> int:
         return max(16, min(self.ids, self.numbers // max(width, 1)))

@@ -81,7 +81,7 @@ def evict(
         return books, spots.store(sizes, own.size[:, 0]), spots.store(counts, victims[:, 0])
 
     evicts, start = due & (wanted > 0), (Bookkeeping.of(arrays), 0 * wanted, 0 * wanted)
-    books, size, victims = for_each(evicts, max(1, 4 * pace.ids // _TILE), free_some, start)
+    books, size, victims = for_each(evicts, max(1, 2 * pace.ids // _TILE), free_some, start)
     ledger.set_if(evicts, Head.HAND, (windows.hand + size) % rows)
     ledger[Head.VACANT] += victims
     ledger.count("evicted", victims)

@@ -8,6 +8,7 @@ from jax import lax
 
 from jzch._backend.jax._blocks import Pace, Spots, at, compact, get
 from jzch._backend.jax._hash import Routed, route
+from jzch._backend.jax._sort import sort
 from jzch._backend.jax._sums import Sums
 from jzch._base._contract import Batch, Merged
 
@@ -45,12 +46,13 @@ def in_bags(batch: Batch, bags: int) -> Batch:
     return batch._replace(members=jnp.where((owners >= 0) & (owners < bags), batch.members, -1))
 
 
-def group(members: jax.Array, first: Any, segments: int, batch: Batch) -> Groups:
-    """The arguments are those of `route`."""
+def group(members: jax.Array, first: Any, segments: int, batch: Batch, pace: Pace) -> Groups:
+    """The first arguments are those of `route`."""
     entries, size = route(members, first, segments, batch), batch.low.size
-    keys = [entries.segment.view(jnp.uint32), entries.hash.high, entries.hash.low]
-    # With the entry as a last key, the quicker unstable sort will do.
-    *keys, order = lax.sort((*keys, jnp.arange(size, dtype=jnp.int32)), is_stable=False, num_keys=4)
+    here = entries.segment >= 0
+    keys = [jnp.where(here, entries.segment, segments).astype(jnp.uint32)]
+    keys += [jnp.where(here, word, 0) for word in (entries.hash.high, entries.hash.low)]
+    keys, order = sort(keys, segments.bit_length(), pace)
     segment, *_ = keys
     present = segment < segments
     differs = sum(key[:-1] != key[1:] for key in keys) > 0
@@ -76,7 +78,7 @@ def sums_of(groups: Groups, batch: Batch, values: jax.Array, pace: Pace) -> Sums
 
 
 def merge(members: jax.Array, batch: Batch, values: jax.Array, segments: int, pace: Pace) -> Merged:
-    groups, size = group(members, 0, segments, in_bags(batch, len(values))), batch.low.size
+    groups, size = group(members, 0, segments, in_bags(batch, len(values)), pace), batch.low.size
     ids, real = groups.ids, groups.ids.segment >= 0
     sums = jnp.zeros((size, 0), jnp.float32)
     if values.shape[1]:

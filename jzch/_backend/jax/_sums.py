@@ -34,13 +34,13 @@ class Sums:
         places = jnp.arange(len(runs), dtype=jnp.int32)
         starts = at(jnp.full(count, len(runs), jnp.int32), present, runs).min(places)
         self._rank = places - get(starts, runs)
-        if not pace.adds_in_order:
+        if not pace.on_cpu:
             vectors = jnp.where(present[:, None], terms(Spots(places, present)), 0)
             totals = _by_doubling(vectors, runs, jnp.max(jnp.where(present, self._rank, 0)))
             self._whole = jnp.where((starts < len(runs))[:, None], get(totals, starts), 0)
 
     def __call__(self, first: Any, size: int) -> jax.Array:
-        if not self._pace.adds_in_order:
+        if not self._pace.on_cpu:
             return lax.dynamic_slice_in_dim(self._whole, first, size)
         # As the native kernels do, it sums a run's later chunks apart, and adds them to its first.
         runs, step = self._runs, min(len(self._runs), self._pace.rows(2 * self._width))

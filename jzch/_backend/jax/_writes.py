@@ -73,7 +73,7 @@ class Write:
         members = batch.members + (0 if after is None else zero_after(after).astype(np.int32))
         batch = batch._replace(members=jnp.where(fault == 0, members, -1))
         self.groups = _groups.group(
-            self.arrays.layout[0], ledger[Head.POSITION][0], len(first), batch
+            self.arrays.layout[0], ledger[Head.POSITION][0], len(first), batch, pace
         )
         self.ids = self.groups.ids
         hints = None if part.hints is None else get(part.hints, self.groups.last)
