@@ -9,33 +9,50 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jzch._backend._choice import choose
-from jzch._base._contract import Backend, Held, Located, Merged, Pooled
+from jzch._backend.jax._blocks import pace_of
+from jzch._backend.jax._hash import Wide
+from jzch._backend.jax._updates import update_rows
+from jzch._base._contract import Backend, Control, Held, Located, Merged, Pooled
+from jzch._base._rules import PerRow
 from jzch.ffi._kernels import Native
 from jzch.ffi._library import PLATFORMS
 
 _RESULTS: dict[str, Any] = {"lookup": Pooled, "locate": Located, "merge": Merged}
+_IN_PLACE = ("write", "update")
 
 
 class _Kernel(NamedTuple):
-    """A method of `Backend`, the structure of its operands, and its keywords."""
+    """A method of `Backend` or "update", the structure of its operands, and its keywords."""
 
     name: str
     operands: Any
     keywords: tuple[tuple[str, Any], ...]
 
     def run(self, backend: Backend, *leaves: Any) -> list[jax.Array]:
-        method = getattr(backend, self.name)
+        update = functools.partial(_update, backend)
+        method = update if self.name == "update" else getattr(backend, self.name)
         result = method(*self.operands.unflatten(leaves), **dict(self.keywords))
-        return jax.tree.leaves(_changed(result) if self.name == "write" else result)
+        return jax.tree.leaves(_changed(result) if self.name in _IN_PLACE else result)
+
+
+def _update(
+    backend: Backend, held: Held, control: Control, ids: Merged, rows: jax.Array, *, rule: PerRow
+) -> Held:
+    """The user's rule runs in the JAX backend's loop, whichever backend moves its rows."""
+    pace = pace_of(backend.platforms)
+    if backend.mover:  # It gives a larger block two threads.
+        pace = pace._replace(ids=2 * pace.ids, numbers=2 * pace.numbers)
+    hashes, sums = Wide(*ids.hashes.T), functools.partial(jax.lax.dynamic_slice_in_dim, ids.sums)
+    return update_rows(held, rule, control, ids.segments, rows, hashes, sums, pace, backend.mover)
 
 
 def dispatch(name: str, operands: tuple[Any, ...], **keywords: Any) -> Any:
     """Calls a method of whichever backend the program is compiled for."""
     leaves, tree = jax.tree.flatten(operands)
     results = _kernel_p.bind(*leaves, kernel=_Kernel(name, tree, tuple(keywords.items())))
-    if name in ("zeros", "take", "put"):
+    if name == "zeros":
         return results[0]
-    if name != "write":
+    if name not in _IN_PLACE:
         return _RESULTS[name](*results)
     held, *_ = operands
     new = jax.tree.unflatten(jax.tree.structure(_changed(held)), results)
@@ -48,31 +65,34 @@ def _changed(held: Any) -> Held:
 
 
 def _abstract(*operands: Any, kernel: _Kernel) -> Sequence[Any]:
+    old = []
+    if kernel.name in _IN_PLACE:
+        held, *_ = kernel.operands.unflatten(operands)
+        old = jax.tree.leaves(_changed(held))
+    if kernel.name == "update":
+        return old
     results = jax.make_jaxpr(functools.partial(kernel.run, Native(())))(*operands).out_avals
-    if kernel.name not in ("write", "put"):
-        return results
     # What changes in place stays in its memory, and `jit` returns it there.
-    first, *_ = kernel.operands.unflatten(operands)
-    changed = jax.tree.leaves(_changed(first)) if kernel.name == "write" else [first]
-    pairs = zip(results, changed, strict=True)
-    return [new.update(memory_space=old.memory_space) for new, old in pairs]
+    kept = [
+        new.update(memory_space=each.memory_space) for new, each in zip(results, old, strict=False)
+    ]
+    return kept or results
 
 
 def _lower(context: mlir.LoweringRuleContext, *operands: Any, kernel: _Kernel) -> Any:
     backend = choose(context.platforms or context.module_context.platforms)
     run = functools.partial(kernel.run, backend)
-    if not isinstance(backend, Native):
+    if kernel.name == "update" or not isinstance(backend, Native):
         # In a caller's `shard_map`, types say which axes a value varies over, and a loop's must
         # not change. That has been checked by now.
-        context = context.replace(avals_in=[*map(_plain, context.avals_in)])
+        context = context.replace(avals_in=[_plain(aval, backend) for aval in context.avals_in])
     return mlir.lower_fun(run, multiple_results=True)(context, *operands)
 
 
-def _plain(aval: Any) -> Any:
-    shape, dtype, weak = aval.shape, aval.dtype, aval.weak_type
-    return jax.core.ShapedArray(
-        shape, dtype, weak, sharding=aval.sharding, memory_space=aval.memory_space
-    )
+def _plain(aval: Any, backend: Backend) -> Any:
+    plain = jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type, sharding=aval.sharding)
+    # A kernel takes rows in either memory, and its results do not say which.
+    return plain if backend.mover else plain.update(memory_space=aval.memory_space)
 
 
 @functools.partial(jax.jit, static_argnames="kernel")

@@ -1,6 +1,5 @@
 """What each kernel does, on whichever backend."""
 
-import functools
 from typing import Any
 
 import jax
@@ -8,9 +7,6 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jzch._backend._dispatch import dispatch
-from jzch._backend.jax._blocks import pace_of
-from jzch._backend.jax._hash import Wide
-from jzch._backend.jax._updates import update_rows
 from jzch._base._contract import (
     Action,
     Batch,
@@ -78,18 +74,6 @@ def write(
     return dispatch("write", (held, part, control, after), action=action, policies=policies)
 
 
-class _Dispatched:
-    """A `Mover`. A row that is out of range is not put, and reads what it may."""
-
-    def take(self, array: jax.Array, segment: jax.Array, row: jax.Array) -> jax.Array:
-        return dispatch("take", (array, segment, row))
-
-    def put(
-        self, array: jax.Array, segment: jax.Array, row: jax.Array, block: jax.Array
-    ) -> jax.Array:
-        return dispatch("put", (array, segment, row, block))
-
-
 def _write_per_row(
     held: Held,
     rule: PerRow,
@@ -98,7 +82,7 @@ def _write_per_row(
     policies: Policies,
     after: jax.Array | None,
 ) -> Held:
-    """The kernels do the bookkeeping, and the user's rule is traced with the rest of the step."""
+    """The kernels do the bookkeeping, and then the user's rule is applied to the rows."""
     # A merge counts segments from zero, and this shard's may start later.
     members = held.arrays.layout[0].at[:, Layout.FIRST].add(-held.arrays.heads[0, Head.POSITION])
     ids = merge(members, len(held.arrays.heads), part.batch, part.values)
@@ -113,10 +97,4 @@ def _write_per_row(
     sound &= (fault == 0) | (fault == int(Fault.NOT_FETCHED))
     applies = sound & (control.phases & int(Phase.APPLY) != 0)
     rows = jnp.where(applies & (rows >= 0), rows - ids.segments * held.arrays.slots.shape[1], -1)
-    # Only a block's size follows from this guess. The CPU's kernel gives a larger one two threads.
-    pace = pace_of([jax.default_backend()])
-    pace = pace._replace(ids=2 * pace.ids, numbers=2 * pace.numbers)
-    sums = functools.partial(jax.lax.dynamic_slice_in_dim, ids.sums)
-    return update_rows(
-        held, rule, control, ids.segments, rows, Wide(*ids.hashes.T), sums, pace, _Dispatched()
-    )
+    return dispatch("update", (held, control, ids, rows), rule=rule)

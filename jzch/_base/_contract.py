@@ -1,6 +1,6 @@
 """What every backend's kernels take and give, on the arrays of one device."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -139,7 +139,10 @@ class Held(NamedTuple):
 
 
 class Mover(Protocol):
-    """Moves rows of a table's weights, or of an optimizer's state, to a block and back."""
+    """Moves rows of a table's weights, or of an optimizer's state, to a block and back.
+
+    A row that is out of range is not put, and reads what it may.
+    """
 
     def take(self, array: jax.Array, segment: jax.Array, row: jax.Array) -> jax.Array: ...
 
@@ -148,8 +151,15 @@ class Mover(Protocol):
     ) -> jax.Array: ...
 
 
-class Backend(Mover, Protocol):
+class Backend(Protocol):
     """The kernels. `jzch._backend` has a function of each name, which says what it must do."""
+
+    @property
+    def platforms(self) -> Sequence[str]: ...
+
+    @property
+    def mover(self) -> Mover | None:
+        """If it has one that is quicker than XLA's gather and scatter."""
 
     def zeros(self, *, shape: tuple[int, ...], dtype: np.dtype[Any]) -> jax.Array: ...
 

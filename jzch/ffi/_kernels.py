@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzch._base import _format, _moves
+from jzch._base import _format
 from jzch._base._contract import (
     Action,
     Batch,
@@ -35,9 +35,13 @@ class Native:
     """
 
     def __init__(self, platforms: Sequence[str]) -> None:
-        self._platforms = platforms
+        self.platforms = platforms
         for platform in platforms:
             _library.load(platform)
+
+    @property
+    def mover(self) -> "_Moves | None":
+        return _Moves() if all(map(_library.moves_rows, self.platforms)) else None
 
     def zeros(self, *, shape: tuple[int, ...], dtype: np.dtype[Any]) -> jax.Array:
         return _calls.call("jzch_zeros", [_Type(shape, dtype)], ())[0]
@@ -96,31 +100,29 @@ class Native:
             types,
             operands,
             written,
-            self._platforms,
+            self.platforms,
             action=np.uint32(action if isinstance(action, Edit) else action.number).view(np.int32),
             **fixed,
         )
         results.insert(len(changing), layout)
         return jax.tree.unflatten(jax.tree.structure(held), results)
 
+    def _scratch(self, function: str, *sizes: int) -> jax.ShapeDtypeStruct:
+        """Working memory is a call's last result."""
+        needs = (_library.scratch_bytes(each, function, *sizes) for each in self.platforms)
+        return _Type((max(needs, default=0),), jnp.uint8)
+
+
+class _Moves:
     def take(self, array: jax.Array, segment: jax.Array, row: jax.Array) -> jax.Array:
-        if not all(map(_library.moves_rows, self._platforms)):
-            return _moves.take(array, segment, row)
         block = _Type((len(row), array.shape[-1]), array.dtype)
         return _calls.call("jzch_move", [block], (array, segment, row), puts=False)[0]
 
     def put(
         self, array: jax.Array, segment: jax.Array, row: jax.Array, block: jax.Array
     ) -> jax.Array:
-        if not all(map(_library.moves_rows, self._platforms)):
-            return _moves.put(array, segment, row, block)
         operands, whole = (array, segment, row, block), _Type(array.shape, array.dtype)
         return _calls.call("jzch_move", [whole], operands, [0], puts=True)[0]
-
-    def _scratch(self, function: str, *sizes: int) -> jax.ShapeDtypeStruct:
-        """Working memory is a call's last result."""
-        needs = (_library.scratch_bytes(each, function, *sizes) for each in self._platforms)
-        return _Type((max(needs, default=0),), jnp.uint8)
 
 
 def _packed(action: Action, control: Control) -> jax.Array:

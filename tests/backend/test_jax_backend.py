@@ -31,7 +31,7 @@ def paced(monkeypatch, pace):
 
 
 @pytest.mark.portable
-@pytest.mark.parametrize("name", slow_except(QUICK, SCENARIOS))
+@pytest.mark.parametrize("name", slow_except(QUICK, SCENARIOS, pytest.mark.heavy))
 def test_each_scenario_matches_the_native_kernels(name):
     with use("native"):
         expected = run(name)
@@ -40,7 +40,7 @@ def test_each_scenario_matches_the_native_kernels(name):
         assert_agree(run(name), expected, same_floats=jax.default_backend() == "cpu")
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "name", ["adam-8-bfloat16", "hot-33", "evicting-in-5-segments", "fading-counts", "idle-rows"]
 )
@@ -128,7 +128,7 @@ def test_a_table_trained_by_turns_equals_one_trained_natively(tmp_path, policies
     assert_close(table.weights, expected.weights)
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize("devices", [1, 4])
 def test_a_tier_holds_what_a_native_one_does(devices):
     tx, tables = OPTIMIZERS["adam"], []
@@ -198,9 +198,7 @@ def test_a_whole_step_exports_with_no_custom_call_or_wide_type(rule, platform, x
     [
         ("adagradw", POLICIES),
         pytest.param("sgd", {"eviction": None}, marks=pytest.mark.slow),
-        pytest.param(
-            "adam", {"eviction": jzch.evict.ttl(5), "dtype": jnp.bfloat16}, marks=pytest.mark.slow
-        ),
+        pytest.param("adam", {"eviction": jzch.evict.ttl(5)}, marks=pytest.mark.slow),
     ],
 )
 def test_a_donated_step_is_in_place_and_its_memory_follows_the_batch(rule, options):
@@ -211,3 +209,12 @@ def test_a_donated_step_is_in_place_and_its_memory_follows_the_batch(rule, optio
         memory = step.lower(*arguments).compile().memory_analysis()
     assert report, report
     assert memory.temp_size_in_bytes < 2**24 // 4
+
+
+def test_a_lookup_of_bfloat16_converts_only_its_own_rows():
+    table = jax.eval_shape(lambda: jzch.Table.create(2**20, 16, jnp.bfloat16))
+    with use("jax"):
+        memory = (
+            jax.jit(jzch.lookup).lower(table, jzch.bags([[1, 2], [3]])).compile().memory_analysis()
+        )
+    assert memory.temp_size_in_bytes < 2**20

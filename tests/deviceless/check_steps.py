@@ -135,3 +135,13 @@ def test_steps_of_plain_operations_are_in_place_too(backend, mesh, kind, tx):
     kernels = [target for target, _ in program.calls if target.startswith("jzch_")]
     assert bool(kernels) == (backend == "native")
     assert program.compiled.memory_analysis().host_temp_size_in_bytes < 2**26
+
+
+def test_the_jax_backend_writes_bfloat16_in_place():
+    tx = OPTIMIZERS["sgd"]
+    table, *rest = abstract_arguments(tx, IDS)
+    table = table.replace(weights=table.weights.update(dtype=jnp.bfloat16))
+    with use("jax"):
+        program = compile_step(functools.partial(step, tx, "sum"), [table, *rest])
+    assert program.in_place, program.in_place
+    assert program.compiled.memory_analysis().temp_size_in_bytes < shard_bytes(table.weights) / 10

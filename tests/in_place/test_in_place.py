@@ -48,7 +48,10 @@ def assert_in_place(function, *args):
     assert new_bytes(step, *args) < TABLE.rows + SCRATCH_BYTES
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+# XLA's own operations cannot write part of a bfloat16 array on the CPU.
+@pytest.mark.parametrize(
+    "dtype", [jnp.float32, pytest.param(jnp.bfloat16, marks=pytest.mark.native)]
+)
 @pytest.mark.parametrize("rule", ["sgd", "adagrad", "adagradw", "adam"])
 def test_a_donated_step_is_in_place(rule, dtype):
     tx = OPTIMIZERS[rule]

@@ -11,7 +11,6 @@ import numpy as np
 from jzch._backend.jax import _groups, _reads
 from jzch._backend.jax._blocks import Pace, pace_of
 from jzch._backend.jax._writes import Write
-from jzch._base import _moves
 from jzch._base._contract import (
     Action,
     Batch,
@@ -30,9 +29,8 @@ class Portable:
     """A `Backend` for these platforms, whichever they are."""
 
     def __init__(self, platforms: Sequence[str]) -> None:
+        self.platforms, self.mover = platforms, None
         self._pace = pace_of(platforms)
-
-    take, put = staticmethod(_moves.take), staticmethod(_moves.put)
 
     def zeros(self, *, shape: tuple[int, ...], dtype: np.dtype[Any]) -> jax.Array:
         return jnp.zeros(shape, dtype)

@@ -38,7 +38,10 @@ def lookup(arrays: TableArrays, batch: Batch, bags: int, unseen_zeros: bool, pac
 
     def terms(spots: Spots) -> jax.Array:
         own, row, lost = once(spots.of((ids, found.row, unfetched)))
-        vectors = get(arrays.weights, own.segment, row).astype(jnp.float32)
+        weights = arrays.weights
+        if pace.on_cpu and weights.dtype != jnp.float32:  # Or XLA converts it all, before the loop.
+            weights, row = once((weights, row))
+        vectors = get(weights, own.segment, row).astype(jnp.float32)
         # Few ids have no row, and a `where` would slow the gather of all.
         blank = jnp.broadcast_to(jnp.where(lost, jnp.nan, 0)[:, None], vectors.shape)
         vectors = at(vectors, ~spots.of(held), jnp.arange(len(row))).set(blank)

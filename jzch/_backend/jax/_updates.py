@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jzch._backend.jax._blocks import Pace, Spots, get, once
 from jzch._backend.jax._hash import Wide
-from jzch._backend.jax._vectors import rounded, rounding_noise
+from jzch._backend.jax._vectors import rounded, rounding_noise, widened, writable
 from jzch._base import _moves
 from jzch._base._contract import Control, Held, Mover
 from jzch._base._format import CHUNK
@@ -25,13 +25,13 @@ def update_rows(
     hashes: Wide,
     gradients: Callable[[jax.Array, int], jax.Array],
     pace: Pace,
-    mover: Mover = _moves,
+    native: Mover | None = None,
 ) -> Held:
     """Each distinct id has a row within its segment, or a negative one and is left out.
 
     `gradients(first, size)` gives those of a run of the ids.
     """
-    width, dtype = held.arrays.features, held.arrays.weights.dtype
+    mover, width, given = native or _moves, held.arrays.features, held.arrays.weights
 
     # Each block's sums have a spare row for each chunk of the batch.
     size = min(len(rows), max(pace.rows(width), len(rows) // CHUNK))
@@ -48,16 +48,16 @@ def update_rows(
             jnp.zeros((size, 0), jnp.uint32) if state is None else mover.take(state, segment, row)
         )
         vectors, words = once((mover.take(weights, segment, row), words))
-        vectors, words = rule.apply(
-            control, vectors.astype(jnp.float32), gradients(first, size), words
-        )
-        if dtype != jnp.float32:
+        vectors, words = rule.apply(control, widened(vectors), gradients(first, size), words)
+        if weights.dtype != jnp.float32:
             noise = rounding_noise(spots.of(hashes), jnp.uint32(control.step), width)
-            vectors = rounded(vectors, dtype, noise)
+            vectors = rounded(vectors, weights.dtype, noise)
         state = None if state is None else mover.put(state, segment, row, words)
         return mover.put(weights, segment, row, vectors), state
 
     end = jnp.max(jnp.where(rows >= 0, jnp.arange(len(rows), dtype=jnp.int32), -1))
-    start = (held.arrays.weights, held.state.rows)
+    start = (given if native else writable(given, pace), held.state.rows)
     weights, state = jax.lax.fori_loop(jnp.int32(0), end // size + 1, update, start)
-    return Held(held.arrays._replace(weights=weights), held.state._replace(rows=state))
+    return Held(
+        held.arrays._replace(weights=weights.view(given.dtype)), held.state._replace(rows=state)
+    )

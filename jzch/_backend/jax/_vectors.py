@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzch._backend.jax._blocks import once
+from jzch._backend.jax._blocks import Pace, once
 from jzch._backend.jax._floats import over, times
 from jzch._backend.jax._hash import Wide, field, stream, u32
 from jzch._base._format import Distribution, Layout
@@ -70,3 +70,19 @@ def rounded(values: jax.Array, dtype: Any, noise: jax.Array | None = None) -> ja
 
 def rounding_noise(hashes: Wide, step: jax.Array, width: int) -> jax.Array:
     return stream(hashes, Wide(step, u32(1)), np.arange(width, dtype=u32)) >> 16
+
+
+def writable(weights: jax.Array, pace: Pace) -> jax.Array:
+    """The weights as a loop should write them. View the result as their own type.
+
+    XLA's CPU scatter converts the whole of a bfloat16 array, and back. As words, it is passed over
+    twice in a write, and not in each block.
+    """
+    return weights.view(np.uint16) if pace.on_cpu and weights.dtype != f32 else weights
+
+
+def widened(vectors: jax.Array) -> jax.Array:
+    """float32 from a table's type, or from that of `writable`."""
+    return (
+        vectors if vectors.dtype == f32 else (vectors.view(np.uint16).astype(u32) << 16).view(f32)
+    )

@@ -11,7 +11,7 @@ from jzch._backend.jax._blocks import Pace, Spots, at, for_each, get, once, zero
 from jzch._backend.jax._hash import u32
 from jzch._backend.jax._ledger import Bookkeeping, Ledger, touches
 from jzch._backend.jax._updates import update_rows
-from jzch._backend.jax._vectors import initial, rounded
+from jzch._backend.jax._vectors import initial, rounded, writable
 from jzch._base import _format, _moves
 from jzch._base._contract import Action, Control, Held, Part, Policies
 from jzch._base._format import (
@@ -56,7 +56,8 @@ class Write:
         policies: Policies,
         pace: Pace,
     ) -> None:
-        self.arrays, self.state = held
+        self.arrays = held.arrays._replace(weights=writable(held.arrays.weights, pace))
+        self.state, self.dtype = held.state, held.arrays.weights.dtype
         self.part, self.control, self.action = part, control, action
         self.policies, self.pace = policies, pace
         self.updates = not isinstance(action, Edit)
@@ -94,7 +95,12 @@ class Write:
             self.state = self.state._replace(links=links)
         audited = self._runs(Phase.AUDIT) & (ledger[Head.UNFETCHED] != 0)
         ledger.set_if(audited, Head.FAULT, u32(Fault.NOT_FETCHED))
-        return Held(self.arrays._replace(heads=ledger.heads()), self.state)
+        return Held(
+            self.arrays._replace(
+                weights=self.arrays.weights.view(self.dtype), heads=ledger.heads()
+            ),
+            self.state,
+        )
 
     def _classify(self) -> None:
         """Settles what the write makes of each id.
