@@ -122,6 +122,12 @@ struct MoveCall {
   const int32_t* row;      // [size]; no two are the same row if it `puts`.
   int32_t size;
   char* block;  // [size, row_bytes]
+
+  // The array's row for one of the block, or null.
+  JZCH_HD char* Stored(int64_t i) const {
+    const bool inside = segment[i] >= 0 && segment[i] < segments && row[i] >= 0 && row[i] < rows;
+    return inside ? array + (int64_t{segment[i]} * rows + row[i]) * row_bytes : nullptr;
+  }
 };
 
 // The action of a write is what it does to each distinct id: one of these, or a rule's number.

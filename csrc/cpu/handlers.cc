@@ -43,9 +43,6 @@ struct Backend {
 
 JZCH_DEFINE_LIBRARY(jzch::cpu::Backend)
 
-// A GPU needs none: XLA's own gather and scatter are as quick there.
-JZCH_HANDLER(jzch_move, jzch::cpu::Backend, Move, Bind().Attr<bool>("puts"))
-
 // By the names of JZCH_SIMD, for the tests.
 JZCH_EXPORT const char* jzch_instruction_set() {
   constexpr const char* kNames[] = {"portable", "avx2", "avx512"};

@@ -8,22 +8,16 @@ namespace jzch::cpu {
 
 void Move(const Workers& workers, const MoveCall& call) {
   constexpr int64_t kRowsPerTask = 512;
-  const auto stored = [&](int64_t i) -> char* {
-    const bool inside = call.segment[i] >= 0 && call.segment[i] < call.segments &&
-                        call.row[i] >= 0 && call.row[i] < call.rows;
-    if (!inside) return nullptr;
-    return call.array + (int64_t{call.segment[i]} * call.rows + call.row[i]) * call.row_bytes;
-  };
   RunTasks(workers, CeilDiv(call.size, kRowsPerTask), call.size, [&](int64_t task) {
     const int64_t begin = task * kRowsPerTask;
     const int64_t end = Min<int64_t>(begin + kRowsPerTask, call.size);
     for (int64_t i = begin - kAhead; i < end; ++i) {
-      if (const char* next = i + kAhead < end ? stored(i + kAhead) : nullptr) {
+      if (const char* next = i + kAhead < end ? call.Stored(i + kAhead) : nullptr) {
         Prefetch(next, call.row_bytes);
       }
       if (i < begin) continue;
       char* own = call.block + i * call.row_bytes;
-      if (char* row = stored(i)) {
+      if (char* row = call.Stored(i)) {
         memcpy(call.puts ? row : own, call.puts ? own : row, call.row_bytes);
       } else if (!call.puts) {
         memset(own, 0, call.row_bytes);

@@ -16,6 +16,7 @@ struct Backend {
   static constexpr auto Locate = cuda::Locate;
   static constexpr auto Merge = cuda::Merge;
   static constexpr auto Write = cuda::Write;
+  static constexpr auto Move = cuda::Move;
   static constexpr auto Zero = cuda::Zero;
   static constexpr auto ScratchBytes = cuda::ScratchBytes;
   static constexpr auto LookupScratchBytes = cuda::LookupScratchBytes;

@@ -20,6 +20,7 @@ void Merge(cudaStream_t stream, const MergeCall& call, Bytes scratch);
 // On a fault this writes nothing but Head::fault; on kNotFetched, it writes the other ids too.
 void Write(cudaStream_t stream, const WriteCall& call, Bytes scratch);
 
+void Move(cudaStream_t stream, const MoveCall& call);
 void Zero(cudaStream_t stream, Bytes buffer);
 
 // The scratch memory that Merge and Write need, and that Lookup needs. They do not touch the

@@ -112,6 +112,7 @@ inline XLA_FFI_Error* Hold(XLA_FFI_CallFrame* frame) {
   JZCH_HANDLER(jzch_write, Backend, Write<false>, BindWrite())                                 \
   JZCH_HANDLER(jzch_write_lent, Backend, Write<true>, BindWrite())                             \
   JZCH_EXPORT XLA_FFI_Error* jzch_hold(XLA_FFI_CallFrame* frame) { return jzch::Hold(frame); } \
+  JZCH_HANDLER(jzch_move, Backend, Move, Bind().Attr<bool>("puts"))                            \
   JZCH_HANDLER(jzch_zeros, Backend, Zeros, Bind())                                             \
   JZCH_EXPORT const char* jzch_explain(uint32_t fault) { return jzch::Explain(fault); }        \
   JZCH_EXPORT int64_t jzch_scratch_bytes(int64_t ids, int64_t width, int64_t segments) {       \

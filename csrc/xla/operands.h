@@ -128,6 +128,7 @@ class Operands {
     const Array block =
         puts ? Operand("block", type, {size, width}) : Result("block", type, {size, width});
     Require(array.as<char>() != nullptr, "array", "must not be empty");
+    Require(ffi::ByteWidth(type) % 2 == 0, "array", "must have elements of 16 bits or more");
     return {puts,
             array.as<char>(),
             array.size(0),

@@ -40,7 +40,7 @@ def _update(
 ) -> Held:
     """The user's rule runs in the JAX backend's loop, whichever backend moves its rows."""
     pace = pace_of(backend.platforms)
-    if backend.mover:  # It gives a larger block two threads.
+    if backend.mover and pace.on_cpu:  # It gives a larger block two threads.
         pace = pace._replace(ids=2 * pace.ids, numbers=2 * pace.numbers)
     hashes, sums = Wide(*ids.hashes.T), functools.partial(jax.lax.dynamic_slice_in_dim, ids.sums)
     return update_rows(held, rule, control, ids.segments, rows, hashes, sums, pace, backend.mover)

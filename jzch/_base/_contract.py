@@ -159,7 +159,7 @@ class Backend(Protocol):
 
     @property
     def mover(self) -> Mover | None:
-        """If it has one that is quicker than XLA's gather and scatter."""
+        """If it has its own. XLA's scatter is slow on a CPU, and on a GPU copies host memory."""
 
     def zeros(self, *, shape: tuple[int, ...], dtype: np.dtype[Any]) -> jax.Array: ...
 

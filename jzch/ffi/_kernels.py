@@ -35,13 +35,9 @@ class Native:
     """
 
     def __init__(self, platforms: Sequence[str]) -> None:
-        self.platforms = platforms
+        self.platforms, self.mover = platforms, _Moves()
         for platform in platforms:
             _library.load(platform)
-
-    @property
-    def mover(self) -> "_Moves | None":
-        return _Moves() if all(map(_library.moves_rows, self.platforms)) else None
 
     def zeros(self, *, shape: tuple[int, ...], dtype: np.dtype[Any]) -> jax.Array:
         return _calls.call("jzch_zeros", [_Type(shape, dtype)], ())[0]

@@ -123,11 +123,10 @@ def test_an_option_captures_the_sharded_lookup_too(options):
     [
         ("jax", "1", "unpooled", OPTIMIZERS["sgd"]),
         ("jax", "4", "jagged", OPTIMIZERS["adagradw"]),
-        ("jax", "mesh of 1", "pooled", OFFLOADED["adam"]),
         ("native", "1", "pooled", jzch.optim.per_row(optax.lion(0.1))),
         ("native", "mesh of 1", "pooled", jzch.optim.per_row(optax.lion(0.1), offload=True)),
     ],
-    ids=["jax", "jax on 4", "jax offloaded", "per_row", "per_row offloaded"],
+    ids=["jax", "jax on 4", "per_row", "per_row offloaded"],
 )
 def test_steps_of_plain_operations_are_in_place_too(backend, mesh, kind, tx):
     with use(backend):

@@ -97,6 +97,11 @@ void Call(const std::string& name, const Settings& settings) {
     call.width = table.width;
     call.values = call.sums = Array<float>();
     cuda::Merge(nullptr, call, scratch);
+  } else if (name == "move") {
+    MoveCall call{};
+    call.row_bytes = int64_t{table.width} * (table.narrow ? 2 : 4);
+    call.size = batch.size;
+    cuda::Move(nullptr, call);
   } else if (name == "write") {
     WriteCall call{};
     call.table = table;

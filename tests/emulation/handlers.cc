@@ -62,6 +62,11 @@ struct Backend {
     cuda::Write(XlaStream(), call, Scratch(scratch).bytes());
   }
 
+  static void Move(Context& /*pool*/, const MoveCall& call) {
+    if (!call.puts) Poison(call.block, call.size * call.row_bytes);
+    cuda::Move(XlaStream(), call);
+  }
+
   static void Zero(Context& /*pool*/, Bytes buffer) {
     Poison(static_cast<char*>(buffer.data), buffer.size);
     cuda::Zero(XlaStream(), buffer);

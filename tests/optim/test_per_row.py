@@ -128,9 +128,10 @@ def test_many_blocks_of_rows_match_the_fused_adagrad(rng):
     assert_close(*(each.weights for each in tables))
 
 
+@pytest.mark.kernels
 def test_bfloat16_is_rounded_as_the_fused_rules_round_it(rng):
-    ids, cotangent = jzch.ids(range(40)), normal(rng, 40, 6)
-    table = jzch.Table.create(64, 6, jnp.bfloat16)
+    ids, cotangent = jzch.ids(range(40)), normal(rng, 40, 5)
+    table = jzch.Table.create(64, 5, jnp.bfloat16)
     txs = (per_row(optax.sgd(0.125)), jzch.optim.sgd(0.125))
     assert_same_bits(*(train(tx, table, tx.init(table), ids, cotangent)[0] for tx in txs))
 
