@@ -3,23 +3,28 @@
 A batch depends on its step alone, so a resumed run sees what an uninterrupted one would.
 """
 
-import gzip
 import hashlib
-import itertools
-import zlib
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import delimited
 import jax
 import numpy as np
 import pandas as pd
+from delimited import FormatError
 
 import jzch
 
 COUNTS = [f"I{n}" for n in range(1, 14)]
 FEATURES = [f"C{n}" for n in range(1, 27)]
 COLUMNS = ["label", *COUNTS, *FEATURES]
-FORMAT = "A line has a label (0 or 1), 13 whole numbers and 26 hexadecimal ids, separated by tabs."
+FORMAT = (
+    "A line has a label (0 or 1), 13 whole numbers and 26 hexadecimal ids, in that order or under "
+    "the headings Label, I1 to I13 and C1 to C26."
+)
+LABEL = r"[01](\.0)?"
 CHUNK = 50_000  # Lines that are held as text at one time.
 
 
@@ -86,62 +91,63 @@ class Synthetic:
 def read(path: Path, limit: int | None = None) -> Batch:
     """Read up to `limit` lines of a file, or of a .gz. Any cell but the label may be empty.
 
-    Copies with a header, with commas or semicolons for tabs, or with a separator at the end of each
-    line, are read too.
+    Under a header, the columns may be in any order, and other columns are ignored.
     """
-    chunks, layout = [], None
-    try:
-        with (gzip.open if path.suffix == ".gz" else open)(
-            path, "rt", encoding="utf-8-sig"
-        ) as file:
-            numbered = enumerate(itertools.islice(file, limit), 1)
-            while lines := dict(itertools.islice(numbered, CHUNK)):
-                filled = pd.Series(lines).loc[lambda lines: lines.str.contains(r"[^\s,;]")]
-                if filled.empty:
-                    continue
-                layout = layout or _layout(filled.head(100))
-                if len(cells := _cells(filled, *layout)):
-                    chunks.append(_parse(cells))
-    except UnicodeError:
-        raise DataError(f"{path} is not UTF-8 text. Unpack it, or save it as UTF-8.") from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise DataError(f"Cannot read {path}: {error}") from None
-    except DataError as error:
-        raise DataError(f"{path}: {error} {FORMAT}") from None
-    if not chunks:
+    # Without `strict`, a line that has lost a cell would put its ids in the wrong tables.
+    table = delimited.table(path, DataError, _in_table, lines=limit, chunk=CHUNK, strict=True)
+    with table as (_, chunks):
+        batches = [_parse(cells) for cells in _select(chunks) if len(cells)]
+    if not batches:
         raise DataError(f"{path} has no clicks. {FORMAT}")
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *chunks)
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *batches)
 
 
-def _layout(lines: pd.Series) -> tuple[str, bool]:
-    """Return the separator, and whether another follows the last cell of each line.
-
-    One line cannot tell: with a cell too many and an empty last id, it also ends in a separator.
-    """
-    separator = max("\t;,", key=lambda mark: lines.str.count(mark).sum())
-    return separator, (lines.str.count(separator) == len(COLUMNS)).mean() > 0.5
+def _is_header(row: list[str]) -> bool:
+    """Whether a line has the heading of the label or a count. C1 and the like may also be ids."""
+    return any(re.fullmatch(r"label|i\d+", delimited.plain(cell)) for cell in row)
 
 
-def _cells(lines: pd.Series, separator: str, trailing: bool) -> pd.DataFrame:
-    """Split lines, indexed by their numbers, into text cells. Drop headers.
+def _in_table(row: list[str]) -> bool:
+    return bool(re.fullmatch(LABEL, row[0].strip())) or _is_header(row)
 
-    `pd.read_csv` would fill up a line that has lost a cell, and so put ids in the wrong tables.
-    """
-    if trailing:
-        lines = lines.str.rstrip(" \n").str.removesuffix(separator)
-    widths = lines.str.count(separator) + 1
-    if (wrong := widths != len(COLUMNS)).any():
-        line = wrong.idxmax()
-        raise DataError(f"line {line} has {widths[line]} cell(s), not {len(COLUMNS)}.")
-    cells = pd.DataFrame(lines.str.split(separator).tolist(), lines.index, COLUMNS, dtype=str)
-    cells = cells.apply(lambda column: column.str.strip(' "\n').str.lower())
-    # Another header may mean another order of columns, and is refused as a bad label.
-    return cells[(cells != [name.lower() for name in COLUMNS]).any(axis=1)]
+
+def _select(chunks: Iterator[pd.DataFrame]) -> Iterator[pd.DataFrame]:
+    """Check the length of each line, drop headers, and yield the cells of `COLUMNS`."""
+    header: list[str] = []
+    for cells in chunks:
+        widths = cells.count(axis=1)
+        if not header:
+            top = list(cells.iloc[0].dropna())
+            header = (top if top[-1] else top[:-1]) if _is_header(top) else COLUMNS
+            positions = _positions(header)
+            # Whether lines end in a separator. One line cannot tell: its last id may be empty.
+            trailing = (widths.iloc[int(_is_header(top)) :] == len(header) + 1).mean() > 0.5
+        named = cells.reindex(columns=positions).fillna("").astype(str).set_axis(COLUMNS, axis=1)
+        named = named.apply(lambda column: column.str.lower())
+        data = (named != [header[n].lower() for n in positions]).any(axis=1)
+        if trailing:
+            widths -= cells.to_numpy()[np.arange(len(cells)), widths - 1] == ""
+        if (wrong := data & (widths != len(header))).any():
+            line = wrong.idxmax()
+            raise FormatError(
+                f"line {line} has {widths[line]} cell(s), not {len(header)}. {FORMAT}"
+            )
+        yield named[data]
+
+
+def _positions(header: list[str]) -> list[int]:
+    """Return where each of `COLUMNS` is in a header."""
+    plain = [delimited.plain(heading) for heading in header]
+    if absent := [name for name in COLUMNS if name.lower() not in plain]:
+        raise FormatError(f"the header lacks {', '.join(absent)}. {FORMAT}")
+    if repeated := [name for name in COLUMNS if plain.count(name.lower()) > 1]:
+        raise FormatError(f"the header repeats {', '.join(repeated)}. Keep one column of each.")
+    return [plain.index(name.lower()) for name in COLUMNS]
 
 
 def _parse(cells: pd.DataFrame) -> Batch:
     rules = [
-        (["label"], r"[01](\.0)?", "0 or 1"),
+        (["label"], LABEL, "0 or 1"),
         (COUNTS, r"(-?[0-9]{1,18}(\.0)?)?", "a whole number"),  # pandas writes 3 as 3.0.
         (FEATURES, r"[0-9a-f]{0,16}", "a hexadecimal id (a spreadsheet may have made it a number)"),
     ]
@@ -149,8 +155,9 @@ def _parse(cells: pd.DataFrame) -> Batch:
         for name in columns:
             if (bad := ~cells[name].str.fullmatch(pattern)).any():
                 line = bad.idxmax()
-                raise DataError(
-                    f"line {line} has {cells[name][line]!r} for {name}, which is not {meaning}."
+                raise FormatError(
+                    f"line {line} has {cells[name][line]!r} for {name}, which is not {meaning}. "
+                    + FORMAT
                 )
     text = cells[FEATURES].to_numpy()
     ids = np.array([int(cell or "0", 16) for cell in text.ravel()], np.uint64).reshape(text.shape)

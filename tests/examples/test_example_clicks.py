@@ -35,7 +35,23 @@ def edited(line, column, *cells):
     return text(table).encode()
 
 
+def headed(header=criteo.COLUMNS, extra=("Id", "7")):
+    """The rows under a header, with another column in front."""
+    return [[extra[0], *header], *([extra[1], *row] for row in rows())]
+
+
+TYPED = ["label:float", *(f"I{n}:float" for n in range(1, 14))]
+TYPED += [f"C{n}:token" for n in range(1, 27)]
+ORDER = np.random.default_rng(0).permutation(41)
+
 FORMS = {
+    "kaggle.csv": text(headed(["Label", *criteo.COLUMNS[1:]]), ",", "\r\n").encode(),
+    "criteo.inter": text(headed(TYPED, ("index:float", "7"))).encode(),
+    "shuffled.csv": text(np.array(headed())[:, ORDER], ",").swapcase().encode("utf-8-sig"),
+    "indexed.csv": text(headed(extra=("", "7")), ",").encode(),
+    "noted.csv": text([[*r[1:], r[0]] for r in headed(extra=("Note", '"a, b"'))], ",").encode(),
+    "titled.csv": ("sep=;\nClicks in May;;\n\n" + text(headed(), ";")).encode(),
+    "joined.csv": text([*headed()[:9], headed()[0], *headed()[9:]], ",").encode(),
     "plain.tsv": text(rows()).encode(),
     "packed.gz": gzip.compress(text(rows()).encode(), mtime=0),
     "windows.txt": text(rows(), end="\r\n").encode("utf-8-sig"),
@@ -69,9 +85,18 @@ FAULTS = {
     "line 3 has '2' for label": edited(3, 0, "2"),
     "line 4 has '1.382' for I5": edited(4, 5, "1.382"),
     "line 9 has '1.00e+10' for C1": edited(9, 14, "1.00E+10"),
-    "line 1 has 'i13' for label": text([criteo.COLUMNS[13::-1] + criteo.FEATURES]).encode(),
+    "line 1 has 3 cell": ("0\t1\t2\n" + text(rows())).encode(),
+    "line 19 has 42 cells": edited(19, 20, "a", "b", "c"),
+    "line 22 has 40 cell": text([*headed(), rows()[0]]).encode(),
+    "line 23 has 'c25' for label": text([*headed(), [], headed()[0][::-1]]).encode(),
+    "the header lacks label.": text(row[:1] + row[2:] for row in headed()).encode(),
+    "the header lacks C25, C26.": text([criteo.COLUMNS[:-2], *rows()]).encode(),
+    "the header repeats C3.": text(headed(extra=("c3", "7"))).encode(),
+    "line 1 has 'f0' for label": text([[f"f{n}" for n in range(40)], *rows()]).encode(),
+    "double any quotes": edited(7, 20, '"ab'),
+    "is empty": b"\n",
     "not UTF-8": text(rows()).encode("utf-16"),
-    "has no clicks": b"\n",
+    "has no clicks": text([criteo.COLUMNS]).encode(),
     "each label": text(sorted(rows())).encode(),
 }
 
@@ -82,6 +107,19 @@ def test_a_faulty_file_is_refused_with_the_place_and_the_cause(message, tmp_path
     (path := tmp_path / "clicks.tsv").write_bytes(FAULTS[message])
     with pytest.raises(criteo.DataError, match=re.escape(message)):
         criteo.Recorded(path)
+
+
+def test_a_first_line_of_empty_cells_or_of_ids_like_headings_is_a_click(tmp_path):
+    for first in [""] * 39, [""] * 13 + [f"c{n}" for n in range(1, 27)]:
+        (path := tmp_path / "clicks.tsv").write_text(text([["1", *first], *rows(2)]))
+        assert criteo.read(path).clicked.tolist() == [1, 0, 1]
+
+
+@pytest.mark.parametrize("limit", [1, 2])
+def test_a_limit_that_ends_above_the_clicks_is_refused(tmp_path, limit):
+    (path := tmp_path / "clicks.tsv").write_text("Title\n" + text(headed()))
+    with pytest.raises(criteo.DataError, match="has no clicks"):
+        criteo.read(path, limit)
 
 
 @pytest.fixture(scope="module")

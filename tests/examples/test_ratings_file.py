@@ -1,8 +1,11 @@
 """The example reads ratings as people save them, or says what is wrong with them."""
 
 import gzip
+import itertools
+import os
 import sys
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,7 +31,7 @@ def read(tmp_path):
 
 @pytest.mark.parametrize("sep", [",", ";", "\t", "::", "|", " ", ", "])
 @pytest.mark.parametrize("header", [[], [HEADER]], ids=["bare", "header"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_every_separator_with_or_without_a_header_or_byte_order_mark(read, sep, header, encoding):
     assert read(table(header + ROWS, sep).encode(encoding)) == ROWS
 
@@ -40,6 +43,7 @@ FORMS = {
     "blank lines": "\n" + table([HEADER, *ROWS], end="\n\n") + ",,\n",
     "title": "Ratings, March\n\n" + table([HEADER, *ROWS]),
     "title padded by a spreadsheet": "Ratings;;\n;;\n" + table([HEADER, *ROWS], ";"),
+    "title of two lines": '"Ratings\nMarch",,\n' + table(row[::-1] for row in [HEADER, *ROWS]),
     "separator hint": "sep=;\n" + table([HEADER, *ROWS], ";"),
     "comment": "# user, item, stars\n" + table(ROWS),
     "decimal comma": table([HEADER, *ROWS], ";").replace(".", ","),
@@ -56,6 +60,9 @@ FORMS = {
     "one known heading": table([("who", "what", "stars"), *ROWS]),
     "an id saved as a float": table(ROWS).replace(",7,", ",7.0,"),
     "genres": table([(*HEADER, "genres"), *((*row, "Drama|War|Noir") for row in ROWS)]),
+    "quoted, with colons": table(([f'"{cell}"' for cell in row] for row in ROWS), "::"),
+    "quotes in another column": table([(*HEADER, "t"), *((*row, '"A" b') for row in ROWS)], "\t"),
+    "header as a comment": "# " + table(row[::-1] for row in [HEADER, *ROWS]),
     "joined files": table([HEADER, ROWS[0], HEADER, *ROWS[1:]]),
 }
 
@@ -63,6 +70,33 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_the_form_of_a_file_does_not_change_its_ratings(read, form):
     assert read(FORMS[form]) == ROWS
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        ("user_id:token", "item_id:token", "rating:float", "timestamp:float"),
+        ("USER ID", "Movie Id", "RATING", "Id"),
+        ("users", "items", "ratings", "tags:token_seq"),
+    ],
+)
+def test_columns_are_found_by_their_headings_in_every_order(read, header):
+    rows = [header, *((*row, 881250949) for row in ROWS)]
+    for order in itertools.permutations(range(4)):
+        assert read(table(([row[n] for n in order] for row in rows), "\t")) == ROWS
+
+
+def test_unknown_headings_are_taken_in_order_with_a_note(read, capsys):
+    read(FORMS["unknown headings"])
+    assert "Taking ['Kunde', 'Artikel', 'Note'] as the user, the item" in capsys.readouterr().out
+
+
+def test_a_pipe_is_read():
+    out, into = os.pipe()
+    with open(into, "w", encoding="utf-8") as file:
+        file.write(table([HEADER, *ROWS]))
+    with open(out):
+        assert ratings.read(Path(f"/dev/fd/{out}")).to_records(index=False).tolist() == ROWS
 
 
 def test_ids_may_contain_other_separators(read):
@@ -74,6 +108,10 @@ def test_ids_may_contain_other_separators(read):
     ]
 
 
+def test_an_item_may_be_called_total(read):
+    assert read(table([*ROWS, ("a", "Total", 2)])) == [*ROWS, ("a", "Total", 2.0)]
+
+
 def test_ids_in_an_older_encoding_stay_distinct(read):
     assert len({user for user, _, _ in read(table(ROWS).encode("cp1252"))}) == 3
 
@@ -82,6 +120,7 @@ def test_columns_are_chosen_by_heading_or_position(read):
     rows = [(1365029107, rating, item, user) for user, item, rating in ROWS]
     headed = table([("when", "note", "what", "who"), *rows])
     assert read(headed, ["who", "what", "note"]) == ROWS
+    assert read(headed.replace("note", "note:float"), ["WHO", "What", "note"]) == ROWS
     assert read(headed, ["4", "3", "2"]) == ROWS
     assert read(table(rows), ["4", "3", "2"]) == ROWS
 
@@ -121,9 +160,17 @@ def test_three_decimals_are_read_where_they_cannot_be_thousands(read, cells, exp
     ("content", "columns", "message"),
     [
         ("", None, "is empty"),
-        ("1,2\n3,4\n", None, "expected a user, an item and a rating.*'1,2'"),
+        ("1,2\n3,4\n", None, "expected three or more cells.*'1,2'"),
         ("user,item,rating\n", None, "no line has"),
-        (gzip.compress(b"1,2,3\n", mtime=0), None, "not plain text"),
+        (gzip.compress(b"1,2,3\n", mtime=0), None, "not UTF-8 text"),
+        (table(ROWS).encode("utf-16"), None, "not UTF-8 text"),
+        ("Title\n1,2,3\n\n1,3,4,5,6\n2,2,1\n", None, "line 4 has 5 cells, more than the others"),
+        ("user,item,rating\n1,2,3\n1,3,4\n2,Total,7\n", None, "line 4 is the total"),
+        ("item_name,user_name,rating\n1,2,3\n", None, "cannot tell which.*--columns"),
+        ("user_id:token,item_id:token,a:float,b:float\n1,2,3,4\n", None, "cannot tell which"),
+        ("user_id,USER_ID,item,rating\n1,2,3,4\n", None, "any of .* may be the user"),
+        ("item,user,rating\n1,2,3,4,5\n1,3,3,4,5\n", None, "header .* is shorter"),
+        ("ab,b,c,AB\n1,2,3,4\n", ["Ab", "b", "c"], "'Ab' does not name one of the columns"),
         ("Title\n\n1,2,3\n\n1,3,good\n", None, "line 5 has the rating 'good'"),
         ("1,2,3\n1,3,inf\n", None, "line 2 has the rating 'inf'"),
         ('1,2,3\n1,3,"1,234"\n', None, "line 2 has the rating '1,234', whose mark may group"),
