@@ -8,7 +8,9 @@ from jzch import _moved, admit, evict, ffi, init, optim, pipeline
 from jzch._grad._autodiff import value_and_grad
 from jzch._in_place import check_in_place
 from jzch._inputs._bags import Bags, bags
-from jzch._inputs._ids import Ids, ids
+from jzch._inputs._id_inputs import ids
+from jzch._inputs._id_ops import concatenate, isin, where
+from jzch._inputs._ids import Ids
 from jzch._ops._edit import insert, remove
 from jzch._ops._inspect import Stats, TableFullWarning, items, stats
 from jzch._ops._lookup import locate, lookup, lookup_grad
@@ -35,11 +37,13 @@ __all__ = [
     "bags",
     "check_in_place",
     "checkpoint",
+    "concatenate",
     "evict",
     "ffi",
     "ids",
     "init",
     "insert",
+    "isin",
     "items",
     "linen",
     "locate",
@@ -54,6 +58,7 @@ __all__ = [
     "stats",
     "tiers",
     "value_and_grad",
+    "where",
 ]
 
 _moved.install()

@@ -10,7 +10,7 @@ from typing import Any
 from jzch import optim
 from jzch._base import _contract, _format
 from jzch._grad import _autodiff, _replay
-from jzch._inputs import _bags, _ids
+from jzch._inputs import _bags, _id_inputs, _ids
 from jzch._ops import _collection, _edit, _inspect, _lookup, _prune, _resize, _sparse_grad
 from jzch._storage import _config, _placement, _spec, _table
 from jzch.optim import _count
@@ -25,7 +25,7 @@ _FORMER_HOMES: dict[str, list[Any]] = {
     "_ffi": [],
     "_ffi.kernels": [_contract.Batch],
     "_format": [_format.Policy],
-    "_ids": [_ids.Ids, _ids.ids],
+    "_ids": [_ids.Ids, _id_inputs.ids],
     "_inspect": [_inspect.Stats, _inspect.TableFullWarning, _inspect.items, _inspect.stats],
     "_lookup": [_lookup.locate, _lookup.lookup, _lookup.lookup_grad],
     "_placement": [_placement.Devices],

@@ -9,7 +9,7 @@ import optax
 
 from jzch import optim
 from jzch._grad._autodiff import value_and_grad
-from jzch._inputs._ids import ids as make_ids
+from jzch._inputs._id_inputs import ids as make_ids
 from jzch._ops._inspect import items, stats
 from jzch._ops._lookup import locate, lookup
 from jzch._storage._table import Table

@@ -1,17 +1,20 @@
 """Flax NNX modules that hold a table, and their gradient."""
 
 import functools
-from collections.abc import Callable, Mapping
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import treescope
 from flax import nnx
 from jax.typing import DTypeLike
 
 from jzch import _trees
 from jzch._base import _checks
-from jzch._base._contract import ARRAYS
+from jzch._base._contract import ARRAYS, TableArrays
 from jzch._grad import _autodiff
 from jzch._inputs import _batch
 from jzch._inputs._bags import Bags
@@ -27,8 +30,14 @@ from jzch._storage._table import Table
 __all__ = ["Embed", "EmbedBag", "EmbedCollection", "value_and_grad"]
 
 
+# The module that last gave out or took each array of weights, by the array's `id`.
+_OWNERS: "weakref.WeakValueDictionary[int, _Arrays]" = weakref.WeakValueDictionary()
+
+
 class _Arrays(nnx.Module):
     """A table as one Param for each array; jzch/_trees/_nodes.py says why."""
+
+    weights: nnx.Param[jax.Array]
 
     def __init__(self, table: Table) -> None:
         self.put(table)
@@ -36,8 +45,42 @@ class _Arrays(nnx.Module):
     def get(self) -> Table:
         return _trees.as_table({name: getattr(self, name) for name in ARRAYS}, "jzch.nnx")
 
-    def put(self, table: Table) -> None:
+    def lend(self) -> Table:
+        """For the user, who may assign it to another module."""
+        table = self.get()
+        _OWNERS[id(table.weights)] = self
+        return table
+
+    def assign(self, table: Table, depth: int) -> None:
+        """`depth` counts the frames up to the user's."""
         table = _table.check_table(table, "Setting a module's table")
+        owner = _OWNERS.get(id(table.weights), self)
+        if owner._holds(table) and not self._holds(table):
+            warnings.warn(
+                "This copies another module's table, and the two will train apart. To share one, "
+                "use one module in both places; jzch.lookup(module.table, bags, combiner=...) "
+                "pools from any. To copy with no warning, assign jax.tree.map(jnp.copy, table).",
+                stacklevel=depth,
+            )
+            if _checks.is_concrete(table):  # A step cannot donate one buffer twice.
+                table = jax.tree.map(jnp.copy, table)
+        self.put(table)
+        _OWNERS[id(table.weights)] = self
+
+    def _holds(self, table: Table) -> bool:
+        return self.weights.get_value() is table.weights
+
+    def __nnx_repr__(self) -> Iterator[Any]:
+        yield nnx.reprlib.Object(type="", start=self._summary(), end="")
+
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
+        return treescope.rendering_parts.build_one_line_tree_node(self._summary(), path)
+
+    def _summary(self) -> str:
+        arrays = TableArrays._make(getattr(self, name).get_value() for name in ARRAYS)
+        return repr(_table.with_arrays(getattr(self.weights, _trees.SPEC_KEY), arrays))
+
+    def put(self, table: Table) -> None:
         for name, array in _table.arrays_of(table)._asdict().items():
             held = getattr(self, name, None)
             if held is not None and getattr(held, _trees.SPEC_KEY) == table._spec:
@@ -96,12 +139,15 @@ class Embed(nnx.Module):
 
     @property
     def table(self) -> Table:
-        """The table, for `jzch.stats`, `jzch.items` and the like. Assign to replace it."""
-        return self.arrays.get()
+        """The table, for `jzch.stats`, `jzch.items` and the like. Assign to replace it.
+
+        Another module's table is copied, with a warning. To share a table, share its module.
+        """
+        return self.arrays.lend()
 
     @table.setter
     def table(self, table: Table) -> None:
-        self.arrays.put(table)
+        self.arrays.assign(table, 4)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "table":  # NNX would record it as an attribute that holds data.
@@ -120,7 +166,7 @@ class Embed(nnx.Module):
     def __call__(self, ids: Ids, *, unseen: str = "init") -> jax.Array:
         """Returns [*ids.shape, features]. `unseen` is as in `jzch.lookup`."""
         _batch.refuse_bags(ids)
-        return _lookup.lookup(self.table, ids, unseen, self.dtype)
+        return _lookup.lookup(self.arrays.get(), ids, unseen, self.dtype)
 
 
 class EmbedBag(Embed):
@@ -139,7 +185,7 @@ class EmbedBag(Embed):
 
     def __call__(self, ids: Ids | Bags, *, unseen: str = "init") -> jax.Array:
         """Returns [bags, features]. Ids are pooled over their last axis."""
-        return _lookup.lookup(self.table, ids, unseen, self.dtype, combiner=self.combiner)
+        return _lookup.lookup(self.arrays.get(), ids, unseen, self.dtype, combiner=self.combiner)
 
 
 class EmbedCollection(nnx.Module):
@@ -183,14 +229,14 @@ class EmbedCollection(nnx.Module):
 
     def table(self, name: str) -> Table:
         """One table, for `jzch.stats`, `jzch.items` and the like. It shares its stack's arrays."""
-        return self._plan.view(self.stacks[self._plan.stack_of(name)].get(), name)
+        return self._plan.view(self.stacks[self._plan.stack_of(name)].lend(), name)
 
     def set_table(self, name: str, table: Table) -> None:
         """Stores what `jzch.insert` or the like made of `table(name)`.
 
         That replaces its whole stack, so take, change and set one table at a time.
         """
-        self.stacks[self._plan.stack_of(name)].put(self._plan.restack(name, table))
+        self.stacks[self._plan.stack_of(name)].assign(self._plan.restack(name, table), 3)
 
     def summary(self) -> str:
         """Where each table is, and the bytes on each device."""

@@ -13,7 +13,7 @@ from jzch._base._contract import Part
 from jzch._grad import _autodiff
 from jzch._grad._autodiff import Traced
 from jzch._grad._replay import Saved
-from jzch._ops._sparse_grad import merge_tokens, token_of
+from jzch._ops._sparse_grad import merge_tokens, sparse_grad, summed_over_replicas
 
 __all__ = ["Carry", "SemiSync", "semi_sync"]
 
@@ -95,14 +95,14 @@ class SemiSync:
         if shapes != [site.probe.shape for site in traced.sites]:
             raise ValueError("This carry does not fit `embed`. Make a new one with init.")
         trained = [n for n, site in enumerate(traced.sites) if site.table is not None]
-        unused: set[int] = set()
+        used: set[int] = set()
 
         # `embed` runs again with the current dense parameters, and the saved reads in place of its
         # own. The gradient goes to the saved ids, so it does not matter who has their rows by now.
         def total(both: tuple[Any, list[jax.Array]]) -> Any:
             params, outputs = both
             lookups = list(carry.lookups)
-            for n, output in zip(trained, _autodiff.watch(outputs, unused), strict=True):
+            for n, output in zip(trained, _autodiff.watch(outputs, used), strict=True):
                 lookups[n] = lookups[n]._replace(output=output)
             nodes = _trees.flatten(params).nodes
             embedded, _ = traced.run({i: nodes[i] for i in traced.dense}, lookups)
@@ -114,18 +114,10 @@ class SemiSync:
         )
         nodes = traced.flat.tree.flatten_up_to(grads)
         for i in traced.flat.tables:
-            own = [
-                k for k, n in enumerate(trained) if traced.sites[n].table == i and k not in unused
-            ]
-            nodes[i] = dataclasses.replace(
-                nodes[i],
-                _parts=(
-                    *nodes[i]._parts,
-                    *(Part(cotangents[k], carry.lookups[trained[k]].batch) for k in own),
-                ),
-                _token=merge_tokens([token_of(nodes[i]), *tokens]),
-                _spec=traced.spec(i) or nodes[i]._spec,
-            )
+            own = [k for k, n in enumerate(trained) if traced.sites[n].table == i and k in used]
+            parts = [Part(cotangents[k], carry.lookups[trained[k]].batch) for k in own]
+            saved = sparse_grad(parts, merge_tokens(tokens), traced.spec(i), nodes[i]._features)
+            nodes[i] += summed_over_replicas(saved, traced.tables[i].weights)
         updates, opt_state = self._tx.update(
             traced.flat.tree.unflatten(nodes), opt_state, params, **extra
         )

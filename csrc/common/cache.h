@@ -40,12 +40,12 @@ JZCH_HD Standing StandingOf(const WriteCall& call, int32_t segment, uint64_t has
 
 // In place of a row.
 constexpr int32_t kInitial = -2;  // The id reads its initial vector.
-constexpr int32_t kUnknown = -3;  // It was not fetched.
+constexpr int32_t kUnknown = -3;  // It was not fetched, or the table's seal is broken.
 
 // What a lookup reads for an id, given what the index gave: a row, one of the above, or kNone.
 JZCH_HD int32_t SourceOf(const LookupCall& call, int32_t row) {
   if (row != kNone && !IsBlank(call.table.slots[row])) return row;
-  if (row == kNone && IsCache(call.table.heads[0])) return kUnknown;
+  if ((row == kNone && IsCache(call.table.heads[0])) || !IsSealed(call.table)) return kUnknown;
   return call.unseen_zeros ? kNone : kInitial;
 }
 

@@ -31,7 +31,8 @@ inline const char* Explain(uint32_t fault) {
              "a plain table to prune it, or fetch ids and use jzch.remove.";
     default:
       return "the table's bookkeeping is corrupt, or of a format that this version cannot read. "
-             "Do no arithmetic on a table's arrays; restore a checkpoint, or upgrade jzch.";
+             "A cast or an average of a table's arrays, as in nnx.EMA, ruins its ids: leave tables "
+             "out of it. Restore a checkpoint, or upgrade jzch.";
   }
 }
 

@@ -48,7 +48,7 @@ struct alignas(16) SketchLine {
 // Why a write was refused.
 enum Fault : uint32_t {
   kNoFault = 0,
-  kCorrupt = 1,     // A head is not of this format, or contradicts itself.
+  kCorrupt = 1,     // A head is not of this format or contradicts itself, or the seal broke.
   kWrongState = 2,  // The optimizer state comes from another table, or from another step.
   kWrongRule = 3,   // The optimizer state comes from another optimizer.
   kLostCount = 4,   // The step count is behind the per-row state.
@@ -90,8 +90,12 @@ struct Member {
   uint32_t init;
   float init_offset, init_scale;
   uint32_t name;  // A hash of it; 0 for a plain table.
-  uint32_t reserved[2];
+  uint32_t seal;  // kSeal, or 0 in a table that was made without one.
+  uint32_t reserved;
 };
+
+// No float32 holds it, so a cast or an average of a table's arrays, which ruins its ids, shows.
+constexpr uint32_t kSeal = 0xC5EA1ED5;
 
 // Ties one segment's optimizer state to the segment.
 struct Link {
@@ -120,5 +124,10 @@ struct Table {
   SketchLine* sketch = nullptr;
   int32_t sketch_lines = 0;  // In each segment.
 };
+
+JZCH_HD bool IsSealed(const Table& table) {
+  const uint32_t seal = table.members[0].seal;
+  return seal == kSeal || seal == 0;
+}
 
 }  // namespace jzch

@@ -11,7 +11,7 @@ namespace jzch {
 
 JZCH_HD bool IsSound(const Table& table, const Head& head) {
   return head.format == kFormat && head.used <= static_cast<uint32_t>(table.rows) &&
-         head.vacant <= head.used;
+         head.vacant <= head.used && IsSealed(table);
 }
 
 // Why a segment must not be written, if there is a reason.

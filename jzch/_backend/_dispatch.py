@@ -12,6 +12,7 @@ from jzch._backend._choice import choose
 from jzch._backend.jax._blocks import pace_of
 from jzch._backend.jax._hash import Wide
 from jzch._backend.jax._updates import update_rows
+from jzch._base import _mesh
 from jzch._base._contract import Backend, Control, Held, Located, Merged, Pooled
 from jzch._base._rules import PerRow
 from jzch.ffi._kernels import Native
@@ -71,7 +72,11 @@ def _abstract(*operands: Any, kernel: _Kernel) -> Sequence[Any]:
         old = jax.tree.leaves(_changed(held))
     if kernel.name == "update":
         return old
-    results = jax.make_jaxpr(functools.partial(kernel.run, Native(())))(*operands).out_avals
+
+    def run(*leaves: Any) -> list[jax.Array]:
+        return _mesh.vary(kernel.run(Native(()), *leaves), _mesh.varying(leaves))
+
+    results = jax.make_jaxpr(run)(*operands).out_avals
     # What changes in place stays in its memory, and `jit` returns it there.
     kept = [
         new.update(memory_space=each.memory_space) for new, each in zip(results, old, strict=False)

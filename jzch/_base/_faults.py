@@ -4,7 +4,8 @@ from jzch._base._format import Fault
 
 _CAUSES: dict[int, str] = {
     Fault.CORRUPT: "the table's bookkeeping is corrupt, or of a format that this version cannot "
-    "read. Do no arithmetic on a table's arrays; restore a checkpoint, or upgrade jzch.",
+    "read. A cast or an average of a table's arrays, as in nnx.EMA, ruins its ids: leave tables "
+    "out of it. Restore a checkpoint, or upgrade jzch.",
     Fault.WRONG_STATE: "the optimizer state does not belong to this table at this step. Keep the "
     "state that tx.update returns, and save and restore it together with the table. To start a new "
     "optimizer on a trained table, call tx.init after restoring the table.",

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 FORMAT = 1
+SEAL = np.uint32(0xC5EA1ED5)
 
 SLOT_WORDS = 4
 BUCKET_WORDS = 16
@@ -77,6 +78,12 @@ class Layout(enum.IntEnum):
     INIT_OFFSET = 7
     INIT_SCALE = 8
     NAME = 9
+    SEAL = 10
+
+
+def is_sealed(members: Any) -> Any:
+    """Whether a row of `layout` has been through no float, as `IsSealed` in C++."""
+    return (members[0, Layout.SEAL] == SEAL) | (members[0, Layout.SEAL] == 0)
 
 
 def plain_layout(members: int, segments: int) -> Any:

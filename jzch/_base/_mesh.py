@@ -100,6 +100,48 @@ def on_shards(axes: tuple[str, ...], function: Callable[..., Any], split: Any, *
     return shards.automatic(on_mesh, spec, split, *whole)
 
 
+def with_auto_axes(function: Callable[..., Any], like: jax.Array | None, *args: Any) -> Any:
+    """Calls a function that gathers freely. The results are split as `like` is, or not at all."""
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
+    if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
+        return function(*args)
+    spec = P() if like is None else jax.typeof(like).sharding.spec
+    return Shards(mesh, ()).automatic(function, spec, *args)
+
+
+def varying(*trees: Any) -> frozenset[str]:
+    """The axes of a caller's `shard_map` over which any of these arrays may differ."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return frozenset()
+    types = map(jax.typeof, jax.tree.leaves(trees))
+    return frozenset().union(*(each.manual_axis_type.varying for each in types))
+
+
+def vary(tree: Any, axes: frozenset[str]) -> Any:
+    """Gives arrays types that may differ over these axes too."""
+
+    def cast(array: jax.Array) -> jax.Array:
+        more = tuple(sorted(axes - varying(array)))
+        return jax.lax.pcast(array, more, to="varying") if more else array
+
+    return jax.tree.map(cast, tree)
+
+
+def gathered(tree: Any, like: jax.Array) -> Any:
+    """Stacks the arrays of the devices over which they differ and `like` does not."""
+    if not (axes := varying(tree) - varying(like)):
+        return tree
+    names = tuple(sorted(axes))
+    return jax.tree.map(lambda a: jax.lax.all_gather(a, names, to="invarying"), vary(tree, axes))
+
+
+def unchecked_axes() -> list[str]:
+    """The axes of a `pmap`, or of a `shard_map` whose types do not tell what is replicated."""
+    mesh = jax.sharding.get_abstract_mesh()
+    axes = [axis for axis in mesh.manual_axes if mesh.shape[axis] > 1]
+    return [axis for axis in axes if not varying(jax.lax.axis_index(axis))]
+
+
 def leading_axes(sharding: NamedSharding) -> tuple[str, ...]:
     return _names(next(iter(sharding.spec), None))
 

@@ -10,7 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 from jzch import _trees
 from jzch._base._contract import ARRAYS, Part
 from jzch._grad import _jaxprs, _probes
-from jzch._ops._sparse_grad import merge_tokens, sparse_grad
+from jzch._ops._sparse_grad import merge_tokens, sparse_grad, summed_over_replicas
 from jzch._storage._spec import Spec
 
 
@@ -37,10 +37,10 @@ def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callab
             return loss_and_aux(loss_fn(params, *args, **kwargs), has_aux)
 
         traced = Traced(forward, params, "jzch.value_and_grad")
-        unused: set[int] = set()
+        used: set[int] = set()
 
         def probed(dense: dict[int, Any], probes: list[Any]) -> tuple[Any, Any]:
-            (loss, aux), records = traced.run(dense, watch(probes, unused))
+            (loss, aux), records = traced.run(dense, watch(probes, used))
             return loss, (aux, records)
 
         probes = [
@@ -53,11 +53,10 @@ def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callab
         # Every update waits for every read: a frozen table may be the same buffer as a trained one.
         token = merge_tokens([*{id(record.token): record.token for record in records}.values()])
         for i, table in traced.tables.items():
-            sites = [
-                n for n, site in enumerate(traced.sites) if site.table == i and n not in unused
-            ]
+            sites = [n for n, site in enumerate(traced.sites) if site.table == i and n in used]
             parts = [Part(cotangents[n], records[n].batch, records[n].hints) for n in sites]
-            grads[i] = sparse_grad(parts, token, traced.spec(i), table.features)
+            grad = sparse_grad(parts, token, traced.spec(i), table.features)
+            grads[i] = summed_over_replicas(grad, table.weights)
         grads = traced.flat.tree.unflatten(grads[i] for i in range(len(grads)))
         return ((loss, aux) if has_aux else loss), grads
 
@@ -126,15 +125,15 @@ def _zeros(aval: Any, _: jax.Array) -> jax.Array:
     return _jaxprs.zeros(aval)
 
 
-def watch(probes: list[Any], unused: set[int]) -> list[Any]:
-    """The identity. Differentiating it adds to `unused` the probes that the loss does not need.
+def watch(probes: list[Any], used: set[int]) -> list[Any]:
+    """The identity. Differentiating it adds to `used` the probes that the loss needs.
 
     A lookup that only feeds a metric must not give its ids rows, or decay them.
     """
 
     def backward(_: None, cotangents: list[Any]) -> tuple[list[Any]]:
-        unused.update(n for n, each in enumerate(cotangents) if isinstance(each, SymbolicZero))
-        return ([None if n in unused else each for n, each in enumerate(cotangents)],)
+        used.update(n for n, each in enumerate(cotangents) if not isinstance(each, SymbolicZero))
+        return ([None if n not in used else each for n, each in enumerate(cotangents)],)
 
     identity = jax.custom_vjp(lambda values: values)
     identity.defvjp(

@@ -6,8 +6,11 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 from jax.interpreters import ad
+
+_SAVED = "jzch_read"
 
 
 class Effect(enum.Enum):
@@ -19,6 +22,7 @@ class Effect(enum.Enum):
     COND = enum.auto()  # Its first operand chooses among its bodies, which take the rest.
     IDENTITY = enum.auto()  # Its results are its first operands.
     STOP = enum.auto()
+    SWAP = enum.auto()  # It writes its second operand to the first, a reference.
     OTHER = enum.auto()
 
 
@@ -27,26 +31,45 @@ _EFFECTS = {
     "closed_call": Effect.CALL,
     "eval_jaxpr": Effect.CALL,
     "remat2": Effect.REMAT,
+    "RematTraced": Effect.REMAT,
     "scan": Effect.SCAN,
+    "Scan3": Effect.SCAN,  # It carries nothing: its body closes over references.
+    "swap": Effect.SWAP,
     "cond": Effect.COND,
     "stop_gradient": Effect.STOP,
 }
 _IDENTITIES = {
+    "CheckpointName",
     "convert_element_type",
     "copy",
     "device_put",
+    "get",
     "name",
+    "new_ref",
     "optimization_barrier",
     "reshard",
     "sharding_constraint",
 }
 
 
+def name_of(eqn: Any) -> str:
+    """With `jax_remat3` or `jax_scan3`, one primitive stands for many, and holds an object."""
+    return type(eqn.params["_prim"]).__name__ if "_prim" in eqn.params else eqn.primitive.name
+
+
+def _params(eqn: Any) -> dict[str, Any]:
+    return eqn.params["_prim"].params if "_prim" in eqn.params else eqn.params
+
+
 def effect_of(eqn: Any) -> Effect:
     pairs = zip(eqn.invars, eqn.outvars, strict=False)
-    if eqn.primitive.name in _IDENTITIES and all(a.aval.dtype == b.aval.dtype for a, b in pairs):
+    if name_of(eqn) in _IDENTITIES and all(_form(a) == _form(b) for a, b in pairs):
         return Effect.IDENTITY
-    return _EFFECTS.get(eqn.primitive.name, Effect.OTHER)
+    return _EFFECTS.get(name_of(eqn), Effect.OTHER)
+
+
+def _form(atom: Any) -> Any:
+    return getattr(atom.aval, "shape", None), getattr(atom.aval, "dtype", None)
 
 
 def opened(traced: Any) -> tuple[Any, Sequence[Any]]:
@@ -68,7 +91,7 @@ def is_literal(atom: Any) -> bool:
 
 
 def bodies(eqn: Any) -> list[Any]:
-    values = [v for p in eqn.params.values() for v in (p if isinstance(p, tuple) else (p,))]
+    values = [v for p in _params(eqn).values() for v in (p if isinstance(p, tuple) else (p,))]
     return [value for value in values if isinstance(value, core.Jaxpr | core.ClosedJaxpr)]
 
 
@@ -86,14 +109,34 @@ class Remat(NamedTuple):
 
 
 def remat_of(eqn: Any) -> Remat:
-    return Remat(eqn.params["policy"], bool(eqn.params["prevent_cse"]))
+    return Remat(_params(eqn)["policy"], bool(_params(eqn).get("prevent_cse", True)))
+
+
+def saving(primitive: Any, policy: Any) -> Any:
+    """A policy of `jax.checkpoint` that also saves what `primitive` gives and `saved` marks."""
+    policies = jax.checkpoint_policies
+    if jax.config.jax_remat3:  # It knows values only by their names.
+        own = policies.save_only_these_names(_SAVED)
+        return own if policy is None else policies.save_from_both_policies(own, policy)
+
+    def saves(other: Any, *args: Any, **params: Any) -> Any:
+        return other is primitive or (policy is not None and policy(other, *args, **params))
+
+    return saves
+
+
+def saved(arrays: list[Any]) -> list[Any]:
+    return checkpoint_name(arrays, _SAVED) if jax.config.jax_remat3 else arrays
 
 
 class Scan(NamedTuple):
-    """Its operands are `fixed` ones, `carried` ones, and the rest. `options` are `lax.scan`'s."""
+    """The places of its operands of each kind. Its first results are the carried ones.
 
-    fixed: int
-    carried: int
+    `options` are `lax.scan`'s.
+    """
+
+    carried: range
+    scanned: list[int]
     options: dict[str, Any]
 
     def stacked(self, aval: Any) -> Any:
@@ -102,15 +145,20 @@ class Scan(NamedTuple):
 
 
 def scan_of(eqn: Any) -> Scan:
-    inner, _ = opened(eqn.params["jaxpr"])
+    inner, _ = opened(_params(eqn)["jaxpr"])
 
     # JAX releases describe the operands differently, but only the scanned ones lose a dimension.
-    def whole(outside: Sequence[Any], inside: Sequence[Any]) -> int:
-        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outside, inside, strict=True))
+    def cut(outside: Sequence[Any], inside: Sequence[Any]) -> list[int]:
+        pairs = enumerate(zip(outside, inside, strict=True))
+        return [n for n, (a, b) in pairs if a.aval.ndim != b.aval.ndim]
 
-    carried = whole(eqn.outvars, inner.outvars)
-    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    return Scan(whole(eqn.invars, inner.invars) - carried, carried, options)
+    scanned = cut(eqn.invars, inner.invars)
+    carried, whole = (
+        len(eqn.outvars) - len(cut(eqn.outvars, inner.outvars)),
+        len(eqn.invars) - len(scanned),
+    )
+    options = {name: _params(eqn)[name] for name in ("length", "reverse", "unroll")}
+    return Scan(range(whole - carried, whole), scanned, options)
 
 
 def zeros(aval: Any) -> jax.Array:

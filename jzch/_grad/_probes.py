@@ -84,6 +84,8 @@ def _rewrite_equation(eqn: Any, tags: Tags) -> Program:
         return _ENCLOSING[effect](eqn, tags)
     if effect is Effect.IDENTITY:
         return _unchanged(eqn, tags[: len(eqn.outvars)])
+    if effect is Effect.SWAP and len(tags) == 2 and tags[0] == tags[1]:
+        return _unchanged(eqn, tags[:1])
     if tagged and effect is not Effect.STOP:
         raise TypeError(_refusal(eqn))
     return _unchanged(eqn, [None] * len(eqn.outvars))
@@ -102,9 +104,8 @@ def _lookup(eqn: Any, tags: Tags) -> Program:
             outputs, hints, token = replay(probes, batches)
         else:
             outputs, hints, token = _read.Read.of(_jaxprs.bind(eqn, inputs))
-            outputs = [
-                out if p is None else out + p for out, p in zip(outputs, probes, strict=True)
-            ]
+            pairs = zip(_jaxprs.saved(outputs), probes, strict=True)
+            outputs = [out if probe is None else out + probe for out, probe in pairs]
         records = [
             Record(token, jax.lax.stop_gradient(output), None)
             if table is None
@@ -127,10 +128,7 @@ def _remat(eqn: Any, tags: Tags) -> Program:
     body, (policy, prevent_cse) = _call(eqn, tags), _jaxprs.remat_of(eqn)
 
     # A lookup that was run again in the backward pass would make XLA copy the table.
-    def saves(primitive: Any, *args: Any, **params: Any) -> Any:
-        return primitive is _read.read_p or (
-            policy is not None and policy(primitive, *args, **params)
-        )
+    saves = _jaxprs.saving(_read.read_p, policy)
 
     def run(inputs: Sequence[Any], probes: Sequence[Any]) -> tuple[list[Any], list[Record]]:
         return jax.checkpoint(body.run, prevent_cse=prevent_cse, policy=saves)(inputs, probes)
@@ -141,21 +139,21 @@ def _remat(eqn: Any, tags: Tags) -> Program:
 def _scan(eqn: Any, tags: Tags) -> Program:
     body = _call(eqn, tags)
     scan = _jaxprs.scan_of(eqn)
-    fixed, carried, whole = scan.fixed, scan.carried, scan.fixed + scan.carried
-    stacked = [*tags[whole:], *body.tags[carried:]]
-    if list(body.tags[:carried]) != list(tags[fixed:whole]) or any(t is not None for t in stacked):
+    carried = len(scan.carried)
+    stacked = [*(tags[n] for n in scan.scanned), *body.tags[carried:]]
+    moves = list(body.tags[:carried]) != [tags[n] for n in scan.carried]
+    if moves or any(tag is not None for tag in stacked):
         raise TypeError(_refusal(eqn))
 
     def run(inputs: Sequence[Any], probes: Sequence[Any]) -> tuple[list[Any], list[Record]]:
         def step(carry: list[Any], each: Any) -> tuple[list[Any], Any]:
             sliced, own = each
-            out, records = body.run([*inputs[:fixed], *carry, *sliced], own)
+            now = dict(zip([*scan.carried, *scan.scanned], [*carry, *sliced], strict=True))
+            out, records = body.run([now.get(n, fixed) for n, fixed in enumerate(inputs)], own)
             return out[:carried], (out[carried:], records)
 
-        scanned = (list(inputs[whole:]), list(probes))
-        carry, (ys, records) = jax.lax.scan(
-            step, list(inputs[fixed:whole]), scanned, **scan.options
-        )
+        first, scanned = ([inputs[n] for n in places] for places in (scan.carried, scan.scanned))
+        carry, (ys, records) = jax.lax.scan(step, first, (scanned, list(probes)), **scan.options)
         return [*carry, *ys], records
 
     sites = [site._replace(probe=scan.stacked(site.probe)) for site in body.sites]
@@ -205,7 +203,7 @@ def _reads(eqn: Any) -> bool:
 
 
 def _refusal(eqn: Any) -> str:
-    name = eqn.primitive.name
+    name = _jaxprs.name_of(eqn)
     if _reads(eqn):
         return (
             f"jzch.value_and_grad cannot follow a table into this {name}. It follows jit, remat, "

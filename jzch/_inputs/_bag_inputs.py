@@ -8,35 +8,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from jzch._base._checks import is_concrete
+from jzch._inputs._host_ids import adopt
 from jzch._inputs._host_rows import unnest
-from jzch._inputs._ids import Array, Ids, check_ids, ids, namespace
+from jzch._inputs._id_inputs import is_matrix, join, ragged
+from jzch._inputs._ids import Array, Ids
 
-
-def flat_ids(values: Any) -> Ids:
-    flat = check_ids(ids(values), "jzch.bags")
-    if flat.ndim != 1:
-        raise ValueError(
-            f"jzch.bags needs a flat run of ids, but got shape {flat.shape}. Pass one-dimensional "
-            "values with `lengths`, or one flat list for each bag without `lengths`."
-        )
-    return flat
+_NESTED = "jzch.bags without `lengths`"
 
 
 def from_rows(rows: Any, weights: Any) -> tuple[Ids, Array, Array | None]:
-    if _is_matrix(rows):
-        matrix = check_ids(ids(rows), "jzch.bags")
-        flat, lengths = matrix.reshape(matrix.size), np.full(len(matrix), matrix.shape[1])
-    else:
-        pieces, lengths = unnest(rows, "values")
-        flat = _join([flat_ids(piece) for piece in pieces])
+    flat, lengths = ragged(rows, _NESTED)
     if weights is None:
         return flat, lengths, None
-    if _is_matrix(weights):
+    if is_matrix(weights := adopt(weights)):
         weight_lengths = np.full(weights.shape[0], weights.shape[1])
         weights = as_weights(weights).reshape(-1)
     else:
-        pieces, weight_lengths = unnest(weights, "weights")
-        weights = _join([as_weights(piece) for piece in pieces])
+        pieces, weight_lengths = unnest(weights, "weights", _NESTED)
+        weights = join([as_weights(piece) for piece in pieces])
     if len(weight_lengths) != len(lengths):
         raise ValueError(
             f"jzch.bags got {len(lengths)} lists of values but {len(weight_lengths)} lists of "
@@ -51,21 +40,10 @@ def from_rows(rows: Any, weights: Any) -> tuple[Ids, Array, Array | None]:
     return flat, lengths, weights
 
 
-def _is_matrix(value: Any) -> bool:
-    return len(getattr(value, "shape", ())) == 2
-
-
-def _join(parts: list[Any]) -> Any:
-    if len(parts) == 1:
-        return parts[0]
-    xp = namespace(parts)
-    return jax.tree.map(lambda *leaves: xp.concatenate(leaves), *parts)
-
-
 def _as_array(value: Any) -> Array:
     """Makes a NumPy array, or a traced one if `value` is or holds a tracer."""
     try:
-        return np.asarray(value)
+        return np.asarray(adopt(value))
     except jax.errors.TracerArrayConversionError:
         return jnp.asarray(value)
 

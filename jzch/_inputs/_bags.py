@@ -1,92 +1,115 @@
 """Bags: lists of ids of different lengths, stored flat."""
 
-import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, Final, Never
+from typing import Any, ClassVar, Never
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jzch._base import _checks
 from jzch._base._checks import is_concrete, leaf_fault
 from jzch._base._format import MAX_BATCH
-from jzch._inputs._bag_inputs import as_lengths, as_weights, check_finite, flat_ids, from_rows, show
-from jzch._inputs._ids import Array, Ids, check_ids, namespace
+from jzch._base._habits import Advising, not_an_array
+from jzch._inputs import _bag_arrays
+from jzch._inputs._bag_arrays import BagArrays, ramp, slope
+from jzch._inputs._bag_inputs import as_lengths, as_weights, check_finite, from_rows, show
+from jzch._inputs._id_inputs import flat_ids
+from jzch._inputs._ids import Array, Ids, check_ids
 from jzch.ffi import _id_arrays
 
 _FIELDS = ("values", "lengths", "weights", "_drift", "_counts")
-_VALUES: Final = 0
-_LENGTHS: Final = 1
-_WEIGHTS: Final = 2
-_DRIFT: Final = 3
-_COUNTS: Final = 4
 
 
-class Bags:
+@not_an_array
+class Bags(metaclass=Advising):
     """A batch of lists of ids, each of which a lookup pools into one vector.
 
     Make one with `jzch.bags`. It is a read-only pytree, and `len` gives the number of bags.
     Batches of equal sizes (see `pad_to`) can be stacked with `jax.tree.map`, to `scan` or `vmap`
-    over them, or concatenated, as when each process makes its part of a sharded batch. For any
-    other change call `jzch.bags` again: some leaves are derived from the others.
+    over them, or concatenated, as when each process makes its part of a sharded batch. To cut
+    one, slice it or call `split`: its leaves have different lengths, and a cut of each parts the
+    ids from their bags. A lookup of such bags raises an error, or under `jit` gives NaN.
     """
 
     # Not a dataclass, so that `replace` cannot part the derived leaves from their sources.
     __slots__ = ("_leaves",)
     _leaves: tuple[Ids, Array, Array | None, Array, Array]
 
+    _ADVICE: ClassVar[str] = (
+        "Use bags[start:stop], bags.split(n) and jzch.concatenate, or its .values and .lengths"
+    )
+
     def __init__(self, *args: Never, **kwargs: Never) -> None:
         raise TypeError("Bags are made by jzch.bags(values, lengths) or jzch.bags(list_of_lists).")
 
     @property
+    def _arrays(self) -> BagArrays:
+        return BagArrays(*self._leaves)
+
+    @property
     def values(self) -> Ids:
         """[entries]: the ids of all bags in order, then missing ids as padding."""
-        return self._leaves[_VALUES]
+        return self._arrays.values
 
     @property
     def lengths(self) -> Array:
         """int32 [bags]: the number of entries in each bag, missing ids included."""
-        return self._leaves[_LENGTHS]
+        return self._arrays.lengths
 
     @property
     def weights(self) -> Array | None:
         """float32 [entries], 0 at missing ids and padding; or None if the bags are unweighted."""
-        return self._leaves[_WEIGHTS]
-
-    @property
-    def _drift(self) -> Array:
-        """int32 [entries]: `_owners` less a ramp, a form that stays right under concatenation."""
-        return self._leaves[_DRIFT]
-
-    @property
-    def _owners(self) -> Array:
-        """int32 [entries], non-decreasing: the bag of each entry, or the next one for padding."""
-        return self._drift + _ramp(namespace(self._drift), self._drift.shape[-1], len(self))
-
-    @property
-    def _counts(self) -> Array:
-        """int32 [bags]: the number of ids in each bag that are not missing."""
-        return self._leaves[_COUNTS]
+        return self._arrays.weights
 
     def __len__(self) -> int:
         return int(self.lengths.shape[-1])
 
+    def __getitem__(self, index: Any) -> "Bags":
+        """The bags that a slice, a mask or an array of numbers picks; or a batch of stacked bags.
+
+        On the host the result has no padding. Inside `jit` it keeps the number of entries.
+        """
+        if self.lengths.ndim > 1 and isinstance(index, int | np.integer):
+            index = range(len(self.lengths))[index]
+            return jax.tree.map(lambda leaf: leaf[index], self)
+        check_bags(self, "Indexing")
+        if not isinstance(index, slice) and not (is_concrete(index) and np.ndim(index) == 1):
+            raise TypeError(
+                f"Bags take a slice, or a mask or numbers from the host, but got {show(index)}. "
+                "One bag is bags[i : i + 1]; microbatches are bags.split(n)."
+            )
+        chosen, size = np.arange(len(self), dtype=np.int32)[index], self.values.size
+        if is_concrete(self):
+            size = _padding(0, np.asarray(self.lengths)[chosen].sum(dtype=np.int64))
+        else:  # A bag that is picked twice needs room twice.
+            size *= int(np.bincount(chosen).max(initial=0))
+        return self._take(chosen[None], size)[0]
+
+    def split(self, n: int, pad_to: int | None = None) -> "Bags":
+        """Stacks n equal runs of the bags, for `scan`, `vmap` or `shard_map`, also inside `jit`.
+
+        Args:
+            n: It must divide the number of bags.
+            pad_to: The entries of each run. By default as many as the whole batch has, which any
+                run fits. If one does not, that is an error, or inside `jit` its lookups are NaN.
+        """
+        check_bags(self, "Bags.split")
+        if len(self) % (n := _checks.whole("n", n, 1, MAX_BATCH)):
+            raise ValueError(f"{len(self)} bags cannot be split into {n} equal runs.")
+        size = self.values.size if pad_to is None else _padding(0, pad_to)
+        _padding(0, n * max(size, 1))
+        if is_concrete(self.lengths):
+            _padding(int(np.asarray(self.lengths).reshape(n, len(self) // n).sum(1).max()), size)
+        return self._take(np.arange(len(self), dtype=np.int32).reshape(n, len(self) // n), size)
+
+    def _take(self, runs: Array, size: int) -> "Bags":
+        return _assemble(None, _bag_arrays.take(self._arrays, runs, size))
+
     def __repr__(self) -> str:
         weights = "" if self.weights is None else f", weights={show(self.weights)}"
         return f"Bags(values={self.values!r}, lengths={show(self.lengths)}{weights})"
-
-
-def _slope(entries: int, bags: int) -> tuple[int, int]:
-    """After how many entries the ramp rises, and by how much."""
-    blocks = max(math.gcd(entries, bags), 1)
-    return max(entries // blocks, 1), bags // blocks
-
-
-def _ramp(xp: Any, entries: int, bags: int) -> Array:
-    """Rises by b over any n entries, for every (n, b) of which (entries, bags) is a multiple."""
-    run, rise = _slope(entries, bags)
-    return xp.arange(entries, dtype=np.int32) // run * rise
 
 
 def _assemble(_: None, leaves: Iterable[Any]) -> Bags:
@@ -120,7 +143,8 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
     Args:
         values: With `lengths`, the ids of all bags in order: `Ids` or anything one-dimensional
             that `jzch.ids` takes. Without, one list for each bag: a list or pandas Series of lists
-            or arrays, an Arrow list array, or a 2-D array. None or a null is an empty bag.
+            or arrays, a Polars or Arrow list column, or a 2-D array. None or a null is an empty
+            bag. `Bags` are padded anew, as after a slice.
         lengths: Integers [bags], how many values each bag takes.
         weights: A number for each value, flat or nested as `values` is. The weights of missing
             ids and of padding become 0.
@@ -133,11 +157,15 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
             that are not missing; if the weights do not match the values, or concrete ones are not
             finite; or if there are more values than `pad_to`.
     """
+    if isinstance(values, Bags):
+        if lengths is not None or weights is not None:
+            raise TypeError("Bags have their lengths and weights. For others, pass bags.values.")
+        return values.split(1, pad_to)[0]
     fresh = lengths is not None and not isinstance(values, Ids | jax.Array | Sequence)
     if lengths is None:
         flat, lengths, weights = from_rows(values, weights)
     else:
-        flat = flat_ids(values)
+        flat = flat_ids(values, "jzch.bags")
         weights = None if weights is None else as_weights(weights)
     if weights is not None and weights.shape != flat.shape:
         raise ValueError(
@@ -150,12 +178,12 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
     drift: Array
     if is_concrete(lengths):
         lengths, total = _checked_lengths(lengths, flat)
-        drift = _id_arrays.drift(lengths, size, *_slope(size, len(lengths)))
+        drift = _id_arrays.drift(lengths, size, *slope(size, len(lengths)))
     else:
         lengths, owners = _clamped_layout(lengths, flat.size)
         total = lengths.sum()
         owners = jnp.pad(owners, (0, padding), constant_values=len(lengths))
-        drift = owners - _ramp(jnp, size, len(lengths))
+        drift = owners - ramp(jnp, size, len(lengths))
 
     xp: Any = np if is_concrete(flat, lengths) else jnp
     present = xp.asarray(flat.present)
@@ -194,8 +222,8 @@ def check_bags(value: object, caller: str) -> Bags:
     shape = check_ids(value.values, caller).shape
     fault = (
         leaf_fault("lengths", value.lengths, np.int32, None)
-        or leaf_fault("_drift", value._drift, np.int32, shape)
-        or leaf_fault("_counts", value._counts, np.int32, tuple(value.lengths.shape))
+        or leaf_fault("_drift", value._arrays.drift, np.int32, shape)
+        or leaf_fault("_counts", value._arrays.counts, np.int32, tuple(value.lengths.shape))
         or (value.weights is not None and leaf_fault("weights", value.weights, np.float32, shape))
     )
     if fault:
@@ -206,9 +234,22 @@ def check_bags(value: object, caller: str) -> Bags:
     if len(shape) != 1 or len(value.lengths.shape) != 1:
         raise TypeError(
             f"{caller} takes one batch of bags, but got values of shape {shape} and lengths of "
-            f"shape {value.lengths.shape}. Use jax.vmap or jax.lax.scan over stacked Bags."
+            f"shape {value.lengths.shape}. Use jax.vmap or jax.lax.scan over stacked Bags; "
+            "in a shard_map, take the device's own with bags[0]."
+        )
+    on_host = all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(value))
+    if on_host and not value._arrays.intact:
+        raise ValueError(
+            f"{caller} got Bags whose ids are not those of their bags, as after a jax.tree.map "
+            f"that slices, reshapes or shuffles each leaf. {Bags._ADVICE}."
         )
     return value
+
+
+def concatenate_bags(parts: Sequence[object]) -> Bags:
+    batches = [check_bags(part, "jzch.concatenate")._arrays for part in parts]
+    _padding(0, sum(arrays.values.size for arrays in batches))
+    return _assemble(None, _bag_arrays.concatenate(batches))
 
 
 def _replicated(array: Array) -> Array:

@@ -6,7 +6,7 @@ one bag; with them, the last axis has the entries of all the bags.
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -68,16 +68,20 @@ def _request(ids: Ids | Bags, combiner: str | None, members: jax.Array) -> Reque
     entries = _entries(ids)
     batch = Batch(jnp.asarray(entries.low), jnp.asarray(entries.high), members)
     if isinstance(ids, Bags):
-        owners, scales = jax.tree.map(jnp.asarray, (ids._owners, ids.weights))
+        owners, scales = jax.tree.map(jnp.asarray, (ids._arrays.owners, ids.weights))
         batch = batch._replace(owners=owners, scales=scales)
     elif combiner is None:
         batch = jax.tree.map(lambda array: jax.lax.expand_dims(array, [array.ndim]), batch)
     shape = (len(ids),) if isinstance(ids, Bags) else batch.low.shape[:-1]
+    one: Any = None
+    if isinstance(ids, Bags):  # A traced program cannot raise.
+        one = jnp.where(ids._arrays.intact, np.float32(1), np.float32(np.nan))
     if combiner in (None, "sum"):
-        return Request(batch, shape, None)
-    counts = ids._counts if isinstance(ids, Bags) else jnp.sum(members >= 0, axis=-1)
+        return Request(batch, shape, one)
+    counts = ids._arrays.counts if isinstance(ids, Bags) else jnp.sum(members >= 0, axis=-1)
     sizes = jnp.maximum(counts, 1).astype(jnp.float32)[..., None]
-    return Request(batch, shape, 1 / (sizes if combiner == "mean" else jnp.sqrt(sizes)))
+    sizes = sizes if combiner == "mean" else jnp.sqrt(sizes)
+    return Request(batch, shape, (1 if one is None else one) / sizes)
 
 
 def _entries(ids: Ids | Bags) -> Ids:
@@ -149,12 +153,12 @@ def take(array: jax.Array, places: jax.Array, fill: Any) -> jax.Array:
     return array.at[places].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
 
 
-def square_norm(part: Part, members: int) -> jax.Array:
-    """Of a flat part as a gradient, that is, after summing the values of equal ids."""
+def total(part: Part, members: int, measure: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """Sums a function of a flat part's elements, once those of equal ids are added. 0 gives 0."""
     segments = -(-64 // members)
     layout = _format.plain_layout(members, segments)
     return jnp.sum(
-        jnp.square(_backend.merge(layout, members * segments, part.batch, part.values).sums)
+        measure(_backend.merge(layout, members * segments, part.batch, part.values).sums)
     )
 
 

@@ -1,9 +1,13 @@
-"""Turns Python, NumPy, pandas and Arrow values into 64-bit ids on the host, without rounding."""
+"""Turns Python values, arrays and columns into 64-bit ids on the host, without rounding."""
 
+import importlib
+import importlib.util
 import itertools
 import reprlib
 import sys
+import uuid
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,8 +15,13 @@ import numpy as np
 import numpy.typing as npt
 import xxhash
 
-_TEXT_TYPES = (str, bytes, bytearray)
-RAGGED_ADVICE = "For lists of different lengths use jzch.bags(list_of_lists)."
+_TEXT_TYPES = (str, bytes, bytearray, memoryview)
+_SCALAR_TYPES = (int, float, np.generic, Decimal, uuid.UUID, *_TEXT_TYPES)
+_KNOWN_LIBRARIES = ("pandas", "polars", "pyarrow")
+RAGGED_ADVICE = (
+    "For lists of different lengths use jzch.bags(list_of_lists), or pad them with "
+    "jzch.ids(list_of_lists, pad_to=length)."
+)
 
 
 class HostIds(NamedTuple):
@@ -42,7 +51,32 @@ def is_sequence_type(kind: type) -> bool:
 
 
 def is_scalar_type(kind: type) -> bool:
-    return issubclass(kind, (int, float, np.generic, *_TEXT_TYPES)) or is_null_type(kind)
+    return issubclass(kind, _SCALAR_TYPES) or is_null_type(kind)
+
+
+def adopt(values: Any) -> Any:
+    """Gives a buffer of numbers as NumPy's, and another library's Arrow data as pyarrow's."""
+    if isinstance(values, memoryview):
+        is_bytes = values.ndim == 1 and values.format[-1] in "Bbc" and values.itemsize == 1
+        return values if is_bytes else np.asarray(values)
+    streams = hasattr(type(values), "__arrow_c_stream__")
+    if not (streams or hasattr(type(values), "__arrow_c_array__")) or _is_known(values):
+        return values
+    if importlib.util.find_spec("pyarrow") is None:
+        if hasattr(values, "__array__"):
+            return values
+        raise ImportError(f"jzch reads {type(values).__name__} with pyarrow: pip install pyarrow")
+    arrow = importlib.import_module("pyarrow")
+    column = arrow.chunked_array(values if streams else [arrow.array(values)])
+    if arrow.types.is_struct(column.type):  # How a table travels.
+        return arrow.table(column.flatten(), names=[field.name for field in column.type])
+    return column
+
+
+def _is_known(values: Any) -> bool:
+    """Whether it is an array or a table of a library that `convert` reads itself."""
+    homes = (kind.__module__.partition(".")[0] for kind in type(values).__mro__)
+    return hasattr(values, "__len__") and any(home in _KNOWN_LIBRARIES for home in homes)
 
 
 def are_plain_arrays(items: Sequence[Any]) -> bool:
@@ -65,11 +99,14 @@ def flatten(values: Sequence[Any]) -> tuple[Sequence[Any], tuple[int, ...], set[
             )
         shape.append(lengths.pop())
         values = list(itertools.chain.from_iterable(values))
+    if memoryview in kinds:
+        values = list(map(adopt, values))
+        kinds = set(map(type, values))
     return values, tuple(shape), kinds
 
 
 def convert(values: Any) -> HostIds:
-    """Converts a scalar, or an array of NumPy, pandas, Arrow or anything with `__array__`."""
+    """Converts a scalar, or an array of NumPy, pandas, Polars, Arrow, or one with `__array__`."""
     if is_scalar_type(type(values)):
         return from_scalars([values], {type(values)}).reshape(())
     if isinstance(values, np.ma.MaskedArray):
@@ -83,6 +120,10 @@ def convert(values: Any) -> HostIds:
         return _from_pandas(values.array)
     if is_instance(values, "pandas.api.extensions", "ExtensionArray"):
         return _from_pandas(values)
+    if is_instance(values, "polars", "DataFrame"):
+        return _from_columns(values.get_columns(), len(values))
+    if is_instance(values, "polars", "Series"):
+        return _from_polars(values)
     if is_instance(values, "pyarrow", "Table", "RecordBatch"):
         return _from_columns(values.columns, len(values))
     if is_instance(values, "pyarrow", "Array", "ChunkedArray"):
@@ -112,14 +153,22 @@ def from_scalars(items: Sequence[Any], kinds: set[type]) -> HostIds:
 def _from_one_type(items: Sequence[Any], kind: type) -> HostIds:
     if is_null_type(kind):
         return _missing(len(items))
-    if issubclass(kind, _TEXT_TYPES):
+    if issubclass(kind, uuid.UUID):
+        return _from_text([item.bytes for item in items], bytes)
+    if kind is memoryview and all(adopt(item) is item for item in items):
+        return _from_text(list(map(bytes, items)), bytes)
+    if kind is np.void and all(item.dtype.names is None for item in items):
+        return _from_text([item.tobytes() for item in items], bytes)
+    if issubclass(kind, Decimal):
+        return _from_decimals(items)
+    if issubclass(kind, _TEXT_TYPES) and kind is not memoryview:
         return _from_text(items, kind)
     if issubclass(kind, (bool, float, np.generic)):
         return _from_numpy(np.array(items))
     if issubclass(kind, int):
         return _from_python_ints(items)
     found = f"{reprlib.repr(items[0])} of type {kind.__name__}"
-    if is_sequence_type(kind) or issubclass(kind, np.ndarray):
+    if is_sequence_type(kind) or issubclass(kind, np.ndarray | memoryview):
         raise TypeError(f"jzch.ids found {found} where one id should be. {RAGGED_ADVICE}")
     raise _unsupported(found)
 
@@ -129,13 +178,26 @@ def _from_python_ints(items: Sequence[int]) -> HostIds:
         return _from_numpy(np.fromiter(items, np.int64, len(items)))
     except OverflowError:
         pass
+    _check_range(items)
+    return _from_numpy(np.fromiter(map((2**64 - 1).__and__, items), np.uint64, len(items)))
+
+
+def _from_decimals(items: Sequence[Decimal]) -> HostIds:
+    numbers = [item for item in items if not item.is_nan()]
+    _check_range(numbers or [0])  # First, since int(Decimal("1e999999")) takes minutes.
+    whole = list(map(int, numbers))
+    if whole != numbers:
+        raise _fractional(next(item for item in numbers if item != int(item)))
+    return _spread(_from_python_ints(whole), np.array([not item.is_nan() for item in items]))
+
+
+def _check_range(items: Sequence[Any]) -> None:
     for extreme in (min(items), max(items)):
         if not -(2**63) <= extreme < 2**64:
             raise ValueError(
                 f"The id {reprlib.repr(extreme)} does not fit in 64 bits: integer ids run from "
                 "-2**63 to 2**64 - 1. Pass wider ids as str or bytes, which are hashed."
             )
-    return _from_numpy(np.fromiter(map((2**64 - 1).__and__, items), np.uint64, len(items)))
 
 
 def _from_text(items: Sequence[Any], kind: type) -> HostIds:
@@ -159,10 +221,7 @@ def _from_floats(array: npt.NDArray[Any]) -> HostIds:
     filled = np.where(present, array.astype(np.promote_types(array.dtype, np.float64)), 0)
     fractional = ~np.isfinite(filled) | (filled != np.trunc(filled))
     if fractional.any():
-        raise ValueError(
-            f"The id {array[fractional][0]} is not a whole number. Ids are integers or text: "
-            "check that this is the id column, and put a continuous feature into buckets first."
-        )
+        raise _fractional(array[fractional][0])
     inexact = np.abs(filled) >= 2.0**digits
     if inexact.any():
         raise ValueError(
@@ -183,7 +242,7 @@ def _from_numpy(array: npt.NDArray[Any]) -> HostIds:
             flat.view(np.uint64) if flat.dtype == np.int64 else flat.astype(np.uint64, copy=False)
         )
         result = HostIds(bits, np.ones(flat.shape, np.bool_))
-    elif flat.dtype.kind in "OUST":
+    elif flat.dtype.kind in "OUST" or (flat.dtype.type is np.void and not flat.dtype.names):
         items = flat.tolist()
         result = from_scalars(items, set(map(type, items)))
     elif jnp.issubdtype(flat.dtype, jnp.floating):
@@ -208,6 +267,21 @@ def _from_pandas(array: Any) -> HostIds:
     # With its missing entries left in, a nullable integer array would convert to floats.
     valid = ~np.asarray(array.isna())
     return _spread(_from_numpy(np.asarray(array[valid])), valid)
+
+
+def _from_polars(column: Any) -> HostIds:
+    """It needs no pyarrow, which Polars does without."""
+    polars, kind = sys.modules["polars"], column.dtype
+    valid, rest = column.is_not_null().to_numpy(), column.drop_nulls()
+    if isinstance(kind, polars.Array):
+        inner = _from_polars(rest.explode() if len(rest) * kind.size else rest.clear().explode())
+        return _spread(inner.reshape((len(rest), kind.size, *inner.bits.shape[1:])), valid)
+    if kind.is_nested():
+        raise TypeError(f"jzch.ids cannot take a Polars column of type {kind}. {RAGGED_ADVICE}")
+    if kind.is_integer() and "128" in str(kind):  # NumPy would get floats.
+        return _spread(_from_python_ints(rest.to_list()), valid)
+    packed = _from_numpy(rest.to_numpy())
+    return packed if len(rest) == len(column) else _spread(packed, valid)
 
 
 def _from_arrow(array: Any) -> HostIds:
@@ -263,8 +337,15 @@ def _missing(shape: int | tuple[int, ...]) -> HostIds:
     return HostIds(np.zeros(shape, np.uint64), np.zeros(shape, np.bool_))
 
 
+def _fractional(value: Any) -> ValueError:
+    return ValueError(
+        f"The id {value} is not a whole number. Ids are integers or text: check that this is the "
+        "id column, and put a continuous feature into buckets first."
+    )
+
+
 def _unsupported(found: str) -> TypeError:
     return TypeError(
-        f"jzch.ids cannot make an id from {found}. Ids are integers, str or bytes, alone or in "
-        "lists or NumPy, pandas or Arrow arrays: convert it to one of those."
+        f"jzch.ids cannot make an id from {found}. Ids are integers, str, bytes or UUIDs, alone or "
+        "in lists or NumPy, pandas, Polars or Arrow arrays: convert it to one of those."
     )

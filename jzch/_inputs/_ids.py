@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, ClassVar, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,11 @@ import numpy as np
 import numpy.typing as npt
 
 from jzch._base._checks import is_concrete, leaf_fault
-from jzch._inputs import _host_ids
-from jzch.ffi import _id_arrays
+from jzch._base._habits import Advising, not_an_array
 
 Array: TypeAlias = jax.Array | npt.NDArray[Any]
 
-_TRUNCATION = (
+TRUNCATION = (
     "With x64 off, JAX silently truncates integers to 32 bits as they enter jit or jnp.asarray, "
     "so 1 and 2**32 + 1 would share a vector. Call jzch.ids(values) on the host, on the NumPy "
     "array or list, and pass its result into jit. If the ids really fit in 32 bits, "
@@ -24,13 +23,15 @@ _TRUNCATION = (
 )
 
 
+@not_an_array
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Ids:
+class Ids(metaclass=Advising):
     """An array of 64-bit ids, some of which may be missing. Make one with `jzch.ids`.
 
     It is a pytree of three arrays of one shape, so it can be passed to `jit`, `vmap` and `scan`.
-    Index and reshape it like an array, and stack several with `jzch.ids([a, b])`.
+    Index and reshape it like an array, and stack several with `jzch.ids([a, b])`. `==` and `!=`
+    compare two `Ids` elementwise, with broadcasting. A missing id equals nothing, as NaN does.
 
     Attributes:
         low: uint32, the lower 32 bits of each id; 0 where it is missing.
@@ -41,6 +42,31 @@ class Ids:
     low: Array
     high: Array
     present: Array
+
+    _ADVICE: ClassVar[str] = (
+        "Use ==, jzch.isin, jzch.where, jzch.concatenate, jzch.ids([a, b]) to stack, .present to "
+        "mask padding, and .to_numpy() for the numbers"
+    )
+
+    @classmethod
+    def from_words(cls, low: Any, high: Any, present: Any = None) -> "Ids":
+        """Makes ids of their lower and upper 32 bits, on the host or inside `jit`.
+
+        Args:
+            low, high: uint32 arrays of one shape, or a scalar for all. An int32 gives its bits.
+            present: Bools, False where the id is missing. By default none is.
+        """
+        mask = True if present is None else present
+        mask = mask if isinstance(mask, jax.Array) else np.asarray(mask)
+        if mask.size != 0 and mask.dtype != np.bool_:
+            raise TypeError(f"Ids.from_words needs `present` as bools, but got {mask.dtype}.")
+        arrays = _word("low", low), _word("high", high), mask.astype(np.bool_)
+        if len({array.shape for array in arrays} - {()}) > 1:
+            shapes = [array.shape for array in arrays]
+            raise ValueError(f"Ids.from_words needs arrays of one shape, but got {shapes}.")
+        xp = namespace(arrays)
+        low, high, mask = xp.broadcast_arrays(*arrays)
+        return cls(*(xp.where(mask, word, np.uint32(0)) for word in (low, high)), xp.array(mask))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -59,31 +85,62 @@ class Ids:
             raise TypeError("A single id, of shape (), has no length and cannot be iterated over.")
         return self.shape[0]
 
+    def __eq__(self, other: object) -> Any:
+        if not isinstance(other, Ids):
+            if not (other is None or np.isscalar(other) or hasattr(other, "__len__")):
+                return NotImplemented
+            raise TypeError(
+                f"Ids can only be compared with Ids, not {type(other).__name__}: write "
+                "ids == jzch.ids(value). No value stands for padding; its mask is ids.present."
+            )
+        a, b = check_ids(self, "=="), check_ids(other, "==")
+        return (a.low == b.low) & (a.high == b.high) & a.present & b.present
+
+    def __ne__(self, other: object) -> Any:
+        equal = self.__eq__(other)
+        return equal if equal is NotImplemented else ~equal
+
+    def __hash__(self) -> int:
+        """A single id hashes by its value, so that `set(ids)` has each once."""
+        if _fault(self) or self.shape or not is_concrete(self):
+            return object.__hash__(self)
+        return hash(int(self.to_numpy()))
+
+    def __contains__(self, other: object) -> bool:
+        equal = self.__eq__(other)
+        return equal is not NotImplemented and bool(equal.any())
+
     def __iter__(self) -> Iterator["Ids"]:
         # JAX clamps indices, so iteration through __getitem__ alone would never end.
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: Any) -> "Ids":
         xp = namespace(self, index)
-        return Ids(*(xp.asarray(xp.asarray(leaf)[index]) for leaf in _leaves(self)))
+        return Ids(*(xp.asarray(xp.asarray(leaf)[index]) for leaf in leaves_of(self)))
 
     def reshape(self, *shape: int | Sequence[int]) -> "Ids":
         """Returns the same ids in another shape, given as for `numpy.ndarray.reshape`."""
-        leaves: tuple[Any, ...] = _leaves(self)
+        leaves: tuple[Any, ...] = leaves_of(self)
         return Ids(*(leaf.reshape(*shape) for leaf in leaves))
 
-    def to_numpy(self) -> npt.NDArray[np.uint64]:
-        """Returns the ids as uint64 on the host. A missing id reads 0; see `present`."""
+    def to_numpy(self, dtype: npt.DTypeLike = np.uint64) -> npt.NDArray[Any]:
+        """Returns the ids on the host. A missing id reads 0; see `present`.
+
+        Args:
+            dtype: uint64, or int64, in which negative ids come back as they were given.
+        """
+        if np.dtype(dtype) not in (np.uint64, np.int64):
+            raise TypeError(f"Only uint64 and int64 hold every id, not {np.dtype(dtype)}.")
+        check_ids(self, "to_numpy")
         bits = np.array(self.high, np.uint64)
         bits <<= np.uint64(32)
         bits |= np.asarray(self.low, np.uint64)
-        return bits
+        return bits.view(dtype)
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(
             "Ids cannot be converted to one array: JAX could truncate it and missing ids would "
-            "be lost. Stack Ids with jzch.ids([a, b]), apply other array functions with "
-            "jax.tree.map, or call .to_numpy() for uint64 on the host."
+            f"be lost. {self._ADVICE}. jax.tree.map can tile, roll or transpose them."
         )
 
     def __repr__(self) -> str:
@@ -102,55 +159,6 @@ class Ids:
         return f"Ids({text}, shape={self.shape})"
 
 
-def ids(values: Any, *, narrow: bool = False) -> Ids:
-    """Makes 64-bit ids that JAX cannot truncate. Call it on the host, before `jit`.
-
-    - Integers from -2**63 to 2**64 - 1 are used as they are; a negative one is its two's
-      complement, so -1 and 2**64 - 1 are the same id.
-    - `str` (as UTF-8) and `bytes` are hashed with 64-bit XXH3, so `"12"` and `12` differ.
-    - Whole floats below 2**53 (2**24 in float32) are the same ids as the integers.
-    - None, NaN, `pandas.NA`, a null, a masked entry and the empty string are *missing*: such an
-      id reads zeros, gets no gradient and does not count in a mean.
-
-    >>> jzch.ids([[7, 2**40], [-1, None]])
-    Ids([[7, 1099511627776],
-         [18446744073709551615, None]], shape=(2, 2))
-
-    Args:
-        values: A scalar, nested lists, or a NumPy, pandas, Arrow or JAX array, of any shape. An
-            `Ids` is returned as it is, and a list of them is stacked, also inside `jit`.
-        narrow: Accept JAX integers of 32 bits or fewer. They are refused by default, because
-            with x64 off they may be what is left of wider ids. Signed values are sign-extended,
-            so they give the same ids as they do on the host.
-
-    Raises:
-        TypeError: For bools and other types that are not ids, and for narrow JAX integers.
-        ValueError: For integers beyond 64 bits, floats that are fractional or may have been
-            rounded, and rows of different lengths (see `jzch.bags`).
-    """
-    if isinstance(values, Ids):
-        return values
-    if isinstance(values, jax.Array):
-        return _from_jax(values, narrow)
-    if not _host_ids.is_sequence_type(type(values)):
-        return _split(_host_ids.convert(values))
-    items, shape, kinds = _host_ids.flatten(values)
-    if all(map(_host_ids.is_scalar_type, kinds)):
-        return _split(_host_ids.from_scalars(items, kinds).reshape(shape))
-    if _host_ids.are_plain_arrays(items) and len({item.shape for item in items}) == 1:
-        return _split(_host_ids.convert(np.stack(items)).reshape(shape + items[0].shape))
-    parts = [check_ids(ids(item, narrow=narrow), "jzch.ids") for item in items]
-    shapes = sorted({part.shape for part in parts})
-    if len(shapes) > 1:
-        raise ValueError(
-            f"jzch.ids can only stack rows of one shape, but got {shapes[0]} and {shapes[-1]}. "
-            f"{_host_ids.RAGGED_ADVICE}"
-        )
-    xp = namespace(parts)
-    stacked = Ids(*(xp.stack(leaves) for leaves in zip(*map(_leaves, parts), strict=True)))
-    return stacked.reshape(shape + shapes[0])
-
-
 def check_ids(value: object, caller: str) -> Ids:
     """Returns `value` if it is a well-formed `Ids`, or raises a TypeError that names `caller`."""
     if isinstance(value, Ids):
@@ -163,7 +171,7 @@ def check_ids(value: object, caller: str) -> Ids:
     found = type(value).__name__
     if hasattr(value, "dtype"):
         found = f"a raw {value.dtype} array"
-    raise TypeError(f"{caller} needs ids made by jzch.ids, but got {found}. {_TRUNCATION}")
+    raise TypeError(f"{caller} needs ids made by jzch.ids, but got {found}. {TRUNCATION}")
 
 
 def namespace(*trees: Any) -> Any:
@@ -179,30 +187,19 @@ def _fault(value: Ids) -> str | None:
     )
 
 
-def _leaves(value: Ids) -> tuple[Array, Array, Array]:
+def leaves_of(value: Ids) -> tuple[Array, Array, Array]:
     return value.low, value.high, value.present
 
 
-def _split(host: _host_ids.HostIds) -> Ids:
-    return Ids(*_id_arrays.split(host.bits), host.present)
-
-
-def _from_jax(values: jax.Array, narrow: bool) -> Ids:
-    if not jnp.issubdtype(values.dtype, jnp.integer):
-        if is_concrete(values):
-            return _split(_host_ids.convert(values))
-        raise TypeError(
-            f"jzch.ids got a traced {values.dtype} array, which cannot be checked for rounded or "
-            "fractional ids. Call jzch.ids(values) on the host and pass its result into jit."
+def _word(name: str, words: Any) -> Array:
+    array = words if isinstance(words, jax.Array) else np.asarray(words)
+    if array.size != 0 and not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"Ids.from_words needs `{name}` as uint32, but got {array.dtype}.")
+    if array.dtype.itemsize > 4 and not (
+        is_concrete(array) and (array.size == 0 or -(2**31) <= array.min() <= array.max() < 2**32)
+    ):
+        raise ValueError(
+            f"Ids.from_words needs `{name}` as uint32, but got {array.dtype} that may not fit. "
+            "Give whole 64-bit ids to jzch.ids."
         )
-    if values.dtype.itemsize == 8:
-        low, high = values.astype(jnp.uint32), (values >> 32).astype(jnp.uint32)
-    elif narrow:
-        low = values.astype(jnp.uint32)
-        high = jnp.where(values < 0, np.uint32(0xFFFFFFFF), np.uint32(0))
-    else:
-        raise TypeError(
-            f"jzch.ids got a JAX array of {values.dtype}, whose ids may have lost their upper "
-            f"bits. {_TRUNCATION}"
-        )
-    return Ids(low, high, jnp.ones_like(low, jnp.bool_))
+    return array.astype(np.uint32)

@@ -2,19 +2,21 @@
 
 import functools
 import warnings
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, overload
 
-import jax
 import numpy as np
 import numpy.typing as npt
+from flax.core import meta
 
+from jzch import _trees
 from jzch._base import _checks
 from jzch._base._contract import Held
 from jzch._base._format import Policy
 from jzch._base._mesh import to_host
-from jzch._ops import _stream
+from jzch._ops import _grad_rows, _stream
 from jzch._storage import _heads
-from jzch._storage._table import Table, arrays_of, check_table
+from jzch._storage._table import Table, arrays_of, check_table, with_arrays
 
 _REMEDIES = {Policy.KEEP: "an eviction policy", Policy.TTL: "a shorter age"}
 
@@ -49,16 +51,46 @@ class Stats(dict[str, float]):
         raise AttributeError(f"Stats has no {name!r}, only {list(self)}.")
 
 
-def stats(table: Table, *, since: Stats | None = None) -> Stats:
+@overload
+def stats(table: Table, *, since: Stats | None = None) -> Stats: ...
+@overload
+def stats(table: Any, *, since: Mapping[str, Stats] | None = None) -> dict[str, Stats]: ...
+def stats(table: Any, *, since: Any = None) -> Any:
     """Returns the table's size and counts, with a `TableFullWarning` if any ids were dropped.
 
     It waits for the device, so call it outside `jit`, and in every process.
 
     Args:
-        table: The table, or a whole stack.
+        table: The table, or a whole stack. An NNX collection or model, or a tree of parameters,
+            gives a dict with each table's `Stats`, by the names that `partition` knows.
         since: An earlier result, itself made without `since`. The counts and the hit rate are then
             those of the time in between, and not of the table's whole life.
     """
+    if isinstance(table, Table | meta.Partitioned) or not (tables := _tables_in(table)):
+        return _stats(table, since)
+    if since is not None and set(since) != set(tables):
+        raise ValueError(f"`since` must have the tables {list(tables)}, but has {list(since)}.")
+    found = {}
+    for name, each in tables.items():  # A comprehension would be the warning's caller.
+        found[name] = _stats(each, since and since[name])
+    return found
+
+
+def _tables_in(tree: Any) -> dict[str, Table]:
+    flat = _trees.flatten(_trees.state_of(tree))
+    tables = []
+    for i, path in flat.tables.items():
+        stack = _trees.as_table(flat.nodes[i], "jzch.stats")
+        spec = stack._spec
+        for n in range(len(spec.members)) if spec.selected is None else [spec.selected]:
+            own = with_arrays(spec.select(n), arrays_of(stack))
+            tables.append((_trees.member_path(path, spec.members[n].name), own))
+    if len(dict(tables)) < len(tables):
+        raise ValueError(f"Two tables have one name: {sorted(name for name, _ in tables)}.")
+    return dict(sorted(tables))
+
+
+def _stats(table: Table, since: Stats | None) -> Stats:
     table = _concrete(table, "jzch.stats")
     counts = counters(table)
     size = counts.pop("size")
@@ -71,7 +103,7 @@ def stats(table: Table, *, since: Stats | None = None) -> Stats:
             f"ids{' at some time' * (since is None)}, whose gradients were lost. Give it more "
             f"capacity, or {_REMEDIES.get(policy, 'smaller batches')}.",
             TableFullWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
     rate = counts["hits"] / max(counts["hits"] + counts["misses"], 1)
     rows = table.segments * table._spec.rows
@@ -82,17 +114,29 @@ def stats(table: Table, *, since: Stats | None = None) -> Stats:
 def counters(table: Table) -> dict[str, int]:
     """The size and the lifetime counts."""
     heads = to_host(table.heads)
-    _heads.raise_fault(heads)
+    _heads.raise_fault(heads, _heads.members_of(table.layout))
     heads = heads[_own_segments(table)]
     return {"size": int(_heads.sizes(heads).sum()), **_heads.counters(heads)}
 
 
-def items(table: Table) -> tuple[npt.NDArray[np.uint64], npt.NDArray[Any]]:
+def items(
+    table: Any, *, name: str | None = None
+) -> tuple[npt.NDArray[np.uint64], npt.NDArray[Any]]:
     """Returns the held ids in ascending order, as uint64, and their vectors, as NumPy arrays.
 
     Of a tiered table it gives only those in the cache; `Tier.items` gives them all.
+
+    Args:
+        table: A table. Or its gradient, also as the part of NNX's gradients that stands for a
+            module: that gives the ids that it names, and the float32 sum for each.
+        name: Which of a collection's tables, in its gradient.
     """
+    if grads := _grad_rows.gradients_in(table):
+        return _grad_rows.by_id(grads, name)
     table = _concrete(table, "jzch.items")
+    if name is not None:
+        raise TypeError("`name` is for a gradient. Ask a collection for its table(name).")
+    _heads.check_seal(_heads.members_of(table.layout))
     member = table._spec.member("jzch.items")
     read = functools.partial(_stream.held_rows, Held(arrays_of(table)), _own_segments(table))
     return _stream.by_id(read, member, table.features, table.dtype)
@@ -102,9 +146,7 @@ def _own_segments(table: Table) -> npt.NDArray[np.int64]:
     """The positions of the table's segments among those of its stack."""
     if table._spec.selected is None or len(table._spec.members) == 1:
         return np.arange(table._spec.length)
-    layout = table.layout
-    layout = layout.addressable_data(0) if isinstance(layout, jax.Array) else layout
-    return _heads.homes(np.asarray(layout)[0])[table._spec.selected]
+    return _heads.homes(_heads.members_of(table.layout))[table._spec.selected]
 
 
 def _concrete(table: Table, caller: str) -> Table:

@@ -144,7 +144,10 @@ def _read_here(
 
 
 def _abstract(*avals: Any, **params: Any) -> list[Any]:
-    return list(jax.make_jaxpr(functools.partial(_run, **params, dry=True))(*avals).out_avals)
+    def run(*operands: Any) -> list[jax.Array]:
+        return _mesh.vary(_run(*operands, **params, dry=True), _mesh.varying(operands))
+
+    return list(jax.make_jaxpr(run)(*avals).out_avals)
 
 
 def _jvp(

@@ -2,44 +2,123 @@
 
 import dataclasses
 import functools
+import numbers
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NoReturn
 
 import jax
 import jax.numpy as jnp
+from jax.extend.random import define_prng_impl
 
+from jzch._base import _mesh
 from jzch._base._contract import Part
+from jzch._base._habits import Advising, not_an_array
 from jzch._storage._spec import Spec
 
 
+def _no_key(*_: Any) -> NoReturn:
+    raise TypeError(f"This is no random key, but part of a table's gradient. {_ADVICE}.")
+
+
+_ADVICE = (
+    "In place of optax's, use jzch.optim.partition with an optimizer from jzch.optim (or "
+    "jzch.optim.per_row), jzch.optim.global_norm, jzch.optim.clip_by_global_norm, "
+    "jzch.optim.skip_nonfinite, jzch.optim.scale and jzch.optim.frozen; jzch.accumulate for "
+    "MultiSteps; and jzch.items to read it"
+)
+# Arithmetic on a random key fails, with an error that prints the tag of its type.
+_TOKEN: Any = define_prng_impl(
+    key_shape=(2,),
+    seed=_no_key,
+    split=_no_key,
+    random_bits=_no_key,
+    fold_in=_no_key,
+    name="jzch_token",
+    tag=f"part of a jzch.SparseGrad. {_ADVICE}",
+)
+
+
+@not_an_array
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class SparseGrad:
+class SparseGrad(metaclass=Advising):
     """The gradient of a Table: vectors keyed by id. Only `jzch.optim` can apply it.
 
-    It is a pytree, so it passes through `jit` and `scan`, but arithmetic on all its leaves raises
-    an error, since some are ids. Add gradients with `jzch.accumulate`.
+    Multiply or divide it by a scalar, add it to another, and read it with `jzch.items`. It is a
+    pytree, so it passes through `jit` and `scan`, but arithmetic on all its leaves raises an error,
+    since some are ids. It is linear in its float leaves, and leaves of zeros are no gradient.
     """
 
-    _parts: tuple[Part, ...]
-    # Orders the update after the reads. It is wrapped as a random key, on which arithmetic fails.
-    _token: jax.Array
-    # False skips the update.
-    _live: jax.Array
+    _packed: tuple[Part, ...]
+    _token: jax.Array  # Orders the update after the reads.
+    _skipped: jax.Array
     # None if the table was not read, and is known only by its arrays.
     _spec: Spec | None = dataclasses.field(metadata={"static": True})
     _features: int = dataclasses.field(metadata={"static": True})
 
+    _ADVICE: ClassVar[str] = _ADVICE
+
+    @property
+    def _parts(self) -> tuple[Part, ...]:
+        return tuple(_recoded(part, jnp.float32) for part in self._packed)
+
+    def __mul__(self, factor: Any) -> "SparseGrad":
+        return _map_values(self, operator.mul, factor)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> "SparseGrad":
+        return _map_values(self, operator.truediv, divisor)
+
+    def __neg__(self) -> "SparseGrad":
+        return self * -1
+
+    def __add__(self, other: Any) -> "SparseGrad":
+        if isinstance(other, int) and other == 0:  # Where `sum` starts.
+            return self
+        return _add(
+            [check_single(g, "+") if is_sparse_grad(g) else g for g in (self, other)], False
+        )
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Any) -> "SparseGrad":
+        return self + -other
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_parts" in state:  # A pickle from before the leaves were packed.
+            token = merge_tokens([jax.random.key_data(state["_token"])])
+            grad = sparse_grad(state["_parts"], token, state["_spec"], state["_features"])
+            state = vars(skipped_unless(grad, state["_live"]))
+        vars(self).update(state)
+
     def __repr__(self) -> str:
-        entries = sum(getattr(part.batch.low, "size", 0) for part in self._parts)
+        entries = sum(getattr(part.batch.low, "size", 0) for part in self._packed)
         return f"SparseGrad(entries={entries:_}, features={self._features})"
 
 
 def sparse_grad(
     parts: Sequence[Part], token: jax.Array, spec: Spec | None, features: int
 ) -> SparseGrad:
-    return SparseGrad(tuple(parts), token, jnp.array(True), spec and spec.whole, features)
+    return SparseGrad(_pack(parts), token, jnp.array(False), spec and spec.whole, features)
+
+
+def with_parts(grad: SparseGrad, parts: Sequence[Part]) -> SparseGrad:
+    return dataclasses.replace(grad, _packed=_pack(parts))
+
+
+def skipped_unless(grad: SparseGrad, condition: jax.Array) -> SparseGrad:
+    return dataclasses.replace(grad, _skipped=grad._skipped | ~condition)
+
+
+def summed_over_replicas(grad: SparseGrad, weights: jax.Array) -> SparseGrad:
+    """In a caller's `shard_map`, JAX sums the gradient of what is replicated, and so does this."""
+    gather = functools.partial(_mesh.gathered, like=weights)
+    if not _mesh.varying(grad._packed, token_of(grad)):
+        return grad
+    token = merge_tokens([gather(token_of(grad))])
+    return dataclasses.replace(grad, _packed=tuple(map(gather, grad._packed)), _token=token)
 
 
 def is_sparse_grad(node: object) -> bool:
@@ -50,9 +129,27 @@ def token_of(grad: SparseGrad) -> jax.Array:
     return jax.random.key_data(grad._token)
 
 
-def scaled(grad: SparseGrad, factor: Any) -> SparseGrad:
-    parts = tuple(part._replace(values=part.values * factor) for part in grad._parts)
-    return dataclasses.replace(grad, _parts=parts)
+def _pack(parts: Sequence[Part]) -> tuple[Part, ...]:
+    return tuple(_recoded(part, jnp.uint32) for part in parts)
+
+
+def _recoded(part: Part, scales: Any) -> Part:
+    """Packs or unpacks. Packed, a zero is a missing id, and the weights of bags are bare bits."""
+    batch = part.batch._replace(members=~part.batch.members)
+    if batch.scales is not None:
+        batch = batch._replace(scales=jax.lax.bitcast_convert_type(batch.scales, scales))
+    return Part(part.values.astype(jnp.float32), batch, part.hints)
+
+
+def _map_values(grad: SparseGrad, function: Callable[[Any, Any], Any], scalar: Any) -> SparseGrad:
+    is_number = isinstance(scalar, numbers.Real) or getattr(scalar, "shape", None) == ()
+    if not is_number or jnp.iscomplexobj(scalar):
+        raise TypeError(f"A SparseGrad is scaled by one real number, not by {scalar!r}. {_ADVICE}.")
+    scalar = jnp.asarray(scalar, jnp.float32)
+    parts = (
+        p._replace(values=function(p.values.astype(jnp.float32), scalar)) for p in grad._packed
+    )
+    return dataclasses.replace(grad, _packed=tuple(parts))
 
 
 def check_single(grad: SparseGrad, caller: str) -> SparseGrad:
@@ -104,11 +201,11 @@ def _add(grads: Sequence[Any], mean: bool) -> Any:
     if len(sparse) < len(grads) or len(specs) > 1 or len(widths) > 1:
         raise ValueError(f"These gradients are not of the same table: {list(grads)}.")
     spec, (features,) = next(iter(specs), None), widths
-    parts = tuple(part for grad in grads for part in grad._parts)
+    parts = tuple(part for grad in grads for part in grad._packed)
     token = merge_tokens([token_of(grad) for grad in grads])
-    live = functools.reduce(operator.and_, (grad._live for grad in grads))
-    total = SparseGrad(parts, token, live, spec, features)
-    return scaled(total, 1 / len(grads)) if mean else total
+    skipped = functools.reduce(operator.or_, (grad._skipped for grad in grads))
+    total = SparseGrad(parts, token, skipped, spec, features)
+    return total * (1 / len(grads)) if mean else total
 
 
 def _unstack(grad: Any, axes: tuple[int, ...], mean: bool) -> Any:
@@ -116,8 +213,8 @@ def _unstack(grad: Any, axes: tuple[int, ...], mean: bool) -> Any:
         return (jnp.mean if mean else jnp.sum)(grad, axes)
     # Parts may have any leading dimensions, so they stay as they are.
     token = merge_tokens([token_of(grad)])
-    total = dataclasses.replace(grad, _token=token, _live=jnp.all(grad._live))
-    return scaled(total, 1 / max(grad._live.size, 1)) if mean else total
+    total = dataclasses.replace(grad, _token=token, _skipped=jnp.any(grad._skipped))
+    return total * (1 / max(grad._skipped.size, 1)) if mean else total
 
 
 def merge_tokens(tokens: Sequence[jax.Array]) -> jax.Array:
@@ -125,4 +222,4 @@ def merge_tokens(tokens: Sequence[jax.Array]) -> jax.Array:
     merged = jnp.zeros(2, jnp.uint32)
     for token in tokens:
         merged |= token.max(tuple(range(token.ndim - 1)), initial=0)
-    return jax.random.wrap_key_data(merged, impl="threefry2x32")
+    return jax.random.wrap_key_data(merged, impl=_TOKEN)

@@ -111,8 +111,10 @@ def write(
     return shards.automatic(on_mesh, specs, held, parts, control, after)
 
 
-def square_norm(shards: Shards, parts: Sequence[Part], width: int, members: int) -> jax.Array:
-    """The square norm of a gradient. Each id's terms must meet on a device, and any will do."""
+def total(
+    shards: Shards, parts: Sequence[Part], width: int, members: int, measure: Any
+) -> jax.Array:
+    """As `_batch.total`, of a gradient. Each id's terms must meet on a device, and any will do."""
     shards = shards._replace(axes=shards.all_axes)
 
     def on_device(parts: Sequence[Part]) -> jax.Array:
@@ -120,7 +122,7 @@ def square_norm(shards: Shards, parts: Sequence[Part], width: int, members: int)
         route = Route(shards, layout, members, _own_entries(shards, parts, width))
 
         def receive(total: jax.Array, part: Part, _: jax.Array) -> jax.Array:
-            return total + _batch.square_norm(part, members)
+            return total + _batch.total(part, members, measure)
 
         once = [Stage(Phase.APPLY, Phase.FINISH)]
         total = _exchange.deliver(route, route.merged.sums, once, receive, jnp.float32(0))
@@ -128,7 +130,7 @@ def square_norm(shards: Shards, parts: Sequence[Part], width: int, members: int)
 
     def on_mesh(parts: Sequence[Part]) -> jax.Array:
         if shards.mesh.size == 1:
-            return _batch.square_norm(_batch.join(parts, width), members)
+            return _batch.total(_batch.join(parts, width), members, measure)
         return shards.each(on_device, (shards.batch_spec,), P())(_even_parts(shards, parts))
 
     return shards.automatic(on_mesh, P(), parts)

@@ -97,7 +97,7 @@ def _layout(spec: Spec) -> np.ndarray[Any, Any]:
     for words, member in zip(layout, spec.members, strict=True):
         words[: Layout.STRIDE + 1] = member.segments, *member.place
         words[[Layout.SEED_HIGH, Layout.NAME]] = member.tag
-        words[Layout.INIT] = member.init._kind
+        words[Layout.INIT], words[Layout.SEAL] = member.init._kind, _format.SEAL
         floats = words.view(np.float32)
         floats[[Layout.INIT_OFFSET, Layout.INIT_SCALE]] = member.init._offset, member.init._scale
     return layout

@@ -1,5 +1,8 @@
 """Reads a table's `heads` and `layout` on the host."""
 
+from typing import Any
+
+import jax
 import numpy as np
 import numpy.typing as npt
 
@@ -48,8 +51,20 @@ def homes(members: Words) -> list[Numbers]:
     return [_placement.positions(segments, Place(*place)) for segments, *place in ranges]
 
 
-def raise_fault(heads: Words) -> None:
-    """Raises what a kernel could only record, or if the heads are not of this format."""
+def members_of(layout: Any) -> Words:
+    """One row of a table's `layout`, all of which are alike."""
+    local = layout.addressable_data(0) if isinstance(layout, jax.Array) else layout
+    return np.array(local)[0]  # A view would prevent donation.
+
+
+def check_seal(members: Words) -> None:
+    if not _format.is_sealed(members):
+        raise ValueError(f"jzch: {explain(Fault.CORRUPT)}")
+
+
+def raise_fault(heads: Words, members: Words) -> None:
+    """Raises what a kernel could only record, or if the table is corrupt or not of this format."""
+    check_seal(members)
     if (heads[:, Head.FORMAT] != _format.FORMAT).any():
         raise ValueError(f"jzch: {explain(Fault.CORRUPT)}")
     if fault := int(heads[:, Head.FAULT].max()):

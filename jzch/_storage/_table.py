@@ -1,6 +1,6 @@
 """The Table pytree: creating one, and checking that one is intact."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,15 @@ from jax.typing import DTypeLike
 
 from jzch._base._checks import leaf_fault
 from jzch._base._contract import ARRAYS, TableArrays
+from jzch._base._habits import Advising, not_an_array
 from jzch._storage import _config, _create, _placement
 from jzch._storage._policies import Admission, Eviction, Init
 from jzch._storage._spec import Spec
 
 
+@not_an_array
 @struct.dataclass(eq=False, repr=False)
-class Table:
+class Table(metaclass=Advising):
     """An embedding table in which each 64-bit id has its own vector. Make one with `create`.
 
     It is a pytree, and lives in `params`. Its arrays are storage, with the segment as their leading
@@ -32,6 +34,11 @@ class Table:
     sketch: jax.Array
     layout: jax.Array
     _spec: Spec = struct.field(pytree_node=False)
+
+    _ADVICE: ClassVar[str] = (
+        "Read it with jzch.lookup or jzch.items, set vectors with jzch.insert, and train it with "
+        "jzch.value_and_grad and jzch.optim.partition"
+    )
 
     @classmethod
     def create(

@@ -5,6 +5,7 @@ a Param to be one array. In NNX state a table is therefore a mapping with those 
 its `Spec` is in the metadata of the weights, until `nnx.as_pure` strips that too.
 """
 
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -24,6 +25,17 @@ from jzch._storage._table import (
 from jzch._trees._names import name_of
 
 SPEC_KEY = "jzch_spec"
+
+
+def nnx_of(tree: object) -> Any:
+    """`flax.nnx`, if this is one of its objects. It is slow to import."""
+    nnx = sys.modules.get("flax.nnx")
+    return nnx if nnx is not None and isinstance(tree, nnx.Pytree) else None
+
+
+def state_of(tree: Any) -> Any:
+    """The state of an NNX object; any other tree as it is."""
+    return nnx.state(tree) if (nnx := nnx_of(tree)) else tree
 
 
 def is_table(node: object) -> bool:

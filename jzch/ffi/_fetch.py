@@ -38,6 +38,11 @@ def _library() -> CDLL:
     return library
 
 
+def require() -> None:
+    """Raises an ImportError if the library was not built."""
+    load_host()
+
+
 def _call(function: Any, *arguments: Any) -> Any:
     """Passes ints as they are, and arrays by address. One that is not contiguous is copied."""
     kept = [a if isinstance(a, int) else np.ascontiguousarray(a) for a in arguments]

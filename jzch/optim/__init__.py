@@ -11,10 +11,10 @@ state in pinned host memory, which changes no number.
 from jzch.optim._adagrad import adagrad, adagradw, ftrl, rowwise_adagrad
 from jzch.optim._adam import adam, rowwise_adam
 from jzch.optim._count import count
-from jzch.optim._guards import clip_by_global_norm, global_norm, skip_nonfinite
+from jzch.optim._guards import clip_by_global_norm, global_norm, scale, skip_nonfinite
 from jzch.optim._partition import partition
 from jzch.optim._per_row import per_row
-from jzch.optim._sgd import sgd
+from jzch.optim._sgd import frozen, sgd
 
 __all__ = [
     "adagrad",
@@ -22,12 +22,14 @@ __all__ = [
     "adam",
     "clip_by_global_norm",
     "count",
+    "frozen",
     "ftrl",
     "global_norm",
     "partition",
     "per_row",
     "rowwise_adagrad",
     "rowwise_adam",
+    "scale",
     "sgd",
     "skip_nonfinite",
 ]

@@ -1,7 +1,8 @@
-"""Guards on whole gradients, dense and sparse together: their norm, and whether they are finite."""
+"""Whole gradients, dense and sparse together: their norm, scale, and whether they are finite."""
 
-import dataclasses
 import functools
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,13 @@ import optax
 from jzch._base import _checks, _mesh
 from jzch._base._contract import TableState
 from jzch._inputs import _batch
-from jzch._ops._sparse_grad import SparseGrad, check_single, is_sparse_grad, scaled, token_of
+from jzch._ops._sparse_grad import (
+    SparseGrad,
+    check_single,
+    is_sparse_grad,
+    skipped_unless,
+    token_of,
+)
 from jzch._sharding import _sharded
 from jzch.optim._replacement import Replacement
 
@@ -28,7 +35,7 @@ def global_norm(grads: Any) -> jax.Array:
     total = jnp.zeros((), jnp.float32)
     for grad in jax.tree.leaves(grads, is_leaf=is_sparse_grad):
         if is_sparse_grad(grad):
-            total += _square_norm(check_single(grad, "jzch.optim.global_norm"))
+            total += _total(check_single(grad, "jzch.optim.global_norm"), jnp.square)
         elif not jnp.issubdtype(jnp.result_type(grad), jnp.inexact):
             raise TypeError(f"global_norm takes gradients, but got a leaf of type {grad.dtype}.")
         else:
@@ -42,13 +49,17 @@ def clip_by_global_norm(max_norm: float) -> optax.GradientTransformation:
 
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         factor = max_norm / jnp.maximum(global_norm(grads), max_norm)
+        return _scaled(grads, factor), state
 
-        def clip(grad: Any) -> Any:
-            if is_sparse_grad(grad):
-                return scaled(grad, factor)
-            return (grad * factor).astype(jnp.result_type(grad))
+    return optax.GradientTransformation(lambda _: optax.EmptyState(), update)
 
-        return jax.tree.map(clip, grads, is_leaf=is_sparse_grad), state
+
+def scale(factor: Any) -> optax.GradientTransformation:
+    """Multiplies gradients by a scalar, as to undo a loss scale. Chain it before the optimizer."""
+    _checks.hyperparameter("factor", factor, low=-math.inf)
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        return _scaled(grads, factor), state
 
     return optax.GradientTransformation(lambda _: optax.EmptyState(), update)
 
@@ -56,8 +67,9 @@ def clip_by_global_norm(max_norm: float) -> optax.GradientTransformation:
 def skip_nonfinite(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
     """Wraps an optimizer so that a step with a NaN or infinite gradient changes nothing.
 
-    Neither the parameters nor `count` move. The state's `skipped` counts such steps. Unlike
-    `optax.apply_if_finite`, this copies no table.
+    A table's gradient is judged as a dense one would be: after duplicates are summed, and without
+    missing ids. Neither the parameters nor `count` move. The state's `skipped` counts such steps.
+    Unlike `optax.apply_if_finite`, this copies no table.
     """
     inner = optax.with_extra_args_support(tx)
 
@@ -65,15 +77,11 @@ def skip_nonfinite(tx: optax.GradientTransformation) -> optax.GradientTransforma
         return SkipState(jnp.zeros((), jnp.int32), inner.init(params))
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, SkipState]:
-        floats = [
-            g for g in jax.tree.leaves(grads) if jnp.issubdtype(jnp.result_type(g), jnp.inexact)
-        ]
-        finite = jnp.array([jnp.isfinite(g).all() for g in floats], bool).all()
+        leaves = jax.tree.leaves(grads, is_leaf=is_sparse_grad)
+        finite = jnp.array([*map(_is_finite, leaves)], bool).all()
 
         def flag(grad: Any) -> Any:
-            if is_sparse_grad(grad):
-                return dataclasses.replace(grad, _live=grad._live & finite)
-            return grad
+            return skipped_unless(grad, finite) if is_sparse_grad(grad) else grad
 
         def choose(new: Any, old: Any) -> Any:
             # The kernels have seen the flag already.
@@ -82,15 +90,46 @@ def skip_nonfinite(tx: optax.GradientTransformation) -> optax.GradientTransforma
         flagged = jax.tree.map(flag, grads, is_leaf=is_sparse_grad)
         updates, new = inner.update(flagged, state.inner, params, **extra)
         kept = jax.tree.map(choose, new, state.inner, is_leaf=lambda x: isinstance(x, TableState))
-        skipped = state.skipped + jnp.logical_not(finite)
+        skipped = state.skipped + (~finite).astype(jnp.int32)
         return jax.tree.map(lambda u: choose(u, 0), updates), SkipState(skipped, kept)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+def _scaled(grads: Any, factor: Any) -> Any:
+    def times(grad: Any) -> Any:
+        if is_sparse_grad(grad) or isinstance(grad, Replacement):
+            return grad * factor
+        with jax.numpy_dtype_promotion("standard"):  # In float16, the factor itself may be 0.
+            return (grad * jnp.asarray(factor, jnp.float32)).astype(jnp.result_type(grad))
+
+    return jax.tree.map(times, grads, is_leaf=is_sparse_grad)
+
+
+def _is_finite(grad: Any) -> Any:
+    if is_sparse_grad(grad):
+        return _sums_are_finite(check_single(grad, "jzch.optim.skip_nonfinite"))
+    return not jnp.issubdtype(jnp.result_type(grad), jnp.inexact) or jnp.isfinite(grad).all()
+
+
 @functools.partial(jax.jit, inline=True)
-def _square_norm(grad: SparseGrad) -> jax.Array:
-    members = len(grad._spec.members) if grad._spec else 1
-    if shards := _mesh.shards_of((), token_of(grad), grad._parts):
-        return _sharded.square_norm(shards, grad._parts, grad._features, members)
-    return _batch.square_norm(_batch.join(grad._parts, grad._features), members)
+def _sums_are_finite(grad: SparseGrad) -> jax.Array:
+    """Duplicates are merged only if a bound on their sums leaves any doubt."""
+    bound = jnp.zeros((), jnp.float32)
+    for values, batch, _ in grad._parts:
+        # Sums, since XLA's maximum may pass over a NaN.
+        scales = batch.low.size if batch.scales is None else jnp.abs(batch.scales).sum()
+        bound += jnp.abs(values).sum() * scales
+    return jax.lax.cond(bound < 1e38, lambda: bound >= 0, lambda: _total(grad, _is_not_finite) == 0)
+
+
+def _is_not_finite(sums: jax.Array) -> jax.Array:
+    return (~jnp.isfinite(sums)).astype(jnp.float32)
+
+
+@functools.partial(jax.jit, static_argnums=1, inline=True)
+def _total(grad: SparseGrad, measure: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    members, parts = len(grad._spec.members) if grad._spec else 1, grad._parts
+    if shards := _mesh.shards_of((), token_of(grad), parts):
+        return _sharded.total(shards, parts, grad._features, members, measure)
+    return _batch.total(_batch.join(parts, grad._features), members, measure)

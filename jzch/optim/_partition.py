@@ -3,11 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import optax
 
 from jzch import _trees
-from jzch._ops._sparse_grad import SparseGrad
+from jzch._ops._sparse_grad import SparseGrad, is_sparse_grad, with_parts
 from jzch.optim._count import sparse_states, wrong_state
+from jzch.optim._sgd import Frozen
 from jzch.optim._sparse import beside
 
 
@@ -18,6 +21,13 @@ class PartitionState(NamedTuple):
     dense: Any
 
 
+class _Plan(NamedTuple):
+    """The positions of the tables that each key names, and the frozen members of trained stacks."""
+
+    groups: dict[str, list[int]]
+    frozen: dict[int, list[int]]
+
+
 def partition(
     tables: optax.GradientTransformation | Mapping[str, optax.GradientTransformation],
     dense: optax.GradientTransformation | None = None,
@@ -26,7 +36,8 @@ def partition(
 
     Args:
         tables: A jzch optimizer, or a dict from name to optimizer. A name is any run of keys in a
-            table's path, such as "user" or "towers.user". The longest match wins.
+            table's path, such as "user" or "towers.user". The longest match wins. The tables of a
+            stack need one optimizer, apart from those that are `frozen`.
         dense: Any optax transformation. It sees the parameters with None in place of each table.
     """
     named = isinstance(tables, Mapping)
@@ -34,7 +45,7 @@ def partition(
     sparse = {key: _checked(tx, "tables") for key, tx in given.items()}
     rest = _checked(optax.identity() if dense is None else dense, "dense")
 
-    def split(params: Any, grads: Any = None) -> tuple[_trees.Flat, dict[str, list[int]]]:
+    def split(params: Any, grads: Any = None) -> tuple[_trees.Flat, _Plan]:
         flat = _trees.flatten(params, keep_boxes=True)
         if not flat.tables:
             raise ValueError("jzch.optim.partition found no jzch.Table in params.")
@@ -43,20 +54,20 @@ def partition(
         if len(set(flat.tables.values())) < len(flat.tables):
             raise ValueError(f"Two tables have one name; rename a key: {[*flat.tables.values()]}.")
         if not named:
-            return flat, {"": list(flat.tables)}
+            return flat, _Plan({"": list(flat.tables)}, {})
         each = flat.nodes if grads is None else beside(flat, grads, "gradients")
         names = {i: _names(name, flat.nodes[i], each[i]) for i, name in flat.tables.items()}
         return flat, _assign(names, given)
 
     def init(params: Any) -> PartitionState:
-        flat, groups = split(params)
+        flat, (groups, _) = split(params)
         states = {
             key: sparse[key].init(_pick(flat, flat.nodes, own)) for key, own in groups.items()
         }
         if not all(map(sparse_states, states.values())):
             raise TypeError(
                 "`tables` needs an optimizer from jzch.optim, not a stock one. To freeze a table, "
-                "keep it out of params (in NNX, with `wrt`), or use jax.lax.stop_gradient."
+                "give it jzch.optim.frozen(); for any optax optimizer, use jzch.optim.per_row."
             )
         return PartitionState(states if named else states[""], rest.init(_dense(flat, flat.nodes)))
 
@@ -65,8 +76,10 @@ def partition(
             raise ValueError("partition writes the tables: call tx.update(grads, state, params).")
         if not isinstance(state, PartitionState):
             raise wrong_state("jzch.optim.partition", state)
-        flat, groups = split(params, grads)
+        flat, (groups, frozen) = split(params, grads)
         each = beside(flat, grads, "gradients")
+        for i, members in frozen.items():
+            each[i] = _without(members, each[i])
         dense_updates, dense_state = rest.update(
             _dense(flat, each), state.dense, _dense(flat, flat.nodes), **extra
         )
@@ -105,23 +118,42 @@ def _names(path: str, node: Any, grad: Any) -> list[str]:
     return [_trees.member_path(path, member.name) for member in spec.members] if spec else [path]
 
 
-def _assign(tables: Mapping[int, Sequence[str]], given: Mapping[str, Any]) -> dict[str, list[int]]:
-    """The positions of the tables that each key names. A stack goes to its first table's key."""
-    groups: dict[str, list[int]] = {}
-    unused = list(given)
+def _assign(tables: Mapping[int, Sequence[str]], given: Mapping[str, Any]) -> _Plan:
+    """A stack goes to the key of its first table that is trained."""
+    plan, unused = _Plan({}, {}), list(given)
     for i, names in tables.items():
         keys = [_match(name, list(given)) for name in names]
-        if any(given[key] is not given[keys[0]] for key in keys):
+        trained = [key for key in keys if not isinstance(given[key], Frozen)] or keys[:1]
+        if any(given[key] is not given[trained[0]] for key in trained):
             raise ValueError(
                 f"The tables {list(names)} are stacked, so they need one optimizer. To part them, "
                 "give their TableConfigs different `stack` labels."
             )
-        groups.setdefault(keys[0], []).append(i)
+        plan.groups.setdefault(trained[0], []).append(i)
+        if frozen := [n for n, key in enumerate(keys) if key not in trained]:
+            plan.frozen[i] = frozen
         unused = [key for key in unused if key not in keys]
     if unused:
         known = [name for names in tables.values() for name in names]
         raise ValueError(f"No table is named {unused[0]!r}. The tables are {known}.")
-    return groups
+    return plan
+
+
+def _without(members: list[int], boxed: Any) -> Any:
+    """A stack's gradient, in which the ids of these tables are missing."""
+
+    def drop(grad: Any) -> Any:
+        if not is_sparse_grad(grad):
+            return grad  # The optimizer refuses it.
+        parts = []
+        for part in grad._parts:
+            own = part.batch.members
+            for member in members:
+                own = jnp.where(own == member, -1, own)
+            parts.append(part._replace(batch=part.batch._replace(members=own)))
+        return with_parts(grad, parts)
+
+    return jax.tree.map(drop, boxed, is_leaf=is_sparse_grad)
 
 
 def _match(name: str, keys: Sequence[str]) -> str:

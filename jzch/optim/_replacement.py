@@ -2,14 +2,23 @@
 
 from typing import Any, NoReturn
 
+from jzch._base._habits import Advising
 
-class Replacement:
+
+class Replacement(metaclass=Advising):
     """Stands for the difference between two arrays, so that `old + replacement` is `new`.
 
     The kernel has already written the new table, and a real difference would be table-sized. This
     is not a pytree, or a following `optax.scale` would scale the table.
     """
 
+    _ADVICE = (
+        "A table's update is final, and only optax.apply_updates can use it, in the jit that made "
+        "it. Put jzch.optim.scale and jzch.optim.clip_by_global_norm before the optimizer, give "
+        "schedules as learning_rate, and keep stock transformations in the `dense` part of "
+        "jzch.optim.partition. For apply_if_finite use jzch.optim.skip_nonfinite, and for "
+        "MultiSteps jzch.accumulate"
+    )
     __array_ufunc__ = None  # Makes a NumPy array defer to __radd__.
 
     def __init__(self, old: Any, new: Any) -> None:
@@ -25,14 +34,10 @@ class Replacement:
         return self._new
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError(
-            "A table's update is final, and only optax.apply_updates can use it. Put "
-            "jzch.optim.clip_by_global_norm before the optimizer, give schedules as learning_rate, "
-            "and keep stock transformations in the `dense` part of jzch.optim.partition."
-        )
+        raise TypeError(f"{self._ADVICE}.")
 
     __add__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
     __neg__ = __pow__ = __abs__ = __array__ = astype = _refuse
 
     def __repr__(self) -> str:
-        return "<a table's update: apply it with optax.apply_updates in the jit that made it>"
+        return f"<{self._ADVICE}>"

@@ -1,10 +1,10 @@
-"""The optimizers of csrc/common/rules/sgd.h."""
+"""The optimizers with no state for a row: that of csrc/common/rules/sgd.h, and `frozen`."""
 
 import optax
 from optax import GradientTransformationExtraArgs as Optimizer
 
 from jzch._base._rules import Rule
-from jzch.optim._sparse import sparse_optimizer
+from jzch.optim._sparse import sparse_optimizer, transformation
 
 _SGD = Rule(0, "sgd", {}, lambda s, w, g: (w - s.rate * g,))
 
@@ -12,3 +12,15 @@ _SGD = Rule(0, "sgd", {}, lambda s, w, g: (w - s.rate * g,))
 def sgd(learning_rate: optax.ScalarOrSchedule, *, offload: bool = False) -> Optimizer:
     """Stochastic gradient descent: `w -= learning_rate * g`. It keeps nothing for a row."""
     return sparse_optimizer(_SGD, learning_rate, offload)
+
+
+class Frozen(Optimizer):
+    """`partition` knows it by its type."""
+
+
+def frozen() -> Optimizer:
+    """Leaves tables as they are: it trains no row, admits no id and evicts none.
+
+    In the dict of `partition` it also serves for one table of a stack. Its state is that of `sgd`.
+    """
+    return Frozen(*transformation("frozen", lambda _: _SGD, lambda *_: (_SGD, None), False))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from jzch import _trees
-from jzch._base import _checks
+from jzch._base import _checks, _mesh
 from jzch._base._contract import Control, TableArrays, TableState
 from jzch._base._rules import PerRow, Rule
 from jzch._ops._sparse_grad import SparseGrad, check_single, token_of
@@ -42,7 +42,7 @@ def sparse_optimizer(
 def transformation(
     name: str,
     rule_for: Callable[[int], Rule | PerRow],
-    plan: Callable[[jax.Array, int, Mapping[str, Any]], tuple[Rule | PerRow, Control]],
+    plan: Callable[[jax.Array, int, Mapping[str, Any]], tuple[Rule | PerRow, Control | None]],
     offload: bool,
 ) -> optax.GradientTransformationExtraArgs:
     """An optimizer of tables.
@@ -50,7 +50,7 @@ def transformation(
     Args:
         rule_for: Gives the rule whose state `init` makes for a table of some width.
         plan: Gives the rule and the settings of an update, from the number of updates so far, the
-            table's width and the update's extra arguments.
+            table's width and the update's extra arguments. With no settings, nothing is written.
     """
     caller = f"jzch.optim.{name}"
     if not isinstance(offload, bool):
@@ -86,11 +86,12 @@ def transformation(
             table = _trees.unpack(node, caller, grad._spec)
             rule, control = plan_for(table.arrays.features)
             old = _checked_state(boxed_state, table.arrays, rule, name)
-            written, new = _update_table(table, name, grad, old, rule, control._replace(now=now))
+            control = control and control._replace(now=now)
+            written, new = _update_table(table, name, grad, old, rule, control)
             replacements: Any = map(Replacement, table.arrays, written)
             updates.append(_trees.like(node, TableArrays._make(replacements)))
             states.append(jax.tree.unflatten(jax.tree.structure(boxed_state), jax.tree.leaves(new)))
-            live &= grad._live
+            live &= ~grad._skipped
         return flat.tree.unflatten(updates), SparseState(count + live, flat.tree.unflatten(states))
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -110,7 +111,7 @@ def _update_table(
     grad: SparseGrad,
     state: TableState,
     rule: Rule | PerRow,
-    control: Control,
+    control: Control | None,
 ) -> tuple[TableArrays, TableState]:
     arrays, spec = table
     if grad._features != arrays.features:
@@ -118,10 +119,16 @@ def _update_table(
             f"The gradient for {name!r} has {grad._features} features, but that table has "
             f"{arrays.features}."
         )
-    if spec is None:  # NNX's pure arrays, which the loss did not read.
+    if control is None or spec is None:  # The second: NNX's pure arrays, which were not read.
         return arrays, state
+    if axes := _mesh.unchecked_axes():
+        raise ValueError(
+            f"The table {name!r} cannot be trained in a pmap, or a shard_map with check_vma=False: "
+            f"nothing says whether it is replicated over {axes}, and replicas would part. Use "
+            "shard_map with check_vma=True, or jax.jit on a mesh."
+        )
     written, state = write(
-        with_arrays(spec, arrays), rule, grad._parts, state, control, token_of(grad), grad._live
+        with_arrays(spec, arrays), rule, grad._parts, state, control, token_of(grad), ~grad._skipped
     )
     return arrays_of(written), state
 

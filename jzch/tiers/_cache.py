@@ -119,7 +119,7 @@ class Cache:
         self.shards = self._split()
         self.count = len(weights) // self.shards[0].segments
         for shard in self.shards:
-            _heads.raise_fault(shard.heads)
+            _heads.raise_fault(shard.heads, shard.layout)
         first = self.shards[0]
         head = first.heads[0].tolist()
         self.key, self.version = head[Head.TIER], head[Head.VERSION]

@@ -3,7 +3,6 @@
 import collections
 import functools
 import itertools
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,18 +21,12 @@ from jzch.tiers._cache import check_concrete
 _ADVICE = "Pass the tables in their tree, which has their names."
 
 
-def _nnx(tree: Any) -> Any:
-    """The NNX module, if this is a model or an optimizer. Importing it would be slow."""
-    nnx = sys.modules.get("flax.nnx")
-    return nnx if nnx is not None and isinstance(tree, nnx.Pytree) else None
-
-
 class Targets:
     """The tables in a tree of parameters or an NNX model, by their position in it."""
 
     def __init__(self, params: Any, opt_state: Any, caller: str) -> None:
         self._params, self._opt_state, self._caller = params, opt_state, caller
-        params, opt_state = (nnx.state(t) if (nnx := _nnx(t)) else t for t in (params, opt_state))
+        params, opt_state = map(_trees.state_of, (params, opt_state))
         self._flat = _trees.flatten(params)
         self._states = _trees.States(opt_state)
         self._state_at: dict[int, int] = {}
@@ -91,7 +84,7 @@ class Targets:
 
     def copy_with(self, tables: Mapping[int, Table]) -> Any:
         """New parameters, or a new model, that share all but these tables with the given ones."""
-        if nnx := _nnx(model := self._params):
+        if nnx := _trees.nnx_of(model := self._params):
             return nnx.merge(nnx.graphdef(model), self._with(tables), copy=True)
         return self._with(tables)
 
@@ -140,7 +133,7 @@ class Targets:
 
 
 def _renewed(given: Any, tree: Any) -> Any:
-    if nnx := _nnx(given):
+    if nnx := _trees.nnx_of(given):
         nnx.update(given, tree)
         return given
     return tree

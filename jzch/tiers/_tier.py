@@ -15,7 +15,7 @@ from jzch._ops import _stream
 from jzch._ops._inspect import Stats
 from jzch._ops._rows import Rows
 from jzch._storage._table import Table, arrays_of, check_table
-from jzch.ffi._library import load_host
+from jzch.ffi import _fetch
 from jzch.tiers import _copy, _reader
 from jzch.tiers._backing import Backing
 from jzch.tiers._cache import Cache, Shard
@@ -46,7 +46,7 @@ class Tier:
             raise TypeError(
                 f"A Tier needs jzch.tiers.HostStore() or jzch.tiers.DiskStore(path), not {store!r}."
             )
-        load_host()  # Or the first fetch would fail, half way.
+        _fetch.require()  # Or the first fetch would fail, half way.
         self._backing = Backing(store)
         self._catalog, self._reader = self._backing.catalog, self._backing.reader
         self._counts = dict.fromkeys(_COUNTS, 0)

@@ -1,6 +1,5 @@
 """A gradient carries the rows that its lookup read. They save a search, and change no result."""
 
-import dataclasses
 import functools
 
 import jax
@@ -22,6 +21,7 @@ from support.harness import (
 from support.invariants import check_invariants
 
 import jzch
+from jzch._ops._sparse_grad import with_parts
 
 pytestmark = pytest.mark.kernels
 
@@ -44,7 +44,7 @@ def hints_of(grad):
 
 def with_hints(grad, change):
     parts = tuple(part._replace(hints=change(part.hints)) for part in grad._parts)
-    return dataclasses.replace(grad, _parts=parts)
+    return with_parts(grad, parts)
 
 
 def checked_update(table, state, grad, tx=TX):

@@ -32,6 +32,7 @@ WORDS = {
     "SETTING_WORDS": "sizeof(Control::settings) / 4",
     "LINK_WORDS": "sizeof(Link) / 4",
     "SCORE_BYTES": "4 * kRecordScores",
+    "SEAL": "kSeal",
     "HELD": "kHeld",
     "FRESH": "kFresh",
     "TOUCH_MASK": "kTouchMask",

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 from jzch._inputs._bags import Bags, bags, check_bags
-from jzch._inputs._ids import ids
+from jzch._inputs._id_inputs import ids
 
 BIG = 2**53 + 1
 ROWS = [[BIG, None, -1], [], [5], []]
@@ -37,8 +37,8 @@ def assert_holds(result, rows, weights=None, size=None):
     assert result.values.present.tolist() == [value is not None for value in flat]
     assert result.lengths.tolist() == [len(row) for row in rows]
     owners = [bag for bag, row in enumerate(rows) for _ in row]
-    assert result._owners.tolist() == owners + [len(rows)] * padding
-    assert result._counts.tolist() == [len(row) - row.count(None) for row in rows]
+    assert result._arrays.owners.tolist() == owners + [len(rows)] * padding
+    assert result._arrays.counts.tolist() == [len(row) - row.count(None) for row in rows]
     if weights is None:
         assert result.weights is None
     else:
@@ -218,7 +218,7 @@ def test_stacked_bags_are_scanned_and_mapped_but_not_used_whole():
 
     def totals(batch):
         check_bags(batch, "test")
-        return jax.ops.segment_sum(batch.values.low, batch._owners, len(batch))
+        return jax.ops.segment_sum(batch.values.low, batch._arrays.owners, len(batch))
 
     assert jax.vmap(totals)(stacked).tolist() == [[3, 0], [0, 12]]
     assert jax.lax.map(totals, stacked).tolist() == [[3, 0], [0, 12]]

@@ -35,8 +35,8 @@ def test_each_entry_is_in_its_bag(rng):
         size, padding = lengths.sum(), rng.choice([0, 1, 16, 45])
         bags = jzch.bags(np.arange(size), lengths, pad_to=size + padding)
         owners = np.repeat(np.arange(len(lengths) + 1), [*lengths, padding])
-        np.testing.assert_array_equal(bags._owners, owners)
-        np.testing.assert_array_equal(bags._counts, lengths)
+        np.testing.assert_array_equal(bags._arrays.owners, owners)
+        np.testing.assert_array_equal(bags._arrays.counts, lengths)
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, jzch.ids], ids=["array", "ids"])

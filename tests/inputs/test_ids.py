@@ -17,7 +17,8 @@ import pyarrow as pa
 import pytest
 import xxhash
 
-from jzch._inputs._ids import Ids, check_ids, ids
+from jzch._inputs._id_inputs import ids
+from jzch._inputs._ids import Ids, check_ids
 
 SIGNED = [0, -1, 5, 5 + 2**32, 2**53 + 1, 2**63 - 1, -(2**63)]
 UNSIGNED = [0, 5, 2**53 + 1, 2**63, 2**64 - 1]

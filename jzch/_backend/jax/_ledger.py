@@ -60,11 +60,11 @@ class Ledger:
         ticks = action not in (Edit.REMOVE, Edit.PUT)
         return clock + (ticks & (clock != u32(_format.MAX_TIME)))
 
-    def fault(self, action: Action, control: Control, links: Any) -> jax.Array:
+    def fault(self, action: Action, control: Control, links: Any, sealed: Any) -> jax.Array:
         """Why the table must not be written, if there is a reason."""
         position = self[Head.POSITION]
         sound = (self[Head.FORMAT] == _format.FORMAT) & (self[Head.USED] <= self.rows)
-        sound &= self[Head.VACANT] <= self[Head.USED]
+        sound &= (self[Head.VACANT] <= self[Head.USED]) & sealed
         sound &= position == position[0] + jnp.arange(len(position), dtype=u32)
         reasons: list[tuple[Any, Any]] = [(~sound, Fault.CORRUPT)]
         if action == Edit.REMOVE:

@@ -10,7 +10,7 @@ from jzch._backend.jax._hash import Routed, route
 from jzch._backend.jax._sums import Sums
 from jzch._backend.jax._vectors import initial
 from jzch._base._contract import Batch, Located, Pooled, TableArrays
-from jzch._base._format import HELD, Head
+from jzch._base._format import HELD, Head, is_sealed
 
 
 def route_to(arrays: TableArrays, batch: Batch) -> Routed:
@@ -34,6 +34,7 @@ def lookup(arrays: TableArrays, batch: Batch, bags: int, unseen_zeros: bool, pac
     held, present = found.score >= HELD, ids.segment >= 0
     # A cache cannot tell an id that it has no row for from one that its store has.
     unfetched = present & (found.row < 0) & (arrays.heads[0, Head.TIER] != 0)
+    unfetched |= present & ~held & ~is_sealed(arrays.layout[0])
     unseen = present & ~held & ~unfetched
 
     def terms(spots: Spots) -> jax.Array:

@@ -26,11 +26,12 @@ from jzch._base._format import (
     Policy,
     Removal,
     Slot,
+    is_sealed,
 )
 from jzch._base._rules import Rule
 
 
-class _Tally(NamedTuple):
+class _Census(NamedTuple):
     """How many distinct ids of each kind each segment has. The `blank` are among the `held`."""
 
     held: jax.Array
@@ -64,7 +65,7 @@ class Write:
         self.ledger = ledger = Ledger(self.arrays.heads, self.arrays.slots.shape[1])
         self.now = ledger.now(action, control)
 
-        fault = ledger.fault(action, control, self.state.links)
+        fault = ledger.fault(action, control, self.state.links, is_sealed(self.arrays.layout[0]))
         self.phases = jnp.where(fault == 0, control.phases, 0)
         first = jnp.arange(len(self.arrays.heads)) == 0
         ledger.set_if(first & (ledger[Head.FAULT] == 0), Head.FAULT, fault)
@@ -121,7 +122,7 @@ class Write:
         self.held, self.waiting = once((has_row | self.blank, present & ~has_row & ~asks))
         kinds = jnp.stack([self.held, self.blank, self.unseen, self.waiting, unfetched], axis=1)
         empty = jnp.zeros((len(self.arrays.heads), kinds.shape[1]), u32)
-        self.tally = _Tally(*at(empty, present, ids.segment).add(kinds.astype(u32)).T)
+        self.tally = _Census(*at(empty, present, ids.segment).add(kinds.astype(u32)).T)
         self.ledger.set_if(self.tally.unfetched > 0, Head.UNFETCHED, 1)
 
     def _make_room(self) -> None:

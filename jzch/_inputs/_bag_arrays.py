@@ -1,0 +1,116 @@
+"""The arrays of a batch of bags: how they tell each entry's bag, and how to rearrange them."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jzch._base import _mesh
+from jzch._base._checks import is_concrete
+from jzch._inputs._ids import Array, Ids, namespace
+
+
+class BagArrays(NamedTuple):
+    """The leaves of `Bags`.
+
+    Attributes:
+        drift: int32 [entries]: `owners` less a ramp, a form that stays right under concatenation.
+        counts: int32 [bags]: the number of ids in each bag that are not missing.
+    """
+
+    values: Ids
+    lengths: Array
+    weights: Array | None
+    drift: Array
+    counts: Array
+
+    @property
+    def owners(self) -> Array:
+        """int32 [entries], non-decreasing: the bag of each entry, or the next one for padding."""
+        entries, bags = self.drift.shape[-1], self.lengths.shape[-1]
+        return self.drift + ramp(namespace(self.drift), entries, bags)
+
+    @property
+    def intact(self) -> Any:
+        """Whether the entries are still those of the bags, which a cut of every leaf parts.
+
+        Each side sums a hash of the bag over the present ids.
+        """
+        xp = namespace(self)
+        owners = xp.where(self.values.present, _hash(self.owners), np.uint32(0))
+        bags = _hash(xp.arange(len(self.counts), dtype=np.int32)) * self.counts.astype(np.uint32)
+        return owners.sum(dtype=np.uint32) == bags.sum(dtype=np.uint32)
+
+
+def slope(entries: int, bags: int) -> tuple[int, int]:
+    """After how many entries the ramp rises, and by how much."""
+    blocks = max(math.gcd(entries, bags), 1)
+    return max(entries // blocks, 1), bags // blocks
+
+
+def ramp(xp: Any, entries: int, bags: int) -> Array:
+    """Rises by b over any n entries, for every (n, b) of which (entries, bags) is a multiple."""
+    run, rise = slope(entries, bags)
+    return xp.arange(entries, dtype=np.int32) // run * rise
+
+
+def take(arrays: BagArrays, runs: Array, size: int) -> BagArrays:
+    """Stacks a batch of `size` entries for each row of `runs`, which numbers its bags.
+
+    Traced bags that do not fit, or were not intact, give batches that are not intact.
+    """
+    if not is_concrete(arrays):
+        return _take_traced(arrays, runs, size)
+    arrays = jax.tree.map(np.asarray, arrays)
+    take_run = functools.partial(_take, np, _padded(np, arrays), arrays.owners, True, size)
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *map(take_run, runs))
+
+
+def concatenate(batches: Sequence[BagArrays]) -> BagArrays:
+    """Unweighted bags among weighted ones get weights of 1."""
+    xp = namespace(batches)
+    weighted = any(arrays.weights is not None for arrays in batches)
+    parts, first = [], 0
+    for arrays in batches:
+        if weighted and arrays.weights is None:
+            arrays = arrays._replace(weights=arrays.values.present.astype(np.float32))
+        parts.append(arrays._replace(drift=arrays.owners + first))
+        first += len(arrays.lengths)
+    joined: BagArrays = jax.tree.map(lambda *leaves: xp.concatenate(leaves), *parts)
+    return joined._replace(drift=joined.drift - ramp(xp, len(joined.drift), first))
+
+
+@functools.partial(jax.jit, static_argnums=2, inline=True)
+def _take_traced(arrays: BagArrays, runs: jax.Array, size: int) -> BagArrays:
+    def take_all(arrays: BagArrays, runs: jax.Array) -> BagArrays:
+        whole = (_padded(jnp, arrays), arrays.owners, arrays.intact)
+        return jax.vmap(functools.partial(_take, jnp, *whole, size))(runs)
+
+    return _mesh.with_auto_axes(take_all, None, arrays, runs)
+
+
+def _padded(xp: Any, arrays: BagArrays) -> BagArrays:
+    """Its values and weights end in a missing entry, which all padding copies."""
+    values, weights = jax.tree.map(lambda a: xp.pad(a, (0, 1)), (arrays.values, arrays.weights))
+    return arrays._replace(values=values, weights=weights)
+
+
+def _take(xp: Any, old: BagArrays, owners: Array, intact: Any, size: int, bags: Array) -> BagArrays:
+    lengths, places = old.lengths[bags], xp.arange(size, dtype=np.int32)
+    ends = xp.cumsum(lengths, dtype=np.int32)
+    # Padding within a concatenated batch comes before a bag's entries, so count from its end.
+    shifts = xp.pad(xp.searchsorted(owners, bags, side="right") - ends, (0, 1))
+    new = xp.searchsorted(ends, places, side="right").astype(np.int32)
+    sources = xp.where(new < len(bags), places + shifts[new], len(owners))
+    values, weights = jax.tree.map(lambda array: array[sources], (old.values, old.weights))
+    counts = xp.where(intact & (lengths.sum() <= size), old.counts[bags], -1)
+    return BagArrays(values, lengths, weights, new - ramp(xp, size, len(bags)), counts)
+
+
+def _hash(bags: Array) -> Array:
+    bits = (bags.astype(np.uint32) + np.uint32(1)) * np.uint32(0x9E3779B1)
+    return (bits ^ (bits >> np.uint32(15))) | np.uint32(1)

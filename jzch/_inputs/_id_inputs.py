@@ -1,0 +1,147 @@
+"""Makes `Ids` of what users have: arrays, columns, lists, and sequences of different lengths."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jzch._base import _checks
+from jzch._base._checks import is_concrete
+from jzch._base._format import MAX_BATCH
+from jzch._inputs import _host_ids
+from jzch._inputs._host_rows import unnest
+from jzch._inputs._ids import TRUNCATION, Array, Ids, check_ids, leaves_of, namespace
+from jzch.ffi import _id_arrays
+
+
+def ids(
+    values: Any, *, narrow: bool = False, pad_to: int | None = None, side: str = "right"
+) -> Ids:
+    """Makes 64-bit ids that JAX cannot truncate. Call it on the host, before `jit`.
+
+    - Integers from -2**63 to 2**64 - 1 are used as they are; a negative one is its two's
+      complement, so -1 and 2**64 - 1 are the same id.
+    - `str` (as UTF-8) and `bytes` are hashed with 64-bit XXH3, so `"12"` and `12` differ. A
+      `memoryview` of bytes, a NumPy void and a `UUID` are the same ids as their bytes.
+    - Whole `Decimal`s, and whole floats below 2**53 (2**24 in float32), are the integers.
+    - None, NaN, `pandas.NA`, a null, a masked entry and the empty string are *missing*: such an
+      id reads zeros, gets no gradient and does not count in a mean.
+
+    >>> jzch.ids([[7, 2**40], [-1, None]])
+    Ids([[7, 1099511627776],
+         [18446744073709551615, None]], shape=(2, 2))
+    >>> jzch.ids([[1, 2, 3], [4]], pad_to=2, side="left")
+    Ids([[2, 3],
+         [None, 4]], shape=(2, 2))
+
+    Args:
+        values: A scalar, nested lists, or a NumPy, pandas, Polars, Arrow or JAX array, of any
+            shape; with pyarrow installed, whatever offers the Arrow C stream. An `Ids` is
+            returned as it is, and a list of them is stacked, also inside `jit`.
+        narrow: Accept JAX integers of 32 bits or fewer. They are refused by default, because
+            with x64 off they may be what is left of wider ids. Signed values are sign-extended,
+            so they give the same ids as they do on the host.
+        pad_to: Makes [rows, pad_to] of one list for each row, as `jzch.bags` takes them. A short
+            row is padded with missing ids, and a long one is cut.
+        side: "right" or "left": where rows are padded and cut. "left" keeps a history's end.
+
+    Raises:
+        TypeError: For bools and other types that are not ids, and for narrow JAX integers.
+        ValueError: For integers beyond 64 bits, floats that are fractional or may have been
+            rounded, and rows of different lengths without `pad_to`.
+    """
+    _checks.choice("side", side, ("left", "right"))
+    if pad_to is not None:
+        return _sequences(values, _checks.whole("pad_to", pad_to, 0, MAX_BATCH), side, narrow)
+    if isinstance(values, Ids):
+        return values
+    if isinstance(values, jax.Array):
+        return _from_jax(values, narrow)
+    values = _host_ids.adopt(values)
+    if not _host_ids.is_sequence_type(type(values)):
+        return _split(_host_ids.convert(values))
+    items, shape, kinds = _host_ids.flatten(values)
+    if all(map(_host_ids.is_scalar_type, kinds)):
+        return _split(_host_ids.from_scalars(items, kinds).reshape(shape))
+    if _host_ids.are_plain_arrays(items) and len({item.shape for item in items}) == 1:
+        return _split(_host_ids.convert(np.stack(items)).reshape(shape + items[0].shape))
+    parts = [check_ids(ids(item, narrow=narrow), "jzch.ids") for item in items]
+    shapes = sorted({part.shape for part in parts})
+    if len(shapes) > 1:
+        raise ValueError(
+            f"jzch.ids can only stack rows of one shape, but got {shapes[0]} and {shapes[-1]}. "
+            f"{_host_ids.RAGGED_ADVICE}"
+        )
+    xp = namespace(parts)
+    stacked = Ids(*(xp.stack(leaves) for leaves in zip(*map(leaves_of, parts), strict=True)))
+    return stacked.reshape(shape + shapes[0])
+
+
+def flat_ids(values: Any, caller: str, narrow: bool = False) -> Ids:
+    flat = check_ids(ids(values, narrow=narrow), caller)
+    if flat.ndim != 1:
+        raise ValueError(
+            f"{caller} needs a flat run of ids, but got shape {flat.shape}. Pass one flat list for "
+            "each row; or, to jzch.bags, one-dimensional values with `lengths`."
+        )
+    return flat
+
+
+def ragged(rows: Any, caller: str, narrow: bool = False) -> tuple[Ids, Array]:
+    """The ids of all the rows in order, and each row's length."""
+    rows = _host_ids.adopt(rows)
+    if is_matrix(rows):
+        matrix = check_ids(ids(rows, narrow=narrow), caller)
+        return matrix.reshape(matrix.size), np.full(len(matrix), matrix.shape[1])
+    pieces, lengths = unnest(rows, "values", caller)
+    return join([flat_ids(piece, caller, narrow) for piece in pieces]), lengths
+
+
+def is_matrix(value: Any) -> bool:
+    return len(getattr(value, "shape", ())) == 2
+
+
+def join(parts: list[Any]) -> Any:
+    if len(parts) == 1:
+        return parts[0]
+    xp = namespace(parts)
+    return jax.tree.map(lambda *leaves: xp.concatenate(leaves), *parts)
+
+
+def _sequences(rows: Any, length: int, side: str, narrow: bool) -> Ids:
+    flat, lengths = ragged(rows, "jzch.ids with pad_to", narrow)
+    if len(lengths) * length > MAX_BATCH:
+        raise ValueError(
+            f"{len(lengths):,} rows with pad_to={length:,} are more than {MAX_BATCH:,} ids."
+        )
+    ends = np.cumsum(lengths)[:, None]
+    starts = ends - lengths[:, None]
+    places = (ends - length if side == "left" else starts) + np.arange(length)
+    places[(places < starts) | (places >= ends)] = flat.size
+    return jax.tree.map(lambda leaf: namespace(leaf).pad(leaf, (0, 1)), flat)[places]
+
+
+def _split(host: _host_ids.HostIds) -> Ids:
+    return Ids(*_id_arrays.split(host.bits), host.present)
+
+
+def _from_jax(values: jax.Array, narrow: bool) -> Ids:
+    if not jnp.issubdtype(values.dtype, jnp.integer):
+        if is_concrete(values):
+            return _split(_host_ids.convert(values))
+        raise TypeError(
+            f"jzch.ids got a traced {values.dtype} array, which cannot be checked for rounded or "
+            "fractional ids. Call jzch.ids(values) on the host and pass its result into jit."
+        )
+    if values.dtype.itemsize == 8:
+        low, high = values.astype(jnp.uint32), (values >> 32).astype(jnp.uint32)
+    elif narrow:
+        low = values.astype(jnp.uint32)
+        high = jnp.where(values < 0, np.uint32(0xFFFFFFFF), np.uint32(0))
+    else:
+        raise TypeError(
+            f"jzch.ids got a JAX array of {values.dtype}, whose ids may have lost their upper "
+            f"bits. {TRUNCATION}"
+        )
+    return Ids(low, high, jnp.ones_like(low, jnp.bool_))

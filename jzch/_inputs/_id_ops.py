@@ -1,0 +1,98 @@
+"""NumPy's functions of arrays, for ids. Host arrays give host arrays, and JAX's give JAX's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jzch._base import _mesh
+from jzch._inputs._bags import Bags, concatenate_bags
+from jzch._inputs._id_inputs import ids
+from jzch._inputs._ids import Array, Ids, check_ids, leaves_of, namespace
+
+
+def isin(a: Any, b: Any) -> Array:
+    """Returns bools of the shape of `a`: whether each id is anywhere in `b`.
+
+    A missing id is in nothing. It sorts `b`, so its memory follows the two sizes' sum.
+
+    >>> jzch.isin(jzch.ids([1, 2**32 + 1, None]), [1, None])
+    array([ True, False, False])
+
+    Args:
+        a, b: `Ids` of any shapes, or whatever `jzch.ids` takes.
+    """
+    a, b = _as_ids(a, "jzch.isin"), _as_ids(b, "jzch.isin")
+    if namespace(a, b) is np:
+        return np.isin(a.to_numpy(), b.to_numpy()[b.present]) & a.present
+    return _isin(a, b)
+
+
+def where(mask: Any, a: Any, b: Any) -> Ids:
+    """Returns the id of `a` where `mask` is true, and that of `b` elsewhere, with broadcasting.
+
+    >>> jzch.where([True, False], jzch.ids([7, 8]), None)
+    Ids([7, None], shape=(2,))
+
+    Args:
+        mask: An array, as for `numpy.where`.
+        a, b: `Ids`, or whatever `jzch.ids` takes. None gives missing ids.
+    """
+    a, b = _as_ids(a, "jzch.where"), _as_ids(b, "jzch.where")
+    xp = namespace(mask, a, b)
+    mask = xp.asarray(mask)
+    return jax.tree.map(lambda first, second: xp.where(mask, first, second), a, b)
+
+
+def concatenate(parts: Sequence[Any], axis: int | None = 0) -> Any:
+    """Joins `Ids` along an axis, as `numpy.concatenate` does, or `Bags` one after another.
+
+    >>> jzch.concatenate([jzch.ids([1]), jzch.ids([2, 3])])
+    Ids([1, 2, 3], shape=(3,))
+
+    Args:
+        parts: Each is `Ids`, or whatever `jzch.ids` takes; or all are `Bags`, of any sizes.
+        axis: Of the ids.
+    """
+    if not (parts := list(parts)):
+        raise ValueError("jzch.concatenate needs at least one part.")
+    if any(isinstance(part, Bags) for part in parts):
+        if axis != 0:
+            raise ValueError(f"jzch.concatenate joins bags along axis 0, not {axis}.")
+        return concatenate_bags(parts)
+    parts = [_as_ids(part, "jzch.concatenate") for part in parts]
+    xp = namespace(parts)
+    return jax.tree.map(lambda *leaves: xp.concatenate(leaves, axis=axis), *parts)
+
+
+def _as_ids(value: Any, caller: str) -> Ids:
+    if isinstance(value, Bags):
+        raise TypeError(f"{caller} takes ids, not bags. The ids of all the bags are bags.values.")
+    return check_ids(ids(value), caller)
+
+
+@jax.jit
+def _isin(a: Ids, b: Ids) -> jax.Array:
+    return _mesh.with_auto_axes(_search, a.low, a, b)
+
+
+def _search(a: Ids, b: Ids) -> jax.Array:
+    if not b.size:
+        return jnp.zeros(a.shape, bool)
+    low, high, present = leaves_of(b.reshape(-1))
+    # Of the ids that read 0, a present one comes first.
+    high, low, missing = jax.lax.sort((high, low, ~present), num_keys=3)
+
+    def halve(n: jax.Array, first: jax.Array) -> jax.Array:
+        """All the ids before `first` are lower than the one that is sought."""
+        probe = first + (np.int32(1 << steps - 1) >> n.astype(jnp.int32))
+        at = jnp.minimum(probe, b.size) - 1
+        lower = (high[at] < a.high) | ((high[at] == a.high) & (low[at] < a.low))
+        return jnp.where(lower & (probe < b.size), probe, first)
+
+    steps = b.size.bit_length()
+    # The first step is outside the loop, so that in a `shard_map` the carry has its final type.
+    first = jax.lax.fori_loop(1, steps, halve, halve(jnp.int32(0), jnp.zeros(a.shape, jnp.int32)))
+    return Ids(low[first], high[first], ~missing[first]) == a
