@@ -14,6 +14,7 @@ from jzch._backend.jax._hash import Wide
 from jzch._backend.jax._updates import update_rows
 from jzch._base import _mesh
 from jzch._base._contract import Backend, Control, Held, Located, Merged, Pooled
+from jzch._base._habits import standard_promotion
 from jzch._base._rules import PerRow
 from jzch.ffi._kernels import Native
 from jzch.ffi._library import PLATFORMS
@@ -29,6 +30,7 @@ class _Kernel(NamedTuple):
     operands: Any
     keywords: tuple[tuple[str, Any], ...]
 
+    @standard_promotion()
     def run(self, backend: Backend, *leaves: Any) -> list[jax.Array]:
         update = functools.partial(_update, backend)
         method = update if self.name == "update" else getattr(backend, self.name)

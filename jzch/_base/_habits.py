@@ -1,7 +1,10 @@
-"""Answers the habits that users bring from arrays with errors that name the jzch way."""
+"""Meets the habits that users bring from arrays, mostly with errors that name the jzch way."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
+
+import jax
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -42,3 +45,10 @@ def not_an_array(cls: _Class) -> _Class:
         if name not in vars(cls):
             setattr(cls, name, method)
     return cls
+
+
+@contextlib.contextmanager
+def standard_promotion() -> Iterator[None]:
+    """A user's strict promotion is for their own arithmetic. It also serves as a decorator."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield

@@ -11,6 +11,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jzch._base._habits import standard_promotion
+
 
 class Shards(NamedTuple):
     """A table is split over `axes`, and repeated over the mesh's other axes.
@@ -47,6 +49,7 @@ class Shards(NamedTuple):
         """`shard_map`, for use under `automatic`."""
         return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
+    @standard_promotion()
     def automatic(self, function: Callable[..., Any], out_specs: Any, *args: Any) -> Any:
         """Calls `function` with every axis Auto. `out_specs` apply to those that were not."""
         with jax.sharding.use_abstract_mesh(self.mesh):

@@ -103,30 +103,34 @@ def bind(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
     return list(out) if eqn.primitive.multiple_results else [out]
 
 
-class Remat(NamedTuple):
-    policy: Any
-    prevent_cse: bool
-
-
-def remat_of(eqn: Any) -> Remat:
-    return Remat(_params(eqn)["policy"], bool(_params(eqn).get("prevent_cse", True)))
-
-
-def saving(primitive: Any, policy: Any) -> Any:
-    """A policy of `jax.checkpoint` that also saves what `primitive` gives and `saved` marks."""
-    policies = jax.checkpoint_policies
-    if jax.config.jax_remat3:  # It knows values only by their names.
+def rematted(function: Any, eqn: Any, primitive: Any) -> Any:
+    """`jax.checkpoint` as in `eqn`, which also saves what `primitive` gives and `saved` marks."""
+    policy, policies = _params(eqn)["policy"], jax.checkpoint_policies
+    saves: Any
+    if _remat_knows_names():
         own = policies.save_only_these_names(_SAVED)
-        return own if policy is None else policies.save_from_both_policies(own, policy)
+        saves = own if policy is None else policies.save_from_both_policies(own, policy)
+    elif _remat3():  # It would give the table a dense tangent.
+        return function
+    else:
 
-    def saves(other: Any, *args: Any, **params: Any) -> Any:
-        return other is primitive or (policy is not None and policy(other, *args, **params))
+        def saves(other: Any, *args: Any, **params: Any) -> Any:
+            return other is primitive or (policy is not None and policy(other, *args, **params))
 
-    return saves
+    prevent_cse = bool(_params(eqn).get("prevent_cse", True))
+    return jax.checkpoint(function, prevent_cse=prevent_cse, policy=saves)
 
 
 def saved(arrays: list[Any]) -> list[Any]:
-    return checkpoint_name(arrays, _SAVED) if jax.config.jax_remat3 else arrays
+    return checkpoint_name(arrays, _SAVED) if _remat_knows_names() else arrays
+
+
+def _remat_knows_names() -> bool:
+    return _remat3() and jax.__version_info__ >= (0, 12)
+
+
+def _remat3() -> bool:
+    return bool(getattr(jax.config, "jax_remat3", True))  # The flag will go when it is the default.
 
 
 class Scan(NamedTuple):

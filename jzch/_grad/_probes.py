@@ -125,13 +125,11 @@ def _call(eqn: Any, tags: Tags) -> Program:
 
 
 def _remat(eqn: Any, tags: Tags) -> Program:
-    body, (policy, prevent_cse) = _call(eqn, tags), _jaxprs.remat_of(eqn)
-
-    # A lookup that was run again in the backward pass would make XLA copy the table.
-    saves = _jaxprs.saving(_read.read_p, policy)
+    body = _call(eqn, tags)
 
     def run(inputs: Sequence[Any], probes: Sequence[Any]) -> tuple[list[Any], list[Record]]:
-        return jax.checkpoint(body.run, prevent_cse=prevent_cse, policy=saves)(inputs, probes)
+        # A lookup that was run again in the backward pass would make XLA copy the table.
+        return _jaxprs.rematted(body.run, eqn, _read.read_p)(inputs, probes)
 
     return body._replace(run=run)
 

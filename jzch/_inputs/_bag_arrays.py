@@ -103,12 +103,18 @@ def _take(xp: Any, old: BagArrays, owners: Array, intact: Any, size: int, bags: 
     lengths, places = old.lengths[bags], xp.arange(size, dtype=np.int32)
     ends = xp.cumsum(lengths, dtype=np.int32)
     # Padding within a concatenated batch comes before a bag's entries, so count from its end.
-    shifts = xp.pad(xp.searchsorted(owners, bags, side="right") - ends, (0, 1))
-    new = xp.searchsorted(ends, places, side="right").astype(np.int32)
+    shifts = xp.pad(_up_to_each(xp, owners, len(old.lengths))[bags] - ends, (0, 1))
+    new = _up_to_each(xp, ends, size)
     sources = xp.where(new < len(bags), places + shifts[new], len(owners))
     values, weights = jax.tree.map(lambda array: array[sources], (old.values, old.weights))
     counts = xp.where(intact & (lengths.sum() <= size), old.counts[bags], -1)
     return BagArrays(values, lengths, weights, new - ramp(xp, size, len(bags)), counts)
+
+
+def _up_to_each(xp: Any, numbers: Array, stop: int) -> Array:
+    """How many of the numbers are at most 0, at most 1, and so on."""
+    size = {"minlength" if xp is np else "length": stop + 1}
+    return xp.cumsum(xp.bincount(xp.clip(numbers, 0, stop), **size)[:stop], dtype=np.int32)
 
 
 def _hash(bags: Array) -> Array:

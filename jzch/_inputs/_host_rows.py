@@ -35,7 +35,7 @@ def unnest(rows: Any, name: str, caller: str) -> tuple[list[Any], npt.NDArray[np
         rows = rows.__arrow_array__()
     if is_instance(rows, "pyarrow", "Array", "ChunkedArray"):
         return _unnest_arrow(rows, need)
-    has_rows = is_sequence_type(type(rows)) or getattr(rows, "shape", ())
+    has_rows = is_sequence_type(type(rows)) or len(getattr(rows, "shape", ())) > 0
     if isinstance(rows, memoryview) or not has_rows:
         raise _not_nested(need, f"it is {reprlib.repr(rows)}")
     rows = [() if _is_null(row) else row for row in rows]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzch._base import _mesh
+from jzch._base import _loops, _mesh
 from jzch._inputs._bags import Bags, concatenate_bags
 from jzch._inputs._id_inputs import ids
 from jzch._inputs._ids import Array, Ids, check_ids, leaves_of, namespace
@@ -75,24 +75,18 @@ def _as_ids(value: Any, caller: str) -> Ids:
 
 @jax.jit
 def _isin(a: Ids, b: Ids) -> jax.Array:
-    return _mesh.with_auto_axes(_search, a.low, a, b)
+    return _mesh.with_auto_axes(_search, jnp.asarray(a.low), a, b)
 
 
 def _search(a: Ids, b: Ids) -> jax.Array:
     if not b.size:
         return jnp.zeros(a.shape, bool)
-    low, high, present = leaves_of(b.reshape(-1))
+    low, high, present = map(jnp.ravel, leaves_of(b))
     # Of the ids that read 0, a present one comes first.
     high, low, missing = jax.lax.sort((high, low, ~present), num_keys=3)
 
-    def halve(n: jax.Array, first: jax.Array) -> jax.Array:
-        """All the ids before `first` are lower than the one that is sought."""
-        probe = first + (np.int32(1 << steps - 1) >> n.astype(jnp.int32))
-        at = jnp.minimum(probe, b.size) - 1
-        lower = (high[at] < a.high) | ((high[at] == a.high) & (low[at] < a.low))
-        return jnp.where(lower & (probe < b.size), probe, first)
+    def is_lower(at: jax.Array) -> jax.Array:
+        return (high[at] < a.high) | ((high[at] == a.high) & (low[at] < a.low))
 
-    steps = b.size.bit_length()
-    # The first step is outside the loop, so that in a `shard_map` the carry has its final type.
-    first = jax.lax.fori_loop(1, steps, halve, halve(jnp.int32(0), jnp.zeros(a.shape, jnp.int32)))
+    first = _loops.bisect(b.size - 1, is_lower, a.low)
     return Ids(low[first], high[first], ~missing[first]) == a

@@ -66,7 +66,8 @@ class Ids(metaclass=Advising):
             raise ValueError(f"Ids.from_words needs arrays of one shape, but got {shapes}.")
         xp = namespace(arrays)
         low, high, mask = xp.broadcast_arrays(*arrays)
-        return cls(*(xp.where(mask, word, np.uint32(0)) for word in (low, high)), xp.array(mask))
+        low, high = (xp.where(mask, word, np.uint32(0)) for word in (low, high))
+        return cls(low, high, xp.array(mask))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -131,7 +132,7 @@ class Ids(metaclass=Advising):
         """
         if np.dtype(dtype) not in (np.uint64, np.int64):
             raise TypeError(f"Only uint64 and int64 hold every id, not {np.dtype(dtype)}.")
-        check_ids(self, "to_numpy")
+        check_ids(Ids(self.low, self.high, np.ones(np.shape(self.low), bool)), "to_numpy")
         bits = np.array(self.high, np.uint64)
         bits <<= np.uint64(32)
         bits |= np.asarray(self.low, np.uint64)

@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jzch._base import _checks, _format, _mesh
+from jzch._base import _checks, _format, _loops, _mesh
 from jzch._base._contract import Batch, Control, TableArrays
 from jzch._base._faults import explain
 from jzch._base._format import Edit, Head, Policy, Slot
+from jzch._base._habits import standard_promotion
 from jzch._inputs import _batch
 from jzch._ops._write import write
 from jzch._storage import _heads
@@ -57,6 +58,7 @@ def touches(spec: Spec, slots: Any, ages: Any) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
+@standard_promotion()
 def _prune(spec: Spec, arrays: TableArrays, limits: Any) -> TableArrays:
     return _mesh.on_shards(spec.axes, functools.partial(_prune_shard, spec), arrays, limits)
 
@@ -86,4 +88,4 @@ def _prune_shard(spec: Spec, arrays: TableArrays, limits: Any) -> TableArrays:
         table, _ = write(table, Edit.REMOVE, [part], control=control)
         return arrays_of(table)
 
-    return jax.lax.fori_loop(0, -(-length // size), remove, arrays)
+    return _loops.repeat(-(-length // size), remove, arrays)

@@ -50,8 +50,8 @@ class SparseGrad(metaclass=Advising):
     since some are ids. It is linear in its float leaves, and leaves of zeros are no gradient.
     """
 
+    _token: jax.Array  # Orders the update after the reads. A map over the leaves meets it first.
     _packed: tuple[Part, ...]
-    _token: jax.Array  # Orders the update after the reads.
     _skipped: jax.Array
     # None if the table was not read, and is known only by its arrays.
     _spec: Spec | None = dataclasses.field(metadata={"static": True})
@@ -77,9 +77,9 @@ class SparseGrad(metaclass=Advising):
     def __add__(self, other: Any) -> "SparseGrad":
         if isinstance(other, int) and other == 0:  # Where `sum` starts.
             return self
-        return _add(
-            [check_single(g, "+") if is_sparse_grad(g) else g for g in (self, other)], False
-        )
+        if not is_sparse_grad(other):
+            raise TypeError(f"Only a SparseGrad can be added to a SparseGrad. {_ADVICE}.")
+        return _add([check_single(self, "+"), check_single(other, "+")], False)
 
     __radd__ = __add__
 
@@ -88,7 +88,8 @@ class SparseGrad(metaclass=Advising):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_parts" in state:  # A pickle from before the leaves were packed.
-            token = merge_tokens([jax.random.key_data(state["_token"])])
+            words = jnp.zeros((*jnp.shape(state["_live"]), 2), jnp.uint32)
+            token = jax.random.wrap_key_data(words, impl=_TOKEN)
             grad = sparse_grad(state["_parts"], token, state["_spec"], state["_features"])
             state = vars(skipped_unless(grad, state["_live"]))
         vars(self).update(state)
@@ -101,7 +102,7 @@ class SparseGrad(metaclass=Advising):
 def sparse_grad(
     parts: Sequence[Part], token: jax.Array, spec: Spec | None, features: int
 ) -> SparseGrad:
-    return SparseGrad(_pack(parts), token, jnp.array(False), spec and spec.whole, features)
+    return SparseGrad(token, _pack(parts), jnp.array(False), spec and spec.whole, features)
 
 
 def with_parts(grad: SparseGrad, parts: Sequence[Part]) -> SparseGrad:
@@ -135,6 +136,8 @@ def _pack(parts: Sequence[Part]) -> tuple[Part, ...]:
 
 def _recoded(part: Part, scales: Any) -> Part:
     """Packs or unpacks. Packed, a zero is a missing id, and the weights of bags are bare bits."""
+    if (part.batch.low.dtype, part.batch.members.dtype) != (jnp.uint32, jnp.int32):
+        raise TypeError(f"This gradient's ids were changed by a map over its leaves. {_ADVICE}.")
     batch = part.batch._replace(members=~part.batch.members)
     if batch.scales is not None:
         batch = batch._replace(scales=jax.lax.bitcast_convert_type(batch.scales, scales))
@@ -204,7 +207,7 @@ def _add(grads: Sequence[Any], mean: bool) -> Any:
     parts = tuple(part for grad in grads for part in grad._packed)
     token = merge_tokens([token_of(grad) for grad in grads])
     skipped = functools.reduce(operator.or_, (grad._skipped for grad in grads))
-    total = SparseGrad(parts, token, skipped, spec, features)
+    total = SparseGrad(token, parts, skipped, spec, features)
     return total * (1 / len(grads)) if mean else total
 
 

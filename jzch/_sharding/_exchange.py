@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jzch import _backend
+from jzch._base import _loops
 from jzch._base._contract import Batch, Merged, Part
 from jzch._base._format import Phase
 from jzch._base._mesh import Shards
@@ -44,7 +45,7 @@ class Route:
             members, segments * shards.size, part.batch, part.values
         )
         edges = np.arange(shards.size + 1, dtype=np.int32) * segments
-        bounds = jnp.searchsorted(self.merged.segments, edges, method="scan_unrolled")
+        bounds = _loops.search(self.merged.segments, edges)
         self.starts, self.ends = bounds[:-1], bounds[1:]
         self.size = buffer_size(part.batch.low.size, shards.size)
 

@@ -119,6 +119,7 @@ class Table(metaclass=Advising):
             return f"Table(capacity={self.capacity:_}; {fault})"
         names = [member.name for member in self._spec.chosen if member.name]
         extra = f", names={names}" * bool(names)
+        extra += f", capacities={[m.capacity for m in self._spec.chosen]}" * (len(names) > 1)
         extra += f", axes={self._spec.axes}" * bool(self._spec.axes)
         extra += f", admission={self.admission}" * bool(self.admission)
         size = sum(array.size * array.dtype.itemsize for array in arrays_of(self))
@@ -146,6 +147,7 @@ def check_table(table: object, caller: str) -> Table:
             f"{caller} needs a jzch.Table, but got {type(table).__name__}. The table of an NNX "
             "module is `module.table`; that of a Linen module is `params[name]['table']`."
         )
+    refuse_mutable(table.weights)
     fault = array_fault(arrays_of(table), table._spec)
     shape = (table._spec.length, table._spec.rows)
     if not fault and table.weights.shape[:2] != shape:
@@ -164,6 +166,16 @@ def damaged(caller: str, fault: str) -> TypeError:
         "(tree_cast, EMA, a stock optimizer), and restore it only into a table of the same size, "
         "or with jzch.checkpoint.restore."
     )
+
+
+def refuse_mutable(leaf: Any) -> None:
+    """The kernels take arrays, and write in place by donation."""
+    if isinstance(leaf, jax.Ref) or getattr(leaf, "hijax", False):
+        raise TypeError(
+            "jzch cannot use array references or hijax variables, as nnx.var_defaults(ref=True) "
+            "and hijax=True make. Build the model and its optimizer within "
+            "nnx.var_defaults(hijax=False, ref=False), and donate them to the step."
+        )
 
 
 def array_fault(arrays: TableArrays, spec: Spec | None) -> str | None:

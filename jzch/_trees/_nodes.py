@@ -20,6 +20,7 @@ from jzch._storage._table import (
     arrays_of,
     check_table,
     damaged,
+    refuse_mutable,
     with_arrays,
 )
 from jzch._trees._names import name_of
@@ -61,6 +62,7 @@ def unpack(node: Any, caller: str, spec: Spec | None = None) -> Unpacked:
     if isinstance(node, Table):
         return Unpacked(arrays_of(check_table(node, caller)), node._spec)
     arrays = TableArrays._make(unbox(node[name]) for name in ARRAYS)
+    refuse_mutable(arrays.weights)
     if spec := spec_of(node) or spec:
         check_table(with_arrays(spec, arrays), caller)
     elif fault := array_fault(arrays, None):

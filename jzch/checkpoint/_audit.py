@@ -49,7 +49,7 @@ class Audit:
         if unsound.any():
             raise damaged(at, f"{segments(np.flatnonzero(unsound))} of an impossible size")
         try:
-            _heads.raise_fault(heads, self.read(arrays["layout"])[0])
+            _heads.raise_fault(heads, self.read(self.outline.tables[at]["layout"])[0])
         except ValueError as error:
             raise ValueError(f"The table {saved_name(at)!r} has a fault: {error}") from None
         self._heads[at] = heads

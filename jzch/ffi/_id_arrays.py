@@ -43,7 +43,7 @@ def split(ids: NDArray[np.uint64]) -> tuple[NDArray[np.uint32], NDArray[np.uint3
 
 
 def drift(lengths: NDArray[np.int32], size: int, run: int, rise: int) -> NDArray[np.int32]:
-    """`BagArrays.drift`, for lengths that are not negative, and a ramp with a `run` of at least 1."""
+    """`BagArrays.drift`, for lengths that are not negative, and a `run` of at least 1."""
     lengths = np.require(lengths, np.int32, ["C", "A"])
     if (library := _library()) is None:
         entries = np.arange(size)

@@ -11,6 +11,7 @@ import optax
 
 from jzch._base import _checks, _mesh
 from jzch._base._contract import TableState
+from jzch._base._habits import standard_promotion
 from jzch._inputs import _batch
 from jzch._ops._sparse_grad import (
     SparseGrad,
@@ -100,7 +101,7 @@ def _scaled(grads: Any, factor: Any) -> Any:
     def times(grad: Any) -> Any:
         if is_sparse_grad(grad) or isinstance(grad, Replacement):
             return grad * factor
-        with jax.numpy_dtype_promotion("standard"):  # In float16, the factor itself may be 0.
+        with standard_promotion():  # In float16, the factor itself may be 0.
             return (grad * jnp.asarray(factor, jnp.float32)).astype(jnp.result_type(grad))
 
     return jax.tree.map(times, grads, is_leaf=is_sparse_grad)

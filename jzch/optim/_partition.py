@@ -21,7 +21,7 @@ class PartitionState(NamedTuple):
     dense: Any
 
 
-class _Plan(NamedTuple):
+class _Assignment(NamedTuple):
     """The positions of the tables that each key names, and the frozen members of trained stacks."""
 
     groups: dict[str, list[int]]
@@ -45,7 +45,7 @@ def partition(
     sparse = {key: _checked(tx, "tables") for key, tx in given.items()}
     rest = _checked(optax.identity() if dense is None else dense, "dense")
 
-    def split(params: Any, grads: Any = None) -> tuple[_trees.Flat, _Plan]:
+    def split(params: Any, grads: Any = None) -> tuple[_trees.Flat, _Assignment]:
         flat = _trees.flatten(params, keep_boxes=True)
         if not flat.tables:
             raise ValueError("jzch.optim.partition found no jzch.Table in params.")
@@ -54,7 +54,7 @@ def partition(
         if len(set(flat.tables.values())) < len(flat.tables):
             raise ValueError(f"Two tables have one name; rename a key: {[*flat.tables.values()]}.")
         if not named:
-            return flat, _Plan({"": list(flat.tables)}, {})
+            return flat, _Assignment({"": list(flat.tables)}, {})
         each = flat.nodes if grads is None else beside(flat, grads, "gradients")
         names = {i: _names(name, flat.nodes[i], each[i]) for i, name in flat.tables.items()}
         return flat, _assign(names, given)
@@ -118,9 +118,9 @@ def _names(path: str, node: Any, grad: Any) -> list[str]:
     return [_trees.member_path(path, member.name) for member in spec.members] if spec else [path]
 
 
-def _assign(tables: Mapping[int, Sequence[str]], given: Mapping[str, Any]) -> _Plan:
+def _assign(tables: Mapping[int, Sequence[str]], given: Mapping[str, Any]) -> _Assignment:
     """A stack goes to the key of its first table that is trained."""
-    plan, unused = _Plan({}, {}), list(given)
+    plan, unused = _Assignment({}, {}), list(given)
     for i, names in tables.items():
         keys = [_match(name, list(given)) for name in names]
         trained = [key for key in keys if not isinstance(given[key], Frozen)] or keys[:1]

@@ -39,5 +39,8 @@ class Replacement(metaclass=Advising):
     __add__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
     __neg__ = __pow__ = __abs__ = __array__ = astype = _refuse
 
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"This is no array, and has no {name}. {self._ADVICE}.")
+
     def __repr__(self) -> str:
         return f"<{self._ADVICE}>"

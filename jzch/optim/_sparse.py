@@ -92,7 +92,9 @@ def transformation(
             updates.append(_trees.like(node, TableArrays._make(replacements)))
             states.append(jax.tree.unflatten(jax.tree.structure(boxed_state), jax.tree.leaves(new)))
             live &= ~grad._skipped
-        return flat.tree.unflatten(updates), SparseState(count + live, flat.tree.unflatten(states))
+        return flat.tree.unflatten(updates), SparseState(
+            count + live.astype(jnp.int32), flat.tree.unflatten(states)
+        )
 
     return optax.GradientTransformationExtraArgs(init, update)
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from support import ROOT
-from support.harness import assert_same_bits
+from support.harness import assert_same_bits, unsealed
 
 FILE = ROOT / "tests/data/pickles_1.pickle"
 
@@ -19,14 +19,14 @@ def maker():
 
 def test_each_object_equals_one_made_today_and_trains_on(maker):
     old, new = pickle.loads(FILE.read_bytes()), maker["build"]()
-    assert_same_bits(old["trees"], new["trees"])
+    assert_same_bits(old["trees"], unsealed(new["trees"]))
     assert (old["values"], old["functions"]) == (new["values"], new["functions"])
     assert {copy.cause for copy in old["report"].copies} == {"not donated"}
     results = [
         maker["step"](each["trees"]["table"], each["trees"]["state"], each["grad"])
         for each in (old, new)
     ]
-    assert_same_bits(*results)
+    assert_same_bits(results[0], unsealed(results[1]))
 
 
 def test_today_s_objects_can_be_pickled(maker):

@@ -12,7 +12,7 @@ import jzch
 REFUSED = (TypeError, ValueError, NotImplementedError)
 # JAX's own refusals: of arithmetic on the PRNG key that a gradient holds to stop it, and of mapping
 # over a gradient and a table together.
-ON_THE_KEY = "key<fry>|abstract method real"
+ON_THE_KEY = "jzch.optim.partition|abstract method real"
 ANOTHER_TREE = r"(?s)(?=.*\bTable\b)(?=.*\bSparseGrad\b)"
 ONES = np.ones((3, 8), np.float32)
 
@@ -163,7 +163,7 @@ STOCK = {
     "norm clip before": (optax.chain(optax.clip_by_global_norm(0.5), UNIT_SGD), ON_THE_KEY),
     "scale before": (optax.chain(optax.scale(0.5), UNIT_SGD), ON_THE_KEY),
     "scale after": (optax.chain(UNIT_SGD, optax.scale(0.5)), "update is final"),
-    "clip after": (optax.chain(UNIT_SGD, optax.clip(0.5)), r"jzch\.optim\.\S*Replacement"),
+    "clip after": (optax.chain(UNIT_SGD, optax.clip(0.5)), "update is final"),
     "decay after": (optax.chain(UNIT_SGD, optax.add_decayed_weights(0.1)), "update is final"),
     "two sparse optimizers": (optax.chain(UNIT_SGD, UNIT_SGD), "needs a SparseGrad"),
     "MultiSteps": (optax.MultiSteps(UNIT_SGD, 2), ANOTHER_TREE),

@@ -13,6 +13,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jzch
+from jzch._base._format import Layout
 from support.invariants import HEAD
 from support.oracle import DictTable
 
@@ -196,3 +197,14 @@ def through_orbax(path, tree, like):
         checkpointer.save(path, tree)
         checkpointer.wait_until_finished()
         return checkpointer.restore(path, like)
+
+
+def unsealed(tree):
+    """With each table as commit c4bdb4f made it, with no seal."""
+
+    def unseal(node):
+        if not isinstance(node, jzch.Table):
+            return node
+        return node.replace(layout=jax.numpy.asarray(node.layout).at[..., Layout.SEAL].set(0))
+
+    return jax.tree.map(unseal, tree, is_leaf=lambda node: isinstance(node, jzch.Table))

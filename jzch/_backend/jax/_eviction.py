@@ -16,7 +16,7 @@ from jax import lax
 from jzch._backend.jax._blocks import Pace, Spots, at, for_each, read
 from jzch._backend.jax._hash import Wide, hash_of, u32
 from jzch._backend.jax._ledger import Bookkeeping, Ledger, idle, touches
-from jzch._base import _format
+from jzch._base import _format, _loops
 from jzch._base._contract import Policies, TableArrays
 from jzch._base._format import HELD, PINNED, Head, Policy, Slot
 
@@ -168,7 +168,7 @@ def _cut(
         return cut ^ placed(byte), known ^ placed(jnp.uint32(0xFF)), left
 
     zeros = jnp.zeros_like(victims)
-    cut, _, ties = lax.fori_loop(u32(0), u32(8), settle, (Wide(zeros, zeros), Wide.of(0), victims))
+    cut, _, ties = _loops.repeat(u32(8), settle, (Wide(zeros, zeros), Wide.of(0), victims))
     return cut, ties
 
 

@@ -23,6 +23,7 @@ from jzch._base._contract import (
     Pooled,
     TableArrays,
 )
+from jzch._base._habits import standard_promotion
 
 
 class Portable:
@@ -84,11 +85,7 @@ def _with_a_bag(values: jax.Array) -> jax.Array:
 
 @contextlib.contextmanager
 def _standard_types() -> Iterator[None]:
-    with (
-        jax.enable_x64(False),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-    ):
+    with jax.enable_x64(False), standard_promotion():
         yield
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jzch._backend.jax._blocks import Pace, Spots, at, get
+from jzch._base import _loops
 from jzch._base._format import CHUNK
 
 
@@ -44,9 +45,7 @@ class Sums:
             return lax.dynamic_slice_in_dim(self._whole, first, size)
         # As the native kernels do, it sums a run's later chunks apart, and adds them to its first.
         runs, step = self._runs, min(len(self._runs), self._pace.rows(2 * self._width))
-        start, stop = jnp.searchsorted(
-            runs, jnp.stack([first, first + size]), method="scan_unrolled"
-        )
+        start, stop = _loops.search(runs, jnp.stack([first, first + size]))
         chunks = len(runs) // CHUNK + 1
 
         def add(i: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
