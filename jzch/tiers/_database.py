@@ -9,7 +9,9 @@ import ctypes
 import errno
 import itertools
 import json
+import logging
 import os
+import resource
 import shutil
 import threading
 import time
@@ -22,9 +24,15 @@ from jzch.tiers._folder import Folder, Seal
 _NOTES = b"\0"  # Sorts before every record's key.
 _MB = 1 << 20
 _BUFFER_BYTES = 32 * _MB
+_FILE_BYTES = 64 * _MB  # In the upper levels.
+_LEVEL_BYTES = 512 * _MB  # The first level's.
+_CACHE_BYTES = 64 * _MB
+_OPEN_FILES = 4096  # At most.
+_REWRITTEN_AT_ONCE = 16  # Files. An interrupt waits for these, and the disk needs room for them.
 _READERS = 4
 _KEYS_A_READER = 1024  # At least.
 _CAUSES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.EACCES, errno.EROFS)
+_log = logging.getLogger("jzch")
 
 
 def _rocksdict() -> Any:
@@ -35,12 +43,23 @@ def _rocksdict() -> Any:
     return rocksdict
 
 
+def _open_files() -> int:
+    """Half of the process's limit, so that the rest of the program has the other half."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return _OPEN_FILES if limit == resource.RLIM_INFINITY else min(limit // 2, _OPEN_FILES)
+
+
 def _options(rocks: Any) -> Any:
     table = rocks.BlockBasedOptions()
     table.set_bloom_filter(10, False)
     table.set_block_size(1024)
-    # The tier's table has the hot records, and the system's page cache has the rest.
-    table.disable_cache()
+    # Partitions always go through the cache. The rest stays with its open file: a small index of
+    # the partitions, or an unpartitioned file's megabytes, which would thrash a shard of the cache.
+    table.set_index_type(rocks.BlockBasedIndexType.two_level_index_search())
+    table.set_partition_filters(True)
+    table.set_cache_index_and_filter_blocks(False)
+    table.set_index_block_restart_interval(8)
+    table.set_block_cache(rocks.Cache(_CACHE_BYTES))
     options = rocks.Options(raw_mode=True)
     options.set_block_based_table_factory(table)
     options.set_compression_type(rocks.DBCompressionType.none())
@@ -48,13 +67,28 @@ def _options(rocks: Any) -> Any:
     options.set_max_write_buffer_number(3)
     options.set_memtable_prefix_bloom_ratio(0.02)
     options.set_memtable_whole_key_filtering(True)
-    options.set_max_bytes_for_level_base(512 * _MB)
+    options.set_max_bytes_for_level_base(_LEVEL_BYTES)
+    options.set_max_open_files(_open_files())
+    options.set_table_cache_num_shard_bits(0)  # Each shard would round its share of the files up.
+    # Opening a file again reads all its partitions, so a large store must have few files.
+    options.set_target_file_size_base(_FILE_BYTES)
+    options.set_target_file_size_multiplier(4)
     # Writes wait when compaction is far behind, and are never merely slowed.
     options.set_level_zero_slowdown_writes_trigger(16)
     options.set_level_zero_stop_writes_trigger(16)
     options.set_keep_log_file_num(2)
     options.set_max_log_file_size(4 * _MB)
     return options
+
+
+def _is_unpartitioned(path: str) -> bool:
+    """Whether the list of blocks at the end of a table file names a whole filter."""
+    try:
+        with open(path, "rb") as file:
+            file.seek(max(os.fstat(file.fileno()).st_size - 512, 0))
+            return b"fullfilter.rocksdb." in file.read()
+    except FileNotFoundError:  # A compaction has just replaced it.
+        return False
 
 
 def _is_from_rocksdb(error: BaseException) -> bool:
@@ -149,6 +183,38 @@ class Database:
         if self._stored_notes()[0] != self._writes:
             self._writable = False
             raise OSError("Corruption: the log does not end with the last write")
+        try:
+            self._partition()
+        except BaseException:
+            self._writable = False  # So the next write goes on with it.
+            raise
+
+    def _partition(self) -> None:
+        """Rewrites the files of an earlier jzch, whose index and filter are outside the cache."""
+        folder = self.folder.data
+        old = {
+            file["name"]
+            for file in self._db.live_files()
+            if _is_unpartitioned(f"{folder}/{file['name']}")
+        }
+        if old:
+            _log.warning("Rewriting %d files in %s, once, to bound its memory.", len(old), folder)
+        options = self._rocks.CompactOptions()
+        options.set_bottommost_level_compaction(
+            self._rocks.BottommostLevelCompaction.force_optimized()
+        )
+        # After a failure, the write that follows finds the cause.
+        while old and not self._db.property_int_value("rocksdb.background-errors"):
+            files = [file for file in self._db.live_files() if file["name"] in old]
+            if not files:
+                return
+            # Neighbours in the last level, so that they merge into larger files.
+            level = max(file["level"] for file in files)
+            files = [file for file in files if file["level"] == level]
+            files = sorted(files, key=lambda file: file["start_key"])[:_REWRITTEN_AT_ONCE]
+            stop = max(file["end_key"] for file in files)
+            self._db.compact_range(files[0]["start_key"], stop, options)
+            old -= {file["name"] for file in files}
 
     def _shut(self) -> None:
         db, self._db, self._writable = self._db, None, False
