@@ -34,6 +34,18 @@ __all__ = ["Embed", "EmbedBag", "EmbedCollection", "value_and_grad"]
 _OWNERS: "weakref.WeakValueDictionary[int, _Arrays]" = weakref.WeakValueDictionary()
 
 
+class _Layout(nnx.Param[jax.Array]):
+    """With x64 on, an average keeps the seal, but it passes through here before it is cast back."""
+
+    def set_value(self, value: Any, **options: Any) -> None:
+        if hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.floating):
+            raise TypeError(
+                "A table cannot be averaged or cast, as by nnx.EMA, since that ruins its ids. "
+                "Leave it out with `only`; jzch.items and jzch.insert can average its vectors."
+            )
+        super().set_value(value, **options)
+
+
 class _Arrays(nnx.Module):
     """A table as one Param for each array; jzch/_trees/_nodes.py says why."""
 
@@ -89,7 +101,8 @@ class _Arrays(nnx.Module):
                 metadata: dict[str, Any] = {_trees.SPEC_KEY: table._spec}
                 if table._spec.axes:
                     metadata.update(out_sharding=(table._spec.axes,), eager_sharding=False)
-                setattr(self, name, nnx.Param(array, **metadata))
+                kind = _Layout if name == "layout" else nnx.Param
+                setattr(self, name, kind(array, **metadata))
 
 
 class Embed(nnx.Module):

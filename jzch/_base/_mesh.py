@@ -138,13 +138,6 @@ def gathered(tree: Any, like: jax.Array) -> Any:
     return jax.tree.map(lambda a: jax.lax.all_gather(a, names, to="invarying"), vary(tree, axes))
 
 
-def unchecked_axes() -> list[str]:
-    """The axes of a `pmap`, or of a `shard_map` whose types do not tell what is replicated."""
-    mesh = jax.sharding.get_abstract_mesh()
-    axes = [axis for axis in mesh.manual_axes if mesh.shape[axis] > 1]
-    return [axis for axis in axes if not varying(jax.lax.axis_index(axis))]
-
-
 def leading_axes(sharding: NamedSharding) -> tuple[str, ...]:
     return _names(next(iter(sharding.spec), None))
 

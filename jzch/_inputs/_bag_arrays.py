@@ -13,20 +13,27 @@ from jzch._base import _mesh
 from jzch._base._checks import is_concrete
 from jzch._inputs._ids import Array, Ids, namespace
 
+_BITS, _SHORT = 15, np.int32(2**15 - 1)
+
 
 class BagArrays(NamedTuple):
     """The leaves of `Bags`.
 
     Attributes:
         drift: int32 [entries]: `owners` less a ramp, a form that stays right under concatenation.
-        counts: int32 [bags]: the number of ids in each bag that are not missing.
+        tallies: int32 [bags], as `tallies_of` makes them.
     """
 
     values: Ids
     lengths: Array
     weights: Array | None
     drift: Array
-    counts: Array
+    tallies: Array
+
+    @property
+    def counts(self) -> Array:
+        """int32 [bags]: the number of ids in each bag that are not missing."""
+        return namespace(self.tallies).where(self.tallies < 0, self.tallies & _SHORT, self.tallies)
 
     @property
     def owners(self) -> Array:
@@ -38,12 +45,33 @@ class BagArrays(NamedTuple):
     def intact(self) -> Any:
         """Whether the entries are still those of the bags, which a cut of every leaf parts.
 
-        Each side sums a hash of the bag over the present ids.
+        Each side sums a hash of the bag over the present ids, and then that times the id.
         """
         xp = namespace(self)
         owners = xp.where(self.values.present, _hash(self.owners), np.uint32(0))
-        bags = _hash(xp.arange(len(self.counts), dtype=np.int32)) * self.counts.astype(np.uint32)
-        return owners.sum(dtype=np.uint32) == bags.sum(dtype=np.uint32)
+        bags = _hash(xp.arange(len(self.tallies), dtype=np.int32))
+
+        def gap(entries: Array, each: Array) -> Any:
+            return xp.subtract(
+                entries.sum(dtype=np.uint32), (bags * each.astype(np.uint32)).sum(dtype=np.uint32)
+            )
+
+        same_ids = gap(owners * self.values.low, self.tallies >> _BITS) % np.uint32(2**16) == 0
+        return (gap(owners, self.counts) == 0) & (same_ids | (self.tallies >= 0).any())
+
+
+def tallies_of(low: Array, lengths: Array, counts: Array) -> Array:
+    """A sign bit, 16 bits of the sum of a bag's ids, and its count; or a count alone."""
+    xp = namespace(low, lengths, counts)
+    sums = in_each_bag(xp, low, lengths, np.uint32).astype(np.int32)
+    return xp.where(counts > _SHORT, counts, np.int32(-(2**31)) | sums << _BITS | counts)
+
+
+def in_each_bag(xp: Any, entries: Array, lengths: Array, dtype: Any) -> Array:
+    """The sum of each bag's entries."""
+    ends = xp.cumsum(lengths)
+    before = xp.concatenate([np.zeros(1, dtype), xp.cumsum(entries, dtype=dtype)])
+    return before[ends] - before[ends - lengths]
 
 
 def slope(entries: int, bags: int) -> tuple[int, int]:
@@ -66,12 +94,12 @@ def take(arrays: BagArrays, runs: Array, size: int) -> BagArrays:
     if not is_concrete(arrays):
         return _take_traced(arrays, runs, size)
     arrays = jax.tree.map(np.asarray, arrays)
-    take_run = functools.partial(_take, np, _padded(np, arrays), arrays.owners, True, size)
+    take_run = functools.partial(_take, np, _padded(np, arrays), arrays.owners, arrays.intact, size)
     return jax.tree.map(lambda *leaves: np.stack(leaves), *map(take_run, runs))
 
 
 def concatenate(batches: Sequence[BagArrays]) -> BagArrays:
-    """Unweighted bags among weighted ones get weights of 1."""
+    """Unweighted bags among weighted ones get weights of 1. Padding stays where it is."""
     xp = namespace(batches)
     weighted = any(arrays.weights is not None for arrays in batches)
     parts, first = [], 0
@@ -107,8 +135,8 @@ def _take(xp: Any, old: BagArrays, owners: Array, intact: Any, size: int, bags: 
     new = _up_to_each(xp, ends, size)
     sources = xp.where(new < len(bags), places + shifts[new], len(owners))
     values, weights = jax.tree.map(lambda array: array[sources], (old.values, old.weights))
-    counts = xp.where(intact & (lengths.sum() <= size), old.counts[bags], -1)
-    return BagArrays(values, lengths, weights, new - ramp(xp, size, len(bags)), counts)
+    tallies = xp.where(intact & (lengths.sum() <= size), old.tallies[bags], -1)
+    return BagArrays(values, lengths, weights, new - ramp(xp, size, len(bags)), tallies)
 
 
 def _up_to_each(xp: Any, numbers: Array, stop: int) -> Array:

@@ -50,7 +50,10 @@ class Bags(metaclass=Advising):
 
     @property
     def values(self) -> Ids:
-        """[entries]: the ids of all bags in order, then missing ids as padding."""
+        """[entries]: the ids of all bags in order, then missing ids as padding.
+
+        Concatenating each leaf leaves padding between them; `jzch.bags(bags)` moves it to the end.
+        """
         return self._arrays.values
 
     @property
@@ -202,14 +205,9 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
     # Arrays that were made just now, and need no change, need no copy either.
     if padding or not whole or not fresh:
         flat = jax.tree.map(masked_and_padded, flat)
-    counts = lengths.copy() if whole else _present_in_bags(xp, present, lengths)
-    return _assemble(None, (flat, lengths, weights, drift, counts))
-
-
-def _present_in_bags(xp: Any, present: Array, lengths: Array) -> Array:
-    ends = xp.cumsum(lengths)
-    before = xp.pad(xp.cumsum(present, dtype=np.int32), (1, 0))
-    return before[ends] - before[ends - lengths]
+    counts = lengths if whole else _bag_arrays.in_each_bag(xp, present, lengths, np.int32)
+    tallies = _bag_arrays.tallies_of(flat.low, lengths, counts)
+    return _assemble(None, (flat, lengths, weights, drift, tallies))
 
 
 def check_bags(value: object, caller: str) -> Bags:
@@ -223,7 +221,7 @@ def check_bags(value: object, caller: str) -> Bags:
     fault = (
         leaf_fault("lengths", value.lengths, np.int32, None)
         or leaf_fault("_drift", value._arrays.drift, np.int32, shape)
-        or leaf_fault("_counts", value._arrays.counts, np.int32, tuple(value.lengths.shape))
+        or leaf_fault("_counts", value._arrays.tallies, np.int32, tuple(value.lengths.shape))
         or (value.weights is not None and leaf_fault("weights", value.weights, np.float32, shape))
     )
     if fault:
@@ -249,7 +247,7 @@ def check_bags(value: object, caller: str) -> Bags:
 def concatenate_bags(parts: Sequence[object]) -> Bags:
     batches = [check_bags(part, "jzch.concatenate")._arrays for part in parts]
     _padding(0, sum(arrays.values.size for arrays in batches))
-    return _assemble(None, _bag_arrays.concatenate(batches))
+    return _assemble(None, _bag_arrays.concatenate(batches)).split(1)[0]  # The padding goes last.
 
 
 def _replicated(array: Array) -> Array:

@@ -57,7 +57,8 @@ def is_scalar_type(kind: type) -> bool:
 def adopt(values: Any) -> Any:
     """Gives a buffer of numbers as NumPy's, and another library's Arrow data as pyarrow's."""
     if isinstance(values, memoryview):
-        is_bytes = values.ndim == 1 and values.format[-1] in "Bbc" and values.itemsize == 1
+        is_bytes = values.ndim == 1 and values.format[-1] in "Bc" and values.itemsize == 1
+        is_bytes = is_bytes and not isinstance(values.obj, np.ndarray)
         return values if is_bytes else np.asarray(values)
     streams = hasattr(type(values), "__arrow_c_stream__")
     if not (streams or hasattr(type(values), "__arrow_c_array__")) or _is_known(values):

@@ -110,6 +110,11 @@ def join(parts: list[Any]) -> Any:
 
 
 def _sequences(rows: Any, length: int, side: str, narrow: bool) -> Ids:
+    if isinstance(rows, Ids):
+        raise TypeError(
+            "pad_to takes one list for each row, but got Ids, whose padding would count as "
+            "entries. Slice them, or join missing ids to them with jzch.concatenate."
+        )
     flat, lengths = ragged(rows, "jzch.ids with pad_to", narrow)
     if len(lengths) * length > MAX_BATCH:
         raise ValueError(

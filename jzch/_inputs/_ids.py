@@ -88,7 +88,7 @@ class Ids(metaclass=Advising):
 
     def __eq__(self, other: object) -> Any:
         if not isinstance(other, Ids):
-            if not (other is None or np.isscalar(other) or hasattr(other, "__len__")):
+            if not (np.isscalar(other) or hasattr(other, "__len__")):
                 return NotImplemented
             raise TypeError(
                 f"Ids can only be compared with Ids, not {type(other).__name__}: write "

@@ -42,7 +42,7 @@ def by_id(
     ids, places = np.unique(
         Ids(batch.low, batch.high, taken).to_numpy()[taken], return_inverse=True
     )
-    owners = owners[taken]
+    owners = owners[taken].clip(0, len(values) - 1)  # Those of cut bags may be anything.
     scales = np.ones(len(owners)) if batch.scales is None else batch.scales[taken].astype(float)
     sums, step = np.zeros((len(ids), grad._features)), max(_BLOCK // grad._features, 1)
     with np.errstate(over="ignore", invalid="ignore"):

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, overload
 
+import jax
 import numpy as np
 import numpy.typing as npt
 from flax.core import meta
@@ -77,7 +78,8 @@ def stats(table: Any, *, since: Any = None) -> Any:
 
 
 def _tables_in(tree: Any) -> dict[str, Table]:
-    flat = _trees.flatten(_trees.state_of(tree))
+    states = jax.tree.map(_trees.state_of, tree, is_leaf=lambda node: bool(_trees.nnx_of(node)))
+    flat = _trees.flatten(states)
     tables = []
     for i, path in flat.tables.items():
         stack = _trees.as_table(flat.nodes[i], "jzch.stats")

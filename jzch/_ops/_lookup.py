@@ -17,7 +17,7 @@ from jzch._inputs._batch import COMBINERS
 from jzch._inputs._ids import Ids
 from jzch._inputs._padding import padding_for
 from jzch._ops import _read
-from jzch._ops._sparse_grad import SparseGrad, merge_tokens, sparse_grad, summed_over_replicas
+from jzch._ops._sparse_grad import SparseGrad, merge_tokens, sparse_grad
 from jzch._storage._table import Table, check_table
 
 
@@ -112,8 +112,7 @@ def lookup_grad(
         found = _read.read(table, [batch], [shape], "init")
         hints, tokens = found.hints[0], [found.token]
     part = Part(values if factors is None else values * factors, batch, hints)
-    grad = sparse_grad([part], merge_tokens(tokens), table._spec, table.features)
-    return summed_over_replicas(grad, table.weights)
+    return sparse_grad([part], merge_tokens(tokens), table._spec, table.features)
 
 
 def _padded(

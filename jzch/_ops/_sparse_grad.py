@@ -25,9 +25,18 @@ _ADVICE = (
     "In place of optax's, use jzch.optim.partition with an optimizer from jzch.optim (or "
     "jzch.optim.per_row), jzch.optim.global_norm, jzch.optim.clip_by_global_norm, "
     "jzch.optim.skip_nonfinite, jzch.optim.scale and jzch.optim.frozen; jzch.accumulate for "
-    "MultiSteps; and jzch.items to read it"
+    "MultiSteps; and jzch.items to read it. In a shard_map it needs no psum: pmean the loss"
 )
-# Arithmetic on a random key fails, with an error that prints the tag of its type.
+
+
+class _Tag(str):
+    """JAX formats it into the name of a key's type. Orbax saves it, and must find it in JAX."""
+
+    def __format__(self, _: str) -> str:
+        return f"part of a jzch.SparseGrad. {_ADVICE}"
+
+
+# Arithmetic on a random key fails, with an error that prints the name of its type.
 _TOKEN: Any = define_prng_impl(
     key_shape=(2,),
     seed=_no_key,
@@ -35,7 +44,7 @@ _TOKEN: Any = define_prng_impl(
     random_bits=_no_key,
     fold_in=_no_key,
     name="jzch_token",
-    tag=f"part of a jzch.SparseGrad. {_ADVICE}",
+    tag=_Tag("threefry2x32"),
 )
 
 
@@ -116,10 +125,11 @@ def skipped_unless(grad: SparseGrad, condition: jax.Array) -> SparseGrad:
 def summed_over_replicas(grad: SparseGrad, weights: jax.Array) -> SparseGrad:
     """In a caller's `shard_map`, JAX sums the gradient of what is replicated, and so does this."""
     gather = functools.partial(_mesh.gathered, like=weights)
-    if not _mesh.varying(grad._packed, token_of(grad)):
+    if not _mesh.varying(grad._packed, token_of(grad), grad._skipped) - _mesh.varying(weights):
         return grad
     token = merge_tokens([gather(token_of(grad))])
-    return dataclasses.replace(grad, _packed=tuple(map(gather, grad._packed)), _token=token)
+    packed, skipped = tuple(map(gather, grad._packed)), gather(grad._skipped).any()
+    return dataclasses.replace(grad, _packed=packed, _token=token, _skipped=skipped)
 
 
 def is_sparse_grad(node: object) -> bool:

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import optax
 
 from jzch import _trees
-from jzch._base import _checks, _mesh
+from jzch._base import _checks
 from jzch._base._contract import Control, TableArrays, TableState
 from jzch._base._rules import PerRow, Rule
-from jzch._ops._sparse_grad import SparseGrad, check_single, token_of
+from jzch._ops._sparse_grad import SparseGrad, check_single, summed_over_replicas, token_of
 from jzch._ops._write import clock, write
 from jzch._storage._state import initial_state, state_fault
 from jzch._storage._table import arrays_of, with_arrays
@@ -84,6 +84,7 @@ def transformation(
         ):
             grad = _sparse_grad(boxed_grad, name, caller)
             table = _trees.unpack(node, caller, grad._spec)
+            grad = summed_over_replicas(grad, table.arrays.weights)
             rule, control = plan_for(table.arrays.features)
             old = _checked_state(boxed_state, table.arrays, rule, name)
             control = control and control._replace(now=now)
@@ -123,12 +124,6 @@ def _update_table(
         )
     if control is None or spec is None:  # The second: NNX's pure arrays, which were not read.
         return arrays, state
-    if axes := _mesh.unchecked_axes():
-        raise ValueError(
-            f"The table {name!r} cannot be trained in a pmap, or a shard_map with check_vma=False: "
-            f"nothing says whether it is replicated over {axes}, and replicas would part. Use "
-            "shard_map with check_vma=True, or jax.jit on a mesh."
-        )
     written, state = write(
         with_arrays(spec, arrays), rule, grad._parts, state, control, token_of(grad), ~grad._skipped
     )

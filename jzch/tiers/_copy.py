@@ -36,6 +36,7 @@ def small_table(cache: Cache, large: Spec, sizes: Sequence[int], blocks: Sequenc
     small = Cache(cache.name, Held(arrays))
     for shard in small.shards:
         shard.copies = [_programs.stand_in(each, cache.shards[0].layout) for each in shard.copies]
+    small = Cache(cache.name, small.join())  # It routes by the seeds that it was made with.
     for shard, block in small.route(records):
         shard.put(block)
     arrays = small.join().arrays

@@ -9,6 +9,8 @@ import pytest
 from support import ROOT
 from support.harness import assert_same_bits, unsealed
 
+import jzch
+
 FILE = ROOT / "tests/data/pickles_1.pickle"
 
 
@@ -19,6 +21,8 @@ def maker():
 
 def test_each_object_equals_one_made_today_and_trains_on(maker):
     old, new = pickle.loads(FILE.read_bytes()), maker["build"]()
+    bags = [each["trees"].pop("bags") for each in (old, new)]  # Today's have checksums.
+    assert_same_bits(*(jzch.lookup(new["trees"]["table"], b, combiner="mean") for b in bags))
     assert_same_bits(old["trees"], unsealed(new["trees"]))
     assert (old["values"], old["functions"]) == (new["values"], new["functions"])
     assert {copy.cause for copy in old["report"].copies} == {"not donated"}

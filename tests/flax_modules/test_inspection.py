@@ -67,6 +67,8 @@ def test_stats_of_a_collection_a_model_and_linen_s_parameters():
     new = {name: each.admitted for name, each in jzch.stats(model, since=before).items()}
     assert new == {"a.table": 0, "b.table": 0, "many.item": 2, "many.user": 0}
 
+    assert list(jzch.stats({"m": model.a, "t": model.b.table})) == ["m.table", "t"]
+
     module = jzch.linen.EmbedCollection({"user": jzch.TableConfig(10, 2)})
     params = module.init(jax.random.key(0), {"user": jzch.ids([1])})["params"]
     assert {name: each.capacity for name, each in jzch.stats(params).items()} == {"user": 10}

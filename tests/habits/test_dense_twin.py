@@ -286,14 +286,14 @@ TRANSFORMS = {
     "lookup_grad in shard_map": lambda t: data_parallel(t, two_stage_grads(t)),
     "a table on each device": one_table_a_device,
     "lookup in pmap": lambda t: jax.pmap(t.lookup, in_axes=(None, 0))(t.table, t.x.reshape(2, 2)),
-    "step in an unchecked shard_map": Refused(
-        "check_vma=True", lambda t: data_parallel(t, mean_loss_grads(t), check_vma=False)
+    "step in an unchecked shard_map": lambda t: data_parallel(
+        t, mean_loss_grads(t), check_vma=False
     ),
-    "step in pmap": Refused(
-        "check_vma=True", lambda t: jax.pmap(lambda x: t.step(grads=t.grad(None, x))["w"])(t.x[:2])
-    ),
+    "steps apart in pmap": lambda t: jax.pmap(
+        lambda x: t.lookup(t.step(grads=t.grad(None, x))["table"], t.x)
+    )(t.x[:2]),
     "pmean of gradients": Refused(
-        "jzch.SparseGrad",
+        "pmean the loss",
         lambda t: jax.pmap(lambda x: lax.pmean(t.grad(None, x), "d")["w"], "d")(t.x[:2]),
     ),
     "jax.grad": Refused(
@@ -418,7 +418,7 @@ OPTAX = {
 
 def averaged(t, **options):
     model = t.model()
-    average = nnx.EMA(model, 0.9, **options)
+    average = nnx.EMA(model, 0.5, **options)
     average.update(t.nnx_step(model) if not options else model)
     return average.apply_to(model)
 
@@ -514,6 +514,7 @@ FLAX = {
         for kind, habit in [("hijax", called), ("ref", called), ("ref", step_on_plain_copies)]
     },
     "EMA": Refused("nnx.EMA", averaged),
+    "EMA with x64": Refused("nnx.EMA", jax.enable_x64(True)(averaged)),
     "average": Refused("ruins its ids", lambda t: mean_of(t.model(), t.model())),
     "cast": Refused("casts", lambda t: tree_map(lambda a: a.astype(jnp.bfloat16), t.model())),
     "nnx.grad": Refused(

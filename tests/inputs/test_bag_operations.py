@@ -73,6 +73,8 @@ def test_concatenate_joins_any_sizes_and_weighs_unweighted_bags_by_one(table, li
     weights[:3] = [[1.0] * len(row) for row in rows[:3]]
     joined = run(jzch.concatenate)([as_bags(rows[:3], 7), as_bags(rows[3:], 23, weights[3:])])
     assert_close(pooled(table, joined), means(table, rows, weights))
+    again = jax.jit(jzch.bags)(joined.values, joined.lengths, joined.weights)
+    assert_close(pooled(table, again), means(table, rows, weights))
 
 
 def test_bags_are_padded_anew(table, lists):
@@ -112,3 +114,17 @@ def test_a_cut_of_each_leaf_is_an_error_or_nan_or_right(table, combiner, rng):
             else:
                 assert_close(half, look(bags)[2 * n : 2 * n + 2])
     assert outcomes == {False, True}
+
+
+@pytest.mark.parametrize("cut", [lambda a: a[::2], lambda a: np.roll(a, 1), lambda a: a.repeat(2)])
+def test_a_cut_of_bags_of_one_length_shows_too(table, cut):
+    bags = jax.tree.map(cut, jzch.bags([[1, 2], [3, 4], [5, 6], [7, 0]]))
+    with pytest.raises(ValueError, match=r"bags\.split\(n\)"):
+        pooled(table, bags)
+    assert np.isnan(jax.jit(pooled)(table, bags)).all()
+
+
+def test_a_bag_too_long_for_a_checksum_keeps_its_count():
+    bags = jzch.bags(np.arange(2**16 + 3), [2**15 - 1, 2**15, 4])
+    table = jzch.Table.create(8, 1, init=jzch.init.uniform(1.0, 1.0))
+    assert pooled(table, bags).tolist() == pooled(table, bags[::-1]).tolist() == [[1]] * 3

@@ -51,6 +51,7 @@ SAME = {
     "memoryview": (memoryview(RAW[0]), RAW[0]),
     "memoryviews": ([memoryview(raw).cast("c") for raw in RAW], RAW),
     "a buffer of numbers": (memoryview(np.array([2**40, 1])), [2**40, 1]),
+    "a buffer of small numbers": (memoryview(np.array([2, 1], np.uint8)), [2, 1]),
     "voids": (np.array(RAW, "V16"), RAW),
     "decimals": ([Decimal(2**63 + 1), Decimal("NaN"), Decimal("-3.00")], [2**63 + 1, None, -3]),
     "decimals in arrow": (pa.array([Decimal(2**53 + 1), None]), [2**53 + 1, None]),

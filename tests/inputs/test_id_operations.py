@@ -133,6 +133,8 @@ def test_sequences_are_padded_and_cut_at_one_side(column):
 def test_sequences_refuse():
     with pytest.raises(TypeError, match="one list for each row"):
         jzch.ids([1, 2], pad_to=3)
+    with pytest.raises(TypeError, match="would count as entries"):
+        jzch.ids(jzch.ids([[1, None]]), pad_to=1, side="left")
     with pytest.raises(ValueError, match="side"):
         jzch.ids([[1]], pad_to=3, side="start")
     with pytest.raises(ValueError, match="more than"):

@@ -65,7 +65,7 @@ struct Storage {
   bool narrow;
   Policies policies;
   Control control{kAllPhases, 0, 0, 0, kErase, 1, {}};
-  Member member{kSegments, 0, kSegments, kSegments, 1, 2, kInitNormal, 0, 0.1F, 0, {}};
+  Member member{kSegments, 0, kSegments, kSegments, 1, 2, kInitNormal, 0, 0.1F, 0, kSeal, 0};
   std::vector<char> weights;
   std::vector<Slot> slots = std::vector<Slot>(kAllRows);
   std::vector<Bucket> index = std::vector<Bucket>(size_t{kSegments} * kBuckets);

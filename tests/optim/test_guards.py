@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from support.harness import UNIT_SGD, apply, train
+from support.harness import UNIT_SGD, apply, through_orbax, train
 from support.meshes import LAYOUTS, ONE, WIDTH
 
 import jzch
@@ -80,3 +80,19 @@ def test_items_of_a_gradient_needs_one_on_the_host():
         jax.jit(lambda ids: jzch.items(grad(ids)))(jzch.ids([1]))
     with pytest.raises(ValueError, match=r"jzch\.accumulate"):
         jzch.items(jax.vmap(grad)(jzch.ids([[1], [2]])))
+
+
+def test_lookup_grad_in_a_shard_map_is_that_of_one_device():
+    def own(table, ids):
+        return jax.tree.map(lambda a: a[None], jzch.lookup_grad(table, ids, jnp.ones((2, 1))))
+
+    mesh, specs = LAYOUTS["2-unsharded-table"].mesh, (jax.P(), jax.P("x"))
+    each = jax.jit(jax.shard_map(own, mesh=mesh, in_specs=specs, out_specs=jax.P("x")))
+    grad = jzch.accumulate(each(jzch.Table.create(8, 1), jzch.ids([1, 2, 2, 3])))
+    assert jzch.items(grad)[1].tolist() == [[1], [2], [1]]
+
+
+def test_stock_orbax_saves_a_gradient(tmp_path):
+    grad = jzch.lookup_grad(jzch.Table.create(8, 1), jzch.ids([2**63]), jnp.ones((1, 1)))
+    restored = through_orbax(tmp_path / "saved", {"grad": grad}, {"grad": 0 * grad})
+    assert [a.tolist() for a in jzch.items(restored["grad"])] == [[2**63], [[1]]]
