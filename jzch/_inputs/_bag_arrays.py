@@ -68,8 +68,12 @@ def tallies_of(low: Array, lengths: Array, counts: Array) -> Array:
 
 
 def in_each_bag(xp: Any, entries: Array, lengths: Array, dtype: Any) -> Array:
-    """The sum of each bag's entries."""
+    """The sum of each bag's entries. Those after the last bag must be 0."""
     ends = xp.cumsum(lengths)
+    if xp is np:  # A running sum takes several times as long.
+        sums, filled = np.zeros(len(lengths), dtype), np.asarray(lengths) > 0
+        sums[filled] = np.add.reduceat(entries, (ends - lengths)[filled], dtype=dtype)
+        return sums
     before = xp.concatenate([np.zeros(1, dtype), xp.cumsum(entries, dtype=dtype)])
     return before[ends] - before[ends - lengths]
 
