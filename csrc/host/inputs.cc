@@ -2,6 +2,7 @@
 // sizes.
 #include <algorithm>
 #include <cstdint>
+#include <numeric>
 
 #include "common/portable.h"
 
@@ -13,7 +14,15 @@ JZCH_EXPORT void jzch_split_ids(const uint64_t* __restrict ids, int64_t size,
   }
 }
 
-// Writes each entry's bag less the ramp of _bags.py, which rises by `rise` after each `run`
+// Writes the wrapping sum of each bag's words.
+JZCH_EXPORT void jzch_bag_sums(const uint32_t* words, const int32_t* lengths, int64_t bags,
+                               uint32_t* sums) {
+  for (int64_t bag = 0; bag < bags; words += lengths[bag++]) {
+    sums[bag] = std::accumulate(words, words + lengths[bag], 0U);
+  }
+}
+
+// Writes each entry's bag less the ramp of _bag_arrays.py, which rises by `rise` after each `run`
 // entries. Those after the last bag count as the next one's.
 JZCH_EXPORT void jzch_drift(const int32_t* lengths, int64_t bags, int64_t size, int64_t run,
                             int64_t rise, int32_t* drift) {

@@ -12,6 +12,7 @@ import numpy as np
 from jzch._base import _mesh
 from jzch._base._checks import is_concrete
 from jzch._inputs._ids import Array, Ids, namespace
+from jzch.ffi import _id_arrays
 
 _BITS, _SHORT = 15, np.int32(2**15 - 1)
 
@@ -63,18 +64,18 @@ class BagArrays(NamedTuple):
 def tallies_of(low: Array, lengths: Array, counts: Array) -> Array:
     """A sign bit, 16 bits of the sum of a bag's ids, and its count; or a count alone."""
     xp = namespace(low, lengths, counts)
-    sums = in_each_bag(xp, low, lengths, np.uint32).astype(np.int32)
+    sums = in_each_bag(xp, low, lengths)
     return xp.where(counts > _SHORT, counts, np.int32(-(2**31)) | sums << _BITS | counts)
 
 
-def in_each_bag(xp: Any, entries: Array, lengths: Array, dtype: Any) -> Array:
-    """The sum of each bag's entries. Those after the last bag must be 0."""
-    ends = xp.cumsum(lengths)
-    if xp is np:  # A running sum takes several times as long.
-        sums, filled = np.zeros(len(lengths), dtype), np.asarray(lengths) > 0
-        sums[filled] = np.add.reduceat(entries, (ends - lengths)[filled], dtype=dtype)
-        return sums
-    before = xp.concatenate([np.zeros(1, dtype), xp.cumsum(entries, dtype=dtype)])
+def in_each_bag(xp: Any, entries: Array, lengths: Array) -> Array:
+    """int32 [bags]: the wrapping sum of each bag's entries."""
+    if xp is np:
+        return _id_arrays.bag_sums(entries, lengths).view(np.int32)
+    before, ends = (
+        jnp.pad(jnp.cumsum(entries.astype(np.int32), dtype=np.int32), (1, 0)),
+        jnp.cumsum(lengths),
+    )
     return before[ends] - before[ends - lengths]
 
 

@@ -205,7 +205,7 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
     # Arrays that were made just now, and need no change, need no copy either.
     if padding or not whole or not fresh:
         flat = jax.tree.map(masked_and_padded, flat)
-    counts = lengths if whole else _bag_arrays.in_each_bag(xp, present, lengths, np.int32)
+    counts = lengths if whole else _bag_arrays.in_each_bag(xp, present, lengths)
     tallies = _bag_arrays.tallies_of(flat.low, lengths, counts)
     return _assemble(None, (flat, lengths, weights, drift, tallies))
 

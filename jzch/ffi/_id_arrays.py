@@ -20,7 +20,9 @@ def _library() -> CDLL | None:
     library = load_host()
     library.jzch_split_ids.argtypes = (c_void_p, c_int64, c_void_p, c_void_p)
     library.jzch_drift.argtypes = (c_void_p, c_int64, c_int64, c_int64, c_int64, c_void_p)
-    library.jzch_split_ids.restype = library.jzch_drift.restype = None
+    library.jzch_bag_sums.argtypes = (c_void_p, c_void_p, c_int64, c_void_p)
+    for function in (library.jzch_split_ids, library.jzch_drift, library.jzch_bag_sums):
+        function.restype = None
     return library
 
 
@@ -51,4 +53,16 @@ def drift(lengths: NDArray[np.int32], size: int, run: int, rise: int) -> NDArray
         return (owners - entries // run * rise).astype(np.int32)
     result, address = _empty((size,), np.int32)
     library.jzch_drift(lengths.ctypes.data, len(lengths), size, run, rise, address)
+    return result
+
+
+def bag_sums(words: Any, lengths: Any) -> NDArray[np.uint32]:
+    """The wrapping sum of each bag's words, for lengths that are not negative, and fit them."""
+    words = np.require(words, np.uint32, ["C", "A"])
+    lengths = np.require(lengths, np.int32, ["C", "A"])
+    if (library := _library()) is None:
+        before, ends = np.pad(np.cumsum(words, dtype=np.uint32), (1, 0)), np.cumsum(lengths)
+        return before[ends] - before[ends - lengths]
+    result, address = _empty(lengths.shape, np.uint32)
+    library.jzch_bag_sums(words.ctypes.data, lengths.ctypes.data, len(lengths), address)
     return result
