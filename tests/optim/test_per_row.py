@@ -133,7 +133,8 @@ def test_bfloat16_is_rounded_as_the_fused_rules_round_it(rng):
     ids, cotangent = jzch.ids(range(40)), normal(rng, 40, 5)
     table = jzch.Table.create(64, 5, jnp.bfloat16)
     txs = (per_row(optax.sgd(0.125)), jzch.optim.sgd(0.125))
-    assert_same_bits(*(train(tx, table, tx.init(table), ids, cotangent)[0] for tx in txs))
+    tables = (train(tx, table, tx.init(table), ids, cotangent)[0] for tx in txs)
+    assert_same_bits(*map(jzch.items, tables))
 
 
 def test_on_a_trained_table_each_row_starts_from_init_of_its_vector(rng):
