@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import numpy.typing as npt
 
-from jzch._base import _mesh
+from jzch._base import _mesh, _signals
 from jzch._base._contract import Batch, Held
 from jzch._inputs._padding import round_up
 from jzch._ops import _stream
@@ -56,8 +56,9 @@ class Tier:
         """Gives each of these ids a row, and writes the rows that make way back to the store.
 
         It donates the table and its state, so use the ones it returns. If it raises, they are
-        still valid. From then on, a write to an id that was not fetched is an error. So is a lookup
-        on one CPU device; on a mesh or a GPU it gives NaN.
+        still valid; a Ctrl-C that comes too late for that is raised after it returns. From then
+        on, a write to an id that was not fetched is an error. So is a lookup on one CPU device; on
+        a mesh or a GPU it gives NaN.
 
         Args:
             table: A Table with `eviction=None`, a tree of parameters, or an NNX model.
@@ -86,19 +87,24 @@ class Tier:
                 swaps += planned
         if targets.shared and not all(cache.key for cache in caches.values()):
             self._catalog.agree_on_run()
-        with _mesh.together(targets.shared, "The tier"):
-            if swaps:
-                self._catalog.commit([swap.change for swap in swaps], before, entries, caches)
-        self._catalog.claim(entries.values())
-        with jax.set_mesh(None):
-            for swap in swaps:
-                swap.apply()
-            self._read_ahead(caches, entries, upcoming)
-            results = {i: cache.join() for i, cache in caches.items()}
-        counts["written"] = sum(len(swap.change.records) for swap in swaps)
-        for name, count in counts.items():
-            self._counts[name] += count
-        return targets.updated(results)
+        hold = _signals.Hold()
+        try:
+            hold.start()  # An interrupt would leave the caller with nothing but donated arrays.
+            with _mesh.together(targets.shared, "The tier"):
+                if swaps:
+                    self._catalog.commit([swap.change for swap in swaps], before, entries, caches)
+            self._catalog.claim(entries.values())
+            with jax.set_mesh(None):
+                for swap in swaps:
+                    swap.apply()
+                self._read_ahead(caches, entries, upcoming)
+                results = {i: cache.join() for i, cache in caches.items()}
+            counts["written"] = sum(len(swap.change.records) for swap in swaps)
+            for name, count in counts.items():
+                self._counts[name] += count
+            return targets.updated(results)
+        finally:
+            _ = [*hold.release]
 
     def read(self, table: Any, ids: Any) -> Any:
         """The read-only form of `fetch`: it changes neither the cache nor the store.
