@@ -5,7 +5,7 @@ had not moved. Any other starts empty, with its clock and counters, and is refil
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -23,7 +23,7 @@ from jzch._storage._table import Table, arrays_of
 
 
 class Move:
-    """The plan, made on the host from the old table's heads, row of `layout` and rows a segment.
+    """The plan, made on the host from old heads, and each member's `layout` and rows a segment.
 
     Attributes:
         members: The new row of `layout`: the old seeds and distributions, in the new places.
@@ -34,10 +34,10 @@ class Move:
 
     def __init__(
         self,
-        name: str,
+        names: Sequence[str],
         heads: Words,
         members: Words,
-        rows: int,
+        rows: Sequence[int],
         spec: Spec | None,
         to_cache: bool = False,
     ) -> None:
@@ -46,30 +46,35 @@ class Move:
         A cache whose rehashed members stay empty is made by `to_cache`. Otherwise the table is a
         plain one, and all the members of a cache are rehashed, since the store has more of each.
         """
-        self._name, self._spec = name, spec
+        self._names, self._spec = names, spec
         self.members = members.copy()
         if spec is not None:
             self.members[:, : Layout.STRIDE + 1] = [(m.segments, *m.place) for m in spec.members]
-        length, new_rows = (spec.length, spec.rows) if spec else (len(heads), rows)
+            self.members[:, Layout.NAME] = [member.tag for member in spec.members]
+        length, new_rows = (spec.length, spec.rows) if spec else (len(heads), rows[0])
         self._homes = homes(self.members)
         self._sizes = [population(heads[old]) for old in homes(members)]
         self.sources = np.full(length, -1)
         self.rehashed = np.full(len(heads), -1)
-        movable = to_cache or not is_cache(heads)
-        if movable and (length, new_rows) == (len(heads), rows) and (self.members == members).all():
+        is_same = {(len(heads), each) for each in rows} == {(length, new_rows)}
+        is_same = is_same and (self.members == members).all()
+        others = np.delete(heads, np.concatenate(homes(members)), axis=0)[:, _format.COUNTER_WORDS]
+        if is_same and not others.any() and (to_cache or not is_cache(heads)):
             self.sources = np.arange(length)  # The padding too.
 
         self.heads = np.zeros((length, _format.HEAD_WORDS), np.uint32)
-        common = [Head.FORMAT, Head.CLOCK, Head.VERSION]
+        common = np.array([Head.FORMAT, Head.CLOCK, Head.VERSION])
         self.heads[:, common] = heads[:, common].max(axis=0)
         self.heads[:, Head.LINEAGE] = heads[:, Head.LINEAGE].sum(dtype=np.uint32)
         for i, (old, new) in enumerate(zip(homes(members), self._homes, strict=True)):
-            if movable and (len(old), rows) == (len(new), new_rows):
+            movable = to_cache or not is_cache(heads[old])
+            if movable and (len(old), rows[i]) == (len(new), new_rows):
                 self.sources[new] = old
                 continue
             if self._sizes[i] > len(new) * new_rows and not to_cache:
                 raise self._too_small(i)
             self.rehashed[old] = i
+            self.heads[np.ix_(new, common)] = heads[np.ix_(old, common)].max(axis=0)
             totals = heads[old, _format.COUNTER_WORDS].copy().view(np.uint64).sum(axis=0)
             refilled = 0 if to_cache else self._sizes[i]  # They will be counted again.
             totals[_format.COUNTERS.index("inserted")] -= refilled
@@ -109,10 +114,9 @@ class Move:
     def _too_small(self, i: int) -> ValueError:
         assert self._spec is not None
         member, size = self._spec.members[i], self._sizes[i]
-        name = f"{member.name!r} in {self._name!r}" if member.name else repr(self._name)
         return ValueError(
-            f"The table {name} holds {size:,} ids, which do not fit its new capacity of "
-            f"{member.capacity:,}. Give it a capacity of at least "
+            f"The table {self._names[i]!r} holds {size:,} ids, which do not fit its new capacity "
+            f"of {member.capacity:,}. Give it a capacity of at least "
             f"{max(size, member.capacity + 1):,}."
         )
 

@@ -81,7 +81,7 @@ def resize(
     # A full table holds more than its capacity, but ids stay in their segments if those only grow.
     fits = spec.members[0].segments == table.segments and spec.rows > old.rows
     slots = table.slots if fits else _without_excess(table, heads, config.capacity, evict)
-    move = _rehash.Move("table", heads, to_host(table.layout)[0], old.rows, spec)
+    move = _rehash.Move(["table"], heads, to_host(table.layout)[0], [old.rows], spec)
     new = with_arrays(spec, _create.empty(spec, table.features, table.dtype, 0, sharding))
     new = new.replace(heads=_like(new.heads, move.heads), layout=_like(new.layout, move.members))  # type: ignore[attr-defined]
     state = NO_STATE if at is None else states[at]

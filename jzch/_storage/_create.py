@@ -73,7 +73,9 @@ def _builder(spec: Spec, features: int, dtype: DTypeLike, mesh: Any) -> Any:
         first = jax.lax.axis_index(spec.axes) * length if spec.axes else 0
         shape = shapes(length, spec.rows, spec.sketch_lines, len(spec.members))
         # Each member gets its own seed, or equal ids would start from equal vectors.
-        layout = jnp.asarray(_layout(spec)).at[:, Layout.SEED_LOW : Layout.SEED_HIGH + 1].add(seed)
+        layout = (
+            jnp.asarray(layout_of(spec)).at[:, Layout.SEED_LOW : Layout.SEED_HIGH + 1].add(seed)
+        )
         heads = jnp.zeros(shape["heads"], jnp.uint32).at[:, Head.FORMAT].set(_format.FORMAT)
         heads = heads.at[:, Head.POSITION].set((first + jnp.arange(length)).astype(jnp.uint32))
         lineage = layout[0, Layout.SEED_LOW] + 65599 * layout[0, Layout.SEED_HIGH]
@@ -92,7 +94,8 @@ def _builder(spec: Spec, features: int, dtype: DTypeLike, mesh: Any) -> Any:
     return jax.jit(each, out_shardings=NamedSharding(mesh, split))
 
 
-def _layout(spec: Spec) -> np.ndarray[Any, Any]:
+def layout_of(spec: Spec) -> np.ndarray[Any, Any]:
+    """One row of `layout`, for a seed of 0."""
     layout = np.zeros((len(spec.members), _format.MEMBER_WORDS), np.uint32)
     for words, member in zip(layout, spec.members, strict=True):
         words[: Layout.STRIDE + 1] = member.segments, *member.place

@@ -27,9 +27,13 @@ class Member(NamedTuple):
 
     @property
     def tag(self) -> int:
-        """A word that stands for the name in the arrays."""
-        digest = hashlib.blake2s(self.name.encode(), digest_size=4).digest()
-        return int.from_bytes(digest, "little") if self.name else 0
+        return tag_of(self.name)
+
+
+def tag_of(name: str) -> int:
+    """A word that stands for a member's name in the arrays."""
+    digest = hashlib.blake2s(name.encode(), digest_size=4).digest()
+    return int.from_bytes(digest, "little") if name else 0
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -1,6 +1,8 @@
-"""Checkpoints that open on another mesh, placement or capacity. Orbax is the storage."""
+"""Checkpoints that follow a changing model, mesh or capacity. Orbax is the storage."""
 
+from jzch.checkpoint._contents import TableInfo, describe
+from jzch.checkpoint._handler import RestoreArgs, SaveArgs
 from jzch.checkpoint._restore import restore
 from jzch.checkpoint._save import save
 
-__all__ = ["restore", "save"]
+__all__ = ["RestoreArgs", "SaveArgs", "TableInfo", "describe", "restore", "save"]

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jzch._storage._config import DTYPES
 from jzch.checkpoint import _devices
 from jzch.checkpoint._stored import Stored
 
@@ -17,7 +18,8 @@ def check(name: str, source: Stored, leaf: Any) -> None:
             f"{name!r} is {dtype}, which JAX would cut to 32 bits. Give `like` a NumPy array "
             "there, or turn x64 on."
         )
-    fits = source.shape == shape and source.dtype == dtype
+    floats = {source.dtype, dtype} <= {*map(np.dtype, DTYPES)}  # As a table may change its own.
+    fits = source.shape == shape and (source.dtype == dtype or floats)
     if source.shape == shape == () and not fits:  # A Python number becomes an array in a step.
         value = source.read()
         fits = value.dtype.kind == dtype.kind == "f" or bool(value.astype(dtype) == value)

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import pathlib
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
@@ -12,11 +11,10 @@ import xxhash
 
 from jzch._storage._heads import Words
 from jzch._trees import Path
-from jzch.checkpoint._stored import unreadable
+from jzch.checkpoint._places import RECORDS, Folder, unreadable
 from jzch.tiers._snapshot import Block, Keys
 
-FOLDER = "jzch_tiers"
-_INDEX = f"{FOLDER}/index.json"
+_INDEX = f"{RECORDS}/index.json"
 _FORMAT = 1
 _KEY_BYTES = 12
 
@@ -28,16 +26,14 @@ class Listing(NamedTuple):
     shards: int
     size: int
 
-    def write(
-        self, folder: pathlib.Path, shard: int, heads: Words, blocks: Iterable[Block]
-    ) -> None:
+    def write(self, folder: Folder, shard: int, heads: Words, blocks: Iterable[Block]) -> None:
         digest = self._digest(shard, heads)
         with _created(folder / self._name(shard)) as file:
 
             def append(*arrays: Any) -> None:
                 for array in (len(arrays[0]).to_bytes(8, "little"), *arrays):
                     digest.update(array)
-                    file.write(array)
+                    file.write(bytes(memoryview(array)))
                 file.write(digest.digest())
 
             for keys, records in blocks:
@@ -45,11 +41,13 @@ class Listing(NamedTuple):
                     append(*keys, records)
             append(np.zeros(0, np.uint8))
 
-    def read(self, folder: pathlib.Path, shard: int, heads: Words) -> Iterator[Block]:
+    def read(self, folder: Folder, shard: int, heads: Words) -> Iterator[Block]:
         digest, name = self._digest(shard, heads), self._name(shard)
         try:
-            with open(folder / name, "rb") as file:
-                left = os.fstat(file.fileno()).st_size
+            with (folder / name).open("rb") as file:
+                file.seek(0, os.SEEK_END)
+                left = file.tell()
+                file.seek(0)
                 while True:
                     header = file.read(8)
                     count = int.from_bytes(header, "little")
@@ -70,7 +68,7 @@ class Listing(NamedTuple):
             raise unreadable(folder, name, str(error)) from error
 
     def _name(self, shard: int) -> str:
-        return f"{FOLDER}/{self.number}-{shard}.records"
+        return f"{RECORDS}/{self.number}-{shard}.records"
 
     def _digest(self, shard: int, heads: Words) -> Any:
         """It starts from the shard's heads, so that a file of another table or step fails it."""
@@ -78,10 +76,10 @@ class Listing(NamedTuple):
 
 
 @contextlib.contextmanager
-def _created(path: pathlib.Path) -> Iterator[BinaryIO]:
+def _created(path: Folder) -> Iterator[BinaryIO]:
     """A failed write does not name its file, and the store may be on another disk."""
     try:
-        with open(path, "wb") as file:
+        with path.open("wb") as file:
             yield file
     except OSError as error:
         error.add_note(f"This happened while writing {path}.")
@@ -96,14 +94,14 @@ class Manifest(NamedTuple):
     listings: dict[Path, Listing]
 
 
-def write_index(folder: pathlib.Path, index: Manifest) -> None:
+def write_index(folder: Folder, index: Manifest) -> None:
     tables = [{"path": at, **listing._asdict()} for at, listing in index.listings.items()]
     fields = {"format": _FORMAT, "run": index.run, "keys": index.keys, "tables": tables}
     (folder / _INDEX).write_text(json.dumps(fields))
 
 
-def read_index(folder: pathlib.Path) -> Manifest:
-    if not (folder / FOLDER).exists():
+def read_index(folder: Folder) -> Manifest:
+    if not (folder / RECORDS).exists():
         return Manifest(None, [], {})
     try:
         index = json.loads((folder / _INDEX).read_text())

@@ -1,5 +1,7 @@
 """Fits a checkpoint to the caller's tree."""
 
+import contextlib
+import logging
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -8,202 +10,241 @@ import jax
 import numpy as np
 
 from jzch import _trees
+from jzch._base import _checks
 from jzch._base._contract import Held, TableArrays, TableState
-from jzch._base._format import Link
-from jzch._trees import Outline, Path, StatePaths, path_of, saved_name
-from jzch.checkpoint import _audit, _dense, _devices, _match, _stored
+from jzch._storage._heads import Words
+from jzch._trees import Path, path_of, saved_name
+from jzch.checkpoint import _contents, _dense, _devices, _naming, _origins, _places
+from jzch.checkpoint._audit import Audit
+from jzch.checkpoint._origins import Origin
+from jzch.checkpoint._pairing import Pairing
+from jzch.checkpoint._restore_states import SavedState
 from jzch.checkpoint._restore_tiers import Restoring
-from jzch.checkpoint._stored import Stored
-from jzch.checkpoint._tables import SavedTable
+from jzch.checkpoint._stored import Opened, Stored
+from jzch.checkpoint._tables import Pick, SavedTable
 from jzch.tiers import Tier
 from jzch.tiers._snapshot import Snapshot, snapshot_of
 
 _CALLER = "jzch.checkpoint.restore"
 
 
-def restore(path: str | os.PathLike[str], like: Any, *, tier: Tier | None = None) -> Any:
+def restore(
+    path: str | os.PathLike[str],
+    like: Any,
+    missing: str = "error",
+    rename: Mapping[str, str] | None = None,
+    *,
+    tier: Tier | None = None,
+) -> Any:
     """Reads a checkpoint into a new tree with the structure, sizes and shardings of `like`.
 
-    Tables may differ from the saved ones in mesh, placement and capacity. Their seeds and initial
-    distributions come from the checkpoint. With several processes, all must call it.
+    Each table is found by its name, and its optimizer state follows it. It may differ from the
+    saved one in stack, mesh, placement, capacity and dtype. Its seed and initial distribution come
+    from the checkpoint. With several processes, all must call it.
 
     Args:
         path: What `save` or stock Orbax wrote; for a CheckpointManager, the folder of one step.
         like: The saved tree or a part of it, real or abstract. It is left as it is. An abstract
             table with no sharding goes on the mesh of `jax.set_mesh`, or of the other leaves.
+        missing: "keep" leaves what the checkpoint lacks as it is in `like`, and logs it.
+        rename: From saved tables' names to new ones. A name is any run of keys in one that
+            `describe` lists, such as "user" for "0.embed.user".
         tier: Tables with `eviction=None` that were tiered, or that are too small for their ids,
             become its caches. Its store must be empty or of the same run, which is rolled back.
             Without it, a tiered table becomes a plain one.
 
     Raises:
-        FileNotFoundError: There is no checkpoint at `path`.
-        ValueError: It is damaged, or does not fit `like`.
+        FileNotFoundError: No checkpoint was ever saved at `path`.
+        ValueError: It is damaged or unfinished, or does not fit `like`.
     """
-    snapshot = snapshot_of(tier)
+    _checks.choice("missing", missing, ("error", "keep"))
+    rename = _checked_names({} if rename is None else rename)
+    folder, snapshot = _places.folder_of(path), snapshot_of(tier)
     pairs, structure = jax.tree.flatten_with_path(like)
-    leaves = {path_of(keys): _checked(keys, leaf) for keys, leaf in pairs}
-    if not leaves or () in leaves:
-        raise TypeError(f"{_CALLER} needs a tree of arrays as `like`, but got {like!r:.80}.")
-    nodes = jax.tree.leaves_with_path(like, is_leaf=_trees.is_table)
-    tables = {path_of(k): _trees.unpack(n, _CALLER) for k, n in nodes if _trees.is_table(n)}
-    placer = _devices.Placer(leaves.values())
-    with _devices.together(placer.shared):
-        plan = _Plan(path, leaves, tables, placer, snapshot)
-    restored = plan.load()
-    return jax.tree.unflatten(structure, [restored[at] for at in leaves])
+    target = _Target(like, {path_of(keys): _checked(keys, leaf) for keys, leaf in pairs}, missing)
+    shared, stacks = target.placer.shared, target.stacks
+    with contextlib.ExitStack() as locks, _naming.in_errors(stacks):
+        with _devices.together(shared):
+            if not shared or jax.process_index() == 0:
+                locks.enter_context(_places.reading(folder))
+        with _devices.together(shared):
+            opened = Opened(_places.items_in(_places.latest(folder)))
+            stacks |= _contents.recorded_names(opened)
+            plan = _Plan(opened, target, rename, snapshot)
+        restored = plan.load()
+    return jax.tree.unflatten(structure, [restored.get(*pair) for pair in target.leaves.items()])
+
+
+class _Target:
+    """What `like` asks for. All processes must make it together.
+
+    Attributes:
+        words: With missing="keep", the real `heads` and `links` among its leaves.
+    """
+
+    def __init__(self, like: Any, leaves: dict[Path, Any], missing: str) -> None:
+        if not leaves or () in leaves:
+            raise TypeError(f"{_CALLER} needs a tree of arrays as `like`, but got {like!r:.80}.")
+        nodes = jax.tree.leaves_with_path(like, is_leaf=_trees.is_table)
+        self.leaves, self.keeps = leaves, missing == "keep"
+        self.tables = {
+            path_of(k): _trees.unpack(n, _CALLER) for k, n in nodes if _trees.is_table(n)
+        }
+        self.stacks = {
+            at: [m.name for m in t.spec.members] for at, t in self.tables.items() if t.spec
+        }
+        self.placer = _devices.Placer(leaves.values())
+        parts = _trees.Outline(leaves).parts if self.keeps else {}
+        small = [at for at, field in parts.items() if field in ("heads", "links")]
+        self.words: dict[Path, Words | None] = {at: _origins.on_host(leaves[at]) for at in small}
 
 
 class _Plan:
     """Making one checks all that can be checked before the large arrays are read."""
 
     def __init__(
-        self,
-        path: str | os.PathLike[str],
-        leaves: Mapping[Path, Any],
-        tables: Mapping[Path, _trees.Unpacked],
-        placer: _devices.Placer,
-        tier: Snapshot | None,
+        self, opened: Opened, target: _Target, rename: Mapping[str, str], tier: Snapshot | None
     ) -> None:
-        folder = _stored.latest(_stored.folder_of(path))
-        saved = _stored.open_checkpoint(folder)
-        self._leaves, self._shared = leaves, placer.shared
-        self._audit = audit = _audit.Audit(saved, Stored.read)
-        self._outline = Outline(leaves)
-        known = f"Its tables are {[saved_name(at) for at in audit.outline.tables]}."
-        wanted = [at for at, leaf in leaves.items() if 0 not in np.shape(leaf)]
-        empty = leaves.keys() - wanted  # `save` leaves these out.
-        self._names = _match.match(wanted, empty, saved, known)
-        self._sources = {at: saved[name] for at, name in self._names.items()}
-
-        homes = {arrays["heads"]: at for at, arrays in audit.outline.tables.items()}
-        self._tiers = Restoring(folder, audit, tier)
-        self._tables: dict[Path, SavedTable] = {}
-        for at, arrays in self._outline.tables.items():
-            if at in tables:
-                home = homes[self._names[arrays["heads"]]]
-                to_cache = self._tiers.becomes_cache(home, tables[at])
-                self._tables[at] = SavedTable(audit, saved, home, tables[at], to_cache)
-        self._states: dict[Path, list[StatePaths]] = {at: [] for at in self._tables}
-        for state in self._outline.states.values():
-            if (owner := self._owner(state)) is not None:
-                self._states[owner].append(state)
-
+        self._opened, self._target, self._shared = opened, target, target.placer.shared
+        self._audit = Audit(opened.arrays, Stored.read)
+        self._pairing = pairing = Pairing(opened, self._audit, target.leaves, target.tables, rename)
+        if pairing.lacking:
+            self._report(sorted(set(pairing.lacking)))
+        self._tiers = Restoring(opened.items, self._audit, tier)
+        self._tables = {at: self._table(at) for at, saved in pairing.tables.items() if any(saved)}
+        self._states = {
+            at: [self._state(at, *each) for each in pairing.states[at].items()]
+            for at in self._tables
+        }
         self._shardings: dict[Path, Any] = {}
-        offloaded = _stored.offloaded(folder)
         for at, table in self._tables.items():
-            axes = table.like.spec.axes if table.like.spec else ()
-            arrays = self._outline.tables[at]
-            for part in arrays.values():
-                self._shardings[part] = placer.of(saved_name(at), leaves[part], axes)
-            for state in self._states[at]:
-                for part in filter(None, (state.links, state.rows)):
-                    was_offloaded = ".".join(self._names[part]) in offloaded
-                    self._shardings[part] = _devices.beside(
-                        leaves[part], self._shardings[arrays["heads"]], was_offloaded
-                    )
-        self._dense_paths = [at for at in leaves if at not in self._shardings]
-        for at in self._dense_paths:
-            self._shardings[at] = placer.of(saved_name(at), leaves[at])
-            if at in self._sources:
-                _dense.check(saved_name(at), self._sources[at], leaves[at])
-        for at, table in self._tables.items():
-            if table.is_tiered and len(self._states[at]) > 1:
-                raise ValueError(
-                    f"{saved_name(at)!r} is tiered, so it can have only one optimizer."
-                )
+            self._place(at, table)
+        self._dense = {
+            at: opened.arrays[pairing.leaves[at]] if at in pairing.leaves else None
+            for at in pairing.dense
+            if at in pairing.leaves or 0 in np.shape(target.leaves[at])
+        }
+        for at, source in self._dense.items():
+            self._shardings[at] = target.placer.of(saved_name(at), target.leaves[at])
+            if source:
+                _dense.check(saved_name(at), source, target.leaves[at])
         with_state = {table: bool(self._states[at]) for at, table in self._tables.items()}
-        self._tiers.prepare(with_state, placer.shared)
+        self._tiers.prepare(with_state, self._shared)
 
-    def _owner(self, state: StatePaths) -> Path | None:
-        """The table of `like` that this state goes with, if `like` has it."""
-        states = self._audit.outline.states.items()
-        at, saved = next(
-            ((at, each) for at, each in states if each.links == self._names[state.links]),
-            ((), None),
-        )
-        if saved is None:
-            return None
-        owners = self._audit.owners(at)
-        rule = int(self._sources[state.links].read()[0, Link.RULE])
-        links = self._leaves[state.links]
-        rows: Any = self._leaves[state.rows] if state.rows else None
-        same = bool(saved.rows) == bool(state.rows)
-        if state.rows:
-            same &= rows.shape[2:] == self._sources[state.rows].shape[2:]
-        if isinstance(links, jax.Array) and not links.is_deleted():
-            same &= np.asarray(links.addressable_data(0))[0, Link.RULE] == rule
-        if not same:
-            raise ValueError(
-                f"The optimizer state {saved_name(at)!r} was saved by {_audit.rule_name(rule)}, "
-                "but `like` has another optimizer's. Restore the parameters alone, and call init."
+    def _report(self, lacking: list[str]) -> None:
+        listed = f"{lacking[:8]}" + f" and {len(lacking) - 8} more" * (len(lacking) > 8)
+        if self._pairing.finds_nothing or not self._target.keeps:
+            advice = (
+                "Nothing in `like` is there."
+                if self._target.keeps
+                else 'Pass missing="keep" to leave what is new as it is in `like`, or '
+                'rename={"saved": "new"} for a table that had another name.'
             )
-        mine = [at for at, table in self._tables.items() if table.at in owners]
-        tables = [self._tables[owner] for owner in mine]
+            raise ValueError(f"The checkpoint lacks {listed}. {advice} {self._pairing.listing}")
+        logging.getLogger("jzch").warning("Kept as in `like`, since not saved: %s", lacking)
+
+    def _table(self, at: Path) -> SavedTable:
+        audit, like, saved = self._audit, self._target.tables[at], self._pairing.tables[at]
+        origins: dict[Path | None, Origin] = {}
+        for home in (table.at for table in saved if table):
+            arrays = {n: self._opened.arrays[p] for n, p in audit.outline.tables[home].items()}
+            origins[home] = Origin(home, arrays, audit.heads(home), audit.members(home))
+        if like.spec and not all(saved):
+            first = next(filter(None, saved))
+            heads = self._target.words[self._pairing.outline.tables[at]["heads"]]
+            beside = origins[first.at]
+            row = beside.members[first.number]
+            origins[None] = _origins.own_origin(at, like.arrays, like.spec, heads, beside, row)
+        numbers = {home: n for n, home in enumerate(origins)}
+        picks = [
+            Pick(numbers[table.at], table.number) if table else Pick(numbers[None], n)
+            for n, table in enumerate(saved)
+        ]
+        stacks = list(origins.values())
+        return SavedTable(at, like, stacks, picks, self._tiers.becomes_cache(stacks, picks, like))
+
+    def _state(self, at: Path, paths: _trees.StatePaths, found: Mapping[Path, Path]) -> SavedState:
+        table = self._tables[at]
+        if table.is_tiered and len(self._pairing.states[at]) > 1:
+            raise ValueError(f"{table.name!r} is tiered, so it can have only one optimizer.")
         # Inserts and removes leave a table tied to its state, so an edited copy is an owner too.
+        rivals = [self._tables[rival] for rival in self._pairing.rivals(paths)]
+        rivals = [rival for rival in rivals if self._is_of(rival, found)]
         if (
-            any((table.move.rehashed >= 0).any() for table in tables)
-            and len({self._audit.heads(table.at).tobytes() for table in tables}) > 1
+            any((rival.move.rehashed >= 0).any() for rival in rivals)
+            and len({rival.origins[0].heads.tobytes() for rival in rivals}) > 1
         ):
             raise ValueError(
-                f"The optimizer state {saved_name(at)!r} fits the tables "
-                f"{[*map(saved_name, mine)]}, which hold different ids. Restore it with only its "
-                "own table in `like`."
+                f"The optimizer state {saved_name(paths.links[:-1])!r} fits the tables "
+                f"{[rival.name for rival in rivals]}, which hold different ids. Restore it with "
+                "only its own table in `like`."
             )
-        for owner in mine:
-            shape = self._tables[owner].like.arrays.weights.shape
-            if links.shape[0] == shape[0] and (rows is None or rows.shape[:2] == shape[:2]):
-                return owner
-        if mine:
-            raise ValueError(
-                f"In `like`, the optimizer state {saved_name(at)!r} does not fit the table "
-                f"{saved_name(mine[0])!r}. Make it from that table with the optimizer's init."
-            )
-        return None
+        count = self._pairing.leaves.get(paths.count or ())
+        steps = None if count is None else int(self._audit.read(count))
+        own = self._target.words.get(paths.links)
+        saved = {home: self._audit.outline.states[path] for home, path in found.items()}
+        return SavedState(table, paths, self._target.leaves, own, saved, self._opened.arrays, steps)
+
+    def _is_of(self, table: SavedTable, found: Mapping[Path, Path]) -> bool:
+        return any(table.origins[0].at in self._audit.owners(state) for state in found.values())
+
+    def _place(self, at: Path, table: SavedTable) -> None:
+        leaves, arrays = self._target.leaves, self._pairing.outline.tables[at]
+        axes = table.like.spec.axes if table.like.spec else ()
+        for part in arrays.values():
+            self._shardings[part] = self._target.placer.of(table.name, leaves[part], axes)
+        for state in self._states[at]:
+            for part, sources in state.sources.items():
+                was_offloaded = any(".".join(each) in self._opened.offloaded for each in sources)
+                self._shardings[part] = _devices.beside(
+                    leaves[part], self._shardings[arrays["heads"]], was_offloaded
+                )
 
     def load(self) -> dict[Path, Any]:
+        """The leaves that do not stay as they are in `like`."""
         restored: dict[Path, Any] = {}
         for at, table in self._tables.items():
-            paths = self._outline.tables[at]
+            paths = self._pairing.outline.tables[at]
             shardings = {name: self._shardings[part] for name, part in paths.items()}
             # A table rarely has two states. Loading repeats exactly, so each can take its turn.
-            for rows in [state.rows for state in self._states[at] if state.rows] or [()]:
+            states = {
+                state.paths.rows: state.rows for state in self._states[at] if state.paths.rows
+            }
+            for rows in states or [()]:
                 shardings["rows"] = self._shardings.get(rows)
-                arrays, words = table.load(shardings, self._sources.get(rows), self._shared)
+                arrays, words = table.load(shardings, states.get(rows), self._shared)
                 restored |= {paths[name]: each for name, each in arrays._asdict().items()}
                 restored |= {rows: words} if rows else {}
         with _devices.together(self._shared):
-            for at, table in self._tables.items():
-                for state in self._states[at]:
-                    links = table.move.links(self._sources[state.links].read())
-                    restored[state.links] = _devices.build(
-                        links.shape, np.uint32, self._shardings[state.links], links.__getitem__
-                    )
-            for at in self._dense_paths:
-                restored[at] = _dense.load(
-                    self._sources.get(at), self._leaves[at], self._shardings[at]
+            for state in (state for states in self._states.values() for state in states):
+                links, at = state.links, state.paths.links
+                restored[at] = _devices.build(
+                    links.shape, np.uint32, self._shardings[at], links.__getitem__
                 )
-        self._tiers.make_room(self._shared)
+            for at, source in self._dense.items():
+                restored[at] = _dense.load(source, self._target.leaves[at], self._shardings[at])
+        self._tiers.make_room(self._shared, len(self._tables) < len(self._target.tables))
         for at in filter(lambda at: self._tables[at].is_tiered, self._tables):
             restored |= self._fill(at, restored)
         with jax.set_mesh(None):  # Across processes this is a collective, so it comes last.
-            for at in self._dense_paths:
-                if _dense.is_weak(self._leaves[at]):
+            for at in self._dense:
+                if _dense.is_weak(self._target.leaves[at]):
                     restored[at] = jax.device_put(restored[at], self._shardings[at])
         return restored
 
     def _fill(self, at: Path, restored: Mapping[Path, Any]) -> dict[Path, Any]:
         """Streams a tiered table's records in, and returns the arrays that this changed."""
         table, state = self._tables[at], next(iter(self._states[at]), None)
-        paths = self._outline.tables[at] | {
-            "rows": state and state.rows,
-            "links": state and state.links,
+        paths = self._pairing.outline.tables[at] | {
+            "rows": state and state.paths.rows,
+            "links": state and state.paths.links,
         }
         given: Any = {name: restored[path] if path else None for name, path in paths.items()}
         held = Held(
             state=TableState(given.pop("rows"), given.pop("links")), arrays=TableArrays(**given)
         )
         with _devices.together(self._shared):
-            held = self._tiers.fill(table, held, self._sources.get(paths["rows"] or ()))
+            held = self._tiers.fill(table, held, state.rows if state else None)
         if not table.to_cache:
             table.move.check(held.arrays)
         new = held.arrays._asdict() | held.state._asdict()
@@ -221,3 +262,10 @@ def _checked(keys: Any, leaf: Any) -> Any:
             "number or a jax.ShapeDtypeStruct."
         )
     return leaf
+
+
+def _checked_names(rename: Any) -> Mapping[str, str]:
+    names = [*rename, *rename.values()] if isinstance(rename, Mapping) else [None]
+    if not all(isinstance(name, str) and name for name in names):
+        raise TypeError(f'rename must be a dict such as {{"saved": "new"}}, but is {rename!r}.')
+    return dict(rename)

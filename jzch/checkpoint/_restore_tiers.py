@@ -1,7 +1,6 @@
 """Streams a checkpoint's records out, to a store or to a plain table."""
 
-import pathlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,22 +14,32 @@ from jzch._storage import _heads
 from jzch._trees import Path, Unpacked, saved_name
 from jzch.checkpoint import _record_files
 from jzch.checkpoint._audit import Audit
-from jzch.checkpoint._stored import Stored
-from jzch.checkpoint._tables import SavedTable
+from jzch.checkpoint._origins import Origin
+from jzch.checkpoint._places import Folder
+from jzch.checkpoint._record_files import Listing
+from jzch.checkpoint._tables import Pick, SavedTable, StateRows
 from jzch.tiers._snapshot import Block, Refill, Snapshot, key_of
 
 
 class Restoring:
     """Decides which tables become caches, and fills the store and the tables that were."""
 
-    def __init__(self, folder: pathlib.Path, audit: Audit, tier: Snapshot | None) -> None:
-        self._folder, self._audit, self._tier = folder, audit, tier
-        self._run, self._keys, self._listings = _record_files.read_index(folder)
+    def __init__(self, items: Mapping[Path, Folder], audit: Audit, tier: Snapshot | None) -> None:
+        self._audit, self._tier = audit, tier
+        self._run: str | None = None
+        self._keys: list[int] = []
+        self._listings: dict[Path | None, tuple[Folder, Listing]] = {}
+        for item, folder in items.items():
+            run, keys, listings = _record_files.read_index(folder)
+            self._run, self._keys = self._run or run, self._keys + keys
+            self._listings |= {item + at: (folder, listing) for at, listing in listings.items()}
         self._kept: set[int] | None = None  # The tables that stay in the store, if it must change.
 
-    def becomes_cache(self, at: Path, like: Unpacked) -> bool:
-        heads = self._audit.heads(at)
-        if cached := _heads.is_cache(heads):
+    def becomes_cache(
+        self, origins: Sequence[Origin], picks: Sequence[Pick], like: Unpacked
+    ) -> bool:
+        cached = [origin.at or () for origin in origins if _heads.is_cache(origin.heads)]
+        for at in cached:
             if at not in self._listings:
                 raise ValueError(
                     f"The checkpoint has only the cache of the tiered table {saved_name(at)!r}, "
@@ -43,8 +52,10 @@ class Restoring:
                 )
         if self._tier is None or like.spec is None or like.spec.eviction is not None:
             return False
-        sizes = (_heads.population(heads[own]) for own in _heads.homes(self._audit.members(at)))
-        return cached or any(n > m.capacity for n, m in zip(sizes, like.spec.members, strict=False))
+        homes = [_heads.homes(origin.members) for origin in origins]
+        sizes = (_heads.population(origins[n].heads[homes[n][member]]) for n, member in picks)
+        pairs = zip(sizes, like.spec.members, strict=True)
+        return bool(cached) or any(size > member.capacity for size, member in pairs)
 
     def prepare(self, tables: Mapping[SavedTable, bool], shared: bool) -> None:
         """Names the new caches, and checks that the store may give way to the checkpoint.
@@ -54,51 +65,77 @@ class Restoring:
         # A table that was saved before its first fetch is plain, but its store must go back too.
         # Which one it was is not known, so that needs all of the checkpoint's tables.
         specs = [table.like.spec for table in tables if not table.to_cache]
-        whole = {table.at for table in tables} == self._audit.outline.tables.keys()
+        used = {origin.at for table in tables for origin in table.origins}
+        whole = used >= self._audit.outline.tables.keys()
         rewinds = self._run and whole and any(spec and spec.eviction is None for spec in specs)
         caches = [table for table in tables if table.to_cache]
         if self._tier is None or not (caches or rewinds):
             return
         self._tier.check_roll_back(self._run)
         self._kept = set(self._keys if rewinds else self._tier.keys)
+        given: set[int] = set()
         for table in caches:
-            heads, new = self._audit.heads(table.at), table.move.heads
-            key = int(heads[0, Head.TIER]) or key_of(saved_name(table.at))
-            kind = f"{self._run} {table.like.arrays.rows} {tables[table]}"
+            given.add(key := _key_for(table, given))
+            kind, new = f"{self._run} {table.like.arrays.rows} {tables[table]}", table.move.heads
             digest = xxhash.xxh32_intdigest(kind.encode() + new.tobytes())
             new[:, [Head.TIER, Head.OPTIMIZERS, Head.DIGEST]] = key, 0, digest
-            self._kept.discard(key)
-            listing = self._listings.get(table.at)
-            if listing and not self._tier.is_empty:  # It has something to lose.
-                share = (jax.process_index(), jax.process_count()) if shared else (0, 1)
+            self._kept -= {key, *(int(origin.heads[0, Head.TIER]) for origin in table.origins)}
+        if not self._tier.is_empty:  # It has something to lose.
+            needed = {origin.at: origin.heads for table in caches for origin in table.origins}
+            share = (jax.process_index(), jax.process_count()) if shared else (0, 1)
+            for at in needed.keys() & self._listings.keys():
+                folder, listing = self._listings[at]
                 for shard in range(share[0], listing.shards, share[1]):
-                    for _ in listing.read(self._folder, shard, heads):
+                    for _ in listing.read(folder, shard, needed[at]):
                         pass
 
-    def make_room(self, shared: bool) -> None:
+    def make_room(self, shared: bool, has_new_tables: bool) -> None:
         if self._tier is not None and self._kept is not None:
             self._tier.roll_back(self._run, self._kept, shared)
+            if has_new_tables:
+                self._tier.expect_new_tables()
 
-    def fill(self, table: SavedTable, held: Held, state: Stored | None) -> Held:
-        """Gives a table, or its store, the records. `state` has the saved optimizer's rows."""
+    def fill(self, table: SavedTable, held: Held, state: StateRows | None) -> Held:
+        """Gives a table, or its store, the records."""
         with jax.set_mesh(None):
-            refill = Refill(saved_name(table.at), held)
-            blocks = self._blocks(table, refill, state)
+            refill = Refill(table.name, held)
+            numbers = range(len(table.origins))
+            blocks = (block for n in numbers for block in self._blocks(table, n, refill, state))
             if self._tier is None or not table.to_cache:
                 return refill.into_table(blocks)
             self._tier.store(refill, blocks)
             return held
 
     def _blocks(
-        self, table: SavedTable, refill: Refill, state: Stored | None
+        self, table: SavedTable, n: int, refill: Refill, state: StateRows | None
     ) -> Iterator[Rows | Block]:
-        if (listing := self._listings.get(table.at)) is None:
-            yield from table.rehashed_rows(state)
+        """Those of the table's n-th origin."""
+        origin, (first, stop) = table.origins[n], table.firsts[n : n + 2]
+        if origin.at not in self._listings:
+            yield from table.rehashed_rows(state, range(first, stop))
             return
-        heads, sources = self._audit.heads(table.at), table.move.sources
+        folder, listing = self._listings[origin.at]
         shards: Any = range(listing.shards)
         if (table.move.rehashed < 0).all():  # The files of other processes' ids need no reading.
-            wanted = sources.reshape(refill.shards, -1)[refill.local]
-            shards = np.unique(wanted[wanted >= 0] // (len(heads) // listing.shards)).tolist()
+            wanted = table.move.sources.reshape(refill.shards, -1)[refill.local]
+            wanted = wanted[(first <= wanted) & (wanted < stop)] - first
+            shards = np.unique(wanted // (len(origin.heads) // listing.shards)).tolist()
+        members = np.full(len(origin.members), -1)
+        for new, pick in enumerate(table.picks):
+            if pick.origin == n:
+                members[pick.member] = new
+        weights: Any = origin.arrays["weights"]
+        has_state = state is not None and state.arrays[n] is not None
         for shard in shards:
-            yield from listing.read(self._folder, shard, heads)
+            for block in listing.read(folder, shard, origin.heads):
+                yield refill.adapted(block, members, weights.dtype, has_state)
+
+
+def _key_for(table: SavedTable, taken: set[int]) -> int:
+    """A stack that has all of a saved one's tables, and no others, keeps its key."""
+    origin, *others = table.origins
+    is_same = not others and len(table.picks) == len(origin.members)
+    key = (is_same and int(origin.heads[0, Head.TIER])) or key_of(table.name)
+    while key in taken:
+        key = key_of(str(key))
+    return key

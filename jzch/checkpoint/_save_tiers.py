@@ -4,7 +4,6 @@ The files have every id, also those in the cache. So the cache's own arrays are 
 it warm, and a restore leaves them out where its size changes.
 """
 
-import pathlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ from jzch._storage import _heads
 from jzch._trees import Path, saved_name
 from jzch.checkpoint import _record_files
 from jzch.checkpoint._audit import Audit
+from jzch.checkpoint._places import RECORDS, Folder
 from jzch.checkpoint._record_files import Listing, Manifest
 from jzch.tiers._snapshot import Contents, Snapshot
 
@@ -40,10 +40,10 @@ class Saving:
                 held = held._replace(state=TableState(rows, leaves[state.links]))
             self._tables[at] = tier.contents(saved_name(at), held)
 
-    def write(self, folder: pathlib.Path) -> None:
+    def write(self, folder: Folder) -> None:
         if self._tier is None:
             return
-        (folder / _record_files.FOLDER).mkdir(exist_ok=True)
+        (folder / RECORDS).mkdir(exist_ok=True)
         listings = {}
         with self._tier.reading():
             for number, (at, table) in enumerate(self._tables.items()):

@@ -1,9 +1,9 @@
-"""Restores one table, with its optimizer state."""
+"""Restores one table or stack, with its optimizer state."""
 
 import collections
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,52 +18,66 @@ from jzch._ops._rows import Rows
 from jzch._storage import _heads
 from jzch._storage._table import arrays_of, with_arrays
 from jzch._trees import Path, Unpacked, saved_name
-from jzch.checkpoint import _audit, _devices, _stored
-from jzch.checkpoint._stored import Stored
+from jzch.checkpoint import _audit, _devices, _naming, _stored
+from jzch.checkpoint._origins import Origin, Segments
+
+
+class Pick(NamedTuple):
+    """Which origin a table comes from, and which of its members it is."""
+
+    origin: int
+    member: int
+
+
+class StateRows(NamedTuple):
+    """An optimizer's words for a row, and its `rows` for each origin. None stands for zeros."""
+
+    words: int
+    arrays: Sequence[Segments | None]
 
 
 class SavedTable:
-    """A table in a checkpoint, checked against the one that it is to become."""
+    """The saved tables that are to become one stack of `like`, checked against it.
+
+    Attributes:
+        firsts: The origins' segments are numbered in one run. These are where each starts and ends.
+    """
 
     def __init__(
-        self,
-        audit: _audit.Audit,
-        saved: Mapping[Path, Stored],
-        at: Path,
-        like: Unpacked,
-        to_cache: bool,
+        self, at: Path, like: Unpacked, origins: list[Origin], picks: list[Pick], to_cache: bool
     ) -> None:
-        self.at, self.like, self.to_cache = at, like, to_cache
+        self.name, self.like, self.to_cache = saved_name(at), like, to_cache
+        self.origins, self.picks = origins, picks
+        self.firsts = np.cumsum([0, *(len(origin.heads) for origin in origins)]).tolist()
+        heads = np.concatenate([origin.heads for origin in origins])
         # `Restoring` refills a table that was tiered or will be.
-        self.is_tiered = to_cache or _heads.is_cache(audit.heads(at))
-        self._arrays = {name: saved[path] for name, path in audit.outline.tables[at].items()}
-        self._sizes = _heads.sizes(audit.heads(at))
-        members, weights = audit.members(at), self._arrays["weights"]
-        (new, spec), name = like, saved_name(at)
-        if (weights.shape[2], weights.dtype) != (new.features, new.weights.dtype):
+        self.is_tiered = to_cache or _heads.is_cache(heads)
+        self._sizes = _heads.sizes(heads)
+        new, spec = like
+        own = origins[0].arrays
+        if spec is None and any(own[n].shape != getattr(new, n).shape for n in ARRAYS):
             raise ValueError(
-                f"The table {name!r} was saved with {weights.shape[2]} features of "
-                f"{weights.dtype}, but `like` has {new.features} of {new.weights.dtype}. Restore "
-                "it as it was; jzch.items and jzch.insert can then carry changed vectors over."
+                f"The table {self.name!r} was saved with another size, and pure arrays do not "
+                "describe the new one. Pass NNX state with its variables as `like`."
             )
-        if spec is None and any(self._arrays[n].shape != getattr(new, n).shape for n in ARRAYS):
-            raise ValueError(
-                f"The table {name!r} was saved with another size, and pure arrays do not describe "
-                "the new one. Pass NNX state with its variables as `like`."
-            )
-        if spec and members[:, Layout.NAME].tolist() != [m.tag for m in spec.members]:
-            names = [member.name for member in spec.members if member.name]
-            raise ValueError(
-                f"`like` has {f'the tables {names}' if names else 'a plain table'} at {name!r}, "
-                f"but the {len(members)} saved there had other names. Give a collection the "
-                "tables that it was saved with."
-            )
-        self.move = _rehash.Move(name, audit.heads(at), members, weights.shape[1], spec, to_cache)
+        names = [_naming.name_of(at, m.name) for m in spec.members] if spec else [self.name]
+        shapes = [origins[pick.origin].arrays["weights"].shape for pick in picks]
+        for name, shape in zip(names, shapes, strict=False):
+            if shape[2] != new.features:
+                raise ValueError(
+                    f"The table {name!r} was saved with {shape[2]} features, but `like` has "
+                    f"{new.features}. Restore it as it was; jzch.items and jzch.insert can then "
+                    "carry changed vectors over."
+                )
+        members = np.array([origins[pick.origin].members[pick.member] for pick in picks])
+        members[:, Layout.FIRST] += np.array([self.firsts[p.origin] for p in picks], np.uint32)
+        rows = [shape[1] for shape in shapes]
+        self.move = _rehash.Move(names, heads, members, rows, spec, to_cache)
 
     def load(
         self,
         shardings: Mapping[str, Sharding | None],
-        state: Stored | None,
+        state: StateRows | None,
         shared: bool,
     ) -> tuple[TableArrays, jax.Array | None]:
         """The table's arrays and the optimizer's rows. `shardings` has both, by name."""
@@ -71,8 +85,8 @@ class SavedTable:
         with _devices.together(shared):
             arrays = TableArrays._make(self._array(name, shardings[name]) for name in ARRAYS)
             if state is not None:
-                shape = (*self.like.arrays.weights.shape[:2], *state.shape[2:])
-                rows = self._moved(state, shape, shardings["rows"])
+                shape = (*self.like.arrays.weights.shape[:2], 1, state.words)
+                rows = self._moved(state.arrays, shape, np.uint32, shardings["rows"])
         if self.like.spec is None or self.is_tiered or (self.move.rehashed < 0).all():
             return arrays, rows
         sharding = shardings["weights"]
@@ -82,52 +96,63 @@ class SavedTable:
             table, rows = self.move.refill(table, rows, self._chunks(state, mesh, shared))
         return arrays_of(table), rows
 
-    def rehashed_rows(self, state: Stored | None, positions: Any = None) -> Iterator[Rows]:
-        """The held rows of these segments; by default, of all that do not move whole."""
-        positions = np.flatnonzero(self.move.rehashed >= 0) if positions is None else positions
-        source = _SavedRows(self._slots, self._arrays["weights"], state, self.move.rehashed)
-        return _stream.stream(source, positions)
+    def rehashed_rows(self, state: StateRows | None, positions: Any) -> Iterator[Rows]:
+        """The held rows of those of these segments that do not move whole."""
+        positions = np.asarray(positions, np.int64)
+        positions = positions[self.move.rehashed[positions] >= 0]
+        for n, origin in enumerate(self.origins):
+            first, stop = self.firsts[n : n + 2]
+            source = _SavedRows(
+                origin,
+                self.move.rehashed[first:stop],
+                self.like.arrays.weights.dtype,
+                state and state._replace(arrays=[state.arrays[n]]),
+            )
+            own = positions[(first <= positions) & (positions < stop)]
+            yield from _stream.stream(source, own - first)
 
     def _array(self, name: str, sharding: Sharding | None) -> jax.Array:
-        shape = getattr(self.like.arrays, name).shape
+        like = getattr(self.like.arrays, name)
         if name in ("heads", "layout"):
             words = np.broadcast_to(
-                self.move.heads if name == "heads" else self.move.members, shape
+                self.move.heads if name == "heads" else self.move.members, like.shape
             )
-            return _devices.build(shape, np.uint32, sharding, lambda index: words[index].copy())
-        return self._moved(self._arrays[name], shape, sharding)
+            return _devices.build(like.shape, np.uint32, sharding, lambda at: words[at].copy())
+        arrays = [_Slots(o) if name == "slots" else o.arrays[name] for o in self.origins]
+        return self._moved(arrays, like.shape, like.dtype, sharding)
 
-    def _moved(self, array: Stored, shape: tuple[int, ...], sharding: Sharding | None) -> jax.Array:
+    def _moved(
+        self,
+        arrays: Sequence[Segments | None],
+        shape: tuple[int, ...],
+        dtype: Any,
+        sharding: Sharding | None,
+    ) -> jax.Array:
         """An array with the segments that move whole, and zeros for the rest."""
-        segment = self._slots if array is self._arrays["slots"] else array.segment
 
         def read(index: _devices.Index) -> Any:
             sources = self.move.sources[index[0]]
-            block = np.zeros((len(sources), *shape[1:]), array.dtype)
-            if array.shape[1:] == shape[1:]:  # A sketch of another size starts empty.
-                for i in np.argsort(sources)[np.count_nonzero(sources < 0) :]:
-                    block[i] = segment(int(sources[i]))
+            block = np.zeros((len(sources), *shape[1:]), dtype)
+            origins = np.searchsorted(self.firsts, sources, side="right") - 1
+            for i in np.argsort(sources)[np.count_nonzero(sources < 0) :]:
+                array = arrays[origins[i]]
+                if array and array.shape[1:] == shape[1:]:  # A sketch of another size starts empty.
+                    block[i] = array.segment(int(sources[i]) - self.firsts[origins[i]])
             return block[:, *index[1:]]
 
-        built = _devices.build(shape, array.dtype, sharding, read)
-        array.forget()
+        built = _devices.build(shape, dtype, sharding, read)
+        for array in filter(None, arrays):
+            array.forget()
         return built
 
-    def _slots(self, position: int) -> Any:
-        slots = self._arrays["slots"].segment(position)
-        held, size = np.count_nonzero(slots[:, Slot.SCORE]), self._sizes[position]
-        if held != size:
-            raise _audit.damaged(self.at, f"segment {position} has {held} of its {size} ids")
-        return slots
-
-    def _chunks(self, state: Stored | None, mesh: Any, shared: bool) -> Iterator[Rows]:
+    def _chunks(self, state: StateRows | None, mesh: Any, shared: bool) -> Iterator[Rows]:
         """The records to rehash. Each process reads a share, and the exchange delivers them."""
         hosts = collections.Counter(d.process_index for d in (mesh.devices.flat if mesh else ()))
         hosts = hosts or collections.Counter([jax.process_index()])
         positions = np.flatnonzero(self.move.rehashed >= 0)
         shares = dict(zip(sorted(hosts), np.array_split(positions, len(hosts)), strict=True))
         most = max(-(-int(self._sizes[shares[host]].sum()) // n) for host, n in hosts.items())
-        row_bytes = _stream.row_bytes(self.like.arrays.features, state.shape[3] if state else 0)
+        row_bytes = _stream.row_bytes(self.like.arrays.features, state.words if state else 0)
         limit = max(1, _stored.BLOCK_BYTES // row_bytes // max(hosts.values()))
         each = min(limit, 1 << most.bit_length())  # Rows a device; rounded to share programs.
         here = jax.process_index()
@@ -140,20 +165,20 @@ class SavedTable:
                 spread = NamedSharding(mesh, P(mesh.axis_names))
                 chunk = jax.tree.map(functools.partial(_spread, spread, each * mesh.size), chunk)
             yield chunk
-        for array in filter(None, (*self._arrays.values(), state)):
+        arrays = [array for origin in self.origins for array in origin.arrays.values()]
+        for array in filter(None, (*arrays, *(state.arrays if state else ()))):
             array.forget()
 
-    def _records(self, positions: Any, state: Stored | None, size: int) -> Iterator[Rows]:
+    def _records(self, positions: Any, state: StateRows | None, size: int) -> Iterator[Rows]:
         """The held rows of these segments in chunks of one size, and then empty chunks."""
-
-        weights = self._arrays["weights"]
+        weights = self.like.arrays.weights
 
         def blank() -> Rows:
             return Rows(
                 np.zeros((size, _format.SLOT_WORDS), np.uint32),
                 np.zeros(size, np.int32),
                 np.zeros((size, weights.shape[2]), weights.dtype),
-                state and np.zeros((size, state.shape[3]), np.uint32),
+                state and np.zeros((size, state.words), np.uint32),
             )
 
         chunk, filled = blank(), 0
@@ -171,16 +196,32 @@ class SavedTable:
             chunk = blank()
 
 
-class _SavedRows:
-    """A `_stream.Source` of held rows alone. `members` has the one of each segment."""
+class _Slots:
+    """An origin's `slots`, which must have as many ids as its heads say."""
 
-    def __init__(
-        self, slots: Callable[[int], Any], weights: Stored, state: Stored | None, members: Any
-    ) -> None:
-        self._slots = functools.lru_cache(maxsize=1)(slots)  # A segment may take many blocks.
-        self._weights, self._state, self._members = weights, state, members
-        _, self.rows, features = weights.shape
-        self.row_bytes = _stream.row_bytes(features, state.shape[3] if state else 0)
+    def __init__(self, origin: Origin) -> None:
+        self._array, self._at = origin.arrays["slots"], origin.at
+        self._sizes = _heads.sizes(origin.heads)
+        self.shape, self.forget = self._array.shape, self._array.forget
+
+    def segment(self, position: int) -> np.ndarray[Any, Any]:
+        slots = self._array.segment(position)
+        held, size = np.count_nonzero(slots[:, Slot.SCORE]), self._sizes[position]
+        if held != size:
+            raise _audit.damaged(self._at or (), f"segment {position} has {held} of its {size} ids")
+        return slots
+
+
+class _SavedRows:
+    """A `_stream.Source` of an origin's held rows alone. `members` has the one of each segment."""
+
+    def __init__(self, origin: Origin, members: Any, dtype: Any, state: StateRows | None) -> None:
+        # A segment may take many blocks.
+        self._slots = functools.lru_cache(maxsize=1)(_Slots(origin).segment)
+        self._weights, self._members = origin.arrays["weights"], members
+        self._dtype, self._state = dtype, state
+        _, self.rows, self._features = self._weights.shape
+        self.row_bytes = _stream.row_bytes(self._features, state.words if state else 0)
 
     def take(self, places: _heads.Numbers, length: int) -> Rows:
         positions, rows = np.divmod(places, self.rows)
@@ -192,13 +233,14 @@ class _SavedRows:
         slots = self._slots(position)
         rows = rows[slots[rows, Slot.SCORE] >= _format.HELD]
 
-        def pick(array: Stored) -> Any:
-            if not len(rows):  # An empty segment is not read.
-                return np.zeros((0, array.shape[-1]), array.dtype)
-            return array.segment(position)[rows].reshape(len(rows), -1)
+        def pick(array: Segments | None, width: int, dtype: Any) -> Any:
+            if array is None or not len(rows):  # An empty segment is not read.
+                return np.zeros((len(rows), width), dtype)
+            return array.segment(position)[rows].reshape(len(rows), -1).astype(dtype, copy=False)
 
         members = np.full(len(rows), self._members[position], np.int32)
-        return Rows(slots[rows], members, pick(self._weights), self._state and pick(self._state))
+        state = self._state and pick(self._state.arrays[0], self._state.words, np.uint32)
+        return Rows(slots[rows], members, pick(self._weights, self._features, self._dtype), state)
 
 
 def _spread(sharding: Sharding, length: int, local: Any) -> jax.Array:

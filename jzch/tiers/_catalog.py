@@ -185,6 +185,10 @@ class Catalog:
         self._met.add(cache.key)
         self._unclaimed.discard(cache.key)
 
+    def vouch(self) -> None:
+        """Notes that all the store's tables are of this run, though some may never be fetched."""
+        self._met.update(self._held())
+
     def clear(self) -> None:
         self.store._clear()
         self._run = uuid.uuid4().hex

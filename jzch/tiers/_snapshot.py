@@ -3,6 +3,9 @@
 import contextlib
 import itertools
 from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import numpy as np
 
 from jzch._base import _mesh
 from jzch._base._contract import Held
@@ -44,7 +47,7 @@ class Contents:
 
 
 class Refill:
-    """Gives a restored table its ids, from rows or from records of any optimizer.
+    """Gives a restored table its ids, from rows or from `adapted` records.
 
     Use it under `jax.set_mesh(None)`.
 
@@ -62,14 +65,28 @@ class Refill:
             shard.put(block)
         return self._cache.join()
 
+    def adapted(self, block: Block, members: Any, dtype: Any, has_state: bool) -> Block:
+        """Saved records in this table's form.
+
+        Args:
+            members: The new number of each saved member; -1 leaves it out.
+            dtype: Of their vectors.
+            has_state: Whether their optimizer state is that of this table.
+        """
+        form, new = self._cache.form, members[block.keys.members]
+        block = Block(Keys(block.keys.ids, new.astype(np.uint32)), block.records)
+        keys, records = block if (new >= 0).all() else block.pick(new >= 0)
+        if dtype != form.dtype:
+            vectors, rest = np.split(records, [form.features * dtype.itemsize], axis=1)
+            vectors = np.ascontiguousarray(vectors).view(dtype).astype(form.dtype)
+            records = np.concatenate([vectors.view(np.uint8), rest], axis=1)
+        return Block(keys, records if has_state else form.without_state(records))
+
     def _routed(self, blocks: Iterable[Rows | Block]) -> Iterator[tuple[Shard, Block]]:
-        form = self._cache.form
         for block in blocks:
-            if isinstance(block, Rows):
-                yield from self._cache.route(form.pack(block))
-            else:
-                records = block.records if form.words else form.without_state(block.records)
-                yield from self._cache.route(Block(block.keys, records))
+            packed = self._cache.form.pack(block) if isinstance(block, Rows) else block
+            if len(packed.records):
+                yield from self._cache.route(packed)
 
 
 class Snapshot:
@@ -113,6 +130,10 @@ class Snapshot:
             self.agree_on_run()
         with _mesh.together(shared, "The checkpoint"), _refilling():
             self._catalog.make_room(run, kept)
+
+    def expect_new_tables(self) -> None:
+        """Lets tables that the checkpoint lacked join the store at their first fetch."""
+        self._catalog.vouch()
 
     def store(self, table: Refill, blocks: Iterable[Rows | Block]) -> None:
         """Adds a table that is to be a cache. Its ids go to the store."""

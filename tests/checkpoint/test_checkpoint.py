@@ -168,10 +168,9 @@ def test_ids_that_overflow_one_segment_are_not_lost_silently(tmp_path):
         restore(tmp_path, like)
 
 
-@pytest.mark.parametrize("change", [{"features": 8}, {"dtype": jnp.bfloat16}], ids=str)
-def test_another_width_or_dtype_is_an_error(full, change):
-    with pytest.raises(ValueError, match="'table' was saved with 4 features of float32"):
-        restore(full[0], jax.eval_shape(lambda: create(**change)))
+def test_another_width_is_an_error(full):
+    with pytest.raises(ValueError, match="'table' was saved with 4 features, but `like` has 8"):
+        restore(full[0], jax.eval_shape(lambda: create(features=8)))
 
 
 @pytest.mark.parametrize("capacity", [100, 400])
@@ -252,7 +251,7 @@ def test_a_step_with_several_items_opens_by_their_names(full, tmp_path):
     with ocp.CheckpointManager(tmp_path) as manager:
         manager.save(3, args=ocp.args.Composite(**items, note=ocp.args.JsonSave({"epoch": 1})))
     assert summary(restore(tmp_path / "3", create(3))) == summary(run)
-    with pytest.raises(FileNotFoundError, match="folder of one step"):
+    with pytest.raises(ValueError, match="folder of one step"):
         restore(tmp_path, create())
 
 

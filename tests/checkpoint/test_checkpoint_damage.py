@@ -121,7 +121,7 @@ def test_any_missing_or_truncated_file_gives_an_error_or_the_exact_table(run, tm
             file.unlink() if size is None else file.write_bytes(data[:size])
             try:
                 restored = restore(tmp_path / "run", like)
-            except (ValueError, FileNotFoundError) as error:
+            except ValueError as error:
                 assert "checkpoint" in str(error)  # noqa: PT017
                 refused.add(file)
             else:
@@ -189,7 +189,7 @@ def test_an_interrupted_overwrite_leaves_the_old_checkpoint(tmp_path, monkeypatc
     rename = pathlib.Path.rename
 
     def failing(path, target):
-        if path.name == renamed:
+        if path.name.startswith(renamed) and "orbax" not in path.name:
             raise OSError("The disk went away.")
         return rename(path, target)
 

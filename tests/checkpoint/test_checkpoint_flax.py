@@ -132,7 +132,7 @@ def test_a_stack_of_other_tables_is_refused(tmp_path):
     model, _ = nnx_run(configs("row_wise"))
     other, _ = nnx_run({"shop": configs("row_wise")["user"], "item": configs("row_wise")["item"]})
     save(tmp_path, nnx.state(model))
-    with pytest.raises(ValueError, match="tables of the same names"):
+    with pytest.raises(ValueError, match=r"lacks \['shop'\].*rename=.*\['item', 'user'\]"):
         restore(tmp_path, nnx.state(other))
-    with pytest.raises(ValueError, match=r"\['item', 'shop'\].*had other names"):
+    with pytest.raises(ValueError, match=r"lacks \['shop'\]"):
         restore(tmp_path, other.table("item"))

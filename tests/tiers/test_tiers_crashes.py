@@ -120,8 +120,8 @@ def assert_store_is_refused(folder):
 MOMENTS = {
     "in the store's write": "store/*/*.log",
     "before the swap": "store/*/*.log",
-    "in the arrays": ".run.jzch-new.orbax*/ocdbt*/d/*",
-    "in the records": ".run.jzch-new/*/*.records",
+    "in the arrays": ".run.jzch-new*/ocdbt*/d/*",
+    "in the records": ".run.jzch-new*/*/*.records",
     "between the renames": ".run.jzch-old/*/*.records",
     "in a restore": "store/*/*.log",
 }

@@ -76,7 +76,7 @@ def worker(pipe, address, processes, index, folder):
             errors["first fetch"] = error_of(lambda: tier.fetch(*run, spread(batch(0)[0])))
         run = train_together(tx, run, range(SAVED), tier, found["outputs"])
         for part, target, name in [
-            ("arrays", ocp.StandardCheckpointHandler, "save"),
+            ("arrays", ocp.PyTreeCheckpointHandler, "save"),
             ("records", store, "_scan"),
         ]:
             with full_in_process_1(target, name):

@@ -1,0 +1,115 @@
+"""The tables that a checkpoint holds, one by one."""
+
+import bisect
+import dataclasses
+import logging
+import os
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jzch._base._format import Layout, Link
+from jzch._storage import _geometry, _heads
+from jzch._storage._spec import tag_of
+from jzch._trees import Path
+from jzch.checkpoint import _naming, _places
+from jzch.checkpoint._audit import Audit, rule_name
+from jzch.checkpoint._stored import Opened, Stored
+
+ABOUT_UNNAMED = (
+    "A name that starts with ? was recorded only as a hash, by stock Orbax or an earlier jzch. "
+    "Such a table is found by the name that it had: in `like`, as a key of `rename`, or in "
+    "describe(path, names=[...])."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class TableInfo:
+    """A saved table.
+
+    Attributes:
+        capacity: As it was created; if that was not recorded, the most that its rows promise.
+        size: How many ids it holds, those in a tier's store too.
+        optimizer: The name of the rule whose state was saved with it, or None.
+    """
+
+    capacity: int
+    features: int
+    dtype: np.dtype[Any]
+    size: int
+    optimizer: str | None
+
+
+class Saved(NamedTuple):
+    """One table: its stack's path, its number there, and its own name, which a plain one lacks."""
+
+    at: Path
+    number: int
+    member: str
+
+    @property
+    def name(self) -> str:
+        return _naming.name_of(self.at, self.member)
+
+
+def describe(path: str | os.PathLike[str], *, names: Iterable[str] = ()) -> dict[str, TableInfo]:
+    """Lists a checkpoint's tables by the names that `rename` takes. It reads none of their rows.
+
+    Args:
+        path: As for `restore`.
+        names: Those that a collection's tables may have had. They are needed only if stock Orbax
+            or commit c4bdb4f saved it. A table that has none of them is listed as `?0`, `?1`, ...
+    """
+    folder = _places.folder_of(path)
+    with _places.reading(folder):
+        opened = Opened(_places.items_in(_places.latest(folder)))
+        audit, stacks = Audit(opened.arrays, Stored.read), recorded_names(opened)
+        with _naming.in_errors(stacks):
+            tables = tables_in(opened, audit, [names] if isinstance(names, str) else names)
+            found = {table.name: _info(opened, audit, table) for table in tables}
+    if any(map(is_unnamed, tables)):
+        logging.getLogger("jzch").warning(ABOUT_UNNAMED)
+    return dict(sorted(found.items()))
+
+
+def recorded_names(opened: Opened) -> dict[Path, list[str]]:
+    return {(at,): [name for name, _ in members] for at, members in opened.tables.items()}
+
+
+def tables_in(opened: Opened, audit: Audit, guesses: Iterable[str]) -> list[Saved]:
+    """Where names were not recorded, their hashes pick among the guesses."""
+    known = {tag_of(each): each for name in ("", *guesses) for each in _naming.endings(name)}
+    tables: list[Saved] = []
+    for at, arrays in audit.outline.tables.items():
+        names = [name for name, _ in opened.tables.get(".".join(at), ())]
+        if not names:
+            tags = audit.read(arrays["layout"])[0, :, Layout.NAME].tolist()
+            unnamed = sum(map(is_unnamed, tables))
+            names = [known.get(tag, f"?{unnamed + n}") for n, tag in enumerate(tags)]
+        tables += [Saved(at, number, name) for number, name in enumerate(names)]
+    return tables
+
+
+def is_unnamed(table: Saved) -> bool:
+    return table.member.startswith("?")
+
+
+def _info(opened: Opened, audit: Audit, table: Saved) -> TableInfo:
+    weights = opened.arrays[audit.outline.tables[table.at]["weights"]]
+    segments = _heads.homes(audit.members(table.at))[table.number]
+    if recorded := opened.tables.get(".".join(table.at)):
+        capacity = recorded[table.number][1]
+    else:
+        count, rows = len(segments), weights.shape[1]
+        sizes = range(1, count * rows + 1)
+        capacity = bisect.bisect(sizes, rows, key=lambda n: _geometry.segment_rows(n, count))
+    rules = (
+        int(audit.read(state.links)[0, Link.RULE])
+        for at, state in audit.outline.states.items()
+        if table.at in audit.owners(at)
+    )
+    size = _heads.population(audit.heads(table.at)[segments])
+    return TableInfo(
+        capacity, weights.shape[2], weights.dtype, size, next(map(rule_name, rules), None)
+    )

@@ -1,0 +1,96 @@
+"""Where the tables of a restored stack come from: saved stacks, and the caller's own."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+from jzch._base import _format
+from jzch._base._contract import TableArrays
+from jzch._base._format import Head, Layout
+from jzch._base._mesh import to_host
+from jzch._storage import _create, _heads
+from jzch._storage._heads import Words
+from jzch._storage._spec import Spec
+from jzch._trees import Path, saved_name
+
+_SEED = slice(Layout.SEED_LOW, Layout.SEED_HIGH + 1)
+
+
+class Segments(Protocol):
+    """An array that is read one index of its first dimension at a time."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def segment(self, position: int) -> np.ndarray[Any, Any]: ...
+
+    def forget(self) -> None: ...
+
+
+class Origin(NamedTuple):
+    """One stack. `at` is its saved path, or None for that of `like`; `members` is its `layout`."""
+
+    at: Path | None
+    arrays: Mapping[str, Segments]
+    heads: Words
+    members: Words
+
+
+class Own:
+    """An array of `like`, whose segments stay on their devices. An abstract one is zeros."""
+
+    def __init__(self, leaf: Any) -> None:
+        self._leaf, self.shape = leaf, tuple(leaf.shape)
+
+    def segment(self, position: int) -> np.ndarray[Any, Any]:
+        if not isinstance(self._leaf, jax.Array):
+            real = isinstance(self._leaf, np.ndarray)
+            return self._leaf[position] if real else np.zeros(self.shape[1:], self._leaf.dtype)
+        for shard in self._leaf.addressable_shards:
+            start, stop, _ = shard.index[0].indices(self.shape[0])
+            if start <= position < stop:
+                with jax.set_mesh(None):
+                    return np.asarray(shard.data[position - start])
+        raise ValueError("The arrays of a table in `like` are not split as its restored ones are.")
+
+    def forget(self) -> None:
+        """It keeps nothing."""
+
+
+def on_host(leaf: Any) -> Words | None:
+    """A small array of `like`, unless it is abstract. All processes must call this."""
+    if isinstance(leaf, jax.Array) and leaf.is_deleted():
+        raise ValueError('missing="keep" needs the arrays of `like`, but they were donated.')
+    return to_host(leaf).copy() if isinstance(leaf, jax.Array | np.ndarray) else None
+
+
+def own_origin(
+    at: Path,
+    arrays: TableArrays,
+    spec: Spec,
+    heads: Words | None,
+    beside: Origin,
+    row: Sequence[int],
+) -> Origin:
+    """The stack of `like`, for the members that the checkpoint lacks.
+
+    Those of an abstract one are empty, and have the seeds that they would have had beside the saved
+    member with this `row` of `layout`.
+    """
+    if heads is None:
+        heads = np.zeros((spec.length, _format.HEAD_WORDS), np.uint32)
+        heads[:, Head.FORMAT] = _format.FORMAT
+        members, words = _create.layout_of(spec), np.array(row, np.uint32)
+        members[:, _SEED] += words[_SEED] - np.array([0, words[Layout.NAME]], np.uint32)
+    else:
+        members = _heads.members_of(arrays.layout)
+        _heads.raise_fault(heads, members)
+        if _heads.is_cache(heads):
+            raise ValueError(
+                f"The tables {saved_name(at)!r} of `like` are the cache of a store, so one cannot "
+                "be kept while the others are restored. Restore into a new model."
+            )
+    heads[:, Head.VERSION] = beside.heads[:, Head.VERSION].max()
+    return Origin(None, {name: Own(a) for name, a in arrays._asdict().items()}, heads, members)

@@ -1,0 +1,230 @@
+"""Decides which saved table, optimizer state or array each part of the caller's tree comes from.
+
+A tree that has the saved one's paths is matched by them. Any other is matched by its tables' names,
+and each table's optimizer state follows it.
+"""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jzch._base._format import Layout
+from jzch._trees import Outline, Path, StatePaths, Unpacked, bare, saved_name
+from jzch.checkpoint import _contents, _naming
+from jzch.checkpoint._audit import Audit
+from jzch.checkpoint._contents import Saved
+from jzch.checkpoint._match import Finder, Fit
+from jzch.checkpoint._naming import split
+from jzch.checkpoint._stored import Opened
+
+_TABLE = "\0table"  # Ends the path that stands for a whole table.
+
+
+class Pairing:
+    """All keys are paths of `like`.
+
+    Attributes:
+        leaves: The saved path of each leaf that is read as a plain array.
+        tables: For each member of each stack, the saved table, or None.
+        states: For each stack, its optimizers' states, each with the saved state of each saved
+            stack that it draws on.
+        lacking: The names of what is not in the checkpoint.
+    """
+
+    def __init__(
+        self,
+        opened: Opened,
+        audit: Audit,
+        leaves: Mapping[Path, Any],
+        tables: Mapping[Path, Unpacked],
+        rename: Mapping[str, str],
+    ) -> None:
+        self._audit, self._like, self._specs = (
+            audit,
+            leaves,
+            {at: t.spec for at, t in tables.items()},
+        )
+        self.outline = Outline(leaves)
+        guesses = [m.name for spec in self._specs.values() if spec for m in spec.members]
+        self.saved = _contents.tables_in(opened, audit, [*guesses, *rename])
+        self._paths = {split(path): path for path in opened.arrays}
+        self.tables: dict[Path, list[Saved | None]] = {}
+        self.states: dict[Path, dict[StatePaths, dict[Path, Path]]] = {at: {} for at in tables}
+        self.lacking: list[str] = []
+        # `save` leaves empty arrays out.
+        wanted = [at for at, leaf in leaves.items() if 0 not in np.shape(leaf)]
+        self._by_name = bool(rename) or not self._by_paths(wanted)
+        if self._by_name:
+            self._by_names(wanted, rename)
+        for state in self.outline.states.values():
+            self._follow(state)
+        taken = {path for at in tables for path in self.outline.tables[at].values()}
+        taken |= {p for each in self.states.values() for s in each for p in (s.links, s.rows) if p}
+        self.dense = [at for at in leaves if at not in taken]
+        self.leaves = self._under_root(self.dense) | self._counts()
+        self.lacking += [saved_name(at) for at in {*wanted} & {*self.dense} - {*self.leaves}]
+
+    def _by_paths(self, wanted: list[Path]) -> bool:
+        self._finder = Finder(self._paths)
+        fit, *others = self._finder.best([*map(split, wanted)])
+        if others or len(fit.found) < len(wanted):
+            return False
+        self._root = fit.root
+        for at, spec in self._specs.items():
+            self.tables[at] = members = self._stack_at(at)
+            home = members[0] and members[0].at
+            if home is None or (spec and self._tags(home) != [m.tag for m in spec.members]):
+                return False
+        return True
+
+    def _by_names(self, wanted: list[Path], rename: Mapping[str, str]) -> None:
+        named = self._renamed(rename)
+        self._finder = Finder(self._paths.keys() | named.keys())
+        places = {
+            at: [(*_naming.place_of(at, member.name), _TABLE) for member in spec.members]
+            for at, spec in self._specs.items()
+            if spec
+        }
+        apart = {path for at in places for path in self.outline.tables[at].values()}
+        for state in filter(self._namesakes, self.outline.states.values()):
+            apart |= {state.links, state.rows or (), state.count or ()}
+        sought = [split(at) for at in wanted if at not in apart]
+        fit = _only(self._finder.best([*sought, *(p for each in places.values() for p in each)]))
+        self._root, self._fits = fit.root, bool(fit.found)
+        for at, spec in self._specs.items():
+            if spec is None:
+                self.tables[at] = self._stack_at(at)
+            else:
+                self.tables[at] = [named.get(fit.found.get(place, ())) for place in places[at]]
+            names = [member.name for member in spec.members] if spec else [""]
+            pairs = zip(names, self.tables[at], strict=False)
+            self.lacking += [_naming.name_of(at, name) for name, saved in pairs if saved is None]
+
+    @property
+    def finds_nothing(self) -> bool:
+        return self._by_name and not self._fits
+
+    def _renamed(self, rename: Mapping[str, str]) -> dict[Path, Saved]:
+        """The saved tables by their new paths. One that is renamed hides one of its new name."""
+        moved: dict[Path, Saved] = {}
+        stayed, unused = {}, set(rename)
+        for table in self.saved:
+            if (change := _naming.renamed(table.name, rename)) is None:
+                stayed[*_naming.place_of(table.at, table.member), _TABLE] = table
+                continue
+            key, name = change
+            unused.discard(key)
+            if (other := moved.setdefault((*name.split("."), _TABLE), table)) != table:
+                raise ValueError(f"`rename` gives both {other.name!r} and {table.name!r} one name.")
+        if unused:
+            raise ValueError(f"`rename` has {sorted(unused)}, which name no table. {self.listing}")
+        is_bare = any(
+            spec and not spec.members[0].name for at, spec in self._specs.items() if not at
+        )
+        return moved if moved and is_bare else stayed | moved
+
+    @property
+    def listing(self) -> str:
+        unnamed = f" {_contents.ABOUT_UNNAMED}" * any(map(_contents.is_unnamed, self.saved))
+        return f"The saved tables are {sorted(table.name for table in self.saved)}.{unnamed}"
+
+    def _under_root(self, paths: list[Path]) -> dict[Path, Path]:
+        found = self._finder.under(self._root, [*map(split, paths)])
+        return {at: self._paths[found[split(at)]] for at in paths if split(at) in found}
+
+    def _stack_at(self, at: Path) -> list[Saved | None]:
+        """The saved tables that have this path of `like`."""
+        heads = self._under_root([self.outline.tables[at]["heads"]]).values()
+        homes = self._audit.outline.tables
+        return [table for table in self.saved if homes[table.at]["heads"] in heads] or [None]
+
+    def _tags(self, home: Path) -> list[int]:
+        return list(self._audit.members(home)[:, Layout.NAME])
+
+    def _namesakes(self, state: StatePaths) -> list[Path]:
+        return [at for at in self.outline.namesakes(state) if at in self._specs]
+
+    def _follow(self, state: StatePaths) -> None:
+        """Finds the table of `like` that a state goes with, and the saved states of its members."""
+        options = {at: self._sources(state, at) for at in self._namesakes(state)}
+        ranks = {at: max(found.values())[0] for at, found in options.items() if found}
+        if not options or not (ranks or self._by_name):
+            return  # Without its table, it is plain arrays.
+        mine = [at for at in ranks if ranks[at] == max(ranks.values())]
+        mine = mine or sorted(options, key=lambda at: -_in_common(at, state.links))
+        links, rows = self._like[state.links], self._like.get(state.rows or ())
+        for at in mine:
+            shape = self._like[self.outline.tables[at]["weights"]].shape
+            if links.shape[0] == shape[0] and (rows is None or rows.shape[:2] == shape[:2]):
+                self.states[at][state] = found = {home: s for home, (_, s) in options[at].items()}
+                self.lacking += [
+                    f"the optimizer state of {table.name}"
+                    for table in self.tables[at]
+                    if table and table.at not in found
+                ]
+                return
+        raise ValueError(
+            f"In `like`, the optimizer state {saved_name(state.links[:-1])!r} does not fit the "
+            f"table {saved_name(mine[0])!r}. Make it from that table with the optimizer's init."
+        )
+
+    def rivals(self, state: StatePaths) -> list[Path]:
+        """The tables of `like` that a state's saved one belongs to as well."""
+        return [at for at in self._namesakes(state) if self._sources(state, at)]
+
+    def _sources(self, state: StatePaths, at: Path) -> dict[Path, tuple[tuple[bool, ...], Path]]:
+        """For each saved stack that a table draws on: the likeliest state, after its rank."""
+        outline, root = self._audit.outline, bare(self._root)
+        same = self._under_root([state.links]).get(state.links)
+        holders = [root + each for each in _holders(state)]
+        found: dict[Path, tuple[tuple[bool, ...], Path]] = {}
+        homes = {table.at for table in self.tables[at] if table}
+        for path, saved in outline.states.items():
+            theirs = _holders(saved)
+            if not (saved.links == same or (self._by_name and {*holders} & {*theirs})):
+                continue
+            for home in homes.intersection(outline.namesakes(saved)):
+                if home in self._audit.owners(path):
+                    beside = root + _parameters(at, state) == _parameters(home, saved)
+                    rank = (beside and self._by_name, saved.links == same, holders[0] == theirs[0])
+                    found[home] = max(found.get(home, ((), ())), (rank, path))
+        return found
+
+    def _counts(self) -> dict[Path, Path]:
+        """A count comes with the states that it is of: the highest, if they had several."""
+        saved: dict[Path, set[Path]] = {}
+        for states in self.states.values():
+            for state, sources in states.items():
+                counts = [self._audit.outline.states[path].count for path in sources.values()]
+                if state.count and counts:
+                    saved.setdefault(state.count, set()).update(filter(None, counts))
+        return {at: max(sorted(each), key=self._audit.read) for at, each in saved.items()}
+
+
+def _only(fits: list[Fit]) -> Fit:
+    if len(fits) > 1:
+        raise ValueError(
+            f"`like` fits several parts of the checkpoint: {['.'.join(fit.root) for fit in fits]}. "
+            "Nest it in dicts with the keys of the one that you mean."
+        )
+    return fits[0]
+
+
+def _in_common(a: Path, b: Path) -> int:
+    return sum(itertools.takewhile(bool, map(str.__eq__, a, b)))
+
+
+def _holders(state: StatePaths) -> list[Path]:
+    """The path of a state's optimizer; then that without the key that `partition` may give it."""
+    ends = [n for n, key in enumerate(state.links) if key == "tables"]
+    path = bare(state.count)[:-1] if state.count else bare(state.links[: ends[-1]])
+    keyless = (path[: n + 1] + path[n + 2 :] for n, key in enumerate(path) if key == "tables")
+    return [*map(split, (path, *keyless))]
+
+
+def _parameters(at: Path, state: StatePaths) -> Path:
+    """The path of the parameters that a state was made for, if it is this table's."""
+    name = split((saved_name(at),))
+    return name[: len(name) - len(split((state.table,)))]

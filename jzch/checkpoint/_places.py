@@ -1,0 +1,257 @@
+"""Where a checkpoint is, whether it was finished, and how a new one takes its place.
+
+A local one is written beside its folder and renamed. Savers take turns, and the old checkpoint
+stays for as long as anyone reads it. A bucket has neither renames nor locks.
+"""
+
+import contextlib
+import errno
+import fcntl
+import fnmatch
+import json
+import logging
+import os
+import pathlib
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import filelock
+from etils import epath
+
+from jzch._base import _files
+
+Folder: TypeAlias = Any  # A `pathlib.Path`, or an `epath.Path` in a bucket.
+
+METADATA, STEP_METADATA, RECORDS = "_METADATA", "_CHECKPOINT_METADATA", "jzch_tiers"
+_COMMITTED = "commit_success.txt"
+_OWN = {METADATA, STEP_METADATA, RECORDS, _COMMITTED, "_sharding", "array_metadatas", "d"}
+_UNFINISHED = re.compile(r"\.orbax-checkpoint-tmp|^\..*\.jzch-new")
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP)  # What some file systems say.
+
+
+def folder_of(path: str | os.PathLike[str]) -> Folder:
+    # `pathlib.Path` makes one slash of a URL's two.
+    if url := re.match(r"([a-zA-Z][\w+]+):/+(.*)", os.fspath(path)):
+        if url[1] != "gs" or not url[2]:
+            raise ValueError(
+                f"jzch.checkpoint needs a path on a mounted file system or in gs://, not {path!r}."
+            )
+        return epath.Path(f"gs://{url[2]}")
+    return pathlib.Path(path).expanduser().resolve()
+
+
+def is_local(folder: Folder) -> bool:
+    return isinstance(folder, pathlib.Path)
+
+
+def kvstore(folder: Folder) -> dict[str, str]:
+    """The folder as TensorStore knows it."""
+    if not str(folder).startswith("gs://"):
+        return {"driver": "file", "path": f"{folder}/"}
+    bucket, _, path = f"{folder}/".removeprefix("gs://").partition("/")
+    return {"driver": "gcs", "bucket": bucket, "path": path}
+
+
+def items_in(folder: Folder) -> dict[tuple[str, ...], Folder]:
+    """The folder of a checkpoint's tree, or of each tree of a CheckpointManager's step."""
+    names = _names(folder)
+    if not any(map(_is_own, names)):
+        if any(_names(folder / name) & {METADATA, STEP_METADATA} for name in names):
+            raise ValueError(
+                f"{folder} holds checkpoints, but is none. Pass the path that was given to save, "
+                "or the folder of one step of a CheckpointManager."
+            )
+        raise FileNotFoundError(f"There is no checkpoint at {folder}.")
+    if not _is_committed(folder):
+        raise ValueError(f"{folder} is a save that never finished. Use an earlier checkpoint.")
+    items: dict[tuple[str, ...], Folder] = {(): folder}
+    if not _has_arrays(names):
+        items = {(n,): folder / n for n in sorted(names) if _has_arrays(_names(folder / n))}
+    for item in items.values() or [folder]:
+        if not (item / METADATA).exists():
+            raise unreadable(item, METADATA, "it is not there")
+    return {(): folder / "default"} if list(items) == [("default",)] else items
+
+
+def unreadable(folder: Folder, what: str, cause: str) -> ValueError:
+    return ValueError(
+        f"Cannot read {what} of the checkpoint {folder}: a file is missing, cut short or corrupt. "
+        f"Use an earlier checkpoint. Cause: {cause}"
+    )
+
+
+@contextlib.contextmanager
+def reading(folder: Folder) -> Iterator[None]:
+    """No save replaces `latest(folder)` meanwhile."""
+    while is_local(folder):
+        found = latest(folder)
+        before = _identity(found)
+        with contextlib.ExitStack() as locks:
+            with _locked(found / METADATA, fcntl.LOCK_SH):  # Behind any save that is waiting.
+                locks.enter_context(_locked(found / STEP_METADATA, fcntl.LOCK_SH))
+            if (latest(folder), _identity(found)) == (found, before):
+                yield
+                return
+    yield
+
+
+def latest(folder: Folder) -> Folder:
+    """The folder, or the old checkpoint if an overwrite is, or was stopped, between its renames."""
+    if is_local(folder) and _is_vacant(folder) and not _is_vacant(_aside(folder, "old")):
+        return _aside(folder, "old")
+    return folder
+
+
+def check_name(folder: Folder) -> None:
+    """Orbax finds what it has written by using the path as a pattern."""
+    if not fnmatch.fnmatchcase(str(folder), str(folder)):
+        raise ValueError(
+            f"Orbax cannot write to a path with square brackets, such as {folder}. Save elsewhere; "
+            "a finished checkpoint can be moved there."
+        )
+
+
+def check_target(folder: Folder, overwrite: bool) -> None:
+    check_name(folder)
+    folder = latest(folder)
+    if _is_vacant(folder):
+        return
+    names = _names(folder)
+    others = sorted(name for name in names if not _is_own(name))
+    if not (names & {METADATA, STEP_METADATA}):
+        raise FileExistsError(f"{folder} exists and is not a checkpoint. Save to another path.")
+    if not is_local(folder) and _COMMITTED in names:
+        raise FileExistsError(
+            f"{folder} exists, and in a bucket it could not be replaced safely. Save each step to "
+            "a path of its own, as a CheckpointManager does."
+        )
+    if not overwrite:
+        raise FileExistsError(f"{folder} exists. Save to another path, or pass overwrite=True.")
+    if others:
+        raise FileExistsError(
+            f"{folder} also holds {others}, which overwriting would delete. Move them, or save to "
+            "another path."
+        )
+
+
+def staging(folder: Folder, number: int) -> Folder:
+    """Where a save writes. Threads or processes of a stopped one may still be writing to theirs."""
+    return _aside(folder, f"new-{number:08x}") if is_local(folder) else folder
+
+
+def new_number() -> int:
+    return uuid.uuid4().int % 2**31
+
+
+@contextlib.contextmanager
+def replacing(folder: Folder) -> Iterator[None]:
+    """Waits for any other save to this folder, and clears away what unfinished ones leave."""
+    if not is_local(folder):
+        yield
+        return
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    path = _aside(folder, "lock")
+    lock = filelock.FileLock(path)
+    try:
+        lock.acquire(timeout=5)
+    except filelock.Timeout:
+        logging.getLogger("jzch").warning("Waiting for another process's save to %s.", folder)
+        lock.acquire()
+    try:
+        _sweep(folder)
+        yield
+    finally:
+        _sweep(folder)
+        with contextlib.suppress(OSError):  # One that waits for it notices, and makes another.
+            path.unlink()
+        lock.release()
+
+
+def sync(folder: Folder) -> None:
+    if is_local(folder):
+        for written in (*folder.rglob("*"), folder):
+            _files.sync(written, _CANNOT_SYNC)
+
+
+def publish(new: Folder, folder: Folder) -> None:
+    if not is_local(folder):
+        return
+    sync(new)
+    old, current = _aside(folder, "old"), latest(folder)
+    with (
+        _locked(current / METADATA, fcntl.LOCK_EX),
+        _locked(current / STEP_METADATA, fcntl.LOCK_EX),
+    ):
+        if not _is_vacant(folder):
+            shutil.rmtree(old, ignore_errors=True)
+            folder.rename(old)
+        new.rename(folder)
+        _files.sync(folder.parent, _CANNOT_SYNC)
+    with contextlib.suppress(OSError):  # Half of it must never pass for the latest checkpoint.
+        old.rename(new)
+
+
+def _aside(folder: Folder, role: str) -> Folder:
+    return folder.with_name(f".{folder.name}.jzch-{role}")
+
+
+def _sweep(folder: Folder) -> None:
+    with contextlib.suppress(OSError):
+        for other in folder.parent.iterdir():
+            if other.name.startswith(_aside(folder, "new").name):
+                shutil.rmtree(other, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _locked(path: pathlib.Path, kind: int) -> Iterator[None]:
+    """Where the file is missing or cannot be locked, checksums alone keep a reader safe."""
+    with contextlib.ExitStack() as files:
+        with contextlib.suppress(OSError):
+            file = files.enter_context(open(path, "rb" if kind == fcntl.LOCK_SH else "r+b"))
+            fcntl.flock(file, kind)
+            files.callback(fcntl.flock, file, fcntl.LOCK_UN)  # A forked child may keep it open.
+        yield
+
+
+def _identity(folder: pathlib.Path) -> tuple[int, int] | None:
+    try:
+        status = (folder / STEP_METADATA).stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+def _names(folder: Folder) -> set[str]:
+    try:
+        return {child.name for child in folder.iterdir()} if folder.is_dir() else set()
+    except FileNotFoundError:  # A save has just renamed it.
+        return set()
+
+
+def _is_vacant(folder: Folder) -> bool:
+    return not _names(folder) and (folder.is_dir() or not folder.exists())
+
+
+def _is_own(name: str) -> bool:
+    return name in _OWN or "ocdbt" in name
+
+
+def _has_arrays(names: set[str]) -> bool:
+    return any(map(_is_own, names - {STEP_METADATA, _COMMITTED}))
+
+
+def _is_committed(folder: Folder) -> bool:
+    """Of a step, or of an item in one."""
+    is_item = not (folder / STEP_METADATA).exists() and (folder.parent / STEP_METADATA).exists()
+    step = folder.parent if is_item else folder
+    if _UNFINISHED.search(folder.name) or _UNFINISHED.search(step.name):
+        return False
+    if (marked := (step / _COMMITTED).exists()) or not is_local(folder):
+        return bool(marked)
+    try:
+        return json.loads((step / STEP_METADATA).read_text())["commit_timestamp_nsecs"] is not None
+    except (OSError, ValueError, LookupError, TypeError):  # It does not say, and its name is final.
+        return True

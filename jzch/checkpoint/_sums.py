@@ -1,0 +1,90 @@
+"""Checksums of an array: one for each cell of a grid that no saved shard's edge crosses."""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import numpy.typing as npt
+import xxhash
+
+Box = tuple[slice, ...]
+
+
+class Sums(NamedTuple):
+    """`cuts` has the cells' edges in each dimension, and `digests` an XXH3-64 for each cell."""
+
+    dtype: str
+    cuts: list[list[int]]
+    digests: npt.NDArray[np.uint64]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(edges[-1] for edges in self.cuts)
+
+    def around(self, box: Box) -> Box:
+        """The least run of whole cells that covers a box."""
+        return tuple(
+            slice(e[bisect.bisect_right(e, s.start) - 1], e[bisect.bisect_left(e, s.stop)])
+            for e, s in zip(self.cuts, box, strict=True)
+        )
+
+    def agree(self, box: Box, data: npt.NDArray[Any]) -> bool:
+        """Whether a box of whole cells has the data that was saved."""
+        return all(self.digests[cell] == digest for cell, digest in self._of(box, data))
+
+    def _of(self, box: Box, data: npt.NDArray[Any]) -> Iterator[tuple[tuple[int, ...], int]]:
+        pairs = list(zip(self.cuts, box, strict=True))
+        spans = (
+            range(bisect.bisect_left(e, s.start), bisect.bisect_left(e, s.stop)) for e, s in pairs
+        )
+        for cell in itertools.product(*spans):
+            part = (
+                slice(e[i] - s.start, e[i + 1] - s.start)
+                for (e, s), i in zip(pairs, cell, strict=True)
+            )
+            yield cell, xxhash.xxh3_64_intdigest(np.ravel(data[tuple(part)]).view(np.uint8).data)
+
+    def to_json(self) -> dict[str, Any]:
+        return self._asdict() | {"digests": self.digests.astype(">u8").tobytes().hex()}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Sums":
+        digests = np.frombuffer(bytes.fromhex(fields["digests"]), ">u8").astype(np.uint64)
+        return cls(fields["dtype"], fields["cuts"], digests.reshape(_grid(fields["cuts"])))
+
+
+def sums_of(array: Any, by_segment: bool) -> Sums:
+    """Only the cells that this process writes are filled in; the others are 0.
+
+    Args:
+        by_segment: Whether each index of the first dimension is cells of its own.
+    """
+    if isinstance(array, jax.Array):
+        boxes = list(array.sharding.devices_indices_map(array.shape).values())
+        own = [(each.index, each.data) for each in array.addressable_shards if not each.replica_id]
+    else:
+        array = np.asarray(array)
+        boxes, own = [()], [((), array)] * (jax.process_index() == 0)
+    starts = zip(*([each.start for each in box_of(box, array.shape)] for box in boxes), strict=True)
+    cuts = [sorted({*edges, size}) for edges, size in zip(starts, array.shape, strict=True)]
+    if by_segment:
+        cuts[0] = list(range(len(array) + 1))
+    sums = Sums(array.dtype.name, cuts, np.zeros(_grid(cuts), np.uint64))
+    for index, data in own:
+        for cell, digest in sums._of(box_of(index, array.shape), np.asarray(data)):
+            sums.digests[cell] = digest
+    return sums
+
+
+def box_of(index: Any, shape: Sequence[int]) -> Box:
+    """With a start and a stop in each dimension. `index` is `...`, a slice or some slices."""
+    given = () if index is ... else index if isinstance(index, tuple) else (index,)
+    slices = (*given, *[slice(None)] * (len(shape) - len(given)))
+    return tuple(slice(*each.indices(n)[:2]) for each, n in zip(slices, shape, strict=True))
+
+
+def _grid(cuts: list[list[int]]) -> list[int]:
+    return [len(edges) - 1 for edges in cuts]

@@ -1,0 +1,125 @@
+"""Checks a tree, and makes it ready for Orbax."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from jzch import _trees
+from jzch._base._mesh import from_all, to_host
+from jzch._storage._offload import is_offloaded
+from jzch._trees import Path, path_of
+from jzch.checkpoint import _devices, _naming, _stored
+from jzch.checkpoint._audit import Audit
+from jzch.checkpoint._notes import Notes
+from jzch.checkpoint._places import Folder
+from jzch.checkpoint._save_tiers import Saving
+from jzch.checkpoint._sums import Sums, sums_of
+from jzch.tiers import Tier
+from jzch.tiers._snapshot import snapshot_of
+
+
+class Writing:
+    """One save. All processes must make it, and use it, together."""
+
+    def __init__(self, tree: Any, tier: Tier | None) -> None:
+        snapshot = snapshot_of(tier)
+        pairs, self._structure = jax.tree.flatten_with_path(tree)
+        if not any(keys for keys, _ in pairs):
+            raise TypeError(
+                f"jzch.checkpoint.save needs a tree of arrays, such as a dict, not {tree!r:.80}."
+            )
+        self._leaves = leaves = {path_of(keys): _checked(keys, leaf) for keys, leaf in pairs}
+        if len({".".join(at) for at in leaves}) < len(pairs):
+            raise ValueError(
+                "Two leaves have one name once their keys are joined by dots. Rename one."
+            )
+        nodes = jax.tree.leaves_with_path(tree, is_leaf=_trees.is_table)
+        specs = {path_of(keys): _trees.spec_of(n) for keys, n in nodes if _trees.is_table(n)}
+        self._members = {at: spec.members for at, spec in specs.items() if spec}
+        self.shared = jax.process_count() > 1
+        audit = Audit(leaves, to_host)
+        with _naming.in_errors({at: [m.name for m in own] for at, own in self._members.items()}):
+            for at in audit.outline.tables:
+                audit.heads(at)
+            for at in audit.outline.states:
+                audit.owners(at)
+            with _devices.together(self.shared):
+                self._records = Saving(audit, leaves, snapshot)
+        if self.shared and snapshot:
+            snapshot.agree_on_run()
+        self.is_tiered = snapshot is not None
+        self._segmented = {at for arrays in audit.outline.tables.values() for at in arrays.values()}
+        self._segmented |= {state.rows for state in audit.outline.states.values() if state.rows}
+
+    @functools.cached_property
+    def args(self) -> Any:
+        """For Orbax's handler of trees. Making them reads every array."""
+        with _devices.together(self.shared), jax.set_mesh(None):
+            arrays = {at: _storable(leaf) for at, leaf in self._leaves.items()}
+            stored = {at: array for at, array in arrays.items() if array is not None}
+            large = {at for at in self._segmented if _is_large(stored.get(at))}
+            sums = {".".join(at): sums_of(_bits(a), at in large) for at, a in stored.items()}
+        if self.shared:
+            _gather(list(sums.values()))
+        notes = Notes(
+            sums,
+            {
+                ".".join(at): [(m.name, m.capacity) for m in own]
+                for at, own in self._members.items()
+            },
+            [".".join(at) for at, leaf in self._leaves.items() if is_offloaded(leaf)],
+        )
+        tree = jax.tree.unflatten(self._structure, arrays.values())
+        settings = jax.tree.map_with_path(lambda keys, _: _chunks(path_of(keys), large), tree)
+        return ocp.args.PyTreeSave(tree, save_args=settings, custom_metadata=notes.to_json())
+
+    def write_records(self, folder: Folder) -> None:
+        with _devices.together(self.shared):
+            self._records.write(folder)
+
+
+def _checked(keys: Any, leaf: Any) -> Any:
+    if isinstance(leaf, jax.core.Tracer):
+        raise TypeError("jzch.checkpoint.save writes files, so call it outside jit.")
+    name = f"tree{jax.tree_util.keystr(keys)}"
+    if not isinstance(leaf, jax.Array | np.ndarray | np.number | np.bool_ | int | float):
+        raise TypeError(f"{name} is {type(leaf).__name__}, but only arrays and numbers are saved.")
+    if isinstance(leaf, jax.Array) and leaf.is_deleted():
+        raise ValueError(f"{name} was donated to a step. Save what that step returned.")
+    return leaf
+
+
+def _storable(leaf: Any) -> Any:
+    if getattr(leaf, "size", 1) == 0:
+        return None  # Orbax refuses it, and `restore` needs only its shape.
+    if isinstance(leaf, jax.Array) and jax.process_count() > 1 and leaf.is_fully_addressable:
+        return np.asarray(_bits(leaf))  # Each process has its own, which Orbax takes from NumPy.
+    if isinstance(leaf, np.ndarray) and not leaf.dtype.isnative:  # It is read back as native.
+        return leaf.astype(leaf.dtype.newbyteorder("="))
+    return np.asarray(leaf) if isinstance(leaf, np.bool_) else leaf
+
+
+def _bits(leaf: Any) -> Any:
+    return jax.random.key_data(leaf) if _devices.is_key(leaf) else leaf
+
+
+def _is_large(array: Any) -> bool:
+    shard = array.addressable_data(0) if isinstance(array, jax.Array) else array
+    return bool(getattr(shard, "nbytes", 0) > _stored.BLOCK_BYTES)
+
+
+def _chunks(at: Path, large: set[Path]) -> Any:
+    """A chunk is decoded whole, so a large shard gets one for each segment."""
+    return ocp.SaveArgs(shard_axes=(0,) if at in large else ())
+
+
+def _gather(every: list[Sums]) -> None:
+    """Fills in the cells of the other processes."""
+    own = np.concatenate([np.zeros(0, np.uint64), *(sums.digests.ravel() for sums in every)])
+    words = np.bitwise_or.reduce(from_all(own.view(np.uint32))).view(np.uint64)
+    ends = np.cumsum([sums.digests.size for sums in every])
+    for sums, digests in zip(every, np.split(words, ends), strict=False):
+        sums.digests[...] = digests.reshape(sums.digests.shape)
