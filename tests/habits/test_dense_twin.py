@@ -578,6 +578,7 @@ def test_a_habit_gives_the_dense_answer_or_a_helpful_error(name, sparse):
     check(HABITS[name], sparse)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTAX)
 def test_optax_in_jit(name, sparse):
     check(OPTAX[name], sparse, jax.jit)
