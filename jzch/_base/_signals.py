@@ -37,9 +37,15 @@ class Hold:
         if threading.current_thread() is not threading.main_thread():
             return  # No handler runs there.
         for number in _NUMBERS:
-            if callable(handler := _NATIVE.getsignal(number)):
+            handler = _NATIVE.getsignal(number)
+            # The loop of asyncio is woken apart from its handler, and so would hear of it twice.
+            if callable(handler) and getattr(handler, "__module__", "") != "asyncio.unix_events":
                 self._restores.append(functools.partial(_NATIVE.signal, number, handler))
                 _NATIVE.signal(number, functools.partial(self._note, handler))
+
+    def insist(self) -> None:
+        """From now on, a signal that comes twice waits too."""
+        self._notice = None
 
     def _note(self, handler: Callable[..., object], number: int, frame: object) -> None:
         if number not in self._waiting:

@@ -20,6 +20,11 @@ def bare(path: Path) -> Path:
     return tuple(key for key in path if key != BOX)
 
 
+def split(path: Path) -> Path:
+    """With no dot inside a key, so that equal names have equal paths."""
+    return tuple(part for key in path for part in key.split("."))
+
+
 def unboxed_keys(keys: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(key for key in keys if key != _BOX_KEY)
 

@@ -3,10 +3,12 @@
 Paths are all that a checkpoint records of a tree, and all that NNX state keeps of an optimizer's.
 """
 
+import collections
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from jzch._trees._names import BOX, Path, saved_name
+from jzch._trees._names import BOX, Path, bare, saved_name, split
 from jzch._trees._nodes import is_table
 from jzch._trees._states import has_state_fields, is_state
 
@@ -18,6 +20,19 @@ class StatePaths(NamedTuple):
     rows: Path | None
     count: Path | None  # type: ignore[assignment]
     table: str
+
+    @property
+    def holders(self) -> list[Path]:
+        """The path of its optimizer; then that without the key that `partition` may give it."""
+        ends = [n for n, key in enumerate(self.links) if key == "tables"]
+        path = bare(self.count)[:-1] if self.count else bare(self.links[: ends[-1]])
+        keyless = (path[: n + 1] + path[n + 2 :] for n, key in enumerate(path) if key == "tables")
+        return [*map(split, (path, *keyless))]
+
+    def parameters(self, at: Path) -> Path:
+        """The path of the parameters that it was made for, if it is of the table at this path."""
+        name = split((saved_name(at),))
+        return name[: len(name) - len(split((self.table,)))]
 
 
 class _Siblings(Mapping[str, Any]):
@@ -66,8 +81,26 @@ class Outline:
                 self.states[at] = StatePaths(links, rows, count, saved_name(at[start + 1 :]))
 
     def namesakes(self, state: StatePaths) -> list[Path]:
-        """The tables that may be this state's. One that was the whole of `params` has any name."""
-        suffix = f".{state.table}"
-        return [
-            at for at in self.tables if suffix == ".table" or f".{saved_name(at)}".endswith(suffix)
-        ]
+        """The tables that may be this state's."""
+        return self._namesakes[state]
+
+    @functools.cached_property
+    def _namesakes(self) -> dict[StatePaths, list[Path]]:
+        """A name may end several tables' paths, but an optimizer's states share their beginning."""
+        names = {at: f".{saved_name(at)}" for at in self.tables}
+        states = list(self.states.values())
+        alike = {s: [at for at in names if names[at].endswith(f".{s.table}")] for s in states}
+        starts = {s: {s.parameters(at) for at in alike[s]} for s in states}
+        groups = collections.defaultdict(set)
+        for state in states:
+            for holder in state.holders:
+                groups[holder].add(state)
+        found = {}
+        for state in states:
+            group = set().union(*(groups[holder] for holder in state.holders))
+            votes = collections.Counter(start for other in group for start in starts[other])
+            most = max((votes[start] for start in starts[state]), default=0)
+            found[state] = [at for at in alike[state] if votes[state.parameters(at)] == most]
+            if state.table == "table" and most < 2:  # The whole of `params` has any name.
+                found[state] = list(names)
+        return found

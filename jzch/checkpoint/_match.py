@@ -23,12 +23,14 @@ class Finder:
             self._unboxed.setdefault(bare(path), []).append(path)
 
     def under(self, root: Path, paths: Collection[Path]) -> dict[Path, Path]:
-        found = {}
+        """No two of them get one saved path."""
+        found = {path: root + path for path in paths if root + path in self._saved}
+        taken = set(found.values())
         for path in paths:
-            if root + path in self._saved:
-                found[path] = root + path
-            elif len(alike := self._unboxed.get(bare(root + path), [])) == 1:
+            alike = self._unboxed.get(bare(root + path), [])
+            if path not in found and len(alike) == 1 and alike[0] not in taken:
                 found[path] = alike[0]
+                taken.add(alike[0])
         return found
 
     def best(self, wanted: Collection[Path]) -> list[Fit]:

@@ -5,14 +5,14 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from jzch._trees import Path, bare
-from jzch._trees._names import BOX
+from jzch._trees._names import BOX, split
 
 _STACK = re.compile(r"(?:stacks\.)?(stack_[0-9a-f]{8})")
 
 
-def split(path: Path) -> Path:
-    """With no dot inside a key, so that equal names have equal paths."""
-    return tuple(part for key in path for part in key.split("."))
+def is_stack(at: Path) -> bool:
+    """Whether a collection keeps its tables there."""
+    return any(map(_STACK.fullmatch, bare(at)[-1:]))
 
 
 def place_of(at: Path, member: str) -> Path:
@@ -20,7 +20,7 @@ def place_of(at: Path, member: str) -> Path:
     unboxed = at[:-1] if at[-1:] == (BOX,) else at
     if not member:
         return split((*unboxed[:-1], "table") if unboxed[-1:] == ("arrays",) else at)
-    if unboxed and _STACK.fullmatch(unboxed[-1]):
+    if is_stack(at):
         at = unboxed[:-2] if unboxed[-2:-1] == ("stacks",) else unboxed[:-1]
     return split((*at, member))
 
@@ -28,7 +28,11 @@ def place_of(at: Path, member: str) -> Path:
 def name_of(at: Path, member: str) -> str:
     place = place_of(at, member)
     own = len(member.split(".")) if member else 0
-    return ".".join([*bare(place[: len(place) - own]), *place[len(place) - own :]]) or "table"
+    return (
+        ".".join([*bare(place[: len(place) - own]), *place[len(place) - own :]])
+        or ".".join(place)
+        or "table"
+    )
 
 
 def renamed(name: str, rename: Mapping[str, str]) -> tuple[str, str] | None:

@@ -5,6 +5,7 @@ and each table's optimizer state follows it.
 """
 
 import itertools
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,11 +13,11 @@ import numpy as np
 
 from jzch._base._format import Layout
 from jzch._trees import Outline, Path, StatePaths, Unpacked, bare, saved_name
+from jzch._trees._names import split
 from jzch.checkpoint import _contents, _naming
 from jzch.checkpoint._audit import Audit
 from jzch.checkpoint._contents import Saved
 from jzch.checkpoint._match import Finder, Fit
-from jzch.checkpoint._naming import split
 from jzch.checkpoint._stored import Opened
 
 _TABLE = "\0table"  # Ends the path that stands for a whole table.
@@ -40,12 +41,11 @@ class Pairing:
         leaves: Mapping[Path, Any],
         tables: Mapping[Path, Unpacked],
         rename: Mapping[str, str],
+        keeps: bool,
     ) -> None:
-        self._audit, self._like, self._specs = (
-            audit,
-            leaves,
-            {at: t.spec for at, t in tables.items()},
-        )
+        """`keeps` is whether a part of `like` may stay as it is."""
+        self._audit, self._like, self._keeps = audit, leaves, keeps
+        self._specs = {at: table.spec for at, table in tables.items()}
         self.outline = Outline(leaves)
         guesses = [m.name for spec in self._specs.values() if spec for m in spec.members]
         self.saved = _contents.tables_in(opened, audit, [*guesses, *rename])
@@ -63,15 +63,21 @@ class Pairing:
         taken = {path for at in tables for path in self.outline.tables[at].values()}
         taken |= {p for each in self.states.values() for s in each for p in (s.links, s.rows) if p}
         self.dense = [at for at in leaves if at not in taken]
-        self.leaves = self._under_root(self.dense) | self._counts()
-        self.lacking += [saved_name(at) for at in {*wanted} & {*self.dense} - {*self.leaves}]
+        counts = self._counts()
+        found = {at: self._found.get(at) for at in self.dense} | counts
+        self.leaves = {at: path for at, path in found.items() if path}
+        if self._by_name:
+            self._refuse_stale_batches(tables)
+        self.lacking += [
+            saved_name(at) for at in {*wanted} & {*self.dense} - {*self.leaves, *counts}
+        ]
 
     def _by_paths(self, wanted: list[Path]) -> bool:
         self._finder = Finder(self._paths)
         fit, *others = self._finder.best([*map(split, wanted)])
         if others or len(fit.found) < len(wanted):
             return False
-        self._root = fit.root
+        self._settle(fit.root, [*map(split, wanted)])
         for at, spec in self._specs.items():
             self.tables[at] = members = self._stack_at(at)
             home = members[0] and members[0].at
@@ -91,11 +97,18 @@ class Pairing:
         for state in filter(self._namesakes, self.outline.states.values()):
             apart |= {state.links, state.rows or (), state.count or ()}
         sought = [split(at) for at in wanted if at not in apart]
-        fit = _only(self._finder.best([*sought, *(p for each in places.values() for p in each)]))
-        self._root, self._fits = fit.root, bool(fit.found)
+        sought += [place for each in places.values() for place in each]
+        fit = _only(self._finder.best(sought))
+        self._settle(fit.root, sought)
+        self._fits = bool(fit.found)
         for at, spec in self._specs.items():
             if spec is None:
                 self.tables[at] = self._stack_at(at)
+                if rename or (_naming.is_stack(at) and not any(self.tables[at])):
+                    raise ValueError(
+                        "Pure arrays do not name their tables, so these cannot be found by name. "
+                        f"Pass NNX state with its variables as `like`. {self.listing}"
+                    )
             else:
                 self.tables[at] = [named.get(fit.found.get(place, ())) for place in places[at]]
             names = [member.name for member in spec.members] if spec else [""]
@@ -123,6 +136,8 @@ class Pairing:
         is_bare = any(
             spec and not spec.members[0].name for at, spec in self._specs.items() if not at
         )
+        hidden = {".".join(place[:-1]) for place in moved}
+        stayed = {place: table for place, table in stayed.items() if table.name not in hidden}
         return moved if moved and is_bare else stayed | moved
 
     @property
@@ -130,15 +145,32 @@ class Pairing:
         unnamed = f" {_contents.ABOUT_UNNAMED}" * any(map(_contents.is_unnamed, self.saved))
         return f"The saved tables are {sorted(table.name for table in self.saved)}.{unnamed}"
 
-    def _under_root(self, paths: list[Path]) -> dict[Path, Path]:
-        found = self._finder.under(self._root, [*map(split, paths)])
-        return {at: self._paths[found[split(at)]] for at in paths if split(at) in found}
+    def _settle(self, root: Path, sought: list[Path]) -> None:
+        """Takes `like` to be the saved tree's part at `root`."""
+        beside = self._finder.under((), sought).items() if self._keeps and root else ()
+        if any(ours[0] == theirs[0] for ours, theirs in beside):
+            _only([Fit((), {}), Fit(root, {})])
+        found = self._finder.under(root, [*map(split, self._like)])
+        self._root = root
+        self._found = {at: self._paths[found[split(at)]] for at in self._like if split(at) in found}
+
+    def _refuse_stale_batches(self, tables: Mapping[Path, Unpacked]) -> None:
+        """A pipeline's carry, and a gradient, know each id's table by its number in its stack."""
+        batches = [at for at in self.leaves if bare(at)[-2:] == ("batch", "members")]
+        for at in tables if batches else ():
+            first = next(filter(None, self.tables[at]), None)
+            if first and self.tables[at] != [each for each in self.saved if each.at == first.at]:
+                raise ValueError(
+                    f"{saved_name(batches[0][:-2])!r} has ids that wait to be trained, which "
+                    "cannot follow their tables into a changed collection. Leave it out of `like`, "
+                    "and make a pipeline's carry anew with init; or flush before saving."
+                )
 
     def _stack_at(self, at: Path) -> list[Saved | None]:
         """The saved tables that have this path of `like`."""
-        heads = self._under_root([self.outline.tables[at]["heads"]]).values()
+        heads = self._found.get(self.outline.tables[at]["heads"])
         homes = self._audit.outline.tables
-        return [table for table in self.saved if homes[table.at]["heads"] in heads] or [None]
+        return [table for table in self.saved if homes[table.at]["heads"] == heads] or [None]
 
     def _tags(self, home: Path) -> list[int]:
         return list(self._audit.members(home)[:, Layout.NAME])
@@ -177,30 +209,39 @@ class Pairing:
     def _sources(self, state: StatePaths, at: Path) -> dict[Path, tuple[tuple[bool, ...], Path]]:
         """For each saved stack that a table draws on: the likeliest state, after its rank."""
         outline, root = self._audit.outline, bare(self._root)
-        same = self._under_root([state.links]).get(state.links)
-        holders = [root + each for each in _holders(state)]
+        same = self._found.get(state.links)
+        holders = [root + each for each in state.holders]
         found: dict[Path, tuple[tuple[bool, ...], Path]] = {}
         homes = {table.at for table in self.tables[at] if table}
         for path, saved in outline.states.items():
-            theirs = _holders(saved)
+            theirs = saved.holders
             if not (saved.links == same or (self._by_name and {*holders} & {*theirs})):
                 continue
             for home in homes.intersection(outline.namesakes(saved)):
                 if home in self._audit.owners(path):
-                    beside = root + _parameters(at, state) == _parameters(home, saved)
+                    beside = root + state.parameters(at) == saved.parameters(home)
                     rank = (beside and self._by_name, saved.links == same, holders[0] == theirs[0])
                     found[home] = max(found.get(home, ((), ())), (rank, path))
         return found
 
-    def _counts(self) -> dict[Path, Path]:
+    def _counts(self) -> dict[Path, Path | None]:
         """A count comes with the states that it is of: the highest, if they had several."""
         saved: dict[Path, set[Path]] = {}
         for states in self.states.values():
             for state, sources in states.items():
                 counts = [self._audit.outline.states[path].count for path in sources.values()]
-                if state.count and counts:
+                if state.count:
                     saved.setdefault(state.count, set()).update(filter(None, counts))
-        return {at: max(sorted(each), key=self._audit.read) for at, each in saved.items()}
+        for at, paths in saved.items():
+            if len(steps := sorted({int(self._audit.read(path)) for path in paths})) > 1:
+                logging.getLogger("jzch").warning(
+                    "The tables of %s had taken %s steps. All go on from the last.",
+                    *(saved_name(at), steps),
+                )
+        return {
+            at: max(sorted(paths), key=self._audit.read, default=None)
+            for at, paths in saved.items()
+        }
 
 
 def _only(fits: list[Fit]) -> Fit:
@@ -214,17 +255,3 @@ def _only(fits: list[Fit]) -> Fit:
 
 def _in_common(a: Path, b: Path) -> int:
     return sum(itertools.takewhile(bool, map(str.__eq__, a, b)))
-
-
-def _holders(state: StatePaths) -> list[Path]:
-    """The path of a state's optimizer; then that without the key that `partition` may give it."""
-    ends = [n for n, key in enumerate(state.links) if key == "tables"]
-    path = bare(state.count)[:-1] if state.count else bare(state.links[: ends[-1]])
-    keyless = (path[: n + 1] + path[n + 2 :] for n, key in enumerate(path) if key == "tables")
-    return [*map(split, (path, *keyless))]
-
-
-def _parameters(at: Path, state: StatePaths) -> Path:
-    """The path of the parameters that a state was made for, if it is this table's."""
-    name = split((saved_name(at),))
-    return name[: len(name) - len(split((state.table,)))]

@@ -14,6 +14,7 @@ import os
 import pathlib
 import re
 import shutil
+import threading
 import uuid
 from collections.abc import Iterator
 from typing import Any, TypeAlias
@@ -30,6 +31,7 @@ _COMMITTED = "commit_success.txt"
 _OWN = {METADATA, STEP_METADATA, RECORDS, _COMMITTED, "_sharding", "array_metadatas", "d"}
 _UNFINISHED = re.compile(r"\.orbax-checkpoint-tmp|^\..*\.jzch-new")
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP)  # What some file systems say.
+_READERS: list[tuple[int, Folder]] = []  # Each thread that is reading, and what.
 
 
 def folder_of(path: str | os.PathLike[str]) -> Folder:
@@ -68,7 +70,7 @@ def items_in(folder: Folder) -> dict[tuple[str, ...], Folder]:
     if not _is_committed(folder):
         raise ValueError(f"{folder} is a save that never finished. Use an earlier checkpoint.")
     items: dict[tuple[str, ...], Folder] = {(): folder}
-    if not _has_arrays(names):
+    if not _has_arrays({name for name in names if not (folder / name / METADATA).exists()}):
         items = {(n,): folder / n for n in sorted(names) if _has_arrays(_names(folder / n))}
     for item in items.values() or [folder]:
         if not (item / METADATA).exists():
@@ -93,6 +95,8 @@ def reading(folder: Folder) -> Iterator[None]:
             with _locked(found / METADATA, fcntl.LOCK_SH):  # Behind any save that is waiting.
                 locks.enter_context(_locked(found / STEP_METADATA, fcntl.LOCK_SH))
             if (latest(folder), _identity(found)) == (found, before):
+                _READERS.append(reader := (threading.get_ident(), folder))
+                locks.callback(_READERS.remove, reader)
                 yield
                 return
     yield
@@ -152,6 +156,8 @@ def replacing(folder: Folder) -> Iterator[None]:
     if not is_local(folder):
         yield
         return
+    if (threading.get_ident(), folder) in _READERS:  # As from a signal's handler.
+        raise ValueError(f"{folder} is being restored by this thread, so it cannot be replaced.")
     folder.parent.mkdir(parents=True, exist_ok=True)
     path = _aside(folder, "lock")
     lock = filelock.FileLock(path)

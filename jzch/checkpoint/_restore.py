@@ -107,7 +107,9 @@ class _Plan:
     ) -> None:
         self._opened, self._target, self._shared = opened, target, target.placer.shared
         self._audit = Audit(opened.arrays, Stored.read)
-        self._pairing = pairing = Pairing(opened, self._audit, target.leaves, target.tables, rename)
+        self._pairing = pairing = Pairing(
+            opened, self._audit, target.leaves, target.tables, rename, target.keeps
+        )
         if pairing.lacking:
             self._report(sorted(set(pairing.lacking)))
         self._tiers = Restoring(opened.items, self._audit, tier)
@@ -223,7 +225,10 @@ class _Plan:
                 )
             for at, source in self._dense.items():
                 restored[at] = _dense.load(source, self._target.leaves[at], self._shardings[at])
-        self._tiers.make_room(self._shared, len(self._tables) < len(self._target.tables))
+        new = [
+            arrays for at, arrays in self._pairing.outline.tables.items() if at not in self._tables
+        ]
+        self._tiers.make_room(self._shared, [self._target.words.get(a["heads"]) for a in new])
         for at in filter(lambda at: self._tables[at].is_tiered, self._tables):
             restored |= self._fill(at, restored)
         with jax.set_mesh(None):  # Across processes this is a collective, so it comes last.

@@ -11,6 +11,7 @@ from jzch._base._contract import Held
 from jzch._base._format import Head
 from jzch._ops._rows import Rows
 from jzch._storage import _heads
+from jzch._storage._heads import Words
 from jzch._trees import Path, Unpacked, saved_name
 from jzch.checkpoint import _record_files
 from jzch.checkpoint._audit import Audit
@@ -89,11 +90,16 @@ class Restoring:
                     for _ in listing.read(folder, shard, needed[at]):
                         pass
 
-    def make_room(self, shared: bool, has_new_tables: bool) -> None:
-        if self._tier is not None and self._kept is not None:
-            self._tier.roll_back(self._run, self._kept, shared)
-            if has_new_tables:
-                self._tier.expect_new_tables()
+    def make_room(self, shared: bool, new: Sequence[Words | None]) -> None:
+        """`new` has the heads of the tables that stay as they are in `like`, if they are real."""
+        if self._tier is None or self._kept is None:
+            return
+        if new:  # What the store has of them is from after the checkpoint.
+            own = {int(heads[0, Head.TIER]) for heads in new if heads is not None}
+            self._kept &= {*self._keys, *own}
+        self._tier.roll_back(self._run, self._kept, shared)
+        if new:
+            self._tier.expect_new_tables()
 
     def fill(self, table: SavedTable, held: Held, state: StateRows | None) -> Held:
         """Gives a table, or its store, the records."""
@@ -132,9 +138,10 @@ class Restoring:
 
 
 def _key_for(table: SavedTable, taken: set[int]) -> int:
-    """A stack that has all of a saved one's tables, and no others, keeps its key."""
+    """A stack keeps its key if it has kept its path, and so its tables."""
     origin, *others = table.origins
     is_same = not others and len(table.picks) == len(origin.members)
+    is_same &= f".{saved_name(origin.at or ())}".endswith(f".{table.name}")
     key = (is_same and int(origin.heads[0, Head.TIER])) or key_of(table.name)
     while key in taken:
         key = key_of(str(key))

@@ -87,12 +87,13 @@ class Tier:
                 swaps += planned
         if targets.shared and not all(cache.key for cache in caches.values()):
             self._catalog.agree_on_run()
-        hold = _signals.Hold()
+        hold = _signals.Hold("Finishing a write to the store first. Ctrl-C again abandons it.")
         try:
-            hold.start()  # An interrupt would leave the caller with nothing but donated arrays.
+            hold.start()
             with _mesh.together(targets.shared, "The tier"):
                 if swaps:
                     self._catalog.commit([swap.change for swap in swaps], before, entries, caches)
+            hold.insist()  # An interrupt would now leave the caller with only donated arrays.
             self._catalog.claim(entries.values())
             with jax.set_mesh(None):
                 for swap in swaps:

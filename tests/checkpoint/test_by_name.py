@@ -8,9 +8,10 @@ import pytest
 from flax import nnx
 from support import ROOT
 from support.changing import ADAM, WIDTH, Model, config, known, resume, start, train
-from support.harness import OPTIMIZERS, assert_same_bits
+from support.harness import OPTIMIZERS, apply, assert_same_bits
 from support.harness import train as update
 from support.marks import slow_except
+from support.tiering import sharding_on
 
 import jzch
 from jzch._backend import use
@@ -236,3 +237,84 @@ def test_tiered_tables_follow_their_names(unchanged, tmp_path, devices):
     nnx.update(plain, restore(tmp_path, nnx.state(plain)))
     keys, vectors = jzch.items(train(start(OLD), OLD, SAVED)[0].embed.table("shop"))
     assert_same_bits(jzch.items(plain.embed.table("shop")), (keys, vectors.astype(jnp.bfloat16)))
+
+
+def plain_run(gradients, tx=ADAM, steps=1):
+    """Tables of one seed with the same ids, which only their vectors and state tell apart."""
+    params = jax.tree.map(lambda _: jzch.Table.create(50, 1), gradients)
+    state, ids = tx.init(params), jzch.ids([1])
+    for _ in range(steps):
+        grads = jax.tree.map(lambda g, t: jzch.lookup_grad(t, ids, [[g]]), gradients, params)
+        params, state = apply(tx, params, state, grads)
+    return params, state
+
+
+@pytest.mark.parametrize("tx", [ADAM, jzch.optim.partition(ADAM)], ids=["bare", "partition"])
+def test_state_goes_to_its_own_table_where_one_name_ends_another(tmp_path, tx):
+    save(tmp_path, plain_run({"tower": {"user": 1.0}, "item": 2.0}, tx))
+    like = plain_run({"tower": {"user": 0}, "user": 0, "table": 0}, tx, steps=0)
+    params, state = restore(tmp_path, like, "keep", {"item": "table"})
+    expected = plain_run({"tower": {"user": 1.0}, "table": 2.0}, tx)[1]
+    # The new table's state comes last.
+    assert_same_bits(
+        jax.tree.leaves(state), [*jax.tree.leaves(expected), *jax.tree.leaves(like[1])[-2:]]
+    )
+    assert jzch.stats(params["user"]).size == 0
+
+
+def test_counts_follow_their_tables(tmp_path, caplog):
+    tx = jzch.optim.partition({"a": ADAM, "b": ADAM})
+    save(tmp_path, plain_run({"a": 1.0, "b": 1.0}, tx, steps=2))
+    like = plain_run({"a": 0, "b": 0}, tx, steps=0)
+    run = restore(tmp_path, like, "keep", {"a": "b"})
+    assert [run[1].tables[key].count for key in "ab"] == [0, 2]
+    save(tmp_path, run, overwrite=True)
+    joined = restore(tmp_path, plain_run({"a": 0, "b": 0}, jzch.optim.partition(ADAM), steps=0))
+    assert jzch.optim.count(joined[1]) == 2
+    assert "had taken [0, 2] steps" in caplog.text
+
+
+def test_a_renamed_table_hides_a_boxed_one_of_its_new_name(tmp_path):
+    with jax.set_mesh((rows := sharding_on(2)).mesh):
+        module = jzch.linen.Embed(50, 1, sharding=rows)
+        params = {n: module.init(jax.random.key(ord(n)), jzch.ids([1]))["params"] for n in "ab"}
+        save(tmp_path, params)
+        assert_same_bits(restore(tmp_path, params, "keep", {"a": "b"})["b"], params["a"])
+
+
+def test_what_cannot_follow_a_changed_collection_is_refused(saved, tmp_path):
+    def create(*names):
+        module = jzch.linen.EmbedCollection(dict.fromkeys(names, config()), {"f": "item"})
+        params = module.init(jax.random.key(0), batch := {"f": jzch.ids([1])})
+        pipeline = jzch.pipeline.semi_sync(module.apply, lambda _, e, __: e["f"].sum(), ADAM)
+        return params, pipeline.init(params, batch)
+
+    save(tmp_path, create("item"))
+    with pytest.raises(ValueError, match="wait to be trained"):
+        restore(tmp_path, create("ad", "item"), "keep")
+    pure = nnx.to_pure_dict(nnx.state(Model(OLD | {"tag": config()})))
+    with pytest.raises(ValueError, match="Pure arrays do not name their tables"):
+        restore(saved[0], pure, "keep")
+
+
+def test_a_new_table_is_not_filled_from_another_part_of_the_tree(tmp_path):
+    table = jzch.Table.create(8, 1)
+    save(tmp_path, {"user": table, "teacher": {"user": table, "item": table}})
+    with pytest.raises(ValueError, match=r"several parts.*'', 'teacher'"):
+        restore(tmp_path, {"user": table, "item": table}, "keep")
+    with pytest.raises(ValueError, match="lacks"):
+        restore(tmp_path, {"user": table, "value": {"user": table}})
+
+
+def test_a_run_with_a_new_tiered_table_can_start_again_from_the_same_checkpoint(tmp_path):
+    def create(*names):
+        params = {name: jzch.Table.create(8, 1, eviction=None) for name in names}
+        return params, ADAM.init(params)
+
+    ids = jzch.ids([1, 2])
+    with Tier(HostStore()) as tier:
+        save(tmp_path, tier.fetch(*create("a"), {"a": ids}), tier=tier)
+        for _ in range(2):
+            run = restore(tmp_path, create("a", "b"), "keep", {"a": "b"}, tier=tier)
+            params, _ = tier.fetch(*run, {"a": ids, "b": ids})
+            assert all(np.isfinite(jzch.lookup(table, ids)).all() for table in params.values())

@@ -216,3 +216,10 @@ def test_in_two_processes_a_failure_of_the_first_hangs_neither(tmp_path):
     assert ("File exists" in first[0][0], first[0][1]) == (True, "No.")
     assert all("failed in process 0" in error for error in second[0])
     assert_same_bits([first[1], second[1]], [{"c": 0, "d": 9, "e": 0}] * 2)
+
+
+def test_a_thread_cannot_replace_what_it_is_restoring(tmp_path, monkeypatch):
+    save(tmp_path, tree(1))
+    monkeypatch.setattr(_stored.Stored, "read", lambda *_: save(tmp_path, tree(2), overwrite=True))
+    with pytest.raises(ValueError, match="being restored by this thread"):
+        number_in(tmp_path)
