@@ -20,7 +20,7 @@ import numpy as np
 from harness.machine import machine
 
 import jzch
-from jzch.checkpoint import _sums, _writing
+from jzch.checkpoint import _checksums, _writing
 
 
 def timed(call: Callable[[], Any], owner: Any, name: str) -> tuple[float, float]:
@@ -54,7 +54,7 @@ def main() -> None:
         path = Path(folder) / "run"
         calls = {
             "save": (lambda: jzch.checkpoint.save(path, run, overwrite=True), _writing, "sums_of"),
-            "restore": (lambda: jzch.checkpoint.restore(path, run), _sums.Sums, "agree"),
+            "restore": (lambda: jzch.checkpoint.restore(path, run), _checksums.Sums, "agree"),
         }
         for name, call in calls.items():
             seconds, shares = zip(*(timed(*call) for _ in range(options.turns)), strict=True)

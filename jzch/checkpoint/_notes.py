@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from jzch.checkpoint._sums import Sums
+from jzch.checkpoint._checksums import Sums
 
 _KEY, _DIGEST, _FORMAT = "jzch", "jzch_digest", 1
 

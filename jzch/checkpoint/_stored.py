@@ -11,9 +11,9 @@ import tensorstore as ts
 
 from jzch._trees import Path
 from jzch.checkpoint import _places
+from jzch.checkpoint._checksums import Sums, box_of
 from jzch.checkpoint._notes import notes_in
 from jzch.checkpoint._places import METADATA, Folder, unreadable
-from jzch.checkpoint._sums import Sums, box_of
 
 BLOCK_BYTES = 32 << 20  # How much of an array is read at a time.
 

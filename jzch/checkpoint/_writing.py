@@ -13,10 +13,10 @@ from jzch._storage._offload import is_offloaded
 from jzch._trees import Path, path_of
 from jzch.checkpoint import _devices, _naming, _stored
 from jzch.checkpoint._audit import Audit
+from jzch.checkpoint._checksums import Sums, sums_of
 from jzch.checkpoint._notes import Notes
 from jzch.checkpoint._places import Folder
 from jzch.checkpoint._save_tiers import Saving
-from jzch.checkpoint._sums import Sums, sums_of
 from jzch.tiers import Tier
 from jzch.tiers._snapshot import snapshot_of
 

@@ -107,6 +107,7 @@ def test_division_is_rounded_as_ieee_rounds_it(rng):
     ),
     ids=str,
 )
+@pytest.mark.slow
 def test_a_table_trained_by_turns_equals_one_trained_natively(tmp_path, policies):
     def trained(backends):
         run = runs.create(**policies)
@@ -141,6 +142,7 @@ def test_a_tier_holds_what_a_native_one_does(devices):
     assert_close(vectors, expected_vectors)
 
 
+@pytest.mark.slow
 def test_a_write_that_is_refused_changes_nothing_and_is_raised_by_stats(rng):
     tx, ids = OPTIMIZERS["adagrad"], jzch.ids(range(8))
     table = jzch.Table.create(64, 4)
@@ -197,10 +199,11 @@ def test_a_whole_step_exports_with_no_custom_call_or_wide_type(rule, platform, x
     ("rule", "options"),
     [
         ("adagradw", POLICIES),
-        pytest.param("sgd", {"eviction": None}, marks=pytest.mark.slow),
-        pytest.param("adam", {"eviction": jzch.evict.ttl(5)}, marks=pytest.mark.slow),
+        ("sgd", {"eviction": None}),
+        ("adam", {"eviction": jzch.evict.ttl(5)}),
     ],
 )
+@pytest.mark.slow
 def test_a_donated_step_is_in_place_and_its_memory_follows_the_batch(rule, options):
     tx = jzch.optim.partition(OPTIMIZERS[rule], optax.sgd(0.1))
     step, arguments = whole_step(tx), abstract_run(tx, 2**24, **options)

@@ -116,6 +116,14 @@ def test_square_brackets_are_refused_before_any_writing_and_can_be_read(tmp_path
     assert number_in(odd / "run") == 1
 
 
+@pytest.fixture(autouse=True)
+def _ctrl_c_raises():
+    """A process that a shell starts in the background ignores it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def interrupted(function, times=1):
     def call(*args, **kwargs):
         for _ in range(times):

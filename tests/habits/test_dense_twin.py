@@ -21,6 +21,7 @@ from flax.training.train_state import TrainState
 from jax import lax
 from jax.flatten_util import ravel_pytree
 from support import ROOT
+from support.marks import slow_except
 from support.twins import WIDTH, Dense, Sparse
 
 import jzch
@@ -544,6 +545,7 @@ GROUPS = {
     "flax": FLAX,
 }
 HABITS = {f"{group}: {name}": each for group in GROUPS for name, each in GROUPS[group].items()}
+QUICK = [name for name in HABITS if not name.startswith(("transform", "flax"))]
 TROUBLESHOOTING = (ROOT / "docs/troubleshooting.md").read_text()
 
 
@@ -573,7 +575,8 @@ def check(entry, sparse, wrap=lambda habit: habit):
     assert ours or "jzch" in str(caught.value) or words in TROUBLESHOOTING
 
 
-@pytest.mark.parametrize("name", HABITS)
+@pytest.mark.versions
+@pytest.mark.parametrize("name", slow_except(QUICK, HABITS))
 def test_a_habit_gives_the_dense_answer_or_a_helpful_error(name, sparse):
     check(HABITS[name], sparse)
 
@@ -603,6 +606,7 @@ MODES = {
 
 
 @pytest.mark.slow
+@pytest.mark.versions
 @pytest.mark.parametrize("group", ["ids", "bags", "gradient", "transform", "optax", "flax"])
 @pytest.mark.parametrize("mode", MODES)
 def test_what_a_dense_embedding_does_in_a_mode_of_jax_a_table_does(group, mode, sparse):
@@ -623,6 +627,7 @@ def test_what_a_dense_embedding_does_in_a_mode_of_jax_a_table_does(group, mode, 
 
 
 @pytest.mark.slow
+@pytest.mark.versions
 @pytest.mark.parametrize("backend", ["native", "jax"])
 def test_the_modes_of_jax_change_no_table(backend):
     def life(tx, **options):

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.harness import KERNEL_ERRORS, UNIT_SGD, assert_refused, train, unsealed
+from support.marks import slow_except
 
 import jzch
 from jzch._backend import use
@@ -35,6 +36,7 @@ def test_the_kernels_refuse_it(table):
     assert_refused(RUINED, UNIT_SGD, table, UNIT_SGD.init(table), IDS, ONES)
 
 
+@pytest.mark.slow
 def test_the_jax_backend_reads_nan_and_writes_nothing(table):
     with use("jax"):
         assert np.isnan(jzch.lookup(table, IDS)).all()
@@ -55,7 +57,7 @@ def test_calls_on_the_host_refuse_it(table, tmp_path):
     assert not (tmp_path / "saved").exists()
 
 
-@pytest.mark.parametrize("backend", ["native", "jax"])
+@pytest.mark.parametrize("backend", slow_except(["native"], ["native", "jax"]))
 def test_a_table_with_no_seal_trains(whole, backend):
     with use(backend):
         table = unsealed(whole)

@@ -127,6 +127,7 @@ def test_an_nnx_collection_trains_as_its_tables_would_alone(devices, rng):
     assert report, report
 
 
+@pytest.mark.slow
 def test_a_linen_collection_trains_as_its_tables_would_alone(rng):
     sharding = split_over(2, AxisType.Explicit)
     model = jzch.linen.EmbedCollection(TABLES, FEATURES, sharding=sharding)

@@ -50,6 +50,7 @@ def test_items_of_a_mesh(rng, small_blocks, name):
         assert_holds(*filled(rng, LAYOUTS[name].create(), 2400))
 
 
+@pytest.mark.slow
 def test_items_of_a_mesh_wherever_it_is_called_and_the_table_is_kept(rng, small_blocks):
     table, expected = filled(rng, LAYOUTS["2x4-replicas"].create(), 2400)
     with jax.transfer_guard_host_to_device("disallow"), jax.numpy_rank_promotion("raise"):

@@ -10,6 +10,7 @@ import pytest
 from flax import nnx
 from jax import lax
 from support.harness import OPTIMIZERS, apply, assert_same_bits, train
+from support.marks import slow_except
 from support.meshes import LAYOUTS, ONE
 from support.tiering import batch, start
 
@@ -95,7 +96,9 @@ def test_a_pipeline_does_not_train_a_stopped_lookup():
     assert_same_bits(jzch.items(new["table"]), jzch.items(params["table"]))
 
 
-@pytest.mark.parametrize("layout", [ONE, LAYOUTS["4-set-mesh"]], ids=["one", "mesh"])
+@pytest.mark.parametrize(
+    "layout", slow_except([ONE], [ONE, LAYOUTS["4-set-mesh"]]), ids=["one", "mesh"]
+)
 def test_frozen_changes_no_bit_and_is_saved(layout, tmp_path):
     with layout.context():
         table = filled(layout.create(32))
@@ -118,7 +121,9 @@ def test_a_frozen_tier_keeps_its_vectors():
 
 
 @pytest.mark.parametrize("frozen", ["a", "b"])
-@pytest.mark.parametrize("layout", [ONE, LAYOUTS["4-set-mesh"]], ids=["one", "mesh"])
+@pytest.mark.parametrize(
+    "layout", slow_except([ONE], [ONE, LAYOUTS["4-set-mesh"]]), ids=["one", "mesh"]
+)
 def test_one_table_of_a_stack_is_frozen_and_the_other_trains_as_ever(layout, frozen):
     def trained(optimizers):
         configs = dict.fromkeys("ab", jzch.TableConfig(32, 2))

@@ -119,6 +119,7 @@ def test_its_settings_can_be_injected(rng):
     assert_same_bits(*map(jzch.items, tables))
 
 
+@pytest.mark.slow
 def test_sharded_offloaded_and_restored_on_another_mesh_it_trains_as_on_one_device(tmp_path):
     if jax.device_count() < 4:
         pytest.skip("needs 4 devices")

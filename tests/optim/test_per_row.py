@@ -156,7 +156,8 @@ def test_an_empty_or_skipped_step_changes_no_row(rng):
     assert jzch.optim.count(state) == 2
 
 
-@pytest.mark.parametrize("offload", slow_except([True], [False, True]))
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.slow
 def test_its_state_follows_ids_through_meshes_checkpoints_and_resize(tmp_path, offload):
     tx = per_row(TRANSFORMATIONS["lion"], offload=offload)
     expected = runs.advance(runs.create(1, 700, LION), range(8), tx=LION)

@@ -108,7 +108,13 @@ def test_training_on_a_mesh_matches_one_device(layout):
     assert_replicas_agree((table, state))
 
 
-@each_layout("3-uneven-batch", "8-explicit-set-mesh", "2x4-replicas", "2x4-explicit-both-axes")
+@each_layout(
+    "3-uneven-batch",
+    "8-explicit-set-mesh",
+    "2x4-replicas",
+    "2x4-explicit-both-axes",
+    quick=["3-uneven-batch"],
+)
 def test_tables_and_their_state_are_made_sharded_and_stay_so(layout):
     sharding = NamedSharding(layout.mesh, P(layout.table))
     with layout.context():

@@ -171,7 +171,7 @@ def test_the_reference_has_every_public_name_and_no_other():
 
 def test_the_reference_has_exact_signatures():
     # Types that a function makes, so that their constructors are private.
-    results = "Admission Bags Carry Eviction Ids Init SemiSync SparseGrad Stats Table"
+    results = "Admission Bags Carry Eviction Ids Init SemiSync SparseGrad Stats Table TableInfo"
     uncalled = {*results.split(), "TableFullWarning"}
     objects, shown = dict(public()), reference()
     expected = {
