@@ -54,7 +54,7 @@ def main() -> None:
         path = Path(folder) / "run"
         calls = {
             "save": (lambda: jzch.checkpoint.save(path, run, overwrite=True), _writing, "sums_of"),
-            "restore": (lambda: jzch.checkpoint.restore(path, run), _checksums.Sums, "agree"),
+            "restore": (lambda: jzch.checkpoint.restore(path, run), _checksums.Checksums, "agree"),
         }
         for name, call in calls.items():
             seconds, shares = zip(*(timed(*call) for _ in range(options.turns)), strict=True)

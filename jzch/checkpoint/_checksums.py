@@ -13,7 +13,7 @@ import xxhash
 Box = tuple[slice, ...]
 
 
-class Sums(NamedTuple):
+class Checksums(NamedTuple):
     """`cuts` has the cells' edges in each dimension, and `digests` an XXH3-64 for each cell."""
 
     dtype: str
@@ -51,12 +51,12 @@ class Sums(NamedTuple):
         return self._asdict() | {"digests": self.digests.astype(">u8").tobytes().hex()}
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Sums":
+    def from_json(cls, fields: dict[str, Any]) -> "Checksums":
         digests = np.frombuffer(bytes.fromhex(fields["digests"]), ">u8").astype(np.uint64)
         return cls(fields["dtype"], fields["cuts"], digests.reshape(_grid(fields["cuts"])))
 
 
-def sums_of(array: Any, by_segment: bool) -> Sums:
+def sums_of(array: Any, by_segment: bool) -> Checksums:
     """Only the cells that this process writes are filled in; the others are 0.
 
     Args:
@@ -72,7 +72,7 @@ def sums_of(array: Any, by_segment: bool) -> Sums:
     cuts = [sorted({*edges, size}) for edges, size in zip(starts, array.shape, strict=True)]
     if by_segment:
         cuts[0] = list(range(len(array) + 1))
-    sums = Sums(array.dtype.name, cuts, np.zeros(_grid(cuts), np.uint64))
+    sums = Checksums(array.dtype.name, cuts, np.zeros(_grid(cuts), np.uint64))
     for index, data in own:
         for cell, digest in sums._of(box_of(index, array.shape), np.asarray(data)):
             sums.digests[cell] = digest

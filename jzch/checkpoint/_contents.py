@@ -41,7 +41,7 @@ class TableInfo:
     optimizer: str | None
 
 
-class Saved(NamedTuple):
+class SavedMember(NamedTuple):
     """One table: its stack's path, its number there, and its own name, which a plain one lacks."""
 
     at: Path
@@ -77,25 +77,25 @@ def recorded_names(opened: Opened) -> dict[Path, list[str]]:
     return {(at,): [name for name, _ in members] for at, members in opened.tables.items()}
 
 
-def tables_in(opened: Opened, audit: Audit, guesses: Iterable[str]) -> list[Saved]:
+def tables_in(opened: Opened, audit: Audit, guesses: Iterable[str]) -> list[SavedMember]:
     """Where names were not recorded, their hashes pick among the guesses."""
     known = {tag_of(each): each for name in ("", *guesses) for each in _naming.endings(name)}
-    tables: list[Saved] = []
+    tables: list[SavedMember] = []
     for at, arrays in audit.outline.tables.items():
         names = [name for name, _ in opened.tables.get(".".join(at), ())]
         if not names:
             tags = audit.read(arrays["layout"])[0, :, Layout.NAME].tolist()
             unnamed = sum(map(is_unnamed, tables))
             names = [known.get(tag, f"?{unnamed + n}") for n, tag in enumerate(tags)]
-        tables += [Saved(at, number, name) for number, name in enumerate(names)]
+        tables += [SavedMember(at, number, name) for number, name in enumerate(names)]
     return tables
 
 
-def is_unnamed(table: Saved) -> bool:
+def is_unnamed(table: SavedMember) -> bool:
     return table.member.startswith("?")
 
 
-def _info(opened: Opened, audit: Audit, table: Saved) -> TableInfo:
+def _info(opened: Opened, audit: Audit, table: SavedMember) -> TableInfo:
     weights = opened.arrays[audit.outline.tables[table.at]["weights"]]
     segments = _heads.homes(audit.members(table.at))[table.number]
     if recorded := opened.tables.get(".".join(table.at)):

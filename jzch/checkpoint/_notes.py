@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from jzch.checkpoint._checksums import Sums
+from jzch.checkpoint._checksums import Checksums
 
 _KEY, _DIGEST, _FORMAT = "jzch", "jzch_digest", 1
 
@@ -18,7 +18,7 @@ class Notes(NamedTuple):
         offloaded: The arrays that were in host memory.
     """
 
-    sums: dict[str, Sums]
+    sums: dict[str, Checksums]
     tables: dict[str, list[tuple[str, int]]]
     offloaded: list[str]
 
@@ -37,7 +37,7 @@ def notes_in(custom: Any) -> Notes | None:
         raise ValueError("its checksum is wrong")
     if fields["format"] > _FORMAT:
         raise NotImplementedError(f"of format {fields['format']}, but this jzch reads {_FORMAT}")
-    sums = {name: Sums.from_json(each) for name, each in fields["sums"].items()}
+    sums = {name: Checksums.from_json(each) for name, each in fields["sums"].items()}
     return Notes(sums, fields["tables"], fields["offloaded"])
 
 

@@ -16,7 +16,7 @@ from jzch._trees import Outline, Path, StatePaths, Unpacked, bare, saved_name
 from jzch._trees._names import split
 from jzch.checkpoint import _contents, _naming
 from jzch.checkpoint._audit import Audit
-from jzch.checkpoint._contents import Saved
+from jzch.checkpoint._contents import SavedMember
 from jzch.checkpoint._match import Finder, Fit
 from jzch.checkpoint._stored import Opened
 
@@ -50,7 +50,7 @@ class Pairing:
         guesses = [m.name for spec in self._specs.values() if spec for m in spec.members]
         self.saved = _contents.tables_in(opened, audit, [*guesses, *rename])
         self._paths = {split(path): path for path in opened.arrays}
-        self.tables: dict[Path, list[Saved | None]] = {}
+        self.tables: dict[Path, list[SavedMember | None]] = {}
         self.states: dict[Path, dict[StatePaths, dict[Path, Path]]] = {at: {} for at in tables}
         self.lacking: list[str] = []
         # `save` leaves empty arrays out.
@@ -119,9 +119,9 @@ class Pairing:
     def finds_nothing(self) -> bool:
         return self._by_name and not self._fits
 
-    def _renamed(self, rename: Mapping[str, str]) -> dict[Path, Saved]:
+    def _renamed(self, rename: Mapping[str, str]) -> dict[Path, SavedMember]:
         """The saved tables by their new paths. One that is renamed hides one of its new name."""
-        moved: dict[Path, Saved] = {}
+        moved: dict[Path, SavedMember] = {}
         stayed, unused = {}, set(rename)
         for table in self.saved:
             if (change := _naming.renamed(table.name, rename)) is None:
@@ -166,7 +166,7 @@ class Pairing:
                     "and make a pipeline's carry anew with init; or flush before saving."
                 )
 
-    def _stack_at(self, at: Path) -> list[Saved | None]:
+    def _stack_at(self, at: Path) -> list[SavedMember | None]:
         """The saved tables that have this path of `like`."""
         heads = self._found.get(self.outline.tables[at]["heads"])
         homes = self._audit.outline.tables

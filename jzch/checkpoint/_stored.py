@@ -11,7 +11,7 @@ import tensorstore as ts
 
 from jzch._trees import Path
 from jzch.checkpoint import _places
-from jzch.checkpoint._checksums import Sums, box_of
+from jzch.checkpoint._checksums import Checksums, box_of
 from jzch.checkpoint._notes import notes_in
 from jzch.checkpoint._places import METADATA, Folder, unreadable
 
@@ -24,7 +24,7 @@ class Stored:
     """One saved array. All that is read of it is checked, if it has checksums."""
 
     def __init__(
-        self, folder: Folder, spec: dict[str, Any], context: Any, sums: Sums | None
+        self, folder: Folder, spec: dict[str, Any], context: Any, sums: Checksums | None
     ) -> None:
         self._folder, self._spec, self._context, self._sums = folder, spec, context, sums
         self._span = range(0)

@@ -13,7 +13,7 @@ from jzch._storage._offload import is_offloaded
 from jzch._trees import Path, path_of
 from jzch.checkpoint import _devices, _naming, _stored
 from jzch.checkpoint._audit import Audit
-from jzch.checkpoint._checksums import Sums, sums_of
+from jzch.checkpoint._checksums import Checksums, sums_of
 from jzch.checkpoint._notes import Notes
 from jzch.checkpoint._places import Folder
 from jzch.checkpoint._save_tiers import Saving
@@ -116,7 +116,7 @@ def _chunks(at: Path, large: set[Path]) -> Any:
     return ocp.SaveArgs(shard_axes=(0,) if at in large else ())
 
 
-def _gather(every: list[Sums]) -> None:
+def _gather(every: list[Checksums]) -> None:
     """Fills in the cells of the other processes."""
     own = np.concatenate([np.zeros(0, np.uint64), *(sums.digests.ravel() for sums in every)])
     words = np.bitwise_or.reduce(from_all(own.view(np.uint32))).view(np.uint64)

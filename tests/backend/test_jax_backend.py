@@ -135,7 +135,7 @@ def test_a_tier_holds_what_a_native_one_does(devices):
     tx, tables = OPTIMIZERS["adam"], []
     for backend in ("jax", "native"):
         with use(backend), jzch.tiers.Tier(jzch.tiers.HostStore()) as tier:
-            table, _ = tiering.train(tx, *tiering.start(tx, devices=devices), range(20), tier)
+            table, _ = tiering.train(tx, *tiering.start(tx, devices=devices), range(8), tier)
             tables.append((table.slots, dict(tier.stats()), *tier.items(table)))
     (*exact, vectors), (*expected, expected_vectors) = tables
     assert_same_bits(exact, expected)

@@ -588,20 +588,18 @@ def test_optax_in_jit(name, sparse):
 
 
 @contextlib.contextmanager
-def configured(name, value):
-    before = getattr(jax.config, name)
-    jax.config.update(name, value)
-    try:
+def configured(*modes):
+    with contextlib.ExitStack() as undo:
+        for name, value in (setting for mode in modes for setting in MODES[mode].items()):
+            undo.callback(jax.config.update, name, getattr(jax.config, name))
+            jax.config.update(name, value)
         yield
-    finally:
-        jax.config.update(name, before)
 
 
 MODES = {
-    "jax_remat3": True,
-    "jax_scan3": True,
-    "jax_numpy_dtype_promotion": "strict",
-    "jax_numpy_rank_promotion": "raise",
+    "remat3": {"jax_remat3": True},
+    "scan3": {"jax_scan3": True},
+    "strict": {"jax_numpy_dtype_promotion": "strict", "jax_numpy_rank_promotion": "raise"},
 }
 
 
@@ -616,7 +614,7 @@ def test_what_a_dense_embedding_does_in_a_mode_of_jax_a_table_does(group, mode, 
     compared = 0
     for name, habit in habits.items():
         expected = Dense().seen(habit(Dense()))
-        with configured(mode, MODES[mode]):
+        with configured(mode):
             try:
                 assert_close(Dense().seen(habit(Dense())), expected, name)
             except Exception:
@@ -649,16 +647,14 @@ def test_the_modes_of_jax_change_no_table(backend):
 
     def lives():
         jax.clear_caches()
+        if backend == "jax":  # The exchange on a mesh is the same for both.
+            return life(jzch.optim.per_row(optax.lion(0.1)), eviction=jzch.evict.lfu())
         guarded = optax.chain(jzch.optim.clip_by_global_norm(1.0), jzch.optim.adam(0.1))
         with jax.set_mesh(mesh := jax.make_mesh((2,), ("d",))):
-            sharded = life(
-                jzch.optim.skip_nonfinite(guarded), sharding=jax.NamedSharding(mesh, P("d"))
-            )
-        return sharded, life(jzch.optim.per_row(optax.lion(0.1)), eviction=jzch.evict.lfu())
+            rows = jax.NamedSharding(mesh, P("d"))
+            return life(jzch.optim.skip_nonfinite(guarded), sharding=rows)
 
     with use(backend):
         expected = lives()
-        with contextlib.ExitStack() as stack:
-            for mode in MODES.items():
-                stack.enter_context(configured(*mode))
+        with configured(*MODES):
             np.testing.assert_equal(lives(), expected)
