@@ -64,6 +64,7 @@ def test_full_tables_keep_their_victims_where_their_segments_keep_their_size(tmp
     assert_same_bits((known(new, "b"), known(new, "z")), (known(run, "b"), known(run, "c")))
 
 
+@pytest.mark.slow
 def test_stacks_are_parted_and_joined_and_optimizers_regrouped(saved, unchanged, tmp_path):
     parted = OLD | {"item": config(300, stack="own")}
     by_name = {"user": ADAM, "shop": ADAM, "item": ADAM}
@@ -119,6 +120,7 @@ def test_a_plain_table_is_renamed_with_its_state_and_a_new_one_takes_its_name(tm
     assert (new["state"].count, new["new"].tolist()) == (1, [1, 1])
 
 
+@pytest.mark.slow
 def test_a_kept_table_has_its_ids_and_an_abstract_one_starts_as_it_would_have(saved):
     tables, ids = OLD | {"tag": config()}, jzch.ids([7, 8])
     run = start(tables)
@@ -146,6 +148,7 @@ def test_a_table_whose_state_was_not_saved_gets_a_new_one(tmp_path):
 
 
 @pytest.mark.parametrize("capacity", [200, 900])
+@pytest.mark.slow
 def test_float32_restores_into_bfloat16_and_back(saved, tmp_path, capacity):
     halved = {"user": config(capacity, dtype=jnp.bfloat16), "item": config(300), "shop": config()}
     save(tmp_path, nnx.state(resume(saved[0], start(halved))))
@@ -215,7 +218,8 @@ def test_one_table_of_a_collection_of_format_1():
     assert jzch.stats(restore(path, like, rename={"item": "table"})).size == listed[name].size > 0
 
 
-@pytest.mark.parametrize("devices", slow_except([1], [1, 2]))
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.slow
 def test_tiered_tables_follow_their_names(unchanged, tmp_path, devices):
     def cached(*names, **options):
         return dict.fromkeys(names, config(40, eviction=None, **options))

@@ -45,6 +45,7 @@ def test_any_changed_number_is_an_error_that_names_its_array(run, tmp_path, monk
     assert_same_bits(restore(tmp_path, run), run)
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_or_a_zeroed_page_in_any_file_is_an_error_or_harmless(run, tmp_path, rng):
     save(tmp_path, run)
     refused = 0

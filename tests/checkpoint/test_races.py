@@ -66,6 +66,7 @@ def pausing(function, reached, go):
     return paused
 
 
+@pytest.mark.slow
 def test_a_save_waits_for_the_one_before_it(tmp_path, monkeypatch):
     reached, go, path = threading.Event(), threading.Event(), tmp_path / "run"
     monkeypatch.setattr(_places, "publish", pausing(_places.publish, reached, go))
@@ -82,6 +83,7 @@ def test_a_save_waits_for_the_one_before_it(tmp_path, monkeypatch):
     assert number_in(path) == 1
 
 
+@pytest.mark.slow
 def test_an_overwrite_waits_for_a_restore(tmp_path, monkeypatch):
     save(path := tmp_path / "run", tree(1))
     reached, go = threading.Event(), threading.Event()

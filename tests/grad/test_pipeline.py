@@ -100,7 +100,8 @@ def start(devices, batch):
     return [params, TX.init(params), jax.jit(PIPE.init)(params, batch)]
 
 
-@pytest.mark.parametrize("devices", slow_except([1], [1, 4]))
+@pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.slow
 def test_it_equals_a_loop_with_delayed_lookups_while_evicting(devices):
     first, *rest = make_batches()
     run, losses = advance(start(devices, first), rest)

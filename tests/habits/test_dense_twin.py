@@ -545,7 +545,7 @@ GROUPS = {
     "flax": FLAX,
 }
 HABITS = {f"{group}: {name}": each for group in GROUPS for name, each in GROUPS[group].items()}
-QUICK = [name for name in HABITS if not name.startswith(("transform", "flax"))]
+QUICK = [name for name in HABITS if name.startswith(("ids", "table"))]
 TROUBLESHOOTING = (ROOT / "docs/troubleshooting.md").read_text()
 
 

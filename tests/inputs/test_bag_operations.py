@@ -44,6 +44,7 @@ def with_inner_padding(rows, weights):
 @pytest.mark.parametrize(
     "index", [np.s_[3:6], np.s_[::-3], np.s_[5:5], np.array([7, 7, 7, 0, -4]), np.arange(8) % 3 > 0]
 )
+@pytest.mark.slow
 def test_indexing(table, lists, run, index):
     taken = run(lambda bags: bags[index])(with_inner_padding(*lists))
     assert_close(pooled(table, taken), means(table, *lists)[index])
@@ -59,6 +60,7 @@ def test_split(table, lists, run, n):
 
 
 @each_layout("4-set-mesh", "8-explicit-set-mesh")
+@pytest.mark.slow
 def test_bags_that_are_split_over_a_mesh(layout, lists):
     with layout.context():
         table = jzch.Table.create(16, 3)
@@ -95,6 +97,7 @@ def test_a_run_that_does_not_fit_is_an_error_or_nan(table):
 
 
 @pytest.mark.parametrize("combiner", ["sum", "mean"])
+@pytest.mark.slow
 def test_a_cut_of_each_leaf_is_an_error_or_nan_or_right(table, combiner, rng):
     def halves(bags):
         return jax.tree.map(lambda leaf: leaf.reshape(2, -1), bags)

@@ -49,6 +49,7 @@ def test_isin(run, size, rng):
 
 
 @each_layout("4-set-mesh", "8-explicit-set-mesh", "2x4-explicit-both-axes")
+@pytest.mark.slow
 def test_the_operations_take_split_ids(layout, rng):
     a, b = draw(rng, 16), draw(rng, 4) * 4
 

@@ -74,7 +74,7 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+@pytest.mark.parametrize("loss", slow_except([stopped], LOSSES.values()), ids=LOSSES)
 def test_a_lookup_that_the_loss_does_not_depend_on_names_no_id(loss):
     table = filled(jzch.Table.create(32, 2))
     _, (grad, dense) = jzch.value_and_grad(lambda both: loss(*both))((table, jnp.float32(2)))

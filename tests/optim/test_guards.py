@@ -16,6 +16,7 @@ IDS = [1, 2, 3, None, 4, 5, 6, 1]  # On a mesh, the duplicates are on different 
 
 
 @pytest.mark.parametrize("layout", [ONE, LAYOUTS["4-set-mesh"]], ids=["one", "mesh"])
+@pytest.mark.slow
 def test_skip_nonfinite_judges_the_sums_of_present_ids(layout):
     cases = [
         ({3: np.nan}, 0),

@@ -96,7 +96,7 @@ def test_the_crowded_batches_overflow_a_buffer(devices):
     assert len(own) > buffer_size((SINGLES + ENTRIES) // devices + 2, devices)
 
 
-@each_layout(quick=["3-uneven-batch", "2x4-explicit-both-axes"])
+@each_layout(quick=["2x4-explicit-both-axes"])
 def test_training_on_a_mesh_matches_one_device(layout):
     (table, state, outputs), (expected, _, expected_outputs) = trained(layout), trained(ONE)
     assert jzch.stats(expected).evicted > 1000
@@ -126,7 +126,7 @@ def test_tables_and_their_state_are_made_sharded_and_stay_so(layout):
         assert array.sharding.is_equivalent_to(sharding, array.ndim)
 
 
-@each_layout("8-explicit-set-mesh", "2x4-replicas")
+@each_layout("8-explicit-set-mesh", "2x4-replicas", quick=["2x4-replicas"])
 def test_a_step_with_a_nan_on_one_device_is_skipped_on_all(layout):
     before = trained(layout)[:2]
     singles, bags, (first, second) = history()[1][-2].batch()
@@ -208,9 +208,10 @@ def transformed(table, state, ids, bags, taken):
 
 @pytest.mark.parametrize(
     "layout",
-    [Layout((4,)), pytest.param(Layout((2,), explicit=True, ambient=True), marks=pytest.mark.slow)],
+    [Layout((4,)), Layout((2,), explicit=True, ambient=True)],
     ids=["auto", "explicit"],
 )
+@pytest.mark.slow
 def test_lookups_under_transformations_and_accumulated(layout, rng):
     ids = jzch.ids(rng.integers(0, 60, (2, 8, 3)))
     lists = [[rng.integers(0, 60, n).tolist() for n in rng.integers(0, 5, 8)] for _ in range(2)]

@@ -15,6 +15,8 @@ from jzch.tiers import _database
 from jzch.tiers._disk_store import DiskStore
 from jzch.tiers._store import Change, Keys
 
+pytestmark = pytest.mark.slow
+
 KB = 1 << 10
 IDS = np.arange(200_000, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
 

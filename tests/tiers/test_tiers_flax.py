@@ -57,6 +57,7 @@ def nnx_step(model, optimizer, inputs):
     return loss
 
 
+@pytest.mark.slow
 def test_an_nnx_model_trains_evaluates_and_resumes_as_with_plain_tables(tmp_path):
     def begin(capacity):
         model = Model(capacity)
