@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from jzch import _moved, admit, evict, ffi, init, optim, pipeline
+from jzch import _exporting, _moved, admit, evict, ffi, init, optim, pipeline
 from jzch._grad._autodiff import value_and_grad
 from jzch._in_place import check_in_place
 from jzch._inputs._bags import Bags, bags
@@ -21,7 +21,7 @@ from jzch._storage._config import Feature, TableConfig
 from jzch._storage._table import Table
 
 if TYPE_CHECKING:
-    from jzch import checkpoint, linen, nnx, tiers
+    from jzch import checkpoint, linen, nnx, serving, tiers
 
 __all__ = [
     "Bags",
@@ -55,12 +55,14 @@ __all__ = [
     "prune",
     "remove",
     "resize",
+    "serving",
     "stats",
     "tiers",
     "value_and_grad",
     "where",
 ]
 
+_exporting.install()
 _moved.install()
 
 

@@ -18,6 +18,7 @@ from jzch._ops import _lookup
 from jzch._ops._collection import Collection
 from jzch._storage import _config, _placement
 from jzch._storage._config import Feature, TableConfig
+from jzch._storage._frozen import FrozenTable
 from jzch._storage._policies import Admission, Eviction, Init
 from jzch._storage._table import Table
 
@@ -148,7 +149,8 @@ class EmbedCollection(nn.Module):
 def _param(module: nn.Module, name: str, create: Callable[..., Table], sharding: Any) -> Any:
     """A sharded table is annotated, or `nn.get_sharding` would have it replicated."""
     given: Any = module.get_variable("params", name)
-    if isinstance(table := getattr(given, "value", given), Table) and table._spec.read_only:
+    table = getattr(given, "value", given)
+    if isinstance(table, FrozenTable) or (isinstance(table, Table) and table._spec.read_only):
         return given  # It is smaller than the table that it stands for, which Linen would refuse.
     axes = _placement.devices_of(sharding).axes
     if not axes:

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from jzch import _trees
 from jzch._base import _checks
-from jzch._base._contract import ARRAYS, TableArrays
+from jzch._base._contract import ARRAYS
 from jzch._grad import _autodiff
 from jzch._inputs import _batch
 from jzch._inputs._bags import Bags
@@ -24,7 +24,9 @@ from jzch._ops._collection import Collection
 from jzch._ops._sparse_grad import is_sparse_grad
 from jzch._storage import _config, _table
 from jzch._storage._config import Feature, TableConfig
+from jzch._storage._frozen import FrozenTable
 from jzch._storage._policies import Admission, Eviction, Init
+from jzch._storage._readable import Readable, check_readable
 from jzch._storage._table import Table
 
 __all__ = ["Embed", "EmbedBag", "EmbedCollection", "value_and_grad"]
@@ -51,20 +53,23 @@ class _Arrays(nnx.Module):
 
     weights: nnx.Param[jax.Array]
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Readable) -> None:
         self.put(table)
 
-    def get(self) -> Table:
-        return _trees.as_table({name: getattr(self, name) for name in ARRAYS}, "jzch.nnx")
+    def get(self) -> Readable:
+        return _trees.as_readable({name: getattr(self, name) for name in ARRAYS}, "jzch.nnx")
 
-    def lend(self) -> Table:
+    def lend(self) -> Any:
         """For the user, who may assign it to another module."""
         table = self.get()
-        _OWNERS[id(table.weights)] = self
+        _OWNERS[id(self.weights.get_value())] = self
         return table
 
-    def assign(self, table: Table, depth: int) -> None:
+    def assign(self, table: Readable, depth: int) -> None:
         """`depth` counts the frames up to the user's."""
+        if isinstance(table, FrozenTable):  # It is never trained, so it can be shared.
+            self.put(check_readable(table, "Setting a module's table"))
+            return
         table = _table.check_table(table, "Setting a module's table")
         owner = _OWNERS.get(id(table.weights), self)
         if owner._holds(table) and not self._holds(table):
@@ -89,20 +94,17 @@ class _Arrays(nnx.Module):
         return treescope.rendering_parts.build_one_line_tree_node(self._summary(), path)
 
     def _summary(self) -> str:
-        arrays = TableArrays._make(getattr(self, name).get_value() for name in ARRAYS)
-        return repr(_table.with_arrays(getattr(self.weights, _trees.SPEC_KEY), arrays))
+        values = {name: getattr(self, name).get_value() for name in ARRAYS}
+        return repr(_trees.from_names(getattr(self.weights, _trees.SPEC_KEY), values))
 
-    def put(self, table: Table) -> None:
-        for name, array in _table.arrays_of(table)._asdict().items():
+    def put(self, table: Readable) -> None:
+        for name, array in _trees.by_name(table).items():
             held = getattr(self, name, None)
             if held is not None and getattr(held, _trees.SPEC_KEY) == table._spec:
                 held.set_value(array)
             else:
-                metadata: dict[str, Any] = {_trees.SPEC_KEY: table._spec}
-                if table._spec.axes:
-                    metadata.update(out_sharding=(table._spec.axes,), eager_sharding=False)
                 kind = _Layout if name == "layout" else nnx.Param
-                setattr(self, name, kind(array, **metadata))
+                setattr(self, name, kind(array, **_trees.metadata_of(table._spec)))
 
 
 class Embed(nnx.Module):

@@ -77,8 +77,9 @@ JZCH_HD Router RouterOf(const Table& table) {
   return {table.members, table.member_count, table.segments, table.heads[0].position};
 }
 
-struct LookupCall {
-  Table table;
+template <class Stored>
+struct ReadCall {
+  Stored table;
   Batch batch;
   bool unseen_zeros;  // An id without a row reads zeros, not its initial vector.
   bool alone;         // No other device waits for this one, so it may raise. Or it gives NaN.
@@ -86,6 +87,8 @@ struct LookupCall {
   int32_t* rows;      // [size]: the row that each entry read, or a negative number.
   uint32_t* token;    // [2]: zeros. A write that takes it is ordered after this read.
 };
+
+using LookupCall = ReadCall<Table>;
 
 struct LocateCall {
   Table table;

@@ -49,8 +49,9 @@ JZCH_HD uint32_t MatchWord(uint32_t word, uint32_t tag) {
   return (zero >> 7) * 0x01020408U >> 24;
 }
 
-// Bit i is set where entry i has the tag.
-JZCH_HD uint32_t Match(const Bucket& bucket, uint32_t tag) {
+// Bit i is set where entry i has the tag, in a bucket or in anything else that starts as one does.
+template <class Tagged>
+JZCH_HD uint32_t Match(const Tagged& bucket, uint32_t tag) {
 #if defined(__SSE2__) && !defined(__CUDACC__)
   const __m128i tags = _mm_load_si128(reinterpret_cast<const __m128i*>(&bucket));
   return _mm_movemask_epi8(_mm_cmpeq_epi8(tags, _mm_set1_epi8(static_cast<char>(tag)))) & 0xfff;

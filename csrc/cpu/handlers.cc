@@ -28,7 +28,8 @@ struct Backend {
                                     bool /*jagged*/) {
     return 0;
   }
-  static void Lookup(Context& pool, const LookupCall& call, Bytes /*scratch*/) {
+  template <class Call>
+  static void Lookup(Context& pool, const Call& call, Bytes /*scratch*/) {
     cpu::Lookup(Borrow(pool), call);
   }
   static void Merge(Context& pool, const MergeCall& call, Bytes /*scratch*/) {

@@ -5,11 +5,13 @@
 #include <cstddef>
 
 #include "common/calls.h"
+#include "common/frozen.h"
 #include "cpu/workers.h"
 
 namespace jzch::cpu {
 
 void Lookup(const Workers& workers, const LookupCall& call);
+void Lookup(const Workers& workers, const FrozenCall& call);
 void Locate(const Workers& workers, const LocateCall& call);
 void Merge(const Workers& workers, const MergeCall& call);
 void Write(const Workers& workers, const WriteCall& call);

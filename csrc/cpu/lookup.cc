@@ -1,10 +1,10 @@
-// Lookup fused with pooling. A task owns a run of bags and sums each in batch order.
+// Lookup fused with pooling.
 #include <algorithm>
 #include <stdexcept>
-#include <utility>
 
 #include "common/faults.h"
 #include "common/ledger.h"
+#include "cpu/bag_sums.h"
 #include "cpu/finder.h"
 #include "cpu/kernels.h"
 #include "cpu/routes.h"
@@ -12,8 +12,6 @@
 
 namespace jzch::cpu {
 namespace {
-
-constexpr int64_t kIdsPerTask = 2048;
 
 void RequireSound(const Table& table) {
   if (!IsSound(table, table.heads[0])) throw std::invalid_argument(Explain(kCorrupt));
@@ -32,72 +30,6 @@ void FindEntries(const Table& table, const Batch& batch, int64_t begin, int64_t 
         [&](int64_t i, int32_t row) { use(first + i, finder.segments[i], finder.hashes[i], row); });
   }
 }
-
-// The sums of a run of bags. A bag's first chunk is summed in place, and each later one is added to
-// it.
-template <class Width>
-class BagSums {
- public:
-  // `spare` is working room for one row.
-  BagSums(const LookupCall& call, Width width, int32_t first_bag, int32_t end_bag, float* spare)
-      : batch_(call.batch),
-        out_(call.out),
-        spare_(spare),
-        width_(width),
-        bag_(first_bag - 1),
-        end_bag_(end_bag) {}
-
-  // Comes to a present entry. Returns false if it is in none of these bags.
-  bool Reach(int64_t entry) {
-    const bool stays =
-        entry < chunk_end_ && (batch_.owners == nullptr || batch_.owners[entry] == bag_);
-    if (__builtin_expect(stays, 1)) return true;
-    const int32_t bag = batch_.owner(entry);
-    if (bag > bag_ && bag < end_bag_) {
-      CloseUpTo(bag);
-      sum_ = row(bag);
-      chunk_end_ = entry + kChunk;
-    } else if (bag == bag_ && sum_ != nullptr) {
-      CloseChunk();
-      sum_ = spare_;
-      chunk_end_ += ((entry - chunk_end_) / kChunk + 1) * kChunk;
-    } else {
-      return false;
-    }
-    if (batch_.owners == nullptr) chunk_end_ = Min(chunk_end_, batch_.start(bag + 1));
-    return true;
-  }
-
-  template <class T>
-  void Add(const T* vector, float scale) {
-    AddTerm(sum_, vector, scale, width_, std::exchange(empty_, false));
-  }
-
-  void Finish() { CloseUpTo(end_bag_); }
-
- private:
-  float* row(int64_t bag) const { return out_ + bag * width_; }
-
-  void CloseUpTo(int32_t bag) {
-    CloseChunk();
-    if (bag > bag_ + 1) std::fill(row(bag_ + 1), row(bag), 0.0F);
-    bag_ = bag;
-  }
-
-  void CloseChunk() {
-    if (empty_ && sum_ != nullptr) std::fill(sum_, sum_ + width_, 0.0F);
-    if (sum_ == spare_) AddTerm(row(bag_), spare_, 1.0F, width_, false);
-    empty_ = true;
-  }
-
-  const Batch& batch_;
-  float *out_, *spare_;
-  Width width_;
-  int32_t bag_, end_bag_;
-  float* sum_ = nullptr;
-  bool empty_ = true;
-  int64_t chunk_end_ = 0;
-};
 
 // The vector of an id that has no row, or null if it has none.
 template <class T>
@@ -132,9 +64,8 @@ void PoolBags(const LookupCall& call, Width width, int32_t first_bag, int32_t en
       sums.Add(vector, batch.scale(entry));
     }
   };
-  // Entries of no bag go to the first task and the last, so that all get a hint.
-  FindEntries(call.table, batch, first_bag == 0 ? 0 : batch.start(first_bag),
-              end_bag == batch.bags ? batch.size : batch.start(end_bag), fetch, use);
+  const auto [begin, end] = EntriesOf(batch, first_bag, end_bag);
+  FindEntries(call.table, batch, begin, end, fetch, use);
   sums.Finish();
 }
 
@@ -142,17 +73,10 @@ void PoolBags(const LookupCall& call, Width width, int32_t first_bag, int32_t en
 
 void Lookup(const Workers& workers, const LookupCall& call) {
   RequireSound(call.table);
-  const int64_t bags = call.batch.bags;
-  // XLA may have just mapped it.
-  AdviseHugePages(call.out, bags * call.table.width * sizeof(float));
-  const int64_t work = Max(call.batch.size, call.batch.bags);
-  if (bags == 0) std::fill_n(call.rows, call.batch.size, kNone);
-  const int64_t tasks = Min(CeilDiv(work, kIdsPerTask), bags);
   const auto pool = [&](auto weight, auto width) {
-    ParallelFor(workers, tasks, work, [&](int64_t task) {
+    ForEachRunOfBags(workers, call, [&](int32_t first_bag, int32_t end_bag) {
       const LookupCall own = call;  // No store can alias a copy, so it stays in registers.
-      PoolBags<decltype(weight)>(own, width, static_cast<int32_t>(bags * task / tasks),
-                                 static_cast<int32_t>(bags * (task + 1) / tasks));
+      PoolBags<decltype(weight)>(own, width, first_bag, end_bag);
     });
   };
   if (call.table.narrow) {
@@ -160,17 +84,16 @@ void Lookup(const Workers& workers, const LookupCall& call) {
   } else {
     WithWidth(call.table.width, [&](auto width) { pool(0.0F, width); });
   }
-  call.token[0] = call.token[1] = 0;
 }
 
 void Locate(const Workers& workers, const LocateCall& call) {
   RequireSound(call.table);
   const int64_t size = call.batch.size;
-  ParallelFor(workers, CeilDiv(size, kIdsPerTask), size, [&](int64_t task) {
+  ParallelFor(workers, CeilDiv(size, kIdsPerRead), size, [&](int64_t task) {
     const LocateCall own = call;
-    const int64_t begin = task * kIdsPerTask;
+    const int64_t begin = task * kIdsPerRead;
     FindEntries(
-        own.table, own.batch, begin, Min(size, begin + kIdsPerTask), [](int32_t /*row*/) {},
+        own.table, own.batch, begin, Min(size, begin + kIdsPerRead), [](int32_t /*row*/) {},
         [&](int64_t entry, int32_t segment, uint64_t /*hash*/, int32_t row) {
           own.rows[entry] = Located(own, segment, row);
         });

@@ -12,7 +12,6 @@ struct Backend {
   static constexpr bool kCapturable = true;
 
   static constexpr auto Initialize = cuda::Initialize;
-  static constexpr auto Lookup = cuda::Lookup;
   static constexpr auto Locate = cuda::Locate;
   static constexpr auto Merge = cuda::Merge;
   static constexpr auto Write = cuda::Write;
@@ -20,6 +19,11 @@ struct Backend {
   static constexpr auto Zero = cuda::Zero;
   static constexpr auto ScratchBytes = cuda::ScratchBytes;
   static constexpr auto LookupScratchBytes = cuda::LookupScratchBytes;
+
+  template <class Call>
+  static void Lookup(Context stream, const Call& call, Bytes scratch) {
+    cuda::Lookup(stream, call, scratch);
+  }
 };
 
 }  // namespace jzch::cuda

@@ -7,6 +7,7 @@
 #include <cstddef>
 
 #include "common/calls.h"
+#include "common/frozen.h"
 
 namespace jzch::cuda {
 
@@ -14,6 +15,7 @@ namespace jzch::cuda {
 void Initialize();
 
 void Lookup(cudaStream_t stream, const LookupCall& call, Bytes scratch);
+void Lookup(cudaStream_t stream, const FrozenCall& call, Bytes scratch);
 void Locate(cudaStream_t stream, const LocateCall& call);
 void Merge(cudaStream_t stream, const MergeCall& call, Bytes scratch);
 

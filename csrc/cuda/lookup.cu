@@ -1,12 +1,11 @@
-// Lookup and pooling.
+// Lookup and pooling, in a live or a frozen table.
 //
 // Equal bags of up to kChunk entries take one kernel, which finds and sums. Other bags may be long
 // or lie between runs of padding. There one kernel finds every id and each bag's span, and the bags
 // are then summed as in sums.cuh, so no group of lanes walks more than a chunk of entries.
-#include "common/cache.h"
-#include "common/index.h"
 #include "cuda/arena.cuh"
 #include "cuda/kernels.h"
+#include "cuda/sources.cuh"
 #include "cuda/sums.cuh"
 
 namespace jzch::cuda {
@@ -16,54 +15,12 @@ __device__ void ClearToken(uint32_t* token) {
   if (ThreadIndex() < 2) token[ThreadIndex()] = 0;
 }
 
-// What an entry reads: see SourceOf.
-__device__ int32_t FindSource(const LookupCall& call, const Router& router, int64_t entry) {
-  uint64_t hash = 0;
-  const int32_t segment = router.Route(call.batch, entry, hash);
-  if (segment == kNone) return kNone;
-  return SourceOf(call, Find(call.table, segment, hash, call.batch.id(entry)));
-}
-
-// Calls use(i, vector) in order for `count` entries from `start`, less those that read nothing,
-// with several rows in flight. A vector is N columns from `column`, and zeros past the row's end.
-template <class T, int N, int kInFlight, class SourceAt, class Use>
-__device__ void ForEachVector(const LookupCall& call, int64_t start, int32_t count, int32_t column,
-                              SourceAt source_at, Use use) {
-  const Table& table = call.table;
-  const T* weights = static_cast<const T*>(table.weights);
-  for (int32_t first = 0; first < count; first += kInFlight) {
-    int32_t sources[kInFlight];
-    Columns<T, N> vectors[kInFlight] = {};
-#pragma unroll
-    for (int k = 0; k < kInFlight; ++k) {
-      sources[k] = first + k < count ? source_at(first + k) : kNone;
-      if (sources[k] >= 0 && column < table.width) {
-        vectors[k] = Load<N>(weights + int64_t{sources[k]} * table.width + column);
-      }
-    }
-#pragma unroll
-    for (int k = 0; k < kInFlight; ++k) {
-      if (sources[k] == kNone) continue;
-      if (sources[k] == kUnknown) {
-#pragma unroll
-        for (int i = 0; i < N; ++i) vectors[k].at[i] = Round<T>(NAN);
-      } else if (sources[k] == kInitial) {
-        const int64_t entry = start + first + k;
-        const Member& member = table.members[call.batch.members[entry]];
-        InitialVector(member, Hash(member, call.batch.id(entry))).Fill(column, N, vectors[k].at);
-      }
-      use(first + k, vectors[k]);
-    }
-  }
-}
-
 // Sums the equal bags [first_bag, end_bag) over the N columns that each lane has, from `column`.
 // The lanes each find one id, and then read the rows together, in batch order.
-template <class T, int N>
-__device__ void PoolEqualBags(const LookupCall& call, const Lanes& lanes, int32_t first_bag,
+template <class T, int N, class Call>
+__device__ void PoolEqualBags(const Call& call, const Lanes& lanes, int32_t first_bag,
                               int32_t end_bag, int32_t column) {
   const Batch& batch = call.batch;
-  const Router router = RouterOf(call.table);
   const int32_t width = call.table.width;
 
   int32_t open = first_bag;  // The bag that `sum` is for.
@@ -83,7 +40,7 @@ __device__ void PoolEqualBags(const LookupCall& call, const Lanes& lanes, int32_
     int32_t own_bag = kNone;
     float own_scale = 0;
     if (own < end) {
-      call.rows[own] = own_source = FindSource(call, router, own);
+      call.rows[own] = own_source = FindSource(call, own);
       own_bag = static_cast<int32_t>(own) / batch.length;
       own_scale = batch.scale(own);
     }
@@ -99,8 +56,8 @@ __device__ void PoolEqualBags(const LookupCall& call, const Lanes& lanes, int32_
 }
 
 // A group of lanes owns `run` adjacent bags, so that short bags too keep every lane probing.
-template <class T, int N>
-JZCH_KERNEL LookupKernel(LookupCall call, int group, int32_t run) {
+template <class T, int N, class Call>
+JZCH_KERNEL LookupKernel(Call call, int group, int32_t run) {
   ClearToken(call.token);
   const Lanes lanes(group);
   const int64_t bags = call.batch.bags;
@@ -120,16 +77,16 @@ struct alignas(8) Reach {
 };
 
 // A thread owns an entry.
-JZCH_KERNEL SpansKernel(LookupCall call, Reach* reaches) {
+template <class Call>
+JZCH_KERNEL SpansKernel(Call call, Reach* reaches) {
   const Batch& batch = call.batch;
-  const Router router = RouterOf(call.table);
   const auto bag_of = [&](int64_t entry) {
-    const bool present = entry >= 0 && entry < batch.size && router.Has(batch.members[entry]);
-    return present ? batch.owner(entry) : kNone;
+    const int32_t member = entry >= 0 && entry < batch.size ? batch.members[entry] : kNone;
+    return member >= 0 && member < call.table.member_count ? batch.owner(entry) : kNone;
   };
   for (int64_t entry = ThreadIndex(); entry < batch.size; entry += ThreadCount()) {
     const int32_t bag = bag_of(entry);
-    call.rows[entry] = bag == kNone ? kNone : FindSource(call, router, entry);
+    call.rows[entry] = bag == kNone ? kNone : FindSource(call, entry);
     if (bag == kNone) continue;
     if (bag_of(entry - 1) != bag) {
       atomicMax(&reaches[bag].back, static_cast<uint32_t>(batch.size - entry));
@@ -139,9 +96,9 @@ JZCH_KERNEL SpansKernel(LookupCall call, Reach* reaches) {
 }
 
 // The batch's scaled vectors, as Terms of sums.cuh.
-template <class T>
+template <class T, class Call>
 struct Vectors {
-  LookupCall call;
+  Call call;
   const Reach* reaches;
   float* partials;
   int32_t width = call.table.width;
@@ -172,8 +129,8 @@ struct Vectors {
 };
 
 // A group of lanes owns a bag.
-template <class T, int N>
-JZCH_KERNEL PoolKernel(Vectors<T> vectors, int group) {
+template <class T, int N, class Call>
+JZCH_KERNEL PoolKernel(Vectors<T, Call> vectors, int group) {
   ClearToken(vectors.call.token);
   const Lanes lanes(group);
   const int64_t bags = vectors.call.batch.bags;
@@ -215,18 +172,31 @@ struct Workspace {
   float* partials;
 };
 
-template <class T, int N>
-void LookUpSpans(cudaStream_t stream, const LookupCall& call, Bytes scratch) {
+template <class T, int N, class Call>
+void LookUpSpans(cudaStream_t stream, const Call& call, Bytes scratch) {
   const Batch& batch = call.batch;
   RequireScratch(scratch, LookupScratchBytes(batch.size, call.table.width, batch.bags, true));
   const Workspace space(scratch.data, batch.size, call.table.width, batch.bags);
-  const Vectors<T> vectors{call, space.reaches, space.partials};
+  const Vectors<T, Call> vectors{call, space.reaches, space.partials};
   const int group = LanesFor(vectors.width, N);
   Zero(stream, space.cleared);
-  Launch("spans", SpansKernel, stream, batch.size, call, space.reaches);
+  Launch("spans", SpansKernel<Call>, stream, batch.size, call, space.reaches);
   SumChunks<N>(stream, vectors);
-  Launch("pool", PoolKernel<T, N>, stream, Max<int64_t>(int64_t{batch.bags} * group, 1), vectors,
-         group);
+  Launch("pool", PoolKernel<T, N, Call>, stream, Max<int64_t>(int64_t{batch.bags} * group, 1),
+         vectors, group);
+}
+
+template <class T, int N, class Call>
+void LookUp(cudaStream_t stream, const Call& call, Bytes scratch) {
+  const Batch& batch = call.batch;
+  if (NeedsSpans(batch.size, batch.bags, batch.owners != nullptr)) {
+    LookUpSpans<T, N>(stream, call, scratch);
+    return;
+  }
+  const int group = LanesFor(call.table.width, N);
+  const int32_t run = Max(1, group / Max(1, batch.length));
+  const int64_t threads = Max<int64_t>(CeilDiv(batch.bags, run) * group, 1);
+  Launch("lookup", LookupKernel<T, N, Call>, stream, threads, call, group, run);
 }
 
 }  // namespace
@@ -236,18 +206,14 @@ int64_t LookupScratchBytes(int64_t ids, int64_t width, int64_t bags, bool jagged
 }
 
 void Lookup(cudaStream_t stream, const LookupCall& call, Bytes scratch) {
-  const Batch& batch = call.batch;
   WithColumns(call.table, IsAligned(call.out), [&](auto weight, auto columns) {
-    using T = decltype(weight);
-    constexpr int kColumns = decltype(columns)::value;
-    if (NeedsSpans(batch.size, batch.bags, batch.owners != nullptr)) {
-      LookUpSpans<T, kColumns>(stream, call, scratch);
-      return;
-    }
-    const int group = LanesFor(call.table.width, kColumns);
-    const int32_t run = Max(1, group / Max(1, batch.length));
-    const int64_t threads = Max<int64_t>(CeilDiv(batch.bags, run) * group, 1);
-    Launch("lookup", LookupKernel<T, kColumns>, stream, threads, call, group, run);
+    LookUp<decltype(weight), decltype(columns)::value>(stream, call, scratch);
+  });
+}
+
+void Lookup(cudaStream_t stream, const FrozenCall& call, Bytes scratch) {
+  WithColumnsOf<float>(call.table.width, IsAligned(call.out), [&](auto columns) {
+    LookUp<float, decltype(columns)::value>(stream, call, scratch);
   });
 }
 

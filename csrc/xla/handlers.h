@@ -42,11 +42,21 @@ struct Handlers {
   // XLA runs this stage for every call of a program before it runs any of them, or any collective.
   static ffi::Error Initialize() { return Guarded(Backend::Initialize); }
 
-  static ffi::Error Lookup(Context context, Args args, Rets rets, bool unseen_zeros, bool alone) {
+  // Only the call for a frozen table has the attributes `storage` and `narrow`.
+  static ffi::Error Lookup(Context context, Args args, Rets rets, ffi::Dictionary attributes) {
     return Guarded([&] {
       Operands operands(args, rets);
-      const LookupCall call = operands.Lookup(unseen_zeros, alone);
-      Backend::Lookup(context, call, operands.ReadBytes());
+      const auto read = [&](const auto& table) {
+        const auto call = operands.Lookup(table, Attribute<bool>(attributes, "unseen_zeros"),
+                                          Attribute<bool>(attributes, "alone"));
+        Backend::Lookup(context, call, operands.ReadBytes());
+      };
+      if (attributes.contains("storage")) {
+        read(operands.ReadFrozen(Attribute<int32_t>(attributes, "storage"),
+                                 Attribute<bool>(attributes, "narrow")));
+      } else {
+        read(operands.ReadTable(false));
+      }
     });
   }
 
@@ -105,8 +115,7 @@ inline XLA_FFI_Error* Hold(XLA_FFI_CallFrame* frame) {
 // Defines everything that jzch/ffi/_library.py loads.
 #define JZCH_DEFINE_LIBRARY(Backend)                                                           \
   JZCH_HANDLER(jzch_initialize, Backend, Initialize, BindInitialize())                         \
-  JZCH_HANDLER(jzch_lookup, Backend, Lookup,                                                   \
-               Bind().Attr<bool>("unseen_zeros").Attr<bool>("alone"))                          \
+  JZCH_HANDLER(jzch_lookup, Backend, Lookup, Bind().Attrs())                                   \
   JZCH_HANDLER(jzch_locate, Backend, Locate, Bind().Attr<bool>("for_fetch"))                   \
   JZCH_HANDLER(jzch_merge, Backend, Merge, Bind().Attr<int32_t>("segments"))                   \
   JZCH_HANDLER(jzch_write, Backend, Write<false>, BindWrite())                                 \

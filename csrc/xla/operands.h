@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "common/frozen.h"
 #include "common/ledger.h"
 #include "common/rules.h"
 #include "xla/ffi/api/ffi.h"
@@ -16,6 +17,13 @@ namespace ffi = ::xla::ffi;
 
 inline void Require(bool holds, const char* what, const char* problem) {
   if (!holds) throw std::invalid_argument(std::string(what) + " " + problem);
+}
+
+template <class T>
+T Attribute(const ffi::Dictionary& attributes, const char* name) {
+  const auto value = attributes.get<T>(name);
+  Require(value.has_value(), name, "is not among the attributes");
+  return *value;
 }
 
 // Runs a handler's body, and returns what it throws as an error.
@@ -38,15 +46,72 @@ class Operands {
  public:
   Operands(ffi::RemainingArgs args, ffi::RemainingRets rets) : args_(args), rets_(rets) {}
 
-  LookupCall Lookup(bool unseen_zeros, bool alone) {
-    LookupCall call{};
-    call.table = ReadTable(false);
+  Table ReadTable(bool written) {
+    Table table{};
+    table.narrow = PeekOperand("weights").element_type() == ffi::BF16;
+    const Array weights =
+        InPlace("weights", table.narrow ? ffi::BF16 : ffi::F32, {kAny, kAny, kAny}, written);
+    table.weights = weights.as<char>(16);
+    const int64_t segments = table.segments = weights.size(0);
+    const int64_t rows = table.rows = weights.size(1);
+    table.width = weights.size(2);
+    Require(table.weights != nullptr, "weights", "must not be empty");
+    Require(table.width <= kMaxWidth, "weights", "are wider than 65,536");
+    Require(segments * rows < kLimit, "weights", "have 2^31 - 1 rows or more on one device");
+    table.slots = InPlace("slots", ffi::U32, {segments, rows, kWords<Slot>}, written).as<Slot>();
+    const Array index = InPlace("index", ffi::U32, {segments, kAny, kWords<Bucket>}, written);
+    table.index = index.as<Bucket>();
+    table.buckets = index.size(1);
+    Require(int64_t{table.buckets} * kBucketSize >= rows, "index", "is too small for the rows");
+    table.free = InPlace("free", ffi::U32, {segments, rows}, written).as<uint32_t>();
+    table.heads = InPlace("heads", ffi::U32, {segments, kWords<Head>}, written).as<Head>();
+    const Array sketch = InPlace("sketch", ffi::U32, {segments, kAny, kWords<SketchLine>}, written);
+    table.sketch = sketch.as<SketchLine>();
+    table.sketch_lines = sketch.size(1);
+    Require(table.sketch_lines > 0, "sketch", "must not be empty");
+    const Array layout = Operand("layout", ffi::U32, {segments, kAny, kWords<Member>});
+    table.members = layout.as<Member>();
+    table.member_count = layout.size(1);
+    Require(table.member_count > 0, "layout", "must not be empty");
+    return table;
+  }
+
+  // A record's size does not tell the width, so the lookup's result does.
+  FrozenTable ReadFrozen(int32_t storage, bool narrow) {
+    Require(storage >= kFloat32 && storage <= kInt4, "storage", "is unknown");
+    FrozenTable table{};
+    table.storage = static_cast<Storage>(storage);
+    table.narrow = narrow;
+    table.width = Operands(*this).Result("out", ffi::F32, {kAny, kAny}).size(1);
+    Require(table.width > 0 && table.width <= kMaxWidth, "out", "must be 1 to 65,536 wide");
+    const Array records =
+        Operand("records", ffi::U32, {kAny, kAny, RecordWords(table.storage, table.width)});
+    table.records = records.as<uint32_t>();
+    const int64_t shards = table.shards = records.size(0);
+    table.rows = records.size(1);
+    Require(table.records != nullptr, "records", "must not be empty");
+    Require(shards * table.rows < kLimit, "records", "have 2^31 - 1 rows or more on one device");
+    const Array index = Operand("index", ffi::U32, {shards, kAny, kWords<Shelf>});
+    table.index = index.as<Shelf>();
+    table.shelves = index.size(1);
+    Require(table.shelves > 1, "index", "needs a shelf, and one to end it");
+    const Array layout = Operand("layout", ffi::U32, {shards, kAny, kWords<FrozenMember>});
+    table.members = layout.as<FrozenMember>();
+    table.member_count = layout.size(1);
+    Require(table.member_count > 0, "layout", "must not be empty");
+    return table;
+  }
+
+  template <class Stored>
+  ReadCall<Stored> Lookup(const Stored& table, bool unseen_zeros, bool alone) {
+    ReadCall<Stored> call{};
+    call.table = table;
     const Array out = Result("out", ffi::F32, {kAny, call.table.width});
     call.batch = ReadBatch(out.size(0));
     call.unseen_zeros = unseen_zeros;
     call.alone = alone;
     call.out = out.as<float>();
-    call.rows = Result("rows", ffi::S32, {call.batch.size}).as<int32_t>();
+    call.rows = Result("rows", ffi::S32, {call.batch.size}).template as<int32_t>();
     call.token = Result("token", ffi::U32, {2}).as<uint32_t>();
     return call;
   }
@@ -210,36 +275,6 @@ class Operands {
     Require(!written || operand.as<char>() == Result(name, type, shape).as<char>(), name,
             "must be aliased to its result");
     return operand;
-  }
-
-  Table ReadTable(bool written) {
-    Table table{};
-    table.narrow = PeekOperand("weights").element_type() == ffi::BF16;
-    const Array weights =
-        InPlace("weights", table.narrow ? ffi::BF16 : ffi::F32, {kAny, kAny, kAny}, written);
-    table.weights = weights.as<char>(16);
-    const int64_t segments = table.segments = weights.size(0);
-    const int64_t rows = table.rows = weights.size(1);
-    table.width = weights.size(2);
-    Require(table.weights != nullptr, "weights", "must not be empty");
-    Require(table.width <= kMaxWidth, "weights", "are wider than 65,536");
-    Require(segments * rows < kLimit, "weights", "have 2^31 - 1 rows or more on one device");
-    table.slots = InPlace("slots", ffi::U32, {segments, rows, kWords<Slot>}, written).as<Slot>();
-    const Array index = InPlace("index", ffi::U32, {segments, kAny, kWords<Bucket>}, written);
-    table.index = index.as<Bucket>();
-    table.buckets = index.size(1);
-    Require(int64_t{table.buckets} * kBucketSize >= rows, "index", "is too small for the rows");
-    table.free = InPlace("free", ffi::U32, {segments, rows}, written).as<uint32_t>();
-    table.heads = InPlace("heads", ffi::U32, {segments, kWords<Head>}, written).as<Head>();
-    const Array sketch = InPlace("sketch", ffi::U32, {segments, kAny, kWords<SketchLine>}, written);
-    table.sketch = sketch.as<SketchLine>();
-    table.sketch_lines = sketch.size(1);
-    Require(table.sketch_lines > 0, "sketch", "must not be empty");
-    const Array layout = Operand("layout", ffi::U32, {segments, kAny, kWords<Member>});
-    table.members = layout.as<Member>();
-    table.member_count = layout.size(1);
-    Require(table.member_count > 0, "layout", "must not be empty");
-    return table;
   }
 
   Batch ReadBatch(int32_t bags) {

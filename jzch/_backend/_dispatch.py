@@ -9,6 +9,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jzch._backend._choice import choose
+from jzch._backend.jax import Portable
 from jzch._backend.jax._blocks import pace_of
 from jzch._backend.jax._hash import Wide
 from jzch._backend.jax._updates import update_rows
@@ -19,7 +20,12 @@ from jzch._base._rules import PerRow
 from jzch.ffi._kernels import Native
 from jzch.ffi._library import PLATFORMS
 
-_RESULTS: dict[str, Any] = {"lookup": Pooled, "locate": Located, "merge": Merged}
+_RESULTS: dict[str, Any] = {
+    "lookup": Pooled,
+    "lookup_frozen": Pooled,
+    "locate": Located,
+    "merge": Merged,
+}
 _IN_PLACE = ("write", "update")
 
 
@@ -29,6 +35,7 @@ class _Kernel(NamedTuple):
     name: str
     operands: Any
     keywords: tuple[tuple[str, Any], ...]
+    portable: bool
 
     @standard_promotion()
     def run(self, backend: Backend, *leaves: Any) -> list[jax.Array]:
@@ -49,10 +56,11 @@ def _update(
     return update_rows(held, rule, control, ids.segments, rows, hashes, sums, pace, backend.mover)
 
 
-def dispatch(name: str, operands: tuple[Any, ...], **keywords: Any) -> Any:
-    """Calls a method of whichever backend the program is compiled for."""
+def dispatch(name: str, operands: tuple[Any, ...], portable: Any = False, **keywords: Any) -> Any:
+    """Calls a method of whichever backend the program is compiled for, or the `portable` one."""
     leaves, tree = jax.tree.flatten(operands)
-    results = _kernel_p.bind(*leaves, kernel=_Kernel(name, tree, tuple(keywords.items())))
+    kernel = _Kernel(name, tree, tuple(keywords.items()), portable)
+    results = _kernel_p.bind(*leaves, kernel=kernel)
     if name == "zeros":
         return results[0]
     if name not in _IN_PLACE:
@@ -87,7 +95,8 @@ def _abstract(*operands: Any, kernel: _Kernel) -> Sequence[Any]:
 
 
 def _lower(context: mlir.LoweringRuleContext, *operands: Any, kernel: _Kernel) -> Any:
-    backend = choose(context.platforms or context.module_context.platforms)
+    platforms = context.platforms or context.module_context.platforms
+    backend = Portable(platforms) if kernel.portable else choose(platforms)
     run = functools.partial(kernel.run, backend)
     if kernel.name == "update" or not isinstance(backend, Native):
         # In a caller's `shard_map`, types say which axes a value varies over, and a loop's must

@@ -10,7 +10,9 @@ from jzch._backend._dispatch import dispatch
 from jzch._base._contract import (
     Action,
     Batch,
+    Coding,
     Control,
+    FrozenArrays,
     Held,
     Located,
     Merged,
@@ -38,6 +40,20 @@ def lookup(
     """
     check_size(batch)
     return dispatch("lookup", (arrays, batch), bags=bags, unseen_zeros=unseen_zeros, alone=alone)
+
+
+def lookup_frozen(
+    arrays: FrozenArrays,
+    batch: Batch,
+    bags: int,
+    unseen_zeros: bool,
+    coding: Coding,
+    portable: bool,
+) -> Pooled:
+    """As `lookup`, decoding each vector. `portable` picks the JAX backend on any platform."""
+    check_size(batch)
+    keywords = {"coding": coding, "bags": bags, "unseen_zeros": unseen_zeros}
+    return dispatch("lookup_frozen", (arrays, batch), portable=portable, **keywords)
 
 
 def locate(arrays: TableArrays, batch: Batch, for_fetch: bool = False) -> Located:

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from jzch._base import _format
-from jzch._base._format import Edit, Phase, Removal
+from jzch._base._format import Edit, Phase, Removal, Storage
 from jzch._base._rules import PerRow, Rule
+from jzch._base._symbols import is_symbolic
 
 # What a write does to each distinct id.
 Action = Rule | PerRow | Edit
@@ -36,6 +37,41 @@ class TableArrays(NamedTuple):
 
 
 ARRAYS = TableArrays._fields
+
+
+class FrozenArrays(NamedTuple):
+    """A frozen table's storage. docs/serving.md describes each array."""
+
+    records: jax.Array
+    index: jax.Array  # type: ignore[assignment]
+    layout: jax.Array
+
+
+class Coding(NamedTuple):
+    """What a frozen table's records hold. `narrow` says that its source was bfloat16."""
+
+    storage: Storage
+    features: int
+    narrow: bool
+
+    @property
+    def bits(self) -> int:
+        """Of an element."""
+        return (32, 16, 16, 8, 4)[self.storage]
+
+    @property
+    def leading(self) -> int:
+        """The words before the vector: the id, and perhaps a scale and a bias."""
+        return 4 if self.storage >= Storage.INT8 else 2
+
+    @property
+    def words(self) -> int:
+        return self.leading + -(-self.features * self.bits // 32)
+
+    @property
+    def word(self) -> int:
+        """As `layout` has it."""
+        return self.features * 8 + self.storage
 
 
 class TableState(NamedTuple):
@@ -167,6 +203,10 @@ class Backend(Protocol):
         self, arrays: TableArrays, batch: Batch, *, bags: int, unseen_zeros: bool, alone: bool
     ) -> Pooled: ...
 
+    def lookup_frozen(
+        self, arrays: FrozenArrays, batch: Batch, *, coding: Coding, bags: int, unseen_zeros: bool
+    ) -> Pooled: ...
+
     def locate(self, arrays: TableArrays, batch: Batch, *, for_fetch: bool) -> Located: ...
 
     def merge(
@@ -187,7 +227,8 @@ class Backend(Protocol):
 
 def check_size(*batches: Batch) -> None:
     """Entries and bags are numbered in int32, also across the devices of a mesh."""
-    if (size := sum(batch.low.size for batch in batches)) > _format.MAX_BATCH:
+    size = sum(batch.low.size for batch in batches)
+    if not is_symbolic(size) and size > _format.MAX_BATCH:
         raise ValueError(
             f"One call takes at most {_format.MAX_BATCH:,} ids, but got {size:,}. "
             "Use smaller batches."

@@ -1,4 +1,4 @@
-"""The words of a table's bookkeeping. This mirrors csrc/common/layout.h and calls.h."""
+"""The words of a table's bookkeeping. It mirrors csrc/common/layout.h, calls.h and frozen.h."""
 
 import enum
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 
 FORMAT = 1
 SEAL = np.uint32(0xC5EA1ED5)
+GOLDEN = 0x9E3779B97F4A7C15
 
 SLOT_WORDS = 4
 BUCKET_WORDS = 16
@@ -16,6 +17,7 @@ SKETCH_WORDS = 16
 MEMBER_WORDS = 12
 SETTING_WORDS = 10  # Room for a rule's settings.
 LINK_WORDS = 4
+SHELF_WORDS = 4
 SCORE_BYTES = 8  # A slot's stamp and score, as a record has them.
 
 HELD = np.uint32(1 << 31)
@@ -79,6 +81,26 @@ class Layout(enum.IntEnum):
     INIT_SCALE = 8
     NAME = 9
     SEAL = 10
+
+
+class FrozenLayout(enum.IntEnum):
+    """The words in which a frozen table's `layout` differs."""
+
+    SHELVES = 0
+    FIRST = 1
+    SHARDS = 2
+    SHARD = 3
+    CODING = 11
+
+
+class Storage(enum.IntEnum):
+    """How a frozen table keeps a vector's elements."""
+
+    FLOAT32 = 0
+    BFLOAT16 = 1
+    FLOAT16 = 2
+    INT8 = 3
+    INT4 = 4
 
 
 def is_sealed(members: Any) -> Any:

@@ -142,9 +142,20 @@ def leading_axes(sharding: NamedSharding) -> tuple[str, ...]:
     return _names(next(iter(sharding.spec), None))
 
 
+def axes_of(array: Any) -> tuple[str, ...]:
+    """Those that a concrete array's first dimension is split over."""
+    sharding = getattr(array, "sharding", None)
+    return leading_axes(sharding) if isinstance(sharding, NamedSharding) else ()
+
+
+def is_local(tree: Any) -> bool:
+    """Whether this process has all of every array."""
+    return all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(tree))
+
+
 def to_host(array: Any) -> np.ndarray[Any, Any]:
     """The whole array. If other processes hold part of it, they must all make this call."""
-    if getattr(array, "is_fully_addressable", True):
+    if is_local(array):
         return np.asarray(array)
     return multihost_utils.process_allgather(array, tiled=True)
 

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jzch._base._symbols import is_symbolic
+
 _FEW = 8  # XLA fuses a concatenation of up to this many arrays, and their slices with it.
 
 
@@ -40,7 +42,7 @@ def from_rows(rows: jax.Array, likes: Sequence[jax.Array]) -> list[jax.Array]:
 
 def split_alike(array: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
     """As `split`, but where a piece starts is hidden from XLA, so equal pieces share their code."""
-    if len(sizes) <= _FEW:
+    if len(sizes) <= _FEW or is_symbolic(*sizes):
         return split(array, sizes)
     starts = np.cumsum([0, *sizes[:-1]], dtype=np.uint32)
     pairs = zip(lax.optimization_barrier(list(starts)), sizes, strict=True)

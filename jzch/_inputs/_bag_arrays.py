@@ -11,6 +11,7 @@ import numpy as np
 
 from jzch._base import _mesh
 from jzch._base._checks import is_concrete
+from jzch._base._symbols import is_symbolic
 from jzch._inputs._ids import Array, Ids, namespace
 from jzch.ffi import _id_arrays
 
@@ -50,7 +51,7 @@ class BagArrays(NamedTuple):
         """
         xp = namespace(self)
         owners = xp.where(self.values.present, _hash(self.owners), np.uint32(0))
-        bags = _hash(xp.arange(len(self.tallies), dtype=np.int32))
+        bags = _hash(xp.arange(self.tallies.shape[0], dtype=np.int32))
 
         def gap(entries: Array, each: Array) -> Any:
             return xp.subtract(
@@ -81,6 +82,9 @@ def in_each_bag(xp: Any, entries: Array, lengths: Array) -> Array:
 
 def slope(entries: int, bags: int) -> tuple[int, int]:
     """After how many entries the ramp rises, and by how much."""
+    if is_symbolic(entries, bags):
+        common: Any = jnp.gcd(jnp.int32(entries), jnp.int32(bags))
+        return entries // common, bags // common
     blocks = max(math.gcd(entries, bags), 1)
     return max(entries // blocks, 1), bags // blocks
 

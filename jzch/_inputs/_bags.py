@@ -12,6 +12,7 @@ from jzch._base import _checks
 from jzch._base._checks import is_concrete, leaf_fault
 from jzch._base._format import MAX_BATCH
 from jzch._base._habits import Advising, not_an_array
+from jzch._base._symbols import is_symbolic
 from jzch._inputs import _bag_arrays
 from jzch._inputs._bag_arrays import BagArrays, ramp, slope
 from jzch._inputs._bag_inputs import as_lengths, as_weights, check_finite, from_rows, show
@@ -185,8 +186,8 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
     else:
         lengths, owners = _clamped_layout(lengths, flat.size)
         total = lengths.sum()
-        owners = jnp.pad(owners, (0, padding), constant_values=len(lengths))
-        drift = owners - ramp(jnp, size, len(lengths))
+        owners = jnp.pad(owners, (0, padding), constant_values=lengths.size)
+        drift = owners - ramp(jnp, size, lengths.size)
 
     xp: Any = np if is_concrete(flat, lengths) else jnp
     present = xp.asarray(flat.present)
@@ -260,6 +261,8 @@ def _replicated(array: Array) -> Array:
 
 
 def _padding(size: int, pad_to: Any) -> int:
+    if is_symbolic(size) and pad_to is None:
+        return 0
     try:
         total = size if pad_to is None else operator.index(pad_to)
     except TypeError:
@@ -301,7 +304,9 @@ def _checked_lengths(lengths: Any, flat: Ids) -> tuple[Any, Any]:
 
 def _clamped_layout(lengths: Array, size: int) -> tuple[Array, Array]:
     """Returns int32 lengths and each value's bag, cutting traced lengths down to what fits."""
-    largest = min(size, int(np.iinfo(lengths.dtype).max))
+    if is_symbolic(size) and lengths.dtype.itemsize < 4:
+        lengths = lengths.astype(np.int32)
+    largest = size if is_symbolic(size) else min(size, int(np.iinfo(lengths.dtype).max))
     clipped = jnp.clip(lengths, 0, largest).astype(jnp.uint32)
     # The sum is below 2 * size when it first reaches `size`, so it can only wrap after that,
     # and the running maximum holds it there.

@@ -16,6 +16,7 @@ import numpy as np
 from jzch import _backend
 from jzch._base import _checks, _format, _stacking
 from jzch._base._contract import Batch, Part
+from jzch._base._symbols import at_least_one, is_symbolic
 from jzch._inputs._bags import Bags, check_bags
 from jzch._inputs._ids import Ids, check_ids
 
@@ -72,7 +73,7 @@ def _request(ids: Ids | Bags, combiner: str | None, members: jax.Array) -> Reque
         batch = batch._replace(owners=owners, scales=scales)
     elif combiner is None:
         batch = jax.tree.map(lambda array: jax.lax.expand_dims(array, [array.ndim]), batch)
-    shape = (len(ids),) if isinstance(ids, Bags) else batch.low.shape[:-1]
+    shape = ids.lengths.shape if isinstance(ids, Bags) else batch.low.shape[:-1]
     one: Any = None
     if isinstance(ids, Bags):  # A traced program cannot raise.
         one = jnp.where(ids._arrays.intact, np.float32(1), np.float32(np.nan))
@@ -96,7 +97,9 @@ def flatten(batch: Batch, bags: int) -> Batch:
     """Drops the leading dimensions. `bags` counts the bags under all of them."""
     if batch.owners is not None and batch.owners.ndim > 1:
         lead = batch.owners.shape[:-1]
-        firsts = np.arange(math.prod(lead), dtype=np.int32) * (bags // max(math.prod(lead), 1))
+        count = math.prod(lead)
+        xp: Any = jnp if is_symbolic(count, bags) else np
+        firsts = xp.arange(count, dtype=np.int32) * (bags // at_least_one(count))
         batch = batch._replace(owners=batch.owners + firsts.reshape(*lead, 1))
     return jax.tree.map(jnp.ravel, batch)
 
@@ -166,7 +169,8 @@ def owners_of(batch: Batch, bags: int) -> jax.Array:
     """The bag of each entry of a flat batch."""
     if batch.owners is not None:
         return batch.owners
-    return jnp.arange(batch.low.size, dtype=jnp.int32) // max(batch.low.size // max(bags, 1), 1)
+    length = at_least_one(batch.low.size // at_least_one(bags))
+    return jnp.arange(batch.low.size, dtype=jnp.int32) // length
 
 
 def bare(batch: Batch) -> Batch:

@@ -64,7 +64,7 @@ def padding_for(ids: Ids, *others: Any, pooled: bool = False) -> Padding | None:
 
     Ids that are `pooled` keep their last axis.
     """
-    if not 0 < ids.size <= _LONGEST or not is_concrete(ids, others):
+    if not is_concrete(ids, others) or not 0 < ids.size <= _LONGEST:
         return None
     if next(_calls_with(ids.shape)) >= _USUAL or not jax.sharding.get_abstract_mesh().empty:
         return None

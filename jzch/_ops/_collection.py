@@ -15,6 +15,7 @@ from jzch._inputs import _batch
 from jzch._ops import _lookup
 from jzch._storage import _create, _placement, _table
 from jzch._storage._config import Feature, TableConfig
+from jzch._storage._readable import check_readable, selecting
 from jzch._storage._spec import Spec
 from jzch._storage._table import Table
 
@@ -61,10 +62,9 @@ class Collection:
             raise KeyError(f"There is no table {name!r}. The tables are {list(self._configs)}.")
         return self._homes[name][0]
 
-    def view(self, stack: Any, name: str) -> Table:
-        """The stack's arrays, as the one table of this name."""
-        table = _table.check_table(stack, "EmbedCollection")
-        return _table.with_arrays(table._spec.select(self._homes[name][1]), _table.arrays_of(table))
+    def view(self, stack: Any, name: str) -> Any:
+        """The stack's arrays, live or frozen, as the one table of this name."""
+        return selecting(check_readable(stack, "EmbedCollection"), self._homes[name][1])
 
     def restack(self, name: str, table: Table) -> Table:
         table = _table.check_table(table, "EmbedCollection")
@@ -90,7 +90,7 @@ class Collection:
             asked[stack][name] = _lookup.Query(ids, feature.combiner, member)
         found: dict[str, jax.Array] = {}
         for stack, queries in asked.items():
-            table = _table.check_table(stacks[stack], "EmbedCollection")
+            table = check_readable(stacks[stack], "EmbedCollection")
             vectors = _lookup.lookup_all(table, list(queries.values()), unseen, dtype)
             found.update(zip(queries, vectors, strict=True))
         return {name: found[name] for name in inputs}

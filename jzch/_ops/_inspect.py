@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, overload
 
 import jax
@@ -16,8 +16,11 @@ from jzch._base._contract import Held
 from jzch._base._format import Policy
 from jzch._base._mesh import to_host
 from jzch._ops import _grad_rows, _stream
-from jzch._storage import _heads
-from jzch._storage._table import Table, arrays_of, check_table, with_arrays
+from jzch._ops._rows import Rows
+from jzch._storage import _frozen, _heads, _records
+from jzch._storage._frozen import FrozenTable
+from jzch._storage._readable import Readable, check_readable, selecting
+from jzch._storage._table import Table, arrays_of
 
 _REMEDIES = {Policy.KEEP: "an eviction policy", Policy.TTL: "a shorter age"}
 
@@ -30,6 +33,7 @@ class Stats(dict[str, float]):
     """A table's figures: a dict of plain numbers for any logger, whose keys are also attributes.
 
     An id counts once in each update, however often the batch has it.
+    A frozen table has `size` alone.
 
     Attributes:
         size: Ids held now; for a tiered table, those in the cache.
@@ -53,7 +57,7 @@ class Stats(dict[str, float]):
 
 
 @overload
-def stats(table: Table, *, since: Stats | None = None) -> Stats: ...
+def stats(table: Readable, *, since: Stats | None = None) -> Stats: ...
 @overload
 def stats(table: Any, *, since: Mapping[str, Stats] | None = None) -> dict[str, Stats]: ...
 def stats(table: Any, *, since: Any = None) -> Any:
@@ -67,7 +71,7 @@ def stats(table: Any, *, since: Any = None) -> Any:
         since: An earlier result, itself made without `since`. The counts and the hit rate are then
             those of the time in between, and not of the table's whole life.
     """
-    if isinstance(table, Table | meta.Partitioned) or not (tables := _tables_in(table)):
+    if isinstance(table, Readable | meta.Partitioned) or not (tables := _tables_in(table)):
         return _stats(table, since)
     if since is not None and set(since) != set(tables):
         raise ValueError(f"`since` must have the tables {list(tables)}, but has {list(since)}.")
@@ -77,23 +81,25 @@ def stats(table: Any, *, since: Any = None) -> Any:
     return found
 
 
-def _tables_in(tree: Any) -> dict[str, Table]:
+def _tables_in(tree: Any) -> dict[str, Readable]:
     states = jax.tree.map(_trees.state_of, tree, is_leaf=lambda node: bool(_trees.nnx_of(node)))
     flat = _trees.flatten(states)
     tables = []
     for i, path in flat.tables.items():
-        stack = _trees.as_table(flat.nodes[i], "jzch.stats")
+        stack = _trees.as_readable(flat.nodes[i], "jzch.stats")
         spec = stack._spec
-        for n in range(len(spec.members)) if spec.selected is None else [spec.selected]:
-            own = with_arrays(spec.select(n), arrays_of(stack))
-            tables.append((_trees.member_path(path, spec.members[n].name), own))
+        for n in range(len(spec.names)) if spec.selected is None else [spec.selected]:
+            tables.append((_trees.member_path(path, spec.names[n]), selecting(stack, n)))
     if len(dict(tables)) < len(tables):
         raise ValueError(f"Two tables have one name: {sorted(name for name, _ in tables)}.")
     return dict(sorted(tables))
 
 
-def _stats(table: Table, since: Stats | None) -> Stats:
+def _stats(table: Readable, since: Stats | None) -> Stats:
     table = _concrete(table, "jzch.stats")
+    if isinstance(table, FrozenTable):
+        sizes, selected = _frozen.sizes(table), table._spec.selected
+        return Stats(size=int(sizes.sum() if selected is None else sizes[selected]))
     counts = counters(table)
     size = counts.pop("size")
     if since is not None:
@@ -109,8 +115,8 @@ def _stats(table: Table, since: Stats | None) -> Stats:
         )
     rate = counts["hits"] / max(counts["hits"] + counts["misses"], 1)
     rows = table.segments * table._spec.rows
-    sizes = {"size": size, "capacity": table.capacity, "load": size / rows}
-    return Stats(**sizes, hit_rate=rate, admitted=counts["inserted"], **counts)
+    room = {"size": size, "capacity": table.capacity, "load": size / rows}
+    return Stats(**room, hit_rate=rate, admitted=counts["inserted"], **counts)
 
 
 def counters(table: Table) -> dict[str, int]:
@@ -138,10 +144,23 @@ def items(
     table = _concrete(table, "jzch.items")
     if name is not None:
         raise TypeError("`name` is for a gradient. Ask a collection for its table(name).")
-    _heads.check_seal(_heads.members_of(table.layout))
     member = table._spec.member("jzch.items")
+    if isinstance(table, FrozenTable):
+        return _frozen_items(table, member)
+    _heads.check_seal(_heads.members_of(table.layout))
     read = functools.partial(_stream.held_rows, Held(arrays_of(table)), _own_segments(table))
     return _stream.by_id(read, member, table.features, table.dtype)
+
+
+def _frozen_items(table: FrozenTable, member: int) -> tuple[_records.Keys, npt.NDArray[Any]]:
+    held, coding = _frozen.held_records(table)[member], table._spec.coding
+
+    def read(vectors: bool) -> Iterator[Rows]:
+        for records in held:  # A record starts with the id, as a slot does.
+            weights = _records.decode(coding, records) if vectors else None
+            yield Rows(records, np.zeros(len(records), np.int32), weights, None)
+
+    return _stream.by_id(read, 0, table.features, table.dtype)
 
 
 def _own_segments(table: Table) -> npt.NDArray[np.int64]:
@@ -151,8 +170,8 @@ def _own_segments(table: Table) -> npt.NDArray[np.int64]:
     return _heads.homes(_heads.members_of(table.layout))[table._spec.selected]
 
 
-def _concrete(table: Table, caller: str) -> Table:
-    table = check_table(table, caller)
+def _concrete(table: Readable, caller: str) -> Readable:
+    table = check_readable(table, caller)
     if not _checks.is_concrete(table):
         raise TypeError(f"{caller} reads a table on the host, so call it outside jit.")
     return table

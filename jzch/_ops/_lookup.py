@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jzch._base import _checks, _mesh
 from jzch._base._contract import Part
+from jzch._base._symbols import is_symbolic
 from jzch._inputs import _batch, _ids
 from jzch._inputs._bags import Bags
 from jzch._inputs._batch import COMBINERS
@@ -18,6 +19,7 @@ from jzch._inputs._ids import Ids
 from jzch._inputs._padding import padding_for
 from jzch._ops import _read
 from jzch._ops._sparse_grad import SparseGrad, merge_tokens, sparse_grad
+from jzch._storage._readable import Readable, check_readable
 from jzch._storage._table import Table, check_table
 
 
@@ -30,7 +32,7 @@ class Query:
 
 
 def lookup(
-    table: Table,
+    table: Readable,
     ids: Ids | Bags,
     unseen: str = "init",
     dtype: DTypeLike | None = None,
@@ -42,7 +44,7 @@ def lookup(
     A missing id reads zeros and does not count in a mean, and an empty bag gives zeros.
 
     Args:
-        table: The table.
+        table: The table, live or frozen.
         ids: From `jzch.ids`, of any shape, or from `jzch.bags`.
         unseen: What an id without a row reads: "init", its initial vector, or "zeros".
         dtype: Of the result; by default the table's. Pooling is in float32.
@@ -53,7 +55,7 @@ def lookup(
     Returns:
         [*ids.shape, features], less the pooled axis; or [bags, features].
     """
-    table = check_table(table, "jzch.lookup")
+    table = check_readable(table, "jzch.lookup")
     ids = _batch.check_request(ids, combiner, "jzch.lookup")
     if isinstance(unseen, str) and unseen in COMBINERS:
         raise ValueError(f"Name the combiner, as in lookup(table, bags, combiner={unseen!r}).")
@@ -66,7 +68,7 @@ def lookup(
 
 
 def lookup_all(
-    table: Table, queries: Sequence[Query], unseen: str, dtype: DTypeLike | None
+    table: Readable, queries: Sequence[Query], unseen: str, dtype: DTypeLike | None
 ) -> list[jax.Array]:
     """Answers several queries of one stack with one read."""
     _checks.choice("unseen", unseen, ("init", "zeros"))
@@ -76,14 +78,15 @@ def lookup_all(
     return _pool(table, queries, unseen, dtype)
 
 
-def locate(table: Table, ids: Ids) -> jax.Array:
+def locate(table: Readable, ids: Ids) -> jax.Array:
     """Returns the row of each id, in [0, table.rows), or -1 where it has none.
 
     An id keeps its row until it is evicted or removed.
     """
-    table = check_table(table, "jzch.locate")
-    if table.rows >= 2**31:
-        raise ValueError(f"jzch.locate gives int32 rows, but this table has {table.rows:,}.")
+    table = check_readable(table, "jzch.locate")
+    rows = table.rows if isinstance(table, Table) else table.capacity
+    if not is_symbolic(rows) and rows >= 2**31:
+        raise ValueError(f"jzch.locate gives int32 rows, but this table has {rows:,}.")
     return _padded(functools.partial(_locate, table), table, _ids.check_ids(ids, "jzch.locate"))
 
 
@@ -116,16 +119,18 @@ def lookup_grad(
 
 
 def _padded(
-    read: Callable[[Ids], jax.Array], table: Table, ids: Ids, pooled: bool = False
+    read: Callable[[Ids], jax.Array], table: Readable, ids: Ids, pooled: bool = False
 ) -> jax.Array:
-    padding = padding_for(ids, table.weights, pooled=pooled)
+    padding = padding_for(ids, table.index, pooled=pooled)
     return padding.cut(read(padding.add(ids))) if padding else read(ids)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
-def _pool(table: Table, queries: Sequence[Query], mode: _read.Mode, dtype: Any) -> list[jax.Array]:
+def _pool(
+    table: Readable, queries: Sequence[Query], mode: _read.Mode, dtype: Any
+) -> list[jax.Array]:
     asked = zip(*((query.ids, query.combiner, query.member) for query in queries), strict=True)
-    if len(queries) == 1 or _mesh.shards_of(table._spec.axes, table.weights, queries):
+    if len(queries) == 1 or _mesh.shards_of(table._spec.axes, table.index, queries):
         requests = list(map(_batch.request, *asked))
     else:
         requests = _batch.requests(*asked)
@@ -135,6 +140,6 @@ def _pool(table: Table, queries: Sequence[Query], mode: _read.Mode, dtype: Any) 
 
 
 @functools.partial(jax.jit, inline=True)
-def _locate(table: Table, ids: Ids) -> jax.Array:
+def _locate(table: Readable, ids: Ids) -> jax.Array:
     batch, shape, _ = _batch.request(ids, None, table._spec.member("jzch.locate"))
     return _read.read(table, [batch], [shape], "rows").outputs[0]

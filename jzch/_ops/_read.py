@@ -17,11 +17,13 @@ from jax.sharding import PartitionSpec as P
 
 from jzch import _backend
 from jzch._base import _mesh, _stacking
-from jzch._base._contract import ARRAYS, Batch, TableArrays
+from jzch._base._contract import Batch, FrozenArrays, Pooled
+from jzch._base._symbols import is_symbolic
 from jzch._inputs import _batch
-from jzch._sharding import _sharded
-from jzch._storage._spec import Spec
-from jzch._storage._table import Table, arrays_of, with_arrays
+from jzch._sharding import _broadcast, _sharded
+from jzch._storage._frozen import FrozenSpec
+from jzch._storage._readable import AnySpec, Readable, array_count, assembled, storage_of
+from jzch._storage._table import Table
 
 # What an id gives: its vector, else its initial vector; its vector, else zeros; its row.
 Mode = Literal["init", "zeros", "rows"]
@@ -57,18 +59,18 @@ class Read(NamedTuple):
         return [*self.outputs, *self.hints, self.token]
 
 
-def read(table: Table, batches: Sequence[Batch], shapes: Sequence[Shape], mode: Mode) -> Read:
+def read(table: Readable, batches: Sequence[Batch], shapes: Sequence[Shape], mode: Mode) -> Read:
     """Reads several batches, whose bags have these shapes."""
     leaves, tree = jax.tree.flatten(list(batches))
-    operands = (*arrays_of(table), *leaves)
+    operands = (*storage_of(table), *leaves)
     return Read.of(
         read_p.bind(*operands, spec=table._spec.whole, tree=tree, shapes=tuple(shapes), mode=mode)
     )
 
 
-def unpack(operands: Sequence[Any], spec: Spec, tree: Any) -> tuple[Table, list[Batch]]:
-    arrays = TableArrays._make(operands[: len(ARRAYS)])
-    return with_arrays(spec, arrays), tree.unflatten(operands[len(ARRAYS) :])
+def unpack(operands: Sequence[Any], spec: AnySpec, tree: Any) -> tuple[Readable, list[Batch]]:
+    count = array_count(spec)
+    return assembled(spec, operands[:count]), tree.unflatten(operands[count:])
 
 
 @functools.partial(
@@ -76,7 +78,7 @@ def unpack(operands: Sequence[Any], spec: Spec, tree: Any) -> tuple[Table, list[
 )
 def _run(
     *operands: jax.Array,
-    spec: Spec,
+    spec: AnySpec,
     tree: Any,
     shapes: Sequence[Shape],
     mode: Mode,
@@ -98,42 +100,74 @@ def _run(
     busy = [i for i, shape in enumerate(shapes) if math.prod(shape) and batches[i].low.size]
     if not busy:
         return whole.results()
-    shards = _mesh.shards_of(spec.axes, table.weights, batches)
+    shards = _mesh.shards_of(spec.axes, table.index, batches)
     batches, shapes = [batches[i] for i in busy], [shapes[i] for i in busy]
 
-    def answer(arrays: TableArrays, batches: Sequence[Batch]) -> Read:
+    def answer(arrays: Any, batches: Sequence[Batch]) -> Read:
         if shards is None or shards.mesh.size == 1:
-            return _read_here(arrays, batches, shapes, mode, split)
+            return _as_one(
+                functools.partial(_read_here, spec, arrays, mode), batches, shapes, split
+            )
         if dry:
             return nothing(batches, shapes)
+        if isinstance(spec, FrozenSpec):
+            everywhere = functools.partial(_read_everywhere, shards, spec, arrays, mode)
+            return _as_one(everywhere, batches, shapes, split)
+        if is_symbolic(*(batch.low.size for batch in batches)):
+            raise NotImplementedError(
+                "A live table on a mesh cannot be exported with a symbolic batch, since its "
+                "exchange has buffers of fixed size. Use jzch.serving.freeze, or a fixed batch."
+            )
         *outputs, token = _sharded.read(shards, arrays, batches, shapes, mode)
         return Read(outputs, list(map(_batch.no_hints, batches)), token)
 
     if shards is None:
-        found = answer(arrays_of(table), batches)
+        found = answer(storage_of(table), batches)
     else:
         outputs = [shards.spec_like(b.low, shape) for b, shape in zip(batches, shapes, strict=True)]
         hints = [shards.spec_like(batch.low, batch.low.shape) for batch in batches]
-        found = shards.automatic(answer, Read(outputs, hints, P()), arrays_of(table), batches)
+        found = shards.automatic(answer, Read(outputs, hints, P()), storage_of(table), batches)
     for n, i in enumerate(busy):
         whole.outputs[i], whole.hints[i] = found.outputs[n], found.hints[n]
     return whole._replace(token=found.token).results()
 
 
-def _read_here(
-    arrays: TableArrays,
+def _read_here(spec: AnySpec, arrays: Any, mode: Mode, batch: Batch, bags: int) -> Pooled:
+    """If `mode` asks for rows, they stand for the sums too."""
+    if isinstance(spec, FrozenSpec):
+        found = _backend.lookup_frozen(
+            arrays, batch, bags, mode != "init", spec.coding, spec.portable
+        )
+        return found._replace(sums=jnp.maximum(found.hints, -1)) if mode == "rows" else found
+    if mode == "rows":
+        rows, token = _backend.locate(arrays, batch)
+        return Pooled(rows, rows, token)
+    return _backend.lookup(arrays, batch, bags, mode == "zeros")
+
+
+def _read_everywhere(
+    shards: _mesh.Shards,
+    spec: FrozenSpec,
+    arrays: FrozenArrays,
+    mode: Mode,
+    batch: Batch,
+    bags: int,
+) -> Pooled:
+    def lookup(own: FrozenArrays, batch: Batch, bags: int) -> Pooled:
+        return _read_here(spec, own, mode, batch, bags)
+
+    found = _broadcast.read(shards, lookup, arrays, batch, bags, mode == "rows")
+    return Pooled(found, _batch.no_hints(batch), jnp.zeros(2, jnp.uint32))
+
+
+def _as_one(
+    read: Callable[[Batch, int], Pooled],
     batches: Sequence[Batch],
     shapes: Sequence[Shape],
-    mode: str,
     split: Split,
 ) -> Read:
     counts = [math.prod(shape) for shape in shapes]
-    batch = _batch.join_batches(batches, counts)
-    if mode == "rows":
-        rows, token = _backend.locate(arrays, batch)
-        found = rows
-    else:
-        found, rows, token = _backend.lookup(arrays, batch, sum(counts), mode == "zeros")
+    found, rows, token = read(_batch.join_batches(batches, counts), sum(counts))
     outputs = zip(split(found, counts), shapes, strict=True)
     hints = zip(_stacking.split(rows, [each.low.size for each in batches]), batches, strict=True)
     return Read(
@@ -151,11 +185,11 @@ def _abstract(*avals: Any, **params: Any) -> list[Any]:
 
 
 def _jvp(
-    primals: Sequence[Any], tangents: Sequence[Any], *, spec: Spec, tree: Any, **params: Any
+    primals: Sequence[Any], tangents: Sequence[Any], *, spec: AnySpec, tree: Any, **params: Any
 ) -> tuple[list[Any], list[Any]]:
     """Differentiates with respect to the weights of a bag's entries, and nothing else."""
     moved_table, moved_batches = unpack(tangents, spec, tree)
-    if not isinstance(moved_table.weights, ad.Zero):
+    if isinstance(moved_table, Table) and not isinstance(moved_table.weights, ad.Zero):
         raise TypeError(
             "A Table has a sparse gradient, which jax.grad cannot make. Use jzch.value_and_grad "
             "(or jzch.nnx.value_and_grad) or jzch.lookup_grad; or freeze the table with "
@@ -189,7 +223,7 @@ def _pool_tangent(shape: Shape, batch: Batch, scales: jax.Array, vectors: jax.Ar
 def _vmap(
     operands: Sequence[Any], axes: Sequence[int | None], *, shapes: Sequence[Shape], **params: Any
 ) -> tuple[list[Any], list[int | None]]:
-    count = len(ARRAYS)
+    count = array_count(params["spec"])
     if any(axis is not None for axis in axes[:count]):
         raise TypeError(
             "jzch cannot vmap over tables. Give the table in_axes=None, or loop over the tables. "

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
-from jax.sharding import NamedSharding
 
 from jzch._base import _format, _mesh
 from jzch._base._contract import Held
@@ -80,10 +79,8 @@ def held_rows(held: Held, segments: Numbers | None = None, vectors: bool = True)
     if _is_cheap_on_host(weights) or not _takes_a_program(held):
         yield from (rows.held() for rows in stream(_OnHost(held, vectors), segments))
         return
-    sharding = weights.sharding
-    axes = _mesh.leading_axes(sharding) if isinstance(sharding, NamedSharding) else ()
     with jax.set_mesh(None):
-        source = Live(held, axes, vectors)
+        source = Live(held, _mesh.axes_of(weights), vectors)
     blocks = stream(source, np.unique(segments % source.segments), BLOCK_BYTES // source.shards)
     while True:
         # Not across a yield, where the caller's code runs.
@@ -92,6 +89,29 @@ def held_rows(held: Held, segments: Numbers | None = None, vectors: bool = True)
         if rows is None:
             return
         yield rows.held()
+
+
+def rows_at(held: Held, places: Numbers) -> Iterator[Rows]:
+    """The held rows with these flat numbers, which rise, on the host. As for `held_rows`."""
+    weights = held.arrays.weights
+    step = max(1, BLOCK_BYTES // row_bytes(held.arrays.features, 0))
+    blocks = (places[first : first + step] for first in range(0, len(places), step))
+    if _is_cheap_on_host(weights) or not _takes_a_program(held):
+        source = _OnHost(held, True)
+        return (source.take(block, step) for block in blocks)
+    return (_gathered(held, block) for block in blocks)
+
+
+def _gathered(held: Held, places: Numbers) -> Rows:
+    """One shard's rows are one piece of a block, and few lengths of those are compiled."""
+    with jax.set_mesh(None), jax.transfer_guard_host_to_device("allow"):
+        source = Live(held, axes := _mesh.axes_of(held.arrays.weights))
+        shard, row = np.divmod(places, source.segments * source.rows)
+        rank = np.arange(len(places)) - np.searchsorted(shard, shard)
+        spots = np.full((source.shards, _padding.round_up(int(rank.max()) + 1)), -1, np.int32)
+        spots[shard, rank] = row
+        rows = jax.tree.map(_mesh.to_host, _take_own(axes, held, spots.reshape(-1)))
+    return rows.pick(shard * spots.shape[1] + rank)
 
 
 def by_id(
@@ -138,6 +158,11 @@ def take(held: Held, places: jax.Array, vectors: bool = True) -> Rows:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _take_on_shards(axes: tuple[str, ...], vectors: bool, held: Held, places: jax.Array) -> Rows:
     return _mesh.on_shards(axes, functools.partial(take, vectors=vectors), held, places)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _take_own(axes: tuple[str, ...], held: Held, places: jax.Array) -> Rows:
+    return _mesh.on_shards(axes, lambda split: take(*split), (held, places))
 
 
 class _OnHost(Live):

@@ -64,6 +64,10 @@ class Spec:
     inputs: tuple[tuple[str, str], ...] = dataclasses.field(default=(), compare=False)
 
     @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(member.name for member in self.members)
+
+    @property
     def chosen(self) -> tuple[Member, ...]:
         return self.members if self.selected is None else (self.members[self.selected],)
 
@@ -80,12 +84,16 @@ class Spec:
         return dataclasses.replace(self, selected=member)
 
     def member(self, caller: str) -> int:
-        if self.selected is None:
-            raise ValueError(
-                f"{caller} needs one table, but got the stack of {[m.name for m in self.members]}. "
-                "Ask the collection for it, as in collection.table(name)."
-            )
-        return self.selected
+        return selected_member(self.selected, self.names, caller)
 
     def __repr__(self) -> str:
         return f"Spec(capacity={sum(member.capacity for member in self.chosen):_})"
+
+
+def selected_member(selected: int | None, names: tuple[str, ...], caller: str) -> int:
+    if selected is None:
+        raise ValueError(
+            f"{caller} needs one table, but got the stack of {list(names)}. Ask the collection for "
+            "it, as in collection.table(name)."
+        )
+    return selected

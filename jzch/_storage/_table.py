@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jzch._base._checks import leaf_fault
 from jzch._base._contract import ARRAYS, TableArrays
 from jzch._base._habits import Advising, not_an_array
-from jzch._storage import _config, _create, _placement
+from jzch._storage import _config, _create, _frozen, _placement
 from jzch._storage._policies import Admission, Eviction, Init
 from jzch._storage._spec import Spec
 
@@ -142,6 +142,8 @@ def check_table(table: object, caller: str) -> Table:
     """Returns `table` if it is an intact Table, or raises a TypeError that names `caller`."""
     if isinstance(table, meta.Partitioned):  # How Linen holds a sharded one.
         table = table.value
+    if isinstance(table, _frozen.FrozenTable):
+        raise _frozen.read_only(caller)
     if not isinstance(table, Table):
         raise TypeError(
             f"{caller} needs a jzch.Table, but got {type(table).__name__}. The table of an NNX "

@@ -2,7 +2,8 @@
 
 NNX keeps a Param for each of a table's arrays, because its sharding and abstract-model tools expect
 a Param to be one array. In NNX state a table is therefore a mapping with those arrays' names, and
-its `Spec` is in the metadata of the weights, until `nnx.as_pure` strips that too.
+its `Spec` is in the metadata of the weights, until `nnx.as_pure` strips that too. A frozen
+table has the same names, some with no array, so that its state fits the graph of the live model.
 """
 
 import sys
@@ -13,6 +14,8 @@ import jax
 from flax.core import meta
 
 from jzch._base._contract import ARRAYS, TableArrays
+from jzch._storage._frozen import FrozenSpec, FrozenTable, read_only
+from jzch._storage._readable import AnySpec, Readable, assembled, check_readable, storage_of
 from jzch._storage._spec import Spec
 from jzch._storage._table import (
     Table,
@@ -26,6 +29,7 @@ from jzch._storage._table import (
 from jzch._trees._names import name_of
 
 SPEC_KEY = "jzch_spec"
+_FROZEN = ("weights", "index", "layout")  # The variables of FrozenArrays.
 
 
 def nnx_of(tree: object) -> Any:
@@ -42,12 +46,18 @@ def state_of(tree: Any) -> Any:
 def is_table(node: object) -> bool:
     if isinstance(node, Mapping):
         return len(node) == len(ARRAYS) and all(name in node for name in ARRAYS)
-    return isinstance(node, Table)
+    return isinstance(node, Table | FrozenTable)
 
 
-def spec_of(node: Any) -> Spec | None:
+def _any_spec(node: Any) -> AnySpec | None:
     node = node.value if isinstance(node, meta.Partitioned) else node
-    return node._spec if isinstance(node, Table) else getattr(node["weights"], SPEC_KEY, None)
+    return getattr(node["weights"], SPEC_KEY, None) if isinstance(node, Mapping) else node._spec
+
+
+def spec_of(node: Any, caller: str = "This") -> Spec | None:
+    if isinstance(spec := _any_spec(node), FrozenSpec):
+        raise read_only(caller)
+    return spec
 
 
 class Unpacked(NamedTuple):
@@ -59,11 +69,12 @@ class Unpacked(NamedTuple):
 
 def unpack(node: Any, caller: str, spec: Spec | None = None) -> Unpacked:
     """`spec` serves if the node has none of its own."""
+    spec = spec_of(node, caller) or spec
     if isinstance(node, Table):
         return Unpacked(arrays_of(check_table(node, caller)), node._spec)
     arrays = TableArrays._make(unbox(node[name]) for name in ARRAYS)
     refuse_mutable(arrays.weights)
-    if spec := spec_of(node) or spec:
+    if spec:
         check_table(with_arrays(spec, arrays), caller)
     elif fault := array_fault(arrays, None):
         raise damaged(caller, fault)
@@ -75,6 +86,45 @@ def as_table(node: Any, caller: str) -> Table:
     if spec is None:
         raise TypeError(f"{caller} needs NNX state with its variables, not the pure arrays.")
     return node if isinstance(node, Table) else with_arrays(spec, arrays)
+
+
+def as_readable(node: Any, caller: str) -> Readable:
+    """As `as_table`, but it may be frozen, or in Linen's box."""
+    if not isinstance(node, Mapping):
+        return check_readable(node, caller)
+    if isinstance(spec := _any_spec(node), FrozenSpec):
+        return check_readable(assembled(spec, [unbox(node[name]) for name in _FROZEN]), caller)
+    return as_table(node, caller)
+
+
+def by_name(table: Readable) -> dict[str, Any]:
+    """The value of each of its NNX variables."""
+    names = ARRAYS if isinstance(table, Table) else _FROZEN
+    return dict.fromkeys(ARRAYS) | dict(zip(names, storage_of(table), strict=True))
+
+
+def from_names(spec: AnySpec, values: Mapping[str, Any]) -> Readable:
+    """Undoes `by_name`, and checks nothing."""
+    return assembled(
+        spec, [values[name] for name in (ARRAYS if isinstance(spec, Spec) else _FROZEN)]
+    )
+
+
+def metadata_of(spec: AnySpec) -> dict[str, Any]:
+    """Of each of its NNX variables."""
+    sharded = {"out_sharding": (spec.axes,), "eager_sharding": False}
+    return {SPEC_KEY: spec, **(sharded if spec.axes else {})}
+
+
+def with_frozen(node: Any, table: FrozenTable) -> Any:
+    """A node of the same kind for a frozen table, whose sharding may be another."""
+    if isinstance(node, meta.Partitioned):
+        return node.replace(value=table, names=(table._spec.axes or None,))
+    if not isinstance(node, Mapping):
+        return table
+    metadata = metadata_of(table._spec)
+    kind: Any = type(node)
+    return kind({k: type(node[k])(v, **metadata) for k, v in by_name(table).items()})
 
 
 def like(node: Any, arrays: TableArrays) -> Any:

@@ -1,5 +1,6 @@
 """The native backend. Operands go in the order that csrc/xla/operands.h reads them."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,9 @@ from jzch._base import _format
 from jzch._base._contract import (
     Action,
     Batch,
+    Coding,
     Control,
+    FrozenArrays,
     Held,
     Located,
     Merged,
@@ -22,6 +25,7 @@ from jzch._base._contract import (
 )
 from jzch._base._format import Edit
 from jzch._base._rules import Rule
+from jzch._base._symbols import is_symbolic
 from jzch.ffi import _calls, _library
 
 _Type = jax.ShapeDtypeStruct
@@ -45,14 +49,35 @@ class Native:
     def lookup(
         self, arrays: TableArrays, batch: Batch, *, bags: int, unseen_zeros: bool, alone: bool
     ) -> Pooled:
-        size, width, jagged = batch.low.size, arrays.features, batch.owners is not None
-        types = [_Type((bags, width), jnp.float32), _Type((size,), jnp.int32), _TOKEN]
-        types.append(self._scratch("jzch_lookup_scratch_bytes", size, width, bags, jagged))
-        operands = (*arrays, *_operands(batch))
-        *found, _ = _calls.call(
-            "jzch_lookup", types, operands, unseen_zeros=unseen_zeros, alone=alone
+        return self._pool(
+            arrays, batch, bags, arrays.features, unseen_zeros=unseen_zeros, alone=alone
         )
+
+    def lookup_frozen(
+        self, arrays: FrozenArrays, batch: Batch, *, coding: Coding, bags: int, unseen_zeros: bool
+    ) -> Pooled:
+        given = {"storage": np.int32(coding.storage), "narrow": coding.narrow, "alone": False}
+        return self._pool(arrays, batch, bags, coding.features, unseen_zeros=unseen_zeros, **given)
+
+    def _pool(
+        self, arrays: Sequence[jax.Array], batch: Batch, bags: int, width: int, **attributes: Any
+    ) -> Pooled:
+        size, jagged = batch.low.size, batch.owners is not None
+        types = [_Type((bags, width), jnp.float32), _Type((size,), jnp.int32), _TOKEN]
+        types.append(self._lookup_scratch(size, width, bags, jagged))
+        *found, _ = _calls.call("jzch_lookup", types, (*arrays, *_operands(batch)), **attributes)
         return Pooled(*found)
+
+    def _lookup_scratch(
+        self, size: int, width: int, bags: int, jagged: bool
+    ) -> jax.ShapeDtypeStruct:
+        measure = functools.partial(self._scratch, "jzch_lookup_scratch_bytes")
+        if not is_symbolic(size, bags):
+            return measure(size, width, bags, jagged)
+        # It grows evenly with the ids and with the bags, so two samples bound it.
+        unit = 2 * _format.CHUNK
+        few, many = (measure(unit, width, count, True).size for count in (1, 1 + unit))
+        return _Type((few * (size // unit + 1) + -((few - many) // unit) * bags,), jnp.uint8)
 
     def locate(self, arrays: TableArrays, batch: Batch, *, for_fetch: bool) -> Located:
         types, operands = [_Type(batch.low.shape, jnp.int32), _TOKEN], (*arrays, *_operands(batch))

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 import jax
 
 from jzch._base import _mesh
+from jzch._ops import _stream
+from jzch._ops._rows import Rows
 from jzch.tiers._cache import Cache, Shard
 from jzch.tiers._catalog import Catalog
 from jzch.tiers._reader import Reader
@@ -29,6 +31,13 @@ class Backing:
     def forget(self) -> None:
         self.reader.forget()
         self.residencies.clear()
+
+    def rows(self, cache: Cache, vectors: bool) -> Iterator[Rows]:
+        """Every id of this process's shards, once each."""
+        for shard in cache.shards:
+            yield from _stream.held_rows(shard.copies[0], vectors=vectors)
+            for block in self.stored(cache, shard):
+                yield cache.form.unpack(block, len(block.records))
 
     def stored(self, cache: Cache, shard: Shard) -> Iterator[Block]:
         """A shard's ids that only the store has. Its copy of one that is in the cache is stale."""

@@ -1,4 +1,4 @@
-"""All that a checkpoint knows of tiers: how to read one's ids out, and how to put them back."""
+"""All that checkpoints and serving know of tiers: how to read ids out, and how to put them back."""
 
 import contextlib
 import itertools
@@ -34,6 +34,16 @@ class Contents:
             self._cache = Cache(name, held)
             self._backing.catalog.entries({0: self._cache})
         self.shards, self.record_bytes = self._cache.count, self._cache.form.size
+
+    def rows(self, vectors: bool) -> Iterator[Rows]:
+        """Those of this process's shards, on the host."""
+        blocks = self._backing.rows(self._cache, vectors)
+        while True:
+            with self._backing.working():  # Not across a yield, where the caller's code runs.
+                rows = next(blocks, None)
+            if rows is None:
+                return
+            yield rows
 
     def parts(self) -> Iterator[tuple[int, Iterator[Block]]]:
         """The shards that this process is to save, each with the records of its ids, once each.

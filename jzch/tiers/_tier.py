@@ -13,7 +13,6 @@ from jzch._base._contract import Batch, Held
 from jzch._inputs._padding import round_up
 from jzch._ops import _stream
 from jzch._ops._inspect import Stats
-from jzch._ops._rows import Rows
 from jzch._storage._table import Table, arrays_of, check_table
 from jzch.ffi import _fetch
 from jzch.tiers import _copy, _reader
@@ -160,13 +159,7 @@ class Tier:
         member = table._spec.member("tier.items")
         with self._backing.working():
             cache = Cache("table", Held(arrays_of(table)))
-
-            def read(vectors: bool) -> Iterator[Rows]:
-                for shard in cache.shards:
-                    yield from _stream.held_rows(shard.copies[0], vectors=vectors)
-                    for block in self._backing.stored(cache, shard):
-                        yield cache.form.unpack(block, len(block.records))
-
+            read = functools.partial(self._backing.rows, cache)
             return _stream.by_id(read, member, table.features, table.dtype)
 
     def stats(self) -> Stats:

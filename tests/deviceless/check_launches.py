@@ -22,7 +22,7 @@ def build():
 
 def every_call(device):
     """CUB has other kernels for few keys than for many, and jzch for each width, type and bag."""
-    calls = [Call(name) for name in ("lookup", "locate", "merge", "move")]
+    calls = [Call(name) for name in ("lookup", "frozen", "locate", "merge", "move")]
     calls += [Call("write", action=action) for action in (-1, *RULES, *Edit)]
     calls += [Call("write", eviction=policy, admission=1, hints=False) for policy in Policy]
     batches = [(1, 1), (1024, 8), (8192, 1024), (2**20, 1), (2**20, 2**20)]

@@ -71,6 +71,19 @@ void Initialize() {
   if (jzch_initialize(&frame) != nullptr) throw std::runtime_error("jzch_initialize failed");
 }
 
+template <class Stored>
+void Lookup(const Stored& table, const Batch& batch) {
+  ReadCall<Stored> call{};
+  call.table = table;
+  call.batch = batch;
+  call.out = Array<float>();
+  call.rows = Array<int32_t>();
+  call.token = Array<uint32_t>();
+  const bool jagged = batch.owners != nullptr;
+  const int64_t bytes = cuda::LookupScratchBytes(batch.size, table.width, batch.bags, jagged);
+  cuda::Lookup(nullptr, call, Scratch(bytes));
+}
+
 void Call(const std::string& name, const Settings& settings) {
   if (cudaSetDevice(settings.at("device")) != cudaSuccess) throw std::runtime_error("no device");
   const Table table = MakeTable(settings);
@@ -79,15 +92,11 @@ void Call(const std::string& name, const Settings& settings) {
   if (name == "initialize") {
     Initialize();
   } else if (name == "lookup") {
-    LookupCall call{};
-    call.table = table;
-    call.batch = batch;
-    call.out = Array<float>();
-    call.rows = Array<int32_t>();
-    call.token = Array<uint32_t>();
-    const bool jagged = batch.owners != nullptr;
-    const int64_t bytes = cuda::LookupScratchBytes(batch.size, table.width, batch.bags, jagged);
-    cuda::Lookup(nullptr, call, Scratch(bytes));
+    Lookup(table, batch);
+  } else if (name == "frozen") {
+    FrozenTable frozen{};
+    frozen.width = table.width;
+    Lookup(frozen, batch);
   } else if (name == "locate") {
     cuda::Locate(nullptr, {table, batch, false, Array<int32_t>(), Array<uint32_t>()});
   } else if (name == "merge") {

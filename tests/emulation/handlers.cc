@@ -35,7 +35,8 @@ struct Backend {
   static constexpr auto LookupScratchBytes = cuda::LookupScratchBytes;
   static constexpr auto Initialize = cuda::Initialize;
 
-  static void Lookup(Context& /*pool*/, const LookupCall& call, Bytes scratch) {
+  template <class Call>
+  static void Lookup(Context& /*pool*/, const Call& call, Bytes scratch) {
     Poison(call.rows, call.batch.size);
     Poison(call.out, int64_t{call.batch.bags} * call.table.width);
     Poison(call.token, 2);

@@ -5,6 +5,7 @@ Each test writes what Python has as `static_assert`s, and gives them to the comp
 
 import ctypes
 import enum
+import itertools
 import os
 import shlex
 import subprocess
@@ -15,7 +16,7 @@ import pytest
 from support import ROOT
 
 from jzch._base import _format
-from jzch._base._contract import Control, Policies
+from jzch._base._contract import Coding, Control, Policies
 from jzch._base._rules import RULES
 from jzch.ffi import _fetch, _kernels, _record_index
 from jzch.tiers import _parcel
@@ -31,6 +32,7 @@ WORDS = {
     "MEMBER_WORDS": "sizeof(Member) / 4",
     "SETTING_WORDS": "sizeof(Control::settings) / 4",
     "LINK_WORDS": "sizeof(Link) / 4",
+    "SHELF_WORDS": "sizeof(Shelf) / 4",
     "SCORE_BYTES": "4 * kRecordScores",
     "SEAL": "kSeal",
     "HELD": "kHeld",
@@ -46,6 +48,7 @@ WORDS = {
     "MAX_BATCH": "kMaxCount",
 }
 STRUCTS = {"Slot": "Slot", "Head": "Head", "Layout": "Member", "Link": "Link"}
+STRUCTS["FrozenLayout"] = "FrozenMember"
 ENUMS = {
     "Edit": "Edit::k",
     "Fault": "Fault::k",
@@ -53,6 +56,7 @@ ENUMS = {
     "Phase": "Phase::k",
     "Policy": "Policy::k",
     "Entrance": "Admission::kAdmit",
+    "Storage": "Storage::k",
     "Distribution": "InitKind::kInit",
 }
 RENAMED = {"Phase::kAll": "kAllPhases"}
@@ -67,8 +71,8 @@ def camel(name):
     return name.title().replace("_", "")
 
 
-def complaints(source, claims, helpers=""):
-    lines = [f'#include "{source}"', "#include <cstddef>", "#include <type_traits>"]
+def complaints(sources, claims, helpers=""):
+    lines = [f"#include <{name}>" for name in (*sources.split(), "cstddef", "type_traits")]
     lines += [
         "namespace jzch {",
         helpers,
@@ -115,7 +119,10 @@ def test_the_format():
     for i, name in enumerate(_format.COUNTERS):
         claims.append(f"offsetof(Head, {name}) == {4 * _format.COUNTER_WORDS.start + 8 * i}")
     claims += [f"offsetof(Policies, {name}) == {4 * i}" for i, name in enumerate(Policies._fields)]
-    assert complaints("common/ledger.h", claims) is None
+    for storage, width in itertools.product(_format.Storage, (1, 8, 9)):
+        words = Coding(storage, width, False).words
+        claims.append(f"RecordWords(Storage({storage:d}), {width}) == {words}")
+    assert complaints("common/ledger.h common/frozen.h", claims) is None
 
 
 def test_the_settings_of_a_write():

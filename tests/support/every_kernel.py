@@ -70,6 +70,18 @@ def exercise_long_bags(rng, features, dtype):
         check_invariants(apply(tx, table, tx.init(table), grad)[0])
 
 
+def exercise_frozen(rng, features):
+    keys = draw(rng)
+    ids, table = jzch.ids(keys), jzch.Table.create(512, features, segments=2)
+    table = jzch.insert(table, ids, normal(rng, IDS, features))
+    for dtype in "float32", "bfloat16", "float16", "int8", "int4":
+        frozen = jzch.serving.freeze(table, dtype)
+        held, rounded = jzch.items(frozen)
+        np.testing.assert_array_equal(jzch.lookup(frozen, jzch.ids(held)), rounded)
+        pooled = jzch.lookup(frozen, jzch.bags(keys, JAGGED))
+        assert_close(pooled, sums(jzch.lookup(frozen, ids), JAGGED), 1e-4)
+
+
 def exercise_padded_collection(rng, features):
     """Each feature's padding is longer than a chunk, and the first's lies between their bags."""
     tx, keys = OPTIMIZERS["adagrad"], {name: draw(rng) for name in ("first", "second")}
@@ -152,6 +164,9 @@ def main():
             print(f"width {features}, {jnp.dtype(dtype)}, on {jax.default_backend()}")
             exercise(rng, features, dtype, OPTIMIZERS.values())
             exercise_long_bags(rng, features, dtype)
+        print("frozen tables")
+        for features in WIDTHS:
+            exercise_frozen(rng, features)
         print("narrow rows, policies and a collection")
         exercise(rng, NARROW, jnp.float32, [OPTIMIZERS["rowwise_adam"]])
         exercise_long_bags(rng, NARROW, jnp.float32)

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jzch._base._symbols import is_symbolic
+
 _T = TypeVar("_T")
 
 
@@ -48,6 +50,9 @@ class Spots(NamedTuple):
 
 def for_each(chosen: jax.Array, size: int, body: Callable[[_T, Spots], _T], carry: _T) -> _T:
     """Folds `body` over the chosen places in order, `size` of them at a time."""
+    if is_symbolic(chosen.size):  # All at once, since compacting them would take a custom call.
+        spots = Spots(jnp.arange(chosen.size, dtype=jnp.int32), chosen)
+        return lax.cond(chosen.any(), lambda: body(carry, spots), lambda: carry)
     size, total = min(size, len(chosen)), jnp.sum(chosen, dtype=jnp.int32)
     places = compact(chosen, -(-len(chosen) // size) * size)
 
@@ -90,7 +95,7 @@ class at:
     """Like `array.at[index]`, for a change in place that leaves out whatever is not `live`."""
 
     def __init__(self, array: jax.Array, live: jax.Array, first: jax.Array, *rest: Any) -> None:
-        self._part = array.at[(jnp.where(live, first, len(array)), *rest)]
+        self._part = array.at[(jnp.where(live, first, array.shape[0]), *rest)]
 
     def set(self, values: Any) -> jax.Array:
         return self._part.set(values, mode="drop", wrap_negative_indices=False)

@@ -11,6 +11,7 @@ from jzch._backend.jax._hash import Routed, route
 from jzch._backend.jax._sort import sort
 from jzch._backend.jax._sums import Sums
 from jzch._base._contract import Batch, Merged
+from jzch._base._symbols import at_least_one
 
 
 class Groups(NamedTuple):
@@ -37,7 +38,7 @@ class Groups(NamedTuple):
 def owners_of(batch: Batch, bags: int) -> jax.Array:
     if batch.owners is not None:
         return batch.owners
-    return jnp.arange(batch.low.size, dtype=jnp.int32) // max(batch.low.size // bags, 1)
+    return jnp.arange(batch.low.size, dtype=jnp.int32) // at_least_one(batch.low.size // bags)
 
 
 def in_bags(batch: Batch, bags: int) -> Batch:

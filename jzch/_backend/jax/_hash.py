@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jzch._backend.jax._blocks import get, once
+from jzch._base import _format
 from jzch._base._contract import Batch
 from jzch._base._format import Layout
 
@@ -42,7 +43,7 @@ class Wide:
         return Wide(self.low >> bits | self.high << (32 - bits), self.high >> bits)
 
 
-GOLDEN = Wide.of(0x9E3779B97F4A7C15)
+GOLDEN = Wide.of(_format.GOLDEN)
 
 
 def scale(word: Any, size: Any) -> jax.Array:

@@ -52,7 +52,7 @@ class _Probe(NamedTuple):
 def find(arrays: TableArrays, ids: Routed, pace: Pace, hints: jax.Array | None = None) -> Found:
     """A hint is a flat row, which spares the search if its slot has the id."""
     rows, segment = arrays.slots.shape[1], ids.segment
-    found = Found(jnp.full_like(segment, -1), *jnp.zeros((2, len(segment)), u32))
+    found = Found(jnp.full_like(segment, -1), *jnp.zeros((2, segment.size), u32))
     if hints is not None:
         row = hints - segment * rows
         found, _ = _try(arrays, ids, (segment >= 0) & (row >= 0) & (row < rows), row, found)

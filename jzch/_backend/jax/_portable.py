@@ -8,13 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzch._backend.jax import _groups, _reads
+from jzch._backend.jax import _groups, _reads, _shelves
 from jzch._backend.jax._blocks import Pace, pace_of
 from jzch._backend.jax._writes import Write
 from jzch._base._contract import (
     Action,
     Batch,
+    Coding,
     Control,
+    FrozenArrays,
     Held,
     Located,
     Merged,
@@ -24,6 +26,7 @@ from jzch._base._contract import (
     TableArrays,
 )
 from jzch._base._habits import standard_promotion
+from jzch._base._symbols import at_least_one
 
 
 class Portable:
@@ -39,7 +42,16 @@ class Portable:
     def lookup(
         self, arrays: TableArrays, batch: Batch, *, bags: int, unseen_zeros: bool, alone: bool
     ) -> Pooled:
-        found = _lookup(arrays, _occupied(batch, bags), max(bags, 1), unseen_zeros, self._pace)
+        found = _lookup(
+            arrays, _occupied(batch, bags), at_least_one(bags), unseen_zeros, self._pace
+        )
+        return Pooled(found.sums[:bags], found.hints[: batch.low.size], found.token)
+
+    def lookup_frozen(
+        self, arrays: FrozenArrays, batch: Batch, *, coding: Coding, bags: int, unseen_zeros: bool
+    ) -> Pooled:
+        full = _occupied(batch, bags)
+        found = _lookup_frozen(arrays, full, coding, at_least_one(bags), unseen_zeros, self._pace)
         return Pooled(found.sums[:bags], found.hints[: batch.low.size], found.token)
 
     def locate(self, arrays: TableArrays, batch: Batch, *, for_fetch: bool) -> Located:
@@ -107,6 +119,7 @@ def _run_write(
 
 
 _lookup = _kernel(_reads.lookup, 2, 3, 4)
+_lookup_frozen = _kernel(_shelves.lookup, 2, 3, 4, 5)
 _locate = _kernel(_reads.locate, 2, 3)
 _merge = _kernel(_groups.merge, 3, 4)
 _write = _kernel(_run_write, 4, 5, 6)

@@ -1,5 +1,8 @@
 """Lookup fused with pooling, and locate."""
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 
@@ -28,28 +31,61 @@ def locate(arrays: TableArrays, batch: Batch, for_fetch: bool, pace: Pace) -> Lo
     return Located(rows, _token(rows))
 
 
+class Sources(NamedTuple):
+    """What each entry reads.
+
+    Attributes:
+        row: Within its segment, or -1 if it has no vector.
+        unknown: Whether it reads NaN.
+        vectors: Gives the float32 vectors at some segments and rows.
+        members, dtype: A row of `layout`, and the type that initial vectors are rounded to.
+    """
+
+    ids: Routed
+    row: jax.Array
+    unknown: jax.Array
+    vectors: Callable[[jax.Array, jax.Array], jax.Array]
+    members: jax.Array
+    dtype: Any
+
+
 def lookup(arrays: TableArrays, batch: Batch, bags: int, unseen_zeros: bool, pace: Pace) -> Pooled:
-    ids, width = route_to(arrays, in_bags(batch, bags)), arrays.features
+    ids = route_to(arrays, in_bags(batch, bags))
     found = _index.find(arrays, ids, pace)
     held, present = found.score >= HELD, ids.segment >= 0
     # A cache cannot tell an id that it has no row for from one that its store has.
     unfetched = present & (found.row < 0) & (arrays.heads[0, Head.TIER] != 0)
     unfetched |= present & ~held & ~is_sealed(arrays.layout[0])
-    unseen = present & ~held & ~unfetched
 
-    def terms(spots: Spots) -> jax.Array:
-        own, row, lost = once(spots.of((ids, found.row, unfetched)))
+    def vectors(segment: jax.Array, row: jax.Array) -> jax.Array:
         weights = arrays.weights
         if pace.on_cpu and weights.dtype != jnp.float32:  # Or XLA converts it all, before the loop.
             weights, row = once((weights, row))
-        vectors = get(weights, own.segment, row).astype(jnp.float32)
+        return get(weights, segment, row).astype(jnp.float32)
+
+    row = jnp.where(held, found.row, -1)
+    sources = Sources(ids, row, unfetched, vectors, arrays.layout[0], arrays.weights.dtype)
+    sums = pool(sources, batch, bags, arrays.features, unseen_zeros, pace)
+    sums, hints = once((sums, jnp.where(held, ids.segment * arrays.slots.shape[1] + found.row, -1)))
+    return Pooled(sums, hints, _token(sums))
+
+
+def pool(
+    sources: Sources, batch: Batch, bags: int, width: int, unseen_zeros: bool, pace: Pace
+) -> jax.Array:
+    present = sources.ids.segment >= 0
+    unseen = present & (sources.row < 0) & ~sources.unknown
+
+    def terms(spots: Spots) -> jax.Array:
+        own, row, lost = once(spots.of((sources.ids, sources.row, sources.unknown)))
+        vectors = sources.vectors(own.segment, row)
         # Few ids have no row, and a `where` would slow the gather of all.
         blank = jnp.broadcast_to(jnp.where(lost, jnp.nan, 0)[:, None], vectors.shape)
-        vectors = at(vectors, ~spots.of(held), jnp.arange(len(row))).set(blank)
+        vectors = at(vectors, row < 0, jnp.arange(row.size)).set(blank)
 
         def start(vectors: jax.Array, new: Spots) -> jax.Array:
             member, hashes = new.of((own.member, own.hash))
-            made = initial(arrays.layout[0], member, hashes, width, arrays.weights.dtype)
+            made = initial(sources.members, member, hashes, width, sources.dtype)
             return new.store(vectors, made.astype(jnp.float32))
 
         if not unseen_zeros:
@@ -60,11 +96,8 @@ def lookup(arrays: TableArrays, batch: Batch, bags: int, unseen_zeros: bool, pac
         return jnp.where(spots.of(has_term)[:, None], vectors * spots.of(batch.scales)[:, None], 0)
 
     if batch.owners is None and batch.low.size == bags:
-        sums = terms(Spots(jnp.arange(bags, dtype=jnp.int32), present))
-    else:
-        sums = Sums(terms, owners_of(batch, bags), present, bags, width, pace)(0, bags)
-    sums, hints = once((sums, jnp.where(held, ids.segment * arrays.slots.shape[1] + found.row, -1)))
-    return Pooled(sums, hints, _token(sums))
+        return terms(Spots(jnp.arange(bags, dtype=jnp.int32), present))
+    return Sums(terms, owners_of(batch, bags), present, bags, width, pace)(0, bags)
 
 
 def _token(result: jax.Array) -> jax.Array:

@@ -10,6 +10,7 @@ from jax import lax
 from jzch._backend.jax._blocks import Pace, Spots, at, get
 from jzch._base import _loops
 from jzch._base._format import CHUNK
+from jzch._base._symbols import is_symbolic
 
 
 class Sums:
@@ -32,16 +33,17 @@ class Sums:
     ) -> None:
         self._terms, self._runs, self._present = terms, runs, present
         self._width, self._pace = width, pace
-        places = jnp.arange(len(runs), dtype=jnp.int32)
-        starts = at(jnp.full(count, len(runs), jnp.int32), present, runs).min(places)
+        places = jnp.arange(runs.size, dtype=jnp.int32)
+        starts = at(jnp.full(count, runs.size, jnp.int32), present, runs).min(places)
         self._rank = places - get(starts, runs)
-        if not pace.on_cpu:
+        self._at_once = not pace.on_cpu or is_symbolic(runs.size, count)
+        if self._at_once:
             vectors = jnp.where(present[:, None], terms(Spots(places, present)), 0)
             totals = _by_doubling(vectors, runs, jnp.max(jnp.where(present, self._rank, 0)))
-            self._whole = jnp.where((starts < len(runs))[:, None], get(totals, starts), 0)
+            self._whole = jnp.where((starts < runs.size)[:, None], get(totals, starts), 0)
 
     def __call__(self, first: Any, size: int) -> jax.Array:
-        if not self._pace.on_cpu:
+        if self._at_once:
             return lax.dynamic_slice_in_dim(self._whole, first, size)
         # As the native kernels do, it sums a run's later chunks apart, and adds them to its first.
         runs, step = self._runs, min(len(self._runs), self._pace.rows(2 * self._width))
@@ -67,11 +69,11 @@ class Sums:
 
 def _by_doubling(vectors: jax.Array, runs: jax.Array, reach: jax.Array) -> jax.Array:
     """Each place gets the sum from there to the end of its run, which is `reach` away at most."""
-    places = jnp.arange(len(runs), dtype=jnp.int32)
+    places = jnp.arange(runs.size, dtype=jnp.int32)
 
     def double(level: jax.Array, vectors: jax.Array) -> jax.Array:
         gap = 1 << level
-        same = (gap < len(runs) - places) & (get(runs, places + gap) == runs)
+        same = (gap < runs.size - places) & (get(runs, places + gap) == runs)
         return jnp.where(same[:, None], vectors + get(vectors, places + gap), vectors)
 
     return lax.fori_loop(jnp.int32(0), 32 - lax.clz(reach), double, vectors)

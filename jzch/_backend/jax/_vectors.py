@@ -31,7 +31,7 @@ def initial(
     def normals() -> jax.Array:
         return _standard_normal(units(2 * columns), units(2 * columns + 1))
 
-    draws = jax.lax.cond(normal.any(), normals, lambda: jnp.zeros((len(member), width), f32))
+    draws = jax.lax.cond(normal.any(), normals, lambda: jnp.zeros((member.size, width), f32))
     uniform = kind == u32(Distribution.UNIFORM)
     draws = jax.lax.cond(
         uniform.any(), lambda: jnp.where(uniform, units(columns), draws), lambda: draws

@@ -1,0 +1,161 @@
+// A frozen table: read-only records in order of hash, and an index of where each run of them
+// starts. docs/serving.md describes the arrays. Their contents are never trusted to be in range.
+#pragma once
+
+#include "common/cache.h"
+#include "common/index.h"
+#include "common/vectors.h"
+
+namespace jzch {
+
+// How a vector's elements are stored. The integers read as scale * code + bias.
+enum Storage : int32_t { kFloat32 = 0, kBfloat16 = 1, kFloat16 = 2, kInt8 = 3, kInt4 = 4 };
+
+JZCH_HD constexpr int32_t BitsOf(Storage storage) {
+  return storage == kFloat32 ? 32 : storage == kInt8 ? 8 : storage == kInt4 ? 4 : 16;
+}
+
+// A record is the id, then the scale and the bias if it has them, then the codes from the low bits.
+JZCH_HD constexpr int32_t LeadingWords(Storage storage) { return storage >= kInt8 ? 4 : 2; }
+
+JZCH_HD constexpr int32_t RecordWords(Storage storage, int32_t width) {
+  return LeadingWords(storage) +
+         static_cast<int32_t>(CeilDiv(int64_t{width} * BitsOf(storage), 32));
+}
+
+// It makes no denormal float, which the kernels would flush. No code is infinite or NaN.
+JZCH_HD float FromFloat16(uint32_t code) {
+  const uint32_t size = code & 0x7fffU;
+  const float tiny = static_cast<float>(static_cast<int32_t>(size)) * 0x1p-24F;
+  const uint32_t is_tiny = 0U - static_cast<uint32_t>(size < 0x400U);
+  const uint32_t bits =
+      (BitCast<uint32_t>(tiny) & is_tiny) | (((size << 13) + (112U << 23)) & ~is_tiny);
+  return BitCast<float>(bits | (code & 0x8000U) << 16);
+}
+
+JZCH_HD float Decode(Storage storage, uint32_t code, float scale, float bias) {
+  if (storage == kFloat32) return BitCast<float>(code);
+  if (storage == kBfloat16) return BitCast<float>(code << 16);
+  if (storage == kFloat16) return FromFloat16(code);
+  return scale * static_cast<float>(static_cast<int32_t>(code)) + bias;
+}
+
+// The records of one range of hashes, which end where those of the next shelf start.
+struct alignas(16) Shelf {
+  uint32_t tags[kBucketSize / 4];  // One byte for each of its first records; 0 if there are fewer.
+  uint32_t start;                  // A row of its shard.
+};
+
+// One of the tables in a stack, on one shard. The other words are those of `Member`.
+struct FrozenMember {
+  uint32_t shelves, first;  // Its own.
+  uint32_t shards, shard;   // Of the whole table, and which this is.
+  uint32_t seed_low, seed_high;
+  uint32_t init;
+  float init_offset, init_scale;
+  uint32_t name, seal;
+  uint32_t coding;  // Width * 8 + Storage, so that no other program misreads the records.
+
+  JZCH_HD Member source() const {
+    return {0, 0, 0, 0, seed_low, seed_high, init, init_offset, init_scale, name, seal, 0};
+  }
+};
+
+static_assert(sizeof(Shelf) == 16 && sizeof(FrozenMember) == sizeof(Member));
+
+// The shards on this device. A "row" is shard * rows + the row within the shard.
+struct FrozenTable {
+  const uint32_t* records;
+  const Shelf* index;
+  const FrozenMember* members;  // Those of the first shard.
+  int32_t member_count;
+  int32_t shards;
+  int32_t rows;     // In each shard.
+  int32_t shelves;  // In each shard. The last only ends the one before it.
+  int32_t width;
+  Storage storage;
+  bool narrow;  // Initial vectors are rounded to bfloat16, as its source's were.
+
+  JZCH_HD bool Has(int32_t member) const { return member >= 0 && member < member_count; }
+
+  JZCH_HD bool sealed() const {
+    return members[0].seal == kSeal &&
+           members[0].coding == static_cast<uint32_t>(width * 8 + storage);
+  }
+
+  JZCH_HD const uint32_t* record(int64_t row) const {
+    return records + row * RecordWords(storage, width);
+  }
+
+  JZCH_HD uint64_t id(int64_t row) const { return Join(record(row)[0], record(row)[1]); }
+};
+
+using FrozenCall = ReadCall<FrozenTable>;
+
+JZCH_HD uint32_t ShelfTag(uint64_t hash) { return Max(static_cast<uint32_t>(hash) & 0xffU, 1U); }
+
+// Where a hash belongs on this device.
+struct Shelving {
+  int32_t shard;  // kNone if another device has it.
+  uint32_t shelf;
+
+  JZCH_HD const Shelf* in(const FrozenTable& table) const {
+    return table.index + int64_t{Max(shard, 0)} * table.shelves + shelf;
+  }
+};
+
+JZCH_HD Shelving ShelvingOf(const FrozenTable& table, const FrozenMember& member, uint64_t hash) {
+  const uint64_t spread = (hash >> 32) * member.shards;
+  const uint32_t shard = static_cast<uint32_t>(spread >> 32) - member.shard;
+  const uint32_t shelf = member.first + Scale(static_cast<uint32_t>(spread), member.shelves);
+  const bool here = shard < static_cast<uint32_t>(table.shards);
+  return {here ? static_cast<int32_t>(shard) : kNone,
+          here ? Min(shelf, static_cast<uint32_t>(table.shelves) - 2) : 0};
+}
+
+JZCH_HD int32_t RowIn(const FrozenTable& table, int32_t shard, uint32_t row) {
+  return shard * table.rows + static_cast<int32_t>(Min(row, static_cast<uint32_t>(table.rows) - 1));
+}
+
+JZCH_HD bool IsFull(const Shelf& shelf) { return shelf.tags[kBucketSize / 4 - 1] >> 24 != 0; }
+
+// The id's row, or kNone. Records past a shelf's tags are bisected, so no choice of ids is slow.
+JZCH_HD int32_t Find(const FrozenTable& table, const FrozenMember& member, Shelving place,
+                     uint64_t hash, uint64_t id) {
+  const Shelf shelf = *place.in(table);
+  for (uint32_t found = Match(shelf, ShelfTag(hash)); found != 0; found &= found - 1) {
+    const int32_t row = RowIn(table, place.shard, shelf.start + LowestBit(found));
+    if (table.id(row) == id) return row;
+  }
+  if (!IsFull(shelf)) return kNone;
+  const uint64_t key = HashKey(member.source());
+  for (uint32_t low = shelf.start + kBucketSize, high = place.in(table)[1].start; low < high;) {
+    const uint32_t middle = low + (high - low) / 2;
+    const int32_t row = RowIn(table, place.shard, middle);
+    if (table.id(row) == id) return row;
+    if (Hash(key, table.id(row)) < hash) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return kNone;
+}
+
+// What a lookup reads for an id of this device, given what Find gave. See cache.h.
+JZCH_HD int32_t SourceOf(const FrozenCall& call, int32_t row) {
+  if (!call.table.sealed()) return kUnknown;
+  return row != kNone ? row : call.unseen_zeros ? kNone : kInitial;
+}
+
+// Columns [first, first + count) of the vector of an entry whose source is kInitial or kUnknown.
+JZCH_HD void FillRowless(const FrozenCall& call, int32_t source, int64_t entry, int32_t first,
+                         int32_t count, float* out) {
+  const Member member = call.table.members[call.batch.members[entry]].source();
+  InitialVector(member, Hash(member, call.batch.id(entry))).Fill(first, count, out);
+  for (int32_t i = 0; i < count; ++i) {
+    out[i] = source == kUnknown ? NAN : call.table.narrow ? Widen(Round<Bf16>(out[i])) : out[i];
+  }
+}
+
+}  // namespace jzch

@@ -1,0 +1,84 @@
+"""Lookup in a frozen table. It bisects a shelf's records, and needs no tags."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jzch._backend.jax._blocks import Pace, get, once
+from jzch._backend.jax._floats import times
+from jzch._backend.jax._groups import in_bags
+from jzch._backend.jax._hash import Routed, Wide, field, hash_of, scale, u32
+from jzch._backend.jax._reads import Sources, pool
+from jzch._base._contract import Batch, Coding, FrozenArrays, Pooled
+from jzch._base._format import SEAL, FrozenLayout, Layout, Storage
+
+f32 = np.float32
+_START = 3  # The word of a shelf.
+
+
+def lookup(
+    arrays: FrozenArrays, batch: Batch, coding: Coding, bags: int, unseen_zeros: bool, pace: Pace
+) -> Pooled:
+    members = arrays.layout[0]
+    ids, shelf = _shelve(arrays, in_bags(batch, bags))
+    sealed = (members[0, Layout.SEAL] == SEAL) & (members[0, FrozenLayout.CODING] == coding.word)
+    row = jnp.where(sealed, _find(arrays, ids, shelf), -1)
+
+    def vectors(shard: jax.Array, row: jax.Array) -> jax.Array:
+        return _decode(coding, get(arrays.records, shard, row))
+
+    dtype = jnp.bfloat16 if coding.narrow else f32
+    sources = Sources(ids, row, (ids.segment >= 0) & ~sealed, vectors, members, dtype)
+    sums = pool(sources, batch, bags, coding.features, unseen_zeros, pace)
+    rows = jnp.where(row >= 0, ids.segment * arrays.records.shape[1] + row, -1)
+    return Pooled(sums, rows, jnp.zeros(2, u32))
+
+
+def _shelve(arrays: FrozenArrays, batch: Batch) -> tuple[Routed, jax.Array]:
+    """The ids, with each one's shard as its `segment`, and their shelves."""
+    members, member, ids = arrays.layout[0], batch.members, Wide(batch.low, batch.high)
+    hashes = hash_of(members, member, ids)
+    shelves, first, shards, own = (field(w, member) for w in members[:, : FrozenLayout.SHARD + 1].T)
+    shard = scale(hashes.high, shards) - own
+    here = (member >= 0) & (member < len(members)) & (shard < len(arrays.layout))
+    shelf = (first + scale(hashes.high * shards, shelves)).astype(np.int32)
+    return once((Routed(ids, member, hashes, jnp.where(here, shard.astype(np.int32), -1)), shelf))
+
+
+def _find(arrays: FrozenArrays, ids: Routed, shelf: jax.Array) -> jax.Array:
+    """Each id's row within its shard, or -1."""
+    Range = tuple[jax.Array, jax.Array, jax.Array]
+
+    def halve(state: Range) -> Range:
+        low, high, row = state
+        middle, is_open = low + (high - low) // 2, low < high
+        words = once(get(arrays.records, ids.segment, middle, slice(2)))
+        found = hash_of(arrays.layout[0], ids.member, Wide(*words.T))
+        same = found.high == ids.hash.high
+        hit = is_open & same & (found.low == ids.hash.low)
+        before = is_open & ((found.high < ids.hash.high) | same & (found.low < ids.hash.low))
+        high = jnp.where(hit, low, jnp.where(before, high, middle))
+        return jnp.where(before, middle + 1, low), high, jnp.where(hit, middle, row)
+
+    starts = (get(arrays.index, ids.segment, shelf + n, _START) for n in (0, 1))
+    low, high = (jnp.where(ids.segment >= 0, each, 0).astype(np.int32) for each in starts)
+    low, high = (jnp.clip(each, 0, arrays.records.shape[1]) for each in (low, high))
+    first = (low, high, jnp.full_like(low, -1))
+    *_, row = lax.while_loop(lambda state: (state[0] < state[1]).any(), halve, first)
+    return row
+
+
+def _decode(coding: Coding, records: jax.Array) -> jax.Array:
+    shifts = np.arange(0, 32, coding.bits, dtype=u32)
+    codes = records[:, coding.leading :, None] >> shifts & u32(2**coding.bits - 1)
+    codes = codes.reshape(records.shape[0], -1)[:, : coding.features]
+    if coding.storage in (Storage.FLOAT32, Storage.BFLOAT16):
+        return (codes << (32 - coding.bits)).view(f32)
+    if coding.storage == Storage.FLOAT16:
+        size = codes & 0x7FFF
+        tiny = size.astype(np.int32).astype(f32) * f32(2**-24)
+        bits = jnp.where(size < 0x400, tiny.view(u32), (size << 13) + u32(112 << 23))
+        return (bits | (codes & 0x8000) << 16).view(f32)
+    step, bias = records[:, 2:3].view(f32), records[:, 3:4].view(f32)
+    return times(step, codes.astype(np.int32).astype(f32)) + bias

@@ -1,0 +1,13 @@
+"""The symbolic sizes of `jax.export`, which Python can neither order nor count."""
+
+from typing import Any
+
+import jax
+
+
+def is_symbolic(*sizes: Any) -> bool:
+    return any(map(jax.export.is_symbolic_dim, sizes))
+
+
+def at_least_one(size: Any) -> Any:
+    return jax.core.max_dim(size, 1)

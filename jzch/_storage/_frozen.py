@@ -1,0 +1,146 @@
+"""The FrozenTable pytree, which `jzch.serving` makes."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from jzch._base import _format, _mesh
+from jzch._base._checks import leaf_fault
+from jzch._base._contract import Coding, FrozenArrays
+from jzch._base._format import FrozenLayout, Layout
+from jzch._base._habits import Advising, not_an_array
+from jzch._storage import _heads, _records
+from jzch._storage._spec import selected_member
+
+
+@dataclasses.dataclass(frozen=True)
+class FrozenSpec:
+    """As `Spec`. It has no size, so that one compiled program serves many versions of a table.
+
+    Attributes:
+        names: Of the tables in the stack; "" for a plain one.
+        portable: Whether it is always read by the JAX backend.
+    """
+
+    names: tuple[str, ...]
+    coding: Coding
+    shards: int
+    axes: tuple[str, ...]
+    portable: bool
+    selected: int | None
+
+    @property
+    def whole(self) -> "FrozenSpec":
+        return self.select(None if len(self.names) > 1 else 0)
+
+    def select(self, member: int | None) -> "FrozenSpec":
+        return dataclasses.replace(self, selected=member)
+
+    def member(self, caller: str) -> int:
+        return selected_member(self.selected, self.names, caller)
+
+
+@not_an_array
+@struct.dataclass(eq=False, repr=False)
+class FrozenTable(metaclass=Advising):
+    """A read-only table, with its held ids and their vectors alone. `freeze` makes one.
+
+    It is a pytree that stands where a `Table` stood. Its arrays are storage, with the shard as
+    their leading dimension: read them with `jzch.lookup` or `jzch.items`.
+    """
+
+    records: jax.Array
+    index: jax.Array
+    layout: jax.Array
+    _spec: FrozenSpec = struct.field(pytree_node=False)
+
+    _ADVICE: ClassVar[str] = "It is read-only: use jzch.lookup or jzch.items, and train its source"
+
+    @property
+    def capacity(self) -> int:
+        """How many rows are allocated, in its whole stack."""
+        return self.records.shape[0] * self.records.shape[1]
+
+    @property
+    def features(self) -> int:
+        return self._spec.coding.features
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """Of its lookups, and of the table that it was made from."""
+        return jnp.dtype(jnp.bfloat16 if self._spec.coding.narrow else jnp.float32)
+
+    @property
+    def storage(self) -> str:
+        """The `dtype` that it was frozen to, such as "int8"."""
+        return self._spec.coding.storage.name.lower()
+
+    def __repr__(self) -> str:
+        spec, arrays = self._spec, frozen_arrays(self)
+        text = f"FrozenTable(features={self.features}, storage={self.storage}"
+        if fault := frozen_fault(self):
+            return f"{text}; {fault})"
+        names = spec.names if spec.selected is None else (spec.names[spec.selected],)
+        text += f", names={list(names)}" * any(names) + f", axes={spec.axes}" * bool(spec.axes)
+        size = 4 * sum(array.size for array in arrays)
+        return f"{text}{', portable=True' * spec.portable}, bytes={size})"
+
+
+def frozen_arrays(table: FrozenTable) -> FrozenArrays:
+    return FrozenArrays(table.records, table.index, table.layout)
+
+
+def frozen_fault(table: FrozenTable) -> str | None:
+    """Says what is wrong with the types or shapes of its arrays, if anything."""
+    spec = table._spec
+    words = (spec.coding.words, _format.SHELF_WORDS, _format.MEMBER_WORDS)
+    for (name, array), each in zip(frozen_arrays(table)._asdict().items(), words, strict=True):
+        shape: Any = getattr(array, "shape", ())
+        length = len(spec.names) if name == "layout" or len(shape) < 2 else shape[1]
+        if fault := leaf_fault(name, array, np.uint32, (spec.shards, length, each)):
+            return fault
+    return None
+
+
+def check_intact(table: FrozenTable) -> None:
+    """On the host. Where this fails, a lookup gives NaN."""
+    first = _heads.members_of(table.layout)[0]
+    if first[Layout.SEAL] != _format.SEAL or first[FrozenLayout.CODING] != table._spec.coding.word:
+        raise ValueError(
+            "This frozen table is damaged, as by a cast or an average of its arrays. Leave tables "
+            "out of that."
+        )
+
+
+def held_records(table: FrozenTable) -> list[list[_heads.Words]]:
+    """Each member's records, in blocks. Those of one CPU device are views."""
+    spans, records = _spans(table), _mesh.to_host(table.records)
+    held: list[list[_heads.Words]] = [[] for _ in table._spec.names]
+    for shard, member in np.ndindex(spans.shape[:2]):
+        held[member] += _records.in_blocks(records[shard, slice(*spans[shard, member])])
+    return held
+
+
+def sizes(table: FrozenTable) -> _heads.Numbers:
+    """How many ids each member has."""
+    return np.diff(_spans(table)).sum(axis=(0, 2))
+
+
+def _spans(table: FrozenTable) -> _heads.Numbers:
+    """[shards, members, 2]: the rows at which each one's records start and end."""
+    check_intact(table)
+    index, layout = map(_mesh.to_host, (table.index, table.layout))
+    shelves = layout[..., [FrozenLayout.FIRST, FrozenLayout.SHELVES]].cumsum(-1, np.int64)
+    return index[np.arange(len(index))[:, None, None], shelves, -1].astype(np.int64)
+
+
+def read_only(caller: str) -> TypeError:
+    return TypeError(
+        f"{caller} needs a live table, but got a frozen one, which is read-only: it has no spare "
+        "rows or scores, and cannot be trained or changed. Use the table that it was made from, "
+        "and freeze that again. jzch.serving.save stores a frozen table."
+    )

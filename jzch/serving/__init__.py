@@ -1,0 +1,9 @@
+"""Read-only tables for servers, their files, and replicas that follow a trainer."""
+
+from jzch._storage._frozen import FrozenTable
+from jzch.serving._freeze import freeze
+from jzch.serving._publisher import Published, Publisher
+from jzch.serving._replica import Replica
+from jzch.serving._saving import load, save
+
+__all__ = ["FrozenTable", "Published", "Publisher", "Replica", "freeze", "load", "save"]

@@ -1,0 +1,61 @@
+"""What a table has gained and lost since it was last published."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from jzch._ops._rows import Rows
+from jzch._storage._heads import Numbers
+from jzch._storage._records import Keys, ids_of
+from jzch.serving import _entries
+from jzch.serving._entries import Digest, Listed, Listing
+from jzch.serving._freeze import Chosen
+
+
+class Register:
+    """For each row of a table, what replicas have of it: its member, id and record's hash."""
+
+    def __init__(self, rows: int, members: int) -> None:
+        self._rows = _Published(np.full(rows, -1, np.int32), *np.zeros((2, rows), np.uint64))
+        self._digests = [Digest()] * members
+
+    def update(
+        self, source: Chosen, freed: Numbers, written: Numbers, blocks: Iterable[Rows]
+    ) -> Listed:
+        """`blocks` has the written rows, in order. An id that only moved is no change."""
+        places = np.concatenate([freed, written])
+        old = self._rows.pick(places[self._rows.members[places] >= 0])
+        self._rows.members[places] = -1
+        records: list[list[Any]] = [[] for _ in self._digests]
+        rest = written
+        for rows in blocks:
+            block, rest = np.split(rest, [len(rows.members)])
+            for member, which in source.by_member(rows):
+                own, at = rows.pick(which), block[which]
+                records[member].append(new := source.encode(member, own.ids, own.weights))
+                self._rows.members[at], self._rows.ids[at] = member, ids_of(new)
+                self._rows.hashes[at] = _entries.hashes_of(new)
+        now, listings = self._rows.pick(written), []
+        for member, digest in enumerate(self._digests):
+            before, after = (each.pick(each.members == member) for each in (old, now))
+            digest = self._digests[member] = digest.plus(before.hashes, -1).plus(after.hashes)
+            columns = _entries.columns_in(source.stack.coding, records.pop(0))
+            if (same := _among(after.hashes, before.hashes)).any():
+                columns = {name: column[~same] for name, column in columns.items()}
+            listings.append(Listing(columns, before.ids[~_among(before.ids, after.ids)], digest))
+        return Listed(source.stack, listings)
+
+
+class _Published(NamedTuple):
+    members: npt.NDArray[np.int32]
+    ids: Keys
+    hashes: Keys
+
+    def pick(self, which: Any) -> "_Published":
+        return _Published._make(array[which] for array in self)
+
+
+def _among(values: Keys, others: Keys) -> npt.NDArray[np.bool_]:
+    return np.isin(values, others, assume_unique=True)

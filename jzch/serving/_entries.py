@@ -1,0 +1,192 @@
+"""How each leaf of a model stands in a file: an entry of the header, and some tensors."""
+
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xxhash
+
+from jzch._base import _checks, _format
+from jzch._base._contract import Coding
+from jzch._base._format import Distribution
+from jzch._ops._stream import BLOCK_BYTES
+from jzch._storage import _records
+from jzch._storage._heads import Words
+from jzch._storage._policies import Init
+from jzch._storage._records import Columns, Keys
+from jzch.serving import _model, _tensors
+from jzch.serving._freeze import storage_named
+from jzch.serving._model import Route
+from jzch.serving._stack import Seeded, Stack
+
+# Arrays of any other dtype are stored as their bytes.
+_PLAIN = {"bool", "bfloat16", "float16", "float32", "float64"}
+_PLAIN |= {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
+
+
+def hashes_of(records: Words) -> Keys:
+    """The XXH3-64 of each record. A table's digest is the sum of those of all its records."""
+    rows = np.ascontiguousarray(records).view(f"V{4 * records.shape[1]}")[:, 0].tolist()
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, rows), np.uint64, len(rows))
+
+
+class Digest(NamedTuple):
+    """Of one table's records."""
+
+    size: int = 0
+    total: int = 0
+
+    def plus(self, hashes: Keys, sign: int = 1) -> "Digest":
+        return Digest(
+            self.size + sign * len(hashes), (self.total + sign * int(hashes.sum())) % 2**64
+        )
+
+
+class Listing(NamedTuple):
+    """What a file has of one member. A published version has the digest of all that results."""
+
+    columns: Columns
+    removed: Keys = np.zeros(0, np.uint64)
+    digest: Digest | None = None
+
+    def records(self, coding: Coding) -> Iterator[Words]:
+        """In blocks, of which there is at least one."""
+        step = max(1, BLOCK_BYTES // (4 * coding.words))
+        for first in range(0, max(len(self.columns["ids"]), 1), step):
+            block = {name: column[first : first + step] for name, column in self.columns.items()}
+            yield _records.from_columns(coding, block)
+
+
+class Listed(NamedTuple):
+    """A table's entry."""
+
+    stack: Stack
+    listings: Sequence[Listing]
+
+
+class Dense(NamedTuple):
+    """An array's entry. `key` names the kind of a random key, whose bits it has."""
+
+    array: np.ndarray[Any, Any]
+    key: str | None
+    on_host: bool
+
+
+def columns_in(coding: Coding, blocks: Sequence[Words]) -> Columns:
+    parts = [_records.columns_of(coding, each) for each in (_none(coding), *blocks)]
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def entry_of(name: str, leaf: Any) -> Any:
+    """Of a leaf that is no table."""
+    key = str(jax.random.key_impl(leaf)) if _model.is_key(leaf) else None
+    if isinstance(leaf, jax.Array | np.ndarray | np.generic):
+        if key or jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool:
+            array = _model.host_copy(leaf)
+            array = array.astype(array.dtype.newbyteorder("="), copy=False)
+            return Dense(array, key, not isinstance(leaf, jax.Array))
+    elif type(leaf) in (bool, int, float, str):
+        return leaf
+    raise TypeError(
+        f"{name!r} is a {getattr(leaf, 'dtype', type(leaf).__name__)}, but a file holds only "
+        "tables, arrays of numbers, random keys, numbers and strings. Leave it out of the tree."
+    )
+
+
+def write(path: Any, routes: Sequence[Route], entries: Sequence[Any], **more: Any) -> str:
+    """Returns the file's checksum."""
+    leaves: list[dict[str, Any]] = []
+    tensors: dict[str, Any] = {}
+    for i, (route, entry) in enumerate(zip(routes, entries, strict=True)):
+        if isinstance(entry, Listed):
+            leaves.append({"path": route, "table": _described(entry)})
+            for member, (columns, removed, _) in enumerate(entry.listings):
+                own = {**columns, **({"removed": removed} if len(removed) else {})}
+                tensors |= {f"{i}.{member}.{name}": column for name, column in own.items()}
+        elif isinstance(entry, Dense):
+            array, dtype = entry.array, entry.array.dtype.name
+            fields = {"dtype": dtype, "key": entry.key, "host": entry.on_host}
+            leaves.append({"path": route, "array": fields})
+            tensors[str(i)] = array if dtype in _PLAIN else array[..., None].view(np.uint8)
+        else:
+            leaves.append({"path": route, "value": entry})
+    return _tensors.write(path, {**more, "leaves": leaves}, tensors)
+
+
+def parsed(file: _tensors.Sealed) -> tuple[list[Route], list[Any]]:
+    """The route and the entry of each leaf."""
+    groups: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+    for name, tensor in file.tensors.items():
+        group, _, column = name.rpartition(".")
+        groups[group][column] = tensor
+    routes, entries = [], []
+    with _tensors.parsing(file.path):
+        for i, leaf in enumerate(file.header["leaves"]):
+            routes.append(leaf["path"])
+            if "table" in leaf:
+                entries.append(_listed(leaf["table"], groups, i))
+            elif "array" in leaf:
+                entries.append(_dense(leaf["array"], file.tensors[str(i)]))
+            else:
+                entries.append(leaf["value"])
+        if len({*map(_model.route_key, routes)}) < len(routes):
+            raise ValueError("two leaves have one path")
+    return routes, entries
+
+
+def _none(coding: Coding) -> Words:
+    return np.zeros((0, coding.words), np.uint32)
+
+
+def _described(entry: Listed) -> dict[str, Any]:
+    coding = entry.stack.coding
+    members: list[dict[str, Any]] = []
+    for (name, seed, init), listing in zip(entry.stack.members, entry.listings, strict=True):
+        start = [init._kind.name.lower(), init._offset, init._scale]
+        members.append({"name": name, "seed": f"{seed:016x}", "init": start})
+        if listing.digest is not None:
+            members[-1] |= {"size": listing.digest.size, "digest": f"{listing.digest.total:016x}"}
+    return {
+        "dtype": coding.storage.name.lower(),
+        "features": coding.features,
+        "source": "bfloat16" if coding.narrow else "float32",
+        "portable": entry.stack.portable,
+        "members": members,
+    }
+
+
+def _listed(fields: Mapping[str, Any], groups: Mapping[str, dict[str, Any]], i: int) -> Any:
+    features = _checks.whole("features", fields["features"], 1, _format.MAX_FEATURES)
+    source = _checks.choice("source", fields["source"], ("float32", "bfloat16"))
+    coding = Coding(storage_named(fields["dtype"]), features, source == "bfloat16")
+    members, listings = [], []
+    for n, member in enumerate(fields["members"]):
+        kind, *spread = member["init"]
+        init = Init(Distribution[kind.upper()], *(_checks.real("init", each) for each in spread))
+        members.append(Seeded(str(member["name"]), int(member["seed"], 16) % 2**64, init))
+        digest = Digest(member["size"], int(member["digest"], 16)) if "digest" in member else None
+        columns = groups[f"{i}.{n}"]
+        for name, like in _records.columns_of(coding, _none(coding)).items():
+            _check_column(name, columns[name], like.dtype, (len(columns["ids"]), *like.shape[1:]))
+        removed = columns.pop("removed", np.zeros(0, np.uint64))
+        _check_column("removed", removed, np.uint64, (removed.size,))
+        listings.append(Listing(columns, removed, digest))
+    if not members:
+        raise ValueError("a stack has no table")
+    return Listed(Stack(coding, tuple(members), bool(fields["portable"])), listings)
+
+
+def _check_column(name: str, column: Any, dtype: Any, shape: tuple[int, ...]) -> None:
+    if fault := _checks.leaf_fault(name, column, dtype, shape):
+        raise ValueError(fault)
+    if column.dtype.kind != "u" and not np.isfinite(column).all():
+        raise ValueError(f"`{name}` has a NaN or an infinity")
+
+
+def _dense(fields: Mapping[str, Any], tensor: np.ndarray[Any, Any]) -> Any:
+    if fields["dtype"] not in _PLAIN:
+        tensor = tensor.view(jnp.dtype(str(fields["dtype"]))).squeeze(-1)
+    return Dense(tensor, fields["key"], fields["host"])

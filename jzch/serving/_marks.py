@@ -1,0 +1,72 @@
+"""Finds the rows of a table that changed, by a 64-bit mark of each that stays on its device."""
+
+import functools
+import secrets
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jzch._backend.jax._hash import mix32
+from jzch._base import _format, _mesh
+from jzch._base._format import Slot
+from jzch._base._habits import standard_promotion
+from jzch._storage._heads import Numbers
+from jzch._storage._table import Table
+
+u32 = np.uint32
+_SAME, _FREED, _WRITTEN = range(3)
+Pair = tuple[jax.Array, jax.Array]
+
+
+class Marks:
+    """A mark is a hash of a row's id and vector, with random keys; that of a free row is 0."""
+
+    def __init__(self, table: Table) -> None:
+        random = np.random.default_rng(secrets.randbits(128))
+        self._keys = random.integers(2**32, size=(2, table.features + Slot.STAMP), dtype=u32)
+        self._marks: Pair | None = None
+
+    def update(self, table: Table) -> tuple[Numbers, Numbers]:
+        """The flat numbers of the rows freed since the last call, and of those written."""
+        with jax.set_mesh(None), jax.transfer_guard("allow"):
+            marks = _mark(_mesh.axes_of(table.weights), table.slots, table.weights, self._keys)
+            fates = _mesh.to_host(_compare(marks, self._marks)).reshape(-1)
+        self._marks, changed = marks, np.flatnonzero(fates)
+        return changed[fates[changed] == _FREED], changed[fates[changed] == _WRITTEN]
+
+
+@jax.jit
+@standard_promotion()
+def _compare(new: Pair, old: Pair | None) -> jax.Array:
+    low, high = old or (0, 0)
+    fate = jnp.where((new[0] | new[1]) == 0, np.uint8(_FREED), np.uint8(_WRITTEN))
+    return fate * ((new[0] != low) | (new[1] != high))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+@standard_promotion()
+def _mark(axes: tuple[str, ...], slots: jax.Array, weights: jax.Array, keys: jax.Array) -> Pair:
+    return _mesh.on_shards(axes, _mark_shard, (slots, weights), keys)
+
+
+def _mark_shard(rows: tuple[jax.Array, jax.Array], keys: jax.Array) -> Pair:
+    slots, weights = rows
+    bits = lax.bitcast_convert_type(weights, f"uint{8 * weights.dtype.itemsize}").astype(u32)
+    of_id = _sums(slots[..., : Slot.STAMP], keys[:, : Slot.STAMP])
+    of_vector = _sums(bits, keys[:, Slot.STAMP :])
+    low, high = (
+        jnp.where(slots[..., Slot.SCORE] >= _format.HELD, a + b, 0)
+        for a, b in zip(of_id, of_vector, strict=True)
+    )
+    return low, high
+
+
+def _sums(words: jax.Array, keys: jax.Array) -> Pair:
+    """A term is a bijection of its word. XLA fuses one reduction of both, with no array between."""
+    low = mix32(words ^ keys[0][None, None])
+    high = (low ^ keys[1][None, None]) * u32(0x9E3779B9)
+    terms, zeros = (low, high ^ high >> 15), (u32(0), u32(0))
+    sums: Pair = lax.reduce(terms, zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), (2,))
+    return sums

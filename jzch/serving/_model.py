@@ -1,0 +1,148 @@
+"""Takes a model apart into its tables and other leaves, and joins it again."""
+
+import collections
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.core import meta
+from jax.sharding import Mesh, NamedSharding
+from jax.tree_util import DictKey, GetAttrKey, SequenceKey
+
+from jzch import _trees
+from jzch._base import _checks, _mesh
+from jzch._base._contract import TableState
+from jzch._storage._frozen import FrozenTable
+
+# The way to a leaf, as a file has it: a dict's key as it is, and a list's index in a list.
+Route = list[Any]
+
+
+class Model:
+    """A table, a pytree, an NNX model or a pytree of those, less its tables' optimizer state.
+
+    Attributes:
+        leaves: A table is one, live or frozen.
+        names: Of each leaf, for messages.
+    """
+
+    def __init__(self, tree: Any, caller: str) -> None:
+        def stops(node: Any) -> bool:
+            return isinstance(node, TableState) or _is_table(node) or bool(_trees.nnx_of(node))
+
+        self._outer: Any
+        self._inner: Any
+        parts, self._outer = jax.tree.flatten(tree, is_leaf=stops)
+        self._merges: dict[int, Any] = {}
+        for i, part in enumerate(parts):
+            if nnx := _trees.nnx_of(part):
+                graph, parts[i] = nnx.split(part)
+                self._merges[i] = functools.partial(nnx.merge, graph)
+            elif isinstance(part, TableState):
+                parts[i] = None
+        pairs, self._inner = jax.tree.flatten_with_path(self._outer.unflatten(parts), _is_table)
+        self._nodes = {i: node for i, (_, node) in enumerate(pairs) if _is_table(node)}
+        self.leaves = [node for _, node in pairs]
+        for i, node in self._nodes.items():
+            self.leaves[i] = _trees.as_readable(node, caller)
+        self.names = [_trees.name_of(path) for path, _ in pairs]
+        self.routes = _routes(pairs)
+
+    def check_concrete(self, caller: str) -> "Model":
+        if not _checks.is_concrete(self.leaves):
+            raise TypeError(f"{caller} reads arrays on the host, so call it outside jit.")
+        return self
+
+    def hollow(self) -> "Model":
+        """Keeps only the shape, dtype and sharding of its arrays, so that they can be freed."""
+        self.leaves, self._nodes = jax.tree.map(_abstract, (self.leaves, self._nodes))
+        return self
+
+    def joined(self, leaves: Sequence[Any]) -> Any:
+        """A new model of the same kind, whose tables are frozen."""
+        nodes = list(leaves)
+        for i, node in self._nodes.items():
+            nodes[i] = _trees.with_frozen(node, leaves[i])
+        parts = self._outer.flatten_up_to(self._inner.unflatten(nodes))
+        for i, merge in self._merges.items():
+            parts[i] = merge(parts[i])
+        return self._outer.unflatten(parts)
+
+
+def nested(routes: Sequence[Route], leaves: Sequence[Any]) -> Any:
+    """The leaves in plain dicts and lists."""
+    if routes == [[]]:
+        return leaves[0]
+    groups: dict[Any, Any] = collections.defaultdict(list)
+    for (key, *rest), leaf in zip(routes, leaves, strict=True):
+        groups[tuple(key) if isinstance(key, list) else key].append((rest, leaf))
+    children = {key: nested(*map(list, zip(*group, strict=True))) for key, group in groups.items()}
+    if children and all(isinstance(key, tuple) for key in children):
+        return [children.get((i,)) for i in range(max(children)[0] + 1)]
+    return children
+
+
+def route_key(route: Route) -> tuple[str, ...]:
+    """The same for a list's index and a dict's key, as NNX turns the one into the other."""
+    return tuple(str(key[0] if isinstance(key, list) else key) for key in route)
+
+
+def mesh_sharding(leaf: Any) -> NamedSharding | None:
+    """How a leaf is split, if it is on a mesh of real devices."""
+    array = leaf.layout if isinstance(leaf, FrozenTable) or _trees.is_table(leaf) else leaf
+    sharding = getattr(array, "sharding", None)
+    on_mesh = isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)
+    return sharding if on_mesh else None
+
+
+def is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def host_copy(array: Any) -> np.ndarray[Any, Any]:
+    """Of a random key, its bits."""
+    with jax.set_mesh(None):
+        data = jax.random.key_data(array) if is_key(array) else array
+        return np.array(_mesh.to_host(data), order="C")
+
+
+def on_devices(array: np.ndarray[Any, Any], key: Any, sharding: NamedSharding | None) -> jax.Array:
+    """Undoes `host_copy`. `key` names the kind of a random key."""
+    with jax.set_mesh(None):
+        if sharding is None:
+            data = jax.device_put(array)
+        else:
+            data = jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+        return data if key is None else jax.random.wrap_key_data(data, impl=key)
+
+
+def _is_table(node: Any) -> bool:
+    return _trees.is_table(node.value if isinstance(node, meta.Partitioned) else node)
+
+
+def _abstract(leaf: Any) -> Any:
+    if not isinstance(leaf, jax.Array):
+        return leaf
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=mesh_sharding(leaf))
+
+
+def _routes(pairs: Sequence[tuple[Any, Any]]) -> list[Route]:
+    """Without Flax's boxes: nodes whose only child is called `value`."""
+    box = GetAttrKey("value")
+    plain = {path[:n] for path, _ in pairs for n, key in enumerate(path) if key != box}
+    routes = [[_step(key) for n, key in enumerate(path) if path[:n] in plain] for path, _ in pairs]
+    for route, (_, node) in zip(routes, pairs, strict=True):
+        if isinstance(node, Mapping) and route[-1:] == ["arrays"]:
+            route[-1] = "table"  # As an NNX module shows it.
+    return routes
+
+
+def _step(key: Any) -> Any:
+    if isinstance(key, SequenceKey):
+        return [key.idx]
+    if isinstance(key, DictKey) and type(key.key) is int:
+        return key.key
+    return jax.tree_util.keystr((key,), simple=True)

@@ -1,0 +1,198 @@
+"""Writes a trainer's versions to a folder."""
+
+import collections
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import filelock
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from jzch import _trees
+from jzch._base import _checks, _mesh
+from jzch._base._contract import Held
+from jzch._ops import _stream
+from jzch._storage import _heads
+from jzch._storage._table import Table, arrays_of, check_table
+from jzch.serving import _entries
+from jzch.serving._changes import Register
+from jzch.serving._entries import Listed
+from jzch.serving._freeze import Chosen, storage_named
+from jzch.serving._marks import Marks
+from jzch.serving._model import Model
+from jzch.serving._saving import local_path
+from jzch.serving._versions import Latest, Versions
+
+_CALLER = "Publisher.publish"
+_FEW_BYTES = 1 << 20  # A replica reads so many in no time.
+
+
+class Published(NamedTuple):
+    """What `Publisher.publish` wrote.
+
+    Attributes:
+        changed: The ids whose vectors it has, in all tables.
+        removed: The ids that it tells replicas to drop.
+        nbytes: The size of its file.
+        whole: Whether it has every id, and so replaces all before it.
+    """
+
+    version: int
+    changed: int
+    removed: int
+    nbytes: int
+    whole: bool
+
+
+@dataclasses.dataclass
+class _Chain:
+    """The versions since the last whole one, and what the next is compared with."""
+
+    form: Any
+    marks: dict[int, Marks]
+    registers: dict[int, Register] = dataclasses.field(default_factory=dict)
+    stamps: dict[Path, Any] = dataclasses.field(default_factory=dict)
+    sizes: list[int] = dataclasses.field(default_factory=list)  # Of the tables in each version.
+
+
+class Publisher:
+    """Sends a model to its replicas through a folder: first whole, and then what changed.
+
+    It locks the folder until it is closed or collected, or its process ends. Use it from one
+    thread. If a model is spread over several processes, all make one, and the first writes.
+
+    Args:
+        folder: It is made if need be. One that has versions is continued.
+        dtype: Of the vectors, as in `freeze`.
+        whole_every: At least one in so many versions is whole, and clears those before it.
+    """
+
+    def __init__(
+        self, folder: str | os.PathLike[str], dtype: DTypeLike = "float32", *, whole_every: int = 32
+    ) -> None:
+        self._storage = storage_named(dtype)
+        self._whole_every = _checks.whole("whole_every", whole_every, 1, 10_000)
+        self._versions = Versions(local_path(folder))
+        self._lock = filelock.FileLock(self._versions.folder / "publisher.lock", thread_local=False)
+        self._chain: _Chain | None = None
+        self._closed = False
+        if jax.process_index() == 0:
+            self._open()
+
+    def publish(self, tree: Any, *, whole: bool = False) -> Published:
+        """Writes the next version. If it raises, replicas keep the last, and the next is whole.
+
+        Args:
+            tree: A live table, a pytree with some, or an NNX model. It can be donated afterwards.
+            whole: Whether to send every id in any case.
+        """
+        if self._closed:
+            raise ValueError("This Publisher is closed. Make a new one to continue its folder.")
+        model = Model(tree, _CALLER).check_concrete(_CALLER)
+        shared = not _mesh.is_local(model.leaves)
+        leads = not shared or jax.process_index() == 0
+        entries = [self._entry(*pair) for pair in zip(model.names, model.leaves, strict=True)]
+        tables = {i: model.leaves[i] for i, e in enumerate(entries) if isinstance(e, Chosen)}
+        form = model.routes, [(i, entries[i].stack, _geometry(each)) for i, each in tables.items()]
+
+        chain, self._chain = self._chain, None
+        with _mesh.together(shared, "Publishing"):
+            if leads and not self._lock.is_locked:
+                self._open()
+            whole = bool(whole) or chain is None or chain.form != form or self._is_spent(chain)
+        whole = bool(_mesh.from_all(whole).any()) if shared else whole
+        if whole or chain is None:
+            chain = _Chain(form, {i: Marks(table) for i, table in tables.items()})
+
+        for i, table in tables.items():
+            freed, written = chain.marks[i].update(table)
+            blocks = _stream.rows_at(Held(arrays_of(table)), written)
+            with _mesh.together(shared, "Publishing"):
+                try:
+                    if leads and whole:
+                        chain.registers[i] = Register(table.rows, len(entries[i].numbers))
+                    if leads:
+                        entries[i] = chain.registers[i].update(entries[i], freed, written, blocks)
+                finally:
+                    if shared:  # Each block is gathered by all the processes.
+                        collections.deque(blocks, maxlen=0)
+        with _mesh.together(shared, "Publishing"):
+            sent = (
+                self._write(model, entries, chain, whole) if leads else Published(0, 0, 0, 0, whole)
+            )
+        if shared:
+            words = _mesh.from_all(np.array(sent, np.int64).view(np.uint32))[0]
+            sent = Published._make(words.view(np.int64).tolist())._replace(whole=whole)
+        self._chain = chain
+        return sent
+
+    def close(self) -> None:
+        """Unlocks the folder, for another publisher."""
+        self._closed, self._chain = True, None
+        self._lock.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open(self) -> None:
+        folder = self._versions.folder
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise RuntimeError(
+                f"Another Publisher is using {folder}. Close that one or end its process first, or "
+                "use another folder."
+            ) from None
+        self._versions.clear(None)
+        self._latest = self._versions.resume()
+
+    def _entry(self, name: str, leaf: Any) -> Any:
+        if not _trees.is_table(leaf):
+            return _entries.entry_of(name, leaf)
+        source = Chosen(name, check_table(leaf, _CALLER), self._storage)
+        if source.is_cache:
+            raise NotImplementedError(
+                f"The table {name!r} is tiered, and a Publisher cannot see what changes in its "
+                "store. Use jzch.serving.save(path, jzch.serving.freeze(tree, tier=tier))."
+            )
+        return source
+
+    def _is_spent(self, chain: _Chain) -> bool:
+        """Whether a new replica would start sooner from a whole version, or could not start."""
+        first, *later = chain.sizes or [0]
+        if len(chain.sizes) >= self._whole_every or sum(later) > max(first, _FEW_BYTES):
+            return True
+        return any(self._versions.stamp(path) != stamp for path, stamp in chain.stamps.items())
+
+    def _write(self, model: Model, entries: list[Any], chain: _Chain, whole: bool) -> Published:
+        stream, version, parent = self._latest
+        version, path = version + 1, self._versions.path(version + 1)
+        self._latest = Latest(stream, version, None)  # A replica may see it, even if this raises.
+        place = {"stream": stream, "version": version, "parent": None if whole else parent}
+        latest = Latest(stream, version, _entries.write(path, model.routes, entries, **place))
+        chain.stamps[path] = self._versions.stamp(path)
+        self._versions.commit(latest)
+        self._latest = latest
+        if whole:
+            self._versions.clear(version)
+        lists = [each for entry in entries if isinstance(entry, Listed) for each in entry.listings]
+        changed = sum(len(each.columns["ids"]) for each in lists)
+        removed = sum(len(each.removed) for each in lists)
+        columns = sum(column.nbytes for each in lists for column in each.columns.values())
+        chain.sizes.append(columns + 8 * removed)
+        return Published(version, changed, removed, chain.stamps[path][0], whole)
+
+
+def _geometry(table: Table) -> Any:
+    """What must stay for a row's mark to be compared with its last."""
+    sharding = getattr(table.weights, "sharding", None)
+    devices = sharding and sharding.devices_indices_map(table.weights.shape)
+    places = _heads.members_of(table.layout).tobytes()
+    return table.weights.shape, table._spec.selected, places, devices

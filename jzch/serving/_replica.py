@@ -1,0 +1,164 @@
+"""Follows a publisher's folder."""
+
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jzch._base._contract import Coding
+from jzch._storage._records import ids_of
+from jzch.serving import _entries, _model
+from jzch.serving._entries import Digest, Listed, Listing
+from jzch.serving._model import Model
+from jzch.serving._saving import Shape, local_path
+from jzch.serving._stack import Edits, Stocks
+from jzch.serving._tensors import Sealed
+from jzch.serving._versions import Latest, Versions
+
+
+class _Followed(NamedTuple):
+    """A table, with the digest of each member."""
+
+    stocks: Stocks
+    digests: list[Digest]
+
+
+class _Served(NamedTuple):
+    latest: Latest
+    tables: dict[int, _Followed]
+    params: Any
+
+
+class Replica:
+    """A frozen copy of a published model, which `refresh` brings up to date.
+
+    Args:
+        folder: That of a `Publisher`. A replica only reads it.
+        like: As in `load`. Its arrays are not kept.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], like: Any = None) -> None:
+        self._versions = Versions(local_path(folder))
+        self._like = None if like is None else Model(like, "jzch.serving.Replica").hollow()
+        shardings = map(_model.mesh_sharding, self._like.leaves if self._like else ())
+        if not all(each is None or each.is_fully_addressable for each in shardings):
+            raise NotImplementedError(
+                "A Replica lives in one process, but `like` is spread over several. Give each its "
+                "own, on its local devices, or use jzch.serving.save and load."
+            )
+        self._served: _Served | None = None
+        self._refreshing = threading.Lock()
+
+    @property
+    def version(self) -> int:
+        """The version that `params` has; 0 before any."""
+        return self._served.latest.version if self._served else 0
+
+    @property
+    def params(self) -> Any:
+        """The model, as `freeze` would give it. It never changes: `refresh` makes a new one."""
+        if self._served is None:
+            raise RuntimeError(
+                f"This Replica has no version of {self._versions.folder} yet. Call refresh() until "
+                "it returns more than 0."
+            )
+        return self._served.params
+
+    def refresh(self) -> int:
+        """Moves to the latest version, and returns its number. Other threads can go on serving.
+
+        Raises:
+            ValueError, OSError: A file is damaged, foreign or missing. The replica is unchanged,
+                and catches up once there is a newer whole version.
+        """
+        with self._refreshing:
+            try:
+                self._follow()
+            except (ValueError, OSError) as error:
+                error.add_note(f"The replica stays at version {self.version}.")
+                raise
+            return self.version
+
+    def _follow(self) -> None:
+        latest = self._latest()
+        while latest is not None:
+            try:
+                files = self._versions.chain(latest, self._served and self._served.latest.checksum)
+            except FileNotFoundError:  # A whole version may have just cleared it.
+                before, latest = latest, self._latest()
+                if latest == before:
+                    raise
+            else:
+                self._served = self._applied(latest, files) if files else self._served
+                return
+
+    def _latest(self) -> Latest | None:
+        latest, folder = self._versions.latest(), self._versions.folder
+        if self._served is None:
+            return latest
+        if latest is None:
+            raise FileNotFoundError(f"{folder} has been emptied.")
+        if latest.stream != self._served.latest.stream:
+            raise ValueError(
+                f"{folder} now has the versions of another stream, as when it is emptied and used "
+                "again. To follow that one, make a new Replica."
+            )
+        if latest.version < self.version:
+            raise ValueError(f"{folder} has gone back to version {latest.version}.")
+        return latest
+
+    def _applied(self, latest: Latest, files: list[Sealed]) -> _Served:
+        routes, entries = _entries.parsed(files[0])
+        history = [entries, *(_entries.parsed(file)[1] for file in files[1:])]
+        shape = Shape(routes, entries, self._like)
+        whole = history.pop() if files[-1].header["parent"] is None else None
+        tables, leaves = {}, []
+        for i, entry in enumerate(entries):
+            if not isinstance(entry, Listed):
+                leaves.append(shape.made(i, entry))
+                continue
+            if whole is not None:
+                table = _counted(shape.made(i, whole[i], roomy=True))
+            elif self._served is not None:
+                table = self._served.tables[i]
+            if history:
+                table = _edited(table, [each[i] for each in history])
+            if table.digests != [listing.digest for listing in entry.listings]:
+                raise ValueError(
+                    f"With {files[0].path}, the table {'.'.join(_model.route_key(routes[i]))!r} "
+                    "would differ from the trainer's: its digest is wrong."
+                )
+            tables[i] = table
+            leaves.append(table.stocks)
+        return _Served(latest, tables, shape.filled(leaves))
+
+
+def _counted(stocks: Stocks) -> _Followed:
+    digests = [Digest()] * len(stocks.stack.members)
+    for member, records in stocks.records():
+        digests[member] = digests[member].plus(_entries.hashes_of(records))
+    return _Followed(stocks, digests)
+
+
+def _edited(table: _Followed, versions: Sequence[Listed]) -> _Followed:
+    """The digests change by what the table had of the edited ids, and by what it has now."""
+    by_member = zip(*(each.listings for each in versions), strict=True)
+    edits = [_merged(table.stocks.stack.coding, listings) for listings in by_member]
+    stocks, digests = table.stocks.edited(edits), []
+    for member, (digest, each) in enumerate(zip(table.digests, edits, strict=True)):
+        ids = np.concatenate([each.removed, ids_of(each.records)])
+        old, new = (_entries.hashes_of(s.records_of(member, ids)) for s in (table.stocks, stocks))
+        digests.append(digest.plus(old, -1).plus(new)._replace(size=stocks.size(member)))
+    return _Followed(stocks, digests)
+
+
+def _merged(coding: Coding, listings: Sequence[Listing]) -> Edits:
+    """The last that is said of each id, in versions from the newest on."""
+    records = np.concatenate([block for each in listings for block in each.records(coding)])
+    parts = [part for each in listings for part in (each.columns["ids"], each.removed)]
+    sent = np.repeat(np.arange(len(parts)) % 2 == 0, list(map(len, parts)))
+    ids, last = np.unique(np.concatenate(parts), return_index=True)
+    rows = np.cumsum(sent)[last[sent[last]]] - 1
+    return Edits(ids[~sent[last]], records.take(rows, axis=0))

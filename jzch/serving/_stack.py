@@ -1,0 +1,221 @@
+"""A frozen table on the host: its settings, its shards, and their way to the devices."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jzch._base import _format, _mesh
+from jzch._base._contract import Coding
+from jzch._base._format import Distribution, FrozenLayout, Layout
+from jzch._storage import _placement, _records
+from jzch._storage._frozen import FrozenSpec, FrozenTable
+from jzch._storage._heads import Words
+from jzch._storage._policies import Init
+from jzch._storage._records import Keys
+from jzch._storage._spec import tag_of
+from jzch.serving._stock import Change, Stock, shard_of
+
+_SEED = slice(Layout.SEED_LOW, Layout.SEED_HIGH + 1)
+_SPREAD = slice(Layout.INIT_OFFSET, Layout.INIT_SCALE + 1)
+
+
+class Seeded(NamedTuple):
+    """One table of a stack, apart from its ids: what hashes them, and what unseen ones read."""
+
+    name: str
+    seed: int
+    init: Init
+
+    @classmethod
+    def of(cls, name: str, words: Words) -> "Seeded":
+        """From its words in `layout`."""
+        init = Init(Distribution(words[Layout.INIT]), *words[_SPREAD].view(np.float32).tolist())
+        return cls(name, words[_SEED].view(np.uint64).item(), init)
+
+    def words(self) -> Words:
+        words = np.zeros(_format.MEMBER_WORDS, np.uint32)
+        words[_SEED].view(np.uint64)[:] = self.seed
+        words[_SPREAD].view(np.float32)[:] = self.init._offset, self.init._scale
+        words[Layout.INIT], words[Layout.NAME] = self.init._kind, tag_of(self.name)
+        words[Layout.SEAL] = _format.SEAL
+        return words
+
+    def hashes(self, ids: Keys) -> Keys:
+        """As `Hash` in C++."""
+        return _mix(ids ^ _mix(np.array([self.seed], np.uint64) + np.uint64(_format.GOLDEN)))
+
+
+class Stack(NamedTuple):
+    """A frozen table, apart from its ids and its devices."""
+
+    coding: Coding
+    members: tuple[Seeded, ...]
+    portable: bool
+
+
+class Edits(NamedTuple):
+    """To one member: the ids that go, and the new record of each that comes or changes."""
+
+    removed: Keys
+    records: Words
+
+
+class Stocks:
+    """This process's shards of a frozen table, which all have one number of rows."""
+
+    def __init__(self, stack: Stack, sharding: Any, stocks: dict[int, Stock], roomy: bool) -> None:
+        self.stack, self._sharding, self._stocks, self._roomy = stack, sharding, stocks, roomy
+        self._shards = _placement.devices_of(sharding).shards
+
+    @classmethod
+    def make(
+        cls,
+        stack: Stack,
+        ids: Iterable[tuple[int, Keys]],
+        records: Iterable[tuple[int, Words]],
+        sharding: NamedSharding | None,
+        roomy: bool = False,
+    ) -> "Stocks":
+        """Reads all the ids, and then their records, each block with the number of its member.
+
+        Args:
+            roomy: Whether to leave spare rows, so that later versions can have the same shapes.
+        """
+        shards = _placement.devices_of(sharding).shards
+        if sharding is not None:
+            sharding = NamedSharding(sharding.mesh, P(_mesh.leading_axes(sharding) or None))
+        local = sorted({*_shards_on_devices(sharding, shards).values()})
+        blocks = {shard: [[np.zeros(0, np.uint64)] for _ in stack.members] for shard in local}
+        sizes = np.zeros(shards, np.int64)
+        for member, block in ids:
+            hashes = np.sort(stack.members[member].hashes(block))
+            for shard, run in enumerate(_runs(hashes, shards)):
+                sizes[shard] += run.stop - run.start
+                if shard in blocks:
+                    blocks[shard][member].append(hashes[run].copy())
+        rows, stocks = _room(int(sizes.max()), roomy), {}
+        for shard in local:
+            own = list(map(_distinct, blocks.pop(shard)))
+            stocks[shard] = Stock(own, rows, stack.coding.words, shards)
+        made = cls(stack, sharding, stocks, roomy)
+        for member, some in records:
+            for shard, hashes, order in made._routed(member, _records.ids_of(some)):
+                stocks[shard].put(member, hashes, some.take(order, axis=0))
+        return made
+
+    def size(self, member: int) -> int:
+        return sum(len(stock.hashes[member]) for stock in self._stocks.values())
+
+    def records(self) -> Iterator[tuple[int, Words]]:
+        """All that it holds, in blocks, each with its member."""
+        for stock in self._stocks.values():
+            for member, span in enumerate(itertools.pairwise(stock.starts)):
+                yield from ((member, b) for b in _records.in_blocks(stock.records[slice(*span)]))
+
+    def records_of(self, member: int, ids: Keys) -> Words:
+        """Those of the ids that it holds, in any order."""
+        found = []
+        for shard, hashes, _ in self._routed(member, ids):
+            rows = self._stocks[shard].rows_of(member, hashes)
+            found.append(self._stocks[shard].records.take(rows[rows >= 0], axis=0))
+        return np.concatenate(found)
+
+    def edited(self, edits: Sequence[Edits]) -> "Stocks":
+        """Its next version. It must have all the shards. Ids that it lacks may be removed."""
+        if not any(len(each.removed) or len(each.records) for each in edits):
+            return self
+        changes: dict[int, list[Change]] = {shard: [] for shard in self._stocks}
+        sizes = {shard: int(stock.starts[-1]) for shard, stock in self._stocks.items()}
+        for member, (removed, records) in enumerate(edits):
+            going, coming = (
+                self._routed(member, ids) for ids in (removed, _records.ids_of(records))
+            )
+            for (shard, gone, _), (_, hashes, order) in zip(going, coming, strict=True):
+                stock = self._stocks[shard]
+                gone = gone[stock.rows_of(member, gone) >= 0]
+                sizes[shard] += int((stock.rows_of(member, hashes) < 0).sum()) - len(gone)
+                changes[shard].append(Change(gone, hashes, records.take(order, axis=0)))
+        needed, rows = max(sizes.values()), len(self._stocks[0].records)
+        if not needed <= rows <= 2 * _room(needed, self._roomy):
+            rows = _room(needed, self._roomy)
+        stocks = {n: stock.changed(changes[n], rows) for n, stock in self._stocks.items()}
+        return Stocks(self.stack, self._sharding, stocks, self._roomy)
+
+    def table(self) -> FrozenTable:
+        """A CPU device shares its memory."""
+        stack, sharding = self.stack, self._sharding
+        arrays = {shard: self._arrays(shard) for shard in self._stocks}
+
+        def placed(name: str) -> jax.Array:
+            homes = _shards_on_devices(sharding, self._shards)
+            parts = [jax.device_put(arrays[n][name][None], device) for device, n in homes.items()]
+            if sharding is None:
+                return parts[0]
+            shape = (self._shards, *parts[0].shape[1:])
+            return jax.make_array_from_single_device_arrays(shape, sharding, parts)
+
+        names = tuple(member.name for member in stack.members)
+        axes = _placement.devices_of(sharding).axes
+        spec = FrozenSpec(names, stack.coding, self._shards, axes, stack.portable, None).whole
+        with jax.set_mesh(None):
+            return FrozenTable(placed("records"), placed("index"), placed("layout"), spec)
+
+    def _arrays(self, shard: int) -> dict[str, Words]:
+        stock = self._stocks[shard]
+        index, firsts = stock.shelving()
+        layout = np.stack([member.words() for member in self.stack.members])
+        layout[:, FrozenLayout.SHELVES], layout[:, FrozenLayout.FIRST] = (
+            np.diff(firsts),
+            firsts[:-1],
+        )
+        layout[:, FrozenLayout.SHARDS], layout[:, FrozenLayout.SHARD] = self._shards, shard
+        layout[:, FrozenLayout.CODING] = self.stack.coding.word
+        return {"records": stock.records, "index": index, "layout": layout}
+
+    def _routed(self, member: int, ids: Keys) -> Iterator[tuple[int, Keys, Any]]:
+        """Each local shard, with its hashes of these ids in order, and where those ids are."""
+        hashes = self.stack.members[member].hashes(ids)
+        order = np.argsort(hashes)
+        runs = _runs(hashes := hashes[order], self._shards)
+        return ((shard, hashes[runs[shard]], order[runs[shard]]) for shard in self._stocks)
+
+
+def _shards_on_devices(sharding: NamedSharding | None, shards: int) -> dict[Any, int]:
+    if sharding is None:
+        return {None: 0}
+    boxes: Any = sharding.addressable_devices_indices_map((shards,))
+    return {device: box[0].start or 0 for device, box in boxes.items()}
+
+
+def _runs(hashes: Keys, shards: int) -> list[slice]:
+    """Each shard's part of some hashes, which are in order."""
+    edges = np.searchsorted(shard_of(hashes, shards), np.arange(shards + 1, dtype=np.uint64))
+    return list(itertools.starmap(slice, itertools.pairwise(edges.tolist())))
+
+
+def _distinct(blocks: list[Keys]) -> Keys:
+    hashes = np.concatenate(blocks)
+    hashes.sort()
+    if (hashes[1:] == hashes[:-1]).any():
+        raise ValueError("A table has an id twice, so it is damaged.")
+    return hashes
+
+
+def _room(ids: int, roomy: bool) -> int:
+    if ids > _format.MAX_ROWS_ON_DEVICE:
+        raise ValueError(
+            f"A frozen table would have {ids:,} ids on a device, but one holds at most "
+            f"{_format.MAX_ROWS_ON_DEVICE:,}. Split it over more devices."
+        )
+    return min(ids + ids // 8 + 64, _format.MAX_ROWS_ON_DEVICE) if roomy else max(ids, 1)
+
+
+def _mix(x: Any) -> Keys:
+    x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(x ^ x >> 31)

@@ -1,0 +1,111 @@
+"""A safetensors file with a JSON header and a checksum. docs/serving.md has the layout."""
+
+import contextlib
+import json
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import safetensors
+import safetensors.numpy
+import xxhash
+
+from jzch._base import _files
+
+FORMAT = 1
+PARTIAL = ".partial"  # Ends the name of a file that is being written.
+
+Tensors = Mapping[str, npt.NDArray[Any]]
+
+
+class Sealed(NamedTuple):
+    """A file whose checksum is right."""
+
+    path: Path
+    header: dict[str, Any]
+    tensors: dict[str, npt.NDArray[Any]]
+    checksum: str
+
+
+def write(path: Path, header: Mapping[str, Any], tensors: Tensors) -> str:
+    """Returns the checksum. Until the file is whole and on the disk, any old one stays."""
+    text = json.dumps({"format": FORMAT, **header}, separators=(",", ":"))
+    tensors = {name: np.asarray(array, order="C") for name, array in tensors.items()}
+    metadata = {"jzch": text, "checksum": _checksum(text, tensors)}
+    with replacing(path) as partial:
+        try:
+            safetensors.numpy.save_file(tensors, partial, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"{path} could not be written: {error}") from None
+    return metadata["checksum"]
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a new file beside `path`, which then takes its place."""
+    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+    partial.touch()
+    try:
+        mode = partial.stat().st_mode  # What the umask allows; safetensors makes a private file.
+        yield partial
+        partial.chmod(mode)
+        _files.sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    _files.sync(path.parent)
+
+
+def read(path: Path) -> Sealed:
+    with _opened(path) as file:
+        metadata, names = file.metadata(), file.keys()
+        text, checksum = metadata["jzch"], metadata["checksum"]
+        header = check_format(json.loads(text))
+        tensors = {name: file.get_tensor(name) for name in names}
+        if _checksum(text, tensors) != checksum:
+            raise ValueError("its checksum is wrong")
+    return Sealed(path, header, tensors, checksum)
+
+
+def unchecked_header(path: Path) -> Any:
+    with _opened(path) as file:
+        return json.loads(file.metadata()["jzch"])
+
+
+def check_format(header: dict[str, Any]) -> dict[str, Any]:
+    if header["format"] != FORMAT:
+        raise ValueError(f"its format is {header['format']!r}, so upgrade jzch, which has {FORMAT}")
+    return header
+
+
+@contextlib.contextmanager
+def parsing(path: Path) -> Iterator[None]:
+    """Whatever is wrong with a file's contents becomes a ValueError that names it."""
+    try:
+        yield
+    except (safetensors.SafetensorError, ValueError) as error:
+        raise ValueError(f"{path} is damaged, or jzch.serving did not write it: {error}.") from None
+    except (TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged, or jzch.serving did not write it.") from error
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    # Python's own errors say more of a folder, or a file that is missing or forbidden.
+    with path.open("rb"), parsing(path), safetensors.safe_open(path, "numpy") as file:
+        yield file
+
+
+def digest_of(fields: Iterable[Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(" ".join(str(field or "") for field in fields).encode())
+
+
+def _checksum(text: str, tensors: Tensors) -> str:
+    checksum = xxhash.xxh3_128(text.encode())
+    for name, array in sorted(tensors.items()):
+        checksum.update(f"\n{name} {array.dtype.name} {list(array.shape)}\n".encode())
+        checksum.update(array.reshape(-1).view(np.uint8).data)
+    return checksum.hexdigest()
