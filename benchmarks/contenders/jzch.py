@@ -66,7 +66,11 @@ class Contender(Base):
     def prepare(self, workload: Workload) -> None:
         numbers = workload.batches(self.tables)[:, 0]
         self._assign(checked(numbers))
-        self._state, self._trains = TX.init(self._table), workload.train
+        self._state = TX.init(self._table)
+        self._load(workload, numbers)
+
+    def _load(self, workload: Workload, numbers: Integers) -> None:
+        self._trains = workload.train
         lengths = np.full(workload.bags, workload.bag_size)
         self._make = partial(jzch.bags, lengths=lengths) if workload.pooled else jzch.ids
         self._batches = list(ids_of(numbers))

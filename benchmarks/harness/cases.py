@@ -97,6 +97,15 @@ CASES = {
         for law, work in LAWS.items()
     },
     **{
+        f"frozen-{law}": Case(
+            STANDARD,
+            replace(work, train=False),
+            {"fbgemm_int8": 1.5, "jzch": 1.5},
+            ours="jzch_frozen",
+        )
+        for law, work in LAWS.items()
+    },
+    **{
         f"perrow-{law}": Case(STANDARD, work, {"jzch_adagrad": 0.33}, ours="jzch_per_row")
         for law, work in LAWS.items()
     },

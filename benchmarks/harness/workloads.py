@@ -16,6 +16,7 @@ Integers = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
 LEARNING_RATE, EPS = 0.05, 1e-8
+LEAST, STEP = -(2.0**-4), 2.0**-11  # Of the starting vectors' elements.
 CHECKED = (0, 1, 0, 2, 0)  # Batch 0 comes again, to show what was learned.
 POPULAR = 3  # In a stream of new ids, this batch has only ids that no policy would evict.
 
@@ -122,8 +123,10 @@ def vectors_of(numbers: Integers, features: int) -> Floats:
 
 @functools.cache
 def _palette(features: int) -> Floats:
-    draws = np.random.default_rng(1).random((8191, features), dtype=np.float32)
-    return (draws - np.float32(0.5)) * np.float32(0.1)
+    """Each row has both ends of one grid, so that int8 holds it exactly."""
+    codes = np.random.default_rng(1).integers(256, size=(8191, features))
+    codes[:, :2] = 0, 255
+    return (codes * STEP + LEAST).astype(np.float32)
 
 
 def checked(batches: Integers) -> Integers:

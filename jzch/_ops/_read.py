@@ -108,16 +108,16 @@ def _run(
             return _as_one(
                 functools.partial(_read_here, spec, arrays, mode), batches, shapes, split
             )
+        if is_symbolic(*(batch.low.size for batch in batches)):  # jax 0.10.2 may even crash.
+            raise NotImplementedError(
+                "A lookup on a mesh cannot be exported with a symbolic batch, which JAX's shard_map "
+                "does not support. Use a fixed batch, or jzch.serving.freeze with no sharding."
+            )
         if dry:
             return nothing(batches, shapes)
         if isinstance(spec, FrozenSpec):
             everywhere = functools.partial(_read_everywhere, shards, spec, arrays, mode)
             return _as_one(everywhere, batches, shapes, split)
-        if is_symbolic(*(batch.low.size for batch in batches)):
-            raise NotImplementedError(
-                "A live table on a mesh cannot be exported with a symbolic batch, since its "
-                "exchange has buffers of fixed size. Use jzch.serving.freeze, or a fixed batch."
-            )
         *outputs, token = _sharded.read(shards, arrays, batches, shapes, mode)
         return Read(outputs, list(map(_batch.no_hints, batches)), token)
 

@@ -1,6 +1,6 @@
 """Reads a frozen table on a mesh. Each shard sees every id and reads its own; the sums are added.
 
-That takes no rounds, so it suits a small batch and one of symbolic size. Replicas share the batch.
+That takes no rounds, so it suits the small batches of serving. Replicas share the batch.
 """
 
 import math
@@ -13,7 +13,6 @@ from jax.sharding import PartitionSpec as P
 from jzch._base._contract import Batch, FrozenArrays, Pooled
 from jzch._base._format import FrozenLayout
 from jzch._base._mesh import Shards
-from jzch._base._symbols import is_symbolic
 
 Lookup = Callable[[FrozenArrays, Batch, int], Pooled]
 
@@ -22,7 +21,7 @@ def read(
     shards: Shards, lookup: Lookup, arrays: FrozenArrays, batch: Batch, bags: int, locates: bool
 ) -> jax.Array:
     """The sums of a flat batch's bags, or its rows. For use under `shards.automatic`."""
-    sharing = () if is_symbolic(bags, batch.low.size) else shards.replica_axes
+    sharing = shards.replica_axes
     ways, jagged = math.prod(shards.mesh.shape[axis] for axis in sharing), batch.owners is not None
     if not jagged:
         batch = jax.tree.map(lambda array: array.reshape(bags, -1), batch)

@@ -121,11 +121,11 @@ def test_a_model_with_bags_exports_with_its_inputs_as_arguments():
     assert_close(program.call(batch), frozen(batch))
 
 
-def test_on_a_mesh_a_symbolic_batch_needs_a_frozen_table(rng):
+@pytest.mark.parametrize("is_frozen", slow_except([True], [True, False]))
+def test_on_a_mesh_the_batch_must_be_fixed(rng, is_frozen):
     sharding = NamedSharding(LAYOUTS["2-unsharded-table"].mesh, P("x"))
     table, keys, vectors = filled(rng, sharding=sharding)
-    ids, frozen = jzch.ids(keys), freeze(table, "float32", sharding=sharding)
-    symbolic = export.symbolic_args_specs(ids, "batch")
-    np.testing.assert_array_equal(shipped(jzch.lookup, frozen, symbolic).call(frozen, ids), vectors)
-    with pytest.raises(NotImplementedError, match="freeze, or a fixed batch"):
-        shipped(jzch.lookup, table, symbolic)
+    ids, table = jzch.ids(keys), freeze(table, "float32", sharding=sharding) if is_frozen else table
+    np.testing.assert_array_equal(shipped(jzch.lookup, table, ids).call(table, ids), vectors)
+    with pytest.raises(NotImplementedError, match="Use a fixed batch"):
+        shipped(jzch.lookup, table, export.symbolic_args_specs(ids, "batch"))
