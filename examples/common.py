@@ -1,4 +1,4 @@
-"""What the two training examples share."""
+"""What the training examples share."""
 
 import sys
 from collections.abc import Callable
@@ -13,12 +13,12 @@ def auc(scores: np.ndarray, positive: np.ndarray) -> float:
     return float((ranks[positive].mean() - (positive.sum() + 1) / 2) / (~positive).sum())
 
 
-def run(main: Callable[[], None], bad_input: type[Exception]) -> None:
+def run(main: Callable[[], None], bad_input: type[Exception], resumes: bool = True) -> None:
     """Call `main`. Bad input or an interrupt ends it with a message, and no traceback."""
     try:
         main()
     except (bad_input, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
-        print("\nInterrupted. Run the same command to resume.", file=sys.stderr)
+        print("\nInterrupted." + " Run the same command to resume." * resumes, file=sys.stderr)
         sys.exit(130)

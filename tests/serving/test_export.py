@@ -19,7 +19,8 @@ import jzch
 from jzch.serving import freeze
 
 pytestmark = pytest.mark.versions
-ALLOWED = [export.DisabledSafetyCheck.custom_call(f"jzch_{n}") for n in ("lookup", "locate")]
+READS = "jzch_lookup", "jzch_locate", "jzch_merge"
+ALLOWED = list(map(export.DisabledSafetyCheck.custom_call, READS))
 KINDS = {
     "live": lambda table: table,
     "jax": lambda table: table,

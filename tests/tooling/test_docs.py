@@ -172,7 +172,7 @@ def test_the_reference_has_every_public_name_and_no_other():
 def test_the_reference_has_exact_signatures():
     # Types that a function makes, so that their constructors are private.
     results = "Admission Bags Carry Eviction Ids Init SemiSync SparseGrad Stats Table TableInfo"
-    uncalled = {*results.split(), "TableFullWarning"}
+    uncalled = {*results.split(), "FrozenTable", "Published", "TableFullWarning"}
     objects, shown = dict(public()), reference()
     expected = {
         name: signature(value) if callable(value) and name.split(".")[-1] not in uncalled else ""
