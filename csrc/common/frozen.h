@@ -96,12 +96,8 @@ JZCH_HD uint32_t ShelfTag(uint64_t hash) { return Max(static_cast<uint32_t>(hash
 
 // Where a hash belongs on this device.
 struct Shelving {
-  int32_t shard;  // kNone if another device has it.
-  uint32_t shelf;
-
-  JZCH_HD const Shelf* in(const FrozenTable& table) const {
-    return table.index + int64_t{Max(shard, 0)} * table.shelves + shelf;
-  }
+  int32_t shard;   // kNone if another device has it.
+  uint32_t shelf;  // Among those of all its shards.
 };
 
 JZCH_HD Shelving ShelvingOf(const FrozenTable& table, const FrozenMember& member, uint64_t hash) {
@@ -109,8 +105,9 @@ JZCH_HD Shelving ShelvingOf(const FrozenTable& table, const FrozenMember& member
   const uint32_t shard = static_cast<uint32_t>(spread >> 32) - member.shard;
   const uint32_t shelf = member.first + Scale(static_cast<uint32_t>(spread), member.shelves);
   const bool here = shard < static_cast<uint32_t>(table.shards);
+  const auto shelves = static_cast<uint32_t>(table.shelves);
   return {here ? static_cast<int32_t>(shard) : kNone,
-          here ? Min(shelf, static_cast<uint32_t>(table.shelves) - 2) : 0};
+          here ? shard * shelves + Min(shelf, shelves - 2) : 0};
 }
 
 JZCH_HD int32_t RowIn(const FrozenTable& table, int32_t shard, uint32_t row) {
@@ -122,14 +119,15 @@ JZCH_HD bool IsFull(const Shelf& shelf) { return shelf.tags[kBucketSize / 4 - 1]
 // The id's row, or kNone. Records past a shelf's tags are bisected, so no choice of ids is slow.
 JZCH_HD int32_t Find(const FrozenTable& table, const FrozenMember& member, Shelving place,
                      uint64_t hash, uint64_t id) {
-  const Shelf shelf = *place.in(table);
+  const Shelf shelf = table.index[place.shelf];
   for (uint32_t found = Match(shelf, ShelfTag(hash)); found != 0; found &= found - 1) {
     const int32_t row = RowIn(table, place.shard, shelf.start + LowestBit(found));
     if (table.id(row) == id) return row;
   }
   if (!IsFull(shelf)) return kNone;
   const uint64_t key = HashKey(member.source());
-  for (uint32_t low = shelf.start + kBucketSize, high = place.in(table)[1].start; low < high;) {
+  for (uint32_t low = shelf.start + kBucketSize, high = table.index[place.shelf + 1].start;
+       low < high;) {
     const uint32_t middle = low + (high - low) / 2;
     const int32_t row = RowIn(table, place.shard, middle);
     if (table.id(row) == id) return row;

@@ -27,11 +27,14 @@ class BagSums {
         bag_(first_bag - 1),
         end_bag_(end_bag) {}
 
+  // Whether an entry adds to the same sum as the last that was reached.
+  bool Stays(int64_t entry) const {
+    return entry < chunk_end_ && (batch_.owners == nullptr || batch_.owners[entry] == bag_);
+  }
+
   // Comes to a present entry. Returns false if it is in none of these bags.
   bool Reach(int64_t entry) {
-    const bool stays =
-        entry < chunk_end_ && (batch_.owners == nullptr || batch_.owners[entry] == bag_);
-    if (__builtin_expect(stays, 1)) return true;
+    if (__builtin_expect(Stays(entry), 1)) return true;
     const int32_t bag = batch_.owner(entry);
     if (bag > bag_ && bag < end_bag_) {
       CloseUpTo(bag);
@@ -53,7 +56,7 @@ class BagSums {
     AddTerm(sum_, vector, scale, width_, std::exchange(empty_, false));
   }
 
-  // Calls add(sum, starts), which must add a term to the sum, or start it with one.
+  // Calls add(sum, starts), which must add terms to the sum, or start it with them.
   template <class Adder>
   void AddWith(Adder add) {
     add(sum_, std::exchange(empty_, false));

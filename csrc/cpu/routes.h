@@ -5,30 +5,36 @@
 
 namespace jzch::cpu {
 
+// The member of all these entries that are not missing; negative if there is no such one. Members
+// come in long runs, with missing entries among them.
+inline int32_t OnlyMember(const int32_t* members, int32_t count) {
+  int32_t highest = kNone;
+  uint32_t lowest = ~0U;
+  for (int32_t i = 0; i < count; ++i) {
+    highest = Max(highest, members[i]);
+    lowest = Min(lowest, static_cast<uint32_t>(members[i]));
+  }
+  return lowest == static_cast<uint32_t>(highest) ? highest : kNone;
+}
+
 // As Router::Route, for so many entries from `first`. The hash of a missing entry is arbitrary.
 inline void RouteAll(const Router router, const Batch& batch, int64_t first, int32_t count,
                      uint64_t* __restrict hashes, int32_t* __restrict segments) {
   const int32_t* members = batch.members + first;
   const uint32_t* low = batch.low + first;
   const uint32_t* high = batch.high + first;
-  // Members come in long runs, with missing entries among them.
   constexpr int32_t kRun = 128;
   for (int32_t begin = 0; begin < count; begin += kRun) {
     const int32_t end = Min(count, begin + kRun);
-    int32_t highest = kNone;
-    uint32_t lowest = ~0U;
-    for (int32_t i = begin; i < end; ++i) {
-      highest = Max(highest, members[i]);
-      lowest = Min(lowest, static_cast<uint32_t>(members[i]));
-    }
-    if (!router.Has(highest) || lowest != static_cast<uint32_t>(highest)) {
+    const int32_t only = OnlyMember(members + begin, end - begin);
+    if (!router.Has(only)) {
       for (int32_t i = begin; i < end; ++i) {
         hashes[i] = 0;
         segments[i] = router.Route(batch, first + i, hashes[i]);
       }
       continue;
     }
-    const Member member = router.members[highest];
+    const Member member = router.members[only];
     const uint64_t key = HashKey(member);
     for (int32_t i = begin; i < end; ++i) hashes[i] = Hash(key, Join(low[i], high[i]));
     const auto place = [&](auto position_of) {

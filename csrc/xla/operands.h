@@ -95,6 +95,7 @@ class Operands {
     table.index = index.as<Shelf>();
     table.shelves = index.size(1);
     Require(table.shelves > 1, "index", "needs a shelf, and one to end it");
+    Require(shards * table.shelves < kLimit, "index", "has 2^31 - 1 shelves or more on one device");
     const Array layout = Operand("layout", ffi::U32, {shards, kAny, kWords<FrozenMember>});
     table.members = layout.as<FrozenMember>();
     table.member_count = layout.size(1);
