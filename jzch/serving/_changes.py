@@ -58,4 +58,9 @@ class _Published(NamedTuple):
 
 
 def _among(values: Keys, others: Keys) -> npt.NDArray[np.bool_]:
-    return np.isin(values, others, assume_unique=True)
+    """As `np.isin`, whose stable sort takes several times as long."""
+    found, order, others = np.zeros(len(values), bool), np.argsort(values), np.sort(others)
+    if len(others):
+        values = values[order]
+        found[order] = others.take(np.searchsorted(others, values), mode="clip") == values
+    return found

@@ -33,7 +33,7 @@ class Marks:
         with jax.set_mesh(None), jax.transfer_guard("allow"):
             marks = _mark(_mesh.axes_of(table.weights), table.slots, table.weights, self._keys)
             fates = _mesh.to_host(_compare(marks, self._marks)).reshape(-1)
-        self._marks, changed = marks, np.flatnonzero(fates)
+        self._marks, changed = marks, np.flatnonzero(fates != _SAME)
         return changed[fates[changed] == _FREED], changed[fates[changed] == _WRITTEN]
 
 

@@ -146,10 +146,10 @@ def _edited(table: _Followed, versions: Sequence[Listed]) -> _Followed:
     """The digests change by what the table had of the edited ids, and by what it has now."""
     by_member = zip(*(each.listings for each in versions), strict=True)
     edits = [_merged(table.stocks.stack.coding, listings) for listings in by_member]
-    stocks, digests = table.stocks.edited(edits), []
+    (stocks, lost), digests = table.stocks.edited(edits), []
     for member, (digest, each) in enumerate(zip(table.digests, edits, strict=True)):
         ids = np.concatenate([each.removed, ids_of(each.records)])
-        old, new = (_entries.hashes_of(s.records_of(member, ids)) for s in (table.stocks, stocks))
+        old, new = map(_entries.hashes_of, (lost[member], stocks.records_of(member, ids)))
         digests.append(digest.plus(old, -1).plus(new)._replace(size=stocks.size(member)))
     return _Followed(stocks, digests)
 

@@ -18,6 +18,7 @@ from jzch._storage._heads import Words
 from jzch._storage._policies import Init
 from jzch._storage._records import Keys
 from jzch._storage._spec import tag_of
+from jzch.serving._loans import Memory
 from jzch.serving._stock import Change, Stock, shard_of
 
 _SEED = slice(Layout.SEED_LOW, Layout.SEED_HIGH + 1)
@@ -59,7 +60,7 @@ class Stack(NamedTuple):
 
 
 class Edits(NamedTuple):
-    """To one member: the ids that go, and the new record of each that comes or changes."""
+    """To one member: ids that go, held or not, and the new record of each that comes or changes."""
 
     removed: Keys
     records: Words
@@ -101,7 +102,8 @@ class Stocks:
         rows, stocks = _room(int(sizes.max()), roomy), {}
         for shard in local:
             own = list(map(_distinct, blocks.pop(shard)))
-            stocks[shard] = Stock(own, rows, stack.coding.words, shards)
+            memory = Memory((rows, stack.coding.words))
+            stocks[shard] = Stock(np.concatenate(own), list(map(len, own)), memory, shards)
         made = cls(stack, sharding, stocks, roomy)
         for member, some in records:
             for shard, hashes, order in made._routed(member, _records.ids_of(some)):
@@ -119,32 +121,32 @@ class Stocks:
 
     def records_of(self, member: int, ids: Keys) -> Words:
         """Those of the ids that it holds, in any order."""
-        found = []
-        for shard, hashes, _ in self._routed(member, ids):
-            rows = self._stocks[shard].rows_of(member, hashes)
-            found.append(self._stocks[shard].records.take(rows[rows >= 0], axis=0))
-        return np.concatenate(found)
+        routed = ((self._stocks[shard], hashes) for shard, hashes, _ in self._routed(member, ids))
+        return np.concatenate([s.records.take(s.rows_of(member, h), axis=0) for s, h in routed])
 
-    def edited(self, edits: Sequence[Edits]) -> "Stocks":
-        """Its next version. It must have all the shards. Ids that it lacks may be removed."""
+    def edited(self, edits: Sequence[Edits]) -> tuple["Stocks", list[Words]]:
+        """Its next version, and the records that each member loses. It must have all the shards."""
         if not any(len(each.removed) or len(each.records) for each in edits):
-            return self
+            return self, [each.records for each in edits]
         changes: dict[int, list[Change]] = {shard: [] for shard in self._stocks}
         sizes = {shard: int(stock.starts[-1]) for shard, stock in self._stocks.items()}
+        lost = []
         for member, (removed, records) in enumerate(edits):
             going, coming = (
                 self._routed(member, ids) for ids in (removed, _records.ids_of(records))
             )
             for (shard, gone, _), (_, hashes, order) in zip(going, coming, strict=True):
-                stock = self._stocks[shard]
-                gone = gone[stock.rows_of(member, gone) >= 0]
-                sizes[shard] += int((stock.rows_of(member, hashes) < 0).sum()) - len(gone)
-                changes[shard].append(Change(gone, hashes, records.take(order, axis=0)))
+                change = self._stocks[shard].change(member, gone, hashes, records.take(order, 0))
+                changes[shard].append(change)
+                sizes[shard] += change.growth
+            lost.append(
+                np.concatenate([s.replaced(changes[n][-1]) for n, s in self._stocks.items()])
+            )
         needed, rows = max(sizes.values()), len(self._stocks[0].records)
         if not needed <= rows <= 2 * _room(needed, self._roomy):
             rows = _room(needed, self._roomy)
         stocks = {n: stock.changed(changes[n], rows) for n, stock in self._stocks.items()}
-        return Stocks(self.stack, self._sharding, stocks, self._roomy)
+        return Stocks(self.stack, self._sharding, stocks, self._roomy), lost
 
     def table(self) -> FrozenTable:
         """A CPU device shares its memory."""

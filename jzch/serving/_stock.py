@@ -1,6 +1,5 @@
 """Builds one shard of a frozen table on the host, and its next version."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,20 +10,31 @@ from numpy.lib.stride_tricks import sliding_window_view
 from jzch._base import _format
 from jzch._storage._heads import Numbers, Words
 from jzch._storage._records import Keys
+from jzch.serving._loans import Memory, aligned, copying
 
 IDS_ON_SHELF = 4
 _TAGS = _format.BUCKET_ENTRIES
 _TAG_MASKS = (np.tri(_TAGS + 1, _TAGS, -1, np.uint8) * np.uint8(255)).view(np.uint32)
 _IN_CACHE = 1 << 15  # Hashes that are worked on at once.
-_ALIGNMENT = 64  # With which a CPU device takes an array without a copy.
 
 
 class Change(NamedTuple):
-    """To one member: hashes that go, and those that get these records. Both are in order."""
+    """To one member of a stock, in order of hash.
 
-    removed: Keys
+    Attributes:
+        gone: The rows that go.
+        places: For each record, the row that it replaces, or that it comes before if it is `new`.
+    """
+
+    gone: Numbers
+    places: Numbers
+    new: npt.NDArray[np.bool_]
     hashes: Keys
     records: Words
+
+    @property
+    def growth(self) -> int:
+        return int(self.new.sum()) - len(self.gone)
 
 
 class Stock:
@@ -35,10 +45,12 @@ class Stock:
         starts: The first row of each member, and of the spare rows.
     """
 
-    def __init__(self, hashes: Sequence[Keys], rows: int, words: int, shards: int) -> None:
-        self.hashes, self._shards = hashes, shards
-        self.starts = np.cumsum([0, *map(len, hashes)])
-        self.records: Words = _aligned((rows, words))
+    def __init__(self, hashes: Keys, sizes: Sequence[int], memory: Memory, shards: int) -> None:
+        self.starts = np.cumsum([0, *sizes])
+        self.hashes = np.split(hashes, self.starts[1:-1])
+        self.records = memory.lend(len(hashes))
+        self._hashes, self._memory, self._shards = hashes, memory, shards
+        self._retired: Memory | None = None  # That of the version before.
         self._shelving: tuple[Words, Numbers] | None = None
 
     def put(self, member: int, hashes: Keys, records: Words) -> None:
@@ -46,32 +58,39 @@ class Stock:
         self.records[self.starts[member] + np.searchsorted(self.hashes[member], hashes)] = records
 
     def rows_of(self, member: int, hashes: Keys) -> Numbers:
-        """-1 for a hash that it lacks."""
-        own = self.hashes[member]
-        places = np.searchsorted(own, hashes)
-        held = places < len(own)
-        held[held] = own[places[held]] == hashes[held]
-        return np.where(held, self.starts[member] + places, -1)
+        """Of the hashes that it holds."""
+        places, held = self._search(member, hashes)
+        return places[held]
+
+    def change(self, member: int, removed: Keys, hashes: Keys, records: Words) -> Change:
+        places, held = self._search(member, hashes)
+        return Change(self.rows_of(member, removed), places, ~held, hashes, records)
+
+    def replaced(self, change: Change) -> Words:
+        """The records that a change removes or overwrites."""
+        return self.records.take(np.concatenate([change.gone, change.places[~change.new]]), axis=0)
 
     def changed(self, changes: Sequence[Change], rows: int) -> "Stock":
         """A new stock with so many rows. Readers of this one see no change."""
-        hashes: list[Keys] = []
-        gone, come = [], []
-        for member, (own, change) in enumerate(zip(self.hashes, changes, strict=True)):
-            gone.append(self.rows_of(member, change.removed))
-            new = change.hashes[self.rows_of(member, change.hashes) < 0]
-            own = np.delete(own, gone[-1] - self.starts[member]) if len(gone[-1]) else own
-            places = np.searchsorted(own, new)
-            come.append(sum(each.size for each in hashes) + places + np.arange(len(new)))
-            hashes.append(np.insert(own, places, new) if len(new) else own)
-        stock = Stock(hashes, rows, self.records.shape[1], self._shards)
-        _copy_runs(
-            self.records[: self.starts[-1]], stock.records, *map(np.concatenate, (gone, come))
-        )
-        for member, change in enumerate(changes):
-            stock.put(member, change.hashes, change.records)
-        if rows == len(self.records) and not any(map(len, gone + come)):
+        whole = Change._make(map(np.concatenate, zip(*changes, strict=True)))
+        targets = whole.places - np.searchsorted(whole.gone, whole.places)
+        targets += np.cumsum(whole.new) - whole.new
+        hashes, sources = self._hashes, None
+        if len(whole.gone) or whole.new.any():
+            sources = _sources(len(hashes), whole.gone, targets[whole.new])
+            hashes = hashes.take(sources) if len(hashes) else np.empty(len(sources), np.uint64)
+            hashes[targets] = whole.hashes
+        memory, shape = self._retired, (rows, self.records.shape[1])
+        if memory is None or memory.is_lent or memory.shape != shape:
+            memory = Memory(shape)
+        sizes = [len(own) + each.growth for own, each in zip(self.hashes, changes, strict=True)]
+        stock = Stock(hashes, sizes, memory, self._shards)
+        stock._retired = self._memory
+        if sources is None and rows == len(self.records):
             stock._shelving = self._shelving
+        with copying(self.records, sources, stock.records[: len(hashes)]):
+            stock.shelving()
+        stock.records[targets] = whole.records
         return stock
 
     def shelving(self) -> tuple[Words, Numbers]:
@@ -79,13 +98,21 @@ class Stock:
         if self._shelving is None:
             total = len(self.records) // IDS_ON_SHELF
             firsts = self.starts * total // max(self.starts[-1], 1) + np.arange(len(self.starts))
-            index = _aligned((total + len(self.starts), _format.SHELF_WORDS))
+            index = aligned((total + len(self.starts), _format.SHELF_WORDS))
             index[firsts[-1] :, _TAGS // 4] = self.starts[-1]
             for member, hashes in enumerate(self.hashes):
                 own = index[firsts[member] : firsts[member + 1]]
                 _shelve(hashes, self._shards, self.starts[member], own)
             self._shelving = index, firsts
         return self._shelving
+
+    def _search(self, member: int, hashes: Keys) -> tuple[Numbers, npt.NDArray[np.bool_]]:
+        """The row that each hash has or would take, and whether it has it."""
+        own = self.hashes[member]
+        places = np.searchsorted(own, hashes)
+        held = places < len(own)
+        held[held] = own[places[held]] == hashes[held]
+        return self.starts[member] + places, held
 
 
 def shard_of(hashes: Keys, shards: int) -> npt.NDArray[Any]:
@@ -109,19 +136,10 @@ def _shelve(hashes: Keys, shards: int, start: int, index: Words) -> None:
     index[:, _TAGS // 4] = start + starts
 
 
-def _copy_runs(old: Words, new: Words, gone: Numbers, come: Numbers) -> None:
-    """Copies the rows of `old` that are not `gone` to those of `new` that do not `come`."""
-    # A run ends at either. Both are counted in rows that stay.
-    leaving, entering = gone - np.arange(len(gone)), come - np.arange(len(come))
-    edges = np.unique(np.concatenate([[0, len(old) - len(gone)], leaving, entering]))
-    sources, targets = (edges + np.searchsorted(e, edges, "right") for e in (leaving, entering))
-    runs = np.stack([sources[:-1], targets[:-1], np.diff(edges)], 1) * old.shape[1]
-    source, target = old.reshape(-1).data, new.reshape(-1).data
-    for here, there, length in zip(*runs.T.tolist(), strict=True):
-        target[there : there + length] = source[here : here + length]
-
-
-def _aligned(shape: tuple[int, ...]) -> npt.NDArray[Any]:
-    words = np.zeros(math.prod(shape) + _ALIGNMENT // 4, np.uint32)
-    skipped = -words.ctypes.data % _ALIGNMENT // 4
-    return words[skipped : skipped + math.prod(shape)].reshape(shape)
+def _sources(size: int, gone: Numbers, come: Numbers) -> Numbers:
+    """The old row of each new one; 0 for those that `come`."""
+    stays, stayed = np.ones(size, bool), np.ones(size - len(gone) + len(come), bool)
+    stays[gone] = stayed[come] = False
+    sources = np.zeros(len(stayed), np.intp)
+    sources[stayed] = np.flatnonzero(stays)
+    return sources

@@ -23,7 +23,17 @@ from support.served import DTYPES, KEYS, Net, assert_same_table, contents, fille
 
 import jzch
 from jzch._ops import _stream
-from jzch.serving import Publisher, Replica, _entries, _marks, _tensors, freeze, load
+from jzch.serving import (
+    Publisher,
+    Replica,
+    _entries,
+    _loans,
+    _marks,
+    _stock,
+    _tensors,
+    freeze,
+    load,
+)
 
 
 def assign(table, keys, vectors):
@@ -323,6 +333,26 @@ def test_threads_see_one_whole_version(rng, tmp_path):
     for thread in threads:
         thread.join()
     assert {len(each) for each in seen} == {1}
+
+
+@pytest.mark.parametrize("keep", [lambda table: table.records, lambda t: np.asarray(t.records)[0]])
+def test_memory_is_used_again_only_when_nothing_reads_it(rng, keep, tmp_path, monkeypatch):
+    monkeypatch.setattr(_loans, "_TASK_WORDS", 64)
+    monkeypatch.setattr(_stock, "Memory", made := mock.Mock(wraps=_loans.Memory))
+    table, keys, _ = filled(rng, capacity=400)
+    publisher, replica, kept = Publisher(tmp_path), Replica(tmp_path), []
+    for turn in range(10):
+        table = jzch.remove(assign(table, keys[100:200], turn), jzch.ids([keys[turn // 2]]))
+        publisher.publish(table)
+        gc.collect(0)  # JAX then lets go of what it has read.
+        replica.refresh()
+        assert_same_table(replica.params, table, keys)
+        assert not replica.params.records[0, jzch.stats(table).size :].any()
+        if turn in (2, 3):
+            kept.append((keep(replica.params), np.array(keep(replica.params))))
+    for array, copy in kept:
+        np.testing.assert_array_equal(array, copy)
+    assert made.call_count <= 3
 
 
 def test_neither_side_keeps_the_trainers_arrays(rng, tmp_path):
