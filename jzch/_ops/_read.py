@@ -110,7 +110,7 @@ def _run(
             )
         if is_symbolic(*(batch.low.size for batch in batches)):  # jax 0.10.2 may even crash.
             raise NotImplementedError(
-                "A lookup on a mesh cannot be exported with a symbolic batch, which JAX's shard_map "
+                "A lookup on a mesh cannot be exported with a symbolic batch, which shard_map "
                 "does not support. Use a fixed batch, or jzch.serving.freeze with no sharding."
             )
         if dry:
