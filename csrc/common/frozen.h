@@ -48,7 +48,7 @@ struct alignas(16) Shelf {
 
 // One of the tables in a stack, on one shard. The other words are those of `Member`.
 struct FrozenMember {
-  uint32_t shelves, first;  // Its own.
+  uint32_t shelves, first;  // Its own, which are the same on every shard.
   uint32_t shards, shard;   // Of the whole table, and which this is.
   uint32_t seed_low, seed_high;
   uint32_t init;

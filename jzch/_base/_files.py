@@ -1,8 +1,11 @@
 """Makes files durable."""
 
+import errno
 import os
 from collections.abc import Collection
 from pathlib import Path
+
+CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP)  # What some file systems say.
 
 
 def sync(path: Path, ignored: Collection[int] = ()) -> None:

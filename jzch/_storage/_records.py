@@ -58,8 +58,7 @@ def encode(coding: Coding, ids: Keys, vectors: npt.NDArray[Any], table: str) -> 
             largest = columns["rows"]
         else:
             columns = _quantized(vectors, 2**coding.bits - 1)
-            top = columns["scale"] * np.float32(2**coding.bits - 1) + columns["bias"]
-            largest = top[:, None]
+            largest = largest_of(coding, columns)[:, None]
     if coding.storage != Storage.FLOAT32:
         problem = f"The table {table!r} has numbers too large for {coding.storage.name.lower()}"
         _require(largest, ids, problem, 'Use dtype="float32"')
@@ -67,6 +66,12 @@ def encode(coding: Coding, ids: Keys, vectors: npt.NDArray[Any], table: str) -> 
         codes = np.pad(columns["rows"], [(0, 0), (0, coding.features % 2)])
         columns["rows"] = codes[:, ::2] | codes[:, 1::2] << 4
     return from_columns(coding, columns | {"ids": ids})
+
+
+def largest_of(coding: Coding, columns: Columns) -> npt.NDArray[Any]:
+    """What each row's highest code stands for."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.asarray(columns["scale"] * np.float32(2**coding.bits - 1) + columns["bias"])
 
 
 def decode(coding: Coding, records: Words) -> npt.NDArray[np.float32]:

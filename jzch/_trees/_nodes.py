@@ -49,6 +49,16 @@ def is_table(node: object) -> bool:
     return isinstance(node, Table | FrozenTable)
 
 
+def table_nodes(tree: Any) -> list[tuple[Any, Any]]:
+    """The path and node of each table, also within NNX objects."""
+    nodes = jax.tree.leaves_with_path(tree, lambda node: is_table(node) or bool(nnx_of(node)))
+    found = []
+    for path, node in nodes:
+        inner = jax.tree.leaves_with_path(state_of(node), is_table)
+        found += [(path + rest, each) for rest, each in inner if is_table(each)]
+    return found
+
+
 def _any_spec(node: Any) -> AnySpec | None:
     node = node.value if isinstance(node, meta.Partitioned) else node
     return getattr(node["weights"], SPEC_KEY, None) if isinstance(node, Mapping) else node._spec

@@ -5,7 +5,6 @@ stays for as long as anyone reads it. A bucket has neither renames nor locks.
 """
 
 import contextlib
-import errno
 import fcntl
 import fnmatch
 import json
@@ -30,7 +29,6 @@ METADATA, STEP_METADATA, RECORDS = "_METADATA", "_CHECKPOINT_METADATA", "jzch_ti
 _COMMITTED = "commit_success.txt"
 _OWN = {METADATA, STEP_METADATA, RECORDS, _COMMITTED, "_sharding", "array_metadatas", "d"}
 _UNFINISHED = re.compile(r"\.orbax-checkpoint-tmp|^\..*\.jzch-new")
-_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP)  # What some file systems say.
 _READERS: list[tuple[int, Folder]] = []  # Each thread that is reading, and what.
 
 
@@ -179,7 +177,7 @@ def replacing(folder: Folder) -> Iterator[None]:
 def sync(folder: Folder) -> None:
     if is_local(folder):
         for written in (*folder.rglob("*"), folder):
-            _files.sync(written, _CANNOT_SYNC)
+            _files.sync(written, _files.CANNOT_SYNC)
 
 
 def publish(new: Folder, folder: Folder) -> None:
@@ -195,7 +193,7 @@ def publish(new: Folder, folder: Folder) -> None:
             shutil.rmtree(old, ignore_errors=True)
             folder.rename(old)
         new.rename(folder)
-        _files.sync(folder.parent, _CANNOT_SYNC)
+        _files.sync(folder.parent, _files.CANNOT_SYNC)
     with contextlib.suppress(OSError):  # Half of it must never pass for the latest checkpoint.
         old.rename(new)
 

@@ -12,6 +12,7 @@ import numpy as np
 from jzch import _trees
 from jzch._base import _checks
 from jzch._base._contract import Held, TableArrays, TableState
+from jzch._storage import _placer
 from jzch._storage._heads import Words
 from jzch._trees import Path, path_of, saved_name
 from jzch.checkpoint import _contents, _dense, _devices, _naming, _origins, _places
@@ -85,15 +86,12 @@ class _Target:
     def __init__(self, like: Any, leaves: dict[Path, Any], missing: str) -> None:
         if not leaves or () in leaves:
             raise TypeError(f"{_CALLER} needs a tree of arrays as `like`, but got {like!r:.80}.")
-        nodes = jax.tree.leaves_with_path(like, is_leaf=_trees.is_table)
         self.leaves, self.keeps = leaves, missing == "keep"
-        self.tables = {
-            path_of(k): _trees.unpack(n, _CALLER) for k, n in nodes if _trees.is_table(n)
-        }
+        self.tables = {path_of(k): _trees.unpack(n, _CALLER) for k, n in _trees.table_nodes(like)}
         self.stacks = {
             at: [m.name for m in t.spec.members] for at, t in self.tables.items() if t.spec
         }
-        self.placer = _devices.Placer(leaves.values())
+        self.placer = _placer.Placer(leaves.values())
         parts = _trees.Outline(leaves).parts if self.keeps else {}
         small = [at for at, field in parts.items() if field in ("heads", "links")]
         self.words: dict[Path, Words | None] = {at: _origins.on_host(leaves[at]) for at in small}
@@ -198,7 +196,7 @@ class _Plan:
         for state in self._states[at]:
             for part, sources in state.sources.items():
                 was_offloaded = any(".".join(each) in self._opened.offloaded for each in sources)
-                self._shardings[part] = _devices.beside(
+                self._shardings[part] = _placer.beside(
                     leaves[part], self._shardings[arrays["heads"]], was_offloaded
                 )
 

@@ -36,12 +36,7 @@ class Writing:
             raise ValueError(
                 "Two leaves have one name once their keys are joined by dots. Rename one."
             )
-        nodes = jax.tree.leaves_with_path(tree, is_leaf=_trees.is_table)
-        specs = {
-            path_of(keys): _trees.spec_of(n, "A checkpoint")
-            for keys, n in nodes
-            if _trees.is_table(n)
-        }
+        specs = {path_of(k): _trees.spec_of(n, "A checkpoint") for k, n in _trees.table_nodes(tree)}
         self._members = {at: spec.members for at, spec in specs.items() if spec}
         self.shared = jax.process_count() > 1
         audit = Audit(leaves, to_host)

@@ -1,6 +1,8 @@
 """How each leaf of a model stands in a file: an entry of the header, and some tensors."""
 
 import collections
+import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -98,6 +100,10 @@ def entry_of(name: str, leaf: Any) -> Any:
 
 def write(path: Any, routes: Sequence[Route], entries: Sequence[Any], **more: Any) -> str:
     """Returns the file's checksum."""
+    try:
+        _model.check_routes(routes)
+    except ValueError as error:
+        raise ValueError(f"This tree cannot be kept in a file: {error}.") from None
     leaves: list[dict[str, Any]] = []
     tensors: dict[str, Any] = {}
     for i, (route, entry) in enumerate(zip(routes, entries, strict=True)):
@@ -111,6 +117,8 @@ def write(path: Any, routes: Sequence[Route], entries: Sequence[Any], **more: An
             fields = {"dtype": dtype, "key": entry.key, "host": entry.on_host}
             leaves.append({"path": route, "array": fields})
             tensors[str(i)] = array if dtype in _PLAIN else array[..., None].view(np.uint8)
+        elif isinstance(entry, float) and not math.isfinite(entry):
+            leaves.append({"path": route, "float": str(entry)})
         else:
             leaves.append({"path": route, "value": entry})
     return _tensors.write(path, {**more, "leaves": leaves}, tensors)
@@ -131,9 +139,8 @@ def parsed(file: _tensors.Sealed) -> tuple[list[Route], list[Any]]:
             elif "array" in leaf:
                 entries.append(_dense(leaf["array"], file.tensors[str(i)]))
             else:
-                entries.append(leaf["value"])
-        if len({*map(_model.route_key, routes)}) < len(routes):
-            raise ValueError("two leaves have one path")
+                entries.append(float(leaf["float"]) if "float" in leaf else leaf["value"])
+        _model.check_routes(routes)
     return routes, entries
 
 
@@ -165,18 +172,26 @@ def _listed(fields: Mapping[str, Any], groups: Mapping[str, dict[str, Any]], i: 
     members, listings = [], []
     for n, member in enumerate(fields["members"]):
         kind, *spread = member["init"]
-        init = Init(Distribution[kind.upper()], *(_checks.real("init", each) for each in spread))
+        init = Init(Distribution[kind.upper()], *map(_float32, spread))
         members.append(Seeded(str(member["name"]), int(member["seed"], 16) % 2**64, init))
         digest = Digest(member["size"], int(member["digest"], 16)) if "digest" in member else None
-        columns = groups[f"{i}.{n}"]
-        for name, like in _records.columns_of(coding, _none(coding)).items():
-            _check_column(name, columns[name], like.dtype, (len(columns["ids"]), *like.shape[1:]))
+        columns, likes = groups[f"{i}.{n}"], _records.columns_of(coding, _none(coding))
         removed = columns.pop("removed", np.zeros(0, np.uint64))
+        if columns.keys() != likes.keys():
+            raise ValueError(f"a table has the tensors {sorted(columns)}, not {sorted(likes)}")
+        for name, like in likes.items():
+            _check_column(name, columns[name], like.dtype, (len(columns["ids"]), *like.shape[1:]))
+        if "scale" in columns and not np.isfinite(_records.largest_of(coding, columns)).all():
+            raise ValueError("`scale` is too large")
         _check_column("removed", removed, np.uint64, (removed.size,))
         listings.append(Listing(columns, removed, digest))
-    if not members:
-        raise ValueError("a stack has no table")
+    if not members or len({member.name for member in members}) < len(members):
+        raise ValueError("a stack has no table, or two of one name")
     return Listed(Stack(coding, tuple(members), bool(fields["portable"])), listings)
+
+
+def _float32(value: Any) -> float:
+    return _checks.real("init", value, -(2.0**128), 2.0**128)
 
 
 def _check_column(name: str, column: Any, dtype: Any, shape: tuple[int, ...]) -> None:
@@ -189,4 +204,6 @@ def _check_column(name: str, column: Any, dtype: Any, shape: tuple[int, ...]) ->
 def _dense(fields: Mapping[str, Any], tensor: np.ndarray[Any, Any]) -> Any:
     if fields["dtype"] not in _PLAIN:
         tensor = tensor.view(jnp.dtype(str(fields["dtype"]))).squeeze(-1)
+    if fields["key"] is not None:
+        jax.eval_shape(functools.partial(jax.random.wrap_key_data, impl=fields["key"]), tensor)
     return Dense(tensor, fields["key"], fields["host"])

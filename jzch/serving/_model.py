@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,16 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.core import meta
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, Sharding
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
 from jzch import _trees
 from jzch._base import _checks, _mesh
 from jzch._base._contract import TableState
-from jzch._storage._frozen import FrozenTable
+from jzch._storage._placer import Placer
 
 # The way to a leaf, as a file has it: a dict's key as it is, and a list's index in a list.
 Route = list[Any]
+_DEEPEST = 100
+_MOST_GAPS = 1000  # A list with more Nones is loaded as a dict.
 
 
 class Model:
@@ -56,11 +59,6 @@ class Model:
             raise TypeError(f"{caller} reads arrays on the host, so call it outside jit.")
         return self
 
-    def hollow(self) -> "Model":
-        """Keeps only the shape, dtype and sharding of its arrays, so that they can be freed."""
-        self.leaves, self._nodes = jax.tree.map(_abstract, (self.leaves, self._nodes))
-        return self
-
     def joined(self, leaves: Sequence[Any]) -> Any:
         """A new model of the same kind, whose tables are frozen."""
         nodes = list(leaves)
@@ -72,6 +70,36 @@ class Model:
         return self._outer.unflatten(parts)
 
 
+class Template(Model):
+    """A user's `like`. It keeps only the shapes and dtypes of arrays, so that they can be freed.
+
+    Attributes:
+        shardings: Of each leaf; None for the default device.
+    """
+
+    def __init__(self, like: Any, caller: str) -> None:
+        super().__init__(like, caller)
+        placer = Placer(jax.tree.leaves(self.leaves))
+        self.shardings = [
+            placer.of(name, leaf.layout, leaf._spec.axes)
+            if i in self._nodes
+            else placer.of(name, leaf)
+            for i, (name, leaf) in enumerate(zip(self.names, self.leaves, strict=True))
+        ]
+        self.leaves, self._nodes = jax.tree.map(_abstract, (self.leaves, self._nodes))
+
+
+def check_routes(routes: Sequence[Any]) -> None:
+    """That each leaf of a file has a place of its own."""
+    for route in routes:
+        if type(route) is not list or len(route) > _DEEPEST or not all(map(_is_step, route)):
+            raise ValueError(f"a leaf's path is not a list of at most {_DEEPEST} keys")
+    keys = sorted(map(route_key, routes))
+    for one, other in itertools.pairwise(keys):
+        if other[: len(one)] == one:
+            raise ValueError(f"two leaves have the path {'.'.join(one)!r}")
+
+
 def nested(routes: Sequence[Route], leaves: Sequence[Any]) -> Any:
     """The leaves in plain dicts and lists."""
     if routes == [[]]:
@@ -81,6 +109,8 @@ def nested(routes: Sequence[Route], leaves: Sequence[Any]) -> Any:
         groups[tuple(key) if isinstance(key, list) else key].append((rest, leaf))
     children = {key: nested(*map(list, zip(*group, strict=True))) for key, group in groups.items()}
     if children and all(isinstance(key, tuple) for key in children):
+        if max(children)[0] >= len(children) + _MOST_GAPS:
+            return {key[0]: child for key, child in children.items()}
         return [children.get((i,)) for i in range(max(children)[0] + 1)]
     return children
 
@@ -91,9 +121,8 @@ def route_key(route: Route) -> tuple[str, ...]:
 
 
 def mesh_sharding(leaf: Any) -> NamedSharding | None:
-    """How a leaf is split, if it is on a mesh of real devices."""
-    array = leaf.layout if isinstance(leaf, FrozenTable) or _trees.is_table(leaf) else leaf
-    sharding = getattr(array, "sharding", None)
+    """How an array is split, if it is on a mesh of real devices."""
+    sharding = leaf.sharding
     on_mesh = isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)
     return sharding if on_mesh else None
 
@@ -109,7 +138,7 @@ def host_copy(array: Any) -> np.ndarray[Any, Any]:
         return np.array(_mesh.to_host(data), order="C")
 
 
-def on_devices(array: np.ndarray[Any, Any], key: Any, sharding: NamedSharding | None) -> jax.Array:
+def on_devices(array: np.ndarray[Any, Any], key: Any, sharding: Sharding | None) -> jax.Array:
     """Undoes `host_copy`. `key` names the kind of a random key."""
     with jax.set_mesh(None):
         if sharding is None:
@@ -126,7 +155,7 @@ def _is_table(node: Any) -> bool:
 def _abstract(leaf: Any) -> Any:
     if not isinstance(leaf, jax.Array):
         return leaf
-    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=mesh_sharding(leaf))
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
 
 
 def _routes(pairs: Sequence[tuple[Any, Any]]) -> list[Route]:
@@ -138,6 +167,12 @@ def _routes(pairs: Sequence[tuple[Any, Any]]) -> list[Route]:
         if isinstance(node, Mapping) and route[-1:] == ["arrays"]:
             route[-1] = "table"  # As an NNX module shows it.
     return routes
+
+
+def _is_step(step: Any) -> bool:
+    if type(step) is list:
+        return len(step) == 1 and type(step[0]) is int and step[0] >= 0
+    return type(step) in (str, int)
 
 
 def _step(key: Any) -> Any:

@@ -1,8 +1,10 @@
 """Writes a trainer's versions to a folder."""
 
 import collections
+import contextlib
 import dataclasses
 import os
+import uuid
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -27,7 +29,8 @@ from jzch.serving._saving import local_path
 from jzch.serving._versions import Latest, Versions
 
 _CALLER = "Publisher.publish"
-_FEW_BYTES = 1 << 20  # A replica reads so many in no time.
+# A replica applies so many bytes of tables in no time, and reads so many of files.
+_FEW_BYTES, _FEW_FILE_BYTES = 1 << 20, 64 << 20
 
 
 class Published(NamedTuple):
@@ -78,7 +81,8 @@ class Publisher:
         self._versions = Versions(local_path(folder))
         self._lock = filelock.FileLock(self._versions.folder / "publisher.lock", thread_local=False)
         self._chain: _Chain | None = None
-        self._closed = False
+        self._locked: os.stat_result | None = None
+        self._latest, self._closed = Latest(uuid.uuid4().hex, 0, None), False
         if jax.process_index() == 0:
             self._open()
 
@@ -100,7 +104,8 @@ class Publisher:
 
         chain, self._chain = self._chain, None
         with _mesh.together(shared, "Publishing"):
-            if leads and not self._lock.is_locked:
+            if leads and not self._has_lock():
+                chain = None
                 self._open()
             whole = bool(whole) or chain is None or chain.form != form or self._is_spent(chain)
         whole = bool(_mesh.from_all(whole).any()) if shared else whole
@@ -140,8 +145,18 @@ class Publisher:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _has_lock(self) -> bool:
+        """A lock on a file that has been removed keeps nobody out."""
+        with contextlib.suppress(FileNotFoundError):
+            return self._locked is not None and os.path.samestat(self._locked, self._lock_stat())
+        return False
+
+    def _lock_stat(self) -> os.stat_result:
+        return Path(self._lock.lock_file).stat()
+
     def _open(self) -> None:
-        folder = self._versions.folder
+        folder, self._locked = self._versions.folder, None
+        self._lock.release()
         folder.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire(blocking=False)
@@ -150,8 +165,13 @@ class Publisher:
                 f"Another Publisher is using {folder}. Close that one or end its process first, or "
                 "use another folder."
             ) from None
+        try:
+            self._latest = self._versions.resume(self._latest)
+        except BaseException:
+            self._lock.release()
+            raise
         self._versions.clear(None)
-        self._latest = self._versions.resume()
+        self._locked = self._lock_stat()
 
     def _entry(self, name: str, leaf: Any) -> Any:
         if not _trees.is_table(leaf):
@@ -166,8 +186,13 @@ class Publisher:
 
     def _is_spent(self, chain: _Chain) -> bool:
         """Whether a new replica would start sooner from a whole version, or could not start."""
-        first, *later = chain.sizes or [0]
-        if len(chain.sizes) >= self._whole_every or sum(later) > max(first, _FEW_BYTES):
+        if not chain.sizes:  # Another process writes.
+            return False
+        files = [stamp[0] for stamp in chain.stamps.values()]
+        for (first, *later), few in (chain.sizes, _FEW_BYTES), (files, _FEW_FILE_BYTES):
+            if sum(later) > max(first, few):
+                return True
+        if len(files) >= self._whole_every:
             return True
         return any(self._versions.stamp(path) != stamp for path, stamp in chain.stamps.items())
 

@@ -9,12 +9,11 @@ import numpy as np
 
 from jzch._base._contract import Coding
 from jzch._storage._records import ids_of
-from jzch.serving import _entries, _model
+from jzch.serving import _entries, _model, _tensors
 from jzch.serving._entries import Digest, Listed, Listing
-from jzch.serving._model import Model
+from jzch.serving._model import Template
 from jzch.serving._saving import Shape, local_path
 from jzch.serving._stack import Edits, Stocks
-from jzch.serving._tensors import Sealed
 from jzch.serving._versions import Latest, Versions
 
 
@@ -23,6 +22,12 @@ class _Followed(NamedTuple):
 
     stocks: Stocks
     digests: list[Digest]
+
+
+class _Version(NamedTuple):
+    routes: list[_model.Route]
+    entries: list[Any]
+    is_whole: bool
 
 
 class _Served(NamedTuple):
@@ -41,8 +46,8 @@ class Replica:
 
     def __init__(self, folder: str | os.PathLike[str], like: Any = None) -> None:
         self._versions = Versions(local_path(folder))
-        self._like = None if like is None else Model(like, "jzch.serving.Replica").hollow()
-        shardings = map(_model.mesh_sharding, self._like.leaves if self._like else ())
+        self._like = None if like is None else Template(like, "jzch.serving.Replica")
+        shardings = self._like.shardings if self._like else ()
         if not all(each is None or each.is_fully_addressable for each in shardings):
             raise NotImplementedError(
                 "A Replica lives in one process, but `like` is spread over several. Give each its "
@@ -58,7 +63,7 @@ class Replica:
 
     @property
     def params(self) -> Any:
-        """The model, as `freeze` would give it. It never changes: `refresh` makes a new one."""
+        """The model, as `freeze` would give it. `refresh` leaves it, and makes a new one."""
         if self._served is None:
             raise RuntimeError(
                 f"This Replica has no version of {self._versions.folder} yet. Call refresh() until "
@@ -85,13 +90,13 @@ class Replica:
         latest = self._latest()
         while latest is not None:
             try:
-                files = self._versions.chain(latest, self._served and self._served.latest.checksum)
+                history = self._history(latest)
             except FileNotFoundError:  # A whole version may have just cleared it.
                 before, latest = latest, self._latest()
                 if latest == before:
                     raise
             else:
-                self._served = self._applied(latest, files) if files else self._served
+                self._served = self._applied(latest, history) if history else self._served
                 return
 
     def _latest(self) -> Latest | None:
@@ -107,27 +112,40 @@ class Replica:
             )
         if latest.version < self.version:
             raise ValueError(f"{folder} has gone back to version {latest.version}.")
+        if latest.version == self.version and latest != self._served.latest:
+            raise ValueError(f"{folder} now has another version {latest.version}.")
         return latest
 
-    def _applied(self, latest: Latest, files: list[Sealed]) -> _Served:
-        routes, entries = _entries.parsed(files[0])
-        history = [entries, *(_entries.parsed(file)[1] for file in files[1:])]
-        shape = Shape(routes, entries, self._like)
-        whole = history.pop() if files[-1].header["parent"] is None else None
-        tables, leaves = {}, []
+    def _history(self, latest: Latest) -> list[_Version]:
+        """Those that it lacks, newest first. Only the newest keeps its dense arrays."""
+        history: list[_Version] = []
+        for file in self._versions.chain(latest, self._served and self._served.latest.checksum):
+            routes, entries = _entries.parsed(file)
+            entries = [e if isinstance(e, Listed) or not history else None for e in entries]
+            history.append(_Version(routes, entries, file.header["parent"] is None))
+        return history
+
+    def _applied(self, latest: Latest, history: list[_Version]) -> _Served:
+        routes, entries, _ = history[0]
+        shape, before = Shape(routes, entries, self._like), self._served
+        whole = history.pop().entries if history[-1].is_whole else None
+        last = before.tables if before else {}
+        tables, leaves, path = {}, [], self._versions.path(latest.version)
         for i, entry in enumerate(entries):
             if not isinstance(entry, Listed):
                 leaves.append(shape.made(i, entry))
                 continue
-            if whole is not None:
-                table = _counted(shape.made(i, whole[i], roomy=True))
-            elif self._served is not None:
-                table = self._served.tables[i]
-            if history:
-                table = _edited(table, [each[i] for each in history])
+            with _tensors.parsing(path):
+                if whole is None:
+                    table = last[i]
+                else:
+                    after = last[i].stocks if i in last else None
+                    table = _counted(shape.made(i, whole[i], roomy=True, after=after))
+                if history:
+                    table = _edited(table, [each.entries[i] for each in history])
             if table.digests != [listing.digest for listing in entry.listings]:
                 raise ValueError(
-                    f"With {files[0].path}, the table {'.'.join(_model.route_key(routes[i]))!r} "
+                    f"With {path}, the table {'.'.join(_model.route_key(routes[i]))!r} "
                     "would differ from the trainer's: its digest is wrong."
                 )
             tables[i] = table

@@ -14,7 +14,7 @@ from jzch._storage._frozen import FrozenTable
 from jzch.serving import _entries, _model, _tensors
 from jzch.serving._entries import Dense, Listed, Listing
 from jzch.serving._freeze import Chosen
-from jzch.serving._model import Model, Route
+from jzch.serving._model import Model, Route, Template
 from jzch.serving._stack import Stocks
 
 
@@ -38,9 +38,10 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
 
     Args:
         like: A model of the same structure: live, frozen or from `eval_shape`. The result has its
-            kind and its shardings. Without it, the result is in plain dicts and lists.
+            kind, its shardings, and any attribute that is no leaf, such as train or eval mode.
+            Without it, the result is in plain dicts and lists.
     """
-    template = None if like is None else Model(like, "jzch.serving.load")
+    template = None if like is None else Template(like, "jzch.serving.load")
     file = _tensors.read(local_path(path))
     if file.header.get("parent") is not None:
         raise ValueError(f"{path} has only the changes since another version. Use a Replica.")
@@ -58,9 +59,10 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 class Shape:
     """Puts a file's leaves into a model like the user's, which it checks that they fit."""
 
-    def __init__(self, routes: list[Route], entries: Sequence[Any], like: Model | None) -> None:
+    def __init__(self, routes: list[Route], entries: Sequence[Any], like: Template | None) -> None:
         self._routes, self._like = routes, like
         self._likes: list[Any] = [None] * len(routes)
+        self._shardings: list[Any] = [None] * len(routes)
         if like is None:
             return
         saved = {_model.route_key(route): i for i, route in enumerate(routes)}
@@ -75,22 +77,21 @@ class Shape:
                 f"{extra}."
             )
         self._order = [saved[key] for key in wanted]
-        for i, name, leaf in zip(self._order, like.names, like.leaves, strict=True):
-            self._likes[i] = leaf
+        for n, (i, name, leaf) in enumerate(zip(self._order, like.names, like.leaves, strict=True)):
+            self._likes[i], self._shardings[i] = leaf, like.shardings[n]
             if (has := _form(entries[i])) != (wants := _form(leaf)):
                 raise ValueError(f"{name!r} was saved as {has}, but `like` has {wants}.")
 
-    def made(self, i: int, entry: Any, roomy: bool = False) -> Any:
+    def made(self, i: int, entry: Any, roomy: bool = False, after: Stocks | None = None) -> Any:
         """A leaf, from its entry in a whole file. A table is still on the host."""
-        like = self._likes[i]
-        sharding = _model.mesh_sharding(like)
+        like, sharding = self._likes[i], self._shardings[i]
         if isinstance(entry, Listed):
             stack, listings = entry.stack, list(enumerate(entry.listings))
             if isinstance(like, FrozenTable) and like._spec.portable:
                 stack = stack._replace(portable=True)
             ids = ((n, listing.columns["ids"]) for n, listing in listings)
             records = ((n, b) for n, listing in listings for b in listing.records(stack.coding))
-            return Stocks.make(stack, ids, records, sharding, roomy)
+            return Stocks.make(stack, ids, records, sharding, roomy, after)
         if not isinstance(entry, Dense):
             return entry
         if entry.on_host or jax.dtypes.canonicalize_dtype(entry.array.dtype) != entry.array.dtype:

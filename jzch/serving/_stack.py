@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, Sharding
 from jax.sharding import PartitionSpec as P
 
 from jzch._base import _format, _mesh
@@ -14,12 +14,11 @@ from jzch._base._contract import Coding
 from jzch._base._format import Distribution, FrozenLayout, Layout
 from jzch._storage import _placement, _records
 from jzch._storage._frozen import FrozenSpec, FrozenTable
-from jzch._storage._heads import Words
+from jzch._storage._heads import Numbers, Words
 from jzch._storage._policies import Init
 from jzch._storage._records import Keys
 from jzch._storage._spec import tag_of
-from jzch.serving._loans import Memory
-from jzch.serving._stock import Change, Stock, shard_of
+from jzch.serving._stock import Change, Plan, Stock, shard_of
 
 _SEED = slice(Layout.SEED_LOW, Layout.SEED_HIGH + 1)
 _SPREAD = slice(Layout.INIT_OFFSET, Layout.INIT_SCALE + 1)
@@ -71,7 +70,8 @@ class Stocks:
 
     def __init__(self, stack: Stack, sharding: Any, stocks: dict[int, Stock], roomy: bool) -> None:
         self.stack, self._sharding, self._stocks, self._roomy = stack, sharding, stocks, roomy
-        self._shards = _placement.devices_of(sharding).shards
+        self._plan = next(iter(stocks.values())).plan
+        self._shards = self._plan.shards
 
     @classmethod
     def make(
@@ -79,31 +79,33 @@ class Stocks:
         stack: Stack,
         ids: Iterable[tuple[int, Keys]],
         records: Iterable[tuple[int, Words]],
-        sharding: NamedSharding | None,
+        sharding: Sharding | None,
         roomy: bool = False,
+        after: "Stocks | None" = None,
     ) -> "Stocks":
         """Reads all the ids, and then their records, each block with the number of its member.
 
         Args:
             roomy: Whether to leave spare rows, so that later versions can have the same shapes.
+            after: The version before, whose shapes it keeps if it can.
         """
-        shards = _placement.devices_of(sharding).shards
-        if sharding is not None:
+        shards = _placement.devices_of(_on_mesh(sharding)).shards
+        if isinstance(sharding, NamedSharding):
             sharding = NamedSharding(sharding.mesh, P(_mesh.leading_axes(sharding) or None))
         local = sorted({*_shards_on_devices(sharding, shards).values()})
         blocks = {shard: [[np.zeros(0, np.uint64)] for _ in stack.members] for shard in local}
-        sizes = np.zeros(shards, np.int64)
+        sizes = np.zeros((shards, len(stack.members)), np.int64)
         for member, block in ids:
             hashes = np.sort(stack.members[member].hashes(block))
             for shard, run in enumerate(_runs(hashes, shards)):
-                sizes[shard] += run.stop - run.start
+                sizes[shard, member] += run.stop - run.start
                 if shard in blocks:
                     blocks[shard][member].append(hashes[run].copy())
-        rows, stocks = _room(int(sizes.max()), roomy), {}
+        plan, stocks = _planned(stack, sizes, roomy, after._plan.rows if after else 0), {}
         for shard in local:
             own = list(map(_distinct, blocks.pop(shard)))
-            memory = Memory((rows, stack.coding.words))
-            stocks[shard] = Stock(np.concatenate(own), list(map(len, own)), memory, shards)
+            last = after._stocks.get(shard) if after else None
+            stocks[shard] = Stock(np.concatenate(own), list(map(len, own)), plan, last)
         made = cls(stack, sharding, stocks, roomy)
         for member, some in records:
             for shard, hashes, order in made._routed(member, _records.ids_of(some)):
@@ -129,7 +131,7 @@ class Stocks:
         if not any(len(each.removed) or len(each.records) for each in edits):
             return self, [each.records for each in edits]
         changes: dict[int, list[Change]] = {shard: [] for shard in self._stocks}
-        sizes = {shard: int(stock.starts[-1]) for shard, stock in self._stocks.items()}
+        sizes = np.diff([stock.starts for stock in self._stocks.values()])
         lost = []
         for member, (removed, records) in enumerate(edits):
             going, coming = (
@@ -138,14 +140,12 @@ class Stocks:
             for (shard, gone, _), (_, hashes, order) in zip(going, coming, strict=True):
                 change = self._stocks[shard].change(member, gone, hashes, records.take(order, 0))
                 changes[shard].append(change)
-                sizes[shard] += change.growth
+                sizes[shard, member] += change.growth
             lost.append(
                 np.concatenate([s.replaced(changes[n][-1]) for n, s in self._stocks.items()])
             )
-        needed, rows = max(sizes.values()), len(self._stocks[0].records)
-        if not needed <= rows <= 2 * _room(needed, self._roomy):
-            rows = _room(needed, self._roomy)
-        stocks = {n: stock.changed(changes[n], rows) for n, stock in self._stocks.items()}
+        plan = _planned(self.stack, sizes, self._roomy, self._plan.rows)
+        stocks = {n: stock.changed(changes[n], plan) for n, stock in self._stocks.items()}
         return Stocks(self.stack, self._sharding, stocks, self._roomy), lost
 
     def table(self) -> FrozenTable:
@@ -156,20 +156,20 @@ class Stocks:
         def placed(name: str) -> jax.Array:
             homes = _shards_on_devices(sharding, self._shards)
             parts = [jax.device_put(arrays[n][name][None], device) for device, n in homes.items()]
-            if sharding is None:
+            if _on_mesh(sharding) is None:
                 return parts[0]
             shape = (self._shards, *parts[0].shape[1:])
             return jax.make_array_from_single_device_arrays(shape, sharding, parts)
 
         names = tuple(member.name for member in stack.members)
-        axes = _placement.devices_of(sharding).axes
+        axes = _placement.devices_of(_on_mesh(sharding)).axes
         spec = FrozenSpec(names, stack.coding, self._shards, axes, stack.portable, None).whole
         with jax.set_mesh(None):
             return FrozenTable(placed("records"), placed("index"), placed("layout"), spec)
 
     def _arrays(self, shard: int) -> dict[str, Words]:
         stock = self._stocks[shard]
-        index, firsts = stock.shelving()
+        index, firsts = stock.index(), self._plan.firsts()
         layout = np.stack([member.words() for member in self.stack.members])
         layout[:, FrozenLayout.SHELVES], layout[:, FrozenLayout.FIRST] = (
             np.diff(firsts),
@@ -187,7 +187,11 @@ class Stocks:
         return ((shard, hashes[runs[shard]], order[runs[shard]]) for shard in self._stocks)
 
 
-def _shards_on_devices(sharding: NamedSharding | None, shards: int) -> dict[Any, int]:
+def _on_mesh(sharding: Sharding | None) -> NamedSharding | None:
+    return sharding if isinstance(sharding, NamedSharding) else None
+
+
+def _shards_on_devices(sharding: Sharding | None, shards: int) -> dict[Any, int]:
     if sharding is None:
         return {None: 0}
     boxes: Any = sharding.addressable_devices_indices_map((shards,))
@@ -206,6 +210,14 @@ def _distinct(blocks: list[Keys]) -> Keys:
     if (hashes[1:] == hashes[:-1]).any():
         raise ValueError("A table has an id twice, so it is damaged.")
     return hashes
+
+
+def _planned(stack: Stack, sizes: Numbers, roomy: bool, rows: int) -> Plan:
+    """For [shards, members] ids. It keeps so many rows, unless they are too few or far too many."""
+    needed = int(sizes.sum(axis=1).max())
+    if not max(needed, 1) <= rows <= 2 * _room(needed, roomy):
+        rows = _room(needed, roomy)
+    return Plan(len(sizes), rows, stack.coding.words, tuple(sizes.sum(axis=0).tolist()))
 
 
 def _room(ids: int, roomy: bool) -> int:

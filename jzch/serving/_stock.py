@@ -1,5 +1,6 @@
 """Builds one shard of a frozen table on the host, and its next version."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,25 @@ IDS_ON_SHELF = 4
 _TAGS = _format.BUCKET_ENTRIES
 _TAG_MASKS = (np.tri(_TAGS + 1, _TAGS, -1, np.uint8) * np.uint8(255)).view(np.uint32)
 _IN_CACHE = 1 << 15  # Hashes that are worked on at once.
+
+
+class Plan(NamedTuple):
+    """What all the shards of a table have in common. One device may read several by it.
+
+    Attributes:
+        sizes: How many ids each member has in all.
+    """
+
+    shards: int
+    rows: int
+    words: int
+    sizes: tuple[int, ...]
+
+    def firsts(self) -> list[int]:
+        """Each member's first shelf, and the one after them all."""
+        shelves, total = self.rows // IDS_ON_SHELF, max(sum(self.sizes), 1)
+        befores = itertools.accumulate(self.sizes, initial=0)
+        return [before * shelves // total + n for n, before in enumerate(befores)]
 
 
 class Change(NamedTuple):
@@ -45,13 +65,20 @@ class Stock:
         starts: The first row of each member, and of the spare rows.
     """
 
-    def __init__(self, hashes: Keys, sizes: Sequence[int], memory: Memory, shards: int) -> None:
+    def __init__(
+        self, hashes: Keys, sizes: Sequence[int], plan: Plan, last: "Stock | None"
+    ) -> None:
+        """`last` is the version before, whose own predecessor's memory it takes if that is free."""
         self.starts = np.cumsum([0, *sizes])
         self.hashes = np.split(hashes, self.starts[1:-1])
+        memory, shape = last._retired if last else None, (plan.rows, plan.words)
+        if memory is None or memory.is_lent or memory.shape != shape:
+            memory = Memory(shape)
         self.records = memory.lend(len(hashes))
-        self._hashes, self._memory, self._shards = hashes, memory, shards
-        self._retired: Memory | None = None  # That of the version before.
-        self._shelving: tuple[Words, Numbers] | None = None
+        self._hashes, self._memory, self.plan = hashes, memory, plan
+        retired = last._memory if last else None
+        self._retired: Memory | None = retired if retired and retired.shape == shape else None
+        self._index: Words | None = None
 
     def put(self, member: int, hashes: Keys, records: Words) -> None:
         """Stores the records of some of its hashes, which are in order."""
@@ -70,8 +97,8 @@ class Stock:
         """The records that a change removes or overwrites."""
         return self.records.take(np.concatenate([change.gone, change.places[~change.new]]), axis=0)
 
-    def changed(self, changes: Sequence[Change], rows: int) -> "Stock":
-        """A new stock with so many rows. Readers of this one see no change."""
+    def changed(self, changes: Sequence[Change], plan: Plan) -> "Stock":
+        """A new stock. Readers of this one see no change."""
         whole = Change._make(map(np.concatenate, zip(*changes, strict=True)))
         targets = whole.places - np.searchsorted(whole.gone, whole.places)
         targets += np.cumsum(whole.new) - whole.new
@@ -80,31 +107,26 @@ class Stock:
             sources = _sources(len(hashes), whole.gone, targets[whole.new])
             hashes = hashes.take(sources) if len(hashes) else np.empty(len(sources), np.uint64)
             hashes[targets] = whole.hashes
-        memory, shape = self._retired, (rows, self.records.shape[1])
-        if memory is None or memory.is_lent or memory.shape != shape:
-            memory = Memory(shape)
         sizes = [len(own) + each.growth for own, each in zip(self.hashes, changes, strict=True)]
-        stock = Stock(hashes, sizes, memory, self._shards)
-        stock._retired = self._memory
-        if sources is None and rows == len(self.records):
-            stock._shelving = self._shelving
+        stock = Stock(hashes, sizes, plan, self)
+        if sources is None and plan == self.plan:
+            stock._index = self._index
         with copying(self.records, sources, stock.records[: len(hashes)]):
-            stock.shelving()
+            stock.index()
         stock.records[targets] = whole.records
         return stock
 
-    def shelving(self) -> tuple[Words, Numbers]:
-        """The index, whose length depends on the rows alone; and each member's first shelf."""
-        if self._shelving is None:
-            total = len(self.records) // IDS_ON_SHELF
-            firsts = self.starts * total // max(self.starts[-1], 1) + np.arange(len(self.starts))
-            index = aligned((total + len(self.starts), _format.SHELF_WORDS))
+    def index(self) -> Words:
+        """Its length depends on the rows and the number of members alone."""
+        if self._index is None:
+            plan, firsts = self.plan, self.plan.firsts()
+            index = aligned((plan.rows // IDS_ON_SHELF + len(firsts), _format.SHELF_WORDS))
             index[firsts[-1] :, _TAGS // 4] = self.starts[-1]
             for member, hashes in enumerate(self.hashes):
                 own = index[firsts[member] : firsts[member + 1]]
-                _shelve(hashes, self._shards, self.starts[member], own)
-            self._shelving = index, firsts
-        return self._shelving
+                _shelve(hashes, plan.shards, self.starts[member], own)
+            self._index = index
+        return self._index
 
     def _search(self, member: int, hashes: Keys) -> tuple[Numbers, npt.NDArray[np.bool_]]:
         """The row that each hash has or would take, and whether it has it."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -16,7 +17,7 @@ import xxhash
 from jzch._base import _files
 
 FORMAT = 1
-PARTIAL = ".partial"  # Ends the name of a file that is being written.
+PARTIAL = ".partial"  # Ends the name of a folder in which a file is being written.
 
 Tensors = Mapping[str, npt.NDArray[Any]]
 
@@ -32,7 +33,7 @@ class Sealed(NamedTuple):
 
 def write(path: Path, header: Mapping[str, Any], tensors: Tensors) -> str:
     """Returns the checksum. Until the file is whole and on the disk, any old one stays."""
-    text = json.dumps({"format": FORMAT, **header}, separators=(",", ":"))
+    text = json.dumps({"format": FORMAT, **header}, separators=(",", ":"), allow_nan=False)
     tensors = {name: np.asarray(array, order="C") for name, array in tensors.items()}
     metadata = {"jzch": text, "checksum": _checksum(text, tensors)}
     with replacing(path) as partial:
@@ -45,18 +46,20 @@ def write(path: Path, header: Mapping[str, Any], tensors: Tensors) -> str:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a new file beside `path`, which then takes its place."""
-    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
-    partial.touch()
+    """Yields a new file, which then takes the place of `path`."""
+    # In a folder of its own, since safetensors writes beside it, under a name that it chooses.
+    folder = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+    folder.mkdir()
     try:
+        (partial := folder / "new").touch()
         mode = partial.stat().st_mode  # What the umask allows; safetensors makes a private file.
         yield partial
         partial.chmod(mode)
-        _files.sync(partial)
+        _files.sync(partial, _files.CANNOT_SYNC)
         partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
-    _files.sync(path.parent)
+        shutil.rmtree(folder, ignore_errors=True)
+    _files.sync(path.parent, _files.CANNOT_SYNC)
 
 
 def read(path: Path) -> Sealed:
@@ -70,9 +73,9 @@ def read(path: Path) -> Sealed:
     return Sealed(path, header, tensors, checksum)
 
 
-def unchecked_header(path: Path) -> Any:
+def unchecked_header(path: Path) -> dict[str, Any]:
     with _opened(path) as file:
-        return json.loads(file.metadata()["jzch"])
+        return {**json.loads(file.metadata()["jzch"])}
 
 
 def check_format(header: dict[str, Any]) -> dict[str, Any]:
@@ -95,8 +98,9 @@ def parsing(path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     # Python's own errors say more of a folder, or a file that is missing or forbidden.
-    with path.open("rb"), parsing(path), safetensors.safe_open(path, "numpy") as file:
-        yield file
+    # A mapped file would kill the process if it were cut meanwhile.
+    with path.open("rb"), parsing(path), safetensors.safe_open(path, "numpy", backend="pread") as f:
+        yield f
 
 
 def digest_of(fields: Iterable[Any]) -> str:

@@ -3,8 +3,10 @@
 import collections
 import contextlib
 import json
+import logging
 import re
-import uuid
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +16,8 @@ from jzch.serving._tensors import Sealed
 
 _NAME = re.compile(r"version-([0-9]{12})\.safetensors")
 _PARTIAL = re.compile(rf"\.[0-9a-f]{{32}}{re.escape(_tensors.PARTIAL)}")
+_MARK, _STREAM = "stream-", re.compile("[0-9a-f]{32}")
+_LAST_VERSION = 10**12 - 1
 
 
 class Latest(NamedTuple):
@@ -51,7 +55,9 @@ class Versions:
             latest = Latest(*(fields[name] for name in Latest._fields))
             if fields["check"] != _tensors.digest_of(latest):
                 raise ValueError("its checksum is wrong")
-            return latest._replace(version=_checks.whole("version", latest.version, 0, 10**12 - 2))
+            return latest._replace(
+                version=_checks.whole("version", latest.version, 0, _LAST_VERSION)
+            )
 
     def commit(self, latest: Latest) -> None:
         fields = {
@@ -62,34 +68,46 @@ class Versions:
         with _tensors.replacing(self.record) as partial:
             partial.write_text(json.dumps(fields))
 
-    def chain(self, latest: Latest, held: str | None) -> list[Sealed]:
+    def chain(self, latest: Latest, held: str | None) -> Iterator[Sealed]:
         """The files that lead to `latest`, newest first, from a whole one or a checksum's heir."""
-        files: list[Sealed] = []
-        checksum = latest.checksum
+        version, checksum = latest.version, latest.checksum
         while checksum is not None and checksum != held:
-            files.append(file := _tensors.read(self.path(latest.version - len(files))))
-            if file.checksum != checksum:
+            file = _tensors.read(self.path(version))
+            if file.checksum != checksum or "parent" not in file.header:
                 raise ValueError(
                     f"{file.path} is not the file that was published under that name. It is of "
                     "another version or another folder."
                 )
-            checksum = file.header["parent"]
-        return files
+            version, checksum = version - 1, file.header["parent"]
+            yield file
 
-    def resume(self) -> Latest:
-        """For a new publisher: the folder's stream, and its highest version, whole or not."""
-        numbers, streams, latest = self.numbers(), [], None
+    def resume(self, own: Latest) -> Latest:
+        """The folder's stream and its highest version, whole or not; `own` if it has none."""
+        numbers, latest, headers = self.numbers(), None, []
         with contextlib.suppress(OSError, ValueError):
-            if latest := self.latest():
-                streams.append(latest.stream)
+            latest = self.latest()
         for number in numbers:
-            with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-                streams.append(str(_tensors.unchecked_header(self.path(number))["stream"]))
-        # One foreign file must not cut the replicas off.
-        ((stream, _),) = collections.Counter(streams or [uuid.uuid4().hex]).most_common(1)
+            with contextlib.suppress(OSError, ValueError):
+                headers.append(_tensors.unchecked_header(self.path(number)))
+        with contextlib.suppress(OSError, ValueError), _tensors.parsing(self.record):
+            headers.append({**json.loads(self.record.read_bytes())})
+        formats = [each.get("format") for each in headers]
+        if _tensors.FORMAT not in formats and any(type(each) is int for each in formats):
+            raise ValueError(f"{self.folder} has versions of a newer format, so upgrade jzch.")
+        if (version := max([latest.version if latest else 0, *numbers])) > _LAST_VERSION // 2:
+            raise ValueError(f"No publisher wrote {self.path(version)}. Remove it.")
+        # One foreign file must not cut the replicas off, so the stream is in three places or more.
+        marks = sorted(self.folder.glob(f"{_MARK}*"))
+        votes = [mark.name.removeprefix(_MARK) for mark in marks]
+        votes += [str(each.get("stream")) for each in headers]
+        votes = [*filter(_STREAM.fullmatch, votes)] if numbers or latest else []
+        ((stream, _),) = collections.Counter(votes or [own.stream]).most_common(1)
+        (kept := self.folder / f"{_MARK}{stream}").touch()
+        for mark in {*marks} - {kept}:
+            mark.unlink()
         if latest is None and not numbers:
             self.commit(Latest(stream, 0, None))
-        return Latest(stream, max([latest.version if latest else 0, *numbers]), None)
+        return Latest(stream, max(version, own.version * (stream == own.stream)), None)
 
     def stamp(self, path: Path) -> Any:
         """Changes when anyone writes to the file, or removes it."""
@@ -102,5 +120,10 @@ class Versions:
         """Removes half-written files, and any version but one, if that is given."""
         for path in self.folder.iterdir():
             name = _NAME.fullmatch(path.name)
-            if _PARTIAL.fullmatch(path.name) or (name and kept not in (None, int(name[1]))):
-                path.unlink(missing_ok=True)
+            try:
+                if _PARTIAL.fullmatch(path.name):
+                    shutil.rmtree(path)
+                elif name and kept not in (None, int(name[1])):
+                    path.unlink(missing_ok=True)
+            except OSError as error:
+                logging.getLogger("jzch").warning("%s could not be cleared: %s", path, error)

@@ -322,3 +322,17 @@ def test_a_run_with_a_new_tiered_table_can_start_again_from_the_same_checkpoint(
             run = restore(tmp_path, create("a", "b"), "keep", {"a": "b"}, tier=tier)
             params, _ = tier.fetch(*run, {"a": ids, "b": ids})
             assert all(np.isfinite(jzch.lookup(table, ids)).all() for table in params.values())
+
+
+def test_modules_in_place_of_their_state_are_saved_and_restored_by_name(tmp_path):
+    def modules(*names):
+        tables = dict.fromkeys(names, jzch.TableConfig(20, 2))
+        return {"m": nnx.List([jzch.nnx.EmbedCollection(tables, rngs=nnx.Rngs(0))])}
+
+    saved, ids = modules("a", "b"), jzch.ids([1])
+    many = saved["m"][0]
+    many.set_table("b", jzch.insert(many.table("b"), ids, np.ones((1, 2), np.float32)))
+    jzch.checkpoint.save(tmp_path / "run", saved)
+    assert sorted(jzch.checkpoint.describe(tmp_path / "run")) == ["m.0.a", "m.0.b"]
+    restored = jzch.checkpoint.restore(tmp_path / "run", modules("b"))
+    assert restored["m"][0]({"b": ids})["b"].tolist() == [[1, 1]]

@@ -23,8 +23,8 @@ constexpr int32_t kIds = 9000;  // Enough for four threads.
 constexpr uint32_t kFitting = 4000;
 constexpr uint32_t kOverflowing = 12000;
 
-struct Storage {
-  Storage(int32_t rule, int32_t width, bool narrow, Policies policies = {})
+struct OwnTable {
+  OwnTable(int32_t rule, int32_t width, bool narrow, Policies policies = {})
       : rule(rule),
         width(width),
         narrow(narrow),

@@ -25,7 +25,7 @@ class Kernels {
   // Whether a row-wise rule adds a row's columns in the CPU's order.
   virtual bool AddsColumnsAsCpu() const = 0;
 
-  Found Lookup(Storage& storage, const Entries& entries) const {
+  Found Lookup(OwnTable& storage, const Entries& entries) const {
     Found found{std::vector<float>(static_cast<size_t>(entries.bags.count) * storage.width),
                 std::vector<int32_t>(entries.size())};
     uint32_t token[2];
@@ -34,7 +34,7 @@ class Kernels {
     return found;
   }
 
-  std::vector<int32_t> Locate(Storage& storage, const Entries& entries) const {
+  std::vector<int32_t> Locate(OwnTable& storage, const Entries& entries) const {
     std::vector<int32_t> rows(entries.size());
     uint32_t token[2];
     Run(LocateCall{storage.table(), entries.batch(), storage.heads[0].tier != 0, rows.data(),
@@ -42,7 +42,7 @@ class Kernels {
     return rows;
   }
 
-  Merged Merge(const Storage& storage, const Entries& entries) const {
+  Merged Merge(const OwnTable& storage, const Entries& entries) const {
     const size_t size = entries.size();
     Merged to;
     for (auto* words : {&to.low, &to.high}) words->resize(size);
@@ -57,7 +57,7 @@ class Kernels {
   }
 
   // Takes the storage's next step.
-  void Write(Storage& storage, int32_t action, const Entries& entries,
+  void Write(OwnTable& storage, int32_t action, const Entries& entries,
              const int32_t* hints = nullptr) const {
     ++storage.control.step;
     WriteCall call{};

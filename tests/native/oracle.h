@@ -55,7 +55,7 @@ class Oracle {
 // Each step's write takes the rows of its lookup as hints.
 inline void SgdMatchesAMap(const Kernels& kernels, std::mt19937& random, const Bags& bags,
                            int32_t width) {
-  Storage storage(Sgd::kNumber, width, false);
+  OwnTable storage(Sgd::kNumber, width, false);
   storage.member.init = kInitZeros;
   Oracle oracle(width);
   for (int step = 0;; ++step) {
@@ -71,7 +71,7 @@ inline void SgdMatchesAMap(const Kernels& kernels, std::mt19937& random, const B
 inline void MergeMatchesAMap(const Kernels& kernels, std::mt19937& random, const Bags& bags,
                              int32_t width) {
   const Entries entries(random, bags, kFitting, width);
-  const Merged merged = kernels.Merge(Storage(Sgd::kNumber, width, false), entries);
+  const Merged merged = kernels.Merge(OwnTable(Sgd::kNumber, width, false), entries);
   const auto id_at = [&](int32_t at) { return Join(merged.low.at(at), merged.high.at(at)); };
   std::map<uint64_t, std::vector<float>> sums;
   for (int32_t i = 0; i < entries.size(); ++i) {

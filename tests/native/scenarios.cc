@@ -36,7 +36,7 @@ bool AreClose(const std::vector<Word>& a, const std::vector<Word>& b) {
 // without.
 class Twins {
  public:
-  Twins(const Kernels& kernels, const Storage& storage)
+  Twins(const Kernels& kernels, const OwnTable& storage)
       : kernels_(kernels), tested_(storage), model_(storage) {}
 
   const Head& head() const { return tested_.heads[0]; }
@@ -92,12 +92,12 @@ class Twins {
 
   const Kernels& kernels_;
   const CpuKernels one_{1};
-  Storage tested_, model_;
+  OwnTable tested_, model_;
   int64_t stale_hints_ = 0;
 };
 
 // Each batch is first read a step early, so the write between leaves some of those rows stale.
-void AFullTableTurnsOver(const Kernels& kernels, std::mt19937& random, const Storage& storage) {
+void AFullTableTurnsOver(const Kernels& kernels, std::mt19937& random, const OwnTable& storage) {
   Twins twins(kernels, storage);
   const std::vector<Bags> shapes = EveryShape(random);
   const int32_t rule = storage.rule;
@@ -122,7 +122,7 @@ void AFullTableTurnsOver(const Kernels& kernels, std::mt19937& random, const Sto
 // Half the records are blanks, and the later batches have ids that were not fetched.
 void ACacheFillsAndSpills(const Kernels& kernels, std::mt19937& random) {
   constexpr int32_t kWidth = 4;
-  Storage storage(Adagrad::kNumber, kWidth, false);
+  OwnTable storage(Adagrad::kNumber, kWidth, false);
   for (Head& head : storage.heads) head.tier = 1;
   storage.control.phases &= ~kAudit;
   Twins twins(kernels, storage);
@@ -145,7 +145,7 @@ void ACacheFillsAndSpills(const Kernels& kernels, std::mt19937& random) {
 // Owners out of order and a corrupt index give no useful result, but must give a sanitizer nothing
 // to report.
 void GarbageIsSafe(const Kernels& kernels, std::mt19937& random) {
-  Storage storage(Adam::kNumber, 5, false, {kLfu, 2, kAdmitAll, 0});
+  OwnTable storage(Adam::kNumber, 5, false, {kLfu, 2, kAdmitAll, 0});
   for (Bags bags : {JaggedBags(random), PaddedBags(random, 700), JaggedBags(random)}) {
     std::shuffle(bags.owners.begin(), bags.owners.end(), random);
     const Entries entries(random, bags, kOverflowing, storage.width);
@@ -186,7 +186,7 @@ void RunScenarios(const Kernels& kernels) {
   size_t turn = 0;
   Rules::ForEach([&](auto rule) {
     const auto& [width, narrow, policies] = settings[turn++ % std::size(settings)];
-    AFullTableTurnsOver(kernels, random, Storage(rule.kNumber, width, narrow, policies));
+    AFullTableTurnsOver(kernels, random, OwnTable(rule.kNumber, width, narrow, policies));
   });
   ACacheFillsAndSpills(kernels, random);
   GarbageIsSafe(kernels, random);

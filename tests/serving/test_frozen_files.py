@@ -1,5 +1,6 @@
 """`save` and `load`: the documented layout, and damage."""
 
+import collections
 import json
 import os
 
@@ -90,6 +91,14 @@ CHANGES = {
     "an id twice": lambda _, tensors: tensors["0.0.ids"].fill(1),
     "NaN or an infinity": lambda _, tensors: tensors["0.0.rows"].fill(np.inf),
     "features must be": lambda header, _: header["leaves"][0]["table"].update(features=2**40),
+    "at most 100 keys": lambda header, _: header["leaves"][0].update(path=["a"] * 3000),
+    "a leaf's path": lambda header, _: header["leaves"][0].update(path=[[-3]]),
+    "not a list": lambda header, _: header["leaves"][0].update(path=[{}]),
+    "two leaves have the path": lambda h, _: h["leaves"].append({"path": ["a"], "value": 1}),
+    "has the tensors": lambda _, tensors: tensors.update({"0.0.more": np.ones(())}),
+    "init must be": lambda h, _: h["leaves"][0]["table"]["members"][0].update(
+        init=["normal", 0, 1e300]
+    ),
     "did not write it": lambda header, _: header["leaves"][0].update(table=[]),
 }
 
@@ -100,6 +109,20 @@ def test_a_file_that_breaks_the_layout_is_refused(rng, text, tmp_path):
     rewrite(tmp_path / "file", CHANGES[text])
     with pytest.raises(ValueError, match=text):
         load(tmp_path / "file")
+
+
+def test_a_far_index_makes_no_long_list(tmp_path):
+    save(tmp_path / "file", [1])
+    rewrite(tmp_path / "file", lambda header, _: header["leaves"][0].update(path=[[10**12]]))
+    assert load(tmp_path / "file") == {10**12: 1}
+
+
+def test_the_header_is_strict_json(tmp_path):
+    save(tmp_path / "file", floats := [np.inf, -np.inf, np.nan])
+    json.loads(opened(tmp_path / "file")[0]["jzch"], parse_constant=pytest.fail)
+    np.testing.assert_array_equal(load(tmp_path / "file"), floats)
+    with pytest.raises(ValueError, match="two leaves have the path '1'"):
+        save(tmp_path / "file", collections.OrderedDict({1: 1, "1": 2}))
 
 
 def test_rows_may_be_in_any_order(rng, tmp_path):

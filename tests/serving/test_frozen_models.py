@@ -1,15 +1,25 @@
 """The same model code runs on frozen tables: NNX, Linen, collections and meshes."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support.harness import as_bags, assert_close, normal, padded, random_bags
 from support.marks import slow_except
 from support.meshes import LAYOUTS, each_layout
-from support.served import KEYS, LinenNet, Net, assert_same_table, filled, inputs, linen_variables
+from support.served import (
+    KEYS,
+    TABLES,
+    LinenNet,
+    Net,
+    assert_same_table,
+    filled,
+    inputs,
+    linen_variables,
+)
 
 import jzch
 from jzch._ops import _stream
@@ -120,3 +130,42 @@ def test_a_mesh_gives_what_one_device_does(rng, layout, portable, monkeypatch):
     held = np.asarray(split.records).reshape(-1, 6)[rows[:960], 2:].view(np.float32)
     np.testing.assert_array_equal(held, vectors)
     assert (rows[960:] == -1).all()
+
+
+@pytest.mark.parametrize("portable", slow_except([False], [False, True]))
+def test_one_device_reads_all_the_shards_of_an_uneven_stack(portable, tmp_path):
+    many = jzch.nnx.EmbedCollection(TABLES, rngs=nnx.Rngs(0))
+    sharding = NamedSharding(Mesh(np.array(jax.devices()[:4]), ("x",)), P("x"))
+    publisher, ids = Publisher(tmp_path), jzch.ids(np.arange(200))
+    replica = Replica(tmp_path, freeze(many, "float32", portable, sharding=sharding))
+    for name, count in ("user", 200), ("item", 190), ("unused", 2):
+        many.set_table(name, jzch.insert(many.table(name), ids[:count], np.ones((count, 4), "f")))
+        publisher.publish(many)
+        replica.refresh()
+    for served in replica.params, freeze(many, "float32", portable, sharding=sharding):
+        for name in "user", "item", "unused":
+            found = jzch.lookup(jax.device_get(served.table(name)), ids)
+            assert_close(found, jzch.lookup(many.table(name), ids), 1e-6)
+
+
+def test_the_result_is_placed_as_like_is(rng, tmp_path):
+    def create():
+        return {"t": jzch.Table.create(300, 5, sharding=on_two()), "w": jnp.ones(2)}
+
+    table, device = filled(rng)[0], jax.devices()[1]
+    Publisher(tmp_path).publish(tree := {"t": table, "w": jnp.ones(2)})
+    with jax.set_mesh(on_two().mesh):
+        split = Replica(tmp_path, jax.eval_shape(create))
+    moved = Replica(tmp_path, jax.device_put(tree, device))
+    for replica, devices in (split, on_two().device_set), (moved, {device}):
+        replica.refresh()
+        assert all(leaf.devices() == devices for leaf in jax.tree.leaves(replica.params))
+        assert_same_table(replica.params["t"], table)
+    assert split.params["t"].records.sharding.is_equivalent_to(on_two(), 3)
+    with pytest.raises(ValueError, match="does not say on which devices"):
+        Replica(tmp_path, jax.eval_shape(create))
+
+
+def test_a_checkpoint_refuses_a_frozen_module(tmp_path):
+    with pytest.raises(TypeError, match="read-only"):
+        jzch.checkpoint.save(tmp_path / "run", {"m": freeze(Net())})

@@ -1,11 +1,14 @@
 """A replica follows its publisher, and says when it cannot."""
 
+import errno
 import gc
 import json
 import os
 import shutil
 import threading
+import tracemalloc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import jax
@@ -29,6 +32,7 @@ from jzch.serving import (
     _entries,
     _loans,
     _marks,
+    _publisher,
     _stock,
     _tensors,
     freeze,
@@ -145,7 +149,7 @@ def test_another_shape_or_seed_makes_a_whole_version(rng, tmp_path):
 
 def test_the_folder_is_bounded_and_other_files_stay(rng, tmp_path):
     (tmp_path / "notes.txt").touch()
-    (tmp_path / f".{'0' * 32}.partial").touch()
+    (tmp_path / f".{'0' * 32}.partial/.tmp").mkdir(parents=True)
     table, keys, _ = filled(rng)
     publisher, late = Publisher(tmp_path, whole_every=3), Replica(tmp_path)
     for turn in range(8):
@@ -154,7 +158,8 @@ def test_the_folder_is_bounded_and_other_files_stay(rng, tmp_path):
         if turn == 1:
             late.refresh()
     kept = ["latest.json", "notes.txt", *(version(tmp_path, n).name for n in (7, 8))]
-    assert sorted({*os.listdir(tmp_path)} - {"publisher.lock"}) == kept
+    (mark,) = tmp_path.glob("stream-*")
+    assert sorted({*os.listdir(tmp_path)} - {"publisher.lock", mark.name}) == kept
     for replica in late, Replica(tmp_path):
         assert replica.refresh() == 8
         assert_same_table(replica.params, table)
@@ -167,10 +172,34 @@ def test_changes_that_outweigh_a_whole_version_bring_one(rng, tmp_path):
     assert wholes == [True, False, False, True, False]
 
 
-def foreign(folder):
+def test_dense_parameters_bound_the_folder_too_and_only_the_newest_are_held(tmp_path, monkeypatch):
+    monkeypatch.setattr(_publisher, "_FEW_FILE_BYTES", 7 << 20)
+    publisher = Publisher(tmp_path)
+    wholes = [publisher.publish(np.full(1 << 20, n, np.uint8)).whole for n in range(16)]
+    assert np.flatnonzero(wholes).tolist() == [0, 8]
+    tracemalloc.start()
+    (replica := Replica(tmp_path)).refresh()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (replica.params == 15).all()
+    assert 1 << 20 < peak < 5 << 20
+
+
+def test_a_whole_version_keeps_the_shapes(rng, tmp_path):
+    table, *_ = filled(rng, capacity=400)
+    publisher, replica, rows = Publisher(tmp_path, whole_every=1), Replica(tmp_path), set()
+    for count in range(1, 5):
+        publisher.publish(table := assign(table, KEYS[: 8 * count], count))
+        replica.refresh()
+        assert_same_table(replica.params, table)
+        rows.add(replica.params.capacity)
+    assert len(rows) == 1
+
+
+def foreign(folder, versions=3):
     """A folder with as many versions of another run."""
     with Publisher(other := folder.parent / "other") as publisher:
-        for seed in range(3):
+        for seed in range(versions):
             publisher.publish(assign(jzch.Table.create(300, 5), KEYS[:seed], 1))
     return other
 
@@ -214,6 +243,67 @@ def test_a_fault_is_an_error_until_the_next_version_mends_it(rng, fault, restart
     assert publisher.publish(table).whole or "record" in fault
     assert replica.refresh() == 4
     assert_same_table(replica.params, table)
+
+
+@pytest.mark.parametrize("pattern", ["latest.json", "version-*", "stream-*"])
+def test_one_foreign_file_beside_one_version_cuts_no_replica_off(pattern, tmp_path):
+    table, folder = jzch.Table.create(8, 2), tmp_path / "live"
+    Publisher(folder).publish(table)
+    (replica := Replica(folder)).refresh()
+    shutil.copy(*foreign(folder, 1).glob(pattern), folder)
+    assert Publisher(folder).publish(table).version == replica.refresh() == 2
+
+
+def test_a_removed_lock_lets_in_one_publisher_at_a_time(tmp_path):
+    first, replica = Publisher(folder := tmp_path / "live"), Replica(folder)
+    first.publish(1)
+    (folder / "publisher.lock").unlink()
+    with Publisher(folder) as second:
+        second.publish(2)
+        with pytest.raises(RuntimeError, match="Another Publisher"):
+            first.publish(0)
+        assert replica.refresh() == replica.params == 2
+    assert first.publish(3).version == replica.refresh() == replica.params == 3
+    shutil.rmtree(folder)
+    assert first.publish(4).version == replica.refresh() == replica.params == 4
+
+
+def test_one_number_never_stands_for_two_versions(tmp_path):
+    Publisher(folder := tmp_path / "live").publish(1)
+    backup = shutil.copytree(folder, tmp_path / "backup")
+    Publisher(folder).publish(2)
+    (replica := Replica(folder)).refresh()
+    shutil.rmtree(folder)
+    (publisher := Publisher(backup.rename(folder))).publish(0)
+    with pytest.raises(ValueError, match="another version 2"):
+        replica.refresh()
+    assert publisher.publish(3).version == replica.refresh() == replica.params == 3
+
+
+def test_a_publisher_leaves_a_folder_that_it_cannot_continue(tmp_path):
+    (tmp_path / "latest.json").write_text('{"format": 2}')
+    with pytest.raises(ValueError, match="upgrade jzch"):
+        Publisher(tmp_path)
+    (tmp_path / "latest.json").write_text("")
+    (stray := version(tmp_path, 10**12 - 1)).touch()
+    with pytest.raises(ValueError, match="Remove it"):
+        Publisher(tmp_path)
+    stray.unlink()
+    version(tmp_path, 1).mkdir()  # What cannot be cleared stays.
+    assert Publisher(tmp_path).publish(1).version == Replica(tmp_path).refresh() == 2
+
+
+def test_a_file_that_is_cut_during_a_read_is_an_error(tmp_path, monkeypatch):
+    Publisher(tmp_path).publish(np.ones(10**5))
+    cut = mock.Mock(side_effect=lambda header: os.truncate(version(tmp_path, 1), 0) or header)
+    monkeypatch.setattr(_tensors, "check_format", cut)
+    with pytest.raises((ValueError, OSError)):
+        load(version(tmp_path, 1))
+
+
+def test_a_file_system_that_cannot_sync_serves(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", mock.Mock(side_effect=OSError(errno.EINVAL, "")))
+    assert Publisher(tmp_path).publish(1).version == Replica(tmp_path).refresh() == 1
 
 
 def test_a_folder_that_went_back_or_was_reused_is_refused(tmp_path):
@@ -315,24 +405,50 @@ def test_threads_see_one_whole_version(rng, tmp_path):
     publisher, replica = Publisher(tmp_path, whole_every=7), Replica(tmp_path)
     ids, done, seen = jzch.ids(keys), threading.Event(), []
 
+    def serve_once():
+        params = replica.params
+        seen.append({*np.ravel(jzch.lookup(params["t"], ids)).tolist(), params["n"]})
+
     def serve():
         while not done.is_set():
-            params = replica.params
-            seen.append({*np.ravel(jzch.lookup(params["t"], ids)).tolist(), params["n"]})
+            serve_once()
 
-    threads = [threading.Thread(target=serve, daemon=True) for _ in range(2)]
-    try:
-        for n in range(20):
-            table = assign(assign(table, keys, n), random_keys(rng, 9), 0)
-            publisher.publish({"t": table, "n": n})
-            replica.refresh()
-            for thread in threads * (n == 0):
-                thread.start()
-    finally:
-        done.set()
-    for thread in threads:
-        thread.join()
+    with ThreadPoolExecutor() as pool:
+        try:
+            for n in range(20):
+                table = assign(assign(table, keys, n), random_keys(rng, 9), 0)
+                publisher.publish({"t": table, "n": n})
+                replica.refresh()
+                if n == 0:
+                    serve_once()
+                    servers = [pool.submit(serve) for _ in range(2)]
+        finally:
+            done.set()
+    for server in servers:
+        server.result()
     assert {len(each) for each in seen} == {1}
+    assert len(set.union(*seen)) > 1
+
+
+@pytest.mark.slow
+def test_a_computation_in_flight_keeps_its_version(rng, tmp_path):
+    @jax.jit
+    def late(table, ids, x):
+        zero = jax.lax.fori_loop(0, 300, lambda _, x: jnp.tanh(x @ x), x)[0, 0] > 5
+        return jzch.lookup(table, jzch.Ids.from_words(ids.low + zero, ids.high))
+
+    table, keys, _ = filled(rng, 256)
+    publisher, replica, records = Publisher(tmp_path), Replica(tmp_path), []
+    for n in range(5):
+        publisher.publish(assign(table, keys, n))
+        records.append((tmp_path / "latest.json").read_bytes())
+    for n, record in enumerate(records):
+        (tmp_path / "latest.json").write_bytes(record)
+        gc.collect(0)
+        replica.refresh()
+        if n == 1:
+            found = late(replica.params, jzch.ids(keys), np.eye(400, dtype=np.float32))
+    np.testing.assert_array_equal(found, 1)
 
 
 @pytest.mark.parametrize("keep", [lambda table: table.records, lambda t: np.asarray(t.records)[0]])
@@ -352,7 +468,7 @@ def test_memory_is_used_again_only_when_nothing_reads_it(rng, keep, tmp_path, mo
             kept.append((keep(replica.params), np.array(keep(replica.params))))
     for array, copy in kept:
         np.testing.assert_array_equal(array, copy)
-    assert made.call_count <= 3
+    assert 4 <= made.call_count < 7  # Two are kept, and two take turns.
 
 
 def test_neither_side_keeps_the_trainers_arrays(rng, tmp_path):

@@ -27,7 +27,7 @@ def table_at(step, sharding=None, scale=1):
 
 
 def _die_at_a_sync(pipe, folder, syncs):
-    def sync(path):
+    def sync(path, ignored):
         if not next(left):
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -57,7 +57,7 @@ def test_a_publisher_may_be_killed_at_any_point_and_has_no_rival(tmp_path):
     assert versions == sorted(versions)
     assert replica.params["step"] == 1
     Publisher(tmp_path).publish(table_at(0))
-    assert len([name for name in os.listdir(tmp_path) if name != "publisher.lock"]) == 2
+    assert len([name for name in os.listdir(tmp_path) if name != "publisher.lock"]) == 3
 
 
 def _train_together(pipe, address, processes, index, folder):

@@ -1,0 +1,65 @@
+"""Decides where the arrays that are read from a file go, given a model `like` them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding, Sharding, make_single_device_sharding
+from jax.sharding import PartitionSpec as P
+
+from jzch._storage import _offload
+
+
+class Placer:
+    """Gives a sharding to each leaf of `like`. None stands for an uncommitted array."""
+
+    def __init__(self, leaves: Iterable[Any]) -> None:
+        given = [sharding for sharding in map(_real_sharding, leaves) if sharding is not None]
+        meshes = {sharding.mesh for sharding in given if isinstance(sharding, NamedSharding)}
+        ambient = jax.sharding.get_mesh()
+        self._mesh = ambient if not ambient.empty else meshes.pop() if len(meshes) == 1 else None
+        if self._mesh is not None:
+            given.append(NamedSharding(self._mesh, P()))
+        self.shared = not all(sharding.is_fully_addressable for sharding in given)
+
+    def of(self, name: str, leaf: Any, axes: tuple[str, ...] = ()) -> Sharding | None:
+        """`axes` are those that the leaf's table is split over."""
+        if (real := _real_sharding(leaf)) is not None:
+            return real
+        if isinstance(leaf, jax.Array) and not axes:
+            return None
+        spec = P(axes) if axes else getattr(getattr(leaf, "sharding", None), "spec", P())
+        needed = set(jax.tree.leaves(tuple(spec)))
+        if not needed <= set(self._mesh.axis_names if self._mesh else ()):
+            raise ValueError(
+                f"{name!r} is split over the mesh axes {sorted(needed)}, but `like` does not say "
+                "on which devices; jax.eval_shape drops that. Read it under `with "
+                "jax.set_mesh(mesh):`, or give `like` real arrays or their shardings."
+            )
+        sharding = None if self._mesh is None else NamedSharding(self._mesh, spec)
+        return _in_host_memory(sharding) if _offload.is_offloaded(leaf) else sharding
+
+
+def beside(leaf: Any, table: Sharding | None, was_offloaded: bool = False) -> Sharding | None:
+    """The sharding of optimizer state, which by default is its table's, in the leaf's memory."""
+    if (real := _real_sharding(leaf)) is not None:
+        return real
+    # `nnx.eval_shape`, and `jax.eval_shape` in jax 0.10, drop the memory from a description.
+    abstract = isinstance(leaf, jax.ShapeDtypeStruct)
+    offloaded = _offload.is_offloaded(leaf) or (abstract and was_offloaded)
+    return _in_host_memory(table) if offloaded else table
+
+
+def _in_host_memory(sharding: Sharding | None) -> Sharding:
+    with jax.set_mesh(None):
+        return (sharding or jax.numpy.zeros(()).sharding).with_memory_kind(_offload.MEMORY_KIND)
+
+
+def _real_sharding(leaf: Any) -> Sharding | None:
+    sharding = getattr(leaf, "sharding", None)
+    if isinstance(leaf, jax.Array):
+        return sharding if leaf.committed else None
+    if isinstance(sharding, NamedSharding):
+        return sharding if isinstance(sharding.mesh, Mesh) else None
+    # This is what the description of an uncommitted array has.
+    return None if sharding == make_single_device_sharding(jax.local_devices()[0]) else sharding
