@@ -10,7 +10,7 @@ from jzch._ops._rows import Rows
 from jzch._storage._heads import Numbers
 from jzch._storage._records import Keys, ids_of
 from jzch.serving import _entries
-from jzch.serving._entries import Digest, Listed, Listing
+from jzch.serving._entries import Digest, Listed, Roster
 from jzch.serving._freeze import Chosen
 
 
@@ -37,15 +37,15 @@ class Register:
                 records[member].append(new := source.encode(member, own.ids, own.weights))
                 self._rows.members[at], self._rows.ids[at] = member, ids_of(new)
                 self._rows.hashes[at] = _entries.hashes_of(new)
-        now, listings = self._rows.pick(written), []
+        now, rosters = self._rows.pick(written), []
         for member, digest in enumerate(self._digests):
             before, after = (each.pick(each.members == member) for each in (old, now))
             digest = self._digests[member] = digest.plus(before.hashes, -1).plus(after.hashes)
             columns = _entries.columns_in(source.stack.coding, records.pop(0))
             if (same := _among(after.hashes, before.hashes)).any():
                 columns = {name: column[~same] for name, column in columns.items()}
-            listings.append(Listing(columns, before.ids[~_among(before.ids, after.ids)], digest))
-        return Listed(source.stack, listings)
+            rosters.append(Roster(columns, before.ids[~_among(before.ids, after.ids)], digest))
+        return Listed(source.stack, rosters)
 
 
 class _Published(NamedTuple):

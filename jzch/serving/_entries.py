@@ -47,7 +47,7 @@ class Digest(NamedTuple):
         )
 
 
-class Listing(NamedTuple):
+class Roster(NamedTuple):
     """What a file has of one member. A published version has the digest of all that results."""
 
     columns: Columns
@@ -66,7 +66,7 @@ class Listed(NamedTuple):
     """A table's entry."""
 
     stack: Stack
-    listings: Sequence[Listing]
+    rosters: Sequence[Roster]
 
 
 class Dense(NamedTuple):
@@ -109,7 +109,7 @@ def write(path: Any, routes: Sequence[Route], entries: Sequence[Any], **more: An
     for i, (route, entry) in enumerate(zip(routes, entries, strict=True)):
         if isinstance(entry, Listed):
             leaves.append({"path": route, "table": _described(entry)})
-            for member, (columns, removed, _) in enumerate(entry.listings):
+            for member, (columns, removed, _) in enumerate(entry.rosters):
                 own = {**columns, **({"removed": removed} if len(removed) else {})}
                 tensors |= {f"{i}.{member}.{name}": column for name, column in own.items()}
         elif isinstance(entry, Dense):
@@ -151,11 +151,11 @@ def _none(coding: Coding) -> Words:
 def _described(entry: Listed) -> dict[str, Any]:
     coding = entry.stack.coding
     members: list[dict[str, Any]] = []
-    for (name, seed, init), listing in zip(entry.stack.members, entry.listings, strict=True):
+    for (name, seed, init), roster in zip(entry.stack.members, entry.rosters, strict=True):
         start = [init._kind.name.lower(), init._offset, init._scale]
         members.append({"name": name, "seed": f"{seed:016x}", "init": start})
-        if listing.digest is not None:
-            members[-1] |= {"size": listing.digest.size, "digest": f"{listing.digest.total:016x}"}
+        if roster.digest is not None:
+            members[-1] |= {"size": roster.digest.size, "digest": f"{roster.digest.total:016x}"}
     return {
         "dtype": coding.storage.name.lower(),
         "features": coding.features,
@@ -169,7 +169,7 @@ def _listed(fields: Mapping[str, Any], groups: Mapping[str, dict[str, Any]], i: 
     features = _checks.whole("features", fields["features"], 1, _format.MAX_FEATURES)
     source = _checks.choice("source", fields["source"], ("float32", "bfloat16"))
     coding = Coding(storage_named(fields["dtype"]), features, source == "bfloat16")
-    members, listings = [], []
+    members, rosters = [], []
     for n, member in enumerate(fields["members"]):
         kind, *spread = member["init"]
         init = Init(Distribution[kind.upper()], *map(_float32, spread))
@@ -184,10 +184,10 @@ def _listed(fields: Mapping[str, Any], groups: Mapping[str, dict[str, Any]], i: 
         if "scale" in columns and not np.isfinite(_records.largest_of(coding, columns)).all():
             raise ValueError("`scale` is too large")
         _check_column("removed", removed, np.uint64, (removed.size,))
-        listings.append(Listing(columns, removed, digest))
+        rosters.append(Roster(columns, removed, digest))
     if not members or len({member.name for member in members}) < len(members):
         raise ValueError("a stack has no table, or two of one name")
-    return Listed(Stack(coding, tuple(members), bool(fields["portable"])), listings)
+    return Listed(Stack(coding, tuple(members), bool(fields["portable"])), rosters)
 
 
 def _float32(value: Any) -> float:

@@ -207,7 +207,7 @@ class Publisher:
         self._latest = latest
         if whole:
             self._versions.clear(version)
-        lists = [each for entry in entries if isinstance(entry, Listed) for each in entry.listings]
+        lists = [each for entry in entries if isinstance(entry, Listed) for each in entry.rosters]
         changed = sum(len(each.columns["ids"]) for each in lists)
         removed = sum(len(each.removed) for each in lists)
         columns = sum(column.nbytes for each in lists for column in each.columns.values())

@@ -10,9 +10,9 @@ import numpy as np
 from jzch._base._contract import Coding
 from jzch._storage._records import ids_of
 from jzch.serving import _entries, _model, _tensors
-from jzch.serving._entries import Digest, Listed, Listing
+from jzch.serving._entries import Digest, Listed, Roster
 from jzch.serving._model import Template
-from jzch.serving._saving import Shape, local_path
+from jzch.serving._saving import Mould, local_path
 from jzch.serving._stack import Edits, Stocks
 from jzch.serving._versions import Latest, Versions
 
@@ -24,7 +24,7 @@ class _Followed(NamedTuple):
     digests: list[Digest]
 
 
-class _Version(NamedTuple):
+class _Parsed(NamedTuple):
     routes: list[_model.Route]
     entries: list[Any]
     is_whole: bool
@@ -116,41 +116,41 @@ class Replica:
             raise ValueError(f"{folder} now has another version {latest.version}.")
         return latest
 
-    def _history(self, latest: Latest) -> list[_Version]:
+    def _history(self, latest: Latest) -> list[_Parsed]:
         """Those that it lacks, newest first. Only the newest keeps its dense arrays."""
-        history: list[_Version] = []
+        history: list[_Parsed] = []
         for file in self._versions.chain(latest, self._served and self._served.latest.checksum):
             routes, entries = _entries.parsed(file)
             entries = [e if isinstance(e, Listed) or not history else None for e in entries]
-            history.append(_Version(routes, entries, file.header["parent"] is None))
+            history.append(_Parsed(routes, entries, file.header["parent"] is None))
         return history
 
-    def _applied(self, latest: Latest, history: list[_Version]) -> _Served:
+    def _applied(self, latest: Latest, history: list[_Parsed]) -> _Served:
         routes, entries, _ = history[0]
-        shape, before = Shape(routes, entries, self._like), self._served
+        mould, before = Mould(routes, entries, self._like), self._served
         whole = history.pop().entries if history[-1].is_whole else None
         last = before.tables if before else {}
         tables, leaves, path = {}, [], self._versions.path(latest.version)
         for i, entry in enumerate(entries):
             if not isinstance(entry, Listed):
-                leaves.append(shape.made(i, entry))
+                leaves.append(mould.made(i, entry))
                 continue
             with _tensors.parsing(path):
                 if whole is None:
                     table = last[i]
                 else:
                     after = last[i].stocks if i in last else None
-                    table = _counted(shape.made(i, whole[i], roomy=True, after=after))
+                    table = _counted(mould.made(i, whole[i], roomy=True, after=after))
                 if history:
                     table = _edited(table, [each.entries[i] for each in history])
-            if table.digests != [listing.digest for listing in entry.listings]:
+            if table.digests != [roster.digest for roster in entry.rosters]:
                 raise ValueError(
                     f"With {path}, the table {'.'.join(_model.route_key(routes[i]))!r} "
                     "would differ from the trainer's: its digest is wrong."
                 )
             tables[i] = table
             leaves.append(table.stocks)
-        return _Served(latest, tables, shape.filled(leaves))
+        return _Served(latest, tables, mould.filled(leaves))
 
 
 def _counted(stocks: Stocks) -> _Followed:
@@ -162,8 +162,8 @@ def _counted(stocks: Stocks) -> _Followed:
 
 def _edited(table: _Followed, versions: Sequence[Listed]) -> _Followed:
     """The digests change by what the table had of the edited ids, and by what it has now."""
-    by_member = zip(*(each.listings for each in versions), strict=True)
-    edits = [_merged(table.stocks.stack.coding, listings) for listings in by_member]
+    by_member = zip(*(each.rosters for each in versions), strict=True)
+    edits = [_merged(table.stocks.stack.coding, rosters) for rosters in by_member]
     (stocks, lost), digests = table.stocks.edited(edits), []
     for member, (digest, each) in enumerate(zip(table.digests, edits, strict=True)):
         ids = np.concatenate([each.removed, ids_of(each.records)])
@@ -172,10 +172,10 @@ def _edited(table: _Followed, versions: Sequence[Listed]) -> _Followed:
     return _Followed(stocks, digests)
 
 
-def _merged(coding: Coding, listings: Sequence[Listing]) -> Edits:
+def _merged(coding: Coding, rosters: Sequence[Roster]) -> Edits:
     """The last that is said of each id, in versions from the newest on."""
-    records = np.concatenate([block for each in listings for block in each.records(coding)])
-    parts = [part for each in listings for part in (each.columns["ids"], each.removed)]
+    records = np.concatenate([block for each in rosters for block in each.records(coding)])
+    parts = [part for each in rosters for part in (each.columns["ids"], each.removed)]
     sent = np.repeat(np.arange(len(parts)) % 2 == 0, list(map(len, parts)))
     ids, last = np.unique(np.concatenate(parts), return_index=True)
     rows = np.cumsum(sent)[last[sent[last]]] - 1

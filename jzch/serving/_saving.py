@@ -12,7 +12,7 @@ from jzch._base import _mesh
 from jzch._storage import _frozen
 from jzch._storage._frozen import FrozenTable
 from jzch.serving import _entries, _model, _tensors
-from jzch.serving._entries import Dense, Listed, Listing
+from jzch.serving._entries import Dense, Listed, Roster
 from jzch.serving._freeze import Chosen
 from jzch.serving._model import Model, Route, Template
 from jzch.serving._stack import Stocks
@@ -46,8 +46,8 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     if file.header.get("parent") is not None:
         raise ValueError(f"{path} has only the changes since another version. Use a Replica.")
     routes, entries = _entries.parsed(file)
-    shape = Shape(routes, entries, template)
-    return shape.filled([shape.made(i, entry) for i, entry in enumerate(entries)])
+    mould = Mould(routes, entries, template)
+    return mould.filled([mould.made(i, entry) for i, entry in enumerate(entries)])
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
@@ -56,7 +56,7 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser().absolute()
 
 
-class Shape:
+class Mould:
     """Puts a file's leaves into a model like the user's, which it checks that they fit."""
 
     def __init__(self, routes: list[Route], entries: Sequence[Any], like: Template | None) -> None:
@@ -86,11 +86,11 @@ class Shape:
         """A leaf, from its entry in a whole file. A table is still on the host."""
         like, sharding = self._likes[i], self._shardings[i]
         if isinstance(entry, Listed):
-            stack, listings = entry.stack, list(enumerate(entry.listings))
+            stack, rosters = entry.stack, list(enumerate(entry.rosters))
             if isinstance(like, FrozenTable) and like._spec.portable:
                 stack = stack._replace(portable=True)
-            ids = ((n, listing.columns["ids"]) for n, listing in listings)
-            records = ((n, b) for n, listing in listings for b in listing.records(stack.coding))
+            ids = ((n, roster.columns["ids"]) for n, roster in rosters)
+            records = ((n, b) for n, roster in rosters for b in roster.records(stack.coding))
             return Stocks.make(stack, ids, records, sharding, roomy, after)
         if not isinstance(entry, Dense):
             return entry
@@ -116,7 +116,7 @@ def _entry(name: str, leaf: Any) -> Any:
     coding, held = leaf._spec.coding, _frozen.held_records(leaf)
     chosen = Chosen(name, leaf, coding.storage)
     return Listed(
-        chosen.stack, [Listing(_entries.columns_in(coding, held[n])) for n in chosen.numbers]
+        chosen.stack, [Roster(_entries.columns_in(coding, held[n])) for n in chosen.numbers]
     )
 
 

@@ -18,7 +18,7 @@ from jzch._storage._heads import Numbers, Words
 from jzch._storage._policies import Init
 from jzch._storage._records import Keys
 from jzch._storage._spec import tag_of
-from jzch.serving._stock import Change, Plan, Stock, shard_of
+from jzch.serving._stock import Plan, Revision, Stock, shard_of
 
 _SEED = slice(Layout.SEED_LOW, Layout.SEED_HIGH + 1)
 _SPREAD = slice(Layout.INIT_OFFSET, Layout.INIT_SCALE + 1)
@@ -130,7 +130,7 @@ class Stocks:
         """Its next version, and the records that each member loses. It must have all the shards."""
         if not any(len(each.removed) or len(each.records) for each in edits):
             return self, [each.records for each in edits]
-        changes: dict[int, list[Change]] = {shard: [] for shard in self._stocks}
+        changes: dict[int, list[Revision]] = {shard: [] for shard in self._stocks}
         sizes = np.diff([stock.starts for stock in self._stocks.values()])
         lost = []
         for member, (removed, records) in enumerate(edits):

@@ -38,7 +38,7 @@ class Plan(NamedTuple):
         return [before * shelves // total + n for n, before in enumerate(befores)]
 
 
-class Change(NamedTuple):
+class Revision(NamedTuple):
     """To one member of a stock, in order of hash.
 
     Attributes:
@@ -89,17 +89,17 @@ class Stock:
         places, held = self._search(member, hashes)
         return places[held]
 
-    def change(self, member: int, removed: Keys, hashes: Keys, records: Words) -> Change:
+    def change(self, member: int, removed: Keys, hashes: Keys, records: Words) -> Revision:
         places, held = self._search(member, hashes)
-        return Change(self.rows_of(member, removed), places, ~held, hashes, records)
+        return Revision(self.rows_of(member, removed), places, ~held, hashes, records)
 
-    def replaced(self, change: Change) -> Words:
+    def replaced(self, change: Revision) -> Words:
         """The records that a change removes or overwrites."""
         return self.records.take(np.concatenate([change.gone, change.places[~change.new]]), axis=0)
 
-    def changed(self, changes: Sequence[Change], plan: Plan) -> "Stock":
+    def changed(self, changes: Sequence[Revision], plan: Plan) -> "Stock":
         """A new stock. Readers of this one see no change."""
-        whole = Change._make(map(np.concatenate, zip(*changes, strict=True)))
+        whole = Revision._make(map(np.concatenate, zip(*changes, strict=True)))
         targets = whole.places - np.searchsorted(whole.gone, whole.places)
         targets += np.cumsum(whole.new) - whole.new
         hashes, sources = self._hashes, None

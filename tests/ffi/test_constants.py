@@ -35,6 +35,7 @@ WORDS = {
     "SHELF_WORDS": "sizeof(Shelf) / 4",
     "SCORE_BYTES": "4 * kRecordScores",
     "SEAL": "kSeal",
+    "GOLDEN": "kGolden",
     "HELD": "kHeld",
     "FRESH": "kFresh",
     "TOUCH_MASK": "kTouchMask",

@@ -333,10 +333,10 @@ def test_the_digest_catches_a_publisher_that_leaves_a_change_out(rng, lost, tmp_
     replica.refresh()
 
     def lossy(path, routes, entries, **more):
-        ((stack, (listing,)),) = entries
-        short = jax.tree.map(lambda array: array[1:], getattr(listing, lost))
+        ((stack, (roster,)),) = entries
+        short = jax.tree.map(lambda array: array[1:], getattr(roster, lost))
         return write(
-            path, routes, [_entries.Listed(stack, [listing._replace(**{lost: short})])], **more
+            path, routes, [_entries.Listed(stack, [roster._replace(**{lost: short})])], **more
         )
 
     with mock.patch.object(_entries, "write", lossy):
