@@ -18,19 +18,22 @@ _context.set_forkserver_preload(
 )
 
 
-def _main(function, args, devices, cache, pipe):
+def _main(function, args, devices, alone, pipe):
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", devices)
-    jax.config.update("jax_enable_compilation_cache", cache)
+    # With jax 0.12.1, a step hangs if one process loads it from the cache and another compiles it.
+    jax.config.update("jax_enable_compilation_cache", alone)
     pipe.send(function(pipe, *args))
+    if not alone:  # Its exit would break a collective that the others have yet to finish.
+        pipe.poll(LIMIT)
 
 
 @contextlib.contextmanager
-def start(function, *args, devices, cache=True):
+def start(function, *args, devices, alone=True):
     """Calls `function(pipe, *args)` and sends its result. Yields the process and the other end."""
     ours, theirs = _context.Pipe()
     process = _context.Process(
-        target=_main, args=(function, args, devices, cache, theirs), daemon=True
+        target=_main, args=(function, args, devices, alone, theirs), daemon=True
     )
     with ours:
         with theirs:
@@ -65,8 +68,7 @@ def together(function, *args, processes, devices):
     """Returns `function(pipe, address, processes, index, *args)` from each of the processes."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    # With jax 0.12.1, a step hangs if one process loads it from the cache and another compiles it.
-    options = {"devices": devices, "cache": processes == 1}
+    options = {"devices": devices, "alone": processes == 1}
     with contextlib.ExitStack() as stack:
         pipes = [
             stack.enter_context(start(function, address, processes, i, *args, **options))[1]
