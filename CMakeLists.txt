@@ -45,8 +45,8 @@ endfunction()
 
 add_library(jzch_cpu_kernels OBJECT csrc/cpu/admit.cc csrc/cpu/frozen.cc csrc/cpu/groups.cc
                                     csrc/cpu/lookup.cc csrc/cpu/memory.cc csrc/cpu/merge.cc
-                                    csrc/cpu/moves.cc csrc/cpu/partition.cc csrc/cpu/simd.cc
-                                    csrc/cpu/workers.cc csrc/cpu/write.cc)
+                                    csrc/cpu/moves.cc csrc/cpu/partition.cc csrc/cpu/search.cc
+                                    csrc/cpu/simd.cc csrc/cpu/workers.cc csrc/cpu/write.cc)
 target_link_libraries(jzch_cpu_kernels PUBLIC jzch_options)
 
 jzch_library(jzch_cpu csrc/cpu/handlers.cc)

@@ -16,12 +16,13 @@ from jzch._ops._inspect import Stats, TableFullWarning, items, stats
 from jzch._ops._lookup import locate, lookup, lookup_grad
 from jzch._ops._prune import prune
 from jzch._ops._resize import resize
+from jzch._ops._retrieval import frequency, sample, top_k
 from jzch._ops._sparse_grad import SparseGrad, accumulate
 from jzch._storage._config import Feature, TableConfig
 from jzch._storage._table import Table
 
 if TYPE_CHECKING:
-    from jzch import checkpoint, linen, nnx, serving, tiers
+    from jzch import checkpoint, interop, linen, nnx, serving, tiers
 
 __all__ = [
     "Bags",
@@ -40,9 +41,11 @@ __all__ = [
     "concatenate",
     "evict",
     "ffi",
+    "frequency",
     "ids",
     "init",
     "insert",
+    "interop",
     "isin",
     "items",
     "linen",
@@ -55,9 +58,11 @@ __all__ = [
     "prune",
     "remove",
     "resize",
+    "sample",
     "serving",
     "stats",
     "tiers",
+    "top_k",
     "value_and_grad",
     "where",
 ]

@@ -68,10 +68,10 @@ class Embed(nn.Module):
             admission=self.admission,
         )
 
-    def __call__(self, ids: Ids, *, unseen: str = "init") -> jax.Array:
-        """Returns [*ids.shape, features]. `unseen` is as in `jzch.lookup`."""
+    def __call__(self, ids: Ids, *, unseen: str = "init", touch: bool = True) -> jax.Array:
+        """Returns [*ids.shape, features]. `unseen` and `touch` are as in `jzch.lookup`."""
         _batch.refuse_bags(ids)
-        return _lookup.lookup(self.table, ids, unseen, self.dtype)
+        return _lookup.lookup(self.table, ids, unseen, self.dtype, touch=touch)
 
 
 class EmbedBag(Embed):
@@ -83,10 +83,10 @@ class EmbedBag(Embed):
 
     combiner: str = "sum"
 
-    def __call__(self, ids: Ids | Bags, *, unseen: str = "init") -> jax.Array:
+    def __call__(self, ids: Ids | Bags, *, unseen: str = "init", touch: bool = True) -> jax.Array:
         """Returns [bags, features]. Ids are pooled over their last axis."""
         combiner = _checks.choice("combiner", self.combiner, _batch.COMBINERS)
-        return _lookup.lookup(self.table, ids, unseen, self.dtype, combiner=combiner)
+        return _lookup.lookup(self.table, ids, unseen, self.dtype, combiner=combiner, touch=touch)
 
 
 class EmbedCollection(nn.Module):
@@ -115,10 +115,10 @@ class EmbedCollection(nn.Module):
         }
 
     def __call__(
-        self, inputs: Mapping[str, Ids | Bags], *, unseen: str = "init"
+        self, inputs: Mapping[str, Ids | Bags], *, unseen: str = "init", touch: bool = True
     ) -> dict[str, jax.Array]:
         """Looks up each of the features given, as `jzch.lookup` does."""
-        return self._plan().lookup(self.stacks, inputs, unseen, self.dtype)
+        return self._plan().lookup(self.stacks, inputs, unseen, self.dtype, touch)
 
     @nn.nowrap
     def table(self, params: Mapping[str, Any], name: str) -> Table:

@@ -178,10 +178,10 @@ class Embed(nnx.Module):
     def features(self) -> int:
         return self.table.features
 
-    def __call__(self, ids: Ids, *, unseen: str = "init") -> jax.Array:
-        """Returns [*ids.shape, features]. `unseen` is as in `jzch.lookup`."""
+    def __call__(self, ids: Ids, *, unseen: str = "init", touch: bool = True) -> jax.Array:
+        """Returns [*ids.shape, features]. `unseen` and `touch` are as in `jzch.lookup`."""
         _batch.refuse_bags(ids)
-        return _lookup.lookup(self.arrays.get(), ids, unseen, self.dtype)
+        return _lookup.lookup(self.arrays.get(), ids, unseen, self.dtype, touch=touch)
 
 
 class EmbedBag(Embed):
@@ -198,9 +198,11 @@ class EmbedBag(Embed):
         self.combiner = _checks.choice("combiner", combiner, _batch.COMBINERS)
         super().__init__(capacity, features, rngs=rngs, **options)
 
-    def __call__(self, ids: Ids | Bags, *, unseen: str = "init") -> jax.Array:
+    def __call__(self, ids: Ids | Bags, *, unseen: str = "init", touch: bool = True) -> jax.Array:
         """Returns [bags, features]. Ids are pooled over their last axis."""
-        return _lookup.lookup(self.arrays.get(), ids, unseen, self.dtype, combiner=self.combiner)
+        return _lookup.lookup(
+            self.arrays.get(), ids, unseen, self.dtype, combiner=self.combiner, touch=touch
+        )
 
 
 class EmbedCollection(nnx.Module):
@@ -236,11 +238,11 @@ class EmbedCollection(nnx.Module):
         )
 
     def __call__(
-        self, inputs: Mapping[str, Ids | Bags], *, unseen: str = "init"
+        self, inputs: Mapping[str, Ids | Bags], *, unseen: str = "init", touch: bool = True
     ) -> dict[str, jax.Array]:
         """Looks up each of the features given, as `jzch.lookup` does."""
         stacks = {key: arrays.get() for key, arrays in self.stacks.items()}
-        return self._plan.lookup(stacks, inputs, unseen, self.dtype)
+        return self._plan.lookup(stacks, inputs, unseen, self.dtype, touch)
 
     def table(self, name: str) -> Table:
         """One table, for `jzch.stats`, `jzch.items` and the like. It shares its stack's arrays."""

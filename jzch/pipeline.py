@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import optax
 
 from jzch import _trees
-from jzch._base._contract import Part
 from jzch._grad import _autodiff
 from jzch._grad._autodiff import Traced
 from jzch._grad._replay import Saved
@@ -114,8 +113,10 @@ class SemiSync:
         )
         nodes = traced.flat.tree.flatten_up_to(grads)
         for i in traced.flat.tables:
-            own = [k for k, n in enumerate(trained) if traced.sites[n].table == i and k in used]
-            parts = [Part(cotangents[k], carry.lookups[trained[k]].batch) for k in own]
+            own = [
+                (k, n) for k, n in enumerate(trained) if traced.sites[n].table == i and k in used
+            ]
+            parts = [traced.sites[n].kind(cotangents[k], carry.lookups[n].batch) for k, n in own]
             saved = sparse_grad(parts, merge_tokens(tokens), traced.spec(i), nodes[i]._features)
             nodes[i] += summed_over_replicas(saved, traced.tables[i].weights)
         updates, opt_state = self._tx.update(

@@ -50,6 +50,7 @@ class Counters {
 JZCH_HD bool Admits(const WriteCall& call, int32_t segment, uint64_t hash) {
   const Policies& policies = call.policies;
   if (!IsUpdate(call.action) || policies.admission == kAdmitAll) return true;
+  if (OnlyTrains(call)) return false;
   if (policies.admission == kAdmitAfter) {
     return Counters(call.table, segment, hash).Read() + 1 >= policies.threshold;
   }

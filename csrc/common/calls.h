@@ -98,6 +98,21 @@ struct LocateCall {
   uint32_t* token;
 };
 
+// Finds one member's k best ids for each query, best first, and then missing ones.
+template <class Stored>
+struct SearchCall {
+  Stored table;
+  int32_t member;
+  const float* queries;  // [queries, width]
+  Batch excluded;        // A bag for each query.
+  int32_t k;
+  bool alone;     // As in ReadCall.
+  float* scores;  // [queries, k], as are the next three.
+  uint32_t *low, *high;
+  bool* present;
+  uint32_t* token;
+};
+
 // Merges equal ids, without a table. Results are ordered by (segment, hash); past the distinct ids,
 // `members` is kNone, `segments` is the router's count and the rest is zero.
 struct MergeCall {
@@ -149,9 +164,8 @@ enum Removal : uint32_t {
 
 JZCH_HD bool IsUpdate(int32_t action) { return action < kAssign; }
 
-// An update whose rule is the user's. It has no values: it gives new rows their initial vectors and
-// fresh ones zero state, and leaves the rest to the caller.
-JZCH_HD bool OnlyStartsRows(int32_t action) { return action < 0; }
+// The kernels do not have such a rule, so its updates come without values.
+JZCH_HD bool IsUsersRule(int32_t action) { return action < 0; }
 
 // A write is these phases in order. One call runs them all, or none to skip a step. Ids that arrive
 // in rounds run each phase over all the rounds before the next, and give the same table provided
@@ -167,7 +181,7 @@ enum Phase : uint32_t {
 };
 
 enum Policy : uint32_t { kKeep = 0, kLru = 1, kLfu = 2, kTtl = 3 };
-enum Admission : uint32_t { kAdmitAll = 0, kAdmitAfter = 1, kAdmitByChance = 2 };
+enum Admission : uint32_t { kAdmitAll = 0, kAdmitAfter = 1, kAdmitByChance = 2, kAdmitNone = 3 };
 
 // The settings that are fixed when a program is compiled, so the host can leave out whole kernels.
 struct Policies {
@@ -200,5 +214,14 @@ struct WriteCall {
   int32_t state_width;
   Link* links;  // [segments]; updates only.
 };
+
+// An update with no values keeps the books, gives new rows their initial vectors and fresh ones
+// zero state, and leaves the rest to the caller.
+JZCH_HD bool OnlyStartsRows(const WriteCall& call) {
+  return IsUpdate(call.action) && call.value_width == 0;
+}
+
+// One that follows it in the same step may train the held rows, and leave the books alone.
+JZCH_HD bool OnlyTrains(const WriteCall& call) { return call.policies.admission == kAdmitNone; }
 
 }  // namespace jzch

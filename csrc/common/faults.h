@@ -29,6 +29,9 @@ inline const char* Explain(uint32_t fault) {
     case kOnlyCache:
       return "jzch.prune cannot see the rows that a tier's store holds. Restore a checkpoint into "
              "a plain table to prune it, or fetch ids and use jzch.remove.";
+    case kNotWhole:
+      return "a tiered table is only the cache of a store, so it cannot be searched or sampled. "
+             "Use jzch.serving.freeze(table, tier=tier), which has every id.";
     default:
       return "the table's bookkeeping is corrupt, or of a format that this version cannot read. "
              "A cast or an average of a table's arrays, as in nnx.EMA, ruins its ids: leave tables "

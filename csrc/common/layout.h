@@ -45,7 +45,7 @@ struct alignas(16) SketchLine {
   uint32_t words[16];
 };
 
-// Why a write was refused.
+// Why a call was refused.
 enum Fault : uint32_t {
   kNoFault = 0,
   kCorrupt = 1,     // A head is not of this format or contradicts itself, or the seal broke.
@@ -56,6 +56,7 @@ enum Fault : uint32_t {
   kBadRate = 6,     // The learning rate is negative or not finite.
   kNotFetched = 7,  // A cache has no row for an id.
   kOnlyCache = 8,   // A write that is meant for every row met a cache.
+  kNotWhole = 9,    // So did a read.
 };
 
 struct Head {

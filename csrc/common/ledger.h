@@ -23,12 +23,13 @@ JZCH_HD Fault CheckSegment(const WriteCall& call, int32_t segment) {
   if (IsCache(head) && call.action == kRemove && call.control->removal == kPrune) return kOnlyCache;
   if (!IsUpdate(call.action)) return kNoFault;
   // The count went on while updates were skipped, so none may follow.
-  if (head.fault != kNoFault) return static_cast<Fault>(Min<uint32_t>(head.fault, kOnlyCache));
+  if (head.fault != kNoFault) return static_cast<Fault>(Min<uint32_t>(head.fault, kNotWhole));
   const Control& control = *call.control;
   const Link& link = call.links[segment];
   if (link.rule != static_cast<uint32_t>(call.action)) return kWrongRule;
   if (link.version != head.version || link.lineage != head.lineage) return kWrongState;
-  if (control.step <= link.step || control.step > INT32_MAX) return kLostCount;
+  const bool behind = OnlyTrains(call) ? control.step < link.step : control.step <= link.step;
+  if (behind || control.step > INT32_MAX) return kLostCount;
   const bool rate_is_sane = control.rate >= 0 && control.rate < INFINITY;
   return rate_is_sane ? Rules::Check(call.action, control) : kBadRate;
 }
@@ -130,6 +131,7 @@ JZCH_HD uint32_t Touches(const Policies& policies, const Slot& slot, uint32_t no
 // A slot after this write has acted on its row.
 JZCH_HD Slot Touched(const WriteCall& call, Slot slot, uint32_t now) {
   if (call.action == kPut) return {slot.low, slot.high, slot.stamp, slot.score & ~kPinned};
+  if (OnlyTrains(call)) return {slot.low, slot.high, slot.stamp, slot.score & ~kFresh};
   const uint32_t touches = Touches(call.policies, slot, now);
   slot.stamp = Max(slot.stamp, now);
   slot.score = IsUpdate(call.action) ? kHeld | Min(touches + kOneTouch, kTouchMask)
@@ -166,7 +168,7 @@ struct Tally {
 };
 
 JZCH_HD bool Evicts(const WriteCall& call) {
-  return call.policies.eviction != kKeep && call.action != kRemove;
+  return call.policies.eviction != kKeep && call.action != kRemove && !OnlyTrains(call);
 }
 
 // Whether the held rows must be pinned, asked before RecordMark. Most writes evict nothing.
@@ -182,6 +184,7 @@ JZCH_HD void RecordMark(Head& head, Tally tally) {
 }
 
 JZCH_HD void RecordApply(const WriteCall& call, int32_t segment, Tally tally) {
+  if (OnlyTrains(call)) return;
   Head& head = call.table.heads[segment];
   if (call.action == kRemove) {
     if (!NeedsFetch(call, segment)) head.vacant += tally.held;

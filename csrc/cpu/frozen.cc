@@ -3,6 +3,7 @@
 
 #include "cpu/bag_sums.h"
 #include "cpu/kernels.h"
+#include "cpu/records.h"
 #include "cpu/shelver.h"
 
 namespace jzch::cpu {
@@ -10,40 +11,6 @@ namespace {
 
 void FillVector(const FrozenCall call, int32_t source, int64_t entry, float* out) {
   Vectorised([&] { FillRowless(call, source, entry, 0, call.table.width, out); });
-}
-
-template <class Code>
-Code CodeAt(const uint32_t* codes, int64_t i) {
-  Code code;
-  memcpy(&code, reinterpret_cast<const char*>(codes) + i * sizeof(Code), sizeof(Code));
-  return code;
-}
-
-// Adds columns [first, first + kColumns) of a record's scaled vector to a sum.
-template <Storage kStorage, int kColumns>
-void AddColumns(float* sum, const uint32_t* record, float weight, int64_t first) {
-  const uint32_t* codes = record + LeadingWords(kStorage);
-  const float scale = kStorage >= kInt8 ? BitCast<float>(record[2]) : 0;
-  const float bias = kStorage >= kInt8 ? BitCast<float>(record[3]) : 0;
-  const auto add = [&](int i, uint32_t code) {
-    sum[i] += weight * Decode(kStorage, code, scale, bias);
-  };
-  if constexpr (kStorage != kInt4) {
-    constexpr int32_t kBits = BitsOf(kStorage);
-    using Code = std::conditional_t<kBits == 32, uint32_t,
-                                    std::conditional_t<kBits == 16, uint16_t, uint8_t>>;
-    for (int i = 0; i < kColumns; ++i) add(i, CodeAt<Code>(codes, first + i));
-  } else if constexpr (kColumns == 1) {
-    add(0, CodeAt<uint8_t>(codes, first / 2) >> first % 2 * 4 & 15U);
-  } else {
-    uint8_t spread[kColumns];
-    for (int64_t i = 0; i < kColumns / 2; ++i) {
-      const auto pair = CodeAt<uint8_t>(codes, first / 2 + i);
-      spread[2 * i] = pair & 15U;
-      spread[2 * i + 1] = pair >> 4U;
-    }
-    for (int i = 0; i < kColumns; ++i) add(i, spread[i]);
-  }
 }
 
 template <Storage kStorage, class Width>
@@ -68,8 +35,10 @@ void PoolBags(FrozenCall call, Width width, int32_t first_bag, int32_t end_bag) 
       }
       for (int64_t entry = begin; entry < end; ++entry) {
         if (column == 0) shelver.FetchAhead(table, entry);
-        AddColumns<kStorage, kColumns>(sum, table.record(call.rows[entry]), batch.scale(entry),
-                                       column);
+        const float weight = batch.scale(entry);
+        DecodeColumns<kStorage, kColumns>(
+            table.record(call.rows[entry]), column,
+            [&](int i, float element) { sum[i] += weight * element; });
       }
       for (int i = 0; i < kColumns; ++i) out[column + i] = sum[i];
     });
@@ -115,19 +84,13 @@ void PoolAs(const Workers& workers, const FrozenCall& call, Width width) {
 }  // namespace
 
 void Lookup(const Workers& workers, const FrozenCall& call) {
-  const int32_t width = call.table.width;
-  switch (call.table.storage) {
-    case kFloat32:
-      return PoolAs<kFloat32>(workers, call, width);
-    case kBfloat16:
-      return PoolAs<kBfloat16>(workers, call, width);
-    case kFloat16:
-      return PoolAs<kFloat16>(workers, call, width);
-    case kInt8:
-      return WithWidth(width, [&](auto known) { PoolAs<kInt8>(workers, call, known); });
-    case kInt4:
-      return PoolAs<kInt4>(workers, call, width);
-  }
+  WithStorage(call.table.storage, [&](auto storage) {
+    if constexpr (storage == kInt8) {
+      WithWidth(call.table.width, [&](auto known) { PoolAs<kInt8>(workers, call, known); });
+    } else {
+      PoolAs<storage>(workers, call, call.table.width);
+    }
+  });
 }
 
 }  // namespace jzch::cpu

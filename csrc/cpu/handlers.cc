@@ -32,6 +32,10 @@ struct Backend {
   static void Lookup(Context& pool, const Call& call, Bytes /*scratch*/) {
     cpu::Lookup(Borrow(pool), call);
   }
+  template <class Call>
+  static void Search(Context& pool, const Call& call) {
+    cpu::Search(Borrow(pool), call);
+  }
   static void Merge(Context& pool, const MergeCall& call, Bytes /*scratch*/) {
     cpu::Merge(Borrow(pool), call);
   }
@@ -43,6 +47,7 @@ struct Backend {
 }  // namespace jzch::cpu
 
 JZCH_DEFINE_LIBRARY(jzch::cpu::Backend)
+JZCH_HANDLER(jzch_search, jzch::cpu::Backend, Search, Bind().Attrs())
 
 // By the names of JZCH_SIMD, for the tests.
 JZCH_EXPORT const char* jzch_instruction_set() {

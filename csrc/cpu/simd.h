@@ -1,6 +1,8 @@
 // Compiles one source for several instruction sets, and runs the widest that the CPU has.
 #pragma once
 
+#include <type_traits>
+
 namespace jzch::cpu {
 
 // The portable one is SSE2 on x86-64, and NEON on Arm.
@@ -24,13 +26,13 @@ JZCH_FLATTEN void RunPortable(const Task& task) {
 
 #ifdef __x86_64__
 template <class Task>
-JZCH_FLATTEN __attribute__((target("avx2,bmi,bmi2"))) void RunAvx2(const Task& task) {
+JZCH_FLATTEN __attribute__((target("avx2,fma,bmi,bmi2"))) void RunAvx2(const Task& task) {
   task();
 }
 
 template <class Task>
-JZCH_FLATTEN __attribute__((target("avx512f,avx512vl,avx512bw,avx512dq,bmi,bmi2"))) void RunAvx512(
-    const Task& task) {
+JZCH_FLATTEN __attribute__((target("avx512f,avx512vl,avx512bw,avx512dq,fma,bmi,bmi2"))) void
+RunAvx512(const Task& task) {
   task();
 }
 #endif
@@ -43,6 +45,20 @@ void Vectorised(const Task& task) {
   if (kInstructionSet == InstructionSet::kAvx2) return RunAvx2(task);
 #endif
   RunPortable(task);
+}
+
+// The same for task(lanes), whose constant is the number of floats in a register.
+template <class Task>
+void WithLanes(const Task& task) {
+#ifdef __x86_64__
+  if (kInstructionSet == InstructionSet::kAvx512) {
+    return RunAvx512([&] { task(std::integral_constant<int, 16>{}); });
+  }
+  if (kInstructionSet == InstructionSet::kAvx2) {
+    return RunAvx2([&] { task(std::integral_constant<int, 8>{}); });
+  }
+#endif
+  RunPortable([&] { task(std::integral_constant<int, 4>{}); });
 }
 
 }  // namespace jzch::cpu

@@ -146,13 +146,13 @@ void ForEachSegment(const Workers& workers, const WriteCall& call, WriteRows wri
 
 template <class T>
 void WriteAs(const Workers& workers, const WriteCall& call) {
-  const bool updated = WithRule(call.action, [&](auto rule) {
+  const auto update = [&](auto rule) {
     ForEachSegment(workers, call,
                    [](const auto&... all) { UpdateRows<T, decltype(rule)>(all...); });
-  });
-  if (updated) return;
+  };
+  if (!OnlyStartsRows(call) && WithRule(call.action, update)) return;
   ForEachSegment(workers, call, [](const WriteCall& own, const auto&... rest) {
-    OnlyStartsRows(own.action) ? StartRows<T>(own, rest...) : StoreRows<T>(own, rest...);
+    OnlyStartsRows(own) ? StartRows<T>(own, rest...) : StoreRows<T>(own, rest...);
   });
 }
 

@@ -206,20 +206,20 @@ void Write(cudaStream_t stream, const WriteCall& call, Bytes scratch) {
   AssignRows(stream, call, plan);
 
   const Summands from{plan, call.values, width};
-  if (IsUpdate(call.action) && !OnlyStartsRows(call.action)) SumHotIds(stream, from);
+  if (IsUpdate(call.action) && !OnlyStartsRows(call)) SumHotIds(stream, from);
   const bool aligned = IsAligned(call.values) && IsAligned(call.state) && call.action != kPut;
   WithColumns(call.table, aligned, [&](auto weight, auto columns) {
     using T = decltype(weight);
     constexpr int kColumns = decltype(columns)::value;
     const int group = LanesFor(width, kColumns);
     const int64_t threads = int64_t{plan.size} * group;
-    const bool updated = WithRule(call.action, [&](auto rule) {
+    const auto update = [&](auto rule) {
       Launch("update", UpdateKernel<T, kColumns, decltype(rule)>, stream, threads, call, from,
              group);
-    });
-    if (OnlyStartsRows(call.action)) {
+    };
+    if (OnlyStartsRows(call)) {
       Launch("start", StartKernel<T, kColumns>, stream, threads, call, plan, group);
-    } else if (!updated) {
+    } else if (!WithRule(call.action, update)) {
       Launch("store", StoreKernel<T, kColumns>, stream, threads, call, plan, group);
     }
   });

@@ -42,21 +42,37 @@ struct Handlers {
   // XLA runs this stage for every call of a program before it runs any of them, or any collective.
   static ffi::Error Initialize() { return Guarded(Backend::Initialize); }
 
-  // Only the call for a frozen table has the attributes `storage` and `narrow`.
+  // Calls read(table). Only a call for a frozen table has the attributes `storage` and `narrow`.
+  template <class Read>
+  static void WithTable(Operands& operands, const ffi::Dictionary& attributes, int32_t width,
+                        Read read) {
+    if (attributes.contains("storage")) {
+      read(operands.ReadFrozen(Attribute<int32_t>(attributes, "storage"),
+                               Attribute<bool>(attributes, "narrow"), width));
+    } else {
+      read(operands.ReadTable(false));
+    }
+  }
+
   static ffi::Error Lookup(Context context, Args args, Rets rets, ffi::Dictionary attributes) {
     return Guarded([&] {
       Operands operands(args, rets);
-      const auto read = [&](const auto& table) {
+      WithTable(operands, attributes, operands.PeekResultWidth(), [&](const auto& table) {
         const auto call = operands.Lookup(table, Attribute<bool>(attributes, "unseen_zeros"),
                                           Attribute<bool>(attributes, "alone"));
         Backend::Lookup(context, call, operands.ReadBytes());
-      };
-      if (attributes.contains("storage")) {
-        read(operands.ReadFrozen(Attribute<int32_t>(attributes, "storage"),
-                                 Attribute<bool>(attributes, "narrow")));
-      } else {
-        read(operands.ReadTable(false));
-      }
+      });
+    });
+  }
+
+  // A backend need not have this kernel, and so exports it itself.
+  static ffi::Error Search(Context context, Args args, Rets rets, ffi::Dictionary attributes) {
+    return Guarded([&] {
+      Operands operands(args, rets);
+      WithTable(operands, attributes, operands.PeekQueryWidth(), [&](const auto& table) {
+        Backend::Search(context, operands.Search(table, Attribute<int32_t>(attributes, "member"),
+                                                 Attribute<bool>(attributes, "alone")));
+      });
     });
   }
 

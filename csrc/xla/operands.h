@@ -76,14 +76,23 @@ class Operands {
     return table;
   }
 
-  // A record's size does not tell the width, so the lookup's result does.
-  FrozenTable ReadFrozen(int32_t storage, bool narrow) {
+  // A record's size does not tell the width, so a lookup's result does, or a search's queries.
+  int32_t PeekResultWidth() const {
+    return Operands(*this).Result("out", ffi::F32, {kAny, kAny}).size(1);
+  }
+  int32_t PeekQueryWidth() const {
+    Operands last(*this);
+    last.next_arg_ = args_.size() - 1;
+    return last.Operand("queries", ffi::F32, {kAny, kAny}).size(1);
+  }
+
+  FrozenTable ReadFrozen(int32_t storage, bool narrow, int32_t width) {
     Require(storage >= kFloat32 && storage <= kInt4, "storage", "is unknown");
     FrozenTable table{};
     table.storage = static_cast<Storage>(storage);
     table.narrow = narrow;
-    table.width = Operands(*this).Result("out", ffi::F32, {kAny, kAny}).size(1);
-    Require(table.width > 0 && table.width <= kMaxWidth, "out", "must be 1 to 65,536 wide");
+    table.width = width;
+    Require(table.width > 0 && table.width <= kMaxWidth, "a vector", "must be 1 to 65,536 wide");
     const Array records =
         Operand("records", ffi::U32, {kAny, kAny, RecordWords(table.storage, table.width)});
     table.records = records.as<uint32_t>();
@@ -113,6 +122,26 @@ class Operands {
     call.alone = alone;
     call.out = out.as<float>();
     call.rows = Result("rows", ffi::S32, {call.batch.size}).template as<int32_t>();
+    call.token = Result("token", ffi::U32, {2}).as<uint32_t>();
+    return call;
+  }
+
+  template <class Stored>
+  SearchCall<Stored> Search(const Stored& table, int32_t member, bool alone) {
+    SearchCall<Stored> call{};
+    call.table = table;
+    call.member = member;
+    Require(member >= 0 && member < table.member_count, "member", "is not in the stack");
+    call.alone = alone;
+    const Array scores = Result("scores", ffi::F32, {kAny, kAny});
+    const int32_t queries = scores.size(0);
+    const int64_t k = call.k = scores.size(1);
+    call.excluded = ReadBatch(queries);
+    call.queries = Operand("queries", ffi::F32, {queries, table.width}).template as<float>();
+    call.scores = scores.as<float>();
+    call.low = Result("best low", ffi::U32, {queries, k}).as<uint32_t>();
+    call.high = Result("best high", ffi::U32, {queries, k}).as<uint32_t>();
+    call.present = Result("present", ffi::PRED, {queries, k}).as<bool>();
     call.token = Result("token", ffi::U32, {2}).as<uint32_t>();
     return call;
   }
@@ -157,9 +186,9 @@ class Operands {
     const Table& table = call.table = ReadTable(true);
     const bool has_rule = WithRule(
         action, [&](auto rule) { call.state_width = rule.kVectors * table.width + rule.kScalars; });
-    const bool updates = has_rule || OnlyStartsRows(action);
+    const bool updates = has_rule || IsUsersRule(action);
     const auto next = PeekOperand("control").dimensions();
-    if ((action == kPut || OnlyStartsRows(action)) && next.size() == 4) {
+    if ((action == kPut || IsUsersRule(action)) && next.size() == 4) {
       call.state_width = static_cast<int32_t>(Min<int64_t>(next[3], kMaxStateWidth));
     }
     if (call.state_width > 0) {
@@ -171,7 +200,9 @@ class Operands {
     }
     Require(updates || (action >= kAssign && action <= kPut), "action", "is unknown");
     call.control = Operand("control", ffi::U32, {kWords<Control>}).as<Control>();
-    call.value_width = action == kRemove || OnlyStartsRows(action) ? 0 : table.width;
+    const bool bare =
+        has_rule && Operands(*this).Operand("values", ffi::F32, {kAny, kAny}).size(1) == 0;
+    call.value_width = bare || action == kRemove || IsUsersRule(action) ? 0 : table.width;
     if (action == kPut) call.value_width += kRecordScores + call.state_width;
     const Array values = Operand("values", ffi::F32, {kAny, call.value_width});
     call.values = values.as<float>();

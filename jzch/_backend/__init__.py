@@ -1,6 +1,30 @@
 """The one way to the kernels. Each function works on the arrays of one device."""
 
 from jzch._backend._choice import choice_for, use
-from jzch._backend._operations import locate, lookup, lookup_frozen, merge, write, zeros
+from jzch._backend._operations import (
+    locate,
+    lookup,
+    lookup_frozen,
+    merge,
+    search,
+    shares,
+    write,
+    zeros,
+)
+from jzch._backend.jax._draws import draw
+from jzch._backend.jax._search import best_of
 
-__all__ = ["choice_for", "locate", "lookup", "lookup_frozen", "merge", "use", "write", "zeros"]
+__all__ = [
+    "best_of",
+    "choice_for",
+    "draw",
+    "locate",
+    "lookup",
+    "lookup_frozen",
+    "merge",
+    "search",
+    "shares",
+    "use",
+    "write",
+    "zeros",
+]

@@ -14,16 +14,17 @@ from jzch._backend.jax._blocks import pace_of
 from jzch._backend.jax._hash import Wide
 from jzch._backend.jax._updates import update_rows
 from jzch._base import _mesh
-from jzch._base._contract import Backend, Control, Held, Located, Merged, Pooled
+from jzch._base._contract import Backend, Chosen, Control, Held, Located, Merged, Pooled
 from jzch._base._habits import standard_promotion
 from jzch._base._rules import PerRow
 from jzch.ffi._kernels import Native
-from jzch.ffi._library import PLATFORMS
+from jzch.ffi._library import PLATFORMS, searches
 
 _RESULTS: dict[str, Any] = {
     "lookup": Pooled,
     "lookup_frozen": Pooled,
     "locate": Located,
+    "search": Chosen,
     "merge": Merged,
 }
 _IN_PLACE = ("write", "update")
@@ -97,16 +98,20 @@ def _abstract(*operands: Any, kernel: _Kernel) -> Sequence[Any]:
 def _lower(context: mlir.LoweringRuleContext, *operands: Any, kernel: _Kernel) -> Any:
     platforms = context.platforms or context.module_context.platforms
     backend = Portable(platforms) if kernel.portable else choose(platforms)
+    if (
+        kernel.name == "search"
+        and isinstance(backend, Native)
+        and not all(map(searches, platforms))
+    ):
+        backend = Portable(platforms)
     run = functools.partial(kernel.run, backend)
     if kernel.name == "update" or not isinstance(backend, Native):
-        # In a caller's `shard_map`, types say which axes a value varies over, and a loop's must
-        # not change. That has been checked by now.
         context = context.replace(avals_in=[_plain(aval, backend) for aval in context.avals_in])
     return mlir.lower_fun(run, multiple_results=True)(context, *operands)
 
 
 def _plain(aval: Any, backend: Backend) -> Any:
-    plain = jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type, sharding=aval.sharding)
+    plain = _mesh.unvarying(aval)
     # A kernel takes rows in either memory, and its results do not say which.
     return plain if backend.mover else plain.update(memory_space=aval.memory_space)
 

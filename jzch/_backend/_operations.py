@@ -7,9 +7,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jzch._backend._dispatch import dispatch
+from jzch._backend.jax._blocks import once, zero_after
 from jzch._base._contract import (
     Action,
     Batch,
+    Chosen,
     Coding,
     Control,
     FrozenArrays,
@@ -22,7 +24,7 @@ from jzch._base._contract import (
     TableArrays,
     check_size,
 )
-from jzch._base._format import Fault, Head, Layout, Phase
+from jzch._base._format import ONE_TOUCH, TOUCH_MASK, Fault, Head, Layout, Phase, Slot, is_sealed
 from jzch._base._rules import PerRow
 
 
@@ -65,6 +67,42 @@ def locate(arrays: TableArrays, batch: Batch, for_fetch: bool = False) -> Locate
     return dispatch("locate", (arrays, batch), for_fetch=for_fetch)
 
 
+def shares(arrays: TableArrays, batch: Batch) -> tuple[jax.Array, jax.Array]:
+    """The share of the table's updates that have touched each entry's id, and a token.
+
+    It is NaN where the count is unknown: the id was not fetched, or its count is at the limit.
+    """
+    rows, token = locate(arrays, batch, for_fetch=True)
+    segment, row = jnp.divmod(jnp.maximum(rows, 0), arrays.slots.shape[1])
+    touches = jnp.where(rows >= 0, arrays.slots[segment, row, int(Slot.SCORE)] & TOUCH_MASK, 0)
+    head = arrays.heads[0]
+    unknown = (rows < -1) & (head[Head.TIER] != 0) | (touches == TOUCH_MASK)
+    unknown |= (rows != -1) & ~is_sealed(arrays.layout[0])
+    counts, updates = jnp.float32(touches) / ONE_TOUCH, jnp.maximum(head[Head.VERSION], 1)
+    found = once(jnp.where(unknown, jnp.nan, jnp.minimum(counts / jnp.float32(updates), 1)))
+    return found, token | zero_after(found)
+
+
+def search(
+    arrays: TableArrays | FrozenArrays,
+    queries: jax.Array,
+    excluded: Batch,
+    member: int,
+    k: int,
+    alone: bool,
+    coding: Coding | None,
+    portable: bool,
+) -> Chosen:
+    """One member's k best ids for each query, less those of its bag, and then missing ids at -inf.
+
+    NaN comes first, then falling inner products, and the lower id of equals. A cache or a corrupt
+    table gives missing ids at NaN, unless a device that is `alone` raises.
+    """
+    check_size(excluded)
+    keywords = {"coding": coding, "member": member, "k": k, "alone": alone}
+    return dispatch("search", (arrays, queries, excluded), portable=portable, **keywords)
+
+
 def merge(members: Any, segments: int, batch: Batch, values: jax.Array) -> Merged:
     """Sums the scaled values of each distinct id. `members` is one segment's row of `layout`."""
     check_size(batch)
@@ -82,11 +120,14 @@ def write(
     """Acts on each distinct id of a flat part, in place.
 
     XLA runs the reads behind the token `after` first, where it would otherwise copy the table. The
-    part's hints save time, and no value of theirs changes the result.
+    part's hints save time, and no value of theirs changes the result. An update whose values have
+    no width keeps the books and starts new rows, and trains none.
     """
     check_size(part.batch)
-    if isinstance(action, PerRow) and action.apply is not None:
-        return _write_per_row(held, action, part, control, policies, after)
+    if isinstance(action, PerRow):
+        if part.values.shape[1]:
+            return _write_per_row(held, action, part, control, policies, after)
+        action = PerRow(action.number)
     return dispatch("write", (held, part, control, after), action=action, policies=policies)
 
 
@@ -104,7 +145,7 @@ def _write_per_row(
     ids = merge(members, len(held.arrays.heads), part.batch, part.values)
     bare = part._replace(values=part.values[:, :0])
     sound = held.arrays.heads[:, Head.FAULT].max() == 0
-    held = write(held, PerRow(rule.number), bare, control, policies, after)
+    held = write(held, rule, bare, control, policies, after)
     if not part.batch.low.size:
         return held
     rows, _ = locate(held.arrays, Batch(ids.low, ids.high, ids.members))

@@ -57,6 +57,12 @@ def time(name: str, value: Any) -> Any:
     return np.uint32(whole(name, value, 0, 2**32 - 1))
 
 
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, but is {value!r}.")
+    return value
+
+
 def choice(name: str, value: Any, options: Collection[str]) -> str:
     if not isinstance(value, str) or value not in options:
         listed = ", ".join(repr(option) for option in options)

@@ -117,6 +117,12 @@ class Part(NamedTuple):
     hints: jax.Array | None = None
 
 
+class Untouched(Part):
+    """A part of a gradient whose ids are trained if held, and are neither admitted nor counted."""
+
+    __slots__ = ()
+
+
 class Policies(NamedTuple):
     """The settings of a write that cannot be traced, so that the host can leave out kernels."""
 
@@ -152,6 +158,16 @@ class Pooled(NamedTuple):
 
 class Located(NamedTuple):
     rows: jax.Array
+    token: jax.Array
+
+
+class Chosen(NamedTuple):
+    """Some of the held ids, each with a float32 number: its score, or the log of its chance."""
+
+    numbers: jax.Array
+    low: jax.Array
+    high: jax.Array
+    present: jax.Array
     token: jax.Array
 
 
@@ -208,6 +224,18 @@ class Backend(Protocol):
     ) -> Pooled: ...
 
     def locate(self, arrays: TableArrays, batch: Batch, *, for_fetch: bool) -> Located: ...
+
+    def search(
+        self,
+        arrays: TableArrays | FrozenArrays,
+        queries: jax.Array,
+        excluded: Batch,
+        *,
+        coding: Coding | None,
+        member: int,
+        k: int,
+        alone: bool,
+    ) -> Chosen: ...
 
     def merge(
         self, members: jax.Array, batch: Batch, values: jax.Array, *, segments: int

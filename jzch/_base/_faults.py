@@ -20,6 +20,8 @@ _CAUSES: dict[int, str] = {
     "remove. If the table was donated, restore a checkpoint.",
     Fault.ONLY_CACHE: "jzch.prune cannot see the rows that a tier's store holds. Restore a "
     "checkpoint into a plain table to prune it, or fetch ids and use jzch.remove.",
+    Fault.NOT_WHOLE: "a tiered table is only the cache of a store, so it cannot be searched or "
+    "sampled. Use jzch.serving.freeze(table, tier=tier), which has every id.",
 }
 
 

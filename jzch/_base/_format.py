@@ -170,6 +170,7 @@ class Entrance(enum.IntEnum):
     ALL = 0
     AFTER = 1
     BY_CHANCE = 2
+    NONE = 3  # Of no table, but of a write that only trains held rows.
 
 
 class Distribution(enum.IntEnum):
@@ -179,7 +180,7 @@ class Distribution(enum.IntEnum):
 
 
 class Fault(enum.IntEnum):
-    """Why a write was refused."""
+    """Why a call was refused."""
 
     CORRUPT = 1
     WRONG_STATE = 2
@@ -189,3 +190,4 @@ class Fault(enum.IntEnum):
     BAD_RATE = 6
     NOT_FETCHED = 7
     ONLY_CACHE = 8
+    NOT_WHOLE = 9

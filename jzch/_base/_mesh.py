@@ -130,6 +130,11 @@ def vary(tree: Any, axes: frozenset[str]) -> Any:
     return jax.tree.map(cast, tree)
 
 
+def unvarying(aval: Any) -> Any:
+    """In a caller's `shard_map`, a loop's types must not change. Lowering needs no such check."""
+    return jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type, sharding=aval.sharding)
+
+
 def gathered(tree: Any, like: jax.Array) -> Any:
     """Stacks the arrays of the devices over which they differ and `like` does not."""
     if not (axes := varying(tree) - varying(like)):
@@ -158,6 +163,11 @@ def to_host(array: Any) -> np.ndarray[Any, Any]:
     if is_local(array):
         return np.asarray(array)
     return multihost_utils.process_allgather(array, tiled=True)
+
+
+def first_shard(array: Any) -> np.ndarray[Any, Any]:
+    """A copy of what this process's first device has. A view would prevent donation."""
+    return np.array(array.addressable_data(0) if isinstance(array, jax.Array) else array)
 
 
 def from_all(value: Any) -> np.ndarray[Any, Any]:

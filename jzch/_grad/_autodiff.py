@@ -8,7 +8,7 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 
 from jzch import _trees
-from jzch._base._contract import ARRAYS, Part
+from jzch._base._contract import ARRAYS
 from jzch._grad import _jaxprs, _probes
 from jzch._ops._sparse_grad import merge_tokens, sparse_grad, summed_over_replicas
 from jzch._storage._spec import Spec
@@ -54,7 +54,10 @@ def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callab
         token = merge_tokens([*{id(record.token): record.token for record in records}.values()])
         for i, table in traced.tables.items():
             sites = [n for n, site in enumerate(traced.sites) if site.table == i and n in used]
-            parts = [Part(cotangents[n], records[n].batch, records[n].hints) for n in sites]
+            parts = [
+                traced.sites[n].kind(cotangents[n], records[n].batch, records[n].hints)
+                for n in sites
+            ]
             grad = sparse_grad(parts, token, traced.spec(i), table.features)
             grads[i] = summed_over_replicas(grad, table.weights)
         grads = traced.flat.tree.unflatten(grads[i] for i in range(len(grads)))

@@ -103,8 +103,8 @@ def bind(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
     return list(out) if eqn.primitive.multiple_results else [out]
 
 
-def rematted(function: Any, eqn: Any, primitive: Any) -> Any:
-    """`jax.checkpoint` as in `eqn`, which also saves what `primitive` gives and `saved` marks."""
+def rematted(function: Any, eqn: Any, primitives: Sequence[Any]) -> Any:
+    """`jax.checkpoint` as in `eqn`, which also saves what `primitives` give and `saved` marks."""
     policy, policies = _params(eqn)["policy"], jax.checkpoint_policies
     saves: Any
     if _remat_knows_names():
@@ -115,7 +115,7 @@ def rematted(function: Any, eqn: Any, primitive: Any) -> Any:
     else:
 
         def saves(other: Any, *args: Any, **params: Any) -> Any:
-            return other is primitive or (policy is not None and policy(other, *args, **params))
+            return other in primitives or (policy is not None and policy(other, *args, **params))
 
     prevent_cse = bool(_params(eqn).get("prevent_cse", True))
     return jax.checkpoint(function, prevent_cse=prevent_cse, policy=saves)

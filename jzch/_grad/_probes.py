@@ -12,12 +12,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jzch._base._contract import ARRAYS, Batch
+from jzch._base._contract import ARRAYS, Batch, Part, Untouched
 from jzch._grad import _jaxprs
 from jzch._grad._jaxprs import Effect
 from jzch._grad._replay import Saved, replay
 from jzch._ops import _read
+from jzch._ops._choose import choose_p
+from jzch._sharding._sharded import SCALARS
 from jzch._storage._spec import Spec
+
+_READS = (_read.read_p, choose_p)
 
 # For each value of a program: the table whose weights it is, or None.
 Tags = Sequence[int | None]
@@ -29,6 +33,7 @@ class Site(NamedTuple):
     table: int | None  # None if it gets no gradient. It is then recorded only for its token.
     spec: Spec | None
     probe: Any  # The type of its output.
+    kind: type[Part] = Part  # Of its gradient.
 
 
 class Record(NamedTuple):
@@ -80,6 +85,8 @@ def _rewrite_equation(eqn: Any, tags: Tags) -> Program:
     effect, tagged = _jaxprs.effect_of(eqn), any(tag is not None for tag in tags)
     if eqn.primitive is _read.read_p:
         return _lookup(eqn, tags)
+    if eqn.primitive is choose_p:
+        return _choice(eqn)
     if effect in _ENCLOSING and (tagged or _reads(eqn)):
         return _ENCLOSING[effect](eqn, tags)
     if effect is Effect.IDENTITY:
@@ -96,7 +103,7 @@ def _unchanged(eqn: Any, tags: Tags) -> Program:
 
 
 def _lookup(eqn: Any, tags: Tags) -> Program:
-    table = None if eqn.params["mode"] == "rows" else tags[ARRAYS.index("weights")]
+    table = None if eqn.params["mode"] in SCALARS else tags[ARRAYS.index("weights")]
 
     def run(inputs: Sequence[Any], probes: Sequence[Any]) -> tuple[list[Any], list[Record]]:
         _, batches = _read.unpack(inputs, eqn.params["spec"], eqn.params["tree"])
@@ -115,7 +122,23 @@ def _lookup(eqn: Any, tags: Tags) -> Program:
         return _read.Read(outputs, hints, token).results(), records
 
     probed = _read.Read.of(eqn.outvars).outputs
-    sites = [Site(table, eqn.params["spec"], out.aval) for out in probed]
+    kind = Part if eqn.params["touch"] else Untouched
+    sites = [Site(table, eqn.params["spec"], out.aval, kind) for out in probed]
+    return Program(sites, [None] * len(eqn.outvars), run)
+
+
+def _choice(eqn: Any) -> Program:
+    """It has no gradient, but the update must wait for it, and a pipeline must play it back."""
+
+    def run(inputs: Sequence[Any], probes: Sequence[Any]) -> tuple[list[Any], list[Record]]:
+        if isinstance(probes[0], Saved):
+            outputs, token = [saved.output for saved in probes], jnp.zeros(2, jnp.uint32)
+        else:
+            *outputs, token = _jaxprs.bind(eqn, inputs)
+            outputs = _jaxprs.saved(outputs)
+        return [*outputs, token], [Record(token, output, None) for output in outputs]
+
+    sites = [Site(None, None, out.aval) for out in eqn.outvars[:-1]]
     return Program(sites, [None] * len(eqn.outvars), run)
 
 
@@ -129,7 +152,7 @@ def _remat(eqn: Any, tags: Tags) -> Program:
 
     def run(inputs: Sequence[Any], probes: Sequence[Any]) -> tuple[list[Any], list[Record]]:
         # A lookup that was run again in the backward pass would make XLA copy the table.
-        return _jaxprs.rematted(body.run, eqn, _read.read_p)(inputs, probes)
+        return _jaxprs.rematted(body.run, eqn, _READS)(inputs, probes)
 
     return body._replace(run=run)
 
@@ -197,7 +220,7 @@ def _absent(types: Record) -> Record:
 
 def _reads(eqn: Any) -> bool:
     inner = (each for body in _jaxprs.bodies(eqn) for each in body.eqns)
-    return eqn.primitive is _read.read_p or any(map(_reads, inner))
+    return eqn.primitive in _READS or any(map(_reads, inner))
 
 
 def _refusal(eqn: Any) -> str:

@@ -74,7 +74,12 @@ class Collection:
         return _table.with_arrays(spec, _table.arrays_of(table))
 
     def lookup(
-        self, stacks: Mapping[str, Any], inputs: Any, unseen: str, dtype: DTypeLike | None
+        self,
+        stacks: Mapping[str, Any],
+        inputs: Any,
+        unseen: str,
+        dtype: DTypeLike | None,
+        touch: bool,
     ) -> dict[str, jax.Array]:
         if not isinstance(inputs, Mapping) or not set(inputs) <= set(self._features):
             given = list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__
@@ -91,7 +96,7 @@ class Collection:
         found: dict[str, jax.Array] = {}
         for stack, queries in asked.items():
             table = check_readable(stacks[stack], "EmbedCollection")
-            vectors = _lookup.lookup_all(table, list(queries.values()), unseen, dtype)
+            vectors = _lookup.lookup_all(table, list(queries.values()), unseen, dtype, touch)
             found.update(zip(queries, vectors, strict=True))
         return {name: found[name] for name in inputs}
 

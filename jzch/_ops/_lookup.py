@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jzch._base import _checks, _mesh
-from jzch._base._contract import Part
+from jzch._base._contract import Part, Untouched
 from jzch._base._symbols import is_symbolic
 from jzch._inputs import _batch, _ids
 from jzch._inputs._bags import Bags
@@ -38,6 +38,7 @@ def lookup(
     dtype: DTypeLike | None = None,
     *,
     combiner: str | None = None,
+    touch: bool = True,
 ) -> jax.Array:
     """Returns the vector of each id, or of each bag. It never changes the table.
 
@@ -51,6 +52,8 @@ def lookup(
         combiner: "sum", "mean" or "sqrtn". Bags are summed by default; ids are pooled over their
             last axis only if one is given. "mean" divides the weighted sum by the number of ids,
             and "sqrtn" by its square root.
+        touch: False suits negatives. The gradient then trains the ids that have a row, but it
+            admits no id, raises no count, and saves no id from eviction.
 
     Returns:
         [*ids.shape, features], less the pooled axis; or [bags, features].
@@ -62,20 +65,20 @@ def lookup(
     member = table._spec.member("jzch.lookup")
 
     def read(ids: Ids | Bags) -> jax.Array:
-        return lookup_all(table, [Query(ids, combiner, member)], unseen, dtype)[0]
+        return lookup_all(table, [Query(ids, combiner, member)], unseen, dtype, touch)[0]
 
     return read(ids) if isinstance(ids, Bags) else _padded(read, table, ids, combiner is not None)
 
 
 def lookup_all(
-    table: Readable, queries: Sequence[Query], unseen: str, dtype: DTypeLike | None
+    table: Readable, queries: Sequence[Query], unseen: str, dtype: DTypeLike | None, touch: bool
 ) -> list[jax.Array]:
     """Answers several queries of one stack with one read."""
     _checks.choice("unseen", unseen, ("init", "zeros"))
     dtype = table.dtype if dtype is None else jnp.dtype(dtype)
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"dtype must be a floating type, but is {dtype}.")
-    return _pool(table, queries, unseen, dtype)
+    return _pool(table, queries, unseen, dtype, _checks.flag("touch", touch))
 
 
 def locate(table: Readable, ids: Ids) -> jax.Array:
@@ -87,16 +90,26 @@ def locate(table: Readable, ids: Ids) -> jax.Array:
     rows = table.rows if isinstance(table, Table) else table.capacity
     if not is_symbolic(rows) and rows >= 2**31:
         raise ValueError(f"jzch.locate gives int32 rows, but this table has {rows:,}.")
-    return _padded(functools.partial(_locate, table), table, _ids.check_ids(ids, "jzch.locate"))
+    return read_scalars(table, ids, "rows", "jzch.locate")
+
+
+def read_scalars(table: Readable, ids: Ids, mode: _read.Mode, caller: str) -> jax.Array:
+    read = functools.partial(_scalars, table, mode, table._spec.member(caller))
+    return _padded(read, table, _ids.check_ids(ids, caller))
 
 
 def lookup_grad(
-    table: Table, ids: Ids | Bags, cotangent: ArrayLike, combiner: str | None = None
+    table: Table,
+    ids: Ids | Bags,
+    cotangent: ArrayLike,
+    combiner: str | None = None,
+    *,
+    touch: bool = True,
 ) -> SparseGrad:
     """Returns the table's gradient, given the gradient of `lookup(table, ids, combiner=combiner)`.
 
     This is the two-stage form of `jzch.value_and_grad`: look up, differentiate the rest of the
-    model with `jax.grad`, and pass the embeddings' gradient here.
+    model with `jax.grad`, and pass the embeddings' gradient here. `touch` is as in `jzch.lookup`.
     """
     table = check_table(table, "jzch.lookup_grad")
     ids = _batch.check_request(ids, combiner, "jzch.lookup_grad")
@@ -114,7 +127,8 @@ def lookup_grad(
     else:
         found = _read.read(table, [batch], [shape], "init")
         hints, tokens = found.hints[0], [found.token]
-    part = Part(values if factors is None else values * factors, batch, hints)
+    kind = Part if _checks.flag("touch", touch) else Untouched
+    part = kind(values if factors is None else values * factors, batch, hints)
     return sparse_grad([part], merge_tokens(tokens), table._spec, table.features)
 
 
@@ -125,9 +139,9 @@ def _padded(
     return padding.cut(read(padding.add(ids))) if padding else read(ids)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
+@functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=True)
 def _pool(
-    table: Readable, queries: Sequence[Query], mode: _read.Mode, dtype: Any
+    table: Readable, queries: Sequence[Query], mode: _read.Mode, dtype: Any, touch: bool
 ) -> list[jax.Array]:
     asked = zip(*((query.ids, query.combiner, query.member) for query in queries), strict=True)
     if len(queries) == 1 or _mesh.shards_of(table._spec.axes, table.index, queries):
@@ -135,11 +149,11 @@ def _pool(
     else:
         requests = _batch.requests(*asked)
     batches, shapes, factors = zip(*requests, strict=True)
-    pairs = zip(_read.read(table, batches, shapes, mode).outputs, factors, strict=True)
+    pairs = zip(_read.read(table, batches, shapes, mode, touch).outputs, factors, strict=True)
     return [(sums if factor is None else sums * factor).astype(dtype) for sums, factor in pairs]
 
 
-@functools.partial(jax.jit, inline=True)
-def _locate(table: Readable, ids: Ids) -> jax.Array:
-    batch, shape, _ = _batch.request(ids, None, table._spec.member("jzch.locate"))
-    return _read.read(table, [batch], [shape], "rows").outputs[0]
+@functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
+def _scalars(table: Readable, mode: _read.Mode, member: int, ids: Ids) -> jax.Array:
+    batch, shape, _ = _batch.request(ids, None, member)
+    return _read.read(table, [batch], [shape], mode).outputs[0]

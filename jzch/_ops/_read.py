@@ -25,8 +25,9 @@ from jzch._storage._frozen import FrozenSpec
 from jzch._storage._readable import AnySpec, Readable, array_count, assembled, storage_of
 from jzch._storage._table import Table
 
-# What an id gives: its vector, else its initial vector; its vector, else zeros; its row.
-Mode = Literal["init", "zeros", "rows"]
+# What an id gives: its vector, else its initial vector; its vector, else zeros; its row; or the
+# share of updates that touched it.
+Mode = Literal["init", "zeros", "rows", "shares"]
 
 read_p = Primitive("jzch_read")
 read_p.multiple_results = True
@@ -40,7 +41,7 @@ class Read(NamedTuple):
     """What a read gives. Its leaves are the primitive's results.
 
     Attributes:
-        outputs: For each batch, the float32 sums of its bags, or its rows.
+        outputs: For each batch, the float32 sums of its bags, or a number for each id.
         hints: For each batch, the row that each entry read, or a negative number. They spare an
             update the search. Several devices give none: their update routes the ids anew.
         token: A write that takes it comes after this read, and so needs no copy of the table.
@@ -59,22 +60,29 @@ class Read(NamedTuple):
         return [*self.outputs, *self.hints, self.token]
 
 
-def read(table: Readable, batches: Sequence[Batch], shapes: Sequence[Shape], mode: Mode) -> Read:
-    """Reads several batches, whose bags have these shapes."""
+def read(
+    table: Readable,
+    batches: Sequence[Batch],
+    shapes: Sequence[Shape],
+    mode: Mode,
+    touch: bool = True,
+) -> Read:
+    """Reads several batches, whose bags have these shapes. Only the gradient heeds `touch`."""
     leaves, tree = jax.tree.flatten(list(batches))
     operands = (*storage_of(table), *leaves)
-    return Read.of(
-        read_p.bind(*operands, spec=table._spec.whole, tree=tree, shapes=tuple(shapes), mode=mode)
-    )
+    params = {"spec": table._spec.whole, "tree": tree, "shapes": tuple(shapes), "mode": mode}
+    return Read.of(read_p.bind(*operands, **params, touch=touch))
 
 
-def unpack(operands: Sequence[Any], spec: AnySpec, tree: Any) -> tuple[Readable, list[Batch]]:
+def unpack(operands: Sequence[Any], spec: AnySpec, tree: Any) -> tuple[Readable, Any]:
     count = array_count(spec)
     return assembled(spec, operands[:count]), tree.unflatten(operands[count:])
 
 
 @functools.partial(
-    jax.jit, static_argnames=("spec", "tree", "shapes", "mode", "dry", "split"), inline=True
+    jax.jit,
+    static_argnames=("spec", "tree", "shapes", "mode", "touch", "dry", "split"),
+    inline=True,
 )
 def _run(
     *operands: jax.Array,
@@ -82,6 +90,7 @@ def _run(
     tree: Any,
     shapes: Sequence[Shape],
     mode: Mode,
+    touch: bool,
     dry: bool = False,
     split: Split = _stacking.split,
 ) -> list[jax.Array]:
@@ -90,7 +99,8 @@ def _run(
     Types are also asked for inside a `vmap`, which forbids a `shard_map` over the axis it maps.
     """
     table, batches = unpack(operands, spec, tree)
-    tail, dtype = ((), jnp.int32) if mode == "rows" else ((table.features,), jnp.float32)
+    tail = () if mode in _sharded.SCALARS else (table.features,)
+    dtype = jnp.int32 if mode == "rows" else jnp.float32
 
     def nothing(batches: Sequence[Batch], shapes: Sequence[Shape]) -> Read:
         zeros = [jnp.zeros(shape + tail, dtype) for shape in shapes]
@@ -109,10 +119,7 @@ def _run(
                 functools.partial(_read_here, spec, arrays, mode), batches, shapes, split
             )
         if is_symbolic(*(batch.low.size for batch in batches)):  # jax 0.10.2 may even crash.
-            raise NotImplementedError(
-                "A lookup on a mesh cannot be exported with a symbolic batch, which shard_map "
-                "does not support. Use a fixed batch, or jzch.serving.freeze with no sharding."
-            )
+            raise no_symbolic_batch()
         if dry:
             return nothing(batches, shapes)
         if isinstance(spec, FrozenSpec):
@@ -132,6 +139,13 @@ def _run(
     return whole._replace(token=found.token).results()
 
 
+def no_symbolic_batch() -> NotImplementedError:
+    return NotImplementedError(
+        "A read of a table on a mesh cannot be exported with a symbolic batch, which shard_map "
+        "does not support. Use a fixed batch, or jzch.serving.freeze with no sharding."
+    )
+
+
 def _read_here(spec: AnySpec, arrays: Any, mode: Mode, batch: Batch, bags: int) -> Pooled:
     """If `mode` asks for rows, they stand for the sums too."""
     if isinstance(spec, FrozenSpec):
@@ -142,6 +156,9 @@ def _read_here(spec: AnySpec, arrays: Any, mode: Mode, batch: Batch, bags: int) 
     if mode == "rows":
         rows, token = _backend.locate(arrays, batch)
         return Pooled(rows, rows, token)
+    if mode == "shares":
+        shares, token = _backend.shares(arrays, batch)
+        return Pooled(shares, _batch.no_hints(batch), token)
     return _backend.lookup(arrays, batch, bags, mode == "zeros")
 
 
@@ -177,9 +194,9 @@ def _as_one(
     )
 
 
-def _abstract(*avals: Any, **params: Any) -> list[Any]:
+def dry_types(function: Callable[..., list[jax.Array]], *avals: Any, **params: Any) -> list[Any]:
     def run(*operands: Any) -> list[jax.Array]:
-        return _mesh.vary(_run(*operands, **params, dry=True), _mesh.varying(operands))
+        return _mesh.vary(function(*operands, **params, dry=True), _mesh.varying(operands))
 
     return list(jax.make_jaxpr(run)(*avals).out_avals)
 
@@ -223,7 +240,16 @@ def _pool_tangent(shape: Shape, batch: Batch, scales: jax.Array, vectors: jax.Ar
 def _vmap(
     operands: Sequence[Any], axes: Sequence[int | None], *, shapes: Sequence[Shape], **params: Any
 ) -> tuple[list[Any], list[int | None]]:
-    count = array_count(params["spec"])
+    size, operands = mapped_first(operands, axes, params["spec"])
+    outputs = read_p.bind(*operands, shapes=tuple((size, *shape) for shape in shapes), **params)
+    return outputs, [*(0 for _ in outputs[:-1]), None]
+
+
+def mapped_first(
+    operands: Sequence[Any], axes: Sequence[int | None], spec: AnySpec
+) -> tuple[int, list[Any]]:
+    """The size of a `vmap`, and the operands, all of which but the table's lead with its axis."""
+    count = array_count(spec)
     if any(axis is not None for axis in axes[:count]):
         raise TypeError(
             "jzch cannot vmap over tables. Give the table in_axes=None, or loop over the tables. "
@@ -231,14 +257,11 @@ def _vmap(
         )
     pairs = list(zip(operands[count:], axes[count:], strict=True))
     size = next(leaf.shape[axis] for leaf, axis in pairs if axis is not None)
-    leaves = [batching.bdim_at_front(leaf, axis, size) for leaf, axis in pairs]
-    shapes = tuple((size, *shape) for shape in shapes)
-    outputs = read_p.bind(*operands[:count], *leaves, shapes=shapes, **params)
-    return outputs, [*(0 for _ in outputs[:-1]), None]
+    return size, [*operands[:count], *(batching.bdim_at_front(*pair, size) for pair in pairs)]
 
 
 read_p.def_impl(_run)
-read_p.def_abstract_eval(_abstract)
+read_p.def_abstract_eval(functools.partial(dry_types, _run))
 mlir.register_lowering(read_p, mlir.lower_fun(_run, multiple_results=True))
 mlir.register_lowering(
     read_p,

@@ -151,7 +151,7 @@ def _recoded(part: Part, scales: Any) -> Part:
     batch = part.batch._replace(members=~part.batch.members)
     if batch.scales is not None:
         batch = batch._replace(scales=jax.lax.bitcast_convert_type(batch.scales, scales))
-    return Part(part.values.astype(jnp.float32), batch, part.hints)
+    return part._replace(values=part.values.astype(jnp.float32), batch=batch)
 
 
 def _map_values(grad: SparseGrad, function: Callable[[Any, Any], Any], scalar: Any) -> SparseGrad:

@@ -9,8 +9,17 @@ import jax.numpy as jnp
 
 from jzch import _backend
 from jzch._base import _checks, _mesh
-from jzch._base._contract import NO_STATE, Action, Control, Held, Part, Policies, TableState
-from jzch._base._format import Edit, Phase
+from jzch._base._contract import (
+    NO_STATE,
+    Action,
+    Control,
+    Held,
+    Part,
+    Policies,
+    TableState,
+    Untouched,
+)
+from jzch._base._format import Edit, Entrance, Phase
 from jzch._inputs import _batch
 from jzch._sharding import _sharded
 from jzch._storage._table import Table, arrays_of, with_arrays
@@ -41,11 +50,28 @@ def write(
     if live is not None:
         control = control._replace(phases=jnp.where(live, control.phases, int(Phase.AUDIT)))
     held, policies = Held(arrays_of(table), state), _policies(table, action)
-    if shards := _mesh.shards_of(table._spec.axes, table.weights, parts):
-        held = _sharded.write(shards, held, action, parts, width, control, policies, after)
-    else:
-        held = _backend.write(held, action, _batch.join(parts, width), control, policies, after)
+    shards = _mesh.shards_of(table._spec.axes, table.weights, parts)
+
+    def run(
+        held: Held, parts: Sequence[Part], width: int, control: Control, policies: Policies
+    ) -> Held:
+        if shards:
+            return _sharded.write(shards, held, action, parts, width, control, policies, after)
+        return _backend.write(held, action, _batch.join(parts, width), control, policies, after)
+
+    if any(isinstance(part, Untouched) for part in parts):
+        # The other ids alone decide who has a row. Then each row gets its whole gradient at once.
+        touched = [_ids_alone(part) for part in parts if not isinstance(part, Untouched)]
+        held = run(held, touched, 0, control, policies)
+        control = control._replace(phases=control.phases & int(Phase.APPLY | Phase.AUDIT))
+        policies = policies._replace(admission=Entrance.NONE)
+    held = run(held, parts, width, control, policies)
     return with_arrays(table._spec, held.arrays), held.state
+
+
+def _ids_alone(part: Part) -> Part:
+    values = jnp.zeros((*part.batch.low.shape, 0), jnp.float32)
+    return Part(values, _batch.bare(part.batch), part.hints)
 
 
 def clock(now: Any) -> Any:

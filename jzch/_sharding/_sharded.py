@@ -30,9 +30,16 @@ from jzch._sharding._jagged import Jagged
 
 Shape = tuple[int, ...]
 
+# The reads that give one number an id, and what a missing id gives.
+SCALARS = {"rows": -1, "shares": 0}
+
 _ADMIT = Stage(Phase.MARK, Phase.EVICT)
-_STAGES = (_ADMIT, Stage(Phase.APPLY, Phase.FINISH))
-_COUNTING_STAGES = (_ADMIT, Stage(Phase.APPLY, Phase.APPLY), Stage(Phase.COUNT, Phase.FINISH))
+_APPLY = Stage(Phase.APPLY, Phase.APPLY)
+_USUAL_STAGES = (_ADMIT, Stage(Phase.APPLY, Phase.FINISH))
+_STAGES: dict[int, Sequence[Stage]] = {
+    Entrance.AFTER: (_ADMIT, _APPLY, Stage(Phase.COUNT, Phase.FINISH)),
+    Entrance.NONE: (_APPLY,),
+}
 
 
 def read(
@@ -45,15 +52,15 @@ def read(
     """As `_read.read`, for use under `shards.automatic`. No batch may be empty."""
     check_size(*batches)
     counts = [_share(shards, math.prod(shape)) for shape in shapes]
-    tail = () if mode == "rows" else (arrays.features,)
+    tail = () if mode in SCALARS else (arrays.features,)
 
     def on_device(arrays: TableArrays, batches: Sequence[Batch]) -> Any:
         ids = _batch.join_batches([jax.tree.map(jnp.ravel, _batch.bare(b)) for b in batches])
         route = _route(shards, arrays, _batch.without_values(ids))
         found, token = _exchange.fetch(route, lambda batch: _read_shard(arrays, batch, mode))
         rows = _stacking.split(route.merged.inverse, [batch.low.size for batch in batches])
-        if mode == "rows":
-            return [take(found, each, -1) for each in rows], token
+        if mode in SCALARS:
+            return [take(found, each, SCALARS[mode]) for each in rows], token
         return _pool(shards, found.astype(jnp.float32), rows, batches, counts), token
 
     even = [_even(shards, b, math.prod(shape)) for b, shape in zip(batches, shapes, strict=True)]
@@ -94,7 +101,7 @@ def write(
             due = control._replace(phases=phases & jnp.uint32(control.phases))
             return _backend.write(held, action, part, due, policies, after)
 
-        stages = _COUNTING_STAGES if policies.admission == Entrance.AFTER else _STAGES
+        stages = _STAGES.get(policies.admission, _USUAL_STAGES)
         held = _exchange.deliver(route, distinct, stages, receive, held)
         may_be_cache = policies.eviction == Policy.KEEP and action != Edit.PUT
         return held._replace(arrays=_audited(shards, held.arrays)) if may_be_cache else held
@@ -153,6 +160,8 @@ def _read_shard(arrays: TableArrays, batch: Batch, mode: str) -> Sequence[jax.Ar
         rows, token = _backend.locate(arrays, batch)
         first = arrays.heads[0, Head.POSITION].astype(jnp.int32) * arrays.weights.shape[1]
         return jnp.where(rows < 0, -1, rows + first), token
+    if mode == "shares":
+        return _backend.shares(arrays, batch)
     found = _backend.lookup(arrays, batch, batch.low.size, mode == "zeros", alone=False)
     # Exact, and half the bytes for bfloat16.
     return found.sums.astype(arrays.weights.dtype), found.token

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 import numpy.typing as npt
 
-from jzch._base import _format
+from jzch._base import _format, _mesh
 from jzch._base._faults import explain
 from jzch._base._format import Fault, Head, Layout
 from jzch._storage import _placement
@@ -53,8 +52,7 @@ def homes(members: Words) -> list[Numbers]:
 
 def members_of(layout: Any) -> Words:
     """One row of a table's `layout`, all of which are alike."""
-    local = layout.addressable_data(0) if isinstance(layout, jax.Array) else layout
-    return np.array(local)[0]  # A view would prevent donation.
+    return _mesh.first_shard(layout)[0]
 
 
 def check_seal(members: Words) -> None:

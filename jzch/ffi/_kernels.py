@@ -12,6 +12,7 @@ from jzch._base import _format
 from jzch._base._contract import (
     Action,
     Batch,
+    Chosen,
     Coding,
     Control,
     FrozenArrays,
@@ -56,7 +57,7 @@ class Native:
     def lookup_frozen(
         self, arrays: FrozenArrays, batch: Batch, *, coding: Coding, bags: int, unseen_zeros: bool
     ) -> Pooled:
-        given = {"storage": np.int32(coding.storage), "narrow": coding.narrow, "alone": False}
+        given = {"alone": False, **_attributes(coding)}
         return self._pool(arrays, batch, bags, coding.features, unseen_zeros=unseen_zeros, **given)
 
     def _pool(
@@ -82,6 +83,23 @@ class Native:
     def locate(self, arrays: TableArrays, batch: Batch, *, for_fetch: bool) -> Located:
         types, operands = [_Type(batch.low.shape, jnp.int32), _TOKEN], (*arrays, *_operands(batch))
         return Located(*_calls.call("jzch_locate", types, operands, for_fetch=for_fetch))
+
+    def search(
+        self,
+        arrays: TableArrays | FrozenArrays,
+        queries: jax.Array,
+        excluded: Batch,
+        *,
+        coding: Coding | None,
+        member: int,
+        k: int,
+        alone: bool,
+    ) -> Chosen:
+        kinds = (jnp.float32, jnp.uint32, jnp.uint32, jnp.bool_)
+        types = [*(_Type((queries.shape[0], k), kind) for kind in kinds), _TOKEN]
+        operands = (*arrays, *_operands(excluded), queries)
+        given = {"member": np.int32(member), "alone": alone, **_attributes(coding)}
+        return Chosen(*_calls.call("jzch_search", types, operands, **given))
 
     def merge(
         self, members: jax.Array, batch: Batch, values: jax.Array, *, segments: int
@@ -155,6 +173,10 @@ def _packed(action: Action, control: Control) -> jax.Array:
         scalars += [(control.settings or {})[name] for name in action.settings]
     words = jnp.stack([jax.lax.bitcast_convert_type(each, jnp.uint32) for each in scalars])
     return jnp.pad(words, (0, len(fixed) + 1 + _format.SETTING_WORDS - len(words)))
+
+
+def _attributes(coding: Coding | None) -> dict[str, Any]:
+    return {} if coding is None else {"storage": np.int32(coding.storage), "narrow": coding.narrow}
 
 
 def _operands(batch: Batch) -> tuple[jax.Array, ...]:

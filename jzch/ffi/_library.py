@@ -9,6 +9,7 @@ import jax
 
 _TARGETS = ["jzch_lookup", "jzch_locate", "jzch_merge", "jzch_write", "jzch_move", "jzch_zeros"]
 _TARGETS += ["jzch_hold", "jzch_write_lent"]  # See `_calls.call_in_place`.
+_SEARCH = "jzch_search"  # Only the CPU's library has it. On a GPU, XLA's matrix product serves.
 
 # JAX's name for each platform with kernels, and XLA's.
 PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
@@ -58,7 +59,7 @@ def how_to_build(platform: str) -> str:
 
 def is_target(name: str) -> bool:
     """Whether a custom call of this name is one of the kernels."""
-    return name in _TARGETS
+    return name in _TARGETS or name == _SEARCH
 
 
 @functools.cache
@@ -72,12 +73,16 @@ def load(platform: str) -> ctypes.CDLL:
     if (path := find(platform)) is None:
         raise (NotImplementedError if platform == "cuda" else ImportError)(how_to_build(platform))
     library = ctypes.CDLL(path)
-    for target in _TARGETS:
+    for target in _TARGETS + [_SEARCH] * hasattr(library, _SEARCH):
         stages = {"execute": jax.ffi.pycapsule(library[target])}
         if target != "jzch_hold":  # It launches nothing.
             stages["initialize"] = jax.ffi.pycapsule(library.jzch_initialize)
         jax.ffi.register_ffi_target(target, stages, platform=PLATFORMS[platform])
     return library
+
+
+def searches(platform: str) -> bool:
+    return hasattr(load(platform), _SEARCH)
 
 
 def load_host() -> ctypes.CDLL:

@@ -53,8 +53,7 @@ def transformation(
             table's width and the update's extra arguments. With no settings, nothing is written.
     """
     caller = f"jzch.optim.{name}"
-    if not isinstance(offload, bool):
-        raise TypeError(f"offload must be True or False, but is {offload!r}.")
+    _checks.flag("offload", offload)
 
     def init(params: Any) -> SparseState:
         flat = _only_tables(params, caller)

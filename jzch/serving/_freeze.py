@@ -51,8 +51,7 @@ def freeze(
             unless they are on that mesh already. By default all are whole on the default device.
     """
     storage, snapshot = storage_named(dtype), snapshot_of(tier)
-    if not isinstance(portable, bool):
-        raise TypeError(f"portable must be True or False, but is {portable!r}.")
+    _checks.flag("portable", portable)
     _placement.devices_of(sharding)
     model, leaves = _model.Model(tree, _CALLER).check_concrete(_CALLER), []
     for name, leaf in zip(model.names, model.leaves, strict=True):

@@ -22,6 +22,8 @@ def admits(
     """Whether each of the `new` ids of an update asks for a row."""
     if policies.admission == Entrance.ALL:
         return new
+    if policies.admission == Entrance.NONE:
+        return jnp.zeros_like(new)
     if policies.admission == Entrance.BY_CHANCE:
         return new & (stream(ids.hash, Wide(step, u32(2)), [0])[:, 0] <= u32(policies.threshold))
 

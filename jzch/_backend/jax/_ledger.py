@@ -60,7 +60,9 @@ class Ledger:
         ticks = action not in (Edit.REMOVE, Edit.PUT)
         return clock + (ticks & (clock != u32(_format.MAX_TIME)))
 
-    def fault(self, action: Action, control: Control, links: Any, sealed: Any) -> jax.Array:
+    def fault(
+        self, action: Action, control: Control, links: Any, sealed: Any, only_trains: bool
+    ) -> jax.Array:
         """Why the table must not be written, if there is a reason."""
         position = self[Head.POSITION]
         sound = (self[Head.FORMAT] == _format.FORMAT) & (self[Head.USED] <= self.rows)
@@ -72,7 +74,8 @@ class Ledger:
         if not isinstance(action, Edit):
             tied = links[:, Link.VERSION] == self[Head.VERSION]
             tied &= links[:, Link.LINEAGE] == self[Head.LINEAGE]
-            lost = (control.step <= links[:, Link.STEP]) | (control.step >= u32(2**31))
+            lost = control.step + u32(only_trains) <= links[:, Link.STEP]
+            lost |= control.step >= u32(2**31)
             reasons += [
                 (self[Head.FAULT] != 0, jnp.minimum(self[Head.FAULT], u32(max(Fault)))),
                 (links[:, Link.RULE] != u32(action.number), Fault.WRONG_RULE),

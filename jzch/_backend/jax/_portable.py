@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzch._backend.jax import _groups, _reads, _shelves
+from jzch._backend.jax import _groups, _reads, _search, _shelves
 from jzch._backend.jax._blocks import Pace, pace_of
 from jzch._backend.jax._writes import Write
 from jzch._base._contract import (
     Action,
     Batch,
+    Chosen,
     Coding,
     Control,
     FrozenArrays,
@@ -57,6 +58,20 @@ class Portable:
     def locate(self, arrays: TableArrays, batch: Batch, *, for_fetch: bool) -> Located:
         rows, token = _locate(arrays, _occupied(batch, 1), for_fetch, self._pace)
         return Located(rows[: batch.low.size], token)
+
+    def search(
+        self,
+        arrays: TableArrays | FrozenArrays,
+        queries: jax.Array,
+        excluded: Batch,
+        *,
+        coding: Coding | None,
+        member: int,
+        k: int,
+        alone: bool,
+    ) -> Chosen:
+        excluded = _occupied(excluded, queries.shape[0])
+        return _search_in(arrays, queries, excluded, coding, member, k, self._pace)
 
     def merge(
         self, members: jax.Array, batch: Batch, values: jax.Array, *, segments: int
@@ -121,5 +136,6 @@ def _run_write(
 _lookup = _kernel(_reads.lookup, 2, 3, 4)
 _lookup_frozen = _kernel(_shelves.lookup, 2, 3, 4, 5)
 _locate = _kernel(_reads.locate, 2, 3)
+_search_in = _kernel(_search.search, 3, 4, 5, 6)
 _merge = _kernel(_groups.merge, 3, 4)
 _write = _kernel(_run_write, 4, 5, 6)

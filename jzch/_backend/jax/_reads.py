@@ -1,5 +1,6 @@
 """Lookup fused with pooling, and locate."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -28,7 +29,7 @@ def locate(arrays: TableArrays, batch: Batch, for_fetch: bool, pace: Pace) -> Lo
         rows = jnp.where(found.row >= 0, rows, -2 - ids.segment)
     else:
         rows = jnp.where(found.score >= HELD, rows, -1)
-    return Located(rows, _token(rows))
+    return Located(rows, token_after(rows))
 
 
 class Sources(NamedTuple):
@@ -57,17 +58,18 @@ def lookup(arrays: TableArrays, batch: Batch, bags: int, unseen_zeros: bool, pac
     unfetched = present & (found.row < 0) & (arrays.heads[0, Head.TIER] != 0)
     unfetched |= present & ~held & ~is_sealed(arrays.layout[0])
 
-    def vectors(segment: jax.Array, row: jax.Array) -> jax.Array:
-        weights = arrays.weights
-        if pace.on_cpu and weights.dtype != jnp.float32:  # Or XLA converts it all, before the loop.
-            weights, row = once((weights, row))
-        return get(weights, segment, row).astype(jnp.float32)
-
+    vectors = functools.partial(vectors_at, arrays.weights, pace)
     row = jnp.where(held, found.row, -1)
     sources = Sources(ids, row, unfetched, vectors, arrays.layout[0], arrays.weights.dtype)
     sums = pool(sources, batch, bags, arrays.features, unseen_zeros, pace)
     sums, hints = once((sums, jnp.where(held, ids.segment * arrays.slots.shape[1] + found.row, -1)))
-    return Pooled(sums, hints, _token(sums))
+    return Pooled(sums, hints, token_after(sums))
+
+
+def vectors_at(weights: jax.Array, pace: Pace, segment: jax.Array, row: jax.Array) -> jax.Array:
+    if pace.on_cpu and weights.dtype != jnp.float32:  # Or XLA converts it all, before the loop.
+        weights, row = once((weights, row))
+    return get(weights, segment, row).astype(jnp.float32)
 
 
 def pool(
@@ -100,5 +102,5 @@ def pool(
     return Sums(terms, owners_of(batch, bags), present, bags, width, pace)(0, bags)
 
 
-def _token(result: jax.Array) -> jax.Array:
+def token_after(result: jax.Array) -> jax.Array:
     return jnp.broadcast_to(zero_after(result), (2,))

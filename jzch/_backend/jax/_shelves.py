@@ -20,13 +20,12 @@ _START = 3  # The word of a shelf.
 def lookup(
     arrays: FrozenArrays, batch: Batch, coding: Coding, bags: int, unseen_zeros: bool, pace: Pace
 ) -> Pooled:
-    members = arrays.layout[0]
-    ids, shelf = _shelve(arrays, in_bags(batch, bags))
-    sealed = (members[0, Layout.SEAL] == SEAL) & (members[0, FrozenLayout.CODING] == coding.word)
-    row = jnp.where(sealed, _find(arrays, ids, shelf), -1)
+    members, sealed = arrays.layout[0], is_sealed(arrays, coding)
+    ids, row = locate(arrays, in_bags(batch, bags))
+    row = jnp.where(sealed, row, -1)
 
     def vectors(shard: jax.Array, row: jax.Array) -> jax.Array:
-        return _decode(coding, get(arrays.records, shard, row))
+        return decode(coding, get(arrays.records, shard, row))
 
     dtype = jnp.bfloat16 if coding.narrow else f32
     sources = Sources(ids, row, (ids.segment >= 0) & ~sealed, vectors, members, dtype)
@@ -35,8 +34,26 @@ def lookup(
     return Pooled(sums, rows, jnp.zeros(2, u32))
 
 
+def is_sealed(arrays: FrozenArrays, coding: Coding) -> jax.Array:
+    first = arrays.layout[0, 0]
+    return (first[Layout.SEAL] == SEAL) & (first[FrozenLayout.CODING] == coding.word)
+
+
+def locate(arrays: FrozenArrays, batch: Batch) -> tuple[Routed, jax.Array]:
+    """The ids, with each one's shard as its `segment`, and their rows within it or -1."""
+    ids, shelf = _shelve(arrays, batch)
+    return ids, _find(arrays, ids, shelf)
+
+
+def span(arrays: FrozenArrays, member: int) -> tuple[jax.Array, jax.Array]:
+    """The rows of each shard at which a member's records start and end."""
+    count, first = arrays.layout[0, member, : FrozenLayout.FIRST + 1].astype(np.int32)
+    start, end = (get(arrays.index, slice(None), at, _START) for at in (first, first + count))
+    end = jnp.minimum(end, jnp.asarray(arrays.records.shape[1], u32))
+    return jnp.minimum(start, end).astype(np.int32), end.astype(np.int32)
+
+
 def _shelve(arrays: FrozenArrays, batch: Batch) -> tuple[Routed, jax.Array]:
-    """The ids, with each one's shard as its `segment`, and their shelves."""
     members, member, ids = arrays.layout[0], batch.members, Wide(batch.low, batch.high)
     hashes = hash_of(members, member, ids)
     shelves, first, shards, own = (field(w, member) for w in members[:, : FrozenLayout.SHARD + 1].T)
@@ -47,7 +64,6 @@ def _shelve(arrays: FrozenArrays, batch: Batch) -> tuple[Routed, jax.Array]:
 
 
 def _find(arrays: FrozenArrays, ids: Routed, shelf: jax.Array) -> jax.Array:
-    """Each id's row within its shard, or -1."""
     Range = tuple[jax.Array, jax.Array, jax.Array]
 
     def halve(state: Range) -> Range:
@@ -69,7 +85,7 @@ def _find(arrays: FrozenArrays, ids: Routed, shelf: jax.Array) -> jax.Array:
     return row
 
 
-def _decode(coding: Coding, records: jax.Array) -> jax.Array:
+def decode(coding: Coding, records: jax.Array) -> jax.Array:
     shifts = np.arange(0, 32, coding.bits, dtype=u32)
     codes = records[:, coding.leading :, None] >> shifts & u32(2**coding.bits - 1)
     codes = codes.reshape(records.shape[0], -1)[:, : coding.features]

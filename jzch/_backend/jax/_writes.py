@@ -62,10 +62,12 @@ class Write:
         self.part, self.control, self.action = part, control, action
         self.policies, self.pace = policies, pace
         self.updates = not isinstance(action, Edit)
+        self.only_trains = policies.admission == Entrance.NONE
         self.ledger = ledger = Ledger(self.arrays.heads, self.arrays.slots.shape[1])
         self.now = ledger.now(action, control)
 
-        fault = ledger.fault(action, control, self.state.links, is_sealed(self.arrays.layout[0]))
+        sealed = is_sealed(self.arrays.layout[0])
+        fault = ledger.fault(action, control, self.state.links, sealed, self.only_trains)
         self.phases = jnp.where(fault == 0, control.phases, 0)
         first = jnp.arange(len(self.arrays.heads)) == 0
         ledger.set_if(first & (ledger[Head.FAULT] == 0), Head.FAULT, fault)
@@ -87,6 +89,8 @@ class Write:
         if self.action == Edit.REMOVE:
             ledger.draw_quota(self._runs(Phase.EVICT))
             self._remove()
+        elif self.only_trains:
+            self._train()
         else:
             self._make_room()
             self._apply()
@@ -169,6 +173,12 @@ class Write:
             sketch = _admission.fade(sketch, ledger, self._runs(Phase.FINISH), self.policies)
             self.arrays = self.arrays._replace(sketch=sketch)
 
+    def _train(self) -> None:
+        _, stamp, score = self.found
+        rows = once(jnp.where(self._runs(Phase.APPLY) & self.held, self.found.row, -1))
+        self._update(rows, score & FRESH != 0)
+        self._set_slots(rows >= 0, rows, stamp, score & ~FRESH)
+
     def _give_rows(self, new: jax.Array, rows: jax.Array) -> jax.Array:
         """Enters the new ids that win a row in the index. Returns every id's row."""
         ranks, lottery = self._ranks(self.unseen, self.tally.unseen), self.ledger.lottery()
@@ -202,7 +212,7 @@ class Write:
         self._set_slots(rows >= 0, rows, stamp, score)
 
     def _update(self, rows: jax.Array, fresh: jax.Array) -> None:
-        """Starts the rows that need it. A rule of the user's is then applied by the caller."""
+        """Starts the rows that need it. With no values, the caller then applies the rule."""
         arrays, ids, state = self.arrays, self.ids, self.state.rows
         width, size = arrays.features, self.pace.rows(2 * arrays.features)
 
@@ -216,11 +226,13 @@ class Write:
             zeros = jnp.zeros((len(row), state.shape[-1]), u32)
             return _moves.put(state, jnp.where(spots.live, segment, -1), row, zeros)
 
-        weights = for_each((rows >= 0) & (self.unseen | self.blank), size, start, arrays.weights)
+        weights = arrays.weights
+        if not self.only_trains:
+            weights = for_each((rows >= 0) & (self.unseen | self.blank), size, start, weights)
         if state is not None:
             state = for_each((rows >= 0) & fresh, size, clear, state)
         held = Held(arrays._replace(weights=weights), self.state._replace(rows=state))
-        if isinstance(self.action, Rule):
+        if isinstance(self.action, Rule) and self.part.values.shape[1]:
             sums = _groups.sums_of(self.groups, self.part.batch, self.part.values, self.pace)
             held = update_rows(
                 held, self.action, self.control, ids.segment, rows, ids.hash, sums, self.pace

@@ -1,0 +1,197 @@
+// The best held ids by inner product. A task takes blocks of rows as they come, scores them against
+// up to kGroup queries, and keeps its own best for each. Then the tasks' lists are merged.
+#include <algorithm>
+#include <atomic>
+#include <stdexcept>
+#include <vector>
+
+#include "common/faults.h"
+#include "common/ledger.h"
+#include "cpu/kernels.h"
+#include "cpu/ranking.h"
+#include "cpu/records.h"
+#include "cpu/rows.h"
+#include "cpu/scores.h"
+
+namespace jzch::cpu {
+namespace {
+
+constexpr int32_t kGroup = 256;
+constexpr int32_t kStretch = 1536;
+
+struct Rows {
+  int32_t first, end;
+};
+
+void AddStretches(std::vector<Rows>& stretches, int64_t first, int64_t end) {
+  for (; first < end; first += kStretch) {
+    stretches.push_back(
+        {static_cast<int32_t>(first), static_cast<int32_t>(Min(first + kStretch, end))});
+  }
+}
+
+// The rows that may hold the member's ids.
+std::vector<Rows> StretchesOf(const Table& table, int32_t member) {
+  std::vector<Rows> stretches;
+  for (int32_t segment = 0; segment < table.segments; ++segment) {
+    if (&MemberOf(table, segment) != &table.members[member]) continue;
+    const int64_t first = int64_t{segment} * table.rows;
+    AddStretches(stretches, first, first + Min<uint32_t>(table.heads[segment].used, table.rows));
+  }
+  return stretches;
+}
+
+std::vector<Rows> StretchesOf(const FrozenTable& table, int32_t member) {
+  std::vector<Rows> stretches;
+  const FrozenMember& own = table.members[member];
+  for (int64_t shard = 0; shard < table.shards; ++shard) {
+    const auto start_of = [&](uint32_t shelf) {
+      const Shelf& at =
+          table.index[shard * table.shelves + Min<uint32_t>(shelf, table.shelves - 1)];
+      return shard * table.rows + Min<uint32_t>(at.start, table.rows);
+    };
+    AddStretches(stretches, start_of(own.first), start_of(own.first + own.shelves));
+  }
+  return stretches;
+}
+
+template <class T>
+void WidenRow(const T* __restrict row, int32_t width, float* __restrict vector) {
+  for (int32_t i = 0; i < width; ++i) vector[i] = Widen(row[i]);
+}
+
+void FetchRow(const Table& table, int64_t row) {
+  const int64_t bytes = int64_t{table.width} * (table.narrow ? 2 : 4);
+  Prefetch(static_cast<const char*>(table.weights) + row * bytes, bytes);
+}
+
+void FetchRow(const FrozenTable& table, int64_t row) {
+  Prefetch(table.record(row), RecordWords(table.storage, table.width) * sizeof(uint32_t));
+}
+
+// Reads a row's id and vector, and returns whether it has any.
+bool ReadRow(const Table& table, int64_t row, uint64_t& id, float* vector) {
+  const Slot& slot = table.slots[row];
+  if (IsBlank(slot)) return false;
+  id = Join(slot.low, slot.high);
+  if (table.narrow) {
+    WidenRow(static_cast<const Bf16*>(table.weights) + row * table.width, table.width, vector);
+  } else {
+    WidenRow(static_cast<const float*>(table.weights) + row * table.width, table.width, vector);
+  }
+  return true;
+}
+
+bool ReadRow(const FrozenTable& table, int64_t row, uint64_t& id, float* vector) {
+  id = table.id(row);
+  WithStorage(table.storage, [&](auto storage) {
+    ForEachTile<16>(table.width, [&](auto tile, int64_t column) {
+      float* to = vector + column;
+      DecodeColumns<storage, tile>(table.record(row), column, [=](int i, float x) { to[i] = x; });
+    });
+  });
+  return true;
+}
+
+Fault FaultOf(const Table& table) {
+  return !IsSound(table, table.heads[0]) ? kCorrupt
+         : IsCache(table.heads[0])       ? kNotWhole
+                                         : kNoFault;
+}
+
+Fault FaultOf(const FrozenTable& table) { return table.sealed() ? kNoFault : kCorrupt; }
+
+// The queries from `first`, which one task scores, and the next stretch for any such task to take.
+struct Share {
+  int32_t first, count;
+  std::atomic<size_t>& next;
+};
+
+template <int kLanes, class Stored>
+void Scan(const SearchCall<Stored>& call, const std::vector<Rows>& stretches, Share share,
+          Ranking* rankings) {
+  const Stored table = call.table;
+  Scorer<kLanes> scorer(call.queries + int64_t{share.first} * table.width, share.count,
+                        table.width);
+  const Scratch<uint64_t> ids(scorer.capacity());
+  const auto offer = [&](int32_t query, int32_t place, float score) {
+    return rankings[query].Offer(score, ids[place]);
+  };
+  int32_t filled = 0;
+  for (size_t i = share.next++; i < stretches.size(); i = share.next++) {
+    for (int32_t row = stretches[i].first; row < stretches[i].end; ++row) {
+      if (row < stretches[i].end - kAhead) FetchRow(table, row + kAhead);
+      filled += ReadRow(table, row, ids[filled], scorer.vector(filled)) ? 1 : 0;
+      if (filled < scorer.capacity()) continue;
+      scorer.Score(filled, offer);
+      filled = 0;
+    }
+  }
+  scorer.Score(filled, offer);
+}
+
+template <class Stored>
+void Report(const SearchCall<Stored>& call, int64_t query, const Candidate* best, int64_t count,
+            float otherwise) {
+  for (int64_t i = 0, at = query * call.k; i < call.k; ++i, ++at) {
+    call.scores[at] = i < count ? best[i].score() : otherwise;
+    call.low[at] = i < count ? static_cast<uint32_t>(best[i].id) : 0;
+    call.high[at] = i < count ? static_cast<uint32_t>(best[i].id >> 32) : 0;
+    call.present[at] = i < count;
+  }
+}
+
+template <class Stored>
+void SearchIn(const Workers& workers, const SearchCall<Stored>& call) {
+  call.token[0] = call.token[1] = 0;
+  const int64_t queries = call.excluded.bags;
+  if (const Fault fault = FaultOf(call.table); fault != kNoFault) {
+    if (call.alone) throw std::invalid_argument(Explain(fault));
+    for (int64_t query = 0; query < queries; ++query) Report(call, query, nullptr, 0, NAN);
+    return;
+  }
+  if (queries == 0 || call.k == 0) return;
+
+  const std::vector<Rows> stretches = StretchesOf(call.table, call.member);
+  int64_t rows = 0;
+  for (const Rows& each : stretches) rows += each.end - each.first;
+  const int64_t groups = CeilDiv(queries, kGroup);
+  const int64_t kept = Max<int64_t>(Min<int64_t>(call.k, rows), 1);
+  // Each part fills lists of its own, which pays only if it has many more rows than they hold.
+  const int64_t parts =
+      std::clamp<int64_t>(rows / (8 * kept), 1, groups < 8 * workers.threads ? workers.threads : 1);
+
+  const Exclusions exclusions(call.excluded);
+  const Scratch<Candidate> candidates(queries * parts * kept);
+  const Scratch<Ranking> rankings(parts * queries);
+  for (int64_t i = 0; i < parts * queries; ++i) {
+    const int64_t query = i % queries;
+    rankings[i] = {&candidates[(query * parts + i / queries) * kept], kept, exclusions.of(query)};
+  }
+  std::vector<std::atomic<size_t>> cursors(groups);
+  RunTasks(workers, groups * parts, rows * CeilDiv(queries, 16), [&](int64_t task) {
+    const auto first = static_cast<int32_t>(task / parts * kGroup);
+    const auto count = static_cast<int32_t>(Min<int64_t>(kGroup, queries - first));
+    WithLanes([&](auto lanes) {
+      Scan<lanes>(call, stretches, {first, count, cursors[task / parts]},
+                  &rankings[task % parts * queries + first]);
+    });
+  });
+  RunTasks(workers, queries, queries * kept, [&](int64_t query) {
+    Candidate* best = &candidates[query * parts * kept];
+    Candidate* end = best + rankings[query].size();
+    for (int64_t part = 1; part < parts; ++part) end = rankings[part * queries + query].MoveTo(end);
+    std::partial_sort(best, Min(best + kept, end), end);
+    Report(call, query, best, Min<int64_t>(end - best, kept), -INFINITY);
+  });
+}
+
+}  // namespace
+
+void Search(const Workers& workers, const SearchCall<Table>& call) { SearchIn(workers, call); }
+
+void Search(const Workers& workers, const SearchCall<FrozenTable>& call) {
+  SearchIn(workers, call);
+}
+
+}  // namespace jzch::cpu

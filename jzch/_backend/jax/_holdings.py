@@ -1,0 +1,85 @@
+"""The rows in which one table of a stack, live or frozen, has its ids on this device."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jzch._backend.jax import _index, _reads, _shelves
+from jzch._backend.jax._blocks import Pace, get, once
+from jzch._base import _format, _loops
+from jzch._base._contract import Batch, Coding, FrozenArrays, TableArrays
+from jzch._base._format import HELD, Head, Slot
+
+
+class Place(NamedTuple):
+    segment: jax.Array
+    row: jax.Array
+
+
+class Holdings:
+    """Each segment has one span of such rows, and a frozen table's shards count as segments.
+
+    The spans in turn make one sequence, which a row's *number* counts along.
+
+    Attributes:
+        starts, lengths: Of each span.
+        sizes: How many of its rows are held.
+        whole: False for a cache or a corrupt table, whose spans are empty.
+    """
+
+    def __init__(self, arrays: TableArrays | FrozenArrays, coding: Coding | None, member: int):
+        self._arrays: Any = arrays
+        self._coding = coding
+        if isinstance(arrays, FrozenArrays):
+            assert coding is not None
+            self.whole = _shelves.is_sealed(arrays, coding)
+            self.starts, ends = _shelves.span(arrays, member)
+            self.lengths = self.sizes = jnp.where(self.whole, ends - self.starts, 0)
+        else:
+            heads, members = arrays.heads, arrays.layout[0]
+            self.whole = _format.is_sealed(members) & (heads[0, Head.TIER] == 0)
+            own = self.whole & (_format.members_at(members, heads[:, Head.POSITION]) == member)
+            used = jnp.where(own, jnp.minimum(heads[:, Head.USED], arrays.slots.shape[1]), 0)
+            self.lengths = used.astype(np.int32)
+            self.sizes = (used - jnp.minimum(heads[:, Head.VACANT], used)).astype(np.int32)
+            self.starts = jnp.zeros_like(self.lengths)
+        self._ends = jnp.cumsum(self.lengths, dtype=np.int32)
+
+    def blocks(self, size: int) -> jax.Array:
+        """How many blocks of this size the sequence fills."""
+        return -(-self._ends[-1] // size)
+
+    def block(self, index: jax.Array, size: int) -> tuple[Place, jax.Array]:
+        """Where the rows of a block are, and whether each is held."""
+        first, steps = index * size, jnp.arange(size, dtype=np.int32)
+        segment = _loops.bisect(len(self._ends), lambda at: self._ends[at] - first <= steps, steps)
+        place = once(Place(segment, first + steps - get(self._shifts, segment)))
+        return place, (steps < self._ends[-1] - first) & self.is_held(place)
+
+    def numbers(self, batch: Batch, pace: Pace) -> jax.Array:
+        """Of each id's row, or -1."""
+        if self._coding is None:
+            ids = _reads.route_to(self._arrays, batch)
+            row = _index.find(self._arrays, ids, pace).row
+        else:
+            ids, row = _shelves.locate(self._arrays, batch)
+        return jnp.where(row >= 0, row + get(self._shifts, ids.segment), -1)
+
+    def is_held(self, place: Place) -> Any:
+        return self._coding is not None or get(self._arrays.slots, *place, int(Slot.SCORE)) >= HELD
+
+    def ids(self, place: Place) -> tuple[jax.Array, jax.Array]:
+        """Their low words, and their high ones."""
+        slots = self._arrays.slots if self._coding is None else self._arrays.records
+        return get(slots, *place, int(Slot.LOW)), get(slots, *place, int(Slot.HIGH))
+
+    def vectors(self, place: Place, pace: Pace) -> jax.Array:
+        if self._coding is None:
+            return _reads.vectors_at(self._arrays.weights, pace, *place)
+        return _shelves.decode(self._coding, get(self._arrays.records, *place))
+
+    @property
+    def _shifts(self) -> jax.Array:
+        return self._ends - self.lengths - self.starts

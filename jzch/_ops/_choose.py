@@ -1,0 +1,122 @@
+"""The primitive behind `top_k` and `sample`, which choose among all the ids that a table holds.
+
+It is a primitive for `vmap`, and so that `jzch.value_and_grad` can order the update after it.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+from jax.sharding import PartitionSpec as P
+
+from jzch import _backend
+from jzch._base import _mesh
+from jzch._base._contract import Batch, Chosen
+from jzch._base._habits import standard_promotion
+from jzch._base._symbols import is_symbolic
+from jzch._inputs import _batch
+from jzch._ops import _read
+from jzch._sharding import _choices
+from jzch._storage._frozen import FrozenSpec
+from jzch._storage._readable import AnySpec, Readable, storage_of
+
+choose_p = Primitive("jzch_choose")
+choose_p.multiple_results = True
+
+
+def search(table: Readable, queries: jax.Array, excluded: Batch, k: int) -> Chosen:
+    """[..., k], for queries [..., features] and a bag for each."""
+    return _choose(table, (queries, excluded), k)
+
+
+def draw(table: Readable, words: jax.Array) -> Chosen:
+    """[...], for random words [..., 2]."""
+    return _choose(table, (words, None), None)
+
+
+def _choose(table: Readable, inputs: tuple[jax.Array, Batch | None], k: int | None) -> Chosen:
+    leaves, tree = jax.tree.flatten(inputs)
+    operands = jax.lax.stop_gradient([*storage_of(table), *leaves])
+    return Chosen(*choose_p.bind(*operands, spec=table._spec, tree=tree, k=k))
+
+
+@functools.partial(jax.jit, static_argnames=("spec", "tree", "k", "dry"), inline=True)
+@standard_promotion()
+def _run(
+    *operands: jax.Array, spec: AnySpec, tree: Any, k: int | None, dry: bool = False
+) -> list[jax.Array]:
+    """A `dry` run gives zeros of the right types, as that of a read does."""
+    table, (asked, excluded) = _read.unpack(operands, spec, tree)
+    count, shape = math.prod(asked.shape[:-1]), asked.shape[:-1] + (() if k is None else (k,))
+    shards = _mesh.shards_of(spec.axes, table.index, asked)
+    several = shards if shards and shards.mesh.size > 1 else None
+    if several and is_symbolic(count):
+        raise _read.no_symbolic_batch()
+
+    def answer(arrays: Any, asked: jax.Array, excluded: Batch | None) -> Chosen:
+        if dry or not math.prod(shape):
+            zeros = (jnp.zeros(shape, kind) for kind in (jnp.float32, jnp.uint32, jnp.uint32, bool))
+            return Chosen._make([*zeros, jnp.zeros(2, jnp.uint32)])
+        asked = asked.reshape(count, asked.shape[-1])
+        if excluded is None:
+            *found, token = _draw(spec, several, arrays, asked)
+        else:
+            *found, token = _search(
+                spec, several, arrays, asked, _batch.flatten(excluded, count), k
+            )
+        return Chosen._make([*(each.reshape(shape) for each in found), token])
+
+    if shards is None:
+        return list(answer(storage_of(table), asked, excluded))
+    like = shards.spec_like(asked, asked.shape[:-1])
+    specs = Chosen._make([like] * 4 + [P()])
+    return list(shards.automatic(answer, specs, storage_of(table), asked, excluded))
+
+
+def _search(
+    spec: AnySpec,
+    shards: _mesh.Shards | None,
+    arrays: Any,
+    queries: jax.Array,
+    excluded: Batch,
+    k: Any,
+) -> Chosen:
+    frozen = (spec.coding, spec.portable) if isinstance(spec, FrozenSpec) else (None, False)
+
+    def find(arrays: Any, queries: jax.Array, excluded: Batch) -> Chosen:
+        member = spec.member("jzch.top_k")
+        return _backend.search(arrays, queries, excluded, member, k, shards is None, *frozen)
+
+    if shards is None:
+        return find(arrays, queries, excluded)
+    return _choices.search(shards, find, arrays, queries, excluded)
+
+
+def _draw(spec: AnySpec, shards: _mesh.Shards | None, arrays: Any, words: jax.Array) -> Chosen:
+    coding = spec.coding if isinstance(spec, FrozenSpec) else None
+    pick = functools.partial(_backend.draw, member=spec.member("jzch.sample"), coding=coding)
+    with jax.enable_x64(False):
+        return pick(arrays, words) if shards is None else _choices.draw(shards, pick, arrays, words)
+
+
+def _lower(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+    context = context.replace(avals_in=list(map(_mesh.unvarying, context.avals_in)))
+    return mlir.lower_fun(_run, multiple_results=True)(context, *operands, **params)
+
+
+def _vmap(
+    operands: Sequence[Any], axes: Sequence[int | None], **params: Any
+) -> tuple[list[Any], list[int | None]]:
+    _, operands = _read.mapped_first(operands, axes, params["spec"])
+    return choose_p.bind(*operands, **params), [0, 0, 0, 0, None]
+
+
+choose_p.def_impl(_run)
+choose_p.def_abstract_eval(functools.partial(_read.dry_types, _run))
+mlir.register_lowering(choose_p, _lower)
+batching.primitive_batchers[choose_p] = _vmap

@@ -1,0 +1,195 @@
+"""Retrieval: a table's best ids for a query, random ids, and how common an id is."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jzch._base import _checks, _mesh
+from jzch._base._faults import explain
+from jzch._base._format import MAX_BATCH, Fault, Policy
+from jzch._base._habits import standard_promotion
+from jzch._base._symbols import is_symbolic
+from jzch._inputs import _batch
+from jzch._inputs._bags import Bags
+from jzch._inputs._ids import Ids
+from jzch._ops import _choose, _lookup
+from jzch._storage import _frozen, _heads
+from jzch._storage._readable import Readable, check_readable
+from jzch._storage._table import Table, check_table
+
+
+def top_k(
+    table: Readable, queries: ArrayLike, k: int, exclude: Ids | Bags | None = None
+) -> tuple[jax.Array, Ids]:
+    """Returns the k held ids whose vectors have the largest inner product with each query.
+
+    The search is exact, in float32. Of equal scores the lower id, as uint64, comes first, and NaN
+    comes before all, as in `jax.lax.top_k`. If there are too few ids, missing ones at -inf follow.
+    The scores have the gradient of those from `lookup(table, ids, touch=False)`.
+
+    >>> table = jzch.insert(jzch.Table.create(10, 2), jzch.ids([7, 8]), [[1, 0], [0, 1]])
+    >>> jzch.top_k(table, [2.0, 3.0], 3)
+    (Array([  3.,   2., -inf], dtype=float32), Ids([8, 7, None], shape=(3,)))
+
+    Args:
+        table: The table, live or frozen. A tiered one is refused.
+        queries: [..., features].
+        k: How many ids a query.
+        exclude: The ids that each query must not get, such as its user's history: `Ids` of shape
+            [..., length], padded with missing ids, or `Bags` with one bag a query.
+
+    Returns:
+        The float32 scores and the ids, both [..., k], best first.
+    """
+    table = _whole(table, "jzch.top_k")
+    if isinstance(queries, Ids | Bags):
+        raise TypeError("jzch.top_k takes vectors as queries. Get those of ids with jzch.lookup.")
+    vectors = queries if isinstance(queries, jax.Array) else np.asarray(queries)
+    if not jnp.isdtype(vectors.dtype, ("real floating", "integral")):
+        raise TypeError(f"jzch.top_k needs queries of real numbers, but got {vectors.dtype}.")
+    if vectors.shape[-1:] != (table.features,):
+        raise ValueError(
+            f"jzch.top_k needs queries of shape [..., {table.features}], the table's width, but "
+            f"got {vectors.shape}."
+        )
+    lead = vectors.shape[:-1]
+    k = _count("k", k, math.prod(lead))
+    return _top_k(table, vectors.astype(np.float32), _checked_exclude(exclude, lead), k)
+
+
+def sample(table: Readable, key: jax.Array, n: int) -> tuple[Ids, jax.Array]:
+    """Draws n ids with replacement, each uniformly from those that the table holds.
+
+    One key gives the same ids on every backend and mesh. An empty table, as at the first step,
+    gives missing ids with a `log_q` of 0, so mask them with `ids.present`.
+
+    >>> table = jzch.insert(jzch.Table.create(10, 2), jzch.ids([7]), [[1, 0]])
+    >>> jzch.sample(table, jax.random.key(0), 2)
+    (Ids([7, 7], shape=(2,)), Array([0., 0.], dtype=float32))
+
+    Args:
+        table: The table, live or frozen. A tiered one is refused.
+        key: A JAX random key.
+        n: How many to draw.
+
+    Returns:
+        The ids, and `log_q`: the log of the chance that one draw gives that id. Both are [n].
+    """
+    return _sample(_whole(table, "jzch.sample"), key, _count("n", n, 1))
+
+
+def frequency(table: Table, ids: Ids) -> jax.Array:
+    """Returns the share of the table's updates that named each id: its chance to be in a batch.
+
+    An id counts once in an update, and not for a lookup with `touch=False`. One that is missing or
+    has no row gives 0, so clamp the share before taking its log. An evicted id starts again from 0.
+
+    It needs whole counts, so it refuses a table with an admission policy or `lfu(half_life)`. It
+    gives NaN for an id that 2**23 updates have named, where counts stop, or that was not fetched.
+
+    Args:
+        table: A live table.
+        ids: From `jzch.ids`, of any shape.
+
+    Returns:
+        float32, of the ids' shape.
+    """
+    table = check_table(table, "jzch.frequency")
+    if table.admission is not None:
+        raise ValueError(
+            f"jzch.frequency needs whole counts, but admission={table.admission} does not count "
+            "the updates before an id gets its row. Use a table with admission=None."
+        )
+    if (policy := table.eviction) and policy._policy == Policy.LFU and policy._period:
+        raise ValueError(
+            f"jzch.frequency needs whole counts, but those of eviction={policy} fade. Use lru(), "
+            "ttl(age), lfu() with no half-life, or None."
+        )
+    if table._spec.read_only:
+        raise ValueError("jzch.frequency needs the table itself, not a copy from tier.read.")
+    return _lookup.read_scalars(table, ids, "shares", "jzch.frequency")
+
+
+def _whole(table: Readable, caller: str) -> Readable:
+    """A traced table can be refused only by a kernel, which gives NaN where it cannot raise."""
+    table = check_readable(table, caller)
+    table._spec.member(caller)
+    if not isinstance(table, Table):
+        if _checks.is_concrete(table):
+            _frozen.check_intact(table)
+        return table
+    tiered = table._spec.read_only
+    if _checks.is_concrete(table):
+        _heads.check_seal(_heads.members_of(table.layout))
+        tiered |= _heads.is_cache(_mesh.first_shard(table.heads))
+    if tiered:
+        raise ValueError(f"{caller}: {explain(Fault.NOT_WHOLE)}")
+    return table
+
+
+def _count(name: str, value: Any, times: int) -> int:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} sets an array's size, so it must be a Python int, not traced.")
+    return _checks.whole(name, value, 0, MAX_BATCH // (1 if is_symbolic(times) else max(times, 1)))
+
+
+def _checked_exclude(exclude: object, lead: tuple[int, ...]) -> Ids | Bags | None:
+    if exclude is None:
+        return None
+    exclude = _batch.check_request(exclude, None, "jzch.top_k's exclude")
+    if isinstance(exclude, Bags):
+        if exclude.lengths.shape != lead:
+            raise ValueError(
+                f"exclude needs one bag a query, but has {len(exclude)} for queries of leading "
+                f"shape {lead}."
+            )
+    elif exclude.ndim != len(lead) + 1 or any(
+        own not in (1, each) for own, each in zip(exclude.shape, lead, strict=False)
+    ):
+        raise ValueError(
+            f"exclude needs a row of ids for each query, of shape {lead} and then any length, but "
+            f"has {exclude.shape}. Use ids[:, None] for one id each, or ids[None] for one row for "
+            "all."
+        )
+    return exclude
+
+
+@functools.partial(jax.jit, static_argnums=3, inline=True)
+@standard_promotion()
+def _top_k(
+    table: Readable, queries: jax.Array, exclude: Ids | Bags | None, k: int
+) -> tuple[jax.Array, Ids]:
+    if exclude is None:
+        exclude = Ids.from_words(np.zeros(1, np.uint32), 0, False)
+    if isinstance(exclude, Ids):
+        shape = (*queries.shape[:-1], max(exclude.shape[-1], 1))
+        pad = [(0, 0)] * (exclude.ndim - 1) + [(0, shape[-1] - exclude.shape[-1])]
+        exclude = jax.tree.map(lambda a: jnp.broadcast_to(jnp.pad(a, pad), shape), exclude)
+    excluded, _, intact = _batch.request(exclude, "sum", table._spec.member("jzch.top_k"))
+    scores, low, high, present, _ = _choose.search(
+        table, queries, excluded._replace(scales=None), k
+    )
+    ids = Ids(low, high, present)
+    vectors = _lookup.lookup(table, ids, "zeros", jnp.float32, touch=False)
+    scores = _with_gradient_of(scores, jnp.sum(vectors * queries[..., None, :], axis=-1))
+    return scores if intact is None else scores * intact, ids
+
+
+@jax.custom_jvp
+def _with_gradient_of(value: jax.Array, twin: jax.Array) -> jax.Array:
+    """Unless it is differentiated, XLA drops whatever computes the twin."""
+    return value
+
+
+_with_gradient_of.defjvp(lambda primals, tangents: (_with_gradient_of(*primals), tangents[1]))
+
+
+@functools.partial(jax.jit, static_argnums=2, inline=True)
+def _sample(table: Readable, key: jax.Array, n: int) -> tuple[Ids, jax.Array]:
+    log_q, low, high, present, _ = _choose.draw(table, jax.random.bits(key, (n, 2), jnp.uint32))
+    return Ids(low, high, present), log_q
