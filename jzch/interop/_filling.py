@@ -1,0 +1,92 @@
+"""Puts a saved table's rows into an empty one, a block at a time."""
+
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from jzch._base import _format
+from jzch._base._contract import TableState
+from jzch._base._format import Head, Link, Slot
+from jzch._base._mesh import to_host
+from jzch._inputs._padding import padded, round_up
+from jzch._ops import _rehash, _resize, _stream
+from jzch._ops._rows import Rows
+from jzch._storage import _heads
+from jzch._storage._table import Table, arrays_of, with_arrays
+from jzch.interop._lazy_tensor import Array
+from jzch.interop._mappings import HeldIds
+from jzch.interop._source_table import SourceTable
+
+_MAX_COUNT = (int(_format.TOUCH_MASK) + 1) // _format.ONE_TOUCH  # Where counts stop.
+
+
+def fill(
+    stack: Table, state: TableState, member: int, saved: SourceTable, squares: Array | None
+) -> tuple[Table, TableState]:
+    """Donates the stack and its optimizer's state, if any, whose rows take the `squares`."""
+    rows, links = state
+    shardings, tree = jax.tree.flatten(jax.tree.map(lambda a: a.sharding, (stack, rows)))
+    put = _rehash._putter(tree, tuple(shardings) if stack.weights.committed else None)
+    clock = _clock_of(saved.held)
+    for block in _blocks(saved, squares, member, clock):
+        stack, rows = jax.block_until_ready(put(stack, rows, block))
+    heads = to_host(stack.heads).copy()
+    own = _heads.homes(_heads.members_of(stack.layout))[member]
+    if lost := len(saved.held.ids) - int(_heads.sizes(heads[own]).sum()):
+        raise ValueError(
+            f"{lost:,} of its ids found their segment of the new table full. Create that table "
+            "again, with a larger capacity or another seed."
+        )
+    heads[own, Head.CLOCK] = np.maximum(heads[own, Head.CLOCK], clock)
+    if saved.held.counts is not None:  # The updates that those count. A stack has one such number.
+        heads[:, Head.VERSION] = np.maximum(heads[:, Head.VERSION], clock)
+    if links is not None:
+        tied = to_host(links).copy()
+        tied[:, Link.VERSION] = heads[:, Head.VERSION]
+        links = _resize._like(links, tied)
+    arrays = arrays_of(stack)._replace(heads=_resize._like(stack.heads, heads))
+    return with_arrays(stack._spec, arrays), TableState(rows, links)
+
+
+def _clock_of(held: HeldIds) -> int:
+    """TorchRec's step. If that is not known, the earliest that the scores allow."""
+    times = [held.steps, 1]
+    if held.stamps is not None:
+        times.append(int(held.stamps.max(initial=0)))
+    if held.counts is not None and not held.steps:
+        times.append(min(int(held.counts.max(initial=0)), _MAX_COUNT))
+    return min(max(times), _format.MAX_TIME)
+
+
+def _blocks(saved: SourceTable, squares: Array | None, member: int, clock: int) -> Iterator[Rows]:
+    """All have one length, so that they share a program."""
+    held = saved.held
+    most = max(1, _stream.BLOCK_BYTES // _stream.row_bytes(saved.weight.shape[1], 1))
+    length = min(most, round_up(len(held.ids)))
+    for start, run in saved.weight.runs(most):
+        first, last = np.searchsorted(held.rows, [start, start + len(run)])
+        for at in range(first, last, length):
+            part = slice(at, min(at + length, last))
+            slots = _slots(held, part, clock)
+            block = Rows(
+                slots,
+                np.full(len(slots), member, np.int32),
+                run[held.rows[part] - start, saved.columns].astype(np.float32, copy=False),
+                None
+                if squares is None
+                else squares[part].astype(np.float32).view(np.uint32)[:, None],
+            )
+            yield jax.tree.map(lambda array: padded(array, length), block)
+        del run  # A rank's whole shard, which must not be kept while the next is read.
+
+
+def _slots(held: HeldIds, part: slice, clock: int) -> Array:
+    """An id with no time was last used at the `clock`."""
+    ids = np.ascontiguousarray(held.ids[part])
+    slots = np.empty((len(ids), _format.SLOT_WORDS), np.uint32)
+    slots[:, : Slot.STAMP] = ids.view(np.uint32).reshape(-1, 2)
+    slots[:, Slot.STAMP] = clock if held.stamps is None else held.stamps[part].clip(0, clock)
+    counts = 0 if held.counts is None else held.counts[part].clip(0, _MAX_COUNT)
+    slots[:, Slot.SCORE] = np.minimum(counts * _format.ONE_TOUCH, _format.TOUCH_MASK) | _format.HELD
+    return slots

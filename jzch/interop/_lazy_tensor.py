@@ -1,0 +1,58 @@
+"""A tensor that is read in runs of rows, wherever it is kept."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+
+
+class LazyTensor(NamedTuple):
+    """Nothing is read until it is asked for.
+
+    Attributes:
+        dtype: Its name, as both NumPy and torch have it.
+        read: Gives the rows from a start to a stop.
+        cuts: The rows at which its pieces start, if a piece is only read whole.
+    """
+
+    shape: tuple[int, ...]
+    dtype: str
+    read: Callable[[int, int], Array]
+    cuts: Sequence[int] = ()
+
+    def whole(self) -> Array:
+        return self.read(0, self.shape[0])
+
+    def runs(self, length: int) -> Iterator[tuple[int, Array]]:
+        """Each run's first row, and its rows: a piece, or else up to `length`."""
+        starts = self.cuts or range(0, self.shape[0], length)
+        for start, stop in itertools.pairwise([*starts, self.shape[0]]):
+            if start < stop:
+                yield start, self.read(start, stop)
+
+
+# Each entry's dotted key, and how to open it. An entry that no table needs is never opened.
+Entries = dict[str, Callable[[], LazyTensor]]
+
+
+def covers(shape: Sequence[int], pieces: Iterable[Sequence[int]]) -> bool:
+    """Whether pieces of these shapes, which do not overlap, make up the whole."""
+    return sum(map(math.prod, pieces)) == math.prod(shape)
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def to_numpy(torch: Any, tensor: Any) -> Array:
+    """A view, if the tensor is on the CPU."""
+    tensor = tensor.detach().cpu()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(jnp.bfloat16)
+    return np.asarray(tensor.numpy())

@@ -1,0 +1,146 @@
+"""Which ids a TorchRec table holds, and in which rows: a function for each kind of mapping."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jzch.interop._lazy_tensor import Array, Entries
+
+_NO_SORTED_ID = 2**63 - 1
+_NO_IDENTITY = -1
+
+
+class HeldIds(NamedTuple):
+    """The held ids as int64, and for each its row, its count and the time of its last use.
+
+    Attributes:
+        counts, stamps: None if the table kept none.
+        steps: How long it was trained, or 0 if it does not say.
+    """
+
+    ids: Array
+    rows: Array
+    counts: Array | None = None
+    stamps: Array | None = None
+    steps: int = 0
+
+
+def managed(entries: Entries, prefix: str, height: int) -> HeldIds:
+    """Of a managed-collision module, whose weight has `height` rows."""
+    if prefix + "_mch_sorted_raw_ids" in entries:
+        return _in_order(_sorted(entries, prefix, height))
+    if prefix + "_hash_zch_identities" in entries:
+        return _in_order(_hashed(entries, prefix, height))
+    raise ValueError(
+        f"there is no _mch_sorted_raw_ids or _hash_zch_identities under {prefix[:-1]!r}, so its "
+        "module is of a kind that jzch does not know."
+    )
+
+
+def key_value(entries: Entries, weight: str, height: int) -> HeldIds:
+    """Of a virtual table, which saves one row for each id."""
+    ids = _column(entries, weight + "_id", height)
+    bucket = weight.removesuffix("weight") + "bucket"
+    if bucket in entries and (total := int(_column(entries, bucket).sum())) != height:
+        raise ValueError(f"{bucket!r} counts {total:,} ids, but its weight has {height:,} rows.")
+    return _in_order(HeldIds(ids, np.arange(height)))
+
+
+def _sorted(entries: Entries, prefix: str, height: int) -> HeldIds:
+    """Of `MCHManagedCollisionModule`. Each shard's shared row goes with its last, empty id."""
+    ids = _column(entries, prefix + "_mch_sorted_raw_ids")
+    rows = _column(entries, prefix + "_mch_remapped_ids_mapping")
+    if len(ids) == len(rows) + 1 and ids[-1] == _NO_SORTED_ID:
+        ids = ids[:-1]  # The earliest versions end in one that only bounds the search.
+    if len(ids) != len(rows):
+        raise ValueError(f"it has {len(ids):,} sorted ids, but mappings for {len(rows):,}.")
+    if (segments := prefix + "_output_segments_tensor") in entries:
+        size = int(_column(entries, segments).max(initial=0))
+        if (len(rows), height) != (size, size):
+            raise ValueError(
+                f"its module has {size:,} rows, but there are {len(rows):,} mappings and "
+                f"{height:,} vectors. If these are one rank's, pass those of all the ranks."
+            )
+    elif (ids[1:] < ids[:-1]).any():
+        raise ValueError(
+            "its ids are not in one sorted run, and it has no _output_segments_tensor. So it was "
+            "sharded by a TorchRec older than 1.0, whose ranks stored other ids than the raw ones."
+        )
+    # Before 1.0, ids without a row could be hashed to further rows, so the weight may be longer.
+    if len(rows) > height or ((rows < 0) | (rows >= height)).any():
+        raise ValueError(
+            f"its {len(rows):,} mappings go from {rows.min():,} to {rows.max():,}, but its weight "
+            f"has {height:,} rows."
+        )
+    held = ids != _NO_SORTED_ID
+    counts, stamps = (
+        _column(entries, key, len(ids))[held] if key in entries else None
+        for key in (prefix + "_mch_counts", prefix + "_mch_last_access_iter")
+    )
+    clock = prefix + "_current_iter_tensor"
+    steps = int(_column(entries, clock, 1, "int32").max(initial=0)) if clock in entries else 0
+    return HeldIds(ids[held], rows[held], counts, stamps, steps)
+
+
+def _hashed(entries: Entries, prefix: str, height: int) -> HeldIds:
+    """Of `HashZchManagedCollisionModule`. The rows that it reserves for opt-in have no identity."""
+    key = prefix + "_hash_zch_identities"
+    if entries[key]().dtype == "int32":
+        raise ValueError("its identities are int32, which hold hashes of 64-bit ids, not the ids.")
+    identities = _column(entries, key, height)
+    rows = np.flatnonzero(identities != _NO_IDENTITY)
+    ids, stamps = identities[rows], None
+    if (bucket := prefix + "_hash_zch_bucket") in entries:
+        buckets = int(_column(entries, bucket).max(initial=1))
+        if not _are_dispatched(ids, rows * buckets // max(height, 1), buckets):
+            raise ValueError(
+                f"its identities do not lie in the {buckets:,} buckets as raw ids would. With "
+                "inference_dispatch_div_train_world_size=True it stores only a part of each id. "
+                f"If you know them to be raw, leave {bucket!r} out of the state."
+            )
+    if (metadata := prefix + "_hash_zch_metadata") in entries and len(rows):
+        hours = _column(entries, metadata, height, "int32")[rows]
+        first = hours[hours >= 0].min(initial=2**31)  # -1 stands for no hour.
+        stamps = np.maximum(hours - first + 1, 0)
+    return HeldIds(ids, rows, None, stamps)
+
+
+def _are_dispatched(ids: Array, homes: Array, buckets: int) -> bool:
+    """Whether ids in order of row were sent to their buckets by remainder, or else by range."""
+    if (np.diff(ids % buckets) >= 0).all():
+        return True
+    starts = np.flatnonzero(np.diff(homes, prepend=-1))
+    lowest, highest = np.minimum.reduceat(ids, starts), np.maximum.reduceat(ids, starts)
+    return bool((highest[:-1] < lowest[1:]).all())
+
+
+def _in_order(held: HeldIds) -> HeldIds:
+    """By row, and with no id or row twice."""
+    order = np.argsort(held.rows, kind="stable")
+    ids, rows = held.ids[order], held.rows[order]
+    if (shared := np.flatnonzero(rows[1:] == rows[:-1])).size:
+        at = shared[0]
+        raise ValueError(f"the ids {ids[at]} and {ids[at + 1]} both map to row {rows[at]}.")
+    ranked = np.sort(ids)
+    if (repeated := ranked[1:][ranked[1:] == ranked[:-1]]).size:
+        raise ValueError(
+            f"it holds the id {repeated[0]} in each of the rows {rows[ids == repeated[0]][:8]}, so "
+            "that id has no one vector. Mark all but one of its entries as empty."
+        )
+    counts, stamps = (None if each is None else each[order] for each in (held.counts, held.stamps))
+    return HeldIds(ids, rows, counts, stamps, held.steps)
+
+
+def _column(entries: Entries, key: str, length: int | None = None, *others: str) -> Array:
+    """One integer a row: int64, or one of the `others`."""
+    if key not in entries:
+        raise ValueError(f"the state lacks {key!r}.")
+    stored = entries[key]()
+    if stored.dtype not in ("int64", *others):
+        raise ValueError(f"{key!r} has dtype {stored.dtype}, not int64.")
+    length = stored.shape[0] if length is None else length
+    if stored.shape not in ((length,), (length, 1)):
+        raise ValueError(
+            f"{key!r} has shape {stored.shape}, but needs one number for {length:,} rows."
+        )
+    return stored.whole().reshape(length).astype(np.int64, copy=False)

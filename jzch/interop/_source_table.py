@@ -1,0 +1,102 @@
+"""One of TorchRec's tables, checked: its ids, where its vectors are, and its optimizer's state."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jzch.interop import _mappings, _table_keys
+from jzch.interop._lazy_tensor import Array, Entries, LazyTensor
+from jzch.interop._mappings import HeldIds
+from jzch.interop._table_keys import TableKeys
+
+_FLOATS = ("float32", "bfloat16", "float16")  # float32 holds each exactly.
+_HEADER_BYTES = 16
+_SAMPLE = 64
+
+
+class SourceTable(NamedTuple):
+    """`columns` are those of `weight` that hold the vectors."""
+
+    held: HeldIds
+    weight: LazyTensor
+    columns: slice
+
+    @property
+    def features(self) -> int:
+        return int(self.columns.stop - self.columns.start)
+
+
+def examine(entries: Entries, listing: TableKeys, features: int | None) -> SourceTable:
+    """`features` is the width of the table that it goes into, if the user gave one."""
+    if listing.weight is None:
+        raise ValueError(
+            "it has an id mapping but no vectors. They are looked for in the same "
+            "ManagedCollisionEmbeddingBagCollection or ManagedCollisionEmbeddingCollection."
+        )
+    is_virtual = listing.weight + "_id" in entries
+    if listing.prefix is None and not is_virtual:
+        raise ValueError(
+            "it has no id mapping, so its rows stand for ids that only your own code knows. Name "
+            "the other tables in `tables`, and set this one's vectors with jzch.insert."
+        )
+    if listing.prefix is not None and is_virtual:
+        raise ValueError("it has both a managed-collision module and a key-value table's ids.")
+    weight = entries[listing.weight]()
+    if len(weight.shape) != 2 or not weight.shape[1] or weight.dtype not in _FLOATS:
+        raise ValueError(
+            f"its weight is {weight.dtype} with shape {weight.shape}, not a matrix of "
+            f"{', '.join(_FLOATS)}. A quantized table cannot be imported."
+        )
+    height, width = weight.shape
+    if listing.prefix is None:
+        held = _mappings.key_value(entries, listing.weight, height)
+        if _has_headers(weight, held.ids):
+            return SourceTable(held, weight, _within_whole_rows(weight, features))
+    else:
+        held = _mappings.managed(entries, listing.prefix, height)
+    if features not in (None, width):
+        raise ValueError(f"its vectors have {width} features, but its new table has {features}.")
+    return SourceTable(held, weight, slice(0, width))
+
+
+def squares_of(entries: Entries, listing: TableKeys, saved: SourceTable) -> Array:
+    """Fused row-wise Adagrad's sum for each held id, as float32."""
+    keys = _table_keys.momentum_keys(entries, listing)
+    if not keys:
+        raise ValueError(
+            "the state has no momentum1 for it. Pass the fused optimizer's state_dict() together "
+            "with the model's, or pass no opt_state."
+        )
+    if len(keys) > 1:
+        raise ValueError(f"any of {keys} may be its optimizer's state. Pass only one of them.")
+    stored, height = entries[keys[0]](), saved.weight.shape[0]
+    if stored.shape not in ((height,), (height, 1)) or stored.dtype != "float32":
+        raise ValueError(
+            f"{keys[0]!r} is {stored.dtype} with shape {stored.shape}, but row-wise Adagrad has "
+            f"one float32 for each of the {height:,} rows. No other optimizer's state carries over."
+        )
+    return stored.whole().reshape(height)[saved.held.rows]
+
+
+def _has_headers(weight: LazyTensor, ids: Array) -> bool:
+    """A whole row starts with its id, which some backends give with a table's offset added."""
+    itemsize = jnp.dtype(weight.dtype).itemsize
+    if not len(ids) or weight.shape[1] * itemsize <= _HEADER_BYTES:
+        return False
+    rows = weight.read(0, min(len(ids), _SAMPLE))
+    offsets = np.ascontiguousarray(rows[:, : 8 // itemsize]).view(np.int64)[:, 0] - ids[: len(rows)]
+    return bool((offsets == 0).all() or 2 * (np.diff(offsets) == 0).sum() >= max(len(rows) - 1, 1))
+
+
+def _within_whole_rows(weight: LazyTensor, features: int | None) -> slice:
+    """After the vector come four columns for row-wise Adagrad, or none for no state."""
+    first, width = _HEADER_BYTES // jnp.dtype(weight.dtype).itemsize, weight.shape[1]
+    if features is None or width - first - features not in (0, 4):
+        raise ValueError(
+            f"its weight has whole rows: {first} columns of header, the vector, and then any "
+            "optimizer state. The state does not say where the vector ends, so give `tables` a "
+            f"table of that width: {width - first - 4} with row-wise Adagrad, or {width - first} "
+            f"with no state. With another optimizer, pass weight[:, {first} : {first} + width]."
+        )
+    return slice(first, first + features)

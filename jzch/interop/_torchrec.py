@@ -1,0 +1,209 @@
+"""Makes tables of TorchRec's state."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, overload
+
+import jax.numpy as jnp
+from flax.core import meta
+
+from jzch import _trees
+from jzch._base import _checks, _rules
+from jzch._base._contract import NO_STATE, TableState
+from jzch._base._format import Link, Policy
+from jzch._base._mesh import to_host
+from jzch._storage import _heads
+from jzch._storage._policies import Eviction
+from jzch._storage._spec import tag_of
+from jzch._storage._table import Table, arrays_of, check_table, with_arrays
+from jzch.interop import _dcp, _filling, _source_table, _state_dicts, _table_keys
+from jzch.interop._lazy_tensor import Array, Entries
+from jzch.interop._source_table import SourceTable
+from jzch.interop._table_keys import TableKeys
+
+_CALLER = "jzch.interop.from_torchrec"
+
+_Source = Mapping[Any, Any] | str | os.PathLike[str]
+_Choice = Iterable[str] | Mapping[str, Table | None] | None
+
+
+class _Job(NamedTuple):
+    """One table's import, checked. `state` is the position of its TableState, if any."""
+
+    saved: SourceTable
+    table: Table | None
+    state: int | None
+    squares: Array | None
+
+
+@overload
+def from_torchrec(
+    source: _Source | Sequence[_Source],
+    tables: _Choice = None,
+    *,
+    opt_state: None = None,
+    trusted: bool = False,
+) -> dict[str, Table]: ...
+@overload
+def from_torchrec(
+    source: _Source | Sequence[_Source],
+    tables: _Choice = None,
+    *,
+    opt_state: Any,
+    trusted: bool = False,
+) -> tuple[dict[str, Table], Any]: ...
+def from_torchrec(
+    source: _Source | Sequence[_Source],
+    tables: _Choice = None,
+    *,
+    opt_state: Any = None,
+    trusted: bool = False,
+) -> Any:
+    """Returns a dict with a table for each of TorchRec's, by name, with its ids and their vectors.
+
+    It reads the tables of `MCHManagedCollisionModule` and `HashZchManagedCollisionModule`, and
+    key-value tables. Counts and the order of last use carry over too. The ids are those that
+    TorchRec stored: if a module had an `input_hash_func`, keep applying it to yours.
+
+    Call it outside `jit`, and in every process.
+
+    Args:
+        source: A state dict of tensors or NumPy arrays, flat or nested; the path of a
+            `torch.distributed.checkpoint` folder; or a list of such parts of one state.
+        tables: The names of those to import; by default all. To tell namesakes apart, put the end
+            of the module's path before a name, as in "user_tower.items". A dict gives each name
+            an empty table to fill, such as a module's or a collection's, and that is donated.
+            Otherwise a table gets TorchRec's number of rows as its capacity, and `lfu()` if it
+            has counts.
+        opt_state: Any state that holds that of `rowwise_adagrad` for the empty tables. It is
+            donated, takes the fused optimizer's `momentum1`, and the result is then
+            (tables, opt_state). Otherwise make the optimizer's state after the import.
+        trusted: Allows a folder to be read. Its `.metadata` is a pickle, which can run any code.
+    """
+    if not isinstance(trusted, bool):
+        raise TypeError(f"trusted must be True or False, but is {trusted!r}.")
+    given = _given(tables)
+    entries = _entries(source, trusted)
+    listings = _table_keys.choose(entries, given)
+    given = given or {}
+    targets = {name: _empty(name, table) for name, table in given.items() if table is not None}
+    if len({(id(t.weights), t._spec.selected) for t in targets.values()}) < len(targets):
+        raise ValueError(f"Each of {list(targets)} needs a table of its own, but two share one.")
+    if opt_state is not None and len(targets) < len(listings):
+        raise ValueError(
+            "With opt_state, `tables` must be a dict of the empty tables that it was made for."
+        )
+    states = _trees.States(opt_state)
+    jobs = {}
+    for name, listing in listings.items():
+        with _naming(name):
+            own = None if opt_state is None else states
+            jobs[name] = _checked(entries, listing, targets.get(name), own)
+    filled, changed = _run(jobs, states)
+    for name, table in given.items():
+        if isinstance(table, meta.Partitioned):
+            filled[name] = table.replace_boxed(filled[name])
+    return filled if opt_state is None else (filled, states.replaced(changed))
+
+
+def _given(tables: Any) -> dict[str, Any] | None:
+    if tables is None:
+        return None
+    is_list = isinstance(tables, list | tuple | set | frozenset | type({}.keys()))
+    if not (is_list or isinstance(tables, Mapping)) or not all(isinstance(n, str) for n in tables):
+        raise TypeError(
+            "tables must be a list of names, or a dict from name to an empty jzch.Table, but is "
+            f"{tables!r}."
+        )
+    return dict.fromkeys(tables) if is_list else dict(tables)
+
+
+def _entries(source: Any, trusted: bool) -> Entries:
+    entries: Entries = {}
+    for part in source if isinstance(source, list | tuple) else [source]:
+        if isinstance(part, Mapping):
+            found = _state_dicts.entries_of(part)
+        elif isinstance(part, str | os.PathLike):
+            found = _dcp.entries_in(part, trusted)
+        else:
+            raise TypeError(
+                f"{_CALLER} needs a state dict or the path of a folder, but got "
+                f"{type(part).__name__}. Of a model, pass model.state_dict()."
+            )
+        for key, entry in found:
+            if entries.setdefault(key, entry) is not entry:
+                raise ValueError(f"This state has the key {key!r} twice.")
+    return entries
+
+
+def _empty(name: str, table: Any) -> Table:
+    table = check_table(table, _CALLER)
+    if not _checks.is_concrete(table):
+        raise TypeError(f"{_CALLER} fills tables from the host, so call it outside jit.")
+    if table.weights.is_deleted():
+        raise ValueError(f"The table for {name!r} was donated. Create it again.")
+    heads, members = to_host(table.heads), _heads.members_of(table.layout)
+    _heads.raise_fault(heads, members)
+    own = _heads.homes(members)[table._spec.member(_CALLER)]
+    if _heads.sizes(heads[own]).any() or _heads.is_cache(heads):
+        raise ValueError(f"The table for {name!r} must be empty, and in no tier. Create a new one.")
+    return table
+
+
+def _checked(
+    entries: Entries, listing: TableKeys, table: Table | None, states: _trees.States | None
+) -> _Job:
+    saved = _source_table.examine(entries, listing, None if table is None else table.features)
+    if table is not None and table.capacity < (size := len(saved.held.ids)):
+        raise ValueError(
+            f"it holds {size:,} ids, but its new table has a capacity of {table.capacity:,}."
+        )
+    if table is None or states is None:
+        return _Job(saved, table, None, None)
+    at = states.find(arrays_of(table), None, "Create the tables with different seeds.")
+    if states[at].rows is None:
+        return _Job(saved, table, at, None)
+    rule = _rules.numbered(int(to_host(states[at].links)[0, Link.RULE])).name
+    if rule != "rowwise_adagrad":
+        raise ValueError(
+            f"its state in opt_state is that of {rule}, but only rowwise_adagrad's carries over. "
+            "Import this table by itself, and make opt_state after that."
+        )
+    return _Job(saved, table, at, _source_table.squares_of(entries, listing, saved))
+
+
+def _run(
+    jobs: Mapping[str, _Job], states: _trees.States
+) -> tuple[dict[str, Any], dict[int, TableState]]:
+    """Tables that share a stack are filled in turn, and all come back with its last arrays."""
+    tables = {n: _created(n, j.saved) if j.table is None else j.table for n, j in jobs.items()}
+    stacks = {id(t.weights): with_arrays(t._spec.whole, arrays_of(t)) for t in tables.values()}
+    changed: dict[int, TableState] = {}
+    for name, (saved, _, at, squares) in jobs.items():
+        key, member = id(tables[name].weights), tables[name]._spec.member(_CALLER)
+        state = NO_STATE if at is None else changed.get(at, states[at])
+        with _naming(name):
+            stacks[key], state = _filling.fill(stacks[key], state, member, saved, squares)
+        if at is not None:
+            changed[at] = state
+    filled = {n: with_arrays(t._spec, arrays_of(stacks[id(t.weights)])) for n, t in tables.items()}
+    return filled, changed
+
+
+def _created(name: str, saved: SourceTable) -> Table:
+    return Table.create(
+        max(saved.weight.shape[0], 1),
+        saved.features,
+        jnp.bfloat16 if saved.weight.dtype == "bfloat16" else jnp.float32,
+        seed=tag_of(name),
+        eviction=Eviction(Policy.LRU if saved.held.counts is None else Policy.LFU),
+    )
+
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"TorchRec's table {name!r} cannot be imported: {error}") from error
