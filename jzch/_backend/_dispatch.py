@@ -14,7 +14,7 @@ from jzch._backend.jax._blocks import pace_of
 from jzch._backend.jax._hash import Wide
 from jzch._backend.jax._updates import update_rows
 from jzch._base import _mesh
-from jzch._base._contract import Backend, Chosen, Control, Held, Located, Merged, Pooled
+from jzch._base._contract import Backend, Control, Held, Located, Merged, Picked, Pooled
 from jzch._base._habits import standard_promotion
 from jzch._base._rules import PerRow
 from jzch.ffi._kernels import Native
@@ -24,7 +24,7 @@ _RESULTS: dict[str, Any] = {
     "lookup": Pooled,
     "lookup_frozen": Pooled,
     "locate": Located,
-    "search": Chosen,
+    "search": Picked,
     "merge": Merged,
 }
 _IN_PLACE = ("write", "update")

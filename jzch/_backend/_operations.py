@@ -11,7 +11,6 @@ from jzch._backend.jax._blocks import once, zero_after
 from jzch._base._contract import (
     Action,
     Batch,
-    Chosen,
     Coding,
     Control,
     FrozenArrays,
@@ -19,6 +18,7 @@ from jzch._base._contract import (
     Located,
     Merged,
     Part,
+    Picked,
     Policies,
     Pooled,
     TableArrays,
@@ -92,7 +92,7 @@ def search(
     alone: bool,
     coding: Coding | None,
     portable: bool,
-) -> Chosen:
+) -> Picked:
     """One member's k best ids for each query, less those of its bag, and then missing ids at -inf.
 
     NaN comes first, then falling inner products, and the lower id of equals. A cache or a corrupt

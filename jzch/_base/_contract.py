@@ -161,7 +161,7 @@ class Located(NamedTuple):
     token: jax.Array
 
 
-class Chosen(NamedTuple):
+class Picked(NamedTuple):
     """Some of the held ids, each with a float32 number: its score, or the log of its chance."""
 
     numbers: jax.Array
@@ -235,7 +235,7 @@ class Backend(Protocol):
         member: int,
         k: int,
         alone: bool,
-    ) -> Chosen: ...
+    ) -> Picked: ...
 
     def merge(
         self, members: jax.Array, batch: Batch, values: jax.Array, *, segments: int

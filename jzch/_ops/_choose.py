@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 from jzch import _backend
 from jzch._base import _mesh
-from jzch._base._contract import Batch, Chosen
+from jzch._base._contract import Batch, Picked
 from jzch._base._habits import standard_promotion
 from jzch._base._symbols import is_symbolic
 from jzch._inputs import _batch
@@ -29,20 +29,20 @@ choose_p = Primitive("jzch_choose")
 choose_p.multiple_results = True
 
 
-def search(table: Readable, queries: jax.Array, excluded: Batch, k: int) -> Chosen:
+def search(table: Readable, queries: jax.Array, excluded: Batch, k: int) -> Picked:
     """[..., k], for queries [..., features] and a bag for each."""
     return _choose(table, (queries, excluded), k)
 
 
-def draw(table: Readable, words: jax.Array) -> Chosen:
+def draw(table: Readable, words: jax.Array) -> Picked:
     """[...], for random words [..., 2]."""
     return _choose(table, (words, None), None)
 
 
-def _choose(table: Readable, inputs: tuple[jax.Array, Batch | None], k: int | None) -> Chosen:
+def _choose(table: Readable, inputs: tuple[jax.Array, Batch | None], k: int | None) -> Picked:
     leaves, tree = jax.tree.flatten(inputs)
     operands = jax.lax.stop_gradient([*storage_of(table), *leaves])
-    return Chosen(*choose_p.bind(*operands, spec=table._spec, tree=tree, k=k))
+    return Picked(*choose_p.bind(*operands, spec=table._spec, tree=tree, k=k))
 
 
 @functools.partial(jax.jit, static_argnames=("spec", "tree", "k", "dry"), inline=True)
@@ -58,10 +58,10 @@ def _run(
     if several and is_symbolic(count):
         raise _read.no_symbolic_batch()
 
-    def answer(arrays: Any, asked: jax.Array, excluded: Batch | None) -> Chosen:
+    def answer(arrays: Any, asked: jax.Array, excluded: Batch | None) -> Picked:
         if dry or not math.prod(shape):
             zeros = (jnp.zeros(shape, kind) for kind in (jnp.float32, jnp.uint32, jnp.uint32, bool))
-            return Chosen._make([*zeros, jnp.zeros(2, jnp.uint32)])
+            return Picked._make([*zeros, jnp.zeros(2, jnp.uint32)])
         asked = asked.reshape(count, asked.shape[-1])
         if excluded is None:
             *found, token = _draw(spec, several, arrays, asked)
@@ -69,12 +69,12 @@ def _run(
             *found, token = _search(
                 spec, several, arrays, asked, _batch.flatten(excluded, count), k
             )
-        return Chosen._make([*(each.reshape(shape) for each in found), token])
+        return Picked._make([*(each.reshape(shape) for each in found), token])
 
     if shards is None:
         return list(answer(storage_of(table), asked, excluded))
     like = shards.spec_like(asked, asked.shape[:-1])
-    specs = Chosen._make([like] * 4 + [P()])
+    specs = Picked._make([like] * 4 + [P()])
     return list(shards.automatic(answer, specs, storage_of(table), asked, excluded))
 
 
@@ -85,10 +85,10 @@ def _search(
     queries: jax.Array,
     excluded: Batch,
     k: Any,
-) -> Chosen:
+) -> Picked:
     frozen = (spec.coding, spec.portable) if isinstance(spec, FrozenSpec) else (None, False)
 
-    def find(arrays: Any, queries: jax.Array, excluded: Batch) -> Chosen:
+    def find(arrays: Any, queries: jax.Array, excluded: Batch) -> Picked:
         member = spec.member("jzch.top_k")
         return _backend.search(arrays, queries, excluded, member, k, shards is None, *frozen)
 
@@ -97,7 +97,7 @@ def _search(
     return _choices.search(shards, find, arrays, queries, excluded)
 
 
-def _draw(spec: AnySpec, shards: _mesh.Shards | None, arrays: Any, words: jax.Array) -> Chosen:
+def _draw(spec: AnySpec, shards: _mesh.Shards | None, arrays: Any, words: jax.Array) -> Picked:
     coding = spec.coding if isinstance(spec, FrozenSpec) else None
     pick = functools.partial(_backend.draw, member=spec.member("jzch.sample"), coding=coding)
     with jax.enable_x64(False):

@@ -4,9 +4,7 @@ A member whose segments keep their number and size moves segment by segment, and
 had not moved. Any other starts empty, with its clock and counters, and is refilled with records.
 """
 
-import functools
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -92,15 +90,8 @@ class Move:
     def refill(
         self, table: Table, rows: jax.Array | None, chunks: Iterable[Rows]
     ) -> tuple[Table, jax.Array | None]:
-        """Puts the rehashed members' records in the new table and its optimizer's `rows`.
-
-        Both are donated. Chunks of one shape share a compiled program, and only one is in flight.
-        """
-        shardings = jax.tree.map(lambda array: array.sharding, (table, rows))
-        leaves, tree = jax.tree.flatten(shardings)
-        put = _putter(tree, tuple(leaves) if table.weights.committed else None)
-        for chunk in chunks:
-            table, rows = jax.block_until_ready(put(table, rows, chunk))
+        """Puts the rehashed members' records in the new table and its optimizer's `rows`, donated."""
+        table, rows = _rows.put_all(table, rows, chunks)
         self.check(arrays_of(table))
         return table, rows
 
@@ -119,9 +110,3 @@ class Move:
             f"of {member.capacity:,}. Give it a capacity of at least "
             f"{max(size, member.capacity + 1):,}."
         )
-
-
-@functools.lru_cache(maxsize=16)
-def _putter(tree: Any, shardings: tuple[Any, ...] | None) -> Any:
-    out = shardings and tree.unflatten(shardings)
-    return jax.jit(_rows.put, donate_argnums=(0, 1), out_shardings=out)

@@ -83,7 +83,9 @@ def resize(
     slots = table.slots if fits else _without_excess(table, heads, config.capacity, evict)
     move = _rehash.Move(["table"], heads, to_host(table.layout)[0], [old.rows], spec)
     new = with_arrays(spec, _create.empty(spec, table.features, table.dtype, 0, sharding))
-    new = new.replace(heads=_like(new.heads, move.heads), layout=_like(new.layout, move.members))  # type: ignore[attr-defined]
+    new = new.replace(
+        heads=placed_as(new.heads, move.heads), layout=placed_as(new.layout, move.members)
+    )  # type: ignore[attr-defined]
     state = NO_STATE if at is None else states[at]
     source = _stream.Live(Held(arrays_of(table)._replace(slots=slots), state), old.axes)
     blocks = _stream.stream(source, np.arange(source.segments), _BYTES_AT_ONCE)
@@ -95,7 +97,7 @@ def resize(
     rule = _rules.numbered(int(links[0, _format.Link.RULE]))
     fresh = initial_state(arrays_of(new), spec.axes, rule, _offload.is_offloaded(state.rows))
     new, rows = move.refill(new, fresh.rows, blocks)
-    return new, states.replaced({at: TableState(rows, _like(fresh.links, move.links(links)))})
+    return new, states.replaced({at: TableState(rows, placed_as(fresh.links, move.links(links)))})
 
 
 def _without_excess(table: Table, heads: Any, capacity: int, evict: bool) -> jax.Array:
@@ -119,10 +121,10 @@ def _without_excess(table: Table, heads: Any, capacity: int, evict: bool) -> jax
     lost = np.bincount(segments[worst], minlength=len(heads))
     heads[:, Head.VACANT] += lost.astype(np.uint32)
     _heads.counter(heads, "removed")[:] += lost.astype(np.uint64)
-    return _like(table.slots, slots)
+    return placed_as(table.slots, slots)
 
 
-def _like(array: Any, values: Any) -> jax.Array:
+def placed_as(array: Any, values: Any) -> jax.Array:
     values = np.broadcast_to(values, array.shape)
     if not getattr(array, "committed", False):
         return jnp.array(values)

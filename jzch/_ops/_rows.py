@@ -1,5 +1,7 @@
 """Whole rows: ids with their vectors, scores and optimizer state."""
 
+import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -62,3 +64,20 @@ def put(table: Table, state: jax.Array | None, rows: Rows) -> tuple[Table, jax.A
     part, given = rows.to_put(state)
     table, new = write(table, Edit.PUT, [part], given)
     return table, state if new.rows is None else new.rows
+
+
+def put_all(
+    table: Table, state: jax.Array | None, blocks: Iterable[Rows]
+) -> tuple[Table, jax.Array | None]:
+    """Donates both. Blocks of one shape share a compiled program, and only one is in flight."""
+    shardings, tree = jax.tree.flatten(jax.tree.map(lambda array: array.sharding, (table, state)))
+    compiled = _putter(tree, tuple(shardings) if table.weights.committed else None)
+    for block in blocks:
+        table, state = jax.block_until_ready(compiled(table, state, block))
+    return table, state
+
+
+@functools.lru_cache(maxsize=16)
+def _putter(tree: Any, shardings: tuple[Any, ...] | None) -> Any:
+    out = shardings and tree.unflatten(shardings)
+    return jax.jit(put, donate_argnums=(0, 1), out_shardings=out)

@@ -12,7 +12,6 @@ from jzch._base import _format
 from jzch._base._contract import (
     Action,
     Batch,
-    Chosen,
     Coding,
     Control,
     FrozenArrays,
@@ -20,6 +19,7 @@ from jzch._base._contract import (
     Located,
     Merged,
     Part,
+    Picked,
     Policies,
     Pooled,
     TableArrays,
@@ -94,12 +94,12 @@ class Native:
         member: int,
         k: int,
         alone: bool,
-    ) -> Chosen:
+    ) -> Picked:
         kinds = (jnp.float32, jnp.uint32, jnp.uint32, jnp.bool_)
         types = [*(_Type((queries.shape[0], k), kind) for kind in kinds), _TOKEN]
         operands = (*arrays, *_operands(excluded), queries)
         given = {"member": np.int32(member), "alone": alone, **_attributes(coding)}
-        return Chosen(*_calls.call("jzch_search", types, operands, **given))
+        return Picked(*_calls.call("jzch_search", types, operands, **given))
 
     def merge(
         self, members: jax.Array, batch: Batch, values: jax.Array, *, segments: int

@@ -10,8 +10,8 @@ from jzch._base._contract import TableState
 from jzch._base._format import Head, Link, Slot
 from jzch._base._mesh import to_host
 from jzch._inputs._padding import padded, round_up
-from jzch._ops import _rehash, _resize, _stream
-from jzch._ops._rows import Rows
+from jzch._ops import _resize, _stream
+from jzch._ops._rows import Rows, put_all
 from jzch._storage import _heads
 from jzch._storage._table import Table, arrays_of, with_arrays
 from jzch.interop._lazy_tensor import Array
@@ -26,11 +26,8 @@ def fill(
 ) -> tuple[Table, TableState]:
     """Donates the stack and its optimizer's state, if any, whose rows take the `squares`."""
     rows, links = state
-    shardings, tree = jax.tree.flatten(jax.tree.map(lambda a: a.sharding, (stack, rows)))
-    put = _rehash._putter(tree, tuple(shardings) if stack.weights.committed else None)
     clock = _clock_of(saved.held)
-    for block in _blocks(saved, squares, member, clock):
-        stack, rows = jax.block_until_ready(put(stack, rows, block))
+    stack, rows = put_all(stack, rows, _blocks(saved, squares, member, clock))
     heads = to_host(stack.heads).copy()
     own = _heads.homes(_heads.members_of(stack.layout))[member]
     if lost := len(saved.held.ids) - int(_heads.sizes(heads[own]).sum()):
@@ -44,8 +41,8 @@ def fill(
     if links is not None:
         tied = to_host(links).copy()
         tied[:, Link.VERSION] = heads[:, Head.VERSION]
-        links = _resize._like(links, tied)
-    arrays = arrays_of(stack)._replace(heads=_resize._like(stack.heads, heads))
+        links = _resize.placed_as(links, tied)
+    arrays = arrays_of(stack)._replace(heads=_resize.placed_as(stack.heads, heads))
     return with_arrays(stack._spec, arrays), TableState(rows, links)
 
 

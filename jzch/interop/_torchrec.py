@@ -81,8 +81,7 @@ def from_torchrec(
             (tables, opt_state). Otherwise make the optimizer's state after the import.
         trusted: Allows a folder to be read. Its `.metadata` is a pickle, which can run any code.
     """
-    if not isinstance(trusted, bool):
-        raise TypeError(f"trusted must be True or False, but is {trusted!r}.")
+    _checks.flag("trusted", trusted)
     given = _given(tables)
     entries = _entries(source, trusted)
     listings = _table_keys.choose(entries, given)

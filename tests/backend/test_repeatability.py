@@ -43,6 +43,8 @@ def results():
         found[f"{rule} rows"] = np.asarray(jzch.locate(table, jzch.ids(keys)))
         found[f"{rule} vectors"] = np.asarray(vectors, np.float32)
         found[f"{rule} pooled"] = np.asarray(pooled)
+        scores, best = jzch.top_k(table, normal(rng, 37, features), 10)
+        found[f"{rule} scores"], found[f"{rule} best"] = np.asarray(scores), best.to_numpy()
         found[f"{rule} state"] = np.asarray(state.tables.rows)
     return found
 

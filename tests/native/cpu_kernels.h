@@ -15,6 +15,10 @@ class CpuKernels : public Kernels {
   explicit CpuKernels(int64_t threads) : threads_(threads) {}
   bool AddsColumnsAsCpu() const override { return true; }
 
+  void Search(const SearchCall<Table>& call) const {
+    cpu::Search(Threads().workers(threads_), call);
+  }
+
  private:
   class Threads {
    public:

@@ -143,6 +143,7 @@ def exercise_policies(rng):
     state = tx.init(table)
     for ids in [jzch.ids(draw(rng))] * 2 + [jzch.ids(draw(rng))] * 3:
         grad = jzch.lookup_grad(table, ids, normal(rng, IDS, NARROW))
+        grad += jzch.lookup_grad(table, jzch.ids(draw(rng)), normal(rng, IDS, NARROW), touch=False)
         table, state = apply(tx, table, state, grad)
     assert min(jzch.stats(table).waiting, jzch.stats(table).evicted) > 0
     check_invariants(jzch.resize(table, 1024, state)[0])

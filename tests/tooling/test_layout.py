@@ -52,5 +52,7 @@ def test_no_two_modules_or_classes_of_the_package_have_one_name():
 
 
 def test_only_ffi_names_a_target_or_loads_a_library():
-    native = re.compile(r"jax\.ffi|CDLL|load_host|jzch_(lookup|locate|merge|write|zeros|hold)")
+    native = re.compile(
+        r"jax\.ffi|CDLL|load_host|jzch_(lookup|locate|search|merge|write|zeros|hold)"
+    )
     assert {path.parent.name for path in PACKAGE if native.search(path.read_text())} == {"ffi"}

@@ -14,10 +14,10 @@ from jax import lax
 
 from jzch._backend.jax._blocks import get, once
 from jzch._backend.jax._hash import GOLDEN, Wide, mix64, scale, u32
-from jzch._backend.jax._holdings import Holdings, Place
+from jzch._backend.jax._holdings import Address, Holdings
 from jzch._backend.jax._reads import token_after
 from jzch._base import _loops
-from jzch._base._contract import Chosen, Coding, FrozenArrays, TableArrays
+from jzch._base._contract import Coding, FrozenArrays, Picked, TableArrays
 
 _SPARSEST = 32  # A segment with one held row in so many is still tried at random.
 _TRIES = 64 * _SPARSEST  # Only a corrupt table needs as many.
@@ -33,7 +33,7 @@ def draw(
     member: int,
     coding: Coding | None,
     gather: Gather = lambda sizes: (sizes, 0),
-) -> Chosen:
+) -> Picked:
     """An id for each of [n, 2] random words. It is missing if another device has it."""
     holdings, random = Holdings(arrays, coding, member), Wide(*words.T)
     sizes, first = gather(holdings.sizes)
@@ -42,13 +42,13 @@ def draw(
     here = (segment >= 0) & (segment < len(holdings.sizes))
     row = get(holdings.starts, segment) + rank
     if coding is None:
-        row = _skip_free_rows(holdings, Place(segment, row), here, random)
-    place = Place(segment, row)
+        row = _skip_free_rows(holdings, Address(segment, row), here, random)
+    place = Address(segment, row)
     here &= holdings.is_held(place)
     low, high = once([jnp.where(here, word, 0) for word in holdings.ids(place)])
     count = total.high.astype(np.float32) * 2.0**32 + total.low.astype(np.float32)
     log_q = jnp.where(holdings.whole, 0 - jnp.log(jnp.maximum(count, 1)), np.nan)
-    return Chosen(jnp.broadcast_to(log_q, here.shape), low, high, here, token_after(low))
+    return Picked(jnp.broadcast_to(log_q, here.shape), low, high, here, token_after(low))
 
 
 def _pick(sizes: jax.Array, random: Wide) -> tuple[jax.Array, jax.Array, Wide]:
@@ -76,7 +76,7 @@ def _below(limit: Wide, random: Wide) -> Wide:
     return times(random.high, limit.high) + Wide(first.high, u32(0)) + Wide(second.high, u32(0))
 
 
-def _skip_free_rows(holdings: Holdings, place: Place, here: jax.Array, random: Wide) -> jax.Array:
+def _skip_free_rows(holdings: Holdings, place: Address, here: jax.Array, random: Wide) -> jax.Array:
     """Takes each id's rank in its segment as `place.row`, and returns its row."""
     segment, rank = place
     size, length = (get(each, segment) for each in (holdings.sizes, holdings.lengths))
@@ -87,7 +87,7 @@ def _skip_free_rows(holdings: Holdings, place: Place, here: jax.Array, random: W
         tries, random, row, open_ = state
         random += GOLDEN
         guess = _below(Wide(length.astype(u32), u32(0)), mix64(random)).low.astype(np.int32)
-        hit = open_ & worth_trying & holdings.is_held(Place(segment, guess))
+        hit = open_ & worth_trying & holdings.is_held(Address(segment, guess))
         return tries + 1, random, jnp.where(hit, guess, row), open_ & ~hit
 
     *_, row, open_ = lax.while_loop(

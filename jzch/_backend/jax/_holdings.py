@@ -13,7 +13,7 @@ from jzch._base._contract import Batch, Coding, FrozenArrays, TableArrays
 from jzch._base._format import HELD, Head, Slot
 
 
-class Place(NamedTuple):
+class Address(NamedTuple):
     segment: jax.Array
     row: jax.Array
 
@@ -51,11 +51,11 @@ class Holdings:
         """How many blocks of this size the sequence fills."""
         return -(-self._ends[-1] // size)
 
-    def block(self, index: jax.Array, size: int) -> tuple[Place, jax.Array]:
+    def block(self, index: jax.Array, size: int) -> tuple[Address, jax.Array]:
         """Where the rows of a block are, and whether each is held."""
         first, steps = index * size, jnp.arange(size, dtype=np.int32)
         segment = _loops.bisect(len(self._ends), lambda at: self._ends[at] - first <= steps, steps)
-        place = once(Place(segment, first + steps - get(self._shifts, segment)))
+        place = once(Address(segment, first + steps - get(self._shifts, segment)))
         return place, (steps < self._ends[-1] - first) & self.is_held(place)
 
     def numbers(self, batch: Batch, pace: Pace) -> jax.Array:
@@ -67,15 +67,15 @@ class Holdings:
             ids, row = _shelves.locate(self._arrays, batch)
         return jnp.where(row >= 0, row + get(self._shifts, ids.segment), -1)
 
-    def is_held(self, place: Place) -> Any:
+    def is_held(self, place: Address) -> Any:
         return self._coding is not None or get(self._arrays.slots, *place, int(Slot.SCORE)) >= HELD
 
-    def ids(self, place: Place) -> tuple[jax.Array, jax.Array]:
+    def ids(self, place: Address) -> tuple[jax.Array, jax.Array]:
         """Their low words, and their high ones."""
         slots = self._arrays.slots if self._coding is None else self._arrays.records
         return get(slots, *place, int(Slot.LOW)), get(slots, *place, int(Slot.HIGH))
 
-    def vectors(self, place: Place, pace: Pace) -> jax.Array:
+    def vectors(self, place: Address, pace: Pace) -> jax.Array:
         if self._coding is None:
             return _reads.vectors_at(self._arrays.weights, pace, *place)
         return _shelves.decode(self._coding, get(self._arrays.records, *place))

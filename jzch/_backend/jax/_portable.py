@@ -14,7 +14,6 @@ from jzch._backend.jax._writes import Write
 from jzch._base._contract import (
     Action,
     Batch,
-    Chosen,
     Coding,
     Control,
     FrozenArrays,
@@ -22,6 +21,7 @@ from jzch._base._contract import (
     Located,
     Merged,
     Part,
+    Picked,
     Policies,
     Pooled,
     TableArrays,
@@ -69,7 +69,7 @@ class Portable:
         member: int,
         k: int,
         alone: bool,
-    ) -> Chosen:
+    ) -> Picked:
         excluded = _occupied(excluded, queries.shape[0])
         return _search_in(arrays, queries, excluded, coding, member, k, self._pace)
 

@@ -13,7 +13,7 @@ from jzch._backend.jax._groups import in_bags, owners_of
 from jzch._backend.jax._holdings import Holdings
 from jzch._backend.jax._reads import token_after
 from jzch._base import _loops
-from jzch._base._contract import Batch, Chosen, Coding, FrozenArrays, TableArrays
+from jzch._base._contract import Batch, Coding, FrozenArrays, Picked, TableArrays
 from jzch._base._symbols import at_least_one, is_symbolic
 
 f32, u32 = np.float32, np.uint32
@@ -28,13 +28,13 @@ def search(
     member: int,
     k: int,
     pace: Pace,
-) -> Chosen:
+) -> Picked:
     count, width = queries.shape
     holdings, size = Holdings(arrays, coding, member), _block_size(count, width, k, pace)
     owners = owners_of(excluded, at_least_one(count))
     numbers = holdings.numbers(in_bags(excluded, at_least_one(count)), pace)
 
-    def merge_block(index: jax.Array, best: Chosen) -> Chosen:
+    def merge_block(index: jax.Array, best: Picked) -> Picked:
         place, held = holdings.block(index, size)
         low, high = once(holdings.ids(place))
         vectors = once(holdings.vectors(place, pace))
@@ -45,16 +45,16 @@ def search(
         scores, keys = (jnp.take_along_axis(each, columns, 1) for each in (scores, keys))
         new = (scores, get(low, columns), get(high, columns), keys > -np.inf)
         both = (jnp.concatenate(pair, 1) for pair in zip(best[:-1], new, strict=True))
-        return best_of(Chosen._make([*both, best.token]), k)
+        return best_of(Picked._make([*both, best.token]), k)
 
     words = jnp.zeros((count, k), u32)
-    best = Chosen(jnp.full((count, k), -np.inf, f32), words, words, words != 0, _NO_TOKEN)  # type: ignore[arg-type]
+    best = Picked(jnp.full((count, k), -np.inf, f32), words, words, words != 0, _NO_TOKEN)  # type: ignore[arg-type]
     best = once(_loops.repeat(holdings.blocks(size), merge_block, best))
     scores = jnp.where(holdings.whole, best.numbers, np.nan)
     return best._replace(numbers=scores, token=token_after(scores))
 
 
-def best_of(chosen: Chosen, k: int) -> Chosen:
+def best_of(chosen: Picked, k: int) -> Picked:
     """The first k along the last axis, in the order of a search."""
     scores = jnp.where(chosen.numbers == 0, 0, chosen.numbers)
     ranks = jnp.where(jnp.isnan(scores), 0, _flip(scores.view(u32)))
@@ -62,7 +62,7 @@ def best_of(chosen: Chosen, k: int) -> Chosen:
     ranks, high, low = (each[..., :k] for each in lax.sort(keys, num_keys=3, is_stable=False))
     present = ranks != ~u32(0)
     scores = jnp.where(present, _flip(ranks).view(f32), -np.inf)
-    return Chosen(scores, low * present, high * present, present, chosen.token)
+    return Picked(scores, low * present, high * present, present, chosen.token)
 
 
 def _flip(bits: jax.Array) -> jax.Array:
@@ -85,7 +85,8 @@ def _keys(scores: jax.Array) -> jax.Array:
 
 def _best_columns(keys: jax.Array, low: jax.Array, high: jax.Array, k: int) -> jax.Array:
     """`top_k` prefers the earlier of equals, so a tie for the last place needs the ids sorted."""
-    values, columns = once(lax.top_k(keys, k + 1))
+    # Once it has merged a slice into `top_k`, XLA sorts whole rows. A joint barrier crashes it.
+    values, columns = map(once, lax.top_k(keys, k + 1))
 
     def by_id() -> jax.Array:
         *_, order = lax.sort((high, low, jnp.arange(len(low), dtype=np.int32)), num_keys=2)

@@ -1,0 +1,113 @@
+"""frequency against a count of the batches that had each id."""
+
+import collections
+
+import jax
+import numpy as np
+import optax
+import pytest
+from support.harness import UNIT_SGD, apply, random_keys
+from support.marks import slow_except
+from support.meshes import ONE, WIDTH, each_layout
+from support.served import Net
+
+import jzch
+from jzch import _backend
+
+KEYS = random_keys(np.random.default_rng(3), 30)
+ASKED, STEPS = jzch.ids([*KEYS, None, 1]).reshape(8, 4), 12
+ONES = np.ones((16, WIDTH), np.float32)
+
+
+@jax.jit
+def step(table, state, ids, now):
+    grad = jzch.lookup_grad(table, ids, ONES)
+    updates, state = UNIT_SGD.update(grad, state, table, now=now)
+    return optax.apply_updates(table, updates), state
+
+
+def trained(table, tier=None):
+    """The table, and the share of each of ASKED. Times and inserts are no updates."""
+    rng, state, counts = np.random.default_rng(0), UNIT_SGD.init(table), collections.Counter()
+    for i in range(STEPS):
+        batch = [KEYS[n] for n in rng.zipf(1.3, 16) % len(KEYS)]
+        counts.update(set(batch))
+        if tier:
+            table, state = tier.fetch(table, state, ASKED)
+        table, state = step(table, state, jzch.ids(batch), 1000 * i)
+    table = jzch.insert(table, jzch.ids([KEYS[1], 1]), ONES[:2], now=99_999)
+    return table, np.reshape([counts[key] / STEPS for key in (*KEYS, None, 1)], ASKED.shape)
+
+
+def assert_shares(table, wanted):
+    np.testing.assert_allclose(jzch.frequency(table, ASKED), np.float32(wanted), 1e-6, strict=True)
+
+
+@pytest.mark.parametrize(
+    "eviction", slow_except([None], [None, jzch.evict.lfu(), jzch.evict.ttl(5)]), ids=str
+)
+def test_policies_that_keep_whole_counts(eviction):
+    table = ONE.create(eviction=eviction)
+    assert_shares(table, np.zeros(ASKED.shape))
+    table, wanted = trained(table)
+    assert_shares(table, wanted)
+    with _backend.use("jax"):
+        assert_shares(table, wanted)
+
+
+@each_layout("4-set-mesh", "2x4-explicit-both-axes", quick=["4-set-mesh"])
+def test_meshes(layout):
+    with layout.context():
+        assert_shares(*trained(layout.create()))
+
+
+def test_a_resize_and_a_checkpoint_keep_it(tmp_path):
+    table, wanted = trained(ONE.create())
+    assert_shares(jzch.resize(table, 100)[0], wanted)
+    jzch.checkpoint.save(tmp_path / "saved", {"table": table})
+    assert_shares(
+        jzch.checkpoint.restore(tmp_path / "saved", {"table": ONE.create(100)})["table"], wanted
+    )
+
+
+def test_a_collections_tables_count_apart():
+    stack = Net().many.table("user")
+    user, wanted = trained(stack)
+    assert_shares(user, wanted)
+    assert_shares(user.replace(_spec=Net().many.table("item")._spec), 0 * wanted)
+
+
+def test_a_tier_keeps_it_and_an_id_that_was_not_fetched_is_nan():
+    with jzch.tiers.Tier(jzch.tiers.HostStore()) as tier:
+        table, wanted = trained(ONE.create(64, eviction=None), tier)
+        assert_shares(table, wanted)
+        assert np.isnan(jzch.frequency(table, jzch.ids(2)))
+        with pytest.raises(ValueError, match=r"tier\.read"):
+            jzch.frequency(tier.read(table, ASKED), ASKED)
+
+
+def test_a_count_at_its_limit_is_nan():
+    table, ids = ONE.create(), jzch.ids(KEYS[:16])
+    table, state = apply(UNIT_SGD, table, UNIT_SGD.init(table), jzch.lookup_grad(table, ids, ONES))
+    nearly = np.where(table.slots[..., 3] != 0, np.uint32(2**31 + (2**23 - 1) * 64), np.uint32(0))
+    table = table.replace(slots=table.slots.at[..., 3].set(nearly))
+    table, _ = apply(UNIT_SGD, table, state, jzch.lookup_grad(table, ids[:1], ONES[:1]))
+    assert np.isnan(jzch.frequency(table, ids)).tolist() == [True] + [False] * 15
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ({"eviction": jzch.evict.lfu(10)}, r"lfu\(10\) fade"),
+        ({"admission": jzch.admit.after(2)}, r"admission=after\(2\)"),
+        ({"admission": jzch.admit.with_probability(0.5)}, "admission=with_probability"),
+    ],
+)
+def test_other_policies_are_refused(options, text):
+    with pytest.raises(ValueError, match=text):
+        jzch.frequency(ONE.create(**options), ASKED)
+
+
+def test_a_frozen_table_is_refused():
+    with pytest.raises(TypeError, match="needs a live table"):
+        jzch.frequency(jzch.serving.freeze(ONE.create()), ASKED)

@@ -1,0 +1,295 @@
+"""top_k against NumPy. Small whole numbers make every score exact, and many of them equal."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+from support.harness import KERNEL_ERRORS, UNIT_SGD, apply, assert_close, normal, random_keys
+from support.marks import slow_except
+from support.meshes import LAYOUTS, ONE, WIDTH, each_layout
+from support.served import DTYPES, KEYS, Net
+
+import jzch
+from jzch import _backend
+
+each_backend = pytest.mark.parametrize("backend", ["native", "jax"])
+
+
+def whole(rng, *shape):
+    return rng.integers(-3, 4, shape).astype(np.float32)
+
+
+def expected(held, queries, k, exclude=None):
+    """For a dict of vectors, the scores and the lists of ids."""
+    keys = np.array(sorted(held), np.uint64)
+    vectors = np.reshape([held[key] for key in keys.tolist()], (len(keys), queries.shape[1]))
+    scores, ids = np.full((len(queries), k), -np.inf), []
+    for i, row in enumerate(queries.astype(np.float64) @ vectors.T):
+        banned = np.array([key for key in exclude[i] if key is not None] if exclude else [], "u8")
+        order = np.argsort(-row, kind="stable")
+        order = order[~np.isin(keys[order], banned)][:k]
+        scores[i, : len(order)] = row[order]
+        ids.append(keys[order].tolist() + [None] * (k - len(order)))
+    return scores.astype(np.float32), ids
+
+
+def listed(ids):
+    return np.where(ids.present, ids.to_numpy().astype(object), None).tolist()
+
+
+def assert_finds(found, wanted):
+    assert listed(found[1]) == wanted[1]
+    np.testing.assert_array_equal(np.asarray(found[0]), wanted[0], strict=True)
+    assert not found[1].to_numpy()[~np.asarray(found[1].present)].any()
+
+
+def with_holes(rng, table, count):
+    """A third of its ids have been removed. Some differ only in their upper words."""
+    keys = [0, 2**64 - 1, 2**63, 5, 2**32 + 5, *random_keys(rng, count - 5)]
+    vectors = whole(rng, count, table.features)
+    table = jzch.insert(table, jzch.ids(keys), vectors)
+    kept = 2 * count // 3
+    return jzch.remove(table, jzch.ids(keys[kept:])), dict(zip(keys[:kept], vectors, strict=False))
+
+
+def histories(held, queries):
+    """Each query's own best ids, with a repeat, padding and a stranger. The first has none."""
+    best = expected(held, queries, 6)[1]
+    return [[], *([*ids[: 1 + i % 6], ids[0], None, 77] for i, ids in enumerate(best[1:]))]
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [
+        pytest.param("native", marks=pytest.mark.kernels),
+        pytest.param("jax", marks=pytest.mark.portable),
+    ],
+)
+@pytest.mark.parametrize(
+    "sizes",
+    slow_except(
+        [(20_000, 5, 19, 40)], [(20_000, 5, 19, 40), (300, 1, 300, 250), (900, 1100, 2, 1)]
+    ),
+    ids=str,
+)
+def test_equals_numpy(rng, backend, sizes):
+    count, width, queries, k = sizes
+    table, held = with_holes(rng, jzch.Table.create(count, width), count)
+    queries = whole(rng, queries, width)
+    queries[-1] = 0
+    seen = histories(held, queries)
+    with _backend.use(backend):
+        found = jzch.top_k(table, queries, k, jzch.bags(seen, pad_to=9 * len(seen)))
+    assert_finds(found, expected(held, queries, k, seen))
+
+
+@each_backend
+def test_real_numbers_equal_numpy_and_equal_vectors_tie(rng, backend):
+    keys, vectors = random_keys(rng, 20_000), np.tile(normal(rng, 5_000, 5), (4, 1))
+    table = jzch.insert(jzch.Table.create(20_000, 5), jzch.ids(keys), vectors)
+    queries, nothing = normal(rng, 19, 5), jzch.bags([[]] * 19, pad_to=9 * 19)
+    with _backend.use(backend):
+        scores, ids = jzch.top_k(table, queries, 40, nothing)
+    wanted = expected(dict(zip(keys, vectors, strict=True)), queries, 40)
+    assert listed(ids) == wanted[1]
+    assert_close(scores, wanted[0], 1e-6)
+
+
+@each_backend
+def test_infinities_nan_and_too_few_ids(backend):
+    table, queries = jzch.Table.create(20, 1), np.float32([[1], [-1]])
+    with _backend.use(backend):
+        assert_finds(jzch.top_k(table, queries, 7), expected({}, queries, 7))
+        vectors = np.float32([-np.inf, -0.0, np.nan, np.inf, 0.0, -np.nan])[:, None]
+        table = jzch.insert(table, jzch.ids([1, 2, 3, 4, 5, 6]), vectors)
+        scores, ids = jzch.top_k(table, queries, 7)
+    assert listed(ids) == [[3, 6, 4, 2, 5, 1, None], [3, 6, 1, 2, 5, 4, None]]
+    np.testing.assert_array_equal(scores, [[np.nan, np.nan, np.inf, 0, 0, -np.inf, -np.inf]] * 2)
+
+
+@each_layout(quick=["4-set-mesh"])
+def test_any_mesh_gives_the_same_answer(rng, layout):
+    queries = whole(rng, 24, WIDTH)
+    with layout.context():
+        table, held = with_holes(rng, layout.create(), 3000)
+        seen = histories(held, queries)
+        given = layout.put((queries, jzch.ids(seen, pad_to=9)))
+        search = jax.jit(lambda table, queries, seen: jzch.top_k(table, queries, 600, seen))
+        assert_finds(search(table, *given), expected(held, queries, 600, seen))
+        frozen = jzch.serving.freeze(table, "float32")
+        found = jzch.top_k(frozen, queries[:7], 5, jzch.bags(seen[:7]))
+    assert_finds(found, expected(held, queries[:7], 5, seen))
+
+
+@pytest.mark.slow
+@each_backend
+def test_real_scores_have_the_same_bits_on_a_mesh(rng, backend):
+    keys, vectors, queries = random_keys(rng, 4000), normal(rng, 4000, WIDTH), normal(rng, 9, WIDTH)
+    tables = [
+        jzch.insert(layout.create(), jzch.ids(keys), vectors)
+        for layout in (ONE, LAYOUTS["3-uneven-batch"])
+    ]
+    with _backend.use(backend):
+        one, three = (jzch.top_k(table, queries, 50) for table in tables)
+    assert_finds(three, (np.asarray(one[0]), listed(one[1])))
+
+
+@pytest.mark.parametrize("portable", [pytest.param(False, marks=pytest.mark.kernels), True])
+@pytest.mark.parametrize("dtype", slow_except(["int4"], DTYPES))
+def test_frozen_tables(rng, dtype, portable):
+    keys, queries = random_keys(rng, 500), normal(rng, 3, 21)
+    table = jzch.insert(jzch.Table.create(500, 21), jzch.ids(keys), normal(rng, 500, 21))
+    frozen = jzch.serving.freeze(table, dtype, portable)
+    held = dict(zip(sorted(keys), jzch.items(frozen)[1], strict=True))
+    seen = histories(held, queries)
+    scores, ids = jzch.top_k(frozen, queries, 10, jzch.bags(seen))
+    wanted = expected(held, queries, 10, seen)
+    assert listed(ids) == wanted[1]
+    assert_close(scores, wanted[0], 1e-6)
+
+
+@pytest.mark.parametrize("backend", slow_except(["native"], ["native", "jax"]))
+def test_a_collections_table_gives_only_its_own_ids(rng, backend):
+    live = Net().fill()
+    for model in (live, jzch.serving.freeze(live, "float32")):
+        for name in ("item", "unused", "wide"):
+            table = model.many.table(name)
+            keys, vectors = jzch.items(table)
+            held = dict(zip(keys.tolist(), vectors.astype(np.float32), strict=True))
+            queries = np.eye(2, table.features, dtype=np.float32)
+            with _backend.use(backend):
+                found = jzch.top_k(table, queries, 40, jzch.ids([KEYS[:3]]))
+            assert_finds(found, expected(held, queries, 40, [KEYS[:3]] * 2))
+    with pytest.raises(ValueError, match="needs one table"):
+        jzch.top_k(next(s.get() for s in live.many.stacks.values() if s.get().features == 4), 0, 1)
+
+
+def test_leading_dimensions_vmap_and_a_callers_shard_map(rng):
+    table, held = with_holes(rng, ONE.create(), 90)
+    queries = whole(rng, 8, WIDTH)
+    seen = histories(held, queries)
+    wanted, padded = expected(held, queries, 3, seen), jzch.ids(seen, pad_to=9)
+
+    def search(queries, seen):
+        return jzch.top_k(table, queries, 3, seen)
+
+    def flat(found):
+        return jax.tree.map(lambda array: array.reshape(8, 3), found)
+
+    assert_finds(flat(search(queries.reshape(2, 4, -1), padded.reshape(2, 4, -1))), wanted)
+    assert_finds(jax.vmap(search)(queries, padded), wanted)
+    assert_finds(
+        flat(jax.vmap(search)(queries.reshape(2, 4, -1), jzch.bags(seen).split(2))), wanted
+    )
+    mesh = LAYOUTS["4-set-mesh"].mesh
+    each = jax.shard_map(search, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    assert_finds(jax.jit(each)(queries, padded), wanted)
+    assert jzch.top_k(table, queries, 0)[1].shape == (8, 0)
+    assert jzch.top_k(table, queries[:0], 2)[0].shape == (0, 2)
+    assert_finds(search(queries, padded[:, :0]), expected(held, queries, 3))
+
+
+def test_scores_have_a_dense_tables_gradient(rng):
+    keys, vectors, queries = sorted(random_keys(rng, 50)), normal(rng, 50, 4), normal(rng, 6, 4)
+    table, slopes = jzch.insert(ONE.create(), jzch.ids(keys), vectors), normal(rng, 6, 5)
+    _, (grad, of_queries) = jzch.value_and_grad(lambda p: jnp.sum(jzch.top_k(*p, 5)[0] * slopes))(
+        (table, queries)
+    )
+    dense = jax.grad(lambda p: jnp.sum(jax.lax.top_k(p[1] @ p[0].T, 5)[0] * slopes))
+    of_vectors, wanted = dense((vectors, queries))
+    assert_close(of_queries, wanted)
+    trained, _ = apply(UNIT_SGD, table, UNIT_SGD.init(table), grad)
+    assert_close(jzch.items(trained)[1], vectors - of_vectors)
+    assert jzch.stats(trained).hits == 0
+
+
+def test_a_search_beside_the_loss_trains_nothing_and_copies_no_table(rng):
+    table, held = with_holes(rng, ONE.create(), 90)
+    queries, ids = whole(rng, 2, WIDTH), jzch.ids([1, 2])
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(table, state):
+        def loss(table):
+            return jzch.lookup(table, ids).sum(), jzch.top_k(table, queries, 3)
+
+        (_, found), grad = jzch.value_and_grad(loss, has_aux=True)(table)
+        return *apply(UNIT_SGD, table, state, grad), grad, found
+
+    state = UNIT_SGD.init(table)
+    assert jzch.check_in_place(step, table, state).ok
+    *_, grad, found = step(table, state)
+    assert jzch.items(grad)[0].tolist() == [1, 2]
+    assert_finds(found, expected(held, queries, 3))
+
+
+@each_backend
+def test_memory_and_traffic_do_not_follow_the_rows(backend):
+    def compiled(capacity):
+        layout = LAYOUTS["4-set-mesh"]
+        with layout.context(), _backend.use(backend):
+            table = jax.eval_shape(lambda: layout.create(capacity))
+            search = jax.jit(lambda table, queries: jzch.top_k(table, queries, 10))
+            return search.lower(table, np.zeros((256, WIDTH), np.float32)).compile()
+
+    program = compiled(40_000_000)
+    assert program.memory_analysis().temp_size_in_bytes < 2**26
+    lines = re.findall(r"= (.*) (?:all-\w+(?:-\w+)?|collective-permute)\(", program.as_text())
+    shapes = re.findall(r"\[([\d,]+)\]", " ".join(lines))
+    assert {np.prod([*map(int, shape.split(","))]) for shape in shapes} == {4 * 256 * 10}
+    if jax.default_backend() == "cpu":  # To sort whole blocks would take twenty times as long.
+        sorted_shapes = re.findall(r"= \(?\w+\[256,(\d+)\].* sort\(", program.as_text())
+        assert max(map(int, sorted_shapes)) == 4 * 10
+
+
+def test_a_portable_search_exports_with_any_number_of_queries(rng):
+    table, held = with_holes(rng, ONE.create(), 90)
+    frozen = jzch.serving.freeze(table, "float32", portable=True)
+    like = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"n, {WIDTH}"), np.float32)
+    search = jax.jit(lambda table, queries: jzch.top_k(table, queries, 4))
+    exported = jax.export.export(search, platforms=["cpu", "tpu"])(frozen, like)
+    queries = whole(rng, 5, WIDTH)
+    found = jax.export.deserialize(exported.serialize()).call(frozen, queries)
+    assert_finds(found, expected(held, queries, 4))
+
+
+@pytest.mark.parametrize("backend", slow_except(["native"], ["native", "jax"]))
+def test_a_tiered_table_is_refused(backend):
+    table, ids, queries = ONE.create(eviction=None), jzch.ids([1]), np.ones((1, WIDTH), np.float32)
+    with jzch.tiers.Tier(jzch.tiers.HostStore()) as tier:
+        table, _ = tier.fetch(table, UNIT_SGD.init(table), ids)
+        table = jzch.insert(table, ids, queries)
+        for refused in (table, tier.read(table, ids)):
+            with pytest.raises(ValueError, match="only the cache of a store"):
+                jzch.top_k(refused, queries, 1)
+        assert listed(jzch.top_k(jzch.serving.freeze(table, tier=tier), queries, 1)[1]) == [[1]]
+    search = jax.jit(lambda table: jzch.top_k(table, queries, 1))
+    with _backend.use(backend):
+        if backend == "native" and jax.default_backend() == "cpu":
+            with pytest.raises(KERNEL_ERRORS, match="only the cache of a store"):
+                jax.block_until_ready(search(table))
+        else:
+            assert_finds(search(table), (np.float32([[np.nan]]), [[None]]))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "text"),
+    [
+        ((np.ones((2, 5)), 1), ValueError, r"shape \[\.\.\., 4\]"),
+        ((jzch.ids([1, 2, 3, 4]), 1), TypeError, "jzch.lookup"),
+        ((np.ones(4, complex), 1), TypeError, "real numbers"),
+        ((np.ones(4), -1), ValueError, "k must be from 0"),
+        ((np.ones((4, 4)), 2**30), ValueError, "k must be from 0"),
+        ((np.ones(4), 1.5), TypeError, "whole number"),
+        ((np.ones((2, 4)), 1, np.ones((2, 1), int)), TypeError, "jzch.ids"),
+        ((np.ones((2, 4)), 1, jzch.ids([1, 2])), ValueError, r"ids\[:, None\]"),
+        ((np.ones((2, 4)), 1, jzch.ids([[1]] * 3)), ValueError, "a row of ids for each"),
+        ((np.ones((2, 4)), 1, jzch.bags([[1]])), ValueError, "one bag a query"),
+    ],
+)
+def test_bad_arguments(arguments, error, text):
+    with pytest.raises(error, match=text):
+        jzch.top_k(ONE.create(), *arguments)
