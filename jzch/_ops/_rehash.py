@@ -90,7 +90,7 @@ class Move:
     def refill(
         self, table: Table, rows: jax.Array | None, chunks: Iterable[Rows]
     ) -> tuple[Table, jax.Array | None]:
-        """Puts the rehashed members' records in the new table and its optimizer's `rows`, donated."""
+        """Puts the rehashed members' records in the new table and its optimizer's, donated."""
         table, rows = _rows.put_all(table, rows, chunks)
         self.check(arrays_of(table))
         return table, rows

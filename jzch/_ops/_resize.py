@@ -83,9 +83,9 @@ def resize(
     slots = table.slots if fits else _without_excess(table, heads, config.capacity, evict)
     move = _rehash.Move(["table"], heads, to_host(table.layout)[0], [old.rows], spec)
     new = with_arrays(spec, _create.empty(spec, table.features, table.dtype, 0, sharding))
-    new = new.replace(
-        heads=placed_as(new.heads, move.heads), layout=placed_as(new.layout, move.members)
-    )  # type: ignore[attr-defined]
+    new = dataclasses.replace(
+        new, heads=placed_as(new.heads, move.heads), layout=placed_as(new.layout, move.members)
+    )
     state = NO_STATE if at is None else states[at]
     source = _stream.Live(Held(arrays_of(table)._replace(slots=slots), state), old.axes)
     blocks = _stream.stream(source, np.arange(source.segments), _BYTES_AT_ONCE)
