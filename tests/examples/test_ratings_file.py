@@ -8,6 +8,7 @@ import types
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import ratings
 
@@ -215,3 +216,87 @@ def test_a_file_like_movietweetings_is_read_line_for_line(read):
     scores[::1000] = 0
     rows = np.column_stack([users, items, scores, times]).tolist()
     assert read(table(rows, "::")) == [(user, item, float(score)) for user, item, score, _ in rows]
+
+
+TIMES = pd.to_datetime(
+    ["2013-04-03 22:45:07", "1999-12-31 00:00:59", "2020-01-02 13:00:00"], utc=True
+)
+EVENTS = [(user, item, time) for (user, item, _), time in zip(ROWS, TIMES, strict=True)]
+
+
+@pytest.fixture
+def read_times(tmp_path):
+    def read_times(content, columns=None):
+        (path := tmp_path / "events.txt").write_text(content, encoding="utf-8")
+        return list(ratings.read(path, columns, "time").itertuples(index=False, name=None))
+
+    return read_times
+
+
+SPELLINGS = {
+    "seconds": lambda time: int(time.timestamp()),
+    "seconds as a float": lambda time: time.timestamp(),
+    "seconds in groups": lambda time: f"{time.timestamp():,.0f}",
+    "milliseconds": lambda time: int(time.timestamp()) * 10**3,
+    "nanoseconds": lambda time: int(time.timestamp()) * 10**9,
+    "mixed units": lambda time: int(time.timestamp()) * (1000 if time.year > 2000 else 1),
+    "a spreadsheet's days": lambda time: f"{time.timestamp() / 86400 + 25569:.10f}",
+    "from JavaScript": lambda time: f"{time.tz_convert('Etc/GMT-2'):%a %b %d %Y %T GMT%z} (EET)",
+    "with zones": lambda time: time.tz_convert(f"Etc/GMT-{time.month}").isoformat(),
+    **{
+        form: lambda time, form=form: time.strftime(form)
+        for form in [
+            "%Y-%m-%d %H:%M:%S",
+            "%Y-%m-%dT%H:%M:%SZ",
+            "%Y/%m/%d %H:%M:%S UTC",
+            "%Y%m%d%H%M%S",
+            "%d.%m.%Y %H:%M:%S",
+            "%d/%m/%Y %H:%M:%S",
+            "%m/%d/%Y %I:%M:%S %p",
+            "%m/%d/%y %H:%M:%S",
+            "%d-%b-%Y %H:%M:%S",
+            "%B %d, %Y %H:%M:%S",
+            "%a %b %d %H:%M:%S +0000 %Y",
+            "%Y-%m-%d;%H:%M:%S",
+        ]
+    },
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_the_spelling_of_a_time_does_not_change_it(read_times, spelling):
+    rows = [(*row, SPELLINGS[spelling](time)) for row, time in zip(ROWS, TIMES, strict=True)]
+    assert read_times(table(rows, ";")) == EVENTS
+
+
+def test_the_time_is_found_by_heading_or_position_and_needs_no_rating(read_times, capsys):
+    assert read_times(table(EVENTS)) == EVENTS
+    rows = [(time, "", item, user) for user, item, time in EVENTS]
+    assert read_times("Log\n\n" + table([("TIMESTAMP", "Rating", "Item", "User"), *rows])) == EVENTS
+    assert read_times(table([("when", "a", "b", "c"), *rows]), ["c", "b", "when"]) == EVENTS
+    assert read_times(table([*rows, ("NULL", 3, "a", "b")]), ["4", "3", "1"]) == EVENTS
+    assert "left out 1 line(s) with no user, item or time" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("times", "message"),
+    [
+        (["01/02/2020", "03/04/2020"], "line 1 .* may have the day or the month first"),
+        (["13/02/2020", "02/13/2020"], "line 1 .* day first, unlike '02/13/2020' in line 2"),
+        (["13/02/20"], "line 1 .* may start or end with the year"),
+        (["1365029107", "1.36503E+12"], "line 2 .* was rounded"),
+        (["4.5", "3"], "line 1 .* neither a date nor a Unix time.*--columns USER ITEM TIME"),
+        *(
+            (["2020-01-31", time], "line 2 .* neither a date nor a Unix time")
+            for time in ["now", "12:30", "12:30:45", "March 3", "2020", "2020-02-30", "-1", "inf"]
+        ),
+    ],
+)
+def test_an_unclear_time_is_refused_with_the_cause(read_times, times, message):
+    with pytest.raises(ratings.RatingsError, match=message):
+        read_times(table(("a", "b", time) for time in times))
+
+
+@pytest.mark.parametrize(("cell", "time"), [("20200102", "00:00"), ("202001021230", "12:30")])
+def test_a_date_of_digits_alone_is_no_unix_time(read_times, cell, time):
+    assert read_times(f"a,b,{cell}\n") == [("a", "b", pd.Timestamp(f"2020-01-02 {time}Z"))]
