@@ -1,0 +1,75 @@
+"""Turn a log of events into a next-item task: the split by time, the metrics and a baseline."""
+
+import numpy as np
+import pandas as pd
+from ratings import RatingsError
+
+K = 20
+FEWEST = 100  # Events on each side of the split.
+
+
+class Histories:
+    """Each user's events in time order. An event is known by its position in these arrays.
+
+    The last tenth of the events by time is held out. To `validate`, that tenth is dropped, and the
+    one before it is held out. Events at the same time always fall on the same side.
+
+    Attributes:
+        vocabulary: The distinct items, oldest first, so the `known` ones of training lead.
+        items: Each event's item, as its number in the vocabulary.
+        train, held_out: The events before the time `cut`, and the others.
+        counts: How many training events each known item has.
+        longest: The length of the longest history of a held-out event.
+        repeats: How many events were dropped because their user had had the item before.
+    """
+
+    def __init__(self, log: pd.DataFrame, validate: bool = False) -> None:
+        # A repeat could never be recommended, since what a user has seen is left out.
+        self.repeats = int(log.duplicated(["user", "item"]).sum())
+        log = log.sort_values("time", kind="stable").drop_duplicates(["user", "item"])
+        self.cut, end = log.time.iloc[[len(log) * (8 if validate else 9) // 10, len(log) * 9 // 10]]
+        if validate:
+            log = log[log.time < end]
+        numbers, self.vocabulary = pd.factorize(log.item)
+        log = log.assign(user=pd.factorize(log.user)[0], item=numbers)
+        log = log.sort_values("user", kind="stable", ignore_index=True)
+
+        self.items = log.item.to_numpy()
+        self.train = np.flatnonzero(log.time < self.cut)
+        self.held_out = np.flatnonzero(log.time >= self.cut)
+        self.counts = np.bincount(self.items[self.train])
+        self.known = len(self.counts)
+        if min(len(self.train), len(self.held_out)) < FEWEST or self.known <= K:
+            raise RatingsError(
+                f"Too little data: {len(self.train):,} events of {self.known:,} items come before "
+                f"{self.cut:%Y-%m-%d %H:%M:%S}, and {len(self.held_out):,} are held out, not "
+                f"counting a user's repeats of an item. Each part needs {FEWEST} events, and "
+                f"training needs more than {K} items. Use more data, or finer times."
+            )
+        # Events at the same time are not in each other's history: their order is only the file's.
+        position = log.index.to_series()
+        self._start = position.groupby(log.user).transform("min").to_numpy()
+        self._stop = position.groupby([log.user, log.time]).transform("min").to_numpy()
+        self.longest = int((self._stop - self._start)[self.held_out].max())
+
+    def before(self, events: np.ndarray, length: int) -> np.ndarray:
+        """Return [events, length]: the user's earlier items, latest first, padded with -1."""
+        earlier = self._stop[events, None] - 1 - np.arange(length)
+        own = earlier >= self._start[events, None]
+        return np.where(own, self.items[np.maximum(earlier, 0)], -1)
+
+
+def metrics(hits: np.ndarray) -> tuple[float, float]:
+    """Return recall and NDCG, from [events, K]: whether each ranked item is the event's own."""
+    gains = 1 / np.log2(2 + np.arange(hits.shape[1]))
+    return float(hits.any(axis=1).mean()), float((hits @ gains).mean())
+
+
+def most_popular(data: Histories) -> np.ndarray:
+    """Return the hits of recommending the commonest items of training that a user has not seen."""
+    ranking = np.argsort(-data.counts, kind="stable")[: K + data.longest]
+    hits = np.zeros((len(data.held_out), K), bool)
+    for row, event in enumerate(data.held_out):
+        best = ranking[~np.isin(ranking, data.before(np.array([event]), data.longest))][:K]
+        hits[row, : len(best)] = best == data.items[event]
+    return hits

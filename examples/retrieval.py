@@ -1,0 +1,251 @@
+"""Predict each user's next item from their history, and retrieve it straight from the table.
+
+The same model is also trained on a dense embedding with a vocabulary, for comparison.
+"""
+
+import argparse
+from pathlib import Path
+
+import common
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import ratings
+from flax import nnx
+from histories import Histories, K, metrics, most_popular
+
+import jzch
+
+FEATURES = 64
+HISTORY = 20  # How many of a user's latest items the model reads.
+BATCH_SIZE = 256
+SAMPLED = 256  # Negatives drawn for each batch, beside the batch's own items.
+ITEM_RATE, ENCODER_RATE = 0.05, 1e-3
+STDDEV = 0.01
+DROPOUT = 0.3
+
+
+class TableItems(nnx.Module):
+    """Item vectors in a table, which learns what items there are, and how common, as it trains."""
+
+    def __init__(self, capacity: int, *, rngs: nnx.Rngs) -> None:
+        init = jzch.init.normal(STDDEV)
+        self.embed = jzch.nnx.Embed(capacity, FEATURES, embedding_init=init, rngs=rngs)
+
+    def __call__(self, ids: jzch.Ids, *, touch: bool) -> jax.Array:
+        return self.embed(ids, touch=touch)
+
+    def sample(self, key: jax.Array, n: int) -> tuple[jzch.Ids, jax.Array]:
+        return jzch.sample(self.embed.table, key, n)
+
+    def frequency(self, ids: jzch.Ids) -> jax.Array:
+        return jzch.frequency(self.embed.table, ids)
+
+    def top_k(self, queries: jax.Array, exclude: jzch.Ids) -> jzch.Ids:
+        return jzch.top_k(self.embed.table, queries, K, exclude)[1]
+
+    def optimizer(self) -> optax.GradientTransformation:
+        return jzch.optim.partition(jzch.optim.adagrad(ITEM_RATE), dense=optax.adam(ENCODER_RATE))
+
+
+class DenseItems(nnx.Module):
+    """The twin, with no table. Its ids are numbers in a vocabulary that was counted beforehand."""
+
+    def __init__(self, data: Histories, *, rngs: nnx.Rngs) -> None:
+        init = nnx.initializers.normal(STDDEV)
+        self.embed = nnx.Embed(len(data.vocabulary), FEATURES, embedding_init=init, rngs=rngs)
+        self.known = data.known
+        in_batch = 1 - (1 - data.counts / len(data.train)) ** BATCH_SIZE
+        self.in_batch = nnx.Variable(jnp.asarray(in_batch, jnp.float32))
+
+    def __call__(self, ids: jzch.Ids, *, touch: bool) -> jax.Array:
+        return self.embed(ids.low) * ids.present[..., None]
+
+    def sample(self, key: jax.Array, n: int) -> tuple[jzch.Ids, jax.Array]:
+        numbers = jax.random.randint(key, (n,), 0, self.known, jnp.uint32)
+        return jzch.Ids.from_words(numbers, 0), jnp.full(n, -np.log(self.known), jnp.float32)
+
+    def frequency(self, ids: jzch.Ids) -> jax.Array:
+        return self.in_batch[...][ids.low]
+
+    def top_k(self, queries: jax.Array, exclude: jzch.Ids) -> jzch.Ids:
+        scores = self.embed.attend(queries)[:, : self.known]
+        seen = (
+            jnp.arange(len(queries))[:, None],
+            jnp.where(exclude.present, exclude.low, self.known),
+        )
+        scores, best = jax.lax.top_k(scores.at[seen].set(-jnp.inf, mode="drop"), K)
+        return jzch.Ids.from_words(best.astype(jnp.uint32), 0, scores > -jnp.inf)
+
+    def optimizer(self) -> optax.GradientTransformation:
+        rules = {
+            "items": optax.adagrad(ITEM_RATE, initial_accumulator_value=0, eps=1e-16),
+            "encoder": optax.adam(ENCODER_RATE),
+        }
+        return optax.multi_transform(rules, nnx.State({name: name for name in rules}))
+
+
+class Encoder(nnx.Module):
+    """Attention from the latest item over the history, and then a residual layer."""
+
+    def __init__(self, *, rngs: nnx.Rngs) -> None:
+        self.recency = nnx.Param(-jnp.log1p(jnp.arange(HISTORY, dtype=jnp.float32)))
+        self.query = nnx.Linear(FEATURES, FEATURES, rngs=rngs)
+        self.hidden = nnx.Linear(FEATURES, 2 * FEATURES, rngs=rngs)
+        self.output = nnx.Linear(2 * FEATURES, FEATURES, rngs=rngs)
+        self.dropout = nnx.Dropout(DROPOUT, rngs=rngs)
+
+    def __call__(self, vectors: jax.Array, present: jax.Array) -> jax.Array:
+        logits = (vectors * self.query(vectors[:, :1])).sum(axis=2) / FEATURES**0.5
+        weights = jax.nn.softmax(jnp.where(present, logits + self.recency[...], -1e9))
+        pooled = self.dropout((weights[..., None] * vectors).sum(axis=1))
+        return pooled + self.output(nnx.gelu(self.hidden(pooled)))
+
+
+class Retriever(nnx.Module):
+    """One set of item vectors both spells a history and is searched with the query made of it."""
+
+    def __init__(self, items: TableItems | DenseItems, *, rngs: nnx.Rngs) -> None:
+        self.items, self.encoder = items, Encoder(rngs=rngs)
+
+    def __call__(self, history: jzch.Ids) -> jax.Array:
+        return self.encoder(self.items(history, touch=False), history.present)
+
+
+def competing(candidates: jzch.Ids, batch_size: int) -> jax.Array:
+    """Return [batch, candidates]: those in each example's softmax. The targets come first.
+
+    Each distinct id takes part once. So a second copy of an example's target, an accidental hit,
+    is no negative, and the logQ correction needs only an id's chance to appear at all.
+    """
+    same = candidates[:, None] == candidates[None, :]
+    first = candidates.present & ~jnp.tril(same, -1).any(axis=1)
+    return (first & ~same[:batch_size]) | jnp.eye(batch_size, len(candidates), dtype=bool)
+
+
+def loss_fn(model: Retriever, history: jzch.Ids, targets: jzch.Ids, key: jax.Array) -> jax.Array:
+    """A softmax over the batch's targets and sampled items, in place of one over every item."""
+    drawn, log_q = model.items.sample(key, SAMPLED)
+    candidates = jzch.concatenate([targets, drawn])
+    # Only the targets touch the table, so its `frequency` is the chance to be among them.
+    vectors = jnp.concatenate([model.items(targets, touch=True), model.items(drawn, touch=False)])
+    as_target = model.items.frequency(candidates)
+    as_drawn = -jnp.expm1(SAMPLED * jnp.log1p(-jnp.exp(log_q[0])))  # Alike for all, and never 0.
+    chance = as_target + as_drawn - as_target * as_drawn
+
+    logits = model(history) @ vectors.T - jnp.log(chance)
+    logits = jnp.where(competing(candidates, len(targets)), logits, -jnp.inf)
+    return jnp.mean(jax.nn.logsumexp(logits, axis=1) - jnp.diagonal(logits))
+
+
+@nnx.jit(donate_argnames=("model", "optimizer"))  # Donation lets the table change in place.
+def train_step(
+    model: Retriever,
+    optimizer: nnx.Optimizer[Retriever],
+    history: jzch.Ids,
+    targets: jzch.Ids,
+    key: jax.Array,
+) -> jax.Array:
+    dense = isinstance(model.items, DenseItems)
+    value_and_grad = nnx.value_and_grad if dense else jzch.nnx.value_and_grad
+    loss: jax.Array
+    key = jax.random.fold_in(key, optimizer.step[...])
+    loss, grads = value_and_grad(loss_fn)(model, history, targets, key)
+    optimizer.update(model, grads)
+    return loss
+
+
+@nnx.jit
+def recommend(model: Retriever, seen: jzch.Ids) -> jzch.Ids:
+    """Return each user's best K items, given all that they have seen, latest first."""
+    return model.items.top_k(model(seen[:, :HISTORY]), exclude=seen)
+
+
+def train(model: Retriever, data: Histories, ids: jzch.Ids, epochs: int, seed: int) -> None:
+    optimizer = nnx.Optimizer(model, model.items.optimizer(), wrt=nnx.Param)
+    rng, key = np.random.default_rng(seed), jax.random.key(seed)
+    steps = max(len(data.train) // BATCH_SIZE, 1)
+    model.train()
+    for epoch in range(1, epochs + 1):
+        losses = []
+        for batch in rng.permutation(data.train)[: steps * BATCH_SIZE].reshape(steps, -1):
+            history, targets = ids[data.before(batch, HISTORY)], ids[data.items[batch]]
+            losses.append(train_step(model, optimizer, history, targets, key))
+        print(f"  epoch {epoch}/{epochs}  loss {np.mean(losses):.4f}", flush=True)
+
+
+def evaluate(model: Retriever, data: Histories, ids: jzch.Ids) -> np.ndarray:
+    """Return [held-out events, K]: whether each recommended item is the one that came next."""
+    model.eval()
+    hits = []
+    for first in range(0, len(data.held_out), BATCH_SIZE):
+        batch = data.held_out[first : first + BATCH_SIZE]
+        best = recommend(model, ids[data.before(batch, max(data.longest, HISTORY))])
+        hits.append(best == ids[data.items[batch, None]])
+    return np.concatenate(hits)
+
+
+def compare(data: Histories, epochs: int, seed: int) -> dict[str, np.ndarray]:
+    """Return the hits of the baseline, of the model on a table, and of its twin."""
+    hits = {"most popular": most_popular(data)}
+    for name, items, vocabulary in [
+        ("jzch table", TableItems(data.known, rngs=nnx.Rngs(seed)), data.vocabulary),
+        ("dense twin", DenseItems(data, rngs=nnx.Rngs(seed)), range(len(data.vocabulary))),
+    ]:
+        print(f"Training the {name}", flush=True)
+        ids = jzch.ids([*vocabulary, None])  # So a history's padding, -1, picks a missing id.
+        model = Retriever(items, rngs=nnx.Rngs(seed + 1))
+        train(model, data, ids, epochs, seed)
+        hits[name] = evaluate(model, data, ids)
+    return hits
+
+
+def parse_args() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--data", type=Path, metavar="FILE", help="your own events (default: MovieLens)")
+    add(
+        "--columns",
+        nargs=3,
+        metavar=("USER", "ITEM", "TIME"),
+        help="their headings in FILE, or positions from 1 (default: by heading, else 1 2 4, or "
+        "1 2 3 in a file of three columns)",
+    )
+    add("--epochs", type=int, default=6, help="passes over the data (default: %(default)s)")
+    add("--seed", type=int, default=0, help="of weights, batches and negatives (default: 0)")
+    add("--validate", action="store_true", help="score the tenth before the last, to tune on")
+    args = parser.parse_args()
+    if args.epochs < 1:
+        parser.error(f"--epochs must be at least 1, not {args.epochs}")
+    if not 0 <= args.seed < 2**30:
+        parser.error(f"--seed must be at least 0 and below 2**30, not {args.seed}")
+    if args.columns and not args.data:
+        parser.error("--columns needs --data FILE")
+    return args
+
+
+def main() -> None:
+    args = parse_args()
+    if args.data:
+        log = ratings.read(args.data, args.columns, value="time")
+    else:
+        log = ratings.movielens(value="time")
+    data = Histories(log, args.validate)
+    print(
+        f"{len(log):,} events by {log.user.nunique():,} users of {log.item.nunique():,} items. "
+        f"Training on the {len(data.train):,} before {data.cut:%Y-%m-%d %H:%M:%S} UTC."
+    )
+    if data.repeats:
+        print(f"Left out {data.repeats:,} events in which a user repeats an item.")
+    hits = compare(data, args.epochs, args.seed)
+    new = np.mean(data.items[data.held_out] >= data.known)
+    print(f"\nThe next {len(data.held_out):,} events. {new:.0%} are of new items, which all miss.")
+    print(f"{'':14}  recall@{K}  NDCG@{K}")
+    for name, each in hits.items():
+        recall, ndcg = metrics(each)
+        print(f"  {name:12}  {recall:9.4f}  {ndcg:7.4f}")
+
+
+if __name__ == "__main__":
+    common.run(main, ratings.RatingsError, resumes=False)
