@@ -98,6 +98,11 @@ struct LocateCall {
   uint32_t* token;
 };
 
+// Replicas of a table each search one of `ways` parts of its rows.
+struct Deal {
+  uint32_t place, ways;
+};
+
 // Finds one member's k best ids for each query, best first, and then missing ones.
 template <class Stored>
 struct SearchCall {
@@ -105,6 +110,7 @@ struct SearchCall {
   int32_t member;
   const float* queries;  // [queries, width]
   Batch excluded;        // A bag for each query.
+  const Deal* deal;
   int32_t k;
   bool alone;     // As in ReadCall.
   float* scores;  // [queries, k], as are the next three.

@@ -90,9 +90,9 @@ struct Member {
   uint32_t seed_low, seed_high;
   uint32_t init;
   float init_offset, init_scale;
-  uint32_t name;  // A hash of it; 0 for a plain table.
-  uint32_t seal;  // kSeal, or 0 in a table that was made without one.
-  uint32_t reserved;
+  uint32_t name;   // A hash of it; 0 for a plain table.
+  uint32_t seal;   // kSeal, or 0 in a table that was made without one.
+  uint32_t since;  // Head::version less this, with wrapping, is how many updates it has counted.
 };
 
 // No float32 holds it, so a cast or an average of a table's arrays, which ruins its ids, shows.

@@ -131,14 +131,21 @@ void Scan(const SearchCall<Stored>& call, const std::vector<Rows>& stretches, Sh
 }
 
 template <class Stored>
-void Report(const SearchCall<Stored>& call, int64_t query, const Candidate* best, int64_t count,
-            float otherwise) {
+void Report(const SearchCall<Stored>& call, int64_t query, const Candidate* best, int64_t count) {
   for (int64_t i = 0, at = query * call.k; i < call.k; ++i, ++at) {
-    call.scores[at] = i < count ? best[i].score() : otherwise;
+    call.scores[at] = i < count ? best[i].score() : -INFINITY;
     call.low[at] = i < count ? static_cast<uint32_t>(best[i].id) : 0;
     call.high[at] = i < count ? static_cast<uint32_t>(best[i].id >> 32) : 0;
     call.present[at] = i < count;
   }
+}
+
+std::vector<Rows> Dealt(const std::vector<Rows>& stretches, const Deal& deal) {
+  std::vector<Rows> own;
+  for (size_t i = deal.place; i < stretches.size(); i += Max(deal.ways, 1U)) {
+    own.push_back(stretches[i]);
+  }
+  return own;
 }
 
 template <class Stored>
@@ -147,12 +154,13 @@ void SearchIn(const Workers& workers, const SearchCall<Stored>& call) {
   const int64_t queries = call.excluded.bags;
   if (const Fault fault = FaultOf(call.table); fault != kNoFault) {
     if (call.alone) throw std::invalid_argument(Explain(fault));
-    for (int64_t query = 0; query < queries; ++query) Report(call, query, nullptr, 0, NAN);
+    const std::vector<Candidate> refusal(call.k, Candidate::Of(NAN, 0));
+    for (int64_t query = 0; query < queries; ++query) Report(call, query, refusal.data(), call.k);
     return;
   }
   if (queries == 0 || call.k == 0) return;
 
-  const std::vector<Rows> stretches = StretchesOf(call.table, call.member);
+  const std::vector<Rows> stretches = Dealt(StretchesOf(call.table, call.member), *call.deal);
   int64_t rows = 0;
   for (const Rows& each : stretches) rows += each.end - each.first;
   const int64_t groups = CeilDiv(queries, kGroup);
@@ -182,7 +190,7 @@ void SearchIn(const Workers& workers, const SearchCall<Stored>& call) {
     Candidate* end = best + rankings[query].size();
     for (int64_t part = 1; part < parts; ++part) end = rankings[part * queries + query].MoveTo(end);
     std::partial_sort(best, Min(best + kept, end), end);
-    Report(call, query, best, Min<int64_t>(end - best, kept), -INFINITY);
+    Report(call, query, best, Min<int64_t>(end - best, kept));
   });
 }
 

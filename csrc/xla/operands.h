@@ -137,6 +137,7 @@ class Operands {
     const int32_t queries = scores.size(0);
     const int64_t k = call.k = scores.size(1);
     call.excluded = ReadBatch(queries);
+    call.deal = Operand("deal", ffi::U32, {kWords<Deal>}).template as<Deal>();
     call.queries = Operand("queries", ffi::F32, {queries, table.width}).template as<float>();
     call.scores = scores.as<float>();
     call.low = Result("best low", ffi::U32, {queries, k}).as<uint32_t>();

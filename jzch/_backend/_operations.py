@@ -70,16 +70,17 @@ def locate(arrays: TableArrays, batch: Batch, for_fetch: bool = False) -> Locate
 def shares(arrays: TableArrays, batch: Batch) -> tuple[jax.Array, jax.Array]:
     """The share of the table's updates that have touched each entry's id, and a token.
 
-    It is NaN where the count is unknown: the id was not fetched, or its count is at the limit.
+    It is NaN where the count is unknown: the id was not fetched, or its count has stopped.
     """
     rows, token = locate(arrays, batch, for_fetch=True)
     segment, row = jnp.divmod(jnp.maximum(rows, 0), arrays.slots.shape[1])
     touches = jnp.where(rows >= 0, arrays.slots[segment, row, int(Slot.SCORE)] & TOUCH_MASK, 0)
-    head = arrays.heads[0]
-    unknown = (rows < -1) & (head[Head.TIER] != 0) | (touches == TOUCH_MASK)
-    unknown |= (rows != -1) & ~is_sealed(arrays.layout[0])
-    counts, updates = jnp.float32(touches) / ONE_TOUCH, jnp.maximum(head[Head.VERSION], 1)
-    found = once(jnp.where(unknown, jnp.nan, jnp.minimum(counts / jnp.float32(updates), 1)))
+    heads, members = arrays.heads, arrays.layout[0]
+    updates = heads[segment, int(Head.VERSION)] - members[batch.members, int(Layout.SINCE)]
+    shares = jnp.float32(touches) / ONE_TOUCH / jnp.float32(jnp.maximum(updates, 1))
+    unknown = (rows < -1) & (heads[0, Head.TIER] != 0) | (touches == TOUCH_MASK) & (shares < 1)
+    unknown |= (rows != -1) & ~is_sealed(members)
+    found = once(jnp.where(unknown, jnp.nan, jnp.minimum(shares, 1)))
     return found, token | zero_after(found)
 
 
@@ -87,6 +88,7 @@ def search(
     arrays: TableArrays | FrozenArrays,
     queries: jax.Array,
     excluded: Batch,
+    deal: jax.Array,
     member: int,
     k: int,
     alone: bool,
@@ -95,12 +97,14 @@ def search(
 ) -> Picked:
     """One member's k best ids for each query, less those of its bag, and then missing ids at -inf.
 
-    NaN comes first, then falling inner products, and the lower id of equals. A cache or a corrupt
-    table gives missing ids at NaN, unless a device that is `alone` raises.
+    NaN comes first, then falling inner products, and the lower id of equals. `deal` is uint32
+    [place, ways], and says which of so many parts of the rows to search. A cache or a corrupt table
+    gives id 0 at NaN throughout, which no mask of missing ids hides; a device that is `alone` may
+    raise instead.
     """
     check_size(excluded)
     keywords = {"coding": coding, "member": member, "k": k, "alone": alone}
-    return dispatch("search", (arrays, queries, excluded), portable=portable, **keywords)
+    return dispatch("search", (arrays, queries, excluded, deal), portable=portable, **keywords)
 
 
 def merge(members: Any, segments: int, batch: Batch, values: jax.Array) -> Merged:

@@ -230,6 +230,7 @@ class Backend(Protocol):
         arrays: TableArrays | FrozenArrays,
         queries: jax.Array,
         excluded: Batch,
+        deal: jax.Array,
         *,
         coding: Coding | None,
         member: int,

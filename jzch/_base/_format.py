@@ -81,6 +81,7 @@ class Layout(enum.IntEnum):
     INIT_SCALE = 8
     NAME = 9
     SEAL = 10
+    SINCE = 11
 
 
 class FrozenLayout(enum.IntEnum):

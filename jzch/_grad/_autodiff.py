@@ -51,7 +51,10 @@ def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callab
         (loss, (aux, records)), (grads, cotangents) = gradient(traced.dense, probes)
 
         # Every update waits for every read: a frozen table may be the same buffer as a trained one.
-        token = merge_tokens([*{id(record.token): record.token for record in records}.values()])
+        idle = {n for n, site in enumerate(traced.sites) if site.use == "twin"}
+        idle -= {n for n in used if probes[n] is not None}
+        tokens = {id(each.token): each.token for n, each in enumerate(records) if n not in idle}
+        token = merge_tokens([*tokens.values()])
         for i, table in traced.tables.items():
             sites = [n for n, site in enumerate(traced.sites) if site.table == i and n in used]
             parts = [

@@ -33,7 +33,12 @@ class Site(NamedTuple):
     table: int | None  # None if it gets no gradient. It is then recorded only for its token.
     spec: Spec | None
     probe: Any  # The type of its output.
-    kind: type[Part] = Part  # Of its gradient.
+    use: _read.Use = "touch"
+
+    @property
+    def kind(self) -> type[Part]:
+        """Of its gradient."""
+        return Part if self.use == "touch" else Untouched
 
 
 class Record(NamedTuple):
@@ -122,8 +127,7 @@ def _lookup(eqn: Any, tags: Tags) -> Program:
         return _read.Read(outputs, hints, token).results(), records
 
     probed = _read.Read.of(eqn.outvars).outputs
-    kind = Part if eqn.params["touch"] else Untouched
-    sites = [Site(table, eqn.params["spec"], out.aval, kind) for out in probed]
+    sites = [Site(table, eqn.params["spec"], out.aval, eqn.params["use"]) for out in probed]
     return Program(sites, [None] * len(eqn.outvars), run)
 
 
@@ -133,12 +137,13 @@ def _choice(eqn: Any) -> Program:
     def run(inputs: Sequence[Any], probes: Sequence[Any]) -> tuple[list[Any], list[Record]]:
         if isinstance(probes[0], Saved):
             outputs, token = [saved.output for saved in probes], jnp.zeros(2, jnp.uint32)
+            replayed = jnp.array(True)
         else:
-            *outputs, token = _jaxprs.bind(eqn, inputs)
+            *outputs, token, replayed = _jaxprs.bind(eqn, inputs)
             outputs = _jaxprs.saved(outputs)
-        return [*outputs, token], [Record(token, output, None) for output in outputs]
+        return [*outputs, token, replayed], [Record(token, output, None) for output in outputs]
 
-    sites = [Site(None, None, out.aval) for out in eqn.outvars[:-1]]
+    sites = [Site(None, None, out.aval) for out in eqn.outvars[:-2]]
     return Program(sites, [None] * len(eqn.outvars), run)
 
 

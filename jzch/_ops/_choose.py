@@ -1,6 +1,7 @@
 """The primitive behind `top_k` and `sample`, which choose among all the ids that a table holds.
 
-It is a primitive for `vmap`, and so that `jzch.value_and_grad` can order the update after it.
+It is a primitive for `vmap`, and so that `jzch.value_and_grad` can order the update after it. Its
+results are a `Picked`, and a False that a pipeline makes True when it plays them back.
 """
 
 import functools
@@ -29,20 +30,25 @@ choose_p = Primitive("jzch_choose")
 choose_p.multiple_results = True
 
 
-def search(table: Readable, queries: jax.Array, excluded: Batch, k: int) -> Picked:
-    """[..., k], for queries [..., features] and a bag for each."""
+def search(
+    table: Readable, queries: jax.Array, excluded: Batch, k: int
+) -> tuple[Picked, jax.Array]:
+    """[..., k], for queries [..., features] and a bag for each; and whether it is played back."""
     return _choose(table, (queries, excluded), k)
 
 
 def draw(table: Readable, words: jax.Array) -> Picked:
     """[...], for random words [..., 2]."""
-    return _choose(table, (words, None), None)
+    return _choose(table, (words, None), None)[0]
 
 
-def _choose(table: Readable, inputs: tuple[jax.Array, Batch | None], k: int | None) -> Picked:
+def _choose(
+    table: Readable, inputs: tuple[jax.Array, Batch | None], k: int | None
+) -> tuple[Picked, jax.Array]:
     leaves, tree = jax.tree.flatten(inputs)
     operands = jax.lax.stop_gradient([*storage_of(table), *leaves])
-    return Picked(*choose_p.bind(*operands, spec=table._spec, tree=tree, k=k))
+    *picked, replayed = choose_p.bind(*operands, spec=table._spec, tree=tree, k=k)
+    return Picked(*picked), replayed
 
 
 @functools.partial(jax.jit, static_argnames=("spec", "tree", "k", "dry"), inline=True)
@@ -72,10 +78,10 @@ def _run(
         return Picked._make([*(each.reshape(shape) for each in found), token])
 
     if shards is None:
-        return list(answer(storage_of(table), asked, excluded))
+        return [*answer(storage_of(table), asked, excluded), jnp.array(False)]
     like = shards.spec_like(asked, asked.shape[:-1])
     specs = Picked._make([like] * 4 + [P()])
-    return list(shards.automatic(answer, specs, storage_of(table), asked, excluded))
+    return [*shards.automatic(answer, specs, storage_of(table), asked, excluded), jnp.array(False)]
 
 
 def _search(
@@ -88,12 +94,12 @@ def _search(
 ) -> Picked:
     frozen = (spec.coding, spec.portable) if isinstance(spec, FrozenSpec) else (None, False)
 
-    def find(arrays: Any, queries: jax.Array, excluded: Batch) -> Picked:
+    def find(arrays: Any, queries: jax.Array, excluded: Batch, deal: jax.Array) -> Picked:
         member = spec.member("jzch.top_k")
-        return _backend.search(arrays, queries, excluded, member, k, shards is None, *frozen)
+        return _backend.search(arrays, queries, excluded, deal, member, k, shards is None, *frozen)
 
     if shards is None:
-        return find(arrays, queries, excluded)
+        return find(arrays, queries, excluded, jnp.uint32([0, 1]))
     return _choices.search(shards, find, arrays, queries, excluded)
 
 
@@ -113,7 +119,7 @@ def _vmap(
     operands: Sequence[Any], axes: Sequence[int | None], **params: Any
 ) -> tuple[list[Any], list[int | None]]:
     _, operands = _read.mapped_first(operands, axes, params["spec"])
-    return choose_p.bind(*operands, **params), [0, 0, 0, 0, None]
+    return choose_p.bind(*operands, **params), [0, 0, 0, 0, None, None]
 
 
 choose_p.def_impl(_run)

@@ -78,7 +78,7 @@ def lookup_all(
     dtype = table.dtype if dtype is None else jnp.dtype(dtype)
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"dtype must be a floating type, but is {dtype}.")
-    return _pool(table, queries, unseen, dtype, _checks.flag("touch", touch))
+    return pool(table, queries, unseen, dtype, "touch" if _checks.flag("touch", touch) else "train")
 
 
 def locate(table: Readable, ids: Ids) -> jax.Array:
@@ -140,8 +140,8 @@ def _padded(
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=True)
-def _pool(
-    table: Readable, queries: Sequence[Query], mode: _read.Mode, dtype: Any, touch: bool
+def pool(
+    table: Readable, queries: Sequence[Query], mode: _read.Mode, dtype: Any, use: _read.Use
 ) -> list[jax.Array]:
     asked = zip(*((query.ids, query.combiner, query.member) for query in queries), strict=True)
     if len(queries) == 1 or _mesh.shards_of(table._spec.axes, table.index, queries):
@@ -149,7 +149,7 @@ def _pool(
     else:
         requests = _batch.requests(*asked)
     batches, shapes, factors = zip(*requests, strict=True)
-    pairs = zip(_read.read(table, batches, shapes, mode, touch).outputs, factors, strict=True)
+    pairs = zip(_read.read(table, batches, shapes, mode, use).outputs, factors, strict=True)
     return [(sums if factor is None else sums * factor).astype(dtype) for sums, factor in pairs]
 
 

@@ -28,6 +28,9 @@ from jzch._storage._table import Table
 # What an id gives: its vector, else its initial vector; its vector, else zeros; its row; or the
 # share of updates that touched it.
 Mode = Literal["init", "zeros", "rows", "shares"]
+# What its gradient does: train and touch the ids, or only train them. The last is for a read that
+# is there only for its gradient, so that nothing waits for it if it has none.
+Use = Literal["touch", "train", "twin"]
 
 read_p = Primitive("jzch_read")
 read_p.multiple_results = True
@@ -65,13 +68,13 @@ def read(
     batches: Sequence[Batch],
     shapes: Sequence[Shape],
     mode: Mode,
-    touch: bool = True,
+    use: Use = "touch",
 ) -> Read:
-    """Reads several batches, whose bags have these shapes. Only the gradient heeds `touch`."""
+    """Reads several batches, whose bags have these shapes. Only the gradient heeds `use`."""
     leaves, tree = jax.tree.flatten(list(batches))
     operands = (*storage_of(table), *leaves)
     params = {"spec": table._spec.whole, "tree": tree, "shapes": tuple(shapes), "mode": mode}
-    return Read.of(read_p.bind(*operands, **params, touch=touch))
+    return Read.of(read_p.bind(*operands, **params, use=use))
 
 
 def unpack(operands: Sequence[Any], spec: AnySpec, tree: Any) -> tuple[Readable, Any]:
@@ -81,7 +84,7 @@ def unpack(operands: Sequence[Any], spec: AnySpec, tree: Any) -> tuple[Readable,
 
 @functools.partial(
     jax.jit,
-    static_argnames=("spec", "tree", "shapes", "mode", "touch", "dry", "split"),
+    static_argnames=("spec", "tree", "shapes", "mode", "use", "dry", "split"),
     inline=True,
 )
 def _run(
@@ -90,7 +93,7 @@ def _run(
     tree: Any,
     shapes: Sequence[Shape],
     mode: Mode,
-    touch: bool,
+    use: Use,
     dry: bool = False,
     split: Split = _stacking.split,
 ) -> list[jax.Array]:

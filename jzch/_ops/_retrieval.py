@@ -170,14 +170,25 @@ def _top_k(
         shape = (*queries.shape[:-1], max(exclude.shape[-1], 1))
         pad = [(0, 0)] * (exclude.ndim - 1) + [(0, shape[-1] - exclude.shape[-1])]
         exclude = jax.tree.map(lambda a: jnp.broadcast_to(jnp.pad(a, pad), shape), exclude)
-    excluded, _, intact = _batch.request(exclude, "sum", table._spec.member("jzch.top_k"))
-    scores, low, high, present, _ = _choose.search(
-        table, queries, excluded._replace(scales=None), k
+    member = table._spec.member("jzch.top_k")
+    excluded, _, intact = _batch.request(exclude, "sum", member)
+    found, replayed = _choose.search(table, queries, excluded._replace(scales=None), k)
+    scores, ids = found.numbers, Ids(found.low, found.high, found.present)
+    (vectors,) = _lookup.pool(
+        table, [_lookup.Query(ids, None, member)], "zeros", jnp.float32, "twin"
     )
-    ids = Ids(low, high, present)
-    vectors = _lookup.lookup(table, ids, "zeros", jnp.float32, touch=False)
-    scores = _with_gradient_of(scores, jnp.sum(vectors * queries[..., None, :], axis=-1))
-    return scores if intact is None else scores * intact, ids
+    twin = jnp.sum(vectors * queries[..., None, :], axis=-1)
+    # A pipeline has saved the ids and their vectors, but its queries are new.
+    scores = jnp.where(
+        replayed, jnp.where(ids.present, jax.lax.stop_gradient(twin), scores), scores
+    )
+    scores = _with_gradient_of(scores, twin)
+    if intact is None:
+        return scores, ids
+    # Cut bags are refused as a cache is.
+    return scores * intact, Ids(
+        ids.low * (intact == 1), ids.high * (intact == 1), ids.present | (intact != 1)
+    )
 
 
 @jax.custom_jvp

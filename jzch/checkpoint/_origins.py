@@ -92,5 +92,7 @@ def own_origin(
                 f"The tables {saved_name(at)!r} of `like` are the cache of a store, so one cannot "
                 "be kept while the others are restored. Restore into a new model."
             )
-    heads[:, Head.VERSION] = beside.heads[:, Head.VERSION].max()
+    version, firsts = beside.heads[:, Head.VERSION].max(), members[:, Layout.FIRST]
+    members[:, Layout.SINCE] += version - heads[firsts, Head.VERSION]
+    heads[:, Head.VERSION] = version
     return Origin(None, {name: Own(a) for name, a in arrays._asdict().items()}, heads, members)

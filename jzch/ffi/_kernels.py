@@ -89,6 +89,7 @@ class Native:
         arrays: TableArrays | FrozenArrays,
         queries: jax.Array,
         excluded: Batch,
+        deal: jax.Array,
         *,
         coding: Coding | None,
         member: int,
@@ -97,7 +98,7 @@ class Native:
     ) -> Picked:
         kinds = (jnp.float32, jnp.uint32, jnp.uint32, jnp.bool_)
         types = [*(_Type((queries.shape[0], k), kind) for kind in kinds), _TOKEN]
-        operands = (*arrays, *_operands(excluded), queries)
+        operands = (*arrays, *_operands(excluded), deal, queries)
         given = {"member": np.int32(member), "alone": alone, **_attributes(coding)}
         return Picked(*_calls.call("jzch_search", types, operands, **given))
 

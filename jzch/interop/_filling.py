@@ -7,7 +7,7 @@ import numpy as np
 
 from jzch._base import _format
 from jzch._base._contract import TableState
-from jzch._base._format import Head, Link, Slot
+from jzch._base._format import Head, Layout, Slot
 from jzch._base._mesh import to_host
 from jzch._inputs._padding import padded, round_up
 from jzch._ops import _resize, _stream
@@ -28,21 +28,19 @@ def fill(
     rows, links = state
     clock = _clock_of(saved.held)
     stack, rows = put_all(stack, rows, _blocks(saved, squares, member, clock))
-    heads = to_host(stack.heads).copy()
-    own = _heads.homes(_heads.members_of(stack.layout))[member]
+    heads, members = to_host(stack.heads).copy(), _heads.members_of(stack.layout)
+    own = _heads.homes(members)[member]
     if lost := len(saved.held.ids) - int(_heads.sizes(heads[own]).sum()):
         raise ValueError(
             f"{lost:,} of its ids found their segment of the new table full. Create that table "
             "again, with a larger capacity or another seed."
         )
     heads[own, Head.CLOCK] = np.maximum(heads[own, Head.CLOCK], clock)
-    if saved.held.counts is not None:  # The updates that those count. A stack has one such number.
-        heads[:, Head.VERSION] = np.maximum(heads[:, Head.VERSION], clock)
-    if links is not None:
-        tied = to_host(links).copy()
-        tied[:, Link.VERSION] = heads[:, Head.VERSION]
-        links = _resize.placed_as(links, tied)
-    arrays = arrays_of(stack)._replace(heads=_resize.placed_as(stack.heads, heads))
+    counted = 0 if saved.held.counts is None else clock
+    members[member, Layout.SINCE] = (int(heads[own[0], Head.VERSION]) - counted) % 2**32
+    arrays = arrays_of(stack)._replace(
+        heads=_resize.placed_as(stack.heads, heads), layout=_resize.placed_as(stack.layout, members)
+    )
     return with_arrays(stack._spec, arrays), TableState(rows, links)
 
 

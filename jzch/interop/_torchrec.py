@@ -78,7 +78,7 @@ def from_torchrec(
             has counts.
         opt_state: Any state that holds that of `rowwise_adagrad` for the empty tables. It is
             donated, takes the fused optimizer's `momentum1`, and the result is then
-            (tables, opt_state). Otherwise make the optimizer's state after the import.
+            (tables, opt_state).
         trusted: Allows a folder to be read. Its `.metadata` is a pickle, which can run any code.
     """
     _checks.flag("trusted", trusted)

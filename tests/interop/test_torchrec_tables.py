@@ -129,9 +129,9 @@ def test_frequency_goes_on_from_torchrecs_counts(rng):
     state, keys = sorted_ids([1, 2, 3], [0, 1, 2], normal(rng, 3, WIDTH), **more), [1, 2, 3, 4]
     empty, tx = jzch.Table.create(32, WIDTH), jzch.optim.sgd(0.1)
     tables, opt_state = from_torchrec(state, {"t": empty}, opt_state=tx.init(empty))
-    np.testing.assert_allclose(jzch.frequency(tables["t"], jzch.ids(keys)), [3 / 12, 1, np.nan, 0])
+    np.testing.assert_allclose(jzch.frequency(tables["t"], jzch.ids(keys)), [3 / 12, 1, 1, 0])
     table, _ = train(tx, tables["t"], opt_state, jzch.ids(keys), normal(rng, 4, WIDTH))
-    expected = [4 / 13, 1, np.nan, 1 / 13]
+    expected = [4 / 13, 1, 1, 1 / 13]
     np.testing.assert_allclose(jzch.frequency(table, jzch.ids(keys)), expected, rtol=1e-6)
 
 

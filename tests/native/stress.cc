@@ -27,11 +27,12 @@ void SearchMatchesASort(const CpuKernels& kernels, int32_t k) {
   std::vector<uint32_t> low(size), high(size);
   const auto present = std::make_unique<bool[]>(size);
   uint32_t token[2];
+  const Deal whole{0, 1};
   Batch excluded = entries.batch();
   const std::vector<int32_t> members(entries.size());
   excluded.members = members.data();
-  kernels.Search({storage.table(), 0, entries.values.data(), excluded, k, true, scores.data(),
-                  low.data(), high.data(), present.get(), token});
+  kernels.Search({storage.table(), 0, entries.values.data(), excluded, &whole, k, true,
+                  scores.data(), low.data(), high.data(), present.get(), token});
 
   for (int32_t query = 0; query < entries.bags.count; query += 23) {
     std::set<uint64_t> banned;

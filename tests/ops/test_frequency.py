@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from support.harness import UNIT_SGD, apply, random_keys
 from support.marks import slow_except
 from support.meshes import ONE, WIDTH, each_layout
@@ -13,6 +14,7 @@ from support.served import Net
 
 import jzch
 from jzch import _backend
+from jzch._base._format import Head
 
 KEYS = random_keys(np.random.default_rng(3), 30)
 ASKED, STEPS = jzch.ids([*KEYS, None, 1]).reshape(8, 4), 12
@@ -77,6 +79,22 @@ def test_a_collections_tables_count_apart():
     assert_shares(user.replace(_spec=Net().many.table("item")._spec), 0 * wanted)
 
 
+def test_a_table_that_joins_a_trained_stack_counts_from_then(tmp_path):
+    def collection(*names):
+        configs = dict.fromkeys(names, jzch.TableConfig(100, WIDTH))
+        return jzch.nnx.EmbedCollection(configs, rngs=nnx.Rngs(0))
+
+    old, new = collection("a"), collection("a", "b")
+    table, wanted = trained(old.table("a"))
+    old.set_table("a", table)
+    jzch.checkpoint.save(tmp_path / "saved", nnx.state(old))
+    nnx.update(new, jzch.checkpoint.restore(tmp_path / "saved", nnx.state(new), missing="keep"))
+    assert_shares(new.table("a"), wanted)
+    new.set_table("b", trained(new.table("b"))[0])
+    assert_shares(new.table("b"), wanted)
+    assert_shares(new.table("a"), wanted / 2)
+
+
 def test_a_tier_keeps_it_and_an_id_that_was_not_fetched_is_nan():
     with jzch.tiers.Tier(jzch.tiers.HostStore()) as tier:
         table, wanted = trained(ONE.create(64, eviction=None), tier)
@@ -92,6 +110,7 @@ def test_a_count_at_its_limit_is_nan():
     nearly = np.where(table.slots[..., 3] != 0, np.uint32(2**31 + (2**23 - 1) * 64), np.uint32(0))
     table = table.replace(slots=table.slots.at[..., 3].set(nearly))
     table, _ = apply(UNIT_SGD, table, state, jzch.lookup_grad(table, ids[:1], ONES[:1]))
+    table = table.replace(heads=table.heads.at[:, Head.VERSION].set(2**24))
     assert np.isnan(jzch.frequency(table, ids)).tolist() == [True] + [False] * 15
 
 

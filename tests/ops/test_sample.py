@@ -184,7 +184,7 @@ def test_a_tiered_table_is_refused():
         jzch.sample(table, KEY, 2)
     ids, log_q = jax.jit(jzch.sample, static_argnums=2)(table, KEY, 2)
     assert np.isnan(log_q).all()
-    assert not ids.present.any()
+    assert ids.present.all()  # Or a mask would hide the NaN.
 
 
 def test_bad_arguments():

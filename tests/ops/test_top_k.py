@@ -6,6 +6,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.sharding import PartitionSpec as P
 from support.harness import KERNEL_ERRORS, UNIT_SGD, apply, assert_close, normal, random_keys
@@ -128,14 +129,14 @@ def test_any_mesh_gives_the_same_answer(rng, layout):
 @pytest.mark.slow
 @each_backend
 def test_real_scores_have_the_same_bits_on_a_mesh(rng, backend):
-    keys, vectors, queries = random_keys(rng, 4000), normal(rng, 4000, WIDTH), normal(rng, 9, WIDTH)
+    keys, vectors, queries = random_keys(rng, 4000), normal(rng, 4000, WIDTH), normal(rng, 2, WIDTH)
     tables = [
         jzch.insert(layout.create(), jzch.ids(keys), vectors)
-        for layout in (ONE, LAYOUTS["3-uneven-batch"])
+        for layout in (ONE, LAYOUTS["2x4-replicas"])
     ]
     with _backend.use(backend):
-        one, three = (jzch.top_k(table, queries, 50) for table in tables)
-    assert_finds(three, (np.asarray(one[0]), listed(one[1])))
+        one, many = (jzch.top_k(table, queries, 50) for table in tables)
+    assert_finds(many, (np.asarray(one[0]), listed(one[1])))
 
 
 @pytest.mark.parametrize("portable", [pytest.param(False, marks=pytest.mark.kernels), True])
@@ -226,6 +227,45 @@ def test_a_search_beside_the_loss_trains_nothing_and_copies_no_table(rng):
     assert_finds(found, expected(held, queries, 3))
 
 
+@pytest.mark.native
+def test_a_loss_that_uses_only_the_ids_looks_up_no_vectors():
+    def loss(params):
+        _, ids = jzch.top_k(*params, 500)
+        return jnp.sum(jzch.lookup(params[0], ids[:, -1], touch=False) * params[1])
+
+    params = jzch.Table.create(1000, 128), np.ones((64, 128), np.float32)
+    program = jax.jit(jzch.value_and_grad(loss)).lower(params).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 64 * 500 * 128
+
+
+def test_a_pipelines_scores_are_those_of_the_current_queries(rng):
+    table, _ = with_holes(rng, ONE.create(), 90)
+    params = {"table": table, "queries": whole(rng, 2, WIDTH)}
+    tx = jzch.optim.partition(jzch.optim.frozen(), optax.sgd(1.0))
+    pipeline = jzch.pipeline.semi_sync(
+        lambda params, _: jzch.top_k(params["table"], params["queries"], 3),
+        lambda _, found, __: (found[0].sum(), found),
+        tx,
+        has_aux=True,
+    )
+    state, step = (params, tx.init(params), pipeline.init(params, ())), jax.jit(pipeline.step)
+    for _ in range(2):
+        queries = state[0]["queries"]
+        *state, (_, (scores, ids)) = step(*state, ())
+        assert_close(scores, (jzch.lookup(table, ids) * queries[:, None]).sum(-1))
+    assert not np.array_equal(queries, params["queries"])
+
+
+def test_bags_that_were_cut_give_nan_and_no_ids(rng):
+    table, _ = with_holes(rng, ONE.create(), 90)
+
+    @jax.jit
+    def search(bags):
+        return jzch.top_k(table, jnp.ones((1, WIDTH)), 2, bags.split(1, pad_to=1)[0])
+
+    assert_finds(search(jzch.bags([[1, 2]])), (np.float32([[np.nan] * 2]), [[0, 0]]))
+
+
 @each_backend
 def test_memory_and_traffic_do_not_follow_the_rows(backend):
     def compiled(capacity):
@@ -272,7 +312,7 @@ def test_a_tiered_table_is_refused(backend):
             with pytest.raises(KERNEL_ERRORS, match="only the cache of a store"):
                 jax.block_until_ready(search(table))
         else:
-            assert_finds(search(table), (np.float32([[np.nan]]), [[None]]))
+            assert_finds(search(table), (np.float32([[np.nan]]), [[0]]))
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,10 @@ def draw(
     coding: Coding | None,
     gather: Gather = lambda sizes: (sizes, 0),
 ) -> Picked:
-    """An id for each of [n, 2] random words. It is missing if another device has it."""
+    """An id for each of [n, 2] random words. It is missing if another device has it.
+
+    A cache or a corrupt table gives id 0 at NaN, as a search does.
+    """
     holdings, random = Holdings(arrays, coding, member), Wide(*words.T)
     sizes, first = gather(holdings.sizes)
     segment, rank, total = _pick(sizes.astype(u32), random)
@@ -48,7 +51,9 @@ def draw(
     low, high = once([jnp.where(here, word, 0) for word in holdings.ids(place)])
     count = total.high.astype(np.float32) * 2.0**32 + total.low.astype(np.float32)
     log_q = jnp.where(holdings.whole, 0 - jnp.log(jnp.maximum(count, 1)), np.nan)
-    return Picked(jnp.broadcast_to(log_q, here.shape), low, high, here, token_after(low))
+    return Picked(
+        jnp.broadcast_to(log_q, here.shape), low, high, here | ~holdings.whole, token_after(low)
+    )
 
 
 def _pick(sizes: jax.Array, random: Wide) -> tuple[jax.Array, jax.Array, Wide]:

@@ -64,6 +64,7 @@ class Portable:
         arrays: TableArrays | FrozenArrays,
         queries: jax.Array,
         excluded: Batch,
+        deal: jax.Array,
         *,
         coding: Coding | None,
         member: int,
@@ -71,7 +72,7 @@ class Portable:
         alone: bool,
     ) -> Picked:
         excluded = _occupied(excluded, queries.shape[0])
-        return _search_in(arrays, queries, excluded, coding, member, k, self._pace)
+        return _search_in(arrays, queries, excluded, deal, coding, member, k, self._pace)
 
     def merge(
         self, members: jax.Array, batch: Batch, values: jax.Array, *, segments: int
@@ -136,6 +137,6 @@ def _run_write(
 _lookup = _kernel(_reads.lookup, 2, 3, 4)
 _lookup_frozen = _kernel(_shelves.lookup, 2, 3, 4, 5)
 _locate = _kernel(_reads.locate, 2, 3)
-_search_in = _kernel(_search.search, 3, 4, 5, 6)
+_search_in = _kernel(_search.search, 4, 5, 6, 7)
 _merge = _kernel(_groups.merge, 3, 4)
 _write = _kernel(_run_write, 4, 5, 6)

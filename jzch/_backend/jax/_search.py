@@ -1,6 +1,6 @@
 """The best held ids by inner product: a matrix product for each block of rows, and a merge.
 
-A block's shape does not depend on the table's size, so a row gets the same score on any mesh.
+A product's shape follows the queries alone, so a row gets the same score on any mesh.
 """
 
 import jax
@@ -24,6 +24,7 @@ def search(
     arrays: TableArrays | FrozenArrays,
     queries: jax.Array,
     excluded: Batch,
+    deal: jax.Array,
     coding: Coding | None,
     member: int,
     k: int,
@@ -34,7 +35,10 @@ def search(
     owners = owners_of(excluded, at_least_one(count))
     numbers = holdings.numbers(in_bags(excluded, at_least_one(count)), pace)
 
-    def merge_block(index: jax.Array, best: Picked) -> Picked:
+    first, ways = deal.astype(np.int32)
+
+    def merge_block(turn: jax.Array, best: Picked) -> Picked:
+        index = first + turn * ways
         place, held = holdings.block(index, size)
         low, high = once(holdings.ids(place))
         vectors = once(holdings.vectors(place, pace))
@@ -49,9 +53,11 @@ def search(
 
     words = jnp.zeros((count, k), u32)
     best = Picked(jnp.full((count, k), -np.inf, f32), words, words, words != 0, _NO_TOKEN)  # type: ignore[arg-type]
-    best = once(_loops.repeat(holdings.blocks(size), merge_block, best))
+    best = once(
+        _loops.repeat((holdings.blocks(size) - first + ways - 1) // ways, merge_block, best)
+    )
     scores = jnp.where(holdings.whole, best.numbers, np.nan)
-    return best._replace(numbers=scores, token=token_after(scores))
+    return Picked(scores, best.low, best.high, best.present | ~holdings.whole, token_after(scores))
 
 
 def best_of(chosen: Picked, k: int) -> Picked:
