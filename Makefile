@@ -19,7 +19,7 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL = pip install -q --no-compile
 PYTEST_FLAGS ?= -q -n 2 --dist worksteal
 
-.PHONY: example test test-all test-jax tools newest test-newest sanitize emulate cuda lint benchmark gpu-check wheel clean
+.PHONY: example test test-all test-jax tools newest test-newest sanitize emulate cuda lint docs benchmark gpu-check wheel clean
 
 example: $(VENV)/.examples
 	$(BIN)/python examples/movielens.py $(ARGS)
@@ -34,7 +34,11 @@ test-all: $(VENV)/.examples $(VENV)/.test
 test-jax: $(VENV)/.examples $(VENV)/.test
 	JZCH_BACKEND=jax $(BIN)/pytest $(PYTEST_FLAGS) $(ARGS)
 
-tools: $(VENV)/.examples $(VENV)/.test $(VENV)/.dev
+tools: $(VENV)/.examples $(VENV)/.test $(VENV)/.dev $(VENV)/.docs
+
+docs: $(VENV)/.docs
+	$(BIN)/sphinx-build -q -W --keep-going -E -d build/doctrees docs build/docs
+	@echo "The manual is in build/docs/index.html"
 
 benchmark: $(VENV)/.examples $(VENV)/.test
 	$(BIN)/python benchmarks/run.py $(ARGS)
@@ -136,7 +140,7 @@ $(VENV)/.nvidia: $(wildcard $(VENV)/lib/*/site-packages/jaxlib/version.py) | $(V
 	@touch $@
 
 # An extra's packages, installed without building the kernels again.
-$(VENV)/.examples $(VENV)/.test $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(VENV)/.jzch
+$(VENV)/.examples $(VENV)/.test $(VENV)/.dev $(VENV)/.docs: $(VENV)/.%: pyproject.toml | $(VENV)/.jzch
 	$(BIN)/python -c 'import tomllib; extras = tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]; print(*extras["$*"], sep="\n")' > $@.txt
 	$(BIN)/$(INSTALL) -r $@.txt
 	@mv $@.txt $@

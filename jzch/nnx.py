@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import treescope
-from flax import nnx
 from jax.typing import DTypeLike
 
 from jzch import _trees
@@ -28,6 +27,15 @@ from jzch._storage._frozen import FrozenTable
 from jzch._storage._policies import Admission, Eviction, Init
 from jzch._storage._readable import Readable, check_readable
 from jzch._storage._table import Table
+
+try:
+    from flax import nnx
+except ImportError as error:
+    raise ImportError(
+        f"jzch.nnx needs flax.nnx, which cannot be imported with jax {jax.__version__}: {error}. "
+        'Upgrade flax, or use an older jax: flax 0.12.12 needs `pip install "jax<0.12.2"`. '
+        "jzch.linen and the rest of jzch do not need NNX."
+    ) from error
 
 __all__ = ["Embed", "EmbedBag", "EmbedCollection", "value_and_grad"]
 

@@ -1,0 +1,36 @@
+"""Lists the package's public names."""
+
+import inspect
+import types
+
+from flax import linen
+
+import jzch
+
+LINEN_FIELDS = {"parent", "name", "scope"}  # Linen gives these to every module.
+
+
+def public(module=jzch):
+    """Every public object by its dotted name, with the members that jzch gives its classes."""
+    for short in module.__all__:
+        name, value = f"{module.__name__}.{short}", getattr(module, short)
+        if isinstance(value, types.ModuleType):
+            yield from public(value)
+            continue
+        yield name, value
+        if isinstance(value, type):
+            yield from ((f"{name}.{key}", getattr(value, key, None)) for key in members(value))
+
+
+def members(cls):
+    def is_ours(value):  # Flax adds methods to the classes that it wraps.
+        value = getattr(value, "fget", value)
+        return not callable(value) or value.__module__.startswith("jzch.")
+
+    foreign = [base for base in cls.__mro__ if not is_ours(base)]
+    inherited = {key for base in foreign for key in (*vars(base), *inspect.get_annotations(base))}
+    if issubclass(cls, linen.Module):
+        inherited |= LINEN_FIELDS
+    own = {*vars(cls), *inspect.get_annotations(cls)} - (inherited - {"__call__"})
+    own = {key for key in own if is_ours(getattr(cls, key, None))}
+    return {key for key in own if key == "__call__" or not key.startswith("_")}
