@@ -1,16 +1,20 @@
 """The manual's code runs, and what it points to exists."""
 
+import ast
 import re
 
+import jax
 import pytest
 from support import ROOT
+from support.harness import OPTIMIZERS
 from support.marks import slow_except
 from support.public import public
 
 import jzch
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
+FENCED = re.compile(r"^```(\S*).*?\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -41,10 +45,46 @@ def anchors(page):
 
 @pytest.mark.parametrize(
     "page",
-    slow_except([ROOT / "README.md"], [p for p in PAGES if blocks(p).strip()]),
+    slow_except([ROOT / "README.md"], [p for p in PAGES if blocks(p).strip() and p != TUTORIAL]),
     ids=lambda p: p.name,
 )
 def test_code_blocks_run(page, tmp_path, monkeypatch):
+    run(page, tmp_path, monkeypatch)
+
+
+@pytest.mark.slow
+def test_the_tutorial_prints_what_it_shows(tmp_path, monkeypatch, capsys):
+    def parts(text):
+        pieces = re.split(r"(\d[\d.]*)", text)
+        return pieces[::2], [float(number) for number in pieces[1::2]]
+
+    run(TUTORIAL, tmp_path, monkeypatch)
+    shown = [body for language, body in FENCED.findall(TUTORIAL.read_text()) if language == "text"]
+    words, numbers = parts("".join(shown))
+    assert parts(capsys.readouterr().out) == (words, pytest.approx(numbers, rel=0.002))
+
+
+def test_the_messages_to_search_for_are_in_the_source():
+    trees = (ast.parse(path.read_text()) for path in (ROOT / "jzch").rglob("*.py"))
+    nodes = (node for tree in trees for node in ast.walk(tree))
+    texts = [str(node.value) for node in nodes if isinstance(node, ast.Constant)]
+    source = "\n".join([*texts, (ROOT / "csrc/common/faults.h").read_text()])
+    section = prose(ROOT / "docs/troubleshooting.md").split("## Errors from jzch")[1].split("##")[0]
+    _, *messages = re.findall(r"^\| (.*?) \|", section, re.MULTILINE)
+    assert messages
+    assert [message for message in messages if message not in source] == []
+
+
+def test_each_optimizers_memory_is_as_stated():
+    rows = re.findall(r"^\| `(\w+)` \| [^|]+ \| (\d+) \|", prose(ROOT / "docs/choosing.md"), re.M)
+    assert {name for name, _ in rows} == set(OPTIMIZERS)
+    table = jax.eval_shape(lambda: jzch.Table.create(10**7, 64))
+    for name, stated in rows:
+        leaves = jax.tree.leaves((table, jax.eval_shape(OPTIMIZERS[name].init, table)))
+        assert round(sum(x.size * x.dtype.itemsize for x in leaves) / table.rows) == int(stated)
+
+
+def run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     exec(compile(blocks(page), str(page), "exec"), {"__name__": __name__})
@@ -60,6 +100,7 @@ def test_no_code_block_escapes_the_tests(page):
         "python",
         "sh",
         "text",
+        *("{eval-rst}", "{include}", "{toctree}"),
     }
     assert "```" not in prose(page)
 
