@@ -6,5 +6,6 @@
 
 int main() {
   jzch::RunScenarios(jzch::CudaKernels());
+  jzch::RunOnGarbage(jzch::CudaKernels());
   std::puts("the emulated CUDA kernels passed the stress test");
 }

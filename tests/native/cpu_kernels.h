@@ -15,9 +15,19 @@ class CpuKernels : public Kernels {
   explicit CpuKernels(int64_t threads) : threads_(threads) {}
   bool AddsColumnsAsCpu() const override { return true; }
 
-  void Search(const SearchCall<Table>& call) const {
+  virtual void Search(const SearchCall<Table>& call) const {
     cpu::Search(Threads().workers(threads_), call);
   }
+
+ protected:
+  void Run(const LookupCall& call) const override {
+    cpu::Lookup(Threads().workers(threads_), call);
+  }
+  void Run(const LocateCall& call) const override {
+    cpu::Locate(Threads().workers(threads_), call);
+  }
+  void Run(const MergeCall& call) const override { cpu::Merge(Threads().workers(threads_), call); }
+  void Run(const WriteCall& call) const override { cpu::Write(Threads().workers(threads_), call); }
 
  private:
   class Threads {
@@ -34,15 +44,6 @@ class CpuKernels : public Kernels {
    private:
     std::vector<std::thread> threads_;
   };
-
-  void Run(const LookupCall& call) const override {
-    cpu::Lookup(Threads().workers(threads_), call);
-  }
-  void Run(const LocateCall& call) const override {
-    cpu::Locate(Threads().workers(threads_), call);
-  }
-  void Run(const MergeCall& call) const override { cpu::Merge(Threads().workers(threads_), call); }
-  void Run(const WriteCall& call) const override { cpu::Write(Threads().workers(threads_), call); }
 
   int64_t threads_;
 };

@@ -142,9 +142,10 @@ void ACacheFillsAndSpills(const Kernels& kernels, std::mt19937& random) {
         "blanks were taken, ids were not fetched, and rows were spilled");
 }
 
-// Owners out of order and a corrupt index give no useful result, but must give a sanitizer nothing
-// to report.
-void GarbageIsSafe(const Kernels& kernels, std::mt19937& random) {
+}  // namespace
+
+void RunOnGarbage(const Kernels& kernels) {
+  std::mt19937 random(3);
   OwnTable storage(Adam::kNumber, 5, false, {kLfu, 2, kAdmitAll, 0});
   for (Bags bags : {JaggedBags(random), PaddedBags(random, 700), JaggedBags(random)}) {
     std::shuffle(bags.owners.begin(), bags.owners.end(), random);
@@ -158,8 +159,6 @@ void GarbageIsSafe(const Kernels& kernels, std::mt19937& random) {
     kernels.Write(storage, Adam::kNumber, entries, found.rows.data());
   }
 }
-
-}  // namespace
 
 void RunScenarios(const Kernels& kernels) {
   std::mt19937 random(1);
@@ -189,7 +188,6 @@ void RunScenarios(const Kernels& kernels) {
     AFullTableTurnsOver(kernels, random, OwnTable(rule.kNumber, width, narrow, policies));
   });
   ACacheFillsAndSpills(kernels, random);
-  GarbageIsSafe(kernels, random);
 }
 
 }  // namespace jzch
