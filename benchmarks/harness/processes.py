@@ -92,6 +92,8 @@ class Worker:
 
     def __init__(self, name: str, tables: Tables, stack: ExitStack) -> None:
         setup = SETUPS[name]
+        if setup.one_core and not hasattr(os, "sched_setaffinity"):
+            sys.exit(f"error: {name} must keep to one core, which only Linux can arrange.")
         python: list[Any] = [peer_python() if setup.peer_environment else sys.executable]
         variables = dict(os.environ) | setup.variables
         if setup.released:

@@ -1,14 +1,16 @@
-"""This process's resident memory in bytes, where Linux tells it."""
+"""This process's resident memory in bytes. Only Linux tells its peak and its kinds."""
 
 import ctypes
 import re
 from pathlib import Path
 
+import psutil
+
 _STATUS = Path("/proc/self/status")
 
 
 def now() -> int:
-    return _field("VmRSS")
+    return psutil.Process().memory_info().rss
 
 
 def peak() -> int:

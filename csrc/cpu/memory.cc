@@ -9,12 +9,21 @@
 
 #include "cpu/kernels.h"
 
+// GCC and Clang announce ASan in different ways.
+#ifdef __SANITIZE_ADDRESS__
+#define JZCH_ASAN
+#elif defined(__has_feature)
+#if __has_feature(address_sanitizer)
+#define JZCH_ASAN
+#endif
+#endif
+
 namespace jzch::cpu {
 
 namespace {
 
 constexpr size_t kHugePage = size_t{2} << 20;
-#ifdef __SANITIZE_ADDRESS__
+#ifdef JZCH_ASAN
 constexpr size_t kLargeBlock = SIZE_MAX;  // ASan guards only what comes from the allocator.
 #else
 constexpr size_t kLargeBlock = size_t{64} << 10;  // The allocator is quick with smaller ones.

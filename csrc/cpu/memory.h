@@ -21,7 +21,8 @@ inline void Prefetch(const void* data, size_t bytes) {
   if (bytes % 64 != 0) Prefetch(first + bytes - 1);
 }
 
-// Asks for huge pages. Those not yet touched get them at once, the others in the background.
+// Asks for huge pages, where the system takes such advice. Those not yet touched get them at once,
+// the others in the background.
 void AdviseHugePages(void* data, size_t bytes);
 
 // Working memory, which must go back with the size that was asked for. Mapping a large block anew

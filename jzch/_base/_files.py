@@ -1,20 +1,40 @@
-"""Makes files durable."""
+"""Makes files durable, and knows those that a system leaves in any folder."""
 
 import errno
 import os
+import sys
 from collections.abc import Collection
 from pathlib import Path
 
-CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP)  # What some file systems say.
+CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP)  # What some file systems say.
 
 
 def sync(path: Path, ignored: Collection[int] = ()) -> None:
     """Puts a file, or a folder's names, on the disk. `ignored` are error numbers of `fsync`."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        flush(descriptor)
     except OSError as error:
         if error.errno not in ignored:
             raise
     finally:
         os.close(descriptor)
+
+
+def flush(descriptor: int) -> None:
+    """Puts an open file on the disk. On macOS, `fsync` leaves it in the drive's cache."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in (*CANNOT_SYNC, errno.ENOTTY):
+                raise
+    os.fsync(descriptor)
+
+
+def is_litter(name: str) -> bool:
+    """Whether macOS made it: Finder's settings, or a file's attributes on a foreign disk."""
+    return name == ".DS_Store" or name.startswith("._")

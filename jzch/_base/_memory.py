@@ -2,13 +2,14 @@
 
 import contextlib
 import math
-import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import psutil
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jzch._base._mesh import leading_axes
@@ -42,15 +43,15 @@ def within_memory(make: Callable[[], _T], size: int, sharding: Any, what: str, a
 
 
 def _free_memory() -> float:
-    """The bytes that fit without swapping, and within a container's limit. Unknown is infinite."""
-
-    def field(path: str, name: str) -> int:
-        return 1024 * int(re.findall(rf"{name}:\s*(\d+) kB", Path(path).read_text())[0])
-
-    bounds = [math.inf]
-    with contextlib.suppress(OSError, IndexError):
-        bounds.append(field("/proc/meminfo", "MemAvailable"))
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, IndexError, ValueError):  # No limit reads "max".
-            bounds.append(int(Path(path).read_text()) - field("/proc/self/status", "RssAnon"))
+    """The bytes that this process can still fill. Unknown is infinite."""
+    try:
+        machine, own = psutil.virtual_memory(), psutil.Process().memory_info()
+    except (OSError, psutil.Error):
+        return math.inf
+    if sys.platform != "linux":  # macOS makes room as it goes, by compressing others' memory.
+        return max(machine.total - own.rss, 0)
+    bounds = [machine.available]
+    for path in _CONTAINER_LIMITS:  # psutil does not know of these.
+        with contextlib.suppress(OSError, ValueError):  # No limit reads "max".
+            bounds.append(int(Path(path).read_text()) - (own.rss - own.shared))
     return max(min(bounds), 0)

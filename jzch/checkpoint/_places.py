@@ -122,7 +122,7 @@ def check_target(folder: Folder, overwrite: bool) -> None:
     if _is_vacant(folder):
         return
     names = _names(folder)
-    others = sorted(name for name in names if not _is_own(name))
+    others = sorted(name for name in names if not (_is_own(name) or _files.is_litter(name)))
     if not (names & {METADATA, STEP_METADATA}):
         raise FileExistsError(f"{folder} exists and is not a checkpoint. Save to another path.")
     if not is_local(folder) and _COMMITTED in names:

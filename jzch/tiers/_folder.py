@@ -93,13 +93,13 @@ class Folder:
             while rest:
                 rest = rest[self._marker.write(rest) :]
             self._marker.truncate()
-            os.fsync(self._marker)
+            _files.flush(self._marker.fileno())
         except OSError as error:
             message = f"The DiskStore in {self.path} cannot write: {error.strerror}."
             raise OSError(error.errno, message) from None
 
     def _files(self) -> list[Path]:
-        return sorted(self.data.iterdir()) if self.data.is_dir() else []
+        return [self.data / name for name in _listing(self.data)] if self.data.is_dir() else []
 
     def fingerprint(self) -> str:
         """Changes when a file of the database is written, replaced or removed."""
@@ -141,13 +141,17 @@ def _claim(path: Path) -> Path:
     if path.exists() and not path.is_dir():
         raise ValueError(f"{path} is a file. Give DiskStore a new or empty folder.")
     path.mkdir(parents=True, exist_ok=True)
-    names = sorted(name for name in os.listdir(path) if not _HARMLESS.fullmatch(name))
+    names = [name for name in _listing(path) if not _HARMLESS.fullmatch(name)]
     if names and _MARKER not in names:
         raise ValueError(
             f"{path} is not a DiskStore, and holds other files, such as {names[0]!r}. Give "
             "DiskStore a new or empty folder."
         )
     return path
+
+
+def _listing(path: Path) -> list[str]:
+    return sorted(name for name in os.listdir(path) if not _files.is_litter(name))
 
 
 def _disown() -> None:

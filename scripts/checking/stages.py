@@ -15,7 +15,7 @@ from checking.summary import StageError, Status
 from checking.testing import run_tests
 
 ROOT = Path(__file__).resolve().parents[2]
-CORES = len(os.sched_getaffinity(0))
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # Compiling takes most of the tests' time, and a core each. But processes take turns on the GPU, and
 # each has a context in its memory.
 PROCESSES = min(max(CORES - 1, 1), 10)

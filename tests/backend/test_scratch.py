@@ -1,7 +1,7 @@
 """The CPU kernels' working memory follows the batch, not the batch times the threads."""
 
 import ctypes
-import sys
+import platform
 
 import jax
 import numpy as np
@@ -36,7 +36,7 @@ def growth(_pipe):
 
 
 @pytest.mark.heavy
-@pytest.mark.skipif(sys.platform != "linux", reason="it trims glibc's heap")
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it trims glibc's heap")
 def test_many_threads_keep_no_more_than_one_does():
     # XLA starts a thread for each device.
     with children.start(growth, devices=32) as (_, pipe):

@@ -1,10 +1,9 @@
 """Tables large enough for 32-bit offsets to overflow and for every thread to have work."""
 
-import os
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 import pytest
 from support.harness import OPTIMIZERS, UNIT_SGD, apply, assert_close, normal, train
 from support.invariants import check_invariants, segment_of
@@ -13,7 +12,7 @@ import jzch
 
 pytestmark = pytest.mark.heavy
 
-MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+MEMORY = psutil.virtual_memory().total
 
 
 @pytest.mark.skipif(MEMORY < 12 * 2**30, reason="the table takes over 4 GiB")

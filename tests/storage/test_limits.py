@@ -1,12 +1,13 @@
 """Past each limit in the manual comes a refusal, before anything large is allocated or compiled."""
 
-import os
 import resource
 import sys
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 import pytest
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
@@ -17,10 +18,10 @@ import jzch
 from jzch._base import _memory
 
 MOST_IDS = 2**31 - 2
-MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+MEMORY = psutil.virtual_memory().total
 SGD = jzch.optim.sgd(0.1)
 
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="free memory is read from /proc")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has this limit")
 
 
 def sharding(*axes):
@@ -167,6 +168,13 @@ def test_a_container_s_limit_bounds_the_free_memory(monkeypatch, tmp_path):
     limit.write_text(f"{2**26}\n")
     with jax.default_device(jax.devices("cpu")[0]), pytest.raises(MemoryError, match="are free"):
         jzch.Table.create(2**14, 1024)
+
+
+def test_on_macos_the_bound_is_the_memory_that_this_process_does_not_hold(monkeypatch):
+    machine = SimpleNamespace(total=MEMORY, available=0)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: machine)
+    monkeypatch.setattr(_memory, "sys", SimpleNamespace(platform="darwin"))
+    assert 0 < _memory._free_memory() < MEMORY
 
 
 def test_state_and_restored_tables_beyond_memory_are_refused(monkeypatch, tmp_path):
