@@ -1,23 +1,36 @@
 cmake_minimum_required(VERSION 3.24)
-project(jzch LANGUAGES CXX)
+project(jzch LANGUAGES NONE)
 
+set(JZCH_NATIVE ON CACHE STRING "Build the kernels: AUTO (where there is a compiler), ON or OFF")
 set(JZCH_CUDA AUTO CACHE STRING "Build the CUDA kernels: AUTO (where nvcc is found), ON or OFF")
 set(JZCH_SANITIZE "" CACHE STRING "Sanitizers to build with, as given to -fsanitize=")
 option(JZCH_WERROR "Treat warnings as errors" OFF)
 
+find_package(Python REQUIRED COMPONENTS Interpreter)
+include(cmake/native.cmake)
+if(why_not_native)
+  if(JZCH_CUDA AND NOT JZCH_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "JZCH_CUDA=ON needs a C++ compiler, and cannot go with JZCH_NATIVE=OFF.")
+  endif()
+  message(NOTICE "jzch's kernels are not built (${why_not_native}), so it will use its JAX backend.")
+  file(WRITE "${PROJECT_BINARY_DIR}/unbuilt.txt" "${why_not_native}")
+  install(FILES "${PROJECT_BINARY_DIR}/unbuilt.txt" DESTINATION jzch/ffi)
+  return()
+endif()
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+enable_language(CXX)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${JZCH_WERROR})
-if(NOT CMAKE_BUILD_TYPE)
-  set(CMAKE_BUILD_TYPE Release)
-endif()
 
 # A library built on old FFI headers loads in newer jaxlibs, but not the reverse, so pyproject.toml
 # builds against the oldest one supported.
-find_package(Python REQUIRED COMPONENTS Interpreter)
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -c
           "import jaxlib, pathlib; print(pathlib.Path(jaxlib.__file__).parent / 'include')"
@@ -36,7 +49,8 @@ if(JZCH_SANITIZE)
   target_link_options(jzch_options INTERFACE -fsanitize=${JZCH_SANITIZE})
 endif()
 
-# The libraries are loaded with ctypes, so one wheel serves every Python.
+# The libraries are loaded with ctypes, so one wheel serves every Python. They have one suffix on
+# every system, as Python's own extensions do on macOS.
 function(jzch_library name)
   add_library(${name} MODULE ${ARGN})
   set_target_properties(${name} PROPERTIES PREFIX lib SUFFIX .so)
@@ -48,6 +62,11 @@ add_library(jzch_cpu_kernels OBJECT csrc/cpu/admit.cc csrc/cpu/frozen.cc csrc/cp
                                     csrc/cpu/moves.cc csrc/cpu/partition.cc csrc/cpu/search.cc
                                     csrc/cpu/simd.cc csrc/cpu/workers.cc csrc/cpu/write.cc)
 target_link_libraries(jzch_cpu_kernels PUBLIC jzch_options)
+# Clang's `flatten` goes one call deep, which would leave the loops below it without AVX. See simd.h.
+if(CMAKE_CXX_COMPILER_ID MATCHES "Clang|IntelLLVM" AND NOT JZCH_SANITIZE)
+  target_compile_options(jzch_cpu_kernels PRIVATE "SHELL:-mllvm -inline-threshold=100000"
+                                                  "SHELL:-mllvm -inline-cold-callsite-threshold=100000")
+endif()
 
 jzch_library(jzch_cpu csrc/cpu/handlers.cc)
 target_link_libraries(jzch_cpu PRIVATE jzch_cpu_kernels)
@@ -74,5 +93,7 @@ if(NOT SKBUILD)
   target_link_libraries(scenarios PRIVATE jzch_options)
   add_executable(stress EXCLUDE_FROM_ALL tests/native/stress.cc)
   target_link_libraries(stress PRIVATE scenarios jzch_cpu_kernels Threads::Threads)
-  add_subdirectory(tests/emulation)
+  if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+    add_subdirectory(tests/emulation)
+  endif()
 endif()

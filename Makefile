@@ -7,10 +7,12 @@ BIN := $(abspath $(VENV))/bin
 NVCC_MAJOR := $(shell nvcc --version 2>/dev/null | sed -n 's/.*release \([0-9]*\).*/\1/p')
 CUDA_MAJOR := $(shell nvidia-smi -L >/dev/null 2>&1 && echo $(NVCC_MAJOR))
 export JZCH_CUDA ?= $(if $(CUDA_MAJOR),ON,OFF)
-GPU_EXTRA := $(if $(and $(CUDA_MAJOR),$(filter ON,$(JZCH_CUDA))),[cuda$(CUDA_MAJOR)])
+# Both at once, so that CUDA's plugin is of the jax that NNX needs.
+WITH_GPU := nnx,cuda$(CUDA_MAJOR)
+EXTRAS := $(if $(and $(CUDA_MAJOR),$(filter ON,$(JZCH_CUDA))),$(WITH_GPU),nnx)
 
 NATIVE := $(shell find csrc tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
-SOURCES := pyproject.toml CMakeLists.txt cmake/cuda.cmake $(filter csrc/%,$(NATIVE))
+SOURCES := pyproject.toml CMakeLists.txt cmake/cuda.cmake cmake/native.cmake $(filter csrc/%,$(NATIVE))
 CMAKE = PATH="$(BIN):$$PATH" cmake
 CONFIGURE = $(CMAKE) -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python \
   -DJZCH_WERROR=ON -DJZCH_CUDA=OFF
@@ -18,8 +20,13 @@ CONFIGURE = $(CMAKE) -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL = pip install -q --no-compile
 PYTEST_FLAGS ?= -q -n 2 --dist worksteal
+# The newest jax needs Python 3.12 or later: make test-newest NEWEST=python3.13
+NEWEST ?= $(PYTHON)
+# Empty where the CUDA kernels cannot be emulated.
+EMULATES := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
 
-.PHONY: example test test-all test-jax tools newest test-newest sanitize emulate cuda lint docs benchmark gpu-check wheel clean
+.PHONY: example test test-all test-jax tools newest test-newest test-latest test-install stress arm
+.PHONY: sanitize emulate cuda lint docs benchmark gpu-check wheel clean
 
 example: $(VENV)/.examples
 	$(BIN)/python examples/movielens.py $(ARGS)
@@ -49,19 +56,44 @@ gpu-check:
 
 wheel: $(BIN)/python
 	rm -rf dist
-	$(BIN)/pip wheel -q --no-deps -w dist .
+	JZCH_NATIVE=ON $(BIN)/pip wheel -q --no-deps -w dist .
 
-# Tests the wheel on the newest jax, which needs Python 3.12 or later: make test-newest NEWEST=python3.13
+# The wheel on the newest jax that NNX supports, and the very newest in a folder beside it.
 newest: wheel
 	$(NEWEST) -m venv .venv-newest
 	.venv-newest/bin/$(INSTALL) --upgrade --upgrade-strategy eager "$$(ls dist/*.whl)[test,examples]"
 	.venv-newest/bin/$(INSTALL) --force-reinstall --no-deps dist/*.whl
+	rm -rf .venv-newest/latest
+	.venv-newest/bin/$(INSTALL) --no-deps --target .venv-newest/latest jax jaxlib
 
 test-newest: newest
 	cd dist && ../.venv-newest/bin/pytest ../tests $(PYTEST_FLAGS) $(ARGS)  # Away from the sources.
 
+WITHOUT_NNX := flax_modules/test_without_nnx.py in_place/test_in_place.py grad/test_gradients.py
+
+test-latest: newest
+	cd dist && PYTHONPATH=$(abspath .venv-newest/latest) ../.venv-newest/bin/pytest $(PYTEST_FLAGS) \
+	  $(addprefix ../tests/,$(WITHOUT_NNX)) $(ARGS)
+
+# Installs the wheel and the last commit's git URL afresh, and runs the README. ARGS=wheel picks one.
+test-install: wheel
+	$(BIN)/python scripts/check_install.py --oldest $(PYTHON) --newest $(NEWEST) $(ARGS)
+
+# The stress test fails unless its results have the same bits as on x86-64.
+stress: $(VENV)/.dev
+	$(CONFIGURE) -B build/stress
+	$(CMAKE) --build build/stress --target stress
+	build/stress/stress
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+arm: $(VENV)/.dev
+	$(CONFIGURE) -B build/arm --toolchain cmake/aarch64.cmake
+	$(CMAKE) --build build/arm --target jzch_cpu jzch_host stress
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/stress
+
 # The stress test runs under all three sanitizers, and the behaviour tests under ASan and UBSan.
 sanitize: tools
+	$(if $(filter Linux,$(shell uname -s)),,$(error make sanitize needs Linux. make stress runs anywhere))
 	$(CONFIGURE) -B build/tsan -DJZCH_SANITIZE=thread -DCMAKE_BUILD_TYPE=Sanitize
 	$(CMAKE) --build build/tsan --target stress
 	setarch -R build/tsan/stress
@@ -75,6 +107,7 @@ sanitize: tools
 # Runs the CUDA kernels on the host under all three sanitizers, then shows that faults are caught.
 emulate: export JAX_PLATFORMS = cpu
 emulate: tools
+	$(if $(EMULATES),,$(error make emulate needs x86-64 Linux))
 	$(CONFIGURE) -B build/emulate -DJZCH_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=Sanitize
 	$(CMAKE) --build build/emulate --target jzch_emulation misuse
 	$(UNDER_ASAN) JZCH_CPU_LIBRARY=$(abspath build/emulate/tests/emulation/libjzch_emulation.so) \
@@ -108,14 +141,17 @@ DEVICELESS := JZCH_DEVICELESS=1 JAX_PLATFORMS=cpu JAX_ENABLE_COMPILATION_CACHE=f
 
 # clang-tidy reads the CUDA sources as the emulation compiles them. `make cuda` has it read
 # those that need the toolkit's headers.
+UNTIDIED := csrc/cuda/handlers.cc tests/deviceless/% benchmarks/% \
+  $(if $(EMULATES),,csrc/cuda/% tests/emulation/%)
 lint: $(VENV)/.test $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/shellcheck .ci/run scripts/*.sh
 	$(BIN)/clang-format --dry-run -Werror $(NATIVE)
 	$(CONFIGURE) -B build/lint -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
-	echo $(filter-out csrc/cuda/handlers.cc tests/deviceless/% benchmarks/%,$(filter %.cc %.cu,$(NATIVE))) | \
+	echo $(filter-out $(UNTIDIED),$(filter %.cc %.cu,$(NATIVE))) | \
 	  xargs -n 1 -P 2 $(BIN)/clang-tidy --quiet -p build/lint
 	$(BIN)/clang-tidy --quiet benchmarks/contenders/floor.cc -- -std=c++17 -DWIDTH=64
 
@@ -127,7 +163,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.jzch: $(SOURCES) | $(BIN)/python
-	$(BIN)/$(INSTALL) -e ".$(GPU_EXTRA)"
+	$(BIN)/$(INSTALL) -e ".[$(EXTRAS)]"
 	@touch $@
 
 # JAX's CUDA plugin and cuobjdump, in a folder that only `make cuda` imports from.

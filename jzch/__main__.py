@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from jzch import _backend, _trial, ffi
+from jzch.ffi import _library
 
 _PACKAGES = ("jzch", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
@@ -22,6 +23,7 @@ def main() -> None:
     parser.parse_args()
     print(f"Python {machine.python_version()} on {machine.system()} {machine.machine()}")
     print(", ".join(map(_version, _PACKAGES)))
+    print(_nnx())
     try:
         passed = _check()
     except (RuntimeError, ValueError) as error:  # JAX cannot start, or JZCH_BACKEND is wrong.
@@ -35,12 +37,23 @@ def _version(package: str) -> str:
     return f"{package} {found.version if found else 'not installed'}"
 
 
+def _nnx() -> str:
+    """The rest of jzch works without it, so this fails no check."""
+    try:
+        importlib.import_module("jzch.nnx")
+    except ImportError as error:
+        return f"NNX: {error}"
+    return "NNX: can be imported"
+
+
 def _check() -> bool:
     runs: list[tuple[str, str, Any]] = []
     for platform, devices in _platforms():
-        backend, reason, _ = _backend.choice_for(platform)
+        backend, reason, warns = _backend.choice_for(platform)
         kinds = ", ".join(sorted({device.device_kind for device in devices}))
         print(f"{platform}: {len(devices)} x {kinds}; the {backend} backend, as {reason}")
+        if warns:
+            print(_library.how_to_build(platform))
         native = ffi.available(platform) or backend == "native"
         runs += [(platform, each, devices[0]) for each in ("native", "jax")[not native :]]
 

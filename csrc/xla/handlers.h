@@ -139,6 +139,8 @@ inline XLA_FFI_Error* Hold(XLA_FFI_CallFrame* frame) {
   JZCH_EXPORT XLA_FFI_Error* jzch_hold(XLA_FFI_CallFrame* frame) { return jzch::Hold(frame); } \
   JZCH_HANDLER(jzch_move, Backend, Move, Bind().Attr<bool>("puts"))                            \
   JZCH_HANDLER(jzch_zeros, Backend, Zeros, Bind())                                             \
+  JZCH_EXPORT int32_t jzch_ffi_major() { return XLA_FFI_API_MAJOR; }                           \
+  JZCH_EXPORT int32_t jzch_ffi_minor() { return XLA_FFI_API_MINOR; }                           \
   JZCH_EXPORT const char* jzch_explain(uint32_t fault) { return jzch::Explain(fault); }        \
   JZCH_EXPORT int64_t jzch_scratch_bytes(int64_t ids, int64_t width, int64_t segments) {       \
     return Backend::ScratchBytes(ids, width, segments);                                        \

@@ -36,9 +36,11 @@ def choice_for(platform: str) -> Choice:
         return Choice(setting, f"JZCH_BACKEND is {setting}")
     if ffi.available(platform):
         return Choice("native", "its kernels are built")
-    if platform in _library.PLATFORMS:
-        return Choice("jax", "its kernels are not built", warns=True)
-    return Choice("jax", "jzch has no kernels for it")
+    if platform not in _library.PLATFORMS:
+        return Choice("jax", "jzch has no kernels for it")
+    if _library.turned_off():
+        return Choice("jax", "jzch was installed with JZCH_NATIVE=OFF")
+    return Choice("jax", "its kernels are not built", warns=True)
 
 
 def choose(platforms: Sequence[str]) -> Backend:
@@ -50,8 +52,8 @@ def choose(platforms: Sequence[str]) -> Backend:
             _warned.add(platform)
             warnings.warn(
                 f"jzch uses its JAX backend on {platform}, which is several times slower than its "
-                f"kernels. {_library.how_to_build(platform)} To keep this backend and not be "
-                "warned, set JZCH_BACKEND=jax.",
+                "kernels. To keep this backend and not be warned, set JZCH_BACKEND=jax. "
+                f"{_library.how_to_build(platform)}",
                 RuntimeWarning,
                 stacklevel=1,
             )

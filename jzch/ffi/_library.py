@@ -3,9 +3,12 @@
 import ctypes
 import functools
 import os
+import re
 import sys
+from pathlib import Path
 
 import jax
+import jaxlib
 
 _TARGETS = ["jzch_lookup", "jzch_locate", "jzch_merge", "jzch_write", "jzch_move", "jzch_zeros"]
 _TARGETS += ["jzch_hold", "jzch_write_lent"]  # See `_calls.call_in_place`.
@@ -18,6 +21,19 @@ _NOT_BUILT = (
     "jzch's kernels are not built. Install the package with `pip install .` and run from outside "
     "the source folder, or use `pip install -e .`."
 )
+_REINSTALL = "pip install --force-reinstall --no-deps --no-cache-dir"
+_SOURCE = "<the clone's folder, or git+URL>"
+# What to do, by the words that cmake/native.cmake leaves in place of the libraries.
+_UNBUILT = {
+    "no compiler": (
+        "jzch's kernels are not built, since no C++ compiler was found when it was installed. "
+        "Install one (g++, or on macOS `xcode-select --install`), and then reinstall jzch"
+    ),
+    "turned off": (
+        "jzch's kernels are not built, since it was installed with JZCH_NATIVE=OFF. Reinstall it "
+        "without that"
+    ),
+}
 
 
 def available(platform: str) -> bool:
@@ -42,19 +58,30 @@ def register() -> None:
         ImportError: If none were built.
     """
     if not (platforms := [*filter(available, PLATFORMS)]):
-        raise ImportError(_NOT_BUILT)
+        raise ImportError(how_to_build("cpu"))
     for platform in platforms:
         load(platform)
 
 
 def how_to_build(platform: str) -> str:
+    if advice := _UNBUILT.get(_why_unbuilt()):
+        return f"{advice}: {_REINSTALL} {_SOURCE}"
     if platform != "cuda":
         return _NOT_BUILT
     return (
         "This jzch was built without CUDA kernels. With nvcc on PATH, reinstall it from its "
-        "source: pip install --force-reinstall --no-deps --no-cache-dir "
-        "-C cmake.define.JZCH_CUDA=ON <the clone's folder, or git+URL>"
+        f"source: {_REINSTALL} -C cmake.define.JZCH_CUDA=ON {_SOURCE}"
     )
+
+
+def turned_off() -> bool:
+    """Whether the installation asked for no kernels."""
+    return _why_unbuilt() == "turned off"
+
+
+def _why_unbuilt() -> str:
+    path = _installed("unbuilt.txt")
+    return Path(path).read_text() if path else ""
 
 
 def is_target(name: str) -> bool:
@@ -73,12 +100,36 @@ def load(platform: str) -> ctypes.CDLL:
     if (path := find(platform)) is None:
         raise (NotImplementedError if platform == "cuda" else ImportError)(how_to_build(platform))
     library = ctypes.CDLL(path)
+    _check_version((library.jzch_ffi_major(), library.jzch_ffi_minor()))
     for target in _TARGETS + [_SEARCH] * hasattr(library, _SEARCH):
         stages = {"execute": jax.ffi.pycapsule(library[target])}
         if target != "jzch_hold":  # It launches nothing.
             stages["initialize"] = jax.ffi.pycapsule(library.jzch_initialize)
         jax.ffi.register_ffi_target(target, stages, platform=PLATFORMS[platform])
     return library
+
+
+def _check_version(built: tuple[int, int]) -> None:
+    """XLA would refuse a newer library too, but with no advice, and perhaps as a backend starts."""
+    running = _ffi_version()
+    if running is not None and built > running:
+        raise ImportError(
+            "jzch's kernels were built against a newer jaxlib than the one in use: they have "
+            f"version {built[0]}.{built[1]} of XLA's FFI, and jaxlib {jaxlib.__version__} accepts "
+            f"up to {running[0]}.{running[1]}. Upgrade jax, or set JZCH_BACKEND=jax, or rebuild "
+            "them against this jaxlib: pip install scikit-build-core cmake ninja && "
+            f"{_REINSTALL} --no-build-isolation {_SOURCE}"
+        )
+
+
+def _ffi_version() -> tuple[int, int] | None:
+    """That of the running jaxlib, unless it was packaged without its headers."""
+    try:
+        header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text("utf-8")
+    except OSError:
+        return None
+    found = dict(re.findall(r"#define XLA_FFI_API_(MAJOR|MINOR) (\d+)", header))
+    return (int(found["MAJOR"]), int(found["MINOR"])) if len(found) == 2 else None
 
 
 def searches(platform: str) -> bool:
@@ -88,7 +139,8 @@ def searches(platform: str) -> bool:
 def load_host() -> ctypes.CDLL:
     """The library that Python calls directly, not through XLA."""
     if (path := find("host")) is None:
-        raise ImportError(f"Tiers need a library for the host, on any backend. {_NOT_BUILT}")
+        advice = how_to_build("cpu")
+        raise ImportError(f"Tiers need a library for the host, on any backend. {advice}")
     return ctypes.CDLL(path)
 
 
@@ -104,7 +156,10 @@ def find(kind: str) -> str | None:
     # The tests name other builds here, such as one with sanitizers.
     if path := os.environ.get(f"JZCH_{kind.upper()}_LIBRARY"):
         return path
-    name = f"libjzch_{kind}.so"
+    return _installed(f"libjzch_{kind}.so")  # On macOS too.
+
+
+def _installed(name: str) -> str | None:
     # An editable install keeps the sources in one folder and the libraries in another.
     paths = (os.path.join(folder, name) for folder in sys.modules["jzch.ffi"].__path__)
     return next(filter(os.path.exists, paths), None)

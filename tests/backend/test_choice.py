@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -98,6 +99,51 @@ def test_native_where_it_is_not_built_is_an_error(unbuilt, monkeypatch, platform
     monkeypatch.setenv("JZCH_BACKEND", "native")
     with pytest.raises(error, match=text):
         backend_for(platform)
+
+
+@pytest.fixture
+def installed_without(unbuilt, monkeypatch, tmp_path):
+    """Takes the words that the build left in place of the libraries."""
+    monkeypatch.setattr(jzch.ffi, "__path__", [str(tmp_path), *jzch.ffi.__path__])
+    return (tmp_path / "unbuilt.txt").write_text
+
+
+def report_of_check(monkeypatch, capsys):
+    monkeypatch.setattr(_trial, "run", lambda: _trial.Trial({}, {}))
+    monkeypatch.setattr(sys, "argv", ["jzch", "check"])
+    with pytest.raises(SystemExit) as stopped:
+        __main__.main()
+    assert not stopped.value.code
+    return capsys.readouterr().out
+
+
+def test_an_installation_with_no_compiler_says_so(installed_without, monkeypatch, capsys):
+    installed_without("no compiler")
+    cause = r"no C\+\+ compiler was found.*pip install --force-reinstall"
+    with pytest.warns(RuntimeWarning, match=f"JAX backend on cpu.*{cause}"):
+        assert backend_for("cpu") == "jax"
+    assert re.search(cause, report_of_check(monkeypatch, capsys))
+    with pytest.raises(ImportError, match=cause):
+        jzch.ffi.register()
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_installation_that_asked_for_no_kernels_is_not_warned(
+    installed_without, monkeypatch, capsys
+):
+    installed_without("turned off")
+    assert backend_for("cpu") == backend_for("cuda") == "jax"
+    assert "as jzch was installed with JZCH_NATIVE=OFF" in report_of_check(monkeypatch, capsys)
+    with pytest.raises(ImportError, match=r"Tiers need.*JZCH_NATIVE=OFF"):
+        _library.load_host()
+
+
+def test_check_says_whether_nnx_can_be_imported(monkeypatch, capsys):
+    assert "NNX: can be imported" in report_of_check(monkeypatch, capsys)
+    monkeypatch.delitem(sys.modules, "jzch.nnx")
+    monkeypatch.delattr("flax.nnx")
+    monkeypatch.setitem(sys.modules, "flax.nnx", None)
+    assert "NNX: jzch.nnx needs flax.nnx, which cannot" in report_of_check(monkeypatch, capsys)
 
 
 def test_without_the_host_library_ids_and_bags_are_the_same(rng, monkeypatch):

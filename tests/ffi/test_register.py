@@ -1,8 +1,12 @@
 """`jzch.ffi`, for programs that were compiled in another process."""
 
+import contextlib
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
+from unittest import mock
 
 import jax
 import pytest
@@ -10,6 +14,7 @@ import pytest
 import jzch
 from jzch.ffi import _library
 
+HEADER = "xla/ffi/api/c_api.h"
 SCRIPT = """
 import pathlib, pickle, sys
 import jax, jzch, numpy as np
@@ -45,6 +50,22 @@ def test_without_kernels_none_is_available_and_register_says_how_to_build_them(m
     assert not jzch.ffi.available("cpu")
     with pytest.raises(ImportError, match="pip install"):
         jzch.ffi.register()
+
+
+@pytest.mark.parametrize(("ahead", "loads"), [(-1, False), (0, True), (10, True), (None, True)])
+def test_kernels_that_are_newer_than_jaxlib_are_explained(monkeypatch, tmp_path, ahead, loads):
+    library = _library.load("cpu")
+    major, minor = library.jzch_ffi_major(), library.jzch_ffi_minor()
+    if ahead is not None:  # Or this jaxlib has no headers.
+        text = Path(jax.ffi.include_dir(), HEADER).read_text()
+        (tmp_path / HEADER).parent.mkdir(parents=True)
+        (tmp_path / HEADER).write_text(re.sub(r"(?<=API_MINOR )\d+", str(minor + ahead), text))
+    monkeypatch.setattr(jax.ffi, "include_dir", lambda: str(tmp_path))
+    monkeypatch.setattr(jax.ffi, "register_ffi_target", register := mock.Mock())
+    cause = f"newer jaxlib.*version {major}.{minor} .*up to {major}.{minor - 1}.*no-build-isolation"
+    with contextlib.nullcontext() if loads else pytest.raises(ImportError, match=cause):
+        _library.load.__wrapped__("cpu")
+    assert register.called == loads
 
 
 @pytest.mark.slow
