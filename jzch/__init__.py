@@ -1,4 +1,8 @@
-"""Zero-collision embedding tables for JAX: each 64-bit id gets a vector of its own."""
+"""Zero-collision embedding tables for JAX: each 64-bit id gets a vector of its own.
+
+The examples in these docstrings assume `jzch`, `jax`, `jax.numpy as jnp`, `numpy as np`, `optax`
+and `flax.nnx as nnx`.
+"""
 
 import importlib
 from types import ModuleType

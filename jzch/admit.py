@@ -22,6 +22,17 @@ def after(n: int, *, memory: float = 1.0) -> Admission:
         memory: The sketch takes `8 * memory` bytes a row, and its counts halve each time about
             `n / 2 * memory * capacity` ids have been turned away. If one batch turns away more than
             `memory * capacity`, no id may ever reach n.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2, admission=jzch.admit.after(2))
+        >>> tx = jzch.optim.sgd(0.5)
+        >>> opt_state = tx.init(table)
+        >>> for batch in [7, 8], [7, 9]:
+        ...     grad = jzch.lookup_grad(table, jzch.ids(batch), np.ones((2, 2)))
+        ...     updates, opt_state = tx.update(grad, opt_state, table)
+        ...     table = optax.apply_updates(table, updates)
+        >>> print(jzch.items(table)[0], jzch.stats(table).waiting)
+        [7] 3
     """
     n = _checks.whole("n", n, 1, MAX_SIGHTINGS)
     memory = _checks.real("memory", memory, 2**-6, 2**6 + 1)

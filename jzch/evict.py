@@ -13,16 +13,36 @@ __all__ = ["Eviction", "lfu", "lru", "ttl"]
 
 
 def lru() -> Eviction:
-    """Forget the ids that were updated longest ago."""
+    """Forgets the ids that were updated longest ago.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2, eviction=jzch.evict.lru())
+        >>> for batch in np.arange(1_000).reshape(50, 20):
+        ...     table = jzch.insert(table, jzch.ids(batch), np.ones((20, 2)))
+        >>> print(jzch.locate(table, jzch.ids([0, 999])) >= 0)
+        [False  True]
+    """
     return Eviction(Policy.LRU)
 
 
 def lfu(half_life: int | None = None) -> Eviction:
-    """Forget the ids that the fewest updates have touched, and the older of equals.
+    """Forgets the ids that the fewest updates have touched, and the older of equals.
 
     Args:
         half_life: If given, a touch counts half as much after this much time, so that ids which
             were once popular can leave.
+
+    Examples:
+        Id 7 is trained once, and outlasts the newer ids that never were.
+
+        >>> table = jzch.Table.create(100, 2, eviction=jzch.evict.lfu())
+        >>> tx = jzch.optim.sgd(0.5)
+        >>> grad = jzch.lookup_grad(table, jzch.ids([7]), [[3, -4]])
+        >>> table = optax.apply_updates(table, tx.update(grad, tx.init(table), table)[0])
+        >>> for batch in np.arange(1_000).reshape(50, 20):
+        ...     table = jzch.insert(table, jzch.ids(batch), np.ones((20, 2)))
+        >>> print(jzch.locate(table, jzch.ids([7, 8])) >= 0)
+        [ True False]
     """
     period = 0 if half_life is None else _checks.whole("half_life", half_life, 1, MAX_TIME)
     return Eviction(Policy.LFU, period)
@@ -33,5 +53,18 @@ def ttl(age: int) -> Eviction:
 
     If there are too few, new ids are dropped. Idle rows stay until their room is needed; to remove
     them sooner, use `jzch.prune`.
+
+    Args:
+        age: In updates and inserts, or in the units of `now`.
+
+    Examples:
+        Each id is idle for an hour before its row is needed, so none is dropped.
+
+        >>> table = jzch.Table.create(100, 2, eviction=jzch.evict.ttl(3_600))
+        >>> for hour, batch in enumerate(np.arange(1_000).reshape(50, 20)):
+        ...     table = jzch.insert(table, jzch.ids(batch), np.ones((20, 2)), now=3_600 * hour)
+        >>> stats = jzch.stats(table)
+        >>> stats.inserted, stats.dropped
+        (1000, 0)
     """
     return Eviction(Policy.TTL, _checks.whole("age", age, 1, MAX_TIME))

@@ -16,12 +16,19 @@ def zeros() -> Init:
 
 
 def normal(stddev: float = 0.01) -> Init:
-    """Elements are independent and normal, with mean zero."""
+    """Elements are independent and normal, with mean zero and standard deviation `stddev`.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2, init=jzch.init.normal(0.5))
+        >>> vectors = jzch.lookup(table, jzch.ids(np.arange(10_000)))
+        >>> print(f"{np.std(np.asarray(vectors)):.1f}")
+        0.5
+    """
     return Init(Distribution.NORMAL, 0.0, _checks.real("stddev", stddev, low=0))
 
 
 def uniform(first: float = 0.01, second: float | None = None, /) -> Init:
-    """Elements are independent and uniform: `uniform(low, high)`, or `uniform(b)` from -b to b."""
+    """Elements are independent and uniform from `first` to `second`, or `-first` to `first`."""
     if second is None:
         bound = _checks.real("bound", first, low=0)
         return Init(Distribution.UNIFORM, -bound, 2 * bound)

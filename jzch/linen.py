@@ -29,15 +29,23 @@ class Embed(nn.Module):
     """Maps ids to vectors, like `nn.Embed` with 2**64 rows. Its parameter "table" is a `Table`.
 
     An id that has not been trained reads its initial vector, so nothing is mutable and there is no
-    train or eval mode.
+    train or eval mode. Differentiate with `jzch.value_and_grad`.
 
-    Attributes:
+    Args:
         capacity: How many distinct ids it holds before it evicts or drops any.
         features: The width of a vector.
         dtype: Of the output; by default `param_dtype`.
         param_dtype: Of the table: float32 or bfloat16.
         embedding_init: The `init` of `jzch.Table.create`.
         eviction, admission, sharding, segments: As in `jzch.Table.create`.
+
+    Examples:
+        >>> embed, ids = jzch.linen.Embed(100, 2), jzch.ids([7, 8])
+        >>> params = embed.init(jax.random.key(0), ids)["params"]
+        >>> params["table"] = jzch.insert(params["table"], ids, [[1, 2], [3, 4]])
+        >>> print(embed.apply({"params": params}, jzch.ids([8, None])))
+        [[3. 4.]
+         [0. 0.]]
     """
 
     capacity: int
@@ -69,22 +77,42 @@ class Embed(nn.Module):
         )
 
     def __call__(self, ids: Ids, *, unseen: str = "init", touch: bool = True) -> jax.Array:
-        """Returns [*ids.shape, features]. `unseen` and `touch` are as in `jzch.lookup`."""
+        """Returns a vector for each id, `[*ids.shape, features]`.
+
+        Args:
+            ids: From `jzch.ids`, of any shape.
+            unseen, touch: As in `jzch.lookup`.
+        """
         _batch.refuse_bags(ids)
         return _lookup.lookup(self.table, ids, unseen, self.dtype, touch=touch)
 
 
 class EmbedBag(Embed):
-    """Maps each bag of ids to one pooled vector.
+    """An `Embed` that maps each bag of ids to one pooled vector.
 
-    Attributes:
-        combiner: "sum", "mean" or "sqrtn". The others are as in `Embed`.
+    Args:
+        capacity, features, dtype, param_dtype, embedding_init: As in `jzch.linen.Embed`.
+        combiner: "sum", "mean" or "sqrtn".
+        eviction, admission, sharding, segments: As in `jzch.Table.create`.
+
+    Examples:
+        >>> embed, bags = jzch.linen.EmbedBag(100, 2, "mean"), jzch.bags([[7, 8], []])
+        >>> params = embed.init(jax.random.key(0), bags)["params"]
+        >>> params["table"] = jzch.insert(params["table"], jzch.ids([7, 8]), [[1, 2], [3, 4]])
+        >>> print(embed.apply({"params": params}, bags))
+        [[2. 3.]
+         [0. 0.]]
     """
 
     combiner: str = "sum"
 
     def __call__(self, ids: Ids | Bags, *, unseen: str = "init", touch: bool = True) -> jax.Array:
-        """Returns [bags, features]. Ids are pooled over their last axis."""
+        """Returns a pooled vector for each bag, `[bags, features]`.
+
+        Args:
+            ids: From `jzch.bags`. Or `Ids` of shape [..., length], which give [..., features].
+            unseen, touch: As in `jzch.lookup`.
+        """
         combiner = _checks.choice("combiner", self.combiner, _batch.COMBINERS)
         return _lookup.lookup(self.table, ids, unseen, self.dtype, combiner=combiner, touch=touch)
 
@@ -92,7 +120,19 @@ class EmbedBag(Embed):
 class EmbedCollection(nn.Module):
     """Named tables that map a dict of features to a dict of vectors.
 
-    Its attributes are the arguments of `jzch.nnx.EmbedCollection`.
+    Args:
+        tables, features, dtype, sharding, devices_per_host: As in `jzch.nnx.EmbedCollection`.
+
+    Examples:
+        >>> tables = {"item": jzch.TableConfig(100, 2)}
+        >>> features = {"target": "item", "history": jzch.Feature("item", "mean")}
+        >>> embed = jzch.linen.EmbedCollection(tables, features)
+        >>> inputs = {"target": jzch.ids([8]), "history": jzch.bags([[7, 8]])}
+        >>> params = embed.init(jax.random.key(0), inputs)["params"]
+        >>> table = jzch.insert(embed.table(params, "item"), jzch.ids([7, 8]), [[1, 2], [3, 4]])
+        >>> vectors = embed.apply({"params": embed.with_table(params, "item", table)}, inputs)
+        >>> print(vectors["target"], vectors["history"])
+        [[3. 4.]] [[2. 3.]]
     """
 
     tables: Mapping[str, TableConfig]
@@ -117,20 +157,26 @@ class EmbedCollection(nn.Module):
     def __call__(
         self, inputs: Mapping[str, Ids | Bags], *, unseen: str = "init", touch: bool = True
     ) -> dict[str, jax.Array]:
-        """Looks up each of the features given, as `jzch.lookup` does."""
+        """Returns a dict with each given feature's vectors, shaped as by `jzch.lookup`.
+
+        Args:
+            inputs: `Ids` or `Bags` by name, for any of the features.
+            unseen, touch: As in `jzch.lookup`.
+        """
         return self._plan().lookup(self.stacks, inputs, unseen, self.dtype, touch)
 
     @nn.nowrap
     def table(self, params: Mapping[str, Any], name: str) -> Table:
-        """One table of this module's own `params`, for `jzch.stats`, `jzch.items` and the like."""
+        """The table of this `name` in the module's own `params`, for `jzch.stats` and the like."""
         plan = self._plan()
         return plan.view(params[plan.stack_of(name)], name)
 
     @nn.nowrap
     def with_table(self, params: Mapping[str, Any], name: str, table: Table) -> dict[str, Any]:
-        """Returns `params` with what `jzch.insert` or the like made of `table(params, name)`.
+        """Returns `params` with `table` in place of the one of this `name`.
 
-        That replaces its whole stack, so take, change and set one table at a time.
+        `table` is what `jzch.insert` or the like made of `self.table(params, name)`. It replaces
+        its whole stack, so take, change and set one table at a time.
         """
         plan = self._plan()
         key = plan.stack_of(name)
@@ -142,7 +188,7 @@ class EmbedCollection(nn.Module):
 
     @nn.nowrap
     def summary(self) -> str:
-        """Where each table is, and the bytes on each device."""
+        """Returns text with each table's place, and the bytes on each device."""
         return self._plan().summary()
 
 

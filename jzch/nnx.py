@@ -129,6 +129,15 @@ class Embed(nnx.Module):
         embedding_init: The `init` of `jzch.Table.create`.
         eviction, admission, sharding, segments: As in `jzch.Table.create`.
         rngs: Its `params` stream seeds the table.
+
+    Examples:
+        >>> embed = jzch.nnx.Embed(100, 2, rngs=nnx.Rngs(0))
+        >>> embed(jzch.ids([["a", "b", "c"]])).shape
+        (1, 3, 2)
+        >>> embed.table = jzch.insert(embed.table, jzch.ids([7, 8]), [[1, 2], [3, 4]])
+        >>> print(embed(jzch.ids([8, None])))
+        [[3. 4.]
+         [0. 0.]]
     """
 
     def __init__(
@@ -180,24 +189,39 @@ class Embed(nnx.Module):
 
     @property
     def capacity(self) -> int:
+        """Its table's capacity."""
         return self.table.capacity
 
     @property
     def features(self) -> int:
+        """The width of a vector."""
         return self.table.features
 
     def __call__(self, ids: Ids, *, unseen: str = "init", touch: bool = True) -> jax.Array:
-        """Returns [*ids.shape, features]. `unseen` and `touch` are as in `jzch.lookup`."""
+        """Returns a vector for each id, `[*ids.shape, features]`.
+
+        Args:
+            ids: From `jzch.ids`, of any shape.
+            unseen, touch: As in `jzch.lookup`.
+        """
         _batch.refuse_bags(ids)
         return _lookup.lookup(self.arrays.get(), ids, unseen, self.dtype, touch=touch)
 
 
 class EmbedBag(Embed):
-    """Maps each bag of ids to one pooled vector.
+    """An `Embed` that maps each bag of ids to one pooled vector.
 
     Args:
+        capacity, features, rngs: As in `jzch.nnx.Embed`.
         combiner: "sum", "mean" or "sqrtn".
-        capacity, features, rngs, options: As in `Embed`.
+        **options: The other arguments of `jzch.nnx.Embed`.
+
+    Examples:
+        >>> embed = jzch.nnx.EmbedBag(100, 2, "mean", rngs=nnx.Rngs(0))
+        >>> embed.table = jzch.insert(embed.table, jzch.ids([7, 8]), [[1, 2], [3, 4]])
+        >>> print(embed(jzch.bags([[7, 8], []])))
+        [[2. 3.]
+         [0. 0.]]
     """
 
     def __init__(
@@ -207,7 +231,12 @@ class EmbedBag(Embed):
         super().__init__(capacity, features, rngs=rngs, **options)
 
     def __call__(self, ids: Ids | Bags, *, unseen: str = "init", touch: bool = True) -> jax.Array:
-        """Returns [bags, features]. Ids are pooled over their last axis."""
+        """Returns a pooled vector for each bag, `[bags, features]`.
+
+        Args:
+            ids: From `jzch.bags`. Or `Ids` of shape [..., length], which give [..., features].
+            unseen, touch: As in `jzch.lookup`.
+        """
         return _lookup.lookup(
             self.arrays.get(), ids, unseen, self.dtype, combiner=self.combiner, touch=touch
         )
@@ -226,6 +255,16 @@ class EmbedCollection(nnx.Module):
         sharding: As in `jzch.Table.create`.
         devices_per_host: For table-row-wise placement; by default, the devices of one process.
         rngs: Its `params` stream seeds the tables.
+
+    Examples:
+        >>> tables = {"item": jzch.TableConfig(100, 2)}
+        >>> features = {"target": "item", "history": jzch.Feature("item", "mean")}
+        >>> embed = jzch.nnx.EmbedCollection(tables, features, rngs=nnx.Rngs(0))
+        >>> table = jzch.insert(embed.table("item"), jzch.ids([7, 8]), [[1, 2], [3, 4]])
+        >>> embed.set_table("item", table)
+        >>> vectors = embed({"target": jzch.ids([8]), "history": jzch.bags([[7, 8]])})
+        >>> print(vectors["target"], vectors["history"])
+        [[3. 4.]] [[2. 3.]]
     """
 
     def __init__(
@@ -248,23 +287,29 @@ class EmbedCollection(nnx.Module):
     def __call__(
         self, inputs: Mapping[str, Ids | Bags], *, unseen: str = "init", touch: bool = True
     ) -> dict[str, jax.Array]:
-        """Looks up each of the features given, as `jzch.lookup` does."""
+        """Returns a dict with each given feature's vectors, shaped as by `jzch.lookup`.
+
+        Args:
+            inputs: `Ids` or `Bags` by name, for any of the features.
+            unseen, touch: As in `jzch.lookup`.
+        """
         stacks = {key: arrays.get() for key, arrays in self.stacks.items()}
         return self._plan.lookup(stacks, inputs, unseen, self.dtype, touch)
 
     def table(self, name: str) -> Table:
-        """One table, for `jzch.stats`, `jzch.items` and the like. It shares its stack's arrays."""
+        """The table of this `name`, for `jzch.stats` and the like. It shares its stack's arrays."""
         return self._plan.view(self.stacks[self._plan.stack_of(name)].lend(), name)
 
     def set_table(self, name: str, table: Table) -> None:
-        """Stores what `jzch.insert` or the like made of `table(name)`.
+        """Stores `table` in place of the one of this `name`.
 
-        That replaces its whole stack, so take, change and set one table at a time.
+        `table` is what `jzch.insert` or the like made of `self.table(name)`. It replaces its whole
+        stack, so take, change and set one table at a time.
         """
         self.stacks[self._plan.stack_of(name)].assign(self._plan.restack(name, table), 3)
 
     def summary(self) -> str:
-        """Where each table is, and the bytes on each device."""
+        """Returns text with each table's place, and the bytes on each device."""
         return self._plan.summary()
 
 
@@ -280,6 +325,21 @@ def value_and_grad(
         loss_fn: `loss_fn(model, *args, **kwargs)` returns a scalar, or (scalar, aux).
         has_aux: Whether it returns aux too.
         wrt: An NNX filter for what to differentiate. Give `nnx.Optimizer` the same one.
+
+    Returns:
+        A function of the same arguments, which returns (loss, grads) or ((loss, aux), grads).
+
+    Examples:
+        >>> model = jzch.nnx.Embed(100, 2, embedding_init=jzch.init.zeros(), rngs=nnx.Rngs(0))
+        >>> tx = jzch.optim.partition(jzch.optim.sgd(0.5))
+        >>> optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        >>> @nnx.jit(donate_argnums=(0, 1))
+        ... def step(model, optimizer, ids):
+        ...     loss, grads = jzch.nnx.value_and_grad(lambda model: model(ids).sum())(model)
+        ...     optimizer.update(model, grads)
+        ...     return loss
+        >>> [float(step(model, optimizer, jzch.ids([7]))) for _ in range(3)]
+        [0.0, -1.0, -2.0]
     """
     _autodiff.check_has_aux(has_aux)
 

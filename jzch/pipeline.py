@@ -18,7 +18,7 @@ __all__ = ["Carry", "SemiSync", "semi_sync"]
 
 
 class Carry(NamedTuple):
-    """A batch that has been looked up and not yet trained on. Save it with the parameters.
+    """A pytree of a batch that is looked up and not yet trained on. Save it with the parameters.
 
     Attributes:
         batch: As it was given.
@@ -39,7 +39,7 @@ class SemiSync:
     _has_aux: bool
 
     def init(self, params: Any, first_batch: Any) -> Carry:
-        """Looks up the first batch."""
+        """Looks up `first_batch` in `params`, and returns the first `Carry`."""
         # Copies, since a step donates the carry, and must not take the caller's arrays with it.
         return jax.tree.map(jnp.array, self._look_up(params, first_batch)[0])
 
@@ -48,8 +48,13 @@ class SemiSync:
     ) -> tuple[Any, Any, Carry, Any]:
         """Looks up `next_batch`, then trains on the carry's batch.
 
-        Jit it, donating the first three arguments. `extra` goes to the optimizer, so a `now` is
-        the time of the carry's batch.
+        Jit it, donating the first three arguments.
+
+        Args:
+            params, opt_state: Any tree with tables, and its optimizer's state.
+            carry: From `init`, or from the last step.
+            next_batch: Any pytree that `embed` and `loss` take.
+            **extra: For the optimizer, so a `now` is the time of the carry's batch.
 
         Returns:
             The params, the optimizer's state, the carry, and the loss of the batch trained on.
@@ -61,7 +66,14 @@ class SemiSync:
     def flush(
         self, params: Any, opt_state: Any, carry: Carry, **extra: Any
     ) -> tuple[Any, Any, Any]:
-        """Trains on the last batch. Returns the params, the optimizer's state and the loss."""
+        """Trains on the last batch, which is the carry's.
+
+        Args:
+            params, opt_state, carry, extra: As in `step`.
+
+        Returns:
+            The params, the optimizer's state and the loss.
+        """
         return self._train(params, opt_state, carry, [], extra)
 
     def _trace(self, params: Any, batch: Any) -> Traced:
@@ -144,6 +156,24 @@ def semi_sync(
         loss: `loss(params, embedded, batch)` returns a scalar, or (scalar, aux).
         tx: The optimizer of `params`.
         has_aux: Whether the loss returns aux too. The steps then give (loss, aux).
+
+    Returns:
+        A `jzch.pipeline.SemiSync`.
+
+    Examples:
+        The second loss is still that of the initial vector, which was read before the first update.
+
+        >>> table = jzch.Table.create(100, 2, init=jzch.init.zeros())
+        >>> tx, ids = jzch.optim.sgd(0.5), jzch.ids([7])
+        >>> pipe = jzch.pipeline.semi_sync(jzch.lookup, lambda _, vectors, ids: vectors.sum(), tx)
+        >>> step = jax.jit(pipe.step, donate_argnums=(0, 1, 2))
+        >>> opt_state, carry = tx.init(table), pipe.init(table, ids)
+        >>> for _ in range(3):
+        ...     table, opt_state, carry, loss = step(table, opt_state, carry, ids)
+        ...     print(loss)
+        0.0
+        0.0
+        -1.0
     """
     _autodiff.check_has_aux(has_aux)
     return SemiSync(embed, loss, tx, has_aux)

@@ -28,6 +28,18 @@ def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callab
 
     Returns:
         A function of the same arguments, which returns (loss, grads) or ((loss, aux), grads).
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2)
+        >>> table = jzch.insert(table, jzch.ids([7, 8]), [[1, 2], [3, 4]])
+        >>> def loss_fn(params, ids):
+        ...     return (jzch.lookup(params["table"], ids) @ params["w"]).sum()
+        >>> params = {"table": table, "w": jnp.array([0.5, 1.0])}
+        >>> loss, grads = jax.jit(jzch.value_and_grad(loss_fn))(params, jzch.ids([7, 7]))
+        >>> print(loss, grads["w"])
+        5.0 [2. 4.]
+        >>> jzch.items(grads["table"])
+        (array([7], dtype=uint64), array([[1., 2.]], dtype=float32))
     """
     check_has_aux(has_aux)
 

@@ -148,17 +148,23 @@ def check_in_place(step: Any, /, *args: Any, **kwargs: Any) -> InPlaceReport:
     The step is compiled and not run, so nothing is donated, and the arguments may be abstract, as
     from `jax.eval_shape`. Tables and their optimizer states are found anywhere in the arguments.
 
-        step = jax.jit(train_step, donate_argnums=(0, 1))
-        report = jzch.check_in_place(step, params, opt_state, batch)
-        assert report, report
-
     Args:
-      step: A function wrapped by `jax.jit` or `nnx.jit`.
-      *args: The arguments that the step is called with.
-      **kwargs: Its keyword arguments.
+        step: A function wrapped by `jax.jit` or `nnx.jit`.
+        *args: The arguments that the step is called with.
+        **kwargs: Its keyword arguments.
 
     Returns:
-      A report that is true if there is no copy, lists them in `copies`, and prints the fixes.
+        A report, which prints the fixes. It is true, as is its `ok`, if there is no copy. Each of
+        its `copies` has the array's `path` among the arguments, its `nbytes` on one device, the
+        likely `cause`, `advice` on it, and the name of the `instruction` in the compiled program.
+
+    Examples:
+        >>> args = jzch.Table.create(100_000, 2), jzch.ids([7, 8]), np.ones((2, 2))
+        >>> jzch.check_in_place(jax.jit(jzch.insert, donate_argnums=0), *args).ok
+        True
+        >>> report = jzch.check_in_place(jax.jit(jzch.insert), *args)
+        >>> report.ok, report.copies[0].cause
+        (False, 'not donated')
     """
     if not callable(step) or not hasattr(step, "lower"):
         raise TypeError(

@@ -30,8 +30,9 @@ class Bags(metaclass=Advising):
     Make one with `jzch.bags`. It is a read-only pytree, and `len` gives the number of bags.
     Batches of equal sizes (see `pad_to`) can be stacked with `jax.tree.map`, to `scan` or `vmap`
     over them, or concatenated, as when each process makes its part of a sharded batch. To cut
-    one, slice it or call `split`: its leaves have different lengths, and a cut of each parts the
-    ids from their bags. A lookup of such bags raises an error, or under `jit` gives NaN.
+    one, index it with a slice or a mask, or call `split`. Its leaves have different lengths, so a
+    cut of each parts the ids from their bags. A lookup of such bags raises an error, or under `jit`
+    gives NaN.
     """
 
     # Not a dataclass, so that `replace` cannot part the derived leaves from their sources.
@@ -51,7 +52,7 @@ class Bags(metaclass=Advising):
 
     @property
     def values(self) -> Ids:
-        """[entries]: the ids of all bags in order, then missing ids as padding.
+        """`Ids` [entries], those of all bags in order, and then missing ids as padding.
 
         Concatenating each leaf leaves padding between them; `jzch.bags(bags)` moves it to the end.
         """
@@ -59,7 +60,7 @@ class Bags(metaclass=Advising):
 
     @property
     def lengths(self) -> Array:
-        """int32 [bags]: the number of entries in each bag, missing ids included."""
+        """int32 [bags], the number of entries in each bag, missing ids included."""
         return self._arrays.lengths
 
     @property
@@ -98,6 +99,9 @@ class Bags(metaclass=Advising):
             n: It must divide the number of bags.
             pad_to: The entries of each run. By default as many as the whole batch has, which any
                 run fits. If one does not, that is an error, or inside `jit` its lookups are NaN.
+
+        Returns:
+            `Bags` whose lengths are [n, bags / n], and whose values are [n, entries].
         """
         check_bags(self, "Bags.split")
         if len(self) % (n := _checks.whole("n", n, 1, MAX_BATCH)):
@@ -134,11 +138,6 @@ jax.tree_util.register_pytree_with_keys(
 def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | None = None) -> Bags:
     """Makes a batch of bags of ids, from flat values with lengths or from a list of lists.
 
-    >>> jzch.bags([[3, 4], [], [5]], pad_to=4)
-    Bags(values=Ids([3, 4, 5, None], shape=(4,)), lengths=[2, 0, 1])
-    >>> jzch.bags([3, 4, 5], lengths=[2, 0, 1], weights=[0.5, 1, 2])
-    Bags(values=Ids([3, 4, 5], shape=(3,)), lengths=[2, 0, 1], weights=[0.5, 1. , 2. ])
-
     It also works inside `jit`, where any of `values` (as `Ids`), `lengths` and `weights` may be
     traced, and it is differentiable in `weights`. Traced lengths cannot be checked, so there a
     negative length counts as 0, bags are cut off at the end of the values however large their
@@ -150,8 +149,8 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
             or arrays, a Polars or Arrow list column, or a 2-D array. None or a null is an empty
             bag. `Bags` are padded anew, as after a slice.
         lengths: Integers [bags], how many values each bag takes.
-        weights: A number for each value, flat or nested as `values` is. The weights of missing
-            ids and of padding become 0.
+        weights: A number for each value, flat or nested as `values` is. They are kept as float32,
+            and those of missing ids and of padding become 0.
         pad_to: Pad the flat values with missing ids to this size, so that `jit` compiles once
             for batches with different numbers of ids.
 
@@ -160,6 +159,12 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
         ValueError: If concrete lengths are negative, sum past the values, or leave over values
             that are not missing; if the weights do not match the values, or concrete ones are not
             finite; or if there are more values than `pad_to`.
+
+    Examples:
+        >>> jzch.bags([[3, 4], [], [5]], pad_to=4)
+        Bags(values=Ids([3, 4, 5, None], shape=(4,)), lengths=[2, 0, 1])
+        >>> jzch.bags([3, 4, 5], lengths=[2, 0, 1], weights=[0.5, 1, 2])
+        Bags(values=Ids([3, 4, 5], shape=(3,)), lengths=[2, 0, 1], weights=[0.5, 1. , 2. ])
     """
     if isinstance(values, Bags):
         if lengths is not None or weights is not None:

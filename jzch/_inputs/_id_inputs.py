@@ -24,16 +24,9 @@ def ids(
       complement, so -1 and 2**64 - 1 are the same id.
     - `str` (as UTF-8) and `bytes` are hashed with 64-bit XXH3, so `"12"` and `12` differ. A
       `memoryview` of bytes, a NumPy void and a `UUID` are the same ids as their bytes.
-    - Whole `Decimal`s, and whole floats below 2**53 (2**24 in float32), are the integers.
+    - A whole `Decimal`, or a whole float below 2**53 (2**24 in float32), is that integer.
     - None, NaN, `pandas.NA`, a null, a masked entry and the empty string are *missing*: such an
       id reads zeros, gets no gradient and does not count in a mean.
-
-    >>> jzch.ids([[7, 2**40], [-1, None]])
-    Ids([[7, 1099511627776],
-         [18446744073709551615, None]], shape=(2, 2))
-    >>> jzch.ids([[1, 2, 3], [4]], pad_to=2, side="left")
-    Ids([[2, 3],
-         [None, 4]], shape=(2, 2))
 
     Args:
         values: A scalar, nested lists, or a NumPy, pandas, Polars, Arrow or JAX array, of any
@@ -46,10 +39,21 @@ def ids(
             row is padded with missing ids, and a long one is cut.
         side: "right" or "left": where rows are padded and cut. "left" keeps a history's end.
 
+    Returns:
+        `Ids` of the shape of `values`, or [rows, pad_to].
+
     Raises:
         TypeError: For bools and other types that are not ids, and for narrow JAX integers.
         ValueError: For integers beyond 64 bits, floats that are fractional or may have been
             rounded, and rows of different lengths without `pad_to`.
+
+    Examples:
+        >>> jzch.ids([[7, 2**40], [-1, None]])
+        Ids([[7, 1099511627776],
+             [18446744073709551615, None]], shape=(2, 2))
+        >>> jzch.ids([[1, 2, 3], [4]], pad_to=2, side="left")
+        Ids([[2, 3],
+             [None, 4]], shape=(2, 2))
     """
     _checks.choice("side", side, ("left", "right"))
     if pad_to is not None:

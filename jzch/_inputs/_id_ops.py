@@ -18,11 +18,12 @@ def isin(a: Any, b: Any) -> Array:
 
     A missing id is in nothing. It sorts `b`, so its memory follows the two sizes' sum.
 
-    >>> jzch.isin(jzch.ids([1, 2**32 + 1, None]), [1, None])
-    array([ True, False, False])
-
     Args:
         a, b: `Ids` of any shapes, or whatever `jzch.ids` takes.
+
+    Examples:
+        >>> jzch.isin(jzch.ids([1, 2**32 + 1, None]), [1, None])
+        array([ True, False, False])
     """
     a, b = _as_ids(a, "jzch.isin"), _as_ids(b, "jzch.isin")
     if namespace(a, b) is np:
@@ -33,12 +34,13 @@ def isin(a: Any, b: Any) -> Array:
 def where(mask: Any, a: Any, b: Any) -> Ids:
     """Returns the id of `a` where `mask` is true, and that of `b` elsewhere, with broadcasting.
 
-    >>> jzch.where([True, False], jzch.ids([7, 8]), None)
-    Ids([7, None], shape=(2,))
-
     Args:
-        mask: An array, as for `numpy.where`.
+        mask: Bools, or another array, as for `numpy.where`.
         a, b: `Ids`, or whatever `jzch.ids` takes. None gives missing ids.
+
+    Examples:
+        >>> jzch.where([True, False], jzch.ids([7, 8]), None)
+        Ids([7, None], shape=(2,))
     """
     a, b = _as_ids(a, "jzch.where"), _as_ids(b, "jzch.where")
     xp = namespace(mask, a, b)
@@ -49,12 +51,13 @@ def where(mask: Any, a: Any, b: Any) -> Ids:
 def concatenate(parts: Sequence[Any], axis: int | None = 0) -> Any:
     """Joins `Ids` along an axis, as `numpy.concatenate` does, or `Bags` one after another.
 
-    >>> jzch.concatenate([jzch.ids([1]), jzch.ids([2, 3])])
-    Ids([1, 2, 3], shape=(3,))
-
     Args:
         parts: Each is `Ids`, or whatever `jzch.ids` takes; or all are `Bags`, of any sizes.
-        axis: Of the ids.
+        axis: Of the ids, whose shapes must agree on the others.
+
+    Examples:
+        >>> jzch.concatenate([jzch.ids([1]), jzch.ids([2, 3])])
+        Ids([1, 2, 3], shape=(3,))
     """
     if not (parts := list(parts)):
         raise ValueError("jzch.concatenate needs at least one part.")

@@ -30,13 +30,21 @@ class Ids(metaclass=Advising):
     """An array of 64-bit ids, some of which may be missing. Make one with `jzch.ids`.
 
     It is a pytree of three arrays of one shape, so it can be passed to `jit`, `vmap` and `scan`.
-    Index and reshape it like an array, and stack several with `jzch.ids([a, b])`. `==` and `!=`
-    compare two `Ids` elementwise, with broadcasting. A missing id equals nothing, as NaN does.
+    Indexing, iteration, `len` and `in` are as for an array, and `jzch.ids([a, b])` stacks several.
+    `==` and `!=` compare two `Ids` elementwise, with broadcasting. A missing id equals nothing, as
+    NaN does.
 
     Attributes:
         low: uint32, the lower 32 bits of each id; 0 where it is missing.
         high: uint32, the upper 32 bits; 0 where it is missing.
         present: bool, False where the id is missing.
+
+    Examples:
+        >>> ids = jzch.ids([7, 2**32 + 7, None])
+        >>> ids == ids[0]
+        array([ True, False, False])
+        >>> print(ids.low, ids.high, ids.present)
+        [7 7 0] [0 1 0] [ True  True False]
     """
 
     low: Array
@@ -54,7 +62,7 @@ class Ids(metaclass=Advising):
 
         Args:
             low, high: uint32 arrays of one shape, or a scalar for all. An int32 gives its bits.
-            present: Bools, False where the id is missing. By default none is.
+            present: Bools of that shape, False where the id is missing. By default none is.
         """
         mask = True if present is None else present
         mask = mask if isinstance(mask, jax.Array) else np.asarray(mask)
@@ -71,14 +79,17 @@ class Ids(metaclass=Advising):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """As for an array."""
         return tuple(self.low.shape)
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of ids, missing ones included."""
         return math.prod(self.shape)
 
     def __len__(self) -> int:
@@ -120,12 +131,12 @@ class Ids(metaclass=Advising):
         return Ids(*(xp.asarray(xp.asarray(leaf)[index]) for leaf in leaves_of(self)))
 
     def reshape(self, *shape: int | Sequence[int]) -> "Ids":
-        """Returns the same ids in another shape, given as for `numpy.ndarray.reshape`."""
+        """Returns the same ids in another `shape`, given as for `numpy.ndarray.reshape`."""
         leaves: tuple[Any, ...] = leaves_of(self)
         return Ids(*(leaf.reshape(*shape) for leaf in leaves))
 
     def to_numpy(self, dtype: npt.DTypeLike = np.uint64) -> npt.NDArray[Any]:
-        """Returns the ids on the host. A missing id reads 0; see `present`.
+        """Returns a NumPy array of their shape, outside `jit`. A missing id reads 0; see `present`.
 
         Args:
             dtype: uint64, or int64, in which negative ids come back as they were given.

@@ -32,8 +32,14 @@ def insert(table: Table, ids: Ids, vectors: ArrayLike, *, now: Any = None) -> Ta
     Args:
         table: The table.
         ids: From `jzch.ids`, of any shape.
-        vectors: [*ids.shape, features].
+        vectors: `[*ids.shape, features]`. They are rounded to the table's dtype.
         now: The time, if the caller keeps the table's clock.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2)
+        >>> table = jzch.insert(table, jzch.ids([7, 7]), [[1, 2], [3, 4]])
+        >>> jzch.items(table)
+        (array([7], dtype=uint64), array([[3., 4.]], dtype=float32))
     """
     table, ids = _checked(table, ids, "jzch.insert")
     on_host = isinstance(vectors, np.ndarray)
@@ -60,6 +66,19 @@ def remove(table: Table, ids: Ids) -> Table:
     """Returns a table without these ids. Their vectors are erased, and their rows are free.
 
     A removed id reads its initial vector again. Ids that are not held are ignored.
+
+    Outside a `jit` that donates the table, this copies it.
+
+    Args:
+        table: The table.
+        ids: From `jzch.ids`, of any shape.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2)
+        >>> table = jzch.insert(table, jzch.ids([7, 8]), [[1, 2], [3, 4]])
+        >>> table = jzch.remove(table, jzch.ids([8, 9]))
+        >>> print(jzch.items(table)[0])
+        [7]
     """
     table, ids = _checked(table, ids, "jzch.remove")
     return _edit(table, Edit.REMOVE, ids, None, None)

@@ -70,6 +70,16 @@ def stats(table: Any, *, since: Any = None) -> Any:
             gives a dict with each table's `Stats`, by the names that `partition` knows.
         since: An earlier result, itself made without `since`. The counts and the hit rate are then
             those of the time in between, and not of the table's whole life.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2)
+        >>> table = jzch.insert(table, jzch.ids([7, 8]), [[1, 2], [3, 4]])
+        >>> before = jzch.stats(table)
+        >>> before.size, before["inserted"]
+        (2, 2)
+        >>> recent = jzch.stats(jzch.remove(table, jzch.ids([8, 9])), since=before)
+        >>> recent.size, recent.inserted, recent.removed
+        (1, 0, 1)
     """
     if isinstance(table, Readable | meta.Partitioned) or not (tables := _tables_in(table)):
         return _stats(table, since)
@@ -130,14 +140,24 @@ def counters(table: Table) -> dict[str, int]:
 def items(
     table: Any, *, name: str | None = None
 ) -> tuple[npt.NDArray[np.uint64], npt.NDArray[Any]]:
-    """Returns the held ids in ascending order, as uint64, and their vectors, as NumPy arrays.
+    """Returns the held ids in ascending order, and their vectors. Call it outside `jit`.
 
     Of a tiered table it gives only those in the cache; `Tier.items` gives them all.
 
     Args:
-        table: A table. Or its gradient, also as the part of NNX's gradients that stands for a
-            module: that gives the ids that it names, and the float32 sum for each.
+        table: A table, live or frozen. Or its gradient, also as the part of NNX's gradients that
+            stands for a module: that gives the ids that it names, and the float32 sum for each.
         name: Which of a collection's tables, in its gradient.
+
+    Returns:
+        Two NumPy arrays, uint64 [n] and [n, features].
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2)
+        >>> table = jzch.insert(table, jzch.ids([2**40, 7]), [[1, 2], [3, 4]])
+        >>> ids, vectors = jzch.items(table)
+        >>> ids.tolist(), vectors.tolist()
+        ([7, 1099511627776], [[3.0, 4.0], [1.0, 2.0]])
     """
     if grads := _grad_rows.gradients_in(table):
         return _grad_rows.by_id(grads, name)

@@ -56,7 +56,17 @@ def lookup(
             admits no id, raises no count, and saves no id from eviction.
 
     Returns:
-        [*ids.shape, features], less the pooled axis; or [bags, features].
+        `[*ids.shape, features]`, less the pooled axis; or `[bags, features]`.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2)
+        >>> table = jzch.insert(table, jzch.ids([7, 8]), [[1, 2], [3, 4]])
+        >>> print(jzch.lookup(table, jzch.ids([8, 9]), unseen="zeros"))
+        [[3. 4.]
+         [0. 0.]]
+        >>> print(jzch.lookup(table, jzch.bags([[7, 8], []]), combiner="mean"))
+        [[2. 3.]
+         [0. 0.]]
     """
     table = check_readable(table, "jzch.lookup")
     ids = _batch.check_request(ids, combiner, "jzch.lookup")
@@ -85,6 +95,20 @@ def locate(table: Readable, ids: Ids) -> jax.Array:
     """Returns the row of each id, in [0, table.rows), or -1 where it has none.
 
     An id keeps its row until it is evicted or removed.
+
+    Args:
+        table: The table, live or frozen.
+        ids: From `jzch.ids`, of any shape.
+
+    Returns:
+        int32, of the ids' shape.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2)
+        >>> table = jzch.insert(table, jzch.ids([7, 8]), [[1, 2], [3, 4]])
+        >>> rows = jzch.locate(table, jzch.ids([8, 9]))
+        >>> print(rows[0] >= 0, rows[1])
+        True -1
     """
     table = check_readable(table, "jzch.locate")
     rows = table.rows if isinstance(table, Table) else table.capacity
@@ -109,7 +133,20 @@ def lookup_grad(
     """Returns the table's gradient, given the gradient of `lookup(table, ids, combiner=combiner)`.
 
     This is the two-stage form of `jzch.value_and_grad`: look up, differentiate the rest of the
-    model with `jax.grad`, and pass the embeddings' gradient here. `touch` is as in `jzch.lookup`.
+    model with `jax.grad`, and pass the embeddings' gradient here.
+
+    Args:
+        table, ids, combiner, touch: As they were given to `jzch.lookup`.
+        cotangent: Of the shape of the lookup's result. It is taken as float32.
+
+    Returns:
+        A `SparseGrad`.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2)
+        >>> grad = jzch.lookup_grad(table, jzch.ids([7, 7]), [[1, 2], [3, 4]])
+        >>> jzch.items(grad)
+        (array([7], dtype=uint64), array([[4., 6.]], dtype=float32))
     """
     table = check_table(table, "jzch.lookup_grad")
     ids = _batch.check_request(ids, combiner, "jzch.lookup_grad")

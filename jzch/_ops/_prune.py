@@ -33,6 +33,13 @@ def prune(
         min_touches: Removes ids that fewer updates have touched. Under `lfu(half_life)` the count
             is the faded one.
         now: The time, if later than the table's last update.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2)
+        >>> table = jzch.insert(table, jzch.ids([7, 8]), np.ones((2, 2)), now=1_000)
+        >>> table = jzch.insert(table, jzch.ids([8, 9]), np.ones((2, 2)), now=1_060)
+        >>> print(jzch.items(jzch.prune(table, idle=30))[0])
+        [8 9]
     """
     table = check_table(table, "jzch.prune")
     if idle is None and min_touches is None:

@@ -45,7 +45,18 @@ def resize(
             (the most recent, if it has none). Otherwise that is an error.
         name: The table's name, as for `jzch.optim.partition`. It is needed only if several tables
             in `opt_state` have one size, seed and history.
-        segments: As in `Table.create`. A number that was chosen for the table is kept.
+        segments: As in `jzch.Table.create`. A number that was chosen for the table is kept.
+
+    Returns:
+        (table, opt_state), also where `opt_state` is None.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2)
+        >>> table = jzch.insert(table, jzch.ids([7, 8]), [[1, 2], [3, 4]])
+        >>> opt_state = jzch.optim.adagrad(0.5).init(table)
+        >>> table, opt_state = jzch.resize(table, 1_000, opt_state)
+        >>> print(table.capacity, jzch.items(table)[0])
+        1000 [7 8]
     """
     table = check_table(table, "jzch.resize")
     old = table._spec

@@ -32,19 +32,21 @@ def top_k(
     comes before all, as in `jax.lax.top_k`. If there are too few ids, missing ones at -inf follow.
     The scores have the gradient of those from `lookup(table, ids, touch=False)`.
 
-    >>> table = jzch.insert(jzch.Table.create(10, 2), jzch.ids([7, 8]), [[1, 0], [0, 1]])
-    >>> jzch.top_k(table, [2.0, 3.0], 3)
-    (Array([  3.,   2., -inf], dtype=float32), Ids([8, 7, None], shape=(3,)))
-
     Args:
         table: The table, live or frozen. A tiered one is refused.
-        queries: [..., features].
-        k: How many ids a query.
+        queries: [..., features], taken as float32.
+        k: How many ids a query. Under `jit` it is static.
         exclude: The ids that each query must not get, such as its user's history: `Ids` of shape
             [..., length], padded with missing ids, or `Bags` with one bag a query.
 
     Returns:
         The float32 scores and the ids, both [..., k], best first.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2)
+        >>> table = jzch.insert(table, jzch.ids([7, 8]), [[1, 2], [3, 4]])
+        >>> jzch.top_k(table, [2.0, 1.0], 3)
+        (Array([ 10.,   4., -inf], dtype=float32), Ids([8, 7, None], shape=(3,)))
     """
     table = _whole(table, "jzch.top_k")
     if isinstance(queries, Ids | Bags):
@@ -68,17 +70,20 @@ def sample(table: Readable, key: jax.Array, n: int) -> tuple[Ids, jax.Array]:
     One key gives the same ids on every backend and mesh. An empty table, as at the first step,
     gives missing ids with a `log_q` of 0, so mask them with `ids.present`.
 
-    >>> table = jzch.insert(jzch.Table.create(10, 2), jzch.ids([7]), [[1, 0]])
-    >>> jzch.sample(table, jax.random.key(0), 2)
-    (Ids([7, 7], shape=(2,)), Array([0., 0.], dtype=float32))
-
     Args:
         table: The table, live or frozen. A tiered one is refused.
         key: A JAX random key.
-        n: How many to draw.
+        n: How many to draw. Under `jit` it is static.
 
     Returns:
-        The ids, and `log_q`: the log of the chance that one draw gives that id. Both are [n].
+        `Ids` [n], and float32 [n] `log_q`, the log of the chance that one draw gives that id.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2)
+        >>> table = jzch.insert(table, jzch.ids([7, 8]), [[1, 2], [3, 4]])
+        >>> ids, log_q = jzch.sample(table, jax.random.key(0), 3)
+        >>> print(jzch.isin(ids, [7, 8]), np.exp(log_q).round(3))
+        [ True  True  True] [0.5 0.5 0.5]
     """
     return _sample(_whole(table, "jzch.sample"), key, _count("n", n, 1))
 
@@ -98,6 +103,17 @@ def frequency(table: Table, ids: Ids) -> jax.Array:
 
     Returns:
         float32, of the ids' shape.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2)
+        >>> tx = jzch.optim.sgd(0.5)
+        >>> opt_state = tx.init(table)
+        >>> for batch in [7, 8], [7, 9]:
+        ...     grad = jzch.lookup_grad(table, jzch.ids(batch), np.ones((2, 2)))
+        ...     updates, opt_state = tx.update(grad, opt_state, table)
+        ...     table = optax.apply_updates(table, updates)
+        >>> print(jzch.frequency(table, jzch.ids([7, 8])))
+        [1.  0.5]
     """
     table = check_table(table, "jzch.frequency")
     if table.admission is not None:

@@ -54,9 +54,9 @@ _TOKEN: Any = define_prng_impl(
 class SparseGrad(metaclass=Advising):
     """The gradient of a Table: vectors keyed by id. Only `jzch.optim` can apply it.
 
-    Multiply or divide it by a scalar, add it to another, and read it with `jzch.items`. It is a
-    pytree, so it passes through `jit` and `scan`, but arithmetic on all its leaves raises an error,
-    since some are ids. It is linear in its float leaves, and leaves of zeros are no gradient.
+    Multiply or divide it by a scalar, add or subtract another, and read it with `jzch.items`. It is
+    a pytree, so it passes through `jit` and `scan`, but arithmetic on all its leaves raises an
+    error, since some are ids. It is linear in its float leaves, and zero leaves are no gradient.
     """
 
     _token: jax.Array  # Orders the update after the reads. A map over the leaves meets it first.
@@ -180,6 +180,15 @@ def accumulate(grads: Any, mean: bool = False) -> Any:
     Args:
         grads: A list of gradient trees, or one tree stacked by `lax.scan` or `vmap`.
         mean: Whether to divide by their number.
+
+    Returns:
+        One gradient tree, with the structure and the dense shapes of a single microbatch's.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2)
+        >>> grads = [jzch.lookup_grad(table, jzch.ids([7]), [g]) for g in ([1, 2], [3, 4])]
+        >>> jzch.items(jzch.accumulate(grads, mean=True))
+        (array([7], dtype=uint64), array([[2., 3.]], dtype=float32))
     """
     leaves = jax.tree.leaves(grads, is_leaf=is_sparse_grad)
     stacks = {leaf._token.shape for leaf in leaves if is_sparse_grad(leaf)}

@@ -20,8 +20,8 @@ PLACEMENTS = ("row_wise", "table_row_wise", "table_wise")
 class TableConfig:
     """One table of an `EmbedCollection`.
 
-    Attributes:
-        capacity, features, dtype, init, eviction, admission, segments: As in `Table.create`.
+    Args:
+        capacity, features, dtype, init, eviction, admission, segments: As in `jzch.Table.create`.
         placement: "row_wise" splits its rows over all the devices, which always balances them;
             "table_row_wise" over one host's; "table_wise" keeps them on one. The last two go where
             there is most room.
@@ -71,7 +71,7 @@ class TableConfig:
 class Feature:
     """One input of an `EmbedCollection`.
 
-    Attributes:
+    Args:
         table: The name of its table. Several features may share one.
         combiner: As in `jzch.lookup`. With None, ids give a vector each and bags are summed.
     """

@@ -51,6 +51,9 @@ class FrozenTable(metaclass=Advising):
 
     It is a pytree that stands where a `Table` stood. Its arrays are storage, with the shard as
     their leading dimension: read them with `jzch.lookup` or `jzch.items`.
+
+    Attributes:
+        records, index, layout: They hold each id with its vector, the map to those, and the seeds.
     """
 
     records: jax.Array
@@ -67,6 +70,7 @@ class FrozenTable(metaclass=Advising):
 
     @property
     def features(self) -> int:
+        """The width of a vector."""
         return self._spec.coding.features
 
     @property

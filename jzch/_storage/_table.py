@@ -24,6 +24,11 @@ class Table(metaclass=Advising):
 
     It is a pytree, and lives in `params`. Its arrays are storage, with the segment as their leading
     dimension: read them with `jzch.lookup` or `jzch.items`, and never cast, scale or average them.
+
+    Attributes:
+        weights: [segments, rows a segment, features], the vectors.
+        slots, index, free, heads, sketch, layout: uint32. They hold the ids and their scores, the
+            map from id to row, the counters and the seeds.
     """
 
     weights: jax.Array
@@ -54,7 +59,7 @@ class Table(metaclass=Advising):
         *,
         admission: Admission | None = None,
     ) -> "Table":
-        """Makes an empty table.
+        """Makes an empty table, and allocates all its memory. It also works inside `jit`.
 
         Args:
             capacity: How many distinct ids it holds before it evicts or drops any. The chance that
@@ -70,6 +75,13 @@ class Table(metaclass=Advising):
                 over. The mesh's other axes hold replicas.
             segments: How many independent parts it has. The default grows with the capacity.
             admission: A policy from `jzch.admit`. With None, every new id gets a row at once.
+
+        Examples:
+            >>> table = jzch.Table.create(100, 2)
+            >>> table.capacity, table.features, table.eviction
+            (100, 2, lru())
+            >>> jzch.stats(table).size
+            0
         """
         config = _config.TableConfig(
             capacity,
@@ -90,27 +102,32 @@ class Table(metaclass=Advising):
 
     @property
     def features(self) -> int:
+        """The width of a vector."""
         return self.weights.shape[-1]
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """Of the vectors, float32 or bfloat16."""
         return self.weights.dtype
 
     @property
     def segments(self) -> int:
+        """How many independent parts its rows are in."""
         return sum(member.segments for member in self._spec.chosen)
 
     @property
     def rows(self) -> int:
-        """How many rows are allocated: a little more than the capacity, or its whole stack's."""
+        """How many rows are allocated, which is a little more than its or its stack's capacity."""
         return self.weights.shape[0] * self.weights.shape[1]
 
     @property
     def eviction(self) -> Eviction | None:
+        """Its policy from `jzch.evict`, or None."""
         return self._spec.eviction
 
     @property
     def admission(self) -> Admission | None:
+        """Its policy from `jzch.admit`, or None."""
         return self._spec.admission
 
     def __repr__(self) -> str:

@@ -30,6 +30,7 @@ class TableInfo:
 
     Attributes:
         capacity: As it was created; if that was not recorded, the most that its rows promise.
+        features, dtype: Of its vectors.
         size: How many ids it holds, those in a tier's store too.
         optimizer: The name of the rule whose state was saved with it, or None.
     """
@@ -60,6 +61,16 @@ def describe(path: str | os.PathLike[str], *, names: Iterable[str] = ()) -> dict
         path: As for `restore`.
         names: Those that a collection's tables may have had. They are needed only if stock Orbax
             or commit c4bdb4f saved it. A table that has none of them is listed as `?0`, `?1`, ...
+
+    Returns:
+        A dict with a `jzch.checkpoint.TableInfo` for each table, by name.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2)
+        >>> table = jzch.insert(table, jzch.ids([7, 8]), [[1, 2], [3, 4]])
+        >>> jzch.checkpoint.save("run", {"items": table})
+        >>> jzch.checkpoint.describe("run")["items"]
+        TableInfo(capacity=100, features=2, dtype=dtype('float32'), size=2, optimizer=None)
     """
     folder = _places.folder_of(path)
     with _places.reading(folder):

@@ -70,10 +70,13 @@ class Handler(ocp.AsyncCheckpointHandler):
 @ocp.args.register_with_handler(Handler, for_save=True)
 @dataclasses.dataclass
 class SaveArgs(ocp.args.CheckpointArgs):
-    """For `CheckpointManager.save`, alone or in a `Composite`. See `jzch.checkpoint.save`.
+    """For `CheckpointManager.save`, alone or in a `Composite`.
 
     When the manager's `save` returns, training may go on and donate the tree. A tier's records are
     written before that, and the arrays afterwards.
+
+    Args:
+        tree, tier: As in `jzch.checkpoint.save`.
     """
 
     tree: Any
@@ -83,7 +86,11 @@ class SaveArgs(ocp.args.CheckpointArgs):
 @ocp.args.register_with_handler(Handler, for_restore=True)
 @dataclasses.dataclass
 class RestoreArgs(ocp.args.CheckpointArgs):
-    """For `CheckpointManager.restore`, alone or in a `Composite`. See `jzch.checkpoint.restore`."""
+    """For `CheckpointManager.restore`, alone or in a `Composite`.
+
+    Args:
+        like, tier, missing, rename: As in `jzch.checkpoint.restore`.
+    """
 
     like: Any
     tier: Tier | None = None

@@ -41,13 +41,14 @@ def restore(
 
     Each table is found by its name, and its optimizer state follows it. It may differ from the
     saved one in stack, mesh, placement, capacity and dtype. Its seed and initial distribution come
-    from the checkpoint. With several processes, all must call it.
+    from the checkpoint. Call it outside `jit`, and in every process.
 
     Args:
         path: What `save` or stock Orbax wrote; for a CheckpointManager, the folder of one step.
         like: The saved tree or a part of it, real or abstract. It is left as it is. An abstract
             table with no sharding goes on the mesh of `jax.set_mesh`, or of the other leaves.
-        missing: "keep" leaves what the checkpoint lacks as it is in `like`, and logs it.
+        missing: "error" refuses a `like` with more than the checkpoint has. "keep" leaves the rest
+            as it is in `like`, and logs it.
         rename: From saved tables' names to new ones. A name is any run of keys in one that
             `describe` lists, such as "user" for "0.embed.user".
         tier: Tables with `eviction=None` that were tiered, or that are too small for their ids,
@@ -57,6 +58,15 @@ def restore(
     Raises:
         FileNotFoundError: No checkpoint was ever saved at `path`.
         ValueError: It is damaged or unfinished, or does not fit `like`.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2)
+        >>> table = jzch.insert(table, jzch.ids([7, 8]), [[1, 2], [3, 4]])
+        >>> jzch.checkpoint.save("run", {"items": table})
+        >>> like = {"products": jzch.Table.create(1_000, 2)}
+        >>> larger = jzch.checkpoint.restore("run", like, rename={"items": "products"})["products"]
+        >>> print(larger.capacity, jzch.items(larger)[0])
+        1000 [7 8]
     """
     _checks.choice("missing", missing, ("error", "keep"))
     rename = _checked_names({} if rename is None else rename)

@@ -22,7 +22,7 @@ def save(
     """Writes a checkpoint, which appears whole or not at all, and returns when it is there.
 
     It refuses a table with a recorded fault, and optimizer state that does not belong to its table.
-    With several processes, all must call it, with a path that they share. It waits for any other
+    Call it outside `jit`, and in every process, with a path that they share. It waits for any other
     save to that path, and Ctrl-C waits for it unless it comes twice.
 
     Args:
@@ -31,6 +31,13 @@ def save(
         overwrite: Whether to replace a checkpoint at a local `path`. The old one stays until the
             new one is on the disk and has been opened.
         tier: That of the tree's tiered tables, whose stored ids are streamed in too.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2)
+        >>> run = {"items": table, "opt_state": jzch.optim.adagrad(0.5).init(table), "step": 3}
+        >>> jzch.checkpoint.save("run", run)
+        >>> jzch.checkpoint.restore("run", {"step": 0})
+        {'step': 3}
     """
     folder, leads = _places.folder_of(path), jax.process_index() == 0
     notice = f"Finishing the save to {folder} first. Press Ctrl-C again to abandon it."

@@ -80,6 +80,19 @@ def from_torchrec(
             donated, takes the fused optimizer's `momentum1`, and the result is then
             (tables, opt_state).
         trusted: Allows a folder to be read. Its `.metadata` is a pickle, which can run any code.
+
+    Examples:
+        A state dict of an MCH module with three rows, which holds two ids.
+
+        >>> mch = "_managed_collision_collection._managed_collision_modules.item."
+        >>> state = {
+        ...     mch + "_mch_sorted_raw_ids": np.array([7, 8, 2**63 - 1]),
+        ...     mch + "_mch_remapped_ids_mapping": np.array([1, 0, 2]),
+        ...     "_embedding_module.embeddings.item.weight": np.float32([[3, 4], [1, 2], [0, 0]]),
+        ... }
+        >>> ids, vectors = jzch.items(jzch.interop.from_torchrec(state)["item"])
+        >>> ids.tolist(), vectors.tolist()
+        ([7, 8], [[1.0, 2.0], [3.0, 4.0]])
     """
     _checks.flag("trusted", trusted)
     given = _given(tables)

@@ -1,7 +1,8 @@
 """Optimizers for tables, as optax transformations.
 
 An update changes only the rows of the ids in the gradient, in place, in one fused kernel. Apply it
-with `optax.apply_updates`, `nnx.Optimizer` or `TrainState`.
+with `optax.apply_updates`, `nnx.Optimizer` or `TrainState`. `update` needs `params`, and takes the
+time as `now=`. `init` and `update` work under `jit`.
 
 In the formulas, w is a row, g the sum of its id's gradients in this step, and t the step, from 1.
 State starts at zero, also when a row gets a new id. With `offload=True`, `init` puts the rows'

@@ -93,6 +93,19 @@ def adagrad(
     """Adagrad: `s += g**2; w -= learning_rate * g / (sqrt(s) + eps)`, for each element.
 
     This is FBGEMM's form. `optax.adagrad` starts `s` at 0.1 and puts `eps` under the root.
+
+    Args:
+        learning_rate: A number or an optax schedule.
+        eps: Keeps the divisor above zero.
+        offload: Keeps the rows' state in pinned host memory.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2, init=jzch.init.zeros())
+        >>> tx = jzch.optim.adagrad(0.5)
+        >>> grad = jzch.lookup_grad(table, jzch.ids([7]), [[3, -4]])
+        >>> updates, opt_state = tx.update(grad, tx.init(table), table)
+        >>> print(jzch.items(optax.apply_updates(table, updates))[1].round(3))
+        [[-0.5  0.5]]
     """
     return sparse_optimizer(_ADAGRAD, learning_rate, offload, eps=_checks.positive("eps", eps))
 
@@ -116,6 +129,14 @@ def rowwise_adagrad(
             `weight_decay * w` to g.
         max_norm: If given, an updated row that is longer is scaled down to it.
         offload: Keeps the rows' state in pinned host memory.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2, init=jzch.init.zeros())
+        >>> tx = jzch.optim.rowwise_adagrad(0.5)
+        >>> grad = jzch.lookup_grad(table, jzch.ids([7]), [[3, -4]])
+        >>> updates, opt_state = tx.update(grad, tx.init(table), table)
+        >>> print(jzch.items(optax.apply_updates(table, updates))[1].round(3))
+        [[-0.424  0.566]]
     """
     _checks.hyperparameter("weight_decay", weight_decay)
     return sparse_optimizer(
@@ -142,7 +163,7 @@ def adagradw(
     """Row-wise Adagrad whose step grows with a row's touches, and whose decay catches up.
 
     With `r = 1 - learning_rate * weight_decay`, c touches, and `gap` steps since the last one:
-    `w = r**(gap - 1) * (r * w - rate * g / (sqrt(s) + eps))`.
+    `s += mean(g**2); w = r**(gap - 1) * (r * w - rate * g / (sqrt(s) + eps))`.
 
     Args:
         learning_rate: A number or an optax schedule.
@@ -153,6 +174,22 @@ def adagradw(
         max_rate: See `scale`.
         warmup_steps: This many first steps are plain row-wise Adagrad, with no decay.
         offload: Keeps the rows' state in pinned host memory.
+
+    Examples:
+        With zero gradients only the decay acts. Id 8 misses a step, and makes up for it.
+
+        >>> table = jzch.Table.create(100, 2)
+        >>> table = jzch.insert(table, jzch.ids([7, 8]), np.ones((2, 2)))
+        >>> tx = jzch.optim.adagradw(0.5, weight_decay=1.0)
+        >>> opt_state = tx.init(table)
+        >>> for batch in [7, 8], [7, None], [7, 8]:
+        ...     grad = jzch.lookup_grad(table, jzch.ids(batch), np.zeros((2, 2)))
+        ...     updates, opt_state = tx.update(grad, opt_state, table)
+        ...     table = optax.apply_updates(table, updates)
+        ...     print(jzch.items(table)[1][:, 0].round(3))
+        [0.5 0.5]
+        [0.25 0.5 ]
+        [0.125 0.125]
     """
     _checks.hyperparameter("weight_decay", weight_decay)
     if not isinstance(warmup_steps, jax.Array):
@@ -191,6 +228,14 @@ def ftrl(
         l2: Shortens every step.
         beta: Shortens the first steps, as Adagrad's `eps` does.
         offload: Keeps the rows' state in pinned host memory.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2, init=jzch.init.zeros())
+        >>> tx = jzch.optim.ftrl(0.5, l1=3.0)
+        >>> grad = jzch.lookup_grad(table, jzch.ids([7]), [[3, -4]])
+        >>> updates, opt_state = tx.update(grad, tx.init(table), table)
+        >>> print(jzch.items(optax.apply_updates(table, updates))[1].round(3))
+        [[0.    0.125]]
     """
     settings = {"l1": l1, "l2": l2, "beta": beta}
     for name, value in settings.items():

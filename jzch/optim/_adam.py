@@ -37,7 +37,25 @@ def adam(
 ) -> Optimizer:
     """`optax.adamw` on the touched rows, with bias correction by the global step.
 
+    `m = b1 * m + (1 - b1) * g` and `v = b2 * v + (1 - b2) * g**2`. With those divided by
+    `1 - b1**t` and `1 - b2**t`, `w -= learning_rate * (m / (sqrt(v) + eps) + weight_decay * w)`.
+
     A row's moments do not fade, and its weights do not decay, in the steps that miss it.
+
+    Args:
+        learning_rate: A number or an optax schedule.
+        b1, b2: How much of each moment an update keeps, from 0 to below 1.
+        eps: Keeps the divisor above zero.
+        weight_decay: Decoupled from the gradient, as in AdamW.
+        offload: Keeps the rows' state in pinned host memory.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2, init=jzch.init.zeros())
+        >>> tx = jzch.optim.adam(0.5)
+        >>> grad = jzch.lookup_grad(table, jzch.ids([7]), [[3, -4]])
+        >>> updates, opt_state = tx.update(grad, tx.init(table), table)
+        >>> print(jzch.items(optax.apply_updates(table, updates))[1].round(3))
+        [[-0.5  0.5]]
     """
     return _adam(_ADAM, learning_rate, b1, b2, eps, weight_decay, offload)
 
@@ -51,7 +69,11 @@ def rowwise_adam(
     *,
     offload: bool = False,
 ) -> Optimizer:
-    """`adam` with one second moment a row, of `mean(g**2)`, which halves its memory."""
+    """`adam` with one second moment a row, of `mean(g**2)`, which halves its memory.
+
+    Args:
+        learning_rate, b1, b2, eps, weight_decay, offload: As in `jzch.optim.adam`.
+    """
     return _adam(_ROWWISE_ADAM, learning_rate, b1, b2, eps, weight_decay, offload)
 
 

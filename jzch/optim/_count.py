@@ -17,7 +17,11 @@ class SparseState(NamedTuple):
 def count(opt_state: Any) -> jax.Array:
     """Returns the number of updates that the sparse optimizer in `opt_state` has made.
 
-    `opt_state` may be any state that holds one, such as a chain's, or an `nnx.Optimizer`.
+    Args:
+        opt_state: Any state that holds one, such as a chain's, or an `nnx.Optimizer`.
+
+    Returns:
+        An int32 scalar.
     """
     if states := sparse_states(opt_state):
         return _trees.unbox(states[0].count)

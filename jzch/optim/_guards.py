@@ -32,7 +32,14 @@ class SkipState(NamedTuple):
 
 
 def global_norm(grads: Any) -> jax.Array:
-    """The Euclidean norm of all the gradients, as if the tables' were dense."""
+    """The Euclidean norm of all the gradients, as if the tables' were dense.
+
+    Args:
+        grads: A tree of dense and sparse gradients.
+
+    Returns:
+        A float32 scalar.
+    """
     total = jnp.zeros((), jnp.float32)
     for grad in jax.tree.leaves(grads, is_leaf=is_sparse_grad):
         if is_sparse_grad(grad):
@@ -45,7 +52,19 @@ def global_norm(grads: Any) -> jax.Array:
 
 
 def clip_by_global_norm(max_norm: float) -> optax.GradientTransformation:
-    """Scales gradients down to a `global_norm` of `max_norm`. Chain it before the optimizer."""
+    """Scales gradients down to a `global_norm` of `max_norm`. Chain it before the optimizer.
+
+    Args:
+        max_norm: The limit for dense and sparse gradients together.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2, init=jzch.init.zeros())
+        >>> tx = optax.chain(jzch.optim.clip_by_global_norm(1.0), jzch.optim.sgd(0.5))
+        >>> grad = jzch.lookup_grad(table, jzch.ids([7]), [[3, -4]])
+        >>> updates, opt_state = tx.update(grad, tx.init(table), table)
+        >>> print(jzch.items(optax.apply_updates(table, updates))[1].round(3))
+        [[-0.3  0.4]]
+    """
     _checks.hyperparameter("max_norm", max_norm, low=1e-30)
 
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
@@ -56,7 +75,11 @@ def clip_by_global_norm(max_norm: float) -> optax.GradientTransformation:
 
 
 def scale(factor: Any) -> optax.GradientTransformation:
-    """Multiplies gradients by a scalar, as to undo a loss scale. Chain it before the optimizer."""
+    """Multiplies gradients by a scalar, as to undo a loss scale. Chain it before the optimizer.
+
+    Args:
+        factor: It applies to dense and sparse gradients alike.
+    """
     _checks.hyperparameter("factor", factor, low=-math.inf)
 
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
@@ -71,6 +94,17 @@ def skip_nonfinite(tx: optax.GradientTransformation) -> optax.GradientTransforma
     A table's gradient is judged as a dense one would be: after duplicates are summed, and without
     missing ids. Neither the parameters nor `count` move. The state's `skipped` counts such steps.
     Unlike `optax.apply_if_finite`, this copies no table.
+
+    Args:
+        tx: The whole optimizer, such as a chain or a `partition`.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2)
+        >>> tx = jzch.optim.skip_nonfinite(jzch.optim.sgd(0.5))
+        >>> grad = jzch.lookup_grad(table, jzch.ids([7]), [[3, np.nan]])
+        >>> updates, opt_state = tx.update(grad, tx.init(table), table)
+        >>> print(opt_state.skipped, jzch.stats(optax.apply_updates(table, updates)).size)
+        1 0
     """
     inner = optax.with_extra_args_support(tx)
 

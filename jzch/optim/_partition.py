@@ -39,6 +39,20 @@ def partition(
             table's path, such as "user" or "towers.user". The longest match wins. The tables of a
             stack need one optimizer, apart from those that are `frozen`.
         dense: Any optax transformation. It sees the parameters with None in place of each table.
+
+    Examples:
+        >>> params = {"table": jzch.Table.create(100, 2, init=jzch.init.zeros()), "b": jnp.zeros(2)}
+        >>> tx = jzch.optim.partition(tables=jzch.optim.adagrad(0.5), dense=optax.sgd(0.25))
+        >>> def loss_fn(params, ids):
+        ...     return (jzch.lookup(params["table"], ids) + params["b"]).sum()
+        >>> @jax.jit(donate_argnums=(0, 1))
+        ... def step(params, opt_state, ids):
+        ...     _, grads = jzch.value_and_grad(loss_fn)(params, ids)
+        ...     updates, opt_state = tx.update(grads, opt_state, params)
+        ...     return optax.apply_updates(params, updates), opt_state
+        >>> params, opt_state = step(params, tx.init(params), jzch.ids([7]))
+        >>> print(jzch.items(params["table"])[1].round(3), params["b"])
+        [[-0.5 -0.5]] [-0.25 -0.25]
     """
     named = isinstance(tables, Mapping)
     given = dict(tables) if isinstance(tables, Mapping) else {"": tables}

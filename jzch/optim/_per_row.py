@@ -37,6 +37,14 @@ def per_row(
         tx: Such as `optax.lion(1e-3)`. For a schedule in the global step, a function from the
             number of updates so far to a transformation: `lambda n: optax.lion(schedule(n))`.
         offload: Keeps the rows' state in pinned host memory.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2, init=jzch.init.zeros())
+        >>> tx = jzch.optim.per_row(optax.lion(0.25))
+        >>> grad = jzch.lookup_grad(table, jzch.ids([7]), [[3, -4]])
+        >>> updates, opt_state = tx.update(grad, tx.init(table), table)
+        >>> print(jzch.items(optax.apply_updates(table, updates))[1].round(3))
+        [[-0.25  0.25]]
     """
     at = _as_schedule(tx)
 

@@ -10,7 +10,20 @@ _SGD = Rule(0, "sgd", {}, lambda s, w, g: (w - s.rate * g,))
 
 
 def sgd(learning_rate: optax.ScalarOrSchedule, *, offload: bool = False) -> Optimizer:
-    """Stochastic gradient descent: `w -= learning_rate * g`. It keeps nothing for a row."""
+    """Stochastic gradient descent: `w -= learning_rate * g`. It keeps nothing for a row.
+
+    Args:
+        learning_rate: A number or an optax schedule.
+        offload: As for the other rules, though here there is no state to move.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2, init=jzch.init.zeros())
+        >>> tx = jzch.optim.sgd(0.5)
+        >>> grad = jzch.lookup_grad(table, jzch.ids([7]), [[3, -4]])
+        >>> updates, opt_state = tx.update(grad, tx.init(table), table)
+        >>> print(jzch.items(optax.apply_updates(table, updates))[1].round(3))
+        [[-1.5  2. ]]
+    """
     return sparse_optimizer(_SGD, learning_rate, offload)
 
 

@@ -47,8 +47,17 @@ def freeze(
         portable: Whether lookups use plain JAX operations alone, so that an exported program needs
             no jzch. The native kernels are faster.
         tier: The `Tier` of tiered tables, whose store has the rest of their ids.
-        sharding: Splits each table's rows, as in `Table.create`. Other arrays are replicated,
+        sharding: Splits each table's rows, as in `jzch.Table.create`. Other arrays are replicated,
             unless they are on that mesh already. By default all are whole on the default device.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2)
+        >>> table = jzch.insert(table, jzch.ids([7, 8]), [[1, 2], [3, 4]])
+        >>> frozen = jzch.serving.freeze(table, "int8")
+        >>> frozen.storage
+        'int8'
+        >>> np.asarray(jzch.lookup(frozen, jzch.ids([8]))).round(2)
+        array([[3., 4.]], dtype=float32)
     """
     storage, snapshot = storage_named(dtype), snapshot_of(tier)
     _checks.flag("portable", portable)

@@ -37,8 +37,9 @@ class Published(NamedTuple):
     """What `Publisher.publish` wrote.
 
     Attributes:
-        changed: The ids whose vectors it has, in all tables.
-        removed: The ids that it tells replicas to drop.
+        version: Its number, from 1.
+        changed: How many ids' vectors it has, in all tables.
+        removed: How many ids it tells replicas to drop.
         nbytes: The size of its file.
         whole: Whether it has every id, and so replaces all before it.
     """
@@ -64,13 +65,25 @@ class _Chain:
 class Publisher:
     """Sends a model to its replicas through a folder: first whole, and then what changed.
 
-    It locks the folder until it is closed or collected, or its process ends. Use it from one
-    thread. If a model is spread over several processes, all make one, and the first writes.
+    It locks the folder until it is closed or collected, or its `with` block or its process ends.
+    Use it outside `jit`, from one thread. If a model is spread over several processes, all make
+    one, and the first writes.
 
     Args:
         folder: It is made if need be. One that has versions is continued.
         dtype: Of the vectors, as in `freeze`.
         whole_every: At least one in so many versions is whole, and clears those before it.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2)
+        >>> table = jzch.insert(table, jzch.ids([7, 8]), [[1, 2], [3, 4]])
+        >>> with jzch.serving.Publisher("versions") as publisher:
+        ...     first = publisher.publish(table)
+        ...     second = publisher.publish(jzch.remove(table, jzch.ids([8, 9])))
+        >>> first.whole, first.changed
+        (True, 2)
+        >>> second.whole, second.changed, second.removed
+        (False, 0, 1)
     """
 
     def __init__(
@@ -92,6 +105,9 @@ class Publisher:
         Args:
             tree: A live table, a pytree with some, or an NNX model. It can be donated afterwards.
             whole: Whether to send every id in any case.
+
+        Returns:
+            The version's `jzch.serving.Published`.
         """
         if self._closed:
             raise ValueError("This Publisher is closed. Make a new one to continue its folder.")

@@ -42,6 +42,17 @@ class Replica:
     Args:
         folder: That of a `Publisher`. A replica only reads it.
         like: As in `load`. Its arrays are not kept.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2)
+        >>> table = jzch.insert(table, jzch.ids([7, 8]), [[1, 2], [3, 4]])
+        >>> with jzch.serving.Publisher("versions") as publisher:
+        ...     sent = publisher.publish({"items": table})
+        >>> replica = jzch.serving.Replica("versions")
+        >>> replica.refresh()
+        1
+        >>> print(jzch.lookup(replica.params["items"], jzch.ids([8])))
+        [[3. 4.]]
     """
 
     def __init__(self, folder: str | os.PathLike[str], like: Any = None) -> None:

@@ -22,6 +22,10 @@ def save(path: str | os.PathLike[str], frozen: Any) -> None:
     """Writes what `freeze` gave to a safetensors file. An old file stays until that is whole.
 
     If its arrays are spread over several processes, all must call it, and the first writes.
+
+    Args:
+        path: The file, on a local or mounted disk.
+        frozen: A frozen table, or a pytree or an NNX model with some.
     """
     caller, file = "jzch.serving.save", local_path(path)
     model = Model(frozen, caller).check_concrete(caller)
@@ -37,9 +41,17 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     """Reads what `save` wrote, or a publisher's whole version. Damage is a ValueError.
 
     Args:
+        path: The file.
         like: A model of the same structure: live, frozen or from `eval_shape`. The result has its
             kind, its shardings, and any attribute that is no leaf, such as train or eval mode.
             Without it, the result is in plain dicts and lists.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2)
+        >>> table = jzch.insert(table, jzch.ids([7, 8]), [[1, 2], [3, 4]])
+        >>> jzch.serving.save("model.safetensors", jzch.serving.freeze({"items": table}))
+        >>> print(jzch.items(jzch.serving.load("model.safetensors")["items"])[0])
+        [7 8]
     """
     template = None if like is None else Template(like, "jzch.serving.load")
     file = _tensors.read(local_path(path))

@@ -34,10 +34,19 @@ class Tier:
     """Makes tables the caches of a store, which holds their other ids, with no limit.
 
     Training gives the same bits as with a table that holds every id. Call the methods outside
-    `jit`, from one thread, and in every process.
+    `jit`, from one thread, and in every process. As a context manager, it closes the store.
 
     Args:
         store: A `HostStore` or a `DiskStore`. One can serve all the tables of a model.
+
+    Examples:
+        >>> table = jzch.Table.create(100, 2, eviction=None)
+        >>> with jzch.tiers.Tier(jzch.tiers.HostStore()) as tier:
+        ...     for ids in jzch.ids(np.arange(1_000).reshape(50, 20)):
+        ...         table, _ = tier.fetch(table, None, ids)
+        ...         table = jzch.insert(table, ids, np.ones((20, 2)))
+        ...     print(len(tier.items(table)[0]), jzch.stats(table).size < 1_000)
+        1000 True
     """
 
     def __init__(self, store: Store) -> None:
@@ -109,8 +118,12 @@ class Tier:
     def read(self, table: Any, ids: Any) -> Any:
         """The read-only form of `fetch`: it changes neither the cache nor the store.
 
-        Returns new parameters, or a new model, in which each named table is a small read-only copy
-        of these ids' rows. Its size depends only on the shapes of `ids`.
+        Args:
+            table, ids: As in `fetch`.
+
+        Returns:
+            New parameters, or a new model, in which each named table is a small read-only copy of
+            these ids' rows. Its size depends only on the shapes of `ids`.
         """
         targets = Targets(table, None, "tier.read")
         batches, upcoming = self._batches(targets, ids)
@@ -154,7 +167,10 @@ class Tier:
             current = following
 
     def items(self, table: Table) -> tuple[npt.NDArray[np.uint64], npt.NDArray[Any]]:
-        """Like `jzch.items`, of the cache and the store. A process gets its own shards' ids."""
+        """Like `jzch.items`, of a tiered `table`'s cache and the store.
+
+        A process gets its own shards' ids.
+        """
         table = check_table(table, "tier.items")
         member = table._spec.member("tier.items")
         with self._backing.working():
