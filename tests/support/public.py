@@ -32,5 +32,6 @@ def members(cls):
     if issubclass(cls, linen.Module):
         inherited |= LINEN_FIELDS
     own = {*vars(cls), *inspect.get_annotations(cls)} - (inherited - {"__call__"})
-    own = {key for key in own if is_ours(getattr(cls, key, None))}
+    fields = inspect.get_annotations(cls)  # A field's default may be foreign, as float32 is.
+    own = {key for key in own if key in fields or is_ours(getattr(cls, key, None))}
     return {key for key in own if key == "__call__" or not key.startswith("_")}
