@@ -213,6 +213,9 @@ def stacks_the_weights(table, state, batch):
     ],
 )
 def test_a_copy_is_found_and_explained(function, cause):
+    if cause == "unordered read" and jax.__version_info__ >= (0, 12, 2):
+        assert_in_place(function, TABLE, STATE, BATCH)  # XLA now runs the read first.
+        return
     step = jax.jit(function, donate_argnums=(0, 1))
     assert new_bytes(step, TABLE, STATE, BATCH) >= WEIGHT_BYTES
     report = jzch.check_in_place(step, TABLE, STATE, BATCH)
