@@ -25,4 +25,4 @@ default_role = "literal"  # Docstrings mark code as Markdown does.
 html_theme = "sphinx_book_theme"
 html_title = "jzch"
 html_show_copyright = False
-html_theme_options = {"use_download_button": False, "show_toc_level": 2}
+html_theme_options = {"use_download_button": False, "show_toc_level": 2, "navbar_persistent": []}

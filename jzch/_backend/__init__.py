@@ -12,6 +12,7 @@ from jzch._backend._operations import (
     zeros,
 )
 from jzch._backend.jax._draws import draw
+from jzch._backend.jax._hash import mix32
 from jzch._backend.jax._search import best_of
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "lookup",
     "lookup_frozen",
     "merge",
+    "mix32",
     "search",
     "shares",
     "use",

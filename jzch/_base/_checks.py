@@ -70,6 +70,10 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
     return value
 
 
+def is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def is_concrete(*trees: Any) -> bool:
     """Whether every leaf has a value that the host can read."""
     abstract = (jax.core.Tracer, jax.ShapeDtypeStruct)

@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jzch._base import _format
 from jzch._base._format import Edit, Phase, Removal, Storage
 from jzch._base._rules import PerRow, Rule
-from jzch._base._symbols import is_symbolic
+from jzch._base._symbols import at_least_one, is_symbolic
 
 # What a write does to each distinct id.
 Action = Rule | PerRow | Edit
@@ -252,6 +253,14 @@ class Backend(Protocol):
         action: Action,
         policies: Policies,
     ) -> Held: ...
+
+
+def owners_of(batch: Batch, bags: int) -> jax.Array:
+    """The bag of each entry of a flat batch."""
+    if batch.owners is not None:
+        return batch.owners
+    length = at_least_one(batch.low.size // at_least_one(bags))
+    return jnp.arange(batch.low.size, dtype=jnp.int32) // length
 
 
 def check_size(*batches: Batch) -> None:

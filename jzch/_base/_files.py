@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import sys
 from collections.abc import Collection
 from pathlib import Path
@@ -38,3 +39,11 @@ def flush(descriptor: int) -> None:
 def is_litter(name: str) -> bool:
     """Whether macOS made it: Finder's settings, or a file's attributes on a foreign disk."""
     return name == ".DS_Store" or name.startswith("._")
+
+
+def local_path(path: str | os.PathLike[str], user: str) -> Path:
+    """Refuses a URL, also one whose two slashes `pathlib` has made one."""
+    name = os.fspath(path)
+    if not name or re.match(r"[A-Za-z][\w+.-]+:/", name):
+        raise ValueError(f"{user} needs a local or mounted path, not {name!r}.")
+    return Path(name).expanduser().absolute()

@@ -84,6 +84,9 @@ class Layout(enum.IntEnum):
     SINCE = 11
 
 
+SEED_WORDS = slice(Layout.SEED_LOW, Layout.SEED_HIGH + 1)
+
+
 class FrozenLayout(enum.IntEnum):
     """The words in which a frozen table's `layout` differs."""
 

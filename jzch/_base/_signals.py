@@ -25,9 +25,9 @@ class Hold:
     `return` follows it, they run in the caller, after it has stored the result.
     """
 
-    def __init__(self, notice: str | None = None) -> None:
-        """With a `notice`, which is logged, a signal that comes twice does not wait."""
-        self._notice = notice
+    def __init__(self, notice: str) -> None:
+        """The first signal logs the `notice`. One that comes twice does not wait."""
+        self._notice: str | None = notice
         self._restores: list[Callable[[], object]] = []
         self._waiting: dict[int, Callable[[], object]] = {}
         self._sends: list[Callable[[], object]] = []

@@ -15,7 +15,7 @@ import numpy as np
 
 from jzch import _backend
 from jzch._base import _checks, _format, _stacking
-from jzch._base._contract import Batch, Part
+from jzch._base._contract import Batch, Part, owners_of
 from jzch._base._symbols import at_least_one, is_symbolic
 from jzch._inputs._bags import Bags, check_bags
 from jzch._inputs._ids import Ids, check_ids
@@ -163,14 +163,6 @@ def total(part: Part, members: int, measure: Callable[[jax.Array], jax.Array]) -
     return jnp.sum(
         measure(_backend.merge(layout, members * segments, part.batch, part.values).sums)
     )
-
-
-def owners_of(batch: Batch, bags: int) -> jax.Array:
-    """The bag of each entry of a flat batch."""
-    if batch.owners is not None:
-        return batch.owners
-    length = at_least_one(batch.low.size // at_least_one(bags))
-    return jnp.arange(batch.low.size, dtype=jnp.int32) // length
 
 
 def bare(batch: Batch) -> Batch:

@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from jzch._base import _checks
+from jzch._base._contract import owners_of
 from jzch._base._mesh import to_host
 from jzch._inputs import _batch
 from jzch._inputs._ids import Ids
@@ -26,7 +27,7 @@ def by_id(
     """The ids of one table in ascending order, and the sum of each one's gradients."""
     if not _checks.is_concrete(grads):
         raise TypeError("jzch.items reads a gradient on the host, so return it from the jit.")
-    names = [[m.name for m in grad._spec.members] if grad._spec else [""] for grad in grads]
+    names = [[*grad._spec.names] if grad._spec else [""] for grad in grads]
     chosen = [i for i, own in enumerate(names) if name is None or name in own]
     if len(chosen) != 1:
         raise _which(names)
@@ -34,7 +35,7 @@ def by_id(
     with jax.set_mesh(None):
         parts = jax.tree.map(to_host, grad._parts)
         values, batch, _ = jax.tree.map(np.asarray, _batch.join(parts, grad._features))
-        owners = np.asarray(_batch.owners_of(batch, len(values)))
+        owners = np.asarray(owners_of(batch, len(values)))
     # The gradient of one table of a stack, as `lookup_grad` makes it, needs no name.
     taken = batch.members >= 0 if name is None else batch.members == own.index(name)
     if len(np.unique(batch.members[taken])) > 1:

@@ -20,6 +20,7 @@ from jzch._ops._rows import Rows
 from jzch._storage import _frozen, _heads, _records
 from jzch._storage._frozen import FrozenTable
 from jzch._storage._readable import Readable, check_readable, selecting
+from jzch._storage._spec import chosen_numbers
 from jzch._storage._table import Table, arrays_of
 
 _REMEDIES = {Policy.KEEP: "an eviction policy", Policy.TTL: "a shorter age"}
@@ -98,7 +99,7 @@ def _tables_in(tree: Any) -> dict[str, Readable]:
     for i, path in flat.tables.items():
         stack = _trees.as_readable(flat.nodes[i], "jzch.stats")
         spec = stack._spec
-        for n in range(len(spec.names)) if spec.selected is None else [spec.selected]:
+        for n in chosen_numbers(spec):
             tables.append((_trees.member_path(path, spec.names[n]), selecting(stack, n)))
     if len(dict(tables)) < len(tables):
         raise ValueError(f"Two tables have one name: {sorted(name for name, _ in tables)}.")

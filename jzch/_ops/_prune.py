@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jzch._base import _checks, _format, _loops, _mesh
 from jzch._base._contract import Batch, Control, TableArrays
 from jzch._base._faults import explain
-from jzch._base._format import Edit, Head, Policy, Slot
+from jzch._base._format import Edit, Head, Slot
 from jzch._base._habits import standard_promotion
 from jzch._inputs import _batch
 from jzch._ops._write import write
@@ -59,9 +59,9 @@ def touches(spec: Spec, slots: Any, ages: Any) -> Any:
     """Each slot's faded count, as `Touches` in csrc/common/ledger.h. NumPy arrays will do."""
     counts = (slots[..., Slot.SCORE] & _format.TOUCH_MASK) / _format.ONE_TOUCH
     policy = spec.eviction
-    if policy is None or policy._policy != Policy.LFU or not policy._period:
+    if policy is None or not policy._half_life:
         return counts
-    return counts * 0.5 ** (ages / float(policy._period))
+    return counts * 0.5 ** (ages / float(policy._half_life))
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)

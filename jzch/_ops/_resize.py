@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
@@ -16,6 +15,7 @@ from jzch._base._mesh import to_host
 from jzch._ops import _rehash, _stream
 from jzch._ops._prune import touches
 from jzch._storage import _config, _create, _geometry, _heads, _offload, _placement
+from jzch._storage._placer import placed_as
 from jzch._storage._state import initial_state
 from jzch._storage._table import Table, arrays_of, check_table, with_arrays
 
@@ -133,10 +133,3 @@ def _without_excess(table: Table, heads: Any, capacity: int, evict: bool) -> jax
     heads[:, Head.VACANT] += lost.astype(np.uint32)
     _heads.counter(heads, "removed")[:] += lost.astype(np.uint64)
     return placed_as(table.slots, slots)
-
-
-def placed_as(array: Any, values: Any) -> jax.Array:
-    values = np.broadcast_to(values, array.shape)
-    if not getattr(array, "committed", False):
-        return jnp.array(values)
-    return jax.make_array_from_callback(array.shape, array.sharding, lambda at: values[at].copy())

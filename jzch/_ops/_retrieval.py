@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jzch._base import _checks, _mesh
 from jzch._base._faults import explain
-from jzch._base._format import MAX_BATCH, Fault, Policy
+from jzch._base._format import MAX_BATCH, Fault
 from jzch._base._habits import standard_promotion
 from jzch._base._symbols import is_symbolic
 from jzch._inputs import _batch
@@ -121,7 +121,7 @@ def frequency(table: Table, ids: Ids) -> jax.Array:
             f"jzch.frequency needs whole counts, but admission={table.admission} does not count "
             "the updates before an id gets its row. Use a table with admission=None."
         )
-    if (policy := table.eviction) and policy._policy == Policy.LFU and policy._period:
+    if (policy := table.eviction) and policy._half_life:
         raise ValueError(
             f"jzch.frequency needs whole counts, but those of eviction={policy} fade. Use lru(), "
             "ttl(age), lfu() with no half-life, or None."

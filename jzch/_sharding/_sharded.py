@@ -19,6 +19,7 @@ from jzch._base._contract import (
     Policies,
     TableArrays,
     check_size,
+    owners_of,
 )
 from jzch._base._format import Edit, Entrance, Head, Phase, Policy
 from jzch._base._mesh import Shards
@@ -89,7 +90,7 @@ def write(
             distinct = route.merged.sums
         else:  # The last value of an id counts, not the sum.
             route = _route(shards, held.arrays, own._replace(values=own.values[:, :0]))
-            owners, inverse = _batch.owners_of(own.batch, len(own.values)), route.merged.inverse
+            owners, inverse = owners_of(own.batch, len(own.values)), route.merged.inverse
             last = (
                 jnp.zeros_like(owners)
                 .at[inverse]

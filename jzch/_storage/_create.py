@@ -57,7 +57,7 @@ def _seed_words(seed: Any) -> Any:
     if getattr(seed, "shape", ()) == (2,) and seed.dtype == np.uint32:
         seed = jax.random.wrap_key_data(seed)
     if isinstance(seed, jax.Array) and seed.ndim == 0:
-        if jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
+        if _checks.is_key(seed):
             return jax.random.bits(seed, (2,), jnp.uint32)
         if jnp.issubdtype(seed.dtype, jnp.integer):
             return jnp.stack([seed, seed >> 16 >> 16]).astype(jnp.uint32)
@@ -73,9 +73,7 @@ def _builder(spec: Spec, features: int, dtype: DTypeLike, mesh: Any) -> Any:
         first = jax.lax.axis_index(spec.axes) * length if spec.axes else 0
         shape = shapes(length, spec.rows, spec.sketch_lines, len(spec.members))
         # Each member gets its own seed, or equal ids would start from equal vectors.
-        layout = (
-            jnp.asarray(layout_of(spec)).at[:, Layout.SEED_LOW : Layout.SEED_HIGH + 1].add(seed)
-        )
+        layout = jnp.asarray(layout_of(spec)).at[:, _format.SEED_WORDS].add(seed)
         heads = jnp.zeros(shape["heads"], jnp.uint32).at[:, Head.FORMAT].set(_format.FORMAT)
         heads = heads.at[:, Head.POSITION].set((first + jnp.arange(length)).astype(jnp.uint32))
         lineage = layout[0, Layout.SEED_LOW] + 65599 * layout[0, Layout.SEED_HIGH]

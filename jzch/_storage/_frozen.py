@@ -14,7 +14,7 @@ from jzch._base._contract import Coding, FrozenArrays
 from jzch._base._format import FrozenLayout, Layout
 from jzch._base._habits import Advising, not_an_array
 from jzch._storage import _heads, _records
-from jzch._storage._spec import selected_member
+from jzch._storage._spec import chosen_numbers, selected_member
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,8 +88,8 @@ class FrozenTable(metaclass=Advising):
         text = f"FrozenTable(features={self.features}, storage={self.storage}"
         if fault := frozen_fault(self):
             return f"{text}; {fault})"
-        names = spec.names if spec.selected is None else (spec.names[spec.selected],)
-        text += f", names={list(names)}" * any(names) + f", axes={spec.axes}" * bool(spec.axes)
+        names = [spec.names[n] for n in chosen_numbers(spec)]
+        text += f", names={names}" * any(names) + f", axes={spec.axes}" * bool(spec.axes)
         size = 4 * sum(array.size for array in arrays)
         return f"{text}{', portable=True' * spec.portable}, bytes={size})"
 

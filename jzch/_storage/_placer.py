@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, Sharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
@@ -63,3 +65,11 @@ def _real_sharding(leaf: Any) -> Sharding | None:
         return sharding if isinstance(sharding.mesh, Mesh) else None
     # This is what the description of an uncommitted array has.
     return None if sharding == make_single_device_sharding(jax.local_devices()[0]) else sharding
+
+
+def placed_as(array: Any, values: Any) -> jax.Array:
+    """Values from the host, in the shape of an array and on its devices."""
+    values = np.broadcast_to(values, array.shape)
+    if not getattr(array, "committed", False):
+        return jnp.array(values)
+    return jax.make_array_from_callback(array.shape, array.sharding, lambda at: values[at].copy())

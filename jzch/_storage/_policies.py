@@ -25,6 +25,11 @@ class Eviction:
     _policy: Policy
     _period: int = 0
 
+    @property
+    def _half_life(self) -> int:
+        """0 if its counts do not fade."""
+        return self._period if self._policy == Policy.LFU else 0
+
     def __repr__(self) -> str:
         return f"{self._policy.name.lower()}({self._period or ''})"
 

@@ -3,12 +3,17 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from flax.core import meta
-
 from jzch._base._contract import ARRAYS, FrozenArrays, TableArrays
 from jzch._storage._frozen import FrozenSpec, FrozenTable, frozen_arrays, frozen_fault
 from jzch._storage._spec import Spec
-from jzch._storage._table import Table, arrays_of, check_table, refuse_mutable, with_arrays
+from jzch._storage._table import (
+    Table,
+    arrays_of,
+    check_table,
+    out_of_box,
+    refuse_mutable,
+    with_arrays,
+)
 
 Readable: TypeAlias = Table | FrozenTable
 AnySpec: TypeAlias = Spec | FrozenSpec
@@ -16,7 +21,7 @@ AnySpec: TypeAlias = Spec | FrozenSpec
 
 def check_readable(table: object, caller: str) -> Readable:
     """As `check_table`."""
-    table = table.value if isinstance(table, meta.Partitioned) else table
+    table = out_of_box(table)
     if not isinstance(table, FrozenTable):
         return check_table(table, caller)
     refuse_mutable(table.records)

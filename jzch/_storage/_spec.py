@@ -3,7 +3,8 @@
 import dataclasses
 import hashlib
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from jzch._storage._policies import Admission, Eviction, Init
 
@@ -97,3 +98,8 @@ def selected_member(selected: int | None, names: tuple[str, ...], caller: str) -
             "it, as in collection.table(name)."
         )
     return selected
+
+
+def chosen_numbers(spec: Any) -> Sequence[int]:
+    """The members that a live or frozen table stands for."""
+    return range(len(spec.names)) if spec.selected is None else [spec.selected]

@@ -117,7 +117,7 @@ class Table(metaclass=Advising):
 
     @property
     def rows(self) -> int:
-        """How many rows are allocated, which is a little more than its or its stack's capacity."""
+        """How many rows are allocated, which is more than its or its stack's capacity."""
         return self.weights.shape[0] * self.weights.shape[1]
 
     @property
@@ -155,10 +155,14 @@ def with_arrays(spec: Spec, arrays: TableArrays) -> Table:
     return Table(**arrays._asdict(), _spec=spec)
 
 
+def out_of_box(node: Any) -> Any:
+    """Linen holds a sharded table in a box."""
+    return node.value if isinstance(node, meta.Partitioned) else node
+
+
 def check_table(table: object, caller: str) -> Table:
     """Returns `table` if it is an intact Table, or raises a TypeError that names `caller`."""
-    if isinstance(table, meta.Partitioned):  # How Linen holds a sharded one.
-        table = table.value
+    table = out_of_box(table)
     if isinstance(table, _frozen.FrozenTable):
         raise _frozen.read_only(caller)
     if not isinstance(table, Table):

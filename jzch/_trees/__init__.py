@@ -1,6 +1,7 @@
 """The one way to find tables, and their optimizer state, in a tree."""
 
 from jzch._trees._names import (
+    BOX,
     Path,
     bare,
     dotted,
@@ -8,6 +9,7 @@ from jzch._trees._names import (
     name_of,
     path_of,
     saved_name,
+    split,
     unboxed_keys,
 )
 from jzch._trees._nodes import (
@@ -36,6 +38,7 @@ from jzch._trees._outline import Outline, StatePaths
 from jzch._trees._states import States
 
 __all__ = [
+    "BOX",
     "SPEC_KEY",
     "Flat",
     "Outline",
@@ -60,6 +63,7 @@ __all__ = [
     "path_of",
     "saved_name",
     "spec_of",
+    "split",
     "state_of",
     "table_nodes",
     "unbox",

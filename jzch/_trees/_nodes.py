@@ -23,6 +23,7 @@ from jzch._storage._table import (
     arrays_of,
     check_table,
     damaged,
+    out_of_box,
     refuse_mutable,
     with_arrays,
 )
@@ -60,7 +61,7 @@ def table_nodes(tree: Any) -> list[tuple[Any, Any]]:
 
 
 def _any_spec(node: Any) -> AnySpec | None:
-    node = node.value if isinstance(node, meta.Partitioned) else node
+    node = out_of_box(node)
     return getattr(node["weights"], SPEC_KEY, None) if isinstance(node, Mapping) else node._spec
 
 
@@ -181,7 +182,7 @@ def flatten(params: Any, keep_boxes: bool = False) -> Flat:
     """With `keep_boxes`, a sharded Linen table stays in the box that says how it is split."""
 
     def stops(node: Any) -> bool:
-        return is_table(node.value if keep_boxes and isinstance(node, meta.Partitioned) else node)
+        return is_table(out_of_box(node) if keep_boxes else node)
 
     pairs, tree = jax.tree.flatten_with_path(params, is_leaf=stops)
     tables = {i: name_of(path) for i, (path, node) in enumerate(pairs) if stops(node)}

@@ -8,6 +8,7 @@ import numpy as np
 
 from jzch._base._contract import TableArrays, TableState
 from jzch._base._format import Head, Link
+from jzch._base._mesh import is_local
 from jzch._trees._names import dotted, name_of
 from jzch._trees._nodes import unbox
 
@@ -92,7 +93,7 @@ def _local_rows(array: Any) -> Any:
     """A copy of the part that this process holds, since a view would prevent donation."""
     if isinstance(array, jax.Array) and array.is_deleted():
         raise ValueError("The table or its optimizer state was donated. Pass what came back.")
-    if getattr(array, "is_fully_addressable", True):
+    if is_local(array):
         return np.array(array)
     shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
     return np.concatenate([shard.data for shard in shards])

@@ -60,7 +60,7 @@ def describe(path: str | os.PathLike[str], *, names: Iterable[str] = ()) -> dict
     Args:
         path: As for `restore`.
         names: Those that a collection's tables may have had. They are needed only if stock Orbax
-            or commit c4bdb4f saved it. A table that has none of them is listed as `?0`, `?1`, ...
+            or an early jzch saved it. A table that has none of them is listed as `?0`, `?1`, ...
 
     Returns:
         A dict with a `jzch.checkpoint.TableInfo` for each table, by name.

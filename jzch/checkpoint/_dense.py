@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jzch._base._checks import is_key
 from jzch._storage._config import DTYPES
 from jzch.checkpoint import _devices
 from jzch.checkpoint._stored import Stored
@@ -48,7 +49,7 @@ def load(source: Stored | None, leaf: Any, sharding: Any) -> Any:
         return read(())
     if isinstance(leaf, int | float | np.generic):
         return type(leaf)(read(()))
-    if _devices.is_key(leaf):
+    if is_key(leaf):
         data = _devices.build(shape, dtype, sharding, read, whole=True)
         with jax.set_mesh(None):
             return jax.random.wrap_key_data(data, dtype=leaf.dtype)
@@ -58,7 +59,7 @@ def load(source: Stored | None, leaf: Any, sharding: Any) -> Any:
 
 
 def _stored_form(leaf: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    if _devices.is_key(leaf):
+    if is_key(leaf):
         with jax.set_mesh(None):
             leaf = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
     leaf = leaf if hasattr(leaf, "dtype") else np.asarray(leaf)

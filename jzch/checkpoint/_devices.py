@@ -18,10 +18,6 @@ from jzch.checkpoint import _stored
 Index = tuple[slice, ...]
 
 
-def is_key(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def together(shared: bool) -> contextlib.AbstractContextManager[None]:
     return _mesh.together(shared, "The checkpoint")
 

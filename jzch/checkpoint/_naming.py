@@ -4,8 +4,7 @@ import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from jzch._trees import Path, bare
-from jzch._trees._names import BOX, split
+from jzch._trees import BOX, Path, bare, split
 
 _STACK = re.compile(r"(?:stacks\.)?(stack_[0-9a-f]{8})")
 

@@ -8,14 +8,12 @@ import numpy as np
 
 from jzch._base import _format
 from jzch._base._contract import TableArrays
-from jzch._base._format import Head, Layout
+from jzch._base._format import SEED_WORDS, Head, Layout
 from jzch._base._mesh import to_host
 from jzch._storage import _create, _heads
 from jzch._storage._heads import Words
 from jzch._storage._spec import Spec
 from jzch._trees import Path, saved_name
-
-_SEED = slice(Layout.SEED_LOW, Layout.SEED_HIGH + 1)
 
 
 class Segments(Protocol):
@@ -83,7 +81,7 @@ def own_origin(
         heads = np.zeros((spec.length, _format.HEAD_WORDS), np.uint32)
         heads[:, Head.FORMAT] = _format.FORMAT
         members, words = _create.layout_of(spec), np.array(row, np.uint32)
-        members[:, _SEED] += words[_SEED] - np.array([0, words[Layout.NAME]], np.uint32)
+        members[:, SEED_WORDS] += words[SEED_WORDS] - np.array([0, words[Layout.NAME]], np.uint32)
     else:
         members = _heads.members_of(arrays.layout)
         _heads.raise_fault(heads, members)

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from jzch._base._format import Layout
-from jzch._trees import Outline, Path, StatePaths, Unpacked, bare, saved_name
-from jzch._trees._names import split
+from jzch._trees import Outline, Path, StatePaths, Unpacked, bare, saved_name, split
 from jzch.checkpoint import _contents, _naming
 from jzch.checkpoint._audit import Audit
 from jzch.checkpoint._contents import SavedMember
@@ -111,7 +110,7 @@ class Pairing:
                     )
             else:
                 self.tables[at] = [named.get(fit.found.get(place, ())) for place in places[at]]
-            names = [member.name for member in spec.members] if spec else [""]
+            names = [*spec.names] if spec else [""]
             pairs = zip(names, self.tables[at], strict=False)
             self.lacking += [_naming.name_of(at, name) for name, saved in pairs if saved is None]
 

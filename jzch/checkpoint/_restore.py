@@ -98,9 +98,7 @@ class _Target:
             raise TypeError(f"{_CALLER} needs a tree of arrays as `like`, but got {like!r:.80}.")
         self.leaves, self.keeps = leaves, missing == "keep"
         self.tables = {path_of(k): _trees.unpack(n, _CALLER) for k, n in _trees.table_nodes(like)}
-        self.stacks = {
-            at: [m.name for m in t.spec.members] for at, t in self.tables.items() if t.spec
-        }
+        self.stacks = {at: [*t.spec.names] for at, t in self.tables.items() if t.spec}
         self.placer = _placer.Placer(leaves.values())
         parts = _trees.Outline(leaves).parts if self.keeps else {}
         small = [at for at, field in parts.items() if field in ("heads", "links")]

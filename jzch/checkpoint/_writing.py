@@ -8,6 +8,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from jzch import _trees
+from jzch._base._checks import is_key
 from jzch._base._mesh import from_all, to_host
 from jzch._storage._offload import is_offloaded
 from jzch._trees import Path, path_of
@@ -102,7 +103,7 @@ def _storable(leaf: Any) -> Any:
 
 
 def _bits(leaf: Any) -> Any:
-    return jax.random.key_data(leaf) if _devices.is_key(leaf) else leaf
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
 def _is_large(array: Any) -> bool:

@@ -10,9 +10,10 @@ from jzch._base._contract import TableState
 from jzch._base._format import Head, Layout, Slot
 from jzch._base._mesh import to_host
 from jzch._inputs._padding import padded, round_up
-from jzch._ops import _resize, _stream
+from jzch._ops import _stream
 from jzch._ops._rows import Rows, put_all
 from jzch._storage import _heads
+from jzch._storage._placer import placed_as
 from jzch._storage._table import Table, arrays_of, with_arrays
 from jzch.interop._lazy_tensor import Array
 from jzch.interop._mappings import HeldIds
@@ -39,7 +40,7 @@ def fill(
     counted = 0 if saved.held.counts is None else clock
     members[member, Layout.SINCE] = (int(heads[own[0], Head.VERSION]) - counted) % 2**32
     arrays = arrays_of(stack)._replace(
-        heads=_resize.placed_as(stack.heads, heads), layout=_resize.placed_as(stack.layout, members)
+        heads=placed_as(stack.heads, heads), layout=placed_as(stack.layout, members)
     )
     return with_arrays(stack._spec, arrays), TableState(rows, links)
 

@@ -65,7 +65,7 @@ def clip_by_global_norm(max_norm: float) -> optax.GradientTransformation:
         >>> print(jzch.items(optax.apply_updates(table, updates))[1].round(3))
         [[-0.3  0.4]]
     """
-    _checks.hyperparameter("max_norm", max_norm, low=1e-30)
+    _checks.positive("max_norm", max_norm)
 
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         factor = max_norm / jnp.maximum(global_norm(grads), max_norm)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jzch._base._checks import is_key
 from jzch._base._contract import Control
 from jzch._base._format import MAX_STATE_WORDS
 from jzch._base._rules import PerRow
@@ -163,7 +164,7 @@ class _StateForm:
 
     def pack(self, state: Any) -> jax.Array:
         pairs = zip(jax.tree.leaves(state), self._leaves, strict=True)
-        cast = (leaf if _is_key(like) else jnp.asarray(leaf, like.dtype) for leaf, like in pairs)
+        cast = (leaf if is_key(like) else jnp.asarray(leaf, like.dtype) for leaf, like in pairs)
         return jnp.concatenate([*(_to_words(leaf).ravel() for leaf in cast), np.ones(1, np.uint32)])
 
     def unpack(self, words: jax.Array) -> Any:
@@ -181,10 +182,6 @@ def _outline(state: Any) -> Any:
     return tree, [(leaf.shape, is_float(leaf.dtype) or leaf.dtype) for leaf in leaves]
 
 
-def _is_key(leaf: Any) -> bool:
-    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def _carrier(dtype: Any) -> Any:
     """A type of whole words that holds every value of this one."""
     if dtype.itemsize >= 4:
@@ -193,14 +190,14 @@ def _carrier(dtype: Any) -> Any:
 
 
 def _to_words(leaf: jax.Array) -> jax.Array:
-    if _is_key(leaf):
+    if is_key(leaf):
         return jax.random.key_data(leaf)
     return jax.lax.bitcast_convert_type(leaf.astype(_carrier(leaf.dtype)), jnp.uint32)
 
 
 def _from_words(words: jax.Array, like: Any) -> jax.Array:
     words = words.reshape(jax.eval_shape(_to_words, like).shape)
-    if _is_key(like):
+    if is_key(like):
         return jax.random.wrap_key_data(words, dtype=like.dtype)
     return jax.lax.bitcast_convert_type(words, _carrier(like.dtype)).astype(like.dtype)
 

@@ -10,8 +10,8 @@ from jzch._ops._rows import Rows
 from jzch._storage._heads import Numbers
 from jzch._storage._records import Keys, ids_of
 from jzch.serving import _entries
+from jzch.serving._chosen import Chosen
 from jzch.serving._entries import Digest, Listed, Roster
-from jzch.serving._freeze import Chosen
 
 
 class Register:

@@ -12,6 +12,7 @@ import numpy as np
 import xxhash
 
 from jzch._base import _checks, _format
+from jzch._base._checks import is_key
 from jzch._base._contract import Coding
 from jzch._base._format import Distribution
 from jzch._ops._stream import BLOCK_BYTES
@@ -84,7 +85,7 @@ def columns_in(coding: Coding, blocks: Sequence[Words]) -> Columns:
 
 def entry_of(name: str, leaf: Any) -> Any:
     """Of a leaf that is no table."""
-    key = str(jax.random.key_impl(leaf)) if _model.is_key(leaf) else None
+    key = str(jax.random.key_impl(leaf)) if is_key(leaf) else None
     if isinstance(leaf, jax.Array | np.ndarray | np.generic):
         if key or jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool:
             array = _model.host_copy(leaf)

@@ -1,29 +1,22 @@
 """Makes the frozen form of a model."""
 
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from jzch import _trees
-from jzch._base import _checks, _mesh
-from jzch._base._contract import Coding, Held
-from jzch._base._format import Storage
-from jzch._ops import _stream
-from jzch._ops._rows import Rows
-from jzch._storage import _frozen, _heads, _placement, _records
+from jzch._base import _checks
+from jzch._base._checks import is_key
+from jzch._storage import _placement
 from jzch._storage._frozen import FrozenTable
-from jzch._storage._heads import Words
-from jzch._storage._readable import Readable
-from jzch._storage._table import Table, arrays_of
 from jzch.serving import _model
-from jzch.serving._stack import Seeded, Stack, Stocks
-from jzch.tiers._snapshot import Snapshot, snapshot_of
+from jzch.serving._chosen import Chosen, storage_named
+from jzch.serving._stack import Stocks
+from jzch.tiers._snapshot import snapshot_of
 
 _CALLER = "jzch.serving.freeze"
 
@@ -76,91 +69,6 @@ def freeze(
     return model.joined(leaves)
 
 
-def storage_named(dtype: Any) -> Storage:
-    name = getattr(dtype, "__name__", None) or getattr(dtype, "name", dtype)
-    return Storage[_checks.choice("dtype", name, [each.name.lower() for each in Storage]).upper()]
-
-
-class Chosen:
-    """The members that a table stands for, as the source of a frozen stack.
-
-    Attributes:
-        numbers: Of each of them in the table's own stack.
-    """
-
-    def __init__(self, name: str, table: Readable, storage: Storage) -> None:
-        spec, words = table._spec, _heads.members_of(table.layout)
-        self.name, self._table = name, table
-        self.numbers = range(len(spec.names)) if spec.selected is None else [spec.selected]
-        self.is_cache = False
-        if isinstance(table, Table):
-            heads = _model.host_copy(table.heads)
-            _heads.raise_fault(heads, words)
-            self.is_cache = _heads.is_cache(heads)
-        else:
-            _frozen.check_intact(table)
-        members = tuple(Seeded.of(spec.names[n], words[n]) for n in self.numbers)
-        coding = Coding(storage, table.features, table.dtype == jnp.bfloat16)
-        self.stack = Stack(coding, members, isinstance(table, FrozenTable) and table._spec.portable)
-
-    def encode(self, member: int, ids: _records.Keys, vectors: Any) -> Words:
-        name = _trees.member_path(self.name, self.stack.members[member].name)
-        return _records.encode(self.stack.coding, ids, vectors, name)
-
-    def by_member(self, rows: Rows) -> Iterator[tuple[int, Any]]:
-        """Each member that has some of these rows, and which those are."""
-        present = np.bincount(rows.members, minlength=len(self._table._spec.names))
-        for member, number in enumerate(self.numbers):
-            if count := present[number]:
-                yield member, slice(None) if count == len(rows.members) else rows.members == number
-
-    def blocks(self, tier: Snapshot | None) -> tuple[Iterator[Any], Iterator[Any]]:
-        """A live table's ids, and its records, for `Stocks.make`."""
-        read = self._reader(tier)
-
-        def own(vectors: bool) -> Iterator[tuple[int, Rows]]:
-            for rows in read(vectors):
-                yield from ((member, rows.pick(which)) for member, which in self.by_member(rows))
-
-        return (
-            ((member, rows.ids) for member, rows in own(False)),
-            ((member, self.encode(member, rows.ids, rows.weights)) for member, rows in own(True)),
-        )
-
-    def frozen_blocks(self) -> tuple[Iterator[Any], Iterator[Any]]:
-        """The same of a frozen table. Its records stay as they are, if the dtype does."""
-        table: Any = self._table
-        coding, held = table._spec.coding, _frozen.held_records(table)
-        own = [(member, each) for member, n in enumerate(self.numbers) for each in held[n]]
-
-        def recoded(member: int, records: Words) -> Words:
-            if coding == self.stack.coding:
-                return records
-            return self.encode(member, _records.ids_of(records), _records.decode(coding, records))
-
-        return (
-            ((member, _records.ids_of(records)) for member, records in own),
-            ((member, recoded(member, records)) for member, records in own),
-        )
-
-    def _reader(self, tier: Snapshot | None) -> Callable[[bool], Iterator[Rows]]:
-        table: Any = self._table
-        held = Held(arrays_of(table))
-        if not self.is_cache:
-            return lambda vectors: _stream.held_rows(held, None, vectors)
-        if tier is None:
-            raise ValueError(
-                f"The table {self.name!r} is the cache of a store, which has the rest of its ids. "
-                "Pass its Tier, as in freeze(tree, tier=tier)."
-            )
-        if not _mesh.is_local(table):
-            raise NotImplementedError(
-                f"The table {self.name!r} is tiered in several processes, whose stores {_CALLER} "
-                "cannot read. Restore a checkpoint of it in one process, and freeze that."
-            )
-        return tier.contents(self.name, held).rows
-
-
 def _copy(leaf: Any, sharding: NamedSharding | None) -> Any:
     """A copy, since the trainer may donate its own."""
     if not isinstance(leaf, jax.Array):
@@ -168,5 +76,5 @@ def _copy(leaf: Any, sharding: NamedSharding | None) -> Any:
     if sharding is not None:
         own = _model.mesh_sharding(leaf)
         sharding = own if own and own.mesh == sharding.mesh else NamedSharding(sharding.mesh, P())
-    key = jax.random.key_impl(leaf) if _model.is_key(leaf) else None
+    key = jax.random.key_impl(leaf) if is_key(leaf) else None
     return _model.on_devices(_model.host_copy(leaf), key, sharding)

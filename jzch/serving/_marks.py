@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jzch._backend.jax._hash import mix32
+from jzch._backend import mix32
 from jzch._base import _format, _mesh
 from jzch._base._format import Slot
 from jzch._base._habits import standard_promotion

@@ -7,16 +7,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from flax.core import meta
 from jax.sharding import Mesh, NamedSharding, Sharding
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
 from jzch import _trees
 from jzch._base import _checks, _mesh
+from jzch._base._checks import is_key
 from jzch._base._contract import TableState
 from jzch._storage._placer import Placer
+from jzch._storage._table import out_of_box
 
 # The way to a leaf, as a file has it: a dict's key as it is, and a list's index in a list.
 Route = list[Any]
@@ -127,10 +127,6 @@ def mesh_sharding(leaf: Any) -> NamedSharding | None:
     return sharding if on_mesh else None
 
 
-def is_key(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def host_copy(array: Any) -> np.ndarray[Any, Any]:
     """Of a random key, its bits."""
     with jax.set_mesh(None):
@@ -149,7 +145,7 @@ def on_devices(array: np.ndarray[Any, Any], key: Any, sharding: Sharding | None)
 
 
 def _is_table(node: Any) -> bool:
-    return _trees.is_table(node.value if isinstance(node, meta.Partitioned) else node)
+    return _trees.is_table(out_of_box(node))
 
 
 def _abstract(leaf: Any) -> Any:

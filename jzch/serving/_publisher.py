@@ -16,16 +16,16 @@ from jax.typing import DTypeLike
 from jzch import _trees
 from jzch._base import _checks, _mesh
 from jzch._base._contract import Held
+from jzch._base._files import local_path
 from jzch._ops import _stream
 from jzch._storage import _heads
 from jzch._storage._table import Table, arrays_of, check_table
 from jzch.serving import _entries
 from jzch.serving._changes import Register
+from jzch.serving._chosen import Chosen, storage_named
 from jzch.serving._entries import Listed
-from jzch.serving._freeze import Chosen, storage_named
 from jzch.serving._marks import Marks
 from jzch.serving._model import Model
-from jzch.serving._saving import local_path
 from jzch.serving._versions import Latest, Versions
 
 _CALLER = "Publisher.publish"
@@ -91,7 +91,7 @@ class Publisher:
     ) -> None:
         self._storage = storage_named(dtype)
         self._whole_every = _checks.whole("whole_every", whole_every, 1, 10_000)
-        self._versions = Versions(local_path(folder))
+        self._versions = Versions(local_path(folder, "jzch.serving"))
         self._lock = filelock.FileLock(self._versions.folder / "publisher.lock", thread_local=False)
         self._chain: _Chain | None = None
         self._locked: os.stat_result | None = None

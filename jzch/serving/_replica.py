@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jzch._base._contract import Coding
+from jzch._base._files import local_path
 from jzch._storage._records import ids_of
 from jzch.serving import _entries, _model, _tensors
 from jzch.serving._entries import Digest, Listed, Roster
 from jzch.serving._model import Template
-from jzch.serving._saving import Mould, local_path
+from jzch.serving._mould import Mould
 from jzch.serving._stack import Edits, Stocks
 from jzch.serving._versions import Latest, Versions
 
@@ -56,7 +57,7 @@ class Replica:
     """
 
     def __init__(self, folder: str | os.PathLike[str], like: Any = None) -> None:
-        self._versions = Versions(local_path(folder))
+        self._versions = Versions(local_path(folder, "jzch.serving"))
         self._like = None if like is None else Template(like, "jzch.serving.Replica")
         shardings = self._like.shardings if self._like else ()
         if not all(each is None or each.is_fully_addressable for each in shardings):

@@ -20,7 +20,6 @@ from jzch._storage._records import Keys
 from jzch._storage._spec import tag_of
 from jzch.serving._stock import Plan, Revision, Stock, shard_of
 
-_SEED = slice(Layout.SEED_LOW, Layout.SEED_HIGH + 1)
 _SPREAD = slice(Layout.INIT_OFFSET, Layout.INIT_SCALE + 1)
 
 
@@ -35,11 +34,11 @@ class Seeded(NamedTuple):
     def of(cls, name: str, words: Words) -> "Seeded":
         """From its words in `layout`."""
         init = Init(Distribution(words[Layout.INIT]), *words[_SPREAD].view(np.float32).tolist())
-        return cls(name, words[_SEED].view(np.uint64).item(), init)
+        return cls(name, words[_format.SEED_WORDS].view(np.uint64).item(), init)
 
     def words(self) -> Words:
         words = np.zeros(_format.MEMBER_WORDS, np.uint32)
-        words[_SEED].view(np.uint64)[:] = self.seed
+        words[_format.SEED_WORDS].view(np.uint64)[:] = self.seed
         words[_SPREAD].view(np.float32)[:] = self.init._offset, self.init._scale
         words[Layout.INIT], words[Layout.NAME] = self.init._kind, tag_of(self.name)
         words[Layout.SEAL] = _format.SEAL

@@ -11,7 +11,7 @@ import numpy as np
 
 from jzch import _trees
 from jzch._base._contract import Batch, Held
-from jzch._base._mesh import to_host
+from jzch._base._mesh import is_local, to_host
 from jzch._inputs import _batch
 from jzch._inputs._bags import Bags
 from jzch._inputs._ids import Ids
@@ -36,7 +36,7 @@ class Targets:
             raise TypeError(f"{caller} found no jzch.Table in {type(params).__name__}.")
         arrays = [table.weights for table in self.tables.values()]
         check_concrete(arrays)
-        self.shared = not all(getattr(each, "is_fully_addressable", True) for each in arrays)
+        self.shared = not is_local(arrays)
 
     def batches(self, ids: Any) -> dict[int, Batch]:
         """All the ids for each table that `ids` names, flat and on the host."""

@@ -65,8 +65,8 @@ class Tier:
 
         It donates the table and its state, so use the ones it returns. If it raises, they are
         still valid; a Ctrl-C that comes too late for that is raised after it returns. From then
-        on, a write to an id that was not fetched is an error. So is a lookup on one CPU device; on
-        a mesh or a GPU it gives NaN.
+        on, a write to an id that was not fetched is an error. So is a lookup by the native
+        kernels on one CPU device; any other gives NaN.
 
         Args:
             table: A Table with `eviction=None`, a tree of parameters, or an NNX model.

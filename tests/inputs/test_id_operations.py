@@ -9,6 +9,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from support.harness import listed
 from support.meshes import each_layout
 
 import jzch
@@ -17,10 +18,6 @@ import jzch
 POOL = [None, 0, 1, 2**32, 2**32 + 1, 2**31, 2**63, 2**63 + 1, 2**64 - 1, 2**32 - 1]
 
 anywhere = pytest.mark.parametrize("run", [lambda f: f, jax.jit], ids=["host", "jit"])
-
-
-def listed(ids):
-    return np.where(ids.present, ids.to_numpy().astype(object), None).tolist()
 
 
 def draw(rng, n):

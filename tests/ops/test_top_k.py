@@ -9,7 +9,15 @@ import numpy as np
 import optax
 import pytest
 from jax.sharding import PartitionSpec as P
-from support.harness import KERNEL_ERRORS, UNIT_SGD, apply, assert_close, normal, random_keys
+from support.harness import (
+    KERNEL_ERRORS,
+    UNIT_SGD,
+    apply,
+    assert_close,
+    listed,
+    normal,
+    random_keys,
+)
 from support.marks import slow_except
 from support.meshes import LAYOUTS, ONE, WIDTH, each_layout
 from support.served import DTYPES, KEYS, Net
@@ -36,10 +44,6 @@ def expected(held, queries, k, exclude=None):
         scores[i, : len(order)] = row[order]
         ids.append(keys[order].tolist() + [None] * (k - len(order)))
     return scores.astype(np.float32), ids
-
-
-def listed(ids):
-    return np.where(ids.present, ids.to_numpy().astype(object), None).tolist()
 
 
 def assert_finds(found, wanted):

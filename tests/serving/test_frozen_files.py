@@ -3,6 +3,7 @@
 import collections
 import json
 import os
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -148,8 +149,9 @@ def test_misuse_is_named_and_leaves_the_old_file(tmp_path):
         load(tmp_path / "none")
     with pytest.raises(IsADirectoryError):
         load(tmp_path)
-    with pytest.raises(ValueError, match="local or mounted"):
-        save("gs://bucket/file", freeze(table))
+    for url in ("gs://bucket/file", Path("gs://bucket/file")):
+        with pytest.raises(ValueError, match="local or mounted"):
+            save(url, freeze(table))
     safetensors.numpy.save_file({"w": np.ones(2)}, other := tmp_path / "other")
     with pytest.raises(ValueError, match="did not write it"):
         load(other)

@@ -77,6 +77,10 @@ def train(tx, table, state, batch, cotangent, combiner=None):
     return apply(tx, table, state, jzch.lookup_grad(table, batch, cotangent, combiner=combiner))
 
 
+def listed(ids):
+    return np.where(ids.present, ids.to_numpy().astype(object), None).tolist()
+
+
 def held(table):
     return set(jzch.items(table)[0].tolist())
 

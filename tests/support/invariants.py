@@ -1,6 +1,6 @@
 """Checks a table's arrays against the format in csrc/common: layout.h, hash.h and index.h.
 
-This is the only test code that knows the format. It reads it with NumPy, not through a kernel.
+It restates the format in NumPy, and shares no code with jzch.
 """
 
 import numpy as np

@@ -94,3 +94,13 @@ def linen_variables(net):
         table = _trained(many.table(params["many"], name), seed)
         params["many"] = many.with_table(params["many"], name, table)
     return variables
+
+
+def assign(table, keys, vectors):
+    rows = np.zeros((256, table.features), np.float32)
+    rows[: len(keys)] = vectors
+    return jzch.insert(table, padded(keys, 256), rows)
+
+
+def version(folder, number):
+    return folder / f"version-{number:012d}.safetensors"

@@ -10,8 +10,7 @@ from jzch._backend.jax._blocks import Pace, Spots, at, compact, get
 from jzch._backend.jax._hash import Routed, route
 from jzch._backend.jax._sort import sort
 from jzch._backend.jax._sums import Sums
-from jzch._base._contract import Batch, Merged
-from jzch._base._symbols import at_least_one
+from jzch._base._contract import Batch, Merged, owners_of
 
 
 class Groups(NamedTuple):
@@ -33,12 +32,6 @@ class Groups(NamedTuple):
     def present(self) -> jax.Array:
         """Of each place of `order`."""
         return self.runs < len(self.runs)
-
-
-def owners_of(batch: Batch, bags: int) -> jax.Array:
-    if batch.owners is not None:
-        return batch.owners
-    return jnp.arange(batch.low.size, dtype=jnp.int32) // at_least_one(batch.low.size // bags)
 
 
 def in_bags(batch: Batch, bags: int) -> Batch:

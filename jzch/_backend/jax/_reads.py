@@ -9,11 +9,11 @@ import jax.numpy as jnp
 
 from jzch._backend.jax import _index
 from jzch._backend.jax._blocks import Pace, Spots, at, for_each, get, once, zero_after
-from jzch._backend.jax._groups import in_bags, owners_of
+from jzch._backend.jax._groups import in_bags
 from jzch._backend.jax._hash import Routed, route
 from jzch._backend.jax._sums import Sums
 from jzch._backend.jax._vectors import initial
-from jzch._base._contract import Batch, Located, Pooled, TableArrays
+from jzch._base._contract import Batch, Located, Pooled, TableArrays, owners_of
 from jzch._base._format import HELD, Head, is_sealed
 
 

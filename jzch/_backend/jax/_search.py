@@ -9,11 +9,11 @@ import numpy as np
 from jax import lax
 
 from jzch._backend.jax._blocks import Pace, at, get, once
-from jzch._backend.jax._groups import in_bags, owners_of
+from jzch._backend.jax._groups import in_bags
 from jzch._backend.jax._holdings import Holdings
 from jzch._backend.jax._reads import token_after
 from jzch._base import _loops
-from jzch._base._contract import Batch, Coding, FrozenArrays, Picked, TableArrays
+from jzch._base._contract import Batch, Coding, FrozenArrays, Picked, TableArrays, owners_of
 from jzch._base._symbols import at_least_one, is_symbolic
 
 f32, u32 = np.float32, np.uint32

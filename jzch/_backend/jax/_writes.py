@@ -13,7 +13,7 @@ from jzch._backend.jax._ledger import Bookkeeping, Ledger, touches
 from jzch._backend.jax._updates import update_rows
 from jzch._backend.jax._vectors import initial, rounded, writable
 from jzch._base import _format, _moves
-from jzch._base._contract import Action, Control, Held, Part, Policies
+from jzch._base._contract import Action, Control, Held, Part, Policies, owners_of
 from jzch._base._format import (
     FRESH,
     HELD,
@@ -303,7 +303,7 @@ class Write:
         return self.phases & u32(phase) != 0
 
     def _last_bags(self) -> jax.Array:
-        return get(_groups.owners_of(self.part.batch, len(self.part.values)), self.groups.last)
+        return get(owners_of(self.part.batch, len(self.part.values)), self.groups.last)
 
     def _ranks(self, chosen: jax.Array, tally: jax.Array) -> jax.Array:
         """Each chosen id's place among those of its segment, in order of hash."""

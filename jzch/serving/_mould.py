@@ -1,0 +1,77 @@
+"""Puts the leaves of a file into a model like the user's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jzch import _trees
+from jzch._storage._frozen import FrozenTable
+from jzch._storage._spec import chosen_numbers
+from jzch.serving import _model
+from jzch.serving._entries import Dense, Listed
+from jzch.serving._model import Route, Template
+from jzch.serving._stack import Stocks
+
+
+class Mould:
+    """It checks that the entries fit `like`."""
+
+    def __init__(self, routes: list[Route], entries: Sequence[Any], like: Template | None) -> None:
+        self._routes, self._like = routes, like
+        self._likes: list[Any] = [None] * len(routes)
+        self._shardings: list[Any] = [None] * len(routes)
+        if like is None:
+            return
+        saved = {_model.route_key(route): i for i, route in enumerate(routes)}
+        wanted = list(map(_model.route_key, like.routes))
+        if saved.keys() != {*wanted}:
+            lacking, extra = (
+                sorted(".".join(key) or "a bare leaf" for key in keys)
+                for keys in ({*wanted} - saved.keys(), saved.keys() - {*wanted})
+            )
+            raise ValueError(
+                f"`like` does not fit what was saved: only it has {lacking}, and only the file has "
+                f"{extra}."
+            )
+        self._order = [saved[key] for key in wanted]
+        for n, (i, name, leaf) in enumerate(zip(self._order, like.names, like.leaves, strict=True)):
+            self._likes[i], self._shardings[i] = leaf, like.shardings[n]
+            if (has := _form(entries[i])) != (wants := _form(leaf)):
+                raise ValueError(f"{name!r} was saved as {has}, but `like` has {wants}.")
+
+    def made(self, i: int, entry: Any, roomy: bool = False, after: Stocks | None = None) -> Any:
+        """A leaf, from its entry in a whole file. A table is still on the host."""
+        like, sharding = self._likes[i], self._shardings[i]
+        if isinstance(entry, Listed):
+            stack, rosters = entry.stack, list(enumerate(entry.rosters))
+            if isinstance(like, FrozenTable) and like._spec.portable:
+                stack = stack._replace(portable=True)
+            ids = ((n, roster.columns["ids"]) for n, roster in rosters)
+            records = ((n, b) for n, roster in rosters for b in roster.records(stack.coding))
+            return Stocks.make(stack, ids, records, sharding, roomy, after)
+        if not isinstance(entry, Dense):
+            return entry
+        if entry.on_host or jax.dtypes.canonicalize_dtype(entry.array.dtype) != entry.array.dtype:
+            return entry.array  # A device would cut 64 bits to 32.
+        return _model.on_devices(entry.array, entry.key, sharding)
+
+    def filled(self, leaves: Sequence[Any]) -> Any:
+        leaves = [leaf.table() if isinstance(leaf, Stocks) else leaf for leaf in leaves]
+        if self._like is None:
+            return _model.nested(self._routes, leaves)
+        return self._like.joined([leaves[i] for i in self._order])
+
+
+def _form(leaf: Any) -> str:
+    """What must be the same in an entry and in a leaf of `like`."""
+    if isinstance(leaf, Listed):
+        names, features = [member.name for member in leaf.stack.members], leaf.stack.coding.features
+    elif _trees.is_table(leaf):
+        spec, features = leaf._spec, leaf.features
+        names = [spec.names[n] for n in chosen_numbers(spec)]
+    elif isinstance(leaf, Dense):
+        return f"shape {leaf.array.shape[: -1 if leaf.key else None]}"
+    else:
+        return f"shape {tuple(getattr(leaf, 'shape', ()))}"
+    return f"{f'the tables {names}' if any(names) else 'a table'} of width {features}"
