@@ -64,8 +64,7 @@ add_library(jzch_cpu_kernels OBJECT csrc/cpu/admit.cc csrc/cpu/frozen.cc csrc/cp
 target_link_libraries(jzch_cpu_kernels PUBLIC jzch_options)
 # Clang's `flatten` goes one call deep, which would leave the loops below it without AVX. See simd.h.
 if(CMAKE_CXX_COMPILER_ID MATCHES "Clang|IntelLLVM" AND NOT JZCH_SANITIZE)
-  target_compile_options(jzch_cpu_kernels PRIVATE "SHELL:-mllvm -inline-threshold=100000"
-                                                  "SHELL:-mllvm -inline-cold-callsite-threshold=100000")
+  target_compile_options(jzch_cpu_kernels PRIVATE "SHELL:-mllvm -inline-threshold=100000")
 endif()
 
 jzch_library(jzch_cpu csrc/cpu/handlers.cc)

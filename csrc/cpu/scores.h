@@ -67,9 +67,11 @@ class Scorer {
   static constexpr int32_t kPanel = 2 * kLanes;
   using Lanes = typename Register<kLanes>::Floats;
 
-  // Marks the queries whose bars a score reaches, and returns whether there are any.
-  bool ScoreTile(int64_t query, int64_t place, float (&scores)[kRows][kPanel],
-                 int32_t (&reached)[kPanel]) const {
+  // Marks the queries whose bars a score reaches, and returns whether there are any. Clang 14 would
+  // leave one of its calls, whose products would then be scalar.
+  __attribute__((always_inline)) bool ScoreTile(int64_t query, int64_t place,
+                                                float (&scores)[kRows][kPanel],
+                                                int32_t (&reached)[kPanel]) const {
     const int64_t width = width_;
     const float* panel = &panels_[query * width];
     const float* rows = vector(place);
