@@ -40,7 +40,8 @@ def main() -> None:
 def url_of(source: str) -> str:
     if source == "git":
         commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True)
-        return f"git+{ROOT.as_uri()}@{commit.strip()}"
+        url = ROOT.as_uri().replace("file://", "file://localhost", 1)  # pip 23 wants a host.
+        return f"git+{url}@{commit.strip()}"
     if len(wheels := [*ROOT.glob("dist/*.whl")]) != 1:
         sys.exit("error: dist/ must hold one wheel, as after `make wheel`.")
     return wheels[0].as_uri()

@@ -54,8 +54,9 @@ class Scorer {
           if (reached[lane] == 0) continue;
           float& bar = bars_[query + lane];
           for (int32_t row = 0; row < Min(kRows, size - place); ++row) {
-            if (!(scores[row][lane] < bar))
+            if (!(scores[row][lane] < bar)) {
               bar = offer(query + lane, place + row, scores[row][lane]);
+            }
           }
         }
       }
