@@ -106,7 +106,7 @@ class Scorer {
   }
 
   static void AddProduct(Lanes& sum, const Lanes& column, float factor) {
-    Lanes result;
+    Lanes result = {};
 #pragma GCC unroll 16
     for (int lane = 0; lane < kLanes; ++lane) result[lane] = fmaf(column[lane], factor, sum[lane]);
     sum = result;
