@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,19 @@ def pytest_itemcollected(item):
         item.add_marker("slow")
     if item.get_closest_marker("native") and os.environ.get("JZCH_BACKEND") == "jax":
         item.add_marker(pytest.mark.skip("is about the native kernels"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """rocksdict has no release for Python 3.15, so there the tests that open a DiskStore skip."""
+    report = yield
+    if (
+        call.excinfo
+        and sys.version_info >= (3, 15)
+        and "needs rocksdict" in str(call.excinfo.value)
+    ):
+        report.outcome, report.longrepr = "skipped", (*item.location[:2], "needs rocksdict")
+    return report
 
 
 @pytest.fixture(autouse=True)
