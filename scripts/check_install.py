@@ -1,7 +1,6 @@
 """Installs jzch as a user would, outside the checkout, and runs the README's example.
 
-Each source gets a fresh environment on the oldest jax, and another on the newest. Where NNX cannot
-be imported, the examples for Linen and plain JAX run, and then the README's with the `nnx` extra.
+Each source gets a fresh environment on the oldest jax, and another on the newest.
 """
 
 import argparse
@@ -16,7 +15,6 @@ from pathlib import Path
 
 SCRIPT = Path(__file__).resolve()
 ROOT = SCRIPT.parents[1]
-WITHOUT_NNX = 3  # The exit status of `--installed` when all passed, but not the README's example.
 
 
 def main() -> None:
@@ -27,7 +25,8 @@ def main() -> None:
     parser.add_argument("--installed", action="store_true", help="only try this Python's jzch")
     options = parser.parse_args()
     if options.installed:
-        sys.exit(0 if run_examples() else WITHOUT_NNX)
+        run_example()
+        return
     if not (options.oldest or options.newest) or {*options.sources} - {"wheel", "git"}:
         parser.error("name --oldest or --newest, and for a source, wheel or git")
     for url in map(url_of, options.sources or ["wheel", "git"]):
@@ -58,36 +57,27 @@ def try_in_a_new_environment(python: str, url: str, *pins: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run([python, "-m", "venv", folder], check=True)
         own = [f"{folder}/bin/python", "-I"]
-        for name in ("jzch", "jzch[nnx]"):
-            install = ["-m", "pip", "install", "-q", "--no-compile", f"{name} @ {url}", *pins]
-            subprocess.run([*own, *install], check=True, cwd=folder)
-            status = subprocess.run([*own, SCRIPT, "--installed"], cwd=folder).returncode
-            if status != WITHOUT_NNX:
-                break
-    if status:
-        sys.exit(f"error: the README's example did not run with {name} @ {url}.")
+        install = ["-m", "pip", "install", "-q", "--no-compile", f"jzch @ {url}", *pins]
+        for command in (install, [str(SCRIPT), "--installed"]):
+            subprocess.run([*own, *command], check=True, cwd=folder)
 
 
-def run_examples() -> bool:
-    """Returns whether the README's was among them. A failure raises."""
+def run_example() -> None:
+    """NNX must also import, or say why it cannot. A failure raises."""
     os.environ["JZCH_BACKEND"] = "native"  # So a build with no kernels does not pass.
     jax, jzch = map(importlib.import_module, ("jax", "jzch"))
     if Path(str(jzch.__file__)).parent == ROOT / "jzch":
         sys.exit("error: jzch is imported from the checkout, and not from an installation.")
-    page = "README.md"
+    text = (ROOT / "README.md").read_text("utf-8")
+    (example,) = re.findall(r"^```python\n(.*?)^```$", text, re.DOTALL | re.MULTILINE)
+    exec(compile(example, "README.md", "exec"), {"__name__": "__main__"})
+    print(f"The README's example ran on Python {sys.version.split()[0]} and jax {jax.__version__}.")
     try:
         importlib.import_module("jzch.nnx")
     except ImportError as error:
         if f"flax.nnx, which cannot be imported with jax {jax.__version__}" not in str(error):
             raise
         print(error)
-        page = "docs/concepts.md"
-    text = (ROOT / page).read_text("utf-8")
-    if not (blocks := re.findall(r"^```python\n(.*?)^```$", text, re.DOTALL | re.MULTILINE)):
-        sys.exit(f"error: {page} has no example.")
-    exec(compile("".join(blocks), page, "exec"), {"__name__": "__main__"})
-    print(f"The code of {page} ran on Python {sys.version.split()[0]} and jax {jax.__version__}.")
-    return page == "README.md"
 
 
 if __name__ == "__main__":

@@ -59,17 +59,12 @@ struct Router {
     return segment < static_cast<uint32_t>(segments) ? static_cast<int32_t>(segment) : kNone;
   }
 
-  // The segment of a member's hash, or kNone.
-  JZCH_HD int32_t SegmentOf(int32_t member, uint64_t hash) const {
-    return Has(member) ? SegmentAt(PositionOf(members[member], hash)) : kNone;
-  }
-
   // The entry's segment, or kNone if it is missing. Sets `hash` unless it is.
   JZCH_HD int32_t Route(const Batch& batch, int64_t entry, uint64_t& hash) const {
     const int32_t member = batch.members[entry];
     if (!Has(member)) return kNone;
     hash = Hash(members[member], batch.id(entry));
-    return SegmentOf(member, hash);
+    return SegmentAt(PositionOf(members[member], hash));
   }
 };
 

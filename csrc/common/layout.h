@@ -126,6 +126,10 @@ struct Table {
   int32_t sketch_lines = 0;  // In each segment.
 };
 
+JZCH_HD int64_t RowBytes(const Table& table) {
+  return int64_t{table.width} * (table.narrow ? 2 : 4);
+}
+
 JZCH_HD bool IsSealed(const Table& table) {
   const uint32_t seal = table.members[0].seal;
   return seal == kSeal || seal == 0;

@@ -61,7 +61,7 @@ void WidenRow(const T* __restrict row, int32_t width, float* __restrict vector) 
 }
 
 void FetchRow(const Table& table, int64_t row) {
-  const int64_t bytes = int64_t{table.width} * (table.narrow ? 2 : 4);
+  const int64_t bytes = RowBytes(table);
   Prefetch(static_cast<const char*>(table.weights) + row * bytes, bytes);
 }
 

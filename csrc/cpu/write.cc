@@ -110,7 +110,7 @@ void FetchSegment(const WriteCall& call, const Partition& partition, int32_t seg
   constexpr int32_t kSmall = 128;
   const Table& table = call.table;
   if (call.batch.hints == nullptr || partition.size(segment) > kSmall) return;
-  const int64_t row_bytes = int64_t{table.width} * (table.narrow ? 2 : 4);
+  const int64_t row_bytes = RowBytes(table);
   Prefetch(&table.heads[segment], sizeof(Head));
   partition.ForEach(segment, [&](int32_t i) {
     const Entry& entry = partition.entries()[i];
@@ -180,7 +180,7 @@ void Write(const Workers& workers, const WriteCall& call) {
 
   // A restored or copied table did not come from Zero.
   const size_t rows = size_t{1} * table.segments * table.rows;
-  AdviseHugePages(table.weights, rows * table.width * (table.narrow ? 2 : 4));
+  AdviseHugePages(table.weights, rows * RowBytes(table));
   AdviseHugePages(table.slots, rows * sizeof(Slot));
   AdviseHugePages(table.index, sizeof(Bucket) * table.segments * table.buckets);
   AdviseHugePages(call.state, rows * call.state_width * sizeof(uint32_t));

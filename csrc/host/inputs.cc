@@ -1,5 +1,5 @@
-// Makes the arrays of jzch.ids and jzch.bags, each in one pass. jzch/ffi/_id_arrays.py checks the
-// sizes.
+// Makes the arrays of jzch.ids and jzch.bags, each in one pass. jzch/ffi/_id_arrays.py gives the
+// preconditions.
 #include <algorithm>
 #include <cstdint>
 #include <numeric>

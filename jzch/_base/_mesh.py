@@ -1,13 +1,10 @@
 """Finds the mesh that a table is on, and runs a function on each of its devices."""
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -151,41 +148,6 @@ def axes_of(array: Any) -> tuple[str, ...]:
     """Those that a concrete array's first dimension is split over."""
     sharding = getattr(array, "sharding", None)
     return leading_axes(sharding) if isinstance(sharding, NamedSharding) else ()
-
-
-def is_local(tree: Any) -> bool:
-    """Whether this process has all of every array."""
-    return all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(tree))
-
-
-def to_host(array: Any) -> np.ndarray[Any, Any]:
-    """The whole array. If other processes hold part of it, they must all make this call."""
-    if is_local(array):
-        return np.asarray(array)
-    return multihost_utils.process_allgather(array, tiled=True)
-
-
-def first_shard(array: Any) -> np.ndarray[Any, Any]:
-    """A copy of what this process's first device has. A view would prevent donation."""
-    return np.array(array.addressable_data(0) if isinstance(array, jax.Array) else array)
-
-
-def from_all(value: Any) -> np.ndarray[Any, Any]:
-    """Each process's value, stacked. They must all make this call."""
-    with jax.set_mesh(None):
-        return multihost_utils.process_allgather(value)
-
-
-@contextlib.contextmanager
-def together(shared: bool, what: str) -> Iterator[None]:
-    """Work of one process. If any fails at it, all raise, and none waits in the next collective."""
-    failed = True
-    try:
-        yield
-        failed = False
-    finally:
-        if shared and len(failures := np.flatnonzero(from_all(np.int32(failed)))) and not failed:
-            raise ValueError(f"{what} failed in process {failures[0]}; see its error.")
 
 
 def _names(axes: Any) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 from jzch._base import _checks
 from jzch._base._contract import owners_of
-from jzch._base._mesh import to_host
+from jzch._base._hosts import to_host
 from jzch._inputs import _batch
 from jzch._inputs._ids import Ids
 from jzch._ops._sparse_grad import SparseGrad, check_single, is_sparse_grad

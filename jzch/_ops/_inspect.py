@@ -14,7 +14,7 @@ from jzch import _trees
 from jzch._base import _checks
 from jzch._base._contract import Held
 from jzch._base._format import Policy
-from jzch._base._mesh import to_host
+from jzch._base._hosts import to_host
 from jzch._ops import _grad_rows, _stream
 from jzch._ops._rows import Rows
 from jzch._storage import _frozen, _heads, _records

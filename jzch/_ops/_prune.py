@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jzch._base import _checks, _format, _loops, _mesh
+from jzch._base import _checks, _format, _hosts, _loops, _mesh
 from jzch._base._contract import Batch, Control, TableArrays
 from jzch._base._faults import explain
 from jzch._base._format import Edit, Head, Slot
@@ -44,7 +44,7 @@ def prune(
     table = check_table(table, "jzch.prune")
     if idle is None and min_touches is None:
         raise ValueError("jzch.prune needs idle, min_touches or both.")
-    if _checks.is_concrete(table) and _heads.is_cache(_mesh.to_host(table.heads)):
+    if _checks.is_concrete(table) and _heads.is_cache(_hosts.to_host(table.heads)):
         # Most backends could only record it.
         raise ValueError(f"jzch: {explain(_format.Fault.ONLY_CACHE)}")
     limits = (

@@ -12,7 +12,7 @@ import numpy as np
 from jzch._base import _format
 from jzch._base._contract import TableArrays
 from jzch._base._format import Head, Layout, Link
-from jzch._base._mesh import to_host
+from jzch._base._hosts import to_host
 from jzch._ops import _rows
 from jzch._ops._rows import Rows
 from jzch._storage._heads import Words, homes, is_cache, population, sizes

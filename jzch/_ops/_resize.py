@@ -11,7 +11,7 @@ from jzch import _trees
 from jzch._base import _checks, _format, _rules
 from jzch._base._contract import NO_STATE, Held, TableState
 from jzch._base._format import Head, Policy, Slot
-from jzch._base._mesh import to_host
+from jzch._base._hosts import to_host
 from jzch._ops import _rehash, _stream
 from jzch._ops._prune import touches
 from jzch._storage import _config, _create, _geometry, _heads, _offload, _placement

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jzch._base import _checks, _mesh
+from jzch._base import _checks, _hosts
 from jzch._base._faults import explain
 from jzch._base._format import MAX_BATCH, Fault
 from jzch._base._habits import standard_promotion
@@ -142,7 +142,7 @@ def _whole(table: Readable, caller: str) -> Readable:
     tiered = table._spec.read_only
     if _checks.is_concrete(table):
         _heads.check_seal(_heads.members_of(table.layout))
-        tiered |= _heads.is_cache(_mesh.first_shard(table.heads))
+        tiered |= _heads.is_cache(_hosts.first_shard(table.heads))
     if tiered:
         raise ValueError(f"{caller}: {explain(Fault.NOT_WHOLE)}")
     return table

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
-from jzch._base import _format, _mesh
+from jzch._base import _format, _hosts, _mesh
 from jzch._base._contract import Held
 from jzch._base._format import Head
 from jzch._inputs import _padding
@@ -85,7 +85,7 @@ def held_rows(held: Held, segments: Numbers | None = None, vectors: bool = True)
     while True:
         # Not across a yield, where the caller's code runs.
         with jax.set_mesh(None), jax.transfer_guard_host_to_device("allow"):
-            rows = jax.tree.map(_mesh.to_host, next(blocks, None))
+            rows = jax.tree.map(_hosts.to_host, next(blocks, None))
         if rows is None:
             return
         yield rows.held()
@@ -110,7 +110,7 @@ def _gathered(held: Held, places: Numbers) -> Rows:
         rank = np.arange(len(places)) - np.searchsorted(shard, shard)
         spots = np.full((source.shards, _padding.round_up(int(rank.max()) + 1)), -1, np.int32)
         spots[shard, rank] = row
-        rows = jax.tree.map(_mesh.to_host, _take_own(axes, held, spots.reshape(-1)))
+        rows = jax.tree.map(_hosts.to_host, _take_own(axes, held, spots.reshape(-1)))
     return rows.pick(shard * spots.shape[1] + rank)
 
 
@@ -172,8 +172,8 @@ class _OnHost(Live):
         super().__init__(held, (), vectors)
         arrays = held.arrays
         wanted = Rows(arrays.slots, None, arrays.weights if vectors else None, held.state.rows)
-        self._flat = jax.tree.map(lambda a: _mesh.to_host(a).reshape(-1, a.shape[-1]), wanted)
-        layout, heads = map(_mesh.to_host, (arrays.layout, arrays.heads))
+        self._flat = jax.tree.map(lambda a: _hosts.to_host(a).reshape(-1, a.shape[-1]), wanted)
+        layout, heads = map(_hosts.to_host, (arrays.layout, arrays.heads))
         self._members = _format.members_at(layout[0], heads[:, Head.POSITION])
 
     def take(self, places: Numbers, length: int) -> Rows:

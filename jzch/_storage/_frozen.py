@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jzch._base import _format, _mesh
+from jzch._base import _format, _hosts
 from jzch._base._checks import leaf_fault
 from jzch._base._contract import Coding, FrozenArrays
 from jzch._base._format import FrozenLayout, Layout
@@ -122,7 +122,7 @@ def check_intact(table: FrozenTable) -> None:
 
 def held_records(table: FrozenTable) -> list[list[_heads.Words]]:
     """Each member's records, in blocks. Those of one CPU device are views."""
-    spans, records = _spans(table), _mesh.to_host(table.records)
+    spans, records = _spans(table), _hosts.to_host(table.records)
     held: list[list[_heads.Words]] = [[] for _ in table._spec.names]
     for shard, member in np.ndindex(spans.shape[:2]):
         held[member] += _records.in_blocks(records[shard, slice(*spans[shard, member])])
@@ -137,7 +137,7 @@ def sizes(table: FrozenTable) -> _heads.Numbers:
 def _spans(table: FrozenTable) -> _heads.Numbers:
     """[shards, members, 2]: the rows at which each one's records start and end."""
     check_intact(table)
-    index, layout = map(_mesh.to_host, (table.index, table.layout))
+    index, layout = map(_hosts.to_host, (table.index, table.layout))
     shelves = layout[..., [FrozenLayout.FIRST, FrozenLayout.SHELVES]].cumsum(-1, np.int64)
     return index[np.arange(len(index))[:, None, None], shelves, -1].astype(np.int64)
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from jzch._base import _format, _mesh
+from jzch._base import _format, _hosts
 from jzch._base._faults import explain
 from jzch._base._format import Fault, Head, Layout
 from jzch._storage import _placement
@@ -52,7 +52,7 @@ def homes(members: Words) -> list[Numbers]:
 
 def members_of(layout: Any) -> Words:
     """One row of a table's `layout`, all of which are alike."""
-    return _mesh.first_shard(layout)[0]
+    return _hosts.first_shard(layout)[0]
 
 
 def check_seal(members: Words) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jzch._base._contract import TableArrays, TableState
 from jzch._base._format import Head, Link
-from jzch._base._mesh import is_local
+from jzch._base._hosts import is_local
 from jzch._trees._names import dotted, name_of
 from jzch._trees._nodes import unbox
 

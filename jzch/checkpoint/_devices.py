@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Sharding, make_single_device_sharding
 
 from jzch import _backend
-from jzch._base import _memory, _mesh
+from jzch._base import _hosts, _memory
 from jzch._storage import _offload
 from jzch.checkpoint import _stored
 
@@ -19,7 +19,7 @@ Index = tuple[slice, ...]
 
 
 def together(shared: bool) -> contextlib.AbstractContextManager[None]:
-    return _mesh.together(shared, "The checkpoint")
+    return _hosts.together(shared, "The checkpoint")
 
 
 def build(

@@ -9,7 +9,7 @@ import numpy as np
 from jzch._base import _format
 from jzch._base._contract import TableArrays
 from jzch._base._format import SEED_WORDS, Head, Layout
-from jzch._base._mesh import to_host
+from jzch._base._hosts import to_host
 from jzch._storage import _create, _heads
 from jzch._storage._heads import Words
 from jzch._storage._spec import Spec

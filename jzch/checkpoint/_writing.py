@@ -9,7 +9,7 @@ import orbax.checkpoint as ocp
 
 from jzch import _trees
 from jzch._base._checks import is_key
-from jzch._base._mesh import from_all, to_host
+from jzch._base._hosts import from_all, to_host
 from jzch._storage._offload import is_offloaded
 from jzch._trees import Path, path_of
 from jzch.checkpoint import _devices, _naming, _stored

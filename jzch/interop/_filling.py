@@ -8,7 +8,7 @@ import numpy as np
 from jzch._base import _format
 from jzch._base._contract import TableState
 from jzch._base._format import Head, Layout, Slot
-from jzch._base._mesh import to_host
+from jzch._base._hosts import to_host
 from jzch._inputs._padding import padded, round_up
 from jzch._ops import _stream
 from jzch._ops._rows import Rows, put_all

@@ -12,7 +12,7 @@ from jzch import _trees
 from jzch._base import _checks, _rules
 from jzch._base._contract import NO_STATE, TableState
 from jzch._base._format import Link, Policy
-from jzch._base._mesh import to_host
+from jzch._base._hosts import to_host
 from jzch._storage import _heads
 from jzch._storage._policies import Eviction
 from jzch._storage._spec import tag_of

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jzch import _trees
-from jzch._base import _checks, _mesh
+from jzch._base import _checks, _hosts
 from jzch._base._contract import Coding, Held
 from jzch._base._format import Storage
 from jzch._ops import _stream
@@ -100,7 +100,7 @@ class Chosen:
                 f"The table {self.name!r} is the cache of a store, which has the rest of its ids. "
                 "Pass its Tier, as in freeze(tree, tier=tier)."
             )
-        if not _mesh.is_local(table):
+        if not _hosts.is_local(table):
             raise NotImplementedError(
                 f"The table {self.name!r} is tiered in several processes, whose stores freeze "
                 "cannot read. Restore a checkpoint of it in one process, and freeze that."

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jzch._backend import mix32
-from jzch._base import _format, _mesh
+from jzch._base import _format, _hosts, _mesh
 from jzch._base._format import Slot
 from jzch._base._habits import standard_promotion
 from jzch._storage._heads import Numbers
@@ -32,7 +32,7 @@ class Marks:
         """The flat numbers of the rows freed since the last call, and of those written."""
         with jax.set_mesh(None), jax.transfer_guard("allow"):
             marks = _mark(_mesh.axes_of(table.weights), table.slots, table.weights, self._keys)
-            fates = _mesh.to_host(_compare(marks, self._marks)).reshape(-1)
+            fates = _hosts.to_host(_compare(marks, self._marks)).reshape(-1)
         self._marks, changed = marks, np.flatnonzero(fates != _SAME)
         return changed[fates[changed] == _FREED], changed[fates[changed] == _WRITTEN]
 

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, Sharding
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
 from jzch import _trees
-from jzch._base import _checks, _mesh
+from jzch._base import _checks, _hosts
 from jzch._base._checks import is_key
 from jzch._base._contract import TableState
 from jzch._storage._placer import Placer
@@ -131,7 +131,7 @@ def host_copy(array: Any) -> np.ndarray[Any, Any]:
     """Of a random key, its bits."""
     with jax.set_mesh(None):
         data = jax.random.key_data(array) if is_key(array) else array
-        return np.array(_mesh.to_host(data), order="C")
+        return np.array(_hosts.to_host(data), order="C")
 
 
 def on_devices(array: np.ndarray[Any, Any], key: Any, sharding: Sharding | None) -> jax.Array:

@@ -14,7 +14,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jzch import _trees
-from jzch._base import _checks, _mesh
+from jzch._base import _checks, _hosts
 from jzch._base._contract import Held
 from jzch._base._files import local_path
 from jzch._ops import _stream
@@ -112,26 +112,26 @@ class Publisher:
         if self._closed:
             raise ValueError("This Publisher is closed. Make a new one to continue its folder.")
         model = Model(tree, _CALLER).check_concrete(_CALLER)
-        shared = not _mesh.is_local(model.leaves)
+        shared = not _hosts.is_local(model.leaves)
         leads = not shared or jax.process_index() == 0
         entries = [self._entry(*pair) for pair in zip(model.names, model.leaves, strict=True)]
         tables = {i: model.leaves[i] for i, e in enumerate(entries) if isinstance(e, Chosen)}
         form = model.routes, [(i, entries[i].stack, _geometry(each)) for i, each in tables.items()]
 
         chain, self._chain = self._chain, None
-        with _mesh.together(shared, "Publishing"):
+        with _hosts.together(shared, "Publishing"):
             if leads and not self._has_lock():
                 chain = None
                 self._open()
             whole = bool(whole) or chain is None or chain.form != form or self._is_spent(chain)
-        whole = bool(_mesh.from_all(whole).any()) if shared else whole
+        whole = bool(_hosts.from_all(whole).any()) if shared else whole
         if whole or chain is None:
             chain = _Chain(form, {i: Marks(table) for i, table in tables.items()})
 
         for i, table in tables.items():
             freed, written = chain.marks[i].update(table)
             blocks = _stream.rows_at(Held(arrays_of(table)), written)
-            with _mesh.together(shared, "Publishing"):
+            with _hosts.together(shared, "Publishing"):
                 try:
                     if leads and whole:
                         chain.registers[i] = Register(table.rows, len(entries[i].numbers))
@@ -140,12 +140,12 @@ class Publisher:
                 finally:
                     if shared:  # Each block is gathered by all the processes.
                         collections.deque(blocks, maxlen=0)
-        with _mesh.together(shared, "Publishing"):
+        with _hosts.together(shared, "Publishing"):
             sent = (
                 self._write(model, entries, chain, whole) if leads else Published(0, 0, 0, 0, whole)
             )
         if shared:
-            words = _mesh.from_all(np.array(sent, np.int64).view(np.uint32))[0]
+            words = _hosts.from_all(np.array(sent, np.int64).view(np.uint32))[0]
             sent = Published._make(words.view(np.int64).tolist())._replace(whole=whole)
         self._chain = chain
         return sent

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jzch import _trees
-from jzch._base import _mesh
+from jzch._base import _hosts
 from jzch._base._files import local_path
 from jzch._storage import _frozen
 from jzch._storage._frozen import FrozenTable
@@ -29,8 +29,8 @@ def save(path: str | os.PathLike[str], frozen: Any) -> None:
     caller, file = "jzch.serving.save", local_path(path, "jzch.serving")
     model = Model(frozen, caller).check_concrete(caller)
     entries = [_entry(*pair) for pair in zip(model.names, model.leaves, strict=True)]
-    shared = not _mesh.is_local(model.leaves)
-    with _mesh.together(shared, "Saving"):
+    shared = not _hosts.is_local(model.leaves)
+    with _hosts.together(shared, "Saving"):
         if not shared or jax.process_index() == 0:
             file.parent.mkdir(parents=True, exist_ok=True)
             _entries.write(file, model.routes, entries)

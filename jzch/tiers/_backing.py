@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import jax
 
-from jzch._base import _mesh
+from jzch._base import _hosts
 from jzch._ops import _stream
 from jzch._ops._rows import Rows
 from jzch.tiers._cache import Cache, Shard
@@ -25,7 +25,7 @@ class Backing:
     def working(self, shared: bool = False) -> Iterator[None]:
         """Work on this process's shards and store, which it does not share with the thread."""
         self.reader.wait()
-        with _mesh.together(shared, "The tier"), jax.set_mesh(None):
+        with _hosts.together(shared, "The tier"), jax.set_mesh(None):
             yield
 
     def forget(self) -> None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from jzch._base import _mesh, _rules
+from jzch._base import _hosts, _rules
 from jzch.tiers._cache import Cache, Shard
 from jzch.tiers._programs import NO_STORE
 from jzch.tiers._record import Block
@@ -73,7 +73,7 @@ class Catalog:
     def agree_on_run(self) -> None:
         """All processes must call this."""
         self._run = (
-            _mesh.from_all(np.frombuffer(self._run.encode(), np.uint8))[0].tobytes().decode()
+            _hosts.from_all(np.frombuffer(self._run.encode(), np.uint8))[0].tobytes().decode()
         )
 
     def entries(self, caches: Mapping[int, Cache]) -> dict[int, Entry]:

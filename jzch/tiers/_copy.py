@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jzch._base import _mesh
+from jzch._base import _hosts
 from jzch._base._contract import Held
 from jzch._inputs._padding import padded, round_up
 from jzch._storage import _create, _heads, _placement
@@ -40,7 +40,7 @@ def small_table(cache: Cache, large: Spec, sizes: Sequence[int], blocks: Sequenc
     for shard, block in small.route(records):
         shard.put(block)
     arrays = small.join().arrays
-    if _heads.counters(_mesh.to_host(arrays.heads))["dropped"]:
+    if _heads.counters(_hosts.to_host(arrays.heads))["dropped"]:
         raise ValueError(
             f"These ids crowd into one segment of {cache.name!r}. Read them in halves."
         )
@@ -60,12 +60,12 @@ def _small_spec(spec: Spec, sizes: tuple[int, ...], devices: _placement.Devices)
 
 def _from_all(block: Block) -> Block:
     """Every process's records. They travel as bytes, since JAX may lack 64-bit integers."""
-    counts = _mesh.from_all(np.int32(len(block.records)))
+    counts = _hosts.from_all(np.int32(len(block.records)))
     length = round_up(int(counts.max()))
     real = np.arange(length) < counts[:, None]
 
     def gather(array: np.ndarray) -> np.ndarray:
         own = padded(array, length).reshape(length, -1).view(np.uint8)
-        return _mesh.from_all(own)[real].view(array.dtype).reshape(-1, *array.shape[1:])
+        return _hosts.from_all(own)[real].view(array.dtype).reshape(-1, *array.shape[1:])
 
     return jax.tree.map(gather, block)

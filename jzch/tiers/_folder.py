@@ -16,6 +16,7 @@ import jax
 import xxhash
 
 from jzch._base import _files
+from jzch._base._files import local_path
 
 _FORMAT = 1
 _MARKER = "jzch-store.json"
@@ -41,7 +42,7 @@ class Folder:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = _claim(_local(path))
+        self.path = _claim(local_path(path, "A DiskStore"))
         if jax.process_count() > 1:
             self.path = _claim(self.path / f"process-{jax.process_index()}")
         self.data = self.path / _DATA
@@ -127,14 +128,6 @@ class Folder:
                 self._mark(seal)
             # A child that is just starting may still share the lock.
             fcntl.flock(self._marker, fcntl.LOCK_UN)
-
-
-def _local(path: str | os.PathLike[str]) -> Path:
-    name = os.fspath(path)
-    # A pathlib.Path turns "gs://bucket" into "gs:/bucket".
-    if not name or re.match(r"[A-Za-z][\w+.-]+:/", name):
-        raise ValueError(f"A DiskStore needs a folder on a local disk, not {name!r}.")
-    return Path(name).expanduser().absolute()
 
 
 def _claim(path: Path) -> Path:

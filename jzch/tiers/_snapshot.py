@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jzch._base import _mesh
+from jzch._base import _hosts
 from jzch._base._contract import Held
 from jzch._ops import _stream
 from jzch._ops._rows import Rows
@@ -138,7 +138,7 @@ class Snapshot:
         self._tier._backing.forget()
         if shared:
             self.agree_on_run()
-        with _mesh.together(shared, "The checkpoint"), _refilling():
+        with _hosts.together(shared, "The checkpoint"), _refilling():
             self._catalog.make_room(run, kept)
 
     def expect_new_tables(self) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jzch import _trees
 from jzch._base._contract import Batch, Held
-from jzch._base._mesh import is_local, to_host
+from jzch._base._hosts import is_local, to_host
 from jzch._inputs import _batch
 from jzch._inputs._bags import Bags
 from jzch._inputs._ids import Ids

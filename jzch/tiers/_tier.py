@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import numpy.typing as npt
 
-from jzch._base import _mesh, _signals
+from jzch._base import _hosts, _signals
 from jzch._base._contract import Batch, Held
 from jzch._inputs._padding import round_up
 from jzch._ops import _stream
@@ -98,7 +98,7 @@ class Tier:
         hold = _signals.Hold("Finishing a write to the store first. Ctrl-C again abandons it.")
         try:
             hold.start()
-            with _mesh.together(targets.shared, "The tier"):
+            with _hosts.together(targets.shared, "The tier"):
                 if swaps:
                     self._catalog.commit([swap.change for swap in swaps], before, entries, caches)
             hold.insist()  # An interrupt would now leave the caller with only donated arrays.

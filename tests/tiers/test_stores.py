@@ -266,9 +266,9 @@ def test_what_is_not_a_store_is_refused_and_left_alone(tmp_path, monkeypatch):
     for path, message in (
         (tmp_path, "holds other files, such as 'thesis.txt'"),
         (tmp_path / "thesis.txt", "is a file"),
-        ("gs://bucket/store", "local disk"),
-        (Path("gs://bucket/store"), "local disk"),
-        ("", "local disk"),
+        ("gs://bucket/store", "local or mounted"),
+        (Path("gs://bucket/store"), "local or mounted"),
+        ("", "local or mounted"),
     ):
         with pytest.raises(ValueError, match=message):
             DiskStore(path)

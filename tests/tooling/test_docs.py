@@ -91,7 +91,7 @@ def run(page, tmp_path, monkeypatch):
 
 
 def test_the_readme_has_a_model():
-    assert "nnx.Module" in blocks(ROOT / "README.md")
+    assert "nn.Module" in blocks(ROOT / "README.md")
 
 
 @each_page
