@@ -32,7 +32,8 @@ def draw(saved: dict[str, results.Result]) -> Figure:
     ticks = [0.5, 1, 2, 5, 10, 20, 50]
     axes.set_xticks(ticks, [f"{tick:g}{TIMES}" for tick in ticks])
     axes.minorticks_off()
-    axes.set_xlim(0.5, 1.7 * max(speed["high"] for speed in speeds))
+    lowest = min(0.5, *(speed["low"] for speed in speeds))
+    axes.set_xlim(0.9 * lowest, 1.7 * max(speed["high"] for speed in speeds))
     axes.set_yticks(range(len(BARS)), BARS.values())
     axes.invert_yaxis()
     axes.tick_params(axis="y", length=0)

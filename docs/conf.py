@@ -26,3 +26,5 @@ html_theme = "sphinx_book_theme"
 html_title = "jzch"
 html_show_copyright = False
 html_theme_options = {"use_download_button": False, "show_toc_level": 2, "navbar_persistent": []}
+html_static_path = ["static"]
+html_css_files = ["sizes.css"]
