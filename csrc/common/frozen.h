@@ -1,5 +1,5 @@
 // A frozen table: read-only records in order of hash, and an index of where each run of them
-// starts. docs/serving.md describes the arrays. Their contents are never trusted to be in range.
+// starts. docs/architecture.md describes the arrays. Nothing in them is trusted to be in range.
 #pragma once
 
 #include "common/cache.h"

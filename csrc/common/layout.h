@@ -93,6 +93,7 @@ struct Member {
   uint32_t name;   // A hash of it; 0 for a plain table.
   uint32_t seal;   // kSeal, or 0 in a table that was made without one.
   uint32_t since;  // Head::version less this, with wrapping, is how many updates it has counted.
+                   // The top bit of that is set once a policy has faded or left out counts.
 };
 
 // No float32 holds it, so a cast or an average of a table's arrays, which ruins its ids, shows.

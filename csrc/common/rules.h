@@ -1,4 +1,4 @@
-// All the optimizers' rules. docs/optimizers.md gives them as formulas.
+// All the optimizers' rules. The docstrings in jzch/optim give them as formulas.
 #pragma once
 
 #include "common/rules/adagrad.h"

@@ -24,7 +24,17 @@ from jzch._base._contract import (
     TableArrays,
     check_size,
 )
-from jzch._base._format import ONE_TOUCH, TOUCH_MASK, Fault, Head, Layout, Phase, Slot, is_sealed
+from jzch._base._format import (
+    ONE_TOUCH,
+    TOUCH_MASK,
+    UNCOUNTED,
+    Fault,
+    Head,
+    Layout,
+    Phase,
+    Slot,
+    is_sealed,
+)
 from jzch._base._rules import PerRow
 
 
@@ -70,7 +80,8 @@ def locate(arrays: TableArrays, batch: Batch, for_fetch: bool = False) -> Locate
 def shares(arrays: TableArrays, batch: Batch) -> tuple[jax.Array, jax.Array]:
     """The share of the table's updates that have touched each entry's id, and a token.
 
-    It is NaN where the count is unknown: the id was not fetched, or its count has stopped.
+    It is NaN where the count is unknown: the id was not fetched, its count has stopped, or an
+    earlier policy has faded it or left some out.
     """
     rows, token = locate(arrays, batch, for_fetch=True)
     segment, row = jnp.divmod(jnp.maximum(rows, 0), arrays.slots.shape[1])
@@ -79,7 +90,7 @@ def shares(arrays: TableArrays, batch: Batch) -> tuple[jax.Array, jax.Array]:
     updates = heads[segment, int(Head.VERSION)] - members[batch.members, int(Layout.SINCE)]
     shares = jnp.float32(touches) / ONE_TOUCH / jnp.float32(jnp.maximum(updates, 1))
     unknown = (rows < -1) & (heads[0, Head.TIER] != 0) | (touches == TOUCH_MASK) & (shares < 1)
-    unknown |= (rows != -1) & ~is_sealed(members)
+    unknown |= (rows != -1) & (~is_sealed(members) | (updates >= UNCOUNTED))
     found = once(jnp.where(unknown, jnp.nan, jnp.minimum(shares, 1)))
     return found, token | zero_after(found)
 

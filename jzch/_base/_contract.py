@@ -41,7 +41,7 @@ ARRAYS = TableArrays._fields
 
 
 class FrozenArrays(NamedTuple):
-    """A frozen table's storage. docs/serving.md describes each array."""
+    """A frozen table's storage. docs/architecture.md describes each array."""
 
     records: jax.Array
     index: jax.Array  # type: ignore[assignment]

@@ -27,6 +27,7 @@ TOUCH_MASK = np.uint32((1 << 29) - 1)
 ONE_TOUCH = 64
 MAX_SIGHTINGS = 255  # A sketch's counters stop there.
 MAX_TIME = 2**32 - 1
+UNCOUNTED = np.uint32(1 << 31)  # Added to the updates of a table whose counts are not whole.
 CHUNK = 256  # A long sum is made in chunks of this many terms.
 
 MAX_FEATURES = 1 << 16

@@ -15,7 +15,7 @@ from jzch._base._format import Head, Layout, Link
 from jzch._base._hosts import to_host
 from jzch._ops import _rows
 from jzch._ops._rows import Rows
-from jzch._storage._heads import Words, homes, is_cache, population, sizes
+from jzch._storage._heads import Words, homes, is_cache, mark_uncounted, population, sizes
 from jzch._storage._spec import Spec
 from jzch._storage._table import Table, arrays_of
 
@@ -80,6 +80,8 @@ class Move:
         moved = self.sources >= 0
         self.heads[moved] = heads[self.sources[moved]]
         self.heads[:, Head.POSITION] = np.arange(length)
+        if spec is not None and not spec.keeps_counts:
+            mark_uncounted(self.members, self.heads)
 
     def links(self, old: Words) -> Words:
         """An optimizer's links, with their rule and step, tied to the new heads."""

@@ -95,7 +95,8 @@ def frequency(table: Table, ids: Ids) -> jax.Array:
     has no row gives 0, so clamp the share before taking its log. An evicted id starts again from 0.
 
     It needs whole counts, so it refuses a table with an admission policy or `lfu(half_life)`. It
-    gives NaN for an id that 2**23 updates have named, where counts stop, or that was not fetched.
+    gives NaN for a table that was restored from such a one, for an id that 2**23 updates have
+    named, where counts stop, and for one that was not fetched.
 
     Args:
         table: A live table.
@@ -119,12 +120,12 @@ def frequency(table: Table, ids: Ids) -> jax.Array:
     if table.admission is not None:
         raise ValueError(
             f"jzch.frequency needs whole counts, but admission={table.admission} does not count "
-            "the updates before an id gets its row. Use a table with admission=None."
+            "the updates before an id gets its row. Train with admission=None from the start."
         )
     if (policy := table.eviction) and policy._half_life:
         raise ValueError(
-            f"jzch.frequency needs whole counts, but those of eviction={policy} fade. Use lru(), "
-            "ttl(age), lfu() with no half-life, or None."
+            f"jzch.frequency needs whole counts, but those of eviction={policy} fade. Train from "
+            "the start with lru(), ttl(age), lfu() with no half-life, or None."
         )
     if table._spec.read_only:
         raise ValueError("jzch.frequency needs the table itself, not a copy from tier.read.")

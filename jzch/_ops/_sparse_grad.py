@@ -65,6 +65,8 @@ class SparseGrad(metaclass=Advising):
     # None if the table was not read, and is known only by its arrays.
     _spec: Spec | None = dataclasses.field(metadata={"static": True})
     _features: int = dataclasses.field(metadata={"static": True})
+    # The frozen tables of a stack, for which this is no update.
+    _resting: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
 
     _ADVICE: ClassVar[str] = _ADVICE
 

@@ -101,4 +101,5 @@ def layout_of(spec: Spec) -> np.ndarray[Any, Any]:
         words[Layout.INIT], words[Layout.SEAL] = member.init._kind, _format.SEAL
         floats = words.view(np.float32)
         floats[[Layout.INIT_OFFSET, Layout.INIT_SCALE]] = member.init._offset, member.init._scale
+    layout[:, Layout.SINCE] = 0 if spec.keeps_counts else _format.UNCOUNTED
     return layout

@@ -50,6 +50,12 @@ def homes(members: Words) -> list[Numbers]:
     return [_placement.positions(segments, Place(*place)) for segments, *place in ranges]
 
 
+def mark_uncounted(members: Words, heads: Words) -> None:
+    """Records, in one row of `layout`, that the counts of these tables are no longer whole."""
+    updates = heads[members[:, Layout.FIRST], Head.VERSION] - members[:, Layout.SINCE]
+    members[updates < _format.UNCOUNTED, Layout.SINCE] += _format.UNCOUNTED
+
+
 def members_of(layout: Any) -> Words:
     """One row of a table's `layout`, all of which are alike."""
     return _hosts.first_shard(layout)[0]

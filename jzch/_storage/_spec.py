@@ -78,6 +78,11 @@ class Spec:
         return max(1, math.ceil(self.rows * self.admission._memory / 8)) if self.admission else 1
 
     @property
+    def keeps_counts(self) -> bool:
+        """Whether every update that names an id adds one to its count, for good."""
+        return self.admission is None and not (self.eviction and self.eviction._half_life)
+
+    @property
     def whole(self) -> "Spec":
         return self.select(None if len(self.members) > 1 else 0)
 

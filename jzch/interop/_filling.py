@@ -39,6 +39,8 @@ def fill(
     heads[own, Head.CLOCK] = np.maximum(heads[own, Head.CLOCK], clock)
     counted = 0 if saved.held.counts is None else clock
     members[member, Layout.SINCE] = (int(heads[own[0], Head.VERSION]) - counted) % 2**32
+    if not stack._spec.keeps_counts:
+        _heads.mark_uncounted(members, heads)
     arrays = arrays_of(stack)._replace(
         heads=placed_as(stack.heads, heads), layout=placed_as(stack.layout, members)
     )

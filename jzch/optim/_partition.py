@@ -1,5 +1,6 @@
 """One optimizer for the tables, or one for each, and another for the dense parameters."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -165,7 +166,7 @@ def _without(members: list[int], boxed: Any) -> Any:
             for member in members:
                 own = jnp.where(own == member, -1, own)
             parts.append(part._replace(batch=part.batch._replace(members=own)))
-        return with_parts(grad, parts)
+        return dataclasses.replace(with_parts(grad, parts), _resting=tuple(members))
 
     return jax.tree.map(drop, boxed, is_leaf=is_sparse_grad)
 

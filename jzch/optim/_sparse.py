@@ -6,11 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jzch import _trees
 from jzch._base import _checks
 from jzch._base._contract import Control, TableArrays, TableState
+from jzch._base._format import Layout
 from jzch._base._rules import PerRow, Rule
 from jzch._ops._sparse_grad import SparseGrad, check_single, summed_over_replicas, token_of
 from jzch._ops._write import clock, write
@@ -126,7 +128,16 @@ def _update_table(
     written, state = write(
         with_arrays(spec, arrays), rule, grad._parts, state, control, token_of(grad), ~grad._skipped
     )
-    return arrays_of(written), state
+    return _uncount(arrays_of(written), grad), state
+
+
+def _uncount(arrays: TableArrays, grad: SparseGrad) -> TableArrays:
+    """Takes the stack's update out of the number that its frozen tables have had."""
+    if not grad._resting:
+        return arrays
+    step = np.zeros((1, *arrays.layout.shape[1:]), np.uint32)
+    step[0, grad._resting, Layout.SINCE] = 1
+    return arrays._replace(layout=arrays.layout + jnp.uint32(~grad._skipped) * step)
 
 
 def _checked_state(node: object, arrays: TableArrays, rule: Rule | PerRow, name: str) -> TableState:

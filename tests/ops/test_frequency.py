@@ -127,6 +127,49 @@ def test_other_policies_are_refused(options, text):
         jzch.frequency(ONE.create(**options), ASKED)
 
 
+@pytest.mark.parametrize(
+    "options", [{"eviction": jzch.evict.lfu(2)}, {"admission": jzch.admit.after(2)}], ids=str
+)
+@pytest.mark.parametrize("start", ["created", "restored"])
+def test_counts_that_an_earlier_policy_spoiled_are_nan(options, start, tmp_path):
+    def moved(table, like):
+        jzch.checkpoint.save(tmp_path / "saved", table, overwrite=True)
+        return jzch.checkpoint.restore(tmp_path / "saved", like)
+
+    table = ONE.create(**options)
+    if start == "restored":
+        table = moved(trained(ONE.create())[0], table)
+    table = moved(trained(table)[0], ONE.create(100, **options))
+    table = trained(moved(table, ONE.create(100)))[0]
+    held = jzch.locate(table, ASKED) >= 0
+    assert held.any()
+    np.testing.assert_array_equal(jzch.frequency(table, ASKED), np.where(held, np.nan, 0))
+
+
+@each_layout("4-set-mesh", "8-explicit-set-mesh", "2x4-replicas", quick=["4-set-mesh"])
+def test_the_updates_of_a_stack_are_none_of_its_frozen_tables(layout):
+    @nnx.jit(donate_argnums=(0, 1))
+    def step(model, optimizer, ids, factor):
+        loss = jzch.nnx.value_and_grad(
+            lambda model: factor * sum(model(dict.fromkeys("ab", ids)).values()).sum()
+        )
+        optimizer.update(model, loss(model)[1])
+
+    configs = dict.fromkeys("ab", jzch.TableConfig(100, WIDTH))
+    guarded = jzch.optim.skip_nonfinite(optax.chain(jzch.optim.clip_by_global_norm(1), UNIT_SGD))
+    with layout.context():
+        sharding = jax.NamedSharding(layout.mesh, jax.P(layout.table))
+        model = jzch.nnx.EmbedCollection(configs, sharding=sharding, rngs=nnx.Rngs(0))
+        for of_b, keys in (guarded, [7, 8]), (jzch.optim.frozen(), [8]), (guarded, [7]):
+            tx = jzch.optim.partition({"a": guarded, "b": of_b})
+            optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+            for key in keys:
+                for factor in 1.0, np.nan:
+                    step(model, optimizer, jzch.ids([key] * 8), factor)
+        shares = [jzch.frequency(model.table(name), jzch.ids([7, 8])) for name in "ab"]
+    np.testing.assert_allclose(shares, [[2 / 4, 2 / 4], [2 / 3, 1 / 3]], 1e-6)
+
+
 def test_a_frozen_table_is_refused():
     with pytest.raises(TypeError, match="needs a live table"):
         jzch.frequency(jzch.serving.freeze(ONE.create()), ASKED)
