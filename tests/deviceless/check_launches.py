@@ -8,7 +8,7 @@ import pytest
 from deviceless.budgets import BUDGETS, faults
 from deviceless.recording import Call, record
 
-from jzch._base._format import Edit, Policy
+from jzch._base._format import Edit, Entrance, Policy
 from jzch._base._rules import RULES
 from jzch.ffi import _library
 
@@ -25,6 +25,7 @@ def every_call(device):
     calls = [Call(name) for name in ("lookup", "frozen", "locate", "merge", "move")]
     calls += [Call("write", action=action) for action in (-1, *RULES, *Edit)]
     calls += [Call("write", eviction=policy, admission=1, hints=False) for policy in Policy]
+    calls += [Call("write", admission=Entrance.NONE)]
     batches = [(1, 1), (1024, 8), (8192, 1024), (2**20, 1), (2**20, 2**20)]
     return [
         dataclasses.replace(

@@ -120,7 +120,7 @@ void Call(const std::string& name, const Settings& settings) {
     call.policies.eviction = settings.at("eviction");
     call.policies.admission = settings.at("admission");
     call.values = Array<float>();
-    call.value_width = table.width;
+    call.value_width = IsUsersRule(call.action) ? 0 : table.width;
     call.state = Array<uint32_t>();
     call.links = Array<Link>();
     cuda::Write(nullptr, call, scratch);
