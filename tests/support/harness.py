@@ -204,11 +204,12 @@ def through_orbax(path, tree, like):
 
 
 def unsealed(tree):
-    """With each table as commit c4bdb4f made it, with no seal."""
+    """With each table as commit c4bdb4f made it, with 0 in the words that were reserved then."""
+    reserved = np.array([Layout.SEAL, Layout.SINCE])
 
     def unseal(node):
         if not isinstance(node, jzch.Table):
             return node
-        return node.replace(layout=jax.numpy.asarray(node.layout).at[..., Layout.SEAL].set(0))
+        return node.replace(layout=jax.numpy.asarray(node.layout).at[..., reserved].set(0))
 
     return jax.tree.map(unseal, tree, is_leaf=lambda node: isinstance(node, jzch.Table))
