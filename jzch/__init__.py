@@ -19,6 +19,7 @@ from jzch._ops._edit import insert, remove
 from jzch._ops._inspect import Stats, TableFullWarning, items, stats
 from jzch._ops._lookup import locate, lookup, lookup_grad
 from jzch._ops._prune import prune
+from jzch._ops._recover import clear_fault
 from jzch._ops._resize import resize
 from jzch._ops._retrieval import frequency, sample, top_k
 from jzch._ops._sparse_grad import SparseGrad, accumulate
@@ -42,6 +43,7 @@ __all__ = [
     "bags",
     "check_in_place",
     "checkpoint",
+    "clear_fault",
     "concatenate",
     "evict",
     "ffi",

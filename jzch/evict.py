@@ -5,8 +5,8 @@ Time advances by one at each update or insert, unless the caller passes a clock,
 policy takes a row that the current update names.
 """
 
-from jzch._base import _checks
-from jzch._base._format import MAX_TIME, Policy
+from jzch._base import _clock
+from jzch._base._format import Policy
 from jzch._storage._policies import Eviction
 
 __all__ = ["Eviction", "lfu", "lru", "ttl"]
@@ -44,7 +44,7 @@ def lfu(half_life: int | None = None) -> Eviction:
         >>> print(jzch.locate(table, jzch.ids([7, 8])) >= 0)
         [ True False]
     """
-    period = 0 if half_life is None else _checks.whole("half_life", half_life, 1, MAX_TIME)
+    period = 0 if half_life is None else _clock.whole_time("half_life", half_life, 1)
     return Eviction(Policy.LFU, period)
 
 
@@ -67,4 +67,4 @@ def ttl(age: int) -> Eviction:
         >>> stats.inserted, stats.dropped
         (1000, 0)
     """
-    return Eviction(Policy.TTL, _checks.whole("age", age, 1, MAX_TIME))
+    return Eviction(Policy.TTL, _clock.whole_time("age", age, 1))

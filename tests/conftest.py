@@ -11,6 +11,7 @@ from support import ROOT
 # LLVM does not optimise, and programs are kept between tests and runs. XLA's own passes still run.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The processes share one GPU.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ROOT / "build/programs"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
@@ -59,3 +60,11 @@ def _within_the_limit_on_mappings():
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def backend(request):
+    from jzch._backend import use
+
+    with use(request.param):
+        yield request.param

@@ -40,18 +40,22 @@ JZCH_HD Standing StandingOf(const WriteCall& call, int32_t segment, uint64_t has
 
 // In place of a row.
 constexpr int32_t kInitial = -2;  // The id reads its initial vector.
-constexpr int32_t kUnknown = -3;  // It was not fetched, or the table's seal is broken.
+constexpr int32_t kUnknown = -3;  // It was not fetched, or the table has a fault.
 
-// What a lookup reads for an id, given what the index gave: a row, one of the above, or kNone.
+// What a lookup of a table with no fault reads for an id, given what the index gave: a row, one of
+// the above, or kNone.
 JZCH_HD int32_t SourceOf(const LookupCall& call, int32_t row) {
   if (row != kNone && !IsBlank(call.table.slots[row])) return row;
-  if ((row == kNone && IsCache(call.table.heads[0])) || !IsSealed(call.table)) return kUnknown;
+  if (row == kNone && IsCache(call.table.heads[0])) return kUnknown;
   return call.unseen_zeros ? kNone : kInitial;
 }
+
+constexpr int32_t kFaulted = -2;  // What locate gives where a lookup of any id gives NaN.
 
 // What locate gives for an entry. See LocateCall.
 JZCH_HD int32_t Located(const LocateCall& call, int32_t segment, int32_t row) {
   if (call.for_fetch) return segment != kNone && row == kNone ? -2 - segment : row;
+  if (segment != kNone && FaultOf(call.table) != kNoFault) return kFaulted;
   return row != kNone && IsBlank(call.table.slots[row]) ? kNone : row;
 }
 

@@ -177,7 +177,7 @@ enum Phase : uint32_t {
   kApply = 4,   // Give out rows in order of hash, and act on each id.
   kCount = 16,  // Count the ids that are still without a row in the sketch.
   kFinish = 8,  // Advance the clock and the version.
-  kAudit = 32,  // Make a fault of Head::unfetched. On a mesh, all shards must do so together.
+  kAudit = 32,  // Make a fault of kUnfetchedId. On a mesh, all shards must do so together.
   kAllPhases = 63,
 };
 
@@ -195,9 +195,9 @@ struct Policies {
 // The other settings of one write. They are an operand, so that they can be traced.
 struct Control {
   uint32_t phases;
-  uint32_t timed;  // Whether the caller gives the time.
-  uint32_t now;
-  uint32_t step;  // 1 at the first update.
+  uint32_t fault;  // One that the caller found in its traced arguments. It refuses the write.
+  uint32_t now;    // If the call is `timed`.
+  uint32_t step;   // 1 at the first update.
   uint32_t removal;
   float rate;
   uint32_t settings[10];  // The rule's own.
@@ -208,6 +208,7 @@ struct WriteCall {
   Batch batch;
   int32_t action;
   Policies policies;
+  bool timed;  // Whether the caller gives the time.
   const Control* control;
   const float* values;  // [bags, value_width]: gradients, vectors or records.
   int32_t value_width;

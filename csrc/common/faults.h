@@ -32,6 +32,16 @@ inline const char* Explain(uint32_t fault) {
     case kNotWhole:
       return "a tiered table is only the cache of a store, so it cannot be searched or sampled. "
              "Use jzch.serving.freeze(table, tier=tier), which has every id.";
+    case kBadTime:
+      return "a time (now) or a duration (idle) is negative, or is 2**32 or more. jit cuts "
+             "integers "
+             "to int32, so pass seconds and not milliseconds, and from 2**31 on pass np.uint32.";
+    case kBadVector:
+      return "jzch.insert got a vector with a NaN or an infinity. Outside jit, the error names its "
+             "id.";
+    case kNoCounts:
+      return "min_touches would remove ids that were imported without their counts, however much "
+             "they were trained. Prune by idle alone.";
     default:
       return "the table's bookkeeping is corrupt, or of a format that this version cannot read. "
              "A cast or an average of a table's arrays, as in nnx.EMA, ruins its ids: leave tables "

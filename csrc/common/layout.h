@@ -21,9 +21,17 @@ constexpr int32_t kMaxCount = INT32_MAX - 1;  // Of a device's rows, and of a ba
 constexpr uint32_t kHeld = 1U << 31;    // The row belongs to the slot's id.
 constexpr uint32_t kFresh = 1U << 30;   // Its optimizer state counts as zero, whatever is stored.
 constexpr uint32_t kPinned = 1U << 29;  // The write under way names it. Never set between writes.
-constexpr uint32_t kTouchMask =
-    kPinned - 1;  // Updates that touched it, in fixed point, saturating.
+constexpr uint32_t kTouchMask = kPinned - 1;  // Updates that touched it. All ones: too many.
 constexpr uint32_t kOneTouch = 64;
+// A count that does not fade needs no fraction, so two fractions are marks. The first says that the
+// row was imported without its count. The second, in the upper half of the range, says that the
+// count has passed 2^23: kLargeCount + 2n stands for 2^23 + n * kLargeStep.
+constexpr uint32_t kUnknownCount = 2;
+constexpr uint32_t kLargeCount = (1U << 28) + 1;
+constexpr uint32_t kLargeStep = 16;
+
+// A caller's first time goes on from a table's clock if it differs by at most this part of it.
+constexpr uint32_t kSameClock = 16;
 
 // Who owns a row. All zeros while nobody does. A score of kFresh alone is a blank; see cache.h.
 struct alignas(16) Slot {
@@ -57,7 +65,13 @@ enum Fault : uint32_t {
   kNotFetched = 7,  // A cache has no row for an id.
   kOnlyCache = 8,   // A write that is meant for every row met a cache.
   kNotWhole = 9,    // So did a read.
+  kBadTime = 10,    // A traced time or duration is negative, or does not fit 32 bits.
+  kBadVector = 11,  // An inserted vector is not finite.
+  kNoCounts = 12,   // Pruning by count met a row with kUnknownCount.
 };
+
+// A bit of Head::fault: the write under way named an id that was not fetched. See kAudit.
+constexpr uint32_t kUnfetchedId = 1U << 31;
 
 struct Head {
   uint32_t format;
@@ -68,7 +82,7 @@ struct Head {
   uint32_t clock;
   uint32_t version;    // Optimizer updates so far.
   uint32_t lineage;    // A digest of the seed and of those updates.
-  uint32_t fault;      // The first fault met by a backend that cannot raise it at once.
+  uint32_t fault;      // The first that a backend could not raise. All of a device's heads get it.
   uint32_t wanted;     // Within one write: the rows that new ids ask for,
   uint32_t pinned;     // and the held rows that it names.
   uint32_t sightings;  // Ids counted in the sketch since it last faded.
@@ -76,7 +90,7 @@ struct Head {
   uint32_t quota;       // Within one write: the new ids that get a row,
   uint32_t turn;        // and the place of the next in their lottery.
   uint32_t tier;        // A cache's key in its store; 0 in any other table.
-  uint32_t unfetched;   // 1 once a write has named an id that was not fetched.
+  uint32_t ticks_from;  // One more than the caller's last time, or 0 if none is known. See clock.h.
   uint32_t optimizers;  // How many have taken their first step on this cache.
   uint32_t digest;      // Of all that the shard has exchanged with the store.
 };
@@ -134,6 +148,17 @@ JZCH_HD int64_t RowBytes(const Table& table) {
 JZCH_HD bool IsSealed(const Table& table) {
   const uint32_t seal = table.members[0].seal;
   return seal == kSeal || seal == 0;
+}
+
+JZCH_HD Fault AsFault(uint32_t word) {
+  return word <= kNoCounts ? static_cast<Fault>(word) : kCorrupt;
+}
+
+JZCH_HD Fault FaultOf(const Head& head) { return AsFault(head.fault & ~kUnfetchedId); }
+
+// Why every read of a table gives NaN, if there is a reason.
+JZCH_HD Fault FaultOf(const Table& table) {
+  return IsSealed(table) ? FaultOf(table.heads[0]) : kCorrupt;
 }
 
 }  // namespace jzch

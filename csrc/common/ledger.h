@@ -4,6 +4,8 @@
 
 #include "common/cache.h"
 #include "common/calls.h"
+#include "common/clock.h"
+#include "common/counts.h"
 #include "common/index.h"
 #include "common/rules.h"
 
@@ -20,11 +22,11 @@ JZCH_HD Fault CheckSegment(const WriteCall& call, int32_t segment) {
   if (!IsSound(call.table, head) || head.position != call.table.heads[0].position + segment) {
     return kCorrupt;
   }
-  if (IsCache(head) && call.action == kRemove && call.control->removal == kPrune) return kOnlyCache;
-  if (!IsUpdate(call.action)) return kNoFault;
-  // The count went on while updates were skipped, so none may follow.
-  if (head.fault != kNoFault) return static_cast<Fault>(Min<uint32_t>(head.fault, kNotWhole));
+  if (FaultOf(head) != kNoFault) return FaultOf(head);
   const Control& control = *call.control;
+  if (IsCache(head) && call.action == kRemove && control.removal == kPrune) return kOnlyCache;
+  if (control.fault != kNoFault) return AsFault(control.fault);
+  if (!IsUpdate(call.action)) return kNoFault;
   const Link& link = call.links[segment];
   if (link.rule != static_cast<uint32_t>(call.action)) return kWrongRule;
   if (link.version != head.version || link.lineage != head.lineage) return kWrongState;
@@ -32,13 +34,6 @@ JZCH_HD Fault CheckSegment(const WriteCall& call, int32_t segment) {
   if (behind || control.step > INT32_MAX) return kLostCount;
   const bool rate_is_sane = control.rate >= 0 && control.rate < INFINITY;
   return rate_is_sane ? Rules::Check(call.action, control) : kBadRate;
-}
-
-// The time of this write. A caller's may be behind the head's clock, which never goes back.
-JZCH_HD uint32_t Now(const WriteCall& call, const Head& head) {
-  if (call.control->timed != 0) return call.control->now;
-  const bool ticks = call.action != kRemove && call.action != kPut && head.clock != ~0U;
-  return head.clock + (ticks ? 1 : 0);
 }
 
 // The rows that can be given out without evicting.
@@ -112,30 +107,14 @@ JZCH_HD const Member& MemberOf(const Table& table, int32_t segment) {
   return table.members[0];
 }
 
-JZCH_HD uint32_t Idle(const Slot& slot, uint32_t now) { return Max(now, slot.stamp) - slot.stamp; }
-
-// A slot's touches at a time, in fixed point. 2^x is a series, since victims must not depend on a
-// backend's own.
-JZCH_HD uint32_t Touches(const Policies& policies, const Slot& slot, uint32_t now) {
-  const uint32_t touches = slot.score & kTouchMask;
-  if (policies.eviction != kLfu || policies.period == 0) return touches;
-  const uint32_t halvings = Idle(slot, now) / policies.period;
-  if (halvings >= 30) return 0;
-  const float x = static_cast<float>(Idle(slot, now) % policies.period) /
-                  static_cast<float>(policies.period) * 0.69314718F;
-  const float power = 1.0F + x * (1.0F + x * (0.5F + x * (1.0F / 6 + x * (1.0F / 24 + x / 120))));
-  const float faded = static_cast<float>(touches) / (power * static_cast<float>(1U << halvings));
-  return Min(static_cast<uint32_t>(rintf(faded)), touches);
-}
-
 // A slot after this write has acted on its row.
 JZCH_HD Slot Touched(const WriteCall& call, Slot slot, uint32_t now) {
   if (call.action == kPut) return {slot.low, slot.high, slot.stamp, slot.score & ~kPinned};
   if (OnlyTrains(call)) return {slot.low, slot.high, slot.stamp, slot.score & ~kFresh};
-  const uint32_t touches = Touches(call.policies, slot, now);
+  slot.score = IsUpdate(call.action)
+                   ? kHeld | CountAfterUpdate(call.policies, slot, now, call.control->step)
+                   : kHeld | (slot.score & kFresh) | CountAfterInsert(call.policies, slot, now);
   slot.stamp = Max(slot.stamp, now);
-  slot.score = IsUpdate(call.action) ? kHeld | Min(touches + kOneTouch, kTouchMask)
-                                     : kHeld | (slot.score & kFresh) | touches;
   return slot;
 }
 
@@ -214,16 +193,13 @@ JZCH_HD bool ReportsDrops(const WriteCall& call, uint64_t before, uint64_t after
   return IsUpdate(call.action) && after >= mark;
 }
 
-// Returns the fault that it records, if any.
-JZCH_HD Fault Audit(Head& head) {
-  if (head.unfetched == 0) return kNoFault;
-  head.fault = kNotFetched;
-  return kNotFetched;
+JZCH_HD Fault Audit(const Head& head) {
+  return (head.fault & kUnfetchedId) != 0 ? kNotFetched : kNoFault;
 }
 
 JZCH_HD void RecordFinish(const WriteCall& call, int32_t segment) {
   Head& head = call.table.heads[segment];
-  head.clock = Max(head.clock, Now(call, head));
+  AdvanceClock(call, head);
   head.wanted = head.pinned = head.quota = head.turn = 0;
   if (!IsUpdate(call.action)) return;
   ++head.version;

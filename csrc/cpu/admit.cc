@@ -31,7 +31,7 @@ Tally Classify(const WriteCall& call, int32_t segment, const Groups& groups) {
         ++tally.unseen;
         break;
       case Standing::kUnfetched:
-        call.table.heads[segment].unfetched = 1;
+        call.table.heads[segment].fault |= kUnfetchedId;
         [[fallthrough]];
       case Standing::kWaits:
         group.row = kWaiting;
@@ -120,6 +120,10 @@ bool AssignRows(const WriteCall& call, int32_t segment, const Groups& groups) {
   Head& head = table.heads[segment];
   const Tally tally = Classify(call, segment, groups);
 
+  if (const Dating dating(call, segment); (phases & kMark) != 0 && dating.due()) {
+    dating.Apply(0, 1);
+    dating.Record(head);
+  }
   if ((phases & kMark) != 0 && call.action != kRemove) {
     const bool may_evict = MayEvict(call, segment, tally);
     RecordMark(head, tally);

@@ -51,13 +51,14 @@ void PoolBags(const LookupCall& call, Width width, int32_t first_bag, int32_t en
   const Scratch<float> spare(width);
   const Scratch<T> made(width);
   BagSums sums(call, width, first_bag, end_bag, spare.data());
+  const bool faulted = FaultOf(call.table) != kNoFault;
   const auto fetch = [&](int64_t row) { Prefetch(weights + row * width, width * sizeof(T)); };
   const auto use = [&](int64_t entry, const int32_t& segment, const uint64_t& hash, int32_t row) {
     if ((row == kNone && segment == kNone) || !sums.Reach(entry)) {
       call.rows[entry] = kNone;
       return;
     }
-    const int32_t source = call.rows[entry] = SourceOf(call, row);
+    const int32_t source = call.rows[entry] = faulted ? kUnknown : SourceOf(call, row);
     if (__builtin_expect(source >= 0, 1)) {
       sums.Add(weights + int64_t{source} * width, batch.scale(entry));
     } else if (const T* vector = MakeVector(call, source, entry, hash, made.data())) {
@@ -73,6 +74,9 @@ void PoolBags(const LookupCall& call, Width width, int32_t first_bag, int32_t en
 
 void Lookup(const Workers& workers, const LookupCall& call) {
   RequireSound(call.table);
+  if (const Fault fault = FaultOf(call.table); call.alone && fault != kNoFault) {
+    throw std::invalid_argument(Explain(fault));
+  }
   const auto pool = [&](auto weight, auto width) {
     ForEachRunOfBags(workers, call, [&](int32_t first_bag, int32_t end_bag) {
       const LookupCall own = call;  // No store can alias a copy, so it stays in registers.

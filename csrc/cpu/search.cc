@@ -93,13 +93,12 @@ bool ReadRow(const FrozenTable& table, int64_t row, uint64_t& id, float* vector)
   return true;
 }
 
-Fault FaultOf(const Table& table) {
-  return !IsSound(table, table.heads[0]) ? kCorrupt
-         : IsCache(table.heads[0])       ? kNotWhole
-                                         : kNoFault;
+Fault WhyNotSearched(const Table& table) {
+  if (!IsSound(table, table.heads[0])) return kCorrupt;
+  return IsCache(table.heads[0]) ? kNotWhole : FaultOf(table);
 }
 
-Fault FaultOf(const FrozenTable& table) { return table.sealed() ? kNoFault : kCorrupt; }
+Fault WhyNotSearched(const FrozenTable& table) { return table.sealed() ? kNoFault : kCorrupt; }
 
 // The queries from `first`, which one task scores, and the next stretch for any such task to take.
 struct Share {
@@ -152,7 +151,7 @@ template <class Stored>
 void SearchIn(const Workers& workers, const SearchCall<Stored>& call) {
   call.token[0] = call.token[1] = 0;
   const int64_t queries = call.excluded.bags;
-  if (const Fault fault = FaultOf(call.table); fault != kNoFault) {
+  if (const Fault fault = WhyNotSearched(call.table); fault != kNoFault) {
     if (call.alone) throw std::invalid_argument(Explain(fault));
     const std::vector<Candidate> refusal(call.k, Candidate::Of(NAN, 0));
     for (int64_t query = 0; query < queries; ++query) Report(call, query, refusal.data(), call.k);

@@ -5,20 +5,29 @@
 namespace jzch::cuda {
 namespace {
 
+// The block's highest fault, which it records in every head that has none.
+__device__ uint32_t RecordFault(const Table& table, uint32_t own) {
+  const auto fault =
+      static_cast<uint32_t>(ReduceBlock(own, [](uint64_t a, uint64_t b) { return Max(a, b); }));
+  if (fault == kNoFault) return fault;
+  for (int32_t segment = threadIdx.x; segment < table.segments; segment += kBlock) {
+    if (FaultOf(table.heads[segment]) == kNoFault) table.heads[segment].fault = fault;
+  }
+  return fault;
+}
+
 // One block checks every segment, and then lets the write go ahead or records the fault. Nothing
 // before it has written to the table.
 JZCH_KERNEL GateKernel(WriteCall call, Plan plan) {
-  uint64_t worst = kNoFault;
+  uint32_t worst = kNoFault;
   for (int32_t segment = threadIdx.x; segment < plan.segments; segment += kBlock) {
-    worst = Max<uint64_t>(worst, CheckSegment(call, segment));
+    worst = Max<uint32_t>(worst, CheckSegment(call, segment));
   }
-  const auto fault =
-      static_cast<uint32_t>(ReduceBlock(worst, [](uint64_t a, uint64_t b) { return Max(a, b); }));
+  const uint32_t fault = RecordFault(call.table, worst);
   const uint32_t phases = fault == kNoFault ? call.control->phases : 0;
   if (threadIdx.x == 0) {
     plan.totals->phases = phases;
     plan.totals->sound = fault == kNoFault ? 1 : 0;
-    if (call.table.heads[0].fault == kNoFault) call.table.heads[0].fault = fault;
   }
   for (int32_t segment = threadIdx.x; segment < plan.segments; segment += kBlock) {
     Share& share = plan.shares[segment];
@@ -30,6 +39,18 @@ JZCH_KERNEL GateKernel(WriteCall call, Plan plan) {
     if ((phases & kEvict) != 0 && !Evicts(call)) RecordQuota(call.table, head);
   }
   PlaceBins(plan, call.action == kRemove);
+}
+
+// A block owns a segment.
+JZCH_KERNEL DateKernel(WriteCall call, Plan plan) {
+  if (!Runs(plan, kMark)) return;
+  for (int32_t segment = blockIdx.x; segment < call.table.segments; segment += gridDim.x) {
+    const Dating dating(call, segment);
+    if (!dating.due()) continue;
+    dating.Apply(threadIdx.x, kBlock);
+    __syncthreads();  // Every thread has read the head.
+    if (threadIdx.x == 0) dating.Record(call.table.heads[segment]);
+  }
 }
 
 // Rows are given out, and given back, in order of hash.
@@ -111,15 +132,17 @@ JZCH_KERNEL RecordKernel(WriteCall call, Plan plan, Mailbox mailbox) {
   if (plan.totals->sound == 0) return;
   uint64_t before = 0;
   uint64_t after = 0;
+  uint32_t fault = kNoFault;
   for (int32_t segment = threadIdx.x; segment < plan.segments; segment += kBlock) {
     Head& head = call.table.heads[segment];
     before += head.dropped;
-    if (plan.shares[segment].unfetched != 0) head.unfetched = 1;
+    if (plan.shares[segment].unfetched != 0) head.fault |= kUnfetchedId;
     if (Runs(plan, kApply)) RecordApply(call, segment, plan.shares[segment].tally);
     if (Runs(plan, kFinish)) RecordFinish(call, segment);
-    if (Runs(plan, kAudit)) Audit(head);
+    if (Runs(plan, kAudit)) fault = Max<uint32_t>(fault, Audit(head));
     after += head.dropped;
   }
+  RecordFault(call.table, fault);
   const auto add = [](uint64_t a, uint64_t b) { return a + b; };
   before = ReduceBlock(before, add);
   after = ReduceBlock(after, add);
@@ -129,7 +152,9 @@ JZCH_KERNEL RecordKernel(WriteCall call, Plan plan, Mailbox mailbox) {
 }  // namespace
 
 void AssignRows(cudaStream_t stream, const WriteCall& call, const Plan& plan) {
+  const int64_t block_each = int64_t{call.table.segments} * kBlock;
   Launch("gate", GateKernel, stream, kBlock, call, plan);
+  if (call.timed) Launch("date", DateKernel, stream, block_each, call, plan);
   Launch("mark", MarkKernel, stream, plan.size, call, plan);
   SumBins(stream, plan);
   if (Evicts(call)) Evict(stream, call, plan);
@@ -137,7 +162,7 @@ void AssignRows(cudaStream_t stream, const WriteCall& call, const Plan& plan) {
   Launch("record", RecordKernel, stream, kBlock, call, plan, Mailbox::Get());
   if (UsesSketch(call)) {
     Launch("count", CountKernel, stream, plan.size, call, plan);
-    Launch("fade", FadeKernel, stream, int64_t{call.table.segments} * kBlock, call, plan);
+    Launch("fade", FadeKernel, stream, block_each, call, plan);
   }
 }
 

@@ -11,6 +11,7 @@ __device__ inline int32_t FindSource(const LookupCall& call, int64_t entry) {
   uint64_t hash = 0;
   const int32_t segment = RouterOf(call.table).Route(call.batch, entry, hash);
   if (segment == kNone) return kNone;
+  if (FaultOf(call.table) != kNoFault) return kUnknown;
   return SourceOf(call, Find(call.table, segment, hash, call.batch.id(entry)));
 }
 

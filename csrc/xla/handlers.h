@@ -27,7 +27,8 @@ struct Handlers {
         .template Attr<uint32_t>("eviction")
         .template Attr<uint32_t>("period")
         .template Attr<uint32_t>("admission")
-        .template Attr<uint32_t>("threshold");
+        .template Attr<uint32_t>("threshold")
+        .template Attr<bool>("timed");
   }
 
   // XLA may record a capturable handler's launches in a command buffer, and replay them.
@@ -90,11 +91,11 @@ struct Handlers {
 
   template <bool kLent>
   static ffi::Error Write(Context context, Args args, Rets rets, int32_t action, uint32_t eviction,
-                          uint32_t period, uint32_t admission, uint32_t threshold) {
+                          uint32_t period, uint32_t admission, uint32_t threshold, bool timed) {
     return Guarded([&] {
       Operands operands(args, rets);
       const WriteCall call =
-          operands.Write(action, {eviction, period, admission, threshold}, kLent);
+          operands.Write(action, {eviction, period, admission, threshold}, timed, kLent);
       Backend::Write(context, call, operands.ReadBytes());
     });
   }

@@ -180,10 +180,11 @@ class Operands {
   }
 
   // Optimizer state that is `lent` is written too, but is not among the results.
-  WriteCall Write(int32_t action, Policies policies, bool lent) {
+  WriteCall Write(int32_t action, Policies policies, bool timed, bool lent) {
     WriteCall call{};
     call.action = action;
     call.policies = policies;
+    call.timed = timed;
     const Table& table = call.table = ReadTable(true);
     const bool has_rule = WithRule(
         action, [&](auto rule) { call.state_width = rule.kVectors * table.width + rule.kScalars; });

@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 
 from jzch._backend._dispatch import dispatch
 from jzch._backend.jax._blocks import once, zero_after
+from jzch._base import _counts
 from jzch._base._contract import (
     Action,
     Batch,
@@ -24,17 +25,7 @@ from jzch._base._contract import (
     TableArrays,
     check_size,
 )
-from jzch._base._format import (
-    ONE_TOUCH,
-    TOUCH_MASK,
-    UNCOUNTED,
-    Fault,
-    Head,
-    Layout,
-    Phase,
-    Slot,
-    is_sealed,
-)
+from jzch._base._format import TOUCH_MASK, UNCOUNTED, Head, Layout, Phase, Slot, has_fault
 from jzch._base._rules import PerRow
 
 
@@ -69,7 +60,7 @@ def lookup_frozen(
 
 
 def locate(arrays: TableArrays, batch: Batch, for_fetch: bool = False) -> Located:
-    """Finds each entry's row on this device, or -1.
+    """Finds each entry's row on this device, or -1. A table with a fault gives -2.
 
     `for_fetch` counts blank rows too, and gives -2 - s for an id of segment s that has no row.
     """
@@ -80,17 +71,17 @@ def locate(arrays: TableArrays, batch: Batch, for_fetch: bool = False) -> Locate
 def shares(arrays: TableArrays, batch: Batch) -> tuple[jax.Array, jax.Array]:
     """The share of the table's updates that have touched each entry's id, and a token.
 
-    It is NaN where the count is unknown: the id was not fetched, its count has stopped, or an
-    earlier policy has faded it or left some out.
+    It is NaN where the count is unknown: the id was not fetched, the table has a fault, its count
+    has stopped, or an earlier policy has faded it or left some out.
     """
     rows, token = locate(arrays, batch, for_fetch=True)
     segment, row = jnp.divmod(jnp.maximum(rows, 0), arrays.slots.shape[1])
     touches = jnp.where(rows >= 0, arrays.slots[segment, row, int(Slot.SCORE)] & TOUCH_MASK, 0)
     heads, members = arrays.heads, arrays.layout[0]
     updates = heads[segment, int(Head.VERSION)] - members[batch.members, int(Layout.SINCE)]
-    shares = jnp.float32(touches) / ONE_TOUCH / jnp.float32(jnp.maximum(updates, 1))
+    shares = jnp.float32(_counts.decode(touches)) / jnp.float32(jnp.maximum(updates, 1))
     unknown = (rows < -1) & (heads[0, Head.TIER] != 0) | (touches == TOUCH_MASK) & (shares < 1)
-    unknown |= (rows != -1) & (~is_sealed(members) | (updates >= UNCOUNTED))
+    unknown |= (rows != -1) & (has_fault(heads, members) | (updates >= UNCOUNTED))
     found = once(jnp.where(unknown, jnp.nan, jnp.minimum(shares, 1)))
     return found, token | zero_after(found)
 
@@ -109,7 +100,7 @@ def search(
     """One member's k best ids for each query, less those of its bag, and then missing ids at -inf.
 
     NaN comes first, then falling inner products, and the lower id of equals. `deal` is uint32
-    [place, ways], and says which of so many parts of the rows to search. A cache or a corrupt table
+    [place, ways], and says which of so many parts of the rows to search. A cache or a faulted table
     gives id 0 at NaN throughout, which no mask of missing ids hides; a device that is `alone` may
     raise instead.
     """
@@ -159,14 +150,11 @@ def _write_per_row(
     members = held.arrays.layout[0].at[:, Layout.FIRST].add(-held.arrays.heads[0, Head.POSITION])
     ids = merge(members, len(held.arrays.heads), part.batch, part.values)
     bare = part._replace(values=part.values[:, :0])
-    sound = held.arrays.heads[:, Head.FAULT].max() == 0
     held = write(held, rule, bare, control, policies, after)
     if not part.batch.low.size:
         return held
+    # After a write that was refused, no id has a row to locate.
     rows, _ = locate(held.arrays, Batch(ids.low, ids.high, ids.members))
-    # A refusal is recorded in the first head. An id that was not fetched stops only later writes.
-    fault = held.arrays.heads[0, Head.FAULT]
-    sound &= (fault == 0) | (fault == int(Fault.NOT_FETCHED))
-    applies = sound & (control.phases & int(Phase.APPLY) != 0)
+    applies = control.phases & int(Phase.APPLY) != 0
     rows = jnp.where(applies & (rows >= 0), rows - ids.segments * held.arrays.slots.shape[1], -1)
     return dispatch("update", (held, control, ids, rows), rule=rule)

@@ -12,8 +12,7 @@ import numpy as np
 
 def whole(name: str, value: Any, low: int, high: int) -> int:
     """Returns `value` as an int in [low, high]. A whole float such as 1e6 will do."""
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not is_number or not math.isfinite(value) or value != int(value):
+    if not _is_number(value) or not math.isfinite(value) or value != int(value):
         raise TypeError(f"{name} must be a whole number, but is {value!r}.")
     if not low <= int(value) <= high:
         raise ValueError(f"{name} must be from {low:,} to {high:,}, but is {int(value):,}.")
@@ -22,11 +21,16 @@ def whole(name: str, value: Any, low: int, high: int) -> int:
 
 def real(name: str, value: Any, low: float = -math.inf, below: float = math.inf) -> float:
     """Returns `value` as a finite float in [low, below)."""
-    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+    if not _is_number(value):
         raise TypeError(f"{name} must be a number, but is {value!r}.")
     if not math.isfinite(value) or not low <= float(value) < below:
         raise ValueError(f"{name} must be finite and in [{low}, {below}), but is {value}.")
     return float(value)
+
+
+def _is_number(value: Any) -> bool:
+    """NumPy's durations are integers too, in a unit that would be lost."""
+    return isinstance(value, numbers.Real) and not isinstance(value, bool | np.timedelta64)
 
 
 def hyperparameter(name: str, value: Any, low: float = 0.0, below: float = math.inf) -> None:
@@ -41,20 +45,6 @@ def positive(name: str, value: Any) -> Any:
     """A hyperparameter above zero. With an `eps` of 0, a gradient of zero would give 0 / 0."""
     hyperparameter(name, value, low=1e-30)
     return value
-
-
-def time(name: str, value: Any) -> Any:
-    """Returns a time or a duration as a uint32 scalar. A traced one is clamped to that range."""
-    if isinstance(value, jax.core.Tracer):
-        if value.ndim or not jnp.issubdtype(value.dtype, jnp.integer):
-            raise TypeError(
-                f"{name} must be an integer scalar, such as whole seconds, but is {value.dtype} "
-                f"with shape {value.shape}. float32 cannot tell the seconds of a date apart."
-            )
-        highest = np.array(min(2**32 - 1, jnp.iinfo(value.dtype).max), value.dtype)
-        return jnp.clip(value, 0, highest).astype(jnp.uint32)
-    value = value.item() if getattr(value, "shape", None) == () else value
-    return np.uint32(whole(name, value, 0, 2**32 - 1))
 
 
 def flag(name: str, value: Any) -> bool:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jzch._base import _format
-from jzch._base._format import Edit, Phase, Removal, Storage
+from jzch._base._clock import Time
+from jzch._base._format import Edit, Fault, Phase, Removal, Storage
 from jzch._base._rules import PerRow, Rule
 from jzch._base._symbols import at_least_one, is_symbolic
 
@@ -141,14 +142,22 @@ class Control(NamedTuple):
         now: The caller's time. With None, the table's own clock advances.
         removal: What `Edit.REMOVE` does on a cache.
         step, rate, settings: Of an update, whose steps count from 1. See `Rule.encode`.
+        refusal: A `Fault` that was found in the caller's traced arguments, or 0.
     """
 
     phases: Any = int(Phase.ALL)
-    now: Any = None
+    now: Time | None = None
     removal: Any = int(Removal.ERASE)
     step: Any = 0
     rate: Any = 0.0
     settings: Mapping[str, Any] | None = None
+    refusal: Any = 0
+
+    @property
+    def fault(self) -> jax.Array:
+        """Why these settings refuse the write, as a uint32; 0 if they do not."""
+        invalid = self.now is not None and self.now.invalid
+        return jnp.where(invalid, np.uint32(Fault.BAD_TIME), jnp.uint32(self.refusal))
 
 
 class Pooled(NamedTuple):

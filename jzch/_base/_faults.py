@@ -22,6 +22,12 @@ _CAUSES: dict[int, str] = {
     "checkpoint into a plain table to prune it, or fetch ids and use jzch.remove.",
     Fault.NOT_WHOLE: "a tiered table is only the cache of a store, so it cannot be searched or "
     "sampled. Use jzch.serving.freeze(table, tier=tier), which has every id.",
+    Fault.BAD_TIME: "a time (now) or a duration (idle) is negative, or is 2**32 or more. jit cuts "
+    "integers to int32, so pass seconds and not milliseconds, and from 2**31 on pass np.uint32.",
+    Fault.BAD_VECTOR: "jzch.insert got a vector with a NaN or an infinity. Outside jit, the error "
+    "names its id.",
+    Fault.NO_COUNTS: "min_touches would remove ids that were imported without their counts, "
+    "however much they were trained. Prune by idle alone.",
 }
 
 

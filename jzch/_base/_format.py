@@ -25,6 +25,11 @@ FRESH = np.uint32(1 << 30)  # Without HELD, it marks a cache's blank row.
 PINNED = np.uint32(1 << 29)
 TOUCH_MASK = np.uint32((1 << 29) - 1)
 ONE_TOUCH = 64
+UNKNOWN_COUNT = 2  # The fraction of a count that was imported without its past.
+LARGE_COUNT = np.uint32((1 << 28) + 1)  # LARGE_COUNT + 2n stands for 2**23 + n * LARGE_STEP.
+LARGE_STEP = 16
+SAME_CLOCK = 16
+UNFETCHED_ID = np.uint32(1 << 31)  # A bit of a head's fault, within one write.
 MAX_SIGHTINGS = 255  # A sketch's counters stop there.
 MAX_TIME = 2**32 - 1
 UNCOUNTED = np.uint32(1 << 31)  # Added to the updates of a table whose counts are not whole.
@@ -59,7 +64,7 @@ class Head(enum.IntEnum):
     QUOTA = 26
     TURN = 27
     TIER = 28
-    UNFETCHED = 29
+    TICKS_FROM = 29
     OPTIMIZERS = 30
     DIGEST = 31
 
@@ -111,6 +116,11 @@ class Storage(enum.IntEnum):
 def is_sealed(members: Any) -> Any:
     """Whether a row of `layout` has been through no float, as `IsSealed` in C++."""
     return (members[0, Layout.SEAL] == SEAL) | (members[0, Layout.SEAL] == 0)
+
+
+def has_fault(heads: Any, members: Any) -> Any:
+    """Whether every read of a device's segments gives NaN, as `FaultOf` in C++."""
+    return ~is_sealed(members) | (heads[0, Head.FAULT] & ~UNFETCHED_ID != 0)
 
 
 def plain_layout(members: int, segments: int) -> Any:
@@ -196,3 +206,6 @@ class Fault(enum.IntEnum):
     NOT_FETCHED = 7
     ONLY_CACHE = 8
     NOT_WHOLE = 9
+    BAD_TIME = 10
+    BAD_VECTOR = 11
+    NO_COUNTS = 12

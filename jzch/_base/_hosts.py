@@ -17,13 +17,14 @@ def is_local(tree: Any) -> bool:
 def to_host(array: Any) -> np.ndarray[Any, Any]:
     """The whole array. If other processes hold part of it, they must all make this call."""
     if is_local(array):
-        return np.asarray(array)
+        return np.asarray(jax.device_get(array))
     return multihost_utils.process_allgather(array, tiled=True)
 
 
 def first_shard(array: Any) -> np.ndarray[Any, Any]:
     """A copy of what this process's first device has. A view would prevent donation."""
-    return np.array(array.addressable_data(0) if isinstance(array, jax.Array) else array)
+    shard = array.addressable_data(0) if isinstance(array, jax.Array) else array
+    return np.array(jax.device_get(shard))
 
 
 def from_all(value: Any) -> np.ndarray[Any, Any]:

@@ -10,13 +10,16 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jzch._base import _checks
+from jzch._base._clock import Time
 from jzch._base._contract import Control, Part
-from jzch._base._format import Edit
+from jzch._base._format import Edit, Fault
+from jzch._base._hosts import to_host
 from jzch._inputs import _batch, _ids
 from jzch._inputs._ids import Ids
 from jzch._inputs._padding import padding_for
 from jzch._ops._inspect import TableFullWarning, counters
 from jzch._ops._write import clock, write
+from jzch._storage._heads import checked_heads
 from jzch._storage._table import Table, check_table
 
 
@@ -25,7 +28,8 @@ def insert(table: Table, ids: Ids, vectors: ArrayLike, *, now: Any = None) -> Ta
 
     The last of duplicate ids wins, and missing ids are skipped. A held id keeps its optimizer
     state, and a new one starts from zero. A full table evicts as it does in an update; ids that
-    still get no row are counted as dropped, with a warning outside `jit`.
+    still get no row are counted as dropped, with a warning outside `jit`. A vector that is null,
+    or has a NaN or an infinity, is refused, and nothing is inserted.
 
     Outside a `jit` that donates the table, this copies it.
 
@@ -42,8 +46,7 @@ def insert(table: Table, ids: Ids, vectors: ArrayLike, *, now: Any = None) -> Ta
         (array([7], dtype=uint64), array([[3., 4.]], dtype=float32))
     """
     table, ids = _checked(table, ids, "jzch.insert")
-    on_host = isinstance(vectors, np.ndarray)
-    values = np.asarray(vectors, np.float32) if on_host else jnp.asarray(vectors, jnp.float32)
+    values = _as_floats(vectors, table.features)
     if values.shape != (*ids.shape, table.features):
         raise ValueError(
             f"jzch.insert needs one vector an id, with shape {(*ids.shape, table.features)}, but "
@@ -81,7 +84,22 @@ def remove(table: Table, ids: Ids) -> Table:
         [7]
     """
     table, ids = _checked(table, ids, "jzch.remove")
-    return _edit(table, Edit.REMOVE, ids, None, None)
+    result = _edit(table, Edit.REMOVE, ids, None, None)
+    if _checks.is_concrete(result):
+        checked_heads(result)
+    return result
+
+
+def _as_floats(vectors: Any, features: int) -> Any:
+    """A float32 array, with NaN for whatever is null or masked."""
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(vectors)):
+        return jnp.asarray(vectors, jnp.float32)
+    rows = vectors if isinstance(vectors, list | tuple) else np.asanyarray(vectors)
+    if not isinstance(rows, np.ndarray) or (rows.dtype == object and rows.ndim == 1):
+        null = np.full(features, np.nan)
+        rows = [null if row is None else row for row in rows]
+    with np.errstate(over="ignore"):  # An infinity is refused later, by its id.
+        return np.ma.filled(np.asanyarray(rows, np.float32), np.nan)
 
 
 def _checked(table: Table, ids: Ids, caller: str) -> tuple[Table, Ids]:
@@ -90,15 +108,39 @@ def _checked(table: Table, ids: Ids, caller: str) -> tuple[Table, Ids]:
     return table, ids
 
 
-def _edit(table: Table, action: Edit, ids: Ids, values: Any, now: Any) -> Table:
-    if _checks.is_concrete(table) and (padding := padding_for(ids, values)):
-        ids, values = padding.add((ids, values))
-    return _write_ids(table, action, ids, values, now)
+def _edit(table: Table, action: Edit, ids: Ids, values: Any, now: Time | None) -> Table:
+    if _checks.is_concrete(table):
+        checked_heads(table)
+        if padding := padding_for(ids, values):
+            ids, values = padding.add((ids, values))
+    refusal = 0 if values is None else _check_finite(ids, values)
+    return _write_ids(table, action, ids, values, Control(now=now, refusal=refusal))
+
+
+def _check_finite(ids: Ids, values: Any) -> Any:
+    """Raises if a present id's vector is not finite. Under `jit`, returns a fault or 0."""
+    bad = _not_finite(ids, values)
+    if not _checks.is_concrete(bad):
+        return bad.any() * np.uint32(Fault.BAD_VECTOR)
+    if (bad := to_host(bad)).any():
+        first = jax.tree.map(to_host, ids).to_numpy()[bad][0]
+        raise ValueError(
+            f"jzch.insert needs finite vectors, but that of id {first} is null, or has a NaN or an "
+            f"infinity. {bad.sum():,} in all are so, and the first is at index "
+            f"{np.flatnonzero(bad)[0]:,} of the flattened ids. Leave those ids out, or give them "
+            "as missing, and they read their initial vectors."
+        )
+    return 0
+
+
+@functools.partial(jax.jit, inline=True)
+def _not_finite(ids: Ids, values: jax.Array) -> jax.Array:
+    return ids.present & ~jnp.isfinite(values).all(axis=-1)
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
-def _write_ids(table: Table, action: Edit, ids: Ids, values: Any, now: Any) -> Table:
+def _write_ids(table: Table, action: Edit, ids: Ids, values: Any, control: Control) -> Table:
     batch, shape, _ = _batch.request(ids, None, table._spec.member("A write"))
     values = jnp.zeros((*shape, 0), jnp.float32) if values is None else values
-    table, _ = write(table, action, [Part(values, batch)], control=Control(now=now))
+    table, _ = write(table, action, [Part(values, batch)], control=control)
     return table

@@ -14,7 +14,6 @@ from jzch import _trees
 from jzch._base import _checks
 from jzch._base._contract import Held
 from jzch._base._format import Policy
-from jzch._base._hosts import to_host
 from jzch._ops import _grad_rows, _stream
 from jzch._ops._rows import Rows
 from jzch._storage import _frozen, _heads, _records
@@ -132,9 +131,7 @@ def _stats(table: Readable, since: Stats | None) -> Stats:
 
 def counters(table: Table) -> dict[str, int]:
     """The size and the lifetime counts."""
-    heads = to_host(table.heads)
-    _heads.raise_fault(heads, _heads.members_of(table.layout))
-    heads = heads[_own_segments(table)]
+    heads = _heads.checked_heads(table)[_own_segments(table)]
     return {"size": int(_heads.sizes(heads).sum()), **_heads.counters(heads)}
 
 
@@ -168,7 +165,7 @@ def items(
     member = table._spec.member("jzch.items")
     if isinstance(table, FrozenTable):
         return _frozen_items(table, member)
-    _heads.check_seal(_heads.members_of(table.layout))
+    _heads.checked_heads(table)
     read = functools.partial(_stream.held_rows, Held(arrays_of(table)), _own_segments(table))
     return _stream.by_id(read, member, table.features, table.dtype)
 

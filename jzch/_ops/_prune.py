@@ -1,23 +1,29 @@
 """Removes the rows that are idle or rarely touched."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jzch._base import _checks, _format, _hosts, _loops, _mesh
+from jzch._base import _checks, _clock, _counts, _format, _loops, _mesh
 from jzch._base._contract import Batch, Control, TableArrays
 from jzch._base._faults import explain
-from jzch._base._format import Edit, Head, Slot
+from jzch._base._format import Edit, Fault, Head, Layout, Slot
 from jzch._base._habits import standard_promotion
 from jzch._inputs import _batch
-from jzch._ops._write import write
+from jzch._ops._write import clock, write
 from jzch._storage import _heads
 from jzch._storage._spec import Spec
 from jzch._storage._table import Table, arrays_of, check_table, with_arrays
 
 _ROWS_AT_ONCE = 1 << 20
+
+
+class _Limits(NamedTuple):
+    idle: _clock.Time | None
+    min_touches: float | None
+    now: _clock.Time | None
 
 
 def prune(
@@ -31,8 +37,10 @@ def prune(
         table: The table, or a whole stack.
         idle: Removes ids that nothing has touched for this long.
         min_touches: Removes ids that fewer updates have touched. Under `lfu(half_life)` the count
-            is the faded one.
-        now: The time, if later than the table's last update.
+            is the faded one. An insert is no touch. It is refused if it would remove an id that was
+            imported without its count.
+        now: The time, if later than the table's last update. Rows that were last written with no
+            `now` are then taken to be new.
 
     Examples:
         >>> table = jzch.Table.create(100, 2)
@@ -44,55 +52,92 @@ def prune(
     table = check_table(table, "jzch.prune")
     if idle is None and min_touches is None:
         raise ValueError("jzch.prune needs idle, min_touches or both.")
-    if _checks.is_concrete(table) and _heads.is_cache(_hosts.to_host(table.heads)):
+    if _checks.is_concrete(table) and _heads.is_cache(_heads.checked_heads(table)):
         # Most backends could only record it.
-        raise ValueError(f"jzch: {explain(_format.Fault.ONLY_CACHE)}")
-    limits = (
-        None if idle is None else _checks.time("idle", idle),
+        raise ValueError(f"jzch: {explain(Fault.ONLY_CACHE)}")
+    limits = _Limits(
+        None if idle is None else _clock.checked_time("idle", idle),
         None if min_touches is None else _checks.real("min_touches", min_touches, low=0),
-        _checks.time("now", 0 if now is None else now),
+        clock(now),
     )
-    return with_arrays(table._spec, _prune(table._spec, arrays_of(table), limits))
+    refusal = _refusal(table._spec, arrays_of(table), limits)
+    if _checks.is_concrete(refusal) and (fault := int(jax.device_get(refusal))):
+        raise ValueError(f"jzch.prune: {explain(fault)}")
+    return with_arrays(table._spec, _prune(table._spec, arrays_of(table), limits, refusal))
 
 
 def touches(spec: Spec, slots: Any, ages: Any) -> Any:
-    """Each slot's faded count, as `Touches` in csrc/common/ledger.h. NumPy arrays will do."""
-    counts = (slots[..., Slot.SCORE] & _format.TOUCH_MASK) / _format.ONE_TOUCH
-    policy = spec.eviction
+    """Each slot's faded count, as `Touches` in csrc/common/counts.h. NumPy arrays will do."""
+    scores, policy = slots[..., Slot.SCORE], spec.eviction
     if policy is None or not policy._half_life:
-        return counts
+        return _counts.decode(scores) * 1.0
+    counts = (scores & _format.TOUCH_MASK) / _format.ONE_TOUCH
     return counts * 0.5 ** (ages / float(policy._half_life))
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 @standard_promotion()
-def _prune(spec: Spec, arrays: TableArrays, limits: Any) -> TableArrays:
-    return _mesh.on_shards(spec.axes, functools.partial(_prune_shard, spec), arrays, limits)
+def _refusal(spec: Spec, arrays: TableArrays, limits: _Limits) -> jax.Array:
+    """A fault or 0. It is of the whole table, so that no row goes if any must not."""
+
+    def lacks_counts(arrays: TableArrays, limits: _Limits) -> jax.Array:
+        members, _, too_rare = _judge(spec, arrays.layout[0], arrays.heads, arrays.slots, limits)
+        updates = arrays.heads[:, Head.VERSION, None] - arrays.layout[0, members, Layout.SINCE]
+        whole = spec.keeps_counts & (updates < _format.UNCOUNTED)
+        return (too_rare & _counts.is_unknown(arrays.slots[..., Slot.SCORE], whole)).any(axis=1)
+
+    fault = jnp.uint32(0)
+    if limits.min_touches is not None:
+        lacking = _mesh.on_shards(spec.axes, lacks_counts, arrays, limits).any()
+        fault = lacking * jnp.uint32(Fault.NO_COUNTS)
+    for time in filter(None, (limits.idle, limits.now)):
+        fault = jnp.where(time.invalid, jnp.uint32(Fault.BAD_TIME), fault)
+    return fault
 
 
-def _prune_shard(spec: Spec, arrays: TableArrays, limits: Any) -> TableArrays:
-    idle, min_touches, now = limits
+def _judge(
+    spec: Spec, layout: jax.Array, heads: jax.Array, slots: jax.Array, limits: _Limits
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Each segment's member; the held rows that are too idle; and those of the rest too rare."""
+    stamps, latest = slots[..., Slot.STAMP], heads[:, Head.CLOCK, None]
+    if limits.now is not None:  # As a write at that time would date them.
+        now = limits.now.value
+        first = _clock.first_undated(latest, heads[:, Head.TICKS_FROM, None], now)
+        latest = jnp.maximum(jnp.where(first != 0, first - 1, latest), now)
+        stamps = jnp.where((first != 0) & (stamps >= first), latest, stamps)
+    ages = jnp.maximum(latest, stamps) - stamps
+    members = _format.members_at(layout, heads[:, Head.POSITION])[:, None]
+    held = slots[..., Slot.SCORE] >= _format.HELD
+    if spec.selected is not None:
+        held &= members == spec.selected
+    too_idle = held & (limits.idle is not None and ages >= limits.idle.value)
+    too_rare = limits.min_touches is not None and touches(spec, slots, ages) < limits.min_touches
+    return members, too_idle, held & ~too_idle & too_rare
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+@standard_promotion()
+def _prune(spec: Spec, arrays: TableArrays, limits: _Limits, refusal: jax.Array) -> TableArrays:
+    prune_shard = functools.partial(_prune_shard, spec)
+    return _mesh.on_shards(spec.axes, prune_shard, arrays, limits, refusal)
+
+
+def _prune_shard(
+    spec: Spec, arrays: TableArrays, limits: _Limits, refusal: jax.Array
+) -> TableArrays:
     length = len(arrays.heads)
     size = min(length, max(1, _ROWS_AT_ONCE // spec.rows))
+    control = Control(removal=int(_format.Removal.PRUNE), refusal=refusal)
 
     def remove(i: jax.Array, arrays: TableArrays) -> TableArrays:
-        table = with_arrays(spec, arrays)
         slots, heads = (
-            jax.lax.dynamic_slice_in_dim(a, i * size, size) for a in (table.slots, table.heads)
+            jax.lax.dynamic_slice_in_dim(a, i * size, size) for a in (arrays.slots, arrays.heads)
         )
-        stamps = slots[..., Slot.STAMP]
-        ages = jnp.maximum(jnp.maximum(heads[:, Head.CLOCK, None], now), stamps) - stamps
-        goes = jnp.zeros(stamps.shape, bool) if idle is None else ages >= idle
-        if min_touches is not None:
-            goes |= touches(spec, slots, ages) < min_touches
-        members = _format.members_at(table.layout[0], heads[:, Head.POSITION])[:, None]
-        if spec.selected is not None:
-            goes &= members == spec.selected
-        goes &= slots[..., Slot.SCORE] >= _format.HELD
-        words = (slots[..., Slot.LOW], slots[..., Slot.HIGH], jnp.where(goes, members, -1))
-        part = _batch.without_values(Batch(*map(jnp.ravel, words)))
-        control = Control(removal=int(_format.Removal.PRUNE))
-        table, _ = write(table, Edit.REMOVE, [part], control=control)
+        members, too_idle, too_rare = _judge(spec, arrays.layout[0], heads, slots, limits)
+        members = jnp.where(too_idle | too_rare, members, -1)
+        batch = Batch(*map(jnp.ravel, (slots[..., Slot.LOW], slots[..., Slot.HIGH], members)))
+        part = _batch.without_values(batch)
+        table, _ = write(with_arrays(spec, arrays), Edit.REMOVE, [part], control=control)
         return arrays_of(table)
 
     return _loops.repeat(-(-length // size), remove, arrays)

@@ -61,7 +61,7 @@ class Move:
             self.sources = np.arange(length)  # The padding too.
 
         self.heads = np.zeros((length, _format.HEAD_WORDS), np.uint32)
-        common = np.array([Head.FORMAT, Head.CLOCK, Head.VERSION])
+        common = np.array([Head.FORMAT, Head.CLOCK, Head.TICKS_FROM, Head.VERSION])
         self.heads[:, common] = heads[:, common].max(axis=0)
         self.heads[:, Head.LINEAGE] = heads[:, Head.LINEAGE].sum(dtype=np.uint32)
         for i, (old, new) in enumerate(zip(homes(members), self._homes, strict=True)):

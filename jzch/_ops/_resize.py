@@ -76,8 +76,7 @@ def resize(
         capacity, table.features, init=old.members[0].init, segments=segments, **policies
     )
     spec = _placement.plan({"": config}, _placement.devices_of(sharding))
-    heads = to_host(table.heads).copy()
-    _heads.raise_fault(heads, _heads.members_of(table.layout))
+    heads = _heads.checked_heads(table).copy()
     if _heads.is_cache(heads):
         raise ValueError(
             "This table is the cache of a store. To change its size, save a checkpoint and restore "

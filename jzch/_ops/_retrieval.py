@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jzch._base import _checks, _hosts
+from jzch._base import _checks
 from jzch._base._faults import explain
 from jzch._base._format import MAX_BATCH, Fault
 from jzch._base._habits import standard_promotion
@@ -95,8 +95,8 @@ def frequency(table: Table, ids: Ids) -> jax.Array:
     has no row gives 0, so clamp the share before taking its log. An evicted id starts again from 0.
 
     It needs whole counts, so it refuses a table with an admission policy or `lfu(half_life)`. It
-    gives NaN for a table that was restored from such a one, for an id that 2**23 updates have
-    named, where counts stop, and for one that was not fetched.
+    gives NaN for a table that was restored from such a one, and for an id that was not fetched.
+    Counts are exact up to 2**23, and right to about a thousandth beyond.
 
     Args:
         table: A live table.
@@ -142,8 +142,7 @@ def _whole(table: Readable, caller: str) -> Readable:
         return table
     tiered = table._spec.read_only
     if _checks.is_concrete(table):
-        _heads.check_seal(_heads.members_of(table.layout))
-        tiered |= _heads.is_cache(_hosts.first_shard(table.heads))
+        tiered |= _heads.is_cache(_heads.checked_heads(table))
     if tiered:
         raise ValueError(f"{caller}: {explain(Fault.NOT_WHOLE)}")
     return table

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jzch import _backend
-from jzch._base import _checks, _mesh
+from jzch._base import _clock, _mesh
 from jzch._base._contract import (
     NO_STATE,
     Action,
@@ -74,9 +74,9 @@ def _ids_alone(part: Part) -> Part:
     return Part(values, _batch.bare(part.batch), part.hints)
 
 
-def clock(now: Any) -> Any:
+def clock(now: Any) -> _clock.Time | None:
     """A caller's `now`, if there is one, for a `Control`."""
-    return None if now is None else _checks.time("now", now)
+    return None if now is None else _clock.checked_time("now", now)
 
 
 def _policies(table: Table, action: Action) -> Policies:

@@ -146,8 +146,9 @@ def total(
 
 def _audited(shards: Shards, arrays: TableArrays) -> TableArrays:
     """If a shard of a cache met an id that was not fetched, all fault, so that none waits."""
-    seen = jax.lax.pmax(arrays.heads[:, Head.UNFETCHED].max(), shards.all_axes)
-    held = Held(arrays._replace(heads=arrays.heads.at[0, Head.UNFETCHED].set(seen)))
+    faults = arrays.heads[:, Head.FAULT]
+    seen = jax.lax.pmax(faults.max(), shards.all_axes) & _format.UNFETCHED_ID
+    held = Held(arrays._replace(heads=arrays.heads.at[0, Head.FAULT].set(faults[0] | seen)))
     audit = Control(phases=int(Phase.AUDIT))
     return _backend.write(held, Edit.REMOVE, _batch.join([], 0), audit, Policies()).arrays
 
@@ -160,7 +161,7 @@ def _read_shard(arrays: TableArrays, batch: Batch, mode: str) -> Sequence[jax.Ar
     if mode == "rows":
         rows, token = _backend.locate(arrays, batch)
         first = arrays.heads[0, Head.POSITION].astype(jnp.int32) * arrays.weights.shape[1]
-        return jnp.where(rows < 0, -1, rows + first), token
+        return jnp.where(rows < 0, rows, rows + first), token
     if mode == "shares":
         return _backend.shares(arrays, batch)
     found = _backend.lookup(arrays, batch, batch.low.size, mode == "zeros", alone=False)

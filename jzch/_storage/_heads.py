@@ -61,17 +61,20 @@ def members_of(layout: Any) -> Words:
     return _hosts.first_shard(layout)[0]
 
 
-def check_seal(members: Words) -> None:
-    if not _format.is_sealed(members):
-        raise ValueError(f"jzch: {explain(Fault.CORRUPT)}")
-
-
 def raise_fault(heads: Words, members: Words) -> None:
     """Raises what a kernel could only record, or if the table is corrupt or not of this format."""
-    check_seal(members)
-    if (heads[:, Head.FORMAT] != _format.FORMAT).any():
+    if not _format.is_sealed(members) or (heads[:, Head.FORMAT] != _format.FORMAT).any():
         raise ValueError(f"jzch: {explain(Fault.CORRUPT)}")
     if fault := int(heads[:, Head.FAULT].max()):
         raise ValueError(
-            f"jzch no longer updates this table; restore a checkpoint. Cause: {explain(fault)}"
+            f"jzch refused a write to this table, which has read NaN since. Cause: "
+            f"{explain(fault)} Fix that, and then restore a checkpoint, or go on from the last "
+            "good write with jzch.clear_fault."
         )
+
+
+def checked_heads(table: Any) -> Words:
+    """A concrete table's heads, unless it has a fault. Every process must make this call."""
+    heads = _hosts.to_host(table.heads)
+    raise_fault(heads, members_of(table.layout))
+    return heads

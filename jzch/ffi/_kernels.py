@@ -142,6 +142,7 @@ class Native:
             written,
             self.platforms,
             action=np.uint32(action if isinstance(action, Edit) else action.number).view(np.int32),
+            timed=control.now is not None,
             **fixed,
         )
         results.insert(len(changing), layout)
@@ -167,8 +168,8 @@ class _Moves:
 
 def _packed(action: Action, control: Control) -> jax.Array:
     """As `Control` in csrc/common/calls.h."""
-    timed = control.now is not None
-    fixed = (control.phases, timed, control.now if timed else 0, control.step, control.removal)
+    now = 0 if control.now is None else control.now.value
+    fixed = (control.phases, control.fault, now, control.step, control.removal)
     scalars = [*(jnp.asarray(word, jnp.uint32) for word in fixed), jnp.float32(control.rate)]
     if isinstance(action, Rule):
         scalars += [(control.settings or {})[name] for name in action.settings]

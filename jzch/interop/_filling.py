@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from jzch._base import _format
+from jzch._base import _counts, _format
 from jzch._base._contract import TableState
 from jzch._base._format import Head, Layout, Slot
 from jzch._base._hosts import to_host
@@ -19,8 +19,6 @@ from jzch.interop._lazy_tensor import Array
 from jzch.interop._mappings import HeldIds
 from jzch.interop._source_table import SourceTable
 
-_MAX_COUNT = (int(_format.TOUCH_MASK) + 1) // _format.ONE_TOUCH  # Where counts stop.
-
 
 def fill(
     stack: Table, state: TableState, member: int, saved: SourceTable, squares: Array | None
@@ -28,7 +26,8 @@ def fill(
     """Donates the stack and its optimizer's state, if any, whose rows take the `squares`."""
     rows, links = state
     clock = _clock_of(saved.held)
-    stack, rows = put_all(stack, rows, _blocks(saved, squares, member, clock))
+    fades = bool(stack.eviction and stack.eviction._half_life)
+    stack, rows = put_all(stack, rows, _blocks(saved, squares, member, clock, fades))
     heads, members = to_host(stack.heads).copy(), _heads.members_of(stack.layout)
     own = _heads.homes(members)[member]
     if lost := len(saved.held.ids) - int(_heads.sizes(heads[own]).sum()):
@@ -37,6 +36,7 @@ def fill(
             "again, with a larger capacity or another seed."
         )
     heads[own, Head.CLOCK] = np.maximum(heads[own, Head.CLOCK], clock)
+    heads[own, Head.TICKS_FROM] = 0  # The stamps are in TorchRec's units.
     counted = 0 if saved.held.counts is None else clock
     members[member, Layout.SINCE] = (int(heads[own[0], Head.VERSION]) - counted) % 2**32
     if not stack._spec.keeps_counts:
@@ -53,11 +53,13 @@ def _clock_of(held: HeldIds) -> int:
     if held.stamps is not None:
         times.append(int(held.stamps.max(initial=0)))
     if held.counts is not None and not held.steps:
-        times.append(min(int(held.counts.max(initial=0)), _MAX_COUNT))
+        times.append(min(int(held.counts.max(initial=0)), 2**31 - 1))
     return min(max(times), _format.MAX_TIME)
 
 
-def _blocks(saved: SourceTable, squares: Array | None, member: int, clock: int) -> Iterator[Rows]:
+def _blocks(
+    saved: SourceTable, squares: Array | None, member: int, clock: int, fades: bool
+) -> Iterator[Rows]:
     """All have one length, so that they share a program."""
     held = saved.held
     most = max(1, _stream.BLOCK_BYTES // _stream.row_bytes(saved.weight.shape[1], 1))
@@ -66,7 +68,7 @@ def _blocks(saved: SourceTable, squares: Array | None, member: int, clock: int) 
         first, last = np.searchsorted(held.rows, [start, start + len(run)])
         for at in range(first, last, length):
             part = slice(at, min(at + length, last))
-            slots = _slots(held, part, clock)
+            slots = _slots(held, part, clock, fades)
             block = Rows(
                 slots,
                 np.full(len(slots), member, np.int32),
@@ -79,12 +81,14 @@ def _blocks(saved: SourceTable, squares: Array | None, member: int, clock: int) 
         del run  # A rank's whole shard, which must not be kept while the next is read.
 
 
-def _slots(held: HeldIds, part: slice, clock: int) -> Array:
+def _slots(held: HeldIds, part: slice, clock: int, fades: bool) -> Array:
     """An id with no time was last used at the `clock`."""
     ids = np.ascontiguousarray(held.ids[part])
     slots = np.empty((len(ids), _format.SLOT_WORDS), np.uint32)
     slots[:, : Slot.STAMP] = ids.view(np.uint32).reshape(-1, 2)
-    slots[:, Slot.STAMP] = clock if held.stamps is None else held.stamps[part].clip(0, clock)
-    counts = 0 if held.counts is None else held.counts[part].clip(0, _MAX_COUNT)
-    slots[:, Slot.SCORE] = np.minimum(counts * _format.ONE_TOUCH, _format.TOUCH_MASK) | _format.HELD
+    slots[:, Slot.STAMP] = clock if held.stamps is None else held.stamps[part].clip(1, clock)
+    if held.counts is None:
+        slots[:, Slot.SCORE] = _format.UNKNOWN_COUNT | _format.HELD
+    else:
+        slots[:, Slot.SCORE] = _counts.encode(held.counts[part], fades) | _format.HELD
     return slots

@@ -16,6 +16,7 @@ import pytest
 from support import ROOT
 
 from jzch._base import _format
+from jzch._base._clock import Time
 from jzch._base._contract import Coding, Control, Policies
 from jzch._base._rules import RULES
 from jzch.ffi import _fetch, _kernels, _record_index
@@ -40,6 +41,11 @@ WORDS = {
     "FRESH": "kFresh",
     "TOUCH_MASK": "kTouchMask",
     "ONE_TOUCH": "kOneTouch",
+    "UNKNOWN_COUNT": "kUnknownCount",
+    "LARGE_COUNT": "kLargeCount",
+    "LARGE_STEP": "kLargeStep",
+    "SAME_CLOCK": "kSameClock",
+    "UNFETCHED_ID": "kUnfetchedId",
     "MAX_TIME": "decltype(Head::clock){~0U}",
     "CHUNK": "kChunk",
     "PINNED": "kPinned",
@@ -127,10 +133,11 @@ def test_the_format():
 
 
 def test_the_settings_of_a_write():
-    given = {"phases": 11, "now": 12, "step": 13, "removal": 14, "rate": 15.0}
-    packed = _kernels._packed(RULES[1], Control(**given, settings={"eps": jnp.float32(16)}))
+    given = {"phases": 11, "step": 13, "removal": 14, "rate": 15.0}
+    control = Control(**given, now=Time(12), refusal=1, settings={"eps": jnp.float32(16)})
+    packed = _kernels._packed(RULES[1], control)
     words, floats = packed.tolist(), packed.view(jnp.float32).tolist()
-    places = given | {"timed": 1, "settings": 16.0}
+    places = given | {"fault": 1, "now": 12, "settings": 16.0}
     offsets = {
         k: 4 * (floats if isinstance(v, float) else words).index(v) for k, v in places.items()
     }

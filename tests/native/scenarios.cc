@@ -138,7 +138,7 @@ void ACacheFillsAndSpills(const Kernels& kernels, std::mt19937& random) {
   twins.Write(random, Adagrad::kNumber, batch(), {});
   for (const Removal removal : {kErase, kSpill}) twins.Write(random, kRemove, batch(), {}, removal);
   const Head& head = twins.head();
-  Check(head.inserted > fetched && head.unfetched != 0 && head.vacant > 0,
+  Check(head.inserted > fetched && Audit(head) == kNotFetched && head.vacant > 0,
         "blanks were taken, ids were not fetched, and rows were spilled");
 }
 

@@ -7,14 +7,13 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from support.harness import UNIT_SGD, apply, random_keys
+from support.harness import UNIT_SGD, random_keys
 from support.marks import slow_except
 from support.meshes import ONE, WIDTH, each_layout
 from support.served import Net
 
 import jzch
 from jzch import _backend
-from jzch._base._format import Head
 
 KEYS = random_keys(np.random.default_rng(3), 30)
 ASKED, STEPS = jzch.ids([*KEYS, None, 1]).reshape(8, 4), 12
@@ -102,16 +101,6 @@ def test_a_tier_keeps_it_and_an_id_that_was_not_fetched_is_nan():
         assert np.isnan(jzch.frequency(table, jzch.ids(2)))
         with pytest.raises(ValueError, match=r"tier\.read"):
             jzch.frequency(tier.read(table, ASKED), ASKED)
-
-
-def test_a_count_at_its_limit_is_nan():
-    table, ids = ONE.create(), jzch.ids(KEYS[:16])
-    table, state = apply(UNIT_SGD, table, UNIT_SGD.init(table), jzch.lookup_grad(table, ids, ONES))
-    nearly = np.where(table.slots[..., 3] != 0, np.uint32(2**31 + (2**23 - 1) * 64), np.uint32(0))
-    table = table.replace(slots=table.slots.at[..., 3].set(nearly))
-    table, _ = apply(UNIT_SGD, table, state, jzch.lookup_grad(table, ids[:1], ONES[:1]))
-    table = table.replace(heads=table.heads.at[:, Head.VERSION].set(2**24))
-    assert np.isnan(jzch.frequency(table, ids)).tolist() == [True] + [False] * 15
 
 
 @pytest.mark.parametrize(

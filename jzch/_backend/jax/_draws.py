@@ -36,7 +36,7 @@ def draw(
 ) -> Picked:
     """An id for each of [n, 2] random words. It is missing if another device has it.
 
-    A cache or a corrupt table gives id 0 at NaN, as a search does.
+    A cache or a faulted table gives id 0 at NaN, as a search does.
     """
     holdings, random = Holdings(arrays, coding, member), Wide(*words.T)
     sizes, first = gather(holdings.sizes)

@@ -15,7 +15,8 @@ from jax import lax
 
 from jzch._backend.jax._blocks import Pace, Spots, at, for_each, read
 from jzch._backend.jax._hash import Wide, hash_of, u32
-from jzch._backend.jax._ledger import Bookkeeping, Ledger, idle, touches
+from jzch._backend.jax._ledger import Bookkeeping, Ledger
+from jzch._backend.jax._touches import idle, touches
 from jzch._base import _format, _loops
 from jzch._base._contract import Policies, TableArrays
 from jzch._base._format import HELD, PINNED, Head, Policy, Slot

@@ -26,7 +26,7 @@ class Holdings:
     Attributes:
         starts, lengths: Of each span.
         sizes: How many of its rows are held.
-        whole: False for a cache or a corrupt table, whose spans are empty.
+        whole: False for a cache or a faulted table, whose spans are empty.
     """
 
     def __init__(self, arrays: TableArrays | FrozenArrays, coding: Coding | None, member: int):
@@ -39,7 +39,7 @@ class Holdings:
             self.lengths = self.sizes = jnp.where(self.whole, ends - self.starts, 0)
         else:
             heads, members = arrays.heads, arrays.layout[0]
-            self.whole = _format.is_sealed(members) & (heads[0, Head.TIER] == 0)
+            self.whole = ~_format.has_fault(heads, members) & (heads[0, Head.TIER] == 0)
             own = self.whole & (_format.members_at(members, heads[:, Head.POSITION]) == member)
             used = jnp.where(own, jnp.minimum(heads[:, Head.USED], arrays.slots.shape[1]), 0)
             self.lengths = used.astype(np.int32)

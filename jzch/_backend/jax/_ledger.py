@@ -6,15 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzch._backend.jax import _floats, _index
+from jzch._backend.jax import _index
 from jzch._backend.jax._blocks import at, get
 from jzch._backend.jax._hash import GOLDEN, Wide, mix64, scale, u32
-from jzch._base import _format
-from jzch._base._contract import Action, Control, Policies, TableArrays
-from jzch._base._format import Edit, Fault, Head, Link, Policy, Removal
+from jzch._base import _clock, _format
+from jzch._base._contract import Action, Control, TableArrays
+from jzch._base._format import Edit, Fault, Head, Link, Removal
 from jzch._base._rules import Rule
-
-f32 = np.float32
 
 
 class Ledger:
@@ -52,11 +50,26 @@ class Ledger:
     def is_cache(self) -> jax.Array:
         return self[Head.TIER] != 0
 
+    @property
+    def faults(self) -> jax.Array:
+        return self[Head.FAULT] & ~_format.UNFETCHED_ID
+
+    def record_fault(self, fault: jax.Array) -> None:
+        """In every head that has none."""
+        self.set_if((fault != 0) & (self.faults == 0), Head.FAULT, fault)
+
+    def first_undated(self, now: jax.Array) -> jax.Array:
+        return _clock.first_undated(self[Head.CLOCK], self[Head.TICKS_FROM], now)
+
+    def set_callers_time(self, due: jax.Array, time: jax.Array) -> None:
+        self.set_if(due, Head.CLOCK, time)
+        self.set_if(due, Head.TICKS_FROM, jnp.minimum(time, u32(_format.MAX_TIME - 1)) + 1)
+
     def now(self, action: Action, control: Control) -> jax.Array:
-        """The time of this write. A caller's may be behind the clock, which never goes back."""
+        """The time of this write. A caller's may be behind the clock."""
         clock = self[Head.CLOCK]
         if control.now is not None:
-            return jnp.full_like(clock, control.now)
+            return jnp.full_like(clock, control.now.value)
         ticks = action not in (Edit.REMOVE, Edit.PUT)
         return clock + (ticks & (clock != u32(_format.MAX_TIME)))
 
@@ -68,16 +81,16 @@ class Ledger:
         sound = (self[Head.FORMAT] == _format.FORMAT) & (self[Head.USED] <= self.rows)
         sound &= (self[Head.VACANT] <= self[Head.USED]) & sealed
         sound &= position == position[0] + jnp.arange(len(position), dtype=u32)
-        reasons: list[tuple[Any, Any]] = [(~sound, Fault.CORRUPT)]
+        reasons: list[tuple[Any, Any]] = [(~sound, Fault.CORRUPT), (self.faults != 0, self.faults)]
         if action == Edit.REMOVE:
             reasons += [(self.is_cache & (control.removal == u32(Removal.PRUNE)), Fault.ONLY_CACHE)]
+        reasons += [(control.fault != 0, control.fault)]
         if not isinstance(action, Edit):
             tied = links[:, Link.VERSION] == self[Head.VERSION]
             tied &= links[:, Link.LINEAGE] == self[Head.LINEAGE]
             lost = control.step + u32(only_trains) <= links[:, Link.STEP]
             lost |= control.step >= u32(2**31)
             reasons += [
-                (self[Head.FAULT] != 0, jnp.minimum(self[Head.FAULT], u32(max(Fault)))),
                 (links[:, Link.RULE] != u32(action.number), Fault.WRONG_RULE),
                 (~tied, Fault.WRONG_STATE),
                 (lost, Fault.LOST_COUNT),
@@ -116,8 +129,14 @@ class Ledger:
         self[Head.USED] += placed - reused
         return placed
 
-    def finish(self, due: jax.Array, now: jax.Array) -> None:
-        self.set_if(due, Head.CLOCK, jnp.maximum(self[Head.CLOCK], now))
+    def finish(self, due: jax.Array, now: jax.Array, timed: bool) -> None:
+        latest = jnp.maximum(self[Head.CLOCK], now)
+        if timed:
+            undated = self.first_undated(now)
+            self.set_callers_time(due, latest)
+            self.set_if(due & (undated != 0), Head.TICKS_FROM, undated)
+        else:
+            self.set_if(due, Head.CLOCK, latest)
         for word in (Head.WANTED, Head.PINNED, Head.QUOTA, Head.TURN):
             self.set_if(due, word, 0)
 
@@ -180,25 +199,6 @@ class Bookkeeping(NamedTuple):
             _index.erase(self.index, segment, hashes, row, live),
             at(self.free, live, segment, height).set(row.astype(u32)),
         )
-
-
-def idle(stamp: jax.Array, now: jax.Array) -> jax.Array:
-    return jnp.maximum(now, stamp) - stamp
-
-
-def touches(policies: Policies, stamp: jax.Array, score: jax.Array, now: jax.Array) -> jax.Array:
-    """A slot's touches at a time, in fixed point. They choose victims, so no bit may differ."""
-    count = score & _format.TOUCH_MASK
-    if policies.eviction != Policy.LFU or not policies.period:
-        return count
-    times, divide = _floats.times, _floats.divide
-    halvings, rest = jnp.divmod(idle(stamp, now), u32(policies.period))
-    x = times(divide(rest.astype(f32), jnp.float32(policies.period)), f32(0.69314718))
-    power = f32(1) / 24 + divide(x, jnp.float32(120))
-    for term in (f32(1) / 6, f32(0.5), f32(1), f32(1)):  # The series of 2**x.
-        power = term + times(x, power)
-    faded = divide(count.astype(f32), power * (u32(1) << jnp.minimum(halvings, 30)).astype(f32))
-    return jnp.where(halvings >= 30, 0, jnp.minimum(jnp.rint(faded).astype(u32), count))
 
 
 def _counter_word(name: str) -> int:

@@ -14,7 +14,7 @@ from jzch._backend.jax._hash import Routed, route
 from jzch._backend.jax._sums import Sums
 from jzch._backend.jax._vectors import initial
 from jzch._base._contract import Batch, Located, Pooled, TableArrays, owners_of
-from jzch._base._format import HELD, Head, is_sealed
+from jzch._base._format import HELD, Head, has_fault
 
 
 def route_to(arrays: TableArrays, batch: Batch) -> Routed:
@@ -29,6 +29,7 @@ def locate(arrays: TableArrays, batch: Batch, for_fetch: bool, pace: Pace) -> Lo
         rows = jnp.where(found.row >= 0, rows, -2 - ids.segment)
     else:
         rows = jnp.where(found.score >= HELD, rows, -1)
+        rows = jnp.where((ids.segment >= 0) & has_fault(arrays.heads, arrays.layout[0]), -2, rows)
     return Located(rows, token_after(rows))
 
 
@@ -53,14 +54,14 @@ class Sources(NamedTuple):
 def lookup(arrays: TableArrays, batch: Batch, bags: int, unseen_zeros: bool, pace: Pace) -> Pooled:
     ids = route_to(arrays, in_bags(batch, bags))
     found = _index.find(arrays, ids, pace)
-    held, present = found.score >= HELD, ids.segment >= 0
+    faulted = has_fault(arrays.heads, arrays.layout[0])
+    held, present = (found.score >= HELD) & ~faulted, ids.segment >= 0
     # A cache cannot tell an id that it has no row for from one that its store has.
-    unfetched = present & (found.row < 0) & (arrays.heads[0, Head.TIER] != 0)
-    unfetched |= present & ~held & ~is_sealed(arrays.layout[0])
+    unknown = present & (faulted | (found.row < 0) & (arrays.heads[0, Head.TIER] != 0))
 
     vectors = functools.partial(vectors_at, arrays.weights, pace)
     row = jnp.where(held, found.row, -1)
-    sources = Sources(ids, row, unfetched, vectors, arrays.layout[0], arrays.weights.dtype)
+    sources = Sources(ids, row, unknown, vectors, arrays.layout[0], arrays.weights.dtype)
     sums = pool(sources, batch, bags, arrays.features, unseen_zeros, pace)
     sums, hints = once((sums, jnp.where(held, ids.segment * arrays.slots.shape[1] + found.row, -1)))
     return Pooled(sums, hints, token_after(sums))

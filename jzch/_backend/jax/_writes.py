@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jzch._backend.jax import _admission, _eviction, _groups, _index
-from jzch._backend.jax._blocks import Pace, Spots, at, for_each, get, once, zero_after
+from jzch._backend.jax._blocks import Pace, Spots, at, for_each, get, once, read, zero_after
 from jzch._backend.jax._hash import u32
-from jzch._backend.jax._ledger import Bookkeeping, Ledger, touches
+from jzch._backend.jax._ledger import Bookkeeping, Ledger
+from jzch._backend.jax._touches import count_after_insert, count_after_update
 from jzch._backend.jax._updates import update_rows
 from jzch._backend.jax._vectors import initial, rounded, writable
 from jzch._base import _format, _moves
@@ -18,6 +19,7 @@ from jzch._base._format import (
     FRESH,
     HELD,
     PINNED,
+    UNFETCHED_ID,
     Edit,
     Entrance,
     Fault,
@@ -69,15 +71,16 @@ class Write:
         sealed = is_sealed(self.arrays.layout[0])
         fault = ledger.fault(action, control, self.state.links, sealed, self.only_trains)
         self.phases = jnp.where(fault == 0, control.phases, 0)
-        first = jnp.arange(len(self.arrays.heads)) == 0
-        ledger.set_if(first & (ledger[Head.FAULT] == 0), Head.FAULT, fault)
+        ledger.record_fault(fault)
 
-        # Every change follows from the ids, and so comes after the reads behind the token.
+        # Every change follows from this zero, and so comes after the reads behind the token.
+        zero = 0 if after is None else zero_after(after).astype(np.int32)
+        if control.now is not None:
+            self._date_rows(zero)
         batch = _groups.in_bags(part.batch, len(part.values))
-        members = batch.members + (0 if after is None else zero_after(after).astype(np.int32))
-        batch = batch._replace(members=jnp.where(fault == 0, members, -1))
+        batch = batch._replace(members=jnp.where(fault == 0, batch.members + zero, -1))
         self.groups = _groups.group(
-            self.arrays.layout[0], ledger[Head.POSITION][0], len(first), batch, pace
+            self.arrays.layout[0], ledger[Head.POSITION][0], len(self.arrays.heads), batch, pace
         )
         self.ids = self.groups.ids
         hints = None if part.hints is None else get(part.hints, self.groups.last)
@@ -94,18 +97,36 @@ class Write:
         else:
             self._make_room()
             self._apply()
-        ledger.finish(finishes, self.now)
+        ledger.finish(finishes, self.now, self.control.now is not None)
         if not isinstance(self.action, Edit):
             links = ledger.tie(finishes, self.state.links, self.action.number, self.control.step)
             self.state = self.state._replace(links=links)
-        audited = self._runs(Phase.AUDIT) & (ledger[Head.UNFETCHED] != 0)
-        ledger.set_if(audited, Head.FAULT, u32(Fault.NOT_FETCHED))
+        unfetched = self._runs(Phase.AUDIT) & (ledger[Head.FAULT] >= UNFETCHED_ID).any()
+        ledger.record_fault(unfetched * u32(Fault.NOT_FETCHED))
         return Held(
             self.arrays._replace(
                 weights=self.arrays.weights.view(self.dtype), heads=ledger.heads()
             ),
             self.state,
         )
+
+    def _date_rows(self, zero: Any) -> None:
+        """Gives the caller's time to the rows that were stamped with ticks."""
+        ledger = self.ledger
+        first = ledger.first_undated(self.now)
+        due = self._runs(Phase.MARK) & ~ledger.is_cache & (first != 0) & (zero == 0)
+        time = jnp.maximum(self.now, first - 1)
+
+        def stamp(slots: jax.Array, spots: Spots) -> jax.Array:
+            own_first, own_time = spots.of((first[:, None], time[:, None]))
+            column = (spots.places, slice(None), int(Slot.STAMP))
+            stamps = read(slots, *column)
+            stamps = jnp.where(stamps >= own_first, own_time, stamps)
+            return at(slots, spots.live, *column).set(stamps)
+
+        slots = for_each(due, max(1, self.pace.numbers // ledger.rows), stamp, self.arrays.slots)
+        self.arrays = self.arrays._replace(slots=slots)
+        ledger.set_callers_time(due, time)
 
     def _classify(self) -> None:
         """Settles what the write makes of each id.
@@ -127,7 +148,7 @@ class Write:
         kinds = jnp.stack([self.held, self.blank, self.unseen, self.waiting, unfetched], axis=1)
         empty = jnp.zeros((len(self.arrays.heads), kinds.shape[1]), u32)
         self.tally = _Census(*at(empty, present, ids.segment).add(kinds.astype(u32)).T)
-        self.ledger.set_if(self.tally.unfetched > 0, Head.UNFETCHED, 1)
+        self.ledger[Head.FAULT] |= (self.tally.unfetched > 0) * UNFETCHED_ID
 
     def _make_room(self) -> None:
         ledger, marks = self.ledger, self._runs(Phase.MARK)
@@ -201,14 +222,14 @@ class Write:
             stamp, score = self._put(rows)
         else:
             now = get(self.now, self.ids.segment)
-            count = touches(self.policies, self.found.stamp, score, now)
+            slot = (self.policies, self.found.stamp, score, now)
             stamp, fresh = jnp.maximum(self.found.stamp, now), score & FRESH
             if self.updates:
                 self._update(rows, fresh != 0)
-                score = HELD | jnp.minimum(count + _format.ONE_TOUCH, _format.TOUCH_MASK)
+                score = HELD | count_after_update(*slot, self.control.step)
             else:
                 self._store(rows)
-                score = HELD | fresh | count
+                score = HELD | fresh | count_after_insert(*slot)
         self._set_slots(rows >= 0, rows, stamp, score)
 
     def _update(self, rows: jax.Array, fresh: jax.Array) -> None:

@@ -1,0 +1,70 @@
+// A segment's time. A write that is given no time advances the clock by one tick, so the rows that
+// it stamps are undated: ticks are not in the caller's units. The next write that is given a time
+// first stamps those rows with it.
+#pragma once
+
+#include "common/calls.h"
+
+namespace jzch {
+
+// The time of this write. A caller's may be behind the head's clock.
+JZCH_HD uint32_t Now(const WriteCall& call, const Head& head) {
+  if (call.timed) return call.control->now;
+  const bool ticks = call.action != kRemove && call.action != kPut && head.clock != ~0U;
+  return head.clock + (ticks ? 1 : 0);
+}
+
+// The lowest undated stamp, or 0 if there is none. A head with no record of a caller's time has
+// only ticks, unless `now` goes on from its clock, as step numbers do, or the hours of an imported
+// table.
+JZCH_HD uint32_t FirstUndated(const Head& head, uint32_t now) {
+  if (head.ticks_from == 0) {
+    const uint32_t gap = Max(now, head.clock) - Min(now, head.clock);
+    return head.clock != 0 && gap > head.clock / kSameClock ? 1 : 0;
+  }
+  return head.ticks_from <= head.clock && head.clock != ~0U ? head.ticks_from : 0;
+}
+
+JZCH_HD void SetCallersTime(Head& head, uint32_t time) {
+  head.clock = time;
+  head.ticks_from = Min(time, ~0U - 1) + 1;
+}
+
+// Stamps a segment's undated rows, before a write that is given a time reads any stamp. Most of a
+// cache's rows are out of reach, so there they stay undated until they are in a plain table.
+class Dating {
+ public:
+  JZCH_HD Dating(const WriteCall& call, int32_t segment)
+      : slots_(call.table.slots + int64_t{segment} * call.table.rows) {
+    const Head& head = call.table.heads[segment];
+    first_ = call.timed && head.tier == 0 ? FirstUndated(head, call.control->now) : 0;
+    time_ = Max(call.control->now, first_ - 1);
+    used_ = head.used;
+  }
+
+  JZCH_HD bool due() const { return first_ != 0; }
+
+  // Stamps the rows from `first`, in steps of `step`.
+  JZCH_HD void Apply(uint32_t first, uint32_t step) const {
+    for (uint32_t row = first; row < used_; row += step) {
+      if (slots_[row].stamp >= first_) slots_[row].stamp = time_;
+    }
+  }
+
+  JZCH_HD void Record(Head& head) const { SetCallersTime(head, time_); }
+
+ private:
+  Slot* slots_;
+  uint32_t first_, time_, used_;
+};
+
+// Ends a write.
+JZCH_HD void AdvanceClock(const WriteCall& call, Head& head) {
+  const uint32_t now = Now(call, head);
+  const uint32_t undated = call.timed ? FirstUndated(head, now) : 0;
+  head.clock = Max(head.clock, now);
+  if (call.timed) SetCallersTime(head, head.clock);
+  if (undated != 0) head.ticks_from = undated;
+}
+
+}  // namespace jzch

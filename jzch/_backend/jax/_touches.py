@@ -1,0 +1,65 @@
+"""How many updates have touched a row, as csrc/common/counts.h."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jzch._backend.jax import _floats
+from jzch._backend.jax._hash import u32
+from jzch._base._contract import Policies
+from jzch._base._counts import is_large
+from jzch._base._format import (
+    GOLDEN,
+    LARGE_COUNT,
+    LARGE_STEP,
+    ONE_TOUCH,
+    TOUCH_MASK,
+    UNKNOWN_COUNT,
+    Policy,
+)
+
+f32 = np.float32
+
+
+def idle(stamp: jax.Array, now: jax.Array) -> jax.Array:
+    return jnp.maximum(now, stamp) - stamp
+
+
+def touches(policies: Policies, stamp: jax.Array, score: jax.Array, now: jax.Array) -> jax.Array:
+    """A slot's touches at a time, in fixed point. They choose victims, so no bit may differ."""
+    count = score & TOUCH_MASK
+    if not _fades(policies):
+        return jnp.where(is_large(count), TOUCH_MASK, count)
+    times, divide = _floats.times, _floats.divide
+    halvings, rest = jnp.divmod(idle(stamp, now), u32(policies.period))
+    x = times(divide(rest.astype(f32), jnp.float32(policies.period)), f32(0.69314718))
+    power = f32(1) / 24 + divide(x, jnp.float32(120))
+    for term in (f32(1) / 6, f32(0.5), f32(1), f32(1)):  # The series of 2**x.
+        power = term + times(x, power)
+    faded = divide(count.astype(f32), power * (u32(1) << jnp.minimum(halvings, 30)).astype(f32))
+    return jnp.where(halvings >= 30, 0, jnp.minimum(jnp.rint(faded).astype(u32), count))
+
+
+def count_after_insert(
+    policies: Policies, stamp: jax.Array, score: jax.Array, now: jax.Array
+) -> jax.Array:
+    stored = score & TOUCH_MASK
+    if not _fades(policies):
+        return stored
+    faded = touches(policies, stamp, score, now)
+    return jnp.where(stored == UNKNOWN_COUNT, stored, faded - (faded == UNKNOWN_COUNT))
+
+
+def count_after_update(
+    policies: Policies, stamp: jax.Array, score: jax.Array, now: jax.Array, step: jax.Array
+) -> jax.Array:
+    if _fades(policies):
+        return jnp.minimum(touches(policies, stamp, score, now) + ONE_TOUCH, TOUCH_MASK)
+    count = score & TOUCH_MASK
+    small = jnp.where(count + ONE_TOUCH <= TOUCH_MASK, count + ONE_TOUCH, LARGE_COUNT)
+    rises = step * u32(GOLDEN >> 32) < u32(2**32 // LARGE_STEP)
+    return jnp.where(is_large(count), jnp.minimum(count + u32(2) * rises, TOUCH_MASK), small)
+
+
+def _fades(policies: Policies) -> bool:
+    return policies.eviction == Policy.LFU and policies.period != 0

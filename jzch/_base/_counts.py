@@ -1,0 +1,37 @@
+"""The count of updates in a slot's score, as csrc/common/counts.h keeps it.
+
+NumPy's arrays and JAX's will both do.
+"""
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from jzch._base._format import LARGE_COUNT, LARGE_STEP, ONE_TOUCH, TOUCH_MASK, UNKNOWN_COUNT
+
+FIRST_LARGE = (int(TOUCH_MASK) + 1) // ONE_TOUCH  # From here on, a count is kept in coarser steps.
+
+
+def is_large(scores: Any) -> Any:
+    """Only for counts that do not fade."""
+    return scores & LARGE_COUNT == LARGE_COUNT
+
+
+def decode(scores: Any) -> Any:
+    """Counts that do not fade, as uint32. One that has stopped gives the least that it can be."""
+    codes = scores & TOUCH_MASK
+    large = FIRST_LARGE + (codes - LARGE_COUNT) // 2 * LARGE_STEP * (codes != TOUCH_MASK)
+    return large * is_large(codes) + codes // ONE_TOUCH * ~is_large(codes)
+
+
+def encode(counts: npt.NDArray[np.integer[Any]], fades: bool) -> npt.NDArray[np.uint32]:
+    """The codes of whole counts."""
+    counts = counts.clip(0).astype(np.uint64).clip(max=2**31)
+    large = TOUCH_MASK if fades else LARGE_COUNT + (counts - FIRST_LARGE) // LARGE_STEP * 2
+    return np.where(counts < FIRST_LARGE, counts * ONE_TOUCH, large).astype(np.uint32)
+
+
+def is_unknown(scores: Any, whole: Any) -> Any:
+    """Whether a row was imported without its count. Unless counts are `whole`, updates hide it."""
+    return (scores & TOUCH_MASK == UNKNOWN_COUNT) | whole & (scores % ONE_TOUCH == UNKNOWN_COUNT)
