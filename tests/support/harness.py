@@ -14,7 +14,7 @@ import pytest
 
 import jzch
 from jzch._base._format import Layout
-from support.invariants import HEAD
+from support.invariants import HEAD, index_entries
 from support.oracle import DictTable
 
 # One setting for each rule. Tests share these objects so that they share compiled steps.
@@ -30,8 +30,9 @@ HYPER = {
 OPTIMIZERS = {rule: getattr(jzch.optim, rule)(**hyper) for rule, hyper in HYPER.items()}
 OFFLOADED = {rule: getattr(jzch.optim, rule)(**HYPER[rule], offload=True) for rule in HYPER}
 UNIT_SGD = jzch.optim.sgd(1.0)
-# The working memory that the JAX backend takes for eviction, whatever the table's size.
-SCRATCH_BYTES = 2**18 if os.environ.get("JZCH_BACKEND") == "jax" else 0
+ON_GPU = jax.default_backend() == "gpu"
+# Working memory, whatever the table's size: the JAX backend's for eviction, and CUB's for sorting.
+SCRATCH_BYTES = 2**18 if os.environ.get("JZCH_BACKEND") == "jax" else 2**20 * ON_GPU
 KERNEL_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
 
 
@@ -136,6 +137,8 @@ def assert_same_bits(actual, expected):
     ):
         a, b = np.asarray(a), np.asarray(b)
         assert (a.shape, a.dtype) == (b.shape, b.dtype), jax.tree_util.keystr(path)
+        if ON_GPU and "index" in jax.tree_util.keystr(path) and a.shape[2:] == (16,):
+            a, b = index_entries(a), index_entries(b)
         assert a.tobytes() == b.tobytes(), jax.tree_util.keystr(path)
 
 

@@ -54,6 +54,14 @@ def check_rows(head, slots, free, rows):
     assert np.all(slots[:, 2] <= head["clock"]), "a row is stamped in the future"
 
 
+def index_entries(index):
+    """Each entry's segment, row and tag, in order. On a GPU, entries race for their places."""
+    tags = index[..., :3].copy().view(np.uint8)
+    segments, buckets, places = np.nonzero(tags)
+    entries = np.stack([segments, index[segments, buckets, 4 + places], tags[tags != 0]], axis=1)
+    return entries[np.lexsort(entries.T[::-1])]
+
+
 def check_index(index, rows, hashes):
     """Each held row has one entry, on its probe path, and the buckets count who passed them."""
     tags = index[:, :3].copy().view(np.uint8)
