@@ -27,7 +27,8 @@ def save(
 
     Args:
         path: The folder to make, local or in gs://.
-        tree: A pytree of tables, optimizer state, arrays, random keys and numbers.
+        tree: A pytree of tables, optimizer state, arrays, random keys and numbers. A NumPy array
+            may hold strings or times. Any other leaf is refused before anything is written.
         overwrite: Whether to replace a checkpoint at a local `path`. The old one stays until the
             new one is on the disk and has been opened.
         tier: That of the tree's tiered tables, whose stored ids are streamed in too.

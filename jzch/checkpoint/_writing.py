@@ -6,13 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import tensorstore as ts
 
 from jzch import _trees
 from jzch._base._checks import is_key
 from jzch._base._hosts import from_all, to_host
 from jzch._storage._offload import is_offloaded
 from jzch._trees import Path, path_of
-from jzch.checkpoint import _devices, _naming, _stored
+from jzch.checkpoint import _devices, _encoded, _naming, _stored
 from jzch.checkpoint._audit import Audit
 from jzch.checkpoint._checksums import Checksums, sums_of
 from jzch.checkpoint._notes import Notes
@@ -85,10 +86,22 @@ def _checked(keys: Any, leaf: Any) -> Any:
     if isinstance(leaf, jax.core.Tracer):
         raise TypeError("jzch.checkpoint.save writes files, so call it outside jit.")
     name = f"tree{jax.tree_util.keystr(keys)}"
+    if isinstance(leaf, np.ma.MaskedArray):
+        raise TypeError(f"{name} would lose its mask. Save its data and its mask as two arrays.")
+    if _encoded.is_encoded(leaf):
+        return _encoded.encoded(name, leaf)
     if not isinstance(leaf, jax.Array | np.ndarray | np.number | np.bool_ | int | float):
         raise TypeError(f"{name} is {type(leaf).__name__}, but only arrays and numbers are saved.")
     if isinstance(leaf, jax.Array) and leaf.is_deleted():
         raise ValueError(f"{name} was donated to a step. Save what that step returned.")
+    if not isinstance(leaf, int | float) and leaf.size and not is_key(leaf):
+        try:
+            ts.dtype(leaf.dtype.name)
+        except ValueError:
+            raise TypeError(
+                f"{name} is {leaf.dtype}, which Orbax cannot store. Convert it with astype, or "
+                "leave it out."
+            ) from None
     return leaf
 
 
