@@ -20,9 +20,10 @@ from jzch._storage import _records
 from jzch._storage._heads import Words
 from jzch._storage._policies import Init
 from jzch._storage._records import Columns, Keys
-from jzch.serving import _model, _tensors
+from jzch.serving import _model, _settings, _tensors
 from jzch.serving._freeze import storage_named
-from jzch.serving._model import Route
+from jzch.serving._model import Model, Route
+from jzch.serving._settings import Settings
 from jzch.serving._stack import Seeded, Stack
 
 # Arrays of any other dtype are stored as their bytes.
@@ -86,6 +87,8 @@ def columns_in(coding: Coding, blocks: Sequence[Words]) -> Columns:
 def entry_of(name: str, leaf: Any) -> Any:
     """Of a leaf that is no table."""
     key = str(jax.random.key_impl(leaf)) if is_key(leaf) else None
+    if isinstance(leaf, np.ma.MaskedArray):
+        raise TypeError(f"{name!r} would lose its mask in a file. Keep its data and mask apart.")
     if isinstance(leaf, jax.Array | np.ndarray | np.generic):
         if key or jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool:
             array = _model.host_copy(leaf)
@@ -97,6 +100,16 @@ def entry_of(name: str, leaf: Any) -> Any:
         f"{name!r} is a {getattr(leaf, 'dtype', type(leaf).__name__)}, but a file holds only "
         "tables, arrays of numbers, random keys, numbers and strings. Leave it out of the tree."
     )
+
+
+def check_finite(model: Model, entries: Sequence[Any]) -> None:
+    model.check_finite([entry.array if isinstance(entry, Dense) else None for entry in entries])
+
+
+def modules_of(tree: Any) -> dict[str, Any]:
+    """What a header has of a tree's NNX modules."""
+    settings = _settings.described(_model.modules_in(tree))
+    return {"modules": settings} if settings else {}
 
 
 def write(path: Any, routes: Sequence[Route], entries: Sequence[Any], **more: Any) -> str:
@@ -125,8 +138,8 @@ def write(path: Any, routes: Sequence[Route], entries: Sequence[Any], **more: An
     return _tensors.write(path, {**more, "leaves": leaves}, tensors)
 
 
-def parsed(file: _tensors.Sealed) -> tuple[list[Route], list[Any]]:
-    """The route and the entry of each leaf."""
+def parsed(file: _tensors.Sealed) -> tuple[list[Route], list[Any], Settings]:
+    """The route and the entry of each leaf, and the settings of the modules."""
     groups: dict[str, dict[str, Any]] = collections.defaultdict(dict)
     for name, tensor in file.tensors.items():
         group, _, column = name.rpartition(".")
@@ -142,7 +155,7 @@ def parsed(file: _tensors.Sealed) -> tuple[list[Route], list[Any]]:
             else:
                 entries.append(float(leaf["float"]) if "float" in leaf else leaf["value"])
         _model.check_routes(routes)
-    return routes, entries
+        return routes, entries, _settings.parsed(file.header.get("modules", {}))
 
 
 def _none(coding: Coding) -> Words:

@@ -43,6 +43,9 @@ def freeze(
         sharding: Splits each table's rows, as in `jzch.Table.create`. Other arrays are replicated,
             unless they are on that mesh already. By default all are whole on the default device.
 
+    Raises:
+        ValueError: A table or a dense parameter has a NaN or an infinity.
+
     Examples:
         >>> table = jzch.Table.create(100, 2)
         >>> table = jzch.insert(table, jzch.ids([7, 8]), [[1, 2], [3, 4]])
@@ -56,7 +59,9 @@ def freeze(
     _checks.flag("portable", portable)
     _placement.devices_of(sharding)
     model, leaves = _model.Model(tree, _CALLER).check_concrete(_CALLER), []
-    for name, leaf in zip(model.names, model.leaves, strict=True):
+    copies = [_on_host(leaf) for leaf in model.leaves]
+    model.check_finite(copies)
+    for name, leaf, copy in zip(model.names, model.leaves, copies, strict=True):
         if _trees.is_table(leaf):
             source = Chosen(name, leaf, storage)
             blocks = (
@@ -65,16 +70,22 @@ def freeze(
             stack = source.stack._replace(portable=portable)
             leaves.append(Stocks.make(stack, *blocks, sharding).table())
         else:
-            leaves.append(_copy(leaf, sharding))
+            leaves.append(_placed(leaf, copy, sharding))
     return model.joined(leaves)
 
 
-def _copy(leaf: Any, sharding: NamedSharding | None) -> Any:
+def _on_host(leaf: Any) -> Any:
     """A copy, since the trainer may donate its own."""
+    if isinstance(leaf, jax.Array):
+        return _model.host_copy(leaf)
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
+def _placed(leaf: Any, copy: Any, sharding: NamedSharding | None) -> Any:
     if not isinstance(leaf, jax.Array):
-        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+        return copy
     if sharding is not None:
         own = _model.mesh_sharding(leaf)
         sharding = own if own and own.mesh == sharding.mesh else NamedSharding(sharding.mesh, P())
     key = jax.random.key_impl(leaf) if is_key(leaf) else None
-    return _model.on_devices(_model.host_copy(leaf), key, sharding)
+    return _model.on_devices(copy, key, sharding)

@@ -17,6 +17,7 @@ from jzch._base._checks import is_key
 from jzch._base._contract import TableState
 from jzch._storage._placer import Placer
 from jzch._storage._table import out_of_box
+from jzch.serving import _finite
 
 # The way to a leaf, as a file has it: a dict's key as it is, and a list's index in a list.
 Route = list[Any]
@@ -46,9 +47,11 @@ class Model:
                 self._merges[i] = functools.partial(nnx.merge, graph)
             elif isinstance(part, TableState):
                 parts[i] = None
-        pairs, self._inner = jax.tree.flatten_with_path(self._outer.unflatten(parts), _is_table)
+        states = self._outer.unflatten(parts)
+        pairs, self._inner = jax.tree.flatten_with_path(states, _is_table)
         self._nodes = {i: node for i, (_, node) in enumerate(pairs) if _is_table(node)}
         self.leaves = [node for _, node in pairs]
+        self._is_learned = _finite.learned(states, [path for path, _ in pairs])
         for i, node in self._nodes.items():
             self.leaves[i] = _trees.as_readable(node, caller)
         self.names = [_trees.name_of(path) for path, _ in pairs]
@@ -58,6 +61,13 @@ class Model:
         if not _checks.is_concrete(self.leaves):
             raise TypeError(f"{caller} reads arrays on the host, so call it outside jit.")
         return self
+
+    def check_finite(self, arrays: Sequence[Any]) -> None:
+        """`arrays` has the host's copy of each dense array, and anything for another leaf."""
+        with _hosts.together(not _hosts.is_local(self.leaves), "Checking the dense arrays"):
+            for name, array, is_learned in zip(self.names, arrays, self._is_learned, strict=True):
+                if isinstance(array, np.ndarray | np.generic):
+                    _finite.check(name, np.asarray(array), is_learned)
 
     def joined(self, leaves: Sequence[Any]) -> Any:
         """A new model of the same kind, whose tables are frozen."""
@@ -87,6 +97,18 @@ class Template(Model):
             for i, (name, leaf) in enumerate(zip(self.names, self.leaves, strict=True))
         ]
         self.leaves, self._nodes = jax.tree.map(_abstract, (self.leaves, self._nodes))
+
+
+def modules_in(tree: Any) -> dict[str, Any]:
+    """The NNX modules, each by its dotted path."""
+    modules = {}
+    for path, part in jax.tree.leaves_with_path(tree, lambda node: bool(_trees.nnx_of(node))):
+        if nnx := _trees.nnx_of(part):
+            outer = route_key([*map(_step, path)])
+            for inner, node in nnx.iter_graph(part):
+                if isinstance(node, nnx.Module):
+                    modules[".".join([*outer, *map(str, inner)])] = node
+    return modules
 
 
 def check_routes(routes: Sequence[Any]) -> None:

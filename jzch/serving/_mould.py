@@ -8,9 +8,10 @@ import jax
 from jzch import _trees
 from jzch._storage._frozen import FrozenTable
 from jzch._storage._spec import chosen_numbers
-from jzch.serving import _model
+from jzch.serving import _model, _settings
 from jzch.serving._entries import Dense, Listed
 from jzch.serving._model import Route, Template
+from jzch.serving._settings import Settings
 from jzch.serving._stack import Stocks
 
 
@@ -56,11 +57,13 @@ class Mould:
             return entry.array  # A device would cut 64 bits to 32.
         return _model.on_devices(entry.array, entry.key, sharding)
 
-    def filled(self, leaves: Sequence[Any]) -> Any:
+    def filled(self, leaves: Sequence[Any], settings: Settings) -> Any:
         leaves = [leaf.table() if isinstance(leaf, Stocks) else leaf for leaf in leaves]
         if self._like is None:
             return _model.nested(self._routes, leaves)
-        return self._like.joined([leaves[i] for i in self._order])
+        model = self._like.joined([leaves[i] for i in self._order])
+        _settings.apply(settings, _model.modules_in(model))
+        return model
 
 
 def _form(leaf: Any) -> str:

@@ -1,20 +1,18 @@
 """Writes a trainer's versions to a folder."""
 
 import collections
-import contextlib
 import dataclasses
 import os
 import uuid
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import filelock
 import jax
 import numpy as np
 from jax.typing import DTypeLike
 
 from jzch import _trees
-from jzch._base import _checks, _hosts
+from jzch._base import _checks, _hosts, _locks
 from jzch._base._contract import Held
 from jzch._base._files import local_path
 from jzch._ops import _stream
@@ -92,15 +90,14 @@ class Publisher:
         self._storage = storage_named(dtype)
         self._whole_every = _checks.whole("whole_every", whole_every, 1, 10_000)
         self._versions = Versions(local_path(folder, "jzch.serving"))
-        self._lock = filelock.FileLock(self._versions.folder / "publisher.lock", thread_local=False)
+        self._lock = _locks.Lock(self._versions.folder / "publisher.lock")
         self._chain: _Chain | None = None
-        self._locked: os.stat_result | None = None
         self._latest, self._closed = Latest(uuid.uuid4().hex, 0, None), False
         if jax.process_index() == 0:
             self._open()
 
     def publish(self, tree: Any, *, whole: bool = False) -> Published:
-        """Writes the next version. If it raises, replicas keep the last, and the next is whole.
+        """Writes the next version. If it raises, replicas keep the last, and no change is lost.
 
         Args:
             tree: A live table, a pytree with some, or an NNX model. It can be donated afterwards.
@@ -108,6 +105,9 @@ class Publisher:
 
         Returns:
             The version's `jzch.serving.Published`.
+
+        Raises:
+            ValueError: A table or a dense parameter has a NaN or an infinity, as in `freeze`.
         """
         if self._closed:
             raise ValueError("This Publisher is closed. Make a new one to continue its folder.")
@@ -115,12 +115,13 @@ class Publisher:
         shared = not _hosts.is_local(model.leaves)
         leads = not shared or jax.process_index() == 0
         entries = [self._entry(*pair) for pair in zip(model.names, model.leaves, strict=True)]
+        _entries.check_finite(model, entries)
         tables = {i: model.leaves[i] for i, e in enumerate(entries) if isinstance(e, Chosen)}
         form = model.routes, [(i, entries[i].stack, _geometry(each)) for i, each in tables.items()]
 
         chain, self._chain = self._chain, None
         with _hosts.together(shared, "Publishing"):
-            if leads and not self._has_lock():
+            if leads and not self._lock.held:
                 chain = None
                 self._open()
             whole = bool(whole) or chain is None or chain.form != form or self._is_spent(chain)
@@ -141,9 +142,9 @@ class Publisher:
                     if shared:  # Each block is gathered by all the processes.
                         collections.deque(blocks, maxlen=0)
         with _hosts.together(shared, "Publishing"):
-            sent = (
-                self._write(model, entries, chain, whole) if leads else Published(0, 0, 0, 0, whole)
-            )
+            sent = Published(0, 0, 0, 0, whole)
+            if leads:
+                sent = self._write(model, entries, _entries.modules_of(tree), chain, whole)
         if shared:
             words = _hosts.from_all(np.array(sent, np.int64).view(np.uint32))[0]
             sent = Published._make(words.view(np.int64).tolist())._replace(whole=whole)
@@ -161,33 +162,28 @@ class Publisher:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _has_lock(self) -> bool:
-        """A lock on a file that has been removed keeps nobody out."""
-        with contextlib.suppress(FileNotFoundError):
-            return self._locked is not None and os.path.samestat(self._locked, self._lock_stat())
-        return False
-
-    def _lock_stat(self) -> os.stat_result:
-        return Path(self._lock.lock_file).stat()
-
     def _open(self) -> None:
-        folder, self._locked = self._versions.folder, None
+        folder = self._versions.folder
         self._lock.release()
         folder.mkdir(parents=True, exist_ok=True)
-        try:
-            self._lock.acquire(blocking=False)
-        except filelock.Timeout:
+        if not self._lock.acquire():
             raise RuntimeError(
                 f"Another Publisher is using {folder}. Close that one or end its process first, or "
                 "use another folder."
-            ) from None
+            )
         try:
             self._latest = self._versions.resume(self._latest)
         except BaseException:
             self._lock.release()
             raise
         self._versions.clear(None)
-        self._locked = self._lock_stat()
+
+    def _check_lock(self) -> None:
+        if not self._lock.held:
+            raise RuntimeError(
+                f"This Publisher lost its lock on {self._versions.folder} as it published, so "
+                "another may be using the folder. Publish again to take it back."
+            )
 
     def _entry(self, name: str, leaf: Any) -> Any:
         if not _trees.is_table(leaf):
@@ -212,13 +208,18 @@ class Publisher:
             return True
         return any(self._versions.stamp(path) != stamp for path, stamp in chain.stamps.items())
 
-    def _write(self, model: Model, entries: list[Any], chain: _Chain, whole: bool) -> Published:
+    def _write(
+        self, model: Model, entries: list[Any], modules: dict[str, Any], chain: _Chain, whole: bool
+    ) -> Published:
         stream, version, parent = self._latest
         version, path = version + 1, self._versions.path(version + 1)
         self._latest = Latest(stream, version, None)  # A replica may see it, even if this raises.
         place = {"stream": stream, "version": version, "parent": None if whole else parent}
-        latest = Latest(stream, version, _entries.write(path, model.routes, entries, **place))
+        self._check_lock()
+        checksum = _entries.write(path, model.routes, entries, **place, **modules)
+        latest = Latest(stream, version, checksum)
         chain.stamps[path] = self._versions.stamp(path)
+        self._check_lock()
         self._versions.commit(latest)
         self._latest = latest
         if whole:

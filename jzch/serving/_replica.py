@@ -14,6 +14,7 @@ from jzch.serving import _entries, _model, _tensors
 from jzch.serving._entries import Digest, Listed, Roster
 from jzch.serving._model import Template
 from jzch.serving._mould import Mould
+from jzch.serving._settings import Settings
 from jzch.serving._stack import Edits, Stocks
 from jzch.serving._versions import Latest, Versions
 
@@ -28,6 +29,7 @@ class _Followed(NamedTuple):
 class _Parsed(NamedTuple):
     routes: list[_model.Route]
     entries: list[Any]
+    settings: Settings
     is_whole: bool
 
 
@@ -132,13 +134,13 @@ class Replica:
         """Those that it lacks, newest first. Only the newest keeps its dense arrays."""
         history: list[_Parsed] = []
         for file in self._versions.chain(latest, self._served and self._served.latest.checksum):
-            routes, entries = _entries.parsed(file)
+            routes, entries, settings = _entries.parsed(file)
             entries = [e if isinstance(e, Listed) or not history else None for e in entries]
-            history.append(_Parsed(routes, entries, file.header["parent"] is None))
+            history.append(_Parsed(routes, entries, settings, file.header["parent"] is None))
         return history
 
     def _applied(self, latest: Latest, history: list[_Parsed]) -> _Served:
-        routes, entries, _ = history[0]
+        routes, entries, settings, _ = history[0]
         mould, before = Mould(routes, entries, self._like), self._served
         whole = history.pop().entries if history[-1].is_whole else None
         last = before.tables if before else {}
@@ -162,7 +164,7 @@ class Replica:
                 )
             tables[i] = table
             leaves.append(table.stocks)
-        return _Served(latest, tables, mould.filled(leaves))
+        return _Served(latest, tables, mould.filled(leaves, settings))
 
 
 def _counted(stocks: Stocks) -> _Followed:

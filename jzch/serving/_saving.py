@@ -20,7 +20,8 @@ from jzch.serving._mould import Mould
 def save(path: str | os.PathLike[str], frozen: Any) -> None:
     """Writes what `freeze` gave to a safetensors file. An old file stays until that is whole.
 
-    If its arrays are spread over several processes, all must call it, and the first writes.
+    If its arrays are spread over several processes, all must call it, and the first writes. It also
+    removes what killed saves have left in the file's folder.
 
     Args:
         path: The file, on a local or mounted disk.
@@ -29,11 +30,13 @@ def save(path: str | os.PathLike[str], frozen: Any) -> None:
     caller, file = "jzch.serving.save", local_path(path, "jzch.serving")
     model = Model(frozen, caller).check_concrete(caller)
     entries = [_entry(*pair) for pair in zip(model.names, model.leaves, strict=True)]
+    _entries.check_finite(model, entries)
     shared = not _hosts.is_local(model.leaves)
     with _hosts.together(shared, "Saving"):
         if not shared or jax.process_index() == 0:
             file.parent.mkdir(parents=True, exist_ok=True)
-            _entries.write(file, model.routes, entries)
+            _tensors.clear_abandoned(file.parent)
+            _entries.write(file, model.routes, entries, **_entries.modules_of(frozen))
 
 
 def load(path: str | os.PathLike[str], like: Any = None) -> Any:
@@ -42,8 +45,9 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     Args:
         path: The file.
         like: A model of the same structure: live, frozen or from `eval_shape`. The result has its
-            kind, its shardings, and any attribute that is no leaf, such as train or eval mode.
-            Without it, the result is in plain dicts and lists.
+            kind and its shardings. NNX modules get their saved settings, such as a combiner, and
+            are in eval mode if the saved ones or these are. Without it, the result is in plain
+            dicts and lists.
 
     Examples:
         >>> table = jzch.Table.create(100, 2)
@@ -56,9 +60,9 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     file = _tensors.read(local_path(path, "jzch.serving"))
     if file.header.get("parent") is not None:
         raise ValueError(f"{path} has only the changes since another version. Use a Replica.")
-    routes, entries = _entries.parsed(file)
+    routes, entries, settings = _entries.parsed(file)
     mould = Mould(routes, entries, template)
-    return mould.filled([mould.made(i, entry) for i, entry in enumerate(entries)])
+    return mould.filled([mould.made(i, entry) for i, entry in enumerate(entries)], settings)
 
 
 def _entry(name: str, leaf: Any) -> Any:

@@ -5,7 +5,6 @@ import contextlib
 import json
 import logging
 import re
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +14,6 @@ from jzch.serving import _tensors
 from jzch.serving._tensors import Sealed
 
 _NAME = re.compile(r"version-([0-9]{12})\.safetensors")
-_PARTIAL = re.compile(rf"\.[0-9a-f]{{32}}{re.escape(_tensors.PARTIAL)}")
 _MARK, _STREAM = "stream-", re.compile("[0-9a-f]{32}")
 _LAST_VERSION = 10**12 - 1
 
@@ -118,12 +116,9 @@ class Versions:
 
     def clear(self, kept: int | None) -> None:
         """Removes half-written files, and any version but one, if that is given."""
-        for path in self.folder.iterdir():
-            name = _NAME.fullmatch(path.name)
+        _tensors.clear_abandoned(self.folder)
+        for path in (self.path(number) for number in self.numbers() if kept not in (None, number)):
             try:
-                if _PARTIAL.fullmatch(path.name):
-                    shutil.rmtree(path)
-                elif name and kept not in (None, int(name[1])):
-                    path.unlink(missing_ok=True)
+                path.unlink(missing_ok=True)
             except OSError as error:
                 logging.getLogger("jzch").warning("%s could not be cleared: %s", path, error)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import xxhash
 
-from jzch._base import _files
+from jzch._base import _files, _locks
 from jzch._base._files import local_path
 
 _FORMAT = 1
@@ -72,6 +72,14 @@ class Folder:
                 errno.EBUSY,
                 f"The DiskStore in {self.path} is already open, in this process or another. "
                 "Close that one first, or use another folder.",
+            ) from None
+        except OSError as error:
+            if error.errno not in _locks.NO_FLOCK:
+                raise
+            raise OSError(
+                error.errno,
+                f"The file system of {self.path} has no file locks, which a DiskStore needs. Use "
+                "a folder on a local disk.",
             ) from None
 
     def _parse(self, text: bytes) -> Seal | None:

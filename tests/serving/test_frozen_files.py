@@ -9,36 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import safetensors
 import safetensors.numpy
-import xxhash
 from support.harness import assert_same_bits
-from support.served import DTYPES, assert_same_table, filled
+from support.served import DTYPES, assert_same_table, documented_checksum, filled, opened, rewrite
 
 import jzch
 from jzch.serving import freeze, load, save
-
-
-def opened(path):
-    with safetensors.safe_open(path, "numpy") as file:
-        return file.metadata(), safetensors.numpy.load_file(path)
-
-
-def documented_checksum(text, tensors):
-    lines = (
-        f"\n{name} {a.dtype.name} {list(a.shape)}\n".encode() + a.tobytes()
-        for name, a in sorted(tensors.items())
-    )
-    return xxhash.xxh3_128_hexdigest(text.encode() + b"".join(lines))
-
-
-def rewrite(path, change):
-    """As another program would, with the right checksum."""
-    metadata, tensors = opened(path)
-    change(header := json.loads(metadata["jzch"]), tensors)
-    text = json.dumps(header)
-    metadata = {"jzch": text, "checksum": documented_checksum(text, tensors)}
-    safetensors.numpy.save_file(tensors, path, metadata)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -135,7 +111,13 @@ def test_rows_may_be_in_any_order(rng, tmp_path):
 def test_misuse_is_named_and_leaves_the_old_file(tmp_path):
     table, path = jzch.Table.create(8, 2), tmp_path / "file"
     save(path, {"t": freeze(table), "w": jnp.ones(2)})
-    for tree, text in [({"t": table}, "'t' is live"), ({"f": len}, "'f' is a builtin")]:
+    for tree, text in [
+        ({"t": table}, "'t' is live"),
+        ({"f": len}, "'f' is a builtin"),
+        ({"m": np.ma.array([1], mask=[1])}, "'m' would lose its mask"),
+        ({"names": np.array(["jazz"], object)}, "'names' is a object"),
+        ({"days": np.zeros(1, "M8[D]")}, "'days' is a datetime64"),
+    ]:
         with pytest.raises(TypeError, match=text):
             save(path, tree)
     for like, text in [

@@ -1,8 +1,13 @@
 """What the tests of serving share: small tables and models, and comparisons by id."""
 
+import json
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import safetensors
+import safetensors.numpy
+import xxhash
 from flax import linen as nn
 from flax import nnx
 
@@ -104,3 +109,25 @@ def assign(table, keys, vectors):
 
 def version(folder, number):
     return folder / f"version-{number:012d}.safetensors"
+
+
+def opened(path):
+    with safetensors.safe_open(path, "numpy") as file:
+        return file.metadata(), safetensors.numpy.load_file(path)
+
+
+def documented_checksum(text, tensors):
+    lines = (
+        f"\n{name} {a.dtype.name} {list(a.shape)}\n".encode() + a.tobytes()
+        for name, a in sorted(tensors.items())
+    )
+    return xxhash.xxh3_128_hexdigest(text.encode() + b"".join(lines))
+
+
+def rewrite(path, change):
+    """As another program would, with the right checksum."""
+    metadata, tensors = opened(path)
+    change(header := json.loads(metadata["jzch"]), tensors)
+    text = json.dumps(header)
+    metadata = {"jzch": text, "checksum": documented_checksum(text, tensors)}
+    safetensors.numpy.save_file(tensors, path, metadata)

@@ -1,0 +1,187 @@
+"""The attributes of NNX modules that are no leaves, such as a combiner or the mode of dropout.
+
+A file has them as JSON. It can only give an attribute that `like` has another plain value: it
+imports nothing, and calls nothing.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import enum
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jzch import _trees
+from jzch._ops._collection import Collection
+
+Settings = dict[str, Any]  # By the dotted path of each module, its attributes by name.
+
+# A trainer publishes in train mode, so a `like` in eval mode must stay in it.
+_EVAL_MODE = {
+    "deterministic": True,
+    "use_running_average": True,
+    "train": False,
+    "training": False,
+    "is_training": False,
+}
+_DROPOUT_RATES = ("rate", "dropout_rate")
+_DEEPEST, _LONGEST = 6, 1000  # What is deeper or longer is data, and no setting.
+
+
+class _Named(NamedTuple):
+    """A value of which a file has only the name: a "function" or an "enum"."""
+
+    kind: str
+    name: str
+
+
+class _Unknown:
+    """A value that no file can hold."""
+
+
+def described(modules: Mapping[str, Any]) -> Settings:
+    """The JSON for these modules."""
+    return {
+        path: {name: _described(value) for name, value in _attributes(module).items()}
+        for path, module in modules.items()
+    }
+
+
+def parsed(settings: Settings) -> Settings:
+    """Undoes `described`, as far as it can be."""
+    return {
+        path: {name: _parsed(value) for name, value in attributes.items()}
+        for path, attributes in settings.items()
+    }
+
+
+def apply(settings: Settings, modules: Mapping[str, Any]) -> None:
+    """Gives new modules the parsed settings. Their attributes are replaced, and not edited."""
+    for path in modules.keys() & settings.keys():
+        vars(modules[path]).update(_changes(path, _attributes(modules[path]), settings[path]))
+
+
+def _attributes(module: Any) -> dict[str, Any]:
+    """Without the bookkeeping of NNX."""
+    pairs = vars(module).items()
+    return {k: v for k, v in pairs if not k.startswith("_pytree__") and k != "_length"}
+
+
+def _fields(value: Any) -> Mapping[str, Any] | None:
+    """The parts of a value that has them by name."""
+    if isinstance(value, Collection):
+        return value._features
+    if dataclasses.is_dataclass(value) and not (isinstance(value, type) or _trees.nnx_of(value)):
+        return {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return dict(value._asdict())
+    return value if type(value) is dict and all(type(key) is str for key in value) else None
+
+
+def _with_fields(value: Any, changes: dict[str, Any]) -> Any:
+    if isinstance(value, dict):
+        return value | changes
+    if isinstance(value, tuple):
+        return value._replace(**changes)  # type: ignore[attr-defined]
+    new = copy.copy(value)
+    if isinstance(value, Collection):
+        changes = {"_features": value._features | changes}
+    for name, field in changes.items():
+        object.__setattr__(new, name, field)
+    return new
+
+
+def _described(value: Any, depth: int = 0) -> Any:
+    if isinstance(value, enum.Enum):
+        return {"enum": value.name}
+    if isinstance(value, np.bool_ | np.integer | np.floating) and value.dtype.kind != "m":
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if _is_dtype(value):
+        return {"dtype": jnp.dtype(value).name}
+    if depth < _DEEPEST:
+        if (fields := _fields(value)) is not None and len(fields) <= _LONGEST:
+            return {"fields": {key: _described(each, depth + 1) for key, each in fields.items()}}
+        if type(value) in (tuple, list) and len(value) <= _LONGEST:
+            return {type(value).__name__: [_described(each, depth + 1) for each in value]}
+    if callable(value) and isinstance(name := getattr(value, "__name__", None), str):
+        return {"function": name}
+    return {}
+
+
+def _is_dtype(value: Any) -> bool:
+    """Of numbers, as in `jnp.float32`, `np.float32` and `np.dtype("float32")`."""
+    is_type = isinstance(value, type) and (issubclass(value, np.generic) or hasattr(value, "dtype"))
+    with contextlib.suppress(TypeError, ValueError):
+        return (is_type or isinstance(value, np.dtype)) and jnp.issubdtype(
+            jnp.dtype(value), jnp.number
+        )
+    return False
+
+
+def _parsed(value: Any) -> Any:
+    match value:
+        case None | bool() | int() | float() | str():
+            return value
+        case {"float": str(text)}:
+            return float(text)
+        case {"dtype": str(name)}:
+            return jnp.dtype(name)
+        case {"list": list(items)}:
+            return list(map(_parsed, items))
+        case {"tuple": list(items)}:
+            return tuple(map(_parsed, items))
+        case {"fields": dict(fields)}:
+            return {key: _parsed(each) for key, each in fields.items()}
+        case {"enum": str(name)}:
+            return _Named("enum", name)
+        case {"function": str(name)}:
+            return _Named("function", name)
+    return _Unknown
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a parsed value is all of what was saved."""
+    if type(value) in (tuple, list):
+        return all(map(_is_plain, value))
+    return value is not _Unknown and not isinstance(value, dict | _Named)
+
+
+def _changes(path: str, own: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+    changes = {}
+    for name, value in own.items():
+        is_off = name in _DROPOUT_RATES and type(value) in (int, float) and value == 0
+        in_eval_mode = name in _EVAL_MODE and value is _EVAL_MODE[name]
+        if name in saved and not (in_eval_mode or (is_off and "deterministic" in own)):
+            changes[name] = _merged(f"{path}.{name}".lstrip("."), value, saved[name])
+    return {name: value for name, value in changes.items() if value is not own[name]}
+
+
+def _merged(path: str, own: Any, saved: Any) -> Any:
+    """The saved value, with `own` for the parts that a file cannot hold."""
+    has = _parsed(_described(own))
+    # The reprs differ for 1 and True, and for None and float64, which NumPy takes for equal.
+    if has is _Unknown or saved is _Unknown or repr(has) == repr(saved):
+        return own
+    if _is_plain(has) and _is_plain(saved):
+        return saved
+    if isinstance(has, dict) and isinstance(saved, dict):
+        return _with_fields(own, _changes(path, _fields(own) or {}, saved))
+    if type(has) in (tuple, list) and type(saved) in (tuple, list) and len(has) == len(saved):
+        return type(own)(_merged(f"{path}.{i}", own[i], each) for i, each in enumerate(saved))
+    if isinstance(own, enum.Enum):
+        for name, member in type(own).__members__.items():
+            if saved == _Named("enum", name):
+                return member
+    was = f"the {saved.kind} {saved.name}" if isinstance(saved, _Named) else f"{saved!r:.80}"
+    raise ValueError(
+        f"{path!r} was saved as {was}, but `like` has {own!r:.80}, and a file cannot replace "
+        "that. Make `like` as the saved model was made."
+    )
