@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jzch.interop import _buckets
 from jzch.interop._lazy_tensor import Array, Entries
 
 _NO_SORTED_ID = 2**63 - 1
@@ -89,29 +90,54 @@ def _hashed(entries: Entries, prefix: str, height: int) -> HeldIds:
         raise ValueError("its identities are int32, which hold hashes of 64-bit ids, not the ids.")
     identities = _column(entries, key, height)
     rows = np.flatnonzero(identities != _NO_IDENTITY)
-    ids, stamps = identities[rows], None
-    if (bucket := prefix + "_hash_zch_bucket") in entries:
-        buckets = int(_column(entries, bucket).max(initial=1))
-        if not _are_dispatched(ids, rows * buckets // max(height, 1), buckets):
-            raise ValueError(
-                f"its identities do not lie in the {buckets:,} buckets as raw ids would. With "
-                "inference_dispatch_div_train_world_size=True it stores only a part of each id. "
-                f"If you know them to be raw, leave {bucket!r} out of the state."
-            )
+    ids, stamps, bucket_rows = identities[rows], None, None
     if (metadata := prefix + "_hash_zch_metadata") in entries and len(rows):
         hours = _column(entries, metadata, height, "int32")[rows]
         first = hours[hours >= 0].min(initial=2**31)  # -1 stands for no hour.
         stamps = np.maximum(hours - first + 1, 0)
-    return HeldIds(ids, rows, None, stamps)
+    held = HeldIds(ids, rows, None, stamps)
+    if (bucket := prefix + "_hash_zch_bucket") not in entries:
+        if (repeated := _repeated(ids)).size:
+            raise ValueError(
+                f"it holds the id {repeated[0]} in several rows, and its buckets tell which one "
+                f"TorchRec reads. Add {bucket!r} to the state, as np.array([[total_num_buckets]])."
+            )
+        return held
+    buckets = int(_column(entries, bucket).max(initial=1))
+    if _buckets.are_even(ids, rows, height, buckets):
+        bucket_rows = height // buckets
+    elif not _buckets.are_uneven(ids, buckets):
+        raise ValueError(
+            f"its identities do not lie in the {buckets:,} buckets as raw ids would. With "
+            "inference_dispatch_div_train_world_size=True it stores only a part of each id. If "
+            "they are raw, and lie in a single bucket to which output_segments gave more rows, "
+            f"leave {bucket!r} out of the state."
+        )
+    return _without_stale_copies(held, bucket_rows)
 
 
-def _are_dispatched(ids: Array, homes: Array, buckets: int) -> bool:
-    """Whether ids in order of row were sent to their buckets by remainder, or else by range."""
-    if (np.diff(ids % buckets) >= 0).all():
-        return True
-    starts = np.flatnonzero(np.diff(homes, prepend=-1))
-    lowest, highest = np.minimum.reduceat(ids, starts), np.maximum.reduceat(ids, starts)
-    return bool((highest[:-1] < lowest[1:]).all())
+def _without_stale_copies(held: HeldIds, bucket_rows: int | None) -> HeldIds:
+    """Under LRU, each occurrence of a new id in one batch can take a row of its own.
+
+    TorchRec then reads the copy that its search meets first, so only that one's hour advances.
+    Where neither the hours nor `bucket_rows` tell which that is, the copies stay.
+    """
+    copies = np.flatnonzero(np.isin(held.ids, _repeated(held.ids)))
+    if not copies.size:
+        return held
+    ids, rows = held.ids[copies], held.rows[copies]
+    ages = np.zeros_like(rows) if held.stamps is None else -held.stamps[copies]
+    probes = _buckets.probe_lengths(ids, rows, bucket_rows) if bucket_rows else np.zeros_like(rows)
+    order = np.lexsort([probes, ages, ids])
+    best = order[np.searchsorted(ids[order], ids)]
+    stale = copies[(ages != ages[best]) | (probes != probes[best])]
+    stamps = None if held.stamps is None else np.delete(held.stamps, stale)
+    return HeldIds(np.delete(held.ids, stale), np.delete(held.rows, stale), None, stamps)
+
+
+def _repeated(ids: Array) -> Array:
+    ranked = np.sort(ids)
+    return ranked[1:][ranked[1:] == ranked[:-1]]
 
 
 def _in_order(held: HeldIds) -> HeldIds:
@@ -121,8 +147,7 @@ def _in_order(held: HeldIds) -> HeldIds:
     if (shared := np.flatnonzero(rows[1:] == rows[:-1])).size:
         at = shared[0]
         raise ValueError(f"the ids {ids[at]} and {ids[at + 1]} both map to row {rows[at]}.")
-    ranked = np.sort(ids)
-    if (repeated := ranked[1:][ranked[1:] == ranked[:-1]]).size:
+    if (repeated := _repeated(ids)).size:
         raise ValueError(
             f"it holds the id {repeated[0]} in each of the rows {rows[ids == repeated[0]][:8]}, so "
             "that id has no one vector. Mark all but one of its entries as empty."

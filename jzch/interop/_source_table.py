@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
+from jzch._ops import _stream
 from jzch.interop import _mappings, _table_keys
 from jzch.interop._lazy_tensor import Array, Entries, LazyTensor
 from jzch.interop._mappings import HeldIds
@@ -60,6 +62,38 @@ def examine(entries: Entries, listing: TableKeys, features: int | None) -> Sourc
     return SourceTable(held, weight, slice(0, width))
 
 
+def finite_only(saved: SourceTable, dtype: DTypeLike) -> SourceTable:
+    """Reading the result's weight refuses a held id whose vector is not finite in `dtype`."""
+    held, step = saved.held, _rows_a_block(saved)
+
+    def read(start: int, stop: int) -> Array:
+        run = saved.weight.read(start, stop)
+        first, last = np.searchsorted(held.rows, [start, stop])
+        for at in range(first, last, step):
+            part = slice(at, min(at + step, last))
+            vectors = run[held.rows[part] - start, saved.columns].astype(dtype, copy=False)
+            if not (finite := np.isfinite(vectors)).all():
+                wrong = at + finite.all(axis=1).argmin()
+                raise ValueError(
+                    f"the vector of the id {held.ids[wrong]}, in row {held.rows[wrong]}, is NaN or "
+                    f"infinite as {jnp.dtype(dtype)}. Give that row finite values, or import an "
+                    "earlier checkpoint."
+                )
+        return run
+
+    return saved._replace(weight=saved.weight._replace(read=read))
+
+
+def read_through(saved: SourceTable) -> None:
+    """Raises whatever reading the vectors would, and keeps none of them."""
+    for _, run in saved.weight.runs(_rows_a_block(saved)):
+        del run  # A rank's whole shard, which must not be kept while the next is read.
+
+
+def _rows_a_block(saved: SourceTable) -> int:
+    return max(1, _stream.BLOCK_BYTES // (4 * saved.weight.shape[1]))
+
+
 def squares_of(entries: Entries, listing: TableKeys, saved: SourceTable) -> Array:
     """Fused row-wise Adagrad's sum for each held id, as float32."""
     keys = _table_keys.momentum_keys(entries, listing)
@@ -70,13 +104,40 @@ def squares_of(entries: Entries, listing: TableKeys, saved: SourceTable) -> Arra
         )
     if len(keys) > 1:
         raise ValueError(f"any of {keys} may be its optimizer's state. Pass only one of them.")
-    stored, height = entries[keys[0]](), saved.weight.shape[0]
-    if stored.shape not in ((height,), (height, 1)) or stored.dtype != "float32":
+    prefix = keys[0].removesuffix("momentum1")
+    others = [key.removeprefix(prefix) for key in entries if key.startswith(prefix)]
+    others.remove("momentum1")
+    if others:
         raise ValueError(
-            f"{keys[0]!r} is {stored.dtype} with shape {stored.shape}, but row-wise Adagrad has "
-            f"one float32 for each of the {height:,} rows. No other optimizer's state carries over."
+            f"its optimizer keeps {', '.join(others)} beside momentum1, so it is not plain "
+            "row-wise Adagrad. No other optimizer's state carries over, so pass no opt_state. If "
+            "momentum1 is a sum of squares all the same, as in AdagradW, leave the rest out of "
+            "the state."
         )
-    return stored.whole().reshape(height)[saved.held.rows]
+    held = saved.held
+    squares = _one_number_a_row(keys[0], entries[keys[0]](), saved)[held.rows].astype(np.float32)
+    if (wrong := np.flatnonzero(~(np.isfinite(squares) & (squares >= 0)))).size:
+        at = wrong[0]
+        raise ValueError(
+            f"the momentum1 of the id {held.ids[at]}, in row {held.rows[at]}, is {squares[at]}, "
+            "but row-wise Adagrad's is a finite sum of squares. Correct it, or pass no opt_state."
+        )
+    return squares
+
+
+def _one_number_a_row(key: str, stored: LazyTensor, saved: SourceTable) -> Array:
+    """With whole rows, FBGEMM gives the bytes of each float32 in the dtype of the weights."""
+    height, has_headers = saved.weight.shape[0], saved.columns.start > 0
+    if stored.dtype in _FLOATS:
+        columns = 4 // jnp.dtype(stored.dtype).itemsize if has_headers else 1
+        if stored.shape == (height, columns) or (stored.shape, columns) == ((height,), 1):
+            numbers = np.ascontiguousarray(stored.whole())
+            return (numbers.view(np.float32) if has_headers else numbers).reshape(height)
+    raise ValueError(
+        f"{key!r} is {stored.dtype} with shape {stored.shape}, but row-wise Adagrad has one "
+        f"float32 for each of the {height:,} rows. No other optimizer's state carries over, so "
+        "pass no opt_state."
+    )
 
 
 def _has_headers(weight: LazyTensor, ids: Array) -> bool:

@@ -66,7 +66,8 @@ def from_torchrec(
     key-value tables. Counts and the order of last use carry over too. The ids are those that
     TorchRec stored: if a module had an `input_hash_func`, keep applying it to yours.
 
-    Call it outside `jit`, and in every process.
+    A vector or an Adagrad sum that is NaN or infinite is refused, and so is the state of any
+    other optimizer. Call it outside `jit`, and in every process.
 
     Args:
         source: A state dict of tensors or NumPy arrays, flat or nested; the path of a
@@ -112,6 +113,10 @@ def from_torchrec(
         with _naming(name):
             own = None if opt_state is None else states
             jobs[name] = _checked(entries, listing, targets.get(name), own)
+    if targets:  # They may share their arrays with trained tables, which an error must not cost.
+        for name, job in jobs.items():
+            with _naming(name):
+                _source_table.read_through(job.saved)
     filled, changed = _run(jobs, states)
     for name, table in given.items():
         if isinstance(table, meta.Partitioned):
@@ -167,6 +172,7 @@ def _checked(
     entries: Entries, listing: TableKeys, table: Table | None, states: _trees.States | None
 ) -> _Job:
     saved = _source_table.examine(entries, listing, None if table is None else table.features)
+    saved = _source_table.finite_only(saved, saved.weight.dtype if table is None else table.dtype)
     if table is not None and table.capacity < (size := len(saved.held.ids)):
         raise ValueError(
             f"it holds {size:,} ids, but its new table has a capacity of {table.capacity:,}."

@@ -5,11 +5,24 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from support.harness import normal
 from support.invariants import segment_of
-from support.torchrec_states import FOLDER, WIDTH, key_of, key_value, recorded, sorted_ids
+from support.torchrec_states import (
+    FOLDER,
+    WIDTH,
+    assert_holds,
+    hashed,
+    key_of,
+    key_value,
+    recorded,
+    sorted_ids,
+    whole_rows,
+    with_optimizer,
+)
 
 import jzch
 from jzch.interop import from_torchrec
@@ -54,7 +67,7 @@ def refused(name, text):
         ("lfu", "_output_segments_tensor", None, "older than 1.0"),
         ("hashed", "weight", lambda a: a[:16], r"has shape \(32, 1\)"),
         ("hashed", IDENTITIES, lambda a: a.astype(np.int32), "hashes of 64-bit ids"),
-        ("hashed", IDENTITIES, lambda a: copied(a, a[:8].argmax(), slice(8)), "holds the id"),
+        ("hashed", IDENTITIES, lambda a: copied(a, a[:8].argmax(), -1), "as raw ids would"),
     ],
 )
 def test_a_damaged_table(name, field, change, text):
@@ -86,6 +99,88 @@ def test_a_module_that_stored_divided_ids():
     assert np.isin(outputs["divided/ids"] // 4, stored).all()
     with refused("divided", "only a part of each id"):
         from_torchrec(state, ["divided"])
+
+
+@pytest.mark.parametrize("by", ["remainder", "range"])
+@pytest.mark.parametrize("buckets", [2, 8])
+def test_divided_ids_are_not_taken_for_buckets_of_different_sizes(by, buckets, rng):
+    keys, length = rng.choice(2**20, 1000, replace=False), 2**20 // buckets
+    homes, stored = np.divmod(keys, length) if by == "range" else np.divmod(keys, buckets)[::-1]
+    with refused("t", "only a part of each id"):
+        in_rows = stored[np.argsort(homes, kind="stable")]
+        from_torchrec(hashed(in_rows, normal(rng, 1000, WIDTH), buckets))
+
+
+def test_copies_of_an_id_among_which_the_state_cannot_choose(rng):
+    weight = normal(rng, 4, WIDTH)
+    with refused("t", "the id 7 in several rows.*Add .*_hash_zch_bucket"):
+        from_torchrec(hashed([7, 1, 7, 2], weight, None, [5, 5, 6, 5]))
+    with refused("t", r"the id 8 in each of the rows \[0 2\]"):  # The buckets have 3 rows and 1.
+        from_torchrec(hashed([8, 2, 8, 1], weight, 2, [5, 5, 5, 5]))
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, jnp.bfloat16])
+def test_a_vector_that_is_not_finite(value, dtype, rng, monkeypatch):
+    monkeypatch.setattr("jzch._ops._stream.BLOCK_BYTES", 256)
+    keys, rows = np.arange(40) - 50, rng.permutation(40)
+    weight = normal(rng, 40, WIDTH).astype(dtype)
+    weight[37, 2] = value
+    states = {
+        keys[rows == 37][0]: sorted_ids(keys, rows, weight),
+        keys[37]: hashed(keys, weight, 1),
+        37: whole_rows(np.arange(40), weight, weight[:, :0]),
+    }
+    for key, state in states.items():
+        with refused("t", f"the id {key}, in row 37, is NaN or infinite"):
+            from_torchrec(state, {"t": empty(40)})
+    with refused("t", "the id 37, in row 37, is NaN or infinite"):
+        from_torchrec(key_value(np.arange(40), weight))
+
+
+def test_a_vector_that_bfloat16_would_round_to_infinity():
+    weight = np.full((1, WIDTH), np.finfo(np.float32).max)
+    with refused("t", "the id 5, in row 0, is NaN or infinite as bfloat16"):
+        from_torchrec(key_value([5], weight), {"t": empty(dtype=jnp.bfloat16)})
+
+
+def test_a_vector_that_is_not_finite_costs_no_table_of_the_collection():
+    state, ones = recorded("two_ranks"), np.ones((1, WIDTH), np.float32)
+    state[key_of(state, "lru", "weight")][:] = np.nan
+    configs = {name: jzch.TableConfig(32, WIDTH) for name in ("lfu", "lru", "own")}
+    model = jzch.nnx.EmbedCollection(configs, rngs=nnx.Rngs(0))
+    model.set_table("own", jzch.insert(model.table("own"), jzch.ids([7]), ones))
+    for tables in ({"lru": model.table("lru")}, {"lru": None}):
+        with refused("lru", "NaN"):
+            from_torchrec(state, {"lfu": model.table("lfu")} | tables)
+    assert_holds(model.table("own"), [7], ones)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -1.0])
+def test_a_sum_of_squares_that_cannot_be_one(value, rng):
+    state, table = sorted_ids([3, 9], [1, 0], normal(rng, 2, WIDTH)), empty()
+    source = with_optimizer(state, momentum1=np.float32([1, value]))
+    with refused("t", f"momentum1 of the id 3, in row 1, is {value}"):
+        from_torchrec(source, {"t": table}, opt_state=TX.init(table))
+
+
+@pytest.mark.parametrize(
+    "others", [["prev_iter", "iter"], ["prev_iter", "row_counter"], ["sparse_ema"], ["momentum2"]]
+)
+def test_an_optimizer_that_keeps_more_than_momentum1(others, rng):
+    weight, table = normal(rng, 2, WIDTH), empty()
+    arrays = dict.fromkeys(["momentum1", *others], np.ones(2, np.float32))
+    source = with_optimizer(hashed([7, 8], weight, 1), **arrays)
+    with refused("t", f"keeps {', '.join(others)} beside momentum1.*pass no opt_state"):
+        from_torchrec(source, {"t": table}, opt_state=TX.init(table))
+    assert_holds(from_torchrec(source, {"t": table})["t"], [7, 8], weight)
+
+
+def test_two_halves_are_taken_for_a_float32_only_in_whole_rows():
+    halves, table = np.ones((2, 2), np.float16), empty(width=2)
+    source = with_optimizer(key_value([7, 8], halves), momentum1=halves)
+    with refused("t", "No other optimizer's state"):
+        from_torchrec(source, {"t": table}, opt_state=TX.init(table))
 
 
 def test_a_key_value_table_whose_parts_disagree(rng):

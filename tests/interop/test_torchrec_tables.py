@@ -14,9 +14,13 @@ from support.torchrec_states import (
     WIDTH,
     assert_holds,
     entry,
+    hashed,
+    key_of,
     key_value,
     recorded,
     sorted_ids,
+    whole_rows,
+    with_optimizer,
 )
 
 import jzch
@@ -246,7 +250,7 @@ def test_every_bit_of_a_vector_is_kept_across_blocks(dtype, rng, monkeypatch):
     monkeypatch.setattr("jzch._ops._stream.BLOCK_BYTES", 4096)
     weight = normal(rng, 1000, WIDTH).astype(dtype)
     tiny = jnp.finfo(dtype).smallest_subnormal
-    weight[:100] = np.array([-0.0, np.inf, tiny, np.nan]).astype(dtype)
+    weight[:100] = np.array([-0.0, jnp.finfo(dtype).max, tiny, -tiny]).astype(dtype)
     keys = np.sort(rng.integers(-(2**63), 2**63 - 1, 1000))
     keys[700:], rows = 2**63 - 1, rng.permutation(1000)
     table = from_torchrec(sorted_ids(keys, rows, weight))["t"]
@@ -276,13 +280,86 @@ def test_a_key_value_table(rng):
 )
 def test_whole_rows_need_a_table_that_gives_their_width(dtype, after, offset, rng):
     keys, vectors = np.array([0, 5, 2**50]), normal(rng, 3, WIDTH).astype(dtype)
-    header = np.stack([keys + offset, [2**63 - 7] * 3], axis=1).view(dtype)
-    state = key_value(keys, np.hstack([header, vectors, np.ones((3, after), dtype)]))
+    state = whole_rows(keys, vectors, np.ones((3, after), dtype), offset)
     for tables in (None, {"t": jzch.Table.create(32, 3)}):
         with pytest.raises(ValueError, match=r"'t' cannot be imported: its weight has whole rows"):
             from_torchrec(state, tables)
     table = from_torchrec(state, {"t": jzch.Table.create(32, WIDTH)})["t"]
     assert_holds(table, keys, vectors.astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, jnp.bfloat16])
+@pytest.mark.parametrize("has_headers", [True, False])
+def test_adagrads_sums_carry_over_in_the_dtype_of_the_weights(dtype, has_headers, rng):
+    keys, vectors = [0, 5, 2**50], normal(rng, 3, WIDTH).astype(dtype)
+    if has_headers:  # The bytes of a float32, whose halves would read as NaN and as negative.
+        squares = np.uint32([[0x3E80FFFF], [0x40808001], [0]]).view(np.float32)
+        saved = squares.view(dtype)
+        state = whole_rows(keys, vectors, np.pad(saved, [(0, 0), (0, 4 - saved.shape[1])]))
+    else:
+        squares = np.float32([[0.25], [4], [0]])
+        state, saved = key_value(keys, vectors), squares[:, 0].astype(dtype)
+    empty, ids = jzch.Table.create(32, WIDTH), jzch.ids(keys)
+    source = with_optimizer(state, momentum1=saved)
+    tables, opt_state = from_torchrec(source, {"t": empty}, opt_state=TX.init(empty))
+    table, _ = train(TX, tables["t"], opt_state, ids, np.ones((3, WIDTH), np.float32))
+    expected = vectors.astype(np.float32) - 0.1 / (np.sqrt(squares + 1) + 1e-3)
+    assert_close(jzch.lookup(table, ids), expected)
+
+
+@pytest.mark.parametrize("latest", [1, 2, 3])
+def test_an_id_in_several_rows_gets_the_one_that_was_used_last(latest, rng):
+    weight, hours = normal(rng, 5, WIDTH), np.array([500, 502, 502, 502, 501])
+    hours[latest] = 509
+    state = hashed([11, 7, 7, 7, 12], weight, 1, hours)
+    source = with_optimizer(state, momentum1=np.float32(hours))
+    empty, ids = jzch.Table.create(32, WIDTH), jzch.ids([7])
+    tables, opt_state = from_torchrec(source, {"t": empty}, opt_state=TX.init(empty))
+    assert_holds(tables["t"], [11, 7, 12], weight[[0, latest, 4]])
+    assert scores(tables["t"], [11, 7, 12])[0] == [1, 10, 2]
+    table, _ = train(TX, tables["t"], opt_state, ids, np.ones((1, WIDTH), np.float32))
+    assert_close(jzch.lookup(table, ids)[0], weight[latest] - 0.1 / (np.sqrt(510) + 1e-3))
+
+
+@RUNS
+@pytest.mark.parametrize("has_hours", [True, False])
+def test_among_copies_of_one_hour_an_id_gets_the_one_that_torchrec_reads(run, has_hours):
+    """TorchRec found each id before any empty row, so a copy in such a row comes later."""
+    state, outputs = recorded(run), recorded(f"{run}_outputs")
+    identities = entry(state, "hashed", "_hash_zch_identities")
+    hours, before = entry(state, "hashed", "_hash_zch_metadata"), identities.copy()
+    if not has_hours:
+        del state[key_of(state, "hashed", "_hash_zch_metadata")]
+    for place in range(8):
+        for row in np.flatnonzero(before == -1):
+            source = row // 8 * 8 + place
+            identities[row], hours[row] = before[source], hours[source]
+        table = from_torchrec(state, ["hashed"])["hashed"]
+        assert_holds(table, outputs["hashed/ids"], outputs["hashed/vectors"])
+
+
+@pytest.mark.parametrize(
+    ("keys", "buckets"),
+    [
+        ([41, 2, 33, 4, 5, 6, 71, 60], 2),  # By range.
+        ([41, -1, 71, 60, 99, 50, -1, 88], 2),
+        ([20, 3, 30, 49, -1, 26, 41, 25], 4),  # The last two buckets have no ids, or no rows.
+        ([9, 70, 40, 66, 35, 99, 80, -1], 3),
+        ([8, -4, 2, 0, 6, 4, 7, -3], 2),  # By remainder.
+    ],
+)
+def test_buckets_of_different_sizes(keys, buckets, rng):
+    weight, used = normal(rng, 8, WIDTH), np.array(keys) != -1
+    table = from_torchrec(hashed(keys, weight, buckets))["t"]
+    assert_holds(table, np.array(keys)[used], weight[used])
+
+
+def test_a_row_with_no_id_may_hold_anything(rng):
+    weight, empty = normal(rng, 3, WIDTH), jzch.Table.create(32, WIDTH)
+    weight[1] = np.nan
+    source = with_optimizer(hashed([4, -1, 9], weight, 1), momentum1=np.float32([1, np.inf, 1]))
+    tables, _ = from_torchrec(source, {"t": empty}, opt_state=TX.init(empty))
+    assert_holds(tables["t"], [4, 9], weight[[0, 2]])
 
 
 def test_namesakes_are_chosen_by_path_and_get_their_own_state(rng):

@@ -1,4 +1,4 @@
-"""torch's tensors and folders give what their arrays do. These need torch, but not TorchRec."""
+"""torch's tensors and folders give what their arrays do. `make test-torch` runs these."""
 
 import shutil
 
@@ -119,6 +119,14 @@ def test_a_sharded_tensor_is_read_only_if_this_rank_has_all_of_it(split, world, 
     else:
         with pytest.raises(ValueError, match=f"'t' cannot .* only a part of '{WEIGHT}'"):
             from_torchrec(state)
+
+
+def test_a_folder_with_a_vector_that_is_not_finite(rng, tmp_path):
+    weight = normal(rng, 4, WIDTH)
+    weight[1, 3] = np.nan
+    dcp.save(tensors(key_value(KEYS, weight)), checkpoint_id=tmp_path)
+    with pytest.raises(ValueError, match=f"the id {KEYS[1]}, in row 1, is NaN"):
+        from_torchrec(tmp_path, trusted=True)
 
 
 def test_a_tensor_with_no_values():

@@ -33,6 +33,30 @@ def sorted_ids(keys, rows, weight, **more):
     return state | {"_embedding_module.embedding_bags.t.weight": weight}
 
 
+def hashed(keys, weight, buckets, hours=None):
+    """A table "t" behind a hashed module. -1 is an empty row."""
+    fields = {"identities": keys, "bucket": buckets, "metadata": hours}
+    prefix = "_managed_collision_collection._managed_collision_modules.t._hash_zch_"
+    state = {
+        prefix + name: np.array(values, np.int32 if name == "metadata" else np.int64).reshape(-1, 1)
+        for name, values in fields.items()
+        if values is not None
+    }
+    return state | {"_embedding_module.embedding_bags.t.weight": weight}
+
+
+def whole_rows(keys, vectors, after, offset=0):
+    """A key-value table whose rows have a header before each vector, and columns after it."""
+    header = np.stack([np.add(keys, offset), [2**63 - 7] * len(keys)], axis=1).view(vectors.dtype)
+    return key_value(keys, np.hstack([header, vectors, after]))
+
+
+def with_optimizer(state, **arrays):
+    """Adds the fused optimizer's state for the table "t"."""
+    (key,) = (key for key in state if key.endswith(".weight"))
+    return state | {"state": {key: {f"t.{name}": array for name, array in arrays.items()}}}
+
+
 def key_value(keys, weight):
     """A virtual table "t" with two buckets."""
     return {
