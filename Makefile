@@ -25,8 +25,8 @@ NEWEST ?= $(PYTHON)
 # Empty where the CUDA kernels cannot be emulated.
 EMULATES := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
 
-.PHONY: example test test-all test-jax tools newest test-newest test-latest test-install stress arm
-.PHONY: sanitize emulate cuda lint docs benchmark gpu-check wheel clean
+.PHONY: example test test-all test-jax test-torch tools newest test-newest test-latest test-install
+.PHONY: stress arm sanitize emulate cuda lint docs benchmark gpu-check wheel clean
 
 example: $(VENV)/.examples
 	$(BIN)/python examples/movielens.py $(ARGS)
@@ -40,6 +40,11 @@ test-all: $(VENV)/.examples $(VENV)/.test
 
 test-jax: $(VENV)/.examples $(VENV)/.test
 	JZCH_BACKEND=jax $(BIN)/pytest $(PYTEST_FLAGS) $(ARGS)
+
+# The import of torch's tensors and of TorchRec's folders. A skip fails it.
+TORCH := $(abspath $(VENV))/torch
+test-torch: $(VENV)/.test $(VENV)/.torch
+	PYTHONPATH=$(TORCH) $(BIN)/pytest -q -p deviceless.no_skips tests/interop/test_torchrec_tensors.py $(ARGS)
 
 tools: $(VENV)/.examples $(VENV)/.test $(VENV)/.dev $(VENV)/.docs
 
@@ -173,6 +178,12 @@ $(VENV)/.nvidia: $(wildcard $(VENV)/lib/*/site-packages/jaxlib/version.py) | $(V
 	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
 	  $(BIN)/$(INSTALL) --no-deps --target $(NVIDIA) 'nvidia-cuda-cuobjdump==13.*' \
 	  jax-cuda$(NVCC_MAJOR)-pjrt==$$version jax-cuda$(NVCC_MAJOR)-plugin==$$version
+	@touch $@
+
+# In a folder that only `make test-torch` imports from. tests/data/torchrec was saved by this version.
+$(VENV)/.torch: | $(BIN)/python
+	rm -rf $(TORCH)
+	$(BIN)/$(INSTALL) --target $(TORCH) torch==2.13.0
 	@touch $@
 
 # An extra's packages, installed without building the kernels again.
