@@ -1,13 +1,15 @@
-"""Runs a script under compute-sanitizer, once a trial has shown that the tool can work."""
+"""Runs a script's cases under compute-sanitizer, once a trial has shown that the tool can work."""
 
 import re
 import sys
+from collections.abc import Sequence
 
 from checking.commands import Shell
 from checking.summary import StageError, Status
 
 FOUND_ERRORS, POOLED = 86, 87
-FINDING = re.compile(rb"^=+ (Invalid|Error|Warning: Race)", re.MULTILINE)
+FINDING = r"^=+ (Invalid|Error|Warning: Race)"
+SIDE_BY_SIDE = 4
 FLAGS = {
     # CUB works in scratch that jzch sizes, so its kernels are checked too. XLA makes CUDA calls
     # that it expects to fail, and jzch checks its own.
@@ -45,13 +47,38 @@ def sanitize(shell: Shell, tool: str, script: str, **variables: str) -> str:
             raise StageError(Status.NOT_RUN, "this jax pools arrays, which would hide an overrun")
         raise StageError(Status.NOT_RUN, "compute-sanitizer cannot run JAX on this device")
 
-    start, status = shell.log.stat().st_size, None
+    count = run_cases(shell, command, script, **variables)
+    return f"no errors in {count} cases, with XLA's {allocator} allocator"
+
+
+def run_cases(shell: Shell, tool: Sequence[str], script: str, **variables: str) -> int:
+    """Gives each case a process of its own, since compute-sanitizer can crash in a long one.
+
+    A case passes only if it says that it finished, and its process then exits with 0.
+    """
+    start = shell.log.stat().st_size if shell.log.exists() else 0
+
+    def logged(pattern: str) -> list[str]:
+        return re.findall(pattern, shell.log.read_bytes()[start:].decode(errors="replace"), re.M)
+
+    shell.check(sys.executable, script, "--list", **variables)
+    if not (names := logged(r"^case (\w+)$")):
+        raise StageError(Status.FAILED, f"{script} names no cases")
+    statuses: dict[str, int] = {}
     try:
-        status = shell.run(*command, sys.executable, script, **variables)
-    finally:  # A finding is a failure even if the time then ran out.
-        logged = status != 0 and FINDING.search(shell.log.read_bytes(), start)
-        if logged or status == FOUND_ERRORS:
+        for at in range(0, len(names), SIDE_BY_SIDE):
+            batch = names[at : at + SIDE_BY_SIDE]
+            commands = [[*tool, sys.executable, script, name] for name in batch]
+            statuses |= zip(batch, shell.run_together(commands, **variables), strict=True)
+    finally:  # A finding or a crash is a failure even if the time then ran out.
+        all_zero = [*statuses.values()] == [0] * len(names)
+        if FOUND_ERRORS in statuses.values() or (not all_zero and logged(FINDING)):
             raise StageError(Status.FAILED, "compute-sanitizer found errors")
-    if status != 0:
-        raise StageError(Status.FAILED, f"{script} exited with status {status}")
-    return f"no errors, with XLA's {allocator} allocator"
+        finished = logged(r"finished (\w+) on ")
+        if ended := [
+            f"{name} exited with status {status}{'' if name in finished else ' before its end'}"
+            for name, status in statuses.items()
+            if status != 0 or name not in finished
+        ]:
+            raise StageError(Status.FAILED, "; ".join(ended))
+    return len(names)

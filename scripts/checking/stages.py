@@ -10,7 +10,7 @@ from pathlib import Path
 from checking.build import build
 from checking.commands import Shell
 from checking.device import Device
-from checking.sanitizer import sanitize
+from checking.sanitizer import run_cases, sanitize
 from checking.summary import StageError, Status
 from checking.testing import run_tests
 
@@ -112,8 +112,8 @@ class Stages:
         script = "tests/support/every_kernel.py"
         flags = self._flags("--xla_gpu_enable_command_buffer=")
         if self.device.rehearsal:
-            self.shell.check(sys.executable, script, **flags)
-            raise StageError(Status.NOT_RUN, "its case works, but compute-sanitizer needs a GPU")
+            run_cases(self.shell, [], script, **flags)
+            raise StageError(Status.NOT_RUN, "its cases work, but compute-sanitizer needs a GPU")
         return sanitize(self.shell, tool, script, **flags)
 
     def _flags(self, *more: str) -> dict[str, str]:

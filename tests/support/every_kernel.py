@@ -1,9 +1,12 @@
-"""A small case that launches every kernel, for compute-sanitizer. `make gpu-check` runs it.
+"""Small cases that together launch every kernel. `make gpu-check` runs them under a sanitizer.
 
-It mostly runs without jit. In a larger program XLA packs all temporaries into one allocation,
+Usage: every_kernel.py [--list | CASE...], and by default all the cases.
+
+Most run without jit. In a larger program XLA packs all temporaries into one allocation,
 where an overrun goes unnoticed; without, every operand, result and scratch buffer has its own.
 """
 
+import argparse
 import functools
 import itertools
 import warnings
@@ -157,26 +160,43 @@ def exercise_empty_batch():
     assert jzch.stats(apply(tx, table, tx.init(table), grad)[0]).size == 0
 
 
-def main():
-    rng = np.random.default_rng(0)
-    warnings.simplefilter("ignore", jzch.TableFullWarning)
-    with jax.disable_jit():
-        for features, dtype in itertools.product(WIDTHS, (jnp.float32, jnp.bfloat16)):
-            print(f"width {features}, {jnp.dtype(dtype)}, on {jax.default_backend()}")
-            exercise(rng, features, dtype, OPTIMIZERS.values())
-            exercise_long_bags(rng, features, dtype)
-        print("frozen tables")
-        for features in WIDTHS:
-            exercise_frozen(rng, features)
-        print("narrow rows, policies and a collection")
-        exercise(rng, NARROW, jnp.float32, [OPTIMIZERS["rowwise_adam"]])
-        exercise_long_bags(rng, NARROW, jnp.float32)
-        exercise_policies(rng)
-        exercise_dropping(rng)
-        exercise_padded_collection(rng, 16)
-    print("jitted steps")
+def exercise_jitted(rng):
     exercise_hints(rng, 16)
     exercise_empty_batch()
+
+
+def cases():
+    """Each one's function and its arguments after the generator, by name."""
+    found = {}
+    for features, dtype in itertools.product(WIDTHS, ("float32", "bfloat16")):
+        found[f"updates_{features}_{dtype}"] = exercise, features, dtype, OPTIMIZERS.values()
+        found[f"long_bags_{features}_{dtype}"] = exercise_long_bags, features, dtype
+    found |= {f"frozen_{features}": (exercise_frozen, features) for features in WIDTHS}
+    return found | {
+        f"updates_{NARROW}_float32": (exercise, NARROW, "float32", [OPTIMIZERS["rowwise_adam"]]),
+        f"long_bags_{NARROW}_float32": (exercise_long_bags, NARROW, "float32"),
+        "policies": (exercise_policies,),
+        "dropping": (exercise_dropping,),
+        "collection": (exercise_padded_collection, 16),
+        "jitted": (exercise_jitted,),
+    }
+
+
+def main():
+    """scripts/checking/sanitizer.py reads the lines that this prints."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--list", action="store_true", help="names the cases, and runs none")
+    parser.add_argument("names", nargs="*", metavar="CASE")
+    options, known = parser.parse_args(), cases()
+    warnings.simplefilter("ignore", jzch.TableFullWarning)
+    for name in options.names or known:
+        if options.list:
+            print(f"case {name}")
+            continue
+        function, *arguments = known[name]
+        with jax.disable_jit(function is not exercise_jitted):
+            function(np.random.default_rng(0), *arguments)
+        print(f"finished {name} on {jax.default_backend()}", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import math
 import os
 import signal
 import subprocess
@@ -191,25 +192,71 @@ def write_tool(folder, name, script):
 POOLS = f"[ $XLA_PYTHON_CLIENT_ALLOCATOR = cuda_async ] || exit {sanitizer.POOLED}"
 
 
+FINISH = 'echo "finished $name on a stand-in"'
+CASES = [f"number_{i}" for i in range(sanitizer.SIDE_BY_SIDE + 2)]
+
+
+def sanitized(shell, trial, case, cases=CASES):
+    """The stand-in for the tool runs these commands in place of the trial, and of each case."""
+    (shell.folder / "cases.py").write_text("".join(f"print('case {name}')\n" for name in cases))
+    script = f'for name; do :; done; case "$*" in *cases.py*) {case};; *) {trial};; esac'
+    write_tool(shell.folder, "compute-sanitizer", script)
+    return outcome(sanitizer.sanitize, shell, "memcheck", "cases.py")
+
+
 @pytest.mark.parametrize(
     ("trial", "case", "status", "note"),
     [
-        (":", ":", Status.PASSED, "platform"),
-        (POOLS, POOLS, Status.PASSED, "cuda_async"),
-        (f"exit {sanitizer.POOLED}", ":", Status.NOT_RUN, "pools"),
+        (":", FINISH, Status.PASSED, f"in {len(CASES)} cases, with XLA's platform"),
+        (POOLS, f"{POOLS}; {FINISH}", Status.PASSED, "cuda_async"),
+        (f"exit {sanitizer.POOLED}", FINISH, Status.NOT_RUN, "pools"),
         ("echo ========= Error: Device not supported; exit 1", ":", Status.NOT_RUN, "this device"),
-        (":", f"exit {sanitizer.FOUND_ERRORS}", Status.FAILED, "found errors"),
-        (":", "exit 1", Status.FAILED, "case.py exited"),
+        (":", f"{FINISH}; exit {sanitizer.FOUND_ERRORS}", Status.FAILED, "found errors"),
         (":", "echo hangs; sleep 60", Status.UNFINISHED, "out of time"),
         (":", "echo ========= Invalid read; echo hangs; sleep 60", Status.FAILED, "found errors"),
     ],
 )
 def test_a_sanitizer_that_cannot_work_is_told_from_a_fault(tmp_path, trial, case, status, note):
-    script = f'case "$*" in *case.py) {case};; *) {trial};; esac'
-    write_tool(tmp_path, "compute-sanitizer", script)
-    actual = outcome(sanitizer.sanitize, impatient_in(tmp_path), "memcheck", "case.py")
+    actual = sanitized(impatient_in(tmp_path), trial, case)
     assert actual[0] == status
     assert note in actual[1]
+
+
+@pytest.mark.parametrize(
+    ("death", "note"),
+    [
+        ("kill -KILL $$", "status -9 before its end"),
+        ("exit 0", "status 0 before its end"),
+        (f"{FINISH}; exit 1", "status 1"),
+    ],
+)
+def test_a_case_whose_process_dies_fails_by_name_and_the_others_still_run(tmp_path, death, note):
+    shell = shell_in(tmp_path)
+    case = f"echo $$ >> processes; if [ $name = number_1 ]; then {death}; fi; {FINISH}"
+    assert sanitized(shell, ":", case) == (Status.FAILED, f"number_1 exited with {note}")
+    assert len(set((tmp_path / "processes").read_text().split())) == len(CASES)
+    assert [path.name for path in tmp_path.glob("*.log")] == ["stage.log"]
+
+
+def test_a_death_fails_the_stage_even_if_time_then_runs_out(tmp_path):
+    case = f"case $name in number_0) exit 1;; {CASES[-1]}) echo hangs; sleep 60;; esac; {FINISH}"
+    status, note = sanitized(impatient_in(tmp_path), ":", case)
+    assert (status, note) == (Status.FAILED, "number_0 exited with status 1 before its end")
+
+
+def test_a_script_with_no_cases_does_not_pass(tmp_path):
+    assert sanitized(shell_in(tmp_path), ":", FINISH, [])[0] == Status.FAILED
+
+
+@pytest.mark.slow
+def test_the_real_script_names_and_finishes_its_cases_as_the_check_expects(tmp_path):
+    """The stand-in for the tool runs one of them."""
+    script = f'for name; do :; done; [ $name = dropping ] && exec "$@"; {FINISH}'
+    write_tool(tmp_path, "tool", script)
+    paths = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
+    shell = Shell(tmp_path, os.environ | {"PYTHONPATH": paths}, tmp_path / "log", math.inf)
+    assert sanitizer.run_cases(shell, ["./tool"], ROOT / "tests/support/every_kernel.py") > 10
+    assert "finished dropping on a stand-in" not in shell.log.read_text()
 
 
 def test_a_missing_tool_is_no_fault(tmp_path):
