@@ -12,7 +12,7 @@ from pathlib import Path
 import filelock
 
 NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)
-LEASE_SECONDS = 20.0  # All who share a lease must agree on this.
+LEASE_SECONDS = 15.0  # All who share a lease must agree on this.
 _HOLDERS: set[tuple[int, Path]] = set()  # Each thread that is in `holding`, and for what.
 
 
