@@ -146,7 +146,7 @@ DEVICELESS := JZCH_DEVICELESS=1 JAX_PLATFORMS=cpu JAX_ENABLE_COMPILATION_CACHE=f
 
 # clang-tidy reads the CUDA sources as the emulation compiles them. `make cuda` has it read
 # those that need the toolkit's headers.
-UNTIDIED := csrc/cuda/handlers.cc tests/deviceless/% benchmarks/% \
+UNTIDIED := csrc/cuda/handlers.cc csrc/cuda/probe.cu tests/deviceless/% benchmarks/% \
   $(if $(EMULATES),,csrc/cuda/% tests/emulation/%)
 lint: $(VENV)/.test $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -4,17 +4,18 @@ if(DEFINED CMAKE_CUDA_ARCHITECTURES OR DEFINED ENV{CUDAARCHS})
   enable_language(CUDA)
 else()
   enable_language(CUDA)
-  # The last also gets PTX, for later devices. sm_100 came with CUDA 12.8.
+  # The one with no suffix also gets PTX, which the driver compiles for any later device, such as
+  # sm_110. sm_100 and sm_120 came with CUDA 12.8.
   if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
-    set(architectures 80-real 90)
+    set(architectures 75-real 80-real 90)
   else()
-    set(architectures 80-real 90-real 100)
+    set(architectures 75-real 80-real 90-real 100 120-real)
   endif()
   # In the cache, or the next configuration would take nvcc's default there for the user's choice.
   set(CMAKE_CUDA_ARCHITECTURES ${architectures} CACHE STRING "CUDA architectures" FORCE)
 endif()
 
-jzch_library(jzch_cuda csrc/cuda/handlers.cc ${JZCH_CUDA_SOURCES})
+jzch_library(jzch_cuda csrc/cuda/handlers.cc csrc/cuda/probe.cu ${JZCH_CUDA_SOURCES})
 set_target_properties(jzch_cuda PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static
                                            CUDA_VISIBILITY_PRESET hidden)
 target_include_directories(jzch_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from jzch import _backend, _trial, ffi
-from jzch.ffi import _library
+from jzch.ffi import _probe
 
 _PACKAGES = ("jzch", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
@@ -49,12 +49,14 @@ def _nnx() -> str:
 def _check() -> bool:
     runs: list[tuple[str, str, Any]] = []
     for platform, devices in _platforms():
-        backend, reason, warns = _backend.choice_for(platform)
+        backend, reason, warning = _backend.choice_for(platform)
         kinds = ", ".join(sorted({device.device_kind for device in devices}))
         print(f"{platform}: {len(devices)} x {kinds}; the {backend} backend, as {reason}")
-        if warns:
-            print(_library.how_to_build(platform))
-        native = ffi.available(platform) or backend == "native"
+        built = ffi.available(platform)
+        obstacle = _probe.obstacle(platform) if built else ""
+        if warning or obstacle:
+            print(warning or obstacle)
+        native = (built and not obstacle) or backend == "native"
         runs += [(platform, each, devices[0]) for each in ("native", "jax")[not native :]]
 
     passed = True

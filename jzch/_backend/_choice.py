@@ -12,7 +12,7 @@ from jzch import ffi
 from jzch._backend.jax import Portable
 from jzch._base import _checks
 from jzch._base._contract import Backend
-from jzch.ffi import _library
+from jzch.ffi import _library, _probe
 from jzch.ffi._kernels import Native
 
 _forced = jax.make_user_context(default_value=None)
@@ -20,9 +20,11 @@ _warned: set[str] = set()
 
 
 class Choice(NamedTuple):
+    """`warning` is what the user is told on falling back: the cause and the remedy."""
+
     backend: str
     reason: str
-    warns: bool = False
+    warning: str = ""
 
 
 def use(setting: str) -> contextlib.AbstractContextManager[None]:
@@ -35,25 +37,31 @@ def choice_for(platform: str) -> Choice:
     if _checks.choice("JZCH_BACKEND", setting, ("auto", "native", "jax")) != "auto":
         return Choice(setting, f"JZCH_BACKEND is {setting}")
     if ffi.available(platform):
+        if obstacle := _probe.obstacle(platform):
+            return Choice("jax", "its kernels cannot run here", obstacle)
         return Choice("native", "its kernels are built")
     if platform not in _library.PLATFORMS:
         return Choice("jax", "jzch has no kernels for it")
     if _library.turned_off():
         return Choice("jax", "jzch was installed with JZCH_NATIVE=OFF")
-    return Choice("jax", "its kernels are not built", warns=True)
+    return Choice("jax", "its kernels are not built", _library.how_to_build(platform))
 
 
 def choose(platforms: Sequence[str]) -> Backend:
     """Several come together only if jzch has kernels for none of them."""
     if all(choice_for(platform).backend == "native" for platform in platforms):
-        return Native(platforms)
+        native = Native(platforms)
+        for platform in platforms:
+            if obstacle := _probe.obstacle(platform):
+                raise RuntimeError(f"JZCH_BACKEND is native, but {obstacle}")
+        return native
     for platform in platforms:
-        if choice_for(platform).warns and platform not in _warned:
+        if (warning := choice_for(platform).warning) and platform not in _warned:
             _warned.add(platform)
             warnings.warn(
                 f"jzch uses its JAX backend on {platform}, which is several times slower than its "
                 "kernels. To keep this backend and not be warned, set JZCH_BACKEND=jax. "
-                f"{_library.how_to_build(platform)}",
+                f"{warning}",
                 RuntimeWarning,
                 stacklevel=1,
             )

@@ -5,6 +5,7 @@ import functools
 import os
 import re
 import sys
+import warnings
 from pathlib import Path
 
 import jax
@@ -23,6 +24,7 @@ _NOT_BUILT = (
 )
 _REINSTALL = "pip install --force-reinstall --no-deps --no-cache-dir"
 _SOURCE = "<the clone's folder, or git+URL>"
+REINSTALL_WITH_CUDA = f"{_REINSTALL} -C cmake.define.JZCH_CUDA=ON {_SOURCE}"
 # What to do, by the words that cmake/native.cmake leaves in place of the libraries.
 _UNBUILT = {
     "no compiler": (
@@ -38,6 +40,8 @@ _UNBUILT = {
 
 def available(platform: str) -> bool:
     """Whether this installation has native kernels for a platform. It needs no such device.
+
+    `python -m jzch check` tells whether this machine can run them.
 
     Args:
         platform: "cpu" or "cuda", which is also what "gpu" stands for. No other has any.
@@ -55,12 +59,20 @@ def register() -> None:
     backend.
 
     Raises:
-        ImportError: If none were built.
+        ImportError: If none were built, or none can be loaded. If only some can, it warns.
     """
     if not (platforms := [*filter(available, PLATFORMS)]):
         raise ImportError(how_to_build("cpu"))
+    errors = []
     for platform in platforms:
-        load(platform)
+        try:
+            load(platform)
+        except ImportError as error:
+            errors.append(error)
+    if len(errors) == len(platforms):
+        raise errors[0]
+    for each in errors:
+        warnings.warn(str(each), RuntimeWarning, stacklevel=2)
 
 
 def how_to_build(platform: str) -> str:
@@ -70,7 +82,7 @@ def how_to_build(platform: str) -> str:
         return _NOT_BUILT
     return (
         "This jzch was built without CUDA kernels. With nvcc on PATH, reinstall it from its "
-        f"source: {_REINSTALL} -C cmake.define.JZCH_CUDA=ON {_SOURCE}"
+        f"source: {REINSTALL_WITH_CUDA}"
     )
 
 
@@ -99,7 +111,7 @@ def load(platform: str) -> ctypes.CDLL:
         )
     if (path := find(platform)) is None:
         raise (NotImplementedError if platform == "cuda" else ImportError)(how_to_build(platform))
-    library = ctypes.CDLL(path)
+    library = _open(path)
     _check_version((library.jzch_ffi_major(), library.jzch_ffi_minor()))
     for target in _TARGETS + [_SEARCH] * hasattr(library, _SEARCH):
         stages = {"execute": jax.ffi.pycapsule(library[target])}
@@ -116,8 +128,8 @@ def _check_version(built: tuple[int, int]) -> None:
         raise ImportError(
             "jzch's kernels were built against a newer jaxlib than the one in use: they have "
             f"version {built[0]}.{built[1]} of XLA's FFI, and jaxlib {jaxlib.__version__} accepts "
-            f"up to {running[0]}.{running[1]}. Upgrade jax, or set JZCH_BACKEND=jax, or rebuild "
-            "them against this jaxlib: pip install scikit-build-core cmake ninja && "
+            f"up to {running[0]}.{running[1]}. Upgrade jax, or rebuild them "
+            "against this jaxlib: pip install scikit-build-core cmake ninja && "
             f"{_REINSTALL} --no-build-isolation {_SOURCE}"
         )
 
@@ -141,7 +153,17 @@ def load_host() -> ctypes.CDLL:
     if (path := find("host")) is None:
         advice = how_to_build("cpu")
         raise ImportError(f"Tiers need a library for the host, on any backend. {advice}")
-    return ctypes.CDLL(path)
+    return _open(path)
+
+
+def _open(path: str) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(path)
+    except OSError as error:
+        raise ImportError(
+            f"jzch's library {path} cannot be loaded ({error}). It may have been built for another "
+            f"system. Build it again on this one: {_REINSTALL} {_SOURCE}"
+        ) from error
 
 
 def scratch_bytes(platform: str, function: str, *sizes: int) -> int:

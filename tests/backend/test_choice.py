@@ -8,6 +8,7 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -18,7 +19,7 @@ import jzch
 from jzch import __main__, _trial
 from jzch._backend import _choice
 from jzch._base._faults import explain
-from jzch.ffi import _id_arrays, _library
+from jzch.ffi import _id_arrays, _library, _probe
 
 TABLE = jax.eval_shape(lambda: jzch.Table.create(10, 2))
 
@@ -36,7 +37,9 @@ def backend_for(*platforms):
 def unset(monkeypatch):
     monkeypatch.delenv("JZCH_BACKEND", raising=False)
     monkeypatch.setattr(_choice, "_warned", set())
+    _probe.obstacle.cache_clear()
     yield
+    _probe.obstacle.cache_clear()
     jax.clear_caches()
 
 
@@ -136,6 +139,105 @@ def test_an_installation_that_asked_for_no_kernels_is_not_warned(
     assert "as jzch was installed with JZCH_NATIVE=OFF" in report_of_check(monkeypatch, capsys)
     with pytest.raises(ImportError, match=r"Tiers need.*JZCH_NATIVE=OFF"):
         _library.load_host()
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """Stands in for CUDA 13.0's library, and gives this process the third to fifth of the cards."""
+    library, load, find = mock.MagicMock(), _library.load, _library.find
+    library.jzch_runtime_version.return_value = 13000
+    library.jzch_driver_version.return_value = 12040
+    library.jzch_probe.return_value = None
+    monkeypatch.setattr(_library, "find", lambda kind: "it" if kind == "cuda" else find(kind))
+    monkeypatch.setattr(_library, "load", lambda kind: library if kind == "cuda" else load(kind))
+    kinds = {2: ("H100", "9.0"), 3: ("H100", "9.0"), 4: ("Tesla T4", "7.5")}
+    cards = [
+        mock.Mock(local_hardware_id=number, device_kind=kind, compute_capability=capability)
+        for number, (kind, capability) in kinds.items()
+    ]
+    library.cards = mock.Mock(return_value=cards)
+    monkeypatch.setattr(_probe, "jax", mock.Mock(local_devices=library.cards))
+    return library
+
+
+def fail_on_the_t4(cuda, failure):
+    cuda.jzch_probe.side_effect = lambda device: failure.encode() if device == 4 else None
+
+
+@pytest.mark.filterwarnings("error")
+def test_one_card_of_each_architecture_is_probed_once_and_only_for_cuda(cuda):
+    assert backend_for("cpu") == "native"
+    cuda.jzch_probe.assert_not_called()
+    assert [backend_for("cuda") for _ in range(2)] == ["native", "native"]
+    assert sorted(call.args for call in cuda.jzch_probe.mock_calls) == [(2,), (4,)]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_machine_with_no_card_lowers_for_the_kernels_and_probes_nothing(cuda):
+    cuda.cards.side_effect = RuntimeError("Unknown backend cuda")
+    assert backend_for("cuda") == "native"
+    cuda.jzch_probe.assert_not_called()
+
+
+@pytest.mark.parametrize(
+    ("failure", "advice"),
+    [
+        ("cudaErrorNoKernelImageForDevice", "not built for its architecture.*supports sm_75"),
+        ("cudaErrorInsufficientDriver", r"CUDA 13\.0, but the driver supports only CUDA 12\.4"),
+        ("cudaErrorUnsupportedPtxVersion", "cannot compile their PTX.*Upgrade the driver"),
+        ("cudaErrorUnknown", "nvidia-smi"),
+    ],
+)
+def test_a_card_that_cannot_run_the_kernels_gets_the_jax_backend(
+    cuda, monkeypatch, failure, advice
+):
+    fail_on_the_t4(cuda, failure)
+    expected = rf"Tesla T4 \(sm_75\).*{advice}.*CUDAARCHS=75 pip install"
+    with pytest.warns(RuntimeWarning, match=f"JAX backend on cuda.*{expected}") as seen:
+        assert [backend_for("cuda"), backend_for("cpu", "cuda")] == ["jax", "both"]
+    (warning,) = seen
+    assert failure in str(warning.message)
+    monkeypatch.setenv("JZCH_BACKEND", "native")
+    with pytest.raises(RuntimeError, match=f"JZCH_BACKEND is native.*{expected}"):
+        backend_for("cuda")
+    assert backend_for("cpu") == "native"
+
+
+def test_check_shows_a_card_that_cannot_run_the_kernels(cuda, monkeypatch, capsys):
+    fail_on_the_t4(cuda, "cudaErrorNoKernelImageForDevice")
+    monkeypatch.setattr(__main__, "_platforms", lambda: [("cuda", jax.devices()[:1])])
+    report = report_of_check(monkeypatch, capsys)
+    assert re.search("the jax backend, as its kernels cannot run here\n.*CUDAARCHS=75", report)
+    assert ("jax on cuda" in report, "native on cuda" in report) == (True, False)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_a_library_that_cannot_be_loaded_gives_way_to_the_jax_backend(
+    monkeypatch, tmp_path, platform
+):
+    (tmp_path / "damaged.so").write_text("no library")
+    monkeypatch.setenv(f"JZCH_{platform.upper()}_LIBRARY", str(tmp_path / "damaged.so"))
+    load = _library.load
+    anew = {platform: load.__wrapped__}
+    monkeypatch.setattr(_library, "load", lambda kind: anew.get(kind, load)(kind))
+    cause = r"damaged\.so cannot be loaded \(.+\).*pip install"
+    with pytest.warns(RuntimeWarning, match=f"JAX backend on {platform}.*{cause}"):
+        assert backend_for(platform) == "jax"
+    if platform == "cuda":  # A server on the CPU goes on.
+        with pytest.warns(RuntimeWarning, match=cause):
+            jzch.ffi.register()
+    monkeypatch.setenv("JZCH_BACKEND", "native")
+    with pytest.raises(ImportError, match=cause):
+        backend_for(platform)
+
+
+def test_kernels_that_are_newer_than_jaxlib_give_way_to_the_jax_backend(monkeypatch):
+    monkeypatch.setattr(_library, "load", _library.load.__wrapped__)
+    monkeypatch.setattr(_library, "_ffi_version", lambda: (0, 0))
+    with pytest.warns(RuntimeWarning, match="JAX backend on cpu.*newer jaxlib"):
+        assert backend_for("cpu") == "jax"
+    with pytest.raises(ImportError, match="newer jaxlib"):
+        jzch.ffi.register()
 
 
 def test_check_says_whether_nnx_can_be_imported(monkeypatch, capsys):

@@ -57,6 +57,12 @@ def test_initializing_loads_every_kernel_that_a_call_uses(build, device):
         assert any(name in kernel for kernel in used), name
 
 
+@pytest.mark.parametrize("device", [0, 1])
+def test_a_probe_loads_one_kernel_on_its_own_device_and_launches_none(build, device):
+    (events,) = record(build, Call("probe", device=device))
+    assert [(event.kind, event.device) for event in events] == [("load", device)]
+
+
 def test_a_device_is_initialized_once(build):
     events = record(build, *(Call("initialize", device=device) for device in (0, 0, 1, 0, 1)))
     assert [bool(each) for each in events] == [True, False, True, False, False]

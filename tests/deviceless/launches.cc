@@ -11,6 +11,7 @@
 #include "xla/ffi/api/c_api.h"
 
 extern "C" XLA_FFI_Error* jzch_initialize(XLA_FFI_CallFrame* frame);
+extern "C" const char* jzch_probe(int device);
 
 namespace jzch {
 namespace {
@@ -71,6 +72,15 @@ void Initialize() {
   if (jzch_initialize(&frame) != nullptr) throw std::runtime_error("jzch_initialize failed");
 }
 
+// Probes a device from a thread that works on the other one.
+void Probe(int device) {
+  cudaSetDevice(1 - device);
+  if (const char* failure = jzch_probe(device)) throw std::runtime_error(failure);
+  int current = 0;
+  cudaGetDevice(&current);
+  if (current == device) throw std::runtime_error("the probe changed the caller's device");
+}
+
 template <class Stored>
 void Lookup(const Stored& table, const Batch& batch) {
   ReadCall<Stored> call{};
@@ -91,6 +101,8 @@ void Call(const std::string& name, const Settings& settings) {
   const Bytes scratch = Scratch(cuda::ScratchBytes(batch.size, table.width, table.segments));
   if (name == "initialize") {
     Initialize();
+  } else if (name == "probe") {
+    Probe(settings.at("device"));
   } else if (name == "lookup") {
     Lookup(table, batch);
   } else if (name == "frozen") {

@@ -19,7 +19,7 @@ class Event(NamedTuple):
 class Call:
     """By default, the benchmark's: 2**20 ids with hints, on a float32 table that evicts by LRU."""
 
-    name: str  # "initialize", "lookup", "locate", "merge", "move" or "write".
+    name: str  # "probe", "initialize", "lookup", "locate", "merge", "move" or "write".
     device: int = 0
     capacity: int = 2**24
     width: int = 128

@@ -9,7 +9,7 @@
 namespace {
 
 constexpr int kDevices = 2;
-int current_device = 0;
+thread_local int current_device = 0;
 
 // Of the launch that `<<<...>>>` is making.
 cudaLaunchConfig_t& Pushed() {
@@ -133,6 +133,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*d
   }
 }
 
+cudaError_t cudaDriverGetVersion(int* version) { return Answer(version, CUDART_VERSION); }
 cudaError_t cudaGetDeviceCount(int* count) { return Answer(count, kDevices); }
 cudaError_t cudaGetDevice(int* device) { return Answer(device, current_device); }
 
@@ -151,4 +152,5 @@ cudaError_t cudaHostGetDevicePointer(void** out, void* data, unsigned /*flags*/)
 
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 cudaError_t cudaPeekAtLastError() { return cudaSuccess; }
+const char* cudaGetErrorName(cudaError_t /*error*/) { return "cudaErrorUnknown"; }
 const char* cudaGetErrorString(cudaError_t /*error*/) { return "refused by the stand-in runtime"; }

@@ -1,14 +1,16 @@
 """A step lowers for each platform that has kernels, with no device."""
 
+import re
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import pytest
 from support.harness import UNIT_SGD, apply
 
 import jzch
-from jzch.ffi import _library
+from jzch.ffi import _library, _probe
 
 HAS_CUDA = bool(_library.find("cuda"))
 
@@ -29,6 +31,17 @@ def test_the_cuda_library_loads_and_takes_the_same_targets_with_or_without_a_dri
     for text in (lower_step("cuda"), lower_step("cpu")):
         assert "@jzch_lookup" in text
         assert "@jzch_write" in text
+
+
+@pytest.mark.skipif(not HAS_CUDA, reason="this build has no CUDA kernels")
+def test_the_cuda_library_says_why_it_cannot_use_a_card(monkeypatch):
+    """No machine has this one, and some have no driver either."""
+    card = mock.Mock(local_hardware_id=999, device_kind="card", compute_capability="9.0")
+    monkeypatch.setattr(_probe, "_cards", lambda: [card])
+    text = _probe.obstacle.__wrapped__("cuda")
+    assert re.search(
+        r"CUDA 1\d\.\d.*\(cudaError(InsufficientDriver|InvalidDevice|NoDevice)\)", text
+    )
 
 
 @pytest.mark.heavy
