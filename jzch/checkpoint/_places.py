@@ -8,7 +8,6 @@ import contextlib
 import fcntl
 import fnmatch
 import json
-import logging
 import os
 import pathlib
 import re
@@ -18,10 +17,9 @@ import uuid
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-import filelock
 from etils import epath
 
-from jzch._base import _files
+from jzch._base import _files, _locks
 
 Folder: TypeAlias = Any  # A `pathlib.Path`, or an `epath.Path` in a bucket.
 
@@ -29,6 +27,7 @@ METADATA, STEP_METADATA, RECORDS = "_METADATA", "_CHECKPOINT_METADATA", "jzch_ti
 _COMMITTED = "commit_success.txt"
 _OWN = {METADATA, STEP_METADATA, RECORDS, _COMMITTED, "_sharding", "array_metadatas", "d"}
 _UNFINISHED = re.compile(r"\.orbax-checkpoint-tmp|^\..*\.jzch-new")
+_ASIDE = re.compile(r"\.(.+)\.jzch-(?:old|new-.+|lock|lock\.lease)")
 _READERS: list[tuple[int, Folder]] = []  # Each thread that is reading, and what.
 
 
@@ -149,29 +148,26 @@ def new_number() -> int:
 
 
 @contextlib.contextmanager
-def replacing(folder: Folder) -> Iterator[None]:
-    """Waits for any other save to this folder, and clears away what unfinished ones leave."""
+def replacing(folder: Folder) -> Iterator[_locks.Lock | None]:
+    """Waits for any other save to this folder, and clears what dead ones left in its parent."""
     if not is_local(folder):
-        yield
+        yield None
         return
     if (threading.get_ident(), folder) in _READERS:  # As from a signal's handler.
         raise ValueError(f"{folder} is being restored by this thread, so it cannot be replaced.")
     folder.parent.mkdir(parents=True, exist_ok=True)
-    path = _aside(folder, "lock")
-    lock = filelock.FileLock(path)
-    try:
-        lock.acquire(timeout=5)
-    except filelock.Timeout:
-        logging.getLogger("jzch").warning("Waiting for another process's save to %s.", folder)
-        lock.acquire()
-    try:
-        _sweep(folder)
-        yield
-    finally:
-        _sweep(folder)
-        with contextlib.suppress(OSError):  # One that waits for it notices, and makes another.
-            path.unlink()
-        lock.release()
+    names = {match[1] for name in _names(folder.parent) if (match := _ASIDE.fullmatch(name))}
+    for other in map(folder.with_name, names - {folder.name}):
+        with contextlib.suppress(OSError), _locks.if_abandoned(_aside(other, "lock")) as abandoned:
+            if abandoned:
+                _sweep(other)
+    with _locks.holding(_aside(folder, "lock")) as lock:
+        try:
+            _sweep(folder)
+            yield lock
+        finally:
+            if lock.held:
+                _sweep(folder)
 
 
 def sync(folder: Folder) -> None:
@@ -180,10 +176,12 @@ def sync(folder: Folder) -> None:
             _files.sync(written, _files.CANNOT_SYNC)
 
 
-def publish(new: Folder, folder: Folder) -> None:
-    if not is_local(folder):
+def publish(new: Folder, folder: Folder, lock: _locks.Lock | None) -> None:
+    if lock is None:  # It was written in place.
         return
     sync(new)
+    if not lock.held:  # The next holder may have cleared a part of `new`.
+        raise OSError(f"The save to {folder} lost its lock, so it replaced nothing. Save again.")
     old, current = _aside(folder, "old"), latest(folder)
     with (
         _locked(current / METADATA, fcntl.LOCK_EX),
@@ -203,6 +201,10 @@ def _aside(folder: Folder, role: str) -> Folder:
 
 
 def _sweep(folder: Folder) -> None:
+    """Only the holder of the folder's lock may call it."""
+    if METADATA in _names(folder):
+        with contextlib.suppress(OSError):  # Renamed first, for the same reason as in `publish`.
+            _aside(folder, "old").rename(staging(folder, new_number()))
     with contextlib.suppress(OSError):
         for other in folder.parent.iterdir():
             if other.name.startswith(_aside(folder, "new").name):

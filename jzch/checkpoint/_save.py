@@ -43,11 +43,11 @@ def save(
     folder, leads = _places.folder_of(path), jax.process_index() == 0
     notice = f"Finishing the save to {folder} first. Press Ctrl-C again to abandon it."
     with _signals.held(notice), contextlib.ExitStack() as locks:
-        writing = Writing(tree, tier)
+        writing, lock = Writing(tree, tier), None
         with _devices.together(writing.shared):
             _places.check_name(folder)
             if leads:
-                locks.enter_context(_places.replacing(folder))
+                lock = locks.enter_context(_places.replacing(folder))
                 _places.check_target(folder, overwrite)
         number = _places.new_number()
         number = int(_hosts.from_all(np.int32(number))[0]) if writing.shared else number
@@ -59,7 +59,7 @@ def save(
             raise
         with _devices.together(writing.shared):
             if leads:
-                _places.publish(new, folder)
+                _places.publish(new, folder, lock)
 
 
 def _write(new: Folder, writing: Writing, args: SaveArgs) -> None:

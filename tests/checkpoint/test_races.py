@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ import pytest
 from etils import epath
 from support import children
 from support.harness import OPTIMIZERS, assert_same_bits
+from support.killed import leave_lease, without_flock
 from support.tiering import assert_same_items, batch, plain_run, sharding_on, start, train
 
 import jzch
@@ -96,6 +98,38 @@ def test_an_overwrite_waits_for_a_restore(tmp_path, monkeypatch):
             writer.result(1)
         go.set()
         assert (reader.result(), writer.result(), number_in(path)) == (1, None, 2)
+
+
+def test_without_flock_a_save_takes_a_dead_machine_s_lock(tmp_path, monkeypatch):
+    without_flock(monkeypatch)
+    leave_lease(tmp_path / ".run.jzch-lock")
+    save(tmp_path / "run", tree(1))
+    assert (number_in(tmp_path / "run"), os.listdir(tmp_path)) == (1, ["run"])
+
+
+def test_a_save_clears_what_dead_ones_left_beside_it_and_nothing_else(tmp_path):
+    save(tmp_path / "done", tree(1))
+    for name in ".done.jzch-old", ".only.jzch-old":
+        shutil.copytree(tmp_path / "done", tmp_path / name)
+    (tmp_path / ".dead.jzch-lock").touch()
+    _places.staging(tmp_path / "dead", 1).mkdir()
+    with _places.replacing(tmp_path / "live"):
+        (live := _places.staging(tmp_path / "live", 1)).mkdir()
+        save(tmp_path / "run", tree(2))
+        assert live.exists()
+    assert sorted(os.listdir(tmp_path)) == [".only.jzch-old", "done", "run"]
+    assert number_in(tmp_path / "only") == 1
+
+
+def test_a_save_that_loses_its_lock_replaces_nothing(tmp_path):
+    save(path := tmp_path / "run", tree(1))
+    lock = tmp_path / ".run.jzch-lock"
+    with (
+        mock.patch.object(_places, "sync", side_effect=lambda _: lock.unlink(missing_ok=True)),
+        pytest.raises(OSError, match="lost its lock"),
+    ):
+        save(path, tree(2), overwrite=True)
+    assert number_in(path) == 1
 
 
 def test_a_checkpoint_that_cannot_be_opened_does_not_replace_the_old_one(tmp_path):
