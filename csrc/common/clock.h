@@ -7,16 +7,8 @@
 
 namespace jzch {
 
-// The time of this write. A caller's may be behind the head's clock.
-JZCH_HD uint32_t Now(const WriteCall& call, const Head& head) {
-  if (call.timed) return call.control->now;
-  const bool ticks = call.action != kRemove && call.action != kPut && head.clock != ~0U;
-  return head.clock + (ticks ? 1 : 0);
-}
-
 // The lowest undated stamp, or 0 if there is none. A head with no record of a caller's time has
-// only ticks, unless `now` goes on from its clock, as step numbers do, or the hours of an imported
-// table.
+// only ticks, unless `now` goes on from its clock, as step numbers do.
 JZCH_HD uint32_t FirstUndated(const Head& head, uint32_t now) {
   if (head.ticks_from == 0) {
     const uint32_t gap = Max(now, head.clock) - Min(now, head.clock);
@@ -25,19 +17,30 @@ JZCH_HD uint32_t FirstUndated(const Head& head, uint32_t now) {
   return head.ticks_from <= head.clock && head.clock != ~0U ? head.ticks_from : 0;
 }
 
+// Most of a cache's rows are out of reach, so one with undated rows goes on ticking.
+JZCH_HD bool TakesCallersTime(const WriteCall& call, const Head& head) {
+  return call.timed && (head.tier == 0 || FirstUndated(head, call.control->now) == 0);
+}
+
+// The time of this write. A caller's may be behind the head's clock.
+JZCH_HD uint32_t Now(const WriteCall& call, const Head& head) {
+  if (TakesCallersTime(call, head)) return call.control->now;
+  const bool ticks = call.action != kRemove && call.action != kPut && head.clock != ~0U;
+  return head.clock + (ticks ? 1 : 0);
+}
+
 JZCH_HD void SetCallersTime(Head& head, uint32_t time) {
   head.clock = time;
   head.ticks_from = Min(time, ~0U - 1) + 1;
 }
 
-// Stamps a segment's undated rows, before a write that is given a time reads any stamp. Most of a
-// cache's rows are out of reach, so there they stay undated until they are in a plain table.
+// Stamps a segment's undated rows, before a write that is given a time reads any stamp.
 class Dating {
  public:
   JZCH_HD Dating(const WriteCall& call, int32_t segment)
       : slots_(call.table.slots + int64_t{segment} * call.table.rows) {
     const Head& head = call.table.heads[segment];
-    first_ = call.timed && head.tier == 0 ? FirstUndated(head, call.control->now) : 0;
+    first_ = TakesCallersTime(call, head) ? FirstUndated(head, call.control->now) : 0;
     time_ = Max(call.control->now, first_ - 1);
     used_ = head.used;
   }
@@ -60,11 +63,9 @@ class Dating {
 
 // Ends a write.
 JZCH_HD void AdvanceClock(const WriteCall& call, Head& head) {
-  const uint32_t now = Now(call, head);
-  const uint32_t undated = call.timed ? FirstUndated(head, now) : 0;
-  head.clock = Max(head.clock, now);
-  if (call.timed) SetCallersTime(head, head.clock);
-  if (undated != 0) head.ticks_from = undated;
+  const uint32_t latest = Max(head.clock, Now(call, head));
+  if (TakesCallersTime(call, head)) SetCallersTime(head, latest);
+  head.clock = latest;
 }
 
 }  // namespace jzch

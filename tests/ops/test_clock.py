@@ -90,7 +90,8 @@ def test_a_resize_keeps_what_is_dated_and_what_is_not():
 
 
 @pytest.mark.slow
-def test_rows_in_a_store_are_dated_once_they_are_in_a_plain_table(tmp_path):
+@each_backend
+def test_rows_in_a_store_are_dated_once_they_are_in_a_plain_table(backend, tmp_path):
     table, tier = ONE.create(16, eviction=None), jzch.tiers.Tier(jzch.tiers.HostStore())
     for first in range(0, 400, 8):
         table, _ = tier.fetch(table, None, padded(range(first, first + 8), 8))

@@ -65,13 +65,19 @@ class Ledger:
         self.set_if(due, Head.CLOCK, time)
         self.set_if(due, Head.TICKS_FROM, jnp.minimum(time, u32(_format.MAX_TIME - 1)) + 1)
 
+    def takes_callers_time(self, control: Control) -> Any:
+        """Most of a cache's rows are out of reach, so one with undated rows goes on ticking."""
+        if control.now is None:
+            return False
+        return ~self.is_cache | (self.first_undated(control.now.value) == 0)
+
     def now(self, action: Action, control: Control) -> jax.Array:
         """The time of this write. A caller's may be behind the clock."""
-        clock = self[Head.CLOCK]
-        if control.now is not None:
-            return jnp.full_like(clock, control.now.value)
-        ticks = action not in (Edit.REMOVE, Edit.PUT)
-        return clock + (ticks & (clock != u32(_format.MAX_TIME)))
+        clock, ticks = self[Head.CLOCK], action not in (Edit.REMOVE, Edit.PUT)
+        own = clock + (ticks & (clock != u32(_format.MAX_TIME)))
+        if control.now is None:
+            return own
+        return jnp.where(self.takes_callers_time(control), control.now.value, own)
 
     def fault(
         self, action: Action, control: Control, links: Any, sealed: Any, only_trains: bool
@@ -129,14 +135,10 @@ class Ledger:
         self[Head.USED] += placed - reused
         return placed
 
-    def finish(self, due: jax.Array, now: jax.Array, timed: bool) -> None:
+    def finish(self, due: jax.Array, now: jax.Array, control: Control) -> None:
         latest = jnp.maximum(self[Head.CLOCK], now)
-        if timed:
-            undated = self.first_undated(now)
-            self.set_callers_time(due, latest)
-            self.set_if(due & (undated != 0), Head.TICKS_FROM, undated)
-        else:
-            self.set_if(due, Head.CLOCK, latest)
+        self.set_callers_time(due & self.takes_callers_time(control), latest)
+        self.set_if(due, Head.CLOCK, latest)
         for word in (Head.WANTED, Head.PINNED, Head.QUOTA, Head.TURN):
             self.set_if(due, word, 0)
 

@@ -97,7 +97,7 @@ class Write:
         else:
             self._make_room()
             self._apply()
-        ledger.finish(finishes, self.now, self.control.now is not None)
+        ledger.finish(finishes, self.now, self.control)
         if not isinstance(self.action, Edit):
             links = ledger.tie(finishes, self.state.links, self.action.number, self.control.step)
             self.state = self.state._replace(links=links)
