@@ -8,6 +8,7 @@ import contextlib
 import copy
 import dataclasses
 import enum
+import hashlib
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -16,7 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jzch import _trees
+from jzch._inputs._batch import COMBINERS
 from jzch._ops._collection import Collection
+from jzch._storage._config import Feature
 
 Settings = dict[str, Any]  # By the dotted path of each module, its attributes by name.
 
@@ -29,11 +32,13 @@ _EVAL_MODE = {
     "is_training": False,
 }
 _DROPOUT_RATES = ("rate", "dropout_rate")
+# Any other string may be a secret, such as a token, so a file has only a digest of it.
+_PUBLIC_WORDS = (*COMBINERS, "init", "zeros")
 _DEEPEST, _LONGEST = 6, 1000  # What is deeper or longer is data, and no setting.
 
 
 class _Named(NamedTuple):
-    """A value of which a file has only the name: a "function" or an "enum"."""
+    """A value of which a file has only a name: a "function", an "enum", or a string's "digest"."""
 
     kind: str
     name: str
@@ -102,8 +107,13 @@ def _described(value: Any, depth: int = 0) -> Any:
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": str(value)}
+    if type(value) is str and value not in _PUBLIC_WORDS:
+        text = value.encode(errors="surrogatepass")
+        return {"digest": hashlib.blake2s(text, digest_size=4).hexdigest()}
     if value is None or type(value) in (bool, int, float, str):
         return value
+    if isinstance(value, Feature):  # The file names its table anyway.
+        return {"fields": dataclasses.asdict(value)}
     if _is_dtype(value):
         return {"dtype": jnp.dtype(value).name}
     if depth < _DEEPEST:
@@ -140,6 +150,8 @@ def _parsed(value: Any) -> Any:
             return tuple(map(_parsed, items))
         case {"fields": dict(fields)}:
             return {key: _parsed(each) for key, each in fields.items()}
+        case {"digest": str(name)}:
+            return _Named("string with the digest", name)
         case {"enum": str(name)}:
             return _Named("enum", name)
         case {"function": str(name)}:
@@ -172,6 +184,8 @@ def _merged(path: str, own: Any, saved: Any) -> Any:
         return own
     if _is_plain(has) and _is_plain(saved):
         return saved
+    if isinstance(own, Feature) and isinstance(saved, dict):
+        return _with_fields(own, {name: saved[name] for name in has.keys() & saved.keys()})
     if isinstance(has, dict) and isinstance(saved, dict):
         return _with_fields(own, _changes(path, _fields(own) or {}, saved))
     if type(has) in (tuple, list) and type(saved) in (tuple, list) and len(has) == len(saved):

@@ -122,6 +122,14 @@ def test_a_plain_attribute_comes_back(saved, own, tmp_path):
     assert repr(own) == before
 
 
+def test_a_string_stays_out_of_the_file_and_another_is_refused(tmp_path):
+    secret = {"token": "swordfish"}
+    assert through_a_file(Holder(secret), Holder(secret), tmp_path).value == secret
+    assert b"swordfish" not in (tmp_path / "file").read_bytes()
+    with pytest.raises(ValueError, match=r"value\.token' was saved as the string.* has 'cod'"):
+        load(tmp_path / "file", [Holder({"token": "cod"})])
+
+
 def test_an_object_that_no_file_can_hold_is_that_of_like(tmp_path):
     assert through_a_file(Holder(object()), Holder(None), tmp_path).value is None
     assert through_a_file(Holder(None), Holder(own := object()), tmp_path).value is own
