@@ -18,7 +18,7 @@ from support.harness import (
     through_orbax,
 )
 from support.invariants import check_invariants
-from support.marks import slow_except
+from support.marks import needs_devices, slow_except
 from support.runs import KEYS, TX, advance, batches, create, split
 
 import jzch
@@ -82,7 +82,7 @@ def test_the_same_tree_comes_back_bit_for_bit_and_stock_orbax_reads_it(full):
         assert_same_bits(checkpointer.restore(path, create(4)), run)
 
 
-@pytest.mark.parametrize("devices", [1, 2, 8])
+@pytest.mark.parametrize("devices", [pytest.param(n, marks=needs_devices(n)) for n in (1, 2, 8)])
 def test_stock_orbax_restores_on_any_mesh_that_divides_the_segments(full, tmp_path, devices):
     _, run, later = full
     restored = through_orbax(tmp_path / "run", run, create(devices))
@@ -199,6 +199,7 @@ def test_an_abstract_table_is_never_built_whole_on_one_device(full):
         assert summary(restored) == summary(run)
 
 
+@needs_devices(4)
 def test_an_explicit_mesh_with_replicas_takes_a_larger_abstract_table(full):
     path, run, _ = full
     mesh = jax.make_mesh((2, 2), ("data", "rows"))

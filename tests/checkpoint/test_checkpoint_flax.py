@@ -116,7 +116,7 @@ def test_one_table_of_an_nnx_collection_grows_while_the_other_keeps_its_victims(
         lambda: nnx_run(configs("table_wise"), 3)[0], split(3).mesh
     )
     served = nnx.merge(graph, restore(tmp_path, like))
-    assert len(served.table("user").weights.sharding.device_set) == 3
+    assert len(served.table("user").weights.sharding.device_set) == split(3).mesh.size
     for name in tables:
         assert_same_bits(result(grown[0], name), result(run[0], name))
         assert_same_bits(result(served, name), result(run[0], name))

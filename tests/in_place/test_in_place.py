@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support.harness import OPTIMIZERS, SCRATCH_BYTES, apply
+from support.harness import ON_GPU, OPTIMIZERS, SCRATCH_BYTES, apply
 
 import jzch
 
@@ -213,8 +213,8 @@ def stacks_the_weights(table, state, batch):
     ],
 )
 def test_a_copy_is_found_and_explained(function, cause):
-    if cause == "unordered read" and jax.__version_info__ >= (0, 12, 2):
-        assert_in_place(function, TABLE, STATE, BATCH)  # XLA now runs the read first.
+    if cause == "unordered read" and (ON_GPU or jax.__version_info__ >= (0, 12, 2)):
+        assert_in_place(function, TABLE, STATE, BATCH)  # There XLA runs the read first.
         return
     step = jax.jit(function, donate_argnums=(0, 1))
     assert new_bytes(step, TABLE, STATE, BATCH) >= WEIGHT_BYTES

@@ -34,7 +34,7 @@ def scores(table, keys):
     """Each id's stamp and count, and the table's clock."""
     slots = np.asarray(table.slots).reshape(-1, 4)[jzch.locate(table, jzch.ids(keys))]
     (clock,) = set(np.asarray(table.heads)[:, HEAD["clock"]].tolist())
-    return slots[:, 2].tolist(), (slots[:, 3] % 2**29 / 64).tolist(), clock
+    return slots[:, 2].tolist(), (slots[:, 3] % 2**29 // 64).tolist(), clock
 
 
 def steps(name):

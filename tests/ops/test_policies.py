@@ -22,6 +22,7 @@ from support.harness import (
     through_orbax,
 )
 from support.invariants import check_invariants
+from support.marks import needs_devices
 
 import jzch
 from jzch import admit, evict
@@ -193,7 +194,7 @@ def test_a_full_table_resumes_with_the_same_victims_and_bits(policy, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(jax.device_count() < 4, reason="needs 4 devices")
+@needs_devices(4)
 @pytest.mark.parametrize(
     ("policy", "segments"),
     [

@@ -6,6 +6,7 @@ import pytest
 from flax import nnx
 from support.harness import OPTIMIZERS, assert_close, assert_same_bits, held, normal, padded, train
 from support.invariants import check_invariants
+from support.marks import needs_devices
 
 import jzch
 
@@ -47,7 +48,7 @@ def test_a_resized_table_trains_on_as_if_it_always_had_that_size(rule, dtype, st
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(jax.device_count() < 3, reason="needs 3 devices")
+@needs_devices(3)
 def test_a_sharded_table_grows_a_few_segments_at_a_time_and_stays_sharded(monkeypatch):
     monkeypatch.setattr("jzch._ops._resize._BYTES_AT_ONCE", 4000)
     sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:3], ("x",)), jax.P("x"))

@@ -14,6 +14,7 @@ from support.harness import (
     UNIT_SGD,
     apply,
     assert_close,
+    diverged,
     listed,
     normal,
     random_keys,
@@ -110,7 +111,7 @@ def test_infinities_nan_and_too_few_ids(backend):
     with _backend.use(backend):
         assert_finds(jzch.top_k(table, queries, 7), expected({}, queries, 7))
         vectors = np.float32([-np.inf, -0.0, np.nan, np.inf, 0.0, -np.nan])[:, None]
-        table = jzch.insert(table, jzch.ids([1, 2, 3, 4, 5, 6]), vectors)
+        table = diverged(table, [1, 2, 3, 4, 5, 6], vectors)
         scores, ids = jzch.top_k(table, queries, 7)
     assert listed(ids) == [[3, 6, 4, 2, 5, 1, None], [3, 6, 1, 2, 5, 4, None]]
     np.testing.assert_array_equal(scores, [[np.nan, np.nan, np.inf, 0, 0, -np.inf, -np.inf]] * 2)
@@ -205,7 +206,8 @@ def test_scores_have_a_dense_tables_gradient(rng):
         (table, queries)
     )
     dense = jax.grad(lambda p: jnp.sum(jax.lax.top_k(p[1] @ p[0].T, 5)[0] * slopes))
-    of_vectors, wanted = dense((vectors, queries))
+    with jax.default_matmul_precision("highest"):
+        of_vectors, wanted = dense((vectors, queries))
     assert_close(of_queries, wanted)
     trained, _ = apply(UNIT_SGD, table, UNIT_SGD.init(table), grad)
     assert_close(jzch.items(trained)[1], vectors - of_vectors)
@@ -238,8 +240,9 @@ def test_a_loss_that_uses_only_the_ids_looks_up_no_vectors():
         return jnp.sum(jzch.lookup(params[0], ids[:, -1], touch=False) * params[1])
 
     params = jzch.Table.create(1000, 128), np.ones((64, 128), np.float32)
-    program = jax.jit(jzch.value_and_grad(loss)).lower(params).compile()
-    assert program.memory_analysis().temp_size_in_bytes < 64 * 500 * 128
+    program = jax.jit(jzch.value_and_grad(loss)).lower(params).compile().as_text()
+    assert "f32[64,128]" in program
+    assert not re.search(r"f32\[(64,500|32000),128\]", program)
 
 
 def test_a_pipelines_scores_are_those_of_the_current_queries(rng):
@@ -294,7 +297,7 @@ def test_a_portable_search_exports_with_any_number_of_queries(rng):
     frozen = jzch.serving.freeze(table, "float32", portable=True)
     like = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"n, {WIDTH}"), np.float32)
     search = jax.jit(lambda table, queries: jzch.top_k(table, queries, 4))
-    exported = jax.export.export(search, platforms=["cpu", "tpu"])(frozen, like)
+    exported = jax.export.export(search, platforms=["cpu", "cuda", "tpu"])(frozen, like)
     queries = whole(rng, 5, WIDTH)
     found = jax.export.deserialize(exported.serialize()).call(frozen, queries)
     assert_finds(found, expected(held, queries, 4))

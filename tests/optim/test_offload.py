@@ -77,6 +77,8 @@ def assert_offloaded(tree):
 
 
 def on_mesh(kind):
+    if jax.device_count() < 4:
+        pytest.skip("needs 4 devices")
     mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=(kind, kind))
     return NamedSharding(mesh, jax.P("model"))
 
@@ -134,7 +136,7 @@ def test_a_step_leaves_state_in_the_memory_where_it_finds_it():
 
 def test_lending_the_buffer_to_the_kernel_changes_nothing(monkeypatch):
     """This is how a GPU gets it before jax 0.12.1."""
-    monkeypatch.setattr(_calls, "_MUST_LEND", {"cpu"})
+    monkeypatch.setattr(_calls, "_MUST_LEND", {"cpu", "cuda"})
 
     @functools.partial(jax.jit, donate_argnums=0)
     def fork(start, first, second):

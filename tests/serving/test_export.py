@@ -94,6 +94,7 @@ np.save("scores.npy", program.call(ids.astype(np.uint32), (ids >> 32).astype(np.
 """
 
 
+@jax.default_matmul_precision("highest")  # A GPU would round the dense layer to TF32, at times.
 def test_a_portable_model_runs_in_a_process_without_jzch(tmp_path):
     def scores(model, low, high):
         ids = jzch.Ids.from_words(low, high)

@@ -9,6 +9,7 @@ from support.harness import (
     UNIT_SGD,
     as_bags,
     assert_close,
+    diverged,
     normal,
     padded,
     random_bags,
@@ -127,7 +128,7 @@ def test_flat_tiny_and_large_rows_survive(dtype):
 )
 def test_what_cannot_be_stored_is_refused_with_the_table_and_the_id(value, dtype, text):
     vectors = np.array([[0, 0], [value, -value]], np.float32)
-    table = jzch.insert(jzch.Table.create(8, 2), jzch.ids([1, 42]), vectors)
+    table = diverged(jzch.Table.create(8, 2), [1, 42], vectors)
     with pytest.raises(ValueError, match=f"'towers.item' has {text}, in the vector of id 42"):
         freeze({"towers": {"item": table}}, dtype)
 

@@ -8,7 +8,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support.harness import as_bags, assert_close, normal, padded, random_bags
-from support.marks import slow_except
+from support.marks import needs_devices, slow_except
 from support.meshes import LAYOUTS, each_layout
 from support.served import (
     KEYS,
@@ -148,6 +148,7 @@ def test_one_device_reads_all_the_shards_of_an_uneven_stack(portable, tmp_path):
             assert_close(found, jzch.lookup(many.table(name), ids), 1e-6)
 
 
+@needs_devices(2)
 def test_the_result_is_placed_as_like_is(rng, tmp_path):
     def create():
         return {"t": jzch.Table.create(300, 5, sharding=on_two()), "w": jnp.ones(2)}

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 import safetensors
+from support.harness import diverged
 from support.served import KEYS, assert_same_table, assign, filled, version
 
 import jzch
@@ -177,7 +178,7 @@ def test_a_refused_or_failed_version_loses_no_change(rng, tmp_path):
     publisher.publish(table)
     table = jzch.remove(table, jzch.ids(keys[:5]))
     with pytest.raises(ValueError, match="'table' has a NaN"):
-        publisher.publish(assign(table, keys[5:6], np.nan))
+        publisher.publish(diverged(table, keys[5:6], np.nan))
     with (
         mock.patch("safetensors.numpy.save_file", side_effect=safetensors.SafetensorError("full")),
         pytest.raises(OSError, match="could not be written: full"),

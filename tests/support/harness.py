@@ -78,6 +78,14 @@ def train(tx, table, state, batch, cotangent, combiner=None):
     return apply(tx, table, state, jzch.lookup_grad(table, batch, cotangent, combiner=combiner))
 
 
+def diverged(table, keys, vectors):
+    """With vectors that need not be finite, as training can leave them. `insert` refuses those."""
+    ids = jzch.ids(keys)
+    table = jzch.insert(table, ids, np.zeros((len(keys), table.features)))
+    rows = np.divmod(np.asarray(jzch.locate(table, ids)), table.weights.shape[1])
+    return table.replace(weights=table.weights.at[rows].set(vectors))
+
+
 def listed(ids):
     return np.where(ids.present, ids.to_numpy().astype(object), None).tolist()
 

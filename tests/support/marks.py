@@ -1,5 +1,6 @@
-"""Chooses the cases of a test that the quick suite runs."""
+"""Chooses the cases of a test that run: in the quick suite, on each backend, on few devices."""
 
+import jax
 import pytest
 
 
@@ -7,6 +8,10 @@ def slow_except(quick, values, mark=pytest.mark.slow):
     """The values of one parameter, with all but `quick` marked slow."""
     assert all(each in values for each in quick)
     return [each if each in quick else pytest.param(each, marks=mark) for each in values]
+
+
+def needs_devices(count):
+    return pytest.mark.skipif(jax.device_count() < count, reason=f"needs {count} devices")
 
 
 # For the fixture `backend`. `make emulate` runs the first on the CUDA kernels.
