@@ -95,7 +95,8 @@ class PerRow:
     Attributes:
         number: From its top: a set bit, 12 bits that stand for the form of a row's state, and the
             width of that state. So a checkpoint or a store needs nothing else to know it by.
-        apply: As `Rule.apply`. It is None where only the number is known or needed.
+        apply: As `Rule.apply`, with a last argument of two random words for each row, which follow
+            from its id. It is None where only the number is known or needed.
     """
 
     number: int

@@ -20,6 +20,8 @@ from jzch._base._format import MAX_STATE_WORDS
 from jzch._base._rules import PerRow
 from jzch._grad import _jaxprs
 from jzch._inputs._padding import is_tracing
+from jzch.optim._row_noise import draws, evaluate_with_seed
+from jzch.optim._row_rank import asks_for_rank
 from jzch.optim._sparse import transformation
 
 _Schedule = Callable[[jax.Array], optax.GradientTransformation]
@@ -33,6 +35,9 @@ def per_row(
     A row is updated only in the steps that name its id, with the sum of that id's gradients. So a
     count in `tx`'s state, such as Adam's or a schedule's, counts the row's own updates. A row
     starts from `tx.init` of its vector, also when it gets a new id.
+
+    Each id draws its own random numbers. A transformation that asks for the rank, as a mask by
+    `ndim` does, gets the row as a matrix of shape [1, features].
 
     Args:
         tx: Such as `optax.lion(1e-3)`. For a schedule in the global step, a function from the
@@ -90,9 +95,14 @@ class _Program:
     jaxpr: Any = dataclasses.field(compare=False)
     key: object
 
-    def __call__(self, control: Any, w: jax.Array, g: jax.Array, words: jax.Array) -> Any:
-        one = functools.partial(_jaxprs.evaluate_off_mesh, self.jaxpr, *control.settings["values"])
-        return jax.vmap(one)(w, g, words)
+    def __call__(self, control: Any, *rows: jax.Array) -> Any:
+        def one(w: jax.Array, g: jax.Array, words: jax.Array, seed: jax.Array) -> Any:
+            # Two tables may hash alike, and optax gives each parameter its own noise.
+            seed = jnp.append(seed, control.settings["table"])
+            values = control.settings["values"]
+            return _jaxprs.evaluate_off_mesh(self.jaxpr, *values, w, g, words, seed)
+
+        return jax.vmap(one)(*rows)
 
 
 def _trace(
@@ -100,50 +110,56 @@ def _trace(
 ) -> tuple[_Program, list[Any]]:
     """Also returns the arrays that `tx` closes over, which go with the write's settings."""
 
-    def update(w: jax.Array, g: jax.Array, words: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def update(w: jax.Array, g: jax.Array, words: jax.Array, _seed: jax.Array) -> Any:
+        w, g = w.reshape(form.shape), g.reshape(form.shape)
         # The last word is zero until the row's first update.
         state = form.unpack(jnp.where(words[-1] != 0, words, form.pack(tx.init(w))))
         updates, state = optax.with_extra_args_support(tx).update(g, state, w, **extra)
-        return optax.apply_updates(w, updates), form.pack(state)
+        return optax.apply_updates(w, updates).reshape(features), form.pack(state)
 
     vector = jax.ShapeDtypeStruct((features,), jnp.float32)
-    row = (vector, vector, jax.ShapeDtypeStruct((form.words,), jnp.uint32))
+    row = (vector, vector, *(jax.ShapeDtypeStruct((n,), jnp.uint32) for n in (form.words, 3)))
     key = object()
     # A jaxpr remembers its mesh, and this one may run inside a `shard_map`.
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         jaxpr, values = _jaxprs.hoisted(jax.make_jaxpr(update)(*row))
+        if draws(plain := jaxpr):
+            seeded = jax.make_jaxpr(lambda *inputs: evaluate_with_seed(plain, inputs[-1], *inputs))
+            jaxpr = seeded(*map(_off_mesh, values), *row)
     if not is_tracing():  # Or each eager step would compile anew.
         run = jax.jit(functools.partial(_jaxprs.evaluate_off_mesh, jaxpr))
         key = run.lower(*values, *row).as_text()
     return _Program(jaxpr, key), values
 
 
+def _off_mesh(array: Any) -> jax.ShapeDtypeStruct:
+    """An array's type, without its mesh."""
+    kind = jax.typeof(array)
+    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
+
+
 class _StateForm:
     """How the state of one vector is laid out in words. Making one checks that it can be.
 
     Attributes:
+        shape: In which the transformation gets a row.
         digest: Of its leaves' names, shapes and types.
     """
 
     def __init__(self, at: _Schedule, features: int, scheduled: bool) -> None:
-        def step(count: jax.Array, w: jax.Array) -> tuple[Any, Any, Any]:
-            if not _is_transformation(tx := at(count)):
+        def step(w: jax.Array) -> tuple[Any, Any, Any]:
+            if not _is_transformation(tx := at(jnp.zeros((), jnp.int32))):
                 raise TypeError(f"the function gave {type(tx).__name__}, not a transformation")
             state = tx.init(w)
             return state, *tx.update(w, state, w)
 
-        vector = jax.ShapeDtypeStruct((features,), jnp.float32)
-        try:
-            first, updates, second = jax.eval_shape(
-                step, jax.ShapeDtypeStruct((), jnp.int32), vector
-            )
-        except Exception as error:
-            raise _unfit(f"it fails on one vector, with only its gradient: {error}") from error
+        self.shape = _row_shape(step, features)
+        first, updates, second = _tried(step, self.shape)
         pairs, self._tree = jax.tree.flatten_with_path(first)
         self._leaves = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for _, leaf in pairs]
         if _outline(first) != _outline(second):
             raise _unfit(f"an update changes its state from {first} to {second}")
-        if getattr(updates, "shape", None) != vector.shape:
+        if getattr(updates, "shape", None) != self.shape:
             raise _unfit(f"its update of a vector of {features} numbers is {updates}")
         for keys, leaf in pairs:
             if scheduled and jax.tree_util.GetAttrKey("hyperparams") in keys:
@@ -156,11 +172,14 @@ class _StateForm:
         self.words = sum(self._sizes) + 1
         if self.words > MAX_STATE_WORDS:
             raise _unfit(f"its state takes {self.words:,} words a row, above {MAX_STATE_WORDS:,}")
-        described = [
-            (jax.tree_util.keystr(keys, simple=True, separator="."), leaf.shape, str(leaf.dtype))
-            for keys, leaf in pairs
-        ]
-        self.digest = zlib.crc32(repr(described).encode())
+        self.digest = zlib.crc32(repr([self._described(*pair) for pair in pairs]).encode())
+
+    def _described(self, keys: Any, leaf: Any) -> tuple[str, tuple[int, ...], str]:
+        """A leaf is described alike whether its row is a vector or a matrix."""
+        shape = leaf.shape
+        if shape[-2:] == self.shape:
+            shape = (*shape[:-2], shape[-1])
+        return jax.tree_util.keystr(keys, simple=True, separator="."), shape, str(leaf.dtype)
 
     def pack(self, state: Any) -> jax.Array:
         pairs = zip(jax.tree.leaves(state), self._leaves, strict=True)
@@ -173,6 +192,29 @@ class _StateForm:
         return jax.tree.unflatten(
             self._tree, [_from_words(words[a:b], like) for (a, b), like in pairs]
         )
+
+
+def _tried(step: Callable[[jax.Array], Any], shape: tuple[int, ...]) -> Any:
+    try:
+        return jax.eval_shape(step, jax.ShapeDtypeStruct(shape, jnp.float32))
+    except Exception as error:
+        row = "one vector" if len(shape) == 1 else "a matrix of one row"
+        raise _unfit(f"it fails on {row}, with only its gradient: {error}") from error
+
+
+def _row_shape(step: Callable[[jax.Array], Any], features: int) -> tuple[int, ...]:
+    """A matrix, as a dense embedding is, where that changes what the transformation does."""
+    if not asks_for_rank(step, features):
+        return (features,)
+    kinds = _node_types(jax.tree.structure(_tried(step, (1, features))[0]))
+    # These factor a matrix across its rows, which means nothing for one. Muon's masks are its own.
+    factors = kinds & {"GaLoreState", "ScaleBySM3State"} and "MaskedState" not in kinds
+    return (features,) if factors or "MuonState" in kinds else (1, features)
+
+
+def _node_types(tree: Any) -> set[str]:
+    own = {tree.node_data()[0].__name__} if tree.node_data() else set()
+    return own.union(*map(_node_types, tree.children()))
 
 
 def _outline(state: Any) -> Any:

@@ -76,9 +76,9 @@ def transformation(
         count = _count_of(state, caller)
         plan_for, now = functools.cache(lambda width: plan(count, width, extra)), clock(now)
         updates, states, live = [], [], jnp.array(True)
-        for node, name, boxed_grad, boxed_state in zip(
+        for node, (position, name), boxed_grad, boxed_state in zip(
             flat.nodes,
-            flat.tables.values(),
+            flat.tables.items(),
             beside(flat, grads, "gradients"),
             beside(flat, state.tables, "optimizer state"),
             strict=True,
@@ -89,6 +89,9 @@ def transformation(
             rule, control = plan_for(table.arrays.features)
             old = _checked_state(boxed_state, table.arrays, rule, name)
             control = control and control._replace(now=now)
+            if control and isinstance(rule, PerRow):
+                settings = {**(control.settings or {}), "table": np.uint32(position)}
+                control = control._replace(settings=settings)
             written, new = _update_table(table, name, grad, old, rule, control)
             replacements: Any = map(Replacement, table.arrays, written)
             updates.append(_trees.like(node, TableArrays._make(replacements)))

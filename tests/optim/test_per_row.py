@@ -46,7 +46,7 @@ def anchored():
         key, draw = jax.random.split(state["key"])
         step = -0.1 * g + 0.1 * (state["anchor"] - w) + 0.01 * state["turn"] * state["seen"]
         new = {"turn": state["turn"] + 1, "seen": jnp.array(True), "key": key}
-        return step + 0.01 * jax.random.normal(draw, w.shape), state | new
+        return step + 0.01 * (jax.random.key_data(draw)[0] % 5), state | new
 
     return optax.GradientTransformation(init, update)
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jzch._backend.jax._blocks import Pace, Spots, get, once
-from jzch._backend.jax._hash import Wide
+from jzch._backend.jax._hash import Wide, stream
 from jzch._backend.jax._vectors import rounded, rounding_noise, widened, writable
 from jzch._base import _moves
 from jzch._base._contract import Control, Held, Mover
@@ -14,6 +14,7 @@ from jzch._base._format import CHUNK
 from jzch._base._rules import PerRow, Rule
 
 _Changing = tuple[jax.Array, jax.Array | None]
+_SEEDS = Wide.of(3 << 32)  # Initial vectors, rounding and admission have the upper words 0 to 2.
 
 
 def update_rows(
@@ -48,7 +49,10 @@ def update_rows(
             jnp.zeros((size, 0), jnp.uint32) if state is None else mover.take(state, segment, row)
         )
         vectors, words = once((mover.take(weights, segment, row), words))
-        vectors, words = rule.apply(control, widened(vectors), gradients(first, size), words)
+        operands = [widened(vectors), gradients(first, size), words]
+        if isinstance(rule, PerRow):
+            operands.append(stream(spots.of(hashes), _SEEDS, [0, 1]))
+        vectors, words = rule.apply(control, *operands)
         if weights.dtype != jnp.float32:
             noise = rounding_noise(spots.of(hashes), jnp.uint32(control.step), width)
             vectors = rounded(vectors, weights.dtype, noise)
