@@ -40,8 +40,10 @@ class SemiSync:
 
     def init(self, params: Any, first_batch: Any) -> Carry:
         """Looks up `first_batch` in `params`, and returns the first `Carry`."""
+        # Compiled as in a step, so that the arrays lie where a step will return them.
+        carry = jax.jit(lambda *args: self._look_up(*args)[0])(params, first_batch)
         # Copies, since a step donates the carry, and must not take the caller's arrays with it.
-        return jax.tree.map(jnp.array, self._look_up(params, first_batch)[0])
+        return jax.tree.map(jnp.array, carry)
 
     def step(
         self, params: Any, opt_state: Any, carry: Carry, next_batch: Any, **extra: Any

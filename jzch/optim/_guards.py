@@ -21,6 +21,7 @@ from jzch._ops._sparse_grad import (
     token_of,
 )
 from jzch._sharding import _sharded
+from jzch.optim._placing import together
 from jzch.optim._replacement import Replacement
 
 
@@ -109,7 +110,7 @@ def skip_nonfinite(tx: optax.GradientTransformation) -> optax.GradientTransforma
     inner = optax.with_extra_args_support(tx)
 
     def init(params: Any) -> SkipState:
-        return SkipState(jnp.zeros((), jnp.int32), inner.init(params))
+        return together(SkipState(jnp.zeros((), jnp.int32), inner.init(params)))
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, SkipState]:
         leaves = jax.tree.leaves(grads, is_leaf=is_sparse_grad)

@@ -11,6 +11,7 @@ import optax
 from jzch import _trees
 from jzch._ops._sparse_grad import SparseGrad, is_sparse_grad, with_parts
 from jzch.optim._count import sparse_states, wrong_state
+from jzch.optim._placing import together
 from jzch.optim._sgd import Frozen
 from jzch.optim._sparse import beside
 
@@ -84,7 +85,9 @@ def partition(
                 "`tables` needs an optimizer from jzch.optim, not a stock one. To freeze a table, "
                 "give it jzch.optim.frozen(); for any optax optimizer, use jzch.optim.per_row."
             )
-        return PartitionState(states if named else states[""], rest.init(_dense(flat, flat.nodes)))
+        _refuse_plateau(states)
+        dense_state = rest.init(_dense(flat, flat.nodes))
+        return together(PartitionState(states if named else states[""], dense_state))
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         if params is None:
@@ -117,6 +120,18 @@ def _checked(tx: Any, name: str) -> optax.GradientTransformationExtraArgs:
     if not (hasattr(tx, "init") and hasattr(tx, "update")):
         raise TypeError(f"`{name}` must be an optimizer, with init and update, but is {tx!r}.")
     return optax.with_extra_args_support(tx)
+
+
+def _refuse_plateau(states: Any) -> None:
+    """optax would fail in a `cond`, since it takes the type of its scale from a table's ids."""
+    kind = optax.contrib.ReduceLROnPlateauState
+    if any(isinstance(x, kind) for x in jax.tree.leaves(states, lambda x: isinstance(x, kind))):
+        raise TypeError(
+            "reduce_on_plateau cannot scale a table's update, which is final. Keep it beside the "
+            "optimizer, with plateau_state = plateau.init({}). In the step, call _, plateau_state "
+            "= plateau.update({}, plateau_state, value=loss), and make the tables' optimizer "
+            "there, as in jzch.optim.adagrad(learning_rate * plateau_state.scale)."
+        )
 
 
 def _pick(flat: _trees.Flat, nodes: Sequence[Any], positions: Sequence[int]) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class Replacement(metaclass=Advising):
         if param is not self._old:
             raise ValueError(
                 "This update was made from another table. Give optax.apply_updates the very "
-                "params that tx.update got, once, inside the same jit."
+                f"params that tx.update got, once, inside the same jit. {self._ADVICE}."
             )
         return self._new
 

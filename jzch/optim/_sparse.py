@@ -19,6 +19,7 @@ from jzch._ops._write import clock, write
 from jzch._storage._state import initial_state, state_fault
 from jzch._storage._table import arrays_of, with_arrays
 from jzch.optim._count import SparseState, wrong_state
+from jzch.optim._placing import together
 from jzch.optim._replacement import Replacement
 
 
@@ -65,7 +66,7 @@ def transformation(
             rule = rule_for(arrays.features)
             state = initial_state(arrays, spec.axes if spec else None, rule, offload)
             states.append(_trees.annotated(node, state))
-        return SparseState(jnp.zeros((), jnp.int32), flat.tree.unflatten(states))
+        return together(SparseState(jnp.zeros((), jnp.int32), flat.tree.unflatten(states)))
 
     def update(
         grads: Any, state: Any, params: Any = None, *, now: Any = None, **extra: Any
