@@ -70,6 +70,15 @@ class SparseGrad(metaclass=Advising):
 
     _ADVICE: ClassVar[str] = _ADVICE
 
+    def __post_init__(self) -> None:
+        # A random key allows these tests, unlike arithmetic, and the map then builds one of these.
+        if isinstance(self._token, jax.Array) and self._token.dtype == bool:
+            raise TypeError(
+                "A test of each leaf of a SparseGrad, as in optax.zero_nans or a map of isfinite, "
+                "sees neither the sum for an id nor the weights of bags. To zero the NaNs of the "
+                f"sums, use jzch.optim.per_row(optax.chain(optax.zero_nans(), ...)). {_ADVICE}."
+            )
+
     @property
     def _parts(self) -> tuple[Part, ...]:
         return tuple(_recoded(part, jnp.float32) for part in self._packed)

@@ -140,6 +140,13 @@ GRADIENTS = {
     "subtract from params": Refused(
         "jzch.optim.partition", lambda t: tree_map(lambda p, g: p - g, t.params, t.grad())
     ),
+    "isfinite of each leaf": Refused(
+        "jzch.optim.skip_nonfinite",
+        lambda t: tree_map(lambda g: jnp.isfinite(g).all(), weighted(t)),
+    ),
+    "clip each leaf": Refused(
+        "jzch.optim.per_row", lambda t: tree_map(lambda g: jnp.clip(g, -1, 1), t.grad())
+    ),
     "ravel_pytree": Refused("jzch.items", lambda t: ravel_pytree(t.grad())[0]),
 }
 
@@ -376,7 +383,7 @@ OPTAX = {
     ),
     "optax.scale before": Refused("jzch.optim.scale", before(lambda: optax.scale(2.0))),
     "clip before": Refused("jzch.optim", before(lambda: optax.clip(0.1))),
-    "zero_nans before": before(optax.zero_nans),
+    "zero_nans before": Refused("jzch.optim.per_row", before(optax.zero_nans)),
     "add_noise before": Refused("jzch.optim", before(lambda: optax.add_noise(0.1, 0.5, 0))),
     "decay before": Refused("jzch.optim", before(lambda: optax.add_decayed_weights(0.1))),
     "centralize before": Refused("jzch.optim", before(optax.centralize)),
