@@ -1,5 +1,6 @@
 """What a lookup takes: a live table, or a frozen one."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -49,4 +50,5 @@ def assembled(spec: AnySpec, arrays: Sequence[Any]) -> Readable:
 
 def selecting(table: Readable, member: int | None) -> Readable:
     """The same arrays, as one table of their stack."""
-    return assembled(table._spec.select(member), storage_of(table))
+    spec: Any = table._spec.select(member)
+    return dataclasses.replace(table, _spec=spec)

@@ -1,5 +1,6 @@
 """The Table pytree: creating one, and checking that one is intact."""
 
+import dataclasses
 from typing import Any, ClassVar
 
 import jax
@@ -9,10 +10,12 @@ from flax import struct
 from flax.core import meta
 from jax.typing import DTypeLike
 
-from jzch._base._checks import leaf_fault
-from jzch._base._contract import ARRAYS, TableArrays
+from jzch._base._checks import is_concrete, leaf_fault
+from jzch._base._contract import TableArrays
 from jzch._base._habits import Advising, not_an_array
-from jzch._storage import _config, _create, _frozen, _placement
+from jzch._base._hosts import first_shard
+from jzch._storage import _config, _create, _frozen, _heads, _placement
+from jzch._storage._cache_mark import CacheMark, is_mark, unwrapped
 from jzch._storage._policies import Admission, Eviction, Init
 from jzch._storage._spec import Spec
 
@@ -28,7 +31,8 @@ class Table(metaclass=Advising):
     Attributes:
         weights: [segments, rows a segment, features], the vectors.
         slots, index, free, heads, sketch, layout: uint32. They hold the ids and their scores, the
-            map from id to row, the counters and the seeds.
+            map from id to row, the counters and the seeds. A tiered table has its `sketch` inside a
+            node that marks it as a cache.
     """
 
     weights: jax.Array
@@ -36,7 +40,7 @@ class Table(metaclass=Advising):
     index: jax.Array
     free: jax.Array
     heads: jax.Array
-    sketch: jax.Array
+    sketch: jax.Array | CacheMark
     layout: jax.Array
     _spec: Spec = struct.field(pytree_node=False)
 
@@ -148,11 +152,34 @@ class Table(metaclass=Advising):
 
 
 def arrays_of(table: Table) -> TableArrays:
-    return TableArrays._make(getattr(table, name) for name in ARRAYS)
+    sketch = unwrapped(table.sketch)
+    return TableArrays(
+        table.weights, table.slots, table.index, table.free, table.heads, sketch, table.layout
+    )
 
 
 def with_arrays(spec: Spec, arrays: TableArrays) -> Table:
     return Table(**arrays._asdict(), _spec=spec)
+
+
+def as_cache(table: Table) -> Table:
+    """The table, marked as one that holds only some of its ids."""
+    return dataclasses.replace(table, sketch=CacheMark(unwrapped(table.sketch)))
+
+
+def marked_like(source: Table, table: Table) -> Table:
+    """The table, marked as a cache if `source` is."""
+    return as_cache(table) if is_mark(source.sketch) else table
+
+
+def is_cache(table: Table) -> bool:
+    """Whether it is a tier's cache, or a copy from `tier.read`.
+
+    One that was rebuilt from its arrays has no mark. Under `jit` only a kernel can refuse that.
+    """
+    if is_mark(table.sketch) or table._spec.read_only:
+        return True
+    return is_concrete(table) and _heads.is_cache(first_shard(table.heads))
 
 
 def out_of_box(node: Any) -> Any:

@@ -5,15 +5,18 @@ from typing import Any
 
 import jax
 
+from jzch._storage._cache_mark import CacheKey
+
 Path = tuple[str, ...]
 
 BOX = "value"  # The key that a Flax variable adds.
 _BOX_KEY = jax.tree_util.GetAttrKey(BOX)
+_CACHE_KEY = CacheKey()
 
 
 def path_of(keys: Any) -> Path:
     """As a checkpoint records JAX's keys."""
-    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys if key != _CACHE_KEY)
 
 
 def bare(path: Path) -> Path:
@@ -26,7 +29,7 @@ def split(path: Path) -> Path:
 
 
 def unboxed_keys(keys: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(key for key in keys if key != _BOX_KEY)
+    return tuple(key for key in keys if key not in (_BOX_KEY, _CACHE_KEY))
 
 
 def saved_name(path: Path) -> str:

@@ -14,6 +14,7 @@ import jax
 from flax.core import meta
 
 from jzch._base._contract import ARRAYS, TableArrays
+from jzch._storage._cache_mark import CacheMark, is_mark
 from jzch._storage._frozen import FrozenSpec, FrozenTable, read_only
 from jzch._storage._readable import AnySpec, Readable, assembled, check_readable, storage_of
 from jzch._storage._spec import Spec
@@ -21,8 +22,10 @@ from jzch._storage._table import (
     Table,
     array_fault,
     arrays_of,
+    as_cache,
     check_table,
     damaged,
+    marked_like,
     out_of_box,
     refuse_mutable,
     with_arrays,
@@ -96,7 +99,10 @@ def as_table(node: Any, caller: str) -> Table:
     arrays, spec = unpack(node, caller)
     if spec is None:
         raise TypeError(f"{caller} needs NNX state with its variables, not the pure arrays.")
-    return node if isinstance(node, Table) else with_arrays(spec, arrays)
+    if isinstance(node, Table):
+        return node
+    table = with_arrays(spec, arrays)
+    return as_cache(table) if is_mark(unbox(node["sketch"], CacheMark)) else table
 
 
 def as_readable(node: Any, caller: str) -> Readable:
@@ -110,8 +116,9 @@ def as_readable(node: Any, caller: str) -> Readable:
 
 def by_name(table: Readable) -> dict[str, Any]:
     """The value of each of its NNX variables."""
-    names = ARRAYS if isinstance(table, Table) else _FROZEN
-    return dict.fromkeys(ARRAYS) | dict(zip(names, storage_of(table), strict=True))
+    if isinstance(table, Table):
+        return {name: getattr(table, name) for name in ARRAYS}
+    return dict.fromkeys(ARRAYS) | dict(zip(_FROZEN, storage_of(table), strict=True))
 
 
 def from_names(spec: AnySpec, values: Mapping[str, Any]) -> Readable:
@@ -141,15 +148,15 @@ def with_frozen(node: Any, table: FrozenTable) -> Any:
 def like(node: Any, arrays: TableArrays) -> Any:
     """A tree with the structure of a table's node, and these leaves."""
     if isinstance(node, Table):
-        return with_arrays(node._spec, arrays)
+        return marked_like(node, with_arrays(node._spec, arrays))
     return jax.tree.map_with_path(lambda path, _: getattr(arrays, path[0].key), node)
 
 
 def with_table(node: Any, table: Table) -> Any:
-    """A node of the same kind with this table's arrays, and its Spec."""
+    """A node of the same kind with this table's arrays, its Spec, and its mark if it has one."""
     if isinstance(node, Table):
         return table
-    new = like(node, arrays_of(table))
+    new = jax.tree.map_with_path(lambda path, _: getattr(table, path[0].key), node, is_leaf=is_mark)
     if spec_of(node) in (None, table._spec):
         return new
     boxes = {name: new[name].replace(**{SPEC_KEY: table._spec}) for name in ARRAYS}

@@ -13,6 +13,7 @@ from jzch import _trees
 from jzch._base import _checks
 from jzch._base._contract import Held, TableArrays, TableState
 from jzch._storage import _placer
+from jzch._storage._cache_mark import CacheMark, is_mark, unwrapped
 from jzch._storage._heads import Words
 from jzch._trees import Path, path_of, saved_name
 from jzch.checkpoint import _contents, _dense, _devices, _naming, _origins, _places
@@ -71,8 +72,9 @@ def restore(
     _checks.choice("missing", missing, ("error", "keep"))
     rename = _checked_names({} if rename is None else rename)
     folder, snapshot = _places.folder_of(path), snapshot_of(tier)
-    pairs, structure = jax.tree.flatten_with_path(like)
-    target = _Target(like, {path_of(keys): _checked(keys, leaf) for keys, leaf in pairs}, missing)
+    pairs, structure = jax.tree.flatten_with_path(like, is_leaf=is_mark)
+    leaves = {path_of(keys): _checked(keys, unwrapped(leaf)) for keys, leaf in pairs}
+    target = _Target(like, leaves, missing)
     shared, stacks = target.placer.shared, target.stacks
     with contextlib.ExitStack() as locks, _naming.in_errors(stacks):
         with _devices.together(shared):
@@ -83,7 +85,7 @@ def restore(
             stacks |= _contents.recorded_names(opened)
             plan = _Plan(opened, target, rename, snapshot)
         restored = plan.load()
-    return jax.tree.unflatten(structure, [restored.get(*pair) for pair in target.leaves.items()])
+    return jax.tree.unflatten(structure, [restored.get(path_of(k), leaf) for k, leaf in pairs])
 
 
 class _Target:
@@ -256,9 +258,11 @@ class _Plan:
         )
         with _devices.together(self._shared):
             held = self._tiers.fill(table, held, state.rows if state else None)
-        if not table.to_cache:
-            table.move.check(held.arrays)
         new = held.arrays._asdict() | held.state._asdict()
+        if table.to_cache:
+            new["sketch"] = CacheMark(new["sketch"])
+        else:
+            table.move.check(held.arrays)
         return {path: new[name] for name, path in paths.items() if path}
 
 

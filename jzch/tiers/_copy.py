@@ -14,7 +14,7 @@ from jzch._inputs._padding import padded, round_up
 from jzch._storage import _create, _heads, _placement
 from jzch._storage._config import TableConfig
 from jzch._storage._spec import Spec
-from jzch._storage._table import Table, with_arrays
+from jzch._storage._table import Table, as_cache, with_arrays
 from jzch.tiers import _programs
 from jzch.tiers._cache import Cache
 from jzch.tiers._record import Block
@@ -45,7 +45,7 @@ def small_table(cache: Cache, large: Spec, sizes: Sequence[int], blocks: Sequenc
             f"These ids crowd into one segment of {cache.name!r}. Read them in halves."
         )
     frozen = dataclasses.replace(spec, selected=large.selected, read_only=True)
-    return with_arrays(frozen, arrays)
+    return as_cache(with_arrays(frozen, arrays))
 
 
 @functools.lru_cache(maxsize=64)

@@ -15,7 +15,7 @@ from jzch._base._hosts import is_local, to_host
 from jzch._inputs import _batch
 from jzch._inputs._bags import Bags
 from jzch._inputs._ids import Ids
-from jzch._storage._table import Table, arrays_of, with_arrays
+from jzch._storage._table import Table, arrays_of, as_cache, with_arrays
 from jzch.tiers._cache import check_concrete
 
 _ADVICE = "Pass the tables in their tree, which has their names."
@@ -78,7 +78,10 @@ class Targets:
 
     def updated(self, results: Mapping[int, Held]) -> tuple[Any, Any]:
         """The parameters and the optimizer's state with these. NNX objects change in place."""
-        tables = {i: with_arrays(self.tables[i]._spec, held.arrays) for i, held in results.items()}
+        tables = {
+            i: as_cache(with_arrays(self.tables[i]._spec, held.arrays))
+            for i, held in results.items()
+        }
         states = self._states.replaced({at: results[i].state for i, at in self._state_at.items()})
         return _renewed(self._params, self._with(tables)), _renewed(self._opt_state, states)
 

@@ -77,7 +77,8 @@ class Tier:
                 a table or feature of a collection. Items that hold no ids are ignored.
 
         Returns:
-            The first two arguments, renewed. NNX objects change in place.
+            The first two arguments, renewed, with the tables marked as caches. NNX objects change
+            in place.
         """
         targets = Targets(table, opt_state, "tier.fetch")
         batches, upcoming = self._batches(targets, ids)

@@ -8,7 +8,10 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jzch
+from jzch._base._hosts import to_host
+from jzch._storage import _cache_mark
 from support.harness import OPTIMIZERS, apply, assert_same_bits, normal
+from support.invariants import HELD
 
 IDS, CACHE, WIDTH, BATCH, STEPS = 2_000, 100, 5, 96, 160
 KEYS = np.random.default_rng(0).integers(0, 2**64, IDS, dtype=np.uint64)
@@ -62,5 +65,16 @@ def assert_same_items(tier, table, plain):
     assert_same_bits(tier.items(table), jzch.items(plain))
 
 
+def cached_ids(table):
+    """Those that have a vector in the cache, in order."""
+    slots = to_host(table.slots)
+    return np.sort(slots[slots[..., 3] >= HELD][:, :2].copy().view(np.uint64).ravel())
+
+
 def store_of(kind, folder):
     return jzch.tiers.HostStore() if kind == "host" else jzch.tiers.DiskStore(folder / "store")
+
+
+def without_mark(tree):
+    """Its caches as they are when rebuilt from their arrays. Only their `heads` show the tier."""
+    return _cache_mark.unmarked(tree)

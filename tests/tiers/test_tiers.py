@@ -25,11 +25,13 @@ from support.tiering import (
     WIDTH,
     assert_same_items,
     batch,
+    cached_ids,
     plain_run,
     start,
     step,
     store_of,
     train,
+    without_mark,
 )
 
 import jzch
@@ -253,8 +255,8 @@ def raises_unfetched(action):
 )
 def test_a_step_on_an_id_that_was_not_fetched_is_an_error(tier, devices):
     table, state = train(ADAM, *start(ADAM, devices=devices), range(10), tier)
-    stored = np.setdiff1d(tier.items(table)[0], jzch.items(table)[0])
-    ids = padded([*jzch.items(table)[0][:40].tolist(), int(stored[0])], BATCH)
+    stored = np.setdiff1d(tier.items(table)[0], cached_ids(table))
+    ids = padded([*cached_ids(table)[:40].tolist(), int(stored[0])], BATCH)
     raises_unfetched(lambda: step(ADAM, table, state, ids, batch(0)[1])[0])
 
 
@@ -262,7 +264,7 @@ def test_a_step_on_an_id_that_was_not_fetched_is_an_error(tier, devices):
 def test_nothing_else_restarts_an_id_that_was_not_fetched(tier, rng):
     guarded = jzch.optim.skip_nonfinite(ADAM)
     table, state = train(guarded, *start(guarded), range(10), tier)
-    ids = jzch.ids(np.setdiff1d(tier.items(table)[0], jzch.items(table)[0])[:1])
+    ids = jzch.ids(np.setdiff1d(tier.items(table)[0], cached_ids(table))[:1])
     raises_unfetched(lambda: jzch.insert(table, ids, normal(rng, 1, WIDTH)))
     raises_unfetched(lambda: jzch.remove(table, ids))
     skipped = jzch.lookup_grad(table, ids, np.full((1, WIDTH), np.nan))
@@ -274,7 +276,7 @@ def test_nothing_else_restarts_an_id_that_was_not_fetched(tier, rng):
             assert "was not fetched" in str(error)  # noqa: PT017
     for prune in (jzch.prune, jax.jit(jzch.prune)):
         with pytest.raises(KERNEL_ERRORS, match="cannot see the rows"):
-            jzch.stats(prune(table, idle=1))
+            jzch.stats(prune(without_mark(table), idle=1))
 
 
 def test_a_batch_that_is_too_large_is_refused_and_changes_nothing(tier):

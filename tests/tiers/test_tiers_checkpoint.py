@@ -7,7 +7,17 @@ import jax
 import numpy as np
 import pytest
 from support.harness import HYPER, OPTIMIZERS, assert_same_bits, by_id, through_orbax
-from support.tiering import CACHE, IDS, assert_same_items, batch, plain_run, start, store_of, train
+from support.tiering import (
+    CACHE,
+    IDS,
+    assert_same_items,
+    batch,
+    plain_run,
+    start,
+    store_of,
+    train,
+    without_mark,
+)
 
 import jzch
 from jzch.checkpoint import restore, save
@@ -87,7 +97,7 @@ def test_a_plain_checkpoint_moves_into_a_tier(tmp_path):
 def test_a_store_that_ran_ahead_is_rolled_back_or_refused(saved, tmp_path):
     with Tier(DiskStore(tmp_path / "store")) as tier:
         run = restore(saved, start(ADAM), tier=tier)
-        cache_only = through_orbax(tmp_path / "stock", run, run)
+        cache_only = through_orbax(tmp_path / "stock", without_mark(run), start(ADAM))
         ahead = train(ADAM, *run, range(50, 70), tier)
     with Tier(DiskStore(tmp_path / "store")) as tier:
         with pytest.raises(ValueError, match="another step"):

@@ -18,6 +18,7 @@ from support.tiering import (
     IDS,
     assert_same_items,
     batch,
+    cached_ids,
     plain_run,
     sharding_on,
     start,
@@ -101,7 +102,7 @@ def worker(pipe, address, processes, index, folder):
         found["resumed items"] = tier.items(run[0])
         found["memory"] = run[1].tables.rows.sharding.memory_kind
 
-        absent = np.setdiff1d(last.view(np.uint64), jzch.items(run[0])[0])[:1].tolist()
+        absent = np.setdiff1d(last.view(np.uint64), cached_ids(run[0]))[:1].tolist()
         ids, cotangent = spread((padded(absent, BATCH), batch(0)[1]))
         errors["unfetched"] = error_of(
             lambda: jzch.stats(step(tx, *run, ids, cotangent)[0]), KERNEL_ERRORS
