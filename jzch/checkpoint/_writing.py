@@ -11,6 +11,7 @@ import tensorstore as ts
 from jzch import _trees
 from jzch._base._checks import is_key
 from jzch._base._hosts import from_all, to_host
+from jzch._storage._cache_mark import unmarked
 from jzch._storage._offload import is_offloaded
 from jzch._trees import Path, path_of
 from jzch.checkpoint import _devices, _encoded, _naming, _stored
@@ -28,7 +29,7 @@ class Writing:
 
     def __init__(self, tree: Any, tier: Tier | None) -> None:
         snapshot = snapshot_of(tier)
-        pairs, self._structure = jax.tree.flatten_with_path(tree)
+        pairs, self._structure = jax.tree.flatten_with_path(unmarked(tree))
         if not any(keys for keys, _ in pairs):
             raise TypeError(
                 f"jzch.checkpoint.save needs a tree of arrays, such as a dict, not {tree!r:.80}."
