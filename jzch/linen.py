@@ -175,12 +175,12 @@ class EmbedCollection(nn.Module):
     def with_table(self, params: Mapping[str, Any], name: str, table: Table) -> dict[str, Any]:
         """Returns `params` with `table` in place of the one of this `name`.
 
-        `table` is what `jzch.insert` or the like made of `self.table(params, name)`. It replaces
-        its whole stack, so take, change and set one table at a time.
+        `table` is what `jzch.insert` or the like made of `self.table(params, name)`. The other
+        tables stay as they are in `params`. See `jzch.nnx.EmbedCollection.set_table`.
         """
         plan = self._plan()
         key = plan.stack_of(name)
-        stack, old = plan.restack(name, table), params[key]
+        stack, old = plan.restack(params[key], name, table), params[key]
         return {
             **params,
             key: old.replace_boxed(stack) if isinstance(old, nn.Partitioned) else stack,

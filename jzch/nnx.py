@@ -79,6 +79,10 @@ class _Arrays(nnx.Module):
             self.put(check_readable(table, "Setting a module's table"))
             return
         table = _table.check_table(table, "Setting a module's table")
+        self.keep(self.unshared(table, depth + 1))
+
+    def unshared(self, table: Table, depth: int) -> Table:
+        """The table, or a copy if another module holds it."""
         owner = _OWNERS.get(id(table.weights), self)
         if owner._holds(table) and not self._holds(table):
             warnings.warn(
@@ -89,6 +93,9 @@ class _Arrays(nnx.Module):
             )
             if _checks.is_concrete(table):  # A step cannot donate one buffer twice.
                 table = jax.tree.map(jnp.copy, table)
+        return table
+
+    def keep(self, table: Table) -> None:
         self.put(table)
         _OWNERS[id(table.weights)] = self
 
@@ -303,10 +310,18 @@ class EmbedCollection(nnx.Module):
     def set_table(self, name: str, table: Table) -> None:
         """Stores `table` in place of the one of this `name`.
 
-        `table` is what `jzch.insert` or the like made of `self.table(name)`. It replaces its whole
-        stack, so take, change and set one table at a time.
+        `table` is what `jzch.insert` or the like made of `self.table(name)`. The other tables stay
+        as they are, whatever was done to them in between. The optimizer's state stays valid: an id
+        keeps its state if it is still in its row, and else starts from zero. A tiered table must
+        come back before the next `fetch`.
+
+        In a `jit` that donates the module, this is in place if each table is taken, changed by
+        `jzch.insert`, `jzch.remove` or `jzch.prune`, and set before the next is taken. Otherwise it
+        copies the stack.
         """
-        self.stacks[self._plan.stack_of(name)].assign(self._plan.restack(name, table), 3)
+        arrays = self.stacks[self._plan.stack_of(name)]
+        table = arrays.unshared(_table.check_table(table, "EmbedCollection"), 3)
+        arrays.keep(self._plan.restack(arrays.get(), name, table))
 
     def summary(self) -> str:
         """Returns text with each table's place, and the bytes on each device."""

@@ -12,8 +12,8 @@ from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
 from jzch._inputs import _batch
-from jzch._ops import _lookup
-from jzch._storage import _create, _placement, _table
+from jzch._ops import _lookup, _restack
+from jzch._storage import _create, _edits, _placement, _table
 from jzch._storage._config import Feature, TableConfig
 from jzch._storage._readable import check_readable, selecting
 from jzch._storage._spec import Spec
@@ -64,14 +64,17 @@ class Collection:
 
     def view(self, stack: Any, name: str) -> Any:
         """The stack's arrays, live or frozen, as the one table of this name."""
-        return selecting(check_readable(stack, "EmbedCollection"), self._homes[name][1])
+        table = selecting(check_readable(stack, "EmbedCollection"), self._homes[name][1])
+        return _edits.taken(table) if isinstance(table, Table) else table
 
-    def restack(self, name: str, table: Table) -> Table:
+    def restack(self, stack: Any, name: str, table: Table) -> Table:
+        """The stack, with `table` in place of its table of this name."""
         table = _table.check_table(table, "EmbedCollection")
         spec = self.specs[self.stack_of(name)]
         if table._spec != spec.select(self._homes[name][1]):
             raise ValueError(f"The table for {name!r} must derive from this collection's own.")
-        return _table.with_arrays(spec, _table.arrays_of(table))
+        arrays = _restack.restacked(_table.out_of_box(stack), table, name)
+        return _table.marked_like(table, _table.with_arrays(spec, arrays))
 
     def lookup(
         self,

@@ -1,0 +1,125 @@
+"""Puts one table back into its stack, and leaves the others as they are."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jzch._base import _checks, _format, _mesh
+from jzch._base._contract import TableArrays
+from jzch._base._format import Fault, Head, Layout, Slot
+from jzch._base._habits import standard_promotion
+from jzch._storage import _edits
+from jzch._storage._spec import Spec
+from jzch._storage._table import Table, arrays_of, check_table
+
+# What ties a stack to its optimizer's state, and a cache to its store.
+_STATE_TIE = (Head.VERSION, Head.LINEAGE, Head.OPTIMIZERS)
+_STORE_TIE = (Head.TIER, Head.DIGEST)
+
+
+def restacked(stack: Table, table: Table, name: str) -> TableArrays:
+    """The arrays of `stack` with the segments of `table`, which is its member of this name."""
+    new = arrays_of(table)
+    if len(table._spec.members) == 1:
+        return new
+    old = arrays_of(check_table(stack, "Setting a collection's table"))
+    if (table.features, table.dtype) != (stack.features, stack.dtype):
+        raise ValueError(
+            f"The table for {name!r} must have {stack.features} features of {stack.dtype}, like "
+            f"its stack, but has {table.features} of {table.dtype}."
+        )
+    is_current = _edits.comes_from(table, stack)
+    if is_current or isinstance(old.weights, jax.ShapeDtypeStruct):
+        return new
+    if any(_checks.is_concrete(a) and isinstance(a, jax.Array) and a.is_deleted() for a in old):
+        if is_current is None:  # It is what the stack was donated for, and alone has the others.
+            return new
+        raise ValueError(
+            f"The stack of {name!r} was donated, and this table is older than that. First put back "
+            "the table, or use the parameters, that the donating call returned."
+        )
+    fault = _misfit(old, new)
+    if _checks.is_concrete(fault) and (cause := int(fault)):
+        raise _refusal(name, cause)
+    return _merge(table._spec, old, new, fault)
+
+
+def _refusal(name: str, fault: int) -> ValueError:
+    if fault == Fault.NOT_FETCHED:
+        return ValueError(
+            f"The table for {name!r} was taken before the last tier.fetch, or from another "
+            "collection, so it does not fit the store. Fetch first, and then take, change and put "
+            "it back."
+        )
+    return ValueError(
+        f"The table for {name!r} lies in other segments than this collection's, or one of the two "
+        "was cast or averaged. Move it with jzch.checkpoint.restore, or jzch.items and jzch.insert."
+    )
+
+
+@jax.jit(inline=True)
+@standard_promotion()
+def _misfit(old: TableArrays, new: TableArrays) -> jax.Array:
+    """The fault that keeps segments from passing between these, or 0."""
+    places = slice(Layout.STRIDE + 1)
+    moved = (old.layout[..., places] != new.layout[..., places]).any()
+    is_sealed = jax.vmap(_format.is_sealed)
+    sealed = (is_sealed(old.layout) & is_sealed(new.layout)).all()
+    fetched = _differ(old.heads, new.heads, _STORE_TIE).any()
+    fault = jnp.where(fetched, int(Fault.NOT_FETCHED), 0)
+    return jnp.where(moved | ~sealed, int(Fault.CORRUPT), fault)
+
+
+@jax.jit(static_argnums=0, inline=True)
+@standard_promotion()
+def _merge(spec: Spec, old: TableArrays, new: TableArrays, fault: jax.Array) -> TableArrays:
+    merge = functools.partial(_merge_shard, spec.member("Setting a table"))
+    return _mesh.on_shards(spec.axes, merge, (old, new), fault.astype(jnp.uint32))
+
+
+def _merge_shard(
+    member: int, both: tuple[TableArrays, TableArrays], fault: jax.Array
+) -> TableArrays:
+    """With a `fault`, it records that and changes nothing else."""
+    old, new = both
+    fits, words = fault == 0, new.layout[0, member]
+    own = fits & (_format.members_at(old.layout[0], old.heads[:, Head.POSITION]) == member)
+    merged = TableArrays._make(
+        jnp.where(jnp.expand_dims(own, range(1, a.ndim)), b, a)
+        for a, b in zip(old, new, strict=True)
+    )
+
+    # The stack stays tied to its optimizer's state, unless the table was trained on by itself.
+    version = new.heads[0, Head.VERSION]
+    same_seed = (words == old.layout[0, member])[_format.SEED_WORDS].all()
+    is_ahead = fits & same_seed & (version > old.heads[0, Head.VERSION])
+    tied_heads = jnp.where(is_ahead, new.heads, old.heads)
+    heads = merged.heads.at[:, _STATE_TIE].set(tied_heads[:, _STATE_TIE])
+    faults = jnp.maximum(old.heads[:, Head.FAULT], new.heads[:, Head.FAULT])
+    heads = heads.at[:, Head.FAULT].set(jnp.where(faults != 0, faults, fault))
+
+    # The table keeps its own seed, and its own number of updates.
+    words = words.at[Layout.SINCE].add(heads[0, Head.VERSION] - version)
+    layout = jnp.where(fits, old.layout.at[:, member].set(words), old.layout)
+
+    trained = _differ(old.heads, new.heads, _STATE_TIE)
+    slots = _restarted(merged.slots, jnp.where(is_ahead, new.slots, old.slots), trained)
+    return merged._replace(slots=slots, heads=heads, layout=layout)
+
+
+def _restarted(slots: jax.Array, tied: jax.Array, segments: jax.Array) -> jax.Array:
+    """In these segments, an id starts from zero state unless its row's state is its own.
+
+    `tied` are the slots that the optimizer's state belongs to.
+    """
+    score, flags = slots[..., Slot.SCORE], _format.HELD | _format.FRESH
+    same_id = (slots[..., : Slot.STAMP] == tied[..., : Slot.STAMP]).all(axis=-1)
+    has_state = same_id & (tied[..., Slot.SCORE] & flags == _format.HELD)
+    restarts = segments[:, None] & (score >= _format.HELD) & ~has_state
+    return slots.at[..., Slot.SCORE].set(jnp.where(restarts, score | _format.FRESH, score))
+
+
+def _differ(a: jax.Array, b: jax.Array, words: tuple[Head, ...]) -> jax.Array:
+    """Whether each segment's two heads differ in any of these words."""
+    return jnp.stack([a[:, word] != b[:, word] for word in words], axis=1).any(axis=1)
