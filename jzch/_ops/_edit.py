@@ -19,6 +19,7 @@ from jzch._inputs._ids import Ids
 from jzch._inputs._padding import padding_for
 from jzch._ops._inspect import TableFullWarning, counters
 from jzch._ops._write import clock, write
+from jzch._storage._edits import edited
 from jzch._storage._heads import checked_heads
 from jzch._storage._table import Table, check_table
 
@@ -114,7 +115,8 @@ def _edit(table: Table, action: Edit, ids: Ids, values: Any, now: Time | None) -
         if padding := padding_for(ids, values):
             ids, values = padding.add((ids, values))
     refusal = 0 if values is None else _check_finite(ids, values)
-    return _write_ids(table, action, ids, values, Control(now=now, refusal=refusal))
+    control = Control(now=now, refusal=refusal)
+    return edited(table, _write_ids(table, action, ids, values, control))
 
 
 def _check_finite(ids: Ids, values: Any) -> Any:
