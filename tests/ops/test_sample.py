@@ -13,6 +13,7 @@ from support.harness import UNIT_SGD, apply, assert_same_bits, held, random_keys
 from support.invariants import segment_of
 from support.meshes import LAYOUTS, ONE, WIDTH, crowd, each_layout
 from support.served import Net
+from support.tiering import without_mark
 
 import jzch
 from jzch._backend.jax import _draws
@@ -182,7 +183,7 @@ def test_a_tiered_table_is_refused():
         table = jzch.insert(table, ids, np.ones((1, WIDTH)))
     with pytest.raises(ValueError, match="only the cache of a store"):
         jzch.sample(table, KEY, 2)
-    ids, log_q = jax.jit(jzch.sample, static_argnums=2)(table, KEY, 2)
+    ids, log_q = jax.jit(jzch.sample, static_argnums=2)(without_mark(table), KEY, 2)
     assert np.isnan(log_q).all()
     assert ids.present.all()  # Or a mask would hide the NaN.
 

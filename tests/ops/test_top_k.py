@@ -22,6 +22,7 @@ from support.harness import (
 from support.marks import slow_except
 from support.meshes import LAYOUTS, ONE, WIDTH, each_layout
 from support.served import DTYPES, KEYS, Net
+from support.tiering import without_mark
 
 import jzch
 from jzch import _backend
@@ -314,6 +315,7 @@ def test_a_tiered_table_is_refused(backend):
                 jzch.top_k(refused, queries, 1)
         assert listed(jzch.top_k(jzch.serving.freeze(table, tier=tier), queries, 1)[1]) == [[1]]
     search = jax.jit(lambda table: jzch.top_k(table, queries, 1))
+    table = without_mark(table)  # Then only the kernels can tell.
     with _backend.use(backend):
         if backend == "native" and jax.default_backend() == "cpu":
             with pytest.raises(KERNEL_ERRORS, match="only the cache of a store"):
