@@ -20,7 +20,7 @@ from jzch._storage import _frozen, _heads, _records
 from jzch._storage._frozen import FrozenTable
 from jzch._storage._readable import Readable, check_readable, selecting
 from jzch._storage._spec import chosen_numbers
-from jzch._storage._table import Table, arrays_of
+from jzch._storage._table import Table, arrays_of, is_cache
 
 _REMEDIES = {Policy.KEEP: "an eviction policy", Policy.TTL: "a shorter age"}
 
@@ -140,7 +140,7 @@ def items(
 ) -> tuple[npt.NDArray[np.uint64], npt.NDArray[Any]]:
     """Returns the held ids in ascending order, and their vectors. Call it outside `jit`.
 
-    Of a tiered table it gives only those in the cache; `Tier.items` gives them all.
+    A tiered table is refused, since it is only a cache: use `Tier.items`.
 
     Args:
         table: A table, live or frozen. Or its gradient, also as the part of NNX's gradients that
@@ -166,6 +166,11 @@ def items(
     if isinstance(table, FrozenTable):
         return _frozen_items(table, member)
     _heads.checked_heads(table)
+    if is_cache(table):
+        raise ValueError(
+            "jzch.items got only the cache of a store, or a copy from tier.read. Use "
+            "tier.items(table) on the tiered table, which gives every id."
+        )
     read = functools.partial(_stream.held_rows, Held(arrays_of(table)), _own_segments(table))
     return _stream.by_id(read, member, table.features, table.dtype)
 

@@ -14,8 +14,9 @@ from jzch._base._habits import standard_promotion
 from jzch._inputs import _batch
 from jzch._ops._write import clock, write
 from jzch._storage import _heads
+from jzch._storage._edits import edited
 from jzch._storage._spec import Spec
-from jzch._storage._table import Table, arrays_of, check_table, with_arrays
+from jzch._storage._table import Table, arrays_of, check_table, is_cache, with_arrays
 
 _ROWS_AT_ONCE = 1 << 20
 
@@ -52,8 +53,9 @@ def prune(
     table = check_table(table, "jzch.prune")
     if idle is None and min_touches is None:
         raise ValueError("jzch.prune needs idle, min_touches or both.")
-    if _checks.is_concrete(table) and _heads.is_cache(_heads.checked_heads(table)):
-        # Most backends could only record it.
+    if _checks.is_concrete(table):
+        _heads.checked_heads(table)
+    if is_cache(table):
         raise ValueError(f"jzch: {explain(Fault.ONLY_CACHE)}")
     limits = _Limits(
         None if idle is None else _clock.checked_time("idle", idle),
@@ -63,7 +65,8 @@ def prune(
     refusal = _refusal(table._spec, arrays_of(table), limits)
     if _checks.is_concrete(refusal) and (fault := int(jax.device_get(refusal))):
         raise ValueError(f"jzch.prune: {explain(fault)}")
-    return with_arrays(table._spec, _prune(table._spec, arrays_of(table), limits, refusal))
+    pruned = _prune(table._spec, arrays_of(table), limits, refusal)
+    return edited(table, with_arrays(table._spec, pruned))
 
 
 def touches(spec: Spec, slots: Any, ages: Any) -> Any:

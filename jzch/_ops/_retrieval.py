@@ -20,7 +20,7 @@ from jzch._inputs._ids import Ids
 from jzch._ops import _choose, _lookup
 from jzch._storage import _frozen, _heads
 from jzch._storage._readable import Readable, check_readable
-from jzch._storage._table import Table, check_table
+from jzch._storage._table import Table, check_table, is_cache
 
 
 def top_k(
@@ -133,17 +133,15 @@ def frequency(table: Table, ids: Ids) -> jax.Array:
 
 
 def _whole(table: Readable, caller: str) -> Readable:
-    """A traced table can be refused only by a kernel, which gives NaN where it cannot raise."""
     table = check_readable(table, caller)
     table._spec.member(caller)
     if not isinstance(table, Table):
         if _checks.is_concrete(table):
             _frozen.check_intact(table)
         return table
-    tiered = table._spec.read_only
     if _checks.is_concrete(table):
-        tiered |= _heads.is_cache(_heads.checked_heads(table))
-    if tiered:
+        _heads.checked_heads(table)
+    if is_cache(table):
         raise ValueError(f"{caller}: {explain(Fault.NOT_WHOLE)}")
     return table
 
