@@ -20,7 +20,7 @@ from jzch._inputs._padding import padding_for
 from jzch._ops._inspect import TableFullWarning, counters
 from jzch._ops._write import clock, write
 from jzch._storage._edits import edited
-from jzch._storage._heads import checked_heads
+from jzch._storage._heads import check_for_fault
 from jzch._storage._table import Table, check_table
 
 
@@ -86,8 +86,7 @@ def remove(table: Table, ids: Ids) -> Table:
     """
     table, ids = _checked(table, ids, "jzch.remove")
     result = _edit(table, Edit.REMOVE, ids, None, None)
-    if _checks.is_concrete(result):
-        checked_heads(result)
+    check_for_fault(result)
     return result
 
 
@@ -110,10 +109,9 @@ def _checked(table: Table, ids: Ids, caller: str) -> tuple[Table, Ids]:
 
 
 def _edit(table: Table, action: Edit, ids: Ids, values: Any, now: Time | None) -> Table:
-    if _checks.is_concrete(table):
-        checked_heads(table)
-        if padding := padding_for(ids, values):
-            ids, values = padding.add((ids, values))
+    check_for_fault(table)
+    if _checks.is_concrete(table) and (padding := padding_for(ids, values)):
+        ids, values = padding.add((ids, values))
     refusal = 0 if values is None else _check_finite(ids, values)
     control = Control(now=now, refusal=refusal)
     return edited(table, _write_ids(table, action, ids, values, control))

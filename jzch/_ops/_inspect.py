@@ -165,7 +165,7 @@ def items(
     member = table._spec.member("jzch.items")
     if isinstance(table, FrozenTable):
         return _frozen_items(table, member)
-    _heads.checked_heads(table)
+    _heads.check_for_fault(table)
     if is_cache(table):
         raise ValueError(
             "jzch.items got only the cache of a store, or a copy from tier.read. Use "

@@ -53,8 +53,7 @@ def prune(
     table = check_table(table, "jzch.prune")
     if idle is None and min_touches is None:
         raise ValueError("jzch.prune needs idle, min_touches or both.")
-    if _checks.is_concrete(table):
-        _heads.checked_heads(table)
+    _heads.check_for_fault(table)
     if is_cache(table):
         raise ValueError(f"jzch: {explain(Fault.ONLY_CACHE)}")
     limits = _Limits(

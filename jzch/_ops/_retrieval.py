@@ -139,8 +139,7 @@ def _whole(table: Readable, caller: str) -> Readable:
         if _checks.is_concrete(table):
             _frozen.check_intact(table)
         return table
-    if _checks.is_concrete(table):
-        _heads.checked_heads(table)
+    _heads.check_for_fault(table)
     if is_cache(table):
         raise ValueError(f"{caller}: {explain(Fault.NOT_WHOLE)}")
     return table

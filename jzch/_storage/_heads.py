@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from jzch._base import _format, _hosts
+from jzch._base import _checks, _format, _hosts
 from jzch._base._faults import explain
 from jzch._base._format import Fault, Head, Layout
 from jzch._storage import _placement
@@ -65,6 +65,10 @@ def raise_fault(heads: Words, members: Words) -> None:
     """Raises what a kernel could only record, or if the table is corrupt or not of this format."""
     if not _format.is_sealed(members) or (heads[:, Head.FORMAT] != _format.FORMAT).any():
         raise ValueError(f"jzch: {explain(Fault.CORRUPT)}")
+    raise_recorded(heads)
+
+
+def raise_recorded(heads: Words) -> None:
     if fault := int(heads[:, Head.FAULT].max()):
         raise ValueError(
             f"jzch refused a write to this table, which has read NaN since. Cause: "
@@ -73,8 +77,14 @@ def raise_fault(heads: Words, members: Words) -> None:
         )
 
 
+def check_for_fault(table: Any) -> None:
+    """Raises a recorded fault, unless the table is traced. Every process must make this call."""
+    if _checks.is_concrete(table):
+        checked_heads(table)
+
+
 def checked_heads(table: Any) -> Words:
-    """A concrete table's heads, unless it has a fault. Every process must make this call."""
+    """The heads of a table that is not traced, after `check_for_fault`."""
     heads = _hosts.to_host(table.heads)
     raise_fault(heads, members_of(table.layout))
     return heads

@@ -12,10 +12,13 @@ import optax
 from jzch import _trees
 from jzch._base import _checks
 from jzch._base._contract import Control, TableArrays, TableState
-from jzch._base._format import Layout
+from jzch._base._format import MEMBER_WORDS, UNCOUNTED, Head, Layout
+from jzch._base._habits import standard_promotion
+from jzch._base._hosts import to_host
 from jzch._base._rules import PerRow, Rule
 from jzch._ops._sparse_grad import SparseGrad, check_single, summed_over_replicas, token_of
 from jzch._ops._write import clock, write
+from jzch._storage._heads import raise_recorded
 from jzch._storage._state import initial_state, state_fault
 from jzch._storage._table import arrays_of, with_arrays
 from jzch.optim._count import SparseState, wrong_state
@@ -63,6 +66,8 @@ def transformation(
         states = []
         for node in flat.nodes:
             arrays, spec = _trees.unpack(node, caller)
+            if _checks.is_concrete(arrays):  # It may be a tree of zeros, to restore into.
+                raise_recorded(to_host(arrays.heads))
             rule = rule_for(arrays.features)
             state = initial_state(arrays, spec.axes if spec else None, rule, offload)
             states.append(_trees.annotated(node, state))
@@ -132,16 +137,20 @@ def _update_table(
     written, state = write(
         with_arrays(spec, arrays), rule, grad._parts, state, control, token_of(grad), ~grad._skipped
     )
-    return _uncount(arrays_of(written), grad), state
+    return _uncount(arrays_of(written), grad, spec.keeps_counts), state
 
 
-def _uncount(arrays: TableArrays, grad: SparseGrad) -> TableArrays:
-    """Takes the stack's update out of the number that its frozen tables have had."""
-    if not grad._resting:
-        return arrays
-    step = np.zeros((1, *arrays.layout.shape[1:]), np.uint32)
-    step[0, grad._resting, Layout.SINCE] = 1
-    return arrays._replace(layout=arrays.layout + jnp.uint32(~grad._skipped) * step)
+@standard_promotion()
+def _uncount(arrays: TableArrays, grad: SparseGrad, keeps_counts: bool) -> TableArrays:
+    """Corrects the number of updates that each table of the stack has counted."""
+    layout, since = arrays.layout, np.eye(MEMBER_WORDS, dtype=np.uint32)[Layout.SINCE]
+    if grad._resting:  # Its frozen tables have had none.
+        frozen = np.isin(np.arange(layout.shape[1]), grad._resting)
+        layout = layout + jnp.uint32(~grad._skipped) * (frozen[:, None] * since)
+    if not keeps_counts:  # Stock Orbax may have restored it under this policy, and left no mark.
+        whole = arrays.heads[:, Head.VERSION, None] - layout[..., Layout.SINCE] < UNCOUNTED
+        layout = layout + whole[..., None] * (UNCOUNTED * since)
+    return arrays._replace(layout=layout)
 
 
 def _checked_state(node: object, arrays: TableArrays, rule: Rule | PerRow, name: str) -> TableState:

@@ -35,6 +35,9 @@ def test_a_checkpoint_of_format_1_opens_and_trains_on(capacity):
     run = create(seed=0, capacity=capacity)
     nnx.update(run, jzch.checkpoint.restore(HERE / "format_1", nnx.state(run)))
     check(*run, record["saved"], 3)
+    cast = jax.tree.map(lambda a: a.astype(np.float32).astype(a.dtype), run[0].table("plain"))
+    with pytest.raises(ValueError, match="ruins its ids"):
+        jzch.items(cast)
     step(*run, jzch.ids(record["step"]["ids"]), np.float32(record["step"]["cotangent"]))
     check(*run, record["after"], 4)
 

@@ -119,7 +119,7 @@ def test_other_policies_are_refused(options, text):
 @pytest.mark.parametrize(
     "options", [{"eviction": jzch.evict.lfu(2)}, {"admission": jzch.admit.after(2)}], ids=str
 )
-@pytest.mark.parametrize("start", ["created", "restored"])
+@pytest.mark.parametrize("start", ["created", "restored", "by stock Orbax"])
 def test_counts_that_an_earlier_policy_spoiled_are_nan(options, start, tmp_path):
     def moved(table, like):
         jzch.checkpoint.save(tmp_path / "saved", table, overwrite=True)
@@ -128,6 +128,8 @@ def test_counts_that_an_earlier_policy_spoiled_are_nan(options, start, tmp_path)
     table = ONE.create(**options)
     if start == "restored":
         table = moved(trained(ONE.create())[0], table)
+    elif start == "by stock Orbax":
+        table = table.replace(layout=ONE.create().layout)
     table = moved(trained(table)[0], ONE.create(100, **options))
     table = trained(moved(table, ONE.create(100)))[0]
     held = jzch.locate(table, ASKED) >= 0

@@ -59,13 +59,19 @@ class Twin:
         leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, nodes))
         return [np.asarray(self._seen(leaf), np.float64) for leaf in leaves]
 
+    def _read(self, owner, vectors):
+        """Where a lookup cannot raise, it gives NaN throughout, and `stats` raises."""
+        if np.isnan(vectors).all():
+            jzch.stats(owner)
+        return vectors
+
     def _seen(self, node):
         if isinstance(node, Model):
-            return node(self.ids(range(ROWS)))
+            return self._read(node, node(self.ids(range(ROWS))))
         if isinstance(node, jzch.Bags | Padded):
             return self.pool(self.table, node)
         if isinstance(node, jzch.Table):
-            return self.lookup(node, self.ids(range(ROWS)))
+            return self._read(node, self.lookup(node, self.ids(range(ROWS))))
         if isinstance(node, jzch.SparseGrad):
             keys, sums = jzch.items(node)
             return (KEYS[:, None] == keys).astype(np.float32) @ sums

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 from support.harness import HYPER, OPTIMIZERS, assert_same_bits, by_id, through_orbax
+from support.marks import needs_devices
 from support.tiering import (
     CACHE,
     IDS,
@@ -173,6 +174,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
+@needs_devices(4)
 def test_damaged_records_are_refused_before_the_store_is_touched(saved, damage, tmp_path):
     tier = Tier(HostStore())
     run = restore(saved, start(ADAM), tier=tier)
