@@ -199,6 +199,7 @@ struct Control {
   uint32_t now;    // If the call is `timed`.
   uint32_t step;   // 1 at the first update.
   uint32_t removal;
+  uint32_t member;  // The one table of the stack that an edit is for, or any higher number.
   float rate;
   uint32_t settings[10];  // The rule's own.
 };

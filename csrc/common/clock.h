@@ -7,14 +7,20 @@
 
 namespace jzch {
 
-// The lowest undated stamp, or 0 if there is none. A head with no record of a caller's time has
-// only ticks, unless `now` goes on from its clock, as step numbers do.
+// The lowest undated stamp, or 0 if there is none. A stored head may not say how its clock was
+// kept. It is then taken to have ticked if `now` is far ahead of it.
 JZCH_HD uint32_t FirstUndated(const Head& head, uint32_t now) {
   if (head.ticks_from == 0) {
-    const uint32_t gap = Max(now, head.clock) - Min(now, head.clock);
-    return head.clock != 0 && gap > head.clock / kSameClock ? 1 : 0;
+    return head.clock != 0 && Max(now, head.clock) - head.clock > head.clock / kSameClock ? 1 : 0;
   }
   return head.ticks_from <= head.clock && head.clock != ~0U ? head.ticks_from : 0;
+}
+
+// An edit of one table leaves the clocks of the rest of its stack alone.
+JZCH_HD bool MovesClock(const WriteCall& call, const Head& head) {
+  const uint32_t only = call.control->member;
+  return only >= static_cast<uint32_t>(call.table.member_count) ||
+         HasSegment(call.table.members[only], head.position);
 }
 
 // Most of a cache's rows are out of reach, so one with undated rows goes on ticking.
@@ -40,7 +46,8 @@ class Dating {
   JZCH_HD Dating(const WriteCall& call, int32_t segment)
       : slots_(call.table.slots + int64_t{segment} * call.table.rows) {
     const Head& head = call.table.heads[segment];
-    first_ = TakesCallersTime(call, head) ? FirstUndated(head, call.control->now) : 0;
+    const bool timed = TakesCallersTime(call, head) && MovesClock(call, head);
+    first_ = timed ? FirstUndated(head, call.control->now) : 0;
     time_ = Max(call.control->now, first_ - 1);
     used_ = head.used;
   }
@@ -63,7 +70,9 @@ class Dating {
 
 // Ends a write.
 JZCH_HD void AdvanceClock(const WriteCall& call, Head& head) {
+  if (!MovesClock(call, head)) return;
   const uint32_t latest = Max(head.clock, Now(call, head));
+  if (head.clock == 0 && latest != 0) head.ticks_from = 1;
   if (TakesCallersTime(call, head)) SetCallersTime(head, latest);
   head.clock = latest;
 }

@@ -30,7 +30,7 @@ constexpr uint32_t kUnknownCount = 2;
 constexpr uint32_t kLargeCount = (1U << 28) + 1;
 constexpr uint32_t kLargeStep = 16;
 
-// A caller's first time goes on from a table's clock if it differs by at most this part of it.
+// A time goes on from a clock of unknown kind if it is ahead by at most this part of it.
 constexpr uint32_t kSameClock = 16;
 
 // Who owns a row. All zeros while nobody does. A score of kFresh alone is a blank; see cache.h.
@@ -90,7 +90,7 @@ struct Head {
   uint32_t quota;       // Within one write: the new ids that get a row,
   uint32_t turn;        // and the place of the next in their lottery.
   uint32_t tier;        // A cache's key in its store; 0 in any other table.
-  uint32_t ticks_from;  // One more than the caller's last time, or 0 if none is known. See clock.h.
+  uint32_t ticks_from;  // The first time that was a tick, or 0 if that is not known. See clock.h.
   uint32_t optimizers;  // How many have taken their first step on this cache.
   uint32_t digest;      // Of all that the shard has exchanged with the store.
 };
@@ -109,6 +109,13 @@ struct Member {
   uint32_t since;  // Head::version less this, with wrapping, is how many updates it has counted.
                    // The top bit of that is set once a policy has faded or left out counts.
 };
+
+JZCH_HD bool HasSegment(const Member& member, uint32_t position) {
+  const uint32_t offset = position - member.first;
+  const uint32_t stride = Max(member.stride, 1U);
+  const uint64_t k = uint64_t{offset / stride} * member.run + offset % stride;
+  return offset % stride < member.run && k < member.segments;
+}
 
 // No float32 holds it, so a cast or an average of a table's arrays, which ruins its ids, shows.
 constexpr uint32_t kSeal = 0xC5EA1ED5;

@@ -98,11 +98,7 @@ JZCH_HD void Release(const Table& table, int32_t segment, const Member& member, 
 // The member that a segment belongs to. Padding belongs to none, but it never holds a row.
 JZCH_HD const Member& MemberOf(const Table& table, int32_t segment) {
   for (int32_t m = 1; m < table.member_count; ++m) {
-    const Member& member = table.members[m];
-    const uint32_t offset = table.heads[segment].position - member.first;
-    const uint32_t stride = Max(member.stride, 1U);
-    const uint64_t k = uint64_t{offset / stride} * member.run + offset % stride;
-    if (offset % stride < member.run && k < member.segments) return member;
+    if (HasSegment(table.members[m], table.heads[segment].position)) return table.members[m];
   }
   return table.members[0];
 }

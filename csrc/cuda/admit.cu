@@ -36,20 +36,22 @@ JZCH_KERNEL GateKernel(WriteCall call, Plan plan) {
       share.pins = MayEvict(call, segment, share.tally) ? 1 : 0;
       RecordMark(head, share.tally);
     }
-    if ((phases & kEvict) != 0 && !Evicts(call)) RecordQuota(call.table, head);
+    if ((phases & kEvict) != 0 && !Evicts(call) && !call.timed) RecordQuota(call.table, head);
   }
   PlaceBins(plan, call.action == kRemove);
 }
 
-// A block owns a segment.
+// A block owns a segment. The lottery reads the clock, so it waits for the dating.
 JZCH_KERNEL DateKernel(WriteCall call, Plan plan) {
-  if (!Runs(plan, kMark)) return;
   for (int32_t segment = blockIdx.x; segment < call.table.segments; segment += gridDim.x) {
     const Dating dating(call, segment);
-    if (!dating.due()) continue;
-    dating.Apply(threadIdx.x, kBlock);
+    const bool due = Runs(plan, kMark) && dating.due();
+    if (due) dating.Apply(threadIdx.x, kBlock);
     __syncthreads();  // Every thread has read the head.
-    if (threadIdx.x == 0) dating.Record(call.table.heads[segment]);
+    if (threadIdx.x != 0) continue;
+    Head& head = call.table.heads[segment];
+    if (due) dating.Record(head);
+    if (Runs(plan, kEvict) && !Evicts(call)) RecordQuota(call.table, head);
   }
 }
 

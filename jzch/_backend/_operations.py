@@ -26,6 +26,7 @@ from jzch._base._contract import (
     check_size,
 )
 from jzch._base._format import TOUCH_MASK, UNCOUNTED, Head, Layout, Phase, Slot, has_fault
+from jzch._base._habits import standard_promotion
 from jzch._base._rules import PerRow
 
 
@@ -68,6 +69,7 @@ def locate(arrays: TableArrays, batch: Batch, for_fetch: bool = False) -> Locate
     return dispatch("locate", (arrays, batch), for_fetch=for_fetch)
 
 
+@standard_promotion()
 def shares(arrays: TableArrays, batch: Batch) -> tuple[jax.Array, jax.Array]:
     """The share of the table's updates that have touched each entry's id, and a token.
 

@@ -48,7 +48,6 @@ def checked_time(name: str, value: Any) -> Time:
 
 def first_undated(clock: jax.Array, ticks_from: jax.Array, now: Any) -> jax.Array:
     """Each segment's lowest stamp that is a tick and no caller's time, or 0 if it has none."""
-    gap = jnp.maximum(now, clock) - jnp.minimum(now, clock)
-    only_ticks = (clock != 0) & (gap > clock // SAME_CLOCK)
+    only_ticks = (clock != 0) & (jnp.maximum(now, clock) - clock > clock // SAME_CLOCK)
     has_ticked = (ticks_from <= clock) & (clock != np.uint32(MAX_TIME))
     return jnp.where(ticks_from == 0, only_ticks.astype(np.uint32), ticks_from * has_ticked)

@@ -13,6 +13,8 @@ from jzch._base._format import Edit, Fault, Phase, Removal, Storage
 from jzch._base._rules import PerRow, Rule
 from jzch._base._symbols import at_least_one, is_symbolic
 
+_ALL_MEMBERS = 2**31 - 1
+
 # What a write does to each distinct id.
 Action = Rule | PerRow | Edit
 
@@ -141,6 +143,7 @@ class Control(NamedTuple):
         phases: Those to run. With none, nothing changes.
         now: The caller's time. With None, the table's own clock advances.
         removal: What `Edit.REMOVE` does on a cache.
+        member: The one table of a stack that an edit is for. The others keep their time.
         step, rate, settings: Of an update, whose steps count from 1. See `Rule.encode`.
         refusal: A `Fault` that was found in the caller's traced arguments, or 0.
     """
@@ -152,6 +155,7 @@ class Control(NamedTuple):
     rate: Any = 0.0
     settings: Mapping[str, Any] | None = None
     refusal: Any = 0
+    member: Any = _ALL_MEMBERS
 
     @property
     def fault(self) -> jax.Array:

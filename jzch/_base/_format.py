@@ -135,10 +135,14 @@ def members_at(members: Any, positions: Any) -> Any:
 
     `members` is one row of `layout`. NumPy's arrays and JAX's will both do.
     """
+    return has_segments(members, positions).argmax(axis=1).astype(np.int32)
+
+
+def has_segments(members: Any, positions: Any) -> Any:
+    """bool [positions, members], as `HasSegment` in C++."""
     segments, first, run, stride = members[:, : Layout.STRIDE + 1].T[:, None]
     lane, offset = divmod(positions[:, None] - first, stride)
-    inside = (positions[:, None] >= first) & (offset < run) & (lane * run + offset < segments)
-    return inside.argmax(axis=1).astype(np.int32)
+    return (positions[:, None] >= first) & (offset < run) & (lane * run + offset < segments)
 
 
 class Link(enum.IntEnum):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jzch._base import _checks
+from jzch._base import _checks, _mesh
 from jzch._base._clock import Time
 from jzch._base._contract import Control, Part
 from jzch._base._format import Edit, Fault
@@ -97,9 +97,13 @@ def _as_floats(vectors: Any, features: int) -> Any:
     rows = vectors if isinstance(vectors, list | tuple) else np.asanyarray(vectors)
     if not isinstance(rows, np.ndarray) or (rows.dtype == object and rows.ndim == 1):
         null = np.full(features, np.nan)
-        rows = [null if row is None else row for row in rows]
+        rows = [null if row is None else _unmasked(row) for row in rows]
     with np.errstate(over="ignore"):  # An infinity is refused later, by its id.
-        return np.ma.filled(np.asanyarray(rows, np.float32), np.nan)
+        return np.asarray(_unmasked(rows), np.float32)
+
+
+def _unmasked(rows: Any) -> Any:
+    return rows.astype(float).filled(np.nan) if isinstance(rows, np.ma.MaskedArray) else rows
 
 
 def _checked(table: Table, ids: Ids, caller: str) -> tuple[Table, Ids]:
@@ -112,16 +116,16 @@ def _edit(table: Table, action: Edit, ids: Ids, values: Any, now: Time | None) -
     check_for_fault(table)
     if _checks.is_concrete(table) and (padding := padding_for(ids, values)):
         ids, values = padding.add((ids, values))
-    refusal = 0 if values is None else _check_finite(ids, values)
+    refusal = 0 if values is None else _check_finite(ids, values, table.dtype)
     control = Control(now=now, refusal=refusal)
     return edited(table, _write_ids(table, action, ids, values, control))
 
 
-def _check_finite(ids: Ids, values: Any) -> Any:
+def _check_finite(ids: Ids, values: Any, dtype: Any) -> Any:
     """Raises if a present id's vector is not finite. Under `jit`, returns a fault or 0."""
-    bad = _not_finite(ids, values)
+    bad = _not_finite(ids.present, values, dtype)
     if not _checks.is_concrete(bad):
-        return bad.any() * np.uint32(Fault.BAD_VECTOR)
+        return jnp.where(bad.any(), np.uint32(Fault.BAD_VECTOR), np.uint32(0))
     if (bad := to_host(bad)).any():
         first = jax.tree.map(to_host, ids).to_numpy()[bad][0]
         raise ValueError(
@@ -133,14 +137,19 @@ def _check_finite(ids: Ids, values: Any) -> Any:
     return 0
 
 
-@functools.partial(jax.jit, inline=True)
-def _not_finite(ids: Ids, values: jax.Array) -> jax.Array:
-    return ids.present & ~jnp.isfinite(values).all(axis=-1)
+@functools.partial(jax.jit, static_argnums=2, inline=True)
+def _not_finite(present: jax.Array, values: jax.Array, dtype: Any) -> jax.Array:
+    """A number beyond the range of `dtype` is not finite either."""
+    fits = (jnp.abs(values) <= float(jnp.finfo(dtype).max)).all(axis=-1)
+    return _mesh.with_auto_axes(jnp.logical_and, None, present, ~fits)
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
 def _write_ids(table: Table, action: Edit, ids: Ids, values: Any, control: Control) -> Table:
-    batch, shape, _ = _batch.request(ids, None, table._spec.member("A write"))
+    member = table._spec.member("A write")
+    batch, shape, _ = _batch.request(ids, None, member)
+    if len(table._spec.members) > 1:
+        control = control._replace(member=member)
     values = jnp.zeros((*shape, 0), jnp.float32) if values is None else values
     table, _ = write(table, action, [Part(values, batch)], control=control)
     return table

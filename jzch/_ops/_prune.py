@@ -85,7 +85,8 @@ def _refusal(spec: Spec, arrays: TableArrays, limits: _Limits) -> jax.Array:
     def lacks_counts(arrays: TableArrays, limits: _Limits) -> jax.Array:
         members, _, too_rare = _judge(spec, arrays.layout[0], arrays.heads, arrays.slots, limits)
         updates = arrays.heads[:, Head.VERSION, None] - arrays.layout[0, members, Layout.SINCE]
-        whole = spec.keeps_counts & (updates < _format.UNCOUNTED)
+        # Without admission to explain the mark, an earlier policy may have faded the counts.
+        whole = ((updates < _format.UNCOUNTED) | (spec.admission is not None)) & (not spec.fades)
         return (too_rare & _counts.is_unknown(arrays.slots[..., Slot.SCORE], whole)).any(axis=1)
 
     fault = jnp.uint32(0)

@@ -80,7 +80,12 @@ class Spec:
     @property
     def keeps_counts(self) -> bool:
         """Whether every update that names an id adds one to its count, for good."""
-        return self.admission is None and not (self.eviction and self.eviction._half_life)
+        return self.admission is None and not self.fades
+
+    @property
+    def fades(self) -> bool:
+        """Whether its counts have a half-life."""
+        return bool(self.eviction and self.eviction._half_life)
 
     @property
     def whole(self) -> "Spec":

@@ -169,7 +169,7 @@ class _Moves:
 def _packed(action: Action, control: Control) -> jax.Array:
     """As `Control` in csrc/common/calls.h."""
     now = 0 if control.now is None else control.now.value
-    fixed = (control.phases, control.fault, now, control.step, control.removal)
+    fixed = (control.phases, control.fault, now, control.step, control.removal, control.member)
     scalars = [*(jnp.asarray(word, jnp.uint32) for word in fixed), jnp.float32(control.rate)]
     if isinstance(action, Rule):
         scalars += [(control.settings or {})[name] for name in action.settings]

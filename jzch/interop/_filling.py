@@ -26,8 +26,7 @@ def fill(
     """Donates the stack and its optimizer's state, if any, whose rows take the `squares`."""
     rows, links = state
     clock = _clock_of(saved.held)
-    fades = bool(stack.eviction and stack.eviction._half_life)
-    stack, rows = put_all(stack, rows, _blocks(saved, squares, member, clock, fades))
+    stack, rows = put_all(stack, rows, _blocks(saved, squares, member, clock, stack._spec.fades))
     heads, members = to_host(stack.heads).copy(), _heads.members_of(stack.layout)
     own = _heads.homes(members)[member]
     if lost := len(saved.held.ids) - int(_heads.sizes(heads[own]).sum()):
@@ -36,7 +35,7 @@ def fill(
             "again, with a larger capacity or another seed."
         )
     heads[own, Head.CLOCK] = np.maximum(heads[own, Head.CLOCK], clock)
-    heads[own, Head.TICKS_FROM] = 0  # The stamps are in TorchRec's units.
+    heads[own, Head.TICKS_FROM] = 1  # The stamps are in TorchRec's units, and not the caller's.
     counted = 0 if saved.held.counts is None else clock
     members[member, Layout.SINCE] = (int(heads[own[0], Head.VERSION]) - counted) % 2**32
     if not stack._spec.keeps_counts:

@@ -137,16 +137,22 @@ def _update_table(
     written, state = write(
         with_arrays(spec, arrays), rule, grad._parts, state, control, token_of(grad), ~grad._skipped
     )
-    return _uncount(arrays_of(written), grad, spec.keeps_counts), state
+    return _uncount(arrays_of(written), arrays.heads, grad, spec.keeps_counts), state
 
 
 @standard_promotion()
-def _uncount(arrays: TableArrays, grad: SparseGrad, keeps_counts: bool) -> TableArrays:
-    """Corrects the number of updates that each table of the stack has counted."""
+def _uncount(
+    arrays: TableArrays, before: jax.Array, grad: SparseGrad, keeps_counts: bool
+) -> TableArrays:
+    """Corrects the number of updates that each table of the stack has counted.
+
+    `before` are the heads before this update, which may have been skipped or refused.
+    """
     layout, since = arrays.layout, np.eye(MEMBER_WORDS, dtype=np.uint32)[Layout.SINCE]
     if grad._resting:  # Its frozen tables have had none.
         frozen = np.isin(np.arange(layout.shape[1]), grad._resting)
-        layout = layout + jnp.uint32(~grad._skipped) * (frozen[:, None] * since)
+        updates = (arrays.heads - before)[:, Head.VERSION, None, None]
+        layout = layout + updates * (frozen[:, None] * since)
     if not keeps_counts:  # Stock Orbax may have restored it under this policy, and left no mark.
         whole = arrays.heads[:, Head.VERSION, None] - layout[..., Layout.SINCE] < UNCOUNTED
         layout = layout + whole[..., None] * (UNCOUNTED * since)

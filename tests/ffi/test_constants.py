@@ -133,7 +133,7 @@ def test_the_format():
 
 
 def test_the_settings_of_a_write():
-    given = {"phases": 11, "step": 13, "removal": 14, "rate": 15.0}
+    given = {"phases": 11, "step": 13, "removal": 14, "member": 17, "rate": 15.0}
     control = Control(**given, now=Time(12), refusal=1, settings={"eps": jnp.float32(16)})
     packed = _kernels._packed(RULES[1], control)
     words, floats = packed.tolist(), packed.view(jnp.float32).tolist()

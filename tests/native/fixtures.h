@@ -64,7 +64,7 @@ struct OwnTable {
   int32_t rule, width, state_width = 0;
   bool narrow;
   Policies policies;
-  Control control{kAllPhases, 0, 0, 0, kErase, 1, {}};
+  Control control{kAllPhases, 0, 0, 0, kErase, ~0U, 1, {}};
   Member member{kSegments, 0, kSegments, kSegments, 1, 2, kInitNormal, 0, 0.1F, 0, kSeal, 0};
   std::vector<char> weights;
   std::vector<Slot> slots = std::vector<Slot>(kAllRows);

@@ -7,12 +7,14 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
+from flax import nnx
 from support.harness import UNIT_SGD, held, padded
 from support.invariants import check_invariants
 from support.marks import each_backend
 from support.meshes import ONE, WIDTH, each_layout
 
 import jzch
+from jzch._base._format import Head
 
 DAY, TODAY = 86_400, 1_700_000_000
 ONES = np.ones((8, WIDTH), np.float32)
@@ -68,11 +70,30 @@ def test_a_first_time_may_be_behind_the_ticks():
     assert held(jzch.prune(step(table, padded([51], 8), np.uint32(3)), idle=1)) == {51}
 
 
-def test_step_numbers_go_on_from_the_ticks():
-    table = ONE.create(1000, segments=2)
-    for key in range(40):
-        table = insert(table, [key])
-    assert held(jzch.prune(insert(table, [40], now=41), idle=3)) == {38, 39, 40}
+def unknown_clock(table):
+    """As a stored table may have it."""
+    return table.replace(heads=table.heads.at[:, Head.TICKS_FROM].set(0))
+
+
+@each_backend
+def test_a_clock_of_unknown_kind_has_ticked_only_if_it_is_far_behind(backend):
+    ticked = unknown_clock(insert(ONE.create(1000, segments=2), [1]))
+    assert held(jzch.prune(insert(ticked, [2], now=TODAY), idle=DAY)) == {1, 2}
+    timed = unknown_clock(insert(insert(ticked, [1], now=TODAY - 2 * DAY), [2], now=TODAY))
+    assert held(jzch.prune(insert(timed, [3], now=TODAY + 1), idle=DAY)) == {2, 3}
+    late = insert(insert(timed, [3], now=0), [4], now=TODAY + 1)
+    assert held(jzch.prune(late, idle=DAY)) == {2, 4}
+
+
+@each_backend
+def test_an_edit_of_one_table_leaves_the_time_of_the_rest_of_its_stack(backend):
+    configs = dict.fromkeys("ab", jzch.TableConfig(100, WIDTH))
+    embed = jzch.nnx.EmbedCollection(configs, rngs=nnx.Rngs(0))
+    embed.set_table("a", insert(embed.table("a"), [1]))
+    embed.set_table("b", insert(embed.table("b"), [2], now=TODAY - 30 * DAY))
+    assert held(jzch.prune(embed.table("a"), idle=DAY, now=TODAY)) == {1}
+    embed.set_table("a", insert(embed.table("a"), [3], now=TODAY))
+    assert held(jzch.prune(embed.table("b"), idle=DAY)) == {2}
 
 
 @pytest.mark.kernels

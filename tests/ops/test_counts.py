@@ -81,6 +81,13 @@ def test_pruning_by_count_is_refused_while_an_imported_id_would_go(backend):
     assert held(jzch.prune(table, min_touches=2, idle=0)) == set()
 
 
+def test_that_holds_under_admission_too():
+    table = imported(None, 100, admission=jzch.admit.after(2))
+    table, _ = train(UNIT_SGD, table, UNIT_SGD.init(table), jzch.ids(range(4)), ONES)
+    with pytest.raises(ValueError, match="imported without their counts"):
+        jzch.prune(table, min_touches=2)
+
+
 @pytest.mark.parametrize(
     "options",
     [{}, {"eviction": jzch.evict.lfu(1)}, {"admission": jzch.admit.after(2)}],

@@ -14,6 +14,7 @@ from support.marks import each_backend
 from support.meshes import WIDTH, each_layout
 
 import jzch
+from jzch._backend import use
 from jzch._base._format import Fault, Head
 
 IDS, ONES = jzch.ids([1, 2, 3]), np.ones((3, WIDTH), np.float32)
@@ -161,6 +162,40 @@ def test_a_traced_vector_that_is_not_finite_is_refused(backend):
     assert jzch.lookup(table, IDS)[:, 0].tolist() == [3, 1, 3]
 
 
+def test_a_number_that_would_round_to_infinity_is_refused():
+    with pytest.raises(ValueError, match="id 7 is null, or has a NaN or an infinity"):
+        jzch.insert(jzch.Table.create(8, 1, jnp.bfloat16), jzch.ids([7]), [[3.4e38]])
+
+
+def test_the_checks_take_strict_promotion():
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        table = jax.jit(jzch.insert)(filled(), IDS, ONES, now=5)
+        table = jax.jit(lambda table, n: jzch.prune(table, idle=n, min_touches=0, now=n))(table, 9)
+        assert jzch.frequency(table, IDS).tolist() == [0] * 3
+
+
+@each_layout("2x4-explicit-both-axes", quick=[])
+def test_ids_and_vectors_may_be_split_differently(layout):
+    ids = jax.device_put(jzch.ids(range(8)), jax.NamedSharding(layout.mesh, jax.P("x")))
+    vectors = jax.device_put(np.ones((8, WIDTH)), jax.NamedSharding(layout.mesh, jax.P("y")))
+    assert jzch.stats(jzch.insert(layout.create(64), ids, vectors)).size == 8
+
+
+@pytest.mark.slow
+def test_a_refused_update_is_not_taken_from_a_frozen_table_s_count():
+    configs = dict.fromkeys("ab", jzch.TableConfig(64, WIDTH))
+    graph, params = nnx.split(jzch.nnx.EmbedCollection(configs, rngs=nnx.Rngs(0)))
+    tx = jzch.optim.partition({"a": jzch.optim.frozen(), "b": TX})
+
+    @jax.jit
+    def step(params, now):
+        grads = jzch.value_and_grad(lambda p: nnx.merge(graph, p)({"b": IDS})["b"].sum())(params)[1]
+        return optax.apply_updates(params, tx.update(grads, tx.init(params), params, now=now)[0])
+
+    with use("jax"):
+        assert_same_bits(jzch.clear_fault(step(params, -1)), params)
+
+
 ROWS = [[1.0, 2.0], None, [3.0, 4.0]]
 COLUMNS = {
     "list": lambda: ROWS,
@@ -169,6 +204,7 @@ COLUMNS = {
     "arrow": lambda: pa.array(ROWS, pa.list_(pa.float32(), 2)),
     "pandas": lambda: pd.Series(ROWS),
     "masked": lambda: np.ma.masked_equal([[1, 2], [0, 9], [3, 4]], 0),
+    "masked rows": lambda: [*np.ma.masked_equal([[1, 2], [0, 9], [3, 4]], 0)],
     "overflow": lambda: np.array([[1, 2], [1e300, 0], [3, 4]]),
     "device": lambda: jnp.array([[1, 2], [0, np.nan], [3, 4]]),
 }

@@ -166,6 +166,17 @@ def selective(results, rng, eviction, admission):
     assert min(stats.evicted, stats.waiting) > 0
 
 
+def mixed_clocks(results, rng, eviction):
+    """Ticks and a caller's times in turn, with more ids than rows."""
+    table = jzch.Table.create(300, 2, eviction=eviction, segments=2)
+    insert = jax.jit(jzch.insert)
+    for i, now in enumerate([None, None, 5000, None, 4000, None, None, 9000]):
+        ids = jzch.ids(spread(rng.integers(900, size=200)))
+        table = insert(table, ids, normal(rng, 200, 2), now=now)
+        results.add_table(f"edit {i}", table)
+    assert jzch.stats(table).dropped > 0
+
+
 def many_segments(results, rng):
     """More segments than a block has threads, most of them empty."""
     table = jzch.Table.create(600, 4, segments=300)
@@ -273,6 +284,8 @@ SCENARIOS = {
     "dropping": (crowded, 2, None),
     "fading-counts": (selective, jzch.evict.lfu(3), jzch.admit.after(2, memory=2)),
     "idle-rows": (selective, jzch.evict.ttl(4), jzch.admit.with_probability(0.6)),
+    "mixed-clocks": (mixed_clocks, None),
+    "mixed-clocks-and-ttl": (mixed_clocks, jzch.evict.ttl(100)),
     "many-segments": (many_segments,),
     "empty": (empty,),
     "edits-5-float32": (edits, 5, F32),

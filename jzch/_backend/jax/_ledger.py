@@ -135,10 +135,14 @@ class Ledger:
         self[Head.USED] += placed - reused
         return placed
 
-    def finish(self, due: jax.Array, now: jax.Array, control: Control) -> None:
+    def advance_clock(self, due: jax.Array, now: jax.Array, control: Control) -> None:
         latest = jnp.maximum(self[Head.CLOCK], now)
-        self.set_callers_time(due & self.takes_callers_time(control), latest)
+        takes_callers_time = self.takes_callers_time(control)
+        self.set_if(due & (self[Head.CLOCK] == 0) & (latest != 0), Head.TICKS_FROM, 1)
+        self.set_callers_time(due & takes_callers_time, latest)
         self.set_if(due, Head.CLOCK, latest)
+
+    def finish(self, due: jax.Array) -> None:
         for word in (Head.WANTED, Head.PINNED, Head.QUOTA, Head.TURN):
             self.set_if(due, word, 0)
 

@@ -68,6 +68,11 @@ class Write:
         self.ledger = ledger = Ledger(self.arrays.heads, self.arrays.slots.shape[1])
         self.now = ledger.now(action, control)
 
+        members = self.arrays.layout[0]
+        own = get(members, control.member)[None]
+        self.moves_clock = _format.has_segments(own, ledger[Head.POSITION])[:, 0]
+        self.moves_clock |= control.member >= len(members)
+
         sealed = is_sealed(self.arrays.layout[0])
         fault = ledger.fault(action, control, self.state.links, sealed, self.only_trains)
         self.phases = jnp.where(fault == 0, control.phases, 0)
@@ -97,7 +102,8 @@ class Write:
         else:
             self._make_room()
             self._apply()
-        ledger.finish(finishes, self.now, self.control)
+        ledger.advance_clock(finishes & self.moves_clock, self.now, self.control)
+        ledger.finish(finishes)
         if not isinstance(self.action, Edit):
             links = ledger.tie(finishes, self.state.links, self.action.number, self.control.step)
             self.state = self.state._replace(links=links)
@@ -115,6 +121,7 @@ class Write:
         ledger = self.ledger
         first = ledger.first_undated(self.now)
         due = self._runs(Phase.MARK) & ~ledger.is_cache & (first != 0) & (zero == 0)
+        due &= self.moves_clock
         time = jnp.maximum(self.now, first - 1)
 
         def stamp(slots: jax.Array, spots: Spots) -> jax.Array:
