@@ -1,6 +1,7 @@
-"""Refuses arrays that this machine's memory cannot hold."""
+"""Keeps the process within this machine's memory, and within its limit on memory mappings."""
 
 import contextlib
+import gc
 import math
 import sys
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import psutil
 from jax.sharding import AbstractMesh, NamedSharding
 
@@ -17,6 +18,8 @@ from jzch._base._mesh import leading_axes
 _T = TypeVar("_T")
 _SMALL = 2**26  # Bytes that are not worth asking the system about.
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_MAPPINGS, _MAPPING_LIMIT = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
+_lasting_mappings = 0  # Those that were left when programs were last dropped.
 
 
 def within_memory(make: Callable[[], _T], size: int, sharding: Any, what: str, advice: str) -> _T:
@@ -25,7 +28,7 @@ def within_memory(make: Callable[[], _T], size: int, sharding: Any, what: str, a
     Linux grants more memory than it has, and kills the process that fills it. A GPU's allocator
     raises an error by itself. A trace is let through: it may be for a larger machine.
     """
-    if size < _SMALL or isinstance(probe := jnp.zeros(1), jax.core.Tracer):
+    if size < _SMALL or isinstance(probe := jax.device_put(np.zeros(1)), jax.core.Tracer):
         return make()
     if isinstance(sharding, NamedSharding):
         size //= math.prod(sharding.mesh.shape[axis] for axis in leading_axes(sharding))
@@ -40,6 +43,40 @@ def within_memory(make: Callable[[], _T], size: int, sharding: Any, what: str, a
     # Until its pages are written, the next check would count them as free.
     made: _T = jax.block_until_ready(make())
     return made
+
+
+def on_host(tree: Any) -> Any:
+    """Puts NumPy arrays in the place of concrete JAX arrays, by a transfer that a guard allows.
+
+    It waits for each first, which raises if the array could not be allocated. On the CPU, JAX's own
+    conversions then hang or abort the process.
+    """
+
+    def fetch(leaf: Any) -> Any:
+        is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+        return jax.device_get(leaf.block_until_ready()) if is_concrete else leaf
+
+    return jax.tree.map(fetch, tree)
+
+
+def make_room_for_a_program() -> None:
+    """Drops JAX's compiled programs when they have taken most of the mappings that Linux allows.
+
+    On the CPU, XLA maps memory for each operation that it compiles, which makes over a thousand
+    mappings for a write of the JAX backend, and it aborts the process at the limit. Call this
+    while tracing, so that a program that is already compiled pays nothing.
+    """
+    global _lasting_mappings
+    with contextlib.suppress(OSError):  # Only Linux has these files, and the limit.
+        room = int(_MAPPING_LIMIT.read_text()) - _lasting_mappings
+        if _count_mappings() - _lasting_mappings > room * 3 // 4:
+            jax.clear_caches()
+            gc.collect()
+            _lasting_mappings = _count_mappings()
+
+
+def _count_mappings() -> int:
+    return _MAPPINGS.read_bytes().count(b"\n")
 
 
 def _free_memory() -> float:

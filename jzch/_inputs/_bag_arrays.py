@@ -11,11 +11,13 @@ import numpy as np
 
 from jzch._base import _mesh
 from jzch._base._checks import is_concrete
+from jzch._base._memory import on_host
 from jzch._base._symbols import is_symbolic
 from jzch._inputs._ids import Array, Ids, namespace
 from jzch.ffi import _id_arrays
 
 _BITS, _SHORT = 15, np.int32(2**15 - 1)
+EMPTY_TALLY = -(2**31)
 
 
 class BagArrays(NamedTuple):
@@ -49,7 +51,7 @@ class BagArrays(NamedTuple):
 
         Each side sums a hash of the bag over the present ids, and then that times the id.
         """
-        xp = namespace(self)
+        xp = namespace(self._replace(weights=None))
         owners = xp.where(self.values.present, _hash(self.owners), np.uint32(0))
         bags = _hash(xp.arange(self.tallies.shape[0], dtype=np.int32))
 
@@ -66,7 +68,7 @@ def tallies_of(low: Array, lengths: Array, counts: Array) -> Array:
     """A sign bit, 16 bits of the sum of a bag's ids, and its count; or a count alone."""
     xp = namespace(low, lengths, counts)
     sums = in_each_bag(xp, low, lengths)
-    return xp.where(counts > _SHORT, counts, np.int32(-(2**31)) | sums << _BITS | counts)
+    return xp.where(counts > _SHORT, counts, np.int32(EMPTY_TALLY) | sums << _BITS | counts)
 
 
 def in_each_bag(xp: Any, entries: Array, lengths: Array) -> Array:
@@ -100,9 +102,9 @@ def take(arrays: BagArrays, runs: Array, size: int) -> BagArrays:
 
     Traced bags that do not fit, or were not intact, give batches that are not intact.
     """
-    if not is_concrete(arrays):
+    if not is_concrete(arrays) or is_symbolic(size):
         return _take_traced(arrays, runs, size)
-    arrays = jax.tree.map(np.asarray, arrays)
+    arrays = on_host(arrays)
     take_run = functools.partial(_take, np, _padded(np, arrays), arrays.owners, arrays.intact, size)
     return jax.tree.map(lambda *leaves: np.stack(leaves), *map(take_run, runs))
 
@@ -116,9 +118,9 @@ def concatenate(batches: Sequence[BagArrays]) -> BagArrays:
         if weighted and arrays.weights is None:
             arrays = arrays._replace(weights=arrays.values.present.astype(np.float32))
         parts.append(arrays._replace(drift=arrays.owners + first))
-        first += len(arrays.lengths)
+        first += arrays.lengths.size
     joined: BagArrays = jax.tree.map(lambda *leaves: xp.concatenate(leaves), *parts)
-    return joined._replace(drift=joined.drift - ramp(xp, len(joined.drift), first))
+    return joined._replace(drift=joined.drift - ramp(xp, joined.drift.size, first))
 
 
 @functools.partial(jax.jit, static_argnums=2, inline=True)
@@ -140,12 +142,12 @@ def _take(xp: Any, old: BagArrays, owners: Array, intact: Any, size: int, bags: 
     lengths, places = old.lengths[bags], xp.arange(size, dtype=np.int32)
     ends = xp.cumsum(lengths, dtype=np.int32)
     # Padding within a concatenated batch comes before a bag's entries, so count from its end.
-    shifts = xp.pad(_up_to_each(xp, owners, len(old.lengths))[bags] - ends, (0, 1))
+    shifts = xp.pad(_up_to_each(xp, owners, old.lengths.size)[bags] - ends, (0, 1))
     new = _up_to_each(xp, ends, size)
-    sources = xp.where(new < len(bags), places + shifts[new], len(owners))
+    sources = xp.where(new < bags.size, places + shifts[new], owners.size)
     values, weights = jax.tree.map(lambda array: array[sources], (old.values, old.weights))
     tallies = xp.where(intact & (lengths.sum() <= size), old.tallies[bags], -1)
-    return BagArrays(values, lengths, weights, new - ramp(xp, size, len(bags)), tallies)
+    return BagArrays(values, lengths, weights, new - ramp(xp, size, bags.size), tallies)
 
 
 def _up_to_each(xp: Any, numbers: Array, stop: int) -> Array:

@@ -8,10 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jzch._base._checks import is_concrete
-from jzch._inputs._host_ids import adopt
+from jzch._base._memory import on_host
+from jzch._inputs import _arrow
+from jzch._inputs._host_ids import adopt, is_instance, polars_storage
 from jzch._inputs._host_rows import unnest
-from jzch._inputs._id_inputs import is_matrix, join, ragged
+from jzch._inputs._id_inputs import is_matrix, join, ragged, row_lengths
 from jzch._inputs._ids import Array, Ids
+from jzch._inputs._limit import check_count, size_of
 
 _NESTED = "jzch.bags without `lengths`"
 
@@ -21,18 +24,18 @@ def from_rows(rows: Any, weights: Any) -> tuple[Ids, Array, Array | None]:
     if weights is None:
         return flat, lengths, None
     if is_matrix(weights := adopt(weights)):
-        weight_lengths = np.full(weights.shape[0], weights.shape[1])
-        weights = as_weights(weights).reshape(-1)
+        weights = as_weights(weights)
+        weight_lengths, weights = row_lengths(weights), weights.reshape(-1)
     else:
         pieces, weight_lengths = unnest(weights, "weights", _NESTED)
         weights = join([as_weights(piece) for piece in pieces])
-    if len(weight_lengths) != len(lengths):
+    if weight_lengths.size != lengths.size:
         raise ValueError(
-            f"jzch.bags got {len(lengths)} lists of values but {len(weight_lengths)} lists of "
+            f"jzch.bags got {lengths.size} lists of values but {weight_lengths.size} lists of "
             "weights. Nest the weights as the values are."
         )
-    if (different := np.flatnonzero(weight_lengths != lengths)).size:
-        bag = different[0]
+    if is_concrete(lengths, weight_lengths) and (different := weight_lengths != lengths).any():
+        bag = different.argmax()
         raise ValueError(
             f"Bag {bag} has {lengths[bag]} values but {weight_lengths[bag]} weights. Give one "
             "weight for each value."
@@ -42,13 +45,23 @@ def from_rows(rows: Any, weights: Any) -> tuple[Ids, Array, Array | None]:
 
 def _as_array(value: Any) -> Array:
     """Makes a NumPy array, or a traced one if `value` is or holds a tracer."""
+    value = adopt(value)
+    if is_instance(value, "polars", "Series"):
+        value = polars_storage(value)
+    if is_instance(getattr(value, "dtype", None), "pandas", "ArrowDtype"):
+        value = getattr(value, "array", value).__arrow_array__()
+    if is_instance(value, "pyarrow", "Array", "ChunkedArray"):
+        return np.concatenate([_arrow.decoded(chunk) for chunk in _arrow.chunks_of(value)])
+    if isinstance(value, jax.Array):
+        return on_host(value)
     try:
-        return np.asarray(adopt(value))
+        return np.asarray(value)
     except jax.errors.TracerArrayConversionError:
         return jnp.asarray(value)
 
 
 def as_weights(weights: Any) -> Array:
+    check_count(size_of(weights))
     try:
         array = _as_array(weights)
         if array.dtype.kind in "cmMSUT":
@@ -72,6 +85,7 @@ def check_finite(weights: Array) -> None:
 
 
 def as_lengths(lengths: Any) -> Array:
+    check_count(size_of(lengths))
     array = _as_array(lengths)
     if array.ndim != 1:
         raise ValueError(

@@ -12,12 +12,13 @@ from jzch._base import _checks
 from jzch._base._checks import is_concrete, leaf_fault
 from jzch._base._format import MAX_BATCH
 from jzch._base._habits import Advising, not_an_array
-from jzch._base._symbols import is_symbolic
+from jzch._base._symbols import at_least_one, is_symbolic
 from jzch._inputs import _bag_arrays
 from jzch._inputs._bag_arrays import BagArrays, ramp, slope
 from jzch._inputs._bag_inputs import as_lengths, as_weights, check_finite, from_rows, show
 from jzch._inputs._id_inputs import flat_ids
-from jzch._inputs._ids import Array, Ids, check_ids
+from jzch._inputs._ids import Array, Ids, arrays_for, check_ids, read_only
+from jzch._inputs._limit import check_count, size_of
 from jzch.ffi import _id_arrays
 
 _FIELDS = ("values", "lengths", "weights", "_drift", "_counts")
@@ -80,15 +81,19 @@ class Bags(metaclass=Advising):
             index = range(len(self.lengths))[index]
             return jax.tree.map(lambda leaf: leaf[index], self)
         check_bags(self, "Indexing")
+        check_count(size_of(index))
         if not isinstance(index, slice) and not (is_concrete(index) and np.ndim(index) == 1):
             raise TypeError(
                 f"Bags take a slice, or a mask or numbers from the host, but got {show(index)}. "
                 "One bag is bags[i : i + 1]; microbatches are bags.split(n)."
             )
-        chosen, size = np.arange(len(self), dtype=np.int32)[index], self.values.size
+        count, size = self.lengths.size, self.values.size
+        if is_symbolic(count) and not isinstance(index, slice):
+            raise TypeError(f"A symbolic number of bags takes only a slice, not {show(index)}.")
+        chosen = arrays_for(count).arange(count, dtype=np.int32)[index]
         if is_concrete(self):
             size = _padding(0, np.asarray(self.lengths)[chosen].sum(dtype=np.int64))
-        else:  # A bag that is picked twice needs room twice.
+        elif not isinstance(index, slice):  # A bag that is picked twice needs room twice.
             size *= int(np.bincount(chosen).max(initial=0))
         return self._take(chosen[None], size)[0]
 
@@ -104,25 +109,30 @@ class Bags(metaclass=Advising):
             `Bags` whose lengths are [n, bags / n], and whose values are [n, entries].
         """
         check_bags(self, "Bags.split")
-        if len(self) % (n := _checks.whole("n", n, 1, MAX_BATCH)):
-            raise ValueError(f"{len(self)} bags cannot be split into {n} equal runs.")
+        count = self.lengths.size
+        if count % (n := _checks.whole("n", n, 1, MAX_BATCH)) != 0:
+            raise ValueError(f"{count} bags cannot be split into {n} equal runs.")
         size = self.values.size if pad_to is None else _padding(0, pad_to)
-        _padding(0, n * max(size, 1))
-        if is_concrete(self.lengths):
-            _padding(int(np.asarray(self.lengths).reshape(n, len(self) // n).sum(1).max()), size)
-        return self._take(np.arange(len(self), dtype=np.int32).reshape(n, len(self) // n), size)
+        check_count(n * at_least_one(size))
+        if is_concrete(self.lengths) and not is_symbolic(size):
+            _padding(int(np.asarray(self.lengths).reshape(n, count // n).sum(1).max()), size)
+        runs = arrays_for(count).arange(count, dtype=np.int32).reshape(n, count // n)
+        return self._take(runs, size)
 
     def _take(self, runs: Array, size: int) -> "Bags":
-        return _assemble(None, _bag_arrays.take(self._arrays, runs, size))
+        return assemble(None, _bag_arrays.take(self._arrays, runs, size))
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        self._leaves = assemble(None, state[1]["_leaves"])._leaves
 
     def __repr__(self) -> str:
         weights = "" if self.weights is None else f", weights={show(self.weights)}"
         return f"Bags(values={self.values!r}, lengths={show(self.lengths)}{weights})"
 
 
-def _assemble(_: None, leaves: Iterable[Any]) -> Bags:
+def assemble(_: None, leaves: Iterable[Any]) -> Bags:
     result = object.__new__(Bags)
-    result._leaves = tuple(leaves)
+    result._leaves = tuple(map(read_only, leaves))
     return result
 
 
@@ -130,7 +140,7 @@ _KEYS = tuple(map(jax.tree_util.GetAttrKey, _FIELDS))
 jax.tree_util.register_pytree_with_keys(
     Bags,
     lambda value: (tuple(zip(_KEYS, value._leaves, strict=True)), None),
-    _assemble,
+    assemble,
     lambda value: (value._leaves, None),
 )
 
@@ -158,7 +168,7 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
         TypeError: If the lengths are not integers, or the values are not ids.
         ValueError: If concrete lengths are negative, sum past the values, or leave over values
             that are not missing; if the weights do not match the values, or concrete ones are not
-            finite; or if there are more values than `pad_to`.
+            finite; or if there are more values than `pad_to`, or than 2**31 - 2.
 
     Examples:
         >>> jzch.bags([[3, 4], [], [5]], pad_to=4)
@@ -185,7 +195,7 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
     flat, lengths, weights = jax.tree.map(_replicated, (flat, as_lengths(lengths), weights))
     size = flat.size + padding
     drift: Array
-    if is_concrete(lengths):
+    if is_concrete(lengths) and not is_symbolic(flat.size, size):
         lengths, total = _checked_lengths(lengths, flat)
         drift = _id_arrays.drift(lengths, size, *slope(size, len(lengths)))
     else:
@@ -203,7 +213,7 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
     def masked_and_padded(array: Any) -> Any:
         lib: Any = np if is_concrete(array, present) else jnp
         masked = array if whole else lib.where(present, lib.asarray(array), array.dtype.type(0))
-        return lib.concatenate([masked, np.zeros(padding, array.dtype)])
+        return lib.concatenate([masked, arrays_for(padding).zeros(padding, array.dtype)])
 
     if weights is not None:
         weights = masked_and_padded(weights)
@@ -213,7 +223,7 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
         flat = jax.tree.map(masked_and_padded, flat)
     counts = lengths if whole else _bag_arrays.in_each_bag(xp, present, lengths)
     tallies = _bag_arrays.tallies_of(flat.low, lengths, counts)
-    return _assemble(None, (flat, lengths, weights, drift, tallies))
+    return assemble(None, (flat, lengths, weights, drift, tallies))
 
 
 def check_bags(value: object, caller: str) -> Bags:
@@ -252,8 +262,8 @@ def check_bags(value: object, caller: str) -> Bags:
 
 def concatenate_bags(parts: Sequence[object]) -> Bags:
     batches = [check_bags(part, "jzch.concatenate")._arrays for part in parts]
-    _padding(0, sum(arrays.values.size for arrays in batches))
-    return _assemble(None, _bag_arrays.concatenate(batches)).split(1)[0]  # The padding goes last.
+    check_count(sum(arrays.values.size for arrays in batches))
+    return assemble(None, _bag_arrays.concatenate(batches)).split(1)[0]  # The padding goes last.
 
 
 def _replicated(array: Array) -> Array:
@@ -265,11 +275,10 @@ def _replicated(array: Array) -> Array:
     return gathered
 
 
-def _padding(size: int, pad_to: Any) -> int:
-    if is_symbolic(size) and pad_to is None:
-        return 0
+def _padding(size: int, pad_to: Any) -> Any:
+    total = size if pad_to is None else pad_to
     try:
-        total = size if pad_to is None else operator.index(pad_to)
+        total = total if is_symbolic(total) else operator.index(total)
     except TypeError:
         raise TypeError(
             f"pad_to sets an array's size, so it must be a Python int, not {pad_to!r}."
@@ -279,8 +288,7 @@ def _padding(size: int, pad_to: Any) -> int:
             f"jzch.bags got {size} values, more than pad_to={total}. Raise pad_to to the size of "
             "the largest batch, or shorten the bags."
         )
-    if total > MAX_BATCH:
-        raise ValueError(f"Bags hold at most 2**31 - 2 values, not {total}. Use smaller batches.")
+    check_count(total)
     return total - size
 
 

@@ -47,16 +47,19 @@ def refuse_bags(ids: object) -> None:
         raise TypeError("Embed gives a vector for each id. Pool bags with EmbedBag.")
 
 
-def request(ids: Ids | Bags, combiner: str | None, member: int) -> Request:
-    """Bags are always pooled, by their sum unless a combiner is given."""
-    return _request(ids, combiner, _members(jnp.asarray(_entries(ids).present), member))
+def request(ids: Ids | Bags, combiner: str | None, member: Any, xp: Any = jnp) -> Request:
+    """Bags are always pooled, by their sum unless a combiner is given.
+
+    With NumPy for `xp`, it takes ids on the host, and compiles nothing.
+    """
+    return _request(ids, combiner, _members(xp.asarray(entries(ids).present), member), xp)
 
 
 def requests(
     inputs: Sequence[Ids | Bags], combiners: Sequence[str | None], members: Sequence[int]
 ) -> list[Request]:
     """A `request` for each, off a mesh. Neighbours of one size share their arithmetic."""
-    masks = [jnp.asarray(_entries(ids).present) for ids in inputs]
+    masks = [jnp.asarray(entries(ids).present) for ids in inputs]
     marked = []
     for _, run in itertools.groupby(zip(masks, members, strict=True), lambda pair: pair[0].size):
         own, numbers = zip(*run, strict=True)
@@ -65,27 +68,33 @@ def requests(
     return list(map(_request, inputs, combiners, marked))
 
 
-def _request(ids: Ids | Bags, combiner: str | None, members: jax.Array) -> Request:
-    entries = _entries(ids)
-    batch = Batch(jnp.asarray(entries.low), jnp.asarray(entries.high), members)
+def _request(ids: Ids | Bags, combiner: str | None, members: jax.Array, xp: Any = jnp) -> Request:
+    batch = Batch(xp.asarray(entries(ids).low), xp.asarray(entries(ids).high), members)
     if isinstance(ids, Bags):
-        owners, scales = jax.tree.map(jnp.asarray, (ids._arrays.owners, ids.weights))
-        batch = batch._replace(owners=owners, scales=scales)
+        scales: Any = ids.weights if xp is np else jax.tree.map(jnp.asarray, ids.weights)
+        batch = batch._replace(owners=xp.asarray(ids._arrays.owners), scales=scales)
     elif combiner is None:
-        batch = jax.tree.map(lambda array: jax.lax.expand_dims(array, [array.ndim]), batch)
-    shape = ids.lengths.shape if isinstance(ids, Bags) else batch.low.shape[:-1]
+        batch = jax.tree.map(lambda array: xp.expand_dims(array, -1), batch)
+    shape = result_shape(ids, combiner)
     one: Any = None
     if isinstance(ids, Bags):  # A traced program cannot raise.
-        one = jnp.where(ids._arrays.intact, np.float32(1), np.float32(np.nan))
+        one = xp.where(ids._arrays.intact, np.float32(1), np.float32(np.nan))
     if combiner in (None, "sum"):
         return Request(batch, shape, one)
-    counts = ids._arrays.counts if isinstance(ids, Bags) else jnp.sum(members >= 0, axis=-1)
-    sizes = jnp.maximum(counts, 1).astype(jnp.float32)[..., None]
-    sizes = sizes if combiner == "mean" else jnp.sqrt(sizes)
+    counts = ids._arrays.counts if isinstance(ids, Bags) else xp.sum(members >= 0, axis=-1)
+    sizes = xp.maximum(counts, 1).astype(np.float32)[..., None]
+    sizes = sizes if combiner == "mean" else xp.sqrt(sizes)
     return Request(batch, shape, (1 if one is None else one) / sizes)
 
 
-def _entries(ids: Ids | Bags) -> Ids:
+def result_shape(ids: Ids | Bags, combiner: str | None) -> tuple[int, ...]:
+    """Of a lookup's result, less its last axis."""
+    if isinstance(ids, Bags):
+        return tuple(ids.lengths.shape)
+    return ids.shape if combiner is None else ids.shape[:-1]
+
+
+def entries(ids: Ids | Bags) -> Ids:
     return ids.values if isinstance(ids, Bags) else ids
 
 
@@ -101,7 +110,7 @@ def flatten(batch: Batch, bags: int) -> Batch:
         xp: Any = jnp if is_symbolic(count, bags) else np
         firsts = xp.arange(count, dtype=np.int32) * (bags // at_least_one(count))
         batch = batch._replace(owners=batch.owners + firsts.reshape(*lead, 1))
-    return jax.tree.map(jnp.ravel, batch)
+    return jax.tree.map(lambda array: array.ravel(), batch)
 
 
 def occupied(parts: Sequence[Part]) -> list[Part]:
@@ -121,7 +130,9 @@ def join(parts: Sequence[Part], width: int) -> Part:
         words = jnp.zeros(0, jnp.uint32)
         return Part(jnp.zeros((0, width), jnp.float32), Batch(words, words, words.view(jnp.int32)))
     values, batches, hints = zip(*parts, strict=True)
-    joined = Part(jnp.concatenate(values), join_batches(batches, [len(each) for each in values]))
+    joined = Part(
+        jnp.concatenate(values), join_batches(batches, [each.shape[0] for each in values])
+    )
     if all(each is None for each in hints):
         return joined
     known = (no_hints(part.batch) if part.hints is None else part.hints for part in parts)

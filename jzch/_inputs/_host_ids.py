@@ -1,8 +1,10 @@
 """Turns Python values, arrays and columns into 64-bit ids on the host, without rounding."""
 
+import codecs
 import importlib
 import importlib.util
 import itertools
+import math
 import reprlib
 import sys
 import uuid
@@ -14,6 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 import xxhash
+
+from jzch._inputs import _arrow
+from jzch._inputs._limit import check_count, lengths_of, size_of
 
 _TEXT_TYPES = (str, bytes, bytearray, memoryview)
 _SCALAR_TYPES = (int, float, np.generic, Decimal, uuid.UUID, *_TEXT_TYPES)
@@ -90,15 +95,17 @@ def flatten(values: Sequence[Any]) -> tuple[Sequence[Any], tuple[int, ...], set[
 
     NumPy cannot do this for us: it would promote mixed integers to floats and drop masks.
     """
-    shape = [len(values)]
+    shape = [size_of(values)]
+    check_count(shape[0])
     while (kinds := set(map(type, values))) and all(map(is_sequence_type, kinds)):
-        lengths = set(map(len, values))
-        if len(lengths) > 1:
+        lengths = lengths_of(values)
+        if lengths.min() < lengths.max():
             raise ValueError(
-                f"jzch.ids needs rows of one length, but got lengths from {min(lengths)} to "
-                f"{max(lengths)}. {RAGGED_ADVICE}"
+                f"jzch.ids needs rows of one length, but got lengths from {lengths.min()} to "
+                f"{lengths.max()}. {RAGGED_ADVICE}"
             )
-        shape.append(lengths.pop())
+        shape.append(int(lengths[0]))
+        check_count(math.prod(shape))
         values = list(itertools.chain.from_iterable(values))
     if memoryview in kinds:
         values = list(map(adopt, values))
@@ -110,6 +117,7 @@ def convert(values: Any) -> HostIds:
     """Converts a scalar, or an array of NumPy, pandas, Polars, Arrow, or one with `__array__`."""
     if is_scalar_type(type(values)):
         return from_scalars([values], {type(values)}).reshape(())
+    check_count(size_of(values))
     if isinstance(values, np.ma.MaskedArray):
         valid = ~np.ma.getmaskarray(values)
         return _spread(_from_numpy(np.asarray(values)[valid]), valid)
@@ -235,6 +243,7 @@ def _from_floats(array: npt.NDArray[Any]) -> HostIds:
 
 
 def _from_numpy(array: npt.NDArray[Any]) -> HostIds:
+    check_count(array.size)
     if array.size == 0:
         return _missing(array.shape)
     flat = array.reshape(-1)
@@ -245,6 +254,8 @@ def _from_numpy(array: npt.NDArray[Any]) -> HostIds:
         result = HostIds(bits, np.ones(flat.shape, np.bool_))
     elif flat.dtype.kind in "OUST" or (flat.dtype.type is np.void and not flat.dtype.names):
         items = flat.tolist()
+        if flat.dtype.kind == "S":
+            _check_padded_bytes(items, flat.dtype.itemsize)
         result = from_scalars(items, set(map(type, items)))
     elif jnp.issubdtype(flat.dtype, jnp.floating):
         result = _from_floats(flat)
@@ -256,6 +267,27 @@ def _from_numpy(array: npt.NDArray[Any]) -> HostIds:
     else:
         raise _unsupported(f"{flat[0]} of dtype {flat.dtype}")
     return result.reshape(array.shape)
+
+
+def _check_padded_bytes(items: Sequence[bytes], width: int) -> None:
+    """NumPy drops the zeros that end an `S` item. They are padding in text, but not in binary."""
+    if min(map(len, items)) == width or _is_text(b" ".join(items), complete=True):
+        return
+    for item in items:
+        if not _is_text(item, complete=len(item) < width):  # The width may have cut a character.
+            raise ValueError(
+                f"This S{width} array holds bytes that are not UTF-8 text, such as "
+                f"{reprlib.repr(item)}, and some of its items end in zero bytes, which could be "
+                "padding or part of the id. For binary ids of one width, such as UUIDs, pass "
+                f"array.view('V{width}'). If the zeros are padding, pass array.astype(object)."
+            )
+
+
+def _is_text(data: bytes, complete: bool) -> bool:
+    try:
+        return "\0" not in codecs.getincrementaldecoder("utf-8")().decode(data, complete)
+    except UnicodeDecodeError:
+        return False
 
 
 def _from_pandas(array: Any) -> HostIds:
@@ -270,9 +302,16 @@ def _from_pandas(array: Any) -> HostIds:
     return _spread(_from_numpy(np.asarray(array[valid])), valid)
 
 
+def polars_storage(column: Any) -> Any:
+    """A Polars column without its extension type, if it has one."""
+    return column.ext.storage() if hasattr(column.dtype, "ext_storage") else column
+
+
 def _from_polars(column: Any) -> HostIds:
     """It needs no pyarrow, which Polars does without."""
+    column = polars_storage(column)
     polars, kind = sys.modules["polars"], column.dtype
+    check_count(len(column) * math.prod(getattr(kind, "shape", ())))
     valid, rest = column.is_not_null().to_numpy(), column.drop_nulls()
     if isinstance(kind, polars.Array):
         inner = _from_polars(rest.explode() if len(rest) * kind.size else rest.clear().explode())
@@ -285,21 +324,24 @@ def _from_polars(column: Any) -> HostIds:
     return packed if len(rest) == len(column) else _spread(packed, valid)
 
 
-def _from_arrow(array: Any) -> HostIds:
+def _from_arrow(column: Any) -> HostIds:
+    parts = list(map(_from_arrow_chunk, _arrow.chunks_of(column)))
+    return parts[0] if len(parts) == 1 else HostIds(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _from_arrow_chunk(array: Any) -> HostIds:
     arrow = sys.modules["pyarrow"]
     kind = array.type
-    if isinstance(array, arrow.ChunkedArray):
-        parts = [_from_arrow(chunk) for chunk in array.chunks or [arrow.nulls(0, kind)]]
-        return HostIds(
-            np.concatenate([part.bits for part in parts]),
-            np.concatenate([part.present for part in parts]),
-        )
-    if arrow.types.is_dictionary(kind):
-        codes = array.indices.cast(arrow.int64()).fill_null(-1).to_numpy()
-        return _from_codes(codes, array.dictionary.take)
+    if _arrow.is_coded(array):
+        codes, values = _arrow.codes_of(array)
+        return _from_codes(codes, values.take)
+    if arrow.types.is_union(kind):
+        items = array.to_pylist()
+        return from_scalars(items, set(map(type, items)))
     if arrow.types.is_fixed_size_list(kind):
+        check_count(len(array) * kind.list_size)
         valid = array.is_valid().to_numpy(zero_copy_only=False)
-        inner = _from_arrow(array.flatten())  # Leaves out the null lists.
+        inner = _from_arrow(_arrow.items_of(array))
         shape = (int(valid.sum()), kind.list_size, *inner.bits.shape[1:])
         return _spread(inner.reshape(shape), valid)
     if arrow.types.is_nested(kind):

@@ -6,29 +6,38 @@ import reprlib
 import sys
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
+from jzch._base._symbols import is_symbolic
+from jzch._inputs import _arrow
 from jzch._inputs._host_ids import (
     adopt,
     are_plain_arrays,
     is_instance,
     is_null_type,
     is_sequence_type,
+    polars_storage,
 )
+from jzch._inputs._limit import check_count, checked_lengths, lengths_of, size_of
 
 
-def unnest(rows: Any, name: str, caller: str) -> tuple[list[Any], npt.NDArray[np.int64]]:
+def unnest(rows: Any, name: str, caller: str) -> tuple[list[Any], Any]:
     """Returns one or more pieces that, joined, hold the items of all rows, and each row's length.
 
     Rows are merged into one piece only where that changes no value. A null row is empty.
     Errors speak of the argument `name` of `caller`.
     """
     need = f"{caller} needs `{name}` to hold one list for each row"
-    if is_instance(rows, "polars", "Series") and hasattr(rows.dtype, "inner"):
-        lists = rows.cast(sys.modules["polars"].List(rows.dtype.inner))
-        lengths = lists.list.len().fill_null(0)
-        return [lists.filter(lengths > 0).explode()], lengths.to_numpy().astype(np.int64)
+    check_count(size_of(rows))
+    if is_instance(rows, "polars", "Series"):
+        rows = polars_storage(rows)
+        if hasattr(rows.dtype, "inner"):
+            lists = rows.cast(sys.modules["polars"].List(rows.dtype.inner))
+            counts = lists.list.len().fill_null(0)
+            lengths = checked_lengths(counts.to_numpy().astype(np.int64))
+            return [lists.filter(counts > 0).explode()], lengths
     if is_instance(rows, "pandas", "Series"):
         rows = rows.array
     if is_instance(rows, "pandas.arrays", "ArrowExtensionArray"):
@@ -41,31 +50,30 @@ def unnest(rows: Any, name: str, caller: str) -> tuple[list[Any], npt.NDArray[np
     rows = [() if _is_null(row) else row for row in rows]
     kinds = set(map(type, rows))
     if all(map(is_sequence_type, kinds)):
-        return [list(itertools.chain.from_iterable(rows))], _lengths(rows)
+        lengths = checked_lengths(lengths_of(rows))
+        return [list(itertools.chain.from_iterable(rows))], lengths
     rows = list(map(adopt, rows))
     for index, row in enumerate(rows):
         if not _is_row(row):
             raise _not_nested(need, f"row {index} is {reprlib.repr(row)}")
+    if kinds != {np.ndarray} and is_symbolic(*(sizes := list(map(size_of, rows)))):
+        return rows, jnp.array(sizes, np.int32)
+    lengths = checked_lengths(lengths_of(rows))
     pieces = [row for row in rows if len(row)] or [[]]
     if are_plain_arrays(pieces):
         pieces = [np.concatenate(pieces)]
-    return pieces, _lengths(rows)
+    return pieces, lengths
 
 
 def _unnest_arrow(rows: Any, need: str) -> tuple[list[Any], npt.NDArray[np.int64]]:
-    arrow = sys.modules["pyarrow"]
-    if arrow.types.is_null(rows.type):
-        return [[]], np.zeros(len(rows), np.int64)
-    chunks = rows.chunks if isinstance(rows, arrow.ChunkedArray) else [rows]
-    chunks = chunks or [arrow.nulls(0, rows.type)]
-    if arrow.types.is_map(rows.type) or not hasattr(chunks[0], "value_lengths"):
+    chunks = _arrow.chunks_of(rows)
+    lengths = checked_lengths(np.concatenate(list(map(_arrow.lengths_of, chunks))))
+    chunks = [_arrow.decoded(chunk) if _arrow.is_coded(chunk) else chunk for chunk in chunks]
+    if sys.modules["pyarrow"].types.is_null(chunks[0].type):
+        return [[]], lengths
+    if not _arrow.is_list(chunks[0]):
         raise _not_nested(need, f"it is an Arrow array of {rows.type}")
-    lengths = [chunk.value_lengths().fill_null(0).to_numpy() for chunk in chunks]
-    return [chunk.flatten() for chunk in chunks], np.concatenate(lengths).astype(np.int64)
-
-
-def _lengths(rows: list[Any]) -> npt.NDArray[np.int64]:
-    return np.fromiter(map(len, rows), np.int64, len(rows))
+    return list(map(_arrow.items_of, chunks)), lengths
 
 
 def _is_null(row: Any) -> bool:

@@ -9,9 +9,12 @@ import numpy as np
 from jzch._base import _checks
 from jzch._base._checks import is_concrete
 from jzch._base._format import MAX_BATCH
+from jzch._base._memory import on_host
+from jzch._base._symbols import is_symbolic
 from jzch._inputs import _host_ids
 from jzch._inputs._host_rows import unnest
-from jzch._inputs._ids import TRUNCATION, Array, Ids, check_ids, leaves_of, namespace
+from jzch._inputs._ids import TRUNCATION, Array, Ids, arrays_for, check_ids, leaves_of, namespace
+from jzch._inputs._limit import check_count, size_of
 from jzch.ffi import _id_arrays
 
 
@@ -24,14 +27,17 @@ def ids(
       complement, so -1 and 2**64 - 1 are the same id.
     - `str` (as UTF-8) and `bytes` are hashed with 64-bit XXH3, so `"12"` and `12` differ. A
       `memoryview` of bytes, a NumPy void and a `UUID` are the same ids as their bytes.
+    - The zero bytes that end an item of a NumPy `S` array are padding if the array holds UTF-8
+      text. Otherwise they are refused: view binary ids of 16 bytes as `V16`.
     - A whole `Decimal`, or a whole float below 2**53 (2**24 in float32), is that integer.
     - None, NaN, `pandas.NA`, a null, a masked entry and the empty string are *missing*: such an
       id reads zeros, gets no gradient and does not count in a mean.
 
     Args:
         values: A scalar, nested lists, or a NumPy, pandas, Polars, Arrow or JAX array, of any
-            shape; with pyarrow installed, whatever offers the Arrow C stream. An `Ids` is
-            returned as it is, and a list of them is stacked, also inside `jit`.
+            shape; with pyarrow installed, whatever offers the Arrow C stream. An Arrow column may
+            have any encoding, and an extension type is read as its storage. An `Ids` is returned
+            as it is, and a list of them is stacked, also inside `jit`.
         narrow: Accept JAX integers of 32 bits or fewer. They are refused by default, because
             with x64 off they may be what is left of wider ids. Signed values are sign-extended,
             so they give the same ids as they do on the host.
@@ -45,7 +51,7 @@ def ids(
     Raises:
         TypeError: For bools and other types that are not ids, and for narrow JAX integers.
         ValueError: For integers beyond 64 bits, floats that are fractional or may have been
-            rounded, and rows of different lengths without `pad_to`.
+            rounded, rows of different lengths without `pad_to`, and more than 2**31 - 2 ids.
 
     Examples:
         >>> jzch.ids([[7, 2**40], [-1, None]])
@@ -68,6 +74,8 @@ def ids(
     items, shape, kinds = _host_ids.flatten(values)
     if all(map(_host_ids.is_scalar_type, kinds)):
         return _split(_host_ids.from_scalars(items, kinds).reshape(shape))
+    if not _host_ids.is_scalar_type(type(items[0])):
+        check_count(len(items) * size_of(items[0]))
     if _host_ids.are_plain_arrays(items) and len({item.shape for item in items}) == 1:
         return _split(_host_ids.convert(np.stack(items)).reshape(shape + items[0].shape))
     parts = [check_ids(ids(item, narrow=narrow), "jzch.ids") for item in items]
@@ -97,13 +105,19 @@ def ragged(rows: Any, caller: str, narrow: bool = False) -> tuple[Ids, Array]:
     rows = _host_ids.adopt(rows)
     if is_matrix(rows):
         matrix = check_ids(ids(rows, narrow=narrow), caller)
-        return matrix.reshape(matrix.size), np.full(len(matrix), matrix.shape[1])
+        return matrix.reshape(matrix.size), row_lengths(matrix)
     pieces, lengths = unnest(rows, "values", caller)
     return join([flat_ids(piece, caller, narrow) for piece in pieces]), lengths
 
 
 def is_matrix(value: Any) -> bool:
     return len(getattr(value, "shape", ())) == 2
+
+
+def row_lengths(matrix: Any) -> Array:
+    check_count(matrix.shape[0])
+    lengths: Array = arrays_for(*matrix.shape).full(matrix.shape[0], matrix.shape[1], int)
+    return lengths
 
 
 def join(parts: list[Any]) -> Any:
@@ -120,14 +134,14 @@ def _sequences(rows: Any, length: int, side: str, narrow: bool) -> Ids:
             "entries. Slice them, or join missing ids to them with jzch.concatenate."
         )
     flat, lengths = ragged(rows, "jzch.ids with pad_to", narrow)
-    if len(lengths) * length > MAX_BATCH:
+    if not is_symbolic(lengths.size) and lengths.size * length > MAX_BATCH:
         raise ValueError(
-            f"{len(lengths):,} rows with pad_to={length:,} are more than {MAX_BATCH:,} ids."
+            f"{lengths.size:,} rows with pad_to={length:,} are more than {MAX_BATCH:,} ids."
         )
-    ends = np.cumsum(lengths)[:, None]
+    ends = lengths.cumsum()[:, None]
     starts = ends - lengths[:, None]
-    places = (ends - length if side == "left" else starts) + np.arange(length)
-    places[(places < starts) | (places >= ends)] = flat.size
+    places = (ends - length if side == "left" else starts) + np.arange(length)[None]
+    places = namespace(places).where((places < starts) | (places >= ends), flat.size, places)
     return jax.tree.map(lambda leaf: namespace(leaf).pad(leaf, (0, 1)), flat)[places]
 
 
@@ -138,7 +152,7 @@ def _split(host: _host_ids.HostIds) -> Ids:
 def _from_jax(values: jax.Array, narrow: bool) -> Ids:
     if not jnp.issubdtype(values.dtype, jnp.integer):
         if is_concrete(values):
-            return _split(_host_ids.convert(values))
+            return _split(_host_ids.convert(on_host(values)))
         raise TypeError(
             f"jzch.ids got a traced {values.dtype} array, which cannot be checked for rounded or "
             "fractional ids. Call jzch.ids(values) on the host and pass its result into jit."

@@ -1,5 +1,6 @@
 """NumPy's functions of arrays, for ids. Host arrays give host arrays, and JAX's give JAX's."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,9 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jzch._base import _loops, _mesh
+from jzch._base._format import MAX_BATCH
+from jzch._base._symbols import is_symbolic
 from jzch._inputs._bags import Bags, concatenate_bags
 from jzch._inputs._id_inputs import ids
 from jzch._inputs._ids import Array, Ids, check_ids, leaves_of, namespace
+from jzch._inputs._limit import check_count, size_of
 
 
 def isin(a: Any, b: Any) -> Array:
@@ -44,7 +48,9 @@ def where(mask: Any, a: Any, b: Any) -> Ids:
     """
     a, b = _as_ids(a, "jzch.where"), _as_ids(b, "jzch.where")
     xp = namespace(mask, a, b)
+    check_count(size_of(mask))
     mask = xp.asarray(mask)
+    check_count(math.prod(jnp.broadcast_shapes(mask.shape, a.shape, b.shape)))
     return jax.tree.map(lambda first, second: xp.where(mask, first, second), a, b)
 
 
@@ -66,6 +72,7 @@ def concatenate(parts: Sequence[Any], axis: int | None = 0) -> Any:
             raise ValueError(f"jzch.concatenate joins bags along axis 0, not {axis}.")
         return concatenate_bags(parts)
     parts = [_as_ids(part, "jzch.concatenate") for part in parts]
+    check_count(sum(part.size for part in parts))
     xp = namespace(parts)
     return jax.tree.map(lambda *leaves: xp.concatenate(leaves, axis=axis), *parts)
 
@@ -82,14 +89,15 @@ def _isin(a: Ids, b: Ids) -> jax.Array:
 
 
 def _search(a: Ids, b: Ids) -> jax.Array:
-    if not b.size:
-        return jnp.zeros(a.shape, bool)
-    low, high, present = map(jnp.ravel, leaves_of(b))
+    # One more id, a missing one, gives the search a place to end on, also if `b` is empty.
+    low, high, present = (jnp.pad(jnp.ravel(leaf), (0, 1)) for leaf in leaves_of(b))
     # Of the ids that read 0, a present one comes first.
     high, low, missing = jax.lax.sort((high, low, ~present), num_keys=3)
 
     def is_lower(at: jax.Array) -> jax.Array:
-        return (high[at] < a.high) | ((high[at] == a.high) & (low[at] < a.low))
+        lower = (high[at] < a.high) | ((high[at] == a.high) & (low[at] < a.low))
+        return lower & (at < b.size)
 
-    first = _loops.bisect(b.size - 1, is_lower, a.low)
+    # The number of steps must be known, so a symbolic size takes those of the largest.
+    first = _loops.bisect(MAX_BATCH if is_symbolic(b.size) else b.size, is_lower, a.low)
     return Ids(low[first], high[first], ~missing[first]) == a

@@ -12,6 +12,9 @@ import numpy.typing as npt
 
 from jzch._base._checks import is_concrete, leaf_fault
 from jzch._base._habits import Advising, not_an_array
+from jzch._base._memory import on_host
+from jzch._base._symbols import is_symbolic
+from jzch._inputs._limit import check_count, size_of
 
 Array: TypeAlias = jax.Array | npt.NDArray[Any]
 
@@ -32,7 +35,7 @@ class Ids(metaclass=Advising):
     It is a pytree of three arrays of one shape, so it can be passed to `jit`, `vmap` and `scan`.
     Indexing, iteration, `len` and `in` are as for an array, and `jzch.ids([a, b])` stacks several.
     `==` and `!=` compare two `Ids` elementwise, with broadcasting. A missing id equals nothing, as
-    NaN does.
+    NaN does. The arrays are read-only; `jzch.where` gives ids with some of them changed.
 
     Attributes:
         low: uint32, the lower 32 bits of each id; 0 where it is missing.
@@ -56,6 +59,14 @@ class Ids(metaclass=Advising):
         "mask padding, and .to_numpy() for the numbers"
     )
 
+    def __post_init__(self) -> None:
+        for name in ("low", "high", "present"):
+            object.__setattr__(self, name, read_only(getattr(self, name)))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
+
     @classmethod
     def from_words(cls, low: Any, high: Any, present: Any = None) -> "Ids":
         """Makes ids of their lower and upper 32 bits, on the host or inside `jit`.
@@ -65,6 +76,8 @@ class Ids(metaclass=Advising):
             present: Bools of that shape, False where the id is missing. By default none is.
         """
         mask = True if present is None else present
+        for given in (low, high, mask):
+            check_count(size_of(given))
         mask = mask if isinstance(mask, jax.Array) else np.asarray(mask)
         if mask.size != 0 and mask.dtype != np.bool_:
             raise TypeError(f"Ids.from_words needs `present` as bools, but got {mask.dtype}.")
@@ -144,9 +157,10 @@ class Ids(metaclass=Advising):
         if np.dtype(dtype) not in (np.uint64, np.int64):
             raise TypeError(f"Only uint64 and int64 hold every id, not {np.dtype(dtype)}.")
         check_ids(Ids(self.low, self.high, np.ones(np.shape(self.low), bool)), "to_numpy")
-        bits = np.array(self.high, np.uint64)
+        low, high = on_host((self.low, self.high))
+        bits = np.array(high, np.uint64)
         bits <<= np.uint64(32)
-        bits |= np.asarray(self.low, np.uint64)
+        bits |= np.asarray(low, np.uint64)
         return bits.view(dtype)
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -186,9 +200,22 @@ def check_ids(value: object, caller: str) -> Ids:
     raise TypeError(f"{caller} needs ids made by jzch.ids, but got {found}. {TRUNCATION}")
 
 
+def read_only(leaf: Any) -> Any:
+    """On the CPU, JAX reads a NumPy array in place, perhaps long after the call that took it."""
+    if isinstance(leaf, np.ndarray) and leaf.flags.writeable:
+        leaf = leaf.view()
+        leaf.setflags(write=False)
+    return leaf
+
+
 def namespace(*trees: Any) -> Any:
     """Returns jax.numpy if any leaf is a JAX array, and otherwise NumPy."""
     return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+
+
+def arrays_for(*sizes: Any) -> Any:
+    """Returns jax.numpy if any size is symbolic, and otherwise NumPy."""
+    return jnp if is_symbolic(*sizes) else np
 
 
 def _fault(value: Ids) -> str | None:

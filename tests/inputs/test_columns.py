@@ -96,3 +96,29 @@ def test_polars_needs_no_pyarrow():
     )
     shown = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert shown.startswith(f"Ids([{2**53 + 1}, None]")
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        [b"a", b"bcd", b"", "é\x1f\n".encode()],
+        [b"a", "aéé".encode()[:4]],
+        [bytes(range(200, 216)), bytes(15) + b"\1"],
+    ],
+    ids=["text", "text cut in a character", "binary of full width"],
+)
+def test_an_s_array_gives_the_ids_of_its_bytes(keys):
+    assert_same_bits(jzch.ids(np.array(keys)), jzch.ids(keys))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [[b"\xc8" * 15 + b"\0"], RAW[:1], [b"\xff" * 16, b"a" * 15 + b"\0"], [b"\xff" * 16, RAW[1]]],
+)
+def test_zeros_that_end_binary_ids_in_an_s_array_are_refused(keys):
+    array = np.array(keys, "S16")
+    for make in (jzch.ids, lambda array: jzch.bags([array, array])):
+        with pytest.raises(ValueError, match=r"view\('V16'\).*astype\(object\)"):
+            make(array)
+    assert_same_bits(jzch.ids(array.view("V16")), jzch.ids(keys))
+    assert_same_bits(jzch.ids(array.astype(object)), jzch.ids([k.rstrip(b"\0") for k in keys]))

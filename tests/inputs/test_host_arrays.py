@@ -1,5 +1,8 @@
 """The native code that makes ids and bags, against NumPy."""
 
+import copy
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -39,11 +42,32 @@ def test_each_entry_is_in_its_bag(rng):
         np.testing.assert_array_equal(bags._arrays.counts, lengths)
 
 
-@pytest.mark.parametrize("wrap", [np.asarray, jzch.ids], ids=["array", "ids"])
+def view_as_ids(low):
+    return jzch.Ids(low, np.zeros_like(low), np.ones_like(low, bool))
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, view_as_ids], ids=["array", "ids"])
 def test_a_caller_may_reuse_its_buffers(wrap):
-    given = (wrap(np.arange(6)), np.int32([2, 4]), np.ones(6, np.float32))
+    buffers = np.arange(6, dtype=np.uint32), np.int32([2, 4]), np.ones(6, np.float32)
+    given = (wrap(buffers[0]), *buffers[1:])
     made = [jzch.bags(*given), jzch.ids(given[0]) if wrap is np.asarray else None]
     expected = jax.tree.map(np.copy, made)
-    for array in jax.tree.leaves(given):
+    for array in buffers:
         array[:] = 0
     assert_same_bits(made, expected)
+
+
+def test_no_result_can_be_written_to():
+    """JAX reads the arrays in place, so a write would change a batch that is already queued."""
+    ids, bags = jzch.ids([[1, 2], [3, None]]), jzch.bags([[1, 2], [3]], weights=[[1, 2], [3]])
+    results = [
+        *(ids, ids[[1, 0]], ids[:, ::-1].reshape(4), ids[0, 0], jzch.ids([ids, ids])),
+        *(jzch.ids([[1], []], pad_to=2), jzch.Ids.from_words([1], 0), jzch.where(True, ids, None)),
+        *(bags, bags[1:], bags.split(2), bags.split(2)[0], jzch.bags(bags, pad_to=8)),
+        *(jzch.concatenate([each, each]) for each in (ids, bags)),
+        *(copy.deepcopy((ids, bags)), pickle.loads(pickle.dumps((ids, bags), 4))),
+        jax.tree.map(np.copy, (ids, bags)),
+    ]
+    for array in jax.tree.leaves(results):
+        with pytest.raises(ValueError, match="read-only"):
+            array[...] = 0

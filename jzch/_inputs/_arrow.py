@@ -1,0 +1,82 @@
+"""Undoes Arrow's encodings: dictionaries, run ends, extension types and views.
+
+pyarrow's `take`, `fill_null` and `to_numpy` each lack some of them, or round their integers.
+"""
+
+import sys
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from jzch._inputs._limit import check_count
+
+
+def chunks_of(column: Any) -> list[Any]:
+    """One or more arrays, in which storage takes the place of an extension type."""
+    arrow = sys.modules["pyarrow"]
+    chunks = [column]
+    if isinstance(column, arrow.ChunkedArray):
+        chunks = column.chunks or [arrow.nulls(0, column.type)]
+    while isinstance(chunks[0], arrow.ExtensionArray):
+        chunks = [chunk.storage for chunk in chunks]
+    return chunks
+
+
+def is_coded(array: Any) -> bool:
+    """Whether its items are places in another array."""
+    types = sys.modules["pyarrow"].types
+    return bool(types.is_dictionary(array.type) or types.is_run_end_encoded(array.type))
+
+
+def is_list(array: Any) -> bool:
+    return hasattr(array, "value_lengths") and not sys.modules["pyarrow"].types.is_map(array.type)
+
+
+def codes_of(array: Any) -> tuple[npt.NDArray[np.int64], Any]:
+    """Of a coded array: each item's place, or -1 for a null, and the decoded values."""
+    arrow = sys.modules["pyarrow"]
+    if arrow.types.is_dictionary(array.type):
+        return array.indices.cast(arrow.int64()).fill_null(-1).to_numpy(), decoded(array.dictionary)
+    ends = np.clip(array.run_ends.to_numpy().astype(np.int64) - array.offset, 0, len(array))
+    return np.repeat(np.arange(len(ends)), np.diff(ends, prepend=0)), decoded(array.values)
+
+
+def lengths_of(lists: Any) -> npt.NDArray[np.int64]:
+    """Of an array of lists, coded or not. A null list is empty."""
+    if is_coded(lists):
+        codes, values = codes_of(lists)
+        return np.append(lengths_of(values), 0)[codes]
+    if not is_list(lists):
+        return np.zeros(len(lists), np.int64)
+    return lists.value_lengths().fill_null(0).to_numpy().astype(np.int64)
+
+
+def items_of(lists: Any) -> Any:
+    """Those of the lists that are not null, in order."""
+    in_runs = sys.modules["pyarrow"].types.is_run_end_encoded(lists.type.value_type)
+    return (decoded(lists) if in_runs else lists).flatten()  # Arrow cannot join some runs.
+
+
+def decoded(array: Any) -> Any:
+    """The same items with no encoding, at any depth of lists."""
+    arrow = sys.modules["pyarrow"]
+    check_count(len(array))
+    (array,) = chunks_of(array)
+    kind = array.type
+    if is_coded(array):
+        codes, values = codes_of(array)
+        return values.take(arrow.array(codes, mask=codes < 0))
+    if arrow.types.is_string_view(kind):
+        return array.cast(arrow.large_string())
+    if arrow.types.is_binary_view(kind):
+        return array.cast(arrow.large_binary())
+    if arrow.types.is_fixed_size_list(kind) and (size := kind.list_size):
+        items = decoded(array.values.slice(array.offset * size, len(array) * size))
+        return arrow.FixedSizeListArray.from_arrays(items, size, mask=array.is_null())
+    if is_list(array) and not arrow.types.is_fixed_size_list(kind):
+        offsets = np.append(0, np.cumsum(lengths_of(array)))
+        check_count(offsets[-1])
+        items = decoded(array.flatten())
+        return arrow.LargeListArray.from_arrays(offsets, items, mask=array.is_null())
+    return array
