@@ -10,6 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 from jzch import _trees
 from jzch._base._contract import ARRAYS
 from jzch._grad import _jaxprs, _probes
+from jzch._inputs._padding import tracing_to_run
 from jzch._ops._sparse_grad import merge_tokens, sparse_grad, summed_over_replicas
 from jzch._storage._spec import Spec
 
@@ -48,7 +49,8 @@ def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callab
         def forward(params: Any) -> tuple[Any, Any]:
             return loss_and_aux(loss_fn(params, *args, **kwargs), has_aux)
 
-        traced = Traced(forward, params, "jzch.value_and_grad")
+        with tracing_to_run(params):
+            traced = Traced(forward, params, "jzch.value_and_grad")
         used: set[int] = set()
 
         def probed(dense: dict[int, Any], probes: list[Any]) -> tuple[Any, Any]:

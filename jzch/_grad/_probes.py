@@ -16,8 +16,10 @@ from jzch._base._contract import ARRAYS, Batch, Part, Untouched
 from jzch._grad import _jaxprs
 from jzch._grad._jaxprs import Effect
 from jzch._grad._replay import Saved, replay
+from jzch._inputs._padding import can_pad
 from jzch._ops import _read
 from jzch._ops._choose import choose_p
+from jzch._ops._lookup import read_padded
 from jzch._sharding._sharded import SCALARS
 from jzch._storage._spec import Spec
 
@@ -111,11 +113,15 @@ def _lookup(eqn: Any, tags: Tags) -> Program:
     table = None if eqn.params["mode"] in SCALARS else tags[ARRAYS.index("weights")]
 
     def run(inputs: Sequence[Any], probes: Sequence[Any]) -> tuple[list[Any], list[Record]]:
-        _, batches = _read.unpack(inputs, eqn.params["spec"], eqn.params["tree"])
+        readable, batches = _read.unpack(inputs, eqn.params["spec"], eqn.params["tree"])
         if isinstance(probes[0], Saved):
             outputs, hints, token = replay(probes, batches)
         else:
-            outputs, hints, token = _read.Read.of(_jaxprs.bind(eqn, inputs))
+            if can_pad(batches, readable, numbers=sum(out.aval.size for out in probed)):
+                found = read_padded(readable, batches, eqn.params["shapes"], eqn.params["mode"])
+            else:
+                found = _read.Read.of(_jaxprs.bind(eqn, inputs))
+            outputs, hints, token = found
             pairs = zip(_jaxprs.saved(outputs), probes, strict=True)
             outputs = [out if probe is None else out + probe for out, probe in pairs]
         records = [

@@ -1,12 +1,15 @@
 """Pads batches to a few lengths, since outside `jit` each new length compiles a program.
 
-So would a padding or a slice made by JAX, so NumPy makes those of arrays in host memory.
+So would a padding or a slice made by JAX, so NumPy makes them. No result shows the padding,
+not even the shapes of a gradient.
 """
 
+import collections
+import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,11 +17,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from jzch._base._checks import is_concrete
+from jzch._base._contract import Batch, Part
+from jzch._base._memory import on_host
+from jzch._inputs import _batch
+from jzch._inputs._bag_arrays import EMPTY_TALLY, BagArrays, ramp
+from jzch._inputs._bags import Bags, assemble
 from jzch._inputs._ids import Ids
 
 _SHORTEST = 256
-_LONGEST = 1 << 20  # Past this, the work outweighs the compiling, and memory matters.
-_USUAL = 32  # Padding takes time too, so a shape that has come this often gets its own program.
+# Past this many ids, or numbers in their vectors, the work outweighs the compiling.
+_LONGEST, _LARGEST = 1 << 20, 1 << 26
+# Padding takes time too, so a shape that this many of the recent calls had gets its own program.
+_USUAL = 32
+_recent: collections.deque[int] = collections.deque(maxlen=8 * _USUAL)
+_runs_eagerly = jax.make_user_context(default_value=False)
 
 
 def round_up(count: int, least: int = _SHORTEST) -> int:
@@ -27,7 +39,10 @@ def round_up(count: int, least: int = _SHORTEST) -> int:
 
 
 def padded(array: Any, length: int, fill: int = 0) -> Any:
-    """A NumPy array, lengthened along its first axis."""
+    """A NumPy array or a traced one, lengthened along its first axis."""
+    if isinstance(array, jax.core.Tracer):
+        widths = [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1)
+        return jnp.pad(array, widths, constant_values=fill)
     out = np.full((length, *array.shape[1:]), fill, array.dtype)
     out[: len(array)] = array
     return out
@@ -41,46 +56,85 @@ class Padding(NamedTuple):
 
     def add(self, tree: Any) -> Any:
         """Adds zeros, which among ids are missing ones."""
-
-        def pad(array: Any) -> Any:
-            flat = (math.prod(self.shape), *array.shape[len(self.shape) :])
-            if _in_host_memory(array):
-                return _placed_like(array, padded(np.asarray(array).reshape(flat), self.length))
-            widths = [(0, self.length - flat[0])] + [(0, 0)] * (len(flat) - 1)
-            return jnp.pad(array.reshape(flat), widths)
-
-        return jax.tree.map(pad, tree)
+        return jax.tree.map(lambda array: placed_like(array, self._pad(on_host(array))), tree)
 
     def cut(self, result: jax.Array) -> jax.Array:
-        count, shape = math.prod(self.shape), self.shape + result.shape[1:]
-        if not _in_host_memory(result):
-            return result[:count].reshape(shape)
+        if self.shape == (self.length,):
+            return result
+        rows = on_host(result)[: math.prod(self.shape)].reshape(self.shape + result.shape[1:])
         # A copy, or the result would keep the padding alive.
-        return _placed_like(result, np.asarray(result)[:count].reshape(shape).copy())
+        return placed_like(result, rows.copy()) if is_concrete(rows) else rows
+
+    def _pad(self, array: Any) -> Any:
+        flat = array.reshape(math.prod(self.shape), *array.shape[len(self.shape) :])
+        return padded(flat, self.length)
 
 
-def padding_for(ids: Ids, *others: Any, pooled: bool = False) -> Padding | None:
-    """None if the call is traced, large or usual, or if its arrays have places on a mesh.
-
-    Ids that are `pooled` keep their last axis.
-    """
-    if not is_concrete(ids, others) or not 0 < ids.size <= _LONGEST:
+def padding_for(ids: Ids, *others: Any) -> Padding | None:
+    """For a call with a row for each id. None if it cannot be padded, or is usual."""
+    if not can_pad([ids], others) or is_usual([ids]):
         return None
-    if next(_calls_with(ids.shape)) >= _USUAL or not jax.sharding.get_abstract_mesh().empty:
-        return None
-    arrays = [each for each in jax.tree.leaves((ids, others)) if isinstance(each, jax.Array)]
-    if any(isinstance(each.sharding, jax.NamedSharding) for each in arrays):
-        return None
-    if is_tracing():
-        return None
-    shape, each = (ids.shape[:-1], ids.shape[-1]) if pooled else (ids.shape, 1)
-    padding = Padding(shape, round_up(math.prod(shape), _SHORTEST // round_up(each, 1)))
-    return None if shape == (padding.length,) else padding
+    return Padding(ids.shape, round_up(ids.size))
 
 
-@functools.lru_cache(maxsize=256)
-def _calls_with(shape: tuple[int, ...]) -> Iterator[int]:
-    return itertools.count()
+def padded_request(ids: Ids | Bags, combiner: str | None) -> tuple[Ids | Bags, Padding]:
+    """The ids of a lookup with missing ids and empty bags added, and the padding of its result."""
+    shape, host = _batch.result_shape(ids, combiner), on_host(ids)
+    if combiner is None or isinstance(ids, Bags):
+        padding = Padding(shape, round_up(math.prod(shape)))
+    else:
+        each = round_up(ids.shape[-1], 1)
+        padding = Padding(shape, round_up(math.prod(shape), max(_SHORTEST // each, 1)))
+        widths = [(0, 0)] * len(shape) + [(0, each - ids.shape[-1])]
+        host = jax.tree.map(lambda array: np.pad(array, widths), host)
+    if isinstance(host, Bags):
+        return placed_like(ids, _padded_bags(host._arrays, padding.length)), padding
+    return placed_like(ids, padding.add(host)), padding
+
+
+def padded_batch(batch: Batch, shape: tuple[int, ...]) -> tuple[Batch, Padding, Padding]:
+    """A flat batch for one with bags of this shape, and the paddings of its bags and entries."""
+    bags = Padding(shape, round_up(math.prod(shape)))
+    entries = Padding(batch.low.shape, round_up(batch.low.size))
+    flat = _joined_batches([on_host(batch._replace(scales=None))], [math.prod(shape)])
+    return placed_like(batch, flat)._replace(scales=entries.add(batch.scales)), bags, entries
+
+
+def padded_parts(parts: Sequence[Part], table: Any) -> Sequence[Part]:
+    """Outside `jit`, joins each run of a gradient's parts of one kind into one padded part."""
+    batches, numbers = [part.batch for part in parts], sum(part.values.size for part in parts)
+    if not can_pad(batches, parts, table, numbers=numbers):
+        return parts
+    return [_joined(list(run)) for _, run in itertools.groupby(parts, type)]
+
+
+def elementwise(function: Callable[[Any], Any], array: Any) -> Any:
+    """Applies a function of arrays. Outside `jit` NumPy does, which compiles nothing."""
+    if _is_eager(array) and array.size <= _LONGEST:
+        return placed_like(array, function(on_host(array)))
+    return function(array)
+
+
+def can_pad(requests: Sequence[Ids | Bags | Batch], *others: Any, numbers: int = 0) -> bool:
+    """Whether a call with so many `numbers` in its vectors is small, eager and off any mesh."""
+    is_eager = _is_small(requests) and _is_eager(others) and _is_off_mesh(requests)
+    return is_eager and numbers <= _LARGEST
+
+
+def is_usual(requests: Sequence[Ids | Bags]) -> bool:
+    """Counts a call, and tells whether many of the recent ones had its shapes."""
+    _recent.append(shapes := hash(tuple(leaf.shape for leaf in jax.tree.leaves(requests))))
+    return _recent.count(shapes) > _USUAL
+
+
+def tracing_to_run(params: Any) -> contextlib.AbstractContextManager[None]:
+    """For a trace that is run at once, one operation at a time if that is outside `jit`."""
+    return _runs_eagerly(_is_eager(params))
+
+
+def is_known_before_run(requests: Sequence[Ids | Bags], table: jax.Array) -> bool:
+    """Whether this is such a trace outside `jit`, and the host can prepare these ids for it."""
+    return bool(_runs_eagerly.value) and _is_small(requests) and _is_off_mesh(requests, table)
 
 
 def is_tracing() -> bool:
@@ -92,11 +146,73 @@ def _traced_inside_jit() -> bool:
     return True
 
 
-def _in_host_memory(array: Any) -> bool:
-    return not isinstance(array, jax.Array) or all(d.platform == "cpu" for d in array.devices())
+def _is_eager(operands: Any) -> bool:
+    return is_concrete(operands) and not is_tracing() and _is_off_mesh(operands)
 
 
-def _placed_like(old: Any, new: Any) -> Any:
-    if not isinstance(old, jax.Array):
+def _is_off_mesh(*trees: Any) -> bool:
+    """On a mesh, padding would move ids between devices, and so change the order of sums."""
+    arrays = [leaf for leaf in jax.tree.leaves(trees) if isinstance(leaf, jax.Array)]
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(a).sharding.mesh for a in arrays)]
+    return all(mesh.empty for mesh in meshes)
+
+
+def _is_small(requests: Sequence[Ids | Bags | Batch]) -> bool:
+    """And concrete, but for the weights of bags, which are the only floats."""
+    words = [leaf for leaf in jax.tree.leaves(requests) if leaf.dtype != np.float32]
+    sizes = ((each.values if isinstance(each, Bags) else each).low.size for each in requests)
+    return is_concrete(words) and sum(sizes) <= _LONGEST
+
+
+def _padded_bags(arrays: BagArrays, bags: int) -> Bags:
+    size = round_up(arrays.values.size)
+    values, weights = jax.tree.map(lambda a: padded(a, size), (arrays.values, arrays.weights))
+    drift = padded(arrays.owners, size, bags) - ramp(np, size, bags)
+    tallies = padded(arrays.tallies, bags, EMPTY_TALLY)
+    return assemble(None, (values, padded(arrays.lengths, bags), weights, drift, tallies))
+
+
+def _joined(parts: Sequence[Part]) -> Part:
+    """As `_batch.join`, on the host and with padding."""
+    values, batches, hints = zip(*on_host(parts), strict=True)
+    rows = [each.reshape(math.prod(each.shape[:-1]), each.shape[-1]) for each in values]
+    counts = list(map(len, rows))
+    joined = type(parts[0])(
+        padded(np.concatenate(rows), round_up(sum(counts))),
+        _joined_batches(batches, counts),
+        _joined_entries(batches, hints, -1),
+    )
+    return placed_like(parts, joined)
+
+
+def _joined_batches(batches: Sequence[Batch], counts: Sequence[int]) -> Batch:
+    """Of batches on the host, which have `counts` bags."""
+    low, high, members, owners, scales = zip(*map(_batch.flatten, batches, counts), strict=True)
+    sizes, firsts = [len(each) for each in low], itertools.accumulate(counts, initial=0)
+    if sizes != list(counts) or any(own is not None for own in owners):
+        owners = tuple(
+            first + (np.arange(n, dtype=np.int32) // (n // max(k, 1) or 1) if own is None else own)
+            for own, n, k, first in zip(owners, sizes, counts, firsts, strict=False)
+        )
+    join = functools.partial(_joined_entries, batches)
+    past_the_bags = round_up(sum(counts))
+    return Batch(
+        join(low, 0), join(high, 0), join(members, -1), join(owners, past_the_bags), join(scales, 1)
+    )
+
+
+def _joined_entries(batches: Sequence[Batch], arrays: Sequence[Any], fill: int) -> Any:
+    """Joins and pads an array of each batch. Those that are None are filled in, unless all are."""
+    if (known := next((array for array in arrays if array is not None), None)) is None:
+        return None
+    pairs = zip(arrays, batches, strict=True)
+    flat = [np.full(b.low.size, fill, known.dtype) if a is None else a.ravel() for a, b in pairs]
+    return padded(np.concatenate(flat), round_up(sum(map(len, flat))), fill)
+
+
+def placed_like(old: Any, new: Any) -> Any:
+    """Puts the arrays of `new` on a device if any of `old` is on one, committed as that is."""
+    arrays = [a for a in jax.tree.leaves(old) if isinstance(a, jax.Array) and is_concrete(a)]
+    if not arrays:
         return new
-    return jax.device_put(new, old.sharding if old.committed else None)
+    return jax.device_put(new, next((array.sharding for array in arrays if array.committed), None))

@@ -2,21 +2,22 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jzch._base import _checks, _mesh
-from jzch._base._contract import Part, Untouched
+from jzch._base import _checks, _memory, _mesh
+from jzch._base._contract import Batch, Part, Untouched
 from jzch._base._symbols import is_symbolic
-from jzch._inputs import _batch, _ids
+from jzch._inputs import _batch, _ids, _padding
 from jzch._inputs._bags import Bags
 from jzch._inputs._batch import COMBINERS
 from jzch._inputs._ids import Ids
-from jzch._inputs._padding import padding_for
 from jzch._ops import _read
 from jzch._ops._sparse_grad import SparseGrad, merge_tokens, sparse_grad
 from jzch._storage._readable import Readable, check_readable
@@ -73,22 +74,32 @@ def lookup(
     if isinstance(unseen, str) and unseen in COMBINERS:
         raise ValueError(f"Name the combiner, as in lookup(table, bags, combiner={unseen!r}).")
     member = table._spec.member("jzch.lookup")
-
-    def read(ids: Ids | Bags) -> jax.Array:
-        return lookup_all(table, [Query(ids, combiner, member)], unseen, dtype, touch)[0]
-
-    return read(ids) if isinstance(ids, Bags) else _padded(read, table, ids, combiner is not None)
+    return lookup_all(table, [Query(ids, combiner, member)], unseen, dtype, touch)[0]
 
 
 def lookup_all(
     table: Readable, queries: Sequence[Query], unseen: str, dtype: DTypeLike | None, touch: bool
 ) -> list[jax.Array]:
-    """Answers several queries of one stack with one read."""
+    """Answers several queries of one stack with one read, unless they are padded."""
     _checks.choice("unseen", unseen, ("init", "zeros"))
     dtype = table.dtype if dtype is None else jnp.dtype(dtype)
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"dtype must be a floating type, but is {dtype}.")
-    return pool(table, queries, unseen, dtype, "touch" if _checks.flag("touch", touch) else "train")
+    options: Any = (unseen, dtype, "touch" if _checks.flag("touch", touch) else "train")
+    requests = [query.ids for query in queries]
+    vectors = sum(math.prod(_batch.result_shape(query.ids, query.combiner)) for query in queries)
+    numbers = vectors * table.features
+    if _padding.can_pad(requests, table.index, numbers=numbers) and not _padding.is_usual(requests):
+        return [_pool_padded(table, query, *options) for query in queries]
+    if _padding.is_known_before_run(requests, table.index):
+        asked = [_batch.request(_memory.on_host(q.ids), q.combiner, q.member, np) for q in queries]
+        return _answer(table, asked, *options)
+    read = functools.partial(pool, table, queries, *options)
+    if not _checks.is_concrete(table, queries) or _mesh.shards_of(table._spec.axes, table.index):
+        return read()
+    what = f"A lookup of {vectors:,} vectors of width {table.features:,}"
+    sharding = getattr(table.index, "sharding", None)
+    return _memory.within_memory(read, 4 * numbers, sharding, what, "Use smaller batches.")
 
 
 def locate(table: Readable, ids: Ids) -> jax.Array:
@@ -119,7 +130,8 @@ def locate(table: Readable, ids: Ids) -> jax.Array:
 
 def read_scalars(table: Readable, ids: Ids, mode: _read.Mode, caller: str) -> jax.Array:
     read = functools.partial(_scalars, table, mode, table._spec.member(caller))
-    return _padded(read, table, _ids.check_ids(ids, caller))
+    padding = _padding.padding_for(_ids.check_ids(ids, caller), table.index)
+    return padding.cut(read(padding.add(ids))) if padding else read(ids)
 
 
 def lookup_grad(
@@ -150,13 +162,20 @@ def lookup_grad(
     """
     table = check_table(table, "jzch.lookup_grad")
     ids = _batch.check_request(ids, combiner, "jzch.lookup_grad")
-    batch, shape, factors = _batch.request(ids, combiner, table._spec.member("jzch.lookup_grad"))
-    values = jnp.asarray(cotangent, jnp.float32)
+    member, shape = table._spec.member("jzch.lookup_grad"), _batch.result_shape(ids, combiner)
+    is_array = isinstance(cotangent, jax.Array | np.ndarray)
+    values: Any = cotangent if is_array else jnp.asarray(cotangent, jnp.float32)
     if values.shape != (*shape, table.features):
         raise ValueError(
             f"The cotangent must have the lookup's shape, {(*shape, table.features)}, but has "
             f"{values.shape}. Give lookup_grad the same ids and combiner as the lookup."
         )
+    kind = Part if _checks.flag("touch", touch) else Untouched
+    if _padding.can_pad([ids], table, ids, values, numbers=values.size):
+        part = _part_on_host(kind, ids, combiner, member, values)
+        return sparse_grad([part], merge_tokens([]), table._spec, table.features)
+    batch, shape, factors = _batch.request(ids, combiner, member)
+    values = jnp.asarray(values, jnp.float32)
     # XLA merges this read with the caller's own, so the update is ordered after that one even if
     # the cotangent does not depend on it.
     if _checks.is_concrete(table):
@@ -164,27 +183,72 @@ def lookup_grad(
     else:
         found = _read.read(table, [batch], [shape], "init")
         hints, tokens = found.hints[0], [found.token]
-    kind = Part if _checks.flag("touch", touch) else Untouched
     part = kind(values if factors is None else values * factors, batch, hints)
     return sparse_grad([part], merge_tokens(tokens), table._spec, table.features)
 
 
-def _padded(
-    read: Callable[[Ids], jax.Array], table: Readable, ids: Ids, pooled: bool = False
+def read_padded(
+    table: Readable, batches: Sequence[Batch], shapes: Sequence[_read.Shape], mode: _read.Mode
+) -> _read.Read:
+    """As `_read.read`, for batches that can be padded. Each is read apart."""
+    outputs, hints, token = [], [], jnp.zeros(2, jnp.uint32)
+    for batch, shape in zip(batches, shapes, strict=True):
+        flat, bags, entries = _padding.padded_batch(batch, shape)
+        found = _read.read(table, [flat], [(bags.length,)], mode)
+        outputs.append(bags.cut(found.outputs[0]))
+        hints.append(entries.cut(found.hints[0]))
+        token |= found.token
+    return _read.Read(outputs, hints, token)
+
+
+def _part_on_host(
+    kind: type[Part], ids: Ids | Bags, combiner: str | None, member: int, cotangent: Any
+) -> Part:
+    """NumPy compiles nothing for a new size."""
+    batch, _, factors = _batch.request(_memory.on_host(ids), combiner, member, np)
+    with np.errstate(all="ignore"):
+        values = np.asarray(_memory.on_host(cotangent), np.float32)
+        values = values.copy() if factors is None else values * np.asarray(factors)
+    part = kind(values, batch, np.full_like(batch.members, -1))  # type: ignore[arg-type]
+    placed: Part = jax.device_put(_padding.placed_like((ids, cotangent), part))
+    return placed
+
+
+def _pool_padded(table: Readable, query: Query, *options: Any) -> jax.Array:
+    """Features are read apart, or each mix of their lengths would compile a program."""
+    ids, padding = _padding.padded_request(query.ids, query.combiner)
+    member = jax.device_put(np.int32(query.member))  # Traced, so a stack's tables share programs.
+    return padding.cut(_pool_one(table, ids, member, query.combiner, *options))
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6), inline=True)
+def _pool_one(
+    table: Readable, ids: Ids | Bags, member: jax.Array, combiner: str | None, *options: Any
 ) -> jax.Array:
-    padding = padding_for(ids, table.index, pooled=pooled)
-    return padding.cut(read(padding.add(ids))) if padding else read(ids)
+    _memory.make_room_for_a_program()
+    return _answer(table, [_batch.request(ids, combiner, member)], *options)[0]
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=True)
 def pool(
     table: Readable, queries: Sequence[Query], mode: _read.Mode, dtype: Any, use: _read.Use
 ) -> list[jax.Array]:
+    _memory.make_room_for_a_program()
     asked = zip(*((query.ids, query.combiner, query.member) for query in queries), strict=True)
     if len(queries) == 1 or _mesh.shards_of(table._spec.axes, table.index, queries):
         requests = list(map(_batch.request, *asked))
     else:
         requests = _batch.requests(*asked)
+    return _answer(table, requests, mode, dtype, use)
+
+
+def _answer(
+    table: Readable,
+    requests: Sequence[_batch.Request],
+    mode: _read.Mode,
+    dtype: Any,
+    use: _read.Use,
+) -> list[jax.Array]:
     batches, shapes, factors = zip(*requests, strict=True)
     pairs = zip(_read.read(table, batches, shapes, mode, use).outputs, factors, strict=True)
     return [(sums if factor is None else sums * factor).astype(dtype) for sums, factor in pairs]

@@ -14,6 +14,7 @@ from jax.extend.random import define_prng_impl
 from jzch._base import _mesh
 from jzch._base._contract import Part
 from jzch._base._habits import Advising, not_an_array
+from jzch._inputs._padding import elementwise
 from jzch._storage._spec import Spec
 
 
@@ -159,9 +160,9 @@ def _recoded(part: Part, scales: Any) -> Part:
     """Packs or unpacks. Packed, a zero is a missing id, and the weights of bags are bare bits."""
     if (part.batch.low.dtype, part.batch.members.dtype) != (jnp.uint32, jnp.int32):
         raise TypeError(f"This gradient's ids were changed by a map over its leaves. {_ADVICE}.")
-    batch = part.batch._replace(members=~part.batch.members)
+    batch = part.batch._replace(members=elementwise(operator.invert, part.batch.members))
     if batch.scales is not None:
-        batch = batch._replace(scales=jax.lax.bitcast_convert_type(batch.scales, scales))
+        batch = batch._replace(scales=elementwise(lambda bits: bits.view(scales), batch.scales))
     return part._replace(values=part.values.astype(jnp.float32), batch=batch)
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jzch import _backend
-from jzch._base import _clock, _mesh
+from jzch._base import _clock, _memory, _mesh
 from jzch._base._contract import (
     NO_STATE,
     Action,
@@ -20,12 +20,11 @@ from jzch._base._contract import (
     Untouched,
 )
 from jzch._base._format import Edit, Entrance, Phase
-from jzch._inputs import _batch
+from jzch._inputs import _batch, _padding
 from jzch._sharding import _sharded
 from jzch._storage._table import Table, arrays_of, with_arrays
 
 
-@functools.partial(jax.jit, static_argnames="action", inline=True)
 def write(
     table: Table,
     action: Action,
@@ -41,6 +40,22 @@ def write(
         after: The token of the reads that must come first.
         live: False changes nothing. A `where` over the result would copy the table.
     """
+    if not isinstance(action, Edit):
+        parts = _padding.padded_parts(parts, table.weights)
+    return _write(table, action, parts, state, control, after, live)
+
+
+@functools.partial(jax.jit, static_argnames="action", inline=True)
+def _write(
+    table: Table,
+    action: Action,
+    parts: Sequence[Part],
+    state: TableState,
+    control: Control | None,
+    after: jax.Array | None,
+    live: jax.Array | None,
+) -> tuple[Table, TableState]:
+    _memory.make_room_for_a_program()
     if table._spec.read_only:
         raise TypeError("This table is a read-only copy from tier.read. Train with tier.fetch.")
     width = table.features if action != Edit.REMOVE else 0

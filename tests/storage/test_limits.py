@@ -7,7 +7,9 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import psutil
+import pyarrow as pa
 import pytest
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
@@ -15,6 +17,7 @@ from jax.sharding import PartitionSpec as P
 from support import children
 
 import jzch
+from jzch import _backend
 from jzch._base import _memory
 
 MOST_IDS = 2**31 - 2
@@ -145,6 +148,102 @@ def test_a_table_beyond_the_machine_s_memory_is_refused():
     assert all("GB are free" in message and "DiskStore" in message for message in messages)
     assert f"capacity {2 * MEMORY // 4096:,} and width 1,024" in messages[0]
     assert "1,048,576 segments" in messages[1]
+
+
+def accepted_past_the_limit(_):
+    # Should a refusal be missing, an allocation fails here and the machine is spared.
+    resource.setrlimit(resource.RLIMIT_DATA, (2 * 2**30, 2 * 2**30))
+    huge, half = (np.broadcast_to(np.int32(1), n) for n in (MOST_IDS + 1, 2**30))
+    runs = pa.RunEndEncodedArray.from_arrays([2**32], [1])
+    views = pa.ListViewArray.from_arrays([0] * 2**16, [2**16] * 2**16, np.arange(2**16))
+    lists = pa.RunEndEncodedArray.from_arrays([2**16], pa.array([np.arange(2**16)]))
+    column = jzch.ids(np.ones((2**16, 1), int))
+    flat = [range(2**40), range(2**70), huge, np.ma.array(huge), pd.RangeIndex(2**40), runs]
+    rows = [[range(2**33)], [range(2**70)], [range(2**16)] * 2**16, [half] * 2, huge[None]]
+    calls = [
+        *((jzch.ids, each) for each in (*flat, *rows, pa.table([runs], ["id"]), [column] * 2**16)),
+        *((jzch.bags, each) for each in (*flat, *rows, views, lists, np.empty((2**40, 0)))),
+        *((jzch.bags, [1], each) for each in flat),
+        *((jzch.bags, [1], [1], each) for each in flat),
+        *((jzch.bags, [[1]], None, each) for each in rows),
+        (lambda: jzch.ids([range(2**33)], pad_to=2),),
+        (jzch.bags([[1]]).__getitem__, huge),
+        (jzch.Ids.from_words, huge, 0),
+        (jzch.isin, [1], range(2**40)),
+        (jzch.where, True, column, column[:, 0]),
+        (jzch.concatenate, [column] * 2**15),
+    ]
+    accepted = []
+    for index, (function, *arguments) in enumerate(calls):
+        try:
+            outcome = type(function(*arguments)).__name__
+        except (MemoryError, ValueError) as error:
+            outcome = repr(error)
+        if "at most 2**31 - 2 values" not in outcome:
+            accepted.append((index, outcome))
+    return accepted
+
+
+@linux_only
+@pytest.mark.heavy
+def test_input_past_the_limit_is_refused_by_its_length():
+    with children.start(accepted_past_the_limit, devices=1) as (_, pipe):
+        assert children.receive(pipe) == []
+
+
+def calls_beyond_memory(_):
+    table, ids = jzch.Table.create(1, 65_536), jzch.ids(np.arange(10**6))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 2**30,) * 2)
+    for large in (ids, ids[: 2**13], jzch.bags(ids[:, None])):
+        with pytest.raises((MemoryError, jax.errors.JaxRuntimeError), match="memory"):
+            np.asarray(jzch.lookup(table, large))
+
+    # Its own result is small, and it fails only after the call that takes it has begun.
+    @jax.jit
+    def fails(x):
+        return jnp.sort(jnp.broadcast_to(x, (2**14, 65_536)) * jnp.arange(2**14)[:, None], 0)[:1]
+
+    for call in (jzch.insert, jzch.lookup_grad):
+        with pytest.raises(jax.errors.JaxRuntimeError, match="memory"):
+            call(table, ids[:1], fails(jnp.ones(65_536)))
+
+
+@linux_only
+@pytest.mark.heavy
+def test_an_eager_call_that_does_not_fit_raises():
+    with children.start(calls_beyond_memory, devices=1) as (_, pipe):
+        children.receive(pipe)
+
+
+def test_a_lookup_beyond_the_free_memory_is_refused(monkeypatch):
+    with jax.default_device(jax.devices("cpu")[0]):
+        table = jzch.Table.create(8, 1024)
+        monkeypatch.setattr(_memory, "_free_memory", lambda: 2**26)
+        with pytest.raises(MemoryError, match=r"131,072 vectors of width 1,024.*smaller batches"):
+            jzch.lookup(table, jzch.ids(np.arange(2**17)))
+
+
+@linux_only
+@pytest.mark.heavy
+def test_compiled_programs_stay_within_the_limit_on_mappings(tmp_path):
+    with children.start(mappings_of_many_programs, tmp_path / "limit", devices=1) as (_, pipe):
+        limit, counts = children.receive(pipe)
+    assert max(counts) < limit < counts[0] + (counts[1] - counts[0]) * len(counts)
+
+
+def mappings_of_many_programs(_, path):
+    def count_after_a_write(length):
+        jax.jit(jzch.remove)(table, jzch.ids(np.arange(length)))
+        return _memory._count_mappings()
+
+    table = jzch.Table.create(64, 2)
+    with _backend.use("jax"):
+        counts = [count_after_a_write(length) for length in (10, 11)]
+        limit = counts[1] + 5 * (counts[1] - counts[0])
+        path.write_text(f"{limit}\n")
+        _memory._MAPPING_LIMIT = path
+        return limit, counts + [count_after_a_write(length) for length in range(12, 19)]
 
 
 def test_a_table_beyond_memory_can_still_be_planned():
