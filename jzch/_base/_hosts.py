@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jzch._base._memory import on_host
+
 
 def is_local(tree: Any) -> bool:
     """Whether this process has all of every array."""
@@ -17,14 +19,13 @@ def is_local(tree: Any) -> bool:
 def to_host(array: Any) -> np.ndarray[Any, Any]:
     """The whole array. If other processes hold part of it, they must all make this call."""
     if is_local(array):
-        return np.asarray(jax.device_get(array))
+        return np.asarray(on_host(array))
     return multihost_utils.process_allgather(array, tiled=True)
 
 
 def first_shard(array: Any) -> np.ndarray[Any, Any]:
     """A copy of what this process's first device has. A view would prevent donation."""
-    shard = array.addressable_data(0) if isinstance(array, jax.Array) else array
-    return np.array(jax.device_get(shard))
+    return np.array(on_host(array.addressable_data(0) if isinstance(array, jax.Array) else array))
 
 
 def from_all(value: Any) -> np.ndarray[Any, Any]:

@@ -20,6 +20,7 @@ from jzch._inputs._batch import COMBINERS
 from jzch._inputs._ids import Ids
 from jzch._ops import _read
 from jzch._ops._sparse_grad import SparseGrad, merge_tokens, sparse_grad
+from jzch._storage._heads import check_for_fault
 from jzch._storage._readable import Readable, check_readable
 from jzch._storage._table import Table, check_table
 
@@ -105,7 +106,7 @@ def lookup_all(
 def locate(table: Readable, ids: Ids) -> jax.Array:
     """Returns the row of each id, in [0, table.rows), or -1 where it has none.
 
-    An id keeps its row until it is evicted or removed.
+    An id keeps its row until it is evicted or removed. Under `jit`, a table with a fault gives -2.
 
     Args:
         table: The table, live or frozen.
@@ -125,6 +126,8 @@ def locate(table: Readable, ids: Ids) -> jax.Array:
     rows = table.rows if isinstance(table, Table) else table.capacity
     if not is_symbolic(rows) and rows >= 2**31:
         raise ValueError(f"jzch.locate gives int32 rows, but this table has {rows:,}.")
+    if isinstance(table, Table):
+        check_for_fault(table)
     return read_scalars(table, ids, "rows", "jzch.locate")
 
 

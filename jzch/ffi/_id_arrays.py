@@ -8,16 +8,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from jzch.ffi._library import find, load_host
+from jzch.ffi._library import load_host
 
 _ALIGNMENT = 64  # On the CPU, JAX takes an array that starts on such a boundary without a copy.
 
 
 @functools.cache
 def _library() -> CDLL | None:
-    if find("host") is None:
+    try:
+        library = load_host()
+    except ImportError:  # NumPy then does the work.
         return None
-    library = load_host()
     library.jzch_split_ids.argtypes = (c_void_p, c_int64, c_void_p, c_void_p)
     library.jzch_drift.argtypes = (c_void_p, c_int64, c_int64, c_int64, c_int64, c_void_p)
     library.jzch_bag_sums.argtypes = (c_void_p, c_void_p, c_int64, c_void_p)

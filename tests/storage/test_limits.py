@@ -208,6 +208,10 @@ def calls_beyond_memory(_):
         with pytest.raises(jax.errors.JaxRuntimeError, match="memory"):
             call(table, ids[:1], fails(jnp.ones(65_536)))
 
+    table = jzch.Table.create(2**17, 1024)  # It fits once, and an eager edit copies it.
+    with pytest.raises(jax.errors.JaxRuntimeError, match="memory"):
+        jzch.remove(table, ids[:1])
+
 
 @linux_only
 @pytest.mark.heavy
