@@ -21,7 +21,8 @@ from jzch._inputs._ids import Ids
 from jzch._ops import _lookup
 from jzch._ops._collection import Collection
 from jzch._ops._sparse_grad import is_sparse_grad
-from jzch._storage import _config, _table
+from jzch._storage import _config, _table, _ties
+from jzch._storage._cache_mark import is_mark
 from jzch._storage._config import Feature, TableConfig
 from jzch._storage._frozen import FrozenTable
 from jzch._storage._policies import Admission, Eviction, Init
@@ -79,6 +80,8 @@ class _Arrays(nnx.Module):
             self.put(check_readable(table, "Setting a module's table"))
             return
         table = _table.check_table(table, "Setting a module's table")
+        if is_mark(table.sketch):
+            _ties.check_not_behind(table, self.get(), "This table")
         self.keep(self.unshared(table, depth + 1))
 
     def unshared(self, table: Table, depth: int) -> Table:
@@ -180,7 +183,8 @@ class Embed(nnx.Module):
     def table(self) -> Table:
         """The table, for `jzch.stats`, `jzch.items` and the like. Assign to replace it.
 
-        Another module's table is copied, with a warning. To share a table, share its module.
+        Another module's table is copied, with a warning. To share a table, share its module. A
+        tiered table must come back before the next `fetch`.
         """
         return self.arrays.lend()
 

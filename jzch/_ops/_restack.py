@@ -9,7 +9,7 @@ from jzch._base import _checks, _format, _mesh
 from jzch._base._contract import TableArrays
 from jzch._base._format import Fault, Head, Layout, Slot
 from jzch._base._habits import standard_promotion
-from jzch._storage import _edits
+from jzch._storage import _edits, _ties
 from jzch._storage._spec import Spec
 from jzch._storage._table import Table, arrays_of, check_table
 
@@ -22,6 +22,7 @@ def restacked(stack: Table, table: Table, name: str) -> TableArrays:
     """The arrays of `stack` with the segments of `table`, which is its member of this name."""
     new = arrays_of(table)
     if len(table._spec.members) == 1:
+        _ties.check_not_behind(table, stack, f"The table for {name!r}")
         return new
     old = arrays_of(check_table(stack, "Setting a collection's table"))
     if (table.features, table.dtype) != (stack.features, stack.dtype):
@@ -33,8 +34,8 @@ def restacked(stack: Table, table: Table, name: str) -> TableArrays:
     if is_current or isinstance(old.weights, jax.ShapeDtypeStruct):
         return new
     if any(_checks.is_concrete(a) and isinstance(a, jax.Array) and a.is_deleted() for a in old):
-        if is_current is None:  # It is what the stack was donated for, and alone has the others.
-            return new
+        if is_current is None and _edits.may_come_from(table, stack):
+            return new  # It is what the stack was donated for, and alone has the others.
         raise ValueError(
             f"The stack of {name!r} was donated, and this table is older than that. First put back "
             "the table, or use the parameters, that the donating call returned."

@@ -12,12 +12,15 @@ from typing import Any
 from jzch._storage._table import Table, arrays_of, marked_like
 
 _SOURCES: "weakref.WeakKeyDictionary[Table, list[weakref.ref[Any]]]" = weakref.WeakKeyDictionary()
+# The `heads` of each stack that has given out a table, by their `id` and that table's number.
+_GIVERS: "weakref.WeakValueDictionary[tuple[int, int | None], Any]" = weakref.WeakValueDictionary()
 
 
 def taken(table: Table) -> Table:
     """Notes that a collection gives out this table."""
     with contextlib.suppress(TypeError):  # An abstract array has no weak reference, and no edits.
         _SOURCES[table] = [weakref.ref(array) for array in arrays_of(table)]
+        _GIVERS[id(table.heads), table._spec.selected] = table.heads
     return table
 
 
@@ -27,6 +30,11 @@ def edited(table: Table, result: Table) -> Table:
     if table in _SOURCES:
         _SOURCES[result] = _SOURCES[table]
     return result
+
+
+def may_come_from(table: Table, stack: Table) -> bool:
+    """Whether a table of its name was ever taken from these arrays."""
+    return (id(stack.heads), table._spec.selected) in _GIVERS
 
 
 def comes_from(table: Table, stack: Table) -> bool | None:

@@ -1,8 +1,8 @@
 """What a store notes about its tables, so that it is never mixed with the wrong cache.
 
 A shard's digest changes whenever ids enter it, and stands both in its heads and here. The digest
-before that is good too: a store is written before its cache, and what it took then is only a copy
-of rows that the older cache still holds.
+before that is good too until the fetch has ended: a store is written before its cache, and what it
+took then is only a copy of rows that the older cache still holds.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ import numpy as np
 import xxhash
 
 from jzch._base import _hosts, _rules
+from jzch._storage import _ties
 from jzch.tiers._cache import Cache, Shard
 from jzch.tiers._programs import NO_STORE
 from jzch.tiers._record import Block
@@ -59,6 +60,7 @@ class Catalog:
         self.store = store
         self._met: set[int] = set()  # The tables that have shown that they are the store's.
         self._unclaimed: set[int] = set()  # New tables whose first fetch has yet to succeed.
+        self._settled: dict[int, Entry] = {}  # As the last fetch that ended left each table.
         self._run = uuid.uuid4().hex
 
     @property
@@ -109,6 +111,10 @@ class Catalog:
     def claim(self, entries: Iterable[Entry]) -> None:
         """Notes that these have caches now, so that no new table may take their place."""
         self._unclaimed -= {entry.key for entry in entries}
+
+    def settle(self, entries: Iterable[Entry]) -> None:
+        """Notes that their caches have caught up, so that the ones before no longer fit."""
+        self._settled |= {entry.key: entry for entry in entries}
 
     def scan(self, entry: Entry, cache: Cache, shard: Shard) -> Iterator[Block]:
         """A shard's stored records in the cache's form. Another optimizer's state reads zero."""
@@ -199,6 +205,7 @@ class Catalog:
 
     def _write(self, changes: Sequence[Change], held: Mapping[int, Entry]) -> None:
         self.store._write(changes, {"run": self.run, "tables": [*map(list, held.values())]})
+        _ties.note(self, {(key, d[0]) for key, entry in held.items() for d in entry.digests if d})
 
     def _fill(self, entry: Entry, blocks: Iterable[tuple[Shard, Block]]) -> None:
         self._drop(entry)
@@ -214,14 +221,15 @@ class Catalog:
         if cache.key == NO_STORE:
             raise TypeError(f"{cache.name!r} is a read-only copy from tier.read, not the cache.")
         entry = held.get(cache.key)
+        good = slice(1 if entry == self._settled.get(cache.key) else 2)
         if entry is None:
             fault = "this store has no ids of it"
         elif len(entry.digests) != cache.count:
             fault = f"the store has it in {len(entry.digests)} shards, not {cache.count}"
-        elif any(shard.digest not in entry.digests[shard.index] for shard in cache.shards):
-            fault = "this store is of another step or run"
         elif cache.rule >= 0 and cache.optimizer < entry.optimizer:
             fault = "this store has the state of a later optimizer"
+        elif any(shard.digest not in entry.digests[shard.index][good] for shard in cache.shards):
+            fault = "this store is of another step or run"
         elif not entry.has_vectors_of(cache):
             fault = f"the store's vectors are not {cache.form.features} of {cache.form.dtype}"
         else:

@@ -109,6 +109,7 @@ class Tier:
                     swap.apply()
                 self._read_ahead(caches, entries, upcoming)
                 results = {i: cache.join() for i, cache in caches.items()}
+            self._catalog.settle(entries.values())
             counts["written"] = sum(len(swap.change.records) for swap in swaps)
             for name, count in counts.items():
                 self._counts[name] += count

@@ -265,3 +265,50 @@ def test_a_tiered_stack_keeps_edits_made_apart_and_refuses_those_from_before_a_f
     traced = jax.jit(lambda params, table: module.with_table(params, "a", table))
     with pytest.raises(ValueError, match="not fetched"):
         fetch(traced(params, tables["a"]), [1])
+
+
+def test_a_table_from_an_earlier_jit_is_not_taken_for_the_donated_one():
+    embed = model()
+    early = jax.jit(EDITS["a"])(embed.table("a"))
+    embed.set_table("c", EDITS["c"](embed.table("c")))
+    donated = jax.jit(EDITS["b"], donate_argnums=0)(embed.table("b"))
+    with pytest.raises(ValueError, match="stack of 'a' was donated"):
+        embed.set_table("a", early)
+    embed.set_table("b", donated)
+    embed.set_table("a", early)
+    assert contents(embed.table) == EDITED
+
+
+@pytest.mark.parametrize("late", [1, 2])
+@pytest.mark.parametrize("alone", ["module", "collection"])
+def test_a_lone_tiered_table_from_before_a_fetch_is_refused(alone, late):
+    tier, rngs = jzch.tiers.Tier(jzch.tiers.HostStore()), nnx.Rngs(0)
+    if alone == "module":
+        embed = jzch.nnx.EmbedBag(100, 2, eviction=None, rngs=rngs)
+        take, put = (functools.partial(f, embed, "table") for f in (getattr, setattr))
+    else:
+        embed = jzch.nnx.EmbedCollection({"a": CONFIG}, rngs=rngs)
+        take, put = (functools.partial(f, "a") for f in (embed.table, embed.set_table))
+    copies = []
+    for ids in jzch.ids(np.arange(240).reshape(4, 60)):
+        tier.fetch(embed, None, ids)
+        put(jzch.insert(take(), ids, np.ones((60, 2))))
+        copies.append(jax.tree.map(jnp.copy, take()))
+    with pytest.raises(ValueError, match=r"taken before the last tier\.fetch"):
+        put(copies[-1 - late])
+    with pytest.raises(ValueError, match="store is of another step"):
+        tier.fetch(copies[-1 - late], None, ids)
+    put(tier.fetch(copies[-1], None, jzch.ids([999]))[0])  # It is ahead of the module's.
+    put(tier.fetch(take(), None, jzch.ids([998]))[0])
+    assert tier.items(take())[0].tolist() == list(range(240))
+
+
+def test_a_module_takes_a_restored_cache_in_place_of_a_later_one(tmp_path):
+    tier = jzch.tiers.Tier(jzch.tiers.HostStore())
+    embed = jzch.nnx.Embed(100, 2, eviction=None, rngs=nnx.Rngs(0))
+    for key in (1, 2):
+        embed.table, _ = tier.fetch(embed.table, None, jzch.ids([key]))
+        embed.table = jzch.insert(embed.table, jzch.ids([key]), np.ones((1, 2)))
+        jzch.checkpoint.save(tmp_path / str(key), embed.table, tier=tier)
+    embed.table = jzch.checkpoint.restore(tmp_path / "1", embed.table, tier=tier)
+    assert tier.items(embed.table)[0].tolist() == [1]

@@ -1,0 +1,46 @@
+"""Tells a cache that a fetch has left behind from one that is ahead.
+
+Their digests are hashes, which have no order, so only a store can say which is its latest.
+"""
+
+import weakref
+from typing import Any
+
+import jax
+import numpy as np
+
+from jzch._base._checks import is_concrete
+from jzch._base._format import Head
+from jzch._storage._cache_mark import is_mark
+from jzch._storage._table import Table
+
+Ties = set[tuple[int, int]]  # The key and the digest of each of some shards.
+
+_LATEST: "weakref.WeakKeyDictionary[Any, Ties]" = weakref.WeakKeyDictionary()
+
+
+def note(store: object, ties: Ties) -> None:
+    """These are the store's latest, for as long as it lives."""
+    _LATEST[store] = ties
+
+
+def check_not_behind(table: Table, held: object, subject: str) -> None:
+    """Raises if `table` would replace a later cache of its store. Under `jit` it cannot tell."""
+    if not (old := _ties(held)) or not (new := _ties(table)):
+        return
+    latest = {tie for ties in [*_LATEST.values()] for tie in ties}
+    if min(old)[0] == min(new)[0] and old <= latest and not new <= latest:
+        raise ValueError(
+            f"{subject} was taken before the last tier.fetch, so it does not fit the store. Fetch "
+            "first, and then take, change and put it back."
+        )
+
+
+def _ties(table: object) -> Ties:
+    """Of this process's shards, if it is a cache that can be read."""
+    if not (isinstance(table, Table) and is_mark(table.sketch) and is_concrete(table)):
+        return set()
+    if not isinstance(table.heads, jax.Array) or table.heads.is_deleted():
+        return set()
+    heads = (np.array(shard.data)[0].tolist() for shard in table.heads.addressable_shards)
+    return {(head[Head.TIER], head[Head.DIGEST]) for head in heads}
