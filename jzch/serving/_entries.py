@@ -108,7 +108,7 @@ def check_finite(model: Model, entries: Sequence[Any]) -> None:
 
 def modules_of(tree: Any) -> dict[str, Any]:
     """What a header has of a tree's NNX modules."""
-    settings = _settings.described(_model.modules_in(tree))
+    settings = _settings.described(_model.modules_in(tree)) | dict.fromkeys(_model.states_in(tree))
     return {"modules": settings} if settings else {}
 
 

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import DictKey
 
-_PARAMS, _BATCH_STATS = DictKey("params"), DictKey("batch_stats")
+_PARAMS = DictKey("params")
+# A plain dict with "params" looks like Linen's variables, so only these names show other state.
+_UNLEARNED = [*map(DictKey, ("cache", "constants", "intermediates", "metrics"))]
 
 
 def check(name: str, array: np.ndarray[Any, Any], is_learned: bool) -> None:
@@ -19,14 +21,14 @@ def check(name: str, array: np.ndarray[Any, Any], is_learned: bool) -> None:
     if np.isnan(array).any():
         raise ValueError(
             f"{name!r} has a NaN, so the model cannot be served. Restore a checkpoint from before "
-            "it appeared, or leave that array out of the tree."
+            "it appeared, or leave that leaf out of the tree."
         )
     is_mask = (array == 0).any() and ((array == 0) | (array == -np.inf)).all()
     if is_learned and not is_mask:
         raise ValueError(
             f"{name!r} has an infinity, so the model cannot be served. Restore a checkpoint from "
             "before it appeared. If it is meant, keep it outside the parameters: in a Python "
-            "float, an nnx.Variable or another Linen collection. Or use a large finite number."
+            "float, an nnx.Variable or Linen's 'constants'. Or use a large finite number."
         )
 
 
@@ -34,7 +36,7 @@ def learned(tree: Any, paths: Sequence[Any]) -> list[bool]:
     """For each leaf's path, False if Flax shows that it is no parameter and no batch statistic."""
     # Linen's variables are a dict of collections, each of which is a dict.
     dicts = {p[:n] for p in paths for n in range(1, len(p)) if isinstance(p[n], DictKey)}
-    known = {at: at[-1] in (_PARAMS, _BATCH_STATS) for at in dicts if (*at[:-1], _PARAMS) in dicts}
+    known = {at: at[-1] not in _UNLEARNED for at in dicts if (*at[:-1], _PARAMS) in dicts}
     if nnx := sys.modules.get("flax.nnx"):
         for at, state in jax.tree.leaves_with_path(tree, lambda node: isinstance(node, nnx.State)):
             if isinstance(state, nnx.State):

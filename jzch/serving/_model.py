@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -68,6 +69,9 @@ class Model:
             for name, array, is_learned in zip(self.names, arrays, self._is_learned, strict=True):
                 if isinstance(array, np.ndarray | np.generic):
                     _finite.check(name, np.asarray(array), is_learned)
+            for name, leaf in zip(self.names, self.leaves, strict=True):
+                if type(leaf) is float:
+                    _finite.check(name, np.asarray(leaf), False)
 
     def joined(self, leaves: Sequence[Any]) -> Any:
         """A new model of the same kind, whose tables are frozen."""
@@ -109,6 +113,15 @@ def modules_in(tree: Any) -> dict[str, Any]:
                 if isinstance(node, nnx.Module):
                     modules[".".join([*outer, *map(str, inner)])] = node
     return modules
+
+
+def states_in(tree: Any) -> list[str]:
+    """The dotted path of each NNX state, which is a module less its settings."""
+    kinds = (nnx.State,) if (nnx := sys.modules.get("flax.nnx")) else ()
+    pairs = jax.tree.leaves_with_path(
+        tree, lambda n: isinstance(n, kinds) or bool(_trees.nnx_of(n))
+    )
+    return [".".join(route_key([*map(_step, path)])) for path, n in pairs if isinstance(n, kinds)]
 
 
 def check_routes(routes: Sequence[Any]) -> None:

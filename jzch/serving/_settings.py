@@ -8,11 +8,13 @@ import contextlib
 import copy
 import dataclasses
 import enum
+import functools
 import hashlib
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -21,7 +23,8 @@ from jzch._inputs._batch import COMBINERS
 from jzch._ops._collection import Collection
 from jzch._storage._config import Feature
 
-Settings = dict[str, Any]  # By the dotted path of each module, its attributes by name.
+# By the dotted path of each module, its attributes by name. None if only its state was saved.
+Settings = dict[str, Any]
 
 # A trainer publishes in train mode, so a `like` in eval mode must stay in it.
 _EVAL_MODE = {
@@ -34,18 +37,32 @@ _EVAL_MODE = {
 _DROPOUT_RATES = ("rate", "dropout_rate")
 # Any other string may be a secret, such as a token, so a file has only a digest of it.
 _PUBLIC_WORDS = (*COMBINERS, "init", "zeros")
-_DEEPEST, _LONGEST = 6, 1000  # What is deeper or longer is data, and no setting.
+_DEEPEST, _LONGEST = 8, 1000  # What is deeper is unknown. What is longer has only a digest.
+_SCALARS = {type(None), bool, int, float, complex, str, bytes}
+# A server has its own devices.
+_PLACEMENTS = (
+    jax.sharding.Sharding,
+    jax.sharding.Mesh,
+    jax.sharding.AbstractMesh,
+    jax.P,
+    jax.Device,
+)
 
 
 class _Named(NamedTuple):
-    """A value of which a file has only a name: a "function", an "enum", or a string's "digest"."""
+    """A value of which a file has only a name: a function's, an enum's, or a digest."""
 
     kind: str
     name: str
 
 
-class _Unknown:
-    """A value that no file can hold."""
+class _Dict(NamedTuple):
+    """A dict, by the digests of its keys."""
+
+    items: dict[str, Any]
+
+
+_UNKNOWN, _PLACEMENT = _Named("object", "that no file can hold"), _Named("placement", "on devices")
 
 
 def described(modules: Mapping[str, Any]) -> Settings:
@@ -59,7 +76,7 @@ def described(modules: Mapping[str, Any]) -> Settings:
 def parsed(settings: Settings) -> Settings:
     """Undoes `described`, as far as it can be."""
     return {
-        path: {name: _parsed(value) for name, value in attributes.items()}
+        path: attributes and {name: _parsed(value) for name, value in attributes.items()}
         for path, attributes in settings.items()
     }
 
@@ -67,6 +84,13 @@ def parsed(settings: Settings) -> Settings:
 def apply(settings: Settings, modules: Mapping[str, Any]) -> None:
     """Gives new modules the parsed settings. Their attributes are replaced, and not edited."""
     for path in modules.keys() & settings.keys():
+        if settings[path] is None:
+            raise ValueError(
+                f"{repr(path) if path else 'The model'} was saved as an NNX state, which has no "
+                "settings such as a combiner, but `like` has a module there. Save the module "
+                "itself. Or give `like` nnx.state(module), and nnx.merge the result with a graph "
+                "of the same settings."
+            )
         vars(modules[path]).update(_changes(path, _attributes(modules[path]), settings[path]))
 
 
@@ -80,16 +104,14 @@ def _fields(value: Any) -> Mapping[str, Any] | None:
     """The parts of a value that has them by name."""
     if isinstance(value, Collection):
         return value._features
-    if dataclasses.is_dataclass(value) and not (isinstance(value, type) or _trees.nnx_of(value)):
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return dict(value._asdict())
-    return value if type(value) is dict and all(type(key) is str for key in value) else None
+    return None
 
 
 def _with_fields(value: Any, changes: dict[str, Any]) -> Any:
-    if isinstance(value, dict):
-        return value | changes
     if isinstance(value, tuple):
         return value._replace(**changes)  # type: ignore[attr-defined]
     new = copy.copy(value)
@@ -108,22 +130,57 @@ def _described(value: Any, depth: int = 0) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": str(value)}
     if type(value) is str and value not in _PUBLIC_WORDS:
-        text = value.encode(errors="surrogatepass")
-        return {"digest": hashlib.blake2s(text, digest_size=4).hexdigest()}
+        return {"digest": _digest(value)}
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, Feature):  # The file names its table anyway.
         return {"fields": dataclasses.asdict(value)}
     if _is_dtype(value):
         return {"dtype": jnp.dtype(value).name}
-    if depth < _DEEPEST:
+    if isinstance(value, _PLACEMENTS):
+        return {"placement": None}
+    if depth < _DEEPEST and not (_trees.nnx_of(value) or _trees.is_table(value)):
         if (fields := _fields(value)) is not None and len(fields) <= _LONGEST:
             return {"fields": {key: _described(each, depth + 1) for key, each in fields.items()}}
         if type(value) in (tuple, list) and len(value) <= _LONGEST:
             return {type(value).__name__: [_described(each, depth + 1) for each in value]}
+        if type(value) is dict and len(keys := _keys(value)) == len(value):
+            return {"dict": [[d, _described(value[key], depth + 1)] for d, key in keys.items()]}
+        if (contents := _contents(value, depth + 1)) is not None:
+            return {"contents": _digest(repr(contents))}
     if callable(value) and isinstance(name := getattr(value, "__name__", None), str):
         return {"function": name}
     return {}
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2s(text.encode(errors="surrogatepass"), digest_size=4).hexdigest()
+
+
+def _keys(value: dict[Any, Any]) -> dict[str, Any]:
+    """The keys by their digests, since they too may be secrets. None of a long dict's."""
+    keys = value if len(value) <= _LONGEST else ()
+    return {_digest(repr(_described(key))): key for key in keys}
+
+
+def _contents(value: Any, depth: int) -> Any:
+    """All of a value that a file can compare but not give back, in the same form in any process."""
+
+    def listed(items: Any) -> list[Any]:
+        is_flat = {*map(type, items)} <= _SCALARS  # As a vocabulary is, which may be long.
+        return [*items] if is_flat else [_described(each, depth) for each in items]
+
+    if isinstance(value, functools.partial):
+        return listed([value.func, value.args, sorted(value.keywords.items())])
+    if isinstance(value, Mapping):
+        return listed(value.keys()), listed(value.values())
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, listed(value)))
+    if isinstance(value, tuple | list):
+        return listed(value)
+    if isinstance(value, slice | range):
+        return listed([value.start, value.stop, value.step])
+    return value if type(value) in _SCALARS else None
 
 
 def _is_dtype(value: Any) -> bool:
@@ -150,28 +207,38 @@ def _parsed(value: Any) -> Any:
             return tuple(map(_parsed, items))
         case {"fields": dict(fields)}:
             return {key: _parsed(each) for key, each in fields.items()}
+        case {"dict": list(pairs)}:
+            return _Dict({key: _parsed(each) for key, each in pairs})
+        case {"placement": None}:
+            return _PLACEMENT
+        case {"contents": str(name)}:
+            return _Named("value with the digest", name)
         case {"digest": str(name)}:
             return _Named("string with the digest", name)
         case {"enum": str(name)}:
             return _Named("enum", name)
         case {"function": str(name)}:
             return _Named("function", name)
-    return _Unknown
+    return _UNKNOWN
 
 
 def _is_plain(value: Any) -> bool:
     """Whether a parsed value is all of what was saved."""
     if type(value) in (tuple, list):
         return all(map(_is_plain, value))
-    return value is not _Unknown and not isinstance(value, dict | _Named)
+    return not isinstance(value, dict | _Dict | _Named)
 
 
-def _changes(path: str, own: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+def _changes(path: str, own: Mapping[Any, Any], saved: Mapping[Any, Any]) -> dict[Any, Any]:
     changes = {}
     for name, value in own.items():
         is_off = name in _DROPOUT_RATES and type(value) in (int, float) and value == 0
         in_eval_mode = name in _EVAL_MODE and value is _EVAL_MODE[name]
-        if name in saved and not (in_eval_mode or (is_off and "deterministic" in own)):
+        if name not in saved or in_eval_mode or (is_off and "deterministic" in own):
+            continue
+        if name in _EVAL_MODE and type(value) is type(saved[name]) is bool:
+            changes[name] = saved[name]
+        else:
             changes[name] = _merged(f"{path}.{name}".lstrip("."), value, saved[name])
     return {name: value for name, value in changes.items() if value is not own[name]}
 
@@ -180,21 +247,33 @@ def _merged(path: str, own: Any, saved: Any) -> Any:
     """The saved value, with `own` for the parts that a file cannot hold."""
     has = _parsed(_described(own))
     # The reprs differ for 1 and True, and for None and float64, which NumPy takes for equal.
-    if has is _Unknown or saved is _Unknown or repr(has) == repr(saved):
+    if has is _PLACEMENT or saved is _PLACEMENT or repr(has) == repr(saved):
         return own
+    if type(has) is type(saved) is bool:  # Either may be the one that turns training off.
+        raise ValueError(
+            f"{path!r} was saved as {saved}, but `like` has {has}, and it may be a switch between "
+            "training and serving. Set it as it is to be served, both in `like` and on the model "
+            "that is saved or published."
+        )
+    if type(has) in (tuple, list) and type(saved) in (tuple, list) and len(has) == len(saved):
+        return type(saved)(_merged(f"{path}.{i}", own[i], each) for i, each in enumerate(saved))
     if _is_plain(has) and _is_plain(saved):
         return saved
     if isinstance(own, Feature) and isinstance(saved, dict):
         return _with_fields(own, {name: saved[name] for name in has.keys() & saved.keys()})
     if isinstance(has, dict) and isinstance(saved, dict):
         return _with_fields(own, _changes(path, _fields(own) or {}, saved))
-    if type(has) in (tuple, list) and type(saved) in (tuple, list) and len(has) == len(saved):
-        return type(own)(_merged(f"{path}.{i}", own[i], each) for i, each in enumerate(saved))
+    if isinstance(has, _Dict) and isinstance(saved, _Dict) and {*has.items} == {*saved.items}:
+        keys = _keys(own)
+        items = {keys[digest]: each for digest, each in saved.items.items()}
+        return {key: own[key] for key in items} | _changes(path, own, items)
     if isinstance(own, enum.Enum):
         for name, member in type(own).__members__.items():
             if saved == _Named("enum", name):
                 return member
     was = f"the {saved.kind} {saved.name}" if isinstance(saved, _Named) else f"{saved!r:.80}"
+    if isinstance(saved, _Dict):
+        was = f"a dict of length {len(saved.items)} with other keys"
     raise ValueError(
         f"{path!r} was saved as {was}, but `like` has {own!r:.80}, and a file cannot replace "
         "that. Make `like` as the saved model was made."

@@ -32,6 +32,7 @@ LEARNED = {
     "Param": lambda x: Holder(nnx.Param(jnp.asarray(x))),
     "BatchStat": lambda x: [nnx.state(Holder(nnx.BatchStat(jnp.asarray(x))))],
     "params": linen("params"),
+    "beside params": linen("ema"),
     "batch_stats": linen("batch_stats"),
 }
 OTHERS = {
@@ -65,6 +66,10 @@ def test_a_parameter_must_be_finite(kind, tmp_path):
 def test_other_state_may_be_infinite_but_not_nan(kind, tmp_path):
     assert_refused(OTHERS[kind](BAD[0]), tmp_path)
     assert_kept(OTHERS[kind](np.float32([1, np.inf, -np.inf])), tmp_path)
+
+
+def test_a_python_nan_is_refused(tmp_path):
+    assert_refused({"head": float("nan")}, tmp_path)
 
 
 def test_a_mask_and_a_python_float_are_kept(tmp_path):

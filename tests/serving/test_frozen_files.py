@@ -95,7 +95,7 @@ def test_a_far_index_makes_no_long_list(tmp_path):
 
 
 def test_the_header_is_strict_json(tmp_path):
-    save(tmp_path / "file", floats := [np.inf, -np.inf, np.nan])
+    save(tmp_path / "file", floats := [np.inf, -np.inf])
     json.loads(opened(tmp_path / "file")[0]["jzch"], parse_constant=pytest.fail)
     np.testing.assert_array_equal(load(tmp_path / "file"), floats)
     with pytest.raises(ValueError, match="two leaves have the path '1'"):

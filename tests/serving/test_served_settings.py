@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -112,6 +113,9 @@ class Holder(nnx.Module):
         (np.dtype("float64"), None),
         (None, np.float32),
         (True, 1),
+        ({"click": 1.0, "buy": 5.0}, {"buy": 2.0, "click": 1.0}),
+        ({7: 1.0}, {7: 2.0}),
+        ({"train": False}, {"train": True}),
         (2**70, 0),
     ],
     ids=str,
@@ -126,13 +130,50 @@ def test_a_string_stays_out_of_the_file_and_another_is_refused(tmp_path):
     secret = {"token": "swordfish"}
     assert through_a_file(Holder(secret), Holder(secret), tmp_path).value == secret
     assert b"swordfish" not in (tmp_path / "file").read_bytes()
+    assert b"token" not in (tmp_path / "file").read_bytes()
     with pytest.raises(ValueError, match=r"value\.token' was saved as the string.* has 'cod'"):
         load(tmp_path / "file", [Holder({"token": "cod"})])
 
 
-def test_an_object_that_no_file_can_hold_is_that_of_like(tmp_path):
-    assert through_a_file(Holder(object()), Holder(None), tmp_path).value is None
-    assert through_a_file(Holder(None), Holder(own := object()), tmp_path).value is own
+def test_a_placement_and_an_object_that_no_file_can_hold_are_those_of_like(tmp_path):
+    assert through_a_file(Holder(jax.P("x")), Holder(None), tmp_path).value is None
+    assert through_a_file(Holder(object()), Holder(own := object()), tmp_path).value is own
+
+
+UNLIKE = {
+    "fewer keys": ({"a": 1, "b": 2}, {"a": 1}),
+    "more keys": ({1: 1}, {1: 1, 2: 2}),
+    "saved object": (object(), None),
+    "own object": (None, object()),
+    "partial": tuple(partial(jax.nn.leaky_relu, negative_slope=x) for x in (0.1, 0.2)),
+    "long tuple": (tuple(range(1001)), tuple(range(1, 1002))),
+    "long dict": (dict.fromkeys(range(1001), 1), dict.fromkeys(range(1001), 2)),
+    "set": (frozenset("ab"), frozenset("ac")),
+    "slice": (slice(2), slice(1)),
+    "inner bool": ((1, True), (1, False)),
+}
+
+
+@pytest.mark.parametrize("name", UNLIKE)
+def test_what_a_file_cannot_give_back_must_be_the_same(name, tmp_path):
+    saved, own = UNLIKE[name]
+    assert through_a_file(Holder(saved), Holder(saved), tmp_path).value == saved
+    with pytest.raises(ValueError, match=r"value(\.1)?' was saved as"):
+        load(tmp_path / "file", [Holder(own)])
+
+
+@each_way
+def test_a_module_s_own_switch_is_not_turned_on(serve, tmp_path):
+    with pytest.raises(ValueError, match=r"value' was saved as True.*saved or published"):
+        serve(Holder(True), Holder(False), tmp_path)
+
+
+@each_way
+def test_a_state_has_no_settings_for_a_module(serve, tmp_path):
+    state = nnx.state(Holder(1))
+    assert serve(state, state, tmp_path / "state")["weight"].shape == (1,)
+    with pytest.raises(ValueError, match="saved as an NNX state"):
+        serve(state, Holder(0), tmp_path / "module")
 
 
 def test_each_version_has_its_own_settings_and_equal_ones_compile_once(tmp_path):
@@ -147,9 +188,12 @@ def test_each_version_has_its_own_settings_and_equal_ones_compile_once(tmp_path)
 
 def test_a_file_adds_no_attribute_and_one_without_settings_opens(tmp_path):
     save(path := tmp_path / "file", Holder(1))
-    rewrite(path, lambda header, _: header["modules"][""].update(more=1, weight=1))
+    rewrite(path, lambda header, _: header["modules"][""].update(more=1))
     served = load(path, Holder(0))
     assert (served.value, served.weight.shape, hasattr(served, "more")) == (1, (1,), False)
+    rewrite(path, lambda header, _: header["modules"][""].update(weight=1))
+    with pytest.raises(ValueError, match="'weight' was saved as 1"):
+        load(path, Holder(0))
     rewrite(path, lambda header, _: header.update(modules=[1]))
     with pytest.raises(ValueError, match="damaged"):
         load(path, Holder(0))
