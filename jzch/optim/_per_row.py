@@ -21,7 +21,7 @@ from jzch._base._rules import PerRow
 from jzch._grad import _jaxprs
 from jzch._inputs._padding import is_tracing
 from jzch.optim._row_noise import draws, evaluate_with_seed
-from jzch.optim._row_rank import asks_for_rank
+from jzch.optim._row_rank import asks_for_rank, asks_for_rows
 from jzch.optim._sparse import transformation
 
 _Schedule = Callable[[jax.Array], optax.GradientTransformation]
@@ -205,6 +205,11 @@ def _tried(step: Callable[[jax.Array], Any], shape: tuple[int, ...]) -> Any:
 def _row_shape(step: Callable[[jax.Array], Any], features: int) -> tuple[int, ...]:
     """A matrix, as a dense embedding is, where that changes what the transformation does."""
     if not asks_for_rank(step, features):
+        if asks_for_rows(step, features):
+            raise _unfit(
+                "it treats one row as a vector, but several as a matrix, as a mask that squeezes "
+                "does. Choose by `ndim` alone, or give the table a transformation with no mask"
+            )
         return (features,)
     kinds = _node_types(jax.tree.structure(_tried(step, (1, features))[0]))
     # These factor a matrix across its rows, which means nothing for one. Muon's masks are its own.

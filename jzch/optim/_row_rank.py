@@ -1,12 +1,14 @@
 """Finds whether a transformation treats a vector and a matrix differently."""
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jzch._base._checks import is_concrete
 from jzch._grad import _jaxprs
 
 # These come and go with the rank of any program's arrays, and compute nothing.
@@ -26,6 +28,23 @@ def asks_for_rank(step: Callable[[jax.Array], Any], features: int) -> bool:
     return False
 
 
+def asks_for_rows(step: Callable[[jax.Array], Any], features: int) -> bool:
+    """Whether it takes one row for a vector, and two for a matrix, as a mask after `squeeze` does.
+
+    Constants such as a mean's divisor follow the size, so they count only where they do not.
+    """
+    if features == 1:
+        return False
+    one, two = (_work(step, (rows, features)) for rows in (1, 2))
+    if one is None or two in (None, one) or one != _work(step, (features,)):
+        return False
+    return _outline(one) != _outline(two) or two == _work(step, (3, features))
+
+
+def _outline(work: Any) -> Any:
+    return work[0], [name for name, _ in work[1]]
+
+
 def _work(step: Callable[[jax.Array], Any], shape: tuple[int, ...]) -> Any:
     """The structure of the result, and the operations. None if `step` fails on this shape."""
     try:
@@ -37,13 +56,34 @@ def _work(step: Callable[[jax.Array], Any], shape: tuple[int, ...]) -> Any:
     return jax.tree.structure(result), list(_operations(traced))
 
 
-def _operations(traced: Any) -> Iterator[tuple[str, list[str]]]:
-    """The name and the constants of each operation on floats. Those on indices follow the rank."""
-    for eqn in _jaxprs.opened(traced)[0].eqns:
-        name, types = _jaxprs.name_of(eqn), (atom.aval.dtype for atom in eqn.outvars)
-        if name not in _RESHAPES and any(jnp.issubdtype(each, jnp.floating) for each in types):
-            constants = (np.asarray(atom.val) for atom in eqn.invars if _jaxprs.is_literal(atom))
-            yield name, [str(each) for each in constants if each.dtype.kind not in "iu"]
+def _operations(traced: Any) -> Iterator[tuple[str, list[Any]]]:
+    """The name and the operands of each operation on floats. Those on indices follow the rank.
+
+    A constant is known by its value, and any other operand by what gave it.
+    """
+    jaxpr, constants = _jaxprs.opened(traced)
+    known: dict[Any, Any] = {var: n for n, var in enumerate(_floats(jaxpr.invars))}
+    for var, value in zip(jaxpr.constvars, constants, strict=False):
+        if _floats([var]):
+            known[var] = np.asarray(value).tobytes() if is_concrete(value) else id(value)
+
+    def operands(atoms: Sequence[Any]) -> list[Any]:
+        return [str(a.val) if _jaxprs.is_literal(a) else known.get(a) for a in _floats(atoms)]
+
+    steps = itertools.count()
+    for eqn in jaxpr.eqns:
+        name, results = _jaxprs.name_of(eqn), _floats(eqn.outvars)
+        if results and name in _RESHAPES:
+            known[results[0]] = operands(eqn.invars)[0]
+        elif results:
+            yield name, operands(eqn.invars)
+            known |= {var: (name, next(steps)) for var in results}
         # The rank changes the meaning of `jnp.linalg.norm`, whose caller does not ask for it.
         for body in _jaxprs.bodies(eqn) if eqn.params.get("name") != "norm" else ():
             yield from _operations(body)
+    if results := operands(jaxpr.outvars):
+        yield "return", results
+
+
+def _floats(atoms: Sequence[Any]) -> list[Any]:
+    return [atom for atom in atoms if jnp.issubdtype(atom.aval.dtype, jnp.floating)]

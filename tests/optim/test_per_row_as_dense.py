@@ -147,6 +147,27 @@ def test_what_is_written_for_a_vector_gets_one(rng, name):
     assert_trains_as(rng, given, optax.GradientTransformation(*map(jax.vmap, given)))
 
 
+def by_rank(matrix, vector):
+    return optax.partition({True: optax.sgd(matrix), False: optax.sgd(vector)}, matrices)
+
+
+def test_a_choice_by_rank_between_rates_that_are_arrays(rng):
+    rates = jnp.float32(0.1), jnp.float32(1)
+    assert_trains_as(rng, by_rank(*rates), optax.sgd(0.1))
+    assert_trains_as(rng, lambda n: by_rank(0.1 / (n + 1), 1 / (n + 1)), optax.sgd(slowing))
+
+
+def slowing(n):
+    return 0.1 / (n + 1)
+
+
+@pytest.mark.parametrize("make", [optax.adamw, optax.lamb])
+def test_a_mask_that_one_row_cannot_pass_is_refused(make):
+    tx = per_row(make(0.1, weight_decay=0.5, mask=lambda p: p.squeeze().ndim > 1))
+    with pytest.raises(TypeError, match="treats one row as a vector"):
+        tx.init(jzch.Table.create(8, WIDTH))
+
+
 def test_a_mask_keeps_the_state_that_it_has_with_vectors(rng):
     """A mask that is always true does not ask for the rank."""
     vectors = per_row(optax.adamw(0.1, weight_decay=0.5, mask=lambda _: True))
