@@ -99,7 +99,9 @@ def _decoded(name: str, source: Stored, leaf: Any) -> Any:
         if saved.dtype.kind == like.dtype.kind and saved.dtype.names == like.dtype.names:
             return saved[()] if isinstance(leaf, np.generic) else saved
         if saved.dtype.kind + like.dtype.kind in ("OT", "UT", "UO"):
-            return saved.astype(like.dtype)
+            cast = saved.astype(like.dtype)
+            if cast.tolist() == saved.tolist():  # Or None has become "None".
+                return cast
     raise _misfit(name, saved, like.dtype, like.shape)
 
 

@@ -86,3 +86,11 @@ def test_a_number_is_never_cast_to_another(tmp_path):
         with pytest.raises(ValueError, match=f"'{name}' (has a number too large|was saved as)"):
             restore(tmp_path, {name: like})
     assert restore(tmp_path, {"inf": jnp.float32(0)})["inf"] == np.inf
+
+
+def test_only_strings_become_text(tmp_path):
+    save(tmp_path, {"words": np.array(["a", "b"], object), "gaps": np.array(["a", None], object)})
+    like = np.array(["", ""], TEXT)
+    assert restore(tmp_path, {"words": like})["words"].tolist() == ["a", "b"]
+    with pytest.raises(ValueError, match="'gaps' was saved as object"):
+        restore(tmp_path, {"gaps": like})
