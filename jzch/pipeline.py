@@ -1,6 +1,7 @@
 """Semi-synchronous training: the next batch's lookups overlap this batch's dense work."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,9 +10,11 @@ import jax.numpy as jnp
 import optax
 
 from jzch import _trees
-from jzch._grad import _autodiff
+from jzch._grad import _autodiff, _jaxprs
 from jzch._grad._autodiff import Traced
 from jzch._grad._replay import Saved
+from jzch._inputs._bags import Bags
+from jzch._inputs._ids import Ids
 from jzch._ops._sparse_grad import merge_tokens, sparse_grad, summed_over_replicas
 
 __all__ = ["Carry", "SemiSync", "semi_sync"]
@@ -40,8 +43,36 @@ class SemiSync:
 
     def init(self, params: Any, first_batch: Any) -> Carry:
         """Looks up `first_batch` in `params`, and returns the first `Carry`."""
-        # Compiled as in a step, so that the arrays lie where a step will return them.
-        carry = jax.jit(lambda *args: self._look_up(*args)[0])(params, first_batch)
+
+        def is_ids(node: Any) -> bool:
+            return isinstance(node, Ids | Bags)
+
+        def look_up(params: Any, batch: Any) -> Carry:
+            # `embed` may work on the host, so it gets all but the ids as they were given.
+            given = jax.tree.map(
+                lambda own, traced: traced if is_ids(own) else own,
+                first_batch,
+                batch,
+                is_leaf=is_ids,
+            )
+            return self._look_up(params, given)[0]._replace(batch=batch)
+
+        # Compiled as in a step, so that the arrays lie where a step will return them. Those that
+        # it closes over become arguments, since they may span processes.
+        args = (
+            params,
+            jax.tree.map(
+                lambda node: node if is_ids(node) else jnp.asarray(node),
+                first_batch,
+                is_leaf=is_ids,
+            ),
+        )
+        traced, shapes = jax.make_jaxpr(look_up, return_shape=True)(*args)
+        jaxpr, constants = _jaxprs.opened(traced)
+        run = jax.jit(functools.partial(jax.core.eval_jaxpr, jaxpr))
+        carry = jax.tree.unflatten(
+            jax.tree.structure(shapes), run(constants, *jax.tree.leaves(args))
+        )
         # Copies, since a step donates the carry, and must not take the caller's arrays with it.
         return jax.tree.map(jnp.array, carry)
 

@@ -257,3 +257,16 @@ def test_a_cond_is_replayed_in_the_branch_that_made_the_read():
     carry = pipe.init({"table": table, "w": jnp.array(1.0)}, jzch.ids([1, 2]))
     params = {"table": table, "w": jnp.array(-1.0)}
     assert pipe.flush(params, TX.init(params), carry)[2] == 5
+
+
+def test_an_eager_pipeline_may_make_its_ids_on_the_host():
+    table, tx = jzch.Table.create(8, 2, init=jzch.init.zeros()), jzch.optim.sgd(1.0)
+    pipe = jzch.pipeline.semi_sync(
+        lambda table, batch: jzch.lookup(table, jzch.ids(batch["keys"].tolist()[: batch["n"]])),
+        lambda _, vectors, batch: vectors.sum(),
+        tx,
+    )
+    first, second = ({"keys": np.array([key, 3]), "n": 1} for key in (2**40 + 7, 8))
+    run = pipe.step(table, tx.init(table), pipe.init(table, first), second)
+    keys, vectors = jzch.items(pipe.flush(*run[:3])[0])
+    assert (keys.tolist(), vectors.tolist()) == ([8, 2**40 + 7], [[-1, -1]] * 2)
