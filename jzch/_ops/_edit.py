@@ -103,7 +103,7 @@ def _as_floats(vectors: Any, features: int) -> Any:
 
 
 def _unmasked(rows: Any) -> Any:
-    return rows.astype(float).filled(np.nan) if isinstance(rows, np.ma.MaskedArray) else rows
+    return np.ma.filled(rows.astype(float), np.nan) if isinstance(rows, np.ma.MaskedArray) else rows
 
 
 def _checked(table: Table, ids: Ids, caller: str) -> tuple[Table, Ids]:
@@ -123,7 +123,8 @@ def _edit(table: Table, action: Edit, ids: Ids, values: Any, now: Time | None) -
 
 def _check_finite(ids: Ids, values: Any, dtype: Any) -> Any:
     """Raises if a present id's vector is not finite. Under `jit`, returns a fault or 0."""
-    bad = _not_finite(ids.present, values, dtype)
+    on_host = isinstance(values, np.ndarray) and isinstance(ids.present, np.ndarray)
+    bad = ids.present & _overflows(values, dtype) if on_host else _not_finite(ids, values, dtype)
     if not _checks.is_concrete(bad):
         return jnp.where(bad.any(), np.uint32(Fault.BAD_VECTOR), np.uint32(0))
     if (bad := to_host(bad)).any():
@@ -137,11 +138,15 @@ def _check_finite(ids: Ids, values: Any, dtype: Any) -> Any:
     return 0
 
 
+def _overflows(values: Any, dtype: Any) -> Any:
+    """Whether each vector has a NaN, or a number beyond the range of `dtype`."""
+    largest = float(jnp.finfo(dtype).max)
+    return ~((values >= -largest) & (values <= largest)).all(axis=-1)
+
+
 @functools.partial(jax.jit, static_argnums=2, inline=True)
-def _not_finite(present: jax.Array, values: jax.Array, dtype: Any) -> jax.Array:
-    """A number beyond the range of `dtype` is not finite either."""
-    fits = (jnp.abs(values) <= float(jnp.finfo(dtype).max)).all(axis=-1)
-    return _mesh.with_auto_axes(jnp.logical_and, None, present, ~fits)
+def _not_finite(ids: Ids, values: jax.Array, dtype: Any) -> jax.Array:
+    return _mesh.with_auto_axes(jnp.logical_and, None, ids.present, _overflows(values, dtype))
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)

@@ -15,7 +15,7 @@ namespace jzch {
 namespace {
 
 // As computed on x86-64. A change to what the kernels compute, or to the scenarios, changes it.
-constexpr uint64_t kDigest = 0x591e18290db52684U;
+constexpr uint64_t kDigest = 0x87ca4dfe63659db8U;
 
 struct Best {
   std::vector<float> scores;

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from support.harness import apply, assert_close, assert_same_bits, by_id, normal
+from support.harness import ON_GPU, apply, assert_close, assert_same_bits, by_id, normal
 from support.marks import slow_except
 
 import jzch
@@ -64,11 +64,14 @@ def test_padding_changes_no_result(rng, shape):
 
     def use(table):
         table = jzch.remove(jzch.insert(table, ids, vectors, now=5), some)
-        pooled = jzch.lookup(table, ids, combiner="mean") if shape else None
+        pooled = jzch.lookup(table, ids, combiner="sum") if shape else None
         return table, pooled, jzch.locate(table, ids), jzch.lookup(table, ids, dtype=jnp.bfloat16)
 
     table = jzch.Table.create(512, 2)
     assert_same_bits(use(table), jax.jit(use)(table))
+    if shape:  # A GPU's division may round otherwise where XLA knows the divisor.
+        mean = functools.partial(jzch.lookup, table, combiner="mean")
+        np.testing.assert_allclose(mean(ids), jax.jit(mean)(ids), rtol=3e-7 * ON_GPU)
 
 
 @pytest.mark.parametrize("committed", ["table", "ids"])

@@ -15,6 +15,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import children
+from support.harness import apply
 
 import jzch
 from jzch import _backend
@@ -114,12 +115,12 @@ def test_accumulated_gradients_count_as_one_batch():
 def test_the_update_after_the_last_is_refused():
     table = jzch.Table.create(64, 8)
     grad = jzch.lookup_grad(table, jzch.ids([1]), np.ones((1, 8)))
-    step = jax.jit(lambda state: SGD.update(grad, state, table)[1])
+    step = jax.jit(lambda state: apply(SGD, table, state, grad))
     state = SGD.init(table)
-    last = step(state._replace(count=jnp.int32(2**31 - 2)))
+    _, last = step(state._replace(count=jnp.int32(2**31 - 2)))
     assert jzch.optim.count(last) == 2**31 - 1
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=r"count.*overflowed"):
-        jax.block_until_ready(step(state._replace(count=last.count)))
+        jzch.stats(step(state._replace(count=last.count))[0])
 
 
 def refusals_of_tables_beyond_memory(_):

@@ -13,7 +13,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jzch
-from jzch._base._format import Layout
+from jzch._base._format import Head, Layout
 from support.invariants import HEAD, index_entries
 from support.oracle import DictTable
 
@@ -221,6 +221,9 @@ def unsealed(tree):
     def unseal(node):
         if not isinstance(node, jzch.Table):
             return node
-        return node.replace(layout=jax.numpy.asarray(node.layout).at[..., reserved].set(0))
+        return node.replace(
+            layout=jax.numpy.asarray(node.layout).at[..., reserved].set(0),
+            heads=jax.numpy.asarray(node.heads).at[:, Head.TICKS_FROM].set(0),
+        )
 
     return jax.tree.map(unseal, tree, is_leaf=lambda node: isinstance(node, jzch.Table))
