@@ -1,42 +1,59 @@
-"""The time of each kernel in a call, from a trace of JAX's profiler."""
+"""The time of each kernel in a call, from JAX's profiler or from torch's."""
 
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
+Launches = Iterable[tuple[str, float]]  # The name and the seconds of each.
 
 
-def kernel_times(call: Callable[[int], Any], calls: int) -> dict[str, dict[str, float]]:
-    """Each kernel's launches and seconds in one call, the slowest first.
+def trace_jax(run: Callable[[], Any]) -> Launches:
+    """While it traces, XLA launches kernels one by one, and not from command buffers."""
+    import jax
 
-    While it traces, XLA launches kernels one by one, and not from command buffers.
-    """
-
-    def run(first: int) -> None:
-        for number in range(first, first + calls):
-            result = call(number)
-        jax.block_until_ready(result)
-
-    run(0)
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
-            run(calls)
+            run()
         (path,) = Path(folder).rglob("*.xplane.pb")
-        return summarize(
-            jax.profiler.ProfileData.from_file(str(path)), jax.default_backend(), calls
-        )
+        profile = jax.profiler.ProfileData.from_file(str(path))
+        return [*jax_launches(profile, jax.default_backend())]
 
 
-def summarize(profile: Any, platform: str, calls: int) -> dict[str, dict[str, float]]:
+def jax_launches(profile: Any, platform: str) -> Iterator[tuple[str, float]]:
+    """What ran on the GPU's streams. On the CPU, XLA's operations, custom calls among them."""
+    for plane in profile.planes:
+        for line in plane.lines:
+            on_stream = plane.name.startswith("/device:GPU") and line.name.startswith("Stream")
+            if on_stream or platform == "cpu":
+                for event in line.events:
+                    if on_stream or "hlo_op" in dict(event.stats):
+                        yield event.name, event.duration_ns / 1e9
+
+
+def trace_torch(run: Callable[[], Any], device: str) -> Launches:
+    """What ran on the GPU. On the CPU, torch's operations, each less the ones that it calls."""
+    import torch
+
+    activity = getattr(torch.profiler.ProfilerActivity, device.upper())
+    with torch.profiler.profile(activities=[activity]) as profile:
+        run()
+    return [
+        (event.name, (event.device_time if device == "cuda" else event.self_cpu_time_total) / 1e6)
+        for event in profile.events()
+        if event.device_type == getattr(torch.autograd.DeviceType, device.upper())
+    ]
+
+
+def summarize(launches: Launches, calls: int) -> dict[str, dict[str, float]]:
+    """Each kernel's launches and seconds in one call, the slowest first."""
     times = defaultdict(list)
-    for event in launches(profile, platform):
-        times[short_name(event.name)].append(event.duration_ns / 1e9)
+    for name, seconds in launches:
+        times[short_name(name)].append(seconds)
     if not times:
         raise RuntimeError("The trace has no kernels. On a GPU, the profiler needs CUPTI.")
     return {
@@ -45,14 +62,8 @@ def summarize(profile: Any, platform: str, calls: int) -> dict[str, dict[str, fl
     }
 
 
-def launches(profile: Any, platform: str) -> Iterator[Any]:
-    """What ran on the GPU's streams. On the CPU, XLA's operations, custom calls among them."""
-    for plane in profile.planes:
-        for line in plane.lines:
-            if platform == "cpu":
-                yield from (event for event in line.events if "hlo_op" in dict(event.stats))
-            elif plane.name.startswith("/device:GPU") and line.name.startswith("Stream"):
-                yield from line.events
+def total(kernels: dict[str, dict[str, float]], key: str) -> float:
+    return sum(each[key] for each in kernels.values())
 
 
 def short_name(name: str) -> str:

@@ -1,44 +1,71 @@
 """What a case of the GPU benchmark must agree with before it is timed: NumPy, on a sample."""
 
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from gpu.workload import Rows, Vectors, Workload
-
-assert_close = partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-4, equal_nan=False)
+from gpu.workload import LEARNING_RATE, Batch, Rows, Workload, vectors
 
 
-def sample(size: int) -> Rows:
-    """Up to 32 positions, the first and the last among them."""
-    return np.unique(np.linspace(0, size - 1, 32, dtype=int))
+def sample(size: int, count: int = 32) -> Rows:
+    """Evenly spaced positions, the first and the last among them."""
+    return np.linspace(0, size - 1, count, dtype=np.int32)
 
 
-def check_lookup(work: Workload, rows: Rows, vectors: Any, lengths: Rows | None = None) -> None:
-    """`vectors` are the initial ones of `rows`, or their sums over bags of these lengths."""
-    lengths = np.ones(len(rows), int) if lengths is None else lengths
-    vectors, ends = np.asarray(vectors), np.cumsum(lengths)
-    for bag in (*sample(len(lengths)), lengths.argmax()):
-        expected = work.initial(rows[ends[bag] - lengths[bag] : ends[bag]]).sum(0)
-        assert_close(vectors[bag], expected[: vectors.shape[1]], err_msg=f"lookup, bag {bag}")
-
-
-def check_update(
+def check_step(
     work: Workload,
-    rule: str,
-    rows: Rows,
-    cotangent: Vectors,
-    before: Any,
-    after: Any,
-    lengths: Rows | None = None,
+    batch: Batch,
+    step: Callable[[Rows], Any],
+    read: Callable[[Rows], Any],
+    examples: Rows | None = None,
 ) -> None:
-    """The vectors of `rows` went from `before` to `after` in the first step of "sgd" or "adam"."""
-    before, after = np.asarray(before), np.asarray(after)
-    bags = np.arange(len(rows)) if lengths is None else np.repeat(np.arange(len(lengths)), lengths)
-    for entry in (*sample(len(rows)), np.argmax(rows == np.bincount(rows).argmax())):
-        step = cotangent[bags[rows == rows[entry]]].sum(0, dtype=np.float64)
-        # Adam's first step is the gradient's sign, which rounding may turn near zero.
-        step, sure = (np.sign(step), abs(step) > 0.01) if rule == "adam" else (step, slice(None))
-        expected = before[entry] - work.learning_rate * step
-        assert_close(after[entry][sure], expected[sure], err_msg=f"{rule}, entry {entry}")
+    """Takes the first step on filled tables, and checks its output and its update.
+
+    Args:
+        work: The case.
+        batch: What the step looks up.
+        step: Takes the step, and returns the output of the examples that it is given.
+        read: Given rows [tables, n], returns their present vectors, [n, sum of widths].
+        examples: Those whose output is checked. By default a sample, with the longest bag.
+    """
+    if examples is None:
+        examples = np.append(sample(work.model.examples), batch.lengths.max(0).argmax())
+    rows = np.array([[*own[sample(len(own), 8)], np.bincount(own).argmax()] for own in batch.rows])
+    before = np.array(read(rows), np.float32)
+    _check_output(work, batch, examples, np.asarray(step(examples), np.float32))
+    if work.model.rule:
+        _check_update(work, batch, rows, before, np.asarray(read(rows), np.float32))
+
+
+def _check_output(work: Workload, batch: Batch, examples: Rows, output: Any) -> None:
+    for table, columns in enumerate(work.columns):
+        ends, digits = np.cumsum(batch.lengths[table]), work.initial_digits[:, columns]
+        starts = ends - batch.lengths[table]
+        bags = (batch.rows[table][starts[example] : ends[example]] for example in examples)
+        expected = [vectors(digits, bag).sum(0) for bag in bags]
+        _assert_close(work, output[:, columns], expected, f"the output of table {table}")
+
+
+def _check_update(work: Workload, batch: Batch, rows: Rows, before: Any, after: Any) -> None:
+    for table, columns in enumerate(work.columns):
+        examples = np.repeat(np.arange(work.model.examples), batch.lengths[table])
+        digits, own = work.cotangent_digits[:, columns], batch.rows[table]
+        gradient = np.array([vectors(digits, examples[own == row]).sum(0) for row in rows[table]])
+        expected = before[:, columns] - first_update(work.model.rule, gradient)
+        _assert_close(work, after[:, columns], expected, f"the update of table {table}")
+
+
+def first_update(rule: str | None, gradient: Any) -> Any:
+    """What a new optimizer subtracts from rows with these gradients."""
+    if rule == "adam":
+        gradient = np.sign(gradient)
+    elif rule == "rowwise_adagrad":
+        gradient = gradient / (np.sqrt(np.mean(gradient**2, -1, keepdims=True)) + 1e-8)
+    return LEARNING_RATE * gradient
+
+
+def _assert_close(work: Workload, actual: Any, expected: Any, what: str) -> None:
+    # Stochastic rounding to bfloat16 may be off by a whole unit in the last place.
+    rtol = 1e-3 if work.model.output_dtype == "float32" else 2**-7
+    np.testing.assert_allclose(actual, expected, rtol, 1e-4, equal_nan=False, err_msg=what)

@@ -1,63 +1,85 @@
 """Prints the GPU benchmark's results."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from gpu.workload import CASES, FULL, SMALL
+from gpu.models import CASES
+from gpu.profiler import total
 
-# Seconds on an H100. That of locate is 5 billion ids a second.
-TARGETS = {"sgd": 0.95e-3, "adam": 1.35e-3, "locate": FULL.ids / 5e9}
-SHOWN_KERNELS = 6
+# Milliseconds of wall time on an H100.
+TARGETS = {
+    "dlrm": 1.2,
+    "one_hot_16": 0.26,
+    "one_hot_128": 0.27,
+    "pooled_128": 1.32,
+    "mixed_jagged": 0.90,
+    "mlperf": 0.68,
+    "mlperf_bf16": 0.63,
+    "sgd": 0.82,
+    "adagrad": 0.87,
+    "adagrad_bf16": 0.65,
+    "adam": 1.10,
+    "locate": 0.21,  # 5 billion ids a second.
+    "turnover": 1.00,
+    "captured": 0.085,
+}
+OTHERS = {"portable": "JAX backend", "jax": "plain JAX", "torch": "EmbeddingBag"}
 
 
-def report(results: dict[str, Any]) -> None:
-    if "bytes" in results["times"].get("jzch", {}):
-        print_kernels(results["times"].get("profiler", {}))
-        print_times(results)
+def report(results: dict[str, Any], cases: Sequence[str], shown_kernels: int) -> None:
+    timed = [case for case in CASES if case in cases and case in results["times"].get("jzch", {})]
+    for case in timed if shown_kernels else ():
+        for contender, profiles in results["kernels"].items():
+            if case in profiles:
+                print_kernels(f"{case}, {contender}", profiles[case], shown_kernels)
+    if timed:
+        print_times(results, timed)
     for contender, errors in results["errors"].items():
         for error in errors:
             print(f"{contender} FAILED: {error}")
 
 
-def print_kernels(cases: dict[str, Any]) -> None:
-    for case, kernels in cases.items():
-        launches, total = (
-            sum(each[key] for each in kernels.values()) for key in ("launches", "seconds")
-        )
-        print(f"\n{CASES[case]}: {total * 1e6:,.0f} us in {launches:g} launches. The longest:")
-        for name, each in [*kernels.items()][:SHOWN_KERNELS]:
-            print(f"{each['seconds'] * 1e6:>10,.1f} us{each['launches']:>5g} x {name}")
+def print_kernels(title: str, kernels: dict[str, Any], shown: int) -> None:
+    seconds, launches = total(kernels, "seconds"), total(kernels, "launches")
+    print(f"\n{title}: {seconds * 1e6:,.0f} us in {launches:g} launches")
+    for name, each in [*kernels.items()][:shown]:
+        print(f"{each['seconds'] * 1e6:>10,.1f} us{each['launches']:>5g} x {name}")
 
 
-def print_times(results: dict[str, Any]) -> None:
-    work, times = SMALL if results["small"] else FULL, results["times"]
-    ours = times["jzch"]
-    print(
-        "\n"
-        + "; ".join(dict.fromkeys(each["device"] for each in times.values() if "device" in each))
-    )
-    if work is SMALL:
+def print_times(results: dict[str, Any], cases: Sequence[str]) -> None:
+    about = results["about"]
+    names = [each[key] for each in about.values() for key in ("device", "version") if key in each]
+    print("\n" + "; ".join(dict.fromkeys(names)))
+    if results["small"]:
         print("SMALL RUN: it shows that the benchmark works, and nothing of speed.")
-    print(
-        f"{work.rows:,} rows, width {work.features}, float32; {work.ids:,} ids a step "
-        f"(few: {work.few_ids:,});\nZipf {work.zipf} as for {work.tables} tables, "
-        f"{ours['distinct']:,} distinct. Copy bandwidth {ours['bandwidth'] / 1e9:,.0f} GB/s.\n"
-    )
-    row = "{:<20}{:>9}{:>9}{:>9}{:>15}{:>13}{:>11}{:>14}".format
-    others = {"portable": "JAX backend", "jax": "plain JAX", "torch": "EmbeddingBag"}
-    print(row("ms a call", "jzch", "floor", "x floor", "H100 target", *others.values()))
-    for case in filter(ours.__contains__, CASES):
-        floor, target = ("-", "-"), "-"
-        if case in ours["bytes"]:
-            least = ours["bytes"][case] / ours["bandwidth"]
-            floor = milliseconds(least), f"{ours[case] / least:.1f}"
-        if work is FULL and case in TARGETS:
-            met = ours[case] <= TARGETS[case]
-            target = f"{TARGETS[case] * 1e3:.2f} {'met' if met else 'MISSED'}"
-        peers = (milliseconds(times.get(name, {}).get(case)) for name in others)
-        print(row(CASES[case], milliseconds(ours[case]), *floor, target, *peers))
-    if "locate" in ours:
-        print(f"\nlocate: {work.ids / ours['locate'] / 1e9:.2f} billion ids a second.")
-    print("Plain JAX and EmbeddingBag are given row numbers, and hash nothing.")
+    print(f"A copy moves {about['jzch']['bandwidth'] / 1e9:,.0f} GB/s.\n")
+    row = "{:<13}{:>8}{:>9}{:>9}{:>14}{:>8}{:>8}{:>8}{:>13}{:>11}{:>14}".format
+    heads = "jzch", "kernels", "launches", "H100 target", "FBGEMM", "speed", "floor"
+    print(row("ms a call", *heads, *OTHERS.values()))
+    for case in cases:
+        print(row(case, *cells(results, case)))
+    print("\njzch's first figure is wall time, and FBGEMM's is the sum of its kernels' times.")
+    print("Speed is FBGEMM's figure over jzch's. The peers get row numbers, and hash nothing.")
+
+
+def cells(results: dict[str, Any], case: str) -> list[str]:
+    def figure(section: str, contender: str) -> Any:
+        return results[section].get(contender, {}).get(case)
+
+    ours, theirs = figure("times", "jzch"), figure("times", "fbgemm")
+    kernels, moved, target = figure("kernels", "jzch"), figure("bytes", "jzch"), "-"
+    if not results["small"] and case in TARGETS:
+        target = f"{TARGETS[case]:.3f} {'met' if ours * 1e3 <= TARGETS[case] else 'MISSED'}"
+    return [
+        milliseconds(ours),
+        milliseconds(kernels and total(kernels, "seconds")),
+        f"{total(kernels, 'launches'):g}" if kernels else "-",
+        target,
+        milliseconds(theirs),
+        f"{theirs / ours:.2f}x" if theirs else "-",
+        milliseconds(moved and moved / results["about"]["jzch"]["bandwidth"]),
+        *(milliseconds(figure("times", name)) for name in OTHERS),
+    ]
 
 
 def milliseconds(seconds: float | None) -> str:

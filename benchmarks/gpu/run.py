@@ -1,4 +1,4 @@
-"""Times jzch on a GPU, beside the memory floor, the targets, its JAX backend and two peers.
+"""Times jzch on a GPU, beside its targets, the memory floor, FBGEMM and other peers.
 
 It exits with 1 if one of jzch's cases fails, and with 3 if only the profiler or a peer does.
 A missed target is reported, and is not an error.
@@ -9,30 +9,39 @@ import importlib.util
 import json
 import subprocess
 import sys
+import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # To run as a script.
 
-from gpu.peers import PEER_CASES
+from gpu.models import CASES
 from gpu.report import report
-from gpu.workload import CASES
 
-CONTENDERS = ("jzch", "profiler", "jax", "portable", "torch")
+# The cases that each contender can run.
+CONTENDERS = {
+    "jzch": [*CASES],
+    "fbgemm": [case for case in CASES if case not in ("dlrm", "locate", "turnover")],
+    **{name: ["sgd", "adam", "lookup"] for name in ("jax", "portable", "torch")},
+}
+BESIDE = ("profiler", *[*CONTENDERS][1:])
+PACKAGES = {"fbgemm": "fbgemm_gpu", "torch": "torch"}  # Those that may be missing.
 
 
-def measure(contender: str, small: bool, cases: Sequence[str]) -> Iterator[tuple[str, Any]]:
+def measure(contender: str, *arguments: str) -> Iterator[Sequence[Any]]:
     """Runs a contender in a process of its own, and yields its results as they come."""
-    script = Path(__file__).with_name("worker.py")
-    command = [sys.executable, str(script), contender, "small" if small else "full", *cases]
+    command = [sys.executable, str(Path(__file__).with_name("worker.py")), contender, *arguments]
+    start = time.monotonic()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         for line in process.stdout or ():
-            print(f"{contender}: {line.rstrip():.200}", flush=True)
+            if not line.startswith(('["kernels"', '["bytes"')):
+                print(f"{time.monotonic() - start:5.1f} s {line.rstrip():.240}", flush=True)
             if line.startswith('["'):
                 yield json.loads(line)
     if process.returncode != 0:
-        yield "error", f"its process exited with status {process.returncode}"
+        yield "errors", contender, "its process", f"exited with status {process.returncode}"
 
 
 def save(results: dict[str, Any], path: Path) -> None:
@@ -46,29 +55,44 @@ def save(results: dict[str, Any], path: Path) -> None:
 def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add, output = parser.add_argument, Path(__file__).parents[2] / "build" / "gpu-benchmark.json"
-    installed = [name for name in CONTENDERS if name != "torch" or importlib.util.find_spec(name)]
+    missing = [name for name, package in PACKAGES.items() if not importlib.util.find_spec(package)]
+    installed = [name for name in BESIDE if name not in missing]
     add("--small", action="store_true", help="a quick trial; also runs on the CPU")
     add("--cases", nargs="+", choices=CASES, default=[*CASES], help="by default, all")
-    add("--beside", nargs="*", choices=CONTENDERS[1:], default=installed[1:], help="beside jzch")
+    add("--beside", nargs="*", choices=BESIDE, default=installed, help="beside jzch")
     add("--output", type=Path, default=output, help="the JSON file for the results")
+    add("--kernels", type=int, default=6, metavar="N", help="print each case's N longest kernels")
+    add("--show", type=Path, metavar="FILE", help="print saved results, and time nothing")
     return parser.parse_args(arguments)
+
+
+def collect(options: argparse.Namespace, folder: str) -> dict[str, Any]:
+    results: dict[str, Any] = {"small": options.small}
+    results |= {section: {} for section in ("about", "times", "bytes", "kernels", "errors")}
+    save(results, options.output)
+    cases = options.cases
+    for contender in filter({"jzch", *options.beside}.__contains__, CONTENDERS):
+        own = [case for case in CONTENDERS[contender] if case in cases]
+        flags = ["--small"] if options.small else []
+        flags += ["--profile"] if contender == "jzch" and "profiler" in options.beside else []
+        for section, name, key, value in measure(contender, folder, *own, *flags) if own else ():
+            if section == "errors":
+                results["errors"].setdefault(name, []).append(f"{key}: {value}")
+            else:
+                results[section].setdefault(name, {})[key] = value
+            save(results, options.output)
+        cases = results["times"].get("jzch", {})  # The others run only what jzch did.
+    return results
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parse_options(arguments)
-    results: dict[str, Any] = {"small": options.small, "times": {}, "errors": {}}
-    save(results, options.output)
-    cases = options.cases
-    for contender in sorted({"jzch", *options.beside}, key=CONTENDERS.index):
-        own = [case for case in cases if case in PEER_CASES or contender in ("jzch", "profiler")]
-        for key, value in measure(contender, options.small, own) if own else ():
-            if key == "error":
-                results["errors"].setdefault(contender, []).append(value)
-            else:
-                results["times"].setdefault(contender, {})[key] = value
-            save(results, options.output)
-        cases = [case for case in cases if case in results["times"].get("jzch", {})]
-    report(results)
+    if options.show:
+        results = json.loads(options.show.read_text())
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            results = collect(options, folder)
+    report(results, options.cases, options.kernels)
     return 1 if "jzch" in results["errors"] else 3 if results["errors"] else 0
 
 

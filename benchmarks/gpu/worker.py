@@ -1,9 +1,10 @@
 """Measures one contender of the GPU benchmark, and prints each result as a line of JSON.
 
 Each has a process of its own, so that it has all the device's memory and imports only its library.
-The profiler has one too, so that it can neither slow nor lose another figure.
 """
 
+import argparse
+import contextlib
 import gc
 import json
 import os
@@ -11,106 +12,177 @@ import statistics
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # To run as a script.
 
-from gpu.peers import embedding_bag, plain_jax
-from gpu.workload import FULL, SMALL, Workload
+from gpu import peers, profiler
+from gpu.workload import PROFILED_CALLS, Workload
 
-Measure = Callable[[str], Any]
-
-
-def emit(key: str, value: Any) -> None:
-    print(json.dumps([key, value]), flush=True)
+Measure = Callable[[str, Workload], None]
+Wait = Callable[[Any], Any]
 
 
-def seconds(work: Workload, call: Callable[[int], Any], wait: Callable[[Any], Any]) -> float:
-    """The median time of a call. A round queues one for each batch, then waits for the last."""
-    times, calls = [], work.batch_count
-    for first in range(0, (1 + work.rounds) * calls, calls):  # The first round warms up.
+def emit(section: str, contender: str, key: str, value: Any) -> None:
+    print(json.dumps([section, contender, key, value]), flush=True)
+
+
+@contextlib.contextmanager
+def reporting_errors(contender: str, case: str) -> Iterator[None]:
+    """The rest may still work."""
+    try:
+        yield
+    except Exception as error:
+        traceback.print_exc()
+        message = " ".join(str(error).split())
+        emit("errors", contender, case, f"{type(error).__name__}: {message:.160}")
+
+
+def run(call: peers.Call, wait: Wait, first: int, count: int) -> None:
+    for number in range(first, first + count):
+        result = call(number)
+    wait(result)
+
+
+def seconds(work: Workload, call: peers.Call, wait: Wait) -> float:
+    """The median time of a call. A round queues its calls, and then waits for the last."""
+    times = []
+    for first in range(0, work.timed_calls, work.calls):
         start = time.perf_counter()
-        for number in range(first, first + calls):
-            result = call(number)
-        wait(result)
-        times.append((time.perf_counter() - start) / calls)
+        run(call, wait, first, work.calls)
+        times.append((time.perf_counter() - start) / work.calls)
     return statistics.median(times[1:])
 
 
-def start_jzch(work: Workload) -> Measure:
+def kernels(work: Workload, call: peers.Call, wait: Wait, trace: Any) -> Any:
+    """Profiles the calls that follow the timed ones."""
+    launches = trace(partial(run, call, wait, work.timed_calls, PROFILED_CALLS))
+    return profiler.summarize(launches, PROFILED_CALLS)
+
+
+def preparation(case: str) -> Callable[[Workload], peers.Call]:
+    """What sets up and checks jzch's case, and returns the function to time."""
+    from gpu import collection, dlrm, one_table
+
+    return {
+        "dlrm": dlrm.training,
+        **dict.fromkeys(["sgd", "adagrad", "adagrad_bf16", "adam"], one_table.training),
+        "lookup": one_table.looking_up,
+        "locate": one_table.locating,
+        "turnover": one_table.turnover,
+        "captured": partial(one_table.training, compiler_options=one_table.CAPTURED),
+        "uncaptured": partial(one_table.training, compiler_options=one_table.UNCAPTURED),
+    }.get(case, collection.training)
+
+
+def start_jzch(options: argparse.Namespace) -> Measure:
     import jax
 
-    from gpu.cases import PREPARE, check_no_fault
+    from gpu.steps import check_no_fault
 
-    device = jax.devices()[0]
-    if work is FULL and device.platform != "gpu":
+    device, name, wait = jax.devices()[0], options.contender, jax.block_until_ready
+    if not options.small and device.platform != "gpu":
         sys.exit("JAX's default device is not a GPU. Only --small runs on the CPU.")
-    emit("device", f"{device.device_kind}, jax {jax.__version__}")
-    source = jax.random.uniform(jax.random.key(0), (2 * work.ids, work.features))
+    emit("about", name, "device", f"{device.device_kind}, jax {jax.__version__}")
+    work = Workload.of("lookup", options.small, options.folder)
+    source = jax.random.uniform(jax.random.key(0), (2 * work.model.examples, 128))
     copy = jax.jit(jax.numpy.copy)
-    each_copy = seconds(work, lambda _: copy(source), jax.block_until_ready)
-    emit("bandwidth", 2 * source.nbytes / each_copy)
-    emit("distinct", work.distinct)
-    emit("bytes", work.least_bytes())
+    emit(
+        "about", name, "bandwidth", 2 * source.nbytes / seconds(work, lambda _: copy(source), wait)
+    )
 
-    def measure(case: str) -> float:
-        call = PREPARE[case](work)
-        result = seconds(work, call, jax.block_until_ready)
+    def measure(case: str, work: Workload) -> None:
+        call = preparation(case)(work)
+        result = seconds(work, call, wait)
         check_no_fault(call)
-        return result
+        emit("times", name, case, result)
+        if name == "jzch" and case != "dlrm":
+            emit("bytes", name, case, work.least_bytes(case))
+        if options.profile:
+            with reporting_errors("profiler", case):
+                emit("kernels", name, case, kernels(work, call, wait, profiler.trace_jax))
 
     return measure
 
 
-def start_profiler(work: Workload) -> Measure:
-    from gpu.cases import PREPARE
-    from gpu.profiler import kernel_times
-
-    return lambda case: kernel_times(PREPARE[case](work), work.batch_count)
-
-
-def start_jax(work: Workload) -> Measure:
-    import jax
-
-    return lambda case: seconds(work, plain_jax(work, case), jax.block_until_ready)
-
-
-def start_portable(work: Workload) -> Measure:
+def start_portable(options: argparse.Namespace) -> Measure:
     """jzch's JAX backend."""
     os.environ["JZCH_BACKEND"] = "jax"
-    return start_jzch(work)
+    return start_jzch(options)
 
 
-def start_torch(work: Workload) -> Measure:
+def start_jax(_: argparse.Namespace) -> Measure:
+    import jax
+
+    def measure(case: str, work: Workload) -> None:
+        emit("times", "jax", case, seconds(work, peers.plain_jax(work), jax.block_until_ready))
+
+    return measure
+
+
+def torch_device(options: argparse.Namespace) -> tuple[str, Wait]:
     import torch
 
-    device = "cuda" if work is FULL or torch.cuda.is_available() else "cpu"
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    emit("device", f"torch {torch.__version__} on {device}")
-    return lambda case: seconds(work, embedding_bag(work, case, device), lambda _: wait())
+    device = "cuda" if not options.small or torch.cuda.is_available() else "cpu"
+    emit("about", options.contender, "device", f"torch {torch.__version__} on {device}")
+    return device, lambda _: torch.cuda.synchronize() if device == "cuda" else None
+
+
+def start_torch(options: argparse.Namespace) -> Measure:
+    device, wait = torch_device(options)
+
+    def measure(case: str, work: Workload) -> None:
+        emit("times", "torch", case, seconds(work, peers.embedding_bag(work, device), wait))
+
+    return measure
+
+
+def start_fbgemm(options: argparse.Namespace) -> Measure:
+    """Its time is the sum of its kernels', since its eager calls can take longer on the host."""
+    device, wait = torch_device(options)
+    import fbgemm_gpu
+
+    emit("about", "fbgemm", "version", f"FBGEMM {fbgemm_gpu.__version__}")
+
+    def measure(case: str, work: Workload) -> None:
+        model = work.model
+        if device == "cpu" and (model.rule == "adam" or model.output_dtype == "bfloat16"):
+            return  # It has these only on a GPU.
+        call = peers.fbgemm(work, device)
+        run(call, wait, 0, work.timed_calls)
+        found = kernels(work, call, wait, partial(profiler.trace_torch, device=device))
+        emit("times", "fbgemm", case, profiler.total(found, "seconds"))
+        emit("kernels", "fbgemm", case, found)
+
+    return measure
 
 
 START = {
     "jzch": start_jzch,
-    "profiler": start_profiler,
+    "fbgemm": start_fbgemm,
     "jax": start_jax,
     "portable": start_portable,
     "torch": start_torch,
 }
 
 
-def main(contender: str, size: str, *cases: str) -> None:
-    measure = START[contender](SMALL if size == "small" else FULL)
-    for case in cases:
-        try:
-            emit(case, measure(case))
-        except Exception as error:  # The other cases may still work.
-            traceback.print_exc()
-            emit("error", f"{case}: {type(error).__name__}: {' '.join(str(error).split()):.160}")
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("contender", choices=START)
+    parser.add_argument("folder", type=Path, help="for the batches that the contenders share")
+    parser.add_argument("cases", nargs="+")
+    parser.add_argument("--small", action="store_true")
+    parser.add_argument("--profile", action="store_true")
+    options = parser.parse_args(arguments)
+    measure = START[options.contender](options)
+    for case in options.cases:
+        with reporting_errors(options.contender, case):
+            measure(case, Workload.of(case, options.small, options.folder))
         gc.collect()  # The next case needs this one's device memory.
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -1,85 +1,130 @@
-"""What the GPU benchmark measures, its seeded data, and the bytes that each case must move."""
+"""The seeded data of a case of the GPU benchmark. Ids are given as row numbers."""
 
+import hashlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cache, cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-Rows = NDArray[np.integer[Any]]
-Vectors = NDArray[np.float32]
+from gpu.models import CASES, Model, Table
 
-CASES = {
-    "sgd": "lookup + SGD",
-    "adam": "lookup + Adam",
-    "locate": "locate",
-    "lookup": "lookup",
-    "padded": "padded bags",
-    "features": "26 features",
-    "turnover": "full, 10% new",
-    "captured": "few ids, captured",
-    "uncaptured": "few ids, uncaptured",
-}
+Rows = NDArray[np.integer[Any]]
+
+LEARNING_RATE = 0.05
+BATCHES = 4
+BLOCK = 2**20  # One table is filled this many rows at a time.
+PROFILED_CALLS = 4
+BYTES = {"float32": 4, "bfloat16": 2}
+PRIME = 2654435761
+BASE = 512
+
+
+class Batch(NamedTuple):
+    rows: list[Rows]  # For each table, the entries of its bags in order.
+    lengths: Rows  # [tables, examples]
+
+
+def vectors(digits: Any, numbers: Any) -> Any:
+    """A vector for each number below 2**27: the sum of a random one for each of its three digits.
+
+    NumPy, JAX and torch all compute it, so no large array goes to the device. The elements are
+    multiples of 1/256 below 1/2, which bfloat16 holds exactly, and float32 sums exactly.
+    """
+    high, middle, low = numbers // BASE**2, numbers // BASE % BASE, numbers % BASE
+    return digits[high] + digits[BASE + middle] + digits[2 * BASE + low]
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Float32 steps on tables in which every id has a row. Ids are given as row numbers."""
+    """The first process that needs a model's batches leaves them in `folder`, for the others."""
 
-    rows: int = 2**24
-    features: int = 128
-    ids: int = 2**20
-    few_ids: int = 8192
-    tables: int = 10  # Each tenth of a batch is drawn from its own tenth of the rows.
-    zipf: float = 1.05
-    batch_count: int = 16
-    rounds: int = 7
-    learning_rate: float = 0.05
+    model: Model
+    folder: Path
+    rounds: int = 5
+    calls: int = 16  # In a round.
 
-    def ranks(self, rng: np.random.Generator, rows: int, shape: tuple[int, ...]) -> Rows:
-        """Zipf draws from range(rows)."""
-        cumulative = np.cumsum(np.arange(1.0, rows + 1) ** -self.zipf)
-        return np.searchsorted(cumulative, rng.random(shape) * cumulative[-1])
+    @classmethod
+    def of(cls, case: str, small: bool, folder: Path) -> "Workload":
+        return cls(CASES[case].shrunk(), folder, 2, 2) if small else cls(CASES[case], folder)
 
-    @cached_property
-    def skewed(self) -> Rows:
-        """The rows of each step, [batch_count, ids]. Popularity is unrelated to position."""
-        rng, each = np.random.default_rng(0), self.rows // self.tables
-        by_rank = rng.permutation(self.rows).astype(np.int32)
-        ranks = self.ranks(rng, each, (self.batch_count, self.ids))
-        return by_rank[np.arange(self.ids) * self.tables // self.ids * each + ranks]
+    @property
+    def timed_calls(self) -> int:
+        """The first round warms up."""
+        return (1 + self.rounds) * self.calls
 
     @cached_property
-    def uniform(self) -> Rows:
-        """The rows that `locate` looks for. They are uniform, so that the cache helps least."""
-        shape = (self.batch_count, self.ids)
-        return np.random.default_rng(1).integers(self.rows, size=shape, dtype=np.int32)
+    def columns(self) -> list[slice]:
+        """Each table's place in an output, or a cotangent, of shape [examples, sum of widths]."""
+        ends = np.cumsum([0, *(table.width for table in self.model.tables)])
+        return [slice(*pair) for pair in pairwise(ends.tolist())]
 
     @cached_property
-    def cotangent(self) -> Vectors:
-        shape = (self.ids, self.features)
-        return np.random.default_rng(2).random(shape, dtype=np.float32) - np.float32(0.5)
+    def initial_digits(self) -> NDArray[np.float32]:
+        """For `vectors` of rows. A table starts with its own columns of them."""
+        return self._digits(seed=1)
 
     @cached_property
-    def distinct(self) -> int:
-        return len(np.unique(self.skewed[0]))
+    def cotangent_digits(self) -> NDArray[np.float32]:
+        """For `vectors` of examples."""
+        return self._digits(seed=2)
 
-    def initial(self, rows: Any, cotangent: Any = None) -> Any:
-        """The vectors that rows start from. Given a JAX `cotangent`, JAX computes them."""
-        source = self.cotangent if cotangent is None else cotangent
-        return source[rows % self.ids] + (rows // self.ids / 16)[:, None]
+    def _digits(self, seed: int) -> NDArray[np.float32]:
+        shape = 3 * BASE, self.columns[-1].stop
+        return np.random.default_rng(seed).integers(-42, 43, shape, np.int8) / np.float32(256)
 
-    def least_bytes(self) -> dict[str, int]:
+    @cached_property
+    def batches(self) -> list[Batch]:
+        model = self.model
+        drawn_from = model.tables, model.examples, model.jagged, model.zipf, model.parts
+        path = self.folder / f"{hashlib.sha256(repr(drawn_from).encode()).hexdigest()}.npz"
+        if not path.exists():
+            with ThreadPoolExecutor() as pool:
+                rows, lengths = zip(*pool.map(self._draw, range(len(model.tables))), strict=True)
+            np.savez(path, rows=np.hstack(rows), lengths=np.stack(lengths, 1))
+        ends = np.cumsum([model.examples * table.length for table in model.tables])
+        with np.load(path) as saved:
+            pairs = zip(saved["rows"], saved["lengths"], strict=True)
+            return [Batch(np.split(rows, ends[:-1]), lengths) for rows, lengths in pairs]
+
+    def _draw(self, index: int) -> tuple[Rows, Rows]:
+        """One table's rows and lengths in every batch."""
+        model, table, rng = self.model, self.model.tables[index], np.random.default_rng([0, index])
+        entries, part = model.examples * table.length, table.rows // model.parts
+        ranks = np.searchsorted(_zipf_cdf(part, model.zipf), rng.random((BATCHES, entries)))
+        ranks += np.arange(entries) * model.parts // entries * part
+        # A prime factor permutes the rows, so that the popular ones are far apart.
+        rows = (ranks * PRIME + rng.integers(table.rows)) % table.rows
+        lengths = np.full((BATCHES, model.examples), table.length)
+        if model.jagged:
+            lengths = rng.multinomial(entries, rng.dirichlet(np.ones(model.examples), BATCHES))
+        return rows.astype(np.int32), lengths.astype(np.int32)
+
+    def least_bytes(self, case: str) -> int:
         """Each input read once and each output written once, in the lookup and in the update."""
-        ids, vector = 8 * self.ids, 4 * self.features
-        batch, touched = self.ids * vector, self.distinct * vector
-        lookup = ids + touched + batch
-        sgd = lookup + ids + batch + 2 * touched
-        # A distinct id costs `locate` a 64-byte bucket of the index and the row's 16-byte slot.
-        locate = ids + 4 * self.ids + 80 * len(np.unique(self.uniform[0]))
-        return {"lookup": lookup, "sgd": sgd, "adam": sgd + 4 * touched, "locate": locate}
+        tables = zip(self.model.tables, self.batches[0].rows, strict=True)
+        return sum(sum(self._traffic(case, table, rows)) for table, rows in tables)
+
+    def _traffic(self, case: str, table: Table, rows: Rows) -> Iterator[int]:
+        model, ids = self.model, 8 * len(rows)
+        distinct = 1 + int(np.count_nonzero(np.diff(np.sort(rows))))
+        if case == "locate":  # A distinct id costs a 64-byte bucket and its row's 16-byte slot.
+            yield ids + 4 * len(rows) + 80 * distinct
+            return
+        touched = distinct * table.width * BYTES[model.table_dtype]
+        output = model.examples * table.width * BYTES[model.output_dtype]
+        yield ids + touched + output
+        if model.rule:
+            state = {"sgd": 0, "rowwise_adagrad": 1, "adam": 2 * table.width}[model.rule]
+            yield ids + output + 2 * (touched + 4 * state * distinct)
 
 
-FULL = Workload()
-SMALL = Workload(rows=2**14, ids=2**12, few_ids=64, batch_count=4, rounds=2)
+@cache
+def _zipf_cdf(rows: int, exponent: float) -> NDArray[np.float64]:
+    cumulative = np.cumsum(np.arange(1.0, rows + 1) ** -exponent)
+    return cumulative / cumulative[-1]

@@ -19,59 +19,110 @@ def module(monkeypatch):
 
 @pytest.mark.heavy
 def test_the_small_run_times_and_profiles_every_case(module, tmp_path, capsys):
-    output, cases = tmp_path / "results.json", module("gpu.workload").CASES
+    output = tmp_path / "results.json"
     arguments = ["--small", "--output", str(output), "--beside", "profiler", "jax"]
     assert module("gpu.run").main(arguments) == 0
-    times, table = json.loads(output.read_text())["times"], capsys.readouterr().out
-    for case, label in cases.items():
-        assert f"{label:<20}{times['jzch'][case] * 1e3:>9.3f}" in table
-        assert max(each["launches"] for each in times["profiler"][case].values()) >= 1
-    assert times["jax"].keys() == {"sgd", "adam", "lookup"}
+    results, table = json.loads(output.read_text()), capsys.readouterr().out
+    for case in module("gpu.models").CASES:
+        assert f"{case:<13}{results['times']['jzch'][case] * 1e3:>8.3f}" in table
+        assert max(each["launches"] for each in results["kernels"]["jzch"][case].values()) >= 1
+    assert results["times"]["jax"].keys() == {"sgd", "adam", "lookup"}
     assert "SMALL RUN" in table
 
 
+def faster(rule):
+    return lambda rate: rule(rate * 1.3)
+
+
+def reversed_lengths(make):
+    return lambda columns, lengths, pad_to: make(
+        columns, {name: own[::-1] for name, own in lengths.items()}, pad_to
+    )
+
+
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
 @pytest.mark.parametrize(
-    ("case", "owner", "name", "wrong"),
+    ("case", "owner", "name", "wrong", "message"),
     [
-        ("sgd", jzch.optim, "sgd", lambda sgd: lambda rate: sgd(rate * 1.1)),
-        ("adam", jzch.optim, "adam", lambda _: jzch.optim.sgd),
-        ("locate", jzch, "locate", lambda locate: lambda *given: locate(*given) // 2),
-        ("padded", jzch, "bags", lambda bags: lambda ids, n, pad_to: bags(ids, n[::-1])),
+        ("sgd", "jzch.optim", "sgd", faster, "the update"),
+        ("adam", "jzch.optim", "adam", lambda _: jzch.optim.sgd, "the update"),
+        ("adagrad_bf16", "jzch.optim", "rowwise_adagrad", faster, "the update"),
+        ("locate", "jzch", "locate", lambda old: lambda *given: old(*given) // 2, "the output"),
+        slow("odd_widths", "gpu.collection", "make_inputs", reversed_lengths, "the output"),
+        slow("dlrm", "jzch.optim", "rowwise_adagrad", faster, "the update"),
     ],
 )
-def test_a_wrong_result_is_not_timed(module, monkeypatch, case, owner, name, wrong):
-    monkeypatch.setattr(owner, name, wrong(getattr(owner, name)))
-    with pytest.raises(AssertionError, match="Not equal to tolerance"):
-        module("gpu.cases").PREPARE[case](module("gpu.workload").SMALL)
+def test_a_wrong_result_is_not_timed(
+    module, monkeypatch, tmp_path, case, owner, name, wrong, message
+):
+    monkeypatch.setattr(module(owner), name, wrong(getattr(module(owner), name)))
+    work = module("gpu.workload").Workload.of(case, True, tmp_path)
+    with pytest.raises(AssertionError, match=message):
+        module("gpu.worker").preparation(case)(work)
 
 
-def test_a_case_that_fails_does_not_stop_the_next(module, monkeypatch, capsys):
+def test_batches_are_drawn_once_and_fit_their_tables(module, monkeypatch, tmp_path):
+    workload = module("gpu.workload").Workload
+    first = workload.of("mlperf", True, tmp_path).batches
+    jagged = workload.of("mixed_jagged", True, tmp_path)
+    for batch in jagged.batches:
+        assert batch.lengths.sum(1).tolist() == [len(own) for own in batch.rows]
+        assert batch.lengths.std() > 5
+        for own, table in zip(batch.rows, jagged.model.tables, strict=True):
+            assert 0 <= own.min() < own.max() < table.rows
+    monkeypatch.delattr(workload, "_draw")
+    np.testing.assert_equal(workload.of("mlperf_bf16", True, tmp_path).batches, first)
+
+
+def test_a_case_that_fails_does_not_stop_the_next(module, monkeypatch, tmp_path, capsys):
     worker = module("gpu.worker")
-    monkeypatch.setitem(worker.START, "jzch", lambda _: {"adam": 2.0}.__getitem__)
-    worker.main("jzch", "small", "sgd", "adam")
+
+    def measure(case, _):
+        worker.emit("times", "jzch", case, {"adam": 2.0}[case])
+
+    monkeypatch.setitem(worker.START, "jzch", lambda _: measure)
+    worker.main(["jzch", str(tmp_path), "sgd", "adam", "--small"])
     lines = [*map(json.loads, capsys.readouterr().out.splitlines())]
-    assert lines == [["error", "sgd: KeyError: 'sgd'"], ["adam", 2.0]]
+    assert lines == [["errors", "jzch", "sgd", "KeyError: 'sgd'"], ["times", "jzch", "adam", 2.0]]
 
 
-@pytest.mark.parametrize(("failing", "status"), [("profiler", 3), ("jzch", 1)])
+@pytest.mark.parametrize(("failing", "status"), [("fbgemm", 3), ("jzch", 1)])
 def test_figures_are_saved_as_they_come_and_outlast_a_failure(
     module, monkeypatch, tmp_path, capsys, failing, status
 ):
-    output = tmp_path / "results.json"
-    ours = {"bandwidth": 1e12, "distinct": 1, "bytes": {"sgd": 1e9}, "sgd": 0.9e-3, "adam": 2e-3}
+    output, asked = tmp_path / "results.json", {}
+    times = {"jzch": {"dlrm": 2e-3, "mlperf": 0.5e-3}, "fbgemm": {"mlperf": 0.8e-3}}
+    kernels = {name: {"launches": 2, "seconds": 1e-4} for name in ("Longest", "Shortest")}
 
-    def measure(contender, *_):
-        if contender == "jzch":
-            yield from ours.items()
-        assert json.loads(output.read_text())["times"]["jzch"] == ours
+    def measure(contender, _folder, *cases):
+        asked[contender] = cases
+        yield "about", contender, "bandwidth", 1e12
+        yield "kernels", contender, "mlperf", kernels
+        yield from (("times", contender, *pair) for pair in times[contender].items())
+        assert json.loads(output.read_text())["times"][contender] == times[contender]
         if contender == failing:
-            yield "error", "the reason"
+            yield "errors", contender, "sgd", "the reason"
 
-    monkeypatch.setattr(module("gpu.run"), "measure", measure)
-    assert module("gpu.run").main(["--output", str(output)]) == status
-    printed = capsys.readouterr().out
-    for text in ("0.95 met", "1.35 MISSED", f"{failing} FAILED: the reason"):
-        assert text in printed
+    run = module("gpu.run")
+    monkeypatch.setattr(run, "measure", measure)
+    arguments = ["--cases", "sgd", "mlperf", "dlrm", "--beside", "fbgemm", "--kernels", "1"]
+    assert run.main([*arguments, "--output", str(output)]) == status
+    assert asked == {"jzch": ("dlrm", "mlperf", "sgd"), "fbgemm": ("mlperf",)}
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "mlperf 0.500 0.200 4 0.680 met 0.800 1.60x" in printed
+    assert "dlrm 2.000 - - 1.200 MISSED - -" in printed
+    assert f"{failing} FAILED: sgd: the reason" in printed
+    assert (printed.count("Longest"), printed.count("Shortest")) == (2, 0)
+    assert run.main(["--show", str(output)]) == status
+    assert capsys.readouterr().out.count("Shortest") == 2
+
+
+def test_a_peer_that_is_not_installed_is_left_out(module, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: name == "torch")
+    assert module("gpu.run").parse_options([]).beside == ["profiler", "jax", "portable", "torch"]
 
 
 def test_kernels_are_summed_by_name_over_the_streams_of_a_trace(module):
@@ -85,11 +136,15 @@ def test_kernels_are_summed_by_name_over_the_streams_of_a_trace(module):
     host = SimpleNamespace(name="/host:CPU", lines=[line("Stream sync", ("wait", 9e3))])
     device = SimpleNamespace(name="/device:GPU:0", lines=[stream, line("XLA Ops", ("call", 9e3))])
 
-    summarize = module("gpu.profiler").summarize
-    times = summarize(SimpleNamespace(planes=[host, device]), "gpu", calls=2)
+    profiler = module("gpu.profiler")
+
+    def summarize(*planes):
+        return profiler.summarize(profiler.jax_launches(SimpleNamespace(planes=planes), "gpu"), 2)
+
+    times = summarize(host, device)
     assert [*times] == ["SortKernel", "LookupKernel"]
     np.testing.assert_allclose(
         [[*each.values()] for each in times.values()], [[4, 4e-6], [1, 3e-6]]
     )
     with pytest.raises(RuntimeError, match="no kernels"):
-        summarize(SimpleNamespace(planes=[host]), "gpu", calls=2)
+        summarize(host)
