@@ -54,8 +54,19 @@ def lengths_of(lists: Any) -> npt.NDArray[np.int64]:
 
 def items_of(lists: Any) -> Any:
     """Those of the lists that are not null, in order."""
-    in_runs = sys.modules["pyarrow"].types.is_run_end_encoded(lists.type.value_type)
-    return (decoded(lists) if in_runs else lists).flatten()  # Arrow cannot join some runs.
+    arrow, kind = sys.modules["pyarrow"], lists.type.value_type
+    if arrow.types.is_primitive(kind) or kind in (arrow.string(), arrow.large_string()):
+        return lists.flatten()
+    # `flatten` cannot join some runs, and in older versions it loses the text of wrapped views.
+    lengths = lengths_of(lists)
+    if arrow.types.is_fixed_size_list(lists.type):
+        starts = (lists.offset + np.arange(len(lists))) * lists.type.list_size
+    else:
+        starts = lists.offsets.to_numpy()[: len(lists)].astype(np.int64)
+    check_count(count := int(lengths.sum()))
+    places = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(count)
+    first, end = (places.min(), places.max() + 1) if count else (0, 0)
+    return decoded(lists.values[first:end]).take(places - first)
 
 
 def decoded(array: Any) -> Any:
@@ -77,6 +88,6 @@ def decoded(array: Any) -> Any:
     if is_list(array) and not arrow.types.is_fixed_size_list(kind):
         offsets = np.append(0, np.cumsum(lengths_of(array)))
         check_count(offsets[-1])
-        items = decoded(array.flatten())
+        items = decoded(items_of(array))
         return arrow.LargeListArray.from_arrays(offsets, items, mask=array.is_null())
     return array
