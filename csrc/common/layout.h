@@ -165,7 +165,8 @@ JZCH_HD Fault FaultOf(const Head& head) { return AsFault(head.fault & ~kUnfetche
 
 // Why every read of a table gives NaN, if there is a reason.
 JZCH_HD Fault FaultOf(const Table& table) {
-  return IsSealed(table) ? FaultOf(table.heads[0]) : kCorrupt;
+  const Head& head = table.heads[0];
+  return IsSealed(table) && head.format == kFormat ? FaultOf(head) : kCorrupt;
 }
 
 }  // namespace jzch

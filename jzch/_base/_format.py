@@ -120,7 +120,8 @@ def is_sealed(members: Any) -> Any:
 
 def has_fault(heads: Any, members: Any) -> Any:
     """Whether every read of a device's segments gives NaN, as `FaultOf` in C++."""
-    return ~is_sealed(members) | (heads[0, Head.FAULT] & ~UNFETCHED_ID != 0)
+    is_sound = is_sealed(members) & (heads[0, Head.FORMAT] == FORMAT)
+    return ~is_sound | (heads[0, Head.FAULT] & ~UNFETCHED_ID != 0)
 
 
 def plain_layout(members: int, segments: int) -> Any:

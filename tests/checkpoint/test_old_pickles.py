@@ -30,7 +30,7 @@ def test_each_object_equals_one_made_today_and_trains_on(maker):
         maker["step"](each["trees"]["table"], each["trees"]["state"], each["grad"])
         for each in (old, new)
     ]
-    assert_same_bits(results[0], unsealed(results[1]))
+    assert_same_bits(*map(unsealed, results))
 
 
 def test_today_s_objects_can_be_pickled(maker):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.harness import KERNEL_ERRORS, UNIT_SGD, assert_refused, train, unsealed
-from support.marks import slow_except
+from support.marks import each_backend, slow_except
 
 import jzch
 from jzch._backend import use
@@ -41,6 +41,11 @@ def test_the_jax_backend_reads_nan_and_writes_nothing(table):
     with use("jax"):
         assert np.isnan(jzch.lookup(table, IDS)).all()
         assert_refused(RUINED, UNIT_SGD, table, UNIT_SGD.init(table), IDS, ONES)
+
+
+@each_backend
+def test_a_table_of_zeros_is_refused_too(whole, backend):
+    assert reads_nan_or_raises(jax.tree.map(jnp.zeros_like, whole))
 
 
 def test_calls_on_the_host_refuse_it(table, tmp_path):

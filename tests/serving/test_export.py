@@ -111,7 +111,8 @@ def test_a_portable_model_runs_in_a_process_without_jzch(tmp_path):
     (tmp_path / "program").write_bytes(exported.serialize())
     np.save(tmp_path / "ids.npy", ids)
     subprocess.run([sys.executable, "-c", SERVER], cwd=tmp_path, check=True, timeout=300)
-    expected = scores(freeze(net), ids.astype(np.uint32), (ids >> 32).astype(np.uint32))
+    # Compiled too, since XLA may then skip the rounding of a bfloat16 lookup.
+    expected = jax.jit(scores)(freeze(net), ids.astype(np.uint32), (ids >> 32).astype(np.uint32))
     assert_close(np.load(tmp_path / "scores.npy"), expected)
 
 
