@@ -1,44 +1,29 @@
 #include "cuda/admit.cuh"
 #include "cuda/ranks.cuh"
-#include "cuda/reports.cuh"
 
 namespace jzch::cuda {
 namespace {
 
-// The block's highest fault, which it records in every head that has none.
-__device__ uint32_t RecordFault(const Table& table, uint32_t own) {
-  const auto fault =
-      static_cast<uint32_t>(ReduceBlock(own, [](uint64_t a, uint64_t b) { return Max(a, b); }));
-  if (fault == kNoFault) return fault;
-  for (int32_t segment = threadIdx.x; segment < table.segments; segment += kBlock) {
-    if (FaultOf(table.heads[segment]) == kNoFault) table.heads[segment].fault = fault;
-  }
-  return fault;
-}
-
-// One block checks every segment, and then lets the write go ahead or records the fault. Nothing
-// before it has written to the table.
+// A thread owns a segment, and lets the write go ahead or records its fault. Nothing before this
+// has written to the table.
 JZCH_KERNEL GateKernel(WriteCall call, Plan plan) {
-  uint32_t worst = kNoFault;
-  for (int32_t segment = threadIdx.x; segment < plan.segments; segment += kBlock) {
-    worst = Max<uint32_t>(worst, CheckSegment(call, segment));
-  }
-  const uint32_t fault = RecordFault(call.table, worst);
+  const uint32_t fault = plan.totals->fault;
   const uint32_t phases = fault == kNoFault ? call.control->phases : 0;
-  if (threadIdx.x == 0) {
-    plan.totals->phases = phases;
-    plan.totals->sound = fault == kNoFault ? 1 : 0;
-  }
-  for (int32_t segment = threadIdx.x; segment < plan.segments; segment += kBlock) {
+  if (ThreadIndex() == 0) plan.totals->phases = phases;
+  for (int64_t i = ThreadIndex(); i < plan.segments; i += ThreadCount()) {
+    const auto segment = static_cast<int32_t>(i);
     Share& share = plan.shares[segment];
     Head& head = call.table.heads[segment];
+    if (fault != kNoFault && FaultOf(head) == kNoFault) head.fault = fault;
     if ((phases & kMark) != 0 && call.action != kRemove) {
       share.pins = MayEvict(call, segment, share.tally) ? 1 : 0;
       RecordMark(head, share.tally);
     }
     if ((phases & kEvict) != 0 && !Evicts(call) && !call.timed) RecordQuota(call.table, head);
+    // A write ranks within segments, so their bins may come in any order.
+    share.bins = call.action == kRemove ? share.tally.held : share.tally.unseen;
+    if (share.bins != 0) share.first_bin = atomicAdd(&plan.totals->bins, share.bins);
   }
-  PlaceBins(plan, call.action == kRemove);
 }
 
 // A block owns a segment. The lottery reads the clock, so it waits for the dating.
@@ -67,8 +52,11 @@ JZCH_KERNEL MarkKernel(WriteCall call, Plan plan) {
     const Run run = plan.runs[i];
     if (IsRanked(call, run)) {
       JoinBin(router, plan, i, Identity(router, call.batch, plan, run));
-    } else if (run.row >= 0 && plan.shares[run.row / call.table.rows].pins != 0) {
-      call.table.slots[run.row].score |= kPinned;
+    } else if (run.row >= 0) {
+      if (call.table.narrow) plan.rivals[i].hash = Identity(router, call.batch, plan, run).hash;
+      if (plan.shares[run.row / call.table.rows].pins != 0) {
+        call.table.slots[run.row].score |= kPinned;
+      }
     }
   }
 }
@@ -129,39 +117,33 @@ JZCH_KERNEL FadeKernel(WriteCall call, Plan plan) {
   }
 }
 
-// One block, in which a thread owns some segments.
-JZCH_KERNEL RecordKernel(WriteCall call, Plan plan, Mailbox mailbox) {
-  if (plan.totals->sound == 0) return;
-  uint64_t before = 0;
-  uint64_t after = 0;
-  uint32_t fault = kNoFault;
-  for (int32_t segment = threadIdx.x; segment < plan.segments; segment += kBlock) {
+// A thread owns a segment.
+JZCH_KERNEL RecordKernel(WriteCall call, Plan plan) {
+  if (plan.totals->fault != kNoFault) return;
+  for (int64_t i = ThreadIndex(); i < plan.segments; i += ThreadCount()) {
+    const auto segment = static_cast<int32_t>(i);
     Head& head = call.table.heads[segment];
-    before += head.dropped;
-    if (plan.shares[segment].unfetched != 0) head.fault |= kUnfetchedId;
+    const uint64_t before = head.dropped;
     if (Runs(plan, kApply)) RecordApply(call, segment, plan.shares[segment].tally);
     if (Runs(plan, kFinish)) RecordFinish(call, segment);
-    if (Runs(plan, kAudit)) fault = Max<uint32_t>(fault, Audit(head));
-    after += head.dropped;
+    if (plan.shares[segment].unfetched != 0) head.fault |= kUnfetchedId;
+    if (plan.totals->unfetched != 0 && Runs(plan, kAudit)) head.fault = kNotFetched;
+    const auto dropped = static_cast<uint32_t>(head.dropped - before);
+    if (dropped != 0) atomicAdd(&plan.totals->dropped, dropped);
   }
-  RecordFault(call.table, fault);
-  const auto add = [](uint64_t a, uint64_t b) { return a + b; };
-  before = ReduceBlock(before, add);
-  after = ReduceBlock(after, add);
-  if (threadIdx.x == 0 && ReportsDrops(call, before, after)) mailbox.Post(call.table, after);
 }
 
 }  // namespace
 
 void AssignRows(cudaStream_t stream, const WriteCall& call, const Plan& plan) {
   const int64_t block_each = int64_t{call.table.segments} * kBlock;
-  Launch("gate", GateKernel, stream, kBlock, call, plan);
+  Launch("gate", GateKernel, stream, plan.segments, call, plan);
   if (call.timed) Launch("date", DateKernel, stream, block_each, call, plan);
   Launch("mark", MarkKernel, stream, plan.size, call, plan);
   SumBins(stream, plan);
   if (Evicts(call)) Evict(stream, call, plan);
   Launch("assign", AssignKernel, stream, plan.size, call, plan);
-  Launch("record", RecordKernel, stream, kBlock, call, plan, Mailbox::Get());
+  Launch("record", RecordKernel, stream, plan.segments, call, plan);
   if (UsesSketch(call)) {
     Launch("count", CountKernel, stream, plan.size, call, plan);
     Launch("fade", FadeKernel, stream, block_each, call, plan);

@@ -1,4 +1,4 @@
-// The columns of a row that one lane holds, moved 16 bytes at a time where the width allows.
+// The columns of a row that one lane holds, moved four at a time where the width allows.
 #pragma once
 
 #include <type_traits>
@@ -31,12 +31,12 @@ __device__ void AddScaled(Columns<float, N>& sum, const Columns<T, N>& columns, 
 
 inline bool IsAligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % 16 == 0; }
 
-// Calls use(N) with the number of columns of T that a lane takes at once.
-template <class T, class Use>
+// Calls use(N) with the number of columns that a lane takes at once. Sums and gradients are
+// float32, so eight columns of bfloat16 would take too many registers.
+template <class Use>
 void WithColumnsOf(int32_t width, bool aligned, Use use) {
-  constexpr int kWide = 16 / sizeof(T);
-  if (aligned && width % kWide == 0) {
-    use(std::integral_constant<int, kWide>{});
+  if (aligned && width % 4 == 0) {
+    use(std::integral_constant<int, 4>{});
   } else {
     use(std::integral_constant<int, 1>{});
   }
@@ -46,9 +46,9 @@ void WithColumnsOf(int32_t width, bool aligned, Use use) {
 template <class Use>
 void WithColumns(const Table& table, bool aligned, Use use) {
   if (table.narrow) {
-    WithColumnsOf<Bf16>(table.width, aligned, [&](auto columns) { use(Bf16{}, columns); });
+    WithColumnsOf(table.width, aligned, [&](auto columns) { use(Bf16{}, columns); });
   } else {
-    WithColumnsOf<float>(table.width, aligned, [&](auto columns) { use(0.0F, columns); });
+    WithColumnsOf(table.width, aligned, [&](auto columns) { use(0.0F, columns); });
   }
 }
 

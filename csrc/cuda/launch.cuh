@@ -20,8 +20,8 @@ constexpr int64_t kMaxBlocks = JZCH_MAX_BLOCKS;
 
 // A kernel of which a multiprocessor must fit so many blocks: 2 allow 128 registers a thread, 3
 // allow 80 and 4 allow 64. Left to itself, ptxas spills a few to fit more blocks.
-// The same code takes more registers on sm_120, so there one block fewer must fit, down to 2.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1200
+// The same code takes more registers from sm_100 on, so there one block fewer must fit, down to 2.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
 #define JZCH_KERNEL_FITTING(blocks) \
   __global__ void __launch_bounds__(kBlock, (blocks) - ((blocks) > 2))
 #else

@@ -23,36 +23,34 @@ __device__ void PoolEqualBags(const Call& call, const Lanes& lanes, int32_t firs
   const Batch& batch = call.batch;
   const int32_t width = call.table.width;
 
-  int32_t open = first_bag;  // The bag that `sum` is for.
+  float* out = call.out + int64_t{first_bag} * width + column;
   Columns<float, N> sum{};
-  const auto close_up_to = [&](int32_t bag) {
-    for (; open < bag; ++open) {
-      // Lanes past the row's end only find ids.
-      if (column < width) Store(call.out + int64_t{open} * width + column, sum);
-      sum = {};
-    }
+  int32_t left = batch.length;  // Of the entries of the bag that `sum` is for.
+  const auto close_bag = [&] {
+    if (column < width) Store(out, sum);  // Lanes past the row's end only find ids.
+    out += width;
+    sum = {};
+    left = batch.length;
   };
 
   const int64_t end = int64_t{end_bag} * batch.length;
   for (int64_t tile = int64_t{first_bag} * batch.length; tile < end; tile += lanes.size()) {
     const int64_t own = tile + lanes.lane();
     int32_t own_source = kNone;
-    int32_t own_bag = kNone;
     float own_scale = 0;
     if (own < end) {
       call.rows[own] = own_source = FindSource(call, own);
-      own_bag = static_cast<int32_t>(own) / batch.length;
-      own_scale = batch.scale(own);
+      own_scale = own_source == kNone ? 0 : batch.scale(own);
     }
     ForEachVector<T, N, 4>(
         call, tile, static_cast<int32_t>(Min<int64_t>(lanes.size(), end - tile)), column,
         [&](int32_t i) { return lanes.From(i, own_source); },
-        [&](int32_t i, const Columns<T, N>& vector) {
-          close_up_to(lanes.From(i, own_bag));
-          AddScaled(sum, vector, lanes.From(i, own_scale));
+        [&](int32_t i, int32_t /*source*/, const Columns<T, N>& vector) {
+          AddScaled(sum, vector, batch.scales == nullptr ? 1.0F : lanes.From(i, own_scale));
+          if (--left == 0) close_bag();
         });
   }
-  close_up_to(end_bag);
+  for (int32_t bag = first_bag; batch.length == 0 && bag < end_bag; ++bag) close_bag();
 }
 
 // A group of lanes owns `run` adjacent bags, so that short bags too keep every lane probing.
@@ -98,6 +96,8 @@ JZCH_KERNEL SpansKernel(Call call, Reach* reaches) {
 // The batch's scaled vectors, as Terms of sums.cuh.
 template <class T, class Call>
 struct Vectors {
+  static constexpr int kChunkLoads = 4;
+
   Call call;
   const Reach* reaches;
   float* partials;
@@ -121,8 +121,8 @@ struct Vectors {
     Columns<float, N> sum{};
     ForEachVector<T, N, kInFlight>(
         call, start, count, column, [&](int32_t i) { return call.rows[start + i]; },
-        [&](int32_t i, const Columns<T, N>& vector) {
-          AddScaled(sum, vector, call.batch.scale(start + i));
+        [&](int32_t i, int32_t source, const Columns<T, N>& vector) {
+          if (source != kNone) AddScaled(sum, vector, call.batch.scale(start + i));
         });
     return sum;
   }
@@ -212,7 +212,7 @@ void Lookup(cudaStream_t stream, const LookupCall& call, Bytes scratch) {
 }
 
 void Lookup(cudaStream_t stream, const FrozenCall& call, Bytes scratch) {
-  WithColumnsOf<float>(call.table.width, IsAligned(call.out), [&](auto columns) {
+  WithColumnsOf(call.table.width, IsAligned(call.out), [&](auto columns) {
     LookUp<float, decltype(columns)::value>(stream, call, scratch);
   });
 }

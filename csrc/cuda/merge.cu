@@ -1,4 +1,5 @@
 // Merges equal ids. A run's result goes to its rank.
+#include "cuda/block.cuh"
 #include "cuda/kernels.h"
 #include "cuda/ranks.cuh"
 #include "cuda/summands.cuh"
@@ -6,7 +7,20 @@
 namespace jzch::cuda {
 namespace {
 
-JZCH_KERNEL BinsKernel(Plan plan) { PlaceBins(plan, false); }
+// One block gives the segments their bins, in order.
+JZCH_KERNEL BinsKernel(Plan plan) {
+  uint32_t placed = 0;
+  for (int64_t tile = 0; tile < plan.segments; tile += kBlock) {
+    Share* share = tile + threadIdx.x < plan.segments ? &plan.shares[tile + threadIdx.x] : nullptr;
+    const uint32_t bins = share == nullptr ? 0 : share->tally.unseen;
+    const Prefix prefix = ScanBlock(bins);
+    if (share != nullptr) {
+      share->first_bin = placed + prefix.before;
+      share->bins = bins;
+    }
+    placed += prefix.total;
+  }
+}
 
 // A thread owns a run.
 JZCH_KERNEL JoinKernel(MergeCall call, Plan plan) {
@@ -74,12 +88,11 @@ void Merge(cudaStream_t stream, const MergeCall& call, Bytes scratch) {
   if (call.width == 0) return;
   const Summands from{plan, call.values, call.width};
   SumHotIds(stream, from);
-  WithColumnsOf<float>(call.width, IsAligned(call.values) && IsAligned(call.sums),
-                       [&](auto columns) {
-                         const int group = LanesFor(call.width, columns);
-                         Launch("merged sums", MergedSumsKernel<decltype(columns)::value>, stream,
-                                int64_t{plan.size} * group, from, call.sums, group);
-                       });
+  WithColumnsOf(call.width, IsAligned(call.values) && IsAligned(call.sums), [&](auto columns) {
+    const int group = LanesFor(call.width, columns);
+    Launch("merged sums", MergedSumsKernel<decltype(columns)::value>, stream,
+           int64_t{plan.size} * group, from, call.sums, group);
+  });
 }
 
 }  // namespace jzch::cuda

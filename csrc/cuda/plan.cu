@@ -59,11 +59,23 @@ __device__ uint32_t StandIn(const Batch& batch, uint32_t* cells, uint32_t entry,
   }
 }
 
+// A thread owns a segment, and adds what the write must know of it to the totals.
+__device__ void CheckSegments(const WriteCall& call, Totals& totals) {
+  for (int64_t segment = ThreadIndex(); segment < call.table.segments; segment += ThreadCount()) {
+    const Head& head = call.table.heads[segment];
+    const uint32_t fault = CheckSegment(call, static_cast<int32_t>(segment));
+    if (fault != kNoFault) atomicMax(&totals.fault, fault);
+    if (Audit(head) != kNoFault) atomicMax(&totals.unfetched, 1U);
+    if (head.dropped != 0) atomicAdd(&totals.dropped_before, head.dropped);
+  }
+}
+
 // A thread owns an entry.
 JZCH_KERNEL KeysKernel(Routing routing, Batch batch, Plan plan, uint32_t* cells, uint32_t* keys,
                        int32_t* entries) {
   const Router router = routing.router();
   const Table& table = routing.write.table;
+  CheckSegments(routing.write, *plan.totals);
   for (int64_t entry = ThreadIndex(); entry < batch.size; entry += ThreadCount()) {
     uint64_t hash = 0;
     const int32_t segment = router.Route(batch, entry, hash);
@@ -103,6 +115,7 @@ __device__ uint32_t* Classify(const Routing& routing, const Batch& batch, const 
       return &share.tally.held;
     case Standing::kUnfetched:
       atomicMax(&share.unfetched, 1U);
+      atomicMax(&plan.totals->unfetched, 1U);
       [[fallthrough]];
     default:
       run.row = kWaiting;
@@ -154,10 +167,10 @@ Plan MakePlan(cudaStream_t stream, const WriteCall* write, const Router& router,
   plan.segments = segments;
   plan.rows = segments * routing.write.table.rows;
   Zero(stream, space.cleared);
+  Launch("keys", KeysKernel, stream, Max(plan.size, routing.write.table.segments), routing, batch,
+         plan, space.cells, space.keys.data, space.entries.data);
   if (plan.size == 0) return plan;
 
-  Launch("keys", KeysKernel, stream, plan.size, routing, batch, plan, space.cells, space.keys.data,
-         space.entries.data);
   int bits = 1;
   while (uint64_t{plan.missing()} >> bits != 0) ++bits;
   SortPairs(stream, plan.cub, space.keys, space.entries, plan.size, bits);

@@ -32,7 +32,7 @@ struct alignas(16) Run {
   uint32_t flags;
 };
 
-// A run in the list of a bin.
+// A run in the list of a bin. In a bfloat16 table, every run with a row has its hash here.
 struct alignas(16) Rival {
   uint64_t hash;
   uint32_t bin;
@@ -40,9 +40,13 @@ struct alignas(16) Rival {
 };
 
 struct Totals {
-  uint32_t runs;
-  uint32_t phases;  // Of a write; zero after a fault.
-  uint32_t sound;   // The write met no fault.
+  uint32_t runs, bins;  // How many the plan has.
+  // Of a write:
+  uint32_t fault;      // The highest of any segment.
+  uint32_t phases;     // Zero after a fault.
+  uint32_t unfetched;  // Whether this call, or an earlier round, named an id that was not fetched.
+  uint32_t dropped;    // Ids that this call dropped,
+  unsigned long long dropped_before;  // and all earlier ones.
 };
 
 struct Plan {

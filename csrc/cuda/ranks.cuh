@@ -2,30 +2,14 @@
 // host. Each segment cuts its range of hashes into as many bins as it has runs to rank, so a bin
 // has about one. A run's rank is the size of the earlier bins, and its place in its own.
 //
-// The steps are PlaceBins, JoinBin for each run, SumBins, and RankOf, each after the last has
-// ended.
+// The steps are giving each share its bins, JoinBin for each run, SumBins, and RankOf, each after
+// the last has ended.
 #pragma once
 
-#include "cuda/block.cuh"
 #include "cuda/plan.cuh"
 #include "cuda/sort.cuh"
 
 namespace jzch::cuda {
-
-// For one whole block. It ranks either the held runs or the unseen ones.
-__device__ inline void PlaceBins(const Plan& plan, bool held) {
-  uint32_t placed = 0;
-  for (int64_t tile = 0; tile < plan.segments; tile += kBlock) {
-    Share* share = tile + threadIdx.x < plan.segments ? &plan.shares[tile + threadIdx.x] : nullptr;
-    const uint32_t bins = share == nullptr ? 0 : held ? share->tally.held : share->tally.unseen;
-    const Prefix prefix = ScanBlock(bins);
-    if (share != nullptr) {
-      share->first_bin = placed + prefix.before;
-      share->bins = bins;
-    }
-    placed += prefix.total;
-  }
-}
 
 // The id of a run, and where it belongs.
 struct Identity {

@@ -25,35 +25,54 @@ __device__ inline int32_t FindSource(const FrozenCall& call, int64_t entry) {
   return SourceOf(call, Find(call.table, member, place, hash, id));
 }
 
-// Calls use(i, vector) in order for `count` entries from `start`, less those that read nothing,
-// with several rows in flight. A vector is N columns from `column`, and zeros past the row's end.
+// N columns of what an entry with no row reads.
+template <class T, int N>
+__device__ Columns<T, N> RowlessVector(const Member& member, uint64_t id, int32_t source,
+                                       int32_t column) {
+  Columns<T, N> vector;
+  if (source == kInitial) {
+    InitialVector(member, Hash(member, id)).Fill(column, N, vector.at);
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) vector.at[i] = Round<T>(NAN);
+  }
+  return vector;
+}
+
+// Calls use(i, source, vector) in order for `count` entries from `start`, with several rows in
+// flight. A vector is N columns from `column`: zeros past the row's end, or if the source is kNone.
 template <class T, int N, int kInFlight, class SourceAt, class Use>
 __device__ void ForEachVector(const LookupCall& call, int64_t start, int32_t count, int32_t column,
                               SourceAt source_at, Use use) {
   const Table& table = call.table;
-  const T* weights = static_cast<const T*>(table.weights);
+  const T* weights = static_cast<const T*>(table.weights) + column;
   for (int32_t first = 0; first < count; first += kInFlight) {
     int32_t sources[kInFlight];
     Columns<T, N> vectors[kInFlight] = {};
+    int32_t lowest = 0;
 #pragma unroll
     for (int k = 0; k < kInFlight; ++k) {
-      sources[k] = first + k < count ? source_at(first + k) : kNone;
+      sources[k] = source_at(Min(first + k, count - 1));
+      lowest = Min(lowest, sources[k]);
+    }
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k) {
       if (sources[k] >= 0 && column < table.width) {
-        vectors[k] = Load<N>(weights + int64_t{sources[k]} * table.width + column);
+        vectors[k] = Load<N>(weights + int64_t{sources[k]} * table.width);
+      }
+    }
+    if (lowest < kNone) {
+#pragma unroll
+      for (int k = 0; k < kInFlight; ++k) {
+        if (sources[k] >= kNone || first + k >= count) continue;
+        const int64_t entry = start + first + k;
+        vectors[k] = RowlessVector<T, N>(table.members[call.batch.members[entry]],
+                                         call.batch.id(entry), sources[k], column);
       }
     }
 #pragma unroll
     for (int k = 0; k < kInFlight; ++k) {
-      if (sources[k] == kNone) continue;
-      if (sources[k] == kUnknown) {
-#pragma unroll
-        for (int i = 0; i < N; ++i) vectors[k].at[i] = Round<T>(NAN);
-      } else if (sources[k] == kInitial) {
-        const int64_t entry = start + first + k;
-        const Member& member = table.members[call.batch.members[entry]];
-        InitialVector(member, Hash(member, call.batch.id(entry))).Fill(column, N, vectors[k].at);
-      }
-      use(first + k, vectors[k]);
+      if (first + k < count) use(first + k, sources[k], vectors[k]);
     }
   }
 }
@@ -86,11 +105,11 @@ __device__ void ForEachVector(const FrozenCall& call, int64_t start, int32_t cou
     }
 #pragma unroll
     for (int k = 0; k < kInFlight; ++k) {
-      if (sources[k] == kNone) continue;
-      Columns<float, N> vector;
-      if (sources[k] < 0) {
+      if (first + k >= count) continue;
+      Columns<float, N> vector{};
+      if (sources[k] < kNone) {
         FillRowless(call, sources[k], start + first + k, column, N, vector.at);
-      } else {
+      } else if (sources[k] != kNone) {
 #pragma unroll
         for (int i = 0; i < N; ++i) {
           const uint32_t code = coded[k].words[i] >> (column + i) * bits % 32 & mask;
@@ -98,7 +117,7 @@ __device__ void ForEachVector(const FrozenCall& call, int64_t start, int32_t cou
                                 BitCast<float>(coded[k].bias));
         }
       }
-      use(first + k, vector);
+      use(first + k, sources[k], vector);
     }
   }
 }

@@ -6,6 +6,8 @@
 namespace jzch::cuda {
 
 struct Summands {
+  static constexpr int kChunkLoads = 8;
+
   Plan plan;
   const float* values;
   int32_t width;

@@ -6,7 +6,8 @@
 // that began earlier and one that begins a span, so each tile has two rows of `partials`.
 //
 // A type of Terms has `size()`, `width`, `partials`, `LongSpanAt(place)`, which may be empty unless
-// a long span has the place, and `Sum<N, kInFlight>(start, count, column)`.
+// a long span has the place, `Sum<N, kInFlight>(start, count, column)`, and `kChunkLoads`, the
+// loads in flight for a chunk.
 #pragma once
 
 #include "common/calls.h"
@@ -39,19 +40,24 @@ struct ScaledRow {
 template <int N, int kInFlight, class RowAt>
 __device__ Columns<float, N> SumRows(int32_t count, int32_t column, RowAt row_at) {
   Columns<float, N> sum{};
+  if (count == 1) {  // As for most ids.
+    const ScaledRow term = row_at(0);
+    AddScaled(sum, Load<N>(term.row + column), term.scale);
+    return sum;
+  }
 #pragma unroll 1
   for (int32_t first = 0; first < count; first += kInFlight) {
-    Columns<float, N> rows[kInFlight] = {};
-    float scales[kInFlight] = {};
+    // All the addresses come first, or each load would wait for the next one's address.
+    ScaledRow terms[kInFlight];
+    Columns<float, N> rows[kInFlight];
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k) terms[k] = row_at(Min(first + k, count - 1));
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k) rows[k] = Load<N>(terms[k].row + column);
 #pragma unroll
     for (int k = 0; k < kInFlight; ++k) {
-      if (first + k >= count) continue;
-      const ScaledRow term = row_at(first + k);
-      rows[k] = Load<N>(term.row + column);
-      scales[k] = term.scale;
+      if (first + k < count) AddScaled(sum, rows[k], terms[k].scale);
     }
-#pragma unroll
-    for (int k = 0; k < kInFlight; ++k) AddScaled(sum, rows[k], scales[k]);
   }
   return sum;
 }
@@ -88,7 +94,7 @@ JZCH_KERNEL ChunksKernel(Terms terms, int group) {
     const auto count = static_cast<int32_t>(Min<int64_t>(kChunk, span.end - chunk));
     for (int32_t column = lanes.lane() * N; column < terms.width; column += group * N) {
       Store(PartialAt(terms, chunk, begins_span) + column,
-            terms.template Sum<N, 4>(static_cast<int32_t>(chunk), count, column));
+            terms.template Sum<N, Terms::kChunkLoads>(static_cast<int32_t>(chunk), count, column));
     }
   }
 }

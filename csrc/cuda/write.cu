@@ -3,19 +3,27 @@
 #include "common/rules.h"
 #include "cuda/admit.cuh"
 #include "cuda/kernels.h"
+#include "cuda/reports.cuh"
 #include "cuda/summands.cuh"
 
 namespace jzch::cuda {
 namespace {
 
+__device__ InitialVector InitialVectorOf(const WriteCall& call, const Plan& plan, Run run) {
+  const int32_t entry = plan.entries[run.span.start];
+  const Member& member = call.table.members[call.batch.members[entry]];
+  return {member, Hash(member, call.batch.id(entry))};
+}
+
 // One id's update, as one lane sees it.
 template <class T, int N, class Rule>
 class RowUpdate {
  public:
-  __device__ RowUpdate(const WriteCall& call, const Summands& from, Run run)
+  __device__ RowUpdate(const WriteCall& call, const Summands& from, uint32_t number, Run run)
       : call_(call),
         from_(from),
         run_(run),
+        hash_(std::is_same_v<T, float> ? 0 : from.plan.rivals[number].hash),
         weights_(static_cast<T*>(call.table.weights) + int64_t{run.row} * from.width),
         state_(call.state + int64_t{run.row} * call.state_width) {}
 
@@ -25,9 +33,10 @@ class RowUpdate {
     const int32_t step = lanes.size() * N;
     int32_t column = own;
     if constexpr (Rule::kRowwise) {
+      const Scalars scalars = ReadScalars();  // Before the gradient, so as not to wait twice.
       // A lane keeps its first columns. Rows too wide for one pass read the rest again when needed.
       const Piece first = own < from_.width ? Read<kInFlight>(own) : Piece{};
-      Prepare(lanes, rule, [&](auto term) {
+      Prepare(lanes, rule, scalars, [&](auto term) {
         float sum = 0;
         const auto add = [&](const Piece& piece) {
 #pragma unroll
@@ -45,7 +54,7 @@ class RowUpdate {
 
  private:
   // Gradients that are loaded at once. More would spill.
-  static constexpr int kInFlight = N > 4 ? 2 : Rule::kVectors + Rule::kScalars > 1 ? 3 : 4;
+  static constexpr int kInFlight = Rule::kVectors + Rule::kScalars > 1 ? 3 : 4;
 
   // Scalars after the vectors put the rows of the state off 16-byte boundaries.
   static constexpr int kStateColumns = Rule::kScalars == 0 ? N : 1;
@@ -58,11 +67,6 @@ class RowUpdate {
   };
 
   __device__ bool has_state() const { return (run_.flags & kZeroState) == 0; }
-  __device__ int32_t entry() const { return from_.plan.entries[run_.span.start]; }
-  __device__ const Member& member() const {
-    return call_.table.members[call_.batch.members[entry()]];
-  }
-  __device__ uint64_t hash() const { return Hash(member(), call_.batch.id(entry())); }
 
   template <class PieceType, class Visit>
   __device__ void ForEachState(int32_t column, PieceType& piece, Visit visit) const {
@@ -75,21 +79,32 @@ class RowUpdate {
     }
   }
 
+  struct Scalars {
+    uint32_t at[Rule::kScalars + 1];
+  };
+
+  __device__ uint32_t* stored_scalars() const {
+    return state_ + int64_t{Rule::kVectors} * from_.width;
+  }
+
+  __device__ Scalars ReadScalars() const {
+    Scalars scalars{};
+    if (!has_state()) return scalars;
+#pragma unroll
+    for (int i = 0; i < Rule::kScalars; ++i) scalars.at[i] = stored_scalars()[i];
+    return scalars;
+  }
+
   // Gives the rule what it needs to know of the whole row.
   template <class SumOverRow>
-  __device__ void Prepare(const Lanes& lanes, Rule& rule, SumOverRow sum_over_row) const {
-    uint32_t* stored = state_ + int64_t{Rule::kVectors} * from_.width;
-    uint32_t scalars[Rule::kScalars + 1] = {};
-    if (has_state()) {
-#pragma unroll
-      for (int i = 0; i < Rule::kScalars; ++i) scalars[i] = stored[i];
-    }
+  __device__ void Prepare(const Lanes& lanes, Rule& rule, Scalars scalars,
+                          SumOverRow sum_over_row) const {
     const float square = sum_over_row([&](float w, float g) { return rule.Square(w, g); });
-    rule.Prepare(square / static_cast<float>(from_.width), scalars);
+    rule.Prepare(square / static_cast<float>(from_.width), scalars.at);
     lanes.Sync();  // Every lane has read the scalars.
     if (lanes.lane() == 0) {
 #pragma unroll
-      for (int i = 0; i < Rule::kScalars; ++i) stored[i] = scalars[i];
+      for (int i = 0; i < Rule::kScalars; ++i) stored_scalars()[i] = scalars.at[i];
     }
     if constexpr (Rule::kMayCap) {
       if (rule.Caps()) {
@@ -102,7 +117,7 @@ class RowUpdate {
   __device__ Piece Read(int32_t column) const {
     Piece piece{};
     if ((run_.flags & kAdmitted) != 0) {
-      InitialVector(member(), hash()).Fill(column, N, piece.w.at);
+      InitialVectorOf(call_, from_.plan, run_).Fill(column, N, piece.w.at);
     } else {
       piece.w = Load<N>(weights_ + column);
     }
@@ -115,7 +130,7 @@ class RowUpdate {
   }
 
   __device__ void Write(const Rule& rule, int32_t column, Piece piece) const {
-    const RoundingNoise noise(std::is_same_v<T, float> ? 0 : hash(), rule.step);
+    const RoundingNoise noise(hash_, rule.step);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const auto word = [&](int v) -> uint32_t& {
@@ -130,46 +145,57 @@ class RowUpdate {
   const WriteCall& call_;
   const Summands& from_;
   Run run_;
+  uint64_t hash_;  // For the noise of rounding, which float32 does not need.
   T* weights_;
   uint32_t* state_;
 };
 
-// Calls act(run) for each of the group's runs that has a row.
+// Calls act(number, run) for each of the group's runs that has a row. A block takes adjacent runs.
+// So the blocks that run together are on a few tables of a stack, whose gradients stay in the
+// cache.
 template <class Act>
 __device__ void ForEachRow(const Plan& plan, const Lanes& lanes, Act act) {
   if (!Runs(plan, kApply)) return;
-  const int64_t count = plan.totals->runs;
-  for (int64_t i = lanes.first_task(); i < count; i += lanes.task_stride()) {
+  const int shift = LowestBit(lanes.size());
+  const uint32_t count = plan.totals->runs, groups = kBlock >> shift;
+  const uint32_t each = (count / gridDim.x + groups) & ~(groups - 1);
+  const uint32_t first = blockIdx.x * each, end = Min(first + each, count);
+  for (uint32_t i = first + (threadIdx.x >> shift); i < end; i += groups) {
     const Run run = plan.runs[i];
-    if (run.row >= 0) act(run);
+    if (run.row >= 0) act(i, run);
   }
 }
 
-// Eight bfloat16 columns a lane need more than 64 registers.
+// For the first kernel of an update that knows how many ids were dropped.
+__device__ void ReportDrops(const WriteCall& call, const Plan& plan, Mailbox mailbox) {
+  if (ThreadIndex() != 0) return;
+  const uint64_t before = plan.totals->dropped_before, after = before + plan.totals->dropped;
+  if (ReportsDrops(call, before, after)) mailbox.Post(call.table, after);
+}
+
 template <class T, int N, class Rule>
-JZCH_KERNEL_FITTING(N <= 4           ? 4
-                    : Rule::kRowwise ? 2
-                                     : 3)
-UpdateKernel(WriteCall call, Summands from, int group) {
+JZCH_KERNEL_FITTING(4)
+UpdateKernel(WriteCall call, Summands from, int group, Mailbox mailbox) {
+  ReportDrops(call, from.plan, mailbox);
   const Lanes lanes(group);
-  ForEachRow(from.plan, lanes,
-             [&](Run run) { RowUpdate<T, N, Rule>(call, from, run).Apply(lanes); });
+  ForEachRow(from.plan, lanes, [&](uint32_t number, Run run) {
+    RowUpdate<T, N, Rule>(call, from, number, run).Apply(lanes);
+  });
 }
 
 // See OnlyStartsRows.
 template <class T, int N>
-JZCH_KERNEL StartKernel(WriteCall call, Plan plan, int group) {
+JZCH_KERNEL StartKernel(WriteCall call, Plan plan, int group, Mailbox mailbox) {
+  ReportDrops(call, plan, mailbox);
   const Lanes lanes(group);
   const int64_t width = call.table.width;
-  ForEachRow(plan, lanes, [&](Run run) {
+  ForEachRow(plan, lanes, [&](uint32_t /*number*/, Run run) {
     if ((run.flags & kZeroState) != 0) {
       uint32_t* state = call.state + int64_t{run.row} * call.state_width;
       for (int32_t i = lanes.lane(); i < call.state_width; i += group) state[i] = 0;
     }
     if ((run.flags & kAdmitted) == 0) return;
-    const int32_t entry = plan.entries[run.span.start];
-    const Member& member = call.table.members[call.batch.members[entry]];
-    const InitialVector vector(member, Hash(member, call.batch.id(entry)));
+    const InitialVector vector = InitialVectorOf(call, plan, run);
     for (int32_t column = lanes.lane() * N; column < width; column += group * N) {
       Columns<T, N> weights{};
       vector.Fill(column, N, weights.at);
@@ -183,7 +209,7 @@ template <class T, int N>
 JZCH_KERNEL StoreKernel(WriteCall call, Plan plan, int group) {
   const Lanes lanes(group);
   const int64_t width = call.table.width;
-  ForEachRow(plan, lanes, [&](Run run) {
+  ForEachRow(plan, lanes, [&](uint32_t /*number*/, Run run) {
     const float* last = call.values + int64_t{plan.terms[run.span.end - 1].bag} * call.value_width;
     if (call.action == kPut) PutRecord(call, run.row, last, lanes.lane(), group);
     for (int32_t column = lanes.lane() * N; column < width; column += group * N) {
@@ -215,10 +241,10 @@ void Write(cudaStream_t stream, const WriteCall& call, Bytes scratch) {
     const int64_t threads = int64_t{plan.size} * group;
     const auto update = [&](auto rule) {
       Launch("update", UpdateKernel<T, kColumns, decltype(rule)>, stream, threads, call, from,
-             group);
+             group, Mailbox::Get());
     };
     if (OnlyStartsRows(call)) {
-      Launch("start", StartKernel<T, kColumns>, stream, threads, call, plan, group);
+      Launch("start", StartKernel<T, kColumns>, stream, threads, call, plan, group, Mailbox::Get());
     } else if (!WithRule(call.action, update)) {
       Launch("store", StoreKernel<T, kColumns>, stream, threads, call, plan, group);
     }

@@ -187,6 +187,10 @@ inline unsigned atomicAdd(unsigned* word, unsigned value) {
   return emulation::Atomically(word, [=](unsigned old) { return old + value; });
 }
 
+inline unsigned long long atomicAdd(unsigned long long* word, unsigned long long value) {
+  return emulation::Atomically(word, [=](unsigned long long old) { return old + value; });
+}
+
 inline unsigned atomicMax(unsigned* word, unsigned value) {
   return emulation::Atomically(word, [=](unsigned old) { return std::max(old, value); });
 }
