@@ -12,6 +12,7 @@ from jzch import _exporting, _moved, admit, evict, ffi, init, optim, pipeline
 from jzch._grad._autodiff import value_and_grad
 from jzch._in_place import check_in_place
 from jzch._inputs._bags import Bags, bags
+from jzch._inputs._feature_batch import FeatureBatch, batch
 from jzch._inputs._id_inputs import ids
 from jzch._inputs._id_ops import concatenate, isin, where
 from jzch._inputs._ids import Ids
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Bags",
     "Feature",
+    "FeatureBatch",
     "Ids",
     "SparseGrad",
     "Stats",
@@ -41,6 +43,7 @@ __all__ = [
     "accumulate",
     "admit",
     "bags",
+    "batch",
     "check_in_place",
     "checkpoint",
     "clear_fault",

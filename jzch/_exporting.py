@@ -10,7 +10,9 @@ import jax
 from jzch._base._contract import Coding
 from jzch._base._format import Distribution, Entrance, Policy, Storage
 from jzch._inputs._bags import Bags
+from jzch._inputs._feature_batch import FeatureBatch
 from jzch._inputs._ids import Ids
+from jzch._inputs._row_layout import Field
 from jzch._storage._frozen import FrozenSpec, FrozenTable
 from jzch._storage._policies import Admission, Eviction, Init
 from jzch._storage._spec import Member, Place, Spec
@@ -23,6 +25,7 @@ _KINDS: dict[str, Any] = {
     "distribution": Distribution,
     "entrance": Entrance,
     "eviction": Eviction,
+    "field": Field,
     "frozen": FrozenSpec,
     "init": Init,
     "member": Member,
@@ -53,7 +56,7 @@ def _rebuilt(value: Any) -> Any:
 
 
 def install() -> None:
-    for node in (Table, FrozenTable, Ids, Bags):
+    for node in (Table, FrozenTable, Ids, Bags, FeatureBatch):
         jax.export.register_pytree_node_serialization(
             node,
             serialized_name=f"jzch.{node.__name__}",

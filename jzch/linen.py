@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from jzch._base import _checks
 from jzch._inputs import _batch
 from jzch._inputs._bags import Bags
+from jzch._inputs._feature_batch import FeatureBatch
 from jzch._inputs._ids import Ids
 from jzch._ops import _lookup
 from jzch._ops._collection import Collection
@@ -155,15 +156,22 @@ class EmbedCollection(nn.Module):
         }
 
     def __call__(
-        self, inputs: Mapping[str, Ids | Bags], *, unseen: str = "init", touch: bool = True
-    ) -> dict[str, jax.Array]:
+        self,
+        inputs: FeatureBatch | Mapping[str, Ids | Bags],
+        *,
+        unseen: str = "init",
+        touch: bool = True,
+        concatenate: bool = False,
+    ) -> Any:
         """Returns a dict with each given feature's vectors, shaped as by `jzch.lookup`.
 
         Args:
-            inputs: `Ids` or `Bags` by name, for any of the features.
+            inputs: A `jzch.batch`, or a dict of `Ids` or `Bags`, with any of the features.
             unseen, touch: As in `jzch.lookup`.
+            concatenate: Return one array, [examples, sum of widths], with the given features in the
+                order of `features`, or else of `tables`.
         """
-        return self._plan().lookup(self.stacks, inputs, unseen, self.dtype, touch)
+        return self._plan().lookup(self.stacks, inputs, unseen, self.dtype, touch, concatenate)
 
     @nn.nowrap
     def table(self, params: Mapping[str, Any], name: str) -> Table:

@@ -17,6 +17,7 @@ from jzch._base._contract import ARRAYS
 from jzch._grad import _autodiff
 from jzch._inputs import _batch
 from jzch._inputs._bags import Bags
+from jzch._inputs._feature_batch import FeatureBatch
 from jzch._inputs._ids import Ids
 from jzch._ops import _lookup
 from jzch._ops._collection import Collection
@@ -296,16 +297,23 @@ class EmbedCollection(nnx.Module):
         )
 
     def __call__(
-        self, inputs: Mapping[str, Ids | Bags], *, unseen: str = "init", touch: bool = True
-    ) -> dict[str, jax.Array]:
+        self,
+        inputs: FeatureBatch | Mapping[str, Ids | Bags],
+        *,
+        unseen: str = "init",
+        touch: bool = True,
+        concatenate: bool = False,
+    ) -> Any:
         """Returns a dict with each given feature's vectors, shaped as by `jzch.lookup`.
 
         Args:
-            inputs: `Ids` or `Bags` by name, for any of the features.
+            inputs: A `jzch.batch`, or a dict of `Ids` or `Bags`, with any of the features.
             unseen, touch: As in `jzch.lookup`.
+            concatenate: Return one array, [examples, sum of widths], with the given features in the
+                order of `features`, or else of `tables`.
         """
         stacks = {key: arrays.get() for key, arrays in self.stacks.items()}
-        return self._plan.lookup(stacks, inputs, unseen, self.dtype, touch)
+        return self._plan.lookup(stacks, inputs, unseen, self.dtype, touch, concatenate)
 
     def table(self, name: str) -> Table:
         """The table of this `name`, for `jzch.stats` and the like. It shares its stack's arrays."""

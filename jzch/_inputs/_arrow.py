@@ -33,6 +33,16 @@ def is_list(array: Any) -> bool:
     return hasattr(array, "value_lengths") and not sys.modules["pyarrow"].types.is_map(array.type)
 
 
+def has_lists(kind: Any) -> bool:
+    """Whether a type's items, once decoded, are lists of no fixed length."""
+    types = sys.modules["pyarrow"].types
+    if hasattr(kind, "storage_type"):
+        return has_lists(kind.storage_type)
+    if types.is_dictionary(kind) or types.is_run_end_encoded(kind):
+        return has_lists(kind.value_type)
+    return hasattr(kind, "value_field") and not types.is_fixed_size_list(kind)
+
+
 def codes_of(array: Any) -> tuple[npt.NDArray[np.int64], Any]:
     """Of a coded array: each item's place, or -1 for a null, and the decoded values."""
     arrow = sys.modules["pyarrow"]

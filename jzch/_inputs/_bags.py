@@ -92,7 +92,7 @@ class Bags(metaclass=Advising):
             raise TypeError(f"A symbolic number of bags takes only a slice, not {show(index)}.")
         chosen = arrays_for(count).arange(count, dtype=np.int32)[index]
         if is_concrete(self):
-            size = _padding(0, np.asarray(self.lengths)[chosen].sum(dtype=np.int64))
+            size = padding_to(0, np.asarray(self.lengths)[chosen].sum(dtype=np.int64))
         elif not isinstance(index, slice):  # A bag that is picked twice needs room twice.
             size *= int(np.bincount(chosen).max(initial=0))
         return self._take(chosen[None], size)[0]
@@ -112,10 +112,10 @@ class Bags(metaclass=Advising):
         count = self.lengths.size
         if count % (n := _checks.whole("n", n, 1, MAX_BATCH)) != 0:
             raise ValueError(f"{count} bags cannot be split into {n} equal runs.")
-        size = self.values.size if pad_to is None else _padding(0, pad_to)
+        size = self.values.size if pad_to is None else padding_to(0, pad_to)
         check_count(n * at_least_one(size))
         if is_concrete(self.lengths) and not is_symbolic(size):
-            _padding(int(np.asarray(self.lengths).reshape(n, count // n).sum(1).max()), size)
+            padding_to(int(np.asarray(self.lengths).reshape(n, count // n).sum(1).max()), size)
         runs = arrays_for(count).arange(count, dtype=np.int32).reshape(n, count // n)
         return self._take(runs, size)
 
@@ -191,7 +191,7 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
             f"jzch.bags got weights of shape {weights.shape} for values of shape {flat.shape}. "
             "Give one weight for each value."
         )
-    padding = _padding(flat.size, pad_to)
+    padding = padding_to(flat.size, pad_to)
     flat, lengths, weights = jax.tree.map(_replicated, (flat, as_lengths(lengths), weights))
     size = flat.size + padding
     drift: Array
@@ -275,7 +275,7 @@ def _replicated(array: Array) -> Array:
     return gathered
 
 
-def _padding(size: int, pad_to: Any) -> Any:
+def padding_to(size: int, pad_to: Any) -> Any:
     total = size if pad_to is None else pad_to
     try:
         total = total if is_symbolic(total) else operator.index(total)

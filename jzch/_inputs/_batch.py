@@ -47,16 +47,23 @@ def refuse_bags(ids: object) -> None:
         raise TypeError("Embed gives a vector for each id. Pool bags with EmbedBag.")
 
 
-def request(ids: Ids | Bags, combiner: str | None, member: Any, xp: Any = jnp) -> Request:
+def request(
+    ids: Ids | Bags, combiner: str | None, member: Any, xp: Any = jnp, intact: Any = None
+) -> Request:
     """Bags are always pooled, by their sum unless a combiner is given.
 
-    With NumPy for `xp`, it takes ids on the host, and compiles nothing.
+    With NumPy for `xp`, it takes ids on the host, and compiles nothing. A caller that knows whether
+    the bags are `intact` spares their check.
     """
-    return _request(ids, combiner, _members(xp.asarray(entries(ids).present), member), xp)
+    members = _members(xp.asarray(entries(ids).present), member)
+    return _request(ids, combiner, members, intact, xp)
 
 
 def requests(
-    inputs: Sequence[Ids | Bags], combiners: Sequence[str | None], members: Sequence[int]
+    inputs: Sequence[Ids | Bags],
+    combiners: Sequence[str | None],
+    members: Sequence[int],
+    intact: Sequence[Any],
 ) -> list[Request]:
     """A `request` for each, off a mesh. Neighbours of one size share their arithmetic."""
     masks = [jnp.asarray(entries(ids).present) for ids in inputs]
@@ -65,10 +72,12 @@ def requests(
         own, numbers = zip(*run, strict=True)
         rows = _members(_stacking.as_rows(own), np.array(numbers, np.int32)[:, None])
         marked += _stacking.from_rows(rows, own)
-    return list(map(_request, inputs, combiners, marked))
+    return list(map(_request, inputs, combiners, marked, intact))
 
 
-def _request(ids: Ids | Bags, combiner: str | None, members: jax.Array, xp: Any = jnp) -> Request:
+def _request(
+    ids: Ids | Bags, combiner: str | None, members: jax.Array, intact: Any, xp: Any = jnp
+) -> Request:
     batch = Batch(xp.asarray(entries(ids).low), xp.asarray(entries(ids).high), members)
     if isinstance(ids, Bags):
         scales: Any = ids.weights if xp is np else jax.tree.map(jnp.asarray, ids.weights)
@@ -78,7 +87,8 @@ def _request(ids: Ids | Bags, combiner: str | None, members: jax.Array, xp: Any 
     shape = result_shape(ids, combiner)
     one: Any = None
     if isinstance(ids, Bags):  # A traced program cannot raise.
-        one = xp.where(ids._arrays.intact, np.float32(1), np.float32(np.nan))
+        intact = ids._arrays.intact if intact is None else intact
+        one = xp.where(intact, np.float32(1), np.float32(np.nan))
     if combiner in (None, "sum"):
         return Request(batch, shape, one)
     counts = ids._arrays.counts if isinstance(ids, Bags) else xp.sum(members >= 0, axis=-1)

@@ -47,7 +47,7 @@ def unnest(rows: Any, name: str, caller: str) -> tuple[list[Any], Any]:
     has_rows = is_sequence_type(type(rows)) or len(getattr(rows, "shape", ())) > 0
     if isinstance(rows, memoryview) or not has_rows:
         raise _not_nested(need, f"it is {reprlib.repr(rows)}")
-    rows = [() if _is_null(row) else row for row in rows]
+    rows = [() if is_null(row) else row for row in rows]
     kinds = set(map(type, rows))
     if all(map(is_sequence_type, kinds)):
         lengths = checked_lengths(lengths_of(rows))
@@ -76,7 +76,7 @@ def _unnest_arrow(rows: Any, need: str) -> tuple[list[Any], npt.NDArray[np.int64
     return list(map(_arrow.items_of, chunks)), lengths
 
 
-def _is_null(row: Any) -> bool:
+def is_null(row: Any) -> bool:
     if isinstance(row, (list, np.ndarray)):
         return False
     return is_null_type(type(row)) or (isinstance(row, (float, np.floating)) and math.isnan(row))

@@ -7,11 +7,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
+from jzch._base import _checks
+from jzch._base._habits import standard_promotion
 from jzch._inputs import _batch
+from jzch._inputs._bags import Bags
+from jzch._inputs._feature_batch import FeatureBatch, features_of
 from jzch._ops import _lookup, _restack
 from jzch._storage import _create, _edits, _placement, _table
 from jzch._storage._config import Feature, TableConfig
@@ -45,6 +50,8 @@ class Collection:
             for stack, spec in self.specs.items()
             for i, member in enumerate(spec.members)
         }
+        if features is None:  # Outputs are concatenated in the order that the caller wrote.
+            self._features = {name: self._features[name] for name in tables}
 
     def _stack(self, group: Mapping[str, TableConfig]) -> Spec:
         inputs = tuple((name, f.table) for name, f in self._features.items() if f.table in group)
@@ -83,24 +90,32 @@ class Collection:
         unseen: str,
         dtype: DTypeLike | None,
         touch: bool,
-    ) -> dict[str, jax.Array]:
+        concatenate: bool,
+    ) -> Any:
+        _checks.flag("concatenate", concatenate)
+        intact = None
+        if isinstance(inputs, FeatureBatch):
+            inputs, intact = features_of(inputs, "EmbedCollection")
         if not isinstance(inputs, Mapping) or not set(inputs) <= set(self._features):
             given = list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__
             raise ValueError(
-                f"EmbedCollection takes a dict with keys among {list(self._features)}, but got "
-                f"{given}."
+                f"EmbedCollection takes a dict with keys among {list(self._features)}, or a "
+                f"jzch.batch of such columns, but got {given}."
             )
         asked: dict[str, dict[str, _lookup.Query]] = collections.defaultdict(dict)
         for name in sorted(inputs):  # The order of a sum must not follow the order of a dict.
             feature = self._features[name]
             stack, member = self._homes[feature.table]
             ids = _batch.check_request(inputs[name], feature.combiner, f"The feature {name!r}")
-            asked[stack][name] = _lookup.Query(ids, feature.combiner, member)
+            known = intact if isinstance(ids, Bags) else None
+            asked[stack][name] = _lookup.Query(ids, feature.combiner, member, known)
         found: dict[str, jax.Array] = {}
         for stack, queries in asked.items():
             table = check_readable(stacks[stack], "EmbedCollection")
             vectors = _lookup.lookup_all(table, list(queries.values()), unseen, dtype, touch)
             found.update(zip(queries, vectors, strict=True))
+        if concatenate:
+            return _side_by_side({name: found[name] for name in self._features if name in found})
         return {name: found[name] for name in inputs}
 
     def summary(self) -> str:
@@ -139,6 +154,18 @@ class Collection:
 
     def __repr__(self) -> str:
         return f"Collection(tables={list(self._configs)}, features={list(self._features)})"
+
+
+@standard_promotion()
+def _side_by_side(vectors: Mapping[str, jax.Array]) -> jax.Array:
+    shapes = {name: each.shape for name, each in vectors.items()}
+    if len({shape[:-1] for shape in shapes.values()}) != 1:
+        raise ValueError(
+            "concatenate=True needs one or more features, with a vector of each for every example, "
+            f"but their vectors have the shapes {shapes}. Give each sequence a combiner, or look "
+            "it up in a call of its own."
+        )
+    return jnp.concatenate(list(vectors.values()), axis=-1)
 
 
 def _checked_tables(tables: Any) -> dict[str, TableConfig]:

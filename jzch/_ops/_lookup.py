@@ -31,6 +31,7 @@ class Query:
     ids: Ids | Bags
     combiner: str | None = dataclasses.field(metadata={"static": True})
     member: int = dataclasses.field(metadata={"static": True})
+    intact: Any = None  # Of bags, if that is known without a check of their own.
 
 
 def lookup(
@@ -237,10 +238,10 @@ def pool(
     table: Readable, queries: Sequence[Query], mode: _read.Mode, dtype: Any, use: _read.Use
 ) -> list[jax.Array]:
     _memory.make_room_for_a_program()
-    asked = zip(*((query.ids, query.combiner, query.member) for query in queries), strict=True)
     if len(queries) == 1 or _mesh.shards_of(table._spec.axes, table.index, queries):
-        requests = list(map(_batch.request, *asked))
+        requests = [_batch.request(q.ids, q.combiner, q.member, intact=q.intact) for q in queries]
     else:
+        asked = zip(*((q.ids, q.combiner, q.member, q.intact) for q in queries), strict=True)
         requests = _batch.requests(*asked)
     return _answer(table, requests, mode, dtype, use)
 

@@ -1,9 +1,11 @@
-"""The arrays of ids and bags, made by csrc/host/inputs.cc, or by NumPy if it is not built."""
+"""The arrays of ids, bags and batches, made by csrc/host/inputs.cc, or else by NumPy."""
 
 import functools
 import math
+import struct
+from collections.abc import Sequence
 from ctypes import CDLL, c_int64, c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -11,6 +13,25 @@ from numpy.typing import DTypeLike, NDArray
 from jzch.ffi._library import load_host
 
 _ALIGNMENT = 64  # On the CPU, JAX takes an array that starts on such a boundary without a copy.
+_ID_TYPES = {np.dtype(name): code for name, code in {"i8": 0, "u8": 0, "i4": 1, "u4": 2}.items()}
+
+
+class Column(NamedTuple):
+    """A feature of `jzch.batch` on the host. The arrays may be the caller's.
+
+    Attributes:
+        values: Integers of any type, [examples, ...]; or with `lengths`, [entries].
+        present: Bools of that shape, or None if no id is missing.
+        lengths: int64 [examples], which are not negative and sum to the entries.
+        weights: float32 [entries], 0 at missing ids.
+        pad_to: The entries to leave room for.
+    """
+
+    values: NDArray[Any]
+    present: NDArray[np.bool_] | None = None
+    lengths: NDArray[np.int64] | None = None
+    weights: NDArray[np.float32] | None = None
+    pad_to: int = 0
 
 
 @functools.cache
@@ -22,8 +43,9 @@ def _library() -> CDLL | None:
     library.jzch_split_ids.argtypes = (c_void_p, c_int64, c_void_p, c_void_p)
     library.jzch_drift.argtypes = (c_void_p, c_int64, c_int64, c_int64, c_int64, c_void_p)
     library.jzch_bag_sums.argtypes = (c_void_p, c_void_p, c_int64, c_void_p)
-    for function in (library.jzch_split_ids, library.jzch_drift, library.jzch_bag_sums):
-        function.restype = None
+    library.jzch_pack_batch.argtypes = (c_void_p, *[c_int64] * 6, c_void_p)
+    for name in ("jzch_split_ids", "jzch_drift", "jzch_bag_sums", "jzch_pack_batch"):
+        getattr(library, name).restype = None
     return library
 
 
@@ -67,3 +89,39 @@ def bag_sums(words: Any, lengths: Any) -> NDArray[np.uint32]:
     result, address = _empty(lengths.shape, np.uint32)
     library.jzch_bag_sums(words.ctypes.data, lengths.ctypes.data, len(lengths), address)
     return result
+
+
+def pack_batch(
+    columns: Sequence[Column], offsets: Sequence[Sequence[int]], rows: int, row: Sequence[int]
+) -> NDArray[np.uint32] | None:
+    """The rows of `jzch._inputs._row_layout`, or None if the library is not built.
+
+    `offsets` has each column's `Offsets`, and `row` is the `RowShape`.
+    """
+    if (library := _library()) is None:
+        return None
+    numbers: list[int] = []
+    alive = []
+
+    def address(array: NDArray[Any] | None) -> int:
+        if array is None:
+            return 0
+        alive.append(array := array if array.flags.carray else np.require(array, None, "CA"))
+        return int(array.ctypes.data)
+
+    for (values, present, lengths, weights, _), own in zip(columns, offsets, strict=True):
+        if (code := _ID_TYPES.get(values.dtype)) is None:
+            values, code = values.astype(np.int64), 0
+        if values.ndim == 1 and lengths is None:  # It may be a column of a matrix.
+            row_bytes = values.strides[0]
+        else:
+            values, row_bytes = np.ascontiguousarray(values), own[0] * values.itemsize
+        alive.append(values)
+        numbers += (values.ctypes.data, row_bytes, code, values.size)
+        plain = present is None and lengths is None
+        numbers += (0, 0, 0) if plain else map(address, (present, lengths, weights))
+        numbers += own
+    words, words_at = _empty((rows, row[0]), np.uint32)
+    described = struct.pack(f"{len(numbers)}q", *numbers)
+    library.jzch_pack_batch(described, len(columns), rows, *row, words_at)
+    return words

@@ -14,6 +14,7 @@ from jzch._base._contract import Batch, Held
 from jzch._base._hosts import is_local, to_host
 from jzch._inputs import _batch
 from jzch._inputs._bags import Bags
+from jzch._inputs._feature_batch import FeatureBatch, features_of
 from jzch._inputs._ids import Ids
 from jzch._storage._table import Table, arrays_of, as_cache, with_arrays
 from jzch.tiers._cache import check_concrete
@@ -93,7 +94,9 @@ class Targets:
 
     def _requests(self, ids: Any) -> Iterator[tuple[int, int, Ids]]:
         """Each array of ids, after its table and member."""
+        ids = self._unpacked(ids)
         for name, given in ids.items() if isinstance(ids, Mapping) else [(None, ids)]:
+            given = jax.tree.map(self._unpacked, given, is_leaf=_is_batch)
             leaves = jax.tree.leaves(given, is_leaf=lambda node: isinstance(node, Ids | Bags))
             homes = self._only_table() if name is None else self._named(name)
             if not homes and any(isinstance(leaf, Ids | Bags) for leaf in leaves):
@@ -101,6 +104,13 @@ class Targets:
             for (i, member), leaf in itertools.product(homes, leaves):
                 checked = _batch.check_request(leaf, None, self._caller)
                 yield i, member, checked.values if isinstance(checked, Bags) else checked
+
+    def _unpacked(self, node: Any) -> Any:
+        """A `jzch.batch` becomes its dict of features, on the host."""
+        if not _is_batch(node):
+            return node
+        check_concrete(jax.tree.leaves(node))
+        return features_of(jax.tree.map(to_host, node), self._caller)[0]
 
     def _with(self, tables: Mapping[int, Table]) -> Any:
         nodes = enumerate(self._flat.nodes)
@@ -133,6 +143,10 @@ class Targets:
             ):
                 homes[_trees.member_path(self.names[i], name)].append((i, places[own]))
         return homes
+
+
+def _is_batch(node: Any) -> bool:
+    return isinstance(node, FeatureBatch)
 
 
 def _renewed(given: Any, tree: Any) -> Any:

@@ -1,0 +1,161 @@
+"""Reads the columns of `jzch.batch`. Plain integers stay where they are, until they are packed."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import numpy.typing as npt
+
+from jzch._base._checks import is_concrete
+from jzch._base._format import MAX_BATCH
+from jzch._base._memory import on_host
+from jzch._inputs import _arrow, _host_ids
+from jzch._inputs._bag_inputs import as_lengths
+from jzch._inputs._bags import Bags, bags, check_bags, padding_to
+from jzch._inputs._host_ids import adopt, is_instance, is_sequence_type
+from jzch._inputs._host_rows import is_null, unnest
+from jzch._inputs._id_inputs import flat_ids, ids, is_matrix, join
+from jzch._inputs._ids import Ids, check_ids
+from jzch._inputs._limit import check_count, size_of
+from jzch.ffi._id_arrays import Column
+
+_CALLER = "jzch.batch"
+
+
+def named_columns(columns: Any) -> Mapping[str, Any]:
+    """The columns of a dict or of a table, by name."""
+    if not isinstance(columns, Mapping):
+        pairs = _table_columns(adopt(columns))
+        names, columns = [name for name, _ in pairs], dict(pairs)
+        if len(columns) < len(names):
+            repeated = next(name for name in names if names.count(name) > 1)
+            raise ValueError(f"jzch.batch got two columns named {repeated!r}. Rename or drop one.")
+    if not columns:
+        raise ValueError("jzch.batch needs at least one column.")
+    for name in columns:
+        if not isinstance(name, str):
+            raise TypeError(f"jzch.batch needs a str as each column's name, but got {name!r}.")
+    return columns
+
+
+def read_column(values: Any, lengths: Any, pad_to: Any) -> Column:
+    """Reads it as `jzch.bags` does if it is jagged, and otherwise as `jzch.ids` does."""
+    integers = _integers(values)
+    if integers is not None and lengths is None and pad_to is None:
+        return Column(integers)
+    values = adopt(values) if integers is None else integers
+    if lengths is not None or pad_to is not None or _has_lists(values):
+        return _jagged(values, lengths, pad_to)
+    if isinstance(values, np.ma.MaskedArray) and (integers := _integers(values.data)) is not None:
+        return Column(integers, ~np.ma.getmaskarray(values))
+    if isinstance(values, Ids | jax.Array) or is_sequence_type(type(values)):
+        made = _concrete(check_ids(ids(values), _CALLER))
+        column = Column(made.to_numpy(), made.present)
+    else:
+        column = Column(*_host_ids.convert(values))
+    if column.values.ndim == 0:
+        raise ValueError("A column has an item for each example, but this is a single id.")
+    return column
+
+
+def as_feature(column: Column, entries: int) -> Ids | Bags:
+    """The column's ids, or its bags with padding up to `entries`."""
+    made = ids(np.ma.masked_array(column.values, column.present is not None and ~column.present))
+    return made if column.lengths is None else bags(made, column.lengths, column.weights, entries)
+
+
+def _table_columns(table: Any) -> list[tuple[Any, Any]]:
+    if is_instance(table, "pandas", "DataFrame"):
+        return list(table.items())
+    if is_instance(table, "polars", "DataFrame"):
+        return list(zip(table.columns, table.get_columns(), strict=True))
+    if is_instance(table, "pyarrow", "Table", "RecordBatch"):
+        return list(zip(table.column_names, table.columns, strict=True))
+    raise TypeError(
+        "jzch.batch takes a dict from name to column, or a pandas, Polars or Arrow table, but got "
+        f"{type(table).__name__}."
+    )
+
+
+def _integers(column: Any) -> npt.NDArray[Any] | None:
+    """A column of integers with no nulls as a NumPy array, if it is one."""
+    if type(column) is np.ndarray:
+        is_plain = column.dtype.kind in "iu" and column.ndim > 0 and column.size <= MAX_BATCH
+        return column if is_plain else None
+    if isinstance(column, np.memmap):
+        return _integers(np.asarray(column))
+    if is_instance(column, "pyarrow", "Array", "ChunkedArray"):
+        is_plain = sys.modules["pyarrow"].types.is_integer(column.type) and not column.null_count
+    elif is_instance(column, "pandas", "Series"):
+        kind = column.dtype
+        is_plain = kind.kind in "iu" and (isinstance(kind, np.dtype) or not column.hasnans)
+    elif is_instance(column, "polars", "Series"):
+        kind = column.dtype
+        is_plain = kind.is_integer() and "128" not in type(kind).__name__ and not column.has_nulls()
+    else:
+        return None
+    return _integers(column.to_numpy()) if is_plain and len(column) <= MAX_BATCH else None
+
+
+def _has_lists(column: Any) -> bool:
+    """Whether its rows are lists, which may differ in length even if these do not."""
+    if isinstance(column, Bags):
+        return True
+    if is_instance(column, "polars", "Series"):
+        return isinstance(_host_ids.polars_storage(column).dtype, sys.modules["polars"].List)
+    if is_instance(getattr(column, "dtype", None), "pandas", "ArrowDtype"):
+        column = getattr(column, "array", column).__arrow_array__()
+    if is_instance(column, "pyarrow", "Array", "ChunkedArray"):
+        return _arrow.has_lists(column.type)
+    has_objects = getattr(column, "dtype", None) == np.dtype(object) and column.ndim == 1
+    if not has_objects and not is_sequence_type(type(column)):
+        return False
+    check_count(size_of(column))
+    rows = (row for row in column if not is_null(row))
+    first = adopt(next(rows, None))
+    return is_sequence_type(type(first)) or (
+        not isinstance(first, memoryview)
+        and (is_instance(first, "pyarrow", "Array") or len(getattr(first, "shape", ())) > 0)
+    )
+
+
+def _jagged(values: Any, lengths: Any, pad_to: Any) -> Column:
+    if isinstance(values, Bags) and lengths is None:
+        return _from_bags(values, pad_to)
+    if lengths is None and not is_matrix(values):
+        pieces, lengths = unnest(values, "values", _CALLER)
+        if len(pieces) > 1 or (values := _integers(pieces[0])) is None:
+            values = join([flat_ids(piece, _CALLER) for piece in pieces])
+    if lengths is not None and (flat := _integers(values)) is not None and flat.ndim == 1:
+        if (counts := _integers(lengths)) is None or counts.ndim != 1:
+            counts = _concrete(as_lengths(lengths))
+        counts = counts.astype(np.int64, copy=False)
+        if counts.view(np.uint64).max(initial=0) <= flat.size == counts.sum():
+            return Column(flat, None, counts, None, flat.size + padding_to(flat.size, pad_to))
+    return _from_bags(bags(values, lengths, pad_to=pad_to), None)
+
+
+def _from_bags(given: Bags, pad_to: Any) -> Column:
+    given = check_bags(_concrete(given), _CALLER)
+    total, size = int(given.lengths.sum()), given.values.size
+    if total < size and given._arrays.owners[total] < len(given):  # Padding lies between the bags.
+        given = bags(given)
+    values, weights = given.values[:total], given.weights
+    return Column(
+        values.to_numpy(),
+        np.asarray(values.present),
+        np.asarray(given.lengths, np.int64),
+        None if weights is None else np.asarray(weights[:total]),
+        size if pad_to is None else total + padding_to(total, pad_to),
+    )
+
+
+def _concrete(tree: Any) -> Any:
+    if not is_concrete(tree):
+        raise TypeError(
+            "jzch.batch runs on the host, but this column is traced. Inside jit, use a dict of "
+            "features, such as {**batch, name: ids}."
+        )
+    return on_host(tree)

@@ -1,0 +1,211 @@
+"""The one array of a `jzch.batch`: uint32 [examples, words], with a row for each example.
+
+A row has, in this order:
+
+- Each feature's *slots*, of two words: an id's lower half and its upper half, or zeros. The
+  features of fixed length come first, and their slots hold the example's own ids.
+- A bit for each slot of those features, which is set if its id is present.
+- For each jagged feature: an *owner* for each slot, which is the entry's bag, with the top bit set
+  if the id is present; the bits of each slot's weight, if it is weighted; and the start, the length
+  and the number of present ids of the example's bag.
+- If any feature is jagged, three *links*: the rows before this one in its part, the rows after it,
+  and the part's checksum.
+- A zero, if that is needed to make the width even.
+
+A *part* is the rows that were made together. A jagged feature's entries run through the slots of
+the part's rows, so with k slots a row, entry e is in slot e % k of row e // k. Entries and bags are
+numbered within the part, so that parts can be joined. The links tell whether all parts are
+complete. A row of zeros is a part of its own: an example with no ids.
+"""
+
+import functools
+import hashlib
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jzch._inputs._bag_arrays import tallies_of
+from jzch._inputs._bags import Bags, assemble
+from jzch._inputs._ids import Array, Ids, namespace
+
+_PRESENT = np.uint32(2**31)
+
+
+class Field(NamedTuple):
+    """A feature. `shape` is that of an example's ids, or if it is jagged, (slots,)."""
+
+    name: str
+    shape: tuple[int, ...]
+    jagged: bool
+    weighted: bool
+
+
+Fields = tuple[Field, ...]
+
+
+class Offsets(NamedTuple):
+    """A feature's slots in a row, and the words at which its data start."""
+
+    slots: int
+    ids: int
+    owners: int
+    weights: int
+    bag: int
+
+
+class RowShape(NamedTuple):
+    """The words in a row, and where those lie that the features share."""
+
+    width: int
+    presence: int
+    presence_end: int
+    links: int
+
+
+class RowLayout(NamedTuple):
+    """Where the words of some fields lie. `digest` differs for any other fields."""
+
+    offsets: tuple[Offsets, ...]
+    row: RowShape
+    jagged: bool
+    digest: str
+
+
+@functools.lru_cache(maxsize=256)
+def layout_of(fields: Fields) -> RowLayout:
+    slots = {field.name: math.prod(field.shape) for field in fields}
+    order = sorted(fields, key=lambda field: field.jagged)
+    starts = itertools.accumulate((2 * slots[field.name] for field in order), initial=0)
+    presence = 2 * sum(slots.values())
+    at = presence_end = presence + -(-sum(slots[f.name] for f in fields if not f.jagged) // 32)
+    offsets = {}
+    for field, start in zip(order, starts, strict=False):
+        size = slots[field.name]
+        offsets[field] = Offsets(size, start, at, at + size, at + size * (1 + field.weighted))
+        at = offsets[field].bag + 3 if field.jagged else at
+    jagged = any(field.jagged for field in fields)
+    end = max(at + 3 * jagged, 1)
+    digest = hashlib.blake2s(repr(list(map(tuple, fields))).encode(), digest_size=4).hexdigest()
+    row = RowShape(end + end % 2, presence, presence_end, at)
+    return RowLayout(tuple(map(offsets.__getitem__, fields)), row, jagged, digest)
+
+
+def is_intact(fields: Fields, words: Array) -> Any:
+    """Whether the rows are complete parts, each in its order. It takes one sum over the rows.
+
+    Each row adds a hash of the join above it, and takes away one of the join below it.
+    """
+    xp, at = namespace(words), layout_of(fields).row.links
+    before, after, checksum = (words[:, at + i] for i in range(3))
+    rows, one = xp.arange(words.shape[0], dtype=np.uint32), np.uint32(1)
+
+    def join(is_inside: Array, place: Array, row: Array) -> Any:
+        return xp.where(is_inside, _mix(_mix(_mix(place) + checksum) + row) | one, np.uint32(0))
+
+    gaps = join(before > 0, before, rows) - join(after > 0, before + one, rows + one)
+    return gaps.sum(dtype=np.uint32) == 0
+
+
+def unpack(
+    fields: Fields, words: Array, names: Sequence[str], intact: Any, standalone: bool
+) -> dict[str, Ids | Bags]:
+    """The named features. Unless the rows are `intact`, the bags have no ids, and read NaN.
+
+    Only `standalone` bags can tell that their own leaves were cut, which costs a sum over each bag.
+    """
+    xp, layout, lead = namespace(words), layout_of(fields), words.shape[:-1]
+    row, features = layout.row, dict[str, Ids | Bags]()
+    halves = words[..., 0 : row.presence : 2], words[..., 1 : row.presence : 2]
+    for field, at in zip(fields, layout.offsets, strict=True):
+        if field.name not in names:
+            continue
+        first, end = at.ids // 2, at.ids // 2 + at.slots
+        low, high = (half[..., first:end] for half in halves)
+        if not field.jagged:
+            flags = words[..., row.presence + first // 32 : row.presence + -(-end // 32), None]
+            bits = flags >> np.arange(32, dtype=np.uint32).reshape((1,) * words.ndim + (32,))
+            bits = bits.reshape(*lead, 32 * flags.shape[-2])[..., first % 32 :][..., : at.slots]
+            leaves = low, high, bits & np.uint32(1) != 0
+            features[field.name] = Ids(*(leaf.reshape(lead + field.shape) for leaf in leaves))
+            continue
+        owners = xp.where(intact, words[:, at.owners : at.weights], np.uint32(0))
+        drift = (owners & ~_PRESENT) - xp.where(intact, words[:, row.links, None], np.uint32(0))
+        low, high, present, drift, weights = (
+            leaf.reshape(math.prod(leaf.shape))
+            for leaf in (low, high, owners >= _PRESENT, drift, words[:, at.weights : at.bag])
+        )
+        lengths, counts = (words[:, at.bag + i].astype(np.int32) for i in (1, 2))
+        if standalone:  # Padding between the parts is zeros, so it may count as a bag's.
+            starts = words[:, at.bag].astype(np.int32) + _first_rows(words, row) * at.slots
+            spans = xp.diff(starts + lengths, prepend=np.int32(0))
+            counts = tallies_of(low, xp.where(intact, spans, np.int32(0)), counts)
+        features[field.name] = assemble(
+            None,
+            (
+                Ids(low, high, present),
+                lengths,
+                weights.view(np.float32) if field.weighted else None,
+                drift.view(np.int32),
+                xp.where(intact, counts, np.int32(-1)),
+            ),
+        )
+    return features
+
+
+def pack(fields: Fields, features: Mapping[str, Any], lead: tuple[int, ...], intact: Any) -> Array:
+    """Undoes `unpack`, in NumPy or JAX, for bags whose padding is at their end.
+
+    `lead` ends in the examples of a part, and `intact` says for each part whether it is.
+    """
+    xp, layout = namespace(features), layout_of(fields)
+    ids, flags, jagged = [], [xp.zeros((*lead, 0), bool)], []
+    for field, at in sorted(zip(fields, layout.offsets, strict=True), key=lambda f: f[0].jagged):
+        feature, slots = features[field.name], (*lead, at.slots)
+        values = (feature.values if field.jagged else feature).reshape(slots)
+        ids.append(xp.stack([values.low, values.high], -1).reshape(*lead, 2 * at.slots))
+        if not field.jagged:
+            flags.append(values.present)
+            continue
+        rows = xp.arange(lead[-1], dtype=np.int32)[:, None]
+        owners = feature._arrays.drift.reshape(slots) + xp.broadcast_to(rows, slots)
+        jagged.append(owners.astype(np.uint32) | values.present.astype(np.uint32) * _PRESENT)
+        if field.weighted:
+            jagged.append(feature.weights.reshape(slots).view(np.uint32))
+        starts = xp.cumsum(feature.lengths, -1, np.int32) - feature.lengths
+        jagged.append(xp.stack([starts, feature.lengths, feature._arrays.counts], -1))
+
+    count = layout.row.presence_end - layout.row.presence
+    spare = 32 * count - sum(each.shape[-1] for each in flags)
+    bits = xp.concatenate([*flags, xp.ones((*lead, spare), bool)], -1).reshape(*lead, count, 32)
+    presence = _weighted_sum(bits.astype(np.uint32), 1 << np.arange(32, dtype=np.uint32))
+    words = xp.concatenate([each.astype(np.uint32) for each in (*ids, presence, *jagged)], -1)
+    if layout.jagged:
+        flat = words.reshape(*lead[:-1], 1, lead[-1] * words.shape[-1])
+        checksum = _weighted_sum(_mix(flat), _mix(xp.arange(flat.shape[-1], dtype=np.uint32)) | 1)
+        before = xp.broadcast_to(xp.arange(lead[-1], dtype=np.uint32), lead)
+        after = before[..., ::-1] + (~xp.asarray(intact))[..., None].astype(np.uint32)
+        links = xp.stack(xp.broadcast_arrays(before, after, checksum), -1)
+        words = xp.concatenate([words, links], -1)
+    padding = xp.zeros((*lead, layout.row.width - words.shape[-1]), np.uint32)
+    packed: Array = xp.concatenate([words, padding], -1)
+    return packed
+
+
+def _first_rows(words: Array, row: RowShape) -> Array:
+    """int32 [examples]: the row at which each row's part starts."""
+    rows = namespace(words).arange(words.shape[0], dtype=np.int32)
+    return rows - words[:, row.links].astype(np.int32)
+
+
+def _weighted_sum(words: Array, factors: Array) -> Array:
+    """Over the last axis, wrapping."""
+    factors = namespace(words, factors).broadcast_to(factors, words.shape)
+    return (words * factors).sum(-1, dtype=np.uint32)
+
+
+def _mix(bits: Array) -> Array:
+    bits = (bits ^ (bits >> np.uint32(16))) * np.uint32(0x9E3779B1)
+    return (bits ^ (bits >> np.uint32(15))) * np.uint32(0x85EBCA6B)
