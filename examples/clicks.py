@@ -15,8 +15,10 @@ A run goes on from its last checkpoint, also with other devices, processes, plac
 
 import argparse
 import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import common
 import criteo
@@ -49,13 +51,14 @@ class ClickModel(nnx.Module):
         self.bottom = mlp(len(criteo.COUNTS), WIDTH, rngs)
         self.top = mlp(vectors * WIDTH + vectors * (vectors - 1) // 2, 1, rngs)
 
-    def __call__(self, embedded: dict[str, jax.Array], counts: jax.Array) -> jax.Array:
+    def __call__(self, embedded: jax.Array, counts: jax.Array) -> jax.Array:
         """Return the logits of a click."""
         dense = self.bottom(jnp.arcsinh(jnp.nan_to_num(counts)) / 4)  # A log that allows negatives.
-        vectors = jnp.stack([dense, *(embedded[name] for name in criteo.FEATURES)], axis=1)
+        joined = jnp.hstack([dense, embedded])
+        vectors = joined.reshape(len(joined), -1, WIDTH)
         i, j = np.triu_indices(vectors.shape[1], 1)
         pairs = (vectors @ vectors.mT)[:, i, j]
-        return self.top(jnp.hstack([vectors.reshape(len(vectors), -1), pairs]))[:, 0]
+        return self.top(jnp.hstack([joined, pairs]))[:, 0]
 
 
 def mlp(inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Sequential:
@@ -64,16 +67,24 @@ def mlp(inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Sequential:
     )
 
 
-def embed(model: ClickModel, batch: Batch) -> dict[str, jax.Array]:
-    return model.tables({name: batch.ids[:, n] for n, name in enumerate(criteo.FEATURES)})
+class Inputs(NamedTuple):
+    """A batch as a step takes it: three arrays, since each costs the host time to send."""
+
+    clicked: jax.Array
+    counts: jax.Array
+    ids: jzch.FeatureBatch
 
 
-def loss(model: ClickModel, embedded: dict[str, jax.Array], batch: Batch) -> jax.Array:
+def embed(model: ClickModel, batch: Inputs) -> jax.Array:
+    embedded: jax.Array = model.tables(batch.ids, concatenate=True)
+    return embedded
+
+
+def loss(model: ClickModel, embedded: jax.Array, batch: Inputs) -> jax.Array:
     return optax.sigmoid_binary_cross_entropy(model(embedded, batch.counts), batch.clicked).mean()
 
 
-@nnx.jit(donate_argnames=("model", "optimizer"))  # Donation lets the tables change in place.
-def train_step(model: ClickModel, optimizer: nnx.Optimizer[ClickModel], batch: Batch) -> jax.Array:
+def plain_step(model: ClickModel, optimizer: nnx.Optimizer[ClickModel], batch: Inputs) -> jax.Array:
     value: jax.Array
     value, grads = jzch.nnx.value_and_grad(lambda m: loss(m, embed(m, batch), batch))(model)
     optimizer.update(model, grads)
@@ -92,14 +103,13 @@ def pipeline(model: ClickModel, optimizer: nnx.Optimizer[ClickModel]) -> tuple[A
 
 
 @nnx.jit
-def look_ahead(model: ClickModel, optimizer: nnx.Optimizer[ClickModel], batch: Batch) -> Any:
+def look_ahead(model: ClickModel, optimizer: nnx.Optimizer[ClickModel], batch: Inputs) -> Any:
     pipe, params = pipeline(model, optimizer)
     return pipe.init(params, batch)
 
 
-@nnx.jit(donate_argnames=("model", "optimizer", "carry"))
 def semi_sync_step(
-    model: ClickModel, optimizer: nnx.Optimizer[ClickModel], carry: Any, next_batch: Batch
+    model: ClickModel, optimizer: nnx.Optimizer[ClickModel], carry: Any, next_batch: Inputs
 ) -> tuple[Any, jax.Array]:
     pipe, params = pipeline(model, optimizer)
     state = nnx.as_pure(optimizer.opt_state)
@@ -109,15 +119,41 @@ def semi_sync_step(
     return carry, value
 
 
+def compile_step(graph: Any) -> Callable[..., Any]:
+    """Return a step over the split state. `nnx.jit` would split the model again in every call."""
+
+    def step(state: Any, carry: Any, batch: Inputs) -> tuple[Any, Any, jax.Array]:
+        model, optimizer = nnx.merge(graph, state)
+        if carry is None:
+            value = plain_step(model, optimizer, batch)
+        else:
+            carry, value = semi_sync_step(model, optimizer, carry, batch)
+        return nnx.state((model, optimizer)), carry, value
+
+    return jax.jit(step, donate_argnums=(0, 1))  # Donation lets the tables change in place.
+
+
 @nnx.jit(out_shardings=P())  # Every process gets all the logits.
-def predict(model: ClickModel, batch: Batch) -> jax.Array:
+def predict(model: ClickModel, batch: Inputs) -> jax.Array:
     return model(embed(model, batch), batch.counts)
 
 
-def shard(batch: Batch) -> Batch:
-    """Give each of this process's devices its rows of the batch."""
-    rows = NamedSharding(jax.sharding.get_mesh(), P("devices"))
-    return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, rows, x.__getitem__), batch)
+def send(batch: Batch, rows: NamedSharding) -> Inputs:
+    """Pack the ids, and give each of this process's devices its rows of the batch."""
+
+    def shard(array: np.ndarray) -> jax.Array:
+        return jax.make_array_from_callback(array.shape, rows, array.__getitem__)
+
+    return Inputs(*jax.tree.map(shard, (batch.clicked, batch.counts, jzch.batch(batch.columns()))))
+
+
+def made_ahead(make: Callable[[int], Inputs], indices: range) -> Iterator[Inputs]:
+    """Yield `make` of each index. A thread makes the next batch while this one is in use."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(make, indices.start)
+        for index in indices:
+            current, coming = coming, thread.submit(make, index + 1)
+            yield current.result()
 
 
 def say(text: str) -> None:
@@ -125,7 +161,9 @@ def say(text: str) -> None:
         print(text, flush=True)
 
 
-def train(model: ClickModel, clicks: Clicks, steps: int, args: argparse.Namespace) -> int:
+def train(
+    model: ClickModel, clicks: Clicks, steps: int, rows: NamedSharding, args: argparse.Namespace
+) -> int:
     """Train from the last checkpoint, if there is one, and return the step that was reached."""
     tx = jzch.optim.partition(tables=jzch.optim.rowwise_adagrad(0.03), dense=optax.adam(3e-3))
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
@@ -133,40 +171,43 @@ def train(model: ClickModel, clicks: Clicks, steps: int, args: argparse.Namespac
     folder = args.checkpoints.resolve() / name
     say(f"Checkpoints: {folder} (delete it to start again)")
 
-    def batch(index: int) -> Batch:
-        return shard(clicks.batch(index, args.batch_size))
+    def batch(index: int) -> Inputs:
+        return send(clicks.batch(index, args.batch_size), rows)
 
-    # The pipeline's carry has the next batch, already looked up, so it is saved too.
+    def saved() -> tuple[Any, Any]:
+        """The pipeline's carry has the next batch's embeddings. That batch can be made again."""
+        return state, carry and carry._replace(batch=None)
+
     carry = look_ahead(model, optimizer, batch(0)) if args.semi_sync else None
+    graph, state = nnx.split((model, optimizer))
+    train_step = compile_step(graph)
     options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
     with ocp.CheckpointManager(folder, options=options) as checkpoints:
         done = checkpoints.latest_step() or 0
         if done:  # Unlike the manager's own restore, this crosses device counts and placements.
-            like = (nnx.state((model, optimizer)), carry)
-            state, carry = jzch.checkpoint.restore(folder / str(done), like)
-            nnx.update((model, optimizer), state)
+            state, carry = jzch.checkpoint.restore(folder / str(done), saved())
+            carry = carry and carry._replace(batch=batch(done))
             say(f"  restored step {done}/{steps}")
         losses = []
-        for step in range(done + 1, steps + 1):
-            if args.semi_sync:
-                carry, value = semi_sync_step(model, optimizer, carry, batch(step))
-            else:
-                value = train_step(model, optimizer, batch(step - 1))
-            losses.append(float(value))
+        batches = made_ahead(batch, range(done + args.semi_sync, steps + args.semi_sync))
+        for step, inputs in enumerate(batches, done + 1):
+            state, carry, value = train_step(state, carry, inputs)
+            losses.append(value)  # To read it now would make the host wait for the step.
             if step % args.save_every == 0 or step == steps:  # It is written in the background.
-                saved = (nnx.state((model, optimizer)), carry)
-                checkpoints.save(step, args=ocp.args.StandardSave(saved))
+                checkpoints.save(step, args=ocp.args.StandardSave(saved()))
             if step % 20 == 0 or step == steps:
-                say(f"  step {step}/{steps}  loss {np.mean(losses):.4f}")
+                say(f"  step {step}/{steps}  loss {np.mean(jax.device_get(losses)):.4f}")
                 losses.clear()
+    nnx.update((model, optimizer), state)
     return max(done, steps)
 
 
-def evaluate(model: ClickModel, clicks: Batch, size: int) -> tuple[float, float]:
+def evaluate(model: ClickModel, clicks: Batch, size: int, rows: NamedSharding) -> tuple[float, float]:
     """Return the AUC and the log loss."""
     clicked = clicks.clicked == 1
-    rows = np.arange(-(-len(clicked) // size) * size) % len(clicked)  # Fills up the last batch.
-    parts = [np.asarray(predict(model, shard(clicks.take(r)))) for r in rows.reshape(-1, size)]
+    order = np.arange(-(-len(clicked) // size) * size) % len(clicked)  # Fills up the last batch.
+    batches = (send(clicks.take(chosen), rows) for chosen in order.reshape(-1, size))
+    parts = [np.asarray(predict(model, batch)) for batch in batches]
     logits = np.concatenate(parts)[: len(clicked)]
     log_loss = np.logaddexp(0, np.where(clicked, -logits, logits)).mean()
     return common.auc(logits, clicked), float(log_loss)
@@ -242,9 +283,10 @@ def main(argv: list[str] | None = None) -> None:
     mesh = Mesh(np.array(jax.devices()), ("devices",))
     with jax.set_mesh(mesh):
         table = jzch.TableConfig(args.capacity, WIDTH, placement=args.placement)
-        model = ClickModel(table, NamedSharding(mesh, P("devices")), rngs=nnx.Rngs(0))
-        step = train(model, clicks, args.steps or -(-clicks.size // args.batch_size), args)
-        auc, log_loss = evaluate(model, clicks.held_out(step), args.batch_size)
+        rows = NamedSharding(mesh, P("devices"))
+        model = ClickModel(table, rows, rngs=nnx.Rngs(0))
+        step = train(model, clicks, args.steps or -(-clicks.size // args.batch_size), rows, args)
+        auc, log_loss = evaluate(model, clicks.held_out(step), args.batch_size, rows)
         stats = [jzch.stats(model.tables.table(name)) for name in criteo.FEATURES]
     columns = ["size", "hits", "misses", "admitted", "evicted", "dropped"]
     say(f"\n{pd.DataFrame(stats, criteo.FEATURES, columns).to_string()}")

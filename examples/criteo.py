@@ -40,6 +40,11 @@ class Batch(NamedTuple):
     def take(self, rows: slice | np.ndarray) -> "Batch":
         return Batch(self.clicked[rows], self.counts[rows], self.ids[rows])
 
+    def columns(self) -> dict[str, np.ndarray]:
+        """Each feature's ids, masked where they are missing."""
+        ids = np.ma.masked_array(self.ids.to_numpy(), ~self.ids.present)
+        return dict(zip(FEATURES, ids.T, strict=True))
+
 
 class Recorded:
     """A file's clicks, in their order. The last tenth is held out."""

@@ -195,7 +195,7 @@ def batch(
 
 def features_of(value: FeatureBatch, caller: str) -> tuple[dict[str, Ids | Bags], Any]:
     """Its features, and whether its bags are intact, which a lookup then need not check again."""
-    return _unpacked(value, tuple(value), caller, standalone=False)
+    return _unpacked(value, tuple(value.keys()), caller, standalone=False)
 
 
 @functools.lru_cache(maxsize=256)
@@ -205,7 +205,7 @@ def _fields_of(described: tuple[Any, ...]) -> Fields:
 
 
 def _slots(entries: int, examples: int) -> int:
-    slots = -(-entries // examples) if examples else 0
+    slots = max(-(-entries // max(examples, 1)), 1)
     check_count(slots * examples)
     return slots
 

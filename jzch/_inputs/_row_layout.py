@@ -27,6 +27,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jzch._base import _mesh
 from jzch._inputs._bag_arrays import tallies_of
 from jzch._inputs._bags import Bags, assemble
 from jzch._inputs._ids import Array, Ids, namespace
@@ -116,43 +117,48 @@ def unpack(
 
     Only `standalone` bags can tell that their own leaves were cut, which costs a sum over each bag.
     """
-    xp, layout, lead = namespace(words), layout_of(fields), words.shape[:-1]
-    row, features = layout.row, dict[str, Ids | Bags]()
-    halves = words[..., 0 : row.presence : 2], words[..., 1 : row.presence : 2]
+    layout, features = layout_of(fields), dict[str, Ids | Bags]()
     for field, at in zip(fields, layout.offsets, strict=True):
-        if field.name not in names:
-            continue
-        first, end = at.ids // 2, at.ids // 2 + at.slots
-        low, high = (half[..., first:end] for half in halves)
-        if not field.jagged:
-            flags = words[..., row.presence + first // 32 : row.presence + -(-end // 32), None]
-            bits = flags >> np.arange(32, dtype=np.uint32).reshape((1,) * words.ndim + (32,))
-            bits = bits.reshape(*lead, 32 * flags.shape[-2])[..., first % 32 :][..., : at.slots]
-            leaves = low, high, bits & np.uint32(1) != 0
-            features[field.name] = Ids(*(leaf.reshape(lead + field.shape) for leaf in leaves))
-            continue
-        owners = xp.where(intact, words[:, at.owners : at.weights], np.uint32(0))
-        drift = (owners & ~_PRESENT) - xp.where(intact, words[:, row.links, None], np.uint32(0))
-        low, high, present, drift, weights = (
-            leaf.reshape(math.prod(leaf.shape))
-            for leaf in (low, high, owners >= _PRESENT, drift, words[:, at.weights : at.bag])
-        )
-        lengths, counts = (words[:, at.bag + i].astype(np.int32) for i in (1, 2))
-        if standalone:  # Padding between the parts is zeros, so it may count as a bag's.
-            starts = words[:, at.bag].astype(np.int32) + _first_rows(words, row) * at.slots
-            spans = xp.diff(starts + lengths, prepend=np.int32(0))
-            counts = tallies_of(low, xp.where(intact, spans, np.int32(0)), counts)
-        features[field.name] = assemble(
-            None,
-            (
-                Ids(low, high, present),
-                lengths,
-                weights.view(np.float32) if field.weighted else None,
-                drift.view(np.int32),
-                xp.where(intact, counts, np.int32(-1)),
-            ),
-        )
+        if field.name in names and field.jagged:
+            features[field.name] = _unpack_bags(field, at, layout.row, words, intact, standalone)
+        elif field.name in names:
+            features[field.name] = _unpack_ids(field, at, layout.row, words)
     return features
+
+
+def _halves(at: Offsets, words: Array) -> list[Array]:
+    return [words[..., at.ids + half : at.ids + 2 * at.slots : 2] for half in (0, 1)]
+
+
+def _unpack_ids(field: Field, at: Offsets, row: RowShape, words: Array) -> Ids:
+    lead, first = words.shape[:-1], at.ids // 2
+    flags = words[..., row.presence + first // 32 : row.presence + -(-(first + at.slots) // 32)]
+    if flags.shape[-1] > 1:
+        flags = flags.repeat(32, axis=-1)[..., first % 32 : first % 32 + at.slots]
+    present = flags & (1 << np.arange(first, first + at.slots, dtype=np.uint32) % 32) != 0
+    return Ids(*(leaf.reshape(lead + field.shape) for leaf in (*_halves(at, words), present)))
+
+
+def _unpack_bags(
+    field: Field, at: Offsets, row: RowShape, words: Array, intact: Any, standalone: bool
+) -> Bags:
+    xp, zero, size = namespace(words), np.uint32(0), words.shape[0] * at.slots
+    owners = xp.where(intact, words[:, at.owners : at.weights], zero)
+    drift = (owners & ~_PRESENT) - xp.where(intact, words[:, row.links, None], zero)
+    values = Ids(*_halves(at, words), owners >= _PRESENT).reshape(size)
+    weights = words[:, at.weights : at.bag].reshape(size).view("f4") if field.weighted else None
+    starts, lengths, tallies = (words[:, at.bag + i].astype(np.int32) for i in range(3))
+    if standalone:
+        first_rows = xp.arange(words.shape[0], dtype=np.int32) - words[:, row.links].astype("i4")
+        ends = xp.where(intact, first_rows * at.slots + starts + lengths, np.int32(0))
+        tallies = _mesh.with_auto_axes(_tallies, lengths, values.low, ends, tallies)  # type: ignore[arg-type]
+    tallies = xp.where(intact, tallies, np.int32(-1))
+    return assemble(None, (values, lengths, weights, drift.reshape(size).view(np.int32), tallies))
+
+
+def _tallies(low: Array, ends: Array, counts: Array) -> Array:
+    """The padding between two parts is zeros, so it may be summed with the next bag."""
+    return tallies_of(low, namespace(ends).diff(ends, prepend=np.int32(0)), counts)
 
 
 def pack(fields: Fields, features: Mapping[str, Any], lead: tuple[int, ...], intact: Any) -> Array:
@@ -192,12 +198,6 @@ def pack(fields: Fields, features: Mapping[str, Any], lead: tuple[int, ...], int
     padding = xp.zeros((*lead, layout.row.width - words.shape[-1]), np.uint32)
     packed: Array = xp.concatenate([words, padding], -1)
     return packed
-
-
-def _first_rows(words: Array, row: RowShape) -> Array:
-    """int32 [examples]: the row at which each row's part starts."""
-    rows = namespace(words).arange(words.shape[0], dtype=np.int32)
-    return rows - words[:, row.links].astype(np.int32)
 
 
 def _weighted_sum(words: Array, factors: Array) -> Array:
