@@ -202,7 +202,9 @@ def train(
     return max(done, steps)
 
 
-def evaluate(model: ClickModel, clicks: Batch, size: int, rows: NamedSharding) -> tuple[float, float]:
+def evaluate(
+    model: ClickModel, clicks: Batch, size: int, rows: NamedSharding
+) -> tuple[float, float]:
     """Return the AUC and the log loss."""
     clicked = clicks.clicked == 1
     order = np.arange(-(-len(clicked) // size) * size) % len(clicked)  # Fills up the last batch.

@@ -1,7 +1,8 @@
-"""How long do `jzch.ids` and `jzch.bags` take, beside the release's?"""
+"""Times `jzch.ids` and `jzch.bags` beside the release's, and `jzch.batch` beside a copy."""
 
 import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -24,6 +25,12 @@ INPUTS = {
     "text NumPy ids": None,
     "text Arrow ids": None,
 }
+COLUMNS, HALF_THE_SPEED = 26, 0.5
+# The container of the columns, their examples, and the ids of an example: a number, or "jagged".
+BATCHES = [
+    *(f"{container} 65536 1" for container in ("NumPy", "Arrow", "pandas", "Polars")),
+    *(f"NumPy 8192 {ids}" for ids in (1, 8, "jagged")),
+]
 
 
 @functools.cache
@@ -45,11 +52,58 @@ def prepared(name: str, count: int) -> Any:
 
 
 def seconds(name: str, count: int) -> float:
-    call, marks = prepared(name, count), [time.perf_counter()]
+    return median_seconds(prepared(name, count))
+
+
+def median_seconds(call: Callable[[], Any]) -> float:
+    marks = [time.perf_counter()]
     for _ in range(CALLS):
         call()
         marks.append(time.perf_counter())
     return float(np.median(np.diff(marks)))
+
+
+def batch_and_copy(name: str, small: bool) -> tuple[Callable[[], Any], Callable[[], Any]]:
+    """The two calls to time, after a check of the batch's ids."""
+    import pandas
+    import polars
+    import pyarrow
+
+    container, number, each = name.split()
+    examples, jagged = int(number) // (64 if small else 1), each == "jagged"
+    size, rng = examples * (8 if jagged else int(each)), np.random.default_rng(0)
+    shape = (size,) if jagged or each == "1" else (examples, int(each))
+    arrays = {f"C{n}": rng.integers(2**63, size=shape) for n in range(COLUMNS)}
+    lengths = {
+        column: rng.multinomial(size, rng.dirichlet(np.ones(examples)))
+        for column in (arrays if jagged else ())
+    }
+    tables = {"Arrow": pyarrow.table, "pandas": pandas.DataFrame, "Polars": polars.DataFrame}
+    table = tables.get(container, dict)(arrays)
+    made = jzch.batch(table, lengths)
+    for column, array in arrays.items():
+        ids = made[column].values if jagged else made[column]
+        np.testing.assert_array_equal(ids.to_numpy(np.int64), array, err_msg=name)
+
+    def copy() -> Any:
+        columns = arrays.values() if container == "NumPy" else (table[c].to_numpy() for c in arrays)
+        return [array.copy() for array in (*columns, *lengths.values())]
+
+    return functools.partial(jzch.batch, table, lengths), copy
+
+
+def measure_batches(small: bool, turns: int) -> results.Result:
+    print(f"  jzch.batch of {COLUMNS} int64 columns: their container, examples and ids an example")
+    print(f"  {'median ms':22}{'jzch':>8}{'a copy':>10}")
+    rows, speeds = {}, {}
+    for name in BATCHES:
+        calls = batch_and_copy(name, small)
+        ours, copies = np.transpose([list(map(median_seconds, calls)) for _ in range(turns)])
+        speed = speeds[name] = results.ratio(copies, ours) | {"target": HALF_THE_SPEED}
+        row = rows[name] = {"jzch": np.median(ours) * 1e3, "copy": np.median(copies) * 1e3}
+        against = f"{speed['ratio']:.2f}x {results.spread(speed)}{results.verdict(speed)}"
+        print(f"  {name:22}{row['jzch']:8.3f}{row['copy']:10.3f}   {against}", flush=True)
+    return {"batch_ms": rows, "against_copy": speeds}
 
 
 def measure(small: bool, turns: int) -> results.Result:
@@ -64,4 +118,4 @@ def measure(small: bool, turns: int) -> results.Result:
             row = rows[name] = {"jzch": np.median(ours) * 1e3, "release": np.median(theirs) * 1e3}
             against = f"{speed['ratio']:.2f}x {results.spread(speed)}{results.verdict(speed)}"
             print(f"  {name:22}{row['jzch']:8.3f}{row['release']:10.3f}   {against}", flush=True)
-    return {"work": work, "ms": rows, "against_release": speeds}
+    return {"work": work, "ms": rows, "against_release": speeds} | measure_batches(small, turns)

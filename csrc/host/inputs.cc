@@ -46,11 +46,10 @@ struct Cursor {
 };
 
 template <class T>
-void CopyId(const char* from, uint32_t* to) {
+uint64_t LoadId(const char* from) {
   T value;
   std::memcpy(&value, from, sizeof(T));
-  const auto id = static_cast<uint64_t>(value);
-  std::memcpy(to, &id, sizeof(id));
+  return static_cast<uint64_t>(value);
 }
 
 // A row's share of a column is too short to pay for a call of memcpy.
@@ -78,7 +77,10 @@ void CopyIds(const Column column, const Tile tile) {
     const char* from = column.values + row * column.row_bytes;
     uint32_t* to = tile.Row(row) + column.ids_at;
     if (sizeof(T) == 8 && count > 1) return CopyWords(from, 2 * count, to);
-    for (int64_t i = 0; i < count; ++i) CopyId<T>(from + i * sizeof(T), to + 2 * i);
+    for (int64_t i = 0; i < count; ++i) {
+      const uint64_t id = LoadId<T>(from + i * sizeof(T));
+      std::memcpy(to + 2 * i, &id, sizeof(id));
+    }
   };
   if (column.slots == 1) {
 #pragma GCC unroll 8
@@ -92,34 +94,36 @@ void CopyIds(const Column column, const Tile tile) {
   }
 }
 
-bool HasOneWideId(const Column& column) {
-  return column.slots == 1 && column.type == kWide && !column.lengths;
-}
-
-// For four such columns, whose slots are adjacent. It takes half the stores.
+// For four columns with one id a row, whose slots are adjacent. It takes half the stores.
+template <class T>
 void CopyFourIds(const Column* columns, const Tile tile) {
   using Pair = uint64_t __attribute__((vector_size(16)));
   const Column own[] = {columns[0], columns[1], columns[2], columns[3]};
   for (int64_t row = tile.first; row < tile.end; ++row) {
-    uint64_t ids[4];
-    for (int i = 0; i < 4; ++i) std::memcpy(ids + i, own[i].values + row * own[i].row_bytes, 8);
-    const Pair first{ids[0], ids[1]}, second{ids[2], ids[3]};
+    const auto id = [&](int i) { return LoadId<T>(own[i].values + row * own[i].row_bytes); };
+    const Pair first{id(0), id(1)}, second{id(2), id(3)};
     std::memcpy(tile.Row(row) + own->ids_at, &first, sizeof(Pair));
     std::memcpy(tile.Row(row) + own->ids_at + 4, &second, sizeof(Pair));
   }
 }
 
-// Copies the ids of one or more of the columns, and returns of how many.
+// Copies the ids of the first one or four of the columns, and returns of how many.
+template <class T>
 int64_t CopyNextIds(const Column* columns, int64_t count, const Tile tile) {
-  if (count >= 4 && std::all_of(columns, columns + 4, HasOneWideId)) {
-    CopyFourIds(columns, tile);
+  const auto has_one_id = [&](const Column& column) {
+    return column.slots == 1 && !column.lengths && column.type == columns->type;
+  };
+  if (count >= 4 && std::all_of(columns, columns + 4, has_one_id)) {
+    CopyFourIds<T>(columns, tile);
     return 4;
   }
-  if (columns->type == kWide) CopyIds<uint64_t>(*columns, tile);
-  if (columns->type == kInt32) CopyIds<int32_t>(*columns, tile);
-  if (columns->type == kUint32) CopyIds<uint32_t>(*columns, tile);
+  CopyIds<T>(*columns, tile);
   return 1;
 }
+
+// By IdType.
+constexpr decltype(&CopyNextIds<uint64_t>) kCopyNextIds[] = {
+    CopyNextIds<uint64_t>, CopyNextIds<int32_t>, CopyNextIds<uint32_t>};
 
 // The hardware cannot follow so many short runs by itself.
 void PrefetchRun(const void* data, int64_t first, int64_t end) {
@@ -275,7 +279,7 @@ JZCH_EXPORT void jzch_pack_batch(const Column* columns, int64_t count, int64_t r
       const Column& column = columns[i];
       PrefetchColumn(column, next);
       PrefetchRun(next.Row(next.first), i * share, (i + 1) * share);
-      if (i == copied) copied += CopyNextIds(&column, count - i, tile);
+      if (i == copied) copied += kCopyNextIds[column.type](&column, count - i, tile);
       if (column.lengths) cursors[i] = WriteBags(column, tile, rows, cursors[i], owners.data());
       if (column.present) ClearMissing(column, tile, presence_at);
     }

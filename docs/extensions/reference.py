@@ -11,6 +11,7 @@ RESULTS = {
     "Bags",
     "Carry",
     "Eviction",
+    "FeatureBatch",
     "FrozenTable",
     "Ids",
     "Init",

@@ -145,13 +145,15 @@ def _unpack_bags(
     xp, zero, size = namespace(words), np.uint32(0), words.shape[0] * at.slots
     owners = xp.where(intact, words[:, at.owners : at.weights], zero)
     drift = (owners & ~_PRESENT) - xp.where(intact, words[:, row.links, None], zero)
-    values = Ids(*_halves(at, words), owners >= _PRESENT).reshape(size)
+    low, high = _halves(at, words)
+    values = Ids(low, high, owners >= _PRESENT).reshape(size)
     weights = words[:, at.weights : at.bag].reshape(size).view("f4") if field.weighted else None
-    starts, lengths, tallies = (words[:, at.bag + i].astype(np.int32) for i in range(3))
+    bag: list[Any] = [words[:, at.bag + i].astype(np.int32) for i in range(3)]
+    starts, lengths, tallies = bag
     if standalone:
         first_rows = xp.arange(words.shape[0], dtype=np.int32) - words[:, row.links].astype("i4")
         ends = xp.where(intact, first_rows * at.slots + starts + lengths, np.int32(0))
-        tallies = _mesh.with_auto_axes(_tallies, lengths, values.low, ends, tallies)  # type: ignore[arg-type]
+        tallies = _mesh.with_auto_axes(_tallies, lengths, values.low, ends, tallies)
     tallies = xp.where(intact, tallies, np.int32(-1))
     return assemble(None, (values, lengths, weights, drift.reshape(size).view(np.int32), tallies))
 

@@ -4,7 +4,7 @@ import functools
 import math
 import struct
 from collections.abc import Sequence
-from ctypes import CDLL, c_int64, c_void_p
+from ctypes import CDLL, addressof, c_char, c_int64, c_void_p
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,10 +49,16 @@ def _library() -> CDLL | None:
     return library
 
 
+def _address(array: Any) -> int:
+    if array.flags.carray and array.size:  # This takes a third of the time.
+        return addressof(c_char.from_buffer(array))
+    return int(array.ctypes.data)
+
+
 def _empty(shape: tuple[int, ...], dtype: DTypeLike) -> tuple[NDArray[Any], int]:
     """An aligned array, and its address."""
     raw = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
-    address = raw.ctypes.data
+    address = _address(raw)
     skip = -address % _ALIGNMENT
     return np.ndarray(shape, dtype, raw.data, skip), address + skip
 
@@ -106,8 +112,8 @@ def pack_batch(
     def address(array: NDArray[Any] | None) -> int:
         if array is None:
             return 0
-        alive.append(array := array if array.flags.carray else np.require(array, None, "CA"))
-        return int(array.ctypes.data)
+        alive.append(array := array if array.flags.carray else np.require(array, None, ["C", "A"]))
+        return _address(array)
 
     for (values, present, lengths, weights, _), own in zip(columns, offsets, strict=True):
         if (code := _ID_TYPES.get(values.dtype)) is None:
@@ -117,7 +123,7 @@ def pack_batch(
         else:
             values, row_bytes = np.ascontiguousarray(values), own[0] * values.itemsize
         alive.append(values)
-        numbers += (values.ctypes.data, row_bytes, code, values.size)
+        numbers += (_address(values), row_bytes, code, values.size)
         plain = present is None and lengths is None
         numbers += (0, 0, 0) if plain else map(address, (present, lengths, weights))
         numbers += own

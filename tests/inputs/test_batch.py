@@ -79,11 +79,13 @@ def test_the_library_and_numpy_write_the_same_rows(monkeypatch):
     assert (native._words != plain._words).any(axis=0).sum() <= 1  # The checksum.
 
 
-def test_many_integer_columns_keep_their_ids(rng):
-    matrix = rng.integers(2**64, size=(500, 26), dtype=np.uint64)
+@pytest.mark.parametrize("dtype", ["u8", "i4", "u4"])
+def test_many_integer_columns_keep_their_ids(rng, dtype):
+    matrix = rng.integers(2**64, size=(500, 26), dtype=np.uint64).astype(dtype)
     for columns in matrix.T, matrix.T.copy():
         batch = jzch.batch({f"{n:02}": column for n, column in enumerate(columns)})
-        np.testing.assert_array_equal([batch[name].to_numpy() for name in batch], matrix.T)
+        found = [batch[name].to_numpy() for name in batch]
+        np.testing.assert_array_equal(found, columns.astype(np.uint64))
 
 
 FLAT = {"number": [2**53 + 1, -3, 0], "null": [2**53 + 1, None, 0], "text": ["a", None, ""]}

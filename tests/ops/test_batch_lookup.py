@@ -180,7 +180,7 @@ def test_bags_that_were_cut_or_do_not_fit_read_nan(params):
 def test_a_step_has_one_reduction_for_any_number_of_jagged_features():
     features = {f"f{n}": jzch.Feature("item", "mean") for n in range(5)}
     embed = jzch.linen.EmbedCollection({"item": TABLES["item"]}, features)
-    batch = jzch.batch(dict.fromkeys(features, [[1, 2], [3]]))
+    batch = jzch.batch({name: [[1, 2], [3]] for name in features})
     variables = jax.eval_shape(embed.init, jax.random.key(0), batch)
     text = jax.jit(embed.apply).lower(variables, batch).as_text()
     assert re.findall(r"stablehlo\.(reduce\w*|sort|scatter|while)", text) == ["reduce"]
