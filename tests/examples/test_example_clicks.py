@@ -13,7 +13,6 @@ import jax
 import numpy as np
 import pytest
 from support import children
-from support.marks import needs_devices
 
 # Each of these is lost, or meets another, if it is read as a number.
 AWKWARD = ["00001e10", "1e100000", "1e999999", "00000000", "", "ffffffffffffffff", "12345678"]
@@ -187,8 +186,9 @@ def test_options_that_cannot_work_are_refused(args, message, capsys):
     assert message in capsys.readouterr().err
 
 
-@needs_devices(2)
 def test_a_batch_that_the_devices_cannot_share_is_refused():
+    if jax.device_count() < 2:  # A mark would start JAX's backend in the children that import this.
+        pytest.skip("needs 2 devices")
     with pytest.raises(SystemExit, match=f"multiple of {jax.device_count()} devices"):
         clicks.main(["--batch-size", str(jax.device_count() + 1)])
 
