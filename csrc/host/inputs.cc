@@ -11,6 +11,7 @@
 namespace {
 
 constexpr int64_t kStride = 16;  // Words that are written or summed together.
+constexpr int64_t kOwnersAtOnce = 32;
 constexpr int64_t kTileWords = 8192;
 constexpr uint32_t kPresent = 1U << 31;
 
@@ -159,19 +160,21 @@ void ClearMissing(const Column column, const Tile tile, int64_t presence_at) {
   }
 }
 
-// `owners` is scratch, for the tile's slots and a stride more.
+// `owners` is scratch, for the tile's slots and kOwnersAtOnce more.
 Cursor WriteBags(const Column column, const Tile tile, int64_t bags, Cursor at, uint32_t* owners) {
   const int64_t first = tile.first * column.slots, end = tile.end * column.slots;
-  int64_t entry = first;
-  for (const int64_t last = std::min(end, column.size); entry < last;) {
-    while (at.bag_end <= entry) at.bag_end += column.lengths[++at.bag];
-    const int64_t stop = std::min(at.bag_end, last);
-    for (; entry < stop; entry += kStride) {
-      std::fill_n(owners + (entry - first), kStride, static_cast<uint32_t>(at.bag) | kPresent);
-    }
-    entry = stop;
+  const int64_t padding = std::clamp(column.size, first, end);
+  for (int64_t entry = first; entry < padding; at.bag_end += column.lengths[++at.bag]) {
+    // Most bags take one round, empty ones too, so the branch is predicted. The next bag overwrites
+    // what was too much.
+    const int64_t stop = std::min(at.bag_end, padding);
+    do {
+      std::fill_n(owners + (entry - first), kOwnersAtOnce,
+                  static_cast<uint32_t>(at.bag) | kPresent);
+    } while ((entry += kOwnersAtOnce) < stop);
+    if ((entry = stop) == padding) break;
   }
-  std::fill(owners + (entry - first), owners + (end - first), static_cast<uint32_t>(bags));
+  std::fill(owners + (padding - first), owners + (end - first), static_cast<uint32_t>(bags));
 
   for (int64_t row = tile.first; row < tile.end; ++row, owners += column.slots) {
     uint32_t* words = tile.Row(row);
@@ -264,7 +267,7 @@ JZCH_EXPORT void jzch_pack_batch(const Column* columns, int64_t count, int64_t r
   for (int64_t i = 0; i < count; ++i) {
     if (columns[i].lengths) jagged = true, most_slots = std::max(most_slots, columns[i].slots);
   }
-  std::vector<uint32_t> owners(std::min(tile_rows, rows) * most_slots + kStride);
+  std::vector<uint32_t> owners(std::min(tile_rows, rows) * most_slots + kOwnersAtOnce);
   std::vector<Cursor> cursors(count);
   uint64_t checksum = 0;
   for (int64_t first = 0; first < rows; first += tile_rows) {
