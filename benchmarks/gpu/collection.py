@@ -1,6 +1,6 @@
 """jzch's cases on a collection, with a table for each feature."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,23 +20,6 @@ Bind = Callable[[Any], Any]  # Given the parameters, returns the collection, rea
 FILL_BLOCK = 2**17  # A call fills this many rows of every table.
 
 
-def make_inputs(
-    columns: Mapping[str, Rows],
-    lengths: Mapping[str, Rows] | None = None,
-    pad_to: Mapping[str, int] | None = None,
-) -> Any:
-    """A step's inputs, from NumPy columns. The last two are for jagged features."""
-    if lengths is None or pad_to is None:
-        return {name: jzch.ids(column) for name, column in columns.items()}
-    return {name: jzch.bags(columns[name], lengths[name], pad_to=pad_to[name]) for name in columns}
-
-
-def concatenated(embed: Any, inputs: Any) -> jax.Array:
-    """Looks up every feature, and returns [examples, sum of widths]."""
-    found = embed(inputs)
-    return jnp.concatenate([found[name] for name in sorted(found)], axis=1)
-
-
 def by_name(values: Any) -> dict[str, Any]:
     """The names sort in the order of the tables."""
     return {f"feature{index:03}": value for index, value in enumerate(values)}
@@ -49,7 +32,7 @@ def configs(model: Model) -> dict[str, jzch.TableConfig]:
 
 def step(bind: Bind, tx: Any, params: Any, state: Any, inputs: Any, cotangent: Any) -> Any:
     def loss(params: Any) -> Any:
-        output = concatenated(bind(params), inputs)
+        output = bind(params)(inputs, concatenate=True)
         return jnp.sum(output * cotangent), output
 
     (_, output), grads = jzch.value_and_grad(loss, has_aux=True)(params)
@@ -81,15 +64,15 @@ def filled(work: Workload, bind: Bind, params: Any, bag: tuple[int, ...]) -> Any
 
 def reader(bind: Bind, bag: tuple[int, ...]) -> Callable[[Any, Rows], jax.Array]:
     """A function from the parameters and rows [tables, n] to their vectors, [n, sum of widths]."""
-    read = jax.jit(lambda params, ids: concatenated(bind(params), by_name(ids)))
+    read = jax.jit(lambda params, ids: bind(params)(by_name(ids), concatenate=True))
     return lambda params, rows: read(params, ids_of(rows.reshape(*rows.shape, *bag)))
 
 
 def _inputs(model: Model, batch: Batch) -> Any:
     if not model.jagged:
-        return make_inputs(by_name(keys_of(own).reshape(model.examples, -1) for own in batch.rows))
+        return jzch.batch(by_name(keys_of(own).reshape(model.examples, -1) for own in batch.rows))
     pad_to = by_name(len(own) + model.padding for own in batch.rows)
-    return make_inputs(by_name(map(keys_of, batch.rows)), by_name(batch.lengths), pad_to)
+    return jzch.batch(by_name(map(keys_of, batch.rows)), by_name(batch.lengths), pad_to)
 
 
 def training(work: Workload) -> Call:

@@ -30,7 +30,7 @@ class Dlrm(nnx.Module):
         self.last = nnx.Linear(HIDDEN, 1, rngs=rngs)
 
     def __call__(self, inputs: Any) -> jax.Array:
-        x = collection.concatenated(self.embed, inputs)
+        x = self.embed(inputs, concatenate=True)
         x = x.reshape(len(x), self.count, -1)
         pairs = jnp.einsum("bfd,bgd->bfg", x, x).reshape(len(x), -1)
         return self.last(nnx.relu(self.hidden(pairs)))[:, 0]
@@ -50,7 +50,7 @@ class Loop:
         self._next = self._thread.submit(self._feed, 0)
 
     def _feed(self, number: int) -> Any:
-        inputs = collection.make_inputs(self._columns[number % BATCHES])
+        inputs = jzch.batch(self._columns[number % BATCHES])
         return jax.device_put((inputs, self._labels))
 
     def __call__(self, number: int) -> jax.Array:

@@ -73,8 +73,9 @@ class Tier:
             opt_state: Any state that holds the tables', or an `nnx.Optimizer`. None only if they
                 have no optimizer, as in serving.
             ids: `Ids`, `Bags` or a list of them: all that the next step uses, from all processes.
-                For several tables, a dict of those by name: any run of keys in a table's path, or
-                a table or feature of a collection. Items that hold no ids are ignored.
+                For several tables, a `jzch.batch`, or a dict of those by name: any run of keys in a
+                table's path, or a table or feature of a collection. Items that hold no ids are
+                ignored.
 
         Returns:
             The first two arguments, renewed, with the tables marked as caches. NNX objects change

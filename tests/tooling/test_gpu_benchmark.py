@@ -51,7 +51,7 @@ def slow(*case):
         ("adam", "jzch.optim", "adam", lambda _: jzch.optim.sgd, "the update"),
         ("adagrad_bf16", "jzch.optim", "rowwise_adagrad", faster, "the update"),
         ("locate", "jzch", "locate", lambda old: lambda *given: old(*given) // 2, "the output"),
-        slow("odd_widths", "gpu.collection", "make_inputs", reversed_lengths, "the output"),
+        slow("odd_widths", "jzch", "batch", reversed_lengths, "the output"),
         slow("dlrm", "jzch.optim", "rowwise_adagrad", faster, "the update"),
     ],
 )
