@@ -169,7 +169,7 @@ class EmbedCollection(nn.Module):
             inputs: A `jzch.batch`, or a dict of `Ids` or `Bags`, with any of the features.
             unseen, touch: As in `jzch.lookup`.
             concatenate: Return one array, [examples, sum of widths], with the given features in the
-                order of `features`, or else of `tables`.
+                sorted order of their names.
         """
         return self._plan().lookup(self.stacks, inputs, unseen, self.dtype, touch, concatenate)
 

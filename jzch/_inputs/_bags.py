@@ -285,7 +285,7 @@ def padding_to(size: int, pad_to: Any) -> Any:
         ) from None
     if total < size:
         raise ValueError(
-            f"jzch.bags got {size} values, more than pad_to={total}. Raise pad_to to the size of "
+            f"There are {size} values, more than pad_to={total}. Raise pad_to to the size of "
             "the largest batch, or shorten the bags."
         )
     check_count(total)

@@ -1,7 +1,7 @@
 """All the features of a training step, in one array."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Never
 
 import jax
@@ -50,15 +50,19 @@ class FeatureBatch(metaclass=Advising):
         return [field.name for field in self._fields]
 
     def __iter__(self) -> Iterator[str]:
+        _check_single("Iteration", self._words)
         return iter(self.keys())
 
     def __len__(self) -> int:
-        return int(self._words.shape[-2])
+        _check_single("len", self._words)
+        return len(self._words)
 
     def __getitem__(self, key: str | int) -> Any:
         """The `Ids` or `Bags` of this name; or with a number, one of several stacked batches."""
         if isinstance(key, int | np.integer) and self._words.ndim > 2:
-            return _assemble(self._fields, [self._words[range(len(self._words))[key]]])
+            if not -len(self._words) <= key < len(self._words):
+                raise IndexError(f"There is no run {key} among {len(self._words)}.")
+            return _assemble(self._fields, [self._words[key]])
         if not isinstance(key, str):
             raise TypeError(
                 f"A batch takes a feature's name, but got {key!r}. Cut the columns before "
@@ -81,8 +85,7 @@ class FeatureBatch(metaclass=Advising):
             A `FeatureBatch` with a leading axis of n. Index it with a number for one of the runs.
         """
         words = _checked(self, "FeatureBatch.split")
-        if words.ndim != 2:
-            raise _stacked("FeatureBatch.split", words)
+        _check_single("FeatureBatch.split", words)
         examples = words.shape[0]
         if examples % (n := _checks.whole("n", n, 1, MAX_BATCH)) != 0:
             raise ValueError(f"{examples} examples cannot be split into {n} equal runs.")
@@ -193,9 +196,18 @@ def batch(
     return _assemble(fields, [words])
 
 
-def features_of(value: FeatureBatch, caller: str) -> tuple[dict[str, Ids | Bags], Any]:
-    """Its features, and whether its bags are intact, which a lookup then need not check again."""
-    return _unpacked(value, tuple(value.keys()), caller, standalone=False)
+def features_of(
+    value: FeatureBatch, pooled: Container[str], caller: str
+) -> tuple[dict[str, Ids | Bags], Any]:
+    """Its features, and whether its bags are intact, which a lookup then need not check again.
+
+    A `pooled` feature with one id for each example has bags of one, so that no bag spans examples.
+    """
+    features, intact = _unpacked(value, tuple(value.keys()), caller, standalone=False)
+    for field in value._fields:
+        if field.name in pooled and not field.shape:
+            features[field.name] = features[field.name][..., None]
+    return features, intact
 
 
 @functools.lru_cache(maxsize=256)
@@ -227,11 +239,13 @@ def _in_column(name: str, error: Exception) -> Exception:
     return kind(f"In the column {name!r}: {error}")
 
 
-def _stacked(caller: str, words: Array) -> TypeError:
-    return TypeError(
-        f"{caller} takes one batch, but got examples of shape {words.shape[:-1]}. Use jax.vmap or "
-        "jax.lax.scan over batch.split(n); in a shard_map, take the device's own with batch[0]."
-    )
+def _check_single(caller: str, words: Array) -> None:
+    if words.ndim != 2:
+        raise TypeError(
+            f"{caller} takes one batch, but got examples of shape {words.shape[:-1]}. Use jax.vmap "
+            "or jax.lax.scan over batch.split(n), where n may be len(batch), or take one of its "
+            "runs by number. In a shard_map, the device's own is batch[0]."
+        )
 
 
 def _checked(value: FeatureBatch, caller: str) -> Array:
@@ -242,8 +256,8 @@ def _checked(value: FeatureBatch, caller: str) -> Array:
             f"{caller} got a damaged batch: {fault}. Make it with jzch.batch, and keep it out of "
             "any jax.tree.map that casts it or cuts its last axis."
         )
-    if layout.jagged and words.ndim != 2:
-        raise _stacked(caller, words)
+    if layout.jagged:
+        _check_single(caller, words)
     on_host = isinstance(words, np.ndarray)
     if layout.jagged and on_host and not _row_layout.is_intact(value._fields, words):
         raise ValueError(

@@ -50,8 +50,6 @@ class Collection:
             for stack, spec in self.specs.items()
             for i, member in enumerate(spec.members)
         }
-        if features is None:  # Outputs are concatenated in the order that the caller wrote.
-            self._features = {name: self._features[name] for name in tables}
 
     def _stack(self, group: Mapping[str, TableConfig]) -> Spec:
         inputs = tuple((name, f.table) for name, f in self._features.items() if f.table in group)
@@ -95,13 +93,12 @@ class Collection:
         _checks.flag("concatenate", concatenate)
         intact = None
         if isinstance(inputs, FeatureBatch):
-            inputs, intact = features_of(inputs, "EmbedCollection")
-        if not isinstance(inputs, Mapping) or not set(inputs) <= set(self._features):
-            given = list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__
-            raise ValueError(
-                f"EmbedCollection takes a dict with keys among {list(self._features)}, or a "
-                f"jzch.batch of such columns, but got {given}."
-            )
+            pooled = {name for name, feature in self._features.items() if feature.combiner}
+            inputs, intact = features_of(inputs, pooled, "EmbedCollection")
+        if not isinstance(inputs, Mapping):
+            raise self._refusal(type(inputs).__name__)
+        if unknown := [name for name in inputs if name not in self._features]:
+            raise self._refusal(unknown)
         asked: dict[str, dict[str, _lookup.Query]] = collections.defaultdict(dict)
         for name in sorted(inputs):  # The order of a sum must not follow the order of a dict.
             feature = self._features[name]
@@ -115,8 +112,15 @@ class Collection:
             vectors = _lookup.lookup_all(table, list(queries.values()), unseen, dtype, touch)
             found.update(zip(queries, vectors, strict=True))
         if concatenate:
-            return _side_by_side({name: found[name] for name in self._features if name in found})
+            # Flax's transforms sort a module's dicts, so no other order would last.
+            return _side_by_side(dict(sorted(found.items())))
         return {name: found[name] for name in inputs}
+
+    def _refusal(self, given: object) -> ValueError:
+        return ValueError(
+            f"EmbedCollection takes a dict with keys among {list(self._features)}, or a "
+            f"jzch.batch of such columns, but got {given}."
+        )
 
     def summary(self) -> str:
         lines = [("table", "capacity", "features", "placement", "shards", "bytes on each")]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import linen as nn
 from flax import nnx
 from jax import export
 from support.harness import assert_close, assert_same_bits, through_orbax
@@ -63,7 +64,7 @@ class Examples:
             return sum(terms, 0 * rows[0]) / (max(len(terms), 1) if name == "seen" else 1)
 
         examples = range(len(self.weights))
-        return np.array([np.hstack([pool(name, n) for name in FEATURES]) for n in examples])
+        return np.array([np.hstack([pool(name, n) for name in sorted(FEATURES)]) for n in examples])
 
 
 def filled(embed=EMBED):
@@ -130,22 +131,51 @@ def test_a_feature_is_taken_out_inside_jit(params):
     assert_close(found, np.vstack([first.expected(), second.expected()]))
 
 
-def test_outputs_are_concatenated_in_the_order_of_their_declaration():
-    inputs = {"item": jzch.ids([1, 2]), "user": jzch.ids([3, 4])}
+def test_outputs_are_concatenated_in_the_order_of_their_names():
+    inputs = {"user": jzch.ids([3, 4]), "item": jzch.ids([1, 2])}
     embed = jzch.nnx.EmbedCollection(TABLES, rngs=nnx.Rngs(0))
     apart = embed(inputs)
     for each in inputs, jzch.batch(inputs):
-        assert_same_bits(embed(each, concatenate=True), np.hstack([apart["user"], apart["item"]]))
+        assert_same_bits(embed(each, concatenate=True), np.hstack([apart["item"], apart["user"]]))
     assert_same_bits(embed({"item": inputs["item"]}, concatenate=True), apart["item"])
     linen = jzch.linen.EmbedCollection(TABLES)
     apart, variables = linen.init_with_output(jax.random.key(0), inputs)
     found = linen.apply(variables, inputs, concatenate=True)
-    assert_same_bits(found, np.hstack([apart["user"], apart["item"]]))
+    assert_same_bits(found, np.hstack([apart["item"], apart["user"]]))
     for wrong in {}, inputs | {"item": jzch.ids([[1], [2]])}:
         with pytest.raises(ValueError, match="a vector of each for every example"):
             embed(wrong, concatenate=True)
     with pytest.raises(ValueError, match="keys among"):
         embed(jzch.batch({"label": [1]}))
+
+
+def test_a_transform_that_sorts_a_modules_dicts_keeps_the_columns(params):
+    class Parent(nn.Module):
+        embed: nn.Module
+
+        def __call__(self, batch):
+            return self.embed(batch, concatenate=True)
+
+    examples = Examples(0)
+    found = nn.remat(Parent)(EMBED).apply({"params": {"embed": params}}, examples.batch)
+    assert_close(found, examples.expected())
+
+
+@pytest.mark.parametrize("rows", [[0, 1, 2], [None, 1, None], [None] * 3], ids=str)
+def test_a_combiner_does_not_pool_across_examples(params, rows):
+    batch = jzch.batch({"seen": [None if row is None else KEYS[row] for row in rows]})
+    expected = [np.zeros(4) if row is None else VECTORS["item"][row] for row in rows]
+    assert_close(jax.jit(vectors_of)(params, batch), np.array(expected))
+
+
+def test_stacked_runs_have_no_length_and_no_iteration():
+    runs = Examples(0).batch.split(2)
+    for misuse in len, list:
+        with pytest.raises(TypeError, match="take one of its runs by number"):
+            misuse(runs)
+    with pytest.raises(IndexError, match="no run 2 among 2"):
+        runs[2]
+    assert len(runs[-1]) == 4
 
 
 def test_microbatches_are_scanned(params):
@@ -163,7 +193,7 @@ def test_microbatches_are_scanned(params):
 def test_bags_that_were_cut_or_do_not_fit_read_nan(params):
     examples, read = Examples(6), jax.jit(vectors_of)
     expected = examples.expected()[:4]
-    expected[:, 2:10] = np.nan
+    expected[:, 4:12] = np.nan
     cut = jax.tree.map(lambda leaf: leaf[:4], examples.batch)
     np.testing.assert_allclose(read(params, cut), expected, atol=1e-5)
     np.testing.assert_allclose(vectors_of(params, jax.device_put(cut)), expected, atol=1e-5)
@@ -214,7 +244,7 @@ def test_a_sharded_batch_is_split_and_indexed(params, layout):
         runs = layout.put(examples.batch).split(2)
         seen = layout.put(examples.batch)["seen"]
     assert_close(vectors_of(params, jax.device_get(runs)[1]), examples.expected()[8:])
-    assert_close(vectors_of(params, {"seen": jax.device_get(seen)}), examples.expected()[:, 2:6])
+    assert_close(vectors_of(params, {"seen": jax.device_get(seen)}), examples.expected()[:, 8:12])
 
 
 @pytest.mark.slow
@@ -224,7 +254,7 @@ def test_each_device_of_a_shard_map_reads_its_own_part(params):
     read = jax.jit(jax.shard_map(vectors_of, mesh=layout.mesh, **specs))
     joined = jax.tree.map(lambda *leaves: np.concatenate(leaves), *(p.batch for p in parts))
     assert_close(read(params, joined), np.vstack([p.expected() for p in parts]))
-    assert np.isnan(read(params, Examples(0).batch)[:, 2:10]).all()
+    assert np.isnan(read(params, Examples(0).batch)[:, 4:12]).all()
 
 
 def test_one_exported_program_serves_any_number_of_examples(params):
