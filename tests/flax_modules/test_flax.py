@@ -10,12 +10,12 @@ import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
 from support.harness import (
-    SCRATCH_BYTES,
     assert_close,
     assert_same_bits,
     held,
     normal,
     random_keys,
+    scratch_bytes,
     through_orbax,
 )
 
@@ -44,7 +44,7 @@ def vectors_in(embed):
 def assert_takes_no_table_of_memory(compiled, capacity):
     memory = compiled.memory_analysis()
     new = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    assert new < capacity + SCRATCH_BYTES
+    assert new < capacity + scratch_bytes()
 
 
 class Model(nnx.Module):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support.harness import ON_GPU, OPTIMIZERS, SCRATCH_BYTES, apply
+from support.harness import OPTIMIZERS, apply, on_gpu, scratch_bytes
 
 import jzch
 
@@ -45,7 +45,7 @@ def assert_in_place(function, *args):
     report = jzch.check_in_place(step, *args)
     assert report, report
     assert (report.ok, report.copies) == (True, ())
-    assert new_bytes(step, *args) < TABLE.rows + SCRATCH_BYTES
+    assert new_bytes(step, *args) < TABLE.rows + scratch_bytes()
 
 
 # XLA's own operations cannot write part of a bfloat16 array on the CPU.
@@ -213,7 +213,7 @@ def stacks_the_weights(table, state, batch):
     ],
 )
 def test_a_copy_is_found_and_explained(function, cause):
-    if cause == "unordered read" and (ON_GPU or jax.__version_info__ >= (0, 12, 2)):
+    if cause == "unordered read" and (on_gpu() or jax.__version_info__ >= (0, 12, 2)):
         assert_in_place(function, TABLE, STATE, BATCH)  # There XLA runs the read first.
         return
     step = jax.jit(function, donate_argnums=(0, 1))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from support.harness import ON_GPU, apply, assert_close, assert_same_bits, by_id, normal
+from support.harness import apply, assert_close, assert_same_bits, by_id, normal, on_gpu
 from support.marks import slow_except
 
 import jzch
@@ -71,7 +71,7 @@ def test_padding_changes_no_result(rng, shape):
     assert_same_bits(use(table), jax.jit(use)(table))
     if shape:  # A GPU's division may round otherwise where XLA knows the divisor.
         mean = functools.partial(jzch.lookup, table, combiner="mean")
-        np.testing.assert_allclose(mean(ids), jax.jit(mean)(ids), rtol=3e-7 * ON_GPU)
+        np.testing.assert_allclose(mean(ids), jax.jit(mean)(ids), rtol=3e-7 * on_gpu())
 
 
 @pytest.mark.parametrize("committed", ["table", "ids"])
@@ -137,7 +137,7 @@ backends = pytest.mark.parametrize("backend", slow_except(["auto"], ["auto", "ja
 
 def assert_same_update(padded, exact):
     """The padded one's means are divided on the host, and a GPU's division rounds otherwise."""
-    if ON_GPU:
+    if on_gpu():
         (keys, vectors), expected = padded.pop("items"), exact.pop("items")
         assert keys.tolist() == expected[0].tolist()
         assert_close(vectors, expected[1], 1e-6)

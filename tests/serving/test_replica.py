@@ -17,7 +17,7 @@ import safetensors
 import xxhash
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from support.harness import ON_GPU, UNIT_SGD, normal, padded, random_keys, train
+from support.harness import UNIT_SGD, normal, on_gpu, padded, random_keys, train
 from support.marks import slow_except
 from support.meshes import each_layout
 from support.served import DTYPES, KEYS, Net, assert_same_table, assign, contents, filled, version
@@ -271,7 +271,7 @@ def test_memory_is_used_again_only_when_nothing_reads_it(rng, keep, tmp_path, mo
     for array, copy in kept:
         np.testing.assert_array_equal(array, copy)
     # Two take turns. Two more are kept on the CPU, where a device reads the host's own memory.
-    assert (2 if ON_GPU else 4) <= made.call_count < 7
+    assert (2 if on_gpu() else 4) <= made.call_count < 7
 
 
 def test_neither_side_keeps_the_trainers_arrays(rng, tmp_path):

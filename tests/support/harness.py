@@ -30,10 +30,17 @@ HYPER = {
 OPTIMIZERS = {rule: getattr(jzch.optim, rule)(**hyper) for rule, hyper in HYPER.items()}
 OFFLOADED = {rule: getattr(jzch.optim, rule)(**HYPER[rule], offload=True) for rule in HYPER}
 UNIT_SGD = jzch.optim.sgd(1.0)
-ON_GPU = jax.default_backend() == "gpu"
-# Working memory, whatever the table's size: the JAX backend's for eviction, and CUB's for sorting.
-SCRATCH_BYTES = 2**18 if os.environ.get("JZCH_BACKEND") == "jax" else 2**20 * ON_GPU
 KERNEL_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
+
+
+def on_gpu():
+    """Asking starts JAX's backend, which a child process must not do by an import."""
+    return jax.default_backend() == "gpu"
+
+
+def scratch_bytes():
+    """Working memory for a table of any size: the JAX backend's to evict, and CUB's to sort."""
+    return 2**18 if os.environ.get("JZCH_BACKEND") == "jax" else 2**20 * on_gpu()
 
 
 def random_keys(rng, n):
@@ -145,7 +152,7 @@ def assert_same_bits(actual, expected):
     ):
         a, b = np.asarray(a), np.asarray(b)
         assert (a.shape, a.dtype) == (b.shape, b.dtype), jax.tree_util.keystr(path)
-        if ON_GPU and "index" in jax.tree_util.keystr(path) and a.shape[2:] == (16,):
+        if on_gpu() and "index" in jax.tree_util.keystr(path) and a.shape[2:] == (16,):
             a, b = index_entries(a), index_entries(b)
         assert a.tobytes() == b.tobytes(), jax.tree_util.keystr(path)
 
