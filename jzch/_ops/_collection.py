@@ -7,17 +7,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
-from jzch._base import _checks
-from jzch._base._habits import standard_promotion
+from jzch._base import _checks, _mesh
 from jzch._inputs import _batch
 from jzch._inputs._bags import Bags
 from jzch._inputs._feature_batch import FeatureBatch, features_of
-from jzch._ops import _lookup, _restack
+from jzch._ops import _lookup, _restack, _side_by_side
 from jzch._storage import _create, _edits, _placement, _table
 from jzch._storage._config import Feature, TableConfig
 from jzch._storage._readable import check_readable, selecting
@@ -106,14 +104,17 @@ class Collection:
             ids = _batch.check_request(inputs[name], feature.combiner, f"The feature {name!r}")
             known = intact if isinstance(ids, Bags) else None
             asked[stack][name] = _lookup.Query(ids, feature.combiner, member, known)
+        if concatenate:
+            _side_by_side.check_shapes(dict(collections.ChainMap(*asked.values())))
         found: dict[str, jax.Array] = {}
         for stack, queries in asked.items():
             table = check_readable(stacks[stack], "EmbedCollection")
+            if concatenate and not _mesh.shards_of(table._spec.axes, table.index, queries):
+                queries = _side_by_side.interleave(queries, sorted(inputs))
             vectors = _lookup.lookup_all(table, list(queries.values()), unseen, dtype, touch)
             found.update(zip(queries, vectors, strict=True))
         if concatenate:
-            # Flax's transforms sort a module's dicts, so no other order would last.
-            return _side_by_side(dict(sorted(found.items())))
+            return _side_by_side.concatenate(found)
         return {name: found[name] for name in inputs}
 
     def _refusal(self, given: object) -> ValueError:
@@ -158,18 +159,6 @@ class Collection:
 
     def __repr__(self) -> str:
         return f"Collection(tables={list(self._configs)}, features={list(self._features)})"
-
-
-@standard_promotion()
-def _side_by_side(vectors: Mapping[str, jax.Array]) -> jax.Array:
-    shapes = {name: each.shape for name, each in vectors.items()}
-    if len({shape[:-1] for shape in shapes.values()}) != 1:
-        raise ValueError(
-            "concatenate=True needs one or more features, with a vector of each for every example, "
-            f"but their vectors have the shapes {shapes}. Give each sequence a combiner, or look "
-            "it up in a call of its own."
-        )
-    return jnp.concatenate(list(vectors.values()), axis=-1)
 
 
 def _checked_tables(tables: Any) -> dict[str, TableConfig]:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jzch._base import _checks, _memory, _mesh
@@ -28,9 +29,11 @@ from jzch._storage._table import Table, check_table
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Query:
+    """With several members, the last axis of the ids that is not pooled has one for each."""
+
     ids: Ids | Bags
     combiner: str | None = dataclasses.field(metadata={"static": True})
-    member: int = dataclasses.field(metadata={"static": True})
+    member: Any = dataclasses.field(metadata={"static": True})
     intact: Any = None  # Of bags, if that is known without a check of their own.
 
 
@@ -238,12 +241,21 @@ def pool(
     table: Readable, queries: Sequence[Query], mode: _read.Mode, dtype: Any, use: _read.Use
 ) -> list[jax.Array]:
     _memory.make_room_for_a_program()
-    if len(queries) == 1 or _mesh.shards_of(table._spec.axes, table.index, queries):
-        requests = [_batch.request(q.ids, q.combiner, q.member, intact=q.intact) for q in queries]
+    joined = [isinstance(query.member, tuple) for query in queries]
+    if len(queries) == 1 or any(joined) or _mesh.shards_of(table._spec.axes, table.index, queries):
+        requests = [_batch.request(q.ids, q.combiner, _member(q), intact=q.intact) for q in queries]
     else:
         asked = zip(*((q.ids, q.combiner, q.member, q.intact) for q in queries), strict=True)
         requests = _batch.requests(*asked)
-    return _answer(table, requests, mode, dtype, use)
+    pairs = zip(_answer(table, requests, mode, dtype, use), joined, strict=True)
+    return [lax.collapse(each, each.ndim - 2) if several else each for each, several in pairs]
+
+
+def _member(query: Query) -> Any:
+    if not isinstance(query.member, tuple):
+        return query.member
+    members = np.array(query.member, np.int32)
+    return members if query.combiner is None else members[:, None]
 
 
 def _answer(

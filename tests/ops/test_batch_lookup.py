@@ -2,6 +2,7 @@
 
 import functools
 import re
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from flax import linen as nn
 from flax import nnx
 from jax import export
 from support.harness import assert_close, assert_same_bits, through_orbax
-from support.marks import each_backend
+from support.marks import each_backend, slow_except
 from support.meshes import LAYOUTS, each_layout
 
 import jzch
@@ -147,6 +148,40 @@ def test_outputs_are_concatenated_in_the_order_of_their_names():
             embed(wrong, concatenate=True)
     with pytest.raises(ValueError, match="keys among"):
         embed(jzch.batch({"label": [1]}))
+
+
+@pytest.mark.parametrize("combiner", slow_except(["mean"], [None, "mean"]))
+def test_neighbours_that_are_read_as_one_train_as_they_do_apart(combiner):
+    widths = {"a": 4, "b": 4, "c": 2, "d": 4, "e": 4, "f": 4}
+    tables = {name: jzch.TableConfig(100, width) for name, width in widths.items()}
+    features = {name: jzch.Feature(name, combiner) for name in tables}
+    embed = jzch.linen.EmbedCollection(tables, features | {"e2": features["e"]})
+    drawn = np.random.default_rng(0).choice(np.array([*KEYS[:9], None]), (7, 6, 3))
+    inputs = dict(zip([*tables, "e2"], map(jzch.ids, drawn.tolist()), strict=True))
+    if combiner:
+        inputs["f"] = inputs["f"][:, :2]
+
+    def apart(variables, inputs, **_):
+        found = embed.apply(variables, inputs)
+        return jnp.concatenate([found[name] for name in sorted(found)], -1)
+
+    def twice(embed, params, inputs):
+        step = jax.jit(functools.partial(train, embed=embed))
+        return step(*step(params, TX.init(params), inputs)[:2], inputs)[2]
+
+    params = embed.init(jax.random.key(0), {})["params"]
+    expected = twice(SimpleNamespace(apply=apart), params, inputs)
+    assert_close(twice(embed, params, jzch.batch(inputs)), expected)
+
+
+def test_a_step_on_features_that_are_alike_concatenates_no_vectors():
+    embed = jzch.linen.EmbedCollection(dict.fromkeys("abc", TABLES["item"]))
+    params = embed.init(jax.random.key(0), {})["params"]
+    batch = jzch.batch(dict.fromkeys("abc", KEYS))
+    step = jax.jit(functools.partial(train, embed=embed)).lower(params, TX.init(params), batch)
+    joined = re.findall(r"stablehlo\.concatenate .*x(\w+)>$", step.as_text(), re.MULTILINE)
+    assert "ui32" in joined
+    assert "f32" not in joined
 
 
 def test_a_transform_that_sorts_a_modules_dicts_keeps_the_columns(params):
