@@ -53,7 +53,7 @@ def test_two_hundred_lengths_compile_a_few_programs(rng, name):
         with compilations() as seen:
             for length in rng.integers(1, 10_000, 200):
                 CALLS[name](table, jzch.ids(np.arange(length)), normal(rng, length, width))
-    assert 1 <= len(seen) <= 12
+    assert 1 <= len(seen) <= 16  # Seven padded sizes, each with a write and a check for NaN.
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (256,), (257,), (3, 5), (2, 3, 300)])
