@@ -14,6 +14,7 @@ from jzch._grad import _autodiff, _jaxprs
 from jzch._grad._autodiff import Traced
 from jzch._grad._replay import Saved
 from jzch._inputs._bags import Bags
+from jzch._inputs._feature_batch import FeatureBatch
 from jzch._inputs._ids import Ids
 from jzch._ops._sparse_grad import merge_tokens, sparse_grad, summed_over_replicas
 
@@ -45,7 +46,7 @@ class SemiSync:
         """Looks up `first_batch` in `params`, and returns the first `Carry`."""
 
         def is_ids(node: Any) -> bool:
-            return isinstance(node, Ids | Bags)
+            return isinstance(node, Ids | Bags | FeatureBatch)
 
         def look_up(params: Any, batch: Any) -> Carry:
             # `embed` may work on the host, so it gets all but the ids as they were given.

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
-from jzch._base import _checks, _mesh
+from jzch._base import _checks
 from jzch._inputs import _batch
 from jzch._inputs._bags import Bags
 from jzch._inputs._feature_batch import FeatureBatch, features_of
@@ -109,7 +109,7 @@ class Collection:
         found: dict[str, jax.Array] = {}
         for stack, queries in asked.items():
             table = check_readable(stacks[stack], "EmbedCollection")
-            if concatenate and not _mesh.shards_of(table._spec.axes, table.index, queries):
+            if concatenate:
                 queries = _side_by_side.interleave(queries, sorted(inputs))
             vectors = _lookup.lookup_all(table, list(queries.values()), unseen, dtype, touch)
             found.update(zip(queries, vectors, strict=True))

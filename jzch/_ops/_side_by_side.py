@@ -6,9 +6,8 @@ from collections.abc import Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
-from jzch._base import _checks
 from jzch._base._habits import standard_promotion
-from jzch._inputs import _batch
+from jzch._inputs import _batch, _padding
 from jzch._inputs._ids import Ids
 from jzch._ops._lookup import Query
 
@@ -24,15 +23,17 @@ def check_shapes(queries: Mapping[str, Query]) -> None:
 
 
 def interleave(queries: Mapping[str, Query], names: Sequence[str]) -> dict[str, Query]:
-    """Makes one query, under its first name, of a stack's traced ids that are alike and neighbours.
+    """Makes one query, under its first name, of a stack's neighbours whose ids are alike.
 
     It asks example by example. So the kernel writes the concatenated vectors, and the update reads
-    their gradient as it stands.
+    their gradient as it stands. Meshes do the same, since a pipeline's carry holds these shapes.
     """
+    if not _padding.is_tracing():  # Eager features are padded apart, so as to share programs.
+        return dict(queries)
 
     def kind(name: str) -> object:
         query = queries.get(name)
-        if query is None or not isinstance(query.ids, Ids) or _checks.is_concrete(query.ids):
+        if query is None or not isinstance(query.ids, Ids):
             return name
         return query.ids.shape, query.combiner
 

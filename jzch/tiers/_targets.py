@@ -110,7 +110,7 @@ class Targets:
         if not _is_batch(node):
             return node
         check_concrete(jax.tree.leaves(node))
-        return features_of(jax.tree.map(to_host, node), self._caller)[0]
+        return features_of(jax.tree.map(to_host, node), (), self._caller)[0]
 
     def _with(self, tables: Mapping[int, Table]) -> Any:
         nodes = enumerate(self._flat.nodes)

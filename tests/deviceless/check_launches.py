@@ -25,7 +25,7 @@ def every_call(device):
     calls = [Call(name) for name in ("lookup", "frozen", "locate", "merge", "move")]
     calls += [Call("write", action=action) for action in (-1, *RULES, *Edit)]
     calls += [Call("write", eviction=policy, admission=1, hints=False) for policy in Policy]
-    calls += [Call("write", admission=Entrance.NONE)]
+    calls += [Call("write", admission=Entrance.NONE), Call("write", timed=True)]
     batches = [(1, 1), (1024, 8), (8192, 1024), (2**20, 1), (2**20, 2**20)]
     return [
         dataclasses.replace(

@@ -131,6 +131,7 @@ void Call(const std::string& name, const Settings& settings) {
     call.control = Array<Control>();
     call.policies.eviction = settings.at("eviction");
     call.policies.admission = settings.at("admission");
+    call.timed = settings.at("timed");
     call.values = Array<float>();
     call.value_width = IsUsersRule(call.action) ? 0 : table.width;
     call.state = Array<uint32_t>();

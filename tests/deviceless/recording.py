@@ -31,6 +31,7 @@ class Call:
     action: int = 0  # An `Edit`, or a rule's number.
     eviction: Policy = Policy.LRU
     admission: int = 0
+    timed: bool = False
 
     def line(self) -> str:
         settings = dataclasses.asdict(self)

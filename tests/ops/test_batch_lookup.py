@@ -174,10 +174,40 @@ def test_neighbours_that_are_read_as_one_train_as_they_do_apart(combiner):
     assert_close(twice(embed, params, jzch.batch(inputs)), expected)
 
 
+def alike(**options):
+    embed = jzch.linen.EmbedCollection(dict.fromkeys("abc", TABLES["item"]), **options)
+    batch = jzch.batch({name: KEYS[n : n + 16] for n, name in enumerate("abc")})
+    return embed, embed.init(jax.random.key(0), {})["params"], batch
+
+
+def after_a_step(embed, params, batch):
+    params, _, _ = jax.jit(functools.partial(train, embed=embed))(params, TX.init(params), batch)
+    return jax.jit(embed.apply)({"params": params}, batch)
+
+
+@pytest.mark.slow
+@each_layout("4-set-mesh", "2x4-explicit-both-axes")
+def test_features_that_are_alike_train_on_a_mesh_as_off_it(layout):
+    expected = after_a_step(*alike())
+    with layout.context():
+        embed, params, batch = alike(sharding=jax.NamedSharding(layout.mesh, jax.P(layout.table)))
+        found = after_a_step(embed, params, layout.put(batch))
+    for name in "abc":
+        assert_close(found[name], expected[name])
+
+
+@pytest.mark.parametrize("run", [jax.jit, lambda step: step], ids=["jit", "eager"])
+def test_a_pipeline_takes_a_batch_on_the_host(run):
+    embed, params, batch = alike()
+    look_up = functools.partial(vectors_of, embed=embed)
+    pipe = jzch.pipeline.semi_sync(look_up, lambda _, vectors, __: jnp.sin(vectors).sum(), TX)
+    found, *_ = run(pipe.step)(params, TX.init(params), pipe.init(params, batch), batch)
+    expected = after_a_step(embed, params, batch)
+    assert_close(look_up(found, batch), np.hstack([expected[name] for name in "abc"]))
+
+
 def test_a_step_on_features_that_are_alike_concatenates_no_vectors():
-    embed = jzch.linen.EmbedCollection(dict.fromkeys("abc", TABLES["item"]))
-    params = embed.init(jax.random.key(0), {})["params"]
-    batch = jzch.batch(dict.fromkeys("abc", KEYS))
+    embed, params, batch = alike()
     step = jax.jit(functools.partial(train, embed=embed)).lower(params, TX.init(params), batch)
     joined = re.findall(r"stablehlo\.concatenate .*x(\w+)>$", step.as_text(), re.MULTILINE)
     assert "ui32" in joined

@@ -10,6 +10,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import children
+from support.harness import UNIT_SGD, train
 from support.served import KEYS, assert_same_table, contents
 
 import jzch
@@ -18,11 +19,11 @@ from jzch._ops import _stream
 from jzch.serving import Publisher, Replica, freeze, load, save
 
 
-def table_at(step, sharding=None, scale=1):
+def table_at(step, sharding=None):
     """Each step drops eight ids, adds eight, and changes eight."""
     table = jzch.Table.create(4096, 3, sharding=sharding)
     vectors = np.arange(8 * step, 8 * step + 32, dtype=np.float32)[:, None].repeat(3, 1)
-    vectors[:8] *= -scale
+    vectors[:8] *= -1
     return jzch.insert(table, jzch.ids(KEYS[8 * step :][:32]), vectors)
 
 
@@ -66,8 +67,11 @@ def _train_together(pipe, address, processes, index, folder):
     sharding = NamedSharding(Mesh(np.array(jax.devices()), ("x",)), P("x"))
     dense = jax.device_put(np.arange(8.0, dtype=np.float32), sharding)
     publisher, sent = Publisher(folder / "live"), []
-    for step, scale in (0, 1), (1, 1), (2, np.nan), (2, 1), (3, 1):
-        tree = {"table": table_at(step, sharding, scale), "dense": dense}
+    for step, diverges in (0, False), (1, False), (2, True), (2, False), (3, False):
+        table, ids = table_at(step, sharding), jzch.ids(KEYS[8 * step :][:8])
+        if diverges:
+            table, _ = train(UNIT_SGD, table, UNIT_SGD.init(table), ids, np.full((8, 3), np.nan))
+        tree = {"table": table, "dense": dense}
         try:
             sent.append(publisher.publish(tree)._replace(nbytes=0))
         except ValueError:
