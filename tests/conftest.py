@@ -58,6 +58,18 @@ def _within_the_limit_on_mappings():
 
 
 @pytest.fixture
+def uncached():
+    """Stores no program. One that XLA loads may run a CPU mesh's collectives in any order."""
+    import jax
+
+    name = "jax_persistent_cache_min_compile_time_secs"
+    before = getattr(jax.config, name)
+    jax.config.update(name, float("inf"))
+    yield
+    jax.config.update(name, before)
+
+
+@pytest.fixture
 def rng():
     return np.random.default_rng(0)
 

@@ -187,7 +187,7 @@ def after_a_step(embed, params, batch):
 
 @pytest.mark.slow
 @each_layout("4-set-mesh", "2x4-explicit-both-axes")
-def test_features_that_are_alike_train_on_a_mesh_as_off_it(layout):
+def test_features_that_are_alike_train_on_a_mesh_as_off_it(layout, uncached):
     expected = after_a_step(*alike())
     with layout.context():
         embed, params, batch = alike(sharding=jax.NamedSharding(layout.mesh, jax.P(layout.table)))
@@ -283,7 +283,7 @@ def test_a_step_has_one_reduction_for_any_number_of_jagged_features():
 
 @pytest.mark.slow
 @each_layout("4-set-mesh", "2x4-explicit-both-axes")
-def test_a_sharded_batch_trains_as_the_dict_does(layout):
+def test_a_sharded_batch_trains_as_the_dict_does(layout, uncached):
     sharding = jax.NamedSharding(layout.mesh, jax.P(layout.table))
     embed = jzch.linen.EmbedCollection(TABLES, FEATURES, sharding=sharding)
     parts, whole = [Examples(n, 2) for n in range(8)], Examples(8, 16)
