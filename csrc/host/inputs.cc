@@ -57,7 +57,7 @@ uint64_t LoadId(const char* from) {
 void CopyWords(const void* source, int64_t count, uint32_t* to) {
   const char* from = static_cast<const char*>(source);
   if (count < 4) {
-    for (int i = 0; i < 3; ++i) {
+    for (int64_t i = 0; i < 3; ++i) {
       if (i < count) std::memcpy(to + i, from + 4 * i, 4);
     }
     return;
@@ -172,7 +172,8 @@ Cursor WriteBags(const Column column, const Tile tile, int64_t bags, Cursor at, 
       std::fill_n(owners + (entry - first), kOwnersAtOnce,
                   static_cast<uint32_t>(at.bag) | kPresent);
     } while ((entry += kOwnersAtOnce) < stop);
-    if ((entry = stop) == padding) break;
+    entry = stop;
+    if (entry == padding) break;
   }
   std::fill(owners + (padding - first), owners + (end - first), static_cast<uint32_t>(bags));
 
@@ -201,7 +202,7 @@ uint64_t Checksum(const uint32_t* words, int64_t size, uint64_t seed) {
   using Lanes = uint32_t __attribute__((vector_size(16)));
   Lanes sums[4] = {}, totals[4] = {};
   for (; size >= kStride; size -= kStride, words += kStride) {
-    for (int i = 0; i < 4; ++i) {
+    for (int64_t i = 0; i < 4; ++i) {
       Lanes next;
       std::memcpy(&next, words + 4 * i, sizeof(next));
       totals[i] += sums[i] += next;
@@ -284,7 +285,7 @@ JZCH_EXPORT void jzch_pack_batch(const Column* columns, int64_t count, int64_t r
       PrefetchRun(next.Row(next.first), i * share, (i + 1) * share);
       if (i == copied) copied += kCopyNextIds[column.type](&column, count - i, tile);
       if (column.lengths) cursors[i] = WriteBags(column, tile, rows, cursors[i], owners.data());
-      if (column.present) ClearMissing(column, tile, presence_at);
+      if (column.present != nullptr) ClearMissing(column, tile, presence_at);
     }
     if (!jagged) continue;
     for (int64_t row = first; row < tile.end; ++row) {

@@ -110,7 +110,7 @@ class Collection:
         for stack, queries in asked.items():
             table = check_readable(stacks[stack], "EmbedCollection")
             if concatenate:
-                queries = _side_by_side.interleave(queries, sorted(inputs))
+                queries = _side_by_side.interleave(table, queries, sorted(inputs))
             vectors = _lookup.lookup_all(table, list(queries.values()), unseen, dtype, touch)
             found.update(zip(queries, vectors, strict=True))
         if concatenate:

@@ -254,8 +254,8 @@ def pool(
 def _member(query: Query) -> Any:
     if not isinstance(query.member, tuple):
         return query.member
-    members = np.array(query.member, np.int32)
-    return members if query.combiner is None else members[:, None]
+    axes = (len(query.member),) if query.combiner is None else (len(query.member), 1)
+    return np.array(np.reshape(query.member, axes), np.int32, ndmin=_batch.entries(query.ids).ndim)
 
 
 def _answer(

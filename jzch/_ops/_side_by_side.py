@@ -10,6 +10,7 @@ from jzch._base._habits import standard_promotion
 from jzch._inputs import _batch, _padding
 from jzch._inputs._ids import Ids
 from jzch._ops._lookup import Query
+from jzch._storage._readable import Readable
 
 
 def check_shapes(queries: Mapping[str, Query]) -> None:
@@ -22,20 +23,23 @@ def check_shapes(queries: Mapping[str, Query]) -> None:
         )
 
 
-def interleave(queries: Mapping[str, Query], names: Sequence[str]) -> dict[str, Query]:
+def interleave(
+    table: Readable, queries: Mapping[str, Query], names: Sequence[str]
+) -> dict[str, Query]:
     """Makes one query, under its first name, of a stack's neighbours whose ids are alike.
 
     It asks example by example. So the kernel writes the concatenated vectors, and the update reads
     their gradient as it stands. Meshes do the same, since a pipeline's carry holds these shapes.
     """
-    if not _padding.is_tracing():  # Eager features are padded apart, so as to share programs.
-        return dict(queries)
+    requests = [query.ids for query in queries.values()]
+    if not _padding.is_tracing() or _padding.is_known_before_run(requests, table.index):
+        return dict(queries)  # Eager features are padded apart, so as to share programs.
 
     def kind(name: str) -> object:
         query = queries.get(name)
         if query is None or not isinstance(query.ids, Ids):
             return name
-        return query.ids.shape, query.combiner
+        return query.ids.shape, query.combiner, jax.typeof(query.ids.low).sharding.spec
 
     runs = (list(run) for _, run in itertools.groupby(names, kind))
     return {run[0]: _as_one([queries[name] for name in run]) for run in runs if run[0] in queries}

@@ -13,7 +13,7 @@ from flax import linen as nn
 from flax import nnx
 from jax import export
 from support.harness import assert_close, assert_same_bits, through_orbax
-from support.marks import each_backend, slow_except
+from support.marks import each_backend, needs_devices, slow_except
 from support.meshes import LAYOUTS, each_layout
 
 import jzch
@@ -171,7 +171,8 @@ def test_neighbours_that_are_read_as_one_train_as_they_do_apart(combiner):
 
     params = embed.init(jax.random.key(0), {})["params"]
     expected = twice(SimpleNamespace(apply=apart), params, inputs)
-    assert_close(twice(embed, params, jzch.batch(inputs)), expected)
+    with jax.numpy_rank_promotion("raise"):
+        assert_close(twice(embed, params, jzch.batch(inputs)), expected)
 
 
 def alike(**options):
@@ -194,6 +195,17 @@ def test_features_that_are_alike_train_on_a_mesh_as_off_it(layout, uncached):
         found = after_a_step(embed, params, layout.put(batch))
     for name in "abc":
         assert_close(found[name], expected[name])
+
+
+@needs_devices(4)
+def test_neighbours_may_be_sharded_differently_on_the_pooled_axis():
+    features = {name: jzch.Feature("item", "sum") for name in "ab"}
+    embed = jzch.linen.EmbedCollection(TABLES, features)
+    ids = jzch.ids(np.array(KEYS[:8], np.uint64).reshape(4, 2))
+    with jax.set_mesh(jax.make_mesh((2, 2), ("x", "y"), (jax.sharding.AxisType.Explicit,) * 2)):
+        inputs = {"a": jax.device_put(ids, jax.P("x", "y")), "b": jax.device_put(ids, jax.P("x"))}
+        found = jax.jit(functools.partial(vectors_of, embed=embed))(filled(embed), inputs)
+    assert_close(found, np.tile(VECTORS["item"][:8].reshape(4, 2, 4).sum(1), 2))
 
 
 @pytest.mark.parametrize("run", [jax.jit, lambda step: step], ids=["jit", "eager"])
