@@ -10,7 +10,7 @@ import numpy as np
 from jzch._base._checks import is_concrete
 from jzch._base._memory import on_host
 from jzch._inputs import _arrow
-from jzch._inputs._host_ids import adopt, is_instance, polars_storage
+from jzch._inputs._host_ids import adopt, is_instance, unwrapped
 from jzch._inputs._host_rows import unnest
 from jzch._inputs._id_inputs import is_matrix, join, ragged, row_lengths
 from jzch._inputs._ids import Array, Ids
@@ -45,11 +45,7 @@ def from_rows(rows: Any, weights: Any) -> tuple[Ids, Array, Array | None]:
 
 def _as_array(value: Any) -> Array:
     """Makes a NumPy array, or a traced one if `value` is or holds a tracer."""
-    value = adopt(value)
-    if is_instance(value, "polars", "Series"):
-        value = polars_storage(value)
-    if is_instance(getattr(value, "dtype", None), "pandas", "ArrowDtype"):
-        value = getattr(value, "array", value).__arrow_array__()
+    value = unwrapped(adopt(value))
     if is_instance(value, "pyarrow", "Array", "ChunkedArray"):
         return np.concatenate([_arrow.decoded(chunk) for chunk in _arrow.chunks_of(value)])
     if isinstance(value, jax.Array):

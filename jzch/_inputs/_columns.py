@@ -103,10 +103,9 @@ def _has_lists(column: Any) -> bool:
     """Whether its rows are lists, which may differ in length even if these do not."""
     if isinstance(column, Bags):
         return True
+    column = _host_ids.unwrapped(column)
     if is_instance(column, "polars", "Series"):
-        return isinstance(_host_ids.polars_storage(column).dtype, sys.modules["polars"].List)
-    if is_instance(getattr(column, "dtype", None), "pandas", "ArrowDtype"):
-        column = getattr(column, "array", column).__arrow_array__()
+        return isinstance(column.dtype, sys.modules["polars"].List)
     if is_instance(column, "pyarrow", "Array", "ChunkedArray"):
         return _arrow.has_lists(column.type)
     has_objects = getattr(column, "dtype", None) == np.dtype(object) and column.ndim == 1

@@ -307,6 +307,15 @@ def polars_storage(column: Any) -> Any:
     return column.ext.storage() if hasattr(column.dtype, "ext_storage") else column
 
 
+def unwrapped(column: Any) -> Any:
+    """A Polars column's storage, or the Arrow array behind a pandas column. Any other as it is."""
+    if is_instance(column, "polars", "Series"):
+        return polars_storage(column)
+    if is_instance(getattr(column, "dtype", None), "pandas", "ArrowDtype"):
+        return getattr(column, "array", column).__arrow_array__()
+    return column
+
+
 def _from_polars(column: Any) -> HostIds:
     """It needs no pyarrow, which Polars does without."""
     column = polars_storage(column)

@@ -98,7 +98,8 @@ class Collection:
         if unknown := [name for name in inputs if name not in self._features]:
             raise self._refusal(unknown)
         asked: dict[str, dict[str, _lookup.Query]] = collections.defaultdict(dict)
-        for name in sorted(inputs):  # The order of a sum must not follow the order of a dict.
+        names = sorted(inputs)  # The order of a sum must not follow the order of a dict.
+        for name in names:
             feature = self._features[name]
             stack, member = self._homes[feature.table]
             ids = _batch.check_request(inputs[name], feature.combiner, f"The feature {name!r}")
@@ -110,7 +111,7 @@ class Collection:
         for stack, queries in asked.items():
             table = check_readable(stacks[stack], "EmbedCollection")
             if concatenate:
-                queries = _side_by_side.interleave(table, queries, sorted(inputs))
+                queries = _side_by_side.interleave(table, queries, names)
             vectors = _lookup.lookup_all(table, list(queries.values()), unseen, dtype, touch)
             found.update(zip(queries, vectors, strict=True))
         if concatenate:

@@ -102,8 +102,7 @@ class Targets:
             if not homes and any(isinstance(leaf, Ids | Bags) for leaf in leaves):
                 raise ValueError(f"No table or feature is named {name!r}, only {[*self._homes]}.")
             for (i, member), leaf in itertools.product(homes, leaves):
-                checked = _batch.check_request(leaf, None, self._caller)
-                yield i, member, checked.values if isinstance(checked, Bags) else checked
+                yield i, member, _batch.entries(_batch.check_request(leaf, None, self._caller))
 
     def _unpacked(self, node: Any) -> Any:
         """A `jzch.batch` becomes its dict of features, on the host."""
