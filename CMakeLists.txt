@@ -57,10 +57,12 @@ function(jzch_library name)
   target_link_libraries(${name} PRIVATE jzch_options)
 endfunction()
 
-add_library(jzch_cpu_kernels OBJECT csrc/cpu/admit.cc csrc/cpu/frozen.cc csrc/cpu/groups.cc
-                                    csrc/cpu/lookup.cc csrc/cpu/memory.cc csrc/cpu/merge.cc
-                                    csrc/cpu/moves.cc csrc/cpu/partition.cc csrc/cpu/search.cc
-                                    csrc/cpu/simd.cc csrc/cpu/workers.cc csrc/cpu/write.cc)
+add_library(jzch_cpu_kernels OBJECT csrc/cpu/admit.cc csrc/cpu/finder.cc csrc/cpu/frozen.cc
+                                    csrc/cpu/group_sums.cc csrc/cpu/groups.cc csrc/cpu/lookup.cc
+                                    csrc/cpu/memory.cc csrc/cpu/merge.cc csrc/cpu/moves.cc
+                                    csrc/cpu/partition.cc csrc/cpu/pieces.cc csrc/cpu/row_writers.cc
+                                    csrc/cpu/search.cc csrc/cpu/simd.cc csrc/cpu/terms.cc
+                                    csrc/cpu/workers.cc csrc/cpu/write.cc)
 target_link_libraries(jzch_cpu_kernels PUBLIC jzch_options)
 # Clang's `flatten` goes one call deep, which would leave the loops below it without AVX. See simd.h.
 if(CMAKE_CXX_COMPILER_ID MATCHES "Clang|IntelLLVM" AND NOT JZCH_SANITIZE)
@@ -69,13 +71,14 @@ endif()
 
 jzch_library(jzch_cpu csrc/cpu/handlers.cc)
 target_link_libraries(jzch_cpu PRIVATE jzch_cpu_kernels)
-jzch_library(jzch_host csrc/host/fetch.cc csrc/host/inputs.cc csrc/host/records.cc)
+jzch_library(jzch_host csrc/host/batch.cc csrc/host/fetch.cc csrc/host/inputs.cc
+                       csrc/host/records.cc csrc/host/texts.cc)
 install(TARGETS jzch_cpu jzch_host LIBRARY DESTINATION jzch/ffi)
 
-set(JZCH_CUDA_SOURCES csrc/cuda/admit.cu csrc/cuda/evict.cu csrc/cuda/initialize.cu
+set(JZCH_CUDA_SOURCES csrc/cuda/admit.cu csrc/cuda/initialize.cu
                       csrc/cuda/lookup.cu csrc/cuda/merge.cu csrc/cuda/moves.cu csrc/cuda/plan.cu
-                      csrc/cuda/reports.cu csrc/cuda/sort.cu csrc/cuda/summands.cu
-                      csrc/cuda/write.cu)
+                      csrc/cuda/reports.cu csrc/cuda/runs.cu csrc/cuda/sort.cu csrc/cuda/summands.cu
+                      csrc/cuda/tiles.cu csrc/cuda/write.cu)
 set(build_cuda ${JZCH_CUDA})
 if(JZCH_CUDA STREQUAL "AUTO")
   include(CheckLanguage)
@@ -88,7 +91,7 @@ endif()
 
 if(NOT SKBUILD)
   find_package(Threads REQUIRED)
-  add_library(scenarios OBJECT EXCLUDE_FROM_ALL tests/native/scenarios.cc)
+  add_library(scenarios OBJECT EXCLUDE_FROM_ALL tests/native/collections.cc tests/native/scenarios.cc)
   target_link_libraries(scenarios PRIVATE jzch_options)
   add_executable(stress EXCLUDE_FROM_ALL tests/native/stress.cc)
   target_link_libraries(stress PRIVATE scenarios jzch_cpu_kernels Threads::Threads)

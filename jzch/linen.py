@@ -16,7 +16,7 @@ from jzch._inputs._bags import Bags
 from jzch._inputs._feature_batch import FeatureBatch
 from jzch._inputs._ids import Ids
 from jzch._ops import _lookup
-from jzch._ops._collection import Collection
+from jzch._ops._collection import Collection, Declared
 from jzch._storage import _config, _placement
 from jzch._storage._config import Feature, TableConfig
 from jzch._storage._frozen import FrozenTable
@@ -143,6 +143,12 @@ class EmbedCollection(nn.Module):
     sharding: jax.sharding.NamedSharding | None = None
     devices_per_host: int | None = None
 
+    def __post_init__(self) -> None:
+        for field in ("tables", "features"):
+            if isinstance(given := getattr(self, field), Mapping):
+                object.__setattr__(self, field, Declared(given))
+        super().__post_init__()
+
     @nn.nowrap
     def _plan(self) -> Collection:
         return Collection(self.tables, self.features, self.sharding, self.devices_per_host)
@@ -169,7 +175,7 @@ class EmbedCollection(nn.Module):
             inputs: A `jzch.batch`, or a dict of `Ids` or `Bags`, with any of the features.
             unseen, touch: As in `jzch.lookup`.
             concatenate: Return one array, [examples, sum of widths], with the given features in the
-                sorted order of their names.
+                order in which they were declared.
         """
         return self._plan().lookup(self.stacks, inputs, unseen, self.dtype, touch, concatenate)
 

@@ -257,7 +257,8 @@ class EmbedBag(Embed):
 class EmbedCollection(nnx.Module):
     """Named tables that map a dict of features to a dict of vectors.
 
-    Tables of one width are stacked, so that all their features cost one kernel call and exchange.
+    Under `jit` on one device, one kernel call looks up all the features, and one updates them. On
+    a mesh, the tables of one width are stacked, and share an exchange.
 
     Args:
         tables: A `jzch.TableConfig` for each name.
@@ -310,7 +311,7 @@ class EmbedCollection(nnx.Module):
             inputs: A `jzch.batch`, or a dict of `Ids` or `Bags`, with any of the features.
             unseen, touch: As in `jzch.lookup`.
             concatenate: Return one array, [examples, sum of widths], with the given features in the
-                sorted order of their names.
+                order in which they were declared.
         """
         stacks = {key: arrays.get() for key, arrays in self.stacks.items()}
         return self._plan.lookup(stacks, inputs, unseen, self.dtype, touch, concatenate)

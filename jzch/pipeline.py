@@ -16,6 +16,7 @@ from jzch._grad._replay import Saved
 from jzch._inputs._bags import Bags
 from jzch._inputs._feature_batch import FeatureBatch
 from jzch._inputs._ids import Ids
+from jzch._ops import _fused
 from jzch._ops._sparse_grad import merge_tokens, sparse_grad, summed_over_replicas
 
 __all__ = ["Carry", "SemiSync", "semi_sync"]
@@ -111,7 +112,8 @@ class SemiSync:
         return self._train(params, opt_state, carry, [], extra)
 
     def _trace(self, params: Any, batch: Any) -> Traced:
-        traced = Traced(lambda params: self._embed(params, batch), params, "jzch.pipeline")
+        with _fused.turned_off():  # A carry holds each feature's sums and ids, and is saved so.
+            traced = Traced(lambda params: self._embed(params, batch), params, "jzch.pipeline")
         if traced.returns_a_table:
             raise TypeError(
                 "embed returns a table, which would get no gradient. Read it from params."

@@ -80,3 +80,10 @@ def backend(request):
 
     with use(request.param):
         yield request.param
+
+
+@pytest.fixture(params=["native", "python"])
+def host_library(request, monkeypatch):
+    """Runs a test with the host library, and as an installation that has none."""
+    if request.param == "python":
+        monkeypatch.setattr("jzch.ffi._id_arrays._library", lambda: None)

@@ -49,8 +49,8 @@ class Counters {
 // Whether an id without a row asks for one.
 JZCH_HD bool Admits(const WriteCall& call, int32_t segment, uint64_t hash) {
   const Policies& policies = call.policies;
-  if (!IsUpdate(call.action) || policies.admission == kAdmitAll) return true;
   if (OnlyTrains(call)) return false;
+  if (!IsUpdate(call) || policies.admission == kAdmitAll) return true;
   if (policies.admission == kAdmitAfter) {
     return Counters(call.table, segment, hash).Read() + 1 >= policies.threshold;
   }
@@ -58,7 +58,7 @@ JZCH_HD bool Admits(const WriteCall& call, int32_t segment, uint64_t hash) {
 }
 
 JZCH_HD bool UsesSketch(const WriteCall& call) {
-  return IsUpdate(call.action) && call.policies.admission == kAdmitAfter;
+  return IsUpdate(call) && !OnlyTrains(call) && call.policies.admission == kAdmitAfter;
 }
 
 // Halves a segment's counters each time it has counted 4n ids a line, where n counts admit an id.

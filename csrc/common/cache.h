@@ -14,8 +14,8 @@ JZCH_HD bool IsBlank(const Slot& slot) { return (slot.score & kHeld) == 0; }
 
 // Whether this write is on a cache, and is not the host's own traffic with the store.
 JZCH_HD bool NeedsFetch(const WriteCall& call, int32_t segment) {
-  const bool spills = call.action == kRemove && call.control->removal == kSpill;
-  return IsCache(call.table.heads[segment]) && call.action != kPut && !spills;
+  const bool spills = call.is(Operation::kErase) && call.control->removal == kSpill;
+  return IsCache(call.table.heads[segment]) && !call.is(Operation::kPut) && !spills;
 }
 
 // What a write makes of an id.
@@ -33,7 +33,7 @@ JZCH_HD Standing StandingOf(const WriteCall& call, int32_t segment, uint64_t has
   const bool cached = NeedsFetch(call, segment);
   if (cached && row == kNone) return Standing::kUnfetched;
   if (!cached && row != kNone) return Standing::kHasRow;
-  if (cached && call.action == kRemove) return Standing::kWaits;
+  if (cached && call.is(Operation::kErase)) return Standing::kWaits;
   if (!Admits(call, segment, hash)) return Standing::kWaits;
   return cached ? Standing::kTakesBlank : Standing::kAsks;
 }
@@ -44,10 +44,10 @@ constexpr int32_t kUnknown = -3;  // It was not fetched, or the table has a faul
 
 // What a lookup of a table with no fault reads for an id, given what the index gave: a row, one of
 // the above, or kNone.
-JZCH_HD int32_t SourceOf(const LookupCall& call, int32_t row) {
-  if (row != kNone && !IsBlank(call.table.slots[row])) return row;
-  if (row == kNone && IsCache(call.table.heads[0])) return kUnknown;
-  return call.unseen_zeros ? kNone : kInitial;
+JZCH_HD int32_t SourceOf(const Table& table, bool unseen_zeros, int32_t row) {
+  if (row != kNone && !IsBlank(table.slots[row])) return row;
+  if (row == kNone && IsCache(table.heads[0])) return kUnknown;
+  return unseen_zeros ? kNone : kInitial;
 }
 
 constexpr int32_t kFaulted = -2;  // What locate gives where a lookup of any id gives NaN.

@@ -5,9 +5,9 @@
 
 namespace jzch {
 
-// A long sum is made in chunks of this many terms, in batch order, and then the chunks are added.
-// That bounds the rounding error, and gives every backend the same sum. A hot id's chunks count its
-// own entries. A bag's count all entries from its first present one, so padding moves none.
+// A long sum is made in chunks of at most this many terms, in batch order, and then the chunks are
+// added. That bounds the rounding error. A hot id's chunks count its own entries. A bag's count all
+// entries from its first present one, so padding moves none.
 constexpr int32_t kChunk = 256;
 
 struct Bytes {
@@ -15,18 +15,34 @@ struct Bytes {
   size_t size;
 };
 
+// Numbered vectors in one array. Vector i starts at element i * unit, and a wider one takes several
+// numbers. So the vectors of tables of any widths can lie side by side in a matrix.
+template <class Data>
+struct Vectors {
+  Data* data;
+  int32_t unit;
+  bool narrow;  // The elements are bfloat16, not float32.
+
+  template <class T>
+  JZCH_HD T* at(int64_t number) const {
+    return static_cast<T*>(data) + number * unit;
+  }
+};
+
+using Values = Vectors<const void>;
+
 // Ids, each an entry of one bag. Contents are never trusted: an entry whose member or bag is out of
 // range is missing.
 struct Batch {
   const uint32_t* low;
   const uint32_t* high;
   const int32_t* members;
-  const int32_t* owners;  // Each entry's bag; null if all bags have `length` entries.
+  const int32_t* owners;  // The number of each entry's value; null if all bags have `length`.
   const float* scales;    // Each entry's coefficient; null if all are 1.
   int32_t size;
   int32_t bags;
   int32_t length;
-  const int32_t* hints = nullptr;  // For a write: where each id may be. See IsRowOf.
+  const int32_t* hints = nullptr;  // For a write: where each id may be. See trusts_hints.
 
   JZCH_HD uint64_t id(int64_t entry) const { return Join(low[entry], high[entry]); }
   JZCH_HD float scale(int64_t entry) const { return scales != nullptr ? scales[entry] : 1.0F; }
@@ -72,19 +88,6 @@ JZCH_HD Router RouterOf(const Table& table) {
   return {table.members, table.member_count, table.segments, table.heads[0].position};
 }
 
-template <class Stored>
-struct ReadCall {
-  Stored table;
-  Batch batch;
-  bool unseen_zeros;  // An id without a row reads zeros, not its initial vector.
-  bool alone;         // No other device waits for this one, so it may raise. Or it gives NaN.
-  float* out;         // [bags, width]: the sum of each bag's scaled vectors.
-  int32_t* rows;      // [size]: the row that each entry read, or a negative number.
-  uint32_t* token;    // [2]: zeros. A write that takes it is ordered after this read.
-};
-
-using LookupCall = ReadCall<Table>;
-
 struct LocateCall {
   Table table;
   Batch batch;
@@ -107,7 +110,7 @@ struct SearchCall {
   Batch excluded;        // A bag for each query.
   const Deal* deal;
   int32_t k;
-  bool alone;     // As in ReadCall.
+  bool alone;     // As in LookupCall.
   float* scores;  // [queries, k], as are the next three.
   uint32_t *low, *high;
   bool* present;
@@ -119,7 +122,7 @@ struct SearchCall {
 struct MergeCall {
   Router router;
   Batch batch;
-  const float* values;  // [bags, width]
+  Values values;
   int32_t width;
   uint32_t* low;      // [size]
   uint32_t* high;     // [size]
@@ -149,24 +152,24 @@ struct MoveCall {
   }
 };
 
-// The action of a write is what it does to each distinct id: one of these, or a rule's number.
-enum Edit : int32_t {
-  kAssign = 64,  // Store the last value given for it.
-  kRemove = 65,
-  kPut = 66,  // Like kAssign, but a value is a record: the vector, the stamp, the score, the state.
+// What a write does to each distinct id. Each has an XLA target of its name.
+enum class Operation : int32_t {
+  kUpdate,   // An optimizer's step, which is kAdmit and kTrain in one.
+  kAdmit,    // Keeps the books of a step. New rows get initial vectors, and fresh ones zero state.
+  kTrain,    // After kAdmit, applies the rule to the ids that are held, and leaves the books alone.
+  kPrepare,  // As kTrain, for a rule that the caller applies: it only gives fresh rows zero state.
+  kAssign,   // Stores the last value given for it.
+  kErase,
+  kPut,    // As kAssign, but a value is a record: the vector, the stamp, the score, the state.
+  kAudit,  // Has no ids, and runs only the phase of its name.
 };
 
-// The variants of kRemove. They differ only on a cache.
+// The variants of Operation::kErase. They differ only on a cache.
 enum Removal : uint32_t {
   kErase = 0,  // Leaves a blank, so that the id leaves the store too.
   kSpill = 1,  // Frees the row of an id that the store has taken.
   kPrune = 2,  // Is refused.
 };
-
-JZCH_HD bool IsUpdate(int32_t action) { return action < kAssign; }
-
-// The kernels do not have such a rule, so its updates come without values.
-JZCH_HD bool IsUsersRule(int32_t action) { return action < 0; }
 
 // A write is these phases in order. One call runs them all, or none to skip a step. Ids that arrive
 // in rounds run each phase over all the rounds before the next, and give the same table provided
@@ -182,7 +185,7 @@ enum Phase : uint32_t {
 };
 
 enum Policy : uint32_t { kKeep = 0, kLru = 1, kLfu = 2, kTtl = 3 };
-enum Admission : uint32_t { kAdmitAll = 0, kAdmitAfter = 1, kAdmitByChance = 2, kAdmitNone = 3 };
+enum Admission : uint32_t { kAdmitAll = 0, kAdmitAfter = 1, kAdmitByChance = 2 };
 
 // The settings that are fixed when a program is compiled, so the host can leave out whole kernels.
 struct Policies {
@@ -204,27 +207,36 @@ struct Control {
   uint32_t settings[10];  // The rule's own.
 };
 
+// The write of one stack.
 struct WriteCall {
   Table table;
   Batch batch;
-  int32_t action;
+  Operation operation;
+  int32_t rule;  // Of an optimizer's step: its number, which is negative for a user's own.
   Policies policies;
   bool timed;  // Whether the caller gives the time.
+  // Whether the hints come from a lookup of these ids in these very arrays. One that is a row of
+  // the table is then the row of its id, which is held, and needs no other check.
+  bool trusts_hints;
   const Control* control;
-  const float* values;  // [bags, value_width]: gradients, vectors or records.
-  int32_t value_width;
-  uint32_t* state;  // [rows, state_width]; updates and kPut only.
+  Values values;    // Gradients; or in float32, vectors or records.
+  uint32_t* state;  // [rows, state_width]; an optimizer's step and kPut only.
   int32_t state_width;
-  Link* links;  // [segments]; updates only.
+  Link* links;  // [segments]; an optimizer's step only.
+
+  JZCH_HD bool is(Operation other) const { return operation == other; }
 };
 
-// An update with no values keeps the books, gives new rows their initial vectors and fresh ones
-// zero state, and leaves the rest to the caller.
-JZCH_HD bool OnlyStartsRows(const WriteCall& call) {
-  return IsUpdate(call.action) && call.value_width == 0;
+// Whether it is an optimizer's step, or a part of one.
+JZCH_HD bool IsUpdate(const WriteCall& call) { return call.operation <= Operation::kPrepare; }
+
+JZCH_HD bool AppliesRule(const WriteCall& call) {
+  return call.is(Operation::kUpdate) || call.is(Operation::kTrain);
 }
 
-// One that follows it in the same step may train the held rows, and leave the books alone.
-JZCH_HD bool OnlyTrains(const WriteCall& call) { return call.policies.admission == kAdmitNone; }
+// Whether it leaves the books alone.
+JZCH_HD bool OnlyTrains(const WriteCall& call) {
+  return call.is(Operation::kTrain) || call.is(Operation::kPrepare);
+}
 
 }  // namespace jzch

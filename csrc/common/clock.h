@@ -31,7 +31,7 @@ JZCH_HD bool TakesCallersTime(const WriteCall& call, const Head& head) {
 // The time of this write. A caller's may be behind the head's clock.
 JZCH_HD uint32_t Now(const WriteCall& call, const Head& head) {
   if (TakesCallersTime(call, head)) return call.control->now;
-  const bool ticks = call.action != kRemove && call.action != kPut && head.clock != ~0U;
+  const bool ticks = !call.is(Operation::kErase) && !call.is(Operation::kPut) && head.clock != ~0U;
   return head.clock + (ticks ? 1 : 0);
 }
 
@@ -54,11 +54,14 @@ class Dating {
 
   JZCH_HD bool due() const { return first_ != 0; }
 
+  JZCH_HD Slot Dated(Slot slot) const {
+    if (due() && slot.stamp >= first_) slot.stamp = time_;
+    return slot;
+  }
+
   // Stamps the rows from `first`, in steps of `step`.
   JZCH_HD void Apply(uint32_t first, uint32_t step) const {
-    for (uint32_t row = first; row < used_; row += step) {
-      if (slots_[row].stamp >= first_) slots_[row].stamp = time_;
-    }
+    for (uint32_t row = first; row < used_; row += step) slots_[row] = Dated(slots_[row]);
   }
 
   JZCH_HD void Record(Head& head) const { SetCallersTime(head, time_); }

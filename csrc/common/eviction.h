@@ -30,9 +30,12 @@ class Window {
   JZCH_HD uint32_t next_hand() const { return Wrap(size_); }
   JZCH_HD int32_t row(uint32_t i) const { return first_ + static_cast<int32_t>(Wrap(i)); }
 
+  JZCH_HD Slot slot(uint32_t i) const { return slots_[row(i)]; }
+
   // Of the window's i-th row. Lower goes first; kImmune never goes.
-  JZCH_HD uint64_t Priority(uint32_t i) const {
-    const Slot slot = slots_[row(i)];
+  JZCH_HD uint64_t Priority(uint32_t i) const { return PriorityOf(slot(i)); }
+
+  JZCH_HD uint64_t PriorityOf(const Slot& slot) const {
     if ((slot.score & (kHeld | kPinned)) != kHeld) return kImmune;
     if (policies_.eviction == kTtl && Idle(slot, now_) < policies_.period) return kImmune;
     const uint32_t touches = Touches(policies_, slot, now_);

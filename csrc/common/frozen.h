@@ -90,8 +90,6 @@ struct FrozenTable {
   JZCH_HD uint64_t id(int64_t row) const { return Join(record(row)[0], record(row)[1]); }
 };
 
-using FrozenCall = ReadCall<FrozenTable>;
-
 JZCH_HD uint32_t ShelfTag(uint64_t hash) { return Max(static_cast<uint32_t>(hash) & 0xffU, 1U); }
 
 // Where a hash belongs on this device.
@@ -141,18 +139,18 @@ JZCH_HD int32_t Find(const FrozenTable& table, const FrozenMember& member, Shelv
 }
 
 // What a lookup reads for an id of this device, given what Find gave. See cache.h.
-JZCH_HD int32_t SourceOf(const FrozenCall& call, int32_t row) {
-  if (!call.table.sealed()) return kUnknown;
-  return row != kNone ? row : call.unseen_zeros ? kNone : kInitial;
+JZCH_HD int32_t SourceOf(const FrozenTable& table, bool unseen_zeros, int32_t row) {
+  if (!table.sealed()) return kUnknown;
+  return row != kNone ? row : unseen_zeros ? kNone : kInitial;
 }
 
 // Columns [first, first + count) of the vector of an entry whose source is kInitial or kUnknown.
-JZCH_HD void FillRowless(const FrozenCall& call, int32_t source, int64_t entry, int32_t first,
-                         int32_t count, float* out) {
-  const Member member = call.table.members[call.batch.members[entry]].source();
-  InitialVector(member, Hash(member, call.batch.id(entry))).Fill(first, count, out);
+JZCH_HD void FillRowless(const FrozenTable& table, int32_t source, int32_t number, uint64_t id,
+                         int32_t first, int32_t count, float* out) {
+  const Member member = table.members[number].source();
+  InitialVector(member, Hash(member, id)).Fill(first, count, out);
   for (int32_t i = 0; i < count; ++i) {
-    out[i] = source == kUnknown ? NAN : call.table.narrow ? Widen(Round<Bf16>(out[i])) : out[i];
+    out[i] = source == kUnknown ? NAN : table.narrow ? Widen(Round<Bf16>(out[i])) : out[i];
   }
 }
 

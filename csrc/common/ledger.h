@@ -24,16 +24,16 @@ JZCH_HD Fault CheckSegment(const WriteCall& call, int32_t segment) {
   }
   if (FaultOf(head) != kNoFault) return FaultOf(head);
   const Control& control = *call.control;
-  if (IsCache(head) && call.action == kRemove && control.removal == kPrune) return kOnlyCache;
+  if (IsCache(head) && call.is(Operation::kErase) && control.removal == kPrune) return kOnlyCache;
   if (control.fault != kNoFault) return AsFault(control.fault);
-  if (!IsUpdate(call.action)) return kNoFault;
+  if (!IsUpdate(call)) return kNoFault;
   const Link& link = call.links[segment];
-  if (link.rule != static_cast<uint32_t>(call.action)) return kWrongRule;
+  if (link.rule != static_cast<uint32_t>(call.rule)) return kWrongRule;
   if (link.version != head.version || link.lineage != head.lineage) return kWrongState;
   const bool behind = OnlyTrains(call) ? control.step < link.step : control.step <= link.step;
   if (behind || control.step > INT32_MAX) return kLostCount;
   const bool rate_is_sane = control.rate >= 0 && control.rate < INFINITY;
-  return rate_is_sane ? Rules::Check(call.action, control) : kBadRate;
+  return rate_is_sane ? Rules::Check(call.rule, control) : kBadRate;
 }
 
 // The rows that can be given out without evicting.
@@ -105,9 +105,9 @@ JZCH_HD const Member& MemberOf(const Table& table, int32_t segment) {
 
 // A slot after this write has acted on its row.
 JZCH_HD Slot Touched(const WriteCall& call, Slot slot, uint32_t now) {
-  if (call.action == kPut) return {slot.low, slot.high, slot.stamp, slot.score & ~kPinned};
+  if (call.is(Operation::kPut)) return {slot.low, slot.high, slot.stamp, slot.score & ~kPinned};
   if (OnlyTrains(call)) return {slot.low, slot.high, slot.stamp, slot.score & ~kFresh};
-  slot.score = IsUpdate(call.action)
+  slot.score = IsUpdate(call)
                    ? kHeld | CountAfterUpdate(call.policies, slot, now, call.control->step)
                    : kHeld | (slot.score & kFresh) | CountAfterInsert(call.policies, slot, now);
   slot.stamp = Max(slot.stamp, now);
@@ -118,6 +118,12 @@ JZCH_HD Slot Touched(const WriteCall& call, Slot slot, uint32_t now) {
 JZCH_HD void MakeBlank(Slot& slot) { slot = {slot.low, slot.high, 0, kFresh}; }
 
 constexpr int32_t kRecordScores = 2;
+
+// The elements of each of a write's values.
+JZCH_HD int32_t ValueWidth(const WriteCall& call) {
+  if (call.is(Operation::kPut)) return call.table.width + kRecordScores + call.state_width;
+  return AppliesRule(call) || call.is(Operation::kAssign) ? call.table.width : 0;
+}
 
 // Stores the words that follow a record's vector: those from `first`, in steps of `step`.
 JZCH_HD void PutRecord(const WriteCall& call, int32_t row, const float* record, int32_t first,
@@ -143,7 +149,7 @@ struct Tally {
 };
 
 JZCH_HD bool Evicts(const WriteCall& call) {
-  return call.policies.eviction != kKeep && call.action != kRemove && !OnlyTrains(call);
+  return call.policies.eviction != kKeep && !call.is(Operation::kErase) && !OnlyTrains(call);
 }
 
 // Whether the held rows must be pinned, asked before RecordMark. Most writes evict nothing.
@@ -161,7 +167,7 @@ JZCH_HD void RecordMark(Head& head, Tally tally) {
 JZCH_HD void RecordApply(const WriteCall& call, int32_t segment, Tally tally) {
   if (OnlyTrains(call)) return;
   Head& head = call.table.heads[segment];
-  if (call.action == kRemove) {
+  if (call.is(Operation::kErase)) {
     if (!NeedsFetch(call, segment)) head.vacant += tally.held;
     head.removed += tally.held;
     return;
@@ -173,7 +179,7 @@ JZCH_HD void RecordApply(const WriteCall& call, int32_t segment, Tally tally) {
   head.used += placed - reused;
   head.inserted += placed + tally.blank;
   head.dropped += tally.unseen - placed;
-  if (IsUpdate(call.action)) {
+  if (IsUpdate(call)) {
     head.hits += tally.held - tally.blank;
     head.misses += tally.unseen + tally.waiting + tally.blank;
     head.waiting += tally.waiting;
@@ -186,7 +192,7 @@ JZCH_HD void RecordApply(const WriteCall& call, int32_t segment, Tally tally) {
 JZCH_HD bool ReportsDrops(const WriteCall& call, uint64_t before, uint64_t after) {
   uint64_t mark = 1;
   while (mark <= before && mark < ~uint64_t{0} / 10) mark *= 10;
-  return IsUpdate(call.action) && after >= mark;
+  return IsUpdate(call) && after >= mark;
 }
 
 JZCH_HD Fault Audit(const Head& head) {
@@ -197,11 +203,11 @@ JZCH_HD void RecordFinish(const WriteCall& call, int32_t segment) {
   Head& head = call.table.heads[segment];
   AdvanceClock(call, head);
   head.wanted = head.pinned = head.quota = head.turn = 0;
-  if (!IsUpdate(call.action)) return;
+  if (!IsUpdate(call)) return;
   ++head.version;
   if (IsCache(head) && call.links[segment].step == 0) ++head.optimizers;
   head.lineage = static_cast<uint32_t>(Mix64(Mix64(head.hits + head.lineage) + head.misses));
-  call.links[segment] = {head.version, head.lineage, static_cast<uint32_t>(call.action),
+  call.links[segment] = {head.version, head.lineage, static_cast<uint32_t>(call.rule),
                          call.control->step};
 }
 

@@ -9,12 +9,12 @@ namespace jzch {
 
 using Rules = decltype(SgdFamily{} + AdagradFamily{} + AdamFamily{});
 
-// Calls `use` with a value of the action's rule type. Returns false if the action has none.
+// Calls `use` with a value of the type of the rule of this number. Returns false if there is none.
 template <class Use>
-bool WithRule(int32_t action, Use use) {
+bool WithRule(int32_t number, Use use) {
   bool found = false;
   Rules::ForEach([&](auto rule) {
-    if (decltype(rule)::kNumber != action) return;
+    if (decltype(rule)::kNumber != number) return;
     found = true;
     use(rule);
   });

@@ -1,8 +1,7 @@
 #include "cpu/admit.h"
 
-#include <algorithm>
-
 #include "common/eviction.h"
+#include "cpu/select.h"
 
 namespace jzch::cpu {
 namespace {
@@ -11,15 +10,22 @@ void PrefetchBucket(const Table& table, int32_t segment, uint64_t hash) {
   Prefetch(&Probe(table, segment, hash).bucket());
 }
 
-// Settles what the write makes of each group.
+void FetchSlots(const Table& table, const Groups& groups) {
+  for (const Group& group : groups) Prefetch(&table.slots[Max(group.row, 0)]);
+}
+
+// Settles what the write makes of each group. Only where ids need fetching does that read slots.
 Tally Classify(const WriteCall& call, int32_t segment, const Groups& groups) {
   Tally tally{};
+  const bool minds_blanks = NeedsFetch(call, segment);
+  if (minds_blanks) FetchSlots(call.table, groups);
   for (Group& group : groups) {
-    if (group.row != kNone && !IsBlank(call.table.slots[group.row])) {
+    if (group.row != kNone && !(minds_blanks && IsBlank(call.table.slots[group.row]))) {
       ++tally.held;
       continue;
     }
-    switch (StandingOf(call, segment, groups.hash(group), group.row)) {
+    const uint64_t hash = groups.hash(group);
+    switch (StandingOf(call, segment, hash, group.row)) {
       case Standing::kTakesBlank:
         group.admitted = true;
         ++tally.blank;
@@ -28,6 +34,7 @@ Tally Classify(const WriteCall& call, int32_t segment, const Groups& groups) {
         ++tally.held;
         break;
       case Standing::kAsks:
+        PrefetchBucket(call.table, segment, hash);
         ++tally.unseen;
         break;
       case Standing::kUnfetched:
@@ -42,45 +49,46 @@ Tally Classify(const WriteCall& call, int32_t segment, const Groups& groups) {
 }
 
 void Evict(const WriteCall& call, int32_t segment) {
-  const Table& table = call.table;
+  constexpr uint32_t kSlotsAhead = 128;
+  const Table table = call.table;
   Window window(call, segment);
   if (window.wanted() == 0) return;
 
-  // A priority and a place in the window.
-  using Candidate = std::pair<uint64_t, uint32_t>;
-  const Scratch<Candidate> candidates(window.CanWiden() ? table.rows : window.size());
-  uint32_t count = 0;
-  for (uint32_t i = 0; i < window.size(); ++i) {
-    candidates[count] = {window.Priority(i), i};
-    count += candidates[count].first != kImmune ? 1 : 0;
-    if (i + 1 == window.size() && count < window.wanted() && window.CanWiden()) window.Widen();
+  const size_t room = window.CanWiden() ? table.rows : window.size();
+  const Scratch<uint64_t> priorities(2 * room);
+  uint32_t candidates = 0;
+  for (uint32_t i = 0; i < window.size(); window.Widen()) {
+    for (const uint32_t size = window.size(); i < size; ++i) {
+      if (i % 4 == 0) Prefetch(&table.slots[window.row(Min(i + kSlotsAhead, size - 1))]);
+      const uint64_t priority = priorities[i] = window.Priority(i);
+      candidates += priority != kImmune ? 1 : 0;
+    }
+    if (candidates >= window.wanted() || !window.CanWiden()) break;
   }
-  const auto victims = static_cast<int32_t>(Min(count, window.wanted()));
-  std::nth_element(candidates.data(), candidates.data() + victims, candidates.data() + count);
-  const Scratch<Keyed> places(size_t{2} * victims);
-  for (int32_t i = 0; i < victims; ++i) {
-    places[i] = {candidates[i].second, window.row(candidates[i].second)};
-  }
-  const Keyed* order = SortByKey(places.data(), places.data() + victims, victims, window.size());
+  const auto victims = static_cast<int32_t>(Min(candidates, window.wanted()));
+  const Scratch<int32_t> places(victims);
+  Vectorised([&] {
+    ListLowest(priorities.data(), window.size(), victims, &priorities[room], places.data());
+  });
 
   const Member& member = MemberOf(table, segment);
   for (int32_t rank = -kAhead; rank < victims; ++rank) {
     if (rank < victims - kAhead) {
-      const Slot& next = table.slots[order[rank + kAhead].value];
+      const Slot& next = table.slots[window.row(places[rank + kAhead])];
       PrefetchBucket(table, segment, Hash(member, Join(next.low, next.high)));
     }
-    if (rank >= 0) Release<PlainWords>(table, segment, member, order[rank].value, rank);
+    if (rank >= 0) Release<PlainWords>(table, segment, member, window.row(places[rank]), rank);
   }
   RecordEvictions(table.heads[segment], window, victims);
 }
 
 void GiveRows(const WriteCall& call, int32_t segment, const Groups& groups, Tally tally) {
   const Table& table = call.table;
-  if (call.action == kRemove && NeedsFetch(call, segment)) {
+  if (call.is(Operation::kErase) && NeedsFetch(call, segment)) {
     for (const Group& group : groups) {
       if (group.row >= 0) MakeBlank(table.slots[group.row]);
     }
-  } else if (call.action == kRemove) {
+  } else if (call.is(Operation::kErase)) {
     groups.InHashOrder([](const Group& group) { return group.row >= 0; },
                        [&](const Group& group, uint32_t rank) {
                          Release<PlainWords>(table, segment, table.members[groups.member()],
@@ -124,9 +132,10 @@ bool AssignRows(const WriteCall& call, int32_t segment, const Groups& groups) {
     dating.Apply(0, 1);
     dating.Record(head);
   }
-  if ((phases & kMark) != 0 && call.action != kRemove) {
+  if ((phases & kMark) != 0 && !call.is(Operation::kErase)) {
     const bool may_evict = MayEvict(call, segment, tally);
     RecordMark(head, tally);
+    if (may_evict) FetchSlots(table, groups);
     for (int32_t i = 0; may_evict && i < groups.size(); ++i) {
       if (groups[i].row >= 0) table.slots[groups[i].row].score |= kPinned;
     }

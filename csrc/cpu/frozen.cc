@@ -1,95 +1,64 @@
 // Lookup in a frozen table, fused with decoding and pooling.
 #include "common/frozen.h"
 
-#include "cpu/bag_sums.h"
 #include "cpu/kernels.h"
+#include "cpu/pooling.h"
 #include "cpu/records.h"
 #include "cpu/shelver.h"
 
 namespace jzch::cpu {
 namespace {
 
-void FillVector(const FrozenCall call, int32_t source, int64_t entry, float* out) {
-  Vectorised([&] { FillRowless(call, source, entry, 0, call.table.width, out); });
-}
+// A Source of pooling.h.
+template <Storage kStorage>
+class FrozenSource : public Shelver {
+ public:
+  static constexpr bool kBoundByArithmetic = kStorage >= kFloat16;
 
-template <Storage kStorage, class Width>
-void PoolBags(FrozenCall call, Width width, int32_t first_bag, int32_t end_bag) {
-  call.table.storage = kStorage;  // As constants, they make a record's size one too.
-  call.table.width = width;
-  const FrozenTable& table = call.table;
-  const Batch& batch = call.batch;
-  const Scratch<float> spare(width), made(width);
-  BagSums sums(call, width, first_bag, end_bag, spare.data());
-  Shelver shelver;
+  using Shelver::Shelver;
 
-  // Adds the records of a run of entries to their sum, which stays in registers meanwhile.
-  const auto add_run = [&](int64_t begin, int64_t end, float* out, bool starts) {
-    ForEachTile<64>(width, [&](auto tile, int64_t column) {
-      constexpr int kColumns = decltype(tile)::value;
-      float sum[kColumns];
-      if (starts) {
-        for (float& each : sum) each = -0.0F;  // Which changes no term.
-      } else {
-        for (int i = 0; i < kColumns; ++i) sum[i] = out[column + i];
-      }
-      for (int64_t entry = begin; entry < end; ++entry) {
-        if (column == 0) shelver.FetchAhead(table, entry);
-        const float weight = batch.scale(entry);
-        DecodeColumns<kStorage, kColumns>(
-            table.record(call.rows[entry]), column,
-            [&](int i, float element) { sum[i] += weight * element; });
-      }
-      for (int i = 0; i < kColumns; ++i) out[column + i] = sum[i];
-    });
-  };
-  const auto add_step = [&](int64_t entry, int64_t end) {
-    while (entry < end) {
-      int64_t next = entry + 1;
-      if (!shelver.IsHere(entry) || !sums.Reach(entry)) call.rows[entry] = kNone;
-      if (const int32_t source = call.rows[entry]; source >= 0) {
-        while (next < end && call.rows[next] >= 0 && sums.Stays(next)) ++next;
-        sums.AddWith([&](float* sum, bool starts) { add_run(entry, next, sum, starts); });
-      } else {
-        shelver.FetchAhead(table, entry);
-        if (source != kNone) {
-          FillVector(call, source, entry, made.data());
-          sums.Add(made.data(), batch.scale(entry));
-        }
-      }
-      entry = next;
+  template <int kColumns>
+  struct View {
+    const uint32_t* records;
+    int64_t words, column;
+    const int32_t* rows;
+
+    // The first columns come with the words that lead them.
+    void Fetch(int64_t term) const {
+      const uint32_t* record = records + Max<int64_t>(rows[term + kRecordsAhead], 0) * words;
+      Prefetch<RecordWords(kStorage, kColumns)>(record + column * BitsOf(kStorage) / 32);
+    }
+
+    template <class Use>
+    void Read(int64_t row, Use use) const {
+      DecodeColumns<kStorage, kColumns>(records + row * words, column, use);
     }
   };
 
-  const auto [begin, end] = EntriesOf(batch, first_bag, end_bag);
-  for (int64_t first = begin; first < end; first += Shelver::kBlock) {
-    const auto count = static_cast<int32_t>(Min<int64_t>(Shelver::kBlock, end - first));
-    shelver.Start(call, first, count);
-    for (int32_t i = 0; i < count; i += Shelver::kStep) {
-      const int32_t stop = Min(count, i + Shelver::kStep);
-      shelver.Resolve(call, i, stop);
-      add_step(first + i, first + stop);
-    }
+  template <int kColumns>
+  View<kColumns> Columns(int64_t column) const {
+    return {table().records, RecordWords(kStorage, table().width), column, rows()};
   }
-  sums.Finish();
-}
 
-template <Storage kStorage, class Width>
-void PoolAs(const Workers& workers, const FrozenCall& call, Width width) {
-  ForEachRunOfBags(workers, call, [&](int32_t first_bag, int32_t end_bag) {
-    PoolBags<kStorage>(call, width, first_bag, end_bag);
-  });
-}
+  void FillRowless(int64_t term, int32_t first, int32_t count, float* out) const {
+    Fill(table(), rows()[term], terms().members[term], terms().ids[term], first, count, out);
+  }
+
+ private:
+  template <class... Arguments>
+  static void Fill(Arguments... arguments) {
+    Vectorised([&] { jzch::FillRowless(arguments...); });
+  }
+};
 
 }  // namespace
 
-void Lookup(const Workers& workers, const FrozenCall& call) {
-  WithStorage(call.table.storage, [&](auto storage) {
-    if constexpr (storage == kInt8) {
-      WithWidth(call.table.width, [&](auto known) { PoolAs<kInt8>(workers, call, known); });
-    } else {
-      PoolAs<storage>(workers, call, call.table.width);
-    }
+void Lookup(const Workers& workers, const LookupCall<FrozenTable>& call) {
+  Pool(workers, call, [&](const FrozenTable& table, auto use) {
+    WithStorage(table.storage, [&](auto storage) {
+      FrozenSource<storage> source(table, call.unseen_zeros);
+      use(source);
+    });
   });
 }
 

@@ -1,139 +1,154 @@
-// An entry's key is its id's row within the segment. Ids without one are numbered after the rows.
+// A counting sort by key. An entry's key is its row within the segment. Ids without one are
+// numbered after the rows, and so are the rows themselves if the entries are very few beside them.
 #include "cpu/groups.h"
 
 #include <algorithm>
 #include <numeric>
-
-#include "cpu/finder.h"
+#include <utility>
 
 namespace jzch::cpu {
 namespace {
 
-// Gives the items whose hints are right their keys. Lists the others, and returns their number.
-int32_t KeyByHint(const Table table, int32_t segment, const Entry* entries, Keyed* items,
-                  int32_t size, int32_t* open) {
-  constexpr int32_t kSlotsAhead = 48;
-  int32_t count = 0;
-  for (int32_t i = -kSlotsAhead; i < size; ++i) {
-    if (i < size - kSlotsAhead) {
-      const int32_t hint = entries[items[i + kSlotsAhead].value].hint;
-      Prefetch(&table.slots[InSegment(table, segment, hint) ? hint : 0]);
-    }
-    if (i < 0) continue;
-    const Entry& entry = entries[items[i].value];
-    items[i].key = static_cast<uint32_t>(entry.hint) - segment * table.rows;
-    open[count] = i;
-    count += IsRowOf(table, segment, entry.id, entry.hint) ? 0 : 1;
-  }
-  return count;
-}
+constexpr size_t kRowKeysPerEntry = 128;
 
-// The same for the listed items that the index has.
-int32_t KeyByIndex(const Table table, int32_t segment, uint64_t hash_key, const Entry* entries,
-                   Keyed* items, int32_t* open, int32_t size) {
-  int32_t count = 0;
-  Finder finder;
-  for (int64_t first = 0; first < size; first += Finder::kBlock) {
-    const auto block = static_cast<int32_t>(Min<int64_t>(Finder::kBlock, size - first));
-    const auto id_at = [&](int64_t k) { return entries[items[open[first + k]].value].id; };
-    for (int32_t k = 0; k < block; ++k) finder.hashes[k] = Hash(hash_key, id_at(k));
-    std::fill_n(finder.segments, block, segment);
-    finder.FindAll(
-        table, block, id_at, [](int32_t /*row*/) {},
-        [&](int64_t k, int32_t row) {
-          items[open[first + k]].key = row - segment * table.rows;
-          open[count] = open[first + k];
-          count += row == kNone ? 1 : 0;
-        });
-  }
-  return count;
-}
-
-// Numbers the listed items' distinct ids from `first`, and returns the next number.
-uint32_t KeyById(uint64_t hash_key, const Entry* entries, Keyed* items, const int32_t* open,
-                 int32_t size, uint32_t first) {
-  if (size == 0) return first;
-  const size_t cells = size_t{2} << BitsOf(size);
-  const Scratch<uint32_t> seen(cells);
-  const Scratch<uint64_t> ids(size + size_t{2});
-  std::fill_n(seen.data(), cells, 0);
-  // Whether an id is new cannot be predicted, so nothing branches on it. An empty cell names
-  // ids[0], which is made to match.
-  uint32_t count = 0;
-  for (int32_t k = 0; k < size; ++k) {
-    Keyed& item = items[open[k]];
-    const uint64_t id = ids[0] = ids[count + 1] = entries[item.value].id;
-    size_t cell = Hash(hash_key, id) & (cells - 1);
-    while (ids[seen[cell]] != id) cell = (cell + 1) & (cells - 1);
-    const uint32_t is_new = seen[cell] == 0 ? 1 : 0;
-    count += is_new;
-    item.key = first - 1 + (seen[cell] += -is_new & count);
-  }
-  return first + count;
+size_t LargestOf(const Partition& partition, int32_t first, int32_t end) {
+  int32_t largest = 0;
+  for (; first < end; ++first) largest = Max(largest, partition.size(first));
+  return largest;
 }
 
 }  // namespace
 
-Groups::Groups(const Partition& partition, int32_t segment, const Table* table)
-    : entries_(partition.entries()),
-      places_(partition.size(segment)),
-      keyed_(2 * (places_ + size_t{kAhead})),
-      groups_(places_ + size_t{1}) {
-  const int32_t size = places_;
-  if (size == 0) return;
-  Keyed* items = keyed_.data();
-  partition.ForEach(segment, [this, next = items](int32_t i) mutable {
-    Prefetch(entries_ + i);
-    (next++)->value = i;
-  });
-  member_ = partition.batch().members[entries_[items->value].position];
-  key_ = HashKey(partition.router().members[member_]);
-
-  const Scratch<int32_t> open(size);
-  int32_t unkeyed = size;
-  const uint32_t rows = table != nullptr ? table->rows : 0;
-  if (table != nullptr) {
-    unkeyed = KeyByHint(*table, segment, entries_, items, size, open.data());
-    unkeyed = KeyByIndex(*table, segment, key_, entries_, items, open.data(), unkeyed);
-  } else {
-    std::iota(open.data(), open.data() + size, 0);
-  }
-  const uint32_t keys = KeyById(key_, entries_, items, open.data(), unkeyed, rows);
-  Keyed* sorted = SortByKey(items, items + size + kAhead, size, keys - 1);
-  std::fill_n(sorted + size, kAhead, sorted[0]);
-  sorted_ = sorted;
-
-  Group* groups = groups_.data();
-  int32_t count = 1;
-  groups[0].first = 0;
-  for (int32_t place = 1; place < size; ++place) {
-    groups[count].first = place;
-    count += sorted[place].key != sorted[place - 1].key ? 1 : 0;
-  }
-  groups[count].first = size;
-  for (int32_t i = 0; i < count; ++i) {
-    const int32_t first = groups[i].first;
-    const uint32_t key = sorted[first].key;
-    const int32_t row = key < rows ? static_cast<int32_t>(segment * rows + key) : kNone;
-    groups[i] = {first, groups[i + 1].first - first, row, false};
-  }
-  size_ = count;
+Groups::Groups(const Partition& partition, int32_t first, int32_t end)
+    : Groups(partition, LargestOf(partition, first, end)) {
+  end_ = end;
 }
 
-void Groups::SumChunks(Group group, const float* values, int32_t width, float* sum,
-                       float* part) const {
-  Vectorised([=, entries = entries_, sorted = sorted_] {
-    const auto term = [=](int64_t place) {
-      const Entry& entry = entries[sorted[place].value];
-      return Term{values + int64_t{entry.bag} * width, entry.scale};
-    };
-    for (int32_t done = 0; done < group.size;) {
-      const int32_t count = Min(kChunk, group.size - done);
-      SumTerms(term, group.first + done, count, width, done == 0 ? sum : part);
-      if (done > 0) AddTerm(sum, part, 1.0F, width, false);
-      done += count;
+Groups::Groups(const Partition& partition, size_t room)
+    : partition_(partition),
+      row_keys_(partition.rows() / kRowKeysPerEntry <= room ? partition.rows() : 0),
+      entries_(room),
+      sorted_(room + kAhead),
+      keys_(room),
+      counts_(room + row_keys_),
+      groups_(room + kAhead) {}
+
+// Gives the `listed` entries that are chosen one key for each distinct name. Returns the next key.
+template <class Chosen, class NameOf>
+int32_t Groups::KeyByName(int32_t size, int32_t listed, int32_t first_key, Chosen chosen,
+                          NameOf name_of) const {
+  const Scratch<int32_t> open(size);
+  if (listed == size) {
+    std::iota(open.data(), open.data() + size, 0);
+  } else {
+    for (int32_t i = 0, k = 0; k < listed; ++i) {
+      open[k] = i;
+      k += chosen(entries_[i]) ? 1 : 0;
     }
+  }
+  // A sparser table has fewer collisions, which is worth its clearing only while it is small.
+  const size_t cells = size_t{listed < 1024 ? 4U : 2U} << BitLength(listed);
+  const Scratch<uint32_t> seen(cells);
+  std::fill_n(seen.data(), cells, 0);
+  // The distinct hashes gather from [1], behind those that are still to be read. Whether one is new
+  // cannot be predicted, so nothing branches on it. An empty cell names [0], which is made to
+  // match.
+  const Scratch<uint64_t> hashes(listed + size_t{1});
+  for (int32_t k = 0; k < listed; ++k) hashes[k + 1] = name_of(entries_[open[k]]);
+  for (int32_t k = 0; k < listed; ++k) hashes[k + 1] = hash(hashes[k + 1]);
+  uint32_t count = 0;
+  for (int32_t k = 0; k < listed; ++k) {
+    const uint64_t own = hashes[0] = hashes[count + 1] = hashes[k + 1];
+    size_t cell = own & (cells - 1);
+    while (hashes[seen[cell]] != own) cell = (cell + 1) & (cells - 1);
+    const uint32_t is_new = seen[cell] == 0 ? 1 : 0;
+    count += is_new;
+    keys_[open[k]] = first_key - 1 + (seen[cell] += -is_new & count);
+  }
+  return first_key + static_cast<int32_t>(count);
+}
+
+// Returns a number above all the keys.
+int32_t Groups::GiveKeys(int32_t segment, int32_t size) {
+  const int32_t first_row = segment * partition_.rows();
+  int32_t rowless = 0;
+  for (int32_t i = 0; i < size; ++i) {
+    keys_[i] = entries_[i].row - first_row;
+    rowless += entries_[i].row < 0 ? 1 : 0;
+  }
+  int32_t next = row_keys_;
+  if (row_keys_ == 0 && rowless < size) {
+    next = KeyByName(
+        size, size - rowless, next, [](const Entry& entry) { return entry.row >= 0; },
+        [](const Entry& entry) { return entry.row; });
+  }
+  if (rowless == 0) return next;
+  return KeyByName(
+      size, rowless, next, [](const Entry& entry) { return entry.row < 0; },
+      [batch = partition_.batch()](const Entry& entry) { return batch.id(entry.position); });
+}
+
+// Only the counts of these keys are touched, so the work does not depend on the rows.
+void Groups::SortByKeys(int32_t size) {
+  const int32_t* keys = keys_.data();
+  const Entry* entries = entries_.data();
+  int32_t* counts = counts_.data();
+  Group* groups = groups_.data();
+  Entry* sorted = sorted_.data();
+#pragma GCC unroll 4
+  for (int32_t i = 0; i < size; ++i) counts[keys[i]] = 0;
+  Group* next = groups;
+#pragma GCC unroll 4
+  for (int32_t i = 0; i < size; ++i) {
+    next->first = i;
+    next += counts[keys[i]]++ == 0 ? 1 : 0;
+  }
+  size_ = static_cast<int32_t>(next - groups);
+  int32_t total = 0;
+  for (Group* group = groups; group != next; ++group) {
+    const int32_t i = group->first;
+    *group = {total, std::exchange(counts[keys[i]], total), entries[i].row, false};
+    total += group->size;
+  }
+#pragma GCC unroll 4
+  for (int32_t i = 0; i < size; ++i) sorted[counts[keys[i]]++] = entries[i];
+  std::fill_n(sorted + size, kAhead, entries[0]);
+  std::fill_n(next, kAhead, groups[0]);
+}
+
+// Copies a segment's entries together, and returns their number.
+int32_t Groups::Collect(int32_t segment) {
+  int32_t size = 0;
+  partition_.ForEachStretch(segment, [&](const Entry* first, int32_t count) {
+    if (count > 0) std::copy_n(first, count, &entries_[size]);
+    size += count;
   });
+  if (size == 0) return 0;
+  if (segment + 1 < end_) {
+    partition_.ForEachStretch(segment + 1, [](const Entry* first, int32_t count) {
+      for (int32_t i = 0; i < count; i += 64 / sizeof(Entry)) Prefetch(first + i);
+    });
+  }
+  member_ = partition_.batch().members[entries_[0].position];
+  key_ = HashKey(partition_.router().members[member_]);
+  return size;
+}
+
+void Groups::Gather(int32_t segment) {
+  size_ = 0;
+  const int32_t size = Collect(segment);
+  if (size == 0) return;
+  Vectorised([&] {
+    GiveKeys(segment, size);
+    SortByKeys(size);
+  });
+}
+
+int32_t Groups::Count(int32_t segment) {
+  const int32_t size = Collect(segment);
+  int32_t keys = 0;
+  Vectorised([&] { keys = GiveKeys(segment, size); });
+  return keys;
 }
 
 // Cuts the range of the hashes into a few bins for each, sorts by bin, and settles the ties.
@@ -146,7 +161,7 @@ const Keyed* Groups::SortByHash(Keyed* items, int32_t size) const {
     lowest = Min(lowest, items[i].key);
     highest = Max(highest, items[i].key);
   }
-  const int shift = Max(0, BitsOf(highest - lowest) - BitsOf(size) - 5);
+  const int shift = Max(0, BitLength(highest - lowest) - BitLength(size) - 5);
   for (int32_t i = 0; i < size; ++i) items[i].key = (items[i].key - lowest) >> shift;
   Keyed* sorted = SortByKey(items, items + size, size, (highest - lowest) >> shift);
   for (int32_t first = 0, end = 1; first < size; first = end++) {

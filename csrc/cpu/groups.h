@@ -14,36 +14,28 @@ struct Group {
   bool admitted;        // For the caller to set.
 };
 
-// A segment's distinct ids: those that have a row, in order of address, and then the others.
+// The distinct ids of one segment at a time, in the order in which the batch first names them.
 class Groups {
  public:
-  // With no table, no id has a row.
-  Groups(const Partition& partition, int32_t segment, const Table* table);
+  // It has room for any segment in [first, end).
+  Groups(const Partition& partition, int32_t first, int32_t end);
 
+  void Gather(int32_t segment);
+
+  // The number of groups that Gather would make. It is only for a partition with no table.
+  int32_t Count(int32_t segment);
+
+  // Up to kAhead groups and places past the last can be read too, to fetch.
   int32_t size() const { return size_; }
   Group& operator[](int64_t i) const { return groups_[i]; }
   Group* begin() const { return groups_.data(); }
   Group* end() const { return groups_.data() + size_; }
-
-  // The entry at a place. Up to kAhead places past the last have an entry too, to fetch.
-  const Entry& at(int64_t place) const { return entries_[sorted_[place].value]; }
+  const Entry& at(int64_t place) const { return sorted_[place]; }
 
   int32_t member() const { return member_; }
-  uint64_t id(const Group& group) const { return at(group.first).id; }
-  uint64_t hash(const Group& group) const { return Hash(key_, id(group)); }
-
-  // The group's sum of scaled `values`, which has a row for each bag. It is left in `sum` unless it
-  // is one of those rows. `part` is working room of the same width.
-  const float* Sum(const Group& group, const float* values, int32_t width, float* sum,
-                   float* part) const {
-    if (group.size > 1 || at(group.first).scale != 1) {
-      SumChunks(group, values, width, sum, part);
-      return sum;
-    }
-    Prefetch(values + int64_t{at(group.first + int64_t{kAhead}).bag} * width,
-             width * sizeof(float));
-    return values + int64_t{at(group.first).bag} * width;
-  }
+  uint64_t id(const Group& group) const { return partition_.batch().id(at(group.first).position); }
+  uint64_t hash(uint64_t id) const { return Hash(key_, id); }
+  uint64_t hash(const Group& group) const { return hash(id(group)); }
 
   // Calls visit(group, rank) in order of hash for the groups that are `chosen`. That is the order
   // that all backends and meshes agree on.
@@ -60,17 +52,24 @@ class Groups {
   }
 
  private:
-  void SumChunks(Group group, const float* values, int32_t width, float* sum, float* part) const;
+  Groups(const Partition& partition, size_t room);
+
+  int32_t Collect(int32_t segment);
+  int32_t GiveKeys(int32_t segment, int32_t size);
+  template <class Chosen, class NameOf>
+  int32_t KeyByName(int32_t size, int32_t listed, int32_t first_key, Chosen chosen,
+                    NameOf name_of) const;
+  void SortByKeys(int32_t size);
 
   // The items' values are groups. They have room for as many again, and the result is in either.
   const Keyed* SortByHash(Keyed* items, int32_t size) const;
 
-  const Entry* entries_;
-  int32_t places_;
-  Scratch<Keyed> keyed_;
+  const Partition& partition_;
+  int32_t row_keys_;  // The rows of a segment, if each has a key of its own, or 0.
+  Scratch<Entry> entries_, sorted_;
+  Scratch<int32_t> keys_, counts_;
   Scratch<Group> groups_;
-  const Keyed* sorted_ = nullptr;
-  int32_t size_ = 0;
+  int32_t end_ = 0, size_ = 0;
   int32_t member_ = 0;
   uint64_t key_ = 0;
 };

@@ -39,8 +39,8 @@ struct Backend {
   static void Merge(Context& pool, const MergeCall& call, Bytes /*scratch*/) {
     cpu::Merge(Borrow(pool), call);
   }
-  static void Write(Context& pool, const WriteCall& call, Bytes /*scratch*/) {
-    cpu::Write(Borrow(pool), call);
+  static void Write(Context& pool, const std::vector<WriteCall>& calls, Bytes /*scratch*/) {
+    cpu::Write(Borrow(pool), calls);
   }
 };
 

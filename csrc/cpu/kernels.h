@@ -2,21 +2,21 @@
 // so before writing anything.
 #pragma once
 
-#include <cstddef>
+#include <vector>
 
-#include "common/calls.h"
+#include "common/features.h"
 #include "common/frozen.h"
 #include "cpu/workers.h"
 
 namespace jzch::cpu {
 
-void Lookup(const Workers& workers, const LookupCall& call);
-void Lookup(const Workers& workers, const FrozenCall& call);
+void Lookup(const Workers& workers, const LookupCall<Table>& call);
+void Lookup(const Workers& workers, const LookupCall<FrozenTable>& call);
 void Locate(const Workers& workers, const LocateCall& call);
 void Search(const Workers& workers, const SearchCall<Table>& call);
 void Search(const Workers& workers, const SearchCall<FrozenTable>& call);
 void Merge(const Workers& workers, const MergeCall& call);
-void Write(const Workers& workers, const WriteCall& call);
+void Write(const Workers& workers, const std::vector<WriteCall>& calls);
 void Move(const Workers& workers, const MoveCall& call);
 
 // Clears a new buffer, on huge pages where the system has them.

@@ -1,14 +1,12 @@
-// Lookup fused with pooling.
+// Lookup in a live table, fused with pooling.
 #include <algorithm>
 #include <stdexcept>
 
 #include "common/faults.h"
 #include "common/ledger.h"
-#include "cpu/bag_sums.h"
 #include "cpu/finder.h"
 #include "cpu/kernels.h"
-#include "cpu/routes.h"
-#include "cpu/rows.h"
+#include "cpu/pooling.h"
 
 namespace jzch::cpu {
 namespace {
@@ -17,90 +15,109 @@ void RequireSound(const Table& table) {
   if (!IsSound(table, table.heads[0])) throw std::invalid_argument(Explain(kCorrupt));
 }
 
-// Calls use(entry, segment, hash, row) for each entry in order. See Finder::FindAll.
-template <class Fetch, class Use>
-void FindEntries(const Table& table, const Batch& batch, int64_t begin, int64_t end, Fetch fetch,
-                 Use use) {
-  Finder finder;
-  for (int64_t first = begin; first < end; first += Finder::kBlock) {
-    const auto count = static_cast<int32_t>(Min<int64_t>(Finder::kBlock, end - first));
-    RouteAll(RouterOf(table), batch, first, count, finder.hashes, finder.segments);
-    finder.FindAll(
-        table, count, [&](int64_t i) { return batch.id(first + i); }, fetch,
-        [&](int64_t i, int32_t row) { use(first + i, finder.segments[i], finder.hashes[i], row); });
-  }
-}
-
-// The vector of an id that has no row, or null if it has none.
+// A Source of pooling.h, for a table of T. It finds a whole block before any of it is added.
 template <class T>
-const T* MakeVector(const LookupCall& call, int32_t source, int64_t entry, uint64_t hash, T* out) {
-  if (source == kNone) return nullptr;
-  if (source == kInitial) {
-    FillInitial(call.table.members[call.batch.members[entry]], hash, call.table.width, out);
-  } else {
-    if (call.alone) throw std::invalid_argument(Explain(kNotFetched));
-    std::fill_n(out, call.table.width, Round<T>(NAN));
-  }
-  return out;
-}
+class LiveSource {
+ public:
+  static constexpr int32_t kStep = 256;
+  static constexpr int32_t kRowsAhead = 32;
+  static constexpr bool kBoundByArithmetic = false;
+  static_assert(Terms::kBlock <= Finder::kBlock && kRowsAhead <= Finder::kSlack);
 
-template <class T, class Width>
-void PoolBags(const LookupCall& call, Width width, int32_t first_bag, int32_t end_bag) {
-  const Batch& batch = call.batch;
-  const T* weights = static_cast<const T*>(call.table.weights);
-  const Scratch<float> spare(width);
-  const Scratch<T> made(width);
-  BagSums sums(call, width, first_bag, end_bag, spare.data());
-  const bool faulted = FaultOf(call.table) != kNoFault;
-  const auto fetch = [&](int64_t row) { Prefetch(weights + row * width, width * sizeof(T)); };
-  const auto use = [&](int64_t entry, const int32_t& segment, const uint64_t& hash, int32_t row) {
-    if ((row == kNone && segment == kNone) || !sums.Reach(entry)) {
-      call.rows[entry] = kNone;
-      return;
+  LiveSource(const LookupCall<Table>& call, const Table& table) : call_(call), table_(table) {}
+
+  void Start(const Terms& terms) {
+    terms_ = &terms;
+    std::copy_n(terms.ids, terms.size, finder_.ids);
+    finder_.Route(RouterOf(table_), terms.members, terms.size);
+    finder_.FindAll(table_, terms.size);
+    const bool faulted = FaultOf(table_) != kNoFault;
+    for (int32_t k = 0; k < (faulted ? terms.size : finder_.doubt_count); ++k) {
+      const int32_t i = faulted ? k : finder_.doubts[k];
+      if (finder_.segments[i] == kNone) continue;
+      int32_t& row = finder_.rows[i];
+      row = faulted ? kUnknown : SourceOf(table_, call_.unseen_zeros, row);
+      if (row == kUnknown && call_.alone) throw std::invalid_argument(Explain(kNotFetched));
     }
-    const int32_t source = call.rows[entry] = faulted ? kUnknown : SourceOf(call, row);
-    if (__builtin_expect(source >= 0, 1)) {
-      sums.Add(weights + int64_t{source} * width, batch.scale(entry));
-    } else if (const T* vector = MakeVector(call, source, entry, hash, made.data())) {
-      sums.Add(vector, batch.scale(entry));
+    for (int32_t i = 0; i < Min(terms.size, kRowsAhead); ++i) {
+      Prefetch(weights() + int64_t{Max(rows()[i], 0)} * table_.width, table_.width * sizeof(T));
+    }
+  }
+
+  void Resolve(int32_t /*begin*/, int32_t /*end*/) const {}
+  const int32_t* rows() const { return finder_.rows; }
+
+  template <int kColumns>
+  struct View {
+    const T* first;
+    int64_t width;
+    const int32_t* rows;
+
+    void Fetch(int64_t term) const {
+      Prefetch<kColumns>(first + Max<int64_t>(rows[term + kRowsAhead], 0) * width);
+    }
+
+    template <class Use>
+    void Read(int64_t row, Use use) const {
+      const T* elements = first + row * width;
+      for (int i = 0; i < kColumns; ++i) use(i, Widen(elements[i]));
     }
   };
-  const auto [begin, end] = EntriesOf(batch, first_bag, end_bag);
-  FindEntries(call.table, batch, begin, end, fetch, use);
-  sums.Finish();
-}
+
+  template <int kColumns>
+  View<kColumns> Columns(int64_t column) const {
+    return {weights() + column, table_.width, rows()};
+  }
+
+  void FillRowless(int64_t term, int32_t first, int32_t count, float* out) const {
+    Vectorised([=] {
+      const Member& member = table_.members[terms_->members[term]];
+      InitialVector(member, finder_.hashes[term]).Fill(first, count, out);
+      const bool unknown = rows()[term] == kUnknown;
+      for (int32_t i = 0; i < count; ++i) out[i] = unknown ? NAN : Widen(Round<T>(out[i]));
+    });
+  }
+
+ private:
+  const T* weights() const { return static_cast<const T*>(table_.weights); }
+
+  const LookupCall<Table>& call_;
+  const Table table_;
+  const Terms* terms_ = nullptr;
+  Finder finder_;
+};
 
 }  // namespace
 
-void Lookup(const Workers& workers, const LookupCall& call) {
-  RequireSound(call.table);
-  if (const Fault fault = FaultOf(call.table); call.alone && fault != kNoFault) {
-    throw std::invalid_argument(Explain(fault));
+void Lookup(const Workers& workers, const LookupCall<Table>& call) {
+  for (const Stack<Table>& stack : call.stacks) {
+    RequireSound(stack.table);
+    if (const Fault fault = FaultOf(stack.table); call.alone && fault != kNoFault) {
+      throw std::invalid_argument(Explain(fault));
+    }
   }
-  const auto pool = [&](auto weight, auto width) {
-    ForEachRunOfBags(workers, call, [&](int32_t first_bag, int32_t end_bag) {
-      const LookupCall own = call;  // No store can alias a copy, so it stays in registers.
-      PoolBags<decltype(weight)>(own, width, first_bag, end_bag);
+  Pool(workers, call, [&](const Table& table, auto use) {
+    WithElement(table.narrow, [&](auto element) {
+      LiveSource<decltype(element)> source(call, table);
+      use(source);
     });
-  };
-  if (call.table.narrow) {
-    pool(Bf16{}, call.table.width);
-  } else {
-    WithWidth(call.table.width, [&](auto width) { pool(0.0F, width); });
-  }
+  });
 }
 
 void Locate(const Workers& workers, const LocateCall& call) {
   RequireSound(call.table);
   const int64_t size = call.batch.size;
-  ParallelFor(workers, CeilDiv(size, kIdsPerRead), size, [&](int64_t task) {
-    const LocateCall own = call;
-    const int64_t begin = task * kIdsPerRead;
-    FindEntries(
-        own.table, own.batch, begin, Min(size, begin + kIdsPerRead), [](int32_t /*row*/) {},
-        [&](int64_t entry, int32_t segment, uint64_t /*hash*/, int32_t row) {
-          own.rows[entry] = Located(own, segment, row);
-        });
+  ParallelFor(workers, CeilDiv(size, Finder::kBlock), size, [&](int64_t task) {
+    const LocateCall own = call;  // No store can alias a copy, so it stays in registers.
+    const int64_t first = task * Finder::kBlock;
+    const auto count = static_cast<int32_t>(Min<int64_t>(Finder::kBlock, size - first));
+    Finder finder;
+    for (int32_t i = 0; i < count; ++i) finder.ids[i] = own.batch.id(first + i);
+    finder.Route(RouterOf(own.table), own.batch.members + first, count);
+    finder.FindAll(own.table, count);
+    for (int32_t i = 0; i < count; ++i) {
+      own.rows[first + i] = Located(own, finder.segments[i], finder.rows[i]);
+    }
   });
   call.token[0] = call.token[1] = 0;
 }

@@ -8,17 +8,30 @@
 
 namespace jzch::cpu {
 
+// Fetches into the second-level cache, which can wait for more lines at once than the first.
 inline void Prefetch(const void* line) {
-  __builtin_prefetch(line);
+  __builtin_prefetch(line, 0, 2);
   asm volatile("");  // Or GCC finds that a loop of prefetches has no effect, and deletes it.
 }
 
-// Past its first lines, the hardware follows a row by itself.
-inline void Prefetch(const void* data, size_t bytes) {
+// Fetches a row's lines after the first. Past a few, the hardware follows a row by itself.
+inline void PrefetchRest(const void* data, size_t bytes) {
   const char* first = static_cast<const char*>(data);
   bytes = Min<size_t>(bytes, 512);
-  for (size_t offset = 0; offset < bytes; offset += 64) Prefetch(first + offset);
+  for (size_t offset = 64; offset < bytes; offset += 64) Prefetch(first + offset);
   if (bytes % 64 != 0) Prefetch(first + bytes - 1);
+}
+
+inline void Prefetch(const void* data, size_t bytes) {
+  Prefetch(data);
+  PrefetchRest(data, bytes);
+}
+
+// The same for so many elements, with no loop.
+template <int kCount, class T>
+void Prefetch(const T* first) {
+  for (int i = 0; i < kCount; i += 64 / sizeof(T)) Prefetch(first + i);
+  if (kCount > 1) Prefetch(first + kCount - 1);
 }
 
 // Asks for huge pages, where the system takes such advice. Those not yet touched get them at once,

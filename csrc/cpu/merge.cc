@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "cpu/groups.h"
+#include "cpu/group_sums.h"
 #include "cpu/kernels.h"
 
 namespace jzch::cpu {
@@ -11,8 +11,8 @@ namespace {
 
 void MergeSegment(const MergeCall& call, const Partition& partition, int32_t segment,
                   int32_t first) {
-  const Groups groups(partition, segment, nullptr);
-  const Scratch<float> part(call.width);
+  Groups groups(partition, segment, segment + 1);
+  groups.Gather(segment);
   const auto put = [&](Group& group, int32_t rank) {
     const int64_t out = group.row = first + rank;
     const uint64_t id = groups.id(group);
@@ -26,14 +26,18 @@ void MergeSegment(const MergeCall& call, const Partition& partition, int32_t seg
   };
   groups.InHashOrder([](const Group& /*group*/) { return true; }, put);
 
-  for (const Group& group : groups) {
-    for (int32_t i = 0; i < group.size; ++i) {
-      call.inverse[groups.at(group.first + i).position] = group.row;
+  const GroupSums sums(call.values, call.width);
+  for (int32_t done = 0, count = 0; done < groups.size(); done += count) {
+    count = sums.Add(groups, done);
+    for (int32_t k = 0; k < count; ++k) {
+      const Group& group = groups[done + k];
+      for (int32_t i = 0; i < group.size; ++i) {
+        call.inverse[groups.at(group.first + i).position] = group.row;
+      }
+      const int64_t ahead = groups[done + k + kAhead].row;
+      Prefetch(call.sums + Max<int64_t>(ahead, 0) * call.width, call.width * sizeof(float));
+      AddTerm(call.sums + int64_t{group.row} * call.width, sums[k], 1.0F, call.width, true);
     }
-    if (call.width == 0) continue;
-    float* out = call.sums + int64_t{group.row} * call.width;
-    const float* sum = groups.Sum(group, call.values, call.width, out, part.data());
-    if (sum != out) AddTerm(out, sum, 1.0F, call.width, true);
   }
 }
 
@@ -42,11 +46,13 @@ void MergeSegment(const MergeCall& call, const Partition& partition, int32_t seg
 void Merge(const Workers& workers, const MergeCall& call) {
   const int64_t size = call.batch.size;
   const int32_t segments = call.router.segments;
-  const Partition partition(workers, call.router, call.batch);
+  const Partition partition(call.router, call.batch, nullptr, false, workers.threads);
+  Partition::SortAll(workers, {&partition});
   const Scratch<int32_t> firsts(segments + size_t{1});
   firsts[0] = 0;
-  RunTasks(workers, segments, size, [&](int64_t segment) {
-    firsts[segment + 1] = Groups(partition, static_cast<int32_t>(segment), nullptr).size();
+  RunTasks(workers, segments, size, [&](int64_t task) {
+    const auto segment = static_cast<int32_t>(task);
+    firsts[segment + 1] = Groups(partition, segment, segment + 1).Count(segment);
   });
   std::partial_sum(firsts.data(), firsts.data() + segments + 1, firsts.data());
 

@@ -10,29 +10,17 @@
 namespace jzch::cpu {
 
 // How many rows ahead to fetch: enough to keep all of a core's miss buffers busy.
-constexpr int32_t kAhead = 16;
+constexpr int32_t kAhead = 64;
 
-// A row and its coefficient.
-struct Term {
-  const float* row;
-  float scale;
-};
+// A sum takes at most so many registers, and a wider one is made in several passes.
+constexpr int kSumRegisters = 8;
 
-// Calls use(width), with a constant for the commonest widths.
+constexpr float kNothing = -0.0F;  // The sum of no terms: it changes none that is added to it.
+
+// Calls `use` with a value of the type of an array's elements.
 template <class Use>
-void WithWidth(int32_t width, Use use) {
-  switch (width) {
-    case 16:
-      return use(std::integral_constant<int32_t, 16>{});
-    case 32:
-      return use(std::integral_constant<int32_t, 32>{});
-    case 64:
-      return use(std::integral_constant<int32_t, 64>{});
-    case 128:
-      return use(std::integral_constant<int32_t, 128>{});
-    default:
-      return use(width);
-  }
+void WithElement(bool narrow, Use use) {
+  narrow ? use(Bf16{}) : use(0.0F);
 }
 
 // Calls use(N, column) for runs of N columns that cover a row. With N known, a run is straight-line
@@ -65,39 +53,28 @@ void AddTerm(float* __restrict sum, const T* __restrict row, float scale, int32_
   });
 }
 
-// Sets `out` to the sum of `count` terms in order, from term(first). It fetches kAhead terms ahead.
-template <class TermAt>
-void SumTerms(TermAt term, int64_t first, int32_t count, int32_t width, float* out) {
-  ForEachTile<64>(width, [&](auto tile, int64_t column) {
-    constexpr int kColumns = decltype(tile)::value;
-    const auto next = [&](int64_t t) {
-      Prefetch(term(t + kAhead).row + column, kColumns * sizeof(float));
-      return term(t);
-    };
-    float sum[kColumns];
-    const Term head = next(first);
-    for (int i = 0; i < kColumns; ++i) sum[i] = head.scale * head.row[column + i];
-    for (int64_t t = first + 1; t < first + count; ++t) {
-      const Term each = next(t);
-      for (int i = 0; i < kColumns; ++i) sum[i] += each.scale * each.row[column + i];
-    }
-    for (int i = 0; i < kColumns; ++i) out[column + i] = sum[i];
-  });
-}
-
 // The sum of term(i) over the row, in an order that is the same for every instruction set.
 template <class Summand>
 float SumOver(int32_t width, Summand term) {
   float lanes[8] = {};
-  int32_t i = 0;
-  for (; i + 8 <= width; i += 8) {
+  int64_t i = 0;
+  const auto add_eight = [&](int64_t first) {
 #pragma GCC unroll 1
-    for (int32_t lane = 0; lane < 8; ++lane) lanes[lane] += term(i + lane);
+    for (int32_t lane = 0; lane < 8; ++lane) lanes[lane] += term(first + lane);
+  };
+  for (; i + 32 <= width; i += 32) {
+    add_eight(i);
+    add_eight(i + 8);
+    add_eight(i + 16);
+    add_eight(i + 24);
   }
+  for (; i + 8 <= width; i += 8) add_eight(i);
   float rest = 0;
   for (; i < width; ++i) rest += term(i);
-  return ((lanes[0] + lanes[4]) + (lanes[2] + lanes[6])) +
-         ((lanes[1] + lanes[5]) + (lanes[3] + lanes[7])) + rest;
+  float pairs[4];
+#pragma GCC unroll 1
+  for (int32_t lane = 0; lane < 4; ++lane) pairs[lane] = lanes[lane] + lanes[lane + 4];
+  return (pairs[0] + pairs[2]) + (pairs[1] + pairs[3]) + rest;
 }
 
 }  // namespace jzch::cpu

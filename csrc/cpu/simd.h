@@ -19,6 +19,13 @@ extern const InstructionSet kInstructionSet;
 #define JZCH_FLATTEN __attribute__((noinline, flatten))
 #endif
 
+// Before a loop: no pass of it writes what another reads, so it is vectorised without checks.
+#ifdef __clang__
+#define JZCH_INDEPENDENT
+#else
+#define JZCH_INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
 template <class Task>
 JZCH_FLATTEN void RunPortable(const Task& task) {
   task();

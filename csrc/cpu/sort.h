@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "common/portable.h"
+#include "cpu/divisor.h"
 
 namespace jzch::cpu {
 
@@ -13,16 +14,14 @@ struct Keyed {
   int32_t value;
 };
 
-inline int BitsOf(uint32_t word) { return word == 0 ? 0 : 32 - __builtin_clz(word); }
-
 // Sorts by keys of at most `highest`. The result is in `items` or `spare`, whichever it returns.
 inline Keyed* SortByKey(Keyed* items, Keyed* spare, int32_t size, uint32_t highest) {
   constexpr int kWidestDigit = 11;
-  const int bits = BitsOf(highest);
+  const int bits = BitLength(highest);
   if (size < 2 || bits == 0) return items;
   // A digit has at most a few values for each item, or its counts would cost more than they do.
   const auto passes =
-      static_cast<int>(CeilDiv(bits, std::clamp(BitsOf(size) + 1, 4, kWidestDigit)));
+      static_cast<int>(CeilDiv(bits, std::clamp(BitLength(size) + 1, 4, kWidestDigit)));
   const auto digit = static_cast<int>(CeilDiv(bits, passes));
   const uint32_t mask = (1U << digit) - 1;
   int32_t next[1 << kWidestDigit];

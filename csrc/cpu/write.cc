@@ -1,159 +1,21 @@
-// Admission fused with the update, in place. A task owns a segment, so nothing is locked.
+// Admission fused with the update, in place. One job sorts every stack's entries into segments, and
+// a second writes them. A task of that owns its segments, so nothing is locked.
 #include <algorithm>
+#include <deque>
 #include <stdexcept>
 
 #include "common/faults.h"
 #include "common/ledger.h"
-#include "common/rules.h"
 #include "cpu/admit.h"
 #include "cpu/kernels.h"
+#include "cpu/row_writers.h"
 
 namespace jzch::cpu {
 namespace {
 
-template <class T, class Rule>
-void UpdateRow(Rule rule, T* __restrict w, const float* __restrict g, uint32_t* __restrict state,
-               int32_t width, RoundingNoise noise) {
-  if constexpr (Rule::kRowwise) {
-    const float square = SumOver(width, [&](int32_t i) { return rule.Square(Widen(w[i]), g[i]); });
-    rule.Prepare(square / static_cast<float>(width), state + int64_t{Rule::kVectors} * width);
-  }
-  if constexpr (Rule::kMayCap) {
-    if (rule.Caps()) {
-      rule.Cap(SumOver(width, [&](int32_t i) { return rule.NextSquare(Widen(w[i]), g[i]); }));
-    }
-  }
-  ForEachTile<16>(width, [&](auto tile, int32_t column) {
-    for (int32_t i = column; i < column + tile; ++i) {
-      const auto word = [&](int v) -> uint32_t& { return state[v * width + i]; };
-      w[i] = UpdateColumn(rule, w[i], g[i], word, noise[i]);
-    }
-  });
-}
-
-// Calls act(group, weights, state) for each group that has a row, and fetches later ones.
-template <class T, class Act>
-void ForEachRow(const WriteCall& call, uint32_t now, const Groups& groups, Act act) {
-  const int64_t width = call.table.width;
-  const int64_t state_width = call.state_width;
-  T* weights = static_cast<T*>(call.table.weights);
-  const int32_t size = groups.size();
-  for (int32_t i = -kAhead; i < size; ++i) {
-    if (i < size - kAhead && groups[i + kAhead].row >= 0) {
-      const int32_t next = groups[i + kAhead].row;
-      Prefetch(weights + next * width, width * sizeof(T));
-      Prefetch(call.state + next * state_width, state_width * sizeof(uint32_t));
-      Prefetch(&call.table.slots[next]);
-    }
-    if (i < 0 || groups[i].row < 0) continue;
-    const int32_t row = groups[i].row;
-    act(groups[i], weights + row * width, call.state + row * state_width);
-    if (call.action != kRemove) call.table.slots[row] = Touched(call, call.table.slots[row], now);
-  }
-}
-
-template <class T>
-void StartRow(const WriteCall& call, const Groups& groups, const Group& group, T* weights,
-              uint32_t* state) {
-  if (group.admitted) {
-    FillInitial(call.table.members[groups.member()], groups.hash(group), call.table.width, weights);
-  }
-  if ((call.table.slots[group.row].score & kFresh) != 0) std::fill_n(state, call.state_width, 0);
-}
-
-// Few rows are new, so none is fetched ahead.
-template <class T>
-void StartRows(const WriteCall& call, uint32_t now, const Groups& groups) {
-  for (const Group& group : groups) {
-    if (group.row < 0) continue;
-    StartRow(call, groups, group,
-             static_cast<T*>(call.table.weights) + int64_t{group.row} * call.table.width,
-             call.state + int64_t{group.row} * call.state_width);
-    call.table.slots[group.row] = Touched(call, call.table.slots[group.row], now);
-  }
-}
-
-template <class T, class Rule>
-void UpdateRows(const WriteCall& call, uint32_t now, const Groups& groups) {
-  const int32_t width = call.table.width;
-  const Scratch<float> sums(size_t{2} * width);
-  const auto rule = RuleOf<Rule>(*call.control);
-  ForEachRow<T>(call, now, groups, [&](const Group& group, T* weights, uint32_t* state) {
-    const float* gradient = groups.Sum(group, call.values, width, &sums[0], &sums[width]);
-    StartRow(call, groups, group, weights, state);
-    const RoundingNoise noise(groups.hash(group), rule.step);
-    UpdateRow(rule, weights, gradient, state, width, noise);
-  });
-}
-
-template <class T>
-void StoreRows(const WriteCall& call, uint32_t now, const Groups& groups) {
-  const int32_t width = call.table.width;
-  const auto value_at = [&](int64_t place) {
-    return call.values + int64_t{groups.at(place).bag} * call.value_width;
-  };
-  ForEachRow<T>(call, now, groups, [&](const Group& group, T* weights, uint32_t* /*state*/) {
-    if (call.action == kRemove) {
-      std::fill_n(weights, width, T{});
-      return;
-    }
-    const int64_t last = group.first + group.size - 1;
-    Prefetch(value_at(last + kAhead), call.value_width * sizeof(float));
-    const float* value = value_at(last);
-    for (int32_t i = 0; i < width; ++i) weights[i] = Round<T>(value[i]);
-    if (call.action == kPut) PutRecord(call, group.row, value, 0, 1);
-  });
-}
-
-// Fetches what a small segment will need. Its own loops would be over before they had got going.
-void FetchSegment(const WriteCall& call, const Partition& partition, int32_t segment) {
-  constexpr int32_t kSmall = 128;
-  const Table& table = call.table;
-  if (call.batch.hints == nullptr || partition.size(segment) > kSmall) return;
-  const int64_t row_bytes = RowBytes(table);
-  Prefetch(&table.heads[segment], sizeof(Head));
-  partition.ForEach(segment, [&](int32_t i) {
-    const Entry& entry = partition.entries()[i];
-    Prefetch(call.values + int64_t{entry.bag} * call.value_width);
-    if (!InSegment(table, segment, entry.hint)) return;
-    Prefetch(&table.slots[entry.hint]);
-    Prefetch(static_cast<char*>(table.weights) + entry.hint * row_bytes);
-    Prefetch(call.state + int64_t{entry.hint} * call.state_width);
-  });
-}
-
-template <class WriteRows>
-void ForEachSegment(const Workers& workers, const WriteCall& call, WriteRows write_rows) {
-  const Partition partition(workers, RouterOf(call.table), call.batch);
-  const int64_t segments = call.table.segments;
-  const int64_t tasks = Min(segments, Max<int64_t>(call.batch.size / 1024, 1));
-  ParallelFor(workers, tasks, call.batch.size, [&](int64_t task) {
-    // No store can alias a copy, so it stays in registers.
-    const Control control = *call.control;
-    WriteCall own = call;
-    own.control = &control;
-    const auto end = static_cast<int32_t>(segments * (task + 1) / tasks);
-    for (auto segment = static_cast<int32_t>(segments * task / tasks); segment < end; ++segment) {
-      if (segment + 1 < end) FetchSegment(call, partition, segment + 1);
-      const Groups groups(partition, segment, &call.table);
-      if (AssignRows(call, segment, groups)) {
-        write_rows(own, Now(call, call.table.heads[segment]), groups);
-      }
-      if ((control.phases & kFinish) != 0) RecordFinish(call, segment);
-    }
-  });
-}
-
-template <class T>
-void WriteAs(const Workers& workers, const WriteCall& call) {
-  const auto update = [&](auto rule) {
-    ForEachSegment(workers, call,
-                   [](const auto&... all) { UpdateRows<T, decltype(rule)>(all...); });
-  };
-  if (!OnlyStartsRows(call) && WithRule(call.action, update)) return;
-  ForEachSegment(workers, call, [](const WriteCall& own, const auto&... rest) {
-    OnlyStartsRows(own) ? StartRows<T>(own, rest...) : StoreRows<T>(own, rest...);
-  });
+// Long tasks start their pipelines seldom, and several for each thread keep the threads even.
+int64_t CountTasks(int64_t threads, int64_t size, int64_t segments) {
+  return std::clamp<int64_t>(Max(size / 8192, Min(size / 1024, 8 * threads)), 1, segments);
 }
 
 void Raise(Fault fault) {
@@ -168,32 +30,99 @@ uint64_t Dropped(const Table& table) {
   return total;
 }
 
+class StackWriter {
+ public:
+  StackWriter(const WriteCall& call, int64_t threads)
+      : call_(call),
+        write_rows_(WriterOf(call)),
+        partition_(RouterOf(call.table), call.batch, &call.table, call.trusts_hints, threads),
+        dropped_(Dropped(call.table)) {
+    // A restored or copied table did not come from Zero.
+    const Table& table = call.table;
+    const size_t rows = size_t{1} * table.segments * table.rows;
+    AdviseHugePages(table.weights, rows * RowBytes(table));
+    AdviseHugePages(table.slots, rows * sizeof(Slot));
+    AdviseHugePages(table.index, sizeof(Bucket) * table.segments * table.buckets);
+    AdviseHugePages(call.state, rows * call.state_width * sizeof(uint32_t));
+  }
+
+  const Partition& partition() const { return partition_; }
+
+  void WriteSegments(int32_t first, int32_t end) const {
+    Groups groups(partition_, first, end);
+    const GroupSums gradients(call_.values, AppliesRule(call_) ? call_.table.width : 0);
+    for (int32_t segment = first; segment < end; ++segment) {
+      if (segment + 1 < end) FetchSegment(segment + 1);
+      groups.Gather(segment);
+      if (AssignRows(call_, segment, groups) && groups.size() > 0) {
+        write_rows_(call_, Now(call_, call_.table.heads[segment]), groups, gradients);
+      }
+      if ((call_.control->phases & kFinish) != 0) RecordFinish(call_, segment);
+    }
+  }
+
+  void ReportDrops() const {
+    const uint64_t dropped = Dropped(call_.table);
+    if (ReportsDrops(call_, dropped_, dropped)) PrintDrops(call_.table.width, dropped);
+  }
+
+ private:
+  // Fetches what a small segment will need. Its own loops would be over before they had got going.
+  void FetchSegment(int32_t segment) const {
+    if (partition_.size(segment) > 2 * kAhead) return;
+    partition_.ForEachStretch(segment, [&](const Entry* entries, int32_t count) {
+      for (int32_t i = 0; i < count; ++i) FetchRow(call_, Max(entries[i].row, 0));
+    });
+  }
+
+  const WriteCall& call_;
+  RowWriter write_rows_;
+  Partition partition_;
+  uint64_t dropped_;
+};
+
+void WriteAll(const Workers& workers, const std::deque<StackWriter>& stacks) {
+  struct Task {
+    const StackWriter* stack;
+    int32_t first, end;
+  };
+  std::vector<const Partition*> partitions;
+  std::vector<Task> tasks;
+  int64_t work = 0;
+  for (const StackWriter& stack : stacks) {
+    partitions.push_back(&stack.partition());
+    const int64_t size = stack.partition().batch().size;
+    const int64_t segments = stack.partition().router().segments;
+    const int64_t parts = CountTasks(workers.threads, size, segments);
+    for (int64_t part = 0; part < parts; ++part) {
+      tasks.push_back({&stack, static_cast<int32_t>(segments * part / parts),
+                       static_cast<int32_t>(segments * (part + 1) / parts)});
+    }
+    work += size;
+  }
+  Partition::SortAll(workers, partitions);
+  RunTasks(workers, static_cast<int64_t>(tasks.size()), work,
+           [&](int64_t i) { tasks[i].stack->WriteSegments(tasks[i].first, tasks[i].end); });
+}
+
 }  // namespace
 
-void Write(const Workers& workers, const WriteCall& call) {
-  const Table& table = call.table;
-  for (int32_t segment = 0; segment < table.segments; ++segment) {
-    Raise(CheckSegment(call, segment));
+void Write(const Workers& workers, const std::vector<WriteCall>& calls) {
+  for (const WriteCall& call : calls) {
+    for (int32_t i = 0; i < call.table.segments; ++i) Raise(CheckSegment(call, i));
   }
-  // Even a step that is skipped must notice ids that were not fetched, or NaN would skip them all.
-  if ((call.control->phases & ~kAudit) == 0 && !IsCache(table.heads[0])) return;
-
-  // A restored or copied table did not come from Zero.
-  const size_t rows = size_t{1} * table.segments * table.rows;
-  AdviseHugePages(table.weights, rows * RowBytes(table));
-  AdviseHugePages(table.slots, rows * sizeof(Slot));
-  AdviseHugePages(table.index, sizeof(Bucket) * table.segments * table.buckets);
-  AdviseHugePages(call.state, rows * call.state_width * sizeof(uint32_t));
-
-  const uint64_t dropped = Dropped(table);
-  if (table.narrow) {
-    WriteAs<Bf16>(workers, call);
-  } else {
-    WriteAs<float>(workers, call);
+  std::deque<StackWriter> stacks;
+  for (const WriteCall& call : calls) {
+    // Even a skipped step must notice ids that were not fetched, or NaN would skip them all.
+    const bool is_skipped = (call.control->phases & ~kAudit) == 0 && !IsCache(call.table.heads[0]);
+    if (!is_skipped && !call.is(Operation::kAudit)) stacks.emplace_back(call, workers.threads);
   }
-  if (ReportsDrops(call, dropped, Dropped(table))) PrintDrops(table.width, Dropped(table));
-  if ((call.control->phases & kAudit) == 0) return;
-  for (int32_t segment = 0; segment < table.segments; ++segment) Raise(Audit(table.heads[segment]));
+  WriteAll(workers, stacks);
+  for (const StackWriter& stack : stacks) stack.ReportDrops();
+  for (const WriteCall& call : calls) {
+    if ((call.control->phases & kAudit) == 0) continue;
+    for (int32_t i = 0; i < call.table.segments; ++i) Raise(Audit(call.table.heads[i]));
+  }
 }
 
 }  // namespace jzch::cpu

@@ -1,153 +1,160 @@
+// One kernel keeps the books of every segment. Most have no new id, and take one thread. The others
+// are busy, and take a block each.
 #include "cuda/admit.cuh"
+#include "cuda/evict.cuh"
 #include "cuda/ranks.cuh"
 
 namespace jzch::cuda {
 namespace {
 
-// A thread owns a segment, and lets the write go ahead or records its fault. Nothing before this
-// has written to the table.
-JZCH_KERNEL GateKernel(WriteCall call, Plan plan) {
-  const uint32_t fault = plan.totals->fault;
-  const uint32_t phases = fault == kNoFault ? call.control->phases : 0;
-  if (ThreadIndex() == 0) plan.totals->phases = phases;
-  for (int64_t i = ThreadIndex(); i < plan.segments; i += ThreadCount()) {
-    const auto segment = static_cast<int32_t>(i);
-    Share& share = plan.shares[segment];
-    Head& head = call.table.heads[segment];
-    if (fault != kNoFault && FaultOf(head) == kNoFault) head.fault = fault;
-    if ((phases & kMark) != 0 && call.action != kRemove) {
-      share.pins = MayEvict(call, segment, share.tally) ? 1 : 0;
-      RecordMark(head, share.tally);
-    }
-    if ((phases & kEvict) != 0 && !Evicts(call) && !call.timed) RecordQuota(call.table, head);
-    // A write ranks within segments, so their bins may come in any order.
-    share.bins = call.action == kRemove ? share.tally.held : share.tally.unseen;
-    if (share.bins != 0) share.first_bin = atomicAdd(&plan.totals->bins, share.bins);
+__device__ void Mark(const Plan& plan, int32_t segment) {
+  if (plan.Runs(kMark) && !plan.call.is(Operation::kErase)) {
+    RecordMark(plan.call.table.heads[segment], plan.shares[segment].tally);
   }
 }
 
-// A block owns a segment. The lottery reads the clock, so it waits for the dating.
-JZCH_KERNEL DateKernel(WriteCall call, Plan plan) {
-  for (int32_t segment = blockIdx.x; segment < call.table.segments; segment += gridDim.x) {
-    const Dating dating(call, segment);
-    const bool due = Runs(plan, kMark) && dating.due();
-    if (due) dating.Apply(threadIdx.x, kBlock);
-    __syncthreads();  // Every thread has read the head.
-    if (threadIdx.x != 0) continue;
-    Head& head = call.table.heads[segment];
-    if (due) dating.Record(head);
-    if (Runs(plan, kEvict) && !Evicts(call)) RecordQuota(call.table, head);
-  }
+__device__ void DrawQuota(const Plan& plan, int32_t segment) {
+  if (plan.Runs(kEvict)) RecordQuota(plan.call.table, plan.call.table.heads[segment]);
 }
 
-// Rows are given out, and given back, in order of hash.
-__device__ bool IsRanked(const WriteCall& call, Run run) {
-  return call.action == kRemove ? run.row >= 0 : run.row == kNone;
-}
-
-// A thread owns a run, and pins its row or enters it for a rank.
-JZCH_KERNEL MarkKernel(WriteCall call, Plan plan) {
-  const Router router = RouterOf(call.table);
-  for (int64_t i = ThreadIndex(); i < plan.totals->runs; i += ThreadCount()) {
-    const Run run = plan.runs[i];
-    if (IsRanked(call, run)) {
-      JoinBin(router, plan, i, Identity(router, call.batch, plan, run));
-    } else if (run.row >= 0) {
-      if (call.table.narrow) plan.rivals[i].hash = Identity(router, call.batch, plan, run).hash;
-      if (plan.shares[run.row / call.table.rows].pins != 0) {
-        call.table.slots[run.row].score |= kPinned;
-      }
-    }
-  }
+__device__ void Close(const Plan& plan, int32_t segment) {
+  const WriteCall& call = plan.call;
+  Head& head = call.table.heads[segment];
+  const Share& share = plan.shares[segment];
+  const uint64_t before = head.dropped;
+  if (plan.Runs(kApply)) RecordApply(call, segment, share.tally);
+  if (plan.Runs(kFinish)) RecordFinish(call, segment);
+  if (share.unfetched != 0) head.fault |= kUnfetchedId;
+  if (plan.totals->unfetched != 0 && plan.Runs(kAudit)) head.fault = kNotFetched;
+  const auto dropped = static_cast<uint32_t>(head.dropped - before);
+  if (dropped != 0) atomicAdd(&plan.totals->dropped, dropped);
 }
 
 // Frees the row of a ranked run, or gives it one if there is room.
-__device__ void MoveRow(const WriteCall& call, const Plan& plan, int64_t i, Run& run) {
+__device__ void MoveRow(const Plan& plan, Run& run, uint32_t rank) {
+  const WriteCall& call = plan.call;
   const Table& table = call.table;
-  const Identity who(RouterOf(table), call.batch, plan, run);
-  const uint32_t rank = RankOf(plan, i) - plan.shares[who.segment].first_bin;
-  if (call.action != kRemove) {
-    run.row = RowForRank(table, who.segment, rank);
-    if (run.row == kNone) return;
-    Admit<AtomicWords>(table, who.segment, who.hash, who.id, run.row);
-    run.flags = kAdmitted;
-  } else if (NeedsFetch(call, who.segment)) {
+  const int32_t segment = run.segment;
+  if (!call.is(Operation::kErase)) {
+    const uint64_t id = call.batch.id(plan.StandIn(plan.keys[run.span.start])), hash = run.hash;
+    const int32_t row = run.row = RowForRank(table, segment, rank);
+    if (row == kNone) return;
+    run.admitted = run.fresh = 1;
+    Admit<AtomicWords>(table, segment, hash, id, row);
+    table.slots[row] = Touched(call, table.slots[row], Now(call, table.heads[segment]));
+  } else if (NeedsFetch(call, segment)) {
     MakeBlank(table.slots[run.row]);
   } else {
-    Release<AtomicWords>(table, who.segment, table.members[who.member], run.row, rank);
+    Release<AtomicWords>(table, segment, table.members[run.member], run.row, rank);
   }
 }
 
-// A thread owns a run.
-JZCH_KERNEL AssignKernel(WriteCall call, Plan plan) {
-  if (!Runs(plan, kApply)) return;
-  const Table& table = call.table;
-  for (int64_t i = ThreadIndex(); i < plan.totals->runs; i += ThreadCount()) {
-    Run run = plan.runs[i];
-    if (IsRanked(call, run)) MoveRow(call, plan, i, run);
-    if (run.row < 0 || call.action == kRemove) continue;
-    const Slot slot = table.slots[run.row];
-    if (IsBlank(slot)) run.flags |= kAdmitted;
-    if ((slot.score & kFresh) != 0) run.flags |= kZeroState;
-    table.slots[run.row] = Touched(call, slot, Now(call, table.heads[run.row / table.rows]));
-    if (run.flags != 0) plan.runs[i] = run;
+// A ranked run, and the rank at which its bin starts.
+struct alignas(8) Binned {
+  uint32_t run, first_rank;
+};
+
+// Lists a segment's ranked runs bin by bin. A thread owns a bin.
+__device__ void ListByBin(const Plan& plan, int32_t segment, Binned* list) {
+  const uint32_t bins = plan.shares[segment].ranked;
+  uint32_t earlier = 0;
+  for (uint32_t first = 0; first < bins; first += kBlock) {
+    const bool has_bin = first + threadIdx.x < bins;
+    const uint32_t bin = has_bin ? BinAt(plan, segment, first + threadIdx.x) : 0;
+    uint32_t size = 0;
+    if (has_bin) ForEachInBin(plan, bin, segment, [&](const Run& /*run*/) { ++size; });
+    const Prefix prefix = ScanBlock(size);
+    const uint32_t first_rank = earlier + prefix.before;
+    earlier += prefix.total;
+    if (size == 0) continue;
+    Binned* next = list + first_rank;
+    ForEachInBin(plan, bin, segment, [&](const Run& run) {
+      *next++ = {static_cast<uint32_t>(&run - plan.runs), first_rank};
+    });
+  }
+  __syncthreads();
+}
+
+// A thread owns a ranked run. An id that is still without a row is counted in the sketch.
+__device__ void MoveRows(const Plan& plan, int32_t segment) {
+  const WriteCall& call = plan.call;
+  const Share& share = plan.shares[segment];
+  const bool has_rows = call.is(Operation::kErase) || call.table.heads[segment].quota > 0;
+  const bool moves = plan.Runs(kApply) && has_rows, counts = UsesSketch(call) && plan.Runs(kCount);
+  if (!moves && !counts) return;
+  Binned* list = reinterpret_cast<Binned*>(plan.cells) + share.first_ranked;
+  ListByBin(plan, segment, list);
+  for (uint32_t i = threadIdx.x; i < share.ranked; i += kBlock) {
+    Run& run = plan.runs[list[i].run];
+    if (moves) MoveRow(plan, run, list[i].first_rank + RankInBin(plan, BinOf(plan, run), run));
+    if (counts && run.row < 0) Counters(call.table, segment, run.hash).Add<AtomicWords>();
   }
 }
 
-// A thread owns a run, and counts its id if it is still without a row.
-JZCH_KERNEL CountKernel(WriteCall call, Plan plan) {
-  if (!Runs(plan, kCount)) return;
-  for (int64_t i = ThreadIndex(); i < plan.totals->runs; i += ThreadCount()) {
-    const Run run = plan.runs[i];
-    if (run.row >= 0) continue;
-    const Identity who(RouterOf(call.table), call.batch, plan, run);
-    Counters(call.table, who.segment, who.hash).Add<AtomicWords>();
-  }
-}
+// All the threads of a block call it. Only the first writes the head, and never while others read.
+__device__ void SettleBusySegment(const Plan& plan, int32_t segment) {
+  const WriteCall& call = plan.call;
+  Head& head = call.table.heads[segment];
+  const auto then_first_thread = [](auto write_head) {
+    __syncthreads();
+    if (threadIdx.x == 0) write_head();
+    __syncthreads();
+  };
 
-// A block owns a segment's sketch.
-JZCH_KERNEL FadeKernel(WriteCall call, Plan plan) {
-  if (!Runs(plan, kFinish)) return;
-  for (int32_t segment = blockIdx.x; segment < call.table.segments; segment += gridDim.x) {
-    const Fade fade(call, segment);
-    if (!fade.due()) continue;
+  const Dating dating(call, segment);
+  const bool dates = plan.Runs(kMark) && dating.due();
+  if (dates) dating.Apply(threadIdx.x, kBlock);
+  then_first_thread([&] {
+    if (dates) dating.Record(head);
+    Mark(plan, segment);
+  });
+
+  Window window(call, segment);
+  const bool evicts = plan.Runs(kEvict) && window.wanted() > 0;
+  const uint32_t victims = evicts ? Evict(call.table, segment, window) : 0;
+  then_first_thread([&] {
+    if (evicts) RecordEvictions(head, window, victims);
+    DrawQuota(plan, segment);
+  });
+
+  MoveRows(plan, segment);
+  then_first_thread([&] { Close(plan, segment); });
+
+  if (!UsesSketch(call) || !plan.Runs(kFinish)) return;
+  if (const Fade fade(call, segment); fade.due()) {
     fade.Apply(threadIdx.x, kBlock);
-    __syncthreads();  // Every thread has read the sightings.
-    if (threadIdx.x == 0) call.table.heads[segment].sightings = 0;
+    then_first_thread([&] { head.sightings = 0; });
   }
 }
 
-// A thread owns a segment.
-JZCH_KERNEL RecordKernel(WriteCall call, Plan plan) {
-  if (plan.totals->fault != kNoFault) return;
-  for (int64_t i = ThreadIndex(); i < plan.segments; i += ThreadCount()) {
+JZCH_KERNEL_FITTING(4) SegmentsKernel(JZCH_PARAMETER Plans plans, JZCH_PARAMETER StackGrid grid) {
+  const Team team = grid.team();
+  const Plan& plan = plans.of[team.job];
+  const uint32_t fault = plan.totals->fault;
+  for (int64_t i = team.thread(); i < plan.segments; i += team.threads()) {
     const auto segment = static_cast<int32_t>(i);
-    Head& head = call.table.heads[segment];
-    const uint64_t before = head.dropped;
-    if (Runs(plan, kApply)) RecordApply(call, segment, plan.shares[segment].tally);
-    if (Runs(plan, kFinish)) RecordFinish(call, segment);
-    if (plan.shares[segment].unfetched != 0) head.fault |= kUnfetchedId;
-    if (plan.totals->unfetched != 0 && Runs(plan, kAudit)) head.fault = kNotFetched;
-    const auto dropped = static_cast<uint32_t>(head.dropped - before);
-    if (dropped != 0) atomicAdd(&plan.totals->dropped, dropped);
+    Head& head = plan.call.table.heads[segment];
+    if (fault != kNoFault) {
+      if (FaultOf(head) == kNoFault) head.fault = fault;
+    } else if (plan.shares[segment].busy == 0) {
+      Mark(plan, segment);
+      DrawQuota(plan, segment);
+      Close(plan, segment);
+    }
+  }
+  const uint32_t busy = plan.totals->busy_segments;
+  for (uint32_t i = team.blocks - 1 - team.block; i < busy; i += team.blocks) {
+    SettleBusySegment(plan, plan.busy[i]);
   }
 }
 
 }  // namespace
 
-void AssignRows(cudaStream_t stream, const WriteCall& call, const Plan& plan) {
-  const int64_t block_each = int64_t{call.table.segments} * kBlock;
-  Launch("gate", GateKernel, stream, plan.segments, call, plan);
-  if (call.timed) Launch("date", DateKernel, stream, block_each, call, plan);
-  Launch("mark", MarkKernel, stream, plan.size, call, plan);
-  SumBins(stream, plan);
-  if (Evicts(call)) Evict(stream, call, plan);
-  Launch("assign", AssignKernel, stream, plan.size, call, plan);
-  Launch("record", RecordKernel, stream, plan.segments, call, plan);
-  if (UsesSketch(call)) {
-    Launch("count", CountKernel, stream, plan.size, call, plan);
-    Launch("fade", FadeKernel, stream, block_each, call, plan);
-  }
+void AssignRows(cudaStream_t stream, const Plans& plans) {
+  constexpr int64_t kMostBlocks = 1024;  // They are idle unless ids are new.
+  GridOver(plans, [&](const Plan& plan) {
+    return Limited(Min<int64_t>(plan.segments, kMostBlocks / plans.count) * kBlock);
+  }).Launch("segments", SegmentsKernel, stream, plans);
 }
 
 }  // namespace jzch::cuda

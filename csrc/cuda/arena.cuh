@@ -35,10 +35,9 @@ class Arena {
   size_t used_ = 0;
 };
 
-inline void RequireScratch(Bytes scratch, int64_t needed) {
-  if (static_cast<int64_t>(scratch.size) < needed) {
-    throw std::invalid_argument("scratch is too small");
-  }
+// For an arena on this memory, before any of its pieces is used.
+inline void RequireScratch(Bytes scratch, const Arena& arena) {
+  if (scratch.size < arena.taken().size) throw std::invalid_argument("scratch is too small");
 }
 
 }  // namespace jzch::cuda

@@ -1,6 +1,7 @@
 // What the threads of a block, or of a warp, work out together. All of them must make each call.
 #pragma once
 
+#include "common/layout.h"
 #include "cuda/launch.cuh"
 
 namespace jzch::cuda {
@@ -45,19 +46,22 @@ __device__ uint64_t ReduceBlock(uint64_t value, Combine combine) {
   return value;
 }
 
-// Adds one to each lane's counter, unless that is null. Neighbours mostly name the same counter, so
-// the first lane adds for all that share its own.
-__device__ inline void CountInWarp(uint32_t* counter) {
-  const unsigned counting = __ballot_sync(~0U, counter != nullptr);
+// Adds one to counter_of(key) for each lane whose key is not kNone. Neighbours mostly have the same
+// key, so the first lane adds for all that share its own.
+//
+// It takes keys, and not pointers that may be null. For those, ptxas 13.0 made sm_90 code that read
+// a register too soon after clearing it.
+template <class CounterOf>
+__device__ void CountInWarp(int32_t key, CounterOf counter_of) {
+  const unsigned counting = __ballot_sync(~0U, key != kNone);
   if (counting == 0) return;
   const int first = LowestBit(counting);
-  const auto address = static_cast<uint64_t>(reinterpret_cast<uintptr_t>(counter));
-  const bool shares = __shfl_sync(~0U, address, first) == address;
+  const bool shares = __shfl_sync(~0U, key, first) == key;
   const unsigned sharing = __ballot_sync(~0U, shares);
   if (static_cast<int>(threadIdx.x % kWarp) == first) {
-    atomicAdd(counter, static_cast<uint32_t>(__popc(sharing)));
-  } else if (counter != nullptr && !shares) {
-    atomicAdd(counter, 1U);
+    atomicAdd(counter_of(key), static_cast<uint32_t>(__popc(sharing)));
+  } else if (key != kNone && !shares) {
+    atomicAdd(counter_of(key), 1U);
   }
 }
 

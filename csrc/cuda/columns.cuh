@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "common/calls.h"
 #include "common/vectors.h"
 #include "cuda/launch.cuh"
 
@@ -12,6 +13,14 @@ template <class T, int N>
 struct alignas(Min<size_t>(sizeof(T) * N, 16)) Columns {
   T at[N];
 };
+
+// Row `number` of an array whose rows have so many elements. In bytes, it is one instruction.
+template <class T>
+__device__ T* Nth(T* first, uint32_t number, uint32_t elements) {
+  using Byte = std::conditional_t<std::is_const_v<T>, const char, char>;
+  const auto bytes = static_cast<uint32_t>(elements * sizeof(T));
+  return reinterpret_cast<T*>(reinterpret_cast<Byte*>(first) + uint64_t{number} * bytes);
+}
 
 template <int N, class T>
 __device__ Columns<T, N> Load(const T* from) {
@@ -29,27 +38,99 @@ __device__ void AddScaled(Columns<float, N>& sum, const Columns<T, N>& columns, 
   for (int i = 0; i < N; ++i) sum.at[i] += scale * Widen(columns.at[i]);
 }
 
-inline bool IsAligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % 16 == 0; }
+// N columns of one of some Vectors, as they were loaded. Nothing waits for the load until `value`.
+template <int N>
+class LoadedColumns {
+ public:
+  LoadedColumns() = default;
 
-// Calls use(N) with the number of columns that a lane takes at once. Sums and gradients are
-// float32, so eight columns of bfloat16 would take too many registers.
-template <class Use>
-void WithColumnsOf(int32_t width, bool aligned, Use use) {
-  if (aligned && width % 4 == 0) {
-    use(std::integral_constant<int, 4>{});
-  } else {
-    use(std::integral_constant<int, 1>{});
+  __device__ LoadedColumns(const Values& values, int32_t number, int32_t column) {
+    const bool aligned = (values.unit & (N - 1)) == 0;
+    if (!values.narrow) {
+      const uint32_t* from = values.at<const uint32_t>(number) + column;
+      if (aligned) {
+        words_ = Load<N>(from);
+      } else {
+#pragma unroll
+        for (int i = 0; i < N; ++i) words_.at[i] = from[i];
+      }
+      return;
+    }
+    const uint16_t* from = values.at<const uint16_t>(number) + column;
+    if constexpr (N > 1) {
+      if (aligned) {
+        const auto pairs = Load<N / 2>(reinterpret_cast<const uint32_t*>(from));
+#pragma unroll
+        for (int i = 0; i < N / 2; ++i) words_.at[i] = pairs.at[i];
+        return;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) words_.at[i / 2] |= uint32_t{from[i]} << 16 * (i % 2);
   }
+
+  __device__ Columns<float, N> value(bool narrow) const {
+    Columns<float, N> columns;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const uint32_t pair = words_.at[i / 2];
+      const uint32_t half = i % 2 == 0 ? pair << 16 : pair & 0xffff0000U;
+      columns.at[i] = BitCast<float>(narrow ? half : words_.at[i]);
+    }
+    return columns;
+  }
+
+ private:
+  Columns<uint32_t, N> words_{};
+};
+
+// Rounds N columns, and stores them in one of some Vectors.
+template <int N>
+__device__ void StoreColumns(const Vectors<void>& out, int32_t number, int32_t column,
+                             const Columns<float, N>& columns) {
+  const auto store_as = [&](auto element) {
+    using T = decltype(element);
+    Columns<T, N> rounded;
+#pragma unroll
+    for (int i = 0; i < N; ++i) rounded.at[i] = Round<T>(columns.at[i]);
+    T* to = Nth(static_cast<T*>(out.data) + column, number, out.unit);
+    if ((out.unit & (N - 1)) == 0) return Store(to, rounded);
+#pragma unroll
+    for (int i = 0; i < N; ++i) to[i] = rounded.at[i];
+  };
+  out.narrow ? store_as(Bf16{}) : store_as(0.0F);
 }
 
-// Calls use(T{}, N), for the type of a table's weights.
+// The columns that a lane takes at once. Sums and gradients are float32, so eight columns of
+// bfloat16 would take too many registers.
+inline int ColumnsFor(int32_t width) { return width % 4 == 0 ? 4 : 1; }
+
+// The fewest lanes that cover a row, up to a warp.
+inline int LanesFor(int32_t width) {
+  int lanes = 1;
+  while (lanes < kWarp && lanes * ColumnsFor(width) < width) lanes *= 2;
+  return lanes;
+}
+
+// Calls use(N) for each number of columns that ColumnsFor gives.
 template <class Use>
-void WithColumns(const Table& table, bool aligned, Use use) {
-  if (table.narrow) {
-    WithColumnsOf(table.width, aligned, [&](auto columns) { use(Bf16{}, columns); });
-  } else {
-    WithColumnsOf(table.width, aligned, [&](auto columns) { use(0.0F, columns); });
-  }
+void ForEachColumns(Use use) {
+  use(std::integral_constant<int, 4>{});
+  use(std::integral_constant<int, 1>{});
+}
+
+// Calls use(T{}, N) for each kind of table that has its own kernels, where T is its weights' type.
+template <class Use>
+void ForEachKind(Use use) {
+  ForEachColumns([&](auto columns) {
+    use(0.0F, columns);
+    use(Bf16{}, columns);
+  });
+}
+
+template <class T, int N>
+bool IsOfKind(const Table& table) {
+  return table.narrow == std::is_same_v<T, Bf16> && ColumnsFor(table.width) == N;
 }
 
 }  // namespace jzch::cuda

@@ -12,22 +12,28 @@ namespace jzch::cuda {
 
 constexpr int kBlock = 256;
 constexpr int kWarp = 32;
-// Several waves on the largest device. Kernels loop over whatever work is left.
+// Several waves on the largest device.
 #ifndef JZCH_MAX_BLOCKS
 #define JZCH_MAX_BLOCKS 8192
 #endif
 constexpr int64_t kMaxBlocks = JZCH_MAX_BLOCKS;
 
 // A kernel of which a multiprocessor must fit so many blocks: 2 allow 128 registers a thread, 3
-// allow 80 and 4 allow 64. Left to itself, ptxas spills a few to fit more blocks.
-// The same code takes more registers from sm_100 on, so there one block fewer must fit, down to 2.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
-#define JZCH_KERNEL_FITTING(blocks) \
-  __global__ void __launch_bounds__(kBlock, (blocks) - ((blocks) > 2))
+// allow 80, 4 allow 64 and 5 allow 48. Left to itself, ptxas spills a few to fit more blocks.
+// The numbers are tuned for sm_90. The same code takes more registers on the others, so there fewer
+// blocks must fit.
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ == 900
+#define JZCH_FITTING(blocks) (blocks)
+#elif __CUDA_ARCH__ >= 800 && __CUDA_ARCH__ < 900
+#define JZCH_FITTING(blocks) ((blocks) - ((blocks) > 2))
 #else
-#define JZCH_KERNEL_FITTING(blocks) __global__ void __launch_bounds__(kBlock, blocks)
+#define JZCH_FITTING(blocks) ((blocks) > 4 ? 3 : 2)
 #endif
+#define JZCH_KERNEL_FITTING(blocks) __global__ void __launch_bounds__(kBlock, JZCH_FITTING(blocks))
 #define JZCH_KERNEL JZCH_KERNEL_FITTING(2)
+
+// A parameter that a kernel indexes, or points into, without a copy for each thread.
+#define JZCH_PARAMETER const __grid_constant__
 
 inline void Check(cudaError_t status, const char* what) {
   if (status != cudaSuccess) {
@@ -35,60 +41,109 @@ inline void Check(cudaError_t status, const char* what) {
   }
 }
 
-// Launches enough blocks for `threads` threads, up to kMaxBlocks, or nothing if there are none.
 template <class... Params, class... Args>
-void Launch(const char* name, void (*kernel)(Params...), cudaStream_t stream, int64_t threads,
-            const Args&... args) {
-  if (threads == 0) return;
+void LaunchBlocks(const char* name, void (*kernel)(Params...), cudaStream_t stream, uint32_t blocks,
+                  const Args&... args) {
+  if (blocks == 0) return;
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(static_cast<unsigned>(Min(CeilDiv(threads, kBlock), kMaxBlocks)));
+  config.gridDim = dim3(blocks);
   config.blockDim = dim3(kBlock);
   config.stream = stream;
   Check(cudaLaunchKernelEx(&config, kernel, args...), name);
 }
 
+// For a kernel that loops over whatever work is left.
+inline int64_t Limited(int64_t threads) { return Min(threads, kMaxBlocks * kBlock); }
+
+// Launches enough blocks for `threads` threads, up to kMaxBlocks, or nothing if there are none.
+template <class... Params, class... Args>
+void Launch(const char* name, void (*kernel)(Params...), cudaStream_t stream, int64_t threads,
+            const Args&... args) {
+  LaunchBlocks(name, kernel, stream, static_cast<uint32_t>(CeilDiv(Limited(threads), kBlock)),
+               args...);
+}
+
 __device__ inline int64_t ThreadIndex() { return int64_t{blockIdx.x} * kBlock + threadIdx.x; }
 __device__ inline int64_t ThreadCount() { return int64_t{gridDim.x} * kBlock; }
+
+// The blocks of a launch that work on the same job as the caller's, which is a feature or a stack.
+struct Team {
+  int32_t job;
+  uint32_t block, blocks;
+
+  // Only for a Limited number of threads.
+  __device__ uint32_t thread() const { return block * kBlock + threadIdx.x; }
+  __device__ uint32_t threads() const { return blocks * kBlock; }
+};
+
+__device__ inline Team WholeGrid() { return {0, blockIdx.x, gridDim.x}; }
+
+// Divides one launch among up to kJobs jobs, a power of two.
+template <int kJobs>
+class Grid {
+ public:
+  // Job i gets blocks for threads_for(i) threads.
+  template <class ThreadsFor>
+  Grid(int count, ThreadsFor threads_for) {
+    for (int i = 0; i < kJobs; ++i) {
+      starts_[i + 1] =
+          starts_[i] + static_cast<uint32_t>(i < count ? CeilDiv(threads_for(i), kBlock) : 0);
+    }
+  }
+
+  // The kernel takes the jobs, this grid, and the other arguments.
+  template <class Kernel, class Jobs, class... Args>
+  void Launch(const char* name, Kernel kernel, cudaStream_t stream, const Jobs& jobs,
+              const Args&... args) const {
+    LaunchBlocks(name, kernel, stream, starts_[kJobs], jobs, *this, args...);
+  }
+
+  __device__ Team team() const {
+    int32_t job = 0;
+#pragma unroll
+    for (int step = kJobs / 2; step > 0; step /= 2) {
+      if (starts_[job + step] <= blockIdx.x) job += step;
+    }
+    return {job, blockIdx.x - starts_[job], starts_[job + 1] - starts_[job]};
+  }
+
+ private:
+  uint32_t starts_[kJobs + 1] = {};
+};
 
 // Adjacent lanes of a warp that share one task. Their number is a power of two. Groups of one warp
 // may diverge, so each synchronises only its own lanes.
 class Lanes {
  public:
-  __device__ explicit Lanes(int size)
-      : size_(size),
-        lane_(static_cast<int>(threadIdx.x) & (size - 1)),
-        mask_(~0U >> (kWarp - size) << (threadIdx.x % kWarp - lane_)) {}
+  __device__ explicit Lanes(int size) : size_(size) {}
 
   __device__ int size() const { return size_; }
-  __device__ int lane() const { return lane_; }
-  __device__ int64_t first_task() const { return ThreadIndex() >> LowestBit(size_); }
-  __device__ int64_t task_stride() const { return ThreadCount() >> LowestBit(size_); }
+  __device__ int lane() const { return static_cast<int>(threadIdx.x) & (size_ - 1); }
+  __device__ int group() const { return static_cast<int>(threadIdx.x) >> LowestBit(size_); }
+  __device__ int groups() const { return kBlock >> LowestBit(size_); }  // In a block.
+  __device__ uint32_t first_task(const Team& team) const { return team.block * groups() + group(); }
+  __device__ uint32_t task_stride(const Team& team) const { return team.blocks * groups(); }
 
+  // Every lane gets the same bits. A mask that is not a constant costs a test at each step.
   template <class T>
-  __device__ T From(int lane, T value) const {
-    return __shfl_sync(mask_, value, lane, size_);
-  }
-
-  // Every lane gets the same bits.
-  __device__ float Sum(float value) const {
-    for (int step = size_ / 2; step > 0; step /= 2) {
-      value += __shfl_xor_sync(mask_, value, step, size_);
+  __device__ T Sum(T value) const {
+    if (size_ == kWarp) {
+#pragma unroll
+      for (int step = kWarp / 2; step > 0; step /= 2) value += __shfl_xor_sync(~0U, value, step);
+      return value;
     }
+    for (int step = size_ / 2; step > 0; step /= 2) value += __shfl_xor_sync(mask(), value, step);
     return value;
   }
 
-  __device__ void Sync() const { __syncwarp(mask_); }
+  __device__ void Sync() const { size_ == kWarp ? __syncwarp() : __syncwarp(mask()); }
 
  private:
-  int size_, lane_;
-  unsigned mask_;
-};
+  __device__ unsigned mask() const {
+    return ~0U >> (kWarp - size_) << (threadIdx.x % kWarp - lane());
+  }
 
-// The fewest lanes that cover a row at `columns` columns a lane, up to a warp.
-inline int LanesFor(int32_t width, int columns) {
-  int lanes = 1;
-  while (lanes < kWarp && lanes * columns < width) lanes *= 2;
-  return lanes;
-}
+  int size_;
+};
 
 }  // namespace jzch::cuda

@@ -1,144 +1,198 @@
-// Lookup and pooling, in a live or a frozen table.
+// Lookup and pooling, in live or frozen tables. Each launch serves many features.
 //
 // Equal bags of up to kChunk entries take one kernel, which finds and sums. Other bags may be long
 // or lie between runs of padding. There one kernel finds every id and each bag's span, and the bags
 // are then summed as in sums.cuh, so no group of lanes walks more than a chunk of entries.
+#include <algorithm>
+#include <tuple>
+#include <vector>
+
 #include "cuda/arena.cuh"
+#include "cuda/block.cuh"
 #include "cuda/kernels.h"
-#include "cuda/sources.cuh"
-#include "cuda/sums.cuh"
+#include "cuda/reader.cuh"
 
 namespace jzch::cuda {
 namespace {
+
+using FeatureGrid = Grid<kPassFeatures>;
+
+// The blocks that a multiprocessor must fit of a kernel that pools.
+template <class Row>
+constexpr int kPoolBlocks = std::is_same_v<typename Row::Stored, Table> ? 5 : 3;
 
 __device__ void ClearToken(uint32_t* token) {
   if (ThreadIndex() < 2) token[ThreadIndex()] = 0;
 }
 
-// Sums the equal bags [first_bag, end_bag) over the N columns that each lane has, from `column`.
-// The lanes each find one id, and then read the rows together, in batch order.
-template <class T, int N, class Call>
-__device__ void PoolEqualBags(const Call& call, const Lanes& lanes, int32_t first_bag,
-                              int32_t end_bag, int32_t column) {
-  const Batch& batch = call.batch;
-  const int32_t width = call.table.width;
+template <int N>
+__device__ void Multiply(Columns<float, N>& sum, float factor) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) sum.at[i] *= factor;
+}
 
-  float* out = call.out + int64_t{first_bag} * width + column;
-  Columns<float, N> sum{};
-  int32_t left = batch.length;  // Of the entries of the bag that `sum` is for.
-  const auto close_bag = [&] {
-    if (column < width) Store(out, sum);  // Lanes past the row's end only find ids.
-    out += width;
+// Sums equal bags that have one factor, as one stream of entries.
+template <class Row, class Stored>
+__device__ void PoolEqualBags(const Reader<Stored>& reader, int32_t first_bag, int32_t end_bag,
+                              float factor, int32_t column) {
+  Columns<float, Row::kColumns> sum{};
+  int32_t place = reader.feature.PlaceOf(first_bag);
+  const int32_t length = reader.job.length;
+  int32_t left = length;  // Of the entries of the bag that `sum` is for.
+  const auto add = [&](const auto& vector) {
+    AddScaled(sum, vector, 1.0F);
+    if (--left > 0) return;
+    Multiply(sum, factor);
+    StoreColumns(reader.pass.out, place, column, sum);
+    place += reader.feature.step;
     sum = {};
-    left = batch.length;
+    left = reader.job.length;
   };
-
-  const int64_t end = int64_t{end_bag} * batch.length;
-  for (int64_t tile = int64_t{first_bag} * batch.length; tile < end; tile += lanes.size()) {
-    const int64_t own = tile + lanes.lane();
-    int32_t own_source = kNone;
-    float own_scale = 0;
-    if (own < end) {
-      call.rows[own] = own_source = FindSource(call, own);
-      own_scale = own_source == kNone ? 0 : batch.scale(own);
-    }
-    ForEachVector<T, N, 4>(
-        call, tile, static_cast<int32_t>(Min<int64_t>(lanes.size(), end - tile)), column,
-        [&](int32_t i) { return lanes.From(i, own_source); },
-        [&](int32_t i, int32_t /*source*/, const Columns<T, N>& vector) {
-          AddScaled(sum, vector, batch.scales == nullptr ? 1.0F : lanes.From(i, own_scale));
-          if (--left == 0) close_bag();
-        });
-  }
-  for (int32_t bag = first_bag; batch.length == 0 && bag < end_bag; ++bag) close_bag();
+  reader.template ForEachVector<Row, 4>(first_bag * length, end_bag * length, column, add);
 }
 
-// A group of lanes owns `run` adjacent bags, so that short bags too keep every lane probing.
-template <class T, int N, class Call>
-JZCH_KERNEL LookupKernel(Call call, int group, int32_t run) {
-  ClearToken(call.token);
-  const Lanes lanes(group);
-  const int64_t bags = call.batch.bags;
-  for (int64_t task = lanes.first_task(); task * run < bags; task += lanes.task_stride()) {
-    const auto first_bag = static_cast<int32_t>(task * run);
-    const auto end_bag = static_cast<int32_t>(Min(task * run + run, bags));
-    for (int32_t first = 0; first < call.table.width; first += group * N) {
-      PoolEqualBags<T, N>(call, lanes, first_bag, end_bag, first + lanes.lane() * N);
+// A block owns adjacent bags of one feature. Its threads find an id each, and then its groups pool.
+template <class Row>
+JZCH_KERNEL_FITTING(kPoolBlocks<Row>)
+LookupKernel(JZCH_PARAMETER Pass<typename Row::Stored> pass, JZCH_PARAMETER FeatureGrid grid) {
+  ClearToken(pass.token);
+  const Team team = grid.team();
+  const Reader reader(pass, team);
+  const Feature& feature = reader.feature;
+  const Lanes lanes(reader.job.lanes);
+  const uint32_t each = reader.job.each, owned = each * lanes.groups(), bags = feature.bags;
+  const int32_t length = reader.job.length;
+  const uint32_t first = team.block * owned, end = Min(first + owned, bags) * length;
+  for (uint32_t i = first * length + threadIdx.x; i < end; i += kBlock) {
+    const auto entry = static_cast<int32_t>(i);
+    reader.Record(entry, ItemOf(pass.inputs, feature, entry));
+  }
+  __syncthreads();
+  auto bag = static_cast<int32_t>(Min(first + lanes.group() * each, bags));
+  for (auto left = static_cast<int32_t>(Min(each, bags - bag)); left > 0;) {
+    const int32_t alike = feature.combiner == Combiner::kSum ? left : 1;
+    const float factor = reader.CountedFactor(lanes, bag);
+    for (int32_t column = lanes.lane() * Row::kColumns; column < reader.table.width;
+         column += reader.job.lanes * Row::kColumns) {
+      PoolEqualBags<Row>(reader, bag, bag + alike, factor, column);
     }
+    bag += alike;
+    left -= alike;
   }
 }
 
-// How far a bag's present entries reach toward each end of the batch. Zeros mean that it has none.
-struct alignas(8) Reach {
-  uint32_t back;  // The batch's size, less the first.
-  uint32_t end;
-};
+// Adds the terms of a warp's threads.
+__device__ void AddToBalance(Balance& balance, Balance terms) {
+  if (__any_sync(~0U, (terms.counts | terms.ids | terms.long_bags) != 0 ? 1 : 0) == 0) return;
+  const Lanes warp(kWarp);
+  terms = {warp.Sum(terms.counts), warp.Sum(terms.ids), warp.Sum(terms.long_bags)};
+  if (warp.lane() != 0) return;
+  atomicAdd(&balance.counts, terms.counts);
+  atomicAdd(&balance.ids, terms.ids);
+  if (terms.long_bags != 0) atomicAdd(&balance.long_bags, terms.long_bags);
+}
 
-// A thread owns an entry.
-template <class Call>
-JZCH_KERNEL SpansKernel(Call call, Reach* reaches) {
-  const Batch& batch = call.batch;
-  const auto bag_of = [&](int64_t entry) {
-    const int32_t member = entry >= 0 && entry < batch.size ? batch.members[entry] : kNone;
-    return member >= 0 && member < call.table.member_count ? batch.owner(entry) : kNone;
-  };
-  for (int64_t entry = ThreadIndex(); entry < batch.size; entry += ThreadCount()) {
-    const int32_t bag = bag_of(entry);
-    call.rows[entry] = bag == kNone ? kNone : FindSource(call, entry);
+// A thread owns an entry, and for the balance a bag.
+template <class Stored>
+JZCH_KERNEL_FITTING(6)
+SpansKernel(JZCH_PARAMETER Pass<Stored> pass, JZCH_PARAMETER FeatureGrid grid) {
+  const Team team = grid.team();
+  const Reader reader(pass, team);
+  const Feature& feature = reader.feature;
+  const uint32_t size = feature.size, lane = threadIdx.x % kWarp;
+  Balance terms{};
+  for (uint32_t entry = team.thread(); entry - lane < size; entry += team.threads()) {
+    int32_t bag = kNone;
+    if (entry < size) {
+      const Item item = ItemOf(pass.inputs, feature, static_cast<int32_t>(entry));
+      if (HasBalance(feature)) terms.Add(EntryTerm(feature, item));
+      bag = reader.Record(static_cast<int32_t>(entry), item);
+    }
+    const int32_t before = __shfl_up_sync(~0U, bag, 1), after = __shfl_down_sync(~0U, bag, 1);
+    if (reader.has_counts()) CountInWarp(bag, [&](int32_t i) { return &reader.counts()[i]; });
     if (bag == kNone) continue;
-    if (bag_of(entry - 1) != bag) {
-      atomicMax(&reaches[bag].back, static_cast<uint32_t>(batch.size - entry));
-    }
-    if (bag_of(entry + 1) != bag) atomicMax(&reaches[bag].end, static_cast<uint32_t>(entry + 1));
+    if (lane == 0 || before != bag) atomicMax(&reader.reaches()[bag].back, size - entry);
+    if (lane == kWarp - 1 || after != bag) atomicMax(&reader.reaches()[bag].end, entry + 1);
   }
+  if (!HasBalance(feature)) return;
+  for (int64_t bag = team.thread(); bag < feature.bags; bag += team.threads()) {
+    terms.Add(BagTerm(pass.inputs, feature, static_cast<int32_t>(bag)));
+  }
+  AddToBalance(*reader.job.balance, terms);
 }
 
-// The batch's scaled vectors, as Terms of sums.cuh.
-template <class T, class Call>
-struct Vectors {
+// A feature's weighted vectors, as Terms of sums.cuh.
+template <class Row>
+struct FeatureTerms : Reader<typename Row::Stored> {
   static constexpr int kChunkLoads = 4;
 
-  Call call;
-  const Reach* reaches;
-  float* partials;
-  int32_t width = call.table.width;
+  using Reader<typename Row::Stored>::Reader;
 
-  JZCH_HD int32_t size() const { return call.batch.size; }
+  __device__ int32_t size() const { return this->feature.size; }
+  __device__ int32_t width() const { return this->table.width; }
+  __device__ int chunk_bits() const { return kChunkBits; }
+  __device__ float* partials() const { return this->job.partials; }
 
-  __device__ Span SpanOf(int64_t bag) const {
-    const Reach reach = reaches[bag];
+  __device__ Span SpanOf(int32_t bag) const {
+    const Reach reach = this->reaches()[bag];
     if (reach.end == 0) return {};
     return {size() - static_cast<int32_t>(reach.back), static_cast<int32_t>(reach.end)};
   }
 
   __device__ Span LongSpanAt(int32_t entry) const {
-    const int32_t bag = call.batch.owner(entry);
-    return bag == kNone ? Span{} : SpanOf(bag);
+    const int32_t bag = ItemOf(this->pass.inputs, this->feature, entry).bag;
+    return bag >= 0 && bag < this->feature.bags ? SpanOf(bag) : Span{};
   }
 
   template <int N, int kInFlight>
   __device__ Columns<float, N> Sum(int32_t start, int32_t count, int32_t column) const {
     Columns<float, N> sum{};
-    ForEachVector<T, N, kInFlight>(
-        call, start, count, column, [&](int32_t i) { return call.rows[start + i]; },
-        [&](int32_t i, int32_t source, const Columns<T, N>& vector) {
-          if (source != kNone) AddScaled(sum, vector, call.batch.scale(start + i));
-        });
+    this->template ForEachVector<Row, kInFlight>(
+        start, start + count, column, [&](const auto& vector) { AddScaled(sum, vector, 1.0F); });
     return sum;
   }
 };
 
+// The factors of equal bags are known by now, so this also puts them in their entries' scales.
+template <class Row>
+JZCH_KERNEL LongBagsKernel(JZCH_PARAMETER Pass<typename Row::Stored> pass,
+                           JZCH_PARAMETER FeatureGrid grid) {
+  const Team team = grid.team();
+  const FeatureTerms<Row> terms(pass, team);
+  SumChunks<Row::kColumns>(terms, Lanes(terms.job.lanes), team);
+  if (!terms.has_counts() || terms.records.scales == nullptr) return;
+  float* scales = terms.records.scales + terms.feature.first_entry;
+  for (int64_t entry = team.thread(); entry < terms.size(); entry += team.threads()) {
+    scales[entry] *= terms.Factor(static_cast<int32_t>(entry) / terms.job.length);
+  }
+}
+
 // A group of lanes owns a bag.
-template <class T, int N, class Call>
-JZCH_KERNEL PoolKernel(Vectors<T, Call> vectors, int group) {
-  ClearToken(vectors.call.token);
-  const Lanes lanes(group);
-  const int64_t bags = vectors.call.batch.bags;
-  for (int64_t bag = lanes.first_task(); bag < bags; bag += lanes.task_stride()) {
-    const Span span = vectors.SpanOf(bag);
-    for (int32_t column = lanes.lane() * N; column < vectors.width; column += group * N) {
-      Store(vectors.call.out + bag * vectors.width + column, SumSpan<N>(vectors, span, column));
+template <class Row>
+JZCH_KERNEL_FITTING(kPoolBlocks<Row>)
+PoolKernel(JZCH_PARAMETER Pass<typename Row::Stored> pass, JZCH_PARAMETER FeatureGrid grid) {
+  constexpr int N = Row::kColumns;
+  ClearToken(pass.token);
+  const Team team = grid.team();
+  const FeatureTerms<Row> terms(pass, team);
+  const Feature& feature = terms.feature;
+  const Lanes lanes(terms.job.lanes);
+  const bool intact = terms.job.balance->intact();
+  if (!intact && terms.records.members != nullptr) {
+    const int64_t threads = int64_t{team.blocks} * kBlock;
+    for (int64_t entry = int64_t{team.block} * kBlock + threadIdx.x; entry < feature.size;
+         entry += threads) {
+      terms.records.members[feature.first_entry + entry] = kNone;
     }
+  }
+  if (lanes.first_task(team) >= static_cast<uint32_t>(feature.bags)) return;
+  const auto bag = static_cast<int32_t>(lanes.first_task(team));
+  const Span own = terms.SpanOf(bag), span = intact ? own : Span{};
+  const float factor = intact ? terms.Factor(bag) : NAN;
+  for (int32_t column = lanes.lane() * N; column < terms.width(); column += lanes.size() * N) {
+    auto sum = SumSpan<N>(terms, span, span.chunks(kChunkBits), column);
+    Multiply(sum, factor);
+    StoreColumns(pass.out, feature.PlaceOf(bag), column, sum);
   }
 }
 
@@ -156,64 +210,125 @@ JZCH_KERNEL LocateKernel(LocateCall call) {
 }
 
 bool NeedsSpans(int64_t ids, int64_t bags, bool jagged) {
-  return ids > 0 && (jagged || ids > bags * kChunk);
+  return jagged || ids == 0 || ids > bags * kChunk;
 }
 
-struct Workspace {
-  Workspace(void* base, int64_t ids, int64_t width, int64_t bags)
-      : arena(base),
-        reaches(arena.Take<Reach>(bags)),
-        cleared(arena.taken()),
-        partials(arena.Take<float>(PartialRows(ids) * width)) {}
-
-  Arena arena;
-  Reach* reaches;
-  Bytes cleared;
-  float* partials;
-};
-
-template <class T, int N, class Call>
-void LookUpSpans(cudaStream_t stream, const Call& call, Bytes scratch) {
-  const Batch& batch = call.batch;
-  RequireScratch(scratch, LookupScratchBytes(batch.size, call.table.width, batch.bags, true));
-  const Workspace space(scratch.data, batch.size, call.table.width, batch.bags);
-  const Vectors<T, Call> vectors{call, space.reaches, space.partials};
-  const int group = LanesFor(vectors.width, N);
-  Zero(stream, space.cleared);
-  Launch("spans", SpansKernel<Call>, stream, batch.size, call, space.reaches);
-  SumChunks<N>(stream, vectors);
-  Launch("pool", PoolKernel<T, N, Call>, stream, Max<int64_t>(int64_t{batch.bags} * group, 1),
-         vectors, group);
+Balance* TakeReaches(Arena& arena, int64_t bags, bool jagged) {
+  static_assert(sizeof(Balance) <= kBalanceReaches * sizeof(Reach));
+  const int64_t room_for_counts = jagged ? 0 : CeilDiv(bags, 2);
+  return reinterpret_cast<Balance*>(arena.Take<Reach>(kBalanceReaches + bags + room_for_counts));
 }
 
-template <class T, int N, class Call>
-void LookUp(cudaStream_t stream, const Call& call, Bytes scratch) {
-  const Batch& batch = call.batch;
-  if (NeedsSpans(batch.size, batch.bags, batch.owners != nullptr)) {
-    LookUpSpans<T, N>(stream, call, scratch);
-    return;
+float* TakePartials(Arena& arena, int64_t ids, int64_t width) {
+  return arena.Take<float>(PartialRows(ids, kChunkBits) * width);
+}
+
+// Gives each feature its lanes and its scratch memory, and clears what must be clear.
+template <class Stored>
+std::vector<FeatureJob> MakeJobs(cudaStream_t stream, const LookupCall<Stored>& call,
+                                 Bytes scratch) {
+  int64_t entries = 0;
+  for (const Feature& feature : call.features) entries += feature.size;
+  const int32_t block_entries = entries > 1 << 16 ? kBlock : kBlock / 8;  // To fill the device.
+  Arena arena(scratch.data);
+  std::vector<FeatureJob> jobs;
+  for (const Feature& feature : call.features) {
+    FeatureJob& job =
+        jobs.emplace_back(FeatureJob{feature, feature.length(), 0, 0, nullptr, nullptr});
+    job.lanes = static_cast<int16_t>(LanesFor(call.stacks[feature.stack].table.width));
+    if (NeedsSpans(feature.size, feature.bags, feature.jagged())) {
+      job.balance = TakeReaches(arena, feature.bags, feature.jagged());
+    } else {
+      job.each =
+          static_cast<int16_t>(Max(1, block_entries * job.lanes / kBlock / feature.length()));
+    }
   }
-  const int group = LanesFor(call.table.width, N);
-  const int32_t run = Max(1, group / Max(1, batch.length));
-  const int64_t threads = Max<int64_t>(CeilDiv(batch.bags, run) * group, 1);
-  Launch("lookup", LookupKernel<T, N, Call>, stream, threads, call, group, run);
+  const Bytes cleared = arena.taken();
+  for (FeatureJob& job : jobs) {
+    const int32_t width = call.stacks[job.feature.stack].table.width;
+    if (job.each == 0) job.partials = TakePartials(arena, job.feature.size, width);
+  }
+  RequireScratch(scratch, arena);
+  Zero(stream, cleared);
+  return jobs;
+}
+
+template <class Row, class Stored>
+void RunPass(cudaStream_t stream, const Pass<Stored>& pass, int count) {
+  const auto grid = [&](bool spans, auto threads_for) {
+    return FeatureGrid(count, [&](int i) -> int64_t {
+      const FeatureJob& job = pass.jobs[i];
+      return (job.each == 0) == spans ? threads_for(job.feature, int64_t{job.lanes}, job.each) : 0;
+    });
+  };
+  grid(false, [](const Feature& f, int64_t lanes, int each) {
+    return CeilDiv(f.bags, each) * lanes;
+  }).Launch("lookup", LookupKernel<Row>, stream, pass);
+  grid(true, [](const Feature& f, int64_t, int) {
+    return Limited(Max(f.size, f.bags));
+  }).Launch("spans", SpansKernel<Stored>, stream, pass);
+  grid(true, [](const Feature& f, int64_t lanes, int) {
+    return Limited(PartialRows(f.size, kChunkBits) * lanes);
+  }).Launch("long bags", LongBagsKernel<Row>, stream, pass);
+  grid(true, [](const Feature& f, int64_t lanes, int) {
+    return f.bags * lanes;
+  }).Launch("pool", PoolKernel<Row>, stream, pass);
+}
+
+// Looks up the features whose tables `Row` reads.
+template <class Row, class Stored>
+void LookUpKind(cudaStream_t stream, const LookupCall<Stored>& call,
+                const std::vector<FeatureJob>& jobs) {
+  Pass<Stored> pass{call.inputs, call.out, call.token, call.unseen_zeros, {}, {}};
+  int stacks = 0, count = 0;
+  int32_t last_stack = kNone;
+  for (const FeatureJob& job : jobs) {
+    const int32_t stack = job.feature.stack;
+    if (!Row::Reads(call.stacks[stack].table)) continue;
+    if (count == kPassFeatures || (stack != last_stack && stacks == kPassStacks)) {
+      RunPass<Row>(stream, pass, count);
+      stacks = count = 0;
+    }
+    if (count == 0 || stack != last_stack) pass.stacks[stacks++] = call.stacks[last_stack = stack];
+    pass.jobs[count] = job;
+    pass.jobs[count++].feature.stack = stacks - 1;
+  }
+  RunPass<Row>(stream, pass, count);
+}
+
+// Each stack's features are neighbours. Blocks start in order, so the slowest go first.
+template <class Stored>
+std::vector<FeatureJob> InOrder(const LookupCall<Stored>& call, std::vector<FeatureJob> jobs) {
+  const auto key = [&](const FeatureJob& job) {
+    const Feature& feature = job.feature;
+    return std::tuple(-call.stacks[feature.stack].table.width, feature.stack, -feature.length());
+  };
+  std::stable_sort(jobs.begin(), jobs.end(),
+                   [&](const FeatureJob& a, const FeatureJob& b) { return key(a) < key(b); });
+  return jobs;
 }
 
 }  // namespace
 
 int64_t LookupScratchBytes(int64_t ids, int64_t width, int64_t bags, bool jagged) {
-  return NeedsSpans(ids, bags, jagged) ? Workspace(nullptr, ids, width, bags).arena.needed() : 0;
+  if (!NeedsSpans(ids, bags, jagged)) return 0;
+  Arena arena(nullptr);
+  TakeReaches(arena, bags, jagged);
+  TakePartials(arena, ids, width);
+  return arena.needed();
 }
 
-void Lookup(cudaStream_t stream, const LookupCall& call, Bytes scratch) {
-  WithColumns(call.table, IsAligned(call.out), [&](auto weight, auto columns) {
-    LookUp<decltype(weight), decltype(columns)::value>(stream, call, scratch);
+void Lookup(cudaStream_t stream, const LookupCall<Table>& call, Bytes scratch) {
+  const std::vector<FeatureJob> jobs = InOrder(call, MakeJobs(stream, call, scratch));
+  ForEachKind([&](auto weight, auto columns) {
+    LookUpKind<LiveColumns<decltype(weight), decltype(columns)::value>>(stream, call, jobs);
   });
 }
 
-void Lookup(cudaStream_t stream, const FrozenCall& call, Bytes scratch) {
-  WithColumnsOf(call.table.width, IsAligned(call.out), [&](auto columns) {
-    LookUp<float, decltype(columns)::value>(stream, call, scratch);
+void Lookup(cudaStream_t stream, const LookupCall<FrozenTable>& call, Bytes scratch) {
+  const std::vector<FeatureJob> jobs = InOrder(call, MakeJobs(stream, call, scratch));
+  ForEachColumns([&](auto columns) {
+    LookUpKind<FrozenColumns<decltype(columns)::value>>(stream, call, jobs);
   });
 }
 

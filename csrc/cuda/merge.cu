@@ -2,30 +2,32 @@
 #include "cuda/block.cuh"
 #include "cuda/kernels.h"
 #include "cuda/ranks.cuh"
+#include "cuda/sort.cuh"
 #include "cuda/summands.cuh"
 
 namespace jzch::cuda {
 namespace {
+
+// The hash set has served, so its cells count the candidates in each bin.
+JZCH_HD uint32_t* BinSizes(const Plan& plan) { return plan.cells; }
 
 // One block gives the segments their bins, in order.
 JZCH_KERNEL BinsKernel(Plan plan) {
   uint32_t placed = 0;
   for (int64_t tile = 0; tile < plan.segments; tile += kBlock) {
     Share* share = tile + threadIdx.x < plan.segments ? &plan.shares[tile + threadIdx.x] : nullptr;
-    const uint32_t bins = share == nullptr ? 0 : share->tally.unseen;
-    const Prefix prefix = ScanBlock(bins);
-    if (share != nullptr) {
-      share->first_bin = placed + prefix.before;
-      share->bins = bins;
-    }
+    const Prefix prefix = ScanBlock(share == nullptr ? 0 : share->ranked);
+    if (share != nullptr) share->first_ranked = placed + prefix.before;
     placed += prefix.total;
   }
 }
 
 // A thread owns a run.
-JZCH_KERNEL JoinKernel(MergeCall call, Plan plan) {
+JZCH_KERNEL JoinKernel(Plan plan) {
   for (int64_t i = ThreadIndex(); i < plan.totals->runs; i += ThreadCount()) {
-    JoinBin(call.router, plan, i, Identity(call.router, call.batch, plan, plan.runs[i]));
+    const uint32_t bin = BinOf(plan, plan.runs[i]);
+    atomicAdd(&BinSizes(plan)[bin], 1U);
+    plan.runs[i].next = JoinBin(plan, bin, static_cast<uint32_t>(i));
   }
 }
 
@@ -39,38 +41,41 @@ __device__ void PutId(const MergeCall& call, int64_t at, uint64_t id, uint64_t h
   call.hashes[2 * at + 1] = static_cast<uint32_t>(hash >> 32);
 }
 
-// A thread owns a run, or a result past the runs. A run's key is one of its entries.
+// A thread owns a run, or a result past the runs. A run's rank becomes its row.
 JZCH_KERNEL MergedIdsKernel(MergeCall call, Plan plan) {
-  for (int64_t i = ThreadIndex(); i < plan.size; i += ThreadCount()) {
+  for (int64_t i = ThreadIndex(); i < plan.size(); i += ThreadCount()) {
     if (i >= plan.totals->runs) {
       PutId(call, i, 0, 0, kNone, plan.segments);
       continue;
     }
     Run& run = plan.runs[i];
-    const Identity who(call.router, call.batch, plan, run);
-    run.row = call.inverse[plan.keys[run.span.start]] = static_cast<int32_t>(RankOf(plan, i));
-    PutId(call, run.row, who.id, who.hash, who.member, who.segment);
+    const int32_t entry = plan.StandIn(plan.keys[run.span.start]);
+    const uint32_t bin = BinOf(plan, run), earlier = bin == 0 ? 0 : BinSizes(plan)[bin - 1];
+    run.row = plan.candidates[entry] = static_cast<int32_t>(earlier + RankInBin(plan, bin, run));
+    PutId(call, run.row, call.batch.id(entry), run.hash, run.member, run.segment);
   }
 }
 
-// A thread owns a place, and gives its entry the result of the one that stands for it.
+// A thread owns a place.
 JZCH_KERNEL InverseKernel(MergeCall call, Plan plan) {
-  for (int64_t place = ThreadIndex(); place < plan.size; place += ThreadCount()) {
+  for (int64_t place = ThreadIndex(); place < plan.size(); place += ThreadCount()) {
     const uint32_t key = plan.keys[place];
-    const auto entry = static_cast<uint32_t>(plan.entries[place]);
-    if (entry != key) call.inverse[entry] = key == plan.missing() ? kNone : call.inverse[key];
+    call.inverse[plan.entries[place]] = key == plan.missing() ? kNone : plan.RowOf(key);
   }
 }
 
 // A group of lanes owns a run, or a result past the runs.
 template <int N>
-JZCH_KERNEL MergedSumsKernel(Summands from, float* sums, int group) {
-  const Plan& plan = from.plan;
-  const Lanes lanes(group);
-  for (int64_t i = lanes.first_task(); i < plan.size; i += lanes.task_stride()) {
-    const Run run = i < plan.totals->runs ? plan.runs[i] : Run{{}, static_cast<int32_t>(i), 0};
-    for (int32_t column = lanes.lane() * N; column < from.width; column += group * N) {
-      Store(sums + int64_t{run.row} * from.width + column, SumSpan<N>(from, run.span, column));
+JZCH_KERNEL MergedSumsKernel(JZCH_PARAMETER Plan plan, float* sums) {
+  const Lanes lanes(plan.lanes);
+  const Team team = WholeGrid();
+  for (int64_t i = lanes.first_task(team); i < plan.size(); i += lanes.task_stride(team)) {
+    const bool is_run = i < plan.totals->runs;
+    const Span span = is_run ? plan.runs[i].span : Span{};
+    const int64_t row = is_run ? plan.runs[i].row : i;
+    for (int32_t column = lanes.lane() * N; column < plan.width; column += lanes.size() * N) {
+      Store(sums + row * plan.width + column,
+            SumSpan<N>(Summands{plan}, span, span.chunks(kChunkBits), column));
     }
   }
 }
@@ -78,21 +83,21 @@ JZCH_KERNEL MergedSumsKernel(Summands from, float* sums, int group) {
 }  // namespace
 
 void Merge(cudaStream_t stream, const MergeCall& call, Bytes scratch) {
-  if (call.batch.size == 0) return;
-  const Plan plan = MakePlan(stream, nullptr, call.router, call.batch, call.width, scratch);
+  const int32_t size = call.batch.size;
+  if (size == 0) return;
+  Bytes cub{};
+  const Plans plans = PlanMerge(stream, call, scratch, cub);
+  const Plan& plan = plans.of[0];
+  Zero(stream, {BinSizes(plan), size * sizeof(uint32_t)});
   Launch("bins", BinsKernel, stream, kBlock, plan);
-  Launch("join", JoinKernel, stream, plan.size, call, plan);
-  SumBins(stream, plan);
-  Launch("merged ids", MergedIdsKernel, stream, plan.size, call, plan);
-  Launch("inverse", InverseKernel, stream, plan.size, call, plan);
+  Launch("join", JoinKernel, stream, size, plan);
+  PrefixSum(stream, cub, BinSizes(plan), size);
+  Launch("merged ids", MergedIdsKernel, stream, size, call, plan);
+  Launch("inverse", InverseKernel, stream, size, call, plan);
   if (call.width == 0) return;
-  const Summands from{plan, call.values, call.width};
-  SumHotIds(stream, from);
-  WithColumnsOf(call.width, IsAligned(call.values) && IsAligned(call.sums), [&](auto columns) {
-    const int group = LanesFor(call.width, columns);
-    Launch("merged sums", MergedSumsKernel<decltype(columns)::value>, stream,
-           int64_t{plan.size} * group, from, call.sums, group);
-  });
+  SumLongRuns(stream, plans);
+  Launch("merged sums", ColumnsFor(call.width) == 4 ? MergedSumsKernel<4> : MergedSumsKernel<1>,
+         stream, int64_t{size} * plan.lanes, plan, call.sums);
 }
 
 }  // namespace jzch::cuda

@@ -1,51 +1,17 @@
-// Sorts a batch into runs of equal ids.
+// Sorts the batches of some stacks into runs of equal ids.
 #include "cuda/arena.cuh"
 #include "cuda/atomics.cuh"
-#include "cuda/block.cuh"
 #include "cuda/kernels.h"
-#include "cuda/plan.cuh"
+#include "cuda/ranks.cuh"
+#include "cuda/runs.cuh"
 #include "cuda/sort.cuh"
 
 namespace jzch::cuda {
 namespace {
 
-struct Workspace {
-  Workspace(void* base, int64_t ids, int64_t width, int64_t segments) : arena(base) {
-    plan.totals = arena.Take<Totals>(1);
-    plan.shares = arena.Take<Share>(segments);
-    plan.bin_sizes = arena.Take<uint32_t>(ids);
-    plan.bin_lists = arena.Take<uint32_t>(ids);
-    cells = arena.Take<uint32_t>(2 * ids);
-    cleared = arena.taken();
-    plan.terms = arena.Take<Term>(ids);
-    plan.runs = arena.Take<Run>(ids);
-    plan.rivals = arena.Take<Rival>(ids);
-    plan.partials = arena.Take<float>(PartialRows(ids) * width);
-    keys = {arena.Take<uint32_t>(ids), arena.Take<uint32_t>(ids)};
-    entries = {arena.Take<int32_t>(ids), arena.Take<int32_t>(ids)};
-    plan.cub = {arena.Take<char>(CubBytes(ids)), static_cast<size_t>(CubBytes(ids))};
-  }
-
-  Arena arena;
-  Plan plan{};
-  uint32_t* cells;
-  Bytes cleared;
-  Buffers<uint32_t> keys;
-  Buffers<int32_t> entries;
-};
-
-// What routes the batch. A table's router is read on the device, since its base is in the heads.
-struct Routing {
-  WriteCall write;
-  Router fixed;
-
-  __device__ bool has_table() const { return write.table.heads != nullptr; }
-  __device__ Router router() const { return has_table() ? RouterOf(write.table) : fixed; }
-};
-
 // The one entry that stands for all those of an id: the first to claim a cell. `cells` is a hash
 // set, at most half full, of one more than each such entry.
-__device__ uint32_t StandIn(const Batch& batch, uint32_t* cells, uint32_t entry, uint64_t hash) {
+__device__ uint32_t ClaimCell(const Batch& batch, uint32_t* cells, uint32_t entry, uint64_t hash) {
   const uint32_t size = 2U * batch.size;
   const int32_t member = batch.members[entry];
   uint32_t cell = Scale(static_cast<uint32_t>(Mix64(hash + member)), size);
@@ -59,125 +25,228 @@ __device__ uint32_t StandIn(const Batch& batch, uint32_t* cells, uint32_t entry,
   }
 }
 
+// Settles what a write makes of a candidate, and tallies it. `row` is what the index gave.
+// Returns its row, as in a Run.
+__device__ int32_t Classify(const Plan& plan, int32_t segment, uint64_t hash, int32_t row) {
+  Share& share = plan.shares[segment];
+  switch (plan.has_table() ? StandingOf(plan.call, segment, hash, row) : Standing::kAsks) {
+    case Standing::kAsks:
+      atomicAdd(&share.tally.unseen, 1U);
+      break;
+    case Standing::kTakesBlank:
+      atomicAdd(&share.tally.blank, 1U);
+      [[fallthrough]];
+    case Standing::kHasRow:
+      atomicAdd(&share.tally.held, 1U);
+      break;
+    case Standing::kUnfetched:
+      atomicMax(&share.unfetched, 1U);
+      atomicMax(&plan.totals->unfetched, 1U);
+      [[fallthrough]];
+    case Standing::kWaits:
+      row = kWaiting;
+      atomicAdd(&share.tally.waiting, 1U);
+  }
+  if (IsRanked(plan, row)) {
+    atomicAdd(&share.ranked, 1U);
+    plan.bins[atomicAdd(&plan.totals->ranked, 1U)] = 0;
+  }
+  return row;
+}
+
+// The key of an entry that is in a bag, less the stack's first.
+__device__ uint32_t KeyOf(const Plan& plan, uint32_t entry) {
+  const Batch& batch = plan.call.batch;
+  const Table& table = plan.call.table;
+  const int32_t hint = batch.hint(entry);
+  if (plan.call.trusts_hints && IsUpdate(plan.call) && static_cast<uint32_t>(hint) < plan.rows &&
+      static_cast<uint32_t>(batch.members[entry]) < static_cast<uint32_t>(table.member_count)) {
+    return hint;
+  }
+  uint64_t hash = 0;
+  const int32_t segment = plan.router().Route(batch, entry, hash);
+  if (segment == kNone) return plan.rows + batch.size;
+  int32_t row = kNone;
+  if (plan.has_table()) {
+    const uint64_t id = batch.id(entry);
+    row = IsRowOf(table, segment, id, hint) ? hint : Find(table, segment, hash, id);
+    if (row != kNone && !IsBlank(table.slots[row]) && !IsRanked(plan, row)) return row;
+  }
+  const uint32_t stand_in = ClaimCell(batch, plan.cells, entry, hash);
+  if (stand_in == entry) plan.candidates[entry] = Classify(plan, segment, hash, row);
+  return plan.rows + stand_in;
+}
+
 // A thread owns a segment, and adds what the write must know of it to the totals.
-__device__ void CheckSegments(const WriteCall& call, Totals& totals) {
-  for (int64_t segment = ThreadIndex(); segment < call.table.segments; segment += ThreadCount()) {
+__device__ void CheckSegments(const Plan& plan, const Team& team) {
+  const WriteCall& call = plan.call;
+  Totals& totals = *plan.totals;
+  for (int64_t segment = team.thread(); segment < call.table.segments; segment += team.threads()) {
     const Head& head = call.table.heads[segment];
     const uint32_t fault = CheckSegment(call, static_cast<int32_t>(segment));
     if (fault != kNoFault) atomicMax(&totals.fault, fault);
     if (Audit(head) != kNoFault) atomicMax(&totals.unfetched, 1U);
     if (head.dropped != 0) atomicAdd(&totals.dropped_before, head.dropped);
-  }
-}
-
-// A thread owns an entry.
-JZCH_KERNEL KeysKernel(Routing routing, Batch batch, Plan plan, uint32_t* cells, uint32_t* keys,
-                       int32_t* entries) {
-  const Router router = routing.router();
-  const Table& table = routing.write.table;
-  CheckSegments(routing.write, *plan.totals);
-  for (int64_t entry = ThreadIndex(); entry < batch.size; entry += ThreadCount()) {
-    uint64_t hash = 0;
-    const int32_t segment = router.Route(batch, entry, hash);
-    uint32_t key = plan.missing();
-    if (segment != kNone && batch.owner(entry) != kNone) {
-      int32_t row = kNone;
-      if (routing.has_table()) {
-        const uint64_t id = batch.id(entry);
-        const int32_t hint = batch.hint(entry);
-        row = IsRowOf(table, segment, id, hint) ? hint : Find(table, segment, hash, id);
-      }
-      key = row != kNone ? row
-                         : plan.rows + StandIn(batch, cells, static_cast<uint32_t>(entry), hash);
+    if (call.table.narrow) {
+      plan.shares[segment].hash_key = HashKey(MemberOf(call.table, static_cast<int32_t>(segment)));
     }
-    keys[entry] = key;
-    entries[entry] = static_cast<int32_t>(entry);
   }
 }
 
-// Settles what a write makes of a run. Returns the count of its segment's tally that it adds to.
-__device__ uint32_t* Classify(const Routing& routing, const Batch& batch, const Plan& plan,
-                              Run& run) {
-  const WriteCall& call = routing.write;
-  if (run.row != kNone && !IsBlank(call.table.slots[run.row])) {
-    return &plan.shares[run.row / call.table.rows].tally.held;
-  }
-  uint64_t hash = 0;
-  const int32_t segment = routing.router().Route(batch, plan.entries[run.span.start], hash);
-  Share& share = plan.shares[segment];
-  switch (routing.has_table() ? StandingOf(call, segment, hash, run.row) : Standing::kAsks) {
-    case Standing::kAsks:
-      return &share.tally.unseen;
-    case Standing::kTakesBlank:
-      atomicAdd(&share.tally.blank, 1U);
-      [[fallthrough]];
-    case Standing::kHasRow:
-      return &share.tally.held;
-    case Standing::kUnfetched:
-      atomicMax(&share.unfetched, 1U);
-      atomicMax(&plan.totals->unfetched, 1U);
-      [[fallthrough]];
-    default:
-      run.row = kWaiting;
-      return &share.tally.waiting;
-  }
-}
-
-// A thread owns a place, and lists the run that starts there. A block's runs stay together, so rows
-// are later visited nearly in order of address.
-JZCH_KERNEL RunsKernel(Routing routing, Batch batch, Plan plan) {
-  __shared__ uint32_t first_run;
-  for (int64_t tile = ThreadIndex() - threadIdx.x; tile < plan.size; tile += ThreadCount()) {
-    const int64_t place = tile + threadIdx.x;
-    const uint32_t key = place < plan.size ? plan.keys[place] : plan.missing();
-    Run run{};
-    uint32_t* count = nullptr;
-    if (key != plan.missing()) {
-      const int32_t entry = plan.entries[place];
-      plan.terms[place] = {batch.owner(entry), batch.scale(entry)};
-      if (place == 0 || plan.keys[place - 1] != key) {
-        const auto start = static_cast<int32_t>(place);
-        run = {
-            {start, plan.EndOfRun(start)}, key < plan.rows ? static_cast<int32_t>(key) : kNone, 0};
-        count = Classify(routing, batch, plan, run);
-      }
+// A thread owns an entry, and writes what is to be sorted. Nothing here writes to the table.
+JZCH_KERNEL_FITTING(4) KeysKernel(JZCH_PARAMETER Plans plans, JZCH_PARAMETER StackGrid grid) {
+  const Team team = grid.team();
+  const Plan& plan = plans.of[team.job];
+  const Batch& batch = plan.call.batch;
+  CheckSegments(plan, team);
+  const auto places = static_cast<uint32_t>(PaddedPlaces(batch.size));
+  for (uint32_t entry = team.thread(); entry < places; entry += team.threads()) {
+    const int32_t bag = entry < static_cast<uint32_t>(batch.size) ? batch.owner(entry) : kNone;
+    plan.keys[entry] = bag == kNone ? plan.missing() : plan.first_key + KeyOf(plan, entry);
+    if (plan.entries != nullptr) {
+      plan.entries[entry] = static_cast<int32_t>(entry);
+    } else {
+      plan.sources[entry] = bag;
     }
-    CountInWarp(count);
-    const Prefix prefix = ScanBlock(count != nullptr ? 1 : 0);
-    if (threadIdx.x == 0) first_run = atomicAdd(&plan.totals->runs, prefix.total);
-    __syncthreads();
-    if (count != nullptr) plan.runs[first_run + prefix.before] = run;
   }
 }
+
+// The scratch memory of some plans.
+class Workspace {
+ public:
+  // Gives the plans all their arrays but those that are sorted.
+  Workspace(void* base, Plans& plans) : arena(base) {
+    int64_t places = 0;
+    for (int i = 0; i < plans.count; ++i) {
+      Plan& plan = plans.of[i];
+      plan.totals = arena.Take<Totals>(1);
+      plan.shares = arena.Take<Share>(plan.segments);
+      plan.cells = arena.Take<uint32_t>(int64_t{2} * plan.size());
+      places += PaddedPlaces(plan.size());
+    }
+    cleared = arena.taken();
+    for (int i = 0; i < plans.count; ++i) {
+      Plan& plan = plans.of[i];
+      const int64_t size = plan.size(), padded = PaddedPlaces(size);
+      const bool scaled = plan.call.batch.scales != nullptr;
+      plan.busy = arena.Take<int32_t>(plan.segments);
+      plan.sources = arena.Take<int32_t>(MovesEntries(plan) ? padded : 0);
+      plan.scales = arena.Take<float>(scaled ? padded : 0);
+      plan.actions = arena.Take<int32_t>(plan.tile != 0 ? padded : 0);
+      plan.hashes = arena.Take<uint64_t>(plan.tile != 0 && plan.call.table.narrow ? padded : 0);
+      plan.runs = arena.Take<Run>(size);
+      plan.cuts = arena.Take<int32_t>(plan.tiles() + 1);
+      plan.candidates = arena.Take<int32_t>(size);
+      plan.bins = arena.Take<uint32_t>(size);
+      plan.partials = arena.Take<float>(int64_t{PartialRows(size, plan.chunk_bits())} * plan.width);
+    }
+    keys = {arena.Take<uint32_t>(places), arena.Take<uint32_t>(places)};
+    values = {arena.Take<int32_t>(places), arena.Take<int32_t>(places)};
+    cub = {arena.Take<char>(CubBytes(places)), static_cast<size_t>(CubBytes(places))};
+  }
+
+  // Points the plans at their stretches of the buffers that now have the keys and their values.
+  // Returns the end of the last one's entries.
+  int32_t Divide(Plans& plans) const {
+    int64_t first = 0, end = 0;
+    for (int i = 0; i < plans.count; ++i) {
+      Plan& plan = plans.of[i];
+      plan.keys = keys.data + first;
+      (MovesEntries(plan) ? plan.entries : plan.sources) = values.data + first;
+      end = first + plan.size();
+      first += PaddedPlaces(plan.size());
+    }
+    return static_cast<int32_t>(end);
+  }
+
+  Arena arena;
+  Bytes cleared, cub;
+  Buffers<uint32_t> keys;
+  Buffers<int32_t> values;
+
+ private:
+  static bool MovesEntries(const Plan& plan) {
+    return plan.call.batch.scales != nullptr || !plan.has_table();
+  }
+};
+
+// Takes its memory from the front of `scratch`, and returns a piece that CUB may use.
+Bytes Sort(cudaStream_t stream, Plans& plans, Bytes& scratch) {
+  Workspace space(scratch.data, plans);
+  RequireScratch(scratch, space.arena);
+  const size_t taken = space.arena.taken().size;
+  scratch = {static_cast<char*>(scratch.data) + taken, scratch.size - taken};
+  Zero(stream, space.cleared);
+  const int32_t places = space.Divide(plans);
+  // A thread takes several entries, since starting a block costs as much as its work on one.
+  const auto threads_for = [&](const Plan& plan) {
+    const int64_t each = places > 1 << 18 ? 4 : 1;
+    return Limited(Max<int64_t>(PaddedPlaces(plan.size()) / each, plan.segments));
+  };
+  const StackGrid grid = GridOver(plans, threads_for);
+  grid.Launch("keys", KeysKernel, stream, plans);
+  int bits = 1;
+  while (uint64_t{plans.of[plans.count - 1].missing()} >> bits != 0) ++bits;
+  if (places > 0) SortPairs(stream, space.cub, space.keys, space.values, places, bits);
+  space.Divide(plans);
+  ListRuns(stream, plans, grid);
+  return space.cub;
+}
+
+// Small batches take shorter tiles, to fill the device.
+int32_t TileFor(int64_t entries) { return entries > 1 << 17 ? 1 << kTileBits : 16; }
 
 }  // namespace
 
 int64_t ScratchBytes(int64_t ids, int64_t width, int64_t segments) {
-  return Workspace(nullptr, ids, width, segments).arena.needed();
+  const float scale = 1;
+  Plans plans{{}, 1};
+  Plan& plan = plans.of[0];
+  plan.call.batch.size = static_cast<int32_t>(ids);
+  plan.call.batch.scales = &scale;
+  plan.call.table.narrow = true;
+  plan.segments = static_cast<int32_t>(segments);
+  plan.width = static_cast<int32_t>(width);
+  plan.tile = plan.width <= 4 * kWarp ? TileFor(0) : 0;
+  return Workspace(nullptr, plans).arena.needed();
 }
 
-Plan MakePlan(cudaStream_t stream, const WriteCall* write, const Router& router, const Batch& batch,
-              int32_t width, Bytes scratch) {
-  const Routing routing{write != nullptr ? *write : WriteCall{}, router};
-  const int32_t segments = write != nullptr ? write->table.segments : router.segments;
-  RequireScratch(scratch, ScratchBytes(batch.size, width, segments));
-  Workspace space(scratch.data, batch.size, width, segments);
-  Plan plan = space.plan;
-  plan.size = batch.size;
-  plan.segments = segments;
-  plan.rows = segments * routing.write.table.rows;
-  Zero(stream, space.cleared);
-  Launch("keys", KeysKernel, stream, Max(plan.size, routing.write.table.segments), routing, batch,
-         plan, space.cells, space.keys.data, space.entries.data);
-  if (plan.size == 0) return plan;
+Plans PlanWrites(cudaStream_t stream, const std::vector<WriteCall>& calls, size_t first,
+                 Bytes& scratch) {
+  Plans plans{};
+  int64_t keys = 0, places = 0;
+  for (size_t i = first; i < calls.size() && plans.count < kWriteStacks; ++i) {
+    const WriteCall& call = calls[i];
+    const int64_t rows = int64_t{call.table.segments} * call.table.rows, size = call.batch.size;
+    if (keys + rows + size > UINT32_MAX - 1 || places + size > kMaxCount) break;
+    Plan& plan = plans.of[plans.count++];
+    plan.call = call;
+    plan.segments = call.table.segments;
+    plan.width = AppliesRule(call) ? call.table.width : 0;
+    plan.rows = static_cast<uint32_t>(rows);
+    plan.first_key = static_cast<uint32_t>(keys);
+    plan.lanes = LanesFor(call.table.width);
+    keys += rows + size + 1;
+    places += PaddedPlaces(size);
+  }
+  for (int i = 0; i < plans.count; ++i) {
+    if (HasTiles(plans.of[i].call)) plans.of[i].tile = TileFor(places);
+  }
+  Sort(stream, plans, scratch);
+  return plans;
+}
 
-  int bits = 1;
-  while (uint64_t{plan.missing()} >> bits != 0) ++bits;
-  SortPairs(stream, plan.cub, space.keys, space.entries, plan.size, bits);
-  plan.keys = space.keys.data;
-  plan.entries = space.entries.data;
-  Launch("runs", RunsKernel, stream, plan.size, routing, batch, plan);
-  return plan;
+Plans PlanMerge(cudaStream_t stream, const MergeCall& call, Bytes scratch, Bytes& cub) {
+  Plans plans{{}, 1};
+  Plan& plan = plans.of[0];
+  plan.call.batch = call.batch;
+  plan.call.values = call.values;
+  plan.merge_router = call.router;
+  plan.segments = call.router.segments;
+  plan.width = call.width;
+  plan.lanes = LanesFor(call.width);
+  cub = Sort(stream, plans, scratch);
+  return plans;
 }
 
 void Zero(cudaStream_t stream, Bytes buffer) {

@@ -1,52 +1,52 @@
-// Ranks some of a plan's runs by (segment, hash), with no sort: CUB would want their number on the
-// host. Each segment cuts its range of hashes into as many bins as it has runs to rank, so a bin
-// has about one. A run's rank is the size of the earlier bins, and its place in its own.
+// Ranks a segment's candidates by hash, with no sort: CUB would want their number on the host. A
+// segment cuts its range of hashes into as many bins as it has candidates to rank, so a bin has
+// about one. A candidate's rank is the size of the earlier bins, and its place in its own.
 //
-// The steps are giving each share its bins, JoinBin for each run, SumBins, and RankOf, each after
-// the last has ended.
+// A merge gives the segments their bins in order. In a write each starts at a random one, so that
+// none waits for the others' counts, and a bin may then list other segments' candidates too.
 #pragma once
 
 #include "cuda/plan.cuh"
-#include "cuda/sort.cuh"
 
 namespace jzch::cuda {
 
-// The id of a run, and where it belongs.
-struct Identity {
-  __device__ Identity(const Router& router, const Batch& batch, const Plan& plan, Run run) {
-    const int32_t entry = plan.entries[run.span.start];
-    id = batch.id(entry);
-    member = batch.members[entry];
-    segment = router.Route(batch, entry, hash);
-  }
+// Rows are given out, and given back, in order of hash.
+__device__ inline bool IsRanked(const Plan& plan, int32_t row) {
+  return plan.call.is(Operation::kErase) ? row >= 0 : row == kNone;
+}
 
-  uint64_t id, hash = 0;
-  int32_t member, segment;
-};
+// A segment's n-th bin, among all.
+__device__ inline uint32_t BinAt(const Plan& plan, int32_t segment, uint32_t n) {
+  const uint32_t all = plan.totals->ranked;
+  const uint32_t bin =
+      n + (plan.has_table() ? Scale(Mix32(segment), all) : plan.shares[segment].first_ranked);
+  return bin < all ? bin : bin - all;
+}
 
-__device__ inline void JoinBin(const Router& router, const Plan& plan, int64_t run, Identity who) {
+__device__ inline uint32_t BinOf(const Plan& plan, const Run& run) {
   // What PositionOf cuts off: how far the hash is through its segment's range.
-  const uint32_t way = static_cast<uint32_t>(who.hash >> 32) * router.members[who.member].segments;
-  const Share& share = plan.shares[who.segment];
-  const uint32_t bin = share.first_bin + Scale(way, share.bins);
-  atomicAdd(&plan.bin_sizes[bin], 1U);
-  const uint32_t next = atomicExch(&plan.bin_lists[bin], static_cast<uint32_t>(run) + 1);
-  plan.rivals[run] = {who.hash, bin, next};
+  const uint32_t way =
+      static_cast<uint32_t>(run.hash >> 32) * plan.router().members[run.member].segments;
+  return BinAt(plan, run.segment, Scale(way, plan.shares[run.segment].ranked));
 }
 
-inline void SumBins(cudaStream_t stream, const Plan& plan) {
-  if (plan.size > 0) PrefixSum(stream, plan.cub, plan.bin_sizes, plan.size);
+// Returns the `next` of the run of this number.
+__device__ inline uint32_t JoinBin(const Plan& plan, uint32_t bin, uint32_t number) {
+  return atomicExch(&plan.bins[bin], number + 1);
 }
 
-// Among the ranked runs of all segments. A segment's first has its `first_bin`.
-__device__ inline uint32_t RankOf(const Plan& plan, int64_t run) {
-  const Rival own = plan.rivals[run];
-  uint32_t rank = own.bin == 0 ? 0 : plan.bin_sizes[own.bin - 1];
-  for (uint32_t next = plan.bin_lists[own.bin]; next != 0;) {
-    const Rival rival = plan.rivals[next - 1];
-    rank += rival.hash < own.hash ? 1 : 0;
-    next = rival.next;
+// Calls visit(run) for each of a segment's runs in a bin, once all have joined.
+template <class Visit>
+__device__ void ForEachInBin(const Plan& plan, uint32_t bin, int32_t segment, Visit visit) {
+  for (uint32_t next = plan.bins[bin]; next != 0; next = plan.runs[next - 1].next) {
+    if (plan.runs[next - 1].segment == segment) visit(plan.runs[next - 1]);
   }
+}
+
+__device__ inline uint32_t RankInBin(const Plan& plan, uint32_t bin, const Run& run) {
+  uint32_t rank = 0;
+  ForEachInBin(plan, bin, run.segment,
+               [&, hash = run.hash](const Run& other) { rank += other.hash < hash ? 1 : 0; });
   return rank;
 }
 

@@ -1,108 +1,96 @@
-// The sum of a span of terms, in the CPU's order and without atomics. A span is a bag's entries, or
-// an id's.
+// The sum of a span of terms, without atomics. A span is a bag's entries, or an id's. Its sum
+// depends only on its own terms and their order.
 //
-// A span of more than kChunk terms is long: many groups first sum its chunks into `partials`. Cut
-// the terms into tiles of kChunk. At most two chunks of long spans start in a tile, one of a span
-// that began earlier and one that begins a span, so each tile has two rows of `partials`.
+// A span of more than a chunk of terms is long: many groups first sum its chunks into `partials`.
+// Cut the terms into stretches as long as a chunk. At most two chunks of long spans start in one,
+// of a span that began earlier and of one that begins there, so each has two rows of `partials`.
 //
-// A type of Terms has `size()`, `width`, `partials`, `LongSpanAt(place)`, which may be empty unless
-// a long span has the place, `Sum<N, kInFlight>(start, count, column)`, and `kChunkLoads`, the
-// loads in flight for a chunk.
+// A type of Terms has `size()`, `width()`, `chunk_bits()`, `partials()`, `LongSpanAt(place)`, which
+// may be empty unless a long span has the place, `Sum<N, kInFlight>(start, count, column)`, and
+// `kChunkLoads`, the loads in flight for a chunk.
 #pragma once
 
-#include "common/calls.h"
 #include "cuda/columns.cuh"
 
 namespace jzch::cuda {
+
+constexpr int kChunkBits = 8;
+static_assert(1 << kChunkBits == kChunk);
 
 struct Span {
   int32_t start, end;
 
   __device__ int32_t size() const { return end - start; }
+  __device__ int32_t chunks(int bits) const { return ((size() - 1) >> bits) + 1; }
 };
 
-JZCH_HD int64_t PartialRows(int64_t terms) {
-  return terms > kChunk ? 2 * CeilDiv(terms, kChunk) : 0;
+JZCH_HD int32_t PartialRows(int64_t terms, int chunk_bits) {
+  return terms > 1 << chunk_bits ? 2 * static_cast<int32_t>(((terms - 1) >> chunk_bits) + 1) : 0;
 }
 
 // The partial sum of the chunk that starts at `place`.
 template <class Terms>
-__device__ float* PartialAt(const Terms& terms, int64_t place, bool begins_span) {
-  return terms.partials + (2 * (place / kChunk) + (begins_span ? 1 : 0)) * terms.width;
+__device__ float* PartialAt(const Terms& terms, int32_t place, bool begins_span) {
+  const int64_t row = 2 * (place >> terms.chunk_bits()) + (begins_span ? 1 : 0);
+  return terms.partials() + row * terms.width();
 }
 
-struct ScaledRow {
-  const float* row;
-  float scale;
-};
+template <class Terms>
+__device__ float* PartialOf(const Terms& terms, Span span, int32_t chunk) {
+  return PartialAt(terms, span.start + (chunk << terms.chunk_bits()), chunk == 0);
+}
 
-// Sums `count` rows in order, with several loads in flight.
-template <int N, int kInFlight, class RowAt>
-__device__ Columns<float, N> SumRows(int32_t count, int32_t column, RowAt row_at) {
+// Sums a long span's partial sums `first`, `first + step` and so on below `end`, in that order.
+template <int N, int kInFlight, class Terms>
+__device__ Columns<float, N> SumPartials(const Terms& terms, Span span, int32_t first, int32_t step,
+                                         int32_t end, int32_t column) {
   Columns<float, N> sum{};
-  if (count == 1) {  // As for most ids.
-    const ScaledRow term = row_at(0);
-    AddScaled(sum, Load<N>(term.row + column), term.scale);
-    return sum;
-  }
 #pragma unroll 1
-  for (int32_t first = 0; first < count; first += kInFlight) {
-    // All the addresses come first, or each load would wait for the next one's address.
-    ScaledRow terms[kInFlight];
-    Columns<float, N> rows[kInFlight];
-#pragma unroll
-    for (int k = 0; k < kInFlight; ++k) terms[k] = row_at(Min(first + k, count - 1));
-#pragma unroll
-    for (int k = 0; k < kInFlight; ++k) rows[k] = Load<N>(terms[k].row + column);
+  for (; first < end; first += kInFlight * step) {
+    Columns<float, N> rows[kInFlight] = {};
 #pragma unroll
     for (int k = 0; k < kInFlight; ++k) {
-      if (first + k < count) AddScaled(sum, rows[k], terms[k].scale);
+      if (first + k * step < end) {
+        rows[k] = Load<N>(PartialOf(terms, span, first + k * step) + column);
+      }
     }
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k) AddScaled(sum, rows[k], 1.0F);
   }
   return sum;
 }
 
-// N columns of a span's sum. SumChunks must have run.
+// N columns of a span's sum. That of a long one is in its first so many `partials`.
 template <int N, int kInFlight = 4, class Terms>
-__device__ Columns<float, N> SumSpan(const Terms& terms, Span span, int32_t column) {
-  if (span.size() <= kChunk) {
-    return terms.template Sum<N, kInFlight>(span.start, span.size(), column);
-  }
-  return SumRows<N, kInFlight>(
-      static_cast<int32_t>(CeilDiv(span.size(), kChunk)), column, [&](int32_t i) {
-        return ScaledRow{PartialAt(terms, span.start + i * kChunk, i == 0), 1.0F};
-      });
+__device__ Columns<float, N> SumSpan(const Terms& terms, Span span, int32_t partials,
+                                     int32_t column) {
+  if (partials > 1) return SumPartials<N, kInFlight>(terms, span, 0, 1, partials, column);
+  return terms.template Sum<N, kInFlight>(span.start, span.size(), column);
 }
 
 // A group of lanes owns one row of `partials`. Most rows have no chunk, and cost a few loads.
 template <int N, class Terms>
-JZCH_KERNEL ChunksKernel(Terms terms, int group) {
-  const Lanes lanes(group);
-  const int64_t tasks = PartialRows(terms.size());
-  for (int64_t task = lanes.first_task(); task < tasks; task += lanes.task_stride()) {
-    const int64_t tile = task / 2 * kChunk;
+__device__ void SumChunks(const Terms& terms, const Lanes& lanes, const Team& team) {
+  const int64_t length = 1 << terms.chunk_bits();
+  const uint32_t tasks = PartialRows(terms.size(), terms.chunk_bits());
+  for (uint32_t task = lanes.first_task(team); task < tasks; task += lanes.task_stride(team)) {
+    const int64_t stretch = task / 2 * length;
     const bool begins_span = task % 2 == 1;
-    const int64_t place = begins_span ? tile + kChunk - 1 : tile;
+    const int64_t place = begins_span ? stretch + length - 1 : stretch;
     if (place >= terms.size()) continue;
     const Span span = terms.LongSpanAt(static_cast<int32_t>(place));
-    if (span.size() <= kChunk || span.start > place || (span.start >= tile) != begins_span) {
+    if (span.size() <= length || span.start > place || (span.start >= stretch) != begins_span) {
       continue;
     }
-    const int64_t chunk =
-        span.start + (begins_span ? 0 : CeilDiv(tile - span.start, kChunk) * kChunk);
-    if (chunk >= span.end) continue;
-    const auto count = static_cast<int32_t>(Min<int64_t>(kChunk, span.end - chunk));
-    for (int32_t column = lanes.lane() * N; column < terms.width; column += group * N) {
-      Store(PartialAt(terms, chunk, begins_span) + column,
-            terms.template Sum<N, Terms::kChunkLoads>(static_cast<int32_t>(chunk), count, column));
+    const int64_t start = stretch + (span.start & (length - 1));
+    if (start >= span.end) continue;
+    const auto first = static_cast<int32_t>(start);
+    const auto count = static_cast<int32_t>(Min(length, span.end - start));
+    for (int32_t column = lanes.lane() * N; column < terms.width(); column += lanes.size() * N) {
+      Store(PartialAt(terms, first, begins_span) + column,
+            terms.template Sum<N, Terms::kChunkLoads>(first, count, column));
     }
   }
-}
-
-template <int N, class Terms>
-void SumChunks(cudaStream_t stream, const Terms& terms) {
-  const int group = LanesFor(terms.width, N);
-  Launch("chunks", ChunksKernel<N, Terms>, stream, PartialRows(terms.size()) * group, terms, group);
 }
 
 }  // namespace jzch::cuda

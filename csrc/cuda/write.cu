@@ -1,221 +1,148 @@
-// The update of the rows. A group of lanes owns a run: it sums the id's gradient in registers,
-// applies the rule, and writes the row once.
-#include "common/rules.h"
+// A write, and its last kernel, in which a group of lanes owns a listed run. For an update it sums
+// the id's gradient in registers, applies the rule, and writes the row once.
 #include "cuda/admit.cuh"
 #include "cuda/kernels.h"
 #include "cuda/reports.cuh"
+#include "cuda/row.cuh"
 #include "cuda/summands.cuh"
+#include "cuda/tiles.cuh"
 
 namespace jzch::cuda {
 namespace {
 
-__device__ InitialVector InitialVectorOf(const WriteCall& call, const Plan& plan, Run run) {
-  const int32_t entry = plan.entries[run.span.start];
-  const Member& member = call.table.members[call.batch.members[entry]];
-  return {member, Hash(member, call.batch.id(entry))};
+__device__ InitialVector InitialVectorOf(const WriteCall& call, const Run& run) {
+  return {call.table.members[run.member], run.hash};
 }
 
-// One id's update, as one lane sees it.
-template <class T, int N, class Rule>
-class RowUpdate {
- public:
-  __device__ RowUpdate(const WriteCall& call, const Summands& from, uint32_t number, Run run)
-      : call_(call),
-        from_(from),
-        run_(run),
-        hash_(std::is_same_v<T, float> ? 0 : from.plan.rivals[number].hash),
-        weights_(static_cast<T*>(call.table.weights) + int64_t{run.row} * from.width),
-        state_(call.state + int64_t{run.row} * call.state_width) {}
-
-  __device__ void Apply(const Lanes& lanes) const {
-    auto rule = RuleOf<Rule>(*call_.control);
-    const int32_t own = lanes.lane() * N;
-    const int32_t step = lanes.size() * N;
-    int32_t column = own;
-    if constexpr (Rule::kRowwise) {
-      const Scalars scalars = ReadScalars();  // Before the gradient, so as not to wait twice.
-      // A lane keeps its first columns. Rows too wide for one pass read the rest again when needed.
-      const Piece first = own < from_.width ? Read<kInFlight>(own) : Piece{};
-      Prepare(lanes, rule, scalars, [&](auto term) {
-        float sum = 0;
-        const auto add = [&](const Piece& piece) {
-#pragma unroll
-          for (int i = 0; i < N; ++i) sum += term(Widen(piece.w.at[i]), piece.g.at[i]);
-        };
-        if (own < from_.width) add(first);
-        for (int32_t next = own + step; next < from_.width; next += step) add(Read<2>(next));
-        return lanes.Sum(sum);
-      });
-      if (own < from_.width) Write(rule, own, first);
-      column += step;
-    }
-    for (; column < from_.width; column += step) Write(rule, column, Read<kInFlight>(column));
+// The groups of a block each add up some of a hot run's partial sums. Returns how many are left.
+template <int N>
+__device__ int32_t ReducePartials(const Plan& plan, const Lanes& lanes, Span span) {
+  const Summands terms{plan};
+  const int32_t ways = Min(lanes.groups(), kHotChunks), chunks = span.chunks(plan.chunk_bits());
+  for (int32_t column = lanes.lane() * N; column < plan.width && lanes.group() < ways;
+       column += lanes.size() * N) {
+    Store(PartialOf(terms, span, lanes.group()) + column,
+          SumPartials<N, 8>(terms, span, lanes.group(), ways, chunks, column));
   }
+  __syncthreads();
+  return ways;
+}
 
- private:
-  // Gradients that are loaded at once. More would spill.
-  static constexpr int kInFlight = Rule::kVectors + Rule::kScalars > 1 ? 3 : 4;
-
-  // Scalars after the vectors put the rows of the state off 16-byte boundaries.
-  static constexpr int kStateColumns = Rule::kScalars == 0 ? N : 1;
-  using StateColumns = Columns<uint32_t, kStateColumns>;
-
-  struct Piece {
-    Columns<T, N> w;
-    Columns<float, N> g;
-    StateColumns state[Rule::kVectors + 1][N / kStateColumns];
-  };
-
-  __device__ bool has_state() const { return (run_.flags & kZeroState) == 0; }
-
-  template <class PieceType, class Visit>
-  __device__ void ForEachState(int32_t column, PieceType& piece, Visit visit) const {
-#pragma unroll
-    for (int v = 0; v < Rule::kVectors; ++v) {
-#pragma unroll
-      for (int i = 0; i < N / kStateColumns; ++i) {
-        visit(state_ + int64_t{v} * from_.width + (column + i * kStateColumns), piece.state[v][i]);
-      }
-    }
-  }
-
-  struct Scalars {
-    uint32_t at[Rule::kScalars + 1];
-  };
-
-  __device__ uint32_t* stored_scalars() const {
-    return state_ + int64_t{Rule::kVectors} * from_.width;
-  }
-
-  __device__ Scalars ReadScalars() const {
-    Scalars scalars{};
-    if (!has_state()) return scalars;
-#pragma unroll
-    for (int i = 0; i < Rule::kScalars; ++i) scalars.at[i] = stored_scalars()[i];
-    return scalars;
-  }
-
-  // Gives the rule what it needs to know of the whole row.
-  template <class SumOverRow>
-  __device__ void Prepare(const Lanes& lanes, Rule& rule, Scalars scalars,
-                          SumOverRow sum_over_row) const {
-    const float square = sum_over_row([&](float w, float g) { return rule.Square(w, g); });
-    rule.Prepare(square / static_cast<float>(from_.width), scalars.at);
-    lanes.Sync();  // Every lane has read the scalars.
-    if (lanes.lane() == 0) {
-#pragma unroll
-      for (int i = 0; i < Rule::kScalars; ++i) stored_scalars()[i] = scalars.at[i];
-    }
-    if constexpr (Rule::kMayCap) {
-      if (rule.Caps()) {
-        rule.Cap(sum_over_row([&](float w, float g) { return rule.NextSquare(w, g); }));
-      }
-    }
-  }
-
-  template <int kLoads>
-  __device__ Piece Read(int32_t column) const {
-    Piece piece{};
-    if ((run_.flags & kAdmitted) != 0) {
-      InitialVectorOf(call_, from_.plan, run_).Fill(column, N, piece.w.at);
+// Calls act(run, partials) for each of the group's runs that has a row; see SumSpan. A block
+// first takes hot runs, one at a time. Then it takes adjacent runs, so the blocks that run together
+// are on a few tables of a stack, whose gradients stay in the cache.
+template <int N, class Act>
+__device__ void ForEachRow(const Plan& plan, const Lanes& lanes, const Team& team, Act act) {
+  if (!plan.Runs(kApply)) return;
+  const uint32_t count = plan.totals->runs, groups = lanes.groups();
+  const uint32_t each = (count / team.blocks + groups) & ~(groups - 1);
+  const uint32_t end = Min(team.block * each + each, count), hot_runs = plan.totals->hot_runs;
+  uint32_t next = team.block * each + lanes.group(), hot = team.blocks - 1 - team.block;
+  const bool unpins = plan.LeavesPins();
+  while (hot < hot_runs || next < end) {
+    const bool is_hot = hot < hot_runs;
+    const Run run = plan.runs[is_hot ? plan.size() - 1 - hot : next];
+    int32_t partials = run.span.chunks(plan.chunk_bits());
+    if (is_hot) {
+      partials = ReducePartials<N>(plan, lanes, run.span);
+      hot += team.blocks;
     } else {
-      piece.w = Load<N>(weights_ + column);
+      next += groups;
     }
-    if (has_state()) {
-      ForEachState(column, piece,
-                   [](const uint32_t* at, StateColumns& to) { to = Load<kStateColumns>(at); });
-    }
-    piece.g = SumSpan<N, kLoads>(from_, run_.span, column);
-    return piece;
-  }
-
-  __device__ void Write(const Rule& rule, int32_t column, Piece piece) const {
-    const RoundingNoise noise(hash_, rule.step);
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const auto word = [&](int v) -> uint32_t& {
-        return piece.state[v][i / kStateColumns].at[i % kStateColumns];
-      };
-      piece.w.at[i] = UpdateColumn(rule, piece.w.at[i], piece.g.at[i], word, noise[column + i]);
-    }
-    Store(weights_ + column, piece.w);
-    ForEachState(column, piece, [](uint32_t* at, const StateColumns& from) { Store(at, from); });
-  }
-
-  const WriteCall& call_;
-  const Summands& from_;
-  Run run_;
-  uint64_t hash_;  // For the noise of rounding, which float32 does not need.
-  T* weights_;
-  uint32_t* state_;
-};
-
-// Calls act(number, run) for each of the group's runs that has a row. A block takes adjacent runs.
-// So the blocks that run together are on a few tables of a stack, whose gradients stay in the
-// cache.
-template <class Act>
-__device__ void ForEachRow(const Plan& plan, const Lanes& lanes, Act act) {
-  if (!Runs(plan, kApply)) return;
-  const int shift = LowestBit(lanes.size());
-  const uint32_t count = plan.totals->runs, groups = kBlock >> shift;
-  const uint32_t each = (count / gridDim.x + groups) & ~(groups - 1);
-  const uint32_t first = blockIdx.x * each, end = Min(first + each, count);
-  for (uint32_t i = first + (threadIdx.x >> shift); i < end; i += groups) {
-    const Run run = plan.runs[i];
-    if (run.row >= 0) act(i, run);
+    if (run.row < 0 || (is_hot && lanes.group() != 0)) continue;
+    if (unpins && lanes.lane() == 0) plan.Unpin(run.row);
+    act(run, partials);
   }
 }
 
 // For the first kernel of an update that knows how many ids were dropped.
-__device__ void ReportDrops(const WriteCall& call, const Plan& plan, Mailbox mailbox) {
-  if (ThreadIndex() != 0) return;
+__device__ void ReportDrops(const Plan& plan, const Team& team, Mailbox mailbox) {
+  if (team.thread() != 0) return;
   const uint64_t before = plan.totals->dropped_before, after = before + plan.totals->dropped;
-  if (ReportsDrops(call, before, after)) mailbox.Post(call.table, after);
+  if (ReportsDrops(plan.call, before, after)) mailbox.Post(plan.call.table, after);
 }
 
 template <class T, int N, class Rule>
-JZCH_KERNEL_FITTING(4)
-UpdateKernel(WriteCall call, Summands from, int group, Mailbox mailbox) {
-  ReportDrops(call, from.plan, mailbox);
-  const Lanes lanes(group);
-  ForEachRow(from.plan, lanes, [&](uint32_t number, Run run) {
-    RowUpdate<T, N, Rule>(call, from, number, run).Apply(lanes);
+__device__ void UpdateRow(const Plan& plan, const Lanes& lanes, const Run& run, int32_t partials) {
+  using Row = RowUpdate<T, N, Rule>;
+  // Gradients that are loaded at once. More would spill.
+  constexpr int kInFlight = Rule::kVectors + Rule::kScalars > 1 ? 3 : 4;
+  const Row row(plan.call, run.row);
+  const auto read = [&](int32_t column, typename Row::Piece& piece, auto loads) {
+    piece = {};
+    if (run.admitted) {
+      InitialVectorOf(plan.call, run).Fill(column, N, piece.w.at);
+    } else {
+      row.ReadWeights(column, piece);
+    }
+    if (!run.fresh) row.ReadState(column, piece);
+    return SumSpan<N, decltype(loads)::value>(Summands{plan}, run.span, partials, column);
+  };
+
+  // A lane keeps its first columns. Rows too wide for one pass read the rest again when needed.
+  const int32_t own = lanes.lane() * N, step = lanes.size() * N;
+  typename Row::Scalars scalars{};
+  if (!run.fresh) row.ReadScalars(scalars);
+  typename Row::Piece first{}, piece;
+  Columns<float, N> first_gradient{};
+  if (Rule::kRowwise && own < plan.width) {
+    first_gradient = read(own, first, std::integral_constant<int, kInFlight>{});
+  }
+  const Rule rule = row.Prepared(lanes, scalars, [&](auto term) {
+    float sum = 0;
+    if (own < plan.width) Row::AddTerms(sum, first, first_gradient, term);
+    for (int32_t column = own + step; column < plan.width; column += step) {
+      const auto gradient = read(column, piece, std::integral_constant<int, 2>{});
+      Row::AddTerms(sum, piece, gradient, term);
+    }
+    return sum;
+  });
+  if (Rule::kRowwise && own < plan.width) row.Write(rule, own, first, first_gradient, run.hash);
+  for (int32_t column = Rule::kRowwise ? own + step : own; column < plan.width; column += step) {
+    const auto gradient = read(column, piece, std::integral_constant<int, kInFlight>{});
+    row.Write(rule, column, piece, gradient, run.hash);
+  }
+}
+
+template <class T, int N, class Rule>
+JZCH_KERNEL_FITTING(3)
+UpdateKernel(JZCH_PARAMETER Plans plans, JZCH_PARAMETER StackGrid grid, Mailbox mailbox) {
+  const Team team = grid.team();
+  const Plan& plan = plans.of[team.job];
+  ReportDrops(plan, team, mailbox);
+  const Lanes lanes(plan.lanes);
+  ForEachRow<N>(plan, lanes, team, [&](const Run& run, int32_t partials) {
+    UpdateRow<T, N, Rule>(plan, lanes, run, partials);
   });
 }
 
-// See OnlyStartsRows.
+// For the operations that apply no rule. A row gets its initial vector, its id's last value, or
+// zeros if it was erased.
 template <class T, int N>
-JZCH_KERNEL StartKernel(WriteCall call, Plan plan, int group, Mailbox mailbox) {
-  ReportDrops(call, plan, mailbox);
-  const Lanes lanes(group);
+JZCH_KERNEL StoreKernel(JZCH_PARAMETER Plans plans, JZCH_PARAMETER StackGrid grid,
+                        Mailbox mailbox) {
+  const Team team = grid.team();
+  const Plan& plan = plans.of[team.job];
+  const WriteCall& call = plan.call;
+  ReportDrops(plan, team, mailbox);
+  const Lanes lanes(plan.lanes);
   const int64_t width = call.table.width;
-  ForEachRow(plan, lanes, [&](uint32_t /*number*/, Run run) {
-    if ((run.flags & kZeroState) != 0) {
+  ForEachRow<N>(plan, lanes, team, [&](const Run& run, int32_t /*partials*/) {
+    const int32_t last = plan.sources[run.span.end - 1];
+    if (call.is(Operation::kPut)) {
+      PutRecord(call, run.row, call.values.at<const float>(last), lanes.lane(), lanes.size());
+    }
+    if (IsUpdate(call) && run.fresh) {
       uint32_t* state = call.state + int64_t{run.row} * call.state_width;
-      for (int32_t i = lanes.lane(); i < call.state_width; i += group) state[i] = 0;
+      for (int32_t i = lanes.lane(); i < call.state_width; i += lanes.size()) state[i] = 0;
     }
-    if ((run.flags & kAdmitted) == 0) return;
-    const InitialVector vector = InitialVectorOf(call, plan, run);
-    for (int32_t column = lanes.lane() * N; column < width; column += group * N) {
+    if (IsUpdate(call) && !run.admitted) return;
+    for (int32_t column = lanes.lane() * N; column < width; column += lanes.size() * N) {
       Columns<T, N> weights{};
-      vector.Fill(column, N, weights.at);
-      Store(static_cast<T*>(call.table.weights) + run.row * width + column, weights);
-    }
-  });
-}
-
-// Stores an id's last value, or erases a removed row.
-template <class T, int N>
-JZCH_KERNEL StoreKernel(WriteCall call, Plan plan, int group) {
-  const Lanes lanes(group);
-  const int64_t width = call.table.width;
-  ForEachRow(plan, lanes, [&](uint32_t /*number*/, Run run) {
-    const float* last = call.values + int64_t{plan.terms[run.span.end - 1].bag} * call.value_width;
-    if (call.action == kPut) PutRecord(call, run.row, last, lanes.lane(), group);
-    for (int32_t column = lanes.lane() * N; column < width; column += group * N) {
-      Columns<T, N> weights{};
-      if (call.action != kRemove) {
-        const auto value = Load<N>(last + column);
+      if (IsUpdate(call)) {
+        InitialVectorOf(call, run).Fill(column, N, weights.at);
+      } else if (!call.is(Operation::kErase)) {
+        const auto value = LoadedColumns<N>(call.values, last, column).value(false);
 #pragma unroll
         for (int i = 0; i < N; ++i) weights.at[i] = Round<T>(value.at[i]);
       }
@@ -224,31 +151,42 @@ JZCH_KERNEL StoreKernel(WriteCall call, Plan plan, int group) {
   });
 }
 
+// After tiles, few runs are left unless many ids are new.
+int64_t ThreadsForRuns(const Plan& plan, int stacks) {
+  const int64_t all = Limited(int64_t{plan.size()} * plan.lanes);
+  return plan.tile == 0 ? all : Min<int64_t>(all, int64_t{1024} / stacks * kBlock);
+}
+
+void WriteRuns(cudaStream_t stream, const Plans& plans) {
+  ForEachKind([&](auto weight, auto columns) {
+    using T = decltype(weight);
+    constexpr int N = decltype(columns)::value;
+    const auto launch = [&](const char* name, auto kernel, auto serves) {
+      GridOver(plans, [&](const Plan& plan) {
+        const bool due = IsOfKind<T, N>(plan.call.table) && serves(plan.call);
+        return due ? ThreadsForRuns(plan, plans.count) : 0;
+      }).Launch(name, kernel, stream, plans, Mailbox::Get());
+    };
+    launch("store", StoreKernel<T, N>, [](const WriteCall& call) { return !AppliesRule(call); });
+    Rules::ForEach([&](auto rule) {
+      using Rule = decltype(rule);
+      launch("update", UpdateKernel<T, N, Rule>,
+             [](const WriteCall& call) { return AppliesRule(call) && call.rule == Rule::kNumber; });
+    });
+  });
+}
+
 }  // namespace
 
-void Write(cudaStream_t stream, const WriteCall& call, Bytes scratch) {
-  const int32_t width = call.table.width;
-  const Plan plan = MakePlan(stream, &call, {}, call.batch, call.value_width, scratch);
-  AssignRows(stream, call, plan);
-
-  const Summands from{plan, call.values, width};
-  if (IsUpdate(call.action) && !OnlyStartsRows(call)) SumHotIds(stream, from);
-  const bool aligned = IsAligned(call.values) && IsAligned(call.state) && call.action != kPut;
-  WithColumns(call.table, aligned, [&](auto weight, auto columns) {
-    using T = decltype(weight);
-    constexpr int kColumns = decltype(columns)::value;
-    const int group = LanesFor(width, kColumns);
-    const int64_t threads = int64_t{plan.size} * group;
-    const auto update = [&](auto rule) {
-      Launch("update", UpdateKernel<T, kColumns, decltype(rule)>, stream, threads, call, from,
-             group, Mailbox::Get());
-    };
-    if (OnlyStartsRows(call)) {
-      Launch("start", StartKernel<T, kColumns>, stream, threads, call, plan, group, Mailbox::Get());
-    } else if (!WithRule(call.action, update)) {
-      Launch("store", StoreKernel<T, kColumns>, stream, threads, call, plan, group);
-    }
-  });
+void Write(cudaStream_t stream, const std::vector<WriteCall>& calls, Bytes scratch) {
+  for (size_t first = 0; first < calls.size();) {
+    const Plans plans = PlanWrites(stream, calls, first, scratch);
+    AssignRows(stream, plans);
+    UpdateTiles(stream, plans);
+    SumLongRuns(stream, plans);
+    WriteRuns(stream, plans);
+    first += plans.count;
+  }
 }
 
 }  // namespace jzch::cuda

@@ -21,16 +21,6 @@ struct Handlers {
     return ffi::Ffi::Bind().Ctx<typename Backend::ContextTag>().RemainingArgs().RemainingRets();
   }
 
-  static auto BindWrite() {
-    return Bind()
-        .template Attr<int32_t>("action")
-        .template Attr<uint32_t>("eviction")
-        .template Attr<uint32_t>("period")
-        .template Attr<uint32_t>("admission")
-        .template Attr<uint32_t>("threshold")
-        .template Attr<bool>("timed");
-  }
-
   // XLA may record a capturable handler's launches in a command buffer, and replay them.
   template <class Binding, class Function>
   static ffi::Ffi* Finish(Binding binding, Function function) {
@@ -43,26 +33,18 @@ struct Handlers {
   // XLA runs this stage for every call of a program before it runs any of them, or any collective.
   static ffi::Error Initialize() { return Guarded(Backend::Initialize); }
 
-  // Calls read(table). Only a call for a frozen table has the attributes `storage` and `narrow`.
-  template <class Read>
-  static void WithTable(Operands& operands, const ffi::Dictionary& attributes, int32_t width,
-                        Read read) {
-    if (attributes.contains("storage")) {
-      read(operands.ReadFrozen(Attribute<int32_t>(attributes, "storage"),
-                               Attribute<bool>(attributes, "narrow"), width));
-    } else {
-      read(operands.ReadTable(false));
-    }
-  }
-
   static ffi::Error Lookup(Context context, Args args, Rets rets, ffi::Dictionary attributes) {
     return Guarded([&] {
-      Operands operands(args, rets);
-      WithTable(operands, attributes, operands.PeekResultWidth(), [&](const auto& table) {
-        const auto call = operands.Lookup(table, Attribute<bool>(attributes, "unseen_zeros"),
-                                          Attribute<bool>(attributes, "alone"));
+      const auto look_up = [&](auto stored) {
+        Operands operands(args, rets);
+        auto call = operands.Lookup<decltype(stored)>(Structs<StackSettings>(attributes, "stacks"),
+                                                      Structs<Feature>(attributes, "features"),
+                                                      Attribute<bool>(attributes, "records"));
+        call.unseen_zeros = Attribute<bool>(attributes, "unseen_zeros");
+        call.alone = Attribute<bool>(attributes, "alone");
         Backend::Lookup(context, call, operands.ReadBytes());
-      });
+      };
+      Attribute<bool>(attributes, "frozen") ? look_up(FrozenTable{}) : look_up(Table{});
     });
   }
 
@@ -70,10 +52,14 @@ struct Handlers {
   static ffi::Error Search(Context context, Args args, Rets rets, ffi::Dictionary attributes) {
     return Guarded([&] {
       Operands operands(args, rets);
-      WithTable(operands, attributes, operands.PeekQueryWidth(), [&](const auto& table) {
+      const auto search = [&](const auto& table) {
         Backend::Search(context, operands.Search(table, Attribute<int32_t>(attributes, "member"),
                                                  Attribute<bool>(attributes, "alone")));
-      });
+      };
+      if (!Attribute<bool>(attributes, "frozen")) return search(operands.ReadTable(false));
+      const Span<StackSettings> stacks = Structs<StackSettings>(attributes, "stacks");
+      Require(stacks.size() == 1, "stacks", "must describe one");
+      search(operands.ReadFrozen(stacks[0]));
     });
   }
 
@@ -81,27 +67,29 @@ struct Handlers {
     return Guarded([&] { Backend::Locate(context, Operands(args, rets).Locate(for_fetch)); });
   }
 
-  static ffi::Error Merge(Context context, Args args, Rets rets, int32_t segments) {
+  static ffi::Error Merge(Context context, Args args, Rets rets, int32_t segments, int32_t width) {
     return Guarded([&] {
       Operands operands(args, rets);
-      const MergeCall call = operands.Merge(segments);
+      const MergeCall call = operands.Merge(segments, width);
       Backend::Merge(context, call, operands.ReadBytes());
     });
   }
 
-  template <bool kLent>
-  static ffi::Error Write(Context context, Args args, Rets rets, int32_t action, uint32_t eviction,
-                          uint32_t period, uint32_t admission, uint32_t threshold, bool timed) {
+  // Any operands after the stacks' are the tokens of earlier reads, which only order the call.
+  template <Operation kOperation>
+  static ffi::Error Write(Context context, Args args, Rets rets, ffi::Dictionary attributes) {
     return Guarded([&] {
       Operands operands(args, rets);
-      const WriteCall call =
-          operands.Write(action, {eviction, period, admission, threshold}, timed, kLent);
-      Backend::Write(context, call, operands.ReadBytes());
+      std::vector<WriteCall> calls;
+      for (const WriteSettings& settings : Structs<WriteSettings>(attributes, "stacks")) {
+        calls.push_back(operands.Write(kOperation, settings));
+      }
+      Backend::Write(context, calls, operands.ReadBytes());
     });
   }
 
-  static ffi::Error Move(Context context, Args args, Rets rets, bool puts) {
-    return Guarded([&] { Backend::Move(context, Operands(args, rets).Move(puts)); });
+  static ffi::Error Move(Context context, Args args, Rets rets, bool puts, bool is_state) {
+    return Guarded([&] { Backend::Move(context, Operands(args, rets).Move(puts, is_state)); });
   }
 
   static ffi::Error Zeros(Context context, Args args, Rets rets) {
@@ -129,16 +117,27 @@ inline XLA_FFI_Error* Hold(XLA_FFI_CallFrame* frame) {
   }
 // NOLINTEND(bugprone-macro-parentheses)
 
-// Defines everything that jzch/ffi/_library.py loads.
+#define JZCH_WRITE_HANDLER(symbol, Backend, operation) \
+  JZCH_HANDLER(symbol, Backend, Write<jzch::Operation::operation>, Bind().Attrs())
+
+// Defines everything that jzch/ffi/_library.py loads. A call's scratch memory is the sum of what
+// its stacks need, or for a lookup its features.
 #define JZCH_DEFINE_LIBRARY(Backend)                                                           \
   JZCH_HANDLER(jzch_initialize, Backend, Initialize, BindInitialize())                         \
   JZCH_HANDLER(jzch_lookup, Backend, Lookup, Bind().Attrs())                                   \
   JZCH_HANDLER(jzch_locate, Backend, Locate, Bind().Attr<bool>("for_fetch"))                   \
-  JZCH_HANDLER(jzch_merge, Backend, Merge, Bind().Attr<int32_t>("segments"))                   \
-  JZCH_HANDLER(jzch_write, Backend, Write<false>, BindWrite())                                 \
-  JZCH_HANDLER(jzch_write_lent, Backend, Write<true>, BindWrite())                             \
+  JZCH_HANDLER(jzch_merge, Backend, Merge,                                                     \
+               Bind().Attr<int32_t>("segments").Attr<int32_t>("width"))                        \
+  JZCH_WRITE_HANDLER(jzch_update, Backend, kUpdate)                                            \
+  JZCH_WRITE_HANDLER(jzch_admit, Backend, kAdmit)                                              \
+  JZCH_WRITE_HANDLER(jzch_train, Backend, kTrain)                                              \
+  JZCH_WRITE_HANDLER(jzch_prepare, Backend, kPrepare)                                          \
+  JZCH_WRITE_HANDLER(jzch_assign, Backend, kAssign)                                            \
+  JZCH_WRITE_HANDLER(jzch_erase, Backend, kErase)                                              \
+  JZCH_WRITE_HANDLER(jzch_put, Backend, kPut)                                                  \
+  JZCH_WRITE_HANDLER(jzch_audit, Backend, kAudit)                                              \
   JZCH_EXPORT XLA_FFI_Error* jzch_hold(XLA_FFI_CallFrame* frame) { return jzch::Hold(frame); } \
-  JZCH_HANDLER(jzch_move, Backend, Move, Bind().Attr<bool>("puts"))                            \
+  JZCH_HANDLER(jzch_move, Backend, Move, Bind().Attr<bool>("puts").Attr<bool>("is_state"))     \
   JZCH_HANDLER(jzch_zeros, Backend, Zeros, Bind())                                             \
   JZCH_EXPORT int32_t jzch_ffi_major() { return XLA_FFI_API_MAJOR; }                           \
   JZCH_EXPORT int32_t jzch_ffi_minor() { return XLA_FFI_API_MINOR; }                           \

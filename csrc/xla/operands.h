@@ -5,11 +5,15 @@
 #include <initializer_list>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
+#include <vector>
 
+#include "common/features.h"
 #include "common/frozen.h"
 #include "common/ledger.h"
 #include "common/rules.h"
 #include "xla/ffi/api/ffi.h"
+#include "xla/settings.h"
 
 namespace jzch {
 
@@ -24,6 +28,18 @@ T Attribute(const ffi::Dictionary& attributes, const char* name) {
   const auto value = attributes.get<T>(name);
   Require(value.has_value(), name, "is not among the attributes");
   return *value;
+}
+
+template <class T>
+using Span = ffi::Span<const T>;
+
+// An attribute of int32 words, as so many structs.
+template <class T>
+Span<T> Structs(const ffi::Dictionary& attributes, const char* name) {
+  const auto words = Attribute<Span<int32_t>>(attributes, name);
+  constexpr size_t kEach = sizeof(T) / sizeof(int32_t);
+  Require(words.size() % kEach == 0, name, "has the wrong number of words");
+  return {reinterpret_cast<const T*>(words.begin()), words.size() / kEach};
 }
 
 // Runs a handler's body, and returns what it throws as an error.
@@ -48,9 +64,9 @@ class Operands {
 
   Table ReadTable(bool written) {
     Table table{};
-    table.narrow = PeekOperand("weights").element_type() == ffi::BF16;
     const Array weights =
-        InPlace("weights", table.narrow ? ffi::BF16 : ffi::F32, {kAny, kAny, kAny}, written);
+        InPlace("weights", FloatType(PeekOperand("weights")), {kAny, kAny, kAny}, written);
+    table.narrow = weights.narrow();
     table.weights = weights.as<char>(16);
     const int64_t segments = table.segments = weights.size(0);
     const int64_t rows = table.rows = weights.size(1);
@@ -76,21 +92,12 @@ class Operands {
     return table;
   }
 
-  // A record's size does not tell the width, so a lookup's result does, or a search's queries.
-  int32_t PeekResultWidth() const {
-    return Operands(*this).Result("out", ffi::F32, {kAny, kAny}).size(1);
-  }
-  int32_t PeekQueryWidth() const {
-    Operands last(*this);
-    last.next_arg_ = args_.size() - 1;
-    return last.Operand("queries", ffi::F32, {kAny, kAny}).size(1);
-  }
-
-  FrozenTable ReadFrozen(int32_t storage, bool narrow, int32_t width) {
+  FrozenTable ReadFrozen(const StackSettings& settings) {
+    const auto [storage, narrow, width] = settings;
     Require(storage >= kFloat32 && storage <= kInt4, "storage", "is unknown");
     FrozenTable table{};
     table.storage = static_cast<Storage>(storage);
-    table.narrow = narrow;
+    table.narrow = narrow != 0;
     table.width = width;
     Require(table.width > 0 && table.width <= kMaxWidth, "a vector", "must be 1 to 65,536 wide");
     const Array records =
@@ -113,16 +120,43 @@ class Operands {
   }
 
   template <class Stored>
-  ReadCall<Stored> Lookup(const Stored& table, bool unseen_zeros, bool alone) {
-    ReadCall<Stored> call{};
-    call.table = table;
-    const Array out = Result("out", ffi::F32, {kAny, call.table.width});
-    call.batch = ReadBatch(out.size(0));
-    call.unseen_zeros = unseen_zeros;
-    call.alone = alone;
-    call.out = out.as<float>();
-    call.rows = Result("rows", ffi::S32, {call.batch.size}).template as<int32_t>();
+  LookupCall<Stored> Lookup(Span<StackSettings> stacks, Span<Feature> features, bool records) {
+    LookupCall<Stored> call{};
+    const Array out = Result("out", FloatType(PeekResult("out")), {kAny, kAny});
+    call.out = {out.as<char>(16), out.size(1), out.narrow()};
     call.token = Result("token", ffi::U32, {2}).as<uint32_t>();
+    Extents extents{};
+    extents.elements = int64_t{out.size(0)} * out.size(1);
+    std::vector<int32_t> entries;
+    for (const StackSettings& settings : stacks) {
+      Stack<Stored>& stack = call.stacks.emplace_back();
+      if constexpr (std::is_same_v<Stored, Table>) {
+        stack.table = ReadTable(false);
+      } else {
+        stack.table = ReadFrozen(settings);
+      }
+      const Array rows = Result("rows", ffi::S32, {kAny});
+      entries.push_back(rows.size(0));
+      if (records) stack.records = ReadRecords(rows.size(0));
+      stack.records.rows = rows.as<int32_t>();
+    }
+    call.inputs = ReadInputs(extents);
+    for (Feature feature : features) {
+      if (feature.form == Form::kFlat) {  // Its sizes may not be known until the program runs.
+        feature.size = extents.ids;
+        feature.bags = out.size(0);
+      }
+      Require(feature.stack >= 0 && feature.stack < static_cast<int64_t>(stacks.size()),
+              "a feature", "names no stack");
+      const Stack<Stored>& stack = call.stacks[feature.stack];
+      const bool is_scaled = feature.weighted() || feature.combiner != Combiner::kSum;
+      Require(!records || feature.size == 0 || !is_scaled || stack.records.scales != nullptr,
+              "scales", "are needed for a weighted or averaged feature");
+      Require(Fits(feature, extents, call.out.unit, stack.table.width, entries[feature.stack]),
+              "a feature", "does not fit the arrays");
+      call.features.push_back(feature);
+    }
+    Require(CoverRecords(call.features, entries), "the features", "must share out the records");
     return call;
   }
 
@@ -159,65 +193,59 @@ class Operands {
     return call;
   }
 
-  MergeCall Merge(int32_t segments) {
+  MergeCall Merge(int32_t segments, int32_t width) {
     MergeCall call{};
     const Array layout = Operand("layout", ffi::U32, {kAny, kWords<Member>});
     Require(segments > 0 && segments < kLimit, "segments", "must be positive");
     call.router = {layout.as<Member>(), layout.size(0), segments, 0};
-    const Array values = Operand("values", ffi::F32, {kAny, kAny});
-    call.values = values.as<float>();
-    call.width = values.size(1);
-    call.batch = ReadBatch(values.size(0));
+    call.width = width;
+    call.batch = ReadValues(call.width, call.values);
     const int64_t size = call.batch.size;
     call.low = Result("merged low", ffi::U32, {size}).as<uint32_t>();
     call.high = Result("merged high", ffi::U32, {size}).as<uint32_t>();
     call.members = Result("merged members", ffi::S32, {size}).as<int32_t>();
     call.segments = Result("segments", ffi::S32, {size}).as<int32_t>();
     call.hashes = Result("hashes", ffi::U32, {size, 2}).as<uint32_t>();
-    call.sums = Result("sums", ffi::F32, {size, call.width}).as<float>();
+    call.sums = Result("sums", ffi::F32, {size, call.width}).as<float>(16);
     call.inverse = Result("inverse", ffi::S32, {size}).as<int32_t>();
     return call;
   }
 
-  // Optimizer state that is `lent` is written too, but is not among the results.
-  WriteCall Write(int32_t action, Policies policies, bool timed, bool lent) {
+  // The next stack's. Optimizer state that is `lent` is written too, but is not among the results.
+  WriteCall Write(Operation operation, const WriteSettings& settings) {
     WriteCall call{};
-    call.action = action;
-    call.policies = policies;
-    call.timed = timed;
+    call.operation = operation;
+    call.rule = settings.rule;
+    call.policies = settings.policies;
+    call.timed = settings.timed != 0;
+    call.trusts_hints = settings.trusts_hints != 0;
+    call.state_width = settings.state_width;
     const Table& table = call.table = ReadTable(true);
-    const bool has_rule = WithRule(
-        action, [&](auto rule) { call.state_width = rule.kVectors * table.width + rule.kScalars; });
-    const bool updates = has_rule || IsUsersRule(action);
-    const auto next = PeekOperand("control").dimensions();
-    if ((action == kPut || IsUsersRule(action)) && next.size() == 4) {
-      call.state_width = static_cast<int32_t>(Min<int64_t>(next[3], kMaxStateWidth));
-    }
+    const bool has_rule = IsUpdate(call) && WithRule(call.rule, [&](auto rule) {
+                            Require(call.state_width == rule.kVectors * table.width + rule.kScalars,
+                                    "optimizer state", "is not that of the rule");
+                          });
+    Require(has_rule || !AppliesRule(call), "rule", "is unknown");
+    Require(call.state_width >= 0 && call.state_width <= kMaxStateWidth, "optimizer state",
+            "has too many words for a row");
     if (call.state_width > 0) {
       const Shape shape = {table.segments, table.rows, 1, call.state_width};
-      call.state = InPlace("optimizer state", ffi::U32, shape, !lent).as<uint32_t>();
+      call.state = InPlace("optimizer state", ffi::U32, shape, settings.lent == 0).as<uint32_t>(16);
     }
-    if (updates) {
+    if (IsUpdate(call)) {
       call.links = InPlace("links", ffi::U32, {table.segments, kWords<Link>}, true).as<Link>();
     }
-    Require(updates || (action >= kAssign && action <= kPut), "action", "is unknown");
     call.control = Operand("control", ffi::U32, {kWords<Control>}).as<Control>();
-    const bool bare =
-        has_rule && Operands(*this).Operand("values", ffi::F32, {kAny, kAny}).size(1) == 0;
-    call.value_width = bare || action == kRemove || IsUsersRule(action) ? 0 : table.width;
-    if (action == kPut) call.value_width += kRecordScores + call.state_width;
-    const Array values = Operand("values", ffi::F32, {kAny, call.value_width});
-    call.values = values.as<float>();
-    call.batch = ReadBatch(values.size(0));
+    if (call.is(Operation::kAudit)) return call;
+    call.batch = ReadValues(ValueWidth(call), call.values);
+    Require(IsUpdate(call) || !call.values.narrow, "values", "must be float32");
     call.batch.hints = Optional("hints", ffi::S32, call.batch.size).as<int32_t>();
-    return call;  // A last operand, the token of earlier reads, only orders the call.
+    return call;
   }
 
   // The array is a table's weights, or an optimizer's rows.
-  MoveCall Move(bool puts) {
-    const ffi::AnyBuffer first = PeekOperand("array");
-    const ffi::DataType type = first.element_type();
-    const bool is_state = first.dimensions().size() == 4;
+  MoveCall Move(bool puts, bool is_state) {
+    const ffi::DataType type = PeekOperand("array").element_type();
     const Array array = is_state ? InPlace("array", type, {kAny, kAny, 1, kAny}, puts)
                                  : InPlace("array", type, {kAny, kAny, kAny}, puts);
     const Array segment = Operand("segment", ffi::S32, {kAny});
@@ -267,6 +295,8 @@ class Operands {
 
     int32_t size(size_t axis) const { return static_cast<int32_t>(buffer_.dimensions()[axis]); }
 
+    bool narrow() const { return buffer_.element_type() == ffi::BF16; }
+
     // Null if the array is empty.
     template <class T>
     T* as(size_t alignment = alignof(T)) const {
@@ -287,10 +317,21 @@ class Operands {
     return *buffer;
   }
 
-  ffi::AnyBuffer NextResult(const char* name) {
-    auto buffer = rets_.get<ffi::AnyBuffer>(next_ret_++);
+  ffi::AnyBuffer PeekResult(const char* name) const {
+    auto buffer = rets_.get<ffi::AnyBuffer>(next_ret_);
     Require(buffer.has_value(), name, "is not among the results");
     return **buffer;
+  }
+
+  ffi::AnyBuffer NextResult(const char* name) {
+    const ffi::AnyBuffer buffer = PeekResult(name);
+    ++next_ret_;
+    return buffer;
+  }
+
+  // The type to ask of an array that may be bfloat16 or float32.
+  static ffi::DataType FloatType(ffi::AnyBuffer buffer) {
+    return buffer.element_type() == ffi::BF16 ? ffi::BF16 : ffi::F32;
   }
 
   Array Operand(const char* name, ffi::DataType type, Shape shape) {
@@ -325,6 +366,51 @@ class Operands {
     Require(batch.owners != nullptr || batch.length * bags == batch.size, "ids",
             "do not divide into equal bags");
     return batch;
+  }
+
+  // Reads values of this width, and then their batch, whose `bags` are the values that fit.
+  Batch ReadValues(int32_t width, Values& values) {
+    const Array array = Operand("values", FloatType(PeekOperand("values")), {kAny, kAny});
+    values = {array.as<char>(16), array.size(1), array.narrow()};
+    if (values.unit == width) return ReadBatch(array.size(0));
+    Require(values.unit > 0 && width > 0 && width % values.unit == 0, "values",
+            "have the wrong width");
+    const Batch batch = ReadBatch(Max(array.size(0) - width / values.unit + 1, 0));
+    Require(batch.owners != nullptr || batch.size == 0, "owners", "are needed for such values");
+    return batch;
+  }
+
+  Inputs ReadInputs(Extents& extents) {
+    const auto next = [&](const char* name, ffi::DataType type, int32_t& size) {
+      const Array array = Operand(name, type, {kAny});
+      size = array.size(0);
+      return array;
+    };
+    Inputs in{};
+    in.low = next("low", ffi::U32, extents.ids).as<uint32_t>();
+    in.high = Operand("high", ffi::U32, {extents.ids}).as<uint32_t>();
+    in.members = next("members", ffi::S32, extents.members).as<int32_t>();
+    in.present = next("present", ffi::PRED, extents.present).as<uint8_t>();
+    in.owners = next("owners", ffi::S32, extents.owners).as<int32_t>();
+    in.weights = next("weights", ffi::F32, extents.weights).as<float>();
+    in.tallies = next("tallies", ffi::S32, extents.tallies).as<int32_t>();
+    const Array words = Operand("words", ffi::U32, {kAny, kAny});
+    in.words = words.as<uint32_t>();
+    extents.examples = words.size(0);
+    extents.row_words = in.row_words = words.size(1);
+    return in;
+  }
+
+  Records ReadRecords(int32_t size) {
+    Records records{};
+    records.low = Result("recorded low", ffi::U32, {size}).as<uint32_t>();
+    records.high = Result("recorded high", ffi::U32, {size}).as<uint32_t>();
+    records.members = Result("recorded members", ffi::S32, {size}).as<int32_t>();
+    records.owners = Result("recorded owners", ffi::S32, {size}).as<int32_t>();
+    const Array scales = Result("recorded scales", ffi::F32, {kAny});
+    Require(scales.size(0) == size || scales.size(0) == 0, "scales", "must have one an id or none");
+    records.scales = scales.as<float>();
+    return records;
   }
 
   Array Optional(const char* name, ffi::DataType type, int32_t size) {

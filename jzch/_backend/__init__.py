@@ -1,6 +1,7 @@
 """The one way to the kernels. Each function works on the arrays of one device."""
 
 from jzch._backend._choice import choice_for, use
+from jzch._backend._dispatch import native_for, register_lowering
 from jzch._backend._operations import (
     locate,
     lookup,
@@ -24,6 +25,8 @@ __all__ = [
     "lookup_frozen",
     "merge",
     "mix32",
+    "native_for",
+    "register_lowering",
     "search",
     "shares",
     "use",

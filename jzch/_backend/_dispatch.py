@@ -1,10 +1,11 @@
 """The primitive that stands for a kernel until a program is lowered, and its platform is known."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import jax
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -13,25 +14,33 @@ from jzch._backend.jax import Portable
 from jzch._backend.jax._blocks import pace_of
 from jzch._backend.jax._hash import Wide
 from jzch._backend.jax._updates import update_rows
-from jzch._base import _mesh
-from jzch._base._contract import Backend, Control, Held, Located, Merged, Picked, Pooled
+from jzch._base import _contract, _mesh
+from jzch._base._contract import Backend, Control, Held, Merged, Pooled
 from jzch._base._habits import standard_promotion
 from jzch._base._rules import PerRow
 from jzch.ffi._kernels import Native
 from jzch.ffi._library import PLATFORMS, searches
 
-_RESULTS: dict[str, Any] = {
-    "lookup": Pooled,
-    "lookup_frozen": Pooled,
-    "locate": Located,
-    "search": Picked,
-    "merge": Merged,
+_Type = jax.ShapeDtypeStruct
+
+
+def _pooled(batch: _contract.Batch, bags: int, width: int) -> Pooled:
+    return Pooled._make((_Type((bags, width), np.float32), *_contract.located_types(batch)))
+
+
+# The types of each kernel's results, from its arguments. The others change `Held`s in place.
+_RESULTS: dict[str, Callable[..., Any]] = {
+    "zeros": lambda shape, dtype: _Type(shape, dtype),
+    "lookup": lambda arrays, batch, bags, **_: _pooled(batch, bags, arrays.features),
+    "lookup_frozen": lambda _, batch, bags, coding, **__: _pooled(batch, bags, coding.features),
+    "locate": lambda _, batch, **__: _contract.located_types(batch),
+    "search": lambda _, queries, *__, k, **___: _contract.picked_types(queries.shape[0], k),
+    "merge": lambda _, batch, *__, width, **___: _contract.merged_types(batch.low.size, width),
 }
-_IN_PLACE = ("write", "update")
 
 
 class _Kernel(NamedTuple):
-    """A method of `Backend` or "update", the structure of its operands, and its keywords."""
+    """A method of `Backend` or "apply_rule", the structure of its operands, and its keywords."""
 
     name: str
     operands: Any
@@ -40,63 +49,75 @@ class _Kernel(NamedTuple):
 
     @standard_promotion()
     def run(self, backend: Backend, *leaves: Any) -> list[jax.Array]:
-        update = functools.partial(_update, backend)
-        method = update if self.name == "update" else getattr(backend, self.name)
+        apply_rule = functools.partial(_apply_rule, backend)
+        method = apply_rule if self.name == "apply_rule" else getattr(backend, self.name)
         result = method(*self.operands.unflatten(leaves), **dict(self.keywords))
-        return jax.tree.leaves(_changed(result) if self.name in _IN_PLACE else result)
+        if self.name not in _RESULTS:
+            result = [held.without_layout() for held in result]
+        return jax.tree.leaves(result)
+
+    def results(self, leaves: Sequence[Any]) -> Any:
+        """A tree of their types, or of the operands that they replace."""
+        if self.name not in _RESULTS:
+            return [held.without_layout() for held in self.written(leaves)]
+        return _RESULTS[self.name](*self.operands.unflatten(leaves), **dict(self.keywords))
+
+    def written(self, leaves: Sequence[Any]) -> list[Held]:
+        first, *_ = self.operands.unflatten(leaves)
+        return [write.held for write in first] if self.name == "write" else [first]
 
 
-def _update(
+def _apply_rule(
     backend: Backend, held: Held, control: Control, ids: Merged, rows: jax.Array, *, rule: PerRow
-) -> Held:
+) -> list[Held]:
     """The user's rule runs in the JAX backend's loop, whichever backend moves its rows."""
     pace = pace_of(backend.platforms)
     if backend.mover and pace.on_cpu:  # It gives a larger block two threads.
         pace = pace._replace(ids=2 * pace.ids, numbers=2 * pace.numbers)
     hashes, sums = Wide(*ids.hashes.T), functools.partial(jax.lax.dynamic_slice_in_dim, ids.sums)
-    return update_rows(held, rule, control, ids.segments, rows, hashes, sums, pace, backend.mover)
+    return [update_rows(held, rule, control, ids.segments, rows, hashes, sums, pace, backend.mover)]
 
 
 def dispatch(name: str, operands: tuple[Any, ...], portable: Any = False, **keywords: Any) -> Any:
     """Calls a method of whichever backend the program is compiled for, or the `portable` one."""
     leaves, tree = jax.tree.flatten(operands)
     kernel = _Kernel(name, tree, tuple(keywords.items()), portable)
-    results = _kernel_p.bind(*leaves, kernel=kernel)
-    if name == "zeros":
-        return results[0]
-    if name not in _IN_PLACE:
-        return _RESULTS[name](*results)
-    held, *_ = operands
-    new = jax.tree.unflatten(jax.tree.structure(_changed(held)), results)
-    return new._replace(arrays=new.arrays._replace(layout=held.arrays.layout))
-
-
-def _changed(held: Any) -> Held:
-    """What a write changes in place."""
-    return held._replace(arrays=held.arrays._replace(layout=None))
+    structure: Any = jax.tree.structure(kernel.results(leaves))
+    results = structure.unflatten(_kernel_p.bind(*leaves, kernel=kernel))
+    if name in _RESULTS:
+        return results
+    return list(map(Held.with_layout_of, results, kernel.written(leaves)))
 
 
 def _abstract(*operands: Any, kernel: _Kernel) -> Sequence[Any]:
-    old = []
-    if kernel.name in _IN_PLACE:
-        held, *_ = kernel.operands.unflatten(operands)
-        old = jax.tree.leaves(_changed(held))
-    if kernel.name == "update":
+    old = jax.tree.leaves(kernel.results(operands))
+    if kernel.name == "apply_rule":
         return old
-
-    def run(*leaves: Any) -> list[jax.Array]:
-        return _mesh.vary(kernel.run(Native(()), *leaves), _mesh.varying(leaves))
-
-    results = jax.make_jaxpr(run)(*operands).out_avals
+    new = _mesh.result_types(old, *operands)
+    if kernel.name in _RESULTS:
+        return new
     # What changes in place stays in its memory, and `jit` returns it there.
-    kept = [
-        new.update(memory_space=each.memory_space) for new, each in zip(results, old, strict=False)
-    ]
-    return kept or results
+    return [own.update(memory_space=each.memory_space) for own, each in zip(new, old, strict=True)]
+
+
+def _platforms(context: mlir.LoweringRuleContext) -> Sequence[str]:
+    return context.platforms or context.module_context.platforms
+
+
+def native_for(context: mlir.LoweringRuleContext) -> Native | None:
+    """The native kernels, if the program that is being lowered is to use them."""
+    backend = choose(_platforms(context))
+    return backend if isinstance(backend, Native) else None
+
+
+def register_lowering(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """In a program for several platforms, each then has a backend of its own."""
+    for platform in (None, *PLATFORMS):
+        mlir.register_lowering(primitive, rule, platform)
 
 
 def _lower(context: mlir.LoweringRuleContext, *operands: Any, kernel: _Kernel) -> Any:
-    platforms = context.platforms or context.module_context.platforms
+    platforms = _platforms(context)
     backend = Portable(platforms) if kernel.portable else choose(platforms)
     if (
         kernel.name == "search"
@@ -105,7 +126,7 @@ def _lower(context: mlir.LoweringRuleContext, *operands: Any, kernel: _Kernel) -
     ):
         backend = Portable(platforms)
     run = functools.partial(kernel.run, backend)
-    if kernel.name == "update" or not isinstance(backend, Native):
+    if kernel.name == "apply_rule" or not isinstance(backend, Native):
         context = context.replace(avals_in=[_plain(aval, backend) for aval in context.avals_in])
     return mlir.lower_fun(run, multiple_results=True)(context, *operands)
 
@@ -134,6 +155,5 @@ _kernel_p = Primitive("jzch_kernel")
 _kernel_p.multiple_results = True
 _kernel_p.def_impl(_eagerly)
 _kernel_p.def_abstract_eval(_abstract)
-for _platform in (None, *PLATFORMS):  # In a program for several, each has a backend of its own.
-    mlir.register_lowering(_kernel_p, _lower, _platform)
+register_lowering(_kernel_p, _lower)
 ad.primitive_jvps[_kernel_p] = batching.primitive_batchers[_kernel_p] = _refuse

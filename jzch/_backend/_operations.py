@@ -1,5 +1,7 @@
 """What each kernel does, on whichever backend."""
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,22 +12,28 @@ from jzch._backend._dispatch import dispatch
 from jzch._backend.jax._blocks import once, zero_after
 from jzch._base import _counts
 from jzch._base._contract import (
-    Action,
     Batch,
     Coding,
-    Control,
     FrozenArrays,
     Held,
     Located,
     Merged,
-    Part,
     Picked,
-    Policies,
     Pooled,
     TableArrays,
+    Write,
     check_size,
 )
-from jzch._base._format import TOUCH_MASK, UNCOUNTED, Head, Layout, Phase, Slot, has_fault
+from jzch._base._format import (
+    TOUCH_MASK,
+    UNCOUNTED,
+    Head,
+    Layout,
+    Operation,
+    Phase,
+    Slot,
+    has_fault,
+)
 from jzch._base._habits import standard_promotion
 from jzch._base._rules import PerRow
 
@@ -111,52 +119,50 @@ def search(
     return dispatch("search", (arrays, queries, excluded, deal), portable=portable, **keywords)
 
 
-def merge(members: Any, segments: int, batch: Batch, values: jax.Array) -> Merged:
-    """Sums the scaled values of each distinct id. `members` is one segment's row of `layout`."""
+def merge(
+    members: Any, segments: int, batch: Batch, values: jax.Array, width: int | None = None
+) -> Merged:
+    """Sums the scaled values of each distinct id. `members` is one segment's row of `layout`.
+
+    `width` is needed if it is not the values' unit.
+    """
     check_size(batch)
-    return dispatch("merge", (members, batch, values), segments=segments)
+    width = values.shape[1] if width is None else width
+    return dispatch("merge", (members, batch, values), segments=segments, width=width)
 
 
 def write(
-    held: Held,
-    action: Action,
-    part: Part,
-    control: Control,
-    policies: Policies,
-    after: jax.Array | None = None,
-) -> Held:
-    """Acts on each distinct id of a flat part, in place.
+    operation: Operation, writes: Sequence[Write], after: Sequence[jax.Array] = ()
+) -> list[Held]:
+    """Does an operation to each distinct id of each stack's part, in place and in one call.
 
-    XLA runs the reads behind the token `after` first, where it would otherwise copy the table. The
-    part's hints save time, and no value of theirs changes the result. An update whose values have
-    no width keeps the books and starts new rows, and trains none.
+    XLA runs the reads behind the tokens `after` first, where it would otherwise copy the tables. At
+    most one of the stacks may have its optimizer's state in host memory.
     """
-    check_size(part.batch)
-    if isinstance(action, PerRow):
-        if part.values.shape[1]:
-            return _write_per_row(held, action, part, control, policies, after)
-        action = PerRow(action.number)
-    return dispatch("write", (held, part, control, after), action=action, policies=policies)
+    for each in writes:
+        check_size(*([each.part.batch] if each.part else []))
+    if not any(isinstance(each.rule, PerRow) for each in writes):
+        return dispatch("write", (list(writes), after), operation=operation)
+    return [_write_per_row(operation, each, after) for each in writes]
 
 
-def _write_per_row(
-    held: Held,
-    rule: PerRow,
-    part: Part,
-    control: Control,
-    policies: Policies,
-    after: jax.Array | None,
-) -> Held:
+def _write_per_row(operation: Operation, write: Write, after: Sequence[jax.Array]) -> Held:
     """The kernels do the bookkeeping, and then the user's rule is applied to the rows."""
+    held, part, rule, control = write.held, write.part, write.rule, write.control
+    assert part is not None
+    assert rule is not None
+    bare = dataclasses.replace(
+        write, part=part._replace(values=part.values[:, :0]), rule=PerRow(rule.number)
+    )
+    books = Operation.PREPARE if operation.only_trains else Operation.ADMIT
+    if not operation.applies_rule or not part.batch.low.size:
+        return dispatch("write", ([bare], after), operation=books)[0]
     # A merge counts segments from zero, and this shard's may start later.
     members = held.arrays.layout[0].at[:, Layout.FIRST].add(-held.arrays.heads[0, Head.POSITION])
-    ids = merge(members, len(held.arrays.heads), part.batch, part.values)
-    bare = part._replace(values=part.values[:, :0])
-    held = write(held, rule, bare, control, policies, after)
-    if not part.batch.low.size:
-        return held
+    ids = merge(members, len(held.arrays.heads), part.batch, part.values, held.arrays.features)
+    (held,) = dispatch("write", ([bare], after), operation=books)
     # After a write that was refused, no id has a row to locate.
     rows, _ = locate(held.arrays, Batch(ids.low, ids.high, ids.members))
     applies = control.phases & int(Phase.APPLY) != 0
     rows = jnp.where(applies & (rows >= 0), rows - ids.segments * held.arrays.slots.shape[1], -1)
-    return dispatch("update", (held, control, ids, rows), rule=rule)
+    return dispatch("apply_rule", (held, control, ids, rows), rule=rule)[0]

@@ -1,5 +1,6 @@
 """What every backend's kernels take and give, on the arrays of one device."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -9,14 +10,12 @@ import numpy as np
 
 from jzch._base import _format
 from jzch._base._clock import Time
-from jzch._base._format import Edit, Fault, Phase, Removal, Storage
+from jzch._base._format import Combiner, Fault, Form, Operation, Phase, Removal, Storage
 from jzch._base._rules import PerRow, Rule
 from jzch._base._symbols import at_least_one, is_symbolic
 
 _ALL_MEMBERS = 2**31 - 1
-
-# What a write does to each distinct id.
-Action = Rule | PerRow | Edit
+TOKEN = jax.ShapeDtypeStruct((2,), jnp.uint32)
 
 
 class TableArrays(NamedTuple):
@@ -102,7 +101,8 @@ class Batch(NamedTuple):
     Attributes:
         low, high: uint32, the id.
         members: int32, which of the stacked tables it is for; -1 if it is missing.
-        owners: int32, its bag, never falling. With None, the bags are equal runs of entries.
+        owners: int32, its bag, which for a lookup must never fall. With None, the bags are equal
+            runs of entries.
         scales: float32, its coefficient. With None, all are 1.
     """
 
@@ -114,7 +114,11 @@ class Batch(NamedTuple):
 
 
 class Part(NamedTuple):
-    """A batch with one float32 vector for each bag, and perhaps the row that each entry read."""
+    """A batch with one vector for each bag, and perhaps the row that each entry read.
+
+    `values` are [..., places, unit], in float32 or bfloat16. If the unit is less than the width, a
+    bag's vector fills the places from its owner on. So it can lie in a matrix beside other tables'.
+    """
 
     values: jax.Array
     batch: Batch
@@ -142,7 +146,7 @@ class Control(NamedTuple):
     Attributes:
         phases: Those to run. With none, nothing changes.
         now: The caller's time. With None, the table's own clock advances.
-        removal: What `Edit.REMOVE` does on a cache.
+        removal: What `Operation.ERASE` does on a cache.
         member: The one table of a stack that an edit is for. The others keep their time.
         step, rate, settings: Of an update, whose steps count from 1. See `Rule.encode`.
         refusal: A `Fault` that was found in the caller's traced arguments, or 0.
@@ -203,6 +207,83 @@ class Held(NamedTuple):
     arrays: TableArrays
     state: TableState = NO_STATE
 
+    def without_layout(self) -> "Held":
+        """What a write changes in place."""
+        return self._replace(arrays=self.arrays._replace(layout=None))  # type: ignore[arg-type]
+
+    def with_layout_of(self, old: "Held") -> "Held":
+        return self._replace(arrays=self.arrays._replace(layout=old.arrays.layout))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Write:
+    """What a write takes for one stack.
+
+    Attributes:
+        part: A flat one. An audit has None.
+        rule: Of an optimizer's step.
+        trusts_hints: Whether the part's hints come from a lookup of its ids in these very arrays.
+            Otherwise no value of theirs changes the result.
+    """
+
+    held: Held
+    part: Part | None
+    control: Control
+    policies: Policies = dataclasses.field(default=Policies(), metadata={"static": True})
+    rule: Rule | PerRow | None = dataclasses.field(default=None, metadata={"static": True})
+    trusts_hints: bool = dataclasses.field(default=False, metadata={"static": True})
+
+
+class Inputs(NamedTuple):
+    """The arrays of all the features of a lookup, as in csrc/common/features.h."""
+
+    low: jax.Array | None = None
+    high: jax.Array | None = None
+    members: jax.Array | None = None
+    present: jax.Array | None = None
+    owners: jax.Array | None = None
+    weights: jax.Array | None = None
+    tallies: jax.Array | None = None
+    words: jax.Array | None = None
+
+
+class Descriptor(NamedTuple):
+    """One feature of a lookup, as `Feature` in csrc/common/features.h."""
+
+    form: Form
+    stack: int = 0
+    member: int = 0
+    combiner: Combiner = Combiner.SUM
+    size: Any = 0
+    bags: Any = 0
+    first_entry: int = 0
+    place: int = 0
+    step: int = 1
+    ids: int = 0
+    owners: int = -1
+    weights: int = -1
+    tallies: int = -1
+    presence: int = -1
+    links: int = -1
+    slots: int = 0
+    rise: int = 0
+
+
+class Found(NamedTuple):
+    """What a lookup of any features gives.
+
+    Attributes:
+        vectors: [places, unit], as a `Part`'s values.
+        hints: For each stack, the row that each entry read, or a negative number.
+        batches: If they were asked for, each stack's entries, as a gradient's `Part` has them.
+    """
+
+    vectors: Any
+    token: Any
+    hints: list[Any]
+    batches: list[Batch]
+
 
 class Mover(Protocol):
     """Moves rows of a table's weights, or of an optimizer's state, to a block and back.
@@ -253,19 +334,48 @@ class Backend(Protocol):
     ) -> Picked: ...
 
     def merge(
-        self, members: jax.Array, batch: Batch, values: jax.Array, *, segments: int
+        self, members: jax.Array, batch: Batch, values: jax.Array, *, segments: int, width: int
     ) -> Merged: ...
 
     def write(
-        self,
-        held: Held,
-        part: Part,
-        control: Control,
-        after: jax.Array | None,
-        *,
-        action: Action,
-        policies: Policies,
-    ) -> Held: ...
+        self, writes: Sequence[Write], after: Sequence[jax.Array], *, operation: Operation
+    ) -> list[Held]: ...
+
+
+def is_scaled(features: Sequence[Descriptor]) -> bool:
+    """Whether the gradient of these features of a stack needs `scales`."""
+    return any(each.weights >= 0 or each.combiner != Combiner.SUM for each in features)
+
+
+def found_types(
+    features: Sequence[Descriptor], vectors: jax.ShapeDtypeStruct, records: bool
+) -> Found:
+    """Of a lookup of these features, in which every stack has one."""
+    found = Found(vectors, TOKEN, [], [])
+    for stack in range(1 + max(each.stack for each in features)):
+        own = [each for each in features if each.stack == stack]
+        kinds = (jnp.uint32, jnp.int32, jnp.float32)
+        words, ints, floats = (jax.ShapeDtypeStruct((sum(f.size for f in own),), k) for k in kinds)
+        found.hints.append(ints)
+        if records:
+            scales: Any = floats if is_scaled(own) else None
+            found.batches.append(Batch._make((words, words, ints, ints, scales)))
+    return found
+
+
+def located_types(batch: Batch) -> Located:
+    return Located._make((jax.ShapeDtypeStruct(batch.low.shape, jnp.int32), TOKEN))
+
+
+def picked_types(queries: int, k: int) -> Picked:
+    kinds = (jnp.float32, jnp.uint32, jnp.uint32, jnp.bool_)
+    return Picked._make((*(jax.ShapeDtypeStruct((queries, k), kind) for kind in kinds), TOKEN))
+
+
+def merged_types(size: int, width: int) -> Merged:
+    words, ints = ((size,), jnp.uint32), ((size,), jnp.int32)
+    forms = (words, words, ints, ints, ((size, 2), jnp.uint32), ((size, width), jnp.float32), ints)
+    return Merged._make(jax.ShapeDtypeStruct(*form) for form in forms)
 
 
 def owners_of(batch: Batch, bags: int) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The words of a table's bookkeeping. It mirrors csrc/common/layout.h, calls.h and frozen.h."""
+"""The words of a table's bookkeeping. It mirrors csrc/common/layout.h and its neighbours."""
 
 import enum
 from typing import Any
@@ -35,6 +35,7 @@ MAX_TIME = 2**32 - 1
 UNCOUNTED = np.uint32(1 << 31)  # Added to the updates of a table whose counts are not whole.
 CHUNK = 256  # A long sum is made in chunks of this many terms.
 
+MAX_RULES = 64
 MAX_FEATURES = 1 << 16
 MAX_STATE_WORDS = 4 * MAX_FEATURES
 MAX_ROWS_ON_DEVICE = 2**31 - 2
@@ -153,12 +154,45 @@ class Link(enum.IntEnum):
     STEP = 3
 
 
-class Edit(enum.IntEnum):
-    """The actions of a write that are no optimizer's rule."""
+class Operation(enum.IntEnum):
+    """What a write does to each distinct id. csrc/common/calls.h describes each."""
 
-    ASSIGN = 64
-    REMOVE = 65
-    PUT = 66
+    UPDATE = 0
+    ADMIT = 1
+    TRAIN = 2
+    PREPARE = 3
+    ASSIGN = 4
+    ERASE = 5
+    PUT = 6
+    AUDIT = 7
+
+    @property
+    def is_update(self) -> bool:
+        """Whether it is an optimizer's step, or a part of one."""
+        return self <= Operation.PREPARE
+
+    @property
+    def applies_rule(self) -> bool:
+        return self in (Operation.UPDATE, Operation.TRAIN)
+
+    @property
+    def only_trains(self) -> bool:
+        """Whether it leaves the books alone."""
+        return self in (Operation.TRAIN, Operation.PREPARE)
+
+
+class Form(enum.IntEnum):
+    """Which arrays a feature's entries are in. csrc/common/features.h describes each."""
+
+    FLAT = 0
+    ARRAYS = 1
+    ROWS = 2
+
+
+class Combiner(enum.IntEnum):
+    SUM = 0
+    MEAN = 1
+    SQRTN = 2
 
 
 class Removal(enum.IntEnum):
@@ -190,7 +224,6 @@ class Entrance(enum.IntEnum):
     ALL = 0
     AFTER = 1
     BY_CHANCE = 2
-    NONE = 3  # Of no table, but of a write that only trains held rows.
 
 
 class Distribution(enum.IntEnum):

@@ -23,9 +23,10 @@ def to_host(array: Any) -> np.ndarray[Any, Any]:
     return multihost_utils.process_allgather(array, tiled=True)
 
 
-def first_shard(array: Any) -> np.ndarray[Any, Any]:
-    """A copy of what this process's first device has. A view would prevent donation."""
-    return np.array(on_host(array.addressable_data(0) if isinstance(array, jax.Array) else array))
+def first_shard(array: Any, part: Any = ...) -> np.ndarray[Any, Any]:
+    """A copy of what this process's first device has, or of a part. A view prevents donation."""
+    shard = array.addressable_data(0) if isinstance(array, jax.Array) else array
+    return np.array(on_host(shard)[part])
 
 
 def from_all(value: Any) -> np.ndarray[Any, Any]:

@@ -1,7 +1,8 @@
 """Finds the mesh that a table is on, and runs a function on each of its devices."""
 
+import collections
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -117,6 +118,14 @@ def varying(*trees: Any) -> frozenset[str]:
     return frozenset().union(*(each.manual_axis_type.varying for each in types))
 
 
+def by_variation(trees: Mapping[Any, Any], *shared: Any) -> list[list[Any]]:
+    """The keys, in groups that can share a call, whose results vary wherever any operand does."""
+    groups = collections.defaultdict(list)
+    for key, tree in trees.items():
+        groups[varying(tree, shared)].append(key)
+    return list(groups.values())
+
+
 def vary(tree: Any, axes: frozenset[str]) -> Any:
     """Gives arrays types that may differ over these axes too."""
 
@@ -125,6 +134,18 @@ def vary(tree: Any, axes: frozenset[str]) -> Any:
         return jax.lax.pcast(array, more, to="varying") if more else array
 
     return jax.tree.map(cast, tree)
+
+
+def result_types(results: Any, *operands: Any) -> list[Any]:
+    """The abstract values of a kernel's results, given their shapes and its abstract operands."""
+    leaves = jax.tree.leaves(results)
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return [jax.core.ShapedArray(each.shape, each.dtype) for each in leaves]
+
+    def zeros(*operands: Any) -> Any:
+        return vary([jax.numpy.zeros(each.shape, each.dtype) for each in leaves], varying(operands))
+
+    return list(jax.make_jaxpr(zeros)(*operands).out_avals)
 
 
 def unvarying(aval: Any) -> Any:

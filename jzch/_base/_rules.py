@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jzch._base import _checks
-from jzch._base._format import SETTING_WORDS, Edit
+from jzch._base._format import MAX_RULES, SETTING_WORDS
 
 # A setting is a float, a whole number that is not negative, or one of some named variants.
 Kind = type[float] | type[int] | tuple[str, ...]
@@ -43,7 +43,7 @@ class Rule:
     fault: Callable[[Any], jax.Array] | None = None
 
     def __post_init__(self) -> None:
-        _checks.whole("A rule's number", self.number, 0, Edit.ASSIGN - 1)
+        _checks.whole("A rule's number", self.number, 0, MAX_RULES - 1)
         _checks.whole("A rule's count of settings", len(self.settings), 0, SETTING_WORDS)
         if (other := RULES.get(self.number, self)).name != self.name:
             raise ValueError(f"{self.name} cannot have the number {self.number} of {other.name}.")

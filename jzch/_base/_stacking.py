@@ -29,9 +29,8 @@ def join(arrays: Sequence[jax.Array]) -> jax.Array:
     return jnp.concatenate([as_rows(list(run)).ravel() for _, run in runs])
 
 
-def split(array: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
-    """Along the first axis."""
-    return list(lax.split(array, sizes)) if len(sizes) > 1 else [array]
+def split(array: jax.Array, sizes: Sequence[int], axis: int = 0) -> list[jax.Array]:
+    return list(lax.split(array, sizes, axis)) if len(sizes) > 1 else [array]
 
 
 def from_rows(rows: jax.Array, likes: Sequence[jax.Array]) -> list[jax.Array]:
@@ -40,10 +39,10 @@ def from_rows(rows: jax.Array, likes: Sequence[jax.Array]) -> list[jax.Array]:
     return [lax.reshape(row, like.shape) for row, like in pairs]
 
 
-def split_alike(array: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
+def split_alike(array: jax.Array, sizes: Sequence[int], axis: int = 0) -> list[jax.Array]:
     """As `split`, but where a piece starts is hidden from XLA, so equal pieces share their code."""
     if len(sizes) <= _FEW or is_symbolic(*sizes):
-        return split(array, sizes)
+        return split(array, sizes, axis)
     starts = np.cumsum([0, *sizes[:-1]], dtype=np.uint32)
     pairs = zip(lax.optimization_barrier(list(starts)), sizes, strict=True)
-    return [lax.dynamic_slice_in_dim(array, start, size) for start, size in pairs]
+    return [lax.dynamic_slice_in_dim(array, start, size, axis) for start, size in pairs]

@@ -8,9 +8,10 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 
 from jzch import _trees
-from jzch._base._contract import ARRAYS
+from jzch._base._contract import ARRAYS, Part
 from jzch._grad import _jaxprs, _probes
 from jzch._inputs._padding import tracing_to_run
+from jzch._ops import _fused, _hints
 from jzch._ops._sparse_grad import merge_tokens, sparse_grad, summed_over_replicas
 from jzch._storage._spec import Spec
 
@@ -58,7 +59,9 @@ def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callab
             return loss, (aux, records)
 
         probes = [
-            None if site.table is None else _zeros(site.probe, traced.tables[site.table].heads)
+            None
+            if site.table is None or site.fused
+            else _zeros(site.probe, traced.tables[site.table].heads)
             for site in traced.sites
         ]
         gradient = jax.value_and_grad(probed, argnums=(0, 1), has_aux=True)
@@ -69,18 +72,37 @@ def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callab
         idle -= {n for n in used if probes[n] is not None}
         tokens = {id(each.token): each.token for n, each in enumerate(records) if n not in idle}
         token = merge_tokens([*tokens.values()])
+        needed = [each if n in used else None for n, each in enumerate(cotangents)]
         for i, table in traced.tables.items():
-            sites = [n for n, site in enumerate(traced.sites) if site.table == i and n in used]
-            parts = [
-                traced.sites[n].kind(cotangents[n], records[n].batch, records[n].hints)
-                for n in sites
-            ]
+            sites = [(n, site) for n, site in enumerate(traced.sites) if site.table == i]
+            found = (_part(site, records[n], needed, n) for n, site in sites)
+            parts = [part for part in found if part is not None]
+            for part in parts:
+                _hints.note_source(part, table.slots)
             grad = sparse_grad(parts, token, traced.spec(i), table.features)
             grads[i] = summed_over_replicas(grad, table.weights)
         grads = traced.flat.tree.unflatten(grads[i] for i in range(len(grads)))
         return ((loss, aux) if has_aux else loss), grads
 
     return differentiated
+
+
+def _part(
+    site: _probes.Site, record: _probes.Record, cotangents: Sequence[Any], n: int
+) -> Part | None:
+    """The gradient of the n-th site, if it has one. The cotangents that are not needed are None."""
+    if record.batch is None:
+        return None
+    if site.fused is None:
+        return (
+            None if cotangents[n] is None else site.kind(cotangents[n], record.batch, record.hints)
+        )
+    call, stack, behind = site.fused
+    own = cotangents[n - behind :][: len(call.arrangement.shapes())]
+    part = _fused.gradient(
+        call, stack, own, _fused.Entries(record.batch, record.hints, record.factors)
+    )
+    return part and site.kind(*part)
 
 
 class Traced:

@@ -17,25 +17,38 @@ from jzch._grad import _jaxprs
 from jzch._grad._jaxprs import Effect
 from jzch._grad._replay import Saved, replay
 from jzch._inputs._padding import can_pad
-from jzch._ops import _read
+from jzch._ops import _fused, _read
 from jzch._ops._choose import choose_p
 from jzch._ops._lookup import read_padded
 from jzch._sharding._sharded import SCALARS
 from jzch._storage._spec import Spec
 
-_READS = (_read.read_p, choose_p)
+_READS = (_read.read_p, _fused.fused_p, choose_p)
 
 # For each value of a program: the table whose weights it is, or None.
 Tags = Sequence[int | None]
 
 
+class Fused(NamedTuple):
+    """Marks the site of a stack in a fused lookup. The first output's is `behind` sites earlier."""
+
+    call: _fused.Call
+    stack: int
+    behind: int
+
+
 class Site(NamedTuple):
-    """One batch read from a table. Enclosing scans add leading dimensions to `probe`."""
+    """One batch read from a table. Enclosing scans add leading dimensions to `probe`.
+
+    A fused lookup has a site with no batch for each output, and then one with no probe for each
+    stack that is trained.
+    """
 
     table: int | None  # None if it gets no gradient. It is then recorded only for its token.
     spec: Spec | None
     probe: Any  # The type of its output.
     use: _read.Use = "touch"
+    fused: Fused | None = None
 
     @property
     def kind(self) -> type[Part]:
@@ -45,9 +58,10 @@ class Site(NamedTuple):
 
 class Record(NamedTuple):
     token: jax.Array
-    output: jax.Array
+    output: Any  # A fused lookup records none.
     batch: Batch | None
-    hints: jax.Array | None = None
+    hints: Any = None
+    factors: jax.Array | None = None  # As in `_fused.Entries`.
 
 
 class Program(NamedTuple):
@@ -92,6 +106,8 @@ def _rewrite_equation(eqn: Any, tags: Tags) -> Program:
     effect, tagged = _jaxprs.effect_of(eqn), any(tag is not None for tag in tags)
     if eqn.primitive is _read.read_p:
         return _lookup(eqn, tags)
+    if eqn.primitive is _fused.fused_p:
+        return _fused_lookup(eqn, tags)
     if eqn.primitive is choose_p:
         return _choice(eqn)
     if effect in _ENCLOSING and (tagged or _reads(eqn)):
@@ -134,6 +150,33 @@ def _lookup(eqn: Any, tags: Tags) -> Program:
 
     probed = _read.Read.of(eqn.outvars).outputs
     sites = [Site(table, eqn.params["spec"], out.aval, eqn.params["use"]) for out in probed]
+    return Program(sites, [None] * len(eqn.outvars), run)
+
+
+def _fused_lookup(eqn: Any, tags: Tags) -> Program:
+    call: _fused.Call = eqn.params["call"]
+    live = isinstance(call.specs[0], Spec)
+    tables = tags[ARRAYS.index("weights") :: len(ARRAYS)][: len(call.specs)] if live else []
+    trained = {stack: table for stack, table in enumerate(tables) if table is not None}
+    results = call.results(eqn.outvars)
+
+    def run(inputs: Sequence[Any], probes: Sequence[Any]) -> tuple[list[Any], list[Record]]:
+        with eqn.ctx.manager, jax.named_scope(str(eqn.source_info.name_stack) or "lookup"):
+            found, entries = _fused.record(call, inputs) if trained else (call(inputs), [])
+        pairs = zip(_jaxprs.saved(found.outputs), probes, strict=False)
+        outputs = [out if probe is None else out + probe for out, probe in pairs]
+        records = [Record(found.token, None, None) for _ in outputs]
+        records += [Record(found.token, None, *entries[s]) for s in trained]
+        kept = found._replace(outputs=outputs, batches=found.batches[: len(results.batches)])
+        return jax.tree.leaves(kept), records
+
+    specs: Any = call.specs
+    stacks = [Site(table, specs[stack], None, call.use) for stack, table in trained.items()]
+    # An output needs a probe if any stack is trained, so it poses as a read of the first.
+    first = stacks[0] if stacks else Site(None, None, None)
+    sites = [first._replace(probe=out.aval) for out in results.outputs]
+    for stack, site in zip(trained, stacks, strict=True):
+        sites.append(site._replace(fused=Fused(call, stack, len(sites))))
     return Program(sites, [None] * len(eqn.outvars), run)
 
 
@@ -188,7 +231,7 @@ def _scan(eqn: Any, tags: Tags) -> Program:
         carry, (ys, records) = jax.lax.scan(step, first, (scanned, list(probes)), **scan.options)
         return [*carry, *ys], records
 
-    sites = [site._replace(probe=scan.stacked(site.probe)) for site in body.sites]
+    sites = [site._replace(probe=site.probe and scan.stacked(site.probe)) for site in body.sites]
     return Program(sites, body.tags, run)
 
 
@@ -225,8 +268,10 @@ def _cond(eqn: Any, tags: Tags) -> Program:
 
 def _absent(types: Record) -> Record:
     """The record of a lookup that did not run: all its ids are missing."""
-    token, output, batch, hints = jax.tree.map(jnp.zeros_like, types)
-    return Record(token, output, batch and batch._replace(members=batch.members - 1), hints)
+    zeros: Record = jax.tree.map(jnp.zeros_like, types)
+    return zeros._replace(
+        batch=zeros.batch and zeros.batch._replace(members=zeros.batch.members - 1)
+    )
 
 
 def _reads(eqn: Any) -> bool:

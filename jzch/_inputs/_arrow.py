@@ -1,15 +1,51 @@
-"""Undoes Arrow's encodings: dictionaries, run ends, extension types and views.
+"""Reads Arrow arrays, and undoes their encodings: dictionaries, run ends, extensions and views.
 
 pyarrow's `take`, `fill_null` and `to_numpy` each lack some of them, or round their integers.
 """
 
+import functools
+import importlib
 import sys
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
+from jzch._base._format import MAX_BATCH
 from jzch._inputs._limit import check_count
+from jzch.ffi._id_arrays import TextLayout
+
+
+def library() -> Any:
+    """pyarrow, or None if it is not installed."""
+    try:
+        return sys.modules.get("pyarrow") or importlib.import_module("pyarrow")
+    except ImportError:
+        return None
+
+
+def text_layout(kind: Any) -> TextLayout | None:
+    """That of a type of text or bytes, or None for any other."""
+    return _text_layouts().get(kind.id)
+
+
+@functools.cache
+def _text_layouts() -> dict[int, TextLayout]:
+    arrow = sys.modules["pyarrow"]
+    kinds = {
+        TextLayout.OFFSETS: (arrow.string(), arrow.binary()),
+        TextLayout.LARGE_OFFSETS: (arrow.large_string(), arrow.large_binary()),
+        TextLayout.VIEWS: (arrow.string_view(), arrow.binary_view()),
+        TextLayout.FIXED_WIDTH: (arrow.binary(1),),
+    }
+    return {kind.id: layout for layout, each in kinds.items() for kind in each}
+
+
+def check_intact(array: Any) -> None:
+    try:
+        array.validate(full=True)
+    except (ValueError, IndexError) as error:
+        raise ValueError(f"This Arrow array of {array.type} is damaged: {error}") from None
 
 
 def chunks_of(column: Any) -> list[Any]:
@@ -21,6 +57,21 @@ def chunks_of(column: Any) -> list[Any]:
     while isinstance(chunks[0], arrow.ExtensionArray):
         chunks = [chunk.storage for chunk in chunks]
     return chunks
+
+
+def integers_of(column: Any) -> npt.NDArray[Any] | None:
+    """A column of integers, or of fixed-size lists of them, if it has no null and fits a batch."""
+    arrow, kind = sys.modules["pyarrow"], column.type
+    if column.null_count or len(column) > MAX_BATCH:
+        return None
+    if arrow.types.is_integer(kind):
+        integers: npt.NDArray[Any] = column.to_numpy()
+        return integers
+    if not isinstance(kind, arrow.FixedSizeListType):
+        return None
+    chunks = [_fixed_items(chunk) for chunk in chunks_of(column)]
+    items = integers_of(chunks[0] if len(chunks) == 1 else arrow.chunked_array(chunks))
+    return None if items is None else items.reshape(len(column), kind.list_size, *items.shape[1:])
 
 
 def is_coded(array: Any) -> bool:
@@ -46,14 +97,30 @@ def has_lists(kind: Any) -> bool:
 def codes_of(array: Any) -> tuple[npt.NDArray[np.int64], Any]:
     """Of a coded array: each item's place, or -1 for a null, and the decoded values."""
     arrow = sys.modules["pyarrow"]
-    if arrow.types.is_dictionary(array.type):
+    is_dictionary = arrow.types.is_dictionary(array.type)
+    if text_layout(array.type.value_type) is not None:  # pyarrow's own readers trust its offsets.
+        check_intact(array.dictionary if is_dictionary else array.values)
+    if is_dictionary:
         return array.indices.cast(arrow.int64()).fill_null(-1).to_numpy(), decoded(array.dictionary)
     ends = np.clip(array.run_ends.to_numpy().astype(np.int64) - array.offset, 0, len(array))
     return np.repeat(np.arange(len(ends)), np.diff(ends, prepend=0)), decoded(array.values)
 
 
+def unpacked(lists: Any) -> tuple[Any, npt.NDArray[np.int64]] | None:
+    """The items and the lengths of some lists, if none is null and offsets alone tell them."""
+    arrow = sys.modules["pyarrow"]
+    if type(lists) not in (arrow.ListArray, arrow.LargeListArray) or lists.null_count:
+        return None
+    if not 0 < len(lists) <= MAX_BATCH:
+        return None
+    offsets = lists.offsets.to_numpy().astype(np.int64, copy=False)
+    return lists.values[offsets.item(0) : offsets.item(-1)], offsets[1:] - offsets[:-1]
+
+
 def lengths_of(lists: Any) -> npt.NDArray[np.int64]:
     """Of an array of lists, coded or not. A null list is empty."""
+    if parts := unpacked(lists):
+        return parts[1]
     if is_coded(lists):
         codes, values = codes_of(lists)
         return np.append(lengths_of(values), 0)[codes]
@@ -65,6 +132,10 @@ def lengths_of(lists: Any) -> npt.NDArray[np.int64]:
 def items_of(lists: Any) -> Any:
     """Those of the lists that are not null, in order."""
     arrow, kind = sys.modules["pyarrow"], lists.type.value_type
+    if parts := unpacked(lists):
+        return parts[0]
+    if arrow.types.is_fixed_size_list(lists.type) and not lists.null_count:
+        return _fixed_items(lists)
     if arrow.types.is_primitive(kind) or kind in (arrow.string(), arrow.large_string()):
         return lists.flatten()
     # `flatten` cannot join some runs, and in older versions it loses the text of wrapped views.
@@ -77,6 +148,12 @@ def items_of(lists: Any) -> Any:
     places = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(count)
     first, end = (places.min(), places.max() + 1) if count else (0, 0)
     return decoded(lists.values[first:end]).take(places - first)
+
+
+def _fixed_items(lists: Any) -> Any:
+    """Those of lists of one size, even of the null ones."""
+    size = lists.type.list_size
+    return lists.values.slice(lists.offset * size, len(lists) * size)
 
 
 def decoded(array: Any) -> Any:
@@ -93,7 +170,7 @@ def decoded(array: Any) -> Any:
     if arrow.types.is_binary_view(kind):
         return array.cast(arrow.large_binary())
     if arrow.types.is_fixed_size_list(kind) and (size := kind.list_size):
-        items = decoded(array.values.slice(array.offset * size, len(array) * size))
+        items = decoded(_fixed_items(array))
         return arrow.FixedSizeListArray.from_arrays(items, size, mask=array.is_null())
     if is_list(array) and not arrow.types.is_fixed_size_list(kind):
         offsets = np.append(0, np.cumsum(lengths_of(array)))

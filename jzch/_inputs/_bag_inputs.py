@@ -62,6 +62,8 @@ def as_weights(weights: Any) -> Array:
         array = _as_array(weights)
         if array.dtype.kind in "cmMSUT":
             raise TypeError(f"the dtype is {array.dtype}")
+        if array.dtype == object and any(isinstance(w, str | bytes) for w in array.ravel()):
+            raise TypeError("some are text")
         if isinstance(weights, np.ma.MaskedArray):
             array = np.where(np.ma.getmaskarray(weights), np.nan, array)
         with np.errstate(over="ignore"):  # check_finite reports it.
@@ -83,14 +85,14 @@ def check_finite(weights: Array) -> None:
 def as_lengths(lengths: Any) -> Array:
     check_count(size_of(lengths))
     array = _as_array(lengths)
+    if array.dtype == object and array.size:
+        array = np.array(array.tolist())
     if array.ndim != 1:
         raise ValueError(
             f"jzch.bags needs one length for each bag, but `lengths` has shape {array.shape}."
         )
     if array.size == 0:
         return np.zeros(0, np.int32)
-    if array.dtype == object:
-        array = np.array(array.tolist())
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(
             f"jzch.bags needs integer lengths, but got {show(array)} of dtype {array.dtype}. "

@@ -19,7 +19,7 @@ from jzch._inputs._host_rows import is_null, unnest
 from jzch._inputs._id_inputs import flat_ids, ids, is_matrix, join
 from jzch._inputs._ids import Ids, check_ids
 from jzch._inputs._limit import check_count, size_of
-from jzch.ffi._id_arrays import Column
+from jzch.ffi._id_arrays import Column, lengths_fit
 
 _CALLER = "jzch.batch"
 
@@ -42,19 +42,15 @@ def named_columns(columns: Any) -> Mapping[str, Any]:
 
 def read_column(values: Any, lengths: Any, pad_to: Any) -> Column:
     """Reads it as `jzch.bags` does if it is jagged, and otherwise as `jzch.ids` does."""
-    integers = _integers(values)
-    if integers is not None and lengths is None and pad_to is None:
+    if (integers := _integers(values)) is None:
+        values = _host_ids.unwrapped(adopt(values))
+    elif lengths is None and pad_to is None:
         return Column(integers)
-    values = adopt(values) if integers is None else integers
+    else:
+        values = integers
     if lengths is not None or pad_to is not None or _has_lists(values):
         return _jagged(values, lengths, pad_to)
-    if isinstance(values, np.ma.MaskedArray) and (integers := _integers(values.data)) is not None:
-        return Column(integers, ~np.ma.getmaskarray(values))
-    if isinstance(values, Ids | jax.Array) or is_sequence_type(type(values)):
-        made = _concrete(check_ids(ids(values), _CALLER))
-        column = Column(made.to_numpy(), made.present)
-    else:
-        column = Column(*_host_ids.convert(values))
+    column = Column(*_ids_of(values))
     if column.values.ndim == 0:
         raise ValueError("A column has an item for each example, but this is a single id.")
     return column
@@ -68,7 +64,7 @@ def as_feature(column: Column, entries: int) -> Ids | Bags:
 
 def _table_columns(table: Any) -> list[tuple[Any, Any]]:
     if is_instance(table, "pandas", "DataFrame"):
-        return list(table.items())
+        return _pandas_columns(table)
     if is_instance(table, "polars", "DataFrame"):
         return list(zip(table.columns, table.get_columns(), strict=True))
     if is_instance(table, "pyarrow", "Table", "RecordBatch"):
@@ -79,35 +75,57 @@ def _table_columns(table: Any) -> list[tuple[Any, Any]]:
     )
 
 
+def _pandas_columns(frame: Any) -> list[tuple[Any, Any]]:
+    # To make a Series takes longer than to pack 10,000 ids, and only this method avoids it.
+    if arrays := getattr(frame, "_iter_column_arrays", None):
+        return list(zip(frame.columns.tolist(), arrays(), strict=True))
+    return list(frame.items())
+
+
+def _ids_of(values: Any) -> tuple[npt.NDArray[Any], npt.NDArray[np.bool_] | None]:
+    """The integers of what `jzch.ids` takes, and which are present, or None if all are."""
+    if type(values) is not np.ndarray:
+        values = _host_ids.preferring_arrow(values, as_rows=False)
+    if (integers := _integers(values)) is not None:
+        return integers, None
+    if isinstance(values, np.ma.MaskedArray) and (integers := _integers(values.data)) is not None:
+        present = ~np.ma.getmaskarray(values)
+    elif isinstance(values, Ids | jax.Array) or is_sequence_type(type(values)):
+        made = _concrete(check_ids(ids(values), _CALLER))
+        integers, present = made.to_numpy(), made.present
+    else:
+        integers, present = _host_ids.convert(adopt(values))
+    return integers, None if present.all() else present
+
+
 def _integers(column: Any) -> npt.NDArray[Any] | None:
     """A column of integers with no nulls as a NumPy array, if it is one."""
     if type(column) is np.ndarray:
         is_plain = column.dtype.kind in "iu" and column.ndim > 0 and column.size <= MAX_BATCH
         return column if is_plain else None
-    if isinstance(column, np.memmap):
-        return _integers(np.asarray(column))
     if is_instance(column, "pyarrow", "Array", "ChunkedArray"):
-        is_plain = sys.modules["pyarrow"].types.is_integer(column.type) and not column.null_count
+        return _arrow.integers_of(column)
+    if is_instance(column, "polars", "Series"):
+        is_plain = _host_ids.is_polars_integer(column.dtype) and not column.has_nulls()
     elif is_instance(column, "pandas", "Series"):
-        kind = column.dtype
-        is_plain = kind.kind in "iu" and (isinstance(kind, np.dtype) or not column.hasnans)
-    elif is_instance(column, "polars", "Series"):
-        kind = column.dtype
-        is_plain = kind.is_integer() and "128" not in type(kind).__name__ and not column.has_nulls()
+        return _integers(column.values if isinstance(column.dtype, np.dtype) else column.array)
+    elif is_instance(column, "pandas.arrays", "IntegerArray"):
+        is_plain = not column.isna().any()
+    elif is_instance(column, "pandas.arrays", "ArrowExtensionArray"):
+        return _integers(column.__arrow_array__())
     else:
-        return None
+        return _integers(np.asarray(column)) if isinstance(column, np.memmap) else None
     return _integers(column.to_numpy()) if is_plain and len(column) <= MAX_BATCH else None
 
 
 def _has_lists(column: Any) -> bool:
-    """Whether its rows are lists, which may differ in length even if these do not."""
-    if isinstance(column, Bags):
-        return True
-    column = _host_ids.unwrapped(column)
-    if is_instance(column, "polars", "Series"):
-        return isinstance(column.dtype, sys.modules["polars"].List)
+    """Whether the rows of an unwrapped column are lists, which may differ in length or not."""
     if is_instance(column, "pyarrow", "Array", "ChunkedArray"):
         return _arrow.has_lists(column.type)
+    if is_instance(column, "polars", "Series"):
+        return isinstance(column.dtype, sys.modules["polars"].List)
+    if isinstance(column, Bags):
+        return True
     has_objects = getattr(column, "dtype", None) == np.dtype(object) and column.ndim == 1
     if not has_objects and not is_sequence_type(type(column)):
         return False
@@ -124,16 +142,35 @@ def _jagged(values: Any, lengths: Any, pad_to: Any) -> Column:
     if isinstance(values, Bags) and lengths is None:
         return _from_bags(values, pad_to)
     if lengths is None and not is_matrix(values):
-        pieces, lengths = unnest(values, "values", _CALLER)
-        if len(pieces) > 1 or (values := _integers(pieces[0])) is None:
-            values = join([flat_ids(piece, _CALLER) for piece in pieces])
-    if lengths is not None and (flat := _integers(values)) is not None and flat.ndim == 1:
-        if (counts := _integers(lengths)) is None or counts.ndim != 1:
-            counts = _concrete(as_lengths(lengths))
-        counts = counts.astype(np.int64, copy=False)
-        if counts.view(np.uint64).max(initial=0) <= flat.size == counts.sum():
-            return Column(flat, None, counts, None, flat.size + padding_to(flat.size, pad_to))
+        values, lengths = _unnested(values)
+    if lengths is not None and not isinstance(values, Bags):
+        flat, present = _ids_of(values)
+        if flat.ndim == 1:
+            if (counts := _integers(lengths)) is None or counts.ndim != 1:
+                counts = _concrete(as_lengths(lengths))
+            counts = counts.astype(np.int64, copy=False)
+            if counts.ndim == 1 and lengths_fit(counts, size := flat.size):
+                padding = 0 if pad_to is None else padding_to(size, pad_to)
+                return Column(flat, present, counts, None, size + padding)
     return _from_bags(bags(values, lengths, pad_to=pad_to), None)
+
+
+def _unnested(rows: Any) -> tuple[Any, Any]:
+    """The items of all the rows as one column, and each row's length."""
+    rows = _host_ids.preferring_arrow(rows, as_rows=True)
+    is_arrow = is_instance(rows, "pyarrow", "Array", "ChunkedArray")
+    if (
+        is_arrow
+        and len(chunks := _arrow.chunks_of(rows)) == 1
+        and (parts := _arrow.unpacked(*chunks))
+    ):
+        return parts
+    pieces, lengths = unnest(rows, "values", _CALLER)
+    if len(pieces) == 1:
+        return pieces[0], lengths
+    if is_arrow and all(piece.type == pieces[0].type for piece in pieces):
+        return sys.modules["pyarrow"].chunked_array(pieces), lengths
+    return join([flat_ids(piece, _CALLER) for piece in pieces]), lengths
 
 
 def _from_bags(given: Bags, pad_to: Any) -> Column:

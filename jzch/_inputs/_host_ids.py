@@ -1,14 +1,13 @@
 """Turns Python values, arrays and columns into 64-bit ids on the host, without rounding."""
 
 import codecs
-import importlib
-import importlib.util
+import functools
 import itertools
 import math
 import reprlib
 import sys
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ import xxhash
 
 from jzch._inputs import _arrow
 from jzch._inputs._limit import check_count, lengths_of, size_of
+from jzch.ffi import _id_arrays
 
 _TEXT_TYPES = (str, bytes, bytearray, memoryview)
 _SCALAR_TYPES = (int, float, np.generic, Decimal, uuid.UUID, *_TEXT_TYPES)
@@ -41,8 +41,14 @@ class HostIds(NamedTuple):
 
 def is_instance(value: object, module: str, *names: str) -> bool:
     """`isinstance` for the classes of an optional library, without importing it."""
+    kind: type = type(value)
+    return _is_subclass(kind, module, names)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_subclass(kind: type, module: str, names: tuple[str, ...]) -> bool:
     library = sys.modules.get(module)
-    return library is not None and isinstance(value, tuple(getattr(library, n) for n in names))
+    return library is not None and issubclass(kind, tuple(getattr(library, n) for n in names))
 
 
 def is_null_type(kind: type) -> bool:
@@ -65,24 +71,25 @@ def adopt(values: Any) -> Any:
         is_bytes = values.ndim == 1 and values.format[-1] in "Bc" and values.itemsize == 1
         is_bytes = is_bytes and not isinstance(values.obj, np.ndarray)
         return values if is_bytes else np.asarray(values)
-    streams = hasattr(type(values), "__arrow_c_stream__")
-    if not (streams or hasattr(type(values), "__arrow_c_array__")) or _is_known(values):
+    kind: type = type(values)
+    streams = hasattr(kind, "__arrow_c_stream__")
+    if not (streams or hasattr(kind, "__arrow_c_array__")) or _is_known(kind):
         return values
-    if importlib.util.find_spec("pyarrow") is None:
+    if (arrow := _arrow.library()) is None:
         if hasattr(values, "__array__"):
             return values
         raise ImportError(f"jzch reads {type(values).__name__} with pyarrow: pip install pyarrow")
-    arrow = importlib.import_module("pyarrow")
     column = arrow.chunked_array(values if streams else [arrow.array(values)])
     if arrow.types.is_struct(column.type):  # How a table travels.
         return arrow.table(column.flatten(), names=[field.name for field in column.type])
     return column
 
 
-def _is_known(values: Any) -> bool:
+@functools.lru_cache(maxsize=256)
+def _is_known(kind: type) -> bool:
     """Whether it is an array or a table of a library that `convert` reads itself."""
-    homes = (kind.__module__.partition(".")[0] for kind in type(values).__mro__)
-    return hasattr(values, "__len__") and any(home in _KNOWN_LIBRARIES for home in homes)
+    homes = (base.__module__.partition(".")[0] for base in kind.__mro__)
+    return hasattr(kind, "__len__") and any(home in _KNOWN_LIBRARIES for home in homes)
 
 
 def are_plain_arrays(items: Sequence[Any]) -> bool:
@@ -118,6 +125,7 @@ def convert(values: Any) -> HostIds:
     if is_scalar_type(type(values)):
         return from_scalars([values], {type(values)}).reshape(())
     check_count(size_of(values))
+    values = preferring_arrow(values, as_rows=False)
     if isinstance(values, np.ma.MaskedArray):
         valid = ~np.ma.getmaskarray(values)
         return _spread(_from_numpy(np.asarray(values)[valid]), valid)
@@ -210,6 +218,10 @@ def _check_range(items: Sequence[Any]) -> None:
 
 
 def _from_text(items: Sequence[Any], kind: type) -> HostIds:
+    # Joining them saves a call for each, which counts if they are many and short.
+    joins = issubclass(kind, str) and len(items) >= 32 and len(items[0]) + len(items[-1]) < 100
+    if joins and (hashed := _id_arrays.hash_strings(list(items))):
+        return HostIds(*hashed)
     encoded = map(str.encode, items) if issubclass(kind, str) else items
     try:
         bits = np.fromiter(map(xxhash.xxh3_64_intdigest, encoded), np.uint64, len(items))
@@ -292,9 +304,7 @@ def _is_text(data: bytes, complete: bool) -> bool:
 
 def _from_pandas(array: Any) -> HostIds:
     if is_instance(array, "pandas", "Categorical"):
-        return _from_codes(array.codes, array.categories.take)
-    if is_instance(array, "pandas.arrays", "ArrowExtensionArray"):
-        return _from_arrow(array.__arrow_array__())
+        return _from_codes(array.codes, array.categories)
     if is_instance(array, "pandas.arrays", "NumpyExtensionArray"):
         return _from_numpy(np.asarray(array))
     # With its missing entries left in, a nullable integer array would convert to floats.
@@ -302,32 +312,55 @@ def _from_pandas(array: Any) -> HostIds:
     return _spread(_from_numpy(np.asarray(array[valid])), valid)
 
 
-def polars_storage(column: Any) -> Any:
-    """A Polars column without its extension type, if it has one."""
-    return column.ext.storage() if hasattr(column.dtype, "ext_storage") else column
-
-
 def unwrapped(column: Any) -> Any:
     """A Polars column's storage, or the Arrow array behind a pandas column. Any other as it is."""
     if is_instance(column, "polars", "Series"):
-        return polars_storage(column)
-    if is_instance(getattr(column, "dtype", None), "pandas", "ArrowDtype"):
-        return getattr(column, "array", column).__arrow_array__()
-    return column
+        return column.ext.storage() if hasattr(column.dtype, "ext_storage") else column
+    if is_instance(column, "pandas", "Series", "Index") and not isinstance(column.dtype, np.dtype):
+        array = column.array
+    else:
+        array = column
+    is_arrow = is_instance(array, "pandas.arrays", "ArrowExtensionArray")
+    return array.__arrow_array__() if is_arrow else column
+
+
+def preferring_arrow(column: Any, as_rows: bool) -> Any:
+    """Unwraps a column. With pyarrow, Polars text and lists of ids become Arrow's, to be faster.
+
+    One that will be refused, as rows of lists or as ids, stays, so that the error names its type.
+    """
+    if not is_instance(column := unwrapped(column), "polars", "Series"):
+        return column
+    polars = sys.modules["polars"]
+    leaf = kind = column.dtype
+    if not isinstance(kind, polars.Array) and isinstance(kind, polars.List) != as_rows:
+        return column
+    while hasattr(leaf, "inner"):
+        leaf = leaf.inner
+    is_text = isinstance(leaf, (polars.String, polars.Binary, polars.Categorical, polars.Enum))
+    if not (is_text or (leaf is not kind and is_polars_integer(leaf))) or not _arrow.library():
+        return column
+    if isinstance(kind, (polars.Categorical, polars.Enum)):  # Most categories may be unused.
+        column = column.cast(polars.String)
+    return column.to_arrow(compat_level=polars.CompatLevel.newest())
+
+
+def is_polars_integer(kind: Any) -> bool:
+    """Whether this is a type of integers that NumPy and Arrow have too."""
+    return bool(kind.is_integer()) and "128" not in type(kind).__name__
 
 
 def _from_polars(column: Any) -> HostIds:
     """It needs no pyarrow, which Polars does without."""
-    column = polars_storage(column)
     polars, kind = sys.modules["polars"], column.dtype
     check_count(len(column) * math.prod(getattr(kind, "shape", ())))
     valid, rest = column.is_not_null().to_numpy(), column.drop_nulls()
     if isinstance(kind, polars.Array):
-        inner = _from_polars(rest.explode() if len(rest) * kind.size else rest.clear().explode())
+        inner = convert(rest.explode() if len(rest) * kind.size else rest.clear().explode())
         return _spread(inner.reshape((len(rest), kind.size, *inner.bits.shape[1:])), valid)
     if kind.is_nested():
         raise TypeError(f"jzch.ids cannot take a Polars column of type {kind}. {RAGGED_ADVICE}")
-    if kind.is_integer() and "128" in str(kind):  # NumPy would get floats.
+    if kind.is_integer() and not is_polars_integer(kind):  # NumPy would get floats.
         return _spread(_from_python_ints(rest.to_list()), valid)
     packed = _from_numpy(rest.to_numpy())
     return packed if len(rest) == len(column) else _spread(packed, valid)
@@ -341,18 +374,25 @@ def _from_arrow(column: Any) -> HostIds:
 def _from_arrow_chunk(array: Any) -> HostIds:
     arrow = sys.modules["pyarrow"]
     kind = array.type
+    if (layout := _arrow.text_layout(kind)) is not None:
+        if hashed := _id_arrays.hash_texts(array, layout):
+            return HostIds(*hashed)
+        _arrow.check_intact(array)
     if _arrow.is_coded(array):
         codes, values = _arrow.codes_of(array)
-        return _from_codes(codes, values.take)
+        return _from_codes(codes, values, are_text=_arrow.text_layout(values.type) is not None)
     if arrow.types.is_union(kind):
         items = array.to_pylist()
         return from_scalars(items, set(map(type, items)))
     if arrow.types.is_fixed_size_list(kind):
         check_count(len(array) * kind.list_size)
-        valid = array.is_valid().to_numpy(zero_copy_only=False)
         inner = _from_arrow(_arrow.items_of(array))
-        shape = (int(valid.sum()), kind.list_size, *inner.bits.shape[1:])
-        return _spread(inner.reshape(shape), valid)
+        inner = inner.reshape(
+            (len(array) - array.null_count, kind.list_size, *inner.bits.shape[1:])
+        )
+        if not array.null_count:
+            return inner
+        return _spread(inner, array.is_valid().to_numpy(zero_copy_only=False))
     if arrow.types.is_nested(kind):
         raise TypeError(f"jzch.ids cannot take an Arrow array of type {kind}. {RAGGED_ADVICE}")
     if arrow.types.is_integer(kind) and array.null_count:
@@ -361,14 +401,23 @@ def _from_arrow_chunk(array: Any) -> HostIds:
     return _from_numpy(array.to_numpy(zero_copy_only=False))
 
 
-def _from_codes(codes: npt.NDArray[Any], take: Callable[[Any], Any]) -> HostIds:
+def _from_codes(codes: npt.NDArray[Any], categories: Any, are_text: bool = False) -> HostIds:
     """Converts each category that is in use once. A code of -1 is missing."""
-    valid = codes >= 0
-    codes = codes[valid]
-    used = np.bincount(codes) > 0
-    categories = convert(take(np.flatnonzero(used)))
-    rank = (np.cumsum(used) - 1)[codes]
-    return _spread(HostIds(categories.bits[rank], categories.present[rank]), valid)
+    if not -1 <= codes.min(initial=-1) <= codes.max(initial=-1) < len(categories):
+        raise ValueError(
+            f"This column is damaged: it has {len(categories)} categories, but codes from "
+            f"{codes.min()} to {codes.max()}."
+        )
+    codes = codes.astype(np.intp, copy=False)
+    if are_text and len(categories) <= len(codes):  # To hash them all is faster, and refuses none.
+        by_code = _missing(len(categories) + 1)
+        by_code.bits[:-1], by_code.present[:-1] = convert(categories)
+    else:
+        used = np.zeros(len(categories) + 1, np.bool_)
+        used[codes] = True
+        used[-1] = False
+        by_code = _spread(convert(categories.take(np.flatnonzero(used))), used)
+    return HostIds(by_code.bits.take(codes, axis=0), by_code.present.take(codes, axis=0))
 
 
 def _from_columns(columns: Sequence[Any], rows: int) -> HostIds:

@@ -18,7 +18,7 @@ from jzch._inputs._host_ids import (
     is_instance,
     is_null_type,
     is_sequence_type,
-    polars_storage,
+    preferring_arrow,
 )
 from jzch._inputs._limit import check_count, checked_lengths, lengths_of, size_of
 
@@ -31,17 +31,14 @@ def unnest(rows: Any, name: str, caller: str) -> tuple[list[Any], Any]:
     """
     need = f"{caller} needs `{name}` to hold one list for each row"
     check_count(size_of(rows))
-    if is_instance(rows, "polars", "Series"):
-        rows = polars_storage(rows)
-        if hasattr(rows.dtype, "inner"):
-            lists = rows.cast(sys.modules["polars"].List(rows.dtype.inner))
-            counts = lists.list.len().fill_null(0)
-            lengths = checked_lengths(counts.to_numpy().astype(np.int64))
-            return [lists.filter(counts > 0).explode()], lengths
+    rows = preferring_arrow(rows, as_rows=True)
+    if is_instance(rows, "polars", "Series") and hasattr(rows.dtype, "inner"):
+        lists = rows.cast(sys.modules["polars"].List(rows.dtype.inner))
+        counts = lists.list.len().fill_null(0)
+        lengths = checked_lengths(counts.to_numpy().astype(np.int64))
+        return [lists.filter(counts > 0).explode()], lengths
     if is_instance(rows, "pandas", "Series"):
         rows = rows.array
-    if is_instance(rows, "pandas.arrays", "ArrowExtensionArray"):
-        rows = rows.__arrow_array__()
     if is_instance(rows, "pyarrow", "Array", "ChunkedArray"):
         return _unnest_arrow(rows, need)
     has_rows = is_sequence_type(type(rows)) or len(getattr(rows, "shape", ())) > 0

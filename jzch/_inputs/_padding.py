@@ -137,6 +137,11 @@ def is_known_before_run(requests: Sequence[Ids | Bags], table: jax.Array) -> boo
     return bool(_runs_eagerly.value) and _is_small(requests) and _is_off_mesh(requests, table)
 
 
+def is_compiled() -> bool:
+    """Whether this trace is to be compiled as one program."""
+    return is_tracing() and not _runs_eagerly.value
+
+
 def is_tracing() -> bool:
     return not is_concrete(_traced_inside_jit())
 

@@ -6,7 +6,6 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
@@ -15,12 +14,25 @@ from jzch._base import _checks
 from jzch._inputs import _batch
 from jzch._inputs._bags import Bags
 from jzch._inputs._feature_batch import FeatureBatch, features_of
-from jzch._ops import _lookup, _restack, _side_by_side
+from jzch._ops import _lookup, _restack
+from jzch._ops._queries import Query
 from jzch._storage import _create, _edits, _placement, _table
 from jzch._storage._config import Feature, TableConfig
-from jzch._storage._readable import check_readable, selecting
+from jzch._storage._readable import Readable, check_readable, selecting
 from jzch._storage._spec import Spec
 from jzch._storage._table import Table
+
+
+class Declared(collections.UserDict[str, Any]):
+    """A dict that keeps its order in Flax's transforms, which sort those that they know."""
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Declared):
+            return [*self.items()] == [*other.items()]
+        return self.data == other
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.items()))
 
 
 class Collection:
@@ -34,24 +46,24 @@ class Collection:
         devices_per_host: int | None,
     ) -> None:
         self._configs = _checked_tables(tables)
-        self._features = _checked_features(features, self._configs)
+        self._features = _checked_features(features, tables)
         self._devices = _placement.devices_of(sharding, devices_per_host)
         groups = collections.defaultdict(dict)  # type: ignore[var-annotated]
         for name, config in self._configs.items():
             policies = (config.eviction, config.admission)
             groups[config.features, config.dtype, policies, config.stack][name] = config
+        inputs = tuple((name, feature.table) for name, feature in self._features.items())
         self.specs: dict[str, Spec] = {
-            _stack_name(group): self._stack(group) for group in groups.values()
+            _stack_name(group): dataclasses.replace(
+                _placement.plan(group, self._devices), inputs=inputs
+            )
+            for group in groups.values()
         }
         self._homes = {
             member.name: (stack, i)
             for stack, spec in self.specs.items()
             for i, member in enumerate(spec.members)
         }
-
-    def _stack(self, group: Mapping[str, TableConfig]) -> Spec:
-        inputs = tuple((name, f.table) for name, f in self._features.items() if f.table in group)
-        return dataclasses.replace(_placement.plan(group, self._devices), inputs=inputs)
 
     def create(self, stack: str, seed: Any, sharding: NamedSharding | None) -> Table:
         spec = self.specs[stack]
@@ -89,34 +101,33 @@ class Collection:
         concatenate: bool,
     ) -> Any:
         _checks.flag("concatenate", concatenate)
-        intact = None
+        intact = packed = None
         if isinstance(inputs, FeatureBatch):
             pooled = {name for name, feature in self._features.items() if feature.combiner}
-            inputs, intact = features_of(inputs, pooled, "EmbedCollection")
+            packed, (inputs, intact) = inputs, features_of(inputs, pooled, "EmbedCollection")
         if not isinstance(inputs, Mapping):
             raise self._refusal(type(inputs).__name__)
         if unknown := [name for name in inputs if name not in self._features]:
             raise self._refusal(unknown)
-        asked: dict[str, dict[str, _lookup.Query]] = collections.defaultdict(dict)
-        names = sorted(inputs)  # The order of a sum must not follow the order of a dict.
-        for name in names:
+        asked: dict[str, dict[str, Query]] = collections.defaultdict(dict)
+        for name in sorted(inputs):  # The order of a sum must not follow the order of a dict.
             feature = self._features[name]
             stack, member = self._homes[feature.table]
             ids = _batch.check_request(inputs[name], feature.combiner, f"The feature {name!r}")
             known = intact if isinstance(ids, Bags) else None
-            asked[stack][name] = _lookup.Query(ids, feature.combiner, member, known)
+            asked[stack][name] = Query(ids, feature.combiner, member, known)
+        tables = [check_readable(stacks[stack], "EmbedCollection") for stack in asked]
         if concatenate:
-            _side_by_side.check_shapes(dict(collections.ChainMap(*asked.values())))
-        found: dict[str, jax.Array] = {}
-        for stack, queries in asked.items():
-            table = check_readable(stacks[stack], "EmbedCollection")
-            if concatenate:
-                queries = _side_by_side.interleave(table, queries, names)
-            vectors = _lookup.lookup_all(table, list(queries.values()), unseen, dtype, touch)
-            found.update(zip(queries, vectors, strict=True))
-        if concatenate:
-            return _side_by_side.concatenate(found)
-        return {name: found[name] for name in inputs}
+            _check_shapes(collections.ChainMap(*asked.values()))
+            for stack, table in zip(asked, tables, strict=True):
+                _check_order(table, self.specs[stack])
+        # A caller who concatenates the dict in this order finds that the kernel has done so.
+        names = [name for name in self._features if name in inputs]
+        queries = list(asked.values())
+        found = _lookup.lookup_all(
+            tables, queries, names, unseen, dtype, touch, packed, concatenate
+        )
+        return found if concatenate else {name: found[name] for name in inputs}
 
     def _refusal(self, given: object) -> ValueError:
         return ValueError(
@@ -160,6 +171,28 @@ class Collection:
 
     def __repr__(self) -> str:
         return f"Collection(tables={list(self._configs)}, features={list(self._features)})"
+
+
+def _check_shapes(queries: Mapping[str, Query]) -> None:
+    shapes = {name: _batch.result_shape(q.ids, q.combiner) for name, q in queries.items()}
+    if len(set(shapes.values())) != 1:
+        raise ValueError(
+            "concatenate=True needs one or more features, with a vector of each for every example, "
+            f"but their vectors are laid out as {shapes}. Give each sequence a combiner, or look "
+            "it up in a call of its own."
+        )
+
+
+def _check_order(table: Readable, spec: Spec) -> None:
+    """The layers after a concatenation were trained on one order of its columns."""
+    made = table._spec.inputs if isinstance(table, Table) else ()
+    if made != spec.inputs and sorted(made) == sorted(spec.inputs):
+        raise ValueError(
+            "concatenate=True follows the order in which the features were declared. These "
+            f"parameters were made with {[*dict(made)]}, but this collection has "
+            f"{[*dict(spec.inputs)]}. Linen's transforms sort a module's dict fields, so give your "
+            "module the EmbedCollection itself, or declare the features in sorted order."
+        )
 
 
 def _checked_tables(tables: Any) -> dict[str, TableConfig]:

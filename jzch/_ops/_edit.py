@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jzch._base import _checks, _mesh
 from jzch._base._clock import Time
 from jzch._base._contract import Control, Part
-from jzch._base._format import Edit, Fault
+from jzch._base._format import Fault, Operation
 from jzch._base._hosts import to_host
 from jzch._inputs import _batch, _ids
 from jzch._inputs._ids import Ids
@@ -53,7 +53,7 @@ def insert(table: Table, ids: Ids, vectors: ArrayLike, *, now: Any = None) -> Ta
             f"jzch.insert needs one vector an id, with shape {(*ids.shape, table.features)}, but "
             f"got {values.shape}."
         )
-    result = _edit(table, Edit.ASSIGN, ids, values, clock(now))
+    result = _edit(table, Operation.ASSIGN, ids, values, clock(now))
     if _checks.is_concrete(result) and (
         dropped := counters(result)["dropped"] - counters(table)["dropped"]
     ):
@@ -85,7 +85,7 @@ def remove(table: Table, ids: Ids) -> Table:
         [7]
     """
     table, ids = _checked(table, ids, "jzch.remove")
-    result = _edit(table, Edit.REMOVE, ids, None, None)
+    result = _edit(table, Operation.ERASE, ids, None, None)
     check_for_fault(result)
     return result
 
@@ -112,13 +112,13 @@ def _checked(table: Table, ids: Ids, caller: str) -> tuple[Table, Ids]:
     return table, ids
 
 
-def _edit(table: Table, action: Edit, ids: Ids, values: Any, now: Time | None) -> Table:
+def _edit(table: Table, operation: Operation, ids: Ids, values: Any, now: Time | None) -> Table:
     check_for_fault(table)
     if _checks.is_concrete(table) and (padding := padding_for(ids, values)):
         ids, values = padding.add((ids, values))
     refusal = 0 if values is None else _check_finite(ids, values, table.dtype)
     control = Control(now=now, refusal=refusal)
-    return edited(table, _write_ids(table, action, ids, values, control))
+    return edited(table, _write_ids(table, operation, ids, values, control))
 
 
 def _check_finite(ids: Ids, values: Any, dtype: Any) -> Any:
@@ -150,11 +150,13 @@ def _not_finite(ids: Ids, values: jax.Array, dtype: Any) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
-def _write_ids(table: Table, action: Edit, ids: Ids, values: Any, control: Control) -> Table:
+def _write_ids(
+    table: Table, operation: Operation, ids: Ids, values: Any, control: Control
+) -> Table:
     member = table._spec.member("A write")
     batch, shape, _ = _batch.request(ids, None, member)
     if len(table._spec.members) > 1:
         control = control._replace(member=member)
     values = jnp.zeros((*shape, 0), jnp.float32) if values is None else values
-    table, _ = write(table, action, [Part(values, batch)], control=control)
+    table, _ = write(table, operation, [Part(values, batch)], control=control)
     return table

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, overload
 
 import jax
@@ -13,9 +13,9 @@ from flax.core import meta
 from jzch import _trees
 from jzch._base import _checks
 from jzch._base._contract import Held
-from jzch._base._format import Policy
-from jzch._ops import _grad_rows, _stream
-from jzch._ops._rows import Rows
+from jzch._base._format import HELD, SLOT_WORDS, Policy, Slot
+from jzch._base._hosts import to_host
+from jzch._ops import _grad_rows, _ordering, _stream
 from jzch._storage import _frozen, _heads, _records
 from jzch._storage._frozen import FrozenTable
 from jzch._storage._readable import Readable, check_readable, selecting
@@ -82,35 +82,51 @@ def stats(table: Any, *, since: Any = None) -> Any:
         (1, 0, 1)
     """
     if isinstance(table, Readable | meta.Partitioned) or not (tables := _tables_in(table)):
-        return _stats(table, since)
+        stack = _Stack(table)
+        return stack.stats(stack.table._spec.selected, since)
     if since is not None and set(since) != set(tables):
         raise ValueError(f"`since` must have the tables {list(tables)}, but has {list(since)}.")
     found = {}
-    for name, each in tables.items():  # A comprehension would be the warning's caller.
-        found[name] = _stats(each, since and since[name])
+    for name, (stack, member) in tables.items():  # A comprehension would be the warning's caller.
+        found[name] = stack.stats(member, since and since[name])
     return found
 
 
-def _tables_in(tree: Any) -> dict[str, Readable]:
+def _tables_in(tree: Any) -> dict[str, tuple["_Stack", int]]:
     states = jax.tree.map(_trees.state_of, tree, is_leaf=lambda node: bool(_trees.nnx_of(node)))
     flat = _trees.flatten(states)
     tables = []
     for i, path in flat.tables.items():
-        stack = _trees.as_readable(flat.nodes[i], "jzch.stats")
-        spec = stack._spec
-        for n in chosen_numbers(spec):
-            tables.append((_trees.member_path(path, spec.names[n]), selecting(stack, n)))
+        stack = _Stack(_trees.as_readable(flat.nodes[i], "jzch.stats"))
+        names = stack.table._spec.names
+        for n in chosen_numbers(stack.table._spec):
+            tables.append((_trees.member_path(path, names[n]), (stack, n)))
     if len(dict(tables)) < len(tables):
         raise ValueError(f"Two tables have one name: {sorted(name for name, _ in tables)}.")
     return dict(sorted(tables))
 
 
-def _stats(table: Readable, since: Stats | None) -> Stats:
-    table = _concrete(table, "jzch.stats")
-    if isinstance(table, FrozenTable):
-        sizes, selected = _frozen.sizes(table), table._spec.selected
-        return Stats(size=int(sizes.sum() if selected is None else sizes[selected]))
-    counts = counters(table)
+class _Stack:
+    """Reads a stack's bookkeeping once, for the figures of any of its tables."""
+
+    def __init__(self, table: Readable) -> None:
+        self.table = table = _concrete(table, "jzch.stats")
+        if isinstance(table, FrozenTable):
+            self._sizes = _frozen.sizes(table)
+        else:
+            self._heads = _heads.checked_heads(table)
+            self._members = _heads.members_of(table.layout)
+
+    def stats(self, member: int | None, since: Stats | None) -> Stats:
+        """Of one member, or with None of them all."""
+        if isinstance(self.table, FrozenTable):
+            return Stats(size=int(self._sizes.sum() if member is None else self._sizes[member]))
+        table: Any = selecting(self.table, member)
+        return _stats(table, self._heads[_own_segments(table, self._members)], since)
+
+
+def _stats(table: Table, heads: _heads.Words, since: Stats | None) -> Stats:
+    counts = _counters(heads)
     size = counts.pop("size")
     if since is not None:
         counts = {name: count - int(since[name]) for name, count in counts.items()}
@@ -121,7 +137,7 @@ def _stats(table: Readable, since: Stats | None) -> Stats:
             f"ids{' at some time' * (since is None)}, whose gradients were lost. Give it more "
             f"capacity, or {_REMEDIES.get(policy, 'smaller batches')}.",
             TableFullWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
     rate = counts["hits"] / max(counts["hits"] + counts["misses"], 1)
     rows = table.segments * table._spec.rows
@@ -131,7 +147,11 @@ def _stats(table: Readable, since: Stats | None) -> Stats:
 
 def counters(table: Table) -> dict[str, int]:
     """The size and the lifetime counts."""
-    heads = _heads.checked_heads(table)[_own_segments(table)]
+    heads = _heads.checked_heads(table)
+    return _counters(heads[_own_segments(table, _heads.members_of(table.layout))])
+
+
+def _counters(heads: _heads.Words) -> dict[str, int]:
     return {"size": int(_heads.sizes(heads).sum()), **_heads.counters(heads)}
 
 
@@ -171,26 +191,42 @@ def items(
             "jzch.items got only the cache of a store, or a copy from tier.read. Use "
             "tier.items(table) on the tiered table, which gives every id."
         )
-    read = functools.partial(_stream.held_rows, Held(arrays_of(table)), _own_segments(table))
-    return _stream.by_id(read, member, table.features, table.dtype)
+    segments = _own_segments(table, _heads.members_of(table.layout))
+    if _stream.is_read_on_host(held := Held(arrays_of(table))):
+        return _items_on_host(table, segments)
+    read = functools.partial(_stream.held_rows, held, segments)
+    return _ordering.streamed(read, member, table.features, table.dtype)
 
 
-def _frozen_items(table: FrozenTable, member: int) -> tuple[_records.Keys, npt.NDArray[Any]]:
-    held, coding = _frozen.held_records(table)[member], table._spec.coding
+def _items_on_host(table: Table, segments: _heads.Numbers) -> _ordering.Items:
+    slots, rows = to_host(table.slots), table._spec.rows
+    weights = to_host(table.weights).reshape(-1, table.features)
+    return _ordering.gathered(
+        slots.reshape(-1, SLOT_WORDS),
+        (at * rows + np.flatnonzero(slots[at, :, Slot.SCORE] >= HELD) for at in segments),
+        lambda places: weights.take(places, axis=0),
+        table.features,
+        table.dtype,
+    )
 
-    def read(vectors: bool) -> Iterator[Rows]:
-        for records in held:  # A record starts with the id, as a slot does.
-            weights = _records.decode(coding, records) if vectors else None
-            yield Rows(records, np.zeros(len(records), np.int32), weights, None)
 
-    return _stream.by_id(read, 0, table.features, table.dtype)
+def _frozen_items(table: FrozenTable, member: int) -> _ordering.Items:
+    places, coding = _frozen.held_places(table, member), table._spec.coding
+    records = to_host(table.records).reshape(-1, coding.words)
+    return _ordering.gathered(
+        records,
+        places,
+        lambda places: _records.decode(coding, records.take(places, axis=0)),
+        table.features,
+        table.dtype,
+    )
 
 
-def _own_segments(table: Table) -> npt.NDArray[np.int64]:
-    """The positions of the table's segments among those of its stack."""
+def _own_segments(table: Table, members: _heads.Words) -> _heads.Numbers:
+    """The positions of the table's segments among those of its stack, given a row of `layout`."""
     if table._spec.selected is None or len(table._spec.members) == 1:
         return np.arange(table._spec.length)
-    return _heads.homes(_heads.members_of(table.layout))[table._spec.selected]
+    return _heads.home(members, table._spec.selected)
 
 
 def _concrete(table: Readable, caller: str) -> Readable:

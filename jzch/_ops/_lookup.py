@@ -1,40 +1,34 @@
 """Reading a table, and the explicit gradient of a read."""
 
-import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jzch._base import _checks, _memory, _mesh
 from jzch._base._contract import Batch, Part, Untouched
+from jzch._base._habits import standard_promotion
+from jzch._base._notes import Notes
 from jzch._base._symbols import is_symbolic
 from jzch._inputs import _batch, _ids, _padding
 from jzch._inputs._bags import Bags
 from jzch._inputs._batch import COMBINERS
+from jzch._inputs._feature_batch import FeatureBatch
 from jzch._inputs._ids import Ids
-from jzch._ops import _read
+from jzch._ops import _cotangents, _fused, _hints, _read
+from jzch._ops._queries import Query, answer, pool
 from jzch._ops._sparse_grad import SparseGrad, merge_tokens, sparse_grad
 from jzch._storage._heads import check_for_fault
 from jzch._storage._readable import Readable, check_readable
 from jzch._storage._table import Table, check_table
 
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Query:
-    """With several members, the last axis of the ids that is not pooled has one for each."""
-
-    ids: Ids | Bags
-    combiner: str | None = dataclasses.field(metadata={"static": True})
-    member: Any = dataclasses.field(metadata={"static": True})
-    intact: Any = None  # Of bags, if that is known without a check of their own.
+# By a table's index: the dtype of its last lookup, which `lookup_grad` repeats.
+_dtypes_read = Notes[Any]()
 
 
 def lookup(
@@ -79,18 +73,51 @@ def lookup(
     if isinstance(unseen, str) and unseen in COMBINERS:
         raise ValueError(f"Name the combiner, as in lookup(table, bags, combiner={unseen!r}).")
     member = table._spec.member("jzch.lookup")
-    return lookup_all(table, [Query(ids, combiner, member)], unseen, dtype, touch)[0]
+    return lookup_all([table], [{"": Query(ids, combiner, member)}], [""], unseen, dtype, touch)[""]
 
 
 def lookup_all(
-    table: Readable, queries: Sequence[Query], unseen: str, dtype: DTypeLike | None, touch: bool
-) -> list[jax.Array]:
+    tables: Sequence[Readable],
+    stacks: Sequence[Mapping[str, Query]],
+    names: Sequence[str],
+    unseen: str,
+    dtype: DTypeLike | None,
+    touch: bool,
+    packed: FeatureBatch | None = None,
+    concatenate: bool = False,
+) -> Any:
+    """Answers each stack's queries, as a dict or side by side, in the order of `names`.
+
+    `packed` is the batch that their ids were taken from, if there is one.
+    """
+    mode: Any = _checks.choice("unseen", unseen, ("init", "zeros"))
+    if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(f"dtype must be a floating type, but is {jnp.dtype(dtype)}.")
+    dtypes = [table.dtype if dtype is None else jnp.dtype(dtype) for table in tables]
+    use: _read.Use = "touch" if _checks.flag("touch", touch) else "train"
+    found: dict[str, jax.Array] = {}
+    if planned := _fused.plan(tables, stacks, names, dtypes, mode, use, packed, concatenate):
+        call, operands = planned
+        if call.is_plain:
+            _dtypes_read.add(tables[0].index, call.dtype)
+        outputs = call(operands).outputs
+        if call.arrangement.concatenated:
+            return outputs[0].astype(dtypes[0])
+        for column, output in zip(call.arrangement.columns, outputs, strict=True):
+            found[column.name] = output.astype(dtypes[column.descriptor.stack])
+    else:
+        for table, queries, own in zip(tables, stacks, dtypes, strict=True):
+            for alike in _mesh.by_variation(queries, table.index):
+                outputs = _look_up_stack(table, [queries[name] for name in alike], mode, own, use)
+                found.update(zip(alike, outputs, strict=True))
+    if not concatenate:
+        return {name: found[name] for name in names}
+    with standard_promotion():
+        return jnp.concatenate([found[name] for name in names], axis=-1)
+
+
+def _look_up_stack(table: Readable, queries: Sequence[Query], *options: Any) -> list[jax.Array]:
     """Answers several queries of one stack with one read, unless they are padded."""
-    _checks.choice("unseen", unseen, ("init", "zeros"))
-    dtype = table.dtype if dtype is None else jnp.dtype(dtype)
-    if not jnp.issubdtype(dtype, jnp.floating):
-        raise ValueError(f"dtype must be a floating type, but is {dtype}.")
-    options: Any = (unseen, dtype, "touch" if _checks.flag("touch", touch) else "train")
     requests = [query.ids for query in queries]
     vectors = sum(math.prod(_batch.result_shape(query.ids, query.combiner)) for query in queries)
     numbers = vectors * table.features
@@ -98,7 +125,7 @@ def lookup_all(
         return [_pool_padded(table, query, *options) for query in queries]
     if _padding.is_known_before_run(requests, table.index):
         asked = [_batch.request(_memory.on_host(q.ids), q.combiner, q.member, np) for q in queries]
-        return _answer(table, asked, *options)
+        return answer(table, asked, *options).outputs
     read = functools.partial(pool, table, queries, *options)
     if not _checks.is_concrete(table, queries) or _mesh.shards_of(table._spec.axes, table.index):
         return read()
@@ -156,7 +183,7 @@ def lookup_grad(
 
     Args:
         table, ids, combiner, touch: As they were given to `jzch.lookup`.
-        cotangent: Of the shape of the lookup's result. It is taken as float32.
+        cotangent: Of the shape of the lookup's result.
 
     Returns:
         A `SparseGrad`.
@@ -182,15 +209,22 @@ def lookup_grad(
         part = _part_on_host(kind, ids, combiner, member, values)
         return sparse_grad([part], merge_tokens([]), table._spec, table.features)
     batch, shape, factors = _batch.request(ids, combiner, member)
-    values = jnp.asarray(values, jnp.float32)
+    dtype = jnp.bfloat16 if values.dtype == jnp.bfloat16 else jnp.float32
+    values = jnp.asarray(values, dtype if factors is None else jnp.float32)
     # XLA merges this read with the caller's own, so the update is ordered after that one even if
     # the cotangent does not depend on it.
+    query, read_as = {"": Query(ids, combiner, member)}, _dtypes_read.get(table.index)
+    read_as = table.dtype if read_as is None else read_as
     if _checks.is_concrete(table):
         hints, tokens = _batch.no_hints(batch), []
+    elif planned := _fused.plan([table], [query], [""], [read_as], "init", "touch"):
+        _, token, (rows,), _ = planned[0](planned[1])
+        hints, tokens = rows.reshape(batch.low.shape), [token]
     else:
         found = _read.read(table, [batch], [shape], "init")
         hints, tokens = found.hints[0], [found.token]
-    part = kind(values if factors is None else values * factors, batch, hints)
+    part = _cotangents.copied(kind(values if factors is None else values * factors, batch, hints))
+    _hints.note_source(part, table.slots)
     return sparse_grad([part], merge_tokens(tokens), table._spec, table.features)
 
 
@@ -233,41 +267,7 @@ def _pool_one(
     table: Readable, ids: Ids | Bags, member: jax.Array, combiner: str | None, *options: Any
 ) -> jax.Array:
     _memory.make_room_for_a_program()
-    return _answer(table, [_batch.request(ids, combiner, member)], *options)[0]
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=True)
-def pool(
-    table: Readable, queries: Sequence[Query], mode: _read.Mode, dtype: Any, use: _read.Use
-) -> list[jax.Array]:
-    _memory.make_room_for_a_program()
-    joined = [isinstance(query.member, tuple) for query in queries]
-    if len(queries) == 1 or any(joined) or _mesh.shards_of(table._spec.axes, table.index, queries):
-        requests = [_batch.request(q.ids, q.combiner, _member(q), intact=q.intact) for q in queries]
-    else:
-        asked = zip(*((q.ids, q.combiner, q.member, q.intact) for q in queries), strict=True)
-        requests = _batch.requests(*asked)
-    pairs = zip(_answer(table, requests, mode, dtype, use), joined, strict=True)
-    return [lax.collapse(each, each.ndim - 2) if several else each for each, several in pairs]
-
-
-def _member(query: Query) -> Any:
-    if not isinstance(query.member, tuple):
-        return query.member
-    axes = (len(query.member),) if query.combiner is None else (len(query.member), 1)
-    return np.array(np.reshape(query.member, axes), np.int32, ndmin=_batch.entries(query.ids).ndim)
-
-
-def _answer(
-    table: Readable,
-    requests: Sequence[_batch.Request],
-    mode: _read.Mode,
-    dtype: Any,
-    use: _read.Use,
-) -> list[jax.Array]:
-    batches, shapes, factors = zip(*requests, strict=True)
-    pairs = zip(_read.read(table, batches, shapes, mode, use).outputs, factors, strict=True)
-    return [(sums if factor is None else sums * factor).astype(dtype) for sums, factor in pairs]
+    return answer(table, [_batch.request(ids, combiner, member)], *options).outputs[0]
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jzch._base import _checks, _clock, _counts, _format, _loops, _mesh
 from jzch._base._contract import Batch, Control, TableArrays
 from jzch._base._faults import explain
-from jzch._base._format import Edit, Fault, Head, Layout, Slot
+from jzch._base._format import Fault, Head, Layout, Operation, Slot
 from jzch._base._habits import standard_promotion
 from jzch._inputs import _batch
 from jzch._ops._write import clock, write
@@ -140,7 +140,7 @@ def _prune_shard(
         members = jnp.where(too_idle | too_rare, members, -1)
         batch = Batch(*map(jnp.ravel, (slots[..., Slot.LOW], slots[..., Slot.HIGH], members)))
         part = _batch.without_values(batch)
-        table, _ = write(with_arrays(spec, arrays), Edit.REMOVE, [part], control=control)
+        table, _ = write(with_arrays(spec, arrays), Operation.ERASE, [part], control=control)
         return arrays_of(table)
 
     return _loops.repeat(-(-length // size), remove, arrays)

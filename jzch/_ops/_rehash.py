@@ -50,13 +50,13 @@ class Move:
             self.members[:, : Layout.STRIDE + 1] = [(m.segments, *m.place) for m in spec.members]
             self.members[:, Layout.NAME] = [member.tag for member in spec.members]
         length, new_rows = (spec.length, spec.rows) if spec else (len(heads), rows[0])
-        self._homes = homes(self.members)
-        self._sizes = [population(heads[old]) for old in homes(members)]
+        old_homes, self._homes = homes(members), homes(self.members)
+        self._sizes = [population(heads[old]) for old in old_homes]
         self.sources = np.full(length, -1)
         self.rehashed = np.full(len(heads), -1)
         is_same = {(len(heads), each) for each in rows} == {(length, new_rows)}
         is_same = is_same and (self.members == members).all()
-        others = np.delete(heads, np.concatenate(homes(members)), axis=0)[:, _format.COUNTER_WORDS]
+        others = np.delete(heads, np.concatenate(old_homes), axis=0)[:, _format.COUNTER_WORDS]
         if is_same and not others.any() and (to_cache or not is_cache(heads)):
             self.sources = np.arange(length)  # The padding too.
 
@@ -64,7 +64,7 @@ class Move:
         common = np.array([Head.FORMAT, Head.CLOCK, Head.TICKS_FROM, Head.VERSION])
         self.heads[:, common] = heads[:, common].max(axis=0)
         self.heads[:, Head.LINEAGE] = heads[:, Head.LINEAGE].sum(dtype=np.uint32)
-        for i, (old, new) in enumerate(zip(homes(members), self._homes, strict=True)):
+        for i, (old, new) in enumerate(zip(old_homes, self._homes, strict=True)):
             movable = to_cache or not is_cache(heads[old])
             if movable and (len(old), rows[i]) == (len(new), new_rows):
                 self.sources[new] = old

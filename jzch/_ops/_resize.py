@@ -91,7 +91,7 @@ def resize(
     # A full table holds more than its capacity, but ids stay in their segments if those only grow.
     fits = spec.members[0].segments == table.segments and spec.rows > old.rows
     slots = table.slots if fits else _without_excess(table, heads, config.capacity, evict)
-    move = _rehash.Move(["table"], heads, to_host(table.layout)[0], [old.rows], spec)
+    move = _rehash.Move(["table"], heads, _heads.members_of(table.layout), [old.rows], spec)
     new = with_arrays(spec, _create.empty(spec, table.features, table.dtype, 0, sharding))
     new = dataclasses.replace(
         new, heads=placed_as(new.heads, move.heads), layout=placed_as(new.layout, move.members)
@@ -126,7 +126,10 @@ def _without_excess(table: Table, heads: Any, capacity: int, evict: bool) -> jax
     stamps, clock = held[:, Slot.STAMP], heads[:, Head.CLOCK].max()
     counts = touches(table._spec, held, clock - stamps)
     by_count = table.eviction is not None and table.eviction._policy == Policy.LFU
-    worst = np.lexsort((stamps, counts) if by_count else (counts, stamps))[: size - capacity]
+    # Ties must not go in order of segment, or the survivors would crowd into a few of the new ones.
+    lots = held[:, :2].copy().view(np.uint64)[:, 0] * np.uint64(_format.GOLDEN)
+    keys = (lots, stamps, counts) if by_count else (lots, counts, stamps)
+    worst = np.lexsort(keys)[: size - capacity]
     slots[segments[worst], rows[worst]] = 0
     lost = np.bincount(segments[worst], minlength=len(heads))
     heads[:, Head.VACANT] += lost.astype(np.uint32)

@@ -18,6 +18,7 @@ from jzch._inputs import _batch
 from jzch._inputs._bags import Bags
 from jzch._inputs._ids import Ids
 from jzch._ops import _choose, _lookup
+from jzch._ops._queries import Query, pool
 from jzch._storage import _frozen, _heads
 from jzch._storage._readable import Readable, check_readable
 from jzch._storage._table import Table, check_table, is_cache
@@ -187,9 +188,7 @@ def _top_k(
     excluded, _, intact = _batch.request(exclude, "sum", member)
     found, replayed = _choose.search(table, queries, excluded._replace(scales=None), k)
     scores, ids = found.numbers, Ids(found.low, found.high, found.present)
-    (vectors,) = _lookup.pool(
-        table, [_lookup.Query(ids, None, member)], "zeros", jnp.float32, "twin"
-    )
+    (vectors,) = pool(table, [Query(ids, None, member)], "zeros", jnp.float32, "twin")
     twin = jnp.sum(vectors * queries[..., None, :], axis=-1)
     # A pipeline has saved the ids and their vectors, but its queries are new.
     scores = jnp.where(

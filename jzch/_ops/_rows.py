@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from jzch._base import _format
 from jzch._base._contract import Batch, Part, TableState
-from jzch._base._format import Edit, Slot
+from jzch._base._format import Operation, Slot
 from jzch._ops._write import write
 from jzch._storage._table import Table
 
@@ -45,7 +45,7 @@ class Rows(NamedTuple):
         return self if held.all() else self.pick(held)
 
     def to_put(self, state: jax.Array | None) -> tuple[Part, TableState]:
-        """The part and the state that `Edit.PUT` takes, given the optimizer's `rows`, if any."""
+        """The part and the state that a put takes, given the optimizer's `rows`, if any."""
         slots = self.slots
         members = jnp.where(slots[:, Slot.SCORE] != 0, self.members, -1)
         batch = Batch(slots[:, Slot.LOW, None], slots[:, Slot.HIGH, None], members[:, None])
@@ -62,7 +62,7 @@ def put(table: Table, state: jax.Array | None, rows: Rows) -> tuple[Table, jax.A
     It evicts nothing and leaves the clock alone. Rows without room count as dropped.
     """
     part, given = rows.to_put(state)
-    table, new = write(table, Edit.PUT, [part], given)
+    table, new = write(table, Operation.PUT, [part], given)
     return table, state if new.rows is None else new.rows
 
 

@@ -163,7 +163,8 @@ def _recoded(part: Part, scales: Any) -> Part:
     batch = part.batch._replace(members=elementwise(operator.invert, part.batch.members))
     if batch.scales is not None:
         batch = batch._replace(scales=elementwise(lambda bits: bits.view(scales), batch.scales))
-    return part._replace(values=part.values.astype(jnp.float32), batch=batch)
+    values = part.values if part.values.dtype == jnp.float32 else part.values.astype(jnp.float32)
+    return part._replace(values=values, batch=batch)
 
 
 def _map_values(grad: SparseGrad, function: Callable[[Any, Any], Any], scalar: Any) -> SparseGrad:

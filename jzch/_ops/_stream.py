@@ -2,20 +2,19 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpy.typing as npt
 
 from jzch._base import _format, _hosts, _mesh
 from jzch._base._contract import Held
 from jzch._base._format import Head
 from jzch._inputs import _padding
 from jzch._ops._rows import Rows
-from jzch._storage import _offload
+from jzch._storage import _heads, _offload
 from jzch._storage._heads import Numbers
 
 BLOCK_BYTES = 8 << 20
@@ -76,7 +75,7 @@ def held_rows(held: Held, segments: Numbers | None = None, vectors: bool = True)
     """
     weights = held.arrays.weights
     segments = np.arange(len(weights)) if segments is None else segments
-    if _is_cheap_on_host(weights) or not _takes_a_program(held):
+    if is_read_on_host(held):
         yield from (rows.held() for rows in stream(_OnHost(held, vectors), segments))
         return
     with jax.set_mesh(None):
@@ -93,10 +92,9 @@ def held_rows(held: Held, segments: Numbers | None = None, vectors: bool = True)
 
 def rows_at(held: Held, places: Numbers) -> Iterator[Rows]:
     """The held rows with these flat numbers, which rise, on the host. As for `held_rows`."""
-    weights = held.arrays.weights
     step = max(1, BLOCK_BYTES // row_bytes(held.arrays.features, 0))
     blocks = (places[first : first + step] for first in range(0, len(places), step))
-    if _is_cheap_on_host(weights) or not _takes_a_program(held):
+    if is_read_on_host(held):
         source = _OnHost(held, True)
         return (source.take(block, step) for block in blocks)
     return (_gathered(held, block) for block in blocks)
@@ -112,31 +110,6 @@ def _gathered(held: Held, places: Numbers) -> Rows:
         spots[shard, rank] = row
         rows = jax.tree.map(_hosts.to_host, _take_own(axes, held, spots.reshape(-1)))
     return rows.pick(shard * spots.shape[1] + rank)
-
-
-def by_id(
-    read: Callable[[bool], Iterable[Rows]], member: int, features: int, dtype: Any
-) -> tuple[npt.NDArray[np.uint64], npt.NDArray[Any]]:
-    """A member's ids in ascending order, and their vectors, with little memory beyond those.
-
-    `read(vectors)` streams held rows on the host. It is called twice, first for the ids alone.
-    """
-
-    def own(vectors: bool) -> Iterator[Rows]:
-        for rows in read(vectors):
-            mine = rows.members == member
-            yield rows if mine.all() else rows.pick(mine)
-
-    ids = np.concatenate([np.zeros(0, np.uint64), *(rows.ids for rows in own(False))])
-    ids.sort()
-    vectors = np.empty((len(ids), features), dtype)
-    for rows in own(True):
-        keys = rows.ids
-        order = np.argsort(keys)  # Searches in order stay in the cache.
-        places = np.empty(len(keys), np.intp)
-        places[order] = np.searchsorted(ids, keys[order])
-        vectors[places] = rows.weights
-    return ids, vectors
 
 
 def take(held: Held, places: jax.Array, vectors: bool = True) -> Rows:
@@ -173,13 +146,18 @@ class _OnHost(Live):
         arrays = held.arrays
         wanted = Rows(arrays.slots, None, arrays.weights if vectors else None, held.state.rows)
         self._flat = jax.tree.map(lambda a: _hosts.to_host(a).reshape(-1, a.shape[-1]), wanted)
-        layout, heads = map(_hosts.to_host, (arrays.layout, arrays.heads))
-        self._members = _format.members_at(layout[0], heads[:, Head.POSITION])
+        positions = _hosts.to_host(arrays.heads)[:, Head.POSITION]
+        self._members = _heads.owners(_heads.members_of(arrays.layout), positions)
 
     def take(self, places: Numbers, length: int) -> Rows:
         places = places[self._flat.slots[places, _format.Slot.SCORE] != 0]
         rows = jax.tree.map(lambda array: array.take(places, axis=0), self._flat)
         return rows._replace(members=self._members[places // self.rows])
+
+
+def is_read_on_host(held: Held) -> bool:
+    """Whether NumPy reads the table's rows, with no program."""
+    return _is_cheap_on_host(held.arrays.weights) or not _takes_a_program(held)
 
 
 def _is_cheap_on_host(array: Any) -> bool:

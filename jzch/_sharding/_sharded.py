@@ -11,17 +11,17 @@ from jax.sharding import PartitionSpec as P
 from jzch import _backend
 from jzch._base import _format, _stacking
 from jzch._base._contract import (
-    Action,
     Batch,
     Control,
     Held,
     Part,
     Policies,
     TableArrays,
+    Write,
     check_size,
     owners_of,
 )
-from jzch._base._format import Edit, Entrance, Head, Phase, Policy
+from jzch._base._format import Entrance, Head, Operation, Phase, Policy
 from jzch._base._mesh import Shards
 from jzch._inputs import _batch
 from jzch._inputs._batch import take
@@ -36,11 +36,6 @@ SCALARS = {"rows": -1, "shares": 0}
 
 _ADMIT = Stage(Phase.MARK, Phase.EVICT)
 _APPLY = Stage(Phase.APPLY, Phase.APPLY)
-_USUAL_STAGES = (_ADMIT, Stage(Phase.APPLY, Phase.FINISH))
-_STAGES: dict[int, Sequence[Stage]] = {
-    Entrance.AFTER: (_ADMIT, _APPLY, Stage(Phase.COUNT, Phase.FINISH)),
-    Entrance.NONE: (_APPLY,),
-}
 
 
 def read(
@@ -73,19 +68,17 @@ def read(
 
 def write(
     shards: Shards,
-    held: Held,
-    action: Action,
+    operation: Operation,
+    write: Write,
     parts: Sequence[Part],
     width: int,
-    control: Control,
-    policies: Policies,
-    after: jax.Array | None,
+    after: Sequence[jax.Array],
 ) -> Held:
-    """As `_backend.write`, of parts whose values have this width."""
+    """As `_backend.write` of one stack, with parts whose values have this width for its own."""
 
     def on_device(held: Held, parts: Sequence[Part], control: Control, after: Any) -> Held:
         own = _own_entries(shards, [Part(p.values[:, :width], p.batch) for p in parts], width)
-        if not isinstance(action, Edit):
+        if operation.is_update:
             route = _route(shards, held.arrays, own)
             distinct = route.merged.sums
         else:  # The last value of an id counts, not the sum.
@@ -100,23 +93,34 @@ def write(
 
         def receive(held: Held, part: Part, phases: jax.Array) -> Held:
             due = control._replace(phases=phases & jnp.uint32(control.phases))
-            return _backend.write(held, action, part, due, policies, after)
+            return here(held, part, due, after)
 
-        stages = _STAGES.get(policies.admission, _USUAL_STAGES)
-        held = _exchange.deliver(route, distinct, stages, receive, held)
-        may_be_cache = policies.eviction == Policy.KEEP and action != Edit.PUT
+        held = _exchange.deliver(route, distinct, _stages(operation, write.policies), receive, held)
+        may_be_cache = write.policies.eviction == Policy.KEEP and operation != Operation.PUT
         return held._replace(arrays=_audited(shards, held.arrays)) if may_be_cache else held
+
+    def here(held: Held, part: Part, control: Control, after: Any) -> Held:
+        own = Write(held, part, control, write.policies, write.rule)
+        return _backend.write(operation, [own], after)[0]
 
     def on_mesh(held: Held, parts: Sequence[Part], control: Control, after: Any) -> Held:
         if shards.mesh.size == 1:
-            return _backend.write(held, action, _batch.join(parts, width), control, policies, after)
+            return here(held, _batch.join(parts, width), control, after)
         each = shards.each(
             on_device, (shards.table_spec, shards.batch_spec, P(), P()), shards.table_spec
         )
         return each(held, _even_parts(shards, parts), control, after)
 
-    specs = jax.tree.map(lambda _: shards.table_spec, held)
-    return shards.automatic(on_mesh, specs, held, parts, control, after)
+    specs = jax.tree.map(lambda _: shards.table_spec, write.held)
+    return shards.automatic(on_mesh, specs, write.held, parts, write.control, after)
+
+
+def _stages(operation: Operation, policies: Policies) -> Sequence[Stage]:
+    if operation.only_trains:
+        return (_APPLY,)
+    if policies.admission == Entrance.AFTER:
+        return (_ADMIT, _APPLY, Stage(Phase.COUNT, Phase.FINISH))
+    return (_ADMIT, Stage(Phase.APPLY, Phase.FINISH))
 
 
 def total(
@@ -149,8 +153,8 @@ def _audited(shards: Shards, arrays: TableArrays) -> TableArrays:
     faults = arrays.heads[:, Head.FAULT]
     seen = jax.lax.pmax(faults.max(), shards.all_axes) & _format.UNFETCHED_ID
     held = Held(arrays._replace(heads=arrays.heads.at[0, Head.FAULT].set(faults[0] | seen)))
-    audit = Control(phases=int(Phase.AUDIT))
-    return _backend.write(held, Edit.REMOVE, _batch.join([], 0), audit, Policies()).arrays
+    audit = Write(held, None, Control(phases=int(Phase.AUDIT)))
+    return _backend.write(Operation.AUDIT, [audit])[0].arrays
 
 
 def _route(shards: Shards, arrays: TableArrays, part: Part) -> Route:

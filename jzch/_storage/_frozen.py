@@ -1,6 +1,7 @@
 """The FrozenTable pytree, which `jzch.serving` makes."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import jax
@@ -41,7 +42,7 @@ class FrozenSpec:
         return dataclasses.replace(self, selected=member)
 
     def member(self, caller: str) -> int:
-        return selected_member(self.selected, self.names, caller)
+        return selected_member(self, caller)
 
 
 @not_an_array
@@ -127,6 +128,12 @@ def held_records(table: FrozenTable) -> list[list[_heads.Words]]:
     for shard, member in np.ndindex(spans.shape[:2]):
         held[member] += _records.in_blocks(records[shard, slice(*spans[shard, member])])
     return held
+
+
+def held_places(table: FrozenTable, member: int) -> Iterator[_heads.Numbers]:
+    """The flat numbers of a member's records, a shard at a time."""
+    spans, rows = _spans(table)[:, member], table.records.shape[1]
+    return (np.arange(*(span + shard * rows)) for shard, span in enumerate(spans))
 
 
 def sizes(table: FrozenTable) -> _heads.Numbers:

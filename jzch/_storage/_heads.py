@@ -44,10 +44,26 @@ def population(heads: Words) -> int:
     return counts["inserted"] - counts["evicted"] - counts["removed"]
 
 
+def home(members: Words, member: int) -> Numbers:
+    """The positions of one member's segments, from one row of `layout`."""
+    segments, *place = members[member, : Layout.STRIDE + 1].tolist()
+    return _placement.positions(segments, Place(*place))
+
+
 def homes(members: Words) -> list[Numbers]:
-    """The positions of each member's segments, from one row of `layout`."""
-    ranges = members[:, : Layout.STRIDE + 1].tolist()
-    return [_placement.positions(segments, Place(*place)) for segments, *place in ranges]
+    """The `home` of each member."""
+    return [home(members, member) for member in range(len(members))]
+
+
+def owners(members: Words, positions: Any) -> npt.NDArray[np.int32]:
+    """As `members_at`, but it does not compare every position with every member."""
+    counts, *place = members[:, : Layout.STRIDE + 1].T.astype(np.int64)
+    member = np.repeat(np.arange(len(members)), counts)
+    nth = np.arange(len(member)) - (np.cumsum(counts) - counts)[member]
+    owned = Place._make(each[member] for each in place).position(nth)
+    found = np.zeros(max(owned.max(), positions.max()) + 1, np.int32)
+    found[owned] = member
+    return found.take(positions)
 
 
 def mark_uncounted(members: Words, heads: Words) -> None:
@@ -58,7 +74,7 @@ def mark_uncounted(members: Words, heads: Words) -> None:
 
 def members_of(layout: Any) -> Words:
     """One row of a table's `layout`, all of which are alike."""
-    return _hosts.first_shard(layout)[0]
+    return _hosts.first_shard(layout, 0)
 
 
 def raise_fault(heads: Words, members: Words) -> None:

@@ -1,5 +1,6 @@
 """Decides where on a mesh each table's segments lie."""
 
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -46,6 +47,12 @@ def devices_of(sharding: Any, per_host: int | None = None) -> Devices:
 
 def plan(configs: Mapping[str, TableConfig], devices: Devices) -> Spec:
     """The Spec of these tables as one stack. Only their places depend on the devices."""
+    return _plan(tuple(configs.items()), devices)
+
+
+@functools.lru_cache(maxsize=64)  # A Linen module plans its stacks again in every call.
+def _plan(items: tuple[tuple[str, TableConfig], ...], devices: Devices) -> Spec:
+    configs = dict(items)
     capacities = [config.capacity for config in configs.values()]
     counts = _geometry.stack_segments(capacities, [config.segments for config in configs.values()])
     rows = _geometry.stack_rows(capacities, counts)
@@ -67,8 +74,7 @@ def plan(configs: Mapping[str, TableConfig], devices: Devices) -> Spec:
 
 def positions(segments: int, place: Place) -> np.ndarray[Any, np.dtype[np.int64]]:
     """Where each of a table's segments is stored."""
-    k = np.arange(segments, dtype=np.int64)
-    return place.first + k // place.run * place.stride + k % place.run
+    return np.asarray(place.position(np.arange(segments, dtype=np.int64)))
 
 
 def _place(

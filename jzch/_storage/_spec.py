@@ -10,11 +10,15 @@ from jzch._storage._policies import Admission, Eviction, Init
 
 
 class Place(NamedTuple):
-    """A table's k-th segment is at position first + (k // run) * stride + k % run."""
+    """Where a table's segments lie in its stack: in runs, each a stride after the last."""
 
     first: int
     run: int
     stride: int
+
+    def position(self, k: Any) -> Any:
+        """Of its k-th segment."""
+        return self.first + k // self.run * self.stride + k % self.run
 
 
 class Member(NamedTuple):
@@ -50,8 +54,8 @@ class Spec:
         axes: The mesh axes that the leading dimension is split over.
         selected: The member that this Table stands for; None for a whole stack of several.
         read_only: It is what `Tier.read` gives: a copy of a few rows of a larger table.
-        inputs: A collection's features, each with its table's name. Collections that differ only
-            in these can exchange tables.
+        inputs: All its collection's features, each with its table's name. Collections that differ
+            only in these can exchange tables.
     """
 
     members: tuple[Member, ...]
@@ -95,17 +99,19 @@ class Spec:
         return dataclasses.replace(self, selected=member)
 
     def member(self, caller: str) -> int:
-        return selected_member(self.selected, self.names, caller)
+        return selected_member(self, caller)
 
     def __repr__(self) -> str:
         return f"Spec(capacity={sum(member.capacity for member in self.chosen):_})"
 
 
-def selected_member(selected: int | None, names: tuple[str, ...], caller: str) -> int:
+def selected_member(spec: Any, caller: str) -> int:
+    """The one member that a live or frozen table stands for."""
+    selected: int | None = spec.selected
     if selected is None:
         raise ValueError(
-            f"{caller} needs one table, but got the stack of {list(names)}. Ask the collection for "
-            "it, as in collection.table(name)."
+            f"{caller} needs one table, but got the stack of {list(spec.names)}. Ask the "
+            "collection for it, as in collection.table(name)."
         )
     return selected
 

@@ -53,6 +53,12 @@ def member_path(stack: str, name: str) -> str:
     return ".".join([*(parent[:-1] if parent[-1:] == ["stacks"] else parent), name])
 
 
+def endings(name: str) -> list[str]:
+    """What a table of this whole name may be called within a part of its tree."""
+    keys = name.split(".")
+    return [".".join(keys[n:]) for n in range(len(keys))]
+
+
 def dotted(name: object) -> str:
     """A form in which a run of keys is a substring of each path that has it."""
     return f".{str(name).replace('/', '.')}."

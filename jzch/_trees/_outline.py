@@ -5,10 +5,11 @@ Paths are all that a checkpoint records of a tree, and all that NNX state keeps 
 
 import collections
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from jzch._trees._names import BOX, Path, bare, saved_name, split
+from jzch._trees._names import BOX, Path, bare, endings, saved_name, split
 from jzch._trees._nodes import is_table
 from jzch._trees._states import has_state_fields, is_state
 
@@ -84,23 +85,40 @@ class Outline:
         """The tables that may be this state's."""
         return self._namesakes[state]
 
+    def states_for(self, table: Path) -> list[Path]:
+        """The states that have this table among their namesakes."""
+        return self._states_for.get(table, [])
+
+    @functools.cached_property
+    def _states_for(self) -> dict[Path, list[Path]]:
+        found = collections.defaultdict(list)
+        for at, state in self.states.items():
+            for table in self.namesakes(state):
+                found[table].append(at)
+        return found
+
     @functools.cached_property
     def _namesakes(self) -> dict[StatePaths, list[Path]]:
         """A name may end several tables' paths, but an optimizer's states share their beginning."""
-        names = {at: f".{saved_name(at)}" for at in self.tables}
-        states = list(self.states.values())
-        alike = {s: [at for at in names if names[at].endswith(f".{s.table}")] for s in states}
-        starts = {s: {s.parameters(at) for at in alike[s]} for s in states}
-        groups = collections.defaultdict(set)
-        for state in states:
-            for holder in state.holders:
-                groups[holder].add(state)
+        ending_in = collections.defaultdict(list)
+        for at in self.tables:
+            for ending in endings(saved_name(at)):
+                ending_in[ending].append(at)
+        starts = {
+            s: {at: s.parameters(at) for at in ending_in[s.table]} for s in self.states.values()
+        }
+        voters = collections.defaultdict(set)
+        for state, own in starts.items():
+            for holder, start in itertools.product(state.holders, own.values()):
+                voters[holder, start].add(state)
         found = {}
-        for state in states:
-            group = set().union(*(groups[holder] for holder in state.holders))
-            votes = collections.Counter(start for other in group for start in starts[other])
-            most = max((votes[start] for start in starts[state]), default=0)
-            found[state] = [at for at in alike[state] if votes[state.parameters(at)] == most]
+        for state, own in starts.items():
+            votes = {
+                at: len(set().union(*(voters[holder, start] for holder in state.holders)))
+                for at, start in own.items()
+            }
+            most = max(votes.values(), default=0)
+            found[state] = [at for at in own if votes[at] == most]
             if state.table == "table" and most < 2:  # The whole of `params` has any name.
-                found[state] = list(names)
+                found[state] = list(self.tables)
         return found

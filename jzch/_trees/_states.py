@@ -1,5 +1,6 @@
 """Finds a table's own state within any optimizer's."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -45,7 +46,8 @@ class States:
             advice: For the error if several fit.
         """
         paths = self._paths
-        named = [i for i in paths if not name or dotted(name) in dotted(name_of(paths[i]))]
+        run = dotted(name)
+        named = [i for i, own in self._names.items() if run in own] if name else paths
         ties = _columns(arrays.heads, Head.VERSION, Head.LINEAGE)
         found = [i for i in named if _fits(self[i], arrays, ties)]
         if len(found) > 1:
@@ -58,6 +60,10 @@ class States:
                 "NNX, optimizer.opt_state."
             )
         return found[0]
+
+    @functools.cached_property
+    def _names(self) -> dict[int, str]:
+        return {i: dotted(name_of(path)) for i, path in self._paths.items()}
 
     def replaced(self, states: Mapping[int, TableState]) -> Any:
         """The optimizer's state with these arrays, boxed as the old ones were."""

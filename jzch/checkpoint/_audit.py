@@ -21,6 +21,8 @@ class Audit:
         self._leaves = leaves
         self._read = read
         self._heads: dict[Path, Words] = {}
+        self._rows: dict[Path, Words | None] = {}  # Of `layout`; None if its rows differ.
+        self._members: dict[Path, Words] = {}
         self._owners: dict[Path, list[Path]] = {}
 
     def read(self, path: Path) -> Any:
@@ -49,25 +51,31 @@ class Audit:
         if unsound.any():
             raise damaged(at, f"{segments(np.flatnonzero(unsound))} of an impossible size")
         try:
-            _heads.raise_fault(heads, self.read(self.outline.tables[at]["layout"])[0])
+            layout = self.read(self.outline.tables[at]["layout"])
+            _heads.raise_fault(heads, layout[0])
         except ValueError as error:
             raise ValueError(f"The table {saved_name(at)!r} has a fault: {error}") from None
         self._heads[at] = heads
+        self._rows[at] = layout[0].copy() if (layout == layout[0]).all() else None
         return heads
 
     def members(self, at: Path) -> Words:
         """A table's row of `layout`, once it is known to account for every id."""
-        heads, layout = self.heads(at), self.read(self.outline.tables[at]["layout"])
-        members: Words = layout[0]
-        counts = members[:, Layout.SEGMENTS]
-        sound = (layout == members).all() and members[:, Layout.RUN].all() and counts.all()
-        if not sound or counts.sum() > len(heads):
+        if at in self._members:
+            return self._members[at]
+        heads, members = self.heads(at), self._rows[at]
+        if (
+            members is None
+            or not members[:, [Layout.SEGMENTS, Layout.RUN]].all()
+            or members[:, Layout.SEGMENTS].sum() > len(heads)
+        ):
             raise damaged(at, f"its `layout` does not describe its {len(heads)} segments")
         owned = np.concatenate(_heads.homes(members))
         if owned.max() >= len(heads):
             raise damaged(at, f"{segments(owned[owned >= len(heads)])} missing")
         if len(np.unique(owned)) < len(owned) or np.delete(_heads.sizes(heads), owned).any():
             raise damaged(at, "its `layout` does not give each segment with ids to one table")
+        self._members[at] = members
         return members
 
     def owners(self, at: Path) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Iterable
@@ -12,7 +13,7 @@ import numpy as np
 from jzch._base._format import Layout, Link
 from jzch._storage import _geometry, _heads
 from jzch._storage._spec import tag_of
-from jzch._trees import Path
+from jzch._trees import Path, endings
 from jzch.checkpoint import _naming, _places
 from jzch.checkpoint._audit import Audit, rule_name
 from jzch.checkpoint._stored import Opened, Stored
@@ -78,7 +79,8 @@ def describe(path: str | os.PathLike[str], *, names: Iterable[str] = ()) -> dict
         audit, stacks = Audit(opened.arrays, Stored.read), recorded_names(opened)
         with _naming.in_errors(stacks):
             tables = tables_in(opened, audit, [names] if isinstance(names, str) else names)
-            found = {table.name: _info(opened, audit, table) for table in tables}
+            optimizer = functools.cache(functools.partial(_optimizer, audit))
+            found = {t.name: _info(opened, audit, t, optimizer(t.at)) for t in tables}
     if any(map(is_unnamed, tables)):
         logging.getLogger("jzch").warning(ABOUT_UNNAMED)
     return dict(sorted(found.items()))
@@ -90,7 +92,7 @@ def recorded_names(opened: Opened) -> dict[Path, list[str]]:
 
 def tables_in(opened: Opened, audit: Audit, guesses: Iterable[str]) -> list[SavedMember]:
     """Where names were not recorded, their hashes pick among the guesses."""
-    known = {tag_of(each): each for name in ("", *guesses) for each in _naming.endings(name)}
+    known = {tag_of(each): each for name in ("", *guesses) for each in endings(name)}
     tables: list[SavedMember] = []
     for at, arrays in audit.outline.tables.items():
         names = [name for name, _ in opened.tables.get(".".join(at), ())]
@@ -106,21 +108,22 @@ def is_unnamed(table: SavedMember) -> bool:
     return table.member.startswith("?")
 
 
-def _info(opened: Opened, audit: Audit, table: SavedMember) -> TableInfo:
+def _info(opened: Opened, audit: Audit, table: SavedMember, optimizer: str | None) -> TableInfo:
     weights = opened.arrays[audit.outline.tables[table.at]["weights"]]
-    segments = _heads.homes(audit.members(table.at))[table.number]
+    segments = _heads.home(audit.members(table.at), table.number)
     if recorded := opened.tables.get(".".join(table.at)):
         capacity = recorded[table.number][1]
     else:
         count, rows = len(segments), weights.shape[1]
         sizes = range(1, count * rows + 1)
         capacity = bisect.bisect(sizes, rows, key=lambda n: _geometry.segment_rows(n, count))
-    rules = (
-        int(audit.read(state.links)[0, Link.RULE])
-        for at, state in audit.outline.states.items()
-        if table.at in audit.owners(at)
-    )
     size = _heads.population(audit.heads(table.at)[segments])
-    return TableInfo(
-        capacity, weights.shape[2], weights.dtype, size, next(map(rule_name, rules), None)
-    )
+    return TableInfo(capacity, weights.shape[2], weights.dtype, size, optimizer)
+
+
+def _optimizer(audit: Audit, stack: Path) -> str | None:
+    """The name of the rule of a stack's first state."""
+    for at in audit.outline.states_for(stack):
+        if stack in audit.owners(at):
+            return rule_name(int(audit.read(audit.outline.states[at].links)[0, Link.RULE]))
+    return None

@@ -44,12 +44,6 @@ def renamed(name: str, rename: Mapping[str, str]) -> tuple[str, str] | None:
     return key, f"{before}.{rename[key]}.{after}".strip(".")
 
 
-def endings(name: str) -> list[str]:
-    """What a collection's table of this whole name may be called within it."""
-    keys = name.split(".")
-    return [".".join(keys[n:]) for n in range(len(keys))]
-
-
 @contextlib.contextmanager
 def in_errors(stacks: Mapping[Path, Sequence[str]]) -> Iterator[None]:
     """Rewrites messages that have a stack's path, so that they name its tables in its place."""

@@ -48,6 +48,9 @@ class Pairing:
         self.outline = Outline(leaves)
         guesses = [m.name for spec in self._specs.values() if spec for m in spec.members]
         self.saved = _contents.tables_in(opened, audit, [*guesses, *rename])
+        self._by_heads: dict[Path | None, list[SavedMember | None]] = {}
+        for table in self.saved:
+            self._by_heads.setdefault(audit.outline.tables[table.at]["heads"], []).append(table)
         self._paths = {split(path): path for path in opened.arrays}
         self.tables: dict[Path, list[SavedMember | None]] = {}
         self.states: dict[Path, dict[StatePaths, dict[Path, Path]]] = {at: {} for at in tables}
@@ -168,8 +171,7 @@ class Pairing:
     def _stack_at(self, at: Path) -> list[SavedMember | None]:
         """The saved tables that have this path of `like`."""
         heads = self._found.get(self.outline.tables[at]["heads"])
-        homes = self._audit.outline.tables
-        return [table for table in self.saved if homes[table.at]["heads"] == heads] or [None]
+        return [*self._by_heads.get(heads, [None])]
 
     def _tags(self, home: Path) -> list[int]:
         return list(self._audit.members(home)[:, Layout.NAME])
@@ -211,12 +213,12 @@ class Pairing:
         same = self._found.get(state.links)
         holders = [root + each for each in state.holders]
         found: dict[Path, tuple[tuple[bool, ...], Path]] = {}
-        homes = {table.at for table in self.tables[at] if table}
-        for path, saved in outline.states.items():
-            theirs = saved.holders
-            if not (saved.links == same or (self._by_name and {*holders} & {*theirs})):
-                continue
-            for home in homes.intersection(outline.namesakes(saved)):
+        for home in dict.fromkeys(table.at for table in self.tables[at] if table):
+            for path in outline.states_for(home):
+                saved = outline.states[path]
+                theirs = saved.holders
+                if not (saved.links == same or (self._by_name and {*holders} & {*theirs})):
+                    continue
                 if home in self._audit.owners(path):
                     beside = root + state.parameters(at) == saved.parameters(home)
                     rank = (beside and self._by_name, saved.links == same, holders[0] == theirs[0])

@@ -156,7 +156,7 @@ class _Plan:
     def _table(self, at: Path) -> SavedTable:
         audit, like, saved = self._audit, self._target.tables[at], self._pairing.tables[at]
         origins: dict[Path | None, Origin] = {}
-        for home in (table.at for table in saved if table):
+        for home in dict.fromkeys(table.at for table in saved if table):
             arrays = {n: self._opened.arrays[p] for n, p in audit.outline.tables[home].items()}
             origins[home] = Origin(home, arrays, audit.heads(home), audit.members(home))
         if like.spec and not all(saved):

@@ -8,7 +8,7 @@ import jax
 # The platforms where XLA cannot alias a host buffer with one of a call's several results.
 _MUST_LEND = {"cuda"} if jax.__version_info__ < (0, 12, 1) else set()
 
-Types = Sequence[jax.ShapeDtypeStruct]
+Types = Sequence[Any]  # Each is a jax.ShapeDtypeStruct.
 
 
 def call(
@@ -22,6 +22,12 @@ def call(
     aliases = {operand: result for result, operand in enumerate(written)}
     run = jax.ffi.ffi_call(target, results, input_output_aliases=aliases)
     return list(run(*operands, **attributes))
+
+
+def must_lend(array: jax.Array | None, platforms: Sequence[str]) -> bool:
+    """Whether an array that a kernel writes cannot be among its results."""
+    on_host = array is not None and jax.typeof(array).memory_space == jax.memory.Space.Host
+    return on_host and bool(_MUST_LEND.intersection(platforms))
 
 
 def call_in_place(
@@ -38,8 +44,7 @@ def call_in_place(
     the write. The first has the kernel's operands, so that no other write shares its buffer; the
     second has a result, so that readers come after it.
     """
-    on_host = [i for i in written if jax.typeof(operands[i]).memory_space == jax.memory.Space.Host]
-    if len(on_host) != 1 or not _MUST_LEND.intersection(platforms):
+    if not (on_host := [i for i in written if must_lend(operands[i], platforms)]):
         return call(target, results, operands, written, **attributes)
 
     (lent,) = on_host
@@ -51,7 +56,7 @@ def call_in_place(
     before, behind = operands[:lent], operands[lent + 1 :]
     array = hold(operands[lent], *before, *behind)
     *others, scratch = call(
-        f"{target}_lent",
+        target,
         [*results[:at], *results[at + 1 :]],
         [*before, array, *behind],
         [i for i in written if i != lent],

@@ -1,10 +1,11 @@
-"""The arrays of ids, bags and batches, made by csrc/host/inputs.cc, or else by NumPy."""
+"""The arrays of ids, bags and batches, made by csrc/host, or else by NumPy."""
 
+import enum
 import functools
 import math
 import struct
 from collections.abc import Sequence
-from ctypes import CDLL, addressof, c_char, c_int64, c_void_p
+from ctypes import CDLL, addressof, c_bool, c_char, c_int64, c_void_p
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +13,29 @@ from numpy.typing import DTypeLike, NDArray
 
 from jzch.ffi._library import load_host
 
+_Hashes = tuple[NDArray[np.uint64], NDArray[np.bool_]]
 _ALIGNMENT = 64  # On the CPU, JAX takes an array that starts on such a boundary without a copy.
+_JOINED = 1024  # Strings that are hashed in one call. Their bytes stay in the cache.
 _ID_TYPES = {np.dtype(name): code for name, code in {"i8": 0, "u8": 0, "i4": 1, "u4": 2}.items()}
+# Each function's result, and its arguments.
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "jzch_split_ids": (None, c_void_p, c_int64, c_void_p, c_void_p),
+    "jzch_drift": (None, c_void_p, *[c_int64] * 4, c_void_p),
+    "jzch_lengths_fit": (c_bool, c_void_p, c_int64, c_int64),
+    "jzch_bag_sums": (None, c_void_p, c_void_p, c_int64, c_void_p),
+    "jzch_pack_batch": (None, c_void_p, *[c_int64] * 6, c_void_p),
+    "jzch_hash_texts": (c_bool, c_int64, c_int64, c_void_p, *[c_int64] * 3, c_void_p, c_void_p),
+    "jzch_hash_joined": (c_bool, c_void_p, c_int64, c_int64, c_void_p, c_void_p),
+}
+
+
+class TextLayout(enum.IntEnum):
+    """How an Arrow array of text or bytes tells where each item lies."""
+
+    OFFSETS = 0
+    LARGE_OFFSETS = 1
+    VIEWS = 2
+    FIXED_WIDTH = 3
 
 
 class Column(NamedTuple):
@@ -40,12 +62,9 @@ def _library() -> CDLL | None:
         library = load_host()
     except ImportError:  # NumPy then does the work.
         return None
-    library.jzch_split_ids.argtypes = (c_void_p, c_int64, c_void_p, c_void_p)
-    library.jzch_drift.argtypes = (c_void_p, c_int64, c_int64, c_int64, c_int64, c_void_p)
-    library.jzch_bag_sums.argtypes = (c_void_p, c_void_p, c_int64, c_void_p)
-    library.jzch_pack_batch.argtypes = (c_void_p, *[c_int64] * 6, c_void_p)
-    for name in ("jzch_split_ids", "jzch_drift", "jzch_bag_sums", "jzch_pack_batch"):
-        getattr(library, name).restype = None
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
     return library
 
 
@@ -53,6 +72,12 @@ def _address(array: Any) -> int:
     if array.flags.carray and array.size:  # This takes a third of the time.
         return addressof(c_char.from_buffer(array))
     return int(array.ctypes.data)
+
+
+def _dense(array: NDArray[Any]) -> NDArray[Any]:
+    """The array, or a copy if it is strided or misaligned."""
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned else array.copy()
 
 
 def _empty(shape: tuple[int, ...], dtype: DTypeLike) -> tuple[NDArray[Any], int]:
@@ -85,6 +110,51 @@ def drift(lengths: NDArray[np.int32], size: int, run: int, rise: int) -> NDArray
     return result
 
 
+def lengths_fit(lengths: NDArray[np.int64], size: int) -> bool:
+    """Whether they are not negative, and sum to `size`. It and their number are below 2**31."""
+    if (library := _library()) is None:
+        return bool(lengths.view(np.uint64).max(initial=0) <= size == lengths.sum())
+    lengths = _dense(lengths)
+    return bool(library.jzch_lengths_fit(_address(lengths), len(lengths), size))
+
+
+def hash_texts(array: Any, layout: TextLayout) -> _Hashes | None:
+    """The XXH3 of each item of a pyarrow array, or 0, and whether it is neither null nor empty.
+
+    Returns None if the library is not built, or if an item does not lie within its buffers.
+    """
+    if (library := _library()) is None:
+        return None
+    buffers = array.buffers()
+    if not all(buffer is None or buffer.is_cpu for buffer in buffers):
+        return None
+    spans = b"".join(struct.pack("2Q", *((b.address, b.size) if b else (0, 0))) for b in buffers)
+    width = array.type.byte_width if layout is TextLayout.FIXED_WIDTH else 0
+    hashes, present = np.empty(len(array), np.uint64), np.empty(len(array), np.bool_)
+    given = (layout, width, spans, len(buffers), array.offset, len(array))
+    is_intact = library.jzch_hash_texts(*given, _address(hashes), _address(present))
+    return (hashes, present) if is_intact else None
+
+
+def hash_strings(strings: Sequence[str]) -> _Hashes | None:
+    """As `hash_texts`. Returns None also if a string has a zero byte, or cannot be encoded."""
+    if (library := _library()) is None:
+        return None
+    hashes, present = np.empty(len(strings), np.uint64), np.empty(len(strings), np.bool_)
+    hashes_at, present_at = _address(hashes), _address(present)
+    for first in range(0, len(strings), _JOINED):
+        run = strings[first : first + _JOINED]
+        try:
+            joined = "\0".join(run).encode()
+        except UnicodeEncodeError:
+            return None
+        # A `bytes` has a zero after its end, which closes the last string.
+        given = (joined, len(joined) + 1, len(run))
+        if not library.jzch_hash_joined(*given, hashes_at + 8 * first, present_at + first):
+            return None
+    return hashes, present
+
+
 def bag_sums(words: Any, lengths: Any) -> NDArray[np.uint32]:
     """The wrapping sum of each bag's words, for lengths that are not negative, and fit them."""
     words = np.require(words, np.uint32, ["C", "A"])
@@ -102,7 +172,7 @@ def pack_batch(
 ) -> NDArray[np.uint32] | None:
     """The rows of `jzch._inputs._row_layout`, or None if the library is not built.
 
-    `offsets` has each column's `Offsets`, and `row` is the `RowShape`.
+    `offsets` has each column's `Offsets`, with one slot or more, and `row` is the `RowShape`.
     """
     if (library := _library()) is None:
         return None
@@ -112,7 +182,7 @@ def pack_batch(
     def address(array: NDArray[Any] | None) -> int:
         if array is None:
             return 0
-        alive.append(array := array if array.flags.carray else np.require(array, None, ["C", "A"]))
+        alive.append(array := _dense(array))
         return _address(array)
 
     for (values, present, lengths, weights, _), own in zip(columns, offsets, strict=True):
@@ -125,7 +195,7 @@ def pack_batch(
         alive.append(values)
         numbers += (_address(values), row_bytes, code, values.size)
         plain = present is None and lengths is None
-        numbers += (0, 0, 0) if plain else map(address, (present, lengths, weights))
+        numbers += (0, 0, 0) if plain else (address(present), address(lengths), address(weights))
         numbers += own
     words, words_at = _empty((rows, row[0]), np.uint32)
     described = struct.pack(f"{len(numbers)}q", *numbers)

@@ -10,34 +10,40 @@ import numpy as np
 
 from jzch._base import _format
 from jzch._base._contract import (
-    Action,
     Batch,
     Coding,
-    Control,
+    Descriptor,
+    Found,
     FrozenArrays,
     Held,
+    Inputs,
     Located,
     Merged,
-    Part,
     Picked,
-    Policies,
     Pooled,
     TableArrays,
+    Write,
+    found_types,
+    located_types,
+    merged_types,
+    picked_types,
 )
-from jzch._base._format import Edit
+from jzch._base._format import Form, Operation
 from jzch._base._rules import Rule
-from jzch._base._symbols import is_symbolic
+from jzch._base._symbols import at_least_one, is_symbolic
 from jzch.ffi import _calls, _library
 
 _Type = jax.ShapeDtypeStruct
-_TOKEN = _Type((2,), jnp.uint32)
+_NO_INPUTS = Inputs._make(
+    [
+        *(np.zeros(0, kind) for kind in ["u4", "u4", "i4", "?", "i4", "f4", "i4"]),
+        np.zeros((0, 0), np.uint32),
+    ]
+)
 
 
 class Native:
-    """The kernels of the libraries for these platforms, which it loads.
-
-    With no platform it loads nothing, and its calls are good only for their types.
-    """
+    """The kernels of the libraries for these platforms, which it loads."""
 
     def __init__(self, platforms: Sequence[str]) -> None:
         self.platforms, self.mover = platforms, _Moves()
@@ -50,39 +56,98 @@ class Native:
     def lookup(
         self, arrays: TableArrays, batch: Batch, *, bags: int, unseen_zeros: bool, alone: bool
     ) -> Pooled:
-        return self._pool(
-            arrays, batch, bags, arrays.features, unseen_zeros=unseen_zeros, alone=alone
-        )
+        return self._look_up_batch(arrays, None, batch, bags, unseen_zeros, alone)
 
     def lookup_frozen(
         self, arrays: FrozenArrays, batch: Batch, *, coding: Coding, bags: int, unseen_zeros: bool
     ) -> Pooled:
-        given = {"alone": False, **_attributes(coding)}
-        return self._pool(arrays, batch, bags, coding.features, unseen_zeros=unseen_zeros, **given)
+        return self._look_up_batch(arrays, coding, batch, bags, unseen_zeros, False)
 
-    def _pool(
-        self, arrays: Sequence[jax.Array], batch: Batch, bags: int, width: int, **attributes: Any
+    def _look_up_batch(
+        self,
+        arrays: Any,
+        coding: Coding | None,
+        batch: Batch,
+        bags: int,
+        unseen_zeros: bool,
+        alone: bool,
     ) -> Pooled:
-        size, jagged = batch.low.size, batch.owners is not None
-        types = [_Type((bags, width), jnp.float32), _Type((size,), jnp.int32), _TOKEN]
-        types.append(self._lookup_scratch(size, width, bags, jagged))
-        *found, _ = _calls.call("jzch_lookup", types, (*arrays, *_operands(batch)), **attributes)
-        return Pooled(*found)
+        """A batch is a collection of one feature."""
+        width, size, some = (coding or arrays).features, batch.low.size, at_least_one(bags)
+        owners = batch.owners if some is bags or some == bags else jnp.full(size, -1, jnp.int32)
+        feature = Descriptor(Form.FLAT, size=size, bags=some)._replace(
+            owners=-1 if owners is None else 0, weights=-1 if batch.scales is None else 0
+        )
+        found = self.lookup_features(
+            [arrays],
+            Inputs(batch.low, batch.high, batch.members, owners=owners, weights=batch.scales),
+            codings=[coding],
+            features=[feature],
+            vectors=_Type((some, width), jnp.float32),
+            unseen_zeros=unseen_zeros,
+            alone=alone,
+        )
+        return Pooled(found.vectors[:bags], found.hints[0], found.token)
 
-    def _lookup_scratch(
-        self, size: int, width: int, bags: int, jagged: bool
-    ) -> jax.ShapeDtypeStruct:
+    def lookup_features(
+        self,
+        stacks: Sequence[Any],
+        inputs: Inputs,
+        *,
+        codings: Sequence[Coding | None],
+        features: Sequence[Descriptor],
+        vectors: jax.ShapeDtypeStruct,
+        unseen_zeros: bool,
+        alone: bool = True,
+        records: bool = False,
+    ) -> Found:
+        """Looks up any features in any stacks, which are all live or all frozen with `codings`."""
+        found = found_types(features, vectors, records)
+        types = [found.vectors, found.token]
+        for i, hints in enumerate(found.hints):
+            batch = found.batches[i] if records else ()
+            types += [hints, *(each or _Type((0,), jnp.float32) for each in batch)]
+        widths = [
+            (coding or arrays).features for coding, arrays in zip(codings, stacks, strict=True)
+        ]
+        needs = (
+            self._lookup_scratch(f.size, widths[f.stack], f.bags, f.owners >= 0) for f in features
+        )
+        operands = [*jax.tree.leaves(stacks), *map(_or, inputs, _NO_INPUTS)]
+        # The handler takes a flat feature's sizes, which may be symbolic, from its arrays.
+        words = [f._replace(size=0, bags=0) if f.form == Form.FLAT else f for f in features]
+        *results, _ = _calls.call(
+            "jzch_lookup",
+            [*types, _Type((sum(needs),), jnp.uint8)],
+            operands,
+            features=np.array(words, np.int32).ravel(),
+            unseen_zeros=unseen_zeros,
+            alone=alone,
+            records=records,
+            **_stack_attributes(codings),
+        )
+        rest, hints, batches = iter(results[2:]), [], []
+        for i in range(len(stacks)):
+            hints.append(next(rest))
+            if records:
+                pairs = zip(found.batches[i], rest, strict=False)
+                batches.append(Batch._make(kind and array for kind, array in pairs))
+        return Found(results[0], results[1], hints, batches)
+
+    def _lookup_scratch(self, size: int, width: int, bags: int, jagged: bool) -> int:
         measure = functools.partial(self._scratch, "jzch_lookup_scratch_bytes")
         if not is_symbolic(size, bags):
             return measure(size, width, bags, jagged)
         # It grows evenly with the ids and with the bags, so two samples bound it.
         unit = 2 * _format.CHUNK
-        few, many = (measure(unit, width, count, True).size for count in (1, 1 + unit))
-        return _Type((few * (size // unit + 1) + -((few - many) // unit) * bags,), jnp.uint8)
+        few, many = (measure(unit, width, count, True) for count in (1, 1 + unit))
+        return few * (size // unit + 1) + -((few - many) // unit) * bags
 
     def locate(self, arrays: TableArrays, batch: Batch, *, for_fetch: bool) -> Located:
-        types, operands = [_Type(batch.low.shape, jnp.int32), _TOKEN], (*arrays, *_operands(batch))
-        return Located(*_calls.call("jzch_locate", types, operands, for_fetch=for_fetch))
+        operands = (*arrays, *_operands(batch))
+        return Located(
+            *_calls.call("jzch_locate", located_types(batch), operands, for_fetch=for_fetch)
+        )
 
     def search(
         self,
@@ -96,95 +161,105 @@ class Native:
         k: int,
         alone: bool,
     ) -> Picked:
-        kinds = (jnp.float32, jnp.uint32, jnp.uint32, jnp.bool_)
-        types = [*(_Type((queries.shape[0], k), kind) for kind in kinds), _TOKEN]
         operands = (*arrays, *_operands(excluded), deal, queries)
-        given = {"member": np.int32(member), "alone": alone, **_attributes(coding)}
+        given = {"member": np.int32(member), "alone": alone, **_stack_attributes([coding])}
+        types = picked_types(queries.shape[0], k)
         return Picked(*_calls.call("jzch_search", types, operands, **given))
 
     def merge(
-        self, members: jax.Array, batch: Batch, values: jax.Array, *, segments: int
+        self, members: jax.Array, batch: Batch, values: jax.Array, *, segments: int, width: int
     ) -> Merged:
-        size, width = batch.low.size, values.shape[1]
-        words, ints = _Type((size,), jnp.uint32), _Type((size,), jnp.int32)
-        hashes, sums = _Type((size, 2), jnp.uint32), _Type((size, width), jnp.float32)
-        types = [words, words, ints, ints, hashes, sums, ints]
-        types.append(self._scratch("jzch_scratch_bytes", size, width, segments))
-        operands = (members, values, *_operands(batch))
-        *merged, _ = _calls.call("jzch_merge", types, operands, segments=np.int32(segments))
+        scratch = self._scratch("jzch_scratch_bytes", batch.low.size, width, segments)
+        *merged, _ = _calls.call(
+            "jzch_merge",
+            [*merged_types(batch.low.size, width), _Type((scratch,), jnp.uint8)],
+            (members, values, *_operands(batch)),
+            segments=np.int32(segments),
+            width=np.int32(width),
+        )
         return Merged(*merged)
 
     def write(
-        self,
-        held: Held,
-        part: Part,
-        control: Control,
-        after: jax.Array | None,
-        *,
-        action: Action,
-        policies: Policies,
-    ) -> Held:
-        arrays, tied = held.arrays, jax.tree.leaves(held.state)
-        batch, values = part.batch, part.values
-        operands = [*arrays, *tied, _packed(action, control), values, *_operands(batch)]
-        operands += [_or_empty(part.hints, jnp.int32), *([] if after is None else [after])]
-        *changing, layout = arrays
-        written = [*range(len(changing)), *range(len(arrays), len(arrays) + len(tied))]
+        self, writes: Sequence[Write], after: Sequence[jax.Array], *, operation: Operation
+    ) -> list[Held]:
+        operands: list[Any] = []
+        written, settings, scratch = [], [], 0
+        for each in writes:
+            arrays, tied = each.held.arrays, jax.tree.leaves(each.held.state)
+            layout = len(operands) + len(arrays) - 1
+            written += [i for i in range(len(operands), layout + 1 + len(tied)) if i != layout]
+            operands += [*arrays, *tied, _packed(each)]
+            size = 0
+            if each.part is not None:
+                values, batch, hints = each.part
+                operands += [values, *_operands(batch), _or(hints, _NO_INPUTS.members)]
+                size = batch.low.size
+            width = arrays.features if operation.applies_rule else 0
+            scratch += self._scratch("jzch_scratch_bytes", size, width, len(arrays.layout))
+            settings.append(_settings(each, _calls.must_lend(each.held.state.rows, self.platforms)))
         types = [_Type(operands[i].shape, operands[i].dtype) for i in written]
-        types.append(
-            self._scratch("jzch_scratch_bytes", batch.low.size, values.shape[1], len(layout))
-        )
-        fixed = {name: np.uint32(number) for name, number in policies._asdict().items()}
         *results, _ = _calls.call_in_place(
-            "jzch_write",
-            types,
-            operands,
+            f"jzch_{operation.name.lower()}",
+            [*types, _Type((scratch,), jnp.uint8)],
+            [*operands, *after],
             written,
             self.platforms,
-            action=np.uint32(action if isinstance(action, Edit) else action.number).view(np.int32),
-            timed=control.now is not None,
-            **fixed,
+            stacks=np.array(settings, np.uint32).view(np.int32).ravel(),
         )
-        results.insert(len(changing), layout)
-        return jax.tree.unflatten(jax.tree.structure(held), results)
+        changed: Any = jax.tree.structure([each.held.without_layout() for each in writes])
+        pairs = zip(changed.unflatten(results), writes, strict=True)
+        return [new.with_layout_of(old.held) for new, old in pairs]
 
-    def _scratch(self, function: str, *sizes: int) -> jax.ShapeDtypeStruct:
-        """Working memory is a call's last result."""
-        needs = (_library.scratch_bytes(each, function, *sizes) for each in self.platforms)
-        return _Type((max(needs, default=0),), jnp.uint8)
+    def _scratch(self, function: str, *sizes: int) -> int:
+        """The bytes of working memory, which is a call's last result."""
+        return max(_library.scratch_bytes(each, function, *sizes) for each in self.platforms)
 
 
 class _Moves:
     def take(self, array: jax.Array, segment: jax.Array, row: jax.Array) -> jax.Array:
         block = _Type((len(row), array.shape[-1]), array.dtype)
-        return _calls.call("jzch_move", [block], (array, segment, row), puts=False)[0]
+        return _calls.call("jzch_move", [block], (array, segment, row), **_way(False, array))[0]
 
     def put(
         self, array: jax.Array, segment: jax.Array, row: jax.Array, block: jax.Array
     ) -> jax.Array:
         operands, whole = (array, segment, row, block), _Type(array.shape, array.dtype)
-        return _calls.call("jzch_move", [whole], operands, [0], puts=True)[0]
+        return _calls.call("jzch_move", [whole], operands, [0], **_way(True, array))[0]
 
 
-def _packed(action: Action, control: Control) -> jax.Array:
+def _way(puts: bool, array: jax.Array) -> dict[str, Any]:
+    return {"puts": puts, "is_state": array.ndim == 4}
+
+
+def _settings(write: Write, lent: bool) -> list[int]:
+    """As `WriteSettings` in csrc/xla/settings.h."""
+    rows, timed = write.held.state.rows, write.control.now is not None
+    number, words = write.rule.number if write.rule else 0, 0 if rows is None else rows.shape[-1]
+    return [number, words, lent, timed, write.trusts_hints, *write.policies]
+
+
+def _packed(write: Write) -> jax.Array:
     """As `Control` in csrc/common/calls.h."""
+    control = write.control
     now = 0 if control.now is None else control.now.value
     fixed = (control.phases, control.fault, now, control.step, control.removal, control.member)
     scalars = [*(jnp.asarray(word, jnp.uint32) for word in fixed), jnp.float32(control.rate)]
-    if isinstance(action, Rule):
-        scalars += [(control.settings or {})[name] for name in action.settings]
+    if isinstance(write.rule, Rule):
+        scalars += [(control.settings or {})[name] for name in write.rule.settings]
     words = jnp.stack([jax.lax.bitcast_convert_type(each, jnp.uint32) for each in scalars])
     return jnp.pad(words, (0, len(fixed) + 1 + _format.SETTING_WORDS - len(words)))
 
 
-def _attributes(coding: Coding | None) -> dict[str, Any]:
-    return {} if coding is None else {"storage": np.int32(coding.storage), "narrow": coding.narrow}
+def _stack_attributes(codings: Sequence[Coding | None]) -> dict[str, Any]:
+    """Each is a `StackSettings` of csrc/xla/settings.h."""
+    words = [(c.storage, c.narrow, c.features) if c else (0, 0, 0) for c in codings]
+    return {"frozen": codings[0] is not None, "stacks": np.array(words, np.int32).ravel()}
 
 
 def _operands(batch: Batch) -> tuple[jax.Array, ...]:
-    owners, scales = _or_empty(batch.owners, jnp.int32), _or_empty(batch.scales, jnp.float32)
+    owners, scales = _or(batch.owners, _NO_INPUTS.owners), _or(batch.scales, _NO_INPUTS.weights)
     return batch.low, batch.high, batch.members, owners, scales
 
 
-def _or_empty(array: jax.Array | None, dtype: Any) -> jax.Array:
-    return jnp.zeros(0, dtype) if array is None else array
+def _or(array: jax.Array | None, empty: Any) -> jax.Array:
+    return empty if array is None else array

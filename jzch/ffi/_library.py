@@ -11,8 +11,11 @@ from pathlib import Path
 import jax
 import jaxlib
 
-_TARGETS = ["jzch_lookup", "jzch_locate", "jzch_merge", "jzch_write", "jzch_move", "jzch_zeros"]
-_TARGETS += ["jzch_hold", "jzch_write_lent"]  # See `_calls.call_in_place`.
+from jzch._base._format import Operation
+
+_TARGETS = ["jzch_lookup", "jzch_locate", "jzch_merge", "jzch_move", "jzch_zeros"]
+_TARGETS += [f"jzch_{operation.name.lower()}" for operation in Operation]
+_TARGETS += ["jzch_hold"]  # See `_calls.call_in_place`.
 _SEARCH = "jzch_search"  # Only the CPU's library has it. On a GPU, XLA's matrix product serves.
 
 # JAX's name for each platform with kernels, and XLA's.

@@ -28,7 +28,7 @@ def fill(
     clock = _clock_of(saved.held)
     stack, rows = put_all(stack, rows, _blocks(saved, squares, member, clock, stack._spec.fades))
     heads, members = to_host(stack.heads).copy(), _heads.members_of(stack.layout)
-    own = _heads.homes(members)[member]
+    own = _heads.home(members, member)
     if lost := len(saved.held.ids) - int(_heads.sizes(heads[own]).sum()):
         raise ValueError(
             f"{lost:,} of its ids found their segment of the new table full. Create that table "

@@ -162,7 +162,7 @@ def _empty(name: str, table: Any) -> Table:
         raise ValueError(f"The table for {name!r} was donated. Create it again.")
     heads, members = to_host(table.heads), _heads.members_of(table.layout)
     _heads.raise_fault(heads, members)
-    own = _heads.homes(members)[table._spec.member(_CALLER)]
+    own = _heads.home(members, table._spec.member(_CALLER))
     if _heads.sizes(heads[own]).any() or _heads.is_cache(heads):
         raise ValueError(f"The table for {name!r} must be empty, and in no tier. Create a new one.")
     return table

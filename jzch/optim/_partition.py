@@ -150,9 +150,10 @@ def _names(path: str, node: Any, grad: Any) -> list[str]:
 
 def _assign(tables: Mapping[int, Sequence[str]], given: Mapping[str, Any]) -> _Assignment:
     """A stack goes to the key of its first table that is trained."""
-    plan, unused = _Assignment({}, {}), list(given)
+    plan, used = _Assignment({}, {}), set()
+    runs = {key: _trees.dotted(key) for key in given}
     for i, names in tables.items():
-        keys = [_match(name, list(given)) for name in names]
+        keys = [_match(name, runs) for name in names]
         trained = [key for key in keys if not isinstance(given[key], Frozen)] or keys[:1]
         if any(given[key] is not given[trained[0]] for key in trained):
             raise ValueError(
@@ -162,8 +163,8 @@ def _assign(tables: Mapping[int, Sequence[str]], given: Mapping[str, Any]) -> _A
         plan.groups.setdefault(trained[0], []).append(i)
         if frozen := [n for n, key in enumerate(keys) if key not in trained]:
             plan.frozen[i] = frozen
-        unused = [key for key in unused if key not in keys]
-    if unused:
+        used.update(keys)
+    if unused := [key for key in given if key not in used]:
         known = [name for names in tables.values() for name in names]
         raise ValueError(f"No table is named {unused[0]!r}. The tables are {known}.")
     return plan
@@ -186,13 +187,14 @@ def _without(members: list[int], boxed: Any) -> Any:
     return jax.tree.map(drop, boxed, is_leaf=is_sparse_grad)
 
 
-def _match(name: str, keys: Sequence[str]) -> str:
-    dotted = {key: _trees.dotted(key) for key in keys}
-    matches = {key: run.count(".") for key, run in dotted.items() if run in _trees.dotted(name)}
+def _match(name: str, runs: Mapping[str, str]) -> str:
+    """`runs` has the dotted form of each key."""
+    path = _trees.dotted(name)
+    matches = {key: run.count(".") for key, run in runs.items() if run in path}
     longest = [key for key, length in matches.items() if length == max(matches.values())]
     if len(longest) != 1:
         raise ValueError(
-            f"The table {name!r} must match exactly one name in `tables`, but of {list(keys)} it "
+            f"The table {name!r} must match exactly one name in `tables`, but of {list(runs)} it "
             f"matches {longest or 'none'}."
         )
     return longest[0]

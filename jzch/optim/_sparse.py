@@ -1,8 +1,8 @@
 """Makes an optax transformation of one of the kernels' rules."""
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,8 @@ from jzch._base._format import MEMBER_WORDS, UNCOUNTED, Head, Layout
 from jzch._base._habits import standard_promotion
 from jzch._base._hosts import to_host
 from jzch._base._rules import PerRow, Rule
+from jzch._ops import _write
 from jzch._ops._sparse_grad import SparseGrad, check_single, summed_over_replicas, token_of
-from jzch._ops._write import clock, write
 from jzch._storage._heads import raise_recorded
 from jzch._storage._state import initial_state, state_fault
 from jzch._storage._table import arrays_of, with_arrays
@@ -80,14 +80,12 @@ def transformation(
             raise ValueError(f"{caller} writes the tables: call tx.update(grads, state, params).")
         flat = _only_tables(params, caller)
         count = _count_of(state, caller)
-        plan_for, now = functools.cache(lambda width: plan(count, width, extra)), clock(now)
-        updates, states, live = [], [], jnp.array(True)
+        plan_for, now = functools.cache(lambda width: plan(count, width, extra)), _write.clock(now)
+        boxed_grads = beside(flat, grads, "gradients")
+        boxed_states = beside(flat, state.tables, "optimizer state")
+        jobs, live = [], jnp.array(True)
         for node, (position, name), boxed_grad, boxed_state in zip(
-            flat.nodes,
-            flat.tables.items(),
-            beside(flat, grads, "gradients"),
-            beside(flat, state.tables, "optimizer state"),
-            strict=True,
+            flat.nodes, flat.tables.items(), boxed_grads, boxed_states, strict=True
         ):
             grad = _sparse_grad(boxed_grad, name, caller)
             table = _trees.unpack(node, caller, grad._spec)
@@ -98,11 +96,15 @@ def transformation(
             if control and isinstance(rule, PerRow):
                 settings = {**(control.settings or {}), "table": np.uint32(position)}
                 control = control._replace(settings=settings)
-            written, new = _update_table(table, name, grad, old, rule, control)
-            replacements: Any = map(Replacement, table.arrays, written)
+            jobs.append(_Job(table.arrays, old, grad, _step(table, name, grad, old, rule, control)))
+            live &= ~grad._skipped
+        updates, states = [], []
+        for node, boxed_state, job, (written, new) in zip(
+            flat.nodes, boxed_states, jobs, _run(jobs), strict=True
+        ):
+            replacements: Any = map(Replacement, job.arrays, written)
             updates.append(_trees.like(node, TableArrays._make(replacements)))
             states.append(jax.tree.unflatten(jax.tree.structure(boxed_state), jax.tree.leaves(new)))
-            live &= ~grad._skipped
         return flat.tree.unflatten(updates), SparseState(
             count + live.astype(jnp.int32), flat.tree.unflatten(states)
         )
@@ -118,14 +120,35 @@ def beside(flat: _trees.Flat, other: Any, what: str) -> list[Any]:
         raise ValueError(f"The {what} must have the structure of params. {error}") from None
 
 
-def _update_table(
+class _Job(NamedTuple):
+    """One stack of an update. With no `step`, nothing is written."""
+
+    arrays: TableArrays
+    state: TableState
+    grad: SparseGrad
+    step: _write.Step | None
+
+
+def _run(jobs: Sequence[_Job]) -> Iterator[tuple[TableArrays, TableState]]:
+    """Each stack's arrays and state after its step."""
+    results = iter(_write.update([job.step for job in jobs if job.step]))
+    for job in jobs:
+        if job.step is None:
+            yield job.arrays, job.state
+            continue
+        table, state = next(results)
+        keeps_counts = table._spec.keeps_counts
+        yield _uncount(arrays_of(table), job.arrays.heads, job.grad, keeps_counts), state
+
+
+def _step(
     table: _trees.Unpacked,
     name: str,
     grad: SparseGrad,
     state: TableState,
     rule: Rule | PerRow,
     control: Control | None,
-) -> tuple[TableArrays, TableState]:
+) -> _write.Step | None:
     arrays, spec = table
     if grad._features != arrays.features:
         raise ValueError(
@@ -133,11 +156,9 @@ def _update_table(
             f"{arrays.features}."
         )
     if control is None or spec is None:  # The second: NNX's pure arrays, which were not read.
-        return arrays, state
-    written, state = write(
-        with_arrays(spec, arrays), rule, grad._parts, state, control, token_of(grad), ~grad._skipped
-    )
-    return _uncount(arrays_of(written), arrays.heads, grad, spec.keeps_counts), state
+        return None
+    whole = with_arrays(spec, arrays)
+    return _write.Step(whole, grad._parts, state, control, token_of(grad), ~grad._skipped, rule)
 
 
 @standard_promotion()

@@ -1,6 +1,6 @@
 """What a table has gained and lost since it was last published."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from jzch._ops._rows import Rows
 from jzch._storage._heads import Numbers
 from jzch._storage._records import Keys, ids_of
 from jzch.serving import _entries
-from jzch.serving._chosen import Chosen
+from jzch.serving._chosen import Chosen, grouped
 from jzch.serving._entries import Digest, Listed, Roster
 
 
@@ -38,8 +38,8 @@ class Register:
                 self._rows.members[at], self._rows.ids[at] = member, ids_of(new)
                 self._rows.hashes[at] = _entries.hashes_of(new)
         now, rosters = self._rows.pick(written), []
-        for member, digest in enumerate(self._digests):
-            before, after = (each.pick(each.members == member) for each in (old, now))
+        pairs = zip(*(each.by_member(len(records)) for each in (old, now)), strict=True)
+        for member, (digest, (before, after)) in enumerate(zip(self._digests, pairs, strict=True)):
             digest = self._digests[member] = digest.plus(before.hashes, -1).plus(after.hashes)
             columns = _entries.columns_in(source.stack.coding, records.pop(0))
             if (same := _among(after.hashes, before.hashes)).any():
@@ -55,6 +55,11 @@ class _Published(NamedTuple):
 
     def pick(self, which: Any) -> "_Published":
         return _Published._make(array[which] for array in self)
+
+    def by_member(self, count: int) -> Iterator["_Published"]:
+        """The rows of each of so many members."""
+        groups = grouped(self.members)
+        return (self.pick(groups.get(member, slice(0))) for member in range(count))
 
 
 def _among(values: Keys, others: Keys) -> npt.NDArray[np.bool_]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 
 from jzch import _trees
 from jzch._base import _checks, _hosts
@@ -28,6 +29,16 @@ def storage_named(dtype: Any) -> Storage:
     return Storage[_checks.choice("dtype", name, [each.name.lower() for each in Storage]).upper()]
 
 
+def grouped(members: npt.NDArray[np.int32]) -> dict[int, Any]:
+    """Each member that occurs, in order, with an index that picks its entries. -1 is one too."""
+    counts = np.bincount(members + 1)
+    present = (np.flatnonzero(counts) - 1).tolist()
+    if len(present) < 2:
+        return dict.fromkeys(present, slice(None))
+    order = np.argsort(members, kind="stable")
+    return dict(zip(present, np.split(order, np.cumsum(counts[counts > 0])[:-1]), strict=True))
+
+
 class Chosen:
     """The members that a table stands for, as the source of a frozen stack.
 
@@ -46,7 +57,8 @@ class Chosen:
             self.is_cache = _heads.is_cache(heads)
         else:
             _frozen.check_intact(table)
-        members = tuple(Seeded.of(spec.names[n], words[n]) for n in self.numbers)
+        names = spec.names
+        members = tuple(Seeded.of(names[n], words[n]) for n in self.numbers)
         coding = Coding(storage, table.features, table.dtype == jnp.bfloat16)
         self.stack = Stack(coding, members, isinstance(table, FrozenTable) and table._spec.portable)
 
@@ -56,10 +68,9 @@ class Chosen:
 
     def by_member(self, rows: Rows) -> Iterator[tuple[int, Any]]:
         """Each member that has some of these rows, and which those are."""
-        present = np.bincount(rows.members, minlength=len(self._table._spec.names))
-        for member, number in enumerate(self.numbers):
-            if count := present[number]:
-                yield member, slice(None) if count == len(rows.members) else rows.members == number
+        for number, which in grouped(rows.members).items():
+            if number in self.numbers:
+                yield self.numbers.index(number), which
 
     def blocks(self, tier: Snapshot | None) -> tuple[Iterator[Any], Iterator[Any]]:
         """A live table's ids, and its records, for `Stocks.make`."""

@@ -87,7 +87,7 @@ class Shard:
 
     @functools.cached_property
     def layout(self) -> _heads.Words:
-        return np.array(self.copies[0].arrays.layout)[0]
+        return _heads.members_of(self.copies[0].arrays.layout)
 
     @functools.cached_property
     def _members(self) -> Any:
@@ -187,7 +187,7 @@ def _members_of(layout: bytes, first: int, count: int) -> _heads.Words:
     """The member of each of `count` segments of a stack, given one row of its `layout`."""
     members = np.frombuffer(layout, np.uint32).reshape(-1, _format.MEMBER_WORDS)
     positions = np.arange(first, first + count, dtype=np.uint32)
-    return _format.members_at(members, positions).view(np.uint32)
+    return _heads.owners(members, positions).view(np.uint32)
 
 
 def _checked(name: str, leaf: Any) -> jax.Array:

@@ -8,8 +8,8 @@ import numpy as np
 
 from jzch import _backend
 from jzch._base import _format
-from jzch._base._contract import Batch, Control, Held, Policies, TableArrays
-from jzch._base._format import Edit, Head, Layout, Link, Removal, Slot
+from jzch._base._contract import Batch, Control, Held, TableArrays, Write
+from jzch._base._format import Head, Layout, Link, Operation, Removal, Slot
 from jzch._inputs import _batch
 from jzch._ops import _stream
 from jzch._ops._rows import Rows
@@ -33,7 +33,7 @@ def swap(held: Held, parcel: jax.Array) -> tuple[Held, jax.Array]:
     """Frees the rows of some ids and puts others in. Returns their rows too."""
     leaving, coming, tie = _parcel.unpack(Form.of(held), parcel)
     spill, part = Control(removal=int(Removal.SPILL)), _batch.without_values(leaving)
-    emptied = _backend.write(Held(held.arrays), Edit.REMOVE, part, spill, Policies())
+    (emptied,) = _backend.write(Operation.ERASE, [Write(Held(held.arrays), part, spill)])
     arrays, state = _put(Held(emptied.arrays, held.state), coming)
     places = probe(
         arrays, Batch(coming.slots[:, Slot.LOW], coming.slots[:, Slot.HIGH], coming.members)
@@ -53,7 +53,9 @@ def swap(held: Held, parcel: jax.Array) -> tuple[Held, jax.Array]:
 def _put(held: Held, rows: Rows) -> Held:
     part, given = rows.to_put(held.state.rows)
     flat = _batch.join([part], part.values.shape[-1])
-    arrays, state = _backend.write(Held(held.arrays, given), Edit.PUT, flat, Control(), Policies())
+    arrays, state = _backend.write(
+        Operation.PUT, [Write(Held(held.arrays, given), flat, Control())]
+    )[0]
     return Held(arrays, held.state if state.rows is None else held.state._replace(rows=state.rows))
 
 

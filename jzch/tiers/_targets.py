@@ -140,7 +140,8 @@ class Targets:
             for name, own in dict.fromkeys(
                 [*zip(places, places, strict=True), *table._spec.inputs]
             ):
-                homes[_trees.member_path(self.names[i], name)].append((i, places[own]))
+                if own in places:
+                    homes[_trees.member_path(self.names[i], name)].append((i, places[own]))
         return homes
 
 

@@ -11,7 +11,7 @@ import numpy.typing as npt
 from jzch._base import _hosts, _signals
 from jzch._base._contract import Batch, Held
 from jzch._inputs._padding import round_up
-from jzch._ops import _stream
+from jzch._ops import _ordering
 from jzch._ops._inspect import Stats
 from jzch._storage._table import Table, arrays_of, check_table
 from jzch.ffi import _fetch
@@ -179,7 +179,7 @@ class Tier:
         with self._backing.working():
             cache = Cache("table", Held(arrays_of(table)))
             read = functools.partial(self._backing.rows, cache)
-            return _stream.by_id(read, member, table.features, table.dtype)
+            return _ordering.streamed(read, member, table.features, table.dtype)
 
     def stats(self) -> Stats:
         """This process's counts so far, as a dict whose keys are also attributes.

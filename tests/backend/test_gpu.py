@@ -140,7 +140,7 @@ def test_xla_puts_the_kernels_in_command_buffers_unless_told_not_to(wanted):
     options = CAPTURED if wanted else UNCAPTURED
     program = compile_step(functools.partial(two_stage, tx), abstract_arguments(tx, IDS), options)
     # One lookup and one write: the read that orders the update is merged with the lookup.
-    assert program.calls == [("jzch_lookup", wanted), ("jzch_write", wanted)]
+    assert program.calls == [("jzch_lookup", wanted), ("jzch_update", wanted)]
 
 
 @pytest.mark.compiles
@@ -150,7 +150,7 @@ def test_xla_puts_the_kernels_in_command_buffers_unless_told_not_to(wanted):
 def test_a_step_is_one_command_buffer_by_default_also_under_scan(rule, function):
     tx = OPTIMIZERS[rule]
     program = compile_step(functools.partial(function, tx), abstract_arguments(tx, IDS))
-    assert program.calls == [("jzch_lookup", True), ("jzch_write", True)]
+    assert program.calls == [("jzch_lookup", True), ("jzch_update", True)]
     (buffer,) = [thunk for thunk in program.thunks if thunk.kind == "kCommandBuffer"]
     assert buffer.within == (("kWhile",) if function is scanned else ())
 
@@ -171,7 +171,7 @@ def test_a_scan_over_slices_has_dynamic_slice_fusions(size, features):
     fused = [thunk for thunk in program.thunks if "kDynamicSliceFusion" in thunk.within]
     assert fused
     wraps_kernels = SLICES[size, features] and jax.__version_info__ >= (0, 11)
-    expected = ["jzch_lookup", "jzch_write"] if wraps_kernels else []
+    expected = ["jzch_lookup", "jzch_update"] if wraps_kernels else []
     assert [thunk.target for thunk in fused if thunk.target] == expected
 
 
@@ -255,9 +255,11 @@ def test_large_batches_with_a_hot_id_match_the_cpu(rule, features, bag):
         expected = run(rule, features, LARGE, bag)
     for name in ("ids", "rows", "stats"):
         assert_same_bits(actual[name], expected[name])
-    assert_close(actual["vectors"], expected["vectors"])
+    # They sum a hot id in chunks of other sizes, and Adam magnifies the error of a sum near zero.
+    tolerance = 1e-4 if rule == "adam" else 2e-5
+    assert_close(actual["vectors"], expected["vectors"], tolerance)
     for ours, theirs in zip(actual["outputs"], expected["outputs"], strict=True):
-        assert_close(ours, theirs)
+        assert_close(ours, theirs, tolerance)
 
 
 @pytest.mark.parametrize(

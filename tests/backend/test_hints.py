@@ -21,6 +21,7 @@ from support.harness import (
 from support.invariants import check_invariants
 
 import jzch
+from jzch._ops._hints import are_current
 from jzch._ops._sparse_grad import with_parts
 
 pytestmark = pytest.mark.kernels
@@ -83,7 +84,7 @@ def test_each_lookup_of_a_loss_has_its_own_hints(rng):
     rows = np.asarray(jzch.locate(table, ids))
     expected = [rows.ravel(), rows.T.ravel(), jzch.locate(table, bags.values)]
     grad = jax.jit(jzch.value_and_grad(loss))(table)[1]
-    np.testing.assert_array_equal(hints_of(grad), np.concatenate(expected))
+    np.testing.assert_array_equal(np.maximum(hints_of(grad), -1), np.concatenate(expected))
 
 
 def test_a_right_hint_is_used(rng):
@@ -187,3 +188,46 @@ def test_a_gradient_has_one_structure_however_it_was_made(rng):
     made = [make(table, ids, cotangent) for make in (jzch.lookup_grad, two_stage, differentiated)]
     types = [jax.tree.map(lambda leaf: str(jax.typeof(leaf)), grad) for grad in made]
     assert len({str(jax.tree.flatten(each)) for each in types}) == 1
+
+
+def filled_with(keys):
+    """A table whose rows are in the order of the keys."""
+    table = jzch.Table.create(SIZE, 4, segments=1, init=jzch.init.zeros())
+    for key in keys:
+        table = jzch.insert(table, jzch.ids([key]), np.full((1, 4), key))
+    return table
+
+
+@pytest.mark.parametrize("gradient", [differentiated.__wrapped__, jzch.lookup_grad])
+@pytest.mark.parametrize("source", ["a fork", "before an edit"])
+def test_within_one_jit_only_the_table_that_was_read_trusts_the_hints(gradient, source):
+    """The forks have equal counts, and the same ids in other rows."""
+    ids, ones = jzch.ids([1, 2, 3]), np.ones((3, 4), np.float32)
+
+    @jax.jit
+    def step(table, fork, state, ids):
+        grad = gradient(fork if source == "a fork" else table, ids, ones)
+        if source == "before an edit":
+            table = jzch.insert(jzch.remove(table, ids[:1]), jzch.ids([9]), 9 * ones[:1])
+        return update(UNIT_SGD, table, state, grad)[0], apply(UNIT_SGD, table, state, grad)[0]
+
+    table = filled_with([1, 2, 3])
+    for after in step(table, filled_with([3, 1, 2]), UNIT_SGD.init(table), ids):
+        keys, vectors = jzch.items(after)
+        expected = {1: 0, 2: 1, 3: 2} if source == "a fork" else {1: -1, 2: 1, 3: 2, 9: 9}
+        assert dict(zip(keys.tolist(), vectors[:, 0].tolist(), strict=True)) == expected
+
+
+@pytest.mark.parametrize("gradient", [differentiated.__wrapped__, jzch.lookup_grad])
+def test_hints_are_current_until_the_ids_the_hints_or_the_table_change(gradient):
+    @jax.jit
+    def check(table, ids):
+        grad = gradient(table, ids, np.ones((3, 4), np.float32))
+        (part,) = (2 * grad)._parts
+        assert are_current([part], table.slots)
+        assert not are_current([part], jzch.remove(table, ids).slots)
+        assert not are_current([part, part._replace(hints=part.hints + 1)], table.slots)
+        others = part.batch._replace(low=part.batch.low + 1)
+        assert not are_current([part._replace(batch=others)], table.slots)
+
+    check.trace(filled_with([1]), jzch.ids([1, 2, 3]))

@@ -78,10 +78,11 @@ def test_wide_arithmetic_matches_python_s(rng):
         np.testing.assert_array_equal(jzch.Ids(actual.low, actual.high, True).to_numpy(), expected)
 
 
+@pytest.mark.parametrize("size", [1, 5000, 20_000])
 @pytest.mark.parametrize("spread", [2**32, 4], ids=["random", "alike in their highest bits"])
-def test_the_sort_matches_numpy_s(rng, spread):
+def test_the_sort_matches_numpy_s(rng, spread, size):
     distinct = [rng.integers(top, size=900, dtype=np.uint32) for top in (9, spread, 2**32)]
-    picks = rng.integers(900, size=5000)
+    picks = rng.integers(900, size=size)
     keys = [each[picks] for each in distinct]
     words, order = jax.jit(lambda keys: _sort.sort(keys, 4, _blocks.pace_of(["cpu"])))(keys)
     expected = np.lexsort(keys[::-1])
@@ -212,6 +213,29 @@ def test_a_donated_step_is_in_place_and_its_memory_follows_the_batch(rule, optio
         memory = step.lower(*arguments).compile().memory_analysis()
     assert report, report
     assert memory.temp_size_in_bytes < 2**24 // 4
+
+
+@pytest.mark.parametrize("size", [1, 5000])
+@pytest.mark.slow
+def test_a_step_of_one_id_or_of_several_blocks_is_in_place(size):
+    tx = jzch.optim.partition(OPTIMIZERS["rowwise_adagrad"], optax.sgd(0.1))
+    params, state, _ = abstract_run(tx, 2**24)
+    with use("jax"):
+        report = jzch.check_in_place(whole_step(tx), params, state, jzch.bags([range(size)]))
+    assert report, report
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only the CPU has such loops.")
+@pytest.mark.versions
+def test_xla_makes_one_function_of_each_loop_over_single_entries():
+    """Otherwise each of their operations is dispatched apart, many times as slowly."""
+    table, ids = jax.eval_shape(lambda: jzch.Table.create(2**16, 4)), jzch.ids(range(5000))
+    sort = jax.jit(lambda ids: _sort.sort([ids.high, ids.low], 32, _blocks.pace_of(["cpu"])))
+    with use("jax"):
+        lowered = jax.jit(jzch.locate).lower(table, ids), sort.lower(ids)
+    texts = [each.compile().as_text() for each in lowered]
+    others = [text.count(" while(") - text.count("xla_cpu_small_call") for text in texts]
+    assert others in ([0, 0], [0, 1])  # An older XLA leaves out the sort's loop over its digits.
 
 
 def test_a_lookup_of_bfloat16_converts_only_its_own_rows():

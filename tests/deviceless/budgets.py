@@ -11,9 +11,13 @@ from deviceless.recording import Call, record
 
 from jzch._base._rules import RULES
 
-BUDGETS = {"write_nodes": 28, "sort_passes": 4, "update_registers_sgd": 64, "longest_walk": 512}
-# Each launch of one of these is a pass of CUB's radix sort over all the keys.
-SORT_PASS = re.compile("DeviceRadixSort(Onesweep|Downsweep)Kernel")
+# A multiprocessor fits five blocks at 48 registers a thread, and four at 64.
+BUDGETS = {
+    "lookup_registers": 48,
+    "update_registers_sgd": 64,
+    "update_registers_rowwise_adagrad": 64,
+    "longest_walk": 512,
+}
 
 
 def registers(build: Path, cuobjdump: Path) -> dict[str, int]:
@@ -24,19 +28,18 @@ def registers(build: Path, cuobjdump: Path) -> dict[str, int]:
 
 
 def measure(build: Path, cuobjdump: Path) -> dict[str, int]:
-    lookup, write = record(build, Call("lookup"), Call("write"))
-    figures = {
-        "lookup_nodes": sum(event.kind != "load" for event in lookup),
-        "write_nodes": sum(event.kind != "load" for event in write),
-        "sort_passes": sum(e.kind == "launch" and bool(SORT_PASS.search(e.kernel)) for e in write),
-        "longest_walk": int(subprocess.check_output([build / "tests/emulation/longest_walk"])),
-    }
     used = registers(build, cuobjdump)
+
+    def most(kernels: str, *calls: Call) -> int:
+        events = (event for call in record(build, *calls) for event in call)
+        launched = [event.kernel for event in events if event.kind == "launch"]
+        return max((used[each] for each in launched if re.search(kernels, each)), default=0)
+
+    lookups = Call("lookup"), Call("lookup", jagged=True)
+    figures = {"lookup_registers": most("(Lookup|Spans|Pool)Kernel", *lookups)}
     for number, rule in sorted(RULES.items()):
-        (events,) = record(build, Call("write", action=number))
-        kernels = [e.kernel for e in events if e.kind == "launch" and "UpdateKernel" in e.kernel]
-        counts = [used[kernel] for kernel in kernels if kernel in used]
-        figures[f"update_registers_{rule.name}"] = max(counts, default=0)
+        figures[f"update_registers_{rule.name}"] = most("TilesKernel", Call("write", rule=number))
+    figures["longest_walk"] = int(subprocess.check_output([build / "tests/emulation/longest_walk"]))
     return figures
 
 

@@ -8,7 +8,7 @@ import pytest
 from deviceless.budgets import BUDGETS, faults
 from deviceless.recording import Call, record
 
-from jzch._base._format import Edit, Entrance, Policy
+from jzch._base._format import Operation, Policy
 from jzch._base._rules import RULES
 from jzch.ffi import _library
 
@@ -23,16 +23,18 @@ def build():
 def every_call(device):
     """CUB has other kernels for few keys than for many, and jzch for each width, type and bag."""
     calls = [Call(name) for name in ("lookup", "frozen", "locate", "merge", "move")]
-    calls += [Call("write", action=action) for action in (-1, *RULES, *Edit)]
+    calls += [Call("write", rule=rule, narrow_values=b) for rule in RULES for b in (False, True)]
+    calls += [Call("write", rule=rule, unaligned=True) for rule in RULES]
+    calls += [Call("write", operation=operation) for operation in Operation]
     calls += [Call("write", eviction=policy, admission=1, hints=False) for policy in Policy]
-    calls += [Call("write", admission=Entrance.NONE), Call("write", timed=True)]
+    calls += [Call("write", timed=True), Call("write", stacks=9), Call("lookup", stacks=40)]
     batches = [(1, 1), (1024, 8), (8192, 1024), (2**20, 1), (2**20, 2**20)]
     return [
         dataclasses.replace(
             call, device=device, ids=ids, length=length, width=width, narrow=narrow, jagged=jagged
         )
         for call, (ids, length), width, narrow, jagged in itertools.product(
-            calls, batches, (3, 128), (False, True), (False, True)
+            calls, batches, (3, 128, 256), (False, True), (False, True)
         )
     ]
 
@@ -53,7 +55,7 @@ def test_initializing_loads_every_kernel_that_a_call_uses(build, device):
     assert used - loaded == set()
     # The calls reach all of jzch's own kernels, and both of CUB's ways to sort.
     assert {name for name in loaded - used if name.startswith("_ZN4jzch")} == set()
-    for name in ("SingleTileKernel", "OnesweepKernel", "UpdateKernel"):
+    for name in ("SingleTileKernel", "OnesweepKernel", "TilesKernel"):
         assert any(name in kernel for kernel in used), name
 
 

@@ -27,7 +27,7 @@ MESHES = {"1": (), "mesh of 1": (1,), "4": (4,), "2x2": (2, 2)}
 SHORT_RUNS = {"xla_gpu_graph_min_graph_size": 1}
 COLLECTIVES = {"xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,COLLECTIVES"}
 LENDS = jax.__version_info__ < (0, 12, 1)
-OFFLOADED_WRITE = ["jzch_hold", "jzch_write_lent", "jzch_hold"] if LENDS else ["jzch_write"]
+OFFLOADED_WRITE = ["jzch_hold", "jzch_update", "jzch_hold"] if LENDS else ["jzch_update"]
 
 
 def step(tx, combiner, table, state, batch):
@@ -81,7 +81,7 @@ def test_the_devices_are_described_h100s():
 )
 def test_a_step_is_in_place_and_its_write_is_captured(mesh, kind, rule, scan):
     calls = program_of(mesh, kind, OPTIMIZERS[rule], scan).calls
-    assert [each for each in calls if each[0] == "jzch_write"] == [("jzch_write", True)]
+    assert [each for each in calls if each[0] == "jzch_update"] == [("jzch_update", True)]
     assert mesh != "1" or calls[:-1] == [("jzch_lookup", True)]
 
 
@@ -115,7 +115,7 @@ def test_a_sharded_step_has_two_loops_no_conditional_and_few_collectives():
 @pytest.mark.parametrize("options", [SHORT_RUNS, COLLECTIVES], ids=["short runs", "collectives"])
 def test_an_option_captures_the_sharded_lookup_too(options):
     calls = program_of("4", "unpooled", OPTIMIZERS["sgd"], False, **options).calls
-    assert set(calls) == {("jzch_lookup", True), ("jzch_merge", True), ("jzch_write", True)}
+    assert set(calls) == {("jzch_lookup", True), ("jzch_merge", True), ("jzch_update", True)}
 
 
 @pytest.mark.parametrize(

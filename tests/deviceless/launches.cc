@@ -6,6 +6,7 @@
 #include <sstream>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "cuda/kernels.h"
 #include "xla/ffi/api/c_api.h"
@@ -82,15 +83,18 @@ void Probe(int device) {
 }
 
 template <class Stored>
-void Lookup(const Stored& table, const Batch& batch) {
-  ReadCall<Stored> call{};
-  call.table = table;
-  call.batch = batch;
-  call.out = Array<float>();
-  call.rows = Array<int32_t>();
-  call.token = Array<uint32_t>();
-  const bool jagged = batch.owners != nullptr;
-  const int64_t bytes = cuda::LookupScratchBytes(batch.size, table.width, batch.bags, jagged);
+void Lookup(const Stored& table, const Batch& batch, int32_t stacks) {
+  Feature feature{};
+  feature.size = batch.size;
+  feature.bags = batch.bags;
+  feature.owners = batch.owners != nullptr ? 0 : kNone;
+  LookupCall<Stored> call{};
+  int64_t bytes = 0;
+  for (; feature.stack < stacks; ++feature.stack) {
+    call.stacks.push_back({table, {}});
+    call.features.push_back(feature);
+    bytes += cuda::LookupScratchBytes(batch.size, table.width, batch.bags, feature.jagged());
+  }
   cuda::Lookup(nullptr, call, Scratch(bytes));
 }
 
@@ -98,17 +102,19 @@ void Call(const std::string& name, const Settings& settings) {
   if (cudaSetDevice(settings.at("device")) != cudaSuccess) throw std::runtime_error("no device");
   const Table table = MakeTable(settings);
   const Batch batch = MakeBatch(settings);
-  const Bytes scratch = Scratch(cuda::ScratchBytes(batch.size, table.width, table.segments));
+  const int32_t stacks = settings.at("stacks");
+  const Bytes scratch =
+      Scratch(stacks * cuda::ScratchBytes(batch.size, table.width, table.segments));
   if (name == "initialize") {
     Initialize();
   } else if (name == "probe") {
     Probe(settings.at("device"));
   } else if (name == "lookup") {
-    Lookup(table, batch);
+    Lookup(table, batch, stacks);
   } else if (name == "frozen") {
     FrozenTable frozen{};
     frozen.width = table.width;
-    Lookup(frozen, batch);
+    Lookup(frozen, batch, stacks);
   } else if (name == "locate") {
     cuda::Locate(nullptr, {table, batch, false, Array<int32_t>(), Array<uint32_t>()});
   } else if (name == "merge") {
@@ -116,7 +122,8 @@ void Call(const std::string& name, const Settings& settings) {
     call.router = {table.members, table.member_count, table.segments, 0};
     call.batch = batch;
     call.width = table.width;
-    call.values = call.sums = Array<float>();
+    call.values = {Array<float>(), table.width, false};
+    call.sums = Array<float>();
     cuda::Merge(nullptr, call, scratch);
   } else if (name == "move") {
     MoveCall call{};
@@ -127,16 +134,17 @@ void Call(const std::string& name, const Settings& settings) {
     WriteCall call{};
     call.table = table;
     call.batch = batch;
-    call.action = settings.at("action");
+    call.operation = static_cast<Operation>(settings.at("operation"));
+    call.rule = settings.at("rule");
     call.control = Array<Control>();
     call.policies.eviction = settings.at("eviction");
     call.policies.admission = settings.at("admission");
     call.timed = settings.at("timed");
-    call.values = Array<float>();
-    call.value_width = IsUsersRule(call.action) ? 0 : table.width;
+    const int32_t unit = settings.at("unaligned") != 0 ? 1 : table.width;
+    call.values = {Array<float>(), unit, settings.at("narrow_values") != 0};
     call.state = Array<uint32_t>();
     call.links = Array<Link>();
-    cuda::Write(nullptr, call, scratch);
+    cuda::Write(nullptr, std::vector<WriteCall>(stacks, call), scratch);
   } else {
     throw std::runtime_error("no such call");
   }

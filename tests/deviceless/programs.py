@@ -28,6 +28,7 @@ class Thunk(NamedTuple):
     kind: str
     within: tuple[str, ...]  # The kinds of those that hold it, outermost first.
     target: str  # Of a custom call.
+    elements: int  # In the largest array that it writes.
 
     @property
     def captured(self) -> bool:
@@ -117,6 +118,10 @@ def _read_thunks(folder: Path, module: _hlo.Module) -> list[Thunk]:
             target(i) for each in fused for i in each
         )
 
+    def largest(name: str) -> int:
+        shapes = ops[name].shapes if name in ops else ()
+        return max((each.size for each in shapes), default=0)
+
     thunks: list[Thunk] = []
     outer: list[tuple[int, str]] = []
     name = ""
@@ -124,6 +129,6 @@ def _read_thunks(folder: Path, module: _hlo.Module) -> list[Thunk]:
         outer = [each for each in outer if each[0] < len(indent)]
         name = names.get(int(number), name)  # What is inside a fusion goes by the fusion's name.
         called = target(ops[name]) if kind == "kCustomCall" else ""
-        thunks.append(Thunk(kind, tuple(each[1] for each in outer), called))
+        thunks.append(Thunk(kind, tuple(each[1] for each in outer), called, largest(name)))
         outer.append((len(indent), kind))
     return thunks

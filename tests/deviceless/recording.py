@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-from jzch._base._format import Policy
+from jzch._base._format import Operation, Policy
 from jzch._storage import _geometry
 
 
@@ -24,11 +24,15 @@ class Call:
     capacity: int = 2**24
     width: int = 128
     narrow: bool = False
+    narrow_values: bool = False
+    unaligned: bool = False
     ids: int = 2**20
     length: int = 1
     jagged: bool = False
     hints: bool = True
-    action: int = 0  # An `Edit`, or a rule's number.
+    stacks: int = 1  # All alike, with one feature each.
+    operation: Operation = Operation.UPDATE
+    rule: int = 0
     eviction: Policy = Policy.LRU
     admission: int = 0
     timed: bool = False

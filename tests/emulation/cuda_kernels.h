@@ -14,10 +14,12 @@ class CudaKernels : public Kernels {
   bool AddsColumnsAsCpu() const override { return false; }
 
  protected:
-  void Run(const LookupCall& call) const override {
-    const Batch& batch = call.batch;
-    const int64_t bytes =
-        cuda::LookupScratchBytes(batch.size, call.table.width, batch.bags, batch.owners != nullptr);
+  void Run(const LookupCall<Table>& call) const override {
+    int64_t bytes = 0;
+    for (const Feature& feature : call.features) {
+      const int32_t width = call.stacks[feature.stack].table.width;
+      bytes += cuda::LookupScratchBytes(feature.size, width, feature.bags, feature.jagged());
+    }
     cuda::Lookup(emulation::XlaStream(), call, Scratch(bytes));
   }
 
@@ -28,10 +30,13 @@ class CudaKernels : public Kernels {
     cuda::Merge(emulation::XlaStream(), call, Scratch(bytes));
   }
 
-  void Run(const WriteCall& call) const override {
-    const int64_t bytes =
-        cuda::ScratchBytes(call.batch.size, call.value_width, call.table.segments);
-    cuda::Write(emulation::XlaStream(), call, Scratch(bytes));
+  void Run(const std::vector<WriteCall>& calls) const override {
+    int64_t bytes = 0;
+    for (const WriteCall& call : calls) {
+      const int32_t width = AppliesRule(call) ? call.table.width : 0;
+      bytes += cuda::ScratchBytes(call.batch.size, width, call.table.segments);
+    }
+    cuda::Write(emulation::XlaStream(), calls, Scratch(bytes));
   }
 
   // Of the call under way.
@@ -39,7 +44,7 @@ class CudaKernels : public Kernels {
 
  private:
   Bytes Scratch(int64_t bytes) const {
-    scratch_.assign(bytes, emulation::kPoison);
+    scratch_ = std::vector<char>(bytes, emulation::kPoison);
     return {scratch_.data(), scratch_.size()};
   }
 

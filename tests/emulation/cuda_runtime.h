@@ -14,6 +14,7 @@
 // Inlined, csrc/common cannot be swapped by the linker for the CPU's build of it.
 #define __forceinline__ inline __attribute__((always_inline))
 #define __launch_bounds__(...)
+#define __grid_constant__
 #define __shared__ static thread_local  // A host thread runs one block at a time.
 
 struct dim3 {
@@ -193,6 +194,10 @@ inline unsigned long long atomicAdd(unsigned long long* word, unsigned long long
 
 inline unsigned atomicMax(unsigned* word, unsigned value) {
   return emulation::Atomically(word, [=](unsigned old) { return std::max(old, value); });
+}
+
+inline unsigned atomicAnd(unsigned* word, unsigned value) {
+  return emulation::Atomically(word, [=](unsigned old) { return old & value; });
 }
 
 inline unsigned atomicExch(unsigned* word, unsigned value) {

@@ -237,20 +237,27 @@ void RunGrid(unsigned blocks, unsigned threads, const std::function<void()>& ker
   std::shuffle(order.begin(), order.end(), random);
 
   // Only this thread uses the pool: its lock would order the blocks, and hide their races.
-  std::vector<std::unique_ptr<Scheduler>> schedulers(kBlocksOnThreads ? blocks : 1);
+  // Blocks run in waves, since each of their fibers takes a few of the process's memory mappings.
+  const unsigned wave = kBlocksOnThreads ? std::min(blocks, 16U) : 1;
+  std::vector<std::unique_ptr<Scheduler>> schedulers(wave);
   for (auto& scheduler : schedulers) scheduler = pool.Take();
   std::vector<std::thread> hosts;
+  const auto join = [&] {
+    for (std::thread& host : hosts) host.join();
+    hosts.clear();
+  };
   for (const unsigned block : order) {
     const auto run = [&, block, seed = random()](Scheduler* scheduler) {
       scheduler->RunBlock({0, block, threads, blocks, launch}, seed, kernel);
     };
     if (kBlocksOnThreads) {
-      hosts.emplace_back(run, schedulers[block].get());
+      if (hosts.size() == wave) join();
+      hosts.emplace_back(run, schedulers[hosts.size()].get());
     } else {
       run(schedulers[0].get());
     }
   }
-  for (std::thread& host : hosts) host.join();
+  join();
   for (auto& scheduler : schedulers) pool.Return(std::move(scheduler));
 }
 

@@ -35,10 +35,22 @@ struct Backend {
   static constexpr auto LookupScratchBytes = cuda::LookupScratchBytes;
   static constexpr auto Initialize = cuda::Initialize;
 
-  template <class Call>
-  static void Lookup(Context& /*pool*/, const Call& call, Bytes scratch) {
-    Poison(call.rows, call.batch.size);
-    Poison(call.out, int64_t{call.batch.bags} * call.table.width);
+  template <class Stored>
+  static void Lookup(Context& /*pool*/, const LookupCall<Stored>& call, Bytes scratch) {
+    for (const Feature& feature : call.features) {
+      const auto& [table, records] = call.stacks[feature.stack];
+      const auto poison = [&](auto* words) {
+        if (words != nullptr) Poison(words + feature.first_entry, feature.size);
+      };
+      for (int32_t* numbers : {records.rows, records.members, records.owners}) poison(numbers);
+      for (uint32_t* words : {records.low, records.high}) poison(words);
+      poison(records.scales);
+      for (int32_t bag = 0; bag < feature.bags; ++bag) {
+        const int32_t place = feature.PlaceOf(bag);
+        call.out.narrow ? Poison(call.out.template at<uint16_t>(place), table.width)
+                        : Poison(call.out.template at<float>(place), table.width);
+      }
+    }
     Poison(call.token, 2);
     cuda::Lookup(XlaStream(), call, Scratch(scratch).bytes());
   }
@@ -58,9 +70,9 @@ struct Backend {
     cuda::Merge(XlaStream(), call, Scratch(scratch).bytes());
   }
 
-  static void Write(Context& /*pool*/, const WriteCall& call, Bytes scratch) {
+  static void Write(Context& /*pool*/, const std::vector<WriteCall>& calls, Bytes scratch) {
     Initialize();  // XLA has no such stage on the CPU.
-    cuda::Write(XlaStream(), call, Scratch(scratch).bytes());
+    cuda::Write(XlaStream(), calls, Scratch(scratch).bytes());
   }
 
   static void Move(Context& /*pool*/, const MoveCall& call) {

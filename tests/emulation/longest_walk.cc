@@ -56,17 +56,21 @@ class Meter : public CudaKernels {
   }
 
   template <class Call>
-  void Measure(const Call& call, const int32_t* rows) const {
-    const Batch& batch = call.batch;
-    call_ = {{batch.low, batch.high, batch.members, batch.owners, batch.scales, rows},
+  void Measure(const Call& call, const Batch& batch) const {
+    call_ = {{batch.low, batch.high, batch.members, batch.owners, batch.scales, batch.hints},
              static_cast<size_t>(batch.size)};
     CudaKernels::Run(call);
     Check(call_.entries > 0 && call_.repeats > 0, "the loads of a call were seen");
     longest_ = std::max({longest_, call_.entries, call_.repeats});
   }
 
-  void Run(const LookupCall& call) const override { Measure(call, call.rows); }
-  void Run(const WriteCall& call) const override { Measure(call, call.batch.hints); }
+  void Run(const LookupCall<Table>& call) const override {
+    const Inputs& in = call.inputs;
+    Measure(call, {in.low, in.high, in.members, in.owners, in.weights, call.features[0].size, 0, 0,
+                   call.stacks[0].records.rows});
+  }
+
+  void Run(const std::vector<WriteCall>& calls) const override { Measure(calls, calls[0].batch); }
 
   struct Watch {
     const void* arrays[6];  // Each has a word for every entry.

@@ -29,6 +29,7 @@ MISUSES = {
 }
 SYMPTOMS = ("CUDA emulation (seed", "ERROR: AddressSanitizer", "runtime error:", "AssertionError")
 RACE = "SUMMARY: ThreadSanitizer: data race"
+INCLUDED_BY = {"evict.cuh": "admit.cu"}
 
 
 class Mutation(NamedTuple):
@@ -42,14 +43,14 @@ class Mutation(NamedTuple):
 MUTATIONS = [
     Mutation(
         "a removed barrier",
-        "evict.cu",
+        "evict.cuh",
         "counts[threadIdx.x] = 0;\n    __syncthreads();",
         "counts[threadIdx.x] = 0;",
         "evicting",
     ),
     Mutation(
         "an off-by-one",
-        "evict.cu",
+        "evict.cuh",
         "equal_before < cut.ties",
         "equal_before + 1 < cut.ties",
         "evicting",
@@ -60,9 +61,9 @@ MUTATIONS = [
 RACES = [
     Mutation(
         "an atomic made plain",
-        "plan.cu",
-        "atomicAdd(&plan.totals->runs, prefix.total)",
-        "(plan.totals->runs += prefix.total) - prefix.total",
+        "runs.cu",
+        "atomicAdd(&plan.totals->runs, 1U)",
+        "plan.totals->runs++",
     ),
     Mutation(
         "a volatile load made plain", "plan.cu", "AtomicWords::Load(&cells[cell])", "cells[cell]"
@@ -104,9 +105,12 @@ def run_scenario(build, library, scenario, settings):
 def build_mutant(build, mutation, target):
     text = (ROOT / "csrc/cuda" / mutation.source).read_text()
     require(text.count(mutation.old) == 1, f"{mutation.source} must have {mutation.old!r} once.")
-    copy = build / "mutant" / mutation.source
-    copy.parent.mkdir(exist_ok=True)
-    copy.write_text(text.replace(mutation.old, mutation.new))
+    # A header is found first beside the copy of the source that includes it.
+    copy = build / "mutant" / INCLUDED_BY.get(mutation.source, mutation.source)
+    changed = copy.parent / "cuda" / mutation.source if mutation.source in INCLUDED_BY else copy
+    changed.parent.mkdir(parents=True, exist_ok=True)
+    copy.write_text((ROOT / "csrc/cuda" / copy.name).read_text())
+    changed.write_text(text.replace(mutation.old, mutation.new))
     cmake(build, f"-DJZCH_MUTANT={copy}")
     cmake("--build", build, "--target", target)
 

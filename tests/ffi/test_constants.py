@@ -17,7 +17,7 @@ from support import ROOT
 
 from jzch._base import _format
 from jzch._base._clock import Time
-from jzch._base._contract import Coding, Control, Policies
+from jzch._base._contract import Coding, Control, Descriptor, Policies, Write
 from jzch._base._rules import RULES
 from jzch.ffi import _fetch, _kernels, _record_index
 from jzch.tiers import _parcel
@@ -50,6 +50,7 @@ WORDS = {
     "CHUNK": "kChunk",
     "PINNED": "kPinned",
     "MAX_STATE_WORDS": "kMaxStateWidth",
+    "MAX_RULES": "kMaxRules",
     "MAX_FEATURES": "kMaxWidth",
     "MAX_ROWS_ON_DEVICE": "kMaxCount",
     "MAX_BATCH": "kMaxCount",
@@ -57,7 +58,9 @@ WORDS = {
 STRUCTS = {"Slot": "Slot", "Head": "Head", "Layout": "Member", "Link": "Link"}
 STRUCTS["FrozenLayout"] = "FrozenMember"
 ENUMS = {
-    "Edit": "Edit::k",
+    "Operation": "Operation::k",
+    "Form": "Form::k",
+    "Combiner": "Combiner::k",
     "Fault": "Fault::k",
     "Removal": "Removal::k",
     "Phase": "Phase::k",
@@ -122,20 +125,24 @@ def test_the_format():
         claims += [f"offsetof({struct}, {w.name.lower()}) == {4 * w}" for w in words]
     for name, prefix in ENUMS.items():
         for key, value in getattr(_format, name).__members__.items():
-            claims.append(f"{RENAMED.get(prefix + camel(key), prefix + camel(key))} == {value:d}")
+            claims.append(
+                f"int({RENAMED.get(prefix + camel(key), prefix + camel(key))}) == {value:d}"
+            )
     for i, name in enumerate(_format.COUNTERS):
         claims.append(f"offsetof(Head, {name}) == {4 * _format.COUNTER_WORDS.start + 8 * i}")
     claims += [f"offsetof(Policies, {name}) == {4 * i}" for i, name in enumerate(Policies._fields)]
+    offsets = {name: 4 * i for i, name in enumerate(Descriptor._fields)}
+    claims += struct_claims("Feature", offsets, 4 * len(offsets))
     for storage, width in itertools.product(_format.Storage, (1, 8, 9)):
         words = Coding(storage, width, False).words
         claims.append(f"RecordWords(Storage({storage:d}), {width}) == {words}")
-    assert complaints("common/ledger.h common/frozen.h", claims) is None
+    assert complaints("common/ledger.h common/frozen.h common/features.h", claims) is None
 
 
 def test_the_settings_of_a_write():
     given = {"phases": 11, "step": 13, "removal": 14, "member": 17, "rate": 15.0}
     control = Control(**given, now=Time(12), refusal=1, settings={"eps": jnp.float32(16)})
-    packed = _kernels._packed(RULES[1], control)
+    packed = _kernels._packed(Write(None, None, control, rule=RULES[1]))
     words, floats = packed.tolist(), packed.view(jnp.float32).tolist()
     places = given | {"fault": 1, "now": 12, "settings": 16.0}
     offsets = {

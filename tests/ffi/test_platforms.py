@@ -30,7 +30,7 @@ def lower_step(platform):
 def test_the_cuda_library_loads_and_takes_the_same_targets_with_or_without_a_driver():
     for text in (lower_step("cuda"), lower_step("cpu")):
         assert "@jzch_lookup" in text
-        assert "@jzch_write" in text
+        assert "@jzch_update" in text
 
 
 @pytest.mark.skipif(not HAS_CUDA, reason="this build has no CUDA kernels")

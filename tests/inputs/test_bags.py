@@ -144,6 +144,8 @@ def test_padded_batches_share_one_compilation():
         (([1, 2], [True, True]), TypeError, "integer lengths"),
         (([1, 2], [2, None]), TypeError, "integer lengths"),
         (([1, 2], 2), ValueError, "one length for each bag"),
+        (([1, 2], np.fromiter([(1, 1)], object)), ValueError, "one length for each bag"),
+        (([1], [1], np.array(["0.5"], object)), TypeError, "one real number"),
         (([[1, 2]], [2]), ValueError, r"flat run of ids, but got shape \(1, 2\)"),
         (([1, 2],), TypeError, "one list for each row, but row 0 is 1"),
         ((["a|b"],), TypeError, "split any delimited text"),

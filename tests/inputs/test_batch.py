@@ -16,12 +16,6 @@ from jzch.ffi import _id_arrays
 pytestmark = pytest.mark.host_index
 
 
-@pytest.fixture(params=["native", "numpy"])
-def packer(request, monkeypatch):
-    if request.param == "numpy":
-        monkeypatch.setattr(_id_arrays, "_library", lambda: None)
-
-
 def lists_of(bags):
     """Each bag's ids and weights."""
     bags = jzch.bags(bags)
@@ -65,7 +59,7 @@ def random_batch(rng, examples, count):
     return jzch.batch(*arguments), {name: feature for name, (_, feature) in made.items()}
 
 
-def test_a_batch_holds_each_column_in_one_array(rng, packer):
+def test_a_batch_holds_each_column_in_one_array(rng, host_library):
     for examples, count in [(0, 6), (1, 6), (2, 1), (3, 40), (16, 9), (171, 12), (700, 5)] * 2:
         batch, features = random_batch(rng, examples, count)
         assert (len(batch), len(jax.tree.leaves(batch))) == (examples, 1)
@@ -86,6 +80,58 @@ def test_many_integer_columns_keep_their_ids(rng, dtype):
         batch = jzch.batch({f"{n:02}": column for n, column in enumerate(columns)})
         found = [batch[name].to_numpy() for name in batch]
         np.testing.assert_array_equal(found, columns.astype(np.uint64))
+
+
+@pytest.mark.parametrize("dtype", ["i8", "i4"])
+def test_any_number_of_slots_keeps_its_words(rng, dtype):
+    for slots in [*range(1, 20), 31, 32, 33, 63, 64, 65]:
+        values = rng.integers(-(2**63), 2**63, size=(70, slots)).astype(dtype)
+        flat = values.ravel()[: 40 * slots + slots // 2]
+        lengths = rng.multinomial(flat.size, np.ones(70) / 70)
+        bags = jzch.bags(flat, lengths, rng.normal(size=flat.size), values.size)
+        batch = jzch.batch({"a": values, "b": flat, "c": bags}, {"b": lengths}, {"b": values.size})
+        assert_holds(batch, {"a": jzch.ids(values), "b": jzch.bags(flat, lengths), "c": bags})
+
+
+HOLDERS = {
+    "array": lambda array: array,
+    "chunks": lambda array: pa.chunked_array([array[:1], array[1:1], array[1:]]),
+    "pandas": lambda array: pd.Series(pd.arrays.ArrowExtensionArray(array)),
+    "polars": pl.Series,
+    "polars chunks": lambda array: pl.concat(map(pl.Series, (array[:1], array[1:])), rechunk=False),
+}
+
+
+@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
+def test_a_slice_of_a_list_column_gives_its_own_rows(hold):
+    items = {pa.int32(): [-1, 2, 3], pa.uint64(): [2**63 + 1, 2, 3], pa.string(): ["a", "", "c"]}
+    for kind, (a, b, c) in items.items():
+        for last in [c, a], [None, a], None:
+            rows = [[c, c], [a, b], [b, c], last]
+            fixed = hold(pa.array([*rows, [a, a]], pa.list_(kind, 2))[1:-1])
+            expected = jzch.ids([row or [None, None] for row in rows[1:]])
+            assert_holds(jzch.batch({"a": fixed}), {"a": expected})
+            assert_holds(jzch.batch({"a": fixed}, pad_to={"a": 9}), {"a": jzch.bags(rows[1:])})
+            rows = [[c], [a, b, c], [], last]
+            for lists in pa.list_(kind), pa.large_list(kind):
+                column = hold(pa.array([*rows, [a]], lists)[1:-1])
+                assert_holds(jzch.batch({"a": column}), {"a": jzch.bags(rows[1:])})
+                assert len(jzch.batch({"a": column[:0]})) == 0
+
+
+def test_lengths_may_be_any_column_of_integers(host_library):
+    lengths, expected = np.array([1, 0, 2]), {"a": jzch.bags([["x"], [], [None, "y"]])}
+    for column in [
+        *(np.repeat(lengths, 2)[::2], lengths.astype("u1"), lengths.tolist(), pa.array(lengths)),
+        *(pd.Series(lengths), pd.Series(lengths, dtype="Int64"), pl.Series(lengths)),
+    ]:
+        assert_holds(jzch.batch({"a": pa.array(["x", None, "y"])}, {"a": column}), expected)
+
+
+def test_a_data_frame_needs_no_private_method(monkeypatch):
+    frame = pd.DataFrame({"a": [1, 2], "b": ["x", None]})
+    monkeypatch.setattr(pd.DataFrame, "_iter_column_arrays", None)
+    assert_holds(jzch.batch(frame), {"a": jzch.ids([1, 2]), "b": jzch.ids(["x", None])})
 
 
 FLAT = {"number": [2**53 + 1, -3, 0], "null": [2**53 + 1, None, 0], "text": ["a", None, ""]}
@@ -158,6 +204,8 @@ def test_the_structure_follows_neither_the_values_nor_the_order_of_the_columns()
         (np.arange(3), np.array([1, 1]), None),
         (np.arange(3), np.array([4, -1]), None),
         (np.arange(3), np.array([2**63 + 1, 2**63 + 2], np.uint64), None),
+        (np.arange(3), np.array([2**63 - 1, 2**63 - 1, 5]), None),
+        (pa.array(["a", "b", "c"]), [1, 1], None),
         (np.arange(3), [1.0, 2.0], None),
         (np.arange(3), np.array([[1, 2]]), None),
         (np.arange(3), [1, 2], 2),
@@ -231,7 +279,7 @@ def test_rows_of_zeros_are_examples_with_no_ids():
     assert_holds(padded, {"a": jzch.ids([None, 1, 2, None]), "b": bags})
 
 
-def test_any_choice_of_rows_is_right_or_refused(rng, packer):
+def test_any_choice_of_rows_is_right_or_refused(rng, host_library):
     rows = [[1], [2, 3, 4], [], [5, 6], [2], [1, 3, 4], [], [5, 6]]
     parts = [jzch.batch({"a": rows[i : i + 4]}) for i in (0, 4)]
     both = jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)

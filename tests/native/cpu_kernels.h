@@ -20,14 +20,16 @@ class CpuKernels : public Kernels {
   }
 
  protected:
-  void Run(const LookupCall& call) const override {
+  void Run(const LookupCall<Table>& call) const override {
     cpu::Lookup(Threads().workers(threads_), call);
   }
   void Run(const LocateCall& call) const override {
     cpu::Locate(Threads().workers(threads_), call);
   }
   void Run(const MergeCall& call) const override { cpu::Merge(Threads().workers(threads_), call); }
-  void Run(const WriteCall& call) const override { cpu::Write(Threads().workers(threads_), call); }
+  void Run(const std::vector<WriteCall>& calls) const override {
+    cpu::Write(Threads().workers(threads_), calls);
+  }
 
  private:
   class Threads {

@@ -56,10 +56,19 @@ class DigestedKernels : public CpuKernels {
   }
 
  private:
-  void Run(const LookupCall& call) const override {
+  void Run(const LookupCall<Table>& call) const override {
     CpuKernels::Run(call);
-    digest_.AddFloats(call.out, int64_t{call.batch.bags} * call.table.width);
-    digest_.Add(call.rows, call.batch.size);
+    for (const Feature& feature : call.features) {
+      const auto& [table, records] = call.stacks[feature.stack];
+      for (int32_t bag = 0; bag < feature.bags; ++bag) {
+        if (call.out.narrow) {
+          digest_.AddFloats(call.out.at<Bf16>(feature.PlaceOf(bag)), table.width);
+        } else {
+          digest_.AddFloats(call.out.at<float>(feature.PlaceOf(bag)), table.width);
+        }
+      }
+      digest_.Add(records.rows + feature.first_entry, feature.size);
+    }
   }
 
   void Run(const LocateCall& call) const override {
@@ -78,8 +87,12 @@ class DigestedKernels : public CpuKernels {
     digest_.AddFloats(call.sums, size * call.width);
   }
 
-  void Run(const WriteCall& call) const override {
-    CpuKernels::Run(call);
+  void Run(const std::vector<WriteCall>& calls) const override {
+    CpuKernels::Run(calls);
+    for (const WriteCall& call : calls) AddTable(call);
+  }
+
+  void AddTable(const WriteCall& call) const {
     const Table& table = call.table;
     const auto rows = static_cast<int64_t>(kAllRows);
     if (table.narrow) {

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "common/features.h"
 #include "common/rules.h"
 #include "common/vectors.h"
 
@@ -50,8 +51,8 @@ struct OwnTable {
             index.data(),
             free.data(),
             heads.data(),
-            &member,
-            1,
+            members.data(),
+            static_cast<int32_t>(members.size()),
             kSegments,
             kRows,
             kBuckets,
@@ -61,11 +62,29 @@ struct OwnTable {
             kLines};
   }
 
+  // A write of the next step, or for kTrain and kPrepare of the last. It has no batch yet.
+  WriteCall NextWrite(Operation operation) {
+    WriteCall call{};
+    call.table = table();
+    call.operation = operation;
+    call.rule = rule;
+    call.policies = policies;
+    call.control = &control;
+    if (IsUpdate(call) || call.is(Operation::kPut)) {
+      call.state = state.data();
+      call.state_width = state_width;
+    }
+    if (IsUpdate(call)) call.links = links.data();
+    if (!OnlyTrains(call)) ++control.step;
+    return call;
+  }
+
   int32_t rule, width, state_width = 0;
   bool narrow;
   Policies policies;
   Control control{kAllPhases, 0, 0, 0, kErase, ~0U, 1, {}};
-  Member member{kSegments, 0, kSegments, kSegments, 1, 2, kInitNormal, 0, 0.1F, 0, kSeal, 0};
+  std::vector<Member> members{
+      {kSegments, 0, kSegments, kSegments, 1, 2, kInitNormal, 0, 0.1F, 0, kSeal, 0}};
   std::vector<char> weights;
   std::vector<Slot> slots = std::vector<Slot>(kAllRows);
   std::vector<Bucket> index = std::vector<Bucket>(size_t{kSegments} * kBuckets);

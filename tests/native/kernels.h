@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "common/ledger.h"
 #include "fixtures.h"
 
 namespace jzch {
@@ -29,8 +30,23 @@ class Kernels {
     Found found{std::vector<float>(static_cast<size_t>(entries.bags.count) * storage.width),
                 std::vector<int32_t>(entries.size())};
     uint32_t token[2];
-    Run(LookupCall{storage.table(), entries.batch(), false, false, found.sums.data(),
-                   found.rows.data(), token});
+    const Batch batch = entries.batch();
+    Feature feature{};
+    feature.form = Form::kFlat;
+    feature.size = batch.size;
+    feature.bags = batch.bags;
+    feature.step = 1;
+    feature.owners = batch.owners != nullptr ? 0 : kNone;
+    feature.tallies = feature.presence = feature.links = kNone;
+    LookupCall<Table> call{};
+    call.stacks = {{storage.table(), {}}};
+    call.stacks[0].records.rows = found.rows.data();
+    call.features = {feature};
+    call.inputs = {batch.low,    batch.high, batch.members, nullptr, batch.owners,
+                   batch.scales, nullptr,    nullptr,       0};
+    call.out = {found.sums.data(), storage.width, false};
+    call.token = token;
+    Run(call);
     return found;
   }
 
@@ -49,41 +65,32 @@ class Kernels {
     for (auto* numbers : {&to.members, &to.segments, &to.inverse}) numbers->resize(size);
     to.hashes.resize(2 * size);
     to.sums.resize(size * storage.width);
-    const Router router{&storage.member, 1, kSegments, 0};
-    Run(MergeCall{router, entries.batch(), entries.values.data(), storage.width, to.low.data(),
-                  to.high.data(), to.members.data(), to.segments.data(), to.hashes.data(),
-                  to.sums.data(), to.inverse.data()});
+    const Router router{storage.members.data(), 1, kSegments, 0};
+    const Values values{entries.values.data(), storage.width, false};
+    Run(MergeCall{router, entries.batch(), values, storage.width, to.low.data(), to.high.data(),
+                  to.members.data(), to.segments.data(), to.hashes.data(), to.sums.data(),
+                  to.inverse.data()});
     return to;
   }
 
-  // Takes the storage's next step.
-  void Write(OwnTable& storage, int32_t action, const Entries& entries,
-             const int32_t* hints = nullptr) const {
-    ++storage.control.step;
-    WriteCall call{};
-    call.table = storage.table();
+  void Write(OwnTable& storage, Operation operation, const Entries& entries,
+             const int32_t* hints = nullptr, bool trusts_hints = false) const {
+    WriteCall call = storage.NextWrite(operation);
     call.batch = entries.batch();
     call.batch.hints = hints;
-    call.action = action;
-    call.policies = storage.policies;
-    call.control = &storage.control;
-    if (action != kRemove) {
-      call.values = entries.values.data();
-      call.value_width = static_cast<int32_t>(entries.values.size()) / entries.bags.count;
-    }
-    if (IsUpdate(action) || action == kPut) {
-      call.state = storage.state.data();
-      call.state_width = storage.state_width;
-    }
-    if (IsUpdate(action)) call.links = storage.links.data();
-    Run(call);
+    call.trusts_hints = trusts_hints;
+    if (ValueWidth(call) > 0) call.values = {entries.values.data(), ValueWidth(call), false};
+    Write({call});
   }
 
+  void Lookup(const LookupCall<Table>& call) const { Run(call); }
+  void Write(const std::vector<WriteCall>& calls) const { Run(calls); }
+
  protected:
-  virtual void Run(const LookupCall& call) const = 0;
+  virtual void Run(const LookupCall<Table>& call) const = 0;
   virtual void Run(const LocateCall& call) const = 0;
   virtual void Run(const MergeCall& call) const = 0;
-  virtual void Run(const WriteCall& call) const = 0;
+  virtual void Run(const std::vector<WriteCall>& calls) const = 0;
 };
 
 }  // namespace jzch

@@ -56,14 +56,29 @@ class Oracle {
 inline void SgdMatchesAMap(const Kernels& kernels, std::mt19937& random, const Bags& bags,
                            int32_t width) {
   OwnTable storage(Sgd::kNumber, width, false);
-  storage.member.init = kInitZeros;
+  storage.members[0].init = kInitZeros;
   Oracle oracle(width);
   for (int step = 0;; ++step) {
     const Entries entries(random, bags, kFitting, width);
     const Found found = kernels.Lookup(storage, entries);
     Check(found.sums == oracle.Pool(entries), "a lookup equals the map's");
     if (step == 2) return;
-    kernels.Write(storage, Sgd::kNumber, entries, found.rows.data());
+    kernels.Write(storage, Operation::kUpdate, entries, found.rows.data(), true);
+    oracle.Add(entries, -1);
+  }
+}
+
+// Batches with far fewer entries than a segment has rows, whose ids repeat and are at first new.
+inline void SmallStepsMatchAMap(const Kernels& kernels, std::mt19937& random) {
+  constexpr int32_t kWidth = 3;
+  OwnTable storage(Sgd::kNumber, kWidth, false);
+  storage.members[0].init = kInitZeros;
+  Oracle oracle(kWidth);
+  for (int step = 0; step < 12; ++step) {
+    const Entries entries(random, {4, 3, std::vector<int32_t>(12), {}}, 30, kWidth);
+    const Found found = kernels.Lookup(storage, entries);
+    Check(found.sums == oracle.Pool(entries), "a small lookup equals the map's");
+    kernels.Write(storage, Operation::kUpdate, entries, found.rows.data(), step % 2 == 0);
     oracle.Add(entries, -1);
   }
 }

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "collections.h"
 #include "common/ledger.h"
 #include "cpu_kernels.h"
 #include "oracle.h"
@@ -54,8 +55,9 @@ class Twins {
     return found.rows;
   }
 
-  // A hint is right, or is garbage, or is from the `earlier` rows, which may be stale.
-  void Write(std::mt19937& random, int32_t action, const Entries& entries,
+  // A hint is right, or is garbage, or is from the `earlier` rows, which may be stale. With none of
+  // those rows, the hints are trusted, so their garbage is out of range.
+  void Write(std::mt19937& random, Operation operation, const Entries& entries,
              const std::vector<int32_t>& earlier, Removal removal = kErase) {
     std::vector<int32_t> hints = Read(entries);
     for (size_t i = 0; i < hints.size(); ++i) {
@@ -63,15 +65,16 @@ class Twins {
       if (kind == 0) {
         const uint32_t bits = random();
         hints[i] = static_cast<int32_t>(bits >> random() % 32);
+        if (earlier.empty() && hints[i] >= 0) hints[i] = Max<int32_t>(hints[i], kAllRows);
       } else if (kind == 1 && !earlier.empty()) {
         stale_hints_ += earlier[i] >= 0 && earlier[i] != hints[i] ? 1 : 0;
         hints[i] = earlier[i];
       }
     }
     tested_.control.removal = model_.control.removal = removal;
-    kernels_.Write(tested_, action, entries, hints.data());
-    one_.Write(model_, action, entries);
-    WithRule(action, [&](auto rule) {
+    kernels_.Write(tested_, operation, entries, hints.data(), earlier.empty());
+    one_.Write(model_, operation, entries);
+    WithRule(model_.rule, [&](auto rule) {
       if (rule.kRowwise && !kernels_.AddsColumnsAsCpu()) AcceptRounding();
     });
     Check(tested_.weights == model_.weights && tested_.state == model_.state,
@@ -101,16 +104,19 @@ void AFullTableTurnsOver(const Kernels& kernels, std::mt19937& random, const Own
   Twins twins(kernels, storage);
   const std::vector<Bags> shapes = EveryShape(random);
   const int32_t rule = storage.rule;
-  const int32_t actions[] = {rule, kAssign, rule, rule, kRemove, rule};
+  using Op = Operation;
+  const Op operations[] = {Op::kUpdate, Op::kAssign, Op::kUpdate, Op::kAdmit,
+                           Op::kTrain,  Op::kErase,  Op::kUpdate};
   Entries entries(random, shapes.back(), kOverflowing, storage.width);
   std::vector<int32_t> rows;
-  for (size_t step = 0; step < std::size(actions); ++step) {
+  for (size_t step = 0; step < std::size(operations); ++step) {
     Entries next(random, shapes[(step + rule) % shapes.size()], kOverflowing, storage.width);
     std::vector<int32_t> next_rows = twins.Read(next);
-    twins.Write(random, actions[step], entries, rows);
+    twins.Write(random, operations[step], entries, rows);
     entries = std::move(next);
     rows = std::move(next_rows);
   }
+  twins.Write(random, Op::kUpdate, entries, {});
   const Head& head = twins.head();
   Check((storage.policies.eviction == kKeep ? head.dropped : head.evicted) > 0, "the table filled");
   Check(head.removed > 0 && twins.stale_hints() > 0, "rows were removed, and hints were stale");
@@ -132,11 +138,13 @@ void ACacheFillsAndSpills(const Kernels& kernels, std::mt19937& random) {
   for (size_t score = kWidth + 1; score < records.values.size(); score += record) {
     records.values[score] = BitCast<float>(random() % 2 == 0 ? kFresh : kHeld);
   }
-  twins.Write(random, kPut, records, {});
+  twins.Write(random, Operation::kPut, records, {});
   const uint64_t fetched = twins.head().inserted;
   const auto batch = [&] { return Entries(random, JaggedBags(random), kFitting, kWidth); };
-  twins.Write(random, Adagrad::kNumber, batch(), {});
-  for (const Removal removal : {kErase, kSpill}) twins.Write(random, kRemove, batch(), {}, removal);
+  twins.Write(random, Operation::kUpdate, batch(), {});
+  for (const Removal removal : {kErase, kSpill}) {
+    twins.Write(random, Operation::kErase, batch(), {}, removal);
+  }
   const Head& head = twins.head();
   Check(head.inserted > fetched && Audit(head) == kNotFetched && head.vacant > 0,
         "blanks were taken, ids were not fetched, and rows were spilled");
@@ -156,8 +164,9 @@ void RunOnGarbage(const Kernels& kernels) {
       for (uint32_t& word : bucket.rows) word = random() >> random() % 32;
       bucket.passed = random() % 2;
     }
-    kernels.Write(storage, Adam::kNumber, entries, found.rows.data());
+    kernels.Write(storage, Operation::kUpdate, entries, found.rows.data());
   }
+  RunCollectionsOnGarbage(kernels);
 }
 
 void RunScenarios(const Kernels& kernels) {
@@ -188,6 +197,8 @@ void RunScenarios(const Kernels& kernels) {
     AFullTableTurnsOver(kernels, random, OwnTable(rule.kNumber, width, narrow, policies));
   });
   ACacheFillsAndSpills(kernels, random);
+  SmallStepsMatchAMap(kernels, random);
+  RunCollections(kernels);
 }
 
 }  // namespace jzch

@@ -15,7 +15,7 @@ namespace jzch {
 namespace {
 
 // As computed on x86-64. A change to what the kernels compute, or to the scenarios, changes it.
-constexpr uint64_t kDigest = 0x87ca4dfe63659db8U;
+constexpr uint64_t kDigest = 0x76b7d0254a395d53U;
 
 struct Best {
   std::vector<float> scores;
@@ -43,9 +43,9 @@ void SearchMatchesASort(const CpuKernels& kernels, int32_t k) {
   constexpr int32_t kWidth = 7;
   std::mt19937 random(2);
   OwnTable storage(Sgd::kNumber, kWidth, false);
-  storage.member.init = kInitZeros;
+  storage.members[0].init = kInitZeros;
   const Entries entries(random, EqualBags(30), kFitting, kWidth);
-  kernels.Write(storage, Sgd::kNumber, entries);
+  kernels.Write(storage, Operation::kUpdate, entries);
   Oracle oracle(kWidth);
   oracle.Add(entries, -1);
 
@@ -82,11 +82,12 @@ void TrainOnFractions(const CpuKernels& kernels) {
   Rules::ForEach([&](auto rule) {
     const int32_t number = rule.kNumber, width = kWidths[number % 3];
     OwnTable storage(number, width, number % 4 == 1);
-    storage.member.init = number % 2 == 0 ? kInitNormal : kInitUniform;
-    storage.member.init_offset = -0.03F;
+    storage.members[0].init = number % 2 == 0 ? kInitNormal : kInitUniform;
+    storage.members[0].init_offset = -0.03F;
     for (const Bags& bags : {JaggedBags(random), EqualBags(3 * kChunk + 1)}) {
       const Entries entries = Fractions(random, bags, width);
-      kernels.Write(storage, number, entries, kernels.Lookup(storage, entries).rows.data());
+      kernels.Write(storage, Operation::kUpdate, entries,
+                    kernels.Lookup(storage, entries).rows.data());
       if (number < 3) kernels.Merge(storage, entries);
     }
     Search(kernels, storage, Fractions(random, EqualBags(1000), width), 10);

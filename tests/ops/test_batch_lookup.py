@@ -65,7 +65,7 @@ class Examples:
             return sum(terms, 0 * rows[0]) / (max(len(terms), 1) if name == "seen" else 1)
 
         examples = range(len(self.weights))
-        return np.array([np.hstack([pool(name, n) for name in sorted(FEATURES)]) for n in examples])
+        return np.array([np.hstack([pool(name, n) for name in FEATURES]) for n in examples])
 
 
 def filled(embed=EMBED):
@@ -132,17 +132,17 @@ def test_a_feature_is_taken_out_inside_jit(params):
     assert_close(found, np.vstack([first.expected(), second.expected()]))
 
 
-def test_outputs_are_concatenated_in_the_order_of_their_names():
-    inputs = {"user": jzch.ids([3, 4]), "item": jzch.ids([1, 2])}
+def test_outputs_are_concatenated_in_the_order_of_their_declaration():
+    inputs = {"item": jzch.ids([1, 2]), "user": jzch.ids([3, 4])}
     embed = jzch.nnx.EmbedCollection(TABLES, rngs=nnx.Rngs(0))
     apart = embed(inputs)
     for each in inputs, jzch.batch(inputs):
-        assert_same_bits(embed(each, concatenate=True), np.hstack([apart["item"], apart["user"]]))
+        assert_same_bits(embed(each, concatenate=True), np.hstack([apart["user"], apart["item"]]))
     assert_same_bits(embed({"item": inputs["item"]}, concatenate=True), apart["item"])
     linen = jzch.linen.EmbedCollection(TABLES)
     apart, variables = linen.init_with_output(jax.random.key(0), inputs)
     found = linen.apply(variables, inputs, concatenate=True)
-    assert_same_bits(found, np.hstack([apart["item"], apart["user"]]))
+    assert_same_bits(found, np.hstack([apart["user"], apart["item"]]))
     for wrong in {}, inputs | {"item": jzch.ids([[1], [2]])}:
         with pytest.raises(ValueError, match="a vector of each for every example"):
             embed(wrong, concatenate=True)
@@ -151,7 +151,7 @@ def test_outputs_are_concatenated_in_the_order_of_their_names():
 
 
 @pytest.mark.parametrize("combiner", slow_except(["mean"], [None, "mean"]))
-def test_neighbours_that_are_read_as_one_train_as_they_do_apart(combiner):
+def test_concatenated_features_train_as_their_dict_does(combiner):
     widths = {"a": 4, "b": 4, "c": 2, "d": 4, "e": 4, "f": 4}
     tables = {name: jzch.TableConfig(100, width) for name, width in widths.items()}
     features = {name: jzch.Feature(name, combiner) for name in tables}
@@ -163,7 +163,7 @@ def test_neighbours_that_are_read_as_one_train_as_they_do_apart(combiner):
 
     def apart(variables, inputs, **_):
         found = embed.apply(variables, inputs)
-        return jnp.concatenate([found[name] for name in sorted(found)], -1)
+        return jnp.concatenate([found[name] for name in [*tables, "e2"]], -1)
 
     def twice(embed, params, inputs):
         step = jax.jit(functools.partial(train, embed=embed))
@@ -218,14 +218,6 @@ def test_a_pipeline_takes_a_batch_on_the_host(run):
     assert_close(look_up(found, batch), np.hstack([expected[name] for name in "abc"]))
 
 
-def test_a_step_on_features_that_are_alike_concatenates_no_vectors():
-    embed, params, batch = alike()
-    step = jax.jit(functools.partial(train, embed=embed)).lower(params, TX.init(params), batch)
-    joined = re.findall(r"stablehlo\.concatenate .*x(\w+)>$", step.as_text(), re.MULTILINE)
-    assert "ui32" in joined
-    assert "f32" not in joined
-
-
 def test_a_transform_that_sorts_a_modules_dicts_keeps_the_columns(params):
     class Parent(nn.Module):
         embed: nn.Module
@@ -270,7 +262,7 @@ def test_microbatches_are_scanned(params):
 def test_bags_that_were_cut_or_do_not_fit_read_nan(params):
     examples, read = Examples(6), jax.jit(vectors_of)
     expected = examples.expected()[:4]
-    expected[:, 4:12] = np.nan
+    expected[:, 2:10] = np.nan
     cut = jax.tree.map(lambda leaf: leaf[:4], examples.batch)
     np.testing.assert_allclose(read(params, cut), expected, atol=1e-5)
     np.testing.assert_allclose(vectors_of(params, jax.device_put(cut)), expected, atol=1e-5)
@@ -284,13 +276,15 @@ def test_bags_that_were_cut_or_do_not_fit_read_nan(params):
     assert_close(vectors_of(params, runs[1]), [VECTORS["item"][0], np.zeros(4)])
 
 
-def test_a_step_has_one_reduction_for_any_number_of_jagged_features():
+@pytest.mark.native
+@pytest.mark.parametrize("pack", [jzch.batch, dict])
+def test_jagged_features_cost_no_reduction(pack):
     features = {f"f{n}": jzch.Feature("item", "mean") for n in range(5)}
     embed = jzch.linen.EmbedCollection({"item": TABLES["item"]}, features)
-    batch = jzch.batch({name: [[1, 2], [3]] for name in features})
+    batch = pack({name: jzch.bags([[1, 2], [3]]) for name in features})
     variables = jax.eval_shape(embed.init, jax.random.key(0), batch)
     text = jax.jit(embed.apply).lower(variables, batch).as_text()
-    assert re.findall(r"stablehlo\.(reduce\w*|sort|scatter|while)", text) == ["reduce"]
+    assert re.findall(r"stablehlo\.(reduce\w*|sort|scatter|while)", text) == []
 
 
 @pytest.mark.slow
@@ -321,7 +315,7 @@ def test_a_sharded_batch_is_split_and_indexed(params, layout):
         runs = layout.put(examples.batch).split(2)
         seen = layout.put(examples.batch)["seen"]
     assert_close(vectors_of(params, jax.device_get(runs)[1]), examples.expected()[8:])
-    assert_close(vectors_of(params, {"seen": jax.device_get(seen)}), examples.expected()[:, 8:12])
+    assert_close(vectors_of(params, {"seen": jax.device_get(seen)}), examples.expected()[:, 2:6])
 
 
 @pytest.mark.slow
@@ -331,7 +325,7 @@ def test_each_device_of_a_shard_map_reads_its_own_part(params):
     read = jax.jit(jax.shard_map(vectors_of, mesh=layout.mesh, **specs))
     joined = jax.tree.map(lambda *leaves: np.concatenate(leaves), *(p.batch for p in parts))
     assert_close(read(params, joined), np.vstack([p.expected() for p in parts]))
-    assert np.isnan(read(params, Examples(0).batch)[:, 4:12]).all()
+    assert np.isnan(read(params, Examples(0).batch)[:, 2:10]).all()
 
 
 def test_one_exported_program_serves_any_number_of_examples(params):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -107,7 +108,7 @@ def test_a_traced_call_on_constants_is_not_padded():
     """Or a pipeline's carry would differ between an eager `init` and a jitted step."""
     table, ids = jzch.Table.create(64, 2), jzch.ids([1, 2, 3])
     program = jax.make_jaxpr(lambda: jzch.lookup(table, ids))()
-    assert "shapes=((3,),)" in str(program)
+    assert re.findall(r"f32\[(\d+),2\]", str(program)) == ["3"]
 
 
 def test_shapes_that_take_turns_never_become_usual():
@@ -201,7 +202,7 @@ def test_a_collection_s_gradient_seldom_compiles_and_matches_jit(rng, backend):
                 trained = step(*trained, draw())
         batch = draw()
         padded, exact = (nnx.merge(graph, f(*trained, batch)[0]) for f in (step, jax.jit(step)))
-    assert seen in ([], ["jit(_write)"])  # The features' total may pass 256.
+    assert seen in ([], ["jit(_update)"])  # The features' total may pass 256.
     for name in tables:
         ids, vectors = jzch.items(padded.table(name))
         assert ids.tolist() == jzch.items(exact.table(name))[0].tolist()
@@ -223,7 +224,7 @@ def test_learned_weights_and_new_numbers_of_bags_need_no_new_kernel(rng):
         with compilations() as seen:
             _, grads = jzch.value_and_grad(loss)(params, bags)
             apply(TX, table, TX.init(table), grads["table"])
-        assert n == 3 or not {"jit(_run)", "jit(_write)"} & set(seen)
+        assert n == 3 or not {"jit(_run)", "jit(_update)"} & set(seen)
     _, expected = jax.jit(jzch.value_and_grad(loss))(params, bags)
     assert_close(grads["scale"], expected["scale"])
     assert_close(jzch.items(grads["table"])[1], jzch.items(expected["table"])[1])
@@ -240,7 +241,7 @@ def test_gradients_from_jit_are_padded_for_an_eager_update(rng):
         for n in (9, 10):
             grad = jax.jit(gradient)(table, draw_bags(rng, 3, n, True))
             padded = apply(TX, table, TX.init(table), grad)
-    assert seen.count("jit(_write)") == 1
+    assert seen.count("jit(_update)") == 1
     exact = jax.jit(apply, static_argnums=0)(TX, table, TX.init(table), grad)
     assert_same_update(by_id(*padded), by_id(*exact))
 

@@ -10,7 +10,7 @@ from support.harness import UNIT_SGD, apply, assert_close, normal
 
 import jzch
 
-NAMES = [f"f{n:02}" for n in range(24)]
+NAMES = [f"f{n:02}" for n in range(40)]
 KEYS, WIDTH = 20, 4
 EMBED = jzch.linen.EmbedCollection({name: jzch.TableConfig(32, WIDTH) for name in NAMES})
 
@@ -37,7 +37,7 @@ def test_features_of_mixed_sizes_train_as_dense_tables_do(rng):
     params, state = start()
     every = dict.fromkeys(NAMES, jzch.ids(np.arange(KEYS)))
     dense = jax.tree.map(np.array, EMBED.apply({"params": params}, every))
-    shapes = [(6,)] * 9 + [(2, 3), "bags", "bags", (5,), (0,), (1,)] + [(6,)] * 9
+    shapes = [(6,)] * 9 + [(2, 3), "bags", "bags", (5,), (0,), (1,)] + [(6,)] * 25
     for _ in range(2):
         inputs, picks = {}, {}
         for name, shape in zip(NAMES, shapes, strict=True):

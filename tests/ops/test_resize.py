@@ -108,3 +108,11 @@ def test_a_full_table_grows_a_little_and_loses_nothing():
     old, state = trained(OPTIMIZERS["sgd"], 20, [range(i, i + 64) for i in range(0, 640, 64)])
     assert len(held(old)) > 30
     assert held(jzch.resize(old, 30, state, evict=True)[0]) == held(old)
+
+
+def test_ids_with_equal_scores_can_be_evicted_down_to_the_capacity():
+    ids, vectors = jzch.ids(np.arange(20_000)), np.arange(20_000, dtype=np.float32)[:, None]
+    table = jzch.insert(jzch.Table.create(20_000, 1), ids, vectors)
+    kept, found = jzch.items(jzch.resize(table, 10_000, evict=True)[0])
+    assert len(kept) == 10_000
+    np.testing.assert_array_equal(found[:, 0], kept)

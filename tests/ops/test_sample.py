@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,8 @@ from support.tiering import without_mark
 import jzch
 from jzch._backend.jax import _draws
 from jzch._backend.jax._hash import Wide
+from jzch._base._format import Head
+from jzch._storage._table import arrays_of
 
 DRAWS, KEY = 40_000, jax.random.key(0)
 POOL = random_keys(np.random.default_rng(7), 4000)
@@ -109,6 +112,51 @@ def test_ranks_are_exact_past_32_bits(rng):
     assert ((np.cumsum(sizes) - sizes)[segment] + np.asarray(rank)).tolist() == wanted
 
 
+def drawn_plainly(table, numbers):
+    """A rank picks the segment, whose rows are then counted or tried, with Python's integers."""
+    slots, used = np.asarray(table.slots), np.asarray(table.heads)[:, Head.USED].tolist()
+    ids, is_held = slots[..., :2].copy().view(np.uint64)[..., 0], slots[..., 3] >= 2**31
+    places, sizes = np.argwhere(is_held).tolist(), is_held.sum(axis=1)
+    for number in numbers:
+        segment, row = places[number * len(places) >> 64]
+        for tries in (
+            itertools.count(1) if used[segment] // 32 < sizes[segment] < used[segment] else ()
+        ):
+            x = (number + tries * 0x9E3779B97F4A7C15) % 2**64
+            x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+            x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+            if is_held[segment, row := (x ^ x >> 31) * used[segment] >> 64]:
+                break
+        yield int(ids[segment, row])
+
+
+@pytest.mark.parametrize("count", [7, 1001])
+def test_an_id_follows_from_its_own_number_alone(rng, monkeypatch, count):
+    monkeypatch.setattr(_draws, "_BLOCK", 300)
+    numbers = random_keys(rng, count)
+    words = np.array(numbers, np.uint64).view(np.uint32).reshape(-1, 2)
+    draw = jax.jit(lambda table: _draws.draw(arrays_of(table), jnp.asarray(words), 0, None))
+    for history in histories().values():
+        picked = draw(table := made(ONE, *history))
+        ids = jzch.Ids(picked.low, picked.high, picked.present)
+        assert ids.to_numpy().tolist() == list(drawn_plainly(table, numbers))
+
+
+def test_unlucky_draws_do_not_make_the_others_try_again(monkeypatch):
+    tried, is_held = [], _draws.Holdings.is_held
+
+    def counted(self, place):
+        jax.debug.callback(lambda: tried.append(place.row.size))
+        return is_held(self, place)
+
+    monkeypatch.setattr(_draws.Holdings, "is_held", counted)
+    table = made(ONE, POOL, POOL[2000:])
+    draw = jax.jit(lambda table, words: _draws.draw(arrays_of(table), words, 0, None))
+    jax.block_until_ready(draw(table, jax.random.bits(KEY, (DRAWS, 2))))
+    jax.effects_barrier()
+    assert 2 * DRAWS < sum(tried) < 5 * DRAWS  # The unluckiest of them needs about 16 tries.
+
+
 def test_no_rows_are_counted_in_a_table_that_is_a_tenth_full(monkeypatch):
     def blocks_read(history):
         calls, block = [], _draws.Holdings.block
@@ -119,7 +167,7 @@ def test_no_rows_are_counted_in_a_table_that_is_a_tenth_full(monkeypatch):
 
         with monkeypatch.context() as patch:
             patch.setattr(_draws.Holdings, "block", counted)
-            arrays = jzch._storage._table.arrays_of(made(ONE, *histories()[history]))
+            arrays = arrays_of(made(ONE, *histories()[history]))
             jax.block_until_ready(_draws.draw(arrays, jax.random.bits(KEY, (999, 2)), 0, None))
         jax.effects_barrier()
         return len(calls)

@@ -13,7 +13,7 @@ from support.marks import slow_except
 from support.meshes import LAYOUTS, WIDTH
 
 import jzch
-from jzch._ops import _stream
+from jzch._ops import _ordering, _stream
 
 
 @pytest.fixture(params=[700, 40_000], ids=["parts-of-segments", "several-segments"])
@@ -31,7 +31,7 @@ def filled(rng, table, count):
 
 def assert_holds(table, expected):
     keys = sorted(expected)
-    vectors = np.array([expected[key] for key in keys])
+    vectors = np.array([expected[key] for key in keys], table.dtype).reshape(-1, table.features)
     assert_same_bits(jzch.items(table), (np.array(keys, np.uint64), vectors))
 
 
@@ -42,6 +42,29 @@ def test_items_of_one_device(rng, small_blocks, monkeypatch, form, dtype):
     if form == "by a program":  # As on a GPU.
         monkeypatch.setattr(_stream, "_is_cheap_on_host", lambda _: False)
     assert_holds(jax.device_get(table) if form == "numpy" else table, expected)
+
+
+@pytest.mark.parametrize("form", ["in place", "by a program", "frozen"])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        [],
+        [2**64 - 1],
+        [0, 2**64 - 1, 2**63, 2**63 - 1, 1],
+        range(900),
+        [2**64 - 1 - 3 * n for n in range(900)],
+        [kind << 58 | n for kind in (0, 31, 63) for n in range(300)],
+        [(n // 2 * 0x9E3779B97F4A7C15 % 2**64) ^ n % 2 for n in range(900)],
+    ],
+    ids=["none", "one", "extremes", "small", "large", "namespaces", "close pairs"],
+)
+def test_items_are_in_order_whichever_bits_the_ids_differ_in(rng, monkeypatch, form, keys):
+    expected = dict(zip(keys, vectors := normal(rng, 900, 3), strict=False))
+    ids = jzch.ids([*keys, *[None] * (900 - len(keys))])
+    table = jzch.insert(jzch.Table.create(3000, 3), ids, vectors)
+    monkeypatch.setattr(_ordering, "_NUMBERS_IN_CACHE", 100)
+    monkeypatch.setattr(_stream, "_is_cheap_on_host", lambda _: form != "by a program")
+    assert_holds(jzch.serving.freeze(table, "float32") if form == "frozen" else table, expected)
 
 
 @pytest.mark.parametrize("name", slow_except(["2x4-explicit-both-axes"], LAYOUTS))

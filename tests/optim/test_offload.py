@@ -143,7 +143,7 @@ def test_lending_the_buffer_to_the_kernel_changes_nothing(monkeypatch):
         return update(ADAM, *start, first), update(ADAM, *start, second)
 
     batches = [jzch.ids(keys) for keys in KEYS[:2]]
-    assert "jzch_write_lent" in fork.lower(start(ADAM), *batches).as_text()
+    assert "jzch_hold" in fork.lower(start(ADAM), *batches).as_text()
     forks = fork(start(ADAM), *batches)
     lending = jax.jit(lambda *args: update(*args), static_argnums=0, donate_argnums=(1, 2))
     assert jzch.check_in_place(lending, ADAM, *start(ADAM, 4096), batches[0])

@@ -16,8 +16,8 @@ import optax
 
 import jzch
 from jzch import _backend
-from jzch._base._contract import Batch, Control, Held, Part, Policies, TableArrays
-from jzch._base._format import Edit, Phase, Policy
+from jzch._base._contract import Batch, Control, Held, Part, Policies, TableArrays, Write
+from jzch._base._format import Operation, Phase, Policy
 from support.harness import (
     OPTIMIZERS,
     apply,
@@ -103,7 +103,9 @@ def hot(results, rng, features):
     """Runs of equal ids that start and end just before, on and after the edges of tiles."""
     table = jzch.Table.create(128, features, segments=1)
     lengths = []
-    for offset, length in itertools.product([0, 1, TILE - 1], [255, 256, 257, 511, 512, 513]):
+    for offset, length in itertools.product(
+        [0, 1, TILE - 1], [63, 64, 65, 128, 255, 256, 257, 513]
+    ):
         lengths += [(offset - sum(lengths)) % TILE, length]
     lengths += [5 * TILE + 3, 300, 257, 257]
     keys = spread(range(len(lengths)))
@@ -221,9 +223,8 @@ def initial(results, rng, features, dtype):
 
 @jax.jit
 def assign(arrays, phases, batch, vectors):
-    arrays, _ = _backend.write(
-        Held(arrays), Edit.ASSIGN, Part(vectors, batch), Control(phases), Policies(Policy.LRU)
-    )
+    write = Write(Held(arrays), Part(vectors, batch), Control(phases), Policies(Policy.LRU))
+    ((arrays, _),) = _backend.write(Operation.ASSIGN, [write])
     found = _backend.lookup(arrays, batch, len(vectors), False)
     return arrays, _backend.locate(arrays, batch).rows, found.sums
 
@@ -242,6 +243,54 @@ def stacked_in_rounds(results, rng):
             weights, slots, _, _, heads, *_ = arrays
             results.exact[f"{i}: {phase.name} {batch.members[0]}"] = [weights, slots, heads, *read]
     assert jzch.stats(table.replace(heads=heads)).evicted > 0
+
+
+def collection(results, rng, rule, dtype):
+    """One call for stacks of many widths, which evict and make ids wait, with one very hot id."""
+    widths = {"a": 8, "b": 8, "c": 24, "d": 128, "e": 132}
+    tables = {
+        name: jzch.TableConfig(
+            40,
+            width,
+            dtype=BF16 if name == "c" else F32,
+            eviction=jzch.evict.lfu(),
+            admission=jzch.admit.with_probability(0.9) if name == "d" else jzch.admit.after(2),
+        )
+        for name, width in widths.items()
+    }
+    combiners = {"a": "sum", "b": "mean", "c": "sqrtn", "d": "sum", "e": None}
+    features = {name: jzch.Feature(name, combiner) for name, combiner in combiners.items()}
+    embed = jzch.linen.EmbedCollection(tables, features, dtype=dtype)
+
+    def draw(*shape):
+        keys = np.where(rng.random(shape) < 0.6, 7, rng.integers(400, size=shape))
+        return np.ma.masked_array(spread(keys), rng.random(shape) < 0.1)
+
+    @jax.jit
+    def step(params, state, batch, cotangent):
+        def loss(params):
+            vectors = embed.apply(params, batch, concatenate=True)
+            return jnp.sum(vectors.astype(F32) * cotangent), vectors
+
+        (_, vectors), grads = jzch.value_and_grad(loss, has_aux=True)(params)
+        return vectors, *apply(RULES[rule], params, state, grads)
+
+    params = embed.init(jax.random.key(0), {})
+    state, lengths = RULES[rule].init(params), [0, 1, 2300, 0, 40, *rng.integers(9, size=95)]
+    for i in range(4):
+        size = sum(lengths)
+        columns = {"b": jzch.ids(draw(100, 5)), "d": jzch.ids(draw(100, 3)), "e": draw(100)}
+        columns["a"] = jzch.bags(draw(size), rng.permutation(lengths), pad_to=4000)
+        weights = rng.integers(3, size=size)
+        columns["c"] = jzch.bags(draw(size), rng.permutation(lengths), weights, pad_to=3000)
+        cotangent = np.float32(rng.integers(-2, 3, (100, sum(widths.values())))) / 64
+        vectors, params, state = step(params, state, jzch.batch(columns), cotangent)
+        results.add_close(f"step {i}: vectors", vectors, BF16)
+        for name, stack in params["params"].items():
+            results.add_close(f"step {i}: {name}", stack.weights, stack.dtype)
+            results.exact[f"step {i}: {name}"] = [stack.slots, stack.heads, stack.sketch]
+    stats = jzch.stats(embed.table(params["params"], "d"))
+    assert min(stats.evicted, stats.waiting) > 0
 
 
 def merged(results, rng):
@@ -293,6 +342,8 @@ SCENARIOS = {
     "initial-132-float32": (initial, 132, F32),
     "initial-9-bfloat16": (initial, 9, BF16),
     "stacked-in-rounds": (stacked_in_rounds,),
+    "collection": (collection, "rowwise_adagrad", F32),
+    "collection-bfloat16": (collection, "sgd", BF16),
     "merged": (merged,),
 }
 

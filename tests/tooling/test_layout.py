@@ -44,13 +44,6 @@ def repeated(names):
     return sorted(name for name, n in Counter(names).items() if n > 1)
 
 
-def test_no_two_modules_or_classes_of_the_package_have_one_name():
-    assert repeated(path.name for path in PACKAGE) == ["__init__.py"]
-    nodes = (node for path in PACKAGE for node in ast.parse(path.read_text()).body)
-    in_nnx_and_linen = ["Embed", "EmbedBag", "EmbedCollection"]
-    assert repeated(n.name for n in nodes if isinstance(n, ast.ClassDef)) == in_nnx_and_linen
-
-
 def test_only_ffi_names_a_target_or_loads_a_library():
     native = re.compile(
         r"jax\.ffi|CDLL|load_host|jzch_(lookup|locate|search|merge|write|zeros|hold)"

@@ -12,6 +12,8 @@
 
 namespace jzch {
 
+constexpr int32_t kMaxRules = 64;
+
 // Checkpoints store `number`, so a rule keeps it for good. `Own` is the rule's settings: one word
 // each, in the order and with the names of its definition in jzch/optim.
 template <int32_t number, class Own>
@@ -22,7 +24,7 @@ struct RuleBase {
   static constexpr int kScalars = 0;
   static constexpr bool kRowwise = false;
   static constexpr bool kMayCap = false;
-  static_assert(number >= 0 && number < kAssign && sizeof(Own) <= sizeof(Control::settings));
+  static_assert(number >= 0 && number < kMaxRules && sizeof(Own) <= sizeof(Control::settings));
 
   float rate;
   uint32_t step;
@@ -63,9 +65,9 @@ struct RuleList {
     (use(Rules{}), ...);
   }
 
-  static JZCH_HD Fault Check(int32_t action, const Control& control) {
+  static JZCH_HD Fault Check(int32_t number, const Control& control) {
     Fault fault = kNoFault;
-    ((fault = action == Rules::kNumber ? RuleOf<Rules>(control).Check() : fault), ...);
+    ((fault = number == Rules::kNumber ? RuleOf<Rules>(control).Check() : fault), ...);
     return fault;
   }
 };

@@ -22,8 +22,6 @@ def admits(
     """Whether each of the `new` ids of an update asks for a row."""
     if policies.admission == Entrance.ALL:
         return new
-    if policies.admission == Entrance.NONE:
-        return jnp.zeros_like(new)
     if policies.admission == Entrance.BY_CHANCE:
         return new & (stream(ids.hash, Wide(step, u32(2)), [0])[:, 0] <= u32(policies.threshold))
 
@@ -32,7 +30,7 @@ def admits(
         counts = _read(sketch, own.segment[:, None], *_counters(own.hash, sketch.shape[1]))
         return spots.store(asks, counts.min(axis=1) + 1 >= policies.threshold)
 
-    return for_each(new, pace.ids, decide, jnp.zeros_like(new))
+    return for_each(new, pace.ids, decide, jnp.zeros_like(new), pace)
 
 
 def count(sketch: jax.Array, ids: Routed, chosen: jax.Array, pace: Pace) -> jax.Array:
@@ -50,10 +48,12 @@ def count(sketch: jax.Array, ids: Routed, chosen: jax.Array, pace: Pace) -> jax.
         fits = (segment >= 0) & (_read(sketch, segment, line, byte) + turn < MAX_SIGHTINGS)
         return at(sketch, fits, segment, line, byte >> 2).add(u32(1) << _shift(byte))
 
-    return for_each(chosen, pace.ids, add, sketch)
+    return for_each(chosen, pace.ids, add, sketch, pace)
 
 
-def fade(sketch: jax.Array, ledger: Ledger, due: jax.Array, policies: Policies) -> jax.Array:
+def fade(
+    sketch: jax.Array, ledger: Ledger, due: jax.Array, policies: Policies, pace: Pace
+) -> jax.Array:
     """Halves a segment's counters each time it has counted 4n ids a line, where n admit an id."""
     period = SKETCH_WORDS * sketch.shape[1] // 4 * max(policies.threshold, 1)
     if period >= 2**32:
@@ -68,7 +68,7 @@ def fade(sketch: jax.Array, ledger: Ledger, due: jax.Array, policies: Policies) 
         faded = lines >> times & (u32(0xFF) >> times) * u32(0x01010101)
         return lax.dynamic_update_index_in_dim(sketch, faded, segment, 0)
 
-    return for_each(fades, 1, halve, sketch)
+    return for_each(fades, 1, halve, sketch, pace)
 
 
 def _counters(hashes: Wide, lines: int) -> tuple[jax.Array, jax.Array]:

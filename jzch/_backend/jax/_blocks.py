@@ -1,12 +1,19 @@
-"""Loops over blocks of ids, whose trip counts follow the work that there is to do."""
+"""Loops over blocks of ids, whose trip counts follow the work that there is to do.
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+On the CPU, XLA compiles each fusion apart, which takes far longer than most of them run. But a loop
+that touches under a kilobyte in a turn becomes one function, which runs as fast as C. So there some
+loops take one entry at a time. In those, read an array that changes only after writing it: XLA
+repeats an earlier read in each of its users, and copies the array for them in every turn.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jzch._base import _loops
 from jzch._base._symbols import is_symbolic
 
 _T = TypeVar("_T")
@@ -19,6 +26,7 @@ class Pace(NamedTuple):
         ids: How many to take at a time.
         numbers: The most that their vectors may have together.
         on_cpu: There a scatter adds its terms in order, and so always gives the same sum.
+            Loops over single entries are quick.
     """
 
     ids: int
@@ -28,48 +36,143 @@ class Pace(NamedTuple):
     def rows(self, width: int) -> int:
         return max(16, min(self.ids, self.numbers // max(width, 1)))
 
+    def new_rows(self, width: int) -> int:
+        """How many initial vectors to make at a time. Few ids of a batch need one."""
+        return self.rows(16 * width)
+
 
 def pace_of(platforms: Sequence[str]) -> Pace:
     """A CPU's blocks stay in its cache. Elsewhere each turn of a loop costs more than its work."""
     return Pace(2**11, 2**17, True) if set(platforms) == {"cpu"} else Pace(2**16, 2**23, False)
 
 
+class Packed(Generic[_T]):
+    """A tree of 32-bit arrays of one shape, kept as one array that one kernel makes or reads."""
+
+    def __init__(self, tree: _T) -> None:
+        leaves, self._structure = jax.tree.flatten(tree)
+        self._types = [leaf.dtype for leaf in leaves]
+        self._words = jnp.stack([lax.bitcast_convert_type(leaf, jnp.uint32) for leaf in leaves])
+
+    def __getitem__(self, places: jax.Array) -> _T:
+        if len(places) == 1:  # Each user would repeat a read of the whole column.
+            return self._unpack([get(self._words, i, places) for i in range(len(self._types))])
+        return self._unpack(get(self._words, slice(None), places))
+
+    def whole(self) -> _T:
+        return self._unpack(once(self._words))
+
+    def _unpack(self, words: Iterable[jax.Array]) -> _T:
+        leaves = map(lax.bitcast_convert_type, words, self._types)
+        return jax.tree.unflatten(self._structure, leaves)
+
+
 class Spots(NamedTuple):
-    """The places of one block among all the ids. The last block has some that are not live."""
+    """The places of one block among all the ids. The last block has some that are not live.
+
+    Attributes:
+        first: The first place, if they are consecutive.
+        before: How many live places the earlier blocks of `for_each` had.
+    """
 
     places: jax.Array
     live: jax.Array
+    first: jax.Array | None = None
+    before: Any = 0
+
+    @classmethod
+    def between(cls, start: jax.Array, stop: jax.Array, size: int, length: int) -> "Spots":
+        """The block from `start`. It begins earlier if it would pass the end of the arrays."""
+        first = jnp.minimum(start, length - size)
+        places = first + jnp.arange(size, dtype=jnp.int32)
+        return cls(places, (places >= start) & (places < stop), first)
+
+    def where(self, condition: jax.Array) -> "Spots":
+        return self._replace(live=self.live & condition)
 
     def of(self, tree: _T) -> _T:
         """The block's part of arrays that have an entry for each id."""
-        return jax.tree.map(lambda array: get(array, self.places), tree)
+        if self.first is None:
+            return jax.tree.map(lambda array: get(array, self.places), tree)
+        return jax.tree.map(lambda array: _slice(array, self.first, len(self.places)), tree)
 
     def store(self, whole: _T, block: _T) -> _T:
         return jax.tree.map(lambda a, b: at(a, self.live, self.places).set(b), whole, block)
 
 
-def for_each(chosen: jax.Array, size: int, body: Callable[[_T, Spots], _T], carry: _T) -> _T:
+def for_each(
+    chosen: jax.Array, size: int, body: Callable[[_T, Spots], _T], carry: _T, pace: Pace
+) -> _T:
     """Folds `body` over the chosen places in order, `size` of them at a time."""
     if is_symbolic(chosen.size):  # All at once, since compacting them would take a custom call.
         spots = Spots(jnp.arange(chosen.size, dtype=jnp.int32), chosen)
         return lax.cond(chosen.any(), lambda: body(carry, spots), lambda: carry)
-    size, total = min(size, len(chosen)), jnp.sum(chosen, dtype=jnp.int32)
-    places = compact(chosen, -(-len(chosen) // size) * size)
+    size = min(size, len(chosen))
+    places, total = places_of(chosen, -(-len(chosen) // size) * size, pace)
 
-    def step(i: jax.Array, carry: _T) -> _T:
-        live = i * size + jnp.arange(size, dtype=jnp.int32) < total
-        return body(carry, Spots(lax.dynamic_slice_in_dim(places, i * size, size), live))
+    def step(start: jax.Array, carry: _T) -> _T:
+        live = start + jnp.arange(size, dtype=jnp.int32) < total if size > 1 else jnp.ones(1, bool)
+        return body(carry, Spots(_slice(places, start, size), live, before=start))
 
-    return lax.fori_loop(jnp.int32(0), (total + (size - 1)) // size, step, carry)
+    return in_steps(0, total, size, step, carry)
+
+
+def in_steps(
+    start: Any, stop: Any, step: int, body: Callable[[jax.Array, _T], _T], carry: _T
+) -> _T:
+    """Folds `body` over `range(start, stop, step)`."""
+    return lax.while_loop(
+        lambda state: state[0] < stop,
+        lambda state: (state[0] + step, body(*state)),
+        (jnp.asarray(start, getattr(stop, "dtype", jnp.int32)), carry),
+    )[1]
 
 
 def compact(chosen: jax.Array, length: int) -> jax.Array:
     """The chosen places in order, and then zeros."""
-    ranks, places = (
-        jnp.cumsum(chosen, dtype=jnp.int32) - 1,
-        jnp.arange(len(chosen), dtype=jnp.int32),
-    )
+    ranks = jnp.cumsum(chosen, dtype=jnp.int32) - 1
+    places = jnp.arange(len(chosen), dtype=jnp.int32)
     return at(jnp.zeros(length, jnp.int32), chosen, ranks).set(places)
+
+
+def places_of(chosen: jax.Array, length: int, pace: Pace) -> tuple[jax.Array, jax.Array]:
+    """The chosen places in order and then any others, and how many are chosen."""
+    if not pace.on_cpu:
+        return compact(chosen, length), jnp.sum(chosen, dtype=jnp.int32)
+
+    def add(place: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        places, count = carry
+        return with_entry(places, count, place), count + entry(chosen, place)
+
+    return _loops.repeat(len(chosen), add, (jnp.zeros(length, jnp.int32), jnp.int32(0)))
+
+
+def running_sum(counts: jax.Array, pace: Pace) -> jax.Array:
+    """`cumsum` along the last axis, in int32."""
+    if not pace.on_cpu:
+        return jnp.cumsum(counts, axis=-1, dtype=jnp.int32)
+    flat, length = counts.ravel().astype(jnp.int32), counts.shape[-1]
+
+    def add(place: jax.Array, sums: jax.Array) -> jax.Array:
+        before = entry(sums, place - 1)
+        if counts.ndim > 1:
+            before = jnp.where(lax.rem(place, length) == 0, 0, before)
+        return with_entry(sums, place, before + entry(sums, place))
+
+    return in_steps(1, len(flat), 1, add, flat).reshape(counts.shape)
+
+
+def entry(array: jax.Array, place: Any) -> jax.Array:
+    """`array[place]`, for one place."""
+    return _slice(array, place, 1)[0]
+
+
+def with_entry(array: jax.Array, place: jax.Array, value: jax.Array) -> jax.Array:
+    return lax.dynamic_update_index_in_dim(array, value, place, 0, allow_negative_indices=False)
+
+
+def _slice(array: jax.Array, first: Any, size: int) -> jax.Array:
+    return lax.dynamic_slice_in_dim(array, first, size, allow_negative_indices=False)
 
 
 def get(array: jax.Array, *index: Any) -> jax.Array:
@@ -89,6 +192,19 @@ def read(array: jax.Array, *index: Any) -> jax.Array:
 def once(tree: _T) -> _T:
     """Keeps XLA from computing these anew in each operation that uses them."""
     return lax.optimization_barrier(tree)
+
+
+def together(tree: _T) -> _T:
+    """As `once`, for 32-bit arrays of one shape, which one kernel then computes.
+
+    On the CPU, XLA drops its barriers before it fuses, but it does not repeat a concatenation.
+    """
+    return Packed(tree).whole()
+
+
+def largest(values: jax.Array) -> jax.Array:
+    """As `values.max()`, which on the CPU takes a kernel for each factor of 32 in the length."""
+    return entry(values, lax.argmax(values, 0, jnp.int32))
 
 
 class at:

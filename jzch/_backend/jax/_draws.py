@@ -12,16 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jzch._backend.jax._blocks import get, once
+from jzch._backend.jax._blocks import at, compact, get, once
 from jzch._backend.jax._hash import GOLDEN, Wide, mix64, scale, u32
 from jzch._backend.jax._holdings import Address, Holdings
 from jzch._backend.jax._reads import token_after
 from jzch._base import _loops
 from jzch._base._contract import Coding, FrozenArrays, Picked, TableArrays
+from jzch._base._symbols import is_symbolic
 
 _SPARSEST = 32  # A segment with one held row in so many is still tried at random.
 _TRIES = 64 * _SPARSEST  # Only a corrupt table needs as many.
 _BLOCK = 1 << 16
+_LEAST_LANES, _DRAWS_A_LANE = 256, 64
 
 # Gives the sizes of the whole table's segments from a device's own, and where those start in them.
 Gather = Callable[[jax.Array], tuple[jax.Array, jax.Array | int]]
@@ -63,8 +65,8 @@ def _pick(sizes: jax.Array, random: Wide) -> tuple[jax.Array, jax.Array, Wide]:
     total = Wide(low[-1], high[-1])
     rank = once(_below(total, random))
 
-    def ends_before(at: jax.Array) -> jax.Array:
-        return (high[at] < rank.high) | (high[at] == rank.high) & (low[at] <= rank.low)
+    def ends_before(i: jax.Array) -> jax.Array:
+        return (high[i] < rank.high) | (high[i] == rank.high) & (low[i] <= rank.low)
 
     segment = once(_loops.bisect(len(sizes), ends_before, rank.low))
     return segment, (rank.low - get(low - sizes, segment)).astype(np.int32), total
@@ -85,29 +87,53 @@ def _skip_free_rows(holdings: Holdings, place: Address, here: jax.Array, random:
     """Takes each id's rank in its segment as `place.row`, and returns its row."""
     segment, rank = place
     size, length = (get(each, segment) for each in (holdings.sizes, holdings.lengths))
-    worth_trying = size > length // _SPARSEST
-    State = tuple[jax.Array, Wide, jax.Array, jax.Array]
+    has_gaps = here & (size < length)
+    tried = _try_rows(holdings, segment, has_gaps & (size > length // _SPARSEST), random)
+    row = jnp.where(tried < 0, rank, tried)
+    return _count_rows(holdings, place, has_gaps & (tried < 0), row)
+
+
+def _try_rows(holdings: Holdings, segment: jax.Array, wanted: jax.Array, random: Wide) -> jax.Array:
+    """The first held row of each wanted draw's random sequence, or -1.
+
+    Each lane takes its draws in turn, so that the few that need many tries do not hold up the rest.
+    """
+    count = wanted.size
+    lanes = count if is_symbolic(count) else min(count, max(_LEAST_LANES, count // _DRAWS_A_LANE))
+    length = once(jnp.where(wanted, get(holdings.lengths, segment), 0).astype(u32))
+    State = tuple[jax.Array, jax.Array, jax.Array]
 
     def attempt(state: State) -> State:
-        tries, random, row, open_ = state
-        random += GOLDEN
-        guess = _below(Wide(length.astype(u32), u32(0)), mix64(random)).low.astype(np.int32)
-        hit = open_ & worth_trying & holdings.is_held(Address(segment, guess))
-        return tries + 1, random, jnp.where(hit, guess, row), open_ & ~hit
+        draw, tries, rows = state
+        tries += 1
+        start = Wide(get(random.low, draw), get(random.high, draw))
+        number = mix64(once(start + Wide(tries, u32(0)) * GOLDEN))
+        limit = get(length, draw)
+        guess = once(_below(Wide(limit, u32(0)), number).low.astype(np.int32))
+        hit = once((limit > 0) & holdings.is_held(Address(get(segment, draw), guess)))
+        done = hit | (limit == 0) | (tries == _TRIES)
+        rows = at(rows, hit, draw).set(guess)
+        return jnp.where(done, jnp.minimum(draw + lanes, count), draw), tries * ~done, rows
 
-    *_, row, open_ = lax.while_loop(
-        lambda state: (state[0] < _TRIES) & (state[3] & worth_trying).any(),
-        attempt,
-        (jnp.int32(0), random, rank, here & (size < length)),
-    )
-    rank += get(jnp.cumsum(holdings.sizes, dtype=np.int32) - holdings.sizes, segment)
+    first = jnp.where(wanted.any(), jnp.arange(lanes, dtype=np.int32), count)
+    state = first, jnp.zeros(lanes, u32), jnp.full(count, -1, np.int32)
+    return lax.while_loop(lambda state: (state[0] < count).any(), attempt, state)[2]
+
+
+def _count_rows(holdings: Holdings, place: Address, wanted: jax.Array, row: jax.Array) -> jax.Array:
+    """`row`, with the held row of the rank `place.row` for each wanted draw."""
+    firsts = jnp.cumsum(holdings.sizes, dtype=np.int32) - holdings.sizes
+    rank = get(firsts, place.segment) + place.row
+    # Each block is compared with every draw, so it is at least as long as they are.
+    size = _BLOCK if is_symbolic(row.size) else max(_BLOCK, row.size)
 
     def count(index: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         before, row = state
-        block, held = holdings.block(index, _BLOCK)
-        seen = before + jnp.cumsum(held, dtype=np.int32)
-        inside = open_ & (rank >= before) & (rank < seen[-1])
-        return seen[-1], jnp.where(inside, get(block.row, _loops.search(seen, rank + 1)), row)
+        block, held = holdings.block(index, size)
+        after = before + jnp.sum(held, dtype=np.int32)
+        inside = wanted & (rank >= before) & (rank < after)
+        found = get(block.row, get(compact(held, size), rank - before))
+        return after, jnp.where(inside, found, row)
 
-    blocks = jnp.where(open_.any(), holdings.blocks(_BLOCK), 0)
+    blocks = jnp.where(wanted.any(), holdings.blocks(size), 0)
     return _loops.repeat(blocks, count, (jnp.int32(0), row))[1]

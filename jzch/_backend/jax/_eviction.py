@@ -13,8 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jzch._backend.jax._blocks import Pace, Spots, at, for_each, read
-from jzch._backend.jax._hash import Wide, hash_of, u32
+from jzch._backend.jax._blocks import (
+    Pace,
+    Packed,
+    Spots,
+    at,
+    for_each,
+    get,
+    in_steps,
+    read,
+    running_sum,
+)
+from jzch._backend.jax._hash import Wide, key_of, keyed_hash, u32
 from jzch._backend.jax._ledger import Bookkeeping, Ledger
 from jzch._backend.jax._touches import idle, touches
 from jzch._base import _format, _loops
@@ -30,7 +40,7 @@ class _Windows(NamedTuple):
     """Of several segments. Each array is a column."""
 
     segment: jax.Array
-    member: jax.Array
+    key: Wide
     wanted: jax.Array
     hand: jax.Array
     size: jax.Array
@@ -42,7 +52,6 @@ class _Tile(NamedTuple):
     """[segments, places]: a stretch of each window. Lower priorities go first."""
 
     row: jax.Array
-    id: Wide
     may_go: jax.Array
     priority: Wide
 
@@ -64,7 +73,7 @@ def evict(
         size = jnp.minimum(size, rows) + jnp.minimum(more, rows)
     windows = _Windows(
         segment=jnp.arange(len(wanted), dtype=np.int32),
-        member=_format.members_at(members, ledger[Head.POSITION]),
+        key=key_of(members, _format.members_at(members, ledger[Head.POSITION])),
         wanted=wanted,
         hand=ledger[Head.HAND] % rows,
         size=jnp.minimum(size, rows),
@@ -72,17 +81,21 @@ def evict(
         vacant=ledger[Head.VACANT],
     )
 
+    packed = Packed(windows)
+
     def free_some(carry: _Freed, spots: Spots) -> _Freed:
         books, sizes, counts = carry
-        own = jax.tree.map(lambda column: column[:, None], spots.of(windows))
-        own = own._replace(size=own.size * spots.live[:, None])
-        own, victims = _widen(books.slots, own, policies)
-        read_again = own._replace(size=own.size * (victims > 0))
-        books = _release(books, members, read_again, victims, policies, pace)
+        own = jax.tree.map(lambda column: column[:, None], packed[spots.places])
+        own = read_again = own._replace(size=own.size * spots.live[:, None])
+        if policies.eviction == Policy.TTL:
+            own, idle_rows = _widen(books.slots, own, policies)
+            read_again = own._replace(size=own.size * (idle_rows > 0))
+        free, victims = _choose(books, read_again, policies, pace)
+        books = _release(books._replace(free=free), own, victims, pace)
         return books, spots.store(sizes, own.size[:, 0]), spots.store(counts, victims[:, 0])
 
     evicts, start = due & (wanted > 0), (Bookkeeping.of(arrays), 0 * wanted, 0 * wanted)
-    books, size, victims = for_each(evicts, max(1, 2 * pace.ids // _TILE), free_some, start)
+    books, size, victims = for_each(evicts, max(1, 2 * pace.ids // _TILE), free_some, start, pace)
     ledger.set_if(evicts, Head.HAND, (windows.hand + size) % rows)
     ledger[Head.VACANT] += victims
     ledger.count("evicted", victims)
@@ -101,8 +114,7 @@ def _tile(slots: jax.Array, windows: _Windows, number: jax.Array, policies: Poli
         may_go &= idle(stamp, windows.now) >= u32(policies.period)
     count = touches(policies, stamp, score, windows.now)
     priority = Wide(stamp, count) if policies.eviction == Policy.LFU else Wide(count, stamp)
-    ids = Wide(words[..., Slot.LOW], words[..., Slot.HIGH])
-    return _Tile(row, ids, *lax.optimization_barrier((may_go, priority)))
+    return _Tile(row, *lax.optimization_barrier((may_go, priority)))
 
 
 def _for_each_tile(
@@ -113,7 +125,7 @@ def _for_each_tile(
 
 
 def _widen(slots: jax.Array, windows: _Windows, policies: Policies) -> tuple[_Windows, jax.Array]:
-    """The final windows, and their numbers of victims. Under TTL, a short one doubles."""
+    """The final windows, and their numbers of victims. A short one doubles."""
     rows = slots.shape[1]
 
     def counted(windows: _Windows) -> tuple[_Windows, jax.Array]:
@@ -131,79 +143,82 @@ def _widen(slots: jax.Array, windows: _Windows, policies: Policies) -> tuple[_Wi
         size = jnp.where(short(windows, victims), jnp.minimum(2 * windows.size, rows), windows.size)
         return counted(windows._replace(size=size))
 
-    if policies.eviction != Policy.TTL:
-        return counted(windows)
     return lax.while_loop(
         lambda each: short(*each).any(), lambda each: double(*each), counted(windows)
     )
 
 
 def _cut(
-    slots: jax.Array, windows: _Windows, victims: jax.Array, policies: Policies
+    slots: jax.Array, windows: _Windows, policies: Policies, pace: Pace
 ) -> tuple[Wide, jax.Array]:
-    """The priority of each window's last victim, and how many of its victims have just that."""
+    """The priority of each window's last victim, and how many of its victims have just that.
 
-    def settle(
-        level: jax.Array, carry: tuple[Wide, Wide, jax.Array]
-    ) -> tuple[Wide, Wide, jax.Array]:
-        cut, known, left = carry
+    A window with too few candidates gets the highest priority that there is.
+    """
+
+    def settle(level: jax.Array, carry: jax.Array) -> jax.Array:
+        cut, left = Wide(*carry[:2]), carry[2].astype(np.int32)
         upper, shift = level < 4, 24 - 8 * (level & 3)
 
         def add(number: jax.Array, counts: jax.Array) -> jax.Array:
-            _, _, may_go, priority = _tile(slots, windows, number, policies)
-            agrees = (priority.high & known.high == cut.high) & (
-                priority.low & known.low == cut.low
-            )
-            byte = (jnp.where(upper, priority.high, priority.low) >> shift & 0xFF).astype(np.int32)
+            _, may_go, priority = _tile(slots, windows, number, policies)
+            differs = priority ^ cut
+            word = jnp.where(upper, differs.high, differs.low) >> shift
+            agrees, byte = (upper | (differs.high == 0)) & (word < 256), word.astype(np.int32)
             lanes = jnp.arange(len(counts), dtype=np.int32)[:, None]
-            return at(counts, may_go & agrees, lanes, byte).add(u32(1))
+            return at(counts, may_go & agrees, lanes, byte).add(1)
 
-        counts = _for_each_tile(windows, slots.shape[1], add, jnp.zeros((len(left), 256), u32))
-        passed = jnp.cumsum(counts, axis=1, dtype=u32) < left
-        byte = jnp.sum(passed, axis=1, keepdims=True, dtype=u32)
+        empty = jnp.zeros((len(left), 256), np.int32)
+        counts = _for_each_tile(windows, slots.shape[1], add, empty)
+        totals = running_sum(counts, pace)
+        reached = (totals >= left) | (jnp.arange(256, dtype=u32) == 255)
+        byte = lax.argmax(reached, 1, u32)[:, None]
+        left -= jnp.take_along_axis(totals - counts, byte, 1, mode="clip")
+        cut ^= Wide(jnp.where(upper, 0, byte << shift), jnp.where(upper, byte << shift, 0))
+        return jnp.stack([cut.low, cut.high, left.astype(u32)])
 
-        def placed(byte: jax.Array) -> Wide:
-            return Wide(jnp.where(upper, 0, byte << shift), jnp.where(upper, byte << shift, 0))
-
-        left -= jnp.sum(counts * passed, axis=1, keepdims=True, dtype=u32)
-        return cut ^ placed(byte), known ^ placed(jnp.uint32(0xFF)), left
-
-    zeros = jnp.zeros_like(victims)
-    cut, _, ties = _loops.repeat(u32(8), settle, (Wide(zeros, zeros), Wide.of(0), victims))
-    return cut, ties
+    zeros = jnp.zeros_like(windows.wanted)
+    low, high, ties = _loops.repeat(u32(8), settle, jnp.stack([zeros, zeros, windows.wanted]))
+    return Wide(low, high), ties.astype(np.int32)
 
 
-def _release(
-    books: Bookkeeping,
-    members: jax.Array,
-    windows: _Windows,
-    victims: jax.Array,
-    policies: Policies,
-    pace: Pace,
-) -> Bookkeeping:
-    cut, ties = _cut(books.slots, windows, victims, policies)
+def _choose(
+    books: Bookkeeping, windows: _Windows, policies: Policies, pace: Pace
+) -> tuple[jax.Array, jax.Array]:
+    """Puts the victims on the free stacks. Returns those, and each window's number of victims."""
+    cut, ties = _cut(books.slots, windows, policies, pace)
+    vacant = windows.vacant.astype(np.int32)
 
-    def release_tile(
-        number: jax.Array, carry: tuple[Bookkeeping, jax.Array, jax.Array]
-    ) -> tuple[Bookkeeping, jax.Array, jax.Array]:
-        books, tied_before, height = carry
-        row, ids, may_go, priority = _tile(books.slots, windows, number, policies)
+    def push(number: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        free, before = carry
+        row, may_go, priority = _tile(books.slots, windows, number, policies)
         same = priority.high == cut.high
+        lower = may_go & ((priority.high < cut.high) | same & (priority.low < cut.low))
         tied = may_go & same & (priority.low == cut.low)
-        tied_so_far = tied_before + jnp.cumsum(tied, axis=1, dtype=u32)
-        lower = (priority.high < cut.high) | same & (priority.low < cut.low)
-        goes = may_go & lower | tied & (tied_so_far <= ties)
-        heights = height + jnp.cumsum(goes, axis=1, dtype=u32)
-        each = (windows.segment, windows.member, row, ids, heights - 1)
-        each = jax.tree.map(lambda array: jnp.broadcast_to(array, goes.shape).ravel(), each)
+        counts = before + running_sum(jnp.stack([lower, tied]), pace)
+        goes = lower | tied & (counts[1] <= ties)
+        heights = vacant + counts[0] + jnp.minimum(counts[1], ties) - 1
+        return at(free, goes, windows.segment, heights).set(row.astype(u32)), counts[..., -1:]
 
-        def release(books: Bookkeeping, spots: Spots) -> Bookkeeping:
-            segment, member, row, ids, height = spots.of(each)
-            return books.release(segment, row, hash_of(members, member, ids), height, spots.live)
+    start = (books.free, jnp.zeros((2, *ties.shape), np.int32))
+    free, (lower, tied) = _for_each_tile(windows, books.slots.shape[1], push, start)
+    return free, (lower + jnp.minimum(tied, ties)).astype(u32)
 
-        books = for_each(goes.ravel(), pace.ids // 2, release, books)
-        return books, tied_so_far[:, -1:], heights[:, -1:]
 
-    start = (books, jnp.zeros_like(victims), windows.vacant)
-    books, _, _ = _for_each_tile(windows, books.slots.shape[1], release_tile, start)
-    return books
+def _release(books: Bookkeeping, windows: _Windows, victims: jax.Array, pace: Pace) -> Bookkeeping:
+    """Empties the rows that `_choose` has put on the free stacks."""
+    size = min(books.slots.shape[1], max(1, pace.ids // len(victims)))
+
+    def release(first: jax.Array, books: Bookkeeping) -> Bookkeeping:
+        ranks = first + jnp.arange(size, dtype=u32)
+        heights = (windows.vacant + ranks).astype(np.int32)
+        segment, row = windows.segment, get(books.free, windows.segment, heights).astype(np.int32)
+        words = read(books.slots, segment, row)
+        hashes = keyed_hash(windows.key, Wide(words[..., Slot.LOW], words[..., Slot.HIGH]))
+        # With the score in `live`, XLA reads the slots before it clears them, and makes no copy.
+        live = (ranks < victims) & (words[..., Slot.SCORE] >= HELD)
+        each = (jnp.broadcast_to(segment, row.shape), row, hashes, live)
+        segment, row, hashes, live = jax.tree.map(jnp.ravel, each)
+        return books.forget(segment, row, hashes, live, pace)
+
+    return in_steps(0, victims.max(), size, release, books)

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jzch._backend.jax._blocks import Pace, Spots, at, compact, get
+from jzch._backend.jax._blocks import Pace, Spots, at, get, places_of, running_sum
 from jzch._backend.jax._hash import Routed, route
 from jzch._backend.jax._sort import sort
 from jzch._backend.jax._sums import Sums
+from jzch._backend.jax._vectors import gathered
 from jzch._base._contract import Batch, Merged, owners_of
 
 
@@ -34,6 +35,11 @@ class Groups(NamedTuple):
         return self.runs < len(self.runs)
 
 
+def whole_values(values: jax.Array, width: int) -> int:
+    """How many places start a vector of this width that lies within the values."""
+    return len(values) - (width // values.shape[1] - 1 if width else 0)
+
+
 def in_bags(batch: Batch, bags: int) -> Batch:
     """An entry whose bag is out of range is missing."""
     owners = owners_of(batch, bags)
@@ -51,32 +57,41 @@ def group(members: jax.Array, first: Any, segments: int, batch: Batch, pace: Pac
     present = segment < segments
     differs = sum(key[:-1] != key[1:] for key in keys) > 0
     ends = present & jnp.append(differs, True)
-    runs = jnp.where(present, jnp.cumsum(ends, dtype=jnp.int32) - ends, size)
-    last = lax.optimization_barrier(get(order, compact(ends, size)))
-    ids = Spots(last, jnp.arange(size) < jnp.sum(ends, dtype=jnp.int32))
+    runs = jnp.where(present, running_sum(ends, pace) - ends, size)
+    places, count = places_of(ends, size, pace)
+    last = lax.optimization_barrier(get(order, places))
+    ids = Spots(last, jnp.arange(size) < count)
     distinct = ids.of(entries)
     distinct = distinct._replace(segment=jnp.where(ids.live, distinct.segment, -1))
     return Groups(lax.optimization_barrier(distinct), last, order, runs)
 
 
-def sums_of(groups: Groups, batch: Batch, values: jax.Array, pace: Pace) -> Sums:
+def sums_of(groups: Groups, batch: Batch, values: jax.Array, width: int, pace: Pace) -> Sums:
     """Of each distinct id's scaled values."""
     owners = owners_of(batch, len(values))
 
     def terms(spots: Spots) -> jax.Array:
         entries = Spots(spots.of(groups.order), spots.live)
-        vectors = get(values, lax.optimization_barrier(entries.of(owners)))
+        places = lax.optimization_barrier(entries.of(owners))
+        if (units := width // values.shape[1]) == 1:
+            vectors = get(values, places)
+        else:
+            vectors = jax.vmap(lambda at: lax.dynamic_slice_in_dim(values, at, units))(places)
+        vectors = gathered(vectors.reshape(-1, width).astype(jnp.float32), places, pace)
         return vectors if batch.scales is None else vectors * entries.of(batch.scales)[:, None]
 
-    return Sums(terms, groups.runs, groups.present, batch.low.size, values.shape[1], pace)
+    return Sums(terms, groups.runs, groups.present, batch.low.size, width, pace)
 
 
-def merge(members: jax.Array, batch: Batch, values: jax.Array, segments: int, pace: Pace) -> Merged:
-    groups, size = group(members, 0, segments, in_bags(batch, len(values)), pace), batch.low.size
+def merge(
+    members: jax.Array, batch: Batch, values: jax.Array, segments: int, width: int, pace: Pace
+) -> Merged:
+    inside = in_bags(batch, whole_values(values, width))
+    groups, size = group(members, 0, segments, inside, pace), batch.low.size
     ids, real = groups.ids, groups.ids.segment >= 0
     sums = jnp.zeros((size, 0), jnp.float32)
-    if values.shape[1]:
-        sums = sums_of(groups, batch, values, pace)(0, size)
+    if width:
+        sums = sums_of(groups, batch, values, width, pace)(0, size)
     return Merged(
         low=jnp.where(real, ids.id.low, 0),
         high=jnp.where(real, ids.id.high, 0),

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzch._backend.jax._blocks import get, once
+from jzch._backend.jax._blocks import get, once, together
 from jzch._base import _format
 from jzch._base._contract import Batch
 from jzch._base._format import Layout
@@ -68,8 +68,16 @@ def mix32(x: jax.Array) -> jax.Array:
 
 def hash_of(members: jax.Array, member: jax.Array, ids: Wide) -> Wide:
     """`members` is a row of `layout`. Within one member, equal hashes mean equal ids."""
-    keys = mix64(Wide(members[:, Layout.SEED_LOW], members[:, Layout.SEED_HIGH]) + GOLDEN)
-    return mix64(ids ^ Wide(field(keys.low, member), field(keys.high, member)))
+    return keyed_hash(key_of(members, member), ids)
+
+
+def key_of(members: jax.Array, member: jax.Array) -> Wide:
+    keys = together(mix64(Wide(members[:, Layout.SEED_LOW], members[:, Layout.SEED_HIGH]) + GOLDEN))
+    return Wide(field(keys.low, member), field(keys.high, member))
+
+
+def keyed_hash(key: Wide, ids: Wide) -> Wide:
+    return together(mix64(ids ^ key))
 
 
 def field(values: jax.Array, member: jax.Array) -> jax.Array:
@@ -101,5 +109,5 @@ def route(members: jax.Array, first: Any, segments: int, batch: Batch) -> Routed
 def stream(hashes: Wide, purpose: Wide, columns: Any) -> jax.Array:
     """[ids, columns]: random words that depend on all the bits of a hash."""
     key = mix64(hashes + (purpose + Wide.of(1)) * GOLDEN)
-    start = key.low[:, None] + jnp.asarray(columns, u32)[None] * u32(0x9E3779B9)
+    start = key.low[:, None] + jnp.atleast_2d(jnp.asarray(columns, u32)) * u32(0x9E3779B9)
     return mix32(mix32(start) ^ key.high[:, None])

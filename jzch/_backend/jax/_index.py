@@ -1,9 +1,11 @@
 """The index of a segment: open addressing over buckets of 12 entries, with double hashing.
 
 A bucket is three words of one-byte tags, the count of ids that probed past it, and 12 rows. Each
-function takes a block of ids, which all make one probe in each turn of its loop.
+function takes a block of ids, which all make one probe in each turn of its loop. On the CPU, those
+loops take one id at a time.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -11,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jzch._backend.jax._blocks import Pace, Spots, at, for_each, get, once, read
+from jzch._backend.jax._blocks import Pace, Packed, Spots, at, for_each, get, once, read, together
 from jzch._backend.jax._hash import GOLDEN, Routed, Wide, scale, u32
 from jzch._base._contract import TableArrays
 from jzch._base._format import BUCKET_ENTRIES, FRESH, HELD, Slot
@@ -49,91 +51,145 @@ class _Probe(NamedTuple):
         return _Probe(bucket, self.stride, jnp.where(done, 0, self.left - moves))
 
 
-def find(arrays: TableArrays, ids: Routed, pace: Pace, hints: jax.Array | None = None) -> Found:
-    """A hint is a flat row, which spares the search if its slot has the id."""
-    rows, segment = arrays.slots.shape[1], ids.segment
-    found = Found(jnp.full_like(segment, -1), *jnp.zeros((2, segment.size), u32))
-    if hints is not None:
-        row = hints - segment * rows
-        found, _ = _try(arrays, ids, (segment >= 0) & (row >= 0) & (row < rows), row, found)
-
-    def search(found: Found, spots: Spots) -> Found:
-        return spots.store(found, _search(arrays, spots.of(ids), spots.live))
-
-    return for_each((segment >= 0) & (found.row < 0), pace.ids, search, found)
+class _Entry(NamedTuple):
+    segment: jax.Array
+    tag: jax.Array
+    row: jax.Array
 
 
-def _try(
-    arrays: TableArrays, ids: Routed, asks: jax.Array, row: jax.Array, found: Found
-) -> tuple[Found, jax.Array]:
-    slots = read(arrays.slots, ids.segment, jnp.where(asks, row, 0))
-    hit = asks & (slots[:, Slot.LOW] == ids.id.low) & (slots[:, Slot.HIGH] == ids.id.high)
-    hit &= slots[:, Slot.SCORE] & (HELD | FRESH) != 0
-    new = Found(row, slots[:, Slot.STAMP], slots[:, Slot.SCORE])
-    return jax.tree.map(lambda a, b: jnp.where(hit, a, b), new, found), hit
+_Walked = tuple[_Probe, jax.Array]  # With the index.
+_Search = tuple[_Probe, jax.Array, jax.Array]  # With the entries tried, and the row or -1.
 
 
-def _search(arrays: TableArrays, ids: Routed, live: jax.Array) -> Found:
-    (_, buckets, _), tag = arrays.index.shape, _tag(ids.hash)
+def find(
+    arrays: TableArrays,
+    ids: Routed,
+    pace: Pace,
+    hints: jax.Array | None = None,
+    trusts_hints: bool = False,
+) -> Found:
+    """A hint is a flat row, which spares the search if it is trusted or its slot has the id."""
+    (_, buckets, _), rows, asks = arrays.index.shape, arrays.slots.shape[1], ids.segment >= 0
+    if hints is None:  # The first probe settles nearly every id, and needs no loop.
+        probe = _Probe.start(ids.hash, asks, buckets)
+        probe, _, row = _try_entry(arrays, ids, probe, jnp.zeros_like(ids.hash.low))
+        asks = probe.open
+    else:
+        row = hints - ids.segment * rows
+        hit = asks & (row >= 0) & (row < rows)
+        if not trusts_hints:
+            hit &= _has_id(arrays, ids, row)
+        row, asks = jnp.where(hit, row, -1), asks & ~hit
 
-    def step(carry: tuple[_Probe, jax.Array, Found]) -> tuple[_Probe, jax.Array, Found]:
-        probe, tried, found = carry
-        head = read(arrays.index, ids.segment, probe.bucket, slice(_ROWS))
-        matches = _match(head, tag) & ~tried
-        entry, first = _lowest(matches)
-        row = get(arrays.index, ids.segment, probe.bucket, _ROWS + entry)
-        row = once(jnp.minimum(row, arrays.slots.shape[1] - 1).astype(np.int32))
-        found, hit = _try(arrays, ids, probe.open & (matches != 0), row, found)
-        moves = matches == first  # The bucket has no other entry to try.
-        probe = probe.after(moves, hit | moves & (head[:, _PASSED] == 0), buckets)
-        return probe, jnp.where(moves, 0, tried | first), found
+    def search(row: jax.Array, spots: Spots) -> jax.Array:
+        own = spots.of(ids)
+        probe = _Probe.start(own.hash, spots.live, buckets)
 
-    nothing = Found(jnp.full_like(ids.segment, -1), jnp.zeros_like(tag), jnp.zeros_like(tag))
-    start = (_Probe.start(ids.hash, live, buckets), jnp.zeros_like(tag), nothing)
-    *_, found = lax.while_loop(_any_open, step, start)
-    return found
+        def step(carry: _Search) -> _Search:
+            probe, tried, found = carry
+            probe, tried, row = _try_entry(arrays, own, probe, tried)
+            return probe, tried, jnp.maximum(found, row)
+
+        start = (probe, jnp.zeros_like(own.hash.low), jnp.full_like(own.segment, -1))
+        return spots.store(row, lax.while_loop(_any_open, step, start)[-1])
+
+    row = for_each(asks, 1 if pace.on_cpu else pace.ids, search, row, pace)
+    slots = jnp.where(row[:, None] >= 0, read(arrays.slots, ids.segment, row), 0)
+    return Found(row, slots[:, Slot.STAMP], slots[:, Slot.SCORE])
+
+
+def _has_id(arrays: TableArrays, ids: Routed, row: jax.Array) -> jax.Array:
+    slots = read(arrays.slots, ids.segment, row)
+    same = (slots[:, Slot.LOW] == ids.id.low) & (slots[:, Slot.HIGH] == ids.id.high)
+    return same & (slots[:, Slot.SCORE] & (HELD | FRESH) != 0)
+
+
+def _try_entry(arrays: TableArrays, ids: Routed, probe: _Probe, tried: jax.Array) -> _Search:
+    """Tries the next entry of each id's bucket that has its tag."""
+    head = read(arrays.index, ids.segment, probe.bucket, slice(_ROWS))
+    matches, bucket = together((_match(head, _tag(ids.hash)) & ~tried, probe.bucket))
+    entry, first = _lowest(matches)
+    asks = probe.open & (matches != 0)
+    row = get(arrays.index, ids.segment, bucket, _ROWS + entry) * asks
+    row = once(jnp.minimum(row, arrays.slots.shape[1] - 1).astype(np.int32))
+    hit = asks & _has_id(arrays, ids, row)
+    moves = matches == first  # The bucket has no other entry to try.
+    probe = probe.after(moves, hit | moves & (head[:, _PASSED] == 0), arrays.index.shape[1])
+    return probe, jnp.where(moves, 0, tried | first), jnp.where(hit, row, -1)
 
 
 def add(
-    index: jax.Array, segment: jax.Array, hashes: Wide, row: jax.Array, live: jax.Array
+    index: jax.Array, segment: jax.Array, hashes: Wide, row: jax.Array, live: jax.Array, pace: Pace
 ) -> jax.Array:
     """Adds entries for ids that have none. Of those that want the same one, the last row wins."""
-    buckets, tag, row = index.shape[1], _tag(hashes), row.astype(u32)
 
-    def step(carry: tuple[_Probe, jax.Array]) -> tuple[_Probe, jax.Array]:
-        probe, index = carry
-        empty = _match(read(index, segment, probe.bucket, slice(_PASSED)), jnp.zeros_like(tag))
+    def look(index: jax.Array, own: _Entry, probe: _Probe) -> jax.Array:
+        tags = read(index, own.segment, probe.bucket, slice(_PASSED))
+        return _match(tags, jnp.zeros_like(own.tag))
+
+    def step(index: jax.Array, own: _Entry, probe: _Probe, empty: jax.Array) -> _Walked:
         (entry, _), full = _lowest(empty), probe.open & (empty == 0)
-        wants, place = probe.open & ~full, (segment, probe.bucket, _ROWS + entry)
-        index = at(at(index, wants, *place).set(u32(0)), wants, *place).max(row)
-        wins = wants & (read(index, *place) == row)
-        word, change = jnp.where(full, _PASSED, entry >> 2), jnp.where(full, 1, _placed(tag, entry))
-        index = at(index, wins | full, segment, probe.bucket, word).add(change)
-        return probe.after(full, wins, buckets), index
+        wins, place = probe.open & ~full, (own.segment, probe.bucket, _ROWS + entry)
+        if len(entry) == 1:  # It has no rival, and a read here would copy the index.
+            index = at(index, wins, *place).set(own.row)
+        else:
+            index = at(at(index, wins, *place).set(u32(0)), wins, *place).max(own.row)
+            wins &= read(index, *place) == own.row
+        word = jnp.where(full, _PASSED, entry >> 2)
+        change = jnp.where(full, 1, _placed(own.tag, entry))
+        index = at(index, wins | full, own.segment, probe.bucket, word).add(change)
+        return probe.after(full, wins, index.shape[1]), index
 
-    _, index = lax.while_loop(_any_open, step, (_Probe.start(hashes, live, buckets), index))
-    return index
+    own = _Entry(segment, _tag(hashes), row.astype(u32))
+    return _walk(look, step, index, own, _Probe.start(hashes, live, index.shape[1]), pace)
 
 
 def erase(
-    index: jax.Array, segment: jax.Array, hashes: Wide, row: jax.Array, live: jax.Array
+    index: jax.Array, segment: jax.Array, hashes: Wide, row: jax.Array, live: jax.Array, pace: Pace
 ) -> jax.Array:
     """Erases the entries of held rows."""
-    buckets, tag = index.shape[1], _tag(hashes)
 
-    def step(carry: tuple[_Probe, jax.Array]) -> tuple[_Probe, jax.Array]:
-        probe, index = carry
-        bucket = read(index, segment, probe.bucket)
-        names_row = bucket[:, _ROWS:] == row.astype(u32)[:, None]
+    def look(index: jax.Array, own: _Entry, probe: _Probe) -> jax.Array:
+        bucket = read(index, own.segment, probe.bucket)
+        names_row = bucket[:, _ROWS:] == own.row[:, None]
         bits = names_row.astype(u32) << np.arange(BUCKET_ENTRIES, dtype=u32)
-        own = _match(bucket, tag) & jnp.sum(bits, axis=1, dtype=u32)
-        (entry, _), here = _lowest(own), own != 0
-        word, change = jnp.where(here, entry >> 2, _PASSED), jnp.where(here, _placed(tag, entry), 1)
-        index = at(index, probe.open, segment, probe.bucket, word).add(-change)
-        return probe.after(~here, here, buckets), index
+        return _match(bucket, own.tag) & jnp.sum(bits, axis=1, dtype=u32)
 
-    _, index = lax.while_loop(_any_open, step, (_Probe.start(hashes, live, buckets), index))
-    return index
+    def step(index: jax.Array, own: _Entry, probe: _Probe, matches: jax.Array) -> _Walked:
+        (entry, _), here = _lowest(matches), matches != 0
+        word = jnp.where(here, entry >> 2, _PASSED)
+        change = jnp.where(here, _placed(own.tag, entry), 1)
+        index = at(index, probe.open, own.segment, probe.bucket, word).add(-change)
+        return probe.after(~here, here, index.shape[1]), index
+
+    own = _Entry(segment, _tag(hashes), row.astype(u32))
+    return _walk(look, step, index, own, _Probe.start(hashes, live, index.shape[1]), pace)
+
+
+def _walk(
+    look: Callable[[jax.Array, _Entry, _Probe], jax.Array],
+    step: Callable[[jax.Array, _Entry, _Probe, jax.Array], _Walked],
+    index: jax.Array,
+    entries: _Entry,
+    probes: _Probe,
+    pace: Pace,
+) -> jax.Array:
+    """Looks at each id's bucket and steps on what it saw, until every probe is done."""
+
+    def walk(index: jax.Array, own: _Entry, probe: _Probe) -> jax.Array:
+        def turn(carry: tuple[*_Walked, jax.Array]) -> tuple[*_Walked, jax.Array]:
+            probe, index, seen = carry
+            probe, index = step(index, own, probe, seen)
+            return probe, index, look(index, own, probe)
+
+        return lax.while_loop(_any_open, turn, (probe, index, look(index, own, probe)))[1]
+
+    if not pace.on_cpu:
+        return walk(index, entries, probes)
+    packed = Packed((entries, probes))
+    return for_each(
+        probes.open, 1, lambda index, one: walk(index, *packed[one.places]), index, pace
+    )
 
 
 def _any_open(carry: tuple[_Probe, *tuple[object, ...]]) -> jax.Array:

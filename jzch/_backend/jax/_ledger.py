@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jzch._backend.jax import _index
-from jzch._backend.jax._blocks import at, get
+from jzch._backend.jax._blocks import Pace, at, get, largest, once, together
 from jzch._backend.jax._hash import GOLDEN, Wide, mix64, scale, u32
 from jzch._base import _clock, _format
-from jzch._base._contract import Action, Control, TableArrays
-from jzch._base._format import Edit, Fault, Head, Link, Removal
-from jzch._base._rules import Rule
+from jzch._base._contract import Control, TableArrays
+from jzch._base._format import Fault, Head, Link, Operation, Removal
+from jzch._base._rules import PerRow, Rule
 
 
 class Ledger:
@@ -28,7 +28,9 @@ class Ledger:
         self._columns[word] = column
 
     def heads(self) -> jax.Array:
-        return jnp.stack(self._columns, axis=1)
+        # On the CPU, XLA joins up to eight columns in one kernel, and more in a kernel for each.
+        eights = [jnp.stack(self._columns[i : i + 8]) for i in range(0, len(self._columns), 8)]
+        return jnp.concatenate(once(eights)).T
 
     def set_if(self, condition: jax.Array, word: Head, value: Any) -> None:
         self[word] = jnp.where(condition, value, self[word])
@@ -71,16 +73,21 @@ class Ledger:
             return False
         return ~self.is_cache | (self.first_undated(control.now.value) == 0)
 
-    def now(self, action: Action, control: Control) -> jax.Array:
+    def now(self, operation: Operation, control: Control) -> jax.Array:
         """The time of this write. A caller's may be behind the clock."""
-        clock, ticks = self[Head.CLOCK], action not in (Edit.REMOVE, Edit.PUT)
+        clock, ticks = self[Head.CLOCK], operation not in (Operation.ERASE, Operation.PUT)
         own = clock + (ticks & (clock != u32(_format.MAX_TIME)))
         if control.now is None:
             return own
         return jnp.where(self.takes_callers_time(control), control.now.value, own)
 
     def fault(
-        self, action: Action, control: Control, links: Any, sealed: Any, only_trains: bool
+        self,
+        operation: Operation,
+        rule: Rule | PerRow | None,
+        control: Control,
+        links: Any,
+        sealed: Any,
     ) -> jax.Array:
         """Why the table must not be written, if there is a reason."""
         position = self[Head.POSITION]
@@ -88,27 +95,27 @@ class Ledger:
         sound &= (self[Head.VACANT] <= self[Head.USED]) & sealed
         sound &= position == position[0] + jnp.arange(len(position), dtype=u32)
         reasons: list[tuple[Any, Any]] = [(~sound, Fault.CORRUPT), (self.faults != 0, self.faults)]
-        if action == Edit.REMOVE:
+        if operation == Operation.ERASE:
             reasons += [(self.is_cache & (control.removal == u32(Removal.PRUNE)), Fault.ONLY_CACHE)]
         reasons += [(control.fault != 0, control.fault)]
-        if not isinstance(action, Edit):
+        if rule is not None:
             tied = links[:, Link.VERSION] == self[Head.VERSION]
             tied &= links[:, Link.LINEAGE] == self[Head.LINEAGE]
-            lost = control.step + u32(only_trains) <= links[:, Link.STEP]
+            lost = control.step + u32(operation.only_trains) <= links[:, Link.STEP]
             lost |= control.step >= u32(2**31)
             reasons += [
-                (links[:, Link.RULE] != u32(action.number), Fault.WRONG_RULE),
+                (links[:, Link.RULE] != u32(rule.number), Fault.WRONG_RULE),
                 (~tied, Fault.WRONG_STATE),
                 (lost, Fault.LOST_COUNT),
                 (~((control.rate >= 0) & (control.rate < np.inf)), Fault.BAD_RATE),
             ]
-        if isinstance(action, Rule) and action.fault is not None:
-            fault = action.fault(action.decode(control))
+        if isinstance(rule, Rule) and rule.fault is not None:
+            fault = rule.fault(rule.decode(control))
             reasons += [(fault != 0, fault)]
         faults = jnp.zeros_like(position)
         for applies, fault in reversed(reasons):
             faults = jnp.where(applies, jnp.uint32(fault), faults)
-        return faults.max()
+        return largest(faults)
 
     def draw_quota(self, due: jax.Array) -> None:
         """Holds the lottery for the rows, once they are freed.
@@ -119,8 +126,9 @@ class Ledger:
         wanted = self[Head.WANTED]
         quota = jnp.minimum(wanted, self.room)
         draw = mix64(Wide(self[Head.CLOCK], self[Head.VERSION]) + GOLDEN).low
+        quota, turn = together((quota, jnp.where(quota < wanted, scale(draw, wanted), 0)))
         self.set_if(due, Head.QUOTA, quota)
-        self.set_if(due, Head.TURN, jnp.where(quota < wanted, scale(draw, wanted), 0))
+        self.set_if(due, Head.TURN, turn)
 
     def lottery(self) -> "Lottery":
         words = (Head.WANTED, Head.QUOTA, Head.TURN, Head.VACANT, Head.USED)
@@ -129,7 +137,7 @@ class Ledger:
     def place(self, unseen: jax.Array) -> jax.Array:
         """Takes the rows for so many new ids of each segment. Returns how many got one."""
         placed = self.lottery().winners(unseen)
-        reused = jnp.minimum(placed, self[Head.VACANT])
+        placed, reused = together((placed, jnp.minimum(placed, self[Head.VACANT])))
         self[Head.TURN] += unseen
         self[Head.VACANT] -= reused
         self[Head.USED] += placed - reused
@@ -152,6 +160,7 @@ class Ledger:
         self[Head.OPTIMIZERS] += due & self.is_cache & (links[:, Link.STEP] == 0)
         digest = mix64(self.counter("hits") + Wide(self[Head.LINEAGE], u32(0)))
         self.set_if(due, Head.LINEAGE, mix64(digest + self.counter("misses")).low)
+        self[Head.VERSION], self[Head.LINEAGE] = together((self[Head.VERSION], self[Head.LINEAGE]))
         new = jnp.broadcast_arrays(self[Head.VERSION], self[Head.LINEAGE], u32(rule), step)
         return jnp.where(due, jnp.stack(new, axis=1), links)
 
@@ -195,15 +204,13 @@ class Bookkeeping(NamedTuple):
     def of(cls, arrays: TableArrays) -> "Bookkeeping":
         return cls(arrays.slots, arrays.index, arrays.free)
 
-    def release(
-        self, segment: jax.Array, row: jax.Array, hashes: Wide, height: jax.Array, live: jax.Array
+    def forget(
+        self, segment: jax.Array, row: jax.Array, hashes: Wide, live: jax.Array, pace: Pace
     ) -> "Bookkeeping":
-        """Frees held rows, and puts each at this height of its segment's free stack."""
-        height = jnp.minimum(height, self.free.shape[1] - 1).astype(np.int32)
-        return Bookkeeping(
-            at(self.slots, live, segment, row).set(u32(0)),
-            _index.erase(self.index, segment, hashes, row, live),
-            at(self.free, live, segment, height).set(row.astype(u32)),
+        """Takes held rows out of the slots and the index. The caller stacks them as free."""
+        return self._replace(
+            slots=at(self.slots, live, segment, row).set(u32(0)),
+            index=_index.erase(self.index, segment, hashes, row, live, pace),
         )
 
 

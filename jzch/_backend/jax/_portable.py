@@ -1,6 +1,7 @@
 """The backend's methods."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,22 +11,21 @@ import numpy as np
 
 from jzch._backend.jax import _groups, _reads, _search, _shelves
 from jzch._backend.jax._blocks import Pace, pace_of
-from jzch._backend.jax._writes import Write
+from jzch._backend.jax._writes import Writer
 from jzch._base._contract import (
-    Action,
     Batch,
     Coding,
-    Control,
     FrozenArrays,
     Held,
     Located,
     Merged,
     Part,
     Picked,
-    Policies,
     Pooled,
     TableArrays,
+    Write,
 )
+from jzch._base._format import Operation
 from jzch._base._habits import standard_promotion
 from jzch._base._symbols import at_least_one
 
@@ -75,28 +75,34 @@ class Portable:
         return _search_in(arrays, queries, excluded, deal, coding, member, k, self._pace)
 
     def merge(
-        self, members: jax.Array, batch: Batch, values: jax.Array, *, segments: int
+        self, members: jax.Array, batch: Batch, values: jax.Array, *, segments: int, width: int
     ) -> Merged:
         full = _occupied(batch, len(values))
-        merged = _merge(members, full, _with_a_bag(values), segments, self._pace)
+        merged = _merge(members, full, _with_a_bag(values, width), segments, width, self._pace)
         return jax.tree.map(lambda array: array[: batch.low.size], merged)
 
     def write(
-        self,
-        held: Held,
-        part: Part,
-        control: Control,
-        after: jax.Array | None,
-        *,
-        action: Action,
-        policies: Policies,
-    ) -> Held:
-        batch = _occupied(part.batch, len(part.values))
-        part = Part(_with_a_bag(part.values), batch, part.hints if batch is part.batch else None)
-        words = control._replace(rate=None, settings=None)
-        typed = jax.tree.map(lambda word: jnp.asarray(word, jnp.uint32), words)
-        control = typed._replace(rate=jnp.float32(control.rate), settings=control.settings)
-        return _write(held, part, control, after, action, policies, self._pace)
+        self, writes: Sequence[Write], after: Sequence[jax.Array], *, operation: Operation
+    ) -> list[Held]:
+        return [_write(_prepared(each, operation), after, operation, self._pace) for each in writes]
+
+
+def _prepared(write: Write, operation: Operation) -> Write:
+    """Its part has two entries and a bag, and its control has the kernels' types."""
+    nothing = jnp.zeros(0, jnp.uint32)
+    values, given, hints = write.part or (np.zeros((0, 0)), Batch(nothing, nothing, nothing), None)
+    batch = _occupied(given, len(values))
+    width = write.held.arrays.features if operation.applies_rule else values.shape[1]
+    if batch.low.size == 1:  # XLA makes a slice of a gather of one, and then copies the table.
+        batch = jax.tree.map(lambda array: jnp.repeat(array, 2), batch)
+        owners = jnp.zeros(2, jnp.int32) if batch.owners is None else batch.owners
+        batch = batch._replace(members=batch.members.at[1].set(-1), owners=owners)
+    part = Part(_with_a_bag(values, width), batch, hints if batch is given else None)
+    control = write.control
+    words = control._replace(rate=None, settings=None)
+    typed = jax.tree.map(lambda word: jnp.asarray(word, jnp.uint32), words)
+    control = typed._replace(rate=jnp.float32(control.rate), settings=control.settings)
+    return dataclasses.replace(write, part=part, control=control)
 
 
 def _occupied(batch: Batch, bags: int) -> Batch:
@@ -107,8 +113,8 @@ def _occupied(batch: Batch, bags: int) -> Batch:
     return Batch(zeros.view(jnp.uint32), zeros.view(jnp.uint32), zeros - 1, zeros)
 
 
-def _with_a_bag(values: jax.Array) -> jax.Array:
-    return values if len(values) else jnp.zeros((1, values.shape[1]), values.dtype)
+def _with_a_bag(values: Any, width: int) -> jax.Array:
+    return values if len(values) else jnp.zeros((1, width), jnp.float32)
 
 
 @contextlib.contextmanager
@@ -122,21 +128,13 @@ def _kernel(function: Callable[..., Any], *static: int) -> Callable[..., Any]:
     return _standard_types()(jax.jit(function, static_argnums=static))
 
 
-def _run_write(
-    held: Held,
-    part: Part,
-    control: Control,
-    after: jax.Array | None,
-    action: Action,
-    policies: Policies,
-    pace: Pace,
-) -> Held:
-    return Write(held, part, control, after, action, policies, pace).run()
+def _run_write(write: Write, after: Sequence[jax.Array], operation: Operation, pace: Pace) -> Held:
+    return Writer(write, after, operation, pace).run()
 
 
 _lookup = _kernel(_reads.lookup, 2, 3, 4)
 _lookup_frozen = _kernel(_shelves.lookup, 2, 3, 4, 5)
 _locate = _kernel(_reads.locate, 2, 3)
 _search_in = _kernel(_search.search, 4, 5, 6, 7)
-_merge = _kernel(_groups.merge, 3, 4)
-_write = _kernel(_run_write, 4, 5, 6)
+_merge = _kernel(_groups.merge, 3, 4, 5)
+_write = _kernel(_run_write, 2, 3)

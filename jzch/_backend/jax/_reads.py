@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from jzch._backend.jax import _index
-from jzch._backend.jax._blocks import Pace, Spots, at, for_each, get, once, zero_after
+from jzch._backend.jax._blocks import Pace, Spots, for_each, get, once, zero_after
 from jzch._backend.jax._groups import in_bags
 from jzch._backend.jax._hash import Routed, route
 from jzch._backend.jax._sums import Sums
-from jzch._backend.jax._vectors import initial
+from jzch._backend.jax._vectors import gathered, initial
 from jzch._base._contract import Batch, Located, Pooled, TableArrays, owners_of
 from jzch._base._format import HELD, Head, has_fault
 
@@ -70,7 +70,7 @@ def lookup(arrays: TableArrays, batch: Batch, bags: int, unseen_zeros: bool, pac
 def vectors_at(weights: jax.Array, pace: Pace, segment: jax.Array, row: jax.Array) -> jax.Array:
     if pace.on_cpu and weights.dtype != jnp.float32:  # Or XLA converts it all, before the loop.
         weights, row = once((weights, row))
-    return get(weights, segment, row).astype(jnp.float32)
+    return gathered(get(weights, segment, row).astype(jnp.float32), segment, pace)
 
 
 def pool(
@@ -81,10 +81,8 @@ def pool(
 
     def terms(spots: Spots) -> jax.Array:
         own, row, lost = once(spots.of((sources.ids, sources.row, sources.unknown)))
-        vectors = sources.vectors(own.segment, row)
-        # Few ids have no row, and a `where` would slow the gather of all.
-        blank = jnp.broadcast_to(jnp.where(lost, jnp.nan, 0)[:, None], vectors.shape)
-        vectors = at(vectors, row < 0, jnp.arange(row.size)).set(blank)
+        blank = jnp.where(lost, jnp.nan, 0)[:, None]
+        vectors = jnp.where(row[:, None] < 0, blank, sources.vectors(own.segment, row))
 
         def start(vectors: jax.Array, new: Spots) -> jax.Array:
             member, hashes = new.of((own.member, own.hash))
@@ -92,7 +90,9 @@ def pool(
             return new.store(vectors, made.astype(jnp.float32))
 
         if not unseen_zeros:
-            vectors = for_each(spots.live & spots.of(unseen), pace.rows(16 * width), start, vectors)
+            vectors = for_each(
+                spots.live & spots.of(unseen), pace.new_rows(width), start, vectors, pace
+            )
         if batch.scales is None:
             return vectors
         has_term = present & ~unseen if unseen_zeros else present
@@ -100,7 +100,8 @@ def pool(
 
     if batch.owners is None and batch.low.size == bags:
         return terms(Spots(jnp.arange(bags, dtype=jnp.int32), present))
-    return Sums(terms, owners_of(batch, bags), present, bags, width, pace)(0, bags)
+    longest = batch.low.size // bags if batch.owners is None else None
+    return Sums(terms, owners_of(batch, bags), present, bags, width, pace, longest)(0, bags)
 
 
 def token_after(result: jax.Array) -> jax.Array:

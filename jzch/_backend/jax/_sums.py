@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jzch._backend.jax._blocks import Pace, Spots, at, get
+from jzch._backend.jax._blocks import Pace, Spots, at, entry, get, in_steps
 from jzch._base import _loops
 from jzch._base._format import CHUNK
 from jzch._base._symbols import is_symbolic
@@ -20,6 +20,7 @@ class Sums:
         terms: Gives the vectors at some places.
         runs: The sum that each place is for. It never falls.
         present: Whether a place has a term. Those that have none change no bit of a sum.
+        longest: The most places that a run has, if that is known.
     """
 
     def __init__(
@@ -30,9 +31,10 @@ class Sums:
         count: int,
         width: int,
         pace: Pace,
+        longest: int | None = None,
     ) -> None:
         self._terms, self._runs, self._present = terms, runs, present
-        self._width, self._pace = width, pace
+        self._width, self._pace, self._longest = width, pace, longest
         places = jnp.arange(runs.size, dtype=jnp.int32)
         starts = at(jnp.full(count, runs.size, jnp.int32), present, runs).min(places)
         self._rank = places - get(starts, runs)
@@ -47,24 +49,35 @@ class Sums:
             return lax.dynamic_slice_in_dim(self._whole, first, size)
         # As the native kernels do, it sums a run's later chunks apart, and adds them to its first.
         runs, step = self._runs, min(len(self._runs), self._pace.rows(2 * self._width))
-        start, stop = _loops.search(runs, jnp.stack([first, first + size]))
-        chunks = len(runs) // CHUNK + 1
+        start = 0 if isinstance(first, int) and first == 0 else _search(runs, first)
+        stop = _search(runs, first + size)
+        chunked = self._longest is None or self._longest > CHUNK
+        # A later chunk belongs to the run at the last multiple of CHUNK up to its start.
+        owners = runs[::CHUNK] - first if chunked else runs[:0]
 
-        def add(i: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            sums, owners = carry
-            places = start + i * step + jnp.arange(step, dtype=jnp.int32)
-            spots = Spots(places, (places < stop) & get(self._present, places))
-            run, rank = get(runs, places) - first, spots.of(self._rank)
-            later, chunk = spots.live & (rank >= CHUNK), (places - rank % CHUNK) // CHUNK
-            sums = at(sums, spots.live, jnp.where(later, size + chunk, run)).add(self._terms(spots))
-            return sums, at(owners, later, chunk).set(run)
+        def add(place: jax.Array, sums: jax.Array) -> jax.Array:
+            spots = Spots.between(place, stop, step, len(runs))
+            spots, run = spots.where(spots.of(self._present)), spots.of(runs) - first
+            if chunked:
+                rank = spots.of(self._rank)
+                run = jnp.where(rank < CHUNK, run, size + ((spots.places - rank % CHUNK) // CHUNK))
+            return at(sums, spots.live, run).add(self._terms(spots))
 
-        empty = (
-            jnp.zeros((size + chunks, self._width), jnp.float32),
-            jnp.full(chunks, -1, jnp.int32),
-        )
-        sums, owners = lax.fori_loop(jnp.int32(0), (stop - start + step - 1) // step, add, empty)
-        return at(sums[:size], owners >= 0, owners).add(sums[size:])
+        empty = jnp.zeros((size + len(owners), self._width), jnp.float32)
+        sums = in_steps(start, stop, step, add, empty)
+        return at(sums, (owners >= 0) & (owners < size), owners).add(sums[size:])[:size]
+
+
+def _search(ordered: jax.Array, query: Any) -> jax.Array:
+    """`jnp.searchsorted`, in a loop that is small enough to be one function."""
+    levels = len(ordered).bit_length()
+
+    def halve(level: jax.Array, count: jax.Array) -> jax.Array:
+        probe = count + (1 << (levels - 1 - level))
+        before = (probe <= len(ordered)) & (entry(ordered, probe - 1) < query)
+        return jnp.where(before, probe, count)
+
+    return _loops.repeat(levels, halve, jnp.int32(0))
 
 
 def _by_doubling(vectors: jax.Array, runs: jax.Array, reach: jax.Array) -> jax.Array:

@@ -1,13 +1,14 @@
 """Applies an optimizer's rule to rows that their ids already have."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jzch._backend.jax._blocks import Pace, Spots, get, once
+from jzch._backend.jax._blocks import Pace, Spots, get, in_steps, largest, once
 from jzch._backend.jax._hash import Wide, stream
-from jzch._backend.jax._vectors import rounded, rounding_noise, widened, writable
+from jzch._backend.jax._vectors import gathered, rounded, rounding_noise, widened, writable
 from jzch._base import _moves
 from jzch._base._contract import Control, Held, Mover
 from jzch._base._format import CHUNK
@@ -24,32 +25,37 @@ def update_rows(
     segments: jax.Array,
     rows: jax.Array,
     hashes: Wide,
-    gradients: Callable[[jax.Array, int], jax.Array],
+    gradients: Callable[[Any, int], jax.Array],
     pace: Pace,
     native: Mover | None = None,
+    fresh: jax.Array | None = None,
 ) -> Held:
     """Each distinct id has a row within its segment, or a negative one and is left out.
 
-    `gradients(first, size)` gives those of a run of the ids.
+    `gradients(first, size)` gives those of a run of the ids. The state of a `fresh` row starts
+    from zeros.
     """
     mover, width, given = native or _moves, held.arrays.features, held.arrays.weights
 
     # Each block's sums have a spare row for each chunk of the batch.
     size = min(len(rows), max(pace.rows(width), len(rows) // CHUNK))
 
-    def update(i: jax.Array, carry: _Changing) -> _Changing:
+    def update(start: jax.Array, carry: _Changing) -> _Changing:
         weights, state = carry
-        first = jnp.minimum(
-            i * size, len(rows) - size
-        )  # The last block may overlap the one before.
-        places = first + jnp.arange(size, dtype=jnp.int32)
-        spots = Spots(places, (places >= i * size) & (get(rows, places) >= 0))
+        spots = Spots.between(start, end, size, len(rows))
+        spots = spots.where(spots.of(rows) >= 0)
         segment, row = once((jnp.where(spots.live, spots.of(segments), -1), spots.of(rows)))
         words = (
             jnp.zeros((size, 0), jnp.uint32) if state is None else mover.take(state, segment, row)
         )
         vectors, words = once((mover.take(weights, segment, row), words))
-        operands = [widened(vectors), gradients(first, size), words]
+        if fresh is not None:
+            words = jnp.where(spots.of(fresh)[:, None], 0, words)
+        vectors = widened(vectors)
+        if pace.on_cpu and not native:
+            # XLA never repeats a gather, so this one keeps the steps before it in one kernel.
+            vectors = get(gathered(vectors, row, pace), jnp.arange(size, dtype=jnp.int32))
+        operands = [vectors, gradients(spots.first, size), words]
         if isinstance(rule, PerRow):
             operands.append(stream(spots.of(hashes), _SEEDS, [0, 1]))
         vectors, words = rule.apply(control, *operands)
@@ -59,9 +65,9 @@ def update_rows(
         state = None if state is None else mover.put(state, segment, row, words)
         return mover.put(weights, segment, row, vectors), state
 
-    end = jnp.max(jnp.where(rows >= 0, jnp.arange(len(rows), dtype=jnp.int32), -1))
+    end = largest(jnp.where(rows >= 0, jnp.arange(1, len(rows) + 1, dtype=jnp.int32), 0))
     start = (given if native else writable(given, pace), held.state.rows)
-    weights, state = jax.lax.fori_loop(jnp.int32(0), end // size + 1, update, start)
+    weights, state = in_steps(0, end, size, update, start)
     return Held(
         held.arrays._replace(weights=weights.view(given.dtype)), held.state._replace(rows=state)
     )

@@ -19,25 +19,30 @@ def initial(
     members: jax.Array, member: jax.Array, hashes: Wide, width: int, dtype: Any
 ) -> jax.Array:
     """The vectors of ids that have no row, rounded as a table would store them."""
-    words = (Layout.INIT, Layout.INIT_OFFSET, Layout.INIT_SCALE)
-    kind, offset, scale = (field(members[:, word], member)[:, None] for word in words)
-    normal, columns = kind == u32(Distribution.NORMAL), np.arange(width, dtype=u32)
+    members, hashes = once((members, hashes))  # Or XLA lifts a dozen kernels out of the loop.
 
-    def units(columns: Any) -> jax.Array:
-        """Uniform on (0, 1), and exactly representable."""
-        words = stream(hashes, Wide.of(0), columns)
-        return ((words >> 9).astype(np.int32).astype(f32) + f32(0.5)) * f32(2**-23)
+    def make(any_normal: bool) -> jax.Array:
+        words = (Layout.INIT, Layout.INIT_OFFSET, Layout.INIT_SCALE)
+        kind, offset, scale = (field(members[:, word], member)[:, None] for word in words)
+        normal, columns = kind == u32(Distribution.NORMAL), np.arange(width, dtype=u32)
+        if any_normal:
+            draws = _units(hashes, jnp.where(normal, 2 * columns, columns))
+            draws = jnp.where(
+                normal, _standard_normal(draws, _units(hashes, 2 * columns + 1)), draws
+            )
+        else:
+            draws = _units(hashes, columns)
+        vectors = offset.view(f32) + times(scale.view(f32), draws)
+        return jnp.where(normal | (kind == u32(Distribution.UNIFORM)), vectors, 0)
 
-    def normals() -> jax.Array:
-        return _standard_normal(units(2 * columns), units(2 * columns + 1))
+    any_normal = (members[:, Layout.INIT] == u32(Distribution.NORMAL)).any()
+    return rounded(jax.lax.cond(any_normal, lambda: make(True), lambda: make(False)), dtype)
 
-    draws = jax.lax.cond(normal.any(), normals, lambda: jnp.zeros((member.size, width), f32))
-    uniform = kind == u32(Distribution.UNIFORM)
-    draws = jax.lax.cond(
-        uniform.any(), lambda: jnp.where(uniform, units(columns), draws), lambda: draws
-    )
-    vectors = offset.view(f32) + times(scale.view(f32), draws)
-    return rounded(jnp.where(normal | uniform, vectors, 0), dtype)
+
+def _units(hashes: Wide, columns: Any) -> jax.Array:
+    """Uniform on (0, 1), and exactly representable."""
+    words = stream(hashes, Wide.of(0), columns)
+    return ((words >> 9).astype(np.int32).astype(f32) + f32(0.5)) * f32(2**-23)
 
 
 def _standard_normal(first: jax.Array, second: jax.Array) -> jax.Array:
@@ -79,6 +84,21 @@ def writable(weights: jax.Array, pace: Pace) -> jax.Array:
     twice in a write, and not in each block.
     """
     return weights.view(np.uint16) if pace.on_cpu and weights.dtype != f32 else weights
+
+
+def gathered(vectors: jax.Array, places: jax.Array, pace: Pace) -> jax.Array:
+    """The same float32 vectors, just read from these places. A negative place spoils its vector.
+
+    On the CPU, LLVM unrolls a short gather and then moves one number at a time, five times as
+    slowly. Some steps that change nothing make it too long for that, and it gets vectorised.
+    """
+    width = vectors.shape[1]
+    if not pace.on_cpu or width < 32:
+        return vectors
+    words, zero = vectors.view(u32), places.view(u32)[:, None] >> 31
+    for _ in range(128 // width):
+        words = (words + zero) ^ zero
+    return words.view(f32)
 
 
 def widened(vectors: jax.Array) -> jax.Array:

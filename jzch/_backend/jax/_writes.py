@@ -1,5 +1,6 @@
 """A write: mark the held ids, evict, apply, count the waiting ids, and advance the clock."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -7,23 +8,35 @@ import jax.numpy as jnp
 import numpy as np
 
 from jzch._backend.jax import _admission, _eviction, _groups, _index
-from jzch._backend.jax._blocks import Pace, Spots, at, for_each, get, once, read, zero_after
+from jzch._backend.jax._blocks import (
+    Pace,
+    Packed,
+    Spots,
+    at,
+    for_each,
+    get,
+    largest,
+    once,
+    read,
+    running_sum,
+    zero_after,
+)
 from jzch._backend.jax._hash import u32
 from jzch._backend.jax._ledger import Bookkeeping, Ledger
 from jzch._backend.jax._touches import count_after_insert, count_after_update
 from jzch._backend.jax._updates import update_rows
 from jzch._backend.jax._vectors import initial, rounded, writable
 from jzch._base import _format, _moves
-from jzch._base._contract import Action, Control, Held, Part, Policies, owners_of
+from jzch._base._contract import Held, Write, owners_of
 from jzch._base._format import (
     FRESH,
     HELD,
     PINNED,
     UNFETCHED_ID,
-    Edit,
     Entrance,
     Fault,
     Head,
+    Operation,
     Phase,
     Policy,
     Removal,
@@ -43,30 +56,23 @@ class _Census(NamedTuple):
     unfetched: jax.Array
 
 
-class Write:
+class Writer:
     """One call, whose methods change `arrays`, `state` and `ledger` as they are traced.
 
     Which phases run is traced too. One that does not run has no ids, and its loops take no turn.
     """
 
     def __init__(
-        self,
-        held: Held,
-        part: Part,
-        control: Control,
-        after: jax.Array | None,
-        action: Action,
-        policies: Policies,
-        pace: Pace,
+        self, write: Write, after: Sequence[jax.Array], operation: Operation, pace: Pace
     ) -> None:
+        held, part, control = write.held, write.part, write.control
+        assert part is not None
         self.arrays = held.arrays._replace(weights=writable(held.arrays.weights, pace))
         self.state, self.dtype = held.state, held.arrays.weights.dtype
-        self.part, self.control, self.action = part, control, action
-        self.policies, self.pace = policies, pace
-        self.updates = not isinstance(action, Edit)
-        self.only_trains = policies.admission == Entrance.NONE
+        self.part, self.control, self.operation, self.rule = part, control, operation, write.rule
+        self.policies, self.pace = write.policies, pace
         self.ledger = ledger = Ledger(self.arrays.heads, self.arrays.slots.shape[1])
-        self.now = ledger.now(action, control)
+        self.now = ledger.now(operation, control)
 
         members = self.arrays.layout[0]
         own = get(members, control.member)[None]
@@ -74,40 +80,41 @@ class Write:
         self.moves_clock |= control.member >= len(members)
 
         sealed = is_sealed(self.arrays.layout[0])
-        fault = ledger.fault(action, control, self.state.links, sealed, self.only_trains)
+        fault = ledger.fault(operation, self.rule, control, self.state.links, sealed)
         self.phases = jnp.where(fault == 0, control.phases, 0)
         ledger.record_fault(fault)
 
-        # Every change follows from this zero, and so comes after the reads behind the token.
-        zero = 0 if after is None else zero_after(after).astype(np.int32)
+        # Every change follows from this zero, and so comes after the reads behind the tokens.
+        zero = sum(zero_after(token).astype(np.int32) for token in after)
         if control.now is not None:
             self._date_rows(zero)
-        batch = _groups.in_bags(part.batch, len(part.values))
+        width = self.arrays.features if operation.applies_rule else 0
+        batch = _groups.in_bags(part.batch, _groups.whole_values(part.values, width))
         batch = batch._replace(members=jnp.where(fault == 0, batch.members + zero, -1))
         self.groups = _groups.group(
             self.arrays.layout[0], ledger[Head.POSITION][0], len(self.arrays.heads), batch, pace
         )
         self.ids = self.groups.ids
         hints = None if part.hints is None else get(part.hints, self.groups.last)
-        self.found = _index.find(self.arrays, self.ids, pace, hints)
+        self.found = _index.find(self.arrays, self.ids, pace, hints, write.trusts_hints)
         self._classify()
 
     def run(self) -> Held:
         ledger, finishes = self.ledger, self._runs(Phase.FINISH)
-        if self.action == Edit.REMOVE:
+        if self.operation == Operation.ERASE:
             ledger.draw_quota(self._runs(Phase.EVICT))
             self._remove()
-        elif self.only_trains:
+        elif self.operation.only_trains:
             self._train()
-        else:
+        elif self.operation != Operation.AUDIT:
             self._make_room()
             self._apply()
         ledger.advance_clock(finishes & self.moves_clock, self.now, self.control)
         ledger.finish(finishes)
-        if not isinstance(self.action, Edit):
-            links = ledger.tie(finishes, self.state.links, self.action.number, self.control.step)
+        if self.rule is not None:
+            links = ledger.tie(finishes, self.state.links, self.rule.number, self.control.step)
             self.state = self.state._replace(links=links)
-        unfetched = self._runs(Phase.AUDIT) & (ledger[Head.FAULT] >= UNFETCHED_ID).any()
+        unfetched = self._runs(Phase.AUDIT) & (largest(ledger[Head.FAULT]) >= UNFETCHED_ID)
         ledger.record_fault(unfetched * u32(Fault.NOT_FETCHED))
         return Held(
             self.arrays._replace(
@@ -131,7 +138,9 @@ class Write:
             stamps = jnp.where(stamps >= own_first, own_time, stamps)
             return at(slots, spots.live, *column).set(stamps)
 
-        slots = for_each(due, max(1, self.pace.numbers // ledger.rows), stamp, self.arrays.slots)
+        slots = for_each(
+            due, max(1, self.pace.numbers // ledger.rows), stamp, self.arrays.slots, self.pace
+        )
         self.arrays = self.arrays._replace(slots=slots)
         ledger.set_callers_time(due, time)
 
@@ -140,14 +149,16 @@ class Write:
 
         In a cache every id must have been fetched, and a new one has a blank row that waits for it.
         """
-        ids, found, action = self.ids, self.found, self.action
-        spills = (action == Edit.REMOVE) & (self.control.removal == u32(Removal.SPILL))
-        self.needs_fetch = self.ledger.is_cache & (action != Edit.PUT) & ~spills
+        ids, found, operation = self.ids, self.found, self.operation
+        spills = (operation == Operation.ERASE) & (self.control.removal == u32(Removal.SPILL))
+        self.needs_fetch = self.ledger.is_cache & (operation != Operation.PUT) & ~spills
         present, cached = ids.segment >= 0, get(self.needs_fetch, ids.segment)
         has_row = (found.score >= HELD) | (found.row >= 0) & ~cached
         unfetched = present & cached & (found.row < 0)
-        asks = present & ~has_row & ~unfetched & (action != Edit.REMOVE)
-        if self.updates:
+        asks = present & ~has_row & ~unfetched & (operation != Operation.ERASE)
+        if operation.only_trains:
+            asks = jnp.zeros_like(asks)
+        elif operation.is_update:
             step, sketch = self.control.step, self.arrays.sketch
             asks = _admission.admits(sketch, ids, asks, step, self.policies, self.pace)
         self.blank, self.unseen = once((asks & cached, asks & ~cached))
@@ -164,13 +175,9 @@ class Write:
         if self.policies.eviction != Policy.KEEP:
             # If more rounds are to come, it is not yet known whether any row must go.
             pins = marks & (~self._runs(Phase.EVICT) | (ledger[Head.WANTED] > ledger.room))
-
-            def pin(slots: jax.Array, spots: Spots) -> jax.Array:
-                segment, (row, _, score) = spots.of((self.ids.segment, self.found))
-                return at(slots, spots.live, segment, row, int(Slot.SCORE)).set(score | PINNED)
-
+            place = (self.ids.segment, self.found.row, int(Slot.SCORE))
             pinned = self.held & get(pins, self.ids.segment)
-            slots = for_each(pinned, self.pace.ids, pin, self.arrays.slots)
+            slots = at(self.arrays.slots, pinned, *place).set(self.found.score | PINNED)
             self.arrays = _eviction.evict(
                 self.arrays._replace(slots=slots),
                 ledger,
@@ -190,15 +197,17 @@ class Write:
         placed = ledger.place(unseen)
         ledger.count("inserted", placed + blank)
         ledger.count("dropped", unseen - placed)
-        if self.updates:
+        if self.operation.is_update:
             ledger.count("hits", held - blank)
             ledger.count("misses", unseen + waiting + blank)
             ledger.count("waiting", waiting)
-        if self.updates and self.policies.admission == Entrance.AFTER:
+        if self.operation.is_update and self.policies.admission == Entrance.AFTER:
             ledger[Head.SIGHTINGS] += waiting + unseen - placed
             without = self._runs(Phase.COUNT) & (self.ids.segment >= 0) & (rows < 0)
             sketch = _admission.count(self.arrays.sketch, self.ids, without, self.pace)
-            sketch = _admission.fade(sketch, ledger, self._runs(Phase.FINISH), self.policies)
+            sketch = _admission.fade(
+                sketch, ledger, self._runs(Phase.FINISH), self.policies, self.pace
+            )
             self.arrays = self.arrays._replace(sketch=sketch)
 
     def _train(self) -> None:
@@ -209,29 +218,30 @@ class Write:
 
     def _give_rows(self, new: jax.Array, rows: jax.Array) -> jax.Array:
         """Enters the new ids that win a row in the index. Returns every id's row."""
-        ranks, lottery = self._ranks(self.unseen, self.tally.unseen), self.ledger.lottery()
+        ranks, lottery = self._ranks(self.tally.unseen), Packed(self.ledger.lottery())
 
         def give(carry: tuple[jax.Array, jax.Array], spots: Spots) -> tuple[jax.Array, jax.Array]:
             index, rows = carry
             ids = spots.of(self.ids)
-            own = Spots(ids.segment, spots.live).of(lottery)
-            row = once(own.row(self.arrays.free, ids.segment, spots.of(ranks)))
-            index = _index.add(index, ids.segment, ids.hash, row, spots.live & (row >= 0))
+            row = once(lottery[ids.segment].row(self.arrays.free, ids.segment, ranks(spots)))
+            index = _index.add(
+                index, ids.segment, ids.hash, row, spots.live & (row >= 0), self.pace
+            )
             return index, spots.store(rows, row)
 
-        index, rows = for_each(new, self.pace.ids, give, (self.arrays.index, rows))
+        index, rows = for_each(new, self.pace.ids, give, (self.arrays.index, rows), self.pace)
         self.arrays = self.arrays._replace(index=index)
         return rows
 
     def _act(self, rows: jax.Array) -> None:
         score = jnp.where(self.unseen, HELD | FRESH, self.found.score)
-        if self.action == Edit.PUT:
+        if self.operation == Operation.PUT:
             stamp, score = self._put(rows)
         else:
             now = get(self.now, self.ids.segment)
             slot = (self.policies, self.found.stamp, score, now)
             stamp, fresh = jnp.maximum(self.found.stamp, now), score & FRESH
-            if self.updates:
+            if self.operation.is_update:
                 self._update(rows, fresh != 0)
                 score = HELD | count_after_update(*slot, self.control.step)
             else:
@@ -240,7 +250,7 @@ class Write:
         self._set_slots(rows >= 0, rows, stamp, score)
 
     def _update(self, rows: jax.Array, fresh: jax.Array) -> None:
-        """Starts the rows that need it. With no values, the caller then applies the rule."""
+        """Starts the rows that need it. Some operations then leave the rule to the caller."""
         arrays, ids, state = self.arrays, self.ids, self.state.rows
         width, size = arrays.features, self.pace.rows(2 * arrays.features)
 
@@ -255,16 +265,19 @@ class Write:
             return _moves.put(state, jnp.where(spots.live, segment, -1), row, zeros)
 
         weights = arrays.weights
-        if not self.only_trains:
-            weights = for_each((rows >= 0) & (self.unseen | self.blank), size, start, weights)
-        if state is not None:
-            state = for_each((rows >= 0) & fresh, size, clear, state)
+        if not self.operation.only_trains:
+            # With blocks of a lookup's size, the CPU compiles their common kernels once.
+            few = self.pace.new_rows(width) if self.pace.on_cpu else size
+            new = (rows >= 0) & (self.unseen | self.blank)
+            weights = for_each(new, few, start, weights, self.pace)
+        rule = self.rule if isinstance(self.rule, Rule) and self.operation.applies_rule else None
+        if state is not None and rule is None:
+            state = for_each((rows >= 0) & fresh, size, clear, state, self.pace)
         held = Held(arrays._replace(weights=weights), self.state._replace(rows=state))
-        if isinstance(self.action, Rule) and self.part.values.shape[1]:
-            sums = _groups.sums_of(self.groups, self.part.batch, self.part.values, self.pace)
-            held = update_rows(
-                held, self.action, self.control, ids.segment, rows, ids.hash, sums, self.pace
-            )
+        if rule is not None:
+            sums = _groups.sums_of(self.groups, self.part.batch, self.part.values, width, self.pace)
+            operands = (self.control, ids.segment, rows, ids.hash, sums, self.pace)
+            held = update_rows(held, rule, *operands, fresh=fresh)
         self.arrays, self.state = held
 
     def _store(self, rows: jax.Array) -> None:
@@ -287,7 +300,7 @@ class Write:
             self.pace.rows(self.part.values.shape[1]),
             (self.arrays.weights, self.state.rows),
         )
-        weights, state = for_each(rows >= 0, size, store, start)
+        weights, state = for_each(rows >= 0, size, store, start, self.pace)
         self.arrays = self.arrays._replace(weights=weights)
         self.state = self.state._replace(rows=state)
 
@@ -304,18 +317,23 @@ class Write:
         """Frees the rows. A cache keeps them as blanks, so that the ids leave its store too."""
         ledger, ids, rows = self.ledger, self.ids, self.found.row
         goes, blanks = self.held & self._runs(Phase.APPLY), get(self.needs_fetch, ids.segment)
-        heights = get(ledger[Head.VACANT], ids.segment) + self._ranks(self.held, self.tally.held)
+        ranks = self._ranks(self.tally.held)
 
         def erase(
             carry: tuple[jax.Array, Bookkeeping], spots: Spots
         ) -> tuple[jax.Array, Bookkeeping]:
             weights, books = carry
-            own, row, height, blank = spots.of((ids, rows, heights, blanks))
-            books = books.release(own.segment, row, own.hash, height, spots.live & ~blank)
+            own, row, blank = spots.of((ids, rows, blanks))
+            height = get(ledger[Head.VACANT], own.segment) + ranks(spots)
+            frees = spots.live & ~blank
+            free = at(books.free, frees, own.segment, height.astype(np.int32)).set(row.astype(u32))
+            books = books._replace(free=free).forget(own.segment, row, own.hash, frees, self.pace)
             return at(weights, spots.live, own.segment, row).set(0), books
 
         start = (self.arrays.weights, Bookkeeping.of(self.arrays))
-        weights, books = for_each(goes, self.pace.rows(self.arrays.features), erase, start)
+        weights, books = for_each(
+            goes, self.pace.rows(self.arrays.features), erase, start, self.pace
+        )
         self.arrays = self.arrays._replace(weights=weights, **books._asdict())
         self._set_slots(goes & blanks, rows, u32(0), FRESH)
         removed = self._runs(Phase.APPLY) * self.tally.held
@@ -333,7 +351,12 @@ class Write:
     def _last_bags(self) -> jax.Array:
         return get(owners_of(self.part.batch, len(self.part.values)), self.groups.last)
 
-    def _ranks(self, chosen: jax.Array, tally: jax.Array) -> jax.Array:
-        """Each chosen id's place among those of its segment, in order of hash."""
-        earlier = get(jnp.cumsum(tally, dtype=u32) - tally, self.ids.segment)
-        return jnp.cumsum(chosen, dtype=u32) - 1 - earlier
+    def _ranks(self, tally: jax.Array) -> Callable[[Spots], jax.Array]:
+        """For a loop over the ids of a tally: each one's place among those of its segment."""
+        earlier = running_sum(tally, self.pace) - tally.astype(np.int32)
+
+        def ranks(spots: Spots) -> jax.Array:
+            numbers = spots.before + jnp.arange(len(spots.places), dtype=np.int32)
+            return (numbers - get(earlier, spots.of(self.ids.segment))).astype(u32)
+
+        return ranks

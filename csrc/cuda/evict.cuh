@@ -1,11 +1,12 @@
 // Chooses and frees victims. A block owns a segment: it reads the window's priorities into shared
 // memory, a radix select finds that of the last victim, and a last pass lists the victims in order.
+#pragma once
+
 #include "common/eviction.h"
-#include "cuda/admit.cuh"
+#include "cuda/atomics.cuh"
 #include "cuda/block.cuh"
 
 namespace jzch::cuda {
-namespace {
 
 constexpr int kDigits = 256;
 static_assert(kDigits == kBlock, "a thread owns one digit's count");
@@ -24,13 +25,22 @@ class Priorities {
   __device__ Priorities(Window& window, uint64_t* kept) : window_(window), kept_(kept) {
     uint32_t candidates = 0;
     for (uint32_t i = threadIdx.x;; window.Widen()) {
-      for (; i < window.size(); i += kBlock) {
-        const uint64_t priority = window.Priority(i);
-        if (i < kKept) kept[i] = priority;
-        if (priority == kImmune) continue;
-        ++candidates;
-        ones_ |= priority;
-        zeros_ |= ~priority;
+      while (i < window.size()) {
+        constexpr int kInFlight = 4;
+        Slot slots[kInFlight];
+#pragma unroll
+        for (int k = 0; k < kInFlight; ++k) {
+          slots[k] = window.slot(Min<uint32_t>(i + k * kBlock, window.size() - 1));
+        }
+#pragma unroll
+        for (int k = 0; k < kInFlight && i < window.size(); ++k, i += kBlock) {
+          const uint64_t priority = window.PriorityOf(slots[k]);
+          if (i < kKept) kept[i] = priority;
+          if (priority == kImmune) continue;
+          ++candidates;
+          ones_ |= priority;
+          zeros_ |= ~priority;
+        }
       }
       if (!window.CanWiden() || ScanBlock(candidates).total >= window.wanted()) break;
     }
@@ -61,7 +71,7 @@ struct Cut {
   uint32_t ties;
 };
 
-__device__ Cut FindCut(const Priorities& priorities, uint32_t wanted) {
+__device__ inline Cut FindCut(const Priorities& priorities, uint32_t wanted) {
   __shared__ uint32_t counts[kDigits];
   __shared__ Cut next;
   Cut cut{0, wanted};
@@ -94,7 +104,7 @@ __device__ Cut FindCut(const Priorities& priorities, uint32_t wanted) {
 }
 
 // Pushes the victims on the free stack, and returns their number.
-__device__ uint32_t ListVictims(const Table& table, int32_t segment, Window& window) {
+__device__ inline uint32_t ListVictims(const Table& table, int32_t segment, Window& window) {
   __shared__ uint64_t kept[kKept];
   const Priorities priorities(window, kept);
   const Cut cut = FindCut(priorities, window.wanted());
@@ -118,32 +128,16 @@ __device__ uint32_t ListVictims(const Table& table, int32_t segment, Window& win
   return lower + Min(equal, cut.ties);
 }
 
-JZCH_KERNEL EvictKernel(WriteCall call, Plan plan) {
-  if (!Runs(plan, kEvict)) return;
-  const Table& table = call.table;
-  for (int32_t segment = blockIdx.x; segment < table.segments; segment += gridDim.x) {
-    Head& head = table.heads[segment];
-    Window window(call, segment);
-    if (window.wanted() > 0) {
-      const uint32_t victims = ListVictims(table, segment, window);
-      __syncthreads();  // The list is whole, so all the threads can wait for memory together.
-      const Member& member = MemberOf(table, segment);
-      for (uint32_t rank = threadIdx.x; rank < victims; rank += kBlock) {
-        const auto row =
-            static_cast<int32_t>(segment * table.rows + FreeSpot(table, segment, rank));
-        Release<AtomicWords>(table, segment, member, row, rank);
-      }
-      __syncthreads();  // Release reads the height of the free stack.
-      if (threadIdx.x == 0) RecordEvictions(head, window, victims);
-    }
-    if (threadIdx.x == 0) RecordQuota(table, head);
+// Frees the victims' rows, and returns their number. All the threads of a block must call it.
+__device__ inline uint32_t Evict(const Table& table, int32_t segment, Window& window) {
+  const uint32_t victims = ListVictims(table, segment, window);
+  __syncthreads();  // The list is whole, so all the threads can wait for memory together.
+  const Member& member = MemberOf(table, segment);
+  for (uint32_t rank = threadIdx.x; rank < victims; rank += kBlock) {
+    const auto row = static_cast<int32_t>(segment * table.rows + FreeSpot(table, segment, rank));
+    Release<AtomicWords>(table, segment, member, row, rank);
   }
-}
-
-}  // namespace
-
-void Evict(cudaStream_t stream, const WriteCall& call, const Plan& plan) {
-  Launch("evict", EvictKernel, stream, int64_t{call.table.segments} * kBlock, call, plan);
+  return victims;
 }
 
 }  // namespace jzch::cuda

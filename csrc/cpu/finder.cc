@@ -1,0 +1,123 @@
+#include "cpu/finder.h"
+
+#include <algorithm>
+
+#include "common/cache.h"
+#include "cpu/member_runs.h"
+#include "cpu/memory.h"
+#include "cpu/simd.h"
+
+namespace jzch::cpu {
+namespace {
+
+// The hash of a missing entry is arbitrary.
+void RouteAll(const Router router, const uint64_t* ids, const int32_t* members, int32_t count,
+              uint64_t* __restrict hashes, int32_t* __restrict segments) {
+  ForEachMemberRun(members, count, [&](int32_t number, int64_t begin, int64_t end) {
+    if (!router.Has(number)) {
+      for (int64_t i = begin; i < end; ++i) {
+        hashes[i] = 0;
+        segments[i] = kNone;
+      }
+      return;
+    }
+    const Member member = router.members[number];
+    const uint64_t key = HashKey(member);
+    for (int64_t i = begin; i < end; ++i) hashes[i] = Hash(key, ids[i]);
+    const auto place = [&](auto position_of) {
+      for (int64_t i = begin; i < end; ++i) {
+        // A negative member makes it kNone, with no branch.
+        segments[i] = router.SegmentAt(position_of(hashes[i])) | members[i] >> 31;
+      }
+    };
+    // The first is PositionOf without its division, which would not vectorise.
+    const bool adjacent = member.segments <= member.run || member.run == member.stride;
+    if (adjacent || member.run == 1) {
+      const uint32_t stride = adjacent ? 1 : member.stride;
+      place([&](uint64_t hash) { return member.first + NumberOf(member, hash) * stride; });
+    } else {
+      place([&](uint64_t hash) { return PositionOf(member, hash); });
+    }
+  });
+}
+
+}  // namespace
+
+void Finder::Route(const Router& router, const int32_t* members, int32_t count) {
+  Vectorised([&] { RouteAll(router, ids, members, count, hashes, segments); });
+}
+
+// Takes the first match in each id's first bucket, which is nearly always right.
+void Finder::Guess(const Table& table, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) {
+    const Probe probe(table, Max(segments[i], 0), hashes[i]);
+    buckets_[i] = &probe.bucket();
+    tags_[i] = probe.tag();
+  }
+  std::fill_n(buckets_ + count, kSlack, table.index);
+  for (int64_t i = 0; i < Min<int64_t>(count, kSlack); ++i) Prefetch(buckets_[i]);
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < count; ++i) {
+    Prefetch(buckets_[i + kSlack]);
+    const Bucket& bucket = *buckets_[i];
+    rows[i] = bucket.rows[LowestBit(Match(bucket, tags_[i]) | 1U << (kBucketSize - 1))];
+  }
+  const uint32_t last = table.rows - 1;
+  for (int64_t i = 0; i < count; ++i) {
+    rows[i] = Max(segments[i], 0) * table.rows + Min<uint32_t>(rows[i], last);
+  }
+  std::fill_n(rows + count, kSlack, 0);
+}
+
+// Lists the guesses that their slots do not bear out.
+void Finder::Confirm(const Table& table, int64_t count) {
+  for (int64_t i = 0; i < Min<int64_t>(count, kSlack); ++i) Prefetch(&table.slots[rows[i]]);
+  int64_t listed = 0;
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < count; ++i) {
+    Prefetch(&table.slots[rows[i + kSlack]]);
+    const Slot& slot = table.slots[rows[i]];
+    const bool is_right = Join(slot.low, slot.high) == ids[i] && !IsBlank(slot) && segments[i] >= 0;
+    if (__builtin_expect(!is_right, 0)) doubts[listed++] = static_cast<int32_t>(i);
+  }
+  doubt_count = static_cast<int32_t>(listed);
+}
+
+// Searches for the doubtful ids in full, once their second buckets and other matches are at hand.
+void Finder::Settle(const Table& table) {
+  const auto fetch_matches = [&](int32_t i, const Bucket& bucket) {
+    for (uint32_t found = Match(bucket, tags_[i]); found != 0; found &= found - 1) {
+      Prefetch(&table.slots[RowAt(table, segments[i], bucket, LowestBit(found))]);
+    }
+  };
+  const auto second_bucket = [&](int32_t i) -> const Bucket& {
+    Probe probe(table, segments[i], hashes[i]);
+    probe.Advance();
+    return probe.bucket();
+  };
+  const auto for_each_doubt = [&](auto visit) {
+    for (int32_t k = 0; k < doubt_count; ++k) {
+      if (segments[doubts[k]] != kNone) visit(doubts[k]);
+    }
+  };
+  for (int32_t k = 0; k < doubt_count; ++k) rows[doubts[k]] = kNone;
+  for_each_doubt([&](int32_t i) {
+    fetch_matches(i, *buckets_[i]);
+    if (buckets_[i]->passed != 0) Prefetch(&second_bucket(i));
+  });
+  for_each_doubt([&](int32_t i) {
+    if (buckets_[i]->passed != 0) fetch_matches(i, second_bucket(i));
+  });
+  for_each_doubt([&](int32_t i) { rows[i] = Find(table, segments[i], hashes[i], ids[i]); });
+}
+
+void Finder::FindAll(const Table& table, int32_t count) {
+  Vectorised([&] {
+    const Table own = table;  // No store can alias a copy, so it stays in registers.
+    Guess(own, count);
+    Confirm(own, count);
+    Settle(own);
+  });
+}
+
+}  // namespace jzch::cpu

@@ -1,0 +1,42 @@
+// Divides a lookup's features among its tasks.
+#pragma once
+
+#include <vector>
+
+#include "common/features.h"
+
+namespace jzch::cpu {
+
+constexpr int64_t kIdsPerRead = 2048;
+
+// A run of a feature's bags, and their entries. Whatever the owners say, each bag and each entry is
+// in one piece.
+struct Piece {
+  const Feature* feature;
+  int32_t first_bag, end_bag;
+  int32_t begin, end;
+  Balance balance;  // Of its bags and entries, once it has been read.
+};
+
+// The pieces of all the features, in order of stack and then of entry. A task is a run of them with
+// about kIdsPerRead entries in all.
+class Pieces {
+ public:
+  Pieces(const std::vector<Feature>& features, const Inputs& inputs);
+
+  int64_t work() const { return work_; }
+  int64_t tasks() const { return static_cast<int64_t>(firsts_.size()) - 1; }
+
+  // The first piece of a task, which is the end of the one before.
+  Piece* first(int64_t task) { return pieces_.data() + firsts_[task]; }
+
+  // The features whose balances do not cancel, once all the pieces have been read.
+  std::vector<const Feature*> NotIntact() const;
+
+ private:
+  std::vector<Piece> pieces_;
+  std::vector<size_t> firsts_{0};
+  int64_t work_ = 0;
+};
+
+}  // namespace jzch::cpu

@@ -1,0 +1,190 @@
+// Adds a lookup's terms. A task owns some bags and sums each in batch order, in registers.
+//
+// A Source gives the vectors of a block of terms from one kind of table:
+//   Start(terms), and then Resolve(begin, end) for each step, find their rows;
+//   rows() has them, each a row or what SourceOf gives in its place;
+//   Columns<N>(column) is a view of N columns, with Fetch(term) and Read(row, use);
+//   FillRowless(term, first, count, out) makes columns of a vector that no row has;
+//   kBoundByArithmetic says that decoding takes long enough to hide the fetches, and to be worth a
+//   second loop without weights.
+#pragma once
+
+#include <algorithm>
+#include <utility>
+
+#include "cpu/rows.h"
+#include "cpu/terms.h"
+#include "cpu/workers.h"
+
+namespace jzch::cpu {
+
+class Pooler {
+ public:
+  Pooler(Vectors<void> out, int32_t widest)
+      : out_(out), widest_(widest), sums_(size_t{3} * widest) {
+    std::fill_n(&sums_[widest], widest, kNothing);
+  }
+
+  // Adds a block's terms, and gives their entries their `rows`.
+  template <class Source>
+  void Add(const Terms& terms, int32_t width, Source& source, int32_t* rows) {
+    source.Start(terms);
+    Progress progress{0, terms.closings, empty_};
+    do {
+      const auto begin = static_cast<int32_t>(progress.term);
+      const int32_t end = Min(terms.size, begin + Source::kStep);
+      source.Resolve(begin, end);
+      WithLanes([&, before = progress](auto lanes) {
+        ForEachTile<kSumRegisters * lanes>(width, [&](auto tile, int32_t column) {
+          progress = AddColumns<tile>(terms, source, end, column, before);
+        });
+      });
+    } while (progress.term < terms.size);
+    empty_ = progress.empty;
+
+    const int32_t* found = source.rows();
+    const int32_t size = terms.size;
+    if (size > 0 && terms.entries[size - 1] - terms.entries[0] == size - 1) {
+      std::copy_n(found, size, rows + terms.entries[0]);
+    } else {
+      for (int32_t i = 0; i < size; ++i) rows[terms.entries[i]] = found[i];
+    }
+  }
+
+ private:
+  struct Progress {
+    int64_t term;
+    const Closing* closing;
+    bool empty;  // No vector has been added since the last one, and the open sum means nothing.
+  };
+
+  // Takes some columns through the terms up to `end`.
+  template <int kColumns, class Source>
+  Progress AddColumns(const Terms& terms, const Source& source, int64_t end, int32_t column,
+                      Progress at) const {
+    const auto columns = source.template Columns<kColumns>(column);
+    // A fetch that misses the TLB stalls the core, and only in a tight loop do the stalls overlap.
+    for (int64_t i = at.term; !Source::kBoundByArithmetic && i < end; ++i) columns.Fetch(i);
+    for (;;) {
+      at = AddRows<kColumns>(terms, source, end, column, at);
+      if (at.term == at.closing->end) {
+        Close(*at.closing++, column, kColumns, std::exchange(at.empty, true));
+      } else if (at.term == end) {
+        return at;
+      } else {
+        if (Source::kBoundByArithmetic) columns.Fetch(at.term);
+        if (source.rows()[at.term] != kNone) {
+          source.FillRowless(at.term, column, kColumns, made());
+          AddMade(terms.weights[at.term], column, kColumns, std::exchange(at.empty, false));
+        }
+        ++at.term;
+      }
+    }
+  }
+
+  // Goes on while terms have rows and bags are one chunk. It makes no call, so the sum stays in
+  // registers.
+  template <int kColumns, class Source>
+  Progress AddRows(const Terms& terms, const Source& source, int64_t end, int32_t column,
+                   Progress at) const {
+    const auto columns = source.template Columns<kColumns>(column);
+    const int32_t* rows = source.rows();
+    const Vectors<void> out = out_;
+    float* open = &sums_[column];
+    int64_t term = at.term;
+    bool empty = at.empty;
+    for (const Closing* closing = at.closing;; ++closing, empty = true) {
+      const int64_t stop = Min<int64_t>(closing->end, end);
+      if (term == stop || rows[term] < 0) return {term, closing, empty};
+      float sum[kColumns];
+      if (empty) {
+        for (float& each : sum) each = kNothing;
+      } else {
+        for (int i = 0; i < kColumns; ++i) sum[i] = open[i];
+      }
+      const auto add_run = [&](auto weight_of) {
+        do {
+          if (Source::kBoundByArithmetic) columns.Fetch(term);
+          const float weight = weight_of(term);
+          columns.Read(rows[term], [&](int i, float element) { sum[i] += weight * element; });
+          ++term;
+        } while (term < stop && rows[term] >= 0);
+      };
+      if (Source::kBoundByArithmetic && kColumns >= 16 && !terms.weighted) {
+        add_run([](int64_t /*i*/) { return 1.0F; });
+      } else {
+        add_run([&](int64_t i) { return terms.weights[i]; });
+      }
+      if (term != closing->end || closing->kind != Closing::kBag) {
+        for (int i = 0; i < kColumns; ++i) open[i] = sum[i];
+        return {term, closing, false};
+      }
+      WithElement(out.narrow, [&](auto element) {
+        const int32_t later = closing[Terms::kClosingsAhead].place;
+        Prefetch<kColumns>(out.at<decltype(element)>(later) + column);
+      });
+      Put(out, *closing, column, kColumns, sum);
+    }
+  }
+
+  static void Put(const Vectors<void>& out, Closing closing, int32_t column, int32_t count,
+                  const float* sum) {
+    WithElement(out.narrow, [&](auto element) {
+      using T = decltype(element);
+      T* to = out.at<T>(closing.place) + column;
+      for (int32_t i = 0; i < count; ++i) to[i] = Round<T>(sum[i] * closing.factor);
+    });
+  }
+
+  float* made() const { return &sums_[int64_t{2} * widest_]; }
+
+  void AddMade(float weight, int32_t column, int32_t count, bool empty) const {
+    Vectorised([&] { AddTerm(&sums_[column], made(), weight, count, empty); });
+  }
+
+  void Close(const Closing& closing, int32_t column, int32_t count, bool empty) const {
+    Vectorised([&] {
+      float *sum = &sums_[column], *total = &sums_[widest_ + column];
+      if (empty) std::fill_n(sum, count, 0.0F);
+      if (closing.kind == Closing::kBag) return Put(out_, closing, column, count, sum);
+      AddTerm(total, sum, 1.0F, count, false);
+      if (closing.kind == Closing::kEarlierChunk) return;
+      Put(out_, closing, column, count, total);
+      std::fill_n(total, count, kNothing);
+    });
+  }
+
+  Vectors<void> out_;
+  int32_t widest_;
+  Scratch<float> sums_;  // The open chunk's, that of its bag's earlier chunks, and a made vector.
+  bool empty_ = true;
+};
+
+// Does a lookup. For each block it calls with_source(table, use), which calls use(source).
+template <class Stored, class WithSource>
+void Pool(const Workers& workers, const LookupCall<Stored>& call, WithSource with_source) {
+  const Request request(call);
+  Pieces pieces(call.features, call.inputs);
+  int32_t widest = 0;
+  int64_t elements = 0;
+  for (const Feature& feature : call.features) {
+    widest = Max(widest, request.stacks[feature.stack].width);
+    elements += int64_t{feature.bags} * request.stacks[feature.stack].width;
+  }
+  // XLA may have just mapped it.
+  AdviseHugePages(call.out.data, elements * (call.out.narrow ? sizeof(Bf16) : sizeof(float)));
+
+  RunTasks(workers, pieces.tasks(), pieces.work(), [&](int64_t task) {
+    Pooler pooler(call.out, widest);
+    for (TermReader reader(request, pieces.first(task), pieces.first(task + 1)); reader.Next();) {
+      const Stack<Stored>& stack = call.stacks[reader.terms().stack];
+      with_source(stack.table, [&](auto& source) {
+        pooler.Add(reader.terms(), stack.table.width, source, stack.records.rows);
+      });
+    }
+  });
+  for (const Feature* feature : pieces.NotIntact()) Spoil(request, *feature);
+  call.token[0] = call.token[1] = 0;
+}
+
+}  // namespace jzch::cpu

@@ -1,0 +1,197 @@
+#include "cpu/row_writers.h"
+
+#include <algorithm>
+
+#include "common/ledger.h"
+#include "common/rules.h"
+
+namespace jzch::cpu {
+namespace {
+
+template <class T>
+T* WeightsOf(const WriteCall& call, int64_t row) {
+  return static_cast<T*>(call.table.weights) + row * call.table.width;
+}
+
+uint32_t* StateOf(const WriteCall& call, int64_t row) {
+  return call.state + row * call.state_width;
+}
+
+void FetchFirstRows(const WriteCall& call, const Groups& groups) {
+  for (int32_t i = 0; i < Min(groups.size(), kAhead); ++i) FetchRow(call, Max(groups[i].row, 0));
+}
+
+// Gives a new row its initial vector, and a fresh one its zero state.
+template <class T>
+__attribute__((noinline)) void StartRow(const WriteCall& call, const Groups& groups,
+                                        const Group& group) {
+  if (group.admitted) {
+    FillInitial(call.table.members[groups.member()], groups.hash(group), call.table.width,
+                WeightsOf<T>(call, group.row));
+  }
+  if ((call.table.slots[group.row].score & kFresh) != 0) {
+    std::fill_n(StateOf(call, group.row), call.state_width, 0);
+  }
+}
+
+template <class T, class Rule>
+void UpdateColumns(Rule rule, T* __restrict w, const float* __restrict g,
+                   uint32_t* __restrict state, int32_t width, RoundingNoise noise) {
+  if constexpr (Rule::kMayCap) {
+    if (rule.Caps()) {
+      rule.Cap(SumOver(width, [&](int64_t i) { return rule.NextSquare(Widen(w[i]), g[i]); }));
+    }
+  }
+  ForEachTile<64 / sizeof(T)>(width, [&](auto tile, int64_t column) {
+    for (int64_t i = column; i < column + tile; ++i) {
+      const auto word = [&](int64_t v) -> uint32_t& { return state[v * width + i]; };
+      w[i] = UpdateColumn(rule, w[i], g[i], word, noise[i]);
+    }
+  });
+}
+
+// Applies a rule to a few groups at a time. Each stage is a loop over them, so that their roots and
+// quotients overlap.
+template <class T, class Rule>
+class Trainer {
+ public:
+  // It copies the call, so that no store can alias that and its constants fold.
+  Trainer(const WriteCall& call, uint32_t now, const Groups& groups, const GroupSums& gradients)
+      : shared_(call),
+        groups_(groups),
+        gradients_(gradients),
+        call_(call),
+        now_(now),
+        rule_(RuleOf<Rule>(*call.control)) {
+    call_.operation = OnlyTrains(call) ? Operation::kTrain : Operation::kUpdate;
+    call_.state_width = Rule::kVectors * width() + Rule::kScalars;
+    call_.table.narrow = sizeof(T) == sizeof(Bf16);
+  }
+
+  // The first lines of later rows are fetched in a tight loop, where stalls on the TLB overlap. Two
+  // stages share the other lines, so that the memory is seldom idle.
+  void Run() const {
+    float squares[GroupSums::kMostGroups];
+    Rule rules[GroupSums::kMostGroups];
+    constexpr int kNeither = -1;  // A parity that no row has.
+    for (int32_t first = 0, count = 0; first < groups_.size(); first += count) {
+      count = gradients_.Add(groups_, first);
+      const Group* some = &groups_[first];
+      const auto for_each_row = [&](int fetched_parity, auto act) {
+        for (int64_t i = 0; i < count; ++i) {
+          if ((i & 1) == fetched_parity) FetchRowRest(call_, Max(some[i + kAhead / 2].row, 0));
+          if (__builtin_expect(some[i].row >= 0, 1)) act(i, some[i].row);
+        }
+      };
+      for (int64_t i = 0; i < count; ++i) FetchRowStart(call_, Max(some[i + kAhead].row, 0));
+      for_each_row(0, [&](int64_t i, int32_t row) {
+        Touch(some[i]);
+        if constexpr (Rule::kRowwise) squares[i] = SquareOf(row, gradients_[i]);
+      });
+      if constexpr (Rule::kRowwise) {
+        for_each_row(kNeither,
+                     [&](int64_t i, int32_t row) { rules[i] = Prepared(row, squares[i]); });
+      }
+      for_each_row(1, [&](int64_t i, int32_t row) {
+        const Slot& slot = call_.table.slots[row];
+        const RoundingNoise noise(groups_.hash(Join(slot.low, slot.high)), rule_.step);
+        UpdateColumns(Rule::kRowwise ? rules[i] : rule_, WeightsOf<T>(call_, row), gradients_[i],
+                      StateOf(call_, row), width(), noise);
+      });
+    }
+  }
+
+ private:
+  int32_t width() const { return call_.table.width; }
+
+  void Touch(const Group& group) const {
+    Slot& slot = call_.table.slots[group.row];
+    if (__builtin_expect(group.admitted || (slot.score & kFresh) != 0, 0)) {
+      StartRow<T>(shared_, groups_, group);
+    }
+    const Slot touched = Touched(call_, slot, now_);
+    slot.stamp = touched.stamp;
+    slot.score = touched.score;
+  }
+
+  float SquareOf(int32_t row, const float* g) const {
+    const T* w = WeightsOf<T>(call_, row);
+    return SumOver(width(), [&](int64_t i) { return rule_.Square(Widen(w[i]), g[i]); });
+  }
+
+  Rule Prepared(int32_t row, float square) const {
+    Rule rule = rule_;
+    rule.Prepare(square / static_cast<float>(width()),
+                 StateOf(call_, row) + int64_t{Rule::kVectors} * width());
+    return rule;
+  }
+
+  const WriteCall& shared_;
+  const Groups& groups_;
+  const GroupSums& gradients_;
+  WriteCall call_;
+  uint32_t now_;
+  Rule rule_;
+};
+
+template <class T, class Rule>
+void UpdateRows(const WriteCall& call, uint32_t now, const Groups& groups,
+                const GroupSums& gradients) {
+  FetchFirstRows(call, groups);
+  Vectorised([&] { Trainer<T, Rule>(call, now, groups, gradients).Run(); });
+}
+
+// Few rows are new, so only slots are fetched ahead.
+template <class T>
+void StartRows(const WriteCall& call, uint32_t now, const Groups& groups,
+               const GroupSums& /*gradients*/) {
+  for (const Group& group : groups) Prefetch(&call.table.slots[Max(group.row, 0)]);
+  for (const Group& group : groups) {
+    if (group.row < 0) continue;
+    StartRow<T>(call, groups, group);
+    call.table.slots[group.row] = Touched(call, call.table.slots[group.row], now);
+  }
+}
+
+template <class T>
+void StoreRows(const WriteCall& call, uint32_t now, const Groups& groups,
+               const GroupSums& /*gradients*/) {
+  FetchFirstRows(call, groups);
+  Vectorised([&] {
+    const int32_t width = call.table.width;
+    for (int32_t i = 0; i < groups.size(); ++i) {
+      FetchRow(call, Max(groups[i + kAhead].row, 0));
+      const Group& group = groups[i];
+      if (group.row < 0) continue;
+      T* weights = WeightsOf<T>(call, group.row);
+      if (call.is(Operation::kErase)) {
+        std::fill_n(weights, width, T{});
+        continue;
+      }
+      const auto value_at = [&](int64_t place) {
+        return call.values.at<const float>(groups.at(place).bag);
+      };
+      const int64_t last = group.first + group.size - 1;
+      Prefetch(value_at(last + kAhead), ValueWidth(call) * sizeof(float));
+      const float* value = value_at(last);
+      for (int32_t c = 0; c < width; ++c) weights[c] = Round<T>(value[c]);
+      if (call.is(Operation::kPut)) PutRecord(call, group.row, value, 0, 1);
+      call.table.slots[group.row] = Touched(call, call.table.slots[group.row], now);
+    }
+  });
+}
+
+}  // namespace
+
+RowWriter WriterOf(const WriteCall& call) {
+  RowWriter writer = nullptr;
+  WithElement(call.table.narrow, [&](auto element) {
+    using T = decltype(element);
+    writer = IsUpdate(call) ? StartRows<T> : StoreRows<T>;
+    if (!AppliesRule(call)) return;
+    WithRule(call.rule, [&](auto rule) { writer = UpdateRows<T, decltype(rule)>; });
+  });
+  return writer;
+}
+
+}  // namespace jzch::cpu

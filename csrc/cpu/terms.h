@@ -1,0 +1,104 @@
+// Reads a lookup's features, whatever their form, as blocks of terms to add. This writes all of the
+// lookup's results that do not depend on a table.
+#pragma once
+
+#include <vector>
+
+#include "cpu/pieces.h"
+
+namespace jzch::cpu {
+
+// A LookupCall without its tables.
+struct Request {
+  struct Stack {
+    Records records;
+    int32_t member_count, width;
+  };
+
+  template <class Stored>
+  explicit Request(const LookupCall<Stored>& call) : inputs(call.inputs), out(call.out) {
+    stacks.reserve(call.stacks.size());
+    for (const auto& [table, records] : call.stacks) {
+      stacks.push_back({records, table.member_count, table.width});
+    }
+  }
+
+  Inputs inputs;
+  Vectors<void> out;
+  std::vector<Stack> stacks;
+};
+
+// The end of a sum of terms, which is a bag or a chunk of one.
+struct Closing {
+  enum Kind : int32_t { kBag, kLastChunk, kEarlierChunk };
+
+  int32_t end;  // The term after its last.
+  Kind kind;
+  int32_t place;  // The number of the bag's vector in the output.
+  float factor;
+};
+
+// Present entries of one stack, in batch order. A sum may go on from one block to the next.
+struct Terms {
+  static constexpr int32_t kBlock = 1024;
+  static constexpr int32_t kClosingsAhead = 8;
+
+  alignas(64) uint64_t ids[kBlock];
+  int32_t members[kBlock];
+  float weights[kBlock];
+  int32_t entries[kBlock];  // Among the stack's Records.
+  // After the last come more than kClosingsAhead whose ends no term reaches.
+  Closing closings[kBlock + kClosingsAhead + 2];
+  int32_t stack, size;
+  bool weighted;  // Or all the weights are 1.
+};
+
+class TermReader {
+ public:
+  TermReader(const Request& request, Piece* first, Piece* end)
+      : request_(request), piece_(first), end_(end) {}
+
+  // Reads the next block, and returns whether there was one.
+  bool Next();
+  const Terms& terms() const { return terms_; }
+
+ private:
+  // The latest bag to have a present entry.
+  struct OpenBag {
+    int32_t number;
+    int32_t count;        // Of its present entries, or 0 once it is closed.
+    int32_t first, last;  // Of those, among the Records.
+    int64_t chunk_end;
+  };
+
+  void Fill();
+  void StartPiece();
+  void Append();
+  void Decode(int32_t count);
+  template <Form kForm, bool kJagged>
+  void DecodeAs(int32_t count);
+  void FetchRows(int32_t count) const;
+  int32_t MarkMissing(int32_t count);
+  void Record(int32_t count) const;
+  void DropMissing(int32_t count, int32_t present);
+  void CutEvenly(int32_t count, int32_t length);
+  void Rescale(int32_t first, int32_t last, float factor) const;
+  void CutIntoBags(int32_t count);
+  void CloseUpTo(int32_t bag, int32_t term);
+
+  const Request& request_;
+  Piece *piece_, *end_;
+  bool started_ = false;
+  Feature feature_{};
+  Request::Stack stack_{};
+  int32_t next_ = 0;  // The piece's next entry.
+  OpenBag open_{};
+  Closing* closing_ = nullptr;
+  Terms terms_;
+  alignas(64) int32_t bags_[Terms::kBlock];  // Of the entries that are being added to the terms.
+};
+
+// Gives NaN for all of a feature's vectors, and records its entries as missing.
+void Spoil(const Request& request, const Feature& feature);
+
+}  // namespace jzch::cpu

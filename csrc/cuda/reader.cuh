@@ -1,0 +1,184 @@
+// One feature of a lookup, as its kernels see it.
+#pragma once
+
+#include "common/features.h"
+#include "cuda/sources.cuh"
+#include "cuda/sums.cuh"
+
+namespace jzch::cuda {
+
+// As many as fit in a kernel's parameters. A lookup with more takes several passes.
+constexpr int kPassStacks = 5;
+constexpr int kPassFeatures = 32;
+
+// In place of a row: the entry is missing. Unlike one with kNone, it does not count in a mean.
+constexpr int32_t kMissing = -4;
+
+// How far a bag's present entries reach toward each end of the feature. Zeros mean that it has
+// none.
+struct alignas(8) Reach {
+  uint32_t back;  // The feature's size, less the first.
+  uint32_t end;
+};
+
+struct FeatureJob {
+  Feature feature;  // Its `stack` is one of the pass.
+  int32_t length;   // The entries in a bag, on average.
+  int16_t lanes;    // In a group.
+  int16_t each;     // Short equal bags: those that a group owns at a time. Otherwise 0.
+  // For other bags:
+  Balance* balance;  // After it comes a Reach for each bag, and then for equal bags a count.
+  float* partials;   // See sums.cuh.
+};
+
+constexpr int kBalanceReaches = 2;  // The room that the balance takes.
+
+// The features that one launch of each kernel serves.
+template <class Stored>
+struct Pass {
+  Inputs inputs;
+  Vectors<void> out;
+  uint32_t* token;
+  bool unseen_zeros;
+  Stack<Stored> stacks[kPassStacks];
+  FeatureJob jobs[kPassFeatures];
+};
+
+template <class Stored>
+class Reader {
+ public:
+  __device__ Reader(const Pass<Stored>& pass, const Team& team)
+      : pass(pass),
+        job(pass.jobs[team.job]),
+        feature(job.feature),
+        table(pass.stacks[feature.stack].table),
+        records(pass.stacks[feature.stack].records) {}
+
+  __device__ Reach* reaches() const {
+    return reinterpret_cast<Reach*>(job.balance) + kBalanceReaches;
+  }
+
+  // The entries that are present in each of some long equal bags, unless they are summed.
+  __device__ uint32_t* counts() const {
+    return reinterpret_cast<uint32_t*>(reaches() + feature.bags);
+  }
+
+  __device__ bool has_counts() const {
+    return !feature.jagged() && feature.combiner != Combiner::kSum;
+  }
+
+  __device__ int32_t SourceAt(int32_t entry) const {
+    return records.rows[feature.first_entry + entry];
+  }
+
+  // Finds an entry's row, and writes its records. Returns its bag, or kNone if it is missing.
+  __device__ int32_t Record(int32_t entry, const Item& item) const {
+    const bool present = IsPresent(feature, item, table.member_count);
+    const int32_t at = feature.first_entry + entry;
+    if (records.low != nullptr) {
+      records.low[at] = static_cast<uint32_t>(item.id);
+      records.high[at] = static_cast<uint32_t>(item.id >> 32);
+      records.members[at] = present ? item.member : kNone;
+      records.owners[at] = feature.PlaceOf(present ? item.bag : 0);
+    }
+    if (records.scales != nullptr) {
+      records.scales[at] = item.weight * (present && feature.jagged() ? Factor(item.bag) : 1.0F);
+    }
+    records.rows[at] =
+        present ? FindSource(table, pass.unseen_zeros, item.member, item.id) : kMissing;
+    return present ? item.bag : kNone;
+  }
+
+  // The factor of a bag that has a span.
+  __device__ float Factor(int32_t bag) const {
+    if (feature.combiner == Combiner::kSum) return 1;
+    return FactorOf(feature.combiner, feature.jagged() ? CountOf(pass.inputs, feature, bag)
+                                                       : static_cast<int32_t>(counts()[bag]));
+  }
+
+  // The factor of a short equal bag whose entries are recorded. It is known only now, so this puts
+  // it in their scales too. All the lanes must call it, once for each bag.
+  __device__ float CountedFactor(const Lanes& lanes, int32_t bag) const {
+    if (feature.combiner == Combiner::kSum) return 1;
+    const uint32_t first = bag * feature.length() + lanes.lane(),
+                   end = (bag + 1) * feature.length();
+    int32_t count = 0;
+#pragma unroll 1
+    for (uint32_t entry = first; entry < end; entry += lanes.size()) {
+      count += SourceAt(static_cast<int32_t>(entry)) != kMissing ? 1 : 0;
+    }
+    const float factor = FactorOf(feature.combiner, lanes.Sum(count));
+#pragma unroll 1
+    for (uint32_t entry = first; records.scales != nullptr && entry < end; entry += lanes.size()) {
+      records.scales[feature.first_entry + entry] *= factor;
+    }
+    return factor;
+  }
+
+  // Calls use(vector) in order for the recorded entries [start, end), with several rows in flight.
+  // A vector is the weighted columns from `column`, or zeros. `Row` is a class of sources.cuh.
+  template <class Row, int kInFlight, class Use>
+  __device__ void ForEachVector(int32_t start, int32_t end, int32_t column, Use use) const {
+    constexpr int N = Row::kColumns;
+#pragma unroll 1
+    for (int32_t left = end - start; left > 0; left -= kInFlight) {
+      const int32_t first = end - left;
+      int32_t sources[kInFlight];
+      bool plain = !feature.weighted();
+#pragma unroll
+      for (int k = 0; k < kInFlight; ++k) {
+        sources[k] = k < left ? SourceAt(first + k) : kMissing;
+        plain &= sources[k] != kInitial && sources[k] != kUnknown;
+      }
+      // These lie in memory, and are made before any row is in flight. That keeps the registers
+      // few.
+      Adjustment<N> adjustments[kInFlight];
+#pragma unroll 1
+      for (int k = 0; !plain && k < Min(left, kInFlight); ++k) {
+        Adjust(first + k, column, adjustments[k]);
+      }
+      Row rows[kInFlight];
+#pragma unroll
+      for (int k = 0; k < kInFlight; ++k) {
+        if (sources[k] >= 0) rows[k] = Row(table, sources[k], column);
+      }
+#pragma unroll
+      for (int k = 0; k < kInFlight; ++k) {
+        if (k >= left) break;
+        Columns<float, N> vector = rows[k].value(table, column);
+#pragma unroll
+        for (int i = 0; !plain && i < N; ++i) {
+          vector.at[i] = (vector.at[i] + adjustments[k].rowless[i]) * adjustments[k].weight;
+        }
+        use(vector);
+      }
+    }
+  }
+
+  const Pass<Stored>& pass;
+  const FeatureJob& job;
+  const Feature& feature;
+  const Stored& table;
+  const Records& records;
+
+ private:
+  // What turns the columns of an entry's row, or zeros if it has none, into its weighted vector.
+  template <int N>
+  struct Adjustment {
+    float rowless[N];
+    float weight;
+  };
+
+  template <int N>
+  __device__ void Adjust(int32_t entry, int32_t column, Adjustment<N>& to) const {
+    to = {};
+    const int32_t source = SourceAt(entry);
+    if (source == kNone || source == kMissing) return;
+    to.weight = WeightOf(pass.inputs, feature, entry);
+    if (source >= 0) return;
+    const Item item = ItemOf(pass.inputs, feature, entry);
+    MakeRowless<N>(table, source, item.member, item.id, column, to.rowless);
+  }
+};
+
+}  // namespace jzch::cuda

@@ -1,0 +1,142 @@
+// One thread for each place decides here what would cost a whole group of lanes as much later.
+#include "cuda/atomics.cuh"
+#include "cuda/block.cuh"
+#include "cuda/ranks.cuh"
+#include "cuda/runs.cuh"
+
+namespace jzch::cuda {
+namespace {
+
+// Pins a run's row if an eviction must spare it, and touches it. Notes in the run what it was.
+//
+// This comes before the segment is dated or evicts. So the slot is dated here first, and dating it
+// again changes nothing. A touch clears the pin, which is put back until the row is written.
+__device__ void MarkRow(const Plan& plan, Run& run) {
+  const WriteCall& call = plan.call;
+  Slot slot = call.table.slots[run.row];
+  run.admitted = IsBlank(slot);
+  run.fresh = (slot.score & kFresh) != 0;
+  const Share& share = plan.shares[run.segment];
+  if (call.table.narrow) run.hash = Hash(share.hash_key, Join(slot.low, slot.high));
+  const bool may_evict = MayEvict(call, run.segment, {0, share.tally.unseen, 0, 0});
+  if (may_evict && plan.Runs(kMark)) slot.score |= kPinned;
+  if (plan.Runs(kApply)) {
+    const uint32_t pin = may_evict && plan.Runs(kEvict) ? slot.score & kPinned : 0;
+    if (call.timed && plan.Runs(kMark)) slot = Dating(call, run.segment).Dated(slot);
+    slot = Touched(call, slot, Now(call, call.table.heads[run.segment]));
+    slot.score |= pin;
+  }
+  call.table.slots[run.row] = slot;
+}
+
+__device__ void ListRun(const Plan& plan, Run run) {
+  const bool is_hot = plan.has_table() && run.span.chunks(plan.chunk_bits()) > kHotChunks;
+  const uint32_t number = is_hot ? plan.size() - 1 - atomicAdd(&plan.totals->hot_runs, 1U)
+                                 : atomicAdd(&plan.totals->runs, 1U);
+  if (plan.has_table() && IsRanked(plan, run.row)) {
+    run.next = JoinBin(plan, BinOf(plan, run), number);
+  }
+  plan.runs[number] = run;
+}
+
+// Deals with the run whose last place this is. Returns what a tile is to do there. Sets `untallied`
+// to its segment, unless the run was tallied as a candidate.
+__device__ int32_t EndRun(const Plan& plan, int32_t place, uint32_t key, int32_t& untallied) {
+  const WriteCall& call = plan.call;
+  const int32_t stand_in = plan.StandIn(key);
+  Run run{};
+  run.row = plan.RowOf(key);
+  if (stand_in >= 0) {
+    run.member = call.batch.members[stand_in];
+    run.segment = plan.router().Route(call.batch, stand_in, run.hash);
+  } else {
+    run.segment = run.row / call.table.rows;
+    untallied = run.segment;
+  }
+  if (run.row >= 0 && !call.is(Operation::kErase)) MarkRow(plan, run);
+  if (run.row == kWaiting && UsesSketch(call) && plan.Runs(kCount)) {
+    Counters(call.table, run.segment, run.hash).Add<AtomicWords>();
+  }
+
+  const int32_t chunk = 1 << plan.chunk_bits();
+  const bool is_long = place >= chunk && plan.keys[place - chunk] == key;
+  if (plan.tile != 0 && stand_in < 0 && !is_long && !(run.fresh && call.state_width > 0)) {
+    if (plan.hashes != nullptr) plan.hashes[place] = run.hash;
+    return run.row;
+  }
+  if (run.row != kWaiting) {
+    run.span = {plan.EdgeOfRun(place, -1), place + 1};
+    ListRun(plan, run);
+  }
+  return is_long ? kStorePartial : kDropSum;
+}
+
+// A tile's work starts at the first run, or chunk of a long run, that starts in it or later.
+__device__ int32_t CutAt(const Plan& plan, int64_t first_place) {
+  const auto place = static_cast<int32_t>(Min<int64_t>(first_place, plan.size() - 1));
+  const uint32_t key = plan.keys[place];
+  if (first_place > place && key != plan.missing()) return plan.size();
+  const int32_t start = plan.EdgeOfRun(place, -1);
+  if (key == plan.missing()) return start;
+  const int32_t reach = Min((start - place) & ((1 << kTileBits) - 1), plan.size() - place);
+  if (reach > 0 && plan.keys[place + reach - 1] == key) return place + reach;
+  return reach > 0 ? plan.EdgeOfRun(place, 1) + 1 : place;
+}
+
+__device__ bool IsBusy(const Plan& plan, int32_t segment) {
+  const WriteCall& call = plan.call;
+  const Share& share = plan.shares[segment];
+  const bool may_fade = UsesSketch(call) && (share.tally.waiting > 0 || Fade(call, segment).due());
+  return share.ranked > 0 || call.table.heads[segment].wanted > 0 || may_fade ||
+         Dating(call, segment).due();
+}
+
+// A thread owns a tile, or a segment, or a place and the run that ends there. The searches for the
+// cuts are the slowest, so they start first.
+JZCH_KERNEL_FITTING(6) RunsKernel(JZCH_PARAMETER Plans plans, JZCH_PARAMETER StackGrid grid) {
+  const Team team = grid.team();
+  const Plan& plan = plans.of[team.job];
+  const Batch& batch = plan.call.batch;
+  if (plan.totals->fault != kNoFault) return;
+  const int64_t cuts = plan.tiles() > 0 ? plan.tiles() + 1 : 0;
+  for (int64_t tile = team.thread(); tile < cuts; tile += team.threads()) {
+    plan.cuts[tile] = CutAt(plan, tile * plan.tile);
+  }
+  const int64_t segments = plan.call.table.segments;
+  for (int64_t i = team.threads() - 1 - team.thread(); i < segments; i += team.threads()) {
+    if (!IsBusy(plan, static_cast<int32_t>(i))) continue;
+    Share& share = plan.shares[i];
+    share.busy = 1;
+    share.first_ranked = atomicAdd(&plan.totals->listed, share.ranked);
+    plan.busy[atomicAdd(&plan.totals->busy_segments, 1U)] = static_cast<int32_t>(i);
+  }
+  const uint32_t size = batch.size, lane = threadIdx.x % kWarp;
+  const auto places = static_cast<uint32_t>(PaddedPlaces(size));
+  for (uint32_t place = team.thread(); place - lane < places; place += team.threads()) {
+    const uint32_t key = place < size ? plan.keys[place] : plan.missing();
+    const uint32_t next_key = place + 1 < size ? plan.keys[place + 1] : plan.missing();
+    int32_t action = kGoOn;
+    int32_t untallied = kNone;
+    if (key == plan.missing()) {
+      // A tile may load its term, and drop it.
+      if (place < places) plan.sources[place] = 0;
+      if (place < places && plan.scales != nullptr) plan.scales[place] = 0;
+    } else {
+      if (plan.entries != nullptr) {
+        plan.sources[place] = batch.owner(plan.entries[place]);
+        if (plan.scales != nullptr) plan.scales[place] = batch.scales[plan.entries[place]];
+      }
+      if (key != next_key) action = EndRun(plan, static_cast<int32_t>(place), key, untallied);
+    }
+    if (plan.actions != nullptr && place < places) plan.actions[place] = action;
+    CountInWarp(untallied, [&](int32_t segment) { return &plan.shares[segment].tally.held; });
+  }
+}
+
+}  // namespace
+
+void ListRuns(cudaStream_t stream, const Plans& plans, const StackGrid& grid) {
+  grid.Launch("runs", RunsKernel, stream, plans);
+}
+
+}  // namespace jzch::cuda

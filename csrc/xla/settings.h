@@ -1,0 +1,80 @@
+// What the attributes of a call say of each stack, and whether a feature's descriptor is in range.
+// jzch/ffi/_kernels.py writes these words.
+#pragma once
+
+#include <algorithm>
+#include <tuple>
+#include <vector>
+
+#include "common/features.h"
+
+namespace jzch {
+
+// Of a stack that is read. A live table's arrays tell all of this, so only a frozen one's are read.
+struct StackSettings {
+  int32_t storage, narrow, width;
+};
+
+struct WriteSettings {
+  int32_t rule;
+  int32_t state_width;
+  int32_t lent, timed, trusts_hints;
+  Policies policies;
+};
+
+// The sizes of a lookup's Inputs, and of its output.
+struct Extents {
+  int32_t ids, members, present, owners, weights, tallies;
+  int32_t examples, row_words;
+  int64_t elements;
+};
+
+inline bool Within(int64_t first, int64_t count, int64_t size) {
+  return first >= 0 && count >= 0 && first + count <= size;
+}
+
+inline bool FitsRows(const Feature& f, const Extents& has) {
+  const auto in_row = [&](int64_t at, int64_t count) { return Within(at, count, has.row_words); };
+  if (f.slots <= 0 || f.size != int64_t{has.examples} * f.slots) return false;
+  if (!in_row(f.ids, int64_t{2} * f.slots)) return false;
+  if (f.weighted() && !in_row(f.weights, f.slots)) return false;
+  if (!f.jagged()) return in_row(f.presence, CeilDiv(f.ids / 2 + f.slots, 32));
+  return f.bags == has.examples && in_row(f.owners, f.slots) && in_row(f.tallies, 1) &&
+         in_row(f.links, 3);
+}
+
+inline bool FitsArrays(const Feature& f, const Extents& has) {
+  const bool flat = f.form == Form::kFlat;
+  if (!Within(f.ids, f.size, Min(has.ids, flat ? has.members : has.present))) return false;
+  if (f.weighted() && !Within(f.weights, f.size, has.weights)) return false;
+  if (f.jagged() && !Within(f.owners, f.size, has.owners)) return false;
+  if (flat) return f.combiner == Combiner::kSum;
+  return f.form == Form::kArrays &&
+         (!f.jagged() || (f.slots > 0 && Within(f.tallies, f.bags, has.tallies)));
+}
+
+// Whether all that a kernel reads and writes for a feature is in range. Its stack has this width,
+// and records of so many entries.
+inline bool Fits(const Feature& f, const Extents& has, int32_t unit, int32_t width,
+                 int32_t entries) {
+  const int64_t last = f.place + int64_t{f.bags - 1} * f.step;
+  return f.bags > 0 && (f.jagged() || f.size % f.bags == 0) && f.place >= 0 && f.step >= 0 &&
+         last <= kMaxCount && Within(last * unit, width, has.elements) &&
+         Within(f.first_entry, f.size, entries) &&
+         (f.form == Form::kRows ? FitsRows(f, has) : FitsArrays(f, has));
+}
+
+// Whether there are features, and each record of each stack belongs to exactly one of them.
+inline bool CoverRecords(std::vector<Feature> features, const std::vector<int32_t>& entries) {
+  std::sort(features.begin(), features.end(), [](const Feature& a, const Feature& b) {
+    return std::tie(a.first_entry, a.size) < std::tie(b.first_entry, b.size);
+  });
+  std::vector<int32_t> covered(entries.size());
+  for (const Feature& feature : features) {
+    if (feature.first_entry != covered[feature.stack]) return false;
+    covered[feature.stack] += feature.size;
+  }
+  return !features.empty() && covered == entries;
+}
+
+}  // namespace jzch

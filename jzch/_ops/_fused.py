@@ -1,0 +1,328 @@
+"""The fused lookup: one kernel call for all the features of a collection, or of one table.
+
+The primitive means what `_apart` does, which is a read of each stack and a join of the results.
+That is also how it is mapped and differentiated, and how the JAX backend runs it.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jzch import _backend
+from jzch._base import _memory, _mesh
+from jzch._base._contract import Batch, Part, found_types, is_scaled, owners_of
+from jzch._base._format import MAX_BATCH, Form
+from jzch._base._habits import standard_promotion
+from jzch._base._symbols import is_symbolic
+from jzch._inputs import _batch, _padding
+from jzch._inputs._feature_batch import FeatureBatch, features_of
+from jzch._ops import _arrangement, _cotangents, _queries, _read
+from jzch._ops._arrangement import Arrangement, Column
+from jzch._ops._queries import Query
+from jzch._storage._frozen import FrozenSpec
+from jzch._storage._readable import AnySpec, Readable, array_count, assembled, storage_of
+
+fused_p = Primitive("jzch_fused_lookup")
+fused_p.multiple_results = True
+
+_turned_off = jax.make_user_context(default_value=False)
+
+
+class Results(NamedTuple):
+    """The primitive's results. The last two have an item for each stack, as in `Found`."""
+
+    outputs: list[Any]
+    token: Any
+    hints: list[Any]
+    batches: list[Batch]
+
+
+class Entries(NamedTuple):
+    """A stack's gradient, but for the cotangent, which is to be multiplied by any `factors`."""
+
+    batch: Batch
+    hints: jax.Array
+    factors: jax.Array | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """All that is static in a fused lookup. Its operands are the stacks' arrays, and then the ids.
+
+    Attributes:
+        inputs: The structure of the ids, which are a `FeatureBatch` or a dict.
+        dtype: Of the outputs: float32 or bfloat16.
+        records: Whether it gives the `batches` that a gradient needs.
+    """
+
+    specs: tuple[AnySpec, ...]
+    inputs: Any
+    arrangement: Arrangement
+    dtype: Any
+    mode: _read.Mode
+    use: _read.Use
+    records: bool = False
+
+    def __call__(self, operands: Sequence[Any]) -> Results:
+        return self.results(fused_p.bind(*operands, call=self))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is of one `Ids` or `Bags`, whose gradient has the form of `lookup_grad`'s."""
+        return [each.form for each in self.descriptors()] == [Form.ARRAYS]
+
+    def results(self, leaves: Sequence[Any]) -> Results:
+        results: Results = jax.tree.unflatten(jax.tree.structure(self.types()), leaves)
+        return results
+
+    def types(self) -> Results:
+        found = found_types(self.descriptors(), self.vectors(), self.records)
+        outputs = [jax.ShapeDtypeStruct(each, self.dtype) for each in self.arrangement.shapes()]
+        return Results(outputs, *found[1:])
+
+    def descriptors(self) -> list[Any]:
+        return [each.descriptor for each in self.arrangement.columns]
+
+    def vectors(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.arrangement.places, self.arrangement.unit), self.dtype)
+
+    def unpack(self, operands: Sequence[Any]) -> tuple[list[Readable], Any]:
+        rest = iter(operands)
+        tables = [assembled(s, [next(rest) for _ in range(array_count(s))]) for s in self.specs]
+        return tables, self.inputs.unflatten(rest)
+
+
+def turned_off() -> contextlib.AbstractContextManager[None]:
+    """In a `with` block, lookups are traced as a read of each stack."""
+    return _turned_off(True)
+
+
+def plan(
+    tables: Sequence[Readable],
+    stacks: Sequence[Mapping[str, Query]],
+    names: Sequence[str],
+    dtypes: Sequence[Any],
+    mode: _read.Mode,
+    use: _read.Use,
+    packed: FeatureBatch | None = None,
+    concatenate: bool = False,
+) -> tuple[Call, list[Any]] | None:
+    """A call for each stack's queries, and its operands; or None if they must be read apart.
+
+    Eager calls are read apart so that their programs serve many sizes, and a mesh exchanges each
+    stack's ids. In a `shard_map`, each output must vary over the axes that its own operands do. The
+    outputs are in the order of `names`. They must still be cast, and concatenated if the stacks'
+    `dtypes` differ.
+    """
+    queries = {name: query for own in stacks for name, query in own.items()}
+    sizes = [_batch.entries(query.ids).size for query in queries.values()]
+    sizes += [math.prod(_batch.result_shape(q.ids, q.combiner)) for q in queries.values()]
+    specs = tuple(table._spec.whole for table in tables)
+    pairs = zip(tables, stacks, strict=True)
+    varying = {_mesh.varying(table.index, query) for table, own in pairs for query in own.values()}
+    if (
+        _turned_off.value
+        or not _padding.is_compiled()
+        or is_symbolic(*sizes, *(size for table in tables for size in table.index.shape))
+        or min(sizes, default=0) == 0
+        or sum(sizes) > MAX_BATCH
+        or len(set(map(type, specs))) > 1
+        or any(isinstance(spec, FrozenSpec) and spec.portable for spec in specs)
+        or _on_a_mesh(tables, queries)
+        or len(varying) > 1
+    ):
+        return None
+    widths, is_alike = [table.features for table in tables], len(set(dtypes)) == 1
+    arrangement = _arrangement.arrange(stacks, widths, names, packed, concatenate and is_alike)
+    if arrangement.places > MAX_BATCH:
+        return None
+    given = {name: query.ids for name, query in queries.items()} if packed is None else packed
+    leaves, inputs = jax.tree.flatten(given)
+    dtype = jnp.dtype(jnp.bfloat16 if is_alike and dtypes[0] == jnp.bfloat16 else jnp.float32)
+    operands = [*(array for table in tables for array in storage_of(table)), *leaves]
+    return Call(specs, inputs, arrangement, dtype, mode, use), operands
+
+
+def record(call: Call, operands: Sequence[Any]) -> tuple[Results, list[Entries]]:
+    """Makes the lookup, and gives what the gradient of each stack needs too."""
+    if not call.is_plain:
+        found = dataclasses.replace(call, records=True)(operands)
+        return found, list(map(Entries, found.batches, found.hints))
+    (column,), (_, given) = call.arrangement.columns, call.unpack(jax.lax.stop_gradient(operands))
+    batch, _, factors = _batch.request(
+        given[column.name], column.combiner, column.descriptor.member, intact=True
+    )
+    is_jagged = batch.owners is not None
+    found = dataclasses.replace(call, records=call.records or is_jagged)(operands)
+    if is_jagged:  # The kernel has checked the bags.
+        batch = found.batches[0]._replace(scales=batch.scales)
+    factors = None if column.combiner in (None, "sum") else factors
+    return found, [Entries(batch, found.hints[0].reshape(batch.low.shape), factors)]
+
+
+def gradient(
+    call: Call, stack: int, cotangents: Sequence[jax.Array | None], entries: Entries
+) -> Part | None:
+    """A stack's, from the cotangents of the outputs. Those that the loss does not need are None."""
+    batch, hints, factors = entries
+    if call.is_plain:
+        if (values := cotangents[0]) is None:
+            return None
+        values = values if factors is None else values.astype(factors.dtype) * factors
+        return _cotangents.copied(Part(values, batch, hints))
+    arrangement, lead = call.arrangement, batch.low.shape[:-1]
+    own = arrangement.of_stack(stack)
+    if arrangement.concatenated:
+        used = [cotangents[0] is not None] * len(own)
+    else:
+        given = {c.name: g for c, g in zip(arrangement.columns, cotangents, strict=True)}
+        used = [given[each.name] is not None for each in own]
+    if not any(used):
+        return None
+    if not all(used):
+        ends = np.cumsum([each.descriptor.size for each in own], dtype=np.int32)
+        places = jnp.arange(batch.low.shape[-1], dtype=jnp.int32)
+        keeps = jnp.array(used)[jnp.searchsorted(ends, places, side="right")]
+        members = jnp.where(jnp.broadcast_to(keeps, batch.low.shape), batch.members, -1)
+        batch = batch._replace(members=members)
+    pairs = zip(cotangents, arrangement.shapes(), strict=True)
+    whole = [jnp.zeros(lead + shape, call.dtype) if each is None else each for each, shape in pairs]
+    return _cotangents.copied(Part(arrangement.join(whole, lead), batch, hints), arrangement, stack)
+
+
+def _on_a_mesh(tables: Sequence[Readable], ids: Any) -> bool:
+    leaves = jax.tree.leaves(ids)
+    return any(_mesh.shards_of(table._spec.axes, table.index, leaves) for table in tables)
+
+
+@standard_promotion()
+def _apart(call: Call, *operands: Any) -> Results:
+    (tables, given), columns, intact = call.unpack(operands), call.arrangement.columns, None
+    if isinstance(given, FeatureBatch):
+        given, intact = features_of(given, {c.name for c in columns if c.combiner}, "A lookup")
+    outputs: dict[str, jax.Array] = {}
+    results = Results([], jnp.zeros(2, jnp.uint32), [], [])
+    for stack, table in enumerate(tables):
+        own = call.arrangement.of_stack(stack)
+        queries = [Query(given[c.name], c.combiner, c.descriptor.member, intact) for c in own]
+        requests = _queries.requests_of(table, queries)
+        found = _queries.answer(table, requests, call.mode, call.dtype, call.use)
+        outputs.update(zip((each.name for each in own), found.outputs, strict=True))
+        results.hints.append(jnp.concatenate([each.ravel() for each in found.hints]))
+        results = results._replace(token=results.token | found.token)
+        if call.records:
+            scaled = is_scaled([each.descriptor for each in own])
+            records = map(functools.partial(_records, scaled), own, requests)
+            results.batches.append(jax.tree.map(lambda *each: jnp.concatenate(each), *records))
+    ordered = [outputs[each.name] for each in columns]
+    whole = call.arrangement.concatenated
+    return results._replace(outputs=[jnp.concatenate(ordered, -1)] if whole else ordered)
+
+
+def _records(scaled: bool, column: Column, request: _batch.Request) -> Batch:
+    """As `Records` in csrc/common/features.h."""
+    feature = column.descriptor
+    batch = _batch.flatten(jax.lax.stop_gradient(request.batch), feature.bags)
+    bags = owners_of(batch, feature.bags).clip(0, feature.bags - 1)
+    members, scales = batch.members, jnp.ones(feature.size, jnp.float32)
+    if request.factors is not None:  # They are NaN if the bags are not intact.
+        factors = jnp.broadcast_to(request.factors, (*column.shape, 1)).ravel()
+        members, scales = jnp.where(jnp.isnan(factors[0]), -1, members), factors[bags]
+    scales = scales if batch.scales is None else scales * batch.scales
+    owners = feature.place + bags * feature.step
+    return Batch(batch.low, batch.high, members, owners, scales if scaled else None)
+
+
+def _lower(context: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
+    native = _backend.native_for(context)
+
+    @standard_promotion()
+    def run(*operands: Any) -> list[jax.Array]:
+        tables, given = call.unpack(operands)
+        if native is None or _on_a_mesh(tables, given):
+            return jax.tree.leaves(_apart(call, *operands))
+        found = native.lookup_features(
+            list(map(storage_of, tables)),
+            _arrangement.kernel_inputs(given),
+            codings=[spec.coding if isinstance(spec, FrozenSpec) else None for spec in call.specs],
+            features=call.descriptors(),
+            vectors=call.vectors(),
+            unseen_zeros=call.mode == "zeros",
+            records=call.records,
+        )
+        outputs = call.arrangement.split(found.vectors, "cpu" in native.platforms)
+        return jax.tree.leaves(Results(outputs, *found[1:]))
+
+    return mlir.lower_fun(run, multiple_results=True)(context, *operands)
+
+
+def _abstract(*operands: Any, call: Call) -> list[Any]:
+    return _mesh.result_types(call.types(), *operands)
+
+
+@functools.partial(jax.jit, static_argnames="call")
+def _compiled(*operands: Any, call: Call) -> list[jax.Array]:
+    _memory.make_room_for_a_program()
+    return fused_p.bind(*operands, call=call)
+
+
+def _eagerly(*operands: Any, call: Call) -> list[jax.Array]:
+    with jax.disable_jit(False):
+        return _compiled(*operands, call=call)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
+    moved = [
+        i
+        for i, each in enumerate(tangents)
+        if not isinstance(each, ad.Zero) and each.dtype != jax.dtypes.float0
+    ]
+
+    def outputs_of(*changed: Any) -> tuple[list[Any], Results]:
+        given = dict(zip(moved, changed, strict=True))
+        found = _apart(call, *(given.get(i, each) for i, each in enumerate(primals)))
+        return found.outputs, found._replace(outputs=[])
+
+    at, along = ([each[i] for i in moved] for each in (primals, tangents))
+    outputs, changes, rest = jax.jvp(outputs_of, at, along, has_aux=True)
+    others = jax.tree.leaves(rest)
+    zeros = [ad.Zero(jax.typeof(each).to_tangent_aval()) for each in others]
+    return [*outputs, *others], [*changes, *zeros]
+
+
+def _vmap(operands: Sequence[Any], axes: Sequence[int | None], *, call: Call) -> tuple[Any, Any]:
+    columns, count = call.arrangement.columns, len(operands) - call.inputs.num_leaves
+    if call.is_plain and not call.records and columns[0].descriptor.owners < 0:
+        # This is the call that a `lookup_grad` of the mapped ids makes, and XLA merges the two.
+        size, moved = _read.mapped_first(operands, axes, call.specs[0])
+        (column,), (tables, given) = columns, call.unpack(moved)
+        query = {column.name: Query(given[column.name], column.combiner, column.descriptor.member)}
+        if planned := plan(tables, [query], [*query], [call.dtype], call.mode, call.use):
+            outputs, token, (hints,), _ = planned[0](planned[1])
+            return [*outputs, token, hints.reshape(size, -1)], [0, None, 0]
+    mapped = call.inputs.unflatten([axis is not None for axis in axes[count:]])
+    whole = isinstance(mapped, FeatureBatch) or call.arrangement.concatenated
+    stacks = {c.descriptor.stack for c in columns if whole or any(jax.tree.leaves(mapped[c.name]))}
+    placed = jax.tree.map(lambda _: 0, call.types())._replace(token=None)
+    if not whole:
+        placed = placed._replace(
+            outputs=[0 if c.descriptor.stack in stacks else None for c in columns]
+        )
+    found = jax.vmap(functools.partial(_apart, call), tuple(axes), placed)(*operands)
+    return jax.tree.leaves(found), [*placed.outputs, None, *jax.tree.leaves(placed[2:])]
+
+
+fused_p.def_impl(_eagerly)
+fused_p.def_abstract_eval(_abstract)
+_backend.register_lowering(fused_p, _lower)
+ad.primitive_jvps[fused_p] = _jvp
+batching.primitive_batchers[fused_p] = _vmap

@@ -1,0 +1,56 @@
+"""Looks up the features of one stack as flat batches, which every backend and mesh can read."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jzch._base import _memory, _mesh
+from jzch._inputs import _batch
+from jzch._inputs._bags import Bags
+from jzch._inputs._ids import Ids
+from jzch._ops import _read
+from jzch._storage._readable import Readable
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Query:
+    """A feature's ids, and which table of its stack they are for."""
+
+    ids: Ids | Bags
+    combiner: str | None = dataclasses.field(metadata={"static": True})
+    member: int = dataclasses.field(metadata={"static": True})
+    intact: Any = None  # Of bags, if that is known without a check of their own.
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=True)
+def pool(
+    table: Readable, queries: Sequence[Query], mode: _read.Mode, dtype: Any, use: _read.Use
+) -> list[jax.Array]:
+    _memory.make_room_for_a_program()
+    return answer(table, requests_of(table, queries), mode, dtype, use).outputs
+
+
+def requests_of(table: Readable, queries: Sequence[Query]) -> list[_batch.Request]:
+    if len(queries) == 1 or _mesh.shards_of(table._spec.axes, table.index, queries):
+        return [_batch.request(q.ids, q.combiner, q.member, intact=q.intact) for q in queries]
+    asked = zip(*((q.ids, q.combiner, q.member, q.intact) for q in queries), strict=True)
+    return _batch.requests(*asked)
+
+
+def answer(
+    table: Readable,
+    requests: Sequence[_batch.Request],
+    mode: _read.Mode,
+    dtype: Any,
+    use: _read.Use,
+) -> _read.Read:
+    """A read whose outputs have their factors and their type."""
+    batches, shapes, factors = zip(*requests, strict=True)
+    found = _read.read(table, batches, shapes, mode, use)
+    pairs = zip(found.outputs, factors, strict=True)
+    outputs = [(sums if factor is None else sums * factor).astype(dtype) for sums, factor in pairs]
+    return found._replace(outputs=outputs)
