@@ -12,13 +12,14 @@ BARS = {
     ("full", "torchrec"): "TorchRec's managed collisions, evicting",
     ("jax-zipf", "jax_scatter"): "Hand-written JAX, given row numbers",
     ("step-zipf", "fbgemm_sharded"): "FBGEMM, one table of width 64",
+    ("collection-mlperf", "fbgemm_sharded"): "FBGEMM, MLPerf's 26 tables",
     ("features", "fbgemm_sharded"): "FBGEMM, 26 tables of width 16",
 }
 TIMES = "\N{MULTIPLICATION SIGN}"
 
 
 def draw(saved: dict[str, results.Result]) -> Figure:
-    figure = Figure(figsize=(8, 2.5), layout="constrained")
+    figure = Figure(figsize=(8, 2.8), layout="constrained")
     axes = figure.subplots(subplot_kw={"xscale": "log"})
     speeds = [saved[case]["speeds"][peer] for case, peer in BARS]
     for y, speed in enumerate(speeds):

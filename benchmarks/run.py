@@ -74,7 +74,7 @@ def main(arguments: list[str] | None = None) -> None:
         speeds = result.get("speeds", {})
         if any(map(results.verdict, speeds.values())):
             ratios = (f"{s['ratio']:.2f}x {peer}{results.verdict(s)}" for peer, s in speeds.items())
-            targets.append(f"{name:18}{'; '.join(ratios)}")
+            targets.append(f"{name:26}{'; '.join(ratios)}")
     print("", *targets, f"Wrote {output} in {time.monotonic() - start:.0f} s.", sep="\n")
 
 

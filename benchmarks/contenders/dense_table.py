@@ -34,10 +34,10 @@ class DenseTable(Base):
         self._assign(resident)
 
     def prepare(self, workload: Workload) -> None:
-        numbers = workload.batches(self.tables)[:, 0]
+        numbers = workload.batches(self.tables)[0]
         self._assign(checked(numbers))
         self.batches = [jnp.asarray(n.reshape(workload.bags, -1).astype(np.int32)) for n in numbers]
-        self.cotangent = jnp.asarray(workload.cotangent(self.tables)[0])
+        self.cotangent = jnp.asarray(workload.cotangent(self.tables))
 
     def _assign(self, numbers: range | Integers) -> None:
         size = min(2**17, len(self.weights))

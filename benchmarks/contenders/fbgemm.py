@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 from harness.contender import Base
-from harness.workloads import CHECKED, Floats, Tables, Workload, checked, ids_of
+from harness.workloads import CHECKED, Tables, Workload, checked
 
-from contenders.fbgemm_tables import PACKAGES, HashedBags, by_table, side_by_side
+from contenders.fbgemm_tables import PACKAGES, HashedBags
 
 CORES = torch.get_num_threads()
 
@@ -19,32 +19,26 @@ class Contender(Base):
     def __init__(self, tables: Tables) -> None:
         super().__init__(tables)
         numbers = [np.arange(span.start, span.stop) for span in tables.resident]
-        self._table = HashedBags(tables.capacities, tables.features, numbers)
+        self._table = HashedBags(tables, numbers)
 
     def versions(self) -> str:
         return f"{super().versions()}, set_num_threads({torch.get_num_threads()})"
 
     def prepare(self, workload: Workload) -> None:
         numbers = workload.batches(self.tables)
-        _, count, size = numbers.shape
-        self._table.index.expect(size)
-        self._batches = [torch.from_numpy(ids_of(batch).ravel()) for batch in numbers]
-        self._offsets = torch.arange(count * workload.bags + 1) * workload.bag_size
-        self._cotangent = side_by_side(workload.cotangent(self.tables))
+        self._batches, self._offsets = self._table.inputs(numbers, workload.lengths())
+        self._cotangent = torch.from_numpy(workload.cotangent(self.tables))
         self._trains = workload.train
         # PyTorch's threads help with a few parts of a step, and on a busy machine they stall it.
         self._seconds_on(CORES)  # Warms the caches.
         trials = [(self._seconds_on(threads), threads) for threads in (1, CORES, CORES, 1)]
         torch.set_num_threads(min(trials)[1])
-        self._table.reset([checked(numbers[:, table]) for table in range(count)])
+        self._table.reset(list(map(checked, numbers)))
 
     def step(self, batch: int) -> Any:
         if self._trains:
             return self._table.train(self._batches[batch], self._offsets, self._cotangent)
         return self._table.bags.look_up(self._table.index.rows(self._batches[batch]), self._offsets)
-
-    def as_array(self, output: Any) -> Floats:
-        return by_table(output, self.tables.features)
 
     def _seconds_on(self, threads: int) -> float:
         torch.set_num_threads(threads)

@@ -30,7 +30,7 @@ class Contender(Sharded):
             codes.numpy()[self._index.find(0, ids_of(part))] = steps.astype(np.uint8)
 
     def prepare(self, workload: Workload) -> None:
-        batches = ids_of(workload.batches(self.tables)[:, 0]).reshape(workload.batch_count, -1)
+        batches = ids_of(workload.batches(self.tables)[0]).reshape(workload.batch_count, -1)
         shares = np.diff(np.linspace(0, workload.bags, SHARDS + 1, dtype=int)).tolist()
         sizes = [bags * workload.bag_size for bags in shares]
         self._batches = [torch.from_numpy(batch).split(sizes) for batch in batches]
@@ -40,7 +40,7 @@ class Contender(Sharded):
         return list(THREADS.map(self._look_up, self._batches[batch], self._offsets))
 
     def as_array(self, output: Any) -> Floats:
-        return torch.cat(output).numpy()[None]
+        return torch.cat(output).numpy()
 
     def _look_up(self, ids: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
         return self._bags(self._index.rows(ids), offsets)

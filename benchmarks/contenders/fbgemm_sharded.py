@@ -5,6 +5,7 @@ tables are dealt out whole, which needs no routing of ids and no sum of outputs.
 """
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import reduce
 from itertools import repeat
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 from harness.contender import Base
 from harness.workloads import Floats, Integers, Tables, Workload, checked, ids_of
 
-from contenders.fbgemm_tables import PACKAGES, HashedBags, by_table, side_by_side
+from contenders.fbgemm_tables import PACKAGES, HashedBags
 
 SHARDS = torch.get_num_threads()
 torch.set_num_threads(1)  # PyTorch's own threads would only take time from ours.
@@ -33,17 +34,17 @@ class ByRows(Sharded):
         super().__init__(tables)
         (capacity,), (span,) = tables.capacities, tables.resident
         self._shards = [
-            HashedBags([capacity // SHARDS], tables.features, [numbers])
+            HashedBags(replace(tables, capacities=(capacity // SHARDS,)), [numbers])
             for numbers in self._deal(np.arange(span.start, span.stop))
         ]
 
     def prepare(self, workload: Workload) -> None:
-        numbers = workload.batches(self.tables)[:, 0]
+        numbers = workload.batches(self.tables)[0]
         for shard, mine in zip(self._shards, self._deal(checked(numbers)), strict=True):
             shard.reset([mine])
         self._batches, self._pooled = ids_of(numbers), workload.pooled
         self._offsets = np.arange(workload.bags + 1) * workload.bag_size
-        self._cotangent = side_by_side(workload.cotangent(self.tables))
+        self._cotangent = torch.from_numpy(workload.cotangent(self.tables))
         self._output = torch.empty_like(self._cotangent)
 
     def step(self, batch: int) -> Any:
@@ -80,40 +81,41 @@ class ByRows(Sharded):
 
 
 class ByTables(Sharded):
-    def __init__(self, tables: Tables) -> None:
-        super().__init__(tables)
-        count = len(tables.capacities)
-        numbers = [np.arange(span.start, span.stop) for span in tables.resident]
-        self._hands = [slice(first, None, SHARDS) for first in range(min(SHARDS, count))]
-        self._shards = [
-            HashedBags(tables.capacities[hand], tables.features, numbers[hand])
-            for hand in self._hands
-        ]
-
     def prepare(self, workload: Workload) -> None:
-        numbers, cotangent = workload.batches(self.tables), workload.cotangent(self.tables)
-        self._shape, self._inputs = cotangent.shape, []
-        for shard, hand in zip(self._shards, self._hands, strict=True):
-            mine = numbers[:, hand]
-            _, count, size = mine.shape
-            shard.reset([checked(mine[:, table]) for table in range(count)])
-            shard.index.expect(size)
-            batches = [torch.from_numpy(ids_of(batch).ravel()) for batch in mine]
-            offsets = torch.arange(count * workload.bags + 1) * workload.bag_size
-            self._inputs.append((batches, offsets, side_by_side(cotangent[hand])))
+        tables, numbers, lengths = self.tables, workload.batches(self.tables), workload.lengths()
+        columns = np.split(np.arange(sum(tables.widths)), np.cumsum(tables.widths)[:-1])
+        self._shards, self._inputs, self._columns = [], [], []
+        for hand in _even_hands(np.multiply(tables.widths, workload.bag_sizes)):
+            capacities, widths = (
+                tuple(each[i] for i in hand) for each in (tables.capacities, tables.widths)
+            )
+            held = [np.arange(tables.resident[i].start, tables.resident[i].stop) for i in hand]
+            shard = HashedBags(replace(tables, capacities=capacities, widths=widths), held)
+            own = np.concatenate([columns[i] for i in hand])
+            cotangent = torch.from_numpy(workload.cotangent(tables).take(own, axis=1))
+            self._shards.append(shard)
+            self._columns.extend(own)
+            self._inputs.append(
+                (*shard.inputs([numbers[i] for i in hand], lengths[hand]), cotangent)
+            )
 
     def step(self, batch: int) -> Any:
         return list(THREADS.map(self._train, range(len(self._shards)), repeat(batch)))
 
     def as_array(self, output: Any) -> Floats:
-        whole = np.empty(self._shape, np.float32)
-        for hand, part in zip(self._hands, output, strict=True):
-            whole[hand] = by_table(part, self.tables.features)
-        return whole
+        return np.hstack(output)[:, np.argsort(self._columns)]
 
     def _train(self, shard: int, batch: int) -> torch.Tensor:
         batches, offsets, cotangent = self._inputs[shard]
         return self._shards[shard].train(batches[batch], offsets, cotangent)
+
+
+def _even_hands(costs: Integers) -> list[list[int]]:
+    """Deal out the tables, the dearest first, each to the thread that has the least to do."""
+    hands: list[list[int]] = [[] for _ in range(min(SHARDS, len(costs)))]
+    for table in np.argsort(-costs, kind="stable").tolist():
+        min(hands, key=lambda hand: costs[hand].sum()).append(table)
+    return hands
 
 
 def Contender(tables: Tables) -> Base:

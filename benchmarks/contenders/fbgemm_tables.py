@@ -5,23 +5,26 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
-from harness.workloads import EPS, LEARNING_RATE, Floats, Integers, ids_of, in_parts, vectors_of
+from harness.workloads import EPS, LEARNING_RATE, Integers, Tables, ids_of, in_parts, vectors_of
 
 PACKAGES = ("fbgemm-gpu-cpu", "torch")
+RULES = {"rowwise_adagrad": tbe.OptimType.EXACT_ROWWISE_ADAGRAD, "sgd": tbe.OptimType.EXACT_SGD}
 
 
 class Bags:
-    """One table-batched module, which sums bags and applies row-wise Adagrad in its backward.
+    """One table-batched module, which sums bags and applies the optimizer in its backward.
 
     Unpooled ids go as bags of one. PoolingMode.NONE gives the same vectors, but on the CPU its
     backward is slower.
     """
 
-    def __init__(self, capacities: Sequence[int], features: int) -> None:
+    def __init__(
+        self, capacities: Sequence[int], widths: Sequence[int], rule: str = "rowwise_adagrad"
+    ) -> None:
         where = (tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)
         self._module = tbe.SplitTableBatchedEmbeddingBagsCodegen(
-            [(capacity, features, *where) for capacity in capacities],
-            optimizer=tbe.OptimType.EXACT_ROWWISE_ADAGRAD,
+            [(*sizes, *where) for sizes in zip(capacities, widths, strict=True)],
+            optimizer=RULES[rule],
             learning_rate=LEARNING_RATE,
             eps=EPS,
             pooling_mode=tbe.PoolingMode.SUM,
@@ -29,7 +32,7 @@ class Bags:
             device="cpu",
         )
         self.weights = self._module.split_embedding_weights()
-        self.sums = [sums for (sums,) in self._module.split_optimizer_states()]
+        self.sums = [] if rule == "sgd" else [s for (s,) in self._module.split_optimizer_states()]
         module = self._module
         self._layout = (
             module.weights_host.detach(),
@@ -43,7 +46,7 @@ class Bags:
     def train(
         self, rows: torch.Tensor, offsets: torch.Tensor, cotangent: torch.Tensor
     ) -> torch.Tensor:
-        """Return [bags, tables * features], and update the rows."""
+        """Return [bags, sum of widths], and update the rows."""
         output = self._module(rows, offsets)
         output.backward(cotangent)
         return output.detach()
@@ -68,9 +71,10 @@ class Index:
             if not np.array_equal(self.find(table, ids), rows):
                 raise RuntimeError("FBGEMM does not find every id in the row that it was given.")
 
-    def expect(self, count: int) -> None:
-        """Make ready for batches with `count` ids of each table. One table needs nothing."""
+    def expect(self, counts: Sequence[int]) -> None:
+        """Make ready for batches with so many ids of each table. One table needs nothing."""
         if len(self._parts) > 1:
+            count = torch.tensor(counts)
             self._sizes = self._capacities.repeat_interleave(count)
             self._starts = (self._capacities.cumsum(0) - self._capacities).repeat_interleave(count)
 
@@ -111,16 +115,16 @@ class Index:
 class HashedBags:
     """An index and its bags, with each table filled with the ids of the numbers given for it."""
 
-    def __init__(
-        self, capacities: Sequence[int], features: int, numbers: Sequence[Integers]
-    ) -> None:
-        self.index, self.bags = Index(capacities, numbers), Bags(capacities, features)
+    def __init__(self, tables: Tables, numbers: Sequence[Integers]) -> None:
+        self.index = Index(tables.capacities, numbers)
+        self.bags = Bags(tables.capacities, tables.widths, tables.rule)
         self.reset(numbers)
 
     def reset(self, numbers: Sequence[Integers]) -> None:
         """Give these ids of each table their starting vectors, and zero the optimizer's state."""
+        for sums in self.bags.sums:
+            sums.zero_()
         for table, weights in enumerate(self.bags.weights):
-            self.bags.sums[table].zero_()
             for part in in_parts(numbers[table]):
                 rows = self.index.find(table, ids_of(part))
                 weights.numpy()[rows] = vectors_of(part, weights.shape[1])
@@ -130,12 +134,10 @@ class HashedBags:
     ) -> torch.Tensor:
         return self.bags.train(self.index.rows(ids), offsets, cotangent)
 
-
-def side_by_side(vectors: Floats) -> torch.Tensor:
-    """Turn [tables, bags, features] into FBGEMM's [bags, tables * features]."""
-    return torch.from_numpy(np.hstack(list(vectors)))
-
-
-def by_table(output: torch.Tensor, features: int) -> Floats:
-    """The reverse of `side_by_side`."""
-    return output.numpy().reshape(len(output), -1, features).swapaxes(0, 1).copy()
+    def inputs(
+        self, numbers: Sequence[Integers], lengths: Integers
+    ) -> tuple[list[torch.Tensor], torch.Tensor]:
+        """Return the ids of each batch and their offsets, from each table's numbers and lengths."""
+        self.index.expect([own.shape[1] for own in numbers])
+        batches = list(torch.from_numpy(ids_of(np.hstack(numbers))))
+        return batches, torch.from_numpy(np.append(0, lengths.cumsum()))

@@ -66,13 +66,13 @@ class Contender(Base):
         return f"C++, {THREADS} threads"
 
     def prepare(self, workload: Workload) -> None:
-        numbers = workload.batches(self.tables)[:, 0]
+        numbers = workload.batches(self.tables)[0]
         self._workload, self._rows = workload, numbers.astype(np.int32)
         self._output = on_huge_pages(workload.bags, self.tables.features)
         if workload.train:
             self._dealt = [deal(rows, workload.bag_size) for rows in numbers]
             self._values = on_huge_pages(workload.bags, self.tables.features)
-            self._values[:] = workload.cotangent(self.tables)[0]
+            self._values[:] = workload.cotangent(self.tables)
             self._check_scatter()
         self._assign(checked(numbers))
 

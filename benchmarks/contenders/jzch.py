@@ -64,7 +64,7 @@ class Contender(Base):
         return f"{super().versions()}, jzch in {Path(jzch.__file__).parents[1].name}"
 
     def prepare(self, workload: Workload) -> None:
-        numbers = workload.batches(self.tables)[:, 0]
+        numbers = workload.batches(self.tables)[0]
         self._assign(checked(numbers))
         self._state = TX.init(self._table)
         self._load(workload, numbers)
@@ -77,7 +77,7 @@ class Contender(Base):
         if not workload.train:  # A lookup alone is timed on ids that are ready.
             self._batches = [jax.device_put(self._make(ids)) for ids in self._batches]
         self._numbers = numbers if workload.new else None
-        self._cotangent = jnp.asarray(workload.cotangent(self.tables)[0])
+        self._cotangent = jnp.asarray(workload.cotangent(self.tables))
 
     def step(self, batch: int) -> Any:
         if not self._trains:

@@ -1,7 +1,7 @@
-"""jzch with many tables: an EmbedCollection in one jitted step, with its parameters donated.
+"""jzch with many tables: a `jzch.batch` of NumPy columns, and an EmbedCollection in a jitted step.
 
 It is the Linen module, whose parameters are a plain tree. `nnx.jit` would walk the model on every
-call. The ids of all the features come as one array, as they do for FBGEMM.
+call.
 """
 
 from collections.abc import Sequence
@@ -12,41 +12,62 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from harness.contender import Base
-from harness.workloads import EPS, LEARNING_RATE, Floats, Workload, ids_of, vectors_of
+from harness.workloads import (
+    EPS,
+    LEARNING_RATE,
+    Floats,
+    Integers,
+    Tables,
+    Workload,
+    ids_of,
+    vectors_of,
+)
 
 import jzch
 
-TX = jzch.optim.rowwise_adagrad(LEARNING_RATE, eps=EPS)
+RULES = {
+    "rowwise_adagrad": jzch.optim.rowwise_adagrad(LEARNING_RATE, eps=EPS),
+    "sgd": jzch.optim.sgd(LEARNING_RATE),
+}
 
 
 class Model:
-    """A table and a feature for each capacity."""
+    """A feature for each table."""
 
-    def __init__(self, capacities: Sequence[int], features: int) -> None:
-        tables = {f"c{n:03}": jzch.TableConfig(size, features) for n, size in enumerate(capacities)}
-        self.names = list(tables)
-        self.embed = jzch.linen.EmbedCollection(tables)
+    def __init__(self, tables: Tables, workload: Workload) -> None:
+        sizes = zip(tables.capacities, tables.widths, strict=True)
+        configs = {f"c{n:03}": jzch.TableConfig(*each) for n, each in enumerate(sizes)}
+        self.names, self.tx = list(configs), RULES[tables.rule]
+        features = {name: jzch.Feature(name, "sum") for name in configs}
+        self.embed = jzch.linen.EmbedCollection(configs, features)
         self.train = jax.jit(self._train, donate_argnums=(0, 1))
+        self._shape = (-1,) if workload.jagged else (workload.bags, -1)
+        self._lengths = self._by_name(workload.lengths()) if workload.jagged else None
 
     def init(self) -> Any:
-        return self.embed.init(jax.random.key(0), {self.names[0]: jzch.ids([0])})["params"]
+        return self.embed.init(jax.random.key(0), {})["params"]
 
-    def _train(self, params: Any, state: Any, ids: jzch.Ids, cotangents: list[jax.Array]) -> Any:
-        def loss(params: Any) -> tuple[Any, list[jax.Array]]:
-            found = self.embed.apply({"params": params}, dict(zip(self.names, ids, strict=True)))
-            outputs = [found[name] for name in self.names]
-            return sum(map(jnp.vdot, outputs, cotangents)), outputs
+    def batch(self, ids: Sequence[Integers]) -> Any:
+        return jzch.batch(self._by_name([own.reshape(self._shape) for own in ids]), self._lengths)
 
-        (_, outputs), grads = jzch.value_and_grad(loss, has_aux=True)(params)
-        updates, state = TX.update(grads, state, params)
-        return optax.apply_updates(params, updates), state, outputs
+    def _by_name(self, values: Any) -> dict[str, Any]:
+        return dict(zip(self.names, values, strict=True))
+
+    def _train(self, params: Any, state: Any, batch: Any, cotangent: jax.Array) -> Any:
+        def loss(params: Any) -> tuple[jax.Array, jax.Array]:
+            output: Any = self.embed.apply({"params": params}, batch, concatenate=True)
+            return jnp.vdot(output, cotangent), output
+
+        (_, output), grads = jzch.value_and_grad(loss, has_aux=True)(params)
+        updates, state = self.tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, output
 
 
 class Contender(Base):
     packages = ("jax", "jaxlib", "flax")
 
     def prepare(self, workload: Workload) -> None:
-        self._model = model = Model(self.tables.capacities, self.tables.features)
+        self._model = model = Model(self.tables, workload)
 
         @jax.jit(donate_argnums=0)
         def fill(params: Any, contents: list[tuple[jzch.Ids, Floats]]) -> Any:
@@ -56,20 +77,18 @@ class Contender(Base):
             return params
 
         numbers = [np.arange(span.start, span.stop) for span in self.tables.resident]
-        contents = [(jzch.ids(ids_of(n)), vectors_of(n, self.tables.features)) for n in numbers]
+        pairs = zip(numbers, self.tables.widths, strict=True)
+        contents = [(jzch.ids(ids_of(own)), vectors_of(own, width)) for own, width in pairs]
         self._params = fill(model.init(), contents)
-        (stack,) = self._params.values()
-        if (held := jzch.stats(stack).size) != (wanted := sum(map(len, numbers))):
+        held = sum(jzch.stats(stack).size for stack in self._params.values())
+        if held != (wanted := sum(map(len, numbers))):
             raise RuntimeError(f"The tables hold {held} of {wanted} ids.")
-        self._state = TX.init(self._params)
-        self._batches = list(ids_of(workload.batches(self.tables)))
-        self._cotangents = [jnp.asarray(part) for part in workload.cotangent(self.tables)]
+        self._state = model.tx.init(self._params)
+        self._batches = list(zip(*map(ids_of, workload.batches(self.tables)), strict=True))
+        self._cotangent = jnp.asarray(workload.cotangent(self.tables))
 
     def step(self, batch: int) -> Any:
-        ids = jzch.ids(self._batches[batch])
-        done = self._model.train(self._params, self._state, ids, self._cotangents)
-        self._params, self._state, outputs = jax.block_until_ready(done)
-        return outputs
-
-    def as_array(self, output: Any) -> Floats:
-        return np.stack(output)
+        given = self._model.batch(self._batches[batch])
+        done = self._model.train(self._params, self._state, given, self._cotangent)
+        self._params, self._state, output = jax.block_until_ready(done)
+        return output

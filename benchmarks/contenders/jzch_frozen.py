@@ -12,4 +12,4 @@ class Contender(live.Contender):
         self._table = jzch.serving.freeze(self._table, "int8")
 
     def prepare(self, workload: Workload) -> None:
-        self._load(workload, workload.batches(self.tables)[:, 0])
+        self._load(workload, workload.batches(self.tables)[0])

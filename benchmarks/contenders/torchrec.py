@@ -13,7 +13,7 @@ from harness.workloads import Workload, ids_of, in_parts, vectors_of
 from torchrec.modules.mc_modules import LRU_EvictionPolicy, MCHManagedCollisionModule
 from torchrec.sparse.jagged_tensor import JaggedTensor
 
-from contenders.fbgemm_tables import PACKAGES, Bags, side_by_side
+from contenders.fbgemm_tables import PACKAGES, Bags
 
 EVICTION_INTERVAL = 8
 
@@ -32,7 +32,7 @@ class Contender(Base):
         saved = self._index.state_dict()
         saved["_mch_sorted_raw_ids"][: len(ids)] = ids
         saved["_mch_remapped_ids_mapping"][: len(ids)] = rows
-        self._bags, self._evicted = Bags([capacity + 1], self.tables.features), 0
+        self._bags, self._evicted = Bags([capacity + 1], self.tables.widths), 0
         for part in in_parts(resident):
             self._bags.weights[0].numpy()[part] = vectors_of(part, self.tables.features)
 
@@ -40,9 +40,9 @@ class Contender(Base):
         self._offsets = torch.arange(workload.bags + 1) * workload.bag_size
         self._batches = [
             {"ids": JaggedTensor(torch.from_numpy(ids), lengths=lengths, offsets=self._offsets)}
-            for ids in map(ids_of, workload.batches(self.tables)[:, 0])
+            for ids in map(ids_of, workload.batches(self.tables)[0])
         ]
-        self._cotangent = side_by_side(workload.cotangent(self.tables))
+        self._cotangent = torch.from_numpy(workload.cotangent(self.tables))
 
     def step(self, batch: int) -> Any:
         rows = self._index(self._batches[batch])["ids"].values()

@@ -1,6 +1,10 @@
 """The races between jzch and its peers, by name, with their targets."""
 
+import math
 from dataclasses import dataclass, field, replace
+
+from gpu.models import CASES as MODELS
+from gpu.models import Model
 
 from harness.workloads import Tables, Workload
 
@@ -21,10 +25,18 @@ class Case:
         return replace(self, tables=self.tables.small(), workload=self.workload.small())
 
 
-def peers(
-    release: float, fbgemm: float | None = None, sharded: float | None = None
-) -> dict[str, float | None]:
-    return {"release": release, "fbgemm": fbgemm, "fbgemm_sharded": sharded}
+def fbgemms(target: float | None = None) -> dict[str, float | None]:
+    return {"fbgemm": None, "fbgemm_sharded": target}
+
+
+def collection(model: Model) -> Case:
+    """A model of the GPU benchmark, with an eighth of its batch and of its largest tables' rows."""
+    most = max(table.rows for table in model.tables) // 8
+    capacities = tuple(math.ceil(min(table.rows, most) / STANDARD.load) for table in model.tables)
+    widths, sizes = zip(*((table.width, table.length) for table in model.tables), strict=True)
+    tables = Tables(capacities, widths, rule=str(model.rule))
+    work = Workload(model.zipf, model.examples // 8, sizes, model.jagged, batch_count=8)
+    return Case(tables, work, fbgemms(1.5), ours="jzch_collection", steps=4)
 
 
 LAWS = {"zipf": Workload(zipf=1.05), "uniform": Workload(zipf=0.0)}
@@ -37,38 +49,43 @@ CRITEO = (
 )
 
 CASES = {
-    "step-zipf": Case(STANDARD, LAWS["zipf"], peers(2.0, 3.0, 1.75)),
-    "step-uniform": Case(STANDARD, LAWS["uniform"], peers(2.0, 3.5, 1.75)),
+    "step-zipf": Case(STANDARD, LAWS["zipf"], fbgemms(2.0)),
+    "step-uniform": Case(STANDARD, LAWS["uniform"], fbgemms(2.0)),
+    "step-cached": Case(STANDARD, Workload(zipf=0.0, among=200), fbgemms()),
     **{
-        f"onecore-{law}": Case(STANDARD, work, {"fbgemm_one_core": 1.75}, ours="jzch_one_core")
+        f"onecore-{law}": Case(STANDARD, work, {"fbgemm_one_core": 2.0}, ours="jzch_one_core")
         for law, work in LAWS.items()
     },
     **{
-        f"width{width}-{law}": Case(Tables(features=width), work, peers(1.5))
+        f"width{width}-{law}": Case(Tables(widths=(width,)), work, fbgemms())
         for width in (16, 128)
         for law, work in LAWS.items()
     },
     **{
-        f"unpooled-{law}": Case(STANDARD, replace(work, bags=2**17, bag_size=1), peers(1.5))
+        f"unpooled-{law}": Case(STANDARD, replace(work, bags=2**17, bag_sizes=(1,)), fbgemms())
         for law, work in LAWS.items()
     },
     "features": Case(
-        Tables(CRITEO, features=16),
-        Workload(zipf=1.05, bags=4096, bag_size=1),
-        {"release_collection": None, "fbgemm": None, "fbgemm_sharded": 1.5},
+        Tables(CRITEO, (16,) * len(CRITEO)),
+        Workload(zipf=1.05, bags=4096, bag_sizes=(1,) * len(CRITEO)),
+        fbgemms(1.5),
         ours="jzch_collection",
     ),
+    **{
+        f"collection-{name}": collection(MODELS[name])
+        for name in ("one_hot_16", "one_hot_128", "pooled_128", "mixed_jagged", "mlperf")
+    },
     # A turn is one of TorchRec's periods of eviction.
     "full": Case(
         Tables(load=1.0),
         Workload(zipf=1.05, new=0.1),
-        {"release": 1.5, "torchrec": 5.0},
+        {"torchrec": 5.0},
         most_turns=7,
     ),
     **{
         f"lookup-{size}": Case(
             STANDARD,
-            Workload(zipf=1.05, bags=size, bag_size=1, train=False, batch_count=1024),
+            Workload(zipf=1.05, bags=size, bag_sizes=(1,), train=False, batch_count=1024),
             {"fbgemm": None},
             steps=256,
         )

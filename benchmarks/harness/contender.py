@@ -29,8 +29,8 @@ class Base(abc.ABC):
         """Run one batch, wait until all is written, and return the output in any form."""
 
     def as_array(self, output: Any) -> Floats:
-        """Return a step's output as [tables, bags, features]. This is not timed."""
-        return np.asarray(output)[None].copy()
+        """Return a step's output as [bags, sum of widths]. This is not timed."""
+        return np.asarray(output).copy()
 
     def hit_rate(self, batch: int) -> float:
         """Return the share of the batch's ids, with repeats, that have a row of their own now."""

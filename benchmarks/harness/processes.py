@@ -5,13 +5,11 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import astuple, dataclass, replace
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from harness import release
 from harness.workloads import Tables
 
 BENCHMARKS = Path(__file__).resolve().parents[1]
@@ -33,7 +31,6 @@ class Setup:
     variables: dict[str, str]
     peer_environment: bool = False
     module: str | None = None
-    released: bool = False  # It imports the released jzch.
     one_core: bool = False
 
 
@@ -55,8 +52,6 @@ SETUPS = {
     "jax_scatter": JAX,
     "optax_dense": JAX,
     "floor": Setup({}),
-    "release": replace(JZCH, module="jzch", released=True),
-    "release_collection": replace(JZCH, module="jzch_collection", released=True),
     "jzch_one_core": replace(JZCH, module="jzch", one_core=True),
     "fbgemm_one_core": replace(TORCH, module="fbgemm", one_core=True),
 }
@@ -96,9 +91,6 @@ class Worker:
             sys.exit(f"error: {name} must keep to one core, which only Linux can arrange.")
         python: list[Any] = [peer_python() if setup.peer_environment else sys.executable]
         variables = dict(os.environ) | setup.variables
-        if setup.released:
-            python.append("-S")
-            variables["PYTHONPATH"] = release.import_path()
         paths = [str(BENCHMARKS), variables.get("PYTHONPATH")]
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         # Without -P, the jzch of the current folder would be imported in place of the right one.
@@ -106,7 +98,7 @@ class Worker:
         self.name = name
         self._process = stack.enter_context(
             subprocess.Popen(
-                [*python, setup.module or name, json.dumps(astuple(tables))],
+                [*python, setup.module or name, json.dumps(asdict(tables))],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 bufsize=0,
@@ -136,23 +128,6 @@ class Worker:
 
     def _ended(self) -> str:
         return f"error: the {self.name} worker ended with status {self._process.wait()}."
-
-
-@contextmanager
-def beside_release() -> Iterator[Callable[..., list[list[Any]]]]:
-    """Yields `call(turns, module, function, *arguments)`: our results, and the release's."""
-    with ExitStack() as stack:
-        workers = [Worker(name, Tables().small(), stack) for name in ("jzch", "release")]
-
-        def call(turns: int, *request: Any) -> list[list[Any]]:
-            replies: list[list[Any]] = [[], []]
-            for turn in range(turns):
-                for i in (turn % 2, 1 - turn % 2):
-                    replies[i].append(workers[i].ask("call", *request))
-            return replies
-
-        ask_all(workers, "versions")  # Both have started, so neither disturbs the other.
-        yield call
 
 
 def ask_all(workers: list[Worker], *request: Any) -> list[Any]:

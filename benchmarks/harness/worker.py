@@ -38,14 +38,13 @@ def hit_rate(contender: Base, batches: list[int]) -> float:
     return float(np.mean(rates))
 
 
-def call(_: Base, module: str, function: str, *arguments: Any) -> Any:
-    return getattr(importlib.import_module(module), function)(*arguments)
+def from_json(kind: Any, fields: dict[str, Any]) -> Any:
+    return kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})
 
 
 REQUESTS = {
-    "call": call,
     "versions": lambda contender: contender.versions(),
-    "prepare": lambda contender, workload: contender.prepare(Workload(**workload)),
+    "prepare": lambda contender, workload: contender.prepare(from_json(Workload, workload)),
     "run": run,
     "save": save,
     "hit_rate": hit_rate,
@@ -59,9 +58,9 @@ def main() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
 
-    name, (capacities, features, load) = sys.argv[1], json.loads(sys.argv[2])
+    name, tables = sys.argv[1], from_json(Tables, json.loads(sys.argv[2]))
     module = importlib.import_module(f"contenders.{name}")
-    contender = module.Contender(Tables(tuple(capacities), features, load))
+    contender = module.Contender(tables)
     for line in sys.stdin:
         request, *arguments = json.loads(line)
         print(json.dumps(REQUESTS[request](contender, *arguments)), file=replies, flush=True)

@@ -23,16 +23,23 @@ POPULAR = 3  # In a stream of new ids, this batch has only ids that no policy wo
 
 @dataclass(frozen=True)
 class Tables:
-    """Float32 tables of one width. Workloads on equal Tables share their set-up."""
+    """Float32 tables and their optimizer. Workloads on equal Tables share their set-up."""
 
     capacities: tuple[int, ...] = (2**22,)
-    features: int = 64
+    widths: tuple[int, ...] = (64,)
     load: float = 0.75
+    rule: str = "rowwise_adagrad"  # Or, for a collection, "sgd".
 
     def __str__(self) -> str:
         count, total = len(self.capacities), sum(self.capacities)
         size = f"capacity {total:,}" if count == 1 else f"{count} tables, {total:,} rows in all"
-        return f"{size}, width {self.features}, float32, {self.load:.0%} full"
+        return f"{size}, width {_span(self.widths)}, float32, {self.load:.0%} full, {self.rule}"
+
+    @property
+    def features(self) -> int:
+        """The width of the only table."""
+        (width,) = self.widths
+        return width
 
     def small(self) -> "Tables":
         return replace(self, capacities=tuple(max(c // 256, min(c, 64)) for c in self.capacities))
@@ -46,64 +53,77 @@ class Tables:
 
 @dataclass(frozen=True)
 class Workload:
-    """One step is a lookup in each table, sum pooling and row-wise Adagrad."""
+    """One step is a lookup in each table, sum pooling and an update."""
 
     zipf: float  # The id of rank r is drawn in proportion to r ** -zipf, so 0 is uniform.
     bags: int = 8192
-    bag_size: int = 16  # With 1 nothing is pooled: each id gives a vector.
+    bag_sizes: tuple[int, ...] = (16,)  # For each table. With 1, each id gives a vector.
+    jagged: bool = False  # The sizes are then means.
+    among: int | None = None  # Only so many of a table's ids are drawn.
     train: bool = True  # Otherwise a step is the lookup alone.
     new: float = 0.0  # The share of each batch that is ids never seen before.
     batch_count: int = 16
 
     def __str__(self) -> str:
         law = f"Zipf {self.zipf:g}" if self.zipf else "uniform"
-        batch = (
-            f"{self.bags:,} bags of {self.bag_size} ids" if self.pooled else f"batch {self.bags:,}"
-        )
+        law += f" among {self.among}" if self.among else ""
+        bags = f"{'jagged ' * self.jagged}bags of {_span(self.bag_sizes)} ids"
+        batch = f"{self.bags:,} {bags}" if self.pooled else f"batch {self.bags:,}"
         new = f", {self.new:.0%} new" if self.new else ""
         pooling = "summed" if self.pooled else "unpooled"
-        work = "lookup and row-wise Adagrad" if self.train else "lookup alone"
+        work = "lookup and update" if self.train else "lookup alone"
         return f"{batch}, {law}{new}, {pooling}; {work}"
 
     def small(self) -> "Workload":
-        return replace(self, bags=self.bags // 32) if self.bags > 1024 else self
+        return replace(self, bags=self.bags // 32) if self.bags >= 1024 else self
 
     @property
     def pooled(self) -> bool:
-        return self.bag_size > 1
+        return max(self.bag_sizes) > 1
 
-    def batches(self, tables: Tables) -> Integers:
-        """Return numbers as [batch_count, tables, bags * bag_size].
+    @property
+    def bag_size(self) -> int:
+        """Of the only table."""
+        (size,) = self.bag_sizes
+        return size
+
+    def batches(self, tables: Tables) -> list[Integers]:
+        """Return each table's numbers, as [batch_count, entries].
 
         Popularity is unrelated to the order of insertion. New ids start after the batch POPULAR.
         """
-        rng, size = np.random.default_rng(2), self.bags * self.bag_size
-        numbers = np.empty((self.batch_count, len(tables.capacities), size), np.int64)
-        for table, resident in enumerate(tables.resident):
-            if not self.zipf:
-                numbers[:, table] = rng.integers(
-                    resident.start, resident.stop, (self.batch_count, size)
-                )
-                continue
-            by_rank = resident.start + rng.permutation(len(resident))
-            cumulative = np.cumsum(np.arange(1.0, len(resident) + 1) ** -self.zipf)
-            for batch in numbers:
-                batch[table] = by_rank[
-                    np.searchsorted(cumulative, rng.random(size) * cumulative[-1])
-                ]
+        rng, unused, drawn = np.random.default_rng(2), tables.resident[-1].stop, []
+        for resident, bag_size in zip(tables.resident, self.bag_sizes, strict=True):
+            size = self.bags * bag_size
+            by_rank = resident.start + rng.permutation(len(resident))[: self.among]
+            mass = np.cumsum(np.arange(1.0, len(by_rank) + 1) ** -self.zipf)
+            numbers = by_rank[
+                np.searchsorted(mass, rng.random((self.batch_count, size)) * mass[-1])
+            ]
             if self.new:
-                numbers[POPULAR, table] = rng.choice(by_rank[:32], size)
-        if self.new:
-            unused, count = tables.resident[-1].stop, round(size * self.new)
-            for row in numbers[POPULAR + 1 :].reshape(-1, size):
-                row[rng.choice(size, count, replace=False)] = np.arange(unused, unused + count)
-                unused += count
-        return numbers
+                numbers[POPULAR], count = rng.choice(by_rank[:32], size), round(size * self.new)
+                for row in numbers[POPULAR + 1 :]:
+                    row[rng.choice(size, count, replace=False)] = np.arange(unused, unused + count)
+                    unused += count
+            drawn.append(numbers)
+        return drawn
+
+    def lengths(self) -> Integers:
+        """Return the sizes of the bags, as [tables, bags]. They are the same in every batch."""
+        if not self.jagged:
+            return np.repeat(self.bag_sizes, self.bags).reshape(-1, self.bags)
+        rng = np.random.default_rng(4)
+        shares = rng.dirichlet(np.ones(self.bags), len(self.bag_sizes))
+        return rng.multinomial(np.multiply(self.bag_sizes, self.bags), shares)
 
     def cotangent(self, tables: Tables) -> Floats:
-        """Return the gradient of the output, [tables, bags, features]."""
-        shape = (len(tables.capacities), self.bags, tables.features)
+        """Return the gradient of the output, [bags, sum of widths]."""
+        shape = (self.bags, sum(tables.widths))
         return np.random.default_rng(3).random(shape, dtype=np.float32) - np.float32(0.5)
+
+
+def _span(sizes: tuple[int, ...]) -> str:
+    return " to ".join(map(str, sorted({min(sizes), max(sizes)})))
 
 
 def ids_of(numbers: Integers) -> Integers:

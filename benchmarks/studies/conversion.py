@@ -1,4 +1,4 @@
-"""Times `jzch.ids` and `jzch.bags` beside the release's, and `jzch.batch` beside a copy."""
+"""Times `jzch.ids` and `jzch.bags`, and `jzch.batch` beside a copy."""
 
 import functools
 import time
@@ -9,31 +9,30 @@ import jax
 import numpy as np
 import xxhash
 from harness import results
-from harness.processes import beside_release
 from harness.workloads import ids_of
 
 import jzch
 
 BAG, CALLS = 16, 9
-# The values, their container and the function; and the least speed to reach.
-INPUTS = {
-    "integers NumPy ids": 4.0,
-    "integers NumPy bags": 4.0,
-    "integers list ids": None,
-    "integers Arrow ids": None,
-    "text list ids": None,
-    "text NumPy ids": None,
-    "text Arrow ids": None,
-}
+# The values, their container and the function.
+INPUTS = [
+    *(
+        f"{kind} {container} ids"
+        for kind in ("integers", "text")
+        for container in ("list", "NumPy", "Arrow")
+    ),
+    *("integers NumPy bags", "text Arrow bags"),
+]
 COLUMNS, HALF_THE_SPEED = 26, 0.5
-# The container of the columns, their examples, and the ids of an example: a number, or "jagged".
+# The container of the columns, their examples, and the ids of an example: a number, or 8 on average
+# as "jagged" values with their lengths, or as "lists".
 BATCHES = [
     *(f"{container} 65536 1" for container in ("NumPy", "Arrow", "pandas", "Polars")),
-    *(f"NumPy 8192 {ids}" for ids in (1, 8, "jagged")),
+    *(f"NumPy {examples} {ids}" for examples in (512, 8192) for ids in (1, 8, "jagged")),
+    *(f"{container} 8192 {ids}" for container in ("Arrow", "Polars") for ids in (8, "lists")),
 ]
 
 
-@functools.cache
 def prepared(name: str, count: int) -> Any:
     """The call to time, after a check of the ids that it makes."""
     import pyarrow
@@ -51,10 +50,6 @@ def prepared(name: str, count: int) -> Any:
     return call
 
 
-def seconds(name: str, count: int) -> float:
-    return median_seconds(prepared(name, count))
-
-
 def median_seconds(call: Callable[[], Any]) -> float:
     marks = [time.perf_counter()]
     for _ in range(CALLS):
@@ -70,7 +65,7 @@ def batch_and_copy(name: str, small: bool) -> tuple[Callable[[], Any], Callable[
     import pyarrow
 
     container, number, each = name.split()
-    examples, jagged = int(number) // (64 if small else 1), each == "jagged"
+    examples, jagged = int(number) // (64 if small else 1), each in ("jagged", "lists")
     size, rng = examples * (8 if jagged else int(each)), np.random.default_rng(0)
     shape = (size,) if jagged or each == "1" else (examples, int(each))
     arrays = {f"C{n}": rng.integers(2**63, size=shape) for n in range(COLUMNS)}
@@ -78,18 +73,24 @@ def batch_and_copy(name: str, small: bool) -> tuple[Callable[[], Any], Callable[
         column: rng.multinomial(size, rng.dirichlet(np.ones(examples)))
         for column in (arrays if jagged else ())
     }
-    tables = {"Arrow": pyarrow.table, "pandas": pandas.DataFrame, "Polars": polars.DataFrame}
-    table = tables.get(container, dict)(arrays)
-    made = jzch.batch(table, lengths)
+
+    def in_arrow(column: str, array: np.ndarray) -> Any:
+        if each == "lists":
+            return pyarrow.LargeListArray.from_arrays(np.append(0, lengths[column].cumsum()), array)
+        if array.ndim == 2:
+            return pyarrow.FixedSizeListArray.from_arrays(array.ravel(), int(each))
+        return array
+
+    table: Any = pandas.DataFrame(arrays) if container == "pandas" else arrays
+    if container in ("Arrow", "Polars"):
+        table = pyarrow.table({column: in_arrow(column, array) for column, array in arrays.items()})
+        table = polars.DataFrame(table) if container == "Polars" else table
+    batch = functools.partial(jzch.batch, table, None if each == "lists" else lengths)
+    made = batch()
     for column, array in arrays.items():
         ids = made[column].values if jagged else made[column]
         np.testing.assert_array_equal(ids.to_numpy(np.int64), array, err_msg=name)
-
-    def copy() -> Any:
-        columns = arrays.values() if container == "NumPy" else (table[c].to_numpy() for c in arrays)
-        return [array.copy() for array in (*columns, *lengths.values())]
-
-    return functools.partial(jzch.batch, table, lengths), copy
+    return batch, lambda: [array.copy() for array in (*arrays.values(), *lengths.values())]
 
 
 def measure_batches(small: bool, turns: int) -> results.Result:
@@ -109,13 +110,9 @@ def measure_batches(small: bool, turns: int) -> results.Result:
 def measure(small: bool, turns: int) -> results.Result:
     count = 2**12 if small else 2**17
     print(work := f"{count:,} integers of 63 bits, or strings of 13 characters; bags of {BAG}")
-    print(f"  {'median ms':22}{'jzch':>8}{'release':>10}")
-    rows, speeds = {}, {}
-    with beside_release() as call:
-        for name, target in INPUTS.items():
-            ours, theirs = call(turns, __name__, "seconds", name, count)
-            speed = speeds[name] = results.ratio(theirs, ours) | {"target": target}
-            row = rows[name] = {"jzch": np.median(ours) * 1e3, "release": np.median(theirs) * 1e3}
-            against = f"{speed['ratio']:.2f}x {results.spread(speed)}{results.verdict(speed)}"
-            print(f"  {name:22}{row['jzch']:8.3f}{row['release']:10.3f}   {against}", flush=True)
-    return {"work": work, "ms": rows, "against_release": speeds} | measure_batches(small, turns)
+    rows = {}
+    for name in INPUTS:
+        call = prepared(name, count)
+        rows[name] = np.median([median_seconds(call) for _ in range(turns)]) * 1e3
+        print(f"  {name:22}{rows[name]:8.3f} ms", flush=True)
+    return {"work": work, "ms": rows} | measure_batches(small, turns)

@@ -1,12 +1,10 @@
-"""What do `publish` and `refresh` cost, beside the release's copy of every row by `jzch.items`?
+"""What do `publish` and `refresh` cost?
 
 Each turn changes 1% of a table's ids: either their vectors, or the ids themselves.
 """
 
 import argparse
-import contextlib
 import functools
-import statistics
 import sys
 import tempfile
 import time
@@ -19,8 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # To run as a scri
 import jax
 import numpy as np
 from harness.machine import machine
-from harness.processes import Worker
-from harness.workloads import Tables, ids_of
+from harness.workloads import ids_of
 
 import jzch
 
@@ -34,7 +31,6 @@ def assigned(table: jzch.Table, numbers: Any, rng: np.random.Generator) -> jzch.
     return jax.block_until_ready(insert(table, jzch.ids(ids_of(numbers)), vectors))
 
 
-@functools.cache
 def filled(count: int) -> jzch.Table:
     return assigned(jzch.Table.create(count, WIDTH), np.arange(count), np.random.default_rng(0))
 
@@ -45,11 +41,6 @@ def seconds(call: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-def items_seconds(count: int) -> float:
-    """The release's worker calls this."""
-    return seconds(functools.partial(jzch.items, filled(count)))[0]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ids", type=int, default=3_000_000)
@@ -57,11 +48,7 @@ def main() -> None:
     options = parser.parse_args()
     print(machine())
     rng, numbers, table = np.random.default_rng(1), np.arange(options.ids), filled(options.ids)
-    with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        release = Worker("release", Tables().small(), stack)
-        copy = functools.partial(release.ask, "call", "studies.publishing", "items_seconds")
-        copy(options.ids)
+    with tempfile.TemporaryDirectory() as folder:
         publisher, replica = jzch.serving.Publisher(folder), jzch.serving.Replica(folder)
         first = seconds(functools.partial(publisher.publish, table))[0], seconds(replica.refresh)[0]
         print("A whole version: publish {:.2f} s, refresh {:.2f} s".format(*first))
@@ -72,18 +59,13 @@ def main() -> None:
                 if kind == "ids":
                     table = remove(table, jzch.ids(ids_of(numbers[chosen])))
                     numbers[chosen] += options.ids
-                table, items = assigned(table, numbers[chosen], rng), copy(options.ids)
+                table = assigned(table, numbers[chosen], rng)
                 publish, sent = seconds(functools.partial(publisher.publish, table))
                 size = sent.nbytes / (len(chosen) * (8 + 4 * WIDTH))
-                turns.append((publish, seconds(replica.refresh)[0], items, size))
-            *own, items, sizes = np.array(turns).T
-            print(f"New {kind}: items {statistics.median(items):.2f} s; file {sizes.max():.3f}x")
-            for name, times in zip(("publish", "refresh"), own, strict=True):
-                low, middle, high = np.percentile(times / items, [0, 50, 100])
-                print(
-                    f"  {name} {1000 * statistics.median(times):.0f} ms, {middle:.3f} of items "
-                    f"({low:.3f} to {high:.3f})"
-                )
+                turns.append((publish, seconds(replica.refresh)[0], size))
+            publish, refresh, size = np.median(turns, axis=0)
+            times = f"publish {1000 * publish:.0f} ms, refresh {1000 * refresh:.0f} ms"
+            print(f"New {kind}: {times}; file {size:.2f}x the changed ids and rows")
     if not all(map(np.array_equal, jzch.items(replica.params), jzch.items(table))):
         sys.exit("error: the replica differs from the table.")
 

@@ -19,7 +19,7 @@ STEPS = 4
 
 
 def measure(small: bool, turns: int) -> results.Result:
-    tables, workload = Tables(features=16), Workload(zipf=0.0, batch_count=8)
+    tables, workload = Tables(widths=(16,)), Workload(zipf=0.0, batch_count=8)
     if small:
         tables, workload = tables.small(), workload.small()
     print(work := f"{tables}; {workload}", flush=True)
