@@ -1,5 +1,6 @@
 """Flax Linen modules that hold a table. Differentiate them with `jzch.value_and_grad`."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
@@ -8,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
+from flax.core import FrozenDict
 from jax.typing import DTypeLike
 
 from jzch._base import _checks
@@ -16,7 +18,7 @@ from jzch._inputs._bags import Bags
 from jzch._inputs._feature_batch import FeatureBatch
 from jzch._inputs._ids import Ids
 from jzch._ops import _lookup
-from jzch._ops._collection import Collection, Declared
+from jzch._ops._collection import Collection
 from jzch._storage import _config, _placement
 from jzch._storage._config import Feature, TableConfig
 from jzch._storage._frozen import FrozenTable
@@ -118,6 +120,20 @@ class EmbedBag(Embed):
         return _lookup.lookup(self.table, ids, unseen, self.dtype, combiner=combiner, touch=touch)
 
 
+class _Declared(collections.UserDict[str, Any]):
+    """A dict that keeps its order in Linen's transforms, which sort those that they know."""
+
+    is_field = False  # Whether it was another module's field, where a transform could sort it.
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, _Declared):
+            return [*self.items()] == [*other.items()]
+        return self.data == other
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.items()))
+
+
 class EmbedCollection(nn.Module):
     """Named tables that map a dict of features to a dict of vectors.
 
@@ -145,8 +161,10 @@ class EmbedCollection(nn.Module):
 
     def __post_init__(self) -> None:
         for field in ("tables", "features"):
-            if isinstance(given := getattr(self, field), Mapping):
-                object.__setattr__(self, field, Declared(given))
+            given = getattr(self, field)
+            if isinstance(given, Mapping) and not isinstance(given, _Declared):
+                object.__setattr__(self, field, declared := _Declared(given))
+                declared.is_field = isinstance(given, FrozenDict)
         super().__post_init__()
 
     @nn.nowrap
@@ -177,7 +195,23 @@ class EmbedCollection(nn.Module):
             concatenate: Return one array, [examples, sum of widths], with the given features in the
                 order in which they were declared.
         """
-        return self._plan().lookup(self.stacks, inputs, unseen, self.dtype, touch, concatenate)
+        found = self._plan().lookup(self.stacks, inputs, unseen, self.dtype, touch, concatenate)
+        if concatenate and len(inputs.keys()) > 1:
+            self._check_order()
+        return found
+
+    @nn.nowrap
+    def _check_order(self) -> None:
+        """The layers after a concatenation must see one order, with a transform and without."""
+        declared: Any = self.tables if self.features is None else self.features
+        is_transformed = self.scope is not None and self.scope.debug_path != self.scope.path
+        if is_transformed and declared.is_field and [*declared] == sorted(declared):
+            raise ValueError(
+                "concatenate=True follows the order in which the features were declared. But they "
+                "come from a dict that is a module's field, and a Linen transform around that "
+                "module sorts such a dict. Make the field a tuple of pairs and pass dict(pairs), "
+                "or make the EmbedCollection itself the field."
+            )
 
     @nn.nowrap
     def table(self, params: Mapping[str, Any], name: str) -> Table:

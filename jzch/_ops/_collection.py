@@ -18,21 +18,9 @@ from jzch._ops import _lookup, _restack
 from jzch._ops._queries import Query
 from jzch._storage import _create, _edits, _placement, _table
 from jzch._storage._config import Feature, TableConfig
-from jzch._storage._readable import Readable, check_readable, selecting
+from jzch._storage._readable import check_readable, selecting
 from jzch._storage._spec import Spec
 from jzch._storage._table import Table
-
-
-class Declared(collections.UserDict[str, Any]):
-    """A dict that keeps its order in Flax's transforms, which sort those that they know."""
-
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, Declared):
-            return [*self.items()] == [*other.items()]
-        return self.data == other
-
-    def __hash__(self) -> int:
-        return hash(tuple(self.items()))
 
 
 class Collection:
@@ -119,8 +107,6 @@ class Collection:
         tables = [check_readable(stacks[stack], "EmbedCollection") for stack in asked]
         if concatenate:
             _check_shapes(collections.ChainMap(*asked.values()))
-            for stack, table in zip(asked, tables, strict=True):
-                _check_order(table, self.specs[stack])
         # A caller who concatenates the dict in this order finds that the kernel has done so.
         names = [name for name in self._features if name in inputs]
         queries = list(asked.values())
@@ -180,18 +166,6 @@ def _check_shapes(queries: Mapping[str, Query]) -> None:
             "concatenate=True needs one or more features, with a vector of each for every example, "
             f"but their vectors are laid out as {shapes}. Give each sequence a combiner, or look "
             "it up in a call of its own."
-        )
-
-
-def _check_order(table: Readable, spec: Spec) -> None:
-    """The layers after a concatenation were trained on one order of its columns."""
-    made = table._spec.inputs if isinstance(table, Table) else ()
-    if made != spec.inputs and sorted(made) == sorted(spec.inputs):
-        raise ValueError(
-            "concatenate=True follows the order in which the features were declared. These "
-            f"parameters were made with {[*dict(made)]}, but this collection has "
-            f"{[*dict(spec.inputs)]}. Linen's transforms sort a module's dict fields, so give your "
-            "module the EmbedCollection itself, or declare the features in sorted order."
         )
 
 

@@ -115,8 +115,6 @@ def _with_fields(value: Any, changes: dict[str, Any]) -> Any:
     if isinstance(value, tuple):
         return value._replace(**changes)  # type: ignore[attr-defined]
     new = copy.copy(value)
-    if isinstance(value, Collection):
-        changes = {"_features": value._features | changes}
     for name, field in changes.items():
         object.__setattr__(new, name, field)
     return new
@@ -261,6 +259,10 @@ def _merged(path: str, own: Any, saved: Any) -> Any:
         return saved
     if isinstance(own, Feature) and isinstance(saved, dict):
         return _with_fields(own, {name: saved[name] for name in has.keys() & saved.keys()})
+    if isinstance(own, Collection) and isinstance(saved, dict):  # `concatenate` follows this order.
+        features = own._features | _changes(path, own._features, saved)
+        ordered = {name: features[name] for name in saved if name in features} | features
+        return _with_fields(own, {"_features": ordered})
     if isinstance(has, dict) and isinstance(saved, dict):
         return _with_fields(own, _changes(path, _fields(own) or {}, saved))
     if isinstance(has, _Dict) and isinstance(saved, _Dict) and {*has.items} == {*saved.items}:

@@ -271,20 +271,26 @@ def test_bags_that_were_cut_read_nan_and_train_nothing(params):
     assert_stepped(jax.jit(trained)(params, given, cotangents), params, sums)
 
 
+@pytest.mark.parametrize("transform", [nn.remat, nn.jit])
 @pytest.mark.parametrize("names", [["mean", "again"], ["plain", "bias"]])
-def test_parameters_made_in_another_order_are_not_concatenated(names):
+def test_a_linen_transform_keeps_the_declared_order_or_is_refused(names, transform):
     class Parent(nn.Module):
-        features: dict
+        features: object
 
         @nn.compact
         def __call__(self, inputs):
-            embed = jzch.linen.EmbedCollection(TABLES, self.features, name="embed")
-            return embed(inputs, concatenate=True)
+            given = dict(self.features) if isinstance(self.features, tuple) else self.features
+            return jzch.linen.EmbedCollection(TABLES, given, name="embed")(inputs, concatenate=True)
 
     inputs, features = ({n: each[n] for n in names} for each in (Inputs(12).features, FEATURES))
     variables = Parent(features).init(jax.random.key(0), inputs)
+    embed = jzch.linen.EmbedCollection(TABLES, features)
+    apart = embed.apply({"params": variables["params"]["embed"]}, inputs)
+    expected = np.concatenate([apart[name] for name in names], -1)
+    assert_close(Parent(features).apply(variables, inputs), expected)
+    assert_close(transform(Parent)(tuple(features.items())).apply(variables, inputs), expected)
     with pytest.raises(ValueError, match="order in which the features were declared"):
-        nn.remat(Parent)(features).apply(variables, inputs)
+        transform(Parent)(features).init(jax.random.key(0), inputs)
 
 
 @pytest.mark.kernels

@@ -199,3 +199,15 @@ def test_a_file_adds_no_attribute_and_one_without_settings_opens(tmp_path):
         load(path, Holder(0))
     rewrite(path, lambda header, _: header.pop("modules"))
     assert load(path, Holder(0)).value == 0
+
+
+@each_way
+def test_features_are_concatenated_in_the_saved_order(serve, tmp_path):
+    def collection(names):
+        tables = {name: jzch.TableConfig(20, 4) for name in "ab"}
+        return jzch.nnx.EmbedCollection(tables, {n: n for n in names}, rngs=nnx.Rngs(0))
+
+    model, ids = collection("ba"), dict.fromkeys("ab", jzch.ids([1, 2]))
+    served, apart = serve(model, collection("ab"), tmp_path), model(ids)
+    expected = np.concatenate([apart["b"], apart["a"]], -1)
+    np.testing.assert_array_equal(served(ids, concatenate=True), expected)
