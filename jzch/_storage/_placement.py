@@ -77,6 +77,12 @@ def positions(segments: int, place: Place) -> np.ndarray[Any, np.dtype[np.int64]
     return np.asarray(place.position(np.arange(segments, dtype=np.int64)))
 
 
+def shards_of_member(spec: Spec, member: int, shards: int) -> range:
+    """The shards that hold one table of a stack that is split over so many."""
+    own, each = spec.members[member], spec.length // shards
+    return range(own.place.first // each, own.place.position(own.segments - 1) // each + 1)
+
+
 def _place(
     counts: Sequence[int], placements: Sequence[str], devices: Devices
 ) -> tuple[list[Place], int]:

@@ -1,0 +1,107 @@
+"""Chooses the features that are pooled at their tables' shards, and lays out their buffers.
+
+Every device runs one program, so each shard gets a buffer of one shape. The buffer has *slots*,
+each with room for one feature's ids and for a vector for each of its bags. Features whose tables
+lie on different shards share a slot.
+"""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+_FEW_SHARDS = 4  # A table on so few pools even bags of one id, unless that is most of the mesh.
+_SMALL_MESH = 8  # Up to so many shards, a slot that is nearly empty costs less than a loop would.
+
+
+class Load(NamedTuple):
+    """What each device asks of a table for one feature.
+
+    Attributes:
+        shards: Those that hold the table.
+        ids: The entries of all its bags, with their padding.
+    """
+
+    shards: range
+    bags: int
+    ids: int
+    jagged: bool
+
+
+class Slot(NamedTuple):
+    """The features that share a slot, by their numbers, and the shards of each one's table."""
+
+    features: tuple[int, ...]
+    shards: tuple[range, ...]
+    ids: int  # The entries that it has room for.
+    jagged: bool
+
+
+class Block(NamedTuple):
+    """The slots of those features of a stack that have so many bags on each device."""
+
+    bags: int
+    slots: tuple[Slot, ...]
+
+    @property
+    def features(self) -> list[int]:
+        return [feature for slot in self.slots for feature in slot.features]
+
+    @property
+    def ids(self) -> int:
+        """That a device sends to each shard."""
+        return sum(slot.ids for slot in self.slots)
+
+
+def assign(loads: Mapping[int, Load], shards: int) -> tuple[Block, ...]:
+    """The blocks of a stack's pooled features. Those that are in none get a vector for each id."""
+    by_bags: dict[int, dict[int, Load]] = collections.defaultdict(dict)
+    for feature, load in loads.items():
+        if _gains_by_pooling(load, shards):
+            by_bags[load.bags][feature] = load
+    blocks = []
+    for bags, own in by_bags.items():
+        if groups := _worth_sending(_share_slots(own), own, shards):
+            blocks.append(Block(bags, tuple(_slot(group, own) for group in groups)))
+    return tuple(blocks)
+
+
+def _slot(features: Sequence[int], loads: Mapping[int, Load]) -> Slot:
+    shards, _, ids, jagged = zip(*(loads[feature] for feature in features), strict=True)
+    return Slot(tuple(features), shards, max(ids), any(jagged))
+
+
+def _gains_by_pooling(load: Load, shards: int) -> bool:
+    """Pooled, a bag costs a vector from each of its table's shards, and otherwise one an id."""
+    few = max(1, min(_FEW_SHARDS, shards // 2))
+    return len(load.shards) <= few or load.ids >= len(load.shards) * load.bags
+
+
+def _share_slots(loads: Mapping[int, Load]) -> list[list[int]]:
+    """Each feature takes the first slot in which its shards are free.
+
+    Tables on many shards go first, so that no gap is left. Then long bags do, so that they share.
+    """
+    groups: list[list[int]] = []
+    taken: list[set[int]] = []
+    for feature in sorted(loads, key=lambda f: (-len(loads[f].shards), -loads[f].ids, f)):
+        own = loads[feature].shards
+        free = next((i for i, used in enumerate(taken) if used.isdisjoint(own)), len(taken))
+        if free == len(taken):
+            groups.append([])
+            taken.append(set())
+        groups[free].append(feature)
+        taken[free].update(own)
+    return groups
+
+
+def _worth_sending(
+    groups: Sequence[list[int]], loads: Mapping[int, Load], shards: int
+) -> Sequence[list[int]]:
+    """A slot costs a vector from every shard, however few of them have a feature in it."""
+
+    def saving(group: Sequence[int]) -> int:
+        return sum(loads[feature].ids for feature in group) - shards * loads[group[0]].bags
+
+    if shards <= _SMALL_MESH or sum(map(saving, groups)) >= 0:
+        return groups
+    return [group for group in groups if saving(group) >= 0]
