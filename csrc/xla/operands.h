@@ -62,6 +62,7 @@ class Operands {
  public:
   Operands(ffi::RemainingArgs args, ffi::RemainingRets rets) : args_(args), rets_(rets) {}
 
+  // Only a table that is written has its `free` and its `sketch` among the operands.
   Table ReadTable(bool written) {
     Table table{};
     const Array weights =
@@ -79,12 +80,14 @@ class Operands {
     table.index = index.as<Bucket>();
     table.buckets = index.size(1);
     Require(int64_t{table.buckets} * kBucketSize >= rows, "index", "is too small for the rows");
-    table.free = InPlace("free", ffi::U32, {segments, rows}, written).as<uint32_t>();
+    if (written) table.free = InPlace("free", ffi::U32, {segments, rows}, true).as<uint32_t>();
     table.heads = InPlace("heads", ffi::U32, {segments, kWords<Head>}, written).as<Head>();
-    const Array sketch = InPlace("sketch", ffi::U32, {segments, kAny, kWords<SketchLine>}, written);
-    table.sketch = sketch.as<SketchLine>();
-    table.sketch_lines = sketch.size(1);
-    Require(table.sketch_lines > 0, "sketch", "must not be empty");
+    if (written) {
+      const Array sketch = InPlace("sketch", ffi::U32, {segments, kAny, kWords<SketchLine>}, true);
+      table.sketch = sketch.as<SketchLine>();
+      table.sketch_lines = sketch.size(1);
+      Require(table.sketch_lines > 0, "sketch", "must not be empty");
+    }
     const Array layout = Operand("layout", ffi::U32, {segments, kAny, kWords<Member>});
     table.members = layout.as<Member>();
     table.member_count = layout.size(1);

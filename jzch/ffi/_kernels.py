@@ -113,7 +113,7 @@ class Native:
         needs = (
             self._lookup_scratch(f.size, widths[f.stack], f.bags, f.owners >= 0) for f in features
         )
-        operands = [*jax.tree.leaves(stacks), *map(_or, inputs, _NO_INPUTS)]
+        operands = [*jax.tree.leaves([*map(_for_reading, stacks)]), *map(_or, inputs, _NO_INPUTS)]
         # The handler takes a flat feature's sizes, which may be symbolic, from its arrays.
         words = [f._replace(size=0, bags=0) if f.form == Form.FLAT else f for f in features]
         *results, _ = _calls.call(
@@ -144,7 +144,7 @@ class Native:
         return few * (size // unit + 1) + -((few - many) // unit) * bags
 
     def locate(self, arrays: TableArrays, batch: Batch, *, for_fetch: bool) -> Located:
-        operands = (*arrays, *_operands(batch))
+        operands = (*_for_reading(arrays), *_operands(batch))
         return Located(
             *_calls.call("jzch_locate", located_types(batch), operands, for_fetch=for_fetch)
         )
@@ -161,7 +161,7 @@ class Native:
         k: int,
         alone: bool,
     ) -> Picked:
-        operands = (*arrays, *_operands(excluded), deal, queries)
+        operands = (*_for_reading(arrays), *_operands(excluded), deal, queries)
         given = {"member": np.int32(member), "alone": alone, **_stack_attributes([coding])}
         types = picked_types(queries.shape[0], k)
         return Picked(*_calls.call("jzch_search", types, operands, **given))
@@ -254,6 +254,13 @@ def _stack_attributes(codings: Sequence[Coding | None]) -> dict[str, Any]:
     """Each is a `StackSettings` of csrc/xla/settings.h."""
     words = [(c.storage, c.narrow, c.features) if c else (0, 0, 0) for c in codings]
     return {"frozen": codings[0] is not None, "stacks": np.array(words, np.int32).ravel()}
+
+
+def _for_reading(arrays: TableArrays | FrozenArrays) -> tuple[jax.Array, ...]:
+    """Those that a read needs. `jit` drops the other arguments, and each would cost it time."""
+    if isinstance(arrays, FrozenArrays):
+        return arrays
+    return arrays.weights, arrays.slots, arrays.index, arrays.heads, arrays.layout
 
 
 def _operands(batch: Batch) -> tuple[jax.Array, ...]:
