@@ -39,6 +39,7 @@ struct Handlers {
         Operands operands(args, rets);
         auto call = operands.Lookup<decltype(stored)>(Structs<StackSettings>(attributes, "stacks"),
                                                       Structs<Feature>(attributes, "features"),
+                                                      Attribute<uint32_t>(attributes, "inputs"),
                                                       Attribute<bool>(attributes, "records"));
         call.unseen_zeros = Attribute<bool>(attributes, "unseen_zeros");
         call.alone = Attribute<bool>(attributes, "alone");

@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "common/features.h"
@@ -123,7 +124,8 @@ class Operands {
   }
 
   template <class Stored>
-  LookupCall<Stored> Lookup(Span<StackSettings> stacks, Span<Feature> features, bool records) {
+  LookupCall<Stored> Lookup(Span<StackSettings> stacks, Span<Feature> features, uint32_t inputs,
+                            bool records) {
     LookupCall<Stored> call{};
     const Array out = Result("out", FloatType(PeekResult("out")), {kAny, kAny});
     call.out = {out.as<char>(16), out.size(1), out.narrow()};
@@ -143,7 +145,7 @@ class Operands {
       if (records) stack.records = ReadRecords(rows.size(0));
       stack.records.rows = rows.as<int32_t>();
     }
-    call.inputs = ReadInputs(extents);
+    call.inputs = ReadInputs(inputs, extents);
     for (Feature feature : features) {
       if (feature.form == Form::kFlat) {  // Its sizes may not be known until the program runs.
         feature.size = extents.ids;
@@ -383,24 +385,29 @@ class Operands {
     return batch;
   }
 
-  Inputs ReadInputs(Extents& extents) {
-    const auto next = [&](const char* name, ffi::DataType type, int32_t& size) {
+  // `given` has a bit for each of the Inputs in turn, which says whether it is among the operands.
+  Inputs ReadInputs(uint32_t given, Extents& extents) {
+    const auto has_next = [&] { return (std::exchange(given, given >> 1) & 1) != 0; };
+    const auto next = [&](const char* name, ffi::DataType type, auto*& data) {
+      if (!has_next()) return 0;
       const Array array = Operand(name, type, {kAny});
-      size = array.size(0);
-      return array;
+      data = array.as<std::remove_reference_t<decltype(*data)>>();
+      return array.size(0);
     };
     Inputs in{};
-    in.low = next("low", ffi::U32, extents.ids).as<uint32_t>();
-    in.high = Operand("high", ffi::U32, {extents.ids}).as<uint32_t>();
-    in.members = next("members", ffi::S32, extents.members).as<int32_t>();
-    in.present = next("present", ffi::PRED, extents.present).as<uint8_t>();
-    in.owners = next("owners", ffi::S32, extents.owners).as<int32_t>();
-    in.weights = next("weights", ffi::F32, extents.weights).as<float>();
-    in.tallies = next("tallies", ffi::S32, extents.tallies).as<int32_t>();
-    const Array words = Operand("words", ffi::U32, {kAny, kAny});
-    in.words = words.as<uint32_t>();
-    extents.examples = words.size(0);
-    extents.row_words = in.row_words = words.size(1);
+    extents.ids = next("low", ffi::U32, in.low);
+    Require(next("high", ffi::U32, in.high) == extents.ids, "high", "has the wrong shape");
+    extents.members = next("members", ffi::S32, in.members);
+    extents.present = next("present", ffi::PRED, in.present);
+    extents.owners = next("owners", ffi::S32, in.owners);
+    extents.weights = next("weights", ffi::F32, in.weights);
+    extents.tallies = next("tallies", ffi::S32, in.tallies);
+    if (has_next()) {
+      const Array words = Operand("words", ffi::U32, {kAny, kAny});
+      in.words = words.as<uint32_t>();
+      extents.examples = words.size(0);
+      extents.row_words = in.row_words = words.size(1);
+    }
     return in;
   }
 

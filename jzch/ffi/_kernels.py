@@ -34,12 +34,6 @@ from jzch._base._symbols import at_least_one, is_symbolic
 from jzch.ffi import _calls, _library
 
 _Type = jax.ShapeDtypeStruct
-_NO_INPUTS = Inputs._make(
-    [
-        *(np.zeros(0, kind) for kind in ["u4", "u4", "i4", "?", "i4", "f4", "i4"]),
-        np.zeros((0, 0), np.uint32),
-    ]
-)
 
 
 class Native:
@@ -113,7 +107,7 @@ class Native:
         needs = (
             self._lookup_scratch(f.size, widths[f.stack], f.bags, f.owners >= 0) for f in features
         )
-        operands = [*jax.tree.leaves([*map(_for_reading, stacks)]), *map(_or, inputs, _NO_INPUTS)]
+        operands = jax.tree.leaves([*map(_for_reading, stacks), inputs])
         # The handler takes a flat feature's sizes, which may be symbolic, from its arrays.
         words = [f._replace(size=0, bags=0) if f.form == Form.FLAT else f for f in features]
         *results, _ = _calls.call(
@@ -121,6 +115,7 @@ class Native:
             [*types, _Type((sum(needs),), jnp.uint8)],
             operands,
             features=np.array(words, np.int32).ravel(),
+            inputs=np.uint32(sum(1 << i for i, each in enumerate(inputs) if each is not None)),
             unseen_zeros=unseen_zeros,
             alone=alone,
             records=records,
@@ -192,7 +187,7 @@ class Native:
             size = 0
             if each.part is not None:
                 values, batch, hints = each.part
-                operands += [values, *_operands(batch), _or(hints, _NO_INPUTS.members)]
+                operands += [values, *_operands(batch), _or_empty(hints, np.int32)]
                 size = batch.low.size
             width = arrays.features if operation.applies_rule else 0
             scratch += self._scratch("jzch_scratch_bytes", size, width, len(arrays.layout))
@@ -264,9 +259,9 @@ def _for_reading(arrays: TableArrays | FrozenArrays) -> tuple[jax.Array, ...]:
 
 
 def _operands(batch: Batch) -> tuple[jax.Array, ...]:
-    owners, scales = _or(batch.owners, _NO_INPUTS.owners), _or(batch.scales, _NO_INPUTS.weights)
+    owners, scales = _or_empty(batch.owners, np.int32), _or_empty(batch.scales, np.float32)
     return batch.low, batch.high, batch.members, owners, scales
 
 
-def _or(array: jax.Array | None, empty: Any) -> jax.Array:
-    return empty if array is None else array
+def _or_empty(array: jax.Array | None, dtype: type) -> Any:
+    return np.zeros(0, dtype) if array is None else array
