@@ -165,7 +165,8 @@ class SemiSync:
                 (k, n) for k, n in enumerate(trained) if traced.sites[n].table == i and k in used
             ]
             parts = [traced.sites[n].kind(cotangents[k], carry.lookups[n].batch) for k, n in own]
-            saved = sparse_grad(parts, merge_tokens(tokens), traced.spec(i), nodes[i]._features)
+            sources, width = [traced.sites[n].source for _, n in own], nodes[i]._features
+            saved = sparse_grad(parts, merge_tokens(tokens), traced.spec(i), width, sources)
             nodes[i] += summed_over_replicas(saved, traced.tables[i].weights)
         updates, opt_state = self._tx.update(
             traced.flat.tree.unflatten(nodes), opt_state, params, **extra

@@ -42,6 +42,10 @@ inline const char* Explain(uint32_t fault) {
     case kNoCounts:
       return "min_touches would remove ids that were imported without their counts, however much "
              "they were trained. Prune by idle alone.";
+    case kMisplaced:
+      return "a table lies on other shards than its placement says, as after Orbax's own restore "
+             "of a run with another placement or number of devices. Open that checkpoint with "
+             "jzch.checkpoint.restore, which moves the tables.";
     default:
       return "the table's bookkeeping is corrupt, or of a format that this version cannot read. "
              "A cast or an average of a table's arrays, as in nnx.EMA, ruins its ids: leave tables "

@@ -68,6 +68,7 @@ enum Fault : uint32_t {
   kBadTime = 10,    // A traced time or duration is negative, or does not fit 32 bits.
   kBadVector = 11,  // An inserted vector is not finite.
   kNoCounts = 12,   // Pruning by count met a row with kUnknownCount.
+  kMisplaced = 13,  // A table lies on other shards than those that its ids were sent to.
 };
 
 // A bit of Head::fault: the write under way named an id that was not fetched. See kAudit.
@@ -158,7 +159,7 @@ JZCH_HD bool IsSealed(const Table& table) {
 }
 
 JZCH_HD Fault AsFault(uint32_t word) {
-  return word <= kNoCounts ? static_cast<Fault>(word) : kCorrupt;
+  return word <= kMisplaced ? static_cast<Fault>(word) : kCorrupt;
 }
 
 JZCH_HD Fault FaultOf(const Head& head) { return AsFault(head.fault & ~kUnfetchedId); }

@@ -147,7 +147,8 @@ class Operands {
     }
     call.inputs = ReadInputs(inputs, extents);
     for (Feature feature : features) {
-      if (feature.form == Form::kFlat) {  // Its sizes may not be known until the program runs.
+      // A lone batch gives no sizes, since they may not be known until the program runs.
+      if (feature.form == Form::kFlat && feature.bags == 0) {
         feature.size = extents.ids;
         feature.bags = out.size(0);
       }

@@ -6,6 +6,7 @@ from jzch._backend._operations import (
     locate,
     lookup,
     lookup_frozen,
+    lookup_side_by_side,
     merge,
     search,
     shares,
@@ -13,7 +14,7 @@ from jzch._backend._operations import (
     zeros,
 )
 from jzch._backend.jax._draws import draw
-from jzch._backend.jax._hash import mix32
+from jzch._backend.jax._hash import mix32, route
 from jzch._backend.jax._search import best_of
 
 __all__ = [
@@ -23,10 +24,12 @@ __all__ = [
     "locate",
     "lookup",
     "lookup_frozen",
+    "lookup_side_by_side",
     "merge",
     "mix32",
     "native_for",
     "register_lowering",
+    "route",
     "search",
     "shares",
     "use",

@@ -24,8 +24,8 @@ from jzch.ffi._library import PLATFORMS, searches
 _Type = jax.ShapeDtypeStruct
 
 
-def _pooled(batch: _contract.Batch, bags: int, width: int) -> Pooled:
-    return Pooled._make((_Type((bags, width), np.float32), *_contract.located_types(batch)))
+def _pooled(batch: _contract.Batch, bags: int, width: int, dtype: Any = np.float32) -> Pooled:
+    return Pooled._make((_Type((bags, width), dtype), *_contract.located_types(batch)))
 
 
 # The types of each kernel's results, from its arguments. The others change `Held`s in place.
@@ -33,6 +33,9 @@ _RESULTS: dict[str, Callable[..., Any]] = {
     "zeros": lambda shape, dtype: _Type(shape, dtype),
     "lookup": lambda arrays, batch, bags, **_: _pooled(batch, bags, arrays.features),
     "lookup_frozen": lambda _, batch, bags, coding, **__: _pooled(batch, bags, coding.features),
+    "lookup_side_by_side": lambda arrays, batch, coding, spans, bags, dtype, **_: _pooled(
+        batch, bags * len(spans), (coding or arrays).features, dtype
+    ),
     "locate": lambda _, batch, **__: _contract.located_types(batch),
     "search": lambda _, queries, *__, k, **___: _contract.picked_types(queries.shape[0], k),
     "merge": lambda _, batch, *__, width, **___: _contract.merged_types(batch.low.size, width),

@@ -20,6 +20,7 @@ from jzch._base._contract import (
     Merged,
     Picked,
     Pooled,
+    Span,
     TableArrays,
     Write,
     check_size,
@@ -66,6 +67,26 @@ def lookup_frozen(
     check_size(batch)
     keywords = {"coding": coding, "bags": bags, "unseen_zeros": unseen_zeros}
     return dispatch("lookup_frozen", (arrays, batch), portable=portable, **keywords)
+
+
+def lookup_side_by_side(
+    arrays: TableArrays | FrozenArrays,
+    batch: Batch,
+    spans: Sequence[Span],
+    bags: int,
+    dtype: DTypeLike,
+    unseen_zeros: bool,
+    coding: Coding | None,
+    portable: bool,
+) -> Pooled:
+    """As `lookup` on a shard, for several features that each have so many bags.
+
+    The sums are rounded to `dtype`. They lie bag by bag, with the features side by side.
+    """
+    check_size(batch)
+    shape = {"spans": tuple(spans), "bags": bags, "dtype": jnp.dtype(dtype)}
+    keywords = {"coding": coding, "unseen_zeros": unseen_zeros, **shape}
+    return dispatch("lookup_side_by_side", (arrays, batch), portable=portable, **keywords)
 
 
 def locate(arrays: TableArrays, batch: Batch, for_fetch: bool = False) -> Located:
@@ -120,7 +141,12 @@ def search(
 
 
 def merge(
-    members: Any, segments: int, batch: Batch, values: jax.Array, width: int | None = None
+    members: Any,
+    segments: int,
+    batch: Batch,
+    values: jax.Array,
+    width: int | None = None,
+    portable: bool = False,
 ) -> Merged:
     """Sums the scaled values of each distinct id. `members` is one segment's row of `layout`.
 
@@ -128,7 +154,7 @@ def merge(
     """
     check_size(batch)
     width = values.shape[1] if width is None else width
-    return dispatch("merge", (members, batch, values), segments=segments, width=width)
+    return dispatch("merge", (members, batch, values), portable, segments=segments, width=width)
 
 
 def write(

@@ -131,6 +131,26 @@ class Untouched(Part):
     __slots__ = ()
 
 
+class Source(NamedTuple):
+    """What is known of a batch on a mesh while a step is traced. It decides how the batch travels.
+
+    Attributes:
+        member: The one table of the stack that its ids are for; None if it is not to be pooled at
+            that table's shards.
+        bfloat16: Whether its vectors, and their gradients, travel in bfloat16.
+    """
+
+    member: int | None = None
+    bfloat16: bool = False
+
+
+class Span(NamedTuple):
+    """The entries of one feature in a flat batch of several. Only a jagged one heeds `owners`."""
+
+    size: int
+    jagged: bool
+
+
 class Policies(NamedTuple):
     """The settings of a write that cannot be traced, so that the host can leave out kernels."""
 
@@ -316,6 +336,18 @@ class Backend(Protocol):
 
     def lookup_frozen(
         self, arrays: FrozenArrays, batch: Batch, *, coding: Coding, bags: int, unseen_zeros: bool
+    ) -> Pooled: ...
+
+    def lookup_side_by_side(
+        self,
+        arrays: TableArrays | FrozenArrays,
+        batch: Batch,
+        *,
+        coding: Coding | None,
+        spans: Sequence[Span],
+        bags: int,
+        dtype: np.dtype[Any],
+        unseen_zeros: bool,
     ) -> Pooled: ...
 
     def locate(self, arrays: TableArrays, batch: Batch, *, for_fetch: bool) -> Located: ...

@@ -28,6 +28,9 @@ _CAUSES: dict[int, str] = {
     "names its id.",
     Fault.NO_COUNTS: "min_touches would remove ids that were imported without their counts, "
     "however much they were trained. Prune by idle alone.",
+    Fault.MISPLACED: "a table lies on other shards than its placement says, as after Orbax's own "
+    "restore of a run with another placement or number of devices. Open that checkpoint with "
+    "jzch.checkpoint.restore, which moves the tables.",
 }
 
 

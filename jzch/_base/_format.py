@@ -247,3 +247,4 @@ class Fault(enum.IntEnum):
     BAD_TIME = 10
     BAD_VECTOR = 11
     NO_COUNTS = 12
+    MISPLACED = 13

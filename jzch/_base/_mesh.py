@@ -11,6 +11,9 @@ from jax.sharding import PartitionSpec as P
 
 from jzch._base._habits import standard_promotion
 
+# For the GPU benchmark, which times the exchange on a mesh of one device.
+always_exchange = jax.make_user_context(default_value=False)
+
 
 class Shards(NamedTuple):
     """A table is split over `axes`, and repeated over the mesh's other axes.
@@ -34,6 +37,15 @@ class Shards(NamedTuple):
     def size(self) -> int:
         """How many shards the table has."""
         return math.prod(self.mesh.shape[axis] for axis in self.axes)
+
+    @property
+    def has_replicas(self) -> bool:
+        return self.mesh.size > self.size
+
+    @property
+    def exchanges(self) -> bool:
+        """Whether ids are sent to their shards. A mesh of one device has no need."""
+        return self.mesh.size > 1 or always_exchange.value
 
     @property
     def table_spec(self) -> P:

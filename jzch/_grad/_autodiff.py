@@ -75,11 +75,14 @@ def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callab
         needed = [each if n in used else None for n, each in enumerate(cotangents)]
         for i, table in traced.tables.items():
             sites = [(n, site) for n, site in enumerate(traced.sites) if site.table == i]
-            found = (_part(site, records[n], needed, n) for n, site in sites)
-            parts = [part for part in found if part is not None]
-            for part in parts:
+            found = {n: _part(site, records[n], needed, n) for n, site in sites}
+            parts = {n: part for n, part in found.items() if part is not None}
+            for part in parts.values():
                 _hints.note_source(part, table.slots)
-            grad = sparse_grad(parts, token, traced.spec(i), table.features)
+            sources = [traced.sites[n].source for n in parts]
+            grad = sparse_grad([*parts.values()], token, traced.spec(i), table.features, sources)
+            if sites and len(parts) == len(sites):  # Or the parts' numbers are not the lookup's.
+                _hints.note_arrivals(grad, records[sites[0][0]].arrivals, table.slots)
             grads[i] = summed_over_replicas(grad, table.weights)
         grads = traced.flat.tree.unflatten(grads[i] for i in range(len(grads)))
         return ((loss, aux) if has_aux else loss), grads

@@ -5,6 +5,7 @@ lookup. The rewritten function also returns the batch of each lookup, and togeth
 table's gradient. Tables are recognised by dataflow from the parameters, so a frozen copy gets none.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,18 +13,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jzch._base._contract import ARRAYS, Batch, Part, Untouched
+from jzch._base._contract import ARRAYS, Batch, Part, Source, Untouched
 from jzch._grad import _jaxprs
 from jzch._grad._jaxprs import Effect
 from jzch._grad._replay import Saved, replay
 from jzch._inputs._padding import can_pad
-from jzch._ops import _fused, _read
+from jzch._ops import _fused, _mesh_lookup, _read
 from jzch._ops._choose import choose_p
 from jzch._ops._lookup import read_padded
-from jzch._sharding._sharded import SCALARS
+from jzch._sharding._pooled import Arrival
+from jzch._sharding._reads import SCALARS
 from jzch._storage._spec import Spec
 
-_READS = (_read.read_p, _fused.fused_p, choose_p)
+_READS = (_read.read_p, _fused.fused_p, _mesh_lookup.mesh_lookup_p, choose_p)
 
 # For each value of a program: the table whose weights it is, or None.
 Tags = Sequence[int | None]
@@ -49,6 +51,7 @@ class Site(NamedTuple):
     probe: Any  # The type of its output.
     use: _read.Use = "touch"
     fused: Fused | None = None
+    source: Source | None = None  # On a mesh.
 
     @property
     def kind(self) -> type[Part]:
@@ -62,6 +65,7 @@ class Record(NamedTuple):
     batch: Batch | None
     hints: Any = None
     factors: jax.Array | None = None  # As in `_fused.Entries`.
+    arrivals: Sequence[Arrival] = ()  # On a mesh, a stack's first record has them all.
 
 
 class Program(NamedTuple):
@@ -108,6 +112,8 @@ def _rewrite_equation(eqn: Any, tags: Tags) -> Program:
         return _lookup(eqn, tags)
     if eqn.primitive is _fused.fused_p:
         return _fused_lookup(eqn, tags)
+    if eqn.primitive is _mesh_lookup.mesh_lookup_p:
+        return _lookup_on_mesh(eqn, tags)
     if eqn.primitive is choose_p:
         return _choice(eqn)
     if effect in _ENCLOSING and (tagged or _reads(eqn)):
@@ -137,19 +143,53 @@ def _lookup(eqn: Any, tags: Tags) -> Program:
                 found = read_padded(readable, batches, eqn.params["shapes"], eqn.params["mode"])
             else:
                 found = _read.Read.of(_jaxprs.bind(eqn, inputs))
-            outputs, hints, token = found
-            pairs = zip(_jaxprs.saved(outputs), probes, strict=True)
-            outputs = [out if probe is None else out + probe for out, probe in pairs]
-        records = [
-            Record(token, jax.lax.stop_gradient(output), None)
-            if table is None
-            else Record(token, *jax.lax.stop_gradient((output, batch)), rows)
-            for output, batch, rows in zip(outputs, batches, hints, strict=True)
-        ]
+            outputs, hints, token = _probed(found.outputs, probes), found.hints, found.token
+        records = [*map(functools.partial(_record, table, token), outputs, batches, hints)]
         return _read.Read(outputs, hints, token).results(), records
 
     probed = _read.Read.of(eqn.outvars).outputs
     sites = [Site(table, eqn.params["spec"], out.aval, eqn.params["use"]) for out in probed]
+    return Program(sites, [None] * len(eqn.outvars), run)
+
+
+def _probed(outputs: list[Any], probes: Sequence[Any]) -> list[Any]:
+    pairs = zip(_jaxprs.saved(outputs), probes, strict=False)
+    return [out if probe is None else out + probe for out, probe in pairs]
+
+
+def _record(table: int | None, token: Any, output: Any, batch: Batch, hints: Any = None) -> Record:
+    if table is None:
+        return Record(token, jax.lax.stop_gradient(output), None)
+    return Record(token, *jax.lax.stop_gradient((output, batch)), hints)
+
+
+def _lookup_on_mesh(eqn: Any, tags: Tags) -> Program:
+    """Its sites are those of a read of each stack, so a pipeline's carry fits any mesh."""
+    call: _mesh_lookup.Call = eqn.params["call"]
+    stacks: Any = call.unpack(tags)[0]
+    tables = [each.weights if isinstance(each._spec, Spec) else None for each in stacks]
+
+    def run(inputs: Sequence[Any], probes: Sequence[Any]) -> tuple[list[Any], list[Record]]:
+        batches = call.unpack(inputs)[1]
+        if isinstance(probes[0], Saved):
+            outputs, _, token = replay(probes, [batch for own in batches for batch in own])
+            arrivals: Any = [[] for _ in batches]
+        else:
+            with eqn.ctx.manager, jax.named_scope(str(eqn.source_info.name_stack) or "lookup"):
+                found, token, arrivals = dataclasses.replace(call, records=True)(inputs)
+            outputs = _probed(jax.tree.leaves(found), probes)
+        rest, records = iter(outputs), []
+        for table, own, arrived in zip(tables, batches, arrivals, strict=True):
+            first, *others = (_record(table, token, next(rest), batch) for batch in own)
+            records += [first._replace(arrivals=arrived), *others]
+        return [*outputs, token, *jax.tree.leaves(arrivals if call.records else [])], records
+
+    outputs = call.results(eqn.outvars).outputs
+    sites = [
+        Site(table, reading.spec, out.aval, call.use, source=source)  # type: ignore[arg-type]
+        for table, reading, own in zip(tables, call.readings, outputs, strict=True)
+        for out, source in zip(own, reading.sources, strict=True)
+    ]
     return Program(sites, [None] * len(eqn.outvars), run)
 
 
@@ -163,8 +203,7 @@ def _fused_lookup(eqn: Any, tags: Tags) -> Program:
     def run(inputs: Sequence[Any], probes: Sequence[Any]) -> tuple[list[Any], list[Record]]:
         with eqn.ctx.manager, jax.named_scope(str(eqn.source_info.name_stack) or "lookup"):
             found, entries = _fused.record(call, inputs) if trained else (call(inputs), [])
-        pairs = zip(_jaxprs.saved(found.outputs), probes, strict=False)
-        outputs = [out if probe is None else out + probe for out, probe in pairs]
+        outputs = _probed(found.outputs, probes)
         records = [Record(found.token, None, None) for _ in outputs]
         records += [Record(found.token, None, *entries[s]) for s in trained]
         kept = found._replace(outputs=outputs, batches=found.batches[: len(results.batches)])
@@ -225,7 +264,7 @@ def _scan(eqn: Any, tags: Tags) -> Program:
             sliced, own = each
             now = dict(zip([*scan.carried, *scan.scanned], [*carry, *sliced], strict=True))
             out, records = body.run([now.get(n, fixed) for n, fixed in enumerate(inputs)], own)
-            return out[:carried], (out[carried:], records)
+            return out[:carried], (out[carried:], _without_arrivals(records))
 
         first, scanned = ([inputs[n] for n in places] for places in (scan.carried, scan.scanned))
         carry, (ys, records) = jax.lax.scan(step, first, (scanned, list(probes)), **scan.options)
@@ -245,12 +284,13 @@ def _cond(eqn: Any, tags: Tags) -> Program:
         remaining = iter(probes[1:])
         own = [[next(remaining) for _ in branch.sites] for branch in branches]
         types = [
-            jax.eval_shape(branch.run, inputs[1:], each)[1]
+            _without_arrivals(jax.eval_shape(branch.run, inputs[1:], each)[1])
             for branch, each in zip(branches, own, strict=True)
         ]
 
         def taken(i: int) -> tuple[list[Any], list[Record]]:
             outputs, records = branches[i].run(inputs[1:], own[i])
+            records = _without_arrivals(records)
             every = [records if j == i else map(_absent, types[j]) for j in range(len(branches))]
             return outputs, [record for each in every for record in each]
 
@@ -264,6 +304,10 @@ def _cond(eqn: Any, tags: Tags) -> Program:
         *(s for branch in branches for s in branch.sites),
     ]
     return Program(sites, branches[0].tags, run)
+
+
+def _without_arrivals(records: Sequence[Record]) -> list[Record]:
+    return [record._replace(arrivals=()) for record in records]
 
 
 def _absent(types: Record) -> Record:

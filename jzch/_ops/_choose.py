@@ -24,7 +24,7 @@ from jzch._inputs import _batch
 from jzch._ops import _read
 from jzch._sharding import _choices
 from jzch._storage._frozen import FrozenSpec
-from jzch._storage._readable import AnySpec, Readable, storage_of
+from jzch._storage._readable import AnySpec, Readable, array_count, storage_of
 
 choose_p = Primitive("jzch_choose")
 choose_p.multiple_results = True
@@ -118,7 +118,7 @@ def _lower(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> 
 def _vmap(
     operands: Sequence[Any], axes: Sequence[int | None], **params: Any
 ) -> tuple[list[Any], list[int | None]]:
-    _, operands = _read.mapped_first(operands, axes, params["spec"])
+    _, operands = _read.mapped_first(operands, axes, array_count(params["spec"]))
     return choose_p.bind(*operands, **params), [0, 0, 0, 0, None, None]
 
 

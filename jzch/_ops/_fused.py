@@ -303,7 +303,7 @@ def _vmap(operands: Sequence[Any], axes: Sequence[int | None], *, call: Call) ->
     columns, count = call.arrangement.columns, len(operands) - call.inputs.num_leaves
     if call.is_plain and not call.records and columns[0].descriptor.owners < 0:
         # This is the call that a `lookup_grad` of the mapped ids makes, and XLA merges the two.
-        size, moved = _read.mapped_first(operands, axes, call.specs[0])
+        size, moved = _read.mapped_first(operands, axes, count)
         (column,), (tables, given) = columns, call.unpack(moved)
         query = {column.name: Query(given[column.name], column.combiner, column.descriptor.member)}
         if planned := plan(tables, [query], [*query], [call.dtype], call.mode, call.use):

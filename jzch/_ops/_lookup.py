@@ -1,5 +1,6 @@
 """Reading a table, and the explicit gradient of a read."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jzch._base import _checks, _memory, _mesh
-from jzch._base._contract import Batch, Part, Untouched
+from jzch._base._contract import Batch, Part, Source, Untouched
 from jzch._base._habits import standard_promotion
 from jzch._base._notes import Notes
 from jzch._base._symbols import is_symbolic
@@ -20,7 +21,7 @@ from jzch._inputs._bags import Bags
 from jzch._inputs._batch import COMBINERS
 from jzch._inputs._feature_batch import FeatureBatch
 from jzch._inputs._ids import Ids
-from jzch._ops import _cotangents, _fused, _hints, _read
+from jzch._ops import _cotangents, _fused, _hints, _mesh_lookup, _read
 from jzch._ops._queries import Query, answer, pool
 from jzch._ops._sparse_grad import SparseGrad, merge_tokens, sparse_grad
 from jzch._storage._heads import check_for_fault
@@ -105,6 +106,12 @@ def lookup_all(
             return outputs[0].astype(dtypes[0])
         for column, output in zip(call.arrangement.columns, outputs, strict=True):
             found[column.name] = output.astype(dtypes[column.descriptor.stack])
+    elif shards := _mesh_lookup.shards_for(tables, stacks):
+        _dtypes_read.add(tables[0].index, dtypes[0])
+        asked = [[*queries.values()] for queries in stacks]
+        answers = _mesh_lookup.look_up(shards, tables, asked, dtypes, mode, use)
+        for queries, outputs in zip(stacks, answers, strict=True):
+            found.update(zip(queries, outputs, strict=True))
     else:
         for table, queries, own in zip(tables, stacks, dtypes, strict=True):
             for alike in _mesh.by_variation(queries, table.index):
@@ -215,6 +222,9 @@ def lookup_grad(
     # the cotangent does not depend on it.
     query, read_as = {"": Query(ids, combiner, member)}, _dtypes_read.get(table.index)
     read_as = table.dtype if read_as is None else read_as
+    if shards := _mesh_lookup.shards_for([table], query):
+        part = kind(values if factors is None else values * factors, batch)
+        return _on_mesh(shards, table, part, Source(member, read_as == dtype == jnp.bfloat16))
     if _checks.is_concrete(table):
         hints, tokens = _batch.no_hints(batch), []
     elif planned := _fused.plan([table], [query], [""], [read_as], "init", "touch"):
@@ -226,6 +236,27 @@ def lookup_grad(
     part = _cotangents.copied(kind(values if factors is None else values * factors, batch, hints))
     _hints.note_source(part, table.slots)
     return sparse_grad([part], merge_tokens(tokens), table._spec, table.features)
+
+
+def _on_mesh(shards: _mesh.Shards, table: Table, part: Part, source: Source) -> SparseGrad:
+    """The gradient of one part. Under `jit` it repeats the lookup, as `lookup_grad` explains."""
+    shapes = [part.values.shape[:-1]]
+    call, operands = _mesh_lookup.plan(
+        shards, [table], [[part.batch]], [shapes], [[source]], "init", "touch"
+    )
+    make = functools.partial(
+        sparse_grad,
+        [part],
+        spec=table._spec,
+        features=table.features,
+        sources=call.readings[0].sources,
+    )
+    if _checks.is_concrete(table):
+        return make(merge_tokens([]))
+    _, token, (arrivals,) = dataclasses.replace(call, records=True)(operands)
+    grad = make(merge_tokens([token]))
+    _hints.note_arrivals(grad, arrivals, table.slots)
+    return grad
 
 
 def read_padded(

@@ -51,6 +51,9 @@ def answer(
     """A read whose outputs have their factors and their type."""
     batches, shapes, factors = zip(*requests, strict=True)
     found = _read.read(table, batches, shapes, mode, use)
-    pairs = zip(found.outputs, factors, strict=True)
-    outputs = [(sums if factor is None else sums * factor).astype(dtype) for sums, factor in pairs]
-    return found._replace(outputs=outputs)
+    return found._replace(outputs=finished(found.outputs, factors, dtype))
+
+
+def finished(sums: Sequence[jax.Array], factors: Sequence[Any], dtype: Any) -> list[jax.Array]:
+    pairs = zip(sums, factors, strict=True)
+    return [(each if factor is None else each * factor).astype(dtype) for each, factor in pairs]

@@ -17,10 +17,10 @@ from jax.sharding import PartitionSpec as P
 
 from jzch import _backend
 from jzch._base import _mesh, _stacking
-from jzch._base._contract import Batch, FrozenArrays, Pooled, owners_of
+from jzch._base._contract import Batch, Pooled, Source, owners_of
 from jzch._base._symbols import is_symbolic
 from jzch._inputs import _batch
-from jzch._sharding import _broadcast, _sharded
+from jzch._sharding import _reads
 from jzch._storage._frozen import FrozenSpec
 from jzch._storage._readable import AnySpec, Readable, array_count, assembled, storage_of
 from jzch._storage._table import Table
@@ -102,7 +102,7 @@ def _run(
     Types are also asked for inside a `vmap`, which forbids a `shard_map` over the axis it maps.
     """
     table, batches = unpack(operands, spec, tree)
-    tail = () if mode in _sharded.SCALARS else (table.features,)
+    tail = () if mode in _reads.SCALARS else (table.features,)
     dtype = jnp.int32 if mode == "rows" else jnp.float32
 
     def nothing(batches: Sequence[Batch], shapes: Sequence[Shape]) -> Read:
@@ -117,7 +117,7 @@ def _run(
     batches, shapes = [batches[i] for i in busy], [shapes[i] for i in busy]
 
     def answer(arrays: Any, batches: Sequence[Batch]) -> Read:
-        if shards is None or shards.mesh.size == 1:
+        if shards is None or not shards.exchanges:
             return _as_one(
                 functools.partial(_read_here, spec, arrays, mode), batches, shapes, split
             )
@@ -125,10 +125,8 @@ def _run(
             raise no_symbolic_batch()
         if dry:
             return nothing(batches, shapes)
-        if isinstance(spec, FrozenSpec):
-            everywhere = functools.partial(_read_everywhere, shards, spec, arrays, mode)
-            return _as_one(everywhere, batches, shapes, split)
-        *outputs, token = _sharded.read(shards, arrays, batches, shapes, mode)
+        reading = _reads.Reading(spec, table.features, tuple(shapes), (Source(),) * len(shapes))
+        (outputs,), token, _ = _reads.read(shards, [reading], [arrays], [batches], mode)
         return Read(outputs, list(map(_batch.no_hints, batches)), token)
 
     if shards is None:
@@ -165,21 +163,6 @@ def _read_here(spec: AnySpec, arrays: Any, mode: Mode, batch: Batch, bags: int) 
     return _backend.lookup(arrays, batch, bags, mode == "zeros")
 
 
-def _read_everywhere(
-    shards: _mesh.Shards,
-    spec: FrozenSpec,
-    arrays: FrozenArrays,
-    mode: Mode,
-    batch: Batch,
-    bags: int,
-) -> Pooled:
-    def lookup(own: FrozenArrays, batch: Batch, bags: int) -> Pooled:
-        return _read_here(spec, own, mode, batch, bags)
-
-    found = _broadcast.read(shards, lookup, arrays, batch, bags, mode == "rows")
-    return Pooled(found, _batch.no_hints(batch), jnp.zeros(2, jnp.uint32))
-
-
 def _as_one(
     read: Callable[[Batch, int], Pooled],
     batches: Sequence[Batch],
@@ -208,29 +191,50 @@ def _jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, spec: AnySpec, tree: Any, **params: Any
 ) -> tuple[list[Any], list[Any]]:
     """Differentiates with respect to the weights of a bag's entries, and nothing else."""
-    moved_table, moved_batches = unpack(tangents, spec, tree)
-    if isinstance(moved_table, Table) and not isinstance(moved_table.weights, ad.Zero):
+    (table, batches), (moved_table, moved) = (unpack(x, spec, tree) for x in (primals, tangents))
+    refuse_gradient(moved_table)
+    found = read(table, batches, **params)
+    changes, token = by_weights(table, batches, moved, found.outputs, params["mode"])
+    found = found._replace(token=found.token | token)
+    return found.results(), [*changes, *map(no_change, [*found.hints, token])]
+
+
+def refuse_gradient(moved: Readable) -> None:
+    """`moved` has the tangents of a table's arrays."""
+    if isinstance(moved, Table) and not isinstance(moved.weights, ad.Zero):
         raise TypeError(
             "A Table has a sparse gradient, which jax.grad cannot make. Use jzch.value_and_grad "
             "(or jzch.nnx.value_and_grad) or jzch.lookup_grad; or freeze the table with "
             "jax.lax.stop_gradient."
         )
-    table, batches = unpack(primals, spec, tree)
-    found = read(table, batches, **params)
-    sums, token = found.outputs, found.token
-    out = [ad.Zero(jax.typeof(each).to_tangent_aval()) for each in found.results()]
-    for i, moved in enumerate(moved_batches):
-        if moved.scales is not None and not isinstance(moved.scales, ad.Zero):
-            singles = jax.tree.map(lambda array: array[..., None], _batch.bare(batches[i]))
-            (vectors,), _, second = read(table, [singles], [batches[i].low.shape], params["mode"])
-            token |= second
-            pool = functools.partial(_pool_tangent, params["shapes"][i])
-            operands = (batches[i], moved.scales, vectors)
-            if shards := _mesh.shards_of((), vectors):
-                out[i] = shards.automatic(pool, shards.spec_like(sums[i], sums[i].shape), *operands)
-            else:
-                out[i] = pool(*operands)  # type: ignore[call-overload]
-    return found._replace(token=token).results(), out
+
+
+def no_change(result: jax.Array) -> Any:
+    return ad.Zero(jax.typeof(result).to_tangent_aval())
+
+
+def by_weights(
+    table: Readable,
+    batches: Sequence[Batch],
+    moved: Sequence[Batch],
+    sums: Sequence[jax.Array],
+    mode: Mode,
+) -> tuple[list[Any], jax.Array]:
+    """The tangents of the batches' sums, given those of their weights, and a token."""
+    changes, token = [*map(no_change, sums)], jnp.zeros(2, jnp.uint32)
+    for i, (batch, own) in enumerate(zip(batches, moved, strict=True)):
+        if own.scales is None or isinstance(own.scales, ad.Zero):
+            continue
+        singles = jax.tree.map(lambda array: array[..., None], _batch.bare(batch))
+        (vectors,), _, latest = read(table, [singles], [batch.low.shape], mode)
+        token |= latest
+        pool = functools.partial(_pool_tangent, sums[i].shape[:-1])
+        if shards := _mesh.shards_of((), vectors):
+            spec = shards.spec_like(sums[i], sums[i].shape)
+            changes[i] = shards.automatic(pool, spec, batch, own.scales, vectors)
+        else:
+            changes[i] = pool(batch, own.scales, vectors)
+    return changes, token
 
 
 def _pool_tangent(shape: Shape, batch: Batch, scales: jax.Array, vectors: jax.Array) -> jax.Array:
@@ -243,16 +247,15 @@ def _pool_tangent(shape: Shape, batch: Batch, scales: jax.Array, vectors: jax.Ar
 def _vmap(
     operands: Sequence[Any], axes: Sequence[int | None], *, shapes: Sequence[Shape], **params: Any
 ) -> tuple[list[Any], list[int | None]]:
-    size, operands = mapped_first(operands, axes, params["spec"])
+    size, operands = mapped_first(operands, axes, array_count(params["spec"]))
     outputs = read_p.bind(*operands, shapes=tuple((size, *shape) for shape in shapes), **params)
     return outputs, [*(0 for _ in outputs[:-1]), None]
 
 
 def mapped_first(
-    operands: Sequence[Any], axes: Sequence[int | None], spec: AnySpec
+    operands: Sequence[Any], axes: Sequence[int | None], count: int
 ) -> tuple[int, list[Any]]:
-    """The size of a `vmap`, and the operands, all of which but the table's lead with its axis."""
-    count = array_count(spec)
+    """The size of a `vmap`, and the operands. After the tables' `count`, all lead with its axis."""
     if any(axis is not None for axis in axes[:count]):
         raise TypeError(
             "jzch cannot vmap over tables. Give the table in_axes=None, or loop over the tables. "

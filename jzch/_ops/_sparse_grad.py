@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.extend.random import define_prng_impl
 
 from jzch._base import _mesh
-from jzch._base._contract import Part
+from jzch._base._contract import Part, Source
 from jzch._base._habits import Advising, not_an_array
 from jzch._inputs._padding import elementwise
 from jzch._storage._spec import Spec
@@ -68,6 +68,8 @@ class SparseGrad(metaclass=Advising):
     _features: int = dataclasses.field(metadata={"static": True})
     # The frozen tables of a stack, for which this is no update.
     _resting: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
+    # On a mesh, one for each part.
+    _sources: tuple[Source, ...] = dataclasses.field(default=(), metadata={"static": True})
 
     _ADVICE: ClassVar[str] = _ADVICE
 
@@ -121,9 +123,18 @@ class SparseGrad(metaclass=Advising):
 
 
 def sparse_grad(
-    parts: Sequence[Part], token: jax.Array, spec: Spec | None, features: int
+    parts: Sequence[Part],
+    token: jax.Array,
+    spec: Spec | None,
+    features: int,
+    sources: Sequence[Source | None] = (),
 ) -> SparseGrad:
-    return SparseGrad(token, _pack(parts), jnp.array(False), spec and spec.whole, features)
+    packed, known = _pack(parts), _all_or_none(sources)
+    return SparseGrad(token, packed, jnp.array(False), spec and spec.whole, features, (), known)
+
+
+def _all_or_none(sources: Sequence[Source | None]) -> tuple[Source, ...]:
+    return tuple(each or Source() for each in sources) if any(sources) else ()
 
 
 def with_parts(grad: SparseGrad, parts: Sequence[Part]) -> SparseGrad:
@@ -239,7 +250,8 @@ def _add(grads: Sequence[Any], mean: bool) -> Any:
     parts = tuple(part for grad in grads for part in grad._packed)
     token = merge_tokens([token_of(grad) for grad in grads])
     skipped = functools.reduce(operator.or_, (grad._skipped for grad in grads))
-    total = SparseGrad(token, parts, skipped, spec, features)
+    sources = [each for grad in grads for each in grad._sources or [None] * len(grad._packed)]
+    total = SparseGrad(token, parts, skipped, spec, features, (), _all_or_none(sources))
     return total * (1 / len(grads)) if mean else total
 
 

@@ -1,5 +1,6 @@
 """Writes batches of ids to tables, on one device or on a mesh."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -8,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jzch import _backend
 from jzch._base import _clock, _memory, _mesh
 from jzch._base._contract import (
     NO_STATE,
@@ -22,9 +22,10 @@ from jzch._base._contract import (
 )
 from jzch._base._format import Operation, Phase
 from jzch._base._rules import PerRow, Rule
-from jzch._inputs import _batch, _padding
+from jzch._inputs import _padding
 from jzch._ops import _cotangents, _hints
-from jzch._sharding import _sharded
+from jzch._sharding import _writes
+from jzch._sharding._writes import Payload
 from jzch._storage._offload import is_offloaded
 from jzch._storage._table import Table, arrays_of, with_arrays
 
@@ -40,7 +41,7 @@ class Step:
     """
 
     table: Table
-    parts: Sequence[Part]
+    payload: Payload
     state: TableState
     control: Control
     after: jax.Array
@@ -50,31 +51,29 @@ class Step:
 
 def update(steps: Sequence[Step]) -> list[tuple[Table, TableState]]:
     """Takes the steps, and returns each table with its state. Under `jit` most share one call."""
-    shared = {i: step for i, step in enumerate(steps) if _can_share(step)}
-    alone = [[i] for i in range(len(steps)) if i not in shared]
+    groups: dict[Any, dict[int, Step]] = collections.defaultdict(dict)
+    for i, step in enumerate(steps):
+        weights, parts = step.table.weights, step.payload.parts
+        shards = _mesh.shards_of(step.table._spec.axes, weights, parts)
+        can_share = _can_share(step)
+        if len(parts) == 1 and can_share and not shards:  # Several are copied when joined.
+            parts = [_cotangents.original(parts[0])]
+        payload = dataclasses.replace(step.payload, parts=_padding.padded_parts(parts, weights))
+        group = (shards, _mesh.varying(step)) if can_share else i
+        groups[group][i] = dataclasses.replace(step, payload=payload)
     results: dict[int, tuple[Table, TableState]] = {}
-    for group in _mesh.by_variation(shared) + alone:
-        own = [_prepared(steps[i]) for i in group]
-        trusted = tuple(_hints.are_current(step.parts, step.table.slots) for step in own)
-        results.update(zip(group, _update(own, trusted), strict=True))
+    for own in groups.values():
+        trusted = tuple(_hints.are_current(s.payload.parts, s.table.slots) for s in own.values())
+        results.update(zip(own, _update([*own.values()], trusted), strict=True))
     return [results[i] for i in range(len(steps))]
 
 
-def _prepared(step: Step) -> Step:
-    parts = step.parts
-    if len(parts) == 1 and _can_share(step):  # Several are copied anyway, when they are joined.
-        parts = [_cotangents.original(parts[0])]
-    return dataclasses.replace(step, parts=_padding.padded_parts(parts, step.table.weights))
+def _can_share(step: Step) -> bool:
+    return _padding.is_tracing() and not (is_offloaded(step.state.rows) or _has_untouched(step))
 
 
 def _has_untouched(step: Step) -> bool:
-    return any(isinstance(part, Untouched) for part in step.parts)
-
-
-def _can_share(step: Step) -> bool:
-    on_mesh = _mesh.shards_of(step.table._spec.axes, step.table.weights, step.parts)
-    is_special = on_mesh or is_offloaded(step.state.rows) or _has_untouched(step)
-    return _padding.is_tracing() and not is_special
+    return any(isinstance(part, Untouched) for part in step.payload.parts)
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
@@ -86,20 +85,18 @@ def _update(steps: Sequence[Step], trusted: Sequence[bool]) -> list[tuple[Table,
         phases = jnp.where(step.live, step.control.phases, int(Phase.AUDIT))
         write = _describe(step.table, operation, step.state, step.control._replace(phases=phases))
         writes.append(dataclasses.replace(write, rule=step.rule, trusts_hints=trusts_hints))
-    tables = [step.table for step in steps]
     if _has_untouched(steps[0]):
         # The other ids alone decide who has a row. Then each row gets its whole gradient at once.
         (step,), (write,) = steps, writes
-        touched = [_ids_alone(part) for part in step.parts if not isinstance(part, Untouched)]
-        (held,) = _run(Operation.ADMIT, tables, writes, [touched], after)
+        (held,) = _run(Operation.ADMIT, writes, [_touched_ids(step.payload)], after)
         control = write.control._replace(
             phases=write.control.phases & int(Phase.APPLY | Phase.AUDIT)
         )
         writes = [dataclasses.replace(write, held=held, control=control, trusts_hints=False)]
         operation = Operation.TRAIN
-    written = _run(operation, tables, writes, [step.parts for step in steps], after)
-    pairs = zip(tables, written, strict=True)
-    return [(with_arrays(table._spec, held.arrays), held.state) for table, held in pairs]
+    written = _run(operation, writes, [step.payload for step in steps], after)
+    pairs = zip(steps, written, strict=True)
+    return [(with_arrays(step.table._spec, held.arrays), held.state) for step, held in pairs]
 
 
 @functools.partial(jax.jit, static_argnames="operation", inline=True)
@@ -113,7 +110,8 @@ def write(
     """Assigns, erases or puts each distinct id of `parts`, and returns the table and the state."""
     _memory.make_room_for_a_program()
     own = _describe(table, operation, state, control or Control())
-    (held,) = _run(operation, [table], [own], [parts], [])
+    payload = Payload(parts, table._spec, _value_width(operation, table, parts))
+    (held,) = _run(operation, [own], [payload], [])
     return with_arrays(table._spec, held.arrays), held.state
 
 
@@ -125,28 +123,30 @@ def _describe(table: Table, operation: Operation, state: TableState, control: Co
 
 def _run(
     operation: Operation,
-    tables: Sequence[Table],
     writes: Sequence[Write],
-    parts: Sequence[Sequence[Part]],
+    payloads: Sequence[Payload],
     after: Sequence[jax.Array],
 ) -> list[Held]:
-    """Gives each write its parts. A table on a mesh must come alone."""
-    widths = [_value_width(operation, *pair) for pair in zip(tables, parts, strict=True)]
-    if shards := _mesh.shards_of(tables[0]._spec.axes, tables[0].weights, parts[0]):
-        return [_sharded.write(shards, operation, writes[0], parts[0], widths[0], after)]
-    pairs = zip(writes, map(_batch.join, parts, widths), strict=True)
-    return _backend.write(operation, [dataclasses.replace(w, part=p) for w, p in pairs], after)
+    """Gives each write its parts. The tables must all have the same shards, or none."""
+    first = payloads[0]
+    if shards := _mesh.shards_of(first.spec.axes, writes[0].held.arrays.weights, first.parts):
+        return _writes.write(shards, operation, writes, payloads, after)
+    return _writes.write_here(operation, writes, payloads, after)
 
 
 def _value_width(operation: Operation, table: Table, parts: Sequence[Part]) -> int:
     if operation == Operation.PUT:
         return int(parts[0].values.shape[-1])
-    return table.features if operation.applies_rule or operation == Operation.ASSIGN else 0
+    return table.features if operation == Operation.ASSIGN else 0
 
 
-def _ids_alone(part: Part) -> Part:
-    values = jnp.zeros((*part.batch.low.shape, 0), jnp.float32)
-    return Part(values, _batch.bare(part.batch), part.hints)
+def _touched_ids(payload: Payload) -> Payload:
+    """Its parts that are not untouched, with values of no width."""
+    kept = [i for i, part in enumerate(payload.parts) if not isinstance(part, Untouched)]
+    parts = [payload.parts[i]._replace(values=payload.parts[i].values[..., :0]) for i in kept]
+    return Payload(
+        parts, payload.spec, 0, payload.sources and tuple(payload.sources[i] for i in kept)
+    )
 
 
 def clock(now: Any) -> _clock.Time | None:

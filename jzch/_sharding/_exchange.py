@@ -1,9 +1,10 @@
-"""Sends ids to the shards that own them. Every function here runs on each device of a `shard_map`.
+"""The exchange of a vector for each id. Every function here runs on each device of a `shard_map`.
 
 A device merges its duplicates, which also sorts its ids by shard, and sends each shard a buffer of
 fixed size by all-to-all. If a buffer fills, all the devices go on to a further round.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +18,8 @@ from jzch._base import _loops
 from jzch._base._contract import Batch, Merged, Part
 from jzch._base._format import Phase
 from jzch._base._mesh import Shards
-from jzch._inputs._batch import take
+from jzch._inputs._batch import join, take
+from jzch._sharding._collectives import swap, with_replicas
 
 _LAST = np.uint32(2**32 - 1)
 
@@ -38,11 +40,14 @@ class Stage(NamedTuple):
 class Route:
     """A device's distinct ids, with the range of them that belongs to each shard."""
 
-    def __init__(self, shards: Shards, members: jax.Array, segments: int, part: Part) -> None:
+    def __init__(
+        self, shards: Shards, members: Any, segments: int, part: Part, portable: bool = False
+    ) -> None:
         """`members` is a row of `layout`, and `segments` is how many each shard has."""
         self.shards = shards
+        self.locate = functools.partial(_backend.route, members, 0, segments * shards.size)
         self.merged: Merged = _backend.merge(
-            members, segments * shards.size, part.batch, part.values
+            members, segments * shards.size, part.batch, part.values, portable=portable
         )
         edges = np.arange(shards.size + 1, dtype=np.int32) * segments
         bounds = _loops.search(self.merged.segments, edges)
@@ -53,12 +58,6 @@ class Route:
         """[shards, size]: the ids of the next round, or a place past them all."""
         places = cursors[:, None] + jnp.arange(self.size, dtype=jnp.int32)
         return jnp.where(places < self.ends[:, None], places, len(self.merged.low))
-
-    def swap(self, array: jax.Array) -> jax.Array:
-        """Sends row i to shard i, and returns what each shard sent here."""
-        if self.shards.size == 1:
-            return array
-        return jax.lax.all_to_all(array, self.shards.axes, 0, 0)
 
     def pack(self, places: jax.Array) -> jax.Array:
         """[shards, size, 3]: the id and member at each place; a member of -1 past the end."""
@@ -84,11 +83,12 @@ def fetch(
         done, _, out, token = carry
         places = route.places(route.starts + done)
         # `most` travels as an extra entry, which saves an all-reduce.
-        words = route.swap(jax.lax.pad(route.pack(places), most, [(0, 0, 0), (0, 1, 0), (0, 0, 0)]))
+        words = jax.lax.pad(route.pack(places), most, [(0, 0, 0), (0, 1, 0), (0, 0, 0)])
+        words = swap(shards, words)
         found, latest = read(_unpack(words[:, :-1]))
-        found = route.swap(found.reshape(*places.shape, *found.shape[1:]))
+        found = swap(shards, found.reshape(*places.shape, *found.shape[1:]))
         needed = words[:, -1, 0].max().view(jnp.int32)
-        if shards.mesh.size > shards.size:
+        if shards.has_replicas:
             needed = jax.lax.pmax(needed, shards.replica_axes)
         out = out.at[places].set(found, mode="drop")
         return _Fetching(done + route.size, needed, out, token | latest)
@@ -104,6 +104,7 @@ class _Delivering(NamedTuple):
     stage: jax.Array
     first: jax.Array
     cursors: jax.Array
+    reached: jax.Array  # The key up to which this shard has had its ids in this stage.
     state: Any
 
 
@@ -113,6 +114,7 @@ def deliver(
     stages: Sequence[Stage],
     receive: Callable[[Any, Part, jax.Array], Any],
     state: Any,
+    arrived: Part | None = None,
 ) -> Any:
     """Folds `receive(state, part, phases)` over what every device sends to this shard.
 
@@ -120,36 +122,57 @@ def deliver(
     the order of the batch, and rounds go in order of hash; so a shard, and each of its replicas,
     does just what one device would. If one round is enough it has the phases of all the stages.
     Otherwise the rounds repeat for each stage.
+
+    The entries that have `arrived` some other way each join the round of their id.
     """
+    shards = route.shards
     each, final = map(jnp.asarray, np.array(stages, np.uint32).T)
     together = np.bitwise_or.reduce(np.array(stages, np.uint32).ravel())
 
     def step(carry: _Delivering) -> _Delivering:
-        stage, first, cursors, state = carry
-        places, last = _agree(route, cursors)
-        words, vectors = route.pack(places), take(values, places, 0)
-        words, vectors = (_from_all(route, array) for array in (words, vectors))
+        stage, first, cursors, reached, state = carry
+        places, limits, last = _agree(route, cursors)
+        sent = route.pack(places), take(values, places, 0)
+        words, vectors = (with_replicas(shards, swap(shards, array)) for array in sent)
         # XLA captures only runs of five operations or more with no collective among them. This puts
         # the round's bookkeeping in one run with the write.
         words, vectors, places, last, stage = jax.lax.optimization_barrier(
             (words, vectors, places, last, stage)
         )
+        part = Part(vectors, _unpack(words))
+        if arrived is not None:
+            limit = limits[:, jax.lax.axis_index(shards.axes) if shards.axes else 0]
+            due = _due(route, arrived, reached, limit, first & last)
+            part, reached = join([due, part], values.shape[1]), jnp.where(last, 0, limit)
         phases = jnp.where(first & last, together, each[stage] | jnp.where(last, final[stage], 0))
-        state = receive(state, Part(vectors, _unpack(words)), phases)
-        sent = jnp.sum(places < len(values), axis=1, dtype=jnp.int32)
+        state = receive(state, part, phases)
+        count = jnp.sum(places < len(values), axis=1, dtype=jnp.int32)
         stage = jnp.where(first & last, len(stages), stage + last)
-        cursors = jnp.where(last, route.starts, cursors + sent)
-        return _Delivering(stage, jnp.array(False), cursors, state)
+        cursors = jnp.where(last, route.starts, cursors + count)
+        return _Delivering(stage, jnp.array(False), cursors, reached, state)
 
-    start = _Delivering(jnp.int32(0), jnp.array(True), route.starts, state)
+    start = _Delivering(jnp.int32(0), jnp.array(True), route.starts, jnp.zeros(3, "u4"), state)
     return jax.lax.while_loop(lambda carry: carry.stage < len(stages), step, start).state
 
 
-def _agree(route: Route, cursors: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The places to send next, and whether they are the last of every device.
+def _due(route: Route, part: Part, start: jax.Array, end: jax.Array, is_all: jax.Array) -> Part:
+    """The part with only the ids whose keys are in [start, end). Nearly always, that `is_all`."""
 
-    For each shard, the devices find the lowest key that one of them has no room for, and all stop
-    short of it. The usual single round takes no `cond`, since a GPU's host would wait for that.
+    def within() -> jax.Array:
+        ids = route.locate(part.batch)
+        keys = (ids.segment.view(jnp.uint32), ids.hash.high, ids.hash.low)
+        inside = ~_precedes(keys, [*start]) & _precedes(keys, [*end])
+        return jnp.where(inside, part.batch.members, -1)
+
+    members = jax.lax.cond(is_all, lambda: part.batch.members, within)
+    return part._replace(batch=part.batch._replace(members=members))
+
+
+def _agree(route: Route, cursors: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The places to send next, each shard's limit, and whether no device has more to send.
+
+    A shard's limit is the lowest key that one of the devices has no room for, and all stop short of
+    it. The usual single round takes no `cond`, since a GPU's host would wait for that.
     """
     merged = route.merged
     keys = (merged.segments.view(jnp.uint32), merged.hashes[:, 1], merged.hashes[:, 0])
@@ -162,7 +185,7 @@ def _agree(route: Route, cursors: jax.Array) -> tuple[jax.Array, jax.Array]:
     below = _precedes(
         [take(key, places, _LAST) for key in keys], [each[:, None] for each in limits]
     )
-    return jnp.where(below, places, len(merged.low)), jnp.all(limits[0] == _LAST)
+    return jnp.where(below, places, len(merged.low)), jnp.stack(limits), jnp.all(limits[0] == _LAST)
 
 
 def _precedes(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> jax.Array:
@@ -173,18 +196,6 @@ def _precedes(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> jax.Array:
 def _lower(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
     first = _precedes(a, b)
     return tuple(jax.lax.select(first, *pair) for pair in zip(a, b, strict=True))
-
-
-def _from_all(route: Route, array: jax.Array) -> jax.Array:
-    """What the whole mesh sends to this shard, flat and in the order of the batch."""
-    shards, rest = route.shards, array.shape[1:]
-    array = route.swap(array)
-    if shards.mesh.size > shards.size:
-        array = jax.lax.all_gather(array, shards.replica_axes)
-    axes = shards.replica_axes + shards.axes
-    array = array.reshape(*(shards.mesh.shape[axis] for axis in axes), *rest)
-    array = jnp.moveaxis(array, [axes.index(axis) for axis in shards.all_axes], range(len(axes)))
-    return array.reshape(shards.mesh.size * rest[0], *rest[1:])
 
 
 def _unpack(words: jax.Array) -> Batch:

@@ -36,17 +36,17 @@ class Jagged:
         furthest = jnp.stack([jnp.max(self._hops), jnp.max(-self._hops)])
         self._reach = dict(zip((1, -1), jax.lax.pmax(furthest, self._axes), strict=True))
 
-    def pool(self, vectors: jax.Array, rows: jax.Array) -> jax.Array:
+    def pool(self, vectors: jax.Array, rows: jax.Array, portable: bool) -> jax.Array:
         """The sums of this device's bags, given that each entry's vector is `vectors[rows]`."""
         # A scatter-add would not be repeatable on a GPU, so bags are merged as if they were ids.
         keys = (self._slots.view(jnp.uint32), self._hops.view(jnp.uint32))
         batch = Batch(*keys, jnp.minimum(rows, 0), rows, self.batch.scales)
-        merged = _backend.merge(_format.plain_layout(1, 16), 16, batch, vectors)
+        merged = _backend.merge(_format.plain_layout(1, 16), 16, batch, vectors, portable=portable)
 
         def block(hops: Any) -> jax.Array:
             wanted = (merged.members >= 0) & (merged.high.view(jnp.int32) == hops)
             slots = jnp.where(wanted, merged.low.view(jnp.int32), self._bags)
-            empty = jnp.zeros((self._bags, vectors.shape[1]), vectors.dtype)
+            empty = jnp.zeros((self._bags, vectors.shape[1]), jnp.float32)
             return empty.at[slots].set(merged.sums, mode="drop")
 
         total = block(0)

@@ -47,12 +47,16 @@ class Block(NamedTuple):
         return [feature for slot in self.slots for feature in slot.features]
 
     @property
+    def jagged(self) -> bool:
+        return any(slot.jagged for slot in self.slots)
+
+    @property
     def ids(self) -> int:
         """That a device sends to each shard."""
         return sum(slot.ids for slot in self.slots)
 
 
-def assign(loads: Mapping[int, Load], shards: int) -> tuple[Block, ...]:
+def assign(loads: Mapping[int, Load], shards: int, width: int) -> tuple[Block, ...]:
     """The blocks of a stack's pooled features. Those that are in none get a vector for each id."""
     by_bags: dict[int, dict[int, Load]] = collections.defaultdict(dict)
     for feature, load in loads.items():
@@ -60,7 +64,7 @@ def assign(loads: Mapping[int, Load], shards: int) -> tuple[Block, ...]:
             by_bags[load.bags][feature] = load
     blocks = []
     for bags, own in by_bags.items():
-        if groups := _worth_sending(_share_slots(own), own, shards):
+        if groups := _worth_sending(_share_slots(own), own, shards, width):
             blocks.append(Block(bags, tuple(_slot(group, own) for group in groups)))
     return tuple(blocks)
 
@@ -95,12 +99,15 @@ def _share_slots(loads: Mapping[int, Load]) -> list[list[int]]:
 
 
 def _worth_sending(
-    groups: Sequence[list[int]], loads: Mapping[int, Load], shards: int
+    groups: Sequence[list[int]], loads: Mapping[int, Load], shards: int, width: int
 ) -> Sequence[list[int]]:
-    """A slot costs a vector from every shard, however few of them have a feature in it."""
+    """A slot's ids and vectors cross for every shard, however few of them have a feature in it."""
 
     def saving(group: Sequence[int]) -> int:
-        return sum(loads[feature].ids for feature in group) - shards * loads[group[0]].bags
+        """In words, for a lookup and an update. An id takes three."""
+        ids = [loads[feature].ids for feature in group]
+        pooled = shards * (3 * max(ids) + 2 * width * loads[group[0]].bags)
+        return 2 * (3 + width) * sum(ids) - pooled
 
     if shards <= _SMALL_MESH or sum(map(saving, groups)) >= 0:
         return groups

@@ -21,6 +21,7 @@ from jzch._base._contract import (
     Merged,
     Picked,
     Pooled,
+    Span,
     TableArrays,
     Write,
     found_types,
@@ -83,6 +84,37 @@ class Native:
         )
         return Pooled(found.vectors[:bags], found.hints[0], found.token)
 
+    def lookup_side_by_side(
+        self,
+        arrays: TableArrays | FrozenArrays,
+        batch: Batch,
+        *,
+        coding: Coding | None,
+        spans: Sequence[Span],
+        bags: int,
+        dtype: np.dtype[Any],
+        unseen_zeros: bool,
+    ) -> Pooled:
+        features, first = [], 0
+        for place, (size, jagged) in enumerate(spans):
+            feature = Descriptor(Form.FLAT, size=size, bags=bags, place=place, step=len(spans))
+            owners, weights = (first if own else -1 for own in (jagged, batch.scales is not None))
+            features.append(
+                feature._replace(first_entry=first, ids=first, owners=owners, weights=weights)
+            )
+            first += size
+        stored: Any = coding or arrays
+        found = self.lookup_features(
+            [arrays],
+            Inputs(batch.low, batch.high, batch.members, owners=batch.owners, weights=batch.scales),
+            codings=[coding],
+            features=features,
+            vectors=_Type((bags * len(spans), stored.features), dtype),
+            unseen_zeros=unseen_zeros,
+            alone=False,
+        )
+        return Pooled(found.vectors, found.hints[0], found.token)
+
     def lookup_features(
         self,
         stacks: Sequence[Any],
@@ -108,8 +140,8 @@ class Native:
             self._lookup_scratch(f.size, widths[f.stack], f.bags, f.owners >= 0) for f in features
         )
         operands = jax.tree.leaves([*map(_for_reading, stacks), inputs])
-        # The handler takes a flat feature's sizes, which may be symbolic, from its arrays.
-        words = [f._replace(size=0, bags=0) if f.form == Form.FLAT else f for f in features]
+        # The handler takes sizes that are symbolic from the arrays.
+        words = [f._replace(size=0, bags=0) if is_symbolic(f.size, f.bags) else f for f in features]
         *results, _ = _calls.call(
             "jzch_lookup",
             [*types, _Type((sum(needs),), jnp.uint8)],

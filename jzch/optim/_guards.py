@@ -20,7 +20,7 @@ from jzch._ops._sparse_grad import (
     skipped_unless,
     token_of,
 )
-from jzch._sharding import _sharded
+from jzch._sharding import _writes
 from jzch.optim._placing import together
 from jzch.optim._replacement import Replacement
 
@@ -167,5 +167,5 @@ def _is_not_finite(sums: jax.Array) -> jax.Array:
 def _total(grad: SparseGrad, measure: Callable[[jax.Array], jax.Array]) -> jax.Array:
     members, parts = len(grad._spec.members) if grad._spec else 1, grad._parts
     if shards := _mesh.shards_of((), token_of(grad), parts):
-        return _sharded.total(shards, parts, grad._features, members, measure)
+        return _writes.total(shards, parts, grad._features, members, measure)
     return _batch.total(_batch.join(parts, grad._features), members, measure)

@@ -16,8 +16,9 @@ from jzch._base._format import MEMBER_WORDS, UNCOUNTED, Head, Layout
 from jzch._base._habits import standard_promotion
 from jzch._base._hosts import to_host
 from jzch._base._rules import PerRow, Rule
-from jzch._ops import _write
+from jzch._ops import _hints, _write
 from jzch._ops._sparse_grad import SparseGrad, check_single, summed_over_replicas, token_of
+from jzch._sharding._writes import Payload
 from jzch._storage._heads import raise_recorded
 from jzch._storage._state import initial_state, state_fault
 from jzch._storage._table import arrays_of, with_arrays
@@ -157,8 +158,10 @@ def _step(
         )
     if control is None or spec is None:  # The second: NNX's pure arrays, which were not read.
         return None
+    arrivals = _hints.arrivals_for(grad, arrays.slots)
+    payload = Payload(grad._parts, spec, arrays.features, grad._sources, arrivals)
     whole = with_arrays(spec, arrays)
-    return _write.Step(whole, grad._parts, state, control, token_of(grad), ~grad._skipped, rule)
+    return _write.Step(whole, payload, state, control, token_of(grad), ~grad._skipped, rule)
 
 
 @standard_promotion()

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,8 +23,10 @@ from jzch._base._contract import (
     Part,
     Picked,
     Pooled,
+    Span,
     TableArrays,
     Write,
+    owners_of,
 )
 from jzch._base._format import Operation
 from jzch._base._habits import standard_promotion
@@ -55,6 +58,25 @@ class Portable:
         found = _lookup_frozen(arrays, full, coding, at_least_one(bags), unseen_zeros, self._pace)
         return Pooled(found.sums[:bags], found.hints[: batch.low.size], found.token)
 
+    def lookup_side_by_side(
+        self,
+        arrays: TableArrays | FrozenArrays,
+        batch: Batch,
+        *,
+        coding: Coding | None,
+        spans: Sequence[Span],
+        bags: int,
+        dtype: np.dtype[Any],
+        unseen_zeros: bool,
+    ) -> Pooled:
+        batch, count = _in_turn(batch, spans, bags), bags * len(spans)
+        if coding is None:
+            found = _lookup(arrays, batch, count, unseen_zeros, self._pace)
+        else:
+            found = _lookup_frozen(arrays, batch, coding, count, unseen_zeros, self._pace)
+        sums = found.sums.reshape(len(spans), bags, -1).swapaxes(0, 1)
+        return Pooled(sums.reshape(count, -1).astype(dtype), found.hints, found.token)
+
     def locate(self, arrays: TableArrays, batch: Batch, *, for_fetch: bool) -> Located:
         rows, token = _locate(arrays, _occupied(batch, 1), for_fetch, self._pace)
         return Located(rows[: batch.low.size], token)
@@ -85,6 +107,20 @@ class Portable:
         self, writes: Sequence[Write], after: Sequence[jax.Array], *, operation: Operation
     ) -> list[Held]:
         return [_write(_prepared(each, operation), after, operation, self._pace) for each in writes]
+
+
+def _in_turn(batch: Batch, spans: Sequence[Span], bags: int) -> Batch:
+    """Numbers each feature's bags after those of the one before."""
+    if len({*spans}) == 1 and not spans[0].jagged:
+        return batch._replace(owners=None)
+    members, owners, first = [], [], 0
+    for i, (size, jagged) in enumerate(spans):
+        own = jax.tree.map(operator.itemgetter(slice(first, first + size)), batch)
+        own = _groups.in_bags(own if jagged else own._replace(owners=None), bags)
+        members.append(own.members)
+        owners.append(i * bags + owners_of(own, bags).clip(0, bags - 1))
+        first += size
+    return batch._replace(members=jnp.concatenate(members), owners=jnp.concatenate(owners))
 
 
 def _prepared(write: Write, operation: Operation) -> Write:

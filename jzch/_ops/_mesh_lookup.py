@@ -1,0 +1,207 @@
+"""The lookup of a whole collection on a mesh, whose stacks share the exchange's collectives.
+
+The primitive means what a `_read.read` of each stack does, but it knows each batch's table. So it
+can pool at that table's shards.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec as P
+
+from jzch._base import _checks, _memory, _mesh
+from jzch._base._contract import Batch, Source
+from jzch._base._faults import explain
+from jzch._base._format import Fault
+from jzch._base._mesh import Shards
+from jzch._base._symbols import is_symbolic
+from jzch._ops import _queries, _read
+from jzch._ops._queries import Query
+from jzch._sharding import _pooled, _reads
+from jzch._sharding._pooled import Arrival
+from jzch._sharding._reads import Reading, Results
+from jzch._storage._heads import members_of
+from jzch._storage._readable import Readable, array_count, assembled, storage_of
+
+mesh_lookup_p = Primitive("jzch_mesh_lookup")
+mesh_lookup_p.multiple_results = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """All that is static in the lookup. Its operands are the stacks' arrays, and then the batches.
+
+    Attributes:
+        inputs: The structure of the batches, which are a list for each stack.
+        records: Whether it gives the `arrivals` that an update can use.
+    """
+
+    shards: Shards
+    readings: tuple[Reading, ...]
+    inputs: Any
+    mode: _read.Mode
+    use: _read.Use
+    records: bool = False
+
+    def __call__(self, operands: Sequence[Any]) -> Results:
+        return self.results(mesh_lookup_p.bind(*operands, call=self))
+
+    def results(self, leaves: Sequence[Any]) -> Results:
+        results: Results = jax.tree.unflatten(self.structure(), leaves)
+        return results
+
+    def structure(self) -> Any:
+        """Of the results."""
+        leaf: Any = object()
+        arrival = functools.partial(Arrival, leaf, None if self.shards.has_replicas else leaf)
+        outputs = [[leaf] * len(each.shapes) for each in self.readings]
+        arrivals = [[arrival(self.shards, b) for b in each.blocks] for each in self.readings]
+        return jax.tree.structure(Results(outputs, leaf, arrivals if self.records else []))
+
+    def unpack(self, operands: Iterable[Any]) -> tuple[list[Readable], list[list[Batch]]]:
+        rest, specs = iter(operands), [each.spec for each in self.readings]
+        tables = [assembled(s, [*itertools.islice(rest, array_count(s))]) for s in specs]
+        return tables, self.inputs.unflatten(rest)
+
+
+def shards_for(tables: Sequence[Readable], ids: Any) -> Shards | None:
+    """Those that the tables share, if their ids are to be exchanged."""
+    found = {_mesh.shards_of(table._spec.axes, table.index, ids) for table in tables}
+    shards = found.pop() if len(found) == 1 else None
+    if shards is None or not shards.exchanges:
+        return None
+    if is_symbolic(*(leaf.size for leaf in jax.tree.leaves(ids))):
+        raise _read.no_symbolic_batch()
+    return shards
+
+
+def look_up(
+    shards: Shards,
+    tables: Sequence[Readable],
+    stacks: Sequence[Sequence[Query]],
+    dtypes: Sequence[Any],
+    mode: _read.Mode,
+    use: _read.Use,
+) -> list[list[jax.Array]]:
+    """The vectors of each stack's queries, in that stack's dtype."""
+    for table in filter(_checks.is_concrete, tables):  # A compiled lookup can only give NaN.
+        if _pooled.is_misplaced(shards, table._spec, members_of(table.layout)):
+            raise ValueError(f"jzch: {explain(Fault.MISPLACED)}")
+    return _look_up(shards, tables, stacks, tuple(dtypes), mode, use)
+
+
+def plan(
+    shards: Shards,
+    tables: Sequence[Readable],
+    batches: Sequence[Sequence[Batch]],
+    shapes: Sequence[Sequence[_read.Shape]],
+    sources: Sequence[Sequence[Source]],
+    mode: _read.Mode,
+    use: _read.Use,
+) -> tuple[Call, list[Any]]:
+    """A call for each stack's batches, whose bags have these shapes, and its operands."""
+    readings = map(functools.partial(_reading, shards), tables, batches, shapes, sources)
+    leaves, inputs = jax.tree.flatten([list(own) for own in batches])
+    operands = [*(array for table in tables for array in storage_of(table)), *leaves]
+    return Call(shards, tuple(readings), inputs, mode, use), operands
+
+
+def _reading(
+    shards: Shards,
+    table: Readable,
+    batches: Sequence[Batch],
+    shapes: Sequence[_read.Shape],
+    sources: Sequence[Source],
+) -> Reading:
+    def unless_sequence(source: Source, batch: Batch, shape: _read.Shape) -> Source:
+        """Pooling gains a sequence nothing, and each shard would need room for all its vectors."""
+        is_sequence = batch.owners is None and len(shape) > 1 and batch.low.shape[-1] == 1
+        return source._replace(member=None) if is_sequence else source
+
+    spec, sources = table._spec.whole, tuple(map(unless_sequence, sources, batches, shapes))
+    counts = [*map(math.prod, shapes)]
+    blocks = _pooled.blocks_of(shards, spec, table.features, batches, counts, sources)
+    return Reading(spec, table.features, tuple(shapes), sources, blocks)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 3, 4, 5), inline=True)
+def _look_up(
+    shards: Shards,
+    tables: Sequence[Readable],
+    stacks: Sequence[Sequence[Query]],
+    dtypes: Sequence[Any],
+    mode: _read.Mode,
+    use: _read.Use,
+) -> list[list[jax.Array]]:
+    _memory.make_room_for_a_program()
+    asked = [*map(_queries.requests_of, tables, stacks)]
+    batches, shapes, factors = zip(*(zip(*own, strict=True) for own in asked), strict=True)
+    pairs = zip(stacks, dtypes, strict=True)
+    sources = [[Source(q.member, dtype == jnp.bfloat16) for q in own] for own, dtype in pairs]
+    call, operands = plan(shards, tables, batches, shapes, sources, mode, use)
+    return [*map(_queries.finished, call(operands).outputs, factors, dtypes)]
+
+
+@functools.partial(jax.jit, static_argnames=("call", "dry"), inline=True)
+def _run(*operands: Any, call: Call, dry: bool = False) -> list[jax.Array]:
+    """A `dry` run gives zeros of the right types, and traces no `shard_map`, as `_read`'s does."""
+    shards, (tables, batches) = call.shards, call.unpack(operands)
+
+    def answer(stacks: Sequence[Any], batches: Sequence[Sequence[Batch]]) -> list[jax.Array]:
+        if dry:
+            found = _reads.zeros(shards, call.readings, batches)
+        else:
+            found = _reads.read(shards, call.readings, stacks, batches, call.mode)
+        return jax.tree.leaves(found if call.records else found._replace(arrivals=[]))
+
+    specs = [
+        shards.spec_like(batch.low, shape)
+        for reading, own in zip(call.readings, batches, strict=True)
+        for batch, shape in zip(own, reading.shapes, strict=True)
+    ]
+    specs += [P()] + [shards.batch_spec] * (call.structure().num_leaves - len(specs) - 1)
+    return shards.automatic(answer, specs, [*map(storage_of, tables)], batches)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
+    found = call(primals)
+    changes, others = [], jax.tree.leaves((found.token, found.arrivals))
+    stacks = zip(*call.unpack(primals), *call.unpack(tangents), strict=True)
+    for s, (table, batches, moved_table, moved) in enumerate(stacks):
+        _read.refuse_gradient(moved_table)
+        own, token = _read.by_weights(table, batches, moved, found.outputs[s], call.mode)
+        changes, found = changes + own, found._replace(token=found.token | token)
+    return jax.tree.leaves(found), [*changes, *map(_read.no_change, others)]
+
+
+def _vmap(operands: Sequence[Any], axes: Sequence[int | None], *, call: Call) -> tuple[Any, Any]:
+    count = len(operands) - call.inputs.num_leaves
+    size, moved = _read.mapped_first(operands, axes, count)
+    shapes = [[(size, *shape) for shape in each.shapes] for each in call.readings]
+    sources = [each.sources for each in call.readings]
+    mapped, _ = plan(call.shards, *call.unpack(moved), shapes, sources, call.mode, call.use)
+    outputs, token, _ = mapped(moved)
+    arrivals = []
+    if call.records:  # No update can be mapped, so only those of ids that are not mapped matter.
+        first = [
+            a if axis is None else jnp.take(a, 0, axis)
+            for a, axis in zip(operands, axes, strict=True)
+        ]
+        arrivals = jax.tree.leaves(call(first).arrivals)
+    outputs = jax.tree.leaves(outputs)
+    return [*outputs, token, *arrivals], [0] * len(outputs) + [None] * (1 + len(arrivals))
+
+
+mesh_lookup_p.def_impl(_run)
+mesh_lookup_p.def_abstract_eval(functools.partial(_read.dry_types, _run))
+mlir.register_lowering(mesh_lookup_p, mlir.lower_fun(_run, multiple_results=True))
+ad.primitive_jvps[mesh_lookup_p] = _jvp
+batching.primitive_batchers[mesh_lookup_p] = _vmap

@@ -1,0 +1,44 @@
+"""Pads a batch so that its bags, and its entries, divide evenly among the devices of a mesh."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jzch._base._contract import Batch, Part
+from jzch._base._mesh import Shards
+from jzch._inputs import _batch
+
+
+def share(shards: Shards, size: int) -> int:
+    """What each device gets of so many."""
+    return -(-size // shards.mesh.size)
+
+
+def even(shards: Shards, batch: Batch, bags: int) -> Batch:
+    """The batch as [bags, length], or flat if it is jagged."""
+    if batch.owners is None:
+        batch = jax.tree.map(lambda array: array.reshape(bags, -1), batch)
+    else:
+        batch = _batch.flatten(batch, bags)
+    fills = Batch._make((0, 0, -1, bags, 0))
+    return Batch._make(
+        None if array is None else _pad(shards, array, fill)
+        for array, fill in zip(batch, fills, strict=True)
+    )
+
+
+def even_part(shards: Shards, part: Part) -> Part:
+    """Values of no width get a column, since jax 0.11.2 crashes on an empty `shard_map` operand."""
+    bags, width = bags_of(part), part.values.shape[-1]
+    values = part.values.reshape(bags, width) if width else jnp.zeros((bags, 1), jnp.float32)
+    return Part(_pad(shards, values, 0), even(shards, part.batch, bags))
+
+
+def bags_of(part: Part) -> int:
+    return math.prod(part.values.shape[:-1])
+
+
+def _pad(shards: Shards, array: jax.Array, fill: jax.typing.ArrayLike) -> jax.Array:
+    extra = -len(array) % shards.mesh.size
+    return jnp.pad(array, [(0, extra)] + [(0, 0)] * (array.ndim - 1), constant_values=fill)

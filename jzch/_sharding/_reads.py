@@ -1,0 +1,192 @@
+"""Reads on a mesh: each device takes a slice of the batch, and gets its vectors from the shards."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
+
+from jzch import _backend
+from jzch._base import _format, _stacking
+from jzch._base._contract import Batch, Source, Span, check_size
+from jzch._base._format import FrozenLayout, Head, Layout
+from jzch._base._mesh import Shards
+from jzch._inputs import _batch
+from jzch._inputs._batch import take
+from jzch._sharding import _division, _exchange, _pooled
+from jzch._sharding._collectives import swap_all
+from jzch._sharding._jagged import Jagged
+from jzch._sharding._pooled import Arrival
+from jzch._sharding._slots import Block
+from jzch._storage._frozen import FrozenSpec
+from jzch._storage._readable import AnySpec
+
+Shape = tuple[int, ...]
+
+# The reads that give one number an id, and what a missing id gives.
+SCALARS = {"rows": -1, "shares": 0}
+
+
+class Reading(NamedTuple):
+    """All that is static in the read of one stack.
+
+    Attributes:
+        shapes: Of each batch's bags.
+        blocks: Of the batches that are pooled at the shards. The others get a vector for each id.
+    """
+
+    spec: AnySpec
+    width: int
+    shapes: tuple[Shape, ...]
+    sources: tuple[Source, ...]
+    blocks: tuple[Block, ...] = ()
+
+    @property
+    def dtype(self) -> Any:
+        """That its vectors travel in."""
+        return jnp.bfloat16 if all(source.bfloat16 for source in self.sources) else jnp.float32
+
+    @property
+    def portable(self) -> bool:
+        return isinstance(self.spec, FrozenSpec) and self.spec.portable
+
+
+class Results(NamedTuple):
+    """`outputs` and `arrivals` have a list for each stack."""
+
+    outputs: list[list[jax.Array]]
+    token: jax.Array
+    arrivals: list[list[Arrival]]
+
+
+def read(
+    shards: Shards,
+    readings: Sequence[Reading],
+    stacks: Sequence[Any],
+    batches: Sequence[Sequence[Batch]],
+    mode: str,
+) -> Results:
+    """As `_read.read` of each stack's arrays and batches, for use under `shards.automatic`."""
+    check_size(*(batch for own in batches for batch in own))
+
+    def busy(reading: Reading, own: Sequence[Batch]) -> dict[int, Batch]:
+        pairs = enumerate(zip(own, map(math.prod, reading.shapes), strict=True))
+        return {i: _division.even(shards, b, n) for i, (b, n) in pairs if n and b.low.size}
+
+    def whole(reading: Reading, found: Mapping[int, jax.Array]) -> list[jax.Array]:
+        tail = () if mode in SCALARS else (reading.width,)
+        return [
+            found[i][: math.prod(shape)].reshape(shape + tail)
+            if i in found
+            else jnp.zeros(shape + tail, jnp.float32)
+            for i, shape in enumerate(reading.shapes)
+        ]
+
+    each = shards.each(
+        functools.partial(_on_device, shards, readings, mode),
+        (shards.table_spec, shards.batch_spec),
+        (shards.batch_spec, P(), shards.batch_spec),
+    )
+    outputs, token, arrivals = each(stacks, [*map(busy, readings, batches)])
+    return Results([*map(whole, readings, outputs)], token, arrivals)
+
+
+def zeros(
+    shards: Shards, readings: Sequence[Reading], batches: Sequence[Sequence[Batch]]
+) -> Results:
+    """Of the types that `read` gives for vectors."""
+    outputs = [[jnp.zeros((*s, each.width), jnp.float32) for s in each.shapes] for each in readings]
+    pairs = zip(readings, batches, strict=True)
+    arrivals = [[_pooled.no_arrival(shards, b, own) for b in each.blocks] for each, own in pairs]
+    return Results(outputs, jnp.zeros(2, jnp.uint32), arrivals)
+
+
+def _on_device(
+    shards: Shards,
+    readings: Sequence[Reading],
+    mode: str,
+    stacks: Sequence[Any],
+    batches: Sequence[Mapping[int, Batch]],
+) -> tuple[list[dict[int, jax.Array]], jax.Array, list[list[Arrival]]]:
+    outputs: list[dict[int, jax.Array]] = [{} for _ in readings]
+    arrivals: list[list[Arrival]] = [[] for _ in readings]
+    token, pooled = jnp.zeros(2, jnp.uint32), []
+
+    blocks = [(s, block) for s, reading in enumerate(readings) for block in reading.blocks]
+    received = swap_all(shards, [_pooled.pack_ids(shards, b, batches[s]) for s, b in blocks])
+    for (s, block), words in zip(blocks, received, strict=True):
+        spec, dtype = readings[s].spec, readings[s].dtype
+        found = _pooled.pool(shards, block, spec, stacks[s], words, dtype, mode == "zeros")
+        hints = None if shards.has_replicas else found.hints[None]
+        arrivals[s].append(Arrival(words[None], hints, shards, block))
+        pooled.append(found.sums)
+        token |= found.token
+    for (s, block), sums in zip(blocks, swap_all(shards, pooled), strict=True):
+        outputs[s] |= _pooled.add_up(block, sums)
+
+    for reading, arrays, own, done in zip(readings, stacks, batches, outputs, strict=True):
+        misplaced = _pooled.is_misplaced(shards, reading.spec, arrays.layout[0])
+        done |= {i: jnp.where(misplaced, jnp.nan, sums) for i, sums in done.items()}
+        if rest := {i: batch for i, batch in own.items() if i not in done}:
+            fetched, latest = _by_id(shards, reading, arrays, rest, mode)
+            done |= fetched
+            token |= latest
+    return outputs, token, arrivals
+
+
+def _by_id(
+    shards: Shards, reading: Reading, arrays: Any, batches: Mapping[int, Batch], mode: str
+) -> tuple[dict[int, jax.Array], jax.Array]:
+    """Fetches the vector of each distinct id, and pools on this device."""
+    ids = _batch.join_batches([jax.tree.map(jnp.ravel, _batch.bare(b)) for b in batches.values()])
+    members, segments = arrays.layout[0], len(arrays.layout)
+    if isinstance(reading.spec, FrozenSpec):  # The hash picks a shard as it would pick a segment.
+        places = _format.plain_layout(len(members), reading.spec.shards)[:, : Layout.STRIDE + 1]
+        members, segments = members.at[:, : Layout.STRIDE + 1].set(places), segments * len(members)
+    route = _exchange.Route(shards, members, segments, _batch.without_values(ids), reading.portable)
+    found, token = _exchange.fetch(route, functools.partial(_read_shard, reading, arrays, mode))
+    split = _stacking.split(route.merged.inverse, [batch.low.size for batch in batches.values()])
+    rows = dict(zip(batches, split, strict=True))
+    if mode in SCALARS:
+        return {i: take(found, each, SCALARS[mode]) for i, each in rows.items()}, token
+
+    sums = {}
+    for i, batch in batches.items():
+        if batch.owners is None:
+            terms = take(found, rows[i].reshape(batch.low.shape), 0).astype(jnp.float32)
+            sums[i] = jnp.sum(terms if batch.scales is None else terms * batch.scales[..., None], 1)
+    if rest := [i for i in batches if i not in sums]:
+        sizes = [_division.share(shards, math.prod(reading.shapes[i])) for i in rest]
+        jagged = Jagged(shards, [batches[i] for i in rest], sizes)
+        pooled = jagged.pool(found, jnp.concatenate([rows[i] for i in rest]), reading.portable)
+        sums.update(zip(rest, _stacking.split(pooled, sizes), strict=True))
+    return sums, token
+
+
+def _read_shard(reading: Reading, arrays: Any, mode: str, batch: Batch) -> Sequence[jax.Array]:
+    spec, size = reading.spec, batch.low.size
+    if mode == "shares":
+        return _backend.shares(arrays, batch)
+    if isinstance(spec, FrozenSpec):
+        found = _backend.lookup_frozen(
+            arrays, batch, size, mode != "init", spec.coding, spec.portable
+        )
+        if mode == "rows":
+            shard = arrays.layout[0, 0, FrozenLayout.SHARD].astype(jnp.int32)
+            rows = found.hints + shard * arrays.records.shape[1]
+            return jnp.where(found.hints < 0, -1, rows), found.token
+        return found.sums.astype(reading.dtype), found.token
+    if mode == "rows":
+        rows, token = _backend.locate(arrays, batch)
+        first = arrays.heads[0, Head.POSITION].astype(jnp.int32) * arrays.weights.shape[1]
+        return jnp.where(rows < 0, rows, rows + first), token
+    # A bfloat16 table's vectors are exact in half the bytes.
+    dtype = reading.dtype if arrays.weights.dtype == jnp.float32 else jnp.bfloat16
+    spans = [Span(size, jagged=False)]
+    found = _backend.lookup_side_by_side(
+        arrays, batch, spans, size, dtype, mode == "zeros", None, False
+    )
+    return found.sums, found.token

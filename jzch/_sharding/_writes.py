@@ -1,0 +1,269 @@
+"""Writes and norms on a mesh: each device sends its slice of the batch to the shards."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
+
+from jzch import _backend
+from jzch._base import _format
+from jzch._base._contract import (
+    Batch,
+    Control,
+    Held,
+    Part,
+    Policies,
+    Source,
+    TableArrays,
+    Write,
+    check_size,
+    owners_of,
+)
+from jzch._base._format import Entrance, Fault, Head, Operation, Phase, Policy
+from jzch._base._mesh import Shards
+from jzch._base._rules import PerRow
+from jzch._inputs import _batch
+from jzch._inputs._batch import take
+from jzch._sharding import _division, _exchange, _pooled
+from jzch._sharding._collectives import swap_all
+from jzch._sharding._exchange import Route, Stage
+from jzch._sharding._jagged import Jagged
+from jzch._sharding._pooled import Arrival
+from jzch._sharding._slots import Block
+from jzch._storage._spec import Spec
+
+_ADMIT = Stage(Phase.MARK, Phase.EVICT)
+_APPLY = Stage(Phase.APPLY, Phase.APPLY)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Payload:
+    """What is to be written to one stack.
+
+    Attributes:
+        width: Of the parts' values.
+        sources: One for each part, or none.
+        arrivals: What the lookup of the first parts left on the shards, if that is known.
+    """
+
+    parts: Sequence[Part]
+    spec: Spec = dataclasses.field(metadata={"static": True})
+    width: int = dataclasses.field(metadata={"static": True})
+    sources: tuple[Source, ...] = dataclasses.field(default=(), metadata={"static": True})
+    arrivals: Sequence[Arrival] = ()
+
+    @property
+    def dtype(self) -> Any:
+        """That its values travel in."""
+        is_narrow = self.sources and all(source.bfloat16 for source in self.sources)
+        return jnp.bfloat16 if is_narrow else jnp.float32
+
+
+def write(
+    shards: Shards,
+    operation: Operation,
+    writes: Sequence[Write],
+    payloads: Sequence[Payload],
+    after: Sequence[jax.Array],
+) -> list[Held]:
+    """As `_backend.write`, for writes that have yet to get their parts."""
+    blocks = [*map(functools.partial(_blocks_of, shards), writes, payloads)]
+
+    def on_device(helds: Any, controls: Any, payloads: Any, after: Any) -> list[Held]:
+        pairs = zip(writes, helds, controls, strict=True)
+        own = [dataclasses.replace(w, held=held, control=control) for w, held, control in pairs]
+        return _on_device(shards, operation, own, payloads, blocks, after)
+
+    def on_mesh(writes: Sequence[Write], payloads: Sequence[Payload], after: Any) -> list[Held]:
+        if not shards.exchanges:
+            return write_here(operation, writes, payloads, after)
+        in_specs = (shards.table_spec, P(), shards.batch_spec, P())
+        even = [dataclasses.replace(p, parts=_even_parts(shards, p.parts)) for p in payloads]
+        return shards.each(on_device, in_specs, shards.table_spec)(
+            [each.held for each in writes], [each.control for each in writes], even, after
+        )
+
+    out_specs = jax.tree.map(lambda _: shards.table_spec, [each.held for each in writes])
+    return shards.automatic(on_mesh, out_specs, writes, payloads, after)
+
+
+def write_here(
+    operation: Operation,
+    writes: Sequence[Write],
+    payloads: Sequence[Payload],
+    after: Sequence[jax.Array],
+) -> list[Held]:
+    """The same on one device."""
+    pairs = zip(writes, payloads, strict=True)
+    whole = [dataclasses.replace(w, part=_batch.join(p.parts, p.width)) for w, p in pairs]
+    return _backend.write(operation, whole, after)
+
+
+def total(
+    shards: Shards, parts: Sequence[Part], width: int, members: int, measure: Any
+) -> jax.Array:
+    """As `_batch.total`, of a gradient. Each id's terms must meet on a device, and any will do."""
+    shards = shards._replace(axes=shards.all_axes)
+
+    def on_device(parts: Mapping[int, Part]) -> jax.Array:
+        layout = _format.plain_layout(members, shards.size)
+        route = Route(shards, layout, members, _own_entries(shards, [*parts.values()], width))
+
+        def receive(total: jax.Array, part: Part, _: jax.Array) -> jax.Array:
+            return total + _batch.total(part, members, measure)
+
+        once = [Stage(Phase.APPLY, Phase.FINISH)]
+        total = _exchange.deliver(route, route.merged.sums, once, receive, jnp.float32(0))
+        return jax.lax.psum(total, shards.all_axes)
+
+    def on_mesh(parts: Sequence[Part]) -> jax.Array:
+        if not shards.exchanges:
+            return _batch.total(_batch.join(parts, width), members, measure)
+        return shards.each(on_device, (shards.batch_spec,), P())(_even_parts(shards, parts))
+
+    return shards.automatic(on_mesh, P(), parts)
+
+
+def _blocks_of(shards: Shards, write: Write, payload: Payload) -> tuple[Block, ...]:
+    # A rule of the user's needs room for the sum of every entry that a shard is sent.
+    if not payload.sources or isinstance(write.rule, PerRow):
+        return ()
+    batches, counts = [p.batch for p in payload.parts], [*map(_division.bags_of, payload.parts)]
+    width = write.held.arrays.features
+    return _pooled.blocks_of(shards, payload.spec, width, batches, counts, payload.sources)
+
+
+def _even_parts(shards: Shards, parts: Sequence[Part]) -> Any:
+    """Those that have entries, by their numbers."""
+    check_size(*(part.batch for part in parts))
+    busy = ((i, p) for i, p in enumerate(parts) if _division.bags_of(p) and p.batch.low.size)
+    return {i: _division.even_part(shards, part) for i, part in busy}
+
+
+def _on_device(
+    shards: Shards,
+    operation: Operation,
+    writes: Sequence[Write],
+    payloads: Sequence[Any],
+    blocks: Sequence[Sequence[Block]],
+    after: Any,
+) -> list[Held]:
+    """The stacks whose parts are all pooled share one call. Each other takes its own rounds."""
+    written, direct = {}, {}
+    for s, arrived in enumerate(_send_pooled(shards, payloads, blocks)):
+        write, payload, arrays = writes[s], payloads[s], writes[s].held.arrays
+        misplaced = bool(arrived) and _pooled.is_misplaced(shards, payload.spec, arrays.layout[0])
+        refusal = jnp.where(misplaced, int(Fault.MISPLACED), write.control.refusal)
+        write = dataclasses.replace(write, control=write.control._replace(refusal=refusal))
+        pooled = {feature for block in blocks[s] for feature in block.features}
+        part = _batch.join(arrived, payload.width)
+        if rest := [part for i, part in payload.parts.items() if i not in pooled]:
+            write = dataclasses.replace(write, part=part if arrived else None, trusts_hints=False)
+            written[s] = _in_rounds(shards, operation, write, rest, payload, after)
+        else:
+            is_current = all(each.is_current for each in payload.arrivals)
+            trusts_hints = is_current and operation == Operation.UPDATE
+            direct[s] = dataclasses.replace(write, part=part, trusts_hints=trusts_hints)
+    if direct:
+        written.update(
+            zip(direct, _backend.write(operation, [*direct.values()], after), strict=True)
+        )
+    for s, write in enumerate(writes):
+        if (
+            write.policies.eviction == Policy.KEEP and operation != Operation.PUT
+        ):  # Perhaps a cache.
+            written[s] = written[s]._replace(arrays=_audited(shards, written[s].arrays))
+    return [written[s] for s in range(len(writes))]
+
+
+def _send_pooled(
+    shards: Shards, payloads: Sequence[Any], blocks: Sequence[Sequence[Block]]
+) -> list[list[Part]]:
+    """For each stack, what this shard gets of each block."""
+    jobs = [(s, block) for s, own in enumerate(blocks) for block in own]
+    known = {
+        (s, each.block): jax.tree.map(lambda array: array[0], (each.words, each.hints))
+        for s, payload in enumerate(payloads)
+        for each in payload.arrivals
+        if each.shards == shards
+    }
+    unsent, ids, values = [job for job in jobs if job not in known], [], []
+    for s, block in unsent:
+        batches = {i: payloads[s].parts[i].batch for i in block.features}
+        ids.append(_pooled.pack_ids(shards, block, batches))
+    known |= {job: (words, None) for job, words in zip(unsent, swap_all(shards, ids), strict=True)}
+    for s, block in jobs:
+        parts, width, dtype = payloads[s].parts, payloads[s].width, payloads[s].dtype
+        own = {i: parts[i].values[:, :width].astype(dtype) for i in block.features}
+        values.append(_pooled.pack_values(shards, block, own))
+    arrived: list[list[Part]] = [[] for _ in payloads]
+    for (s, block), received in zip(jobs, swap_all(shards, values), strict=True):
+        words, hints = known[s, block]
+        arrived[s].append(_pooled.received_part(shards, block, words, received, hints))
+    return arrived
+
+
+def _in_rounds(
+    shards: Shards,
+    operation: Operation,
+    write: Write,
+    parts: Sequence[Part],
+    payload: Payload,
+    after: Any,
+) -> Held:
+    """Sends a value for each distinct id of `parts`. The write's own part has arrived already."""
+    layout, own = write.held.arrays.layout, _own_entries(shards, parts, payload.width)
+    if operation.is_update:
+        route = Route(shards, layout[0], len(layout), own)
+        distinct = route.merged.sums.astype(payload.dtype)
+    else:  # The last value of an id counts, not the sum.
+        route = Route(shards, layout[0], len(layout), own._replace(values=own.values[:, :0]))
+        owners, inverse = owners_of(own.batch, len(own.values)), route.merged.inverse
+        last = jnp.zeros_like(owners).at[inverse]
+        distinct = take(own.values, last.max(owners, mode="drop", wrap_negative_indices=False), 0)
+
+    def receive(held: Held, part: Part, phases: jax.Array) -> Held:
+        due = write.control._replace(phases=phases & jnp.uint32(write.control.phases))
+        this_round = dataclasses.replace(write, held=held, part=part, control=due)
+        return _backend.write(operation, [this_round], after)[0]
+
+    stages = _stages(operation, write.policies)
+    return _exchange.deliver(route, distinct, stages, receive, write.held, write.part)
+
+
+def _stages(operation: Operation, policies: Policies) -> Sequence[Stage]:
+    if operation.only_trains:
+        return (_APPLY,)
+    if policies.admission == Entrance.AFTER:
+        return (_ADMIT, _APPLY, Stage(Phase.COUNT, Phase.FINISH))
+    return (_ADMIT, Stage(Phase.APPLY, Phase.FINISH))
+
+
+def _audited(shards: Shards, arrays: TableArrays) -> TableArrays:
+    """If a shard of a cache met an id that was not fetched, all fault, so that none waits."""
+    faults = arrays.heads[:, Head.FAULT]
+    seen = jax.lax.pmax(faults.max(), shards.all_axes) & _format.UNFETCHED_ID
+    held = Held(arrays._replace(heads=arrays.heads.at[0, Head.FAULT].set(faults[0] | seen)))
+    audit = Write(held, None, Control(phases=int(Phase.AUDIT)))
+    return _backend.write(Operation.AUDIT, [audit])[0].arrays
+
+
+def _own_entries(shards: Shards, parts: Sequence[Part], width: int) -> Part:
+    """One flat part with the device's entries, and the values of their bags wherever those are."""
+    if width == 0:
+        flat = (jax.tree.map(jnp.ravel, _batch.bare(part.batch)) for part in parts)
+        parts = [*map(_batch.without_values, flat)]
+    own = [part for part in parts if part.batch.owners is None]
+    if rest := [part for part in parts if part.batch.owners is not None]:
+        jagged = Jagged(shards, [part.batch for part in rest], [len(part.values) for part in rest])
+        values = jagged.spread(jnp.concatenate([part.values for part in rest]))
+        own.append(Part(values, jagged.batch))
+    if not own:  # The kernel that merges needs an entry.
+        nothing = jnp.zeros(1, jnp.uint32)
+        own = [Part(jnp.zeros((1, width), jnp.float32), Batch(nothing, nothing, jnp.int32([-1])))]
+    return _batch.join(own, width)
