@@ -139,7 +139,7 @@ def deliver(
         words, vectors, places, last, stage = jax.lax.optimization_barrier(
             (words, vectors, places, last, stage)
         )
-        part = Part(vectors, _unpack(words))
+        part = Part(jax.lax.collapse(vectors, 0, 2), _unpack(words))
         if arrived is not None:
             limit = limits[:, jax.lax.axis_index(shards.axes) if shards.axes else 0]
             due = _due(route, arrived, reached, limit, first & last)
