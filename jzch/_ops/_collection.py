@@ -135,7 +135,7 @@ class Collection:
                 held = np.bincount(homes, minlength=len(used)) * size
                 used += held
                 span = "-".join(map(str, sorted({homes[0], homes[-1]})))
-                placement = self._configs[member.name].placement
+                placement = str(self._configs[member.name].placement)
                 numbers = (f"{member.capacity:,}", str(first.features))
                 lines.append((member.name, *numbers, placement, span, f"{held.max():,}"))
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

@@ -24,7 +24,8 @@ class TableConfig:
         capacity, features, dtype, init, eviction, admission, segments: As in `jzch.Table.create`.
         placement: "row_wise" splits its rows over all the devices, which always balances them;
             "table_row_wise" over one host's; "table_wise" keeps them on one. The last two go where
-            there is most room.
+            there is most room. A `range` splits them over those shards, or over the first of them
+            if the table has too few segments. A table that is not sharded ignores it.
         stack: Tables of one width, dtype and policy share arrays, kernel calls and an optimizer,
             unless they differ in this label.
     """
@@ -36,7 +37,7 @@ class TableConfig:
     init: Init = DEFAULT_INIT
     eviction: Eviction | None = DEFAULT_EVICTION
     admission: Admission | None = None
-    placement: str = "row_wise"
+    placement: str | range = "row_wise"
     stack: str = ""
     segments: int | None = None
 
@@ -64,7 +65,21 @@ class TableConfig:
                 f"admission must come from jzch.admit, as in jzch.admit.after(2), or be None, but "
                 f"is {self.admission!r}."
             )
-        _checks.choice("placement", self.placement, PLACEMENTS)
+        _check_placement(self.placement)
+
+
+def _check_placement(placement: object) -> None:
+    if isinstance(placement, range):
+        if placement.step != 1 or not 0 <= placement.start < placement.stop:
+            raise ValueError(
+                "placement must be a range of one or more adjacent shards, counted from 0, as in "
+                f"range(4, 8), but is {placement}."
+            )
+    elif not isinstance(placement, str) or placement not in PLACEMENTS:
+        raise ValueError(
+            f"placement must be one of {', '.join(map(repr, PLACEMENTS))}, or a range of shards "
+            f"such as range(4, 8), but is {placement!r}."
+        )
 
 
 @dataclasses.dataclass(frozen=True)

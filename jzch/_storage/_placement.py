@@ -56,7 +56,7 @@ def _plan(items: tuple[tuple[str, TableConfig], ...], devices: Devices) -> Spec:
     capacities = [config.capacity for config in configs.values()]
     counts = _geometry.stack_segments(capacities, [config.segments for config in configs.values()])
     rows = _geometry.stack_rows(capacities, counts)
-    placements = [config.placement for config in configs.values()]
+    placements = [_placement_on(devices, name, config) for name, config in items]
     places, length = _place(counts, placements, devices)
     if length // devices.shards * rows > _format.MAX_ROWS_ON_DEVICE:
         raise ValueError(
@@ -83,8 +83,22 @@ def shards_of_member(spec: Spec, member: int, shards: int) -> range:
     return range(own.place.first // each, own.place.position(own.segments - 1) // each + 1)
 
 
+def _placement_on(devices: Devices, name: str, config: TableConfig) -> str | range:
+    if not isinstance(config.placement, range):
+        return config.placement
+    if devices.shards == 1:  # So that one device can serve a model that was planned for many.
+        return "row_wise"
+    if config.placement.stop > devices.shards:
+        raise ValueError(
+            f"The table {name!r} has the placement {config.placement}, but the mesh has only "
+            f"{devices.shards} shards. Call jzch.plan for this mesh, or give the table a range "
+            f"within {range(devices.shards)}. jzch.checkpoint.restore moves it to its new place."
+        )
+    return config.placement
+
+
 def _place(
-    counts: Sequence[int], placements: Sequence[str], devices: Devices
+    counts: Sequence[int], placements: Sequence[str | range], devices: Devices
 ) -> tuple[list[Place], int]:
     """Packs the tables, widest first, each into the emptiest lanes that its placement allows."""
     if "table_row_wise" in placements and devices.per_host is None:
@@ -94,14 +108,17 @@ def _place(
         )
     regular = set(placements) == {"row_wise"} and not any(count % _LANES for count in counts)
     lanes = _LANES if regular and _LANES % devices.shards == 0 else devices.shards
-    spans = {"row_wise": lanes, "table_row_wise": devices.per_host or 1, "table_wise": 1}
+    named = {"row_wise": lanes, "table_row_wise": devices.per_host or 1, "table_wise": 1}
+    spans = [len(each) if isinstance(each, range) else named[each] for each in placements]
+    pinned = {i: each.start for i, each in enumerate(placements) if isinstance(each, range)}
     fill = [0] * lanes
     chosen = {}
-    for i in sorted(range(len(counts)), key=lambda i: (-spans[placements[i]], -counts[i])):
-        span = spans[placements[i]]
+    for i in sorted(range(len(counts)), key=lambda i: (-spans[i], i not in pinned, -counts[i])):
+        span = spans[i]
         run = -(-counts[i] // span)
         width = -(-counts[i] // run)
-        starts = [lane for lane in range(lanes) if lane % span + width <= span]
+        allowed = (lane for lane in range(lanes) if lane % span + width <= span)
+        starts = [pinned[i]] if i in pinned else allowed
         offset, start = min((max(fill[lane : lane + width]), lane) for lane in starts)
         fill[start : start + width] = [offset + run] * width
         chosen[i] = (start, offset, run)

@@ -21,7 +21,7 @@ import numpy as np
 from jzch import _trees
 from jzch._inputs._batch import COMBINERS
 from jzch._ops._collection import Collection
-from jzch._storage._config import Feature
+from jzch._storage._config import Feature, TableConfig
 
 # By the dotted path of each module, its attributes by name. None if only its state was saved.
 Settings = dict[str, Any]
@@ -133,6 +133,8 @@ def _described(value: Any, depth: int = 0) -> Any:
         return value
     if isinstance(value, Feature):  # The file names its table anyway.
         return {"fields": dataclasses.asdict(value)}
+    if isinstance(value, TableConfig):  # A server has its own placement.
+        value = dataclasses.replace(value, placement=TableConfig.placement)
     if _is_dtype(value):
         return {"dtype": jnp.dtype(value).name}
     if isinstance(value, _PLACEMENTS):
@@ -263,6 +265,8 @@ def _merged(path: str, own: Any, saved: Any) -> Any:
         features = own._features | _changes(path, own._features, saved)
         ordered = {name: features[name] for name in saved if name in features} | features
         return _with_fields(own, {"_features": ordered})
+    if isinstance(own, TableConfig) and isinstance(saved, dict):
+        saved = {name: each for name, each in saved.items() if name != "placement"}
     if isinstance(has, dict) and isinstance(saved, dict):
         return _with_fields(own, _changes(path, _fields(own) or {}, saved))
     if isinstance(has, _Dict) and isinstance(saved, _Dict) and {*has.items} == {*saved.items}:
