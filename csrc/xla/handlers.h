@@ -21,6 +21,12 @@ struct Handlers {
     return ffi::Ffi::Bind().Ctx<typename Backend::ContextTag>().RemainingArgs().RemainingRets();
   }
 
+  // With the attributes that a lookup and a search share.
+  static auto BindRead() {
+    return Bind().template Attr<Words>("stacks").template Attr<bool>("frozen").template Attr<bool>(
+        "alone");
+  }
+
   // XLA may record a capturable handler's launches in a command buffer, and replay them.
   template <class Binding, class Function>
   static ffi::Ffi* Finish(Binding binding, Function function) {
@@ -33,34 +39,35 @@ struct Handlers {
   // XLA runs this stage for every call of a program before it runs any of them, or any collective.
   static ffi::Error Initialize() { return Guarded(Backend::Initialize); }
 
-  static ffi::Error Lookup(Context context, Args args, Rets rets, ffi::Dictionary attributes) {
+  static ffi::Error Lookup(Context context, Args args, Rets rets, Words stacks, bool frozen,
+                           bool alone, Words features, uint32_t inputs, bool records,
+                           bool unseen_zeros) {
     return Guarded([&] {
       const auto look_up = [&](auto stored) {
         Operands operands(args, rets);
-        auto call = operands.Lookup<decltype(stored)>(Structs<StackSettings>(attributes, "stacks"),
-                                                      Structs<Feature>(attributes, "features"),
-                                                      Attribute<uint32_t>(attributes, "inputs"),
-                                                      Attribute<bool>(attributes, "records"));
-        call.unseen_zeros = Attribute<bool>(attributes, "unseen_zeros");
-        call.alone = Attribute<bool>(attributes, "alone");
+        auto call = operands.Lookup<decltype(stored)>(Structs<StackSettings>(stacks, "stacks"),
+                                                      Structs<Feature>(features, "features"),
+                                                      inputs, records);
+        call.unseen_zeros = unseen_zeros;
+        call.alone = alone;
         Backend::Lookup(context, call, operands.ReadBytes());
       };
-      Attribute<bool>(attributes, "frozen") ? look_up(FrozenTable{}) : look_up(Table{});
+      frozen ? look_up(FrozenTable{}) : look_up(Table{});
     });
   }
 
   // A backend need not have this kernel, and so exports it itself.
-  static ffi::Error Search(Context context, Args args, Rets rets, ffi::Dictionary attributes) {
+  static ffi::Error Search(Context context, Args args, Rets rets, Words stacks, bool frozen,
+                           bool alone, int32_t member) {
     return Guarded([&] {
       Operands operands(args, rets);
       const auto search = [&](const auto& table) {
-        Backend::Search(context, operands.Search(table, Attribute<int32_t>(attributes, "member"),
-                                                 Attribute<bool>(attributes, "alone")));
+        Backend::Search(context, operands.Search(table, member, alone));
       };
-      if (!Attribute<bool>(attributes, "frozen")) return search(operands.ReadTable(false));
-      const Span<StackSettings> stacks = Structs<StackSettings>(attributes, "stacks");
-      Require(stacks.size() == 1, "stacks", "must describe one");
-      search(operands.ReadFrozen(stacks[0]));
+      if (!frozen) return search(operands.ReadTable(false));
+      const Span<StackSettings> settings = Structs<StackSettings>(stacks, "stacks");
+      Require(settings.size() == 1, "stacks", "must describe one");
+      search(operands.ReadFrozen(settings[0]));
     });
   }
 
@@ -78,11 +85,11 @@ struct Handlers {
 
   // Any operands after the stacks' are the tokens of earlier reads, which only order the call.
   template <Operation kOperation>
-  static ffi::Error Write(Context context, Args args, Rets rets, ffi::Dictionary attributes) {
+  static ffi::Error Write(Context context, Args args, Rets rets, Words stacks) {
     return Guarded([&] {
       Operands operands(args, rets);
       std::vector<WriteCall> calls;
-      for (const WriteSettings& settings : Structs<WriteSettings>(attributes, "stacks")) {
+      for (const WriteSettings& settings : Structs<WriteSettings>(stacks, "stacks")) {
         calls.push_back(operands.Write(kOperation, settings));
       }
       Backend::Write(context, calls, operands.ReadBytes());
@@ -118,14 +125,20 @@ inline XLA_FFI_Error* Hold(XLA_FFI_CallFrame* frame) {
   }
 // NOLINTEND(bugprone-macro-parentheses)
 
-#define JZCH_WRITE_HANDLER(symbol, Backend, operation) \
-  JZCH_HANDLER(symbol, Backend, Write<jzch::Operation::operation>, Bind().Attrs())
+#define JZCH_WRITE_HANDLER(symbol, Backend, operation)             \
+  JZCH_HANDLER(symbol, Backend, Write<jzch::Operation::operation>, \
+               Bind().Attr<jzch::Words>("stacks"))
 
 // Defines everything that jzch/ffi/_library.py loads. A call's scratch memory is the sum of what
 // its stacks need, or for a lookup its features.
 #define JZCH_DEFINE_LIBRARY(Backend)                                                           \
   JZCH_HANDLER(jzch_initialize, Backend, Initialize, BindInitialize())                         \
-  JZCH_HANDLER(jzch_lookup, Backend, Lookup, Bind().Attrs())                                   \
+  JZCH_HANDLER(jzch_lookup, Backend, Lookup,                                                   \
+               BindRead()                                                                      \
+                   .Attr<jzch::Words>("features")                                              \
+                   .Attr<uint32_t>("inputs")                                                   \
+                   .Attr<bool>("records")                                                      \
+                   .Attr<bool>("unseen_zeros"))                                                \
   JZCH_HANDLER(jzch_locate, Backend, Locate, Bind().Attr<bool>("for_fetch"))                   \
   JZCH_HANDLER(jzch_merge, Backend, Merge,                                                     \
                Bind().Attr<int32_t>("segments").Attr<int32_t>("width"))                        \

@@ -20,24 +20,22 @@ namespace jzch {
 
 namespace ffi = ::xla::ffi;
 
-inline void Require(bool holds, const char* what, const char* problem) {
-  if (!holds) throw std::invalid_argument(std::string(what) + " " + problem);
+// It is out of line, so that a check that passes costs only a comparison.
+[[noreturn, gnu::cold, gnu::noinline]] inline void Refuse(const char* what, const char* problem) {
+  throw std::invalid_argument(std::string(what) + " " + problem);
 }
 
-template <class T>
-T Attribute(const ffi::Dictionary& attributes, const char* name) {
-  const auto value = attributes.get<T>(name);
-  Require(value.has_value(), name, "is not among the attributes");
-  return *value;
+inline void Require(bool holds, const char* what, const char* problem) {
+  if (!holds) Refuse(what, problem);
 }
 
 template <class T>
 using Span = ffi::Span<const T>;
+using Words = Span<int32_t>;
 
 // An attribute of int32 words, as so many structs.
 template <class T>
-Span<T> Structs(const ffi::Dictionary& attributes, const char* name) {
-  const auto words = Attribute<Span<int32_t>>(attributes, name);
+Span<T> Structs(Words words, const char* name) {
   constexpr size_t kEach = sizeof(T) / sizeof(int32_t);
   Require(words.size() % kEach == 0, name, "has the wrong number of words");
   return {reinterpret_cast<const T*>(words.begin()), words.size() / kEach};
