@@ -111,10 +111,13 @@ void Finder::Settle(const Table& table) {
   for_each_doubt([&](int32_t i) { rows[i] = Find(table, segments[i], hashes[i], ids[i]); });
 }
 
-void Finder::FindAll(const Table& table, int32_t count) {
+void Finder::FindAll(const Table& table, int32_t count, int32_t fetched) {
   Vectorised([&] {
     const Table own = table;  // No store can alias a copy, so it stays in registers.
     Guess(own, count);
+    for (int32_t i = 0; i < Min(count, fetched); ++i) {
+      Prefetch(static_cast<const char*>(own.weights) + rows[i] * RowBytes(own), RowBytes(own));
+    }
     Confirm(own, count);
     Settle(own);
   });

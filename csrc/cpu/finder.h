@@ -27,7 +27,9 @@ class Finder {
   // Sets the hashes and segments of the ids, as Router::Route does.
   void Route(const Router& router, const int32_t* members, int32_t count);
 
-  void FindAll(const Table& table, int32_t count);
+  // The vectors of the first `fetched` ids are fetched with their slots, and not after them, which
+  // spares a short block one of three waits for memory.
+  void FindAll(const Table& table, int32_t count, int32_t fetched = 0);
 
  private:
   void Guess(const Table& table, int64_t count);

@@ -30,7 +30,7 @@ class LiveSource {
     terms_ = &terms;
     std::copy_n(terms.ids, terms.size, finder_.ids);
     finder_.Route(RouterOf(table_), terms.members, terms.size);
-    finder_.FindAll(table_, terms.size);
+    finder_.FindAll(table_, terms.size, kRowsAhead);
     const bool faulted = FaultOf(table_) != kNoFault;
     for (int32_t k = 0; k < (faulted ? terms.size : finder_.doubt_count); ++k) {
       const int32_t i = faulted ? k : finder_.doubts[k];
@@ -38,9 +38,6 @@ class LiveSource {
       int32_t& row = finder_.rows[i];
       row = faulted ? kUnknown : SourceOf(table_, call_.unseen_zeros, row);
       if (row == kUnknown && call_.alone) throw std::invalid_argument(Explain(kNotFetched));
-    }
-    for (int32_t i = 0; i < Min(terms.size, kRowsAhead); ++i) {
-      Prefetch(weights() + int64_t{Max(rows()[i], 0)} * table_.width, table_.width * sizeof(T));
     }
   }
 
