@@ -40,6 +40,8 @@ class TableArrays(NamedTuple):
 
 
 ARRAYS = TableArrays._fields
+# A read takes only these. `jit` then drops the others from its arguments, each of which costs time.
+READ_ARRAYS = ("weights", "slots", "index", "heads", "layout")
 
 
 class FrozenArrays(NamedTuple):
@@ -48,6 +50,12 @@ class FrozenArrays(NamedTuple):
     records: jax.Array
     index: jax.Array  # type: ignore[assignment]
     layout: jax.Array
+
+
+def for_reading(arrays: TableArrays | FrozenArrays) -> list[jax.Array]:
+    """Those that a read takes."""
+    names = READ_ARRAYS if isinstance(arrays, TableArrays) else arrays._fields
+    return [getattr(arrays, name) for name in names]
 
 
 class Coding(NamedTuple):

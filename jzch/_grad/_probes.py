@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jzch._base._contract import ARRAYS, Batch, Part, Source, Untouched
+from jzch._base._contract import READ_ARRAYS, Batch, Part, Source, Untouched
 from jzch._grad import _jaxprs
 from jzch._grad._jaxprs import Effect
 from jzch._grad._replay import Saved, replay
@@ -132,7 +132,7 @@ def _unchanged(eqn: Any, tags: Tags) -> Program:
 
 
 def _lookup(eqn: Any, tags: Tags) -> Program:
-    table = None if eqn.params["mode"] in SCALARS else tags[ARRAYS.index("weights")]
+    table = None if eqn.params["mode"] in SCALARS else tags[READ_ARRAYS.index("weights")]
 
     def run(inputs: Sequence[Any], probes: Sequence[Any]) -> tuple[list[Any], list[Record]]:
         readable, batches = _read.unpack(inputs, eqn.params["spec"], eqn.params["tree"])
@@ -196,7 +196,9 @@ def _lookup_on_mesh(eqn: Any, tags: Tags) -> Program:
 def _fused_lookup(eqn: Any, tags: Tags) -> Program:
     call: _fused.Call = eqn.params["call"]
     live = isinstance(call.specs[0], Spec)
-    tables = tags[ARRAYS.index("weights") :: len(ARRAYS)][: len(call.specs)] if live else []
+    tables = (
+        tags[READ_ARRAYS.index("weights") :: len(READ_ARRAYS)][: len(call.specs)] if live else []
+    )
     trained = {stack: table for stack, table in enumerate(tables) if table is not None}
     results = call.results(eqn.outvars)
 

@@ -24,7 +24,7 @@ from jzch._inputs import _batch
 from jzch._ops import _read
 from jzch._sharding import _choices
 from jzch._storage._frozen import FrozenSpec
-from jzch._storage._readable import AnySpec, Readable, array_count, storage_of
+from jzch._storage._readable import AnySpec, Readable, array_count, operands_of, storage_of
 
 choose_p = Primitive("jzch_choose")
 choose_p.multiple_results = True
@@ -46,7 +46,7 @@ def _choose(
     table: Readable, inputs: tuple[jax.Array, Batch | None], k: int | None
 ) -> tuple[Picked, jax.Array]:
     leaves, tree = jax.tree.flatten(inputs)
-    operands = jax.lax.stop_gradient([*storage_of(table), *leaves])
+    operands = jax.lax.stop_gradient([*operands_of(table), *leaves])
     *picked, replayed = choose_p.bind(*operands, spec=table._spec, tree=tree, k=k)
     return Picked(*picked), replayed
 

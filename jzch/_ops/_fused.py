@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import jax
@@ -29,7 +30,14 @@ from jzch._ops import _arrangement, _cotangents, _queries, _read
 from jzch._ops._arrangement import Arrangement, Column
 from jzch._ops._queries import Query
 from jzch._storage._frozen import FrozenSpec
-from jzch._storage._readable import AnySpec, Readable, array_count, assembled, storage_of
+from jzch._storage._readable import (
+    AnySpec,
+    Readable,
+    array_count,
+    from_operands,
+    operands_of,
+    storage_of,
+)
 
 fused_p = Primitive("jzch_fused_lookup")
 fused_p.multiple_results = True
@@ -97,7 +105,7 @@ class Call:
 
     def unpack(self, operands: Sequence[Any]) -> tuple[list[Readable], Any]:
         rest = iter(operands)
-        tables = [assembled(s, [next(rest) for _ in range(array_count(s))]) for s in self.specs]
+        tables = [from_operands(s, [*islice(rest, array_count(s))]) for s in self.specs]
         return tables, self.inputs.unflatten(rest)
 
 
@@ -148,7 +156,7 @@ def plan(
     given = {name: query.ids for name, query in queries.items()} if packed is None else packed
     leaves, inputs = jax.tree.flatten(given)
     dtype = jnp.dtype(jnp.bfloat16 if is_alike and dtypes[0] == jnp.bfloat16 else jnp.float32)
-    operands = [*(array for table in tables for array in storage_of(table)), *leaves]
+    operands = [*(array for table in tables for array in operands_of(table)), *leaves]
     return Call(specs, inputs, arrangement, dtype, mode, use), operands
 
 

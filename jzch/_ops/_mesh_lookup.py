@@ -29,7 +29,7 @@ from jzch._sharding import _pooled, _reads
 from jzch._sharding._pooled import Arrival
 from jzch._sharding._reads import Reading, Results
 from jzch._storage._heads import members_of
-from jzch._storage._readable import Readable, array_count, assembled, storage_of
+from jzch._storage._readable import Readable, array_count, from_operands, operands_of, storage_of
 
 mesh_lookup_p = Primitive("jzch_mesh_lookup")
 mesh_lookup_p.multiple_results = True
@@ -68,7 +68,7 @@ class Call:
 
     def unpack(self, operands: Iterable[Any]) -> tuple[list[Readable], list[list[Batch]]]:
         rest, specs = iter(operands), [each.spec for each in self.readings]
-        tables = [assembled(s, [*itertools.islice(rest, array_count(s))]) for s in specs]
+        tables = [from_operands(s, [*itertools.islice(rest, array_count(s))]) for s in specs]
         return tables, self.inputs.unflatten(rest)
 
 
@@ -110,7 +110,7 @@ def plan(
     """A call for each stack's batches, whose bags have these shapes, and its operands."""
     readings = map(functools.partial(_reading, shards), tables, batches, shapes, sources)
     leaves, inputs = jax.tree.flatten([list(own) for own in batches])
-    operands = [*(array for table in tables for array in storage_of(table)), *leaves]
+    operands = [*(array for table in tables for array in operands_of(table)), *leaves]
     return Call(shards, tuple(readings), inputs, mode, use), operands
 
 

@@ -22,7 +22,14 @@ from jzch._base._symbols import is_symbolic
 from jzch._inputs import _batch
 from jzch._sharding import _reads
 from jzch._storage._frozen import FrozenSpec
-from jzch._storage._readable import AnySpec, Readable, array_count, assembled, storage_of
+from jzch._storage._readable import (
+    AnySpec,
+    Readable,
+    array_count,
+    from_operands,
+    operands_of,
+    storage_of,
+)
 from jzch._storage._table import Table
 
 # What an id gives: its vector, else its initial vector; its vector, else zeros; its row; or the
@@ -72,14 +79,14 @@ def read(
 ) -> Read:
     """Reads several batches, whose bags have these shapes. Only the gradient heeds `use`."""
     leaves, tree = jax.tree.flatten(list(batches))
-    operands = (*storage_of(table), *leaves)
+    operands = (*operands_of(table), *leaves)
     params = {"spec": table._spec.whole, "tree": tree, "shapes": tuple(shapes), "mode": mode}
     return Read.of(read_p.bind(*operands, **params, use=use))
 
 
 def unpack(operands: Sequence[Any], spec: AnySpec, tree: Any) -> tuple[Readable, Any]:
     count = array_count(spec)
-    return assembled(spec, operands[:count]), tree.unflatten(operands[count:])
+    return from_operands(spec, operands[:count]), tree.unflatten(operands[count:])
 
 
 @functools.partial(

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from jzch._base._contract import ARRAYS, FrozenArrays, TableArrays
+from jzch._base._contract import ARRAYS, READ_ARRAYS, FrozenArrays, TableArrays, for_reading
 from jzch._storage._frozen import FrozenSpec, FrozenTable, frozen_arrays, frozen_fault
 from jzch._storage._spec import Spec
 from jzch._storage._table import (
@@ -38,8 +38,22 @@ def storage_of(table: Readable) -> TableArrays | FrozenArrays:
     return arrays_of(table) if isinstance(table, Table) else frozen_arrays(table)
 
 
+def operands_of(table: Readable) -> list[Any]:
+    """Its arrays among the operands of a read."""
+    return for_reading(storage_of(table))
+
+
 def array_count(spec: AnySpec) -> int:
-    return len(ARRAYS if isinstance(spec, Spec) else FrozenArrays._fields)
+    """Of those operands."""
+    return len(READ_ARRAYS if isinstance(spec, Spec) else FrozenArrays._fields)
+
+
+def from_operands(spec: AnySpec, operands: Sequence[Any]) -> Readable:
+    """Undoes `operands_of`, with None for the arrays that a read does not take."""
+    if isinstance(spec, Spec):
+        given = dict(zip(READ_ARRAYS, operands, strict=True))
+        operands = [given.get(name) for name in ARRAYS]
+    return assembled(spec, operands)
 
 
 def assembled(spec: AnySpec, arrays: Sequence[Any]) -> Readable:

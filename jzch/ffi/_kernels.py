@@ -24,6 +24,7 @@ from jzch._base._contract import (
     Span,
     TableArrays,
     Write,
+    for_reading,
     found_types,
     located_types,
     merged_types,
@@ -139,7 +140,7 @@ class Native:
         needs = (
             self._lookup_scratch(f.size, widths[f.stack], f.bags, f.owners >= 0) for f in features
         )
-        operands = jax.tree.leaves([*map(_for_reading, stacks), inputs])
+        operands = jax.tree.leaves([*map(for_reading, stacks), inputs])
         # The handler takes sizes that are symbolic from the arrays.
         words = [f._replace(size=0, bags=0) if is_symbolic(f.size, f.bags) else f for f in features]
         *results, _ = _calls.call(
@@ -171,7 +172,7 @@ class Native:
         return few * (size // unit + 1) + -((few - many) // unit) * bags
 
     def locate(self, arrays: TableArrays, batch: Batch, *, for_fetch: bool) -> Located:
-        operands = (*_for_reading(arrays), *_operands(batch))
+        operands = (*for_reading(arrays), *_operands(batch))
         return Located(
             *_calls.call("jzch_locate", located_types(batch), operands, for_fetch=for_fetch)
         )
@@ -188,7 +189,7 @@ class Native:
         k: int,
         alone: bool,
     ) -> Picked:
-        operands = (*_for_reading(arrays), *_operands(excluded), deal, queries)
+        operands = (*for_reading(arrays), *_operands(excluded), deal, queries)
         given = {"member": np.int32(member), "alone": alone, **_stack_attributes([coding])}
         types = picked_types(queries.shape[0], k)
         return Picked(*_calls.call("jzch_search", types, operands, **given))
@@ -281,13 +282,6 @@ def _stack_attributes(codings: Sequence[Coding | None]) -> dict[str, Any]:
     """Each is a `StackSettings` of csrc/xla/settings.h."""
     words = [(c.storage, c.narrow, c.features) if c else (0, 0, 0) for c in codings]
     return {"frozen": codings[0] is not None, "stacks": np.array(words, np.int32).ravel()}
-
-
-def _for_reading(arrays: TableArrays | FrozenArrays) -> tuple[jax.Array, ...]:
-    """Those that a read needs. `jit` drops the other arguments, and each would cost it time."""
-    if isinstance(arrays, FrozenArrays):
-        return arrays
-    return arrays.weights, arrays.slots, arrays.index, arrays.heads, arrays.layout
 
 
 def _operands(batch: Batch) -> tuple[jax.Array, ...]:
