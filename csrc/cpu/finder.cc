@@ -54,7 +54,7 @@ void Finder::Guess(const Table& table, int64_t count) {
     buckets_[i] = &probe.bucket();
     tags_[i] = probe.tag();
   }
-  std::fill_n(buckets_ + count, kSlack, table.index);
+  std::fill(buckets_ + Max<int64_t>(count, kSlack), buckets_ + count + kSlack, table.index);
   for (int64_t i = 0; i < Min<int64_t>(count, kSlack); ++i) Prefetch(buckets_[i]);
 #pragma GCC unroll 4
   for (int64_t i = 0; i < count; ++i) {

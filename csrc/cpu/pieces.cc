@@ -42,14 +42,13 @@ void EndAt(const Inputs& inputs, int64_t part, int64_t parts, Piece& piece) {
 }  // namespace
 
 Pieces::Pieces(const std::vector<Feature>& features, const Inputs& inputs) {
-  std::vector<const Feature*> order;
-  order.reserve(features.size());
+  SmallVector<const Feature*> order;
   for (const Feature& feature : features) order.push_back(&feature);
   std::sort(order.begin(), order.end(), [](const Feature* a, const Feature* b) {
     return std::pair(a->stack, a->first_entry) < std::pair(b->stack, b->first_entry);
   });
 
-  pieces_.reserve(features.size());
+  firsts_.push_back(0);
   int64_t dealt = 0;
   for (const Feature* feature : order) {
     const int64_t parts = CeilDiv(Max(feature->size, feature->bags), kIdsPerRead);
@@ -65,7 +64,7 @@ Pieces::Pieces(const std::vector<Feature>& features, const Inputs& inputs) {
       dealt = work_;
     }
   }
-  if (firsts_.back() < pieces_.size()) firsts_.push_back(pieces_.size());
+  if (firsts_[tasks()] < pieces_.size()) firsts_.push_back(pieces_.size());
 }
 
 std::vector<const Feature*> Pieces::NotIntact() const {

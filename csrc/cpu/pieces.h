@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "common/features.h"
+#include "common/small_vector.h"
 
 namespace jzch::cpu {
 
@@ -28,14 +29,14 @@ class Pieces {
   int64_t tasks() const { return static_cast<int64_t>(firsts_.size()) - 1; }
 
   // The first piece of a task, which is the end of the one before.
-  Piece* first(int64_t task) { return pieces_.data() + firsts_[task]; }
+  Piece* first(int64_t task) { return pieces_.begin() + firsts_[task]; }
 
   // The features whose balances do not cancel, once all the pieces have been read.
   std::vector<const Feature*> NotIntact() const;
 
  private:
-  std::vector<Piece> pieces_;
-  std::vector<size_t> firsts_{0};
+  SmallVector<Piece> pieces_;
+  SmallVector<size_t> firsts_;
   int64_t work_ = 0;
 };
 

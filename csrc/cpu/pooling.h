@@ -10,6 +10,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "cpu/rows.h"
@@ -174,7 +175,7 @@ void Pool(const Workers& workers, const LookupCall<Stored>& call, WithSource wit
   // XLA may have just mapped it.
   AdviseHugePages(call.out.data, elements * (call.out.narrow ? sizeof(Bf16) : sizeof(float)));
 
-  RunTasks(workers, pieces.tasks(), pieces.work(), [&](int64_t task) {
+  const auto read = [&](int64_t task) {
     Pooler pooler(call.out, widest);
     for (TermReader reader(request, pieces.first(task), pieces.first(task + 1)); reader.Next();) {
       const Stack<Stored>& stack = call.stacks[reader.terms().stack];
@@ -182,7 +183,8 @@ void Pool(const Workers& workers, const LookupCall<Stored>& call, WithSource wit
         pooler.Add(reader.terms(), stack.table.width, source, stack.records.rows);
       });
     }
-  });
+  };
+  RunTasks(workers, pieces.tasks(), pieces.work(), std::cref(read));  // A copy would be allocated.
   for (const Feature* feature : pieces.NotIntact()) Spoil(request, *feature);
   call.token[0] = call.token[1] = 0;
 }

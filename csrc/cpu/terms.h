@@ -2,8 +2,7 @@
 // lookup's results that do not depend on a table.
 #pragma once
 
-#include <vector>
-
+#include "common/small_vector.h"
 #include "cpu/pieces.h"
 
 namespace jzch::cpu {
@@ -17,7 +16,6 @@ struct Request {
 
   template <class Stored>
   explicit Request(const LookupCall<Stored>& call) : inputs(call.inputs), out(call.out) {
-    stacks.reserve(call.stacks.size());
     for (const auto& [table, records] : call.stacks) {
       stacks.push_back({records, table.member_count, table.width});
     }
@@ -25,7 +23,7 @@ struct Request {
 
   Inputs inputs;
   Vectors<void> out;
-  std::vector<Stack> stacks;
+  SmallVector<Stack> stacks;
 };
 
 // The end of a sum of terms, which is a bag or a chunk of one.

@@ -130,7 +130,7 @@ class Operands {
     call.token = Result("token", ffi::U32, {2}).as<uint32_t>();
     Extents extents{};
     extents.elements = int64_t{out.size(0)} * out.size(1);
-    std::vector<int32_t> entries;
+    SmallVector<int32_t> entries;
     for (const StackSettings& settings : stacks) {
       Stack<Stored>& stack = call.stacks.emplace_back();
       if constexpr (std::is_same_v<Stored, Table>) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "common/features.h"
+#include "common/small_vector.h"
 
 namespace jzch {
 
@@ -65,16 +66,18 @@ inline bool Fits(const Feature& f, const Extents& has, int32_t unit, int32_t wid
 }
 
 // Whether there are features, and each record of each stack belongs to exactly one of them.
-inline bool CoverRecords(std::vector<Feature> features, const std::vector<int32_t>& entries) {
-  std::sort(features.begin(), features.end(), [](const Feature& a, const Feature& b) {
-    return std::tie(a.first_entry, a.size) < std::tie(b.first_entry, b.size);
+inline bool CoverRecords(const std::vector<Feature>& features, SmallVector<int32_t> entries) {
+  SmallVector<const Feature*> last_first;
+  for (const Feature& feature : features) last_first.push_back(&feature);
+  std::sort(last_first.begin(), last_first.end(), [](const Feature* a, const Feature* b) {
+    return std::tie(a->first_entry, a->size) > std::tie(b->first_entry, b->size);
   });
-  std::vector<int32_t> covered(entries.size());
-  for (const Feature& feature : features) {
-    if (feature.first_entry != covered[feature.stack]) return false;
-    covered[feature.stack] += feature.size;
+  for (const Feature* feature : last_first) {
+    entries[feature->stack] -= feature->size;
+    if (entries[feature->stack] != feature->first_entry) return false;
   }
-  return !features.empty() && covered == entries;
+  const auto is_zero = [](int32_t left) { return left == 0; };
+  return !features.empty() && std::all_of(entries.begin(), entries.end(), is_zero);
 }
 
 }  // namespace jzch
