@@ -12,7 +12,9 @@ from jzch._base._mesh import Shards
 
 def swap(shards: Shards, array: jax.Array) -> jax.Array:
     """Sends row i to shard i, and returns what each shard sent here."""
-    return array if shards.size == 1 else jax.lax.all_to_all(array, shards.axes, 0, 0)
+    if shards.size == 1:
+        return array
+    return jax.lax.all_to_all(_as_sent(array), shards.axes, 0, 0).view(array.dtype)
 
 
 def swap_all(shards: Shards, arrays: Sequence[jax.Array]) -> list[jax.Array]:
@@ -36,7 +38,12 @@ def with_replicas(shards: Shards, received: jax.Array) -> jax.Array:
     if not received.size:
         return jnp.zeros((shards.mesh.size, *rest), received.dtype)
     if shards.has_replicas:
-        received = jax.lax.all_gather(received, shards.replica_axes)
+        received = jax.lax.all_gather(_as_sent(received), shards.replica_axes).view(received.dtype)
     grid = received.reshape(*(shards.mesh.shape[axis] for axis in axes), *rest)
     grid = jnp.moveaxis(grid, [axes.index(axis) for axis in shards.all_axes], range(len(axes)))
     return grid.reshape(shards.mesh.size, *rest)
+
+
+def _as_sent(array: jax.Array) -> jax.Array:
+    """On the CPU, XLA would send bfloat16 as float32."""
+    return array.view(jnp.uint16) if array.dtype == jnp.bfloat16 else array
