@@ -15,6 +15,7 @@ from gpu.models import Model
 from gpu.reference import check_step
 from gpu.steps import Call, Trainer, check_held, ids_of, keys_of
 from gpu.workload import Batch, Rows, Workload, vectors
+from jzch._base._mesh import always_exchange
 
 Bind = Callable[[Any], Any]  # Given the parameters, returns the collection, ready to call.
 FILL_BLOCK = 2**17  # A call fills this many rows of every table.
@@ -38,6 +39,13 @@ def step(bind: Bind, tx: Any, params: Any, state: Any, inputs: Any, cotangent: A
     (_, output), grads = jzch.value_and_grad(loss, has_aux=True)(params)
     updates, state = tx.update(grads, state, params)
     return optax.apply_updates(params, updates), state, output
+
+
+def exchanging_step(*arguments: Any) -> Any:
+    """The step of a mesh, on one device. It does all the exchange's work, but moves no byte."""
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "shards")
+    with always_exchange(True), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return step(*arguments)
 
 
 def filled(work: Workload, bind: Bind, params: Any, bag: tuple[int, ...]) -> Any:
@@ -75,7 +83,7 @@ def _inputs(model: Model, batch: Batch) -> Any:
     return jzch.batch(by_name(map(keys_of, batch.rows)), by_name(batch.lengths), pad_to)
 
 
-def training(work: Workload) -> Call:
+def training(work: Workload, step: Callable[..., Any] = step) -> Call:
     """Checks one step, and returns the function to time."""
     model, tables = work.model, configs(work.model)
     features = {name: jzch.Feature(name, "sum") for name in tables}

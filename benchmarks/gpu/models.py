@@ -44,6 +44,7 @@ def _alike(*widths: int, length: int = 1) -> tuple[Table, ...]:
 
 _one = Model((Table(2**24, 128),), 2**20, parts=10)
 _few = replace(_one, examples=8192, rule="sgd")
+_pooled = Model(_alike(*[128] * 26, length=8), 16384)
 _mixed = _alike(*[16] * 7, *[32] * 7, *[64] * 6, *[128] * 6, length=16)
 _mlperf = Model(tuple(Table(min(rows, 2**21), 128, length) for rows, length in MLPERF), 8192)
 _small_tables = tuple(Table(5000 * (1 + n % 8), 32, 1 + n % 4) for n in range(100))
@@ -53,9 +54,11 @@ CASES = {
     "dlrm": Model(_alike(*[128] * 26), 8192),
     "one_hot_16": Model(_alike(*[16] * 26), 32768, "sgd"),
     "one_hot_128": Model(_alike(*[128] * 26), 8192),
-    "pooled_128": Model(_alike(*[128] * 26, length=8), 16384),
+    "pooled_128": _pooled,
+    "pooled_128_exchange": _pooled,
     "mixed_jagged": Model(_mixed, 8192, jagged=True),
     "mlperf": _mlperf,
+    "mlperf_exchange": _mlperf,
     "mlperf_bf16": replace(_mlperf, output_dtype="bfloat16"),
     "odd_widths": Model(_alike(*[24, 48, 96, 256] * 4, length=20), 2048, jagged=True, padding=3000),
     "many_tables": Model(_small_tables, 4096),

@@ -70,6 +70,10 @@ def preparation(case: str) -> Callable[[Workload], peers.Call]:
     return {
         "dlrm": dlrm.training,
         **dict.fromkeys(["sgd", "adagrad", "adagrad_bf16", "adam"], one_table.training),
+        **dict.fromkeys(
+            ["pooled_128_exchange", "mlperf_exchange"],
+            partial(collection.training, step=collection.exchanging_step),
+        ),
         "lookup": one_table.looking_up,
         "locate": one_table.locating,
         "turnover": one_table.turnover,

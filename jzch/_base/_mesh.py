@@ -86,7 +86,7 @@ def shards_of(axes: tuple[str, ...], array: jax.Array, *others: Any) -> Shards |
     ambient = jax.sharding.get_abstract_mesh()
     meshes = (jax.typeof(each).sharding.mesh for each in (array, *jax.tree.leaves(others)))
     mesh = next((mesh for mesh in meshes if not mesh.empty), ambient)
-    alone = mesh.empty or (mesh.size == 1 and not mesh.explicit_axes)
+    alone = mesh.empty or not (Shards(mesh, ()).exchanges or mesh.explicit_axes)
     if alone or mesh.manual_axes or ambient.manual_axes:
         return None
     typed = leading_axes(jax.typeof(array).sharding)

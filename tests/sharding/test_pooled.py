@@ -90,9 +90,7 @@ def test_training_matches_a_dense_twin(layout):
     for batch in roomy:
         with layout.context():
             params, state, vectors = step(params, state, layout.put(clicks.features_of(batch)))
-        wanted, back = jax.vjp(
-            functools.partial(clicks.dense_vectors, batch=batch, names=COLUMNS), dense
-        )
+        wanted, back = jax.vjp(functools.partial(clicks.dense_vectors, batch=batch), dense)
         jax.tree.map(functools.partial(assert_close, tolerance=1e-4), vectors, wanted)
         (grads,) = back(jax.grad(clicks.loss_of)(wanted))
         squares = jax.tree.map(lambda total, g: total + g**2, squares, grads)

@@ -67,6 +67,10 @@ def test_two_processes_continue_table_row_wise_what_three_saved_row_wise(three, 
     assert_same_training(stage(2, 2, "table_row_wise", range(15, 19), source=three[0]), one_device)
 
 
+def test_three_processes_that_pool_every_feature_continue_what_two_saved(two, one_device):
+    assert_same_training(stage(3, 1, "table_wise", range(11, 15), source=two[0]), one_device)
+
+
 def run_and_kill(folder, stock, kind, count):
     """Kills a trainer at its `count`th report of this kind, and returns all its reports."""
     reports = []

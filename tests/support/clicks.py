@@ -126,7 +126,7 @@ def _is_box(node):
     return hasattr(node, "unbox")
 
 
-def dense_vectors(matrices, batch, names):
+def dense_vectors(matrices, batch, names=COLUMNS):
     """What a lookup gives from dense tables, whose row i is the vector of id i."""
     vectors = {}
     for name in names:
