@@ -19,6 +19,7 @@ from jzch._inputs._ids import Ids
 from jzch._ops._edit import insert, remove
 from jzch._ops._inspect import Stats, TableFullWarning, items, stats
 from jzch._ops._lookup import locate, lookup, lookup_grad
+from jzch._ops._plan import plan
 from jzch._ops._prune import prune
 from jzch._ops._recover import clear_fault
 from jzch._ops._resize import resize
@@ -64,6 +65,7 @@ __all__ = [
     "nnx",
     "optim",
     "pipeline",
+    "plan",
     "prune",
     "remove",
     "resize",

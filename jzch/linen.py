@@ -19,6 +19,7 @@ from jzch._inputs._feature_batch import FeatureBatch
 from jzch._inputs._ids import Ids
 from jzch._ops import _lookup
 from jzch._ops._collection import Collection
+from jzch._ops._summary import summary
 from jzch._storage import _config, _placement
 from jzch._storage._config import Feature, TableConfig
 from jzch._storage._frozen import FrozenTable
@@ -235,9 +236,14 @@ class EmbedCollection(nn.Module):
         }
 
     @nn.nowrap
-    def summary(self) -> str:
-        """Returns text with each table's place, and the bytes on each device."""
-        return self._plan().summary()
+    def summary(self, batch: FeatureBatch | Mapping[str, Ids | Bags] | None = None) -> str:
+        """Returns text with each table's shards, and each device's bytes, ids and traffic.
+
+        Args:
+            batch: An example, as for `jzch.plan`. Ids, traffic and each feature's way of exchange
+                need one, unless the tables came from `jzch.plan`.
+        """
+        return summary(self._plan(), batch, self.dtype)
 
 
 def _param(module: nn.Module, name: str, create: Callable[..., Table], sharding: Any) -> Any:

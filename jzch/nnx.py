@@ -22,6 +22,7 @@ from jzch._inputs._ids import Ids
 from jzch._ops import _lookup
 from jzch._ops._collection import Collection
 from jzch._ops._sparse_grad import is_sparse_grad
+from jzch._ops._summary import summary
 from jzch._storage import _config, _table, _ties
 from jzch._storage._cache_mark import is_mark
 from jzch._storage._config import Feature, TableConfig
@@ -336,9 +337,14 @@ class EmbedCollection(nnx.Module):
         table = arrays.unshared(_table.check_table(table, "EmbedCollection"), 3)
         arrays.keep(self._plan.restack(arrays.get(), name, table))
 
-    def summary(self) -> str:
-        """Returns text with each table's place, and the bytes on each device."""
-        return self._plan.summary()
+    def summary(self, batch: FeatureBatch | Mapping[str, Ids | Bags] | None = None) -> str:
+        """Returns text with each table's shards, and each device's bytes, ids and traffic.
+
+        Args:
+            batch: An example, as for `jzch.plan`. Ids, traffic and each feature's way of exchange
+                need one, unless the tables came from `jzch.plan`.
+        """
+        return summary(self._plan, batch, self.dtype)
 
 
 def value_and_grad(

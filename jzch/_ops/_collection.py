@@ -3,10 +3,12 @@
 import collections
 import dataclasses
 import hashlib
+import math
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
+import jax
+import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
@@ -16,8 +18,9 @@ from jzch._inputs._bags import Bags
 from jzch._inputs._feature_batch import FeatureBatch, features_of
 from jzch._ops import _lookup, _restack
 from jzch._ops._queries import Query
+from jzch._sharding._costs import Stack
 from jzch._storage import _create, _edits, _placement, _table
-from jzch._storage._config import Feature, TableConfig
+from jzch._storage._config import Feature, FeatureShape, TableConfig
 from jzch._storage._readable import check_readable, selecting
 from jzch._storage._spec import Spec
 from jzch._storage._table import Table
@@ -33,7 +36,7 @@ class Collection:
         sharding: NamedSharding | None,
         devices_per_host: int | None,
     ) -> None:
-        self._configs = _checked_tables(tables)
+        self._configs = checked_tables(tables)
         self._features = _checked_features(features, tables)
         self._devices = _placement.devices_of(sharding, devices_per_host)
         groups = collections.defaultdict(dict)  # type: ignore[var-annotated]
@@ -91,19 +94,8 @@ class Collection:
         _checks.flag("concatenate", concatenate)
         intact = packed = None
         if isinstance(inputs, FeatureBatch):
-            pooled = {name for name, feature in self._features.items() if feature.combiner}
-            packed, (inputs, intact) = inputs, features_of(inputs, pooled, "EmbedCollection")
-        if not isinstance(inputs, Mapping):
-            raise self._refusal(type(inputs).__name__)
-        if unknown := [name for name in inputs if name not in self._features]:
-            raise self._refusal(unknown)
-        asked: dict[str, dict[str, Query]] = collections.defaultdict(dict)
-        for name in sorted(inputs):  # The order of a sum must not follow the order of a dict.
-            feature = self._features[name]
-            stack, member = self._homes[feature.table]
-            ids = _batch.check_request(inputs[name], feature.combiner, f"The feature {name!r}")
-            known = intact if isinstance(ids, Bags) else None
-            asked[stack][name] = Query(ids, feature.combiner, member, known)
+            packed, (inputs, intact) = inputs, self._unpacked(inputs)
+        asked = self._queries(inputs, intact)
         tables = [check_readable(stacks[stack], "EmbedCollection") for stack in asked]
         if concatenate:
             _check_shapes(collections.ChainMap(*asked.values()))
@@ -115,35 +107,63 @@ class Collection:
         )
         return found if concatenate else {name: found[name] for name in inputs}
 
+    def _unpacked(self, batch: FeatureBatch) -> tuple[dict[str, Any], Any]:
+        pooled = {name for name, feature in self._features.items() if feature.combiner}
+        return features_of(batch, pooled, "EmbedCollection")
+
+    def _queries(self, inputs: Any, intact: Any) -> dict[str, dict[str, Query]]:
+        """By stack and feature."""
+        if not isinstance(inputs, Mapping):
+            raise self._refusal(type(inputs).__name__)
+        if unknown := [name for name in inputs if name not in self._features]:
+            raise self._refusal(unknown)
+        asked: dict[str, dict[str, Query]] = collections.defaultdict(dict)
+        for name in sorted(inputs):  # The order of a sum must not follow the order of a dict.
+            feature = self._features[name]
+            stack, member = self._homes[feature.table]
+            ids = _batch.check_request(inputs[name], feature.combiner, f"The feature {name!r}")
+            known = intact if isinstance(ids, Bags) else None
+            asked[stack][name] = Query(ids, feature.combiner, member, known)
+        return asked
+
     def _refusal(self, given: object) -> ValueError:
         return ValueError(
             f"EmbedCollection takes a dict with keys among {list(self._features)}, or a "
             f"jzch.batch of such columns, but got {given}."
         )
 
-    def summary(self) -> str:
-        lines = [("table", "capacity", "features", "placement", "shards", "bytes on each")]
-        used = np.zeros(self._devices.shards, np.int64)
-        allocated = 0
+    @property
+    def devices(self) -> _placement.Devices:
+        return self._devices
+
+    def shapes_in(self, batch: Any) -> dict[str, FeatureShape]:
+        """Those of the features of a batch, whose leaves may be abstract."""
+        if isinstance(batch, FeatureBatch):
+            batch = jax.eval_shape(lambda packed: self._unpacked(packed)[0], batch)
+        asked = self._queries(batch, None)
+        queries = collections.ChainMap(*asked.values())
+        return {name: _shape(self._features[name].table, queries[name]) for name in sorted(queries)}
+
+    def planned_shapes(self) -> dict[str, FeatureShape] | None:
+        """Those that `jzch.plan` was given, if it gave all the tables, for these features."""
+        records = [config._record for config in self._configs.values() if config._record]
+        shapes = dict(sorted(pair for record in records for pair in record.features))
+        inputs = {(name, feature.table) for name, feature in self._features.items()}
+        fits = all((name, shape.table) in inputs for name, shape in shapes.items())
+        return shapes if fits and len(records) == len(self._configs) else None
+
+    def stacks(self, shapes: Mapping[str, FeatureShape], dtype: DTypeLike | None) -> list[Stack]:
+        """As the cost model takes them."""
+        if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
+            raise ValueError(f"dtype must be a floating type, but is {jnp.dtype(dtype)}.")
+        stacks = []
         for spec in self.specs.values():
-            each = spec.length // self._devices.shards
-            first = self._configs[spec.members[0].name]
-            size = _create.segment_bytes(spec, first.features, first.dtype)
-            allocated += each * size
-            for member in spec.members:
-                homes = _placement.positions(member.segments, member.place) // each
-                held = np.bincount(homes, minlength=len(used)) * size
-                used += held
-                span = "-".join(map(str, sorted({homes[0], homes[-1]})))
-                placement = str(self._configs[member.name].placement)
-                numbers = (f"{member.capacity:,}", str(first.features))
-                lines.append((member.name, *numbers, placement, span, f"{held.max():,}"))
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
-        text += [f"shard {i}: {size:,} bytes in use" for i, size in enumerate(used)]
-        return "\n".join(
-            [*text, f"Each device allocates {allocated:,} bytes, and optimizer state."]
-        )
+            tables = {name: self._configs[name] for name in spec.names}
+            own = {name: shape for name, shape in shapes.items() if shape.table in tables}
+            stacks.append(
+                Stack(tables, own, tables[spec.names[0]].dtype if dtype is None else dtype)
+            )
+        return stacks
 
     def _key(self) -> Any:
         return tuple(self._configs.items()), tuple(self._features.items()), self._devices
@@ -159,6 +179,14 @@ class Collection:
         return f"Collection(tables={list(self._configs)}, features={list(self._features)})"
 
 
+def _shape(table: str, query: Query) -> FeatureShape:
+    ids, results = query.ids, _batch.result_shape(query.ids, query.combiner)
+    bags, entries = math.prod(results), math.prod(_batch.entries(ids).shape)
+    weighted = isinstance(ids, Bags) and ids.weights is not None
+    sequence = len(results) > 1 and entries == bags
+    return FeatureShape(table, bags, entries, isinstance(ids, Bags), weighted, sequence)
+
+
 def _check_shapes(queries: Mapping[str, Query]) -> None:
     shapes = {name: _batch.result_shape(q.ids, q.combiner) for name, q in queries.items()}
     if len(set(shapes.values())) != 1:
@@ -169,7 +197,7 @@ def _check_shapes(queries: Mapping[str, Query]) -> None:
         )
 
 
-def _checked_tables(tables: Any) -> dict[str, TableConfig]:
+def checked_tables(tables: Any) -> dict[str, TableConfig]:
     pairs = list(tables.items()) if isinstance(tables, Mapping) else []
     if not pairs or not all(
         isinstance(k, str) and k and isinstance(v, TableConfig) for k, v in pairs

@@ -1,6 +1,7 @@
 """What users say about the tables and features of a collection."""
 
 import dataclasses
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -16,6 +17,24 @@ DTYPES = (jnp.dtype(jnp.float32), jnp.dtype(jnp.bfloat16))
 PLACEMENTS = ("row_wise", "table_row_wise", "table_wise")
 
 
+class FeatureShape(NamedTuple):
+    """A feature's size in the whole batch of a step. Unpooled, each id is a bag of its own."""
+
+    table: str
+    bags: int
+    entries: int  # With padding.
+    jagged: bool
+    weighted: bool
+    sequence: bool
+
+
+class PlanRecord(NamedTuple):
+    """What `jzch.plan` saw of a table's features, and whether it was free to place the table."""
+
+    features: tuple[tuple[str, FeatureShape], ...]
+    chose_placement: bool
+
+
 @dataclasses.dataclass(frozen=True)
 class TableConfig:
     """One table of an `EmbedCollection`.
@@ -25,7 +44,8 @@ class TableConfig:
         placement: "row_wise" splits its rows over all the devices, which always balances them;
             "table_row_wise" over one host's; "table_wise" keeps them on one. The last two go where
             there is most room. A `range` splits them over those shards, or over the first of them
-            if the table has too few segments. A table that is not sharded ignores it.
+            if the table has too few segments. A table that is not sharded ignores it. `jzch.plan`
+            chooses placements.
         stack: Tables of one width, dtype and policy share arrays, kernel calls and an optimizer,
             unless they differ in this label.
     """
@@ -40,6 +60,8 @@ class TableConfig:
     placement: str | range = "row_wise"
     stack: str = ""
     segments: int | None = None
+    # Not a field, so it is not compared or shown, and `dataclasses.replace` drops it.
+    _record: ClassVar[PlanRecord | None] = None
 
     def __post_init__(self) -> None:
         limits = {"capacity": 2**44, "features": _format.MAX_FEATURES, "segments": 2**20}
@@ -66,6 +88,12 @@ class TableConfig:
                 f"is {self.admission!r}."
             )
         _check_placement(self.placement)
+
+
+def with_record(config: TableConfig, record: PlanRecord) -> TableConfig:
+    copy = dataclasses.replace(config)
+    object.__setattr__(copy, "_record", record)
+    return copy
 
 
 def _check_placement(placement: object) -> None:

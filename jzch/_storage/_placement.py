@@ -26,6 +26,8 @@ class Devices(NamedTuple):
     axes: tuple[str, ...]
     shards: int
     per_host: int | None  # None unless each host has an equal run of adjacent shards.
+    replicas: int = 1  # Of each shard, along the mesh's other axes.
+    in_order: bool = True  # Whether `axes` are in the mesh's order.
 
 
 def devices_of(sharding: Any, per_host: int | None = None) -> Devices:
@@ -39,10 +41,11 @@ def devices_of(sharding: Any, per_host: int | None = None) -> Devices:
     axes = leading_axes(sharding)
     shards = math.prod(sharding.mesh.shape[axis] for axis in axes)
     if per_host is None:
-        return Devices(axes, shards, _per_host(sharding.mesh, axes, shards))
-    if shards % _checks.whole("devices_per_host", per_host, 1, shards):
+        per_host = _per_host(sharding.mesh, axes, shards)
+    elif shards % _checks.whole("devices_per_host", per_host, 1, shards):
         raise ValueError(f"devices_per_host is {per_host}, which does not divide {shards} shards.")
-    return Devices(axes, shards, per_host)
+    in_order = axes == tuple(axis for axis in sharding.mesh.axis_names if axis in axes)
+    return Devices(axes, shards, per_host and int(per_host), sharding.mesh.size // shards, in_order)
 
 
 def plan(configs: Mapping[str, TableConfig], devices: Devices) -> Spec:
@@ -83,6 +86,11 @@ def shards_of_member(spec: Spec, member: int, shards: int) -> range:
     return range(own.place.first // each, own.place.position(own.segments - 1) // each + 1)
 
 
+def run_of(segments: int, shards: int) -> int:
+    """How many of a table's segments each of so many shards takes, until none are left."""
+    return -(-segments // shards)
+
+
 def _placement_on(devices: Devices, name: str, config: TableConfig) -> str | range:
     if not isinstance(config.placement, range):
         return config.placement
@@ -115,7 +123,7 @@ def _place(
     chosen = {}
     for i in sorted(range(len(counts)), key=lambda i: (-spans[i], i not in pinned, -counts[i])):
         span = spans[i]
-        run = -(-counts[i] // span)
+        run = run_of(counts[i], span)
         width = -(-counts[i] // run)
         allowed = (lane for lane in range(lanes) if lane % span + width <= span)
         starts = [pinned[i]] if i in pinned else allowed

@@ -14,7 +14,7 @@ RECORDED = ROOT / "tests/data/public_signatures.txt"
 OBJECTS = dict(public())
 MAIN = {
     "jzch": "ids bags Table.create lookup locate items insert remove prune resize stats top_k "
-    "sample frequency value_and_grad lookup_grad accumulate check_in_place",
+    "sample frequency value_and_grad lookup_grad accumulate check_in_place plan",
     "jzch.admit": "after",
     "jzch.checkpoint": "save restore describe",
     "jzch.evict": "lru lfu ttl",
