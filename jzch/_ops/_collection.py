@@ -153,9 +153,10 @@ class Collection:
         return shapes if fits and len(records) == len(self._configs) else None
 
     def stacks(self, shapes: Mapping[str, FeatureShape], dtype: DTypeLike | None) -> list[Stack]:
-        """As the cost model takes them."""
+        """As the cost model takes them. An empty feature sends nothing."""
         if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
             raise ValueError(f"dtype must be a floating type, but is {jnp.dtype(dtype)}.")
+        shapes = {name: shape for name, shape in shapes.items() if shape.bags and shape.entries}
         stacks = []
         for spec in self.specs.values():
             tables = {name: self._configs[name] for name in spec.names}

@@ -123,7 +123,7 @@ def stack_cost(stack: Stack, devices: Devices) -> Cost:
 def _load(shape: FeatureShape, shards: range, devices: Devices) -> _slots.Load:
     count = devices.shards * devices.replicas
     bags = -(-shape.bags // count)
-    ids = -(-shape.entries // count) if shape.jagged else bags * shape.entries // max(shape.bags, 1)
+    ids = -(-shape.entries // count) if shape.jagged else bags * shape.entries // shape.bags
     return _slots.Load(shards, bags, ids, shape.jagged)
 
 

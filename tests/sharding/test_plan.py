@@ -18,6 +18,7 @@ from support.plans import assert_lies_as_its_spec_says, shards_of_ids, split_ove
 
 import jzch
 from jzch import Feature, TableConfig
+from jzch._in_place import _hlo
 from jzch._ops import _plan
 from jzch._ops._collection import Collection
 from jzch._sharding import _costs, _planner
@@ -291,6 +292,22 @@ def step(embed, optimizer, batch):
     value, grads = jzch.nnx.value_and_grad(loss)(embed)
     optimizer.update(embed, grads)
     return value
+
+
+@pytest.mark.parametrize("planned", slow_except([True], [True, False]))
+def test_the_summary_has_the_traffic_of_the_compiled_step(planned):
+    batch, split = jzch.batch(columns(0, 4800), pad_to={"tags": 3 * 4800}), split_over(8)
+    embed = build(jzch.plan(TABLES, FEATURES, batch, split) if planned else TABLES, 8)
+    optimizer = nnx.Optimizer(embed, jzch.optim.partition(jzch.optim.sgd(0.1)), wrt=nnx.Param)
+    text = step.lower(embed, optimizer, jax.device_put(batch, split)).compile().as_text()
+    received = sum(
+        shape.nbytes * (8 if instruction.opcode == "reduce-scatter" else 1)
+        for computation in _hlo.parse(text).computations.values()
+        for instruction in computation.instructions.values()
+        if instruction.opcode in ("all-to-all", "all-gather", "reduce-scatter")
+        for shape in instruction.shapes
+    )
+    assert figures(embed.summary(batch)).traffic == pytest.approx(received, rel=0.01)
 
 
 @pytest.mark.parametrize("devices", slow_except([(2, 3)], [(2, 3), (8, 2), (3, None)]), ids=str)
