@@ -1,25 +1,44 @@
-"""Prints the bytes that a device exchanges and holds in one sharded training step.
+"""Prints the bytes that a device exchanges and holds in a step of MLPerf's DLRM-DCNv2.
 
 The figures are read from programs that are compiled for CPU devices and never run, so the tables
-take no memory. Each device has the same batch and, but for the last line, the same capacity.
+take no memory. The step is a lookup, sum pooling and row-wise Adagrad, with no dense layers.
 """
 
 import argparse
 import functools
 import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # To run as a script.
+
+from gpu.models import MLPERF
+
 import jzch
+import jzch.linen
 from jzch._in_place import _hlo
 
-COLLECTIVE = re.compile(r"(all-(to-all|gather|reduce)|collective-permute|reduce-scatter)(-done)?")
+COLLECTIVE = re.compile(r"(all-(to-all|gather|reduce)|collective-permute)(-done)?")
 TX = jzch.optim.rowwise_adagrad(0.05)
+
+
+class Model(NamedTuple):
+    """`tables` has each one's capacity, and the ids in a bag. `examples` are those of a device."""
+
+    tables: Sequence[tuple[int, int]] = MLPERF
+    width: int = 128
+    examples: int = 6912
+    dtype: str = "float32"  # Of the output.
+    planned: bool = False
 
 
 class Cost(NamedTuple):
@@ -30,26 +49,44 @@ class Cost(NamedTuple):
     temporaries: int
 
 
-def step(table: jzch.Table, state: Any, ids: jzch.Ids) -> tuple[jzch.Table, Any]:
-    def loss(table: jzch.Table) -> jax.Array:
-        return (jzch.lookup(table, ids, combiner="sum") ** 2).mean()
+def step(embed: Any, params: Any, state: Any, batch: Any, cotangent: jax.Array) -> Any:
+    def loss(params: Any) -> Any:
+        vectors = embed.apply(params, batch, concatenate=True)
+        return jnp.sum(vectors * cotangent), vectors
 
-    updates, state = TX.update(jzch.value_and_grad(loss)(table)[1], state, table)
-    return optax.apply_updates(table, updates), state
+    (_, vectors), grads = jzch.value_and_grad(loss, has_aux=True)(params)
+    updates, state = TX.update(grads, state, params)
+    return optax.apply_updates(params, updates), state, vectors
 
 
-def measure(mesh: Mesh, capacity: int, features: int, bags: int, length: int) -> Cost:
-    """For a table of this capacity in all, and `bags` bags of `length` ids on each device."""
+def step_on(mesh: Mesh, model: Model) -> tuple[Any, tuple[Any, ...]]:
+    """The step, and its abstract arguments."""
     split, whole = NamedSharding(mesh, P(mesh.axis_names)), NamedSharding(mesh, P())
 
-    def abstract(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=split if shape else whole)
+    def abstract(tree: Any, examples: tuple[int, ...] = ()) -> Any:
+        def leaf(array: Any) -> jax.ShapeDtypeStruct:
+            shape = examples + array.shape[len(examples) :]
+            return jax.ShapeDtypeStruct(shape, array.dtype, sharding=split if shape else whole)
 
-    table = jax.eval_shape(functools.partial(jzch.Table.create, capacity, features, sharding=split))
-    table = jax.tree.map(lambda x: abstract(x.shape, x.dtype), table)
-    state = jax.tree.map(lambda x: abstract(x.shape, x.dtype), jax.eval_shape(TX.init, table))
-    ids = jax.tree.map(lambda x: abstract((bags * mesh.size, length), x.dtype), jzch.ids([0]))
-    compiled: Any = jax.jit(step, donate_argnums=(0, 1)).lower(table, state, ids).compile()
+        return jax.tree.map(leaf, tree)
+
+    named = {f"table{i:03}": table for i, table in enumerate(model.tables)}
+    tables = {name: jzch.TableConfig(rows, model.width) for name, (rows, _) in named.items()}
+    features = {name: jzch.Feature(name, "sum") for name in named}
+    example = jzch.batch({name: np.zeros((1, n), int) for name, (_, n) in named.items()})
+    cotangent = jnp.zeros((1, len(named) * model.width), model.dtype)
+    batch, cotangent = abstract((example, cotangent), (model.examples * mesh.size,))
+    options: Any = {"sharding": split, "dtype": model.dtype, "devices_per_host": min(mesh.size, 8)}
+    if model.planned:
+        tables = jzch.plan(tables, features, batch, **options)
+    embed = jzch.linen.EmbedCollection(tables, features, **options)
+    boxed = jax.eval_shape(embed.init, jax.random.key(0), {})["params"]
+    params = abstract({"params": {name: box.value for name, box in boxed.items()}})
+    state = abstract(jax.eval_shape(TX.init, params))
+    return functools.partial(step, embed), (params, state, batch, cotangent)
+
+
+def cost_of(compiled: Any) -> Cost:
     exchanged = sum(
         shape.nbytes
         for computation in _hlo.parse(compiled.as_text()).computations.values()
@@ -61,24 +98,27 @@ def measure(mesh: Mesh, capacity: int, features: int, bags: int, length: int) ->
     return Cost(exchanged, memory.argument_size_in_bytes, memory.temp_size_in_bytes)
 
 
+def measure(mesh: Mesh, model: Model) -> Cost:
+    function, arguments = step_on(mesh, model)
+    return cost_of(jax.jit(function, donate_argnums=(0, 1)).lower(*arguments).compile())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--devices", type=int, nargs="+", default=[2, 8, 64])
-    parser.add_argument("--capacity", type=int, default=2**24, help="on each device")
-    parser.add_argument("--largest", type=int, default=10**10, help="the last line's capacity")
-    parser.add_argument("--features", type=int, default=64)
-    parser.add_argument("--bags", type=int, default=8192, help="on each device")
-    parser.add_argument("--length", type=int, default=16, help="ids in a bag")
+    parser.add_argument("--devices", type=int, nargs="+", default=[8, 64, 512])
+    parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
+    parser.add_argument("--examples", type=int, default=6912, help="on each device")
     args = parser.parse_args()
-    most = max(args.devices)
-    jax.config.update("jax_num_cpu_devices", most)
+    jax.config.update("jax_num_cpu_devices", max(args.devices))
 
-    print("| Devices | Capacity | Exchanged | Arguments | Temporaries |\n|---|---|---|---|---|")
-    for count, capacity in [*((n, n * args.capacity) for n in args.devices), (most, args.largest)]:
+    print("| Devices | Output | Placement | Exchanged | Arguments | Temporaries |")
+    print("|---|---|---|---|---|---|")
+    for count, dtype in ((count, dtype) for count in args.devices for dtype in args.dtypes):
         mesh = Mesh(np.array(jax.devices("cpu")[:count]), ("x",))
-        cost = measure(mesh, capacity, args.features, args.bags, args.length)
-        sizes = " | ".join(f"{size / 1e6:,.1f} MB" for size in cost)
-        print(f"| {count} | {capacity:,} | {sizes} |", flush=True)
+        for planned, placement in ((False, "Default"), (True, "Planned")):
+            cost = measure(mesh, Model(examples=args.examples, dtype=dtype, planned=planned))
+            sizes = " | ".join(f"{size / 1e6:,.0f} MB" for size in cost)
+            print(f"| {count} | {dtype} | {placement} | {sizes} |", flush=True)
 
 
 if __name__ == "__main__":

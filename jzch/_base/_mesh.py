@@ -173,6 +173,10 @@ def gathered(tree: Any, like: jax.Array) -> Any:
     return jax.tree.map(lambda a: jax.lax.all_gather(a, names, to="invarying"), vary(tree, axes))
 
 
+def in_mesh_order(axes: tuple[str, ...], mesh: Any) -> bool:
+    return axes == tuple(axis for axis in mesh.axis_names if axis in axes)
+
+
 def leading_axes(sharding: NamedSharding) -> tuple[str, ...]:
     return _names(next(iter(sharding.spec), None))
 

@@ -173,7 +173,8 @@ def _run(*operands: Any, call: Call, dry: bool = False) -> list[jax.Array]:
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
     found = call(primals)
-    changes, others = [], jax.tree.leaves((found.token, found.arrivals))
+    changes: list[Any] = []
+    others = jax.tree.leaves((found.token, found.arrivals))
     stacks = zip(*call.unpack(primals), *call.unpack(tangents), strict=True)
     for s, (table, batches, moved_table, moved) in enumerate(stacks):
         _read.refuse_gradient(moved_table)

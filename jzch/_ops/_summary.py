@@ -34,7 +34,8 @@ def _tables(stacks: Sequence[Stack], costs: Sequence[Cost]) -> Iterator[Row]:
     for stack, cost in zip(stacks, costs, strict=True):
         for name, config in stack.tables.items():
             own = cost.tables[name]
-            place = str(config.placement), _span(own.shards), f"{own.bytes_by_shard.max():,}"
+            shards = _span(np.flatnonzero(own.segments).tolist())
+            place = str(config.placement), shards, f"{own.bytes_by_shard.max():,}"
             yield name, f"{config.capacity:,}", str(config.features), *place
 
 

@@ -41,7 +41,6 @@ class Stack(NamedTuple):
 
 
 class TableCost(NamedTuple):
-    shards: range
     segments: np.ndarray[Any, Any]  # On each shard of the mesh.
     segment_bytes: int
     ids: int  # That all its shards look up together.
@@ -83,7 +82,8 @@ def stack_cost(stack: Stack, devices: Devices) -> Cost:
     }
     names = sorted(stack.features)
     shapes = [stack.features[name] for name in names]
-    loads = [_load(shape, homes[shape.table], devices) for shape in shapes]
+    count = devices.shards * devices.replicas
+    loads = [_slots.Load.of(homes[s.table], count, s.bags, s.entries, s.jagged) for s in shapes]
     poolable = {i: loads[i] for i, s in enumerate(shapes) if devices.in_order and not s.sequence}
     blocks = _slots.assign(poolable, devices.shards, stack.config.features)
     pooled = {feature for block in blocks for feature in block.features}
@@ -100,7 +100,7 @@ def stack_cost(stack: Stack, devices: Devices) -> Cost:
     sent = ids_by_table(pooled) + collections.Counter(distinct)
     size = _create.segment_bytes(spec, stack.config.features, stack.config.dtype)
     tables = {
-        table: TableCost(homes[table], segments, size, sent[table] * devices.shards)
+        table: TableCost(segments, size, sent[table] * devices.shards)
         for table, segments in zip(spec.names, _segments(spec, devices.shards), strict=True)
     }
 
@@ -118,13 +118,6 @@ def stack_cost(stack: Stack, devices: Devices) -> Cost:
         rounds=rounds,
         ids=np.sum([table.ids_by_shard for table in tables.values()], axis=0),
     )
-
-
-def _load(shape: FeatureShape, shards: range, devices: Devices) -> _slots.Load:
-    count = devices.shards * devices.replicas
-    bags = -(-shape.bags // count)
-    ids = -(-shape.entries // count) if shape.jagged else bags * shape.entries // shape.bags
-    return _slots.Load(shards, bags, ids, shape.jagged)
 
 
 def _segments(spec: Spec, shards: int) -> Iterable[np.ndarray[Any, Any]]:

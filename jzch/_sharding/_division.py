@@ -21,24 +21,22 @@ def even(shards: Shards, batch: Batch, bags: int) -> Batch:
         batch = jax.tree.map(lambda array: array.reshape(bags, -1), batch)
     else:
         batch = _batch.flatten(batch, bags)
-    fills = Batch._make((0, 0, -1, bags, 0))
-    return Batch._make(
-        None if array is None else _pad(shards, array, fill)
-        for array, fill in zip(batch, fills, strict=True)
-    )
+    padded: Batch = jax.tree.map(lambda array: _pad(shards, array), batch)
+    owners = None if batch.owners is None else _pad(shards, batch.owners, bags)
+    return padded._replace(members=_pad(shards, batch.members, -1), owners=owners)
 
 
 def even_part(shards: Shards, part: Part) -> Part:
     """Values of no width get a column, since jax 0.11.2 crashes on an empty `shard_map` operand."""
     bags, width = bags_of(part), part.values.shape[-1]
     values = part.values.reshape(bags, width) if width else jnp.zeros((bags, 1), jnp.float32)
-    return Part(_pad(shards, values, 0), even(shards, part.batch, bags))
+    return Part(_pad(shards, values), even(shards, part.batch, bags))
 
 
 def bags_of(part: Part) -> int:
     return math.prod(part.values.shape[:-1])
 
 
-def _pad(shards: Shards, array: jax.Array, fill: jax.typing.ArrayLike) -> jax.Array:
+def _pad(shards: Shards, array: jax.Array, fill: int = 0) -> jax.Array:
     extra = -len(array) % shards.mesh.size
     return jnp.pad(array, [(0, extra)] + [(0, 0)] * (array.ndim - 1), constant_values=fill)

@@ -21,10 +21,9 @@ from jzch import _backend
 from jzch._base import _stacking
 from jzch._base._contract import Batch, Part, Pooled, Source, Span
 from jzch._base._format import Layout
-from jzch._base._mesh import Shards
+from jzch._base._mesh import Shards, in_mesh_order
 from jzch._sharding import _slots
 from jzch._sharding._collectives import with_replicas
-from jzch._sharding._division import share
 from jzch._sharding._slots import Block, Load, Slot
 from jzch._storage._frozen import FrozenSpec
 from jzch._storage._placement import shards_of_member
@@ -62,18 +61,14 @@ def blocks_of(
     sources: Sequence[Source],
 ) -> tuple[Block, ...]:
     """The blocks of a stack whose features have these batches, of `counts` bags in all."""
-    if [*shards.axes] != [axis for axis in shards.all_axes if axis in shards.axes]:
+    if not in_mesh_order(shards.axes, shards.mesh):
         return ()  # A shard would not get the bags in their order.
     loads = {}
     for i, (batch, count, (member, _)) in enumerate(zip(batches, counts, sources, strict=True)):
-        if member is None or member >= len(spec.names) or not count or not batch.low.size:
-            continue
-        bags, jagged = share(shards, count), batch.owners is not None
-        ids = share(shards, batch.low.size) if jagged else bags * (batch.low.size // count)
-        if isinstance(spec, FrozenSpec):
-            loads[i] = Load(range(shards.size), bags, ids, jagged)
-        else:
-            loads[i] = Load(shards_of_member(spec, member, shards.size), bags, ids, jagged)
+        # A gradient that comes from another stack may name a table that this one lacks.
+        if member is not None and member < len(spec.names) and count and batch.low.size:
+            own, jagged = _shards_of(shards, spec, member), batch.owners is not None
+            loads[i] = Load.of(own, shards.mesh.size, count, batch.low.size, jagged)
     return _slots.assign(loads, shards.size, width)
 
 
@@ -83,10 +78,8 @@ def is_misplaced(shards: Shards, spec: AnySpec, layout: Any) -> Any:
     Ids go where the Spec says, but stock Orbax restores arrays with the places that were saved.
     `layout` is one row of the table's, in NumPy or JAX.
     """
-    if isinstance(spec, FrozenSpec):
-        return False
-    homes = [shards_of_member(spec, member, shards.size) for member in range(len(spec.members))]
-    if all(len(own) == shards.size for own in homes):
+    homes = [_shards_of(shards, spec, member) for member in range(len(spec.names))]
+    if isinstance(spec, FrozenSpec) or all(len(own) == shards.size for own in homes):
         return False
     start, end = np.array([(own.start, own.stop) for own in homes], np.uint32).T
     segments, first, run, stride = layout[:, : Layout.STRIDE + 1].T
@@ -204,6 +197,13 @@ def received_part(
         owners = jnp.concatenate([*map(places, range(count), block.slots, slots)])
         batch = batch._replace(owners=owners)
     return Part(values, batch, hints)
+
+
+def _shards_of(shards: Shards, spec: AnySpec, member: int) -> range:
+    """A frozen table is on all of them."""
+    if isinstance(spec, FrozenSpec):
+        return range(shards.size)
+    return shards_of_member(spec, member, shards.size)
 
 
 def _padded(batch: Batch, length: int) -> Batch:

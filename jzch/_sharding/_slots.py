@@ -26,6 +26,12 @@ class Load(NamedTuple):
     ids: int
     jagged: bool
 
+    @classmethod
+    def of(cls, shards: range, devices: int, bags: int, entries: int, jagged: bool) -> "Load":
+        """Of a feature with so many bags and entries on all the devices together."""
+        own = -(-bags // devices)
+        return cls(shards, own, -(-entries // devices) if jagged else own * entries // bags, jagged)
+
 
 class Slot(NamedTuple):
     """The features that share a slot, by their numbers, and the shards of each one's table."""

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jzch._base import _checks, _format
-from jzch._base._mesh import leading_axes
+from jzch._base._mesh import in_mesh_order, leading_axes
 from jzch._storage import _geometry
 from jzch._storage._config import TableConfig
 from jzch._storage._spec import Member, Place, Spec
@@ -44,7 +44,7 @@ def devices_of(sharding: Any, per_host: int | None = None) -> Devices:
         per_host = _per_host(sharding.mesh, axes, shards)
     elif shards % _checks.whole("devices_per_host", per_host, 1, shards):
         raise ValueError(f"devices_per_host is {per_host}, which does not divide {shards} shards.")
-    in_order = axes == tuple(axis for axis in sharding.mesh.axis_names if axis in axes)
+    in_order = in_mesh_order(axes, sharding.mesh)
     return Devices(axes, shards, per_host and int(per_host), sharding.mesh.size // shards, in_order)
 
 
@@ -72,7 +72,9 @@ def _plan(items: tuple[tuple[str, TableConfig], ...], devices: Devices) -> Spec:
         for (name, config), count, place in zip(configs.items(), counts, places, strict=True)
     )
     first = next(iter(configs.values()))
-    return Spec(members, length, rows, first.eviction, first.admission, devices.axes, None).whole
+    confined = frozenset(i for i, placement in enumerate(placements) if placement != "row_wise")
+    policies = first.eviction, first.admission
+    return Spec(members, length, rows, *policies, devices.axes, None, confined=confined).whole
 
 
 def positions(segments: int, place: Place) -> np.ndarray[Any, np.dtype[np.int64]]:
@@ -81,7 +83,12 @@ def positions(segments: int, place: Place) -> np.ndarray[Any, np.dtype[np.int64]
 
 
 def shards_of_member(spec: Spec, member: int, shards: int) -> range:
-    """The shards that hold one table of a stack that is split over so many."""
+    """The shards that may hold one table of a stack that is split over so many.
+
+    A row-wise table with few segments leaves some empty, but not the same ones on every mesh.
+    """
+    if member not in spec.confined:
+        return range(shards)
     own, each = spec.members[member], spec.length // shards
     return range(own.place.first // each, own.place.position(own.segments - 1) // each + 1)
 

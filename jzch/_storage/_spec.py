@@ -56,6 +56,8 @@ class Spec:
         read_only: It is what `Tier.read` gives: a copy of a few rows of a larger table.
         inputs: All its collection's features, each with its table's name. Collections that differ
             only in these can exchange tables.
+        confined: The members that are not row-wise. On a mesh, their pooled ids go only to the
+            shards of their places, once `layout` is seen to agree.
     """
 
     members: tuple[Member, ...]
@@ -67,6 +69,7 @@ class Spec:
     selected: int | None
     read_only: bool = False
     inputs: tuple[tuple[str, str], ...] = dataclasses.field(default=(), compare=False)
+    confined: frozenset[int] = dataclasses.field(default=frozenset(), compare=False)
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -133,7 +133,7 @@ def _described(value: Any, depth: int = 0) -> Any:
         return value
     if isinstance(value, Feature):  # The file names its table anyway.
         return {"fields": dataclasses.asdict(value)}
-    if isinstance(value, TableConfig):  # A server has its own placement.
+    if isinstance(value, TableConfig) and isinstance(value.placement, range):  # It is of a mesh.
         value = dataclasses.replace(value, placement=TableConfig.placement)
     if _is_dtype(value):
         return {"dtype": jnp.dtype(value).name}

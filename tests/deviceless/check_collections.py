@@ -1,7 +1,8 @@
 """What a step on each of the benchmark's collections launches on an H100. Nothing here runs."""
 
+import collections
 import functools
-import importlib.util
+import runpy
 from pathlib import Path
 
 import jax
@@ -18,14 +19,11 @@ from jzch.ffi import _library
 pytestmark = pytest.mark.compiles
 
 TX = OPTIMIZERS["rowwise_adagrad"]
-MOST_LAUNCHES = 24
+MOST_LAUNCHES, MOST_ON_A_MESH = 24, 40
 
 
-def benchmark_case(name):
-    path = Path(__file__).parents[2] / "benchmarks/gpu/models.py"
-    module = importlib.util.module_from_spec(importlib.util.spec_from_file_location("m", path))
-    module.__loader__.exec_module(module)
-    return module.CASES[name]
+def from_benchmarks(path):
+    return runpy.run_path(Path(__file__).parents[2] / "benchmarks" / path)
 
 
 def step(embed, side_by_side, params, state, batch, cotangent):
@@ -76,19 +74,41 @@ def launches_in_the_calls(model):
         "length": length,
         "jagged": model.jagged,
     }
-    calls = record(
-        Path(_library.find("cuda")).parent, Call("lookup", **shape), Call("write", **shape)
-    )
-    return sum(event.kind != "load" for call in calls for event in call)
+    return launches_in(Call("lookup", **shape), Call("write", **shape))
+
+
+def launches_in(*calls):
+    events = record(Path(_library.find("cuda")).parent, *calls)
+    return sum(event.kind != "load" for call in events for event in call)
 
 
 @pytest.mark.parametrize("side_by_side", [True, False], ids=["concatenate", "dict"])
 @pytest.mark.parametrize("name", ["mixed_jagged", "mlperf", "mlperf_bf16"])
 def test_a_step_is_two_calls_and_few_launches_and_copies_no_vector(name, side_by_side):
-    model = benchmark_case(name)
+    model = from_benchmarks("gpu/models.py")["CASES"][name]
     program = compiled_step(model, side_by_side)
     assert program.in_place, program.in_place
     assert [target for target, _ in program.calls] == ["jzch_lookup", "jzch_update"]
     others = [each for each in program.thunks if each.kind not in ("kCommandBuffer", "kCustomCall")]
     assert len(others) + launches_in_the_calls(model) <= MOST_LAUNCHES, others
     assert 0 < max(each.elements for each in others) < 100, others
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_planned_step_on_eight_devices_is_few_launches_and_no_loop(dtype):
+    study = from_benchmarks("studies/traffic.py")
+    model, mesh = study["Model"](dtype=dtype, planned=True), jax.sharding.Mesh(devices(), "x")
+    function, arguments = study["step_on"](mesh, model)
+    program = compile_step(function, arguments)
+    assert program.in_place, program.in_place
+    assert [target for target, _ in program.calls] == ["jzch_lookup", "jzch_update"]
+    kinds = collections.Counter(thunk.kind for thunk in program.thunks)
+    assert (kinds["kAllToAll"], kinds["kWhile"], kinds["kConditional"]) == (3, 0, 0)
+    for wrapper in ("kCommandBuffer", "kCustomCall", "kAsyncStart", "kAsyncDone"):
+        del kinds[wrapper]
+    # No shard gets more than all the ids.
+    (stack,), length = arguments[0]["params"].values(), sum(n for _, n in model.tables)
+    shape = {"capacity": stack.rows // 8, "ids": 8 * model.examples * length, "length": length}
+    inside = launches_in(Call("lookup", **shape), Call("write", **shape))
+    print(kinds, inside)
+    assert kinds.total() + inside <= MOST_ON_A_MESH, kinds

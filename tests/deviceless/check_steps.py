@@ -63,7 +63,7 @@ def shard_bytes(array):
 
 
 def test_the_devices_are_described_h100s():
-    assert [device.device_kind for device in devices()] == ["NVIDIA H100 80GB HBM3"] * 4
+    assert [device.device_kind for device in devices()] == ["NVIDIA H100 80GB HBM3"] * 8
 
 
 @pytest.mark.parametrize(

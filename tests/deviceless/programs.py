@@ -48,11 +48,11 @@ class Program(NamedTuple):
 
 @functools.cache
 def devices() -> Sequence[Any]:
-    """Four described H100s under `make cuda`, and otherwise the real devices."""
+    """Eight described H100s under `make cuda`, and otherwise the real devices."""
     if not DEVICELESS:
         return jax.devices()
     config = Path(__file__).with_name("h100.txtpb").read_text()
-    return topologies.get_topology_desc("", "cuda", target_config=config, topology="1x1x4").devices
+    return topologies.get_topology_desc("", "cuda", target_config=config, topology="1x1x8").devices
 
 
 def abstract_arguments(

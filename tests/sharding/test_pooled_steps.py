@@ -1,18 +1,16 @@
 """What a step that pools at the shards sends, and how it goes with the rest of jzch."""
 
 import collections
-import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import clicks
-from support.clicks import COLUMNS, POOLED, TABLES, TX, assert_same_tables, loss_of, tables_of
+from support.clicks import COLUMNS, POOLED, TX, assert_same_tables, loss_of, tables_of
 from support.harness import KERNEL_ERRORS, OPTIMIZERS, apply, assert_close, normal, through_orbax
 from support.marks import slow_except
 from support.meshes import ONE, Layout

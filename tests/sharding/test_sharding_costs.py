@@ -2,6 +2,7 @@
 
 import functools
 import runpy
+import types
 
 import jax
 import jax.numpy as jnp
@@ -56,12 +57,29 @@ def test_copies_of_a_sharded_table_are_found(cause):
     )
 
 
+@pytest.fixture(scope="module")
+def study():
+    return types.SimpleNamespace(**runpy.run_path(ROOT / "benchmarks/studies/traffic.py"))
+
+
 @pytest.mark.slow
-def test_traffic_follows_the_batch_of_a_device_and_not_the_mesh():
-    measure = runpy.run_path(ROOT / "benchmarks/studies/traffic.py")["measure"]
+def test_the_traffic_of_single_ids_follows_the_batch_of_a_device_and_not_the_mesh(study):
     ids, width = 2**15, 16
-    two, eight = (measure(Layout((n,)).mesh, 2**20 * n, width, ids // 16, 16) for n in (2, 8))
+    models = {n: study.Model([(2**20 * n, 1)], width, ids) for n in (2, 8)}
+    two, eight = (study.measure(Layout((n,)).mesh, model) for n, model in models.items())
     least = 2 * ids * (12 + 4 * width)  # An id and a vector, for the lookup and for the update.
     assert least < two.exchanged < eight.exchanged < 1.25 * least
     assert eight.temporaries < 1.25 * two.temporaries
     assert eight.arguments < 1.05 * two.arguments
+
+
+@pytest.mark.slow
+@pytest.mark.native
+@pytest.mark.parametrize(
+    ("planned", "dtype", "most"),
+    [(False, "float32", 950e6), (True, "float32", 450e6), (True, "bfloat16", 270e6)],
+)
+def test_the_traffic_of_mlperf_s_model_on_eight_devices(study, planned, dtype, most):
+    model = study.Model(dtype=dtype, planned=planned)
+    least = 2 * len(model.tables) * model.examples * model.width * jnp.dtype(dtype).itemsize
+    assert least < study.measure(Layout((8,)).mesh, model).exchanged <= most
