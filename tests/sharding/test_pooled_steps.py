@@ -29,7 +29,7 @@ FEW = ("history", "shop", "city")  # Jagged and fixed, row-wise and table-wise, 
 @functools.cache
 def batches(names=FEW):
     rng = np.random.default_rng(4)
-    return [clicks.features_of(clicks.draw(rng, np.arange(1500)), names) for _ in range(4)]
+    return [clicks.features_of(clicks.draw(rng, np.arange(1500)), names) for _ in range(7)]
 
 
 def operations(function, *args):
@@ -61,6 +61,7 @@ def test_a_pooled_step_has_no_loop_and_sends_its_ids_once_and_a_vector_a_slot(dt
     assert jzch.check_in_place(clicks.stepper(embed), *args)
 
 
+@pytest.mark.native
 @pytest.mark.parametrize(
     ("shape", "combiner", "placement", "loops"),
     [
@@ -82,7 +83,7 @@ def test_the_way_follows_a_feature_s_shape_and_its_table_s_place(shape, combiner
     features = {"a": jzch.ids(np.zeros(shape, int))}
     text = jax.jit(embed.apply).lower(clicks.start(embed)[0], features).as_text()
     assert text.count("stablehlo.all_to_all") == 2
-    assert text.count("jzch_merge") == loops or not text.count("jzch_lookup")
+    assert text.count("jzch_merge") == loops
 
 
 def in_microbatches(embed, params, state, first, second):
@@ -128,7 +129,7 @@ def under_transformations(embed, params, state, first, second):
     def loss(params):
         mapped = jax.vmap(lambda each: loss_of(embed.apply(params, each)))(stacked).sum()
         again = jax.checkpoint(lambda: loss_of(embed.apply(params, second)))
-        return mapped + jax.lax.cond(first["shop"].low[0] < 2**20, again, lambda: 0.0)
+        return mapped + jax.lax.cond(first["shop"].present.any(), again, lambda: 0.0)
 
     each = jax.vmap(functools.partial(gradient, embed, params))(stacked)
     grads = jzch.accumulate([jzch.value_and_grad(loss)(params)[1], jzch.accumulate(each)])
@@ -169,7 +170,7 @@ def tables_after(layout, step, names=FEW, **options):
     embed = clicks.collection(layout, names, **options)
     with layout.context():
         run, held = jax.jit(functools.partial(step, embed)), clicks.start(embed)
-        for i in range(3):
+        for i in range(6):
             held = run(*held, *layout.put(batches(names)[i : i + 2]))
     return tables_of(embed, held[0])
 
@@ -205,7 +206,6 @@ def test_a_semi_synchronous_step_has_no_loop_and_its_carry_fits_one_device():
 @pytest.mark.kernels
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_vectors_and_gradients_travel_in_the_output_s_dtype_and_are_summed_in_float32(dtype, rng):
-    """Halves of a bag cancel, and the small term outlasts them only in float32."""
     table = TWO.create(100, init=jzch.init.zeros())
     keys = np.arange(8)
     vectors = np.zeros((8, 4), np.float32)
@@ -252,9 +252,14 @@ def test_a_bag_s_weights_get_their_gradient():
     assert_close(slopes(FOUR), slopes(ONE))
 
 
-@pytest.mark.parametrize("portable", slow_except([False], [False, True]))
 @pytest.mark.parametrize(
-    "layout", slow_except([FOUR], [FOUR, Layout((3,)), Layout((2, 2), "y", ("x", "y"))]), ids=str
+    ("layout", "portable"),
+    [
+        (FOUR, False),
+        pytest.param(Layout((3,)), False, marks=pytest.mark.slow),
+        pytest.param(Layout((2, 2), "y", ("x", "y")), True, marks=pytest.mark.slow),
+    ],
+    ids=["4", "3", "2x2-portable"],
 )
 def test_frozen_tables_are_read_in_both_ways(layout, portable):
     embed, features = clicks.collection(ONE), batches(tuple(COLUMNS))
