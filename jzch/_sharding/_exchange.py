@@ -44,7 +44,7 @@ class Route:
         self, shards: Shards, members: Any, segments: int, part: Part, portable: bool = False
     ) -> None:
         """`members` is a row of `layout`, and `segments` is how many each shard has."""
-        self.shards = shards
+        self.shards, self.segments = shards, segments
         self.locate = functools.partial(_backend.route, members, 0, segments * shards.size)
         self.merged: Merged = _backend.merge(
             members, segments * shards.size, part.batch, part.values, portable=portable
@@ -73,11 +73,13 @@ class _Fetching(NamedTuple):
 
 
 def fetch(
-    route: Route, read: Callable[[Batch], Sequence[jax.Array]]
+    route: Route, read: Callable[[Batch], Sequence[jax.Array]], missing: int
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns what `read` gives on its own shard for each distinct id, and a token."""
-    shards = route.shards
+    """Returns what `read` gives on its own shard for each entry, or `missing`; and a token."""
+    shards, distinct = route.shards, route.merged.inverse
     most = jnp.max(route.ends - route.starts).view(jnp.uint32)
+    shard = take(route.merged.segments, distinct, 0) // route.segments
+    rank = jnp.where(distinct < 0, -1, distinct - route.starts[shard])  # Among its shard's ids.
 
     def step(carry: _Fetching) -> _Fetching:
         done, _, out, token = carry
@@ -90,11 +92,13 @@ def fetch(
         needed = words[:, -1, 0].max().view(jnp.int32)
         if shards.has_replicas:
             needed = jax.lax.pmax(needed, shards.replica_axes)
-        out = out.at[places].set(found, mode="drop")
+        is_due = (rank >= done) & (rank < done + route.size)
+        own = found.at[shard, rank - done].get(mode="clip", wrap_negative_indices=False)
+        out = jnp.where(jnp.expand_dims(is_due, range(1, out.ndim)), own, out)
         return _Fetching(done + route.size, needed, out, token | latest)
 
     found, token = jax.eval_shape(read, _unpack(route.pack(route.places(route.starts))))
-    out = jnp.zeros((len(route.merged.low), *found.shape[1:]), found.dtype)
+    out = jnp.full((len(distinct), *found.shape[1:]), missing, found.dtype)
     start = _Fetching(jnp.int32(0), jnp.int32(1), out, jnp.zeros(token.shape, token.dtype))
     end = jax.lax.while_loop(lambda carry: carry.done < carry.needed, step, start)
     return end.out, end.token

@@ -36,11 +36,11 @@ class Jagged:
         furthest = jnp.stack([jnp.max(self._hops), jnp.max(-self._hops)])
         self._reach = dict(zip((1, -1), jax.lax.pmax(furthest, self._axes), strict=True))
 
-    def pool(self, vectors: jax.Array, rows: jax.Array, portable: bool) -> jax.Array:
-        """The sums of this device's bags, given that each entry's vector is `vectors[rows]`."""
+    def pool(self, vectors: jax.Array, portable: bool) -> jax.Array:
+        """The sums of this device's bags, given each entry's vector."""
         # A scatter-add would not be repeatable on a GPU, so bags are merged as if they were ids.
         keys = (self._slots.view(jnp.uint32), self._hops.view(jnp.uint32))
-        batch = Batch(*keys, jnp.minimum(rows, 0), rows, self.batch.scales)
+        batch = Batch(*keys, jnp.minimum(self.batch.members, 0), None, self.batch.scales)
         merged = _backend.merge(_format.plain_layout(1, 16), 16, batch, vectors, portable=portable)
 
         def block(hops: Any) -> jax.Array:

@@ -15,7 +15,6 @@ from jzch._base._contract import Batch, Source, Span, check_size
 from jzch._base._format import FrozenLayout, Head, Layout
 from jzch._base._mesh import Shards
 from jzch._inputs import _batch
-from jzch._inputs._batch import take
 from jzch._sharding import _division, _exchange, _pooled
 from jzch._sharding._collectives import swap_all
 from jzch._sharding._jagged import Jagged
@@ -147,21 +146,22 @@ def _by_id(
         places = _format.plain_layout(len(members), reading.spec.shards)[:, : Layout.STRIDE + 1]
         members, segments = members.at[:, : Layout.STRIDE + 1].set(places), segments * len(members)
     route = _exchange.Route(shards, members, segments, _batch.without_values(ids), reading.portable)
-    found, token = _exchange.fetch(route, functools.partial(_read_shard, reading, arrays, mode))
-    split = _stacking.split(route.merged.inverse, [batch.low.size for batch in batches.values()])
-    rows = dict(zip(batches, split, strict=True))
+    read = functools.partial(_read_shard, reading, arrays, mode)
+    found, token = _exchange.fetch(route, read, SCALARS.get(mode, 0))
+    pieces = _stacking.split(found, [batch.low.size for batch in batches.values()])
+    entries = dict(zip(batches, pieces, strict=True))
     if mode in SCALARS:
-        return {i: take(found, each, SCALARS[mode]) for i, each in rows.items()}, token
+        return entries, token
 
     sums = {}
     for i, batch in batches.items():
         if batch.owners is None:
-            terms = take(found, rows[i].reshape(batch.low.shape), 0).astype(jnp.float32)
+            terms = entries[i].reshape(*batch.low.shape, -1).astype(jnp.float32)
             sums[i] = jnp.sum(terms if batch.scales is None else terms * batch.scales[..., None], 1)
     if rest := [i for i in batches if i not in sums]:
         sizes = [_division.share(shards, math.prod(reading.shapes[i])) for i in rest]
         jagged = Jagged(shards, [batches[i] for i in rest], sizes)
-        pooled = jagged.pool(found, jnp.concatenate([rows[i] for i in rest]), reading.portable)
+        pooled = jagged.pool(jnp.concatenate([entries[i] for i in rest]), reading.portable)
         sums.update(zip(rest, _stacking.split(pooled, sizes), strict=True))
     return sums, token
 
