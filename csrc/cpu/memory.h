@@ -14,17 +14,13 @@ inline void Prefetch(const void* line) {
   asm volatile("");  // Or GCC finds that a loop of prefetches has no effect, and deletes it.
 }
 
-// Fetches a row's lines after the first. Past a few, the hardware follows a row by itself.
-inline void PrefetchRest(const void* data, size_t bytes) {
+// Fetches a row. Past a few lines, the hardware follows it by itself.
+inline void Prefetch(const void* data, size_t bytes) {
   const char* first = static_cast<const char*>(data);
   bytes = Min<size_t>(bytes, 512);
+  Prefetch(first);
   for (size_t offset = 64; offset < bytes; offset += 64) Prefetch(first + offset);
   if (bytes % 64 != 0) Prefetch(first + bytes - 1);
-}
-
-inline void Prefetch(const void* data, size_t bytes) {
-  Prefetch(data);
-  PrefetchRest(data, bytes);
 }
 
 // The same for so many elements, with no loop.

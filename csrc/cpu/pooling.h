@@ -65,6 +65,7 @@ class Pooler {
                       Progress at) const {
     const auto columns = source.template Columns<kColumns>(column);
     // A fetch that misses the TLB stalls the core, and only in a tight loop do the stalls overlap.
+    // Some processors drop fetches that come so fast, so each row is asked for again below.
     for (int64_t i = at.term; !Source::kBoundByArithmetic && i < end; ++i) columns.Fetch(i);
     for (;;) {
       at = AddRows<kColumns>(terms, source, end, column, at);
@@ -105,7 +106,7 @@ class Pooler {
       }
       const auto add_run = [&](auto weight_of) {
         do {
-          if (Source::kBoundByArithmetic) columns.Fetch(term);
+          columns.Fetch(term);
           const float weight = weight_of(term);
           columns.Read(rows[term], [&](int i, float element) { sum[i] += weight * element; });
           ++term;

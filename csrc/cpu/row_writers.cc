@@ -68,31 +68,34 @@ class Trainer {
     call_.table.narrow = sizeof(T) == sizeof(Bf16);
   }
 
-  // The first lines of later rows are fetched in a tight loop, where stalls on the TLB overlap. Two
-  // stages share the other lines, so that the memory is seldom idle.
+  // The first lines of later rows are fetched in a tight loop, where stalls on the TLB overlap.
+  // Some processors drop fetches that come so fast, so two stages then ask for every line at an
+  // even pace.
   void Run() const {
     float squares[GroupSums::kMostGroups];
     Rule rules[GroupSums::kMostGroups];
-    constexpr int kNeither = -1;  // A parity that no row has.
+    const auto fetch_weights = [&](int64_t row) { FetchWeights(call_, row); };
+    const auto fetch_the_rest = [&](int64_t row) { FetchSlotAndState(call_, row); };
+    const auto fetch_nothing = [](int64_t /*row*/) {};
     for (int32_t first = 0, count = 0; first < groups_.size(); first += count) {
       count = gradients_.Add(groups_, first);
       const Group* some = &groups_[first];
-      const auto for_each_row = [&](int fetched_parity, auto act) {
+      const auto for_each_row = [&](auto fetch, auto act) {
         for (int64_t i = 0; i < count; ++i) {
-          if ((i & 1) == fetched_parity) FetchRowRest(call_, Max(some[i + kAhead / 2].row, 0));
+          fetch(Max(some[i + kAhead / 2].row, 0));
           if (__builtin_expect(some[i].row >= 0, 1)) act(i, some[i].row);
         }
       };
       for (int64_t i = 0; i < count; ++i) FetchRowStart(call_, Max(some[i + kAhead].row, 0));
-      for_each_row(0, [&](int64_t i, int32_t row) {
+      for_each_row(fetch_weights, [&](int64_t i, int32_t row) {
         Touch(some[i]);
         if constexpr (Rule::kRowwise) squares[i] = SquareOf(row, gradients_[i]);
       });
       if constexpr (Rule::kRowwise) {
-        for_each_row(kNeither,
+        for_each_row(fetch_nothing,
                      [&](int64_t i, int32_t row) { rules[i] = Prepared(row, squares[i]); });
       }
-      for_each_row(1, [&](int64_t i, int32_t row) {
+      for_each_row(fetch_the_rest, [&](int64_t i, int32_t row) {
         const Slot& slot = call_.table.slots[row];
         const RoundingNoise noise(groups_.hash(Join(slot.low, slot.high)), rule_.step);
         UpdateColumns(Rule::kRowwise ? rules[i] : rule_, WeightsOf<T>(call_, row), gradients_[i],

@@ -18,16 +18,21 @@ inline void FetchRowStart(const WriteCall& call, int64_t row) {
   if (call.state_width > 0) Prefetch(call.state + row * call.state_width);
 }
 
-inline void FetchRowRest(const WriteCall& call, int64_t row) {
+inline void FetchWeights(const WriteCall& call, int64_t row) {
   const int64_t bytes = RowBytes(call.table);
-  PrefetchRest(static_cast<const char*>(call.table.weights) + row * bytes, bytes);
-  if (call.state_width <= 1) return;
-  PrefetchRest(call.state + row * call.state_width, call.state_width * sizeof(uint32_t));
+  Prefetch(static_cast<const char*>(call.table.weights) + row * bytes, bytes);
+}
+
+inline void FetchSlotAndState(const WriteCall& call, int64_t row) {
+  Prefetch(&call.table.slots[row]);
+  const uint32_t* state = call.state + row * call.state_width;
+  if (call.state_width == 1) Prefetch(state);
+  if (call.state_width > 1) Prefetch(state, call.state_width * sizeof(uint32_t));
 }
 
 inline void FetchRow(const WriteCall& call, int64_t row) {
-  FetchRowStart(call, row);
-  FetchRowRest(call, row);
+  FetchWeights(call, row);
+  FetchSlotAndState(call, row);
 }
 
 }  // namespace jzch::cpu
