@@ -143,13 +143,19 @@ class Source(NamedTuple):
     """What is known of a batch on a mesh while a step is traced. It decides how the batch travels.
 
     Attributes:
-        member: The one table of the stack that its ids are for; None if it is not to be pooled at
-            that table's shards.
+        may_pool: Whether it may be pooled at its table's shards.
+        member: Its table in the stack, if that is confined to some of the shards.
         bfloat16: Whether its vectors, and their gradients, travel in bfloat16.
     """
 
+    may_pool: bool = False
     member: int | None = None
     bfloat16: bool = False
+
+
+def travel_dtype(sources: Sequence[Source]) -> Any:
+    """Of the vectors of a stack's batches."""
+    return jnp.bfloat16 if sources and all(each.bfloat16 for each in sources) else jnp.float32
 
 
 class Span(NamedTuple):

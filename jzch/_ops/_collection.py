@@ -19,6 +19,7 @@ from jzch._inputs._feature_batch import FeatureBatch, features_of
 from jzch._ops import _lookup, _restack
 from jzch._ops._queries import Query
 from jzch._sharding._costs import Stack
+from jzch._sharding._slots import is_sequence
 from jzch._storage import _create, _edits, _placement, _table
 from jzch._storage._config import Feature, FeatureShape, TableConfig
 from jzch._storage._readable import check_readable, selecting
@@ -77,7 +78,8 @@ class Collection:
         """The stack, with `table` in place of its table of this name."""
         table = _table.check_table(table, "EmbedCollection")
         spec = self.specs[self.stack_of(name)]
-        if table._spec != spec.select(self._homes[name][1]):
+        own = dataclasses.replace(table._spec, confined=spec.confined)  # A pickle may not say.
+        if own != spec.select(self._homes[name][1]):
             raise ValueError(f"The table for {name!r} must derive from this collection's own.")
         arrays = _restack.restacked(_table.out_of_box(stack), table, name)
         return _table.marked_like(table, _table.with_arrays(spec, arrays))
@@ -184,7 +186,7 @@ def _shape(table: str, query: Query) -> FeatureShape:
     ids, results = query.ids, _batch.result_shape(query.ids, query.combiner)
     bags, entries = math.prod(results), math.prod(_batch.entries(ids).shape)
     weighted = isinstance(ids, Bags) and ids.weights is not None
-    sequence = len(results) > 1 and entries == bags
+    sequence = is_sequence(results, entries)
     return FeatureShape(table, bags, entries, isinstance(ids, Bags), weighted, sequence)
 
 

@@ -23,7 +23,7 @@ from jzch._ops._sparse_grad import SparseGrad
 from jzch._sharding._pooled import Arrival
 
 # By each array of hints: the ids that they are for, and the slots.
-_sources = Notes[list[weakref.ref[Any]]]()
+_lookups = Notes[list[weakref.ref[Any]]]()
 # By a gradient's first array of ids: the slots, all those arrays, and what they left on the shards.
 _arrivals = Notes[tuple[weakref.ref[Any], list[weakref.ref[Any]], Sequence[Arrival]]]()
 
@@ -31,14 +31,14 @@ _arrivals = Notes[tuple[weakref.ref[Any], list[weakref.ref[Any]], Sequence[Arriv
 def note_source(part: Part, slots: jax.Array) -> None:
     """Records that the part's hints come from a lookup of its ids in a table with these slots."""
     if isinstance(part.hints, jax.core.Tracer):
-        _sources.add(part.hints, [weakref.ref(each) for each in _subjects(part, slots)])
+        _lookups.add(part.hints, [weakref.ref(each) for each in _subjects(part, slots)])
 
 
 def are_current(parts: Sequence[Part], slots: jax.Array) -> bool:
     """Whether all the parts' hints were found in a table with these slots."""
 
     def is_current(part: Part) -> bool:
-        noted = [id(each()) for each in _sources.get(part.hints) or ()]
+        noted = [id(each()) for each in _lookups.get(part.hints) or ()]
         return noted == [id(each) for each in _subjects(part, slots)]
 
     return all(map(is_current, parts))

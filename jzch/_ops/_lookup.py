@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jzch._base import _checks, _memory, _mesh
-from jzch._base._contract import Batch, Part, Source, Untouched
+from jzch._base._contract import Batch, Part, Untouched
 from jzch._base._habits import standard_promotion
 from jzch._base._notes import Notes
 from jzch._base._symbols import is_symbolic
@@ -224,7 +224,7 @@ def lookup_grad(
     read_as = table.dtype if read_as is None else read_as
     if shards := _mesh_lookup.shards_for([table], query):
         part = kind(values if factors is None else values * factors, batch)
-        return _on_mesh(shards, table, part, Source(member, read_as == dtype == jnp.bfloat16))
+        return _on_mesh(shards, table, part, dtype, read_as)
     if _checks.is_concrete(table):
         hints, tokens = _batch.no_hints(batch), []
     elif planned := _fused.plan([table], [query], [""], [read_as], "init", "touch"):
@@ -238,23 +238,18 @@ def lookup_grad(
     return sparse_grad([part], merge_tokens(tokens), table._spec, table.features)
 
 
-def _on_mesh(shards: _mesh.Shards, table: Table, part: Part, source: Source) -> SparseGrad:
-    """The gradient of one part. Under `jit` it repeats the lookup, as `lookup_grad` explains."""
-    shapes = [part.values.shape[:-1]]
-    call, operands = _mesh_lookup.plan(
-        shards, [table], [[part.batch]], [shapes], [[source]], "init", "touch"
-    )
-    make = functools.partial(
-        sparse_grad,
-        [part],
-        spec=table._spec,
-        features=table.features,
-        sources=call.readings[0].sources,
-    )
+def _on_mesh(
+    shards: _mesh.Shards, table: Table, part: Part, dtype: Any, read_as: Any
+) -> SparseGrad:
+    """The gradient of a part that travels in `dtype`. Under `jit` it repeats the lookup."""
+    source = _mesh_lookup.source_of(table, table._spec.member("jzch.lookup_grad"), read_as)
+    asked = [[part.batch]], [[part.values.shape[:-1]]], [[source]]
+    call, operands = _mesh_lookup.plan(shards, [table], *asked, "init", "touch")
+    sources = [each._replace(bfloat16=dtype == jnp.bfloat16) for each in call.readings[0].sources]
     if _checks.is_concrete(table):
-        return make(merge_tokens([]))
+        return sparse_grad([part], merge_tokens([]), table._spec, table.features, sources)
     _, token, (arrivals,) = dataclasses.replace(call, records=True)(operands)
-    grad = make(merge_tokens([token]))
+    grad = sparse_grad([part], merge_tokens([token]), table._spec, table.features, sources)
     _hints.note_arrivals(grad, arrivals, table.slots)
     return grad
 

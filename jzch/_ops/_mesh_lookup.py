@@ -28,6 +28,7 @@ from jzch._ops._queries import Query
 from jzch._sharding import _pooled, _reads
 from jzch._sharding._pooled import Arrival
 from jzch._sharding._reads import Reading, Results
+from jzch._sharding._slots import is_sequence
 from jzch._storage._heads import members_of
 from jzch._storage._readable import Readable, array_count, from_operands, operands_of, storage_of
 
@@ -92,10 +93,16 @@ def look_up(
     use: _read.Use,
 ) -> list[list[jax.Array]]:
     """The vectors of each stack's queries, in that stack's dtype."""
-    for table in filter(_checks.is_concrete, tables):  # A compiled lookup can only give NaN.
-        if _pooled.is_misplaced(shards, table._spec, members_of(table.layout)):
+    for table in tables:  # A compiled lookup can only give NaN.
+        can_tell = table._spec.confined and _checks.is_concrete(table)
+        if can_tell and _pooled.is_misplaced(shards, table._spec, members_of(table.layout)):
             raise ValueError(f"jzch: {explain(Fault.MISPLACED)}")
     return _look_up(shards, tables, stacks, tuple(dtypes), mode, use)
+
+
+def source_of(table: Readable, member: int, dtype: Any) -> Source:
+    """The features of row-wise tables all have one, so that their gradients are trees alike."""
+    return Source(True, member if member in table._spec.confined else None, dtype == jnp.bfloat16)
 
 
 def plan(
@@ -121,12 +128,13 @@ def _reading(
     shapes: Sequence[_read.Shape],
     sources: Sequence[Source],
 ) -> Reading:
-    def unless_sequence(source: Source, batch: Batch, shape: _read.Shape) -> Source:
-        """Pooling gains a sequence nothing, and each shard would need room for all its vectors."""
-        is_sequence = batch.owners is None and len(shape) > 1 and batch.low.shape[-1] == 1
-        return source._replace(member=None) if is_sequence else source
-
-    spec, sources = table._spec.whole, tuple(map(unless_sequence, sources, batches, shapes))
+    spec = table._spec.whole
+    sources = tuple(
+        source._replace(may_pool=False, member=None)
+        if is_sequence(shape, batch.low.size)
+        else source
+        for source, batch, shape in zip(sources, batches, shapes, strict=True)
+    )
     counts = [*map(math.prod, shapes)]
     blocks = _pooled.blocks_of(shards, spec, table.features, batches, counts, sources)
     return Reading(spec, table.features, tuple(shapes), sources, blocks)
@@ -144,8 +152,8 @@ def _look_up(
     _memory.make_room_for_a_program()
     asked = [*map(_queries.requests_of, tables, stacks)]
     batches, shapes, factors = zip(*(zip(*own, strict=True) for own in asked), strict=True)
-    pairs = zip(stacks, dtypes, strict=True)
-    sources = [[Source(q.member, dtype == jnp.bfloat16) for q in own] for own, dtype in pairs]
+    each = zip(tables, stacks, dtypes, strict=True)
+    sources = [[source_of(table, q.member, dtype) for q in own] for table, own, dtype in each]
     call, operands = plan(shards, tables, batches, shapes, sources, mode, use)
     return [*map(_queries.finished, call(operands).outputs, factors, dtypes)]
 
@@ -190,15 +198,13 @@ def _vmap(operands: Sequence[Any], axes: Sequence[int | None], *, call: Call) ->
     sources = [each.sources for each in call.readings]
     mapped, _ = plan(call.shards, *call.unpack(moved), shapes, sources, call.mode, call.use)
     outputs, token, _ = mapped(moved)
-    arrivals = []
-    if call.records:  # No update can be mapped, so only those of ids that are not mapped matter.
-        first = [
-            a if axis is None else jnp.take(a, 0, axis)
-            for a, axis in zip(operands, axes, strict=True)
-        ]
-        arrivals = jax.tree.leaves(call(first).arrivals)
+    # Nothing reads these. They are mapped, so an update that is given them refuses the vmap.
+    zeros = _reads.zeros(call.shards, call.readings, call.unpack(moved)[1]).arrivals
+    arrivals = [
+        jnp.broadcast_to(a, (size, *a.shape)) for a in jax.tree.leaves(zeros) if call.records
+    ]
     outputs = jax.tree.leaves(outputs)
-    return [*outputs, token, *arrivals], [0] * len(outputs) + [None] * (1 + len(arrivals))
+    return [*outputs, token, *arrivals], [*[0] * len(outputs), None, *[0] * len(arrivals)]
 
 
 mesh_lookup_p.def_impl(_run)

@@ -72,12 +72,11 @@ def plan(
     stacks = _planner.best_stacks(collection.stacks(shapes, dtype), devices, movable, limit)
     needed = sum(_costs.stack_cost(stack, devices).allocated for stack in stacks)
     if limit is not None and needed > limit:
+        advice = "" if len(movable) == len(tables) else " Or leave every placement to jzch.plan."
         raise ValueError(
             f"The tables do not fit. The best placement found needs {needed:,} bytes on each of "
             f"{devices.shards:,} shards, but a device has {limit:,}. Split them over more devices, "
-            "or use smaller capacities, bfloat16 or jzch.tiers."
-            + " Or leave every placement to jzch.plan."
-            * (len(movable) < len(tables))
+            f"or use smaller capacities, bfloat16 or jzch.tiers.{advice}"
         )
     placed = {name: config for stack in stacks for name, config in stack.tables.items()}
 

@@ -13,13 +13,13 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jzch._sharding import _exchange, _slots
+from jzch._sharding._slots import ID_WORDS
 from jzch._storage import _create, _placement
 from jzch._storage._config import FeatureShape, TableConfig
 from jzch._storage._placement import Devices
 from jzch._storage._spec import Spec
 
 _WORD_BYTES = 4
-_ID_WORDS = 3  # An id's halves, and its table's number.
 
 
 class Stack(NamedTuple):
@@ -131,7 +131,7 @@ def _block_traffic(
     block: _slots.Block, shapes: Sequence[FeatureShape], stack: Stack, devices: Devices
 ) -> int:
     weighted = any(shapes[feature].weighted for feature in block.features)
-    ids = block.ids * (_ID_WORDS + block.jagged + weighted) * _WORD_BYTES
+    ids = block.ids * (ID_WORDS + block.jagged + weighted) * _WORD_BYTES
     vectors = len(block.slots) * block.bags * stack.vector_bytes
     # The update has the ids already.
     return _received(ids + 2 * vectors, ids + vectors, devices)
@@ -139,7 +139,7 @@ def _block_traffic(
 
 def _round_traffic(buffer: int, stack: Stack, devices: Devices) -> int:
     found = min(stack.vector_bytes, stack.config.features * _itemsize(stack.config.dtype))
-    lookup, update = (buffer * (_ID_WORDS * _WORD_BYTES + n) for n in (found, stack.vector_bytes))
+    lookup, update = (buffer * (ID_WORDS * _WORD_BYTES + n) for n in (found, stack.vector_bytes))
     return _received(lookup + update, update, devices)
 
 

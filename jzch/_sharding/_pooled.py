@@ -64,10 +64,9 @@ def blocks_of(
     if not in_mesh_order(shards.axes, shards.mesh):
         return ()  # A shard would not get the bags in their order.
     loads = {}
-    for i, (batch, count, (member, _)) in enumerate(zip(batches, counts, sources, strict=True)):
-        # A gradient that comes from another stack may name a table that this one lacks.
-        if member is not None and member < len(spec.names) and count and batch.low.size:
-            own, jagged = _shards_of(shards, spec, member), batch.owners is not None
+    for i, (batch, count, source) in enumerate(zip(batches, counts, sources, strict=True)):
+        if source.may_pool and count and batch.low.size:
+            own, jagged = _shards_of(shards, spec, source.member), batch.owners is not None
             loads[i] = Load.of(own, shards.mesh.size, count, batch.low.size, jagged)
     return _slots.assign(loads, shards.size, width)
 
@@ -78,9 +77,9 @@ def is_misplaced(shards: Shards, spec: AnySpec, layout: Any) -> Any:
     Ids go where the Spec says, but stock Orbax restores arrays with the places that were saved.
     `layout` is one row of the table's, in NumPy or JAX.
     """
-    homes = [_shards_of(shards, spec, member) for member in range(len(spec.names))]
-    if isinstance(spec, FrozenSpec) or all(len(own) == shards.size for own in homes):
+    if isinstance(spec, FrozenSpec) or not spec.confined:
         return False
+    homes = [shards_of_member(spec, member, shards.size) for member in range(len(spec.names))]
     start, end = np.array([(own.start, own.stop) for own in homes], np.uint32).T
     segments, first, run, stride = layout[:, : Layout.STRIDE + 1].T
     last, each = (
@@ -93,7 +92,8 @@ def is_misplaced(shards: Shards, spec: AnySpec, layout: Any) -> Any:
 def no_arrival(shards: Shards, block: Block, batches: Sequence[Batch]) -> Arrival:
     """Zeros of the types that the whole mesh has."""
     weighted = any(batches[feature].scales is not None for feature in block.features)
-    words = jnp.zeros((shards.mesh.size, shards.size, 3 + block.jagged + weighted, block.ids), "u4")
+    fields = _slots.ID_WORDS + block.jagged + weighted
+    words = jnp.zeros((shards.mesh.size, shards.size, fields, block.ids), jnp.uint32)
     hints = jnp.zeros((shards.mesh.size, shards.size * block.ids), jnp.int32)
     return Arrival(words, None if shards.has_replicas else hints, shards, block)
 
@@ -199,8 +199,7 @@ def received_part(
     return Part(values, batch, hints)
 
 
-def _shards_of(shards: Shards, spec: AnySpec, member: int) -> range:
-    """A frozen table is on all of them."""
+def _shards_of(shards: Shards, spec: AnySpec, member: int | None) -> range:
     if isinstance(spec, FrozenSpec):
         return range(shards.size)
     return shards_of_member(spec, member, shards.size)

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from jzch import _backend
 from jzch._base import _format, _stacking
-from jzch._base._contract import Batch, Source, Span, check_size
+from jzch._base._contract import Batch, Source, Span, check_size, travel_dtype
 from jzch._base._format import FrozenLayout, Head, Layout
 from jzch._base._mesh import Shards
 from jzch._inputs import _batch
@@ -42,11 +42,6 @@ class Reading(NamedTuple):
     shapes: tuple[Shape, ...]
     sources: tuple[Source, ...]
     blocks: tuple[Block, ...] = ()
-
-    @property
-    def dtype(self) -> Any:
-        """That its vectors travel in."""
-        return jnp.bfloat16 if all(source.bfloat16 for source in self.sources) else jnp.float32
 
     @property
     def portable(self) -> bool:
@@ -117,7 +112,7 @@ def _on_device(
     blocks = [(s, block) for s, reading in enumerate(readings) for block in reading.blocks]
     received = swap_all(shards, [_pooled.pack_ids(shards, b, batches[s]) for s, b in blocks])
     for (s, block), words in zip(blocks, received, strict=True):
-        spec, dtype = readings[s].spec, readings[s].dtype
+        spec, dtype = readings[s].spec, travel_dtype(readings[s].sources)
         found = _pooled.pool(shards, block, spec, stacks[s], words, dtype, mode == "zeros")
         hints = None if shards.has_replicas else found.hints[None]
         arrivals[s].append(Arrival(words[None], hints, shards, block))
@@ -167,7 +162,7 @@ def _by_id(
 
 
 def _read_shard(reading: Reading, arrays: Any, mode: str, batch: Batch) -> Sequence[jax.Array]:
-    spec, size = reading.spec, batch.low.size
+    spec, size, dtype = reading.spec, batch.low.size, travel_dtype(reading.sources)
     if mode == "shares":
         return _backend.shares(arrays, batch)
     if isinstance(spec, FrozenSpec):
@@ -178,13 +173,13 @@ def _read_shard(reading: Reading, arrays: Any, mode: str, batch: Batch) -> Seque
             shard = arrays.layout[0, 0, FrozenLayout.SHARD].astype(jnp.int32)
             rows = found.hints + shard * arrays.records.shape[1]
             return jnp.where(found.hints < 0, -1, rows), found.token
-        return found.sums.astype(reading.dtype), found.token
+        return found.sums.astype(dtype), found.token
     if mode == "rows":
         rows, token = _backend.locate(arrays, batch)
         first = arrays.heads[0, Head.POSITION].astype(jnp.int32) * arrays.weights.shape[1]
         return jnp.where(rows < 0, rows, rows + first), token
     # A bfloat16 table's vectors are exact in half the bytes.
-    dtype = reading.dtype if arrays.weights.dtype == jnp.float32 else jnp.bfloat16
+    dtype = dtype if arrays.weights.dtype == jnp.float32 else jnp.bfloat16
     spans = [Span(size, jagged=False)]
     found = _backend.lookup_side_by_side(
         arrays, batch, spans, size, dtype, mode == "zeros", None, False

@@ -6,9 +6,11 @@ lie on different shards share a slot.
 """
 
 import collections
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+ID_WORDS = 3  # An id's halves, and its table's number.
 _FEW_SHARDS = 4  # A table on so few pools even bags of one id, unless that is most of the mesh.
 _SMALL_MESH = 8  # Up to so many shards, a slot that is nearly empty costs less than a loop would.
 
@@ -62,6 +64,14 @@ class Block(NamedTuple):
         return sum(slot.ids for slot in self.slots)
 
 
+def is_sequence(shape: tuple[int, ...], entries: int) -> bool:
+    """Whether a feature with results of this shape has several unpooled ids for each example.
+
+    It is never pooled at its shards, each of which would need room for all its vectors.
+    """
+    return len(shape) > 1 and entries == math.prod(shape)
+
+
 def assign(loads: Mapping[int, Load], shards: int, width: int) -> tuple[Block, ...]:
     """The blocks of a stack's pooled features. Those that are in none get a vector for each id."""
     by_bags: dict[int, dict[int, Load]] = collections.defaultdict(dict)
@@ -110,10 +120,10 @@ def _worth_sending(
     """A slot's ids and vectors cross for every shard, however few of them have a feature in it."""
 
     def saving(group: Sequence[int]) -> int:
-        """In words, for a lookup and an update. An id takes three."""
+        """In words, for a lookup and an update."""
         ids = [loads[feature].ids for feature in group]
-        pooled = shards * (3 * max(ids) + 2 * width * loads[group[0]].bags)
-        return 2 * (3 + width) * sum(ids) - pooled
+        pooled = shards * (ID_WORDS * max(ids) + 2 * width * loads[group[0]].bags)
+        return 2 * (ID_WORDS + width) * sum(ids) - pooled
 
     if shards <= _SMALL_MESH or sum(map(saving, groups)) >= 0:
         return groups

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -22,6 +22,7 @@ from jzch._base._contract import (
     Write,
     check_size,
     owners_of,
+    travel_dtype,
 )
 from jzch._base._format import Entrance, Fault, Head, Operation, Phase, Policy
 from jzch._base._mesh import Shards
@@ -56,12 +57,6 @@ class Payload:
     width: int = dataclasses.field(metadata={"static": True})
     sources: tuple[Source, ...] = dataclasses.field(default=(), metadata={"static": True})
     arrivals: Sequence[Arrival] = ()
-
-    @property
-    def dtype(self) -> Any:
-        """That its values travel in."""
-        is_narrow = self.sources and all(source.bfloat16 for source in self.sources)
-        return jnp.bfloat16 if is_narrow else jnp.float32
 
 
 def write(
@@ -110,9 +105,9 @@ def total(
     """As `_batch.total`, of a gradient. Each id's terms must meet on a device, and any will do."""
     shards = shards._replace(axes=shards.all_axes)
 
-    def on_device(parts: Mapping[int, Part]) -> jax.Array:
+    def on_device(parts: Sequence[Part]) -> jax.Array:
         layout = _format.plain_layout(members, shards.size)
-        route = Route(shards, layout, members, _own_entries(shards, [*parts.values()], width))
+        route = Route(shards, layout, members, _own_entries(shards, [*filter(None, parts)], width))
 
         def receive(total: jax.Array, part: Part, _: jax.Array) -> jax.Array:
             return total + _batch.total(part, members, measure)
@@ -138,18 +133,22 @@ def _blocks_of(shards: Shards, write: Write, payload: Payload) -> tuple[Block, .
     return _pooled.blocks_of(shards, payload.spec, width, batches, counts, payload.sources)
 
 
-def _even_parts(shards: Shards, parts: Sequence[Part]) -> Any:
-    """Those that have entries, by their numbers."""
+def _even_parts(shards: Shards, parts: Sequence[Part]) -> list[Any]:
+    """One with no entries becomes None, so that the others keep their numbers."""
     check_size(*(part.batch for part in parts))
-    busy = ((i, p) for i, p in enumerate(parts) if _division.bags_of(p) and p.batch.low.size)
-    return {i: _division.even_part(shards, part) for i, part in busy}
+    return [
+        _division.even_part(shards, part)
+        if _division.bags_of(part) and part.batch.low.size
+        else None
+        for part in parts
+    ]
 
 
 def _on_device(
     shards: Shards,
     operation: Operation,
     writes: Sequence[Write],
-    payloads: Sequence[Any],
+    payloads: Sequence[Payload],
     blocks: Sequence[Sequence[Block]],
     after: Any,
 ) -> list[Held]:
@@ -162,7 +161,7 @@ def _on_device(
         write = dataclasses.replace(write, control=write.control._replace(refusal=refusal))
         pooled = {feature for block in blocks[s] for feature in block.features}
         part = _batch.join(arrived, payload.width)
-        if rest := [part for i, part in payload.parts.items() if i not in pooled]:
+        if rest := [own for i, own in enumerate(payload.parts) if own and i not in pooled]:
             write = dataclasses.replace(write, part=part if arrived else None, trusts_hints=False)
             written[s] = _in_rounds(shards, operation, write, rest, payload, after)
         else:
@@ -174,15 +173,14 @@ def _on_device(
             zip(direct, _backend.write(operation, [*direct.values()], after), strict=True)
         )
     for s, write in enumerate(writes):
-        if (
-            write.policies.eviction == Policy.KEEP and operation != Operation.PUT
-        ):  # Perhaps a cache.
+        may_be_cache = write.policies.eviction == Policy.KEEP and operation != Operation.PUT
+        if may_be_cache:
             written[s] = written[s]._replace(arrays=_audited(shards, written[s].arrays))
     return [written[s] for s in range(len(writes))]
 
 
 def _send_pooled(
-    shards: Shards, payloads: Sequence[Any], blocks: Sequence[Sequence[Block]]
+    shards: Shards, payloads: Sequence[Payload], blocks: Sequence[Sequence[Block]]
 ) -> list[list[Part]]:
     """For each stack, what this shard gets of each block."""
     jobs = [(s, block) for s, own in enumerate(blocks) for block in own]
@@ -198,7 +196,11 @@ def _send_pooled(
         ids.append(_pooled.pack_ids(shards, block, batches))
     known |= {job: (words, None) for job, words in zip(unsent, swap_all(shards, ids), strict=True)}
     for s, block in jobs:
-        parts, width, dtype = payloads[s].parts, payloads[s].width, payloads[s].dtype
+        parts, width, dtype = (
+            payloads[s].parts,
+            payloads[s].width,
+            travel_dtype(payloads[s].sources),
+        )
         own = {i: parts[i].values[:, :width].astype(dtype) for i in block.features}
         values.append(_pooled.pack_values(shards, block, own))
     arrived: list[list[Part]] = [[] for _ in payloads]
@@ -220,7 +222,7 @@ def _in_rounds(
     layout, own = write.held.arrays.layout, _own_entries(shards, parts, payload.width)
     if operation.is_update:
         route = Route(shards, layout[0], len(layout), own)
-        distinct = route.merged.sums.astype(payload.dtype)
+        distinct = route.merged.sums.astype(travel_dtype(payload.sources))
     else:  # The last value of an id counts, not the sum.
         route = Route(shards, layout[0], len(layout), own._replace(values=own.values[:, :0]))
         owners, inverse = owners_of(own.batch, len(own.values)), route.merged.inverse

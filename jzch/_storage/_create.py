@@ -75,7 +75,9 @@ def _builder(spec: Spec, features: int, dtype: DTypeLike, mesh: Any) -> Any:
         # Each member gets its own seed, or equal ids would start from equal vectors.
         layout = jnp.asarray(layout_of(spec)).at[:, _format.SEED_WORDS].add(seed)
         heads = jnp.zeros(shape["heads"], jnp.uint32).at[:, Head.FORMAT].set(_format.FORMAT)
-        heads = heads.at[:, Head.POSITION].set((first + jnp.arange(length)).astype(jnp.uint32))
+        heads = heads.at[:, Head.POSITION].set(
+            jnp.uint32(first) + jnp.arange(length, dtype=jnp.uint32)
+        )
         lineage = layout[0, Layout.SEED_LOW] + 65599 * layout[0, Layout.SEED_HIGH]
         blank = ("slots", "index", "free", "sketch")
         return TableArrays(

@@ -34,6 +34,8 @@ class FrozenSpec:
     portable: bool
     selected: int | None
 
+    confined: ClassVar[tuple[int, ...]] = ()  # Each of its tables is on all the shards.
+
     @property
     def whole(self) -> "FrozenSpec":
         return self.select(None if len(self.names) > 1 else 0)

@@ -72,7 +72,9 @@ def _plan(items: tuple[tuple[str, TableConfig], ...], devices: Devices) -> Spec:
         for (name, config), count, place in zip(configs.items(), counts, places, strict=True)
     )
     first = next(iter(configs.values()))
-    confined = frozenset(i for i, placement in enumerate(placements) if placement != "row_wise")
+    confined = tuple(
+        i for i, own in enumerate(placements) if own != "row_wise" and devices.shards > 1
+    )
     policies = first.eviction, first.admission
     return Spec(members, length, rows, *policies, devices.axes, None, confined=confined).whole
 
@@ -82,12 +84,12 @@ def positions(segments: int, place: Place) -> np.ndarray[Any, np.dtype[np.int64]
     return np.asarray(place.position(np.arange(segments, dtype=np.int64)))
 
 
-def shards_of_member(spec: Spec, member: int, shards: int) -> range:
+def shards_of_member(spec: Spec, member: int | None, shards: int) -> range:
     """The shards that may hold one table of a stack that is split over so many.
 
     A row-wise table with few segments leaves some empty, but not the same ones on every mesh.
     """
-    if member not in spec.confined:
+    if member is None or member not in spec.confined:
         return range(shards)
     own, each = spec.members[member], spec.length // shards
     return range(own.place.first // each, own.place.position(own.segments - 1) // each + 1)
@@ -106,8 +108,9 @@ def _placement_on(devices: Devices, name: str, config: TableConfig) -> str | ran
     if config.placement.stop > devices.shards:
         raise ValueError(
             f"The table {name!r} has the placement {config.placement}, but the mesh has only "
-            f"{devices.shards} shards. Call jzch.plan for this mesh, or give the table a range "
-            f"within {range(devices.shards)}. jzch.checkpoint.restore moves it to its new place."
+            f"{devices.shards} shards. Give it a range within {range(devices.shards)}, or "
+            "'row_wise', which leaves it to jzch.plan. jzch.checkpoint.restore moves a saved table "
+            "to its new place."
         )
     return config.placement
 

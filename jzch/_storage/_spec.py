@@ -56,7 +56,7 @@ class Spec:
         read_only: It is what `Tier.read` gives: a copy of a few rows of a larger table.
         inputs: All its collection's features, each with its table's name. Collections that differ
             only in these can exchange tables.
-        confined: The members that are not row-wise. On a mesh, their pooled ids go only to the
+        confined: The members that are not row-wise on its mesh. Their pooled ids go only to the
             shards of their places, once `layout` is seen to agree.
     """
 
@@ -69,7 +69,7 @@ class Spec:
     selected: int | None
     read_only: bool = False
     inputs: tuple[tuple[str, str], ...] = dataclasses.field(default=(), compare=False)
-    confined: frozenset[int] = dataclasses.field(default=frozenset(), compare=False)
+    confined: tuple[int, ...] = ()
 
     @property
     def names(self) -> tuple[str, ...]:

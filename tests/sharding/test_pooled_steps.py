@@ -237,6 +237,56 @@ def test_vectors_and_gradients_travel_in_the_output_s_dtype_and_are_summed_in_fl
     assert_close(jzch.items(table)[1], vectors - 0.1 * total)
 
 
+@pytest.mark.parametrize("layout", [TWO, EXPLICIT._replace(table=None)], ids=["auto", "explicit"])
+def test_a_gradient_can_be_mapped_and_its_update_cannot(layout):
+    keys = np.arange(16).reshape(2, 2, 4)
+
+    def gradient_of(table, ids):
+        return jzch.value_and_grad(lambda t: jzch.lookup(t, ids, combiner="sum").sum())(table)[1]
+
+    def step(table, state, ids):  # The cotangent is not mapped, so only the ids can be refused.
+        return apply(TX, table, state, gradient_of(table, ids))
+
+    with layout.context():
+        table, ids = layout.create(), layout.put(jzch.ids(keys))
+        grads = jax.jit(jax.vmap(gradient_of, (None, 0)))(table, ids)
+        with pytest.raises(TypeError, match="cannot be vmapped"):
+            jax.jit(jax.vmap(step, (None, None, 0)))(table, TX.init(table), ids)
+        found, sums = jzch.items(jzch.accumulate(grads))
+    np.testing.assert_array_equal(found, keys.ravel())
+    np.testing.assert_array_equal(sums, np.ones((16, 4)))
+
+
+def test_the_gradients_of_two_row_wise_tables_can_be_branches_of_a_cond():
+    tables = {name: jzch.TableConfig(100, 4) for name in "ab"}
+    embed = jzch.linen.EmbedCollection(tables, sharding=NamedSharding(TWO.mesh, P("x")))
+    bags = jzch.bags([[1, 2], [3, 4]])
+
+    @jax.jit
+    def step(params, state, is_first):
+        ways = (functools.partial(gradient, embed, params, {name: bags}) for name in "ab")
+        return apply(TX, params, state, jax.lax.cond(is_first, *ways))[0]
+
+    held = tables_of(embed, step(*clicks.start(embed), False))
+    assert [jzch.items(held[name])[0].tolist() for name in "ab"] == [[], [1, 2, 3, 4]]
+
+
+@pytest.mark.slow
+def test_row_wise_tables_go_on_from_wherever_stock_orbax_left_them(tmp_path):
+    def collection(layout):
+        tables = {n: jzch.TableConfig(60, 8, segments=2) for n in ("item", "query")}
+        return clicks.collection(layout, ("history", "terms"), tables)
+
+    saved, embed, features = collection(TWO), collection(FOUR), batches(("history", "terms"))
+    held = clicks.stepper(saved)(*clicks.start(saved), TWO.put(features[0]))[:2]
+    moved = through_orbax(tmp_path / "saved", held, like := clicks.start(embed))
+    layouts = [np.asarray(tables_of(embed, each[0])["query"].layout) for each in (moved, like)]
+    assert (layouts[0] != layouts[1]).any()
+    expected = clicks.stepper(saved)(*held, TWO.put(features[1]))[0]
+    actual = clicks.stepper(embed)(*moved, FOUR.put(features[1]))[0]
+    assert_same_tables(tables_of(embed, actual), tables_of(saved, expected))
+
+
 @pytest.mark.slow
 def test_a_bag_s_weights_get_their_gradient():
     def slopes(layout):

@@ -54,7 +54,7 @@ def test_a_placement_that_is_no_run_of_shards_is_refused(bad):
 
 
 def test_a_range_past_the_mesh_is_refused():
-    with pytest.raises(ValueError, match=r"'a' .* range\(1, 3\).* only 2 shards. Call jzch.plan"):
+    with pytest.raises(ValueError, match=r"'a' .* range\(1, 3\).* only 2 shards. Give it a range"):
         build(placed(a=range(1, 3)), 2)
 
 
