@@ -79,9 +79,11 @@ def test_the_devices_are_described_h100s():
         ("2x2", "pooled", "adam", False),
     ],
 )
-def test_a_step_is_in_place_and_its_write_is_captured(mesh, kind, rule, scan):
+def test_a_step_is_in_place_and_has_one_write(mesh, kind, rule, scan):
     calls = program_of(mesh, kind, OPTIMIZERS[rule], scan).calls
-    assert [each for each in calls if each[0] == "jzch_update"] == [("jzch_update", True)]
+    # A write of pooled bags follows an all-to-all, in too short a run to be captured.
+    captured = mesh == "1" or kind == "unpooled"
+    assert [each for each in calls if each[0] == "jzch_update"] == [("jzch_update", captured)]
     assert mesh != "1" or calls[:-1] == [("jzch_lookup", True)]
 
 
@@ -113,7 +115,9 @@ def test_a_sharded_step_has_two_loops_no_conditional_and_few_collectives():
 
 
 @pytest.mark.parametrize("options", [SHORT_RUNS, COLLECTIVES], ids=["short runs", "collectives"])
-def test_an_option_captures_the_sharded_lookup_too(options):
+def test_an_option_captures_every_call_of_a_sharded_step(options):
+    pooled = program_of("4", "pooled", OPTIMIZERS["adam"], False, **options).calls
+    assert pooled == [("jzch_lookup", True), ("jzch_update", True)]
     calls = program_of("4", "unpooled", OPTIMIZERS["sgd"], False, **options).calls
     assert set(calls) == {("jzch_lookup", True), ("jzch_merge", True), ("jzch_update", True)}
 

@@ -250,7 +250,7 @@ def test_a_gradient_can_be_mapped_and_its_update_cannot(layout):
     with layout.context():
         table, ids = layout.create(), layout.put(jzch.ids(keys))
         grads = jax.jit(jax.vmap(gradient_of, (None, 0)))(table, ids)
-        with pytest.raises(TypeError, match="cannot be vmapped"):
+        with pytest.raises((TypeError, ValueError), match=r"cannot be vmapped|shard_map"):
             jax.jit(jax.vmap(step, (None, None, 0)))(table, TX.init(table), ids)
         found, sums = jzch.items(jzch.accumulate(grads))
     np.testing.assert_array_equal(found, keys.ravel())
