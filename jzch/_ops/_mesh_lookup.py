@@ -101,7 +101,7 @@ def look_up(
 
 
 def source_of(table: Readable, member: int, dtype: Any) -> Source:
-    """The features of row-wise tables all have one, so that their gradients are trees alike."""
+    """All row-wise tables get the same, so that their gradients have one tree structure."""
     return Source(True, member if member in table._spec.confined else None, dtype == jnp.bfloat16)
 
 
@@ -128,13 +128,10 @@ def _reading(
     shapes: Sequence[_read.Shape],
     sources: Sequence[Source],
 ) -> Reading:
-    spec = table._spec.whole
-    sources = tuple(
-        source._replace(may_pool=False, member=None)
-        if is_sequence(shape, batch.low.size)
-        else source
-        for source, batch, shape in zip(sources, batches, shapes, strict=True)
-    )
+    def unless_sequence(source: Source, batch: Batch, shape: _read.Shape) -> Source:
+        return Source(bfloat16=source.bfloat16) if is_sequence(shape, batch.low.size) else source
+
+    spec, sources = table._spec.whole, tuple(map(unless_sequence, sources, batches, shapes))
     counts = [*map(math.prod, shapes)]
     blocks = _pooled.blocks_of(shards, spec, table.features, batches, counts, sources)
     return Reading(spec, table.features, tuple(shapes), sources, blocks)
@@ -199,10 +196,9 @@ def _vmap(operands: Sequence[Any], axes: Sequence[int | None], *, call: Call) ->
     mapped, _ = plan(call.shards, *call.unpack(moved), shapes, sources, call.mode, call.use)
     outputs, token, _ = mapped(moved)
     # Nothing reads these. They are mapped, so an update that is given them refuses the vmap.
-    zeros = _reads.zeros(call.shards, call.readings, call.unpack(moved)[1]).arrivals
-    arrivals = [
-        jnp.broadcast_to(a, (size, *a.shape)) for a in jax.tree.leaves(zeros) if call.records
-    ]
+    zeros = _reads.zeros(call.shards, call.readings, call.unpack(moved)[1])
+    unmapped = jax.tree.leaves(zeros.arrivals if call.records else [])
+    arrivals = [jnp.broadcast_to(each, (size, *each.shape)) for each in unmapped]
     outputs = jax.tree.leaves(outputs)
     return [*outputs, token, *arrivals], [*[0] * len(outputs), None, *[0] * len(arrivals)]
 

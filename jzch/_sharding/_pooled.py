@@ -4,7 +4,7 @@ A device sends a feature's ids to every shard of its table. Each shard sums the 
 holds, and the device adds up what comes back. For an update, the bags' gradients follow the ids.
 The buffers' sizes follow from the batch's shapes, so none can overflow. `_slots.py` lays them out.
 
-All but `blocks_of` runs on each device of a `shard_map`.
+From `pack_ids` on, its functions run on each device of a `shard_map`.
 """
 
 import dataclasses
@@ -82,10 +82,8 @@ def is_misplaced(shards: Shards, spec: AnySpec, layout: Any) -> Any:
     homes = [shards_of_member(spec, member, shards.size) for member in range(len(spec.names))]
     start, end = np.array([(own.start, own.stop) for own in homes], np.uint32).T
     segments, first, run, stride = layout[:, : Layout.STRIDE + 1].T
-    last, each = (
-        Place(first, run.clip(1), stride).position(segments - 1),
-        spec.length // shards.size,
-    )
+    last = Place(first, run.clip(1), stride).position(segments - 1)
+    each = spec.length // shards.size
     return ((first < start * each) | (last >= end * each)).any()
 
 
@@ -114,10 +112,8 @@ def pack_ids(shards: Shards, block: Block, batches: Mapping[int, Batch]) -> jax.
         if jagged and batch.owners is None:
             batch = batch._replace(owners=jnp.zeros_like(batch.members))
         length = slot.ids if slot.jagged else slot.ids // block.bags
-        words = [
-            array.view(jnp.uint32).ravel() for array in jax.tree.leaves(_padded(batch, length))
-        ]
-        return jnp.stack(words)
+        arrays = jax.tree.leaves(_padded(batch, length))
+        return jnp.stack([array.view(jnp.uint32).ravel() for array in arrays])
 
     def slot_words(slot: Slot) -> jax.Array:
         own = [fields(slot, batches[feature]) for feature in slot.features]
@@ -139,28 +135,19 @@ def pool(
     slots = _by_slot(block, words)
     if shards.has_replicas and block.jagged:
         # A jagged bag's entries may lie on any device, and so may have gone to any replica.
-        everyone = zip(
-            block.slots, slots, _by_slot(block, with_replicas(shards, words)), strict=True
-        )
-        slots = [
-            _of_this_replica(shards, block, every) if s.jagged else own
-            for s, own, every in everyone
-        ]
+        for i, every in enumerate(_by_slot(block, with_replicas(shards, words))):
+            if block.slots[i].jagged:
+                slots[i] = _of_this_replica(shards, block, every)
     spans = [Span(own.low.size, slot.jagged) for own, slot in zip(slots, block.slots, strict=True)]
-    coding, portable = (
-        (spec.coding, spec.portable) if isinstance(spec, FrozenSpec) else (None, False)
-    )
-    found = _backend.lookup_side_by_side(
-        arrays,
-        _joined(slots),
-        spans,
-        shards.size * block.bags,
-        dtype,
-        unseen_zeros,
-        coding,
-        portable,
-    )
+    bags = shards.size * block.bags
+    found = look_up(spec, arrays, _joined(slots), spans, bags, dtype, unseen_zeros)
     return found._replace(sums=found.sums.reshape(shards.size, block.bags, -1))
+
+
+def look_up(spec: AnySpec, *asked: Any) -> Pooled:
+    """`_backend.lookup_side_by_side`, in a live shard or a frozen one."""
+    frozen = (spec.coding, spec.portable) if isinstance(spec, FrozenSpec) else (None, False)
+    return _backend.lookup_side_by_side(*asked, *frozen)
 
 
 def add_up(block: Block, sums: jax.Array) -> dict[int, jax.Array]:

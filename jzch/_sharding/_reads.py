@@ -22,6 +22,7 @@ from jzch._sharding._pooled import Arrival
 from jzch._sharding._slots import Block
 from jzch._storage._frozen import FrozenSpec
 from jzch._storage._readable import AnySpec
+from jzch._storage._spec import Spec
 
 Shape = tuple[int, ...]
 
@@ -162,26 +163,18 @@ def _by_id(
 
 
 def _read_shard(reading: Reading, arrays: Any, mode: str, batch: Batch) -> Sequence[jax.Array]:
-    spec, size, dtype = reading.spec, batch.low.size, travel_dtype(reading.sources)
+    spec, size = reading.spec, batch.low.size
     if mode == "shares":
         return _backend.shares(arrays, batch)
-    if isinstance(spec, FrozenSpec):
-        found = _backend.lookup_frozen(
-            arrays, batch, size, mode != "init", spec.coding, spec.portable
-        )
-        if mode == "rows":
-            shard = arrays.layout[0, 0, FrozenLayout.SHARD].astype(jnp.int32)
-            rows = found.hints + shard * arrays.records.shape[1]
-            return jnp.where(found.hints < 0, -1, rows), found.token
-        return found.sums.astype(dtype), found.token
-    if mode == "rows":
+    if mode == "rows" and isinstance(spec, Spec):
         rows, token = _backend.locate(arrays, batch)
         first = arrays.heads[0, Head.POSITION].astype(jnp.int32) * arrays.weights.shape[1]
         return jnp.where(rows < 0, rows, rows + first), token
-    # A bfloat16 table's vectors are exact in half the bytes.
-    dtype = dtype if arrays.weights.dtype == jnp.float32 else jnp.bfloat16
-    spans = [Span(size, jagged=False)]
-    found = _backend.lookup_side_by_side(
-        arrays, batch, spans, size, dtype, mode == "zeros", None, False
-    )
+    # A live bfloat16 table's vectors are exact in half the bytes.
+    is_bfloat16 = isinstance(spec, Spec) and arrays.weights.dtype == jnp.bfloat16
+    dtype = jnp.bfloat16 if is_bfloat16 else travel_dtype(reading.sources)
+    found = _pooled.look_up(spec, arrays, batch, [Span(size, False)], size, dtype, mode != "init")
+    if mode == "rows":
+        first = arrays.layout[0, 0, FrozenLayout.SHARD].astype(jnp.int32) * arrays.records.shape[1]
+        return jnp.where(found.hints < 0, -1, found.hints + first), found.token
     return found.sums, found.token

@@ -136,12 +136,8 @@ def _blocks_of(shards: Shards, write: Write, payload: Payload) -> tuple[Block, .
 def _even_parts(shards: Shards, parts: Sequence[Part]) -> list[Any]:
     """One with no entries becomes None, so that the others keep their numbers."""
     check_size(*(part.batch for part in parts))
-    return [
-        _division.even_part(shards, part)
-        if _division.bags_of(part) and part.batch.low.size
-        else None
-        for part in parts
-    ]
+    busy = (part if _division.bags_of(part) and part.batch.low.size else None for part in parts)
+    return [part and _division.even_part(shards, part) for part in busy]
 
 
 def _on_device(
@@ -169,9 +165,8 @@ def _on_device(
             trusts_hints = is_current and operation == Operation.UPDATE
             direct[s] = dataclasses.replace(write, part=part, trusts_hints=trusts_hints)
     if direct:
-        written.update(
-            zip(direct, _backend.write(operation, [*direct.values()], after), strict=True)
-        )
+        helds = _backend.write(operation, [*direct.values()], after)
+        written.update(zip(direct, helds, strict=True))
     for s, write in enumerate(writes):
         may_be_cache = write.policies.eviction == Policy.KEEP and operation != Operation.PUT
         if may_be_cache:
@@ -196,11 +191,8 @@ def _send_pooled(
         ids.append(_pooled.pack_ids(shards, block, batches))
     known |= {job: (words, None) for job, words in zip(unsent, swap_all(shards, ids), strict=True)}
     for s, block in jobs:
-        parts, width, dtype = (
-            payloads[s].parts,
-            payloads[s].width,
-            travel_dtype(payloads[s].sources),
-        )
+        parts, width = payloads[s].parts, payloads[s].width
+        dtype = travel_dtype(payloads[s].sources)
         own = {i: parts[i].values[:, :width].astype(dtype) for i in block.features}
         values.append(_pooled.pack_values(shards, block, own))
     arrived: list[list[Part]] = [[] for _ in payloads]
