@@ -130,7 +130,8 @@ def _large_arrays(
     jax.tree.map(lambda *pair: inputs.append(pair), compiled.args_info, compiled.input_shardings)
     instructions = module.computations[module.entry].instructions.values()
     shapes = {int(op.arguments): op.shapes for op in instructions if op.opcode == "parameter"}
-    arrays, parameter = [], 0
+    # Newer versions of JAX put the arrays that a step closes over before its arguments.
+    arrays, parameter = [], len(shapes) - sum(sharding is not None for _, sharding in inputs)
     for info, sharding in inputs:
         candidates = paths[tuple(info.shape), info.dtype]
         path = candidates.pop(0) if candidates else ""

@@ -254,3 +254,17 @@ def test_a_step_that_is_not_jitted_is_an_error():
 def test_a_step_without_a_table_is_an_error():
     with pytest.raises(ValueError, match=r"no jzch\.Table"):
         jzch.check_in_place(jax.jit(jnp.sin), jnp.ones(3))
+
+
+@pytest.mark.parametrize("donated", [True, False])
+def test_arrays_that_a_step_closes_over_are_not_taken_for_its_table(donated):
+    first, second = np.ones((2, 512, 2), np.float32) * [[[2]], [[3]]]
+    args = jzch.Table.create(100_000, 2), jzch.ids(range(512)), np.ones((512, 2), np.float32)
+
+    def step(table, ids, vectors):
+        return jzch.insert(table, ids, vectors * first + second)
+
+    report = jzch.check_in_place(jax.jit(step, donate_argnums=(0,) * donated), *args)
+    sizes = {copy.nbytes for copy in report.copies if copy.path == "table.weights"}
+    assert sizes == (set() if donated else {args[0].weights.nbytes})
+    assert report.ok == donated

@@ -1,6 +1,7 @@
 """What a step that pools at the shards sends, and how it goes with the rest of jzch."""
 
 import collections
+import dataclasses
 import functools
 
 import jax
@@ -10,7 +11,7 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import clicks
-from support.clicks import COLUMNS, POOLED, TX, assert_same_tables, loss_of, tables_of
+from support.clicks import COLUMNS, POOLED, TABLES, TX, assert_same_tables, loss_of, tables_of
 from support.harness import KERNEL_ERRORS, OPTIMIZERS, apply, assert_close, normal, through_orbax
 from support.marks import slow_except
 from support.meshes import ONE, Layout
@@ -49,7 +50,11 @@ def gradient(embed, params, features, **options):
 @pytest.mark.native
 @pytest.mark.parametrize(("dtype", "size"), [(jnp.float32, 4), (jnp.bfloat16, 2)])
 def test_a_pooled_step_has_no_loop_and_sends_its_ids_once_and_a_vector_a_slot(dtype, size):
-    embed = clicks.collection(FOUR, POOLED, dtype=dtype)
+    # So large that no buffer can be taken for a copy of one.
+    tables = {
+        n: dataclasses.replace(each, capacity=50_000, segments=8) for n, each in TABLES.items()
+    }
+    embed = clicks.collection(FOUR, POOLED, tables, dtype=dtype)
     args = *clicks.start(embed), FOUR.put(batches(POOLED)[0])
     found = operations(functools.partial(clicks.train, embed), *args)
     assert not {"while", "conditional", "all-gather", "collective-permute"} & found.keys()
