@@ -77,7 +77,15 @@ def test_training_matches_one_device_under_eviction_and_admission(case):
         assert len(copies) == len(dict(copies))
 
 
-@pytest.mark.parametrize("layout", slow_except(["3"], ["2", "3", "8-explicit"]))
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "3",
+        pytest.param("2", marks=pytest.mark.slow),
+        pytest.param("8-explicit", marks=pytest.mark.slow),
+        pytest.param("2x2-replicas-inside", marks=[pytest.mark.slow, pytest.mark.kernels]),
+    ],
+)
 def test_training_matches_a_dense_twin(layout):
     layout, roomy = LAYOUTS[layout], history()[0]
     configs = {name: dataclasses.replace(each, admission=None) for name, each in TABLES.items()}
