@@ -4,14 +4,17 @@ A device sends a feature's ids to every shard of its table. Each shard sums the 
 holds, and the device adds up what comes back. For an update, the bags' gradients follow the ids.
 The buffers' sizes follow from the batch's shapes, so none can overflow. `_slots.py` lays them out.
 
-From `pack_ids` on, its functions run on each device of a `shard_map`.
+From `pack_ids` on, its functions run on each device of a `shard_map`. They treat a run of like
+slots as one array, since XLA takes time to compile each operation.
 """
 
+import collections
 import dataclasses
 import functools
+import itertools
 import operator
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -50,6 +53,15 @@ class Arrival:
     shards: Shards = dataclasses.field(metadata={"static": True})
     block: Block = dataclasses.field(metadata={"static": True})
     is_current: bool = dataclasses.field(default=False, metadata={"static": True})
+
+
+class _Run(NamedTuple):
+    """What has come for adjacent slots that are alike: `size` entries for each in turn."""
+
+    slots: range
+    size: int
+    jagged: bool
+    batch: Batch
 
 
 def blocks_of(
@@ -102,7 +114,8 @@ def pack_ids(shards: Shards, block: Block, batches: Mapping[int, Batch]) -> jax.
     weighted = any(batches[feature].scales is not None for feature in block.features)
     missing = np.array([0, 0, _NO_MEMBER, *[0] * (jagged + weighted)], np.uint32)[:, None]
 
-    def fields(slot: Slot, batch: Batch) -> jax.Array:
+    def fields(slot: Slot, feature: int) -> list[jax.Array]:
+        batch = batches[feature]
         if slot.jagged and batch.owners is None:
             first = jax.lax.axis_index(shards.all_axes) * block.bags
             owners = first + jax.lax.broadcasted_iota(jnp.int32, batch.low.shape, 0)
@@ -111,15 +124,13 @@ def pack_ids(shards: Shards, block: Block, batches: Mapping[int, Batch]) -> jax.
             batch = batch._replace(scales=jnp.ones_like(batch.low, jnp.float32))
         if jagged and batch.owners is None:
             batch = batch._replace(owners=jnp.zeros_like(batch.members))
-        length = slot.ids if slot.jagged else slot.ids // block.bags
-        arrays = jax.tree.leaves(_padded(batch, length))
-        return jnp.stack([array.view(jnp.uint32).ravel() for array in arrays])
+        return jax.tree.leaves(_padded(batch, slot.ids if slot.jagged else slot.ids // block.bags))
 
-    def slot_words(slot: Slot) -> jax.Array:
-        own = [fields(slot, batches[feature]) for feature in slot.features]
-        return _for_each_shard(shards, slot, own, missing)
+    def words(slots: Sequence[Slot], features: Sequence[int]) -> jax.Array:
+        by_field = zip(*map(fields, slots, features), strict=True)
+        return jnp.stack([_stacking.join(arrays).view(jnp.uint32) for arrays in by_field])
 
-    return jnp.concatenate([slot_words(slot) for slot in block.slots], -1)
+    return _for_each_shard(shards, block, words, missing)
 
 
 def pool(
@@ -132,15 +143,15 @@ def pool(
     unseen_zeros: bool,
 ) -> Pooled:
     """Looks up the ids that a shard has received. The sums are [shards, bags, slots * width]."""
-    slots = _by_slot(block, words)
+    runs = _received(block, words)
     if shards.has_replicas and block.jagged:
         # A jagged bag's entries may lie on any device, and so may have gone to any replica.
-        for i, every in enumerate(_by_slot(block, with_replicas(shards, words))):
-            if block.slots[i].jagged:
-                slots[i] = _of_this_replica(shards, block, every)
-    spans = [Span(own.low.size, slot.jagged) for own, slot in zip(slots, block.slots, strict=True)]
+        for i, every in enumerate(_received(block, with_replicas(shards, words))):
+            if every.jagged:
+                runs[i] = every._replace(batch=_of_this_replica(shards, block, every.batch))
+    spans = [Span(run.size, run.jagged) for run in runs for _ in run.slots]
     bags = shards.size * block.bags
-    found = look_up(spec, arrays, _joined(slots), spans, bags, dtype, unseen_zeros)
+    found = look_up(spec, arrays, _joined(runs), spans, bags, dtype, unseen_zeros)
     return found._replace(sums=found.sums.reshape(shards.size, block.bags, -1))
 
 
@@ -153,36 +164,49 @@ def look_up(spec: AnySpec, *asked: Any) -> Pooled:
 def add_up(block: Block, sums: jax.Array) -> dict[int, jax.Array]:
     """Each feature's float32 vectors, given what every shard has pooled for this device."""
     width, outputs = sums.shape[-1] // len(block.slots), {}
+    by_shards: dict[range, dict[int, int]] = collections.defaultdict(dict)
     for i, slot in enumerate(block.slots):
         for feature, own in zip(slot.features, slot.shards, strict=True):
-            terms = sums[own.start : own.stop, :, i * width : (i + 1) * width].astype(jnp.float32)
-            is_few = len(own) <= _FEW
-            outputs[feature] = functools.reduce(operator.add, terms) if is_few else terms.sum(0)
+            by_shards[own][i] = feature
+    for own, features in by_shards.items():
+        slots = range(min(features), max(features) + 1)
+        terms = sums[own.start : own.stop, :, slots.start * width : slots.stop * width]
+        terms = terms.astype(jnp.float32)
+        total = functools.reduce(operator.add, terms) if len(own) <= _FEW else terms.sum(0)
+        pieces = _stacking.split(total, [width] * len(slots), 1)
+        outputs |= {feature: pieces[i - slots.start] for i, feature in features.items()}
     return outputs
 
 
 def pack_values(shards: Shards, block: Block, values: Mapping[int, jax.Array]) -> jax.Array:
     """The gradients of the bags for each shard, laid out as `pool` gives their sums."""
-    slots = ((slot, [values[feature] for feature in slot.features]) for slot in block.slots)
-    return jnp.concatenate([_for_each_shard(shards, slot, own, 0) for slot, own in slots], -1)
+
+    def side_by_side(_: Sequence[Slot], features: Sequence[int]) -> jax.Array:
+        return jnp.concatenate([values[feature] for feature in features], -1)
+
+    return _for_each_shard(shards, block, side_by_side, 0)
 
 
 def received_part(
     shards: Shards, block: Block, words: jax.Array, values: jax.Array, hints: jax.Array | None
 ) -> Part:
     """A shard's part of a gradient, from what `pack_ids` and `pack_values` gave on every device."""
-    slots, count = _by_slot(block, with_replicas(shards, words)), len(block.slots)
-    bags, batch = shards.mesh.size * block.bags, _joined(slots)
+    runs, count = _received(block, with_replicas(shards, words)), len(block.slots)
+    bags, batch = shards.mesh.size * block.bags, _joined(runs)
     values = with_replicas(shards, values).reshape(bags * count, values.shape[-1] // count)
 
-    def places(i: int, slot: Slot, own: Batch) -> jax.Array:
-        equal = jnp.arange(own.low.size, dtype=jnp.int32) // max(slot.ids // block.bags, 1)
-        owners: Any = own.owners if slot.jagged else equal
-        return owners * count + i
+    def places(run: _Run) -> jax.Array:
+        """Of each entry's gradient among the values."""
+        owners: Any = run.batch.owners
+        if run.jagged:
+            owners = owners.reshape(len(run.slots), run.size)
+        else:
+            owners = jnp.arange(run.size, dtype=jnp.int32)[None] // (run.size // bags)
+        slots = jnp.arange(run.slots.start, run.slots.stop, dtype=jnp.int32)
+        return (owners * count + slots[:, None]).ravel()
 
     if count > 1:
-        owners = jnp.concatenate([*map(places, range(count), block.slots, slots)])
-        batch = batch._replace(owners=owners)
+        batch = batch._replace(owners=jnp.concatenate([*map(places, runs)]))
     return Part(values, batch, hints)
 
 
@@ -203,31 +227,46 @@ def _padded(batch: Batch, length: int) -> Batch:
 
 
 def _for_each_shard(
-    shards: Shards, slot: Slot, arrays: Sequence[jax.Array], fill: Any
+    shards: Shards,
+    block: Block,
+    join: Callable[[Sequence[Slot], Sequence[int]], jax.Array],
+    fill: Any,
 ) -> jax.Array:
-    """Stacks the array of each shard's feature in this slot, and `fill` where it has none."""
-    shape, filler = arrays[0].shape, jnp.asarray(fill, arrays[0].dtype)
-    runs, at = [], 0
-    for own, array in sorted(zip(slot.shards, arrays, strict=True), key=lambda pair: pair[0].start):
-        runs += [(own.start - at, filler), (len(own), array)]
-        at = own.stop
-    runs.append((shards.size - at, filler))
-    return jnp.concatenate([jnp.broadcast_to(array, (n, *shape)) for n, array in runs if n])
+    """A buffer with a row for each shard, and `fill` in the slots where it has no feature.
+
+    `join(slots, features)` puts a feature of each of some slots side by side, on the last axis.
+    """
+    columns = []
+    for homes, group in itertools.groupby(block.slots, lambda slot: slot.shards):
+        slots, rows, at = list(group), [], 0
+        for i, own in enumerate(homes):
+            array = join(slots, [slot.features[i] for slot in slots])
+            filler = jnp.asarray(fill, array.dtype)
+            rows += [(own.start - at, filler), (len(own), array)]
+            at = own.stop
+        rows.append((shards.size - at, filler))
+        repeated = [jnp.broadcast_to(row, (n, *array.shape)) for n, row in rows if n]
+        columns.append(jnp.concatenate(repeated))
+    return jnp.concatenate(columns, -1)
 
 
-def _by_slot(block: Block, words: jax.Array) -> list[Batch]:
-    """A flat batch for each slot, with the entries of all the senders."""
-    batches = []
-    for own in _stacking.split(words, [slot.ids for slot in block.slots], 2):
-        low, high, members, *rest = (own[:, i].ravel() for i in range(own.shape[1]))
+def _received(block: Block, words: jax.Array) -> list[_Run]:
+    """Undoes `pack_ids`, for `words` with a row from each sender."""
+    runs, first, at = [], 0, 0
+    for (ids, jagged), group in itertools.groupby(block.slots, lambda s: (s.ids, s.jagged)):
+        count = len(list(group))
+        own = words[:, :, at : at + count * ids].reshape(*words.shape[:2], count, ids)
+        low, high, members, *rest = (field.swapaxes(0, 1).ravel() for field in own.swapaxes(0, 1))
         owners = rest.pop(0).view(jnp.int32) if block.jagged else None
         scales = rest.pop().view(jnp.float32) if rest else None
-        batches.append(Batch(low, high, members.view(jnp.int32), owners, scales))
-    return batches
+        batch = Batch(low, high, members.view(jnp.int32), owners, scales)
+        runs.append(_Run(range(first, first + count), len(words) * ids, jagged, batch))
+        first, at = first + count, at + count * ids
+    return runs
 
 
-def _joined(batches: Sequence[Batch]) -> Batch:
-    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *batches)
+def _joined(runs: Sequence[_Run]) -> Batch:
+    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *(run.batch for run in runs))
 
 
 def _of_this_replica(shards: Shards, block: Block, batch: Batch) -> Batch:

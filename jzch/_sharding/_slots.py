@@ -36,7 +36,7 @@ class Load(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """The features that share a slot, by their numbers, and the shards of each one's table."""
+    """The features that share a slot, by their numbers, and their tables' shards, which rise."""
 
     features: tuple[int, ...]
     shards: tuple[range, ...]
@@ -86,6 +86,7 @@ def assign(loads: Mapping[int, Load], shards: int, width: int) -> tuple[Block, .
 
 
 def _slot(features: Sequence[int], loads: Mapping[int, Load]) -> Slot:
+    features = sorted(features, key=lambda feature: loads[feature].shards.start)
     shards, _, ids, jagged = zip(*(loads[feature] for feature in features), strict=True)
     return Slot(tuple(features), shards, max(ids), any(jagged))
 
