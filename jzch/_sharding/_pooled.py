@@ -163,7 +163,7 @@ def look_up(spec: AnySpec, *asked: Any) -> Pooled:
 
 def add_up(block: Block, sums: jax.Array) -> dict[int, jax.Array]:
     """Each feature's float32 vectors, given what every shard has pooled for this device."""
-    width, outputs = sums.shape[-1] // len(block.slots), {}
+    width, outputs = sums.shape[-1] // len(block.slots), dict[int, jax.Array]()
     by_shards: dict[range, dict[int, int]] = collections.defaultdict(dict)
     for i, slot in enumerate(block.slots):
         for feature, own in zip(slot.features, slot.shards, strict=True):
