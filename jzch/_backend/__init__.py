@@ -15,7 +15,7 @@ from jzch._backend._operations import (
 )
 from jzch._backend.jax._draws import draw
 from jzch._backend.jax._hash import mix32, route
-from jzch._backend.jax._search import best_of
+from jzch._backend.jax._ranking import best_of
 
 __all__ = [
     "best_of",

@@ -1,7 +1,15 @@
 """The best held ids by inner product: a matrix product for each block of rows, and a merge.
 
-A product's shape follows the queries alone, so a row gets the same score on any mesh.
+The best k rows of a block lie in the k groups whose own best rows come first. So a search picks k
+groups, splits them and picks again, down to single rows, and only ever sorts short lists.
+
+Each score is computed once, by a product whose shape follows the queries alone. So a row has the
+same score in every round of picking, and on any mesh.
 """
+
+import functools
+import itertools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +19,7 @@ from jax import lax
 from jzch._backend.jax._blocks import Pace, at, get, once
 from jzch._backend.jax._groups import in_bags
 from jzch._backend.jax._holdings import Holdings
+from jzch._backend.jax._ranking import LAST, Keys, best_groups
 from jzch._backend.jax._reads import token_after
 from jzch._base import _loops
 from jzch._base._contract import Batch, Coding, FrozenArrays, Picked, TableArrays, owners_of
@@ -18,6 +27,27 @@ from jzch._base._symbols import at_least_one, is_symbolic
 
 f32, u32 = np.float32, np.uint32
 _NO_TOKEN = np.zeros(2, u32)
+_EXCLUDED = u32(0x7FA00000)  # A signalling NaN, which no arithmetic gives.
+
+
+class _Block(NamedTuple):
+    """The [queries, rows] scores of some rows, and whether each row is held, and its id."""
+
+    scores: jax.Array
+    held: jax.Array
+    high: jax.Array
+    low: jax.Array
+
+    def keys(self, size: int, groups: jax.Array | None, queries: Any) -> Keys:
+        """Of some queries' own groups of `size` consecutive rows, or of all such groups."""
+        scores, *rows = (a.reshape(*a.shape[:-1], len(self.held) // size, size) for a in self)
+        if groups is None:
+            scores = get(scores, queries)
+        else:
+            groups, own = get(groups, queries), get(jnp.arange(groups.shape[0]), queries)
+            scores, rows = get(scores, own[:, None], groups), [get(a, groups) for a in rows]
+        held, high, low = (jnp.broadcast_to(each, scores.shape) for each in rows)
+        return Keys.of(scores, held & (scores.view(u32) != _EXCLUDED), high, low)
 
 
 def search(
@@ -37,66 +67,70 @@ def search(
 
     first, ways = deal.astype(np.int32)
 
-    def merge_block(turn: jax.Array, best: Picked) -> Picked:
+    def merge_block(turn: jax.Array, best: Keys) -> Keys:
         index = first + turn * ways
         place, held = holdings.block(index, size)
-        low, high = once(holdings.ids(place))
-        vectors = once(holdings.vectors(place, pace))
-        scores = jnp.matmul(queries, vectors.T, precision=lax.Precision.HIGHEST)
-        keys = jnp.where(held, _keys(scores), -np.inf)
-        keys = at(keys, numbers // size == index, owners, numbers % size).set(-np.inf)
-        columns = _best_columns(keys, low, high, k)
-        scores, keys = (jnp.take_along_axis(each, columns, 1) for each in (scores, keys))
-        new = (scores, get(low, columns), get(high, columns), keys > -np.inf)
-        both = (jnp.concatenate(pair, 1) for pair in zip(best[:-1], new, strict=True))
-        return best_of(Picked._make([*both, best.token]), k)
+        low, high = holdings.ids(place)
+        scores = _scores(queries, holdings.vectors(place, pace), pace)
+        scores = at(scores, numbers // size == index, owners, numbers % size).set(
+            lax.bitcast_convert_type(_EXCLUDED, f32)
+        )
+        return _merge(best, once(_Block(scores, held, high, low)), pace)
 
-    words = jnp.zeros((count, k), u32)
-    best = Picked(jnp.full((count, k), -np.inf, f32), words, words, words != 0, _NO_TOKEN)  # type: ignore[arg-type]
-    best = once(
-        _loops.repeat((holdings.blocks(size) - first + ways - 1) // ways, merge_block, best)
-    )
+    turns = (holdings.blocks(size) - first + ways - 1) // ways
+    keys = _loops.repeat(turns, merge_block, Keys(*[jnp.full((count, k), LAST)] * 3))
+    best = once(keys.first(k, _NO_TOKEN))  # type: ignore[arg-type]
     scores = jnp.where(holdings.whole, best.numbers, np.nan)
     return Picked(scores, best.low, best.high, best.present | ~holdings.whole, token_after(scores))
 
 
-def best_of(chosen: Picked, k: int) -> Picked:
-    """The first k along the last axis, in the order of a search."""
-    scores = jnp.where(chosen.numbers == 0, 0, chosen.numbers)
-    ranks = jnp.where(jnp.isnan(scores), 0, _flip(scores.view(u32)))
-    keys = (jnp.where(chosen.present, ranks, ~u32(0)), chosen.high, chosen.low)
-    ranks, high, low = (each[..., :k] for each in lax.sort(keys, num_keys=3, is_stable=False))
-    present = ranks != ~u32(0)
-    scores = jnp.where(present, _flip(ranks).view(f32), -np.inf)
-    return Picked(scores, low * present, high * present, present, chosen.token)
+def _scores(queries: jax.Array, vectors: jax.Array, pace: Pace) -> jax.Array:
+    if _reads_in_place(queries.shape[0], pace):
+        return jnp.sum(vectors * queries, axis=1)[None]
+    return jnp.matmul(queries, once(vectors).T, precision=lax.Precision.HIGHEST)
 
 
-def _flip(bits: jax.Array) -> jax.Array:
-    """Between a float's bits and a word that rises as the float falls."""
-    return jnp.where(bits >> 31 != 0, bits, bits ^ u32(2**31 - 1))
+def _reads_in_place(count: int, pace: Pace) -> bool:
+    """On a GPU, the kernel that sums one query's products can also fetch and decode the rows."""
+    return count == 1 and not pace.on_cpu
+
+
+def _merge(best: Keys, block: _Block, pace: Pace) -> Keys:
+    """The best k of both, in any order."""
+    (count, k), limit = best.rank.shape, best.rank.max(1)
+    groups = None
+    for size, smaller in itertools.pairwise(_group_sizes(len(block.held), k, pace)):
+        places = best_groups(functools.partial(block.keys, size, groups), k, limit, pace)
+        picked = places if groups is None else _take(groups, places)
+        parts = size // smaller
+        groups = once((picked[..., None] * parts + jnp.arange(parts)).reshape(count, k * parts))
+    rows = block.keys(1, groups, slice(None))
+    both = jax.tree.map(lambda old, new: jnp.concatenate([old[..., None], new], 1), best, rows)
+    places = best_groups(lambda own: jax.tree.map(lambda a: get(a, own), both), k, limit, pace)
+    return Keys(*(_take(each[..., 0], places) for each in both))
+
+
+def _take(array: jax.Array, places: jax.Array) -> jax.Array:
+    return get(array, jnp.arange(array.shape[0])[:, None], places)
 
 
 def _block_size(count: int, width: int, k: int, pace: Pace) -> int:
-    widest = max(width, 256 if is_symbolic(count) else count)
-    size = max(min(4 * pace.ids, 32 * pace.numbers // widest), 256, k + 1)
-    return 1 << (size - 1).bit_length()
+    """How many rows to score at a time. Their vectors, and their scores, stay within a bound."""
+    rows, numbers = (2**15, 2**23) if pace.on_cpu else (2**19, 2**27)
+    if _reads_in_place(count, pace):
+        rows, numbers = 2**21, 2**28
+    widest = max(width, 512 if is_symbolic(count) else count)
+    return _power_of_two(max(min(rows, numbers // _power_of_two(widest)), 256, k + 1))
 
 
-def _keys(scores: jax.Array) -> jax.Array:
-    """Floats in the same order, which is all that `top_k` is quick on, with -inf left unused."""
-    largest = np.finfo(f32).max
-    finite = jnp.where(scores == 0, 0, jnp.clip(scores, -largest, largest))
-    return jnp.where(jnp.isnan(scores), np.inf, finite)
+def _group_sizes(rows: int, k: int, pace: Pace) -> list[int]:
+    """For each round of picking, down to 1. A round picks from at most `longest` groups."""
+    longest = max(1024, 8 * _power_of_two(k))
+    sizes = [max(rows // longest, 1)]
+    while sizes[-1] > 1:
+        sizes.append(max(sizes[-1] * _power_of_two(k) // longest, 1))
+    return sizes
 
 
-def _best_columns(keys: jax.Array, low: jax.Array, high: jax.Array, k: int) -> jax.Array:
-    """`top_k` prefers the earlier of equals, so a tie for the last place needs the ids sorted."""
-    # Once it has merged a slice into `top_k`, XLA sorts whole rows. A joint barrier crashes it.
-    values, columns = map(once, lax.top_k(keys, k + 1))
-
-    def by_id() -> jax.Array:
-        *_, order = lax.sort((high, low, jnp.arange(len(low), dtype=np.int32)), num_keys=2)
-        return get(order, lax.top_k(get(keys, slice(None), order), k)[1])
-
-    tied = (values[:, k] == values[:, k - 1]) & (values[:, k] > -np.inf)
-    return lax.cond(tied.any(), by_id, lambda: columns[:, :k])
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
