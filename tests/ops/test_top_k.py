@@ -26,8 +26,22 @@ from support.tiering import without_mark
 
 import jzch
 from jzch import _backend
+from jzch._backend.jax import _portable
+from jzch._backend.jax._blocks import pace_of
 
 each_backend = pytest.mark.parametrize("backend", ["native", "jax"])
+
+
+@pytest.fixture(
+    params=[pace_of(["cpu"]), pace_of(["cuda"])._replace(ids=2**12)], ids=["cpu", "gpu"]
+)
+def each_way_to_rank(request, monkeypatch):
+    """The JAX backend on whatever device there is, with its program for a CPU or for a GPU."""
+    monkeypatch.setattr(_portable, "pace_of", lambda _: request.param)
+    jax.clear_caches()
+    with _backend.use("jax"):
+        yield
+    jax.clear_caches()
 
 
 def whole(rng, *shape):
@@ -116,6 +130,46 @@ def test_infinities_nan_and_too_few_ids(backend):
         scores, ids = jzch.top_k(table, queries, 7)
     assert listed(ids) == [[3, 6, 4, 2, 5, 1, None], [3, 6, 1, 2, 5, 4, None]]
     np.testing.assert_array_equal(scores, [[np.nan, np.nan, np.inf, 0, 0, -np.inf, -np.inf]] * 2)
+
+
+@pytest.mark.usefixtures("each_way_to_rank")
+def test_near_ties_mass_ties_and_excluded_best_rows(rng):
+    """Each query reads one column, so every score is exact. The rows make three blocks."""
+    count, k, largest = 70_000, 100, np.finfo(np.float32).max
+    columns = [
+        1 + rng.integers(0, 3000, count) * 2.0**-23,  # Neighbouring floats, each in a few groups.
+        np.zeros(count),
+        rng.random(count) < 0.01,  # Hundreds of groups tie, and not by their lowest ids.
+        rng.random(count) < 0.0005,  # Too few, so the last places go to zeros.
+        rng.integers(-3, 0, count) * largest / 4,
+        np.zeros(count),
+    ]
+    # Half of the ids have the same upper word.
+    keys = np.array([*random_keys(rng, count // 2), *range(count // 2)], np.uint64)
+    ids, vectors = jzch.ids(keys), np.stack(columns, 1).astype(np.float32)
+    with _backend.use("auto"):
+        table = jzch.insert(jzch.Table.create(count, len(columns)), ids, vectors)
+        neighbours = np.argsort(jzch.locate(table, ids))[5000:5600]  # The best fill whole groups.
+        vectors[neighbours, -1] = 1 + rng.permutation(600)
+        table = jzch.remove(jzch.insert(table, ids, vectors), ids[::7])
+    held = {key: vectors[i] for i, key in enumerate(keys.tolist()) if i % 7}
+    queries = np.tile(np.eye(len(columns), dtype=np.float32), (2, 1))
+    seen = [[]] * len(columns) + expected(held, queries[: len(columns)], 3 * k)[1]
+    assert_finds(jzch.top_k(table, queries, k, jzch.bags(seen)), expected(held, queries, k, seen))
+
+
+@pytest.mark.usefixtures("each_way_to_rank")
+def test_one_query_tells_excluded_rows_from_nan_and_infinity_from_the_largest_float():
+    largest = np.finfo(np.float32).max
+    scores = np.float32([np.nan, np.inf, largest, -largest, -np.inf])
+    signalling = np.uint32([0x7FA00000]).view(np.float32)
+    vectors = np.concatenate([scores[::-1], signalling, scores])[:, None]
+    with _backend.use("auto"):
+        table = diverged(jzch.Table.create(20, 1), [*range(11)], vectors)
+    found, ids = jzch.top_k(table, np.float32([1]), 8, jzch.ids([6, 7, 10, 9]))
+    assert listed(ids) == [4, 5, 3, 2, 8, 1, 0, None]
+    np.testing.assert_array_equal(found, [*scores[[0, 0, 1, 2, 2, 3, 4]], -np.inf])
+    assert listed(jzch.top_k(table, np.float32([1]), 1, jzch.ids([4, 5, 6]))[1]) == [3]
 
 
 @each_layout(quick=["4-set-mesh"])

@@ -72,9 +72,8 @@ def search(
         place, held = holdings.block(index, size)
         low, high = holdings.ids(place)
         scores = _scores(queries, holdings.vectors(place, pace), pace)
-        scores = at(scores, numbers // size == index, owners, numbers % size).set(
-            lax.bitcast_convert_type(_EXCLUDED, f32)
-        )
+        mark = lax.bitcast_convert_type(_EXCLUDED, f32)
+        scores = at(scores, numbers // size == index, owners, numbers % size).set(mark)
         return _merge(best, once(_Block(scores, held, high, low)), pace)
 
     turns = (holdings.blocks(size) - first + ways - 1) // ways
@@ -96,7 +95,7 @@ def _reads_in_place(count: int, pace: Pace) -> bool:
 
 
 def _merge(best: Keys, block: _Block, pace: Pace) -> Keys:
-    """The best k of both, in any order."""
+    """The best k of the rows so far and those of the block, in any order."""
     (count, k), limit = best.rank.shape, best.rank.max(1)
     groups = None
     for size, smaller in itertools.pairwise(_group_sizes(len(block.held), k, pace)):
@@ -116,15 +115,18 @@ def _take(array: jax.Array, places: jax.Array) -> jax.Array:
 
 def _block_size(count: int, width: int, k: int, pace: Pace) -> int:
     """How many rows to score at a time. Their vectors, and their scores, stay within a bound."""
-    rows, numbers = (2**15, 2**23) if pace.on_cpu else (2**19, 2**27)
-    if _reads_in_place(count, pace):
-        rows, numbers = 2**21, 2**28
+    if pace.on_cpu:
+        rows, numbers = 16 * pace.ids, 64 * pace.numbers
+    elif _reads_in_place(count, pace):
+        rows, numbers = 32 * pace.ids, 32 * pace.numbers
+    else:
+        rows, numbers = 8 * pace.ids, 16 * pace.numbers
     widest = max(width, 512 if is_symbolic(count) else count)
     return _power_of_two(max(min(rows, numbers // _power_of_two(widest)), 256, k + 1))
 
 
 def _group_sizes(rows: int, k: int, pace: Pace) -> list[int]:
-    """For each round of picking, down to 1. A round picks from at most `longest` groups."""
+    """For each round of picking, down to 1. A round picks k of at most `longest` groups."""
     longest = max(1024, 8 * _power_of_two(k))
     sizes = [max(rows // longest, 1)]
     while sizes[-1] > 1:
