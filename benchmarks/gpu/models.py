@@ -69,6 +69,7 @@ CASES = {
     "lookup": replace(_one, rule=None),
     "locate": replace(_one, rule=None, zipf=0.0),  # Uniform ids, so that the cache helps least.
     "turnover": replace(_one, rule="sgd"),
+    **dict.fromkeys(["top_k", "top_k_one"], Model((Table(2**23, 128),), 256, rule=None)),
     "captured": _few,
     "uncaptured": _few,
 }

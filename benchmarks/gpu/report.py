@@ -21,6 +21,8 @@ TARGETS = {
     "adam": 1.10,
     "locate": 0.21,  # 5 billion ids a second.
     "turnover": 1.00,
+    "top_k": 21.0,
+    "top_k_one": 3.0,
     "captured": 0.085,
 }
 OTHERS = {"portable": "JAX backend", "jax": "plain JAX", "torch": "EmbeddingBag"}

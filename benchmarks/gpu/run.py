@@ -20,10 +20,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # To run as a scri
 from gpu.models import CASES
 from gpu.report import report
 
+NOT_IN_FBGEMM = ("dlrm", "locate", "turnover", "top_k", "top_k_one")
 # The cases that each contender can run.
 CONTENDERS = {
     "jzch": [*CASES],
-    "fbgemm": [case for case in CASES if case not in ("dlrm", "locate", "turnover")],
+    "fbgemm": [case for case in CASES if case not in NOT_IN_FBGEMM],
     **{name: ["sgd", "adam", "lookup"] for name in ("jax", "portable", "torch")},
 }
 BESIDE = ("profiler", *[*CONTENDERS][1:])

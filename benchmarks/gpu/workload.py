@@ -116,6 +116,9 @@ class Workload:
         if case == "locate":  # A distinct id costs a 64-byte bucket and its row's 16-byte slot.
             yield ids + 4 * len(rows) + 80 * distinct
             return
+        if case.startswith("top_k"):  # Each row's vector and its slot.
+            yield table.rows * (table.width * BYTES[model.table_dtype] + 16)
+            return
         touched = distinct * table.width * BYTES[model.table_dtype]
         output = model.examples * table.width * BYTES[model.output_dtype]
         yield ids + touched + output

@@ -51,6 +51,7 @@ def slow(*case):
         ("adam", "jzch.optim", "adam", lambda _: jzch.optim.sgd, "the update"),
         ("adagrad_bf16", "jzch.optim", "rowwise_adagrad", faster, "the update"),
         ("locate", "jzch", "locate", lambda old: lambda *given: old(*given) // 2, "the output"),
+        ("top_k_one", "jzch", "top_k", lambda old: lambda t, q, k: old(t, -q, k), "the ids"),
         slow("odd_widths", "jzch", "batch", reversed_lengths, "the output"),
         slow("dlrm", "jzch.optim", "rowwise_adagrad", faster, "the update"),
     ],
