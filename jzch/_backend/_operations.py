@@ -124,6 +124,7 @@ def search(
     deal: jax.Array,
     member: int,
     k: int,
+    capacity: int | None,
     alone: bool,
     coding: Coding | None,
     portable: bool,
@@ -133,10 +134,10 @@ def search(
     NaN comes first, then falling inner products, and the lower id of equals. `deal` is uint32
     [place, ways], and says which of so many parts of the rows to search. A cache or a faulted table
     gives id 0 at NaN throughout, which no mask of missing ids hides; a device that is `alone` may
-    raise instead.
+    raise instead. The whole table's `capacity`, if it is known, spares a small one large blocks.
     """
     check_size(excluded)
-    keywords = {"coding": coding, "member": member, "k": k, "alone": alone}
+    keywords = {"coding": coding, "member": member, "k": k, "capacity": capacity, "alone": alone}
     return dispatch("search", (arrays, queries, excluded, deal), portable=portable, **keywords)
 
 

@@ -376,6 +376,7 @@ class Backend(Protocol):
         coding: Coding | None,
         member: int,
         k: int,
+        capacity: int | None,
         alone: bool,
     ) -> Picked: ...
 

@@ -94,9 +94,15 @@ def _search(
 ) -> Picked:
     frozen = (spec.coding, spec.portable) if isinstance(spec, FrozenSpec) else (None, False)
 
+    member, alone = spec.member("jzch.top_k"), shards is None
+    if isinstance(spec, FrozenSpec):
+        rows = math.prod(arrays.records.shape[:2])
+        capacity = None if is_symbolic(rows) else rows
+    else:
+        capacity = spec.members[member].capacity
+
     def find(arrays: Any, queries: jax.Array, excluded: Batch, deal: jax.Array) -> Picked:
-        member = spec.member("jzch.top_k")
-        return _backend.search(arrays, queries, excluded, deal, member, k, shards is None, *frozen)
+        return _backend.search(arrays, queries, excluded, deal, member, k, capacity, alone, *frozen)
 
     if shards is None:
         return find(arrays, queries, excluded, jnp.uint32([0, 1]))

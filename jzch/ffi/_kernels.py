@@ -187,6 +187,7 @@ class Native:
         coding: Coding | None,
         member: int,
         k: int,
+        capacity: int | None,
         alone: bool,
     ) -> Picked:
         operands = (*for_reading(arrays), *_operands(excluded), deal, queries)

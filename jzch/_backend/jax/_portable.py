@@ -91,10 +91,11 @@ class Portable:
         coding: Coding | None,
         member: int,
         k: int,
+        capacity: int | None,
         alone: bool,
     ) -> Picked:
         excluded = _occupied(excluded, queries.shape[0])
-        return _search_in(arrays, queries, excluded, deal, coding, member, k, self._pace)
+        return _search_in(arrays, queries, excluded, deal, coding, member, k, capacity, self._pace)
 
     def merge(
         self, members: jax.Array, batch: Batch, values: jax.Array, *, segments: int, width: int
@@ -171,6 +172,6 @@ def _run_write(write: Write, after: Sequence[jax.Array], operation: Operation, p
 _lookup = _kernel(_reads.lookup, 2, 3, 4)
 _lookup_frozen = _kernel(_shelves.lookup, 2, 3, 4, 5)
 _locate = _kernel(_reads.locate, 2, 3)
-_search_in = _kernel(_search.search, 4, 5, 6, 7)
+_search_in = _kernel(_search.search, 4, 5, 6, 7, 8)
 _merge = _kernel(_groups.merge, 3, 4, 5)
 _write = _kernel(_run_write, 2, 3)

@@ -3,8 +3,8 @@
 The best k rows of a block lie in the k groups whose own best rows come first. So a search picks k
 groups, splits them and picks again, down to single rows, and only ever sorts short lists.
 
-Each score is computed once, by a product whose shape follows the queries alone. So a row has the
-same score in every round of picking, and on any mesh.
+Each score is computed once, by a product whose shape follows the queries and the table's capacity.
+So a row has the same score in every round of picking, and on any mesh.
 """
 
 import functools
@@ -27,13 +27,13 @@ from jzch._base._symbols import at_least_one, is_symbolic
 
 f32, u32 = np.float32, np.uint32
 _NO_TOKEN = np.zeros(2, u32)
-_EXCLUDED = u32(0x7FA00000)  # A signalling NaN, which no arithmetic gives.
+_EXCLUDED = u32(0x7FA00000)  # The bits of a signalling NaN, which no arithmetic gives.
 
 
 class _Block(NamedTuple):
     """The [queries, rows] scores of some rows, and whether each row is held, and its id."""
 
-    scores: jax.Array
+    scores: jax.Array  # Their bits, since a device may change a NaN that it moves as a float.
     held: jax.Array
     high: jax.Array
     low: jax.Array
@@ -47,7 +47,7 @@ class _Block(NamedTuple):
             groups, own = get(groups, queries), get(jnp.arange(groups.shape[0]), queries)
             scores, rows = get(scores, own[:, None], groups), [get(a, groups) for a in rows]
         held, high, low = (jnp.broadcast_to(each, scores.shape) for each in rows)
-        return Keys.of(scores, held & (scores.view(u32) != _EXCLUDED), high, low)
+        return Keys.of(scores.view(f32), held & (scores != _EXCLUDED), high, low)
 
 
 def search(
@@ -58,10 +58,12 @@ def search(
     coding: Coding | None,
     member: int,
     k: int,
+    capacity: int | None,
     pace: Pace,
 ) -> Picked:
     count, width = queries.shape
-    holdings, size = Holdings(arrays, coding, member), _block_size(count, width, k, pace)
+    holdings = Holdings(arrays, coding, member)
+    size = _block_size(count, width, k, capacity, pace)
     owners = owners_of(excluded, at_least_one(count))
     numbers = holdings.numbers(in_bags(excluded, at_least_one(count)), pace)
 
@@ -71,9 +73,8 @@ def search(
         index = first + turn * ways
         place, held = holdings.block(index, size)
         low, high = holdings.ids(place)
-        scores = _scores(queries, holdings.vectors(place, pace), pace)
-        mark = lax.bitcast_convert_type(_EXCLUDED, f32)
-        scores = at(scores, numbers // size == index, owners, numbers % size).set(mark)
+        scores = _scores(queries, holdings.vectors(place, pace), pace).view(u32)
+        scores = at(scores, numbers // size == index, owners, numbers % size).set(_EXCLUDED)
         return _merge(best, once(_Block(scores, held, high, low)), pace)
 
     turns = (holdings.blocks(size) - first + ways - 1) // ways
@@ -113,7 +114,7 @@ def _take(array: jax.Array, places: jax.Array) -> jax.Array:
     return get(array, jnp.arange(array.shape[0])[:, None], places)
 
 
-def _block_size(count: int, width: int, k: int, pace: Pace) -> int:
+def _block_size(count: int, width: int, k: int, capacity: int | None, pace: Pace) -> int:
     """How many rows to score at a time. Their vectors, and their scores, stay within a bound."""
     if pace.on_cpu:
         rows, numbers = 16 * pace.ids, 64 * pace.numbers
@@ -122,7 +123,8 @@ def _block_size(count: int, width: int, k: int, pace: Pace) -> int:
     else:
         rows, numbers = 8 * pace.ids, 16 * pace.numbers
     widest = max(width, 512 if is_symbolic(count) else count)
-    return _power_of_two(max(min(rows, numbers // _power_of_two(widest)), 256, k + 1))
+    rows = min(rows, numbers // _power_of_two(widest), capacity or rows)
+    return _power_of_two(max(rows, 256, k + 1))
 
 
 def _group_sizes(rows: int, k: int, pace: Pace) -> list[int]:
