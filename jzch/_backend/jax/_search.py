@@ -33,7 +33,7 @@ _EXCLUDED = u32(0x7FA00000)  # The bits of a signalling NaN, which no arithmetic
 class _Block(NamedTuple):
     """The [queries, rows] scores of some rows, and whether each row is held, and its id."""
 
-    scores: jax.Array  # Their bits, since a device may change a NaN that it moves as a float.
+    scores: jax.Array  # As floats, or as their bits.
     held: jax.Array
     high: jax.Array
     low: jax.Array
@@ -47,7 +47,7 @@ class _Block(NamedTuple):
             groups, own = get(groups, queries), get(jnp.arange(groups.shape[0]), queries)
             scores, rows = get(scores, own[:, None], groups), [get(a, groups) for a in rows]
         held, high, low = (jnp.broadcast_to(each, scores.shape) for each in rows)
-        return Keys.of(scores.view(f32), held & (scores != _EXCLUDED), high, low)
+        return Keys.of(scores.view(f32), held & (scores.view(u32) != _EXCLUDED), high, low)
 
 
 def search(
@@ -73,8 +73,11 @@ def search(
         index = first + turn * ways
         place, held = holdings.block(index, size)
         low, high = holdings.ids(place)
-        scores = _scores(queries, holdings.vectors(place, pace), pace).view(u32)
-        scores = at(scores, numbers // size == index, owners, numbers % size).set(_EXCLUDED)
+        scores = _scores(queries, holdings.vectors(place, pace), pace)
+        # An accelerator may change a NaN that it moves as a float. A CPU would copy the scores.
+        scores = scores if pace.on_cpu else scores.view(u32)
+        mark = lax.bitcast_convert_type(_EXCLUDED, scores.dtype)
+        scores = at(scores, numbers // size == index, owners, numbers % size).set(mark)
         return _merge(best, once(_Block(scores, held, high, low)), pace)
 
     turns = (holdings.blocks(size) - first + ways - 1) // ways
