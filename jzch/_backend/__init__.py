@@ -14,12 +14,14 @@ from jzch._backend._operations import (
     zeros,
 )
 from jzch._backend.jax._draws import draw
+from jzch._backend.jax._floats import divide, times
 from jzch._backend.jax._hash import mix32, route
 from jzch._backend.jax._ranking import best_of
 
 __all__ = [
     "best_of",
     "choice_for",
+    "divide",
     "draw",
     "locate",
     "lookup",
@@ -32,6 +34,7 @@ __all__ = [
     "route",
     "search",
     "shares",
+    "times",
     "use",
     "write",
     "zeros",

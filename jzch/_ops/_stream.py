@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import jax
@@ -18,6 +18,8 @@ from jzch._storage import _heads, _offload
 from jzch._storage._heads import Numbers
 
 BLOCK_BYTES = 8 << 20
+
+Convert = Callable[[Rows], Rows]
 
 
 class Source(Protocol):
@@ -66,21 +68,28 @@ class Live:
         return _take_on_shards(self._axes, self._vectors, self._held, spots)
 
 
-def held_rows(held: Held, segments: Numbers | None = None, vectors: bool = True) -> Iterator[Rows]:
+def held_rows(
+    held: Held,
+    segments: Numbers | None = None,
+    vectors: bool = True,
+    convert: Convert = lambda rows: rows,
+) -> Iterator[Rows]:
     """The rows that have a vector, on the host. If several processes have parts, all must call it.
 
     Args:
         segments: It may leave out all but these.
         vectors: Whether to read them.
+        convert: Changes each block, row by row, before it leaves the devices that read it.
     """
     weights = held.arrays.weights
     segments = np.arange(len(weights)) if segments is None else segments
     if is_read_on_host(held):
-        yield from (rows.held() for rows in stream(_OnHost(held, vectors), segments))
+        yield from (convert(rows.held()) for rows in stream(_OnHost(held, vectors), segments))
         return
     with jax.set_mesh(None):
         source = Live(held, _mesh.axes_of(weights), vectors)
-    blocks = stream(source, np.unique(segments % source.segments), BLOCK_BYTES // source.shards)
+    segments = np.unique(segments % source.segments)
+    blocks = map(convert, stream(source, segments, BLOCK_BYTES // source.shards))
     while True:
         # Not across a yield, where the caller's code runs.
         with jax.set_mesh(None), jax.transfer_guard_host_to_device("allow"):
@@ -90,17 +99,17 @@ def held_rows(held: Held, segments: Numbers | None = None, vectors: bool = True)
         yield rows.held()
 
 
-def rows_at(held: Held, places: Numbers) -> Iterator[Rows]:
+def rows_at(held: Held, places: Numbers, convert: Convert) -> Iterator[Rows]:
     """The held rows with these flat numbers, which rise, on the host. As for `held_rows`."""
     step = max(1, BLOCK_BYTES // row_bytes(held.arrays.features, 0))
     blocks = (places[first : first + step] for first in range(0, len(places), step))
     if is_read_on_host(held):
         source = _OnHost(held, True)
-        return (source.take(block, step) for block in blocks)
-    return (_gathered(held, block) for block in blocks)
+        return (convert(source.take(block, step)) for block in blocks)
+    return (_gathered(held, block, convert) for block in blocks)
 
 
-def _gathered(held: Held, places: Numbers) -> Rows:
+def _gathered(held: Held, places: Numbers, convert: Convert) -> Rows:
     """One shard's rows are one piece of a block, and few lengths of those are compiled."""
     with jax.set_mesh(None), jax.transfer_guard_host_to_device("allow"):
         source = Live(held, axes := _mesh.axes_of(held.arrays.weights))
@@ -108,7 +117,7 @@ def _gathered(held: Held, places: Numbers) -> Rows:
         rank = np.arange(len(places)) - np.searchsorted(shard, shard)
         spots = np.full((source.shards, _padding.round_up(int(rank.max()) + 1)), -1, np.int32)
         spots[shard, rank] = row
-        rows = jax.tree.map(_hosts.to_host, _take_own(axes, held, spots.reshape(-1)))
+        rows = jax.tree.map(_hosts.to_host, convert(_take_own(axes, held, spots.reshape(-1))))
     return rows.pick(shard * spots.shape[1] + rank)
 
 

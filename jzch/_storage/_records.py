@@ -17,7 +17,6 @@ Columns = Mapping[str, npt.NDArray[Any]]
 _SCALE, _BIAS = 2, 3
 _BLOCK_WORDS = 1 << 18
 _FLOATS = {Storage.FLOAT32: np.float32, Storage.BFLOAT16: jnp.bfloat16, Storage.FLOAT16: np.float16}
-_LEAST_SCALE = np.finfo(np.float32).tiny  # The kernels would flush a smaller one to zero.
 
 
 def in_blocks(records: Words) -> list[Words]:
@@ -26,7 +25,7 @@ def in_blocks(records: Words) -> list[Words]:
 
 
 def ids_of(records: Words) -> Keys:
-    return np.ascontiguousarray(records[:, :_SCALE]).view(np.uint64)[:, 0]
+    return np.ascontiguousarray(records)[:, :_SCALE].view(np.uint64)[:, 0].copy()
 
 
 def columns_of(coding: Coding, records: Words) -> dict[str, npt.NDArray[Any]]:
@@ -48,26 +47,6 @@ def from_columns(coding: Coding, columns: Columns) -> Words:
     return records
 
 
-def encode(coding: Coding, ids: Keys, vectors: npt.NDArray[Any], table: str) -> Words:
-    """Rounds each element to the nearest that the storage has."""
-    vectors = vectors.astype(np.float32, copy=False)
-    _require(vectors, ids, f"The table {table!r} has a NaN or an infinity", "Restore or remove it")
-    with np.errstate(over="ignore", invalid="ignore"):
-        if coding.storage in _FLOATS:
-            columns = {"rows": vectors.astype(_FLOATS[coding.storage], copy=False)}
-            largest = columns["rows"]
-        else:
-            columns = _quantized(vectors, 2**coding.bits - 1)
-            largest = largest_of(coding, columns)[:, None]
-    if coding.storage != Storage.FLOAT32:
-        problem = f"The table {table!r} has numbers too large for {coding.storage.name.lower()}"
-        _require(largest, ids, problem, 'Use dtype="float32"')
-    if coding.storage == Storage.INT4:
-        codes = np.pad(columns["rows"], [(0, 0), (0, coding.features % 2)])
-        columns["rows"] = codes[:, ::2] | codes[:, 1::2] << 4
-    return from_columns(coding, columns | {"ids": ids})
-
-
 def largest_of(coding: Coding, columns: Columns) -> npt.NDArray[Any]:
     """What each row's highest code stands for."""
     with np.errstate(over="ignore", invalid="ignore"):
@@ -83,15 +62,3 @@ def decode(coding: Coding, records: Words) -> npt.NDArray[np.float32]:
         pairs = np.stack([codes & 15, codes >> 4], axis=-1)
         codes = pairs.reshape(len(codes), 2 * codes.shape[1])[:, : coding.features]
     return columns["scale"][:, None] * codes.astype(np.float32) + columns["bias"][:, None]
-
-
-def _quantized(vectors: npt.NDArray[np.float32], top: int) -> dict[str, npt.NDArray[Any]]:
-    bias = vectors.min(axis=1) + np.float32(0)  # The minimum of -0 and 0 may be either.
-    scale = np.maximum((vectors.max(axis=1) - bias) / np.float32(top), _LEAST_SCALE)
-    steps = np.rint((vectors - bias[:, None]) / scale[:, None])
-    return {"rows": np.minimum(steps, top).astype(np.uint8), "scale": scale, "bias": bias}
-
-
-def _require(values: npt.NDArray[Any], ids: Keys, problem: str, remedy: str) -> None:
-    if not (finite := np.isfinite(values)).all():
-        raise ValueError(f"{problem}, in the vector of id {ids[finite.all(1).argmin()]}. {remedy}.")

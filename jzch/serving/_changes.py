@@ -24,7 +24,7 @@ class Register:
     def update(
         self, source: Chosen, freed: Numbers, written: Numbers, blocks: Iterable[Rows]
     ) -> Listed:
-        """`blocks` has the written rows, in order. An id that only moved is no change."""
+        """`blocks` has the written records, in order. An id that only moved is no change."""
         places = np.concatenate([freed, written])
         old = self._rows.pick(places[self._rows.members[places] >= 0])
         self._rows.members[places] = -1
@@ -33,8 +33,8 @@ class Register:
         for rows in blocks:
             block, rest = np.split(rest, [len(rows.members)])
             for member, which in source.by_member(rows):
-                own, at = rows.pick(which), block[which]
-                records[member].append(new := source.encode(member, own.ids, own.weights))
+                new, at = source.check(member, rows.weights[which]), block[which]
+                records[member].append(new)
                 self._rows.members[at], self._rows.ids[at] = member, ids_of(new)
                 self._rows.hashes[at] = _entries.hashes_of(new)
         now, rosters = self._rows.pick(written), []
@@ -64,8 +64,9 @@ class _Published(NamedTuple):
 
 def _among(values: Keys, others: Keys) -> npt.NDArray[np.bool_]:
     """As `np.isin`, whose stable sort takes several times as long."""
-    found, order, others = np.zeros(len(values), bool), np.argsort(values), np.sort(others)
+    found = np.zeros(len(values), bool)
     if len(others):
+        order, others = np.argsort(values), np.sort(others)
         values = values[order]
         found[order] = others.take(np.searchsorted(others, values), mode="clip") == values
     return found

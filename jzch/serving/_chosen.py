@@ -19,7 +19,8 @@ from jzch._storage._heads import Words
 from jzch._storage._readable import Readable
 from jzch._storage._spec import chosen_numbers
 from jzch._storage._table import Table, arrays_of
-from jzch.serving import _model
+from jzch.serving import _encoder, _model
+from jzch.serving._encoding import FAULT_WORD, TOO_LARGE
 from jzch.serving._stack import Seeded, Stack
 from jzch.tiers._snapshot import Snapshot
 
@@ -62,9 +63,24 @@ class Chosen:
         coding = Coding(storage, table.features, table.dtype == jnp.bfloat16)
         self.stack = Stack(coding, members, isinstance(table, FrozenTable) and table._spec.portable)
 
-    def encode(self, member: int, ids: _records.Keys, vectors: Any) -> Words:
+    def encoded(self, rows: Rows) -> Rows:
+        """These rows with records in the place of any vectors. `check` must see each."""
+        return rows if rows.weights is None else _encoder.encoded(self.stack.coding, rows)
+
+    def check(self, member: int, records: Words) -> Words:
+        """Returns these records, unless the vector of one could not be stored."""
+        faults = records[:, FAULT_WORD]
+        if (fault := faults.max(initial=0)) < TOO_LARGE:
+            return records
+        problem, remedy = "a NaN or an infinity", "Restore or remove it"
+        if fault == TOO_LARGE:
+            storage = self.stack.coding.storage.name.lower()
+            problem, remedy = f"numbers too large for {storage}", 'Use dtype="float32"'
         name = _trees.member_path(self.name, self.stack.members[member].name)
-        return _records.encode(self.stack.coding, ids, vectors, name)
+        raise ValueError(
+            f"The table {name!r} has {problem}, in the vector of id "
+            f"{_records.ids_of(records)[faults.argmax()]}. {remedy}."
+        )
 
     def by_member(self, rows: Rows) -> Iterator[tuple[int, Any]]:
         """Each member that has some of these rows, and which those are."""
@@ -82,7 +98,7 @@ class Chosen:
 
         return (
             ((member, rows.ids) for member, rows in own(False)),
-            ((member, self.encode(member, rows.ids, rows.weights)) for member, rows in own(True)),
+            ((member, self.check(member, rows.weights)) for member, rows in own(True)),
         )
 
     def frozen_blocks(self) -> tuple[Iterator[Any], Iterator[Any]]:
@@ -94,7 +110,8 @@ class Chosen:
         def recoded(member: int, records: Words) -> Words:
             if coding == self.stack.coding:
                 return records
-            return self.encode(member, _records.ids_of(records), _records.decode(coding, records))
+            ids, vectors = records[:, :2], _records.decode(coding, records)
+            return self.check(member, _encoder.records_of(self.stack.coding, ids, vectors))
 
         return (
             ((member, _records.ids_of(records)) for member, records in own),
@@ -102,10 +119,12 @@ class Chosen:
         )
 
     def _reader(self, tier: Snapshot | None) -> Callable[[bool], Iterator[Rows]]:
+        """What reads the rows, with their records or without."""
         table: Any = self._table
         held = Held(arrays_of(table))
+
         if not self.is_cache:
-            return lambda vectors: _stream.held_rows(held, None, vectors)
+            return lambda vectors: _stream.held_rows(held, None, vectors, self.encoded)
         if tier is None:
             raise ValueError(
                 f"The table {self.name!r} is the cache of a store, which has the rest of its ids. "
@@ -116,4 +135,5 @@ class Chosen:
                 f"The table {self.name!r} is tiered in several processes, whose stores freeze "
                 "cannot read. Restore a checkpoint of it in one process, and freeze that."
             )
-        return tier.contents(self.name, held).rows
+        read = tier.contents(self.name, held).rows
+        return lambda vectors: map(self.encoded, read(True)) if vectors else read(False)

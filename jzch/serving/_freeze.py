@@ -11,12 +11,14 @@ from jax.typing import DTypeLike
 from jzch import _trees
 from jzch._base import _checks
 from jzch._base._checks import is_key
+from jzch._base._contract import Held
 from jzch._storage import _placement
 from jzch._storage._frozen import FrozenTable
-from jzch.serving import _model
+from jzch._storage._table import arrays_of
+from jzch.serving import _model, _ordered
 from jzch.serving._chosen import Chosen, storage_named
 from jzch.serving._stack import Stocks
-from jzch.tiers._snapshot import snapshot_of
+from jzch.tiers._snapshot import Snapshot, snapshot_of
 
 _CALLER = "jzch.serving.freeze"
 
@@ -63,15 +65,25 @@ def freeze(
     model.check_finite(copies)
     for name, leaf, copy in zip(model.names, model.leaves, copies, strict=True):
         if _trees.is_table(leaf):
-            source = Chosen(name, leaf, storage)
-            blocks = (
-                source.frozen_blocks() if isinstance(leaf, FrozenTable) else source.blocks(snapshot)
-            )
-            stack = source.stack._replace(portable=portable)
-            leaves.append(Stocks.make(stack, *blocks, sharding).table())
+            leaves.append(_frozen(Chosen(name, leaf, storage), leaf, portable, snapshot, sharding))
         else:
             leaves.append(_placed(leaf, copy, sharding))
     return model.joined(leaves)
+
+
+def _frozen(
+    source: Chosen,
+    table: Any,
+    portable: bool,
+    tier: Snapshot | None,
+    sharding: NamedSharding | None,
+) -> FrozenTable:
+    stack = source.stack._replace(portable=portable)
+    if isinstance(table, FrozenTable):
+        return Stocks.make(stack, *source.frozen_blocks(), sharding).table()
+    if not source.is_cache and _ordered.can_freeze(held := Held(arrays_of(table)), sharding):
+        return _ordered.frozen(source, stack, held, sharding)
+    return Stocks.make(stack, *source.blocks(tier), sharding).table()
 
 
 def _on_host(leaf: Any) -> Any:

@@ -5,8 +5,10 @@ import math
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from jzch._storage._heads import Numbers, Words
 
@@ -14,11 +16,12 @@ _ALIGNMENT = 64  # With which a CPU device takes an array without a copy.
 _TASK_WORDS = 1 << 21
 
 
-def aligned(shape: tuple[int, ...]) -> Words:
+def aligned(shape: tuple[int, ...], dtype: npt.DTypeLike = np.uint32) -> npt.NDArray[Any]:
     """Zeros."""
-    words = np.zeros(math.prod(shape) + _ALIGNMENT // 4, np.uint32)
-    skipped = -words.ctypes.data % _ALIGNMENT // 4
-    return words[skipped : skipped + math.prod(shape)].reshape(shape)
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)
+    skipped = -memory.ctypes.data % _ALIGNMENT
+    return memory[skipped : skipped + size].view(dtype).reshape(shape)
 
 
 class Memory:

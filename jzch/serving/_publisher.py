@@ -131,7 +131,7 @@ class Publisher:
 
         for i, table in tables.items():
             freed, written = chain.marks[i].update(table)
-            blocks = _stream.rows_at(Held(arrays_of(table)), written)
+            blocks = _stream.rows_at(Held(arrays_of(table)), written, entries[i].encoded)
             with _hosts.together(shared, "Publishing"):
                 try:
                     if leads and whole:

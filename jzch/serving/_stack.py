@@ -18,7 +18,7 @@ from jzch._storage._heads import Numbers, Words
 from jzch._storage._policies import Init
 from jzch._storage._records import Keys
 from jzch._storage._spec import tag_of
-from jzch.serving._stock import Plan, Revision, Stock, shard_of
+from jzch.serving._stock import Plan, Revision, Stock, least_hashes
 
 _SPREAD = slice(Layout.INIT_OFFSET, Layout.INIT_SCALE + 1)
 
@@ -88,14 +88,30 @@ class Stocks:
             roomy: Whether to leave spare rows, so that later versions can have the same shapes.
             after: The version before, whose shapes it keeps if it can.
         """
+        hashes = ((member, np.sort(stack.members[member].hashes(block))) for member, block in ids)
+        made = cls.empty(stack, hashes, sharding, roomy, after)
+        for member, some in records:
+            for shard, own, order in made._routed(member, _records.ids_of(some)):
+                made._stocks[shard].put(member, own, some.take(order, axis=0))
+        return made
+
+    @classmethod
+    def empty(
+        cls,
+        stack: Stack,
+        sorted_blocks: Iterable[tuple[int, Keys]],
+        sharding: Sharding | None,
+        roomy: bool = False,
+        after: "Stocks | None" = None,
+    ) -> "Stocks":
+        """As `make`, from blocks of hashes that are each in order. The caller fills the records."""
         shards = _placement.devices_of(_on_mesh(sharding)).shards
         if isinstance(sharding, NamedSharding):
             sharding = NamedSharding(sharding.mesh, P(_mesh.leading_axes(sharding) or None))
         local = sorted({*_shards_on_devices(sharding, shards).values()})
         blocks = {shard: [[np.zeros(0, np.uint64)] for _ in stack.members] for shard in local}
         sizes = np.zeros((shards, len(stack.members)), np.int64)
-        for member, block in ids:
-            hashes = np.sort(stack.members[member].hashes(block))
+        for member, hashes in sorted_blocks:
             for shard, run in enumerate(_runs(hashes, shards)):
                 sizes[shard, member] += run.stop - run.start
                 if shard in blocks:
@@ -105,11 +121,14 @@ class Stocks:
             own = list(map(_distinct, blocks.pop(shard)))
             last = after._stocks.get(shard) if after else None
             stocks[shard] = Stock(np.concatenate(own), list(map(len, own)), plan, last)
-        made = cls(stack, sharding, stocks, roomy)
-        for member, some in records:
-            for shard, hashes, order in made._routed(member, _records.ids_of(some)):
-                stocks[shard].put(member, hashes, some.take(order, axis=0))
-        return made
+        return cls(stack, sharding, stocks, roomy)
+
+    def runs(self) -> Iterator[tuple[Stock, list[slice]]]:
+        """Each shard, and where its ids lie among all, by member and hash. It must have all."""
+        sizes = np.diff([stock.starts for stock in self._stocks.values()])
+        ends = np.cumsum(sizes.T).reshape(-1, self._shards).T
+        for shard, stock in self._stocks.items():
+            yield stock, list(map(slice, ends[shard] - sizes[shard], ends[shard]))
 
     def size(self, member: int) -> int:
         return sum(len(stock.hashes[member]) for stock in self._stocks.values())
@@ -147,8 +166,8 @@ class Stocks:
         stocks = {n: stock.changed(changes[n], plan) for n, stock in self._stocks.items()}
         return Stocks(self.stack, self._sharding, stocks, self._roomy), lost
 
-    def table(self) -> FrozenTable:
-        """A CPU device shares its memory."""
+    def table(self, records: jax.Array | None = None) -> FrozenTable:
+        """A CPU device shares its memory. `records` stands for its own, if they are not filled."""
         stack, sharding = self.stack, self._sharding
         arrays = {shard: self._arrays(shard) for shard in self._stocks}
 
@@ -164,7 +183,8 @@ class Stocks:
         axes = _placement.devices_of(_on_mesh(sharding)).axes
         spec = FrozenSpec(names, stack.coding, self._shards, axes, stack.portable, None).whole
         with jax.set_mesh(None):
-            return FrozenTable(placed("records"), placed("index"), placed("layout"), spec)
+            records = placed("records") if records is None else records
+            return FrozenTable(records, placed("index"), placed("layout"), spec)
 
     def _arrays(self, shard: int) -> dict[str, Words]:
         stock = self._stocks[shard]
@@ -199,15 +219,16 @@ def _shards_on_devices(sharding: Sharding | None, shards: int) -> dict[Any, int]
 
 def _runs(hashes: Keys, shards: int) -> list[slice]:
     """Each shard's part of some hashes, which are in order."""
-    edges = np.searchsorted(shard_of(hashes, shards), np.arange(shards + 1, dtype=np.uint64))
-    return list(itertools.starmap(slice, itertools.pairwise(edges.tolist())))
+    edges = [*np.searchsorted(hashes, least_hashes(shards)).tolist(), len(hashes)]
+    return list(itertools.starmap(slice, itertools.pairwise(edges)))
 
 
 def _distinct(blocks: list[Keys]) -> Keys:
     hashes = np.concatenate(blocks)
-    hashes.sort()
-    if (hashes[1:] == hashes[:-1]).any():
-        raise ValueError("A table has an id twice, so it is damaged.")
+    if (hashes[1:] <= hashes[:-1]).any():
+        hashes.sort()
+        if (hashes[1:] == hashes[:-1]).any():
+            raise ValueError("A table has an id twice, so it is damaged.")
     return hashes
 
 

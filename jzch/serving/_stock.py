@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -137,8 +137,9 @@ class Stock:
         return self.starts[member] + places, held
 
 
-def shard_of(hashes: Keys, shards: int) -> npt.NDArray[Any]:
-    return (hashes >> 32) * np.uint64(shards) >> 32
+def least_hashes(shards: int) -> Keys:
+    """Of each shard. That of a hash is `(hash >> 32) * shards >> 32`."""
+    return ((np.arange(shards, dtype=np.uint64) << 32) + (shards - 1)) // shards << 32
 
 
 def _shelve(hashes: Keys, shards: int, start: int, index: Words) -> None:

@@ -1,0 +1,117 @@
+"""Encodes rows a block at a time, on the devices that have them or from the host."""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jzch._base import _hosts, _mesh
+from jzch._base._contract import Coding, Held
+from jzch._base._format import Slot
+from jzch._base._habits import standard_promotion
+from jzch._inputs._padding import padded
+from jzch._ops import _stream
+from jzch._ops._rows import Rows
+from jzch._storage._heads import Numbers, Words
+from jzch.serving import _encoding
+from jzch.serving._loans import aligned
+
+_CACHED_BYTES = 4 << 20  # A block from the host is still in the cache when a CPU encodes it.
+_SHORT = 32  # A few rows go in blocks that are so many times shorter.
+_AHEAD = 2  # Blocks that are being encoded while the host copies one.
+
+
+@contextlib.contextmanager
+def dispatching() -> Iterator[None]:
+    """For calls of this package's own programs, whatever the caller's mesh and transfer guard."""
+    with jax.set_mesh(None), jax.transfer_guard("allow"):
+        yield
+
+
+def encoded(coding: Coding, rows: Rows) -> Rows:
+    """These rows with records in the place of their vectors, on the same devices or host."""
+    if isinstance(rows.weights, jax.Array):
+        records = _encode(coding, _mesh.axes_of(rows.weights), rows.slots, rows.weights)
+        return rows._replace(weights=records)
+    return rows._replace(weights=records_of(coding, rows.slots, rows.weights))
+
+
+def records_of(coding: Coding, ids: Words, vectors: Any) -> Words:
+    """On the host. Each row of `ids` starts with the two words of an id."""
+    records = np.empty((len(ids), coding.words), np.uint32)
+    fill(records, _from_host(coding, ids, vectors, np.arange(len(ids))))
+    return records
+
+
+def records_at(coding: Coding, held: Held, places: Numbers) -> Iterator[jax.Array]:
+    """The records of the rows with these flat numbers, in blocks, of which the last is padded.
+
+    The table is on one device, or `_stream` reads it on the host.
+    """
+    slots, weights = held.arrays.slots, held.arrays.weights
+    if not _stream.is_read_on_host(held):
+        return _from_device(coding, held, places)
+    ids, vectors = (_hosts.to_host(each).reshape(-1, each.shape[-1]) for each in (slots, weights))
+    return _from_host(coding, ids, vectors, places)
+
+
+def fill(records: Words, blocks: Iterable[jax.Array]) -> None:
+    """Copies in the blocks, less their padding."""
+    pending: list[jax.Array] = []
+
+    def copy(rest: Words) -> Words:
+        block = _hosts.to_host(pending.pop(0))[: len(rest)]
+        rest[: len(block)] = block
+        return rest[len(block) :]
+
+    for block in blocks:
+        pending.append(block)
+        if len(pending) > _AHEAD:
+            records = copy(records)
+    while pending:
+        records = copy(records)
+
+
+def _from_host(coding: Coding, ids: Words, vectors: Any, places: Numbers) -> Iterator[jax.Array]:
+    """NumPy gathers the blocks, so that two programs serve tables of every size."""
+    length = min(_CACHED_BYTES, _stream.BLOCK_BYTES) // _stream.row_bytes(coding.features, 0)
+    length //= _SHORT if len(places) < length // 4 else 1
+    used: list[tuple[Any, jax.Array]] = []  # New pages cost more than the gather.
+    for block in _blocks(places, length):
+        if len(used) > _AHEAD:
+            rows, _ = jax.block_until_ready(used.pop(0))
+        else:
+            rows = aligned((len(block), coding.features), vectors.dtype)
+        vectors.take(block, axis=0, out=rows, mode="clip")  # "raise" has a buffer.
+        with dispatching():
+            records = _encode(coding, (), ids.take(block, axis=0), rows)
+        used.append((rows, records))
+        yield records
+
+
+def _from_device(coding: Coding, held: Held, places: Numbers) -> Iterator[jax.Array]:
+    source = _stream.Live(held, _mesh.axes_of(held.arrays.weights))
+    for block in _blocks(places, _stream.BLOCK_BYTES // source.row_bytes):
+        with dispatching():
+            rows = encoded(coding, source.take(block, len(block)))
+        yield rows.weights
+
+
+def _blocks(places: Numbers, length: int) -> Iterator[Numbers]:
+    """All of one length. A row is repeated to fill the last."""
+    length = max(length, 1)
+    for first in range(0, len(places), length):
+        block = places[first : first + length]
+        yield block if len(block) == length else padded(block, length, int(block[0]))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+@standard_promotion()
+def _encode(coding: Coding, axes: tuple[str, ...], ids: jax.Array, vectors: jax.Array) -> jax.Array:
+    def on_shard(rows: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return _encoding.encode(coding, rows[0][:, : Slot.STAMP], rows[1])
+
+    return _mesh.on_shards(axes, on_shard, (ids, vectors))

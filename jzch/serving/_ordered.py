@@ -1,0 +1,117 @@
+"""Freezes a table on one device by gathering its rows in the order of their records.
+
+The host sorts the ids and builds the index. An accelerator's vectors never reach it.
+"""
+
+import functools
+import operator
+from collections.abc import Iterable, Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+
+from jzch._base import _format, _hosts, _mesh
+from jzch._base._contract import Held
+from jzch._base._format import Head, Slot
+from jzch._base._habits import standard_promotion
+from jzch._ops import _stream
+from jzch._storage import _heads, _records
+from jzch._storage._frozen import FrozenTable
+from jzch._storage._heads import Numbers
+from jzch._storage._records import Keys
+from jzch.serving import _encoder
+from jzch.serving._chosen import Chosen
+from jzch.serving._encoding import FAULT_WORD, TOO_LARGE
+from jzch.serving._stack import Stack, Stocks
+
+
+def can_freeze(held: Held, sharding: NamedSharding | None) -> bool:
+    """Whether one process has both tables, and can read any row with no exchange."""
+    is_whole = _stream.is_read_on_host(held) or len(held.arrays.weights.devices()) == 1
+    return is_whole and _hosts.is_local((held, sharding))
+
+
+def frozen(source: Chosen, stack: Stack, held: Held, sharding: NamedSharding | None) -> FrozenTable:
+    parts: list[Numbers] = []
+
+    def hashes() -> Iterator[tuple[int, Keys]]:
+        for member, own, places in _sorted_segments(source, held):
+            parts.append(places)
+            yield member, own
+
+    stocks = Stocks.empty(stack, hashes(), sharding)
+    places = np.concatenate(parts)
+    parts.clear()
+    # Records that a committed table gives are committed too, which the result must not be.
+    if sharding is None and not _stream.is_read_on_host(held) and not _is_committed(held):
+        blocks = _encoder.records_at(stack.coding, held, places)
+        records, is_sound = _joined(blocks, max(len(places), 1), stack.coding.words)
+        if is_sound:  # Otherwise the host finds the id to name.
+            return stocks.table(records)
+    for stock, runs in stocks.runs():
+        own = np.concatenate([places[run] for run in runs])
+        _encoder.fill(stock.records[: len(own)], _encoder.records_at(stack.coding, held, own))
+        for member, records in enumerate(np.split(stock.records, stock.starts[1:])[:-1]):
+            source.check(member, records)
+    return stocks.table()
+
+
+def _sorted_segments(source: Chosen, held: Held) -> Iterator[tuple[int, Keys, Numbers]]:
+    """Each segment's member, hashes and flat row numbers, all in order of member and hash.
+
+    The top bits of a hash choose its segment, so each segment is sorted apart.
+    """
+    slots, on_host = held.arrays.slots, _stream.is_read_on_host(held)
+    slots = _hosts.to_host(slots) if on_host else slots
+    positions = _hosts.to_host(held.arrays.heads)[:, Head.POSITION]
+    owners = _heads.owners(_heads.members_of(held.arrays.layout), positions)
+    order = np.argsort(positions)
+    dtype = np.min_scalar_type(-slots.shape[0] * slots.shape[1])
+    for member, number in enumerate(source.numbers):
+        last = np.zeros(0, np.uint64)
+        for segment in order[owners[order] == number].tolist():
+            with _encoder.dispatching():
+                own = slots[segment] if on_host else _hosts.to_host(_segment(slots, segment))
+            rows = np.flatnonzero(own[:, Slot.SCORE] >= _format.HELD)
+            hashes = source.stack.members[member].hashes(_records.ids_of(own)[rows])
+            by_hash = np.argsort(hashes)
+            hashes = hashes[by_hash]
+            if len(hashes) and (last >= hashes[0]).any():
+                raise ValueError("A table has an id twice or out of its segment, so it is damaged.")
+            last = hashes[-1:] if len(hashes) else last
+            yield member, hashes, (rows[by_hash] + segment * len(own)).astype(dtype)
+
+
+def _is_committed(held: Held) -> bool:
+    return any(getattr(array, "committed", False) for array in jax.tree.leaves(held))
+
+
+def _joined(blocks: Iterable[jax.Array], rows: int, words: int) -> tuple[jax.Array, bool]:
+    """The blocks in one array on their device, less their padding, and whether none has a fault."""
+    with _encoder.dispatching():
+        records, first = jnp.zeros((1, rows, words), np.uint32), 0
+        for block in blocks:
+            # The block before must be done, so that blocks do not pile up on the device.
+            records = _put(records.block_until_ready(), block, np.int32(first))
+            first += len(block)
+        return records, bool(_is_sound(records))
+
+
+@jax.jit
+def _segment(slots: jax.Array, segment: int) -> jax.Array:
+    own: jax.Array = _mesh.with_auto_axes(operator.getitem, None, slots, segment)
+    return own
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+@standard_promotion()
+def _put(records: jax.Array, block: jax.Array, first: jax.Array) -> jax.Array:
+    rows = first + jnp.arange(len(block), dtype=np.int32)
+    return records.at[0, rows].set(block, mode="drop", unique_indices=True)
+
+
+@jax.jit
+def _is_sound(records: jax.Array) -> jax.Array:
+    return records[0, :, FAULT_WORD].max() < TOO_LARGE
