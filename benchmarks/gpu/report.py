@@ -23,6 +23,7 @@ TARGETS = {
     "turnover": 1.00,
     "top_k": 21.0,
     "top_k_one": 3.0,
+    "freeze": 1000,
     "captured": 0.085,
 }
 OTHERS = {"portable": "JAX backend", "jax": "plain JAX", "torch": "EmbeddingBag"}

@@ -65,7 +65,7 @@ def kernels(work: Workload, call: peers.Call, wait: Wait, trace: Any) -> Any:
 
 def preparation(case: str) -> Callable[[Workload], peers.Call]:
     """What sets up and checks jzch's case, and returns the function to time."""
-    from gpu import collection, dlrm, one_table, search
+    from gpu import collection, dlrm, one_table, search, serving
 
     return {
         "dlrm": dlrm.training,
@@ -76,6 +76,7 @@ def preparation(case: str) -> Callable[[Workload], peers.Call]:
         ),
         "lookup": one_table.looking_up,
         "locate": one_table.locating,
+        "freeze": serving.freezing,
         "turnover": one_table.turnover,
         "top_k": partial(search.searching, queries=256),
         "top_k_one": partial(search.searching, queries=1),

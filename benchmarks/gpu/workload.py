@@ -119,6 +119,9 @@ class Workload:
         if case.startswith("top_k"):  # Each row's vector and its slot.
             yield table.rows * (table.width * BYTES[model.table_dtype] + 16)
             return
+        if case == "freeze":  # Every slot and vector is read, and an int8 record written.
+            yield table.rows * (16 + 4 * table.width + 16 + table.width)
+            return
         touched = distinct * table.width * BYTES[model.table_dtype]
         output = model.examples * table.width * BYTES[model.output_dtype]
         yield ids + touched + output

@@ -4,6 +4,8 @@ The bits are those of IEEE float32 arithmetic with denormals. XLA flushes denorm
 into sums and may divide approximately, so nothing here depends on any of those.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -63,7 +65,7 @@ def _shifted_to_nearest(bits: jax.Array, shift: int) -> jax.Array:
 
 
 # What rounds a float32's bits to each storage, and the least of those that it makes infinite.
-_FLOATS = {
+_FLOATS: dict[Storage, tuple[Callable[[jax.Array], jax.Array], int]] = {
     Storage.FLOAT32: (jnp.asarray, _INFINITY),
     Storage.BFLOAT16: (_bfloat16, 0x7F7F8000),
     Storage.FLOAT16: (_float16, 0x477FF000),

@@ -4,6 +4,7 @@ The host sorts the ids and builds the index. An accelerator's vectors never reac
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterable, Iterator
 
@@ -53,8 +54,8 @@ def frozen(source: Chosen, stack: Stack, held: Held, sharding: NamedSharding | N
     for stock, runs in stocks.runs():
         own = np.concatenate([places[run] for run in runs])
         _encoder.fill(stock.records[: len(own)], _encoder.records_at(stack.coding, held, own))
-        for member, records in enumerate(np.split(stock.records, stock.starts[1:])[:-1]):
-            source.check(member, records)
+        for member, span in enumerate(itertools.pairwise(stock.starts)):
+            source.check(member, stock.records[slice(*span)])
     return stocks.table()
 
 
@@ -63,8 +64,8 @@ def _sorted_segments(source: Chosen, held: Held) -> Iterator[tuple[int, Keys, Nu
 
     The top bits of a hash choose its segment, so each segment is sorted apart.
     """
-    slots, on_host = held.arrays.slots, _stream.is_read_on_host(held)
-    slots = _hosts.to_host(slots) if on_host else slots
+    slots = held.arrays.slots
+    on_host = _hosts.to_host(slots) if _stream.is_read_on_host(held) else None
     positions = _hosts.to_host(held.arrays.heads)[:, Head.POSITION]
     owners = _heads.owners(_heads.members_of(held.arrays.layout), positions)
     order = np.argsort(positions)
@@ -72,8 +73,11 @@ def _sorted_segments(source: Chosen, held: Held) -> Iterator[tuple[int, Keys, Nu
     for member, number in enumerate(source.numbers):
         last = np.zeros(0, np.uint64)
         for segment in order[owners[order] == number].tolist():
-            with _encoder.dispatching():
-                own = slots[segment] if on_host else _hosts.to_host(_segment(slots, segment))
+            if on_host is None:
+                with _encoder.dispatching():
+                    own = _hosts.to_host(_segment(slots, segment))
+            else:
+                own = on_host[segment]
             rows = np.flatnonzero(own[:, Slot.SCORE] >= _format.HELD)
             hashes = source.stack.members[member].hashes(_records.ids_of(own)[rows])
             by_hash = np.argsort(hashes)
@@ -101,8 +105,7 @@ def _joined(blocks: Iterable[jax.Array], rows: int, words: int) -> tuple[jax.Arr
 
 @jax.jit
 def _segment(slots: jax.Array, segment: int) -> jax.Array:
-    own: jax.Array = _mesh.with_auto_axes(operator.getitem, None, slots, segment)
-    return own
+    return _mesh.with_auto_axes(operator.getitem, None, slots, segment)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
