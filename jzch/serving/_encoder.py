@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -19,7 +20,6 @@ from jzch._storage._heads import Numbers, Words
 from jzch.serving import _encoding
 from jzch.serving._loans import aligned
 
-_CACHED_BYTES = 4 << 20  # A block from the host is still in the cache when a CPU encodes it.
 _SHORT = 32  # A few rows go in blocks that are so many times shorter.
 _AHEAD = 2  # Blocks that are being encoded while the host copies one.
 
@@ -77,7 +77,8 @@ def fill(records: Words, blocks: Iterable[jax.Array]) -> None:
 
 def _from_host(coding: Coding, ids: Words, vectors: Any, places: Numbers) -> Iterator[jax.Array]:
     """NumPy gathers the blocks, so that two programs serve tables of every size."""
-    length = min(_CACHED_BYTES, _stream.BLOCK_BYTES) // _stream.row_bytes(coding.features, 0)
+    # Half of a stream's block, which is still in the cache when a CPU encodes it.
+    length = math.ceil(_stream.BLOCK_BYTES / 2 / _stream.row_bytes(coding.features, 0))
     length //= _SHORT if len(places) < length // 4 else 1
     used: list[tuple[Any, jax.Array]] = []  # New pages cost more than the gather.
     for block in _blocks(places, length):
