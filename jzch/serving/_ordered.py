@@ -95,12 +95,12 @@ def _is_committed(held: Held) -> bool:
 def _joined(blocks: Iterable[jax.Array], rows: int, words: int) -> tuple[jax.Array, bool]:
     """The blocks in one array on their device, less their padding, and whether none has a fault."""
     with _encoder.dispatching():
-        records, first = jnp.zeros((1, rows, words), np.uint32), 0
+        records, worst, first = jnp.zeros((1, rows, words), np.uint32), jnp.uint32(0), 0
         for block in blocks:
             # The block before must be done, so that blocks do not pile up on the device.
-            records = _put(records.block_until_ready(), block, np.int32(first))
+            records, worst = _put(records.block_until_ready(), worst, block, np.int32(first))
             first += len(block)
-        return records, bool(_is_sound(records))
+        return records, bool(_hosts.to_host(worst) < TOO_LARGE)
 
 
 @jax.jit
@@ -110,11 +110,10 @@ def _segment(slots: jax.Array, segment: int) -> jax.Array:
 
 @functools.partial(jax.jit, donate_argnums=0)
 @standard_promotion()
-def _put(records: jax.Array, block: jax.Array, first: jax.Array) -> jax.Array:
+def _put(
+    records: jax.Array, worst: jax.Array, block: jax.Array, first: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """`worst` is the highest fault word so far. A block's padding repeats one of its rows."""
     rows = first + jnp.arange(len(block), dtype=np.int32)
-    return records.at[0, rows].set(block, mode="drop", unique_indices=True)
-
-
-@jax.jit
-def _is_sound(records: jax.Array) -> jax.Array:
-    return records[0, :, FAULT_WORD].max() < TOO_LARGE
+    records = records.at[0, rows].set(block, mode="drop", unique_indices=True)
+    return records, jnp.maximum(worst, block[:, FAULT_WORD].max())

@@ -4,9 +4,10 @@ import collections
 import math
 import re
 
+import jax
 import numpy as np
 import pytest
-from deviceless.programs import abstract_arguments, compile_step
+from deviceless.programs import abstract_arguments, compile_step, devices
 from support.harness import OPTIMIZERS
 
 import jzch
@@ -45,3 +46,18 @@ def test_many_queries_write_a_blocks_vectors_and_scores_once():
 
 def test_one_query_copies_no_vectors():
     assert program_of(1).compiled.memory_analysis().temp_size_in_bytes < 2**26
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("int8", WIDTH), ("int4", WIDTH - 1)])
+def test_nor_does_one_query_of_a_frozen_table(dtype, width):
+    def abstract(name, rows):
+        shape = (1, rows, getattr(frozen, name).shape[2])
+        return jax.ShapeDtypeStruct(shape, np.uint32, sharding=device)
+
+    device = jax.sharding.make_single_device_sharding(devices()[0])
+    frozen = jzch.serving.freeze(jzch.Table.create(8, width), dtype)
+    sizes = {"records": 2**22, "index": 2**20, "layout": 1}
+    frozen = frozen.replace(**{name: abstract(name, rows) for name, rows in sizes.items()})
+    query = jax.ShapeDtypeStruct((1, width), np.float32, sharding=device)
+    compiled = jax.jit(lambda *args: jzch.top_k(*args, 100)).lower(frozen, query).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**26

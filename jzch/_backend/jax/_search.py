@@ -4,7 +4,7 @@ The best k rows of a block lie in the k groups whose own best rows come first. S
 groups, splits them and picks again, down to single rows, and only ever sorts short lists.
 
 Each score is computed once, by a product whose shape follows the queries and the table's capacity.
-So a row has the same score in every round of picking, and on any mesh.
+So a row has the same score in every round of picking, and in a live table on any mesh.
 """
 
 import functools
