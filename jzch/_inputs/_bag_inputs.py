@@ -10,8 +10,8 @@ import numpy as np
 from jzch._base._checks import is_concrete
 from jzch._base._memory import on_host
 from jzch._inputs import _arrow
-from jzch._inputs._host_ids import adopt, is_instance, unwrapped
 from jzch._inputs._host_rows import unnest
+from jzch._inputs._host_types import adopt, is_instance, unwrapped
 from jzch._inputs._id_inputs import is_matrix, join, ragged, row_lengths
 from jzch._inputs._ids import Array, Ids
 from jzch._inputs._limit import check_count, size_of

@@ -14,8 +14,15 @@ from jzch._base._memory import on_host
 from jzch._inputs import _arrow, _host_ids
 from jzch._inputs._bag_inputs import as_lengths
 from jzch._inputs._bags import Bags, bags, check_bags, padding_to
-from jzch._inputs._host_ids import adopt, is_instance, is_sequence_type
 from jzch._inputs._host_rows import is_null, unnest
+from jzch._inputs._host_types import (
+    adopt,
+    is_instance,
+    is_polars_integer,
+    is_sequence_type,
+    preferring_arrow,
+    unwrapped,
+)
 from jzch._inputs._id_inputs import flat_ids, ids, is_matrix, join
 from jzch._inputs._ids import Ids, check_ids
 from jzch._inputs._limit import check_count, size_of
@@ -43,7 +50,7 @@ def named_columns(columns: Any) -> Mapping[str, Any]:
 def read_column(values: Any, lengths: Any, pad_to: Any) -> Column:
     """Reads it as `jzch.bags` does if it is jagged, and otherwise as `jzch.ids` does."""
     if (integers := _integers(values)) is None:
-        values = _host_ids.unwrapped(adopt(values))
+        values = unwrapped(adopt(values))
     elif lengths is None and pad_to is None:
         return Column(integers)
     else:
@@ -85,7 +92,7 @@ def _pandas_columns(frame: Any) -> list[tuple[Any, Any]]:
 def _ids_of(values: Any) -> tuple[npt.NDArray[Any], npt.NDArray[np.bool_] | None]:
     """The integers of what `jzch.ids` takes, and which are present, or None if all are."""
     if type(values) is not np.ndarray:
-        values = _host_ids.preferring_arrow(values, as_rows=False)
+        values = preferring_arrow(values, as_rows=False)
     if (integers := _integers(values)) is not None:
         return integers, None
     if isinstance(values, np.ma.MaskedArray) and (integers := _integers(values.data)) is not None:
@@ -106,7 +113,7 @@ def _integers(column: Any) -> npt.NDArray[Any] | None:
     if is_instance(column, "pyarrow", "Array", "ChunkedArray"):
         return _arrow.integers_of(column)
     if is_instance(column, "polars", "Series"):
-        is_plain = _host_ids.is_polars_integer(column.dtype) and not column.has_nulls()
+        is_plain = is_polars_integer(column.dtype) and not column.has_nulls()
     elif is_instance(column, "pandas", "Series"):
         return _integers(column.values if isinstance(column.dtype, np.dtype) else column.array)
     elif is_instance(column, "pandas.arrays", "IntegerArray"):
@@ -157,7 +164,7 @@ def _jagged(values: Any, lengths: Any, pad_to: Any) -> Column:
 
 def _unnested(rows: Any) -> tuple[Any, Any]:
     """The items of all the rows as one column, and each row's length."""
-    rows = _host_ids.preferring_arrow(rows, as_rows=True)
+    rows = preferring_arrow(rows, as_rows=True)
     is_arrow = is_instance(rows, "pyarrow", "Array", "ChunkedArray")
     if (
         is_arrow

@@ -1,7 +1,6 @@
 """Turns Python values, arrays and columns into 64-bit ids on the host, without rounding."""
 
 import codecs
-import functools
 import itertools
 import math
 import reprlib
@@ -17,12 +16,19 @@ import numpy.typing as npt
 import xxhash
 
 from jzch._inputs import _arrow
+from jzch._inputs._host_types import (
+    TEXT_TYPES,
+    adopt,
+    is_instance,
+    is_null_type,
+    is_polars_integer,
+    is_scalar_type,
+    is_sequence_type,
+    preferring_arrow,
+)
 from jzch._inputs._limit import check_count, lengths_of, size_of
 from jzch.ffi import _id_arrays
 
-_TEXT_TYPES = (str, bytes, bytearray, memoryview)
-_SCALAR_TYPES = (int, float, np.generic, Decimal, uuid.UUID, *_TEXT_TYPES)
-_KNOWN_LIBRARIES = ("pandas", "polars", "pyarrow")
 RAGGED_ADVICE = (
     "For lists of different lengths use jzch.bags(list_of_lists), or pad them with "
     "jzch.ids(list_of_lists, pad_to=length)."
@@ -37,59 +43,6 @@ class HostIds(NamedTuple):
 
     def reshape(self, shape: Sequence[int]) -> "HostIds":
         return HostIds(self.bits.reshape(shape), self.present.reshape(shape))
-
-
-def is_instance(value: object, module: str, *names: str) -> bool:
-    """`isinstance` for the classes of an optional library, without importing it."""
-    kind: type = type(value)
-    return _is_subclass(kind, module, names)
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_subclass(kind: type, module: str, names: tuple[str, ...]) -> bool:
-    library = sys.modules.get(module)
-    return library is not None and issubclass(kind, tuple(getattr(library, n) for n in names))
-
-
-def is_null_type(kind: type) -> bool:
-    """Whether this is the type of None or of pandas.NA."""
-    return kind in (type(None), type(getattr(sys.modules.get("pandas"), "NA", None)))
-
-
-def is_sequence_type(kind: type) -> bool:
-    """Whether this is a list, tuple, range or the like. Text is one id, not a sequence."""
-    return issubclass(kind, Sequence) and not issubclass(kind, _TEXT_TYPES)
-
-
-def is_scalar_type(kind: type) -> bool:
-    return issubclass(kind, _SCALAR_TYPES) or is_null_type(kind)
-
-
-def adopt(values: Any) -> Any:
-    """Gives a buffer of numbers as NumPy's, and another library's Arrow data as pyarrow's."""
-    if isinstance(values, memoryview):
-        is_bytes = values.ndim == 1 and values.format[-1] in "Bc" and values.itemsize == 1
-        is_bytes = is_bytes and not isinstance(values.obj, np.ndarray)
-        return values if is_bytes else np.asarray(values)
-    kind: type = type(values)
-    streams = hasattr(kind, "__arrow_c_stream__")
-    if not (streams or hasattr(kind, "__arrow_c_array__")) or _is_known(kind):
-        return values
-    if (arrow := _arrow.library()) is None:
-        if hasattr(values, "__array__"):
-            return values
-        raise ImportError(f"jzch reads {type(values).__name__} with pyarrow: pip install pyarrow")
-    column = arrow.chunked_array(values if streams else [arrow.array(values)])
-    if arrow.types.is_struct(column.type):  # How a table travels.
-        return arrow.table(column.flatten(), names=[field.name for field in column.type])
-    return column
-
-
-@functools.lru_cache(maxsize=256)
-def _is_known(kind: type) -> bool:
-    """Whether it is an array or a table of a library that `convert` reads itself."""
-    homes = (base.__module__.partition(".")[0] for base in kind.__mro__)
-    return hasattr(kind, "__len__") and any(home in _KNOWN_LIBRARIES for home in homes)
 
 
 def are_plain_arrays(items: Sequence[Any]) -> bool:
@@ -178,7 +131,7 @@ def _from_one_type(items: Sequence[Any], kind: type) -> HostIds:
         return _from_text([item.tobytes() for item in items], bytes)
     if issubclass(kind, Decimal):
         return _from_decimals(items)
-    if issubclass(kind, _TEXT_TYPES) and kind is not memoryview:
+    if issubclass(kind, TEXT_TYPES) and kind is not memoryview:
         return _from_text(items, kind)
     if issubclass(kind, (bool, float, np.generic)):
         return _from_numpy(np.array(items))
@@ -310,44 +263,6 @@ def _from_pandas(array: Any) -> HostIds:
     # With its missing entries left in, a nullable integer array would convert to floats.
     valid = ~np.asarray(array.isna())
     return _spread(_from_numpy(np.asarray(array[valid])), valid)
-
-
-def unwrapped(column: Any) -> Any:
-    """A Polars column's storage, or the Arrow array behind a pandas column. Any other as it is."""
-    if is_instance(column, "polars", "Series"):
-        return column.ext.storage() if hasattr(column.dtype, "ext_storage") else column
-    if is_instance(column, "pandas", "Series", "Index") and not isinstance(column.dtype, np.dtype):
-        array = column.array
-    else:
-        array = column
-    is_arrow = is_instance(array, "pandas.arrays", "ArrowExtensionArray")
-    return array.__arrow_array__() if is_arrow else column
-
-
-def preferring_arrow(column: Any, as_rows: bool) -> Any:
-    """Unwraps a column. With pyarrow, Polars text and lists of ids become Arrow's, to be faster.
-
-    One that will be refused, as rows of lists or as ids, stays, so that the error names its type.
-    """
-    if not is_instance(column := unwrapped(column), "polars", "Series"):
-        return column
-    polars = sys.modules["polars"]
-    leaf = kind = column.dtype
-    if not isinstance(kind, polars.Array) and isinstance(kind, polars.List) != as_rows:
-        return column
-    while hasattr(leaf, "inner"):
-        leaf = leaf.inner
-    is_text = isinstance(leaf, (polars.String, polars.Binary, polars.Categorical, polars.Enum))
-    if not (is_text or (leaf is not kind and is_polars_integer(leaf))) or not _arrow.library():
-        return column
-    if isinstance(kind, (polars.Categorical, polars.Enum)):  # Most categories may be unused.
-        column = column.cast(polars.String)
-    return column.to_arrow(compat_level=polars.CompatLevel.newest())
-
-
-def is_polars_integer(kind: Any) -> bool:
-    """Whether this is a type of integers that NumPy and Arrow have too."""
-    return bool(kind.is_integer()) and "128" not in type(kind).__name__
 
 
 def _from_polars(column: Any) -> HostIds:

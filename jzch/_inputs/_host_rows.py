@@ -12,9 +12,9 @@ import numpy.typing as npt
 
 from jzch._base._symbols import is_symbolic
 from jzch._inputs import _arrow
-from jzch._inputs._host_ids import (
+from jzch._inputs._host_ids import are_plain_arrays
+from jzch._inputs._host_types import (
     adopt,
-    are_plain_arrays,
     is_instance,
     is_null_type,
     is_sequence_type,

@@ -13,6 +13,7 @@ from jzch._base._memory import on_host
 from jzch._base._symbols import is_symbolic
 from jzch._inputs import _host_ids
 from jzch._inputs._host_rows import unnest
+from jzch._inputs._host_types import adopt, is_scalar_type, is_sequence_type
 from jzch._inputs._ids import TRUNCATION, Array, Ids, arrays_for, check_ids, leaves_of, namespace
 from jzch._inputs._limit import check_count, size_of
 from jzch.ffi import _id_arrays
@@ -68,13 +69,13 @@ def ids(
         return values
     if isinstance(values, jax.Array):
         return _from_jax(values, narrow)
-    values = _host_ids.adopt(values)
-    if not _host_ids.is_sequence_type(type(values)):
+    values = adopt(values)
+    if not is_sequence_type(type(values)):
         return _split(_host_ids.convert(values))
     items, shape, kinds = _host_ids.flatten(values)
-    if all(map(_host_ids.is_scalar_type, kinds)):
+    if all(map(is_scalar_type, kinds)):
         return _split(_host_ids.from_scalars(items, kinds).reshape(shape))
-    if not _host_ids.is_scalar_type(type(items[0])):
+    if not is_scalar_type(type(items[0])):
         check_count(len(items) * size_of(items[0]))
     if _host_ids.are_plain_arrays(items) and len({item.shape for item in items}) == 1:
         return _split(_host_ids.convert(np.stack(items)).reshape(shape + items[0].shape))
@@ -102,7 +103,7 @@ def flat_ids(values: Any, caller: str, narrow: bool = False) -> Ids:
 
 def ragged(rows: Any, caller: str, narrow: bool = False) -> tuple[Ids, Array]:
     """The ids of all the rows in order, and each row's length."""
-    rows = _host_ids.adopt(rows)
+    rows = adopt(rows)
     if is_matrix(rows):
         matrix = check_ids(ids(rows, narrow=narrow), caller)
         return matrix.reshape(matrix.size), row_lengths(matrix)
