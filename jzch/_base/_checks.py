@@ -60,6 +60,12 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
     return value
 
 
+def output_dtype(dtype: Any) -> None:
+    """None stands for the table's own."""
+    if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(f"dtype must be a floating type, but is {jnp.dtype(dtype)}.")
+
+
 def is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 

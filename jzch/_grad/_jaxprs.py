@@ -1,7 +1,8 @@
 """All that jzch assumes of JAX's programs: primitives' names and parameters."""
 
+import contextlib
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -95,10 +96,16 @@ def bodies(eqn: Any) -> list[Any]:
     return [value for value in values if isinstance(value, core.Jaxpr | core.ClosedJaxpr)]
 
 
+@contextlib.contextmanager
+def context_of(eqn: Any, default_scope: str) -> Iterator[None]:
+    """What is traced inside has the equation's context, and its scope in a profile."""
+    with eqn.ctx.manager, jax.named_scope(str(eqn.source_info.name_stack) or default_scope):
+        yield
+
+
 def bind(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
     """Runs an equation as it is."""
-    scope = str(eqn.source_info.name_stack) or eqn.primitive.name
-    with eqn.ctx.manager, jax.named_scope(scope):
+    with context_of(eqn, eqn.primitive.name):
         out = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
     return list(out) if eqn.primitive.multiple_results else [out]
 

@@ -175,7 +175,7 @@ def _lookup_on_mesh(eqn: Any, tags: Tags) -> Program:
             outputs, _, token = replay(probes, [batch for own in batches for batch in own])
             arrivals: Any = [[] for _ in batches]
         else:
-            with eqn.ctx.manager, jax.named_scope(str(eqn.source_info.name_stack) or "lookup"):
+            with _jaxprs.context_of(eqn, "lookup"):
                 found, token, arrivals = dataclasses.replace(call, records=True)(inputs)
             outputs = _probed(jax.tree.leaves(found), probes)
         rest, records = iter(outputs), []
@@ -203,7 +203,7 @@ def _fused_lookup(eqn: Any, tags: Tags) -> Program:
     results = call.results(eqn.outvars)
 
     def run(inputs: Sequence[Any], probes: Sequence[Any]) -> tuple[list[Any], list[Record]]:
-        with eqn.ctx.manager, jax.named_scope(str(eqn.source_info.name_stack) or "lookup"):
+        with _jaxprs.context_of(eqn, "lookup"):
             found, entries = _fused.record(call, inputs) if trained else (call(inputs), [])
         outputs = _probed(found.outputs, probes)
         records = [Record(found.token, None, None) for _ in outputs]

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
@@ -156,8 +155,7 @@ class Collection:
 
     def stacks(self, shapes: Mapping[str, FeatureShape], dtype: DTypeLike | None) -> list[Stack]:
         """As the cost model takes them. An empty feature sends nothing."""
-        if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
-            raise ValueError(f"dtype must be a floating type, but is {jnp.dtype(dtype)}.")
+        _checks.output_dtype(dtype)
         shapes = {name: shape for name, shape in shapes.items() if shape.bags and shape.entries}
         stacks = []
         for spec in self.specs.values():

@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from itertools import islice
 from typing import Any, NamedTuple
 
 import jax
@@ -30,14 +29,7 @@ from jzch._ops import _arrangement, _cotangents, _queries, _read
 from jzch._ops._arrangement import Arrangement, Column
 from jzch._ops._queries import Query
 from jzch._storage._frozen import FrozenSpec
-from jzch._storage._readable import (
-    AnySpec,
-    Readable,
-    array_count,
-    from_operands,
-    operands_of,
-    storage_of,
-)
+from jzch._storage._readable import AnySpec, Readable, operands_of, storage_of, take_tables
 
 fused_p = Primitive("jzch_fused_lookup")
 fused_p.multiple_results = True
@@ -105,8 +97,7 @@ class Call:
 
     def unpack(self, operands: Sequence[Any]) -> tuple[list[Readable], Any]:
         rest = iter(operands)
-        tables = [from_operands(s, [*islice(rest, array_count(s))]) for s in self.specs]
-        return tables, self.inputs.unflatten(rest)
+        return take_tables(self.specs, rest), self.inputs.unflatten(rest)
 
 
 def turned_off() -> contextlib.AbstractContextManager[None]:

@@ -92,8 +92,7 @@ def lookup_all(
     `packed` is the batch that their ids were taken from, if there is one.
     """
     mode: Any = _checks.choice("unseen", unseen, ("init", "zeros"))
-    if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
-        raise ValueError(f"dtype must be a floating type, but is {jnp.dtype(dtype)}.")
+    _checks.output_dtype(dtype)
     dtypes = [table.dtype if dtype is None else jnp.dtype(dtype) for table in tables]
     use: _read.Use = "touch" if _checks.flag("touch", touch) else "train"
     found: dict[str, jax.Array] = {}

@@ -6,7 +6,6 @@ can pool at that table's shards.
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -30,7 +29,7 @@ from jzch._sharding._pooled import Arrival
 from jzch._sharding._reads import Reading, Results
 from jzch._sharding._slots import is_sequence
 from jzch._storage._heads import members_of
-from jzch._storage._readable import Readable, array_count, from_operands, operands_of, storage_of
+from jzch._storage._readable import Readable, operands_of, storage_of, take_tables
 
 mesh_lookup_p = Primitive("jzch_mesh_lookup")
 mesh_lookup_p.multiple_results = True
@@ -69,8 +68,7 @@ class Call:
 
     def unpack(self, operands: Iterable[Any]) -> tuple[list[Readable], list[list[Batch]]]:
         rest, specs = iter(operands), [each.spec for each in self.readings]
-        tables = [from_operands(s, [*itertools.islice(rest, array_count(s))]) for s in specs]
-        return tables, self.inputs.unflatten(rest)
+        return take_tables(specs, rest), self.inputs.unflatten(rest)
 
 
 def shards_for(tables: Sequence[Readable], ids: Any) -> Shards | None:

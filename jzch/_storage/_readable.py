@@ -1,7 +1,8 @@
 """What a lookup takes: a live table, or a frozen one."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any, TypeAlias
 
 from jzch._base._contract import ARRAYS, READ_ARRAYS, FrozenArrays, TableArrays, for_reading
@@ -54,6 +55,11 @@ def from_operands(spec: AnySpec, operands: Sequence[Any]) -> Readable:
         given = dict(zip(READ_ARRAYS, operands, strict=True))
         operands = [given.get(name) for name in ARRAYS]
     return assembled(spec, operands)
+
+
+def take_tables(specs: Iterable[AnySpec], operands: Iterator[Any]) -> list[Readable]:
+    """Takes each table's arrays off the front of `operands`."""
+    return [from_operands(spec, [*islice(operands, array_count(spec))]) for spec in specs]
 
 
 def assembled(spec: AnySpec, arrays: Sequence[Any]) -> Readable:
