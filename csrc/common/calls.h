@@ -53,11 +53,6 @@ struct Batch {
     if (owners == nullptr) return static_cast<int32_t>(entry) / length;
     return owners[entry] >= 0 && owners[entry] < bags ? owners[entry] : kNone;
   }
-
-  // The first entry of a bag, given that `owners` never falls.
-  JZCH_HD int64_t start(int64_t bag) const {
-    return owners == nullptr ? bag * length : LowerBound(owners, size, static_cast<int32_t>(bag));
-  }
 };
 
 // Sends an entry to one of `segments` segments, which start at position `base` of the whole table.

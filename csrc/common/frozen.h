@@ -76,8 +76,6 @@ struct FrozenTable {
   Storage storage;
   bool narrow;  // Initial vectors are rounded to bfloat16, as its source's were.
 
-  JZCH_HD bool Has(int32_t member) const { return member >= 0 && member < member_count; }
-
   JZCH_HD bool sealed() const {
     return members[0].seal == kSeal &&
            members[0].coding == static_cast<uint32_t>(width * 8 + storage);

@@ -50,19 +50,4 @@ JZCH_HD int LowestBit(uint32_t word) {
 #endif
 }
 
-// The first position in [0, size) whose value is at least `value`, in an ascending array.
-template <class T>
-JZCH_HD int64_t LowerBound(const T* sorted, int64_t size, T value) {
-  int64_t low = 0;
-  while (low < size) {
-    const int64_t middle = (low + size) / 2;
-    if (sorted[middle] < value) {
-      low = middle + 1;
-    } else {
-      size = middle;
-    }
-  }
-  return low;
-}
-
 }  // namespace jzch
