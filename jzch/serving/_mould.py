@@ -41,7 +41,9 @@ class Mould:
             if (has := _form(entries[i])) != (wants := _form(leaf)):
                 raise ValueError(f"{name!r} was saved as {has}, but `like` has {wants}.")
 
-    def made(self, i: int, entry: Any, roomy: bool = False, after: Stocks | None = None) -> Any:
+    def made(
+        self, i: int, entry: Any, roomy: bool = False, after: Stocks[Any] | None = None
+    ) -> Any:
         """A leaf, from its entry in a whole file. A table is still on the host."""
         like, sharding = self._likes[i], self._shardings[i]
         if isinstance(entry, Listed):

@@ -16,13 +16,14 @@ from jzch.serving._model import Template
 from jzch.serving._mould import Mould
 from jzch.serving._settings import Settings
 from jzch.serving._stack import Edits, Stocks
+from jzch.serving._stock import Stock
 from jzch.serving._versions import Latest, Versions
 
 
 class _Followed(NamedTuple):
     """A table, with the digest of each member."""
 
-    stocks: Stocks
+    stocks: Stocks[Any]
     digests: list[Digest]
 
 
@@ -77,7 +78,10 @@ class Replica:
 
     @property
     def params(self) -> Any:
-        """The model, as `freeze` would give it. `refresh` leaves it, and makes a new one."""
+        """The model, as `freeze` would give it. `refresh` leaves it, and makes a new one.
+
+        Do not donate or delete its tables: on an accelerator the next version is made from them.
+        """
         if self._served is None:
             raise RuntimeError(
                 f"This Replica has no version of {self._versions.folder} yet. Call refresh() until "
@@ -162,12 +166,12 @@ class Replica:
                     f"With {path}, the table {'.'.join(_model.route_key(routes[i]))!r} "
                     "would differ from the trainer's: its digest is wrong."
                 )
-            tables[i] = table
-            leaves.append(table.stocks)
+            tables[i] = table._replace(stocks=table.stocks.for_serving())
+            leaves.append(tables[i].stocks)
         return _Served(latest, tables, mould.filled(leaves, settings))
 
 
-def _counted(stocks: Stocks) -> _Followed:
+def _counted(stocks: Stocks[Stock]) -> _Followed:
     digests = [Digest()] * len(stocks.stack.members)
     for member, records in stocks.records():
         digests[member] = digests[member].plus(_entries.hashes_of(records))

@@ -1,8 +1,8 @@
-"""A frozen table on the host: its settings, its shards, and their way to the devices."""
+"""A frozen table in the making: its settings, its shards, and their way to the devices."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -18,9 +18,11 @@ from jzch._storage._heads import Numbers, Words
 from jzch._storage._policies import Init
 from jzch._storage._records import Keys
 from jzch._storage._spec import tag_of
-from jzch.serving._stock import Plan, Revision, Stock, least_hashes
+from jzch.serving._on_device import DeviceShard
+from jzch.serving._stock import Plan, Revision, Shard, Stock, hashed, least_hashes
 
 _SPREAD = slice(Layout.INIT_OFFSET, Layout.INIT_SCALE + 1)
+_S = TypeVar("_S", bound=Shard)
 
 
 class Seeded(NamedTuple):
@@ -45,8 +47,7 @@ class Seeded(NamedTuple):
         return words
 
     def hashes(self, ids: Keys) -> Keys:
-        """As `Hash` in C++."""
-        return _mix(ids ^ _mix(np.array([self.seed], np.uint64) + np.uint64(_format.GOLDEN)))
+        return np.asarray(hashed(ids, np.array([self.seed], np.uint64)))
 
 
 class Stack(NamedTuple):
@@ -64,10 +65,10 @@ class Edits(NamedTuple):
     records: Words
 
 
-class Stocks:
+class Stocks(Generic[_S]):
     """This process's shards of a frozen table, which all have one number of rows."""
 
-    def __init__(self, stack: Stack, sharding: Any, stocks: dict[int, Stock], roomy: bool) -> None:
+    def __init__(self, stack: Stack, sharding: Any, stocks: dict[int, _S], roomy: bool) -> None:
         self.stack, self._sharding, self._stocks, self._roomy = stack, sharding, stocks, roomy
         self._plan = next(iter(stocks.values())).plan
         self._shards = self._plan.shards
@@ -80,8 +81,8 @@ class Stocks:
         records: Iterable[tuple[int, Words]],
         sharding: Sharding | None,
         roomy: bool = False,
-        after: "Stocks | None" = None,
-    ) -> "Stocks":
+        after: "Stocks[Any] | None" = None,
+    ) -> "Stocks[Stock]":
         """Reads all the ids, and then their records, each block with the number of its member.
 
         Args:
@@ -102,8 +103,8 @@ class Stocks:
         sorted_blocks: Iterable[tuple[int, Keys]],
         sharding: Sharding | None,
         roomy: bool = False,
-        after: "Stocks | None" = None,
-    ) -> "Stocks":
+        after: "Stocks[Any] | None" = None,
+    ) -> "Stocks[Stock]":
         """As `make`, from blocks of hashes that are each in order. The caller fills the records."""
         shards = _placement.devices_of(_on_mesh(sharding)).shards
         if isinstance(sharding, NamedSharding):
@@ -121,9 +122,9 @@ class Stocks:
             own = list(map(_distinct, blocks.pop(shard)))
             last = after._stocks.get(shard) if after else None
             stocks[shard] = Stock(np.concatenate(own), list(map(len, own)), plan, last)
-        return cls(stack, sharding, stocks, roomy)
+        return Stocks(stack, sharding, stocks, roomy)
 
-    def runs(self) -> Iterator[tuple[Stock, list[slice]]]:
+    def runs(self) -> Iterator[tuple[_S, list[slice]]]:
         """Each shard, and where its ids lie among all, by member and hash. It must have all."""
         sizes = np.diff([stock.starts for stock in self._stocks.values()])
         ends = np.cumsum(sizes.T).reshape(-1, self._shards).T
@@ -133,7 +134,7 @@ class Stocks:
     def size(self, member: int) -> int:
         return sum(len(stock.hashes[member]) for stock in self._stocks.values())
 
-    def records(self) -> Iterator[tuple[int, Words]]:
+    def records(self: "Stocks[Stock]") -> Iterator[tuple[int, Words]]:
         """All that it holds, in blocks, each with its member."""
         for stock in self._stocks.values():
             for member, span in enumerate(itertools.pairwise(stock.starts)):
@@ -142,9 +143,9 @@ class Stocks:
     def records_of(self, member: int, ids: Keys) -> Words:
         """Those of the ids that it holds, in any order."""
         routed = ((self._stocks[shard], hashes) for shard, hashes, _ in self._routed(member, ids))
-        return np.concatenate([s.records.take(s.rows_of(member, h), axis=0) for s, h in routed])
+        return np.concatenate([s.take(s.rows_of(member, h)) for s, h in routed])
 
-    def edited(self, edits: Sequence[Edits]) -> tuple["Stocks", list[Words]]:
+    def edited(self, edits: Sequence[Edits]) -> tuple["Stocks[_S]", list[Words]]:
         """Its next version, and the records that each member loses. It must have all the shards."""
         if not any(len(each.removed) or len(each.records) for each in edits):
             return self, [each.records for each in edits]
@@ -166,14 +167,25 @@ class Stocks:
         stocks = {n: stock.changed(changes[n], plan) for n, stock in self._stocks.items()}
         return Stocks(self.stack, self._sharding, stocks, self._roomy), lost
 
+    def for_serving(self) -> "Stocks[Any]":
+        """On an accelerator it leaves the host, and its later versions are made there."""
+        homes = _shards_on_devices(self._sharding, self._shards)
+        if not any(map(_is_accelerator, homes)):
+            return self
+        seeds = np.array([member.seed for member in self.stack.members], np.uint64)
+        moved = {
+            n: DeviceShard.of(stock, [device for device in homes if homes[device] == n], seeds)
+            for n, stock in self._stocks.items()
+        }
+        return Stocks(self.stack, self._sharding, moved, self._roomy)
+
     def table(self, records: jax.Array | None = None) -> FrozenTable:
         """A CPU device shares its memory. `records` stands for its own, if they are not filled."""
-        stack, sharding = self.stack, self._sharding
-        arrays = {shard: self._arrays(shard) for shard in self._stocks}
+        stack, sharding, stocks = self.stack, self._sharding, self._stocks
+        homes = _shards_on_devices(sharding, self._shards)
 
-        def placed(name: str) -> jax.Array:
-            homes = _shards_on_devices(sharding, self._shards)
-            parts = [jax.device_put(arrays[n][name][None], device) for device, n in homes.items()]
+        def placed(part: Callable[[int, Any], jax.Array]) -> jax.Array:
+            parts = [part(n, device) for device, n in homes.items()]
             if _on_mesh(sharding) is None:
                 return parts[0]
             shape = (self._shards, *parts[0].shape[1:])
@@ -183,12 +195,14 @@ class Stocks:
         axes = _placement.devices_of(_on_mesh(sharding)).axes
         spec = FrozenSpec(names, stack.coding, self._shards, axes, stack.portable, None).whole
         with jax.set_mesh(None):
-            records = placed("records") if records is None else records
-            return FrozenTable(records, placed("index"), placed("layout"), spec)
+            if records is None:
+                records = placed(lambda n, device: stocks[n].records_on(device))
+            index = placed(lambda n, device: stocks[n].index_on(device))
+            layout = placed(lambda n, device: jax.device_put(self._layout(n)[None], device))
+        return FrozenTable(records, index, layout, spec)
 
-    def _arrays(self, shard: int) -> dict[str, Words]:
-        stock = self._stocks[shard]
-        index, firsts = stock.index(), self._plan.firsts()
+    def _layout(self, shard: int) -> Words:
+        firsts = self._plan.firsts()
         layout = np.stack([member.words() for member in self.stack.members])
         layout[:, FrozenLayout.SHELVES], layout[:, FrozenLayout.FIRST] = (
             np.diff(firsts),
@@ -196,7 +210,7 @@ class Stocks:
         )
         layout[:, FrozenLayout.SHARDS], layout[:, FrozenLayout.SHARD] = self._shards, shard
         layout[:, FrozenLayout.CODING] = self.stack.coding.word
-        return {"records": stock.records, "index": index, "layout": layout}
+        return layout
 
     def _routed(self, member: int, ids: Keys) -> Iterator[tuple[int, Keys, Any]]:
         """Each local shard, with its hashes of these ids in order, and where those ids are."""
@@ -215,6 +229,12 @@ def _shards_on_devices(sharding: Sharding | None, shards: int) -> dict[Any, int]
         return {None: 0}
     boxes: Any = sharding.addressable_devices_indices_map((shards,))
     return {device: box[0].start or 0 for device, box in boxes.items()}
+
+
+def _is_accelerator(device: Any) -> bool:
+    """None is the default device, which a user may have set to the name of a platform."""
+    device = device or jax.default_device.value or jax.default_backend()
+    return bool(getattr(device, "platform", device) != "cpu")
 
 
 def _runs(hashes: Keys, shards: int) -> list[slice]:
@@ -247,9 +267,3 @@ def _room(ids: int, roomy: bool) -> int:
             f"{_format.MAX_ROWS_ON_DEVICE:,}. Split it over more devices."
         )
     return min(ids + ids // 8 + 64, _format.MAX_ROWS_ON_DEVICE) if roomy else max(ids, 1)
-
-
-def _mix(x: Any) -> Keys:
-    x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(x ^ x >> 31)

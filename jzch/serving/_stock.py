@@ -1,9 +1,11 @@
-"""Builds one shard of a frozen table on the host, and its next version."""
+"""Orders the ids of one shard of a frozen table, and builds its versions on the host."""
 
+import abc
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 import numpy.typing as npt
 from numpy.lib.stride_tricks import sliding_window_view
@@ -37,6 +39,11 @@ class Plan(NamedTuple):
         befores = itertools.accumulate(self.sizes, initial=0)
         return [before * shelves // total + n for n, before in enumerate(befores)]
 
+    @property
+    def shelves(self) -> int:
+        """The length of the index, which depends on the rows and the number of members alone."""
+        return self.rows // IDS_ON_SHELF + len(self.sizes) + 1
+
 
 class Revision(NamedTuple):
     """To one member of a stock, in order of hash.
@@ -57,32 +64,54 @@ class Revision(NamedTuple):
         return int(self.new.sum()) - len(self.gone)
 
 
-class Stock:
-    """The records of a shard: each member's in turn, in order of hash, and then spare rows.
+class Delta(NamedTuple):
+    """From one version of a shard to the next.
+
+    Attributes:
+        gone: The old rows that go, in order.
+        added: The new rows whose ids the old version lacks, in order.
+        targets: The new row of each of the `records`.
+        sources: The old row of each new one, or None if no row moves.
+        hashes, sizes: Of all the new version's ids, and how many each member has.
+    """
+
+    gone: Numbers
+    added: Numbers
+    targets: Numbers
+    records: Words
+    sources: Numbers | None
+    hashes: Keys
+    sizes: list[int]
+
+
+class Shard(abc.ABC):
+    """The order of a shard's records: each member's in turn, by hash, and then spare rows.
 
     Attributes:
         hashes: Of each member's ids, in order.
         starts: The first row of each member, and of the spare rows.
     """
 
-    def __init__(
-        self, hashes: Keys, sizes: Sequence[int], plan: Plan, last: "Stock | None"
-    ) -> None:
-        """`last` is the version before, whose own predecessor's memory it takes if that is free."""
+    def __init__(self, hashes: Keys, sizes: Sequence[int], plan: Plan) -> None:
         self.starts = np.cumsum([0, *sizes])
         self.hashes = np.split(hashes, self.starts[1:-1])
-        memory, shape = last._retired if last else None, (plan.rows, plan.words)
-        if memory is None or memory.is_lent or memory.shape != shape:
-            memory = Memory(shape)
-        self.records = memory.lend(len(hashes))
-        self._hashes, self._memory, self.plan = hashes, memory, plan
-        retired = last._memory if last else None
-        self._retired: Memory | None = retired if retired and retired.shape == shape else None
-        self._index: Words | None = None
+        self._hashes, self.plan = hashes, plan
 
-    def put(self, member: int, hashes: Keys, records: Words) -> None:
-        """Stores the records of some of its hashes, which are in order."""
-        self.records[self.starts[member] + np.searchsorted(self.hashes[member], hashes)] = records
+    @abc.abstractmethod
+    def take(self, rows: Numbers) -> Words:
+        """A copy of these records, on the host."""
+
+    @abc.abstractmethod
+    def changed(self, changes: Sequence[Revision], plan: Plan) -> Self:
+        """Its next version, given a change for each member. Readers of this one see no change."""
+
+    @abc.abstractmethod
+    def records_on(self, device: Any) -> jax.Array:
+        """[1, rows, words], on one of its devices. None is the default device."""
+
+    @abc.abstractmethod
+    def index_on(self, device: Any) -> jax.Array:
+        """As `records_on`."""
 
     def rows_of(self, member: int, hashes: Keys) -> Numbers:
         """Of the hashes that it holds."""
@@ -95,38 +124,19 @@ class Stock:
 
     def replaced(self, change: Revision) -> Words:
         """The records that a change removes or overwrites."""
-        return self.records.take(np.concatenate([change.gone, change.places[~change.new]]), axis=0)
+        return self.take(np.concatenate([change.gone, change.places[~change.new]]))
 
-    def changed(self, changes: Sequence[Revision], plan: Plan) -> "Stock":
-        """A new stock. Readers of this one see no change."""
-        whole = Revision._make(map(np.concatenate, zip(*changes, strict=True)))
-        targets = whole.places - np.searchsorted(whole.gone, whole.places)
-        targets += np.cumsum(whole.new) - whole.new
-        hashes, sources = self._hashes, None
-        if len(whole.gone) or whole.new.any():
-            sources = _sources(len(hashes), whole.gone, targets[whole.new])
+    def _delta(self, changes: Sequence[Revision]) -> Delta:
+        joined = Revision._make(map(np.concatenate, zip(*changes, strict=True)))
+        targets = joined.places - np.searchsorted(joined.gone, joined.places)
+        targets += np.cumsum(joined.new) - joined.new
+        hashes, added, sources = self._hashes, targets[joined.new], None
+        if len(joined.gone) or len(added):
+            sources = _sources(len(hashes), joined.gone, added)
             hashes = hashes.take(sources) if len(hashes) else np.empty(len(sources), np.uint64)
-            hashes[targets] = whole.hashes
+            hashes[targets] = joined.hashes
         sizes = [len(own) + each.growth for own, each in zip(self.hashes, changes, strict=True)]
-        stock = Stock(hashes, sizes, plan, self)
-        if sources is None and plan == self.plan:
-            stock._index = self._index
-        with copying(self.records, sources, stock.records[: len(hashes)]):
-            stock.index()
-        stock.records[targets] = whole.records
-        return stock
-
-    def index(self) -> Words:
-        """Its length depends on the rows and the number of members alone."""
-        if self._index is None:
-            plan, firsts = self.plan, self.plan.firsts()
-            index = aligned((plan.rows // IDS_ON_SHELF + len(firsts), _format.SHELF_WORDS))
-            index[firsts[-1] :, _TAGS // 4] = self.starts[-1]
-            for member, hashes in enumerate(self.hashes):
-                own = index[firsts[member] : firsts[member + 1]]
-                _shelve(hashes, plan.shards, self.starts[member], own)
-            self._index = index
-        return self._index
+        return Delta(joined.gone, added, targets, joined.records, sources, hashes, sizes)
 
     def _search(self, member: int, hashes: Keys) -> tuple[Numbers, npt.NDArray[np.bool_]]:
         """The row that each hash has or would take, and whether it has it."""
@@ -137,18 +147,77 @@ class Stock:
         return self.starts[member] + places, held
 
 
+class Stock(Shard):
+    """A shard whose records and index are in host memory, which a CPU device shares."""
+
+    def __init__(self, hashes: Keys, sizes: Sequence[int], plan: Plan, last: Shard | None) -> None:
+        """`last` is the version before, whose own predecessor's memory it takes if that is free."""
+        super().__init__(hashes, sizes, plan)
+        memory, retired = (last._retired, last._memory) if isinstance(last, Stock) else (None, None)
+        shape = (plan.rows, plan.words)
+        if memory is None or memory.is_lent or memory.shape != shape:
+            memory = Memory(shape)
+        self.records = memory.lend(len(hashes))
+        self._memory: Memory = memory
+        self._retired: Memory | None = retired if retired and retired.shape == shape else None
+        self._index: Words | None = None
+
+    def put(self, member: int, hashes: Keys, records: Words) -> None:
+        """Stores the records of some of its hashes, which are in order."""
+        self.records[self.starts[member] + np.searchsorted(self.hashes[member], hashes)] = records
+
+    def take(self, rows: Numbers) -> Words:
+        return self.records.take(rows, axis=0)
+
+    def changed(self, changes: Sequence[Revision], plan: Plan) -> Self:
+        delta = self._delta(changes)
+        stock = type(self)(delta.hashes, delta.sizes, plan, self)
+        if delta.sources is None and plan == self.plan:
+            stock._index = self._index
+        with copying(self.records, delta.sources, stock.records[: len(delta.hashes)]):
+            stock.index()
+        stock.records[delta.targets] = delta.records
+        return stock
+
+    def records_on(self, device: Any) -> jax.Array:
+        return jax.device_put(self.records[None], device)
+
+    def index_on(self, device: Any) -> jax.Array:
+        return jax.device_put(self.index()[None], device)
+
+    def index(self) -> Words:
+        if self._index is None:
+            plan, firsts = self.plan, self.plan.firsts()
+            index = aligned((plan.shelves, _format.SHELF_WORDS))
+            index[firsts[-1] :, _TAGS // 4] = self.starts[-1]
+            for member, hashes in enumerate(self.hashes):
+                own = index[firsts[member] : firsts[member + 1]]
+                _shelve(hashes, plan.shards, self.starts[member], own)
+            self._index = index
+        return self._index
+
+
+def hashed(ids: Any, seeds: Any) -> Any:
+    """As `Hash` in C++, of uint64 arrays of NumPy or JAX."""
+    return _mix(ids ^ _mix(seeds + np.uint64(_format.GOLDEN)))
+
+
+def shelves_of(hashes: Any, shards: Any, shelves: Any) -> Any:
+    """Which of its member's shelves each hash picks, as `ShelvingOf` in C++. All are uint64."""
+    return ((hashes >> 32) * shards & 0xFFFFFFFF) * shelves >> 32
+
+
 def least_hashes(shards: int) -> Keys:
     """Of each shard. That of a hash is `(hash >> 32) * shards >> 32`."""
     return ((np.arange(shards, dtype=np.uint64) << 32) + (shards - 1)) // shards << 32
 
 
 def _shelve(hashes: Keys, shards: int, start: int, index: Words) -> None:
-    """Fills one member's shelves, as `ShelvingOf` in C++ will find them."""
+    """Fills one member's shelves, as `_index` in _on_device.py does on a device."""
     counts, tags = np.zeros(len(index), np.int64), np.zeros(len(hashes) + _TAGS, np.uint8)
     for first in range(0, len(hashes), _IN_CACHE):
         block = hashes[first : first + _IN_CACHE]
-        spread = (block >> 32) * np.uint64(shards) & 0xFFFFFFFF
-        shelves = (spread * np.uint64(len(index)) >> 32).view(np.int64)
+        shelves = shelves_of(block, np.uint64(shards), np.uint64(len(index))).view(np.int64)
         counts[shelves[0] : shelves[-1] + 1] += np.bincount(shelves - shelves[0])
         tags[first : first + len(block)] = block.astype(np.uint8)
     tags += tags == 0
@@ -166,3 +235,9 @@ def _sources(size: int, gone: Numbers, come: Numbers) -> Numbers:
     sources = np.zeros(len(stayed), np.intp)
     sources[stayed] = np.flatnonzero(stays)
     return sources
+
+
+def _mix(x: Any) -> Any:
+    x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
+    return x ^ x >> 31

@@ -20,7 +20,17 @@ from jax.sharding import PartitionSpec as P
 from support.harness import UNIT_SGD, normal, on_gpu, padded, random_keys, train
 from support.marks import slow_except
 from support.meshes import each_layout
-from support.served import DTYPES, KEYS, Net, assert_same_table, assign, contents, filled, version
+from support.served import (
+    DTYPES,
+    KEYS,
+    Net,
+    assert_same_table,
+    assign,
+    contents,
+    filled,
+    on_accelerator,
+    version,
+)
 
 import jzch
 from jzch._ops import _stream
@@ -202,7 +212,8 @@ def test_a_version_is_as_documented(rng, tmp_path):
     assert member["size"] == 299
 
 
-def test_threads_see_one_whole_version(rng, tmp_path):
+@pytest.mark.parametrize("on_device", [False, True])
+def test_threads_see_one_whole_version(rng, on_device, tmp_path):
     table, keys, _ = filled(rng, 256, capacity=600)
     publisher, replica = Publisher(tmp_path, whole_every=7), Replica(tmp_path)
     ids, done, seen = jzch.ids(keys), threading.Event(), []
@@ -215,7 +226,7 @@ def test_threads_see_one_whole_version(rng, tmp_path):
         while not done.is_set():
             serve_once()
 
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor() as pool, on_accelerator(on_device):
         try:
             for n in range(20):
                 table = assign(assign(table, keys, n), random_keys(rng, 9), 0)
@@ -263,7 +274,8 @@ def test_memory_is_used_again_only_when_nothing_reads_it(rng, keep, tmp_path, mo
         table = jzch.remove(assign(table, keys[100:200], turn), jzch.ids([keys[turn // 2]]))
         publisher.publish(table)
         gc.collect(0)  # JAX then lets go of what it has read.
-        replica.refresh()
+        with on_accelerator(False):
+            replica.refresh()
         assert_same_table(replica.params, table, keys)
         assert not replica.params.records[0, jzch.stats(table).size :].any()
         if turn in (2, 3):

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from support.harness import UNIT_SGD, normal, padded, random_keys, train
 from support.marks import slow_except
-from support.served import DTYPES, assert_same_table
+from support.served import DTYPES, Twins, assert_same_table
 
 import jzch
-from jzch.serving import Publisher, Replica, freeze
+from jzch.serving import Publisher, freeze
 
 
 class Walk:
@@ -24,7 +24,7 @@ class Walk:
             other.publish(self.tree(0))
         self.others = [path.read_bytes() for path in (root / "other").glob("*.safetensors")]
         self.publisher = Publisher(self.folder, self.dtype, whole_every=9)
-        self.replicas = [Replica(self.folder), Replica(self.folder)]
+        self.replicas = [Twins(self.folder), Twins(self.folder)]
         self.truth, self.counts, self.is_sound = {}, collections.Counter(), True
 
     def tree(self, mark):
@@ -58,7 +58,7 @@ class Walk:
         self.publisher = Publisher(self.folder, self.dtype, whole_every=9)
 
     def join(self):
-        self.replicas[1] = Replica(self.folder)
+        self.replicas[1] = Twins(self.folder)
 
     def publish(self):
         sent = self.publisher.publish(self.tree(mark := self.counts.total()))

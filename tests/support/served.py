@@ -1,6 +1,7 @@
 """What the tests of serving share: small tables and models, and comparisons by id."""
 
 import json
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from flax import linen as nn
 from flax import nnx
 
 import jzch
+from jzch.serving import Replica, _stack
+from jzch.serving._model import host_copy
 from support.harness import normal, padded, random_keys
 
 DTYPES = ("float32", "bfloat16", "float16", "int8", "int4")
@@ -46,6 +49,33 @@ def assert_same_table(actual, expected, probes=KEYS):
     np.testing.assert_array_equal(
         np.asarray(jzch.lookup(actual, ids)), np.asarray(jzch.lookup(expected, ids)), strict=True
     )
+
+
+def on_accelerator(answer=True):
+    """Decides whether replicas build their next version on the devices, or on the host."""
+    return mock.patch.object(_stack, "_is_accelerator", return_value=answer)
+
+
+class Twins:
+    """A replica that works on its devices. Its arrays must be those of one that uses the host."""
+
+    def __init__(self, folder, like=None):
+        self._on_device, self._on_host = Replica(folder, like), Replica(folder, like)
+
+    version = property(lambda self: self._on_device.version)
+    params = property(lambda self: self._on_device.params)
+
+    def refresh(self):
+        with on_accelerator():
+            number = self._on_device.refresh()
+        with on_accelerator(False):
+            assert self._on_host.refresh() == number
+        if number:
+            leaves = map(jax.tree.leaves, (self.params, self._on_host.params))
+            for ours, theirs in zip(*leaves, strict=True):
+                assert (ours.sharding, ours.committed) == (theirs.sharding, theirs.committed)
+                np.testing.assert_array_equal(host_copy(ours), host_copy(theirs), strict=True)
+        return number
 
 
 def inputs():

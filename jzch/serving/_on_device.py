@@ -1,0 +1,157 @@
+"""Keeps a shard of a replica's table on an accelerator, and builds its next version there.
+
+The host has only the hashes of the ids. Each device runs its own programs, with no exchange, so
+they cannot wait for those of the threads that serve.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jzch._base._format import BUCKET_ENTRIES
+from jzch._base._habits import standard_promotion
+from jzch._inputs._padding import padded, round_up
+from jzch._ops import _stream
+from jzch._storage._heads import Numbers, Words
+from jzch._storage._records import Keys
+from jzch.serving._stock import Delta, Plan, Revision, Shard, hashed, shelves_of
+
+_NO_ROW = 2**31 - 1  # Pads lists of rows. It is past the end of every shard.
+
+
+class _Arrays(NamedTuple):
+    """One device's copy of a shard."""
+
+    records: jax.Array
+    index: jax.Array  # type: ignore[assignment]
+
+
+class DeviceShard(Shard):
+    """A shard whose records and index are only on its devices, of which None is the default."""
+
+    def __init__(self, hashes: Keys, sizes: Sequence[int], plan: Plan, seeds: Keys) -> None:
+        super().__init__(hashes, sizes, plan)
+        self._seeds = seeds
+        self._copies: dict[Any, _Arrays] = {}
+
+    @classmethod
+    def of(cls, shard: Shard, devices: Sequence[Any], seeds: Keys) -> Self:
+        """Sends all of a shard, unless it is there already. `seeds` has each member's."""
+        if isinstance(shard, cls):
+            return shard
+        made = cls(shard._hashes, list(map(len, shard.hashes)), shard.plan, seeds)
+        with _dispatching():
+            made._copies = {d: _Arrays(shard.records_on(d), shard.index_on(d)) for d in devices}
+        return made
+
+    def records_on(self, device: Any) -> jax.Array:
+        return self._copies[device].records
+
+    def index_on(self, device: Any) -> jax.Array:
+        return self._copies[device].index
+
+    def take(self, rows: Numbers) -> Words:
+        device, (records, _) = next(iter(self._copies.items()))
+        taken = np.empty((len(rows), self.plan.words), np.uint32)
+        with _dispatching():
+            for part, length in _blocks(len(rows), self.plan.words):
+                block = _take(records, jax.device_put(_padded_rows(rows[part], length), device))
+                taken[part] = jax.device_get(block)[: len(taken[part])]
+        return taken
+
+    def changed(self, changes: Sequence[Revision], plan: Plan) -> Self:
+        delta = self._delta(changes)
+        made = type(self)(delta.hashes, delta.sizes, plan, self._seeds)
+        with _dispatching():
+            for device, (records, index) in self._copies.items():
+                records = _next_records(records, delta, plan, device)
+                if delta.sources is not None or plan != self.plan:
+                    members = self._seeds, made.starts[1:], np.array(plan.firsts(), np.uint64)
+                    on_device = jax.device_put(members, device)
+                    index = _index(plan.shards, plan.shelves, records, *on_device)
+                made._copies[device] = _Arrays(records, index)
+        jax.block_until_ready([*made._copies.values()])  # A device's error must not reach readers.
+        return made
+
+
+@contextlib.contextmanager
+def _dispatching() -> Iterator[None]:
+    """Sets aside this thread's mesh and settings, and allows the 64-bit types of hashes."""
+    with jax.set_mesh(None), jax.enable_x64(True), standard_promotion():
+        yield
+
+
+def _next_records(old: jax.Array, delta: Delta, plan: Plan, device: Any) -> jax.Array:
+    """A new array, into which the old records that stay are copied, and then the delta's."""
+    length = round_up(max(len(delta.gone), len(delta.added)))
+    gaps = delta.gone - np.arange(len(delta.gone))
+    moves = _padded_rows(gaps, length), _padded_rows(delta.added, length), len(delta.hashes)
+    records = _move(plan.rows, old, *jax.device_put(moves, device))
+    for part, length in _blocks(len(delta.targets), plan.words):
+        block = _padded_rows(delta.targets[part], length), padded(delta.records[part], length)
+        # The block before must be done, so that blocks do not pile up on the device.
+        records = _put(records.block_until_ready(), *jax.device_put(block, device))
+    return records
+
+
+def _blocks(count: int, words: int) -> Iterator[tuple[slice, int]]:
+    """Parts of so many records, and the length to pad each to, so that a few programs serve all."""
+    length = min(round_up(count), round_up(_stream.BLOCK_BYTES // (8 * words)))
+    return ((slice(first, first + length), length) for first in range(0, count, length))
+
+
+def _padded_rows(rows: Numbers, length: int) -> Any:
+    return padded(rows.astype(np.int32), length, _NO_ROW)
+
+
+@jax.jit
+def _take(records: jax.Array, rows: jax.Array) -> jax.Array:
+    return records.at[0, rows].get(mode="clip")
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _move(rows: int, old: jax.Array, gaps: jax.Array, added: jax.Array, size: Any) -> jax.Array:
+    """Leaves the `added` rows to be overwritten, and those from `size` on as zeros.
+
+    `gaps` has, for each old row that goes, how many of those before it stay.
+    """
+    ranks = jnp.ones(rows, np.int32).at[added].set(0, mode="drop").cumsum(dtype=np.int32) - 1
+    skipped = jnp.zeros(rows, np.int32).at[gaps].add(1, mode="drop").cumsum(dtype=np.int32)
+    moved = _take(old, ranks + skipped.at[ranks].get(mode="clip"))
+    return jnp.where(jnp.arange(rows)[:, None] < size, moved, 0)[None]
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _put(records: jax.Array, rows: jax.Array, block: jax.Array) -> jax.Array:
+    return records.at[0, rows].set(block, mode="drop")
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _index(
+    shards: int,
+    length: int,
+    records: jax.Array,
+    seeds: jax.Array,
+    ends: jax.Array,
+    firsts: jax.Array,
+) -> jax.Array:
+    """As `Stock.index`, from the records' ids. `ends` has the row after each member's last."""
+    rows = jnp.arange(records.shape[1], dtype=np.int32)
+    members = jnp.searchsorted(ends[:-1], rows, side="right")
+    low, high = (records[0, :, word].astype(np.uint64) for word in (0, 1))
+    hashes = hashed(high << 32 | low, seeds[members])
+    shelves = firsts[members] + shelves_of(hashes, shards, jnp.diff(firsts)[members])
+    shelves = jnp.where(rows < ends[-1], shelves.astype(np.int32), length)
+    counts = jnp.zeros(length, np.int32).at[shelves].add(1, mode="drop")
+    starts = counts.cumsum(dtype=np.int32) - counts
+    entries = np.arange(BUCKET_ENTRIES, dtype=np.int32)
+    tags = jnp.maximum(hashes.astype(np.uint8), 1).at[starts[:, None] + entries].get(mode="clip")
+    tags = jnp.where(entries < counts[:, None], tags, 0).reshape(length, -1, 4)
+    words = lax.bitcast_convert_type(tags, np.uint32), starts.astype(np.uint32)[:, None]
+    return jnp.concatenate(words, axis=1)[None]
