@@ -70,7 +70,7 @@ CASES = {
     "locate": replace(_one, rule=None, zipf=0.0),  # Uniform ids, so that the cache helps least.
     "turnover": replace(_one, rule="sgd"),
     **dict.fromkeys(["top_k", "top_k_one"], Model((Table(2**23, 128),), 256, rule=None)),
-    "freeze": Model((Table(2**22, 128),), 256, None),
+    **dict.fromkeys(["freeze", "refresh"], Model((Table(2**22, 128),), 256, None)),
     "captured": _few,
     "uncaptured": _few,
 }

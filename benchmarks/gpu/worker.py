@@ -77,6 +77,7 @@ def preparation(case: str) -> Callable[[Workload], peers.Call]:
         "lookup": one_table.looking_up,
         "locate": one_table.locating,
         "freeze": serving.freezing,
+        "refresh": serving.refreshing,
         "turnover": one_table.turnover,
         "top_k": partial(search.searching, queries=256),
         "top_k_one": partial(search.searching, queries=1),

@@ -122,6 +122,9 @@ class Workload:
         if case == "freeze":  # Every slot and vector is read, and an int8 record written.
             yield table.rows * (16 + 4 * table.width + 16 + table.width)
             return
+        if case == "refresh":  # Every slot and vector is hashed, and every int8 record copied.
+            yield table.rows * (16 + 4 * table.width + 2 * (16 + table.width))
+            return
         touched = distinct * table.width * BYTES[model.table_dtype]
         output = model.examples * table.width * BYTES[model.output_dtype]
         yield ids + touched + output

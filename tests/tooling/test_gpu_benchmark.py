@@ -40,6 +40,15 @@ def reversed_lengths(make):
     )
 
 
+def only_the_first_version(publisher):
+    class Stale(publisher):
+        def publish(self, tree):
+            self.publish = lambda _: None
+            return super().publish(tree)
+
+    return Stale
+
+
 def slow(*case):
     return pytest.param(*case, marks=pytest.mark.slow)
 
@@ -52,6 +61,7 @@ def slow(*case):
         ("adagrad_bf16", "jzch.optim", "rowwise_adagrad", faster, "the update"),
         ("locate", "jzch", "locate", lambda old: lambda *given: old(*given) // 2, "the output"),
         ("top_k_one", "jzch", "top_k", lambda old: lambda t, q, k: old(t, -q, k), "the ids"),
+        ("refresh", "jzch.serving", "Publisher", only_the_first_version, "the output"),
         slow("odd_widths", "jzch", "batch", reversed_lengths, "the output"),
         slow("dlrm", "jzch.optim", "rowwise_adagrad", faster, "the update"),
     ],
