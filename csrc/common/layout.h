@@ -147,6 +147,7 @@ struct Table {
   bool narrow;  // The weights are bfloat16, not float32.
   SketchLine* sketch = nullptr;
   int32_t sketch_lines = 0;  // In each segment.
+  bool on_host = false;      // A GPU's lookup must copy the rows that it reads from host memory.
 };
 
 JZCH_HD int64_t RowBytes(const Table& table) {

@@ -28,6 +28,9 @@ struct Backend {
                                     bool /*jagged*/) {
     return 0;
   }
+  static int64_t StagingScratchBytes(int64_t /*ids*/, int64_t /*rows*/, int64_t /*row_bytes*/) {
+    return 0;
+  }
   template <class Call>
   static void Lookup(Context& pool, const Call& call, Bytes /*scratch*/) {
     cpu::Lookup(Borrow(pool), call);

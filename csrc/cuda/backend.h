@@ -19,6 +19,7 @@ struct Backend {
   static constexpr auto Zero = cuda::Zero;
   static constexpr auto ScratchBytes = cuda::ScratchBytes;
   static constexpr auto LookupScratchBytes = cuda::LookupScratchBytes;
+  static constexpr auto StagingScratchBytes = cuda::StagingScratchBytes;
 
   template <class Call>
   static void Lookup(Context stream, const Call& call, Bytes scratch) {

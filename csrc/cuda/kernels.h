@@ -27,9 +27,10 @@ void Write(cudaStream_t stream, const std::vector<WriteCall>& calls, Bytes scrat
 void Move(cudaStream_t stream, const MoveCall& call);
 void Zero(cudaStream_t stream, Bytes buffer);
 
-// The scratch memory that a merge or one stack of a write needs, and that one feature of a lookup
-// needs. They do not touch the device.
+// The scratch memory that a merge or one stack of a write needs, that one feature of a lookup
+// needs, and that a lookup needs besides for a stack in host memory. They do not touch the device.
 int64_t ScratchBytes(int64_t ids, int64_t width, int64_t segments);
 int64_t LookupScratchBytes(int64_t ids, int64_t width, int64_t bags, bool jagged);
+int64_t StagingScratchBytes(int64_t ids, int64_t rows, int64_t row_bytes);
 
 }  // namespace jzch::cuda

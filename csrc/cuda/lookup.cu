@@ -11,6 +11,7 @@
 #include "cuda/block.cuh"
 #include "cuda/kernels.h"
 #include "cuda/reader.cuh"
+#include "cuda/staging.cuh"
 
 namespace jzch::cuda {
 namespace {
@@ -225,16 +226,15 @@ float* TakePartials(Arena& arena, int64_t ids, int64_t width) {
 
 // Gives each feature its lanes and its scratch memory, and clears what must be clear.
 template <class Stored>
-std::vector<FeatureJob> MakeJobs(cudaStream_t stream, const LookupCall<Stored>& call,
-                                 Bytes scratch) {
+std::vector<FeatureJob> MakeJobs(cudaStream_t stream, const LookupCall<Stored>& call, Bytes scratch,
+                                 Arena& arena) {
   int64_t entries = 0;
   for (const Feature& feature : call.features) entries += feature.size;
   const int32_t block_entries = entries > 1 << 16 ? kBlock : kBlock / 8;  // To fill the device.
-  Arena arena(scratch.data);
   std::vector<FeatureJob> jobs;
   for (const Feature& feature : call.features) {
     FeatureJob& job =
-        jobs.emplace_back(FeatureJob{feature, feature.length(), 0, 0, nullptr, nullptr});
+        jobs.emplace_back(FeatureJob{feature, feature.length(), 0, 0, false, nullptr, nullptr});
     job.lanes = static_cast<int16_t>(LanesFor(call.stacks[feature.stack].table.width));
     if (NeedsSpans(feature.size, feature.bags, feature.jagged())) {
       job.balance = TakeReaches(arena, feature.bags, feature.jagged());
@@ -308,6 +308,24 @@ std::vector<FeatureJob> InOrder(const LookupCall<Stored>& call, std::vector<Feat
   return jobs;
 }
 
+// The same call, where each stack in host memory gives way to copies of the rows that it reads.
+LookupCall<Table> Staged(cudaStream_t stream, LookupCall<Table> call, std::vector<FeatureJob>& jobs,
+                         Bytes scratch, Arena& arena) {
+  std::vector<int64_t> entries(call.stacks.size());
+  for (FeatureJob& job : jobs) {
+    job.staged = call.stacks[job.feature.stack].table.on_host;
+    entries[job.feature.stack] += job.feature.size;
+  }
+  for (size_t i = 0; i < entries.size(); ++i) {
+    const Table& table = call.stacks[i].table;
+    if (!table.on_host) continue;
+    const Staging staging(arena, entries[i], int64_t{table.segments} * table.rows, RowBytes(table));
+    RequireScratch(scratch, arena);
+    call.stacks[i] = StageRows(stream, call, static_cast<int32_t>(i), staging);
+  }
+  return call;
+}
+
 }  // namespace
 
 int64_t LookupScratchBytes(int64_t ids, int64_t width, int64_t bags, bool jagged) {
@@ -319,14 +337,17 @@ int64_t LookupScratchBytes(int64_t ids, int64_t width, int64_t bags, bool jagged
 }
 
 void Lookup(cudaStream_t stream, const LookupCall<Table>& call, Bytes scratch) {
-  const std::vector<FeatureJob> jobs = InOrder(call, MakeJobs(stream, call, scratch));
+  Arena arena(scratch.data);
+  std::vector<FeatureJob> jobs = InOrder(call, MakeJobs(stream, call, scratch, arena));
+  const LookupCall<Table> staged = Staged(stream, call, jobs, scratch, arena);
   ForEachKind([&](auto weight, auto columns) {
-    LookUpKind<LiveColumns<decltype(weight), decltype(columns)::value>>(stream, call, jobs);
+    LookUpKind<LiveColumns<decltype(weight), decltype(columns)::value>>(stream, staged, jobs);
   });
 }
 
 void Lookup(cudaStream_t stream, const LookupCall<FrozenTable>& call, Bytes scratch) {
-  const std::vector<FeatureJob> jobs = InOrder(call, MakeJobs(stream, call, scratch));
+  Arena arena(scratch.data);
+  const std::vector<FeatureJob> jobs = InOrder(call, MakeJobs(stream, call, scratch, arena));
   ForEachColumns([&](auto columns) {
     LookUpKind<FrozenColumns<decltype(columns)::value>>(stream, call, jobs);
   });

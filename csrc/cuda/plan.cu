@@ -185,8 +185,7 @@ Bytes Sort(cudaStream_t stream, Plans& plans, Bytes& scratch) {
   };
   const StackGrid grid = GridOver(plans, threads_for);
   grid.Launch("keys", KeysKernel, stream, plans);
-  int bits = 1;
-  while (uint64_t{plans.of[plans.count - 1].missing()} >> bits != 0) ++bits;
+  const int bits = KeyBits(plans.of[plans.count - 1].missing());
   if (places > 0) SortPairs(stream, space.cub, space.keys, space.values, places, bits);
   space.Divide(plans);
   ListRuns(stream, plans, grid);

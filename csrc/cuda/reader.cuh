@@ -14,6 +14,12 @@ constexpr int kPassFeatures = 32;
 // In place of a row: the entry is missing. Unlike one with kNone, it does not count in a mean.
 constexpr int32_t kMissing = -4;
 
+template <class Stored>
+__device__ int32_t SourceOfItem(const Stored& table, bool unseen_zeros, const Item& item,
+                                bool present) {
+  return present ? FindSource(table, unseen_zeros, item.member, item.id) : kMissing;
+}
+
 // How far a bag's present entries reach toward each end of the feature. Zeros mean that it has
 // none.
 struct alignas(8) Reach {
@@ -26,6 +32,7 @@ struct FeatureJob {
   int32_t length;   // The entries in a bag, on average.
   int16_t lanes;    // In a group.
   int16_t each;     // Short equal bags: those that a group owns at a time. Otherwise 0.
+  bool staged;      // Its entries' rows have been found already. See staging.cuh.
   // For other bags:
   Balance* balance;  // After it comes a Reach for each bag, and then for equal bags a count.
   float* partials;   // See sums.cuh.
@@ -84,8 +91,7 @@ class Reader {
     if (records.scales != nullptr) {
       records.scales[at] = item.weight * (present && feature.jagged() ? Factor(item.bag) : 1.0F);
     }
-    records.rows[at] =
-        present ? FindSource(table, pass.unseen_zeros, item.member, item.id) : kMissing;
+    if (!job.staged) records.rows[at] = SourceOfItem(table, pass.unseen_zeros, item, present);
     return present ? item.bag : kNone;
   }
 

@@ -18,6 +18,9 @@ struct Buffers {
 // Its histograms and look-back state take far less, and each call checks.
 inline int64_t CubBytes(int64_t size) { return (int64_t{1} << 20) + 4 * size; }
 
+// The bits to sort on, if no key is larger than this.
+inline int KeyBits(uint32_t largest) { return 32 - __builtin_clz(largest | 1); }
+
 // A stable sort on the keys' lowest bits.
 void SortPairs(cudaStream_t stream, Bytes memory, Buffers<uint32_t>& keys, Buffers<int32_t>& values,
                int32_t size, int bits);

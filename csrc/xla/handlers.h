@@ -130,36 +130,39 @@ inline XLA_FFI_Error* Hold(XLA_FFI_CallFrame* frame) {
                Bind().Attr<jzch::Words>("stacks"))
 
 // Defines everything that jzch/ffi/_library.py loads. A call's scratch memory is the sum of what
-// its stacks need, or for a lookup its features.
-#define JZCH_DEFINE_LIBRARY(Backend)                                                           \
-  JZCH_HANDLER(jzch_initialize, Backend, Initialize, BindInitialize())                         \
-  JZCH_HANDLER(jzch_lookup, Backend, Lookup,                                                   \
-               BindRead()                                                                      \
-                   .Attr<jzch::Words>("features")                                              \
-                   .Attr<uint32_t>("inputs")                                                   \
-                   .Attr<bool>("records")                                                      \
-                   .Attr<bool>("unseen_zeros"))                                                \
-  JZCH_HANDLER(jzch_locate, Backend, Locate, Bind().Attr<bool>("for_fetch"))                   \
-  JZCH_HANDLER(jzch_merge, Backend, Merge,                                                     \
-               Bind().Attr<int32_t>("segments").Attr<int32_t>("width"))                        \
-  JZCH_WRITE_HANDLER(jzch_update, Backend, kUpdate)                                            \
-  JZCH_WRITE_HANDLER(jzch_admit, Backend, kAdmit)                                              \
-  JZCH_WRITE_HANDLER(jzch_train, Backend, kTrain)                                              \
-  JZCH_WRITE_HANDLER(jzch_prepare, Backend, kPrepare)                                          \
-  JZCH_WRITE_HANDLER(jzch_assign, Backend, kAssign)                                            \
-  JZCH_WRITE_HANDLER(jzch_erase, Backend, kErase)                                              \
-  JZCH_WRITE_HANDLER(jzch_put, Backend, kPut)                                                  \
-  JZCH_WRITE_HANDLER(jzch_audit, Backend, kAudit)                                              \
-  JZCH_EXPORT XLA_FFI_Error* jzch_hold(XLA_FFI_CallFrame* frame) { return jzch::Hold(frame); } \
-  JZCH_HANDLER(jzch_move, Backend, Move, Bind().Attr<bool>("puts").Attr<bool>("is_state"))     \
-  JZCH_HANDLER(jzch_zeros, Backend, Zeros, Bind())                                             \
-  JZCH_EXPORT int32_t jzch_ffi_major() { return XLA_FFI_API_MAJOR; }                           \
-  JZCH_EXPORT int32_t jzch_ffi_minor() { return XLA_FFI_API_MINOR; }                           \
-  JZCH_EXPORT const char* jzch_explain(uint32_t fault) { return jzch::Explain(fault); }        \
-  JZCH_EXPORT int64_t jzch_scratch_bytes(int64_t ids, int64_t width, int64_t segments) {       \
-    return Backend::ScratchBytes(ids, width, segments);                                        \
-  }                                                                                            \
-  JZCH_EXPORT int64_t jzch_lookup_scratch_bytes(int64_t ids, int64_t width, int64_t bags,      \
-                                                int64_t jagged) {                              \
-    return Backend::LookupScratchBytes(ids, width, bags, jagged != 0);                         \
+// its stacks need, or for a lookup its features and its stacks in host memory.
+#define JZCH_DEFINE_LIBRARY(Backend)                                                             \
+  JZCH_HANDLER(jzch_initialize, Backend, Initialize, BindInitialize())                           \
+  JZCH_HANDLER(jzch_lookup, Backend, Lookup,                                                     \
+               BindRead()                                                                        \
+                   .Attr<jzch::Words>("features")                                                \
+                   .Attr<uint32_t>("inputs")                                                     \
+                   .Attr<bool>("records")                                                        \
+                   .Attr<bool>("unseen_zeros"))                                                  \
+  JZCH_HANDLER(jzch_locate, Backend, Locate, Bind().Attr<bool>("for_fetch"))                     \
+  JZCH_HANDLER(jzch_merge, Backend, Merge,                                                       \
+               Bind().Attr<int32_t>("segments").Attr<int32_t>("width"))                          \
+  JZCH_WRITE_HANDLER(jzch_update, Backend, kUpdate)                                              \
+  JZCH_WRITE_HANDLER(jzch_admit, Backend, kAdmit)                                                \
+  JZCH_WRITE_HANDLER(jzch_train, Backend, kTrain)                                                \
+  JZCH_WRITE_HANDLER(jzch_prepare, Backend, kPrepare)                                            \
+  JZCH_WRITE_HANDLER(jzch_assign, Backend, kAssign)                                              \
+  JZCH_WRITE_HANDLER(jzch_erase, Backend, kErase)                                                \
+  JZCH_WRITE_HANDLER(jzch_put, Backend, kPut)                                                    \
+  JZCH_WRITE_HANDLER(jzch_audit, Backend, kAudit)                                                \
+  JZCH_EXPORT XLA_FFI_Error* jzch_hold(XLA_FFI_CallFrame* frame) { return jzch::Hold(frame); }   \
+  JZCH_HANDLER(jzch_move, Backend, Move, Bind().Attr<bool>("puts").Attr<bool>("is_state"))       \
+  JZCH_HANDLER(jzch_zeros, Backend, Zeros, Bind())                                               \
+  JZCH_EXPORT int32_t jzch_ffi_major() { return XLA_FFI_API_MAJOR; }                             \
+  JZCH_EXPORT int32_t jzch_ffi_minor() { return XLA_FFI_API_MINOR; }                             \
+  JZCH_EXPORT const char* jzch_explain(uint32_t fault) { return jzch::Explain(fault); }          \
+  JZCH_EXPORT int64_t jzch_scratch_bytes(int64_t ids, int64_t width, int64_t segments) {         \
+    return Backend::ScratchBytes(ids, width, segments);                                          \
+  }                                                                                              \
+  JZCH_EXPORT int64_t jzch_lookup_scratch_bytes(int64_t ids, int64_t width, int64_t bags,        \
+                                                int64_t jagged) {                                \
+    return Backend::LookupScratchBytes(ids, width, bags, jagged != 0);                           \
+  }                                                                                              \
+  JZCH_EXPORT int64_t jzch_staging_scratch_bytes(int64_t ids, int64_t rows, int64_t row_bytes) { \
+    return Backend::StagingScratchBytes(ids, rows, row_bytes);                                   \
   }

@@ -62,10 +62,10 @@ class Operands {
   Operands(ffi::RemainingArgs args, ffi::RemainingRets rets) : args_(args), rets_(rets) {}
 
   // Only a table that is written has its `free` and its `sketch` among the operands.
-  Table ReadTable(bool written) {
+  Table ReadTable(bool written, bool lends_weights = false) {
     Table table{};
-    const Array weights =
-        InPlace("weights", FloatType(PeekOperand("weights")), {kAny, kAny, kAny}, written);
+    const Array weights = InPlace("weights", FloatType(PeekOperand("weights")), {kAny, kAny, kAny},
+                                  written && !lends_weights);
     table.narrow = weights.narrow();
     table.weights = weights.as<char>(16);
     const int64_t segments = table.segments = weights.size(0);
@@ -95,7 +95,7 @@ class Operands {
   }
 
   FrozenTable ReadFrozen(const StackSettings& settings) {
-    const auto [storage, narrow, width] = settings;
+    const auto [storage, narrow, width, on_host] = settings;
     Require(storage >= kFloat32 && storage <= kInt4, "storage", "is unknown");
     FrozenTable table{};
     table.storage = static_cast<Storage>(storage);
@@ -135,6 +135,7 @@ class Operands {
       Stack<Stored>& stack = call.stacks.emplace_back();
       if constexpr (std::is_same_v<Stored, Table>) {
         stack.table = ReadTable(false);
+        stack.table.on_host = settings.on_host != 0;
       } else {
         stack.table = ReadFrozen(settings);
       }
@@ -215,7 +216,7 @@ class Operands {
     return call;
   }
 
-  // The next stack's. Optimizer state that is `lent` is written too, but is not among the results.
+  // The next stack's.
   WriteCall Write(Operation operation, const WriteSettings& settings) {
     WriteCall call{};
     call.operation = operation;
@@ -224,7 +225,7 @@ class Operands {
     call.timed = settings.timed != 0;
     call.trusts_hints = settings.trusts_hints != 0;
     call.state_width = settings.state_width;
-    const Table& table = call.table = ReadTable(true);
+    const Table& table = call.table = ReadTable(true, settings.lends_weights != 0);
     const bool has_rule = IsUpdate(call) && WithRule(call.rule, [&](auto rule) {
                             Require(call.state_width == rule.kVectors * table.width + rule.kScalars,
                                     "optimizer state", "is not that of the rule");
@@ -234,7 +235,8 @@ class Operands {
             "has too many words for a row");
     if (call.state_width > 0) {
       const Shape shape = {table.segments, table.rows, 1, call.state_width};
-      call.state = InPlace("optimizer state", ffi::U32, shape, settings.lent == 0).as<uint32_t>(16);
+      call.state =
+          InPlace("optimizer state", ffi::U32, shape, settings.lends_state == 0).as<uint32_t>(16);
     }
     if (IsUpdate(call)) {
       call.links = InPlace("links", ffi::U32, {table.segments, kWords<Link>}, true).as<Link>();

@@ -11,15 +11,17 @@
 
 namespace jzch {
 
-// Of a stack that is read. A live table's arrays tell all of this, so only a frozen one's are read.
+// Of a stack that is read.
 struct StackSettings {
-  int32_t storage, narrow, width;
+  int32_t storage, narrow, width;  // Of a frozen table. A live table's arrays tell these.
+  int32_t on_host;                 // Of a live table's weights.
 };
 
 struct WriteSettings {
   int32_t rule;
   int32_t state_width;
-  int32_t lent, timed, trusts_hints;
+  int32_t lends_weights, lends_state;  // A lent array is written, but is not among the results.
+  int32_t timed, trusts_hints;
   Policies policies;
 };
 

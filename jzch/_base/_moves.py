@@ -12,9 +12,19 @@ from jax import lax
 from jax.experimental import compute_on
 
 HOST, _DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
+MEMORY_KIND = "pinned_host"
 
 # In jax 0.10 the plain name is an older function, which cannot say where its results go.
 _compute_on: Any = getattr(compute_on, "compute_on2", compute_on.compute_on)
+
+
+def in_host_memory(array: Any) -> bool:
+    """Whether an array, a tracer or a `ShapeDtypeStruct` is in pinned host memory. None is not."""
+    described = array.sharding if isinstance(array, jax.ShapeDtypeStruct) else None
+    if described is not None and described.memory_kind == MEMORY_KIND:
+        return True
+    typed = isinstance(array, jax.Array | jax.ShapeDtypeStruct)
+    return typed and jax.typeof(array).memory_space == HOST
 
 
 def on_host(function: Callable[..., jax.Array], result: Any) -> Callable[..., jax.Array]:
@@ -25,7 +35,7 @@ def on_host(function: Callable[..., jax.Array], result: Any) -> Callable[..., ja
 def take(rows: jax.Array, segment: jax.Array, row: jax.Array) -> jax.Array:
     """[n, width] in device memory. A row that is out of range reads any other."""
     pairs = jnp.stack([segment, row], axis=-1)
-    if jax.typeof(rows).memory_space == HOST:
+    if in_host_memory(rows):
         return on_host(_gather, _DEVICE)(rows, jax.device_put(pairs, HOST))
     return _gather(rows, pairs)
 
@@ -33,7 +43,7 @@ def take(rows: jax.Array, segment: jax.Array, row: jax.Array) -> jax.Array:
 def put(rows: jax.Array, segment: jax.Array, row: jax.Array, block: jax.Array) -> jax.Array:
     """In place. A row that is out of range is left out."""
     pairs = jnp.stack([segment, row], axis=-1)
-    if jax.typeof(rows).memory_space == HOST:
+    if in_host_memory(rows):
         return on_host(_scatter, HOST)(rows, *jax.device_put((pairs, block), HOST))
     return _scatter(rows, pairs, block)
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 
+from jzch._base._moves import in_host_memory
+
 # The platforms where XLA cannot alias a host buffer with one of a call's several results.
 _MUST_LEND = {"cuda"} if jax.__version_info__ < (0, 12, 1) else set()
 
@@ -26,8 +28,7 @@ def call(
 
 def must_lend(array: jax.Array | None, platforms: Sequence[str]) -> bool:
     """Whether an array that a kernel writes cannot be among its results."""
-    on_host = array is not None and jax.typeof(array).memory_space == jax.memory.Space.Host
-    return on_host and bool(_MUST_LEND.intersection(platforms))
+    return in_host_memory(array) and bool(_MUST_LEND.intersection(platforms))
 
 
 def call_in_place(
@@ -38,30 +39,32 @@ def call_in_place(
     platforms: Sequence[str],
     **attributes: Any,
 ) -> list[jax.Array]:
-    """As `call`, where one written operand may be in host memory.
+    """As `call`, where written operands may be in host memory.
 
-    Where it must be lent, XLA sees the kernel only read it, and a call on each side tells XLA of
+    Where one must be lent, XLA sees the kernel only read it, and a call on each side tells XLA of
     the write. The first has the kernel's operands, so that no other write shares its buffer; the
     second has a result, so that readers come after it.
     """
-    if not (on_host := [i for i in written if must_lend(operands[i], platforms)]):
+    if not (lent := [i for i in written if must_lend(operands[i], platforms)]):
         return call(target, results, operands, written, **attributes)
 
-    (lent,) = on_host
-    at = written.index(lent)
+    types, kept = dict(zip(written, results, strict=False)), [i for i in written if i not in lent]
 
-    def hold(array: jax.Array, *after: jax.Array) -> jax.Array:
-        return call("jzch_hold", [results[at]], [array, *after], [0])[0]
+    def hold(i: int, array: jax.Array, *after: jax.Array) -> jax.Array:
+        return call("jzch_hold", [types[i]], [array, *after], [0])[0]
 
-    before, behind = operands[:lent], operands[lent + 1 :]
-    array = hold(operands[lent], *before, *behind)
-    *others, scratch = call(
+    operands = list(operands)
+    for i in lent:
+        operands[i] = hold(i, operands[i], *operands[:i], *operands[i + 1 :])
+    *changed, scratch = call(
         target,
-        [*results[:at], *results[at + 1 :]],
-        [*before, array, *behind],
-        [i for i in written if i != lent],
+        [*(types[i] for i in kept), *results[len(written) :]],
+        operands,
+        kept,
         **attributes,
     )
-    # Should XLA copy the array for the second call, it must not do so before the kernel has run.
-    array, last = jax.lax.optimization_barrier((array, others[-1]))
-    return [*others[:at], hold(array, last), *others[at:], scratch]
+    new = dict(zip(kept, changed, strict=True))
+    for i in lent:
+        # Should XLA copy the array for the second call, it must do so after the kernel has run.
+        new[i] = hold(i, *jax.lax.optimization_barrier((operands[i], changed[-1])))
+    return [*(new[i] for i in written), scratch]

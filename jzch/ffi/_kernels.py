@@ -31,6 +31,7 @@ from jzch._base._contract import (
     picked_types,
 )
 from jzch._base._format import Form, Operation
+from jzch._base._moves import in_host_memory
 from jzch._base._rules import Rule
 from jzch._base._symbols import at_least_one, is_symbolic
 from jzch.ffi import _calls, _library
@@ -42,7 +43,7 @@ class Native:
     """The kernels of the libraries for these platforms, which it loads."""
 
     def __init__(self, platforms: Sequence[str]) -> None:
-        self.platforms, self.mover = platforms, _Moves()
+        self.platforms, self.mover = platforms, _MOVES
         for platform in platforms:
             _library.load(platform)
 
@@ -140,19 +141,26 @@ class Native:
         needs = (
             self._lookup_scratch(f.size, widths[f.stack], f.bags, f.owners >= 0) for f in features
         )
+        sizes = [sum(f.size for f in features if f.stack == i) for i in range(len(stacks))]
+        staged = list(map(_is_staged, stacks, sizes))
+        scratch = sum(needs) + sum(
+            self._scratch("jzch_staging_scratch_bytes", size, arrays.rows, _row_bytes(arrays))
+            for arrays, size, is_staged in zip(stacks, sizes, staged, strict=True)
+            if is_staged
+        )
         operands = jax.tree.leaves([*map(for_reading, stacks), inputs])
         # The handler takes sizes that are symbolic from the arrays.
         words = [f._replace(size=0, bags=0) if is_symbolic(f.size, f.bags) else f for f in features]
         *results, _ = _calls.call(
             "jzch_lookup",
-            [*types, _Type((sum(needs),), jnp.uint8)],
+            [*types, _Type((scratch,), jnp.uint8)],
             operands,
             features=np.array(words, np.int32).ravel(),
             inputs=np.uint32(sum(1 << i for i, each in enumerate(inputs) if each is not None)),
             unseen_zeros=unseen_zeros,
             alone=alone,
             records=records,
-            **_stack_attributes(codings),
+            **_stack_attributes(codings, staged),
         )
         rest, hints, batches = iter(results[2:]), [], []
         for i in range(len(stacks)):
@@ -191,7 +199,7 @@ class Native:
         alone: bool,
     ) -> Picked:
         operands = (*for_reading(arrays), *_operands(excluded), deal, queries)
-        given = {"member": np.int32(member), "alone": alone, **_stack_attributes([coding])}
+        given = {"member": np.int32(member), "alone": alone, **_stack_attributes([coding], [False])}
         types = picked_types(queries.shape[0], k)
         return Picked(*_calls.call("jzch_search", types, operands, **given))
 
@@ -225,7 +233,7 @@ class Native:
                 size = batch.low.size
             width = arrays.features if operation.applies_rule else 0
             scratch += self._scratch("jzch_scratch_bytes", size, width, len(arrays.layout))
-            settings.append(_settings(each, _calls.must_lend(each.held.state.rows, self.platforms)))
+            settings.append(_settings(each, self.platforms))
         types = [_Type(operands[i].shape, operands[i].dtype) for i in written]
         *results, _ = _calls.call_in_place(
             f"jzch_{operation.name.lower()}",
@@ -256,15 +264,19 @@ class _Moves:
         return _calls.call("jzch_move", [whole], operands, [0], **_way(True, array))[0]
 
 
+_MOVES = _Moves()  # There is one, so that programs which take it as a static argument are shared.
+
+
 def _way(puts: bool, array: jax.Array) -> dict[str, Any]:
     return {"puts": puts, "is_state": array.ndim == 4}
 
 
-def _settings(write: Write, lent: bool) -> list[int]:
+def _settings(write: Write, platforms: Sequence[str]) -> list[int]:
     """As `WriteSettings` in csrc/xla/settings.h."""
     rows, timed = write.held.state.rows, write.control.now is not None
     number, words = write.rule.number if write.rule else 0, 0 if rows is None else rows.shape[-1]
-    return [number, words, lent, timed, write.trusts_hints, *write.policies]
+    lent = [_calls.must_lend(array, platforms) for array in (write.held.arrays.weights, rows)]
+    return [number, words, *lent, timed, write.trusts_hints, *write.policies]
 
 
 def _packed(write: Write) -> jax.Array:
@@ -279,9 +291,25 @@ def _packed(write: Write) -> jax.Array:
     return jnp.pad(words, (0, len(fixed) + 1 + _format.SETTING_WORDS - len(words)))
 
 
-def _stack_attributes(codings: Sequence[Coding | None]) -> dict[str, Any]:
+def _is_staged(arrays: TableArrays | FrozenArrays, entries: int) -> bool:
+    """Whether a GPU copies the distinct rows of a lookup to the device before it pools them.
+
+    The room for them needs a known size. With a symbolic one, each entry reads host memory itself.
+    """
+    is_live = isinstance(arrays, TableArrays)
+    return is_live and in_host_memory(arrays[0]) and not is_symbolic(entries, *arrays[0].shape)
+
+
+def _row_bytes(arrays: TableArrays) -> int:
+    return arrays.features * arrays.weights.dtype.itemsize
+
+
+def _stack_attributes(codings: Sequence[Coding | None], staged: Sequence[bool]) -> dict[str, Any]:
     """Each is a `StackSettings` of csrc/xla/settings.h."""
-    words = [(c.storage, c.narrow, c.features) if c else (0, 0, 0) for c in codings]
+    words = [
+        (*((c.storage, c.narrow, c.features) if c else (0, 0, 0)), on_host)
+        for c, on_host in zip(codings, staged, strict=True)
+    ]
     return {"frozen": codings[0] is not None, "stacks": np.array(words, np.int32).ravel()}
 
 

@@ -17,8 +17,10 @@ class CudaKernels : public Kernels {
   void Run(const LookupCall<Table>& call) const override {
     int64_t bytes = 0;
     for (const Feature& feature : call.features) {
-      const int32_t width = call.stacks[feature.stack].table.width;
-      bytes += cuda::LookupScratchBytes(feature.size, width, feature.bags, feature.jagged());
+      const Table& table = call.stacks[feature.stack].table;
+      bytes += cuda::LookupScratchBytes(feature.size, table.width, feature.bags, feature.jagged());
+      if (table.on_host)
+        bytes += cuda::StagingScratchBytes(feature.size, feature.size, RowBytes(table));
     }
     cuda::Lookup(emulation::XlaStream(), call, Scratch(bytes));
   }

@@ -33,6 +33,7 @@ struct Backend {
   static constexpr bool kCapturable = false;
   static constexpr auto ScratchBytes = cuda::ScratchBytes;
   static constexpr auto LookupScratchBytes = cuda::LookupScratchBytes;
+  static constexpr auto StagingScratchBytes = cuda::StagingScratchBytes;
   static constexpr auto Initialize = cuda::Initialize;
 
   template <class Stored>

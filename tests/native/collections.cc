@@ -114,6 +114,7 @@ class Step {
         {}, arrays.features, arrays.inputs(), out(), options.unseen_zeros, false, token};
     for (size_t i = 0; i < tables.size(); ++i) {
       call.stacks.push_back({tables[i].table(), records[i].records(options.trains)});
+      call.stacks[i].table.on_host = i % 3 == 1;
     }
     kernels.Lookup(call);
   }
