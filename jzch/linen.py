@@ -41,7 +41,7 @@ class Embed(nn.Module):
         dtype: Of the output; by default `param_dtype`.
         param_dtype: Of the table: float32 or bfloat16.
         embedding_init: The `init` of `jzch.Table.create`.
-        eviction, admission, sharding, segments: As in `jzch.Table.create`.
+        eviction, admission, sharding, segments, memory: As in `jzch.Table.create`.
 
     Examples:
         >>> embed, ids = jzch.linen.Embed(100, 2), jzch.ids([7, 8])
@@ -62,6 +62,7 @@ class Embed(nn.Module):
     admission: Admission | None = None
     sharding: jax.sharding.NamedSharding | None = None
     segments: int | None = None
+    memory: str = "device"
 
     def setup(self) -> None:
         self.table = _param(self, "table", self._create, self.sharding)
@@ -78,6 +79,7 @@ class Embed(nn.Module):
             self.sharding,
             self.segments,
             admission=self.admission,
+            memory=self.memory,
         )
 
     def __call__(self, ids: Ids, *, unseen: str = "init", touch: bool = True) -> jax.Array:
@@ -97,7 +99,7 @@ class EmbedBag(Embed):
     Args:
         capacity, features, dtype, param_dtype, embedding_init: As in `jzch.linen.Embed`.
         combiner: "sum", "mean" or "sqrtn".
-        eviction, admission, sharding, segments: As in `jzch.Table.create`.
+        eviction, admission, sharding, segments, memory: As in `jzch.Table.create`.
 
     Examples:
         >>> embed, bags = jzch.linen.EmbedBag(100, 2, "mean"), jzch.bags([[7, 8], []])

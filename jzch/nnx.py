@@ -139,7 +139,7 @@ class Embed(nnx.Module):
         dtype: Of the output; by default `param_dtype`.
         param_dtype: Of the table: float32 or bfloat16.
         embedding_init: The `init` of `jzch.Table.create`.
-        eviction, admission, sharding, segments: As in `jzch.Table.create`.
+        eviction, admission, sharding, segments, memory: As in `jzch.Table.create`.
         rngs: Its `params` stream seeds the table.
 
     Examples:
@@ -164,6 +164,7 @@ class Embed(nnx.Module):
         admission: Admission | None = None,
         sharding: jax.sharding.NamedSharding | None = None,
         segments: int | None = None,
+        memory: str = "device",
         rngs: nnx.Rngs,
     ) -> None:
         self.dtype = dtype
@@ -178,6 +179,7 @@ class Embed(nnx.Module):
                 sharding,
                 segments,
                 admission=admission,
+                memory=memory,
             )
         )
 

@@ -29,6 +29,7 @@ class Model:
     padding: int = 0  # Missing ids after each jagged feature's last bag.
     table_dtype: str = "float32"
     output_dtype: str = "float32"
+    memory: str = "device"
     zipf: float = 1.05
     parts: int = 1  # Each of these parts of a batch is drawn from its own part of the rows.
 
@@ -63,6 +64,7 @@ CASES = {
     "odd_widths": Model(_alike(*[24, 48, 96, 256] * 4, length=20), 2048, jagged=True, padding=3000),
     "many_tables": Model(_small_tables, 4096),
     "sgd": replace(_one, rule="sgd"),
+    "host": replace(_one, rule="sgd", memory="host"),
     "adagrad": _one,
     "adagrad_bf16": replace(_one, table_dtype="bfloat16", output_dtype="bfloat16"),
     "adam": replace(_one, rule="adam"),

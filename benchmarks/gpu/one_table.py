@@ -34,7 +34,7 @@ def filled(work: Workload, count: int | None = None) -> jzch.Table:
     """A table into which the first `count` ids were inserted; by default, its capacity."""
     (spec,) = work.model.tables
     table, count = (
-        jzch.Table.create(spec.rows, spec.width, work.model.table_dtype),
+        jzch.Table.create(spec.rows, spec.width, work.model.table_dtype, memory=work.model.memory),
         count or spec.rows,
     )
     for rows in np.arange(count, dtype=np.int32).reshape(-1, min(BLOCK, spec.rows // 4)):

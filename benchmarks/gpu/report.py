@@ -16,6 +16,7 @@ TARGETS = {
     "mlperf": 0.68,
     "mlperf_bf16": 0.63,
     "sgd": 0.82,
+    "host": 10.0,
     "adagrad": 0.87,
     "adagrad_bf16": 0.65,
     "adam": 1.10,

@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # To run as a scri
 from gpu.models import CASES
 from gpu.report import report
 
-NOT_IN_FBGEMM = ("dlrm", "locate", "turnover", "top_k", "top_k_one", "freeze", "refresh")
+NOT_IN_FBGEMM = ("dlrm", "host", "locate", "turnover", "top_k", "top_k_one", "freeze", "refresh")
 # The cases that each contender can run.
 CONTENDERS = {
     "jzch": [*CASES],

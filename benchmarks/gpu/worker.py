@@ -69,7 +69,7 @@ def preparation(case: str) -> Callable[[Workload], peers.Call]:
 
     return {
         "dlrm": dlrm.training,
-        **dict.fromkeys(["sgd", "adagrad", "adagrad_bf16", "adam"], one_table.training),
+        **dict.fromkeys(["sgd", "host", "adagrad", "adagrad_bf16", "adam"], one_table.training),
         **dict.fromkeys(
             ["pooled_128_exchange", "mlperf_exchange"],
             partial(collection.training, step=collection.exchanging_step),

@@ -14,7 +14,7 @@ from jzch._backend.jax import Portable
 from jzch._backend.jax._blocks import pace_of
 from jzch._backend.jax._hash import Wide
 from jzch._backend.jax._updates import update_rows
-from jzch._base import _contract, _mesh
+from jzch._base import _contract, _mesh, _moves
 from jzch._base._contract import Backend, Control, Held, Merged, Pooled
 from jzch._base._habits import standard_promotion
 from jzch._base._rules import PerRow
@@ -39,11 +39,13 @@ _RESULTS: dict[str, Callable[..., Any]] = {
     "locate": lambda _, batch, **__: _contract.located_types(batch),
     "search": lambda _, queries, *__, k, **___: _contract.picked_types(queries.shape[0], k),
     "merge": lambda _, batch, *__, width, **___: _contract.merged_types(batch.low.size, width),
+    "take_rows": lambda array, segment, _: _Type((segment.size, array.shape[-1]), array.dtype),
+    "put_rows": lambda array, *_: array,
 }
 
 
 class _Kernel(NamedTuple):
-    """A method of `Backend` or "apply_rule", the structure of its operands, and its keywords."""
+    """A method of `Backend` or a key of `_ON_ANY_BACKEND`, with its operands' structure."""
 
     name: str
     operands: Any
@@ -52,8 +54,8 @@ class _Kernel(NamedTuple):
 
     @standard_promotion()
     def run(self, backend: Backend, *leaves: Any) -> list[jax.Array]:
-        apply_rule = functools.partial(_apply_rule, backend)
-        method = apply_rule if self.name == "apply_rule" else getattr(backend, self.name)
+        shared = _ON_ANY_BACKEND.get(self.name)
+        method = functools.partial(shared, backend) if shared else getattr(backend, self.name)
         result = method(*self.operands.unflatten(leaves), **dict(self.keywords))
         if self.name not in _RESULTS:
             result = [held.without_layout() for held in result]
@@ -81,6 +83,13 @@ def _apply_rule(
     return [update_rows(held, rule, control, ids.segments, rows, hashes, sums, pace, backend.mover)]
 
 
+_ON_ANY_BACKEND: dict[str, Callable[..., Any]] = {
+    "apply_rule": _apply_rule,
+    "take_rows": lambda backend, *operands: (backend.mover or _moves).take(*operands),
+    "put_rows": lambda backend, *operands: (backend.mover or _moves).put(*operands),
+}
+
+
 def dispatch(name: str, operands: tuple[Any, ...], portable: Any = False, **keywords: Any) -> Any:
     """Calls a method of whichever backend the program is compiled for, or the `portable` one."""
     leaves, tree = jax.tree.flatten(operands)
@@ -97,7 +106,7 @@ def _abstract(*operands: Any, kernel: _Kernel) -> Sequence[Any]:
     if kernel.name == "apply_rule":
         return old
     new = _mesh.result_types(old, *operands)
-    if kernel.name in _RESULTS:
+    if kernel.name in _RESULTS and kernel.name != "put_rows":
         return new
     # What changes in place stays in its memory, and `jit` returns it there.
     return [own.update(memory_space=each.memory_space) for own, each in zip(new, old, strict=True)]
@@ -127,7 +136,7 @@ def _lower(context: mlir.LoweringRuleContext, *operands: Any, kernel: _Kernel) -
         and isinstance(backend, Native)
         and not all(map(searches, platforms))
     ):
-        backend = Portable(platforms)
+        backend = Portable(platforms, backend.mover)
     run = functools.partial(kernel.run, backend)
     if kernel.name == "apply_rule" or not isinstance(backend, Native):
         context = context.replace(avals_in=[_plain(aval, backend) for aval in context.avals_in])
@@ -137,7 +146,7 @@ def _lower(context: mlir.LoweringRuleContext, *operands: Any, kernel: _Kernel) -
 def _plain(aval: Any, backend: Backend) -> Any:
     plain = _mesh.unvarying(aval)
     # A kernel takes rows in either memory, and its results do not say which.
-    return plain if backend.mover else plain.update(memory_space=aval.memory_space)
+    return plain.update(memory_space=jax.memory.Space.Device) if backend.mover else plain
 
 
 @functools.partial(jax.jit, static_argnames="kernel")

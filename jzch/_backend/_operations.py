@@ -44,6 +44,19 @@ def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
     return dispatch("zeros", (), shape=tuple(shape), dtype=jnp.dtype(dtype))
 
 
+def take_rows(array: jax.Array, places: jax.Array) -> jax.Array:
+    """The rows with these flat numbers, which are all in range, as [n, width] in device memory.
+
+    The array is a table's weights or an optimizer's rows, in device or host memory.
+    """
+    return dispatch("take_rows", (array, *jnp.divmod(places, array.shape[1])))
+
+
+def put_rows(array: jax.Array, places: jax.Array, block: jax.Array) -> jax.Array:
+    """Writes such rows in place. A negative number leaves its row out."""
+    return dispatch("put_rows", (array, *jnp.divmod(places, array.shape[1]), block))
+
+
 def lookup(
     arrays: TableArrays, batch: Batch, bags: int, unseen_zeros: bool, alone: bool = True
 ) -> Pooled:
@@ -163,8 +176,7 @@ def write(
 ) -> list[Held]:
     """Does an operation to each distinct id of each stack's part, in place and in one call.
 
-    XLA runs the reads behind the tokens `after` first, where it would otherwise copy the tables. At
-    most one of the stacks may have its optimizer's state in host memory.
+    XLA runs the reads behind the tokens `after` first, where it would otherwise copy the tables.
     """
     for each in writes:
         check_size(*([each.part.batch] if each.part else []))

@@ -162,7 +162,8 @@ def result_types(results: Any, *operands: Any) -> list[Any]:
 
 def unvarying(aval: Any) -> Any:
     """In a caller's `shard_map`, a loop's types must not change. Lowering needs no such check."""
-    return jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type, sharding=aval.sharding)
+    plain = jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type, sharding=aval.sharding)
+    return plain.update(memory_space=aval.memory_space)
 
 
 def gathered(tree: Any, like: jax.Array) -> Any:

@@ -41,8 +41,8 @@ class Collection:
         self._devices = _placement.devices_of(sharding, devices_per_host)
         groups = collections.defaultdict(dict)  # type: ignore[var-annotated]
         for name, config in self._configs.items():
-            policies = (config.eviction, config.admission)
-            groups[config.features, config.dtype, policies, config.stack][name] = config
+            settings = (config.dtype, config.memory, config.eviction, config.admission)
+            groups[config.features, settings, config.stack][name] = config
         inputs = tuple((name, feature.table) for name, feature in self._features.items())
         self.specs: dict[str, Spec] = {
             _stack_name(group): dataclasses.replace(

@@ -12,9 +12,10 @@ from jzch._base import _checks, _format, _rules
 from jzch._base._contract import NO_STATE, Held, TableState
 from jzch._base._format import Head, Policy, Slot
 from jzch._base._hosts import to_host
+from jzch._base._moves import in_host_memory
 from jzch._ops import _rehash, _stream
 from jzch._ops._prune import touches
-from jzch._storage import _config, _create, _geometry, _heads, _offload, _placement
+from jzch._storage import _config, _create, _geometry, _heads, _placement
 from jzch._storage._placer import placed_as
 from jzch._storage._state import initial_state
 from jzch._storage._table import Table, arrays_of, check_table, with_arrays
@@ -67,14 +68,13 @@ def resize(
             "The tables of a collection share arrays. To resize one, create the collection with "
             "the new capacity and use jzch.checkpoint.restore."
         )
-    sharding = getattr(table.weights, "sharding", None)
+    sharding = getattr(table.slots, "sharding", None)
     sharding = sharding if isinstance(sharding, NamedSharding) else None
     if segments is None and table.segments != _geometry.default_segments(table.capacity):
         segments = table.segments
-    policies: dict[str, Any] = {"eviction": old.eviction, "admission": old.admission}
-    config = _config.TableConfig(
-        capacity, table.features, init=old.members[0].init, segments=segments, **policies
-    )
+    kept: dict[str, Any] = {"eviction": old.eviction, "admission": old.admission}
+    kept |= {"init": old.members[0].init, "memory": table.memory}
+    config = _config.TableConfig(capacity, table.features, segments=segments, **kept)
     spec = _placement.plan({"": config}, _placement.devices_of(sharding))
     heads = _heads.checked_heads(table).copy()
     if _heads.is_cache(heads):
@@ -105,7 +105,7 @@ def resize(
 
     links = to_host(state.links)
     rule = _rules.numbered(int(links[0, _format.Link.RULE]))
-    fresh = initial_state(arrays_of(new), spec.axes, rule, _offload.is_offloaded(state.rows))
+    fresh = initial_state(arrays_of(new), spec.axes, rule, in_host_memory(state.rows))
     new, rows = move.refill(new, fresh.rows, blocks)
     return new, states.replaced({at: TableState(rows, placed_as(fresh.links, move.links(links)))})
 

@@ -5,10 +5,13 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from jzch import _backend
 from jzch._base import _checks, _format, _mesh
 from jzch._base._contract import TableArrays
 from jzch._base._format import Fault, Head, Layout, Slot
 from jzch._base._habits import standard_promotion
+from jzch._base._moves import in_host_memory
+from jzch._ops import _stream
 from jzch._storage import _edits, _ties
 from jzch._storage._spec import Spec
 from jzch._storage._table import Table, arrays_of, check_table
@@ -86,10 +89,7 @@ def _merge_shard(
     old, new = both
     fits, words = fault == 0, new.layout[0, member]
     own = fits & (_format.members_at(old.layout[0], old.heads[:, Head.POSITION]) == member)
-    merged = TableArrays._make(
-        jnp.where(jnp.expand_dims(own, range(1, a.ndim)), b, a)
-        for a, b in zip(old, new, strict=True)
-    )
+    merged = TableArrays._make(_select(own, a, b) for a, b in zip(old, new, strict=True))
 
     # The stack stays tied to its optimizer's state, unless the table was trained on by itself.
     version = new.heads[0, Head.VERSION]
@@ -107,6 +107,18 @@ def _merge_shard(
     trained = _differ(old.heads, new.heads, _STATE_TIE)
     slots = _restarted(merged.slots, jnp.where(is_ahead, new.slots, old.slots), trained)
     return merged._replace(slots=slots, heads=heads, layout=layout)
+
+
+def _select(own: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
+    """`old`, with these segments of `new`. In host memory they are copied a block at a time."""
+    if not (in_host_memory(old) or in_host_memory(new)):
+        return jnp.where(jnp.expand_dims(own, range(1, old.ndim)), new, old)
+
+    def copy(places: jax.Array, merged: jax.Array) -> jax.Array:
+        chosen = jnp.where(own[places // old.shape[1]], places, -1)
+        return _backend.put_rows(merged, chosen, _backend.take_rows(new, places))
+
+    return _stream.fold_blocks(old, copy, old)
 
 
 def _restarted(slots: jax.Array, tied: jax.Array, segments: jax.Array) -> jax.Array:

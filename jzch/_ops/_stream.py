@@ -3,22 +3,25 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzch._base import _format, _hosts, _mesh
+from jzch import _backend
+from jzch._base import _format, _hosts, _loops, _mesh
 from jzch._base._contract import Held
 from jzch._base._format import Head
+from jzch._base._moves import in_host_memory
 from jzch._inputs import _padding
 from jzch._ops._rows import Rows
-from jzch._storage import _heads, _offload
+from jzch._storage import _heads
 from jzch._storage._heads import Numbers
 
 BLOCK_BYTES = 8 << 20
 
+_T = TypeVar("_T")
 Convert = Callable[[Rows], Rows]
 
 
@@ -126,6 +129,8 @@ def take(held: Held, places: jax.Array, vectors: bool = True) -> Rows:
     arrays, real, places = held.arrays, places[:, None] >= 0, jnp.maximum(places, 0)
 
     def pick(array: jax.Array) -> jax.Array:
+        if in_host_memory(array):
+            return _backend.take_rows(array, places)
         return array.reshape(-1, array.shape[-1]).at[places].get(mode="promise_in_bounds")
 
     members = _format.members_at(arrays.layout[0], arrays.heads[:, Head.POSITION])
@@ -133,8 +138,23 @@ def take(held: Held, places: jax.Array, vectors: bool = True) -> Rows:
         jnp.where(real, pick(arrays.slots), 0),
         members[places // arrays.slots.shape[1]],
         pick(arrays.weights) if vectors else None,
-        None if held.state.rows is None else _offload.take_rows(held.state.rows, places),
+        None if held.state.rows is None else pick(held.state.rows),
     )
+
+
+def fold_blocks(weights: jax.Array, body: Callable[[jax.Array, _T], _T], carry: _T) -> _T:
+    """Under `jit`, folds `body` over the flat numbers of one shard's rows, a block at a time.
+
+    The blocks have one length, so the last overlaps the one before it.
+    """
+    total = weights.shape[0] * weights.shape[1]
+    length = min(total, max(1, BLOCK_BYTES // row_bytes(weights.shape[-1], 0)))
+
+    def step(i: jax.Array, carry: _T) -> _T:
+        first = jnp.minimum(i * length, total - length)
+        return body(first + jnp.arange(length, dtype=np.int32), carry)
+
+    return _loops.repeat(-(-total // length), step, carry)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -179,5 +199,5 @@ def _is_cheap_on_host(array: Any) -> bool:
 def _takes_a_program(held: Held) -> bool:
     """Whether the table is in the memory of one set of devices, and no `jit` is being traced."""
     places = {frozenset(a.devices()) for a in jax.tree.leaves(held) if isinstance(a, jax.Array)}
-    on_devices = len(places) == 1 and not any(map(_offload.is_offloaded, held.arrays))
+    on_devices = len(places) == 1 and not in_host_memory(held.arrays.slots)
     return on_devices and not _padding.is_tracing()

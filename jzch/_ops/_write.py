@@ -21,12 +21,12 @@ from jzch._base._contract import (
     Write,
 )
 from jzch._base._format import Operation, Phase
+from jzch._base._moves import in_host_memory
 from jzch._base._rules import PerRow, Rule
 from jzch._inputs import _padding
 from jzch._ops import _cotangents, _hints
 from jzch._sharding import _writes
 from jzch._sharding._writes import Payload
-from jzch._storage._offload import is_offloaded
 from jzch._storage._table import Table, arrays_of, with_arrays
 
 
@@ -69,7 +69,8 @@ def update(steps: Sequence[Step]) -> list[tuple[Table, TableState]]:
 
 
 def _can_share(step: Step) -> bool:
-    return _padding.is_tracing() and not (is_offloaded(step.state.rows) or _has_untouched(step))
+    on_host = in_host_memory(step.table.weights) or in_host_memory(step.state.rows)
+    return _padding.is_tracing() and not (on_host or _has_untouched(step))
 
 
 def _has_untouched(step: Step) -> bool:

@@ -15,6 +15,7 @@ DEFAULT_INIT = Init(Distribution.NORMAL, 0.0, 0.01)
 DEFAULT_EVICTION = Eviction(Policy.LRU)
 DTYPES = (jnp.dtype(jnp.float32), jnp.dtype(jnp.bfloat16))
 PLACEMENTS = ("row_wise", "table_row_wise", "table_wise")
+MEMORIES = ("device", "host")
 
 
 class FeatureShape(NamedTuple):
@@ -40,14 +41,15 @@ class TableConfig:
     """One table of an `EmbedCollection`.
 
     Args:
-        capacity, features, dtype, init, eviction, admission, segments: As in `jzch.Table.create`.
+        capacity, features, dtype, init, eviction, admission, segments, memory: As in
+            `jzch.Table.create`.
         placement: "row_wise" splits its rows over all the devices, which always balances them;
             "table_row_wise" over one host's; "table_wise" keeps them on one. The last two go where
             there is most room. A `range` splits them over those shards, or over the first of them
             if the table has too few segments. A table that is not sharded ignores it. `jzch.plan`
             chooses placements.
-        stack: Tables of one width, dtype and policy share arrays, kernel calls and an optimizer,
-            unless they differ in this label.
+        stack: Tables of one width, dtype, policy and memory share arrays, kernel calls and an
+            optimizer, unless they differ in this label.
     """
 
     capacity: int
@@ -60,6 +62,7 @@ class TableConfig:
     placement: str | range = "row_wise"
     stack: str = ""
     segments: int | None = None
+    memory: str = "device"
     # Not a field, so it is not compared or shown, and `dataclasses.replace` drops it.
     _record: ClassVar[PlanRecord | None] = None
 
@@ -88,6 +91,7 @@ class TableConfig:
                 f"is {self.admission!r}."
             )
         _check_placement(self.placement)
+        _checks.choice("memory", self.memory, MEMORIES)
 
 
 def with_record(config: TableConfig, record: PlanRecord) -> TableConfig:

@@ -12,10 +12,11 @@ from jax.typing import DTypeLike
 
 from jzch import _backend
 from jzch._base import _checks, _format
-from jzch._base._contract import TableArrays
+from jzch._base._contract import ARRAYS, TableArrays
 from jzch._base._format import Head, Layout
 from jzch._base._memory import within_memory
-from jzch._storage import _geometry
+from jzch._base._moves import MEMORY_KIND
+from jzch._storage import _geometry, _offload
 from jzch._storage._spec import Spec
 
 
@@ -81,7 +82,7 @@ def _builder(spec: Spec, features: int, dtype: DTypeLike, mesh: Any) -> Any:
         lineage = layout[0, Layout.SEED_LOW] + 65599 * layout[0, Layout.SEED_HIGH]
         blank = ("slots", "index", "free", "sketch")
         return TableArrays(
-            weights=_backend.zeros((length, spec.rows, features), dtype),
+            weights=_offload.zeros((length, spec.rows, features), dtype, spec.memory == "host"),
             heads=heads.at[:, Head.LINEAGE].set(lineage),
             layout=jnp.broadcast_to(layout, shape["layout"]),
             **{name: _backend.zeros(shape[name], jnp.uint32) for name in blank},
@@ -91,7 +92,12 @@ def _builder(spec: Spec, features: int, dtype: DTypeLike, mesh: Any) -> Any:
         return jax.jit(build)
     split = P(spec.axes or None)
     each = jax.shard_map(build, mesh=mesh, in_specs=P(), out_specs=split, check_vma=False)
-    return jax.jit(each, out_shardings=NamedSharding(mesh, split))
+    on_device = NamedSharding(mesh, split)
+    shardings = TableArrays._make([on_device] * len(ARRAYS))
+    if spec.memory == "host":
+        on_host: Any = NamedSharding(mesh, split, memory_kind=MEMORY_KIND)
+        shardings = shardings._replace(weights=on_host)
+    return jax.jit(each, out_shardings=shardings)
 
 
 def layout_of(spec: Spec) -> np.ndarray[Any, Any]:

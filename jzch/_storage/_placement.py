@@ -76,7 +76,8 @@ def _plan(items: tuple[tuple[str, TableConfig], ...], devices: Devices) -> Spec:
         i for i, own in enumerate(placements) if own != "row_wise" and devices.shards > 1
     )
     policies = first.eviction, first.admission
-    return Spec(members, length, rows, *policies, devices.axes, None, confined=confined).whole
+    options: dict[str, Any] = {"confined": confined, "memory": first.memory}
+    return Spec(members, length, rows, *policies, devices.axes, None, **options).whole
 
 
 def positions(segments: int, place: Place) -> np.ndarray[Any, np.dtype[np.int64]]:

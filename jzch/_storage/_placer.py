@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, Sharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
-from jzch._storage import _offload
+from jzch._base._moves import MEMORY_KIND, in_host_memory
 
 
 class Placer:
@@ -39,22 +39,25 @@ class Placer:
                 "jax.set_mesh(mesh):`, or give `like` real arrays or their shardings."
             )
         sharding = None if self._mesh is None else NamedSharding(self._mesh, spec)
-        return _in_host_memory(sharding) if _offload.is_offloaded(leaf) else sharding
+        return _on_host(sharding) if in_host_memory(leaf) else sharding
 
 
-def beside(leaf: Any, table: Sharding | None, was_offloaded: bool = False) -> Sharding | None:
-    """The sharding of optimizer state, which by default is its table's, in the leaf's memory."""
-    if (real := _real_sharding(leaf)) is not None:
-        return real
-    # `nnx.eval_shape`, and `jax.eval_shape` in jax 0.10, drop the memory from a description.
-    abstract = isinstance(leaf, jax.ShapeDtypeStruct)
-    offloaded = _offload.is_offloaded(leaf) or (abstract and was_offloaded)
-    return _in_host_memory(table) if offloaded else table
+def beside(
+    leaf: Any, default: Sharding | None, on_host: bool, was_offloaded: bool = False
+) -> Sharding | None:
+    """The sharding of a table's weights or of its optimizer's state, in the right memory.
+
+    `nnx.eval_shape`, and `jax.eval_shape` in jax 0.10, drop the memory from a description. Such a
+    leaf goes to the host if its table is `on_host`, or if it `was_offloaded` and names no devices.
+    """
+    real, is_abstract = _real_sharding(leaf), isinstance(leaf, jax.ShapeDtypeStruct)
+    on_host = is_abstract and (on_host or (was_offloaded and real is None))
+    return _on_host(real or default) if on_host or in_host_memory(leaf) else real or default
 
 
-def _in_host_memory(sharding: Sharding | None) -> Sharding:
+def _on_host(sharding: Sharding | None) -> Sharding:
     with jax.set_mesh(None):
-        return (sharding or jax.numpy.zeros(()).sharding).with_memory_kind(_offload.MEMORY_KIND)
+        return (sharding or jax.numpy.zeros(()).sharding).with_memory_kind(MEMORY_KIND)
 
 
 def _real_sharding(leaf: Any) -> Sharding | None:

@@ -58,6 +58,8 @@ class Spec:
             only in these can exchange tables.
         confined: The members that are not row-wise on its mesh. Their pooled ids go only to the
             shards of their places, once `layout` is seen to agree.
+        memory: Where its vectors were asked to be. A step goes by the type of `weights`, but a
+            description of the table, as from `eval_shape`, may not have the memory in that type.
     """
 
     members: tuple[Member, ...]
@@ -70,6 +72,7 @@ class Spec:
     read_only: bool = False
     inputs: tuple[tuple[str, str], ...] = dataclasses.field(default=(), compare=False)
     confined: tuple[int, ...] = ()
+    memory: str = "device"
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzch import _backend
 from jzch._base import _format, _memory, _mesh
 from jzch._base._checks import leaf_fault
 from jzch._base._contract import TableArrays, TableState
 from jzch._base._format import Head
+from jzch._base._moves import in_host_memory
 from jzch._base._rules import PerRow, Rule
 from jzch._storage import _offload
 
@@ -19,8 +19,11 @@ from jzch._storage import _offload
 def initial_state(
     arrays: TableArrays, axes: tuple[str, ...] | None, rule: Rule | PerRow, offload: bool = False
 ) -> TableState:
-    """`axes` are those that the table is split over, or None if they are not known."""
-    shape = _rows_shape(arrays, rule)
+    """`axes` are those that the table is split over, or None if they are not known.
+
+    The rows are in host memory with `offload`, and wherever the table's vectors are.
+    """
+    shape, offload = _rows_shape(arrays, rule), offload or in_host_memory(arrays.weights)
     return _memory.within_memory(
         functools.partial(_initial_state, arrays.heads, shape[1:], rule.number, axes, offload),
         4 * math.prod(shape),
@@ -51,12 +54,10 @@ def _initial_state(
     axes: tuple[str, ...] | None,
     offload: bool,
 ) -> TableState:
-    zeros = _offload.zeros if offload else functools.partial(_backend.zeros, dtype=jnp.uint32)
-
     def build(heads: jax.Array) -> TableState:
         version, lineage = heads[:, Head.VERSION], heads[:, Head.LINEAGE]
         links = [version, lineage, jnp.full_like(version, np.uint32(rule)), jnp.zeros_like(version)]
-        rows = zeros((len(heads), *shape)) if shape[-1] else None
+        rows = _offload.zeros((len(heads), *shape), jnp.uint32, offload) if shape[-1] else None
         return TableState(rows, jnp.stack(links, axis=1))
 
     shards = _mesh.shards_of(axes or (), heads)

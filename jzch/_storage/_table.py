@@ -14,6 +14,7 @@ from jzch._base._checks import is_concrete, leaf_fault
 from jzch._base._contract import TableArrays
 from jzch._base._habits import Advising, not_an_array
 from jzch._base._hosts import first_shard
+from jzch._base._moves import in_host_memory
 from jzch._storage import _config, _create, _frozen, _heads, _placement
 from jzch._storage._cache_mark import CacheMark, is_mark, unwrapped
 from jzch._storage._policies import Admission, Eviction, Init
@@ -62,6 +63,7 @@ class Table(metaclass=Advising):
         segments: int | None = None,
         *,
         admission: Admission | None = None,
+        memory: str = "device",
     ) -> "Table":
         """Makes an empty table, and allocates all its memory. It also works inside `jit`.
 
@@ -79,6 +81,8 @@ class Table(metaclass=Advising):
                 over. The mesh's other axes hold replicas.
             segments: How many independent parts it has. The default grows with the capacity.
             admission: A policy from `jzch.admit`. With None, every new id gets a row at once.
+            memory: "device" or "host". With "host", the vectors and the optimizer's state are in
+                pinned host memory, and the ids and scores on the device. Results are the same.
 
         Examples:
             >>> table = jzch.Table.create(100, 2)
@@ -95,6 +99,7 @@ class Table(metaclass=Advising):
             eviction=eviction,
             admission=admission,
             segments=segments,
+            memory=memory,
         )
         spec = _placement.plan({"": config}, _placement.devices_of(sharding))
         return with_arrays(spec, _create.empty(spec, config.features, config.dtype, seed, sharding))
@@ -134,6 +139,13 @@ class Table(metaclass=Advising):
         """Its policy from `jzch.admit`, or None."""
         return self._spec.admission
 
+    @property
+    def memory(self) -> str:
+        """Where its vectors are: "device" or "host"."""
+        if isinstance(self.weights, jax.ShapeDtypeStruct):  # A description may have lost it.
+            return self._spec.memory
+        return "host" if in_host_memory(self.weights) else "device"
+
     def __repr__(self) -> str:
         # Trees of shardings or updates borrow this class.
         if fault := array_fault(arrays_of(self), self._spec):
@@ -143,6 +155,7 @@ class Table(metaclass=Advising):
         extra += f", capacities={[m.capacity for m in self._spec.chosen]}" * (len(names) > 1)
         extra += f", axes={self._spec.axes}" * bool(self._spec.axes)
         extra += f", admission={self.admission}" * bool(self.admission)
+        extra += ", memory='host'" * (self.memory == "host")
         size = sum(array.size * array.dtype.itemsize for array in arrays_of(self))
         return (
             f"Table(capacity={self.capacity:_}, features={self.features}, dtype={self.dtype}, "

@@ -7,11 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding, make_single_device_sharding
 
 from jzch import _backend
 from jzch._base import _hosts, _memory
+from jzch._base._moves import MEMORY_KIND, in_host_memory
 from jzch._storage import _offload
 from jzch.checkpoint import _stored
 
@@ -70,12 +72,12 @@ def _shard(
 ) -> jax.Array:
     shape = tuple(each.stop - each.start for each in index)
     step = max(1, _stored.BLOCK_BYTES // max(1, math.prod(shape[1:]) * np.dtype(dtype).itemsize))
-    offloaded = home is not None and home.memory_kind != "device"
-    if whole or shape[0] <= step or offloaded:
+    on_host = home is not None and home.memory_kind == MEMORY_KIND
+    # Of the arrays in host memory, only a table's weights and its state can be filled in blocks.
+    if whole or shape[0] <= step or (on_host and len(shape) < 3):
         return jax.device_put(read(index), home, may_alias=False)
-    array: jax.Array = jax.jit(_backend.zeros, static_argnums=(0, 1), out_shardings=home)(
-        shape, dtype
-    )
+    make = jax.jit(_offload.zeros, static_argnums=(0, 1, 2), out_shardings=home)
+    array: jax.Array = _offload.retyped(make(shape, dtype, on_host))
     first, stop = index[0].start, index[0].stop
     for start in range(first, stop, step):
         block = read((slice(start, min(start + step, stop)), *index[1:]))
@@ -85,4 +87,8 @@ def _shard(
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _paste(array: jax.Array, block: jax.Array, start: int) -> jax.Array:
-    return jax.lax.dynamic_update_slice_in_dim(array, block, start, axis=0)
+    if not in_host_memory(array):
+        return jax.lax.dynamic_update_slice_in_dim(array, block, start, axis=0)
+    rows = block.reshape(-1, block.shape[-1])
+    first = jnp.int32(start) * array.shape[1]
+    return _backend.put_rows(array, first + jnp.arange(len(rows), dtype=np.int32), rows)

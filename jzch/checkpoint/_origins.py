@@ -4,13 +4,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jzch import _backend
 from jzch._base import _format
 from jzch._base._contract import TableArrays
 from jzch._base._format import SEED_WORDS, Head, Layout
 from jzch._base._hosts import to_host
-from jzch._storage import _create, _heads
+from jzch._base._moves import in_host_memory
+from jzch._storage import _create, _heads, _offload
 from jzch._storage._heads import Words
 from jzch._storage._spec import Spec
 from jzch._trees import Path, saved_name
@@ -50,11 +53,19 @@ class Own:
             start, stop, _ = shard.index[0].indices(self.shape[0])
             if start <= position < stop:
                 with jax.set_mesh(None):
-                    return np.asarray(shard.data[position - start])
+                    return np.asarray(_segment(_offload.retyped(shard.data), position - start))
         raise ValueError("The arrays of a table in `like` are not split as its restored ones are.")
 
     def forget(self) -> None:
         """It keeps nothing."""
+
+
+@jax.jit
+def _segment(array: jax.Array, position: int) -> jax.Array:
+    if not in_host_memory(array):
+        return array[position]
+    places = jnp.int32(position) * array.shape[1] + jnp.arange(array.shape[1], dtype=np.int32)
+    return _backend.take_rows(array, places).reshape(array.shape[1:])
 
 
 def on_host(leaf: Any) -> Words | None:

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 from jzch import _trees
 from jzch._base import _checks
 from jzch._base._contract import Held, TableArrays, TableState
+from jzch._base._moves import MEMORY_KIND
 from jzch._storage import _placer
 from jzch._storage._cache_mark import CacheMark, is_mark, unwrapped
 from jzch._storage._heads import Words
@@ -200,15 +201,24 @@ class _Plan:
 
     def _place(self, at: Path, table: SavedTable) -> None:
         leaves, arrays = self._target.leaves, self._pairing.outline.tables[at]
-        axes = table.like.spec.axes if table.like.spec else ()
+        spec, placer, shardings = table.like.spec, self._target.placer, self._shardings
         for part in arrays.values():
-            self._shardings[part] = self._target.placer.of(table.name, leaves[part], axes)
+            shardings[part] = placer.of(table.name, leaves[part], spec.axes if spec else ())
+        homes = [origin.at for origin in table.origins if origin.at is not None]
+        was_on_host = self._were_on_host(self._audit.outline.tables[at]["weights"] for at in homes)
+        weights, heads = arrays["weights"], shardings[arrays["heads"]]
+        # Pure arrays have no spec to name their memory, so they go where they were.
+        on_host = spec.memory == "host" if spec else was_on_host
+        own = shardings[weights] = _placer.beside(leaves[weights], shardings[weights], on_host)
+        on_host = own is not None and own.memory_kind == MEMORY_KIND
         for state in self._states[at]:
             for part, sources in state.sources.items():
-                was_offloaded = any(".".join(each) in self._opened.offloaded for each in sources)
-                self._shardings[part] = _placer.beside(
-                    leaves[part], self._shardings[arrays["heads"]], was_offloaded
-                )
+                follows = on_host and part == state.paths.rows
+                offloaded = self._were_on_host(sources) and not was_on_host
+                shardings[part] = _placer.beside(leaves[part], heads, follows, offloaded)
+
+    def _were_on_host(self, saved: Iterable[Path]) -> bool:
+        return any(".".join(each) in self._opened.offloaded for each in saved)
 
     def load(self) -> dict[Path, Any]:
         """The leaves that do not stay as they are in `like`."""

@@ -89,7 +89,7 @@ class SavedTable:
                 rows = self._moved(state.arrays, shape, np.uint32, shardings["rows"])
         if self.like.spec is None or self.is_tiered or (self.move.rehashed < 0).all():
             return arrays, rows
-        sharding = shardings["weights"]
+        sharding = shardings["slots"]
         mesh: Any = sharding.mesh if isinstance(sharding, NamedSharding) else None
         with jax.set_mesh(mesh):
             table = with_arrays(self.like.spec, arrays)

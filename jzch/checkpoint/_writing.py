@@ -11,8 +11,8 @@ import tensorstore as ts
 from jzch import _trees
 from jzch._base._checks import is_key
 from jzch._base._hosts import from_all, to_host
+from jzch._base._moves import in_host_memory
 from jzch._storage._cache_mark import unmarked
-from jzch._storage._offload import is_offloaded
 from jzch._trees import Path, path_of
 from jzch.checkpoint import _devices, _encoded, _naming, _stored
 from jzch.checkpoint._audit import Audit
@@ -72,7 +72,7 @@ class Writing:
                 ".".join(at): [(m.name, m.capacity) for m in own]
                 for at, own in self._members.items()
             },
-            [".".join(at) for at, leaf in self._leaves.items() if is_offloaded(leaf)],
+            [".".join(at) for at, leaf in self._leaves.items() if in_host_memory(leaf)],
         )
         tree = jax.tree.unflatten(self._structure, arrays.values())
         settings = jax.tree.map_with_path(lambda keys, _: _chunks(path_of(keys), large), tree)

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jzch._backend import mix32
+from jzch._backend import mix32, take_rows
 from jzch._base import _format, _hosts, _mesh
 from jzch._base._format import Slot
 from jzch._base._habits import standard_promotion
+from jzch._base._moves import in_host_memory
+from jzch._ops._stream import fold_blocks
 from jzch._storage._heads import Numbers
 from jzch._storage._table import Table
 
@@ -53,6 +55,18 @@ def _mark(axes: tuple[str, ...], slots: jax.Array, weights: jax.Array, keys: jax
 
 def _mark_shard(rows: tuple[jax.Array, jax.Array], keys: jax.Array) -> Pair:
     slots, weights = rows
+    if not in_host_memory(weights):
+        return _mark_rows(slots, weights, keys)
+
+    def mark_block(places: jax.Array, marks: Pair) -> Pair:
+        at = jnp.divmod(places, slots.shape[1])
+        new = _mark_rows(slots[at][None], take_rows(weights, places)[None], keys)
+        return marks[0].at[at].set(new[0][0]), marks[1].at[at].set(new[1][0])
+
+    return fold_blocks(weights, mark_block, (jnp.zeros(slots.shape[:2], u32),) * 2)
+
+
+def _mark_rows(slots: jax.Array, weights: jax.Array, keys: jax.Array) -> Pair:
     bits = lax.bitcast_convert_type(weights, f"uint{8 * weights.dtype.itemsize}").astype(u32)
     of_id = _sums(slots[..., : Slot.STAMP], keys[:, : Slot.STAMP])
     of_vector = _sums(bits, keys[:, Slot.STAMP :])

@@ -18,6 +18,7 @@ from jzch import _backend
 from jzch._base import _checks, _format
 from jzch._base._contract import Batch, Held
 from jzch._base._format import Head, Link, Slot
+from jzch._base._moves import MEMORY_KIND
 from jzch._inputs._padding import padded, round_up
 from jzch._storage import _heads, _offload
 from jzch.ffi import _fetch
@@ -203,7 +204,7 @@ def _checked(name: str, leaf: Any) -> jax.Array:
 
 def _in_cpu_memory(array: jax.Array) -> bool:
     on_cpu = all(device.platform == "cpu" for device in array.devices())
-    return on_cpu and array.sharding.memory_kind != _offload.MEMORY_KIND
+    return on_cpu and array.sharding.memory_kind != MEMORY_KIND
 
 
 def _joined(old: jax.Array, parts: Sequence[jax.Array]) -> jax.Array:

@@ -60,10 +60,20 @@ def skewed(rng, size):
     return np.ma.masked_array(keys, rng.random(size) < 0.01)
 
 
-def run(rule, features, size, bag=1, dtype=jnp.float32, steps=3, offload=False, **options):
+def run(
+    rule,
+    features,
+    size,
+    bag=1,
+    dtype=jnp.float32,
+    steps=3,
+    offload=False,
+    memory="device",
+    **options,
+):
     """Trains on seeded batches until the table evicts, and returns all the results."""
     rng, tx = np.random.default_rng(0), (OFFLOADED if offload else OPTIMIZERS)[rule]
-    table = jzch.Table.create(size // 2, features, dtype=dtype)
+    table = jzch.Table.create(size // 2, features, dtype=dtype, memory=memory)
     state, train, outputs = tx.init(table), jitted(step, tx, **options), []
     for _ in range(steps):
         keys = skewed(rng, size)
@@ -280,6 +290,15 @@ def test_offloading_changes_no_bit(rule, features, options):
     offloaded = train(offload=True)
     assert offloaded["state"].tables.rows.sharding.memory_kind == "pinned_host"
     assert_same_bits(offloaded, train())
+
+
+@pytest.mark.parametrize(
+    ("rule", "features", "bag", "options"),
+    [("sgd", 128, 1, CAPTURED), ("adam", 17, 4, UNCAPTURED), ("adagradw", 256, 1, {})],
+)
+def test_a_table_in_host_memory_changes_no_bit(rule, features, bag, options):
+    train = functools.partial(run, rule, features, LARGE // 16, bag, compiler_options=options)
+    assert_same_bits(train(steps=6, memory="host"), train(steps=6))
 
 
 def device_bytes():

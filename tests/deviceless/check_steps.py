@@ -9,37 +9,17 @@ import numpy as np
 import optax
 import pytest
 from deviceless.programs import abstract_arguments, compile_step, devices
-from support.harness import OFFLOADED, OPTIMIZERS, apply
+from deviceless.steps import BATCHES, IDS, LENDS, MESHES, shard_bytes, step, steps
+from support.harness import OFFLOADED, OPTIMIZERS
 
 import jzch
 from jzch._backend import use
 
 pytestmark = pytest.mark.compiles
 
-IDS = jzch.ids(np.arange(8192).reshape(1024, 8))
-# Each kind of step: its combiner, and its batch.
-BATCHES = {
-    "unpooled": (None, IDS),
-    "pooled": ("mean", IDS),
-    "jagged": ("sum", jzch.bags(np.arange(7168), np.full(1024, 7), pad_to=8192)),
-}
-MESHES = {"1": (), "mesh of 1": (1,), "4": (4,), "2x2": (2, 2)}
 SHORT_RUNS = {"xla_gpu_graph_min_graph_size": 1}
 COLLECTIVES = {"xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,COLLECTIVES"}
-LENDS = jax.__version_info__ < (0, 12, 1)
 OFFLOADED_WRITE = ["jzch_hold", "jzch_update", "jzch_hold"] if LENDS else ["jzch_update"]
-
-
-def step(tx, combiner, table, state, batch):
-    def loss(table):
-        return jnp.sin(jzch.lookup(table, batch, combiner=combiner)).sum()
-
-    value, grad = jzch.value_and_grad(loss)(table)
-    return apply(tx, table, state, grad), value
-
-
-def steps(tx, combiner, table, state, batches):
-    return jax.lax.scan(lambda held, each: step(tx, combiner, *held, each), (table, state), batches)
 
 
 @functools.cache
@@ -56,10 +36,6 @@ def program_of(mesh, kind, tx, scan, **options):
         < shard_bytes(arguments[0].weights) / 20
     )
     return program
-
-
-def shard_bytes(array):
-    return array.dtype.itemsize * np.prod(array.sharding.shard_shape(array.shape))
 
 
 def test_the_devices_are_described_h100s():

@@ -56,12 +56,17 @@ def devices() -> Sequence[Any]:
 
 
 def abstract_arguments(
-    tx: Any, *batch: Any, features: int = 64, shape: tuple[int, ...] = (), axis: int = 0
+    tx: Any,
+    *batch: Any,
+    features: int = 64,
+    shape: tuple[int, ...] = (),
+    axis: int = 0,
+    memory: str = "device",
 ) -> Any:
     """A large table, its optimizer state and a batch, on one device or a mesh of this shape.
 
     The table is split over the mesh's last axis, and dimension `axis` of the batch over all.
-    Offloaded state needs a mesh, if only of one device.
+    An array in host memory needs a mesh, if only of one device.
     """
     names = ("replicas", "shards")[2 - len(shape) :]
 
@@ -81,12 +86,14 @@ def abstract_arguments(
 
         return jax.tree.map(leaf, tree)
 
+    def described(make: Callable[..., Any], *args: Any) -> Any:
+        """`eval_shape` alone would not say which memory an array is in."""
+        traced, tree = jax.make_jaxpr(make, return_shape=True)(*args)
+        return put(jax.tree.unflatten(jax.tree.structure(tree), traced.out_avals), P("shards"))
+
     rows = NamedSharding(mesh(jax.devices("cpu")), P("shards")) if shape else None
-    create = functools.partial(jzch.Table.create, 2**22, features, sharding=rows)
-    table = put(jax.eval_shape(create), P("shards"))
-    # `eval_shape` alone would not say which memory an array is in.
-    init, tree = jax.make_jaxpr(tx.init, return_shape=True)(table)
-    state = put(jax.tree.unflatten(jax.tree.structure(tree), init.out_avals), P("shards"))
+    table = described(lambda: jzch.Table.create(2**22, features, sharding=rows, memory=memory))
+    state = described(tx.init, table)
     return table, state, *put(batch, P(*[None] * axis, names))
 
 

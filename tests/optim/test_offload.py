@@ -24,7 +24,7 @@ from support.marks import slow_except
 import jzch
 import jzch.checkpoint
 import jzch.nnx
-from jzch._storage import _offload
+from jzch import _backend
 from jzch.ffi import _calls
 
 HOST = "pinned_host"
@@ -269,7 +269,7 @@ def test_rows_are_read_into_device_memory(tx, rng):
     rows = trained(tx)[1].tables.rows
     flat = np.asarray(rows).reshape(-1, rows.shape[-1])
     places = rng.integers(0, len(flat), 50, np.int32)
-    taken = jax.jit(_offload.take_rows)(rows, places)
+    taken = jax.jit(_backend.take_rows)(rows, places)
     assert taken.sharding.memory_kind == "device"
     assert_same_bits(taken, flat[places])
 

@@ -73,7 +73,8 @@ class Twins:
         if number:
             leaves = map(jax.tree.leaves, (self.params, self._on_host.params))
             for ours, theirs in zip(*leaves, strict=True):
-                assert (ours.sharding, ours.committed) == (theirs.sharding, theirs.committed)
+                if isinstance(theirs, jax.Array):
+                    assert (ours.sharding, ours.committed) == (theirs.sharding, theirs.committed)
                 np.testing.assert_array_equal(host_copy(ours), host_copy(theirs), strict=True)
         return number
 

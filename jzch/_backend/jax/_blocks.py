@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jzch._base import _loops
+from jzch._base._contract import Mover
 from jzch._base._symbols import is_symbolic
 
 _T = TypeVar("_T")
@@ -27,11 +28,13 @@ class Pace(NamedTuple):
         numbers: The most that their vectors may have together.
         on_cpu: There a scatter adds its terms in order, and so always gives the same sum.
             Loops over single entries are quick.
+        from_host: A kernel that reads rows from host memory, if there is one.
     """
 
     ids: int
     numbers: int
     on_cpu: bool
+    from_host: Mover | None = None
 
     def rows(self, width: int) -> int:
         return max(16, min(self.ids, self.numbers // max(width, 1)))

@@ -20,6 +20,7 @@ from jzch._base._contract import (
     Held,
     Located,
     Merged,
+    Mover,
     Part,
     Picked,
     Pooled,
@@ -30,15 +31,20 @@ from jzch._base._contract import (
 )
 from jzch._base._format import Operation
 from jzch._base._habits import standard_promotion
+from jzch._base._moves import in_host_memory
 from jzch._base._symbols import at_least_one
 
 
 class Portable:
-    """A `Backend` for these platforms, whichever they are."""
+    """A `Backend` for these platforms, whichever they are.
 
-    def __init__(self, platforms: Sequence[str]) -> None:
+    Args:
+        from_host: Reads the vectors of a table in host memory, in place of XLA's gather there.
+    """
+
+    def __init__(self, platforms: Sequence[str], from_host: Mover | None = None) -> None:
         self.platforms, self.mover = platforms, None
-        self._pace = pace_of(platforms)
+        self._pace = pace_of(platforms)._replace(from_host=from_host)
 
     def zeros(self, *, shape: tuple[int, ...], dtype: np.dtype[Any]) -> jax.Array:
         return jnp.zeros(shape, dtype)
@@ -107,7 +113,18 @@ class Portable:
     def write(
         self, writes: Sequence[Write], after: Sequence[jax.Array], *, operation: Operation
     ) -> list[Held]:
+        for each in writes:
+            self._check_writable(each.held.arrays.weights)
         return [_write(_prepared(each, operation), after, operation, self._pace) for each in writes]
+
+    def _check_writable(self, weights: jax.Array) -> None:
+        if in_host_memory(weights) and not self._pace.on_cpu:
+            raise NotImplementedError(
+                "On an accelerator, only jzch's CUDA kernels can write a table with "
+                "memory='host'. The JAX backend would copy the whole table in every step. Install "
+                "the kernels (`python -m jzch check` says how), or use memory='device' or "
+                "jzch.tiers."
+            )
 
 
 def _in_turn(batch: Batch, spans: Sequence[Span], bags: int) -> Batch:

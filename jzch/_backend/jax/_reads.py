@@ -13,6 +13,7 @@ from jzch._backend.jax._groups import in_bags
 from jzch._backend.jax._hash import Routed, route
 from jzch._backend.jax._sums import Sums
 from jzch._backend.jax._vectors import gathered, initial
+from jzch._base import _moves
 from jzch._base._contract import Batch, Located, Pooled, TableArrays, owners_of
 from jzch._base._format import HELD, Head, has_fault
 
@@ -68,6 +69,8 @@ def lookup(arrays: TableArrays, batch: Batch, bags: int, unseen_zeros: bool, pac
 
 
 def vectors_at(weights: jax.Array, pace: Pace, segment: jax.Array, row: jax.Array) -> jax.Array:
+    if _moves.in_host_memory(weights):
+        return (pace.from_host or _moves).take(weights, segment, row).astype(jnp.float32)
     if pace.on_cpu and weights.dtype != jnp.float32:  # Or XLA converts it all, before the loop.
         weights, row = once((weights, row))
     return gathered(get(weights, segment, row).astype(jnp.float32), segment, pace)

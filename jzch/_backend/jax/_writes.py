@@ -257,12 +257,12 @@ class Writer:
         def start(weights: jax.Array, spots: Spots) -> jax.Array:
             own, row = spots.of((ids, rows))
             vectors = initial(arrays.layout[0], own.member, own.hash, width, weights.dtype)
-            return at(weights, spots.live, own.segment, row).set(vectors)
+            return _put_rows(weights, spots, own.segment, row, vectors)
 
         def clear(state: jax.Array, spots: Spots) -> jax.Array:
             segment, row = spots.of((ids.segment, rows))
             zeros = jnp.zeros((len(row), state.shape[-1]), u32)
-            return _moves.put(state, jnp.where(spots.live, segment, -1), row, zeros)
+            return _put_rows(state, spots, segment, row, zeros)
 
         weights = arrays.weights
         if not self.operation.only_trains:
@@ -292,9 +292,9 @@ class Writer:
             values = get(self.part.values.view(u32), bag)
             if state is not None:
                 words = values[:, width + _format.SCORE_BYTES // 4 :]
-                state = _moves.put(state, jnp.where(spots.live, segment, -1), row, words)
+                state = _put_rows(state, spots, segment, row, words)
             vectors = rounded(values[:, :width].view(jnp.float32), weights.dtype)
-            return at(weights, spots.live, segment, row).set(vectors), state
+            return _put_rows(weights, spots, segment, row, vectors), state
 
         size, start = (
             self.pace.rows(self.part.values.shape[1]),
@@ -328,7 +328,8 @@ class Writer:
             frees = spots.live & ~blank
             free = at(books.free, frees, own.segment, height.astype(np.int32)).set(row.astype(u32))
             books = books._replace(free=free).forget(own.segment, row, own.hash, frees, self.pace)
-            return at(weights, spots.live, own.segment, row).set(0), books
+            zeros = jnp.zeros((len(row), weights.shape[-1]), weights.dtype)
+            return _put_rows(weights, spots, own.segment, row, zeros), books
 
         start = (self.arrays.weights, Bookkeeping.of(self.arrays))
         weights, books = for_each(
@@ -360,3 +361,10 @@ class Writer:
             return (numbers - get(earlier, spots.of(self.ids.segment))).astype(u32)
 
         return ranks
+
+
+def _put_rows(
+    array: jax.Array, spots: Spots, segment: jax.Array, row: jax.Array, block: jax.Array
+) -> jax.Array:
+    """Writes the live rows of a block to weights or optimizer state, in either memory."""
+    return _moves.put(array, jnp.where(spots.live, segment, -1), row, block)
