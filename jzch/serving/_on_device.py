@@ -91,7 +91,7 @@ def _next_records(old: jax.Array, delta: Delta, plan: Plan, device: Any) -> jax.
     """A new array, into which the old records that stay are copied, and then the delta's."""
     length = round_up(max(len(delta.gone), len(delta.added)))
     gaps = delta.gone - np.arange(len(delta.gone))
-    moves = _padded_rows(gaps, length), _padded_rows(delta.added, length), len(delta.hashes)
+    moves = _padded_rows(gaps, length), _padded_rows(delta.added, length)
     records = _move(plan.rows, old, *jax.device_put(moves, device))
     for part, length in _blocks(len(delta.targets), plan.words):
         block = _padded_rows(delta.targets[part], length), padded(delta.records[part], length)
@@ -112,19 +112,20 @@ def _padded_rows(rows: Numbers, length: int) -> Any:
 
 @jax.jit
 def _take(records: jax.Array, rows: jax.Array) -> jax.Array:
-    return records.at[0, rows].get(mode="clip")
+    """Zeros for a row that is past the end."""
+    return records.at[0, rows].get(mode="fill", fill_value=0)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _move(rows: int, old: jax.Array, gaps: jax.Array, added: jax.Array, size: Any) -> jax.Array:
-    """Leaves the `added` rows to be overwritten, and those from `size` on as zeros.
+def _move(rows: int, old: jax.Array, gaps: jax.Array, added: jax.Array) -> jax.Array:
+    """Copies the old rows that stay, spare ones too. The caller must fill the `added` rows.
 
     `gaps` has, for each old row that goes, how many of those before it stay.
     """
     ranks = jnp.ones(rows, np.int32).at[added].set(0, mode="drop").cumsum(dtype=np.int32) - 1
     skipped = jnp.zeros(rows, np.int32).at[gaps].add(1, mode="drop").cumsum(dtype=np.int32)
-    moved = _take(old, ranks + skipped.at[ranks].get(mode="clip"))
-    return jnp.where(jnp.arange(rows)[:, None] < size, moved, 0)[None]
+    sources = ranks + skipped.at[ranks].get(mode="clip")
+    return _take(old, sources.astype(np.uint32))[None]  # That of a spare row may pass 2**31.
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import NamedSharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 from support.harness import normal, random_keys
 from support.marks import slow_except
-from support.meshes import each_layout
+from support.meshes import Layout, each_layout
 from support.served import (
     DTYPES,
     KEYS,
@@ -101,6 +101,16 @@ def test_a_table_grows_from_nothing_and_shrinks_to_nothing_in_blocks(rng, tmp_pa
     assert rows[0] == rows[4] < rows[1] < rows[2]
 
 
+def test_a_table_with_no_spare_row_gets_zeros_when_ids_go(tmp_path):
+    empty, publisher, twins = jzch.Table.create(400, 5), Publisher(tmp_path), Twins(tmp_path)
+    full = assign(empty, KEYS, 1)
+    for table in empty, full, jzch.remove(full, jzch.ids(KEYS[:9])):
+        assert publisher.publish([table, np.zeros(10_000)]).whole == (table is empty)
+        twins.refresh()
+        assert twins.params[0].capacity == len(KEYS)
+    assert not twins.params[0].records[0, -9:].any()
+
+
 def test_a_shelf_may_have_more_records_than_tags(rng, tmp_path):
     table, publisher, twins = jzch.Table.create(4000, 2), Publisher(tmp_path), Twins(tmp_path)
     keys = np.array(random_keys(rng, 20_000), np.uint64)
@@ -113,9 +123,11 @@ def test_a_shelf_may_have_more_records_than_tags(rng, tmp_path):
     assert np.diff(twins.params.index[0, :, -1]).max() == 40
 
 
-def test_the_members_of_a_stack_share_out_its_index_anew(tmp_path):
+@pytest.mark.parametrize("shards", slow_except([1], [1, 3]))
+def test_the_members_of_a_stack_share_out_its_index_anew(shards, tmp_path):
     net, publisher = Net().fill(), Publisher(tmp_path, "int8")
-    twins = Twins(tmp_path, net)
+    like = Net(sharding=NamedSharding(Layout((shards,)).mesh, P("x"))) if shards > 1 else net
+    twins = Twins(tmp_path, like)
     publisher.publish(net)
     twins.refresh()
     net.many.set_table("user", jzch.remove(net.many.table("user"), jzch.ids(KEYS[:29])))
@@ -126,7 +138,7 @@ def test_the_members_of_a_stack_share_out_its_index_anew(tmp_path):
     frozen = freeze(net)
     for name in "user", "item", "unused", "wide":
         assert_same_table(twins.params.many.table(name), frozen.many.table(name))
-    np.testing.assert_array_equal(twins.params(inputs()), frozen(inputs()))
+    np.testing.assert_allclose(twins.params(inputs()), frozen(inputs()), atol=1e-6)
 
 
 @each_layout(quick=["2x4-replicas"])
@@ -146,7 +158,7 @@ def test_each_device_of_a_mesh_takes_its_own_part(rng, layout, tmp_path):
 
 def test_a_table_stays_on_the_device_of_like(rng, tmp_path):
     table, keys, _ = filled(rng, capacity=400)
-    last = SingleDeviceSharding(jax.devices()[-1])
+    last = make_single_device_sharding(jax.devices()[-1])
     publisher, twins = Publisher(tmp_path), Twins(tmp_path, jax.device_put(table, last))
     for _ in range(2):
         publisher.publish(table := changed(table, rng, keys, 30))
