@@ -20,11 +20,11 @@ _compute_on: Any = getattr(compute_on, "compute_on2", compute_on.compute_on)
 
 def in_host_memory(array: Any) -> bool:
     """Whether an array, a tracer or a `ShapeDtypeStruct` is in pinned host memory. None is not."""
-    described = array.sharding if isinstance(array, jax.ShapeDtypeStruct) else None
-    if described is not None and described.memory_kind == MEMORY_KIND:
-        return True
-    typed = isinstance(array, jax.Array | jax.ShapeDtypeStruct)
-    return typed and jax.typeof(array).memory_space == HOST
+    if not isinstance(array, jax.Array | jax.ShapeDtypeStruct):
+        return False
+    sharding = None if isinstance(array, jax.core.Tracer) else array.sharding
+    is_pinned = sharding is not None and sharding.memory_kind == MEMORY_KIND
+    return is_pinned or jax.typeof(array).memory_space == HOST
 
 
 def on_host(function: Callable[..., jax.Array], result: Any) -> Callable[..., jax.Array]:

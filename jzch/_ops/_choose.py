@@ -25,6 +25,7 @@ from jzch._ops import _read
 from jzch._sharding import _choices
 from jzch._storage._frozen import FrozenSpec
 from jzch._storage._readable import AnySpec, Readable, array_count, operands_of, storage_of
+from jzch._storage._table import Table, in_own_memory
 
 choose_p = Primitive("jzch_choose")
 choose_p.multiple_results = True
@@ -58,6 +59,7 @@ def _run(
 ) -> list[jax.Array]:
     """A `dry` run gives zeros of the right types, as that of a read does."""
     table, (asked, excluded) = _read.unpack(operands, spec, tree)
+    table = in_own_memory(table) if isinstance(table, Table) and k and not dry else table
     count, shape = math.prod(asked.shape[:-1]), asked.shape[:-1] + (() if k is None else (k,))
     shards = _mesh.shards_of(spec.axes, table.index, asked)
     several = shards if shards and shards.mesh.size > 1 else None

@@ -76,7 +76,7 @@ def plan(
         raise ValueError(
             f"The tables do not fit. The best placement found needs {needed:,} bytes on each of "
             f"{devices.shards:,} shards, but a device has {limit:,}. Split them over more devices, "
-            f"or use smaller capacities, bfloat16 or jzch.tiers.{advice}"
+            f"or use smaller capacities, bfloat16, memory='host' or jzch.tiers.{advice}"
         )
     placed = {name: config for stack in stacks for name, config in stack.tables.items()}
 

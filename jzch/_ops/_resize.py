@@ -92,7 +92,8 @@ def resize(
     fits = spec.members[0].segments == table.segments and spec.rows > old.rows
     slots = table.slots if fits else _without_excess(table, heads, config.capacity, evict)
     move = _rehash.Move(["table"], heads, _heads.members_of(table.layout), [old.rows], spec)
-    new = with_arrays(spec, _create.empty(spec, table.features, table.dtype, 0, sharding))
+    with jax.default_device(None if sharding else _device_of(table.slots)):
+        new = with_arrays(spec, _create.empty(spec, table.features, table.dtype, 0, sharding))
     new = dataclasses.replace(
         new, heads=placed_as(new.heads, move.heads), layout=placed_as(new.layout, move.members)
     )
@@ -105,9 +106,15 @@ def resize(
 
     links = to_host(state.links)
     rule = _rules.numbered(int(links[0, _format.Link.RULE]))
-    fresh = initial_state(arrays_of(new), spec.axes, rule, in_host_memory(state.rows))
+    offload = table.memory == "host" or in_host_memory(state.rows)
+    fresh = initial_state(arrays_of(new), spec.axes, rule, offload)
     new, rows = move.refill(new, fresh.rows, blocks)
     return new, states.replaced({at: TableState(rows, placed_as(fresh.links, move.links(links)))})
+
+
+def _device_of(array: Any) -> Any:
+    """The one that it is committed to, if any."""
+    return next(iter(array.devices())) if getattr(array, "committed", False) else None
 
 
 def _without_excess(table: Table, heads: Any, capacity: int, evict: bool) -> jax.Array:

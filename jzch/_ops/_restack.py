@@ -12,7 +12,7 @@ from jzch._base._format import Fault, Head, Layout, Slot
 from jzch._base._habits import standard_promotion
 from jzch._base._moves import in_host_memory
 from jzch._ops import _stream
-from jzch._storage import _edits, _ties
+from jzch._storage import _edits, _offload, _ties
 from jzch._storage._spec import Spec
 from jzch._storage._table import Table, arrays_of, check_table
 
@@ -46,7 +46,7 @@ def restacked(stack: Table, table: Table, name: str) -> TableArrays:
     fault = _misfit(old, new)
     if _checks.is_concrete(fault) and (cause := int(fault)):
         raise _refusal(name, cause)
-    return _merge(table._spec, old, new, fault)
+    return _merge(table._spec, *_offload.retyped((old, new)), fault)
 
 
 def _refusal(name: str, fault: int) -> ValueError:

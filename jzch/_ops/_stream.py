@@ -16,7 +16,7 @@ from jzch._base._format import Head
 from jzch._base._moves import in_host_memory
 from jzch._inputs import _padding
 from jzch._ops._rows import Rows
-from jzch._storage import _heads
+from jzch._storage import _heads, _offload
 from jzch._storage._heads import Numbers
 
 BLOCK_BYTES = 8 << 20
@@ -59,7 +59,7 @@ class Live:
 
     def __init__(self, held: Held, axes: tuple[str, ...], vectors: bool = True) -> None:
         weights, state = held.arrays.weights, held.state.rows
-        self._held, self._axes, self._vectors = held, axes, vectors
+        self._held, self._axes, self._vectors = _offload.retyped(held), axes, vectors
         shards = _mesh.shards_of(axes, weights) if axes else None
         self.shards = shards.size if shards else 1
         self.segments, self.rows = len(weights) // self.shards, weights.shape[1]
@@ -120,7 +120,9 @@ def _gathered(held: Held, places: Numbers, convert: Convert) -> Rows:
         rank = np.arange(len(places)) - np.searchsorted(shard, shard)
         spots = np.full((source.shards, _padding.round_up(int(rank.max()) + 1)), -1, np.int32)
         spots[shard, rank] = row
-        rows = jax.tree.map(_hosts.to_host, convert(_take_own(axes, held, spots.reshape(-1))))
+        rows = jax.tree.map(
+            _hosts.to_host, convert(_take_own(axes, _offload.retyped(held), spots.reshape(-1)))
+        )
     return rows.pick(shard * spots.shape[1] + rank)
 
 

@@ -27,7 +27,8 @@ from jzch._inputs import _padding
 from jzch._ops import _cotangents, _hints
 from jzch._sharding import _writes
 from jzch._sharding._writes import Payload
-from jzch._storage._table import Table, arrays_of, with_arrays
+from jzch._storage import _offload
+from jzch._storage._table import Table, arrays_of, in_own_memory, with_arrays
 
 
 @jax.tree_util.register_dataclass
@@ -38,6 +39,7 @@ class Step:
     Attributes:
         after: The token of the reads that must come first.
         live: False changes nothing. A `where` over the result would copy the table.
+        offload: Whether the optimizer keeps its state in host memory, wherever the table is.
     """
 
     table: Table
@@ -47,6 +49,7 @@ class Step:
     after: jax.Array
     live: jax.Array
     rule: Rule | PerRow = dataclasses.field(metadata={"static": True})
+    offload: bool = dataclasses.field(metadata={"static": True})
 
 
 def update(steps: Sequence[Step]) -> list[tuple[Table, TableState]]:
@@ -69,7 +72,7 @@ def update(steps: Sequence[Step]) -> list[tuple[Table, TableState]]:
 
 
 def _can_share(step: Step) -> bool:
-    on_host = in_host_memory(step.table.weights) or in_host_memory(step.state.rows)
+    on_host = step.table.memory == "host" or step.offload or in_host_memory(step.state.rows)
     return _padding.is_tracing() and not (on_host or _has_untouched(step))
 
 
@@ -84,7 +87,8 @@ def _update(steps: Sequence[Step], trusted: Sequence[bool]) -> list[tuple[Table,
     after = [step.after for step in steps]
     for step, trusts_hints in zip(steps, trusted, strict=True):
         phases = jnp.where(step.live, step.control.phases, int(Phase.AUDIT))
-        write = _describe(step.table, operation, step.state, step.control._replace(phases=phases))
+        state = _offloaded(step.state) if step.offload else step.state
+        write = _describe(step.table, operation, state, step.control._replace(phases=phases))
         writes.append(dataclasses.replace(write, rule=step.rule, trusts_hints=trusts_hints))
     if _has_untouched(steps[0]):
         # The other ids alone decide who has a row. Then each row gets its whole gradient at once.
@@ -119,7 +123,14 @@ def write(
 def _describe(table: Table, operation: Operation, state: TableState, control: Control) -> Write:
     if table._spec.read_only:
         raise TypeError("This table is a read-only copy from tier.read. Train with tier.fetch.")
-    return Write(Held(arrays_of(table), state), None, control, _policies(table, operation))
+    state = _offloaded(state) if table.memory == "host" else state
+    return Write(
+        Held(arrays_of(in_own_memory(table)), state), None, control, _policies(table, operation)
+    )
+
+
+def _offloaded(state: TableState) -> TableState:
+    return state._replace(rows=_offload.moved(state.rows))
 
 
 def _run(

@@ -98,7 +98,8 @@ def stack_cost(stack: Stack, devices: Devices) -> Cost:
     # The loop merges duplicates, and a table seldom has more distinct ids than its capacity.
     distinct = {t: min(n, stack.tables[t].capacity) for t, n in ids_by_table(looped).items()}
     sent = ids_by_table(pooled) + collections.Counter(distinct)
-    size = _create.segment_bytes(spec, stack.config.features, stack.config.dtype)
+    on_device = stack.config.features if spec.memory == "device" else 0
+    size = _create.segment_bytes(spec, on_device, stack.config.dtype)
     tables = {
         table: TableCost(segments, size, sent[table] * devices.shards)
         for table, segments in zip(spec.names, _segments(spec, devices.shards), strict=True)

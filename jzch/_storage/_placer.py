@@ -47,11 +47,12 @@ def beside(
 ) -> Sharding | None:
     """The sharding of a table's weights or of its optimizer's state, in the right memory.
 
-    `nnx.eval_shape`, and `jax.eval_shape` in jax 0.10, drop the memory from a description. Such a
-    leaf goes to the host if its table is `on_host`, or if it `was_offloaded` and names no devices.
+    `nnx.eval_shape`, and `jax.eval_shape` in jax 0.10, drop the memory from a description. So a
+    leaf also goes to the host if its table is `on_host`, or if it `was_offloaded` and is a
+    description that names no devices.
     """
-    real, is_abstract = _real_sharding(leaf), isinstance(leaf, jax.ShapeDtypeStruct)
-    on_host = is_abstract and (on_host or (was_offloaded and real is None))
+    real = _real_sharding(leaf)
+    on_host |= was_offloaded and real is None and isinstance(leaf, jax.ShapeDtypeStruct)
     return _on_host(real or default) if on_host or in_host_memory(leaf) else real or default
 
 

@@ -58,8 +58,7 @@ class Spec:
             only in these can exchange tables.
         confined: The members that are not row-wise on its mesh. Their pooled ids go only to the
             shards of their places, once `layout` is seen to agree.
-        memory: Where its vectors were asked to be. A step goes by the type of `weights`, but a
-            description of the table, as from `eval_shape`, may not have the memory in that type.
+        memory: Where it keeps its vectors. A write returns them there, wherever it found them.
     """
 
     members: tuple[Member, ...]

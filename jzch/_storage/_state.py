@@ -11,7 +11,6 @@ from jzch._base import _format, _memory, _mesh
 from jzch._base._checks import leaf_fault
 from jzch._base._contract import TableArrays, TableState
 from jzch._base._format import Head
-from jzch._base._moves import in_host_memory
 from jzch._base._rules import PerRow, Rule
 from jzch._storage import _offload
 
@@ -19,11 +18,8 @@ from jzch._storage import _offload
 def initial_state(
     arrays: TableArrays, axes: tuple[str, ...] | None, rule: Rule | PerRow, offload: bool = False
 ) -> TableState:
-    """`axes` are those that the table is split over, or None if they are not known.
-
-    The rows are in host memory with `offload`, and wherever the table's vectors are.
-    """
-    shape, offload = _rows_shape(arrays, rule), offload or in_host_memory(arrays.weights)
+    """`axes` are those that the table is split over, or None if they are not known."""
+    shape = _rows_shape(arrays, rule)
     return _memory.within_memory(
         functools.partial(_initial_state, arrays.heads, shape[1:], rule.number, axes, offload),
         4 * math.prod(shape),

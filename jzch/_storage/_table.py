@@ -14,8 +14,7 @@ from jzch._base._checks import is_concrete, leaf_fault
 from jzch._base._contract import TableArrays
 from jzch._base._habits import Advising, not_an_array
 from jzch._base._hosts import first_shard
-from jzch._base._moves import in_host_memory
-from jzch._storage import _config, _create, _frozen, _heads, _placement
+from jzch._storage import _config, _create, _frozen, _heads, _offload, _placement
 from jzch._storage._cache_mark import CacheMark, is_mark, unwrapped
 from jzch._storage._policies import Admission, Eviction, Init
 from jzch._storage._spec import Spec
@@ -141,10 +140,8 @@ class Table(metaclass=Advising):
 
     @property
     def memory(self) -> str:
-        """Where its vectors are: "device" or "host"."""
-        if isinstance(self.weights, jax.ShapeDtypeStruct):  # A description may have lost it.
-            return self._spec.memory
-        return "host" if in_host_memory(self.weights) else "device"
+        """Where it keeps its vectors: "device" or "host"."""
+        return self._spec.memory
 
     def __repr__(self) -> str:
         # Trees of shardings or updates borrow this class.
@@ -173,6 +170,12 @@ def arrays_of(table: Table) -> TableArrays:
 
 def with_arrays(spec: Spec, arrays: TableArrays) -> Table:
     return Table(**arrays._asdict(), _spec=spec)
+
+
+def in_own_memory(table: Table) -> Table:
+    """Under `jit`, the table with its vectors on the host, if that is where it keeps them."""
+    on_host = table.memory == "host"
+    return dataclasses.replace(table, weights=_offload.moved(table.weights)) if on_host else table
 
 
 def as_cache(table: Table) -> Table:

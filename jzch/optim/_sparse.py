@@ -15,6 +15,7 @@ from jzch._base._contract import Control, TableArrays, TableState
 from jzch._base._format import MEMBER_WORDS, UNCOUNTED, Head, Layout
 from jzch._base._habits import standard_promotion
 from jzch._base._hosts import to_host
+from jzch._base._moves import in_host_memory
 from jzch._base._rules import PerRow, Rule
 from jzch._ops import _hints, _write
 from jzch._ops._sparse_grad import SparseGrad, check_single, summed_over_replicas, token_of
@@ -70,7 +71,8 @@ def transformation(
             if _checks.is_concrete(arrays):  # It may be a tree of zeros, to restore into.
                 raise_recorded(to_host(arrays.heads))
             rule = rule_for(arrays.features)
-            state = initial_state(arrays, spec.axes if spec else None, rule, offload)
+            on_host = spec.memory == "host" if spec else in_host_memory(arrays.weights)
+            state = initial_state(arrays, spec.axes if spec else None, rule, offload or on_host)
             states.append(_trees.annotated(node, state))
         return together(SparseState(jnp.zeros((), jnp.int32), flat.tree.unflatten(states)))
 
@@ -97,7 +99,8 @@ def transformation(
             if control and isinstance(rule, PerRow):
                 settings = {**(control.settings or {}), "table": np.uint32(position)}
                 control = control._replace(settings=settings)
-            jobs.append(_Job(table.arrays, old, grad, _step(table, name, grad, old, rule, control)))
+            step = _step(table, name, grad, old, rule, control, offload)
+            jobs.append(_Job(table.arrays, old, grad, step))
             live &= ~grad._skipped
         updates, states = [], []
         for node, boxed_state, job, (written, new) in zip(
@@ -149,6 +152,7 @@ def _step(
     state: TableState,
     rule: Rule | PerRow,
     control: Control | None,
+    offload: bool,
 ) -> _write.Step | None:
     arrays, spec = table
     if grad._features != arrays.features:
@@ -160,8 +164,8 @@ def _step(
         return None
     arrivals = _hints.arrivals_for(grad, arrays.slots)
     payload = Payload(grad._parts, spec, arrays.features, grad._sources, arrivals)
-    whole = with_arrays(spec, arrays)
-    return _write.Step(whole, payload, state, control, token_of(grad), ~grad._skipped, rule)
+    stack, live = with_arrays(spec, arrays), ~grad._skipped
+    return _write.Step(stack, payload, state, control, token_of(grad), live, rule, offload)
 
 
 @standard_promotion()

@@ -15,6 +15,7 @@ from jzch._base._habits import standard_promotion
 from jzch._base._moves import in_host_memory
 from jzch._ops._stream import fold_blocks
 from jzch._storage._heads import Numbers
+from jzch._storage._offload import retyped
 from jzch._storage._table import Table
 
 u32 = np.uint32
@@ -33,7 +34,9 @@ class Marks:
     def update(self, table: Table) -> tuple[Numbers, Numbers]:
         """The flat numbers of the rows freed since the last call, and of those written."""
         with jax.set_mesh(None), jax.transfer_guard("allow"):
-            marks = _mark(_mesh.axes_of(table.weights), table.slots, table.weights, self._keys)
+            marks = _mark(
+                _mesh.axes_of(table.slots), table.slots, retyped(table.weights), self._keys
+            )
             fates = _hosts.to_host(_compare(marks, self._marks)).reshape(-1)
         self._marks, changed = marks, np.flatnonzero(fates != _SAME)
         return changed[fates[changed] == _FREED], changed[fates[changed] == _WRITTEN]

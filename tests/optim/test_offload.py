@@ -251,10 +251,12 @@ def test_like_decides_whether_restored_state_is_offloaded(saved, tmp_path):
     assert_same_bits(restored, trained(ADAM))
 
 
-def test_stock_orbax_keeps_it_in_host_memory(tmp_path):
+def test_stock_orbax_keeps_it_in_host_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr("jzch._storage._offload._ONE_MEMORY", set())  # As on a GPU.
     restored = through_orbax(tmp_path / "checkpoint", trained(ADAM), start(ADAM))
     assert_offloaded(restored)
     assert_same_bits(restored, trained(ADAM))
+    assert_offloaded(step(ADAM, *restored, jzch.ids(KEYS[0])))
 
 
 def test_resize_keeps_it_in_host_memory():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +31,7 @@ import jzch.nnx
 import jzch.serving
 import jzch.tiers
 from jzch._ops import _stream
+from jzch._storage import _offload
 from jzch.checkpoint import _stored
 from jzch.ffi import _calls
 
@@ -355,8 +357,42 @@ def test_a_checkpoint_restores_onto_a_mesh(tmp_path, small_blocks):
     assert_same_bits(by_id(*back), by_id(*run))
 
 
-def test_stock_orbax_keeps_it_in_host_memory(tmp_path):
-    assert_twins(lambda memory: through_orbax(tmp_path / memory, trained(memory), start(memory)))
+def test_after_stock_orbax_it_trains_on_in_host_memory(tmp_path, small_blocks, monkeypatch):
+    """On one device, the arrays come back with a type that does not name their memory."""
+    monkeypatch.setattr(_offload, "_ONE_MEMORY", set())  # As on a GPU.
+
+    def make(memory):
+        table, state = through_orbax(tmp_path / memory, trained(memory), start(memory))
+        others = jzch.resize(table, 4 * CAPACITY, state), jzch.top_k(table, jnp.ones(FEATURES), 3)
+        return step(ADAM, table, state._replace(count=state.count + 0), jzch.ids(KEYS[0])), others
+
+    assert_twins(make, ["rows", "weights"] * 2)
+
+
+def test_a_pickled_table_trains_on():
+    runs = [pickle.loads(pickle.dumps(trained(memory))) for memory in MEMORIES]
+    assert_same_bits(*(without_index(step(ADAM, *run, jzch.ids(KEYS[0]))) for run in runs))
+
+
+def test_it_is_resized_on_its_own_device():
+    device = jax.devices()[-1]
+    with jax.default_device(device):
+        table, state = start("host")
+    resized = jzch.resize(table, 4 * CAPACITY, state)
+    assert {each for leaf in jax.tree.leaves(resized) for each in leaf.devices()} == {device}
+
+
+def test_a_plan_counts_only_the_bytes_on_the_device():
+    split = NamedSharding(jax.sharding.AbstractMesh((4,), ("x",)), jax.P("x"))
+
+    def plan(memory, limit):
+        tables = {"a": jzch.TableConfig(10**9, 128, memory=memory)}
+        return jzch.plan(tables, None, {"a": jzch.ids(KEYS[0])}, split, memory=limit)
+
+    assert plan("host", 8 * 10**9)["a"].memory == "host"  # 28 bytes for each of 250 million rows.
+    for memory, limit in (("host", 6 * 10**9), ("device", 80 * 10**9)):
+        with pytest.raises(ValueError, match="do not fit"):
+            plan(memory, limit)
 
 
 @pytest.mark.parametrize("cache", MEMORIES)
