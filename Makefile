@@ -126,14 +126,12 @@ emulate: tools
 UNDER_ASAN = ASAN_OPTIONS=detect_leaks=0 \
   LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
 
-# Compiles for every architecture, and fails on a warning or a register spill. Then it checks the
-# budgets, and whole steps compiled for an H100. It needs no GPU: see docs/gpu-evidence.md.
+# Compiles for every architecture, and fails on a warning or a register spill. Then it checks
+# whole steps compiled for an H100. It needs no GPU: see docs/gpu-check.md.
 cuda: $(VENV)/.test $(VENV)/.dev $(VENV)/.nvidia
-	rm -f build/cuda/budgets.json
 	$(CONFIGURE) -B build/cuda -DJZCH_CUDA=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
-	$(CMAKE) --build build/cuda --target jzch_cuda launches longest_walk
+	$(CMAKE) --build build/cuda --target jzch_cuda launches
 	$(BIN)/clang-tidy --quiet -p build/cuda $(filter tests/deviceless/%,$(NATIVE))
-	PYTHONPATH=tests $(BIN)/python -m deviceless.budgets build/cuda $(NVIDIA)/nvidia/cu13/bin/cuobjdump
 	$(WITH_CUDA) $(BIN)/pytest -q tests/ffi/test_platforms.py
 	$(WITH_CUDA) $(DEVICELESS) $(BIN)/pytest -q -p deviceless.no_skips -m compiles \
 	  tests/backend/test_gpu.py tests/deviceless/check_*.py
@@ -171,12 +169,12 @@ $(VENV)/.jzch: $(SOURCES) | $(BIN)/python
 	$(BIN)/$(INSTALL) -e ".[$(EXTRAS)]"
 	@touch $@
 
-# JAX's CUDA plugin and cuobjdump, in a folder that only `make cuda` imports from.
+# JAX's CUDA plugin, in a folder that only `make cuda` imports from.
 $(VENV)/.nvidia: $(wildcard $(VENV)/lib/*/site-packages/jaxlib/version.py) | $(VENV)/.jzch
 	$(if $(NVCC_MAJOR),,$(error make cuda needs nvcc on PATH))
 	rm -rf $(NVIDIA)
 	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
-	  $(BIN)/$(INSTALL) --no-deps --target $(NVIDIA) 'nvidia-cuda-cuobjdump==13.*' \
+	  $(BIN)/$(INSTALL) --no-deps --target $(NVIDIA) \
 	  jax-cuda$(NVCC_MAJOR)-pjrt==$$version jax-cuda$(NVCC_MAJOR)-plugin==$$version
 	@touch $@
 

@@ -30,7 +30,6 @@ def paced(monkeypatch, pace):
     jax.clear_caches()
 
 
-@pytest.mark.portable
 @pytest.mark.parametrize("name", slow_except(QUICK, SCENARIOS, pytest.mark.heavy))
 def test_each_scenario_matches_the_native_kernels(name):
     with use("native"):

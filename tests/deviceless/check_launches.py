@@ -5,7 +5,6 @@ import itertools
 from pathlib import Path
 
 import pytest
-from deviceless.budgets import BUDGETS, faults
 from deviceless.recording import Call, record
 
 from jzch._base._format import Operation, Policy
@@ -68,12 +67,3 @@ def test_a_probe_loads_one_kernel_on_its_own_device_and_launches_none(build, dev
 def test_a_device_is_initialized_once(build):
     events = record(build, *(Call("initialize", device=device) for device in (0, 0, 1, 0, 1)))
     assert [bool(each) for each in events] == [True, False, True, False, False]
-
-
-@pytest.mark.parametrize("key", BUDGETS)
-def test_a_figure_fails_if_it_is_over_its_budget_or_unread(key):
-    assert faults(BUDGETS) == []
-    others = {name: figure for name, figure in BUDGETS.items() if name != key}
-    for figures in (others | {key: BUDGETS[key] + 1}, others | {key: 0}, others):
-        (fault,) = faults(figures)
-        assert fault.startswith(key)

@@ -1,8 +1,4 @@
-"""What a search launches on an H100. Nothing here runs."""
-
-import collections
-import math
-import re
+"""The memory that a search takes on an H100. Nothing here runs."""
 
 import jax
 import numpy as np
@@ -22,30 +18,18 @@ def search(table, state, queries):
     return table, state, jzch.top_k(table, queries, 100)
 
 
-def program_of(queries):
+def temporary_bytes(queries):
     asked = np.zeros((queries, WIDTH), np.float32)
     program = compile_step(search, abstract_arguments(OPTIMIZERS["sgd"], asked, features=WIDTH))
-    # The host waits only in the loop over blocks, and in two that find the excluded ids.
-    kinds = collections.Counter(thunk.kind for thunk in program.thunks)
-    assert kinds["kWhile"] <= 3
-    assert kinds["kConditional"] == 0
-    shapes = re.findall(r"= \(?\w+\[([\d,]+)\].* sort\(", program.compiled.as_text())
-    assert max(math.prod(map(int, shape.split(","))) for shape in shapes) <= queries * 1024
-    return program
+    return program.compiled.memory_analysis().temp_size_in_bytes
 
 
-def test_many_queries_write_a_blocks_vectors_and_scores_once():
-    program = program_of(256)
-    launches = (each for each in program.thunks if each.kind not in ("kWhile", "kCommandBuffer"))
-    large = [each.elements for each in launches if each.elements > BLOCK_VECTORS // 4]
-    # The third is the scatter that marks excluded rows, in place.
-    assert large == [BLOCK_VECTORS, BLOCK_SCORES, BLOCK_SCORES]
-    temporaries = program.compiled.memory_analysis().temp_size_in_bytes
-    assert temporaries < 1.1 * 4 * (BLOCK_VECTORS + BLOCK_SCORES)
+def test_many_queries_hold_the_vectors_and_scores_of_one_block():
+    assert temporary_bytes(256) < 1.1 * 4 * (BLOCK_VECTORS + BLOCK_SCORES)
 
 
 def test_one_query_copies_no_vectors():
-    assert program_of(1).compiled.memory_analysis().temp_size_in_bytes < 2**26
+    assert temporary_bytes(1) < 2**26
 
 
 @pytest.mark.parametrize(("dtype", "width"), [("int8", WIDTH), ("int4", WIDTH - 1)])

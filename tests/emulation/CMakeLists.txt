@@ -15,16 +15,6 @@ target_link_libraries(emulated_handlers PRIVATE emulated_device)
 add_library(emulated_volatile OBJECT EXCLUDE_FROM_ALL volatile.cc)
 target_link_libraries(emulated_volatile PRIVATE jzch_options)
 
-# As nvcc does, this includes the runtime first and takes the device's side of csrc/common.
-function(compile_as_cuda name)
-  set_source_files_properties(${ARGN} PROPERTIES LANGUAGE CXX)
-  add_library(${name} OBJECT EXCLUDE_FROM_ALL ${ARGN})
-  target_link_libraries(${name} PRIVATE emulated_device)
-  target_compile_definitions(${name} PRIVATE __CUDACC__ __CUDA_ARCH__=800 JZCH_EMULATION)
-  target_compile_options(${name} PRIVATE -include cuda_runtime.h -fno-strict-aliasing
-                                         -Wno-unknown-pragmas)
-endfunction()
-
 # To TSan a block is one thread, whose fibers would jumble its record of calls, so a report shows
 # only inlined callers. See also volatile.cc.
 if(JZCH_SANITIZE STREQUAL "thread")
@@ -32,11 +22,16 @@ if(JZCH_SANITIZE STREQUAL "thread")
   set(tsan_options --param=tsan-instrument-func-entry-exit=0 --param=tsan-distinguish-volatile=1)
 endif()
 
-# Small grids make every kernel loop, and short windows overflow what eviction keeps.
+# As nvcc does, this includes the runtime first and takes the device's side of csrc/common. Small
+# grids make every kernel loop, and short windows overflow what eviction keeps.
 function(emulate name source)
-  compile_as_cuda(${name} ${source})
-  target_compile_definitions(${name} PRIVATE JZCH_MAX_BLOCKS=3 JZCH_KEPT_TILES=2)
-  target_compile_options(${name} PRIVATE ${tsan_options})
+  set_source_files_properties(${source} PROPERTIES LANGUAGE CXX)
+  add_library(${name} OBJECT EXCLUDE_FROM_ALL ${source})
+  target_link_libraries(${name} PRIVATE emulated_device)
+  target_compile_definitions(${name} PRIVATE __CUDACC__ __CUDA_ARCH__=800 JZCH_EMULATION
+                                             JZCH_MAX_BLOCKS=3 JZCH_KEPT_TILES=2)
+  target_compile_options(${name} PRIVATE -include cuda_runtime.h -fno-strict-aliasing
+                                         -Wno-unknown-pragmas ${tsan_options})
 endfunction()
 
 function(emulated_library name)
@@ -72,14 +67,3 @@ endif()
 
 emulate(emulated_misuse misuse.cu)
 emulated_program(misuse emulated_misuse)
-
-# With a GPU's grids, and a call before each load. Unrolled, a loop would share its repeats among
-# several instructions, hence -O1.
-if(NOT JZCH_SANITIZE)
-  compile_as_cuda(metered_kernels ${sources})
-  target_compile_options(metered_kernels PRIVATE -O1 -fsanitize=kernel-address
-                                                 --param=asan-instrument-writes=0)
-  set_target_properties(metered_kernels PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
-  emulated_program(longest_walk metered_kernels)
-  target_sources(longest_walk PRIVATE longest_walk.cc)
-endif()

@@ -41,9 +41,6 @@ class CudaKernels : public Kernels {
     cuda::Write(emulation::XlaStream(), calls, Scratch(bytes));
   }
 
-  // Of the call under way.
-  const std::vector<char>& scratch() const { return scratch_; }
-
  private:
   Bytes Scratch(int64_t bytes) const {
     scratch_ = std::vector<char>(bytes, emulation::kPoison);

@@ -229,8 +229,6 @@ uint64_t SyncWarp(WarpOp op, unsigned mask, uint64_t value, unsigned source) {
 void RunGrid(unsigned blocks, unsigned threads, const std::function<void()>& kernel) {
   if (InKernel()) Fail("a kernel launched a kernel");
   static Pool& pool = *new Pool;  // XLA's threads may outlive static objects.
-  static std::atomic<unsigned> launches{0};
-  const unsigned launch = ++launches;
   std::mt19937_64 random(NextSeed());
   std::vector<unsigned> order(blocks);
   std::iota(order.begin(), order.end(), 0);
@@ -248,7 +246,7 @@ void RunGrid(unsigned blocks, unsigned threads, const std::function<void()>& ker
   };
   for (const unsigned block : order) {
     const auto run = [&, block, seed = random()](Scheduler* scheduler) {
-      scheduler->RunBlock({0, block, threads, blocks, launch}, seed, kernel);
+      scheduler->RunBlock({0, block, threads, blocks}, seed, kernel);
     };
     if (kBlocksOnThreads) {
       if (hosts.size() == wave) join();

@@ -20,7 +20,6 @@ constexpr int kPoison = 0x7f;
 
 struct Position {
   unsigned thread, block, threads, blocks;
-  unsigned launch;  // Counts from 1.
 };
 
 bool InKernel();

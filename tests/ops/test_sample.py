@@ -86,7 +86,6 @@ def test_a_frozen_table(layout):
     np.testing.assert_array_equal(drawn(layout), drawn(ONE))
 
 
-@pytest.mark.portable
 def test_a_few_ids_among_many_blocks_of_free_rows(rng):
     keys = np.array(random_keys(rng, 200_000), np.uint64)
     table = jzch.insert(jzch.Table.create(200_000, 1), jzch.ids(keys), np.ones((200_000, 1)))

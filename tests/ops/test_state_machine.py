@@ -161,7 +161,7 @@ class TwinMachine(TableMachine):
     "machine",
     [
         pytest.param(TableMachine, marks=pytest.mark.kernels),
-        pytest.param(TwinMachine, marks=[pytest.mark.heavy, pytest.mark.portable]),
+        pytest.param(TwinMachine, marks=pytest.mark.heavy),
     ],
 )
 @pytest.mark.parametrize(

@@ -83,13 +83,7 @@ def histories(held, queries):
     return [[], *([*ids[: 1 + i % 6], ids[0], None, 77] for i, ids in enumerate(best[1:]))]
 
 
-@pytest.mark.parametrize(
-    "backend",
-    [
-        pytest.param("native", marks=pytest.mark.kernels),
-        pytest.param("jax", marks=pytest.mark.portable),
-    ],
-)
+@pytest.mark.parametrize("backend", [pytest.param("native", marks=pytest.mark.kernels), "jax"])
 @pytest.mark.parametrize(
     "sizes",
     slow_except(

@@ -183,7 +183,6 @@ def cases():
 
 
 def main():
-    """scripts/checking/sanitizer.py reads the lines that this prints."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--list", action="store_true", help="names the cases, and runs none")
     parser.add_argument("names", nargs="*", metavar="CASE")
@@ -191,7 +190,7 @@ def main():
     warnings.simplefilter("ignore", jzch.TableFullWarning)
     for name in options.names or known:
         if options.list:
-            print(f"case {name}")
+            print(name)
             continue
         function, *arguments = known[name]
         with jax.disable_jit(function is not exercise_jitted):

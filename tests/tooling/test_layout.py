@@ -25,7 +25,6 @@ def test_no_file_imports_a_test():
 
 
 def test_tests_lie_one_folder_deep_with_no_helper_beside_them():
-    """`make gpu-check` looks for them there."""
     folders = {path.parent for path in COLLECTED if path.name.startswith("test_")}
     assert {folder.parent for folder in folders} == {TESTS}
     beside = {path for path in SOURCES if path.parent in {TESTS, *folders}} - {*COLLECTED}
