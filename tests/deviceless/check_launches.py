@@ -22,6 +22,7 @@ def build():
 def every_call(device):
     """CUB has other kernels for few keys than for many, and jzch for each width, type and bag."""
     calls = [Call(name) for name in ("lookup", "frozen", "locate", "merge", "move")]
+    calls += [Call("lookup", on_host=True)]
     calls += [Call("write", rule=rule, narrow_values=b) for rule in RULES for b in (False, True)]
     calls += [Call("write", rule=rule, unaligned=True) for rule in RULES]
     calls += [Call("write", operation=operation) for operation in Operation]

@@ -43,6 +43,7 @@ Table MakeTable(const Settings& settings) {
   table.buckets = table.rows / 8;
   table.width = settings.at("width");
   table.narrow = settings.at("narrow") != 0;
+  table.on_host = settings.at("on_host") != 0;
   return table;
 }
 
@@ -83,13 +84,13 @@ void Probe(int device) {
 }
 
 template <class Stored>
-void Lookup(const Stored& table, const Batch& batch, int32_t stacks) {
+void Lookup(const Stored& table, const Batch& batch, int32_t stacks, int64_t staging_bytes = 0) {
   Feature feature{};
   feature.size = batch.size;
   feature.bags = batch.bags;
   feature.owners = batch.owners != nullptr ? 0 : kNone;
   LookupCall<Stored> call{};
-  int64_t bytes = 0;
+  int64_t bytes = stacks * staging_bytes;
   for (; feature.stack < stacks; ++feature.stack) {
     call.stacks.push_back({table, {}});
     call.features.push_back(feature);
@@ -110,7 +111,8 @@ void Call(const std::string& name, const Settings& settings) {
   } else if (name == "probe") {
     Probe(settings.at("device"));
   } else if (name == "lookup") {
-    Lookup(table, batch, stacks);
+    const int64_t staging = cuda::StagingScratchBytes(batch.size, batch.size, RowBytes(table));
+    Lookup(table, batch, stacks, table.on_host ? staging : 0);
   } else if (name == "frozen") {
     FrozenTable frozen{};
     frozen.width = table.width;

@@ -25,6 +25,7 @@ class Call:
     width: int = 128
     narrow: bool = False
     narrow_values: bool = False
+    on_host: bool = False
     unaligned: bool = False
     ids: int = 2**20
     length: int = 1
