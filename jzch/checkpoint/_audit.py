@@ -10,14 +10,17 @@ from jzch._base._checks import leaf_fault
 from jzch._base._format import Head, Layout, Link
 from jzch._storage import _config, _create, _heads
 from jzch._storage._heads import Words
-from jzch._trees import Outline, Path, saved_name
+from jzch._trees import Outline, Path
+from jzch.checkpoint._naming import Labels
 
 
 class Audit:
     """Of a tree in memory or on disk. `leaves` have a shape and dtype; `read` fetches one whole."""
 
-    def __init__(self, leaves: Mapping[Path, Any], read: Callable[[Any], Any]) -> None:
-        self.outline = Outline(leaves)
+    def __init__(
+        self, leaves: Mapping[Path, Any], read: Callable[[Any], Any], label: Labels | None = None
+    ) -> None:
+        self.outline, self.label = Outline(leaves), label or Labels({})
         self._leaves = leaves
         self._read = read
         self._heads: dict[Path, Words] = {}
@@ -32,29 +35,30 @@ class Audit:
         """The heads of a table, once they and the shapes of its arrays are checked."""
         if at in self._heads:
             return self._heads[at]
+        label = self.label(at)
         arrays = {name: self._leaves[path] for name, path in self.outline.tables[at].items()}
         heads: Words = self.read(self.outline.tables[at]["heads"])
         if heads.ndim == 2 and heads.size and heads.dtype == np.uint32:
             first, *others = set(heads[:, Head.FORMAT].tolist())
             if first > _format.FORMAT and not others:
                 raise ValueError(
-                    f"The table {saved_name(at)!r} is of format {first}, but this version of jzch "
+                    f"The table {label!r} is of format {first}, but this version of jzch "
                     f"reads format {_format.FORMAT}. Upgrade jzch."
                 )
         if fault := _shape_fault(arrays):
-            raise damaged(at, fault)
+            raise damaged(label, fault)
         absent = heads[:, Head.FORMAT] != _format.FORMAT
         absent |= heads[:, Head.POSITION] != np.arange(len(heads))
         if absent.any():
-            raise damaged(at, f"{segments(np.flatnonzero(absent))} missing or out of place")
+            raise damaged(label, f"{segments(np.flatnonzero(absent))} missing or out of place")
         unsound = (_heads.sizes(heads) < 0) | (heads[:, Head.USED] > arrays["weights"].shape[1])
         if unsound.any():
-            raise damaged(at, f"{segments(np.flatnonzero(unsound))} of an impossible size")
+            raise damaged(label, f"{segments(np.flatnonzero(unsound))} of an impossible size")
         try:
             layout = self.read(self.outline.tables[at]["layout"])
             _heads.raise_fault(heads, layout[0])
         except ValueError as error:
-            raise ValueError(f"The table {saved_name(at)!r} has a fault: {error}") from None
+            raise ValueError(f"The table {label!r} has a fault: {error}") from None
         self._heads[at] = heads
         self._rows[at] = layout[0].copy() if (layout == layout[0]).all() else None
         return heads
@@ -63,18 +67,18 @@ class Audit:
         """A table's row of `layout`, once it is known to account for every id."""
         if at in self._members:
             return self._members[at]
-        heads, members = self.heads(at), self._rows[at]
+        heads, members, label = self.heads(at), self._rows[at], self.label(at)
         if (
             members is None
             or not members[:, [Layout.SEGMENTS, Layout.RUN]].all()
             or members[:, Layout.SEGMENTS].sum() > len(heads)
         ):
-            raise damaged(at, f"its `layout` does not describe its {len(heads)} segments")
+            raise damaged(label, f"its `layout` does not describe its {len(heads)} segments")
         owned = np.concatenate(_heads.homes(members))
         if owned.max() >= len(heads):
-            raise damaged(at, f"{segments(owned[owned >= len(heads)])} missing")
+            raise damaged(label, f"{segments(owned[owned >= len(heads)])} missing")
         if len(np.unique(owned)) < len(owned) or np.delete(_heads.sizes(heads), owned).any():
-            raise damaged(at, "its `layout` does not give each segment with ids to one table")
+            raise damaged(label, "its `layout` does not give each segment with ids to one table")
         self._members[at] = members
         return members
 
@@ -82,7 +86,7 @@ class Audit:
         """The tables that this optimizer state belongs to; none if it is without its table."""
         if at in self._owners:
             return self._owners[at]
-        state, name = self.outline.states[at], saved_name(at)
+        state, name = self.outline.states[at], self.label(at)
         links = self.read(state.links)
         if fault := leaf_fault("links", links, np.uint32, (*links.shape[:1], _format.LINK_WORDS)):
             raise ValueError(f"The optimizer state {name!r} is damaged: {fault}.")
@@ -99,7 +103,7 @@ class Audit:
             for table in self.outline.namesakes(state)
         }
         if faults and all(faults.values()):
-            reasons = "; ".join(f"{saved_name(table)!r}, as {why}" for table, why in faults.items())
+            reasons = "; ".join(f"{self.label(table)!r}, as {why}" for table, why in faults.items())
             raise ValueError(
                 f"The optimizer state {name!r} does not belong to the table {reasons}. Take both "
                 "from one step of one run, or start the state anew with the optimizer's init."
@@ -111,9 +115,9 @@ class Audit:
         return self._leaves[self.outline.tables[at]["weights"]]
 
 
-def damaged(at: Path, fault: str) -> ValueError:
+def damaged(label: str, fault: str) -> ValueError:
     return ValueError(
-        f"The table {saved_name(at)!r} is damaged: {fault}. Use an earlier checkpoint, and keep "
+        f"The table {label!r} is damaged: {fault}. Use an earlier checkpoint, and keep "
         "tables out of whatever casts, averages or slices a whole tree."
     )
 

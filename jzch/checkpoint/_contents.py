@@ -76,18 +76,13 @@ def describe(path: str | os.PathLike[str], *, names: Iterable[str] = ()) -> dict
     folder = _places.folder_of(path)
     with _places.reading(folder):
         opened = Opened(_places.items_in(_places.latest(folder)))
-        audit, stacks = Audit(opened.arrays, Stored.read), recorded_names(opened)
-        with _naming.in_errors(stacks):
-            tables = tables_in(opened, audit, [names] if isinstance(names, str) else names)
-            optimizer = functools.cache(functools.partial(_optimizer, audit))
-            found = {t.name: _info(opened, audit, t, optimizer(t.at)) for t in tables}
+        audit = Audit(opened.arrays, Stored.read, opened.label)
+        tables = tables_in(opened, audit, [names] if isinstance(names, str) else names)
+        optimizer = functools.cache(functools.partial(_optimizer, audit))
+        found = {t.name: _info(opened, audit, t, optimizer(t.at)) for t in tables}
     if any(map(is_unnamed, tables)):
         logging.getLogger("jzch").warning(ABOUT_UNNAMED)
     return dict(sorted(found.items()))
-
-
-def recorded_names(opened: Opened) -> dict[Path, list[str]]:
-    return {(at,): [name for name, _ in members] for at, members in opened.tables.items()}
 
 
 def tables_in(opened: Opened, audit: Audit, guesses: Iterable[str]) -> list[SavedMember]:

@@ -39,7 +39,7 @@ def is_weak(leaf: Any) -> bool:
 
 
 def load(source: Stored | None, leaf: Any, sharding: Any) -> Any:
-    name = source._spec["path"] if source else ""
+    name = source.label() if source else ""
     if source is not None and _may_be_encoded(source, leaf):
         return _decoded(name, source, leaf)
     shape, dtype = _stored_form(leaf)

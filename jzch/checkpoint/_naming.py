@@ -1,17 +1,16 @@
 """The names of tables in a tree, as `describe` lists them and `rename` takes them."""
 
-import contextlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from jzch._trees import BOX, Path, bare, split
+from jzch._trees import BOX, Path, bare, saved_name, split
 
-_STACK = re.compile(r"(?:stacks\.)?(stack_[0-9a-f]{8})")
+_STACK = re.compile(r"stack_[0-9a-f]{8}")
 
 
 def is_stack(at: Path) -> bool:
     """Whether a collection keeps its tables there."""
-    return any(map(_STACK.fullmatch, bare(at)[-1:]))
+    return any(_STACK.fullmatch(key.removeprefix("stacks.")) for key in bare(at)[-1:])
 
 
 def place_of(at: Path, member: str) -> Path:
@@ -44,18 +43,28 @@ def renamed(name: str, rename: Mapping[str, str]) -> tuple[str, str] | None:
     return key, f"{before}.{rename[key]}.{after}".strip(".")
 
 
-@contextlib.contextmanager
-def in_errors(stacks: Mapping[Path, Sequence[str]]) -> Iterator[None]:
-    """Rewrites messages that have a stack's path, so that they name its tables in its place."""
-    try:
-        yield
-    except ValueError as error:
-        known = {key: names for at, names in stacks.items() for key in split(at)}
+class Labels:
+    """Gives the name that an error shows for a path.
 
-        def tables(found: re.Match[str]) -> str:
-            names = known.get(found[1], ["?"])
-            return names[0] if len(names) == 1 else f"{{{', '.join(names)}}}"
+    A stack's key is a hash, which means nothing to a user. So the names of its tables take its
+    place, as in "embed.{item, user}", or "?" if they are unknown.
+    """
 
-        if len(error.args) == 1:
-            error.args = (_STACK.sub(tables, str(error)),)
-        raise
+    def __init__(self, stacks: Mapping[Path, Sequence[str]]) -> None:
+        self._labels: dict[str, str] = {}
+        self.add(stacks)
+
+    def add(self, stacks: Mapping[Path, Sequence[str]]) -> None:
+        """`stacks` has the names of the tables in each stack."""
+        for at, names in stacks.items():
+            label = names[0] if len(names) == 1 else f"{{{', '.join(names)}}}"
+            self._labels |= dict.fromkeys(filter(_STACK.fullmatch, split(at)), label)
+
+    def __call__(self, at: Path) -> str:
+        shown: list[str] = []
+        for key in saved_name(at).split("."):
+            if _STACK.fullmatch(key):
+                shown = shown[:-1] if shown[-1:] == ["stacks"] else shown
+                key = self._labels.get(key, "?")
+            shown.append(key)
+        return ".".join(shown)

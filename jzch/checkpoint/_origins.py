@@ -16,7 +16,7 @@ from jzch._base._moves import in_host_memory
 from jzch._storage import _create, _heads, _offload
 from jzch._storage._heads import Words
 from jzch._storage._spec import Spec
-from jzch._trees import Path, saved_name
+from jzch._trees import Path
 
 
 class Segments(Protocol):
@@ -34,6 +34,7 @@ class Origin(NamedTuple):
     """One stack. `at` is its saved path, or None for that of `like`; `members` is its `layout`."""
 
     at: Path | None
+    label: str  # Its name in errors.
     arrays: Mapping[str, Segments]
     heads: Words
     members: Words
@@ -76,7 +77,7 @@ def on_host(leaf: Any) -> Words | None:
 
 
 def own_origin(
-    at: Path,
+    label: str,
     arrays: TableArrays,
     spec: Spec,
     heads: Words | None,
@@ -98,10 +99,11 @@ def own_origin(
         _heads.raise_fault(heads, members)
         if _heads.is_cache(heads):
             raise ValueError(
-                f"The tables {saved_name(at)!r} of `like` are the cache of a store, so one cannot "
+                f"The tables {label!r} of `like` are the cache of a store, so one cannot "
                 "be kept while the others are restored. Restore into a new model."
             )
     version, firsts = beside.heads[:, Head.VERSION].max(), members[:, Layout.FIRST]
     members[:, Layout.SINCE] += version - heads[firsts, Head.VERSION]
     heads[:, Head.VERSION] = version
-    return Origin(None, {name: Own(a) for name, a in arrays._asdict().items()}, heads, members)
+    own = {name: Own(array) for name, array in arrays._asdict().items()}
+    return Origin(None, label, own, heads, members)

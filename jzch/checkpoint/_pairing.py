@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jzch._base._format import Layout
-from jzch._trees import Outline, Path, StatePaths, Unpacked, bare, saved_name, split
+from jzch._trees import Outline, Path, StatePaths, Unpacked, bare, split
 from jzch.checkpoint import _contents, _naming
 from jzch.checkpoint._audit import Audit
 from jzch.checkpoint._contents import SavedMember
@@ -44,6 +44,7 @@ class Pairing:
     ) -> None:
         """`keeps` is whether a part of `like` may stay as it is."""
         self._audit, self._like, self._keeps = audit, leaves, keeps
+        self._label = audit.label
         self._specs = {at: table.spec for at, table in tables.items()}
         self.outline = Outline(leaves)
         guesses = [m.name for spec in self._specs.values() if spec for m in spec.members]
@@ -71,7 +72,7 @@ class Pairing:
         if self._by_name:
             self._refuse_stale_batches(tables)
         self.lacking += [
-            saved_name(at) for at in {*wanted} & {*self.dense} - {*self.leaves, *counts}
+            self._label(at) for at in {*wanted} & {*self.dense} - {*self.leaves, *counts}
         ]
 
     def _by_paths(self, wanted: list[Path]) -> bool:
@@ -113,9 +114,9 @@ class Pairing:
                     )
             else:
                 self.tables[at] = [named.get(fit.found.get(place, ())) for place in places[at]]
-            names = [*spec.names] if spec else [""]
+            names = [_naming.name_of(at, n) for n in spec.names] if spec else [self._label(at)]
             pairs = zip(names, self.tables[at], strict=False)
-            self.lacking += [_naming.name_of(at, name) for name, saved in pairs if saved is None]
+            self.lacking += [name for name, saved in pairs if saved is None]
 
     @property
     def finds_nothing(self) -> bool:
@@ -163,7 +164,7 @@ class Pairing:
             first = next(filter(None, self.tables[at]), None)
             if first and self.tables[at] != [each for each in self.saved if each.at == first.at]:
                 raise ValueError(
-                    f"{saved_name(batches[0][:-2])!r} has ids that wait to be trained, which "
+                    f"{self._label(batches[0][:-2])!r} has ids that wait to be trained, which "
                     "cannot follow their tables into a changed collection. Leave it out of `like`, "
                     "and make a pipeline's carry anew with init; or flush before saving."
                 )
@@ -199,8 +200,8 @@ class Pairing:
                 ]
                 return
         raise ValueError(
-            f"In `like`, the optimizer state {saved_name(state.links[:-1])!r} does not fit the "
-            f"table {saved_name(mine[0])!r}. Make it from that table with the optimizer's init."
+            f"In `like`, the optimizer state {self._label(state.links[:-1])!r} does not fit the "
+            f"table {self._label(mine[0])!r}. Make it from that table with the optimizer's init."
         )
 
     def rivals(self, state: StatePaths) -> list[Path]:
@@ -237,7 +238,7 @@ class Pairing:
             if len(steps := sorted({int(self._audit.read(path)) for path in paths})) > 1:
                 logging.getLogger("jzch").warning(
                     "The tables of %s had taken %s steps. All go on from the last.",
-                    *(saved_name(at), steps),
+                    *(self._label(at), steps),
                 )
         return {
             at: max(sorted(paths), key=self._audit.read, default=None)

@@ -16,8 +16,8 @@ from jzch._base._moves import MEMORY_KIND
 from jzch._storage import _placer
 from jzch._storage._cache_mark import CacheMark, is_mark, unwrapped
 from jzch._storage._heads import Words
-from jzch._trees import Path, path_of, saved_name
-from jzch.checkpoint import _contents, _dense, _devices, _naming, _origins, _places
+from jzch._trees import Path, path_of
+from jzch.checkpoint import _dense, _devices, _naming, _origins, _places
 from jzch.checkpoint._audit import Audit
 from jzch.checkpoint._origins import Origin
 from jzch.checkpoint._pairing import Pairing
@@ -76,14 +76,13 @@ def restore(
     pairs, structure = jax.tree.flatten_with_path(like, is_leaf=is_mark)
     leaves = {path_of(keys): _checked(keys, unwrapped(leaf)) for keys, leaf in pairs}
     target = _Target(like, leaves, missing)
-    shared, stacks = target.placer.shared, target.stacks
-    with contextlib.ExitStack() as locks, _naming.in_errors(stacks):
+    shared = target.placer.shared
+    with contextlib.ExitStack() as locks:
         with _devices.together(shared):
             if not shared or jax.process_index() == 0:
                 locks.enter_context(_places.reading(folder))
         with _devices.together(shared):
-            opened = Opened(_places.items_in(_places.latest(folder)))
-            stacks |= _contents.recorded_names(opened)
+            opened = Opened(_places.items_in(_places.latest(folder)), target.label)
             plan = _Plan(opened, target, rename, snapshot)
         restored = plan.load()
     return jax.tree.unflatten(structure, [restored.get(path_of(k), leaf) for k, leaf in pairs])
@@ -101,7 +100,9 @@ class _Target:
             raise TypeError(f"{_CALLER} needs a tree of arrays as `like`, but got {like!r:.80}.")
         self.leaves, self.keeps = leaves, missing == "keep"
         self.tables = {path_of(k): _trees.unpack(n, _CALLER) for k, n in _trees.table_nodes(like)}
-        self.stacks = {at: [*t.spec.names] for at, t in self.tables.items() if t.spec}
+        self.label = _naming.Labels(
+            {at: [*t.spec.names] for at, t in self.tables.items() if t.spec}
+        )
         self.placer = _placer.Placer(leaves.values())
         parts = _trees.Outline(leaves).parts if self.keeps else {}
         small = [at for at, field in parts.items() if field in ("heads", "links")]
@@ -115,7 +116,8 @@ class _Plan:
         self, opened: Opened, target: _Target, rename: Mapping[str, str], tier: Snapshot | None
     ) -> None:
         self._opened, self._target, self._shared = opened, target, target.placer.shared
-        self._audit = Audit(opened.arrays, Stored.read)
+        self._label = opened.label
+        self._audit = Audit(opened.arrays, Stored.read, opened.label)
         self._pairing = pairing = Pairing(
             opened, self._audit, target.leaves, target.tables, rename, target.keeps
         )
@@ -136,9 +138,9 @@ class _Plan:
             if at in pairing.leaves or 0 in np.shape(target.leaves[at])
         }
         for at, source in self._dense.items():
-            self._shardings[at] = target.placer.of(saved_name(at), target.leaves[at])
+            self._shardings[at] = target.placer.of(self._label(at), target.leaves[at])
             if source:
-                _dense.check(saved_name(at), source, target.leaves[at])
+                _dense.check(self._label(at), source, target.leaves[at])
         with_state = {table: bool(self._states[at]) for at, table in self._tables.items()}
         self._tiers.prepare(with_state, self._shared)
 
@@ -159,25 +161,29 @@ class _Plan:
         origins: dict[Path | None, Origin] = {}
         for home in dict.fromkeys(table.at for table in saved if table):
             arrays = {n: self._opened.arrays[p] for n, p in audit.outline.tables[home].items()}
-            origins[home] = Origin(home, arrays, audit.heads(home), audit.members(home))
+            label = self._label(home)
+            origins[home] = Origin(home, label, arrays, audit.heads(home), audit.members(home))
         if like.spec and not all(saved):
             first = next(filter(None, saved))
             heads = self._target.words[self._pairing.outline.tables[at]["heads"]]
             beside = origins[first.at]
             row = beside.members[first.number]
-            origins[None] = _origins.own_origin(at, like.arrays, like.spec, heads, beside, row)
+            origins[None] = _origins.own_origin(
+                self._label(at), like.arrays, like.spec, heads, beside, row
+            )
         numbers = {home: n for n, home in enumerate(origins)}
         picks = [
             Pick(numbers[table.at], table.number) if table else Pick(numbers[None], n)
             for n, table in enumerate(saved)
         ]
         stacks = list(origins.values())
-        return SavedTable(at, like, stacks, picks, self._tiers.becomes_cache(stacks, picks, like))
+        to_cache = self._tiers.becomes_cache(stacks, picks, like)
+        return SavedTable(at, self._label(at), like, stacks, picks, to_cache)
 
     def _state(self, at: Path, paths: _trees.StatePaths, found: Mapping[Path, Path]) -> SavedState:
         table = self._tables[at]
         if table.is_tiered and len(self._pairing.states[at]) > 1:
-            raise ValueError(f"{table.name!r} is tiered, so it can have only one optimizer.")
+            raise ValueError(f"{table.label!r} is tiered, so it can have only one optimizer.")
         # Inserts and removes leave a table tied to its state, so an edited copy is an owner too.
         rivals = [self._tables[rival] for rival in self._pairing.rivals(paths)]
         rivals = [rival for rival in rivals if self._is_of(rival, found)]
@@ -186,8 +192,8 @@ class _Plan:
             and len({rival.origins[0].heads.tobytes() for rival in rivals}) > 1
         ):
             raise ValueError(
-                f"The optimizer state {saved_name(paths.links[:-1])!r} fits the tables "
-                f"{[rival.name for rival in rivals]}, which hold different ids. Restore it with "
+                f"The optimizer state {self._label(paths.links[:-1])!r} fits the tables "
+                f"{[rival.label for rival in rivals]}, which hold different ids. Restore it with "
                 "only its own table in `like`."
             )
         count = self._pairing.leaves.get(paths.count or ())
@@ -203,7 +209,7 @@ class _Plan:
         leaves, arrays = self._target.leaves, self._pairing.outline.tables[at]
         spec, placer, shardings = table.like.spec, self._target.placer, self._shardings
         for part in arrays.values():
-            shardings[part] = placer.of(table.name, leaves[part], spec.axes if spec else ())
+            shardings[part] = placer.of(table.label, leaves[part], spec.axes if spec else ())
         homes = [origin.at for origin in table.origins if origin.at is not None]
         was_on_host = self._were_on_host(self._audit.outline.tables[at]["weights"] for at in homes)
         weights, heads = arrays["weights"], shardings[arrays["heads"]]

@@ -48,12 +48,12 @@ class SavedState:
             rule = theirs if rule is None else rule
             if (theirs, arrays[state.rows].shape[3] if state.rows else 0) != (rule, words):
                 raise ValueError(
-                    f"The optimizer state of {table.name!r} was saved by {rule_name(theirs)}, but "
+                    f"The optimizer state of {table.label!r} was saved by {rule_name(theirs)}, but "
                     "`like` has another optimizer's. Restore the parameters alone, and call init."
                 )
         if rule is None:
             raise ValueError(
-                f"The checkpoint has no optimizer state of {table.name!r}, and an abstract one "
+                f"The checkpoint has no optimizer state of {table.label!r}, and an abstract one "
                 "cannot be kept. Restore the parameters alone, and call init."
             )
         parts, rows = [], list[Segments | None]()
@@ -66,7 +66,7 @@ class SavedState:
                 continue
             if own is not None and count is not None and own[:, Link.STEP].max() > count:
                 raise ValueError(
-                    f"In `like`, {table.name!r} has been trained past the checkpoint's {count:,} "
+                    f"In `like`, {table.label!r} has been trained past the checkpoint's {count:,} "
                     "steps, so its state cannot be kept. Give `like` a new optimizer state."
                 )
             parts.append(part if own is None else own)

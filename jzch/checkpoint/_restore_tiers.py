@@ -39,16 +39,16 @@ class Restoring:
     def becomes_cache(
         self, origins: Sequence[Origin], picks: Sequence[Pick], like: Unpacked
     ) -> bool:
-        cached = [origin.at or () for origin in origins if _heads.is_cache(origin.heads)]
-        for at in cached:
-            if at not in self._listings:
+        cached = [origin for origin in origins if _heads.is_cache(origin.heads)]
+        for origin in cached:
+            if origin.at not in self._listings:
                 raise ValueError(
-                    f"The checkpoint has only the cache of the tiered table {saved_name(at)!r}, "
+                    f"The checkpoint has only the cache of the tiered table {origin.label!r}, "
                     "and none of its store. Save with jzch.checkpoint.save(path, tree, tier=tier)."
                 )
             if like.spec is None:
                 raise ValueError(
-                    f"The table {saved_name(at)!r} is tiered, so `like` needs NNX state with its "
+                    f"The table {origin.label!r} is tiered, so `like` needs NNX state with its "
                     "variables, not the pure arrays."
                 )
         if self._tier is None or like.spec is None or like.spec.eviction is not None:
@@ -104,7 +104,7 @@ class Restoring:
     def fill(self, table: SavedTable, held: Held, state: StateRows | None) -> Held:
         """Gives a table, or its store, the records."""
         with jax.set_mesh(None):
-            refill = Refill(table.name, held)
+            refill = Refill(table.label, held)
             numbers = range(len(table.origins))
             blocks = (block for n in numbers for block in self._blocks(table, n, refill, state))
             if self._tier is None or not table.to_cache:

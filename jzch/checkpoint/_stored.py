@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import tensorstore as ts
 from jzch._trees import Path
 from jzch.checkpoint import _places
 from jzch.checkpoint._checksums import Checksums, box_of
+from jzch.checkpoint._naming import Labels
 from jzch.checkpoint._notes import notes_in
 from jzch.checkpoint._places import METADATA, Folder, unreadable
 
@@ -21,11 +22,21 @@ _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
 
 
 class Stored:
-    """One saved array. All that is read of it is checked, if it has checksums."""
+    """One saved array. All that is read of it is checked, if it has checksums.
+
+    Attributes:
+        label: Returns the array's name for an error.
+    """
 
     def __init__(
-        self, folder: Folder, spec: dict[str, Any], context: Any, sums: Checksums | None
+        self,
+        folder: Folder,
+        spec: dict[str, Any],
+        context: Any,
+        sums: Checksums | None,
+        label: Callable[[], str],
     ) -> None:
+        self.label = label
         self._folder, self._spec, self._context, self._sums = folder, spec, context, sums
         self._span = range(0)
         self._kept: Any = None  # The segments of `_span`.
@@ -78,7 +89,7 @@ class Stored:
             yield
         except ValueError as error:
             cause = str(error).split(" [")[0]  # TensorStore appends its spec and source lines.
-            raise unreadable(self._folder, f"the array {self._spec['path']!r}", cause) from error
+            raise unreadable(self._folder, f"the array {self.label()!r}", cause) from error
 
 
 class Opened:
@@ -87,15 +98,17 @@ class Opened:
     Attributes:
         tables: The names and capacities in each stack, by its dotted path, if they were recorded.
         offloaded: The dotted paths of the arrays that were in host memory.
+        label: Names a path for an error. It knows the recorded names, and any that it came with.
     """
 
-    def __init__(self, items: dict[Path, Folder]) -> None:
-        self.items = items
+    def __init__(self, items: dict[Path, Folder], label: Labels | None = None) -> None:
+        self.items, self.label = items, label or Labels({})
         self.arrays: dict[Path, Stored] = {}
         self.tables: dict[str, list[tuple[str, int]]] = {}
         self.offloaded: set[str] = set()
         for keys, folder in items.items():
             self._add(keys, folder)
+        self.label.add({(at,): [name for name, _ in each] for at, each in self.tables.items()})
 
     def _add(self, keys: Path, folder: Folder) -> None:
         try:
@@ -124,7 +137,8 @@ class Opened:
         }
         for at, name in names.items():
             sums = notes.sums[name] if notes else None
-            self.arrays[keys + at] = Stored(folder, {**spec, "path": name}, context, sums)
+            label = functools.partial(self.label, keys + at)
+            self.arrays[keys + at] = Stored(folder, {**spec, "path": name}, context, sums, label)
 
         def whole(name: str) -> str:
             return ".".join([*keys, name] if name else keys)
@@ -134,7 +148,7 @@ class Opened:
 
 
 def _once_offloaded(folder: Folder) -> list[str]:
-    """As commit c4bdb4f noted it."""
+    """A checkpoint without notes may list the arrays in host memory in its step's metadata."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # It is only a hint.
         step = json.loads((folder / _places.STEP_METADATA).read_text())
         return list(step["custom_metadata"]["jzch_offloaded"])

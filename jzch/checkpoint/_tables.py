@@ -40,13 +40,21 @@ class SavedTable:
     """The saved tables that are to become one stack of `like`, checked against it.
 
     Attributes:
+        name: Its dotted path, from which a tier's store gets its key.
+        label: Its name in errors.
         firsts: The origins' segments are numbered in one run. These are where each starts and ends.
     """
 
     def __init__(
-        self, at: Path, like: Unpacked, origins: list[Origin], picks: list[Pick], to_cache: bool
+        self,
+        at: Path,
+        label: str,
+        like: Unpacked,
+        origins: list[Origin],
+        picks: list[Pick],
+        to_cache: bool,
     ) -> None:
-        self.name, self.like, self.to_cache = saved_name(at), like, to_cache
+        self.name, self.label, self.like, self.to_cache = saved_name(at), label, like, to_cache
         self.origins, self.picks = origins, picks
         self.firsts = np.cumsum([0, *(len(origin.heads) for origin in origins)]).tolist()
         heads = np.concatenate([origin.heads for origin in origins])
@@ -57,10 +65,10 @@ class SavedTable:
         own = origins[0].arrays
         if spec is None and any(own[n].shape != getattr(new, n).shape for n in ARRAYS):
             raise ValueError(
-                f"The table {self.name!r} was saved with another size, and pure arrays do not "
+                f"The table {label!r} was saved with another size, and pure arrays do not "
                 "describe the new one. Pass NNX state with its variables as `like`."
             )
-        names = [_naming.name_of(at, m.name) for m in spec.members] if spec else [self.name]
+        names = [_naming.name_of(at, m.name) for m in spec.members] if spec else [label]
         shapes = [origins[pick.origin].arrays["weights"].shape for pick in picks]
         for name, shape in zip(names, shapes, strict=False):
             if shape[2] != new.features:
@@ -200,7 +208,7 @@ class _Slots:
     """An origin's `slots`, which must have as many ids as its heads say."""
 
     def __init__(self, origin: Origin) -> None:
-        self._array, self._at = origin.arrays["slots"], origin.at
+        self._array, self._label = origin.arrays["slots"], origin.label
         self._sizes = _heads.sizes(origin.heads)
         self.shape, self.forget = self._array.shape, self._array.forget
 
@@ -208,7 +216,7 @@ class _Slots:
         slots = self._array.segment(position)
         held, size = np.count_nonzero(slots[:, Slot.SCORE]), self._sizes[position]
         if held != size:
-            raise _audit.damaged(self._at or (), f"segment {position} has {held} of its {size} ids")
+            raise _audit.damaged(self._label, f"segment {position} has {held} of its {size} ids")
         return slots
 
 

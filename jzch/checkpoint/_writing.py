@@ -12,7 +12,9 @@ from jzch import _trees
 from jzch._base._checks import is_key
 from jzch._base._hosts import from_all, to_host
 from jzch._base._moves import in_host_memory
+from jzch._ops._inspect import warn_of_drops
 from jzch._storage._cache_mark import unmarked
+from jzch._storage._heads import members_of
 from jzch._trees import Path, path_of
 from jzch.checkpoint import _devices, _encoded, _naming, _stored
 from jzch.checkpoint._audit import Audit
@@ -42,14 +44,16 @@ class Writing:
         specs = {path_of(k): _trees.spec_of(n, "A checkpoint") for k, n in _trees.table_nodes(tree)}
         self._members = {at: spec.members for at, spec in specs.items() if spec}
         self.shared = jax.process_count() > 1
-        audit = Audit(leaves, to_host)
-        with _naming.in_errors({at: [m.name for m in own] for at, own in self._members.items()}):
-            for at in audit.outline.tables:
-                audit.heads(at)
-            for at in audit.outline.states:
-                audit.owners(at)
-            with _devices.together(self.shared):
-                self._records = Saving(audit, leaves, snapshot)
+        label = _naming.Labels({at: [*spec.names] for at, spec in specs.items() if spec})
+        audit = Audit(leaves, to_host, label)
+        for at in audit.outline.tables:
+            heads = audit.heads(at)
+            if spec := specs.get(at):
+                warn_of_drops(spec, heads, members_of(leaves[audit.outline.tables[at]["layout"]]))
+        for at in audit.outline.states:
+            audit.owners(at)
+        with _devices.together(self.shared):
+            self._records = Saving(audit, leaves, snapshot)
         if self.shared and snapshot:
             snapshot.agree_on_run()
         self.is_tiered = snapshot is not None

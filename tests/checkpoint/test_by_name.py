@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+import tensorstore as ts
 from flax import nnx
 from support import ROOT
 from support.changing import ADAM, WIDTH, Model, config, known, resume, start, train
@@ -175,6 +176,25 @@ def test_errors_name_tables(saved, tables, options, message):
     with pytest.raises(ValueError, match=message) as caught:
         resume(saved[0], start(tables, tx=options.pop("tx", ADAM)), **options)
     assert "stack_" not in str(caught.value)
+
+
+def test_errors_of_a_save_name_tables(saved, tmp_path):
+    stale = start(OLD)[1]
+    with pytest.raises(
+        ValueError, match=r"belong to the table '0.embed.\{item, shop, user\}'"
+    ) as e:
+        save(tmp_path, nnx.state((saved[1][0], stale)))
+    assert "stack_" not in str(e.value)
+
+
+def test_an_unreadable_array_is_named_by_its_tables_and_its_folder_as_it_is(saved, tmp_path):
+    save(folder := tmp_path / "stack_0123abcd", nnx.state(saved[1][0]))
+    store = ts.KvStore.open({"driver": "ocdbt", "base": folder.as_uri()}).result()
+    del store[next(key for key in store.list().result() if key.endswith(b"heads.value/0.0"))]
+    message = r"array 'embed.\{item, shop, user\}.heads' of the checkpoint \S+stack_0123abcd:"
+    for read in (describe, lambda path: restore(path, nnx.state(saved[1][0]))):
+        with pytest.raises(ValueError, match=message):
+            read(folder)
 
 
 def test_keeping_everything_is_an_error(saved):
