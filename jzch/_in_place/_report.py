@@ -115,7 +115,7 @@ def _is_large(field: str, leaf: Any) -> bool:
 
 
 def _large_arrays(
-    leaves: list[tuple[str, Any]], compiled: jax.stages.Compiled, module: _hlo.Module
+    leaves: list[tuple[str, Any]], args_info: Any, shardings: Any, module: _hlo.Module
 ) -> list[LargeArray]:
     """Finds the program's parameter for each large array that it uses.
 
@@ -127,7 +127,7 @@ def _large_arrays(
         if hasattr(leaf, "shape") and hasattr(leaf, "dtype"):
             paths[tuple(leaf.shape), leaf.dtype].append(path)
     inputs: list[tuple[Any, Any]] = []  # An input that the program does not use has no sharding.
-    jax.tree.map(lambda *pair: inputs.append(pair), compiled.args_info, compiled.input_shardings)
+    jax.tree.map(lambda *pair: inputs.append(pair), args_info, shardings)
     instructions = module.computations[module.entry].instructions.values()
     shapes = {int(op.arguments): op.shapes for op in instructions if op.opcode == "parameter"}
     # Newer versions of JAX put the arrays that a step closes over before its arguments.
@@ -178,10 +178,10 @@ def check_in_place(step: Any, /, *args: Any, **kwargs: Any) -> InPlaceReport:
             "check_in_place found no jzch.Table among the step's arguments. Pass the arguments "
             "after the step; a table that the step closes over cannot be updated in place."
         )
-    compiled = step.lower(*args, **kwargs).compile()
-    compiled = getattr(compiled, "compiled", compiled)  # nnx.jit wraps JAX's object
+    lowered = step.lower(*args, **kwargs)
+    compiled = lowered.compile()
     module = _hlo.parse(compiled.as_text())
-    flow = Flow(module, _large_arrays(leaves, compiled, module))
+    flow = Flow(module, _large_arrays(leaves, lowered.args_info, compiled.input_shardings, module))
     return InPlaceReport(
         tuple(
             TableCopy(

@@ -226,6 +226,24 @@ def test_a_copy_is_found_and_explained(function, cause):
     assert copies[0].advice in str(report)
 
 
+def test_a_copy_is_told_from_temporaries_that_are_larger():
+    """The step that is in place takes more memory than the one that copies its table."""
+
+    def unpooled(table, state, batch):
+        return update(table, state, batch, loss_fn=lambda *args: jnp.sin(jzch.lookup(*args)).sum())
+
+    def also_copies(table, state, batch):
+        return *unpooled(table, state, batch), table
+
+    clean, copying = (jax.jit(step, donate_argnums=(0, 1)) for step in (unpooled, also_copies))
+    many = jzch.ids(np.arange(2**18))
+    assert new_bytes(clean, TABLE, STATE, many) > new_bytes(copying, TABLE, STATE, BATCH)
+    assert jzch.check_in_place(clean, TABLE, STATE, many)
+    for batch in (BATCH, many):
+        copies = jzch.check_in_place(copying, TABLE, STATE, batch).copies
+        assert ("table.weights", "old table kept") in {(copy.path, copy.cause) for copy in copies}
+
+
 def test_tables_returned_in_another_order_are_explained():
     def swapped(tables, states, batch):
         a, b = (update(tables[name], states[name], batch) for name in "ab")
