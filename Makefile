@@ -74,7 +74,8 @@ newest: wheel
 test-newest: newest
 	cd dist && ../.venv-newest/bin/pytest ../tests $(PYTEST_FLAGS) $(ARGS)  # Away from the sources.
 
-WITHOUT_NNX := flax_modules/test_without_nnx.py in_place/test_in_place.py grad/test_gradients.py
+WITHOUT_NNX := flax_modules/test_without_nnx.py in_place/test_in_place.py grad/test_gradients.py \
+  dependencies/test_assumptions.py
 
 test-latest: newest
 	cd dist && PYTHONPATH=$(abspath .venv-newest/latest) ../.venv-newest/bin/pytest $(PYTEST_FLAGS) \
