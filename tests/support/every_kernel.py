@@ -105,6 +105,17 @@ def exercise_padded_collection(rng, features):
         assert jzch.stats(model.table(params["params"], name)).size == len(set(each.compressed()))
 
 
+def exercise_host_memory(rng):
+    """A lookup copies its distinct rows to the device, and `resize` moves blocks of rows."""
+    tx, ids = OPTIMIZERS["sgd"], jzch.ids(draw(rng))
+    for features, dtype in itertools.product(WIDTHS, ("float32", "bfloat16")):
+        table = jzch.Table.create(512, features, dtype=dtype, segments=2, memory="host")
+        table = jzch.insert(table, ids, normal(rng, IDS, features))
+        grad = jzch.lookup_grad(table, ids, jzch.lookup(table, ids))
+        table, _ = apply(tx, table, tx.init(table), grad)
+    check_invariants(jzch.resize(table, 1024)[0])
+
+
 def exercise_hints(rng, features):
     """The lookup's rows reach the update: none, then right ones, then some of evicted ids."""
     tx = OPTIMIZERS["adam"]
@@ -178,6 +189,7 @@ def cases():
         "policies": (exercise_policies,),
         "dropping": (exercise_dropping,),
         "collection": (exercise_padded_collection, 16),
+        "host_memory": (exercise_host_memory,),
         "jitted": (exercise_jitted,),
     }
 
