@@ -9,7 +9,6 @@ import ctypes
 import errno
 import itertools
 import json
-import logging
 import os
 import resource
 import shutil
@@ -28,11 +27,9 @@ _FILE_BYTES = 64 * _MB  # In the upper levels.
 _LEVEL_BYTES = 512 * _MB  # The first level's.
 _CACHE_BYTES = 64 * _MB
 _OPEN_FILES = 4096  # At most.
-_REWRITTEN_AT_ONCE = 16  # Files. An interrupt waits for these, and the disk needs room for them.
 _READERS = 4
 _KEYS_A_READER = 1024  # At least.
 _CAUSES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.EACCES, errno.EROFS)
-_log = logging.getLogger("jzch")
 
 
 def _rocksdict() -> Any:
@@ -79,16 +76,6 @@ def _options(rocks: Any) -> Any:
     options.set_keep_log_file_num(2)
     options.set_max_log_file_size(4 * _MB)
     return options
-
-
-def _is_unpartitioned(path: str) -> bool:
-    """Whether the list of blocks at the end of a table file names a whole filter."""
-    try:
-        with open(path, "rb") as file:
-            file.seek(max(os.fstat(file.fileno()).st_size - 512, 0))
-            return b"fullfilter.rocksdb." in file.read()
-    except FileNotFoundError:  # A compaction has just replaced it.
-        return False
 
 
 def _is_from_rocksdb(error: BaseException) -> bool:
@@ -183,38 +170,6 @@ class Database:
         if self._stored_notes()[0] != self._writes:
             self._writable = False
             raise OSError("Corruption: the log does not end with the last write")
-        try:
-            self._partition()
-        except BaseException:
-            self._writable = False  # So the next write goes on with it.
-            raise
-
-    def _partition(self) -> None:
-        """Rewrites the files of an earlier jzch, whose index and filter are outside the cache."""
-        folder = self.folder.data
-        old = {
-            file["name"]
-            for file in self._db.live_files()
-            if _is_unpartitioned(f"{folder}/{file['name']}")
-        }
-        if old:
-            _log.warning("Rewriting %d files in %s, once, to bound its memory.", len(old), folder)
-        options = self._rocks.CompactOptions()
-        options.set_bottommost_level_compaction(
-            self._rocks.BottommostLevelCompaction.force_optimized()
-        )
-        # After a failure, the write that follows finds the cause.
-        while old and not self._db.property_int_value("rocksdb.background-errors"):
-            files = [file for file in self._db.live_files() if file["name"] in old]
-            if not files:
-                return
-            # Neighbours in the last level, so that they merge into larger files.
-            level = max(file["level"] for file in files)
-            files = [file for file in files if file["level"] == level]
-            files = sorted(files, key=lambda file: file["start_key"])[:_REWRITTEN_AT_ONCE]
-            stop = max(file["end_key"] for file in files)
-            self._db.compact_range(files[0]["start_key"], stop, options)
-            old -= {file["name"] for file in files}
 
     def _shut(self) -> None:
         db, self._db, self._writable = self._db, None, False

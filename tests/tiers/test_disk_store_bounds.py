@@ -1,10 +1,8 @@
 """A DiskStore's memory and open files as it grows, with RocksDB's sizes scaled down."""
 
-import errno
 import resource
 import shutil
 from pathlib import Path
-from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -58,7 +56,7 @@ def tables(path):
 
 
 def write_unpartitioned(path, ids, file_bytes):
-    """Writes a store as jzch did before it had a cache."""
+    """Writes a store with RocksDB's options of the first release, which had no cache."""
 
     def options(rocks):
         table = rocks.BlockBasedOptions()
@@ -151,6 +149,7 @@ def test_a_filter_larger_than_the_cache_is_not_read_for_each_id(tmp_path, monkey
     with DiskStore(tmp_path) as store:
         if not old:
             put(store, IDS[:1])
+            settle(store)
         assert_holds(store, IDS[:1])
         before = psutil.Process().io_counters().read_chars
         for ids in np.split(IDS[:100], 100):
@@ -158,74 +157,29 @@ def test_a_filter_larger_than_the_cache_is_not_read_for_each_id(tmp_path, monkey
         assert psutil.Process().io_counters().read_chars - before < 100 * 32 * KB
 
 
-def test_an_unpartitioned_store_is_read_as_it_is_and_rewritten_once(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(_database, "_REWRITTEN_AT_ONCE", 3)
-    ids = IDS[:60_000]
-    write_unpartitioned(tmp_path, ids, 256 * KB)
-    old = tables(tmp_path)
+def test_an_unpartitioned_store_opens_whole_and_takes_writes(tmp_path):
+    old, new = np.split(IDS[:61_000], [60_000])
+    write_unpartitioned(tmp_path, old, 256 * KB)
     with DiskStore(tmp_path) as store:
-        assert_holds(store, ids)
-        assert tables(tmp_path) == old
-        before = measure(store, "estimate-table-readers-mem")
-        put(store, ids[:1])
-        assert_holds(store, ids)
-        assert measure(store, "estimate-table-readers-mem") < before / 4
-    new = tables(tmp_path)
-    assert len(new) < len(old)
-    assert new.isdisjoint(old)
+        assert_holds(store, old)
+        put(store, new)
     with DiskStore(tmp_path) as store:
-        put(store, ids[:1])
-    assert tables(tmp_path) >= new
-    assert caplog.text.count(f"Rewriting {len(old)} files") == caplog.text.count("Rewriting") == 1
-
-
-def test_an_interrupted_rewrite_goes_on_at_the_next_write(tmp_path, monkeypatch):
-    ids = IDS[:10_000]
-    write_unpartitioned(tmp_path, ids, 64 * KB)
-    old = tables(tmp_path)
-    with DiskStore(tmp_path) as store:
-        with monkeypatch.context() as patch:
-            patch.setattr(_database, "_is_unpartitioned", Mock(side_effect=KeyboardInterrupt))
-            with pytest.raises(KeyboardInterrupt):
-                put(store, ids[:1] + 1)
-        assert_holds(store, ids)
-        put(store, ids[:1])
-    assert tables(tmp_path).isdisjoint(old)
-
-
-def rewrite_without_room(pipe, path):
-    unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
-    with DiskStore(path) as store:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (200 * KB, unlimited[1]))
-        for _ in range(2):
-            with pytest.raises(OSError, match="still holds all") as caught:
-                put(store, IDS[:1] + 1)
-            assert_holds(store, IDS[:20_000])
-        resource.setrlimit(resource.RLIMIT_FSIZE, unlimited)
-        put(store, IDS[:1])
-    return caught.value.errno
-
-
-@pytest.mark.heavy
-def test_a_full_disk_during_the_rewrite_loses_nothing(tmp_path):
-    write_unpartitioned(tmp_path, IDS[:20_000], 64 * KB)
-    old = tables(tmp_path)
-    with children.start(rewrite_without_room, tmp_path, devices=1) as (_, pipe):
-        assert children.receive(pipe) == errno.EFBIG
-    assert tables(tmp_path).isdisjoint(old)
-    with DiskStore(tmp_path) as store:
-        assert_holds(store, IDS[:20_000])
+        assert_holds(store, IDS[:61_000])
+        assert measure(store, "estimate-table-readers-mem") > 1.25 * len(old)  # As the docs say.
 
 
 def test_the_first_release_s_store_opens_whole_and_takes_writes(tmp_path):
     shutil.copytree(Path(__file__).parents[1] / "data/tiered_1/store", tmp_path / "store")
+    space, ids = 99, IDS[:100]
 
-    def everything(store):
+    def stored_before(store):
         assert store._intact
-        return store._database.between(b"\0\0", b"\xff" * 17, 10_000)
+        return store._notes, store._database.between(b"\0\0", space.to_bytes(4, "big"), 10_000)
 
     with DiskStore(tmp_path / "store") as store:
-        before = everything(store)
-        store._write([], store._notes)
+        notes, records = before = stored_before(store)
+        assert records != ([], [])
+        store._write([Change(space, keys_of(ids), records_for(ids, 16), keys_of(ids[:0]))], notes)
     with DiskStore(tmp_path / "store") as store:
-        assert everything(store) == before != ([], [])
+        assert stored_before(store) == before
+        assert np.array_equal(store._get(space, keys_of(ids), 16)[1], records_for(ids, 16))
