@@ -1,6 +1,5 @@
 """Puts jzch's saves and restores under Orbax's checkpointers and its CheckpointManager."""
 
-import copy
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -43,9 +42,9 @@ class Handler(ocp.AsyncCheckpointHandler):
         """Orbax commits the checkpoint, and may delete an older one, only if this returns."""
         self._trees.finalize(directory)
         folder = _places.folder_of(directory)
-        arrays = Opened({(): folder}).arrays
-        audit = Audit(arrays, Stored.read)
-        for array in arrays.values():
+        opened = Opened({(): folder})
+        audit = Audit(opened.arrays, Stored.read, opened.label)
+        for array in opened.arrays.values():
             _ = array.shape
         for at in audit.outline.tables:
             audit.heads(at)
@@ -106,6 +105,7 @@ def _type_handlers() -> Any:
     """Orbax's, but one replica writes a whole shard: the one whose checksums were taken."""
     handlers = ocp.type_handlers
     given = {kind: handlers.get_type_handler(kind) for kind in handlers.supported_types()}
-    given[jax.Array] = copy.copy(given[jax.Array])
-    given[jax.Array]._use_replica_parallel = False
+    # Orbax records the type of a random key in this store, and exports it only as this default.
+    store = ocp.v1.options.ArrayOptions.Saving().array_metadata_store
+    given[jax.Array] = handlers.ArrayHandler(use_replica_parallel=False, array_metadata_store=store)
     return handlers.create_type_handler_registry(*given.items())

@@ -6,6 +6,7 @@ import shutil
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 import tensorstore as ts
 from support.harness import OPTIMIZERS, assert_same_bits, normal, train
@@ -96,6 +97,14 @@ def test_random_keys_and_odd_host_arrays_have_the_checksums_of_what_is_read(tmp_
     save(tmp_path, tree)
     found = restore(tmp_path, tree | {"big": np.zeros(3, np.int32)})
     assert found.pop("big").tolist() == tree.pop("big").tolist()
+    assert found == tree
+
+
+def test_stock_orbax_restores_a_saved_random_key_with_its_type(tmp_path):
+    save(tmp_path, tree := {"key": jax.random.key(3, impl="rbg")})
+    with ocp.StandardCheckpointer() as checkpointer:
+        found = checkpointer.restore(tmp_path, tree)
+    assert found["key"].dtype == tree["key"].dtype
     assert found == tree
 
 
