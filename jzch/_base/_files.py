@@ -1,4 +1,4 @@
-"""Makes files durable, and knows those that a system leaves in any folder."""
+"""Makes files durable, lists folders, and checks that a path is local."""
 
 import errno
 import os
@@ -22,6 +22,12 @@ def sync(path: Path, ignored: Collection[int] = ()) -> None:
         os.close(descriptor)
 
 
+def sync_tree(path: Path) -> None:
+    """Puts a file, or a folder and all that it holds, on the disk, if its file system can."""
+    for each in (*path.rglob("*"), path):
+        sync(each, CANNOT_SYNC)
+
+
 def flush(descriptor: int) -> None:
     """Puts an open file on the disk. On macOS, `fsync` leaves it in the drive's cache."""
     if sys.platform == "darwin":
@@ -34,6 +40,19 @@ def flush(descriptor: int) -> None:
             if error.errno not in (*CANNOT_SYNC, errno.ENOTTY):
                 raise
     os.fsync(descriptor)
+
+
+def names_in(folder: Path) -> set[str]:
+    """The names in a folder, or none if there is no such folder."""
+    try:
+        return {child.name for child in folder.iterdir()} if folder.is_dir() else set()
+    except FileNotFoundError:  # A writer has just renamed it.
+        return set()
+
+
+def is_vacant(folder: Path) -> bool:
+    """Whether the path is missing or an empty folder."""
+    return not names_in(folder) and (folder.is_dir() or not folder.exists())
 
 
 def is_litter(name: str) -> bool:

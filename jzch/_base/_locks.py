@@ -2,10 +2,14 @@
 
 import contextlib
 import errno
+import fcntl
+import io
 import logging
+import math
 import os
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,10 +18,60 @@ import filelock
 NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)
 LEASE_SECONDS = 15.0  # All who share a lease must agree on this.
 _HOLDERS: set[tuple[int, Path]] = set()  # Each thread that is in `holding`, and for what.
+_LOCKED_FILES: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
+
+
+class Flock:
+    """Opens a file and holds an `flock` on it, until `release` is called or this is collected.
+
+    Raises:
+        BlockingIOError: Another holder has the lock, and `wait` is false.
+        OSError: With a number in `NO_FLOCK`, if the file system has no `flock`.
+    """
+
+    def __init__(
+        self, path: Path, *, shared: bool = False, create: bool = False, wait: bool = False
+    ) -> None:
+        flags = (os.O_RDONLY if shared else os.O_RDWR) | (os.O_CREAT if create else 0)
+        self.file = io.FileIO(os.open(path, flags, 0o666), "r" if shared else "r+")
+        weakref.finalize(self, _unlock, self.file)
+        _LOCKED_FILES.add(self.file)
+        kind = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
+        try:
+            fcntl.flock(self.file, kind)
+        except BaseException as error:
+            self.release()
+            if isinstance(error, PermissionError):  # Some file systems report a rival this way.
+                raise BlockingIOError(*error.args) from None
+            raise
+
+    @property
+    def is_locked(self) -> bool:
+        """False once it is released, and in a forked child."""
+        return not self.file.closed
+
+    def release(self) -> None:
+        _unlock(self.file)
+
+
+def _unlock(file: io.FileIO) -> None:
+    if not file.closed:
+        # Closing is not enough, since a child that is just starting may still share the file.
+        with file, contextlib.suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def _close_in_child() -> None:
+    """A forked child must neither release its parent's locks nor keep them after it dies."""
+    for file in _LOCKED_FILES:
+        file.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
 
 
 class Lock:
-    """An `flock` on a file, or where the file system has none, a lease in a file beside it.
+    """A lock file: an `Flock`, or where the file system has none, a lease in a file beside it.
 
     A thread renews the lease, and another process may take it once that has stopped for
     `LEASE_SECONDS`. Either kind ends when its `Lock` is collected.
@@ -25,50 +79,54 @@ class Lock:
 
     def __init__(self, path: Path) -> None:
         self._path, self._lease = path, path.with_name(f"{path.name}.lease")
-        self._lock: filelock.BaseFileLock = filelock.FileLock(
-            path, thread_local=False, fallback_to_soft=False
-        )
-        self._taken: os.stat_result | None = None
+        self._taken: tuple[Flock | filelock.BaseFileLock, Path, os.stat_result] | None = None
 
     @property
     def held(self) -> bool:
         """False also once its file is removed or replaced, since it then keeps nobody out."""
-        with contextlib.suppress(FileNotFoundError):
-            return self._taken is not None and os.path.samestat(self._taken, self._status())
+        if self._taken is not None:
+            lock, path, status = self._taken
+            with contextlib.suppress(FileNotFoundError):
+                return lock.is_locked and os.path.samestat(status, path.stat())
         return False
 
-    def acquire(self, timeout: float = 0, *, watch: bool = True) -> bool:
-        """Returns False if another holder still has it after `timeout` seconds.
+    def acquire(self, *, watch: bool = True) -> bool:
+        """Returns False if another holder has the lock.
 
         Args:
             watch: Whether to wait out a lease that looks fresh, to learn if its holder lives.
         """
-        if isinstance(self._lock, filelock.SoftFileLease):
-            timeout = max(timeout, 1.2 * LEASE_SECONDS * (watch or self._lease_is_old()))
         try:
-            self._lock.acquire(timeout)
-        except filelock.Timeout:
-            return self._remove_empty_lease() and self.acquire(watch=watch)
+            while not self.held:  # The last holder may have removed the file that this opened.
+                lock = Flock(self._path, create=True)
+                self._taken = lock, self._path, os.fstat(lock.file.fileno())
+        except BlockingIOError:
+            return False
         except OSError as error:
-            if error.errno not in NO_FLOCK or isinstance(self._lock, filelock.SoftFileLease):
+            if error.errno not in NO_FLOCK:
                 raise
-            self._lock = filelock.SoftFileLease(
-                self._lease, lease_duration=LEASE_SECONDS, thread_local=False
-            )
-            return self.acquire(timeout, watch=watch)
-        self._taken = self._status()
+            return self._acquire_lease(watch)
         return True
 
     def release(self, *, remove: bool = False) -> None:
-        """With `remove`, it leaves no file. One who waits for it notices, and makes another."""
+        """With `remove`, it leaves no file. A process that waits for the lock makes another."""
         if remove and self.held:
             with contextlib.suppress(OSError):
                 self._path.unlink()
-        self._taken = None
-        self._lock.release()
+        taken, self._taken = self._taken, None
+        if taken is not None:
+            taken[0].release()
 
-    def _status(self) -> os.stat_result:
-        return Path(self._lock.lock_file).stat()
+    def _acquire_lease(self, watch: bool) -> bool:
+        lease = filelock.SoftFileLease(
+            self._lease, lease_duration=LEASE_SECONDS, thread_local=False
+        )
+        try:
+            lease.acquire(1.2 * LEASE_SECONDS if watch or self._lease_is_old() else 0)
+        except filelock.Timeout:
+            return self._remove_empty_lease() and self._acquire_lease(watch)
+        self._taken = lease, self._lease, self._lease.stat()
+        return True
 
     def _remove_empty_lease(self) -> bool:
         """Its holder died before it wrote its name there, and filelock never takes such a one."""
@@ -90,23 +148,15 @@ def holding(path: Path) -> Iterator[Lock]:
     lock, holder = Lock(path), (threading.get_ident(), path)
     if holder in _HOLDERS:  # As from a signal's handler.
         raise RuntimeError(f"This thread has locked {path} for a save that is not yet finished.")
-    if not lock.acquire(5):
-        logging.getLogger("jzch").warning("Waiting for the save that has locked %s.", path)
-        while not lock.acquire(5):
-            pass
+    warn_at = time.monotonic() + 5
+    while not lock.acquire():
+        if time.monotonic() > warn_at:
+            logging.getLogger("jzch").warning("Waiting for the save that has locked %s.", path)
+            warn_at = math.inf
+        time.sleep(0.05)
     try:
         _HOLDERS.add(holder)
         yield lock
     finally:
         _HOLDERS.discard(holder)
-        lock.release(remove=True)
-
-
-@contextlib.contextmanager
-def if_abandoned(path: Path) -> Iterator[bool]:
-    """Holds the lock and yields True, unless its holder may be alive. It leaves no file."""
-    lock = Lock(path)
-    try:
-        yield lock.acquire(watch=False)
-    finally:
         lock.release(remove=True)

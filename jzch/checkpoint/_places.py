@@ -5,21 +5,19 @@ stays for as long as anyone reads it. A bucket has neither renames nor locks.
 """
 
 import contextlib
-import fcntl
 import fnmatch
 import json
 import os
 import pathlib
 import re
-import shutil
 import threading
-import uuid
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from etils import epath
 
-from jzch._base import _files, _locks
+from jzch._base import _files, _locks, _staging
+from jzch._base._files import names_in
 
 Folder: TypeAlias = Any  # A `pathlib.Path`, or an `epath.Path` in a bucket.
 
@@ -27,7 +25,6 @@ METADATA, STEP_METADATA, RECORDS = "_METADATA", "_CHECKPOINT_METADATA", "jzch_ti
 _COMMITTED = "commit_success.txt"
 _OWN = {METADATA, STEP_METADATA, RECORDS, _COMMITTED, "_sharding", "array_metadatas", "d"}
 _UNFINISHED = re.compile(r"\.orbax-checkpoint-tmp|^\..*\.jzch-new")
-_ASIDE = re.compile(r"\.(.+)\.jzch-(?:old|new-.+|lock|lock\.lease)")
 _READERS: list[tuple[int, Folder]] = []  # Each thread that is reading, and what.
 
 
@@ -56,9 +53,9 @@ def kvstore(folder: Folder) -> dict[str, str]:
 
 def items_in(folder: Folder) -> dict[tuple[str, ...], Folder]:
     """The folder of a checkpoint's tree, or of each tree of a CheckpointManager's step."""
-    names = _names(folder)
+    names = names_in(folder)
     if not any(map(_is_own, names)):
-        if any(_names(folder / name) & {METADATA, STEP_METADATA} for name in names):
+        if any(names_in(folder / name) & {METADATA, STEP_METADATA} for name in names):
             raise ValueError(
                 f"{folder} holds checkpoints, but is none. Pass the path that was given to save, "
                 "or the folder of one step of a CheckpointManager."
@@ -68,7 +65,7 @@ def items_in(folder: Folder) -> dict[tuple[str, ...], Folder]:
         raise ValueError(f"{folder} is a save that never finished. Use an earlier checkpoint.")
     items: dict[tuple[str, ...], Folder] = {(): folder}
     if not _has_arrays({name for name in names if not (folder / name / METADATA).exists()}):
-        items = {(n,): folder / n for n in sorted(names) if _has_arrays(_names(folder / n))}
+        items = {(n,): folder / n for n in sorted(names) if _has_arrays(names_in(folder / n))}
     for item in items.values() or [folder]:
         if not (item / METADATA).exists():
             raise unreadable(item, METADATA, "it is not there")
@@ -89,8 +86,8 @@ def reading(folder: Folder) -> Iterator[None]:
         found = latest(folder)
         before = _identity(found)
         with contextlib.ExitStack() as locks:
-            with _locked(found / METADATA, fcntl.LOCK_SH):  # Behind any save that is waiting.
-                locks.enter_context(_locked(found / STEP_METADATA, fcntl.LOCK_SH))
+            with _locked(found / METADATA, shared=True):  # Behind any save that is waiting.
+                locks.enter_context(_locked(found / STEP_METADATA, shared=True))
             if (latest(folder), _identity(found)) == (found, before):
                 _READERS.append(reader := (threading.get_ident(), folder))
                 locks.callback(_READERS.remove, reader)
@@ -101,9 +98,7 @@ def reading(folder: Folder) -> Iterator[None]:
 
 def latest(folder: Folder) -> Folder:
     """The folder, or the old checkpoint if an overwrite is, or was stopped, between its renames."""
-    if is_local(folder) and _is_vacant(folder) and not _is_vacant(_aside(folder, "old")):
-        return _aside(folder, "old")
-    return folder
+    return _staging.current(folder) if is_local(folder) else folder
 
 
 def check_name(folder: Folder) -> None:
@@ -118,9 +113,9 @@ def check_name(folder: Folder) -> None:
 def check_target(folder: Folder, overwrite: bool) -> None:
     check_name(folder)
     folder = latest(folder)
-    if _is_vacant(folder):
+    if _files.is_vacant(folder):
         return
-    names = _names(folder)
+    names = names_in(folder)
     others = sorted(name for name in names if not (_is_own(name) or _files.is_litter(name)))
     if not (names & {METADATA, STEP_METADATA}):
         raise FileExistsError(f"{folder} exists and is not a checkpoint. Save to another path.")
@@ -139,86 +134,41 @@ def check_target(folder: Folder, overwrite: bool) -> None:
 
 
 def staging(folder: Folder, number: int) -> Folder:
-    """Where a save writes. Threads or processes of a stopped one may still be writing to theirs."""
-    return _aside(folder, f"new-{number:08x}") if is_local(folder) else folder
+    """Where a save writes."""
+    return _staging.folder_for(folder, number) if is_local(folder) else folder
 
 
-def new_number() -> int:
-    return uuid.uuid4().int % 2**31
-
-
-@contextlib.contextmanager
-def replacing(folder: Folder) -> Iterator[_locks.Lock | None]:
+def replacing(folder: Folder) -> contextlib.AbstractContextManager[_locks.Lock | None]:
     """Waits for any other save to this folder, and clears what dead ones left in its parent."""
-    if not is_local(folder):
-        yield None
-        return
     if (threading.get_ident(), folder) in _READERS:  # As from a signal's handler.
         raise ValueError(f"{folder} is being restored by this thread, so it cannot be replaced.")
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    names = {match[1] for name in _names(folder.parent) if (match := _ASIDE.fullmatch(name))}
-    for other in map(folder.with_name, names - {folder.name}):
-        with contextlib.suppress(OSError), _locks.if_abandoned(_aside(other, "lock")) as abandoned:
-            if abandoned:
-                _sweep(other)
-    with _locks.holding(_aside(folder, "lock")) as lock:
-        try:
-            _sweep(folder)
-            yield lock
-        finally:
-            if lock.held:
-                _sweep(folder)
+    return _staging.locked(folder, METADATA) if is_local(folder) else contextlib.nullcontext()
 
 
 def sync(folder: Folder) -> None:
     if is_local(folder):
-        for written in (*folder.rglob("*"), folder):
-            _files.sync(written, _files.CANNOT_SYNC)
+        _files.sync_tree(folder)
 
 
 def publish(new: Folder, folder: Folder, lock: _locks.Lock | None) -> None:
-    if lock is None:  # It was written in place.
-        return
-    sync(new)
-    if not lock.held:  # The next holder may have cleared a part of `new`.
-        raise OSError(f"The save to {folder} lost its lock, so it replaced nothing. Save again.")
-    old, current = _aside(folder, "old"), latest(folder)
-    with (
-        _locked(current / METADATA, fcntl.LOCK_EX),
-        _locked(current / STEP_METADATA, fcntl.LOCK_EX),
-    ):
-        if not _is_vacant(folder):
-            shutil.rmtree(old, ignore_errors=True)
-            folder.rename(old)
-        new.rename(folder)
-        _files.sync(folder.parent, _files.CANNOT_SYNC)
-    with contextlib.suppress(OSError):  # Half of it must never pass for the latest checkpoint.
-        old.rename(new)
-
-
-def _aside(folder: Folder, role: str) -> Folder:
-    return folder.with_name(f".{folder.name}.jzch-{role}")
-
-
-def _sweep(folder: Folder) -> None:
-    """Only the holder of the folder's lock may call it."""
-    if METADATA in _names(folder):
-        with contextlib.suppress(OSError):  # Renamed first, for the same reason as in `publish`.
-            _aside(folder, "old").rename(staging(folder, new_number()))
-    with contextlib.suppress(OSError):
-        for other in folder.parent.iterdir():
-            if other.name.startswith(_aside(folder, "new").name):
-                shutil.rmtree(other, ignore_errors=True)
+    if lock is not None:  # In a bucket, the checkpoint was written in place.
+        _staging.commit(new, folder, lock, _without_readers(latest(folder)))
 
 
 @contextlib.contextmanager
-def _locked(path: pathlib.Path, kind: int) -> Iterator[None]:
+def _without_readers(folder: pathlib.Path) -> Iterator[None]:
+    """The first lock keeps new readers out, and the second waits for those under way."""
+    with _locked(folder / METADATA, shared=False), _locked(folder / STEP_METADATA, shared=False):
+        yield
+
+
+@contextlib.contextmanager
+def _locked(path: pathlib.Path, *, shared: bool) -> Iterator[None]:
     """Where the file is missing or cannot be locked, checksums alone keep a reader safe."""
-    with contextlib.ExitStack() as files:
+    with contextlib.ExitStack() as locks:
         with contextlib.suppress(OSError):
-            file = files.enter_context(open(path, "rb" if kind == fcntl.LOCK_SH else "r+b"))
-            fcntl.flock(file, kind)
-            files.callback(fcntl.flock, file, fcntl.LOCK_UN)  # A forked child may keep it open.
+            lock = _locks.Flock(path, shared=shared, wait=True)
+            locks.callback(lock.release)
         yield
 
 
@@ -228,17 +178,6 @@ def _identity(folder: pathlib.Path) -> tuple[int, int] | None:
     except OSError:
         return None
     return status.st_ino, status.st_mtime_ns
-
-
-def _names(folder: Folder) -> set[str]:
-    try:
-        return {child.name for child in folder.iterdir()} if folder.is_dir() else set()
-    except FileNotFoundError:  # A save has just renamed it.
-        return set()
-
-
-def _is_vacant(folder: Folder) -> bool:
-    return not _names(folder) and (folder.is_dir() or not folder.exists())
 
 
 def _is_own(name: str) -> bool:

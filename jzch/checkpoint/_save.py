@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from jzch._base import _hosts, _signals
+from jzch._base import _hosts, _signals, _staging
 from jzch.checkpoint import _devices, _places
 from jzch.checkpoint._handler import Handler, SaveArgs
 from jzch.checkpoint._places import Folder
@@ -49,7 +49,7 @@ def save(
             if leads:
                 lock = locks.enter_context(_places.replacing(folder))
                 _places.check_target(folder, overwrite)
-        number = _places.new_number()
+        number = _staging.new_number()
         number = int(_hosts.from_all(np.int32(number))[0]) if writing.shared else number
         new = _places.staging(folder, number)
         try:

@@ -176,7 +176,6 @@ class Publisher:
         except BaseException:
             self._lock.release()
             raise
-        self._versions.clear(None)
 
     def _check_lock(self) -> None:
         if not self._lock.held:
@@ -223,7 +222,7 @@ class Publisher:
         self._versions.commit(latest)
         self._latest = latest
         if whole:
-            self._versions.clear(version)
+            self._versions.keep_only(version)
         lists = [each for entry in entries if isinstance(entry, Listed) for each in entry.rosters]
         changed = sum(len(each.columns["ids"]) for each in lists)
         removed = sum(len(each.removed) for each in lists)

@@ -34,8 +34,6 @@ def save(path: str | os.PathLike[str], frozen: Any) -> None:
     shared = not _hosts.is_local(model.leaves)
     with _hosts.together(shared, "Saving"):
         if not shared or jax.process_index() == 0:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            _tensors.clear_abandoned(file.parent)
             _entries.write(file, model.routes, entries, **_entries.modules_of(frozen))
 
 

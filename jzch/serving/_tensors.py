@@ -2,10 +2,6 @@
 
 import contextlib
 import json
-import logging
-import re
-import shutil
-import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,10 +12,9 @@ import safetensors
 import safetensors.numpy
 import xxhash
 
-from jzch._base import _files, _locks
+from jzch._base import _staging
 
 FORMAT = 1
-_PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")  # Starts the names of a write's folder and lock.
 
 Tensors = Mapping[str, npt.NDArray[Any]]
 
@@ -38,48 +33,12 @@ def write(path: Path, header: Mapping[str, Any], tensors: Tensors) -> str:
     text = json.dumps({"format": FORMAT, **header}, separators=(",", ":"), allow_nan=False)
     tensors = {name: np.asarray(array, order="C") for name, array in tensors.items()}
     metadata = {"jzch": text, "checksum": _checksum(text, tensors)}
-    with replacing(path) as partial:
+    with _staging.replacing_file(path) as partial:
         try:
             safetensors.numpy.save_file(tensors, partial, metadata)
         except safetensors.SafetensorError as error:
             raise OSError(f"{path} could not be written: {error}") from None
     return metadata["checksum"]
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a new file, which then takes the place of `path`."""
-    # In a folder of its own, since safetensors writes beside it, under a name that it chooses.
-    folder = path.with_name(f".{uuid.uuid4().hex}.partial")
-    with _locks.holding(_lock_of(folder)):
-        folder.mkdir()
-        try:
-            (partial := folder / "new").touch()
-            mode = partial.stat().st_mode  # The umask's; safetensors makes a private file.
-            yield partial
-            partial.chmod(mode)
-            _files.sync(partial, _files.CANNOT_SYNC)
-            partial.replace(path)
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
-    _files.sync(path.parent, _files.CANNOT_SYNC)
-
-
-def clear_abandoned(folder: Path) -> None:
-    """Removes what `replacing` left in a folder when its process was killed."""
-    names = {match[0] for path in folder.glob(".*") if (match := _PARTIAL.match(path.name))}
-    for partial in map(folder.joinpath, names):
-        try:
-            with _locks.if_abandoned(_lock_of(partial)) as is_abandoned:
-                if is_abandoned and partial.exists():
-                    shutil.rmtree(partial)
-        except OSError as error:
-            logging.getLogger("jzch").warning("%s could not be cleared: %s", partial, error)
-
-
-def _lock_of(partial: Path) -> Path:
-    """It is taken before the folder is made, and so is never free while the writer lives."""
-    return partial.with_name(f"{partial.name}.lock")
 
 
 def read(path: Path) -> Sealed:

@@ -1,6 +1,5 @@
 """A folder of published versions: a file for each, and one that names the latest."""
 
-import collections
 import contextlib
 import json
 import logging
@@ -9,12 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jzch._base import _checks
+from jzch._base import _checks, _staging
 from jzch.serving import _tensors
 from jzch.serving._tensors import Sealed
 
 _NAME = re.compile(r"version-([0-9]{12})\.safetensors")
-_MARK, _STREAM = "stream-", re.compile("[0-9a-f]{32}")
+_STREAM_FILES = "stream-" + "[0-9a-f]" * 32
 _LAST_VERSION = 10**12 - 1
 
 
@@ -63,7 +62,7 @@ class Versions:
             **latest._asdict(),
             "check": _tensors.digest_of(latest),
         }
-        with _tensors.replacing(self.record) as partial:
+        with _staging.replacing_file(self.record) as partial:
             partial.write_text(json.dumps(fields))
 
     def chain(self, latest: Latest, held: str | None) -> Iterator[Sealed]:
@@ -81,31 +80,39 @@ class Versions:
 
     def resume(self, own: Latest) -> Latest:
         """The folder's stream and its highest version, whole or not; `own` if it has none."""
-        numbers, latest, headers = self.numbers(), None, []
+        numbers, latest = self.numbers(), None
         with contextlib.suppress(OSError, ValueError):
             latest = self.latest()
-        for number in numbers:
-            with contextlib.suppress(OSError, ValueError):
-                headers.append(_tensors.unchecked_header(self.path(number)))
-        with contextlib.suppress(OSError, ValueError), _tensors.parsing(self.record):
-            headers.append({**json.loads(self.record.read_bytes())})
-        formats = [each.get("format") for each in headers]
-        if _tensors.FORMAT not in formats and any(type(each) is int for each in formats):
-            raise ValueError(f"{self.folder} has versions of a newer format, so upgrade jzch.")
+        if latest is None:
+            self._refuse_newer_format()
         if (version := max([latest.version if latest else 0, *numbers])) > _LAST_VERSION // 2:
             raise ValueError(f"No publisher wrote {self.path(version)}. Remove it.")
-        # One foreign file must not cut the replicas off, so the stream is in three places or more.
-        marks = sorted(self.folder.glob(f"{_MARK}*"))
-        votes = [mark.name.removeprefix(_MARK) for mark in marks]
-        votes += [str(each.get("stream")) for each in headers]
-        votes = [*filter(_STREAM.fullmatch, votes)] if numbers or latest else []
-        ((stream, _),) = collections.Counter(votes or [own.stream]).most_common(1)
-        (kept := self.folder / f"{_MARK}{stream}").touch()
-        for mark in {*marks} - {kept}:
-            mark.unlink()
-        if latest is None and not numbers:
+        is_used = latest is not None or bool(numbers)
+        stream = self._stream((latest or own).stream, is_used)
+        if not is_used:
             self.commit(Latest(stream, 0, None))
-        return Latest(stream, max(version, own.version * (stream == own.stream)), None)
+        return Latest(stream, max(version, own.version if stream == own.stream else 0), None)
+
+    def _stream(self, default: str, is_used: bool) -> str:
+        """A used folder's one `stream-` file names its stream. Any other folder gets `default`."""
+        files = [*self.folder.glob(_STREAM_FILES)]
+        if is_used and len(files) == 1:
+            return files[0].name.removeprefix("stream-")
+        for file in files:
+            file.unlink()
+        (self.folder / f"stream-{default}").touch()
+        return default
+
+    def _refuse_newer_format(self) -> None:
+        """A folder that has any file of this format is only damaged, and can be continued."""
+        formats = []
+        for number in self.numbers():
+            with contextlib.suppress(OSError, ValueError):
+                formats.append(_tensors.unchecked_header(self.path(number)).get("format"))
+        with contextlib.suppress(OSError, ValueError), _tensors.parsing(self.record):
+            formats.append(json.loads(self.record.read_bytes())["format"])
+        if _tensors.FORMAT not in formats and any(type(each) is int for each in formats):
+            raise ValueError(f"{self.folder} has versions of a newer format, so upgrade jzch.")
 
     def stamp(self, path: Path) -> Any:
         """Changes when anyone writes to the file, or removes it."""
@@ -114,10 +121,9 @@ class Versions:
             return status.st_size, status.st_mtime_ns
         return None
 
-    def clear(self, kept: int | None) -> None:
-        """Removes half-written files, and any version but one, if that is given."""
-        _tensors.clear_abandoned(self.folder)
-        for path in (self.path(number) for number in self.numbers() if kept not in (None, number)):
+    def keep_only(self, version: int) -> None:
+        """Removes the other versions."""
+        for path in (self.path(number) for number in self.numbers() if number != version):
             try:
                 path.unlink(missing_ok=True)
             except OSError as error:

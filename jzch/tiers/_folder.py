@@ -2,13 +2,10 @@
 
 import contextlib
 import errno
-import fcntl
-import io
 import json
 import os
 import re
 import shutil
-import weakref
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +18,8 @@ from jzch._base._files import local_path
 _FORMAT = 1
 _MARKER = "jzch-store.json"
 _DATA = "rocksdb"
-# The marker keeps one size and is rewritten in place, which a full disk allows.
+# The marker is not replaced by a rename, since it carries the lock. It keeps one size and is
+# rewritten in place, which a full disk allows.
 _MARKER_BYTES = 256
 _HARMLESS = re.compile(r"process-\d+|lost\+found")
 
@@ -46,41 +44,21 @@ class Folder:
         if jax.process_count() > 1:
             self.path = _claim(self.path / f"process-{jax.process_index()}")
         self.data = self.path / _DATA
-        descriptor = os.open(self.path / _MARKER, os.O_RDWR | os.O_CREAT, 0o666)
-        self._marker = io.FileIO(descriptor, "r+")
-        _folders.add(self)
+        self._lock = _lock_marker(self.path)
+        self._marker = self._lock.file
         try:
-            self._lock()
             text = self._marker.read(1 << 16)
             self.seal = self._parse(text) if text or self.data.exists() else Seal(0, "")
             self._mark(None)
             self.sync()
         except BaseException:
-            self._marker.close()
+            self._lock.release()
             raise
 
     @property
     def held(self) -> bool:
         """False once it is released, and in a forked child."""
-        return not self._marker.closed
-
-    def _lock(self) -> None:
-        try:
-            fcntl.flock(self._marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise OSError(
-                errno.EBUSY,
-                f"The DiskStore in {self.path} is already open, in this process or another. "
-                "Close that one first, or use another folder.",
-            ) from None
-        except OSError as error:
-            if error.errno not in _locks.NO_FLOCK:
-                raise
-            raise OSError(
-                error.errno,
-                f"The file system of {self.path} has no file locks, which a DiskStore needs. Use "
-                "a folder on a local disk.",
-            ) from None
+        return self._lock.is_locked
 
     def _parse(self, text: bytes) -> Seal | None:
         try:
@@ -127,15 +105,34 @@ class Folder:
 
     def release(self, seal: Seal | None) -> None:
         """Unlocks the folder. With a seal, first makes the database durable and records that."""
-        with self._marker:
+        try:
             if seal is not None:
                 for path in self._files():
                     _files.sync(path)
                 if self.data.is_dir():
                     _files.sync(self.data)
                 self._mark(seal)
-            # A child that is just starting may still share the lock.
-            fcntl.flock(self._marker, fcntl.LOCK_UN)
+        finally:
+            self._lock.release()
+
+
+def _lock_marker(path: Path) -> _locks.Flock:
+    try:
+        return _locks.Flock(path / _MARKER, create=True)
+    except BlockingIOError:
+        raise OSError(
+            errno.EBUSY,
+            f"The DiskStore in {path} is already open, in this process or another. "
+            "Close that one first, or use another folder.",
+        ) from None
+    except OSError as error:
+        if error.errno not in _locks.NO_FLOCK:
+            raise
+        raise OSError(
+            error.errno,
+            f"The file system of {path} has no file locks, which a DiskStore needs. Use "
+            "a folder on a local disk.",
+        ) from None
 
 
 def _claim(path: Path) -> Path:
@@ -153,13 +150,3 @@ def _claim(path: Path) -> Path:
 
 def _listing(path: Path) -> list[str]:
     return sorted(name for name in os.listdir(path) if not _files.is_litter(name))
-
-
-def _disown() -> None:
-    # A forked worker must neither keep the lock after its parent dies nor seal the parent's store.
-    for folder in _folders:
-        folder._marker.close()
-
-
-_folders: weakref.WeakSet[Folder] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_disown)

@@ -80,6 +80,28 @@ def test_one_foreign_file_beside_one_version_cuts_no_replica_off(pattern, tmp_pa
     assert Publisher(folder).publish(table).version == replica.refresh() == 2
 
 
+def test_a_lost_stream_file_is_made_again_from_the_record(tmp_path):
+    Publisher(tmp_path).publish(1)
+    (replica := Replica(tmp_path)).refresh()
+    (file,) = tmp_path.glob("stream-*")
+    file.unlink()
+    assert Publisher(tmp_path).publish(2).version == replica.refresh() == replica.params == 2
+    assert file.exists()
+
+
+@pytest.mark.parametrize("lost", [["stream-*", "latest.json"], ["version-*", "latest.json"]])
+def test_a_folder_that_lost_its_stream_is_refused_by_its_replicas(lost, tmp_path):
+    Publisher(tmp_path).publish(1)
+    (replica := Replica(tmp_path)).refresh()
+    for pattern in lost:
+        next(tmp_path.glob(pattern)).unlink()
+    Publisher(tmp_path).publish(2)
+    with pytest.raises(ValueError, match="make a new Replica"):
+        replica.refresh()
+    (new := Replica(tmp_path)).refresh()
+    assert (replica.params, new.params) == (1, 2)
+
+
 def test_a_removed_lock_lets_in_one_publisher_at_a_time(tmp_path):
     first, replica = Publisher(folder := tmp_path / "live"), Replica(folder)
     first.publish(1)
