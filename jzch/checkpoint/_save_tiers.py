@@ -11,7 +11,7 @@ import jax
 
 from jzch._base._contract import Held, TableArrays, TableState
 from jzch._storage import _heads
-from jzch._trees import Path, saved_name
+from jzch._trees import Path
 from jzch.checkpoint import _record_files
 from jzch.checkpoint._audit import Audit
 from jzch.checkpoint._places import RECORDS, Folder
@@ -30,7 +30,7 @@ class Saving:
                 continue
             if tier is None:
                 raise ValueError(
-                    f"The table {saved_name(at)!r} is only the cache of a store. Save them "
+                    f"The table {audit.label(at)!r} is only the cache of a store. Save them "
                     "together: jzch.checkpoint.save(path, tree, tier=tier)."
                 )
             states = (s for key, s in audit.outline.states.items() if at in audit.owners(key))
@@ -38,7 +38,7 @@ class Saving:
             if state := next(states, None):
                 rows = leaves[state.rows] if state.rows else None
                 held = held._replace(state=TableState(rows, leaves[state.links]))
-            self._tables[at] = tier.contents(saved_name(at), held)
+            self._tables[at] = tier.contents(audit.label(at), held)
 
     def write(self, folder: Folder) -> None:
         if self._tier is None:
