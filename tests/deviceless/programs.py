@@ -28,7 +28,6 @@ class Thunk(NamedTuple):
     kind: str
     within: tuple[str, ...]  # The kinds of those that hold it, outermost first.
     target: str  # Of a custom call.
-    elements: int  # In the largest array that it writes.
 
     @property
     def captured(self) -> bool:
@@ -125,10 +124,6 @@ def _read_thunks(folder: Path, module: _hlo.Module) -> list[Thunk]:
             target(i) for each in fused for i in each
         )
 
-    def largest(name: str) -> int:
-        shapes = ops[name].shapes if name in ops else ()
-        return max((each.size for each in shapes), default=0)
-
     thunks: list[Thunk] = []
     outer: list[tuple[int, str]] = []
     name = ""
@@ -136,6 +131,6 @@ def _read_thunks(folder: Path, module: _hlo.Module) -> list[Thunk]:
         outer = [each for each in outer if each[0] < len(indent)]
         name = names.get(int(number), name)  # What is inside a fusion goes by the fusion's name.
         called = target(ops[name]) if kind == "kCustomCall" else ""
-        thunks.append(Thunk(kind, tuple(each[1] for each in outer), called, largest(name)))
+        thunks.append(Thunk(kind, tuple(each[1] for each in outer), called))
         outer.append((len(indent), kind))
     return thunks

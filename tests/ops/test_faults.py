@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 from flax import nnx
@@ -199,8 +198,8 @@ def test_a_refused_update_is_not_taken_from_a_frozen_table_s_count():
 ROWS = [[1.0, 2.0], None, [3.0, 4.0]]
 COLUMNS = {
     "list": lambda: ROWS,
-    "polars array": lambda: pl.Series(ROWS, dtype=pl.Array(pl.Float32, 2)),
-    "polars list": lambda: pl.Series(ROWS),
+    "polars array": lambda: pytest.importorskip("polars").Series(ROWS).list.to_array(2),
+    "polars list": lambda: pytest.importorskip("polars").Series(ROWS),
     "arrow": lambda: pa.array(ROWS, pa.list_(pa.float32(), 2)),
     "pandas": lambda: pd.Series(ROWS),
     "masked": lambda: np.ma.masked_equal([[1, 2], [0, 9], [3, 4]], 0),
