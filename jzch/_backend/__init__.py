@@ -19,10 +19,12 @@ from jzch._backend.jax._draws import draw
 from jzch._backend.jax._floats import divide, times
 from jzch._backend.jax._hash import mix32, route
 from jzch._backend.jax._ranking import best_of
+from jzch._backend.jax._touches import decayed_count
 
 __all__ = [
     "best_of",
     "choice_for",
+    "decayed_count",
     "divide",
     "draw",
     "locate",

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jzch._base._buffers import next_power_of_two
 from jzch._base._checks import is_concrete
 from jzch._base._contract import Batch, Part
 from jzch._base._memory import on_host
@@ -35,7 +36,7 @@ _runs_eagerly = jax.make_user_context(default_value=False)
 
 def round_up(count: int, least: int = _SHORTEST) -> int:
     """A length to pad to."""
-    return max(least, 1 << (count - 1).bit_length())
+    return max(least, next_power_of_two(count))
 
 
 def padded(array: Any, length: int, fill: int = 0) -> Any:

@@ -17,10 +17,10 @@ from jzch._base._hosts import to_host
 from jzch._inputs import _batch, _ids
 from jzch._inputs._ids import Ids
 from jzch._inputs._padding import padding_for
-from jzch._ops._inspect import TableFullWarning, counters
+from jzch._ops._inspect import TableFullWarning, counters, mark_drops_reported
 from jzch._ops._write import clock, write
 from jzch._storage._edits import edited
-from jzch._storage._heads import check_for_fault
+from jzch._storage._heads import check_for_fault, members_of
 from jzch._storage._table import Table, check_table
 
 
@@ -57,6 +57,7 @@ def insert(table: Table, ids: Ids, vectors: ArrayLike, *, now: Any = None) -> Ta
     if _checks.is_concrete(result) and (
         dropped := counters(result)["dropped"] - counters(table)["dropped"]
     ):
+        mark_drops_reported(result._spec, to_host(result.heads), members_of(result.layout))
         warnings.warn(
             f"jzch.insert dropped {dropped:,} ids, because a table of capacity "
             f"{table.capacity:,} has no rows for them. Use a larger capacity.",

@@ -1,6 +1,8 @@
 """Looking at a table from the host."""
 
 import functools
+import inspect
+import traceback
 import warnings
 from collections.abc import Mapping
 from typing import Any, overload
@@ -13,20 +15,63 @@ from flax.core import meta
 from jzch import _trees
 from jzch._base import _checks
 from jzch._base._contract import Held
-from jzch._base._format import HELD, SLOT_WORDS, Policy, Slot
+from jzch._base._format import HELD, SEED_WORDS, SLOT_WORDS, Policy, Slot
 from jzch._base._hosts import to_host
 from jzch._ops import _grad_rows, _ordering, _stream
 from jzch._storage import _frozen, _heads, _records
 from jzch._storage._frozen import FrozenTable
 from jzch._storage._readable import Readable, check_readable, selecting
-from jzch._storage._spec import chosen_numbers
+from jzch._storage._spec import Member, Spec, chosen_numbers
 from jzch._storage._table import Table, arrays_of, is_cache
 
 _REMEDIES = {Policy.KEEP: "an eviction policy", Policy.TTL: "a shorter age"}
+# How many dropped ids each table had at its last warning. Every step makes a new Table, so a table
+# is known by its seed and its settings.
+_reported_drops: dict[tuple[object, ...], int] = {}
 
 
 class TableFullWarning(UserWarning):
-    """A table had no row for some ids, so their gradients or vectors were lost."""
+    """A table had no row for some ids, so their gradients or vectors were lost.
+
+    The next `stats`, `items`, `checkpoint.save`, `serving.freeze` or `publish` of the table gives
+    it. Later calls in the process give it again only if more ids have been dropped.
+    """
+
+
+def warn_of_drops(spec: Spec, heads: _heads.Words, members: _heads.Words) -> None:
+    """Warns of each table of `spec` that has dropped ids since its last warning.
+
+    `heads` are those of the whole stack, and `members` is a row of its `layout`.
+    """
+    for table in mark_drops_reported(spec, heads, members):
+        named = f", named {table.name!r}," if table.name else ""
+        policy = spec.eviction._policy if spec.eviction else Policy.KEEP
+        warnings.warn(
+            f"A table of capacity {table.capacity:,}{named} with eviction={spec.eviction} has "
+            "dropped ids, whose gradients were lost; jzch.stats counts them. If that goes on, give "
+            f"it more capacity, or {_REMEDIES.get(policy, 'smaller batches')}.",
+            TableFullWarning,
+            stacklevel=_caller_level(),
+        )
+
+
+def mark_drops_reported(spec: Spec, heads: _heads.Words, members: _heads.Words) -> list[Member]:
+    """Records the drops of the tables of `spec` as reported. Returns the tables with new ones."""
+    dropped, tables = _heads.counter(heads, "dropped"), []
+    for number in chosen_numbers(spec) if dropped.any() else ():
+        table, count = spec.members[number], int(dropped[_heads.home(members, number)].sum())
+        key = members[number, SEED_WORDS].tobytes(), table.name, table.capacity, spec.eviction
+        if count and count != _reported_drops.get(key):
+            _reported_drops[key] = count
+            tables.append(table)
+    return tables
+
+
+def _caller_level() -> int:
+    """Returns the `stacklevel` at which the calling function finds the first frame outside jzch."""
+    stack = traceback.walk_stack(inspect.currentframe())
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in stack)
+    return next((i for i, name in enumerate(modules) if not name.startswith("jzch.")), 1)
 
 
 class Stats(dict[str, float]):
@@ -61,7 +106,7 @@ def stats(table: Readable, *, since: Stats | None = None) -> Stats: ...
 @overload
 def stats(table: Any, *, since: Mapping[str, Stats] | None = None) -> dict[str, Stats]: ...
 def stats(table: Any, *, since: Any = None) -> Any:
-    """Returns the table's size and counts, with a `TableFullWarning` if any ids were dropped.
+    """Returns the table's size and counts, with a `TableFullWarning` of newly dropped ids.
 
     It waits for the device, so call it outside `jit`, and in every process.
 
@@ -86,10 +131,7 @@ def stats(table: Any, *, since: Any = None) -> Any:
         return stack.stats(stack.table._spec.selected, since)
     if since is not None and set(since) != set(tables):
         raise ValueError(f"`since` must have the tables {list(tables)}, but has {list(since)}.")
-    found = {}
-    for name, (stack, member) in tables.items():  # A comprehension would be the warning's caller.
-        found[name] = stack.stats(member, since and since[name])
-    return found
+    return {name: stack.stats(n, since and since[name]) for name, (stack, n) in tables.items()}
 
 
 def _tables_in(tree: Any) -> dict[str, tuple["_Stack", int]]:
@@ -122,7 +164,10 @@ class _Stack:
         if isinstance(self.table, FrozenTable):
             return Stats(size=int(self._sizes.sum() if member is None else self._sizes[member]))
         table: Any = selecting(self.table, member)
-        return _stats(table, self._heads[_own_segments(table, self._members)], since)
+        figures = _stats(table, self._heads[_own_segments(table, self._members)], since)
+        if figures.dropped:
+            warn_of_drops(table._spec, self._heads, self._members)
+        return figures
 
 
 def _stats(table: Table, heads: _heads.Words, since: Stats | None) -> Stats:
@@ -130,15 +175,6 @@ def _stats(table: Table, heads: _heads.Words, since: Stats | None) -> Stats:
     size = counts.pop("size")
     if since is not None:
         counts = {name: count - int(since[name]) for name, count in counts.items()}
-    if counts["dropped"]:
-        policy = table.eviction._policy if table.eviction else Policy.KEEP
-        warnings.warn(
-            f"A table of capacity {table.capacity:,} with eviction={table.eviction} has dropped "
-            f"ids{' at some time' * (since is None)}, whose gradients were lost. Give it more "
-            f"capacity, or {_REMEDIES.get(policy, 'smaller batches')}.",
-            TableFullWarning,
-            stacklevel=4,
-        )
     rate = counts["hits"] / max(counts["hits"] + counts["misses"], 1)
     rows = table.segments * table._spec.rows
     room = {"size": size, "capacity": table.capacity, "load": size / rows}
@@ -185,13 +221,14 @@ def items(
     member = table._spec.member("jzch.items")
     if isinstance(table, FrozenTable):
         return _frozen_items(table, member)
-    _heads.check_for_fault(table)
+    heads, members = _heads.checked_heads(table), _heads.members_of(table.layout)
     if is_cache(table):
         raise ValueError(
             "jzch.items got only the cache of a store, or a copy from tier.read. Use "
             "tier.items(table) on the tiered table, which gives every id."
         )
-    segments = _own_segments(table, _heads.members_of(table.layout))
+    warn_of_drops(table._spec, heads, members)
+    segments = _own_segments(table, members)
     if _stream.is_read_on_host(held := Held(arrays_of(table))):
         return _items_on_host(table, segments)
     read = functools.partial(_stream.held_rows, held, segments)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jzch import _backend
 from jzch._base import _checks, _clock, _counts, _format, _loops, _mesh
 from jzch._base._contract import Batch, Control, TableArrays
 from jzch._base._faults import explain
@@ -68,13 +69,11 @@ def prune(
     return edited(table, with_arrays(table._spec, pruned))
 
 
-def touches(spec: Spec, slots: Any, ages: Any) -> Any:
-    """Each slot's faded count, as `Touches` in csrc/common/counts.h. NumPy arrays will do."""
-    scores, policy = slots[..., Slot.SCORE], spec.eviction
-    if policy is None or not policy._half_life:
-        return _counts.decode(scores) * 1.0
-    counts = (scores & _format.TOUCH_MASK) / _format.ONE_TOUCH
-    return counts * 0.5 ** (ages / float(policy._half_life))
+def _touches(spec: Spec, scores: jax.Array, ages: jax.Array) -> jax.Array:
+    """Returns each slot's count of updates, decayed exactly as the kernels decay it."""
+    if spec.eviction is None or not spec.fades:
+        return jnp.asarray(_counts.decode(scores) * 1.0)
+    return _backend.decayed_count(scores, ages, spec.eviction._half_life) / _format.ONE_TOUCH
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
@@ -110,11 +109,12 @@ def _judge(
         stamps = jnp.where((first != 0) & (stamps >= first), latest, stamps)
     ages = jnp.maximum(latest, stamps) - stamps
     members = _format.members_at(layout, heads[:, Head.POSITION])[:, None]
-    held = slots[..., Slot.SCORE] >= _format.HELD
+    scores = slots[..., Slot.SCORE]
+    held = scores >= _format.HELD
     if spec.selected is not None:
         held &= members == spec.selected
     too_idle = held & (limits.idle is not None and ages >= limits.idle.value)
-    too_rare = limits.min_touches is not None and touches(spec, slots, ages) < limits.min_touches
+    too_rare = limits.min_touches is not None and _touches(spec, scores, ages) < limits.min_touches
     return members, too_idle, held & ~too_idle & too_rare
 
 

@@ -1,20 +1,21 @@
 """Grows or shrinks a live table, together with its optimizer state."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jzch import _trees
-from jzch._base import _checks, _format, _rules
+from jzch import _backend, _trees
+from jzch._base import _checks, _counts, _format, _mesh, _rules
 from jzch._base._contract import NO_STATE, Held, TableState
 from jzch._base._format import Head, Policy, Slot
+from jzch._base._habits import standard_promotion
 from jzch._base._hosts import to_host
 from jzch._base._moves import in_host_memory
 from jzch._ops import _rehash, _stream
-from jzch._ops._prune import touches
 from jzch._storage import _config, _create, _geometry, _heads, _placement
 from jzch._storage._placer import placed_as
 from jzch._storage._state import initial_state
@@ -130,8 +131,12 @@ def _without_excess(table: Table, heads: Any, capacity: int, evict: bool) -> jax
     slots = to_host(table.slots).copy()
     segments, rows = np.nonzero(slots[..., Slot.SCORE] & _format.HELD)
     held = slots[segments, rows]
-    stamps, clock = held[:, Slot.STAMP], heads[:, Head.CLOCK].max()
-    counts = touches(table._spec, held, clock - stamps)
+    stamps, counts = held[:, Slot.STAMP], _counts.decode(held[:, Slot.SCORE])
+    if table.eviction is not None and (half_life := table.eviction._half_life):
+        clock = heads[:, Head.CLOCK].max()
+        with jax.transfer_guard_host_to_device("allow"):
+            decayed = _decayed_counts(table._spec.axes, half_life, table.slots, clock)
+        counts = to_host(decayed)[segments, rows]
     by_count = table.eviction is not None and table.eviction._policy == Policy.LFU
     # Ties must not go in order of segment, or the survivors would crowd into a few of the new ones.
     lots = held[:, :2].copy().view(np.uint64)[:, 0] * np.uint64(_format.GOLDEN)
@@ -142,3 +147,13 @@ def _without_excess(table: Table, heads: Any, capacity: int, evict: bool) -> jax
     heads[:, Head.VACANT] += lost.astype(np.uint32)
     _heads.counter(heads, "removed")[:] += lost.astype(np.uint64)
     return placed_as(table.slots, slots)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+@standard_promotion()
+def _decayed_counts(axes: tuple[str, ...], half_life: int, slots: jax.Array, now: Any) -> jax.Array:
+    def on_shard(slots: jax.Array, now: jax.Array) -> jax.Array:
+        ages = now - slots[..., Slot.STAMP]
+        return _backend.decayed_count(slots[..., Slot.SCORE], ages, half_life)
+
+    return _mesh.on_shards(axes, on_shard, slots, now)

@@ -2,19 +2,18 @@
 
 import enum
 import functools
-import math
 import struct
 from collections.abc import Sequence
-from ctypes import CDLL, addressof, c_bool, c_char, c_int64, c_void_p
+from ctypes import CDLL, c_bool, c_int64, c_void_p
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
+from jzch._base._buffers import address_of, aligned
 from jzch.ffi._library import load_host
 
 _Hashes = tuple[NDArray[np.uint64], NDArray[np.bool_]]
-_ALIGNMENT = 64  # On the CPU, JAX takes an array that starts on such a boundary without a copy.
 _JOINED = 1024  # Strings that are hashed in one call. Their bytes stay in the cache.
 _ID_TYPES = {np.dtype(name): code for name, code in {"i8": 0, "u8": 0, "i4": 1, "u4": 2}.items()}
 # Each function's result, and its arguments.
@@ -68,24 +67,10 @@ def _library() -> CDLL | None:
     return library
 
 
-def _address(array: Any) -> int:
-    if array.flags.carray and array.size:  # This takes a third of the time.
-        return addressof(c_char.from_buffer(array))
-    return int(array.ctypes.data)
-
-
 def _dense(array: NDArray[Any]) -> NDArray[Any]:
     """The array, or a copy if it is strided or misaligned."""
     flags = array.flags
     return array if flags.c_contiguous and flags.aligned else array.copy()
-
-
-def _empty(shape: tuple[int, ...], dtype: DTypeLike) -> tuple[NDArray[Any], int]:
-    """An aligned array, and its address."""
-    raw = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
-    address = _address(raw)
-    skip = -address % _ALIGNMENT
-    return np.ndarray(shape, dtype, raw.data, skip), address + skip
 
 
 def split(ids: NDArray[np.uint64]) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
@@ -93,8 +78,8 @@ def split(ids: NDArray[np.uint64]) -> tuple[NDArray[np.uint32], NDArray[np.uint3
     ids = np.require(ids, np.uint64, ["C", "A"])
     if (library := _library()) is None:
         return ids.astype(np.uint32), np.asarray(ids >> 32).astype(np.uint32)
-    (low, low_at), (high, high_at) = _empty(ids.shape, np.uint32), _empty(ids.shape, np.uint32)
-    library.jzch_split_ids(ids.ctypes.data, ids.size, low_at, high_at)
+    low, high = aligned(ids.shape, np.uint32), aligned(ids.shape, np.uint32)
+    library.jzch_split_ids(ids.ctypes.data, ids.size, address_of(low), address_of(high))
     return low, high
 
 
@@ -105,8 +90,8 @@ def drift(lengths: NDArray[np.int32], size: int, run: int, rise: int) -> NDArray
         entries = np.arange(size)
         owners = np.searchsorted(np.cumsum(lengths), entries, side="right")
         return (owners - entries // run * rise).astype(np.int32)
-    result, address = _empty((size,), np.int32)
-    library.jzch_drift(lengths.ctypes.data, len(lengths), size, run, rise, address)
+    result = aligned((size,), np.int32)
+    library.jzch_drift(lengths.ctypes.data, len(lengths), size, run, rise, address_of(result))
     return result
 
 
@@ -115,7 +100,7 @@ def lengths_fit(lengths: NDArray[np.int64], size: int) -> bool:
     if (library := _library()) is None:
         return bool(lengths.view(np.uint64).max(initial=0) <= size == lengths.sum())
     lengths = _dense(lengths)
-    return bool(library.jzch_lengths_fit(_address(lengths), len(lengths), size))
+    return bool(library.jzch_lengths_fit(address_of(lengths), len(lengths), size))
 
 
 def hash_texts(array: Any, layout: TextLayout) -> _Hashes | None:
@@ -132,7 +117,7 @@ def hash_texts(array: Any, layout: TextLayout) -> _Hashes | None:
     width = array.type.byte_width if layout is TextLayout.FIXED_WIDTH else 0
     hashes, present = np.empty(len(array), np.uint64), np.empty(len(array), np.bool_)
     given = (layout, width, spans, len(buffers), array.offset, len(array))
-    is_intact = library.jzch_hash_texts(*given, _address(hashes), _address(present))
+    is_intact = library.jzch_hash_texts(*given, address_of(hashes), address_of(present))
     return (hashes, present) if is_intact else None
 
 
@@ -141,7 +126,7 @@ def hash_strings(strings: Sequence[str]) -> _Hashes | None:
     if (library := _library()) is None:
         return None
     hashes, present = np.empty(len(strings), np.uint64), np.empty(len(strings), np.bool_)
-    hashes_at, present_at = _address(hashes), _address(present)
+    hashes_at, present_at = address_of(hashes), address_of(present)
     for first in range(0, len(strings), _JOINED):
         run = strings[first : first + _JOINED]
         try:
@@ -162,8 +147,8 @@ def bag_sums(words: Any, lengths: Any) -> NDArray[np.uint32]:
     if (library := _library()) is None:
         before, ends = np.pad(np.cumsum(words, dtype=np.uint32), (1, 0)), np.cumsum(lengths)
         return before[ends] - before[ends - lengths]
-    result, address = _empty(lengths.shape, np.uint32)
-    library.jzch_bag_sums(words.ctypes.data, lengths.ctypes.data, len(lengths), address)
+    result = aligned(lengths.shape, np.uint32)
+    library.jzch_bag_sums(words.ctypes.data, lengths.ctypes.data, len(lengths), address_of(result))
     return result
 
 
@@ -183,7 +168,7 @@ def pack_batch(
         if array is None:
             return 0
         alive.append(array := _dense(array))
-        return _address(array)
+        return address_of(array)
 
     for (values, present, lengths, weights, _), own in zip(columns, offsets, strict=True):
         if (code := _ID_TYPES.get(values.dtype)) is None:
@@ -193,11 +178,11 @@ def pack_batch(
         else:
             values, row_bytes = np.ascontiguousarray(values), own[0] * values.itemsize
         alive.append(values)
-        numbers += (_address(values), row_bytes, code, values.size)
+        numbers += (address_of(values), row_bytes, code, values.size)
         plain = present is None and lengths is None
         numbers += (0, 0, 0) if plain else (address(present), address(lengths), address(weights))
         numbers += own
-    words, words_at = _empty((rows, row[0]), np.uint32)
+    words = aligned((rows, row[0]), np.uint32)
     described = struct.pack(f"{len(numbers)}q", *numbers)
-    library.jzch_pack_batch(described, len(columns), rows, *row, words_at)
+    library.jzch_pack_batch(described, len(columns), rows, *row, address_of(words))
     return words

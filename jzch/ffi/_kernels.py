@@ -70,21 +70,20 @@ class Native:
         alone: bool,
     ) -> Pooled:
         """A batch is a collection of one feature."""
-        width, size, some = (coding or arrays).features, batch.low.size, at_least_one(bags)
-        owners = batch.owners if some is bags or some == bags else jnp.full(size, -1, jnp.int32)
-        feature = Descriptor(Form.FLAT, size=size, bags=some)._replace(
-            owners=-1 if owners is None else 0, weights=-1 if batch.scales is None else 0
-        )
-        found = self.lookup_features(
-            [arrays],
-            Inputs(batch.low, batch.high, batch.members, owners=owners, weights=batch.scales),
-            codings=[coding],
-            features=[feature],
-            vectors=_Type((some, width), jnp.float32),
+        size, some = batch.low.size, at_least_one(bags)
+        if some is not bags and some != bags:  # The kernel needs a bag, which then stays empty.
+            batch = batch._replace(owners=jnp.full(size, -1, jnp.int32))
+        sums, hints, token = self.lookup_side_by_side(
+            arrays,
+            batch,
+            coding=coding,
+            spans=[Span(size, batch.owners is not None)],
+            bags=some,
+            dtype=np.dtype(np.float32),
             unseen_zeros=unseen_zeros,
             alone=alone,
         )
-        return Pooled(found.vectors[:bags], found.hints[0], found.token)
+        return Pooled(sums[:bags], hints, token)
 
     def lookup_side_by_side(
         self,
@@ -96,6 +95,7 @@ class Native:
         bags: int,
         dtype: np.dtype[Any],
         unseen_zeros: bool,
+        alone: bool = False,
     ) -> Pooled:
         features, first = [], 0
         for place, (size, jagged) in enumerate(spans):
@@ -113,7 +113,7 @@ class Native:
             features=features,
             vectors=_Type((bags * len(spans), stored.features), dtype),
             unseen_zeros=unseen_zeros,
-            alone=False,
+            alone=alone,
         )
         return Pooled(found.vectors, found.hints[0], found.token)
 

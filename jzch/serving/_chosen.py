@@ -12,6 +12,7 @@ from jzch._base import _checks, _hosts
 from jzch._base._contract import Coding, Held
 from jzch._base._format import Storage
 from jzch._ops import _stream
+from jzch._ops._inspect import warn_of_drops
 from jzch._ops._rows import Rows
 from jzch._storage import _frozen, _heads, _records
 from jzch._storage._frozen import FrozenTable
@@ -55,6 +56,7 @@ class Chosen:
         if isinstance(table, Table):
             heads = _model.host_copy(table.heads)
             _heads.raise_fault(heads, words)
+            warn_of_drops(table._spec, heads, words)
             self.is_cache = _heads.is_cache(heads)
         else:
             _frozen.check_intact(table)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jzch._base import _hosts, _mesh
+from jzch._base._buffers import aligned
 from jzch._base._contract import Coding, Held
 from jzch._base._format import Slot
 from jzch._base._habits import standard_promotion
@@ -18,7 +19,6 @@ from jzch._ops import _stream
 from jzch._ops._rows import Rows
 from jzch._storage._heads import Numbers, Words
 from jzch.serving import _encoding
-from jzch.serving._loans import aligned
 
 _SHORT = 32  # A few rows go in blocks that are so many times shorter.
 _AHEAD = 2  # Blocks that are being encoded while the host copies one.

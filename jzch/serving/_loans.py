@@ -1,34 +1,23 @@
 """The host memory of frozen tables, and copies from one version to the next."""
 
 import contextlib
-import math
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
+from jzch._base._buffers import aligned
 from jzch._storage._heads import Numbers, Words
 
-_ALIGNMENT = 64  # With which a CPU device takes an array without a copy.
 _TASK_WORDS = 1 << 21
-
-
-def aligned(shape: tuple[int, ...], dtype: npt.DTypeLike = np.uint32) -> npt.NDArray[Any]:
-    """Zeros."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + _ALIGNMENT, np.uint8)
-    skipped = -memory.ctypes.data % _ALIGNMENT
-    return memory[skipped : skipped + size].view(dtype).reshape(shape)
 
 
 class Memory:
     """Rows that can be used again once nothing refers to them. New pages cost more than a copy."""
 
     def __init__(self, shape: tuple[int, int]) -> None:
-        self.shape, self._rows, self._used = shape, aligned(shape), 0
+        self.shape, self._rows, self._used = shape, aligned(shape, np.uint32, zeros=True), 0
         self._loan: weakref.ref[Words] | None = None
 
     @property

@@ -16,11 +16,12 @@ from jax import lax
 
 from jzch._base._format import BUCKET_ENTRIES
 from jzch._base._habits import standard_promotion
+from jzch._base._hashing import hash_ids, hash_key
 from jzch._inputs._padding import padded, round_up
 from jzch._ops import _stream
 from jzch._storage._heads import Numbers, Words
 from jzch._storage._records import Keys
-from jzch.serving._stock import Delta, Plan, Revision, Shard, hashed, shelves_of
+from jzch.serving._stock import Delta, Plan, Revision, Shard, shelves_of
 
 _NO_ROW = 2**31 - 1  # Pads lists of rows. It is past the end of every shard.
 
@@ -146,7 +147,7 @@ def _index(
     rows = jnp.arange(records.shape[1], dtype=np.int32)
     members = jnp.searchsorted(ends[:-1], rows, side="right")
     low, high = (records[0, :, word].astype(np.uint64) for word in (0, 1))
-    hashes = hashed(high << 32 | low, seeds[members])
+    hashes = hash_ids(hash_key(seeds)[members], high << 32 | low)
     shelves = firsts[members] + shelves_of(hashes, shards, jnp.diff(firsts)[members])
     shelves = jnp.where(rows < ends[-1], shelves.astype(np.int32), length)
     counts = jnp.zeros(length, np.int32).at[shelves].add(1, mode="drop")

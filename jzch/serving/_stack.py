@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 from jzch._base import _format, _mesh
 from jzch._base._contract import Coding
 from jzch._base._format import Distribution, FrozenLayout, Layout
+from jzch._base._hashing import hash_ids, hash_key
 from jzch._storage import _placement, _records
 from jzch._storage._frozen import FrozenSpec, FrozenTable
 from jzch._storage._heads import Numbers, Words
@@ -19,7 +20,7 @@ from jzch._storage._policies import Init
 from jzch._storage._records import Keys
 from jzch._storage._spec import tag_of
 from jzch.serving._on_device import DeviceShard
-from jzch.serving._stock import Plan, Revision, Shard, Stock, hashed, least_hashes
+from jzch.serving._stock import Plan, Revision, Shard, Stock, least_hashes
 
 _SPREAD = slice(Layout.INIT_OFFSET, Layout.INIT_SCALE + 1)
 _S = TypeVar("_S", bound=Shard)
@@ -47,7 +48,7 @@ class Seeded(NamedTuple):
         return words
 
     def hashes(self, ids: Keys) -> Keys:
-        return np.asarray(hashed(ids, np.array([self.seed], np.uint64)))
+        return np.asarray(hash_ids(hash_key(np.array([self.seed], np.uint64)), ids))
 
 
 class Stack(NamedTuple):

@@ -11,9 +11,10 @@ import numpy.typing as npt
 from numpy.lib.stride_tricks import sliding_window_view
 
 from jzch._base import _format
+from jzch._base._buffers import aligned
 from jzch._storage._heads import Numbers, Words
 from jzch._storage._records import Keys
-from jzch.serving._loans import Memory, aligned, copying
+from jzch.serving._loans import Memory, copying
 
 IDS_ON_SHELF = 4
 _TAGS = _format.BUCKET_ENTRIES
@@ -188,18 +189,13 @@ class Stock(Shard):
     def index(self) -> Words:
         if self._index is None:
             plan, firsts = self.plan, self.plan.firsts()
-            index = aligned((plan.shelves, _format.SHELF_WORDS))
+            index = aligned((plan.shelves, _format.SHELF_WORDS), np.uint32, zeros=True)
             index[firsts[-1] :, _TAGS // 4] = self.starts[-1]
             for member, hashes in enumerate(self.hashes):
                 own = index[firsts[member] : firsts[member + 1]]
                 _shelve(hashes, plan.shards, self.starts[member], own)
             self._index = index
         return self._index
-
-
-def hashed(ids: Any, seeds: Any) -> Any:
-    """As `Hash` in C++, of uint64 arrays of NumPy or JAX."""
-    return _mix(ids ^ _mix(seeds + np.uint64(_format.GOLDEN)))
 
 
 def shelves_of(hashes: Any, shards: Any, shelves: Any) -> Any:
@@ -235,9 +231,3 @@ def _sources(size: int, gone: Numbers, come: Numbers) -> Numbers:
     sources = np.zeros(len(stayed), np.intp)
     sources[stayed] = np.flatnonzero(stays)
     return sources
-
-
-def _mix(x: Any) -> Any:
-    x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
-    return x ^ x >> 31

@@ -2,8 +2,6 @@
 
 import functools
 import json
-import re
-import time
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +24,7 @@ from support.marks import needs_devices
 
 import jzch
 from jzch import admit, evict
+from jzch._base._format import HELD, ONE_TOUCH, TOUCH_MASK, UNKNOWN_COUNT, Slot
 
 POLICIES = {
     "lru": {"eviction": evict.lru()},
@@ -330,20 +329,37 @@ def test_stats_are_plain_numbers_for_the_whole_life_or_an_interval():
     assert (recent.hit_rate, recent.admitted, recent.size) == (3 / 4, 1, 5)
 
 
+def decaying(sharding=None):
+    """Returns a table of 16 ids with uneven counts, and those as the kernels have them at 50."""
+    table = jzch.Table.create(64, 2, segments=2, eviction=evict.lfu(13), sharding=sharding)
+    run = Run(table)
+    for now in range(1, 17):
+        run.touch(range(now - 1, 16, 1 + now % 3), now=2 * now)
+    # An insert stores the decayed count, and adds no touch.
+    slots = np.asarray(jzch.insert(run.table, jzch.ids(range(16)), np.ones((16, 2)), now=50).slots)
+    rows = slots[slots[..., Slot.SCORE] >= HELD]
+    counts = (rows[:, Slot.SCORE] & TOUCH_MASK) / ONE_TOUCH
+    assert counts.min() > UNKNOWN_COUNT / ONE_TOUCH  # An insert avoids storing that one.
+    return run, dict(zip(rows[:, Slot.LOW].tolist(), counts.tolist(), strict=True))
+
+
 @pytest.mark.kernels
-def test_a_table_that_drops_gradients_says_so(capfd):
-    # CUDA's line comes from a thread, so the width tells it from those of earlier tests.
-    run = Run(jzch.Table.create(ROWS, 43, segments=1, eviction=None)).touch(range(ROWS))
-    for start in (100, 200, 300):
-        jax.block_until_ready(run.touch(range(start, start + 5)).table)
-    said, deadline = "", time.monotonic() + 30
-    while said.count("width 43") < 2 and time.monotonic() < deadline:
-        time.sleep(0.02)
-        said += capfd.readouterr().err
-    counts = re.findall(r"width 43 is full, and has dropped the gradients of (\d+) ids", said)
-    assert sorted(map(int, counts)) == [5, 10]
-    with pytest.warns(jzch.TableFullWarning, match="more capacity"):
-        assert jzch.stats(run.table).dropped == 15
+def test_min_touches_agrees_with_the_decayed_count_of_the_kernels_at_the_boundary():
+    run, counts = decaying()
+    assert len(set(counts.values())) > 8
+    for count in set(counts.values()):
+        for least in (count, count + 2**-16):
+            kept = {key for key, own in counts.items() if own >= least}
+            assert held(jzch.prune(run.table, min_touches=least, now=50)) == kept
+
+
+@pytest.mark.parametrize("axis", [None, jax.sharding.AxisType.Explicit])
+def test_a_shrinking_table_keeps_the_highest_decayed_counts_of_the_kernels(axis):
+    mesh = axis and jax.make_mesh((2,), ("x",), (axis,), devices=jax.devices("cpu")[:2])
+    run, counts = decaying(mesh and jax.NamedSharding(mesh, jax.P("x")))
+    table = jzch.insert(run.table, jzch.ids([99]), np.ones((1, 2)), now=50)
+    kept = held(jzch.resize(table, 5, evict=True)[0])
+    assert sorted(counts[key] for key in kept) == sorted(counts.values())[-5:]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jzch._backend.jax._blocks import get, once, together
-from jzch._base import _format
+from jzch._base import _format, _hashing
 from jzch._base._contract import Batch
 from jzch._base._format import Layout
 
@@ -24,14 +24,18 @@ class Wide:
     high: Any
 
     @classmethod
-    def of(cls, number: int) -> "Wide":
-        return cls(u32(number % 2**32), u32(number >> 32))
+    def of(cls, number: "int | np.uint64 | Wide") -> "Wide":
+        if isinstance(number, Wide):
+            return number
+        return cls(u32(int(number) % 2**32), u32(int(number) >> 32))
 
-    def __add__(self, other: "Wide") -> "Wide":
+    def __add__(self, other: "Wide | np.uint64") -> "Wide":
+        other = Wide.of(other)
         low = jnp.add(self.low, other.low)
         return Wide(low, jnp.add(self.high, other.high) + (low < self.low).astype(u32))
 
-    def __mul__(self, other: "Wide") -> "Wide":
+    def __mul__(self, other: "Wide | np.uint64") -> "Wide":
+        other = Wide.of(other)
         cross = jnp.multiply(self.low, other.high) + jnp.multiply(self.high, other.low)
         return Wide(jnp.multiply(self.low, other.low), scale(self.low, other.low) + cross)
 
@@ -55,9 +59,7 @@ def scale(word: Any, size: Any) -> jax.Array:
 
 
 def mix64(x: Wide) -> Wide:
-    x = (x ^ x >> 30) * Wide.of(0xBF58476D1CE4E5B9)
-    x = (x ^ x >> 27) * Wide.of(0x94D049BB133111EB)
-    return once(x ^ x >> 31)
+    return once(_hashing.mix64(x))
 
 
 def mix32(x: jax.Array) -> jax.Array:
@@ -72,12 +74,13 @@ def hash_of(members: jax.Array, member: jax.Array, ids: Wide) -> Wide:
 
 
 def key_of(members: jax.Array, member: jax.Array) -> Wide:
-    keys = together(mix64(Wide(members[:, Layout.SEED_LOW], members[:, Layout.SEED_HIGH]) + GOLDEN))
+    seeds = Wide(members[:, Layout.SEED_LOW], members[:, Layout.SEED_HIGH])
+    keys = together(once(_hashing.hash_key(seeds)))
     return Wide(field(keys.low, member), field(keys.high, member))
 
 
 def keyed_hash(key: Wide, ids: Wide) -> Wide:
-    return together(mix64(ids ^ key))
+    return together(once(_hashing.hash_ids(key, ids)))
 
 
 def field(values: jax.Array, member: jax.Array) -> jax.Array:

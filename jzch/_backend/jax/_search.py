@@ -22,6 +22,7 @@ from jzch._backend.jax._holdings import Holdings
 from jzch._backend.jax._ranking import LAST, Keys, best_groups
 from jzch._backend.jax._reads import token_after
 from jzch._base import _loops
+from jzch._base._buffers import next_power_of_two
 from jzch._base._contract import Batch, Coding, FrozenArrays, Picked, TableArrays, owners_of
 from jzch._base._symbols import at_least_one, is_symbolic
 
@@ -126,18 +127,14 @@ def _block_size(count: int, width: int, k: int, capacity: int | None, pace: Pace
     else:
         rows, numbers = 8 * pace.ids, 16 * pace.numbers
     widest = max(width, 512 if is_symbolic(count) else count)
-    rows = min(rows, numbers // _power_of_two(widest), capacity or rows)
-    return _power_of_two(max(rows, 256, k + 1))
+    rows = min(rows, numbers // next_power_of_two(widest), capacity or rows)
+    return next_power_of_two(max(rows, 256, k + 1))
 
 
 def _group_sizes(rows: int, k: int, pace: Pace) -> list[int]:
     """For each round of picking, down to 1. A round picks k of at most `longest` groups."""
-    longest = max(1024, 8 * _power_of_two(k))
+    longest = max(1024, 8 * next_power_of_two(k))
     sizes = [max(rows // longest, 1)]
     while sizes[-1] > 1:
-        sizes.append(max(sizes[-1] * _power_of_two(k) // longest, 1))
+        sizes.append(max(sizes[-1] * next_power_of_two(k) // longest, 1))
     return sizes
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()

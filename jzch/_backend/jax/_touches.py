@@ -27,12 +27,16 @@ def idle(stamp: jax.Array, now: jax.Array) -> jax.Array:
 
 def touches(policies: Policies, stamp: jax.Array, score: jax.Array, now: jax.Array) -> jax.Array:
     """A slot's touches at a time, in fixed point. They choose victims, so no bit may differ."""
-    count = score & TOUCH_MASK
     if not _fades(policies):
-        return jnp.where(is_large(count), TOUCH_MASK, count)
-    times, divide = _floats.times, _floats.divide
-    halvings, rest = jnp.divmod(idle(stamp, now), u32(policies.period))
-    x = times(divide(rest.astype(f32), jnp.float32(policies.period)), f32(0.69314718))
+        return jnp.where(is_large(score), TOUCH_MASK, score & TOUCH_MASK)
+    return decayed_count(score, idle(stamp, now), policies.period)
+
+
+def decayed_count(score: jax.Array, age: jax.Array, half_life: int) -> jax.Array:
+    """Returns a slot's count under `lfu(half_life)` after it was idle for `age`, in fixed point."""
+    count, times, divide = score & TOUCH_MASK, _floats.times, _floats.divide
+    halvings, rest = jnp.divmod(age, u32(half_life))
+    x = times(divide(rest.astype(f32), jnp.float32(half_life)), f32(0.69314718))
     power = f32(1) / 24 + divide(x, jnp.float32(120))
     for term in (f32(1) / 6, f32(0.5), f32(1), f32(1)):  # The series of 2**x.
         power = term + times(x, power)
