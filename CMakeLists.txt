@@ -75,10 +75,10 @@ jzch_library(jzch_host csrc/host/batch.cc csrc/host/fetch.cc csrc/host/inputs.cc
                        csrc/host/records.cc csrc/host/texts.cc)
 install(TARGETS jzch_cpu jzch_host LIBRARY DESTINATION jzch/ffi)
 
-set(JZCH_CUDA_SOURCES csrc/cuda/admit.cu csrc/cuda/initialize.cu
-                      csrc/cuda/lookup.cu csrc/cuda/merge.cu csrc/cuda/moves.cu csrc/cuda/plan.cu
-                      csrc/cuda/reports.cu csrc/cuda/runs.cu csrc/cuda/sort.cu csrc/cuda/staging.cu
-                      csrc/cuda/summands.cu csrc/cuda/tiles.cu csrc/cuda/write.cu)
+set(JZCH_CUDA_SOURCES csrc/cuda/admit.cu csrc/cuda/initialize.cu csrc/cuda/lookup.cu
+                      csrc/cuda/merge.cu csrc/cuda/moves.cu csrc/cuda/plan.cu csrc/cuda/runs.cu
+                      csrc/cuda/sort.cu csrc/cuda/staging.cu csrc/cuda/summands.cu
+                      csrc/cuda/tiles.cu csrc/cuda/write.cu)
 set(build_cuda ${JZCH_CUDA})
 if(JZCH_CUDA STREQUAL "AUTO")
   include(CheckLanguage)

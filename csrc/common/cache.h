@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/admission.h"
+#include "common/vectors.h"
 
 namespace jzch {
 
@@ -57,6 +58,16 @@ JZCH_HD int32_t Located(const LocateCall& call, int32_t segment, int32_t row) {
   if (call.for_fetch) return segment != kNone && row == kNone ? -2 - segment : row;
   if (segment != kNone && FaultOf(call.table) != kNoFault) return kFaulted;
   return row != kNone && IsBlank(call.table.slots[row]) ? kNone : row;
+}
+
+// Writes columns [first, first + count) of what an id reads if its source is kInitial or kUnknown.
+// `narrow` says that the table's vectors are bfloat16.
+JZCH_HD void FillRowless(const InitialVector& initial, int32_t source, bool narrow, int32_t first,
+                         int32_t count, float* out) {
+  initial.Fill(first, count, out);
+  for (int32_t i = 0; i < count; ++i) {
+    out[i] = source == kUnknown ? NAN : narrow ? Widen(Round<Bf16>(out[i])) : out[i];
+  }
 }
 
 }  // namespace jzch

@@ -1,7 +1,5 @@
-// What to tell the user about each fault, and about a full table.
+// What to tell the user about each fault.
 #pragma once
-
-#include <cstdio>
 
 #include "common/layout.h"
 
@@ -51,13 +49,6 @@ inline const char* Explain(uint32_t fault) {
              "A cast or an average of a table's arrays, as in nnx.EMA, ruins its ids: leave tables "
              "out of it. Restore a checkpoint, or upgrade jzch.";
   }
-}
-
-inline void PrintDrops(int32_t width, uint64_t dropped) {
-  fprintf(stderr,
-          "jzch: a table of width %d is full, and has dropped the gradients of %llu ids. Give it "
-          "more capacity; see jzch.stats.\n",
-          width, static_cast<unsigned long long>(dropped));
 }
 
 }  // namespace jzch

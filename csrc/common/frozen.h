@@ -142,14 +142,4 @@ JZCH_HD int32_t SourceOf(const FrozenTable& table, bool unseen_zeros, int32_t ro
   return row != kNone ? row : unseen_zeros ? kNone : kInitial;
 }
 
-// Columns [first, first + count) of the vector of an entry whose source is kInitial or kUnknown.
-JZCH_HD void FillRowless(const FrozenTable& table, int32_t source, int32_t number, uint64_t id,
-                         int32_t first, int32_t count, float* out) {
-  const Member member = table.members[number].source();
-  InitialVector(member, Hash(member, id)).Fill(first, count, out);
-  for (int32_t i = 0; i < count; ++i) {
-    out[i] = source == kUnknown ? NAN : table.narrow ? Widen(Round<Bf16>(out[i])) : out[i];
-  }
-}
-
 }  // namespace jzch

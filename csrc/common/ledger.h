@@ -187,14 +187,6 @@ JZCH_HD void RecordApply(const WriteCall& call, int32_t segment, Tally tally) {
   if (UsesSketch(call)) head.sightings += tally.waiting + (tally.unseen - placed);
 }
 
-// Nothing need call jzch.stats, so a full table says so itself: when the count of ids that it has
-// dropped on this device reaches 1, 10, 100 and so on.
-JZCH_HD bool ReportsDrops(const WriteCall& call, uint64_t before, uint64_t after) {
-  uint64_t mark = 1;
-  while (mark <= before && mark < ~uint64_t{0} / 10) mark *= 10;
-  return IsUpdate(call) && after >= mark;
-}
-
 JZCH_HD Fault Audit(const Head& head) {
   return (head.fault & kUnfetchedId) != 0 ? kNotFetched : kNoFault;
 }

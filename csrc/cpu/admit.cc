@@ -10,10 +10,6 @@ void PrefetchBucket(const Table& table, int32_t segment, uint64_t hash) {
   Prefetch(&Probe(table, segment, hash).bucket());
 }
 
-void FetchSlots(const Table& table, const Groups& groups) {
-  for (const Group& group : groups) Prefetch(&table.slots[Max(group.row, 0)]);
-}
-
 // Settles what the write makes of each group. Only where ids need fetching does that read slots.
 Tally Classify(const WriteCall& call, int32_t segment, const Groups& groups) {
   Tally tally{};

@@ -39,16 +39,6 @@ class FrozenSource : public Shelver {
   View<kColumns> Columns(int64_t column) const {
     return {table().records, RecordWords(kStorage, table().width), column, rows()};
   }
-
-  void FillRowless(int64_t term, int32_t first, int32_t count, float* out) const {
-    Fill(table(), rows()[term], terms().members[term], terms().ids[term], first, count, out);
-  }
-
- private:
-  template <class... Arguments>
-  static void Fill(Arguments... arguments) {
-    Vectorised([&] { jzch::FillRowless(arguments...); });
-  }
 };
 
 }  // namespace

@@ -74,4 +74,9 @@ class Groups {
   uint64_t key_ = 0;
 };
 
+// Prefetches the slot of each group's row.
+inline void FetchSlots(const Table& table, const Groups& groups) {
+  for (const Group& group : groups) Prefetch(&table.slots[Max(group.row, 0)]);
+}
+
 }  // namespace jzch::cpu

@@ -1,6 +1,7 @@
 // Lookup in a live table, fused with pooling.
 #include <algorithm>
 #include <stdexcept>
+#include <type_traits>
 
 #include "common/faults.h"
 #include "common/ledger.h"
@@ -69,9 +70,8 @@ class LiveSource {
   void FillRowless(int64_t term, int32_t first, int32_t count, float* out) const {
     Vectorised([=] {
       const Member& member = table_.members[terms_->members[term]];
-      InitialVector(member, finder_.hashes[term]).Fill(first, count, out);
-      const bool unknown = rows()[term] == kUnknown;
-      for (int32_t i = 0; i < count; ++i) out[i] = unknown ? NAN : Widen(Round<T>(out[i]));
+      const InitialVector initial(member, finder_.hashes[term]);
+      jzch::FillRowless(initial, rows()[term], std::is_same_v<T, Bf16>, first, count, out);
     });
   }
 

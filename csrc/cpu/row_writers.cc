@@ -148,7 +148,7 @@ void UpdateRows(const WriteCall& call, uint32_t now, const Groups& groups,
 template <class T>
 void StartRows(const WriteCall& call, uint32_t now, const Groups& groups,
                const GroupSums& /*gradients*/) {
-  for (const Group& group : groups) Prefetch(&call.table.slots[Max(group.row, 0)]);
+  FetchSlots(call.table, groups);
   for (const Group& group : groups) {
     if (group.row < 0) continue;
     StartRow<T>(call, groups, group);

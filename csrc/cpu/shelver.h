@@ -35,9 +35,15 @@ class Shelver {
 
   const int32_t* rows() const { return rows_; }
 
+  void FillRowless(int64_t term, int32_t first, int32_t count, float* out) const {
+    Vectorised([=] {
+      const InitialVector initial(table_.members[terms_->members[term]].source(), hashes_[term]);
+      jzch::FillRowless(initial, rows_[term], table_.narrow, first, count, out);
+    });
+  }
+
  protected:
   const FrozenTable& table() const { return table_; }
-  const Terms& terms() const { return *terms_; }
 
  private:
   static constexpr int32_t kShelvesAhead = 128;

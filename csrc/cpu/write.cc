@@ -1,6 +1,7 @@
 // Admission fused with the update, in place. One job sorts every stack's entries into segments, and
 // a second writes them. A task of that owns its segments, so nothing is locked.
 #include <algorithm>
+#include <cstdio>
 #include <deque>
 #include <stdexcept>
 
@@ -61,9 +62,17 @@ class StackWriter {
     }
   }
 
+  // Prints a line when an update brings the ids dropped on this device to 1, 10, 100 and so on. A
+  // training loop may make no host call, which is where Python warns, for a long time.
   void ReportDrops() const {
-    const uint64_t dropped = Dropped(call_.table);
-    if (ReportsDrops(call_, dropped_, dropped)) PrintDrops(call_.table.width, dropped);
+    uint64_t mark = 1;
+    while (mark <= dropped_ && mark < UINT64_MAX / 10) mark *= 10;
+    const unsigned long long dropped = Dropped(call_.table);
+    if (!IsUpdate(call_) || dropped < mark) return;
+    fprintf(stderr,
+            "jzch: a table of width %d is full, and has dropped the gradients of %llu ids. Give it "
+            "more capacity; see jzch.stats.\n",
+            call_.table.width, dropped);
   }
 
  private:

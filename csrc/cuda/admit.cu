@@ -21,13 +21,10 @@ __device__ void Close(const Plan& plan, int32_t segment) {
   const WriteCall& call = plan.call;
   Head& head = call.table.heads[segment];
   const Share& share = plan.shares[segment];
-  const uint64_t before = head.dropped;
   if (plan.Runs(kApply)) RecordApply(call, segment, share.tally);
   if (plan.Runs(kFinish)) RecordFinish(call, segment);
   if (share.unfetched != 0) head.fault |= kUnfetchedId;
   if (plan.totals->unfetched != 0 && plan.Runs(kAudit)) head.fault = kNotFetched;
-  const auto dropped = static_cast<uint32_t>(head.dropped - before);
-  if (dropped != 0) atomicAdd(&plan.totals->dropped, dropped);
 }
 
 // Frees the row of a ranked run, or gives it one if there is room.

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "cuda/kernels.h"
-#include "cuda/reports.cuh"
+#include "cuda/launch.cuh"
 
 namespace jzch::cuda {
 namespace {
@@ -29,7 +29,6 @@ void Initialize() {
     cudaFuncAttributes attributes;
     Check(cudaFuncGetAttributes(&attributes, kernel), "loading the kernels");
   }
-  Mailbox::Open();
   const std::scoped_lock lock(mutex);
   ready.insert(device);
 }

@@ -86,7 +86,6 @@ __device__ void CheckSegments(const Plan& plan, const Team& team) {
     const uint32_t fault = CheckSegment(call, static_cast<int32_t>(segment));
     if (fault != kNoFault) atomicMax(&totals.fault, fault);
     if (Audit(head) != kNoFault) atomicMax(&totals.unfetched, 1U);
-    if (head.dropped != 0) atomicAdd(&totals.dropped_before, head.dropped);
     if (call.table.narrow) {
       plan.shares[segment].hash_key = HashKey(MemberOf(call.table, static_cast<int32_t>(segment)));
     }

@@ -60,8 +60,6 @@ struct Totals {
   uint32_t listed;     // The ranked candidates of the segments that are in `busy` so far.
   uint32_t fault;      // The highest of any segment.
   uint32_t unfetched;  // Whether this call, or an earlier round, named an id that was not fetched.
-  uint32_t dropped;    // Ids that this call dropped,
-  unsigned long long dropped_before;  // and all earlier ones.
 };
 
 // One stack's part of the plan. A merge has no table, and its `call` has only a batch and values.

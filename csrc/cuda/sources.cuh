@@ -40,12 +40,12 @@ template <int N, class Stored>
 __device__ void MakeRowless(const Stored& table, int32_t source, int32_t number, uint64_t id,
                             int32_t column, float* out) {
   const Member member = MemberAt(table, number);
-  const InitialVector vector(member, Hash(member, id));
+  const InitialVector initial(member, Hash(member, id));
 #pragma unroll 1
   for (int i = 0; i < N; ++i) {
     float element = 0;
-    vector.Fill(column + i, 1, &element);
-    out[i] = source == kUnknown ? NAN : table.narrow ? Widen(Round<Bf16>(element)) : element;
+    FillRowless(initial, source, table.narrow, column + i, 1, &element);
+    out[i] = element;
   }
 }
 

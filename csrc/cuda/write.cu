@@ -2,7 +2,6 @@
 // the id's gradient in registers, applies the rule, and writes the row once.
 #include "cuda/admit.cuh"
 #include "cuda/kernels.h"
-#include "cuda/reports.cuh"
 #include "cuda/row.cuh"
 #include "cuda/summands.cuh"
 #include "cuda/tiles.cuh"
@@ -55,13 +54,6 @@ __device__ void ForEachRow(const Plan& plan, const Lanes& lanes, const Team& tea
   }
 }
 
-// For the first kernel of an update that knows how many ids were dropped.
-__device__ void ReportDrops(const Plan& plan, const Team& team, Mailbox mailbox) {
-  if (team.thread() != 0) return;
-  const uint64_t before = plan.totals->dropped_before, after = before + plan.totals->dropped;
-  if (ReportsDrops(plan.call, before, after)) mailbox.Post(plan.call.table, after);
-}
-
 template <class T, int N, class Rule>
 __device__ void UpdateRow(const Plan& plan, const Lanes& lanes, const Run& run, int32_t partials) {
   using Row = RowUpdate<T, N, Rule>;
@@ -106,10 +98,9 @@ __device__ void UpdateRow(const Plan& plan, const Lanes& lanes, const Run& run, 
 
 template <class T, int N, class Rule>
 JZCH_KERNEL_FITTING(3)
-UpdateKernel(JZCH_PARAMETER Plans plans, JZCH_PARAMETER StackGrid grid, Mailbox mailbox) {
+UpdateKernel(JZCH_PARAMETER Plans plans, JZCH_PARAMETER StackGrid grid) {
   const Team team = grid.team();
   const Plan& plan = plans.of[team.job];
-  ReportDrops(plan, team, mailbox);
   const Lanes lanes(plan.lanes);
   ForEachRow<N>(plan, lanes, team, [&](const Run& run, int32_t partials) {
     UpdateRow<T, N, Rule>(plan, lanes, run, partials);
@@ -119,12 +110,10 @@ UpdateKernel(JZCH_PARAMETER Plans plans, JZCH_PARAMETER StackGrid grid, Mailbox 
 // For the operations that apply no rule. A row gets its initial vector, its id's last value, or
 // zeros if it was erased.
 template <class T, int N>
-JZCH_KERNEL StoreKernel(JZCH_PARAMETER Plans plans, JZCH_PARAMETER StackGrid grid,
-                        Mailbox mailbox) {
+JZCH_KERNEL StoreKernel(JZCH_PARAMETER Plans plans, JZCH_PARAMETER StackGrid grid) {
   const Team team = grid.team();
   const Plan& plan = plans.of[team.job];
   const WriteCall& call = plan.call;
-  ReportDrops(plan, team, mailbox);
   const Lanes lanes(plan.lanes);
   const int64_t width = call.table.width;
   ForEachRow<N>(plan, lanes, team, [&](const Run& run, int32_t /*partials*/) {
@@ -165,7 +154,7 @@ void WriteRuns(cudaStream_t stream, const Plans& plans) {
       GridOver(plans, [&](const Plan& plan) {
         const bool due = IsOfKind<T, N>(plan.call.table) && serves(plan.call);
         return due ? ThreadsForRuns(plan, plans.count) : 0;
-      }).Launch(name, kernel, stream, plans, Mailbox::Get());
+      }).Launch(name, kernel, stream, plans);
     };
     launch("store", StoreKernel<T, N>, [](const WriteCall& call) { return !AppliesRule(call); });
     Rules::ForEach([&](auto rule) {

@@ -5,7 +5,8 @@
 #include <type_traits>
 #include <vector>
 
-#include "common/portable.h"
+#include "common/features.h"
+#include "cpu/memory.h"
 
 namespace {
 
@@ -13,7 +14,6 @@ constexpr int64_t kStride = 16;  // Words that are summed together.
 constexpr int64_t kLineBytes = 64;
 constexpr int64_t kOwnersAtOnce = 32;
 constexpr int64_t kTileWords = 8192, kLeastTileRows = 32;
-constexpr uint32_t kPresent = 1U << 31;
 
 enum IdType : int64_t { kWide, kInt32, kUint32 };
 
@@ -58,9 +58,8 @@ uint64_t LoadId(const char* from) {
 
 // The hardware cannot follow so many short runs by itself. So each read and write asks for the same
 // place in the next tile, which spreads the misses over the work.
-void Prefetch(const void* place, int64_t bytes_ahead) {
-  __builtin_prefetch(static_cast<const char*>(place) + bytes_ahead, 0, 2);
-  asm volatile("");  // Or GCC finds that a loop of these has no effect, and deletes it.
+void PrefetchAhead(const void* place, int64_t bytes_ahead) {
+  jzch::cpu::Prefetch(static_cast<const char*>(place) + bytes_ahead);
 }
 
 // A run of items for each row of a tile, and the place of their words in the row.
@@ -77,11 +76,11 @@ void CopyEach(const Runs runs, const Tile tile, const Copy copy) {
   char* to = reinterpret_cast<char*>(tile.Row(tile.first) + runs.at);
   for (int64_t row = 0; row < rows; ++row, from += runs.row_bytes, to += 4 * tile.width) {
     copy(from, to);
-    Prefetch(from, rows * runs.row_bytes);
-    Prefetch(to, rows * 4 * tile.width);
+    PrefetchAhead(from, rows * runs.row_bytes);
+    PrefetchAhead(to, rows * 4 * tile.width);
     for (int64_t line = kLineBytes; line < bytes; line += kLineBytes) {
-      Prefetch(from, rows * runs.row_bytes + line);
-      Prefetch(to, rows * 4 * tile.width + line);
+      PrefetchAhead(from, rows * runs.row_bytes + line);
+      PrefetchAhead(to, rows * 4 * tile.width + line);
     }
   }
 }
@@ -136,7 +135,7 @@ void CopyItems(const Column& column, const void* items, int64_t row_bytes, const
   if (full == tile.end) return;
   for (int64_t row = full; row < tile.end; ++row) {
     std::fill_n(tile.Row(row) + at, kWords * column.slots, 0U);
-    Prefetch(tile.Row(row) + at, tile.Rows() * 4 * tile.width);
+    PrefetchAhead(tile.Row(row) + at, tile.Rows() * 4 * tile.width);
   }
   copy(tile.Part(full, full + 1), column.IdsInRow(full));
 }
@@ -150,7 +149,7 @@ void CopyFourIds(const Column* columns, const Tile tile) {
     if (column.row_bytes > 8) continue;  // The columns of a matrix share their cache lines.
     const int64_t end = (tile.end + tile.Rows()) * column.row_bytes;
     for (int64_t at = tile.end * column.row_bytes; at < end; at += kLineBytes) {
-      Prefetch(column.values, at);
+      PrefetchAhead(column.values, at);
     }
   }
   for (int64_t row = tile.first; row < tile.end; ++row) {
@@ -158,7 +157,7 @@ void CopyFourIds(const Column* columns, const Tile tile) {
     const Pair first{id(0), id(1)}, second{id(2), id(3)};
     std::memcpy(tile.Row(row) + own->ids_at, &first, sizeof(Pair));
     std::memcpy(tile.Row(row) + own->ids_at + 4, &second, sizeof(Pair));
-    Prefetch(tile.Row(row) + own->ids_at, tile.Rows() * tile.width * 4);
+    PrefetchAhead(tile.Row(row) + own->ids_at, tile.Rows() * tile.width * 4);
   }
 }
 
@@ -192,7 +191,7 @@ void ClearMissing(const Column column, const Tile tile, int64_t presence_at) {
       words[2 * slot] &= missing - 1;
       words[2 * slot + 1] &= missing - 1;
       if (column.lengths) {
-        words[column.owners_at + i] ^= missing * kPresent;
+        words[column.owners_at + i] ^= missing * jzch::kPresentOwner;
       } else {
         words[presence_at + slot / 32] ^= missing << slot % 32;
       }
@@ -210,7 +209,7 @@ Cursor WriteBags(const Column column, const Tile tile, int64_t bags, Cursor at, 
     const int64_t stop = std::min(at.bag_end, padding);
     do {
       std::fill_n(owners + (entry - first), kOwnersAtOnce,
-                  static_cast<uint32_t>(at.bag) | kPresent);
+                  static_cast<uint32_t>(at.bag) | jzch::kPresentOwner);
     } while ((entry += kOwnersAtOnce) < stop);
     entry = stop;
     if (entry == padding) break;
@@ -224,7 +223,7 @@ Cursor WriteBags(const Column column, const Tile tile, int64_t bags, Cursor at, 
   }
   for (int64_t row = tile.first; row < tile.end; ++row) {
     uint32_t* words = tile.Row(row);
-    Prefetch(column.lengths + row, tile.Rows() * 16);  // The owners may be a tile ahead.
+    PrefetchAhead(column.lengths + row, tile.Rows() * 16);  // The owners may be a tile ahead.
     const int64_t length = column.lengths[row];
     const bool* present = column.present ? column.present + at.start : nullptr;
     words[column.bag_at] = at.start;

@@ -142,14 +142,6 @@ cudaError_t cudaSetDevice(int device) {
   return Answer(&current_device, device);
 }
 
-cudaError_t cudaHostRegister(void* /*data*/, size_t /*size*/, unsigned /*flags*/) {
-  return cudaSuccess;
-}
-
-cudaError_t cudaHostGetDevicePointer(void** out, void* data, unsigned /*flags*/) {
-  return Answer(out, data);
-}
-
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 cudaError_t cudaPeekAtLastError() { return cudaSuccess; }
 const char* cudaGetErrorName(cudaError_t /*error*/) { return "cudaErrorUnknown"; }

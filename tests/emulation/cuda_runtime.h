@@ -64,16 +64,6 @@ inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* /*attributes*/,
   return cudaSuccess;
 }
 
-enum : unsigned { cudaHostRegisterPortable = 1, cudaHostRegisterMapped = 2 };
-inline cudaError_t cudaHostRegister(void* /*data*/, size_t /*size*/, unsigned /*flags*/) {
-  return cudaSuccess;
-}
-
-inline cudaError_t cudaHostGetDevicePointer(void** seen, void* data, unsigned /*flags*/) {
-  *seen = data;
-  return cudaSuccess;
-}
-
 namespace emulation {
 
 // The stream that handlers are given. Work on any other would not be ordered with XLA's.
