@@ -8,7 +8,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from jzch import _exporting, _moved, admit, evict, ffi, init, optim, pipeline
+from jzch import _exporting, _pickling, admit, evict, ffi, init, optim, pipeline
 from jzch._grad._autodiff import value_and_grad
 from jzch._in_place import check_in_place
 from jzch._inputs._bags import Bags, bags
@@ -79,7 +79,7 @@ __all__ = [
 ]
 
 _exporting.install()
-_moved.install()
+_pickling.install()
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,53 +1,146 @@
-"""Keeps old pickles loading. A pickle names the private module that each class was defined in.
+"""Loads the pickles of versions that named jzch's private modules, classes and fields.
 
-Whatever moves after a release, and may be in a user's pickle, needs a line here.
+The tables here are closed, since jzch/_pickling.py writes no such names. Their strings are stored
+data, so a rename changes only the Python names beside them.
 """
 
+import functools
+import importlib
 import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from jzch import optim
-from jzch._base import _contract, _format
-from jzch._grad import _autodiff, _replay
-from jzch._inputs import _bags, _id_inputs, _ids
-from jzch._ops import _collection, _edit, _inspect, _lookup, _prune, _resize, _sparse_grad
-from jzch._storage import _config, _placement, _spec, _table
-from jzch.optim import _count
+import jax
+import jax.numpy as jnp
 
-_FORMER_HOMES: dict[str, list[Any]] = {
-    "_autodiff": [_autodiff.value_and_grad],
-    "_bags": [_bags.Bags, _bags.bags],
-    "_batch": [_contract.Part],
-    "_collection": [_collection.Collection],
-    "_config": [_config.Feature, _config.TableConfig],
-    "_edit": [_edit.insert, _edit.remove],
-    "_ffi": [],
-    "_ffi.kernels": [_contract.Batch],
-    "_format": [_format.Policy],
-    "_ids": [_ids.Ids, _id_inputs.ids],
-    "_inspect": [_inspect.Stats, _inspect.TableFullWarning, _inspect.items, _inspect.stats],
-    "_lookup": [_lookup.locate, _lookup.lookup, _lookup.lookup_grad],
-    "_placement": [_placement.Devices],
-    "_probes": [_replay.Saved],
-    "_prune": [_prune.prune],
-    "_resize": [_resize.resize],
-    "_sparse_grad": [_sparse_grad.SparseGrad, _sparse_grad.accumulate],
-    "_spec": [_spec.Member, _spec.Place, _spec.Spec],
-    "_table": [_table.Table],
-    "optim._rules": [
-        optim.adagrad,
-        optim.adagradw,
-        optim.adam,
-        optim.rowwise_adagrad,
-        optim.rowwise_adam,
-        optim.sgd,
-    ],
-    "optim._state": [_contract.TableState, _count.SparseState, _count.count],
+from jzch._base import _contract, _format
+from jzch._grad import _replay
+from jzch._in_place import _report
+from jzch._inputs import _feature_batch, _row_layout
+from jzch._ops import _collection, _sparse_grad
+from jzch._storage import _config, _frozen, _placement, _policies, _spec, _table
+from jzch.optim import _count, _guards, _partition
+
+# The old modules that defined public names. Those are found in the public package around each.
+_PUBLIC_HOMES = """
+    _autodiff _bags _config _edit _ids _in_place _inspect _lookup _prune _resize _sparse_grad _table
+    _grad._autodiff _in_place._report _inputs._bags _inputs._feature_batch _inputs._id_inputs
+    _inputs._id_ops _inputs._ids _ops._edit _ops._inspect _ops._lookup _ops._plan _ops._prune
+    _ops._recover _ops._resize _ops._retrieval _ops._sparse_grad _storage._config _storage._table
+    checkpoint._contents checkpoint._handler checkpoint._restore checkpoint._save ffi._library
+    interop._torchrec optim._adagrad optim._adam optim._count optim._guards optim._partition
+    optim._per_row optim._rules optim._sgd optim._state serving._freeze serving._publisher
+    serving._replica serving._saving tiers._disk_store tiers._host_store tiers._tier
+"""
+# Every other old path. The classes of modules that are slow to import have their stored names.
+_OLD_PATHS: dict[str, Any] = {
+    "_base._contract.Batch": _contract.Batch,
+    "_base._contract.Coding": _contract.Coding,
+    "_base._contract.Part": _contract.Part,
+    "_base._contract.Source": _contract.Source,
+    "_base._contract.TableState": _contract.TableState,
+    "_base._contract.Untouched": _contract.Untouched,
+    "_base._format.Distribution": _format.Distribution,
+    "_base._format.Entrance": _format.Entrance,
+    "_base._format.Policy": _format.Policy,
+    "_base._format.Storage": _format.Storage,
+    "_batch.Part": _contract.Part,
+    "_collection.Collection": _collection.Collection,
+    "_ffi.kernels.Batch": _contract.Batch,
+    "_format.Policy": _format.Policy,
+    "_grad._replay.Saved": _replay.Saved,
+    "_in_place.InPlaceReport": _report.InPlaceReport,
+    "_in_place.TableCopy": _report.TableCopy,
+    "_in_place._report.InPlaceReport": _report.InPlaceReport,
+    "_in_place._report.TableCopy": _report.TableCopy,
+    "_inputs._feature_batch._assemble": _feature_batch._assemble,
+    "_inputs._row_layout.Field": _row_layout.Field,
+    "_ops._collection.Collection": _collection.Collection,
+    "_ops._sparse_grad._Tag": _sparse_grad._Tag,
+    "_ops._sparse_grad._no_key": _sparse_grad._no_key,
+    "_placement.Devices": _placement.Devices,
+    "_probes.Saved": _replay.Saved,
+    "_spec.Member": _spec.Member,
+    "_spec.Place": _spec.Place,
+    "_spec.Spec": _spec.Spec,
+    "_storage._config.FeatureShape": _config.FeatureShape,
+    "_storage._config.PlanRecord": _config.PlanRecord,
+    "_storage._frozen.FrozenSpec": _frozen.FrozenSpec,
+    "_storage._frozen.FrozenTable": _frozen.FrozenTable,
+    "_storage._placement.Devices": _placement.Devices,
+    "_storage._policies.Admission": _policies.Admission,
+    "_storage._policies.Eviction": _policies.Eviction,
+    "_storage._policies.Init": _policies.Init,
+    "_storage._spec.Member": _spec.Member,
+    "_storage._spec.Place": _spec.Place,
+    "_storage._spec.Spec": _spec.Spec,
+    "linen._Declared": "linen.ordered_dict",
+    "nnx._Arrays": "nnx.arrays",
+    "nnx._Layout": "nnx.layout",
+    "optim._count.SparseState": _count.SparseState,
+    "optim._guards.SkipState": _guards.SkipState,
+    "optim._partition.PartitionState": _partition.PartitionState,
+    "optim._state.SparseState": _count.SparseState,
+    "optim._state.TableState": _contract.TableState,
+}
+_MODULES = {
+    f"jzch.{name}"
+    for name in (*_PUBLIC_HOMES.split(), *(path.rpartition(".")[0] for path in _OLD_PATHS))
 }
 
 
-def install() -> None:
-    for name, members in _FORMER_HOMES.items():
-        module = sys.modules[f"jzch.{name}"] = ModuleType(f"jzch.{name}")
-        vars(module).update({member.__name__: member for member in members})
+def _resolve(module: str, name: str) -> Any:
+    found = _OLD_PATHS.get(f"{module}.{name}".removeprefix("jzch."))
+    if isinstance(found, str):
+        return _table.Table._constructor(found)  # type: ignore[attr-defined]
+    if found is not None:
+        return found
+    package = importlib.import_module(module.partition("._")[0])
+    if package.__name__ != module and name in package.__all__:
+        return getattr(package, name)
+    raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+
+class _Finder:
+    """Makes an old module when a pickle imports it. It is asked last, so a real module wins."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        is_old = any(f"{module}.".startswith(f"{name}.") for module in _MODULES)
+        return ModuleSpec(name, self, is_package=True) if is_old else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        add_old_names()
+
+
+def add_old_names() -> None:
+    """Lets each loaded module answer for the names that it once had."""
+    for name in _MODULES & sys.modules.keys():
+        vars(sys.modules[name])["__getattr__"] = functools.partial(_resolve, name)
+
+
+def accept_old_state(cls: Any, constructor: Callable[..., Any]) -> None:
+    """An old pickle has a dict of fields. They are in order, so their old names are not needed."""
+
+    def set_state(self: Any, state: dict[str, Any]) -> None:
+        vars(self).update(vars(constructor(*state.values())))
+
+    cls.__setstate__ = set_state
+
+
+def _old_gradient(*fields: Any) -> _sparse_grad.SparseGrad:
+    """In the first release a gradient began with its parts, which were not packed."""
+    if not isinstance(fields[0], tuple):
+        return _sparse_grad.SparseGrad(*fields)
+    parts, _, live, spec, features = fields
+    words = jnp.zeros((*jnp.shape(live), 2), jnp.uint32)
+    token = jax.random.wrap_key_data(words, impl=_sparse_grad._TOKEN)
+    return _sparse_grad.skipped_unless(_sparse_grad.sparse_grad(parts, token, spec, features), live)
+
+
+accept_old_state(_sparse_grad.SparseGrad, _old_gradient)
+sys.meta_path.append(_Finder())

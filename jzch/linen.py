@@ -12,6 +12,7 @@ from flax import linen as nn
 from flax.core import FrozenDict
 from jax.typing import DTypeLike
 
+from jzch import _pickling
 from jzch._base import _checks
 from jzch._inputs import _batch
 from jzch._inputs._bags import Bags
@@ -126,7 +127,10 @@ class EmbedBag(Embed):
 class _Declared(collections.UserDict[str, Any]):
     """A dict that keeps its order in Linen's transforms, which sort those that they know."""
 
-    is_field = False  # Whether it was another module's field, where a transform could sort it.
+    def __init__(self, items: Mapping[str, Any], is_field: bool = False) -> None:
+        super().__init__(items)
+        # Whether it was another module's field, where a transform could sort it.
+        self.is_field = is_field
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, _Declared):
@@ -166,8 +170,7 @@ class EmbedCollection(nn.Module):
         for field in ("tables", "features"):
             given = getattr(self, field)
             if isinstance(given, Mapping) and not isinstance(given, _Declared):
-                object.__setattr__(self, field, declared := _Declared(given))
-                declared.is_field = isinstance(given, FrozenDict)
+                object.__setattr__(self, field, _Declared(given, isinstance(given, FrozenDict)))
         super().__post_init__()
 
     @nn.nowrap
@@ -258,3 +261,7 @@ def _param(module: nn.Module, name: str, create: Callable[..., Table], sharding:
     if not axes:
         return module.param(name, create)
     return module.param(name, nn.with_partitioning(create, (axes,)), unbox=False)  # type: ignore[arg-type]
+
+
+_pickling.register("linen.ordered_dict", _Declared, lambda value: (value.data, value.is_field))
+_pickling.publish(__name__)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import treescope
 from jax.typing import DTypeLike
 
-from jzch import _trees
+from jzch import _pickling, _trees
 from jzch._base import _checks
 from jzch._base._contract import ARRAYS
 from jzch._grad import _autodiff
@@ -426,3 +426,8 @@ def _box(params: Any, grads: Any) -> Any:
         return grad
 
     return jax.tree.map(box, params, grads, is_leaf=_trees.is_table)
+
+
+_pickling.register_nnx_class("nnx.arrays", _Arrays)
+_pickling.register_nnx_class("nnx.layout", _Layout)
+_pickling.publish(__name__)

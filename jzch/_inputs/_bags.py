@@ -123,7 +123,7 @@ class Bags(metaclass=Advising):
         return assemble(None, _bag_arrays.take(self._arrays, runs, size))
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        self._leaves = assemble(None, state[1]["_leaves"])._leaves
+        self._leaves = assemble(None, *state[1].values())._leaves
 
     def __repr__(self) -> str:
         weights = "" if self.weights is None else f", weights={show(self.weights)}"

@@ -104,8 +104,11 @@ class FeatureBatch(metaclass=Advising):
             return _assemble(fields, [_runs(self._fields, fields, n, words)])
         return _assemble(fields, [_traced_runs(self._fields, fields, n, words)])
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _assemble, (self._fields, [self._words])
+    def __getstate__(self) -> tuple[Fields, Array]:
+        return self._fields, self._words
+
+    def __setstate__(self, state: tuple[Fields, Array]) -> None:
+        self._fields, self._words = state[0], read_only(state[1])
 
     def __repr__(self) -> str:
         shape = getattr(self._words, "shape", None)

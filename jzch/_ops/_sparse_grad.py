@@ -109,14 +109,6 @@ class SparseGrad(metaclass=Advising):
     def __sub__(self, other: Any) -> "SparseGrad":
         return self + -other
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_parts" in state:  # A pickle from before the leaves were packed.
-            words = jnp.zeros((*jnp.shape(state["_live"]), 2), jnp.uint32)
-            token = jax.random.wrap_key_data(words, impl=_TOKEN)
-            grad = sparse_grad(state["_parts"], token, state["_spec"], state["_features"])
-            state = vars(skipped_unless(grad, state["_live"]))
-        vars(self).update(state)
-
     def __repr__(self) -> str:
         entries = sum(getattr(part.batch.low, "size", 0) for part in self._packed)
         return f"SparseGrad(entries={entries:_}, features={self._features})"

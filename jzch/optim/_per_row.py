@@ -81,7 +81,7 @@ def _makes_an_optimizer(function: Any) -> bool:
     """Given the step, `optax.lion` would take it for the learning rate."""
     home = getattr(getattr(function, "func", function), "__module__", None) or ""
     first = list(inspect.signature(function).parameters)[:1]
-    return home.startswith(("optax.", "jzch.")) or first == ["learning_rate"]
+    return home.partition(".")[0] in ("optax", "jzch") or first == ["learning_rate"]
 
 
 def _is_transformation(tx: object) -> bool:

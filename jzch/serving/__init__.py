@@ -1,5 +1,6 @@
 """Read-only tables for servers, their files, and replicas that follow a trainer."""
 
+from jzch import _pickling
 from jzch._storage._frozen import FrozenTable
 from jzch.serving._freeze import freeze
 from jzch.serving._publisher import Published, Publisher
@@ -7,3 +8,5 @@ from jzch.serving._replica import Replica
 from jzch.serving._saving import load, save
 
 __all__ = ["FrozenTable", "Published", "Publisher", "Replica", "freeze", "load", "save"]
+
+_pickling.publish(__name__)

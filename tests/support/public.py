@@ -25,7 +25,7 @@ def public(module=jzch):
 def members(cls):
     def is_ours(value):  # Flax adds methods to the classes that it wraps.
         value = getattr(value, "fget", value)
-        return not callable(value) or value.__module__.startswith("jzch.")
+        return not callable(value) or value.__module__.partition(".")[0] == "jzch"
 
     foreign = [base for base in cls.__mro__ if not is_ours(base)]
     inherited = {key for base in foreign for key in (*vars(base), *inspect.get_annotations(base))}
