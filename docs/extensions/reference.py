@@ -5,6 +5,8 @@ import re
 
 from flax import linen, nnx
 
+import jzch
+
 # Functions make these, so their constructors are private.
 RESULTS = {
     "Admission",
@@ -66,7 +68,19 @@ def link_names(app, what, name, value, options, lines):
     lines[:] = [re.sub(r"(?<![`:])`jzch(\.\w+)+`", r":py:obj:\g<0>", line) for line in lines]
 
 
+def restore_module(cls):
+    """Autodoc reads the order of members from `__module__`, which jzch sets to the public one."""
+    for name, member in vars(cls).items():
+        function = inspect.unwrap(getattr(member, "fget", member))
+        home = getattr(function, "__globals__", {}).get("__name__", "")
+        if home.startswith("jzch.") and not name.startswith("_"):
+            cls.__module__ = home
+
+
 def setup(app):
+    for package in (jzch, jzch.serving, jzch.tiers):
+        for _, cls in inspect.getmembers(package, inspect.isclass):
+            restore_module(cls)
     app.connect("autodoc-process-signature", show_signature)
     app.connect("autodoc-process-docstring", link_names)
     return {"parallel_read_safe": True}
