@@ -68,7 +68,8 @@ def test_the_messages_to_search_for_are_in_the_source():
     trees = (ast.parse(path.read_text()) for path in (ROOT / "jzch").rglob("*.py"))
     nodes = (node for tree in trees for node in ast.walk(tree))
     texts = [str(node.value) for node in nodes if isinstance(node, ast.Constant)]
-    source = "\n".join([*texts, (ROOT / "csrc/common/faults.h").read_text()])
+    native = [(ROOT / "csrc" / name).read_text() for name in ("common/faults.h", "cpu/write.cc")]
+    source = "\n".join(texts + native)
     section = prose(ROOT / "docs/troubleshooting.md").split("## Errors from jzch")[1].split("##")[0]
     _, *messages = re.findall(r"^\| (.*?) \|", section, re.MULTILINE)
     assert messages
