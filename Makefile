@@ -26,7 +26,7 @@ NEWEST ?= $(PYTHON)
 EMULATES := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
 
 .PHONY: example test test-all test-jax test-torch tools newest test-newest test-latest test-install
-.PHONY: stress arm sanitize emulate cuda lint docs benchmark gpu-check wheel clean
+.PHONY: stress arm sanitize emulate cuda cuda-all lint docs benchmark gpu-check wheel clean
 
 example: $(VENV)/.examples
 	$(BIN)/python examples/movielens.py $(ARGS)
@@ -127,15 +127,21 @@ emulate: tools
 UNDER_ASAN = ASAN_OPTIONS=detect_leaks=0 \
   LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
 
-# Compiles for every architecture, and fails on a warning or a register spill. Then it checks
-# whole steps compiled for an H100. It needs no GPU: see docs/gpu-check.md.
+# Compiles for sm_90, and fails on a warning or a register spill. Then it checks training steps
+# that are compiled for an H100. It needs no GPU: see docs/gpu-check.md.
 cuda: $(VENV)/.test $(VENV)/.dev $(VENV)/.nvidia
-	$(CONFIGURE) -B build/cuda -DJZCH_CUDA=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+	$(CONFIGURE) -B build/cuda -DJZCH_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=90-real \
+	  -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
 	$(CMAKE) --build build/cuda --target jzch_cuda launches
 	$(BIN)/clang-tidy --quiet -p build/cuda $(filter tests/deviceless/%,$(NATIVE))
 	$(WITH_CUDA) $(BIN)/pytest -q tests/ffi/test_platforms.py
 	$(WITH_CUDA) $(DEVICELESS) $(BIN)/pytest -q -p deviceless.no_skips -m compiles \
 	  tests/backend/test_gpu.py tests/deviceless/check_*.py
+
+# Compiles for every architecture of the default build, and fails on a warning or a register spill.
+cuda-all: $(VENV)/.dev
+	$(CONFIGURE) -B build/cuda-all -DJZCH_CUDA=ON
+	$(CMAKE) --build build/cuda-all --target jzch_cuda
 
 NVIDIA := $(abspath $(VENV))/nvidia
 WITH_CUDA := JZCH_CUDA_LIBRARY=$(abspath build/cuda/libjzch_cuda.so)
@@ -152,7 +158,7 @@ lint: $(VENV)/.test $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/shellcheck .ci/run scripts/*.sh
+	$(BIN)/shellcheck .ci/run .ci/native scripts/*.sh
 	$(BIN)/clang-format --dry-run -Werror $(NATIVE)
 	$(CONFIGURE) -B build/lint -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
 	echo $(filter-out $(UNTIDIED),$(filter %.cc %.cu,$(NATIVE))) | \
