@@ -12,7 +12,7 @@
 namespace {
 
 constexpr int64_t kWidth = WIDTH;
-constexpr int64_t kAhead = 16;  // Rows that are on their way from memory.
+constexpr int64_t kPrefetchDistance = 16;  // Rows that are on their way from memory.
 constexpr int64_t kFloatsInLine = 16;
 
 void Prefetch(const float* row) {
@@ -68,7 +68,8 @@ extern "C" void Gather(int64_t threads, const float* table, const int32_t* rows,
     for (int64_t bag = first; bag < last; ++bag) {
       float sum[kWidth] = {};
       for (int64_t i = bag * bag_size; i < (bag + 1) * bag_size; ++i) {
-        if (i + kAhead < last * bag_size) Prefetch(table + rows[i + kAhead] * kWidth);
+        if (i + kPrefetchDistance < last * bag_size)
+          Prefetch(table + rows[i + kPrefetchDistance] * kWidth);
         Add(table + rows[i] * kWidth, sum);
       }
       for (int64_t i = 0; i < kWidth; ++i) output[bag * kWidth + i] = sum[i];
@@ -83,7 +84,7 @@ extern "C" void Scatter(int64_t threads, float* table, const int32_t* rows, cons
   OnThreads(threads, [=](int64_t thread) {
     const int64_t last = starts[thread + 1];
     for (int64_t i = starts[thread]; i < last; ++i) {
-      if (i + kAhead < last) Prefetch(table + rows[i + kAhead] * kWidth);
+      if (i + kPrefetchDistance < last) Prefetch(table + rows[i + kPrefetchDistance] * kWidth);
       Add(values + bags[i] * kWidth, table + rows[i] * kWidth);
     }
   });

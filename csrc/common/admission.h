@@ -12,9 +12,9 @@ constexpr uint32_t kMaxSightings = 0xff;
 
 // An id's four one-byte counters in a count-min sketch. They share a cache line, one in each
 // quarter of it.
-class Counters {
+class SketchCounters {
  public:
-  JZCH_HD Counters(const Table& table, int32_t segment, uint64_t hash) {
+  JZCH_HD SketchCounters(const Table& table, int32_t segment, uint64_t hash) {
     const uint64_t bits = Mix64(hash ^ kGolden);
     const uint32_t line = Scale(static_cast<uint32_t>(bits >> 32), table.sketch_lines);
     words_ = table.sketch[int64_t{segment} * table.sketch_lines + line].words;
@@ -52,9 +52,9 @@ JZCH_HD bool Admits(const WriteCall& call, int32_t segment, uint64_t hash) {
   if (OnlyTrains(call)) return false;
   if (!IsUpdate(call) || policies.admission == kAdmitAll) return true;
   if (policies.admission == kAdmitAfter) {
-    return Counters(call.table, segment, hash).Read() + 1 >= policies.threshold;
+    return SketchCounters(call.table, segment, hash).Read() + 1 >= policies.threshold;
   }
-  return Stream(hash, Join(call.control->step, 2))[0] <= policies.threshold;
+  return RandomStream(hash, Join(call.control->step, 2))[0] <= policies.threshold;
 }
 
 JZCH_HD bool UsesSketch(const WriteCall& call) {
@@ -63,9 +63,9 @@ JZCH_HD bool UsesSketch(const WriteCall& call) {
 
 // Halves a segment's counters each time it has counted 4n ids a line, where n counts admit an id.
 // A shorter period would keep even the commonest id below n; a longer one would admit strangers.
-class Fade {
+class SketchDecay {
  public:
-  JZCH_HD Fade(const WriteCall& call, int32_t segment)
+  JZCH_HD SketchDecay(const WriteCall& call, int32_t segment)
       : lines_(call.table.sketch + int64_t{segment} * call.table.sketch_lines),
         size_(int64_t{16} * call.table.sketch_lines) {
     const int64_t period = size_ / 4 * Max(call.policies.threshold, 1U);
@@ -75,7 +75,7 @@ class Fade {
 
   JZCH_HD bool due() const { return halvings_ > 0; }
 
-  // Fades the words from `first`, in steps of `step`.
+  // Decays the words from `first`, in steps of `step`.
   JZCH_HD void Apply(int64_t first, int64_t step) const {
     const uint32_t mask = (0xffU >> halvings_) * 0x01010101U;
     for (int64_t i = first; i < size_; i += step) {

@@ -1,6 +1,6 @@
 // A table that is the cache of a store. It cannot tell a new id from one that the store holds, so
-// the host gives every id of a batch a row first; a new id's is blank. An id without a row was not
-// fetched: it is never given one here, and never reads its initial vector.
+// the host gives every id of a batch a row first; a new id's is reserved. An id without a row was
+// not fetched: it is never given one here, and never reads its initial vector.
 #pragma once
 
 #include "common/admission.h"
@@ -11,7 +11,7 @@ namespace jzch {
 JZCH_HD bool IsCache(const Head& head) { return head.tier != 0; }
 
 // The row is kept for the slot's id, which has no vector.
-JZCH_HD bool IsBlank(const Slot& slot) { return (slot.score & kHeld) == 0; }
+JZCH_HD bool IsReserved(const Slot& slot) { return (slot.score & kHeld) == 0; }
 
 // Whether this write is on a cache, and is not the host's own traffic with the store.
 JZCH_HD bool NeedsFetch(const WriteCall& call, int32_t segment) {
@@ -20,23 +20,23 @@ JZCH_HD bool NeedsFetch(const WriteCall& call, int32_t segment) {
 }
 
 // What a write makes of an id.
-enum class Standing {
+enum class IdStatus {
   kHasRow,
-  kTakesBlank,
-  kAsks,       // For a row.
+  kTakesReserved,
+  kNeedsRow,   // For a row.
   kWaits,      // It is left alone.
   kUnfetched,  // So is this one, but that is a fault.
 };
 
 // `row` is what the index gave.
-JZCH_HD Standing StandingOf(const WriteCall& call, int32_t segment, uint64_t hash, int32_t row) {
-  if (row != kNone && !IsBlank(call.table.slots[row])) return Standing::kHasRow;
+JZCH_HD IdStatus StatusOf(const WriteCall& call, int32_t segment, uint64_t hash, int32_t row) {
+  if (row != kNone && !IsReserved(call.table.slots[row])) return IdStatus::kHasRow;
   const bool cached = NeedsFetch(call, segment);
-  if (cached && row == kNone) return Standing::kUnfetched;
-  if (!cached && row != kNone) return Standing::kHasRow;
-  if (cached && call.is(Operation::kErase)) return Standing::kWaits;
-  if (!Admits(call, segment, hash)) return Standing::kWaits;
-  return cached ? Standing::kTakesBlank : Standing::kAsks;
+  if (cached && row == kNone) return IdStatus::kUnfetched;
+  if (!cached && row != kNone) return IdStatus::kHasRow;
+  if (cached && call.is(Operation::kErase)) return IdStatus::kWaits;
+  if (!Admits(call, segment, hash)) return IdStatus::kWaits;
+  return cached ? IdStatus::kTakesReserved : IdStatus::kNeedsRow;
 }
 
 // In place of a row.
@@ -46,7 +46,7 @@ constexpr int32_t kUnknown = -3;  // It was not fetched, or the table has a faul
 // What a lookup of a table with no fault reads for an id, given what the index gave: a row, one of
 // the above, or kNone.
 JZCH_HD int32_t SourceOf(const Table& table, bool unseen_zeros, int32_t row) {
-  if (row != kNone && !IsBlank(table.slots[row])) return row;
+  if (row != kNone && !IsReserved(table.slots[row])) return row;
   if (row == kNone && IsCache(table.heads[0])) return kUnknown;
   return unseen_zeros ? kNone : kInitial;
 }
@@ -57,16 +57,16 @@ constexpr int32_t kFaulted = -2;  // What locate gives where a lookup of any id 
 JZCH_HD int32_t Located(const LocateCall& call, int32_t segment, int32_t row) {
   if (call.for_fetch) return segment != kNone && row == kNone ? -2 - segment : row;
   if (segment != kNone && FaultOf(call.table) != kNoFault) return kFaulted;
-  return row != kNone && IsBlank(call.table.slots[row]) ? kNone : row;
+  return row != kNone && IsReserved(call.table.slots[row]) ? kNone : row;
 }
 
 // Writes columns [first, first + count) of what an id reads if its source is kInitial or kUnknown.
-// `narrow` says that the table's vectors are bfloat16.
-JZCH_HD void FillRowless(const InitialVector& initial, int32_t source, bool narrow, int32_t first,
+// `bf16` says that the table's vectors are bfloat16.
+JZCH_HD void FillRowless(const InitialVector& initial, int32_t source, bool bf16, int32_t first,
                          int32_t count, float* out) {
   initial.Fill(first, count, out);
   for (int32_t i = 0; i < count; ++i) {
-    out[i] = source == kUnknown ? NAN : narrow ? Widen(Round<Bf16>(out[i])) : out[i];
+    out[i] = source == kUnknown ? NAN : bf16 ? Widen(Round<Bf16>(out[i])) : out[i];
   }
 }
 

@@ -21,7 +21,7 @@ template <class Data>
 struct Vectors {
   Data* data;
   int32_t unit;
-  bool narrow;  // The elements are bfloat16, not float32.
+  bool bf16;  // The elements are bfloat16, not float32.
 
   template <class T>
   JZCH_HD T* at(int64_t number) const {
@@ -31,14 +31,14 @@ struct Vectors {
 
 using Values = Vectors<const void>;
 
-// Ids, each an entry of one bag. Contents are never trusted: an entry whose member or bag is out of
+// Ids, each an entry of one bag. Contents are never trusted: an entry whose table or bag is out of
 // range is missing.
 struct Batch {
   const uint32_t* low;
   const uint32_t* high;
-  const int32_t* members;
-  const int32_t* owners;  // The number of each entry's value; null if all bags have `length`.
-  const float* scales;    // Each entry's coefficient; null if all are 1.
+  const int32_t* table_ids;
+  const int32_t* bag_ids;  // The number of each entry's value; null if all bags have `length`.
+  const float* scales;     // Each entry's coefficient; null if all are 1.
   int32_t size;
   int32_t bags;
   int32_t length;
@@ -49,20 +49,22 @@ struct Batch {
 
   JZCH_HD int32_t hint(int64_t entry) const { return hints != nullptr ? hints[entry] : kNone; }
 
-  JZCH_HD int32_t owner(int64_t entry) const {
-    if (owners == nullptr) return static_cast<int32_t>(entry) / length;
-    return owners[entry] >= 0 && owners[entry] < bags ? owners[entry] : kNone;
+  JZCH_HD int32_t bag_id(int64_t entry) const {
+    if (bag_ids == nullptr) return static_cast<int32_t>(entry) / length;
+    return bag_ids[entry] >= 0 && bag_ids[entry] < bags ? bag_ids[entry] : kNone;
   }
 };
 
 // Sends an entry to one of `segments` segments, which start at position `base` of the whole table.
 struct Router {
-  const Member* members;
-  int32_t member_count;
+  const TableLayout* layouts;
+  int32_t table_count;
   int32_t segments;
   uint32_t base;
 
-  JZCH_HD bool Has(int32_t member) const { return member >= 0 && member < member_count; }
+  JZCH_HD bool Has(int32_t table_index) const {
+    return table_index >= 0 && table_index < table_count;
+  }
 
   // The segment at a position of the whole table, or kNone.
   JZCH_HD int32_t SegmentAt(uint32_t position) const {
@@ -72,38 +74,38 @@ struct Router {
 
   // The entry's segment, or kNone if it is missing. Sets `hash` unless it is.
   JZCH_HD int32_t Route(const Batch& batch, int64_t entry, uint64_t& hash) const {
-    const int32_t member = batch.members[entry];
-    if (!Has(member)) return kNone;
-    hash = Hash(members[member], batch.id(entry));
-    return SegmentAt(PositionOf(members[member], hash));
+    const int32_t table_index = batch.table_ids[entry];
+    if (!Has(table_index)) return kNone;
+    hash = Hash(layouts[table_index], batch.id(entry));
+    return SegmentAt(PositionOf(layouts[table_index], hash));
   }
 };
 
 JZCH_HD Router RouterOf(const Table& table) {
-  return {table.members, table.member_count, table.segments, table.heads[0].position};
+  return {table.layouts, table.table_count, table.segments, table.heads[0].position};
 }
 
 struct LocateCall {
   Table table;
   Batch batch;
-  bool for_fetch;  // Blanks count as rows, and an id without one gives -2 - its segment.
+  bool for_fetch;  // Reserved rows count as rows, and an id without one gives -2 - its segment.
   int32_t* rows;   // [size]
   uint32_t* token;
 };
 
-// Replicas of a table each search one of `ways` parts of its rows.
-struct Deal {
-  uint32_t place, ways;
+// Replicas of a table each search one of `parts` parts of its rows.
+struct RowPartition {
+  uint32_t part, parts;
 };
 
-// Finds one member's k best ids for each query, best first, and then missing ones.
+// Finds one table's k best ids for each query, best first, and then missing ones.
 template <class Stored>
 struct SearchCall {
   Stored table;
-  int32_t member;
+  int32_t table_index;
   const float* queries;  // [queries, width]
   Batch excluded;        // A bag for each query.
-  const Deal* deal;
+  const RowPartition* partition;
   int32_t k;
   bool alone;     // As in LookupCall.
   float* scores;  // [queries, k], as are the next three.
@@ -113,19 +115,19 @@ struct SearchCall {
 };
 
 // Merges equal ids, without a table. Results are ordered by (segment, hash); past the distinct ids,
-// `members` is kNone, `segments` is the router's count and the rest is zero.
+// `table_ids` is kNone, `segments` is the router's count and the rest is zero.
 struct MergeCall {
   Router router;
   Batch batch;
   Values values;
   int32_t width;
-  uint32_t* low;      // [size]
-  uint32_t* high;     // [size]
-  int32_t* members;   // [size]
-  int32_t* segments;  // [size]
-  uint32_t* hashes;   // [size, 2]: low word, high word.
-  float* sums;        // [size, width]
-  int32_t* inverse;   // [size]: the result that each entry went to, or kNone.
+  uint32_t* low;       // [size]
+  uint32_t* high;      // [size]
+  int32_t* table_ids;  // [size]
+  int32_t* segments;   // [size]
+  uint32_t* hashes;    // [size, 2]: low word, high word.
+  float* sums;         // [size, width]
+  int32_t* inverse;    // [size]: the result that each entry went to, or kNone.
 };
 
 // Takes rows of an array to a block, or `puts` them back. One that is out of range reads zeros, and
@@ -161,7 +163,7 @@ enum class Operation : int32_t {
 
 // The variants of Operation::kErase. They differ only on a cache.
 enum Removal : uint32_t {
-  kErase = 0,  // Leaves a blank, so that the id leaves the store too.
+  kErase = 0,  // Leaves a reserved row, so that the id leaves the store too.
   kSpill = 1,  // Frees the row of an id that the store has taken.
   kPrune = 2,  // Is refused.
 };
@@ -180,7 +182,7 @@ enum Phase : uint32_t {
 };
 
 enum Policy : uint32_t { kKeep = 0, kLru = 1, kLfu = 2, kTtl = 3 };
-enum Admission : uint32_t { kAdmitAll = 0, kAdmitAfter = 1, kAdmitByChance = 2 };
+enum AdmissionKind : uint32_t { kAdmitAll = 0, kAdmitAfter = 1, kAdmitByChance = 2 };
 
 // The settings that are fixed when a program is compiled, so the host can leave out whole kernels.
 struct Policies {
@@ -197,7 +199,7 @@ struct Control {
   uint32_t now;    // If the call is `timed`.
   uint32_t step;   // 1 at the first update.
   uint32_t removal;
-  uint32_t member;  // The one table of the stack that an edit is for, or any higher number.
+  uint32_t table_index;  // The one table of the stack that an edit is for, or any higher number.
   float rate;
   uint32_t settings[10];  // The rule's own.
 };

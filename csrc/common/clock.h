@@ -18,9 +18,9 @@ JZCH_HD uint32_t FirstUndated(const Head& head, uint32_t now) {
 
 // An edit of one table leaves the clocks of the rest of its stack alone.
 JZCH_HD bool MovesClock(const WriteCall& call, const Head& head) {
-  const uint32_t only = call.control->member;
-  return only >= static_cast<uint32_t>(call.table.member_count) ||
-         HasSegment(call.table.members[only], head.position);
+  const uint32_t only = call.control->table_index;
+  return only >= static_cast<uint32_t>(call.table.table_count) ||
+         HasSegment(call.table.layouts[only], head.position);
 }
 
 // Most of a cache's rows are out of reach, so one with undated rows goes on ticking.
@@ -41,9 +41,9 @@ JZCH_HD void SetCallersTime(Head& head, uint32_t time) {
 }
 
 // Stamps a segment's undated rows, before a write that is given a time reads any stamp.
-class Dating {
+class Restamper {
  public:
-  JZCH_HD Dating(const WriteCall& call, int32_t segment)
+  JZCH_HD Restamper(const WriteCall& call, int32_t segment)
       : slots_(call.table.slots + int64_t{segment} * call.table.rows) {
     const Head& head = call.table.heads[segment];
     const bool timed = TakesCallersTime(call, head) && MovesClock(call, head);
@@ -54,14 +54,14 @@ class Dating {
 
   JZCH_HD bool due() const { return first_ != 0; }
 
-  JZCH_HD Slot Dated(Slot slot) const {
+  JZCH_HD Slot Restamped(Slot slot) const {
     if (due() && slot.stamp >= first_) slot.stamp = time_;
     return slot;
   }
 
   // Stamps the rows from `first`, in steps of `step`.
   JZCH_HD void Apply(uint32_t first, uint32_t step) const {
-    for (uint32_t row = first; row < used_; row += step) slots_[row] = Dated(slots_[row]);
+    for (uint32_t row = first; row < used_; row += step) slots_[row] = Restamped(slots_[row]);
   }
 
   JZCH_HD void Record(Head& head) const { SetCallersTime(head, time_); }

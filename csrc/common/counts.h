@@ -5,42 +5,42 @@
 
 namespace jzch {
 
-JZCH_HD bool Fades(const Policies& policies) {
+JZCH_HD bool Decays(const Policies& policies) {
   return policies.eviction == kLfu && policies.period != 0;
 }
 
 JZCH_HD uint32_t Idle(const Slot& slot, uint32_t now) { return Max(now, slot.stamp) - slot.stamp; }
 
-// Only for a count that does not fade. See kLargeCount.
+// Only for a count that does not decay. See kLargeCount.
 JZCH_HD bool IsLarge(uint32_t count) { return (count & kLargeCount) == kLargeCount; }
 
 // A slot's touches at a time, to compare with another's. 2^x is a series, since victims must not
 // depend on a backend's own.
 JZCH_HD uint32_t Touches(const Policies& policies, const Slot& slot, uint32_t now) {
   const uint32_t touches = slot.score & kTouchMask;
-  if (!Fades(policies)) return IsLarge(touches) ? kTouchMask : touches;
+  if (!Decays(policies)) return IsLarge(touches) ? kTouchMask : touches;
   const uint32_t halvings = Idle(slot, now) / policies.period;
   if (halvings >= 30) return 0;
   const float x = static_cast<float>(Idle(slot, now) % policies.period) /
                   static_cast<float>(policies.period) * 0.69314718F;
   const float power = 1.0F + x * (1.0F + x * (0.5F + x * (1.0F / 6 + x * (1.0F / 24 + x / 120))));
-  const float faded = static_cast<float>(touches) / (power * static_cast<float>(1U << halvings));
-  return Min(static_cast<uint32_t>(rintf(faded)), touches);
+  const float decayed = static_cast<float>(touches) / (power * static_cast<float>(1U << halvings));
+  return Min(static_cast<uint32_t>(rintf(decayed)), touches);
 }
 
-// A slot's count after an insert, which is no touch. Fading neither makes nor ends kUnknownCount.
+// A slot's count after an insert, which is no touch. Decay neither makes nor ends kUnknownCount.
 JZCH_HD uint32_t CountAfterInsert(const Policies& policies, const Slot& slot, uint32_t now) {
   const uint32_t stored = slot.score & kTouchMask;
-  if (!Fades(policies) || stored == kUnknownCount) return stored;
-  const uint32_t faded = Touches(policies, slot, now);
-  return faded == kUnknownCount ? faded - 1 : faded;
+  if (!Decays(policies) || stored == kUnknownCount) return stored;
+  const uint32_t decayed = Touches(policies, slot, now);
+  return decayed == kUnknownCount ? decayed - 1 : decayed;
 }
 
 // A slot's count after the update of this step. A large count rises in one step of kLargeStep. The
 // golden ratio spreads those steps evenly, so an id that comes at regular steps is counted fairly.
 JZCH_HD uint32_t CountAfterUpdate(const Policies& policies, const Slot& slot, uint32_t now,
                                   uint32_t step) {
-  if (Fades(policies)) return Min(Touches(policies, slot, now) + kOneTouch, kTouchMask);
+  if (Decays(policies)) return Min(Touches(policies, slot, now) + kOneTouch, kTouchMask);
   const uint32_t count = slot.score & kTouchMask;
   if (!IsLarge(count)) return count + kOneTouch <= kTouchMask ? count + kOneTouch : kLargeCount;
   const bool rises = step * static_cast<uint32_t>(kGolden >> 32) <= ~0U / kLargeStep;

@@ -2,11 +2,11 @@
 // starts at its hand, the earlier row winning a tie, and frees them in the window's order.
 #pragma once
 
-#include "common/ledger.h"
+#include "common/bookkeeping.h"
 
 namespace jzch {
 
-constexpr uint64_t kImmune = ~uint64_t{0};
+constexpr uint64_t kNotEvictable = ~uint64_t{0};
 
 class Window {
  public:
@@ -32,12 +32,12 @@ class Window {
 
   JZCH_HD Slot slot(uint32_t i) const { return slots_[row(i)]; }
 
-  // Of the window's i-th row. Lower goes first; kImmune never goes.
+  // Of the window's i-th row. Lower goes first; kNotEvictable never goes.
   JZCH_HD uint64_t Priority(uint32_t i) const { return PriorityOf(slot(i)); }
 
   JZCH_HD uint64_t PriorityOf(const Slot& slot) const {
-    if ((slot.score & (kHeld | kPinned)) != kHeld) return kImmune;
-    if (policies_.eviction == kTtl && Idle(slot, now_) < policies_.period) return kImmune;
+    if ((slot.score & (kHeld | kPinned)) != kHeld) return kNotEvictable;
+    if (policies_.eviction == kTtl && Idle(slot, now_) < policies_.period) return kNotEvictable;
     const uint32_t touches = Touches(policies_, slot, now_);
     return policies_.eviction == kLfu ? Join(slot.stamp, touches) : Join(touches, slot.stamp);
   }

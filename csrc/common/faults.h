@@ -27,7 +27,7 @@ inline const char* Explain(uint32_t fault) {
     case kOnlyCache:
       return "jzch.prune cannot see the rows that a tier's store holds. Restore a checkpoint into "
              "a plain table to prune it, or fetch ids and use jzch.remove.";
-    case kNotWhole:
+    case kIncomplete:
       return "a tiered table is only the cache of a store, so it cannot be searched or sampled. "
              "Use jzch.serving.freeze(table, tier=tier), which has every id.";
     case kBadTime:

@@ -10,8 +10,9 @@ namespace jzch {
 
 // Which of the Inputs a feature's entries are in.
 enum class Form : int32_t {
-  kFlat,    // A Batch: `low`, `high`, `members`, and perhaps `owners` and `weights`.
-  kArrays,  // The leaves of Ids or Bags: `present` stands for `members`, and `owners` are drifts.
+  kFlat,    // A Batch: `low`, `high`, `table_ids`, and perhaps `bag_ids` and `weights`.
+  kArrays,  // The leaves of Ids or Bags: `present` stands for `table_ids`, and `bag_ids` are
+            // relative.
   kRows,    // A jzch.batch. jzch/_inputs/_row_layout.py describes its `words`.
 };
 
@@ -21,9 +22,9 @@ enum class Combiner : int32_t { kSum, kMean, kSqrtn };
 struct Inputs {
   const uint32_t* low;
   const uint32_t* high;
-  const int32_t* members;
+  const int32_t* table_ids;
   const uint8_t* present;
-  const int32_t* owners;
+  const int32_t* bag_ids;
   const float* weights;
   const int32_t* tallies;
   const uint32_t* words;  // [examples, row_words]
@@ -34,18 +35,18 @@ struct Inputs {
 struct Feature {
   Form form;
   int32_t stack;
-  int32_t member;  // Unless it is kFlat.
+  int32_t table_index;  // Unless it is kFlat.
   Combiner combiner;
   int32_t size, bags;
   int32_t first_entry;  // Among the stack's Records.
   int32_t place, step;  // The vector of bag b is that of number place + b * step in the output.
   // Where its data start, in the arrays or in a row; kNone if it has none. It is jagged if it has
-  // owners, and otherwise its bags are equal runs of entries.
-  int32_t ids, owners, weights, tallies, presence, links;
+  // bag ids, and otherwise its bags are equal runs of entries.
+  int32_t ids, bag_ids, weights, tallies, presence, links;
   // kRows: `slots` entries lie in each row. Bags: the ramp rises by `rise` every `slots` entries.
   int32_t slots, rise;
 
-  JZCH_HD bool jagged() const { return owners != kNone; }
+  JZCH_HD bool jagged() const { return bag_ids != kNone; }
   JZCH_HD bool weighted() const { return weights != kNone; }
   JZCH_HD int32_t length() const { return size / bags; }
   JZCH_HD int32_t PlaceOf(int32_t bag) const { return place + bag * step; }
@@ -54,12 +55,12 @@ struct Feature {
 // What a feature says of one entry.
 struct Item {
   uint64_t id;
-  int32_t member;  // Negative if the id is missing. It may be past the stack's last.
-  int32_t bag;     // It may be out of range, and the entry then counts as missing.
+  int32_t table_index;  // Negative if the id is missing. It may be past the stack's last.
+  int32_t bag;          // It may be out of range, and the entry then counts as missing.
   float weight;
 };
 
-constexpr uint32_t kPresentOwner = 1U << 31;
+constexpr uint32_t kPresentBit = 1U << 31;
 
 // The run of `slots` entries that an entry is in, if the feature has such runs.
 JZCH_HD int32_t RunOf(const Feature& feature, int32_t entry) {
@@ -88,26 +89,27 @@ JZCH_HD Item ItemOf(const Inputs& in, const Feature& feature, int32_t entry, int
     const uint32_t* row = in.words + int64_t{example} * in.row_words;
     item.id = Join(row[feature.ids + 2 * slot], row[feature.ids + 2 * slot + 1]);
     if (feature.jagged()) {
-      const uint32_t owner = row[feature.owners + slot];
-      if (owner >= kPresentOwner) item.member = feature.member;
-      item.bag = static_cast<int32_t>((owner & ~kPresentOwner) - row[feature.links] + example);
+      const uint32_t bag_id = row[feature.bag_ids + slot];
+      if (bag_id >= kPresentBit) item.table_index = feature.table_index;
+      item.bag = static_cast<int32_t>((bag_id & ~kPresentBit) - row[feature.links] + example);
     } else {
       const int32_t bit = feature.ids / 2 + slot;
-      if ((row[feature.presence + bit / 32] >> bit % 32 & 1) != 0) item.member = feature.member;
+      if ((row[feature.presence + bit / 32] >> bit % 32 & 1) != 0)
+        item.table_index = feature.table_index;
     }
     return item;
   }
   const int32_t at = feature.ids + entry;
   item.id = Join(in.low[at], in.high[at]);
   if (feature.form == Form::kFlat) {
-    item.member = in.members[at];
+    item.table_index = in.table_ids[at];
   } else if (in.present[at] != 0) {
-    item.member = feature.member;
+    item.table_index = feature.table_index;
   }
   if (feature.jagged()) {
     const uint32_t ramp =
         feature.form == Form::kFlat ? 0 : static_cast<uint32_t>(run) * feature.rise;
-    item.bag = static_cast<int32_t>(in.owners[feature.owners + entry] + ramp);
+    item.bag = static_cast<int32_t>(in.bag_ids[feature.bag_ids + entry] + ramp);
   }
   return item;
 }
@@ -117,8 +119,8 @@ JZCH_HD Item ItemOf(const Inputs& in, const Feature& feature, int32_t entry) {
                 feature.jagged() ? 0 : entry / feature.length());
 }
 
-JZCH_HD bool IsPresent(const Feature& feature, const Item& item, int32_t member_count) {
-  return static_cast<uint32_t>(item.member) < static_cast<uint32_t>(member_count) &&
+JZCH_HD bool IsPresent(const Feature& feature, const Item& item, int32_t table_count) {
+  return static_cast<uint32_t>(item.table_index) < static_cast<uint32_t>(table_count) &&
          static_cast<uint32_t>(item.bag) < static_cast<uint32_t>(feature.bags);
 }
 
@@ -145,11 +147,11 @@ JZCH_HD float FactorOf(Combiner combiner, int32_t count) {
 // Whether a jagged feature's entries are still those of its bags, which a cut of every leaf parts.
 // Each entry and each bag gives a term, and the terms of an intact feature cancel. This is
 // BagArrays.intact and _row_layout.is_intact of jzch/_inputs.
-struct Balance {
+struct BagChecksum {
   uint32_t counts, ids;
   uint32_t long_bags;  // Their tallies have no sum of ids.
 
-  JZCH_HD void Add(const Balance& term) {
+  JZCH_HD void Add(const BagChecksum& term) {
     counts += term.counts;
     ids += term.ids;
     long_bags += term.long_bags;
@@ -158,7 +160,7 @@ struct Balance {
   JZCH_HD bool intact() const { return counts == 0 && (ids % (1U << 16) == 0 || long_bags != 0); }
 };
 
-JZCH_HD bool HasBalance(const Feature& feature) {
+JZCH_HD bool HasChecksum(const Feature& feature) {
   return feature.jagged() && feature.form != Form::kFlat;
 }
 
@@ -167,13 +169,13 @@ JZCH_HD uint32_t BagHash(int32_t bag) {
   return (bits ^ bits >> 15) | 1;
 }
 
-// Both terms are only for a feature that HasBalance.
-JZCH_HD Balance EntryTerm(const Feature& feature, const Item& item) {
-  if (feature.form == Form::kRows || item.member < 0) return {};
+// Both terms are only for a feature that HasChecksum.
+JZCH_HD BagChecksum EntryTerm(const Feature& feature, const Item& item) {
+  if (feature.form == Form::kRows || item.table_index < 0) return {};
   return {BagHash(item.bag), BagHash(item.bag) * static_cast<uint32_t>(item.id), 0};
 }
 
-JZCH_HD Balance BagTerm(const Inputs& in, const Feature& feature, int32_t bag) {
+JZCH_HD BagChecksum BagTerm(const Inputs& in, const Feature& feature, int32_t bag) {
   if (feature.form == Form::kArrays) {
     const int32_t tally = TallyOf(in, feature, bag);
     const uint32_t minus = 0U - BagHash(bag);
@@ -194,8 +196,8 @@ JZCH_HD Balance BagTerm(const Inputs& in, const Feature& feature, int32_t bag) {
 struct Records {
   int32_t* rows;  // The row that the entry read, or a negative number.
   uint32_t *low, *high;
-  int32_t* members;  // kNone if it is missing, or its feature is not intact.
-  int32_t* owners;   // The number of its bag's vector in the output; any in range if it is missing.
+  int32_t* table_ids;  // kNone if it is missing, or its feature is not intact.
+  int32_t* bag_ids;  // The number of its bag's vector in the output; any in range if it is missing.
   float* scales;     // Its weight times its bag's factor. Null too if all would be 1.
 };
 

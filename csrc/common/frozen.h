@@ -40,45 +40,45 @@ JZCH_HD float Decode(Storage storage, uint32_t code, float scale, float bias) {
   return scale * static_cast<float>(static_cast<int32_t>(code)) + bias;
 }
 
-// The records of one range of hashes, which end where those of the next shelf start.
-struct alignas(16) Shelf {
+// The records of one range of hashes, which end where those of the next bucket start.
+struct alignas(16) FrozenBucket {
   uint32_t tags[kBucketSize / 4];  // One byte for each of its first records; 0 if there are fewer.
   uint32_t start;                  // A row of its shard.
 };
 
-// One of the tables in a stack, on one shard. The other words are those of `Member`.
-struct FrozenMember {
-  uint32_t shelves, first;  // Its own, which are the same on every shard.
+// One of the tables in a stack, on one shard. The other words are those of `TableLayout`.
+struct FrozenLayout {
+  uint32_t buckets, first;  // Its own, which are the same on every shard.
   uint32_t shards, shard;   // Of the whole table, and which this is.
   uint32_t seed_low, seed_high;
   uint32_t init;
   float init_offset, init_scale;
-  uint32_t name, seal;
+  uint32_t name, magic;
   uint32_t coding;  // Width * 8 + Storage, so that no other program misreads the records.
 
-  JZCH_HD Member source() const {
-    return {0, 0, 0, 0, seed_low, seed_high, init, init_offset, init_scale, name, seal, 0};
+  JZCH_HD TableLayout source() const {
+    return {0, 0, 0, 0, seed_low, seed_high, init, init_offset, init_scale, name, magic, 0};
   }
 };
 
-static_assert(sizeof(Shelf) == 16 && sizeof(FrozenMember) == sizeof(Member));
+static_assert(sizeof(FrozenBucket) == 16 && sizeof(FrozenLayout) == sizeof(TableLayout));
 
 // The shards on this device. A "row" is shard * rows + the row within the shard.
 struct FrozenTable {
   const uint32_t* records;
-  const Shelf* index;
-  const FrozenMember* members;  // Those of the first shard.
-  int32_t member_count;
+  const FrozenBucket* index;
+  const FrozenLayout* layouts;  // Those of the first shard.
+  int32_t table_count;
   int32_t shards;
   int32_t rows;     // In each shard.
-  int32_t shelves;  // In each shard. The last only ends the one before it.
+  int32_t buckets;  // In each shard. The last only ends the one before it.
   int32_t width;
   Storage storage;
-  bool narrow;  // Initial vectors are rounded to bfloat16, as its source's were.
+  bool bf16;  // Initial vectors are rounded to bfloat16, as its source's were.
 
-  JZCH_HD bool sealed() const {
-    return members[0].seal == kSeal &&
-           members[0].coding == static_cast<uint32_t>(width * 8 + storage);
+  JZCH_HD bool has_magic() const {
+    return layouts[0].magic == kMagic &&
+           layouts[0].coding == static_cast<uint32_t>(width * 8 + storage);
   }
 
   JZCH_HD const uint32_t* record(int64_t row) const {
@@ -88,41 +88,44 @@ struct FrozenTable {
   JZCH_HD uint64_t id(int64_t row) const { return Join(record(row)[0], record(row)[1]); }
 };
 
-JZCH_HD uint32_t ShelfTag(uint64_t hash) { return Max(static_cast<uint32_t>(hash) & 0xffU, 1U); }
+JZCH_HD uint32_t FrozenTagOf(uint64_t hash) { return Max(static_cast<uint32_t>(hash) & 0xffU, 1U); }
 
 // Where a hash belongs on this device.
-struct Shelving {
-  int32_t shard;   // kNone if another device has it.
-  uint32_t shelf;  // Among those of all its shards.
+struct BucketPlace {
+  int32_t shard;    // kNone if another device has it.
+  uint32_t bucket;  // Among those of all its shards.
 };
 
-JZCH_HD Shelving ShelvingOf(const FrozenTable& table, const FrozenMember& member, uint64_t hash) {
-  const uint64_t spread = (hash >> 32) * member.shards;
-  const uint32_t shard = static_cast<uint32_t>(spread >> 32) - member.shard;
-  const uint32_t shelf = member.first + Scale(static_cast<uint32_t>(spread), member.shelves);
+JZCH_HD BucketPlace BucketPlaceOf(const FrozenTable& table, const FrozenLayout& layout,
+                                  uint64_t hash) {
+  const uint64_t spread = (hash >> 32) * layout.shards;
+  const uint32_t shard = static_cast<uint32_t>(spread >> 32) - layout.shard;
+  const uint32_t bucket = layout.first + Scale(static_cast<uint32_t>(spread), layout.buckets);
   const bool here = shard < static_cast<uint32_t>(table.shards);
-  const auto shelves = static_cast<uint32_t>(table.shelves);
+  const auto buckets = static_cast<uint32_t>(table.buckets);
   return {here ? static_cast<int32_t>(shard) : kNone,
-          here ? shard * shelves + Min(shelf, shelves - 2) : 0};
+          here ? shard * buckets + Min(bucket, buckets - 2) : 0};
 }
 
 JZCH_HD int32_t RowIn(const FrozenTable& table, int32_t shard, uint32_t row) {
   return shard * table.rows + static_cast<int32_t>(Min(row, static_cast<uint32_t>(table.rows) - 1));
 }
 
-JZCH_HD bool IsFull(const Shelf& shelf) { return shelf.tags[kBucketSize / 4 - 1] >> 24 != 0; }
+JZCH_HD bool IsFull(const FrozenBucket& bucket) {
+  return bucket.tags[kBucketSize / 4 - 1] >> 24 != 0;
+}
 
-// The id's row, or kNone. Records past a shelf's tags are bisected, so no choice of ids is slow.
-JZCH_HD int32_t Find(const FrozenTable& table, const FrozenMember& member, Shelving place,
+// The id's row, or kNone. Records past a bucket's tags are bisected, so no choice of ids is slow.
+JZCH_HD int32_t Find(const FrozenTable& table, const FrozenLayout& layout, BucketPlace place,
                      uint64_t hash, uint64_t id) {
-  const Shelf shelf = table.index[place.shelf];
-  for (uint32_t found = Match(shelf, ShelfTag(hash)); found != 0; found &= found - 1) {
-    const int32_t row = RowIn(table, place.shard, shelf.start + LowestBit(found));
+  const FrozenBucket bucket = table.index[place.bucket];
+  for (uint32_t found = Match(bucket, FrozenTagOf(hash)); found != 0; found &= found - 1) {
+    const int32_t row = RowIn(table, place.shard, bucket.start + LowestBit(found));
     if (table.id(row) == id) return row;
   }
-  if (!IsFull(shelf)) return kNone;
-  const uint64_t key = HashKey(member.source());
-  for (uint32_t low = shelf.start + kBucketSize, high = table.index[place.shelf + 1].start;
+  if (!IsFull(bucket)) return kNone;
+  const uint64_t key = HashKey(layout.source());
+  for (uint32_t low = bucket.start + kBucketSize, high = table.index[place.bucket + 1].start;
        low < high;) {
     const uint32_t middle = low + (high - low) / 2;
     const int32_t row = RowIn(table, place.shard, middle);
@@ -138,7 +141,7 @@ JZCH_HD int32_t Find(const FrozenTable& table, const FrozenMember& member, Shelv
 
 // What a lookup reads for an id of this device, given what Find gave. See cache.h.
 JZCH_HD int32_t SourceOf(const FrozenTable& table, bool unseen_zeros, int32_t row) {
-  if (!table.sealed()) return kUnknown;
+  if (!table.has_magic()) return kUnknown;
   return row != kNone ? row : unseen_zeros ? kNone : kInitial;
 }
 

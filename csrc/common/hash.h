@@ -26,30 +26,31 @@ JZCH_HD uint32_t Scale(uint32_t word, uint32_t size) {
   return static_cast<uint32_t>(uint64_t{word} * size >> 32);
 }
 
-JZCH_HD uint64_t HashKey(const Member& member) {
-  return Mix64(Join(member.seed_low, member.seed_high) + kGolden);
+JZCH_HD uint64_t HashKey(const TableLayout& layout) {
+  return Mix64(Join(layout.seed_low, layout.seed_high) + kGolden);
 }
 
-// Within one member, equal hashes mean equal ids.
+// Within one table, equal hashes mean equal ids.
 JZCH_HD uint64_t Hash(uint64_t key, uint64_t id) { return Mix64(id ^ key); }
-JZCH_HD uint64_t Hash(const Member& member, uint64_t id) { return Hash(HashKey(member), id); }
+JZCH_HD uint64_t Hash(const TableLayout& layout, uint64_t id) { return Hash(HashKey(layout), id); }
 
-// Which of the member's own segments the hash picks.
-JZCH_HD uint32_t NumberOf(const Member& member, uint64_t hash) {
-  return Scale(static_cast<uint32_t>(hash >> 32), member.segments);
+// Which of the table's own segments the hash picks.
+JZCH_HD uint32_t SegmentIndexOf(const TableLayout& layout, uint64_t hash) {
+  return Scale(static_cast<uint32_t>(hash >> 32), layout.segments);
 }
 
 // The position of the hash's segment in the whole table. It never falls as the hash rises.
-JZCH_HD uint32_t PositionOf(const Member& member, uint64_t hash) {
-  const uint32_t k = NumberOf(member, hash);
-  if (k < member.run || member.run == 0) return member.first + k;
-  return member.first + k / member.run * member.stride + k % member.run;
+JZCH_HD uint32_t PositionOf(const TableLayout& layout, uint64_t hash) {
+  const uint32_t k = SegmentIndexOf(layout, hash);
+  if (k < layout.run || layout.run == 0) return layout.first + k;
+  return layout.first + k / layout.run * layout.stride + k % layout.run;
 }
 
 // A stream of random words, one a column, that depends on all 64 bits of its key.
-class Stream {
+class RandomStream {
  public:
-  JZCH_HD Stream(uint64_t hash, uint64_t purpose) : key_(Mix64(hash + (purpose + 1) * kGolden)) {}
+  JZCH_HD RandomStream(uint64_t hash, uint64_t purpose)
+      : key_(Mix64(hash + (purpose + 1) * kGolden)) {}
 
   JZCH_HD uint32_t operator[](uint32_t column) const {
     const uint32_t start = static_cast<uint32_t>(key_) + column * 0x9e3779b9U;

@@ -38,7 +38,7 @@ class RoundingNoise {
   JZCH_HD uint32_t operator[](uint32_t column) const { return stream_[column] >> 16; }
 
  private:
-  Stream stream_;
+  RandomStream stream_;
 };
 
 // Uniform on (0, 1), exactly representable.
@@ -68,11 +68,11 @@ JZCH_HD float StandardNormal(uint32_t first, uint32_t second) {
 // The vector of an id that has no row.
 class InitialVector {
  public:
-  JZCH_HD InitialVector(const Member& member, uint64_t hash)
+  JZCH_HD InitialVector(const TableLayout& layout, uint64_t hash)
       : stream_(hash, 0),
-        kind_(member.init),
-        offset_(member.init_offset),
-        scale_(member.init_scale) {}
+        kind_(layout.init),
+        offset_(layout.init_offset),
+        scale_(layout.init_scale) {}
 
   // Columns [first, first + count), rounded as a table of T would store them.
   template <class T>
@@ -93,7 +93,7 @@ class InitialVector {
   }
 
  private:
-  Stream stream_;
+  RandomStream stream_;
   uint32_t kind_;
   float offset_, scale_;
 };

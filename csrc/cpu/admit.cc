@@ -13,30 +13,30 @@ void PrefetchBucket(const Table& table, int32_t segment, uint64_t hash) {
 // Settles what the write makes of each group. Only where ids need fetching does that read slots.
 Tally Classify(const WriteCall& call, int32_t segment, const Groups& groups) {
   Tally tally{};
-  const bool minds_blanks = NeedsFetch(call, segment);
-  if (minds_blanks) FetchSlots(call.table, groups);
+  const bool checks_reserved = NeedsFetch(call, segment);
+  if (checks_reserved) PrefetchSlots(call.table, groups);
   for (Group& group : groups) {
-    if (group.row != kNone && !(minds_blanks && IsBlank(call.table.slots[group.row]))) {
+    if (group.row != kNone && !(checks_reserved && IsReserved(call.table.slots[group.row]))) {
       ++tally.held;
       continue;
     }
     const uint64_t hash = groups.hash(group);
-    switch (StandingOf(call, segment, hash, group.row)) {
-      case Standing::kTakesBlank:
+    switch (StatusOf(call, segment, hash, group.row)) {
+      case IdStatus::kTakesReserved:
         group.admitted = true;
-        ++tally.blank;
+        ++tally.reserved;
         [[fallthrough]];
-      case Standing::kHasRow:
+      case IdStatus::kHasRow:
         ++tally.held;
         break;
-      case Standing::kAsks:
+      case IdStatus::kNeedsRow:
         PrefetchBucket(call.table, segment, hash);
         ++tally.unseen;
         break;
-      case Standing::kUnfetched:
+      case IdStatus::kUnfetched:
         call.table.heads[segment].fault |= kUnfetchedId;
         [[fallthrough]];
-      case Standing::kWaits:
+      case IdStatus::kWaits:
         group.row = kWaiting;
         ++tally.waiting;
     }
@@ -45,7 +45,7 @@ Tally Classify(const WriteCall& call, int32_t segment, const Groups& groups) {
 }
 
 void Evict(const WriteCall& call, int32_t segment) {
-  constexpr uint32_t kSlotsAhead = 128;
+  constexpr uint32_t kPrefetchSlots = 128;
   const Table table = call.table;
   Window window(call, segment);
   if (window.wanted() == 0) return;
@@ -55,9 +55,9 @@ void Evict(const WriteCall& call, int32_t segment) {
   uint32_t candidates = 0;
   for (uint32_t i = 0; i < window.size(); window.Widen()) {
     for (const uint32_t size = window.size(); i < size; ++i) {
-      if (i % 4 == 0) Prefetch(&table.slots[window.row(Min(i + kSlotsAhead, size - 1))]);
+      if (i % 4 == 0) Prefetch(&table.slots[window.row(Min(i + kPrefetchSlots, size - 1))]);
       const uint64_t priority = priorities[i] = window.Priority(i);
-      candidates += priority != kImmune ? 1 : 0;
+      candidates += priority != kNotEvictable ? 1 : 0;
     }
     if (candidates >= window.wanted() || !window.CanWiden()) break;
   }
@@ -67,13 +67,13 @@ void Evict(const WriteCall& call, int32_t segment) {
     ListLowest(priorities.data(), window.size(), victims, &priorities[room], places.data());
   });
 
-  const Member& member = MemberOf(table, segment);
-  for (int32_t rank = -kAhead; rank < victims; ++rank) {
-    if (rank < victims - kAhead) {
-      const Slot& next = table.slots[window.row(places[rank + kAhead])];
-      PrefetchBucket(table, segment, Hash(member, Join(next.low, next.high)));
+  const TableLayout& layout = TableOf(table, segment);
+  for (int32_t rank = -kPrefetchDistance; rank < victims; ++rank) {
+    if (rank < victims - kPrefetchDistance) {
+      const Slot& next = table.slots[window.row(places[rank + kPrefetchDistance])];
+      PrefetchBucket(table, segment, Hash(layout, Join(next.low, next.high)));
     }
-    if (rank >= 0) Release<PlainWords>(table, segment, member, window.row(places[rank]), rank);
+    if (rank >= 0) Release<PlainWords>(table, segment, layout, window.row(places[rank]), rank);
   }
   RecordEvictions(table.heads[segment], window, victims);
 }
@@ -82,12 +82,12 @@ void GiveRows(const WriteCall& call, int32_t segment, const Groups& groups, Tall
   const Table& table = call.table;
   if (call.is(Operation::kErase) && NeedsFetch(call, segment)) {
     for (const Group& group : groups) {
-      if (group.row >= 0) MakeBlank(table.slots[group.row]);
+      if (group.row >= 0) MakeReserved(table.slots[group.row]);
     }
   } else if (call.is(Operation::kErase)) {
     groups.InHashOrder([](const Group& group) { return group.row >= 0; },
                        [&](const Group& group, uint32_t rank) {
-                         Release<PlainWords>(table, segment, table.members[groups.member()],
+                         Release<PlainWords>(table, segment, table.layouts[groups.table_index()],
                                              group.row, rank);
                        });
   } else if (tally.unseen > 0) {
@@ -107,11 +107,11 @@ void CountWaiting(const WriteCall& call, int32_t segment, const Groups& groups) 
   const uint32_t phases = call.control->phases;
   for (const Group& group : groups) {
     if ((phases & kCount) != 0 && group.row < 0) {
-      Counters(call.table, segment, groups.hash(group)).Add<PlainWords>();
+      SketchCounters(call.table, segment, groups.hash(group)).Add<PlainWords>();
     }
   }
-  if (const Fade fade(call, segment); (phases & kFinish) != 0 && fade.due()) {
-    fade.Apply(0, 1);
+  if (const SketchDecay decay(call, segment); (phases & kFinish) != 0 && decay.due()) {
+    decay.Apply(0, 1);
     call.table.heads[segment].sightings = 0;
   }
 }
@@ -124,14 +124,14 @@ bool AssignRows(const WriteCall& call, int32_t segment, const Groups& groups) {
   Head& head = table.heads[segment];
   const Tally tally = Classify(call, segment, groups);
 
-  if (const Dating dating(call, segment); (phases & kMark) != 0 && dating.due()) {
-    dating.Apply(0, 1);
-    dating.Record(head);
+  if (const Restamper restamper(call, segment); (phases & kMark) != 0 && restamper.due()) {
+    restamper.Apply(0, 1);
+    restamper.Record(head);
   }
   if ((phases & kMark) != 0 && !call.is(Operation::kErase)) {
     const bool may_evict = MayEvict(call, segment, tally);
     RecordMark(head, tally);
-    if (may_evict) FetchSlots(table, groups);
+    if (may_evict) PrefetchSlots(table, groups);
     for (int32_t i = 0; may_evict && i < groups.size(); ++i) {
       if (groups[i].row >= 0) table.slots[groups[i].row].score |= kPinned;
     }

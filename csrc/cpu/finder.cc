@@ -3,48 +3,48 @@
 #include <algorithm>
 
 #include "common/cache.h"
-#include "cpu/member_runs.h"
 #include "cpu/memory.h"
 #include "cpu/simd.h"
+#include "cpu/table_runs.h"
 
 namespace jzch::cpu {
 namespace {
 
 // The hash of a missing entry is arbitrary.
-void RouteAll(const Router router, const uint64_t* ids, const int32_t* members, int32_t count,
+void RouteAll(const Router router, const uint64_t* ids, const int32_t* table_ids, int32_t count,
               uint64_t* __restrict hashes, int32_t* __restrict segments) {
-  ForEachMemberRun(members, count, [&](int32_t number, int64_t begin, int64_t end) {
-    if (!router.Has(number)) {
+  ForEachTableRun(table_ids, count, [&](int32_t table_index, int64_t begin, int64_t end) {
+    if (!router.Has(table_index)) {
       for (int64_t i = begin; i < end; ++i) {
         hashes[i] = 0;
         segments[i] = kNone;
       }
       return;
     }
-    const Member member = router.members[number];
-    const uint64_t key = HashKey(member);
+    const TableLayout layout = router.layouts[table_index];
+    const uint64_t key = HashKey(layout);
     for (int64_t i = begin; i < end; ++i) hashes[i] = Hash(key, ids[i]);
     const auto place = [&](auto position_of) {
       for (int64_t i = begin; i < end; ++i) {
-        // A negative member makes it kNone, with no branch.
-        segments[i] = router.SegmentAt(position_of(hashes[i])) | members[i] >> 31;
+        // A negative table makes it kNone, with no branch.
+        segments[i] = router.SegmentAt(position_of(hashes[i])) | table_ids[i] >> 31;
       }
     };
     // The first is PositionOf without its division, which would not vectorise.
-    const bool adjacent = member.segments <= member.run || member.run == member.stride;
-    if (adjacent || member.run == 1) {
-      const uint32_t stride = adjacent ? 1 : member.stride;
-      place([&](uint64_t hash) { return member.first + NumberOf(member, hash) * stride; });
+    const bool adjacent = layout.segments <= layout.run || layout.run == layout.stride;
+    if (adjacent || layout.run == 1) {
+      const uint32_t stride = adjacent ? 1 : layout.stride;
+      place([&](uint64_t hash) { return layout.first + SegmentIndexOf(layout, hash) * stride; });
     } else {
-      place([&](uint64_t hash) { return PositionOf(member, hash); });
+      place([&](uint64_t hash) { return PositionOf(layout, hash); });
     }
   });
 }
 
 }  // namespace
 
-void Finder::Route(const Router& router, const int32_t* members, int32_t count) {
-  Vectorised([&] { RouteAll(router, ids, members, count, hashes, segments); });
+void Finder::Route(const Router& router, const int32_t* table_ids, int32_t count) {
+  Vectorised([&] { RouteAll(router, ids, table_ids, count, hashes, segments); });
 }
 
 // Takes the first match in each id's first bucket, which is nearly always right.
@@ -77,15 +77,16 @@ void Finder::Confirm(const Table& table, int64_t count) {
   for (int64_t i = 0; i < count; ++i) {
     Prefetch(&table.slots[rows[i + kSlack]]);
     const Slot& slot = table.slots[rows[i]];
-    const bool is_right = Join(slot.low, slot.high) == ids[i] && !IsBlank(slot) && segments[i] >= 0;
-    if (__builtin_expect(!is_right, 0)) doubts[listed++] = static_cast<int32_t>(i);
+    const bool is_right =
+        Join(slot.low, slot.high) == ids[i] && !IsReserved(slot) && segments[i] >= 0;
+    if (__builtin_expect(!is_right, 0)) unconfirmed[listed++] = static_cast<int32_t>(i);
   }
-  doubt_count = static_cast<int32_t>(listed);
+  unconfirmed_count = static_cast<int32_t>(listed);
 }
 
 // Searches for the doubtful ids in full, once their second buckets and other matches are at hand.
-void Finder::Settle(const Table& table) {
-  const auto fetch_matches = [&](int32_t i, const Bucket& bucket) {
+void Finder::SearchUnconfirmed(const Table& table) {
+  const auto prefetch_matches = [&](int32_t i, const Bucket& bucket) {
     for (uint32_t found = Match(bucket, tags_[i]); found != 0; found &= found - 1) {
       Prefetch(&table.slots[RowAt(table, segments[i], bucket, LowestBit(found))]);
     }
@@ -95,31 +96,31 @@ void Finder::Settle(const Table& table) {
     probe.Advance();
     return probe.bucket();
   };
-  const auto for_each_doubt = [&](auto visit) {
-    for (int32_t k = 0; k < doubt_count; ++k) {
-      if (segments[doubts[k]] != kNone) visit(doubts[k]);
+  const auto for_each_unconfirmed = [&](auto visit) {
+    for (int32_t k = 0; k < unconfirmed_count; ++k) {
+      if (segments[unconfirmed[k]] != kNone) visit(unconfirmed[k]);
     }
   };
-  for (int32_t k = 0; k < doubt_count; ++k) rows[doubts[k]] = kNone;
-  for_each_doubt([&](int32_t i) {
-    fetch_matches(i, *buckets_[i]);
+  for (int32_t k = 0; k < unconfirmed_count; ++k) rows[unconfirmed[k]] = kNone;
+  for_each_unconfirmed([&](int32_t i) {
+    prefetch_matches(i, *buckets_[i]);
     if (buckets_[i]->passed != 0) Prefetch(&second_bucket(i));
   });
-  for_each_doubt([&](int32_t i) {
-    if (buckets_[i]->passed != 0) fetch_matches(i, second_bucket(i));
+  for_each_unconfirmed([&](int32_t i) {
+    if (buckets_[i]->passed != 0) prefetch_matches(i, second_bucket(i));
   });
-  for_each_doubt([&](int32_t i) { rows[i] = Find(table, segments[i], hashes[i], ids[i]); });
+  for_each_unconfirmed([&](int32_t i) { rows[i] = Find(table, segments[i], hashes[i], ids[i]); });
 }
 
-void Finder::FindAll(const Table& table, int32_t count, int32_t fetched) {
+void Finder::FindAll(const Table& table, int32_t count, int32_t prefetched) {
   Vectorised([&] {
     const Table own = table;  // No store can alias a copy, so it stays in registers.
     Guess(own, count);
-    for (int32_t i = 0; i < Min(count, fetched); ++i) {
+    for (int32_t i = 0; i < Min(count, prefetched); ++i) {
       Prefetch(static_cast<const char*>(own.weights) + rows[i] * RowBytes(own), RowBytes(own));
     }
     Confirm(own, count);
-    Settle(own);
+    SearchUnconfirmed(own);
   });
 }
 

@@ -1,4 +1,4 @@
-// Finds a block of ids in a table. Each pass is a short loop that fetches ahead, so that the cache
+// Finds a block of ids in a table. Each pass is a short loop that prefetches, so that the cache
 // misses overlap.
 #pragma once
 
@@ -20,21 +20,21 @@ class Finder {
   // The results: each id's row, or kNone. Up to kSlack past the last are zeros, to fetch.
   int32_t rows[kBlock + kSlack];
 
-  // Some of the queries, in order. They include all that have no row, or a blank one.
-  int32_t doubts[kBlock];
-  int32_t doubt_count;
+  // Some of the queries, in order. They include all that have no row, or a reserved one.
+  int32_t unconfirmed[kBlock];
+  int32_t unconfirmed_count;
 
   // Sets the hashes and segments of the ids, as Router::Route does.
-  void Route(const Router& router, const int32_t* members, int32_t count);
+  void Route(const Router& router, const int32_t* table_ids, int32_t count);
 
-  // The vectors of the first `fetched` ids are fetched with their slots, and not after them, which
-  // spares a short block one of three waits for memory.
-  void FindAll(const Table& table, int32_t count, int32_t fetched = 0);
+  // The vectors of the first `prefetched` ids are fetched with their slots, and not after them,
+  // which spares a short block one of three waits for memory.
+  void FindAll(const Table& table, int32_t count, int32_t prefetched = 0);
 
  private:
   void Guess(const Table& table, int64_t count);
   void Confirm(const Table& table, int64_t count);
-  void Settle(const Table& table);
+  void SearchUnconfirmed(const Table& table);
 
   alignas(64) const Bucket* buckets_[kBlock + kSlack];
   uint8_t tags_[kBlock];

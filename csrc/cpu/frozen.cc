@@ -1,21 +1,21 @@
 // Lookup in a frozen table, fused with decoding and pooling.
 #include "common/frozen.h"
 
+#include "cpu/frozen_finder.h"
 #include "cpu/kernels.h"
 #include "cpu/pooling.h"
 #include "cpu/records.h"
-#include "cpu/shelver.h"
 
 namespace jzch::cpu {
 namespace {
 
 // A Source of pooling.h.
 template <Storage kStorage>
-class FrozenSource : public Shelver {
+class FrozenSource : public FrozenFinder {
  public:
   static constexpr bool kBoundByArithmetic = kStorage >= kFloat16;
 
-  using Shelver::Shelver;
+  using FrozenFinder::FrozenFinder;
 
   template <int kColumns>
   struct View {
@@ -24,8 +24,8 @@ class FrozenSource : public Shelver {
     const int32_t* rows;
 
     // The first columns come with the words that lead them.
-    void Fetch(int64_t term) const {
-      const uint32_t* record = records + Max<int64_t>(rows[term + kRecordsAhead], 0) * words;
+    void PrefetchLater(int64_t term) const {
+      const uint32_t* record = records + Max<int64_t>(rows[term + kPrefetchRecords], 0) * words;
       Prefetch<RecordWords(kStorage, kColumns)>(record + column * BitsOf(kStorage) / 32);
     }
 

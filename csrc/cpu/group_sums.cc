@@ -17,9 +17,9 @@ void GroupSums::AddColumns(const Groups& groups, int32_t first, int32_t count,
       const bool starts = entry == begin;
       const Entry* stop = entry + Min<int64_t>(kChunk, end - entry);
       float sum[kColumns];
-      for (float& each : sum) each = kNothing;
+      for (float& each : sum) each = kEmptySum;
       do {
-        Prefetch<kColumns>(values + entry[kAhead].bag * unit);
+        Prefetch<kColumns>(values + entry[kPrefetchDistance].bag * unit);
         const T* value = values + entry->bag * unit;
         const float scale = entry->scale;
         for (int i = 0; i < kColumns; ++i) sum[i] += scale * Widen(value[i]);
@@ -35,7 +35,7 @@ void GroupSums::AddColumns(const Groups& groups, int32_t first, int32_t count,
 
 int32_t GroupSums::Add(const Groups& groups, int32_t first) const {
   const int32_t count = Min(capacity_, groups.size() - first);
-  WithElement(values_.narrow, [&](auto element) {
+  WithElement(values_.bf16, [&](auto element) {
     WithLanes([&](auto lanes) {
       ForEachTile<kSumRegisters * lanes>(width_, [&](auto tile, int64_t column) {
         AddColumns<decltype(element), tile>(groups, first, count, column);

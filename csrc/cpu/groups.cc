@@ -28,15 +28,15 @@ Groups::Groups(const Partition& partition, size_t room)
     : partition_(partition),
       row_keys_(partition.rows() / kRowKeysPerEntry <= room ? partition.rows() : 0),
       entries_(room),
-      sorted_(room + kAhead),
+      sorted_(room + kPrefetchDistance),
       keys_(room),
       counts_(room + row_keys_),
-      groups_(room + kAhead) {}
+      groups_(room + kPrefetchDistance) {}
 
 // Gives the `listed` entries that are chosen one key for each distinct name. Returns the next key.
-template <class Chosen, class NameOf>
-int32_t Groups::KeyByName(int32_t size, int32_t listed, int32_t first_key, Chosen chosen,
-                          NameOf name_of) const {
+template <class Chosen, class ValueOf>
+int32_t Groups::KeyByValue(int32_t size, int32_t listed, int32_t first_key, Chosen chosen,
+                           ValueOf value_of) const {
   const Scratch<int32_t> open(size);
   if (listed == size) {
     std::iota(open.data(), open.data() + size, 0);
@@ -54,7 +54,7 @@ int32_t Groups::KeyByName(int32_t size, int32_t listed, int32_t first_key, Chose
   // cannot be predicted, so nothing branches on it. An empty cell names [0], which is made to
   // match.
   const Scratch<uint64_t> hashes(listed + size_t{1});
-  for (int32_t k = 0; k < listed; ++k) hashes[k + 1] = name_of(entries_[open[k]]);
+  for (int32_t k = 0; k < listed; ++k) hashes[k + 1] = value_of(entries_[open[k]]);
   for (int32_t k = 0; k < listed; ++k) hashes[k + 1] = hash(hashes[k + 1]);
   uint32_t count = 0;
   for (int32_t k = 0; k < listed; ++k) {
@@ -78,12 +78,12 @@ int32_t Groups::GiveKeys(int32_t segment, int32_t size) {
   }
   int32_t next = row_keys_;
   if (row_keys_ == 0 && rowless < size) {
-    next = KeyByName(
+    next = KeyByValue(
         size, size - rowless, next, [](const Entry& entry) { return entry.row >= 0; },
         [](const Entry& entry) { return entry.row; });
   }
   if (rowless == 0) return next;
-  return KeyByName(
+  return KeyByValue(
       size, rowless, next, [](const Entry& entry) { return entry.row < 0; },
       [batch = partition_.batch()](const Entry& entry) { return batch.id(entry.position); });
 }
@@ -112,25 +112,25 @@ void Groups::SortByKeys(int32_t size) {
   }
 #pragma GCC unroll 4
   for (int32_t i = 0; i < size; ++i) sorted[counts[keys[i]]++] = entries[i];
-  std::fill_n(sorted + size, kAhead, entries[0]);
-  std::fill_n(next, kAhead, groups[0]);
+  std::fill_n(sorted + size, kPrefetchDistance, entries[0]);
+  std::fill_n(next, kPrefetchDistance, groups[0]);
 }
 
 // Copies a segment's entries together, and returns their number.
 int32_t Groups::Collect(int32_t segment) {
   int32_t size = 0;
-  partition_.ForEachStretch(segment, [&](const Entry* first, int32_t count) {
+  partition_.ForEachSlice(segment, [&](const Entry* first, int32_t count) {
     if (count > 0) std::copy_n(first, count, &entries_[size]);
     size += count;
   });
   if (size == 0) return 0;
   if (segment + 1 < end_) {
-    partition_.ForEachStretch(segment + 1, [](const Entry* first, int32_t count) {
+    partition_.ForEachSlice(segment + 1, [](const Entry* first, int32_t count) {
       for (int32_t i = 0; i < count; i += 64 / sizeof(Entry)) Prefetch(first + i);
     });
   }
-  member_ = partition_.batch().members[entries_[0].position];
-  key_ = HashKey(partition_.router().members[member_]);
+  table_index_ = partition_.batch().table_ids[entries_[0].position];
+  key_ = HashKey(partition_.router().layouts[table_index_]);
   return size;
 }
 

@@ -25,14 +25,14 @@ class Groups {
   // The number of groups that Gather would make. It is only for a partition with no table.
   int32_t Count(int32_t segment);
 
-  // Up to kAhead groups and places past the last can be read too, to fetch.
+  // Up to kPrefetchDistance groups and places past the last can be read too, to fetch.
   int32_t size() const { return size_; }
   Group& operator[](int64_t i) const { return groups_[i]; }
   Group* begin() const { return groups_.data(); }
   Group* end() const { return groups_.data() + size_; }
   const Entry& at(int64_t place) const { return sorted_[place]; }
 
-  int32_t member() const { return member_; }
+  int32_t table_index() const { return table_index_; }
   uint64_t id(const Group& group) const { return partition_.batch().id(at(group.first).position); }
   uint64_t hash(uint64_t id) const { return Hash(key_, id); }
   uint64_t hash(const Group& group) const { return hash(id(group)); }
@@ -56,9 +56,9 @@ class Groups {
 
   int32_t Collect(int32_t segment);
   int32_t GiveKeys(int32_t segment, int32_t size);
-  template <class Chosen, class NameOf>
-  int32_t KeyByName(int32_t size, int32_t listed, int32_t first_key, Chosen chosen,
-                    NameOf name_of) const;
+  template <class Chosen, class ValueOf>
+  int32_t KeyByValue(int32_t size, int32_t listed, int32_t first_key, Chosen chosen,
+                     ValueOf value_of) const;
   void SortByKeys(int32_t size);
 
   // The items' values are groups. They have room for as many again, and the result is in either.
@@ -70,12 +70,12 @@ class Groups {
   Scratch<int32_t> keys_, counts_;
   Scratch<Group> groups_;
   int32_t end_ = 0, size_ = 0;
-  int32_t member_ = 0;
+  int32_t table_index_ = 0;
   uint64_t key_ = 0;
 };
 
 // Prefetches the slot of each group's row.
-inline void FetchSlots(const Table& table, const Groups& groups) {
+inline void PrefetchSlots(const Table& table, const Groups& groups) {
   for (const Group& group : groups) Prefetch(&table.slots[Max(group.row, 0)]);
 }
 

@@ -50,7 +50,7 @@ struct Backend {
 }  // namespace jzch::cpu
 
 JZCH_DEFINE_LIBRARY(jzch::cpu::Backend)
-JZCH_HANDLER(jzch_search, jzch::cpu::Backend, Search, BindRead().Attr<int32_t>("member"))
+JZCH_HANDLER(jzch_search, jzch::cpu::Backend, Search, BindRead().Attr<int32_t>("table_index"))
 
 // By the names of JZCH_SIMD, for the tests.
 JZCH_EXPORT const char* jzch_instruction_set() {

@@ -3,8 +3,8 @@
 #include <stdexcept>
 #include <type_traits>
 
+#include "common/bookkeeping.h"
 #include "common/faults.h"
-#include "common/ledger.h"
 #include "cpu/finder.h"
 #include "cpu/kernels.h"
 #include "cpu/pooling.h"
@@ -21,20 +21,20 @@ template <class T>
 class LiveSource {
  public:
   static constexpr int32_t kStep = 256;
-  static constexpr int32_t kRowsAhead = 32;
+  static constexpr int32_t kPrefetchRows = 32;
   static constexpr bool kBoundByArithmetic = false;
-  static_assert(Terms::kBlock <= Finder::kBlock && kRowsAhead <= Finder::kSlack);
+  static_assert(Terms::kBlock <= Finder::kBlock && kPrefetchRows <= Finder::kSlack);
 
   LiveSource(const LookupCall<Table>& call, const Table& table) : call_(call), table_(table) {}
 
   void Start(const Terms& terms) {
     terms_ = &terms;
     std::copy_n(terms.ids, terms.size, finder_.ids);
-    finder_.Route(RouterOf(table_), terms.members, terms.size);
-    finder_.FindAll(table_, terms.size, kRowsAhead);
+    finder_.Route(RouterOf(table_), terms.table_ids, terms.size);
+    finder_.FindAll(table_, terms.size, kPrefetchRows);
     const bool faulted = FaultOf(table_) != kNoFault;
-    for (int32_t k = 0; k < (faulted ? terms.size : finder_.doubt_count); ++k) {
-      const int32_t i = faulted ? k : finder_.doubts[k];
+    for (int32_t k = 0; k < (faulted ? terms.size : finder_.unconfirmed_count); ++k) {
+      const int32_t i = faulted ? k : finder_.unconfirmed[k];
       if (finder_.segments[i] == kNone) continue;
       int32_t& row = finder_.rows[i];
       row = faulted ? kUnknown : SourceOf(table_, call_.unseen_zeros, row);
@@ -51,8 +51,8 @@ class LiveSource {
     int64_t width;
     const int32_t* rows;
 
-    void Fetch(int64_t term) const {
-      Prefetch<kColumns>(first + Max<int64_t>(rows[term + kRowsAhead], 0) * width);
+    void PrefetchLater(int64_t term) const {
+      Prefetch<kColumns>(first + Max<int64_t>(rows[term + kPrefetchRows], 0) * width);
     }
 
     template <class Use>
@@ -69,8 +69,8 @@ class LiveSource {
 
   void FillRowless(int64_t term, int32_t first, int32_t count, float* out) const {
     Vectorised([=] {
-      const Member& member = table_.members[terms_->members[term]];
-      const InitialVector initial(member, finder_.hashes[term]);
+      const TableLayout& layout = table_.layouts[terms_->table_ids[term]];
+      const InitialVector initial(layout, finder_.hashes[term]);
       jzch::FillRowless(initial, rows()[term], std::is_same_v<T, Bf16>, first, count, out);
     });
   }
@@ -94,7 +94,7 @@ void Lookup(const Workers& workers, const LookupCall<Table>& call) {
     }
   }
   Pool(workers, call, [&](const Table& table, auto use) {
-    WithElement(table.narrow, [&](auto element) {
+    WithElement(table.bf16, [&](auto element) {
       LiveSource<decltype(element)> source(call, table);
       use(source);
     });
@@ -110,7 +110,7 @@ void Locate(const Workers& workers, const LocateCall& call) {
     const auto count = static_cast<int32_t>(Min<int64_t>(Finder::kBlock, size - first));
     Finder finder;
     for (int32_t i = 0; i < count; ++i) finder.ids[i] = own.batch.id(first + i);
-    finder.Route(RouterOf(own.table), own.batch.members + first, count);
+    finder.Route(RouterOf(own.table), own.batch.table_ids + first, count);
     finder.FindAll(own.table, count);
     for (int32_t i = 0; i < count; ++i) {
       own.rows[first + i] = Located(own, finder.segments[i], finder.rows[i]);

@@ -19,7 +19,7 @@ void MergeSegment(const MergeCall& call, const Partition& partition, int32_t seg
     const uint64_t hash = groups.hash(group);
     call.low[out] = static_cast<uint32_t>(id);
     call.high[out] = static_cast<uint32_t>(id >> 32);
-    call.members[out] = groups.member();
+    call.table_ids[out] = groups.table_index();
     call.segments[out] = segment;
     call.hashes[2 * out] = static_cast<uint32_t>(hash);
     call.hashes[2 * out + 1] = static_cast<uint32_t>(hash >> 32);
@@ -34,8 +34,8 @@ void MergeSegment(const MergeCall& call, const Partition& partition, int32_t seg
       for (int32_t i = 0; i < group.size; ++i) {
         call.inverse[groups.at(group.first + i).position] = group.row;
       }
-      const int64_t ahead = groups[done + k + kAhead].row;
-      Prefetch(call.sums + Max<int64_t>(ahead, 0) * call.width, call.width * sizeof(float));
+      const int64_t later_row = groups[done + k + kPrefetchDistance].row;
+      Prefetch(call.sums + Max<int64_t>(later_row, 0) * call.width, call.width * sizeof(float));
       AddTerm(call.sums + int64_t{group.row} * call.width, sums[k], 1.0F, call.width, true);
     }
   }
@@ -59,7 +59,7 @@ void Merge(const Workers& workers, const MergeCall& call) {
   const int64_t distinct = firsts[segments];
   std::fill(call.low + distinct, call.low + size, 0);
   std::fill(call.high + distinct, call.high + size, 0);
-  std::fill(call.members + distinct, call.members + size, kNone);
+  std::fill(call.table_ids + distinct, call.table_ids + size, kNone);
   std::fill(call.segments + distinct, call.segments + size, segments);
   std::fill(call.hashes + 2 * distinct, call.hashes + 2 * size, 0);
   // XLA may have just mapped it.

@@ -1,4 +1,4 @@
-// Copies rows out of a large array, or into it. Unlike XLA's gather and scatter, it fetches ahead.
+// Copies rows out of a large array, or into it. Unlike XLA's gather and scatter, it prefetches.
 #include <cstring>
 
 #include "cpu/kernels.h"
@@ -11,8 +11,9 @@ void Move(const Workers& workers, const MoveCall& call) {
   RunTasks(workers, CeilDiv(call.size, kRowsPerTask), call.size, [&](int64_t task) {
     const int64_t begin = task * kRowsPerTask;
     const int64_t end = Min<int64_t>(begin + kRowsPerTask, call.size);
-    for (int64_t i = begin - kAhead; i < end; ++i) {
-      if (const char* next = i + kAhead < end ? call.Stored(i + kAhead) : nullptr) {
+    for (int64_t i = begin - kPrefetchDistance; i < end; ++i) {
+      if (const char* next =
+              i + kPrefetchDistance < end ? call.Stored(i + kPrefetchDistance) : nullptr) {
         Prefetch(next, call.row_bytes);
       }
       if (i < begin) continue;

@@ -37,10 +37,10 @@ void Partition::PlaceByHint(int32_t first, int32_t count, Places places) const {
   const Router router = router_;
   int32_t *segments = places.segments, *rows = places.rows;
   for (int64_t i = 0; i < count; ++i) {
-    segments[i] = router.Has(batch.members[first + i]) ? kUnplaced : kNone;
+    segments[i] = router.Has(batch.table_ids[first + i]) ? kUnplaced : kNone;
   }
-  for (int64_t i = 0; batch.owners != nullptr && i < count; ++i) {
-    segments[i] = batch.owner(first + i) == kNone ? kNone : segments[i];
+  for (int64_t i = 0; batch.bag_ids != nullptr && i < count; ++i) {
+    segments[i] = batch.bag_id(first + i) == kNone ? kNone : segments[i];
   }
   if (batch.hints == nullptr) {
     std::fill_n(rows, count, kNone);
@@ -65,7 +65,7 @@ void Partition::CheckHints(int32_t first, int32_t count, Places places, Finder& 
   int32_t *segments = places.segments, *rows = places.rows;
   for (int64_t i = 0; i < count; ++i) Prefetch(&slots[Max(rows[i], 0)]);
   for (int64_t i = 0; i < count; ++i) finder.ids[i] = batch.id(first + i);
-  finder.Route(router_, batch.members + first, count);
+  finder.Route(router_, batch.table_ids + first, count);
   for (int64_t i = 0; i < count; ++i) {
     if (rows[i] == kNone) continue;
     const bool is_right = segments[i] == finder.segments[i] && Holds(slots[rows[i]], finder.ids[i]);
@@ -80,13 +80,13 @@ void Partition::PlaceByHash(int32_t first, int32_t count, Places places, Finder&
   for (int64_t i = 0; i < count; ++i) size += places.segments[i] == kUnplaced ? 1 : 0;
   if (size == 0) return;
   const auto place = [&](auto entry_of) {
-    int32_t members[Finder::kBlock];
-    members[0] = kNone;  // GCC cannot see that the loop sets it.
+    int32_t table_ids[Finder::kBlock];
+    table_ids[0] = kNone;  // GCC cannot see that the loop sets it.
     for (int64_t k = 0; k < size; ++k) {
       finder.ids[k] = batch.id(first + entry_of(k));
-      members[k] = batch.members[first + entry_of(k)];
+      table_ids[k] = batch.table_ids[first + entry_of(k)];
     }
-    finder.Route(router_, members, size);
+    finder.Route(router_, table_ids, size);
     for (int64_t k = 0; k < size; ++k) places.segments[entry_of(k)] = finder.segments[k];
     if (table_ == nullptr) return;
     finder.FindAll(*table_, size);
@@ -138,7 +138,7 @@ void Partition::SortPiece(int64_t piece) const {
   for (int32_t i = 0; i < size; ++i) {
     if (segments[i] == kNone) continue;
     const int32_t entry = begin + i;
-    const int32_t bag = batch.owners != nullptr ? batch.owners[entry] : length.Into(entry);
+    const int32_t bag = batch.bag_ids != nullptr ? batch.bag_ids[entry] : length.Into(entry);
     out[next[segments[i]]++] = {rows[i], entry, bag, batch.scale(entry)};
   }
 }

@@ -35,13 +35,13 @@ class Partition {
 
   int32_t size(int64_t segment) const {
     int32_t size = 0;
-    ForEachStretch(segment, [&](const Entry* /*first*/, int32_t count) { size += count; });
+    ForEachSlice(segment, [&](const Entry* /*first*/, int32_t count) { size += count; });
     return size;
   }
 
   // Calls visit(first, count) for each of a segment's.
   template <class Visit>
-  void ForEachStretch(int64_t segment, Visit visit) const {
+  void ForEachSlice(int64_t segment, Visit visit) const {
     for (int64_t piece = 0; piece < pieces_; ++piece) {
       const int32_t* start = starts(piece) + segment;
       visit(&entries_[start[0]], start[1] - start[0]);

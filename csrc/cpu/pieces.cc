@@ -49,7 +49,7 @@ Pieces::Pieces(const std::vector<Feature>& features, const Inputs& inputs) {
   });
 
   firsts_.push_back(0);
-  int64_t dealt = 0;
+  int64_t assigned = 0;
   for (const Feature* feature : order) {
     const int64_t parts = CeilDiv(Max(feature->size, feature->bags), kIdsPerRead);
     Piece piece{feature, 0, 0, 0, 0, {}};
@@ -59,9 +59,9 @@ Pieces::Pieces(const std::vector<Feature>& features, const Inputs& inputs) {
       EndAt(inputs, part, parts, piece);
       pieces_.push_back(piece);
       work_ += Max(piece.end - piece.begin, piece.end_bag - piece.first_bag);
-      if (work_ - dealt < kIdsPerRead * 3 / 4) continue;
+      if (work_ - assigned < kIdsPerRead * 3 / 4) continue;
       firsts_.push_back(pieces_.size());
-      dealt = work_;
+      assigned = work_;
     }
   }
   if (firsts_[tasks()] < pieces_.size()) firsts_.push_back(pieces_.size());
@@ -71,8 +71,8 @@ std::vector<const Feature*> Pieces::NotIntact() const {
   std::vector<const Feature*> features;
   for (auto piece = pieces_.begin(); piece != pieces_.end();) {
     const Feature* feature = piece->feature;
-    Balance sum{};
-    for (; piece != pieces_.end() && piece->feature == feature; ++piece) sum.Add(piece->balance);
+    BagChecksum sum{};
+    for (; piece != pieces_.end() && piece->feature == feature; ++piece) sum.Add(piece->checksum);
     if (!sum.intact()) features.push_back(feature);
   }
   return features;

@@ -10,13 +10,13 @@ namespace jzch::cpu {
 
 constexpr int64_t kIdsPerRead = 2048;
 
-// A run of a feature's bags, and their entries. Whatever the owners say, each bag and each entry is
-// in one piece.
+// A run of a feature's bags, and their entries. Whatever the bag ids say, each bag and each entry
+// is in one piece.
 struct Piece {
   const Feature* feature;
   int32_t first_bag, end_bag;
   int32_t begin, end;
-  Balance balance;  // Of its bags and entries, once it has been read.
+  BagChecksum checksum;  // Of its bags and entries, once it has been read.
 };
 
 // The pieces of all the features, in order of stack and then of entry. A task is a run of them with
@@ -31,7 +31,7 @@ class Pieces {
   // The first piece of a task, which is the end of the one before.
   Piece* first(int64_t task) { return pieces_.begin() + firsts_[task]; }
 
-  // The features whose balances do not cancel, once all the pieces have been read.
+  // The features whose checksums do not cancel, once all the pieces have been read.
   std::vector<const Feature*> NotIntact() const;
 
  private:

@@ -19,18 +19,18 @@
 
 namespace jzch::cpu {
 
-class Pooler {
+class BagAccumulator {
  public:
-  Pooler(Vectors<void> out, int32_t widest)
+  BagAccumulator(Vectors<void> out, int32_t widest)
       : out_(out), widest_(widest), sums_(size_t{3} * widest) {
-    std::fill_n(&sums_[widest], widest, kNothing);
+    std::fill_n(&sums_[widest], widest, kEmptySum);
   }
 
   // Adds a block's terms, and gives their entries their `rows`.
   template <class Source>
   void Add(const Terms& terms, int32_t width, Source& source, int32_t* rows) {
     source.Start(terms);
-    Progress progress{0, terms.closings, empty_};
+    Progress progress{0, terms.sum_ends, empty_};
     do {
       const auto begin = static_cast<int32_t>(progress.term);
       const int32_t end = Min(terms.size, begin + Source::kStep);
@@ -55,7 +55,7 @@ class Pooler {
  private:
   struct Progress {
     int64_t term;
-    const Closing* closing;
+    const SumEnd* sum_end;
     bool empty;  // No vector has been added since the last one, and the open sum means nothing.
   };
 
@@ -66,18 +66,18 @@ class Pooler {
     const auto columns = source.template Columns<kColumns>(column);
     // A fetch that misses the TLB stalls the core, and only in a tight loop do the stalls overlap.
     // Some processors drop fetches that come so fast, so each row is asked for again below.
-    for (int64_t i = at.term; !Source::kBoundByArithmetic && i < end; ++i) columns.Fetch(i);
+    for (int64_t i = at.term; !Source::kBoundByArithmetic && i < end; ++i) columns.PrefetchLater(i);
     for (;;) {
       at = AddRows<kColumns>(terms, source, end, column, at);
-      if (at.term == at.closing->end) {
-        Close(*at.closing++, column, kColumns, std::exchange(at.empty, true));
+      if (at.term == at.sum_end->end) {
+        FinishSum(*at.sum_end++, column, kColumns, std::exchange(at.empty, true));
       } else if (at.term == end) {
         return at;
       } else {
-        if (Source::kBoundByArithmetic) columns.Fetch(at.term);
+        if (Source::kBoundByArithmetic) columns.PrefetchLater(at.term);
         if (source.rows()[at.term] != kNone) {
-          source.FillRowless(at.term, column, kColumns, made());
-          AddMade(terms.weights[at.term], column, kColumns, std::exchange(at.empty, false));
+          source.FillRowless(at.term, column, kColumns, rowless());
+          AddRowless(terms.weights[at.term], column, kColumns, std::exchange(at.empty, false));
         }
         ++at.term;
       }
@@ -95,18 +95,18 @@ class Pooler {
     float* open = &sums_[column];
     int64_t term = at.term;
     bool empty = at.empty;
-    for (const Closing* closing = at.closing;; ++closing, empty = true) {
-      const int64_t stop = Min<int64_t>(closing->end, end);
-      if (term == stop || rows[term] < 0) return {term, closing, empty};
+    for (const SumEnd* sum_end = at.sum_end;; ++sum_end, empty = true) {
+      const int64_t stop = Min<int64_t>(sum_end->end, end);
+      if (term == stop || rows[term] < 0) return {term, sum_end, empty};
       float sum[kColumns];
       if (empty) {
-        for (float& each : sum) each = kNothing;
+        for (float& each : sum) each = kEmptySum;
       } else {
         for (int i = 0; i < kColumns; ++i) sum[i] = open[i];
       }
       const auto add_run = [&](auto weight_of) {
         do {
-          columns.Fetch(term);
+          columns.PrefetchLater(term);
           const float weight = weight_of(term);
           columns.Read(rows[term], [&](int i, float element) { sum[i] += weight * element; });
           ++term;
@@ -117,42 +117,42 @@ class Pooler {
       } else {
         add_run([&](int64_t i) { return terms.weights[i]; });
       }
-      if (term != closing->end || closing->kind != Closing::kBag) {
+      if (term != sum_end->end || sum_end->kind != SumEnd::kBag) {
         for (int i = 0; i < kColumns; ++i) open[i] = sum[i];
-        return {term, closing, false};
+        return {term, sum_end, false};
       }
-      WithElement(out.narrow, [&](auto element) {
-        const int32_t later = closing[Terms::kClosingsAhead].place;
+      WithElement(out.bf16, [&](auto element) {
+        const int32_t later = sum_end[Terms::kPrefetchSumEnds].place;
         Prefetch<kColumns>(out.at<decltype(element)>(later) + column);
       });
-      Put(out, *closing, column, kColumns, sum);
+      Put(out, *sum_end, column, kColumns, sum);
     }
   }
 
-  static void Put(const Vectors<void>& out, Closing closing, int32_t column, int32_t count,
+  static void Put(const Vectors<void>& out, SumEnd sum_end, int32_t column, int32_t count,
                   const float* sum) {
-    WithElement(out.narrow, [&](auto element) {
+    WithElement(out.bf16, [&](auto element) {
       using T = decltype(element);
-      T* to = out.at<T>(closing.place) + column;
-      for (int32_t i = 0; i < count; ++i) to[i] = Round<T>(sum[i] * closing.factor);
+      T* to = out.at<T>(sum_end.place) + column;
+      for (int32_t i = 0; i < count; ++i) to[i] = Round<T>(sum[i] * sum_end.factor);
     });
   }
 
-  float* made() const { return &sums_[int64_t{2} * widest_]; }
+  float* rowless() const { return &sums_[int64_t{2} * widest_]; }
 
-  void AddMade(float weight, int32_t column, int32_t count, bool empty) const {
-    Vectorised([&] { AddTerm(&sums_[column], made(), weight, count, empty); });
+  void AddRowless(float weight, int32_t column, int32_t count, bool empty) const {
+    Vectorised([&] { AddTerm(&sums_[column], rowless(), weight, count, empty); });
   }
 
-  void Close(const Closing& closing, int32_t column, int32_t count, bool empty) const {
+  void FinishSum(const SumEnd& sum_end, int32_t column, int32_t count, bool empty) const {
     Vectorised([&] {
       float *sum = &sums_[column], *total = &sums_[widest_ + column];
       if (empty) std::fill_n(sum, count, 0.0F);
-      if (closing.kind == Closing::kBag) return Put(out_, closing, column, count, sum);
+      if (sum_end.kind == SumEnd::kBag) return Put(out_, sum_end, column, count, sum);
       AddTerm(total, sum, 1.0F, count, false);
-      if (closing.kind == Closing::kEarlierChunk) return;
-      Put(out_, closing, column, count, total);
-      std::fill_n(total, count, kNothing);
+      if (sum_end.kind == SumEnd::kEarlierChunk) return;
+      Put(out_, sum_end, column, count, total);
+      std::fill_n(total, count, kEmptySum);
     });
   }
 
@@ -174,19 +174,19 @@ void Pool(const Workers& workers, const LookupCall<Stored>& call, WithSource wit
     elements += int64_t{feature.bags} * request.stacks[feature.stack].width;
   }
   // XLA may have just mapped it.
-  AdviseHugePages(call.out.data, elements * (call.out.narrow ? sizeof(Bf16) : sizeof(float)));
+  AdviseHugePages(call.out.data, elements * (call.out.bf16 ? sizeof(Bf16) : sizeof(float)));
 
   const auto read = [&](int64_t task) {
-    Pooler pooler(call.out, widest);
+    BagAccumulator accumulator(call.out, widest);
     for (TermReader reader(request, pieces.first(task), pieces.first(task + 1)); reader.Next();) {
       const Stack<Stored>& stack = call.stacks[reader.terms().stack];
       with_source(stack.table, [&](auto& source) {
-        pooler.Add(reader.terms(), stack.table.width, source, stack.records.rows);
+        accumulator.Add(reader.terms(), stack.table.width, source, stack.records.rows);
       });
     }
   };
   RunTasks(workers, pieces.tasks(), pieces.work(), std::cref(read));  // A copy would be allocated.
-  for (const Feature* feature : pieces.NotIntact()) Spoil(request, *feature);
+  for (const Feature* feature : pieces.NotIntact()) InvalidateFeature(request, *feature);
   call.token[0] = call.token[1] = 0;
 }
 

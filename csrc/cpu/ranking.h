@@ -38,7 +38,7 @@ class Exclusions {
   explicit Exclusions(const Batch& batch) : starts_(batch.bags + size_t{2}) {
     const auto for_each = [&](auto visit) {
       for (int32_t entry = 0; entry < batch.size; ++entry) {
-        const int32_t bag = batch.members[entry] >= 0 ? batch.owner(entry) : kNone;
+        const int32_t bag = batch.table_ids[entry] >= 0 ? batch.bag_id(entry) : kNone;
         if (bag != kNone) visit(size_t{1} * bag, batch.id(entry));
       }
     };

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "common/ledger.h"
+#include "common/bookkeeping.h"
 #include "common/rules.h"
 
 namespace jzch::cpu {
@@ -17,8 +17,9 @@ uint32_t* StateOf(const WriteCall& call, int64_t row) {
   return call.state + row * call.state_width;
 }
 
-void FetchFirstRows(const WriteCall& call, const Groups& groups) {
-  for (int32_t i = 0; i < Min(groups.size(), kAhead); ++i) FetchRow(call, Max(groups[i].row, 0));
+void PrefetchFirstRows(const WriteCall& call, const Groups& groups) {
+  for (int32_t i = 0; i < Min(groups.size(), kPrefetchDistance); ++i)
+    PrefetchRow(call, Max(groups[i].row, 0));
 }
 
 // Gives a new row its initial vector, and a fresh one its zero state.
@@ -26,7 +27,7 @@ template <class T>
 __attribute__((noinline)) void StartRow(const WriteCall& call, const Groups& groups,
                                         const Group& group) {
   if (group.admitted) {
-    FillInitial(call.table.members[groups.member()], groups.hash(group), call.table.width,
+    FillInitial(call.table.layouts[groups.table_index()], groups.hash(group), call.table.width,
                 WeightsOf<T>(call, group.row));
   }
   if ((call.table.slots[group.row].score & kFresh) != 0) {
@@ -65,7 +66,7 @@ class Trainer {
         rule_(RuleOf<Rule>(*call.control)) {
     call_.operation = OnlyTrains(call) ? Operation::kTrain : Operation::kUpdate;
     call_.state_width = Rule::kVectors * width() + Rule::kScalars;
-    call_.table.narrow = sizeof(T) == sizeof(Bf16);
+    call_.table.bf16 = sizeof(T) == sizeof(Bf16);
   }
 
   // The first lines of later rows are fetched in a tight loop, where stalls on the TLB overlap.
@@ -74,28 +75,29 @@ class Trainer {
   void Run() const {
     float squares[GroupSums::kMostGroups];
     Rule rules[GroupSums::kMostGroups];
-    const auto fetch_weights = [&](int64_t row) { FetchWeights(call_, row); };
-    const auto fetch_the_rest = [&](int64_t row) { FetchSlotAndState(call_, row); };
-    const auto fetch_nothing = [](int64_t /*row*/) {};
+    const auto prefetch_weights = [&](int64_t row) { PrefetchWeights(call_, row); };
+    const auto prefetch_the_rest = [&](int64_t row) { PrefetchSlotAndState(call_, row); };
+    const auto prefetch_nothing = [](int64_t /*row*/) {};
     for (int32_t first = 0, count = 0; first < groups_.size(); first += count) {
       count = gradients_.Add(groups_, first);
       const Group* some = &groups_[first];
-      const auto for_each_row = [&](auto fetch, auto act) {
+      const auto for_each_row = [&](auto prefetch, auto act) {
         for (int64_t i = 0; i < count; ++i) {
-          fetch(Max(some[i + kAhead / 2].row, 0));
+          prefetch(Max(some[i + kPrefetchDistance / 2].row, 0));
           if (__builtin_expect(some[i].row >= 0, 1)) act(i, some[i].row);
         }
       };
-      for (int64_t i = 0; i < count; ++i) FetchRowStart(call_, Max(some[i + kAhead].row, 0));
-      for_each_row(fetch_weights, [&](int64_t i, int32_t row) {
+      for (int64_t i = 0; i < count; ++i)
+        PrefetchRowStart(call_, Max(some[i + kPrefetchDistance].row, 0));
+      for_each_row(prefetch_weights, [&](int64_t i, int32_t row) {
         Touch(some[i]);
         if constexpr (Rule::kRowwise) squares[i] = SquareOf(row, gradients_[i]);
       });
       if constexpr (Rule::kRowwise) {
-        for_each_row(fetch_nothing,
+        for_each_row(prefetch_nothing,
                      [&](int64_t i, int32_t row) { rules[i] = Prepared(row, squares[i]); });
       }
-      for_each_row(fetch_the_rest, [&](int64_t i, int32_t row) {
+      for_each_row(prefetch_the_rest, [&](int64_t i, int32_t row) {
         const Slot& slot = call_.table.slots[row];
         const RoundingNoise noise(groups_.hash(Join(slot.low, slot.high)), rule_.step);
         UpdateColumns(Rule::kRowwise ? rules[i] : rule_, WeightsOf<T>(call_, row), gradients_[i],
@@ -140,15 +142,15 @@ class Trainer {
 template <class T, class Rule>
 void UpdateRows(const WriteCall& call, uint32_t now, const Groups& groups,
                 const GroupSums& gradients) {
-  FetchFirstRows(call, groups);
+  PrefetchFirstRows(call, groups);
   Vectorised([&] { Trainer<T, Rule>(call, now, groups, gradients).Run(); });
 }
 
-// Few rows are new, so only slots are fetched ahead.
+// Few rows are new, so only slots are prefetched.
 template <class T>
 void StartRows(const WriteCall& call, uint32_t now, const Groups& groups,
                const GroupSums& /*gradients*/) {
-  FetchSlots(call.table, groups);
+  PrefetchSlots(call.table, groups);
   for (const Group& group : groups) {
     if (group.row < 0) continue;
     StartRow<T>(call, groups, group);
@@ -159,11 +161,11 @@ void StartRows(const WriteCall& call, uint32_t now, const Groups& groups,
 template <class T>
 void StoreRows(const WriteCall& call, uint32_t now, const Groups& groups,
                const GroupSums& /*gradients*/) {
-  FetchFirstRows(call, groups);
+  PrefetchFirstRows(call, groups);
   Vectorised([&] {
     const int32_t width = call.table.width;
     for (int32_t i = 0; i < groups.size(); ++i) {
-      FetchRow(call, Max(groups[i + kAhead].row, 0));
+      PrefetchRow(call, Max(groups[i + kPrefetchDistance].row, 0));
       const Group& group = groups[i];
       if (group.row < 0) continue;
       T* weights = WeightsOf<T>(call, group.row);
@@ -175,7 +177,7 @@ void StoreRows(const WriteCall& call, uint32_t now, const Groups& groups,
         return call.values.at<const float>(groups.at(place).bag);
       };
       const int64_t last = group.first + group.size - 1;
-      Prefetch(value_at(last + kAhead), ValueWidth(call) * sizeof(float));
+      Prefetch(value_at(last + kPrefetchDistance), ValueWidth(call) * sizeof(float));
       const float* value = value_at(last);
       for (int32_t c = 0; c < width; ++c) weights[c] = Round<T>(value[c]);
       if (call.is(Operation::kPut)) PutRecord(call, group.row, value, 0, 1);
@@ -188,7 +190,7 @@ void StoreRows(const WriteCall& call, uint32_t now, const Groups& groups,
 
 RowWriter WriterOf(const WriteCall& call) {
   RowWriter writer = nullptr;
-  WithElement(call.table.narrow, [&](auto element) {
+  WithElement(call.table.bf16, [&](auto element) {
     using T = decltype(element);
     writer = IsUpdate(call) ? StartRows<T> : StoreRows<T>;
     if (!AppliesRule(call)) return;

@@ -12,27 +12,27 @@ using RowWriter = void (*)(const WriteCall& call, uint32_t now, const Groups& gr
 RowWriter WriterOf(const WriteCall& call);
 
 // Fetches a row's slot, and the first line of its weights and of its state.
-inline void FetchRowStart(const WriteCall& call, int64_t row) {
+inline void PrefetchRowStart(const WriteCall& call, int64_t row) {
   Prefetch(&call.table.slots[row]);
   Prefetch(static_cast<const char*>(call.table.weights) + row * RowBytes(call.table));
   if (call.state_width > 0) Prefetch(call.state + row * call.state_width);
 }
 
-inline void FetchWeights(const WriteCall& call, int64_t row) {
+inline void PrefetchWeights(const WriteCall& call, int64_t row) {
   const int64_t bytes = RowBytes(call.table);
   Prefetch(static_cast<const char*>(call.table.weights) + row * bytes, bytes);
 }
 
-inline void FetchSlotAndState(const WriteCall& call, int64_t row) {
+inline void PrefetchSlotAndState(const WriteCall& call, int64_t row) {
   Prefetch(&call.table.slots[row]);
   const uint32_t* state = call.state + row * call.state_width;
   if (call.state_width == 1) Prefetch(state);
   if (call.state_width > 1) Prefetch(state, call.state_width * sizeof(uint32_t));
 }
 
-inline void FetchRow(const WriteCall& call, int64_t row) {
-  FetchWeights(call, row);
-  FetchSlotAndState(call, row);
+inline void PrefetchRow(const WriteCall& call, int64_t row) {
+  PrefetchWeights(call, row);
+  PrefetchSlotAndState(call, row);
 }
 
 }  // namespace jzch::cpu

@@ -10,17 +10,17 @@
 namespace jzch::cpu {
 
 // How many rows ahead to fetch: enough to keep all of a core's miss buffers busy.
-constexpr int32_t kAhead = 64;
+constexpr int32_t kPrefetchDistance = 64;
 
 // A sum takes at most so many registers, and a wider one is made in several passes.
 constexpr int kSumRegisters = 8;
 
-constexpr float kNothing = -0.0F;  // The sum of no terms: it changes none that is added to it.
+constexpr float kEmptySum = -0.0F;  // The sum of no terms: it changes none that is added to it.
 
 // Calls `use` with a value of the type of an array's elements.
 template <class Use>
-void WithElement(bool narrow, Use use) {
-  narrow ? use(Bf16{}) : use(0.0F);
+void WithElement(bool bf16, Use use) {
+  bf16 ? use(Bf16{}) : use(0.0F);
 }
 
 // Calls use(N, column) for runs of N columns that cover a row. With N known, a run is straight-line
@@ -36,8 +36,8 @@ void ForEachTile(int32_t width, Use use, int32_t column = 0) {
 }
 
 template <class T>
-void FillInitial(const Member& member, uint64_t hash, int32_t width, T* row) {
-  Vectorised([&] { InitialVector(member, hash).Fill(0, width, row); });
+void FillInitial(const TableLayout& layout, uint64_t hash, int32_t width, T* row) {
+  Vectorised([&] { InitialVector(layout, hash).Fill(0, width, row); });
 }
 
 // Adds a scaled row to a sum, or `starts` the sum with it.

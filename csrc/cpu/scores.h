@@ -24,11 +24,11 @@ class Scorer {
         capacity_(kRows * std::clamp(Min(1024 / width, count / 8), 1, 16)),
         padded_(CeilDiv(count, kPanel) * kPanel),
         panels_(padded_ * width),
-        bars_(padded_),
+        thresholds_(padded_),
         block_(size_t{1} * capacity_ * width) {
     std::fill_n(block_.data(), size_t{1} * capacity_ * width, 0.0F);
     for (int64_t query = 0; query < padded_; ++query) {
-      bars_[query] = query < count ? -INFINITY : INFINITY;
+      thresholds_[query] = query < count ? -INFINITY : INFINITY;
       float* lane = &panels_[query / kPanel * kPanel * width + query % kPanel];
       for (int64_t i = 0; i < width; ++i) {
         lane[i * kPanel] = query < count ? queries[query * width + i] : 0;
@@ -52,10 +52,10 @@ class Scorer {
         if (!ScoreTile(query, place, scores, reached)) continue;
         for (int32_t lane = 0; lane < Min(kPanel, count_ - query); ++lane) {
           if (reached[lane] == 0) continue;
-          float& bar = bars_[query + lane];
+          float& threshold = thresholds_[query + lane];
           for (int32_t row = 0; row < Min(kRows, size - place); ++row) {
-            if (!(scores[row][lane] < bar)) {
-              bar = offer(query + lane, place + row, scores[row][lane]);
+            if (!(scores[row][lane] < threshold)) {
+              threshold = offer(query + lane, place + row, scores[row][lane]);
             }
           }
         }
@@ -93,13 +93,14 @@ class Scorer {
       const Lanes sum = sums[n / 2][n % 2];
       memcpy(&scores[n / 2][n % 2 * kLanes], &sum, sizeof(Lanes));
     }
-    const float* bars = &bars_[query];
+    const float* thresholds = &thresholds_[query];
     int32_t any = 0;
 #pragma GCC unroll 1
     for (int32_t lane = 0; lane < kPanel; ++lane) {
       int32_t below = -1;
 #pragma GCC unroll 6
-      for (int32_t row = 0; row < kRows; ++row) below &= scores[row][lane] < bars[lane] ? -1 : 0;
+      for (int32_t row = 0; row < kRows; ++row)
+        below &= scores[row][lane] < thresholds[lane] ? -1 : 0;
       any |= reached[lane] = ~below;
     }
     return any != 0;
@@ -114,7 +115,7 @@ class Scorer {
 
   int32_t count_, width_, capacity_;
   int64_t padded_;
-  Scratch<float> panels_, bars_, block_;
+  Scratch<float> panels_, thresholds_, block_;
 };
 
 }  // namespace jzch::cpu

@@ -5,8 +5,8 @@
 #include <stdexcept>
 #include <vector>
 
+#include "common/bookkeeping.h"
 #include "common/faults.h"
-#include "common/ledger.h"
 #include "cpu/kernels.h"
 #include "cpu/ranking.h"
 #include "cpu/records.h"
@@ -17,42 +17,42 @@ namespace jzch::cpu {
 namespace {
 
 constexpr int32_t kGroup = 256;
-constexpr int32_t kStretch = 1536;
+constexpr int32_t kRangeRows = 1536;
 
-struct Rows {
+struct RowRange {
   int32_t first, end;
 };
 
-void AddStretches(std::vector<Rows>& stretches, int64_t first, int64_t end) {
-  for (; first < end; first += kStretch) {
-    stretches.push_back(
-        {static_cast<int32_t>(first), static_cast<int32_t>(Min(first + kStretch, end))});
+void AddRanges(std::vector<RowRange>& ranges, int64_t first, int64_t end) {
+  for (; first < end; first += kRangeRows) {
+    ranges.push_back(
+        {static_cast<int32_t>(first), static_cast<int32_t>(Min(first + kRangeRows, end))});
   }
 }
 
-// The rows that may hold the member's ids.
-std::vector<Rows> StretchesOf(const Table& table, int32_t member) {
-  std::vector<Rows> stretches;
+// The rows that may hold the table's ids.
+std::vector<RowRange> RangesOf(const Table& table, int32_t table_index) {
+  std::vector<RowRange> ranges;
   for (int32_t segment = 0; segment < table.segments; ++segment) {
-    if (&MemberOf(table, segment) != &table.members[member]) continue;
+    if (&TableOf(table, segment) != &table.layouts[table_index]) continue;
     const int64_t first = int64_t{segment} * table.rows;
-    AddStretches(stretches, first, first + Min<uint32_t>(table.heads[segment].used, table.rows));
+    AddRanges(ranges, first, first + Min<uint32_t>(table.heads[segment].used, table.rows));
   }
-  return stretches;
+  return ranges;
 }
 
-std::vector<Rows> StretchesOf(const FrozenTable& table, int32_t member) {
-  std::vector<Rows> stretches;
-  const FrozenMember& own = table.members[member];
+std::vector<RowRange> RangesOf(const FrozenTable& table, int32_t table_index) {
+  std::vector<RowRange> ranges;
+  const FrozenLayout& layout = table.layouts[table_index];
   for (int64_t shard = 0; shard < table.shards; ++shard) {
-    const auto start_of = [&](uint32_t shelf) {
-      const Shelf& at =
-          table.index[shard * table.shelves + Min<uint32_t>(shelf, table.shelves - 1)];
+    const auto start_of = [&](uint32_t bucket) {
+      const FrozenBucket& at =
+          table.index[shard * table.buckets + Min<uint32_t>(bucket, table.buckets - 1)];
       return shard * table.rows + Min<uint32_t>(at.start, table.rows);
     };
-    AddStretches(stretches, start_of(own.first), start_of(own.first + own.shelves));
+    AddRanges(ranges, start_of(layout.first), start_of(layout.first + layout.buckets));
   }
-  return stretches;
+  return ranges;
 }
 
 template <class T>
@@ -60,21 +60,21 @@ void WidenRow(const T* __restrict row, int32_t width, float* __restrict vector) 
   for (int32_t i = 0; i < width; ++i) vector[i] = Widen(row[i]);
 }
 
-void FetchRow(const Table& table, int64_t row) {
+void PrefetchRow(const Table& table, int64_t row) {
   const int64_t bytes = RowBytes(table);
   Prefetch(static_cast<const char*>(table.weights) + row * bytes, bytes);
 }
 
-void FetchRow(const FrozenTable& table, int64_t row) {
+void PrefetchRow(const FrozenTable& table, int64_t row) {
   Prefetch(table.record(row), RecordWords(table.storage, table.width) * sizeof(uint32_t));
 }
 
 // Reads a row's id and vector, and returns whether it has any.
 bool ReadRow(const Table& table, int64_t row, uint64_t& id, float* vector) {
   const Slot& slot = table.slots[row];
-  if (IsBlank(slot)) return false;
+  if (IsReserved(slot)) return false;
   id = Join(slot.low, slot.high);
-  if (table.narrow) {
+  if (table.bf16) {
     WidenRow(static_cast<const Bf16*>(table.weights) + row * table.width, table.width, vector);
   } else {
     WidenRow(static_cast<const float*>(table.weights) + row * table.width, table.width, vector);
@@ -95,31 +95,31 @@ bool ReadRow(const FrozenTable& table, int64_t row, uint64_t& id, float* vector)
 
 Fault WhyNotSearched(const Table& table) {
   if (!IsSound(table, table.heads[0])) return kCorrupt;
-  return IsCache(table.heads[0]) ? kNotWhole : FaultOf(table);
+  return IsCache(table.heads[0]) ? kIncomplete : FaultOf(table);
 }
 
-Fault WhyNotSearched(const FrozenTable& table) { return table.sealed() ? kNoFault : kCorrupt; }
+Fault WhyNotSearched(const FrozenTable& table) { return table.has_magic() ? kNoFault : kCorrupt; }
 
 // The queries from `first`, which one task scores, and the next stretch for any such task to take.
-struct Share {
+struct QueryGroup {
   int32_t first, count;
   std::atomic<size_t>& next;
 };
 
 template <int kLanes, class Stored>
-void Scan(const SearchCall<Stored>& call, const std::vector<Rows>& stretches, Share share,
+void Scan(const SearchCall<Stored>& call, const std::vector<RowRange>& ranges, QueryGroup group,
           Ranking* rankings) {
   const Stored table = call.table;
-  Scorer<kLanes> scorer(call.queries + int64_t{share.first} * table.width, share.count,
+  Scorer<kLanes> scorer(call.queries + int64_t{group.first} * table.width, group.count,
                         table.width);
   const Scratch<uint64_t> ids(scorer.capacity());
   const auto offer = [&](int32_t query, int32_t place, float score) {
     return rankings[query].Offer(score, ids[place]);
   };
   int32_t filled = 0;
-  for (size_t i = share.next++; i < stretches.size(); i = share.next++) {
-    for (int32_t row = stretches[i].first; row < stretches[i].end; ++row) {
-      if (row < stretches[i].end - kAhead) FetchRow(table, row + kAhead);
+  for (size_t i = group.next++; i < ranges.size(); i = group.next++) {
+    for (int32_t row = ranges[i].first; row < ranges[i].end; ++row) {
+      if (row < ranges[i].end - kPrefetchDistance) PrefetchRow(table, row + kPrefetchDistance);
       filled += ReadRow(table, row, ids[filled], scorer.vector(filled)) ? 1 : 0;
       if (filled < scorer.capacity()) continue;
       scorer.Score(filled, offer);
@@ -139,10 +139,11 @@ void Report(const SearchCall<Stored>& call, int64_t query, const Candidate* best
   }
 }
 
-std::vector<Rows> Dealt(const std::vector<Rows>& stretches, const Deal& deal) {
-  std::vector<Rows> own;
-  for (size_t i = deal.place; i < stretches.size(); i += Max(deal.ways, 1U)) {
-    own.push_back(stretches[i]);
+std::vector<RowRange> OwnRanges(const std::vector<RowRange>& ranges,
+                                const RowPartition& partition) {
+  std::vector<RowRange> own;
+  for (size_t i = partition.part; i < ranges.size(); i += Max(partition.parts, 1U)) {
+    own.push_back(ranges[i]);
   }
   return own;
 }
@@ -159,9 +160,10 @@ void SearchIn(const Workers& workers, const SearchCall<Stored>& call) {
   }
   if (queries == 0 || call.k == 0) return;
 
-  const std::vector<Rows> stretches = Dealt(StretchesOf(call.table, call.member), *call.deal);
+  const std::vector<RowRange> ranges =
+      OwnRanges(RangesOf(call.table, call.table_index), *call.partition);
   int64_t rows = 0;
-  for (const Rows& each : stretches) rows += each.end - each.first;
+  for (const RowRange& each : ranges) rows += each.end - each.first;
   const int64_t groups = CeilDiv(queries, kGroup);
   const int64_t kept = Max<int64_t>(Min<int64_t>(call.k, rows), 1);
   // Each part fills lists of its own, which pays only if it has many more rows than they hold.
@@ -180,7 +182,7 @@ void SearchIn(const Workers& workers, const SearchCall<Stored>& call) {
     const auto first = static_cast<int32_t>(task / parts * kGroup);
     const auto count = static_cast<int32_t>(Min<int64_t>(kGroup, queries - first));
     WithLanes([&](auto lanes) {
-      Scan<lanes>(call, stretches, {first, count, cursors[task / parts]},
+      Scan<lanes>(call, ranges, {first, count, cursors[task / parts]},
                   &rankings[task % parts * queries + first]);
     });
   });

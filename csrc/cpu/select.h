@@ -14,17 +14,17 @@ inline void ListLowest(const uint64_t* values, uint32_t size, uint32_t count, ui
   if (count == 0) return;
   // A quickselect finds the highest value that is listed, and how many of its equals are.
   const uint64_t* left = values;
-  uint64_t bar = 0;
+  uint64_t pivot = 0;
   uint32_t ties = count;
   for (uint32_t remaining = size;; left = spare) {
     const auto sample = [&](uint32_t k) { return left[Scale(Mix32(remaining + k), remaining)]; };
     const uint64_t a = sample(0), b = sample(1), c = sample(2);
-    bar =
+    pivot =
         4 * uint64_t{ties} < remaining ? std::min({a, b, c}) : std::clamp(c, Min(a, b), Max(a, b));
     uint32_t below = 0, equal = 0;
     for (uint32_t i = 0; i < remaining; ++i) {
-      below += left[i] < bar ? 1 : 0;
-      equal += left[i] == bar ? 1 : 0;
+      below += left[i] < pivot ? 1 : 0;
+      equal += left[i] == pivot ? 1 : 0;
     }
     const bool is_high = ties <= below;
     if (!is_high && ties <= below + equal) {
@@ -35,14 +35,14 @@ inline void ListLowest(const uint64_t* values, uint32_t size, uint32_t count, ui
     uint32_t kept = 0;
     for (uint32_t i = 0; i < remaining; ++i) {
       const uint64_t value = spare[kept] = left[i];
-      kept += (is_high ? value < bar : value > bar) ? 1 : 0;
+      kept += (is_high ? value < pivot : value > pivot) ? 1 : 0;
     }
     remaining = kept;
   }
   for (uint32_t i = 0, listed = 0; listed < count; ++i) {
-    const uint32_t wins_tie = ((values[i] == bar) & (ties > 0)) ? 1 : 0;
+    const uint32_t wins_tie = ((values[i] == pivot) & (ties > 0)) ? 1 : 0;
     places[listed] = static_cast<int32_t>(i);
-    listed += values[i] < bar ? 1 : wins_tie;
+    listed += values[i] < pivot ? 1 : wins_tie;
     ties -= wins_tie;
   }
 }

@@ -11,7 +11,7 @@ namespace jzch::cpu {
 namespace {
 
 void FillVector(const Vectors<void>& out, int32_t place, int32_t width, float value) {
-  if (out.narrow) {
+  if (out.bf16) {
     std::fill_n(out.at<Bf16>(place), width, Round<Bf16>(value));
   } else {
     std::fill_n(out.at<float>(place), width, value);
@@ -26,35 +26,35 @@ void TermReader::StartPiece() {
   next_ = piece_->begin;
   open_ = {piece_->first_bag - 1, 0, 0, 0, 0};
   started_ = true;
-  if (!HasBalance(feature_)) return;
+  if (!HasChecksum(feature_)) return;
   const Inputs& inputs = request_.inputs;
   for (int64_t bag = piece_->first_bag; feature_.form == Form::kRows && bag < piece_->end_bag;
        ++bag) {
     Prefetch(inputs.words + bag * inputs.row_words + feature_.links);
   }
-  Balance balance{};
+  BagChecksum checksum{};
   for (int32_t bag = piece_->first_bag; bag < piece_->end_bag; ++bag) {
-    balance.Add(BagTerm(inputs, feature_, bag));
+    checksum.Add(BagTerm(inputs, feature_, bag));
   }
-  piece_->balance = balance;
+  piece_->checksum = checksum;
 }
 
 // A feature has only a few words of each row, so the hardware does not see the rows coming.
-void TermReader::FetchRows(int32_t count) const {
+void TermReader::PrefetchRows(int32_t count) const {
   const Feature feature = feature_;
   const int64_t row_words = request_.inputs.row_words;
   const uint32_t* first = request_.inputs.words + next_ / feature.slots * row_words;
   const int64_t rows = (next_ + count - 1) / feature.slots - next_ / feature.slots + 1;
-  const auto fetch = [&](int32_t at, size_t words) {
+  const auto prefetch = [&](int32_t at, size_t words) {
     for (int64_t row = 0; row < rows; ++row) {
       const uint32_t* own = first + row * row_words + at;
       Prefetch(own, words * sizeof(uint32_t));
       Prefetch(own + words - 1);
     }
   };
-  fetch(feature.ids, size_t{2} * feature.slots);
-  if (feature.jagged()) fetch(feature.owners, feature.slots);
-  if (feature.weighted()) fetch(feature.weights, feature.slots);
+  prefetch(feature.ids, size_t{2} * feature.slots);
+  if (feature.jagged()) prefetch(feature.bag_ids, feature.slots);
+  if (feature.weighted()) prefetch(feature.weights, feature.slots);
 }
 
 template <Form kForm, bool kJagged>
@@ -62,7 +62,7 @@ void TermReader::DecodeAs(int32_t count) {
   const Inputs inputs = request_.inputs;
   Feature feature = feature_;
   feature.form = kForm;  // With these known, ItemOf has no branch.
-  feature.owners = kJagged ? Max(feature.owners, 0) : kNone;
+  feature.bag_ids = kJagged ? Max(feature.bag_ids, 0) : kNone;
   feature.weights = kNone;
   const Divisor slots(Max(feature.slots, 1));
   const Divisor length(kJagged ? 1 : feature.length());
@@ -82,21 +82,21 @@ void TermReader::DecodeAs(int32_t count) {
     }
   };
 
-  if (kForm == Form::kRows && feature.slots > 1) FetchRows(count);
+  if (kForm == Form::kRows && feature.slots > 1) PrefetchRows(count);
   uint64_t* ids = terms_.ids + terms_.size;
-  int32_t* members = terms_.members + terms_.size;
+  int32_t* table_ids = terms_.table_ids + terms_.size;
   for_each([&](int32_t i, int32_t run) {
     const Item item = ItemOf(inputs, feature, first + i, run, length.Into(first + i));
     ids[i] = item.id;
-    members[i] = item.member;
+    table_ids[i] = item.table_index;
     bags_[i] = item.bag;
   });
-  if (HasBalance(feature)) {
-    Balance balance{};
+  if (HasChecksum(feature)) {
+    BagChecksum checksum{};
     for (int32_t i = 0; i < count; ++i) {
-      balance.Add(EntryTerm(feature, {ids[i], members[i], bags_[i], 1}));
+      checksum.Add(EntryTerm(feature, {ids[i], table_ids[i], bags_[i], 1}));
     }
-    piece_->balance.Add(balance);
+    piece_->checksum.Add(checksum);
   }
 
   float* weights = terms_.weights + terms_.size;
@@ -109,20 +109,20 @@ void TermReader::DecodeAs(int32_t count) {
   }
 }
 
-// An entry that is missing, or in no bag of the piece, gets the member kNone. Returns the number of
+// An entry that is missing, or in no bag of the piece, gets the table kNone. Returns the number of
 // the others.
 int32_t TermReader::MarkMissing(int32_t count) {
-  const uint32_t member_count = stack_.member_count, first_bag = piece_->first_bag;
+  const uint32_t table_count = stack_.table_count, first_bag = piece_->first_bag;
   const uint32_t bags = piece_->end_bag - first_bag;
   const int32_t first = feature_.first_entry + next_;
-  int32_t *members = terms_.members + terms_.size, *entries = terms_.entries + terms_.size;
+  int32_t *table_ids = terms_.table_ids + terms_.size, *entries = terms_.entries + terms_.size;
   int32_t missing = 0;
   JZCH_INDEPENDENT
   for (int32_t i = 0; i < count; ++i) {
-    const int32_t no_member = static_cast<uint32_t>(members[i]) < member_count ? 0 : kNone;
+    const int32_t no_table = static_cast<uint32_t>(table_ids[i]) < table_count ? 0 : kNone;
     const int32_t no_bag = bags_[i] - first_bag < bags ? 0 : kNone;
-    members[i] |= no_member | no_bag;
-    missing -= no_member | no_bag;
+    table_ids[i] |= no_table | no_bag;
+    missing -= no_table | no_bag;
     entries[i] = first + i;
   }
   return count - missing;
@@ -149,14 +149,14 @@ void TermReader::Record(int32_t count) const {
   const int32_t first = feature_.first_entry + next_, at = terms_.size;
   const int32_t place = feature_.place, step = feature_.step;
   uint32_t *low = records.low + first, *high = records.high + first;
-  int32_t *members = records.members + first, *owners = records.owners + first;
+  int32_t *table_ids = records.table_ids + first, *bag_ids = records.bag_ids + first;
   JZCH_INDEPENDENT
   for (int32_t i = 0; i < count; ++i) {
     low[i] = static_cast<uint32_t>(terms_.ids[at + i]);
     high[i] = static_cast<uint32_t>(terms_.ids[at + i] >> 32);
-    members[i] = terms_.members[at + i];
-    const int32_t bag = bags_[i] & ~(terms_.members[at + i] >> 31);  // 0 if the id is missing.
-    owners[i] = place + bag * step;
+    table_ids[i] = terms_.table_ids[at + i];
+    const int32_t bag = bags_[i] & ~(terms_.table_ids[at + i] >> 31);  // 0 if the id is missing.
+    bag_ids[i] = place + bag * step;
   }
   if (records.scales != nullptr) std::copy_n(terms_.weights + at, count, records.scales + first);
 }
@@ -165,12 +165,12 @@ void TermReader::DropMissing(int32_t count, int32_t present) {
   const int64_t at = terms_.size;
   std::fill_n(stack_.records.rows + feature_.first_entry + next_, count, kNone);
   for (int64_t i = 0, kept = 0; kept < present; ++i) {
-    const int32_t member = terms_.members[at + kept] = terms_.members[at + i];
+    const int32_t table_index = terms_.table_ids[at + kept] = terms_.table_ids[at + i];
     terms_.ids[at + kept] = terms_.ids[at + i];
     terms_.weights[at + kept] = terms_.weights[at + i];
     terms_.entries[at + kept] = terms_.entries[at + i];
     bags_[kept] = bags_[i];
-    kept += member != kNone ? 1 : 0;
+    kept += table_index != kNone ? 1 : 0;
   }
 }
 
@@ -189,8 +189,8 @@ void TermReader::CloseUpTo(int32_t bag, int32_t term) {
                                                : open_.count);
       Rescale(open_.first, open_.last, factor);
     }
-    const auto kind = open_.last - open_.first < kChunk ? Closing::kBag : Closing::kLastChunk;
-    *closing_++ = {term, kind, feature_.PlaceOf(open_.number), factor};
+    const auto kind = open_.last - open_.first < kChunk ? SumEnd::kBag : SumEnd::kLastChunk;
+    *sum_end_++ = {term, kind, feature_.PlaceOf(open_.number), factor};
   }
   for (int32_t empty = open_.number + 1; empty < bag; ++empty) {
     FillVector(request_.out, feature_.PlaceOf(empty), stack_.width, 0);
@@ -219,7 +219,7 @@ void TermReader::CutIntoBags(int32_t count) {
     open_.last = entries[ends[run] - 1];
     while (open_.last >= open_.chunk_end) {
       while (entries[begin] < open_.chunk_end) ++begin;
-      *closing_++ = {at + begin, Closing::kEarlierChunk, 0, 1};
+      *sum_end_++ = {at + begin, SumEnd::kEarlierChunk, 0, 1};
       open_.chunk_end += ((entries[begin] - open_.chunk_end) / kChunk + 1) * kChunk;
     }
   }
@@ -231,11 +231,11 @@ void TermReader::CutEvenly(int32_t count, int32_t length) {
   const int32_t place = feature_.PlaceOf(first_bag), step = feature_.step;
   const float factor = FactorOf(feature_.combiner, length);
   CloseUpTo(first_bag, at);
-  Closing* closings = closing_;
+  SumEnd* sum_ends = sum_end_;
   for (int32_t i = 0; i < bags; ++i) {
-    closings[i] = {at + (i + 1) * length, Closing::kBag, place + i * step, factor};
+    sum_ends[i] = {at + (i + 1) * length, SumEnd::kBag, place + i * step, factor};
   }
-  closing_ += bags;
+  sum_end_ += bags;
   open_ = {first_bag + bags - 1, 0, 0, 0, 0};
   if (factor != 1) Rescale(terms_.entries[at], terms_.entries[at + count - 1], factor);
 }
@@ -263,7 +263,7 @@ void TermReader::Fill() {
   terms_.stack = piece_->feature->stack;
   terms_.size = 0;
   terms_.weighted = false;
-  closing_ = terms_.closings;
+  sum_end_ = terms_.sum_ends;
   while (piece_ != end_ && piece_->feature->stack == terms_.stack &&
          Terms::kBlock - terms_.size >= kChunk) {
     if (!started_) StartPiece();
@@ -273,7 +273,7 @@ void TermReader::Fill() {
     ++piece_;
     started_ = false;
   }
-  std::fill_n(closing_, Terms::kClosingsAhead + 1, Closing{INT32_MAX, Closing::kBag, 0, 1});
+  std::fill_n(sum_end_, Terms::kPrefetchSumEnds + 1, SumEnd{INT32_MAX, SumEnd::kBag, 0, 1});
 }
 
 bool TermReader::Next() {
@@ -282,12 +282,12 @@ bool TermReader::Next() {
   return true;
 }
 
-void Spoil(const Request& request, const Feature& feature) {
+void InvalidateFeature(const Request& request, const Feature& feature) {
   const Request::Stack& stack = request.stacks[feature.stack];
   for (int32_t bag = 0; bag < feature.bags; ++bag) {
     FillVector(request.out, feature.PlaceOf(bag), stack.width, NAN);
   }
-  for (int32_t* words : {stack.records.rows, stack.records.members}) {
+  for (int32_t* words : {stack.records.rows, stack.records.table_ids}) {
     if (words != nullptr) std::fill_n(words + feature.first_entry, feature.size, kNone);
   }
 }

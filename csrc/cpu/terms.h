@@ -11,13 +11,13 @@ namespace jzch::cpu {
 struct Request {
   struct Stack {
     Records records;
-    int32_t member_count, width;
+    int32_t table_count, width;
   };
 
   template <class Stored>
   explicit Request(const LookupCall<Stored>& call) : inputs(call.inputs), out(call.out) {
     for (const auto& [table, records] : call.stacks) {
-      stacks.push_back({records, table.member_count, table.width});
+      stacks.push_back({records, table.table_count, table.width});
     }
   }
 
@@ -27,7 +27,7 @@ struct Request {
 };
 
 // The end of a sum of terms, which is a bag or a chunk of one.
-struct Closing {
+struct SumEnd {
   enum Kind : int32_t { kBag, kLastChunk, kEarlierChunk };
 
   int32_t end;  // The term after its last.
@@ -39,14 +39,14 @@ struct Closing {
 // Present entries of one stack, in batch order. A sum may go on from one block to the next.
 struct Terms {
   static constexpr int32_t kBlock = 1024;
-  static constexpr int32_t kClosingsAhead = 8;
+  static constexpr int32_t kPrefetchSumEnds = 8;
 
   alignas(64) uint64_t ids[kBlock];
-  int32_t members[kBlock];
+  int32_t table_ids[kBlock];
   float weights[kBlock];
   int32_t entries[kBlock];  // Among the stack's Records.
-  // After the last come more than kClosingsAhead whose ends no term reaches.
-  Closing closings[kBlock + kClosingsAhead + 2];
+  // After the last come more than kPrefetchSumEnds whose ends no term reaches.
+  SumEnd sum_ends[kBlock + kPrefetchSumEnds + 2];
   int32_t stack, size;
   bool weighted;  // Or all the weights are 1.
 };
@@ -75,7 +75,7 @@ class TermReader {
   void Decode(int32_t count);
   template <Form kForm, bool kJagged>
   void DecodeAs(int32_t count);
-  void FetchRows(int32_t count) const;
+  void PrefetchRows(int32_t count) const;
   int32_t MarkMissing(int32_t count);
   void Record(int32_t count) const;
   void DropMissing(int32_t count, int32_t present);
@@ -91,12 +91,12 @@ class TermReader {
   Request::Stack stack_{};
   int32_t next_ = 0;  // The piece's next entry.
   OpenBag open_{};
-  Closing* closing_ = nullptr;
+  SumEnd* sum_end_ = nullptr;
   Terms terms_;
   alignas(64) int32_t bags_[Terms::kBlock];  // Of the entries that are being added to the terms.
 };
 
 // Gives NaN for all of a feature's vectors, and records its entries as missing.
-void Spoil(const Request& request, const Feature& feature);
+void InvalidateFeature(const Request& request, const Feature& feature);
 
 }  // namespace jzch::cpu

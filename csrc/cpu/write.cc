@@ -5,8 +5,8 @@
 #include <deque>
 #include <stdexcept>
 
+#include "common/bookkeeping.h"
 #include "common/faults.h"
-#include "common/ledger.h"
 #include "cpu/admit.h"
 #include "cpu/kernels.h"
 #include "cpu/row_writers.h"
@@ -53,7 +53,7 @@ class StackWriter {
     Groups groups(partition_, first, end);
     const GroupSums gradients(call_.values, AppliesRule(call_) ? call_.table.width : 0);
     for (int32_t segment = first; segment < end; ++segment) {
-      if (segment + 1 < end) FetchSegment(segment + 1);
+      if (segment + 1 < end) PrefetchSegment(segment + 1);
       groups.Gather(segment);
       if (AssignRows(call_, segment, groups) && groups.size() > 0) {
         write_rows_(call_, Now(call_, call_.table.heads[segment]), groups, gradients);
@@ -77,10 +77,10 @@ class StackWriter {
 
  private:
   // Fetches what a small segment will need. Its own loops would be over before they had got going.
-  void FetchSegment(int32_t segment) const {
-    if (partition_.size(segment) > 2 * kAhead) return;
-    partition_.ForEachStretch(segment, [&](const Entry* entries, int32_t count) {
-      for (int32_t i = 0; i < count; ++i) FetchRow(call_, Max(entries[i].row, 0));
+  void PrefetchSegment(int32_t segment) const {
+    if (partition_.size(segment) > 2 * kPrefetchDistance) return;
+    partition_.ForEachSlice(segment, [&](const Entry* entries, int32_t count) {
+      for (int32_t i = 0; i < count; ++i) PrefetchRow(call_, Max(entries[i].row, 0));
     });
   }
 

@@ -9,21 +9,21 @@ namespace {
 
 __device__ void Mark(const Plan& plan, int32_t segment) {
   if (plan.Runs(kMark) && !plan.call.is(Operation::kErase)) {
-    RecordMark(plan.call.table.heads[segment], plan.shares[segment].tally);
+    RecordMark(plan.call.table.heads[segment], plan.segment_info[segment].tally);
   }
 }
 
-__device__ void DrawQuota(const Plan& plan, int32_t segment) {
+__device__ void SetQuota(const Plan& plan, int32_t segment) {
   if (plan.Runs(kEvict)) RecordQuota(plan.call.table, plan.call.table.heads[segment]);
 }
 
-__device__ void Close(const Plan& plan, int32_t segment) {
+__device__ void FinishSegment(const Plan& plan, int32_t segment) {
   const WriteCall& call = plan.call;
   Head& head = call.table.heads[segment];
-  const Share& share = plan.shares[segment];
-  if (plan.Runs(kApply)) RecordApply(call, segment, share.tally);
+  const SegmentInfo& info = plan.segment_info[segment];
+  if (plan.Runs(kApply)) RecordApply(call, segment, info.tally);
   if (plan.Runs(kFinish)) RecordFinish(call, segment);
-  if (share.unfetched != 0) head.fault |= kUnfetchedId;
+  if (info.unfetched != 0) head.fault |= kUnfetchedId;
   if (plan.totals->unfetched != 0 && plan.Runs(kAudit)) head.fault = kNotFetched;
 }
 
@@ -33,16 +33,17 @@ __device__ void MoveRow(const Plan& plan, Run& run, uint32_t rank) {
   const Table& table = call.table;
   const int32_t segment = run.segment;
   if (!call.is(Operation::kErase)) {
-    const uint64_t id = call.batch.id(plan.StandIn(plan.keys[run.span.start])), hash = run.hash;
+    const uint64_t id = call.batch.id(plan.Representative(plan.keys[run.span.start])),
+                   hash = run.hash;
     const int32_t row = run.row = RowForRank(table, segment, rank);
     if (row == kNone) return;
     run.admitted = run.fresh = 1;
     Admit<AtomicWords>(table, segment, hash, id, row);
     table.slots[row] = Touched(call, table.slots[row], Now(call, table.heads[segment]));
   } else if (NeedsFetch(call, segment)) {
-    MakeBlank(table.slots[run.row]);
+    MakeReserved(table.slots[run.row]);
   } else {
-    Release<AtomicWords>(table, segment, table.members[run.member], run.row, rank);
+    Release<AtomicWords>(table, segment, table.layouts[run.table_index], run.row, rank);
   }
 }
 
@@ -53,7 +54,7 @@ struct alignas(8) Binned {
 
 // Lists a segment's ranked runs bin by bin. A thread owns a bin.
 __device__ void ListByBin(const Plan& plan, int32_t segment, Binned* list) {
-  const uint32_t bins = plan.shares[segment].ranked;
+  const uint32_t bins = plan.segment_info[segment].ranked;
   uint32_t earlier = 0;
   for (uint32_t first = 0; first < bins; first += kBlock) {
     const bool has_bin = first + threadIdx.x < bins;
@@ -75,21 +76,21 @@ __device__ void ListByBin(const Plan& plan, int32_t segment, Binned* list) {
 // A thread owns a ranked run. An id that is still without a row is counted in the sketch.
 __device__ void MoveRows(const Plan& plan, int32_t segment) {
   const WriteCall& call = plan.call;
-  const Share& share = plan.shares[segment];
+  const SegmentInfo& info = plan.segment_info[segment];
   const bool has_rows = call.is(Operation::kErase) || call.table.heads[segment].quota > 0;
   const bool moves = plan.Runs(kApply) && has_rows, counts = UsesSketch(call) && plan.Runs(kCount);
   if (!moves && !counts) return;
-  Binned* list = reinterpret_cast<Binned*>(plan.cells) + share.first_ranked;
+  Binned* list = reinterpret_cast<Binned*>(plan.cells) + info.first_ranked;
   ListByBin(plan, segment, list);
-  for (uint32_t i = threadIdx.x; i < share.ranked; i += kBlock) {
+  for (uint32_t i = threadIdx.x; i < info.ranked; i += kBlock) {
     Run& run = plan.runs[list[i].run];
     if (moves) MoveRow(plan, run, list[i].first_rank + RankInBin(plan, BinOf(plan, run), run));
-    if (counts && run.row < 0) Counters(call.table, segment, run.hash).Add<AtomicWords>();
+    if (counts && run.row < 0) SketchCounters(call.table, segment, run.hash).Add<AtomicWords>();
   }
 }
 
 // All the threads of a block call it. Only the first writes the head, and never while others read.
-__device__ void SettleBusySegment(const Plan& plan, int32_t segment) {
+__device__ void ProcessBusySegment(const Plan& plan, int32_t segment) {
   const WriteCall& call = plan.call;
   Head& head = call.table.heads[segment];
   const auto then_first_thread = [](auto write_head) {
@@ -98,11 +99,11 @@ __device__ void SettleBusySegment(const Plan& plan, int32_t segment) {
     __syncthreads();
   };
 
-  const Dating dating(call, segment);
-  const bool dates = plan.Runs(kMark) && dating.due();
-  if (dates) dating.Apply(threadIdx.x, kBlock);
+  const Restamper restamper(call, segment);
+  const bool restamps = plan.Runs(kMark) && restamper.due();
+  if (restamps) restamper.Apply(threadIdx.x, kBlock);
   then_first_thread([&] {
-    if (dates) dating.Record(head);
+    if (restamps) restamper.Record(head);
     Mark(plan, segment);
   });
 
@@ -111,15 +112,15 @@ __device__ void SettleBusySegment(const Plan& plan, int32_t segment) {
   const uint32_t victims = evicts ? Evict(call.table, segment, window) : 0;
   then_first_thread([&] {
     if (evicts) RecordEvictions(head, window, victims);
-    DrawQuota(plan, segment);
+    SetQuota(plan, segment);
   });
 
   MoveRows(plan, segment);
-  then_first_thread([&] { Close(plan, segment); });
+  then_first_thread([&] { FinishSegment(plan, segment); });
 
   if (!UsesSketch(call) || !plan.Runs(kFinish)) return;
-  if (const Fade fade(call, segment); fade.due()) {
-    fade.Apply(threadIdx.x, kBlock);
+  if (const SketchDecay decay(call, segment); decay.due()) {
+    decay.Apply(threadIdx.x, kBlock);
     then_first_thread([&] { head.sightings = 0; });
   }
 }
@@ -133,15 +134,15 @@ JZCH_KERNEL_FITTING(4) SegmentsKernel(JZCH_PARAMETER Plans plans, JZCH_PARAMETER
     Head& head = plan.call.table.heads[segment];
     if (fault != kNoFault) {
       if (FaultOf(head) == kNoFault) head.fault = fault;
-    } else if (plan.shares[segment].busy == 0) {
+    } else if (plan.segment_info[segment].busy == 0) {
       Mark(plan, segment);
-      DrawQuota(plan, segment);
-      Close(plan, segment);
+      SetQuota(plan, segment);
+      FinishSegment(plan, segment);
     }
   }
   const uint32_t busy = plan.totals->busy_segments;
   for (uint32_t i = team.blocks - 1 - team.block; i < busy; i += team.blocks) {
-    SettleBusySegment(plan, plan.busy[i]);
+    ProcessBusySegment(plan, plan.busy[i]);
   }
 }
 

@@ -16,7 +16,7 @@ struct alignas(Min<size_t>(sizeof(T) * N, 16)) Columns {
 
 // Row `number` of an array whose rows have so many elements. In bytes, it is one instruction.
 template <class T>
-__device__ T* Nth(T* first, uint32_t number, uint32_t elements) {
+__device__ T* RowAddress(T* first, uint32_t number, uint32_t elements) {
   using Byte = std::conditional_t<std::is_const_v<T>, const char, char>;
   const auto bytes = static_cast<uint32_t>(elements * sizeof(T));
   return reinterpret_cast<T*>(reinterpret_cast<Byte*>(first) + uint64_t{number} * bytes);
@@ -46,7 +46,7 @@ class LoadedColumns {
 
   __device__ LoadedColumns(const Values& values, int32_t number, int32_t column) {
     const bool aligned = (values.unit & (N - 1)) == 0;
-    if (!values.narrow) {
+    if (!values.bf16) {
       const uint32_t* from = values.at<const uint32_t>(number) + column;
       if (aligned) {
         words_ = Load<N>(from);
@@ -69,13 +69,13 @@ class LoadedColumns {
     for (int i = 0; i < N; ++i) words_.at[i / 2] |= uint32_t{from[i]} << 16 * (i % 2);
   }
 
-  __device__ Columns<float, N> value(bool narrow) const {
+  __device__ Columns<float, N> value(bool bf16) const {
     Columns<float, N> columns;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const uint32_t pair = words_.at[i / 2];
       const uint32_t half = i % 2 == 0 ? pair << 16 : pair & 0xffff0000U;
-      columns.at[i] = BitCast<float>(narrow ? half : words_.at[i]);
+      columns.at[i] = BitCast<float>(bf16 ? half : words_.at[i]);
     }
     return columns;
   }
@@ -93,12 +93,12 @@ __device__ void StoreColumns(const Vectors<void>& out, int32_t number, int32_t c
     Columns<T, N> rounded;
 #pragma unroll
     for (int i = 0; i < N; ++i) rounded.at[i] = Round<T>(columns.at[i]);
-    T* to = Nth(static_cast<T*>(out.data) + column, number, out.unit);
+    T* to = RowAddress(static_cast<T*>(out.data) + column, number, out.unit);
     if ((out.unit & (N - 1)) == 0) return Store(to, rounded);
 #pragma unroll
     for (int i = 0; i < N; ++i) to[i] = rounded.at[i];
   };
-  out.narrow ? store_as(Bf16{}) : store_as(0.0F);
+  out.bf16 ? store_as(Bf16{}) : store_as(0.0F);
 }
 
 // The columns that a lane takes at once. Sums and gradients are float32, so eight columns of
@@ -130,7 +130,7 @@ void ForEachKind(Use use) {
 
 template <class T, int N>
 bool IsOfKind(const Table& table) {
-  return table.narrow == std::is_same_v<T, Bf16> && ColumnsFor(table.width) == N;
+  return table.bf16 == std::is_same_v<T, Bf16> && ColumnsFor(table.width) == N;
 }
 
 }  // namespace jzch::cuda

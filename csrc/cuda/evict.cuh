@@ -36,7 +36,7 @@ class Priorities {
         for (int k = 0; k < kInFlight && i < window.size(); ++k, i += kBlock) {
           const uint64_t priority = window.PriorityOf(slots[k]);
           if (i < kKept) kept[i] = priority;
-          if (priority == kImmune) continue;
+          if (priority == kNotEvictable) continue;
           ++candidates;
           ones_ |= priority;
           zeros_ |= ~priority;
@@ -85,7 +85,7 @@ __device__ inline Cut FindCut(const Priorities& priorities, uint32_t wanted) {
     __syncthreads();
     for (uint32_t i = threadIdx.x; i < priorities.size(); i += kBlock) {
       const uint64_t priority = priorities[i];
-      if (priority != kImmune && (priority & known) == cut.priority) {
+      if (priority != kNotEvictable && (priority & known) == cut.priority) {
         atomicAdd(&counts[priority >> shift & 0xff], 1U);
       }
     }
@@ -93,7 +93,7 @@ __device__ inline Cut FindCut(const Priorities& priorities, uint32_t wanted) {
     const uint32_t own = counts[threadIdx.x];
     const Prefix prefix = ScanBlock(own);
     // If the candidates are no more than are wanted, they all go.
-    if (prefix.total <= cut.ties) return {Min(cut.priority | ~known, kImmune - 1), ~0U};
+    if (prefix.total <= cut.ties) return {Min(cut.priority | ~known, kNotEvictable - 1), ~0U};
     if (prefix.before < cut.ties && cut.ties <= prefix.before + own) {
       next = {cut.priority | uint64_t{threadIdx.x} << shift, cut.ties - prefix.before};
     }
@@ -112,7 +112,7 @@ __device__ inline uint32_t ListVictims(const Table& table, int32_t segment, Wind
   uint32_t equal = 0;
   for (uint32_t tile = 0; tile < window.size(); tile += kBlock) {
     const uint32_t i = tile + threadIdx.x;
-    const uint64_t priority = i < window.size() ? priorities[i] : kImmune;
+    const uint64_t priority = i < window.size() ? priorities[i] : kNotEvictable;
     const Prefix prefix = ScanBlock(priority < cut.priority    ? 1
                                     : priority == cut.priority ? 1 << 16
                                                                : 0);
@@ -120,7 +120,7 @@ __device__ inline uint32_t ListVictims(const Table& table, int32_t segment, Wind
     const uint32_t equal_before = equal + (prefix.before >> 16);
     if (priority < cut.priority || (priority == cut.priority && equal_before < cut.ties)) {
       const uint32_t rank = lower_before + Min(equal_before, cut.ties);
-      FreeSpot(table, segment, rank) = window.row(i) - segment * table.rows;
+      FreeStackEntry(table, segment, rank) = window.row(i) - segment * table.rows;
     }
     lower += prefix.total & 0xffff;
     equal += prefix.total >> 16;
@@ -132,10 +132,11 @@ __device__ inline uint32_t ListVictims(const Table& table, int32_t segment, Wind
 __device__ inline uint32_t Evict(const Table& table, int32_t segment, Window& window) {
   const uint32_t victims = ListVictims(table, segment, window);
   __syncthreads();  // The list is whole, so all the threads can wait for memory together.
-  const Member& member = MemberOf(table, segment);
+  const TableLayout& layout = TableOf(table, segment);
   for (uint32_t rank = threadIdx.x; rank < victims; rank += kBlock) {
-    const auto row = static_cast<int32_t>(segment * table.rows + FreeSpot(table, segment, rank));
-    Release<AtomicWords>(table, segment, member, row, rank);
+    const auto row =
+        static_cast<int32_t>(segment * table.rows + FreeStackEntry(table, segment, rank));
+    Release<AtomicWords>(table, segment, layout, row, rank);
   }
   return victims;
 }

@@ -76,7 +76,7 @@ struct Team {
   __device__ uint32_t threads() const { return blocks * kBlock; }
 };
 
-__device__ inline Team WholeGrid() { return {0, blockIdx.x, gridDim.x}; }
+__device__ inline Team FullGrid() { return {0, blockIdx.x, gridDim.x}; }
 
 // Divides one launch among up to kJobs jobs, a power of two.
 template <int kJobs>

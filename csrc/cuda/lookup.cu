@@ -83,17 +83,17 @@ LookupKernel(JZCH_PARAMETER Pass<typename Row::Stored> pass, JZCH_PARAMETER Feat
 }
 
 // Adds the terms of a warp's threads.
-__device__ void AddToBalance(Balance& balance, Balance terms) {
+__device__ void AddToChecksum(BagChecksum& checksum, BagChecksum terms) {
   if (__any_sync(~0U, (terms.counts | terms.ids | terms.long_bags) != 0 ? 1 : 0) == 0) return;
   const Lanes warp(kWarp);
   terms = {warp.Sum(terms.counts), warp.Sum(terms.ids), warp.Sum(terms.long_bags)};
   if (warp.lane() != 0) return;
-  atomicAdd(&balance.counts, terms.counts);
-  atomicAdd(&balance.ids, terms.ids);
-  if (terms.long_bags != 0) atomicAdd(&balance.long_bags, terms.long_bags);
+  atomicAdd(&checksum.counts, terms.counts);
+  atomicAdd(&checksum.ids, terms.ids);
+  if (terms.long_bags != 0) atomicAdd(&checksum.long_bags, terms.long_bags);
 }
 
-// A thread owns an entry, and for the balance a bag.
+// A thread owns an entry, and for the checksum a bag.
 template <class Stored>
 JZCH_KERNEL_FITTING(6)
 SpansKernel(JZCH_PARAMETER Pass<Stored> pass, JZCH_PARAMETER FeatureGrid grid) {
@@ -101,25 +101,25 @@ SpansKernel(JZCH_PARAMETER Pass<Stored> pass, JZCH_PARAMETER FeatureGrid grid) {
   const Reader reader(pass, team);
   const Feature& feature = reader.feature;
   const uint32_t size = feature.size, lane = threadIdx.x % kWarp;
-  Balance terms{};
+  BagChecksum terms{};
   for (uint32_t entry = team.thread(); entry - lane < size; entry += team.threads()) {
     int32_t bag = kNone;
     if (entry < size) {
       const Item item = ItemOf(pass.inputs, feature, static_cast<int32_t>(entry));
-      if (HasBalance(feature)) terms.Add(EntryTerm(feature, item));
+      if (HasChecksum(feature)) terms.Add(EntryTerm(feature, item));
       bag = reader.Record(static_cast<int32_t>(entry), item);
     }
     const int32_t before = __shfl_up_sync(~0U, bag, 1), after = __shfl_down_sync(~0U, bag, 1);
     if (reader.has_counts()) CountInWarp(bag, [&](int32_t i) { return &reader.counts()[i]; });
     if (bag == kNone) continue;
-    if (lane == 0 || before != bag) atomicMax(&reader.reaches()[bag].back, size - entry);
-    if (lane == kWarp - 1 || after != bag) atomicMax(&reader.reaches()[bag].end, entry + 1);
+    if (lane == 0 || before != bag) atomicMax(&reader.bounds()[bag].back, size - entry);
+    if (lane == kWarp - 1 || after != bag) atomicMax(&reader.bounds()[bag].end, entry + 1);
   }
-  if (!HasBalance(feature)) return;
+  if (!HasChecksum(feature)) return;
   for (int64_t bag = team.thread(); bag < feature.bags; bag += team.threads()) {
     terms.Add(BagTerm(pass.inputs, feature, static_cast<int32_t>(bag)));
   }
-  AddToBalance(*reader.job.balance, terms);
+  AddToChecksum(*reader.job.checksum, terms);
 }
 
 // A feature's weighted vectors, as Terms of sums.cuh.
@@ -135,9 +135,9 @@ struct FeatureTerms : Reader<typename Row::Stored> {
   __device__ float* partials() const { return this->job.partials; }
 
   __device__ Span SpanOf(int32_t bag) const {
-    const Reach reach = this->reaches()[bag];
-    if (reach.end == 0) return {};
-    return {size() - static_cast<int32_t>(reach.back), static_cast<int32_t>(reach.end)};
+    const BagBounds bag_bounds = this->bounds()[bag];
+    if (bag_bounds.end == 0) return {};
+    return {size() - static_cast<int32_t>(bag_bounds.back), static_cast<int32_t>(bag_bounds.end)};
   }
 
   __device__ Span LongSpanAt(int32_t entry) const {
@@ -178,12 +178,12 @@ PoolKernel(JZCH_PARAMETER Pass<typename Row::Stored> pass, JZCH_PARAMETER Featur
   const FeatureTerms<Row> terms(pass, team);
   const Feature& feature = terms.feature;
   const Lanes lanes(terms.job.lanes);
-  const bool intact = terms.job.balance->intact();
-  if (!intact && terms.records.members != nullptr) {
+  const bool intact = terms.job.checksum->intact();
+  if (!intact && terms.records.table_ids != nullptr) {
     const int64_t threads = int64_t{team.blocks} * kBlock;
     for (int64_t entry = int64_t{team.block} * kBlock + threadIdx.x; entry < feature.size;
          entry += threads) {
-      terms.records.members[feature.first_entry + entry] = kNone;
+      terms.records.table_ids[feature.first_entry + entry] = kNone;
     }
   }
   if (lanes.first_task(team) >= static_cast<uint32_t>(feature.bags)) return;
@@ -214,10 +214,11 @@ bool NeedsSpans(int64_t ids, int64_t bags, bool jagged) {
   return jagged || ids == 0 || ids > bags * kChunk;
 }
 
-Balance* TakeReaches(Arena& arena, int64_t bags, bool jagged) {
-  static_assert(sizeof(Balance) <= kBalanceReaches * sizeof(Reach));
+BagChecksum* TakeBounds(Arena& arena, int64_t bags, bool jagged) {
+  static_assert(sizeof(BagChecksum) <= kBoundsOffset * sizeof(BagBounds));
   const int64_t room_for_counts = jagged ? 0 : CeilDiv(bags, 2);
-  return reinterpret_cast<Balance*>(arena.Take<Reach>(kBalanceReaches + bags + room_for_counts));
+  return reinterpret_cast<BagChecksum*>(
+      arena.Take<BagBounds>(kBoundsOffset + bags + room_for_counts));
 }
 
 float* TakePartials(Arena& arena, int64_t ids, int64_t width) {
@@ -237,7 +238,7 @@ std::vector<FeatureJob> MakeJobs(cudaStream_t stream, const LookupCall<Stored>& 
         jobs.emplace_back(FeatureJob{feature, feature.length(), 0, 0, false, nullptr, nullptr});
     job.lanes = static_cast<int16_t>(LanesFor(call.stacks[feature.stack].table.width));
     if (NeedsSpans(feature.size, feature.bags, feature.jagged())) {
-      job.balance = TakeReaches(arena, feature.bags, feature.jagged());
+      job.checksum = TakeBounds(arena, feature.bags, feature.jagged());
     } else {
       job.each =
           static_cast<int16_t>(Max(1, block_entries * job.lanes / kBlock / feature.length()));
@@ -331,7 +332,7 @@ LookupCall<Table> Staged(cudaStream_t stream, LookupCall<Table> call, std::vecto
 int64_t LookupScratchBytes(int64_t ids, int64_t width, int64_t bags, bool jagged) {
   if (!NeedsSpans(ids, bags, jagged)) return 0;
   Arena arena(nullptr);
-  TakeReaches(arena, bags, jagged);
+  TakeBounds(arena, bags, jagged);
   TakePartials(arena, ids, width);
   return arena.needed();
 }

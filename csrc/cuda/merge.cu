@@ -15,9 +15,10 @@ JZCH_HD uint32_t* BinSizes(const Plan& plan) { return plan.cells; }
 JZCH_KERNEL BinsKernel(Plan plan) {
   uint32_t placed = 0;
   for (int64_t tile = 0; tile < plan.segments; tile += kBlock) {
-    Share* share = tile + threadIdx.x < plan.segments ? &plan.shares[tile + threadIdx.x] : nullptr;
-    const Prefix prefix = ScanBlock(share == nullptr ? 0 : share->ranked);
-    if (share != nullptr) share->first_ranked = placed + prefix.before;
+    SegmentInfo* info =
+        tile + threadIdx.x < plan.segments ? &plan.segment_info[tile + threadIdx.x] : nullptr;
+    const Prefix prefix = ScanBlock(info == nullptr ? 0 : info->ranked);
+    if (info != nullptr) info->first_ranked = placed + prefix.before;
     placed += prefix.total;
   }
 }
@@ -31,11 +32,11 @@ JZCH_KERNEL JoinKernel(Plan plan) {
   }
 }
 
-__device__ void PutId(const MergeCall& call, int64_t at, uint64_t id, uint64_t hash, int32_t member,
-                      int32_t segment) {
+__device__ void PutId(const MergeCall& call, int64_t at, uint64_t id, uint64_t hash,
+                      int32_t table_index, int32_t segment) {
   call.low[at] = static_cast<uint32_t>(id);
   call.high[at] = static_cast<uint32_t>(id >> 32);
-  call.members[at] = member;
+  call.table_ids[at] = table_index;
   call.segments[at] = segment;
   call.hashes[2 * at] = static_cast<uint32_t>(hash);
   call.hashes[2 * at + 1] = static_cast<uint32_t>(hash >> 32);
@@ -49,10 +50,10 @@ JZCH_KERNEL MergedIdsKernel(MergeCall call, Plan plan) {
       continue;
     }
     Run& run = plan.runs[i];
-    const int32_t entry = plan.StandIn(plan.keys[run.span.start]);
+    const int32_t entry = plan.Representative(plan.keys[run.span.start]);
     const uint32_t bin = BinOf(plan, run), earlier = bin == 0 ? 0 : BinSizes(plan)[bin - 1];
     run.row = plan.candidates[entry] = static_cast<int32_t>(earlier + RankInBin(plan, bin, run));
-    PutId(call, run.row, call.batch.id(entry), run.hash, run.member, run.segment);
+    PutId(call, run.row, call.batch.id(entry), run.hash, run.table_index, run.segment);
   }
 }
 
@@ -68,7 +69,7 @@ JZCH_KERNEL InverseKernel(MergeCall call, Plan plan) {
 template <int N>
 JZCH_KERNEL MergedSumsKernel(JZCH_PARAMETER Plan plan, float* sums) {
   const Lanes lanes(plan.lanes);
-  const Team team = WholeGrid();
+  const Team team = FullGrid();
   for (int64_t i = lanes.first_task(team); i < plan.size(); i += lanes.task_stride(team)) {
     const bool is_run = i < plan.totals->runs;
     const Span span = is_run ? plan.runs[i].span : Span{};

@@ -23,9 +23,9 @@ JZCH_KERNEL MoveKernel(MoveCall call) {
 }  // namespace
 
 void Move(cudaStream_t stream, const MoveCall& call) {
-  const bool whole_words = call.row_bytes % 4 == 0;
-  Launch("move", whole_words ? MoveKernel<uint32_t> : MoveKernel<uint16_t>, stream,
-         call.size * (call.row_bytes / (whole_words ? 4 : 2)), call);
+  const bool full_words = call.row_bytes % 4 == 0;
+  Launch("move", full_words ? MoveKernel<uint32_t> : MoveKernel<uint16_t>, stream,
+         call.size * (call.row_bytes / (full_words ? 4 : 2)), call);
 }
 
 }  // namespace jzch::cuda

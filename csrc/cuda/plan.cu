@@ -13,42 +13,42 @@ namespace {
 // set, at most half full, of one more than each such entry.
 __device__ uint32_t ClaimCell(const Batch& batch, uint32_t* cells, uint32_t entry, uint64_t hash) {
   const uint32_t size = 2U * batch.size;
-  const int32_t member = batch.members[entry];
-  uint32_t cell = Scale(static_cast<uint32_t>(Mix64(hash + member)), size);
+  const int32_t table_index = batch.table_ids[entry];
+  uint32_t cell = Scale(static_cast<uint32_t>(Mix64(hash + table_index)), size);
   for (;; cell = cell + 1 == size ? 0 : cell + 1) {
     uint32_t taken =
         AtomicWords::Load(&cells[cell]);  // A hot id's entries must not all queue here.
     if (taken == 0) taken = atomicCAS(&cells[cell], 0U, entry + 1);
     if (taken == 0) return entry;
     const uint32_t other = taken - 1;
-    if (batch.id(other) == batch.id(entry) && batch.members[other] == member) return other;
+    if (batch.id(other) == batch.id(entry) && batch.table_ids[other] == table_index) return other;
   }
 }
 
 // Settles what a write makes of a candidate, and tallies it. `row` is what the index gave.
 // Returns its row, as in a Run.
 __device__ int32_t Classify(const Plan& plan, int32_t segment, uint64_t hash, int32_t row) {
-  Share& share = plan.shares[segment];
-  switch (plan.has_table() ? StandingOf(plan.call, segment, hash, row) : Standing::kAsks) {
-    case Standing::kAsks:
-      atomicAdd(&share.tally.unseen, 1U);
+  SegmentInfo& info = plan.segment_info[segment];
+  switch (plan.has_table() ? StatusOf(plan.call, segment, hash, row) : IdStatus::kNeedsRow) {
+    case IdStatus::kNeedsRow:
+      atomicAdd(&info.tally.unseen, 1U);
       break;
-    case Standing::kTakesBlank:
-      atomicAdd(&share.tally.blank, 1U);
+    case IdStatus::kTakesReserved:
+      atomicAdd(&info.tally.reserved, 1U);
       [[fallthrough]];
-    case Standing::kHasRow:
-      atomicAdd(&share.tally.held, 1U);
+    case IdStatus::kHasRow:
+      atomicAdd(&info.tally.held, 1U);
       break;
-    case Standing::kUnfetched:
-      atomicMax(&share.unfetched, 1U);
+    case IdStatus::kUnfetched:
+      atomicMax(&info.unfetched, 1U);
       atomicMax(&plan.totals->unfetched, 1U);
       [[fallthrough]];
-    case Standing::kWaits:
+    case IdStatus::kWaits:
       row = kWaiting;
-      atomicAdd(&share.tally.waiting, 1U);
+      atomicAdd(&info.tally.waiting, 1U);
   }
   if (IsRanked(plan, row)) {
-    atomicAdd(&share.ranked, 1U);
+    atomicAdd(&info.ranked, 1U);
     plan.bins[atomicAdd(&plan.totals->ranked, 1U)] = 0;
   }
   return row;
@@ -60,7 +60,7 @@ __device__ uint32_t KeyOf(const Plan& plan, uint32_t entry) {
   const Table& table = plan.call.table;
   const int32_t hint = batch.hint(entry);
   if (plan.call.trusts_hints && IsUpdate(plan.call) && static_cast<uint32_t>(hint) < plan.rows &&
-      static_cast<uint32_t>(batch.members[entry]) < static_cast<uint32_t>(table.member_count)) {
+      static_cast<uint32_t>(batch.table_ids[entry]) < static_cast<uint32_t>(table.table_count)) {
     return hint;
   }
   uint64_t hash = 0;
@@ -70,11 +70,11 @@ __device__ uint32_t KeyOf(const Plan& plan, uint32_t entry) {
   if (plan.has_table()) {
     const uint64_t id = batch.id(entry);
     row = IsRowOf(table, segment, id, hint) ? hint : Find(table, segment, hash, id);
-    if (row != kNone && !IsBlank(table.slots[row]) && !IsRanked(plan, row)) return row;
+    if (row != kNone && !IsReserved(table.slots[row]) && !IsRanked(plan, row)) return row;
   }
-  const uint32_t stand_in = ClaimCell(batch, plan.cells, entry, hash);
-  if (stand_in == entry) plan.candidates[entry] = Classify(plan, segment, hash, row);
-  return plan.rows + stand_in;
+  const uint32_t representative = ClaimCell(batch, plan.cells, entry, hash);
+  if (representative == entry) plan.candidates[entry] = Classify(plan, segment, hash, row);
+  return plan.rows + representative;
 }
 
 // A thread owns a segment, and adds what the write must know of it to the totals.
@@ -86,8 +86,9 @@ __device__ void CheckSegments(const Plan& plan, const Team& team) {
     const uint32_t fault = CheckSegment(call, static_cast<int32_t>(segment));
     if (fault != kNoFault) atomicMax(&totals.fault, fault);
     if (Audit(head) != kNoFault) atomicMax(&totals.unfetched, 1U);
-    if (call.table.narrow) {
-      plan.shares[segment].hash_key = HashKey(MemberOf(call.table, static_cast<int32_t>(segment)));
+    if (call.table.bf16) {
+      plan.segment_info[segment].hash_key =
+          HashKey(TableOf(call.table, static_cast<int32_t>(segment)));
     }
   }
 }
@@ -100,7 +101,7 @@ JZCH_KERNEL_FITTING(4) KeysKernel(JZCH_PARAMETER Plans plans, JZCH_PARAMETER Sta
   CheckSegments(plan, team);
   const auto places = static_cast<uint32_t>(PaddedPlaces(batch.size));
   for (uint32_t entry = team.thread(); entry < places; entry += team.threads()) {
-    const int32_t bag = entry < static_cast<uint32_t>(batch.size) ? batch.owner(entry) : kNone;
+    const int32_t bag = entry < static_cast<uint32_t>(batch.size) ? batch.bag_id(entry) : kNone;
     plan.keys[entry] = bag == kNone ? plan.missing() : plan.first_key + KeyOf(plan, entry);
     if (plan.entries != nullptr) {
       plan.entries[entry] = static_cast<int32_t>(entry);
@@ -119,7 +120,7 @@ class Workspace {
     for (int i = 0; i < plans.count; ++i) {
       Plan& plan = plans.of[i];
       plan.totals = arena.Take<Totals>(1);
-      plan.shares = arena.Take<Share>(plan.segments);
+      plan.segment_info = arena.Take<SegmentInfo>(plan.segments);
       plan.cells = arena.Take<uint32_t>(int64_t{2} * plan.size());
       places += PaddedPlaces(plan.size());
     }
@@ -132,7 +133,7 @@ class Workspace {
       plan.sources = arena.Take<int32_t>(MovesEntries(plan) ? padded : 0);
       plan.scales = arena.Take<float>(scaled ? padded : 0);
       plan.actions = arena.Take<int32_t>(plan.tile != 0 ? padded : 0);
-      plan.hashes = arena.Take<uint64_t>(plan.tile != 0 && plan.call.table.narrow ? padded : 0);
+      plan.hashes = arena.Take<uint64_t>(plan.tile != 0 && plan.call.table.bf16 ? padded : 0);
       plan.runs = arena.Take<Run>(size);
       plan.cuts = arena.Take<int32_t>(plan.tiles() + 1);
       plan.candidates = arena.Take<int32_t>(size);
@@ -202,7 +203,7 @@ int64_t ScratchBytes(int64_t ids, int64_t width, int64_t segments) {
   Plan& plan = plans.of[0];
   plan.call.batch.size = static_cast<int32_t>(ids);
   plan.call.batch.scales = &scale;
-  plan.call.table.narrow = true;
+  plan.call.table.bf16 = true;
   plan.segments = static_cast<int32_t>(segments);
   plan.width = static_cast<int32_t>(width);
   plan.tile = plan.width <= 4 * kWarp ? TileFor(0) : 0;

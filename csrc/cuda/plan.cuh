@@ -8,7 +8,7 @@
 
 #include <vector>
 
-#include "common/ledger.h"
+#include "common/bookkeeping.h"
 #include "cuda/sums.cuh"
 
 namespace jzch::cuda {
@@ -26,30 +26,30 @@ constexpr int32_t kHotChunks = 16;
 JZCH_HD int64_t PaddedPlaces(int64_t size) { return (size / 4 + 1) * 4; }
 
 // What the batch has for one segment.
-struct Share {
+struct SegmentInfo {
   Tally tally;
   uint32_t ranked;  // Its candidates that take or give up a row. See ranks.cuh.
   uint32_t unfetched;
   uint32_t busy;          // Whether its bookkeeping needs a whole block.
   uint32_t first_ranked;  // The ranked candidates of the segments that come before it.
-  uint64_t hash_key;      // That of its member, in a bfloat16 table.
+  uint64_t hash_key;      // That of its table, in a bfloat16 table.
 };
 
 // A run that no tile updates.
 struct alignas(16) Run {
-  Span span;              // Its places in sorted order.
-  int32_t row;            // Or kNone if it asks for one, or kWaiting.
-  uint32_t member : 30;   // Of a candidate.
-  uint32_t admitted : 1;  // Its row starts from its initial vector.
-  uint32_t fresh : 1;     // Its state counts as zero.
-  uint64_t hash;          // Of a candidate, and in a bfloat16 table.
+  Span span;                  // Its places in sorted order.
+  int32_t row;                // Or kNone if it asks for one, or kWaiting.
+  uint32_t table_index : 30;  // Of a candidate.
+  uint32_t admitted : 1;      // Its row starts from its initial vector.
+  uint32_t fresh : 1;         // Its state counts as zero.
+  uint64_t hash;              // Of a candidate, and in a bfloat16 table.
   int32_t segment;
   uint32_t next;  // In the list of its bin: one more than the next run's number, or 0.
 };
 
 // What a tile does after it has added the term of a place: one of these, or the update of a row.
 enum TileAction : int32_t {
-  kGoOn = -1,         // The next place is of the same run.
+  kContinue = -1,     // The next place is of the same run.
   kDropSum = -2,      // The run is listed.
   kStorePartial = -3  // It is listed too, and this is the end of one of its chunks.
 };
@@ -73,8 +73,8 @@ struct Plan {
   int32_t lanes;       // In a group that owns a row.
   int32_t tile;        // The places in a tile; 0 unless it is updated in tiles.
   Totals* totals;
-  Share* shares;  // For each segment,
-  int32_t* busy;  // and a list of some.
+  SegmentInfo* segment_info;  // For each segment,
+  int32_t* busy;              // and a list of some.
   // For each place in sorted order:
   uint32_t* keys;
   int32_t* entries;     // Null if nothing needs them. The sort then moves `sources` itself.
@@ -108,28 +108,29 @@ struct Plan {
   }
 
   // The entry that stands for a key's candidate, or kNone if the key is a row.
-  __device__ int32_t StandIn(uint32_t key) const {
+  __device__ int32_t Representative(uint32_t key) const {
     return key - first_key < rows ? kNone : static_cast<int32_t>(key - first_key - rows);
   }
 
   __device__ int32_t RowOf(uint32_t key) const {
-    return StandIn(key) < 0 ? static_cast<int32_t>(key - first_key) : candidates[StandIn(key)];
+    return Representative(key) < 0 ? static_cast<int32_t>(key - first_key)
+                                   : candidates[Representative(key)];
   }
 
-  // The place furthest from this one in its run, going forward if `way` is 1 and back if it is -1.
-  // Most runs are short, so the search starts nearby.
-  __device__ int32_t EdgeOfRun(int32_t place, int way) const {
+  // The place furthest from this one in its run, going forward if `direction` is 1 and back if it
+  // is -1. Most runs are short, so the search starts nearby.
+  __device__ int32_t EdgeOfRun(int32_t place, int direction) const {
     const uint32_t key = keys[place];
-    const uint32_t room = way > 0 ? size() - 1 - place : place;
+    const uint32_t room = direction > 0 ? size() - 1 - place : place;
     const auto is_inside = [&](uint32_t distance) {
-      return distance <= room && keys[place + way * static_cast<int32_t>(distance)] == key;
+      return distance <= room && keys[place + direction * static_cast<int32_t>(distance)] == key;
     };
     uint32_t inside = 0, step = 1;
     for (; step < 1U << 30 && is_inside(inside + step); step *= 8) inside += step;
     for (step = step < 1U << 30 ? step / 2 : step; step > 0; step /= 2) {
       if (is_inside(inside + step)) inside += step;
     }
-    return place + way * static_cast<int32_t>(inside);
+    return place + direction * static_cast<int32_t>(inside);
   }
 
   // Whether rows that were touched may still be pinned, since an eviction came in between.

@@ -19,15 +19,15 @@ __device__ inline bool IsRanked(const Plan& plan, int32_t row) {
 __device__ inline uint32_t BinAt(const Plan& plan, int32_t segment, uint32_t n) {
   const uint32_t all = plan.totals->ranked;
   const uint32_t bin =
-      n + (plan.has_table() ? Scale(Mix32(segment), all) : plan.shares[segment].first_ranked);
+      n + (plan.has_table() ? Scale(Mix32(segment), all) : plan.segment_info[segment].first_ranked);
   return bin < all ? bin : bin - all;
 }
 
 __device__ inline uint32_t BinOf(const Plan& plan, const Run& run) {
   // What PositionOf cuts off: how far the hash is through its segment's range.
-  const uint32_t way =
-      static_cast<uint32_t>(run.hash >> 32) * plan.router().members[run.member].segments;
-  return BinAt(plan, run.segment, Scale(way, plan.shares[run.segment].ranked));
+  const uint32_t fraction =
+      static_cast<uint32_t>(run.hash >> 32) * plan.router().layouts[run.table_index].segments;
+  return BinAt(plan, run.segment, Scale(fraction, plan.segment_info[run.segment].ranked));
 }
 
 // Returns the `next` of the run of this number.

@@ -17,12 +17,12 @@ constexpr int32_t kMissing = -4;
 template <class Stored>
 __device__ int32_t SourceOfItem(const Stored& table, bool unseen_zeros, const Item& item,
                                 bool present) {
-  return present ? FindSource(table, unseen_zeros, item.member, item.id) : kMissing;
+  return present ? FindSource(table, unseen_zeros, item.table_index, item.id) : kMissing;
 }
 
 // How far a bag's present entries reach toward each end of the feature. Zeros mean that it has
 // none.
-struct alignas(8) Reach {
+struct alignas(8) BagBounds {
   uint32_t back;  // The feature's size, less the first.
   uint32_t end;
 };
@@ -34,11 +34,12 @@ struct FeatureJob {
   int16_t each;     // Short equal bags: those that a group owns at a time. Otherwise 0.
   bool staged;      // Its entries' rows have been found already. See staging.cuh.
   // For other bags:
-  Balance* balance;  // After it comes a Reach for each bag, and then for equal bags a count.
-  float* partials;   // See sums.cuh.
+  BagChecksum*
+      checksum;     // After it comes a BagBounds for each bag, and then for equal bags a count.
+  float* partials;  // See sums.cuh.
 };
 
-constexpr int kBalanceReaches = 2;  // The room that the balance takes.
+constexpr int kBoundsOffset = 2;  // The room that the checksum takes.
 
 // The features that one launch of each kernel serves.
 template <class Stored>
@@ -61,13 +62,13 @@ class Reader {
         table(pass.stacks[feature.stack].table),
         records(pass.stacks[feature.stack].records) {}
 
-  __device__ Reach* reaches() const {
-    return reinterpret_cast<Reach*>(job.balance) + kBalanceReaches;
+  __device__ BagBounds* bounds() const {
+    return reinterpret_cast<BagBounds*>(job.checksum) + kBoundsOffset;
   }
 
   // The entries that are present in each of some long equal bags, unless they are summed.
   __device__ uint32_t* counts() const {
-    return reinterpret_cast<uint32_t*>(reaches() + feature.bags);
+    return reinterpret_cast<uint32_t*>(bounds() + feature.bags);
   }
 
   __device__ bool has_counts() const {
@@ -80,13 +81,13 @@ class Reader {
 
   // Finds an entry's row, and writes its records. Returns its bag, or kNone if it is missing.
   __device__ int32_t Record(int32_t entry, const Item& item) const {
-    const bool present = IsPresent(feature, item, table.member_count);
+    const bool present = IsPresent(feature, item, table.table_count);
     const int32_t at = feature.first_entry + entry;
     if (records.low != nullptr) {
       records.low[at] = static_cast<uint32_t>(item.id);
       records.high[at] = static_cast<uint32_t>(item.id >> 32);
-      records.members[at] = present ? item.member : kNone;
-      records.owners[at] = feature.PlaceOf(present ? item.bag : 0);
+      records.table_ids[at] = present ? item.table_index : kNone;
+      records.bag_ids[at] = feature.PlaceOf(present ? item.bag : 0);
     }
     if (records.scales != nullptr) {
       records.scales[at] = item.weight * (present && feature.jagged() ? Factor(item.bag) : 1.0F);
@@ -183,7 +184,7 @@ class Reader {
     to.weight = WeightOf(pass.inputs, feature, entry);
     if (source >= 0) return;
     const Item item = ItemOf(pass.inputs, feature, entry);
-    MakeRowless<N>(table, source, item.member, item.id, column, to.rowless);
+    MakeRowless<N>(table, source, item.table_index, item.id, column, to.rowless);
   }
 };
 

@@ -93,11 +93,11 @@ class RowUpdate {
   __device__ uint32_t width() const { return call_.table.width; }
 
   __device__ T* weights(uint32_t column) const {
-    return Nth(static_cast<T*>(call_.table.weights) + column, row_, width());
+    return RowAddress(static_cast<T*>(call_.table.weights) + column, row_, width());
   }
 
   __device__ uint32_t* state(uint32_t word) const {
-    return Nth(call_.state + word, row_, Rule::kVectors * width() + Rule::kScalars);
+    return RowAddress(call_.state + word, row_, Rule::kVectors * width() + Rule::kScalars);
   }
 
   __device__ uint32_t* stored_scalars() const { return state(Rule::kVectors * width()); }

@@ -14,15 +14,15 @@ namespace {
 __device__ void MarkRow(const Plan& plan, Run& run) {
   const WriteCall& call = plan.call;
   Slot slot = call.table.slots[run.row];
-  run.admitted = IsBlank(slot);
+  run.admitted = IsReserved(slot);
   run.fresh = (slot.score & kFresh) != 0;
-  const Share& share = plan.shares[run.segment];
-  if (call.table.narrow) run.hash = Hash(share.hash_key, Join(slot.low, slot.high));
-  const bool may_evict = MayEvict(call, run.segment, {0, share.tally.unseen, 0, 0});
+  const SegmentInfo& info = plan.segment_info[run.segment];
+  if (call.table.bf16) run.hash = Hash(info.hash_key, Join(slot.low, slot.high));
+  const bool may_evict = MayEvict(call, run.segment, {0, info.tally.unseen, 0, 0});
   if (may_evict && plan.Runs(kMark)) slot.score |= kPinned;
   if (plan.Runs(kApply)) {
     const uint32_t pin = may_evict && plan.Runs(kEvict) ? slot.score & kPinned : 0;
-    if (call.timed && plan.Runs(kMark)) slot = Dating(call, run.segment).Dated(slot);
+    if (call.timed && plan.Runs(kMark)) slot = Restamper(call, run.segment).Restamped(slot);
     slot = Touched(call, slot, Now(call, call.table.heads[run.segment]));
     slot.score |= pin;
   }
@@ -43,24 +43,24 @@ __device__ void ListRun(const Plan& plan, Run run) {
 // to its segment, unless the run was tallied as a candidate.
 __device__ int32_t EndRun(const Plan& plan, int32_t place, uint32_t key, int32_t& untallied) {
   const WriteCall& call = plan.call;
-  const int32_t stand_in = plan.StandIn(key);
+  const int32_t representative = plan.Representative(key);
   Run run{};
   run.row = plan.RowOf(key);
-  if (stand_in >= 0) {
-    run.member = call.batch.members[stand_in];
-    run.segment = plan.router().Route(call.batch, stand_in, run.hash);
+  if (representative >= 0) {
+    run.table_index = call.batch.table_ids[representative];
+    run.segment = plan.router().Route(call.batch, representative, run.hash);
   } else {
     run.segment = run.row / call.table.rows;
     untallied = run.segment;
   }
   if (run.row >= 0 && !call.is(Operation::kErase)) MarkRow(plan, run);
   if (run.row == kWaiting && UsesSketch(call) && plan.Runs(kCount)) {
-    Counters(call.table, run.segment, run.hash).Add<AtomicWords>();
+    SketchCounters(call.table, run.segment, run.hash).Add<AtomicWords>();
   }
 
   const int32_t chunk = 1 << plan.chunk_bits();
   const bool is_long = place >= chunk && plan.keys[place - chunk] == key;
-  if (plan.tile != 0 && stand_in < 0 && !is_long && !(run.fresh && call.state_width > 0)) {
+  if (plan.tile != 0 && representative < 0 && !is_long && !(run.fresh && call.state_width > 0)) {
     if (plan.hashes != nullptr) plan.hashes[place] = run.hash;
     return run.row;
   }
@@ -85,10 +85,11 @@ __device__ int32_t CutAt(const Plan& plan, int64_t first_place) {
 
 __device__ bool IsBusy(const Plan& plan, int32_t segment) {
   const WriteCall& call = plan.call;
-  const Share& share = plan.shares[segment];
-  const bool may_fade = UsesSketch(call) && (share.tally.waiting > 0 || Fade(call, segment).due());
-  return share.ranked > 0 || call.table.heads[segment].wanted > 0 || may_fade ||
-         Dating(call, segment).due();
+  const SegmentInfo& info = plan.segment_info[segment];
+  const bool may_decay =
+      UsesSketch(call) && (info.tally.waiting > 0 || SketchDecay(call, segment).due());
+  return info.ranked > 0 || call.table.heads[segment].wanted > 0 || may_decay ||
+         Restamper(call, segment).due();
 }
 
 // A thread owns a tile, or a segment, or a place and the run that ends there. The searches for the
@@ -105,9 +106,9 @@ JZCH_KERNEL_FITTING(6) RunsKernel(JZCH_PARAMETER Plans plans, JZCH_PARAMETER Sta
   const int64_t segments = plan.call.table.segments;
   for (int64_t i = team.threads() - 1 - team.thread(); i < segments; i += team.threads()) {
     if (!IsBusy(plan, static_cast<int32_t>(i))) continue;
-    Share& share = plan.shares[i];
-    share.busy = 1;
-    share.first_ranked = atomicAdd(&plan.totals->listed, share.ranked);
+    SegmentInfo& info = plan.segment_info[i];
+    info.busy = 1;
+    info.first_ranked = atomicAdd(&plan.totals->listed, info.ranked);
     plan.busy[atomicAdd(&plan.totals->busy_segments, 1U)] = static_cast<int32_t>(i);
   }
   const uint32_t size = batch.size, lane = threadIdx.x % kWarp;
@@ -115,7 +116,7 @@ JZCH_KERNEL_FITTING(6) RunsKernel(JZCH_PARAMETER Plans plans, JZCH_PARAMETER Sta
   for (uint32_t place = team.thread(); place - lane < places; place += team.threads()) {
     const uint32_t key = place < size ? plan.keys[place] : plan.missing();
     const uint32_t next_key = place + 1 < size ? plan.keys[place + 1] : plan.missing();
-    int32_t action = kGoOn;
+    int32_t action = kContinue;
     int32_t untallied = kNone;
     if (key == plan.missing()) {
       // A tile may load its term, and drop it.
@@ -123,13 +124,13 @@ JZCH_KERNEL_FITTING(6) RunsKernel(JZCH_PARAMETER Plans plans, JZCH_PARAMETER Sta
       if (place < places && plan.scales != nullptr) plan.scales[place] = 0;
     } else {
       if (plan.entries != nullptr) {
-        plan.sources[place] = batch.owner(plan.entries[place]);
+        plan.sources[place] = batch.bag_id(plan.entries[place]);
         if (plan.scales != nullptr) plan.scales[place] = batch.scales[plan.entries[place]];
       }
       if (key != next_key) action = EndRun(plan, static_cast<int32_t>(place), key, untallied);
     }
     if (plan.actions != nullptr && place < places) plan.actions[place] = action;
-    CountInWarp(untallied, [&](int32_t segment) { return &plan.shares[segment].tally.held; });
+    CountInWarp(untallied, [&](int32_t segment) { return &plan.segment_info[segment].tally.held; });
   }
 }
 

@@ -6,45 +6,45 @@
 
 namespace jzch::cuda {
 
-// What an id of one of the table's members reads: see SourceOf.
-__device__ inline int32_t FindSource(const Table& table, bool unseen_zeros, int32_t number,
+// What an id of one of the table's tables reads: see SourceOf.
+__device__ inline int32_t FindSource(const Table& table, bool unseen_zeros, int32_t table_index,
                                      uint64_t id) {
-  const Member& member = table.members[number];
-  const uint64_t hash = Hash(member, id);
-  const int32_t segment = RouterOf(table).SegmentAt(PositionOf(member, hash));
+  const TableLayout& layout = table.layouts[table_index];
+  const uint64_t hash = Hash(layout, id);
+  const int32_t segment = RouterOf(table).SegmentAt(PositionOf(layout, hash));
   if (segment == kNone) return kNone;
   if (FaultOf(table) != kNoFault) return kUnknown;
   return SourceOf(table, unseen_zeros, Find(table, segment, hash, id));
 }
 
-__device__ inline int32_t FindSource(const FrozenTable& table, bool unseen_zeros, int32_t number,
-                                     uint64_t id) {
-  const FrozenMember& member = table.members[number];
-  const uint64_t hash = Hash(member.source(), id);
-  const Shelving place = ShelvingOf(table, member, hash);
+__device__ inline int32_t FindSource(const FrozenTable& table, bool unseen_zeros,
+                                     int32_t table_index, uint64_t id) {
+  const FrozenLayout& layout = table.layouts[table_index];
+  const uint64_t hash = Hash(layout.source(), id);
+  const BucketPlace place = BucketPlaceOf(table, layout, hash);
   if (place.shard == kNone) return kNone;
-  return SourceOf(table, unseen_zeros, Find(table, member, place, hash, id));
+  return SourceOf(table, unseen_zeros, Find(table, layout, place, hash, id));
 }
 
-__device__ inline Member MemberAt(const Table& table, int32_t number) {
-  return table.members[number];
+__device__ inline TableLayout LayoutAt(const Table& table, int32_t table_index) {
+  return table.layouts[table_index];
 }
 
-__device__ inline Member MemberAt(const FrozenTable& table, int32_t number) {
-  return table.members[number].source();
+__device__ inline TableLayout LayoutAt(const FrozenTable& table, int32_t table_index) {
+  return table.layouts[table_index].source();
 }
 
 // N columns of what an id reads whose source is kInitial or kUnknown. One at a time takes the
 // fewest registers.
 template <int N, class Stored>
-__device__ void MakeRowless(const Stored& table, int32_t source, int32_t number, uint64_t id,
+__device__ void MakeRowless(const Stored& table, int32_t source, int32_t table_index, uint64_t id,
                             int32_t column, float* out) {
-  const Member member = MemberAt(table, number);
-  const InitialVector initial(member, Hash(member, id));
+  const TableLayout layout = LayoutAt(table, table_index);
+  const InitialVector initial(layout, Hash(layout, id));
 #pragma unroll 1
   for (int i = 0; i < N; ++i) {
     float element = 0;
-    FillRowless(initial, source, table.narrow, column + i, 1, &element);
+    FillRowless(initial, source, table.bf16, column + i, 1, &element);
     out[i] = element;
   }
 }
@@ -61,7 +61,8 @@ class LiveColumns {
 
   LiveColumns() = default;
   __device__ LiveColumns(const Table& table, int32_t row, int32_t column)
-      : weights_(Load<N>(Nth(static_cast<const T*>(table.weights) + column, row, table.width))) {}
+      : weights_(
+            Load<N>(RowAddress(static_cast<const T*>(table.weights) + column, row, table.width))) {}
 
   __device__ Columns<float, N> value(const Table& /*table*/, int32_t /*column*/) const {
     Columns<float, N> columns;

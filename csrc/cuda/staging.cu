@@ -19,7 +19,7 @@ JZCH_KERNEL FindKernel(JZCH_PARAMETER Stack<Table> stack, Inputs inputs, Feature
   const Table& table = stack.table;
   for (int64_t entry = ThreadIndex(); entry < feature.size; entry += ThreadCount()) {
     const Item item = ItemOf(inputs, feature, static_cast<int32_t>(entry));
-    const bool present = IsPresent(feature, item, table.member_count);
+    const bool present = IsPresent(feature, item, table.table_count);
     const int32_t source = SourceOfItem(table, unseen_zeros, item, present);
     const auto at = static_cast<int32_t>(feature.first_entry + entry);
     stack.records.rows[at] = staging.sources[at] = source;
@@ -56,7 +56,8 @@ JZCH_KERNEL CopyKernel(const T* weights, int32_t width, const int32_t* rows, con
                        T* vectors) {
   const int64_t pieces = width / N, all = pieces * *count;
   for (int64_t at = ThreadIndex(); at < all; at += ThreadCount()) {
-    Store(vectors + at * N, Load<N>(Nth(weights + at % pieces * N, rows[at / pieces], width)));
+    Store(vectors + at * N,
+          Load<N>(RowAddress(weights + at % pieces * N, rows[at / pieces], width)));
   }
 }
 

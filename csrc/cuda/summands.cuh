@@ -45,7 +45,7 @@ struct Summands {
       for (int k = 0; k < kInFlight; ++k) {
         if (k >= count) break;
         const float scale = plan.scales != nullptr ? plan.scales[start + k] : 1.0F;
-        AddScaled(sum, terms[k].value(values.narrow), scale);
+        AddScaled(sum, terms[k].value(values.bf16), scale);
       }
       start += Min(kInFlight, count);
     }

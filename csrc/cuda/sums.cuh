@@ -74,15 +74,15 @@ __device__ void SumChunks(const Terms& terms, const Lanes& lanes, const Team& te
   const int64_t length = 1 << terms.chunk_bits();
   const uint32_t tasks = PartialRows(terms.size(), terms.chunk_bits());
   for (uint32_t task = lanes.first_task(team); task < tasks; task += lanes.task_stride(team)) {
-    const int64_t stretch = task / 2 * length;
+    const int64_t window = task / 2 * length;
     const bool begins_span = task % 2 == 1;
-    const int64_t place = begins_span ? stretch + length - 1 : stretch;
+    const int64_t place = begins_span ? window + length - 1 : window;
     if (place >= terms.size()) continue;
     const Span span = terms.LongSpanAt(static_cast<int32_t>(place));
-    if (span.size() <= length || span.start > place || (span.start >= stretch) != begins_span) {
+    if (span.size() <= length || span.start > place || (span.start >= window) != begins_span) {
       continue;
     }
-    const int64_t start = stretch + (span.start & (length - 1));
+    const int64_t start = window + (span.start & (length - 1));
     if (start >= span.end) continue;
     const auto first = static_cast<int32_t>(start);
     const auto count = static_cast<int32_t>(Min(length, span.end - start));

@@ -34,12 +34,14 @@ class Term {
  public:
   Term() = default;
   __device__ Term(const Values& values, int32_t number, uint32_t column)
-      : columns_(Load<4>(Nth(static_cast<const V*>(values.data) + column, number, values.unit))) {}
+      : columns_(
+            Load<4>(RowAddress(static_cast<const V*>(values.data) + column, number, values.unit))) {
+  }
 
-  __device__ const Columns<V, 4>& value(bool /*narrow*/) const { return columns_; }
+  __device__ const Columns<V, 4>& value(bool /*bf16*/) const { return columns_; }
 
   static bool Reads(const Values& values) {
-    return values.unit % 4 == 0 && values.narrow == std::is_same_v<V, Bf16>;
+    return values.unit % 4 == 0 && values.bf16 == std::is_same_v<V, Bf16>;
   }
 
  private:
@@ -72,7 +74,7 @@ __device__ void UpdateTile(const Plan& plan, const Lanes& lanes, Span tile) {
 #pragma unroll
       for (int k = 0; k < K; ++k) {
         const uint32_t nth = first + k - tile.start, size = tile.size();
-        if (nth + 1 == size && actions.at[k] == kGoOn) actions.at[k] = kStorePartial;
+        if (nth + 1 == size && actions.at[k] == kContinue) actions.at[k] = kStorePartial;
         if (nth >= size) actions.at[k] = kDropSum;
       }
     }
@@ -94,8 +96,8 @@ __device__ void UpdateTile(const Plan& plan, const Lanes& lanes, Span tile) {
 #pragma unroll
     for (int k = 0; k < K; ++k) {
       const float scale = plan.scales != nullptr ? plan.scales[first + k] : 1.0F;
-      AddScaled(sum, terms[k].value(call.values.narrow), scale);
-      if (actions.at[k] == kGoOn) continue;
+      AddScaled(sum, terms[k].value(call.values.bf16), scale);
+      if (actions.at[k] == kContinue) continue;
       if (actions.at[k] >= 0) {
         const Row row(call, actions.at[k]);
         const Rule rule = row.Prepared(lanes, scalars[k], [&](auto term) {
@@ -129,8 +131,9 @@ TilesKernel(JZCH_PARAMETER Plans plans, JZCH_PARAMETER StackGrid grid) {
   const Span tile{plan.cuts[i], plan.cuts[i + 1]};
   if (tile.size() == 0) return;
   // Among the candidates, there is work only at the ends of a tile, where a run may be long.
-  const bool inherits = tile.start > 0 && plan.actions[tile.start - 1] == kGoOn;
-  if (plan.StandIn(plan.keys[tile.start]) < 0 || inherits || plan.actions[tile.end - 1] == kGoOn) {
+  const bool inherits = tile.start > 0 && plan.actions[tile.start - 1] == kContinue;
+  if (plan.Representative(plan.keys[tile.start]) < 0 || inherits ||
+      plan.actions[tile.end - 1] == kContinue) {
     UpdateTile<T, V, Rule>(plan, lanes, tile);
   }
 }

@@ -10,7 +10,7 @@ namespace jzch::cuda {
 namespace {
 
 __device__ InitialVector InitialVectorOf(const WriteCall& call, const Run& run) {
-  return {call.table.members[run.member], run.hash};
+  return {call.table.layouts[run.table_index], run.hash};
 }
 
 // The groups of a block each add up some of a hot run's partial sums. Returns how many are left.

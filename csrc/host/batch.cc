@@ -12,10 +12,10 @@ namespace {
 
 constexpr int64_t kStride = 16;  // Words that are summed together.
 constexpr int64_t kLineBytes = 64;
-constexpr int64_t kOwnersAtOnce = 32;
+constexpr int64_t kBagIdsAtOnce = 32;
 constexpr int64_t kTileWords = 8192, kLeastTileRows = 32;
 
-enum IdType : int64_t { kWide, kInt32, kUint32 };
+enum IdType : int64_t { kInt64, kInt32, kUint32 };
 
 // A feature of jzch.batch: its arrays, and then its Offsets of jzch/_inputs/_row_layout.py.
 struct Column {
@@ -26,7 +26,7 @@ struct Column {
   const bool* present;     // Null if every id is.
   const int64_t* lengths;  // Null unless it is jagged.
   const float* weights;
-  int64_t slots, ids_at, owners_at, weights_at, bag_at;
+  int64_t slots, ids_at, bag_ids_at, weights_at, bag_at;
 
   int64_t IdsInRow(int64_t row) const { return std::clamp<int64_t>(size - row * slots, 0, slots); }
   int64_t FullRows() const { return slots > 0 ? size / slots : 0; }
@@ -58,8 +58,8 @@ uint64_t LoadId(const char* from) {
 
 // The hardware cannot follow so many short runs by itself. So each read and write asks for the same
 // place in the next tile, which spreads the misses over the work.
-void PrefetchAhead(const void* place, int64_t bytes_ahead) {
-  jzch::cpu::Prefetch(static_cast<const char*>(place) + bytes_ahead);
+void PrefetchAt(const void* place, int64_t offset) {
+  jzch::cpu::Prefetch(static_cast<const char*>(place) + offset);
 }
 
 // A run of items for each row of a tile, and the place of their words in the row.
@@ -76,11 +76,11 @@ void CopyEach(const Runs runs, const Tile tile, const Copy copy) {
   char* to = reinterpret_cast<char*>(tile.Row(tile.first) + runs.at);
   for (int64_t row = 0; row < rows; ++row, from += runs.row_bytes, to += 4 * tile.width) {
     copy(from, to);
-    PrefetchAhead(from, rows * runs.row_bytes);
-    PrefetchAhead(to, rows * 4 * tile.width);
+    PrefetchAt(from, rows * runs.row_bytes);
+    PrefetchAt(to, rows * 4 * tile.width);
     for (int64_t line = kLineBytes; line < bytes; line += kLineBytes) {
-      PrefetchAhead(from, rows * runs.row_bytes + line);
-      PrefetchAhead(to, rows * 4 * tile.width + line);
+      PrefetchAt(from, rows * runs.row_bytes + line);
+      PrefetchAt(to, rows * 4 * tile.width + line);
     }
   }
 }
@@ -135,7 +135,7 @@ void CopyItems(const Column& column, const void* items, int64_t row_bytes, const
   if (full == tile.end) return;
   for (int64_t row = full; row < tile.end; ++row) {
     std::fill_n(tile.Row(row) + at, kWords * column.slots, 0U);
-    PrefetchAhead(tile.Row(row) + at, tile.Rows() * 4 * tile.width);
+    PrefetchAt(tile.Row(row) + at, tile.Rows() * 4 * tile.width);
   }
   copy(tile.Part(full, full + 1), column.IdsInRow(full));
 }
@@ -149,7 +149,7 @@ void CopyFourIds(const Column* columns, const Tile tile) {
     if (column.row_bytes > 8) continue;  // The columns of a matrix share their cache lines.
     const int64_t end = (tile.end + tile.Rows()) * column.row_bytes;
     for (int64_t at = tile.end * column.row_bytes; at < end; at += kLineBytes) {
-      PrefetchAhead(column.values, at);
+      PrefetchAt(column.values, at);
     }
   }
   for (int64_t row = tile.first; row < tile.end; ++row) {
@@ -157,7 +157,7 @@ void CopyFourIds(const Column* columns, const Tile tile) {
     const Pair first{id(0), id(1)}, second{id(2), id(3)};
     std::memcpy(tile.Row(row) + own->ids_at, &first, sizeof(Pair));
     std::memcpy(tile.Row(row) + own->ids_at + 4, &second, sizeof(Pair));
-    PrefetchAhead(tile.Row(row) + own->ids_at, tile.Rows() * tile.width * 4);
+    PrefetchAt(tile.Row(row) + own->ids_at, tile.Rows() * tile.width * 4);
   }
 }
 
@@ -191,7 +191,7 @@ void ClearMissing(const Column column, const Tile tile, int64_t presence_at) {
       words[2 * slot] &= missing - 1;
       words[2 * slot + 1] &= missing - 1;
       if (column.lengths) {
-        words[column.owners_at + i] ^= missing * jzch::kPresentOwner;
+        words[column.bag_ids_at + i] ^= missing * jzch::kPresentBit;
       } else {
         words[presence_at + slot / 32] ^= missing << slot % 32;
       }
@@ -199,8 +199,8 @@ void ClearMissing(const Column column, const Tile tile, int64_t presence_at) {
   }
 }
 
-// `owners` is scratch, for the tile's slots and kOwnersAtOnce more.
-Cursor WriteBags(const Column column, const Tile tile, int64_t bags, Cursor at, uint32_t* owners) {
+// `bag_ids` is scratch, for the tile's slots and kBag idsAtOnce more.
+Cursor WriteBags(const Column column, const Tile tile, int64_t bags, Cursor at, uint32_t* bag_ids) {
   const int64_t first = tile.first * column.slots, end = tile.end * column.slots;
   const int64_t padding = std::clamp(column.size, first, end);
   for (int64_t entry = first; entry < padding; at.bag_end += column.lengths[++at.bag]) {
@@ -208,22 +208,22 @@ Cursor WriteBags(const Column column, const Tile tile, int64_t bags, Cursor at, 
     // what was too much.
     const int64_t stop = std::min(at.bag_end, padding);
     do {
-      std::fill_n(owners + (entry - first), kOwnersAtOnce,
-                  static_cast<uint32_t>(at.bag) | jzch::kPresentOwner);
-    } while ((entry += kOwnersAtOnce) < stop);
+      std::fill_n(bag_ids + (entry - first), kBagIdsAtOnce,
+                  static_cast<uint32_t>(at.bag) | jzch::kPresentBit);
+    } while ((entry += kBagIdsAtOnce) < stop);
     entry = stop;
     if (entry == padding) break;
   }
-  std::fill(owners + (padding - first), owners + (end - first), static_cast<uint32_t>(bags));
+  std::fill(bag_ids + (padding - first), bag_ids + (end - first), static_cast<uint32_t>(bags));
 
-  CopyWords({reinterpret_cast<char*>(owners), 4 * column.slots, column.slots, column.owners_at},
+  CopyWords({reinterpret_cast<char*>(bag_ids), 4 * column.slots, column.slots, column.bag_ids_at},
             tile);
   if (column.weights) {
     CopyItems<float>(column, column.weights, 4 * column.slots, tile, column.weights_at);
   }
   for (int64_t row = tile.first; row < tile.end; ++row) {
     uint32_t* words = tile.Row(row);
-    PrefetchAhead(column.lengths + row, tile.Rows() * 16);  // The owners may be a tile ahead.
+    PrefetchAt(column.lengths + row, tile.Rows() * 16);  // The bag ids may be a tile ahead.
     const int64_t length = column.lengths[row];
     const bool* present = column.present ? column.present + at.start : nullptr;
     words[column.bag_at] = at.start;
@@ -274,7 +274,7 @@ JZCH_EXPORT __attribute__((flatten)) void jzch_pack_batch(const Column* columns,
   for (int64_t i = 0; i < count; ++i) {
     if (columns[i].lengths) jagged = true, most_slots = std::max(most_slots, columns[i].slots);
   }
-  std::vector<uint32_t> owners(std::min(tile_rows, rows) * most_slots + kOwnersAtOnce);
+  std::vector<uint32_t> bag_ids(std::min(tile_rows, rows) * most_slots + kBagIdsAtOnce);
   std::vector<Cursor> cursors(count);
   uint64_t checksum = 0;
   for (int64_t first = 0; first < rows; first += tile_rows) {
@@ -286,7 +286,7 @@ JZCH_EXPORT __attribute__((flatten)) void jzch_pack_batch(const Column* columns,
     for (int64_t i = 0, copied = 0; i < count; ++i) {
       const Column& column = columns[i];
       if (i == copied) copied += CopyNextIdsOfAnyType(&column, count - i, tile);
-      if (column.lengths) cursors[i] = WriteBags(column, tile, rows, cursors[i], owners.data());
+      if (column.lengths) cursors[i] = WriteBags(column, tile, rows, cursors[i], bag_ids.data());
       if (column.present != nullptr) ClearMissing(column, tile, presence_at);
     }
     if (!jagged) continue;

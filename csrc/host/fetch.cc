@@ -15,20 +15,20 @@ constexpr int64_t kLeastWindow = 64;
 constexpr int64_t kSlotBytes = sizeof(jzch::Slot);
 constexpr int64_t kIdBytes = offsetof(jzch::Slot, stamp);
 constexpr int64_t kScoreBytes = kSlotBytes - kIdBytes;
-constexpr int64_t kRowsAhead = 8;
-constexpr int64_t kTimesAhead = 32;
+constexpr int64_t kPrefetchRows = 8;
+constexpr int64_t kPrefetchTimes = 32;
 
-enum Column { kLeavingId = 0, kLeaves = 2, kMember, kSlot };  // Of a parcel.
+enum Column { kLeavingId = 0, kLeaves = 2, kTableIndex, kSlot };  // Of a transfer buffer.
 
 }  // namespace
 
 // These two are mirrored in jzch/ffi/_fetch.py.
 struct Miss {
   uint64_t id;
-  uint32_t member;
+  uint32_t table_index;
   int32_t segment;
 
-  auto Key() const { return std::tie(member, id); }
+  auto Key() const { return std::tie(table_index, id); }
 };
 
 struct Tally {
@@ -37,12 +37,12 @@ struct Tally {
 
 // Lists the distinct ids that a probe found no row for, in order.
 JZCH_EXPORT Tally jzch_list_misses(const int32_t* rows, const uint32_t* low, const uint32_t* high,
-                                   const uint32_t* members, int64_t size, Miss* misses) {
+                                   const uint32_t* table_ids, int64_t size, Miss* misses) {
   Miss* end = misses;
   int64_t hits = 0;
   for (int64_t i = 0; i < size; ++i) {
     hits += rows[i] >= 0;
-    if (rows[i] < -1) *end++ = {uint64_t{high[i]} << 32 | low[i], members[i], -2 - rows[i]};
+    if (rows[i] < -1) *end++ = {uint64_t{high[i]} << 32 | low[i], table_ids[i], -2 - rows[i]};
   }
   std::sort(misses, end, [](const Miss& a, const Miss& b) { return a.Key() < b.Key(); });
   const auto same = [](const Miss& a, const Miss& b) { return a.Key() == b.Key(); };
@@ -53,8 +53,8 @@ JZCH_EXPORT Tally jzch_list_misses(const int32_t* rows, const uint32_t* low, con
 JZCH_EXPORT void jzch_touch_rows(uint32_t* times, int64_t total, const int32_t* rows, int64_t size,
                                  uint32_t now) {
   for (int64_t i = 0; i < size; ++i) {
-    const int64_t ahead = rows[std::min(i + kTimesAhead, size - 1)];
-    __builtin_prefetch(times + std::clamp<int64_t>(ahead, 0, total), 1);
+    const int64_t later_row = rows[std::min(i + kPrefetchTimes, size - 1)];
+    __builtin_prefetch(times + std::clamp<int64_t>(later_row, 0, total), 1);
     if (rows[i] >= 0 && rows[i] < total) times[rows[i]] = now;
   }
 }
@@ -105,10 +105,10 @@ JZCH_EXPORT void jzch_pack_rows(const uint8_t* slots, const uint8_t* weights, in
                                 const uint8_t* state, int64_t state_bytes, const int32_t* rows,
                                 int64_t size, uint64_t* ids, uint8_t* records) {
   for (int64_t i = 0; i < size; ++i) {
-    const int64_t ahead = rows[std::min(i + kRowsAhead, size - 1)];
-    jzch::cpu::Prefetch(slots + ahead * kSlotBytes);
-    jzch::cpu::Prefetch(weights + ahead * vector_bytes, vector_bytes);
-    jzch::cpu::Prefetch(state + ahead * state_bytes, state_bytes);
+    const int64_t later_row = rows[std::min(i + kPrefetchRows, size - 1)];
+    jzch::cpu::Prefetch(slots + later_row * kSlotBytes);
+    jzch::cpu::Prefetch(weights + later_row * vector_bytes, vector_bytes);
+    jzch::cpu::Prefetch(state + later_row * state_bytes, state_bytes);
     const int64_t row = rows[i];
     memcpy(ids + i, slots + row * kSlotBytes, kIdBytes);
     records = std::copy_n(weights + row * vector_bytes, vector_bytes, records);
@@ -117,24 +117,24 @@ JZCH_EXPORT void jzch_pack_rows(const uint8_t* slots, const uint8_t* weights, in
   }
 }
 
-// Fills the rows of a parcel, which is all zeros, as jzch/tiers/_parcel.py lays it out.
-JZCH_EXPORT void jzch_fill_parcel(const uint64_t* leaving_ids, const uint32_t* leaving_members,
-                                  int64_t leaving, const uint64_t* ids, const uint32_t* members,
-                                  const uint8_t* records, int64_t coming, int64_t vector_bytes,
-                                  int64_t state_bytes, uint32_t* parcel, int64_t words) {
+// Fills the rows of a transfer buffer, which is all zeros, as jzch/tiers/_transfer.py lays it out.
+JZCH_EXPORT void jzch_fill_transfer(const uint64_t* leaving_ids, const uint32_t* leaving_table_ids,
+                                    int64_t leaving, const uint64_t* ids, const uint32_t* table_ids,
+                                    const uint8_t* records, int64_t coming, int64_t vector_bytes,
+                                    int64_t state_bytes, uint32_t* transfer, int64_t words) {
   for (int64_t i = 0; i < leaving; ++i) {
-    memcpy(parcel + i * words + kLeavingId, leaving_ids + i, kIdBytes);
-    parcel[i * words + kLeaves] = leaving_members[i] + 1;
+    memcpy(transfer + i * words + kLeavingId, leaving_ids + i, kIdBytes);
+    transfer[i * words + kLeaves] = leaving_table_ids[i] + 1;
   }
   for (int64_t i = 0; i < coming; ++i) {
-    uint32_t* row = parcel + i * words;
+    uint32_t* row = transfer + i * words;
     const uint8_t* record = records + i * (vector_bytes + kScoreBytes + state_bytes);
-    row[kMember] = members[i];
+    row[kTableIndex] = table_ids[i];
     auto* out = reinterpret_cast<uint8_t*>(row + kSlot);
     memcpy(out, ids + i, kIdBytes);
     memcpy(out + kIdBytes, record + vector_bytes, kScoreBytes + state_bytes);
     memcpy(out + kSlotBytes + state_bytes, record, vector_bytes);
     uint32_t& score = row[kSlot + offsetof(jzch::Slot, score) / sizeof(uint32_t)];
-    if (score == 0) score = jzch::kFresh;  // A record of zeros gives its id a blank row.
+    if (score == 0) score = jzch::kFresh;  // A record of zeros gives its id a reserved row.
   }
 }

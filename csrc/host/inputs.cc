@@ -31,7 +31,7 @@ JZCH_EXPORT void jzch_bag_sums(const uint32_t* words, const int32_t* lengths, in
 // Writes each entry's bag less the ramp of _bag_arrays.py, which rises by `rise` after each `run`
 // entries. Those after the last bag count as the next one's.
 JZCH_EXPORT void jzch_drift(const int32_t* lengths, int64_t bags, int64_t size, int64_t run,
-                            int64_t rise, int32_t* drift) {
+                            int64_t rise, int32_t* relative_bag_ids) {
   int64_t bag = 0;
   int64_t ramp = 0;
   int64_t bag_end = bags > 0 ? lengths[0] : size;
@@ -46,9 +46,9 @@ JZCH_EXPORT void jzch_drift(const int32_t* lengths, int64_t bags, int64_t size, 
     const auto value = static_cast<int32_t>(bag - ramp);
     // Whole strides are a few wide stores. What they write past the end is written again later.
     for (; entry < end && entry + kStride <= size; entry += kStride) {
-      std::fill_n(drift + entry, kStride, value);
+      std::fill_n(relative_bag_ids + entry, kStride, value);
     }
-    for (; entry < end; ++entry) drift[entry] = value;
+    for (; entry < end; ++entry) relative_bag_ids[entry] = value;
     entry = end;
   }
 }

@@ -23,7 +23,7 @@ struct Space {
 
 struct Keys {
   uint64_t* ids;
-  uint32_t* members;
+  uint32_t* table_ids;
   int64_t count;
 };
 
@@ -43,24 +43,26 @@ constexpr int64_t kGroup = 64;
 
 struct Key {
   uint64_t id;
-  uint32_t member;
+  uint32_t table_index;
 
-  static Key At(const Keys& keys, int64_t i) { return {keys.ids[i], keys.members[i]}; }
+  static Key At(const Keys& keys, int64_t i) { return {keys.ids[i], keys.table_ids[i]}; }
 
   static Key Load(const uint8_t* row) {
     Key key{};
     memcpy(&key.id, row, sizeof id);
-    memcpy(&key.member, row + sizeof id, sizeof member);
+    memcpy(&key.table_index, row + sizeof id, sizeof table_index);
     return key;
   }
 
   void Store(uint8_t* row) const {
     memcpy(row, &id, sizeof id);
-    memcpy(row + sizeof id, &member, sizeof member);
+    memcpy(row + sizeof id, &table_index, sizeof table_index);
   }
 
-  uint64_t Hash() const { return Mix64(id + (member + uint64_t{1}) * kGolden); }
-  bool operator==(const Key& other) const { return id == other.id && member == other.member; }
+  uint64_t Hash() const { return Mix64(id + (table_index + uint64_t{1}) * kGolden); }
+  bool operator==(const Key& other) const {
+    return id == other.id && table_index == other.table_index;
+  }
 };
 
 class Index {
@@ -203,7 +205,7 @@ void jzch_records_copy(const Space* space, int64_t first, const Keys* keys, uint
     const uint8_t* row = index.Row(first + i);
     const Key key = Key::Load(row);
     keys->ids[i] = key.id;
-    keys->members[i] = key.member;
+    keys->table_ids[i] = key.table_index;
     memcpy(records + i * space->size, row + kKeyBytes, space->size);
   }
 }

@@ -58,11 +58,11 @@ struct Handlers {
 
   // A backend need not have this kernel, and so exports it itself.
   static ffi::Error Search(Context context, Args args, Rets rets, Words stacks, bool frozen,
-                           bool alone, int32_t member) {
+                           bool alone, int32_t table_index) {
     return Guarded([&] {
       Operands operands(args, rets);
       const auto search = [&](const auto& table) {
-        Backend::Search(context, operands.Search(table, member, alone));
+        Backend::Search(context, operands.Search(table, table_index, alone));
       };
       if (!frozen) return search(operands.ReadTable(false));
       const Span<StackSettings> settings = Structs<StackSettings>(stacks, "stacks");
@@ -107,7 +107,7 @@ struct Handlers {
 
 // Does nothing, but XLA believes that it overwrites its first operand. It is not capturable, since
 // it would be an empty graph.
-inline XLA_FFI_Error* Hold(XLA_FFI_CallFrame* frame) {
+inline XLA_FFI_Error* NoOp(XLA_FFI_CallFrame* frame) {
   const auto nothing = [](ffi::RemainingArgs, ffi::RemainingRets) { return ffi::Error::Success(); };
   static const auto* handler =
       ffi::Ffi::Bind().RemainingArgs().RemainingRets().To(nothing).release();
@@ -150,7 +150,7 @@ inline XLA_FFI_Error* Hold(XLA_FFI_CallFrame* frame) {
   JZCH_WRITE_HANDLER(jzch_erase, Backend, kErase)                                                \
   JZCH_WRITE_HANDLER(jzch_put, Backend, kPut)                                                    \
   JZCH_WRITE_HANDLER(jzch_audit, Backend, kAudit)                                                \
-  JZCH_EXPORT XLA_FFI_Error* jzch_hold(XLA_FFI_CallFrame* frame) { return jzch::Hold(frame); }   \
+  JZCH_EXPORT XLA_FFI_Error* jzch_hold(XLA_FFI_CallFrame* frame) { return jzch::NoOp(frame); }   \
   JZCH_HANDLER(jzch_move, Backend, Move, Bind().Attr<bool>("puts").Attr<bool>("is_state"))       \
   JZCH_HANDLER(jzch_zeros, Backend, Zeros, Bind())                                               \
   JZCH_EXPORT int32_t jzch_ffi_major() { return XLA_FFI_API_MAJOR; }                             \

@@ -9,9 +9,9 @@
 #include <utility>
 #include <vector>
 
+#include "common/bookkeeping.h"
 #include "common/features.h"
 #include "common/frozen.h"
-#include "common/ledger.h"
 #include "common/rules.h"
 #include "xla/ffi/api/ffi.h"
 #include "xla/settings.h"
@@ -62,11 +62,11 @@ class Operands {
   Operands(ffi::RemainingArgs args, ffi::RemainingRets rets) : args_(args), rets_(rets) {}
 
   // Only a table that is written has its `free` and its `sketch` among the operands.
-  Table ReadTable(bool written, bool lends_weights = false) {
+  Table ReadTable(bool written, bool unaliased_weights = false) {
     Table table{};
     const Array weights = InPlace("weights", FloatType(PeekOperand("weights")), {kAny, kAny, kAny},
-                                  written && !lends_weights);
-    table.narrow = weights.narrow();
+                                  written && !unaliased_weights);
+    table.bf16 = weights.bf16();
     table.weights = weights.as<char>(16);
     const int64_t segments = table.segments = weights.size(0);
     const int64_t rows = table.rows = weights.size(1);
@@ -87,19 +87,19 @@ class Operands {
       table.sketch_lines = sketch.size(1);
       Require(table.sketch_lines > 0, "sketch", "must not be empty");
     }
-    const Array layout = Operand("layout", ffi::U32, {segments, kAny, kWords<Member>});
-    table.members = layout.as<Member>();
-    table.member_count = layout.size(1);
-    Require(table.member_count > 0, "layout", "must not be empty");
+    const Array layout = Operand("layout", ffi::U32, {segments, kAny, kWords<TableLayout>});
+    table.layouts = layout.as<TableLayout>();
+    table.table_count = layout.size(1);
+    Require(table.table_count > 0, "layout", "must not be empty");
     return table;
   }
 
   FrozenTable ReadFrozen(const StackSettings& settings) {
-    const auto [storage, narrow, width, on_host] = settings;
+    const auto [storage, bf16, width, on_host] = settings;
     Require(storage >= kFloat32 && storage <= kInt4, "storage", "is unknown");
     FrozenTable table{};
     table.storage = static_cast<Storage>(storage);
-    table.narrow = narrow != 0;
+    table.bf16 = bf16 != 0;
     table.width = width;
     Require(table.width > 0 && table.width <= kMaxWidth, "a vector", "must be 1 to 65,536 wide");
     const Array records =
@@ -109,15 +109,15 @@ class Operands {
     table.rows = records.size(1);
     Require(table.records != nullptr, "records", "must not be empty");
     Require(shards * table.rows < kLimit, "records", "have 2^31 - 1 rows or more on one device");
-    const Array index = Operand("index", ffi::U32, {shards, kAny, kWords<Shelf>});
-    table.index = index.as<Shelf>();
-    table.shelves = index.size(1);
-    Require(table.shelves > 1, "index", "needs a shelf, and one to end it");
-    Require(shards * table.shelves < kLimit, "index", "has 2^31 - 1 shelves or more on one device");
-    const Array layout = Operand("layout", ffi::U32, {shards, kAny, kWords<FrozenMember>});
-    table.members = layout.as<FrozenMember>();
-    table.member_count = layout.size(1);
-    Require(table.member_count > 0, "layout", "must not be empty");
+    const Array index = Operand("index", ffi::U32, {shards, kAny, kWords<FrozenBucket>});
+    table.index = index.as<FrozenBucket>();
+    table.buckets = index.size(1);
+    Require(table.buckets > 1, "index", "needs a bucket, and one to end it");
+    Require(shards * table.buckets < kLimit, "index", "has 2^31 - 1 buckets or more on one device");
+    const Array layout = Operand("layout", ffi::U32, {shards, kAny, kWords<FrozenLayout>});
+    table.layouts = layout.as<FrozenLayout>();
+    table.table_count = layout.size(1);
+    Require(table.table_count > 0, "layout", "must not be empty");
     return table;
   }
 
@@ -126,7 +126,7 @@ class Operands {
                             bool records) {
     LookupCall<Stored> call{};
     const Array out = Result("out", FloatType(PeekResult("out")), {kAny, kAny});
-    call.out = {out.as<char>(16), out.size(1), out.narrow()};
+    call.out = {out.as<char>(16), out.size(1), out.bf16()};
     call.token = Result("token", ffi::U32, {2}).as<uint32_t>();
     Extents extents{};
     extents.elements = int64_t{out.size(0)} * out.size(1);
@@ -166,17 +166,19 @@ class Operands {
   }
 
   template <class Stored>
-  SearchCall<Stored> Search(const Stored& table, int32_t member, bool alone) {
+  SearchCall<Stored> Search(const Stored& table, int32_t table_index, bool alone) {
     SearchCall<Stored> call{};
     call.table = table;
-    call.member = member;
-    Require(member >= 0 && member < table.member_count, "member", "is not in the stack");
+    call.table_index = table_index;
+    Require(table_index >= 0 && table_index < table.table_count, "table_index",
+            "is not in the stack");
     call.alone = alone;
     const Array scores = Result("scores", ffi::F32, {kAny, kAny});
     const int32_t queries = scores.size(0);
     const int64_t k = call.k = scores.size(1);
     call.excluded = ReadBatch(queries);
-    call.deal = Operand("deal", ffi::U32, {kWords<Deal>}).template as<Deal>();
+    call.partition =
+        Operand("partition", ffi::U32, {kWords<RowPartition>}).template as<RowPartition>();
     call.queries = Operand("queries", ffi::F32, {queries, table.width}).template as<float>();
     call.scores = scores.as<float>();
     call.low = Result("best low", ffi::U32, {queries, k}).as<uint32_t>();
@@ -200,15 +202,15 @@ class Operands {
 
   MergeCall Merge(int32_t segments, int32_t width) {
     MergeCall call{};
-    const Array layout = Operand("layout", ffi::U32, {kAny, kWords<Member>});
+    const Array layout = Operand("layout", ffi::U32, {kAny, kWords<TableLayout>});
     Require(segments > 0 && segments < kLimit, "segments", "must be positive");
-    call.router = {layout.as<Member>(), layout.size(0), segments, 0};
+    call.router = {layout.as<TableLayout>(), layout.size(0), segments, 0};
     call.width = width;
     call.batch = ReadValues(call.width, call.values);
     const int64_t size = call.batch.size;
     call.low = Result("merged low", ffi::U32, {size}).as<uint32_t>();
     call.high = Result("merged high", ffi::U32, {size}).as<uint32_t>();
-    call.members = Result("merged members", ffi::S32, {size}).as<int32_t>();
+    call.table_ids = Result("merged table_ids", ffi::S32, {size}).as<int32_t>();
     call.segments = Result("segments", ffi::S32, {size}).as<int32_t>();
     call.hashes = Result("hashes", ffi::U32, {size, 2}).as<uint32_t>();
     call.sums = Result("sums", ffi::F32, {size, call.width}).as<float>(16);
@@ -225,7 +227,7 @@ class Operands {
     call.timed = settings.timed != 0;
     call.trusts_hints = settings.trusts_hints != 0;
     call.state_width = settings.state_width;
-    const Table& table = call.table = ReadTable(true, settings.lends_weights != 0);
+    const Table& table = call.table = ReadTable(true, settings.unaliased_weights != 0);
     const bool has_rule = IsUpdate(call) && WithRule(call.rule, [&](auto rule) {
                             Require(call.state_width == rule.kVectors * table.width + rule.kScalars,
                                     "optimizer state", "is not that of the rule");
@@ -235,8 +237,8 @@ class Operands {
             "has too many words for a row");
     if (call.state_width > 0) {
       const Shape shape = {table.segments, table.rows, 1, call.state_width};
-      call.state =
-          InPlace("optimizer state", ffi::U32, shape, settings.lends_state == 0).as<uint32_t>(16);
+      call.state = InPlace("optimizer state", ffi::U32, shape, settings.unaliased_state == 0)
+                       .as<uint32_t>(16);
     }
     if (IsUpdate(call)) {
       call.links = InPlace("links", ffi::U32, {table.segments, kWords<Link>}, true).as<Link>();
@@ -244,7 +246,7 @@ class Operands {
     call.control = Operand("control", ffi::U32, {kWords<Control>}).as<Control>();
     if (call.is(Operation::kAudit)) return call;
     call.batch = ReadValues(ValueWidth(call), call.values);
-    Require(IsUpdate(call) || !call.values.narrow, "values", "must be float32");
+    Require(IsUpdate(call) || !call.values.bf16, "values", "must be float32");
     call.batch.hints = Optional("hints", ffi::S32, call.batch.size).as<int32_t>();
     return call;
   }
@@ -301,7 +303,7 @@ class Operands {
 
     int32_t size(size_t axis) const { return static_cast<int32_t>(buffer_.dimensions()[axis]); }
 
-    bool narrow() const { return buffer_.element_type() == ffi::BF16; }
+    bool bf16() const { return buffer_.element_type() == ffi::BF16; }
 
     // Null if the array is empty.
     template <class T>
@@ -364,12 +366,12 @@ class Operands {
     batch.low = low.as<uint32_t>();
     batch.size = low.size(0);
     batch.high = Operand("high", ffi::U32, {batch.size}).as<uint32_t>();
-    batch.members = Operand("members", ffi::S32, {batch.size}).as<int32_t>();
-    batch.owners = Optional("owners", ffi::S32, batch.size).as<int32_t>();
+    batch.table_ids = Operand("table_ids", ffi::S32, {batch.size}).as<int32_t>();
+    batch.bag_ids = Optional("bag_ids", ffi::S32, batch.size).as<int32_t>();
     batch.scales = Optional("scales", ffi::F32, batch.size).as<float>();
     batch.bags = bags;
     batch.length = bags == 0 ? 0 : batch.size / bags;
-    Require(batch.owners != nullptr || batch.length * bags == batch.size, "ids",
+    Require(batch.bag_ids != nullptr || batch.length * bags == batch.size, "ids",
             "do not divide into equal bags");
     return batch;
   }
@@ -377,12 +379,12 @@ class Operands {
   // Reads values of this width, and then their batch, whose `bags` are the values that fit.
   Batch ReadValues(int32_t width, Values& values) {
     const Array array = Operand("values", FloatType(PeekOperand("values")), {kAny, kAny});
-    values = {array.as<char>(16), array.size(1), array.narrow()};
+    values = {array.as<char>(16), array.size(1), array.bf16()};
     if (values.unit == width) return ReadBatch(array.size(0));
     Require(values.unit > 0 && width > 0 && width % values.unit == 0, "values",
             "have the wrong width");
     const Batch batch = ReadBatch(Max(array.size(0) - width / values.unit + 1, 0));
-    Require(batch.owners != nullptr || batch.size == 0, "owners", "are needed for such values");
+    Require(batch.bag_ids != nullptr || batch.size == 0, "bag_ids", "are needed for such values");
     return batch;
   }
 
@@ -398,9 +400,9 @@ class Operands {
     Inputs in{};
     extents.ids = next("low", ffi::U32, in.low);
     Require(next("high", ffi::U32, in.high) == extents.ids, "high", "has the wrong shape");
-    extents.members = next("members", ffi::S32, in.members);
+    extents.table_ids = next("table_ids", ffi::S32, in.table_ids);
     extents.present = next("present", ffi::PRED, in.present);
-    extents.owners = next("owners", ffi::S32, in.owners);
+    extents.bag_ids = next("bag_ids", ffi::S32, in.bag_ids);
     extents.weights = next("weights", ffi::F32, in.weights);
     extents.tallies = next("tallies", ffi::S32, in.tallies);
     if (has_next()) {
@@ -416,8 +418,8 @@ class Operands {
     Records records{};
     records.low = Result("recorded low", ffi::U32, {size}).as<uint32_t>();
     records.high = Result("recorded high", ffi::U32, {size}).as<uint32_t>();
-    records.members = Result("recorded members", ffi::S32, {size}).as<int32_t>();
-    records.owners = Result("recorded owners", ffi::S32, {size}).as<int32_t>();
+    records.table_ids = Result("recorded table_ids", ffi::S32, {size}).as<int32_t>();
+    records.bag_ids = Result("recorded bag_ids", ffi::S32, {size}).as<int32_t>();
     const Array scales = Result("recorded scales", ffi::F32, {kAny});
     Require(scales.size(0) == size || scales.size(0) == 0, "scales", "must have one an id or none");
     records.scales = scales.as<float>();

@@ -13,21 +13,22 @@ namespace jzch {
 
 // Of a stack that is read.
 struct StackSettings {
-  int32_t storage, narrow, width;  // Of a frozen table. A live table's arrays tell these.
-  int32_t on_host;                 // Of a live table's weights.
+  int32_t storage, bf16, width;  // Of a frozen table. A live table's arrays tell these.
+  int32_t on_host;               // Of a live table's weights.
 };
 
 struct WriteSettings {
   int32_t rule;
   int32_t state_width;
-  int32_t lends_weights, lends_state;  // A lent array is written, but is not among the results.
+  int32_t unaliased_weights,
+      unaliased_state;  // An unaliased array is written, but is not among the results.
   int32_t timed, trusts_hints;
   Policies policies;
 };
 
 // The sizes of a lookup's Inputs, and of its output.
 struct Extents {
-  int32_t ids, members, present, owners, weights, tallies;
+  int32_t ids, table_ids, present, bag_ids, weights, tallies;
   int32_t examples, row_words;
   int64_t elements;
 };
@@ -42,15 +43,15 @@ inline bool FitsRows(const Feature& f, const Extents& has) {
   if (!in_row(f.ids, int64_t{2} * f.slots)) return false;
   if (f.weighted() && !in_row(f.weights, f.slots)) return false;
   if (!f.jagged()) return in_row(f.presence, CeilDiv(f.ids / 2 + f.slots, 32));
-  return f.bags == has.examples && in_row(f.owners, f.slots) && in_row(f.tallies, 1) &&
+  return f.bags == has.examples && in_row(f.bag_ids, f.slots) && in_row(f.tallies, 1) &&
          in_row(f.links, 3);
 }
 
 inline bool FitsArrays(const Feature& f, const Extents& has) {
   const bool flat = f.form == Form::kFlat;
-  if (!Within(f.ids, f.size, Min(has.ids, flat ? has.members : has.present))) return false;
+  if (!Within(f.ids, f.size, Min(has.ids, flat ? has.table_ids : has.present))) return false;
   if (f.weighted() && !Within(f.weights, f.size, has.weights)) return false;
-  if (f.jagged() && !Within(f.owners, f.size, has.owners)) return false;
+  if (f.jagged() && !Within(f.bag_ids, f.size, has.bag_ids)) return false;
   if (flat) return f.combiner == Combiner::kSum;
   return f.form == Form::kArrays &&
          (!f.jagged() || (f.slots > 0 && Within(f.tallies, f.bags, has.tallies)));

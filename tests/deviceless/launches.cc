@@ -35,14 +35,14 @@ Table MakeTable(const Settings& settings) {
   table.index = Array<Bucket>();
   table.free = Array<uint32_t>();
   table.heads = Array<Head>();
-  table.members = Array<Member>();
+  table.layouts = Array<TableLayout>();
   table.sketch = Array<SketchLine>();
-  table.member_count = table.sketch_lines = 1;
+  table.table_count = table.sketch_lines = 1;
   table.segments = settings.at("segments");
   table.rows = settings.at("rows");
   table.buckets = table.rows / 8;
   table.width = settings.at("width");
-  table.narrow = settings.at("narrow") != 0;
+  table.bf16 = settings.at("narrow") != 0;
   table.on_host = settings.at("on_host") != 0;
   return table;
 }
@@ -50,11 +50,11 @@ Table MakeTable(const Settings& settings) {
 Batch MakeBatch(const Settings& settings) {
   Batch batch{};
   batch.low = batch.high = Array<uint32_t>();
-  batch.members = Array<int32_t>();
+  batch.table_ids = Array<int32_t>();
   batch.size = settings.at("ids");
   batch.length = settings.at("length");
   batch.bags = batch.size / batch.length;
-  if (settings.at("jagged") != 0) batch.owners = Array<int32_t>();
+  if (settings.at("jagged") != 0) batch.bag_ids = Array<int32_t>();
   if (settings.at("hints") != 0) batch.hints = Array<int32_t>();
   return batch;
 }
@@ -88,7 +88,7 @@ void Lookup(const Stored& table, const Batch& batch, int32_t stacks, int64_t sta
   Feature feature{};
   feature.size = batch.size;
   feature.bags = batch.bags;
-  feature.owners = batch.owners != nullptr ? 0 : kNone;
+  feature.bag_ids = batch.bag_ids != nullptr ? 0 : kNone;
   LookupCall<Stored> call{};
   int64_t bytes = stacks * staging_bytes;
   for (; feature.stack < stacks; ++feature.stack) {
@@ -121,7 +121,7 @@ void Call(const std::string& name, const Settings& settings) {
     cuda::Locate(nullptr, {table, batch, false, Array<int32_t>(), Array<uint32_t>()});
   } else if (name == "merge") {
     MergeCall call{};
-    call.router = {table.members, table.member_count, table.segments, 0};
+    call.router = {table.layouts, table.table_count, table.segments, 0};
     call.batch = batch;
     call.width = table.width;
     call.values = {Array<float>(), table.width, false};
@@ -129,7 +129,7 @@ void Call(const std::string& name, const Settings& settings) {
     cuda::Merge(nullptr, call, scratch);
   } else if (name == "move") {
     MoveCall call{};
-    call.row_bytes = int64_t{table.width} * (table.narrow ? 2 : 4);
+    call.row_bytes = int64_t{table.width} * (table.bf16 ? 2 : 4);
     call.size = batch.size;
     cuda::Move(nullptr, call);
   } else if (name == "write") {

@@ -43,13 +43,13 @@ struct Backend {
       const auto poison = [&](auto* words) {
         if (words != nullptr) Poison(words + feature.first_entry, feature.size);
       };
-      for (int32_t* numbers : {records.rows, records.members, records.owners}) poison(numbers);
+      for (int32_t* numbers : {records.rows, records.table_ids, records.bag_ids}) poison(numbers);
       for (uint32_t* words : {records.low, records.high}) poison(words);
       poison(records.scales);
       for (int32_t bag = 0; bag < feature.bags; ++bag) {
         const int32_t place = feature.PlaceOf(bag);
-        call.out.narrow ? Poison(call.out.template at<uint16_t>(place), table.width)
-                        : Poison(call.out.template at<float>(place), table.width);
+        call.out.bf16 ? Poison(call.out.template at<uint16_t>(place), table.width)
+                      : Poison(call.out.template at<float>(place), table.width);
       }
     }
     Poison(call.token, 2);
@@ -65,7 +65,7 @@ struct Backend {
   static void Merge(Context& /*pool*/, const MergeCall& call, Bytes scratch) {
     const int64_t size = call.batch.size;
     for (uint32_t* words : {call.low, call.high}) Poison(words, size);
-    for (int32_t* numbers : {call.members, call.segments, call.inverse}) Poison(numbers, size);
+    for (int32_t* numbers : {call.table_ids, call.segments, call.inverse}) Poison(numbers, size);
     Poison(call.hashes, 2 * size);
     Poison(call.sums, size * call.width);
     cuda::Merge(XlaStream(), call, Scratch(scratch).bytes());

@@ -30,12 +30,12 @@ WORDS = {
     "MAX_SIGHTINGS": "kMaxSightings",
     "HEAD_WORDS": "sizeof(Head) / 4",
     "SKETCH_WORDS": "sizeof(SketchLine) / 4",
-    "MEMBER_WORDS": "sizeof(Member) / 4",
+    "MEMBER_WORDS": "sizeof(TableLayout) / 4",
     "SETTING_WORDS": "sizeof(Control::settings) / 4",
     "LINK_WORDS": "sizeof(Link) / 4",
-    "SHELF_WORDS": "sizeof(Shelf) / 4",
+    "SHELF_WORDS": "sizeof(FrozenBucket) / 4",
     "SCORE_BYTES": "4 * kRecordScores",
-    "SEAL": "kSeal",
+    "SEAL": "kMagic",
     "GOLDEN": "kGolden",
     "HELD": "kHeld",
     "FRESH": "kFresh",
@@ -55,8 +55,8 @@ WORDS = {
     "MAX_ROWS_ON_DEVICE": "kMaxCount",
     "MAX_BATCH": "kMaxCount",
 }
-STRUCTS = {"Slot": "Slot", "Head": "Head", "Layout": "Member", "Link": "Link"}
-STRUCTS["FrozenLayout"] = "FrozenMember"
+STRUCTS = {"Slot": "Slot", "Head": "Head", "Layout": "TableLayout", "Link": "Link"}
+STRUCTS["FrozenLayout"] = "FrozenLayout"
 ENUMS = {
     "Operation": "Operation::k",
     "Form": "Form::k",
@@ -65,7 +65,7 @@ ENUMS = {
     "Removal": "Removal::k",
     "Phase": "Phase::k",
     "Policy": "Policy::k",
-    "Entrance": "Admission::kAdmit",
+    "Entrance": "AdmissionKind::kAdmit",
     "Storage": "Storage::k",
     "Distribution": "InitKind::kInit",
 }
@@ -136,7 +136,7 @@ def test_the_format():
     for storage, width in itertools.product(_format.Storage, (1, 8, 9)):
         words = Coding(storage, width, False).words
         claims.append(f"RecordWords(Storage({storage:d}), {width}) == {words}")
-    assert complaints("common/ledger.h common/frozen.h common/features.h", claims) is None
+    assert complaints("common/bookkeeping.h common/frozen.h common/features.h", claims) is None
 
 
 def test_the_settings_of_a_write():
@@ -183,6 +183,11 @@ def test_the_structs_of_a_fetch():
     miss = {name: offset for name, (_, offset) in _fetch._MISS.fields.items()}
     claims = [*struct_claims("::Miss", miss, _fetch._MISS.itemsize)]
     claims += [*ctypes_claims("::Tally", _fetch._Tally), f"kScoreBytes == {_format.SCORE_BYTES}"]
-    columns = {"kLeavingId": "_LOW", "kLeaves": "_LEAVES", "kMember": "_MEMBER", "kSlot": "_SLOT"}
+    columns = {
+        "kLeavingId": "_LOW",
+        "kLeaves": "_LEAVES",
+        "kTableIndex": "_MEMBER",
+        "kSlot": "_SLOT",
+    }
     claims += [f"{cpp} == {getattr(_parcel, name)}" for cpp, name in columns.items()]
     assert complaints("host/fetch.cc", claims) is None

@@ -11,7 +11,7 @@
 namespace jzch {
 namespace {
 
-constexpr uint32_t kMembers = 2;
+constexpr uint32_t kTables = 2;
 constexpr int32_t kUnwritten = 0x7f7f7f7f;
 
 struct Model {
@@ -19,17 +19,17 @@ struct Model {
   int32_t features;
 };
 
-// The tables train by SGD at a rate of 1. Member m starts each vector from m + 1 in all columns.
-std::vector<OwnTable> TablesOf(const Model& model) {
-  std::vector<OwnTable> tables;
+// The tables train by SGD at a rate of 1. Table m starts each vector from m + 1 in all columns.
+std::vector<OwnedTable> TablesOf(const Model& model) {
+  std::vector<OwnedTable> tables;
   for (const int32_t width : model.widths) {
-    OwnTable& table = tables.emplace_back(Sgd::kNumber, width, tables.size() % 3 == 1);
-    constexpr uint32_t kEach = kSegments / kMembers;
+    OwnedTable& table = tables.emplace_back(Sgd::kNumber, width, tables.size() % 3 == 1);
+    constexpr uint32_t kEach = kSegments / kTables;
     const uint32_t run = 1U << tables.size() % 3;
-    table.members.clear();
-    for (uint32_t m = 0; m < kMembers; ++m) {
-      table.members.push_back({kEach, m * run, run, kMembers * run, m, 5, kInitUniform,
-                               static_cast<float>(m + 1), 0, m + 1, kSeal, 0});
+    table.layouts.clear();
+    for (uint32_t m = 0; m < kTables; ++m) {
+      table.layouts.push_back({kEach, m * run, run, kTables * run, m, 5, kInitUniform,
+                               static_cast<float>(m + 1), 0, m + 1, kMagic, 0});
     }
   }
   return tables;
@@ -46,7 +46,7 @@ std::vector<ColumnKind> KindsOf(std::mt19937& random, const Model& model) {
     kind.jagged = i % 2 == 0;
     kind.stack =
         static_cast<int32_t>(i < 12 ? i % model.widths.size() : random() % model.widths.size());
-    kind.member = static_cast<int32_t>(random() % kMembers);
+    kind.table_index = static_cast<int32_t>(random() % kTables);
     kind.weighted = i % 4 >= 2 && kind.stack != 2;
     const bool sums = kind.form == Form::kFlat || kind.stack == 2;
     kind.combiner = sums ? Combiner::kSum : static_cast<Combiner>((i / 3 + 1) % 3);
@@ -58,27 +58,27 @@ std::vector<ColumnKind> KindsOf(std::mt19937& random, const Model& model) {
   return kinds;
 }
 
-struct OwnRecords {
-  OwnRecords(size_t size, bool scaled)
+struct OwnedRecords {
+  OwnedRecords(size_t size, bool scaled)
       : rows(size, kUnwritten),
-        members(rows),
-        owners(rows),
+        table_ids(rows),
+        bag_ids(rows),
         low(size),
         high(size),
         scales(scaled ? size : 0, NAN) {}
 
   Records records(bool wanted) {
     if (!wanted) return {rows.data(), nullptr, nullptr, nullptr, nullptr, nullptr};
-    return {rows.data(), low.data(), high.data(), members.data(), owners.data(), scales.data()};
+    return {rows.data(), low.data(), high.data(), table_ids.data(), bag_ids.data(), scales.data()};
   }
 
-  std::vector<int32_t> rows, members, owners;
+  std::vector<int32_t> rows, table_ids, bag_ids;
   std::vector<uint32_t> low, high;
   std::vector<float> scales;
 };
 
 struct Options {
-  bool narrow;  // Of the output and its cotangent.
+  bool bf16;  // Of the output and its cotangent.
   bool unseen_zeros;
   bool trains;  // Or no records are wanted, and the weights are fractions.
   bool cut;     // Some features are not intact.
@@ -87,15 +87,15 @@ struct Options {
 // One lookup and its update. Pooled features lie side by side, and the others follow.
 class Step {
  public:
-  Step(std::mt19937& random, std::vector<OwnTable>& tables, const std::vector<ColumnKind>& kinds,
+  Step(std::mt19937& random, std::vector<OwnedTable>& tables, const std::vector<ColumnKind>& kinds,
        Options options)
       : options(options),
         tables(tables),
         columns(ColumnsOf(random, kinds, !options.trains)),
         arrays(columns) {
-    for (const OwnTable& table : tables) unit = std::gcd(unit, table.width);
+    for (const OwnedTable& table : tables) unit = std::gcd(unit, table.width);
     Place();
-    vectors.assign(size_t{1} * numbers * unit * (options.narrow ? 2 : 4), 0x7f);
+    vectors.assign(size_t{1} * numbers * unit * (options.bf16 ? 2 : 4), 0x7f);
     if (!options.cut) return;
     ++arrays.row(kExamples - 1)[arrays.links + 1];
     for (const Feature& feature : arrays.features) {
@@ -127,20 +127,20 @@ class Step {
       const Records own = records[i].records(true);
       const auto size = static_cast<int32_t>(records[i].rows.size());
       const int32_t fitting = numbers - tables[i].width / unit + 1;
-      call.batch = {own.low, own.high, own.members, own.owners, own.scales,
-                    size,    fitting,  0,           own.rows};
-      call.values = {vectors.data(), unit, options.narrow};
+      call.batch = {own.low, own.high, own.table_ids, own.bag_ids, own.scales, size,
+                    fitting, 0,        own.rows};
+      call.values = {vectors.data(), unit, options.bf16};
       call.trusts_hints = trusts_hints;
     }
     kernels.Write(calls);
   }
 
   float Get(int32_t place, int32_t column) {
-    return options.narrow ? Widen(out().at<Bf16>(place)[column]) : out().at<float>(place)[column];
+    return options.bf16 ? Widen(out().at<Bf16>(place)[column]) : out().at<float>(place)[column];
   }
 
   void Set(int32_t place, int32_t column, float value) {
-    if (options.narrow) {
+    if (options.bf16) {
       out().at<Bf16>(place)[column] = Round<Bf16>(value);
     } else {
       out().at<float>(place)[column] = value;
@@ -148,10 +148,10 @@ class Step {
   }
 
   const Options options;
-  std::vector<OwnTable>& tables;
+  std::vector<OwnedTable>& tables;
   const std::vector<Column> columns;
-  OwnInputs arrays;
-  std::vector<OwnRecords> records;
+  OwnedInputs arrays;
+  std::vector<OwnedRecords> records;
   std::vector<char> vectors;
   int32_t unit = 0, numbers = 0;
 
@@ -164,7 +164,7 @@ class Step {
     return columns;
   }
 
-  Vectors<void> out() { return {vectors.data(), unit, options.narrow}; }
+  Vectors<void> out() { return {vectors.data(), unit, options.bf16}; }
 
   void Place() {
     const auto span = [&](const Feature& feature) { return tables[feature.stack].width / unit; };
@@ -219,13 +219,13 @@ class Maps {
       }
     }
     for (const auto& [key, gradient] : gradients) {
-      const auto [stack, member, id] = key;
-      const OwnTable& table = step.tables[stack];
-      const RoundingNoise noise(Hash(table.members[member], id), table.control.step + 1);
-      Vector& vector = vectors_.try_emplace(key, table.width, member + 1.0F).first->second;
+      const auto [stack, table_index, id] = key;
+      const OwnedTable& table = step.tables[stack];
+      const RoundingNoise noise(Hash(table.layouts[table_index], id), table.control.step + 1);
+      Vector& vector = vectors_.try_emplace(key, table.width, table_index + 1.0F).first->second;
       for (int32_t c = 0; c < table.width; ++c) {
         vector[c] -= gradient[c];
-        if (table.narrow) vector[c] = Widen(Round<Bf16>(vector[c], noise[c]));
+        if (table.bf16) vector[c] = Widen(Round<Bf16>(vector[c], noise[c]));
       }
     }
   }
@@ -235,7 +235,7 @@ class Maps {
   using Vector = std::vector<float>;
 
   static Key KeyOf(const Column& column, const Column::Entry& entry) {
-    return {column.stack, column.member, entry.id};
+    return {column.stack, column.table_index, entry.id};
   }
 
   static std::vector<float> FactorsOf(const Column& column) {
@@ -250,7 +250,7 @@ class Maps {
 
   void CheckVectors(Step& step, const Column& column, const Feature& feature) const {
     const int32_t width = step.tables[column.stack].width;
-    const Vector unseen(width, step.options.unseen_zeros ? 0 : column.member + 1.0F);
+    const Vector unseen(width, step.options.unseen_zeros ? 0 : column.table_index + 1.0F);
     std::vector<std::vector<Vector>> chunks(column.bags);
     for (int32_t i = 0, first = 0; i < column.size(); ++i) {
       const Column::Entry& entry = column.entries[i];
@@ -267,7 +267,7 @@ class Maps {
         float sum = 0;
         for (const Vector& chunk : chunks[bag]) sum += chunk[c];
         sum *= factors[bag];
-        if (step.options.narrow) sum = Widen(Round<Bf16>(sum));
+        if (step.options.bf16) sum = Widen(Round<Bf16>(sum));
         const float got = step.Get(feature.PlaceOf(bag), c);
         Check(step.IsCut(feature) ? std::isnan(got) : got == sum, "a feature equals the map's");
       }
@@ -275,8 +275,8 @@ class Maps {
   }
 
   void CheckRecords(const Step& step, const Column& column, const Feature& feature) const {
-    const OwnRecords& records = step.records[column.stack];
-    const OwnTable& table = step.tables[column.stack];
+    const OwnedRecords& records = step.records[column.stack];
+    const OwnedTable& table = step.tables[column.stack];
     const std::vector<float> factors = FactorsOf(column);
     for (int32_t i = 0, at = feature.first_entry; i < column.size(); ++i, ++at) {
       const Column::Entry& entry = column.entries[i];
@@ -285,15 +285,16 @@ class Maps {
       const int32_t row = records.rows[at];
       Check(row < 0 ? !(is_held && counts)
                     : is_held && Holds(table.slots.at(row), entry.id) &&
-                          HasSegment(table.members[column.member], row / kRows),
+                          HasSegment(table.layouts[column.table_index], row / kRows),
             "an entry has the row of its id");
       if (!step.options.trains) continue;
-      Check(records.members[at] == (counts ? column.member : kNone), "a member is recorded");
-      Check(records.owners[at] >= 0 && records.owners[at] < step.numbers, "an owner is in range");
+      Check(records.table_ids[at] == (counts ? column.table_index : kNone),
+            "a table index is recorded");
+      Check(records.bag_ids[at] >= 0 && records.bag_ids[at] < step.numbers, "a bag id is in range");
       if (!counts) continue;
       const float scale = records.scales.empty() ? 1 : records.scales[at];
       Check(Join(records.low[at], records.high[at]) == entry.id &&
-                records.owners[at] == feature.PlaceOf(entry.bag) &&
+                records.bag_ids[at] == feature.PlaceOf(entry.bag) &&
                 scale == entry.weight * factors[entry.bag],
             "an entry is recorded");
     }
@@ -320,14 +321,14 @@ void Scramble(std::mt19937& random, std::vector<Word>& words, uint32_t one_in) {
 
 void RunCollections(const Kernels& kernels) {
   std::mt19937 random(5);
-  bool narrow = false;
+  bool bf16 = false;
   for (const Model& model : Models()) {
-    std::vector<OwnTable> tables = TablesOf(model);
+    std::vector<OwnedTable> tables = TablesOf(model);
     const std::vector<ColumnKind> kinds = KindsOf(random, model);
     Maps maps;
     for (int turn = 0; turn < 3; ++turn) {
-      narrow = !narrow;
-      Step step(random, tables, kinds, {narrow, turn == 1, turn < 2, turn == 0});
+      bf16 = !bf16;
+      Step step(random, tables, kinds, {bf16, turn == 1, turn < 2, turn == 0});
       step.Lookup(kernels);
       maps.CheckLookup(step);
       if (!step.options.trains) continue;
@@ -340,18 +341,18 @@ void RunCollections(const Kernels& kernels) {
 void RunCollectionsOnGarbage(const Kernels& kernels) {
   std::mt19937 random(6);
   const Model model{{5, 20, 10}, 14};
-  std::vector<OwnTable> tables = TablesOf(model);
+  std::vector<OwnedTable> tables = TablesOf(model);
   const std::vector<ColumnKind> kinds = KindsOf(random, model);
-  for (OwnTable& table : tables) table.policies.eviction = kLru;
+  for (OwnedTable& table : tables) table.policies.eviction = kLru;
   for (const uint32_t one_in : {50, 1}) {
     Step step(random, tables, kinds, {one_in == 1, false, true, false});
     Scramble(random, step.arrays.words, one_in);
-    for (auto* words : {&step.arrays.owners, &step.arrays.tallies}) {
+    for (auto* words : {&step.arrays.bag_ids, &step.arrays.tallies}) {
       Scramble(random, *words, one_in);
     }
     step.Lookup(kernels);
-    for (OwnRecords& records : step.records) {
-      for (auto* words : {&records.rows, &records.owners}) Scramble(random, *words, one_in + 1);
+    for (OwnedRecords& records : step.records) {
+      for (auto* words : {&records.rows, &records.bag_ids}) Scramble(random, *words, one_in + 1);
     }
     // Wrong hints that are trusted must stay in bounds, but they may send two ids to one row.
 #ifdef __SANITIZE_THREAD__

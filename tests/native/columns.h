@@ -16,7 +16,7 @@ struct ColumnKind {
   bool pooled;  // Or each entry is a bag.
   Combiner combiner;
   int32_t slots;  // The entries for each example.
-  int32_t stack, member;
+  int32_t stack, table_index;
 };
 
 struct Column : ColumnKind {
@@ -70,12 +70,12 @@ struct Column : ColumnKind {
 };
 
 // The arrays of some columns, and a descriptor for each that has no place yet.
-struct OwnInputs {
-  explicit OwnInputs(const std::vector<Column>& columns) {
+struct OwnedInputs {
+  explicit OwnedInputs(const std::vector<Column>& columns) {
     for (const Column& column : columns) {
-      features.push_back({column.form, column.stack, column.member, column.combiner, column.size(),
-                          column.bags, 0, 0, 0, kNone, kNone, kNone, kNone, kNone, kNone,
-                          column.slots, 0});
+      features.push_back({column.form, column.stack, column.table_index, column.combiner,
+                          column.size(), column.bags, 0, 0, 0, kNone, kNone, kNone, kNone, kNone,
+                          kNone, column.slots, 0});
       if (column.form != Form::kRows) AddArrays(column, features.back());
     }
     LayOutRows(columns);
@@ -83,21 +83,21 @@ struct OwnInputs {
       if (columns[i].form == Form::kRows) FillRows(columns[i], features[i]);
     }
     for (auto* array : {&low, &high}) array->shrink_to_fit();
-    for (auto* array : {&members, &owners, &tallies}) array->shrink_to_fit();
+    for (auto* array : {&table_ids, &bag_ids, &tallies}) array->shrink_to_fit();
     present.shrink_to_fit();
     weights.shrink_to_fit();
   }
 
   Inputs inputs() const {
-    return {low.data(),     high.data(),    members.data(), present.data(), owners.data(),
-            weights.data(), tallies.data(), words.data(),   row_words};
+    return {low.data(),     high.data(),    table_ids.data(), present.data(), bag_ids.data(),
+            weights.data(), tallies.data(), words.data(),     row_words};
   }
 
   uint32_t* row(int32_t example) { return &words[size_t{1} * example * row_words]; }
 
   std::vector<Feature> features;
   std::vector<uint32_t> low, high, words;
-  std::vector<int32_t> members, owners, tallies;
+  std::vector<int32_t> table_ids, bag_ids, tallies;
   std::vector<uint8_t> present;
   std::vector<float> weights;
   int32_t row_words = 0, links = 0;
@@ -111,7 +111,7 @@ struct OwnInputs {
   void AddArrays(const Column& column, Feature& feature) {
     const bool ramps = column.jagged && column.form == Form::kArrays;
     feature.ids = EndOf(low);
-    if (column.jagged) feature.owners = EndOf(owners);
+    if (column.jagged) feature.bag_ids = EndOf(bag_ids);
     if (column.weighted) feature.weights = EndOf(weights);
     feature.slots = ramps ? Max(2 * column.slots, 1) : 0;
     feature.rise = ramps ? 2 : 0;
@@ -120,9 +120,9 @@ struct OwnInputs {
       const Column::Entry& entry = column.entries[i];
       low.push_back(static_cast<uint32_t>(entry.id));
       high.push_back(static_cast<uint32_t>(entry.id >> 32));
-      members.push_back(entry.present ? column.member : i % 2 == 0 ? kNone : 1000);
+      table_ids.push_back(entry.present ? column.table_index : i % 2 == 0 ? kNone : 1000);
       present.push_back(entry.present ? 1 : 0);
-      if (column.jagged) owners.push_back(entry.bag - (ramps ? i / feature.slots * 2 : 0));
+      if (column.jagged) bag_ids.push_back(entry.bag - (ramps ? i / feature.slots * 2 : 0));
       if (column.weighted) weights.push_back(entry.weight);
       if (entry.present) sums[entry.bag] += low.back();
     }
@@ -147,7 +147,7 @@ struct OwnInputs {
     for_each([&](const Column& column, Feature& feature) {
       if (column.weighted) feature.weights = take(column.slots);
       if (column.jagged) {
-        feature.owners = take(column.slots);
+        feature.bag_ids = take(column.slots);
         feature.tallies = take(1);
         feature.links = links;
       } else {
@@ -173,7 +173,7 @@ struct OwnInputs {
       if (column.weighted) to[feature.weights + slot] = BitCast<uint32_t>(entry.weight);
       if (column.jagged) {
         const int32_t first_bag = example < kFirstPart ? 0 : kFirstPart;
-        to[feature.owners + slot] = is_present << 31 | (entry.bag - first_bag);
+        to[feature.bag_ids + slot] = is_present << 31 | (entry.bag - first_bag);
         if (entry.present) ++row(entry.bag)[feature.tallies];
       } else {
         const int32_t bit = feature.ids / 2 + slot;

@@ -61,7 +61,7 @@ class DigestedKernels : public CpuKernels {
     for (const Feature& feature : call.features) {
       const auto& [table, records] = call.stacks[feature.stack];
       for (int32_t bag = 0; bag < feature.bags; ++bag) {
-        if (call.out.narrow) {
+        if (call.out.bf16) {
           digest_.AddFloats(call.out.at<Bf16>(feature.PlaceOf(bag)), table.width);
         } else {
           digest_.AddFloats(call.out.at<float>(feature.PlaceOf(bag)), table.width);
@@ -80,7 +80,7 @@ class DigestedKernels : public CpuKernels {
     CpuKernels::Run(call);
     const int64_t size = call.batch.size;
     for (const uint32_t* words : {call.low, call.high}) digest_.Add(words, size);
-    for (const int32_t* numbers : {call.members, call.segments, call.inverse}) {
+    for (const int32_t* numbers : {call.table_ids, call.segments, call.inverse}) {
       digest_.Add(numbers, size);
     }
     digest_.Add(call.hashes, 2 * size);
@@ -95,7 +95,7 @@ class DigestedKernels : public CpuKernels {
   void AddTable(const WriteCall& call) const {
     const Table& table = call.table;
     const auto rows = static_cast<int64_t>(kAllRows);
-    if (table.narrow) {
+    if (table.bf16) {
       digest_.AddFloats(static_cast<const Bf16*>(table.weights), rows * table.width);
     } else {
       digest_.AddFloats(static_cast<const float*>(table.weights), rows * table.width);

@@ -24,13 +24,13 @@ constexpr int32_t kIds = 9000;  // Enough for four threads.
 constexpr uint32_t kFitting = 4000;
 constexpr uint32_t kOverflowing = 12000;
 
-struct OwnTable {
-  OwnTable(int32_t rule, int32_t width, bool narrow, Policies policies = {})
+struct OwnedTable {
+  OwnedTable(int32_t rule, int32_t width, bool bf16, Policies policies = {})
       : rule(rule),
         width(width),
-        narrow(narrow),
+        bf16(bf16),
         policies(policies),
-        weights(kAllRows * width * (narrow ? 2 : 4)) {
+        weights(kAllRows * width * (bf16 ? 2 : 4)) {
     WithRule(rule, [&](auto kind) { state_width = kind.kVectors * width + kind.kScalars; });
     state.resize(kAllRows * state_width);
     std::fill(std::begin(control.settings), std::end(control.settings), BitCast<uint32_t>(0.5F));
@@ -51,13 +51,13 @@ struct OwnTable {
             index.data(),
             free.data(),
             heads.data(),
-            members.data(),
-            static_cast<int32_t>(members.size()),
+            layouts.data(),
+            static_cast<int32_t>(layouts.size()),
             kSegments,
             kRows,
             kBuckets,
             width,
-            narrow,
+            bf16,
             sketch.data(),
             kLines};
   }
@@ -80,11 +80,11 @@ struct OwnTable {
   }
 
   int32_t rule, width, state_width = 0;
-  bool narrow;
+  bool bf16;
   Policies policies;
   Control control{kAllPhases, 0, 0, 0, kErase, ~0U, 1, {}};
-  std::vector<Member> members{
-      {kSegments, 0, kSegments, kSegments, 1, 2, kInitNormal, 0, 0.1F, 0, kSeal, 0}};
+  std::vector<TableLayout> layouts{
+      {kSegments, 0, kSegments, kSegments, 1, 2, kInitNormal, 0, 0.1F, 0, kMagic, 0}};
   std::vector<char> weights;
   std::vector<Slot> slots = std::vector<Slot>(kAllRows);
   std::vector<Bucket> index = std::vector<Bucket>(size_t{kSegments} * kBuckets);
@@ -98,21 +98,21 @@ struct OwnTable {
 // How a batch is divided.
 struct Bags {
   int32_t count;
-  int32_t length;  // Of each, if there are no owners.
-  std::vector<int32_t> members, owners;
+  int32_t length;  // Of each, if there are no bag ids.
+  std::vector<int32_t> table_ids, bag_ids;
 };
 
 inline Bags EqualBags(int32_t length) {
   return {kIds / length, length, std::vector<int32_t>(kIds - kIds % length), {}};
 }
 
-// Short bags, between owners that are out of range.
+// Short bags, between bag ids that are out of range.
 inline Bags JaggedBags(std::mt19937& random) {
   Bags bags{kIds / 3, 0, std::vector<int32_t>(kIds), std::vector<int32_t>(kIds)};
-  for (int32_t& owner : bags.owners) {
-    owner = static_cast<int32_t>(random() % (bags.count + 20)) - 10;
+  for (int32_t& bag_id : bags.bag_ids) {
+    bag_id = static_cast<int32_t>(random() % (bags.count + 20)) - 10;
   }
-  std::sort(bags.owners.begin(), bags.owners.end());
+  std::sort(bags.bag_ids.begin(), bags.bag_ids.end());
   return bags;
 }
 
@@ -120,9 +120,9 @@ inline Bags JaggedBags(std::mt19937& random) {
 // padding is owned by the next feature's first bag.
 inline Bags PaddedBags(std::mt19937& random, size_t padding) {
   Bags bags{};
-  const auto append = [&](size_t entries, int32_t member) {
-    bags.members.insert(bags.members.end(), entries, member);
-    bags.owners.insert(bags.owners.end(), entries, bags.count);
+  const auto append = [&](size_t entries, int32_t table_index) {
+    bags.table_ids.insert(bags.table_ids.end(), entries, table_index);
+    bags.bag_ids.insert(bags.bag_ids.end(), entries, bags.count);
   };
   for (int feature = 0; feature < 2; ++feature) {
     for (int bag = 0; bag < 200; ++bag, ++bags.count) {
@@ -136,30 +136,30 @@ inline Bags PaddedBags(std::mt19937& random, size_t padding) {
   return bags;
 }
 
-// Random entries, with a hot id, and with members that are out of range.
+// Random entries, with a hot id, and with tables that are out of range.
 struct Entries {
   Entries(std::mt19937& random, Bags shape, uint32_t distinct, int32_t width)
       : bags(std::move(shape)), values(static_cast<size_t>(bags.count) * width) {
-    for (int32_t& member : bags.members) {
+    for (int32_t& table_index : bags.table_ids) {
       low.push_back(random() % 8 == 0 ? 0 : random() % distinct);
       high.push_back(low.back() % 3);
       scales.push_back(static_cast<float>(random() % 3));
-      if (member == 0 && random() % 16 == 0) member = static_cast<int32_t>(random());
+      if (table_index == 0 && random() % 16 == 0) table_index = static_cast<int32_t>(random());
     }
     for (float& value : values) value = static_cast<float>(random() % 5) - 2;
   }
 
   int32_t size() const { return static_cast<int32_t>(low.size()); }
   uint64_t id(int32_t i) const { return Join(low[i], high[i]); }
-  int64_t bag(int32_t i) const { return bags.owners.empty() ? i / bags.length : bags.owners[i]; }
+  int64_t bag(int32_t i) const { return bags.bag_ids.empty() ? i / bags.length : bags.bag_ids[i]; }
   bool counts(int32_t i) const {
-    return bags.members[i] == 0 && bag(i) >= 0 && bag(i) < bags.count;
+    return bags.table_ids[i] == 0 && bag(i) >= 0 && bag(i) < bags.count;
   }
 
   Batch batch() const {
-    const int32_t* owners = bags.owners.empty() ? nullptr : bags.owners.data();
-    return {low.data(),    high.data(), bags.members.data(), owners,
-            scales.data(), size(),      bags.count,          bags.length};
+    const int32_t* bag_ids = bags.bag_ids.empty() ? nullptr : bags.bag_ids.data();
+    return {low.data(), high.data(), bags.table_ids.data(), bag_ids, scales.data(), size(),
+            bags.count, bags.length};
   }
 
   Bags bags;

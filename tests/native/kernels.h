@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "common/ledger.h"
+#include "common/bookkeeping.h"
 #include "fixtures.h"
 
 namespace jzch {
@@ -15,7 +15,7 @@ struct Found {
 
 struct Merged {
   std::vector<uint32_t> low, high, hashes;
-  std::vector<int32_t> members, segments, inverse;
+  std::vector<int32_t> table_ids, segments, inverse;
   std::vector<float> sums;
 };
 
@@ -26,7 +26,7 @@ class Kernels {
   // Whether a row-wise rule adds a row's columns in the CPU's order.
   virtual bool AddsColumnsAsCpu() const = 0;
 
-  Found Lookup(OwnTable& storage, const Entries& entries) const {
+  Found Lookup(OwnedTable& storage, const Entries& entries) const {
     Found found{std::vector<float>(static_cast<size_t>(entries.bags.count) * storage.width),
                 std::vector<int32_t>(entries.size())};
     uint32_t token[2];
@@ -36,21 +36,21 @@ class Kernels {
     feature.size = batch.size;
     feature.bags = batch.bags;
     feature.step = 1;
-    feature.owners = batch.owners != nullptr ? 0 : kNone;
+    feature.bag_ids = batch.bag_ids != nullptr ? 0 : kNone;
     feature.tallies = feature.presence = feature.links = kNone;
     LookupCall<Table> call{};
     call.stacks = {{storage.table(), {}}};
     call.stacks[0].records.rows = found.rows.data();
     call.features = {feature};
-    call.inputs = {batch.low,    batch.high, batch.members, nullptr, batch.owners,
-                   batch.scales, nullptr,    nullptr,       0};
+    call.inputs = {batch.low,    batch.high, batch.table_ids, nullptr, batch.bag_ids,
+                   batch.scales, nullptr,    nullptr,         0};
     call.out = {found.sums.data(), storage.width, false};
     call.token = token;
     Run(call);
     return found;
   }
 
-  std::vector<int32_t> Locate(OwnTable& storage, const Entries& entries) const {
+  std::vector<int32_t> Locate(OwnedTable& storage, const Entries& entries) const {
     std::vector<int32_t> rows(entries.size());
     uint32_t token[2];
     Run(LocateCall{storage.table(), entries.batch(), storage.heads[0].tier != 0, rows.data(),
@@ -58,22 +58,22 @@ class Kernels {
     return rows;
   }
 
-  Merged Merge(const OwnTable& storage, const Entries& entries) const {
+  Merged Merge(const OwnedTable& storage, const Entries& entries) const {
     const size_t size = entries.size();
     Merged to;
     for (auto* words : {&to.low, &to.high}) words->resize(size);
-    for (auto* numbers : {&to.members, &to.segments, &to.inverse}) numbers->resize(size);
+    for (auto* numbers : {&to.table_ids, &to.segments, &to.inverse}) numbers->resize(size);
     to.hashes.resize(2 * size);
     to.sums.resize(size * storage.width);
-    const Router router{storage.members.data(), 1, kSegments, 0};
+    const Router router{storage.layouts.data(), 1, kSegments, 0};
     const Values values{entries.values.data(), storage.width, false};
     Run(MergeCall{router, entries.batch(), values, storage.width, to.low.data(), to.high.data(),
-                  to.members.data(), to.segments.data(), to.hashes.data(), to.sums.data(),
+                  to.table_ids.data(), to.segments.data(), to.hashes.data(), to.sums.data(),
                   to.inverse.data()});
     return to;
   }
 
-  void Write(OwnTable& storage, Operation operation, const Entries& entries,
+  void Write(OwnedTable& storage, Operation operation, const Entries& entries,
              const int32_t* hints = nullptr, bool trusts_hints = false) const {
     WriteCall call = storage.NextWrite(operation);
     call.batch = entries.batch();

@@ -55,8 +55,8 @@ class Oracle {
 // Each step's write takes the rows of its lookup as hints.
 inline void SgdMatchesAMap(const Kernels& kernels, std::mt19937& random, const Bags& bags,
                            int32_t width) {
-  OwnTable storage(Sgd::kNumber, width, false);
-  storage.members[0].init = kInitZeros;
+  OwnedTable storage(Sgd::kNumber, width, false);
+  storage.layouts[0].init = kInitZeros;
   Oracle oracle(width);
   for (int step = 0;; ++step) {
     const Entries entries(random, bags, kFitting, width);
@@ -71,8 +71,8 @@ inline void SgdMatchesAMap(const Kernels& kernels, std::mt19937& random, const B
 // Batches with far fewer entries than a segment has rows, whose ids repeat and are at first new.
 inline void SmallStepsMatchAMap(const Kernels& kernels, std::mt19937& random) {
   constexpr int32_t kWidth = 3;
-  OwnTable storage(Sgd::kNumber, kWidth, false);
-  storage.members[0].init = kInitZeros;
+  OwnedTable storage(Sgd::kNumber, kWidth, false);
+  storage.layouts[0].init = kInitZeros;
   Oracle oracle(kWidth);
   for (int step = 0; step < 12; ++step) {
     const Entries entries(random, {4, 3, std::vector<int32_t>(12), {}}, 30, kWidth);
@@ -86,7 +86,7 @@ inline void SmallStepsMatchAMap(const Kernels& kernels, std::mt19937& random) {
 inline void MergeMatchesAMap(const Kernels& kernels, std::mt19937& random, const Bags& bags,
                              int32_t width) {
   const Entries entries(random, bags, kFitting, width);
-  const Merged merged = kernels.Merge(OwnTable(Sgd::kNumber, width, false), entries);
+  const Merged merged = kernels.Merge(OwnedTable(Sgd::kNumber, width, false), entries);
   const auto id_at = [&](int32_t at) { return Join(merged.low.at(at), merged.high.at(at)); };
   std::map<uint64_t, std::vector<float>> sums;
   for (int32_t i = 0; i < entries.size(); ++i) {
@@ -94,7 +94,7 @@ inline void MergeMatchesAMap(const Kernels& kernels, std::mt19937& random, const
     Check(entries.counts(i) ? id_at(at) == entries.id(i) : at == kNone,
           "an entry finds its result");
     const float* sum = &merged.sums[int64_t{i} * width];
-    if (merged.members[i] != kNone) sums[id_at(i)].assign(sum, sum + width);
+    if (merged.table_ids[i] != kNone) sums[id_at(i)].assign(sum, sum + width);
   }
   Oracle oracle(width);
   oracle.Add(entries, 1);

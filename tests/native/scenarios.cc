@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "collections.h"
-#include "common/ledger.h"
+#include "common/bookkeeping.h"
 #include "cpu_kernels.h"
 #include "oracle.h"
 
@@ -37,7 +37,7 @@ bool AreClose(const std::vector<Word>& a, const std::vector<Word>& b) {
 // without.
 class Twins {
  public:
-  Twins(const Kernels& kernels, const OwnTable& storage)
+  Twins(const Kernels& kernels, const OwnedTable& storage)
       : kernels_(kernels), tested_(storage), model_(storage) {}
 
   const Head& head() const { return tested_.heads[0]; }
@@ -86,7 +86,7 @@ class Twins {
 
  private:
   void AcceptRounding() {
-    const auto close = model_.narrow ? AreClose<Bf16, char> : AreClose<float, char>;
+    const auto close = model_.bf16 ? AreClose<Bf16, char> : AreClose<float, char>;
     Check(close(tested_.weights, model_.weights) && AreClose<float>(tested_.state, model_.state),
           "the rows are close to one thread's");
     model_.weights = tested_.weights;
@@ -95,12 +95,12 @@ class Twins {
 
   const Kernels& kernels_;
   const CpuKernels one_{1};
-  OwnTable tested_, model_;
+  OwnedTable tested_, model_;
   int64_t stale_hints_ = 0;
 };
 
 // Each batch is first read a step early, so the write between leaves some of those rows stale.
-void AFullTableTurnsOver(const Kernels& kernels, std::mt19937& random, const OwnTable& storage) {
+void AFullTableTurnsOver(const Kernels& kernels, std::mt19937& random, const OwnedTable& storage) {
   Twins twins(kernels, storage);
   const std::vector<Bags> shapes = EveryShape(random);
   const int32_t rule = storage.rule;
@@ -122,13 +122,13 @@ void AFullTableTurnsOver(const Kernels& kernels, std::mt19937& random, const Own
   Check(head.removed > 0 && twins.stale_hints() > 0, "rows were removed, and hints were stale");
   Check((head.waiting > 0) == (storage.policies.admission != kAdmitAll), "ids waited if told to");
   Check(storage.policies.admission != kAdmitAfter || head.sightings < head.waiting,
-        "the sketch faded");
+        "the sketch decayed");
 }
 
-// Half the records are blanks, and the later batches have ids that were not fetched.
+// Half the records are reserved rows, and the later batches have ids that were not fetched.
 void ACacheFillsAndSpills(const Kernels& kernels, std::mt19937& random) {
   constexpr int32_t kWidth = 4;
-  OwnTable storage(Adagrad::kNumber, kWidth, false);
+  OwnedTable storage(Adagrad::kNumber, kWidth, false);
   for (Head& head : storage.heads) head.tier = 1;
   storage.control.phases &= ~kAudit;
   Twins twins(kernels, storage);
@@ -147,16 +147,16 @@ void ACacheFillsAndSpills(const Kernels& kernels, std::mt19937& random) {
   }
   const Head& head = twins.head();
   Check(head.inserted > fetched && Audit(head) == kNotFetched && head.vacant > 0,
-        "blanks were taken, ids were not fetched, and rows were spilled");
+        "reserved rows were taken, ids were not fetched, and rows were spilled");
 }
 
 }  // namespace
 
 void RunOnGarbage(const Kernels& kernels) {
   std::mt19937 random(3);
-  OwnTable storage(Adam::kNumber, 5, false, {kLfu, 2, kAdmitAll, 0});
+  OwnedTable storage(Adam::kNumber, 5, false, {kLfu, 2, kAdmitAll, 0});
   for (Bags bags : {JaggedBags(random), PaddedBags(random, 700), JaggedBags(random)}) {
-    std::shuffle(bags.owners.begin(), bags.owners.end(), random);
+    std::shuffle(bags.bag_ids.begin(), bags.bag_ids.end(), random);
     const Entries entries(random, bags, kOverflowing, storage.width);
     const Found found = kernels.Lookup(storage, entries);
     for (Bucket& bucket : storage.index) {
@@ -180,7 +180,7 @@ void RunScenarios(const Kernels& kernels) {
   constexpr uint32_t kMostly = ~0U / 4 * 3;
   struct Setting {
     int32_t width;
-    bool narrow;
+    bool bf16;
     Policies policies;
   };
   const Setting settings[] = {
@@ -193,8 +193,8 @@ void RunScenarios(const Kernels& kernels) {
   };
   size_t turn = 0;
   Rules::ForEach([&](auto rule) {
-    const auto& [width, narrow, policies] = settings[turn++ % std::size(settings)];
-    AFullTableTurnsOver(kernels, random, OwnTable(rule.kNumber, width, narrow, policies));
+    const auto& [width, bf16, policies] = settings[turn++ % std::size(settings)];
+    AFullTableTurnsOver(kernels, random, OwnedTable(rule.kNumber, width, bf16, policies));
   });
   ACacheFillsAndSpills(kernels, random);
   SmallStepsMatchAMap(kernels, random);

@@ -9,8 +9,8 @@ namespace jzch {
 // thread.
 void RunScenarios(const Kernels& kernels);
 
-// Owners out of order, wrong trusted hints and a corrupt index give no useful result, but must give
-// a sanitizer nothing to report.
+// Bag ids out of order, wrong trusted hints and a corrupt index give no useful result, but must
+// give a sanitizer nothing to report.
 void RunOnGarbage(const Kernels& kernels);
 
 }  // namespace jzch

@@ -24,16 +24,16 @@ struct Best {
 };
 
 // The entries' values are the queries, and their bags the ids to leave out.
-Best Search(const CpuKernels& kernels, OwnTable& storage, const Entries& entries, int32_t k) {
+Best Search(const CpuKernels& kernels, OwnedTable& storage, const Entries& entries, int32_t k) {
   const size_t size = size_t{1} * entries.bags.count * k;
   Best best{std::vector<float>(size), std::vector<uint32_t>(size), std::vector<uint32_t>(size),
             std::make_unique<bool[]>(size)};
   uint32_t token[2];
-  const Deal whole{0, 1};
+  const RowPartition all_rows{0, 1};
   Batch excluded = entries.batch();
-  const std::vector<int32_t> members(entries.size());
-  excluded.members = members.data();
-  kernels.Search({storage.table(), 0, entries.values.data(), excluded, &whole, k, true,
+  const std::vector<int32_t> table_ids(entries.size());
+  excluded.table_ids = table_ids.data();
+  kernels.Search({storage.table(), 0, entries.values.data(), excluded, &all_rows, k, true,
                   best.scores.data(), best.low.data(), best.high.data(), best.present.get(),
                   token});
   return best;
@@ -42,8 +42,8 @@ Best Search(const CpuKernels& kernels, OwnTable& storage, const Entries& entries
 void SearchMatchesASort(const CpuKernels& kernels, int32_t k) {
   constexpr int32_t kWidth = 7;
   std::mt19937 random(2);
-  OwnTable storage(Sgd::kNumber, kWidth, false);
-  storage.members[0].init = kInitZeros;
+  OwnedTable storage(Sgd::kNumber, kWidth, false);
+  storage.layouts[0].init = kInitZeros;
   const Entries entries(random, EqualBags(30), kFitting, kWidth);
   kernels.Write(storage, Operation::kUpdate, entries);
   Oracle oracle(kWidth);
@@ -81,9 +81,9 @@ void TrainOnFractions(const CpuKernels& kernels) {
   std::mt19937 random(4);
   Rules::ForEach([&](auto rule) {
     const int32_t number = rule.kNumber, width = kWidths[number % 3];
-    OwnTable storage(number, width, number % 4 == 1);
-    storage.members[0].init = number % 2 == 0 ? kInitNormal : kInitUniform;
-    storage.members[0].init_offset = -0.03F;
+    OwnedTable storage(number, width, number % 4 == 1);
+    storage.layouts[0].init = number % 2 == 0 ? kInitNormal : kInitUniform;
+    storage.layouts[0].init_offset = -0.03F;
     for (const Bags& bags : {JaggedBags(random), EqualBags(3 * kChunk + 1)}) {
       const Entries entries = Fractions(random, bags, width);
       kernels.Write(storage, Operation::kUpdate, entries,

@@ -19,8 +19,8 @@ struct Adagrad : RuleBase<1, AdagradSettings> {
 };
 
 // Rules that come to w <- keep * w - size * g, with one sum of squares a row.
-template <int32_t number, class Own>
-struct RowwiseBase : RuleBase<number, Own> {
+template <int32_t number, class RuleSettings>
+struct RowwiseBase : RuleBase<number, RuleSettings> {
   static constexpr bool kRowwise = true;
 
   float keep = 1, size = 0;

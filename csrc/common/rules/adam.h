@@ -1,4 +1,4 @@
-// Rules with fading first and second moments.
+// Rules with decaying first and second moments.
 #pragma once
 
 #include "common/rules/base.h"

@@ -14,17 +14,18 @@ namespace jzch {
 
 constexpr int32_t kMaxRules = 64;
 
-// Checkpoints store `number`, so a rule keeps it for good. `Own` is the rule's settings: one word
-// each, in the order and with the names of its definition in jzch/optim.
-template <int32_t number, class Own>
+// Checkpoints store `number`, so a rule keeps it for good. `RuleSettings` is the rule's settings:
+// one word each, in the order and with the names of its definition in jzch/optim.
+template <int32_t number, class RuleSettings>
 struct RuleBase {
-  using Settings = Own;
+  using Settings = RuleSettings;
   static constexpr int32_t kNumber = number;
   static constexpr int kVectors = 0;
   static constexpr int kScalars = 0;
   static constexpr bool kRowwise = false;
   static constexpr bool kMayCap = false;
-  static_assert(number >= 0 && number < kMaxRules && sizeof(Own) <= sizeof(Control::settings));
+  static_assert(number >= 0 && number < kMaxRules &&
+                sizeof(RuleSettings) <= sizeof(Control::settings));
 
   float rate;
   uint32_t step;

@@ -13,7 +13,7 @@ namespace jzch {
 
 JZCH_HD bool IsSound(const Table& table, const Head& head) {
   return head.format == kFormat && head.used <= static_cast<uint32_t>(table.rows) &&
-         head.vacant <= head.used && IsSealed(table);
+         head.vacant <= head.used && HasMagic(table);
 }
 
 // Why a segment must not be written, if there is a reason.
@@ -52,7 +52,7 @@ JZCH_HD void RecordQuota(const Table& table, Head& head) {
 }
 
 // How many of the next `count` new ids get a row.
-JZCH_HD uint32_t Winners(const Table& table, const Head& head, uint32_t count) {
+JZCH_HD uint32_t CountGranted(const Table& table, const Head& head, uint32_t count) {
   const auto before = [&](uint32_t place) {
     return place <= head.wanted ? Min(place, head.quota)
                                 : head.quota + Min(place - head.wanted, head.quota);
@@ -63,8 +63,8 @@ JZCH_HD uint32_t Winners(const Table& table, const Head& head, uint32_t count) {
 // The row of this call's new id of this rank in its segment, or kNone.
 JZCH_HD int32_t RowForRank(const Table& table, int32_t segment, uint32_t id_rank) {
   const Head& head = table.heads[segment];
-  const uint32_t rank = Winners(table, head, id_rank);
-  if (Winners(table, head, id_rank + 1) == rank) return kNone;
+  const uint32_t rank = CountGranted(table, head, id_rank);
+  if (CountGranted(table, head, id_rank + 1) == rank) return kNone;
   const int32_t first = segment * table.rows;
   const uint32_t row = rank < head.vacant ? table.free[first + (head.vacant - 1 - rank)]
                                           : head.used + (rank - head.vacant);
@@ -80,27 +80,27 @@ JZCH_HD void Admit(const Table& table, int32_t segment, uint64_t hash, uint64_t 
 }
 
 // Where the `rank`-th row goes that the segment pushes on its free stack before `vacant` moves.
-JZCH_HD uint32_t& FreeSpot(const Table& table, int32_t segment, uint32_t rank) {
+JZCH_HD uint32_t& FreeStackEntry(const Table& table, int32_t segment, uint32_t rank) {
   const uint32_t top = Min<uint32_t>(table.heads[segment].vacant + rank, table.rows - 1);
   return table.free[segment * table.rows + top];
 }
 
 // Frees a held row, and pushes it as the `rank`-th.
 template <class Words>
-JZCH_HD void Release(const Table& table, int32_t segment, const Member& member, int32_t row,
+JZCH_HD void Release(const Table& table, int32_t segment, const TableLayout& layout, int32_t row,
                      uint32_t rank) {
   const Slot slot = table.slots[row];
-  EraseEntry<Words>(table, segment, Hash(member, Join(slot.low, slot.high)), row);
+  EraseEntry<Words>(table, segment, Hash(layout, Join(slot.low, slot.high)), row);
   table.slots[row] = {};
-  FreeSpot(table, segment, rank) = row - segment * table.rows;
+  FreeStackEntry(table, segment, rank) = row - segment * table.rows;
 }
 
-// The member that a segment belongs to. Padding belongs to none, but it never holds a row.
-JZCH_HD const Member& MemberOf(const Table& table, int32_t segment) {
-  for (int32_t m = 1; m < table.member_count; ++m) {
-    if (HasSegment(table.members[m], table.heads[segment].position)) return table.members[m];
+// The table that a segment belongs to. Padding belongs to none, but it never holds a row.
+JZCH_HD const TableLayout& TableOf(const Table& table, int32_t segment) {
+  for (int32_t m = 1; m < table.table_count; ++m) {
+    if (HasSegment(table.layouts[m], table.heads[segment].position)) return table.layouts[m];
   }
-  return table.members[0];
+  return table.layouts[0];
 }
 
 // A slot after this write has acted on its row.
@@ -115,7 +115,7 @@ JZCH_HD Slot Touched(const WriteCall& call, Slot slot, uint32_t now) {
 }
 
 // Takes an id's vector out of a cache, and leaves it its row.
-JZCH_HD void MakeBlank(Slot& slot) { slot = {slot.low, slot.high, 0, kFresh}; }
+JZCH_HD void MakeReserved(Slot& slot) { slot = {slot.low, slot.high, 0, kFresh}; }
 
 constexpr int32_t kRecordScores = 2;
 
@@ -145,7 +145,7 @@ struct Tally {
   uint32_t held;
   uint32_t unseen;  // They ask for a row.
   uint32_t waiting;
-  uint32_t blank;  // Those of the held whose rows were blank.
+  uint32_t reserved;  // Those of the held whose rows were reserved.
 };
 
 JZCH_HD bool Evicts(const WriteCall& call) {
@@ -172,16 +172,16 @@ JZCH_HD void RecordApply(const WriteCall& call, int32_t segment, Tally tally) {
     head.removed += tally.held;
     return;
   }
-  const uint32_t placed = Winners(call.table, head, tally.unseen);
+  const uint32_t placed = CountGranted(call.table, head, tally.unseen);
   head.turn += tally.unseen;
   const uint32_t reused = Min(placed, head.vacant);
   head.vacant -= reused;
   head.used += placed - reused;
-  head.inserted += placed + tally.blank;
+  head.inserted += placed + tally.reserved;
   head.dropped += tally.unseen - placed;
   if (IsUpdate(call)) {
-    head.hits += tally.held - tally.blank;
-    head.misses += tally.unseen + tally.waiting + tally.blank;
+    head.hits += tally.held - tally.reserved;
+    head.misses += tally.unseen + tally.waiting + tally.reserved;
     head.waiting += tally.waiting;
   }
   if (UsesSketch(call)) head.sightings += tally.waiting + (tally.unseen - placed);
