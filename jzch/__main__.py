@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jzch import _backend, _trial, ffi
+from jzch import _backend, _self_test, ffi
 from jzch.ffi import _probe
 
 _PACKAGES = ("jzch", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
@@ -60,12 +60,12 @@ def _check() -> bool:
         runs += [(platform, each, devices[0]) for each in ("native", "jax")[not native :]]
 
     passed = True
-    reference: dict[str, _trial.Values] = {}  # The first run that ended.
+    reference: dict[str, _self_test.Values] = {}  # The first run that ended.
     for platform, backend, device in runs:
         name = f"{backend} on {platform}"
         try:
             with _backend.use(backend), jax.default_device(device):
-                result = _trial.run()
+                result = _self_test.run()
         except Exception as error:  # Whatever it is, the report is to show it, and go on.
             print(f"{name}: {type(error).__name__}: {error}")
             passed = False
@@ -74,7 +74,7 @@ def _check() -> bool:
         faults = [
             f"{fault} differ from those of {other}"
             for other, values in others.items()
-            for fault in _trial.differences(result.values, values)
+            for fault in _self_test.differences(result.values, values)
         ]
         print(f"{name}: {'; '.join(faults) or 'agrees with ' + ' and with '.join(others)}")
         passed, reference = passed and not faults, reference or {name: result.values}

@@ -43,7 +43,7 @@ _OLD_PATHS: dict[str, Any] = {
     "_base._contract.TableState": _contract.TableState,
     "_base._contract.Untouched": _contract.Untouched,
     "_base._format.Distribution": _format.Distribution,
-    "_base._format.Entrance": _format.Entrance,
+    "_base._format.Entrance": _format.AdmissionKind,
     "_base._format.Policy": _format.Policy,
     "_base._format.Storage": _format.Storage,
     "_batch.Part": _contract.Part,

@@ -35,7 +35,7 @@ PRIVATE_CLASSES: dict[str, Any] = {
     "coding": _contract.Coding,
     "devices": _placement.Devices,
     "distribution": _format.Distribution,
-    "entrance": _format.Entrance,
+    "entrance": _format.AdmissionKind,
     "feature_shape": _config.FeatureShape,
     "field": _row_layout.Field,
     "frozen": _frozen.FrozenSpec,

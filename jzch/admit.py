@@ -5,7 +5,7 @@ every id.
 """
 
 from jzch._base import _checks
-from jzch._base._format import MAX_SIGHTINGS, Entrance
+from jzch._base._format import MAX_SIGHTINGS, AdmissionKind
 from jzch._storage._policies import Admission
 
 __all__ = ["Admission", "after", "with_probability"]
@@ -37,7 +37,7 @@ def after(n: int, *, memory: float = 1.0) -> Admission:
     n = _checks.whole("n", n, 1, MAX_SIGHTINGS)
     memory = _checks.real("memory", memory, 2**-6, 2**6 + 1)
     return Admission(
-        Entrance.AFTER, n, memory, f"after({n})" if memory == 1 else f"after({n}, {memory=})"
+        AdmissionKind.AFTER, n, memory, f"after({n})" if memory == 1 else f"after({n}, {memory=})"
     )
 
 
@@ -50,5 +50,5 @@ def with_probability(p: float) -> Admission:
     if not 0 < p <= 1:
         raise ValueError(f"p must be above 0 and at most 1, but is {p}.")
     return Admission(
-        Entrance.BY_CHANCE, max(round(p * 2**32) - 1, 0), 0.0, f"with_probability({p})"
+        AdmissionKind.BY_CHANCE, max(round(p * 2**32) - 1, 0), 0.0, f"with_probability({p})"
     )

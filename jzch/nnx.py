@@ -23,7 +23,7 @@ from jzch._ops import _lookup
 from jzch._ops._collection import Collection
 from jzch._ops._sparse_grad import is_sparse_grad
 from jzch._ops._summary import summary
-from jzch._storage import _config, _table, _ties
+from jzch._storage import _config, _table, _version_stamps
 from jzch._storage._cache_mark import is_mark
 from jzch._storage._config import Feature, TableConfig
 from jzch._storage._frozen import FrozenTable
@@ -70,7 +70,7 @@ class _Arrays(nnx.Module):
     def get(self) -> Readable:
         return _trees.as_readable({name: getattr(self, name) for name in ARRAYS}, "jzch.nnx")
 
-    def lend(self) -> Any:
+    def hand_out(self) -> Any:
         """For the user, who may assign it to another module."""
         table = self.get()
         _OWNERS[id(self.weights.get_value())] = self
@@ -83,7 +83,7 @@ class _Arrays(nnx.Module):
             return
         table = _table.check_table(table, "Setting a module's table")
         if is_mark(table.sketch):
-            _ties.check_not_behind(table, self.get(), "This table")
+            _version_stamps.check_not_behind(table, self.get(), "This table")
         self.keep(self.unshared(table, depth + 1))
 
     def unshared(self, table: Table, depth: int) -> Table:
@@ -190,7 +190,7 @@ class Embed(nnx.Module):
         Another module's table is copied, with a warning. To share a table, share its module. A
         tiered table must come back before the next `fetch`.
         """
-        return self.arrays.lend()
+        return self.arrays.hand_out()
 
     @table.setter
     def table(self, table: Table) -> None:
@@ -321,7 +321,7 @@ class EmbedCollection(nnx.Module):
 
     def table(self, name: str) -> Table:
         """The table of this `name`, for `jzch.stats` and the like. It shares its stack's arrays."""
-        return self._plan.view(self.stacks[self._plan.stack_of(name)].lend(), name)
+        return self._plan.view(self.stacks[self._plan.stack_of(name)].hand_out(), name)
 
     def set_table(self, name: str, table: Table) -> None:
         """Stores `table` in place of the one of this `name`.

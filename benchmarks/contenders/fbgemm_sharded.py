@@ -35,12 +35,12 @@ class ByRows(Sharded):
         (capacity,), (span,) = tables.capacities, tables.resident
         self._shards = [
             HashedBags(replace(tables, capacities=(capacity // SHARDS,)), [numbers])
-            for numbers in self._deal(np.arange(span.start, span.stop))
+            for numbers in self._partition(np.arange(span.start, span.stop))
         ]
 
     def prepare(self, workload: Workload) -> None:
         numbers = workload.batches(self.tables)[0]
-        for shard, mine in zip(self._shards, self._deal(checked(numbers)), strict=True):
+        for shard, mine in zip(self._shards, self._partition(checked(numbers)), strict=True):
             shard.reset([mine])
         self._batches, self._pooled = ids_of(numbers), workload.pooled
         self._offsets = np.arange(workload.bags + 1) * workload.bag_size
@@ -71,7 +71,7 @@ class ByRows(Sharded):
         vectors = self._shards[shard].train(torch.from_numpy(ids[mine]), offsets, cotangent)
         self._output.numpy()[mine] = vectors.numpy()
 
-    def _deal(self, numbers: Integers) -> list[Integers]:
+    def _partition(self, numbers: Integers) -> list[Integers]:
         ids = ids_of(numbers)
         return [numbers[self._owned(shard, ids)] for shard in range(SHARDS)]
 

@@ -44,7 +44,7 @@ def on_huge_pages(rows: int, features: int) -> Floats:
     return np.frombuffer(memory, np.float32).reshape(rows, features)
 
 
-def deal(rows: Integers, bag_size: int) -> tuple[Any, Any, Any]:
+def partition(rows: Integers, bag_size: int) -> tuple[Any, Any, Any]:
     """Return the rows, bags and starts of Scatter. The threads get about equally many entries."""
     _, distinct, counts = np.unique(rows, return_inverse=True, return_counts=True)
     owners = np.empty_like(counts)
@@ -70,7 +70,7 @@ class Contender(Base):
         self._workload, self._rows = workload, numbers.astype(np.int32)
         self._output = on_huge_pages(workload.bags, self.tables.features)
         if workload.train:
-            self._dealt = [deal(rows, workload.bag_size) for rows in numbers]
+            self._partitioned = [partition(rows, workload.bag_size) for rows in numbers]
             self._values = on_huge_pages(workload.bags, self.tables.features)
             self._values[:] = workload.cotangent(self.tables)
             self._check_scatter()
@@ -80,7 +80,9 @@ class Contender(Base):
         shape = (self._workload.bags, self._workload.bag_size)
         call(self._kernels.Gather, THREADS, self._table, self._rows[batch], *shape, self._output)
         if self._workload.train:
-            call(self._kernels.Scatter, THREADS, self._table, *self._dealt[batch], self._values)
+            call(
+                self._kernels.Scatter, THREADS, self._table, *self._partitioned[batch], self._values
+            )
         return self._output
 
     def _check_scatter(self) -> None:

@@ -11,12 +11,12 @@ from jax.interpreters import ad, batching, mlir
 
 from jzch._backend._choice import choose
 from jzch._backend.jax import Portable
-from jzch._backend.jax._blocks import pace_of
-from jzch._backend.jax._hash import Wide
+from jzch._backend.jax._blocks import block_sizes_for
+from jzch._backend.jax._hash import U64
 from jzch._backend.jax._updates import update_rows
 from jzch._base import _contract, _mesh, _moves
+from jzch._base._array_compat import standard_promotion
 from jzch._base._contract import Backend, Control, Held, Merged, Pooled
-from jzch._base._habits import standard_promotion
 from jzch._base._rules import PerRow
 from jzch.ffi._kernels import Native
 from jzch.ffi._library import PLATFORMS, searches
@@ -76,11 +76,13 @@ def _apply_rule(
     backend: Backend, held: Held, control: Control, ids: Merged, rows: jax.Array, *, rule: PerRow
 ) -> list[Held]:
     """The user's rule runs in the JAX backend's loop, whichever backend moves its rows."""
-    pace = pace_of(backend.platforms)
-    if backend.mover and pace.on_cpu:  # It gives a larger block two threads.
-        pace = pace._replace(ids=2 * pace.ids, numbers=2 * pace.numbers)
-    hashes, sums = Wide(*ids.hashes.T), functools.partial(jax.lax.dynamic_slice_in_dim, ids.sums)
-    return [update_rows(held, rule, control, ids.segments, rows, hashes, sums, pace, backend.mover)]
+    sizes = block_sizes_for(backend.platforms)
+    if backend.mover and sizes.on_cpu:  # It gives a larger block two threads.
+        sizes = sizes._replace(ids=2 * sizes.ids, numbers=2 * sizes.numbers)
+    hashes, sums = U64(*ids.hashes.T), functools.partial(jax.lax.dynamic_slice_in_dim, ids.sums)
+    return [
+        update_rows(held, rule, control, ids.segments, rows, hashes, sums, sizes, backend.mover)
+    ]
 
 
 _ON_ANY_BACKEND: dict[str, Callable[..., Any]] = {

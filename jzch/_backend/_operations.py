@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jzch._backend._dispatch import dispatch
 from jzch._backend.jax._blocks import once, zero_after
 from jzch._base import _counts
+from jzch._base._array_compat import standard_promotion
 from jzch._base._contract import (
     Batch,
     Coding,
@@ -35,7 +36,6 @@ from jzch._base._format import (
     Slot,
     has_fault,
 )
-from jzch._base._habits import standard_promotion
 from jzch._base._rules import PerRow
 
 
@@ -134,7 +134,7 @@ def search(
     arrays: TableArrays | FrozenArrays,
     queries: jax.Array,
     excluded: Batch,
-    deal: jax.Array,
+    partition: jax.Array,
     member: int,
     k: int,
     capacity: int | None,
@@ -144,14 +144,14 @@ def search(
 ) -> Picked:
     """One member's k best ids for each query, less those of its bag, and then missing ids at -inf.
 
-    NaN comes first, then falling inner products, and the lower id of equals. `deal` is uint32
+    NaN comes first, then falling inner products, and the lower id of equals. `partition` is uint32
     [place, ways], and says which of so many parts of the rows to search. A cache or a faulted table
     gives id 0 at NaN throughout, which no mask of missing ids hides; a device that is `alone` may
     raise instead. The whole table's `capacity`, if it is known, spares a small one large blocks.
     """
     check_size(excluded)
     keywords = {"coding": coding, "member": member, "k": k, "capacity": capacity, "alone": alone}
-    return dispatch("search", (arrays, queries, excluded, deal), portable=portable, **keywords)
+    return dispatch("search", (arrays, queries, excluded, partition), portable=portable, **keywords)
 
 
 def merge(

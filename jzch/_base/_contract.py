@@ -59,11 +59,11 @@ def for_reading(arrays: TableArrays | FrozenArrays) -> list[jax.Array]:
 
 
 class Coding(NamedTuple):
-    """What a frozen table's records hold. `narrow` says that its source was bfloat16."""
+    """What a frozen table's records hold. `is_bfloat16` says that its source was bfloat16."""
 
     storage: Storage
     features: int
-    narrow: bool
+    is_bfloat16: bool
 
     @property
     def bits(self) -> int:
@@ -371,7 +371,7 @@ class Backend(Protocol):
         arrays: TableArrays | FrozenArrays,
         queries: jax.Array,
         excluded: Batch,
-        deal: jax.Array,
+        partition: jax.Array,
         *,
         coding: Coding | None,
         member: int,

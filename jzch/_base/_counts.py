@@ -25,10 +25,10 @@ def decode(scores: Any) -> Any:
     return large * is_large(codes) + codes // ONE_TOUCH * ~is_large(codes)
 
 
-def encode(counts: npt.NDArray[np.integer[Any]], fades: bool) -> npt.NDArray[np.uint32]:
+def encode(counts: npt.NDArray[np.integer[Any]], decays: bool) -> npt.NDArray[np.uint32]:
     """The codes of whole counts."""
     counts = counts.clip(0).astype(np.uint64).clip(max=2**31)
-    large = TOUCH_MASK if fades else LARGE_COUNT + (counts - FIRST_LARGE) // LARGE_STEP * 2
+    large = TOUCH_MASK if decays else LARGE_COUNT + (counts - FIRST_LARGE) // LARGE_STEP * 2
     return np.where(counts < FIRST_LARGE, counts * ONE_TOUCH, large).astype(np.uint32)
 
 

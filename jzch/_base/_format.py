@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 FORMAT = 1
-SEAL = np.uint32(0xC5EA1ED5)
+MAGIC = np.uint32(0xC5EA1ED5)
 GOLDEN = 0x9E3779B97F4A7C15
 
 SLOT_WORDS = 4
@@ -17,7 +17,7 @@ SKETCH_WORDS = 16
 MEMBER_WORDS = 12
 SETTING_WORDS = 10  # Room for a rule's settings.
 LINK_WORDS = 4
-SHELF_WORDS = 4
+FROZEN_BUCKET_WORDS = 4
 SCORE_BYTES = 8  # A slot's stamp and score, as a record has them.
 
 HELD = np.uint32(1 << 31)
@@ -87,7 +87,7 @@ class Layout(enum.IntEnum):
     INIT_OFFSET = 7
     INIT_SCALE = 8
     NAME = 9
-    SEAL = 10
+    MAGIC = 10
     SINCE = 11
 
 
@@ -97,7 +97,7 @@ SEED_WORDS = slice(Layout.SEED_LOW, Layout.SEED_HIGH + 1)
 class FrozenLayout(enum.IntEnum):
     """The words in which a frozen table's `layout` differs."""
 
-    SHELVES = 0
+    BUCKETS = 0
     FIRST = 1
     SHARDS = 2
     SHARD = 3
@@ -114,14 +114,14 @@ class Storage(enum.IntEnum):
     INT4 = 4
 
 
-def is_sealed(members: Any) -> Any:
-    """Whether a row of `layout` has been through no float, as `IsSealed` in C++."""
-    return (members[0, Layout.SEAL] == SEAL) | (members[0, Layout.SEAL] == 0)
+def has_magic(members: Any) -> Any:
+    """Whether a row of `layout` has been through no float, as `HasMagic` in C++."""
+    return (members[0, Layout.MAGIC] == MAGIC) | (members[0, Layout.MAGIC] == 0)
 
 
 def has_fault(heads: Any, members: Any) -> Any:
     """Whether every read of a device's segments gives NaN, as `FaultOf` in C++."""
-    is_sound = is_sealed(members) & (heads[0, Head.FORMAT] == FORMAT)
+    is_sound = has_magic(members) & (heads[0, Head.FORMAT] == FORMAT)
     return ~is_sound | (heads[0, Head.FAULT] & ~UNFETCHED_ID != 0)
 
 
@@ -218,7 +218,7 @@ class Policy(enum.IntEnum):
     TTL = 3
 
 
-class Entrance(enum.IntEnum):
+class AdmissionKind(enum.IntEnum):
     """How ids are admitted."""
 
     ALL = 0

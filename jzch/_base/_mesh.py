@@ -9,7 +9,7 @@ import jax
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jzch._base._habits import standard_promotion
+from jzch._base._array_compat import standard_promotion
 
 # For the GPU benchmark, which times the exchange on a mesh of one device.
 always_exchange = jax.make_user_context(default_value=False)

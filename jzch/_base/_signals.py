@@ -12,7 +12,7 @@ _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGAL
 _NUMBERS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
-class Hold:
+class Deferral:
     """Between `start` and `release`, signals are noted and their handlers do not run."""
 
     def __init__(self, notice: str) -> None:
@@ -42,7 +42,7 @@ class Hold:
         """Restores the handlers, and returns an iterator that sends the noted signals again.
 
         Python runs handlers at calls and at the ends of loops, and unpacking is neither. So if a
-        function returns straight after `[*hold.release()]`, the handlers run in its caller, once
+        function returns straight after `[*deferral.release()]`, the handlers run in its caller, once
         that has stored the result.
         """
         try:
@@ -62,11 +62,11 @@ class Hold:
 
 
 @contextlib.contextmanager
-def held(notice: str) -> Iterator[None]:
+def deferred(notice: str) -> Iterator[None]:
     """Holds signals back until the block ends."""
-    hold = Hold(notice)
+    deferral = Deferral(notice)
     try:
-        hold.start()
+        deferral.start()
         yield
     finally:
-        list(hold.release())
+        list(deferral.release())

@@ -82,7 +82,7 @@ def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callab
             sources = [traced.sites[n].source for n in parts]
             grad = sparse_grad([*parts.values()], token, traced.spec(i), table.features, sources)
             if sites and len(parts) == len(sites):  # Or the parts' numbers are not the lookup's.
-                _hints.note_arrivals(grad, records[sites[0][0]].arrivals, table.slots)
+                _hints.note_received(grad, records[sites[0][0]].received, table.slots)
             grads[i] = summed_over_replicas(grad, table.weights)
         grads = traced.flat.tree.unflatten(grads[i] for i in range(len(grads)))
         return ((loss, aux) if has_aux else loss), grads

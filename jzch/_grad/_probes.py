@@ -21,7 +21,7 @@ from jzch._inputs._padding import can_pad
 from jzch._ops import _fused, _mesh_lookup, _read
 from jzch._ops._choose import choose_p
 from jzch._ops._lookup import read_padded
-from jzch._sharding._pooled import Arrival
+from jzch._sharding._pooled import ReceivedIds
 from jzch._sharding._reads import SCALARS
 from jzch._storage._spec import Spec
 
@@ -65,7 +65,7 @@ class Record(NamedTuple):
     batch: Batch | None
     hints: Any = None
     factors: jax.Array | None = None  # As in `_fused.Entries`.
-    arrivals: Sequence[Arrival] = ()  # On a mesh, a stack's first record has them all.
+    received: Sequence[ReceivedIds] = ()  # On a mesh, a stack's first record has them all.
 
 
 class Program(NamedTuple):
@@ -173,16 +173,16 @@ def _lookup_on_mesh(eqn: Any, tags: Tags) -> Program:
         batches = call.unpack(inputs)[1]
         if isinstance(probes[0], Saved):
             outputs, _, token = replay(probes, [batch for own in batches for batch in own])
-            arrivals: Any = [[] for _ in batches]
+            received: Any = [[] for _ in batches]
         else:
             with _jaxprs.context_of(eqn, "lookup"):
-                found, token, arrivals = dataclasses.replace(call, records=True)(inputs)
+                found, token, received = dataclasses.replace(call, records=True)(inputs)
             outputs = _probed(jax.tree.leaves(found), probes)
         rest, records = iter(outputs), []
-        for table, own, arrived in zip(tables, batches, arrivals, strict=True):
+        for table, own, arrived in zip(tables, batches, received, strict=True):
             first, *others = (_record(table, token, next(rest), batch) for batch in own)
-            records += [first._replace(arrivals=arrived), *others]
-        return [*outputs, token, *jax.tree.leaves(arrivals if call.records else [])], records
+            records += [first._replace(received=arrived), *others]
+        return [*outputs, token, *jax.tree.leaves(received if call.records else [])], records
 
     outputs = call.results(eqn.outvars).outputs
     sites = [
@@ -266,7 +266,7 @@ def _scan(eqn: Any, tags: Tags) -> Program:
             sliced, own = each
             now = dict(zip([*scan.carried, *scan.scanned], [*carry, *sliced], strict=True))
             out, records = body.run([now.get(n, fixed) for n, fixed in enumerate(inputs)], own)
-            return out[:carried], (out[carried:], _without_arrivals(records))
+            return out[:carried], (out[carried:], _without_received(records))
 
         first, scanned = ([inputs[n] for n in places] for places in (scan.carried, scan.scanned))
         carry, (ys, records) = jax.lax.scan(step, first, (scanned, list(probes)), **scan.options)
@@ -286,13 +286,13 @@ def _cond(eqn: Any, tags: Tags) -> Program:
         remaining = iter(probes[1:])
         own = [[next(remaining) for _ in branch.sites] for branch in branches]
         types = [
-            _without_arrivals(jax.eval_shape(branch.run, inputs[1:], each)[1])
+            _without_received(jax.eval_shape(branch.run, inputs[1:], each)[1])
             for branch, each in zip(branches, own, strict=True)
         ]
 
         def taken(i: int) -> tuple[list[Any], list[Record]]:
             outputs, records = branches[i].run(inputs[1:], own[i])
-            records = _without_arrivals(records)
+            records = _without_received(records)
             every = [records if j == i else map(_absent, types[j]) for j in range(len(branches))]
             return outputs, [record for each in every for record in each]
 
@@ -308,8 +308,8 @@ def _cond(eqn: Any, tags: Tags) -> Program:
     return Program(sites, branches[0].tags, run)
 
 
-def _without_arrivals(records: Sequence[Record]) -> list[Record]:
-    return [record._replace(arrivals=()) for record in records]
+def _without_received(records: Sequence[Record]) -> list[Record]:
+    return [record._replace(received=()) for record in records]
 
 
 def _absent(types: Record) -> Record:

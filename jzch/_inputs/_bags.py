@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jzch._base import _checks
+from jzch._base._array_compat import AdviceMeta, not_an_array
 from jzch._base._checks import is_concrete, leaf_fault
 from jzch._base._format import MAX_BATCH
-from jzch._base._habits import Advising, not_an_array
 from jzch._base._symbols import at_least_one, is_symbolic
 from jzch._inputs import _bag_arrays
 from jzch._inputs._bag_arrays import BagArrays, ramp, slope
@@ -25,7 +25,7 @@ _FIELDS = ("values", "lengths", "weights", "_drift", "_counts")
 
 
 @not_an_array
-class Bags(metaclass=Advising):
+class Bags(metaclass=AdviceMeta):
     """A batch of lists of ids, each of which a lookup pools into one vector.
 
     Make one with `jzch.bags`. It is a read-only pytree, and `len` gives the number of bags.

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from jzch._base import _checks, _mesh
+from jzch._base._array_compat import AdviceMeta, not_an_array, standard_promotion
 from jzch._base._format import MAX_BATCH
-from jzch._base._habits import Advising, not_an_array, standard_promotion
 from jzch._base._symbols import is_symbolic
 from jzch._inputs import _columns, _padding, _row_layout
 from jzch._inputs._bags import Bags, padding_to
@@ -20,7 +20,7 @@ from jzch.ffi import _id_arrays
 
 
 @not_an_array
-class FeatureBatch(metaclass=Advising):
+class FeatureBatch(metaclass=AdviceMeta):
     """The ids and bags of some examples, by name, in one array. Make one with `jzch.batch`.
 
     It is a read-only pytree. As with a data frame, `batch[name]` gives a feature's `Ids` or `Bags`,

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
+from jzch._base._array_compat import AdviceMeta, not_an_array
 from jzch._base._checks import is_concrete, leaf_fault
-from jzch._base._habits import Advising, not_an_array
 from jzch._base._memory import on_host
 from jzch._base._symbols import is_symbolic
 from jzch._inputs._limit import check_count, size_of
@@ -29,7 +29,7 @@ TRUNCATION = (
 @not_an_array
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Ids(metaclass=Advising):
+class Ids(metaclass=AdviceMeta):
     """An array of 64-bit ids, some of which may be missing. Make one with `jzch.ids`.
 
     It is a pytree of three arrays of one shape, so it can be passed to `jit`, `vmap` and `scan`.

@@ -17,8 +17,8 @@ from jax.sharding import PartitionSpec as P
 
 from jzch import _backend
 from jzch._base import _mesh
+from jzch._base._array_compat import standard_promotion
 from jzch._base._contract import Batch, Picked
-from jzch._base._habits import standard_promotion
 from jzch._base._symbols import is_symbolic
 from jzch._inputs import _batch
 from jzch._ops import _read
@@ -103,8 +103,10 @@ def _search(
     else:
         capacity = spec.members[member].capacity
 
-    def find(arrays: Any, queries: jax.Array, excluded: Batch, deal: jax.Array) -> Picked:
-        return _backend.search(arrays, queries, excluded, deal, member, k, capacity, alone, *frozen)
+    def find(arrays: Any, queries: jax.Array, excluded: Batch, partition: jax.Array) -> Picked:
+        return _backend.search(
+            arrays, queries, excluded, partition, member, k, capacity, alone, *frozen
+        )
 
     if shards is None:
         return find(arrays, queries, excluded, jnp.uint32([0, 1]))

@@ -19,9 +19,9 @@ from jax.interpreters import ad, batching, mlir
 
 from jzch import _backend
 from jzch._base import _memory, _mesh
+from jzch._base._array_compat import standard_promotion
 from jzch._base._contract import Batch, Part, found_types, is_scaled, owners_of
 from jzch._base._format import MAX_BATCH, Form
-from jzch._base._habits import standard_promotion
 from jzch._base._symbols import is_symbolic
 from jzch._inputs import _batch, _padding
 from jzch._inputs._feature_batch import FeatureBatch, features_of

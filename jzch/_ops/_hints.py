@@ -20,12 +20,12 @@ import jax
 from jzch._base._contract import Part
 from jzch._base._notes import Notes
 from jzch._ops._sparse_grad import SparseGrad
-from jzch._sharding._pooled import Arrival
+from jzch._sharding._pooled import ReceivedIds
 
 # By each array of hints: the ids that they are for, and the slots.
 _lookups = Notes[list[weakref.ref[Any]]]()
 # By a gradient's first array of ids: the slots, all those arrays, and what they left on the shards.
-_arrivals = Notes[tuple[weakref.ref[Any], list[weakref.ref[Any]], Sequence[Arrival]]]()
+_received = Notes[tuple[weakref.ref[Any], list[weakref.ref[Any]], Sequence[ReceivedIds]]]()
 
 
 def note_source(part: Part, slots: jax.Array) -> None:
@@ -44,20 +44,20 @@ def are_current(parts: Sequence[Part], slots: jax.Array) -> bool:
     return all(map(is_current, parts))
 
 
-def note_arrivals(grad: SparseGrad, arrivals: Sequence[Arrival], slots: jax.Array) -> None:
+def note_received(grad: SparseGrad, received: Sequence[ReceivedIds], slots: jax.Array) -> None:
     """Records what the lookup of this gradient's first parts left, in a table with these slots."""
-    if arrivals and isinstance((ids := _ids_of(grad))[0], jax.core.Tracer):
-        _arrivals.add(ids[0], (weakref.ref(slots), [*map(weakref.ref, ids)], arrivals))
+    if received and isinstance((ids := _ids_of(grad))[0], jax.core.Tracer):
+        _received.add(ids[0], (weakref.ref(slots), [*map(weakref.ref, ids)], received))
 
 
-def arrivals_for(grad: SparseGrad, slots: jax.Array) -> list[Arrival]:
+def received_for(grad: SparseGrad, slots: jax.Array) -> list[ReceivedIds]:
     """Those that were noted for its ids, if any, for the update of a table with these slots."""
-    if not (ids := _ids_of(grad)) or not (noted := _arrivals.get(ids[0])):
+    if not (ids := _ids_of(grad)) or not (noted := _received.get(ids[0])):
         return []
-    read, sent, arrivals = noted
+    read, sent, received = noted
     if [id(each()) for each in sent] != [*map(id, ids)]:
         return []
-    return [dataclasses.replace(each, is_current=read() is slots) for each in arrivals]
+    return [dataclasses.replace(each, is_current=read() is slots) for each in received]
 
 
 def _ids_of(grad: SparseGrad) -> list[Any]:

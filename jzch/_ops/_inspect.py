@@ -21,7 +21,7 @@ from jzch._ops import _grad_rows, _ordering, _stream
 from jzch._storage import _frozen, _heads, _records
 from jzch._storage._frozen import FrozenTable
 from jzch._storage._readable import Readable, check_readable, selecting
-from jzch._storage._spec import Member, Spec, chosen_numbers
+from jzch._storage._spec import Member, Spec, selected_indices
 from jzch._storage._table import Table, arrays_of, is_cache
 
 _REMEDIES = {Policy.KEEP: "an eviction policy", Policy.TTL: "a shorter age"}
@@ -58,7 +58,7 @@ def warn_of_drops(spec: Spec, heads: _heads.Words, members: _heads.Words) -> Non
 def mark_drops_reported(spec: Spec, heads: _heads.Words, members: _heads.Words) -> list[Member]:
     """Records the drops of the tables of `spec` as reported. Returns the tables with new ones."""
     dropped, tables = _heads.counter(heads, "dropped"), []
-    for number in chosen_numbers(spec) if dropped.any() else ():
+    for number in selected_indices(spec) if dropped.any() else ():
         table, count = spec.members[number], int(dropped[_heads.home(members, number)].sum())
         key = members[number, SEED_WORDS].tobytes(), table.name, table.capacity, spec.eviction
         if count and count != _reported_drops.get(key):
@@ -141,7 +141,7 @@ def _tables_in(tree: Any) -> dict[str, tuple["_Stack", int]]:
     for i, path in flat.tables.items():
         stack = _Stack(_trees.as_readable(flat.nodes[i], "jzch.stats"))
         names = stack.table._spec.names
-        for n in chosen_numbers(stack.table._spec):
+        for n in selected_indices(stack.table._spec):
             tables.append((_trees.member_path(path, names[n]), (stack, n)))
     if len(dict(tables)) < len(tables):
         raise ValueError(f"Two tables have one name: {sorted(name for name, _ in tables)}.")

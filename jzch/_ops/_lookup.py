@@ -12,8 +12,8 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jzch._base import _checks, _memory, _mesh
+from jzch._base._array_compat import standard_promotion
 from jzch._base._contract import Batch, Part, Untouched
-from jzch._base._habits import standard_promotion
 from jzch._base._notes import Notes
 from jzch._base._symbols import is_symbolic
 from jzch._inputs import _batch, _ids, _padding
@@ -247,9 +247,9 @@ def _on_mesh(
     sources = [each._replace(bfloat16=dtype == jnp.bfloat16) for each in call.readings[0].sources]
     if _checks.is_concrete(table):
         return sparse_grad([part], merge_tokens([]), table._spec, table.features, sources)
-    _, token, (arrivals,) = dataclasses.replace(call, records=True)(operands)
+    _, token, (received,) = dataclasses.replace(call, records=True)(operands)
     grad = sparse_grad([part], merge_tokens([token]), table._spec, table.features, sources)
-    _hints.note_arrivals(grad, arrivals, table.slots)
+    _hints.note_received(grad, received, table.slots)
     return grad
 
 

@@ -25,7 +25,7 @@ from jzch._base._symbols import is_symbolic
 from jzch._ops import _queries, _read
 from jzch._ops._queries import Query
 from jzch._sharding import _pooled, _reads
-from jzch._sharding._pooled import Arrival
+from jzch._sharding._pooled import ReceivedIds
 from jzch._sharding._reads import Reading, Results
 from jzch._sharding._slots import is_sequence
 from jzch._storage._heads import members_of
@@ -41,7 +41,7 @@ class Call:
 
     Attributes:
         inputs: The structure of the batches, which are a list for each stack.
-        records: Whether it gives the `arrivals` that an update can use.
+        records: Whether it gives the `received` that an update can use.
     """
 
     shards: Shards
@@ -61,10 +61,12 @@ class Call:
     def structure(self) -> Any:
         """Of the results."""
         leaf: Any = object()
-        arrival = functools.partial(Arrival, leaf, None if self.shards.has_replicas else leaf)
+        received_ids = functools.partial(
+            ReceivedIds, leaf, None if self.shards.has_replicas else leaf
+        )
         outputs = [[leaf] * len(each.shapes) for each in self.readings]
-        arrivals = [[arrival(self.shards, b) for b in each.blocks] for each in self.readings]
-        return jax.tree.structure(Results(outputs, leaf, arrivals if self.records else []))
+        received = [[received_ids(self.shards, b) for b in each.blocks] for each in self.readings]
+        return jax.tree.structure(Results(outputs, leaf, received if self.records else []))
 
     def unpack(self, operands: Iterable[Any]) -> tuple[list[Readable], list[list[Batch]]]:
         rest, specs = iter(operands), [each.spec for each in self.readings]
@@ -163,7 +165,7 @@ def _run(*operands: Any, call: Call, dry: bool = False) -> list[jax.Array]:
             found = _reads.zeros(shards, call.readings, batches)
         else:
             found = _reads.read(shards, call.readings, stacks, batches, call.mode)
-        return jax.tree.leaves(found if call.records else found._replace(arrivals=[]))
+        return jax.tree.leaves(found if call.records else found._replace(received=[]))
 
     specs = [
         shards.spec_like(batch.low, shape)
@@ -177,7 +179,7 @@ def _run(*operands: Any, call: Call, dry: bool = False) -> list[jax.Array]:
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
     found = call(primals)
     changes: list[Any] = []
-    others = jax.tree.leaves((found.token, found.arrivals))
+    others = jax.tree.leaves((found.token, found.received))
     stacks = zip(*call.unpack(primals), *call.unpack(tangents), strict=True)
     for s, (table, batches, moved_table, moved) in enumerate(stacks):
         _read.refuse_gradient(moved_table)
@@ -195,10 +197,10 @@ def _vmap(operands: Sequence[Any], axes: Sequence[int | None], *, call: Call) ->
     outputs, token, _ = mapped(moved)
     # Nothing reads these. They are mapped, so an update that is given them refuses the vmap.
     zeros = _reads.zeros(call.shards, call.readings, call.unpack(moved)[1])
-    unmapped = jax.tree.leaves(zeros.arrivals if call.records else [])
-    arrivals = [jnp.broadcast_to(each, (size, *each.shape)) for each in unmapped]
+    unmapped = jax.tree.leaves(zeros.received if call.records else [])
+    received = [jnp.broadcast_to(each, (size, *each.shape)) for each in unmapped]
     outputs = jax.tree.leaves(outputs)
-    return [*outputs, token, *arrivals], [*[0] * len(outputs), None, *[0] * len(arrivals)]
+    return [*outputs, token, *received], [*[0] * len(outputs), None, *[0] * len(received)]
 
 
 mesh_lookup_p.def_impl(_run)

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 
 from jzch import _backend
 from jzch._base import _checks, _clock, _counts, _format, _loops, _mesh
+from jzch._base._array_compat import standard_promotion
 from jzch._base._contract import Batch, Control, TableArrays
 from jzch._base._faults import explain
 from jzch._base._format import Fault, Head, Layout, Operation, Slot
-from jzch._base._habits import standard_promotion
 from jzch._inputs import _batch
 from jzch._ops._write import clock, write
 from jzch._storage import _heads
@@ -71,7 +71,7 @@ def prune(
 
 def _touches(spec: Spec, scores: jax.Array, ages: jax.Array) -> jax.Array:
     """Returns each slot's count of updates, decayed exactly as the kernels decay it."""
-    if spec.eviction is None or not spec.fades:
+    if spec.eviction is None or not spec.decays:
         return jnp.asarray(_counts.decode(scores) * 1.0)
     return _backend.decayed_count(scores, ages, spec.eviction._half_life) / _format.ONE_TOUCH
 
@@ -85,7 +85,7 @@ def _refusal(spec: Spec, arrays: TableArrays, limits: _Limits) -> jax.Array:
         members, _, too_rare = _judge(spec, arrays.layout[0], arrays.heads, arrays.slots, limits)
         updates = arrays.heads[:, Head.VERSION, None] - arrays.layout[0, members, Layout.SINCE]
         # Without admission to explain the mark, an earlier policy may have faded the counts.
-        whole = ((updates < _format.UNCOUNTED) | (spec.admission is not None)) & (not spec.fades)
+        whole = ((updates < _format.UNCOUNTED) | (spec.admission is not None)) & (not spec.decays)
         return (too_rare & _counts.is_unknown(arrays.slots[..., Slot.SCORE], whole)).any(axis=1)
 
     fault = jnp.uint32(0)

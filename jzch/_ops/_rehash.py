@@ -80,7 +80,7 @@ class Move:
         moved = self.sources >= 0
         self.heads[moved] = heads[self.sources[moved]]
         self.heads[:, Head.POSITION] = np.arange(length)
-        self.members[:, Layout.SEAL] = _format.SEAL  # The first tables of format 1 have none.
+        self.members[:, Layout.MAGIC] = _format.MAGIC  # The first tables of format 1 have none.
         if spec is not None and not spec.keeps_counts:
             mark_uncounted(self.members, self.heads)
 

@@ -10,9 +10,9 @@ from jax.sharding import NamedSharding
 
 from jzch import _backend, _trees
 from jzch._base import _checks, _counts, _format, _mesh, _rules
+from jzch._base._array_compat import standard_promotion
 from jzch._base._contract import NO_STATE, Held, TableState
 from jzch._base._format import Head, Policy, Slot
-from jzch._base._habits import standard_promotion
 from jzch._base._hosts import to_host
 from jzch._base._moves import in_host_memory
 from jzch._ops import _rehash, _stream

@@ -7,25 +7,25 @@ import jax.numpy as jnp
 
 from jzch import _backend
 from jzch._base import _checks, _format, _mesh
+from jzch._base._array_compat import standard_promotion
 from jzch._base._contract import TableArrays
 from jzch._base._format import Fault, Head, Layout, Slot
-from jzch._base._habits import standard_promotion
 from jzch._base._moves import in_host_memory
 from jzch._ops import _stream
-from jzch._storage import _edits, _offload, _ties
+from jzch._storage import _edits, _offload, _version_stamps
 from jzch._storage._spec import Spec
 from jzch._storage._table import Table, arrays_of, check_table
 
 # What ties a stack to its optimizer's state, and a cache to its store.
-_STATE_TIE = (Head.VERSION, Head.LINEAGE, Head.OPTIMIZERS)
-_STORE_TIE = (Head.TIER, Head.DIGEST)
+_STATE_LINK = (Head.VERSION, Head.LINEAGE, Head.OPTIMIZERS)
+_STORE_STAMP = (Head.TIER, Head.DIGEST)
 
 
 def restacked(stack: Table, table: Table, name: str) -> TableArrays:
     """The arrays of `stack` with the segments of `table`, which is its member of this name."""
     new = arrays_of(table)
     if len(table._spec.members) == 1:
-        _ties.check_not_behind(table, stack, f"The table for {name!r}")
+        _version_stamps.check_not_behind(table, stack, f"The table for {name!r}")
         return new
     old = arrays_of(check_table(stack, "Setting a collection's table"))
     if (table.features, table.dtype) != (stack.features, stack.dtype):
@@ -68,11 +68,11 @@ def _misfit(old: TableArrays, new: TableArrays) -> jax.Array:
     """The fault that keeps segments from passing between these, or 0."""
     places = slice(Layout.STRIDE + 1)
     moved = (old.layout[..., places] != new.layout[..., places]).any()
-    is_sealed = jax.vmap(_format.is_sealed)
-    sealed = (is_sealed(old.layout) & is_sealed(new.layout)).all()
-    fetched = _differ(old.heads, new.heads, _STORE_TIE).any()
+    has_magic = jax.vmap(_format.has_magic)
+    magic_ok = (has_magic(old.layout) & has_magic(new.layout)).all()
+    fetched = _differ(old.heads, new.heads, _STORE_STAMP).any()
     fault = jnp.where(fetched, int(Fault.NOT_FETCHED), 0)
-    return jnp.where(moved | ~sealed, int(Fault.CORRUPT), fault)
+    return jnp.where(moved | ~magic_ok, int(Fault.CORRUPT), fault)
 
 
 @jax.jit(static_argnums=0, inline=True)
@@ -95,8 +95,8 @@ def _merge_shard(
     version = new.heads[0, Head.VERSION]
     same_seed = (words == old.layout[0, member])[_format.SEED_WORDS].all()
     is_ahead = fits & same_seed & (version > old.heads[0, Head.VERSION])
-    tied_heads = jnp.where(is_ahead, new.heads, old.heads)
-    heads = merged.heads.at[:, _STATE_TIE].set(tied_heads[:, _STATE_TIE])
+    linked_heads = jnp.where(is_ahead, new.heads, old.heads)
+    heads = merged.heads.at[:, _STATE_LINK].set(linked_heads[:, _STATE_LINK])
     faults = jnp.maximum(old.heads[:, Head.FAULT], new.heads[:, Head.FAULT])
     heads = heads.at[:, Head.FAULT].set(jnp.where(faults != 0, faults, fault))
 
@@ -104,7 +104,7 @@ def _merge_shard(
     words = words.at[Layout.SINCE].add(heads[0, Head.VERSION] - version)
     layout = jnp.where(fits, old.layout.at[:, member].set(words), old.layout)
 
-    trained = _differ(old.heads, new.heads, _STATE_TIE)
+    trained = _differ(old.heads, new.heads, _STATE_LINK)
     slots = _restarted(merged.slots, jnp.where(is_ahead, new.slots, old.slots), trained)
     return merged._replace(slots=slots, heads=heads, layout=layout)
 
@@ -121,14 +121,14 @@ def _select(own: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
     return _stream.fold_blocks(old, copy, old)
 
 
-def _restarted(slots: jax.Array, tied: jax.Array, segments: jax.Array) -> jax.Array:
+def _restarted(slots: jax.Array, linked: jax.Array, segments: jax.Array) -> jax.Array:
     """In these segments, an id starts from zero state unless its row's state is its own.
 
-    `tied` are the slots that the optimizer's state belongs to.
+    `linked` are the slots that the optimizer's state belongs to.
     """
     score, flags = slots[..., Slot.SCORE], _format.HELD | _format.FRESH
-    same_id = (slots[..., : Slot.STAMP] == tied[..., : Slot.STAMP]).all(axis=-1)
-    has_state = same_id & (tied[..., Slot.SCORE] & flags == _format.HELD)
+    same_id = (slots[..., : Slot.STAMP] == linked[..., : Slot.STAMP]).all(axis=-1)
+    has_state = same_id & (linked[..., Slot.SCORE] & flags == _format.HELD)
     restarts = segments[:, None] & (score >= _format.HELD) & ~has_state
     return slots.at[..., Slot.SCORE].set(jnp.where(restarts, score | _format.FRESH, score))
 

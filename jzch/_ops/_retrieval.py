@@ -10,9 +10,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jzch._base import _checks
+from jzch._base._array_compat import standard_promotion
 from jzch._base._faults import explain
 from jzch._base._format import MAX_BATCH, Fault
-from jzch._base._habits import standard_promotion
 from jzch._base._symbols import is_symbolic
 from jzch._inputs import _batch
 from jzch._inputs._bags import Bags
@@ -125,7 +125,7 @@ def frequency(table: Table, ids: Ids) -> jax.Array:
         )
     if (policy := table.eviction) and policy._half_life:
         raise ValueError(
-            f"jzch.frequency needs whole counts, but those of eviction={policy} fade. Train from "
+            f"jzch.frequency needs whole counts, but those of eviction={policy} decay. Train from "
             "the start with lru(), ttl(age), lfu() with no half-life, or None."
         )
     if table._spec.read_only:

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax.extend.random import define_prng_impl
 
 from jzch._base import _mesh
+from jzch._base._array_compat import AdviceMeta, not_an_array
 from jzch._base._contract import Part, Source
-from jzch._base._habits import Advising, not_an_array
 from jzch._inputs._padding import elementwise
 from jzch._storage._spec import Spec
 
@@ -52,7 +52,7 @@ _TOKEN: Any = define_prng_impl(
 @not_an_array
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class SparseGrad(metaclass=Advising):
+class SparseGrad(metaclass=AdviceMeta):
     """The gradient of a Table: vectors keyed by id. Only `jzch.optim` can apply it.
 
     Multiply or divide it by a scalar, add or subtract another, and read it with `jzch.items`. It is

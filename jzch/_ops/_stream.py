@@ -67,8 +67,8 @@ class Live:
         self.row_bytes = row_bytes(held.arrays.features * vectors, words)
 
     def take(self, places: Numbers, length: int) -> Rows:
-        spots = _padding.padded(places.astype(np.int32), length, -1)
-        return _take_on_shards(self._axes, self._vectors, self._held, spots)
+        indices = _padding.padded(places.astype(np.int32), length, -1)
+        return _take_on_shards(self._axes, self._vectors, self._held, indices)
 
 
 def held_rows(
@@ -118,12 +118,12 @@ def _gathered(held: Held, places: Numbers, convert: Convert) -> Rows:
         source = Live(held, axes := _mesh.axes_of(held.arrays.weights))
         shard, row = np.divmod(places, source.segments * source.rows)
         rank = np.arange(len(places)) - np.searchsorted(shard, shard)
-        spots = np.full((source.shards, _padding.round_up(int(rank.max()) + 1)), -1, np.int32)
-        spots[shard, rank] = row
+        indices = np.full((source.shards, _padding.round_up(int(rank.max()) + 1)), -1, np.int32)
+        indices[shard, rank] = row
         rows = jax.tree.map(
-            _hosts.to_host, convert(_take_own(axes, _offload.retyped(held), spots.reshape(-1)))
+            _hosts.to_host, convert(_take_own(axes, _offload.retyped(held), indices.reshape(-1)))
         )
-    return rows.pick(shard * spots.shape[1] + rank)
+    return rows.pick(shard * indices.shape[1] + rank)
 
 
 def take(held: Held, places: jax.Array, vectors: bool = True) -> Rows:

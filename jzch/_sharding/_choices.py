@@ -20,8 +20,8 @@ def search(
 
     def on_device(arrays: Any, queries: jax.Array, excluded: Batch) -> Picked:
         place = jax.lax.axis_index(sharing) if sharing else 0
-        deal = jnp.array([place, shards.mesh.size // shards.size], jnp.uint32)
-        own = find(arrays, queries, excluded, deal)
+        partition = jnp.array([place, shards.mesh.size // shards.size], jnp.uint32)
+        own = find(arrays, queries, excluded, partition)
         every = jax.lax.all_gather(own[:-1], shards.all_axes, axis=1, tiled=True)
         return _backend.best_of(Picked._make([*every, own.token]), own.low.shape[1])
 

@@ -39,7 +39,7 @@ _FEW = 8  # XLA fuses the sum of up to so many slices into what reads it.
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Arrival:
+class ReceivedIds:
     """What a lookup left on each shard for one block. It spares an update the sending of the ids.
 
     Attributes:
@@ -99,13 +99,13 @@ def is_misplaced(shards: Shards, spec: AnySpec, layout: Any) -> Any:
     return ((first < start * each) | (last >= end * each)).any()
 
 
-def no_arrival(shards: Shards, block: Block, batches: Sequence[Batch]) -> Arrival:
+def nothing_received(shards: Shards, block: Block, batches: Sequence[Batch]) -> ReceivedIds:
     """Zeros of the types that the whole mesh has."""
     weighted = any(batches[feature].scales is not None for feature in block.features)
     fields = _slots.ID_WORDS + block.jagged + weighted
     words = jnp.zeros((shards.mesh.size, shards.size, fields, block.ids), jnp.uint32)
     hints = jnp.zeros((shards.mesh.size, shards.size * block.ids), jnp.int32)
-    return Arrival(words, None if shards.has_replicas else hints, shards, block)
+    return ReceivedIds(words, None if shards.has_replicas else hints, shards, block)
 
 
 def pack_ids(shards: Shards, block: Block, batches: Mapping[int, Batch]) -> jax.Array:

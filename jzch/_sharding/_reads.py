@@ -18,7 +18,7 @@ from jzch._inputs import _batch
 from jzch._sharding import _division, _exchange, _pooled
 from jzch._sharding._collectives import swap_all
 from jzch._sharding._jagged import Jagged
-from jzch._sharding._pooled import Arrival
+from jzch._sharding._pooled import ReceivedIds
 from jzch._sharding._slots import Block
 from jzch._storage._frozen import FrozenSpec
 from jzch._storage._readable import AnySpec
@@ -50,11 +50,11 @@ class Reading(NamedTuple):
 
 
 class Results(NamedTuple):
-    """`outputs` and `arrivals` have a list for each stack."""
+    """`outputs` and `received` have a list for each stack."""
 
     outputs: list[list[jax.Array]]
     token: jax.Array
-    arrivals: list[list[Arrival]]
+    received: list[list[ReceivedIds]]
 
 
 def read(
@@ -85,8 +85,8 @@ def read(
         (shards.table_spec, shards.batch_spec),
         (shards.batch_spec, P(), shards.batch_spec),
     )
-    outputs, token, arrivals = each(stacks, [*map(busy, readings, batches)])
-    return Results([*map(whole, readings, outputs)], token, arrivals)
+    outputs, token, received = each(stacks, [*map(busy, readings, batches)])
+    return Results([*map(whole, readings, outputs)], token, received)
 
 
 def zeros(
@@ -95,8 +95,10 @@ def zeros(
     """Of the types that `read` gives for vectors."""
     outputs = [[jnp.zeros((*s, each.width), jnp.float32) for s in each.shapes] for each in readings]
     pairs = zip(readings, batches, strict=True)
-    arrivals = [[_pooled.no_arrival(shards, b, own) for b in each.blocks] for each, own in pairs]
-    return Results(outputs, jnp.zeros(2, jnp.uint32), arrivals)
+    received = [
+        [_pooled.nothing_received(shards, b, own) for b in each.blocks] for each, own in pairs
+    ]
+    return Results(outputs, jnp.zeros(2, jnp.uint32), received)
 
 
 def _on_device(
@@ -105,18 +107,18 @@ def _on_device(
     mode: str,
     stacks: Sequence[Any],
     batches: Sequence[Mapping[int, Batch]],
-) -> tuple[list[dict[int, jax.Array]], jax.Array, list[list[Arrival]]]:
+) -> tuple[list[dict[int, jax.Array]], jax.Array, list[list[ReceivedIds]]]:
     outputs: list[dict[int, jax.Array]] = [{} for _ in readings]
-    arrivals: list[list[Arrival]] = [[] for _ in readings]
+    received: list[list[ReceivedIds]] = [[] for _ in readings]
     token, pooled = jnp.zeros(2, jnp.uint32), []
 
     blocks = [(s, block) for s, reading in enumerate(readings) for block in reading.blocks]
-    received = swap_all(shards, [_pooled.pack_ids(shards, b, batches[s]) for s, b in blocks])
-    for (s, block), words in zip(blocks, received, strict=True):
+    incoming = swap_all(shards, [_pooled.pack_ids(shards, b, batches[s]) for s, b in blocks])
+    for (s, block), words in zip(blocks, incoming, strict=True):
         spec, dtype = readings[s].spec, travel_dtype(readings[s].sources)
         found = _pooled.pool(shards, block, spec, stacks[s], words, dtype, mode == "zeros")
         hints = None if shards.has_replicas else found.hints[None]
-        arrivals[s].append(Arrival(words[None], hints, shards, block))
+        received[s].append(ReceivedIds(words[None], hints, shards, block))
         pooled.append(found.sums)
         token |= found.token
     for (s, block), sums in zip(blocks, swap_all(shards, pooled), strict=True):
@@ -129,7 +131,7 @@ def _on_device(
             fetched, latest = _by_id(shards, reading, arrays, rest, mode)
             done |= fetched
             token |= latest
-    return outputs, token, arrivals
+    return outputs, token, received
 
 
 def _by_id(

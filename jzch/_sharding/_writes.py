@@ -24,7 +24,7 @@ from jzch._base._contract import (
     owners_of,
     travel_dtype,
 )
-from jzch._base._format import Entrance, Fault, Head, Operation, Phase, Policy
+from jzch._base._format import AdmissionKind, Fault, Head, Operation, Phase, Policy
 from jzch._base._mesh import Shards
 from jzch._base._rules import PerRow
 from jzch._inputs import _batch
@@ -33,7 +33,7 @@ from jzch._sharding import _division, _exchange, _pooled
 from jzch._sharding._collectives import swap_all
 from jzch._sharding._exchange import Route, Stage
 from jzch._sharding._jagged import Jagged
-from jzch._sharding._pooled import Arrival
+from jzch._sharding._pooled import ReceivedIds
 from jzch._sharding._slots import Block
 from jzch._storage._spec import Spec
 
@@ -49,14 +49,14 @@ class Payload:
     Attributes:
         width: Of the parts' values.
         sources: One for each part, or none.
-        arrivals: What the lookup of the first parts left on the shards, if that is known.
+        received: What the lookup of the first parts left on the shards, if that is known.
     """
 
     parts: Sequence[Part]
     spec: Spec = dataclasses.field(metadata={"static": True})
     width: int = dataclasses.field(metadata={"static": True})
     sources: tuple[Source, ...] = dataclasses.field(default=(), metadata={"static": True})
-    arrivals: Sequence[Arrival] = ()
+    received: Sequence[ReceivedIds] = ()
 
 
 def write(
@@ -161,7 +161,7 @@ def _on_device(
             write = dataclasses.replace(write, part=part if arrived else None, trusts_hints=False)
             written[s] = _in_rounds(shards, operation, write, rest, payload, after)
         else:
-            is_current = all(each.is_current for each in payload.arrivals)
+            is_current = all(each.is_current for each in payload.received)
             trusts_hints = is_current and operation == Operation.UPDATE
             direct[s] = dataclasses.replace(write, part=part, trusts_hints=trusts_hints)
     if direct:
@@ -182,7 +182,7 @@ def _send_pooled(
     known = {
         (s, each.block): jax.tree.map(lambda array: array[0], (each.words, each.hints))
         for s, payload in enumerate(payloads)
-        for each in payload.arrivals
+        for each in payload.received
         if each.shards == shards
     }
     unsent, ids, values = [job for job in jobs if job not in known], [], []
@@ -233,7 +233,7 @@ def _in_rounds(
 def _stages(operation: Operation, policies: Policies) -> Sequence[Stage]:
     if operation.only_trains:
         return (_APPLY,)
-    if policies.admission == Entrance.AFTER:
+    if policies.admission == AdmissionKind.AFTER:
         return (_ADMIT, _APPLY, Stage(Phase.COUNT, Phase.FINISH))
     return (_ADMIT, Stage(Phase.APPLY, Phase.FINISH))
 

@@ -80,12 +80,12 @@ def _builder(spec: Spec, features: int, dtype: DTypeLike, mesh: Any) -> Any:
             jnp.uint32(first) + jnp.arange(length, dtype=jnp.uint32)
         )
         lineage = layout[0, Layout.SEED_LOW] + 65599 * layout[0, Layout.SEED_HIGH]
-        blank = ("slots", "index", "free", "sketch")
+        zeroed = ("slots", "index", "free", "sketch")
         return TableArrays(
             weights=_offload.zeros((length, spec.rows, features), dtype, spec.memory == "host"),
             heads=heads.at[:, Head.LINEAGE].set(lineage),
             layout=jnp.broadcast_to(layout, shape["layout"]),
-            **{name: _backend.zeros(shape[name], jnp.uint32) for name in blank},
+            **{name: _backend.zeros(shape[name], jnp.uint32) for name in zeroed},
         )
 
     if mesh is None:
@@ -106,7 +106,7 @@ def layout_of(spec: Spec) -> np.ndarray[Any, Any]:
     for words, member in zip(layout, spec.members, strict=True):
         words[: Layout.STRIDE + 1] = member.segments, *member.place
         words[[Layout.SEED_HIGH, Layout.NAME]] = member.tag
-        words[Layout.INIT], words[Layout.SEAL] = member.init._kind, _format.SEAL
+        words[Layout.INIT], words[Layout.MAGIC] = member.init._kind, _format.MAGIC
         floats = words.view(np.float32)
         floats[[Layout.INIT_OFFSET, Layout.INIT_SCALE]] = member.init._offset, member.init._scale
     layout[:, Layout.SINCE] = 0 if spec.keeps_counts else _format.UNCOUNTED

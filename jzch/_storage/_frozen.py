@@ -10,12 +10,12 @@ import numpy as np
 from flax import struct
 
 from jzch._base import _format, _hosts
+from jzch._base._array_compat import AdviceMeta, not_an_array
 from jzch._base._checks import leaf_fault
 from jzch._base._contract import Coding, FrozenArrays
 from jzch._base._format import FrozenLayout, Layout
-from jzch._base._habits import Advising, not_an_array
 from jzch._storage import _heads, _records
-from jzch._storage._spec import chosen_numbers, selected_member
+from jzch._storage._spec import selected_indices, selected_member
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +49,7 @@ class FrozenSpec:
 
 @not_an_array
 @struct.dataclass(eq=False, repr=False)
-class FrozenTable(metaclass=Advising):
+class FrozenTable(metaclass=AdviceMeta):
     """A read-only table, with its held ids and their vectors alone. `freeze` makes one.
 
     It is a pytree that stands where a `Table` stood. Its arrays are storage, with the shard as
@@ -79,7 +79,7 @@ class FrozenTable(metaclass=Advising):
     @property
     def dtype(self) -> np.dtype[Any]:
         """Of its lookups, and of the table that it was made from."""
-        return jnp.dtype(jnp.bfloat16 if self._spec.coding.narrow else jnp.float32)
+        return jnp.dtype(jnp.bfloat16 if self._spec.coding.is_bfloat16 else jnp.float32)
 
     @property
     def storage(self) -> str:
@@ -91,7 +91,7 @@ class FrozenTable(metaclass=Advising):
         text = f"FrozenTable(features={self.features}, storage={self.storage}"
         if fault := frozen_fault(self):
             return f"{text}; {fault})"
-        names = [spec.names[n] for n in chosen_numbers(spec)]
+        names = [spec.names[n] for n in selected_indices(spec)]
         text += f", names={names}" * any(names) + f", axes={spec.axes}" * bool(spec.axes)
         size = 4 * sum(array.size for array in arrays)
         return f"{text}{', portable=True' * spec.portable}, bytes={size})"
@@ -104,7 +104,7 @@ def frozen_arrays(table: FrozenTable) -> FrozenArrays:
 def frozen_fault(table: FrozenTable) -> str | None:
     """Says what is wrong with the types or shapes of its arrays, if anything."""
     spec = table._spec
-    words = (spec.coding.words, _format.SHELF_WORDS, _format.MEMBER_WORDS)
+    words = (spec.coding.words, _format.FROZEN_BUCKET_WORDS, _format.MEMBER_WORDS)
     for (name, array), each in zip(frozen_arrays(table)._asdict().items(), words, strict=True):
         shape: Any = getattr(array, "shape", ())
         length = len(spec.names) if name == "layout" or len(shape) < 2 else shape[1]
@@ -116,7 +116,10 @@ def frozen_fault(table: FrozenTable) -> str | None:
 def check_intact(table: FrozenTable) -> None:
     """On the host. Where this fails, a lookup gives NaN."""
     first = _heads.members_of(table.layout)[0]
-    if first[Layout.SEAL] != _format.SEAL or first[FrozenLayout.CODING] != table._spec.coding.word:
+    if (
+        first[Layout.MAGIC] != _format.MAGIC
+        or first[FrozenLayout.CODING] != table._spec.coding.word
+    ):
         raise ValueError(
             "This frozen table is damaged, as by a cast or an average of its arrays. Leave tables "
             "out of that."
@@ -147,8 +150,8 @@ def _spans(table: FrozenTable) -> _heads.Numbers:
     """[shards, members, 2]: the rows at which each one's records start and end."""
     check_intact(table)
     index, layout = map(_hosts.to_host, (table.index, table.layout))
-    shelves = layout[..., [FrozenLayout.FIRST, FrozenLayout.SHELVES]].cumsum(-1, np.int64)
-    return index[np.arange(len(index))[:, None, None], shelves, -1].astype(np.int64)
+    buckets = layout[..., [FrozenLayout.FIRST, FrozenLayout.BUCKETS]].cumsum(-1, np.int64)
+    return index[np.arange(len(index))[:, None, None], buckets, -1].astype(np.int64)
 
 
 def read_only(caller: str) -> TypeError:

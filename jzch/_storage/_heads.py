@@ -79,7 +79,7 @@ def members_of(layout: Any) -> Words:
 
 def raise_fault(heads: Words, members: Words) -> None:
     """Raises what a kernel could only record, or if the table is corrupt or not of this format."""
-    if not _format.is_sealed(members) or (heads[:, Head.FORMAT] != _format.FORMAT).any():
+    if not _format.has_magic(members) or (heads[:, Head.FORMAT] != _format.FORMAT).any():
         raise ValueError(f"jzch: {explain(Fault.CORRUPT)}")
     raise_recorded(heads)
 

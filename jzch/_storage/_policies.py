@@ -2,14 +2,14 @@
 
 import dataclasses
 
-from jzch._base._format import Distribution, Entrance, Policy
+from jzch._base._format import AdmissionKind, Distribution, Policy
 
 
 @dataclasses.dataclass(frozen=True)
 class Admission:
     """An admission policy. Make one with `after` or `with_probability`."""
 
-    _kind: Entrance
+    _kind: AdmissionKind
     _threshold: int
     _memory: float
     _text: str

@@ -78,7 +78,7 @@ class Spec:
         return tuple(member.name for member in self.members)
 
     @property
-    def chosen(self) -> tuple[Member, ...]:
+    def selected_tables(self) -> tuple[Member, ...]:
         return self.members if self.selected is None else (self.members[self.selected],)
 
     @property
@@ -89,10 +89,10 @@ class Spec:
     @property
     def keeps_counts(self) -> bool:
         """Whether every update that names an id adds one to its count, for good."""
-        return self.admission is None and not self.fades
+        return self.admission is None and not self.decays
 
     @property
-    def fades(self) -> bool:
+    def decays(self) -> bool:
         """Whether its counts have a half-life."""
         return bool(self.eviction and self.eviction._half_life)
 
@@ -107,7 +107,7 @@ class Spec:
         return selected_member(self, caller)
 
     def __repr__(self) -> str:
-        return f"Spec(capacity={sum(member.capacity for member in self.chosen):_})"
+        return f"Spec(capacity={sum(member.capacity for member in self.selected_tables):_})"
 
 
 def selected_member(spec: Any, caller: str) -> int:
@@ -121,6 +121,6 @@ def selected_member(spec: Any, caller: str) -> int:
     return selected
 
 
-def chosen_numbers(spec: Any) -> Sequence[int]:
+def selected_indices(spec: Any) -> Sequence[int]:
     """The members that a live or frozen table stands for."""
     return range(len(spec.names)) if spec.selected is None else [spec.selected]

@@ -10,9 +10,9 @@ from flax import struct
 from flax.core import meta
 from jax.typing import DTypeLike
 
+from jzch._base._array_compat import AdviceMeta, not_an_array
 from jzch._base._checks import is_concrete, leaf_fault
 from jzch._base._contract import TableArrays
-from jzch._base._habits import Advising, not_an_array
 from jzch._base._hosts import first_shard
 from jzch._storage import _config, _create, _frozen, _heads, _offload, _placement
 from jzch._storage._cache_mark import CacheMark, is_mark, unwrapped
@@ -22,7 +22,7 @@ from jzch._storage._spec import Spec
 
 @not_an_array
 @struct.dataclass(eq=False, repr=False)
-class Table(metaclass=Advising):
+class Table(metaclass=AdviceMeta):
     """An embedding table in which each 64-bit id has its own vector. Make one with `create`.
 
     It is a pytree, and lives in `params`. Its arrays are storage, with the segment as their leading
@@ -106,7 +106,7 @@ class Table(metaclass=Advising):
     @property
     def capacity(self) -> int:
         """How many distinct ids it holds before it evicts or drops any."""
-        return sum(member.capacity for member in self._spec.chosen)
+        return sum(member.capacity for member in self._spec.selected_tables)
 
     @property
     def features(self) -> int:
@@ -121,7 +121,7 @@ class Table(metaclass=Advising):
     @property
     def segments(self) -> int:
         """How many independent parts its rows are in."""
-        return sum(member.segments for member in self._spec.chosen)
+        return sum(member.segments for member in self._spec.selected_tables)
 
     @property
     def rows(self) -> int:
@@ -147,9 +147,11 @@ class Table(metaclass=Advising):
         # Trees of shardings or updates borrow this class.
         if fault := array_fault(arrays_of(self), self._spec):
             return f"Table(capacity={self.capacity:_}; {fault})"
-        names = [member.name for member in self._spec.chosen if member.name]
+        names = [member.name for member in self._spec.selected_tables if member.name]
         extra = f", names={names}" * bool(names)
-        extra += f", capacities={[m.capacity for m in self._spec.chosen]}" * (len(names) > 1)
+        extra += f", capacities={[m.capacity for m in self._spec.selected_tables]}" * (
+            len(names) > 1
+        )
         extra += f", axes={self._spec.axes}" * bool(self._spec.axes)
         extra += f", admission={self.admission}" * bool(self.admission)
         extra += ", memory='host'" * (self.memory == "host")

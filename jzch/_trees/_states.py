@@ -48,8 +48,8 @@ class States:
         paths = self._paths
         run = dotted(name)
         named = [i for i, own in self._names.items() if run in own] if name else paths
-        ties = _columns(arrays.heads, Head.VERSION, Head.LINEAGE)
-        found = [i for i in named if _fits(self[i], arrays, ties)]
+        link_words = _columns(arrays.heads, Head.VERSION, Head.LINEAGE)
+        found = [i for i in named if _fits(self[i], arrays, link_words)]
         if len(found) > 1:
             names = [name_of(paths[i]) for i in found]
             raise ValueError(f"The states {names} all fit this table. {advice}")
@@ -83,11 +83,11 @@ def _is_bare(part: object) -> bool:
     return part is None or isinstance(part, jax.Array)
 
 
-def _fits(state: TableState, arrays: TableArrays, ties: list[list[int]]) -> bool:
+def _fits(state: TableState, arrays: TableArrays, link_words: list[list[int]]) -> bool:
     rows, links = state
     if rows is not None and rows.shape[:2] != arrays.weights.shape[:2]:
         return False
-    return _columns(links, Link.VERSION, Link.LINEAGE) == ties
+    return _columns(links, Link.VERSION, Link.LINEAGE) == link_words
 
 
 def _columns(array: Any, *words: int) -> list[list[int]]:

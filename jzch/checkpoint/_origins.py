@@ -40,7 +40,7 @@ class Origin(NamedTuple):
     members: Words
 
 
-class Own:
+class DeviceSegments:
     """An array of `like`, whose segments stay on their devices. An abstract one is zeros."""
 
     def __init__(self, leaf: Any) -> None:
@@ -105,5 +105,5 @@ def own_origin(
     version, firsts = beside.heads[:, Head.VERSION].max(), members[:, Layout.FIRST]
     members[:, Layout.SINCE] += version - heads[firsts, Head.VERSION]
     heads[:, Head.VERSION] = version
-    own = {name: Own(array) for name, array in arrays._asdict().items()}
+    own = {name: DeviceSegments(array) for name, array in arrays._asdict().items()}
     return Origin(None, label, own, heads, members)

@@ -204,7 +204,7 @@ class Pairing:
             f"table {self._label(mine[0])!r}. Make it from that table with the optimizer's init."
         )
 
-    def rivals(self, state: StatePaths) -> list[Path]:
+    def candidates(self, state: StatePaths) -> list[Path]:
         """The tables of `like` that a state's saved one belongs to as well."""
         return [at for at in self._namesakes(state) if self._sources(state, at)]
 

@@ -185,15 +185,15 @@ class _Plan:
         if table.is_tiered and len(self._pairing.states[at]) > 1:
             raise ValueError(f"{table.label!r} is tiered, so it can have only one optimizer.")
         # Inserts and removes leave a table tied to its state, so an edited copy is an owner too.
-        rivals = [self._tables[rival] for rival in self._pairing.rivals(paths)]
-        rivals = [rival for rival in rivals if self._is_of(rival, found)]
+        candidates = [self._tables[candidate] for candidate in self._pairing.candidates(paths)]
+        candidates = [candidate for candidate in candidates if self._is_of(candidate, found)]
         if (
-            any((rival.move.rehashed >= 0).any() for rival in rivals)
-            and len({rival.origins[0].heads.tobytes() for rival in rivals}) > 1
+            any((candidate.move.rehashed >= 0).any() for candidate in candidates)
+            and len({candidate.origins[0].heads.tobytes() for candidate in candidates}) > 1
         ):
             raise ValueError(
                 f"The optimizer state {self._label(paths.links[:-1])!r} fits the tables "
-                f"{[rival.label for rival in rivals]}, which hold different ids. Restore it with "
+                f"{[candidate.label for candidate in candidates]}, which hold different ids. Restore it with "
                 "only its own table in `like`."
             )
         count = self._pairing.leaves.get(paths.count or ())

@@ -11,7 +11,7 @@ from jzch._base._format import Link
 from jzch._storage._heads import Words
 from jzch._trees import Path, StatePaths
 from jzch.checkpoint._audit import rule_name
-from jzch.checkpoint._origins import Own, Segments
+from jzch.checkpoint._origins import DeviceSegments, Segments
 from jzch.checkpoint._stored import Stored
 from jzch.checkpoint._tables import SavedTable, StateRows
 
@@ -70,7 +70,7 @@ class SavedState:
                     "steps, so its state cannot be kept. Give `like` a new optimizer state."
                 )
             parts.append(part if own is None else own)
-            rows.append(Own(like[paths.rows]) if paths.rows else None)
+            rows.append(DeviceSegments(like[paths.rows]) if paths.rows else None)
         self.rows = StateRows(words, rows) if words else None
         self.links = table.move.links(np.concatenate(parts))
         self.links[:, [Link.RULE, Link.STEP]] = rule, self.links[:, Link.STEP].max()

@@ -42,7 +42,7 @@ def save(
     """
     folder, leads = _places.folder_of(path), jax.process_index() == 0
     notice = f"Finishing the save to {folder} first. Press Ctrl-C again to abandon it."
-    with _signals.held(notice), contextlib.ExitStack() as locks:
+    with _signals.deferred(notice), contextlib.ExitStack() as locks:
         writing, lock = Writing(tree, tier), None
         with _devices.together(writing.shared):
             _places.check_name(folder)

@@ -181,7 +181,7 @@ class SavedTable:
         """The held rows of these segments in chunks of one size, and then empty chunks."""
         weights = self.like.arrays.weights
 
-        def blank() -> Rows:
+        def empty_chunk() -> Rows:
             return Rows(
                 np.zeros((size, _format.SLOT_WORDS), np.uint32),
                 np.zeros(size, np.int32),
@@ -189,7 +189,7 @@ class SavedTable:
                 state and np.zeros((size, state.words), np.uint32),
             )
 
-        chunk, filled = blank(), 0
+        chunk, filled = empty_chunk(), 0
         for rows in self.rehashed_rows(state, positions):
             done = 0
             while count := min(len(rows.slots) - done, size - filled):
@@ -198,10 +198,10 @@ class SavedTable:
                 done, filled = done + count, filled + count
                 if filled == size:
                     yield chunk
-                    chunk, filled = blank(), 0
+                    chunk, filled = empty_chunk(), 0
         while True:
             yield chunk
-            chunk = blank()
+            chunk = empty_chunk()
 
 
 class _Slots:

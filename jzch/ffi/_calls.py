@@ -8,7 +8,7 @@ import jax
 from jzch._base._moves import in_host_memory
 
 # The platforms where XLA cannot alias a host buffer with one of a call's several results.
-_MUST_LEND = {"cuda"} if jax.__version_info__ < (0, 12, 1) else set()
+_CANNOT_ALIAS = {"cuda"} if jax.__version_info__ < (0, 12, 1) else set()
 
 Types = Sequence[Any]  # Each is a jax.ShapeDtypeStruct.
 
@@ -26,9 +26,9 @@ def call(
     return list(run(*operands, **attributes))
 
 
-def must_lend(array: jax.Array | None, platforms: Sequence[str]) -> bool:
+def cannot_alias(array: jax.Array | None, platforms: Sequence[str]) -> bool:
     """Whether an array that a kernel writes cannot be among its results."""
-    return in_host_memory(array) and bool(_MUST_LEND.intersection(platforms))
+    return in_host_memory(array) and bool(_CANNOT_ALIAS.intersection(platforms))
 
 
 def call_in_place(
@@ -45,16 +45,19 @@ def call_in_place(
     the write. The first has the kernel's operands, so that no other write shares its buffer; the
     second has a result, so that readers come after it.
     """
-    if not (lent := [i for i in written if must_lend(operands[i], platforms)]):
+    if not (unaliased := [i for i in written if cannot_alias(operands[i], platforms)]):
         return call(target, results, operands, written, **attributes)
 
-    types, kept = dict(zip(written, results, strict=False)), [i for i in written if i not in lent]
+    types, kept = (
+        dict(zip(written, results, strict=False)),
+        [i for i in written if i not in unaliased],
+    )
 
     def hold(i: int, array: jax.Array, *after: jax.Array) -> jax.Array:
         return call("jzch_hold", [types[i]], [array, *after], [0])[0]
 
     operands = list(operands)
-    for i in lent:
+    for i in unaliased:
         operands[i] = hold(i, operands[i], *operands[:i], *operands[i + 1 :])
     *changed, scratch = call(
         target,
@@ -64,7 +67,7 @@ def call_in_place(
         **attributes,
     )
     new = dict(zip(kept, changed, strict=True))
-    for i in lent:
+    for i in unaliased:
         # Should XLA copy the array for the second call, it must do so after the kernel has run.
         new[i] = hold(i, *jax.lax.optimization_barrier((operands[i], changed[-1])))
     return [*(new[i] for i in written), scratch]

@@ -32,7 +32,7 @@ def _library() -> CDLL:
         (library.jzch_count_wanted, n, (at, n, n, at, n, at)),
         (library.jzch_choose_victims, n, (at, n, n, at, time, n, at, at)),
         (library.jzch_pack_rows, None, (at, at, n, at, n, at, n, at, at)),
-        (library.jzch_fill_parcel, None, (at, at, n, at, at, at, n, n, n, at, n)),
+        (library.jzch_fill_transfer, None, (at, at, n, at, at, at, n, n, n, at, n)),
     ):
         function.restype, function.argtypes = result, arguments
     return library
@@ -98,12 +98,17 @@ def pack_rows(
     return ids, records
 
 
-def fill_parcel(
-    parcel: _Words, leaving: _KeyArrays, coming: _KeyArrays, records: _Bytes, vector_bytes: int
+def fill_transfer(
+    transfer: _Words, leaving: _KeyArrays, coming: _KeyArrays, records: _Bytes, vector_bytes: int
 ) -> None:
     """The parcel must have room for each id that leaves, and for each that comes with a record."""
     (leaving_ids, _), state_bytes = leaving, records.shape[1] - vector_bytes - SCORE_BYTES
     contents = *leaving, len(leaving_ids), *coming, records, len(records)
     _call(
-        _library().jzch_fill_parcel, *contents, vector_bytes, state_bytes, parcel, parcel.shape[1]
+        _library().jzch_fill_transfer,
+        *contents,
+        vector_bytes,
+        state_bytes,
+        transfer,
+        transfer.shape[1],
     )

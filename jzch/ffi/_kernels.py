@@ -190,7 +190,7 @@ class Native:
         arrays: TableArrays | FrozenArrays,
         queries: jax.Array,
         excluded: Batch,
-        deal: jax.Array,
+        partition: jax.Array,
         *,
         coding: Coding | None,
         member: int,
@@ -198,7 +198,7 @@ class Native:
         capacity: int | None,
         alone: bool,
     ) -> Picked:
-        operands = (*for_reading(arrays), *_operands(excluded), deal, queries)
+        operands = (*for_reading(arrays), *_operands(excluded), partition, queries)
         given = {"member": np.int32(member), "alone": alone, **_stack_attributes([coding], [False])}
         types = picked_types(queries.shape[0], k)
         return Picked(*_calls.call("jzch_search", types, operands, **given))
@@ -222,10 +222,10 @@ class Native:
         operands: list[Any] = []
         written, settings, scratch = [], [], 0
         for each in writes:
-            arrays, tied = each.held.arrays, jax.tree.leaves(each.held.state)
+            arrays, state = each.held.arrays, jax.tree.leaves(each.held.state)
             layout = len(operands) + len(arrays) - 1
-            written += [i for i in range(len(operands), layout + 1 + len(tied)) if i != layout]
-            operands += [*arrays, *tied, _packed(each)]
+            written += [i for i in range(len(operands), layout + 1 + len(state)) if i != layout]
+            operands += [*arrays, *state, _packed(each)]
             size = 0
             if each.part is not None:
                 values, batch, hints = each.part
@@ -275,8 +275,10 @@ def _settings(write: Write, platforms: Sequence[str]) -> list[int]:
     """As `WriteSettings` in csrc/xla/settings.h."""
     rows, timed = write.held.state.rows, write.control.now is not None
     number, words = write.rule.number if write.rule else 0, 0 if rows is None else rows.shape[-1]
-    lent = [_calls.must_lend(array, platforms) for array in (write.held.arrays.weights, rows)]
-    return [number, words, *lent, timed, write.trusts_hints, *write.policies]
+    unaliased = [
+        _calls.cannot_alias(array, platforms) for array in (write.held.arrays.weights, rows)
+    ]
+    return [number, words, *unaliased, timed, write.trusts_hints, *write.policies]
 
 
 def _packed(write: Write) -> jax.Array:
@@ -307,7 +309,7 @@ def _row_bytes(arrays: TableArrays) -> int:
 def _stack_attributes(codings: Sequence[Coding | None], staged: Sequence[bool]) -> dict[str, Any]:
     """Each is a `StackSettings` of csrc/xla/settings.h."""
     words = [
-        (*((c.storage, c.narrow, c.features) if c else (0, 0, 0)), on_host)
+        (*((c.storage, c.is_bfloat16, c.features) if c else (0, 0, 0)), on_host)
         for c, on_host in zip(codings, staged, strict=True)
     ]
     return {"frozen": codings[0] is not None, "stacks": np.array(words, np.int32).ravel()}

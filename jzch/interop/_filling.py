@@ -26,7 +26,7 @@ def fill(
     """Donates the stack and its optimizer's state, if any, whose rows take the `squares`."""
     rows, links = state
     clock = _clock_of(saved.held)
-    stack, rows = put_all(stack, rows, _blocks(saved, squares, member, clock, stack._spec.fades))
+    stack, rows = put_all(stack, rows, _blocks(saved, squares, member, clock, stack._spec.decays))
     heads, members = to_host(stack.heads).copy(), _heads.members_of(stack.layout)
     own = _heads.home(members, member)
     if lost := len(saved.held.ids) - int(_heads.sizes(heads[own]).sum()):
@@ -57,7 +57,7 @@ def _clock_of(held: HeldIds) -> int:
 
 
 def _blocks(
-    saved: SourceTable, squares: Array | None, member: int, clock: int, fades: bool
+    saved: SourceTable, squares: Array | None, member: int, clock: int, decays: bool
 ) -> Iterator[Rows]:
     """All have one length, so that they share a program."""
     held = saved.held
@@ -67,7 +67,7 @@ def _blocks(
         first, last = np.searchsorted(held.rows, [start, start + len(run)])
         for at in range(first, last, length):
             part = slice(at, min(at + length, last))
-            slots = _slots(held, part, clock, fades)
+            slots = _slots(held, part, clock, decays)
             block = Rows(
                 slots,
                 np.full(len(slots), member, np.int32),
@@ -80,7 +80,7 @@ def _blocks(
         del run  # A rank's whole shard, which must not be kept while the next is read.
 
 
-def _slots(held: HeldIds, part: slice, clock: int, fades: bool) -> Array:
+def _slots(held: HeldIds, part: slice, clock: int, decays: bool) -> Array:
     """An id with no time was last used at the `clock`."""
     ids = np.ascontiguousarray(held.ids[part])
     slots = np.empty((len(ids), _format.SLOT_WORDS), np.uint32)
@@ -89,5 +89,5 @@ def _slots(held: HeldIds, part: slice, clock: int, fades: bool) -> Array:
     if held.counts is None:
         slots[:, Slot.SCORE] = _format.UNKNOWN_COUNT | _format.HELD
     else:
-        slots[:, Slot.SCORE] = _counts.encode(held.counts[part], fades) | _format.HELD
+        slots[:, Slot.SCORE] = _counts.encode(held.counts[part], decays) | _format.HELD
     return slots

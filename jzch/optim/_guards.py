@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import optax
 
 from jzch._base import _checks, _mesh
+from jzch._base._array_compat import standard_promotion
 from jzch._base._contract import TableState
-from jzch._base._habits import standard_promotion
 from jzch._inputs import _batch
 from jzch._ops._sparse_grad import (
     SparseGrad,

@@ -2,10 +2,10 @@
 
 from typing import Any, NoReturn
 
-from jzch._base._habits import Advising
+from jzch._base._array_compat import AdviceMeta
 
 
-class Replacement(metaclass=Advising):
+class Replacement(metaclass=AdviceMeta):
     """Stands for the difference between two arrays, so that `old + replacement` is `new`.
 
     The kernel has already written the new table, and a real difference would be table-sized. This

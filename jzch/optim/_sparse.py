@@ -11,9 +11,9 @@ import optax
 
 from jzch import _trees
 from jzch._base import _checks
+from jzch._base._array_compat import standard_promotion
 from jzch._base._contract import Control, TableArrays, TableState
 from jzch._base._format import MEMBER_WORDS, UNCOUNTED, Head, Layout
-from jzch._base._habits import standard_promotion
 from jzch._base._hosts import to_host
 from jzch._base._moves import in_host_memory
 from jzch._base._rules import PerRow, Rule
@@ -162,8 +162,8 @@ def _step(
         )
     if control is None or spec is None:  # The second: NNX's pure arrays, which were not read.
         return None
-    arrivals = _hints.arrivals_for(grad, arrays.slots)
-    payload = Payload(grad._parts, spec, arrays.features, grad._sources, arrivals)
+    received = _hints.received_for(grad, arrays.slots)
+    payload = Payload(grad._parts, spec, arrays.features, grad._sources, received)
     stack, live = with_arrays(spec, arrays), ~grad._skipped
     return _write.Step(stack, payload, state, control, token_of(grad), live, rule, offload)
 

@@ -10,11 +10,11 @@ from jzch._ops._rows import Rows
 from jzch._storage._heads import Numbers
 from jzch._storage._records import Keys, ids_of
 from jzch.serving import _entries
-from jzch.serving._chosen import Chosen, grouped
-from jzch.serving._entries import Digest, Listed, Roster
+from jzch.serving._entries import Digest, TableDelta, TableEntry
+from jzch.serving._source import FreezeSource, grouped
 
 
-class Register:
+class PublishedRows:
     """For each row of a table, what replicas have of it: its member, id and record's hash."""
 
     def __init__(self, rows: int, members: int) -> None:
@@ -22,8 +22,8 @@ class Register:
         self._digests = [Digest()] * members
 
     def update(
-        self, source: Chosen, freed: Numbers, written: Numbers, blocks: Iterable[Rows]
-    ) -> Listed:
+        self, source: FreezeSource, freed: Numbers, written: Numbers, blocks: Iterable[Rows]
+    ) -> TableEntry:
         """`blocks` has the written records, in order. An id that only moved is no change."""
         places = np.concatenate([freed, written])
         old = self._rows.pick(places[self._rows.members[places] >= 0])
@@ -37,15 +37,15 @@ class Register:
                 records[member].append(new)
                 self._rows.members[at], self._rows.ids[at] = member, ids_of(new)
                 self._rows.hashes[at] = _entries.hashes_of(new)
-        now, rosters = self._rows.pick(written), []
+        now, deltas = self._rows.pick(written), []
         pairs = zip(*(each.by_member(len(records)) for each in (old, now)), strict=True)
         for member, (digest, (before, after)) in enumerate(zip(self._digests, pairs, strict=True)):
             digest = self._digests[member] = digest.plus(before.hashes, -1).plus(after.hashes)
             columns = _entries.columns_in(source.stack.coding, records.pop(0))
             if (same := _among(after.hashes, before.hashes)).any():
                 columns = {name: column[~same] for name, column in columns.items()}
-            rosters.append(Roster(columns, before.ids[~_among(before.ids, after.ids)], digest))
-        return Listed(source.stack, rosters)
+            deltas.append(TableDelta(columns, before.ids[~_among(before.ids, after.ids)], digest))
+        return TableEntry(source.stack, deltas)
 
 
 class _Published(NamedTuple):

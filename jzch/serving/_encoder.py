@@ -10,10 +10,10 @@ import jax
 import numpy as np
 
 from jzch._base import _hosts, _mesh
+from jzch._base._array_compat import standard_promotion
 from jzch._base._buffers import aligned
 from jzch._base._contract import Coding, Held
 from jzch._base._format import Slot
-from jzch._base._habits import standard_promotion
 from jzch._inputs._padding import padded
 from jzch._ops import _stream
 from jzch._ops._rows import Rows
@@ -21,7 +21,7 @@ from jzch._storage._heads import Numbers, Words
 from jzch.serving import _encoding
 
 _SHORT = 32  # A few rows go in blocks that are so many times shorter.
-_AHEAD = 2  # Blocks that are being encoded while the host copies one.
+_IN_FLIGHT = 2  # Blocks that are being encoded while the host copies one.
 
 
 @contextlib.contextmanager
@@ -69,7 +69,7 @@ def fill(records: Words, blocks: Iterable[jax.Array]) -> None:
 
     for block in blocks:
         pending.append(block)
-        if len(pending) > _AHEAD:
+        if len(pending) > _IN_FLIGHT:
             records = copy(records)
     while pending:
         records = copy(records)
@@ -82,7 +82,7 @@ def _from_host(coding: Coding, ids: Words, vectors: Any, places: Numbers) -> Ite
     length //= _SHORT if len(places) < length // 4 else 1
     used: list[tuple[Any, jax.Array]] = []  # New pages cost more than the gather.
     for block in _blocks(places, length):
-        if len(used) > _AHEAD:
+        if len(used) > _IN_FLIGHT:
             rows, _ = jax.block_until_ready(used.pop(0))
         else:
             rows = aligned((len(block), coding.features), vectors.dtype)

@@ -24,7 +24,7 @@ from jzch.serving import _model, _settings, _tensors
 from jzch.serving._freeze import storage_named
 from jzch.serving._model import Model, Route
 from jzch.serving._settings import Settings
-from jzch.serving._stack import Seeded, Stack
+from jzch.serving._stack import Stack, TableSettings
 
 # Arrays of any other dtype are stored as their bytes.
 _PLAIN = {"bool", "bfloat16", "float16", "float32", "float64"}
@@ -49,7 +49,7 @@ class Digest(NamedTuple):
         )
 
 
-class Roster(NamedTuple):
+class TableDelta(NamedTuple):
     """What a file has of one member. A published version has the digest of all that results."""
 
     columns: Columns
@@ -64,11 +64,11 @@ class Roster(NamedTuple):
             yield _records.from_columns(coding, block)
 
 
-class Listed(NamedTuple):
+class TableEntry(NamedTuple):
     """A table's entry."""
 
     stack: Stack
-    rosters: Sequence[Roster]
+    deltas: Sequence[TableDelta]
 
 
 class Dense(NamedTuple):
@@ -121,9 +121,9 @@ def write(path: Any, routes: Sequence[Route], entries: Sequence[Any], **more: An
     leaves: list[dict[str, Any]] = []
     tensors: dict[str, Any] = {}
     for i, (route, entry) in enumerate(zip(routes, entries, strict=True)):
-        if isinstance(entry, Listed):
+        if isinstance(entry, TableEntry):
             leaves.append({"path": route, "table": _described(entry)})
-            for member, (columns, removed, _) in enumerate(entry.rosters):
+            for member, (columns, removed, _) in enumerate(entry.deltas):
                 own = {**columns, **({"removed": removed} if len(removed) else {})}
                 tensors |= {f"{i}.{member}.{name}": column for name, column in own.items()}
         elif isinstance(entry, Dense):
@@ -138,7 +138,7 @@ def write(path: Any, routes: Sequence[Route], entries: Sequence[Any], **more: An
     return _tensors.write(path, {**more, "leaves": leaves}, tensors)
 
 
-def parsed(file: _tensors.Sealed) -> tuple[list[Route], list[Any], Settings]:
+def parsed(file: _tensors.VerifiedFile) -> tuple[list[Route], list[Any], Settings]:
     """The route and the entry of each leaf, and the settings of the modules."""
     groups: dict[str, dict[str, Any]] = collections.defaultdict(dict)
     for name, tensor in file.tensors.items():
@@ -149,7 +149,7 @@ def parsed(file: _tensors.Sealed) -> tuple[list[Route], list[Any], Settings]:
         for i, leaf in enumerate(file.header["leaves"]):
             routes.append(leaf["path"])
             if "table" in leaf:
-                entries.append(_listed(leaf["table"], groups, i))
+                entries.append(_table_entry(leaf["table"], groups, i))
             elif "array" in leaf:
                 entries.append(_dense(leaf["array"], file.tensors[str(i)]))
             else:
@@ -162,32 +162,32 @@ def _none(coding: Coding) -> Words:
     return np.zeros((0, coding.words), np.uint32)
 
 
-def _described(entry: Listed) -> dict[str, Any]:
+def _described(entry: TableEntry) -> dict[str, Any]:
     coding = entry.stack.coding
     members: list[dict[str, Any]] = []
-    for (name, seed, init), roster in zip(entry.stack.members, entry.rosters, strict=True):
+    for (name, seed, init), delta in zip(entry.stack.members, entry.deltas, strict=True):
         start = [init._kind.name.lower(), init._offset, init._scale]
         members.append({"name": name, "seed": f"{seed:016x}", "init": start})
-        if roster.digest is not None:
-            members[-1] |= {"size": roster.digest.size, "digest": f"{roster.digest.total:016x}"}
+        if delta.digest is not None:
+            members[-1] |= {"size": delta.digest.size, "digest": f"{delta.digest.total:016x}"}
     return {
         "dtype": coding.storage.name.lower(),
         "features": coding.features,
-        "source": "bfloat16" if coding.narrow else "float32",
+        "source": "bfloat16" if coding.is_bfloat16 else "float32",
         "portable": entry.stack.portable,
         "members": members,
     }
 
 
-def _listed(fields: Mapping[str, Any], groups: Mapping[str, dict[str, Any]], i: int) -> Any:
+def _table_entry(fields: Mapping[str, Any], groups: Mapping[str, dict[str, Any]], i: int) -> Any:
     features = _checks.whole("features", fields["features"], 1, _format.MAX_FEATURES)
     source = _checks.choice("source", fields["source"], ("float32", "bfloat16"))
     coding = Coding(storage_named(fields["dtype"]), features, source == "bfloat16")
-    members, rosters = [], []
+    members, deltas = [], []
     for n, member in enumerate(fields["members"]):
         kind, *spread = member["init"]
         init = Init(Distribution[kind.upper()], *map(_float32, spread))
-        members.append(Seeded(str(member["name"]), int(member["seed"], 16) % 2**64, init))
+        members.append(TableSettings(str(member["name"]), int(member["seed"], 16) % 2**64, init))
         digest = Digest(member["size"], int(member["digest"], 16)) if "digest" in member else None
         columns, likes = groups[f"{i}.{n}"], _records.columns_of(coding, _none(coding))
         removed = columns.pop("removed", np.zeros(0, np.uint64))
@@ -198,10 +198,10 @@ def _listed(fields: Mapping[str, Any], groups: Mapping[str, dict[str, Any]], i: 
         if "scale" in columns and not np.isfinite(_records.largest_of(coding, columns)).all():
             raise ValueError("`scale` is too large")
         _check_column("removed", removed, np.uint64, (removed.size,))
-        rosters.append(Roster(columns, removed, digest))
+        deltas.append(TableDelta(columns, removed, digest))
     if not members or len({member.name for member in members}) < len(members):
         raise ValueError("a stack has no table, or two of one name")
-    return Listed(Stack(coding, tuple(members), bool(fields["portable"])), rosters)
+    return TableEntry(Stack(coding, tuple(members), bool(fields["portable"])), deltas)
 
 
 def _float32(value: Any) -> float:

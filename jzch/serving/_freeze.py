@@ -16,8 +16,8 @@ from jzch._storage import _placement
 from jzch._storage._frozen import FrozenTable
 from jzch._storage._table import arrays_of
 from jzch.serving import _model, _ordered
-from jzch.serving._chosen import Chosen, storage_named
-from jzch.serving._stack import Stocks
+from jzch.serving._source import FreezeSource, storage_named
+from jzch.serving._stack import FrozenShards
 from jzch.tiers._snapshot import Snapshot, snapshot_of
 
 _CALLER = "jzch.serving.freeze"
@@ -65,14 +65,16 @@ def freeze(
     model.check_finite(copies)
     for name, leaf, copy in zip(model.names, model.leaves, copies, strict=True):
         if _trees.is_table(leaf):
-            leaves.append(_frozen(Chosen(name, leaf, storage), leaf, portable, snapshot, sharding))
+            leaves.append(
+                _frozen(FreezeSource(name, leaf, storage), leaf, portable, snapshot, sharding)
+            )
         else:
             leaves.append(_placed(leaf, copy, sharding))
     return model.joined(leaves)
 
 
 def _frozen(
-    source: Chosen,
+    source: FreezeSource,
     table: Any,
     portable: bool,
     tier: Snapshot | None,
@@ -80,10 +82,10 @@ def _frozen(
 ) -> FrozenTable:
     stack = source.stack._replace(portable=portable)
     if isinstance(table, FrozenTable):
-        return Stocks.make(stack, *source.frozen_blocks(), sharding).table()
+        return FrozenShards.make(stack, *source.frozen_blocks(), sharding).table()
     if not source.is_cache and _ordered.can_freeze(held := Held(arrays_of(table)), sharding):
         return _ordered.frozen(source, stack, held, sharding)
-    return Stocks.make(stack, *source.blocks(tier), sharding).table()
+    return FrozenShards.make(stack, *source.blocks(tier), sharding).table()
 
 
 def _on_host(leaf: Any) -> Any:

@@ -14,14 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jzch._base._array_compat import standard_promotion
 from jzch._base._format import BUCKET_ENTRIES
-from jzch._base._habits import standard_promotion
 from jzch._base._hashing import hash_ids, hash_key
 from jzch._inputs._padding import padded, round_up
 from jzch._ops import _stream
 from jzch._storage._heads import Numbers, Words
 from jzch._storage._records import Keys
-from jzch.serving._stock import Delta, Plan, Revision, Shard, shelves_of
+from jzch.serving._shard import Delta, Plan, Shard, TableChange, buckets_of
 
 _NO_ROW = 2**31 - 1  # Pads lists of rows. It is past the end of every shard.
 
@@ -66,7 +66,7 @@ class DeviceShard(Shard):
                 taken[part] = jax.device_get(block)[: len(taken[part])]
         return taken
 
-    def changed(self, changes: Sequence[Revision], plan: Plan) -> Self:
+    def changed(self, changes: Sequence[TableChange], plan: Plan) -> Self:
         delta = self._delta(changes)
         made = type(self)(delta.hashes, delta.sizes, plan, self._seeds)
         with _dispatching():
@@ -75,7 +75,7 @@ class DeviceShard(Shard):
                 if delta.sources is not None or plan != self.plan:
                     members = self._seeds, made.starts[1:], np.array(plan.firsts(), np.uint64)
                     on_device = jax.device_put(members, device)
-                    index = _index(plan.shards, plan.shelves, records, *on_device)
+                    index = _index(plan.shards, plan.buckets, records, *on_device)
                 made._copies[device] = _Arrays(records, index)
         jax.block_until_ready([*made._copies.values()])  # A device's error must not reach readers.
         return made
@@ -143,14 +143,14 @@ def _index(
     ends: jax.Array,
     firsts: jax.Array,
 ) -> jax.Array:
-    """As `Stock.index`, from the records' ids. `ends` has the row after each member's last."""
+    """As `HostShard.index`, from the records' ids. `ends` has the row after each member's last."""
     rows = jnp.arange(records.shape[1], dtype=np.int32)
     members = jnp.searchsorted(ends[:-1], rows, side="right")
     low, high = (records[0, :, word].astype(np.uint64) for word in (0, 1))
     hashes = hash_ids(hash_key(seeds)[members], high << 32 | low)
-    shelves = firsts[members] + shelves_of(hashes, shards, jnp.diff(firsts)[members])
-    shelves = jnp.where(rows < ends[-1], shelves.astype(np.int32), length)
-    counts = jnp.zeros(length, np.int32).at[shelves].add(1, mode="drop")
+    buckets = firsts[members] + buckets_of(hashes, shards, jnp.diff(firsts)[members])
+    buckets = jnp.where(rows < ends[-1], buckets.astype(np.int32), length)
+    counts = jnp.zeros(length, np.int32).at[buckets].add(1, mode="drop")
     starts = counts.cumsum(dtype=np.int32) - counts
     entries = np.arange(BUCKET_ENTRIES, dtype=np.int32)
     tags = jnp.maximum(hashes.astype(np.uint8), 1).at[starts[:, None] + entries].get(mode="clip")

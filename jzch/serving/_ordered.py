@@ -14,18 +14,18 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jzch._base import _format, _hosts, _mesh
+from jzch._base._array_compat import standard_promotion
 from jzch._base._contract import Held
 from jzch._base._format import Head, Slot
-from jzch._base._habits import standard_promotion
 from jzch._ops import _stream
 from jzch._storage import _heads, _records
 from jzch._storage._frozen import FrozenTable
 from jzch._storage._heads import Numbers
 from jzch._storage._records import Keys
 from jzch.serving import _encoder
-from jzch.serving._chosen import Chosen
 from jzch.serving._encoding import FAULT_WORD, TOO_LARGE
-from jzch.serving._stack import Stack, Stocks
+from jzch.serving._source import FreezeSource
+from jzch.serving._stack import FrozenShards, Stack
 
 
 def can_freeze(held: Held, sharding: NamedSharding | None) -> bool:
@@ -34,7 +34,9 @@ def can_freeze(held: Held, sharding: NamedSharding | None) -> bool:
     return is_whole and _hosts.is_local((held, sharding))
 
 
-def frozen(source: Chosen, stack: Stack, held: Held, sharding: NamedSharding | None) -> FrozenTable:
+def frozen(
+    source: FreezeSource, stack: Stack, held: Held, sharding: NamedSharding | None
+) -> FrozenTable:
     parts: list[Numbers] = []
 
     def hashes() -> Iterator[tuple[int, Keys]]:
@@ -42,7 +44,7 @@ def frozen(source: Chosen, stack: Stack, held: Held, sharding: NamedSharding | N
             parts.append(places)
             yield member, own
 
-    stocks = Stocks.empty(stack, hashes(), sharding)
+    shards = FrozenShards.empty(stack, hashes(), sharding)
     places = np.concatenate(parts)
     parts.clear()
     # Records that a committed table gives are committed too, which the result must not be.
@@ -50,16 +52,16 @@ def frozen(source: Chosen, stack: Stack, held: Held, sharding: NamedSharding | N
         blocks = _encoder.records_at(stack.coding, held, places)
         records, is_sound = _joined(blocks, max(len(places), 1), stack.coding.words)
         if is_sound:  # Otherwise the host finds the id to name.
-            return stocks.table(records)
-    for stock, runs in stocks.runs():
+            return shards.table(records)
+    for shard, runs in shards.runs():
         own = np.concatenate([places[run] for run in runs])
-        _encoder.fill(stock.records[: len(own)], _encoder.records_at(stack.coding, held, own))
-        for member, span in enumerate(itertools.pairwise(stock.starts)):
-            source.check(member, stock.records[slice(*span)])
-    return stocks.table()
+        _encoder.fill(shard.records[: len(own)], _encoder.records_at(stack.coding, held, own))
+        for member, span in enumerate(itertools.pairwise(shard.starts)):
+            source.check(member, shard.records[slice(*span)])
+    return shards.table()
 
 
-def _sorted_segments(source: Chosen, held: Held) -> Iterator[tuple[int, Keys, Numbers]]:
+def _sorted_segments(source: FreezeSource, held: Held) -> Iterator[tuple[int, Keys, Numbers]]:
     """Each segment's member, hashes and flat row numbers, all in order of member and hash.
 
     The top bits of a hash choose its segment, so each segment is sorted apart.

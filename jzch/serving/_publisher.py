@@ -19,11 +19,11 @@ from jzch._ops import _stream
 from jzch._storage import _heads
 from jzch._storage._table import Table, arrays_of, check_table
 from jzch.serving import _entries
-from jzch.serving._changes import Register
-from jzch.serving._chosen import Chosen, storage_named
-from jzch.serving._entries import Listed
-from jzch.serving._marks import Marks
+from jzch.serving._changes import PublishedRows
+from jzch.serving._entries import TableEntry
 from jzch.serving._model import Model
+from jzch.serving._row_hashes import RowHashes
+from jzch.serving._source import FreezeSource, storage_named
 from jzch.serving._versions import Latest, Versions
 
 _CALLER = "Publisher.publish"
@@ -54,8 +54,8 @@ class _Chain:
     """The versions since the last whole one, and what the next is compared with."""
 
     form: Any
-    marks: dict[int, Marks]
-    registers: dict[int, Register] = dataclasses.field(default_factory=dict)
+    hashes: dict[int, RowHashes]
+    published: dict[int, PublishedRows] = dataclasses.field(default_factory=dict)
     stamps: dict[Path, Any] = dataclasses.field(default_factory=dict)
     sizes: list[int] = dataclasses.field(default_factory=list)  # Of the tables in each version.
 
@@ -116,7 +116,7 @@ class Publisher:
         leads = not shared or jax.process_index() == 0
         entries = [self._entry(*pair) for pair in zip(model.names, model.leaves, strict=True)]
         _entries.check_finite(model, entries)
-        tables = {i: model.leaves[i] for i, e in enumerate(entries) if isinstance(e, Chosen)}
+        tables = {i: model.leaves[i] for i, e in enumerate(entries) if isinstance(e, FreezeSource)}
         form = model.routes, [(i, entries[i].stack, _geometry(each)) for i, each in tables.items()]
 
         chain, self._chain = self._chain, None
@@ -127,17 +127,17 @@ class Publisher:
             whole = bool(whole) or chain is None or chain.form != form or self._is_spent(chain)
         whole = bool(_hosts.from_all(whole).any()) if shared else whole
         if whole or chain is None:
-            chain = _Chain(form, {i: Marks(table) for i, table in tables.items()})
+            chain = _Chain(form, {i: RowHashes(table) for i, table in tables.items()})
 
         for i, table in tables.items():
-            freed, written = chain.marks[i].update(table)
+            freed, written = chain.hashes[i].update(table)
             blocks = _stream.rows_at(Held(arrays_of(table)), written, entries[i].encoded)
             with _hosts.together(shared, "Publishing"):
                 try:
                     if leads and whole:
-                        chain.registers[i] = Register(table.rows, len(entries[i].numbers))
+                        chain.published[i] = PublishedRows(table.rows, len(entries[i].numbers))
                     if leads:
-                        entries[i] = chain.registers[i].update(entries[i], freed, written, blocks)
+                        entries[i] = chain.published[i].update(entries[i], freed, written, blocks)
                 finally:
                     if shared:  # Each block is gathered by all the processes.
                         collections.deque(blocks, maxlen=0)
@@ -187,7 +187,7 @@ class Publisher:
     def _entry(self, name: str, leaf: Any) -> Any:
         if not _trees.is_table(leaf):
             return _entries.entry_of(name, leaf)
-        source = Chosen(name, check_table(leaf, _CALLER), self._storage)
+        source = FreezeSource(name, check_table(leaf, _CALLER), self._storage)
         if source.is_cache:
             raise NotImplementedError(
                 f"The table {name!r} is tiered, and a Publisher cannot see what changes in its "
@@ -223,7 +223,9 @@ class Publisher:
         self._latest = latest
         if whole:
             self._versions.keep_only(version)
-        lists = [each for entry in entries if isinstance(entry, Listed) for each in entry.rosters]
+        lists = [
+            each for entry in entries if isinstance(entry, TableEntry) for each in entry.deltas
+        ]
         changed = sum(len(each.columns["ids"]) for each in lists)
         removed = sum(len(each.removed) for each in lists)
         columns = sum(column.nbytes for each in lists for column in each.columns.values())

@@ -11,19 +11,19 @@ from jzch._base._contract import Coding
 from jzch._base._files import local_path
 from jzch._storage._records import ids_of
 from jzch.serving import _entries, _model, _tensors
-from jzch.serving._entries import Digest, Listed, Roster
+from jzch.serving._entries import Digest, TableDelta, TableEntry
 from jzch.serving._model import Template
-from jzch.serving._mould import Mould
 from jzch.serving._settings import Settings
-from jzch.serving._stack import Edits, Stocks
-from jzch.serving._stock import Stock
+from jzch.serving._shard import HostShard
+from jzch.serving._stack import Edits, FrozenShards
+from jzch.serving._target import RestoreTarget
 from jzch.serving._versions import Latest, Versions
 
 
 class _Followed(NamedTuple):
     """A table, with the digest of each member."""
 
-    stocks: Stocks[Any]
+    shards: FrozenShards[Any]
     digests: list[Digest]
 
 
@@ -139,61 +139,61 @@ class Replica:
         history: list[_Parsed] = []
         for file in self._versions.chain(latest, self._served and self._served.latest.checksum):
             routes, entries, settings = _entries.parsed(file)
-            entries = [e if isinstance(e, Listed) or not history else None for e in entries]
+            entries = [e if isinstance(e, TableEntry) or not history else None for e in entries]
             history.append(_Parsed(routes, entries, settings, file.header["parent"] is None))
         return history
 
     def _applied(self, latest: Latest, history: list[_Parsed]) -> _Served:
         routes, entries, settings, _ = history[0]
-        mould, before = Mould(routes, entries, self._like), self._served
+        target, before = RestoreTarget(routes, entries, self._like), self._served
         whole = history.pop().entries if history[-1].is_whole else None
         last = before.tables if before else {}
         tables, leaves, path = {}, [], self._versions.path(latest.version)
         for i, entry in enumerate(entries):
-            if not isinstance(entry, Listed):
-                leaves.append(mould.made(i, entry))
+            if not isinstance(entry, TableEntry):
+                leaves.append(target.made(i, entry))
                 continue
             with _tensors.parsing(path):
                 if whole is None:
                     table = last[i]
                 else:
-                    after = last[i].stocks if i in last else None
-                    table = _counted(mould.made(i, whole[i], roomy=True, after=after))
+                    after = last[i].shards if i in last else None
+                    table = _counted(target.made(i, whole[i], roomy=True, after=after))
                 if history:
                     table = _edited(table, [each.entries[i] for each in history])
-            if table.digests != [roster.digest for roster in entry.rosters]:
+            if table.digests != [delta.digest for delta in entry.deltas]:
                 raise ValueError(
                     f"With {path}, the table {'.'.join(_model.route_key(routes[i]))!r} "
                     "would differ from the trainer's: its digest is wrong."
                 )
-            tables[i] = table._replace(stocks=table.stocks.for_serving())
-            leaves.append(tables[i].stocks)
-        return _Served(latest, tables, mould.filled(leaves, settings))
+            tables[i] = table._replace(shards=table.shards.for_serving())
+            leaves.append(tables[i].shards)
+        return _Served(latest, tables, target.filled(leaves, settings))
 
 
-def _counted(stocks: Stocks[Stock]) -> _Followed:
-    digests = [Digest()] * len(stocks.stack.members)
-    for member, records in stocks.records():
+def _counted(shards: FrozenShards[HostShard]) -> _Followed:
+    digests = [Digest()] * len(shards.stack.members)
+    for member, records in shards.records():
         digests[member] = digests[member].plus(_entries.hashes_of(records))
-    return _Followed(stocks, digests)
+    return _Followed(shards, digests)
 
 
-def _edited(table: _Followed, versions: Sequence[Listed]) -> _Followed:
+def _edited(table: _Followed, versions: Sequence[TableEntry]) -> _Followed:
     """The digests change by what the table had of the edited ids, and by what it has now."""
-    by_member = zip(*(each.rosters for each in versions), strict=True)
-    edits = [_merged(table.stocks.stack.coding, rosters) for rosters in by_member]
-    (stocks, lost), digests = table.stocks.edited(edits), []
+    by_member = zip(*(each.deltas for each in versions), strict=True)
+    edits = [_merged(table.shards.stack.coding, deltas) for deltas in by_member]
+    (shards, lost), digests = table.shards.edited(edits), []
     for member, (digest, each) in enumerate(zip(table.digests, edits, strict=True)):
         ids = np.concatenate([each.removed, ids_of(each.records)])
-        old, new = map(_entries.hashes_of, (lost[member], stocks.records_of(member, ids)))
-        digests.append(digest.plus(old, -1).plus(new)._replace(size=stocks.size(member)))
-    return _Followed(stocks, digests)
+        old, new = map(_entries.hashes_of, (lost[member], shards.records_of(member, ids)))
+        digests.append(digest.plus(old, -1).plus(new)._replace(size=shards.size(member)))
+    return _Followed(shards, digests)
 
 
-def _merged(coding: Coding, rosters: Sequence[Roster]) -> Edits:
+def _merged(coding: Coding, deltas: Sequence[TableDelta]) -> Edits:
     """The last that is said of each id, in versions from the newest on."""
-    records = np.concatenate([block for each in rosters for block in each.records(coding)])
-    parts = [part for each in rosters for part in (each.columns["ids"], each.removed)]
+    records = np.concatenate([block for each in deltas for block in each.records(coding)])
+    parts = [part for each in deltas for part in (each.columns["ids"], each.removed)]
     sent = np.repeat(np.arange(len(parts)) % 2 == 0, list(map(len, parts)))
     ids, last = np.unique(np.concatenate(parts), return_index=True)
     rows = np.cumsum(sent)[last[sent[last]]] - 1

@@ -11,10 +11,10 @@ from jzch._base._files import local_path
 from jzch._storage import _frozen
 from jzch._storage._frozen import FrozenTable
 from jzch.serving import _entries, _tensors
-from jzch.serving._chosen import Chosen
-from jzch.serving._entries import Listed, Roster
+from jzch.serving._entries import TableDelta, TableEntry
 from jzch.serving._model import Model, Template
-from jzch.serving._mould import Mould
+from jzch.serving._source import FreezeSource
+from jzch.serving._target import RestoreTarget
 
 
 def save(path: str | os.PathLike[str], frozen: Any) -> None:
@@ -59,8 +59,8 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     if file.header.get("parent") is not None:
         raise ValueError(f"{path} has only the changes since another version. Use a Replica.")
     routes, entries, settings = _entries.parsed(file)
-    mould = Mould(routes, entries, template)
-    return mould.filled([mould.made(i, entry) for i, entry in enumerate(entries)], settings)
+    target = RestoreTarget(routes, entries, template)
+    return target.filled([target.made(i, entry) for i, entry in enumerate(entries)], settings)
 
 
 def _entry(name: str, leaf: Any) -> Any:
@@ -72,7 +72,7 @@ def _entry(name: str, leaf: Any) -> Any:
             "jzch.checkpoint.save to train on."
         )
     coding, held = leaf._spec.coding, _frozen.held_records(leaf)
-    chosen = Chosen(name, leaf, coding.storage)
-    return Listed(
-        chosen.stack, [Roster(_entries.columns_in(coding, held[n])) for n in chosen.numbers]
+    source = FreezeSource(name, leaf, coding.storage)
+    return TableEntry(
+        source.stack, [TableDelta(_entries.columns_in(coding, held[n])) for n in source.numbers]
     )

@@ -20,13 +20,13 @@ from jzch._storage._policies import Init
 from jzch._storage._records import Keys
 from jzch._storage._spec import tag_of
 from jzch.serving._on_device import DeviceShard
-from jzch.serving._stock import Plan, Revision, Shard, Stock, least_hashes
+from jzch.serving._shard import HostShard, Plan, Shard, TableChange, least_hashes
 
 _SPREAD = slice(Layout.INIT_OFFSET, Layout.INIT_SCALE + 1)
 _S = TypeVar("_S", bound=Shard)
 
 
-class Seeded(NamedTuple):
+class TableSettings(NamedTuple):
     """One table of a stack, apart from its ids: what hashes them, and what unseen ones read."""
 
     name: str
@@ -34,7 +34,7 @@ class Seeded(NamedTuple):
     init: Init
 
     @classmethod
-    def of(cls, name: str, words: Words) -> "Seeded":
+    def of(cls, name: str, words: Words) -> "TableSettings":
         """From its words in `layout`."""
         init = Init(Distribution(words[Layout.INIT]), *words[_SPREAD].view(np.float32).tolist())
         return cls(name, words[_format.SEED_WORDS].view(np.uint64).item(), init)
@@ -44,7 +44,7 @@ class Seeded(NamedTuple):
         words[_format.SEED_WORDS].view(np.uint64)[:] = self.seed
         words[_SPREAD].view(np.float32)[:] = self.init._offset, self.init._scale
         words[Layout.INIT], words[Layout.NAME] = self.init._kind, tag_of(self.name)
-        words[Layout.SEAL] = _format.SEAL
+        words[Layout.MAGIC] = _format.MAGIC
         return words
 
     def hashes(self, ids: Keys) -> Keys:
@@ -55,7 +55,7 @@ class Stack(NamedTuple):
     """A frozen table, apart from its ids and its devices."""
 
     coding: Coding
-    members: tuple[Seeded, ...]
+    members: tuple[TableSettings, ...]
     portable: bool
 
 
@@ -66,13 +66,13 @@ class Edits(NamedTuple):
     records: Words
 
 
-class Stocks(Generic[_S]):
+class FrozenShards(Generic[_S]):
     """This process's shards of a frozen table, which all have one number of rows."""
 
-    def __init__(self, stack: Stack, sharding: Any, stocks: dict[int, _S], roomy: bool) -> None:
-        self.stack, self._sharding, self._stocks, self._roomy = stack, sharding, stocks, roomy
-        self._plan = next(iter(stocks.values())).plan
-        self._shards = self._plan.shards
+    def __init__(self, stack: Stack, sharding: Any, shards: dict[int, _S], roomy: bool) -> None:
+        self.stack, self._sharding, self._shards, self._roomy = stack, sharding, shards, roomy
+        self._plan = next(iter(shards.values())).plan
+        self._shard_count = self._plan.shards
 
     @classmethod
     def make(
@@ -82,8 +82,8 @@ class Stocks(Generic[_S]):
         records: Iterable[tuple[int, Words]],
         sharding: Sharding | None,
         roomy: bool = False,
-        after: "Stocks[Any] | None" = None,
-    ) -> "Stocks[Stock]":
+        after: "FrozenShards[Any] | None" = None,
+    ) -> "FrozenShards[HostShard]":
         """Reads all the ids, and then their records, each block with the number of its member.
 
         Args:
@@ -94,7 +94,7 @@ class Stocks(Generic[_S]):
         made = cls.empty(stack, hashes, sharding, roomy, after)
         for member, some in records:
             for shard, own, order in made._routed(member, _records.ids_of(some)):
-                made._stocks[shard].put(member, own, some.take(order, axis=0))
+                made._shards[shard].put(member, own, some.take(order, axis=0))
         return made
 
     @classmethod
@@ -104,112 +104,112 @@ class Stocks(Generic[_S]):
         sorted_blocks: Iterable[tuple[int, Keys]],
         sharding: Sharding | None,
         roomy: bool = False,
-        after: "Stocks[Any] | None" = None,
-    ) -> "Stocks[Stock]":
+        after: "FrozenShards[Any] | None" = None,
+    ) -> "FrozenShards[HostShard]":
         """As `make`, from blocks of hashes that are each in order. The caller fills the records."""
-        shards = _placement.devices_of(_on_mesh(sharding)).shards
+        count = _placement.devices_of(_on_mesh(sharding)).shards
         if isinstance(sharding, NamedSharding):
             sharding = NamedSharding(sharding.mesh, P(_mesh.leading_axes(sharding) or None))
-        local = sorted({*_shards_on_devices(sharding, shards).values()})
-        blocks = {shard: [[np.zeros(0, np.uint64)] for _ in stack.members] for shard in local}
-        sizes = np.zeros((shards, len(stack.members)), np.int64)
+        local = sorted({*_shards_on_devices(sharding, count).values()})
+        blocks = {n: [[np.zeros(0, np.uint64)] for _ in stack.members] for n in local}
+        sizes = np.zeros((count, len(stack.members)), np.int64)
         for member, hashes in sorted_blocks:
-            for shard, run in enumerate(_runs(hashes, shards)):
-                sizes[shard, member] += run.stop - run.start
-                if shard in blocks:
-                    blocks[shard][member].append(hashes[run].copy())
-        plan, stocks = _planned(stack, sizes, roomy, after._plan.rows if after else 0), {}
-        for shard in local:
-            own = list(map(_distinct, blocks.pop(shard)))
-            last = after._stocks.get(shard) if after else None
-            stocks[shard] = Stock(np.concatenate(own), list(map(len, own)), plan, last)
-        return Stocks(stack, sharding, stocks, roomy)
+            for n, run in enumerate(_runs(hashes, count)):
+                sizes[n, member] += run.stop - run.start
+                if n in blocks:
+                    blocks[n][member].append(hashes[run].copy())
+        plan, shards = _planned(stack, sizes, roomy, after._plan.rows if after else 0), {}
+        for n in local:
+            own = list(map(_distinct, blocks.pop(n)))
+            last = after._shards.get(n) if after else None
+            shards[n] = HostShard(np.concatenate(own), list(map(len, own)), plan, last)
+        return FrozenShards(stack, sharding, shards, roomy)
 
     def runs(self) -> Iterator[tuple[_S, list[slice]]]:
         """Each shard, and where its ids lie among all, by member and hash. It must have all."""
-        sizes = np.diff([stock.starts for stock in self._stocks.values()])
-        ends = np.cumsum(sizes.T).reshape(-1, self._shards).T
-        for shard, stock in self._stocks.items():
-            yield stock, list(map(slice, ends[shard] - sizes[shard], ends[shard]))
+        sizes = np.diff([shard.starts for shard in self._shards.values()])
+        ends = np.cumsum(sizes.T).reshape(-1, self._shard_count).T
+        for n, shard in self._shards.items():
+            yield shard, list(map(slice, ends[n] - sizes[n], ends[n]))
 
     def size(self, member: int) -> int:
-        return sum(len(stock.hashes[member]) for stock in self._stocks.values())
+        return sum(len(shard.hashes[member]) for shard in self._shards.values())
 
-    def records(self: "Stocks[Stock]") -> Iterator[tuple[int, Words]]:
+    def records(self: "FrozenShards[HostShard]") -> Iterator[tuple[int, Words]]:
         """All that it holds, in blocks, each with its member."""
-        for stock in self._stocks.values():
-            for member, span in enumerate(itertools.pairwise(stock.starts)):
-                yield from ((member, b) for b in _records.in_blocks(stock.records[slice(*span)]))
+        for shard in self._shards.values():
+            for member, span in enumerate(itertools.pairwise(shard.starts)):
+                yield from ((member, b) for b in _records.in_blocks(shard.records[slice(*span)]))
 
     def records_of(self, member: int, ids: Keys) -> Words:
         """Those of the ids that it holds, in any order."""
-        routed = ((self._stocks[shard], hashes) for shard, hashes, _ in self._routed(member, ids))
+        routed = ((self._shards[shard], hashes) for shard, hashes, _ in self._routed(member, ids))
         return np.concatenate([s.take(s.rows_of(member, h)) for s, h in routed])
 
-    def edited(self, edits: Sequence[Edits]) -> tuple["Stocks[_S]", list[Words]]:
+    def edited(self, edits: Sequence[Edits]) -> tuple["FrozenShards[_S]", list[Words]]:
         """Its next version, and the records that each member loses. It must have all the shards."""
         if not any(len(each.removed) or len(each.records) for each in edits):
             return self, [each.records for each in edits]
-        changes: dict[int, list[Revision]] = {shard: [] for shard in self._stocks}
-        sizes = np.diff([stock.starts for stock in self._stocks.values()])
+        changes: dict[int, list[TableChange]] = {shard: [] for shard in self._shards}
+        sizes = np.diff([shard.starts for shard in self._shards.values()])
         lost = []
         for member, (removed, records) in enumerate(edits):
             going, coming = (
                 self._routed(member, ids) for ids in (removed, _records.ids_of(records))
             )
             for (shard, gone, _), (_, hashes, order) in zip(going, coming, strict=True):
-                change = self._stocks[shard].change(member, gone, hashes, records.take(order, 0))
+                change = self._shards[shard].change(member, gone, hashes, records.take(order, 0))
                 changes[shard].append(change)
                 sizes[shard, member] += change.growth
             lost.append(
-                np.concatenate([s.replaced(changes[n][-1]) for n, s in self._stocks.items()])
+                np.concatenate([s.replaced(changes[n][-1]) for n, s in self._shards.items()])
             )
         plan = _planned(self.stack, sizes, self._roomy, self._plan.rows)
-        stocks = {n: stock.changed(changes[n], plan) for n, stock in self._stocks.items()}
-        return Stocks(self.stack, self._sharding, stocks, self._roomy), lost
+        shards = {n: shard.changed(changes[n], plan) for n, shard in self._shards.items()}
+        return FrozenShards(self.stack, self._sharding, shards, self._roomy), lost
 
-    def for_serving(self) -> "Stocks[Any]":
+    def for_serving(self) -> "FrozenShards[Any]":
         """On an accelerator it leaves the host, and its later versions are made there."""
-        homes = _shards_on_devices(self._sharding, self._shards)
+        homes = _shards_on_devices(self._sharding, self._shard_count)
         if not any(map(_is_accelerator, homes)):
             return self
         seeds = np.array([member.seed for member in self.stack.members], np.uint64)
         moved = {
-            n: DeviceShard.of(stock, [device for device in homes if homes[device] == n], seeds)
-            for n, stock in self._stocks.items()
+            n: DeviceShard.of(shard, [device for device in homes if homes[device] == n], seeds)
+            for n, shard in self._shards.items()
         }
-        return Stocks(self.stack, self._sharding, moved, self._roomy)
+        return FrozenShards(self.stack, self._sharding, moved, self._roomy)
 
     def table(self, records: jax.Array | None = None) -> FrozenTable:
         """A CPU device shares its memory. `records` stands for its own, if they are not filled."""
-        stack, sharding, stocks = self.stack, self._sharding, self._stocks
-        homes = _shards_on_devices(sharding, self._shards)
+        stack, sharding, shards = self.stack, self._sharding, self._shards
+        homes = _shards_on_devices(sharding, self._shard_count)
 
         def placed(part: Callable[[int, Any], jax.Array]) -> jax.Array:
             parts = [part(n, device) for device, n in homes.items()]
             if _on_mesh(sharding) is None:
                 return parts[0]
-            shape = (self._shards, *parts[0].shape[1:])
+            shape = (self._shard_count, *parts[0].shape[1:])
             return jax.make_array_from_single_device_arrays(shape, sharding, parts)
 
         names = tuple(member.name for member in stack.members)
         axes = _placement.devices_of(_on_mesh(sharding)).axes
-        spec = FrozenSpec(names, stack.coding, self._shards, axes, stack.portable, None).whole
+        spec = FrozenSpec(names, stack.coding, self._shard_count, axes, stack.portable, None).whole
         with jax.set_mesh(None):
             if records is None:
-                records = placed(lambda n, device: stocks[n].records_on(device))
-            index = placed(lambda n, device: stocks[n].index_on(device))
+                records = placed(lambda n, device: shards[n].records_on(device))
+            index = placed(lambda n, device: shards[n].index_on(device))
             layout = placed(lambda n, device: jax.device_put(self._layout(n)[None], device))
         return FrozenTable(records, index, layout, spec)
 
     def _layout(self, shard: int) -> Words:
         firsts = self._plan.firsts()
         layout = np.stack([member.words() for member in self.stack.members])
-        layout[:, FrozenLayout.SHELVES], layout[:, FrozenLayout.FIRST] = (
+        layout[:, FrozenLayout.BUCKETS], layout[:, FrozenLayout.FIRST] = (
             np.diff(firsts),
             firsts[:-1],
         )
-        layout[:, FrozenLayout.SHARDS], layout[:, FrozenLayout.SHARD] = self._shards, shard
+        layout[:, FrozenLayout.SHARDS], layout[:, FrozenLayout.SHARD] = self._shard_count, shard
         layout[:, FrozenLayout.CODING] = self.stack.coding.word
         return layout
 
@@ -217,8 +217,8 @@ class Stocks(Generic[_S]):
         """Each local shard, with its hashes of these ids in order, and where those ids are."""
         hashes = self.stack.members[member].hashes(ids)
         order = np.argsort(hashes)
-        runs = _runs(hashes := hashes[order], self._shards)
-        return ((shard, hashes[runs[shard]], order[runs[shard]]) for shard in self._stocks)
+        runs = _runs(hashes := hashes[order], self._shard_count)
+        return ((shard, hashes[runs[shard]], order[runs[shard]]) for shard in self._shards)
 
 
 def _on_mesh(sharding: Sharding | None) -> NamedSharding | None:

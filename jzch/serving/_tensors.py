@@ -19,7 +19,7 @@ FORMAT = 1
 Tensors = Mapping[str, npt.NDArray[Any]]
 
 
-class Sealed(NamedTuple):
+class VerifiedFile(NamedTuple):
     """A file whose checksum is right."""
 
     path: Path
@@ -41,7 +41,7 @@ def write(path: Path, header: Mapping[str, Any], tensors: Tensors) -> str:
     return metadata["checksum"]
 
 
-def read(path: Path) -> Sealed:
+def read(path: Path) -> VerifiedFile:
     with _opened(path) as file:
         metadata, names = file.metadata(), file.keys()
         text, checksum = metadata["jzch"], metadata["checksum"]
@@ -49,7 +49,7 @@ def read(path: Path) -> Sealed:
         tensors = {name: file.get_tensor(name) for name in names}
         if _checksum(text, tensors) != checksum:
             raise ValueError("its checksum is wrong")
-    return Sealed(path, header, tensors, checksum)
+    return VerifiedFile(path, header, tensors, checksum)
 
 
 def unchecked_header(path: Path) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from jzch._base import _checks, _staging
 from jzch.serving import _tensors
-from jzch.serving._tensors import Sealed
+from jzch.serving._tensors import VerifiedFile
 
 _NAME = re.compile(r"version-([0-9]{12})\.safetensors")
 _STREAM_FILES = "stream-" + "[0-9a-f]" * 32
@@ -65,7 +65,7 @@ class Versions:
         with _staging.replacing_file(self.record) as partial:
             partial.write_text(json.dumps(fields))
 
-    def chain(self, latest: Latest, held: str | None) -> Iterator[Sealed]:
+    def chain(self, latest: Latest, held: str | None) -> Iterator[VerifiedFile]:
         """The files that lead to `latest`, newest first, from a whole one or a checksum's heir."""
         version, checksum = latest.version, latest.checksum
         while checksum is not None and checksum != held:

@@ -23,10 +23,10 @@ from jzch._inputs._padding import padded, round_up
 from jzch._storage import _heads, _offload
 from jzch.ffi import _fetch
 from jzch.ffi._fetch import Places
-from jzch.tiers import _parcel, _programs
-from jzch.tiers._parcel import Tie
+from jzch.tiers import _programs, _transfer
 from jzch.tiers._record import Block, Form
 from jzch.tiers._store import Keys
+from jzch.tiers._transfer import VersionStamp
 
 
 def batch_of(keys: Keys, length: int) -> Batch:
@@ -75,10 +75,10 @@ class Shard:
         count = len(keys.ids)
         return self.probe(batch_of(keys, round_up(count)))[:count] < 0
 
-    def swap(self, leaving: Keys, coming: Block, tie: Tie) -> jax.Array:
+    def swap(self, leaving: Keys, coming: Block, version_stamp: VersionStamp) -> jax.Array:
         """See `_programs.swap`. The rows are padded with -1."""
-        parcel = _parcel.pack(self.form, leaving, coming, tie)
-        copies, places = zip(*(_programs.swap(copy, parcel) for copy in self.copies), strict=True)
+        transfer = _transfer.pack(self.form, leaving, coming, version_stamp)
+        copies, places = zip(*(_programs.swap(copy, transfer) for copy in self.copies), strict=True)
         self.copies = list(copies)
         return places[0]
 

@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from jzch._base import _hosts, _rules
-from jzch._storage import _ties
+from jzch._storage import _version_stamps
 from jzch.tiers._cache import Cache, Shard
 from jzch.tiers._programs import NO_STORE
 from jzch.tiers._record import Block
@@ -205,7 +205,9 @@ class Catalog:
 
     def _write(self, changes: Sequence[Change], held: Mapping[int, Entry]) -> None:
         self.store._write(changes, {"run": self.run, "tables": [*map(list, held.values())]})
-        _ties.note(self, {(key, d[0]) for key, entry in held.items() for d in entry.digests if d})
+        _version_stamps.note(
+            self, {(key, d[0]) for key, entry in held.items() for d in entry.digests if d}
+        )
 
     def _fill(self, entry: Entry, blocks: Iterable[tuple[Shard, Block]]) -> None:
         self._drop(entry)

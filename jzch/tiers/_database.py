@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from jzch.tiers._folder import Folder, Seal
+from jzch.tiers._folder import CleanShutdown, Folder
 
 _NOTES = b"\0"  # Sorts before every record's key.
 _MB = 1 << 20
@@ -98,23 +98,23 @@ class Database:
             self._start()
         except BaseException:
             self._shut()
-            self.folder.release(self.folder.seal)
+            self.folder.release(self.folder.shutdown)
             raise
 
     def _start(self) -> None:
-        seal = self.folder.seal
-        self.intact = seal is not None
-        if seal is not None and not seal.writes:  # The first write creates the database.
+        shutdown = self.folder.shutdown
+        self.intact = shutdown is not None
+        if shutdown is not None and not shutdown.writes:  # The first write creates the database.
             return
         try:
             with self._using():
                 # Before opening, which rewrites a file.
-                touched = seal is not None and seal.fingerprint != self.folder.fingerprint()
+                touched = shutdown is not None and shutdown.fingerprint != self.folder.fingerprint()
                 self._open_to_read()
                 self._writes, self.notes = self._stored_notes()
                 if touched:
                     self._verify()
-                self.intact = seal is not None and seal.writes == self._writes
+                self.intact = shutdown is not None and shutdown.writes == self._writes
         except OSError as error:
             if self.intact and error.errno in _CAUSES:  # The fault is not in the files.
                 raise
@@ -295,5 +295,7 @@ class Database:
             return
         with self._lock:
             self._shut()
-            seal = Seal(self._writes, self.folder.fingerprint()) if self.intact else None
-            self.folder.release(seal)
+            shutdown = (
+                CleanShutdown(self._writes, self.folder.fingerprint()) if self.intact else None
+            )
+            self.folder.release(shutdown)

@@ -24,7 +24,7 @@ _MARKER_BYTES = 256
 _HARMLESS = re.compile(r"process-\d+|lost\+found")
 
 
-class Seal(NamedTuple):
+class CleanShutdown(NamedTuple):
     """What a store was like when it was closed."""
 
     writes: int
@@ -36,7 +36,7 @@ class Folder:
 
     Attributes:
         data: The subfolder for the database.
-        seal: Set if the store here was closed properly, or is new.
+        shutdown: Set if the store here was closed properly, or is new.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -48,7 +48,9 @@ class Folder:
         self._marker = self._lock.file
         try:
             text = self._marker.read(1 << 16)
-            self.seal = self._parse(text) if text or self.data.exists() else Seal(0, "")
+            self.shutdown = (
+                self._parse(text) if text or self.data.exists() else CleanShutdown(0, "")
+            )
             self._mark(None)
             self.sync()
         except BaseException:
@@ -60,11 +62,11 @@ class Folder:
         """False once it is released, and in a forked child."""
         return self._lock.is_locked
 
-    def _parse(self, text: bytes) -> Seal | None:
+    def _parse(self, text: bytes) -> CleanShutdown | None:
         try:
             fields: Any = json.loads(text)
             if fields["format"] <= _FORMAT:
-                return Seal(*fields["closed"])
+                return CleanShutdown(*fields["closed"])
         except (ValueError, TypeError, KeyError):
             return None
         raise ValueError(
@@ -72,8 +74,8 @@ class Folder:
             f"format {_FORMAT}. To open it, upgrade jzch."
         )
 
-    def _mark(self, seal: Seal | None) -> None:
-        text = json.dumps({"format": _FORMAT, "closed": seal}).ljust(_MARKER_BYTES - 1) + "\n"
+    def _mark(self, shutdown: CleanShutdown | None) -> None:
+        text = json.dumps({"format": _FORMAT, "closed": shutdown}).ljust(_MARKER_BYTES - 1) + "\n"
         try:
             self._marker.seek(0)
             rest = text.encode()
@@ -103,15 +105,15 @@ class Folder:
         """Makes the names of the marker and the database durable."""
         _files.sync(self.path)
 
-    def release(self, seal: Seal | None) -> None:
+    def release(self, shutdown: CleanShutdown | None) -> None:
         """Unlocks the folder. With a seal, first makes the database durable and records that."""
         try:
-            if seal is not None:
+            if shutdown is not None:
                 for path in self._files():
                     _files.sync(path)
                 if self.data.is_dir():
                     _files.sync(self.data)
-                self._mark(seal)
+                self._mark(shutdown)
         finally:
             self._lock.release()
 

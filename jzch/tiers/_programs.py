@@ -13,7 +13,7 @@ from jzch._base._format import Head, Layout, Link, Operation, Removal, Slot
 from jzch._inputs import _batch
 from jzch._ops import _stream
 from jzch._ops._rows import Rows
-from jzch.tiers import _parcel
+from jzch.tiers import _transfer
 from jzch.tiers._record import Form
 
 # In `heads`, the key of a table that belongs to no store, and yet must miss no id.
@@ -29,9 +29,9 @@ def probe(arrays: TableArrays, batch: Batch) -> jax.Array:
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def swap(held: Held, parcel: jax.Array) -> tuple[Held, jax.Array]:
+def swap(held: Held, transfer: jax.Array) -> tuple[Held, jax.Array]:
     """Frees the rows of some ids and puts others in. Returns their rows too."""
-    leaving, coming, tie = _parcel.unpack(Form.of(held), parcel)
+    leaving, coming, version_stamp = _transfer.unpack(Form.of(held), transfer)
     spill, part = Control(removal=int(Removal.SPILL)), _batch.without_values(leaving)
     (emptied,) = _backend.write(Operation.ERASE, [Write(Held(held.arrays), part, spill)])
     arrays, state = _put(Held(emptied.arrays, held.state), coming)
@@ -43,10 +43,14 @@ def swap(held: Held, parcel: jax.Array) -> tuple[Held, jax.Array]:
     heads = jnp.where(
         np.isin(word, word[:, _format.COUNTER_WORDS]), held.arrays.heads, arrays.heads
     )
-    heads = jnp.where(word == Head.TIER, tie.key, jnp.where(word == Head.DIGEST, tie.digest, heads))
-    heads = jnp.where(word == Head.LINEAGE, heads + tie.lineage, heads)
+    heads = jnp.where(
+        word == Head.TIER,
+        version_stamp.key,
+        jnp.where(word == Head.DIGEST, version_stamp.digest, heads),
+    )
+    heads = jnp.where(word == Head.LINEAGE, heads + version_stamp.lineage, heads)
     if state.links is not None:
-        state = state._replace(links=state.links.at[:, Link.LINEAGE].add(tie.lineage))
+        state = state._replace(links=state.links.at[:, Link.LINEAGE].add(version_stamp.lineage))
     return Held(arrays._replace(heads=heads), state), places
 
 

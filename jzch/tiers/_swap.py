@@ -8,11 +8,11 @@ import xxhash
 from jzch._inputs._padding import round_up
 from jzch.tiers._cache import Cache, Shard
 from jzch.tiers._catalog import NO_KEYS, Entry
-from jzch.tiers._parcel import Tie
 from jzch.tiers._reader import Search
 from jzch.tiers._record import Block, pick
 from jzch.tiers._residency import Residency
 from jzch.tiers._store import Change
+from jzch.tiers._transfer import VersionStamp
 
 
 class Swap:
@@ -37,7 +37,7 @@ class Swap:
         self._shard, self._residency = shard, residency
         self._key = entry.key
         # A state that was left out must not fit afterwards, unless it cannot have taken a step.
-        self._unties = cache.rule >= 0 or cache.version > 0
+        self._unlinks = cache.rule >= 0 or cache.version > 0
 
         rows = residency.victims(shard.heads, found.segments)
         if rows is None:
@@ -58,8 +58,10 @@ class Swap:
         self.digest = digest.intdigest() % 2**32
 
     def apply(self) -> None:
-        tie = Tie(self._key, self.digest, (self.digest | 1) * self._unties)
-        self._residency.finish(self._shard.swap(self._leaving, self._coming, tie), self.digest)
+        version_stamp = VersionStamp(self._key, self.digest, (self.digest | 1) * self._unlinks)
+        self._residency.finish(
+            self._shard.swap(self._leaving, self._coming, version_stamp), self.digest
+        )
         self._shard.digest = self.digest
 
 

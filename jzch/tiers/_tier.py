@@ -97,13 +97,15 @@ class Tier:
                 swaps += planned
         if targets.shared and not all(cache.key for cache in caches.values()):
             self._catalog.agree_on_run()
-        hold = _signals.Hold("Finishing a write to the store first. Ctrl-C again abandons it.")
+        deferral = _signals.Deferral(
+            "Finishing a write to the store first. Ctrl-C again abandons it."
+        )
         try:
-            hold.start()
+            deferral.start()
             with _hosts.together(targets.shared, "The tier"):
                 if swaps:
                     self._catalog.commit([swap.change for swap in swaps], before, entries, caches)
-            hold.insist()  # An interrupt would now leave the caller with only donated arrays.
+            deferral.insist()  # An interrupt would now leave the caller with only donated arrays.
             self._catalog.claim(entries.values())
             with jax.set_mesh(None):
                 for swap in swaps:
@@ -116,7 +118,7 @@ class Tier:
                 self._counts[name] += count
             return targets.updated(results)
         finally:
-            _ = [*hold.release()]
+            _ = [*deferral.release()]
 
     def read(self, table: Any, ids: Any) -> Any:
         """The read-only form of `fetch`: it changes neither the cache nor the store.

@@ -16,7 +16,7 @@ import pytest
 from support.harness import assert_same_bits
 
 import jzch
-from jzch import __main__, _trial
+from jzch import __main__, _self_test
 from jzch._backend import _choice
 from jzch._base._faults import explain
 from jzch.ffi import _id_arrays, _library, _probe
@@ -112,7 +112,7 @@ def installed_without(unbuilt, monkeypatch, tmp_path):
 
 
 def report_of_check(monkeypatch, capsys):
-    monkeypatch.setattr(_trial, "run", lambda: _trial.Trial({}, {}))
+    monkeypatch.setattr(_self_test, "run", lambda: _self_test.SelfTestResult({}, {}))
     monkeypatch.setattr(sys, "argv", ["jzch", "check"])
     with pytest.raises(SystemExit) as stopped:
         __main__.main()
@@ -309,9 +309,9 @@ def test_check_fails_on_a_mismatch(monkeypatch, capsys, fault):
             if fault == "an error":
                 raise RuntimeError("an error")
             values = {name: each + (name == fault) for name, each in values.items()}
-        return _trial.Trial(values, expected)
+        return _self_test.SelfTestResult(values, expected)
 
-    monkeypatch.setattr(_trial, "run", run)
+    monkeypatch.setattr(_self_test, "run", run)
     monkeypatch.setattr(sys, "argv", ["jzch", "check"])
     with pytest.raises(SystemExit) as stopped:
         __main__.main()

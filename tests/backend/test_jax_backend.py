@@ -22,9 +22,9 @@ QUICK = ["rowwise_adagrad-3-bfloat16", "merged"]
 
 
 @contextlib.contextmanager
-def paced(monkeypatch, pace):
+def with_block_sizes(monkeypatch, sizes):
     with monkeypatch.context() as patch, use("jax"):
-        patch.setattr(_portable, "pace_of", lambda _: pace)
+        patch.setattr(_portable, "block_sizes_for", lambda _: sizes)
         jax.clear_caches()
         yield
     jax.clear_caches()
@@ -46,7 +46,7 @@ def test_each_scenario_matches_the_native_kernels(name):
 def test_it_matches_in_many_small_blocks_and_with_the_sums_of_an_accelerator(monkeypatch, name):
     with use("native"):
         expected = run(name)
-    with paced(monkeypatch, _blocks.Pace(ids=64, numbers=256, on_cpu=False)):
+    with with_block_sizes(monkeypatch, _blocks.BlockSizes(ids=64, numbers=256, on_cpu=False)):
         assert_agree(run(name), expected)
 
 
@@ -57,7 +57,7 @@ def test_an_accelerator_s_sums_match_numpy_and_padding_moves_no_bit(rng, monkeyp
     terms = np.float64(jzch.lookup(table, jzch.ids(keys))) * weights[:, None]
     expected = [each.sum(axis=0) for each in np.split(terms, np.cumsum(lengths)[:-1])]
     halves = [jzch.bags(keys, lengths, weights, pad_to=1100)] * 2
-    with paced(monkeypatch, _blocks.pace_of(["cuda"])):
+    with with_block_sizes(monkeypatch, _blocks.block_sizes_for(["cuda"])):
         sums = jzch.lookup(table, jax.tree.map(lambda *each: np.concatenate(each), *halves))
     assert_close(sums[:7], expected)
     np.testing.assert_array_equal(sums[:7], sums[7:])
@@ -71,7 +71,7 @@ def test_wide_arithmetic_matches_python_s(rng):
     )
     b[:36] = np.tile(np.uint64(edges), 6)
     x, y = (
-        _hash.Wide(jnp.asarray(each.low), jnp.asarray(each.high)) for each in map(jzch.ids, (a, b))
+        _hash.U64(jnp.asarray(each.low), jnp.asarray(each.high)) for each in map(jzch.ids, (a, b))
     )
     for actual, expected in [(x + y, a + b), (x * y, a * b), (x ^ y >> 27, a ^ b >> 27)]:
         np.testing.assert_array_equal(jzch.Ids(actual.low, actual.high, True).to_numpy(), expected)
@@ -83,7 +83,7 @@ def test_the_sort_matches_numpy_s(rng, spread, size):
     distinct = [rng.integers(top, size=900, dtype=np.uint32) for top in (9, spread, 2**32)]
     picks = rng.integers(900, size=size)
     keys = [each[picks] for each in distinct]
-    words, order = jax.jit(lambda keys: _sort.sort(keys, 4, _blocks.pace_of(["cpu"])))(keys)
+    words, order = jax.jit(lambda keys: _sort.sort(keys, 4, _blocks.block_sizes_for(["cpu"])))(keys)
     expected = np.lexsort(keys[::-1])
     np.testing.assert_array_equal([*words, order], [*(key[expected] for key in keys), expected])
 
@@ -229,7 +229,9 @@ def test_a_step_of_one_id_or_of_several_blocks_is_in_place(size):
 def test_xla_makes_one_function_of_each_loop_over_single_entries():
     """Otherwise each of their operations is dispatched apart, many times as slowly."""
     table, ids = jax.eval_shape(lambda: jzch.Table.create(2**16, 4)), jzch.ids(range(5000))
-    sort = jax.jit(lambda ids: _sort.sort([ids.high, ids.low], 32, _blocks.pace_of(["cpu"])))
+    sort = jax.jit(
+        lambda ids: _sort.sort([ids.high, ids.low], 32, _blocks.block_sizes_for(["cpu"]))
+    )
     with use("jax"):
         lowered = jax.jit(jzch.locate).lower(table, ids), sort.lower(ids)
     texts = [each.compile().as_text() for each in lowered]

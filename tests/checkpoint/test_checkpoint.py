@@ -268,7 +268,7 @@ def test_dense_leaves_keys_and_numbers_keep_their_kinds(tmp_path):
         return {
             "keys": [jax.random.key(n), jax.random.split(jax.random.key(n, impl="rbg"), 3)],
             "split": jax.device_put(np.arange(8.0, dtype=np.float32) * n, split(2 * n)),
-            "narrow": jnp.full((2, 3), n, jnp.bfloat16),
+            "bfloat16": jnp.full((2, 3), n, jnp.bfloat16),
             "numpy": (np.arange(3) + n * 2**40, np.float32(n), np.bool_(n == 1)),
             "numbers": (n * 2**40, n / 3, n == 1),
             "ids": jzch.ids([n, None]),

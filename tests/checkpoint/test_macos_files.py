@@ -11,7 +11,7 @@ import pytest
 
 import jzch
 from jzch._base import _files
-from jzch.tiers._folder import Folder, Seal
+from jzch.tiers._folder import CleanShutdown, Folder
 
 FULL_SYNC = 51
 
@@ -52,7 +52,7 @@ def test_a_store_that_finder_has_shown_is_unchanged(tmp_path):
     for name in (".DS_Store", "._CURRENT"):
         (folder.data / name).touch()
     assert folder.fingerprint() == before
-    folder.release(Seal(0, before))
+    folder.release(CleanShutdown(0, before))
 
 
 def test_a_checkpoint_that_finder_has_shown_can_be_overwritten(tmp_path):

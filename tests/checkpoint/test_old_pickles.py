@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from support import ROOT
-from support.harness import assert_same_bits, unsealed
+from support.harness import assert_same_bits, without_magic
 from support.public import public
 
 import jzch
@@ -68,14 +68,14 @@ def test_each_object_of_the_first_release_equals_one_made_today_and_trains_on():
     old, new = pickle.loads(FIRST.read_bytes()), maker["build"]()
     bags = [each["trees"].pop("bags") for each in (old, new)]  # Today's have checksums.
     assert_same_bits(*(jzch.lookup(new["trees"]["table"], b, combiner="mean") for b in bags))
-    assert_same_bits(old["trees"], unsealed(new["trees"]))
+    assert_same_bits(old["trees"], without_magic(new["trees"]))
     assert (old["values"], old["functions"]) == (new["values"], new["functions"])
     assert {copy.cause for copy in old["report"].copies} == {"not donated"}
     results = [
         maker["step"](each["trees"]["table"], each["trees"]["state"], each["grad"])
         for each in (old, new)
     ]
-    assert_same_bits(*map(unsealed, results))
+    assert_same_bits(*map(without_magic, results))
 
 
 @pytest.mark.parametrize("group", ["trees", "variables", "modules", "sharded"])

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 from deviceless.programs import abstract_arguments, compile_step
-from deviceless.steps import BATCHES, LENDS, MESHES, shard_bytes, step, steps
+from deviceless.steps import BATCHES, MESHES, UNALIASED, shard_bytes, step, steps
 from support.harness import OPTIMIZERS
 
 import jzch
@@ -17,7 +17,7 @@ from jzch._ops import _restack, _rows, _stream
 from jzch._storage import _create
 from jzch._storage._table import arrays_of
 from jzch.checkpoint import _devices
-from jzch.serving import _marks
+from jzch.serving import _row_hashes
 
 pytestmark = pytest.mark.compiles
 
@@ -65,7 +65,7 @@ def test_a_step_copies_no_row_but_in_its_kernels(mesh, kind, tx, scan):
     assert memory.host_alias_size_in_bytes == memory.host_argument_size_in_bytes
     assert memory.host_temp_size_in_bytes == 0
     targets = [target for target, _ in program.calls]
-    assert targets.count("jzch_hold") == 2 * len(rows) * LENDS
+    assert targets.count("jzch_hold") == 2 * len(rows) * UNALIASED
     assert targets.count("jzch_update") == 1
 
 
@@ -123,16 +123,16 @@ def paste_a_segment(table, state):
     return table.replace(weights=_devices._paste(table.weights, block, 3)), state
 
 
-def mark_the_rows(table, state):
+def hash_the_rows(table, state):
     keys = np.ones((2, WIDTH + 2), np.uint32)
-    return table, state, _marks._mark(table._spec.axes, table.slots, table.weights, keys)
+    return table, state, _row_hashes._hash(table._spec.axes, table.slots, table.weights, keys)
 
 
 def prune(table, state):
     return jzch.prune(table, idle=5), state
 
 
-@pytest.mark.parametrize("function", [copy_a_block, paste_a_segment, mark_the_rows, prune])
+@pytest.mark.parametrize("function", [copy_a_block, paste_a_segment, hash_the_rows, prune])
 def test_the_walks_over_a_table_take_it_a_block_at_a_time(function):
     arguments = arguments_on("mesh of 1", ADAM)
     assert_off_the_card(compile_step(function, arguments).compiled, arguments[0], share=10)

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 from deviceless.programs import abstract_arguments, compile_step, devices
-from deviceless.steps import BATCHES, IDS, LENDS, MESHES, shard_bytes, step, steps
+from deviceless.steps import BATCHES, IDS, MESHES, UNALIASED, shard_bytes, step, steps
 from support.harness import OFFLOADED, OPTIMIZERS
 
 import jzch
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.compiles
 
 SHORT_RUNS = {"xla_gpu_graph_min_graph_size": 1}
 COLLECTIVES = {"xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,COLLECTIVES"}
-OFFLOADED_WRITE = ["jzch_hold", "jzch_update", "jzch_hold"] if LENDS else ["jzch_update"]
+OFFLOADED_WRITE = ["jzch_hold", "jzch_update", "jzch_hold"] if UNALIASED else ["jzch_update"]
 
 
 @functools.cache

@@ -15,7 +15,7 @@ BATCHES = {
     "jagged": ("sum", jzch.bags(np.arange(7168), np.full(1024, 7), pad_to=8192)),
 }
 MESHES = {"1": (), "mesh of 1": (1,), "4": (4,), "2x2": (2, 2)}
-LENDS = jax.__version_info__ < (0, 12, 1)
+UNALIASED = jax.__version_info__ < (0, 12, 1)
 
 
 def step(tx, combiner, table, state, batch):

@@ -20,7 +20,7 @@ from jzch._base._clock import Time
 from jzch._base._contract import Coding, Control, Descriptor, Policies, Write
 from jzch._base._rules import RULES
 from jzch.ffi import _fetch, _kernels, _record_index
-from jzch.tiers import _parcel
+from jzch.tiers import _transfer
 
 WORDS = {
     "FORMAT": "kFormat",
@@ -33,9 +33,9 @@ WORDS = {
     "MEMBER_WORDS": "sizeof(TableLayout) / 4",
     "SETTING_WORDS": "sizeof(Control::settings) / 4",
     "LINK_WORDS": "sizeof(Link) / 4",
-    "SHELF_WORDS": "sizeof(FrozenBucket) / 4",
+    "FROZEN_BUCKET_WORDS": "sizeof(FrozenBucket) / 4",
     "SCORE_BYTES": "4 * kRecordScores",
-    "SEAL": "kMagic",
+    "MAGIC": "kMagic",
     "GOLDEN": "kGolden",
     "HELD": "kHeld",
     "FRESH": "kFresh",
@@ -65,7 +65,7 @@ ENUMS = {
     "Removal": "Removal::k",
     "Phase": "Phase::k",
     "Policy": "Policy::k",
-    "Entrance": "AdmissionKind::kAdmit",
+    "AdmissionKind": "AdmissionKind::kAdmit",
     "Storage": "Storage::k",
     "Distribution": "InitKind::kInit",
 }
@@ -189,5 +189,5 @@ def test_the_structs_of_a_fetch():
         "kTableIndex": "_MEMBER",
         "kSlot": "_SLOT",
     }
-    claims += [f"{cpp} == {getattr(_parcel, name)}" for cpp, name in columns.items()]
+    claims += [f"{cpp} == {getattr(_transfer, name)}" for cpp, name in columns.items()]
     assert complaints("host/fetch.cc", claims) is None

@@ -106,7 +106,7 @@ def test_a_tier_keeps_it_and_an_id_that_was_not_fetched_is_nan():
 @pytest.mark.parametrize(
     ("options", "text"),
     [
-        ({"eviction": jzch.evict.lfu(10)}, r"lfu\(10\) fade"),
+        ({"eviction": jzch.evict.lfu(10)}, r"lfu\(10\) decay"),
         ({"admission": jzch.admit.after(2)}, r"admission=after\(2\)"),
         ({"admission": jzch.admit.with_probability(0.5)}, "admission=with_probability"),
     ],

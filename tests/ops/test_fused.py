@@ -353,8 +353,8 @@ def test_a_vmap_over_one_feature_leaves_the_other_stacks_unmapped(params):
 READS = {
     "widened": (jnp.bfloat16, lambda t, ids: jzch.lookup(t, ids).astype(jnp.float32)),
     "asked wide": (jnp.bfloat16, lambda t, ids: jzch.lookup(t, ids, dtype=jnp.float32)),
-    "narrowed": (jnp.float32, lambda t, ids: jzch.lookup(t, ids).astype(jnp.bfloat16)),
-    "asked narrow": (jnp.float32, lambda t, ids: jzch.lookup(t, ids, dtype=jnp.bfloat16)),
+    "cast to bfloat16": (jnp.float32, lambda t, ids: jzch.lookup(t, ids).astype(jnp.bfloat16)),
+    "asked for bfloat16": (jnp.float32, lambda t, ids: jzch.lookup(t, ids, dtype=jnp.bfloat16)),
     "mapped": (jnp.float32, lambda t, ids: jax.vmap(functools.partial(jzch.lookup, t))(ids)),
 }
 

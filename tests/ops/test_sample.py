@@ -18,7 +18,7 @@ from support.tiering import without_mark
 
 import jzch
 from jzch._backend.jax import _draws
-from jzch._backend.jax._hash import Wide
+from jzch._backend.jax._hash import U64
 from jzch._base._format import Head
 from jzch._storage._table import arrays_of
 
@@ -105,7 +105,7 @@ def test_ranks_are_exact_past_32_bits(rng):
     sizes = rng.integers(0, 2**31, 50) * (rng.random(50) < 0.8)
     numbers = [0, 2**64 - 1, *random_keys(rng, 1000)]
     words = np.array(numbers, np.uint64).view(np.uint32).reshape(-1, 2)
-    segment, rank, _ = _draws._pick(jnp.asarray(sizes, jnp.uint32), Wide(*jnp.asarray(words).T))
+    segment, rank, _ = _draws._pick(jnp.asarray(sizes, jnp.uint32), U64(*jnp.asarray(words).T))
     assert (np.asarray(rank) < sizes[segment]).all()
     wanted = [number * int(sizes.sum()) >> 64 for number in numbers]
     assert ((np.cumsum(sizes) - sizes)[segment] + np.asarray(rank)).tolist() == wanted
@@ -142,13 +142,13 @@ def test_an_id_follows_from_its_own_number_alone(rng, monkeypatch, count):
 
 
 def test_unlucky_draws_do_not_make_the_others_try_again(monkeypatch):
-    tried, is_held = [], _draws.Holdings.is_held
+    tried, is_held = [], _draws.TableRows.is_held
 
     def counted(self, place):
         jax.debug.callback(lambda: tried.append(place.row.size))
         return is_held(self, place)
 
-    monkeypatch.setattr(_draws.Holdings, "is_held", counted)
+    monkeypatch.setattr(_draws.TableRows, "is_held", counted)
     table = made(ONE, POOL, POOL[2000:])
     draw = jax.jit(lambda table, words: _draws.draw(arrays_of(table), words, 0, None))
     jax.block_until_ready(draw(table, jax.random.bits(KEY, (DRAWS, 2))))
@@ -158,14 +158,14 @@ def test_unlucky_draws_do_not_make_the_others_try_again(monkeypatch):
 
 def test_no_rows_are_counted_in_a_table_that_is_a_tenth_full(monkeypatch):
     def blocks_read(history):
-        calls, block = [], _draws.Holdings.block
+        calls, block = [], _draws.TableRows.block
 
         def counted(self, *args):
             jax.debug.callback(lambda: calls.append(1))
             return block(self, *args)
 
         with monkeypatch.context() as patch:
-            patch.setattr(_draws.Holdings, "block", counted)
+            patch.setattr(_draws.TableRows, "block", counted)
             arrays = arrays_of(made(ONE, *histories()[history]))
             jax.block_until_ready(_draws.draw(arrays, jax.random.bits(KEY, (999, 2)), 0, None))
         jax.effects_barrier()

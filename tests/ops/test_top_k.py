@@ -27,17 +27,18 @@ from support.tiering import without_mark
 import jzch
 from jzch import _backend
 from jzch._backend.jax import _portable
-from jzch._backend.jax._blocks import pace_of
+from jzch._backend.jax._blocks import block_sizes_for
 
 each_backend = pytest.mark.parametrize("backend", ["native", "jax"])
 
 
 @pytest.fixture(
-    params=[pace_of(["cpu"]), pace_of(["cuda"])._replace(ids=2**12)], ids=["cpu", "gpu"]
+    params=[block_sizes_for(["cpu"]), block_sizes_for(["cuda"])._replace(ids=2**12)],
+    ids=["cpu", "gpu"],
 )
 def each_way_to_rank(request, monkeypatch):
     """The JAX backend on whatever device there is, with its program for a CPU or for a GPU."""
-    monkeypatch.setattr(_portable, "pace_of", lambda _: request.param)
+    monkeypatch.setattr(_portable, "block_sizes_for", lambda _: request.param)
     jax.clear_caches()
     with _backend.use("jax"):
         yield

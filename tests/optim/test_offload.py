@@ -136,7 +136,7 @@ def test_a_step_leaves_state_in_the_memory_where_it_finds_it():
 
 def test_lending_the_buffer_to_the_kernel_changes_nothing(monkeypatch):
     """This is how a GPU gets it before jax 0.12.1."""
-    monkeypatch.setattr(_calls, "_MUST_LEND", {"cpu", "cuda"})
+    monkeypatch.setattr(_calls, "_CANNOT_ALIAS", {"cpu", "cuda"})
 
     @functools.partial(jax.jit, donate_argnums=0)
     def fork(start, first, second):
@@ -145,9 +145,9 @@ def test_lending_the_buffer_to_the_kernel_changes_nothing(monkeypatch):
     batches = [jzch.ids(keys) for keys in KEYS[:2]]
     assert "jzch_hold" in fork.lower(start(ADAM), *batches).as_text()
     forks = fork(start(ADAM), *batches)
-    lending = jax.jit(lambda *args: update(*args), static_argnums=0, donate_argnums=(1, 2))
-    assert jzch.check_in_place(lending, ADAM, *start(ADAM, 4096), batches[0])
-    result = train(ADAM, *start(ADAM), lending)
+    unaliased = jax.jit(lambda *args: update(*args), static_argnums=0, donate_argnums=(1, 2))
+    assert jzch.check_in_place(unaliased, ADAM, *start(ADAM, 4096), batches[0])
+    result = train(ADAM, *start(ADAM), unaliased)
     assert_offloaded(result)
     plain = OPTIMIZERS["adam"]
     assert_same_bits(result, trained(plain))

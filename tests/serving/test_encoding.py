@@ -14,7 +14,7 @@ import jzch
 from jzch._base._contract import Coding
 from jzch._ops import _stream
 from jzch.serving import _encoder, _encoding, freeze
-from jzch.serving._chosen import storage_named
+from jzch.serving._source import storage_named
 
 PLACES = "host", "device", "committed", "2x4-explicit-both-axes", "2x4-replicas", "1"
 

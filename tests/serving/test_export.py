@@ -76,7 +76,7 @@ def test_one_program_serves_any_batch(rng, kind, monkeypatch):
 
 def test_one_program_serves_frozen_tables_of_any_size(rng):
     small, large = (freeze(filled(rng, count)[0]) for count in (10, 300))
-    shapes = small.replace(records="_, rows, _", index="_, shelves, _", layout="...")
+    shapes = small.replace(records="_, rows, _", index="_, buckets, _", layout="...")
     ids = jzch.ids(jzch.items(large)[0])
     program = shipped(jzch.lookup, export.symbolic_args_specs(small, shapes), ids)
     np.testing.assert_array_equal(program.call(large, ids), jzch.items(large)[1])

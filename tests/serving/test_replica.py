@@ -37,10 +37,10 @@ from jzch._ops import _stream
 from jzch.serving import (
     Publisher,
     Replica,
-    _loans,
-    _marks,
+    _buffer_pool,
     _publisher,
-    _stock,
+    _row_hashes,
+    _shard,
     freeze,
     load,
 )
@@ -266,8 +266,8 @@ def test_a_computation_in_flight_keeps_its_version(rng, tmp_path):
 
 @pytest.mark.parametrize("keep", [lambda table: table.records, lambda t: np.asarray(t.records)[0]])
 def test_memory_is_used_again_only_when_nothing_reads_it(rng, keep, tmp_path, monkeypatch):
-    monkeypatch.setattr(_loans, "_TASK_WORDS", 64)
-    monkeypatch.setattr(_stock, "Memory", made := mock.Mock(wraps=_loans.Memory))
+    monkeypatch.setattr(_buffer_pool, "_TASK_WORDS", 64)
+    monkeypatch.setattr(_shard, "PooledBuffer", made := mock.Mock(wraps=_buffer_pool.PooledBuffer))
     table, keys, _ = filled(rng, capacity=400)
     publisher, replica, kept = Publisher(tmp_path), Replica(tmp_path), []
     for turn in range(10):
@@ -304,7 +304,7 @@ def test_neither_side_keeps_the_trainers_arrays(rng, tmp_path):
 @pytest.mark.parametrize("dtype", slow_except([jnp.float32], [jnp.float32, jnp.bfloat16]))
 def test_finding_changes_copies_no_table(dtype):
     table = jax.eval_shape(lambda: jzch.Table.create(10**6, 100, dtype))
-    lowered = _marks._mark.lower((), table.slots, table.weights, np.zeros((2, 102), np.uint32))
+    lowered = _row_hashes._hash.lower((), table.slots, table.weights, np.zeros((2, 102), np.uint32))
     assert lowered.compile().memory_analysis().temp_size_in_bytes <= 20 * table.rows
 
 

@@ -181,10 +181,10 @@ def test_the_digest_catches_a_publisher_that_leaves_a_change_out(rng, lost, tmp_
     replica.refresh()
 
     def lossy(path, routes, entries, **more):
-        ((stack, (roster,)),) = entries
-        short = jax.tree.map(lambda array: array[1:], getattr(roster, lost))
+        ((stack, (delta,)),) = entries
+        short = jax.tree.map(lambda array: array[1:], getattr(delta, lost))
         return write(
-            path, routes, [_entries.Listed(stack, [roster._replace(**{lost: short})])], **more
+            path, routes, [_entries.TableEntry(stack, [delta._replace(**{lost: short})])], **more
         )
 
     with mock.patch.object(_entries, "write", lossy):

@@ -31,7 +31,7 @@ from support.served import (
 
 import jzch
 from jzch._ops import _stream
-from jzch.serving import Publisher, Replica, _loans, _on_device, _stack, _stock, freeze
+from jzch.serving import Publisher, Replica, _buffer_pool, _on_device, _shard, _stack, freeze
 from jzch.serving._versions import Versions
 
 
@@ -114,7 +114,7 @@ def test_a_table_with_no_spare_row_gets_zeros_when_ids_go(tmp_path):
 def test_a_shelf_may_have_more_records_than_tags(rng, tmp_path):
     table, publisher, twins = jzch.Table.create(4000, 2), Publisher(tmp_path), Twins(tmp_path)
     keys = np.array(random_keys(rng, 20_000), np.uint64)
-    seed = _stack.Seeded.of("", np.asarray(table.layout)[0, 0])
+    seed = _stack.TableSettings.of("", np.asarray(table.layout)[0, 0])
     crowd = keys[np.argsort(seed.hashes(keys))[:40]].tolist()
     for each in table, assign(table, crowd, normal(rng, 40, 2)):
         publisher.publish(each)
@@ -222,12 +222,12 @@ def test_the_host_keeps_no_records(rng, tmp_path, monkeypatch):
     made = []
 
     def memory(shape):
-        made.append(weakref.ref(new := _loans.Memory(shape)))
+        made.append(weakref.ref(new := _buffer_pool.PooledBuffer(shape)))
         return new
 
     table, keys, _ = filled(rng, capacity=400)
     publisher, replica = Publisher(tmp_path), Replica(tmp_path)
-    monkeypatch.setattr(_stock, "Memory", memory)
+    monkeypatch.setattr(_shard, "PooledBuffer", memory)
     for _ in range(3):
         publisher.publish(table := changed(table, rng, keys, 8))
         refreshed(replica)

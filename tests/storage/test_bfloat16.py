@@ -70,10 +70,10 @@ def test_an_update_is_the_float32_one_rounded_to_a_neighbour(rng, rule):
         rows = np.asarray(jzch.locate(table, batch))
         return np.asarray(jzch.items(table)[1], np.float32), state, rows
 
-    (narrow, *narrow_state), (wide, *wide_state) = result(jnp.bfloat16), result(jnp.float32)
-    above_floor = (narrow.view(np.int32) >> 16) - (wide.view(np.int32) >> 16)
+    (bf16, *bf16_state), (f32, *f32_state) = result(jnp.bfloat16), result(jnp.float32)
+    above_floor = (bf16.view(np.int32) >> 16) - (f32.view(np.int32) >> 16)
     assert set(np.unique(above_floor)) == {0, 1}
     if rule != "sgd":
         np.testing.assert_allclose(
-            state_of(rule, *narrow_state), state_of(rule, *wide_state), rtol=1e-6
+            state_of(rule, *bf16_state), state_of(rule, *f32_state), rtol=1e-6
         )

@@ -231,10 +231,10 @@ def test_a_linen_module_is_made_in_host_memory_under_jit(sharded):
     assert_twins(make)
 
 
-@pytest.mark.parametrize("lends", [False, True])
-def test_a_step_writes_both_host_buffers_in_place(lends, monkeypatch):
+@pytest.mark.parametrize("unaliased", [False, True])
+def test_a_step_writes_both_host_buffers_in_place(unaliased, monkeypatch):
     """A GPU before jax 0.12.1 has them lent to the kernel."""
-    monkeypatch.setattr(_calls, "_MUST_LEND", {"cpu", "cuda"} if lends else set())
+    monkeypatch.setattr(_calls, "_CANNOT_ALIAS", {"cpu", "cuda"} if unaliased else set())
     own = jax.jit(lambda *args: update(ADAM, *args), donate_argnums=(0, 1))
     (table, state), batches = start("host", capacity=4096), [jzch.ids(keys) for keys in KEYS[:2]]
     assert jzch.check_in_place(own, table, state, batches[0])

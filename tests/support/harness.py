@@ -221,11 +221,11 @@ def through_orbax(path, tree, like):
         return checkpointer.restore(path, like)
 
 
-def unsealed(tree):
+def without_magic(tree):
     """With each table as commit c4bdb4f made it, with 0 in the words that were reserved then."""
-    reserved = np.array([Layout.SEAL, Layout.SINCE])
+    reserved = np.array([Layout.MAGIC, Layout.SINCE])
 
-    def unseal(node):
+    def clear_magic(node):
         if not isinstance(node, jzch.Table):
             return node
         return node.replace(
@@ -233,4 +233,4 @@ def unsealed(tree):
             heads=jax.numpy.asarray(node.heads).at[:, Head.TICKS_FROM].set(0),
         )
 
-    return jax.tree.map(unseal, tree, is_leaf=lambda node: isinstance(node, jzch.Table))
+    return jax.tree.map(clear_magic, tree, is_leaf=lambda node: isinstance(node, jzch.Table))

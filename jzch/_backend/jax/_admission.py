@@ -9,36 +9,41 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jzch._backend.jax._blocks import Pace, Spots, at, for_each, once, read
-from jzch._backend.jax._hash import GOLDEN, Routed, Wide, mix64, scale, stream, u32
-from jzch._backend.jax._ledger import Ledger
+from jzch._backend.jax._blocks import BlockIndices, BlockSizes, at, for_each, once, read
+from jzch._backend.jax._bookkeeping import Bookkeeping
+from jzch._backend.jax._hash import GOLDEN, U64, Routed, mix64, scale, stream, u32
 from jzch._base._contract import Policies
-from jzch._base._format import MAX_SIGHTINGS, SKETCH_WORDS, Entrance, Head
+from jzch._base._format import MAX_SIGHTINGS, SKETCH_WORDS, AdmissionKind, Head
 
 
 def admits(
-    sketch: jax.Array, ids: Routed, new: jax.Array, step: jax.Array, policies: Policies, pace: Pace
+    sketch: jax.Array,
+    ids: Routed,
+    new: jax.Array,
+    step: jax.Array,
+    policies: Policies,
+    sizes: BlockSizes,
 ) -> jax.Array:
     """Whether each of the `new` ids of an update asks for a row."""
-    if policies.admission == Entrance.ALL:
+    if policies.admission == AdmissionKind.ALL:
         return new
-    if policies.admission == Entrance.BY_CHANCE:
-        return new & (stream(ids.hash, Wide(step, u32(2)), [0])[:, 0] <= u32(policies.threshold))
+    if policies.admission == AdmissionKind.BY_CHANCE:
+        return new & (stream(ids.hash, U64(step, u32(2)), [0])[:, 0] <= u32(policies.threshold))
 
-    def decide(asks: jax.Array, spots: Spots) -> jax.Array:
-        own = spots.of(ids)
+    def decide(asks: jax.Array, block: BlockIndices) -> jax.Array:
+        own = block.of(ids)
         counts = _read(sketch, own.segment[:, None], *_counters(own.hash, sketch.shape[1]))
-        return spots.store(asks, counts.min(axis=1) + 1 >= policies.threshold)
+        return block.store(asks, counts.min(axis=1) + 1 >= policies.threshold)
 
-    return for_each(new, pace.ids, decide, jnp.zeros_like(new), pace)
+    return for_each(new, sizes.ids, decide, jnp.zeros_like(new), sizes)
 
 
-def count(sketch: jax.Array, ids: Routed, chosen: jax.Array, pace: Pace) -> jax.Array:
+def count(sketch: jax.Array, ids: Routed, chosen: jax.Array, sizes: BlockSizes) -> jax.Array:
     """Adds one to each counter of the chosen ids, unless it is at 255."""
 
-    def add(sketch: jax.Array, spots: Spots) -> jax.Array:
-        own = spots.of(ids)
-        segment = jnp.where(spots.live, own.segment, -1)[:, None]
+    def add(sketch: jax.Array, block: BlockIndices) -> jax.Array:
+        own = block.of(ids)
+        segment = jnp.where(block.live, own.segment, -1)[:, None]
         each = jnp.broadcast_arrays(segment, *_counters(own.hash, sketch.shape[1]))
         segment, line, byte = keys = lax.sort([key.ravel() for key in each], num_keys=3)
         # Ids that share a counter take turns, or its byte could overflow into the next.
@@ -48,30 +53,30 @@ def count(sketch: jax.Array, ids: Routed, chosen: jax.Array, pace: Pace) -> jax.
         fits = (segment >= 0) & (_read(sketch, segment, line, byte) + turn < MAX_SIGHTINGS)
         return at(sketch, fits, segment, line, byte >> 2).add(u32(1) << _shift(byte))
 
-    return for_each(chosen, pace.ids, add, sketch, pace)
+    return for_each(chosen, sizes.ids, add, sketch, sizes)
 
 
-def fade(
-    sketch: jax.Array, ledger: Ledger, due: jax.Array, policies: Policies, pace: Pace
+def decay_sketch(
+    sketch: jax.Array, books: Bookkeeping, due: jax.Array, policies: Policies, sizes: BlockSizes
 ) -> jax.Array:
     """Halves a segment's counters each time it has counted 4n ids a line, where n admit an id."""
     period = SKETCH_WORDS * sketch.shape[1] // 4 * max(policies.threshold, 1)
     if period >= 2**32:
         return sketch
-    halvings = jnp.minimum(ledger[Head.SIGHTINGS] // u32(period), 8)
-    fades = due & (halvings > 0)
-    ledger.set_if(fades, Head.SIGHTINGS, 0)
+    halvings = jnp.minimum(books[Head.SIGHTINGS] // u32(period), 8)
+    decays = due & (halvings > 0)
+    books.set_if(decays, Head.SIGHTINGS, 0)
 
-    def halve(sketch: jax.Array, spots: Spots) -> jax.Array:
-        (segment,), (times,) = spots.places, spots.of(halvings)
+    def halve(sketch: jax.Array, block: BlockIndices) -> jax.Array:
+        (segment,), (times,) = block.places, block.of(halvings)
         lines = once(lax.dynamic_index_in_dim(sketch, segment))
-        faded = lines >> times & (u32(0xFF) >> times) * u32(0x01010101)
-        return lax.dynamic_update_index_in_dim(sketch, faded, segment, 0)
+        decayed = lines >> times & (u32(0xFF) >> times) * u32(0x01010101)
+        return lax.dynamic_update_index_in_dim(sketch, decayed, segment, 0)
 
-    return for_each(fades, 1, halve, sketch, pace)
+    return for_each(decays, 1, halve, sketch, sizes)
 
 
-def _counters(hashes: Wide, lines: int) -> tuple[jax.Array, jax.Array]:
+def _counters(hashes: U64, lines: int) -> tuple[jax.Array, jax.Array]:
     """An id's line [ids, 1], and its four bytes of it [ids, 4], one in each quarter."""
     bits, quarter = mix64(hashes ^ GOLDEN), np.arange(4, dtype=u32)
     draw = bits.low[:, None] >> 4 * quarter

@@ -20,7 +20,7 @@ from jzch._base._symbols import is_symbolic
 _T = TypeVar("_T")
 
 
-class Pace(NamedTuple):
+class BlockSizes(NamedTuple):
     """How to divide the work on a kind of device.
 
     Attributes:
@@ -44,9 +44,13 @@ class Pace(NamedTuple):
         return self.rows(16 * width)
 
 
-def pace_of(platforms: Sequence[str]) -> Pace:
+def block_sizes_for(platforms: Sequence[str]) -> BlockSizes:
     """A CPU's blocks stay in its cache. Elsewhere each turn of a loop costs more than its work."""
-    return Pace(2**11, 2**17, True) if set(platforms) == {"cpu"} else Pace(2**16, 2**23, False)
+    return (
+        BlockSizes(2**11, 2**17, True)
+        if set(platforms) == {"cpu"}
+        else BlockSizes(2**16, 2**23, False)
+    )
 
 
 class Packed(Generic[_T]):
@@ -70,7 +74,7 @@ class Packed(Generic[_T]):
         return jax.tree.unflatten(self._structure, leaves)
 
 
-class Spots(NamedTuple):
+class BlockIndices(NamedTuple):
     """The places of one block among all the ids. The last block has some that are not live.
 
     Attributes:
@@ -84,13 +88,13 @@ class Spots(NamedTuple):
     before: Any = 0
 
     @classmethod
-    def between(cls, start: jax.Array, stop: jax.Array, size: int, length: int) -> "Spots":
+    def between(cls, start: jax.Array, stop: jax.Array, size: int, length: int) -> "BlockIndices":
         """The block from `start`. It begins earlier if it would pass the end of the arrays."""
         first = jnp.minimum(start, length - size)
         places = first + jnp.arange(size, dtype=jnp.int32)
         return cls(places, (places >= start) & (places < stop), first)
 
-    def where(self, condition: jax.Array) -> "Spots":
+    def where(self, condition: jax.Array) -> "BlockIndices":
         return self._replace(live=self.live & condition)
 
     def of(self, tree: _T) -> _T:
@@ -99,23 +103,27 @@ class Spots(NamedTuple):
             return jax.tree.map(lambda array: get(array, self.places), tree)
         return jax.tree.map(lambda array: _slice(array, self.first, len(self.places)), tree)
 
-    def store(self, whole: _T, block: _T) -> _T:
-        return jax.tree.map(lambda a, b: at(a, self.live, self.places).set(b), whole, block)
+    def store(self, whole: _T, part: _T) -> _T:
+        return jax.tree.map(lambda a, b: at(a, self.live, self.places).set(b), whole, part)
 
 
 def for_each(
-    chosen: jax.Array, size: int, body: Callable[[_T, Spots], _T], carry: _T, pace: Pace
+    chosen: jax.Array,
+    size: int,
+    body: Callable[[_T, BlockIndices], _T],
+    carry: _T,
+    sizes: BlockSizes,
 ) -> _T:
     """Folds `body` over the chosen places in order, `size` of them at a time."""
     if is_symbolic(chosen.size):  # All at once, since compacting them would take a custom call.
-        spots = Spots(jnp.arange(chosen.size, dtype=jnp.int32), chosen)
-        return lax.cond(chosen.any(), lambda: body(carry, spots), lambda: carry)
+        block = BlockIndices(jnp.arange(chosen.size, dtype=jnp.int32), chosen)
+        return lax.cond(chosen.any(), lambda: body(carry, block), lambda: carry)
     size = min(size, len(chosen))
-    places, total = places_of(chosen, -(-len(chosen) // size) * size, pace)
+    places, total = places_of(chosen, -(-len(chosen) // size) * size, sizes)
 
     def step(start: jax.Array, carry: _T) -> _T:
         live = start + jnp.arange(size, dtype=jnp.int32) < total if size > 1 else jnp.ones(1, bool)
-        return body(carry, Spots(_slice(places, start, size), live, before=start))
+        return body(carry, BlockIndices(_slice(places, start, size), live, before=start))
 
     return in_steps(0, total, size, step, carry)
 
@@ -138,9 +146,9 @@ def compact(chosen: jax.Array, length: int) -> jax.Array:
     return at(jnp.zeros(length, jnp.int32), chosen, ranks).set(places)
 
 
-def places_of(chosen: jax.Array, length: int, pace: Pace) -> tuple[jax.Array, jax.Array]:
+def places_of(chosen: jax.Array, length: int, sizes: BlockSizes) -> tuple[jax.Array, jax.Array]:
     """The chosen places in order and then any others, and how many are chosen."""
-    if not pace.on_cpu:
+    if not sizes.on_cpu:
         return compact(chosen, length), jnp.sum(chosen, dtype=jnp.int32)
 
     def add(place: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -150,9 +158,9 @@ def places_of(chosen: jax.Array, length: int, pace: Pace) -> tuple[jax.Array, ja
     return _loops.repeat(len(chosen), add, (jnp.zeros(length, jnp.int32), jnp.int32(0)))
 
 
-def running_sum(counts: jax.Array, pace: Pace) -> jax.Array:
+def running_sum(counts: jax.Array, sizes: BlockSizes) -> jax.Array:
     """`cumsum` along the last axis, in int32."""
-    if not pace.on_cpu:
+    if not sizes.on_cpu:
         return jnp.cumsum(counts, axis=-1, dtype=jnp.int32)
     flat, length = counts.ravel().astype(jnp.int32), counts.shape[-1]
 

@@ -13,9 +13,9 @@ import numpy as np
 from jax import lax
 
 from jzch._backend.jax._blocks import at, compact, get, once
-from jzch._backend.jax._hash import GOLDEN, Wide, mix64, scale, u32
-from jzch._backend.jax._holdings import Address, Holdings
+from jzch._backend.jax._hash import GOLDEN, U64, mix64, scale, u32
 from jzch._backend.jax._reads import token_after
+from jzch._backend.jax._table_rows import Address, TableRows
 from jzch._base import _loops
 from jzch._base._contract import Coding, FrozenArrays, Picked, TableArrays
 from jzch._base._symbols import is_symbolic
@@ -34,35 +34,35 @@ def draw(
     words: jax.Array,
     member: int,
     coding: Coding | None,
-    gather: Gather = lambda sizes: (sizes, 0),
+    gather: Gather = lambda segment_sizes: (segment_sizes, 0),
 ) -> Picked:
     """An id for each of [n, 2] random words. It is missing if another device has it.
 
     A cache or a faulted table gives id 0 at NaN, as a search does.
     """
-    holdings, random = Holdings(arrays, coding, member), Wide(*words.T)
-    sizes, first = gather(holdings.sizes)
-    segment, rank, total = _pick(sizes.astype(u32), random)
+    table_rows, random = TableRows(arrays, coding, member), U64(*words.T)
+    segment_sizes, first = gather(table_rows.sizes)
+    segment, rank, total = _pick(segment_sizes.astype(u32), random)
     segment -= first
-    here = (segment >= 0) & (segment < len(holdings.sizes))
-    row = get(holdings.starts, segment) + rank
+    here = (segment >= 0) & (segment < len(table_rows.sizes))
+    row = get(table_rows.starts, segment) + rank
     if coding is None:
-        row = _skip_free_rows(holdings, Address(segment, row), here, random)
+        row = _skip_free_rows(table_rows, Address(segment, row), here, random)
     place = Address(segment, row)
-    here &= holdings.is_held(place)
-    low, high = once([jnp.where(here, word, 0) for word in holdings.ids(place)])
+    here &= table_rows.is_held(place)
+    low, high = once([jnp.where(here, word, 0) for word in table_rows.ids(place)])
     count = total.high.astype(np.float32) * 2.0**32 + total.low.astype(np.float32)
-    log_q = jnp.where(holdings.whole, 0 - jnp.log(jnp.maximum(count, 1)), np.nan)
+    log_q = jnp.where(table_rows.whole, 0 - jnp.log(jnp.maximum(count, 1)), np.nan)
     return Picked(
-        jnp.broadcast_to(log_q, here.shape), low, high, here | ~holdings.whole, token_after(low)
+        jnp.broadcast_to(log_q, here.shape), low, high, here | ~table_rows.whole, token_after(low)
     )
 
 
-def _pick(sizes: jax.Array, random: Wide) -> tuple[jax.Array, jax.Array, Wide]:
+def _pick(sizes: jax.Array, random: U64) -> tuple[jax.Array, jax.Array, U64]:
     """The segment of each number's rank, its rank there, and the sum of the sizes."""
     low = jnp.cumsum(sizes, dtype=u32)
     high = jnp.cumsum(low < sizes, dtype=u32)
-    total = Wide(low[-1], high[-1])
+    total = U64(low[-1], high[-1])
     rank = once(_below(total, random))
 
     def ends_before(i: jax.Array) -> jax.Array:
@@ -72,45 +72,49 @@ def _pick(sizes: jax.Array, random: Wide) -> tuple[jax.Array, jax.Array, Wide]:
     return segment, (rank.low - get(low - sizes, segment)).astype(np.int32), total
 
 
-def _below(limit: Wide, random: Wide) -> Wide:
+def _below(limit: U64, random: U64) -> U64:
     """The upper half of their product. 32 random bits would favour some ids of a large table."""
 
-    def times(a: jax.Array, b: jax.Array) -> Wide:
-        return Wide(a * b, scale(a, b))
+    def times(a: jax.Array, b: jax.Array) -> U64:
+        return U64(a * b, scale(a, b))
 
-    first = times(random.high, limit.low) + Wide(scale(random.low, limit.low), u32(0))
-    second = times(random.low, limit.high) + Wide(first.low, u32(0))
-    return times(random.high, limit.high) + Wide(first.high, u32(0)) + Wide(second.high, u32(0))
+    first = times(random.high, limit.low) + U64(scale(random.low, limit.low), u32(0))
+    second = times(random.low, limit.high) + U64(first.low, u32(0))
+    return times(random.high, limit.high) + U64(first.high, u32(0)) + U64(second.high, u32(0))
 
 
-def _skip_free_rows(holdings: Holdings, place: Address, here: jax.Array, random: Wide) -> jax.Array:
+def _skip_free_rows(
+    table_rows: TableRows, place: Address, here: jax.Array, random: U64
+) -> jax.Array:
     """Takes each id's rank in its segment as `place.row`, and returns its row."""
     segment, rank = place
-    size, length = (get(each, segment) for each in (holdings.sizes, holdings.lengths))
+    size, length = (get(each, segment) for each in (table_rows.sizes, table_rows.lengths))
     has_gaps = here & (size < length)
-    tried = _try_rows(holdings, segment, has_gaps & (size > length // _SPARSEST), random)
+    tried = _try_rows(table_rows, segment, has_gaps & (size > length // _SPARSEST), random)
     row = jnp.where(tried < 0, rank, tried)
-    return _count_rows(holdings, place, has_gaps & (tried < 0), row)
+    return _count_rows(table_rows, place, has_gaps & (tried < 0), row)
 
 
-def _try_rows(holdings: Holdings, segment: jax.Array, wanted: jax.Array, random: Wide) -> jax.Array:
+def _try_rows(
+    table_rows: TableRows, segment: jax.Array, wanted: jax.Array, random: U64
+) -> jax.Array:
     """The first held row of each wanted draw's random sequence, or -1.
 
     Each lane takes its draws in turn, so that the few that need many tries do not hold up the rest.
     """
     count = wanted.size
     lanes = count if is_symbolic(count) else min(count, max(_LEAST_LANES, count // _DRAWS_A_LANE))
-    length = once(jnp.where(wanted, get(holdings.lengths, segment), 0).astype(u32))
+    length = once(jnp.where(wanted, get(table_rows.lengths, segment), 0).astype(u32))
     State = tuple[jax.Array, jax.Array, jax.Array]
 
     def attempt(state: State) -> State:
         draw, tries, rows = state
         tries += 1
-        start = Wide(get(random.low, draw), get(random.high, draw))
-        number = mix64(once(start + Wide(tries, u32(0)) * GOLDEN))
+        start = U64(get(random.low, draw), get(random.high, draw))
+        number = mix64(once(start + U64(tries, u32(0)) * GOLDEN))
         limit = get(length, draw)
-        guess = once(_below(Wide(limit, u32(0)), number).low.astype(np.int32))
-        hit = once((limit > 0) & holdings.is_held(Address(get(segment, draw), guess)))
+        guess = once(_below(U64(limit, u32(0)), number).low.astype(np.int32))
+        hit = once((limit > 0) & table_rows.is_held(Address(get(segment, draw), guess)))
         done = hit | (limit == 0) | (tries == _TRIES)
         rows = at(rows, hit, draw).set(guess)
         return jnp.where(done, jnp.minimum(draw + lanes, count), draw), tries * ~done, rows
@@ -120,20 +124,22 @@ def _try_rows(holdings: Holdings, segment: jax.Array, wanted: jax.Array, random:
     return lax.while_loop(lambda state: (state[0] < count).any(), attempt, state)[2]
 
 
-def _count_rows(holdings: Holdings, place: Address, wanted: jax.Array, row: jax.Array) -> jax.Array:
+def _count_rows(
+    table_rows: TableRows, place: Address, wanted: jax.Array, row: jax.Array
+) -> jax.Array:
     """`row`, with the held row of the rank `place.row` for each wanted draw."""
-    firsts = jnp.cumsum(holdings.sizes, dtype=np.int32) - holdings.sizes
+    firsts = jnp.cumsum(table_rows.sizes, dtype=np.int32) - table_rows.sizes
     rank = get(firsts, place.segment) + place.row
     # Each block is compared with every draw, so it is at least as long as they are.
     size = _BLOCK if is_symbolic(row.size) else max(_BLOCK, row.size)
 
     def count(index: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         before, row = state
-        block, held = holdings.block(index, size)
+        block, held = table_rows.block(index, size)
         after = before + jnp.sum(held, dtype=np.int32)
         inside = wanted & (rank >= before) & (rank < after)
         found = get(block.row, get(compact(held, size), rank - before))
         return after, jnp.where(inside, found, row)
 
-    blocks = jnp.where(wanted.any(), holdings.blocks(size), 0)
+    blocks = jnp.where(wanted.any(), table_rows.blocks(size), 0)
     return _loops.repeat(blocks, count, (jnp.int32(0), row))[1]

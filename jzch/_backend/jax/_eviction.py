@@ -14,9 +14,9 @@ import numpy as np
 from jax import lax
 
 from jzch._backend.jax._blocks import (
-    Pace,
+    BlockIndices,
+    BlockSizes,
     Packed,
-    Spots,
     at,
     for_each,
     get,
@@ -24,8 +24,8 @@ from jzch._backend.jax._blocks import (
     read,
     running_sum,
 )
-from jzch._backend.jax._hash import Wide, key_of, keyed_hash, u32
-from jzch._backend.jax._ledger import Bookkeeping, Ledger
+from jzch._backend.jax._bookkeeping import Bookkeeping, IndexArrays
+from jzch._backend.jax._hash import U64, key_of, keyed_hash, u32
 from jzch._backend.jax._touches import idle, touches
 from jzch._base import _format, _loops
 from jzch._base._contract import Policies, TableArrays
@@ -33,14 +33,14 @@ from jzch._base._format import HELD, PINNED, Head, Policy, Slot
 
 _T = TypeVar("_T")
 _TILE = 256
-_Freed = tuple[Bookkeeping, jax.Array, jax.Array]  # With each window's size, and its victims.
+_Freed = tuple[IndexArrays, jax.Array, jax.Array]  # With each window's size, and its victims.
 
 
 class _Windows(NamedTuple):
     """Of several segments. Each array is a column."""
 
     segment: jax.Array
-    key: Wide
+    key: U64
     wanted: jax.Array
     hand: jax.Array
     size: jax.Array
@@ -53,53 +53,59 @@ class _Tile(NamedTuple):
 
     row: jax.Array
     may_go: jax.Array
-    priority: Wide
+    priority: U64
 
 
 def evict(
     arrays: TableArrays,
-    ledger: Ledger,
+    books: Bookkeeping,
     due: jax.Array,
     now: jax.Array,
     policies: Policies,
-    pace: Pace,
+    sizes: BlockSizes,
 ) -> TableArrays:
     """Frees rows for the new ids that have been marked, and records that in the ledger."""
-    rows, room, members = ledger.rows, ledger.room, arrays.layout[0]
-    wanted = jnp.maximum(ledger[Head.WANTED], room) - room
+    rows, room, members = books.rows, books.room, arrays.layout[0]
+    wanted = jnp.maximum(books[Head.WANTED], room) - room
     # Eight candidates a victim match exact LRU in hit rate. Pinned and free rows are none.
     size = jnp.maximum(8 * jnp.minimum(wanted, rows // 8 + 1), 64)
-    for more in (ledger[Head.PINNED], room):
+    for more in (books[Head.PINNED], room):
         size = jnp.minimum(size, rows) + jnp.minimum(more, rows)
     windows = _Windows(
         segment=jnp.arange(len(wanted), dtype=np.int32),
-        key=key_of(members, _format.members_at(members, ledger[Head.POSITION])),
+        key=key_of(members, _format.members_at(members, books[Head.POSITION])),
         wanted=wanted,
-        hand=ledger[Head.HAND] % rows,
+        hand=books[Head.HAND] % rows,
         size=jnp.minimum(size, rows),
-        now=jnp.maximum(ledger[Head.CLOCK], now),
-        vacant=ledger[Head.VACANT],
+        now=jnp.maximum(books[Head.CLOCK], now),
+        vacant=books[Head.VACANT],
     )
 
     packed = Packed(windows)
 
-    def free_some(carry: _Freed, spots: Spots) -> _Freed:
-        books, sizes, counts = carry
-        own = jax.tree.map(lambda column: column[:, None], packed[spots.places])
-        own = read_again = own._replace(size=own.size * spots.live[:, None])
+    def free_some(carry: _Freed, block: BlockIndices) -> _Freed:
+        index_arrays, window_sizes, counts = carry
+        own = jax.tree.map(lambda column: column[:, None], packed[block.places])
+        own = read_again = own._replace(size=own.size * block.live[:, None])
         if policies.eviction == Policy.TTL:
-            own, idle_rows = _widen(books.slots, own, policies)
+            own, idle_rows = _widen(index_arrays.slots, own, policies)
             read_again = own._replace(size=own.size * (idle_rows > 0))
-        free, victims = _choose(books, read_again, policies, pace)
-        books = _release(books._replace(free=free), own, victims, pace)
-        return books, spots.store(sizes, own.size[:, 0]), spots.store(counts, victims[:, 0])
+        free, victims = _choose(index_arrays, read_again, policies, sizes)
+        index_arrays = _release(index_arrays._replace(free=free), own, victims, sizes)
+        return (
+            index_arrays,
+            block.store(window_sizes, own.size[:, 0]),
+            block.store(counts, victims[:, 0]),
+        )
 
-    evicts, start = due & (wanted > 0), (Bookkeeping.of(arrays), 0 * wanted, 0 * wanted)
-    books, size, victims = for_each(evicts, max(1, 2 * pace.ids // _TILE), free_some, start, pace)
-    ledger.set_if(evicts, Head.HAND, (windows.hand + size) % rows)
-    ledger[Head.VACANT] += victims
-    ledger.count("evicted", victims)
-    return arrays._replace(**books._asdict())
+    evicts, start = due & (wanted > 0), (IndexArrays.of(arrays), 0 * wanted, 0 * wanted)
+    index_arrays, size, victims = for_each(
+        evicts, max(1, 2 * sizes.ids // _TILE), free_some, start, sizes
+    )
+    books.set_if(evicts, Head.HAND, (windows.hand + size) % rows)
+    books[Head.VACANT] += victims
+    books.count("evicted", victims)
+    return arrays._replace(**index_arrays._asdict())
 
 
 def _tile(slots: jax.Array, windows: _Windows, number: jax.Array, policies: Policies) -> _Tile:
@@ -113,7 +119,7 @@ def _tile(slots: jax.Array, windows: _Windows, number: jax.Array, policies: Poli
     if policies.eviction == Policy.TTL:
         may_go &= idle(stamp, windows.now) >= u32(policies.period)
     count = touches(policies, stamp, score, windows.now)
-    priority = Wide(stamp, count) if policies.eviction == Policy.LFU else Wide(count, stamp)
+    priority = U64(stamp, count) if policies.eviction == Policy.LFU else U64(count, stamp)
     return _Tile(row, *lax.optimization_barrier((may_go, priority)))
 
 
@@ -149,15 +155,15 @@ def _widen(slots: jax.Array, windows: _Windows, policies: Policies) -> tuple[_Wi
 
 
 def _cut(
-    slots: jax.Array, windows: _Windows, policies: Policies, pace: Pace
-) -> tuple[Wide, jax.Array]:
+    slots: jax.Array, windows: _Windows, policies: Policies, sizes: BlockSizes
+) -> tuple[U64, jax.Array]:
     """The priority of each window's last victim, and how many of its victims have just that.
 
     A window with too few candidates gets the highest priority that there is.
     """
 
     def settle(level: jax.Array, carry: jax.Array) -> jax.Array:
-        cut, left = Wide(*carry[:2]), carry[2].astype(np.int32)
+        cut, left = U64(*carry[:2]), carry[2].astype(np.int32)
         upper, shift = level < 4, 24 - 8 * (level & 3)
 
         def add(number: jax.Array, counts: jax.Array) -> jax.Array:
@@ -170,55 +176,60 @@ def _cut(
 
         empty = jnp.zeros((len(left), 256), np.int32)
         counts = _for_each_tile(windows, slots.shape[1], add, empty)
-        totals = running_sum(counts, pace)
+        totals = running_sum(counts, sizes)
         reached = (totals >= left) | (jnp.arange(256, dtype=u32) == 255)
         byte = lax.argmax(reached, 1, u32)[:, None]
         left -= jnp.take_along_axis(totals - counts, byte, 1, mode="clip")
-        cut ^= Wide(jnp.where(upper, 0, byte << shift), jnp.where(upper, byte << shift, 0))
+        cut ^= U64(jnp.where(upper, 0, byte << shift), jnp.where(upper, byte << shift, 0))
         return jnp.stack([cut.low, cut.high, left.astype(u32)])
 
     zeros = jnp.zeros_like(windows.wanted)
     low, high, ties = _loops.repeat(u32(8), settle, jnp.stack([zeros, zeros, windows.wanted]))
-    return Wide(low, high), ties.astype(np.int32)
+    return U64(low, high), ties.astype(np.int32)
 
 
 def _choose(
-    books: Bookkeeping, windows: _Windows, policies: Policies, pace: Pace
+    index_arrays: IndexArrays, windows: _Windows, policies: Policies, sizes: BlockSizes
 ) -> tuple[jax.Array, jax.Array]:
     """Puts the victims on the free stacks. Returns those, and each window's number of victims."""
-    cut, ties = _cut(books.slots, windows, policies, pace)
+    cut, ties = _cut(index_arrays.slots, windows, policies, sizes)
     vacant = windows.vacant.astype(np.int32)
 
     def push(number: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         free, before = carry
-        row, may_go, priority = _tile(books.slots, windows, number, policies)
+        row, may_go, priority = _tile(index_arrays.slots, windows, number, policies)
         same = priority.high == cut.high
         lower = may_go & ((priority.high < cut.high) | same & (priority.low < cut.low))
         tied = may_go & same & (priority.low == cut.low)
-        counts = before + running_sum(jnp.stack([lower, tied]), pace)
+        counts = before + running_sum(jnp.stack([lower, tied]), sizes)
         goes = lower | tied & (counts[1] <= ties)
         heights = vacant + counts[0] + jnp.minimum(counts[1], ties) - 1
         return at(free, goes, windows.segment, heights).set(row.astype(u32)), counts[..., -1:]
 
-    start = (books.free, jnp.zeros((2, *ties.shape), np.int32))
-    free, (lower, tied) = _for_each_tile(windows, books.slots.shape[1], push, start)
+    start = (index_arrays.free, jnp.zeros((2, *ties.shape), np.int32))
+    free, (lower, tied) = _for_each_tile(windows, index_arrays.slots.shape[1], push, start)
     return free, (lower + jnp.minimum(tied, ties)).astype(u32)
 
 
-def _release(books: Bookkeeping, windows: _Windows, victims: jax.Array, pace: Pace) -> Bookkeeping:
+def _release(
+    index_arrays: IndexArrays, windows: _Windows, victims: jax.Array, sizes: BlockSizes
+) -> IndexArrays:
     """Empties the rows that `_choose` has put on the free stacks."""
-    size = min(books.slots.shape[1], max(1, pace.ids // len(victims)))
+    size = min(index_arrays.slots.shape[1], max(1, sizes.ids // len(victims)))
 
-    def release(first: jax.Array, books: Bookkeeping) -> Bookkeeping:
+    def release(first: jax.Array, index_arrays: IndexArrays) -> IndexArrays:
         ranks = first + jnp.arange(size, dtype=u32)
         heights = (windows.vacant + ranks).astype(np.int32)
-        segment, row = windows.segment, get(books.free, windows.segment, heights).astype(np.int32)
-        words = read(books.slots, segment, row)
-        hashes = keyed_hash(windows.key, Wide(words[..., Slot.LOW], words[..., Slot.HIGH]))
+        segment, row = (
+            windows.segment,
+            get(index_arrays.free, windows.segment, heights).astype(np.int32),
+        )
+        words = read(index_arrays.slots, segment, row)
+        hashes = keyed_hash(windows.key, U64(words[..., Slot.LOW], words[..., Slot.HIGH]))
         # With the score in `live`, XLA reads the slots before it clears them, and makes no copy.
         live = (ranks < victims) & (words[..., Slot.SCORE] >= HELD)
         each = (jnp.broadcast_to(segment, row.shape), row, hashes, live)
         segment, row, hashes, live = jax.tree.map(jnp.ravel, each)
-        return books.forget(segment, row, hashes, live, pace)
+        return index_arrays.forget(segment, row, hashes, live, sizes)
 
-    return in_steps(0, victims.max(), size, release, books)
+    return in_steps(0, victims.max(), size, release, index_arrays)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jzch._backend.jax._blocks import Pace, Spots, at, get, places_of, running_sum
+from jzch._backend.jax._blocks import BlockIndices, BlockSizes, at, get, places_of, running_sum
 from jzch._backend.jax._hash import Routed, route
 from jzch._backend.jax._sort import sort
 from jzch._backend.jax._sums import Sums
@@ -46,52 +46,57 @@ def in_bags(batch: Batch, bags: int) -> Batch:
     return batch._replace(members=jnp.where((owners >= 0) & (owners < bags), batch.members, -1))
 
 
-def group(members: jax.Array, first: Any, segments: int, batch: Batch, pace: Pace) -> Groups:
+def group(members: jax.Array, first: Any, segments: int, batch: Batch, sizes: BlockSizes) -> Groups:
     """The first arguments are those of `route`."""
     entries, size = route(members, first, segments, batch), batch.low.size
     here = entries.segment >= 0
     keys = [jnp.where(here, entries.segment, segments).astype(jnp.uint32)]
     keys += [jnp.where(here, word, 0) for word in (entries.hash.high, entries.hash.low)]
-    keys, order = sort(keys, segments.bit_length(), pace)
+    keys, order = sort(keys, segments.bit_length(), sizes)
     segment, *_ = keys
     present = segment < segments
     differs = sum(key[:-1] != key[1:] for key in keys) > 0
     ends = present & jnp.append(differs, True)
-    runs = jnp.where(present, running_sum(ends, pace) - ends, size)
-    places, count = places_of(ends, size, pace)
+    runs = jnp.where(present, running_sum(ends, sizes) - ends, size)
+    places, count = places_of(ends, size, sizes)
     last = lax.optimization_barrier(get(order, places))
-    ids = Spots(last, jnp.arange(size) < count)
+    ids = BlockIndices(last, jnp.arange(size) < count)
     distinct = ids.of(entries)
     distinct = distinct._replace(segment=jnp.where(ids.live, distinct.segment, -1))
     return Groups(lax.optimization_barrier(distinct), last, order, runs)
 
 
-def sums_of(groups: Groups, batch: Batch, values: jax.Array, width: int, pace: Pace) -> Sums:
+def sums_of(groups: Groups, batch: Batch, values: jax.Array, width: int, sizes: BlockSizes) -> Sums:
     """Of each distinct id's scaled values."""
     owners = owners_of(batch, len(values))
 
-    def terms(spots: Spots) -> jax.Array:
-        entries = Spots(spots.of(groups.order), spots.live)
+    def terms(block: BlockIndices) -> jax.Array:
+        entries = BlockIndices(block.of(groups.order), block.live)
         places = lax.optimization_barrier(entries.of(owners))
         if (units := width // values.shape[1]) == 1:
             vectors = get(values, places)
         else:
             vectors = jax.vmap(lambda at: lax.dynamic_slice_in_dim(values, at, units))(places)
-        vectors = gathered(vectors.reshape(-1, width).astype(jnp.float32), places, pace)
+        vectors = gathered(vectors.reshape(-1, width).astype(jnp.float32), places, sizes)
         return vectors if batch.scales is None else vectors * entries.of(batch.scales)[:, None]
 
-    return Sums(terms, groups.runs, groups.present, batch.low.size, width, pace)
+    return Sums(terms, groups.runs, groups.present, batch.low.size, width, sizes)
 
 
 def merge(
-    members: jax.Array, batch: Batch, values: jax.Array, segments: int, width: int, pace: Pace
+    members: jax.Array,
+    batch: Batch,
+    values: jax.Array,
+    segments: int,
+    width: int,
+    sizes: BlockSizes,
 ) -> Merged:
     inside = in_bags(batch, whole_values(values, width))
-    groups, size = group(members, 0, segments, inside, pace), batch.low.size
+    groups, size = group(members, 0, segments, inside, sizes), batch.low.size
     ids, real = groups.ids, groups.ids.segment >= 0
     sums = jnp.zeros((size, 0), jnp.float32)
     if width:
-        sums = sums_of(groups, batch, values, width, pace)(0, size)
+        sums = sums_of(groups, batch, values, width, sizes)(0, size)
     return Merged(
         low=jnp.where(real, ids.id.low, 0),
         high=jnp.where(real, ids.id.high, 0),

@@ -17,37 +17,37 @@ u32 = np.uint32
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Wide:
+class U64:
     """Unsigned 64-bit numbers, as two uint32 arrays."""
 
     low: Any
     high: Any
 
     @classmethod
-    def of(cls, number: "int | np.uint64 | Wide") -> "Wide":
-        if isinstance(number, Wide):
+    def of(cls, number: "int | np.uint64 | U64") -> "U64":
+        if isinstance(number, U64):
             return number
         return cls(u32(int(number) % 2**32), u32(int(number) >> 32))
 
-    def __add__(self, other: "Wide | np.uint64") -> "Wide":
-        other = Wide.of(other)
+    def __add__(self, other: "U64 | np.uint64") -> "U64":
+        other = U64.of(other)
         low = jnp.add(self.low, other.low)
-        return Wide(low, jnp.add(self.high, other.high) + (low < self.low).astype(u32))
+        return U64(low, jnp.add(self.high, other.high) + (low < self.low).astype(u32))
 
-    def __mul__(self, other: "Wide | np.uint64") -> "Wide":
-        other = Wide.of(other)
+    def __mul__(self, other: "U64 | np.uint64") -> "U64":
+        other = U64.of(other)
         cross = jnp.multiply(self.low, other.high) + jnp.multiply(self.high, other.low)
-        return Wide(jnp.multiply(self.low, other.low), scale(self.low, other.low) + cross)
+        return U64(jnp.multiply(self.low, other.low), scale(self.low, other.low) + cross)
 
-    def __xor__(self, other: "Wide") -> "Wide":
-        return Wide(self.low ^ other.low, self.high ^ other.high)
+    def __xor__(self, other: "U64") -> "U64":
+        return U64(self.low ^ other.low, self.high ^ other.high)
 
-    def __rshift__(self, bits: int) -> "Wide":
+    def __rshift__(self, bits: int) -> "U64":
         """By fewer than 32 bits."""
-        return Wide(self.low >> bits | self.high << (32 - bits), self.high >> bits)
+        return U64(self.low >> bits | self.high << (32 - bits), self.high >> bits)
 
 
-GOLDEN = Wide.of(_format.GOLDEN)
+GOLDEN = U64.of(_format.GOLDEN)
 
 
 def scale(word: Any, size: Any) -> jax.Array:
@@ -58,7 +58,7 @@ def scale(word: Any, size: Any) -> jax.Array:
     return a * c + (middle >> 16) + ((b * c + (middle & 0xFFFF)) >> 16)
 
 
-def mix64(x: Wide) -> Wide:
+def mix64(x: U64) -> U64:
     return once(_hashing.mix64(x))
 
 
@@ -68,18 +68,18 @@ def mix32(x: jax.Array) -> jax.Array:
     return x ^ x >> 16
 
 
-def hash_of(members: jax.Array, member: jax.Array, ids: Wide) -> Wide:
+def hash_of(members: jax.Array, member: jax.Array, ids: U64) -> U64:
     """`members` is a row of `layout`. Within one member, equal hashes mean equal ids."""
     return keyed_hash(key_of(members, member), ids)
 
 
-def key_of(members: jax.Array, member: jax.Array) -> Wide:
-    seeds = Wide(members[:, Layout.SEED_LOW], members[:, Layout.SEED_HIGH])
+def key_of(members: jax.Array, member: jax.Array) -> U64:
+    seeds = U64(members[:, Layout.SEED_LOW], members[:, Layout.SEED_HIGH])
     keys = together(once(_hashing.hash_key(seeds)))
-    return Wide(field(keys.low, member), field(keys.high, member))
+    return U64(field(keys.low, member), field(keys.high, member))
 
 
-def keyed_hash(key: Wide, ids: Wide) -> Wide:
+def keyed_hash(key: U64, ids: U64) -> U64:
     return together(once(_hashing.hash_ids(key, ids)))
 
 
@@ -91,15 +91,15 @@ def field(values: jax.Array, member: jax.Array) -> jax.Array:
 class Routed(NamedTuple):
     """Ids with their places. `segment` is -1 for one that is missing, or is of another shard."""
 
-    id: Wide
+    id: U64
     member: jax.Array
-    hash: Wide
+    hash: U64
     segment: jax.Array
 
 
 def route(members: jax.Array, first: Any, segments: int, batch: Batch) -> Routed:
     """Sends ids to `segments` segments, which start at position `first` of the whole table."""
-    ids, member = Wide(batch.low, batch.high), batch.members
+    ids, member = U64(batch.low, batch.high), batch.members
     hashes = hash_of(members, member, ids)
     count, start, run, stride = (field(each, member) for each in members[:, : Layout.STRIDE + 1].T)
     k = scale(hashes.high, count)
@@ -109,8 +109,8 @@ def route(members: jax.Array, first: Any, segments: int, batch: Batch) -> Routed
     return Routed(ids, member, hashes, once(jnp.where(here, segment.astype(jnp.int32), -1)))
 
 
-def stream(hashes: Wide, purpose: Wide, columns: Any) -> jax.Array:
+def stream(hashes: U64, purpose: U64, columns: Any) -> jax.Array:
     """[ids, columns]: random words that depend on all the bits of a hash."""
-    key = mix64(hashes + (purpose + Wide.of(1)) * GOLDEN)
+    key = mix64(hashes + (purpose + U64.of(1)) * GOLDEN)
     start = key.low[:, None] + jnp.atleast_2d(jnp.asarray(columns, u32)) * u32(0x9E3779B9)
     return mix32(mix32(start) ^ key.high[:, None])

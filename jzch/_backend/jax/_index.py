@@ -13,8 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jzch._backend.jax._blocks import Pace, Packed, Spots, at, for_each, get, once, read, together
-from jzch._backend.jax._hash import GOLDEN, Routed, Wide, scale, u32
+from jzch._backend.jax._blocks import (
+    BlockIndices,
+    BlockSizes,
+    Packed,
+    at,
+    for_each,
+    get,
+    once,
+    read,
+    together,
+)
+from jzch._backend.jax._hash import GOLDEN, U64, Routed, scale, u32
 from jzch._base._contract import TableArrays
 from jzch._base._format import BUCKET_ENTRIES, FRESH, HELD, Slot
 
@@ -37,7 +47,7 @@ class _Probe(NamedTuple):
     left: jax.Array
 
     @classmethod
-    def start(cls, hashes: Wide, live: jax.Array, buckets: int) -> "_Probe":
+    def start(cls, hashes: U64, live: jax.Array, buckets: int) -> "_Probe":
         first, stride = scale(hashes.low, buckets), 1 + scale((hashes * GOLDEN).high, buckets - 1)
         return cls(first.astype(np.int32), stride.astype(np.int32), live * np.int32(buckets))
 
@@ -64,7 +74,7 @@ _Search = tuple[_Probe, jax.Array, jax.Array]  # With the entries tried, and the
 def find(
     arrays: TableArrays,
     ids: Routed,
-    pace: Pace,
+    sizes: BlockSizes,
     hints: jax.Array | None = None,
     trusts_hints: bool = False,
 ) -> Found:
@@ -81,9 +91,9 @@ def find(
             hit &= _has_id(arrays, ids, row)
         row, asks = jnp.where(hit, row, -1), asks & ~hit
 
-    def search(row: jax.Array, spots: Spots) -> jax.Array:
-        own = spots.of(ids)
-        probe = _Probe.start(own.hash, spots.live, buckets)
+    def search(row: jax.Array, block: BlockIndices) -> jax.Array:
+        own = block.of(ids)
+        probe = _Probe.start(own.hash, block.live, buckets)
 
         def step(carry: _Search) -> _Search:
             probe, tried, found = carry
@@ -91,9 +101,9 @@ def find(
             return probe, tried, jnp.maximum(found, row)
 
         start = (probe, jnp.zeros_like(own.hash.low), jnp.full_like(own.segment, -1))
-        return spots.store(row, lax.while_loop(_any_open, step, start)[-1])
+        return block.store(row, lax.while_loop(_any_open, step, start)[-1])
 
-    row = for_each(asks, 1 if pace.on_cpu else pace.ids, search, row, pace)
+    row = for_each(asks, 1 if sizes.on_cpu else sizes.ids, search, row, sizes)
     slots = jnp.where(row[:, None] >= 0, read(arrays.slots, ids.segment, row), 0)
     return Found(row, slots[:, Slot.STAMP], slots[:, Slot.SCORE])
 
@@ -119,7 +129,12 @@ def _try_entry(arrays: TableArrays, ids: Routed, probe: _Probe, tried: jax.Array
 
 
 def add(
-    index: jax.Array, segment: jax.Array, hashes: Wide, row: jax.Array, live: jax.Array, pace: Pace
+    index: jax.Array,
+    segment: jax.Array,
+    hashes: U64,
+    row: jax.Array,
+    live: jax.Array,
+    sizes: BlockSizes,
 ) -> jax.Array:
     """Adds entries for ids that have none. Of those that want the same one, the last row wins."""
 
@@ -141,11 +156,16 @@ def add(
         return probe.after(full, wins, index.shape[1]), index
 
     own = _Entry(segment, _tag(hashes), row.astype(u32))
-    return _walk(look, step, index, own, _Probe.start(hashes, live, index.shape[1]), pace)
+    return _walk(look, step, index, own, _Probe.start(hashes, live, index.shape[1]), sizes)
 
 
 def erase(
-    index: jax.Array, segment: jax.Array, hashes: Wide, row: jax.Array, live: jax.Array, pace: Pace
+    index: jax.Array,
+    segment: jax.Array,
+    hashes: U64,
+    row: jax.Array,
+    live: jax.Array,
+    sizes: BlockSizes,
 ) -> jax.Array:
     """Erases the entries of held rows."""
 
@@ -163,7 +183,7 @@ def erase(
         return probe.after(~here, here, index.shape[1]), index
 
     own = _Entry(segment, _tag(hashes), row.astype(u32))
-    return _walk(look, step, index, own, _Probe.start(hashes, live, index.shape[1]), pace)
+    return _walk(look, step, index, own, _Probe.start(hashes, live, index.shape[1]), sizes)
 
 
 def _walk(
@@ -172,7 +192,7 @@ def _walk(
     index: jax.Array,
     entries: _Entry,
     probes: _Probe,
-    pace: Pace,
+    sizes: BlockSizes,
 ) -> jax.Array:
     """Looks at each id's bucket and steps on what it saw, until every probe is done."""
 
@@ -184,11 +204,11 @@ def _walk(
 
         return lax.while_loop(_any_open, turn, (probe, index, look(index, own, probe)))[1]
 
-    if not pace.on_cpu:
+    if not sizes.on_cpu:
         return walk(index, entries, probes)
     packed = Packed((entries, probes))
     return for_each(
-        probes.open, 1, lambda index, one: walk(index, *packed[one.places]), index, pace
+        probes.open, 1, lambda index, one: walk(index, *packed[one.places]), index, sizes
     )
 
 
@@ -197,7 +217,7 @@ def _any_open(carry: tuple[_Probe, *tuple[object, ...]]) -> jax.Array:
     return probe.open.any()
 
 
-def _tag(hashes: Wide) -> jax.Array:
+def _tag(hashes: U64) -> jax.Array:
     return jnp.maximum(hashes.high & 0xFF, 1)
 
 

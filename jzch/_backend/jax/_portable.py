@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzch._backend.jax import _groups, _reads, _search, _shelves
-from jzch._backend.jax._blocks import Pace, pace_of
+from jzch._backend.jax import _frozen, _groups, _reads, _search
+from jzch._backend.jax._blocks import BlockSizes, block_sizes_for
 from jzch._backend.jax._writes import Writer
+from jzch._base._array_compat import standard_promotion
 from jzch._base._contract import (
     Batch,
     Coding,
@@ -30,7 +31,6 @@ from jzch._base._contract import (
     owners_of,
 )
 from jzch._base._format import Operation
-from jzch._base._habits import standard_promotion
 from jzch._base._moves import in_host_memory
 from jzch._base._symbols import at_least_one
 
@@ -44,7 +44,7 @@ class Portable:
 
     def __init__(self, platforms: Sequence[str], from_host: Mover | None = None) -> None:
         self.platforms, self.mover = platforms, None
-        self._pace = pace_of(platforms)._replace(from_host=from_host)
+        self._sizes = block_sizes_for(platforms)._replace(from_host=from_host)
 
     def zeros(self, *, shape: tuple[int, ...], dtype: np.dtype[Any]) -> jax.Array:
         return jnp.zeros(shape, dtype)
@@ -53,7 +53,7 @@ class Portable:
         self, arrays: TableArrays, batch: Batch, *, bags: int, unseen_zeros: bool, alone: bool
     ) -> Pooled:
         found = _lookup(
-            arrays, _occupied(batch, bags), at_least_one(bags), unseen_zeros, self._pace
+            arrays, _occupied(batch, bags), at_least_one(bags), unseen_zeros, self._sizes
         )
         return Pooled(found.sums[:bags], found.hints[: batch.low.size], found.token)
 
@@ -61,7 +61,7 @@ class Portable:
         self, arrays: FrozenArrays, batch: Batch, *, coding: Coding, bags: int, unseen_zeros: bool
     ) -> Pooled:
         full = _occupied(batch, bags)
-        found = _lookup_frozen(arrays, full, coding, at_least_one(bags), unseen_zeros, self._pace)
+        found = _lookup_frozen(arrays, full, coding, at_least_one(bags), unseen_zeros, self._sizes)
         return Pooled(found.sums[:bags], found.hints[: batch.low.size], found.token)
 
     def lookup_side_by_side(
@@ -77,14 +77,14 @@ class Portable:
     ) -> Pooled:
         batch, count = _in_turn(batch, spans, bags), bags * len(spans)
         if coding is None:
-            found = _lookup(arrays, batch, count, unseen_zeros, self._pace)
+            found = _lookup(arrays, batch, count, unseen_zeros, self._sizes)
         else:
-            found = _lookup_frozen(arrays, batch, coding, count, unseen_zeros, self._pace)
+            found = _lookup_frozen(arrays, batch, coding, count, unseen_zeros, self._sizes)
         sums = found.sums.reshape(len(spans), bags, -1).swapaxes(0, 1)
         return Pooled(sums.reshape(count, -1).astype(dtype), found.hints, found.token)
 
     def locate(self, arrays: TableArrays, batch: Batch, *, for_fetch: bool) -> Located:
-        rows, token = _locate(arrays, _occupied(batch, 1), for_fetch, self._pace)
+        rows, token = _locate(arrays, _occupied(batch, 1), for_fetch, self._sizes)
         return Located(rows[: batch.low.size], token)
 
     def search(
@@ -92,7 +92,7 @@ class Portable:
         arrays: TableArrays | FrozenArrays,
         queries: jax.Array,
         excluded: Batch,
-        deal: jax.Array,
+        partition: jax.Array,
         *,
         coding: Coding | None,
         member: int,
@@ -101,13 +101,15 @@ class Portable:
         alone: bool,
     ) -> Picked:
         excluded = _occupied(excluded, queries.shape[0])
-        return _search_in(arrays, queries, excluded, deal, coding, member, k, capacity, self._pace)
+        return _search_in(
+            arrays, queries, excluded, partition, coding, member, k, capacity, self._sizes
+        )
 
     def merge(
         self, members: jax.Array, batch: Batch, values: jax.Array, *, segments: int, width: int
     ) -> Merged:
         full = _occupied(batch, len(values))
-        merged = _merge(members, full, _with_a_bag(values, width), segments, width, self._pace)
+        merged = _merge(members, full, _with_a_bag(values, width), segments, width, self._sizes)
         return jax.tree.map(lambda array: array[: batch.low.size], merged)
 
     def write(
@@ -115,10 +117,12 @@ class Portable:
     ) -> list[Held]:
         for each in writes:
             self._check_writable(each.held.arrays.weights)
-        return [_write(_prepared(each, operation), after, operation, self._pace) for each in writes]
+        return [
+            _write(_prepared(each, operation), after, operation, self._sizes) for each in writes
+        ]
 
     def _check_writable(self, weights: jax.Array) -> None:
-        if in_host_memory(weights) and not self._pace.on_cpu:
+        if in_host_memory(weights) and not self._sizes.on_cpu:
             raise NotImplementedError(
                 "On an accelerator, only jzch's CUDA kernels can write a table with "
                 "memory='host'. The JAX backend would copy the whole table in every step. Install "
@@ -182,12 +186,14 @@ def _kernel(function: Callable[..., Any], *static: int) -> Callable[..., Any]:
     return _standard_types()(jax.jit(function, static_argnums=static))
 
 
-def _run_write(write: Write, after: Sequence[jax.Array], operation: Operation, pace: Pace) -> Held:
-    return Writer(write, after, operation, pace).run()
+def _run_write(
+    write: Write, after: Sequence[jax.Array], operation: Operation, sizes: BlockSizes
+) -> Held:
+    return Writer(write, after, operation, sizes).run()
 
 
 _lookup = _kernel(_reads.lookup, 2, 3, 4)
-_lookup_frozen = _kernel(_shelves.lookup, 2, 3, 4, 5)
+_lookup_frozen = _kernel(_frozen.lookup, 2, 3, 4, 5)
 _locate = _kernel(_reads.locate, 2, 3)
 _search_in = _kernel(_search.search, 4, 5, 6, 7, 8)
 _merge = _kernel(_groups.merge, 3, 4, 5)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jzch._backend.jax._blocks import Pace, Spots, for_each, once
+from jzch._backend.jax._blocks import BlockIndices, BlockSizes, for_each, once
 from jzch._base._contract import Picked
 
 f32, u32 = np.float32, np.uint32
@@ -46,7 +46,9 @@ def best_of(chosen: Picked, k: int) -> Picked:
     return Keys.of(chosen.numbers, chosen.present, chosen.high, chosen.low).first(k, chosen.token)
 
 
-def best_groups(keys_of: Callable[[Any], Keys], k: int, limit: jax.Array, pace: Pace) -> jax.Array:
+def best_groups(
+    keys_of: Callable[[Any], Keys], k: int, limit: jax.Array, sizes: BlockSizes
+) -> jax.Array:
     """For each query, the places of the k groups whose best rows come first, in any order.
 
     Args:
@@ -59,7 +61,7 @@ def best_groups(keys_of: Callable[[Any], Keys], k: int, limit: jax.Array, pace: 
         places = lax.broadcasted_iota(np.int32, keys.rank.shape, 1)
         return lax.sort([*keys, places], num_keys=3, is_stable=False)[-1][:, :k]
 
-    if not pace.on_cpu:
+    if not sizes.on_cpu:
         return by_sorting(slice(None))
 
     # A CPU sorts slowly. Its `top_k` is quick on floats, and right unless the last place is tied.
@@ -70,10 +72,10 @@ def best_groups(keys_of: Callable[[Any], Keys], k: int, limit: jax.Array, pace: 
     values, places = map(once, lax.top_k(floats, k + 1))
     tied = (values[:, k] == values[:, k - 1]) & (values[:, k] > -np.inf)
 
-    def break_ties(places: jax.Array, queries: Spots) -> jax.Array:
+    def break_ties(places: jax.Array, queries: BlockIndices) -> jax.Array:
         return queries.store(places, by_sorting(queries.places))
 
-    return for_each(tied, 2, break_ties, places[:, :k], pace)
+    return for_each(tied, 2, break_ties, places[:, :k], sizes)
 
 
 def _earlier(a: Keys, b: Keys) -> Keys:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jzch._backend.jax import _index
-from jzch._backend.jax._blocks import Pace, Spots, for_each, get, once, zero_after
+from jzch._backend.jax._blocks import BlockIndices, BlockSizes, for_each, get, once, zero_after
 from jzch._backend.jax._groups import in_bags
 from jzch._backend.jax._hash import Routed, route
 from jzch._backend.jax._sums import Sums
@@ -22,9 +22,9 @@ def route_to(arrays: TableArrays, batch: Batch) -> Routed:
     return route(arrays.layout[0], arrays.heads[0, Head.POSITION], len(arrays.heads), batch)
 
 
-def locate(arrays: TableArrays, batch: Batch, for_fetch: bool, pace: Pace) -> Located:
+def locate(arrays: TableArrays, batch: Batch, for_fetch: bool, sizes: BlockSizes) -> Located:
     ids = route_to(arrays, batch)
-    found = _index.find(arrays, ids, pace)
+    found = _index.find(arrays, ids, sizes)
     rows = ids.segment * arrays.slots.shape[1] + found.row
     if for_fetch:
         rows = jnp.where(found.row >= 0, rows, -2 - ids.segment)
@@ -52,59 +52,63 @@ class Sources(NamedTuple):
     dtype: Any
 
 
-def lookup(arrays: TableArrays, batch: Batch, bags: int, unseen_zeros: bool, pace: Pace) -> Pooled:
+def lookup(
+    arrays: TableArrays, batch: Batch, bags: int, unseen_zeros: bool, sizes: BlockSizes
+) -> Pooled:
     ids = route_to(arrays, in_bags(batch, bags))
-    found = _index.find(arrays, ids, pace)
+    found = _index.find(arrays, ids, sizes)
     faulted = has_fault(arrays.heads, arrays.layout[0])
     held, present = (found.score >= HELD) & ~faulted, ids.segment >= 0
     # A cache cannot tell an id that it has no row for from one that its store has.
     unknown = present & (faulted | (found.row < 0) & (arrays.heads[0, Head.TIER] != 0))
 
-    vectors = functools.partial(vectors_at, arrays.weights, pace)
+    vectors = functools.partial(vectors_at, arrays.weights, sizes)
     row = jnp.where(held, found.row, -1)
     sources = Sources(ids, row, unknown, vectors, arrays.layout[0], arrays.weights.dtype)
-    sums = pool(sources, batch, bags, arrays.features, unseen_zeros, pace)
+    sums = pool(sources, batch, bags, arrays.features, unseen_zeros, sizes)
     sums, hints = once((sums, jnp.where(held, ids.segment * arrays.slots.shape[1] + found.row, -1)))
     return Pooled(sums, hints, token_after(sums))
 
 
-def vectors_at(weights: jax.Array, pace: Pace, segment: jax.Array, row: jax.Array) -> jax.Array:
+def vectors_at(
+    weights: jax.Array, sizes: BlockSizes, segment: jax.Array, row: jax.Array
+) -> jax.Array:
     if _moves.in_host_memory(weights):
-        return (pace.from_host or _moves).take(weights, segment, row).astype(jnp.float32)
-    if pace.on_cpu and weights.dtype != jnp.float32:  # Or XLA converts it all, before the loop.
+        return (sizes.from_host or _moves).take(weights, segment, row).astype(jnp.float32)
+    if sizes.on_cpu and weights.dtype != jnp.float32:  # Or XLA converts it all, before the loop.
         weights, row = once((weights, row))
-    return gathered(get(weights, segment, row).astype(jnp.float32), segment, pace)
+    return gathered(get(weights, segment, row).astype(jnp.float32), segment, sizes)
 
 
 def pool(
-    sources: Sources, batch: Batch, bags: int, width: int, unseen_zeros: bool, pace: Pace
+    sources: Sources, batch: Batch, bags: int, width: int, unseen_zeros: bool, sizes: BlockSizes
 ) -> jax.Array:
     present = sources.ids.segment >= 0
     unseen = present & (sources.row < 0) & ~sources.unknown
 
-    def terms(spots: Spots) -> jax.Array:
-        own, row, lost = once(spots.of((sources.ids, sources.row, sources.unknown)))
-        blank = jnp.where(lost, jnp.nan, 0)[:, None]
-        vectors = jnp.where(row[:, None] < 0, blank, sources.vectors(own.segment, row))
+    def terms(block: BlockIndices) -> jax.Array:
+        own, row, lost = once(block.of((sources.ids, sources.row, sources.unknown)))
+        filler = jnp.where(lost, jnp.nan, 0)[:, None]
+        vectors = jnp.where(row[:, None] < 0, filler, sources.vectors(own.segment, row))
 
-        def start(vectors: jax.Array, new: Spots) -> jax.Array:
+        def start(vectors: jax.Array, new: BlockIndices) -> jax.Array:
             member, hashes = new.of((own.member, own.hash))
             made = initial(sources.members, member, hashes, width, sources.dtype)
             return new.store(vectors, made.astype(jnp.float32))
 
         if not unseen_zeros:
             vectors = for_each(
-                spots.live & spots.of(unseen), pace.new_rows(width), start, vectors, pace
+                block.live & block.of(unseen), sizes.new_rows(width), start, vectors, sizes
             )
         if batch.scales is None:
             return vectors
         has_term = present & ~unseen if unseen_zeros else present
-        return jnp.where(spots.of(has_term)[:, None], vectors * spots.of(batch.scales)[:, None], 0)
+        return jnp.where(block.of(has_term)[:, None], vectors * block.of(batch.scales)[:, None], 0)
 
     if batch.owners is None and batch.low.size == bags:
-        return terms(Spots(jnp.arange(bags, dtype=jnp.int32), present))
+        return terms(BlockIndices(jnp.arange(bags, dtype=jnp.int32), present))
     longest = batch.low.size // bags if batch.owners is None else None
-    return Sums(terms, owners_of(batch, bags), present, bags, width, pace, longest)(0, bags)
+    return Sums(terms, owners_of(batch, bags), present, bags, width, sizes, longest)(0, bags)
 
 
 def token_after(result: jax.Array) -> jax.Array:

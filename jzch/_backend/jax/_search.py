@@ -16,11 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jzch._backend.jax._blocks import Pace, at, get, once
+from jzch._backend.jax._blocks import BlockSizes, at, get, once
 from jzch._backend.jax._groups import in_bags
-from jzch._backend.jax._holdings import Holdings
 from jzch._backend.jax._ranking import LAST, Keys, best_groups
 from jzch._backend.jax._reads import token_after
+from jzch._backend.jax._table_rows import TableRows
 from jzch._base import _loops
 from jzch._base._buffers import next_power_of_two
 from jzch._base._contract import Batch, Coding, FrozenArrays, Picked, TableArrays, owners_of
@@ -55,62 +55,64 @@ def search(
     arrays: TableArrays | FrozenArrays,
     queries: jax.Array,
     excluded: Batch,
-    deal: jax.Array,
+    partition: jax.Array,
     coding: Coding | None,
     member: int,
     k: int,
     capacity: int | None,
-    pace: Pace,
+    sizes: BlockSizes,
 ) -> Picked:
     count, width = queries.shape
-    holdings = Holdings(arrays, coding, member)
-    size = _block_size(count, width, k, capacity, pace)
+    table_rows = TableRows(arrays, coding, member)
+    size = _block_size(count, width, k, capacity, sizes)
     owners = owners_of(excluded, at_least_one(count))
-    numbers = holdings.numbers(in_bags(excluded, at_least_one(count)), pace)
+    numbers = table_rows.numbers(in_bags(excluded, at_least_one(count)), sizes)
 
-    first, ways = deal.astype(np.int32)
+    first, ways = partition.astype(np.int32)
 
     def merge_block(turn: jax.Array, best: Keys) -> Keys:
         index = first + turn * ways
-        place, held = holdings.block(index, size)
-        low, high = holdings.ids(place)
-        scores = _scores(queries, holdings.vectors(place, pace), pace)
+        place, held = table_rows.block(index, size)
+        low, high = table_rows.ids(place)
+        scores = _scores(queries, table_rows.vectors(place, sizes), sizes)
         # An accelerator may change a NaN that it moves as a float. A CPU would copy the scores.
-        scores = scores if pace.on_cpu else scores.view(u32)
+        scores = scores if sizes.on_cpu else scores.view(u32)
         mark = lax.bitcast_convert_type(_EXCLUDED, scores.dtype)
         scores = at(scores, numbers // size == index, owners, numbers % size).set(mark)
-        return _merge(best, once(_Block(scores, held, high, low)), pace)
+        return _merge(best, once(_Block(scores, held, high, low)), sizes)
 
-    turns = (holdings.blocks(size) - first + ways - 1) // ways
+    turns = (table_rows.blocks(size) - first + ways - 1) // ways
     keys = _loops.repeat(turns, merge_block, Keys(*[jnp.full((count, k), LAST)] * 3))
     best = once(keys.first(k, _NO_TOKEN))  # type: ignore[arg-type]
-    scores = jnp.where(holdings.whole, best.numbers, np.nan)
-    return Picked(scores, best.low, best.high, best.present | ~holdings.whole, token_after(scores))
+    scores = jnp.where(table_rows.whole, best.numbers, np.nan)
+    return Picked(
+        scores, best.low, best.high, best.present | ~table_rows.whole, token_after(scores)
+    )
 
 
-def _scores(queries: jax.Array, vectors: jax.Array, pace: Pace) -> jax.Array:
-    if _reads_in_place(queries.shape[0], pace):
+def _scores(queries: jax.Array, vectors: jax.Array, sizes: BlockSizes) -> jax.Array:
+    if _reads_in_place(queries.shape[0], sizes):
         return jnp.sum(vectors * queries, axis=1)[None]
     return jnp.matmul(queries, once(vectors).T, precision=lax.Precision.HIGHEST)
 
 
-def _reads_in_place(count: int, pace: Pace) -> bool:
+def _reads_in_place(count: int, sizes: BlockSizes) -> bool:
     """On a GPU, the kernel that sums one query's products can also fetch and decode the rows."""
-    return count == 1 and not pace.on_cpu
+    return count == 1 and not sizes.on_cpu
 
 
-def _merge(best: Keys, block: _Block, pace: Pace) -> Keys:
+def _merge(best: Keys, block: _Block, sizes: BlockSizes) -> Keys:
     """The best k of the rows so far and those of the block, in any order."""
     (count, k), limit = best.rank.shape, best.rank.max(1)
     groups = None
-    for size, smaller in itertools.pairwise(_group_sizes(len(block.held), k, pace)):
-        places = best_groups(functools.partial(block.keys, size, groups), k, limit, pace)
+    for size, smaller in itertools.pairwise(_group_sizes(len(block.held), k, sizes)):
+        places = best_groups(functools.partial(block.keys, size, groups), k, limit, sizes)
         picked = places if groups is None else _take(groups, places)
         parts = size // smaller
         groups = once((picked[..., None] * parts + jnp.arange(parts)).reshape(count, k * parts))
     rows = block.keys(1, groups, slice(None))
     both = jax.tree.map(lambda old, new: jnp.concatenate([old[..., None], new], 1), best, rows)
-    places = best_groups(lambda own: jax.tree.map(lambda a: get(a, own), both), k, limit, pace)
+    places = best_groups(lambda own: jax.tree.map(lambda a: get(a, own), both), k, limit, sizes)
     return Keys(*(_take(each[..., 0], places) for each in both))
 
 
@@ -118,23 +120,23 @@ def _take(array: jax.Array, places: jax.Array) -> jax.Array:
     return get(array, jnp.arange(array.shape[0])[:, None], places)
 
 
-def _block_size(count: int, width: int, k: int, capacity: int | None, pace: Pace) -> int:
+def _block_size(count: int, width: int, k: int, capacity: int | None, sizes: BlockSizes) -> int:
     """How many rows to score at a time. Their vectors, and their scores, stay within a bound."""
-    if pace.on_cpu:
-        rows, numbers = 16 * pace.ids, 64 * pace.numbers
-    elif _reads_in_place(count, pace):
-        rows, numbers = 32 * pace.ids, 32 * pace.numbers
+    if sizes.on_cpu:
+        rows, numbers = 16 * sizes.ids, 64 * sizes.numbers
+    elif _reads_in_place(count, sizes):
+        rows, numbers = 32 * sizes.ids, 32 * sizes.numbers
     else:
-        rows, numbers = 8 * pace.ids, 16 * pace.numbers
+        rows, numbers = 8 * sizes.ids, 16 * sizes.numbers
     widest = max(width, 512 if is_symbolic(count) else count)
     rows = min(rows, numbers // next_power_of_two(widest), capacity or rows)
     return next_power_of_two(max(rows, 256, k + 1))
 
 
-def _group_sizes(rows: int, k: int, pace: Pace) -> list[int]:
+def _group_sizes(rows: int, k: int, sizes: BlockSizes) -> list[int]:
     """For each round of picking, down to 1. A round picks k of at most `longest` groups."""
     longest = max(1024, 8 * next_power_of_two(k))
-    sizes = [max(rows // longest, 1)]
-    while sizes[-1] > 1:
-        sizes.append(max(sizes[-1] * next_power_of_two(k) // longest, 1))
-    return sizes
+    groups = [max(rows // longest, 1)]
+    while groups[-1] > 1:
+        groups.append(max(groups[-1] * next_power_of_two(k) // longest, 1))
+    return groups

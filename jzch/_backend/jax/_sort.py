@@ -4,20 +4,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jzch._backend.jax._blocks import Pace, entry, get, running_sum, with_entry
+from jzch._backend.jax._blocks import BlockSizes, entry, get, running_sum, with_entry
 from jzch._base import _loops
 
 _Pair = tuple[jax.Array, jax.Array]
 
 
-def sort(keys: list[jax.Array], top_bits: int, pace: Pace) -> tuple[list[jax.Array], jax.Array]:
+def sort(
+    keys: list[jax.Array], top_bits: int, sizes: BlockSizes
+) -> tuple[list[jax.Array], jax.Array]:
     """The sorted keys, and the entry that each came from. Equal keys keep their order.
 
     A key is some uint32 words, the highest first. That one has `top_bits`.
     """
     size = len(keys[0])
     entries = jnp.arange(size, dtype=jnp.int32)
-    if not pace.on_cpu:
+    if not sizes.on_cpu:
         # With the entry as a last key, the quicker unstable sort will do.
         *words, order = lax.sort((*keys, entries), is_stable=False, num_keys=len(keys) + 1)
         return words, order
@@ -41,7 +43,7 @@ def sort(keys: list[jax.Array], top_bits: int, pace: Pace) -> tuple[list[jax.Arr
             ends = with_entry(ends, digit, entry(ends, digit) - 1)
             return ends, with_entry(moved, entry(ends, digit), own)
 
-        return _loops.repeat(size, move, (running_sum(counts, pace), order))[1]
+        return _loops.repeat(size, move, (running_sum(counts, sizes), order))[1]
 
     order = _loops.repeat(-(-(32 * (len(keys) - 1) + top_bits) // bits), by_digit, entries)
     return [*get(stacked, slice(None), order)[::-1]], order

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jzch._backend.jax._blocks import Pace, Spots, at, entry, get, in_steps
+from jzch._backend.jax._blocks import BlockIndices, BlockSizes, at, entry, get, in_steps
 from jzch._base import _loops
 from jzch._base._format import CHUNK
 from jzch._base._symbols import is_symbolic
@@ -25,22 +25,22 @@ class Sums:
 
     def __init__(
         self,
-        terms: Callable[[Spots], jax.Array],
+        terms: Callable[[BlockIndices], jax.Array],
         runs: jax.Array,
         present: jax.Array,
         count: int,
         width: int,
-        pace: Pace,
+        sizes: BlockSizes,
         longest: int | None = None,
     ) -> None:
         self._terms, self._runs, self._present = terms, runs, present
-        self._width, self._pace, self._longest = width, pace, longest
+        self._width, self._sizes, self._longest = width, sizes, longest
         places = jnp.arange(runs.size, dtype=jnp.int32)
         starts = at(jnp.full(count, runs.size, jnp.int32), present, runs).min(places)
         self._rank = places - get(starts, runs)
-        self._at_once = not pace.on_cpu or is_symbolic(runs.size, count)
+        self._at_once = not sizes.on_cpu or is_symbolic(runs.size, count)
         if self._at_once:
-            vectors = jnp.where(present[:, None], terms(Spots(places, present)), 0)
+            vectors = jnp.where(present[:, None], terms(BlockIndices(places, present)), 0)
             totals = _by_doubling(vectors, runs, jnp.max(jnp.where(present, self._rank, 0)))
             self._whole = jnp.where((starts < runs.size)[:, None], get(totals, starts), 0)
 
@@ -48,7 +48,7 @@ class Sums:
         if self._at_once:
             return lax.dynamic_slice_in_dim(self._whole, first, size)
         # As the native kernels do, it sums a run's later chunks apart, and adds them to its first.
-        runs, step = self._runs, min(len(self._runs), self._pace.rows(2 * self._width))
+        runs, step = self._runs, min(len(self._runs), self._sizes.rows(2 * self._width))
         start = 0 if isinstance(first, int) and first == 0 else _search(runs, first)
         stop = _search(runs, first + size)
         chunked = self._longest is None or self._longest > CHUNK
@@ -56,12 +56,12 @@ class Sums:
         owners = runs[::CHUNK] - first if chunked else runs[:0]
 
         def add(place: jax.Array, sums: jax.Array) -> jax.Array:
-            spots = Spots.between(place, stop, step, len(runs))
-            spots, run = spots.where(spots.of(self._present)), spots.of(runs) - first
+            block = BlockIndices.between(place, stop, step, len(runs))
+            block, run = block.where(block.of(self._present)), block.of(runs) - first
             if chunked:
-                rank = spots.of(self._rank)
-                run = jnp.where(rank < CHUNK, run, size + ((spots.places - rank % CHUNK) // CHUNK))
-            return at(sums, spots.live, run).add(self._terms(spots))
+                rank = block.of(self._rank)
+                run = jnp.where(rank < CHUNK, run, size + ((block.places - rank % CHUNK) // CHUNK))
+            return at(sums, block.live, run).add(self._terms(block))
 
         empty = jnp.zeros((size + len(owners), self._width), jnp.float32)
         sums = in_steps(start, stop, step, add, empty)

@@ -27,7 +27,7 @@ def idle(stamp: jax.Array, now: jax.Array) -> jax.Array:
 
 def touches(policies: Policies, stamp: jax.Array, score: jax.Array, now: jax.Array) -> jax.Array:
     """A slot's touches at a time, in fixed point. They choose victims, so no bit may differ."""
-    if not _fades(policies):
+    if not _decays(policies):
         return jnp.where(is_large(score), TOUCH_MASK, score & TOUCH_MASK)
     return decayed_count(score, idle(stamp, now), policies.period)
 
@@ -40,24 +40,24 @@ def decayed_count(score: jax.Array, age: jax.Array, half_life: int) -> jax.Array
     power = f32(1) / 24 + divide(x, jnp.float32(120))
     for term in (f32(1) / 6, f32(0.5), f32(1), f32(1)):  # The series of 2**x.
         power = term + times(x, power)
-    faded = divide(count.astype(f32), power * (u32(1) << jnp.minimum(halvings, 30)).astype(f32))
-    return jnp.where(halvings >= 30, 0, jnp.minimum(jnp.rint(faded).astype(u32), count))
+    decayed = divide(count.astype(f32), power * (u32(1) << jnp.minimum(halvings, 30)).astype(f32))
+    return jnp.where(halvings >= 30, 0, jnp.minimum(jnp.rint(decayed).astype(u32), count))
 
 
 def count_after_insert(
     policies: Policies, stamp: jax.Array, score: jax.Array, now: jax.Array
 ) -> jax.Array:
     stored = score & TOUCH_MASK
-    if not _fades(policies):
+    if not _decays(policies):
         return stored
-    faded = touches(policies, stamp, score, now)
-    return jnp.where(stored == UNKNOWN_COUNT, stored, faded - (faded == UNKNOWN_COUNT))
+    decayed = touches(policies, stamp, score, now)
+    return jnp.where(stored == UNKNOWN_COUNT, stored, decayed - (decayed == UNKNOWN_COUNT))
 
 
 def count_after_update(
     policies: Policies, stamp: jax.Array, score: jax.Array, now: jax.Array, step: jax.Array
 ) -> jax.Array:
-    if _fades(policies):
+    if _decays(policies):
         return jnp.minimum(touches(policies, stamp, score, now) + ONE_TOUCH, TOUCH_MASK)
     count = score & TOUCH_MASK
     small = jnp.where(count + ONE_TOUCH <= TOUCH_MASK, count + ONE_TOUCH, LARGE_COUNT)
@@ -65,5 +65,5 @@ def count_after_update(
     return jnp.where(is_large(count), jnp.minimum(count + u32(2) * rises, TOUCH_MASK), small)
 
 
-def _fades(policies: Policies) -> bool:
+def _decays(policies: Policies) -> bool:
     return policies.eviction == Policy.LFU and policies.period != 0

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzch._backend.jax._blocks import Pace, once
+from jzch._backend.jax._blocks import BlockSizes, once
 from jzch._backend.jax._floats import over, times
-from jzch._backend.jax._hash import Wide, field, stream, u32
+from jzch._backend.jax._hash import U64, field, stream, u32
 from jzch._base._format import Distribution, Layout
 
 f32 = np.float32
@@ -16,7 +16,7 @@ _ROOT_HALF = 0x3F3504F3  # The bits of sqrt(1/2).
 
 
 def initial(
-    members: jax.Array, member: jax.Array, hashes: Wide, width: int, dtype: Any
+    members: jax.Array, member: jax.Array, hashes: U64, width: int, dtype: Any
 ) -> jax.Array:
     """The vectors of ids that have no row, rounded as a table would store them."""
     members, hashes = once((members, hashes))  # Or XLA lifts a dozen kernels out of the loop.
@@ -39,9 +39,9 @@ def initial(
     return rounded(jax.lax.cond(any_normal, lambda: make(True), lambda: make(False)), dtype)
 
 
-def _units(hashes: Wide, columns: Any) -> jax.Array:
+def _units(hashes: U64, columns: Any) -> jax.Array:
     """Uniform on (0, 1), and exactly representable."""
-    words = stream(hashes, Wide.of(0), columns)
+    words = stream(hashes, U64.of(0), columns)
     return ((words >> 9).astype(np.int32).astype(f32) + f32(0.5)) * f32(2**-23)
 
 
@@ -73,27 +73,27 @@ def rounded(values: jax.Array, dtype: Any, noise: jax.Array | None = None) -> ja
     return (bits >> 16).astype(np.uint16).view(dtype)
 
 
-def rounding_noise(hashes: Wide, step: jax.Array, width: int) -> jax.Array:
-    return stream(hashes, Wide(step, u32(1)), np.arange(width, dtype=u32)) >> 16
+def rounding_noise(hashes: U64, step: jax.Array, width: int) -> jax.Array:
+    return stream(hashes, U64(step, u32(1)), np.arange(width, dtype=u32)) >> 16
 
 
-def writable(weights: jax.Array, pace: Pace) -> jax.Array:
+def writable(weights: jax.Array, sizes: BlockSizes) -> jax.Array:
     """The weights as a loop should write them. View the result as their own type.
 
     XLA's CPU scatter converts the whole of a bfloat16 array, and back. As words, it is passed over
     twice in a write, and not in each block.
     """
-    return weights.view(np.uint16) if pace.on_cpu and weights.dtype != f32 else weights
+    return weights.view(np.uint16) if sizes.on_cpu and weights.dtype != f32 else weights
 
 
-def gathered(vectors: jax.Array, places: jax.Array, pace: Pace) -> jax.Array:
+def gathered(vectors: jax.Array, places: jax.Array, sizes: BlockSizes) -> jax.Array:
     """The same float32 vectors, just read from these places. A negative place spoils its vector.
 
     On the CPU, LLVM unrolls a short gather and then moves one number at a time, five times as
     slowly. Some steps that change nothing make it too long for that, and it gets vectorised.
     """
     width = vectors.shape[1]
-    if not pace.on_cpu or width < 32:
+    if not sizes.on_cpu or width < 32:
         return vectors
     words, zero = vectors.view(u32), places.view(u32)[:, None] >> 31
     for _ in range(128 // width):

@@ -10,8 +10,8 @@ from jax import lax
 
 from jzch._backend import mix32, take_rows
 from jzch._base import _format, _hosts, _mesh
+from jzch._base._array_compat import standard_promotion
 from jzch._base._format import Slot
-from jzch._base._habits import standard_promotion
 from jzch._base._moves import in_host_memory
 from jzch._ops._stream import fold_blocks
 from jzch._storage._heads import Numbers
@@ -23,22 +23,22 @@ _SAME, _FREED, _WRITTEN = range(3)
 Pair = tuple[jax.Array, jax.Array]
 
 
-class Marks:
+class RowHashes:
     """A mark is a hash of a row's id and vector, with random keys; that of a free row is 0."""
 
     def __init__(self, table: Table) -> None:
         random = np.random.default_rng(secrets.randbits(128))
         self._keys = random.integers(2**32, size=(2, table.features + Slot.STAMP), dtype=u32)
-        self._marks: Pair | None = None
+        self._row_hashes: Pair | None = None
 
     def update(self, table: Table) -> tuple[Numbers, Numbers]:
         """The flat numbers of the rows freed since the last call, and of those written."""
         with jax.set_mesh(None), jax.transfer_guard("allow"):
-            marks = _mark(
+            hashes = _hash(
                 _mesh.axes_of(table.slots), table.slots, retyped(table.weights), self._keys
             )
-            fates = _hosts.to_host(_compare(marks, self._marks)).reshape(-1)
-        self._marks, changed = marks, np.flatnonzero(fates != _SAME)
+            fates = _hosts.to_host(_compare(hashes, self._row_hashes)).reshape(-1)
+        self._row_hashes, changed = hashes, np.flatnonzero(fates != _SAME)
         return changed[fates[changed] == _FREED], changed[fates[changed] == _WRITTEN]
 
 
@@ -52,24 +52,24 @@ def _compare(new: Pair, old: Pair | None) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=0)
 @standard_promotion()
-def _mark(axes: tuple[str, ...], slots: jax.Array, weights: jax.Array, keys: jax.Array) -> Pair:
-    return _mesh.on_shards(axes, _mark_shard, (slots, weights), keys)
+def _hash(axes: tuple[str, ...], slots: jax.Array, weights: jax.Array, keys: jax.Array) -> Pair:
+    return _mesh.on_shards(axes, _hash_shard, (slots, weights), keys)
 
 
-def _mark_shard(rows: tuple[jax.Array, jax.Array], keys: jax.Array) -> Pair:
+def _hash_shard(rows: tuple[jax.Array, jax.Array], keys: jax.Array) -> Pair:
     slots, weights = rows
     if not in_host_memory(weights):
-        return _mark_rows(slots, weights, keys)
+        return _hash_rows(slots, weights, keys)
 
-    def mark_block(places: jax.Array, marks: Pair) -> Pair:
+    def hash_block(places: jax.Array, hashes: Pair) -> Pair:
         at = jnp.divmod(places, slots.shape[1])
-        new = _mark_rows(slots[at][None], take_rows(weights, places)[None], keys)
-        return marks[0].at[at].set(new[0][0]), marks[1].at[at].set(new[1][0])
+        new = _hash_rows(slots[at][None], take_rows(weights, places)[None], keys)
+        return hashes[0].at[at].set(new[0][0]), hashes[1].at[at].set(new[1][0])
 
-    return fold_blocks(weights, mark_block, (jnp.zeros(slots.shape[:2], u32),) * 2)
+    return fold_blocks(weights, hash_block, (jnp.zeros(slots.shape[:2], u32),) * 2)
 
 
-def _mark_rows(slots: jax.Array, weights: jax.Array, keys: jax.Array) -> Pair:
+def _hash_rows(slots: jax.Array, weights: jax.Array, keys: jax.Array) -> Pair:
     bits = lax.bitcast_convert_type(weights, f"uint{8 * weights.dtype.itemsize}").astype(u32)
     of_id = _sums(slots[..., : Slot.STAMP], keys[:, : Slot.STAMP])
     of_vector = _sums(bits, keys[:, Slot.STAMP :])

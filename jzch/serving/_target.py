@@ -7,15 +7,15 @@ import jax
 
 from jzch import _trees
 from jzch._storage._frozen import FrozenTable
-from jzch._storage._spec import chosen_numbers
+from jzch._storage._spec import selected_indices
 from jzch.serving import _model, _settings
-from jzch.serving._entries import Dense, Listed
+from jzch.serving._entries import Dense, TableEntry
 from jzch.serving._model import Route, Template
 from jzch.serving._settings import Settings
-from jzch.serving._stack import Stocks
+from jzch.serving._stack import FrozenShards
 
 
-class Mould:
+class RestoreTarget:
     """It checks that the entries fit `like`."""
 
     def __init__(self, routes: list[Route], entries: Sequence[Any], like: Template | None) -> None:
@@ -42,17 +42,17 @@ class Mould:
                 raise ValueError(f"{name!r} was saved as {has}, but `like` has {wants}.")
 
     def made(
-        self, i: int, entry: Any, roomy: bool = False, after: Stocks[Any] | None = None
+        self, i: int, entry: Any, roomy: bool = False, after: FrozenShards[Any] | None = None
     ) -> Any:
         """A leaf, from its entry in a whole file. A table is still on the host."""
         like, sharding = self._likes[i], self._shardings[i]
-        if isinstance(entry, Listed):
-            stack, rosters = entry.stack, list(enumerate(entry.rosters))
+        if isinstance(entry, TableEntry):
+            stack, deltas = entry.stack, list(enumerate(entry.deltas))
             if isinstance(like, FrozenTable) and like._spec.portable:
                 stack = stack._replace(portable=True)
-            ids = ((n, roster.columns["ids"]) for n, roster in rosters)
-            records = ((n, b) for n, roster in rosters for b in roster.records(stack.coding))
-            return Stocks.make(stack, ids, records, sharding, roomy, after)
+            ids = ((n, delta.columns["ids"]) for n, delta in deltas)
+            records = ((n, b) for n, delta in deltas for b in delta.records(stack.coding))
+            return FrozenShards.make(stack, ids, records, sharding, roomy, after)
         if not isinstance(entry, Dense):
             return entry
         if entry.on_host or jax.dtypes.canonicalize_dtype(entry.array.dtype) != entry.array.dtype:
@@ -60,7 +60,7 @@ class Mould:
         return _model.on_devices(entry.array, entry.key, sharding)
 
     def filled(self, leaves: Sequence[Any], settings: Settings) -> Any:
-        leaves = [leaf.table() if isinstance(leaf, Stocks) else leaf for leaf in leaves]
+        leaves = [leaf.table() if isinstance(leaf, FrozenShards) else leaf for leaf in leaves]
         if self._like is None:
             return _model.nested(self._routes, leaves)
         model = self._like.joined([leaves[i] for i in self._order])
@@ -70,11 +70,11 @@ class Mould:
 
 def _form(leaf: Any) -> str:
     """What must be the same in an entry and in a leaf of `like`."""
-    if isinstance(leaf, Listed):
+    if isinstance(leaf, TableEntry):
         names, features = [member.name for member in leaf.stack.members], leaf.stack.coding.features
     elif _trees.is_table(leaf):
         spec, features = leaf._spec, leaf.features
-        names = [spec.names[n] for n in chosen_numbers(spec)]
+        names = [spec.names[n] for n in selected_indices(spec)]
     elif isinstance(leaf, Dense):
         return f"shape {leaf.array.shape[: -1 if leaf.key else None]}"
     else:

@@ -14,7 +14,7 @@ _OTHERS = ("neg", "pos", "abs", "invert", "lt", "le", "gt", "ge", "array", "geti
 _OPERATORS = (*(side + name for name in _BINARY + _BITWISE for side in ("", "r")), *_OTHERS)
 
 
-class Advising(type):
+class AdviceMeta(type):
     """Of a class whose `repr` has its `_ADVICE`, since JAX's and optax's errors print that."""
 
     _ADVICE: str
@@ -24,7 +24,7 @@ class Advising(type):
 
 
 def not_an_array(cls: _Class) -> _Class:
-    """Makes each operator of arrays that an `Advising` class lacks raise its advice."""
+    """Makes each operator of arrays that an `AdviceMeta` class lacks raise its advice."""
     advice = vars(cls)["_ADVICE"]
 
     def refusal(name: str) -> Callable[..., NoReturn]:

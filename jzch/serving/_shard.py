@@ -14,9 +14,9 @@ from jzch._base import _format
 from jzch._base._buffers import aligned
 from jzch._storage._heads import Numbers, Words
 from jzch._storage._records import Keys
-from jzch.serving._loans import Memory, copying
+from jzch.serving._buffer_pool import PooledBuffer, copying
 
-IDS_ON_SHELF = 4
+IDS_PER_BUCKET = 4
 _TAGS = _format.BUCKET_ENTRIES
 _TAG_MASKS = (np.tri(_TAGS + 1, _TAGS, -1, np.uint8) * np.uint8(255)).view(np.uint32)
 _IN_CACHE = 1 << 15  # Hashes that are worked on at once.
@@ -36,17 +36,17 @@ class Plan(NamedTuple):
 
     def firsts(self) -> list[int]:
         """Each member's first shelf, and the one after them all."""
-        shelves, total = self.rows // IDS_ON_SHELF, max(sum(self.sizes), 1)
+        buckets, total = self.rows // IDS_PER_BUCKET, max(sum(self.sizes), 1)
         befores = itertools.accumulate(self.sizes, initial=0)
-        return [before * shelves // total + n for n, before in enumerate(befores)]
+        return [before * buckets // total + n for n, before in enumerate(befores)]
 
     @property
-    def shelves(self) -> int:
+    def buckets(self) -> int:
         """The length of the index, which depends on the rows and the number of members alone."""
-        return self.rows // IDS_ON_SHELF + len(self.sizes) + 1
+        return self.rows // IDS_PER_BUCKET + len(self.sizes) + 1
 
 
-class Revision(NamedTuple):
+class TableChange(NamedTuple):
     """To one member of a stock, in order of hash.
 
     Attributes:
@@ -103,7 +103,7 @@ class Shard(abc.ABC):
         """A copy of these records, on the host."""
 
     @abc.abstractmethod
-    def changed(self, changes: Sequence[Revision], plan: Plan) -> Self:
+    def changed(self, changes: Sequence[TableChange], plan: Plan) -> Self:
         """Its next version, given a change for each member. Readers of this one see no change."""
 
     @abc.abstractmethod
@@ -119,16 +119,16 @@ class Shard(abc.ABC):
         places, held = self._search(member, hashes)
         return places[held]
 
-    def change(self, member: int, removed: Keys, hashes: Keys, records: Words) -> Revision:
+    def change(self, member: int, removed: Keys, hashes: Keys, records: Words) -> TableChange:
         places, held = self._search(member, hashes)
-        return Revision(self.rows_of(member, removed), places, ~held, hashes, records)
+        return TableChange(self.rows_of(member, removed), places, ~held, hashes, records)
 
-    def replaced(self, change: Revision) -> Words:
+    def replaced(self, change: TableChange) -> Words:
         """The records that a change removes or overwrites."""
         return self.take(np.concatenate([change.gone, change.places[~change.new]]))
 
-    def _delta(self, changes: Sequence[Revision]) -> Delta:
-        joined = Revision._make(map(np.concatenate, zip(*changes, strict=True)))
+    def _delta(self, changes: Sequence[TableChange]) -> Delta:
+        joined = TableChange._make(map(np.concatenate, zip(*changes, strict=True)))
         targets = joined.places - np.searchsorted(joined.gone, joined.places)
         targets += np.cumsum(joined.new) - joined.new
         hashes, added, sources = self._hashes, targets[joined.new], None
@@ -148,19 +148,21 @@ class Shard(abc.ABC):
         return self.starts[member] + places, held
 
 
-class Stock(Shard):
+class HostShard(Shard):
     """A shard whose records and index are in host memory, which a CPU device shares."""
 
     def __init__(self, hashes: Keys, sizes: Sequence[int], plan: Plan, last: Shard | None) -> None:
         """`last` is the version before, whose own predecessor's memory it takes if that is free."""
         super().__init__(hashes, sizes, plan)
-        memory, retired = (last._retired, last._memory) if isinstance(last, Stock) else (None, None)
+        buffer, retired = (
+            (last._retired, last._buffer) if isinstance(last, HostShard) else (None, None)
+        )
         shape = (plan.rows, plan.words)
-        if memory is None or memory.is_lent or memory.shape != shape:
-            memory = Memory(shape)
-        self.records = memory.lend(len(hashes))
-        self._memory: Memory = memory
-        self._retired: Memory | None = retired if retired and retired.shape == shape else None
+        if buffer is None or buffer.is_in_use or buffer.shape != shape:
+            buffer = PooledBuffer(shape)
+        self.records = buffer.acquire(len(hashes))
+        self._buffer: PooledBuffer = buffer
+        self._retired: PooledBuffer | None = retired if retired and retired.shape == shape else None
         self._index: Words | None = None
 
     def put(self, member: int, hashes: Keys, records: Words) -> None:
@@ -170,15 +172,15 @@ class Stock(Shard):
     def take(self, rows: Numbers) -> Words:
         return self.records.take(rows, axis=0)
 
-    def changed(self, changes: Sequence[Revision], plan: Plan) -> Self:
+    def changed(self, changes: Sequence[TableChange], plan: Plan) -> Self:
         delta = self._delta(changes)
-        stock = type(self)(delta.hashes, delta.sizes, plan, self)
+        shard = type(self)(delta.hashes, delta.sizes, plan, self)
         if delta.sources is None and plan == self.plan:
-            stock._index = self._index
-        with copying(self.records, delta.sources, stock.records[: len(delta.hashes)]):
-            stock.index()
-        stock.records[delta.targets] = delta.records
-        return stock
+            shard._index = self._index
+        with copying(self.records, delta.sources, shard.records[: len(delta.hashes)]):
+            shard.index()
+        shard.records[delta.targets] = delta.records
+        return shard
 
     def records_on(self, device: Any) -> jax.Array:
         return jax.device_put(self.records[None], device)
@@ -189,18 +191,18 @@ class Stock(Shard):
     def index(self) -> Words:
         if self._index is None:
             plan, firsts = self.plan, self.plan.firsts()
-            index = aligned((plan.shelves, _format.SHELF_WORDS), np.uint32, zeros=True)
+            index = aligned((plan.buckets, _format.FROZEN_BUCKET_WORDS), np.uint32, zeros=True)
             index[firsts[-1] :, _TAGS // 4] = self.starts[-1]
             for member, hashes in enumerate(self.hashes):
                 own = index[firsts[member] : firsts[member + 1]]
-                _shelve(hashes, plan.shards, self.starts[member], own)
+                _fill_buckets(hashes, plan.shards, self.starts[member], own)
             self._index = index
         return self._index
 
 
-def shelves_of(hashes: Any, shards: Any, shelves: Any) -> Any:
-    """Which of its member's shelves each hash picks, as `ShelvingOf` in C++. All are uint64."""
-    return ((hashes >> 32) * shards & 0xFFFFFFFF) * shelves >> 32
+def buckets_of(hashes: Any, shards: Any, buckets: Any) -> Any:
+    """Which of its member's shelves each hash picks, as `BucketPlaceOf` in C++. All are uint64."""
+    return ((hashes >> 32) * shards & 0xFFFFFFFF) * buckets >> 32
 
 
 def least_hashes(shards: int) -> Keys:
@@ -208,13 +210,13 @@ def least_hashes(shards: int) -> Keys:
     return ((np.arange(shards, dtype=np.uint64) << 32) + (shards - 1)) // shards << 32
 
 
-def _shelve(hashes: Keys, shards: int, start: int, index: Words) -> None:
+def _fill_buckets(hashes: Keys, shards: int, start: int, index: Words) -> None:
     """Fills one member's shelves, as `_index` in _on_device.py does on a device."""
     counts, tags = np.zeros(len(index), np.int64), np.zeros(len(hashes) + _TAGS, np.uint8)
     for first in range(0, len(hashes), _IN_CACHE):
         block = hashes[first : first + _IN_CACHE]
-        shelves = shelves_of(block, np.uint64(shards), np.uint64(len(index))).view(np.int64)
-        counts[shelves[0] : shelves[-1] + 1] += np.bincount(shelves - shelves[0])
+        buckets = buckets_of(block, np.uint64(shards), np.uint64(len(index))).view(np.int64)
+        counts[buckets[0] : buckets[-1] + 1] += np.bincount(buckets - buckets[0])
         tags[first : first + len(block)] = block.astype(np.uint8)
     tags += tags == 0
     starts = np.cumsum(counts) - counts

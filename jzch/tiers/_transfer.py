@@ -24,7 +24,7 @@ _LOW, _HIGH, _LEAVES, _MEMBER, _SLOT = range(5)  # `_LEAVES` has the member plus
 _STATE = _SLOT + _format.SLOT_WORDS
 
 
-class Tie(NamedTuple):
+class VersionStamp(NamedTuple):
     """What a swap writes in the heads.
 
     `lineage` is added to the table's, so that no optimizer state still fits the table unless its
@@ -36,20 +36,20 @@ class Tie(NamedTuple):
     lineage: Any
 
 
-def pack(form: Form, leaving: Keys, coming: Block, tie: Tie) -> Words:
+def pack(form: Form, leaving: Keys, coming: Block, version_stamp: VersionStamp) -> Words:
     length = round_up(max(len(leaving.ids), len(coming.records)))
-    parcel = np.zeros((length + 1, _STATE + form.words + (form.vector_bytes + 3) // 4), np.uint32)
-    parcel[-1, : len(tie)] = tie
+    transfer = np.zeros((length + 1, _STATE + form.words + (form.vector_bytes + 3) // 4), np.uint32)
+    transfer[-1, : len(version_stamp)] = version_stamp
     check_size(coming.records.shape[1], form.size)
-    _fetch.fill_parcel(parcel, leaving, coming.keys, coming.records, form.vector_bytes)
-    return parcel
+    _fetch.fill_transfer(transfer, leaving, coming.keys, coming.records, form.vector_bytes)
+    return transfer
 
 
-def unpack(form: Form, parcel: jax.Array) -> tuple[Batch, Rows, Tie]:
+def unpack(form: Form, transfer: jax.Array) -> tuple[Batch, Rows, VersionStamp]:
     """The ids that leave, the records that come, and the tie. It runs under `jit`."""
-    rows, vector_at = parcel[:-1], _STATE + form.words
+    rows, vector_at = transfer[:-1], _STATE + form.words
     leaving = Batch(rows[:, _LOW], rows[:, _HIGH], rows[:, _LEAVES].astype(jnp.int32) - 1)
     weights = rows[:, vector_at:].view(form.dtype)[:, : form.features]
     state = rows[:, _STATE:vector_at] if form.words else None
     coming = Rows(rows[:, _SLOT:_STATE], rows[:, _MEMBER].astype(jnp.int32), weights, state)
-    return leaving, coming, Tie(*parcel[-1, : len(Tie._fields)])
+    return leaving, coming, VersionStamp(*transfer[-1, : len(VersionStamp._fields)])

@@ -20,14 +20,14 @@ _RATE, _EPS, _STEPS = 0.1, 1e-3, 12
 _TX = optim.adagrad(_RATE, _EPS)
 
 
-class Trial(NamedTuple):
+class SelfTestResult(NamedTuple):
     """`expected` has those of the values that NumPy can tell."""
 
     values: Values
     expected: Values
 
 
-def run() -> Trial:
+def run() -> SelfTestResult:
     """Each bag has one of a few ids that are in every step, and so are never evicted."""
     rng = np.random.default_rng(0)
     keys = rng.integers(2**64, size=2000, dtype=np.uint64)
@@ -50,7 +50,7 @@ def run() -> Trial:
         "the popular ids' vectors": lookup(table, popular),
     }
     arrays = {name: np.asarray(value) for name, value in values.items()}
-    return Trial(arrays, {"the popular ids' vectors": vectors})
+    return SelfTestResult(arrays, {"the popular ids' vectors": vectors})
 
 
 def differences(values: Values, expected: Values) -> list[str]:

@@ -14,21 +14,21 @@ from jzch._base._format import Head
 from jzch._storage._cache_mark import is_mark
 from jzch._storage._table import Table
 
-Ties = set[tuple[int, int]]  # The key and the digest of each of some shards.
+VersionStamps = set[tuple[int, int]]  # The key and the digest of each of some shards.
 
-_LATEST: "weakref.WeakKeyDictionary[Any, Ties]" = weakref.WeakKeyDictionary()
+_LATEST: "weakref.WeakKeyDictionary[Any, VersionStamps]" = weakref.WeakKeyDictionary()
 
 
-def note(store: object, ties: Ties) -> None:
+def note(store: object, stamps: VersionStamps) -> None:
     """These are the store's latest, for as long as it lives."""
-    _LATEST[store] = ties
+    _LATEST[store] = stamps
 
 
-def check_not_behind(table: Table, held: object, subject: str) -> None:
+def check_not_behind(table: Table, current: object, subject: str) -> None:
     """Raises if `table` would replace a later cache of its store. Under `jit` it cannot tell."""
-    if not (old := _ties(held)) or not (new := _ties(table)):
+    if not (old := _stamps_of(current)) or not (new := _stamps_of(table)):
         return
-    latest = {tie for ties in [*_LATEST.values()] for tie in ties}
+    latest = {stamp for stamps in [*_LATEST.values()] for stamp in stamps}
     if min(old)[0] == min(new)[0] and old <= latest and not new <= latest:
         raise ValueError(
             f"{subject} was taken before the last tier.fetch, so it does not fit the store. Fetch "
@@ -36,7 +36,7 @@ def check_not_behind(table: Table, held: object, subject: str) -> None:
         )
 
 
-def _ties(table: object) -> Ties:
+def _stamps_of(table: object) -> VersionStamps:
     """Of this process's shards, if it is a cache that can be read."""
     if not (isinstance(table, Table) and is_mark(table.sketch) and is_concrete(table)):
         return set()

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.harness import KERNEL_ERRORS, UNIT_SGD, assert_refused, train, unsealed
+from support.harness import KERNEL_ERRORS, UNIT_SGD, assert_refused, train, without_magic
 from support.marks import each_backend, slow_except
 
 import jzch
@@ -65,7 +65,7 @@ def test_calls_on_the_host_refuse_it(table, tmp_path):
 @pytest.mark.parametrize("backend", slow_except(["native"], ["native", "jax"]))
 def test_a_table_with_no_seal_trains(whole, backend):
     with use(backend):
-        table = unsealed(whole)
+        table = without_magic(whole)
         table, _ = train(UNIT_SGD, table, UNIT_SGD.init(table), IDS, 3 * ONES)
         assert jzch.lookup(table, IDS).tolist() == (-2 * ONES).tolist()
         assert np.isfinite(jzch.lookup(table, jzch.ids([1]))).all()

@@ -7,15 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jzch._backend.jax import _index
-from jzch._backend.jax._blocks import Pace, at, get, largest, once, together
-from jzch._backend.jax._hash import GOLDEN, Wide, mix64, scale, u32
+from jzch._backend.jax._blocks import BlockSizes, at, get, largest, once, together
+from jzch._backend.jax._hash import GOLDEN, U64, mix64, scale, u32
 from jzch._base import _clock, _format
 from jzch._base._contract import Control, TableArrays
 from jzch._base._format import Fault, Head, Link, Operation, Removal
 from jzch._base._rules import PerRow, Rule
 
 
-class Ledger:
+class Bookkeeping:
     """The heads of all the segments, with a column for each word. It changes as it is traced."""
 
     def __init__(self, heads: jax.Array, rows: int) -> None:
@@ -35,12 +35,12 @@ class Ledger:
     def set_if(self, condition: jax.Array, word: Head, value: Any) -> None:
         self[word] = jnp.where(condition, value, self[word])
 
-    def counter(self, name: str) -> Wide:
+    def counter(self, name: str) -> U64:
         word = _counter_word(name)
-        return Wide(self[word], self[word + 1])
+        return U64(self[word], self[word + 1])
 
     def count(self, name: str, more: jax.Array) -> None:
-        total, word = self.counter(name) + Wide(more, u32(0)), _counter_word(name)
+        total, word = self.counter(name) + U64(more, u32(0)), _counter_word(name)
         self[word], self[word + 1] = total.low, total.high
 
     @property
@@ -87,25 +87,25 @@ class Ledger:
         rule: Rule | PerRow | None,
         control: Control,
         links: Any,
-        sealed: Any,
+        magic_ok: Any,
     ) -> jax.Array:
         """Why the table must not be written, if there is a reason."""
         position = self[Head.POSITION]
         sound = (self[Head.FORMAT] == _format.FORMAT) & (self[Head.USED] <= self.rows)
-        sound &= (self[Head.VACANT] <= self[Head.USED]) & sealed
+        sound &= (self[Head.VACANT] <= self[Head.USED]) & magic_ok
         sound &= position == position[0] + jnp.arange(len(position), dtype=u32)
         reasons: list[tuple[Any, Any]] = [(~sound, Fault.CORRUPT), (self.faults != 0, self.faults)]
         if operation == Operation.ERASE:
             reasons += [(self.is_cache & (control.removal == u32(Removal.PRUNE)), Fault.ONLY_CACHE)]
         reasons += [(control.fault != 0, control.fault)]
         if rule is not None:
-            tied = links[:, Link.VERSION] == self[Head.VERSION]
-            tied &= links[:, Link.LINEAGE] == self[Head.LINEAGE]
+            linked = links[:, Link.VERSION] == self[Head.VERSION]
+            linked &= links[:, Link.LINEAGE] == self[Head.LINEAGE]
             lost = control.step + u32(operation.only_trains) <= links[:, Link.STEP]
             lost |= control.step >= u32(2**31)
             reasons += [
                 (links[:, Link.RULE] != u32(rule.number), Fault.WRONG_RULE),
-                (~tied, Fault.WRONG_STATE),
+                (~linked, Fault.WRONG_STATE),
                 (lost, Fault.LOST_COUNT),
                 (~((control.rate >= 0) & (control.rate < np.inf)), Fault.BAD_RATE),
             ]
@@ -125,18 +125,18 @@ class Ledger:
         """
         wanted = self[Head.WANTED]
         quota = jnp.minimum(wanted, self.room)
-        draw = mix64(Wide(self[Head.CLOCK], self[Head.VERSION]) + GOLDEN).low
+        draw = mix64(U64(self[Head.CLOCK], self[Head.VERSION]) + GOLDEN).low
         quota, turn = together((quota, jnp.where(quota < wanted, scale(draw, wanted), 0)))
         self.set_if(due, Head.QUOTA, quota)
         self.set_if(due, Head.TURN, turn)
 
-    def lottery(self) -> "Lottery":
+    def allocator(self) -> "RowAllocator":
         words = (Head.WANTED, Head.QUOTA, Head.TURN, Head.VACANT, Head.USED)
-        return Lottery(self.room, *(self[word] for word in words))
+        return RowAllocator(self.room, *(self[word] for word in words))
 
     def place(self, unseen: jax.Array) -> jax.Array:
         """Takes the rows for so many new ids of each segment. Returns how many got one."""
-        placed = self.lottery().winners(unseen)
+        placed = self.allocator().granted(unseen)
         placed, reused = together((placed, jnp.minimum(placed, self[Head.VACANT])))
         self[Head.TURN] += unseen
         self[Head.VACANT] -= reused
@@ -154,18 +154,18 @@ class Ledger:
         for word in (Head.WANTED, Head.PINNED, Head.QUOTA, Head.TURN):
             self.set_if(due, word, 0)
 
-    def tie(self, due: jax.Array, links: jax.Array, rule: int, step: jax.Array) -> jax.Array:
+    def link(self, due: jax.Array, links: jax.Array, rule: int, step: jax.Array) -> jax.Array:
         """Ends an update. Returns the links that fit the table after it."""
         self[Head.VERSION] += due
         self[Head.OPTIMIZERS] += due & self.is_cache & (links[:, Link.STEP] == 0)
-        digest = mix64(self.counter("hits") + Wide(self[Head.LINEAGE], u32(0)))
+        digest = mix64(self.counter("hits") + U64(self[Head.LINEAGE], u32(0)))
         self.set_if(due, Head.LINEAGE, mix64(digest + self.counter("misses")).low)
         self[Head.VERSION], self[Head.LINEAGE] = together((self[Head.VERSION], self[Head.LINEAGE]))
         new = jnp.broadcast_arrays(self[Head.VERSION], self[Head.LINEAGE], u32(rule), step)
         return jnp.where(due, jnp.stack(new, axis=1), links)
 
 
-class Lottery(NamedTuple):
+class RowAllocator(NamedTuple):
     """The words of a head that decide which new ids get which rows."""
 
     room: jax.Array
@@ -175,7 +175,7 @@ class Lottery(NamedTuple):
     vacant: jax.Array
     used: jax.Array
 
-    def winners(self, count: jax.Array) -> jax.Array:
+    def granted(self, count: jax.Array) -> jax.Array:
         """How many of the next `count` new ids get a row."""
 
         def before(place: jax.Array) -> jax.Array:
@@ -186,14 +186,14 @@ class Lottery(NamedTuple):
 
     def row(self, free: jax.Array, segment: jax.Array, rank: jax.Array) -> jax.Array:
         """The row of the new id of this rank in its segment, or -1."""
-        turn = self.winners(rank)
+        turn = self.granted(rank)
         reused = get(free, segment, (self.vacant - 1 - turn).astype(np.int32))
         row = jnp.where(turn < self.vacant, reused, self.used + (turn - self.vacant))
         row = jnp.minimum(row, free.shape[1] - 1).astype(np.int32)
-        return jnp.where(self.winners(rank + 1) > turn, row, -1)
+        return jnp.where(self.granted(rank + 1) > turn, row, -1)
 
 
-class Bookkeeping(NamedTuple):
+class IndexArrays(NamedTuple):
     """The arrays that change when a row is freed."""
 
     slots: jax.Array
@@ -201,16 +201,16 @@ class Bookkeeping(NamedTuple):
     free: jax.Array
 
     @classmethod
-    def of(cls, arrays: TableArrays) -> "Bookkeeping":
+    def of(cls, arrays: TableArrays) -> "IndexArrays":
         return cls(arrays.slots, arrays.index, arrays.free)
 
     def forget(
-        self, segment: jax.Array, row: jax.Array, hashes: Wide, live: jax.Array, pace: Pace
-    ) -> "Bookkeeping":
+        self, segment: jax.Array, row: jax.Array, hashes: U64, live: jax.Array, sizes: BlockSizes
+    ) -> "IndexArrays":
         """Takes held rows out of the slots and the index. The caller stacks them as free."""
         return self._replace(
             slots=at(self.slots, live, segment, row).set(u32(0)),
-            index=_index.erase(self.index, segment, hashes, row, live, pace),
+            index=_index.erase(self.index, segment, hashes, row, live, sizes),
         )
 
 

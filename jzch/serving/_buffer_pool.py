@@ -13,24 +13,24 @@ from jzch._storage._heads import Numbers, Words
 _TASK_WORDS = 1 << 21
 
 
-class Memory:
+class PooledBuffer:
     """Rows that can be used again once nothing refers to them. New pages cost more than a copy."""
 
     def __init__(self, shape: tuple[int, int]) -> None:
         self.shape, self._rows, self._used = shape, aligned(shape, np.uint32, zeros=True), 0
-        self._loan: weakref.ref[Words] | None = None
+        self._view: weakref.ref[Words] | None = None
 
     @property
-    def is_lent(self) -> bool:
-        return self._loan is not None and self._loan() is not None
+    def is_in_use(self) -> bool:
+        return self._view is not None and self._view() is not None
 
-    def lend(self, used: int) -> Words:
+    def acquire(self, used: int) -> Words:
         """The caller will fill so many rows. The rest are zeros."""
         self._rows[used : self._used], self._used = 0, used
         # Its base is no array, so every view keeps this one alive, as does JAX while it reads one.
-        loan = np.frombuffer(self._rows.data, np.uint32)
-        self._loan = weakref.ref(loan)
-        return loan.reshape(self.shape)
+        view = np.frombuffer(self._rows.data, np.uint32)
+        self._view = weakref.ref(view)
+        return view.reshape(self.shape)
 
 
 @contextlib.contextmanager

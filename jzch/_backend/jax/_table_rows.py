@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzch._backend.jax import _index, _reads, _shelves
-from jzch._backend.jax._blocks import Pace, get, once
+from jzch._backend.jax import _frozen, _index, _reads
+from jzch._backend.jax._blocks import BlockSizes, get, once
 from jzch._base import _format, _loops
 from jzch._base._contract import Batch, Coding, FrozenArrays, TableArrays
 from jzch._base._format import HELD, Head, Slot
@@ -18,7 +18,7 @@ class Address(NamedTuple):
     row: jax.Array
 
 
-class Holdings:
+class TableRows:
     """Each segment has one span of such rows, and a frozen table's shards count as segments.
 
     The spans in turn make one sequence, which a row's *number* counts along.
@@ -34,8 +34,8 @@ class Holdings:
         self._coding = coding
         if isinstance(arrays, FrozenArrays):
             assert coding is not None
-            self.whole = _shelves.is_sealed(arrays, coding)
-            self.starts, ends = _shelves.span(arrays, member)
+            self.whole = _frozen.has_magic(arrays, coding)
+            self.starts, ends = _frozen.span(arrays, member)
             self.lengths = self.sizes = jnp.where(self.whole, ends - self.starts, 0)
         else:
             heads, members = arrays.heads, arrays.layout[0]
@@ -58,13 +58,13 @@ class Holdings:
         place = once(Address(segment, first + steps - get(self._shifts, segment)))
         return place, (steps < self._ends[-1] - first) & self.is_held(place)
 
-    def numbers(self, batch: Batch, pace: Pace) -> jax.Array:
+    def numbers(self, batch: Batch, sizes: BlockSizes) -> jax.Array:
         """Of each id's row, or -1."""
         if self._coding is None:
             ids = _reads.route_to(self._arrays, batch)
-            row = _index.find(self._arrays, ids, pace).row
+            row = _index.find(self._arrays, ids, sizes).row
         else:
-            ids, row = _shelves.locate(self._arrays, batch)
+            ids, row = _frozen.locate(self._arrays, batch)
         return jnp.where(row >= 0, row + get(self._shifts, ids.segment), -1)
 
     def is_held(self, place: Address) -> Any:
@@ -75,10 +75,10 @@ class Holdings:
         slots = self._arrays.slots if self._coding is None else self._arrays.records
         return get(slots, *place, int(Slot.LOW)), get(slots, *place, int(Slot.HIGH))
 
-    def vectors(self, place: Address, pace: Pace) -> jax.Array:
+    def vectors(self, place: Address, sizes: BlockSizes) -> jax.Array:
         if self._coding is None:
-            return _reads.vectors_at(self._arrays.weights, pace, *place)
-        return _shelves.decode(self._coding, get(self._arrays.records, *place))
+            return _reads.vectors_at(self._arrays.weights, sizes, *place)
+        return _frozen.decode(self._coding, get(self._arrays.records, *place))
 
     @property
     def _shifts(self) -> jax.Array:

@@ -5,44 +5,49 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jzch._backend.jax._blocks import Pace, get, once
+from jzch._backend.jax._blocks import BlockSizes, get, once
 from jzch._backend.jax._floats import times
 from jzch._backend.jax._groups import in_bags
-from jzch._backend.jax._hash import Routed, Wide, field, hash_of, scale, u32
+from jzch._backend.jax._hash import U64, Routed, field, hash_of, scale, u32
 from jzch._backend.jax._reads import Sources, pool
 from jzch._base._contract import Batch, Coding, FrozenArrays, Pooled
-from jzch._base._format import SEAL, FrozenLayout, Layout, Storage
+from jzch._base._format import MAGIC, FrozenLayout, Layout, Storage
 
 f32 = np.float32
 _START = 3  # The word of a shelf.
 
 
 def lookup(
-    arrays: FrozenArrays, batch: Batch, coding: Coding, bags: int, unseen_zeros: bool, pace: Pace
+    arrays: FrozenArrays,
+    batch: Batch,
+    coding: Coding,
+    bags: int,
+    unseen_zeros: bool,
+    sizes: BlockSizes,
 ) -> Pooled:
-    members, sealed = arrays.layout[0], is_sealed(arrays, coding)
+    members, magic_ok = arrays.layout[0], has_magic(arrays, coding)
     ids, row = locate(arrays, in_bags(batch, bags))
-    row = jnp.where(sealed, row, -1)
+    row = jnp.where(magic_ok, row, -1)
 
     def vectors(shard: jax.Array, row: jax.Array) -> jax.Array:
         return decode(coding, get(arrays.records, shard, row))
 
-    dtype = jnp.bfloat16 if coding.narrow else f32
-    sources = Sources(ids, row, (ids.segment >= 0) & ~sealed, vectors, members, dtype)
-    sums = pool(sources, batch, bags, coding.features, unseen_zeros, pace)
+    dtype = jnp.bfloat16 if coding.is_bfloat16 else f32
+    sources = Sources(ids, row, (ids.segment >= 0) & ~magic_ok, vectors, members, dtype)
+    sums = pool(sources, batch, bags, coding.features, unseen_zeros, sizes)
     rows = jnp.where(row >= 0, ids.segment * arrays.records.shape[1] + row, -1)
     return Pooled(sums, rows, jnp.zeros(2, u32))
 
 
-def is_sealed(arrays: FrozenArrays, coding: Coding) -> jax.Array:
+def has_magic(arrays: FrozenArrays, coding: Coding) -> jax.Array:
     first = arrays.layout[0, 0]
-    return (first[Layout.SEAL] == SEAL) & (first[FrozenLayout.CODING] == coding.word)
+    return (first[Layout.MAGIC] == MAGIC) & (first[FrozenLayout.CODING] == coding.word)
 
 
 def locate(arrays: FrozenArrays, batch: Batch) -> tuple[Routed, jax.Array]:
     """The ids, with each one's shard as its `segment`, and their rows within it or -1."""
-    ids, shelf = _shelve(arrays, batch)
-    return ids, _find(arrays, ids, shelf)
+    ids, bucket = _bucket_place(arrays, batch)
+    return ids, _find(arrays, ids, bucket)
 
 
 def span(arrays: FrozenArrays, member: int) -> tuple[jax.Array, jax.Array]:
@@ -53,31 +58,31 @@ def span(arrays: FrozenArrays, member: int) -> tuple[jax.Array, jax.Array]:
     return jnp.minimum(start, end).astype(np.int32), end.astype(np.int32)
 
 
-def _shelve(arrays: FrozenArrays, batch: Batch) -> tuple[Routed, jax.Array]:
-    members, member, ids = arrays.layout[0], batch.members, Wide(batch.low, batch.high)
+def _bucket_place(arrays: FrozenArrays, batch: Batch) -> tuple[Routed, jax.Array]:
+    members, member, ids = arrays.layout[0], batch.members, U64(batch.low, batch.high)
     hashes = hash_of(members, member, ids)
-    shelves, first, shards, own = (field(w, member) for w in members[:, : FrozenLayout.SHARD + 1].T)
+    buckets, first, shards, own = (field(w, member) for w in members[:, : FrozenLayout.SHARD + 1].T)
     shard = scale(hashes.high, shards) - own
     here = (member >= 0) & (member < len(members)) & (shard < len(arrays.layout))
-    shelf = (first + scale(hashes.high * shards, shelves)).astype(np.int32)
-    return once((Routed(ids, member, hashes, jnp.where(here, shard.astype(np.int32), -1)), shelf))
+    bucket = (first + scale(hashes.high * shards, buckets)).astype(np.int32)
+    return once((Routed(ids, member, hashes, jnp.where(here, shard.astype(np.int32), -1)), bucket))
 
 
-def _find(arrays: FrozenArrays, ids: Routed, shelf: jax.Array) -> jax.Array:
+def _find(arrays: FrozenArrays, ids: Routed, bucket: jax.Array) -> jax.Array:
     Range = tuple[jax.Array, jax.Array, jax.Array]
 
     def halve(state: Range) -> Range:
         low, high, row = state
         middle, is_open = low + (high - low) // 2, low < high
         words = once(get(arrays.records, ids.segment, middle, slice(2)))
-        found = hash_of(arrays.layout[0], ids.member, Wide(*words.T))
+        found = hash_of(arrays.layout[0], ids.member, U64(*words.T))
         same = found.high == ids.hash.high
         hit = is_open & same & (found.low == ids.hash.low)
         before = is_open & ((found.high < ids.hash.high) | same & (found.low < ids.hash.low))
         high = jnp.where(hit, low, jnp.where(before, high, middle))
         return jnp.where(before, middle + 1, low), high, jnp.where(hit, middle, row)
 
-    starts = (get(arrays.index, ids.segment, shelf + n, _START) for n in (0, 1))
+    starts = (get(arrays.index, ids.segment, bucket + n, _START) for n in (0, 1))
     low, high = (jnp.where(ids.segment >= 0, each, 0).astype(np.int32) for each in starts)
     low, high = (jnp.clip(each, 0, arrays.records.shape[1]) for each in (low, high))
     first = (low, high, jnp.full_like(low, -1))

@@ -18,11 +18,11 @@ from jzch._storage import _frozen, _heads, _records
 from jzch._storage._frozen import FrozenTable
 from jzch._storage._heads import Words
 from jzch._storage._readable import Readable
-from jzch._storage._spec import chosen_numbers
+from jzch._storage._spec import selected_indices
 from jzch._storage._table import Table, arrays_of
 from jzch.serving import _encoder, _model
 from jzch.serving._encoding import FAULT_WORD, TOO_LARGE
-from jzch.serving._stack import Seeded, Stack
+from jzch.serving._stack import Stack, TableSettings
 from jzch.tiers._snapshot import Snapshot
 
 
@@ -41,7 +41,7 @@ def grouped(members: npt.NDArray[np.int32]) -> dict[int, Any]:
     return dict(zip(present, np.split(order, np.cumsum(counts[counts > 0])[:-1]), strict=True))
 
 
-class Chosen:
+class FreezeSource:
     """The members that a table stands for, as the source of a frozen stack.
 
     Attributes:
@@ -51,7 +51,7 @@ class Chosen:
     def __init__(self, name: str, table: Readable, storage: Storage) -> None:
         spec, words = table._spec, _heads.members_of(table.layout)
         self.name, self._table = name, table
-        self.numbers = chosen_numbers(spec)
+        self.numbers = selected_indices(spec)
         self.is_cache = False
         if isinstance(table, Table):
             heads = _model.host_copy(table.heads)
@@ -61,7 +61,7 @@ class Chosen:
         else:
             _frozen.check_intact(table)
         names = spec.names
-        members = tuple(Seeded.of(names[n], words[n]) for n in self.numbers)
+        members = tuple(TableSettings.of(names[n], words[n]) for n in self.numbers)
         coding = Coding(storage, table.features, table.dtype == jnp.bfloat16)
         self.stack = Stack(coding, members, isinstance(table, FrozenTable) and table._spec.portable)
 
@@ -91,7 +91,7 @@ class Chosen:
                 yield self.numbers.index(number), which
 
     def blocks(self, tier: Snapshot | None) -> tuple[Iterator[Any], Iterator[Any]]:
-        """A live table's ids, and its records, for `Stocks.make`."""
+        """A live table's ids, and its records, for `FrozenShards.make`."""
         read = self._reader(tier)
 
         def own(vectors: bool) -> Iterator[tuple[int, Rows]]:
