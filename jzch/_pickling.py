@@ -40,7 +40,7 @@ PRIVATE_CLASSES: dict[str, Any] = {
     "field": _row_layout.Field,
     "frozen": _frozen.FrozenSpec,
     "in_place_report": _report.InPlaceReport,
-    "member": _spec.Member,
+    "member": _spec.TableSpec,
     "part": _contract.Part,
     "partition_state": _partition.PartitionState,
     "place": _spec.Place,

@@ -44,7 +44,7 @@ __all__ = ["Embed", "EmbedBag", "EmbedCollection", "value_and_grad"]
 
 
 # The module that last gave out or took each array of weights, by the array's `id`.
-_OWNERS: "weakref.WeakValueDictionary[int, _Arrays]" = weakref.WeakValueDictionary()
+_HOLDERS: "weakref.WeakValueDictionary[int, _Arrays]" = weakref.WeakValueDictionary()
 
 
 class _Layout(nnx.Param[jax.Array]):
@@ -73,7 +73,7 @@ class _Arrays(nnx.Module):
     def hand_out(self) -> Any:
         """For the user, who may assign it to another module."""
         table = self.get()
-        _OWNERS[id(self.weights.get_value())] = self
+        _HOLDERS[id(self.weights.get_value())] = self
         return table
 
     def assign(self, table: Readable, depth: int) -> None:
@@ -88,8 +88,8 @@ class _Arrays(nnx.Module):
 
     def unshared(self, table: Table, depth: int) -> Table:
         """The table, or a copy if another module holds it."""
-        owner = _OWNERS.get(id(table.weights), self)
-        if owner._holds(table) and not self._holds(table):
+        holder = _HOLDERS.get(id(table.weights), self)
+        if holder._holds(table) and not self._holds(table):
             warnings.warn(
                 "This copies another module's table, and the two will train apart. To share one, "
                 "use one module in both places; jzch.lookup(module.table, bags, combiner=...) "
@@ -102,7 +102,7 @@ class _Arrays(nnx.Module):
 
     def keep(self, table: Table) -> None:
         self.put(table)
-        _OWNERS[id(table.weights)] = self
+        _HOLDERS[id(table.weights)] = self
 
     def _holds(self, table: Table) -> bool:
         return self.weights.get_value() is table.weights

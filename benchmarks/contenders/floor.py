@@ -47,10 +47,10 @@ def on_huge_pages(rows: int, features: int) -> Floats:
 def partition(rows: Integers, bag_size: int) -> tuple[Any, Any, Any]:
     """Return the rows, bags and starts of Scatter. The threads get about equally many entries."""
     _, distinct, counts = np.unique(rows, return_inverse=True, return_counts=True)
-    owners = np.empty_like(counts)
-    owners[np.argsort(counts)] = np.arange(len(counts)) % THREADS
-    order = np.argsort(owners[distinct], kind="stable")
-    starts = np.searchsorted(owners[distinct][order], np.arange(THREADS + 1))
+    threads = np.empty_like(counts)
+    threads[np.argsort(counts)] = np.arange(len(counts)) % THREADS
+    order = np.argsort(threads[distinct], kind="stable")
+    starts = np.searchsorted(threads[distinct][order], np.arange(THREADS + 1))
     return rows[order].astype(np.int32), (order // bag_size).astype(np.int32), starts
 
 

@@ -16,7 +16,7 @@ from jzch._backend.jax._hash import U64
 from jzch._backend.jax._updates import update_rows
 from jzch._base import _contract, _mesh, _moves
 from jzch._base._array_compat import standard_promotion
-from jzch._base._contract import Backend, Control, Held, Merged, Pooled
+from jzch._base._contract import Backend, Control, Merged, Pooled, TableAndState
 from jzch._base._rules import PerRow
 from jzch.ffi._kernels import Native
 from jzch.ffi._library import PLATFORMS, searches
@@ -28,7 +28,7 @@ def _pooled(batch: _contract.Batch, bags: int, width: int, dtype: Any = np.float
     return Pooled._make((_Type((bags, width), dtype), *_contract.located_types(batch)))
 
 
-# The types of each kernel's results, from its arguments. The others change `Held`s in place.
+# The types of each kernel's results, from its arguments. The others change `TableAndState`s in place.
 _RESULTS: dict[str, Callable[..., Any]] = {
     "zeros": lambda shape, dtype: _Type(shape, dtype),
     "lookup": lambda arrays, batch, bags, **_: _pooled(batch, bags, arrays.features),
@@ -58,30 +58,36 @@ class _Kernel(NamedTuple):
         method = functools.partial(shared, backend) if shared else getattr(backend, self.name)
         result = method(*self.operands.unflatten(leaves), **dict(self.keywords))
         if self.name not in _RESULTS:
-            result = [held.without_layout() for held in result]
+            result = [stored.without_layout() for stored in result]
         return jax.tree.leaves(result)
 
     def results(self, leaves: Sequence[Any]) -> Any:
         """A tree of their types, or of the operands that they replace."""
         if self.name not in _RESULTS:
-            return [held.without_layout() for held in self.written(leaves)]
+            return [stored.without_layout() for stored in self.written(leaves)]
         return _RESULTS[self.name](*self.operands.unflatten(leaves), **dict(self.keywords))
 
-    def written(self, leaves: Sequence[Any]) -> list[Held]:
+    def written(self, leaves: Sequence[Any]) -> list[TableAndState]:
         first, *_ = self.operands.unflatten(leaves)
-        return [write.held for write in first] if self.name == "write" else [first]
+        return [write.stored for write in first] if self.name == "write" else [first]
 
 
 def _apply_rule(
-    backend: Backend, held: Held, control: Control, ids: Merged, rows: jax.Array, *, rule: PerRow
-) -> list[Held]:
+    backend: Backend,
+    stored: TableAndState,
+    control: Control,
+    ids: Merged,
+    rows: jax.Array,
+    *,
+    rule: PerRow,
+) -> list[TableAndState]:
     """The user's rule runs in the JAX backend's loop, whichever backend moves its rows."""
     sizes = block_sizes_for(backend.platforms)
     if backend.mover and sizes.on_cpu:  # It gives a larger block two threads.
         sizes = sizes._replace(ids=2 * sizes.ids, numbers=2 * sizes.numbers)
     hashes, sums = U64(*ids.hashes.T), functools.partial(jax.lax.dynamic_slice_in_dim, ids.sums)
     return [
-        update_rows(held, rule, control, ids.segments, rows, hashes, sums, sizes, backend.mover)
+        update_rows(stored, rule, control, ids.segments, rows, hashes, sums, sizes, backend.mover)
     ]
 
 
@@ -100,7 +106,7 @@ def dispatch(name: str, operands: tuple[Any, ...], portable: Any = False, **keyw
     results = structure.unflatten(_kernel_p.bind(*leaves, kernel=kernel))
     if name in _RESULTS:
         return results
-    return list(map(Held.with_layout_of, results, kernel.written(leaves)))
+    return list(map(TableAndState.with_layout_of, results, kernel.written(leaves)))
 
 
 def _abstract(*operands: Any, kernel: _Kernel) -> Sequence[Any]:

@@ -16,12 +16,12 @@ from jzch._base._contract import (
     Batch,
     Coding,
     FrozenArrays,
-    Held,
     Located,
     Merged,
     Picked,
     Pooled,
     Span,
+    TableAndState,
     TableArrays,
     Write,
     check_size,
@@ -121,11 +121,11 @@ def shares(arrays: TableArrays, batch: Batch) -> tuple[jax.Array, jax.Array]:
     rows, token = locate(arrays, batch, for_fetch=True)
     segment, row = jnp.divmod(jnp.maximum(rows, 0), arrays.slots.shape[1])
     touches = jnp.where(rows >= 0, arrays.slots[segment, row, int(Slot.SCORE)] & TOUCH_MASK, 0)
-    heads, members = arrays.heads, arrays.layout[0]
-    updates = heads[segment, int(Head.VERSION)] - members[batch.members, int(Layout.SINCE)]
+    heads, layouts = arrays.heads, arrays.layout[0]
+    updates = heads[segment, int(Head.VERSION)] - layouts[batch.table_ids, int(Layout.SINCE)]
     shares = jnp.float32(_counts.decode(touches)) / jnp.float32(jnp.maximum(updates, 1))
     unknown = (rows < -1) & (heads[0, Head.TIER] != 0) | (touches == TOUCH_MASK) & (shares < 1)
-    unknown |= (rows != -1) & (has_fault(heads, members) | (updates >= UNCOUNTED))
+    unknown |= (rows != -1) & (has_fault(heads, layouts) | (updates >= UNCOUNTED))
     found = once(jnp.where(unknown, jnp.nan, jnp.minimum(shares, 1)))
     return found, token | zero_after(found)
 
@@ -135,7 +135,7 @@ def search(
     queries: jax.Array,
     excluded: Batch,
     partition: jax.Array,
-    member: int,
+    table_index: int,
     k: int,
     capacity: int | None,
     alone: bool,
@@ -150,30 +150,36 @@ def search(
     raise instead. The whole table's `capacity`, if it is known, spares a small one large blocks.
     """
     check_size(excluded)
-    keywords = {"coding": coding, "member": member, "k": k, "capacity": capacity, "alone": alone}
+    keywords = {
+        "coding": coding,
+        "table_index": table_index,
+        "k": k,
+        "capacity": capacity,
+        "alone": alone,
+    }
     return dispatch("search", (arrays, queries, excluded, partition), portable=portable, **keywords)
 
 
 def merge(
-    members: Any,
+    layouts: Any,
     segments: int,
     batch: Batch,
     values: jax.Array,
     width: int | None = None,
     portable: bool = False,
 ) -> Merged:
-    """Sums the scaled values of each distinct id. `members` is one segment's row of `layout`.
+    """Sums the scaled values of each distinct id. `layouts` is one segment's row of `layout`.
 
     `width` is needed if it is not the values' unit.
     """
     check_size(batch)
     width = values.shape[1] if width is None else width
-    return dispatch("merge", (members, batch, values), portable, segments=segments, width=width)
+    return dispatch("merge", (layouts, batch, values), portable, segments=segments, width=width)
 
 
 def write(
     operation: Operation, writes: Sequence[Write], after: Sequence[jax.Array] = ()
-) -> list[Held]:
+) -> list[TableAndState]:
     """Does an operation to each distinct id of each stack's part, in place and in one call.
 
     XLA runs the reads behind the tokens `after` first, where it would otherwise copy the tables.
@@ -185,9 +191,9 @@ def write(
     return [_write_per_row(operation, each, after) for each in writes]
 
 
-def _write_per_row(operation: Operation, write: Write, after: Sequence[jax.Array]) -> Held:
+def _write_per_row(operation: Operation, write: Write, after: Sequence[jax.Array]) -> TableAndState:
     """The kernels do the bookkeeping, and then the user's rule is applied to the rows."""
-    held, part, rule, control = write.held, write.part, write.rule, write.control
+    stored, part, rule, control = write.stored, write.part, write.rule, write.control
     assert part is not None
     assert rule is not None
     bare = dataclasses.replace(
@@ -197,11 +203,13 @@ def _write_per_row(operation: Operation, write: Write, after: Sequence[jax.Array
     if not operation.applies_rule or not part.batch.low.size:
         return dispatch("write", ([bare], after), operation=books)[0]
     # A merge counts segments from zero, and this shard's may start later.
-    members = held.arrays.layout[0].at[:, Layout.FIRST].add(-held.arrays.heads[0, Head.POSITION])
-    ids = merge(members, len(held.arrays.heads), part.batch, part.values, held.arrays.features)
-    (held,) = dispatch("write", ([bare], after), operation=books)
+    layouts = (
+        stored.arrays.layout[0].at[:, Layout.FIRST].add(-stored.arrays.heads[0, Head.POSITION])
+    )
+    ids = merge(layouts, len(stored.arrays.heads), part.batch, part.values, stored.arrays.features)
+    (stored,) = dispatch("write", ([bare], after), operation=books)
     # After a write that was refused, no id has a row to locate.
-    rows, _ = locate(held.arrays, Batch(ids.low, ids.high, ids.members))
+    rows, _ = locate(stored.arrays, Batch(ids.low, ids.high, ids.table_ids))
     applies = control.phases & int(Phase.APPLY) != 0
-    rows = jnp.where(applies & (rows >= 0), rows - ids.segments * held.arrays.slots.shape[1], -1)
-    return dispatch("apply_rule", (held, control, ids, rows), rule=rule)[0]
+    rows = jnp.where(applies & (rows >= 0), rows - ids.segments * stored.arrays.slots.shape[1], -1)
+    return dispatch("apply_rule", (stored, control, ids, rows), rule=rule)[0]

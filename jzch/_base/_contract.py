@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jzch._base._format import Combiner, Fault, Form, Operation, Phase, Removal,
 from jzch._base._rules import PerRow, Rule
 from jzch._base._symbols import at_least_one, is_symbolic
 
-_ALL_MEMBERS = 2**31 - 1
+_ALL_TABLES = 2**31 - 1
 TOKEN = jax.ShapeDtypeStruct((2,), jnp.uint32)
 
 
@@ -103,15 +103,10 @@ class TableState(NamedTuple):
 NO_STATE = TableState(None, None)
 
 
-class Batch(NamedTuple):
-    """Ids, each an entry of one bag. All the arrays have one shape.
+class _BatchFields(NamedTuple):
+    """The names under which checkpoints store a `Batch`, in a gradient or a pipeline's carry.
 
-    Attributes:
-        low, high: uint32, the id.
-        members: int32, which of the stacked tables it is for; -1 if it is missing.
-        owners: int32, its bag, which for a lookup must never fall. With None, the bags are equal
-            runs of entries.
-        scales: float32, its coefficient. With None, all are 1.
+    Flax and Orbax read the fields of a named tuple, so a pytree registration could not keep them.
     """
 
     low: jax.Array
@@ -119,6 +114,32 @@ class Batch(NamedTuple):
     members: jax.Array
     owners: jax.Array | None = None
     scales: jax.Array | None = None
+
+
+class Batch(_BatchFields):
+    """Ids, each an entry of one bag. All the arrays have one shape.
+
+    Attributes:
+        low, high: uint32, the id.
+        table_ids: int32, which of the stacked tables it is for; -1 if it is missing.
+        bag_ids: int32, its bag, which for a lookup must never fall. With None, the bags are equal
+            runs of entries.
+        scales: float32, its coefficient. With None, all are 1.
+    """
+
+    __slots__ = ()
+
+    @property
+    def table_ids(self) -> jax.Array:
+        return self.members
+
+    @property
+    def bag_ids(self) -> jax.Array | None:
+        return self.owners
+
+    def _replace(self, **changes: Any) -> Self:
+        stored = {"table_ids": "members", "bag_ids": "owners"}
+        return super()._replace(**{stored.get(name, name): new for name, new in changes.items()})
 
 
 class Part(NamedTuple):
@@ -144,12 +165,12 @@ class Source(NamedTuple):
 
     Attributes:
         may_pool: Whether it may be pooled at its table's shards.
-        member: Its table in the stack, if that is confined to some of the shards.
+        table_index: Its table in the stack, if that is confined to some of the shards.
         bfloat16: Whether its vectors, and their gradients, travel in bfloat16.
     """
 
     may_pool: bool = False
-    member: int | None = None
+    table_index: int | None = None
     bfloat16: bool = False
 
 
@@ -159,7 +180,7 @@ def travel_dtype(sources: Sequence[Source]) -> Any:
 
 
 class Span(NamedTuple):
-    """The entries of one feature in a flat batch of several. Only a jagged one heeds `owners`."""
+    """The entries of one feature in a flat batch of several. Only a jagged one heeds `bag_ids`."""
 
     size: int
     jagged: bool
@@ -181,7 +202,7 @@ class Control(NamedTuple):
         phases: Those to run. With none, nothing changes.
         now: The caller's time. With None, the table's own clock advances.
         removal: What `Operation.ERASE` does on a cache.
-        member: The one table of a stack that an edit is for. The others keep their time.
+        table_index: The one table of a stack that an edit is for. The others keep their time.
         step, rate, settings: Of an update, whose steps count from 1. See `Rule.encode`.
         refusal: A `Fault` that was found in the caller's traced arguments, or 0.
     """
@@ -193,7 +214,7 @@ class Control(NamedTuple):
     rate: Any = 0.0
     settings: Mapping[str, Any] | None = None
     refusal: Any = 0
-    member: Any = _ALL_MEMBERS
+    table_index: Any = _ALL_TABLES
 
     @property
     def fault(self) -> jax.Array:
@@ -228,24 +249,24 @@ class Merged(NamedTuple):
 
     low: jax.Array
     high: jax.Array
-    members: jax.Array  # -1 in the padding.
+    table_ids: jax.Array  # -1 in the padding.
     segments: jax.Array  # The number of segments in the padding.
     hashes: jax.Array  # [size, 2], low word first.
     sums: jax.Array  # [size, width]
     inverse: jax.Array  # Where each entry went, or -1.
 
 
-class Held(NamedTuple):
+class TableAndState(NamedTuple):
     """A table's arrays, and what its optimizer keeps for them, if anything."""
 
     arrays: TableArrays
     state: TableState = NO_STATE
 
-    def without_layout(self) -> "Held":
+    def without_layout(self) -> "TableAndState":
         """What a write changes in place."""
         return self._replace(arrays=self.arrays._replace(layout=None))  # type: ignore[arg-type]
 
-    def with_layout_of(self, old: "Held") -> "Held":
+    def with_layout_of(self, old: "TableAndState") -> "TableAndState":
         return self._replace(arrays=self.arrays._replace(layout=old.arrays.layout))
 
 
@@ -261,7 +282,7 @@ class Write:
             Otherwise no value of theirs changes the result.
     """
 
-    held: Held
+    stored: TableAndState
     part: Part | None
     control: Control
     policies: Policies = dataclasses.field(default=Policies(), metadata={"static": True})
@@ -274,9 +295,9 @@ class Inputs(NamedTuple):
 
     low: jax.Array | None = None
     high: jax.Array | None = None
-    members: jax.Array | None = None
+    table_ids: jax.Array | None = None
     present: jax.Array | None = None
-    owners: jax.Array | None = None
+    bag_ids: jax.Array | None = None
     weights: jax.Array | None = None
     tallies: jax.Array | None = None
     words: jax.Array | None = None
@@ -287,7 +308,7 @@ class Descriptor(NamedTuple):
 
     form: Form
     stack: int = 0
-    member: int = 0
+    table_index: int = 0
     combiner: Combiner = Combiner.SUM
     size: Any = 0
     bags: Any = 0
@@ -295,7 +316,7 @@ class Descriptor(NamedTuple):
     place: int = 0
     step: int = 1
     ids: int = 0
-    owners: int = -1
+    bag_ids: int = -1
     weights: int = -1
     tallies: int = -1
     presence: int = -1
@@ -374,19 +395,19 @@ class Backend(Protocol):
         partition: jax.Array,
         *,
         coding: Coding | None,
-        member: int,
+        table_index: int,
         k: int,
         capacity: int | None,
         alone: bool,
     ) -> Picked: ...
 
     def merge(
-        self, members: jax.Array, batch: Batch, values: jax.Array, *, segments: int, width: int
+        self, layouts: jax.Array, batch: Batch, values: jax.Array, *, segments: int, width: int
     ) -> Merged: ...
 
     def write(
         self, writes: Sequence[Write], after: Sequence[jax.Array], *, operation: Operation
-    ) -> list[Held]: ...
+    ) -> list[TableAndState]: ...
 
 
 def is_scaled(features: Sequence[Descriptor]) -> bool:
@@ -425,10 +446,10 @@ def merged_types(size: int, width: int) -> Merged:
     return Merged._make(jax.ShapeDtypeStruct(*form) for form in forms)
 
 
-def owners_of(batch: Batch, bags: int) -> jax.Array:
+def bag_ids_of(batch: Batch, bags: int) -> jax.Array:
     """The bag of each entry of a flat batch."""
-    if batch.owners is not None:
-        return batch.owners
+    if batch.bag_ids is not None:
+        return batch.bag_ids
     length = at_least_one(batch.low.size // at_least_one(bags))
     return jnp.arange(batch.low.size, dtype=jnp.int32) // length
 

@@ -14,7 +14,7 @@ BUCKET_WORDS = 16
 BUCKET_ENTRIES = 12
 HEAD_WORDS = 32
 SKETCH_WORDS = 16
-MEMBER_WORDS = 12
+LAYOUT_WORDS = 12
 SETTING_WORDS = 10  # Room for a rule's settings.
 LINK_WORDS = 4
 FROZEN_BUCKET_WORDS = 4
@@ -114,35 +114,37 @@ class Storage(enum.IntEnum):
     INT4 = 4
 
 
-def has_magic(members: Any) -> Any:
+def has_magic(layouts: Any) -> Any:
     """Whether a row of `layout` has been through no float, as `HasMagic` in C++."""
-    return (members[0, Layout.MAGIC] == MAGIC) | (members[0, Layout.MAGIC] == 0)
+    return (layouts[0, Layout.MAGIC] == MAGIC) | (layouts[0, Layout.MAGIC] == 0)
 
 
-def has_fault(heads: Any, members: Any) -> Any:
+def has_fault(heads: Any, layouts: Any) -> Any:
     """Whether every read of a device's segments gives NaN, as `FaultOf` in C++."""
-    is_sound = has_magic(members) & (heads[0, Head.FORMAT] == FORMAT)
+    is_sound = has_magic(layouts) & (heads[0, Head.FORMAT] == FORMAT)
     return ~is_sound | (heads[0, Head.FAULT] & ~UNFETCHED_ID != 0)
 
 
-def plain_layout(members: int, segments: int) -> Any:
+def plain_layout(table_count: int, segments: int) -> Any:
     """A row of `layout` with so many segments of each member in turn, to merge with no table."""
-    layout = np.zeros((members, MEMBER_WORDS), np.uint32)
-    layout[:, : Layout.STRIDE + 1] = [(segments, first, 1, members) for first in range(members)]
+    layout = np.zeros((table_count, LAYOUT_WORDS), np.uint32)
+    layout[:, : Layout.STRIDE + 1] = [
+        (segments, first, 1, table_count) for first in range(table_count)
+    ]
     return layout
 
 
-def members_at(members: Any, positions: Any) -> Any:
-    """The member that has the segment at each uint32 position, as `MemberOf` in C++.
+def tables_at(layouts: Any, positions: Any) -> Any:
+    """The member that has the segment at each uint32 position, as `TableOf` in C++.
 
-    `members` is one row of `layout`. NumPy's arrays and JAX's will both do.
+    `layouts` is one row of `layout`. NumPy's arrays and JAX's will both do.
     """
-    return has_segments(members, positions).argmax(axis=1).astype(np.int32)
+    return has_segments(layouts, positions).argmax(axis=1).astype(np.int32)
 
 
-def has_segments(members: Any, positions: Any) -> Any:
+def has_segments(layouts: Any, positions: Any) -> Any:
     """bool [positions, members], as `HasSegment` in C++."""
-    segments, first, run, stride = members[:, : Layout.STRIDE + 1].T[:, None]
+    segments, first, run, stride = layouts[:, : Layout.STRIDE + 1].T[:, None]
     lane, offset = divmod(positions[:, None] - first, stride)
     return (positions[:, None] >= first) & (offset < run) & (lane * run + offset < segments)
 

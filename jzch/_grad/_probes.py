@@ -316,7 +316,7 @@ def _absent(types: Record) -> Record:
     """The record of a lookup that did not run: all its ids are missing."""
     zeros: Record = jax.tree.map(jnp.zeros_like, types)
     return zeros._replace(
-        batch=zeros.batch and zeros.batch._replace(members=zeros.batch.members - 1)
+        batch=zeros.batch and zeros.batch._replace(table_ids=zeros.batch.table_ids - 1)
     )
 
 

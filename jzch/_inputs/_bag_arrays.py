@@ -24,14 +24,14 @@ class BagArrays(NamedTuple):
     """The leaves of `Bags`.
 
     Attributes:
-        drift: int32 [entries]: `owners` less a ramp, a form that stays right under concatenation.
+        relative_bag_ids: int32 [entries]: `bag_ids` less a ramp, a form that stays right under concatenation.
         tallies: int32 [bags], as `tallies_of` makes them.
     """
 
     values: Ids
     lengths: Array
     weights: Array | None
-    drift: Array
+    relative_bag_ids: Array
     tallies: Array
 
     @property
@@ -40,10 +40,10 @@ class BagArrays(NamedTuple):
         return namespace(self.tallies).where(self.tallies < 0, self.tallies & _SHORT, self.tallies)
 
     @property
-    def owners(self) -> Array:
+    def bag_ids(self) -> Array:
         """int32 [entries], non-decreasing: the bag of each entry, or the next one for padding."""
-        entries, bags = self.drift.shape[-1], self.lengths.shape[-1]
-        return self.drift + ramp(namespace(self.drift), entries, bags)
+        entries, bags = self.relative_bag_ids.shape[-1], self.lengths.shape[-1]
+        return self.relative_bag_ids + ramp(namespace(self.relative_bag_ids), entries, bags)
 
     @property
     def intact(self) -> Any:
@@ -52,7 +52,7 @@ class BagArrays(NamedTuple):
         Each side sums a hash of the bag over the present ids, and then that times the id.
         """
         xp = namespace(self._replace(weights=None))
-        owners = xp.where(self.values.present, _hash(self.owners), np.uint32(0))
+        bag_ids = xp.where(self.values.present, _hash(self.bag_ids), np.uint32(0))
         bags = _hash(xp.arange(self.tallies.shape[0], dtype=np.int32))
 
         def gap(entries: Array, each: Array) -> Any:
@@ -60,8 +60,8 @@ class BagArrays(NamedTuple):
                 entries.sum(dtype=np.uint32), (bags * each.astype(np.uint32)).sum(dtype=np.uint32)
             )
 
-        same_ids = gap(owners * self.values.low, self.tallies >> _BITS) % np.uint32(2**16) == 0
-        return (gap(owners, self.counts) == 0) & (same_ids | (self.tallies >= 0).any())
+        same_ids = gap(bag_ids * self.values.low, self.tallies >> _BITS) % np.uint32(2**16) == 0
+        return (gap(bag_ids, self.counts) == 0) & (same_ids | (self.tallies >= 0).any())
 
 
 def tallies_of(low: Array, lengths: Array, counts: Array) -> Array:
@@ -105,7 +105,9 @@ def take(arrays: BagArrays, runs: Array, size: int) -> BagArrays:
     if not is_concrete(arrays) or is_symbolic(size):
         return _take_traced(arrays, runs, size)
     arrays = on_host(arrays)
-    take_run = functools.partial(_take, np, _padded(np, arrays), arrays.owners, arrays.intact, size)
+    take_run = functools.partial(
+        _take, np, _padded(np, arrays), arrays.bag_ids, arrays.intact, size
+    )
     return jax.tree.map(lambda *leaves: np.stack(leaves), *map(take_run, runs))
 
 
@@ -117,16 +119,18 @@ def concatenate(batches: Sequence[BagArrays]) -> BagArrays:
     for arrays in batches:
         if weighted and arrays.weights is None:
             arrays = arrays._replace(weights=arrays.values.present.astype(np.float32))
-        parts.append(arrays._replace(drift=arrays.owners + first))
+        parts.append(arrays._replace(relative_bag_ids=arrays.bag_ids + first))
         first += arrays.lengths.size
     joined: BagArrays = jax.tree.map(lambda *leaves: xp.concatenate(leaves), *parts)
-    return joined._replace(drift=joined.drift - ramp(xp, joined.drift.size, first))
+    return joined._replace(
+        relative_bag_ids=joined.relative_bag_ids - ramp(xp, joined.relative_bag_ids.size, first)
+    )
 
 
 @functools.partial(jax.jit, static_argnums=2, inline=True)
 def _take_traced(arrays: BagArrays, runs: jax.Array, size: int) -> BagArrays:
     def take_all(arrays: BagArrays, runs: jax.Array) -> BagArrays:
-        whole = (_padded(jnp, arrays), arrays.owners, arrays.intact)
+        whole = (_padded(jnp, arrays), arrays.bag_ids, arrays.intact)
         return jax.vmap(functools.partial(_take, jnp, *whole, size))(runs)
 
     return _mesh.with_auto_axes(take_all, None, arrays, runs)
@@ -138,13 +142,15 @@ def _padded(xp: Any, arrays: BagArrays) -> BagArrays:
     return arrays._replace(values=values, weights=weights)
 
 
-def _take(xp: Any, old: BagArrays, owners: Array, intact: Any, size: int, bags: Array) -> BagArrays:
+def _take(
+    xp: Any, old: BagArrays, bag_ids: Array, intact: Any, size: int, bags: Array
+) -> BagArrays:
     lengths, places = old.lengths[bags], xp.arange(size, dtype=np.int32)
     ends = xp.cumsum(lengths, dtype=np.int32)
     # Padding within a concatenated batch comes before a bag's entries, so count from its end.
-    shifts = xp.pad(_up_to_each(xp, owners, old.lengths.size)[bags] - ends, (0, 1))
+    shifts = xp.pad(_up_to_each(xp, bag_ids, old.lengths.size)[bags] - ends, (0, 1))
     new = _up_to_each(xp, ends, size)
-    sources = xp.where(new < bags.size, places + shifts[new], owners.size)
+    sources = xp.where(new < bags.size, places + shifts[new], bag_ids.size)
     values, weights = jax.tree.map(lambda array: array[sources], (old.values, old.weights))
     tallies = xp.where(intact & (lengths.sum() <= size), old.tallies[bags], -1)
     return BagArrays(values, lengths, weights, new - ramp(xp, size, bags.size), tallies)

@@ -194,15 +194,15 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
     padding = padding_to(flat.size, pad_to)
     flat, lengths, weights = jax.tree.map(_replicated, (flat, as_lengths(lengths), weights))
     size = flat.size + padding
-    drift: Array
+    relative_bag_ids: Array
     if is_concrete(lengths) and not is_symbolic(flat.size, size):
         lengths, total = _checked_lengths(lengths, flat)
-        drift = _id_arrays.drift(lengths, size, *slope(size, len(lengths)))
+        relative_bag_ids = _id_arrays.relative_bag_ids(lengths, size, *slope(size, len(lengths)))
     else:
-        lengths, owners = _clamped_layout(lengths, flat.size)
+        lengths, bag_ids = _clamped_layout(lengths, flat.size)
         total = lengths.sum()
-        owners = jnp.pad(owners, (0, padding), constant_values=lengths.size)
-        drift = owners - ramp(jnp, size, lengths.size)
+        bag_ids = jnp.pad(bag_ids, (0, padding), constant_values=lengths.size)
+        relative_bag_ids = bag_ids - ramp(jnp, size, lengths.size)
 
     xp: Any = np if is_concrete(flat, lengths) else jnp
     present = xp.asarray(flat.present)
@@ -223,7 +223,7 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
         flat = jax.tree.map(masked_and_padded, flat)
     counts = lengths if whole else _bag_arrays.in_each_bag(xp, present, lengths)
     tallies = _bag_arrays.tallies_of(flat.low, lengths, counts)
-    return assemble(None, (flat, lengths, weights, drift, tallies))
+    return assemble(None, (flat, lengths, weights, relative_bag_ids, tallies))
 
 
 def check_bags(value: object, caller: str) -> Bags:
@@ -236,7 +236,7 @@ def check_bags(value: object, caller: str) -> Bags:
     shape = check_ids(value.values, caller).shape
     fault = (
         leaf_fault("lengths", value.lengths, np.int32, None)
-        or leaf_fault("_drift", value._arrays.drift, np.int32, shape)
+        or leaf_fault("_drift", value._arrays.relative_bag_ids, np.int32, shape)
         or leaf_fault("_counts", value._arrays.tallies, np.int32, tuple(value.lengths.shape))
         or (value.weights is not None and leaf_fault("weights", value.weights, np.float32, shape))
     )
@@ -326,5 +326,5 @@ def _clamped_layout(lengths: Array, size: int) -> tuple[Array, Array]:
     ends = jax.lax.cummax(jnp.minimum(jnp.cumsum(clipped, dtype=jnp.uint32), size))
     ends = ends.astype(jnp.int32)
     bags_ending_at = jnp.zeros(size + 1, jnp.int32).at[ends].add(1)
-    owners = jnp.cumsum(bags_ending_at[:size], dtype=jnp.int32)
-    return ends - jnp.pad(ends[:-1], (1, 0)), owners
+    bag_ids = jnp.cumsum(bags_ending_at[:size], dtype=jnp.int32)
+    return ends - jnp.pad(ends[:-1], (1, 0)), bag_ids

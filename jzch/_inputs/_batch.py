@@ -1,6 +1,6 @@
 """Turns ids and bags into the kernels' batches.
 
-A batch may have leading dimensions, as `vmap` and `scan` give it. Without `owners` its last axis is
+A batch may have leading dimensions, as `vmap` and `scan` give it. Without `bag_ids` its last axis is
 one bag; with them, the last axis has the entries of all the bags.
 """
 
@@ -15,7 +15,7 @@ import numpy as np
 
 from jzch import _backend
 from jzch._base import _checks, _format, _stacking
-from jzch._base._contract import Batch, Part, owners_of
+from jzch._base._contract import Batch, Part, bag_ids_of
 from jzch._base._symbols import at_least_one, is_symbolic
 from jzch._inputs._bags import Bags, check_bags
 from jzch._inputs._ids import Ids, check_ids
@@ -48,40 +48,42 @@ def refuse_bags(ids: object) -> None:
 
 
 def request(
-    ids: Ids | Bags, combiner: str | None, member: Any, xp: Any = jnp, intact: Any = None
+    ids: Ids | Bags, combiner: str | None, table_index: Any, xp: Any = jnp, intact: Any = None
 ) -> Request:
     """Bags are always pooled, by their sum unless a combiner is given.
 
     With NumPy for `xp`, it takes ids on the host, and compiles nothing. A caller that knows whether
     the bags are `intact` spares their check.
     """
-    members = _members(xp.asarray(entries(ids).present), member)
-    return _request(ids, combiner, members, intact, xp)
+    table_ids = _table_ids(xp.asarray(entries(ids).present), table_index)
+    return _request(ids, combiner, table_ids, intact, xp)
 
 
 def requests(
     inputs: Sequence[Ids | Bags],
     combiners: Sequence[str | None],
-    members: Sequence[int],
+    table_indices: Sequence[int],
     intact: Sequence[Any],
 ) -> list[Request]:
     """A `request` for each, off a mesh. Neighbours of one size share their arithmetic."""
     masks = [jnp.asarray(entries(ids).present) for ids in inputs]
     marked = []
-    for _, run in itertools.groupby(zip(masks, members, strict=True), lambda pair: pair[0].size):
+    for _, run in itertools.groupby(
+        zip(masks, table_indices, strict=True), lambda pair: pair[0].size
+    ):
         own, numbers = zip(*run, strict=True)
-        rows = _members(_stacking.as_rows(own), np.array(numbers, np.int32)[:, None])
+        rows = _table_ids(_stacking.as_rows(own), np.array(numbers, np.int32)[:, None])
         marked += _stacking.from_rows(rows, own)
     return list(map(_request, inputs, combiners, marked, intact))
 
 
 def _request(
-    ids: Ids | Bags, combiner: str | None, members: jax.Array, intact: Any, xp: Any = jnp
+    ids: Ids | Bags, combiner: str | None, table_ids: jax.Array, intact: Any, xp: Any = jnp
 ) -> Request:
-    batch = Batch(xp.asarray(entries(ids).low), xp.asarray(entries(ids).high), members)
+    batch = Batch(xp.asarray(entries(ids).low), xp.asarray(entries(ids).high), table_ids)
     if isinstance(ids, Bags):
         scales: Any = ids.weights if xp is np else jax.tree.map(jnp.asarray, ids.weights)
-        batch = batch._replace(owners=xp.asarray(ids._arrays.owners), scales=scales)
+        batch = batch._replace(bag_ids=xp.asarray(ids._arrays.bag_ids), scales=scales)
     elif combiner is None:
         batch = jax.tree.map(lambda array: xp.expand_dims(array, -1), batch)
     shape = result_shape(ids, combiner)
@@ -91,7 +93,7 @@ def _request(
         one = xp.where(intact, np.float32(1), np.float32(np.nan))
     if combiner in (None, "sum"):
         return Request(batch, shape, one)
-    counts = ids._arrays.counts if isinstance(ids, Bags) else xp.sum(members >= 0, axis=-1)
+    counts = ids._arrays.counts if isinstance(ids, Bags) else xp.sum(table_ids >= 0, axis=-1)
     sizes = xp.maximum(counts, 1).astype(np.float32)[..., None]
     sizes = sizes if combiner == "mean" else xp.sqrt(sizes)
     return Request(batch, shape, (1 if one is None else one) / sizes)
@@ -108,18 +110,18 @@ def entries(ids: Ids | Bags) -> Ids:
     return ids.values if isinstance(ids, Bags) else ids
 
 
-def _members(present: jax.Array, member: Any) -> jax.Array:
-    return present.astype(jnp.int32) * (member + 1) - 1
+def _table_ids(present: jax.Array, table_index: Any) -> jax.Array:
+    return present.astype(jnp.int32) * (table_index + 1) - 1
 
 
 def flatten(batch: Batch, bags: int) -> Batch:
     """Drops the leading dimensions. `bags` counts the bags under all of them."""
-    if batch.owners is not None and batch.owners.ndim > 1:
-        lead = batch.owners.shape[:-1]
+    if batch.bag_ids is not None and batch.bag_ids.ndim > 1:
+        lead = batch.bag_ids.shape[:-1]
         count = math.prod(lead)
         xp: Any = jnp if is_symbolic(count, bags) else np
         firsts = xp.arange(count, dtype=np.int32) * (bags // at_least_one(count))
-        batch = batch._replace(owners=batch.owners + firsts.reshape(*lead, 1))
+        batch = batch._replace(bag_ids=batch.bag_ids + firsts.reshape(*lead, 1))
     return jax.tree.map(lambda array: array.ravel(), batch)
 
 
@@ -151,20 +153,20 @@ def join(parts: Sequence[Part], width: int) -> Part:
 
 def no_hints(batch: Batch) -> jax.Array:
     """Hints that name no row."""
-    return jnp.full_like(batch.members, -1)
+    return jnp.full_like(batch.table_ids, -1)
 
 
 def join_batches(batches: Sequence[Batch], counts: Sequence[int] | None = None) -> Batch:
     """Makes one flat batch of several, which have `counts` bags; by default, one an entry."""
     counts = counts or [batch.low.size for batch in batches]
     lengths = {batch.low.size // bags for batch, bags in zip(batches, counts, strict=True)}
-    regular = len(lengths) == 1 and all(batch.owners is None for batch in batches)
+    regular = len(lengths) == 1 and all(batch.bag_ids is None for batch in batches)
     weighted = any(batch.scales is not None for batch in batches)
     flat, first = [], 0
     for batch, bags in zip(batches, counts, strict=True):
         if not regular:
             batch = flatten(batch, bags)
-            batch = batch._replace(owners=owners_of(batch, bags) + first)
+            batch = batch._replace(bag_ids=bag_ids_of(batch, bags) + first)
         if weighted and batch.scales is None:
             batch = batch._replace(scales=jnp.ones_like(batch.low, jnp.float32))
         flat.append(batch)
@@ -177,18 +179,18 @@ def take(array: jax.Array, places: jax.Array, fill: Any) -> jax.Array:
     return array.at[places].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
 
 
-def total(part: Part, members: int, measure: Callable[[jax.Array], jax.Array]) -> jax.Array:
+def total(part: Part, table_count: int, measure: Callable[[jax.Array], jax.Array]) -> jax.Array:
     """Sums a function of a flat part's elements, once those of equal ids are added. 0 gives 0."""
-    segments = -(-64 // members)
-    layout = _format.plain_layout(members, segments)
+    segments = -(-64 // table_count)
+    layout = _format.plain_layout(table_count, segments)
     return jnp.sum(
-        measure(_backend.merge(layout, members * segments, part.batch, part.values).sums)
+        measure(_backend.merge(layout, table_count * segments, part.batch, part.values).sums)
     )
 
 
 def bare(batch: Batch) -> Batch:
     """Its ids and members alone."""
-    return Batch(batch.low, batch.high, batch.members)
+    return Batch(batch.low, batch.high, batch.table_ids)
 
 
 def without_values(batch: Batch) -> Part:

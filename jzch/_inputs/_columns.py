@@ -183,7 +183,7 @@ def _unnested(rows: Any) -> tuple[Any, Any]:
 def _from_bags(given: Bags, pad_to: Any) -> Column:
     given = check_bags(_concrete(given), _CALLER)
     total, size = int(given.lengths.sum()), given.values.size
-    if total < size and given._arrays.owners[total] < len(given):  # Padding lies between the bags.
+    if total < size and given._arrays.bag_ids[total] < len(given):  # Padding lies between the bags.
         given = bags(given)
     values, weights = given.values[:total], given.weights
     return Column(

@@ -173,9 +173,11 @@ def _is_small(requests: Sequence[Ids | Bags | Batch]) -> bool:
 def _padded_bags(arrays: BagArrays, bags: int) -> Bags:
     size = round_up(arrays.values.size)
     values, weights = jax.tree.map(lambda a: padded(a, size), (arrays.values, arrays.weights))
-    drift = padded(arrays.owners, size, bags) - ramp(np, size, bags)
+    relative_bag_ids = padded(arrays.bag_ids, size, bags) - ramp(np, size, bags)
     tallies = padded(arrays.tallies, bags, EMPTY_TALLY)
-    return assemble(None, (values, padded(arrays.lengths, bags), weights, drift, tallies))
+    return assemble(
+        None, (values, padded(arrays.lengths, bags), weights, relative_bag_ids, tallies)
+    )
 
 
 def _joined(parts: Sequence[Part]) -> Part:
@@ -193,17 +195,21 @@ def _joined(parts: Sequence[Part]) -> Part:
 
 def _joined_batches(batches: Sequence[Batch], counts: Sequence[int]) -> Batch:
     """Of batches on the host, which have `counts` bags."""
-    low, high, members, owners, scales = zip(*map(_batch.flatten, batches, counts), strict=True)
+    low, high, table_ids, bag_ids, scales = zip(*map(_batch.flatten, batches, counts), strict=True)
     sizes, firsts = [len(each) for each in low], itertools.accumulate(counts, initial=0)
-    if sizes != list(counts) or any(own is not None for own in owners):
-        owners = tuple(
+    if sizes != list(counts) or any(own is not None for own in bag_ids):
+        bag_ids = tuple(
             first + (np.arange(n, dtype=np.int32) // (n // max(k, 1) or 1) if own is None else own)
-            for own, n, k, first in zip(owners, sizes, counts, firsts, strict=False)
+            for own, n, k, first in zip(bag_ids, sizes, counts, firsts, strict=False)
         )
     join = functools.partial(_joined_entries, batches)
     past_the_bags = round_up(sum(counts))
     return Batch(
-        join(low, 0), join(high, 0), join(members, -1), join(owners, past_the_bags), join(scales, 1)
+        join(low, 0),
+        join(high, 0),
+        join(table_ids, -1),
+        join(bag_ids, past_the_bags),
+        join(scales, 1),
     )
 
 

@@ -52,7 +52,7 @@ class Offsets(NamedTuple):
 
     slots: int
     ids: int
-    owners: int
+    bag_ids: int
     weights: int
     bag: int
 
@@ -143,10 +143,10 @@ def _unpack_bags(
     field: Field, at: Offsets, row: RowShape, words: Array, intact: Any, standalone: bool
 ) -> Bags:
     xp, zero, size = namespace(words), np.uint32(0), words.shape[0] * at.slots
-    owners = xp.where(intact, words[:, at.owners : at.weights], zero)
-    drift = (owners & ~_PRESENT) - xp.where(intact, words[:, row.links, None], zero)
+    bag_ids = xp.where(intact, words[:, at.bag_ids : at.weights], zero)
+    relative_bag_ids = (bag_ids & ~_PRESENT) - xp.where(intact, words[:, row.links, None], zero)
     low, high = _halves(at, words)
-    values = Ids(low, high, owners >= _PRESENT).reshape(size)
+    values = Ids(low, high, bag_ids >= _PRESENT).reshape(size)
     weights = words[:, at.weights : at.bag].reshape(size).view("f4") if field.weighted else None
     bag: list[Any] = [words[:, at.bag + i].astype(np.int32) for i in range(3)]
     starts, lengths, tallies = bag
@@ -155,7 +155,9 @@ def _unpack_bags(
         ends = xp.where(intact, first_rows * at.slots + starts + lengths, np.int32(0))
         tallies = _mesh.with_auto_axes(_tallies, lengths, values.low, ends, tallies)
     tallies = xp.where(intact, tallies, np.int32(-1))
-    return assemble(None, (values, lengths, weights, drift.reshape(size).view(np.int32), tallies))
+    return assemble(
+        None, (values, lengths, weights, relative_bag_ids.reshape(size).view(np.int32), tallies)
+    )
 
 
 def _tallies(low: Array, ends: Array, counts: Array) -> Array:
@@ -178,8 +180,8 @@ def pack(fields: Fields, features: Mapping[str, Any], lead: tuple[int, ...], int
             flags.append(values.present)
             continue
         rows = xp.arange(lead[-1], dtype=np.int32)[:, None]
-        owners = feature._arrays.drift.reshape(slots) + xp.broadcast_to(rows, slots)
-        jagged.append(owners.astype(np.uint32) | values.present.astype(np.uint32) * _PRESENT)
+        bag_ids = feature._arrays.relative_bag_ids.reshape(slots) + xp.broadcast_to(rows, slots)
+        jagged.append(bag_ids.astype(np.uint32) | values.present.astype(np.uint32) * _PRESENT)
         if field.weighted:
             jagged.append(feature.weights.reshape(slots).view(np.uint32))
         starts = xp.cumsum(feature.lengths, -1, np.int32) - feature.lengths

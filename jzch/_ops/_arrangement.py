@@ -83,9 +83,9 @@ class Arrangement:
         flat = [jnp.concatenate(each, -1).reshape(*lead, -1, self.unit) for each in matrices]
         return jnp.concatenate(flat, -2)
 
-    def extract(self, stack: int, vectors: jax.Array, owners: Any) -> tuple[jax.Array, jax.Array]:
+    def extract(self, stack: int, vectors: jax.Array, bag_ids: Any) -> tuple[jax.Array, jax.Array]:
         """One stack's vectors from all that `join` gives, and its entries' owners among those."""
-        lead, pieces, moved, taken = vectors.shape[:-2], [], jnp.zeros_like(owners), 0
+        lead, pieces, moved, taken = vectors.shape[:-2], [], jnp.zeros_like(bag_ids), 0
         for group in _matrices([(*each.shape, each.width) for each in self.columns]):
             columns = [self.columns[i] for i in group]
             first, step, bags = (
@@ -98,9 +98,9 @@ class Arrangement:
             matrix = vectors[..., first : first + bags * step, :].reshape(*lead, bags, step, -1)
             kept = np.add.outer(starts, np.arange(width // self.unit)).ravel().astype(np.int32)
             pieces.append(jnp.take(matrix, kept, -2, mode="clip").reshape(*lead, -1, width))
-            bag, start = jnp.divmod(owners - first, step)
+            bag, start = jnp.divmod(bag_ids - first, step)
             nth = jnp.take(np.searchsorted(starts, np.arange(step)).astype(np.int32), start)
-            moved = jnp.where(owners >= first, taken + bag * len(own) + nth, moved)
+            moved = jnp.where(bag_ids >= first, taken + bag * len(own) + nth, moved)
             taken += bags * len(own)
         return jnp.concatenate(pieces, -2), moved
 
@@ -122,7 +122,7 @@ def arrange(
             shape, size = _batch.result_shape(query.ids, query.combiner), _size(query.ids)
             descriptor = sources[name]._replace(
                 stack=stack,
-                member=query.member,
+                table_index=query.table_index,
                 combiner=Combiner[(query.combiner or "sum").upper()],
                 size=size,
                 bags=math.prod(shape),
@@ -169,7 +169,7 @@ def _leaves(ids: Ids | Bags) -> dict[str, Any]:
     values = _batch.entries(ids)
     leaves = {"low": values.low, "high": values.high, "present": values.present}
     if isinstance(ids, Bags):
-        leaves |= {"owners": ids._arrays.drift, "tallies": ids._arrays.tallies}
+        leaves |= {"bag_ids": ids._arrays.relative_bag_ids, "tallies": ids._arrays.tallies}
         leaves |= {} if ids.weights is None else {"weights": ids.weights}
     return leaves
 
@@ -181,7 +181,7 @@ def _in_arrays(queries: Mapping[str, Query]) -> dict[str, Descriptor]:
         ids = queries[name].ids
         leaves = _leaves(ids)
         starts: dict[str, Any] = {
-            k: taken[k] for k in ("owners", "weights", "tallies") if k in leaves
+            k: taken[k] for k in ("bag_ids", "weights", "tallies") if k in leaves
         }
         if isinstance(ids, Bags):
             starts["slots"], starts["rise"] = slope(_size(ids), len(ids))
@@ -195,6 +195,6 @@ def _in_rows(packed: FeatureBatch) -> dict[str, Descriptor]:
     for field, at in zip(packed._fields, layout.offsets, strict=True):
         source = Descriptor(Form.ROWS, ids=at.ids, presence=layout.row.presence, slots=at.slots)
         if field.jagged:
-            source = source._replace(owners=at.owners, tallies=at.bag + 2, links=layout.row.links)
+            source = source._replace(bag_ids=at.bag_ids, tallies=at.bag + 2, links=layout.row.links)
         sources[field.name] = source._replace(weights=at.weights) if field.weighted else source
     return sources

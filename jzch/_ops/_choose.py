@@ -96,16 +96,16 @@ def _search(
 ) -> Picked:
     frozen = (spec.coding, spec.portable) if isinstance(spec, FrozenSpec) else (None, False)
 
-    member, alone = spec.member("jzch.top_k"), shards is None
+    table_index, alone = spec.table_index("jzch.top_k"), shards is None
     if isinstance(spec, FrozenSpec):
         rows = math.prod(arrays.records.shape[:2])
         capacity = None if is_symbolic(rows) else rows
     else:
-        capacity = spec.members[member].capacity
+        capacity = spec.tables[table_index].capacity
 
     def find(arrays: Any, queries: jax.Array, excluded: Batch, partition: jax.Array) -> Picked:
         return _backend.search(
-            arrays, queries, excluded, partition, member, k, capacity, alone, *frozen
+            arrays, queries, excluded, partition, table_index, k, capacity, alone, *frozen
         )
 
     if shards is None:
@@ -115,7 +115,9 @@ def _search(
 
 def _draw(spec: AnySpec, shards: _mesh.Shards | None, arrays: Any, words: jax.Array) -> Picked:
     coding = spec.coding if isinstance(spec, FrozenSpec) else None
-    pick = functools.partial(_backend.draw, member=spec.member("jzch.sample"), coding=coding)
+    pick = functools.partial(
+        _backend.draw, table_index=spec.table_index("jzch.sample"), coding=coding
+    )
     with jax.enable_x64(False):
         return pick(arrays, words) if shards is None else _choices.draw(shards, pick, arrays, words)
 

@@ -51,14 +51,14 @@ class Collection:
             for group in groups.values()
         }
         self._homes = {
-            member.name: (stack, i)
+            table.name: (stack, i)
             for stack, spec in self.specs.items()
-            for i, member in enumerate(spec.members)
+            for i, table in enumerate(spec.tables)
         }
 
     def create(self, stack: str, seed: Any, sharding: NamedSharding | None) -> Table:
         spec = self.specs[stack]
-        config = self._configs[spec.members[0].name]
+        config = self._configs[spec.tables[0].name]
         return _table.with_arrays(
             spec, _create.empty(spec, config.features, config.dtype, seed, sharding)
         )
@@ -121,10 +121,10 @@ class Collection:
         asked: dict[str, dict[str, Query]] = collections.defaultdict(dict)
         for name in sorted(inputs):  # The order of a sum must not follow the order of a dict.
             feature = self._features[name]
-            stack, member = self._homes[feature.table]
+            stack, table_index = self._homes[feature.table]
             ids = _batch.check_request(inputs[name], feature.combiner, f"The feature {name!r}")
             known = intact if isinstance(ids, Bags) else None
-            asked[stack][name] = Query(ids, feature.combiner, member, known)
+            asked[stack][name] = Query(ids, feature.combiner, table_index, known)
         return asked
 
     def _refusal(self, given: object) -> ValueError:

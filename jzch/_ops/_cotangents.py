@@ -19,19 +19,19 @@ _originals = Notes[tuple[Any, Any, Any]]()
 
 def copied(part: Part, arrangement: Arrangement | None = None, stack: int = 0) -> Part:
     """The part in float32. If its values are a whole arrangement's, only one stack's are kept."""
-    values, owners = part.values, part.batch.owners
+    values, bag_ids = part.values, part.batch.bag_ids
     if arrangement is not None and len(arrangement.of_stack(stack)) < len(arrangement.columns):
-        values, owners = arrangement.extract(stack, values, owners)
+        values, bag_ids = arrangement.extract(stack, values, bag_ids)
     elif values.dtype == jnp.float32:
         return part
     values = values.astype(jnp.float32)
-    _originals.add(values, (owners, part.values, part.batch.owners))
-    return part._replace(values=values, batch=part.batch._replace(owners=owners))
+    _originals.add(values, (bag_ids, part.values, part.batch.bag_ids))
+    return part._replace(values=values, batch=part.batch._replace(bag_ids=bag_ids))
 
 
 def original(part: Part) -> Part:
     """What the part was copied from, if that is known; or else the part."""
     noted = _originals.get(part.values)
-    if noted is None or noted[0] is not part.batch.owners:
+    if noted is None or noted[0] is not part.batch.bag_ids:
         return part
-    return part._replace(values=noted[1], batch=part.batch._replace(owners=noted[2]))
+    return part._replace(values=noted[1], batch=part.batch._replace(bag_ids=noted[2]))

@@ -20,7 +20,7 @@ from jzch._inputs._padding import padding_for
 from jzch._ops._inspect import TableFullWarning, counters, mark_drops_reported
 from jzch._ops._write import clock, write
 from jzch._storage._edits import edited
-from jzch._storage._heads import check_for_fault, members_of
+from jzch._storage._heads import check_for_fault, layouts_of
 from jzch._storage._table import Table, check_table
 
 
@@ -57,7 +57,7 @@ def insert(table: Table, ids: Ids, vectors: ArrayLike, *, now: Any = None) -> Ta
     if _checks.is_concrete(result) and (
         dropped := counters(result)["dropped"] - counters(table)["dropped"]
     ):
-        mark_drops_reported(result._spec, to_host(result.heads), members_of(result.layout))
+        mark_drops_reported(result._spec, to_host(result.heads), layouts_of(result.layout))
         warnings.warn(
             f"jzch.insert dropped {dropped:,} ids, because a table of capacity "
             f"{table.capacity:,} has no rows for them. Use a larger capacity.",
@@ -109,7 +109,7 @@ def _unmasked(rows: Any) -> Any:
 
 def _checked(table: Table, ids: Ids, caller: str) -> tuple[Table, Ids]:
     table, ids = check_table(table, caller), _ids.check_ids(ids, caller)
-    table._spec.member(caller)
+    table._spec.table_index(caller)
     return table, ids
 
 
@@ -154,10 +154,10 @@ def _not_finite(ids: Ids, values: jax.Array, dtype: Any) -> jax.Array:
 def _write_ids(
     table: Table, operation: Operation, ids: Ids, values: Any, control: Control
 ) -> Table:
-    member = table._spec.member("A write")
-    batch, shape, _ = _batch.request(ids, None, member)
-    if len(table._spec.members) > 1:
-        control = control._replace(member=member)
+    table_index = table._spec.table_index("A write")
+    batch, shape, _ = _batch.request(ids, None, table_index)
+    if len(table._spec.tables) > 1:
+        control = control._replace(table_index=table_index)
     values = jnp.zeros((*shape, 0), jnp.float32) if values is None else values
     table, _ = write(table, operation, [Part(values, batch)], control=control)
     return table

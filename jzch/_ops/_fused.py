@@ -20,7 +20,7 @@ from jax.interpreters import ad, batching, mlir
 from jzch import _backend
 from jzch._base import _memory, _mesh
 from jzch._base._array_compat import standard_promotion
-from jzch._base._contract import Batch, Part, found_types, is_scaled, owners_of
+from jzch._base._contract import Batch, Part, bag_ids_of, found_types, is_scaled
 from jzch._base._format import MAX_BATCH, Form
 from jzch._base._symbols import is_symbolic
 from jzch._inputs import _batch, _padding
@@ -158,9 +158,9 @@ def record(call: Call, operands: Sequence[Any]) -> tuple[Results, list[Entries]]
         return found, list(map(Entries, found.batches, found.hints))
     (column,), (_, given) = call.arrangement.columns, call.unpack(jax.lax.stop_gradient(operands))
     batch, _, factors = _batch.request(
-        given[column.name], column.combiner, column.descriptor.member, intact=True
+        given[column.name], column.combiner, column.descriptor.table_index, intact=True
     )
-    is_jagged = batch.owners is not None
+    is_jagged = batch.bag_ids is not None
     found = dataclasses.replace(call, records=call.records or is_jagged)(operands)
     if is_jagged:  # The kernel has checked the bags.
         batch = found.batches[0]._replace(scales=batch.scales)
@@ -191,8 +191,8 @@ def gradient(
         ends = np.cumsum([each.descriptor.size for each in own], dtype=np.int32)
         places = jnp.arange(batch.low.shape[-1], dtype=jnp.int32)
         keeps = jnp.array(used)[jnp.searchsorted(ends, places, side="right")]
-        members = jnp.where(jnp.broadcast_to(keeps, batch.low.shape), batch.members, -1)
-        batch = batch._replace(members=members)
+        table_ids = jnp.where(jnp.broadcast_to(keeps, batch.low.shape), batch.table_ids, -1)
+        batch = batch._replace(table_ids=table_ids)
     pairs = zip(cotangents, arrangement.shapes(), strict=True)
     whole = [jnp.zeros(lead + shape, call.dtype) if each is None else each for each, shape in pairs]
     return _cotangents.copied(Part(arrangement.join(whole, lead), batch, hints), arrangement, stack)
@@ -212,7 +212,7 @@ def _apart(call: Call, *operands: Any) -> Results:
     results = Results([], jnp.zeros(2, jnp.uint32), [], [])
     for stack, table in enumerate(tables):
         own = call.arrangement.of_stack(stack)
-        queries = [Query(given[c.name], c.combiner, c.descriptor.member, intact) for c in own]
+        queries = [Query(given[c.name], c.combiner, c.descriptor.table_index, intact) for c in own]
         requests = _queries.requests_of(table, queries)
         found = _queries.answer(table, requests, call.mode, call.dtype, call.use)
         outputs.update(zip((each.name for each in own), found.outputs, strict=True))
@@ -231,14 +231,14 @@ def _records(scaled: bool, column: Column, request: _batch.Request) -> Batch:
     """As `Records` in csrc/common/features.h."""
     feature = column.descriptor
     batch = _batch.flatten(jax.lax.stop_gradient(request.batch), feature.bags)
-    bags = owners_of(batch, feature.bags).clip(0, feature.bags - 1)
-    members, scales = batch.members, jnp.ones(feature.size, jnp.float32)
+    bags = bag_ids_of(batch, feature.bags).clip(0, feature.bags - 1)
+    table_ids, scales = batch.table_ids, jnp.ones(feature.size, jnp.float32)
     if request.factors is not None:  # They are NaN if the bags are not intact.
         factors = jnp.broadcast_to(request.factors, (*column.shape, 1)).ravel()
-        members, scales = jnp.where(jnp.isnan(factors[0]), -1, members), factors[bags]
+        table_ids, scales = jnp.where(jnp.isnan(factors[0]), -1, table_ids), factors[bags]
     scales = scales if batch.scales is None else scales * batch.scales
-    owners = feature.place + bags * feature.step
-    return Batch(batch.low, batch.high, members, owners, scales if scaled else None)
+    bag_ids = feature.place + bags * feature.step
+    return Batch(batch.low, batch.high, table_ids, bag_ids, scales if scaled else None)
 
 
 def _lower(context: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
@@ -300,11 +300,13 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tupl
 
 def _vmap(operands: Sequence[Any], axes: Sequence[int | None], *, call: Call) -> tuple[Any, Any]:
     columns, count = call.arrangement.columns, len(operands) - call.inputs.num_leaves
-    if call.is_plain and not call.records and columns[0].descriptor.owners < 0:
+    if call.is_plain and not call.records and columns[0].descriptor.bag_ids < 0:
         # This is the call that a `lookup_grad` of the mapped ids makes, and XLA merges the two.
         size, moved = _read.mapped_first(operands, axes, count)
         (column,), (tables, given) = columns, call.unpack(moved)
-        query = {column.name: Query(given[column.name], column.combiner, column.descriptor.member)}
+        query = {
+            column.name: Query(given[column.name], column.combiner, column.descriptor.table_index)
+        }
         if planned := plan(tables, [query], [*query], [call.dtype], call.mode, call.use):
             outputs, token, (hints,), _ = planned[0](planned[1])
             return [*outputs, token, hints.reshape(size, -1)], [0, None, 0]

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from jzch._base import _checks
-from jzch._base._contract import owners_of
+from jzch._base._contract import bag_ids_of
 from jzch._base._hosts import to_host
 from jzch._inputs import _batch
 from jzch._inputs._ids import Ids
@@ -35,21 +35,21 @@ def by_id(
     with jax.set_mesh(None):
         parts = jax.tree.map(to_host, grad._parts)
         values, batch, _ = jax.tree.map(np.asarray, _batch.join(parts, grad._features))
-        owners = np.asarray(owners_of(batch, len(values)))
+        bag_ids = np.asarray(bag_ids_of(batch, len(values)))
     # The gradient of one table of a stack, as `lookup_grad` makes it, needs no name.
-    taken = batch.members >= 0 if name is None else batch.members == own.index(name)
-    if len(np.unique(batch.members[taken])) > 1:
+    taken = batch.table_ids >= 0 if name is None else batch.table_ids == own.index(name)
+    if len(np.unique(batch.table_ids[taken])) > 1:
         raise _which(names)
     ids, places = np.unique(
         Ids(batch.low, batch.high, taken).to_numpy()[taken], return_inverse=True
     )
-    owners = owners[taken].clip(0, len(values) - 1)  # Those of cut bags may be anything.
-    scales = np.ones(len(owners)) if batch.scales is None else batch.scales[taken].astype(float)
+    bag_ids = bag_ids[taken].clip(0, len(values) - 1)  # Those of cut bags may be anything.
+    scales = np.ones(len(bag_ids)) if batch.scales is None else batch.scales[taken].astype(float)
     sums, step = np.zeros((len(ids), grad._features)), max(_BLOCK // grad._features, 1)
     with np.errstate(over="ignore", invalid="ignore"):
-        for first in range(0, len(owners), step):
+        for first in range(0, len(bag_ids), step):
             block = slice(first, first + step)
-            np.add.at(sums, places[block], values[owners[block]] * scales[block, None])
+            np.add.at(sums, places[block], values[bag_ids[block]] * scales[block, None])
         return ids, sums.astype(np.float32)
 
 

@@ -61,9 +61,9 @@ def received_for(grad: SparseGrad, slots: jax.Array) -> list[ReceivedIds]:
 
 
 def _ids_of(grad: SparseGrad) -> list[Any]:
-    """Packing makes `members` anew, so those belong to this gradient alone, and come first."""
+    """Packing makes `table_ids` anew, so those belong to this gradient alone, and come first."""
     batches = [part.batch for part in grad._packed]
-    return jax.tree.leaves(([batch.members for batch in batches], batches))
+    return jax.tree.leaves(([batch.table_ids for batch in batches], batches))
 
 
 def _subjects(part: Part, slots: jax.Array) -> list[Any]:

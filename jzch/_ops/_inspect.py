@@ -14,14 +14,14 @@ from flax.core import meta
 
 from jzch import _trees
 from jzch._base import _checks
-from jzch._base._contract import Held
+from jzch._base._contract import TableAndState
 from jzch._base._format import HELD, SEED_WORDS, SLOT_WORDS, Policy, Slot
 from jzch._base._hosts import to_host
 from jzch._ops import _grad_rows, _ordering, _stream
 from jzch._storage import _frozen, _heads, _records
 from jzch._storage._frozen import FrozenTable
 from jzch._storage._readable import Readable, check_readable, selecting
-from jzch._storage._spec import Member, Spec, selected_indices
+from jzch._storage._spec import Spec, TableSpec, selected_indices
 from jzch._storage._table import Table, arrays_of, is_cache
 
 _REMEDIES = {Policy.KEEP: "an eviction policy", Policy.TTL: "a shorter age"}
@@ -38,12 +38,12 @@ class TableFullWarning(UserWarning):
     """
 
 
-def warn_of_drops(spec: Spec, heads: _heads.Words, members: _heads.Words) -> None:
+def warn_of_drops(spec: Spec, heads: _heads.Words, layouts: _heads.Words) -> None:
     """Warns of each table of `spec` that has dropped ids since its last warning.
 
-    `heads` are those of the whole stack, and `members` is a row of its `layout`.
+    `heads` are those of the whole stack, and `layouts` is a row of its `layout`.
     """
-    for table in mark_drops_reported(spec, heads, members):
+    for table in mark_drops_reported(spec, heads, layouts):
         named = f", named {table.name!r}," if table.name else ""
         policy = spec.eviction._policy if spec.eviction else Policy.KEEP
         warnings.warn(
@@ -55,12 +55,12 @@ def warn_of_drops(spec: Spec, heads: _heads.Words, members: _heads.Words) -> Non
         )
 
 
-def mark_drops_reported(spec: Spec, heads: _heads.Words, members: _heads.Words) -> list[Member]:
+def mark_drops_reported(spec: Spec, heads: _heads.Words, layouts: _heads.Words) -> list[TableSpec]:
     """Records the drops of the tables of `spec` as reported. Returns the tables with new ones."""
     dropped, tables = _heads.counter(heads, "dropped"), []
     for number in selected_indices(spec) if dropped.any() else ():
-        table, count = spec.members[number], int(dropped[_heads.home(members, number)].sum())
-        key = members[number, SEED_WORDS].tobytes(), table.name, table.capacity, spec.eviction
+        table, count = spec.tables[number], int(dropped[_heads.home(layouts, number)].sum())
+        key = layouts[number, SEED_WORDS].tobytes(), table.name, table.capacity, spec.eviction
         if count and count != _reported_drops.get(key):
             _reported_drops[key] = count
             tables.append(table)
@@ -142,7 +142,7 @@ def _tables_in(tree: Any) -> dict[str, tuple["_Stack", int]]:
         stack = _Stack(_trees.as_readable(flat.nodes[i], "jzch.stats"))
         names = stack.table._spec.names
         for n in selected_indices(stack.table._spec):
-            tables.append((_trees.member_path(path, names[n]), (stack, n)))
+            tables.append((_trees.table_path(path, names[n]), (stack, n)))
     if len(dict(tables)) < len(tables):
         raise ValueError(f"Two tables have one name: {sorted(name for name, _ in tables)}.")
     return dict(sorted(tables))
@@ -157,16 +157,18 @@ class _Stack:
             self._sizes = _frozen.sizes(table)
         else:
             self._heads = _heads.checked_heads(table)
-            self._members = _heads.members_of(table.layout)
+            self._layouts = _heads.layouts_of(table.layout)
 
-    def stats(self, member: int | None, since: Stats | None) -> Stats:
+    def stats(self, table_index: int | None, since: Stats | None) -> Stats:
         """Of one member, or with None of them all."""
         if isinstance(self.table, FrozenTable):
-            return Stats(size=int(self._sizes.sum() if member is None else self._sizes[member]))
-        table: Any = selecting(self.table, member)
-        figures = _stats(table, self._heads[_own_segments(table, self._members)], since)
+            return Stats(
+                size=int(self._sizes.sum() if table_index is None else self._sizes[table_index])
+            )
+        table: Any = selecting(self.table, table_index)
+        figures = _stats(table, self._heads[_own_segments(table, self._layouts)], since)
         if figures.dropped:
-            warn_of_drops(table._spec, self._heads, self._members)
+            warn_of_drops(table._spec, self._heads, self._layouts)
         return figures
 
 
@@ -184,7 +186,7 @@ def _stats(table: Table, heads: _heads.Words, since: Stats | None) -> Stats:
 def counters(table: Table) -> dict[str, int]:
     """The size and the lifetime counts."""
     heads = _heads.checked_heads(table)
-    return _counters(heads[_own_segments(table, _heads.members_of(table.layout))])
+    return _counters(heads[_own_segments(table, _heads.layouts_of(table.layout))])
 
 
 def _counters(heads: _heads.Words) -> dict[str, int]:
@@ -218,21 +220,21 @@ def items(
     table = _concrete(table, "jzch.items")
     if name is not None:
         raise TypeError("`name` is for a gradient. Ask a collection for its table(name).")
-    member = table._spec.member("jzch.items")
+    table_index = table._spec.table_index("jzch.items")
     if isinstance(table, FrozenTable):
-        return _frozen_items(table, member)
-    heads, members = _heads.checked_heads(table), _heads.members_of(table.layout)
+        return _frozen_items(table, table_index)
+    heads, layouts = _heads.checked_heads(table), _heads.layouts_of(table.layout)
     if is_cache(table):
         raise ValueError(
             "jzch.items got only the cache of a store, or a copy from tier.read. Use "
             "tier.items(table) on the tiered table, which gives every id."
         )
-    warn_of_drops(table._spec, heads, members)
-    segments = _own_segments(table, members)
-    if _stream.is_read_on_host(held := Held(arrays_of(table))):
+    warn_of_drops(table._spec, heads, layouts)
+    segments = _own_segments(table, layouts)
+    if _stream.is_read_on_host(stored := TableAndState(arrays_of(table))):
         return _items_on_host(table, segments)
-    read = functools.partial(_stream.held_rows, held, segments)
-    return _ordering.streamed(read, member, table.features, table.dtype)
+    read = functools.partial(_stream.held_rows, stored, segments)
+    return _ordering.streamed(read, table_index, table.features, table.dtype)
 
 
 def _items_on_host(table: Table, segments: _heads.Numbers) -> _ordering.Items:
@@ -247,8 +249,8 @@ def _items_on_host(table: Table, segments: _heads.Numbers) -> _ordering.Items:
     )
 
 
-def _frozen_items(table: FrozenTable, member: int) -> _ordering.Items:
-    places, coding = _frozen.held_places(table, member), table._spec.coding
+def _frozen_items(table: FrozenTable, table_index: int) -> _ordering.Items:
+    places, coding = _frozen.held_places(table, table_index), table._spec.coding
     records = to_host(table.records).reshape(-1, coding.words)
     return _ordering.gathered(
         records,
@@ -259,11 +261,11 @@ def _frozen_items(table: FrozenTable, member: int) -> _ordering.Items:
     )
 
 
-def _own_segments(table: Table, members: _heads.Words) -> _heads.Numbers:
+def _own_segments(table: Table, layouts: _heads.Words) -> _heads.Numbers:
     """The positions of the table's segments among those of its stack, given a row of `layout`."""
-    if table._spec.selected is None or len(table._spec.members) == 1:
+    if table._spec.selected is None or len(table._spec.tables) == 1:
         return np.arange(table._spec.length)
-    return _heads.home(members, table._spec.selected)
+    return _heads.home(layouts, table._spec.selected)
 
 
 def _concrete(table: Readable, caller: str) -> Readable:

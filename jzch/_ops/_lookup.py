@@ -73,8 +73,10 @@ def lookup(
     ids = _batch.check_request(ids, combiner, "jzch.lookup")
     if isinstance(unseen, str) and unseen in COMBINERS:
         raise ValueError(f"Name the combiner, as in lookup(table, bags, combiner={unseen!r}).")
-    member = table._spec.member("jzch.lookup")
-    return lookup_all([table], [{"": Query(ids, combiner, member)}], [""], unseen, dtype, touch)[""]
+    table_index = table._spec.table_index("jzch.lookup")
+    return lookup_all(
+        [table], [{"": Query(ids, combiner, table_index)}], [""], unseen, dtype, touch
+    )[""]
 
 
 def lookup_all(
@@ -130,7 +132,9 @@ def _look_up_stack(table: Readable, queries: Sequence[Query], *options: Any) -> 
     if _padding.can_pad(requests, table.index, numbers=numbers) and not _padding.is_usual(requests):
         return [_pool_padded(table, query, *options) for query in queries]
     if _padding.is_known_before_run(requests, table.index):
-        asked = [_batch.request(_memory.on_host(q.ids), q.combiner, q.member, np) for q in queries]
+        asked = [
+            _batch.request(_memory.on_host(q.ids), q.combiner, q.table_index, np) for q in queries
+        ]
         return answer(table, asked, *options).outputs
     read = functools.partial(pool, table, queries, *options)
     if not _checks.is_concrete(table, queries) or _mesh.shards_of(table._spec.axes, table.index):
@@ -169,7 +173,7 @@ def locate(table: Readable, ids: Ids) -> jax.Array:
 
 
 def read_scalars(table: Readable, ids: Ids, mode: _read.Mode, caller: str) -> jax.Array:
-    read = functools.partial(_scalars, table, mode, table._spec.member(caller))
+    read = functools.partial(_scalars, table, mode, table._spec.table_index(caller))
     padding = _padding.padding_for(_ids.check_ids(ids, caller), table.index)
     return padding.cut(read(padding.add(ids))) if padding else read(ids)
 
@@ -202,7 +206,10 @@ def lookup_grad(
     """
     table = check_table(table, "jzch.lookup_grad")
     ids = _batch.check_request(ids, combiner, "jzch.lookup_grad")
-    member, shape = table._spec.member("jzch.lookup_grad"), _batch.result_shape(ids, combiner)
+    table_index, shape = (
+        table._spec.table_index("jzch.lookup_grad"),
+        _batch.result_shape(ids, combiner),
+    )
     is_array = isinstance(cotangent, jax.Array | np.ndarray)
     values: Any = cotangent if is_array else jnp.asarray(cotangent, jnp.float32)
     if values.shape != (*shape, table.features):
@@ -212,14 +219,14 @@ def lookup_grad(
         )
     kind = Part if _checks.flag("touch", touch) else Untouched
     if _padding.can_pad([ids], table, ids, values, numbers=values.size):
-        part = _part_on_host(kind, ids, combiner, member, values)
+        part = _part_on_host(kind, ids, combiner, table_index, values)
         return sparse_grad([part], merge_tokens([]), table._spec, table.features)
-    batch, shape, factors = _batch.request(ids, combiner, member)
+    batch, shape, factors = _batch.request(ids, combiner, table_index)
     dtype = jnp.bfloat16 if values.dtype == jnp.bfloat16 else jnp.float32
     values = jnp.asarray(values, dtype if factors is None else jnp.float32)
     # XLA merges this read with the caller's own, so the update is ordered after that one even if
     # the cotangent does not depend on it.
-    query, read_as = {"": Query(ids, combiner, member)}, _dtypes_read.get(table.index)
+    query, read_as = {"": Query(ids, combiner, table_index)}, _dtypes_read.get(table.index)
     read_as = table.dtype if read_as is None else read_as
     if shards := _mesh_lookup.shards_for([table], query):
         part = kind(values if factors is None else values * factors, batch)
@@ -241,7 +248,7 @@ def _on_mesh(
     shards: _mesh.Shards, table: Table, part: Part, dtype: Any, read_as: Any
 ) -> SparseGrad:
     """The gradient of a part that travels in `dtype`. Under `jit` it repeats the lookup."""
-    source = _mesh_lookup.source_of(table, table._spec.member("jzch.lookup_grad"), read_as)
+    source = _mesh_lookup.source_of(table, table._spec.table_index("jzch.lookup_grad"), read_as)
     asked = [[part.batch]], [[part.values.shape[:-1]]], [[source]]
     call, operands = _mesh_lookup.plan(shards, [table], *asked, "init", "touch")
     sources = [each._replace(bfloat16=dtype == jnp.bfloat16) for each in call.readings[0].sources]
@@ -268,14 +275,14 @@ def read_padded(
 
 
 def _part_on_host(
-    kind: type[Part], ids: Ids | Bags, combiner: str | None, member: int, cotangent: Any
+    kind: type[Part], ids: Ids | Bags, combiner: str | None, table_index: int, cotangent: Any
 ) -> Part:
     """NumPy compiles nothing for a new size."""
-    batch, _, factors = _batch.request(_memory.on_host(ids), combiner, member, np)
+    batch, _, factors = _batch.request(_memory.on_host(ids), combiner, table_index, np)
     with np.errstate(all="ignore"):
         values = np.asarray(_memory.on_host(cotangent), np.float32)
         values = values.copy() if factors is None else values * np.asarray(factors)
-    part = kind(values, batch, np.full_like(batch.members, -1))  # type: ignore[arg-type]
+    part = kind(values, batch, np.full_like(batch.table_ids, -1))  # type: ignore[arg-type]
     placed: Part = jax.device_put(_padding.placed_like((ids, cotangent), part))
     return placed
 
@@ -283,19 +290,21 @@ def _part_on_host(
 def _pool_padded(table: Readable, query: Query, *options: Any) -> jax.Array:
     """Features are read apart, or each mix of their lengths would compile a program."""
     ids, padding = _padding.padded_request(query.ids, query.combiner)
-    member = jax.device_put(np.int32(query.member))  # Traced, so a stack's tables share programs.
-    return padding.cut(_pool_one(table, ids, member, query.combiner, *options))
+    table_index = jax.device_put(
+        np.int32(query.table_index)
+    )  # Traced, so a stack's tables share programs.
+    return padding.cut(_pool_one(table, ids, table_index, query.combiner, *options))
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5, 6), inline=True)
 def _pool_one(
-    table: Readable, ids: Ids | Bags, member: jax.Array, combiner: str | None, *options: Any
+    table: Readable, ids: Ids | Bags, table_index: jax.Array, combiner: str | None, *options: Any
 ) -> jax.Array:
     _memory.make_room_for_a_program()
-    return answer(table, [_batch.request(ids, combiner, member)], *options).outputs[0]
+    return answer(table, [_batch.request(ids, combiner, table_index)], *options).outputs[0]
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
-def _scalars(table: Readable, mode: _read.Mode, member: int, ids: Ids) -> jax.Array:
-    batch, shape, _ = _batch.request(ids, None, member)
+def _scalars(table: Readable, mode: _read.Mode, table_index: int, ids: Ids) -> jax.Array:
+    batch, shape, _ = _batch.request(ids, None, table_index)
     return _read.read(table, [batch], [shape], mode).outputs[0]

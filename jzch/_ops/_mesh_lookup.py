@@ -28,7 +28,7 @@ from jzch._sharding import _pooled, _reads
 from jzch._sharding._pooled import ReceivedIds
 from jzch._sharding._reads import Reading, Results
 from jzch._sharding._slots import is_sequence
-from jzch._storage._heads import members_of
+from jzch._storage._heads import layouts_of
 from jzch._storage._readable import Readable, operands_of, storage_of, take_tables
 
 mesh_lookup_p = Primitive("jzch_mesh_lookup")
@@ -95,14 +95,16 @@ def look_up(
     """The vectors of each stack's queries, in that stack's dtype."""
     for table in tables:  # A compiled lookup can only give NaN.
         can_tell = table._spec.confined and _checks.is_concrete(table)
-        if can_tell and _pooled.is_misplaced(shards, table._spec, members_of(table.layout)):
+        if can_tell and _pooled.is_misplaced(shards, table._spec, layouts_of(table.layout)):
             raise ValueError(f"jzch: {explain(Fault.MISPLACED)}")
     return _look_up(shards, tables, stacks, tuple(dtypes), mode, use)
 
 
-def source_of(table: Readable, member: int, dtype: Any) -> Source:
+def source_of(table: Readable, table_index: int, dtype: Any) -> Source:
     """All row-wise tables get the same, so that their gradients have one tree structure."""
-    return Source(True, member if member in table._spec.confined else None, dtype == jnp.bfloat16)
+    return Source(
+        True, table_index if table_index in table._spec.confined else None, dtype == jnp.bfloat16
+    )
 
 
 def plan(
@@ -150,7 +152,7 @@ def _look_up(
     asked = [*map(_queries.requests_of, tables, stacks)]
     batches, shapes, factors = zip(*(zip(*own, strict=True) for own in asked), strict=True)
     each = zip(tables, stacks, dtypes, strict=True)
-    sources = [[source_of(table, q.member, dtype) for q in own] for table, own, dtype in each]
+    sources = [[source_of(table, q.table_index, dtype) for q in own] for table, own, dtype in each]
     call, operands = plan(shards, tables, batches, shapes, sources, mode, use)
     return [*map(_queries.finished, call(operands).outputs, factors, dtypes)]
 

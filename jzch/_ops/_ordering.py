@@ -42,7 +42,7 @@ def gathered(
 
 
 def streamed(
-    read: Callable[[bool], Iterable[Rows]], member: int, features: int, dtype: Any
+    read: Callable[[bool], Iterable[Rows]], table_index: int, features: int, dtype: Any
 ) -> Items:
     """Of one member of a stack whose rows come in blocks.
 
@@ -51,7 +51,7 @@ def streamed(
 
     def own(vectors: bool) -> Iterator[Rows]:
         for rows in read(vectors):
-            mine = rows.members == member
+            mine = rows.table_ids == table_index
             yield rows if mine.all() else rows.pick(mine)
 
     ids = np.concatenate([np.zeros(0, np.uint64), *(rows.ids for rows in own(False))])

@@ -82,8 +82,8 @@ def _refusal(spec: Spec, arrays: TableArrays, limits: _Limits) -> jax.Array:
     """A fault or 0. It is of the whole table, so that no row goes if any must not."""
 
     def lacks_counts(arrays: TableArrays, limits: _Limits) -> jax.Array:
-        members, _, too_rare = _judge(spec, arrays.layout[0], arrays.heads, arrays.slots, limits)
-        updates = arrays.heads[:, Head.VERSION, None] - arrays.layout[0, members, Layout.SINCE]
+        table_ids, _, too_rare = _judge(spec, arrays.layout[0], arrays.heads, arrays.slots, limits)
+        updates = arrays.heads[:, Head.VERSION, None] - arrays.layout[0, table_ids, Layout.SINCE]
         # Without admission to explain the mark, an earlier policy may have faded the counts.
         whole = ((updates < _format.UNCOUNTED) | (spec.admission is not None)) & (not spec.decays)
         return (too_rare & _counts.is_unknown(arrays.slots[..., Slot.SCORE], whole)).any(axis=1)
@@ -108,14 +108,14 @@ def _judge(
         latest = jnp.maximum(jnp.where(first != 0, first - 1, latest), now)
         stamps = jnp.where((first != 0) & (stamps >= first), latest, stamps)
     ages = jnp.maximum(latest, stamps) - stamps
-    members = _format.members_at(layout, heads[:, Head.POSITION])[:, None]
+    table_ids = _format.tables_at(layout, heads[:, Head.POSITION])[:, None]
     scores = slots[..., Slot.SCORE]
     held = scores >= _format.HELD
     if spec.selected is not None:
-        held &= members == spec.selected
+        held &= table_ids == spec.selected
     too_idle = held & (limits.idle is not None and ages >= limits.idle.value)
     too_rare = limits.min_touches is not None and _touches(spec, scores, ages) < limits.min_touches
-    return members, too_idle, held & ~too_idle & too_rare
+    return table_ids, too_idle, held & ~too_idle & too_rare
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
@@ -136,9 +136,9 @@ def _prune_shard(
         slots, heads = (
             jax.lax.dynamic_slice_in_dim(a, i * size, size) for a in (arrays.slots, arrays.heads)
         )
-        members, too_idle, too_rare = _judge(spec, arrays.layout[0], heads, slots, limits)
-        members = jnp.where(too_idle | too_rare, members, -1)
-        batch = Batch(*map(jnp.ravel, (slots[..., Slot.LOW], slots[..., Slot.HIGH], members)))
+        table_ids, too_idle, too_rare = _judge(spec, arrays.layout[0], heads, slots, limits)
+        table_ids = jnp.where(too_idle | too_rare, table_ids, -1)
+        batch = Batch(*map(jnp.ravel, (slots[..., Slot.LOW], slots[..., Slot.HIGH], table_ids)))
         part = _batch.without_values(batch)
         table, _ = write(with_arrays(spec, arrays), Operation.ERASE, [part], control=control)
         return arrays_of(table)

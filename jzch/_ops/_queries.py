@@ -22,7 +22,7 @@ class Query:
 
     ids: Ids | Bags
     combiner: str | None = dataclasses.field(metadata={"static": True})
-    member: int = dataclasses.field(metadata={"static": True})
+    table_index: int = dataclasses.field(metadata={"static": True})
     intact: Any = None  # Of bags, if that is known without a check of their own.
 
 
@@ -36,8 +36,8 @@ def pool(
 
 def requests_of(table: Readable, queries: Sequence[Query]) -> list[_batch.Request]:
     if len(queries) == 1 or _mesh.shards_of(table._spec.axes, table.index, queries):
-        return [_batch.request(q.ids, q.combiner, q.member, intact=q.intact) for q in queries]
-    asked = zip(*((q.ids, q.combiner, q.member, q.intact) for q in queries), strict=True)
+        return [_batch.request(q.ids, q.combiner, q.table_index, intact=q.intact) for q in queries]
+    asked = zip(*((q.ids, q.combiner, q.table_index, q.intact) for q in queries), strict=True)
     return _batch.requests(*asked)
 
 

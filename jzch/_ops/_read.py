@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 from jzch import _backend
 from jzch._base import _mesh, _stacking
-from jzch._base._contract import Batch, Pooled, Source, owners_of
+from jzch._base._contract import Batch, Pooled, Source, bag_ids_of
 from jzch._base._symbols import is_symbolic
 from jzch._inputs import _batch
 from jzch._sharding import _reads
@@ -246,9 +246,9 @@ def by_weights(
 
 def _pool_tangent(shape: Shape, batch: Batch, scales: jax.Array, vectors: jax.Array) -> jax.Array:
     bags, width = math.prod(shape), vectors.shape[-1]
-    owners = owners_of(_batch.flatten(batch, bags), bags)
+    bag_ids = bag_ids_of(_batch.flatten(batch, bags), bags)
     terms = (scales[..., None] * vectors).reshape(-1, width)
-    return jax.ops.segment_sum(terms, owners, bags).reshape(*shape, width)
+    return jax.ops.segment_sum(terms, bag_ids, bags).reshape(*shape, width)
 
 
 def _vmap(

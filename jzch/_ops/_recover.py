@@ -48,5 +48,5 @@ def _cleared(node: Any) -> Any:
     if fault == Fault.CORRUPT or (fault and _heads.is_cache(heads)):
         raise ValueError(f"Only a checkpoint can bring this table back. Cause: {explain(fault)}")
     heads[:, Head.FAULT] = 0
-    _heads.raise_fault(heads, _heads.members_of(arrays.layout))
+    _heads.raise_fault(heads, _heads.layouts_of(arrays.layout))
     return _trees.like(node, arrays._replace(heads=placed_as(arrays.heads, heads)))

@@ -24,7 +24,7 @@ class Move:
     """The plan, made on the host from old heads, and each member's `layout` and rows a segment.
 
     Attributes:
-        members: The new row of `layout`: the old seeds and distributions, in the new places.
+        layouts: The new row of `layout`: the old seeds and distributions, in the new places.
         sources: For each new segment, the old one that it copies, or -1 if it starts empty.
         rehashed: For each old segment, the member that its ids must be put into, or -1.
         heads: Of the new table, before `refill`.
@@ -34,7 +34,7 @@ class Move:
         self,
         names: Sequence[str],
         heads: Words,
-        members: Words,
+        layouts: Words,
         rows: Sequence[int],
         spec: Spec | None,
         to_cache: bool = False,
@@ -45,17 +45,17 @@ class Move:
         plain one, and all the members of a cache are rehashed, since the store has more of each.
         """
         self._names, self._spec = names, spec
-        self.members = members.copy()
+        self.layouts = layouts.copy()
         if spec is not None:
-            self.members[:, : Layout.STRIDE + 1] = [(m.segments, *m.place) for m in spec.members]
-            self.members[:, Layout.NAME] = [member.tag for member in spec.members]
+            self.layouts[:, : Layout.STRIDE + 1] = [(m.segments, *m.place) for m in spec.tables]
+            self.layouts[:, Layout.NAME] = [table_spec.tag for table_spec in spec.tables]
         length, new_rows = (spec.length, spec.rows) if spec else (len(heads), rows[0])
-        old_homes, self._homes = homes(members), homes(self.members)
+        old_homes, self._homes = homes(layouts), homes(self.layouts)
         self._sizes = [population(heads[old]) for old in old_homes]
         self.sources = np.full(length, -1)
         self.rehashed = np.full(len(heads), -1)
         is_same = {(len(heads), each) for each in rows} == {(length, new_rows)}
-        is_same = is_same and (self.members == members).all()
+        is_same = is_same and (self.layouts == layouts).all()
         others = np.delete(heads, np.concatenate(old_homes), axis=0)[:, _format.COUNTER_WORDS]
         if is_same and not others.any() and (to_cache or not is_cache(heads)):
             self.sources = np.arange(length)  # The padding too.
@@ -80,9 +80,9 @@ class Move:
         moved = self.sources >= 0
         self.heads[moved] = heads[self.sources[moved]]
         self.heads[:, Head.POSITION] = np.arange(length)
-        self.members[:, Layout.MAGIC] = _format.MAGIC  # The first tables of format 1 have none.
+        self.layouts[:, Layout.MAGIC] = _format.MAGIC  # The first tables of format 1 have none.
         if spec is not None and not spec.keeps_counts:
-            mark_uncounted(self.members, self.heads)
+            mark_uncounted(self.layouts, self.heads)
 
     def links(self, old: Words) -> Words:
         """An optimizer's links, with their rule and step, tied to the new heads."""
@@ -107,9 +107,9 @@ class Move:
 
     def _too_small(self, i: int) -> ValueError:
         assert self._spec is not None
-        member, size = self._spec.members[i], self._sizes[i]
+        table_spec, size = self._spec.tables[i], self._sizes[i]
         return ValueError(
             f"The table {self._names[i]!r} holds {size:,} ids, which do not fit its new capacity "
-            f"of {member.capacity:,}. Give it a capacity of at least "
-            f"{max(size, member.capacity + 1):,}."
+            f"of {table_spec.capacity:,}. Give it a capacity of at least "
+            f"{max(size, table_spec.capacity + 1):,}."
         )

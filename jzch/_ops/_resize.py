@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 from jzch import _backend, _trees
 from jzch._base import _checks, _counts, _format, _mesh, _rules
 from jzch._base._array_compat import standard_promotion
-from jzch._base._contract import NO_STATE, Held, TableState
+from jzch._base._contract import NO_STATE, TableAndState, TableState
 from jzch._base._format import Head, Policy, Slot
 from jzch._base._hosts import to_host
 from jzch._base._moves import in_host_memory
@@ -64,7 +64,7 @@ def resize(
     old = table._spec
     if not _checks.is_concrete(table):
         raise TypeError("jzch.resize changes shapes, so call it outside jit.")
-    if old.members[0].name:
+    if old.tables[0].name:
         raise ValueError(
             "The tables of a collection share arrays. To resize one, create the collection with "
             "the new capacity and use jzch.checkpoint.restore."
@@ -74,7 +74,7 @@ def resize(
     if segments is None and table.segments != _geometry.default_segments(table.capacity):
         segments = table.segments
     kept: dict[str, Any] = {"eviction": old.eviction, "admission": old.admission}
-    kept |= {"init": old.members[0].init, "memory": table.memory}
+    kept |= {"init": old.tables[0].init, "memory": table.memory}
     config = _config.TableConfig(capacity, table.features, segments=segments, **kept)
     spec = _placement.plan({"": config}, _placement.devices_of(sharding))
     heads = _heads.checked_heads(table).copy()
@@ -85,21 +85,21 @@ def resize(
         )
     states = _trees.States(opt_state)
     at = None if opt_state is None else states.find(arrays_of(table), name, "Say which with name=.")
-    if (spec.members[0].segments, spec.rows) == (table.segments, old.rows):
-        spec = dataclasses.replace(old, members=spec.members)
+    if (spec.tables[0].segments, spec.rows) == (table.segments, old.rows):
+        spec = dataclasses.replace(old, tables=spec.tables)
         return with_arrays(spec, arrays_of(table)), opt_state
 
     # A full table holds more than its capacity, but ids stay in their segments if those only grow.
-    fits = spec.members[0].segments == table.segments and spec.rows > old.rows
+    fits = spec.tables[0].segments == table.segments and spec.rows > old.rows
     slots = table.slots if fits else _without_excess(table, heads, config.capacity, evict)
-    move = _rehash.Move(["table"], heads, _heads.members_of(table.layout), [old.rows], spec)
+    move = _rehash.Move(["table"], heads, _heads.layouts_of(table.layout), [old.rows], spec)
     with jax.default_device(None if sharding else _device_of(table.slots)):
         new = with_arrays(spec, _create.empty(spec, table.features, table.dtype, 0, sharding))
     new = dataclasses.replace(
-        new, heads=placed_as(new.heads, move.heads), layout=placed_as(new.layout, move.members)
+        new, heads=placed_as(new.heads, move.heads), layout=placed_as(new.layout, move.layouts)
     )
     state = NO_STATE if at is None else states[at]
-    source = _stream.Live(Held(arrays_of(table)._replace(slots=slots), state), old.axes)
+    source = _stream.Live(TableAndState(arrays_of(table)._replace(slots=slots), state), old.axes)
     blocks = _stream.stream(source, np.arange(source.segments), _BYTES_AT_ONCE)
     if at is None:
         new, _ = move.refill(new, None, blocks)

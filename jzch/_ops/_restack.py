@@ -24,7 +24,7 @@ _STORE_STAMP = (Head.TIER, Head.DIGEST)
 def restacked(stack: Table, table: Table, name: str) -> TableArrays:
     """The arrays of `stack` with the segments of `table`, which is its member of this name."""
     new = arrays_of(table)
-    if len(table._spec.members) == 1:
+    if len(table._spec.tables) == 1:
         _version_stamps.check_not_behind(table, stack, f"The table for {name!r}")
         return new
     old = arrays_of(check_table(stack, "Setting a collection's table"))
@@ -78,22 +78,22 @@ def _misfit(old: TableArrays, new: TableArrays) -> jax.Array:
 @jax.jit(static_argnums=0, inline=True)
 @standard_promotion()
 def _merge(spec: Spec, old: TableArrays, new: TableArrays, fault: jax.Array) -> TableArrays:
-    merge = functools.partial(_merge_shard, spec.member("Setting a table"))
+    merge = functools.partial(_merge_shard, spec.table_index("Setting a table"))
     return _mesh.on_shards(spec.axes, merge, (old, new), fault.astype(jnp.uint32))
 
 
 def _merge_shard(
-    member: int, both: tuple[TableArrays, TableArrays], fault: jax.Array
+    table_index: int, both: tuple[TableArrays, TableArrays], fault: jax.Array
 ) -> TableArrays:
     """With a `fault`, it records that and changes nothing else."""
     old, new = both
-    fits, words = fault == 0, new.layout[0, member]
-    own = fits & (_format.members_at(old.layout[0], old.heads[:, Head.POSITION]) == member)
+    fits, words = fault == 0, new.layout[0, table_index]
+    own = fits & (_format.tables_at(old.layout[0], old.heads[:, Head.POSITION]) == table_index)
     merged = TableArrays._make(_select(own, a, b) for a, b in zip(old, new, strict=True))
 
     # The stack stays tied to its optimizer's state, unless the table was trained on by itself.
     version = new.heads[0, Head.VERSION]
-    same_seed = (words == old.layout[0, member])[_format.SEED_WORDS].all()
+    same_seed = (words == old.layout[0, table_index])[_format.SEED_WORDS].all()
     is_ahead = fits & same_seed & (version > old.heads[0, Head.VERSION])
     linked_heads = jnp.where(is_ahead, new.heads, old.heads)
     heads = merged.heads.at[:, _STATE_LINK].set(linked_heads[:, _STATE_LINK])
@@ -102,7 +102,7 @@ def _merge_shard(
 
     # The table keeps its own seed, and its own number of updates.
     words = words.at[Layout.SINCE].add(heads[0, Head.VERSION] - version)
-    layout = jnp.where(fits, old.layout.at[:, member].set(words), old.layout)
+    layout = jnp.where(fits, old.layout.at[:, table_index].set(words), old.layout)
 
     trained = _differ(old.heads, new.heads, _STATE_LINK)
     slots = _restarted(merged.slots, jnp.where(is_ahead, new.slots, old.slots), trained)

@@ -135,7 +135,7 @@ def frequency(table: Table, ids: Ids) -> jax.Array:
 
 def _whole(table: Readable, caller: str) -> Readable:
     table = check_readable(table, caller)
-    table._spec.member(caller)
+    table._spec.table_index(caller)
     if not isinstance(table, Table):
         if _checks.is_concrete(table):
             _frozen.check_intact(table)
@@ -184,11 +184,11 @@ def _top_k(
         shape = (*queries.shape[:-1], max(exclude.shape[-1], 1))
         pad = [(0, 0)] * (exclude.ndim - 1) + [(0, shape[-1] - exclude.shape[-1])]
         exclude = jax.tree.map(lambda a: jnp.broadcast_to(jnp.pad(a, pad), shape), exclude)
-    member = table._spec.member("jzch.top_k")
-    excluded, _, intact = _batch.request(exclude, "sum", member)
+    table_index = table._spec.table_index("jzch.top_k")
+    excluded, _, intact = _batch.request(exclude, "sum", table_index)
     found, replayed = _choose.search(table, queries, excluded._replace(scales=None), k)
     scores, ids = found.numbers, Ids(found.low, found.high, found.present)
-    (vectors,) = pool(table, [Query(ids, None, member)], "zeros", jnp.float32, "twin")
+    (vectors,) = pool(table, [Query(ids, None, table_index)], "zeros", jnp.float32, "twin")
     twin = jnp.sum(vectors * queries[..., None, :], axis=-1)
     # A pipeline has saved the ids and their vectors, but its queries are new.
     scores = jnp.where(

@@ -21,13 +21,13 @@ class Rows(NamedTuple):
 
     Attributes:
         slots: uint32 [rows, 4], with each one's id, stamp and score.
-        members: int32 [rows], which table of the stack each is of.
+        table_ids: int32 [rows], which table of the stack each is of.
         weights: [rows, features], or None if they were not asked for.
         state: uint32 [rows, words], or None, which stands for zeros.
     """
 
     slots: Any
-    members: Any
+    table_ids: Any
     weights: Any
     state: Any
 
@@ -47,8 +47,8 @@ class Rows(NamedTuple):
     def to_put(self, state: jax.Array | None) -> tuple[Part, TableState]:
         """The part and the state that a put takes, given the optimizer's `rows`, if any."""
         slots = self.slots
-        members = jnp.where(slots[:, Slot.SCORE] != 0, self.members, -1)
-        batch = Batch(slots[:, Slot.LOW, None], slots[:, Slot.HIGH, None], members[:, None])
+        table_ids = jnp.where(slots[:, Slot.SCORE] != 0, self.table_ids, -1)
+        batch = Batch(slots[:, Slot.LOW, None], slots[:, Slot.HIGH, None], table_ids[:, None])
         state = None if self.state is None else state
         words = [slots[:, Slot.STAMP :], *([] if state is None else [self.state])]
         # The words ride as the bits of floats. Many are denormal, so they are joined as words.

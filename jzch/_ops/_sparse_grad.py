@@ -161,9 +161,9 @@ def _pack(parts: Sequence[Part]) -> tuple[Part, ...]:
 
 def _recoded(part: Part, scales: Any) -> Part:
     """Packs or unpacks. Packed, a zero is a missing id, and the weights of bags are bare bits."""
-    if (part.batch.low.dtype, part.batch.members.dtype) != (jnp.uint32, jnp.int32):
+    if (part.batch.low.dtype, part.batch.table_ids.dtype) != (jnp.uint32, jnp.int32):
         raise TypeError(f"This gradient's ids were changed by a map over its leaves. {_ADVICE}.")
-    batch = part.batch._replace(members=elementwise(operator.invert, part.batch.members))
+    batch = part.batch._replace(table_ids=elementwise(operator.invert, part.batch.table_ids))
     if batch.scales is not None:
         batch = batch._replace(scales=elementwise(lambda bits: bits.view(scales), batch.scales))
     values = part.values if part.values.dtype == jnp.float32 else part.values.astype(jnp.float32)

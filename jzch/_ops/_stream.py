@@ -11,7 +11,7 @@ import numpy as np
 
 from jzch import _backend
 from jzch._base import _format, _hosts, _loops, _mesh
-from jzch._base._contract import Held
+from jzch._base._contract import TableAndState
 from jzch._base._format import Head
 from jzch._base._moves import in_host_memory
 from jzch._inputs import _padding
@@ -57,22 +57,22 @@ class Live:
         segments: How many each shard has.
     """
 
-    def __init__(self, held: Held, axes: tuple[str, ...], vectors: bool = True) -> None:
-        weights, state = held.arrays.weights, held.state.rows
-        self._held, self._axes, self._vectors = _offload.retyped(held), axes, vectors
+    def __init__(self, stored: TableAndState, axes: tuple[str, ...], vectors: bool = True) -> None:
+        weights, state = stored.arrays.weights, stored.state.rows
+        self._stored, self._axes, self._vectors = _offload.retyped(stored), axes, vectors
         shards = _mesh.shards_of(axes, weights) if axes else None
         self.shards = shards.size if shards else 1
         self.segments, self.rows = len(weights) // self.shards, weights.shape[1]
         words = 0 if state is None else state.shape[-1]
-        self.row_bytes = row_bytes(held.arrays.features * vectors, words)
+        self.row_bytes = row_bytes(stored.arrays.features * vectors, words)
 
     def take(self, places: Numbers, length: int) -> Rows:
         indices = _padding.padded(places.astype(np.int32), length, -1)
-        return _take_on_shards(self._axes, self._vectors, self._held, indices)
+        return _take_on_shards(self._axes, self._vectors, self._stored, indices)
 
 
 def held_rows(
-    held: Held,
+    stored: TableAndState,
     segments: Numbers | None = None,
     vectors: bool = True,
     convert: Convert = lambda rows: rows,
@@ -84,13 +84,13 @@ def held_rows(
         vectors: Whether to read them.
         convert: Changes each block, row by row, before it leaves the devices that read it.
     """
-    weights = held.arrays.weights
+    weights = stored.arrays.weights
     segments = np.arange(len(weights)) if segments is None else segments
-    if is_read_on_host(held):
-        yield from (convert(rows.held()) for rows in stream(_OnHost(held, vectors), segments))
+    if is_read_on_host(stored):
+        yield from (convert(rows.held()) for rows in stream(_OnHost(stored, vectors), segments))
         return
     with jax.set_mesh(None):
-        source = Live(held, _mesh.axes_of(weights), vectors)
+        source = Live(stored, _mesh.axes_of(weights), vectors)
     segments = np.unique(segments % source.segments)
     blocks = map(convert, stream(source, segments, BLOCK_BYTES // source.shards))
     while True:
@@ -102,45 +102,45 @@ def held_rows(
         yield rows.held()
 
 
-def rows_at(held: Held, places: Numbers, convert: Convert) -> Iterator[Rows]:
+def rows_at(stored: TableAndState, places: Numbers, convert: Convert) -> Iterator[Rows]:
     """The held rows with these flat numbers, which rise, on the host. As for `held_rows`."""
-    step = max(1, BLOCK_BYTES // row_bytes(held.arrays.features, 0))
+    step = max(1, BLOCK_BYTES // row_bytes(stored.arrays.features, 0))
     blocks = (places[first : first + step] for first in range(0, len(places), step))
-    if is_read_on_host(held):
-        source = _OnHost(held, True)
+    if is_read_on_host(stored):
+        source = _OnHost(stored, True)
         return (convert(source.take(block, step)) for block in blocks)
-    return (_gathered(held, block, convert) for block in blocks)
+    return (_gathered(stored, block, convert) for block in blocks)
 
 
-def _gathered(held: Held, places: Numbers, convert: Convert) -> Rows:
+def _gathered(stored: TableAndState, places: Numbers, convert: Convert) -> Rows:
     """One shard's rows are one piece of a block, and few lengths of those are compiled."""
     with jax.set_mesh(None), jax.transfer_guard_host_to_device("allow"):
-        source = Live(held, axes := _mesh.axes_of(held.arrays.weights))
+        source = Live(stored, axes := _mesh.axes_of(stored.arrays.weights))
         shard, row = np.divmod(places, source.segments * source.rows)
         rank = np.arange(len(places)) - np.searchsorted(shard, shard)
         indices = np.full((source.shards, _padding.round_up(int(rank.max()) + 1)), -1, np.int32)
         indices[shard, rank] = row
         rows = jax.tree.map(
-            _hosts.to_host, convert(_take_own(axes, _offload.retyped(held), indices.reshape(-1)))
+            _hosts.to_host, convert(_take_own(axes, _offload.retyped(stored), indices.reshape(-1)))
         )
     return rows.pick(shard * indices.shape[1] + rank)
 
 
-def take(held: Held, places: jax.Array, vectors: bool = True) -> Rows:
+def take(stored: TableAndState, places: jax.Array, vectors: bool = True) -> Rows:
     """Some rows of one shard, under `jit`. A place of -1 gives a free row."""
-    arrays, real, places = held.arrays, places[:, None] >= 0, jnp.maximum(places, 0)
+    arrays, real, places = stored.arrays, places[:, None] >= 0, jnp.maximum(places, 0)
 
     def pick(array: jax.Array) -> jax.Array:
         if in_host_memory(array):
             return _backend.take_rows(array, places)
         return array.reshape(-1, array.shape[-1]).at[places].get(mode="promise_in_bounds")
 
-    members = _format.members_at(arrays.layout[0], arrays.heads[:, Head.POSITION])
+    table_ids = _format.tables_at(arrays.layout[0], arrays.heads[:, Head.POSITION])
     return Rows(
         jnp.where(real, pick(arrays.slots), 0),
-        members[places // arrays.slots.shape[1]],
+        table_ids[places // arrays.slots.shape[1]],
         pick(arrays.weights) if vectors else None,
-        None if held.state.rows is None else pick(held.state.rows),
+        None if stored.state.rows is None else pick(stored.state.rows),
     )
 
 
@@ -160,35 +160,37 @@ def fold_blocks(weights: jax.Array, body: Callable[[jax.Array, _T], _T], carry: 
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _take_on_shards(axes: tuple[str, ...], vectors: bool, held: Held, places: jax.Array) -> Rows:
-    return _mesh.on_shards(axes, functools.partial(take, vectors=vectors), held, places)
+def _take_on_shards(
+    axes: tuple[str, ...], vectors: bool, stored: TableAndState, places: jax.Array
+) -> Rows:
+    return _mesh.on_shards(axes, functools.partial(take, vectors=vectors), stored, places)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _take_own(axes: tuple[str, ...], held: Held, places: jax.Array) -> Rows:
-    return _mesh.on_shards(axes, lambda split: take(*split), (held, places))
+def _take_own(axes: tuple[str, ...], stored: TableAndState, places: jax.Array) -> Rows:
+    return _mesh.on_shards(axes, lambda split: take(*split), (stored, places))
 
 
 class _OnHost(Live):
     """Reads with NumPy, which needs no program."""
 
-    def __init__(self, held: Held, vectors: bool) -> None:
-        super().__init__(held, (), vectors)
-        arrays = held.arrays
-        wanted = Rows(arrays.slots, None, arrays.weights if vectors else None, held.state.rows)
+    def __init__(self, stored: TableAndState, vectors: bool) -> None:
+        super().__init__(stored, (), vectors)
+        arrays = stored.arrays
+        wanted = Rows(arrays.slots, None, arrays.weights if vectors else None, stored.state.rows)
         self._flat = jax.tree.map(lambda a: _hosts.to_host(a).reshape(-1, a.shape[-1]), wanted)
         positions = _hosts.to_host(arrays.heads)[:, Head.POSITION]
-        self._members = _heads.owners(_heads.members_of(arrays.layout), positions)
+        self._segment_tables = _heads.segment_tables(_heads.layouts_of(arrays.layout), positions)
 
     def take(self, places: Numbers, length: int) -> Rows:
         places = places[self._flat.slots[places, _format.Slot.SCORE] != 0]
         rows = jax.tree.map(lambda array: array.take(places, axis=0), self._flat)
-        return rows._replace(members=self._members[places // self.rows])
+        return rows._replace(table_ids=self._segment_tables[places // self.rows])
 
 
-def is_read_on_host(held: Held) -> bool:
+def is_read_on_host(stored: TableAndState) -> bool:
     """Whether NumPy reads the table's rows, with no program."""
-    return _is_cheap_on_host(held.arrays.weights) or not _takes_a_program(held)
+    return _is_cheap_on_host(stored.arrays.weights) or not _takes_a_program(stored)
 
 
 def _is_cheap_on_host(array: Any) -> bool:
@@ -198,8 +200,8 @@ def _is_cheap_on_host(array: Any) -> bool:
     return [device.platform for device in array.devices()] == ["cpu"]
 
 
-def _takes_a_program(held: Held) -> bool:
+def _takes_a_program(stored: TableAndState) -> bool:
     """Whether the table is in the memory of one set of devices, and no `jit` is being traced."""
-    places = {frozenset(a.devices()) for a in jax.tree.leaves(held) if isinstance(a, jax.Array)}
-    on_devices = len(places) == 1 and not in_host_memory(held.arrays.slots)
+    places = {frozenset(a.devices()) for a in jax.tree.leaves(stored) if isinstance(a, jax.Array)}
+    on_devices = len(places) == 1 and not in_host_memory(stored.arrays.slots)
     return on_devices and not _padding.is_tracing()

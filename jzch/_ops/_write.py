@@ -13,9 +13,9 @@ from jzch._base import _clock, _memory, _mesh
 from jzch._base._contract import (
     NO_STATE,
     Control,
-    Held,
     Part,
     Policies,
+    TableAndState,
     TableState,
     Untouched,
     Write,
@@ -93,15 +93,15 @@ def _update(steps: Sequence[Step], trusted: Sequence[bool]) -> list[tuple[Table,
     if _has_untouched(steps[0]):
         # The other ids alone decide who has a row. Then each row gets its whole gradient at once.
         (step,), (write,) = steps, writes
-        (held,) = _run(Operation.ADMIT, writes, [_touched_ids(step.payload)], after)
+        (stored,) = _run(Operation.ADMIT, writes, [_touched_ids(step.payload)], after)
         control = write.control._replace(
             phases=write.control.phases & int(Phase.APPLY | Phase.AUDIT)
         )
-        writes = [dataclasses.replace(write, held=held, control=control, trusts_hints=False)]
+        writes = [dataclasses.replace(write, stored=stored, control=control, trusts_hints=False)]
         operation = Operation.TRAIN
     written = _run(operation, writes, [step.payload for step in steps], after)
     pairs = zip(steps, written, strict=True)
-    return [(with_arrays(step.table._spec, held.arrays), held.state) for step, held in pairs]
+    return [(with_arrays(step.table._spec, stored.arrays), stored.state) for step, stored in pairs]
 
 
 @functools.partial(jax.jit, static_argnames="operation", inline=True)
@@ -116,8 +116,8 @@ def write(
     _memory.make_room_for_a_program()
     own = _describe(table, operation, state, control or Control())
     payload = Payload(parts, table._spec, _value_width(operation, table, parts))
-    (held,) = _run(operation, [own], [payload], [])
-    return with_arrays(table._spec, held.arrays), held.state
+    (stored,) = _run(operation, [own], [payload], [])
+    return with_arrays(table._spec, stored.arrays), stored.state
 
 
 def _describe(table: Table, operation: Operation, state: TableState, control: Control) -> Write:
@@ -125,7 +125,10 @@ def _describe(table: Table, operation: Operation, state: TableState, control: Co
         raise TypeError("This table is a read-only copy from tier.read. Train with tier.fetch.")
     state = _offloaded(state) if table.memory == "host" else state
     return Write(
-        Held(arrays_of(in_own_memory(table)), state), None, control, _policies(table, operation)
+        TableAndState(arrays_of(in_own_memory(table)), state),
+        None,
+        control,
+        _policies(table, operation),
     )
 
 
@@ -138,10 +141,10 @@ def _run(
     writes: Sequence[Write],
     payloads: Sequence[Payload],
     after: Sequence[jax.Array],
-) -> list[Held]:
+) -> list[TableAndState]:
     """Gives each write its parts. The tables must all have the same shards, or none."""
     first = payloads[0]
-    if shards := _mesh.shards_of(first.spec.axes, writes[0].held.arrays.weights, first.parts):
+    if shards := _mesh.shards_of(first.spec.axes, writes[0].stored.arrays.weights, first.parts):
         return _writes.write(shards, operation, writes, payloads, after)
     return _writes.write_here(operation, writes, payloads, after)
 

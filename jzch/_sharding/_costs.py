@@ -77,8 +77,8 @@ class Cost(NamedTuple):
 def stack_cost(stack: Stack, devices: Devices) -> Cost:
     spec = _placement.plan(stack.tables, devices)
     homes = {
-        table: _placement.shards_of_member(spec, member, devices.shards)
-        for member, table in enumerate(spec.names)
+        table: _placement.shards_of_table(spec, table_index, devices.shards)
+        for table_index, table in enumerate(spec.names)
     }
     names = sorted(stack.features)
     shapes = [stack.features[name] for name in names]
@@ -123,8 +123,10 @@ def stack_cost(stack: Stack, devices: Devices) -> Cost:
 
 def _segments(spec: Spec, shards: int) -> Iterable[np.ndarray[Any, Any]]:
     """How many of each table's segments lie on each shard."""
-    for member in spec.members:
-        homes = _placement.positions(member.segments, member.place) // (spec.length // shards)
+    for table_spec in spec.tables:
+        homes = _placement.positions(table_spec.segments, table_spec.place) // (
+            spec.length // shards
+        )
         yield np.bincount(homes, minlength=shards)
 
 

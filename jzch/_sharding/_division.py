@@ -17,13 +17,13 @@ def share(shards: Shards, size: int) -> int:
 
 def even(shards: Shards, batch: Batch, bags: int) -> Batch:
     """The batch as [bags, length], or flat if it is jagged."""
-    if batch.owners is None:
+    if batch.bag_ids is None:
         batch = jax.tree.map(lambda array: array.reshape(bags, -1), batch)
     else:
         batch = _batch.flatten(batch, bags)
     padded: Batch = jax.tree.map(lambda array: _pad(shards, array), batch)
-    owners = None if batch.owners is None else _pad(shards, batch.owners, bags)
-    return padded._replace(members=_pad(shards, batch.members, -1), owners=owners)
+    bag_ids = None if batch.bag_ids is None else _pad(shards, batch.bag_ids, bags)
+    return padded._replace(table_ids=_pad(shards, batch.table_ids, -1), bag_ids=bag_ids)
 
 
 def even_part(shards: Shards, part: Part) -> Part:

@@ -41,13 +41,13 @@ class Route:
     """A device's distinct ids, with the range of them that belongs to each shard."""
 
     def __init__(
-        self, shards: Shards, members: Any, segments: int, part: Part, portable: bool = False
+        self, shards: Shards, layouts: Any, segments: int, part: Part, portable: bool = False
     ) -> None:
-        """`members` is a row of `layout`, and `segments` is how many each shard has."""
+        """`layouts` is a row of `layout`, and `segments` is how many each shard has."""
         self.shards, self.segments = shards, segments
-        self.locate = functools.partial(_backend.route, members, 0, segments * shards.size)
+        self.locate = functools.partial(_backend.route, layouts, 0, segments * shards.size)
         self.merged: Merged = _backend.merge(
-            members, segments * shards.size, part.batch, part.values, portable=portable
+            layouts, segments * shards.size, part.batch, part.values, portable=portable
         )
         edges = np.arange(shards.size + 1, dtype=np.int32) * segments
         bounds = _loops.search(self.merged.segments, edges)
@@ -61,7 +61,7 @@ class Route:
 
     def pack(self, places: jax.Array) -> jax.Array:
         """[shards, size, 3]: the id and member at each place; a member of -1 past the end."""
-        words = (self.merged.low, self.merged.high, self.merged.members.view(jnp.uint32))
+        words = (self.merged.low, self.merged.high, self.merged.table_ids.view(jnp.uint32))
         return jnp.stack([take(each, places, _LAST) for each in words], axis=-1)
 
 
@@ -166,10 +166,10 @@ def _due(route: Route, part: Part, start: jax.Array, end: jax.Array, is_all: jax
         ids = route.locate(part.batch)
         keys = (ids.segment.view(jnp.uint32), ids.hash.high, ids.hash.low)
         inside = ~_precedes(keys, [*start]) & _precedes(keys, [*end])
-        return jnp.where(inside, part.batch.members, -1)
+        return jnp.where(inside, part.batch.table_ids, -1)
 
-    members = jax.lax.cond(is_all, lambda: part.batch.members, within)
-    return part._replace(batch=part.batch._replace(members=members))
+    table_ids = jax.lax.cond(is_all, lambda: part.batch.table_ids, within)
+    return part._replace(batch=part.batch._replace(table_ids=table_ids))
 
 
 def _agree(route: Route, cursors: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -203,5 +203,5 @@ def _lower(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, .
 
 
 def _unpack(words: jax.Array) -> Batch:
-    low, high, members = words.reshape(-1, 3).T
-    return Batch(low, high, members.view(jnp.int32))
+    low, high, table_ids = words.reshape(-1, 3).T
+    return Batch(low, high, table_ids.view(jnp.int32))

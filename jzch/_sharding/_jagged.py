@@ -27,12 +27,14 @@ class Jagged:
         self._devices = shards.mesh.size
         self._bags = sum(counts)
         firsts = np.cumsum([0, *counts]).tolist()
-        owners: list[Any] = [batch.owners for batch in batches]
-        self.batch = join_batches(batches, counts)._replace(owners=None)
-        homes = jnp.concatenate([each // count for each, count in zip(owners, counts, strict=True)])
+        bag_ids: list[Any] = [batch.bag_ids for batch in batches]
+        self.batch = join_batches(batches, counts)._replace(bag_ids=None)
+        homes = jnp.concatenate(
+            [each // count for each, count in zip(bag_ids, counts, strict=True)]
+        )
         # The way to each entry's bag: so many devices along, and then this one of its bags.
-        self._hops = jnp.where(self.batch.members < 0, 0, homes - jax.lax.axis_index(self._axes))
-        self._slots = jnp.concatenate([owners[i] % n + firsts[i] for i, n in enumerate(counts)])
+        self._hops = jnp.where(self.batch.table_ids < 0, 0, homes - jax.lax.axis_index(self._axes))
+        self._slots = jnp.concatenate([bag_ids[i] % n + firsts[i] for i, n in enumerate(counts)])
         furthest = jnp.stack([jnp.max(self._hops), jnp.max(-self._hops)])
         self._reach = dict(zip((1, -1), jax.lax.pmax(furthest, self._axes), strict=True))
 
@@ -40,11 +42,11 @@ class Jagged:
         """The sums of this device's bags, given each entry's vector."""
         # A scatter-add would not be repeatable on a GPU, so bags are merged as if they were ids.
         keys = (self._slots.view(jnp.uint32), self._hops.view(jnp.uint32))
-        batch = Batch(*keys, jnp.minimum(self.batch.members, 0), None, self.batch.scales)
+        batch = Batch(*keys, jnp.minimum(self.batch.table_ids, 0), None, self.batch.scales)
         merged = _backend.merge(_format.plain_layout(1, 16), 16, batch, vectors, portable=portable)
 
         def block(hops: Any) -> jax.Array:
-            wanted = (merged.members >= 0) & (merged.high.view(jnp.int32) == hops)
+            wanted = (merged.table_ids >= 0) & (merged.high.view(jnp.int32) == hops)
             slots = jnp.where(wanted, merged.low.view(jnp.int32), self._bags)
             empty = jnp.zeros((self._bags, vectors.shape[1]), jnp.float32)
             return empty.at[slots].set(merged.sums, mode="drop")

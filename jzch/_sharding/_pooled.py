@@ -29,11 +29,11 @@ from jzch._sharding import _slots
 from jzch._sharding._collectives import with_replicas
 from jzch._sharding._slots import Block, Load, Slot
 from jzch._storage._frozen import FrozenSpec
-from jzch._storage._placement import shards_of_member
+from jzch._storage._placement import shards_of_table
 from jzch._storage._readable import AnySpec
 from jzch._storage._spec import Place
 
-_NO_MEMBER = np.uint32(2**32 - 1)
+_NO_TABLE = np.uint32(2**32 - 1)
 _FEW = 8  # XLA fuses the sum of up to so many slices into what reads it.
 
 
@@ -78,7 +78,7 @@ def blocks_of(
     loads = {}
     for i, (batch, count, source) in enumerate(zip(batches, counts, sources, strict=True)):
         if source.may_pool and count and batch.low.size:
-            own, jagged = _shards_of(shards, spec, source.member), batch.owners is not None
+            own, jagged = _shards_of(shards, spec, source.table_index), batch.bag_ids is not None
             loads[i] = Load.of(own, shards.mesh.size, count, batch.low.size, jagged)
     return _slots.assign(loads, shards.size, width)
 
@@ -91,7 +91,9 @@ def is_misplaced(shards: Shards, spec: AnySpec, layout: Any) -> Any:
     """
     if isinstance(spec, FrozenSpec) or not spec.confined:
         return False
-    homes = [shards_of_member(spec, member, shards.size) for member in range(len(spec.names))]
+    homes = [
+        shards_of_table(spec, table_index, shards.size) for table_index in range(len(spec.names))
+    ]
     start, end = np.array([(own.start, own.stop) for own in homes], np.uint32).T
     segments, first, run, stride = layout[:, : Layout.STRIDE + 1].T
     last = Place(first, run.clip(1), stride).position(segments - 1)
@@ -112,18 +114,18 @@ def pack_ids(shards: Shards, block: Block, batches: Mapping[int, Batch]) -> jax.
     """uint32 [shards, fields, block.ids]: for each shard, the fields of a Batch that are in use."""
     jagged = block.jagged
     weighted = any(batches[feature].scales is not None for feature in block.features)
-    missing = np.array([0, 0, _NO_MEMBER, *[0] * (jagged + weighted)], np.uint32)[:, None]
+    missing = np.array([0, 0, _NO_TABLE, *[0] * (jagged + weighted)], np.uint32)[:, None]
 
     def fields(slot: Slot, feature: int) -> list[jax.Array]:
         batch = batches[feature]
-        if slot.jagged and batch.owners is None:
+        if slot.jagged and batch.bag_ids is None:
             first = jax.lax.axis_index(shards.all_axes) * block.bags
-            owners = first + jax.lax.broadcasted_iota(jnp.int32, batch.low.shape, 0)
-            batch = jax.tree.map(jnp.ravel, batch._replace(owners=owners))
+            bag_ids = first + jax.lax.broadcasted_iota(jnp.int32, batch.low.shape, 0)
+            batch = jax.tree.map(jnp.ravel, batch._replace(bag_ids=bag_ids))
         if weighted and batch.scales is None:
             batch = batch._replace(scales=jnp.ones_like(batch.low, jnp.float32))
-        if jagged and batch.owners is None:
-            batch = batch._replace(owners=jnp.zeros_like(batch.members))
+        if jagged and batch.bag_ids is None:
+            batch = batch._replace(bag_ids=jnp.zeros_like(batch.table_ids))
         return jax.tree.leaves(_padded(batch, slot.ids if slot.jagged else slot.ids // block.bags))
 
     def words(slots: Sequence[Slot], features: Sequence[int]) -> jax.Array:
@@ -197,23 +199,23 @@ def received_part(
 
     def places(run: _Run) -> jax.Array:
         """Of each entry's gradient among the values."""
-        owners: Any = run.batch.owners
+        bag_ids: Any = run.batch.bag_ids
         if run.jagged:
-            owners = owners.reshape(len(run.slots), run.size)
+            bag_ids = bag_ids.reshape(len(run.slots), run.size)
         else:
-            owners = jnp.arange(run.size, dtype=jnp.int32)[None] // (run.size // bags)
+            bag_ids = jnp.arange(run.size, dtype=jnp.int32)[None] // (run.size // bags)
         slots = jnp.arange(run.slots.start, run.slots.stop, dtype=jnp.int32)
-        return (owners * count + slots[:, None]).ravel()
+        return (bag_ids * count + slots[:, None]).ravel()
 
     if count > 1:
-        batch = batch._replace(owners=jnp.concatenate([*map(places, runs)]))
+        batch = batch._replace(bag_ids=jnp.concatenate([*map(places, runs)]))
     return Part(values, batch, hints)
 
 
-def _shards_of(shards: Shards, spec: AnySpec, member: int | None) -> range:
+def _shards_of(shards: Shards, spec: AnySpec, table_index: int | None) -> range:
     if isinstance(spec, FrozenSpec):
         return range(shards.size)
-    return shards_of_member(spec, member, shards.size)
+    return shards_of_table(spec, table_index, shards.size)
 
 
 def _padded(batch: Batch, length: int) -> Batch:
@@ -221,8 +223,8 @@ def _padded(batch: Batch, length: int) -> Batch:
     widths = [(0, 0)] * (batch.low.ndim - 1) + [(0, length - batch.low.shape[-1])]
     padded = jax.tree.map(lambda array: jnp.pad(array, widths), batch)
     return padded._replace(
-        members=jnp.pad(batch.members, widths, constant_values=-1),
-        owners=None if batch.owners is None else jnp.pad(batch.owners, widths, "edge"),
+        table_ids=jnp.pad(batch.table_ids, widths, constant_values=-1),
+        bag_ids=None if batch.bag_ids is None else jnp.pad(batch.bag_ids, widths, "edge"),
     )
 
 
@@ -256,10 +258,10 @@ def _received(block: Block, words: jax.Array) -> list[_Run]:
     for (ids, jagged), group in itertools.groupby(block.slots, lambda s: (s.ids, s.jagged)):
         count = len(list(group))
         own = words[:, :, at : at + count * ids].reshape(*words.shape[:2], count, ids)
-        low, high, members, *rest = (field.swapaxes(0, 1).ravel() for field in own.swapaxes(0, 1))
-        owners = rest.pop(0).view(jnp.int32) if block.jagged else None
+        low, high, table_ids, *rest = (field.swapaxes(0, 1).ravel() for field in own.swapaxes(0, 1))
+        bag_ids = rest.pop(0).view(jnp.int32) if block.jagged else None
         scales = rest.pop().view(jnp.float32) if rest else None
-        batch = Batch(low, high, members.view(jnp.int32), owners, scales)
+        batch = Batch(low, high, table_ids.view(jnp.int32), bag_ids, scales)
         runs.append(_Run(range(first, first + count), len(words) * ids, jagged, batch))
         first, at = first + count, at + count * ids
     return runs
@@ -277,9 +279,9 @@ def _of_this_replica(shards: Shards, block: Block, batch: Batch) -> Batch:
     # Padding may be past the last device's bags.
     is_own = jnp.append(replicas == jax.lax.axis_index(shards.replica_axes), False)
     before = jnp.cumsum(is_own, dtype=jnp.int32) - is_own
-    device, bag = jnp.divmod(jnp.asarray(batch.owners), block.bags)
+    device, bag = jnp.divmod(jnp.asarray(batch.bag_ids), block.bags)
     keeps, first = (jnp.take(each, device, mode="clip") for each in (is_own, before))
     return batch._replace(
-        members=jnp.where(keeps, batch.members, -1),
-        owners=first * block.bags + jnp.where(keeps, bag, 0),
+        table_ids=jnp.where(keeps, batch.table_ids, -1),
+        bag_ids=first * block.bags + jnp.where(keeps, bag, 0),
     )

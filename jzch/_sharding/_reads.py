@@ -139,11 +139,11 @@ def _by_id(
 ) -> tuple[dict[int, jax.Array], jax.Array]:
     """Fetches the vector of each distinct id, and pools on this device."""
     ids = _batch.join_batches([jax.tree.map(jnp.ravel, _batch.bare(b)) for b in batches.values()])
-    members, segments = arrays.layout[0], len(arrays.layout)
+    layouts, segments = arrays.layout[0], len(arrays.layout)
     if isinstance(reading.spec, FrozenSpec):  # The hash picks a shard as it would pick a segment.
-        places = _format.plain_layout(len(members), reading.spec.shards)[:, : Layout.STRIDE + 1]
-        members, segments = members.at[:, : Layout.STRIDE + 1].set(places), segments * len(members)
-    route = _exchange.Route(shards, members, segments, _batch.without_values(ids), reading.portable)
+        places = _format.plain_layout(len(layouts), reading.spec.shards)[:, : Layout.STRIDE + 1]
+        layouts, segments = layouts.at[:, : Layout.STRIDE + 1].set(places), segments * len(layouts)
+    route = _exchange.Route(shards, layouts, segments, _batch.without_values(ids), reading.portable)
     read = functools.partial(_read_shard, reading, arrays, mode)
     found, token = _exchange.fetch(route, read, SCALARS.get(mode, 0))
     pieces = _stacking.split(found, [batch.low.size for batch in batches.values()])
@@ -153,7 +153,7 @@ def _by_id(
 
     sums = {}
     for i, batch in batches.items():
-        if batch.owners is None:
+        if batch.bag_ids is None:
             terms = entries[i].reshape(*batch.low.shape, -1).astype(jnp.float32)
             sums[i] = jnp.sum(terms if batch.scales is None else terms * batch.scales[..., None], 1)
     if rest := [i for i in batches if i not in sums]:

@@ -14,14 +14,14 @@ from jzch._base import _format
 from jzch._base._contract import (
     Batch,
     Control,
-    Held,
     Part,
     Policies,
     Source,
+    TableAndState,
     TableArrays,
     Write,
+    bag_ids_of,
     check_size,
-    owners_of,
     travel_dtype,
 )
 from jzch._base._format import AdmissionKind, Fault, Head, Operation, Phase, Policy
@@ -65,25 +65,29 @@ def write(
     writes: Sequence[Write],
     payloads: Sequence[Payload],
     after: Sequence[jax.Array],
-) -> list[Held]:
+) -> list[TableAndState]:
     """As `_backend.write`, for writes that have yet to get their parts."""
     blocks = [*map(functools.partial(_blocks_of, shards), writes, payloads)]
 
-    def on_device(helds: Any, controls: Any, payloads: Any, after: Any) -> list[Held]:
-        pairs = zip(writes, helds, controls, strict=True)
-        own = [dataclasses.replace(w, held=held, control=control) for w, held, control in pairs]
+    def on_device(stacks: Any, controls: Any, payloads: Any, after: Any) -> list[TableAndState]:
+        pairs = zip(writes, stacks, controls, strict=True)
+        own = [
+            dataclasses.replace(w, stored=stored, control=control) for w, stored, control in pairs
+        ]
         return _on_device(shards, operation, own, payloads, blocks, after)
 
-    def on_mesh(writes: Sequence[Write], payloads: Sequence[Payload], after: Any) -> list[Held]:
+    def on_mesh(
+        writes: Sequence[Write], payloads: Sequence[Payload], after: Any
+    ) -> list[TableAndState]:
         if not shards.exchanges:
             return write_here(operation, writes, payloads, after)
         in_specs = (shards.table_spec, P(), shards.batch_spec, P())
         even = [dataclasses.replace(p, parts=_even_parts(shards, p.parts)) for p in payloads]
         return shards.each(on_device, in_specs, shards.table_spec)(
-            [each.held for each in writes], [each.control for each in writes], even, after
+            [each.stored for each in writes], [each.control for each in writes], even, after
         )
 
-    out_specs = jax.tree.map(lambda _: shards.table_spec, [each.held for each in writes])
+    out_specs = jax.tree.map(lambda _: shards.table_spec, [each.stored for each in writes])
     return shards.automatic(on_mesh, out_specs, writes, payloads, after)
 
 
@@ -92,7 +96,7 @@ def write_here(
     writes: Sequence[Write],
     payloads: Sequence[Payload],
     after: Sequence[jax.Array],
-) -> list[Held]:
+) -> list[TableAndState]:
     """The same on one device."""
     pairs = zip(writes, payloads, strict=True)
     whole = [dataclasses.replace(w, part=_batch.join(p.parts, p.width)) for w, p in pairs]
@@ -100,17 +104,19 @@ def write_here(
 
 
 def total(
-    shards: Shards, parts: Sequence[Part], width: int, members: int, measure: Any
+    shards: Shards, parts: Sequence[Part], width: int, table_count: int, measure: Any
 ) -> jax.Array:
     """As `_batch.total`, of a gradient. Each id's terms must meet on a device, and any will do."""
     shards = shards._replace(axes=shards.all_axes)
 
     def on_device(parts: Sequence[Part]) -> jax.Array:
-        layout = _format.plain_layout(members, shards.size)
-        route = Route(shards, layout, members, _own_entries(shards, [*filter(None, parts)], width))
+        layout = _format.plain_layout(table_count, shards.size)
+        route = Route(
+            shards, layout, table_count, _own_entries(shards, [*filter(None, parts)], width)
+        )
 
         def receive(total: jax.Array, part: Part, _: jax.Array) -> jax.Array:
-            return total + _batch.total(part, members, measure)
+            return total + _batch.total(part, table_count, measure)
 
         once = [Stage(Phase.APPLY, Phase.FINISH)]
         total = _exchange.deliver(route, route.merged.sums, once, receive, jnp.float32(0))
@@ -118,7 +124,7 @@ def total(
 
     def on_mesh(parts: Sequence[Part]) -> jax.Array:
         if not shards.exchanges:
-            return _batch.total(_batch.join(parts, width), members, measure)
+            return _batch.total(_batch.join(parts, width), table_count, measure)
         return shards.each(on_device, (shards.batch_spec,), P())(_even_parts(shards, parts))
 
     return shards.automatic(on_mesh, P(), parts)
@@ -129,7 +135,7 @@ def _blocks_of(shards: Shards, write: Write, payload: Payload) -> tuple[Block, .
     if not payload.sources or isinstance(write.rule, PerRow):
         return ()
     batches, counts = [p.batch for p in payload.parts], [*map(_division.bags_of, payload.parts)]
-    width = write.held.arrays.features
+    width = write.stored.arrays.features
     return _pooled.blocks_of(shards, payload.spec, width, batches, counts, payload.sources)
 
 
@@ -147,11 +153,11 @@ def _on_device(
     payloads: Sequence[Payload],
     blocks: Sequence[Sequence[Block]],
     after: Any,
-) -> list[Held]:
+) -> list[TableAndState]:
     """The stacks whose parts are all pooled share one call. Each other takes its own rounds."""
     written, direct = {}, {}
     for s, arrived in enumerate(_send_pooled(shards, payloads, blocks)):
-        write, payload, arrays = writes[s], payloads[s], writes[s].held.arrays
+        write, payload, arrays = writes[s], payloads[s], writes[s].stored.arrays
         misplaced = bool(arrived) and _pooled.is_misplaced(shards, payload.spec, arrays.layout[0])
         refusal = jnp.where(misplaced, int(Fault.MISPLACED), write.control.refusal)
         write = dataclasses.replace(write, control=write.control._replace(refusal=refusal))
@@ -165,8 +171,8 @@ def _on_device(
             trusts_hints = is_current and operation == Operation.UPDATE
             direct[s] = dataclasses.replace(write, part=part, trusts_hints=trusts_hints)
     if direct:
-        helds = _backend.write(operation, [*direct.values()], after)
-        written.update(zip(direct, helds, strict=True))
+        stacks = _backend.write(operation, [*direct.values()], after)
+        written.update(zip(direct, stacks, strict=True))
     for s, write in enumerate(writes):
         may_be_cache = write.policies.eviction == Policy.KEEP and operation != Operation.PUT
         if may_be_cache:
@@ -209,25 +215,25 @@ def _in_rounds(
     parts: Sequence[Part],
     payload: Payload,
     after: Any,
-) -> Held:
+) -> TableAndState:
     """Sends a value for each distinct id of `parts`. The write's own part has arrived already."""
-    layout, own = write.held.arrays.layout, _own_entries(shards, parts, payload.width)
+    layout, own = write.stored.arrays.layout, _own_entries(shards, parts, payload.width)
     if operation.is_update:
         route = Route(shards, layout[0], len(layout), own)
         distinct = route.merged.sums.astype(travel_dtype(payload.sources))
     else:  # The last value of an id counts, not the sum.
         route = Route(shards, layout[0], len(layout), own._replace(values=own.values[:, :0]))
-        owners, inverse = owners_of(own.batch, len(own.values)), route.merged.inverse
-        last = jnp.zeros_like(owners).at[inverse]
-        distinct = take(own.values, last.max(owners, mode="drop", wrap_negative_indices=False), 0)
+        bag_ids, inverse = bag_ids_of(own.batch, len(own.values)), route.merged.inverse
+        last = jnp.zeros_like(bag_ids).at[inverse]
+        distinct = take(own.values, last.max(bag_ids, mode="drop", wrap_negative_indices=False), 0)
 
-    def receive(held: Held, part: Part, phases: jax.Array) -> Held:
+    def receive(stored: TableAndState, part: Part, phases: jax.Array) -> TableAndState:
         due = write.control._replace(phases=phases & jnp.uint32(write.control.phases))
-        this_round = dataclasses.replace(write, held=held, part=part, control=due)
+        this_round = dataclasses.replace(write, stored=stored, part=part, control=due)
         return _backend.write(operation, [this_round], after)[0]
 
     stages = _stages(operation, write.policies)
-    return _exchange.deliver(route, distinct, stages, receive, write.held, write.part)
+    return _exchange.deliver(route, distinct, stages, receive, write.stored, write.part)
 
 
 def _stages(operation: Operation, policies: Policies) -> Sequence[Stage]:
@@ -242,8 +248,10 @@ def _audited(shards: Shards, arrays: TableArrays) -> TableArrays:
     """If a shard of a cache met an id that was not fetched, all fault, so that none waits."""
     faults = arrays.heads[:, Head.FAULT]
     seen = jax.lax.pmax(faults.max(), shards.all_axes) & _format.UNFETCHED_ID
-    held = Held(arrays._replace(heads=arrays.heads.at[0, Head.FAULT].set(faults[0] | seen)))
-    audit = Write(held, None, Control(phases=int(Phase.AUDIT)))
+    stored = TableAndState(
+        arrays._replace(heads=arrays.heads.at[0, Head.FAULT].set(faults[0] | seen))
+    )
+    audit = Write(stored, None, Control(phases=int(Phase.AUDIT)))
     return _backend.write(Operation.AUDIT, [audit])[0].arrays
 
 
@@ -252,8 +260,8 @@ def _own_entries(shards: Shards, parts: Sequence[Part], width: int) -> Part:
     if width == 0:
         flat = (jax.tree.map(jnp.ravel, _batch.bare(part.batch)) for part in parts)
         parts = [*map(_batch.without_values, flat)]
-    own = [part for part in parts if part.batch.owners is None]
-    if rest := [part for part in parts if part.batch.owners is not None]:
+    own = [part for part in parts if part.batch.bag_ids is None]
+    if rest := [part for part in parts if part.batch.bag_ids is not None]:
         jagged = Jagged(shards, [part.batch for part in rest], [len(part.values) for part in rest])
         values = jagged.spread(jnp.concatenate([part.values for part in rest]))
         own.append(Part(values, jagged.batch))

@@ -20,7 +20,7 @@ from jzch._storage import _geometry, _offload
 from jzch._storage._spec import Spec
 
 
-def shapes(length: int, rows: int, lines: int, members: int) -> dict[str, tuple[int, ...]]:
+def shapes(length: int, rows: int, lines: int, table_count: int) -> dict[str, tuple[int, ...]]:
     """Of the arrays after the weights. All are uint32."""
     return {
         "slots": (length, rows, _format.SLOT_WORDS),
@@ -28,14 +28,14 @@ def shapes(length: int, rows: int, lines: int, members: int) -> dict[str, tuple[
         "free": (length, rows),
         "heads": (length, _format.HEAD_WORDS),
         "sketch": (length, lines, _format.SKETCH_WORDS),
-        "layout": (length, members, _format.MEMBER_WORDS),
+        "layout": (length, table_count, _format.LAYOUT_WORDS),
     }
 
 
 def segment_bytes(spec: Spec, features: int, dtype: DTypeLike) -> int:
     words = sum(
         np.prod(shape)
-        for shape in shapes(1, spec.rows, spec.sketch_lines, len(spec.members)).values()
+        for shape in shapes(1, spec.rows, spec.sketch_lines, len(spec.tables)).values()
     )
     return spec.rows * features * jnp.dtype(dtype).itemsize + 4 * int(words)
 
@@ -44,7 +44,7 @@ def empty(
     spec: Spec, features: int, dtype: DTypeLike, seed: Any, sharding: NamedSharding | None
 ) -> TableArrays:
     build = _builder(spec, features, jnp.dtype(dtype), sharding and sharding.mesh)
-    capacity = sum(member.capacity for member in spec.members)
+    capacity = sum(table_spec.capacity for table_spec in spec.tables)
     return within_memory(
         functools.partial(build, _seed_words(seed)),
         spec.length * segment_bytes(spec, features, dtype),
@@ -72,7 +72,7 @@ def _builder(spec: Spec, features: int, dtype: DTypeLike, mesh: Any) -> Any:
     def build(seed: jax.Array) -> TableArrays:
         length = spec.length // (jax.lax.axis_size(spec.axes) if spec.axes else 1)
         first = jax.lax.axis_index(spec.axes) * length if spec.axes else 0
-        shape = shapes(length, spec.rows, spec.sketch_lines, len(spec.members))
+        shape = shapes(length, spec.rows, spec.sketch_lines, len(spec.tables))
         # Each member gets its own seed, or equal ids would start from equal vectors.
         layout = jnp.asarray(layout_of(spec)).at[:, _format.SEED_WORDS].add(seed)
         heads = jnp.zeros(shape["heads"], jnp.uint32).at[:, Head.FORMAT].set(_format.FORMAT)
@@ -102,12 +102,15 @@ def _builder(spec: Spec, features: int, dtype: DTypeLike, mesh: Any) -> Any:
 
 def layout_of(spec: Spec) -> np.ndarray[Any, Any]:
     """One row of `layout`, for a seed of 0."""
-    layout = np.zeros((len(spec.members), _format.MEMBER_WORDS), np.uint32)
-    for words, member in zip(layout, spec.members, strict=True):
-        words[: Layout.STRIDE + 1] = member.segments, *member.place
-        words[[Layout.SEED_HIGH, Layout.NAME]] = member.tag
-        words[Layout.INIT], words[Layout.MAGIC] = member.init._kind, _format.MAGIC
+    layout = np.zeros((len(spec.tables), _format.LAYOUT_WORDS), np.uint32)
+    for words, table_spec in zip(layout, spec.tables, strict=True):
+        words[: Layout.STRIDE + 1] = table_spec.segments, *table_spec.place
+        words[[Layout.SEED_HIGH, Layout.NAME]] = table_spec.tag
+        words[Layout.INIT], words[Layout.MAGIC] = table_spec.init._kind, _format.MAGIC
         floats = words.view(np.float32)
-        floats[[Layout.INIT_OFFSET, Layout.INIT_SCALE]] = member.init._offset, member.init._scale
+        floats[[Layout.INIT_OFFSET, Layout.INIT_SCALE]] = (
+            table_spec.init._offset,
+            table_spec.init._scale,
+        )
     layout[:, Layout.SINCE] = 0 if spec.keeps_counts else _format.UNCOUNTED
     return layout

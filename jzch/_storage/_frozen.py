@@ -15,7 +15,7 @@ from jzch._base._checks import leaf_fault
 from jzch._base._contract import Coding, FrozenArrays
 from jzch._base._format import FrozenLayout, Layout
 from jzch._storage import _heads, _records
-from jzch._storage._spec import selected_indices, selected_member
+from jzch._storage._spec import selected_index, selected_indices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,11 +40,11 @@ class FrozenSpec:
     def whole(self) -> "FrozenSpec":
         return self.select(None if len(self.names) > 1 else 0)
 
-    def select(self, member: int | None) -> "FrozenSpec":
-        return dataclasses.replace(self, selected=member)
+    def select(self, table_index: int | None) -> "FrozenSpec":
+        return dataclasses.replace(self, selected=table_index)
 
-    def member(self, caller: str) -> int:
-        return selected_member(self, caller)
+    def table_index(self, caller: str) -> int:
+        return selected_index(self, caller)
 
 
 @not_an_array
@@ -104,7 +104,7 @@ def frozen_arrays(table: FrozenTable) -> FrozenArrays:
 def frozen_fault(table: FrozenTable) -> str | None:
     """Says what is wrong with the types or shapes of its arrays, if anything."""
     spec = table._spec
-    words = (spec.coding.words, _format.FROZEN_BUCKET_WORDS, _format.MEMBER_WORDS)
+    words = (spec.coding.words, _format.FROZEN_BUCKET_WORDS, _format.LAYOUT_WORDS)
     for (name, array), each in zip(frozen_arrays(table)._asdict().items(), words, strict=True):
         shape: Any = getattr(array, "shape", ())
         length = len(spec.names) if name == "layout" or len(shape) < 2 else shape[1]
@@ -115,7 +115,7 @@ def frozen_fault(table: FrozenTable) -> str | None:
 
 def check_intact(table: FrozenTable) -> None:
     """On the host. Where this fails, a lookup gives NaN."""
-    first = _heads.members_of(table.layout)[0]
+    first = _heads.layouts_of(table.layout)[0]
     if (
         first[Layout.MAGIC] != _format.MAGIC
         or first[FrozenLayout.CODING] != table._spec.coding.word
@@ -130,14 +130,14 @@ def held_records(table: FrozenTable) -> list[list[_heads.Words]]:
     """Each member's records, in blocks. Those of one CPU device are views."""
     spans, records = _spans(table), _hosts.to_host(table.records)
     held: list[list[_heads.Words]] = [[] for _ in table._spec.names]
-    for shard, member in np.ndindex(spans.shape[:2]):
-        held[member] += _records.in_blocks(records[shard, slice(*spans[shard, member])])
+    for shard, table_index in np.ndindex(spans.shape[:2]):
+        held[table_index] += _records.in_blocks(records[shard, slice(*spans[shard, table_index])])
     return held
 
 
-def held_places(table: FrozenTable, member: int) -> Iterator[_heads.Numbers]:
+def held_places(table: FrozenTable, table_index: int) -> Iterator[_heads.Numbers]:
     """The flat numbers of a member's records, a shard at a time."""
-    spans, rows = _spans(table)[:, member], table.records.shape[1]
+    spans, rows = _spans(table)[:, table_index], table.records.shape[1]
     return (np.arange(*(span + shard * rows)) for shard, span in enumerate(spans))
 
 

@@ -44,42 +44,42 @@ def population(heads: Words) -> int:
     return counts["inserted"] - counts["evicted"] - counts["removed"]
 
 
-def home(members: Words, member: int) -> Numbers:
+def home(layouts: Words, table_index: int) -> Numbers:
     """The positions of one member's segments, from one row of `layout`."""
-    segments, *place = members[member, : Layout.STRIDE + 1].tolist()
+    segments, *place = layouts[table_index, : Layout.STRIDE + 1].tolist()
     return _placement.positions(segments, Place(*place))
 
 
-def homes(members: Words) -> list[Numbers]:
+def homes(layouts: Words) -> list[Numbers]:
     """The `home` of each member."""
-    return [home(members, member) for member in range(len(members))]
+    return [home(layouts, table_index) for table_index in range(len(layouts))]
 
 
-def owners(members: Words, positions: Any) -> npt.NDArray[np.int32]:
-    """As `members_at`, but it does not compare every position with every member."""
-    counts, *place = members[:, : Layout.STRIDE + 1].T.astype(np.int64)
-    member = np.repeat(np.arange(len(members)), counts)
-    nth = np.arange(len(member)) - (np.cumsum(counts) - counts)[member]
-    owned = Place._make(each[member] for each in place).position(nth)
+def segment_tables(layouts: Words, positions: Any) -> npt.NDArray[np.int32]:
+    """As `tables_at`, but it does not compare every position with every member."""
+    counts, *place = layouts[:, : Layout.STRIDE + 1].T.astype(np.int64)
+    table_ids = np.repeat(np.arange(len(layouts)), counts)
+    nth = np.arange(len(table_ids)) - (np.cumsum(counts) - counts)[table_ids]
+    owned = Place._make(each[table_ids] for each in place).position(nth)
     found = np.zeros(max(owned.max(), positions.max()) + 1, np.int32)
-    found[owned] = member
+    found[owned] = table_ids
     return found.take(positions)
 
 
-def mark_uncounted(members: Words, heads: Words) -> None:
+def mark_uncounted(layouts: Words, heads: Words) -> None:
     """Records, in one row of `layout`, that the counts of these tables are no longer whole."""
-    updates = heads[members[:, Layout.FIRST], Head.VERSION] - members[:, Layout.SINCE]
-    members[updates < _format.UNCOUNTED, Layout.SINCE] += _format.UNCOUNTED
+    updates = heads[layouts[:, Layout.FIRST], Head.VERSION] - layouts[:, Layout.SINCE]
+    layouts[updates < _format.UNCOUNTED, Layout.SINCE] += _format.UNCOUNTED
 
 
-def members_of(layout: Any) -> Words:
+def layouts_of(layout: Any) -> Words:
     """One row of a table's `layout`, all of which are alike."""
     return _hosts.first_shard(layout, 0)
 
 
-def raise_fault(heads: Words, members: Words) -> None:
+def raise_fault(heads: Words, layouts: Words) -> None:
     """Raises what a kernel could only record, or if the table is corrupt or not of this format."""
-    if not _format.has_magic(members) or (heads[:, Head.FORMAT] != _format.FORMAT).any():
+    if not _format.has_magic(layouts) or (heads[:, Head.FORMAT] != _format.FORMAT).any():
         raise ValueError(f"jzch: {explain(Fault.CORRUPT)}")
     raise_recorded(heads)
 
@@ -102,5 +102,5 @@ def check_for_fault(table: Any) -> None:
 def checked_heads(table: Any) -> Words:
     """The heads of a table that is not traced, after `check_for_fault`."""
     heads = _hosts.to_host(table.heads)
-    raise_fault(heads, members_of(table.layout))
+    raise_fault(heads, layouts_of(table.layout))
     return heads

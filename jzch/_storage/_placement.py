@@ -13,7 +13,7 @@ from jzch._base import _checks, _format
 from jzch._base._mesh import in_mesh_order, leading_axes
 from jzch._storage import _geometry
 from jzch._storage._config import TableConfig
-from jzch._storage._spec import Member, Place, Spec
+from jzch._storage._spec import Place, Spec, TableSpec
 
 # Row-wise stacks are laid out as if on this many devices wherever the real number divides it, so
 # that a stock restore between such meshes keeps them balanced.
@@ -67,8 +67,8 @@ def _plan(items: tuple[tuple[str, TableConfig], ...], devices: Devices) -> Spec:
             f"a device, but one holds at most {_format.MAX_ROWS_ON_DEVICE:,}. Split it row-wise "
             "over more devices, with at least as many segments."
         )
-    members = tuple(
-        Member(name, config.capacity, count, place, config.init)
+    tables = tuple(
+        TableSpec(name, config.capacity, count, place, config.init)
         for (name, config), count, place in zip(configs.items(), counts, places, strict=True)
     )
     first = next(iter(configs.values()))
@@ -77,7 +77,7 @@ def _plan(items: tuple[tuple[str, TableConfig], ...], devices: Devices) -> Spec:
     )
     policies = first.eviction, first.admission
     options: dict[str, Any] = {"confined": confined, "memory": first.memory}
-    return Spec(members, length, rows, *policies, devices.axes, None, **options).whole
+    return Spec(tables, length, rows, *policies, devices.axes, None, **options).whole
 
 
 def positions(segments: int, place: Place) -> np.ndarray[Any, np.dtype[np.int64]]:
@@ -85,14 +85,14 @@ def positions(segments: int, place: Place) -> np.ndarray[Any, np.dtype[np.int64]
     return np.asarray(place.position(np.arange(segments, dtype=np.int64)))
 
 
-def shards_of_member(spec: Spec, member: int | None, shards: int) -> range:
+def shards_of_table(spec: Spec, table_index: int | None, shards: int) -> range:
     """The shards that may hold one table of a stack that is split over so many.
 
     A row-wise table with few segments leaves some empty, but not the same ones on every mesh.
     """
-    if member is None or member not in spec.confined:
+    if table_index is None or table_index not in spec.confined:
         return range(shards)
-    own, each = spec.members[member], spec.length // shards
+    own, each = spec.tables[table_index], spec.length // shards
     return range(own.place.first // each, own.place.position(own.segments - 1) // each + 1)
 
 

@@ -68,7 +68,7 @@ def assembled(spec: AnySpec, arrays: Sequence[Any]) -> Readable:
     return FrozenTable(**FrozenArrays._make(arrays)._asdict(), _spec=spec)
 
 
-def selecting(table: Readable, member: int | None) -> Readable:
+def selecting(table: Readable, table_index: int | None) -> Readable:
     """The same arrays, as one table of their stack."""
-    spec: Any = table._spec.select(member)
+    spec: Any = table._spec.select(table_index)
     return dataclasses.replace(table, _spec=spec)

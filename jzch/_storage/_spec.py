@@ -21,7 +21,7 @@ class Place(NamedTuple):
         return self.first + k // self.run * self.stride + k % self.run
 
 
-class Member(NamedTuple):
+class TableSpec(NamedTuple):
     """One of the tables that share a set of arrays. A plain table is one member, with no name."""
 
     name: str
@@ -61,7 +61,7 @@ class Spec:
         memory: Where it keeps its vectors. A write returns them there, wherever it found them.
     """
 
-    members: tuple[Member, ...]
+    tables: tuple[TableSpec, ...]
     length: int
     rows: int
     eviction: Eviction | None
@@ -75,11 +75,11 @@ class Spec:
 
     @property
     def names(self) -> tuple[str, ...]:
-        return tuple(member.name for member in self.members)
+        return tuple(table.name for table in self.tables)
 
     @property
-    def selected_tables(self) -> tuple[Member, ...]:
-        return self.members if self.selected is None else (self.members[self.selected],)
+    def selected_tables(self) -> tuple[TableSpec, ...]:
+        return self.tables if self.selected is None else (self.tables[self.selected],)
 
     @property
     def sketch_lines(self) -> int:
@@ -98,19 +98,19 @@ class Spec:
 
     @property
     def whole(self) -> "Spec":
-        return self.select(None if len(self.members) > 1 else 0)
+        return self.select(None if len(self.tables) > 1 else 0)
 
-    def select(self, member: int | None) -> "Spec":
-        return dataclasses.replace(self, selected=member)
+    def select(self, table_index: int | None) -> "Spec":
+        return dataclasses.replace(self, selected=table_index)
 
-    def member(self, caller: str) -> int:
-        return selected_member(self, caller)
+    def table_index(self, caller: str) -> int:
+        return selected_index(self, caller)
 
     def __repr__(self) -> str:
-        return f"Spec(capacity={sum(member.capacity for member in self.selected_tables):_})"
+        return f"Spec(capacity={sum(table.capacity for table in self.selected_tables):_})"
 
 
-def selected_member(spec: Any, caller: str) -> int:
+def selected_index(spec: Any, caller: str) -> int:
     """The one member that a live or frozen table stands for."""
     selected: int | None = spec.selected
     if selected is None:

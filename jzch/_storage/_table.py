@@ -106,7 +106,7 @@ class Table(metaclass=AdviceMeta):
     @property
     def capacity(self) -> int:
         """How many distinct ids it holds before it evicts or drops any."""
-        return sum(member.capacity for member in self._spec.selected_tables)
+        return sum(table.capacity for table in self._spec.selected_tables)
 
     @property
     def features(self) -> int:
@@ -121,7 +121,7 @@ class Table(metaclass=AdviceMeta):
     @property
     def segments(self) -> int:
         """How many independent parts its rows are in."""
-        return sum(member.segments for member in self._spec.selected_tables)
+        return sum(table.segments for table in self._spec.selected_tables)
 
     @property
     def rows(self) -> int:
@@ -147,7 +147,7 @@ class Table(metaclass=AdviceMeta):
         # Trees of shardings or updates borrow this class.
         if fault := array_fault(arrays_of(self), self._spec):
             return f"Table(capacity={self.capacity:_}; {fault})"
-        names = [member.name for member in self._spec.selected_tables if member.name]
+        names = [table.name for table in self._spec.selected_tables if table.name]
         extra = f", names={names}" * bool(names)
         extra += f", capacities={[m.capacity for m in self._spec.selected_tables]}" * (
             len(names) > 1
@@ -254,8 +254,10 @@ def array_fault(arrays: TableArrays, spec: Spec | None) -> str | None:
     if weights.dtype not in _config.DTYPES:
         return f"`weights` has dtype {weights.dtype}"
     lines = spec.sketch_lines if spec else np.shape(arrays.sketch)[1]
-    members = len(spec.members) if spec else np.shape(arrays.layout)[1]
-    for name, shape in _create.shapes(weights.shape[0], weights.shape[1], lines, members).items():
+    table_count = len(spec.tables) if spec else np.shape(arrays.layout)[1]
+    for name, shape in _create.shapes(
+        weights.shape[0], weights.shape[1], lines, table_count
+    ).items():
         if fault := leaf_fault(name, getattr(arrays, name), np.uint32, shape):
             return fault
     return None

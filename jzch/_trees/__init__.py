@@ -6,11 +6,11 @@ from jzch._trees._names import (
     bare,
     dotted,
     endings,
-    member_path,
     name_of,
     path_of,
     saved_name,
     split,
+    table_path,
     unboxed_keys,
 )
 from jzch._trees._nodes import (
@@ -58,7 +58,6 @@ __all__ = [
     "from_names",
     "is_table",
     "like",
-    "member_path",
     "metadata_of",
     "name_of",
     "nnx_of",
@@ -68,6 +67,7 @@ __all__ = [
     "split",
     "state_of",
     "table_nodes",
+    "table_path",
     "unbox",
     "unboxed_keys",
     "unpack",

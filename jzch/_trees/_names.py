@@ -45,7 +45,7 @@ def name_of(path: Sequence[Any]) -> str:
     return jax.tree_util.keystr(tuple(keys), simple=True, separator=".") or "table"
 
 
-def member_path(stack: str, name: str) -> str:
+def table_path(stack: str, name: str) -> str:
     """The path of a collection's table, given its stack's. A plain table has no name."""
     if not name:
         return stack

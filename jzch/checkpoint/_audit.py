@@ -25,8 +25,8 @@ class Audit:
         self._read = read
         self._heads: dict[Path, Words] = {}
         self._rows: dict[Path, Words | None] = {}  # Of `layout`; None if its rows differ.
-        self._members: dict[Path, Words] = {}
-        self._owners: dict[Path, list[Path]] = {}
+        self._layouts: dict[Path, Words] = {}
+        self._tables_of_state: dict[Path, list[Path]] = {}
 
     def read(self, path: Path) -> Any:
         return self._read(self._leaves[path])
@@ -63,29 +63,29 @@ class Audit:
         self._rows[at] = layout[0].copy() if (layout == layout[0]).all() else None
         return heads
 
-    def members(self, at: Path) -> Words:
+    def layouts(self, at: Path) -> Words:
         """A table's row of `layout`, once it is known to account for every id."""
-        if at in self._members:
-            return self._members[at]
-        heads, members, label = self.heads(at), self._rows[at], self.label(at)
+        if at in self._layouts:
+            return self._layouts[at]
+        heads, layouts, label = self.heads(at), self._rows[at], self.label(at)
         if (
-            members is None
-            or not members[:, [Layout.SEGMENTS, Layout.RUN]].all()
-            or members[:, Layout.SEGMENTS].sum() > len(heads)
+            layouts is None
+            or not layouts[:, [Layout.SEGMENTS, Layout.RUN]].all()
+            or layouts[:, Layout.SEGMENTS].sum() > len(heads)
         ):
             raise damaged(label, f"its `layout` does not describe its {len(heads)} segments")
-        owned = np.concatenate(_heads.homes(members))
+        owned = np.concatenate(_heads.homes(layouts))
         if owned.max() >= len(heads):
             raise damaged(label, f"{segments(owned[owned >= len(heads)])} missing")
         if len(np.unique(owned)) < len(owned) or np.delete(_heads.sizes(heads), owned).any():
             raise damaged(label, "its `layout` does not give each segment with ids to one table")
-        self._members[at] = members
-        return members
+        self._layouts[at] = layouts
+        return layouts
 
-    def owners(self, at: Path) -> list[Path]:
+    def tables_of_state(self, at: Path) -> list[Path]:
         """The tables that this optimizer state belongs to; none if it is without its table."""
-        if at in self._owners:
-            return self._owners[at]
+        if at in self._tables_of_state:
+            return self._tables_of_state[at]
         state, name = self.outline.states[at], self.label(at)
         links = self.read(state.links)
         if fault := leaf_fault("links", links, np.uint32, (*links.shape[:1], _format.LINK_WORDS)):
@@ -108,8 +108,8 @@ class Audit:
                 f"The optimizer state {name!r} does not belong to the table {reasons}. Take both "
                 "from one step of one run, or start the state anew with the optimizer's init."
             )
-        self._owners[at] = [table for table, fault in faults.items() if not fault]
-        return self._owners[at]
+        self._tables_of_state[at] = [table for table, fault in faults.items() if not fault]
+        return self._tables_of_state[at]
 
     def _weights(self, at: Path) -> Any:
         return self._leaves[self.outline.tables[at]["weights"]]

@@ -43,16 +43,16 @@ class TableInfo:
     optimizer: str | None
 
 
-class SavedMember(NamedTuple):
+class SavedTableRef(NamedTuple):
     """One table: its stack's path, its number there, and its own name, which a plain one lacks."""
 
     at: Path
     number: int
-    member: str
+    table_name: str
 
     @property
     def name(self) -> str:
-        return _naming.name_of(self.at, self.member)
+        return _naming.name_of(self.at, self.table_name)
 
 
 def describe(path: str | os.PathLike[str], *, names: Iterable[str] = ()) -> dict[str, TableInfo]:
@@ -85,27 +85,27 @@ def describe(path: str | os.PathLike[str], *, names: Iterable[str] = ()) -> dict
     return dict(sorted(found.items()))
 
 
-def tables_in(opened: Opened, audit: Audit, guesses: Iterable[str]) -> list[SavedMember]:
+def tables_in(opened: Opened, audit: Audit, guesses: Iterable[str]) -> list[SavedTableRef]:
     """Where names were not recorded, their hashes pick among the guesses."""
     known = {tag_of(each): each for name in ("", *guesses) for each in endings(name)}
-    tables: list[SavedMember] = []
+    tables: list[SavedTableRef] = []
     for at, arrays in audit.outline.tables.items():
         names = [name for name, _ in opened.tables.get(".".join(at), ())]
         if not names:
             tags = audit.read(arrays["layout"])[0, :, Layout.NAME].tolist()
             unnamed = sum(map(is_unnamed, tables))
             names = [known.get(tag, f"?{unnamed + n}") for n, tag in enumerate(tags)]
-        tables += [SavedMember(at, number, name) for number, name in enumerate(names)]
+        tables += [SavedTableRef(at, number, name) for number, name in enumerate(names)]
     return tables
 
 
-def is_unnamed(table: SavedMember) -> bool:
-    return table.member.startswith("?")
+def is_unnamed(table: SavedTableRef) -> bool:
+    return table.table_name.startswith("?")
 
 
-def _info(opened: Opened, audit: Audit, table: SavedMember, optimizer: str | None) -> TableInfo:
+def _info(opened: Opened, audit: Audit, table: SavedTableRef, optimizer: str | None) -> TableInfo:
     weights = opened.arrays[audit.outline.tables[table.at]["weights"]]
-    segments = _heads.home(audit.members(table.at), table.number)
+    segments = _heads.home(audit.layouts(table.at), table.number)
     if recorded := opened.tables.get(".".join(table.at)):
         capacity = recorded[table.number][1]
     else:
@@ -119,6 +119,6 @@ def _info(opened: Opened, audit: Audit, table: SavedMember, optimizer: str | Non
 def _optimizer(audit: Audit, stack: Path) -> str | None:
     """The name of the rule of a stack's first state."""
     for at in audit.outline.states_for(stack):
-        if stack in audit.owners(at):
+        if stack in audit.tables_of_state(at):
             return rule_name(int(audit.read(audit.outline.states[at].links)[0, Link.RULE]))
     return None

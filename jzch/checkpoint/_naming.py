@@ -13,19 +13,19 @@ def is_stack(at: Path) -> bool:
     return any(_STACK.fullmatch(key.removeprefix("stacks.")) for key in bare(at)[-1:])
 
 
-def place_of(at: Path, member: str) -> Path:
-    """A table's path, which does not depend on its stack. A plain table's `member` is empty."""
+def place_of(at: Path, table_name: str) -> Path:
+    """A table's path, which does not depend on its stack. A plain table's `table_name` is empty."""
     unboxed = at[:-1] if at[-1:] == (BOX,) else at
-    if not member:
+    if not table_name:
         return split((*unboxed[:-1], "table") if unboxed[-1:] == ("arrays",) else at)
     if is_stack(at):
         at = unboxed[:-2] if unboxed[-2:-1] == ("stacks",) else unboxed[:-1]
-    return split((*at, member))
+    return split((*at, table_name))
 
 
-def name_of(at: Path, member: str) -> str:
-    place = place_of(at, member)
-    own = len(member.split(".")) if member else 0
+def name_of(at: Path, table_name: str) -> str:
+    place = place_of(at, table_name)
+    own = len(table_name.split(".")) if table_name else 0
     return (
         ".".join([*bare(place[: len(place) - own]), *place[len(place) - own :]])
         or ".".join(place)

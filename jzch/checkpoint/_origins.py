@@ -31,13 +31,13 @@ class Segments(Protocol):
 
 
 class Origin(NamedTuple):
-    """One stack. `at` is its saved path, or None for that of `like`; `members` is its `layout`."""
+    """One stack. `at` is its saved path, or None for that of `like`; `layouts` is its `layout`."""
 
     at: Path | None
     label: str  # Its name in errors.
     arrays: Mapping[str, Segments]
     heads: Words
-    members: Words
+    layouts: Words
 
 
 class DeviceSegments:
@@ -92,18 +92,18 @@ def own_origin(
     if heads is None:
         heads = np.zeros((spec.length, _format.HEAD_WORDS), np.uint32)
         heads[:, Head.FORMAT] = _format.FORMAT
-        members, words = _create.layout_of(spec), np.array(row, np.uint32)
-        members[:, SEED_WORDS] += words[SEED_WORDS] - np.array([0, words[Layout.NAME]], np.uint32)
+        layouts, words = _create.layout_of(spec), np.array(row, np.uint32)
+        layouts[:, SEED_WORDS] += words[SEED_WORDS] - np.array([0, words[Layout.NAME]], np.uint32)
     else:
-        members = _heads.members_of(arrays.layout)
-        _heads.raise_fault(heads, members)
+        layouts = _heads.layouts_of(arrays.layout)
+        _heads.raise_fault(heads, layouts)
         if _heads.is_cache(heads):
             raise ValueError(
                 f"The tables {label!r} of `like` are the cache of a store, so one cannot "
                 "be kept while the others are restored. Restore into a new model."
             )
-    version, firsts = beside.heads[:, Head.VERSION].max(), members[:, Layout.FIRST]
-    members[:, Layout.SINCE] += version - heads[firsts, Head.VERSION]
+    version, firsts = beside.heads[:, Head.VERSION].max(), layouts[:, Layout.FIRST]
+    layouts[:, Layout.SINCE] += version - heads[firsts, Head.VERSION]
     heads[:, Head.VERSION] = version
     own = {name: DeviceSegments(array) for name, array in arrays._asdict().items()}
-    return Origin(None, label, own, heads, members)
+    return Origin(None, label, own, heads, layouts)

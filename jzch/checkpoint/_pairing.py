@@ -15,7 +15,7 @@ from jzch._base._format import Layout
 from jzch._trees import Outline, Path, StatePaths, Unpacked, bare, split
 from jzch.checkpoint import _contents, _naming
 from jzch.checkpoint._audit import Audit
-from jzch.checkpoint._contents import SavedMember
+from jzch.checkpoint._contents import SavedTableRef
 from jzch.checkpoint._match import Finder, Fit
 from jzch.checkpoint._stored import Opened
 
@@ -47,13 +47,13 @@ class Pairing:
         self._label = audit.label
         self._specs = {at: table.spec for at, table in tables.items()}
         self.outline = Outline(leaves)
-        guesses = [m.name for spec in self._specs.values() if spec for m in spec.members]
+        guesses = [m.name for spec in self._specs.values() if spec for m in spec.tables]
         self.saved = _contents.tables_in(opened, audit, [*guesses, *rename])
-        self._by_heads: dict[Path | None, list[SavedMember | None]] = {}
+        self._by_heads: dict[Path | None, list[SavedTableRef | None]] = {}
         for table in self.saved:
             self._by_heads.setdefault(audit.outline.tables[table.at]["heads"], []).append(table)
         self._paths = {split(path): path for path in opened.arrays}
-        self.tables: dict[Path, list[SavedMember | None]] = {}
+        self.tables: dict[Path, list[SavedTableRef | None]] = {}
         self.states: dict[Path, dict[StatePaths, dict[Path, Path]]] = {at: {} for at in tables}
         self.lacking: list[str] = []
         # `save` leaves empty arrays out.
@@ -82,9 +82,9 @@ class Pairing:
             return False
         self._settle(fit.root, [*map(split, wanted)])
         for at, spec in self._specs.items():
-            self.tables[at] = members = self._stack_at(at)
-            home = members[0] and members[0].at
-            if home is None or (spec and self._tags(home) != [m.tag for m in spec.members]):
+            self.tables[at] = saved_tables = self._stack_at(at)
+            home = saved_tables[0] and saved_tables[0].at
+            if home is None or (spec and self._tags(home) != [m.tag for m in spec.tables]):
                 return False
         return True
 
@@ -92,7 +92,7 @@ class Pairing:
         named = self._renamed(rename)
         self._finder = Finder(self._paths.keys() | named.keys())
         places = {
-            at: [(*_naming.place_of(at, member.name), _TABLE) for member in spec.members]
+            at: [(*_naming.place_of(at, table_spec.name), _TABLE) for table_spec in spec.tables]
             for at, spec in self._specs.items()
             if spec
         }
@@ -122,13 +122,13 @@ class Pairing:
     def finds_nothing(self) -> bool:
         return self._by_name and not self._fits
 
-    def _renamed(self, rename: Mapping[str, str]) -> dict[Path, SavedMember]:
+    def _renamed(self, rename: Mapping[str, str]) -> dict[Path, SavedTableRef]:
         """The saved tables by their new paths. One that is renamed hides one of its new name."""
-        moved: dict[Path, SavedMember] = {}
+        moved: dict[Path, SavedTableRef] = {}
         stayed, unused = {}, set(rename)
         for table in self.saved:
             if (change := _naming.renamed(table.name, rename)) is None:
-                stayed[*_naming.place_of(table.at, table.member), _TABLE] = table
+                stayed[*_naming.place_of(table.at, table.table_name), _TABLE] = table
                 continue
             key, name = change
             unused.discard(key)
@@ -137,7 +137,7 @@ class Pairing:
         if unused:
             raise ValueError(f"`rename` has {sorted(unused)}, which name no table. {self.listing}")
         is_bare = any(
-            spec and not spec.members[0].name for at, spec in self._specs.items() if not at
+            spec and not spec.tables[0].name for at, spec in self._specs.items() if not at
         )
         hidden = {".".join(place[:-1]) for place in moved}
         stayed = {place: table for place, table in stayed.items() if table.name not in hidden}
@@ -169,13 +169,13 @@ class Pairing:
                     "and make a pipeline's carry anew with init; or flush before saving."
                 )
 
-    def _stack_at(self, at: Path) -> list[SavedMember | None]:
+    def _stack_at(self, at: Path) -> list[SavedTableRef | None]:
         """The saved tables that have this path of `like`."""
         heads = self._found.get(self.outline.tables[at]["heads"])
         return [*self._by_heads.get(heads, [None])]
 
     def _tags(self, home: Path) -> list[int]:
-        return list(self._audit.members(home)[:, Layout.NAME])
+        return list(self._audit.layouts(home)[:, Layout.NAME])
 
     def _namesakes(self, state: StatePaths) -> list[Path]:
         return [at for at in self.outline.namesakes(state) if at in self._specs]
@@ -220,7 +220,7 @@ class Pairing:
                 theirs = saved.holders
                 if not (saved.links == same or (self._by_name and {*holders} & {*theirs})):
                     continue
-                if home in self._audit.owners(path):
+                if home in self._audit.tables_of_state(path):
                     beside = root + state.parameters(at) == saved.parameters(home)
                     rank = (beside and self._by_name, saved.links == same, holders[0] == theirs[0])
                     found[home] = max(found.get(home, ((), ())), (rank, path))

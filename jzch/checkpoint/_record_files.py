@@ -61,8 +61,8 @@ class Listing(NamedTuple):
                         raise unreadable(folder, name, "its checksum is wrong")
                     if not count:
                         return
-                    ids, members, records = np.split(data, [8 * count, _KEY_BYTES * count])
-                    keys = Keys(ids.view(np.uint64), members.view(np.uint32))
+                    ids, table_ids, records = np.split(data, [8 * count, _KEY_BYTES * count])
+                    keys = Keys(ids.view(np.uint64), table_ids.view(np.uint32))
                     yield Block(keys, records.reshape(count, self.size))
         except OSError as error:
             raise unreadable(folder, name, str(error)) from error

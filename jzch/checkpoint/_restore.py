@@ -11,7 +11,7 @@ import numpy as np
 
 from jzch import _trees
 from jzch._base import _checks
-from jzch._base._contract import Held, TableArrays, TableState
+from jzch._base._contract import TableAndState, TableArrays, TableState
 from jzch._base._moves import MEMORY_KIND
 from jzch._storage import _placer
 from jzch._storage._cache_mark import CacheMark, is_mark, unwrapped
@@ -162,12 +162,12 @@ class _Plan:
         for home in dict.fromkeys(table.at for table in saved if table):
             arrays = {n: self._opened.arrays[p] for n, p in audit.outline.tables[home].items()}
             label = self._label(home)
-            origins[home] = Origin(home, label, arrays, audit.heads(home), audit.members(home))
+            origins[home] = Origin(home, label, arrays, audit.heads(home), audit.layouts(home))
         if like.spec and not all(saved):
             first = next(filter(None, saved))
             heads = self._target.words[self._pairing.outline.tables[at]["heads"]]
             beside = origins[first.at]
-            row = beside.members[first.number]
+            row = beside.layouts[first.number]
             origins[None] = _origins.own_origin(
                 self._label(at), like.arrays, like.spec, heads, beside, row
             )
@@ -203,7 +203,9 @@ class _Plan:
         return SavedState(table, paths, self._target.leaves, own, saved, self._opened.arrays, steps)
 
     def _is_of(self, table: SavedTable, found: Mapping[Path, Path]) -> bool:
-        return any(table.origins[0].at in self._audit.owners(state) for state in found.values())
+        return any(
+            table.origins[0].at in self._audit.tables_of_state(state) for state in found.values()
+        )
 
     def _place(self, at: Path, table: SavedTable) -> None:
         leaves, arrays = self._target.leaves, self._pairing.outline.tables[at]
@@ -269,16 +271,16 @@ class _Plan:
             "links": state and state.paths.links,
         }
         given: Any = {name: restored[path] if path else None for name, path in paths.items()}
-        held = Held(
+        stored = TableAndState(
             state=TableState(given.pop("rows"), given.pop("links")), arrays=TableArrays(**given)
         )
         with _devices.together(self._shared):
-            held = self._tiers.fill(table, held, state.rows if state else None)
-        new = held.arrays._asdict() | held.state._asdict()
+            stored = self._tiers.fill(table, stored, state.rows if state else None)
+        new = stored.arrays._asdict() | stored.state._asdict()
         if table.to_cache:
             new["sketch"] = CacheMark(new["sketch"])
         else:
-            table.move.check(held.arrays)
+            table.move.check(stored.arrays)
         return {path: new[name] for name, path in paths.items() if path}
 
 

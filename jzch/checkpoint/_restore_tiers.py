@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import xxhash
 
-from jzch._base._contract import Held
+from jzch._base._contract import TableAndState
 from jzch._base._format import Head
 from jzch._ops._rows import Rows
 from jzch._storage import _heads
@@ -53,10 +53,12 @@ class Restoring:
                 )
         if self._tier is None or like.spec is None or like.spec.eviction is not None:
             return False
-        homes = [_heads.homes(origin.members) for origin in origins]
-        sizes = (_heads.population(origins[n].heads[homes[n][member]]) for n, member in picks)
-        pairs = zip(sizes, like.spec.members, strict=True)
-        return bool(cached) or any(size > member.capacity for size, member in pairs)
+        homes = [_heads.homes(origin.layouts) for origin in origins]
+        sizes = (
+            _heads.population(origins[n].heads[homes[n][table_index]]) for n, table_index in picks
+        )
+        pairs = zip(sizes, like.spec.tables, strict=True)
+        return bool(cached) or any(size > table_spec.capacity for size, table_spec in pairs)
 
     def prepare(self, tables: Mapping[SavedTable, bool], shared: bool) -> None:
         """Names the new caches, and checks that the store may give way to the checkpoint.
@@ -101,16 +103,18 @@ class Restoring:
         if new:
             self._tier.expect_new_tables()
 
-    def fill(self, table: SavedTable, held: Held, state: StateRows | None) -> Held:
+    def fill(
+        self, table: SavedTable, stored: TableAndState, state: StateRows | None
+    ) -> TableAndState:
         """Gives a table, or its store, the records."""
         with jax.set_mesh(None):
-            refill = Refill(table.label, held)
+            refill = Refill(table.label, stored)
             numbers = range(len(table.origins))
             blocks = (block for n in numbers for block in self._blocks(table, n, refill, state))
             if self._tier is None or not table.to_cache:
                 return refill.into_table(blocks)
             self._tier.store(refill, blocks)
-            return held
+            return stored
 
     def _blocks(
         self, table: SavedTable, n: int, refill: Refill, state: StateRows | None
@@ -126,21 +130,21 @@ class Restoring:
             wanted = table.move.sources.reshape(refill.shards, -1)[refill.local]
             wanted = wanted[(first <= wanted) & (wanted < stop)] - first
             shards = np.unique(wanted // (len(origin.heads) // listing.shards)).tolist()
-        members = np.full(len(origin.members), -1)
+        new_indices = np.full(len(origin.layouts), -1)
         for new, pick in enumerate(table.picks):
             if pick.origin == n:
-                members[pick.member] = new
+                new_indices[pick.table_index] = new
         weights: Any = origin.arrays["weights"]
         has_state = state is not None and state.arrays[n] is not None
         for shard in shards:
             for block in listing.read(folder, shard, origin.heads):
-                yield refill.adapted(block, members, weights.dtype, has_state)
+                yield refill.adapted(block, new_indices, weights.dtype, has_state)
 
 
 def _key_for(table: SavedTable, taken: set[int]) -> int:
     """A stack keeps its key if it has kept its path, and so its tables."""
     origin, *others = table.origins
-    is_same = not others and len(table.picks) == len(origin.members)
+    is_same = not others and len(table.picks) == len(origin.layouts)
     is_same &= f".{saved_name(origin.at or ())}".endswith(f".{table.name}")
     key = (is_same and int(origin.heads[0, Head.TIER])) or key_of(table.name)
     while key in taken:

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jzch._base._contract import Held, TableArrays, TableState
+from jzch._base._contract import TableAndState, TableArrays, TableState
 from jzch._storage import _heads
 from jzch._trees import Path
 from jzch.checkpoint import _record_files
@@ -33,12 +33,16 @@ class Saving:
                     f"The table {audit.label(at)!r} is only the cache of a store. Save them "
                     "together: jzch.checkpoint.save(path, tree, tier=tier)."
                 )
-            states = (s for key, s in audit.outline.states.items() if at in audit.owners(key))
-            held = Held(TableArrays(**{name: leaves[path] for name, path in paths.items()}))
+            states = (
+                s for key, s in audit.outline.states.items() if at in audit.tables_of_state(key)
+            )
+            stored = TableAndState(
+                TableArrays(**{name: leaves[path] for name, path in paths.items()})
+            )
             if state := next(states, None):
                 rows = leaves[state.rows] if state.rows else None
-                held = held._replace(state=TableState(rows, leaves[state.links]))
-            self._tables[at] = tier.contents(audit.label(at), held)
+                stored = stored._replace(state=TableState(rows, leaves[state.links]))
+            self._tables[at] = tier.contents(audit.label(at), stored)
 
     def write(self, folder: Folder) -> None:
         if self._tier is None:

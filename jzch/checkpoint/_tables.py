@@ -26,7 +26,7 @@ class Pick(NamedTuple):
     """Which origin a table comes from, and which of its members it is."""
 
     origin: int
-    member: int
+    table_index: int
 
 
 class StateRows(NamedTuple):
@@ -68,7 +68,7 @@ class SavedTable:
                 f"The table {label!r} was saved with another size, and pure arrays do not "
                 "describe the new one. Pass NNX state with its variables as `like`."
             )
-        names = [_naming.name_of(at, m.name) for m in spec.members] if spec else [label]
+        names = [_naming.name_of(at, m.name) for m in spec.tables] if spec else [label]
         shapes = [origins[pick.origin].arrays["weights"].shape for pick in picks]
         for name, shape in zip(names, shapes, strict=False):
             if shape[2] != new.features:
@@ -77,10 +77,10 @@ class SavedTable:
                     f"{new.features}. Restore it as it was; jzch.items and jzch.insert can then "
                     "carry changed vectors over."
                 )
-        members = np.array([origins[pick.origin].members[pick.member] for pick in picks])
-        members[:, Layout.FIRST] += np.array([self.firsts[p.origin] for p in picks], np.uint32)
+        layouts = np.array([origins[pick.origin].layouts[pick.table_index] for pick in picks])
+        layouts[:, Layout.FIRST] += np.array([self.firsts[p.origin] for p in picks], np.uint32)
         rows = [shape[1] for shape in shapes]
-        self.move = _rehash.Move(names, heads, members, rows, spec, to_cache)
+        self.move = _rehash.Move(names, heads, layouts, rows, spec, to_cache)
 
     def load(
         self,
@@ -123,7 +123,7 @@ class SavedTable:
         like = getattr(self.like.arrays, name)
         if name in ("heads", "layout"):
             words = np.broadcast_to(
-                self.move.heads if name == "heads" else self.move.members, like.shape
+                self.move.heads if name == "heads" else self.move.layouts, like.shape
             )
             return _devices.build(like.shape, np.uint32, sharding, lambda at: words[at].copy())
         arrays = [_Slots(o) if name == "slots" else o.arrays[name] for o in self.origins]
@@ -221,12 +221,14 @@ class _Slots:
 
 
 class _SavedRows:
-    """A `_stream.Source` of an origin's held rows alone. `members` has the one of each segment."""
+    """A `_stream.Source` of an origin's held rows alone. `segment_tables` has the one of each segment."""
 
-    def __init__(self, origin: Origin, members: Any, dtype: Any, state: StateRows | None) -> None:
+    def __init__(
+        self, origin: Origin, segment_tables: Any, dtype: Any, state: StateRows | None
+    ) -> None:
         # A segment may take many blocks.
         self._slots = functools.lru_cache(maxsize=1)(_Slots(origin).segment)
-        self._weights, self._members = origin.arrays["weights"], members
+        self._weights, self._segment_tables = origin.arrays["weights"], segment_tables
         self._dtype, self._state = dtype, state
         _, self.rows, self._features = self._weights.shape
         self.row_bytes = _stream.row_bytes(self._features, state.words if state else 0)
@@ -246,9 +248,9 @@ class _SavedRows:
                 return np.zeros((len(rows), width), dtype)
             return array.segment(position)[rows].reshape(len(rows), -1).astype(dtype, copy=False)
 
-        members = np.full(len(rows), self._members[position], np.int32)
+        table_ids = np.full(len(rows), self._segment_tables[position], np.int32)
         state = self._state and pick(self._state.arrays[0], self._state.words, np.uint32)
-        return Rows(slots[rows], members, pick(self._weights, self._features, self._dtype), state)
+        return Rows(slots[rows], table_ids, pick(self._weights, self._features, self._dtype), state)
 
 
 def _spread(sharding: Sharding, length: int, local: Any) -> jax.Array:

@@ -14,7 +14,7 @@ from jzch._base._hosts import from_all, to_host
 from jzch._base._moves import in_host_memory
 from jzch._ops._inspect import warn_of_drops
 from jzch._storage._cache_mark import unmarked
-from jzch._storage._heads import members_of
+from jzch._storage._heads import layouts_of
 from jzch._trees import Path, path_of
 from jzch.checkpoint import _devices, _encoded, _naming, _stored
 from jzch.checkpoint._audit import Audit
@@ -42,16 +42,16 @@ class Writing:
                 "Two leaves have one name once their keys are joined by dots. Rename one."
             )
         specs = {path_of(k): _trees.spec_of(n, "A checkpoint") for k, n in _trees.table_nodes(tree)}
-        self._members = {at: spec.members for at, spec in specs.items() if spec}
+        self._table_specs = {at: spec.tables for at, spec in specs.items() if spec}
         self.shared = jax.process_count() > 1
         label = _naming.Labels({at: [*spec.names] for at, spec in specs.items() if spec})
         audit = Audit(leaves, to_host, label)
         for at in audit.outline.tables:
             heads = audit.heads(at)
             if spec := specs.get(at):
-                warn_of_drops(spec, heads, members_of(leaves[audit.outline.tables[at]["layout"]]))
+                warn_of_drops(spec, heads, layouts_of(leaves[audit.outline.tables[at]["layout"]]))
         for at in audit.outline.states:
-            audit.owners(at)
+            audit.tables_of_state(at)
         with _devices.together(self.shared):
             self._records = Saving(audit, leaves, snapshot)
         if self.shared and snapshot:
@@ -74,7 +74,7 @@ class Writing:
             sums,
             {
                 ".".join(at): [(m.name, m.capacity) for m in own]
-                for at, own in self._members.items()
+                for at, own in self._table_specs.items()
             },
             [".".join(at) for at, leaf in self._leaves.items() if in_host_memory(leaf)],
         )

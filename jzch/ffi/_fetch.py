@@ -16,7 +16,7 @@ _Words = NDArray[np.uint32]
 _Bytes = NDArray[np.uint8]
 _KeyArrays = tuple[NDArray[np.uint64], _Words]
 
-_MISS = np.dtype([("id", np.uint64), ("member", np.uint32), ("segment", np.int32)])
+_MISS = np.dtype([("id", np.uint64), ("table_index", np.uint32), ("segment", np.int32)])
 
 
 class _Tally(Structure):
@@ -53,10 +53,10 @@ def list_misses(rows: Places, batch: Batch) -> tuple[int, int, _KeyArrays, NDArr
     """How many entries a probe hit and missed, then the distinct missed keys and their segments."""
     misses = np.empty(len(rows), _MISS)
     tally = _call(
-        _library().jzch_list_misses, rows, batch.low, batch.high, batch.members, len(rows), misses
+        _library().jzch_list_misses, rows, batch.low, batch.high, batch.table_ids, len(rows), misses
     )
     distinct = misses[: tally.distinct]
-    keys = (distinct["id"].copy(), distinct["member"].copy())
+    keys = (distinct["id"].copy(), distinct["table_index"].copy())
     return tally.hits, tally.misses, keys, distinct["segment"].copy()
 
 

@@ -83,13 +83,15 @@ def split(ids: NDArray[np.uint64]) -> tuple[NDArray[np.uint32], NDArray[np.uint3
     return low, high
 
 
-def drift(lengths: NDArray[np.int32], size: int, run: int, rise: int) -> NDArray[np.int32]:
-    """`BagArrays.drift`, for lengths that are not negative, and a `run` of at least 1."""
+def relative_bag_ids(
+    lengths: NDArray[np.int32], size: int, run: int, rise: int
+) -> NDArray[np.int32]:
+    """`BagArrays.relative_bag_ids`, for lengths that are not negative, and a `run` of at least 1."""
     lengths = np.require(lengths, np.int32, ["C", "A"])
     if (library := _library()) is None:
         entries = np.arange(size)
-        owners = np.searchsorted(np.cumsum(lengths), entries, side="right")
-        return (owners - entries // run * rise).astype(np.int32)
+        bag_ids = np.searchsorted(np.cumsum(lengths), entries, side="right")
+        return (bag_ids - entries // run * rise).astype(np.int32)
     result = aligned((size,), np.int32)
     library.jzch_drift(lengths.ctypes.data, len(lengths), size, run, rise, address_of(result))
     return result

@@ -15,13 +15,13 @@ from jzch._base._contract import (
     Descriptor,
     Found,
     FrozenArrays,
-    Held,
     Inputs,
     Located,
     Merged,
     Picked,
     Pooled,
     Span,
+    TableAndState,
     TableArrays,
     Write,
     for_reading,
@@ -72,12 +72,12 @@ class Native:
         """A batch is a collection of one feature."""
         size, some = batch.low.size, at_least_one(bags)
         if some is not bags and some != bags:  # The kernel needs a bag, which then stays empty.
-            batch = batch._replace(owners=jnp.full(size, -1, jnp.int32))
+            batch = batch._replace(bag_ids=jnp.full(size, -1, jnp.int32))
         sums, hints, token = self.lookup_side_by_side(
             arrays,
             batch,
             coding=coding,
-            spans=[Span(size, batch.owners is not None)],
+            spans=[Span(size, batch.bag_ids is not None)],
             bags=some,
             dtype=np.dtype(np.float32),
             unseen_zeros=unseen_zeros,
@@ -100,15 +100,17 @@ class Native:
         features, first = [], 0
         for place, (size, jagged) in enumerate(spans):
             feature = Descriptor(Form.FLAT, size=size, bags=bags, place=place, step=len(spans))
-            owners, weights = (first if own else -1 for own in (jagged, batch.scales is not None))
+            bag_ids, weights = (first if own else -1 for own in (jagged, batch.scales is not None))
             features.append(
-                feature._replace(first_entry=first, ids=first, owners=owners, weights=weights)
+                feature._replace(first_entry=first, ids=first, bag_ids=bag_ids, weights=weights)
             )
             first += size
         stored: Any = coding or arrays
         found = self.lookup_features(
             [arrays],
-            Inputs(batch.low, batch.high, batch.members, owners=batch.owners, weights=batch.scales),
+            Inputs(
+                batch.low, batch.high, batch.table_ids, bag_ids=batch.bag_ids, weights=batch.scales
+            ),
             codings=[coding],
             features=features,
             vectors=_Type((bags * len(spans), stored.features), dtype),
@@ -139,7 +141,7 @@ class Native:
             (coding or arrays).features for coding, arrays in zip(codings, stacks, strict=True)
         ]
         needs = (
-            self._lookup_scratch(f.size, widths[f.stack], f.bags, f.owners >= 0) for f in features
+            self._lookup_scratch(f.size, widths[f.stack], f.bags, f.bag_ids >= 0) for f in features
         )
         sizes = [sum(f.size for f in features if f.stack == i) for i in range(len(stacks))]
         staged = list(map(_is_staged, stacks, sizes))
@@ -193,24 +195,28 @@ class Native:
         partition: jax.Array,
         *,
         coding: Coding | None,
-        member: int,
+        table_index: int,
         k: int,
         capacity: int | None,
         alone: bool,
     ) -> Picked:
         operands = (*for_reading(arrays), *_operands(excluded), partition, queries)
-        given = {"member": np.int32(member), "alone": alone, **_stack_attributes([coding], [False])}
+        given = {
+            "table_index": np.int32(table_index),
+            "alone": alone,
+            **_stack_attributes([coding], [False]),
+        }
         types = picked_types(queries.shape[0], k)
         return Picked(*_calls.call("jzch_search", types, operands, **given))
 
     def merge(
-        self, members: jax.Array, batch: Batch, values: jax.Array, *, segments: int, width: int
+        self, layouts: jax.Array, batch: Batch, values: jax.Array, *, segments: int, width: int
     ) -> Merged:
         scratch = self._scratch("jzch_scratch_bytes", batch.low.size, width, segments)
         *merged, _ = _calls.call(
             "jzch_merge",
             [*merged_types(batch.low.size, width), _Type((scratch,), jnp.uint8)],
-            (members, values, *_operands(batch)),
+            (layouts, values, *_operands(batch)),
             segments=np.int32(segments),
             width=np.int32(width),
         )
@@ -218,11 +224,11 @@ class Native:
 
     def write(
         self, writes: Sequence[Write], after: Sequence[jax.Array], *, operation: Operation
-    ) -> list[Held]:
+    ) -> list[TableAndState]:
         operands: list[Any] = []
         written, settings, scratch = [], [], 0
         for each in writes:
-            arrays, state = each.held.arrays, jax.tree.leaves(each.held.state)
+            arrays, state = each.stored.arrays, jax.tree.leaves(each.stored.state)
             layout = len(operands) + len(arrays) - 1
             written += [i for i in range(len(operands), layout + 1 + len(state)) if i != layout]
             operands += [*arrays, *state, _packed(each)]
@@ -243,9 +249,9 @@ class Native:
             self.platforms,
             stacks=np.array(settings, np.uint32).view(np.int32).ravel(),
         )
-        changed: Any = jax.tree.structure([each.held.without_layout() for each in writes])
+        changed: Any = jax.tree.structure([each.stored.without_layout() for each in writes])
         pairs = zip(changed.unflatten(results), writes, strict=True)
-        return [new.with_layout_of(old.held) for new, old in pairs]
+        return [new.with_layout_of(old.stored) for new, old in pairs]
 
     def _scratch(self, function: str, *sizes: int) -> int:
         """The bytes of working memory, which is a call's last result."""
@@ -273,10 +279,10 @@ def _way(puts: bool, array: jax.Array) -> dict[str, Any]:
 
 def _settings(write: Write, platforms: Sequence[str]) -> list[int]:
     """As `WriteSettings` in csrc/xla/settings.h."""
-    rows, timed = write.held.state.rows, write.control.now is not None
+    rows, timed = write.stored.state.rows, write.control.now is not None
     number, words = write.rule.number if write.rule else 0, 0 if rows is None else rows.shape[-1]
     unaliased = [
-        _calls.cannot_alias(array, platforms) for array in (write.held.arrays.weights, rows)
+        _calls.cannot_alias(array, platforms) for array in (write.stored.arrays.weights, rows)
     ]
     return [number, words, *unaliased, timed, write.trusts_hints, *write.policies]
 
@@ -285,7 +291,7 @@ def _packed(write: Write) -> jax.Array:
     """As `Control` in csrc/common/calls.h."""
     control = write.control
     now = 0 if control.now is None else control.now.value
-    fixed = (control.phases, control.fault, now, control.step, control.removal, control.member)
+    fixed = (control.phases, control.fault, now, control.step, control.removal, control.table_index)
     scalars = [*(jnp.asarray(word, jnp.uint32) for word in fixed), jnp.float32(control.rate)]
     if isinstance(write.rule, Rule):
         scalars += [(control.settings or {})[name] for name in write.rule.settings]
@@ -316,8 +322,8 @@ def _stack_attributes(codings: Sequence[Coding | None], staged: Sequence[bool]) 
 
 
 def _operands(batch: Batch) -> tuple[jax.Array, ...]:
-    owners, scales = _or_empty(batch.owners, np.int32), _or_empty(batch.scales, np.float32)
-    return batch.low, batch.high, batch.members, owners, scales
+    bag_ids, scales = _or_empty(batch.bag_ids, np.int32), _or_empty(batch.scales, np.float32)
+    return batch.low, batch.high, batch.table_ids, bag_ids, scales
 
 
 def _or_empty(array: jax.Array | None, dtype: type) -> Any:

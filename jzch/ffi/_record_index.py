@@ -29,7 +29,7 @@ class _Space(ctypes.Structure):
 
 
 class _Keys(ctypes.Structure):
-    _fields_ = (("ids", c_void_p), ("members", c_void_p), ("count", c_int64))
+    _fields_ = (("ids", c_void_p), ("table_ids", c_void_p), ("count", c_int64))
 
 
 class _Change(ctypes.Structure):
@@ -51,8 +51,8 @@ def _library() -> ctypes.CDLL:
 
 
 def _keys(keys: _KeyArrays) -> _Keys:
-    ids, members = keys
-    return _Keys(ids.ctypes.data, members.ctypes.data, len(ids))
+    ids, table_ids = keys
+    return _Keys(ids.ctypes.data, table_ids.ctypes.data, len(ids))
 
 
 class RecordIndex:

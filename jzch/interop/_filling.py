@@ -21,14 +21,16 @@ from jzch.interop._source_table import SourceTable
 
 
 def fill(
-    stack: Table, state: TableState, member: int, saved: SourceTable, squares: Array | None
+    stack: Table, state: TableState, table_index: int, saved: SourceTable, squares: Array | None
 ) -> tuple[Table, TableState]:
     """Donates the stack and its optimizer's state, if any, whose rows take the `squares`."""
     rows, links = state
     clock = _clock_of(saved.held)
-    stack, rows = put_all(stack, rows, _blocks(saved, squares, member, clock, stack._spec.decays))
-    heads, members = to_host(stack.heads).copy(), _heads.members_of(stack.layout)
-    own = _heads.home(members, member)
+    stack, rows = put_all(
+        stack, rows, _blocks(saved, squares, table_index, clock, stack._spec.decays)
+    )
+    heads, layouts = to_host(stack.heads).copy(), _heads.layouts_of(stack.layout)
+    own = _heads.home(layouts, table_index)
     if lost := len(saved.held.ids) - int(_heads.sizes(heads[own]).sum()):
         raise ValueError(
             f"{lost:,} of its ids found their segment of the new table full. Create that table "
@@ -37,11 +39,11 @@ def fill(
     heads[own, Head.CLOCK] = np.maximum(heads[own, Head.CLOCK], clock)
     heads[own, Head.TICKS_FROM] = 1  # The stamps are in TorchRec's units, and not the caller's.
     counted = 0 if saved.held.counts is None else clock
-    members[member, Layout.SINCE] = (int(heads[own[0], Head.VERSION]) - counted) % 2**32
+    layouts[table_index, Layout.SINCE] = (int(heads[own[0], Head.VERSION]) - counted) % 2**32
     if not stack._spec.keeps_counts:
-        _heads.mark_uncounted(members, heads)
+        _heads.mark_uncounted(layouts, heads)
     arrays = arrays_of(stack)._replace(
-        heads=placed_as(stack.heads, heads), layout=placed_as(stack.layout, members)
+        heads=placed_as(stack.heads, heads), layout=placed_as(stack.layout, layouts)
     )
     return with_arrays(stack._spec, arrays), TableState(rows, links)
 
@@ -57,7 +59,7 @@ def _clock_of(held: HeldIds) -> int:
 
 
 def _blocks(
-    saved: SourceTable, squares: Array | None, member: int, clock: int, decays: bool
+    saved: SourceTable, squares: Array | None, table_index: int, clock: int, decays: bool
 ) -> Iterator[Rows]:
     """All have one length, so that they share a program."""
     held = saved.held
@@ -70,7 +72,7 @@ def _blocks(
             slots = _slots(held, part, clock, decays)
             block = Rows(
                 slots,
-                np.full(len(slots), member, np.int32),
+                np.full(len(slots), table_index, np.int32),
                 run[held.rows[part] - start, saved.columns].astype(np.float32, copy=False),
                 None
                 if squares is None

@@ -160,9 +160,9 @@ def _empty(name: str, table: Any) -> Table:
         raise TypeError(f"{_CALLER} fills tables from the host, so call it outside jit.")
     if table.weights.is_deleted():
         raise ValueError(f"The table for {name!r} was donated. Create it again.")
-    heads, members = to_host(table.heads), _heads.members_of(table.layout)
-    _heads.raise_fault(heads, members)
-    own = _heads.home(members, table._spec.member(_CALLER))
+    heads, layouts = to_host(table.heads), _heads.layouts_of(table.layout)
+    _heads.raise_fault(heads, layouts)
+    own = _heads.home(layouts, table._spec.table_index(_CALLER))
     if _heads.sizes(heads[own]).any() or _heads.is_cache(heads):
         raise ValueError(f"The table for {name!r} must be empty, and in no tier. Create a new one.")
     return table
@@ -199,10 +199,10 @@ def _run(
     stacks = {id(t.weights): with_arrays(t._spec.whole, arrays_of(t)) for t in tables.values()}
     changed: dict[int, TableState] = {}
     for name, (saved, _, at, squares) in jobs.items():
-        key, member = id(tables[name].weights), tables[name]._spec.member(_CALLER)
+        key, table_index = id(tables[name].weights), tables[name]._spec.table_index(_CALLER)
         state = NO_STATE if at is None else changed.get(at, states[at])
         with _naming(name):
-            stacks[key], state = _filling.fill(stacks[key], state, member, saved, squares)
+            stacks[key], state = _filling.fill(stacks[key], state, table_index, saved, squares)
         if at is not None:
             changed[at] = state
     filled = {n: with_arrays(t._spec, arrays_of(stacks[id(t.weights)])) for n, t in tables.items()}

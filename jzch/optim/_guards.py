@@ -165,7 +165,7 @@ def _is_not_finite(sums: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
 def _total(grad: SparseGrad, measure: Callable[[jax.Array], jax.Array]) -> jax.Array:
-    members, parts = len(grad._spec.members) if grad._spec else 1, grad._parts
+    table_count, parts = len(grad._spec.tables) if grad._spec else 1, grad._parts
     if shards := _mesh.shards_of((), token_of(grad), parts):
-        return _writes.total(shards, parts, grad._features, members, measure)
-    return _batch.total(_batch.join(parts, grad._features), members, measure)
+        return _writes.total(shards, parts, grad._features, table_count, measure)
+    return _batch.total(_batch.join(parts, grad._features), table_count, measure)

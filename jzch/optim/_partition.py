@@ -96,8 +96,8 @@ def partition(
             raise wrong_state("jzch.optim.partition", state)
         flat, (groups, frozen) = split(params, grads)
         each = beside(flat, grads, "gradients")
-        for i, members in frozen.items():
-            each[i] = _without(members, each[i])
+        for i, table_indices in frozen.items():
+            each[i] = _without(table_indices, each[i])
         dense_updates, dense_state = rest.update(
             _dense(flat, each), state.dense, _dense(flat, flat.nodes), **extra
         )
@@ -145,7 +145,9 @@ def _dense(flat: _trees.Flat, nodes: Sequence[Any]) -> Any:
 def _names(path: str, node: Any, grad: Any) -> list[str]:
     """The path of a table, or those of the tables of a collection that a stack holds."""
     spec = _trees.spec_of(node) or getattr(_trees.unbox(grad, SparseGrad), "_spec", None)
-    return [_trees.member_path(path, member.name) for member in spec.members] if spec else [path]
+    return (
+        [_trees.table_path(path, table_spec.name) for table_spec in spec.tables] if spec else [path]
+    )
 
 
 def _assign(tables: Mapping[int, Sequence[str]], given: Mapping[str, Any]) -> _Assignment:
@@ -170,7 +172,7 @@ def _assign(tables: Mapping[int, Sequence[str]], given: Mapping[str, Any]) -> _A
     return plan
 
 
-def _without(members: list[int], boxed: Any) -> Any:
+def _without(table_indices: list[int], boxed: Any) -> Any:
     """A stack's gradient, in which the ids of these tables are missing."""
 
     def drop(grad: Any) -> Any:
@@ -178,11 +180,11 @@ def _without(members: list[int], boxed: Any) -> Any:
             return grad  # The optimizer refuses it.
         parts = []
         for part in grad._parts:
-            own = part.batch.members
-            for member in members:
-                own = jnp.where(own == member, -1, own)
-            parts.append(part._replace(batch=part.batch._replace(members=own)))
-        return dataclasses.replace(with_parts(grad, parts), _resting=tuple(members))
+            own = part.batch.table_ids
+            for table_index in table_indices:
+                own = jnp.where(own == table_index, -1, own)
+            parts.append(part._replace(batch=part.batch._replace(table_ids=own)))
+        return dataclasses.replace(with_parts(grad, parts), _resting=tuple(table_indices))
 
     return jax.tree.map(drop, boxed, is_leaf=is_sparse_grad)
 

@@ -13,7 +13,7 @@ from jzch import _trees
 from jzch._base import _checks
 from jzch._base._array_compat import standard_promotion
 from jzch._base._contract import Control, TableArrays, TableState
-from jzch._base._format import MEMBER_WORDS, UNCOUNTED, Head, Layout
+from jzch._base._format import LAYOUT_WORDS, UNCOUNTED, Head, Layout
 from jzch._base._hosts import to_host
 from jzch._base._moves import in_host_memory
 from jzch._base._rules import PerRow, Rule
@@ -176,7 +176,7 @@ def _uncount(
 
     `before` are the heads before this update, which may have been skipped or refused.
     """
-    layout, since = arrays.layout, np.eye(MEMBER_WORDS, dtype=np.uint32)[Layout.SINCE]
+    layout, since = arrays.layout, np.eye(LAYOUT_WORDS, dtype=np.uint32)[Layout.SINCE]
     if grad._resting:  # Its frozen tables have had none.
         frozen = np.isin(np.arange(layout.shape[1]), grad._resting)
         updates = (arrays.heads - before)[:, Head.VERSION, None, None]

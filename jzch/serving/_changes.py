@@ -17,30 +17,32 @@ from jzch.serving._source import FreezeSource, grouped
 class PublishedRows:
     """For each row of a table, what replicas have of it: its member, id and record's hash."""
 
-    def __init__(self, rows: int, members: int) -> None:
+    def __init__(self, rows: int, table_count: int) -> None:
         self._rows = _Published(np.full(rows, -1, np.int32), *np.zeros((2, rows), np.uint64))
-        self._digests = [Digest()] * members
+        self._digests = [Digest()] * table_count
 
     def update(
         self, source: FreezeSource, freed: Numbers, written: Numbers, blocks: Iterable[Rows]
     ) -> TableEntry:
         """`blocks` has the written records, in order. An id that only moved is no change."""
         places = np.concatenate([freed, written])
-        old = self._rows.pick(places[self._rows.members[places] >= 0])
-        self._rows.members[places] = -1
+        old = self._rows.pick(places[self._rows.table_ids[places] >= 0])
+        self._rows.table_ids[places] = -1
         records: list[list[Any]] = [[] for _ in self._digests]
         rest = written
         for rows in blocks:
-            block, rest = np.split(rest, [len(rows.members)])
-            for member, which in source.by_member(rows):
-                new, at = source.check(member, rows.weights[which]), block[which]
-                records[member].append(new)
-                self._rows.members[at], self._rows.ids[at] = member, ids_of(new)
+            block, rest = np.split(rest, [len(rows.table_ids)])
+            for table_index, which in source.by_table(rows):
+                new, at = source.check(table_index, rows.weights[which]), block[which]
+                records[table_index].append(new)
+                self._rows.table_ids[at], self._rows.ids[at] = table_index, ids_of(new)
                 self._rows.hashes[at] = _entries.hashes_of(new)
         now, deltas = self._rows.pick(written), []
-        pairs = zip(*(each.by_member(len(records)) for each in (old, now)), strict=True)
-        for member, (digest, (before, after)) in enumerate(zip(self._digests, pairs, strict=True)):
-            digest = self._digests[member] = digest.plus(before.hashes, -1).plus(after.hashes)
+        pairs = zip(*(each.by_table(len(records)) for each in (old, now)), strict=True)
+        for table_index, (digest, (before, after)) in enumerate(
+            zip(self._digests, pairs, strict=True)
+        ):
+            digest = self._digests[table_index] = digest.plus(before.hashes, -1).plus(after.hashes)
             columns = _entries.columns_in(source.stack.coding, records.pop(0))
             if (same := _among(after.hashes, before.hashes)).any():
                 columns = {name: column[~same] for name, column in columns.items()}
@@ -49,17 +51,17 @@ class PublishedRows:
 
 
 class _Published(NamedTuple):
-    members: npt.NDArray[np.int32]
+    table_ids: npt.NDArray[np.int32]
     ids: Keys
     hashes: Keys
 
     def pick(self, which: Any) -> "_Published":
         return _Published._make(array[which] for array in self)
 
-    def by_member(self, count: int) -> Iterator["_Published"]:
+    def by_table(self, count: int) -> Iterator["_Published"]:
         """The rows of each of so many members."""
-        groups = grouped(self.members)
-        return (self.pick(groups.get(member, slice(0))) for member in range(count))
+        groups = grouped(self.table_ids)
+        return (self.pick(groups.get(table_index, slice(0))) for table_index in range(count))
 
 
 def _among(values: Keys, others: Keys) -> npt.NDArray[np.bool_]:

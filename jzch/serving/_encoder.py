@@ -12,7 +12,7 @@ import numpy as np
 from jzch._base import _hosts, _mesh
 from jzch._base._array_compat import standard_promotion
 from jzch._base._buffers import aligned
-from jzch._base._contract import Coding, Held
+from jzch._base._contract import Coding, TableAndState
 from jzch._base._format import Slot
 from jzch._inputs._padding import padded
 from jzch._ops import _stream
@@ -46,14 +46,14 @@ def records_of(coding: Coding, ids: Words, vectors: Any) -> Words:
     return records
 
 
-def records_at(coding: Coding, held: Held, places: Numbers) -> Iterator[jax.Array]:
+def records_at(coding: Coding, stored: TableAndState, places: Numbers) -> Iterator[jax.Array]:
     """The records of the rows with these flat numbers, in blocks, of which the last is padded.
 
     The table is on one device, or `_stream` reads it on the host.
     """
-    slots, weights = held.arrays.slots, held.arrays.weights
-    if not _stream.is_read_on_host(held):
-        return _from_device(coding, held, places)
+    slots, weights = stored.arrays.slots, stored.arrays.weights
+    if not _stream.is_read_on_host(stored):
+        return _from_device(coding, stored, places)
     ids, vectors = (_hosts.to_host(each).reshape(-1, each.shape[-1]) for each in (slots, weights))
     return _from_host(coding, ids, vectors, places)
 
@@ -93,8 +93,8 @@ def _from_host(coding: Coding, ids: Words, vectors: Any, places: Numbers) -> Ite
         yield records
 
 
-def _from_device(coding: Coding, held: Held, places: Numbers) -> Iterator[jax.Array]:
-    source = _stream.Live(held, _mesh.axes_of(held.arrays.weights))
+def _from_device(coding: Coding, stored: TableAndState, places: Numbers) -> Iterator[jax.Array]:
+    source = _stream.Live(stored, _mesh.axes_of(stored.arrays.weights))
     for block in _blocks(places, _stream.BLOCK_BYTES // source.row_bytes):
         with dispatching():
             rows = encoded(coding, source.take(block, len(block)))

@@ -123,9 +123,9 @@ def write(path: Any, routes: Sequence[Route], entries: Sequence[Any], **more: An
     for i, (route, entry) in enumerate(zip(routes, entries, strict=True)):
         if isinstance(entry, TableEntry):
             leaves.append({"path": route, "table": _described(entry)})
-            for member, (columns, removed, _) in enumerate(entry.deltas):
+            for table_index, (columns, removed, _) in enumerate(entry.deltas):
                 own = {**columns, **({"removed": removed} if len(removed) else {})}
-                tensors |= {f"{i}.{member}.{name}": column for name, column in own.items()}
+                tensors |= {f"{i}.{table_index}.{name}": column for name, column in own.items()}
         elif isinstance(entry, Dense):
             array, dtype = entry.array, entry.array.dtype.name
             fields = {"dtype": dtype, "key": entry.key, "host": entry.on_host}
@@ -164,18 +164,18 @@ def _none(coding: Coding) -> Words:
 
 def _described(entry: TableEntry) -> dict[str, Any]:
     coding = entry.stack.coding
-    members: list[dict[str, Any]] = []
-    for (name, seed, init), delta in zip(entry.stack.members, entry.deltas, strict=True):
+    tables: list[dict[str, Any]] = []
+    for (name, seed, init), delta in zip(entry.stack.tables, entry.deltas, strict=True):
         start = [init._kind.name.lower(), init._offset, init._scale]
-        members.append({"name": name, "seed": f"{seed:016x}", "init": start})
+        tables.append({"name": name, "seed": f"{seed:016x}", "init": start})
         if delta.digest is not None:
-            members[-1] |= {"size": delta.digest.size, "digest": f"{delta.digest.total:016x}"}
+            tables[-1] |= {"size": delta.digest.size, "digest": f"{delta.digest.total:016x}"}
     return {
         "dtype": coding.storage.name.lower(),
         "features": coding.features,
         "source": "bfloat16" if coding.is_bfloat16 else "float32",
         "portable": entry.stack.portable,
-        "members": members,
+        "members": tables,
     }
 
 
@@ -183,12 +183,12 @@ def _table_entry(fields: Mapping[str, Any], groups: Mapping[str, dict[str, Any]]
     features = _checks.whole("features", fields["features"], 1, _format.MAX_FEATURES)
     source = _checks.choice("source", fields["source"], ("float32", "bfloat16"))
     coding = Coding(storage_named(fields["dtype"]), features, source == "bfloat16")
-    members, deltas = [], []
-    for n, member in enumerate(fields["members"]):
-        kind, *spread = member["init"]
+    tables, deltas = [], []
+    for n, table in enumerate(fields["members"]):
+        kind, *spread = table["init"]
         init = Init(Distribution[kind.upper()], *map(_float32, spread))
-        members.append(TableSettings(str(member["name"]), int(member["seed"], 16) % 2**64, init))
-        digest = Digest(member["size"], int(member["digest"], 16)) if "digest" in member else None
+        tables.append(TableSettings(str(table["name"]), int(table["seed"], 16) % 2**64, init))
+        digest = Digest(table["size"], int(table["digest"], 16)) if "digest" in table else None
         columns, likes = groups[f"{i}.{n}"], _records.columns_of(coding, _none(coding))
         removed = columns.pop("removed", np.zeros(0, np.uint64))
         if columns.keys() != likes.keys():
@@ -199,9 +199,9 @@ def _table_entry(fields: Mapping[str, Any], groups: Mapping[str, dict[str, Any]]
             raise ValueError("`scale` is too large")
         _check_column("removed", removed, np.uint64, (removed.size,))
         deltas.append(TableDelta(columns, removed, digest))
-    if not members or len({member.name for member in members}) < len(members):
+    if not tables or len({table.name for table in tables}) < len(tables):
         raise ValueError("a stack has no table, or two of one name")
-    return TableEntry(Stack(coding, tuple(members), bool(fields["portable"])), deltas)
+    return TableEntry(Stack(coding, tuple(tables), bool(fields["portable"])), deltas)
 
 
 def _float32(value: Any) -> float:

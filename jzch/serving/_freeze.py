@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jzch import _trees
 from jzch._base import _checks
 from jzch._base._checks import is_key
-from jzch._base._contract import Held
+from jzch._base._contract import TableAndState
 from jzch._storage import _placement
 from jzch._storage._frozen import FrozenTable
 from jzch._storage._table import arrays_of
@@ -83,8 +83,10 @@ def _frozen(
     stack = source.stack._replace(portable=portable)
     if isinstance(table, FrozenTable):
         return FrozenShards.make(stack, *source.frozen_blocks(), sharding).table()
-    if not source.is_cache and _ordered.can_freeze(held := Held(arrays_of(table)), sharding):
-        return _ordered.frozen(source, stack, held, sharding)
+    if not source.is_cache and _ordered.can_freeze(
+        stored := TableAndState(arrays_of(table)), sharding
+    ):
+        return _ordered.frozen(source, stack, stored, sharding)
     return FrozenShards.make(stack, *source.blocks(tier), sharding).table()
 
 

@@ -73,8 +73,8 @@ class DeviceShard(Shard):
             for device, (records, index) in self._copies.items():
                 records = _next_records(records, delta, plan, device)
                 if delta.sources is not None or plan != self.plan:
-                    members = self._seeds, made.starts[1:], np.array(plan.firsts(), np.uint64)
-                    on_device = jax.device_put(members, device)
+                    tables = self._seeds, made.starts[1:], np.array(plan.firsts(), np.uint64)
+                    on_device = jax.device_put(tables, device)
                     index = _index(plan.shards, plan.buckets, records, *on_device)
                 made._copies[device] = _Arrays(records, index)
         jax.block_until_ready([*made._copies.values()])  # A device's error must not reach readers.
@@ -145,10 +145,10 @@ def _index(
 ) -> jax.Array:
     """As `HostShard.index`, from the records' ids. `ends` has the row after each member's last."""
     rows = jnp.arange(records.shape[1], dtype=np.int32)
-    members = jnp.searchsorted(ends[:-1], rows, side="right")
+    table_ids = jnp.searchsorted(ends[:-1], rows, side="right")
     low, high = (records[0, :, word].astype(np.uint64) for word in (0, 1))
-    hashes = hash_ids(hash_key(seeds)[members], high << 32 | low)
-    buckets = firsts[members] + buckets_of(hashes, shards, jnp.diff(firsts)[members])
+    hashes = hash_ids(hash_key(seeds)[table_ids], high << 32 | low)
+    buckets = firsts[table_ids] + buckets_of(hashes, shards, jnp.diff(firsts)[table_ids])
     buckets = jnp.where(rows < ends[-1], buckets.astype(np.int32), length)
     counts = jnp.zeros(length, np.int32).at[buckets].add(1, mode="drop")
     starts = counts.cumsum(dtype=np.int32) - counts

@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding
 
 from jzch._base import _format, _hosts, _mesh
 from jzch._base._array_compat import standard_promotion
-from jzch._base._contract import Held
+from jzch._base._contract import TableAndState
 from jzch._base._format import Head, Slot
 from jzch._ops import _stream
 from jzch._storage import _heads, _records
@@ -28,70 +28,72 @@ from jzch.serving._source import FreezeSource
 from jzch.serving._stack import FrozenShards, Stack
 
 
-def can_freeze(held: Held, sharding: NamedSharding | None) -> bool:
+def can_freeze(stored: TableAndState, sharding: NamedSharding | None) -> bool:
     """Whether one process has both tables, and can read any row with no exchange."""
-    is_whole = _stream.is_read_on_host(held) or len(held.arrays.weights.devices()) == 1
-    return is_whole and _hosts.is_local((held, sharding))
+    is_whole = _stream.is_read_on_host(stored) or len(stored.arrays.weights.devices()) == 1
+    return is_whole and _hosts.is_local((stored, sharding))
 
 
 def frozen(
-    source: FreezeSource, stack: Stack, held: Held, sharding: NamedSharding | None
+    source: FreezeSource, stack: Stack, stored: TableAndState, sharding: NamedSharding | None
 ) -> FrozenTable:
     parts: list[Numbers] = []
 
     def hashes() -> Iterator[tuple[int, Keys]]:
-        for member, own, places in _sorted_segments(source, held):
+        for table_index, own, places in _sorted_segments(source, stored):
             parts.append(places)
-            yield member, own
+            yield table_index, own
 
     shards = FrozenShards.empty(stack, hashes(), sharding)
     places = np.concatenate(parts)
     parts.clear()
     # Records that a committed table gives are committed too, which the result must not be.
-    if sharding is None and not _stream.is_read_on_host(held) and not _is_committed(held):
-        blocks = _encoder.records_at(stack.coding, held, places)
+    if sharding is None and not _stream.is_read_on_host(stored) and not _is_committed(stored):
+        blocks = _encoder.records_at(stack.coding, stored, places)
         records, is_sound = _joined(blocks, max(len(places), 1), stack.coding.words)
         if is_sound:  # Otherwise the host finds the id to name.
             return shards.table(records)
     for shard, runs in shards.runs():
         own = np.concatenate([places[run] for run in runs])
-        _encoder.fill(shard.records[: len(own)], _encoder.records_at(stack.coding, held, own))
-        for member, span in enumerate(itertools.pairwise(shard.starts)):
-            source.check(member, shard.records[slice(*span)])
+        _encoder.fill(shard.records[: len(own)], _encoder.records_at(stack.coding, stored, own))
+        for table_index, span in enumerate(itertools.pairwise(shard.starts)):
+            source.check(table_index, shard.records[slice(*span)])
     return shards.table()
 
 
-def _sorted_segments(source: FreezeSource, held: Held) -> Iterator[tuple[int, Keys, Numbers]]:
+def _sorted_segments(
+    source: FreezeSource, stored: TableAndState
+) -> Iterator[tuple[int, Keys, Numbers]]:
     """Each segment's member, hashes and flat row numbers, all in order of member and hash.
 
     The top bits of a hash choose its segment, so each segment is sorted apart.
     """
-    slots = held.arrays.slots
-    on_host = _hosts.to_host(slots) if _stream.is_read_on_host(held) else None
-    positions = _hosts.to_host(held.arrays.heads)[:, Head.POSITION]
-    owners = _heads.owners(_heads.members_of(held.arrays.layout), positions)
+    slots = stored.arrays.slots
+    on_host = _hosts.to_host(slots) if _stream.is_read_on_host(stored) else None
+    positions = _hosts.to_host(stored.arrays.heads)[:, Head.POSITION]
+    segment_tables = _heads.segment_tables(_heads.layouts_of(stored.arrays.layout), positions)
     order = np.argsort(positions)
     dtype = np.min_scalar_type(-slots.shape[0] * slots.shape[1])
-    for member, number in enumerate(source.numbers):
+    for table_index, number in enumerate(source.numbers):
         last = np.zeros(0, np.uint64)
-        for segment in order[owners[order] == number].tolist():
+        for segment in order[segment_tables[order] == number].tolist():
             if on_host is None:
                 with _encoder.dispatching():
                     own = _hosts.to_host(_segment(slots, segment))
             else:
                 own = on_host[segment]
             rows = np.flatnonzero(own[:, Slot.SCORE] >= _format.HELD)
-            hashes = source.stack.members[member].hashes(_records.ids_of(own)[rows])
+            hashes = source.stack.tables[table_index].hashes(_records.ids_of(own)[rows])
             by_hash = np.argsort(hashes)
             hashes = hashes[by_hash]
             if len(hashes) and (last >= hashes[0]).any():
                 raise ValueError("A table has an id twice or out of its segment, so it is damaged.")
             last = hashes[-1:] if len(hashes) else last
-            yield member, hashes, (rows[by_hash] + segment * len(own)).astype(dtype)
+            yield table_index, hashes, (rows[by_hash] + segment * len(own)).astype(dtype)
 
 
-def _is_committed(held: Held) -> bool:
-    return any(getattr(array, "committed", False) for array in jax.tree.leaves(held))
+def _is_committed(stored: TableAndState) -> bool:
+    return any(getattr(array, "committed", False) for array in jax.tree.leaves(stored))
 
 
 def _joined(blocks: Iterable[jax.Array], rows: int, words: int) -> tuple[jax.Array, bool]:

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jzch import _trees
 from jzch._base import _checks, _hosts, _locks
-from jzch._base._contract import Held
+from jzch._base._contract import TableAndState
 from jzch._base._files import local_path
 from jzch._ops import _stream
 from jzch._storage import _heads
@@ -131,7 +131,7 @@ class Publisher:
 
         for i, table in tables.items():
             freed, written = chain.hashes[i].update(table)
-            blocks = _stream.rows_at(Held(arrays_of(table)), written, entries[i].encoded)
+            blocks = _stream.rows_at(TableAndState(arrays_of(table)), written, entries[i].encoded)
             with _hosts.together(shared, "Publishing"):
                 try:
                     if leads and whole:
@@ -237,5 +237,5 @@ def _geometry(table: Table) -> Any:
     """What must stay for a row's mark to be compared with its last."""
     sharding = getattr(table.weights, "sharding", None)
     devices = sharding and sharding.devices_indices_map(table.weights.shape)
-    places = _heads.members_of(table.layout).tobytes()
+    places = _heads.layouts_of(table.layout).tobytes()
     return table.weights.shape, table._spec.selected, places, devices

@@ -172,21 +172,21 @@ class Replica:
 
 
 def _counted(shards: FrozenShards[HostShard]) -> _Followed:
-    digests = [Digest()] * len(shards.stack.members)
-    for member, records in shards.records():
-        digests[member] = digests[member].plus(_entries.hashes_of(records))
+    digests = [Digest()] * len(shards.stack.tables)
+    for table_index, records in shards.records():
+        digests[table_index] = digests[table_index].plus(_entries.hashes_of(records))
     return _Followed(shards, digests)
 
 
 def _edited(table: _Followed, versions: Sequence[TableEntry]) -> _Followed:
     """The digests change by what the table had of the edited ids, and by what it has now."""
-    by_member = zip(*(each.deltas for each in versions), strict=True)
-    edits = [_merged(table.shards.stack.coding, deltas) for deltas in by_member]
+    by_table = zip(*(each.deltas for each in versions), strict=True)
+    edits = [_merged(table.shards.stack.coding, deltas) for deltas in by_table]
     (shards, lost), digests = table.shards.edited(edits), []
-    for member, (digest, each) in enumerate(zip(table.digests, edits, strict=True)):
+    for table_index, (digest, each) in enumerate(zip(table.digests, edits, strict=True)):
         ids = np.concatenate([each.removed, ids_of(each.records)])
-        old, new = map(_entries.hashes_of, (lost[member], shards.records_of(member, ids)))
-        digests.append(digest.plus(old, -1).plus(new)._replace(size=shards.size(member)))
+        old, new = map(_entries.hashes_of, (lost[table_index], shards.records_of(table_index, ids)))
+        digests.append(digest.plus(old, -1).plus(new)._replace(size=shards.size(table_index)))
     return _Followed(shards, digests)
 
 

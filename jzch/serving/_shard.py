@@ -114,14 +114,14 @@ class Shard(abc.ABC):
     def index_on(self, device: Any) -> jax.Array:
         """As `records_on`."""
 
-    def rows_of(self, member: int, hashes: Keys) -> Numbers:
+    def rows_of(self, table_index: int, hashes: Keys) -> Numbers:
         """Of the hashes that it holds."""
-        places, held = self._search(member, hashes)
+        places, held = self._search(table_index, hashes)
         return places[held]
 
-    def change(self, member: int, removed: Keys, hashes: Keys, records: Words) -> TableChange:
-        places, held = self._search(member, hashes)
-        return TableChange(self.rows_of(member, removed), places, ~held, hashes, records)
+    def change(self, table_index: int, removed: Keys, hashes: Keys, records: Words) -> TableChange:
+        places, held = self._search(table_index, hashes)
+        return TableChange(self.rows_of(table_index, removed), places, ~held, hashes, records)
 
     def replaced(self, change: TableChange) -> Words:
         """The records that a change removes or overwrites."""
@@ -139,13 +139,13 @@ class Shard(abc.ABC):
         sizes = [len(own) + each.growth for own, each in zip(self.hashes, changes, strict=True)]
         return Delta(joined.gone, added, targets, joined.records, sources, hashes, sizes)
 
-    def _search(self, member: int, hashes: Keys) -> tuple[Numbers, npt.NDArray[np.bool_]]:
+    def _search(self, table_index: int, hashes: Keys) -> tuple[Numbers, npt.NDArray[np.bool_]]:
         """The row that each hash has or would take, and whether it has it."""
-        own = self.hashes[member]
+        own = self.hashes[table_index]
         places = np.searchsorted(own, hashes)
         held = places < len(own)
         held[held] = own[places[held]] == hashes[held]
-        return self.starts[member] + places, held
+        return self.starts[table_index] + places, held
 
 
 class HostShard(Shard):
@@ -165,9 +165,11 @@ class HostShard(Shard):
         self._retired: PooledBuffer | None = retired if retired and retired.shape == shape else None
         self._index: Words | None = None
 
-    def put(self, member: int, hashes: Keys, records: Words) -> None:
+    def put(self, table_index: int, hashes: Keys, records: Words) -> None:
         """Stores the records of some of its hashes, which are in order."""
-        self.records[self.starts[member] + np.searchsorted(self.hashes[member], hashes)] = records
+        self.records[
+            self.starts[table_index] + np.searchsorted(self.hashes[table_index], hashes)
+        ] = records
 
     def take(self, rows: Numbers) -> Words:
         return self.records.take(rows, axis=0)
@@ -193,9 +195,9 @@ class HostShard(Shard):
             plan, firsts = self.plan, self.plan.firsts()
             index = aligned((plan.buckets, _format.FROZEN_BUCKET_WORDS), np.uint32, zeros=True)
             index[firsts[-1] :, _TAGS // 4] = self.starts[-1]
-            for member, hashes in enumerate(self.hashes):
-                own = index[firsts[member] : firsts[member + 1]]
-                _fill_buckets(hashes, plan.shards, self.starts[member], own)
+            for table_index, hashes in enumerate(self.hashes):
+                own = index[firsts[table_index] : firsts[table_index + 1]]
+                _fill_buckets(hashes, plan.shards, self.starts[table_index], own)
             self._index = index
         return self._index
 

@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 from jzch import _trees
 from jzch._base import _checks, _hosts
-from jzch._base._contract import Coding, Held
+from jzch._base._contract import Coding, TableAndState
 from jzch._base._format import Storage
 from jzch._ops import _stream
 from jzch._ops._inspect import warn_of_drops
@@ -31,13 +31,13 @@ def storage_named(dtype: Any) -> Storage:
     return Storage[_checks.choice("dtype", name, [each.name.lower() for each in Storage]).upper()]
 
 
-def grouped(members: npt.NDArray[np.int32]) -> dict[int, Any]:
+def grouped(table_ids: npt.NDArray[np.int32]) -> dict[int, Any]:
     """Each member that occurs, in order, with an index that picks its entries. -1 is one too."""
-    counts = np.bincount(members + 1)
+    counts = np.bincount(table_ids + 1)
     present = (np.flatnonzero(counts) - 1).tolist()
     if len(present) < 2:
         return dict.fromkeys(present, slice(None))
-    order = np.argsort(members, kind="stable")
+    order = np.argsort(table_ids, kind="stable")
     return dict(zip(present, np.split(order, np.cumsum(counts[counts > 0])[:-1]), strict=True))
 
 
@@ -49,7 +49,7 @@ class FreezeSource:
     """
 
     def __init__(self, name: str, table: Readable, storage: Storage) -> None:
-        spec, words = table._spec, _heads.members_of(table.layout)
+        spec, words = table._spec, _heads.layouts_of(table.layout)
         self.name, self._table = name, table
         self.numbers = selected_indices(spec)
         self.is_cache = False
@@ -61,15 +61,15 @@ class FreezeSource:
         else:
             _frozen.check_intact(table)
         names = spec.names
-        members = tuple(TableSettings.of(names[n], words[n]) for n in self.numbers)
+        tables = tuple(TableSettings.of(names[n], words[n]) for n in self.numbers)
         coding = Coding(storage, table.features, table.dtype == jnp.bfloat16)
-        self.stack = Stack(coding, members, isinstance(table, FrozenTable) and table._spec.portable)
+        self.stack = Stack(coding, tables, isinstance(table, FrozenTable) and table._spec.portable)
 
     def encoded(self, rows: Rows) -> Rows:
         """These rows with records in the place of any vectors. `check` must see each."""
         return rows if rows.weights is None else _encoder.encoded(self.stack.coding, rows)
 
-    def check(self, member: int, records: Words) -> Words:
+    def check(self, table_index: int, records: Words) -> Words:
         """Returns these records, unless the vector of one could not be stored."""
         faults = records[:, FAULT_WORD]
         if (fault := faults.max(initial=0)) < TOO_LARGE:
@@ -78,15 +78,15 @@ class FreezeSource:
         if fault == TOO_LARGE:
             storage = self.stack.coding.storage.name.lower()
             problem, remedy = f"numbers too large for {storage}", 'Use dtype="float32"'
-        name = _trees.member_path(self.name, self.stack.members[member].name)
+        name = _trees.table_path(self.name, self.stack.tables[table_index].name)
         raise ValueError(
             f"The table {name!r} has {problem}, in the vector of id "
             f"{_records.ids_of(records)[faults.argmax()]}. {remedy}."
         )
 
-    def by_member(self, rows: Rows) -> Iterator[tuple[int, Any]]:
+    def by_table(self, rows: Rows) -> Iterator[tuple[int, Any]]:
         """Each member that has some of these rows, and which those are."""
-        for number, which in grouped(rows.members).items():
+        for number, which in grouped(rows.table_ids).items():
             if number in self.numbers:
                 yield self.numbers.index(number), which
 
@@ -96,37 +96,44 @@ class FreezeSource:
 
         def own(vectors: bool) -> Iterator[tuple[int, Rows]]:
             for rows in read(vectors):
-                yield from ((member, rows.pick(which)) for member, which in self.by_member(rows))
+                yield from (
+                    (table_index, rows.pick(which)) for table_index, which in self.by_table(rows)
+                )
 
         return (
-            ((member, rows.ids) for member, rows in own(False)),
-            ((member, self.check(member, rows.weights)) for member, rows in own(True)),
+            ((table_index, rows.ids) for table_index, rows in own(False)),
+            (
+                (table_index, self.check(table_index, rows.weights))
+                for table_index, rows in own(True)
+            ),
         )
 
     def frozen_blocks(self) -> tuple[Iterator[Any], Iterator[Any]]:
         """The same of a frozen table. Its records stay as they are, if the dtype does."""
         table: Any = self._table
         coding, held = table._spec.coding, _frozen.held_records(table)
-        own = [(member, each) for member, n in enumerate(self.numbers) for each in held[n]]
+        own = [
+            (table_index, each) for table_index, n in enumerate(self.numbers) for each in held[n]
+        ]
 
-        def recoded(member: int, records: Words) -> Words:
+        def recoded(table_index: int, records: Words) -> Words:
             if coding == self.stack.coding:
                 return records
             ids, vectors = records[:, :2], _records.decode(coding, records)
-            return self.check(member, _encoder.records_of(self.stack.coding, ids, vectors))
+            return self.check(table_index, _encoder.records_of(self.stack.coding, ids, vectors))
 
         return (
-            ((member, _records.ids_of(records)) for member, records in own),
-            ((member, recoded(member, records)) for member, records in own),
+            ((table_index, _records.ids_of(records)) for table_index, records in own),
+            ((table_index, recoded(table_index, records)) for table_index, records in own),
         )
 
     def _reader(self, tier: Snapshot | None) -> Callable[[bool], Iterator[Rows]]:
         """What reads the rows, with their records or without."""
         table: Any = self._table
-        held = Held(arrays_of(table))
+        stored = TableAndState(arrays_of(table))
 
         if not self.is_cache:
-            return lambda vectors: _stream.held_rows(held, None, vectors, self.encoded)
+            return lambda vectors: _stream.held_rows(stored, None, vectors, self.encoded)
         if tier is None:
             raise ValueError(
                 f"The table {self.name!r} is the cache of a store, which has the rest of its ids. "
@@ -137,5 +144,5 @@ class FreezeSource:
                 f"The table {self.name!r} is tiered in several processes, whose stores freeze "
                 "cannot read. Restore a checkpoint of it in one process, and freeze that."
             )
-        read = tier.contents(self.name, held).rows
+        read = tier.contents(self.name, stored).rows
         return lambda vectors: map(self.encoded, read(True)) if vectors else read(False)

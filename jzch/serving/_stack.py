@@ -40,7 +40,7 @@ class TableSettings(NamedTuple):
         return cls(name, words[_format.SEED_WORDS].view(np.uint64).item(), init)
 
     def words(self) -> Words:
-        words = np.zeros(_format.MEMBER_WORDS, np.uint32)
+        words = np.zeros(_format.LAYOUT_WORDS, np.uint32)
         words[_format.SEED_WORDS].view(np.uint64)[:] = self.seed
         words[_SPREAD].view(np.float32)[:] = self.init._offset, self.init._scale
         words[Layout.INIT], words[Layout.NAME] = self.init._kind, tag_of(self.name)
@@ -55,7 +55,7 @@ class Stack(NamedTuple):
     """A frozen table, apart from its ids and its devices."""
 
     coding: Coding
-    members: tuple[TableSettings, ...]
+    tables: tuple[TableSettings, ...]
     portable: bool
 
 
@@ -90,11 +90,14 @@ class FrozenShards(Generic[_S]):
             roomy: Whether to leave spare rows, so that later versions can have the same shapes.
             after: The version before, whose shapes it keeps if it can.
         """
-        hashes = ((member, np.sort(stack.members[member].hashes(block))) for member, block in ids)
+        hashes = (
+            (table_index, np.sort(stack.tables[table_index].hashes(block)))
+            for table_index, block in ids
+        )
         made = cls.empty(stack, hashes, sharding, roomy, after)
-        for member, some in records:
-            for shard, own, order in made._routed(member, _records.ids_of(some)):
-                made._shards[shard].put(member, own, some.take(order, axis=0))
+        for table_index, some in records:
+            for shard, own, order in made._routed(table_index, _records.ids_of(some)):
+                made._shards[shard].put(table_index, own, some.take(order, axis=0))
         return made
 
     @classmethod
@@ -111,13 +114,13 @@ class FrozenShards(Generic[_S]):
         if isinstance(sharding, NamedSharding):
             sharding = NamedSharding(sharding.mesh, P(_mesh.leading_axes(sharding) or None))
         local = sorted({*_shards_on_devices(sharding, count).values()})
-        blocks = {n: [[np.zeros(0, np.uint64)] for _ in stack.members] for n in local}
-        sizes = np.zeros((count, len(stack.members)), np.int64)
-        for member, hashes in sorted_blocks:
+        blocks = {n: [[np.zeros(0, np.uint64)] for _ in stack.tables] for n in local}
+        sizes = np.zeros((count, len(stack.tables)), np.int64)
+        for table_index, hashes in sorted_blocks:
             for n, run in enumerate(_runs(hashes, count)):
-                sizes[n, member] += run.stop - run.start
+                sizes[n, table_index] += run.stop - run.start
                 if n in blocks:
-                    blocks[n][member].append(hashes[run].copy())
+                    blocks[n][table_index].append(hashes[run].copy())
         plan, shards = _planned(stack, sizes, roomy, after._plan.rows if after else 0), {}
         for n in local:
             own = list(map(_distinct, blocks.pop(n)))
@@ -132,19 +135,23 @@ class FrozenShards(Generic[_S]):
         for n, shard in self._shards.items():
             yield shard, list(map(slice, ends[n] - sizes[n], ends[n]))
 
-    def size(self, member: int) -> int:
-        return sum(len(shard.hashes[member]) for shard in self._shards.values())
+    def size(self, table_index: int) -> int:
+        return sum(len(shard.hashes[table_index]) for shard in self._shards.values())
 
     def records(self: "FrozenShards[HostShard]") -> Iterator[tuple[int, Words]]:
         """All that it holds, in blocks, each with its member."""
         for shard in self._shards.values():
-            for member, span in enumerate(itertools.pairwise(shard.starts)):
-                yield from ((member, b) for b in _records.in_blocks(shard.records[slice(*span)]))
+            for table_index, span in enumerate(itertools.pairwise(shard.starts)):
+                yield from (
+                    (table_index, b) for b in _records.in_blocks(shard.records[slice(*span)])
+                )
 
-    def records_of(self, member: int, ids: Keys) -> Words:
+    def records_of(self, table_index: int, ids: Keys) -> Words:
         """Those of the ids that it holds, in any order."""
-        routed = ((self._shards[shard], hashes) for shard, hashes, _ in self._routed(member, ids))
-        return np.concatenate([s.take(s.rows_of(member, h)) for s, h in routed])
+        routed = (
+            (self._shards[shard], hashes) for shard, hashes, _ in self._routed(table_index, ids)
+        )
+        return np.concatenate([s.take(s.rows_of(table_index, h)) for s, h in routed])
 
     def edited(self, edits: Sequence[Edits]) -> tuple["FrozenShards[_S]", list[Words]]:
         """Its next version, and the records that each member loses. It must have all the shards."""
@@ -153,14 +160,16 @@ class FrozenShards(Generic[_S]):
         changes: dict[int, list[TableChange]] = {shard: [] for shard in self._shards}
         sizes = np.diff([shard.starts for shard in self._shards.values()])
         lost = []
-        for member, (removed, records) in enumerate(edits):
+        for table_index, (removed, records) in enumerate(edits):
             going, coming = (
-                self._routed(member, ids) for ids in (removed, _records.ids_of(records))
+                self._routed(table_index, ids) for ids in (removed, _records.ids_of(records))
             )
             for (shard, gone, _), (_, hashes, order) in zip(going, coming, strict=True):
-                change = self._shards[shard].change(member, gone, hashes, records.take(order, 0))
+                change = self._shards[shard].change(
+                    table_index, gone, hashes, records.take(order, 0)
+                )
                 changes[shard].append(change)
-                sizes[shard, member] += change.growth
+                sizes[shard, table_index] += change.growth
             lost.append(
                 np.concatenate([s.replaced(changes[n][-1]) for n, s in self._shards.items()])
             )
@@ -173,7 +182,7 @@ class FrozenShards(Generic[_S]):
         homes = _shards_on_devices(self._sharding, self._shard_count)
         if not any(map(_is_accelerator, homes)):
             return self
-        seeds = np.array([member.seed for member in self.stack.members], np.uint64)
+        seeds = np.array([table.seed for table in self.stack.tables], np.uint64)
         moved = {
             n: DeviceShard.of(shard, [device for device in homes if homes[device] == n], seeds)
             for n, shard in self._shards.items()
@@ -192,7 +201,7 @@ class FrozenShards(Generic[_S]):
             shape = (self._shard_count, *parts[0].shape[1:])
             return jax.make_array_from_single_device_arrays(shape, sharding, parts)
 
-        names = tuple(member.name for member in stack.members)
+        names = tuple(table.name for table in stack.tables)
         axes = _placement.devices_of(_on_mesh(sharding)).axes
         spec = FrozenSpec(names, stack.coding, self._shard_count, axes, stack.portable, None).whole
         with jax.set_mesh(None):
@@ -204,7 +213,7 @@ class FrozenShards(Generic[_S]):
 
     def _layout(self, shard: int) -> Words:
         firsts = self._plan.firsts()
-        layout = np.stack([member.words() for member in self.stack.members])
+        layout = np.stack([table.words() for table in self.stack.tables])
         layout[:, FrozenLayout.BUCKETS], layout[:, FrozenLayout.FIRST] = (
             np.diff(firsts),
             firsts[:-1],
@@ -213,9 +222,9 @@ class FrozenShards(Generic[_S]):
         layout[:, FrozenLayout.CODING] = self.stack.coding.word
         return layout
 
-    def _routed(self, member: int, ids: Keys) -> Iterator[tuple[int, Keys, Any]]:
+    def _routed(self, table_index: int, ids: Keys) -> Iterator[tuple[int, Keys, Any]]:
         """Each local shard, with its hashes of these ids in order, and where those ids are."""
-        hashes = self.stack.members[member].hashes(ids)
+        hashes = self.stack.tables[table_index].hashes(ids)
         order = np.argsort(hashes)
         runs = _runs(hashes := hashes[order], self._shard_count)
         return ((shard, hashes[runs[shard]], order[runs[shard]]) for shard in self._shards)

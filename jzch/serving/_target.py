@@ -71,7 +71,10 @@ class RestoreTarget:
 def _form(leaf: Any) -> str:
     """What must be the same in an entry and in a leaf of `like`."""
     if isinstance(leaf, TableEntry):
-        names, features = [member.name for member in leaf.stack.members], leaf.stack.coding.features
+        names, features = (
+            [table_spec.name for table_spec in leaf.stack.tables],
+            leaf.stack.coding.features,
+        )
     elif _trees.is_table(leaf):
         spec, features = leaf._spec, leaf.features
         names = [spec.names[n] for n in selected_indices(spec)]

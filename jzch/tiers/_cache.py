@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding
 
 from jzch import _backend
 from jzch._base import _checks, _format
-from jzch._base._contract import Batch, Held
+from jzch._base._contract import Batch, TableAndState
 from jzch._base._format import Head, Link, Slot
 from jzch._base._moves import MEMORY_KIND
 from jzch._inputs._padding import padded, round_up
@@ -31,8 +31,8 @@ from jzch.tiers._transfer import VersionStamp
 
 def batch_of(keys: Keys, length: int) -> Batch:
     words = padded(keys.ids, length).view(np.uint32)
-    members = padded(keys.members.view(np.int32), length, -1)
-    return Batch(words[::2], words[1::2], members)
+    table_ids = padded(keys.table_ids.view(np.int32), length, -1)
+    return Batch(words[::2], words[1::2], table_ids)
 
 
 class Shard:
@@ -44,7 +44,7 @@ class Shard:
         heads: A copy on the host, from before any change.
     """
 
-    def __init__(self, index: int, form: Form, leads: bool, copies: list[Held]) -> None:
+    def __init__(self, index: int, form: Form, leads: bool, copies: list[TableAndState]) -> None:
         self.index, self.form, self.leads, self.copies = index, form, leads, copies
         # A copy, since a buffer that NumPy looks into cannot be donated.
         self.heads: _heads.Words = np.array(copies[0].arrays.heads)
@@ -63,12 +63,12 @@ class Shard:
 
         Those in a CPU device's own memory are read in place; others by a program for `length`.
         """
-        held = self.copies[0]
-        slots, weights, state = held.arrays.slots, held.arrays.weights, held.state.rows
+        stored = self.copies[0]
+        slots, weights, state = stored.arrays.slots, stored.arrays.weights, stored.state.rows
         if _in_cpu_memory(weights) and (state is None or _in_cpu_memory(state)):
             ids, records = _fetch.pack_rows(slots, weights, state, rows)
-            return lambda: Block(Keys(ids, self._members[rows // self.rows]), records)
-        found = _programs.take(held, padded(rows, length))
+            return lambda: Block(Keys(ids, self._segment_tables[rows // self.rows]), records)
+        found = _programs.take(stored, padded(rows, length))
         return lambda: self.form.pack(jax.tree.map(np.asarray, found).pick(slice(len(rows))))
 
     def lacks(self, keys: Keys) -> npt.NDArray[np.bool_]:
@@ -88,14 +88,14 @@ class Shard:
 
     @functools.cached_property
     def layout(self) -> _heads.Words:
-        return _heads.members_of(self.copies[0].arrays.layout)
+        return _heads.layouts_of(self.copies[0].arrays.layout)
 
     @functools.cached_property
-    def _members(self) -> Any:
+    def _segment_tables(self) -> Any:
         """The member that each segment belongs to."""
         if self.copies[0].arrays.layout.shape[1] == 1:
             return np.zeros(self.segments, np.uint32)
-        return _members_of(self.layout.tobytes(), self.index * self.segments, self.segments)
+        return _segment_tables_of(self.layout.tobytes(), self.index * self.segments, self.segments)
 
 
 class Cache:
@@ -109,13 +109,13 @@ class Cache:
         optimizer: Which state that is: the number rises each time that one starts from zero.
     """
 
-    def __init__(self, name: str, held: Held) -> None:
+    def __init__(self, name: str, stored: TableAndState) -> None:
         self.name = name
-        self._leaves, self._tree = jax.tree.flatten(held)
+        self._leaves, self._tree = jax.tree.flatten(stored)
         check_concrete(self._leaves)
         self._leaves = [_checked(name, leaf) for leaf in self._leaves]
         weights = jax.tree.unflatten(self._tree, self._leaves).arrays.weights
-        self.form, self.sharding = Form.of(held), weights.sharding
+        self.form, self.sharding = Form.of(stored), weights.sharding
         self._on_mesh = any(isinstance(leaf.sharding, NamedSharding) for leaf in self._leaves)
         self.shards = self._split()
         self.count = len(weights) // self.shards[0].segments
@@ -125,12 +125,12 @@ class Cache:
         head = first.heads[0].tolist()
         self.key, self.version = head[Head.TIER], head[Head.VERSION]
         self.rule, self.optimizer = -1, head[Head.OPTIMIZERS]
-        if held.state.links is not None:
+        if stored.state.links is not None:
             link = np.array(first.copies[0].state.links)[0].tolist()
             self.rule = link[Link.RULE]
             self.optimizer += link[Link.STEP] == 0
 
-    def join(self) -> Held:
+    def join(self) -> TableAndState:
         """The shards' copies as whole arrays, placed like the given ones."""
         if not self._on_mesh:
             return self.shards[0].copies[0]
@@ -184,11 +184,11 @@ def check_concrete(tree: Any) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _members_of(layout: bytes, first: int, count: int) -> _heads.Words:
+def _segment_tables_of(layout: bytes, first: int, count: int) -> _heads.Words:
     """The member of each of `count` segments of a stack, given one row of its `layout`."""
-    members = np.frombuffer(layout, np.uint32).reshape(-1, _format.MEMBER_WORDS)
+    layouts = np.frombuffer(layout, np.uint32).reshape(-1, _format.LAYOUT_WORDS)
     positions = np.arange(first, first + count, dtype=np.uint32)
-    return _heads.owners(members, positions).view(np.uint32)
+    return _heads.segment_tables(layouts, positions).view(np.uint32)
 
 
 def _checked(name: str, leaf: Any) -> jax.Array:

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jzch._base import _hosts
-from jzch._base._contract import Held
+from jzch._base._contract import TableAndState
 from jzch._inputs._padding import padded, round_up
 from jzch._storage import _create, _heads, _placement
 from jzch._storage._config import TableConfig
@@ -33,7 +33,7 @@ def small_table(cache: Cache, large: Spec, sizes: Sequence[int], blocks: Sequenc
     spec = _small_spec(large, tuple(sizes), _placement.devices_of(sharding))
     with jax.default_device(None if sharding else next(iter(cache.sharding.device_set))):
         arrays = _create.empty(spec, cache.form.features, cache.form.dtype, 0, sharding)
-    small = Cache(cache.name, Held(arrays))
+    small = Cache(cache.name, TableAndState(arrays))
     for shard in small.shards:
         shard.copies = [_programs.stand_in(each, cache.shards[0].layout) for each in shard.copies]
     small = Cache(cache.name, small.join())  # It routes by the seeds that it was made with.
@@ -52,8 +52,8 @@ def small_table(cache: Cache, large: Spec, sizes: Sequence[int], blocks: Sequenc
 def _small_spec(spec: Spec, sizes: tuple[int, ...], devices: _placement.Devices) -> Spec:
     """With half as much room again as the ids need, a segment as good as never overflows."""
     configs = {
-        member.name: TableConfig(size + size // 2 + 1, 1, init=member.init, eviction=None)
-        for member, size in zip(spec.members, sizes, strict=True)
+        table_spec.name: TableConfig(size + size // 2 + 1, 1, init=table_spec.init, eviction=None)
+        for table_spec, size in zip(spec.tables, sizes, strict=True)
     }
     return _placement.plan(configs, devices)
 

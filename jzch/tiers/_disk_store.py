@@ -13,7 +13,7 @@ from jzch.tiers._database import Database
 from jzch.tiers._store import Change, Keys, Store, check_size, checked_change, checked_keys
 
 # Big-endian, so that the bytes sort as the numbers do.
-_KEY = np.dtype([("space", ">u4"), ("member", ">u4"), ("id", ">u8")])
+_KEY = np.dtype([("space", ">u4"), ("table_index", ">u4"), ("id", ">u8")])
 # Keys and records are Python objects on their way to RocksDB, this many at a time.
 _PIECE = 16384
 
@@ -83,7 +83,7 @@ class DiskStore(Store):
             if not names:
                 return
             start, packed = names[-1] + b"\0", np.frombuffer(b"".join(names), _KEY)
-            keys = Keys(packed["id"].astype(np.uint64), packed["member"].astype(np.uint32))
+            keys = Keys(packed["id"].astype(np.uint64), packed["table_index"].astype(np.uint32))
             records = _records(values, size)
             del names, values
             yield keys, records
@@ -102,12 +102,12 @@ def _bounds(space: int) -> tuple[bytes, bytes]:
 
 def _pieces(space: int, keys: Keys) -> Iterator[tuple[NDArray[np.intp], list[bytes]]]:
     """The keys' places and names, in the order that RocksDB is fastest in. Yields at least once."""
-    order = np.lexsort(keys) if keys.members.any() else np.argsort(keys.ids)
+    order = np.lexsort(keys) if keys.table_ids.any() else np.argsort(keys.ids)
     for start in range(0, len(order) or 1, _PIECE):
         places = order[start : start + _PIECE]
         packed = np.empty(len(places), _KEY)
         packed["space"] = space
-        packed["member"], packed["id"] = keys.members[places], keys.ids[places]
+        packed["table_index"], packed["id"] = keys.table_ids[places], keys.ids[places]
         yield places, packed.view(f"V{_KEY.itemsize}").tolist()
 
 

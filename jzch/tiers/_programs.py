@@ -8,7 +8,7 @@ import numpy as np
 
 from jzch import _backend
 from jzch._base import _format
-from jzch._base._contract import Batch, Control, Held, TableArrays, Write
+from jzch._base._contract import Batch, Control, TableAndState, TableArrays, Write
 from jzch._base._format import Head, Layout, Link, Operation, Removal, Slot
 from jzch._inputs import _batch
 from jzch._ops import _stream
@@ -29,19 +29,19 @@ def probe(arrays: TableArrays, batch: Batch) -> jax.Array:
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def swap(held: Held, transfer: jax.Array) -> tuple[Held, jax.Array]:
+def swap(stored: TableAndState, transfer: jax.Array) -> tuple[TableAndState, jax.Array]:
     """Frees the rows of some ids and puts others in. Returns their rows too."""
-    leaving, coming, version_stamp = _transfer.unpack(Form.of(held), transfer)
+    leaving, coming, version_stamp = _transfer.unpack(Form.of(stored), transfer)
     spill, part = Control(removal=int(Removal.SPILL)), _batch.without_values(leaving)
-    (emptied,) = _backend.write(Operation.ERASE, [Write(Held(held.arrays), part, spill)])
-    arrays, state = _put(Held(emptied.arrays, held.state), coming)
+    (emptied,) = _backend.write(Operation.ERASE, [Write(TableAndState(stored.arrays), part, spill)])
+    arrays, state = _put(TableAndState(emptied.arrays, stored.state), coming)
     places = probe(
-        arrays, Batch(coming.slots[:, Slot.LOW], coming.slots[:, Slot.HIGH], coming.members)
+        arrays, Batch(coming.slots[:, Slot.LOW], coming.slots[:, Slot.HIGH], coming.table_ids)
     )
     word = np.arange(_format.HEAD_WORDS)[None]
     # The counters are of the whole table, which no id has entered or left.
     heads = jnp.where(
-        np.isin(word, word[:, _format.COUNTER_WORDS]), held.arrays.heads, arrays.heads
+        np.isin(word, word[:, _format.COUNTER_WORDS]), stored.arrays.heads, arrays.heads
     )
     heads = jnp.where(
         word == Head.TIER,
@@ -51,25 +51,27 @@ def swap(held: Held, transfer: jax.Array) -> tuple[Held, jax.Array]:
     heads = jnp.where(word == Head.LINEAGE, heads + version_stamp.lineage, heads)
     if state.links is not None:
         state = state._replace(links=state.links.at[:, Link.LINEAGE].add(version_stamp.lineage))
-    return Held(arrays._replace(heads=heads), state), places
+    return TableAndState(arrays._replace(heads=heads), state), places
 
 
-def _put(held: Held, rows: Rows) -> Held:
-    part, given = rows.to_put(held.state.rows)
+def _put(stored: TableAndState, rows: Rows) -> TableAndState:
+    part, given = rows.to_put(stored.state.rows)
     flat = _batch.join([part], part.values.shape[-1])
     arrays, state = _backend.write(
-        Operation.PUT, [Write(Held(held.arrays, given), flat, Control())]
+        Operation.PUT, [Write(TableAndState(stored.arrays, given), flat, Control())]
     )[0]
-    return Held(arrays, held.state if state.rows is None else held.state._replace(rows=state.rows))
+    return TableAndState(
+        arrays, stored.state if state.rows is None else stored.state._replace(rows=state.rows)
+    )
 
 
 put = jax.jit(_put, donate_argnums=0)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def stand_in(held: Held, members: jax.Array) -> Held:
+def stand_in(stored: TableAndState, layouts: jax.Array) -> TableAndState:
     """Gives an empty table the seeds in another's row of `layout`, and makes it miss no id."""
-    arrays, seeds = held.arrays, slice(Layout.SEED_LOW, None)
-    layout = arrays.layout.at[:, :, seeds].set(members[:, seeds])
+    arrays, seeds = stored.arrays, slice(Layout.SEED_LOW, None)
+    layout = arrays.layout.at[:, :, seeds].set(layouts[:, seeds])
     heads = arrays.heads.at[:, Head.TIER].set(jnp.uint32(NO_STORE))
-    return Held(arrays._replace(heads=heads, layout=layout))
+    return TableAndState(arrays._replace(heads=heads, layout=layout))

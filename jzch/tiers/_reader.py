@@ -102,4 +102,4 @@ class Reader:
 
 
 def _same(a: Keys, b: Keys) -> bool:
-    return np.array_equal(a.ids, b.ids) and np.array_equal(a.members, b.members)
+    return np.array_equal(a.ids, b.ids) and np.array_equal(a.table_ids, b.table_ids)

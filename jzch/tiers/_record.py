@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from jzch._base import _format
-from jzch._base._contract import Held
+from jzch._base._contract import TableAndState
 from jzch._base._format import SCORE_BYTES, Slot
 from jzch._inputs._padding import padded
 from jzch._ops._rows import Rows
@@ -26,7 +26,7 @@ class Block(NamedTuple):
 
 
 def pick(keys: Keys, which: Any) -> Keys:
-    return Keys(keys.ids[which], keys.members[which])
+    return Keys(keys.ids[which], keys.table_ids[which])
 
 
 class Form(NamedTuple):
@@ -37,10 +37,10 @@ class Form(NamedTuple):
     words: int
 
     @classmethod
-    def of(cls, held: Held) -> "Form":
-        weights, state = held.arrays.weights, held.state.rows
+    def of(cls, stored: TableAndState) -> "Form":
+        weights, state = stored.arrays.weights, stored.state.rows
         return cls(
-            held.arrays.features, np.dtype(weights.dtype), 0 if state is None else state.shape[-1]
+            stored.arrays.features, np.dtype(weights.dtype), 0 if state is None else state.shape[-1]
         )
 
     @property
@@ -74,7 +74,7 @@ class Form(NamedTuple):
         """From rows on the host."""
         parts = (rows.weights, rows.slots[:, Slot.STAMP :], rows.state)
         records = np.concatenate([p.view(np.uint8) for p in parts if p is not None], axis=1)
-        return Block(Keys(rows.ids, rows.members.astype(np.uint32)), records)
+        return Block(Keys(rows.ids, rows.table_ids.astype(np.uint32)), records)
 
     def unpack(self, block: Block, length: int) -> Rows:
         """To so many rows. A record of zeros gives its id a blank row."""
@@ -88,5 +88,5 @@ class Form(NamedTuple):
         state.view(np.uint8)[:count] = records[:, self._state_at :]
         scores = slots[:count, Slot.SCORE]
         scores[scores == 0] = _format.FRESH
-        members = padded(block.keys.members.view(np.int32), length)
-        return Rows(slots, members, weights, state if self.words else None)
+        table_ids = padded(block.keys.table_ids.view(np.int32), length)
+        return Rows(slots, table_ids, weights, state if self.words else None)

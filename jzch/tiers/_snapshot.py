@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jzch._base import _hosts
-from jzch._base._contract import Held
+from jzch._base._contract import TableAndState
 from jzch._ops import _stream
 from jzch._ops._rows import Rows
 from jzch.tiers._cache import Cache, Shard
@@ -28,10 +28,10 @@ class Contents:
         record_bytes: The size of an id's record.
     """
 
-    def __init__(self, tier: Tier, name: str, held: Held) -> None:
+    def __init__(self, tier: Tier, name: str, stored: TableAndState) -> None:
         self._backing = tier._backing
         with self._backing.working():
-            self._cache = Cache(name, held)
+            self._cache = Cache(name, stored)
             self._backing.catalog.entries({0: self._cache})
         self.shards, self.record_bytes = self._cache.count, self._cache.form.size
 
@@ -66,24 +66,24 @@ class Refill:
         local: The numbers of those in this process. Other shards' ids are ignored.
     """
 
-    def __init__(self, name: str, held: Held) -> None:
-        self._cache = cache = Cache(name, held)
+    def __init__(self, name: str, stored: TableAndState) -> None:
+        self._cache = cache = Cache(name, stored)
         self.shards, self.local = cache.count, [shard.index for shard in cache.shards]
 
-    def into_table(self, blocks: Iterable[Rows | Block]) -> Held:
+    def into_table(self, blocks: Iterable[Rows | Block]) -> TableAndState:
         for shard, block in self._routed(blocks):
             shard.put(block)
         return self._cache.join()
 
-    def adapted(self, block: Block, members: Any, dtype: Any, has_state: bool) -> Block:
+    def adapted(self, block: Block, new_indices: Any, dtype: Any, has_state: bool) -> Block:
         """Saved records in this table's form.
 
         Args:
-            members: The new number of each saved member; -1 leaves it out.
+            new_indices: The new number of each saved member; -1 leaves it out.
             dtype: Of their vectors.
             has_state: Whether their optimizer state is that of this table.
         """
-        form, new = self._cache.form, members[block.keys.members]
+        form, new = self._cache.form, new_indices[block.keys.table_ids]
         block = Block(Keys(block.keys.ids, new.astype(np.uint32)), block.records)
         keys, records = block if (new >= 0).all() else block.pick(new >= 0)
         if dtype != form.dtype:
@@ -123,8 +123,8 @@ class Snapshot:
         """All processes must call this, if there are several."""
         self._catalog.agree_on_run()
 
-    def contents(self, name: str, held: Held) -> Contents:
-        return Contents(self._tier, name, held)
+    def contents(self, name: str, stored: TableAndState) -> Contents:
+        return Contents(self._tier, name, stored)
 
     def reading(self) -> contextlib.AbstractContextManager[None]:
         return self._tier._backing.working()

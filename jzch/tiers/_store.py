@@ -12,7 +12,7 @@ class Keys(NamedTuple):
     """A key is a pair of an id and the member of a table that it belongs to."""
 
     ids: NDArray[np.uint64]  # [n]
-    members: NDArray[np.uint32]  # [n]
+    table_ids: NDArray[np.uint32]  # [n]
 
 
 class Change(NamedTuple):
@@ -74,10 +74,10 @@ class Store(abc.ABC):
 def checked_keys(keys: Keys) -> Keys:
     """The keys as contiguous arrays, which native code can read."""
     ids = np.ascontiguousarray(keys.ids, np.uint64)
-    members = np.ascontiguousarray(keys.members, np.uint32)
-    if ids.ndim != 1 or ids.shape != members.shape:
-        raise ValueError(f"Keys need one member an id, not shapes {members.shape} and {ids.shape}.")
-    return Keys(ids, members)
+    table_ids = np.ascontiguousarray(keys.table_ids, np.uint32)
+    if ids.ndim != 1 or ids.shape != table_ids.shape:
+        raise ValueError(f"Keys need a table for each id, not {table_ids.shape} for {ids.shape}.")
+    return Keys(ids, table_ids)
 
 
 def checked_change(change: Change) -> Change:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jzch import _trees
-from jzch._base._contract import Batch, Held
+from jzch._base._contract import Batch, TableAndState
 from jzch._base._hosts import is_local, to_host
 from jzch._inputs import _batch
 from jzch._inputs._bags import Bags
@@ -42,8 +42,8 @@ class Targets:
     def batches(self, ids: Any) -> dict[int, Batch]:
         """All the ids for each table that `ids` names, flat and on the host."""
         asked: dict[int, list[Batch]] = {}
-        for i, member, each in self._requests(ids):
-            asked.setdefault(i, []).append(_entries(each, member))
+        for i, table_index, each in self._requests(ids):
+            asked.setdefault(i, []).append(_entries(each, table_index))
         if not asked:
             raise ValueError(f"{self._caller} got ids for none of {[*self.names.values()]}.")
         for i in asked:
@@ -63,25 +63,25 @@ class Targets:
 
     def sizes(self, i: int, ids: Any) -> list[int]:
         """How many entries `ids` has for each member of a table, missing ones included."""
-        sizes = [0] * len(self.tables[i]._spec.members)
-        for table, member, each in self._requests(ids):
+        sizes = [0] * len(self.tables[i]._spec.tables)
+        for table, table_index, each in self._requests(ids):
             if table == i:
-                sizes[member] += each.size
+                sizes[table_index] += each.size
         return sizes
 
-    def held(self, i: int) -> Held:
+    def stored(self, i: int) -> TableAndState:
         arrays = arrays_of(self.tables[i])
         if self._opt_state is None:
-            return Held(arrays)
+            return TableAndState(arrays)
         name = None if self._flat.tree.num_nodes == 1 else self.names[i]
         self._state_at[i] = self._states.find(arrays, name, _ADVICE)
-        return Held(arrays, self._states[self._state_at[i]])
+        return TableAndState(arrays, self._states[self._state_at[i]])
 
-    def updated(self, results: Mapping[int, Held]) -> tuple[Any, Any]:
+    def updated(self, results: Mapping[int, TableAndState]) -> tuple[Any, Any]:
         """The parameters and the optimizer's state with these. NNX objects change in place."""
         tables = {
-            i: as_cache(with_arrays(self.tables[i]._spec, held.arrays))
-            for i, held in results.items()
+            i: as_cache(with_arrays(self.tables[i]._spec, stored.arrays))
+            for i, stored in results.items()
         }
         states = self._states.replaced({at: results[i].state for i, at in self._state_at.items()})
         return _renewed(self._params, self._with(tables)), _renewed(self._opt_state, states)
@@ -101,8 +101,8 @@ class Targets:
             homes = self._only_table() if name is None else self._named(name)
             if not homes and any(isinstance(leaf, Ids | Bags) for leaf in leaves):
                 raise ValueError(f"No table or feature is named {name!r}, only {[*self._homes]}.")
-            for (i, member), leaf in itertools.product(homes, leaves):
-                yield i, member, _batch.entries(_batch.check_request(leaf, None, self._caller))
+            for (i, table_index), leaf in itertools.product(homes, leaves):
+                yield i, table_index, _batch.entries(_batch.check_request(leaf, None, self._caller))
 
     def _unpacked(self, node: Any) -> Any:
         """A `jzch.batch` becomes its dict of features, on the host."""
@@ -136,12 +136,12 @@ class Targets:
         """The path of each table and feature, with the tables and members that it stands for."""
         homes = collections.defaultdict(list)
         for i, table in self.tables.items():
-            places = {member.name: n for n, member in enumerate(table._spec.members)}
+            places = {table_spec.name: n for n, table_spec in enumerate(table._spec.tables)}
             for name, own in dict.fromkeys(
                 [*zip(places, places, strict=True), *table._spec.inputs]
             ):
                 if own in places:
-                    homes[_trees.member_path(self.names[i], name)].append((i, places[own]))
+                    homes[_trees.table_path(self.names[i], name)].append((i, places[own]))
         return homes
 
 
@@ -156,12 +156,12 @@ def _renewed(given: Any, tree: Any) -> Any:
     return tree
 
 
-def _entries(ids: Ids, member: int) -> Batch:
+def _entries(ids: Ids, table_index: int) -> Batch:
     check_concrete(ids.low)
     low, high, present = (to_host(leaf).ravel() for leaf in (ids.low, ids.high, ids.present))
-    members = np.subtract(present, 1, dtype=np.int32)
-    members |= member  # A missing id's -1 stays.
-    return Batch(low, high, members)  # type: ignore[arg-type]
+    table_ids = np.subtract(present, 1, dtype=np.int32)
+    table_ids |= table_index  # A missing id's -1 stays.
+    return Batch(low, high, table_ids)  # type: ignore[arg-type]
 
 
 def _join(batches: Sequence[Batch]) -> Batch:

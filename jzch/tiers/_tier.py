@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from jzch._base import _hosts, _signals
-from jzch._base._contract import Batch, Held
+from jzch._base._contract import Batch, TableAndState
 from jzch._inputs._padding import round_up
 from jzch._ops import _ordering
 from jzch._ops._inspect import Stats
@@ -86,7 +86,7 @@ class Tier:
         counts = dict.fromkeys(_COUNTS, 0)
         with self._backing.working(targets.shared):
             probes = {i: _reader.start_probe(targets.tables[i], batches[i]) for i in batches}
-            caches = {i: Cache(targets.names[i], targets.held(i)) for i in batches}
+            caches = {i: Cache(targets.names[i], targets.stored(i)) for i in batches}
             before = self._catalog.entries(caches)
             entries, swaps = self._catalog.successors(before, caches), []
             for i, cache in caches.items():
@@ -133,7 +133,7 @@ class Tier:
         targets = Targets(table, None, "tier.read")
         batches, upcoming = self._batches(targets, ids)
         with self._backing.working(targets.shared):
-            caches = {i: Cache(targets.names[i], targets.held(i)) for i in batches}
+            caches = {i: Cache(targets.names[i], targets.stored(i)) for i in batches}
             entries = self._catalog.entries(caches)
             blocks = {i: self._gather(caches[i], entries[i], batches[i]) for i in caches}
             self._read_ahead(caches, entries, upcoming)
@@ -177,11 +177,11 @@ class Tier:
         A process gets its own shards' ids.
         """
         table = check_table(table, "tier.items")
-        member = table._spec.member("tier.items")
+        table_index = table._spec.table_index("tier.items")
         with self._backing.working():
-            cache = Cache("table", Held(arrays_of(table)))
+            cache = Cache("table", TableAndState(arrays_of(table)))
             read = functools.partial(self._backing.rows, cache)
-            return _ordering.streamed(read, member, table.features, table.dtype)
+            return _ordering.streamed(read, table_index, table.features, table.dtype)
 
     def stats(self) -> Stats:
         """This process's counts so far, as a dict whose keys are also attributes.

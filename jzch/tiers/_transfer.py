@@ -20,7 +20,7 @@ from jzch.tiers._record import Block, Form
 from jzch.tiers._store import Keys, check_size
 
 # Mirrored in csrc/host/fetch.cc.
-_LOW, _HIGH, _LEAVES, _MEMBER, _SLOT = range(5)  # `_LEAVES` has the member plus one.
+_LOW, _HIGH, _LEAVES, _TABLE_INDEX, _SLOT = range(5)  # `_LEAVES` has the member plus one.
 _STATE = _SLOT + _format.SLOT_WORDS
 
 
@@ -51,5 +51,5 @@ def unpack(form: Form, transfer: jax.Array) -> tuple[Batch, Rows, VersionStamp]:
     leaving = Batch(rows[:, _LOW], rows[:, _HIGH], rows[:, _LEAVES].astype(jnp.int32) - 1)
     weights = rows[:, vector_at:].view(form.dtype)[:, : form.features]
     state = rows[:, _STATE:vector_at] if form.words else None
-    coming = Rows(rows[:, _SLOT:_STATE], rows[:, _MEMBER].astype(jnp.int32), weights, state)
+    coming = Rows(rows[:, _SLOT:_STATE], rows[:, _TABLE_INDEX].astype(jnp.int32), weights, state)
     return leaving, coming, VersionStamp(*transfer[-1, : len(VersionStamp._fields)])

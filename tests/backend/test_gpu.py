@@ -226,11 +226,11 @@ def check_pooled_step(features, batches):
     table, pooled = train(table, bags)
     expected = vectors.astype(np.float64)
     for (keys, lengths, _), actual, cotangent in zip(batches, pooled, cotangents, strict=True):
-        owners, shares = (
+        bag_ids, shares = (
             np.repeat(np.arange(len(lengths)), lengths),
             np.zeros((len(lengths), VOCABULARY)),
         )
-        np.add.at(shares, (owners, keys), 1 / lengths[owners])
+        np.add.at(shares, (bag_ids, keys), 1 / lengths[bag_ids])
         assert_close(actual, shares @ vectors)
         expected -= shares.T @ cotangent
     assert_close(jzch.lookup(table, vocabulary), expected)

@@ -155,7 +155,7 @@ def test_new_pickles_name_only_the_public_api(new, protocol):
 
 def test_new_pickles_name_no_private_field(new):
     fields = {
-        "members",
+        "confined",
         "selected",
         "portable",
         "_spec",

@@ -12,7 +12,7 @@ from support.harness import OPTIMIZERS
 
 import jzch
 from jzch._backend import use
-from jzch._base._contract import Held
+from jzch._base._contract import TableAndState
 from jzch._ops import _restack, _rows, _stream
 from jzch._storage import _create
 from jzch._storage._table import arrays_of
@@ -113,8 +113,8 @@ def test_search_reads_a_block_at_a_time_with_a_kernel():
 
 def copy_a_block(table, state):
     """What `resize`, `items`, `freeze` and a restore into another capacity are made of."""
-    held, places = Held(arrays_of(table), state.tables), np.arange(BLOCK, dtype=np.int32)
-    rows = _stream._take_on_shards(table._spec.axes, True, held, places)
+    stored, places = TableAndState(arrays_of(table), state.tables), np.arange(BLOCK, dtype=np.int32)
+    rows = _stream._take_on_shards(table._spec.axes, True, stored, places)
     return _rows.put(table, state.tables.rows, rows)
 
 

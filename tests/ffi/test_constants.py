@@ -30,7 +30,7 @@ WORDS = {
     "MAX_SIGHTINGS": "kMaxSightings",
     "HEAD_WORDS": "sizeof(Head) / 4",
     "SKETCH_WORDS": "sizeof(SketchLine) / 4",
-    "MEMBER_WORDS": "sizeof(TableLayout) / 4",
+    "LAYOUT_WORDS": "sizeof(TableLayout) / 4",
     "SETTING_WORDS": "sizeof(Control::settings) / 4",
     "LINK_WORDS": "sizeof(Link) / 4",
     "FROZEN_BUCKET_WORDS": "sizeof(FrozenBucket) / 4",
@@ -140,7 +140,7 @@ def test_the_format():
 
 
 def test_the_settings_of_a_write():
-    given = {"phases": 11, "step": 13, "removal": 14, "member": 17, "rate": 15.0}
+    given = {"phases": 11, "step": 13, "removal": 14, "table_index": 17, "rate": 15.0}
     control = Control(**given, now=Time(12), refusal=1, settings={"eps": jnp.float32(16)})
     packed = _kernels._packed(Write(None, None, control, rule=RULES[1]))
     words, floats = packed.tolist(), packed.view(jnp.float32).tolist()
@@ -186,7 +186,7 @@ def test_the_structs_of_a_fetch():
     columns = {
         "kLeavingId": "_LOW",
         "kLeaves": "_LEAVES",
-        "kTableIndex": "_MEMBER",
+        "kTableIndex": "_TABLE_INDEX",
         "kSlot": "_SLOT",
     }
     claims += [f"{cpp} == {getattr(_transfer, name)}" for cpp, name in columns.items()]

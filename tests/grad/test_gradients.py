@@ -207,7 +207,7 @@ def test_a_branch_that_is_not_taken_admits_no_ids():
 def test_the_weights_of_a_bag_get_their_gradient(rng, table, combiner, power):
     picks, lengths = [0, 7, None, 0, 3, 11, 7], np.array([4, 0, 3], np.int32)
     values = jzch.ids([None if pick is None else int(KEYS[pick]) for pick in picks])
-    members = np.array([[1, 1, 0, 1, 0, 0, 0], [0] * 7, [0, 0, 0, 0, 1, 1, 1]]) / 3**power
+    shares = np.array([[1, 1, 0, 1, 0, 0, 0], [0] * 7, [0, 0, 0, 0, 1, 1, 1]]) / 3**power
 
     def loss(params):
         bags = jzch.bags(values, lengths, weights=params["weights"])
@@ -215,7 +215,7 @@ def test_the_weights_of_a_bag_get_their_gradient(rng, table, combiner, power):
 
     def twin_loss(params):
         rows = params["table"][np.array([pick or 0 for pick in picks])]
-        return jnp.sin((members * params["weights"]) @ rows).sum()
+        return jnp.sin((shares * params["weights"]) @ rows).sum()
 
     weights = jnp.asarray(normal(rng, 7))
     _, grads = jax.jit(jzch.value_and_grad(loss))({"table": table, "weights": weights})

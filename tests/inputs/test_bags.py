@@ -36,8 +36,8 @@ def assert_holds(result, rows, weights=None, size=None):
     assert result.values.to_numpy().tolist() == [(value or 0) % 2**64 for value in flat]
     assert result.values.present.tolist() == [value is not None for value in flat]
     assert result.lengths.tolist() == [len(row) for row in rows]
-    owners = [bag for bag, row in enumerate(rows) for _ in row]
-    assert result._arrays.owners.tolist() == owners + [len(rows)] * padding
+    bag_ids = [bag for bag, row in enumerate(rows) for _ in row]
+    assert result._arrays.bag_ids.tolist() == bag_ids + [len(rows)] * padding
     assert result._arrays.counts.tolist() == [len(row) - row.count(None) for row in rows]
     if weights is None:
         assert result.weights is None
@@ -220,7 +220,7 @@ def test_stacked_bags_are_scanned_and_mapped_but_not_used_whole():
 
     def totals(batch):
         check_bags(batch, "test")
-        return jax.ops.segment_sum(batch.values.low, batch._arrays.owners, len(batch))
+        return jax.ops.segment_sum(batch.values.low, batch._arrays.bag_ids, len(batch))
 
     assert jax.vmap(totals)(stacked).tolist() == [[3, 0], [0, 12]]
     assert jax.lax.map(totals, stacked).tolist() == [[3, 0], [0, 12]]
@@ -247,7 +247,7 @@ def test_bags_can_be_made_from_arrays_split_over_an_explicit_mesh():
 
 def test_bags_are_read_only():
     batch = bags(ROWS)
-    for name in ("values", "lengths", "weights", "_owners", "_counts"):
+    for name in ("values", "lengths", "weights", "_bag_ids", "_counts"):
         with pytest.raises(AttributeError, match=name):
             setattr(batch, name, None)
     with pytest.raises(TypeError, match="dataclass"):

@@ -37,8 +37,8 @@ def test_each_entry_is_in_its_bag(rng):
         lengths = rng.integers(rng.choice([1, 3, 20, 70]), size=rng.integers(12))
         size, padding = lengths.sum(), rng.choice([0, 1, 16, 45])
         bags = jzch.bags(np.arange(size), lengths, pad_to=size + padding)
-        owners = np.repeat(np.arange(len(lengths) + 1), [*lengths, padding])
-        np.testing.assert_array_equal(bags._arrays.owners, owners)
+        bag_ids = np.repeat(np.arange(len(lengths) + 1), [*lengths, padding])
+        np.testing.assert_array_equal(bags._arrays.bag_ids, bag_ids)
         np.testing.assert_array_equal(bags._arrays.counts, lengths)
 
 

@@ -126,6 +126,11 @@ def test_each_segment_s_owner_is_the_one_that_the_kernels_find(devices):
     model = jzch.nnx.EmbedCollection(tables, sharding=runs.split(devices), rngs=nnx.Rngs(0))
     layout = np.asarray(model.table("0").layout)
     positions = np.arange(len(layout), dtype=np.uint32)
-    owners = _heads.owners(layout[0], positions)
-    np.testing.assert_array_equal(owners, _format.members_at(layout[0], positions))
-    assert [collections.Counter(owners.tolist())[n] for n in (1, 2, 3, 4)] == [8, 13, 18, 23]
+    segment_tables = _heads.segment_tables(layout[0], positions)
+    np.testing.assert_array_equal(segment_tables, _format.tables_at(layout[0], positions))
+    assert [collections.Counter(segment_tables.tolist())[n] for n in (1, 2, 3, 4)] == [
+        8,
+        13,
+        18,
+        23,
+    ]

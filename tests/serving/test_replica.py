@@ -207,9 +207,9 @@ def test_a_version_is_as_documented(rng, tmp_path):
     assert latest["checksum"] == second.metadata()["checksum"]
     assert second.get_tensor("0.0.removed").tolist() == keys[:1]
     records = (key.to_bytes(8, "little") + row for key, row in contents(table).items())
-    (member,) = header["leaves"][0]["table"]["members"]
-    assert int(member["digest"], 16) == sum(map(xxhash.xxh3_64_intdigest, records)) % 2**64
-    assert member["size"] == 299
+    (saved,) = header["leaves"][0]["table"]["members"]
+    assert int(saved["digest"], 16) == sum(map(xxhash.xxh3_64_intdigest, records)) % 2**64
+    assert saved["size"] == 299
 
 
 @pytest.mark.parametrize("on_device", [False, True])

@@ -23,5 +23,5 @@ def shards_of_ids(table, keys, shards):
 
 
 def assert_lies_as_its_spec_says(table):
-    places = [[member.segments, *member.place] for member in table._spec.members]
+    places = [[table_spec.segments, *table_spec.place] for table_spec in table._spec.tables]
     assert (np.asarray(table.layout)[:, :, :4] == places).all()

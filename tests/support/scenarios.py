@@ -16,7 +16,7 @@ import optax
 
 import jzch
 from jzch import _backend
-from jzch._base._contract import Batch, Control, Held, Part, Policies, TableArrays, Write
+from jzch._base._contract import Batch, Control, Part, Policies, TableAndState, TableArrays, Write
 from jzch._base._format import Operation, Phase, Policy
 from support.harness import (
     OPTIMIZERS,
@@ -29,7 +29,7 @@ from support.harness import (
 from support.invariants import HEAD, check_invariants, hash_of
 
 TILE = 256
-MEMBERS = [[3, 0, 3, 3, 1], [2, 3, 2, 2, 1]]  # Segments, first, run, stride, seed.
+LAYOUTS = [[3, 0, 3, 3, 1], [2, 3, 2, 2, 1]]  # Segments, first, run, stride, seed.
 F32, BF16 = jnp.float32, jnp.bfloat16
 RULES = OPTIMIZERS | {
     "per_row": jzch.optim.per_row(optax.scale_by_rss(0.1)),
@@ -223,7 +223,9 @@ def initial(results, rng, features, dtype):
 
 @jax.jit
 def assign(arrays, phases, batch, vectors):
-    write = Write(Held(arrays), Part(vectors, batch), Control(phases), Policies(Policy.LRU))
+    write = Write(
+        TableAndState(arrays), Part(vectors, batch), Control(phases), Policies(Policy.LRU)
+    )
     ((arrays, _),) = _backend.write(Operation.ASSIGN, [write])
     found = _backend.lookup(arrays, batch, len(vectors), False)
     return arrays, _backend.locate(arrays, batch).rows, found.sums
@@ -233,7 +235,7 @@ def stacked_in_rounds(results, rng):
     """Two tables in one set of arrays, and writes whose phases are separate calls."""
     table = jzch.Table.create(100, 4, segments=5)
     layout = np.repeat(np.asarray(table.layout), 2, axis=1)
-    layout[:, :, :5] = MEMBERS
+    layout[:, :, :5] = LAYOUTS
     arrays = TableArrays._make(jax.tree.leaves(table))._replace(layout=layout)
     for i in range(3):
         low = rng.integers(400, size=(2, 120), dtype=np.uint32)
@@ -241,7 +243,12 @@ def stacked_in_rounds(results, rng):
         for phase, batch in itertools.product(Phase, rounds):
             arrays, *read = assign(arrays, int(phase), batch, normal(rng, 120, 4))
             weights, slots, _, _, heads, *_ = arrays
-            results.exact[f"{i}: {phase.name} {batch.members[0]}"] = [weights, slots, heads, *read]
+            results.exact[f"{i}: {phase.name} {batch.table_ids[0]}"] = [
+                weights,
+                slots,
+                heads,
+                *read,
+            ]
     assert jzch.stats(table.replace(heads=heads)).evicted > 0
 
 
@@ -295,12 +302,12 @@ def collection(results, rng, rule, dtype):
 
 def merged(results, rng):
     """Two stacked tables with ids in common, and entries of no table."""
-    members = np.zeros((2, 12), np.uint32)
-    members[:, :5] = MEMBERS
+    layouts = np.zeros((2, 12), np.uint32)
+    layouts[:, :5] = LAYOUTS
     low, high = np.minimum(rng.zipf(1.5, (2, 3000)), 40).astype(np.uint32)
     batch = Batch(low, high // 2, rng.integers(-1, 3, 3000, np.int32))
     found = jax.jit(_backend.merge, static_argnums=1)(
-        members, 5, batch, normal(rng, 1000, 5)
+        layouts, 5, batch, normal(rng, 1000, 5)
     )._asdict()
     results.add_close("sums", found.pop("sums"))
     results.exact |= found

@@ -95,7 +95,7 @@ def test_items_refuses_a_cache_with_or_without_its_mark_and_a_copy_from_read(tie
     for part in (table, without_mark(table)):
         with pytest.raises(ValueError, match=r"tier\.items"):
             jzch.items(part)
-    if len(table._spec.members) == 1:
+    if len(table._spec.tables) == 1:
         with pytest.raises(ValueError, match=r"tier\.items"):
             jzch.items(tier.read(table, KEYS))
 

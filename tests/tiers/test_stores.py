@@ -31,7 +31,7 @@ def plain(ids):
 
 
 def pairs_of(keys):
-    return list(zip(keys.ids.tolist(), keys.members.tolist(), strict=True))
+    return list(zip(keys.ids.tolist(), keys.table_ids.tolist(), strict=True))
 
 
 def contents(store, space, size, limit=1000):
@@ -53,7 +53,7 @@ def store(request, tmp_path):
 def test_random_operations_agree_with_a_dict(store, seed):
     rng = np.random.default_rng(seed)
     ids = [*range(100), *(i << 32 for i in range(1, 100)), 2**63, 2**64 - 1]
-    pool = [(i, member) for i in ids for member in (0, 1, 300, 2**32 - 1)]
+    pool = [(i, table_index) for i in ids for table_index in (0, 1, 300, 2**32 - 1)]
     sizes = {0: 140, 1: 1, 255: 0, 2**32 - 1: 7}
     model, notes = {space: {} for space in sizes}, {}
 

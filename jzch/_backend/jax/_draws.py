@@ -32,7 +32,7 @@ Gather = Callable[[jax.Array], tuple[jax.Array, jax.Array | int]]
 def draw(
     arrays: TableArrays | FrozenArrays,
     words: jax.Array,
-    member: int,
+    table_index: int,
     coding: Coding | None,
     gather: Gather = lambda segment_sizes: (segment_sizes, 0),
 ) -> Picked:
@@ -40,7 +40,7 @@ def draw(
 
     A cache or a faulted table gives id 0 at NaN, as a search does.
     """
-    table_rows, random = TableRows(arrays, coding, member), U64(*words.T)
+    table_rows, random = TableRows(arrays, coding, table_index), U64(*words.T)
     segment_sizes, first = gather(table_rows.sizes)
     segment, rank, total = _pick(segment_sizes.astype(u32), random)
     segment -= first

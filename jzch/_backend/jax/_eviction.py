@@ -65,7 +65,7 @@ def evict(
     sizes: BlockSizes,
 ) -> TableArrays:
     """Frees rows for the new ids that have been marked, and records that in the ledger."""
-    rows, room, members = books.rows, books.room, arrays.layout[0]
+    rows, room, layouts = books.rows, books.room, arrays.layout[0]
     wanted = jnp.maximum(books[Head.WANTED], room) - room
     # Eight candidates a victim match exact LRU in hit rate. Pinned and free rows are none.
     size = jnp.maximum(8 * jnp.minimum(wanted, rows // 8 + 1), 64)
@@ -73,7 +73,7 @@ def evict(
         size = jnp.minimum(size, rows) + jnp.minimum(more, rows)
     windows = _Windows(
         segment=jnp.arange(len(wanted), dtype=np.int32),
-        key=key_of(members, _format.members_at(members, books[Head.POSITION])),
+        key=key_of(layouts, _format.tables_at(layouts, books[Head.POSITION])),
         wanted=wanted,
         hand=books[Head.HAND] % rows,
         size=jnp.minimum(size, rows),

@@ -25,7 +25,7 @@ def lookup(
     unseen_zeros: bool,
     sizes: BlockSizes,
 ) -> Pooled:
-    members, magic_ok = arrays.layout[0], has_magic(arrays, coding)
+    layouts, magic_ok = arrays.layout[0], has_magic(arrays, coding)
     ids, row = locate(arrays, in_bags(batch, bags))
     row = jnp.where(magic_ok, row, -1)
 
@@ -33,7 +33,7 @@ def lookup(
         return decode(coding, get(arrays.records, shard, row))
 
     dtype = jnp.bfloat16 if coding.is_bfloat16 else f32
-    sources = Sources(ids, row, (ids.segment >= 0) & ~magic_ok, vectors, members, dtype)
+    sources = Sources(ids, row, (ids.segment >= 0) & ~magic_ok, vectors, layouts, dtype)
     sums = pool(sources, batch, bags, coding.features, unseen_zeros, sizes)
     rows = jnp.where(row >= 0, ids.segment * arrays.records.shape[1] + row, -1)
     return Pooled(sums, rows, jnp.zeros(2, u32))
@@ -50,22 +50,26 @@ def locate(arrays: FrozenArrays, batch: Batch) -> tuple[Routed, jax.Array]:
     return ids, _find(arrays, ids, bucket)
 
 
-def span(arrays: FrozenArrays, member: int) -> tuple[jax.Array, jax.Array]:
+def span(arrays: FrozenArrays, table_index: int) -> tuple[jax.Array, jax.Array]:
     """The rows of each shard at which a member's records start and end."""
-    count, first = arrays.layout[0, member, : FrozenLayout.FIRST + 1].astype(np.int32)
+    count, first = arrays.layout[0, table_index, : FrozenLayout.FIRST + 1].astype(np.int32)
     start, end = (get(arrays.index, slice(None), at, _START) for at in (first, first + count))
     end = jnp.minimum(end, jnp.asarray(arrays.records.shape[1], u32))
     return jnp.minimum(start, end).astype(np.int32), end.astype(np.int32)
 
 
 def _bucket_place(arrays: FrozenArrays, batch: Batch) -> tuple[Routed, jax.Array]:
-    members, member, ids = arrays.layout[0], batch.members, U64(batch.low, batch.high)
-    hashes = hash_of(members, member, ids)
-    buckets, first, shards, own = (field(w, member) for w in members[:, : FrozenLayout.SHARD + 1].T)
+    layouts, table_ids, ids = arrays.layout[0], batch.table_ids, U64(batch.low, batch.high)
+    hashes = hash_of(layouts, table_ids, ids)
+    buckets, first, shards, own = (
+        field(w, table_ids) for w in layouts[:, : FrozenLayout.SHARD + 1].T
+    )
     shard = scale(hashes.high, shards) - own
-    here = (member >= 0) & (member < len(members)) & (shard < len(arrays.layout))
+    here = (table_ids >= 0) & (table_ids < len(layouts)) & (shard < len(arrays.layout))
     bucket = (first + scale(hashes.high * shards, buckets)).astype(np.int32)
-    return once((Routed(ids, member, hashes, jnp.where(here, shard.astype(np.int32), -1)), bucket))
+    return once(
+        (Routed(ids, table_ids, hashes, jnp.where(here, shard.astype(np.int32), -1)), bucket)
+    )
 
 
 def _find(arrays: FrozenArrays, ids: Routed, bucket: jax.Array) -> jax.Array:
@@ -75,7 +79,7 @@ def _find(arrays: FrozenArrays, ids: Routed, bucket: jax.Array) -> jax.Array:
         low, high, row = state
         middle, is_open = low + (high - low) // 2, low < high
         words = once(get(arrays.records, ids.segment, middle, slice(2)))
-        found = hash_of(arrays.layout[0], ids.member, U64(*words.T))
+        found = hash_of(arrays.layout[0], ids.table_ids, U64(*words.T))
         same = found.high == ids.hash.high
         hit = is_open & same & (found.low == ids.hash.low)
         before = is_open & ((found.high < ids.hash.high) | same & (found.low < ids.hash.low))

@@ -11,7 +11,7 @@ from jzch._backend.jax._hash import Routed, route
 from jzch._backend.jax._sort import sort
 from jzch._backend.jax._sums import Sums
 from jzch._backend.jax._vectors import gathered
-from jzch._base._contract import Batch, Merged, owners_of
+from jzch._base._contract import Batch, Merged, bag_ids_of
 
 
 class Groups(NamedTuple):
@@ -42,13 +42,15 @@ def whole_values(values: jax.Array, width: int) -> int:
 
 def in_bags(batch: Batch, bags: int) -> Batch:
     """An entry whose bag is out of range is missing."""
-    owners = owners_of(batch, bags)
-    return batch._replace(members=jnp.where((owners >= 0) & (owners < bags), batch.members, -1))
+    bag_ids = bag_ids_of(batch, bags)
+    return batch._replace(
+        table_ids=jnp.where((bag_ids >= 0) & (bag_ids < bags), batch.table_ids, -1)
+    )
 
 
-def group(members: jax.Array, first: Any, segments: int, batch: Batch, sizes: BlockSizes) -> Groups:
+def group(layouts: jax.Array, first: Any, segments: int, batch: Batch, sizes: BlockSizes) -> Groups:
     """The first arguments are those of `route`."""
-    entries, size = route(members, first, segments, batch), batch.low.size
+    entries, size = route(layouts, first, segments, batch), batch.low.size
     here = entries.segment >= 0
     keys = [jnp.where(here, entries.segment, segments).astype(jnp.uint32)]
     keys += [jnp.where(here, word, 0) for word in (entries.hash.high, entries.hash.low)]
@@ -68,11 +70,11 @@ def group(members: jax.Array, first: Any, segments: int, batch: Batch, sizes: Bl
 
 def sums_of(groups: Groups, batch: Batch, values: jax.Array, width: int, sizes: BlockSizes) -> Sums:
     """Of each distinct id's scaled values."""
-    owners = owners_of(batch, len(values))
+    bag_ids = bag_ids_of(batch, len(values))
 
     def terms(block: BlockIndices) -> jax.Array:
         entries = BlockIndices(block.of(groups.order), block.live)
-        places = lax.optimization_barrier(entries.of(owners))
+        places = lax.optimization_barrier(entries.of(bag_ids))
         if (units := width // values.shape[1]) == 1:
             vectors = get(values, places)
         else:
@@ -84,7 +86,7 @@ def sums_of(groups: Groups, batch: Batch, values: jax.Array, width: int, sizes: 
 
 
 def merge(
-    members: jax.Array,
+    layouts: jax.Array,
     batch: Batch,
     values: jax.Array,
     segments: int,
@@ -92,7 +94,7 @@ def merge(
     sizes: BlockSizes,
 ) -> Merged:
     inside = in_bags(batch, whole_values(values, width))
-    groups, size = group(members, 0, segments, inside, sizes), batch.low.size
+    groups, size = group(layouts, 0, segments, inside, sizes), batch.low.size
     ids, real = groups.ids, groups.ids.segment >= 0
     sums = jnp.zeros((size, 0), jnp.float32)
     if width:
@@ -100,7 +102,7 @@ def merge(
     return Merged(
         low=jnp.where(real, ids.id.low, 0),
         high=jnp.where(real, ids.id.high, 0),
-        members=jnp.where(real, ids.member, -1),
+        table_ids=jnp.where(real, ids.table_ids, -1),
         segments=jnp.where(real, ids.segment, segments),
         hashes=jnp.where(real[:, None], jnp.stack([ids.hash.low, ids.hash.high], axis=1), 0),
         sums=sums,

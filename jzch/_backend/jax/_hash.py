@@ -68,45 +68,47 @@ def mix32(x: jax.Array) -> jax.Array:
     return x ^ x >> 16
 
 
-def hash_of(members: jax.Array, member: jax.Array, ids: U64) -> U64:
-    """`members` is a row of `layout`. Within one member, equal hashes mean equal ids."""
-    return keyed_hash(key_of(members, member), ids)
+def hash_of(layouts: jax.Array, table_ids: jax.Array, ids: U64) -> U64:
+    """`layouts` is a row of `layout`. Within one member, equal hashes mean equal ids."""
+    return keyed_hash(key_of(layouts, table_ids), ids)
 
 
-def key_of(members: jax.Array, member: jax.Array) -> U64:
-    seeds = U64(members[:, Layout.SEED_LOW], members[:, Layout.SEED_HIGH])
+def key_of(layouts: jax.Array, table_ids: jax.Array) -> U64:
+    seeds = U64(layouts[:, Layout.SEED_LOW], layouts[:, Layout.SEED_HIGH])
     keys = together(once(_hashing.hash_key(seeds)))
-    return U64(field(keys.low, member), field(keys.high, member))
+    return U64(field(keys.low, table_ids), field(keys.high, table_ids))
 
 
 def keyed_hash(key: U64, ids: U64) -> U64:
     return together(once(_hashing.hash_ids(key, ids)))
 
 
-def field(values: jax.Array, member: jax.Array) -> jax.Array:
+def field(values: jax.Array, table_ids: jax.Array) -> jax.Array:
     """Of each id's member, given each member's."""
-    return jnp.broadcast_to(values, member.shape) if len(values) == 1 else get(values, member)
+    return jnp.broadcast_to(values, table_ids.shape) if len(values) == 1 else get(values, table_ids)
 
 
 class Routed(NamedTuple):
     """Ids with their places. `segment` is -1 for one that is missing, or is of another shard."""
 
     id: U64
-    member: jax.Array
+    table_ids: jax.Array
     hash: U64
     segment: jax.Array
 
 
-def route(members: jax.Array, first: Any, segments: int, batch: Batch) -> Routed:
+def route(layouts: jax.Array, first: Any, segments: int, batch: Batch) -> Routed:
     """Sends ids to `segments` segments, which start at position `first` of the whole table."""
-    ids, member = U64(batch.low, batch.high), batch.members
-    hashes = hash_of(members, member, ids)
-    count, start, run, stride = (field(each, member) for each in members[:, : Layout.STRIDE + 1].T)
+    ids, table_ids = U64(batch.low, batch.high), batch.table_ids
+    hashes = hash_of(layouts, table_ids, ids)
+    count, start, run, stride = (
+        field(each, table_ids) for each in layouts[:, : Layout.STRIDE + 1].T
+    )
     k = scale(hashes.high, count)
     lane = jnp.where(run == 0, 0, jax.lax.div(k, jnp.maximum(run, 1)))
     segment = start + lane * stride + (k - lane * run) - first
-    here = (member >= 0) & (member < len(members)) & (segment < segments)
-    return Routed(ids, member, hashes, once(jnp.where(here, segment.astype(jnp.int32), -1)))
+    here = (table_ids >= 0) & (table_ids < len(layouts)) & (segment < segments)
+    return Routed(ids, table_ids, hashes, once(jnp.where(here, segment.astype(jnp.int32), -1)))
 
 
 def stream(hashes: U64, purpose: U64, columns: Any) -> jax.Array:

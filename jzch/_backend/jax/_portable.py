@@ -18,7 +18,6 @@ from jzch._base._contract import (
     Batch,
     Coding,
     FrozenArrays,
-    Held,
     Located,
     Merged,
     Mover,
@@ -26,9 +25,10 @@ from jzch._base._contract import (
     Picked,
     Pooled,
     Span,
+    TableAndState,
     TableArrays,
     Write,
-    owners_of,
+    bag_ids_of,
 )
 from jzch._base._format import Operation
 from jzch._base._moves import in_host_memory
@@ -95,28 +95,28 @@ class Portable:
         partition: jax.Array,
         *,
         coding: Coding | None,
-        member: int,
+        table_index: int,
         k: int,
         capacity: int | None,
         alone: bool,
     ) -> Picked:
         excluded = _occupied(excluded, queries.shape[0])
         return _search_in(
-            arrays, queries, excluded, partition, coding, member, k, capacity, self._sizes
+            arrays, queries, excluded, partition, coding, table_index, k, capacity, self._sizes
         )
 
     def merge(
-        self, members: jax.Array, batch: Batch, values: jax.Array, *, segments: int, width: int
+        self, layouts: jax.Array, batch: Batch, values: jax.Array, *, segments: int, width: int
     ) -> Merged:
         full = _occupied(batch, len(values))
-        merged = _merge(members, full, _with_a_bag(values, width), segments, width, self._sizes)
+        merged = _merge(layouts, full, _with_a_bag(values, width), segments, width, self._sizes)
         return jax.tree.map(lambda array: array[: batch.low.size], merged)
 
     def write(
         self, writes: Sequence[Write], after: Sequence[jax.Array], *, operation: Operation
-    ) -> list[Held]:
+    ) -> list[TableAndState]:
         for each in writes:
-            self._check_writable(each.held.arrays.weights)
+            self._check_writable(each.stored.arrays.weights)
         return [
             _write(_prepared(each, operation), after, operation, self._sizes) for each in writes
         ]
@@ -134,15 +134,15 @@ class Portable:
 def _in_turn(batch: Batch, spans: Sequence[Span], bags: int) -> Batch:
     """Numbers each feature's bags after those of the one before."""
     if len({*spans}) == 1 and not spans[0].jagged:
-        return batch._replace(owners=None)
-    members, owners, first = [], [], 0
+        return batch._replace(bag_ids=None)
+    table_ids, bag_ids, first = [], [], 0
     for i, (size, jagged) in enumerate(spans):
         own = jax.tree.map(operator.itemgetter(slice(first, first + size)), batch)
-        own = _groups.in_bags(own if jagged else own._replace(owners=None), bags)
-        members.append(own.members)
-        owners.append(i * bags + owners_of(own, bags).clip(0, bags - 1))
+        own = _groups.in_bags(own if jagged else own._replace(bag_ids=None), bags)
+        table_ids.append(own.table_ids)
+        bag_ids.append(i * bags + bag_ids_of(own, bags).clip(0, bags - 1))
         first += size
-    return batch._replace(members=jnp.concatenate(members), owners=jnp.concatenate(owners))
+    return batch._replace(table_ids=jnp.concatenate(table_ids), bag_ids=jnp.concatenate(bag_ids))
 
 
 def _prepared(write: Write, operation: Operation) -> Write:
@@ -150,11 +150,11 @@ def _prepared(write: Write, operation: Operation) -> Write:
     nothing = jnp.zeros(0, jnp.uint32)
     values, given, hints = write.part or (np.zeros((0, 0)), Batch(nothing, nothing, nothing), None)
     batch = _occupied(given, len(values))
-    width = write.held.arrays.features if operation.applies_rule else values.shape[1]
+    width = write.stored.arrays.features if operation.applies_rule else values.shape[1]
     if batch.low.size == 1:  # XLA makes a slice of a gather of one, and then copies the table.
         batch = jax.tree.map(lambda array: jnp.repeat(array, 2), batch)
-        owners = jnp.zeros(2, jnp.int32) if batch.owners is None else batch.owners
-        batch = batch._replace(members=batch.members.at[1].set(-1), owners=owners)
+        bag_ids = jnp.zeros(2, jnp.int32) if batch.bag_ids is None else batch.bag_ids
+        batch = batch._replace(table_ids=batch.table_ids.at[1].set(-1), bag_ids=bag_ids)
     part = Part(_with_a_bag(values, width), batch, hints if batch is given else None)
     control = write.control
     words = control._replace(rate=None, settings=None)
@@ -188,7 +188,7 @@ def _kernel(function: Callable[..., Any], *static: int) -> Callable[..., Any]:
 
 def _run_write(
     write: Write, after: Sequence[jax.Array], operation: Operation, sizes: BlockSizes
-) -> Held:
+) -> TableAndState:
     return Writer(write, after, operation, sizes).run()
 
 

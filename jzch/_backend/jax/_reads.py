@@ -14,7 +14,7 @@ from jzch._backend.jax._hash import Routed, route
 from jzch._backend.jax._sums import Sums
 from jzch._backend.jax._vectors import gathered, initial
 from jzch._base import _moves
-from jzch._base._contract import Batch, Located, Pooled, TableArrays, owners_of
+from jzch._base._contract import Batch, Located, Pooled, TableArrays, bag_ids_of
 from jzch._base._format import HELD, Head, has_fault
 
 
@@ -41,14 +41,14 @@ class Sources(NamedTuple):
         row: Within its segment, or -1 if it has no vector.
         unknown: Whether it reads NaN.
         vectors: Gives the float32 vectors at some segments and rows.
-        members, dtype: A row of `layout`, and the type that initial vectors are rounded to.
+        layouts, dtype: A row of `layout`, and the type that initial vectors are rounded to.
     """
 
     ids: Routed
     row: jax.Array
     unknown: jax.Array
     vectors: Callable[[jax.Array, jax.Array], jax.Array]
-    members: jax.Array
+    layouts: jax.Array
     dtype: Any
 
 
@@ -92,8 +92,8 @@ def pool(
         vectors = jnp.where(row[:, None] < 0, filler, sources.vectors(own.segment, row))
 
         def start(vectors: jax.Array, new: BlockIndices) -> jax.Array:
-            member, hashes = new.of((own.member, own.hash))
-            made = initial(sources.members, member, hashes, width, sources.dtype)
+            table_ids, hashes = new.of((own.table_ids, own.hash))
+            made = initial(sources.layouts, table_ids, hashes, width, sources.dtype)
             return new.store(vectors, made.astype(jnp.float32))
 
         if not unseen_zeros:
@@ -105,10 +105,10 @@ def pool(
         has_term = present & ~unseen if unseen_zeros else present
         return jnp.where(block.of(has_term)[:, None], vectors * block.of(batch.scales)[:, None], 0)
 
-    if batch.owners is None and batch.low.size == bags:
+    if batch.bag_ids is None and batch.low.size == bags:
         return terms(BlockIndices(jnp.arange(bags, dtype=jnp.int32), present))
-    longest = batch.low.size // bags if batch.owners is None else None
-    return Sums(terms, owners_of(batch, bags), present, bags, width, sizes, longest)(0, bags)
+    longest = batch.low.size // bags if batch.bag_ids is None else None
+    return Sums(terms, bag_ids_of(batch, bags), present, bags, width, sizes, longest)(0, bags)
 
 
 def token_after(result: jax.Array) -> jax.Array:

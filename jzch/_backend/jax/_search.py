@@ -23,7 +23,7 @@ from jzch._backend.jax._reads import token_after
 from jzch._backend.jax._table_rows import TableRows
 from jzch._base import _loops
 from jzch._base._buffers import next_power_of_two
-from jzch._base._contract import Batch, Coding, FrozenArrays, Picked, TableArrays, owners_of
+from jzch._base._contract import Batch, Coding, FrozenArrays, Picked, TableArrays, bag_ids_of
 from jzch._base._symbols import at_least_one, is_symbolic
 
 f32, u32 = np.float32, np.uint32
@@ -57,15 +57,15 @@ def search(
     excluded: Batch,
     partition: jax.Array,
     coding: Coding | None,
-    member: int,
+    table_index: int,
     k: int,
     capacity: int | None,
     sizes: BlockSizes,
 ) -> Picked:
     count, width = queries.shape
-    table_rows = TableRows(arrays, coding, member)
+    table_rows = TableRows(arrays, coding, table_index)
     size = _block_size(count, width, k, capacity, sizes)
-    owners = owners_of(excluded, at_least_one(count))
+    bag_ids = bag_ids_of(excluded, at_least_one(count))
     numbers = table_rows.numbers(in_bags(excluded, at_least_one(count)), sizes)
 
     first, ways = partition.astype(np.int32)
@@ -78,7 +78,7 @@ def search(
         # An accelerator may change a NaN that it moves as a float. A CPU would copy the scores.
         scores = scores if sizes.on_cpu else scores.view(u32)
         mark = lax.bitcast_convert_type(_EXCLUDED, scores.dtype)
-        scores = at(scores, numbers // size == index, owners, numbers % size).set(mark)
+        scores = at(scores, numbers // size == index, bag_ids, numbers % size).set(mark)
         return _merge(best, once(_Block(scores, held, high, low)), sizes)
 
     turns = (table_rows.blocks(size) - first + ways - 1) // ways

@@ -29,18 +29,18 @@ class TableRows:
         whole: False for a cache or a faulted table, whose spans are empty.
     """
 
-    def __init__(self, arrays: TableArrays | FrozenArrays, coding: Coding | None, member: int):
+    def __init__(self, arrays: TableArrays | FrozenArrays, coding: Coding | None, table_index: int):
         self._arrays: Any = arrays
         self._coding = coding
         if isinstance(arrays, FrozenArrays):
             assert coding is not None
             self.whole = _frozen.has_magic(arrays, coding)
-            self.starts, ends = _frozen.span(arrays, member)
+            self.starts, ends = _frozen.span(arrays, table_index)
             self.lengths = self.sizes = jnp.where(self.whole, ends - self.starts, 0)
         else:
-            heads, members = arrays.heads, arrays.layout[0]
-            self.whole = ~_format.has_fault(heads, members) & (heads[0, Head.TIER] == 0)
-            own = self.whole & (_format.members_at(members, heads[:, Head.POSITION]) == member)
+            heads, layouts = arrays.heads, arrays.layout[0]
+            self.whole = ~_format.has_fault(heads, layouts) & (heads[0, Head.TIER] == 0)
+            own = self.whole & (_format.tables_at(layouts, heads[:, Head.POSITION]) == table_index)
             used = jnp.where(own, jnp.minimum(heads[:, Head.USED], arrays.slots.shape[1]), 0)
             self.lengths = used.astype(np.int32)
             self.sizes = (used - jnp.minimum(heads[:, Head.VACANT], used)).astype(np.int32)

@@ -10,7 +10,7 @@ from jzch._backend.jax._blocks import BlockIndices, BlockSizes, get, in_steps, l
 from jzch._backend.jax._hash import U64, stream
 from jzch._backend.jax._vectors import gathered, rounded, rounding_noise, widened, writable
 from jzch._base import _moves
-from jzch._base._contract import Control, Held, Mover
+from jzch._base._contract import Control, Mover, TableAndState
 from jzch._base._format import CHUNK
 from jzch._base._rules import PerRow, Rule
 
@@ -19,7 +19,7 @@ _SEEDS = U64.of(3 << 32)  # Initial vectors, rounding and admission have the upp
 
 
 def update_rows(
-    held: Held,
+    stored: TableAndState,
     rule: Rule | PerRow,
     control: Control,
     segments: jax.Array,
@@ -29,13 +29,13 @@ def update_rows(
     sizes: BlockSizes,
     native: Mover | None = None,
     fresh: jax.Array | None = None,
-) -> Held:
+) -> TableAndState:
     """Each distinct id has a row within its segment, or a negative one and is left out.
 
     `gradients(first, size)` gives those of a run of the ids. The state of a `fresh` row starts
     from zeros.
     """
-    mover, width, given = native or _moves, held.arrays.features, held.arrays.weights
+    mover, width, given = native or _moves, stored.arrays.features, stored.arrays.weights
 
     # Each block's sums have a spare row for each chunk of the batch.
     size = min(len(rows), max(sizes.rows(width), len(rows) // CHUNK))
@@ -66,8 +66,8 @@ def update_rows(
         return mover.put(weights, segment, row, vectors), state
 
     end = largest(jnp.where(rows >= 0, jnp.arange(1, len(rows) + 1, dtype=jnp.int32), 0))
-    start = (given if native else writable(given, sizes), held.state.rows)
+    start = (given if native else writable(given, sizes), stored.state.rows)
     weights, state = in_steps(0, end, size, update, start)
-    return Held(
-        held.arrays._replace(weights=weights.view(given.dtype)), held.state._replace(rows=state)
+    return TableAndState(
+        stored.arrays._replace(weights=weights.view(given.dtype)), stored.state._replace(rows=state)
     )

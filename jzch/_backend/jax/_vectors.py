@@ -16,14 +16,14 @@ _ROOT_HALF = 0x3F3504F3  # The bits of sqrt(1/2).
 
 
 def initial(
-    members: jax.Array, member: jax.Array, hashes: U64, width: int, dtype: Any
+    layouts: jax.Array, table_ids: jax.Array, hashes: U64, width: int, dtype: Any
 ) -> jax.Array:
     """The vectors of ids that have no row, rounded as a table would store them."""
-    members, hashes = once((members, hashes))  # Or XLA lifts a dozen kernels out of the loop.
+    layouts, hashes = once((layouts, hashes))  # Or XLA lifts a dozen kernels out of the loop.
 
     def make(any_normal: bool) -> jax.Array:
         words = (Layout.INIT, Layout.INIT_OFFSET, Layout.INIT_SCALE)
-        kind, offset, scale = (field(members[:, word], member)[:, None] for word in words)
+        kind, offset, scale = (field(layouts[:, word], table_ids)[:, None] for word in words)
         normal, columns = kind == u32(Distribution.NORMAL), np.arange(width, dtype=u32)
         if any_normal:
             draws = _units(hashes, jnp.where(normal, 2 * columns, columns))
@@ -35,7 +35,7 @@ def initial(
         vectors = offset.view(f32) + times(scale.view(f32), draws)
         return jnp.where(normal | (kind == u32(Distribution.UNIFORM)), vectors, 0)
 
-    any_normal = (members[:, Layout.INIT] == u32(Distribution.NORMAL)).any()
+    any_normal = (layouts[:, Layout.INIT] == u32(Distribution.NORMAL)).any()
     return rounded(jax.lax.cond(any_normal, lambda: make(True), lambda: make(False)), dtype)
 
 

@@ -27,7 +27,7 @@ from jzch._backend.jax._touches import count_after_insert, count_after_update
 from jzch._backend.jax._updates import update_rows
 from jzch._backend.jax._vectors import initial, rounded, writable
 from jzch._base import _format, _moves
-from jzch._base._contract import Held, Write, owners_of
+from jzch._base._contract import TableAndState, Write, bag_ids_of
 from jzch._base._format import (
     FRESH,
     HELD,
@@ -65,19 +65,19 @@ class Writer:
     def __init__(
         self, write: Write, after: Sequence[jax.Array], operation: Operation, sizes: BlockSizes
     ) -> None:
-        held, part, control = write.held, write.part, write.control
+        stored, part, control = write.stored, write.part, write.control
         assert part is not None
-        self.arrays = held.arrays._replace(weights=writable(held.arrays.weights, sizes))
-        self.state, self.dtype = held.state, held.arrays.weights.dtype
+        self.arrays = stored.arrays._replace(weights=writable(stored.arrays.weights, sizes))
+        self.state, self.dtype = stored.state, stored.arrays.weights.dtype
         self.part, self.control, self.operation, self.rule = part, control, operation, write.rule
         self.policies, self.sizes = write.policies, sizes
         self.books = books = Bookkeeping(self.arrays.heads, self.arrays.slots.shape[1])
         self.now = books.now(operation, control)
 
-        members = self.arrays.layout[0]
-        own = get(members, control.member)[None]
+        layouts = self.arrays.layout[0]
+        own = get(layouts, control.table_index)[None]
         self.moves_clock = _format.has_segments(own, books[Head.POSITION])[:, 0]
-        self.moves_clock |= control.member >= len(members)
+        self.moves_clock |= control.table_index >= len(layouts)
 
         magic_ok = has_magic(self.arrays.layout[0])
         fault = books.fault(operation, self.rule, control, self.state.links, magic_ok)
@@ -90,7 +90,7 @@ class Writer:
             self._date_rows(zero)
         width = self.arrays.features if operation.applies_rule else 0
         batch = _groups.in_bags(part.batch, _groups.whole_values(part.values, width))
-        batch = batch._replace(members=jnp.where(fault == 0, batch.members + zero, -1))
+        batch = batch._replace(table_ids=jnp.where(fault == 0, batch.table_ids + zero, -1))
         self.groups = _groups.group(
             self.arrays.layout[0], books[Head.POSITION][0], len(self.arrays.heads), batch, sizes
         )
@@ -99,7 +99,7 @@ class Writer:
         self.found = _index.find(self.arrays, self.ids, sizes, hints, write.trusts_hints)
         self._classify()
 
-    def run(self) -> Held:
+    def run(self) -> TableAndState:
         books, finishes = self.books, self._runs(Phase.FINISH)
         if self.operation == Operation.ERASE:
             books.draw_quota(self._runs(Phase.EVICT))
@@ -116,7 +116,7 @@ class Writer:
             self.state = self.state._replace(links=links)
         unfetched = self._runs(Phase.AUDIT) & (largest(books[Head.FAULT]) >= UNFETCHED_ID)
         books.record_fault(unfetched * u32(Fault.NOT_FETCHED))
-        return Held(
+        return TableAndState(
             self.arrays._replace(weights=self.arrays.weights.view(self.dtype), heads=books.heads()),
             self.state,
         )
@@ -256,7 +256,7 @@ class Writer:
 
         def start(weights: jax.Array, block: BlockIndices) -> jax.Array:
             own, row = block.of((ids, rows))
-            vectors = initial(arrays.layout[0], own.member, own.hash, width, weights.dtype)
+            vectors = initial(arrays.layout[0], own.table_ids, own.hash, width, weights.dtype)
             return _put_rows(weights, block, own.segment, row, vectors)
 
         def clear(state: jax.Array, block: BlockIndices) -> jax.Array:
@@ -273,14 +273,14 @@ class Writer:
         rule = self.rule if isinstance(self.rule, Rule) and self.operation.applies_rule else None
         if state is not None and rule is None:
             state = for_each((rows >= 0) & fresh, size, clear, state, self.sizes)
-        held = Held(arrays._replace(weights=weights), self.state._replace(rows=state))
+        stored = TableAndState(arrays._replace(weights=weights), self.state._replace(rows=state))
         if rule is not None:
             sums = _groups.sums_of(
                 self.groups, self.part.batch, self.part.values, width, self.sizes
             )
             operands = (self.control, ids.segment, rows, ids.hash, sums, self.sizes)
-            held = update_rows(held, rule, *operands, fresh=fresh)
-        self.arrays, self.state = held
+            stored = update_rows(stored, rule, *operands, fresh=fresh)
+        self.arrays, self.state = stored
 
     def _store(self, rows: jax.Array) -> None:
         """Gives each row its id's last value: a vector, or a record that starts with one."""
@@ -359,7 +359,7 @@ class Writer:
         return self.phases & u32(phase) != 0
 
     def _last_bags(self) -> jax.Array:
-        return get(owners_of(self.part.batch, len(self.part.values)), self.groups.last)
+        return get(bag_ids_of(self.part.batch, len(self.part.values)), self.groups.last)
 
     def _ranks(self, tally: jax.Array) -> Callable[[BlockIndices], jax.Array]:
         """For a loop over the ids of a tally: each one's place among those of its segment."""
