@@ -112,9 +112,9 @@ def main() -> None:
     data = ratings.movielens(in_time_order=True)
     print(f"Training on {len(data):,} ratings, and serving them in {args.dtype}", flush=True)
     published, lags, auc = follow(data.assign(liked=data.rating >= 4), args.dtype, args.window)
-    whole = [each for each in published if each.whole][-1]
-    print(f"{len(published)} versions. The last whole one has {whole.changed:,} ids.")
-    print(f"  size of that one    {whole.nbytes:9,} bytes")
+    last = [each for each in published if each.whole][-1]
+    print(f"{len(published)} versions. The last whole one has {last.changed:,} ids.")
+    print(f"  size of that one    {last.nbytes:9,} bytes")
     print(f"  median size         {np.median([each.nbytes for each in published]):9,.0f} bytes")
     print(f"  median lag          {1000 * np.median(lags):9.1f} ms")
     print("AUC for rating >= 4, on the second half")

@@ -22,7 +22,7 @@ HEADINGS = {
 NO_VALUE = ("", "-", "na", "n/a", "#n/a", "nan", "none", "null", r"\n")
 MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 # pandas would complete a part of a date, such as 12:30 or "March 3", without a word.
-WHOLE_DATES = (
+COMPLETE_DATES = (
     r"\d[-/. ]+\d\d?[-/. ]+\d\d",
     r"\d{4}\W\d\d?\W\d",
     r"^\d{8}(?:$|[T ]|\d{4}$|\d{6}$)",
@@ -223,7 +223,7 @@ def _times(table: pd.DataFrame, column: int) -> pd.Series:
         clock = table[column + 1][rest.index]
         apart = clock.str.fullmatch(r"(?i)\d\d?:\d\d(?::[\d.]+)?(?: ?[ap]m)?")
         rest = rest.mask(apart & ~rest.str.contains(":"), rest + " " + clock)
-    spelled = _month_first(rest[rest.str.contains("|".join(WHOLE_DATES), case=False)])
+    spelled = _month_first(rest[rest.str.contains("|".join(COMPLETE_DATES), case=False)])
     # pandas would read GMT+2 as two hours behind, as POSIX does.
     spelled = spelled.str.replace(r"(?i)(?:GMT|UTC)([-+][\d:]+)(?: \(.*\))?", r"\1", regex=True)
     dates = pd.to_datetime(spelled, format="mixed", utc=True, errors="coerce")

@@ -34,7 +34,7 @@ def after(n: int, *, memory: float = 1.0) -> Admission:
         >>> print(jzch.items(table)[0], jzch.stats(table).waiting)
         [7] 3
     """
-    n = _checks.whole("n", n, 1, MAX_SIGHTINGS)
+    n = _checks.integer("n", n, 1, MAX_SIGHTINGS)
     memory = _checks.real("memory", memory, 2**-6, 2**6 + 1)
     return Admission(
         AdmissionKind.AFTER, n, memory, f"after({n})" if memory == 1 else f"after({n}, {memory=})"

@@ -44,7 +44,7 @@ def lfu(half_life: int | None = None) -> Eviction:
         >>> print(jzch.locate(table, jzch.ids([7, 8])) >= 0)
         [ True False]
     """
-    period = 0 if half_life is None else _clock.whole_time("half_life", half_life, 1)
+    period = 0 if half_life is None else _clock.integer_time("half_life", half_life, 1)
     return Eviction(Policy.LFU, period)
 
 
@@ -67,4 +67,4 @@ def ttl(age: int) -> Eviction:
         >>> stats.inserted, stats.dropped
         (1000, 0)
     """
-    return Eviction(Policy.TTL, _clock.whole_time("age", age, 1))
+    return Eviction(Policy.TTL, _clock.integer_time("age", age, 1))

@@ -61,12 +61,12 @@ def step(embed: Any, params: Any, state: Any, batch: Any, cotangent: jax.Array) 
 
 def step_on(mesh: Mesh, model: Model) -> tuple[Any, tuple[Any, ...]]:
     """The step, and its abstract arguments."""
-    split, whole = NamedSharding(mesh, P(mesh.axis_names)), NamedSharding(mesh, P())
+    split, replicated = NamedSharding(mesh, P(mesh.axis_names)), NamedSharding(mesh, P())
 
     def abstract(tree: Any, examples: tuple[int, ...] = ()) -> Any:
         def leaf(array: Any) -> jax.ShapeDtypeStruct:
             shape = examples + array.shape[len(examples) :]
-            return jax.ShapeDtypeStruct(shape, array.dtype, sharding=split if shape else whole)
+            return jax.ShapeDtypeStruct(shape, array.dtype, sharding=split if shape else replicated)
 
         return jax.tree.map(leaf, tree)
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 
-def whole(name: str, value: Any, low: int, high: int) -> int:
+def integer(name: str, value: Any, low: int, high: int) -> int:
     """Returns `value` as an int in [low, high]. A whole float such as 1e6 will do."""
     if not _is_number(value) or not math.isfinite(value) or value != int(value):
         raise TypeError(f"{name} must be a whole number, but is {value!r}.")

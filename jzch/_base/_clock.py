@@ -20,7 +20,7 @@ class Time(NamedTuple):
     invalid: Any = False
 
 
-def whole_time(name: str, value: Any, low: int = 0) -> int:
+def integer_time(name: str, value: Any, low: int = 0) -> int:
     """A time or a duration that is not traced."""
     if getattr(value, "shape", None) == ():
         value = np.asarray(value)[()]
@@ -30,13 +30,13 @@ def whole_time(name: str, value: Any, low: int = 0) -> int:
             "counts updates, or is whatever you pass as now=. Give all in one unit, such as "
             "seconds, as in int(duration / np.timedelta64(1, 's')) and int(date.timestamp())."
         )
-    return _checks.whole(name, value, low, MAX_TIME)
+    return _checks.integer(name, value, low, MAX_TIME)
 
 
 def checked_time(name: str, value: Any) -> Time:
     """A time or a duration that may be traced. Only a kernel can then refuse its value."""
     if not isinstance(value, jax.core.Tracer):
-        return Time(np.uint32(whole_time(name, value)))
+        return Time(np.uint32(integer_time(name, value)))
     if value.ndim or not jnp.issubdtype(value.dtype, jnp.integer):
         raise TypeError(
             f"{name} must be an integer scalar, such as whole seconds, but is {value.dtype} "

@@ -32,6 +32,8 @@ def encode(counts: npt.NDArray[np.integer[Any]], decays: bool) -> npt.NDArray[np
     return np.where(counts < FIRST_LARGE, counts * ONE_TOUCH, large).astype(np.uint32)
 
 
-def is_unknown(scores: Any, whole: Any) -> Any:
-    """Whether a row was imported without its count. Unless counts are `whole`, updates hide it."""
-    return (scores & TOUCH_MASK == UNKNOWN_COUNT) | whole & (scores % ONE_TOUCH == UNKNOWN_COUNT)
+def is_unknown(scores: Any, is_complete: Any) -> Any:
+    """Whether a row was imported without its count. Unless counts are `is_complete`, updates hide it."""
+    return (scores & TOUCH_MASK == UNKNOWN_COUNT) | is_complete & (
+        scores % ONE_TOUCH == UNKNOWN_COUNT
+    )

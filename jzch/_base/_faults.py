@@ -20,7 +20,7 @@ _CAUSES: dict[int, str] = {
     "remove. If the table was donated, restore a checkpoint.",
     Fault.ONLY_CACHE: "jzch.prune cannot see the rows that a tier's store holds. Restore a "
     "checkpoint into a plain table to prune it, or fetch ids and use jzch.remove.",
-    Fault.NOT_WHOLE: "a tiered table is only the cache of a store, so it cannot be searched or "
+    Fault.INCOMPLETE: "a tiered table is only the cache of a store, so it cannot be searched or "
     "sampled. Use jzch.serving.freeze(table, tier=tier), which has every id.",
     Fault.BAD_TIME: "a time (now) or a duration (idle) is negative, or is 2**32 or more. jit cuts "
     "integers to int32, so pass seconds and not milliseconds, and from 2**31 on pass np.uint32.",

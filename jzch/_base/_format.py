@@ -245,7 +245,7 @@ class Fault(enum.IntEnum):
     BAD_RATE = 6
     NOT_FETCHED = 7
     ONLY_CACHE = 8
-    NOT_WHOLE = 9
+    INCOMPLETE = 9
     BAD_TIME = 10
     BAD_VECTOR = 11
     NO_COUNTS = 12

@@ -100,17 +100,19 @@ def shards_of(axes: tuple[str, ...], array: jax.Array, *others: Any) -> Shards |
     return shards
 
 
-def on_shards(axes: tuple[str, ...], function: Callable[..., Any], split: Any, *whole: Any) -> Any:
-    """Calls `function(split, *whole)` on each shard of a table's arrays, with no exchange."""
+def on_shards(
+    axes: tuple[str, ...], function: Callable[..., Any], split: Any, *replicated: Any
+) -> Any:
+    """Calls `function(split, *replicated)` on each shard of a table's arrays, with no exchange."""
     shards = shards_of(axes, jax.tree.leaves(split)[0])
     if shards is None:
-        return function(split, *whole)
+        return function(split, *replicated)
     spec = shards.table_spec
 
     def on_mesh(*operands: Any) -> Any:
-        return shards.each(function, (spec, *(P() for _ in whole)), spec)(*operands)
+        return shards.each(function, (spec, *(P() for _ in replicated)), spec)(*operands)
 
-    return shards.automatic(on_mesh, spec, split, *whole)
+    return shards.automatic(on_mesh, spec, split, *replicated)
 
 
 def with_auto_axes(function: Callable[..., Any], like: jax.Array | None, *args: Any) -> Any:

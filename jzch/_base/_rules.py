@@ -43,8 +43,8 @@ class Rule:
     fault: Callable[[Any], jax.Array] | None = None
 
     def __post_init__(self) -> None:
-        _checks.whole("A rule's number", self.number, 0, MAX_RULES - 1)
-        _checks.whole("A rule's count of settings", len(self.settings), 0, SETTING_WORDS)
+        _checks.integer("A rule's number", self.number, 0, MAX_RULES - 1)
+        _checks.integer("A rule's count of settings", len(self.settings), 0, SETTING_WORDS)
         if (other := RULES.get(self.number, self)).name != self.name:
             raise ValueError(f"{self.name} cannot have the number {self.number} of {other.name}.")
         RULES[self.number] = self

@@ -144,7 +144,7 @@ class Traced:
         """Bare NNX arrays have no Spec, but a lookup of them does."""
         specs = (site.spec for site in self.sites if site.table == table)
         spec = next(specs, _trees.spec_of(self.flat.nodes[table]))
-        return spec and spec.whole
+        return spec and spec.as_stack
 
 
 def check_has_aux(has_aux: object) -> None:

@@ -164,12 +164,12 @@ def scan_of(eqn: Any) -> Scan:
         return [n for n, (a, b) in pairs if a.aval.ndim != b.aval.ndim]
 
     scanned = cut(eqn.invars, inner.invars)
-    carried, whole = (
+    carried, unscanned = (
         len(eqn.outvars) - len(cut(eqn.outvars, inner.outvars)),
         len(eqn.invars) - len(scanned),
     )
     options = {name: _params(eqn)[name] for name in ("length", "reverse", "unroll")}
-    return Scan(range(whole - carried, whole), scanned, options)
+    return Scan(range(unscanned - carried, unscanned), scanned, options)
 
 
 def zeros(aval: Any) -> jax.Array:

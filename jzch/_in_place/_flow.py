@@ -106,8 +106,8 @@ class Flow:
         if _is_kernel(op):
             results = [self._write(op, operands, result) for result in range(len(op.shapes))]
         else:
-            whole = [each for i, each in enumerate(operands) if not self._gathers(op, i)]
-            results = [self._fill(op, whole, shape) for shape in op.shapes]
+            ungathered = [each for i, each in enumerate(operands) if not self._gathers(op, i)]
+            results = [self._fill(op, ungathered, shape) for shape in op.shapes]
         return results[0] if len(results) == 1 else results
 
     def _branch(self, op: _hlo.Instruction, operands: list[_Value]) -> _Value:

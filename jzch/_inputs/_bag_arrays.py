@@ -130,8 +130,8 @@ def concatenate(batches: Sequence[BagArrays]) -> BagArrays:
 @functools.partial(jax.jit, static_argnums=2, inline=True)
 def _take_traced(arrays: BagArrays, runs: jax.Array, size: int) -> BagArrays:
     def take_all(arrays: BagArrays, runs: jax.Array) -> BagArrays:
-        whole = (_padded(jnp, arrays), arrays.bag_ids, arrays.intact)
-        return jax.vmap(functools.partial(_take, jnp, *whole, size))(runs)
+        shared = (_padded(jnp, arrays), arrays.bag_ids, arrays.intact)
+        return jax.vmap(functools.partial(_take, jnp, *shared, size))(runs)
 
     return _mesh.with_auto_axes(take_all, None, arrays, runs)
 

@@ -110,7 +110,7 @@ class Bags(metaclass=AdviceMeta):
         """
         check_bags(self, "Bags.split")
         count = self.lengths.size
-        if count % (n := _checks.whole("n", n, 1, MAX_BATCH)) != 0:
+        if count % (n := _checks.integer("n", n, 1, MAX_BATCH)) != 0:
             raise ValueError(f"{count} bags cannot be split into {n} equal runs.")
         size = self.values.size if pad_to is None else padding_to(0, pad_to)
         check_count(n * at_least_one(size))
@@ -208,20 +208,22 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
     present = xp.asarray(flat.present)
     if xp is jnp:  # Otherwise the lengths have been checked against it.
         present &= jnp.arange(flat.size) < total
-    whole = xp is np and present.all()
+    all_present = xp is np and present.all()
 
     def masked_and_padded(array: Any) -> Any:
         lib: Any = np if is_concrete(array, present) else jnp
-        masked = array if whole else lib.where(present, lib.asarray(array), array.dtype.type(0))
+        masked = (
+            array if all_present else lib.where(present, lib.asarray(array), array.dtype.type(0))
+        )
         return lib.concatenate([masked, arrays_for(padding).zeros(padding, array.dtype)])
 
     if weights is not None:
         weights = masked_and_padded(weights)
         check_finite(weights)
     # Arrays that were made just now, and need no change, need no copy either.
-    if padding or not whole or not fresh:
+    if padding or not all_present or not fresh:
         flat = jax.tree.map(masked_and_padded, flat)
-    counts = lengths if whole else _bag_arrays.in_each_bag(xp, present, lengths)
+    counts = lengths if all_present else _bag_arrays.in_each_bag(xp, present, lengths)
     tallies = _bag_arrays.tallies_of(flat.low, lengths, counts)
     return assemble(None, (flat, lengths, weights, relative_bag_ids, tallies))
 
@@ -270,8 +272,8 @@ def _replicated(array: Array) -> Array:
     """Gathers a traced array that is split over Explicit mesh axes: a bag can span shards."""
     if is_concrete(array) or not any((sharding := jax.typeof(array).sharding).spec):
         return array
-    whole = jax.NamedSharding(sharding.mesh, jax.P())
-    gathered: Array = jax.sharding.reshard(array, whole)
+    replicated = jax.NamedSharding(sharding.mesh, jax.P())
+    gathered: Array = jax.sharding.reshard(array, replicated)
     return gathered
 
 

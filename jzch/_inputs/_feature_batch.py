@@ -87,7 +87,7 @@ class FeatureBatch(metaclass=AdviceMeta):
         words = _checked(self, "FeatureBatch.split")
         _check_single("FeatureBatch.split", words)
         examples = words.shape[0]
-        if examples % (n := _checks.whole("n", n, 1, MAX_BATCH)) != 0:
+        if examples % (n := _checks.integer("n", n, 1, MAX_BATCH)) != 0:
             raise ValueError(f"{examples} examples cannot be split into {n} equal runs.")
         jagged = [field.name for field in self._fields if field.jagged]
         pad_to = _by_name("pad_to", pad_to, jagged, "jagged features")

@@ -155,10 +155,10 @@ def _from_python_ints(items: Sequence[int]) -> HostIds:
 def _from_decimals(items: Sequence[Decimal]) -> HostIds:
     numbers = [item for item in items if not item.is_nan()]
     _check_range(numbers or [0])  # First, since int(Decimal("1e999999")) takes minutes.
-    whole = list(map(int, numbers))
-    if whole != numbers:
+    integers = list(map(int, numbers))
+    if integers != numbers:
         raise _fractional(next(item for item in numbers if item != int(item)))
-    return _spread(_from_python_ints(whole), np.array([not item.is_nan() for item in items]))
+    return _spread(_from_python_ints(integers), np.array([not item.is_nan() for item in items]))
 
 
 def _check_range(items: Sequence[Any]) -> None:

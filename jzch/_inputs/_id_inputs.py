@@ -64,7 +64,7 @@ def ids(
     """
     _checks.choice("side", side, ("left", "right"))
     if pad_to is not None:
-        return _sequences(values, _checks.whole("pad_to", pad_to, 0, MAX_BATCH), side, narrow)
+        return _sequences(values, _checks.integer("pad_to", pad_to, 0, MAX_BATCH), side, narrow)
     if isinstance(values, Ids):
         return values
     if isinstance(values, jax.Array):

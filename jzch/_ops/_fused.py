@@ -125,7 +125,7 @@ def plan(
     queries = {name: query for own in stacks for name, query in own.items()}
     sizes = [_batch.entries(query.ids).size for query in queries.values()]
     sizes += [math.prod(_batch.result_shape(q.ids, q.combiner)) for q in queries.values()]
-    specs = tuple(table._spec.whole for table in tables)
+    specs = tuple(table._spec.as_stack for table in tables)
     pairs = zip(tables, stacks, strict=True)
     varying = {_mesh.varying(table.index, query) for table, own in pairs for query in own.values()}
     if (
@@ -194,8 +194,12 @@ def gradient(
         table_ids = jnp.where(jnp.broadcast_to(keeps, batch.low.shape), batch.table_ids, -1)
         batch = batch._replace(table_ids=table_ids)
     pairs = zip(cotangents, arrangement.shapes(), strict=True)
-    whole = [jnp.zeros(lead + shape, call.dtype) if each is None else each for each, shape in pairs]
-    return _cotangents.copied(Part(arrangement.join(whole, lead), batch, hints), arrangement, stack)
+    filled = [
+        jnp.zeros(lead + shape, call.dtype) if each is None else each for each, shape in pairs
+    ]
+    return _cotangents.copied(
+        Part(arrangement.join(filled, lead), batch, hints), arrangement, stack
+    )
 
 
 def _on_a_mesh(tables: Sequence[Readable], ids: Any) -> bool:
@@ -223,8 +227,8 @@ def _apart(call: Call, *operands: Any) -> Results:
             records = map(functools.partial(_records, scaled), own, requests)
             results.batches.append(jax.tree.map(lambda *each: jnp.concatenate(each), *records))
     ordered = [outputs[each.name] for each in columns]
-    whole = call.arrangement.concatenated
-    return results._replace(outputs=[jnp.concatenate(ordered, -1)] if whole else ordered)
+    concatenated = call.arrangement.concatenated
+    return results._replace(outputs=[jnp.concatenate(ordered, -1)] if concatenated else ordered)
 
 
 def _records(scaled: bool, column: Column, request: _batch.Request) -> Batch:
@@ -311,10 +315,12 @@ def _vmap(operands: Sequence[Any], axes: Sequence[int | None], *, call: Call) ->
             outputs, token, (hints,), _ = planned[0](planned[1])
             return [*outputs, token, hints.reshape(size, -1)], [0, None, 0]
     mapped = call.inputs.unflatten([axis is not None for axis in axes[count:]])
-    whole = isinstance(mapped, FeatureBatch) or call.arrangement.concatenated
-    stacks = {c.descriptor.stack for c in columns if whole or any(jax.tree.leaves(mapped[c.name]))}
+    maps_all = isinstance(mapped, FeatureBatch) or call.arrangement.concatenated
+    stacks = {
+        c.descriptor.stack for c in columns if maps_all or any(jax.tree.leaves(mapped[c.name]))
+    }
     placed = jax.tree.map(lambda _: 0, call.types())._replace(token=None)
-    if not whole:
+    if not maps_all:
         placed = placed._replace(
             outputs=[0 if c.descriptor.stack in stacks else None for c in columns]
         )

@@ -133,7 +133,7 @@ def _reading(
     def unless_sequence(source: Source, batch: Batch, shape: _read.Shape) -> Source:
         return Source(bfloat16=source.bfloat16) if is_sequence(shape, batch.low.size) else source
 
-    spec, sources = table._spec.whole, tuple(map(unless_sequence, sources, batches, shapes))
+    spec, sources = table._spec.as_stack, tuple(map(unless_sequence, sources, batches, shapes))
     counts = [*map(math.prod, shapes)]
     blocks = _pooled.blocks_of(shards, spec, table.features, batches, counts, sources)
     return Reading(spec, table.features, tuple(shapes), sources, blocks)

@@ -68,7 +68,7 @@ def plan(
     row_wise = {name: dataclasses.replace(tables[name], placement="row_wise") for name in movable}
     collection = Collection({**tables, **row_wise}, features, sharding, devices_per_host)
     shapes, devices = collection.shapes_in(batch), collection.devices
-    limit = _limit_of(sharding) if memory is None else _checks.whole("memory", memory, 1, 2**63)
+    limit = _limit_of(sharding) if memory is None else _checks.integer("memory", memory, 1, 2**63)
     stacks = _planner.best_stacks(collection.stacks(shapes, dtype), devices, movable, limit)
     needed = sum(_costs.stack_cost(stack, devices).allocated for stack in stacks)
     if limit is not None and needed > limit:

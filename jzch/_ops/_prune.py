@@ -85,8 +85,12 @@ def _refusal(spec: Spec, arrays: TableArrays, limits: _Limits) -> jax.Array:
         table_ids, _, too_rare = _judge(spec, arrays.layout[0], arrays.heads, arrays.slots, limits)
         updates = arrays.heads[:, Head.VERSION, None] - arrays.layout[0, table_ids, Layout.SINCE]
         # Without admission to explain the mark, an earlier policy may have faded the counts.
-        whole = ((updates < _format.UNCOUNTED) | (spec.admission is not None)) & (not spec.decays)
-        return (too_rare & _counts.is_unknown(arrays.slots[..., Slot.SCORE], whole)).any(axis=1)
+        is_complete = ((updates < _format.UNCOUNTED) | (spec.admission is not None)) & (
+            not spec.decays
+        )
+        return (too_rare & _counts.is_unknown(arrays.slots[..., Slot.SCORE], is_complete)).any(
+            axis=1
+        )
 
     fault = jnp.uint32(0)
     if limits.min_touches is not None:

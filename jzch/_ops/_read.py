@@ -80,7 +80,7 @@ def read(
     """Reads several batches, whose bags have these shapes. Only the gradient heeds `use`."""
     leaves, tree = jax.tree.flatten(list(batches))
     operands = (*operands_of(table), *leaves)
-    params = {"spec": table._spec.whole, "tree": tree, "shapes": tuple(shapes), "mode": mode}
+    params = {"spec": table._spec.as_stack, "tree": tree, "shapes": tuple(shapes), "mode": mode}
     return Read.of(read_p.bind(*operands, **params, use=use))
 
 
@@ -116,10 +116,10 @@ def _run(
         zeros = [jnp.zeros(shape + tail, dtype) for shape in shapes]
         return Read(zeros, list(map(_batch.no_hints, batches)), jnp.zeros(2, jnp.uint32))
 
-    whole = nothing(batches, shapes)
+    result = nothing(batches, shapes)
     busy = [i for i, shape in enumerate(shapes) if math.prod(shape) and batches[i].low.size]
     if not busy:
-        return whole.results()
+        return result.results()
     shards = _mesh.shards_of(spec.axes, table.index, batches)
     batches, shapes = [batches[i] for i in busy], [shapes[i] for i in busy]
 
@@ -143,8 +143,8 @@ def _run(
         hints = [shards.spec_like(batch.low, batch.low.shape) for batch in batches]
         found = shards.automatic(answer, Read(outputs, hints, P()), storage_of(table), batches)
     for n, i in enumerate(busy):
-        whole.outputs[i], whole.hints[i] = found.outputs[n], found.hints[n]
-    return whole._replace(token=found.token).results()
+        result.outputs[i], result.hints[i] = found.outputs[n], found.hints[n]
+    return result._replace(token=found.token).results()
 
 
 def no_symbolic_batch() -> NotImplementedError:

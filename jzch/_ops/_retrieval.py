@@ -49,7 +49,7 @@ def top_k(
         >>> jzch.top_k(table, [2.0, 1.0], 3)
         (Array([ 10.,   4., -inf], dtype=float32), Ids([8, 7, None], shape=(3,)))
     """
-    table = _whole(table, "jzch.top_k")
+    table = _complete_table(table, "jzch.top_k")
     if isinstance(queries, Ids | Bags):
         raise TypeError("jzch.top_k takes vectors as queries. Get those of ids with jzch.lookup.")
     vectors = queries if isinstance(queries, jax.Array) else np.asarray(queries)
@@ -86,7 +86,7 @@ def sample(table: Readable, key: jax.Array, n: int) -> tuple[Ids, jax.Array]:
         >>> print(jzch.isin(ids, [7, 8]), np.exp(log_q).round(3))
         [ True  True  True] [0.5 0.5 0.5]
     """
-    return _sample(_whole(table, "jzch.sample"), key, _count("n", n, 1))
+    return _sample(_complete_table(table, "jzch.sample"), key, _count("n", n, 1))
 
 
 def frequency(table: Table, ids: Ids) -> jax.Array:
@@ -133,7 +133,7 @@ def frequency(table: Table, ids: Ids) -> jax.Array:
     return _lookup.read_scalars(table, ids, "shares", "jzch.frequency")
 
 
-def _whole(table: Readable, caller: str) -> Readable:
+def _complete_table(table: Readable, caller: str) -> Readable:
     table = check_readable(table, caller)
     table._spec.table_index(caller)
     if not isinstance(table, Table):
@@ -142,14 +142,16 @@ def _whole(table: Readable, caller: str) -> Readable:
         return table
     _heads.check_for_fault(table)
     if is_cache(table):
-        raise ValueError(f"{caller}: {explain(Fault.NOT_WHOLE)}")
+        raise ValueError(f"{caller}: {explain(Fault.INCOMPLETE)}")
     return table
 
 
 def _count(name: str, value: Any, times: int) -> int:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} sets an array's size, so it must be a Python int, not traced.")
-    return _checks.whole(name, value, 0, MAX_BATCH // (1 if is_symbolic(times) else max(times, 1)))
+    return _checks.integer(
+        name, value, 0, MAX_BATCH // (1 if is_symbolic(times) else max(times, 1))
+    )
 
 
 def _checked_exclude(exclude: object, lead: tuple[int, ...]) -> Ids | Bags | None:

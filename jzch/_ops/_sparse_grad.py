@@ -122,7 +122,7 @@ def sparse_grad(
     sources: Sequence[Source | None] = (),
 ) -> SparseGrad:
     packed, known = _pack(parts), _all_or_none(sources)
-    return SparseGrad(token, packed, jnp.array(False), spec and spec.whole, features, (), known)
+    return SparseGrad(token, packed, jnp.array(False), spec and spec.as_stack, features, (), known)
 
 
 def _all_or_none(sources: Sequence[Source | None]) -> tuple[Source, ...]:

@@ -71,7 +71,7 @@ def read(
         pairs = enumerate(zip(own, map(math.prod, reading.shapes), strict=True))
         return {i: _division.even(shards, b, n) for i, (b, n) in pairs if n and b.low.size}
 
-    def whole(reading: Reading, found: Mapping[int, jax.Array]) -> list[jax.Array]:
+    def all_outputs(reading: Reading, found: Mapping[int, jax.Array]) -> list[jax.Array]:
         tail = () if mode in SCALARS else (reading.width,)
         return [
             found[i][: math.prod(shape)].reshape(shape + tail)
@@ -86,7 +86,7 @@ def read(
         (shards.batch_spec, P(), shards.batch_spec),
     )
     outputs, token, received = each(stacks, [*map(busy, readings, batches)])
-    return Results([*map(whole, readings, outputs)], token, received)
+    return Results([*map(all_outputs, readings, outputs)], token, received)
 
 
 def zeros(

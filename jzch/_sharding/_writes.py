@@ -99,8 +99,8 @@ def write_here(
 ) -> list[TableAndState]:
     """The same on one device."""
     pairs = zip(writes, payloads, strict=True)
-    whole = [dataclasses.replace(w, part=_batch.join(p.parts, p.width)) for w, p in pairs]
-    return _backend.write(operation, whole, after)
+    joined = [dataclasses.replace(w, part=_batch.join(p.parts, p.width)) for w, p in pairs]
+    return _backend.write(operation, joined, after)
 
 
 def total(

@@ -70,7 +70,7 @@ class TableConfig:
         limits = {"capacity": 2**44, "features": _format.MAX_FEATURES, "segments": 2**20}
         for name, limit in limits.items():
             if name != "segments" or self.segments is not None:
-                object.__setattr__(self, name, _checks.whole(name, getattr(self, name), 1, limit))
+                object.__setattr__(self, name, _checks.integer(name, getattr(self, name), 1, limit))
         object.__setattr__(self, "dtype", jnp.dtype(self.dtype))
         if self.dtype not in DTYPES:
             raise ValueError(f"dtype must be float32 or bfloat16, but is {self.dtype}.")

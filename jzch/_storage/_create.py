@@ -63,7 +63,7 @@ def _seed_words(seed: Any) -> Any:
         if jnp.issubdtype(seed.dtype, jnp.integer):
             return jnp.stack([seed, seed >> 16 >> 16]).astype(jnp.uint32)
     seed = seed[()] if isinstance(seed, np.ndarray) else seed
-    number = _checks.whole("seed", seed, -(2**63), 2**64 - 1) % 2**64
+    number = _checks.integer("seed", seed, -(2**63), 2**64 - 1) % 2**64
     return np.array([number % 2**32, number >> 32], np.uint32)
 
 

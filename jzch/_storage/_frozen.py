@@ -37,7 +37,7 @@ class FrozenSpec:
     confined: ClassVar[tuple[int, ...]] = ()  # Each of its tables is on all the shards.
 
     @property
-    def whole(self) -> "FrozenSpec":
+    def as_stack(self) -> "FrozenSpec":
         return self.select(None if len(self.names) > 1 else 0)
 
     def select(self, table_index: int | None) -> "FrozenSpec":

@@ -42,7 +42,7 @@ def devices_of(sharding: Any, per_host: int | None = None) -> Devices:
     shards = math.prod(sharding.mesh.shape[axis] for axis in axes)
     if per_host is None:
         per_host = _per_host(sharding.mesh, axes, shards)
-    elif shards % _checks.whole("devices_per_host", per_host, 1, shards):
+    elif shards % _checks.integer("devices_per_host", per_host, 1, shards):
         raise ValueError(f"devices_per_host is {per_host}, which does not divide {shards} shards.")
     in_order = in_mesh_order(axes, sharding.mesh)
     return Devices(axes, shards, per_host and int(per_host), sharding.mesh.size // shards, in_order)
@@ -77,7 +77,7 @@ def _plan(items: tuple[tuple[str, TableConfig], ...], devices: Devices) -> Spec:
     )
     policies = first.eviction, first.admission
     options: dict[str, Any] = {"confined": confined, "memory": first.memory}
-    return Spec(tables, length, rows, *policies, devices.axes, None, **options).whole
+    return Spec(tables, length, rows, *policies, devices.axes, None, **options).as_stack
 
 
 def positions(segments: int, place: Place) -> np.ndarray[Any, np.dtype[np.int64]]:

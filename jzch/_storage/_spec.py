@@ -97,7 +97,7 @@ class Spec:
         return bool(self.eviction and self.eviction._half_life)
 
     @property
-    def whole(self) -> "Spec":
+    def as_stack(self) -> "Spec":
         return self.select(None if len(self.tables) > 1 else 0)
 
     def select(self, table_index: int | None) -> "Spec":

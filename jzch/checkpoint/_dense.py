@@ -54,12 +54,12 @@ def load(source: Stored | None, leaf: Any, sharding: Any) -> Any:
     if isinstance(leaf, int | float | np.generic):
         return type(leaf)(read(()))
     if is_key(leaf):
-        data = _devices.build(shape, dtype, sharding, read, whole=True)
+        data = _devices.build(shape, dtype, sharding, read, at_once=True)
         with jax.set_mesh(None):
             return jax.random.wrap_key_data(data, dtype=leaf.dtype)
     if is_weak(leaf):
         return read(()).item()
-    return _devices.build(shape, dtype, sharding, read, whole=True)
+    return _devices.build(shape, dtype, sharding, read, at_once=True)
 
 
 def _stored_form(leaf: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:

@@ -29,11 +29,11 @@ def build(
     dtype: Any,
     sharding: Sharding | None,
     read: Callable[[Index], Any],
-    whole: bool = False,
+    at_once: bool = False,
 ) -> jax.Array:
-    """The array whose slices `read` gives. A process reads its own shards, in blocks or `whole`."""
+    """The array whose slices `read` gives. A process reads its own shards, in blocks or `at_once`."""
     return _memory.within_memory(
-        functools.partial(_build, shape, dtype, sharding, read, whole),
+        functools.partial(_build, shape, dtype, sharding, read, at_once),
         math.prod(shape) * np.dtype(dtype).itemsize,
         sharding,
         f"A restored array of shape {shape}",
@@ -46,11 +46,11 @@ def _build(
     dtype: Any,
     sharding: Sharding | None,
     read: Callable[[Index], Any],
-    whole: bool,
+    at_once: bool,
 ) -> jax.Array:
     with jax.set_mesh(None):
         if sharding is None:
-            return _shard(tuple(slice(0, n) for n in shape), dtype, None, read, whole)
+            return _shard(tuple(slice(0, n) for n in shape), dtype, None, read, at_once)
         shards: dict[Any, jax.Array] = {}
         made: dict[Any, jax.Array] = {}
         for device, index in sharding.addressable_devices_indices_map(shape).items():
@@ -60,7 +60,7 @@ def _build(
                 shards[device] = jax.device_put(made[bounds], home)
             else:
                 index = tuple(slice(*each) for each in bounds)
-                shards[device] = made[bounds] = _shard(index, dtype, home, read, whole)
+                shards[device] = made[bounds] = _shard(index, dtype, home, read, at_once)
         arrays = list(shards.values())
         return _offload.retyped(
             jax.make_array_from_single_device_arrays(shape, sharding, arrays, dtype=dtype)
@@ -68,13 +68,13 @@ def _build(
 
 
 def _shard(
-    index: Index, dtype: Any, home: Any, read: Callable[[Index], Any], whole: bool
+    index: Index, dtype: Any, home: Any, read: Callable[[Index], Any], at_once: bool
 ) -> jax.Array:
     shape = tuple(each.stop - each.start for each in index)
     step = max(1, _stored.BLOCK_BYTES // max(1, math.prod(shape[1:]) * np.dtype(dtype).itemsize))
     on_host = home is not None and home.memory_kind == MEMORY_KIND
     # Of the arrays in host memory, only a table's weights and its state can be filled in blocks.
-    if whole or shape[0] <= step or (on_host and len(shape) < 3):
+    if at_once or shape[0] <= step or (on_host and len(shape) < 3):
         return jax.device_put(read(index), home, may_alias=False)
     make = jax.jit(_offload.zeros, static_argnums=(0, 1, 2), out_shardings=home)
     array: jax.Array = _offload.retyped(make(shape, dtype, on_host))

@@ -35,15 +35,15 @@ class Finder:
 
     def best(self, wanted: Collection[Path]) -> list[Fit]:
         """The fits that find the most. If one is at the root, it is the only one."""
-        whole = self.under((), wanted)
+        from_root = self.under((), wanted)
         # A first key of "value" is more likely the user's own than a box around the whole tree.
-        at_root = all(a[0] == b[0] for a, b in whole.items())
-        if len(whole) == len(wanted) and at_root:
-            return [Fit((), whole)]
+        at_root = all(a[0] == b[0] for a, b in from_root.items())
+        if len(from_root) == len(wanted) and at_root:
+            return [Fit((), from_root)]
         ends = {bare(path)[-1:] for path in wanted}
         depths = {len(bare(path)) for path in wanted}
         roots = {p[: len(p) - n] for p in self._unboxed if p[-1:] in ends for n in depths}
-        options = {(): whole, **{root: self.under(root, wanted) for root in sorted(roots)}}
+        options = {(): from_root, **{root: self.under(root, wanted) for root in sorted(roots)}}
         most = max(map(len, options.values()))
         fits = [Fit(root, found) for root, found in options.items() if len(found) == most]
-        return fits[:1] if len(whole) == most and at_root else fits
+        return fits[:1] if len(from_root) == most and at_root else fits

@@ -69,8 +69,8 @@ class Restoring:
         # Which one it was is not known, so that needs all of the checkpoint's tables.
         specs = [table.like.spec for table in tables if not table.to_cache]
         used = {origin.at for table in tables for origin in table.origins}
-        whole = used >= self._audit.outline.tables.keys()
-        rewinds = self._run and whole and any(spec and spec.eviction is None for spec in specs)
+        uses_all = used >= self._audit.outline.tables.keys()
+        rewinds = self._run and uses_all and any(spec and spec.eviction is None for spec in specs)
         caches = [table for table in tables if table.to_cache]
         if self._tier is None or not (caches or rewinds):
             return

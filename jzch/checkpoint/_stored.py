@@ -60,14 +60,14 @@ class Stored:
 
     def read(self, index: Any = ...) -> np.ndarray[Any, Any]:
         store, box = self._store, box_of(index, self.shape)
-        whole = self._sums.around(box) if self._sums else box
+        covering = self._sums.around(box) if self._sums else box
         with self._reading():
-            data = np.asarray(store[whole].read().result())
-            if self._sums and not self._sums.agree(whole, data):
+            data = np.asarray(store[covering].read().result())
+            if self._sums and not self._sums.agree(covering, data):
                 raise ValueError("its checksum is wrong")
-        if whole == box:
+        if covering == box:
             return data
-        pairs = zip(box, whole, strict=True)
+        pairs = zip(box, covering, strict=True)
         return data[tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)].copy()
 
     def segment(self, position: int) -> np.ndarray[Any, Any]:
@@ -140,11 +140,13 @@ class Opened:
             label = functools.partial(self.label, keys + at)
             self.arrays[keys + at] = Stored(folder, {**spec, "path": name}, context, sums, label)
 
-        def whole(name: str) -> str:
+        def full_name(name: str) -> str:
             return ".".join([*keys, name] if name else keys)
 
-        self.tables |= {whole(name): each for name, each in (notes.tables if notes else {}).items()}
-        self.offloaded |= {*map(whole, notes.offloaded if notes else _once_offloaded(folder))}
+        self.tables |= {
+            full_name(name): each for name, each in (notes.tables if notes else {}).items()
+        }
+        self.offloaded |= {*map(full_name, notes.offloaded if notes else _once_offloaded(folder))}
 
 
 def _once_offloaded(folder: Folder) -> list[str]:

@@ -266,8 +266,8 @@ class _Moves:
     def put(
         self, array: jax.Array, segment: jax.Array, row: jax.Array, block: jax.Array
     ) -> jax.Array:
-        operands, whole = (array, segment, row, block), _Type(array.shape, array.dtype)
-        return _calls.call("jzch_move", [whole], operands, [0], **_way(True, array))[0]
+        operands, result = (array, segment, row, block), _Type(array.shape, array.dtype)
+        return _calls.call("jzch_move", [result], operands, [0], **_way(True, array))[0]
 
 
 _MOVES = _Moves()  # There is one, so that programs which take it as a static argument are shared.

@@ -26,7 +26,7 @@ class LazyTensor(NamedTuple):
     read: Callable[[int, int], Array]
     cuts: Sequence[int] = ()
 
-    def whole(self) -> Array:
+    def read_all(self) -> Array:
         return self.read(0, self.shape[0])
 
     def runs(self, length: int) -> Iterator[tuple[int, Array]]:

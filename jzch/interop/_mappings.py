@@ -168,4 +168,4 @@ def _column(entries: Entries, key: str, length: int | None = None, *others: str)
         raise ValueError(
             f"{key!r} has shape {stored.shape}, but needs one number for {length:,} rows."
         )
-    return stored.whole().reshape(length).astype(np.int64, copy=False)
+    return stored.read_all().reshape(length).astype(np.int64, copy=False)

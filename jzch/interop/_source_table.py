@@ -131,7 +131,7 @@ def _one_number_a_row(key: str, stored: LazyTensor, saved: SourceTable) -> Array
     if stored.dtype in _FLOATS:
         columns = 4 // jnp.dtype(stored.dtype).itemsize if has_headers else 1
         if stored.shape == (height, columns) or (stored.shape, columns) == ((height,), 1):
-            numbers = np.ascontiguousarray(stored.whole())
+            numbers = np.ascontiguousarray(stored.read_all())
             return (numbers.view(np.float32) if has_headers else numbers).reshape(height)
     raise ValueError(
         f"{key!r} is {stored.dtype} with shape {stored.shape}, but row-wise Adagrad has one "

@@ -196,7 +196,7 @@ def _run(
 ) -> tuple[dict[str, Any], dict[int, TableState]]:
     """Tables that share a stack are filled in turn, and all come back with its last arrays."""
     tables = {n: _created(n, j.saved) if j.table is None else j.table for n, j in jobs.items()}
-    stacks = {id(t.weights): with_arrays(t._spec.whole, arrays_of(t)) for t in tables.values()}
+    stacks = {id(t.weights): with_arrays(t._spec.as_stack, arrays_of(t)) for t in tables.values()}
     changed: dict[int, TableState] = {}
     for name, (saved, _, at, squares) in jobs.items():
         key, table_index = id(tables[name].weights), tables[name]._spec.table_index(_CALLER)

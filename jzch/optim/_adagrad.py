@@ -193,7 +193,7 @@ def adagradw(
     """
     _checks.hyperparameter("weight_decay", weight_decay)
     if not isinstance(warmup_steps, jax.Array):
-        warmup_steps = _checks.whole("warmup_steps", warmup_steps, 0, 2**31 - 1)
+        warmup_steps = _checks.integer("warmup_steps", warmup_steps, 0, 2**31 - 1)
     if isinstance(learning_rate, numbers.Real) and isinstance(weight_decay, numbers.Real):
         _checks.real("learning_rate * weight_decay", learning_rate * weight_decay, 0, 1)
     return sparse_optimizer(

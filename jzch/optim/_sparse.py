@@ -182,8 +182,8 @@ def _uncount(
         updates = (arrays.heads - before)[:, Head.VERSION, None, None]
         layout = layout + updates * (frozen[:, None] * since)
     if not keeps_counts:  # Stock Orbax may have restored it under this policy, and left no mark.
-        whole = arrays.heads[:, Head.VERSION, None] - layout[..., Layout.SINCE] < UNCOUNTED
-        layout = layout + whole[..., None] * (UNCOUNTED * since)
+        is_complete = arrays.heads[:, Head.VERSION, None] - layout[..., Layout.SINCE] < UNCOUNTED
+        layout = layout + is_complete[..., None] * (UNCOUNTED * since)
     return arrays._replace(layout=layout)
 
 

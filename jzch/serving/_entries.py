@@ -180,7 +180,7 @@ def _described(entry: TableEntry) -> dict[str, Any]:
 
 
 def _table_entry(fields: Mapping[str, Any], groups: Mapping[str, dict[str, Any]], i: int) -> Any:
-    features = _checks.whole("features", fields["features"], 1, _format.MAX_FEATURES)
+    features = _checks.integer("features", fields["features"], 1, _format.MAX_FEATURES)
     source = _checks.choice("source", fields["source"], ("float32", "bfloat16"))
     coding = Coding(storage_named(fields["dtype"]), features, source == "bfloat16")
     tables, deltas = [], []

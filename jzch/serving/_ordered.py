@@ -30,8 +30,8 @@ from jzch.serving._stack import FrozenShards, Stack
 
 def can_freeze(stored: TableAndState, sharding: NamedSharding | None) -> bool:
     """Whether one process has both tables, and can read any row with no exchange."""
-    is_whole = _stream.is_read_on_host(stored) or len(stored.arrays.weights.devices()) == 1
-    return is_whole and _hosts.is_local((stored, sharding))
+    in_one_place = _stream.is_read_on_host(stored) or len(stored.arrays.weights.devices()) == 1
+    return in_one_place and _hosts.is_local((stored, sharding))
 
 
 def frozen(

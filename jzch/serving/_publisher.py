@@ -88,7 +88,7 @@ class Publisher:
         self, folder: str | os.PathLike[str], dtype: DTypeLike = "float32", *, whole_every: int = 32
     ) -> None:
         self._storage = storage_named(dtype)
-        self._whole_every = _checks.whole("whole_every", whole_every, 1, 10_000)
+        self._whole_every = _checks.integer("whole_every", whole_every, 1, 10_000)
         self._versions = Versions(local_path(folder, "jzch.serving"))
         self._lock = _locks.Lock(self._versions.folder / "publisher.lock")
         self._chain: _Chain | None = None

@@ -31,7 +31,7 @@ class _Parsed(NamedTuple):
     routes: list[_model.Route]
     entries: list[Any]
     settings: Settings
-    is_whole: bool
+    is_full: bool
 
 
 class _Served(NamedTuple):
@@ -146,7 +146,7 @@ class Replica:
     def _applied(self, latest: Latest, history: list[_Parsed]) -> _Served:
         routes, entries, settings, _ = history[0]
         target, before = RestoreTarget(routes, entries, self._like), self._served
-        whole = history.pop().entries if history[-1].is_whole else None
+        full = history.pop().entries if history[-1].is_full else None
         last = before.tables if before else {}
         tables, leaves, path = {}, [], self._versions.path(latest.version)
         for i, entry in enumerate(entries):
@@ -154,11 +154,11 @@ class Replica:
                 leaves.append(target.made(i, entry))
                 continue
             with _tensors.parsing(path):
-                if whole is None:
+                if full is None:
                     table = last[i]
                 else:
                     after = last[i].shards if i in last else None
-                    table = _counted(target.made(i, whole[i], roomy=True, after=after))
+                    table = _counted(target.made(i, full[i], roomy=True, after=after))
                 if history:
                     table = _edited(table, [each.entries[i] for each in history])
             if table.digests != [delta.digest for delta in entry.deltas]:

@@ -203,7 +203,9 @@ class FrozenShards(Generic[_S]):
 
         names = tuple(table.name for table in stack.tables)
         axes = _placement.devices_of(_on_mesh(sharding)).axes
-        spec = FrozenSpec(names, stack.coding, self._shard_count, axes, stack.portable, None).whole
+        spec = FrozenSpec(
+            names, stack.coding, self._shard_count, axes, stack.portable, None
+        ).as_stack
         with jax.set_mesh(None):
             if records is None:
                 records = placed(lambda n, device: shards[n].records_on(device))

@@ -53,7 +53,7 @@ class Versions:
             if fields["check"] != _tensors.digest_of(latest):
                 raise ValueError("its checksum is wrong")
             return latest._replace(
-                version=_checks.whole("version", latest.version, 0, _LAST_VERSION)
+                version=_checks.integer("version", latest.version, 0, _LAST_VERSION)
             )
 
     def commit(self, latest: Latest) -> None:

@@ -155,7 +155,7 @@ def test_a_write_that_is_refused_changes_nothing_and_is_raised_by_stats(rng):
         jzch.stats(after)
 
 
-def whole_step(tx):
+def full_step(tx):
     def step(params, state, bags):
         def loss(params):
             return jnp.sin(jzch.lookup(params["table"], bags, combiner="mean") @ params["w"]).sum()
@@ -187,9 +187,7 @@ def test_a_whole_step_exports_with_no_custom_call_or_wide_type(rule, platform, x
     # A TPU and an AMD card get this backend unasked.
     with jax.enable_x64(x64), use("jax" if platform == "cuda" else "auto"):
         arguments = abstract_run(guarded, 1000, dtype=jnp.bfloat16, **POLICIES)
-        text = jax.export.export(whole_step(guarded), platforms=[platform])(
-            *arguments
-        ).mlir_module()
+        text = jax.export.export(full_step(guarded), platforms=[platform])(*arguments).mlir_module()
     assert "stablehlo.scatter" in text
     assert "stablehlo.custom_call" not in text
     assert x64 or not re.search(r"tensor<(\d+x)*(f|i|ui)64>", re.sub(r"dense<.*?> : \S+", "", text))
@@ -206,7 +204,7 @@ def test_a_whole_step_exports_with_no_custom_call_or_wide_type(rule, platform, x
 @pytest.mark.slow
 def test_a_donated_step_is_in_place_and_its_memory_follows_the_batch(rule, options):
     tx = jzch.optim.partition(OPTIMIZERS[rule], optax.sgd(0.1))
-    step, arguments = whole_step(tx), abstract_run(tx, 2**24, **options)
+    step, arguments = full_step(tx), abstract_run(tx, 2**24, **options)
     with use("jax"):
         report = jzch.check_in_place(step, *arguments)
         memory = step.lower(*arguments).compile().memory_analysis()
@@ -220,7 +218,7 @@ def test_a_step_of_one_id_or_of_several_blocks_is_in_place(size):
     tx = jzch.optim.partition(OPTIMIZERS["rowwise_adagrad"], optax.sgd(0.1))
     params, state, _ = abstract_run(tx, 2**24)
     with use("jax"):
-        report = jzch.check_in_place(whole_step(tx), params, state, jzch.bags([range(size)]))
+        report = jzch.check_in_place(full_step(tx), params, state, jzch.bags([range(size)]))
     assert report, report
 
 

@@ -51,8 +51,8 @@ def test_a_full_table_resumes_with_the_same_victims_and_bits(rng, tmp_path, rule
             table, state = train(tx, table, state, batch, cotangent)
         return {"table": table, "state": state}
 
-    halfway, whole = run(steps[:20], **start()), run(steps, **start())
-    assert 0 < jzch.stats(halfway["table"]).evicted < jzch.stats(whole["table"]).evicted
+    halfway, uninterrupted = run(steps[:20], **start()), run(steps, **start())
+    assert 0 < jzch.stats(halfway["table"]).evicted < jzch.stats(uninterrupted["table"]).evicted
     restored = through_orbax(tmp_path / "run", halfway, jax.eval_shape(start))
     assert jzch.optim.count(restored["state"]) == 20
-    assert_same_bits(snapshot(**run(steps[20:], **restored)), snapshot(**whole))
+    assert_same_bits(snapshot(**run(steps[20:], **restored)), snapshot(**uninterrupted))

@@ -257,9 +257,9 @@ def test_accumulated_microbatches_equal_one_batch(table, stacked, mean):
         return jzch.accumulate(parts, mean=mean)
 
     batch = jzch.ids(KEYS[PICKS])
-    whole_fn = jzch.value_and_grad(lambda *args: loss(*args) / (4 if mean else 1))
-    parts, whole = accumulated(params, batch), jax.jit(whole_fn)(params, batch)[1]
-    assert_close(parts["w"], whole["w"])
-    assert_close(densify(table, parts["table"]), densify(table, whole["table"]))
-    a, b = (apply(tx, table, tx.init(table), grads["table"])[0] for grads in (parts, whole))
+    full_fn = jzch.value_and_grad(lambda *args: loss(*args) / (4 if mean else 1))
+    parts, full = accumulated(params, batch), jax.jit(full_fn)(params, batch)[1]
+    assert_close(parts["w"], full["w"])
+    assert_close(densify(table, parts["table"]), densify(table, full["table"]))
+    a, b = (apply(tx, table, tx.init(table), grads["table"])[0] for grads in (parts, full))
     assert_close(twin_of(a), twin_of(b))

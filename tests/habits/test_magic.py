@@ -14,13 +14,13 @@ IDS, ONES, RUINED = jzch.ids(["jazz", "folk"]), np.ones((2, 2), np.float32), "ru
 
 
 @pytest.fixture
-def whole():
+def intact():
     return jzch.insert(jzch.Table.create(64, 2, eviction=None), IDS, ONES)
 
 
 @pytest.fixture
-def table(whole):
-    return jax.tree.map(lambda a: a.astype(jnp.float32).astype(a.dtype), whole)
+def table(intact):
+    return jax.tree.map(lambda a: a.astype(jnp.float32).astype(a.dtype), intact)
 
 
 def reads_nan_or_raises(table):
@@ -44,8 +44,8 @@ def test_the_jax_backend_reads_nan_and_writes_nothing(table):
 
 
 @each_backend
-def test_a_table_of_zeros_is_refused_too(whole, backend):
-    assert reads_nan_or_raises(jax.tree.map(jnp.zeros_like, whole))
+def test_a_table_of_zeros_is_refused_too(intact, backend):
+    assert reads_nan_or_raises(jax.tree.map(jnp.zeros_like, intact))
 
 
 def test_calls_on_the_host_refuse_it(table, tmp_path):
@@ -63,9 +63,9 @@ def test_calls_on_the_host_refuse_it(table, tmp_path):
 
 
 @pytest.mark.parametrize("backend", slow_except(["native"], ["native", "jax"]))
-def test_a_table_with_no_seal_trains(whole, backend):
+def test_a_table_with_no_seal_trains(intact, backend):
     with use(backend):
-        table = without_magic(whole)
+        table = without_magic(intact)
         table, _ = train(UNIT_SGD, table, UNIT_SGD.init(table), IDS, 3 * ONES)
         assert jzch.lookup(table, IDS).tolist() == (-2 * ONES).tolist()
         assert np.isfinite(jzch.lookup(table, jzch.ids([1]))).all()

@@ -200,8 +200,8 @@ def test_a_column_read_as_floats_gives_the_integers_or_an_error_with_a_fix_that_
     ("dtype", "digits"), [(np.float64, 53), (np.float32, 24), (np.float16, 11), (jnp.bfloat16, 8)]
 )
 def test_floats_are_accepted_only_where_they_are_exact(dtype, digits, wrap):
-    whole = [2**digits - 1, 1 - 2**digits, 0]
-    assert read(ids(wrap(np.array(whole, dtype))).reshape(-1)) == reference(whole)
+    integers = [2**digits - 1, 1 - 2**digits, 0]
+    assert read(ids(wrap(np.array(integers, dtype))).reshape(-1)) == reference(integers)
     for sign in (1, -1):
         with pytest.raises(ValueError, match=rf"below 2\*\*{digits}"):
             ids(wrap(np.array([1, sign * 2**digits], dtype)))

@@ -46,8 +46,8 @@ def in_quarters(weight, world):
         for ((row, column), rank), each in zip(places, metadata, strict=True)
         if rank == 0
     ]
-    whole = sharded.ShardedTensorMetadata(metadata, weight.size(), sharded.TensorProperties())
-    return sharded.ShardedTensor._init_from_local_shards_and_global_metadata(own, whole)
+    overall = sharded.ShardedTensorMetadata(metadata, weight.size(), sharded.TensorProperties())
+    return sharded.ShardedTensor._init_from_local_shards_and_global_metadata(own, overall)
 
 
 def by_rows(weight, world):

@@ -292,7 +292,7 @@ def test_jagged_features_cost_no_reduction(pack):
 def test_a_sharded_batch_trains_as_the_dict_does(layout, uncached):
     sharding = jax.NamedSharding(layout.mesh, jax.P(layout.table))
     embed = jzch.linen.EmbedCollection(TABLES, FEATURES, sharding=sharding)
-    parts, whole = [Examples(n, 2) for n in range(8)], Examples(8, 16)
+    parts, full = [Examples(n, 2) for n in range(8)], Examples(8, 16)
     joined = jax.tree.map(lambda *leaves: np.concatenate(leaves), *(p.batch for p in parts))
     joined = jax.tree.map(
         functools.partial(jax.make_array_from_process_local_data, layout.put(np.zeros(8)).sharding),
@@ -301,9 +301,9 @@ def test_a_sharded_batch_trains_as_the_dict_does(layout, uncached):
     with layout.context():
         params = filled(embed)
         state, step = TX.init(params), jax.jit(functools.partial(train, embed=embed))
-        found = step(params, state, layout.put(whole.batch))
-        assert_same_bits(found, step(params, state, layout.put(whole.features)))
-        assert_close(found[2], whole.expected())
+        found = step(params, state, layout.put(full.batch))
+        assert_same_bits(found, step(params, state, layout.put(full.features)))
+        assert_close(found[2], full.expected())
         assert_close(step(params, state, joined)[2], np.vstack([p.expected() for p in parts]))
 
 

@@ -254,8 +254,8 @@ def test_a_gradient_shows_no_padding(rng, name):
 
     def gradients(table, batch):
         read = functools.partial(jzch.lookup, ids=batch, combiner=combiner)
-        _, whole = jzch.value_and_grad(lambda table: jnp.sum(read(table) ** 2) / 2)(table)
-        return whole, jzch.lookup_grad(table, batch, read(table), combiner)
+        _, full = jzch.value_and_grad(lambda table: jnp.sum(read(table) ** 2) / 2)(table)
+        return full, jzch.lookup_grad(table, batch, read(table), combiner)
 
     made = gradients(table, batch)
     traced = jax.eval_shape(gradients, table, batch)

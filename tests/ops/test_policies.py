@@ -323,9 +323,9 @@ def test_stats_are_plain_numbers_for_the_whole_life_or_an_interval():
     run = Run(small()).touch([1, 2, 3, 4])
     first = jzch.stats(run.table)
     run.touch([1, 2, 3, 5])
-    whole, recent = jzch.stats(run.table), jzch.stats(run.table, since=first)
-    assert json.loads(json.dumps(whole)) == whole
-    assert (whole["hit_rate"], whole["admitted"], whole["load"]) == (3 / 8, 5, 5 / ROWS)
+    lifetime, recent = jzch.stats(run.table), jzch.stats(run.table, since=first)
+    assert json.loads(json.dumps(lifetime)) == lifetime
+    assert (lifetime["hit_rate"], lifetime["admitted"], lifetime["load"]) == (3 / 8, 5, 5 / ROWS)
     assert (recent.hit_rate, recent.admitted, recent.size) == (3 / 4, 1, 5)
 
 

@@ -45,7 +45,7 @@ def each_way_to_rank(request, monkeypatch):
     jax.clear_caches()
 
 
-def whole(rng, *shape):
+def integers(rng, *shape):
     return rng.integers(-3, 4, shape).astype(np.float32)
 
 
@@ -72,7 +72,7 @@ def assert_finds(found, wanted):
 def with_holes(rng, table, count):
     """A third of its ids have been removed. Some differ only in their upper words."""
     keys = [0, 2**64 - 1, 2**63, 5, 2**32 + 5, *random_keys(rng, count - 5)]
-    vectors = whole(rng, count, table.features)
+    vectors = integers(rng, count, table.features)
     table = jzch.insert(table, jzch.ids(keys), vectors)
     kept = 2 * count // 3
     return jzch.remove(table, jzch.ids(keys[kept:])), dict(zip(keys[:kept], vectors, strict=False))
@@ -95,7 +95,7 @@ def histories(held, queries):
 def test_equals_numpy(rng, backend, sizes):
     count, width, queries, k = sizes
     table, held = with_holes(rng, jzch.Table.create(count, width), count)
-    queries = whole(rng, queries, width)
+    queries = integers(rng, queries, width)
     queries[-1] = 0
     seen = histories(held, queries)
     with _backend.use(backend):
@@ -169,7 +169,7 @@ def test_one_query_tells_excluded_rows_from_nan_and_infinity_from_the_largest_fl
 
 @each_layout(quick=["4-set-mesh"])
 def test_any_mesh_gives_the_same_answer(rng, layout):
-    queries = whole(rng, 24, WIDTH)
+    queries = integers(rng, 24, WIDTH)
     with layout.context():
         table, held = with_holes(rng, layout.create(), 3000)
         seen = histories(held, queries)
@@ -226,7 +226,7 @@ def test_a_collections_table_gives_only_its_own_ids(rng, backend):
 
 def test_leading_dimensions_vmap_and_a_callers_shard_map(rng):
     table, held = with_holes(rng, ONE.create(), 90)
-    queries = whole(rng, 8, WIDTH)
+    queries = integers(rng, 8, WIDTH)
     seen = histories(held, queries)
     wanted, padded = expected(held, queries, 3, seen), jzch.ids(seen, pad_to=9)
 
@@ -266,7 +266,7 @@ def test_scores_have_a_dense_tables_gradient(rng):
 
 def test_a_search_beside_the_loss_trains_nothing_and_copies_no_table(rng):
     table, held = with_holes(rng, ONE.create(), 90)
-    queries, ids = whole(rng, 2, WIDTH), jzch.ids([1, 2])
+    queries, ids = integers(rng, 2, WIDTH), jzch.ids([1, 2])
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(table, state):
@@ -297,7 +297,7 @@ def test_a_loss_that_uses_only_the_ids_looks_up_no_vectors():
 
 def test_a_pipelines_scores_are_those_of_the_current_queries(rng):
     table, _ = with_holes(rng, ONE.create(), 90)
-    params = {"table": table, "queries": whole(rng, 2, WIDTH)}
+    params = {"table": table, "queries": integers(rng, 2, WIDTH)}
     tx = jzch.optim.partition(jzch.optim.frozen(), optax.sgd(1.0))
     pipeline = jzch.pipeline.semi_sync(
         lambda params, _: jzch.top_k(params["table"], params["queries"], 3),
@@ -348,7 +348,7 @@ def test_a_portable_search_exports_with_any_number_of_queries(rng):
     like = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"n, {WIDTH}"), np.float32)
     search = jax.jit(lambda table, queries: jzch.top_k(table, queries, 4))
     exported = jax.export.export(search, platforms=["cpu", "cuda", "tpu"])(frozen, like)
-    queries = whole(rng, 5, WIDTH)
+    queries = integers(rng, 5, WIDTH)
     found = jax.export.deserialize(exported.serialize()).call(frozen, queries)
     assert_finds(found, expected(held, queries, 4))
 

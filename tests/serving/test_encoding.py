@@ -71,14 +71,14 @@ def place(request, monkeypatch):
 
     def table_of(keys, vectors):
         table = layout.create(2 * len(keys), dtype=vectors.dtype)
-        whole = jax.tree.map(np.array, jzch.insert(table, jzch.ids(keys), np.zeros(vectors.shape)))
-        ids = whole.slots[..., :2].copy().view(np.uint64)[..., 0]
+        full = jax.tree.map(np.array, jzch.insert(table, jzch.ids(keys), np.zeros(vectors.shape)))
+        ids = full.slots[..., :2].copy().view(np.uint64)[..., 0]
         held = np.isin(ids, keys)
-        whole.weights[~held] = np.nan  # A free row's is never looked at.
-        whole.weights[held] = vectors[np.searchsorted(keys, ids[held])]
+        full.weights[~held] = np.nan  # A free row's is never looked at.
+        full.weights[held] = vectors[np.searchsorted(keys, ids[held])]
         if request.param in ("host", "device"):
-            return jax.device_put(whole)
-        return jax.device_put(whole, jax.tree.map(lambda array: array.sharding, table))
+            return jax.device_put(full)
+        return jax.device_put(full, jax.tree.map(lambda array: array.sharding, table))
 
     return table_of
 

@@ -234,8 +234,8 @@ def test_a_tiered_table_is_frozen_with_its_store(rng):
         cache, _ = tier.fetch(cache, None, ids)
         cache = jzch.insert(cache, ids, vectors[first : first + 64])
     cache, _ = tier.fetch(cache, None, jzch.ids(KEYS))  # These get blank rows, which are no ids.
-    whole = jzch.insert(jzch.Table.create(1024, 4), jzch.ids(keys), vectors)
-    assert_same_table(freeze(cache, "float32", tier=tier), whole)
+    full = jzch.insert(jzch.Table.create(1024, 4), jzch.ids(keys), vectors)
+    assert_same_table(freeze(cache, "float32", tier=tier), full)
     for part in cache, tier.read(cache, ids):
         with pytest.raises(ValueError, match="cache of a store"):
             freeze(part)

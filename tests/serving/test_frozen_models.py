@@ -107,11 +107,11 @@ def test_a_mesh_gives_what_one_device_does(rng, layout, portable, monkeypatch):
     sharding = NamedSharding(layout.mesh, P(layout.table))
     with layout.context():
         table, keys, vectors = filled(rng, 960, 4, sharding=sharding)
-        whole, split = (
+        unsharded, split = (
             freeze(table, "float32"),
             freeze(table, "float32", portable, sharding=sharding),
         )
-    np.testing.assert_array_equal(jzch.lookup(whole, jzch.ids(keys)), vectors)
+    np.testing.assert_array_equal(jzch.lookup(unsharded, jzch.ids(keys)), vectors)
     assert split.records.sharding.is_equivalent_to(sharding, 3)
     assert len(split.records) * split.records.shape[1] < 1.3 * 960
     bags = random_bags(rng, keys + KEYS, 16, 9)
@@ -125,7 +125,7 @@ def test_a_mesh_gives_what_one_device_does(rng, layout, portable, monkeypatch):
     with layout.context():
         found = jax.jit(read)(split, *layout.put(batch))
         rows = np.asarray(jzch.locate(split, batch[0]))
-    for actual, expected in zip(found, read(whole, *batch), strict=True):
+    for actual, expected in zip(found, read(unsharded, *batch), strict=True):
         assert_close(actual, expected, 1e-6)
     held = np.asarray(split.records).reshape(-1, 6)[rows[:960], 2:].view(np.float32)
     np.testing.assert_array_equal(held, vectors)

@@ -89,8 +89,8 @@ def _train_together(pipe, address, processes, index, folder):
 def test_a_trainer_in_two_processes(tmp_path):
     expected = freeze(table_at(3))
     for sent, held, found in children.together(_train_together, tmp_path, processes=2, devices=2):
-        whole, delta = (32, 0, 0, True), (16, 8, 0, False)
-        assert sent == [(1, *whole), (2, *delta), "refused", (3, *whole), (4, *delta)]
+        full, delta = (32, 0, 0, True), (16, 8, 0, False)
+        assert sent == [(1, *full), (2, *delta), "refused", (3, *full), (4, *delta)]
         assert held == contents(expected)
         np.testing.assert_array_equal(found, jzch.lookup(expected, jzch.ids(KEYS)))
     (replica := Replica(tmp_path / "live")).refresh()

@@ -21,7 +21,7 @@ SPARSE = OPTIMIZERS | {
     "guarded": optim.skip_nonfinite(optax.chain(optim.clip_by_global_norm(1.0), optim.sgd(0.1))),
 }
 INJECTED = optax.inject_hyperparams(lambda rate: optim.adagrad(rate))(0.1)
-WHOLE = optim.skip_nonfinite(optim.partition({"table": INJECTED}, optax.adam(0.1)))
+GUARDED = optim.skip_nonfinite(optim.partition({"table": INJECTED}, optax.adam(0.1)))
 
 
 @pytest.fixture
@@ -77,7 +77,7 @@ def test_each_optimizer(name, assert_once):
 def test_a_guarded_partition_on_each_kind_of_mesh(layout, assert_once):
     with layout.context():
         params = params_on(layout)
-        assert_once(step_of(WHOLE), (params, WHOLE.init(params)), ids_on(layout))
+        assert_once(step_of(GUARDED), (params, GUARDED.init(params)), ids_on(layout))
 
 
 @pytest.mark.parametrize("offload", [False, True])
@@ -90,7 +90,7 @@ def test_a_table_that_is_committed_to_one_device(offload, assert_once):
 @pytest.mark.slow
 def test_a_state_that_was_made_under_jit(assert_once):
     params = params_on(MESH)
-    assert_once(step_of(WHOLE), (params, jax.jit(WHOLE.init)(params)), ids_on(MESH))
+    assert_once(step_of(GUARDED), (params, jax.jit(GUARDED.init)(params)), ids_on(MESH))
 
 
 @pytest.mark.slow
@@ -103,12 +103,12 @@ def test_a_pipeline(name, placed, assert_once):
     pipe = jzch.pipeline.semi_sync(
         lambda params, batch: [jzch.lookup(params["table"], each) for each in batch],
         lambda params, vectors, _: sum((each * params["w"]).sum() for each in vectors),
-        WHOLE,
+        GUARDED,
     )
     batch = jzch.ids(range(8)), jzch.bags([[i, i + 1] for i in range(8)])
     with layout.context():
         params, batch = params_on(layout), layout.put(batch) if placed else batch
-        carried = params, WHOLE.init(params), pipe.init(params, batch)
+        carried = params, GUARDED.init(params), pipe.init(params, batch)
         assert_once(lambda *args: pipe.step(*args)[:3], carried, batch)
 
 
@@ -117,7 +117,7 @@ def test_a_train_state_whose_own_step_is_on_the_mesh(assert_once):
     def step(state, ids):
         return (state.apply_gradients(grads=jzch.value_and_grad(loss)(state.params, ids)[1]),)
 
-    state = TrainState.create(apply_fn=None, params=params_on(MESH), tx=WHOLE)
+    state = TrainState.create(apply_fn=None, params=params_on(MESH), tx=GUARDED)
     assert_once(step, (state.replace(step=replicated(MESH, jnp.int32(0))),), ids_on(MESH))
 
 

@@ -406,8 +406,8 @@ def test_a_tiers_checkpoint_restores_into_host_memory(cache, tmp_path):
     jzch.checkpoint.save(tmp_path / "run", (table, state), tier=tier)
     restored = jzch.checkpoint.restore(tmp_path / "run", start("host", capacity=400, eviction=None))
     assert on_host(restored) == ["rows", "weights"]
-    whole, _ = trained("device", capacity=400, eviction=None)
-    assert_same_bits(jzch.items(restored[0]), jzch.items(whole))
+    full, _ = trained("device", capacity=400, eviction=None)
+    assert_same_bits(jzch.items(restored[0]), jzch.items(full))
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float32"])
@@ -426,8 +426,8 @@ def test_a_publisher_finds_the_rows_that_changed(sharded, small_blocks, tmp_path
     replica.refresh()
     assert on_host(replica.params) == []
     assert_same_bits(jzch.items(replica.params), jzch.items(table))
-    whole, delta = (each.stat().st_size for each in sorted(tmp_path.glob("version-*")))
-    assert delta < whole / 2
+    full, delta = (each.stat().st_size for each in sorted(tmp_path.glob("version-*")))
+    assert delta < full / 2
 
 
 def test_memory_must_be_one_of_two():

@@ -24,7 +24,7 @@ TX = jzch.optim.partition(RULE)
 TABLES = dict.fromkeys("ab", jzch.TableConfig(CACHE, WIDTH, eviction=None))
 KEYS, ONES = jzch.ids([5, 6]), np.ones((2, WIDTH), np.float32)
 REMEDY = r"jzch\.checkpoint\.save\(path, tree, tier=tier\)"
-WHOLE = {
+NEEDS_EVERY_ID = {
     "top_k": lambda table: jzch.top_k(table, ONES, 1),
     "sample": lambda table: jzch.sample(table, jax.random.key(0), 1),
     "prune": lambda table: jzch.prune(table, idle=1),
@@ -81,12 +81,12 @@ def tiered(request):
     return tier, *make(tier, two_devices() if split else None)
 
 
-@pytest.mark.parametrize("call", WHOLE)
+@pytest.mark.parametrize("call", NEEDS_EVERY_ID)
 def test_what_needs_every_id_is_refused_as_it_is_traced(tiered, call):
     _, tree, table_of = tiered
     for run in (lambda f: f(tree), lambda f: jax.jit(f).trace(tree)):
         with pytest.raises(ValueError, match="tier"):
-            run(lambda tree: WHOLE[call](table_of(tree)))
+            run(lambda tree: NEEDS_EVERY_ID[call](table_of(tree)))
 
 
 def test_items_refuses_a_cache_with_or_without_its_mark_and_a_copy_from_read(tiered):
@@ -117,7 +117,7 @@ def test_pickle_and_flax_refuse_it_and_a_copy_is_still_a_cache(tiered):
             dump(table_of(tree))
     for same in (copy.deepcopy(table_of(tree)), jax.device_get(table_of(tree))):
         with pytest.raises(ValueError, match="tier"):
-            jax.jit(WHOLE["sample"]).trace(same)
+            jax.jit(NEEDS_EVERY_ID["sample"]).trace(same)
 
 
 def test_a_restore_gives_a_cache_only_with_a_tier_whatever_like_is(tiered, tmp_path):
@@ -146,14 +146,16 @@ def test_a_cache_that_was_stored_without_its_mark_opens_and_gets_it_at_a_fetch(t
         assert_same_bits(tier.items(each[0]), tier.items(run[0]))
         table, _ = tier.fetch(*each, batch(2)[0])
         with pytest.raises(ValueError, match="tier"):
-            jax.jit(WHOLE["sample"]).trace(table)
+            jax.jit(NEEDS_EVERY_ID["sample"]).trace(table)
 
 
 def test_a_linen_module_keeps_the_mark_of_its_table():
     module = jzch.linen.Embed(CACHE, WIDTH, eviction=None)
     params, _ = Tier(HostStore()).fetch(module.init(jax.random.key(0), KEYS), None, KEYS)
     with pytest.raises(ValueError, match="tier"):
-        jax.jit(nn.apply(lambda module: WHOLE["sample"](module.table), module)).trace(params)
+        jax.jit(nn.apply(lambda module: NEEDS_EVERY_ID["sample"](module.table), module)).trace(
+            params
+        )
 
 
 def test_a_bare_cache_in_nnx_state_is_saved_with_its_store(tmp_path):
@@ -195,8 +197,8 @@ def test_shardings_and_graphs_from_before_the_first_fetch_serve_a_step_that_comp
     else:
         params, embed = start(RULE, sharding=sharding)[0], jzch.lookup
         shardings = jax.tree.map(lambda array: array.sharding, params)
-    state, whole = TX.init(params), NamedSharding(sharding.mesh, P())
-    of_state = jax.tree.map(lambda array: array.sharding if array.ndim else whole, state)
+    state, replicated = TX.init(params), NamedSharding(sharding.mesh, P())
+    of_state = jax.tree.map(lambda array: array.sharding if array.ndim else replicated, state)
     state = jax.device_put(state, of_state)
 
     @jax.jit(in_shardings=(shardings, of_state, None), out_shardings=(shardings, of_state))

@@ -42,7 +42,7 @@ def spread(tree):
     return jax.tree.map(lambda a: jax.make_array_from_callback(a.shape, rows, a.__getitem__), tree)
 
 
-def whole(array):
+def gathered(array):
     return process_allgather(array, tiled=True)
 
 
@@ -50,7 +50,7 @@ def train_together(tx, run, numbers, tier, outputs):
     for number in numbers:
         ids, cotangent = spread(batch(number))
         *run, vectors = step(tx, *tier.fetch(*run, ids), ids, cotangent)
-        outputs.append(whole(vectors))
+        outputs.append(gathered(vectors))
     return tuple(run)
 
 
@@ -92,7 +92,7 @@ def worker(pipe, address, processes, index, folder):
         errors["too large"] = error_of(lambda: tier.fetch(*run, crowd))
         run = train_together(tx, run, range(SAVED, LAST), tier, found["outputs"])
         ids = spread(batch(0)[0])
-        found["read"] = whole(jax.jit(jzch.lookup)(tier.read(run[0], ids), ids))
+        found["read"] = gathered(jax.jit(jzch.lookup)(tier.read(run[0], ids), ids))
         found["items"] = tier.items(run[0])
 
         with full_in_process_1(store, "_clear"):

@@ -66,7 +66,7 @@ class Packed(Generic[_T]):
             return self._unpack([get(self._words, i, places) for i in range(len(self._types))])
         return self._unpack(get(self._words, slice(None), places))
 
-    def whole(self) -> _T:
+    def unpacked(self) -> _T:
         return self._unpack(once(self._words))
 
     def _unpack(self, words: Iterable[jax.Array]) -> _T:
@@ -103,8 +103,8 @@ class BlockIndices(NamedTuple):
             return jax.tree.map(lambda array: get(array, self.places), tree)
         return jax.tree.map(lambda array: _slice(array, self.first, len(self.places)), tree)
 
-    def store(self, whole: _T, part: _T) -> _T:
-        return jax.tree.map(lambda a, b: at(a, self.live, self.places).set(b), whole, part)
+    def store(self, tree: _T, part: _T) -> _T:
+        return jax.tree.map(lambda a, b: at(a, self.live, self.places).set(b), tree, part)
 
 
 def for_each(
@@ -210,7 +210,7 @@ def together(tree: _T) -> _T:
 
     On the CPU, XLA drops its barriers before it fuses, but it does not repeat a concatenation.
     """
-    return Packed(tree).whole()
+    return Packed(tree).unpacked()
 
 
 def largest(values: jax.Array) -> jax.Array:

@@ -52,9 +52,13 @@ def draw(
     here &= table_rows.is_held(place)
     low, high = once([jnp.where(here, word, 0) for word in table_rows.ids(place)])
     count = total.high.astype(np.float32) * 2.0**32 + total.low.astype(np.float32)
-    log_q = jnp.where(table_rows.whole, 0 - jnp.log(jnp.maximum(count, 1)), np.nan)
+    log_q = jnp.where(table_rows.is_complete, 0 - jnp.log(jnp.maximum(count, 1)), np.nan)
     return Picked(
-        jnp.broadcast_to(log_q, here.shape), low, high, here | ~table_rows.whole, token_after(low)
+        jnp.broadcast_to(log_q, here.shape),
+        low,
+        high,
+        here | ~table_rows.is_complete,
+        token_after(low),
     )
 
 

@@ -35,7 +35,7 @@ class Groups(NamedTuple):
         return self.runs < len(self.runs)
 
 
-def whole_values(values: jax.Array, width: int) -> int:
+def complete_values(values: jax.Array, width: int) -> int:
     """How many places start a vector of this width that lies within the values."""
     return len(values) - (width // values.shape[1] - 1 if width else 0)
 
@@ -93,7 +93,7 @@ def merge(
     width: int,
     sizes: BlockSizes,
 ) -> Merged:
-    inside = in_bags(batch, whole_values(values, width))
+    inside = in_bags(batch, complete_values(values, width))
     groups, size = group(layouts, 0, segments, inside, sizes), batch.low.size
     ids, real = groups.ids, groups.ids.segment >= 0
     sums = jnp.zeros((size, 0), jnp.float32)

@@ -84,9 +84,9 @@ def search(
     turns = (table_rows.blocks(size) - first + ways - 1) // ways
     keys = _loops.repeat(turns, merge_block, Keys(*[jnp.full((count, k), LAST)] * 3))
     best = once(keys.first(k, _NO_TOKEN))  # type: ignore[arg-type]
-    scores = jnp.where(table_rows.whole, best.numbers, np.nan)
+    scores = jnp.where(table_rows.is_complete, best.numbers, np.nan)
     return Picked(
-        scores, best.low, best.high, best.present | ~table_rows.whole, token_after(scores)
+        scores, best.low, best.high, best.present | ~table_rows.is_complete, token_after(scores)
     )
 
 

@@ -42,11 +42,11 @@ class Sums:
         if self._at_once:
             vectors = jnp.where(present[:, None], terms(BlockIndices(places, present)), 0)
             totals = _by_doubling(vectors, runs, jnp.max(jnp.where(present, self._rank, 0)))
-            self._whole = jnp.where((starts < runs.size)[:, None], get(totals, starts), 0)
+            self._totals = jnp.where((starts < runs.size)[:, None], get(totals, starts), 0)
 
     def __call__(self, first: Any, size: int) -> jax.Array:
         if self._at_once:
-            return lax.dynamic_slice_in_dim(self._whole, first, size)
+            return lax.dynamic_slice_in_dim(self._totals, first, size)
         # As the native kernels do, it sums a run's later chunks apart, and adds them to its first.
         runs, step = self._runs, min(len(self._runs), self._sizes.rows(2 * self._width))
         start = 0 if isinstance(first, int) and first == 0 else _search(runs, first)

@@ -26,7 +26,7 @@ class TableRows:
     Attributes:
         starts, lengths: Of each span.
         sizes: How many of its rows are held.
-        whole: False for a cache or a faulted table, whose spans are empty.
+        is_complete: False for a cache or a faulted table, whose spans are empty.
     """
 
     def __init__(self, arrays: TableArrays | FrozenArrays, coding: Coding | None, table_index: int):
@@ -34,13 +34,15 @@ class TableRows:
         self._coding = coding
         if isinstance(arrays, FrozenArrays):
             assert coding is not None
-            self.whole = _frozen.has_magic(arrays, coding)
+            self.is_complete = _frozen.has_magic(arrays, coding)
             self.starts, ends = _frozen.span(arrays, table_index)
-            self.lengths = self.sizes = jnp.where(self.whole, ends - self.starts, 0)
+            self.lengths = self.sizes = jnp.where(self.is_complete, ends - self.starts, 0)
         else:
             heads, layouts = arrays.heads, arrays.layout[0]
-            self.whole = ~_format.has_fault(heads, layouts) & (heads[0, Head.TIER] == 0)
-            own = self.whole & (_format.tables_at(layouts, heads[:, Head.POSITION]) == table_index)
+            self.is_complete = ~_format.has_fault(heads, layouts) & (heads[0, Head.TIER] == 0)
+            own = self.is_complete & (
+                _format.tables_at(layouts, heads[:, Head.POSITION]) == table_index
+            )
             used = jnp.where(own, jnp.minimum(heads[:, Head.USED], arrays.slots.shape[1]), 0)
             self.lengths = used.astype(np.int32)
             self.sizes = (used - jnp.minimum(heads[:, Head.VACANT], used)).astype(np.int32)

@@ -89,7 +89,7 @@ class Writer:
         if control.now is not None:
             self._date_rows(zero)
         width = self.arrays.features if operation.applies_rule else 0
-        batch = _groups.in_bags(part.batch, _groups.whole_values(part.values, width))
+        batch = _groups.in_bags(part.batch, _groups.complete_values(part.values, width))
         batch = batch._replace(table_ids=jnp.where(fault == 0, batch.table_ids + zero, -1))
         self.groups = _groups.group(
             self.arrays.layout[0], books[Head.POSITION][0], len(self.arrays.heads), batch, sizes
