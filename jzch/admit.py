@@ -14,7 +14,7 @@ __all__ = ["Admission", "after", "with_probability"]
 def after(n: int, *, memory: float = 1.0) -> Admission:
     """Admits an id in the n-th update that names it, for n up to 255.
 
-    Updates are counted in a sketch that fades, so they must come close enough together. The sketch
+    Updates are counted in a sketch that decays, so they must come close enough together. The sketch
     may overcount: with n = 2, it admits about 2% of new ids at first sight.
 
     Args:

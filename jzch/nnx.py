@@ -48,7 +48,7 @@ _HOLDERS: "weakref.WeakValueDictionary[int, _Arrays]" = weakref.WeakValueDiction
 
 
 class _Layout(nnx.Param[jax.Array]):
-    """With x64 on, an average keeps the seal, but it passes through here before it is cast back."""
+    """With x64 on, an average keeps the magic number, but passes here before it is cast back."""
 
     def set_value(self, value: Any, **options: Any) -> None:
         if hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.floating):

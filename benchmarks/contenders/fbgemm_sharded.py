@@ -1,7 +1,7 @@
 """FBGEMM split over a thread for each core, as its users split it over devices.
 
 The published CPU build runs its embedding kernels on one core. One table is split by rows. Many
-tables are dealt out whole, which needs no routing of ids and no sum of outputs.
+tables are placed whole on the threads, which needs no routing of ids and no sum of outputs.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -111,7 +111,7 @@ class ByTables(Sharded):
 
 
 def _even_hands(costs: Integers) -> list[list[int]]:
-    """Deal out the tables, the dearest first, each to the thread that has the least to do."""
+    """Give the tables, the dearest first, each to the thread that has the least to do."""
     hands: list[list[int]] = [[] for _ in range(min(SHARDS, len(costs)))]
     for table in np.argsort(-costs, kind="stable").tolist():
         min(hands, key=lambda hand: costs[hand].sum()).append(table)

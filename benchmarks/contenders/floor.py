@@ -1,6 +1,6 @@
 """This machine's floor: floor.cc gathers and scatters the same rows, on huge pages and all cores.
 
-It is handed each id's row, and the ids already dealt out to its threads. Neither is timed.
+It is handed each id's row, and the ids already partitioned among its threads. Neither is timed.
 """
 
 import ctypes

@@ -28,7 +28,7 @@ def _pooled(batch: _contract.Batch, bags: int, width: int, dtype: Any = np.float
     return Pooled._make((_Type((bags, width), dtype), *_contract.located_types(batch)))
 
 
-# The types of each kernel's results, from its arguments. The others change `TableAndState`s in place.
+# The types of each kernel's results, from its arguments. The others change tables in place.
 _RESULTS: dict[str, Callable[..., Any]] = {
     "zeros": lambda shape, dtype: _Type(shape, dtype),
     "lookup": lambda arrays, batch, bags, **_: _pooled(batch, bags, arrays.features),

@@ -105,7 +105,7 @@ def lookup_side_by_side(
 def locate(arrays: TableArrays, batch: Batch, for_fetch: bool = False) -> Located:
     """Finds each entry's row on this device, or -1. A table with a fault gives -2.
 
-    `for_fetch` counts blank rows too, and gives -2 - s for an id of segment s that has no row.
+    `for_fetch` counts reserved rows too, and gives -2 - s for an id of segment s that has no row.
     """
     check_size(batch)
     return dispatch("locate", (arrays, batch), for_fetch=for_fetch)
@@ -116,7 +116,7 @@ def shares(arrays: TableArrays, batch: Batch) -> tuple[jax.Array, jax.Array]:
     """The share of the table's updates that have touched each entry's id, and a token.
 
     It is NaN where the count is unknown: the id was not fetched, the table has a fault, its count
-    has stopped, or an earlier policy has faded it or left some out.
+    has stopped, or an earlier policy has decayed it or left some out.
     """
     rows, token = locate(arrays, batch, for_fetch=True)
     segment, row = jnp.divmod(jnp.maximum(rows, 0), arrays.slots.shape[1])
@@ -142,7 +142,7 @@ def search(
     coding: Coding | None,
     portable: bool,
 ) -> Picked:
-    """One member's k best ids for each query, less those of its bag, and then missing ids at -inf.
+    """One table's k best ids for each query, less those of its bag, and then missing ids at -inf.
 
     NaN comes first, then falling inner products, and the lower id of equals. `partition` is uint32
     [place, ways], and says which of so many parts of the rows to search. A cache or a faulted table

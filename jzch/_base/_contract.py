@@ -146,7 +146,7 @@ class Part(NamedTuple):
     """A batch with one vector for each bag, and perhaps the row that each entry read.
 
     `values` are [..., places, unit], in float32 or bfloat16. If the unit is less than the width, a
-    bag's vector fills the places from its owner on. So it can lie in a matrix beside other tables'.
+    bag's vector fills the places from its bag id on, so one matrix can hold several tables' bags.
     """
 
     values: jax.Array

@@ -14,12 +14,12 @@ FIRST_LARGE = (int(TOUCH_MASK) + 1) // ONE_TOUCH  # From here on, a count is kep
 
 
 def is_large(scores: Any) -> Any:
-    """Only for counts that do not fade."""
+    """Only for counts that do not decay."""
     return scores & LARGE_COUNT == LARGE_COUNT
 
 
 def decode(scores: Any) -> Any:
-    """Counts that do not fade, as uint32. One that has stopped gives the least that it can be."""
+    """Counts that do not decay, as uint32. One that has stopped gives the least that it can be."""
     codes = scores & TOUCH_MASK
     large = FIRST_LARGE + (codes - LARGE_COUNT) // 2 * LARGE_STEP * (codes != TOUCH_MASK)
     return large * is_large(codes) + codes // ONE_TOUCH * ~is_large(codes)
@@ -32,8 +32,6 @@ def encode(counts: npt.NDArray[np.integer[Any]], decays: bool) -> npt.NDArray[np
     return np.where(counts < FIRST_LARGE, counts * ONE_TOUCH, large).astype(np.uint32)
 
 
-def is_unknown(scores: Any, is_complete: Any) -> Any:
-    """Whether a row was imported without its count. Unless counts are `is_complete`, updates hide it."""
-    return (scores & TOUCH_MASK == UNKNOWN_COUNT) | is_complete & (
-        scores % ONE_TOUCH == UNKNOWN_COUNT
-    )
+def is_unknown(scores: Any, complete: Any) -> Any:
+    """Whether a row was imported without its count. Updates hide it, unless `complete`."""
+    return (scores & TOUCH_MASK == UNKNOWN_COUNT) | complete & (scores % ONE_TOUCH == UNKNOWN_COUNT)

@@ -21,7 +21,7 @@ FROZEN_BUCKET_WORDS = 4
 SCORE_BYTES = 8  # A slot's stamp and score, as a record has them.
 
 HELD = np.uint32(1 << 31)
-FRESH = np.uint32(1 << 30)  # Without HELD, it marks a cache's blank row.
+FRESH = np.uint32(1 << 30)  # Without HELD, it marks a cache's reserved row.
 PINNED = np.uint32(1 << 29)
 TOUCH_MASK = np.uint32((1 << 29) - 1)
 ONE_TOUCH = 64
@@ -126,7 +126,7 @@ def has_fault(heads: Any, layouts: Any) -> Any:
 
 
 def plain_layout(table_count: int, segments: int) -> Any:
-    """A row of `layout` with so many segments of each member in turn, to merge with no table."""
+    """A row of `layout` with so many segments of each table in turn, to merge with no table."""
     layout = np.zeros((table_count, LAYOUT_WORDS), np.uint32)
     layout[:, : Layout.STRIDE + 1] = [
         (segments, first, 1, table_count) for first in range(table_count)
@@ -135,7 +135,7 @@ def plain_layout(table_count: int, segments: int) -> Any:
 
 
 def tables_at(layouts: Any, positions: Any) -> Any:
-    """The member that has the segment at each uint32 position, as `TableOf` in C++.
+    """The table that has the segment at each uint32 position, as `TableOf` in C++.
 
     `layouts` is one row of `layout`. NumPy's arrays and JAX's will both do.
     """
@@ -143,7 +143,7 @@ def tables_at(layouts: Any, positions: Any) -> Any:
 
 
 def has_segments(layouts: Any, positions: Any) -> Any:
-    """bool [positions, members], as `HasSegment` in C++."""
+    """bool [positions, tables], as `HasSegment` in C++."""
     segments, first, run, stride = layouts[:, : Layout.STRIDE + 1].T[:, None]
     lane, offset = divmod(positions[:, None] - first, stride)
     return (positions[:, None] >= first) & (offset < run) & (lane * run + offset < segments)

@@ -41,7 +41,9 @@ class Flock:
             fcntl.flock(self.file, kind)
         except BaseException as error:
             self.release()
-            if isinstance(error, PermissionError):  # Some file systems report a rival this way.
+            if isinstance(
+                error, PermissionError
+            ):  # Some file systems report another holder this way.
                 raise BlockingIOError(*error.args) from None
             raise
 

@@ -42,8 +42,8 @@ class Deferral:
         """Restores the handlers, and returns an iterator that sends the noted signals again.
 
         Python runs handlers at calls and at the ends of loops, and unpacking is neither. So if a
-        function returns straight after `[*deferral.release()]`, the handlers run in its caller, once
-        that has stored the result.
+        function returns straight after `[*deferral.release()]`, the handlers run in its caller,
+        once that has stored the result.
         """
         try:
             self._handlers.close()

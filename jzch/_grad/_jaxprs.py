@@ -164,10 +164,8 @@ def scan_of(eqn: Any) -> Scan:
         return [n for n, (a, b) in pairs if a.aval.ndim != b.aval.ndim]
 
     scanned = cut(eqn.invars, inner.invars)
-    carried, unscanned = (
-        len(eqn.outvars) - len(cut(eqn.outvars, inner.outvars)),
-        len(eqn.invars) - len(scanned),
-    )
+    carried = len(eqn.outvars) - len(cut(eqn.outvars, inner.outvars))
+    unscanned = len(eqn.invars) - len(scanned)
     options = {name: _params(eqn)[name] for name in ("length", "reverse", "unroll")}
     return Scan(range(unscanned - carried, unscanned), scanned, options)
 

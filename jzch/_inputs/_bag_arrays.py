@@ -24,7 +24,8 @@ class BagArrays(NamedTuple):
     """The leaves of `Bags`.
 
     Attributes:
-        relative_bag_ids: int32 [entries]: `bag_ids` less a ramp, a form that stays right under concatenation.
+        relative_bag_ids: int32 [entries]: `bag_ids` less a ramp, a form that stays right under
+            concatenation.
         tallies: int32 [bags], as `tallies_of` makes them.
     """
 

@@ -1,7 +1,7 @@
 """Turns ids and bags into the kernels' batches.
 
-A batch may have leading dimensions, as `vmap` and `scan` give it. Without `bag_ids` its last axis is
-one bag; with them, the last axis has the entries of all the bags.
+A batch may have leading dimensions, as `vmap` and `scan` give it. Without `bag_ids` its last axis
+is one bag; with them, the last axis has the entries of all the bags.
 """
 
 import itertools
@@ -189,7 +189,7 @@ def total(part: Part, table_count: int, measure: Callable[[jax.Array], jax.Array
 
 
 def bare(batch: Batch) -> Batch:
-    """Its ids and members alone."""
+    """Its ids and table ids alone."""
     return Batch(batch.low, batch.high, batch.table_ids)
 
 

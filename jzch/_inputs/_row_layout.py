@@ -5,7 +5,7 @@ A row has, in this order:
 - Each feature's *slots*, of two words: an id's lower half and its upper half, or zeros. The
   features of fixed length come first, and their slots hold the example's own ids.
 - A bit for each slot of those features, which is set if its id is present.
-- For each jagged feature: an *owner* for each slot, which is the entry's bag, with the top bit set
+- For each jagged feature: a *bag id* for each slot, which is the entry's bag, with the top bit set
   if the id is present; the bits of each slot's weight, if it is weighted; and the start, the length
   and the number of present ids of the example's bag.
 - If any feature is jagged, three *links*: the rows before this one in its part, the rows after it,

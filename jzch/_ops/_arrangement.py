@@ -84,7 +84,7 @@ class Arrangement:
         return jnp.concatenate(flat, -2)
 
     def extract(self, stack: int, vectors: jax.Array, bag_ids: Any) -> tuple[jax.Array, jax.Array]:
-        """One stack's vectors from all that `join` gives, and its entries' owners among those."""
+        """One stack's vectors from all that `join` gives, and its entries' bag ids among those."""
         lead, pieces, moved, taken = vectors.shape[:-2], [], jnp.zeros_like(bag_ids), 0
         for group in _matrices([(*each.shape, each.width) for each in self.columns]):
             columns = [self.columns[i] for i in group]

@@ -13,7 +13,7 @@ from jzch._base._contract import Part
 from jzch._base._notes import Notes
 from jzch._ops._arrangement import Arrangement
 
-# By the values of a copy: its owners, and the values and owners of the original.
+# By the values of a copy: its bag ids, and the values and bag ids of the original.
 _originals = Notes[tuple[Any, Any, Any]]()
 
 

@@ -160,7 +160,7 @@ class _Stack:
             self._layouts = _heads.layouts_of(table.layout)
 
     def stats(self, table_index: int | None, since: Stats | None) -> Stats:
-        """Of one member, or with None of them all."""
+        """Of one table, or with None of them all."""
         if isinstance(self.table, FrozenTable):
             return Stats(
                 size=int(self._sizes.sum() if table_index is None else self._sizes[table_index])

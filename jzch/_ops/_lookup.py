@@ -206,10 +206,8 @@ def lookup_grad(
     """
     table = check_table(table, "jzch.lookup_grad")
     ids = _batch.check_request(ids, combiner, "jzch.lookup_grad")
-    table_index, shape = (
-        table._spec.table_index("jzch.lookup_grad"),
-        _batch.result_shape(ids, combiner),
-    )
+    table_index = table._spec.table_index("jzch.lookup_grad")
+    shape = _batch.result_shape(ids, combiner)
     is_array = isinstance(cotangent, jax.Array | np.ndarray)
     values: Any = cotangent if is_array else jnp.asarray(cotangent, jnp.float32)
     if values.shape != (*shape, table.features):

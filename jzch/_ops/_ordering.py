@@ -44,7 +44,7 @@ def gathered(
 def streamed(
     read: Callable[[bool], Iterable[Rows]], table_index: int, features: int, dtype: Any
 ) -> Items:
-    """Of one member of a stack whose rows come in blocks.
+    """Of one table of a stack whose rows come in blocks.
 
     `read(vectors)` streams held rows on the host. It is called twice, first for the ids alone.
     """

@@ -39,8 +39,8 @@ def prune(
         table: The table, or a whole stack.
         idle: Removes ids that nothing has touched for this long.
         min_touches: Removes ids that fewer updates have touched. Under `lfu(half_life)` the count
-            is the faded one. An insert is no touch. It is refused if it would remove an id that was
-            imported without its count.
+            is the decayed one. An insert is no touch. It is refused if it would remove an id that
+            was imported without its count.
         now: The time, if later than the table's last update. Rows that were last written with no
             `now` are then taken to be new.
 
@@ -84,13 +84,11 @@ def _refusal(spec: Spec, arrays: TableArrays, limits: _Limits) -> jax.Array:
     def lacks_counts(arrays: TableArrays, limits: _Limits) -> jax.Array:
         table_ids, _, too_rare = _judge(spec, arrays.layout[0], arrays.heads, arrays.slots, limits)
         updates = arrays.heads[:, Head.VERSION, None] - arrays.layout[0, table_ids, Layout.SINCE]
-        # Without admission to explain the mark, an earlier policy may have faded the counts.
-        is_complete = ((updates < _format.UNCOUNTED) | (spec.admission is not None)) & (
+        # Without admission to explain the mark, an earlier policy may have decayed the counts.
+        complete = ((updates < _format.UNCOUNTED) | (spec.admission is not None)) & (
             not spec.decays
         )
-        return (too_rare & _counts.is_unknown(arrays.slots[..., Slot.SCORE], is_complete)).any(
-            axis=1
-        )
+        return (too_rare & _counts.is_unknown(arrays.slots[..., Slot.SCORE], complete)).any(axis=1)
 
     fault = jnp.uint32(0)
     if limits.min_touches is not None:
@@ -104,7 +102,7 @@ def _refusal(spec: Spec, arrays: TableArrays, limits: _Limits) -> jax.Array:
 def _judge(
     spec: Spec, layout: jax.Array, heads: jax.Array, slots: jax.Array, limits: _Limits
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each segment's member; the held rows that are too idle; and those of the rest too rare."""
+    """Each segment's table; the held rows that are too idle; and those of the rest too rare."""
     stamps, latest = slots[..., Slot.STAMP], heads[:, Head.CLOCK, None]
     if limits.now is not None:  # As a write at that time would date them.
         now = limits.now.value

@@ -1,6 +1,6 @@
 """Carries a table's contents into one of another placement or capacity.
 
-A member whose segments keep their number and size moves segment by segment, and trains on as if it
+A table whose segments keep their number and size moves segment by segment, and trains on as if it
 had not moved. Any other starts empty, with its clock and counters, and is refilled with records.
 """
 
@@ -21,12 +21,12 @@ from jzch._storage._table import Table, arrays_of
 
 
 class Move:
-    """The plan, made on the host from old heads, and each member's `layout` and rows a segment.
+    """The plan, made on the host from old heads, and each table's `layout` and rows a segment.
 
     Attributes:
         layouts: The new row of `layout`: the old seeds and distributions, in the new places.
         sources: For each new segment, the old one that it copies, or -1 if it starts empty.
-        rehashed: For each old segment, the member that its ids must be put into, or -1.
+        rehashed: For each old segment, the table that its ids must be put into, or -1.
         heads: Of the new table, before `refill`.
     """
 
@@ -41,8 +41,8 @@ class Move:
     ) -> None:
         """Without a `spec`, everything stays where it is.
 
-        A cache whose rehashed members stay empty is made by `to_cache`. Otherwise the table is a
-        plain one, and all the members of a cache are rehashed, since the store has more of each.
+        A cache whose rehashed tables stay empty is made by `to_cache`. Otherwise the stack is a
+        plain one, and all the tables of a cache are rehashed, since the store has more of each.
         """
         self._names, self._spec = names, spec
         self.layouts = layouts.copy()
@@ -85,7 +85,7 @@ class Move:
             mark_uncounted(self.layouts, self.heads)
 
     def links(self, old: Words) -> Words:
-        """An optimizer's links, with their rule and step, tied to the new heads."""
+        """An optimizer's links, with their rule and step, linked to the new heads."""
         links = np.where(self.sources[:, None] >= 0, old[self.sources], old.max(axis=0))
         links[:, [Link.VERSION, Link.LINEAGE]] = self.heads[:, [Head.VERSION, Head.LINEAGE]]
         return links
@@ -93,7 +93,7 @@ class Move:
     def refill(
         self, table: Table, rows: jax.Array | None, chunks: Iterable[Rows]
     ) -> tuple[Table, jax.Array | None]:
-        """Puts the rehashed members' records in the new table and its optimizer's, donated."""
+        """Puts the rehashed tables' records in the new table and its optimizer's, donated."""
         table, rows = _rows.put_all(table, rows, chunks)
         self.check(arrays_of(table))
         return table, rows

@@ -16,13 +16,13 @@ from jzch._storage import _edits, _offload, _version_stamps
 from jzch._storage._spec import Spec
 from jzch._storage._table import Table, arrays_of, check_table
 
-# What ties a stack to its optimizer's state, and a cache to its store.
+# What links a stack to its optimizer's state, and a cache to its store.
 _STATE_LINK = (Head.VERSION, Head.LINEAGE, Head.OPTIMIZERS)
 _STORE_STAMP = (Head.TIER, Head.DIGEST)
 
 
 def restacked(stack: Table, table: Table, name: str) -> TableArrays:
-    """The arrays of `stack` with the segments of `table`, which is its member of this name."""
+    """The arrays of `stack` with the segments of `table`, which it has under this name."""
     new = arrays_of(table)
     if len(table._spec.tables) == 1:
         _version_stamps.check_not_behind(table, stack, f"The table for {name!r}")
@@ -91,7 +91,7 @@ def _merge_shard(
     own = fits & (_format.tables_at(old.layout[0], old.heads[:, Head.POSITION]) == table_index)
     merged = TableArrays._make(_select(own, a, b) for a, b in zip(old, new, strict=True))
 
-    # The stack stays tied to its optimizer's state, unless the table was trained on by itself.
+    # The stack stays linked to its optimizer's state, unless the table was trained on by itself.
     version = new.heads[0, Head.VERSION]
     same_seed = (words == old.layout[0, table_index])[_format.SEED_WORDS].all()
     is_ahead = fits & same_seed & (version > old.heads[0, Head.VERSION])

@@ -60,7 +60,7 @@ class Route:
         return jnp.where(places < self.ends[:, None], places, len(self.merged.low))
 
     def pack(self, places: jax.Array) -> jax.Array:
-        """[shards, size, 3]: the id and member at each place; a member of -1 past the end."""
+        """[shards, size, 3]: the id and table index at each place; an index of -1 past the end."""
         words = (self.merged.low, self.merged.high, self.merged.table_ids.view(jnp.uint32))
         return jnp.stack([take(each, places, _LAST) for each in words], axis=-1)
 

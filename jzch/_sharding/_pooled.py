@@ -219,7 +219,7 @@ def _shards_of(shards: Shards, spec: AnySpec, table_index: int | None) -> range:
 
 
 def _padded(batch: Batch, length: int) -> Batch:
-    """Adds missing entries to the last axis. They join the last bag, so owners never fall."""
+    """Adds missing entries to the last axis. They join the last bag, so bag ids never fall."""
     widths = [(0, 0)] * (batch.low.ndim - 1) + [(0, length - batch.low.shape[-1])]
     padded = jax.tree.map(lambda array: jnp.pad(array, widths), batch)
     return padded._replace(

@@ -44,7 +44,7 @@ def empty(
     spec: Spec, features: int, dtype: DTypeLike, seed: Any, sharding: NamedSharding | None
 ) -> TableArrays:
     build = _builder(spec, features, jnp.dtype(dtype), sharding and sharding.mesh)
-    capacity = sum(table_spec.capacity for table_spec in spec.tables)
+    capacity = sum(table.capacity for table in spec.tables)
     return within_memory(
         functools.partial(build, _seed_words(seed)),
         spec.length * segment_bytes(spec, features, dtype),
@@ -73,7 +73,7 @@ def _builder(spec: Spec, features: int, dtype: DTypeLike, mesh: Any) -> Any:
         length = spec.length // (jax.lax.axis_size(spec.axes) if spec.axes else 1)
         first = jax.lax.axis_index(spec.axes) * length if spec.axes else 0
         shape = shapes(length, spec.rows, spec.sketch_lines, len(spec.tables))
-        # Each member gets its own seed, or equal ids would start from equal vectors.
+        # Each table gets its own seed, or equal ids would start from equal vectors.
         layout = jnp.asarray(layout_of(spec)).at[:, _format.SEED_WORDS].add(seed)
         heads = jnp.zeros(shape["heads"], jnp.uint32).at[:, Head.FORMAT].set(_format.FORMAT)
         heads = heads.at[:, Head.POSITION].set(
@@ -103,14 +103,11 @@ def _builder(spec: Spec, features: int, dtype: DTypeLike, mesh: Any) -> Any:
 def layout_of(spec: Spec) -> np.ndarray[Any, Any]:
     """One row of `layout`, for a seed of 0."""
     layout = np.zeros((len(spec.tables), _format.LAYOUT_WORDS), np.uint32)
-    for words, table_spec in zip(layout, spec.tables, strict=True):
-        words[: Layout.STRIDE + 1] = table_spec.segments, *table_spec.place
-        words[[Layout.SEED_HIGH, Layout.NAME]] = table_spec.tag
-        words[Layout.INIT], words[Layout.MAGIC] = table_spec.init._kind, _format.MAGIC
+    for words, table in zip(layout, spec.tables, strict=True):
+        words[: Layout.STRIDE + 1] = table.segments, *table.place
+        words[[Layout.SEED_HIGH, Layout.NAME]] = table.tag
+        words[Layout.INIT], words[Layout.MAGIC] = table.init._kind, _format.MAGIC
         floats = words.view(np.float32)
-        floats[[Layout.INIT_OFFSET, Layout.INIT_SCALE]] = (
-            table_spec.init._offset,
-            table_spec.init._scale,
-        )
+        floats[[Layout.INIT_OFFSET, Layout.INIT_SCALE]] = table.init._offset, table.init._scale
     layout[:, Layout.SINCE] = 0 if spec.keeps_counts else _format.UNCOUNTED
     return layout

@@ -115,11 +115,8 @@ def frozen_fault(table: FrozenTable) -> str | None:
 
 def check_intact(table: FrozenTable) -> None:
     """On the host. Where this fails, a lookup gives NaN."""
-    first = _heads.layouts_of(table.layout)[0]
-    if (
-        first[Layout.MAGIC] != _format.MAGIC
-        or first[FrozenLayout.CODING] != table._spec.coding.word
-    ):
+    first, coding = _heads.layouts_of(table.layout)[0], table._spec.coding
+    if first[Layout.MAGIC] != _format.MAGIC or first[FrozenLayout.CODING] != coding.word:
         raise ValueError(
             "This frozen table is damaged, as by a cast or an average of its arrays. Leave tables "
             "out of that."
@@ -127,7 +124,7 @@ def check_intact(table: FrozenTable) -> None:
 
 
 def held_records(table: FrozenTable) -> list[list[_heads.Words]]:
-    """Each member's records, in blocks. Those of one CPU device are views."""
+    """Each table's records, in blocks. Those of one CPU device are views."""
     spans, records = _spans(table), _hosts.to_host(table.records)
     held: list[list[_heads.Words]] = [[] for _ in table._spec.names]
     for shard, table_index in np.ndindex(spans.shape[:2]):
@@ -136,18 +133,18 @@ def held_records(table: FrozenTable) -> list[list[_heads.Words]]:
 
 
 def held_places(table: FrozenTable, table_index: int) -> Iterator[_heads.Numbers]:
-    """The flat numbers of a member's records, a shard at a time."""
+    """The flat numbers of a table's records, a shard at a time."""
     spans, rows = _spans(table)[:, table_index], table.records.shape[1]
     return (np.arange(*(span + shard * rows)) for shard, span in enumerate(spans))
 
 
 def sizes(table: FrozenTable) -> _heads.Numbers:
-    """How many ids each member has."""
+    """How many ids each table has."""
     return np.diff(_spans(table)).sum(axis=(0, 2))
 
 
 def _spans(table: FrozenTable) -> _heads.Numbers:
-    """[shards, members, 2]: the rows at which each one's records start and end."""
+    """[shards, tables, 2]: the rows at which each one's records start and end."""
     check_intact(table)
     index, layout = map(_hosts.to_host, (table.index, table.layout))
     buckets = layout[..., [FrozenLayout.FIRST, FrozenLayout.BUCKETS]].cumsum(-1, np.int64)

@@ -45,18 +45,18 @@ def population(heads: Words) -> int:
 
 
 def home(layouts: Words, table_index: int) -> Numbers:
-    """The positions of one member's segments, from one row of `layout`."""
+    """The positions of one table's segments, from one row of `layout`."""
     segments, *place = layouts[table_index, : Layout.STRIDE + 1].tolist()
     return _placement.positions(segments, Place(*place))
 
 
 def homes(layouts: Words) -> list[Numbers]:
-    """The `home` of each member."""
+    """The `home` of each table."""
     return [home(layouts, table_index) for table_index in range(len(layouts))]
 
 
 def segment_tables(layouts: Words, positions: Any) -> npt.NDArray[np.int32]:
-    """As `tables_at`, but it does not compare every position with every member."""
+    """As `tables_at`, but it does not compare every position with every table."""
     counts, *place = layouts[:, : Layout.STRIDE + 1].T.astype(np.int64)
     table_ids = np.repeat(np.arange(len(layouts)), counts)
     nth = np.arange(len(table_ids)) - (np.cumsum(counts) - counts)[table_ids]

@@ -27,7 +27,7 @@ class Eviction:
 
     @property
     def _half_life(self) -> int:
-        """0 if its counts do not fade."""
+        """0 if its counts do not decay."""
         return self._period if self._policy == Policy.LFU else 0
 
     def __repr__(self) -> str:

@@ -22,7 +22,7 @@ class Place(NamedTuple):
 
 
 class TableSpec(NamedTuple):
-    """One of the tables that share a set of arrays. A plain table is one member, with no name."""
+    """One of the tables that share a set of arrays. A plain Table has one, with no name."""
 
     name: str
     capacity: int
@@ -36,7 +36,7 @@ class TableSpec(NamedTuple):
 
 
 def tag_of(name: str) -> int:
-    """A word that stands for a member's name in the arrays."""
+    """A word that stands for a table's name in the arrays."""
     digest = hashlib.blake2s(name.encode(), digest_size=4).digest()
     return int.from_bytes(digest, "little") if name else 0
 
@@ -49,14 +49,14 @@ class Spec:
     checkpoint restores only arrays, so a static seed or place would put old rows under a new hash.
 
     Attributes:
-        length: The leading dimension: the members' segments, and empty ones to fill the mesh.
+        length: The leading dimension: the tables' segments, and empty ones to fill the mesh.
         rows: In each segment.
         axes: The mesh axes that the leading dimension is split over.
-        selected: The member that this Table stands for; None for a whole stack of several.
+        selected: The index of the table that it stands for; None for a stack of several.
         read_only: It is what `Tier.read` gives: a copy of a few rows of a larger table.
         inputs: All its collection's features, each with its table's name. Collections that differ
             only in these can exchange tables.
-        confined: The members that are not row-wise on its mesh. Their pooled ids go only to the
+        confined: The tables that are not row-wise on its mesh. Their pooled ids go only to the
             shards of their places, once `layout` is seen to agree.
         memory: Where it keeps its vectors. A write returns them there, wherever it found them.
     """
@@ -111,7 +111,7 @@ class Spec:
 
 
 def selected_index(spec: Any, caller: str) -> int:
-    """The one member that a live or frozen table stands for."""
+    """The index of the one table of a stack that a live or frozen Table stands for."""
     selected: int | None = spec.selected
     if selected is None:
         raise ValueError(
@@ -122,5 +122,5 @@ def selected_index(spec: Any, caller: str) -> int:
 
 
 def selected_indices(spec: Any) -> Sequence[int]:
-    """The members that a live or frozen table stands for."""
+    """The indices of the tables of a stack that a live or frozen Table stands for."""
     return range(len(spec.names)) if spec.selected is None else [spec.selected]

@@ -39,7 +39,7 @@ class States:
         return TableState(*(each if _is_bare(each) else unbox(each) for each in parts))
 
     def find(self, arrays: TableArrays, name: str | None, advice: str) -> int:
-        """The position of the one TableState that is tied to this table.
+        """The position of the one TableState that is linked to this table.
 
         Args:
             name: If given, only states whose paths have this run of keys are considered.

@@ -31,7 +31,7 @@ def build(
     read: Callable[[Index], Any],
     at_once: bool = False,
 ) -> jax.Array:
-    """The array whose slices `read` gives. A process reads its own shards, in blocks or `at_once`."""
+    """The array whose slices `read` gives. A process reads its shards, in blocks or `at_once`."""
     return _memory.within_memory(
         functools.partial(_build, shape, dtype, sharding, read, at_once),
         math.prod(shape) * np.dtype(dtype).itemsize,

@@ -84,10 +84,10 @@ def own_origin(
     beside: Origin,
     row: Sequence[int],
 ) -> Origin:
-    """The stack of `like`, for the members that the checkpoint lacks.
+    """The stack of `like`, for the tables that the checkpoint lacks.
 
     Those of an abstract one are empty, and have the seeds that they would have had beside the saved
-    member with this `row` of `layout`.
+    table with this `row` of `layout`.
     """
     if heads is None:
         heads = np.zeros((spec.length, _format.HEAD_WORDS), np.uint32)

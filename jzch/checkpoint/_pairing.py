@@ -27,7 +27,7 @@ class Pairing:
 
     Attributes:
         leaves: The saved path of each leaf that is read as a plain array.
-        tables: For each member of each stack, the saved table, or None.
+        tables: For each table of each stack, the saved table, or None.
         states: For each stack, its optimizers' states, each with the saved state of each saved
             stack that it draws on.
         lacking: The names of what is not in the checkpoint.
@@ -181,7 +181,7 @@ class Pairing:
         return [at for at in self.outline.namesakes(state) if at in self._specs]
 
     def _follow(self, state: StatePaths) -> None:
-        """Finds the table of `like` that a state goes with, and the saved states of its members."""
+        """Finds the stack of `like` that a state goes with, and the saved states of its tables."""
         options = {at: self._sources(state, at) for at in self._namesakes(state)}
         ranks = {at: max(found.values())[0] for at, found in options.items() if found}
         if not options or not (ranks or self._by_name):

@@ -184,16 +184,16 @@ class _Plan:
         table = self._tables[at]
         if table.is_tiered and len(self._pairing.states[at]) > 1:
             raise ValueError(f"{table.label!r} is tiered, so it can have only one optimizer.")
-        # Inserts and removes leave a table tied to its state, so an edited copy is an owner too.
-        candidates = [self._tables[candidate] for candidate in self._pairing.candidates(paths)]
-        candidates = [candidate for candidate in candidates if self._is_of(candidate, found)]
+        # Inserts and removes leave a table linked to its state, so an edited copy fits it too.
+        candidates = [self._tables[each] for each in self._pairing.candidates(paths)]
+        candidates = [each for each in candidates if self._is_of(each, found)]
         if (
-            any((candidate.move.rehashed >= 0).any() for candidate in candidates)
-            and len({candidate.origins[0].heads.tobytes() for candidate in candidates}) > 1
+            any((each.move.rehashed >= 0).any() for each in candidates)
+            and len({each.origins[0].heads.tobytes() for each in candidates}) > 1
         ):
             raise ValueError(
                 f"The optimizer state {self._label(paths.links[:-1])!r} fits the tables "
-                f"{[candidate.label for candidate in candidates]}, which hold different ids. Restore it with "
+                f"{[each.label for each in candidates]}, which hold different ids. Restore it with "
                 "only its own table in `like`."
             )
         count = self._pairing.leaves.get(paths.count or ())

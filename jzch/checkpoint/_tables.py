@@ -23,7 +23,7 @@ from jzch.checkpoint._origins import Origin, Segments
 
 
 class Pick(NamedTuple):
-    """Which origin a table comes from, and which of its members it is."""
+    """Which origin a table comes from, and its index there."""
 
     origin: int
     table_index: int
@@ -221,7 +221,7 @@ class _Slots:
 
 
 class _SavedRows:
-    """A `_stream.Source` of an origin's held rows alone. `segment_tables` has the one of each segment."""
+    """A `_stream.Source` of an origin's held rows. `segment_tables` has each segment's table."""
 
     def __init__(
         self, origin: Origin, segment_tables: Any, dtype: Any, state: StateRows | None

@@ -41,17 +41,15 @@ def call_in_place(
 ) -> list[jax.Array]:
     """As `call`, where written operands may be in host memory.
 
-    Where one must be lent, XLA sees the kernel only read it, and a call on each side tells XLA of
+    Where one is unaliased, XLA sees the kernel only read it, and a call on each side tells XLA of
     the write. The first has the kernel's operands, so that no other write shares its buffer; the
     second has a result, so that readers come after it.
     """
     if not (unaliased := [i for i in written if cannot_alias(operands[i], platforms)]):
         return call(target, results, operands, written, **attributes)
 
-    types, kept = (
-        dict(zip(written, results, strict=False)),
-        [i for i in written if i not in unaliased],
-    )
+    types = dict(zip(written, results, strict=False))
+    kept = [i for i in written if i not in unaliased]
 
     def hold(i: int, array: jax.Array, *after: jax.Array) -> jax.Array:
         return call("jzch_hold", [types[i]], [array, *after], [0])[0]

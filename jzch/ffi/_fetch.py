@@ -101,7 +101,7 @@ def pack_rows(
 def fill_transfer(
     transfer: _Words, leaving: _KeyArrays, coming: _KeyArrays, records: _Bytes, vector_bytes: int
 ) -> None:
-    """The parcel must have room for each id that leaves, and for each that comes with a record."""
+    """The buffer must have room for each id that leaves, and for each that comes with a record."""
     (leaving_ids, _), state_bytes = leaving, records.shape[1] - vector_bytes - SCORE_BYTES
     contents = *leaving, len(leaving_ids), *coming, records, len(records)
     _call(

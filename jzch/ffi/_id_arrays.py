@@ -86,7 +86,7 @@ def split(ids: NDArray[np.uint64]) -> tuple[NDArray[np.uint32], NDArray[np.uint3
 def relative_bag_ids(
     lengths: NDArray[np.int32], size: int, run: int, rise: int
 ) -> NDArray[np.int32]:
-    """`BagArrays.relative_bag_ids`, for lengths that are not negative, and a `run` of at least 1."""
+    """`BagArrays.relative_bag_ids`, for lengths of at least 0 and a `run` of at least 1."""
     lengths = np.require(lengths, np.int32, ["C", "A"])
     if (library := _library()) is None:
         entries = np.arange(size)

@@ -40,7 +40,7 @@ def adam(
     `m = b1 * m + (1 - b1) * g` and `v = b2 * v + (1 - b2) * g**2`. With those divided by
     `1 - b1**t` and `1 - b2**t`, `w -= learning_rate * (m / (sqrt(v) + eps) + weight_decay * w)`.
 
-    A row's moments do not fade, and its weights do not decay, in the steps that miss it.
+    A row's moments and weights do not decay in the steps that miss it.
 
     Args:
         learning_rate: A number or an optax schedule.

@@ -24,7 +24,7 @@ class PartitionState(NamedTuple):
 
 
 class _Assignment(NamedTuple):
-    """The positions of the tables that each key names, and the frozen members of trained stacks."""
+    """The positions of the stacks that each key names, and the frozen tables of trained stacks."""
 
     groups: dict[str, list[int]]
     frozen: dict[int, list[int]]

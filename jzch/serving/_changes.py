@@ -15,7 +15,7 @@ from jzch.serving._source import FreezeSource, grouped
 
 
 class PublishedRows:
-    """For each row of a table, what replicas have of it: its member, id and record's hash."""
+    """For each row of a stack, what replicas have of it: its table index, id and record's hash."""
 
     def __init__(self, rows: int, table_count: int) -> None:
         self._rows = _Published(np.full(rows, -1, np.int32), *np.zeros((2, rows), np.uint64))
@@ -59,7 +59,7 @@ class _Published(NamedTuple):
         return _Published._make(array[which] for array in self)
 
     def by_table(self, count: int) -> Iterator["_Published"]:
-        """The rows of each of so many members."""
+        """The rows of each of so many tables."""
         groups = grouped(self.table_ids)
         return (self.pick(groups.get(table_index, slice(0))) for table_index in range(count))
 

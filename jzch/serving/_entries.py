@@ -50,7 +50,7 @@ class Digest(NamedTuple):
 
 
 class TableDelta(NamedTuple):
-    """What a file has of one member. A published version has the digest of all that results."""
+    """What a file has of one table. A published version has the digest of all that results."""
 
     columns: Columns
     removed: Keys = np.zeros(0, np.uint64)

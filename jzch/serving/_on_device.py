@@ -43,7 +43,7 @@ class DeviceShard(Shard):
 
     @classmethod
     def of(cls, shard: Shard, devices: Sequence[Any], seeds: Keys) -> Self:
-        """Sends all of a shard, unless it is there already. `seeds` has each member's."""
+        """Sends all of a shard, unless it is there already. `seeds` has each table's."""
         if isinstance(shard, cls):
             return shard
         made = cls(shard._hashes, list(map(len, shard.hashes)), shard.plan, seeds)
@@ -143,7 +143,7 @@ def _index(
     ends: jax.Array,
     firsts: jax.Array,
 ) -> jax.Array:
-    """As `HostShard.index`, from the records' ids. `ends` has the row after each member's last."""
+    """As `HostShard.index`, from the records' ids. `ends` has the row after each table's last."""
     rows = jnp.arange(records.shape[1], dtype=np.int32)
     table_ids = jnp.searchsorted(ends[:-1], rows, side="right")
     low, high = (records[0, :, word].astype(np.uint64) for word in (0, 1))

@@ -64,7 +64,7 @@ def frozen(
 def _sorted_segments(
     source: FreezeSource, stored: TableAndState
 ) -> Iterator[tuple[int, Keys, Numbers]]:
-    """Each segment's member, hashes and flat row numbers, all in order of member and hash.
+    """Each segment's table, hashes and flat row numbers, all in order of table and hash.
 
     The top bits of a hash choose its segment, so each segment is sorted apart.
     """

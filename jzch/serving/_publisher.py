@@ -234,7 +234,7 @@ class Publisher:
 
 
 def _geometry(table: Table) -> Any:
-    """What must stay for a row's mark to be compared with its last."""
+    """What must stay for a row's hash to be compared with its last."""
     sharding = getattr(table.weights, "sharding", None)
     devices = sharding and sharding.devices_indices_map(table.weights.shape)
     places = _heads.layouts_of(table.layout).tobytes()

@@ -21,7 +21,7 @@ from jzch.serving._versions import Latest, Versions
 
 
 class _Followed(NamedTuple):
-    """A table, with the digest of each member."""
+    """A stack, with the digest of each table."""
 
     shards: FrozenShards[Any]
     digests: list[Digest]

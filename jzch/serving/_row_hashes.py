@@ -1,4 +1,4 @@
-"""Finds the rows of a table that changed, by a 64-bit mark of each that stays on its device."""
+"""Finds the rows of a table that changed, by a 64-bit hash of each that stays on its device."""
 
 import functools
 import secrets
@@ -24,7 +24,7 @@ Pair = tuple[jax.Array, jax.Array]
 
 
 class RowHashes:
-    """A mark is a hash of a row's id and vector, with random keys; that of a free row is 0."""
+    """A row's hash is of its id and vector, with random keys; that of a free row is 0."""
 
     def __init__(self, table: Table) -> None:
         random = np.random.default_rng(secrets.randbits(128))

@@ -26,7 +26,7 @@ class Plan(NamedTuple):
     """What all the shards of a table have in common. One device may read several by it.
 
     Attributes:
-        sizes: How many ids each member has in all.
+        sizes: How many ids each table has in all.
     """
 
     shards: int
@@ -35,19 +35,19 @@ class Plan(NamedTuple):
     sizes: tuple[int, ...]
 
     def firsts(self) -> list[int]:
-        """Each member's first shelf, and the one after them all."""
+        """Each table's first bucket, and the one after them all."""
         buckets, total = self.rows // IDS_PER_BUCKET, max(sum(self.sizes), 1)
         befores = itertools.accumulate(self.sizes, initial=0)
         return [before * buckets // total + n for n, before in enumerate(befores)]
 
     @property
     def buckets(self) -> int:
-        """The length of the index, which depends on the rows and the number of members alone."""
+        """The length of the index, which depends on the rows and the number of tables alone."""
         return self.rows // IDS_PER_BUCKET + len(self.sizes) + 1
 
 
 class TableChange(NamedTuple):
-    """To one member of a stock, in order of hash.
+    """To one table of a shard, in order of hash.
 
     Attributes:
         gone: The rows that go.
@@ -73,7 +73,7 @@ class Delta(NamedTuple):
         added: The new rows whose ids the old version lacks, in order.
         targets: The new row of each of the `records`.
         sources: The old row of each new one, or None if no row moves.
-        hashes, sizes: Of all the new version's ids, and how many each member has.
+        hashes, sizes: Of all the new version's ids, and how many each table has.
     """
 
     gone: Numbers
@@ -86,11 +86,11 @@ class Delta(NamedTuple):
 
 
 class Shard(abc.ABC):
-    """The order of a shard's records: each member's in turn, by hash, and then spare rows.
+    """The order of a shard's records: each table's in turn, by hash, and then spare rows.
 
     Attributes:
-        hashes: Of each member's ids, in order.
-        starts: The first row of each member, and of the spare rows.
+        hashes: Of each table's ids, in order.
+        starts: The first row of each table, and of the spare rows.
     """
 
     def __init__(self, hashes: Keys, sizes: Sequence[int], plan: Plan) -> None:
@@ -104,7 +104,7 @@ class Shard(abc.ABC):
 
     @abc.abstractmethod
     def changed(self, changes: Sequence[TableChange], plan: Plan) -> Self:
-        """Its next version, given a change for each member. Readers of this one see no change."""
+        """Its next version, given a change for each table. Readers of this one see no change."""
 
     @abc.abstractmethod
     def records_on(self, device: Any) -> jax.Array:
@@ -203,7 +203,7 @@ class HostShard(Shard):
 
 
 def buckets_of(hashes: Any, shards: Any, buckets: Any) -> Any:
-    """Which of its member's shelves each hash picks, as `BucketPlaceOf` in C++. All are uint64."""
+    """Which of its table's buckets each hash picks, as `BucketPlaceOf` in C++. All are uint64."""
     return ((hashes >> 32) * shards & 0xFFFFFFFF) * buckets >> 32
 
 
@@ -213,7 +213,7 @@ def least_hashes(shards: int) -> Keys:
 
 
 def _fill_buckets(hashes: Keys, shards: int, start: int, index: Words) -> None:
-    """Fills one member's shelves, as `_index` in _on_device.py does on a device."""
+    """Fills one table's buckets, as `_index` in _on_device.py does on a device."""
     counts, tags = np.zeros(len(index), np.int64), np.zeros(len(hashes) + _TAGS, np.uint8)
     for first in range(0, len(hashes), _IN_CACHE):
         block = hashes[first : first + _IN_CACHE]

@@ -32,7 +32,7 @@ def storage_named(dtype: Any) -> Storage:
 
 
 def grouped(table_ids: npt.NDArray[np.int32]) -> dict[int, Any]:
-    """Each member that occurs, in order, with an index that picks its entries. -1 is one too."""
+    """Each table that occurs, in order, with an index that picks its entries. -1 is one too."""
     counts = np.bincount(table_ids + 1)
     present = (np.flatnonzero(counts) - 1).tolist()
     if len(present) < 2:
@@ -42,7 +42,7 @@ def grouped(table_ids: npt.NDArray[np.int32]) -> dict[int, Any]:
 
 
 class FreezeSource:
-    """The members that a table stands for, as the source of a frozen stack.
+    """The tables that a Table stands for, as the source of a frozen stack.
 
     Attributes:
         numbers: Of each of them in the table's own stack.
@@ -85,7 +85,7 @@ class FreezeSource:
         )
 
     def by_table(self, rows: Rows) -> Iterator[tuple[int, Any]]:
-        """Each member that has some of these rows, and which those are."""
+        """Each table that has some of these rows, and which those are."""
         for number, which in grouped(rows.table_ids).items():
             if number in self.numbers:
                 yield self.numbers.index(number), which
@@ -96,35 +96,28 @@ class FreezeSource:
 
         def own(vectors: bool) -> Iterator[tuple[int, Rows]]:
             for rows in read(vectors):
-                yield from (
-                    (table_index, rows.pick(which)) for table_index, which in self.by_table(rows)
-                )
+                yield from ((n, rows.pick(which)) for n, which in self.by_table(rows))
 
         return (
-            ((table_index, rows.ids) for table_index, rows in own(False)),
-            (
-                (table_index, self.check(table_index, rows.weights))
-                for table_index, rows in own(True)
-            ),
+            ((n, rows.ids) for n, rows in own(False)),
+            ((n, self.check(n, rows.weights)) for n, rows in own(True)),
         )
 
     def frozen_blocks(self) -> tuple[Iterator[Any], Iterator[Any]]:
         """The same of a frozen table. Its records stay as they are, if the dtype does."""
         table: Any = self._table
         coding, held = table._spec.coding, _frozen.held_records(table)
-        own = [
-            (table_index, each) for table_index, n in enumerate(self.numbers) for each in held[n]
-        ]
+        own = [(n, each) for n, number in enumerate(self.numbers) for each in held[number]]
 
-        def recoded(table_index: int, records: Words) -> Words:
+        def recoded(n: int, records: Words) -> Words:
             if coding == self.stack.coding:
                 return records
             ids, vectors = records[:, :2], _records.decode(coding, records)
-            return self.check(table_index, _encoder.records_of(self.stack.coding, ids, vectors))
+            return self.check(n, _encoder.records_of(self.stack.coding, ids, vectors))
 
         return (
-            ((table_index, _records.ids_of(records)) for table_index, records in own),
-            ((table_index, recoded(table_index, records)) for table_index, records in own),
+            ((n, _records.ids_of(records)) for n, records in own),
+            ((n, recoded(n, records)) for n, records in own),
         )
 
     def _reader(self, tier: Snapshot | None) -> Callable[[bool], Iterator[Rows]]:

@@ -60,7 +60,7 @@ class Stack(NamedTuple):
 
 
 class Edits(NamedTuple):
-    """To one member: ids that go, held or not, and the new record of each that comes or changes."""
+    """To one table: ids that go, held or not, and the new record of each that comes or changes."""
 
     removed: Keys
     records: Words
@@ -84,20 +84,17 @@ class FrozenShards(Generic[_S]):
         roomy: bool = False,
         after: "FrozenShards[Any] | None" = None,
     ) -> "FrozenShards[HostShard]":
-        """Reads all the ids, and then their records, each block with the number of its member.
+        """Reads all the ids, and then their records, each block with the index of its table.
 
         Args:
             roomy: Whether to leave spare rows, so that later versions can have the same shapes.
             after: The version before, whose shapes it keeps if it can.
         """
-        hashes = (
-            (table_index, np.sort(stack.tables[table_index].hashes(block)))
-            for table_index, block in ids
-        )
+        hashes = ((n, np.sort(stack.tables[n].hashes(block))) for n, block in ids)
         made = cls.empty(stack, hashes, sharding, roomy, after)
-        for table_index, some in records:
-            for shard, own, order in made._routed(table_index, _records.ids_of(some)):
-                made._shards[shard].put(table_index, own, some.take(order, axis=0))
+        for n, some in records:
+            for shard, own, order in made._routed(n, _records.ids_of(some)):
+                made._shards[shard].put(n, own, some.take(order, axis=0))
         return made
 
     @classmethod
@@ -129,7 +126,7 @@ class FrozenShards(Generic[_S]):
         return FrozenShards(stack, sharding, shards, roomy)
 
     def runs(self) -> Iterator[tuple[_S, list[slice]]]:
-        """Each shard, and where its ids lie among all, by member and hash. It must have all."""
+        """Each shard, and where its ids lie among all, by table and hash. It must have all."""
         sizes = np.diff([shard.starts for shard in self._shards.values()])
         ends = np.cumsum(sizes.T).reshape(-1, self._shard_count).T
         for n, shard in self._shards.items():
@@ -139,12 +136,10 @@ class FrozenShards(Generic[_S]):
         return sum(len(shard.hashes[table_index]) for shard in self._shards.values())
 
     def records(self: "FrozenShards[HostShard]") -> Iterator[tuple[int, Words]]:
-        """All that it holds, in blocks, each with its member."""
+        """All that it holds, in blocks, each with its table."""
         for shard in self._shards.values():
-            for table_index, span in enumerate(itertools.pairwise(shard.starts)):
-                yield from (
-                    (table_index, b) for b in _records.in_blocks(shard.records[slice(*span)])
-                )
+            for n, span in enumerate(itertools.pairwise(shard.starts)):
+                yield from ((n, b) for b in _records.in_blocks(shard.records[slice(*span)]))
 
     def records_of(self, table_index: int, ids: Keys) -> Words:
         """Those of the ids that it holds, in any order."""
@@ -154,7 +149,7 @@ class FrozenShards(Generic[_S]):
         return np.concatenate([s.take(s.rows_of(table_index, h)) for s, h in routed])
 
     def edited(self, edits: Sequence[Edits]) -> tuple["FrozenShards[_S]", list[Words]]:
-        """Its next version, and the records that each member loses. It must have all the shards."""
+        """Its next version, and the records that each table loses. It must have all the shards."""
         if not any(len(each.removed) or len(each.records) for each in edits):
             return self, [each.records for each in edits]
         changes: dict[int, list[TableChange]] = {shard: [] for shard in self._shards}
@@ -216,10 +211,8 @@ class FrozenShards(Generic[_S]):
     def _layout(self, shard: int) -> Words:
         firsts = self._plan.firsts()
         layout = np.stack([table.words() for table in self.stack.tables])
-        layout[:, FrozenLayout.BUCKETS], layout[:, FrozenLayout.FIRST] = (
-            np.diff(firsts),
-            firsts[:-1],
-        )
+        layout[:, FrozenLayout.BUCKETS] = np.diff(firsts)
+        layout[:, FrozenLayout.FIRST] = firsts[:-1]
         layout[:, FrozenLayout.SHARDS], layout[:, FrozenLayout.SHARD] = self._shard_count, shard
         layout[:, FrozenLayout.CODING] = self.stack.coding.word
         return layout
@@ -265,7 +258,7 @@ def _distinct(blocks: list[Keys]) -> Keys:
 
 
 def _planned(stack: Stack, sizes: Numbers, roomy: bool, rows: int) -> Plan:
-    """For [shards, members] ids. It keeps so many rows, unless they are too few or far too many."""
+    """For [shards, tables] ids. It keeps so many rows, unless they are too few or far too many."""
     needed = int(sizes.sum(axis=1).max())
     if not max(needed, 1) <= rows <= 2 * _room(needed, roomy):
         rows = _room(needed, roomy)

@@ -71,10 +71,8 @@ class RestoreTarget:
 def _form(leaf: Any) -> str:
     """What must be the same in an entry and in a leaf of `like`."""
     if isinstance(leaf, TableEntry):
-        names, features = (
-            [table_spec.name for table_spec in leaf.stack.tables],
-            leaf.stack.coding.features,
-        )
+        names = [table.name for table in leaf.stack.tables]
+        features = leaf.stack.coding.features
     elif _trees.is_table(leaf):
         spec, features = leaf._spec, leaf.features
         names = [spec.names[n] for n in selected_indices(spec)]

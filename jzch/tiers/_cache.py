@@ -92,7 +92,7 @@ class Shard:
 
     @functools.cached_property
     def _segment_tables(self) -> Any:
-        """The member that each segment belongs to."""
+        """The table that each segment belongs to."""
         if self.copies[0].arrays.layout.shape[1] == 1:
             return np.zeros(self.segments, np.uint32)
         return _segment_tables_of(self.layout.tobytes(), self.index * self.segments, self.segments)
@@ -185,7 +185,7 @@ def check_concrete(tree: Any) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _segment_tables_of(layout: bytes, first: int, count: int) -> _heads.Words:
-    """The member of each of `count` segments of a stack, given one row of its `layout`."""
+    """The table of each of `count` segments of a stack, given one row of its `layout`."""
     layouts = np.frombuffer(layout, np.uint32).reshape(-1, _format.LAYOUT_WORDS)
     positions = np.arange(first, first + count, dtype=np.uint32)
     return _heads.segment_tables(layouts, positions).view(np.uint32)

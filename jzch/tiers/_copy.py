@@ -23,7 +23,7 @@ from jzch.tiers._record import Block
 def small_table(cache: Cache, large: Spec, sizes: Sequence[int], blocks: Sequence[Block]) -> Table:
     """Has these records, on the devices of the cache, whose Spec is `large`.
 
-    All its processes must call it. Its shape follows from `sizes`, the entries of each member, so
+    All its processes must call it. Its shape follows from `sizes`, the entries of each table, so
     that a step compiles once.
     """
     records: Block = jax.tree.map(lambda *arrays: np.concatenate(arrays), *blocks)

@@ -106,7 +106,7 @@ class Folder:
         _files.sync(self.path)
 
     def release(self, shutdown: CleanShutdown | None) -> None:
-        """Unlocks the folder. With a seal, first makes the database durable and records that."""
+        """Unlocks the folder. With `shutdown`, first makes the database durable and records it."""
         try:
             if shutdown is not None:
                 for path in self._files():

@@ -31,7 +31,7 @@ def probe(arrays: TableArrays, batch: Batch) -> jax.Array:
 @functools.partial(jax.jit, donate_argnums=0)
 def swap(stored: TableAndState, transfer: jax.Array) -> tuple[TableAndState, jax.Array]:
     """Frees the rows of some ids and puts others in. Returns their rows too."""
-    leaving, coming, version_stamp = _transfer.unpack(Form.of(stored), transfer)
+    leaving, coming, stamp = _transfer.unpack(Form.of(stored), transfer)
     spill, part = Control(removal=int(Removal.SPILL)), _batch.without_values(leaving)
     (emptied,) = _backend.write(Operation.ERASE, [Write(TableAndState(stored.arrays), part, spill)])
     arrays, state = _put(TableAndState(emptied.arrays, stored.state), coming)
@@ -44,13 +44,11 @@ def swap(stored: TableAndState, transfer: jax.Array) -> tuple[TableAndState, jax
         np.isin(word, word[:, _format.COUNTER_WORDS]), stored.arrays.heads, arrays.heads
     )
     heads = jnp.where(
-        word == Head.TIER,
-        version_stamp.key,
-        jnp.where(word == Head.DIGEST, version_stamp.digest, heads),
+        word == Head.TIER, stamp.key, jnp.where(word == Head.DIGEST, stamp.digest, heads)
     )
-    heads = jnp.where(word == Head.LINEAGE, heads + version_stamp.lineage, heads)
+    heads = jnp.where(word == Head.LINEAGE, heads + stamp.lineage, heads)
     if state.links is not None:
-        state = state._replace(links=state.links.at[:, Link.LINEAGE].add(version_stamp.lineage))
+        state = state._replace(links=state.links.at[:, Link.LINEAGE].add(stamp.lineage))
     return TableAndState(arrays._replace(heads=heads), state), places
 
 

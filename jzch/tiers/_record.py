@@ -61,7 +61,7 @@ class Form(NamedTuple):
         return self.vector_bytes + SCORE_BYTES
 
     def has_vector(self, records: Bytes) -> npt.NDArray[np.bool_]:
-        """False for the record of a row that is blank or free."""
+        """False for the record of a row that is reserved or free."""
         return records[:, self._state_at - 1] >= _format.HELD >> 24
 
     def without_state(self, records: Bytes) -> Bytes:
@@ -77,7 +77,7 @@ class Form(NamedTuple):
         return Block(Keys(rows.ids, rows.table_ids.astype(np.uint32)), records)
 
     def unpack(self, block: Block, length: int) -> Rows:
-        """To so many rows. A record of zeros gives its id a blank row."""
+        """To so many rows. A record of zeros gives its id a reserved row."""
         count, records = len(block.records), block.records
         slots = np.zeros((length, _format.SLOT_WORDS), np.uint32)
         weights = np.zeros((length, self.features), self.dtype)

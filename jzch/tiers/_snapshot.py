@@ -79,7 +79,7 @@ class Refill:
         """Saved records in this table's form.
 
         Args:
-            new_indices: The new number of each saved member; -1 leaves it out.
+            new_indices: The new index of each saved table; -1 leaves it out.
             dtype: Of their vectors.
             has_state: Whether their optimizer state is that of this table.
         """

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 
 class Keys(NamedTuple):
-    """A key is a pair of an id and the member of a table that it belongs to."""
+    """A key is a pair of an id and the index of the table that it belongs to."""
 
     ids: NDArray[np.uint64]  # [n]
     table_ids: NDArray[np.uint32]  # [n]

@@ -62,7 +62,7 @@ class Targets:
         return {i: _join(asked[i]) for i in sorted(asked)}
 
     def sizes(self, i: int, ids: Any) -> list[int]:
-        """How many entries `ids` has for each member of a table, missing ones included."""
+        """How many entries `ids` has for each table of a stack, missing ones included."""
         sizes = [0] * len(self.tables[i]._spec.tables)
         for table, table_index, each in self._requests(ids):
             if table == i:
@@ -93,7 +93,7 @@ class Targets:
         return self._with(tables)
 
     def _requests(self, ids: Any) -> Iterator[tuple[int, int, Ids]]:
-        """Each array of ids, after its table and member."""
+        """Each array of ids, after its stack and table index."""
         ids = self._unpacked(ids)
         for name, given in ids.items() if isinstance(ids, Mapping) else [(None, ids)]:
             given = jax.tree.map(self._unpacked, given, is_leaf=_is_batch)
@@ -127,13 +127,13 @@ class Targets:
         return [(i, table._spec.selected)]
 
     def _named(self, name: Any) -> list[tuple[int, int]]:
-        """Each table and member that has this name as a run of keys, as in `partition`."""
+        """Each stack and table index that has this name as a run of keys, as in `partition`."""
         run = _trees.dotted(name)
         return [home for path, homes in self._homes.items() if run in f".{path}." for home in homes]
 
     @functools.cached_property
     def _homes(self) -> dict[str, list[tuple[int, int]]]:
-        """The path of each table and feature, with the tables and members that it stands for."""
+        """The path of each table and feature, with its stacks and table indices."""
         homes = collections.defaultdict(list)
         for i, table in self.tables.items():
             places = {table_spec.name: n for n, table_spec in enumerate(table._spec.tables)}

@@ -1,7 +1,8 @@
 """All that a swap sends to a device, as one array, since each operand of a program costs time.
 
-A parcel is uint32 [length + 1, words]. A row has the key of an id that leaves, then the member,
-slot, state and vector of one that comes. Zeros stand for neither. The last row starts with the tie.
+A transfer buffer is uint32 [length + 1, words]. A row has the key of an id that leaves, then the
+table index, slot, state and vector of one that comes. Zeros stand for neither. The last row starts
+with the version stamp.
 """
 
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from jzch.tiers._record import Block, Form
 from jzch.tiers._store import Keys, check_size
 
 # Mirrored in csrc/host/fetch.cc.
-_LOW, _HIGH, _LEAVES, _TABLE_INDEX, _SLOT = range(5)  # `_LEAVES` has the member plus one.
+_LOW, _HIGH, _LEAVES, _TABLE_INDEX, _SLOT = range(5)  # `_LEAVES` has the index plus one.
 _STATE = _SLOT + _format.SLOT_WORDS
 
 
@@ -46,7 +47,7 @@ def pack(form: Form, leaving: Keys, coming: Block, version_stamp: VersionStamp) 
 
 
 def unpack(form: Form, transfer: jax.Array) -> tuple[Batch, Rows, VersionStamp]:
-    """The ids that leave, the records that come, and the tie. It runs under `jit`."""
+    """The ids that leave, the records that come, and the version stamp. It runs under `jit`."""
     rows, vector_at = transfer[:-1], _STATE + form.words
     leaving = Batch(rows[:, _LOW], rows[:, _HIGH], rows[:, _LEAVES].astype(jnp.int32) - 1)
     weights = rows[:, vector_at:].view(form.dtype)[:, : form.features]

@@ -226,10 +226,8 @@ def check_pooled_step(features, batches):
     table, pooled = train(table, bags)
     expected = vectors.astype(np.float64)
     for (keys, lengths, _), actual, cotangent in zip(batches, pooled, cotangents, strict=True):
-        bag_ids, shares = (
-            np.repeat(np.arange(len(lengths)), lengths),
-            np.zeros((len(lengths), VOCABULARY)),
-        )
+        bag_ids = np.repeat(np.arange(len(lengths)), lengths)
+        shares = np.zeros((len(lengths), VOCABULARY))
         np.add.at(shares, (bag_ids, keys), 1 / lengths[bag_ids])
         assert_close(actual, shares @ vectors)
         expected -= shares.T @ cotangent

@@ -41,7 +41,7 @@ def test_each_scenario_matches_the_native_kernels(name):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(
-    "name", ["adam-8-bfloat16", "hot-33", "evicting-in-5-segments", "fading-counts", "idle-rows"]
+    "name", ["adam-8-bfloat16", "hot-33", "evicting-in-5-segments", "decaying-counts", "idle-rows"]
 )
 def test_it_matches_in_many_small_blocks_and_with_the_sums_of_an_accelerator(monkeypatch, name):
     with use("native"):

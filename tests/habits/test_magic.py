@@ -63,7 +63,7 @@ def test_calls_on_the_host_refuse_it(table, tmp_path):
 
 
 @pytest.mark.parametrize("backend", slow_except(["native"], ["native", "jax"]))
-def test_a_table_with_no_seal_trains(intact, backend):
+def test_a_table_with_no_magic_number_trains(intact, backend):
     with use(backend):
         table = without_magic(intact)
         table, _ = train(UNIT_SGD, table, UNIT_SGD.init(table), IDS, 3 * ONES)

@@ -117,7 +117,7 @@ def test_a_linen_collection_plans_its_stacks_once(calls):
 
 
 @pytest.mark.parametrize("devices", [1, 3, 4])
-def test_each_segment_s_owner_is_the_one_that_the_kernels_find(devices):
+def test_each_segment_s_table_is_the_one_that_the_kernels_find(devices):
     placements = ["row_wise", "table_wise", "row_wise", "table_wise", "table_wise"]
     tables = {
         str(n): jzch.TableConfig(50, 2, placement=placement, segments=3 + 5 * n)
@@ -126,11 +126,6 @@ def test_each_segment_s_owner_is_the_one_that_the_kernels_find(devices):
     model = jzch.nnx.EmbedCollection(tables, sharding=runs.split(devices), rngs=nnx.Rngs(0))
     layout = np.asarray(model.table("0").layout)
     positions = np.arange(len(layout), dtype=np.uint32)
-    segment_tables = _heads.segment_tables(layout[0], positions)
-    np.testing.assert_array_equal(segment_tables, _format.tables_at(layout[0], positions))
-    assert [collections.Counter(segment_tables.tolist())[n] for n in (1, 2, 3, 4)] == [
-        8,
-        13,
-        18,
-        23,
-    ]
+    found = _heads.segment_tables(layout[0], positions)
+    np.testing.assert_array_equal(found, _format.tables_at(layout[0], positions))
+    assert [collections.Counter(found.tolist())[n] for n in (1, 2, 3, 4)] == [8, 13, 18, 23]

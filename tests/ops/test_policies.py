@@ -29,7 +29,7 @@ from jzch._base._format import HELD, ONE_TOUCH, TOUCH_MASK, UNKNOWN_COUNT, Slot
 POLICIES = {
     "lru": {"eviction": evict.lru()},
     "lfu": {"eviction": evict.lfu()},
-    "fading-lfu": {"eviction": evict.lfu(half_life=3)},
+    "decaying-lfu": {"eviction": evict.lfu(half_life=3)},
     "ttl": {"eviction": evict.ttl(2)},
     "after": {"admission": admit.after(2, memory=16)},
     "chance": {"admission": admit.with_probability(0.7)},
@@ -240,7 +240,7 @@ def test_an_id_waits_with_its_initial_vector_until_its_nth_update():
     assert held(jzch.insert(run.table, jzch.ids([8]), np.ones((1, 2)))) == {7, 8}
 
 
-def test_the_sketch_fades_so_that_an_endless_stream_of_strangers_stays_out():
+def test_the_sketch_decays_so_that_an_endless_stream_of_strangers_stays_out():
     run = Run(jzch.Table.create(4096, 1, admission=admit.after(2)), size=512)
     run.touch(range(-200, 0))
     for i in range(200):  # 25 times the capacity.

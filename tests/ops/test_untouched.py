@@ -202,7 +202,7 @@ def test_modules_pass_it_on():
 
 
 @pytest.mark.kernels
-def test_on_a_tier_they_must_be_fetched_and_stay_blank(rng):
+def test_on_a_tier_they_must_be_fetched_and_stay_reserved(rng):
     table, tx = ONE.create(200, eviction=None, init=jzch.init.zeros()), UNIT_SGD
     slopes = np.ones((2, SIZE, WIDTH), np.float32)
     with jzch.tiers.Tier(jzch.tiers.HostStore()) as tier:

@@ -99,7 +99,7 @@ def test_training_matches_fbgemm(case):
     if rule == "adagradw":
         np.testing.assert_array_equal(actual[:, 2], expected["prev_iter"])
         np.testing.assert_array_equal(jzch.optim.count(state), expected["iter"])
-        if case["hyper"]["counter_halflife"] < 0:  # otherwise FBGEMM's count fades, and is unused
+        if case["hyper"]["counter_halflife"] < 0:  # otherwise FBGEMM's count decays, and is unused
             np.testing.assert_array_equal(actual[:, 1], expected["row_counter"])
 
 

@@ -134,7 +134,7 @@ def test_a_step_leaves_state_in_the_memory_where_it_finds_it():
     assert_same_bits(result, trained(ADAM))
 
 
-def test_lending_the_buffer_to_the_kernel_changes_nothing(monkeypatch):
+def test_an_unaliased_buffer_changes_nothing(monkeypatch):
     """This is how a GPU gets it before jax 0.12.1."""
     monkeypatch.setattr(_calls, "_CANNOT_ALIAS", {"cpu", "cuda"})
 

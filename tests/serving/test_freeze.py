@@ -87,7 +87,7 @@ def test_float32_is_exact_for_held_removed_and_unseen_ids(rng, source, count):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("portable", [False, True])
-def test_ids_that_crowd_one_shelf_are_all_found(portable):
+def test_ids_that_crowd_one_bucket_are_all_found(portable):
     table, mask = jzch.Table.create(400, 2, segments=1), 2**64 - 1
 
     def unmix(x):
@@ -233,7 +233,7 @@ def test_a_tiered_table_is_frozen_with_its_store(rng):
         ids = jzch.ids(keys[first : first + 64])
         cache, _ = tier.fetch(cache, None, ids)
         cache = jzch.insert(cache, ids, vectors[first : first + 64])
-    cache, _ = tier.fetch(cache, None, jzch.ids(KEYS))  # These get blank rows, which are no ids.
+    cache, _ = tier.fetch(cache, None, jzch.ids(KEYS))  # These get reserved rows, which are no ids.
     full = jzch.insert(jzch.Table.create(1024, 4), jzch.ids(keys), vectors)
     assert_same_table(freeze(cache, "float32", tier=tier), full)
     for part in cache, tier.read(cache, ids):

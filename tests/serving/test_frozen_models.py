@@ -107,10 +107,8 @@ def test_a_mesh_gives_what_one_device_does(rng, layout, portable, monkeypatch):
     sharding = NamedSharding(layout.mesh, P(layout.table))
     with layout.context():
         table, keys, vectors = filled(rng, 960, 4, sharding=sharding)
-        unsharded, split = (
-            freeze(table, "float32"),
-            freeze(table, "float32", portable, sharding=sharding),
-        )
+        unsharded = freeze(table, "float32")
+        split = freeze(table, "float32", portable, sharding=sharding)
     np.testing.assert_array_equal(jzch.lookup(unsharded, jzch.ids(keys)), vectors)
     assert split.records.sharding.is_equivalent_to(sharding, 3)
     assert len(split.records) * split.records.shape[1] < 1.3 * 960

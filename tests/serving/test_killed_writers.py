@@ -60,7 +60,7 @@ def test_without_flock_a_dead_machine_s_files_and_lock_are_taken(signed, tmp_pat
 
 
 @pytest.mark.slow
-def test_without_flock_a_live_publisher_has_no_rival(tmp_path, monkeypatch):
+def test_without_flock_a_live_publisher_excludes_others(tmp_path, monkeypatch):
     without_flock(monkeypatch, 3)
     with Publisher(tmp_path), pytest.raises(RuntimeError, match="Another Publisher"):
         Publisher(tmp_path)

@@ -111,7 +111,7 @@ def test_a_table_with_no_spare_row_gets_zeros_when_ids_go(tmp_path):
     assert not twins.params[0].records[0, -9:].any()
 
 
-def test_a_shelf_may_have_more_records_than_tags(rng, tmp_path):
+def test_a_bucket_may_have_more_records_than_tags(rng, tmp_path):
     table, publisher, twins = jzch.Table.create(4000, 2), Publisher(tmp_path), Twins(tmp_path)
     keys = np.array(random_keys(rng, 20_000), np.uint64)
     seed = _stack.TableSettings.of("", np.asarray(table.layout)[0, 0])
@@ -124,7 +124,7 @@ def test_a_shelf_may_have_more_records_than_tags(rng, tmp_path):
 
 
 @pytest.mark.parametrize("shards", slow_except([1], [1, 3]))
-def test_the_members_of_a_stack_share_out_its_index_anew(shards, tmp_path):
+def test_the_tables_of_a_stack_share_out_its_index_anew(shards, tmp_path):
     net, publisher = Net().fill(), Publisher(tmp_path, "int8")
     like = Net(sharding=NamedSharding(Layout((shards,)).mesh, P("x"))) if shards > 1 else net
     twins = Twins(tmp_path, like)

@@ -1,4 +1,4 @@
-"""Publishers in real processes: killed, rivalled, and spread over several."""
+"""Publishers in real processes: killed, in competition, and spread over several."""
 
 import os
 import signal
@@ -41,7 +41,7 @@ def _die_at_a_sync(pipe, folder, syncs):
 
 
 @pytest.mark.heavy
-def test_a_publisher_may_be_killed_at_any_point_and_has_no_rival(tmp_path):
+def test_a_publisher_may_be_killed_at_any_point_and_excludes_others(tmp_path):
     replica, versions = Replica(tmp_path), []
     for syncs in range(8):
         with children.start(_die_at_a_sync, tmp_path, syncs, devices=1) as (process, pipe):

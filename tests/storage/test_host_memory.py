@@ -233,7 +233,7 @@ def test_a_linen_module_is_made_in_host_memory_under_jit(sharded):
 
 @pytest.mark.parametrize("unaliased", [False, True])
 def test_a_step_writes_both_host_buffers_in_place(unaliased, monkeypatch):
-    """A GPU before jax 0.12.1 has them lent to the kernel."""
+    """A GPU before jax 0.12.1 passes them to the kernel unaliased."""
     monkeypatch.setattr(_calls, "_CANNOT_ALIAS", {"cpu", "cuda"} if unaliased else set())
     own = jax.jit(lambda *args: update(ADAM, *args), donate_argnums=(0, 1))
     (table, state), batches = start("host", capacity=4096), [jzch.ids(keys) for keys in KEYS[:2]]

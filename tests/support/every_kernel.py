@@ -24,7 +24,7 @@ IDS, BAGS = 1200, 75
 # Rows move 16 bytes at a time at the first width, and a column at a time at the second. Both take
 # a warp more than one pass.
 WIDTHS = (264, 33)
-SMALL_WIDTH = 3
+SMALL = 3
 # On both sides of the 256 entries after which a bag is summed in chunks.
 JAGGED, EQUAL = [0, 257, 3, 256, 0, 600, 1, 83], (4, 300, 600)
 
@@ -140,10 +140,10 @@ def exercise_hints(rng, features):
 
 
 def exercise_dropping(rng):
-    tx, table = OPTIMIZERS["sgd"], jzch.Table.create(64, SMALL_WIDTH, eviction=None, segments=2)
+    tx, table = OPTIMIZERS["sgd"], jzch.Table.create(64, SMALL, eviction=None, segments=2)
     state = tx.init(table)
     for _ in range(2):  # It fills, and then has no row for any new id.
-        grad = jzch.lookup_grad(table, jzch.ids(draw(rng)), normal(rng, IDS, SMALL_WIDTH))
+        grad = jzch.lookup_grad(table, jzch.ids(draw(rng)), normal(rng, IDS, SMALL))
         table, state = apply(tx, table, state, grad)
     stats = jzch.stats(table)
     assert (stats.size, stats.evicted, stats.dropped) == (table.rows, 0, stats.misses - table.rows)
@@ -153,20 +153,18 @@ def exercise_dropping(rng):
 def exercise_policies(rng):
     tx = OPTIMIZERS["adagradw"]
     policies = {"eviction": jzch.evict.ttl(2), "admission": jzch.admit.after(2)}
-    table = jzch.Table.create(512, SMALL_WIDTH, segments=2, **policies)
+    table = jzch.Table.create(512, SMALL, segments=2, **policies)
     state = tx.init(table)
     for ids in [jzch.ids(draw(rng))] * 2 + [jzch.ids(draw(rng))] * 3:
-        grad = jzch.lookup_grad(table, ids, normal(rng, IDS, SMALL_WIDTH))
-        grad += jzch.lookup_grad(
-            table, jzch.ids(draw(rng)), normal(rng, IDS, SMALL_WIDTH), touch=False
-        )
+        grad = jzch.lookup_grad(table, ids, normal(rng, IDS, SMALL))
+        grad += jzch.lookup_grad(table, jzch.ids(draw(rng)), normal(rng, IDS, SMALL), touch=False)
         table, state = apply(tx, table, state, grad)
     assert min(jzch.stats(table).waiting, jzch.stats(table).evicted) > 0
     check_invariants(jzch.resize(table, 1024, state)[0])
 
 
 def exercise_empty_batch():
-    tx, table = OPTIMIZERS["sgd"], jzch.Table.create(512, SMALL_WIDTH, segments=2)
+    tx, table = OPTIMIZERS["sgd"], jzch.Table.create(512, SMALL, segments=2)
     ids = jzch.ids(np.zeros(0, np.int64))
     jzch.locate(table, ids).block_until_ready()
     grad = jzch.lookup_grad(table, ids, jzch.lookup(table, ids))
@@ -186,13 +184,8 @@ def cases():
         found[f"long_bags_{features}_{dtype}"] = exercise_long_bags, features, dtype
     found |= {f"frozen_{features}": (exercise_frozen, features) for features in WIDTHS}
     return found | {
-        f"updates_{SMALL_WIDTH}_float32": (
-            exercise,
-            SMALL_WIDTH,
-            "float32",
-            [OPTIMIZERS["rowwise_adam"]],
-        ),
-        f"long_bags_{SMALL_WIDTH}_float32": (exercise_long_bags, SMALL_WIDTH, "float32"),
+        f"updates_{SMALL}_float32": (exercise, SMALL, "float32", [OPTIMIZERS["rowwise_adam"]]),
+        f"long_bags_{SMALL}_float32": (exercise_long_bags, SMALL, "float32"),
         "policies": (exercise_policies,),
         "dropping": (exercise_dropping,),
         "collection": (exercise_padded_collection, 16),

@@ -161,7 +161,7 @@ def crowded(results, rng, segments, eviction):
 
 
 def selective(results, rng, eviction, admission):
-    """Ids of uneven popularity, so that counts differ, the sketch fades and few rows are idle."""
+    """Ids of uneven popularity, so that counts differ, the sketch decays and few rows are idle."""
     table = jzch.Table.create(600, 2, eviction=eviction, admission=admission, segments=2)
     keys = (spread(rng.integers(1, 40, 600) * rng.integers(1, 200, 600)) for _ in range(12))
     stats = train(results, rng, "sgd", table, [(jzch.ids(each), 600) for each in keys])
@@ -338,7 +338,7 @@ SCENARIOS = {
     "evicting": (crowded, 1, jzch.evict.lru()),
     "evicting-in-5-segments": (crowded, 5, jzch.evict.lru()),
     "dropping": (crowded, 2, None),
-    "fading-counts": (selective, jzch.evict.lfu(3), jzch.admit.after(2, memory=2)),
+    "decaying-counts": (selective, jzch.evict.lfu(3), jzch.admit.after(2, memory=2)),
     "idle-rows": (selective, jzch.evict.ttl(4), jzch.admit.with_probability(0.6)),
     "mixed-clocks": (mixed_clocks, None),
     "mixed-clocks-and-ttl": (mixed_clocks, jzch.evict.ttl(100)),

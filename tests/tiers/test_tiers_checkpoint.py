@@ -30,7 +30,7 @@ SAVED, LAST = 20, 40
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """A checkpoint from 4 devices. Its cache has blank rows too."""
+    """A checkpoint from 4 devices. Its cache has reserved rows too."""
     folder = tmp_path_factory.mktemp("tiered")
     with Tier(store_of("disk", folder)) as tier:
         run = train(ADAM, *start(ADAM, devices=4), range(SAVED), tier)

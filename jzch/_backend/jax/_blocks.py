@@ -46,11 +46,8 @@ class BlockSizes(NamedTuple):
 
 def block_sizes_for(platforms: Sequence[str]) -> BlockSizes:
     """A CPU's blocks stay in its cache. Elsewhere each turn of a loop costs more than its work."""
-    return (
-        BlockSizes(2**11, 2**17, True)
-        if set(platforms) == {"cpu"}
-        else BlockSizes(2**16, 2**23, False)
-    )
+    on_cpu = set(platforms) == {"cpu"}
+    return BlockSizes(2**11, 2**17, True) if on_cpu else BlockSizes(2**16, 2**23, False)
 
 
 class Packed(Generic[_T]):

@@ -118,7 +118,7 @@ class Bookkeeping:
         return largest(faults)
 
     def draw_quota(self, due: jax.Array) -> None:
-        """Holds the lottery for the rows, once they are freed.
+        """Decides which new ids get the rows, once those are freed.
 
         The new ids stand in a circle, in order of hash, and win from a place that changes at each
         write: an id is never shut out by its hash.

@@ -64,7 +64,7 @@ def evict(
     policies: Policies,
     sizes: BlockSizes,
 ) -> TableArrays:
-    """Frees rows for the new ids that have been marked, and records that in the ledger."""
+    """Frees rows for the new ids that have been marked, and records that in `books`."""
     rows, room, layouts = books.rows, books.room, arrays.layout[0]
     wanted = jnp.maximum(books[Head.WANTED], room) - room
     # Eight candidates a victim match exact LRU in hit rate. Pinned and free rows are none.
@@ -220,10 +220,8 @@ def _release(
     def release(first: jax.Array, index_arrays: IndexArrays) -> IndexArrays:
         ranks = first + jnp.arange(size, dtype=u32)
         heights = (windows.vacant + ranks).astype(np.int32)
-        segment, row = (
-            windows.segment,
-            get(index_arrays.free, windows.segment, heights).astype(np.int32),
-        )
+        segment = windows.segment
+        row = get(index_arrays.free, windows.segment, heights).astype(np.int32)
         words = read(index_arrays.slots, segment, row)
         hashes = keyed_hash(windows.key, U64(words[..., Slot.LOW], words[..., Slot.HIGH]))
         # With the score in `live`, XLA reads the slots before it clears them, and makes no copy.

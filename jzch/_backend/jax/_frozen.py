@@ -1,4 +1,4 @@
-"""Lookup in a frozen table. It bisects a shelf's records, and needs no tags."""
+"""Lookup in a frozen table. It bisects a bucket's records, and needs no tags."""
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jzch._base._contract import Batch, Coding, FrozenArrays, Pooled
 from jzch._base._format import MAGIC, FrozenLayout, Layout, Storage
 
 f32 = np.float32
-_START = 3  # The word of a shelf.
+_START = 3  # The word of a bucket.
 
 
 def lookup(
@@ -51,7 +51,7 @@ def locate(arrays: FrozenArrays, batch: Batch) -> tuple[Routed, jax.Array]:
 
 
 def span(arrays: FrozenArrays, table_index: int) -> tuple[jax.Array, jax.Array]:
-    """The rows of each shard at which a member's records start and end."""
+    """The rows of each shard at which a table's records start and end."""
     count, first = arrays.layout[0, table_index, : FrozenLayout.FIRST + 1].astype(np.int32)
     start, end = (get(arrays.index, slice(None), at, _START) for at in (first, first + count))
     end = jnp.minimum(end, jnp.asarray(arrays.records.shape[1], u32))

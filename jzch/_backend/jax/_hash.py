@@ -69,7 +69,7 @@ def mix32(x: jax.Array) -> jax.Array:
 
 
 def hash_of(layouts: jax.Array, table_ids: jax.Array, ids: U64) -> U64:
-    """`layouts` is a row of `layout`. Within one member, equal hashes mean equal ids."""
+    """`layouts` is a row of `layout`. Within one table, equal hashes mean equal ids."""
     return keyed_hash(key_of(layouts, table_ids), ids)
 
 
@@ -84,7 +84,7 @@ def keyed_hash(key: U64, ids: U64) -> U64:
 
 
 def field(values: jax.Array, table_ids: jax.Array) -> jax.Array:
-    """Of each id's member, given each member's."""
+    """Of each id's table, given each table's."""
     return jnp.broadcast_to(values, table_ids.shape) if len(values) == 1 else get(values, table_ids)
 
 

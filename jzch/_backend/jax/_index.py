@@ -145,7 +145,7 @@ def add(
     def step(index: jax.Array, own: _Entry, probe: _Probe, empty: jax.Array) -> _Walked:
         (entry, _), full = _lowest(empty), probe.open & (empty == 0)
         wins, place = probe.open & ~full, (own.segment, probe.bucket, _ROWS + entry)
-        if len(entry) == 1:  # It has no rival, and a read here would copy the index.
+        if len(entry) == 1:  # No other entry competes, and a read here would copy the index.
             index = at(index, wins, *place).set(own.row)
         else:
             index = at(at(index, wins, *place).set(u32(0)), wins, *place).max(own.row)

@@ -145,7 +145,7 @@ class Writer:
     def _classify(self) -> None:
         """Settles what the write makes of each id.
 
-        In a cache every id must have been fetched, and a new one has a blank row that waits for it.
+        In a cache every id must have been fetched, and a new one has a row reserved for it.
         """
         ids, found, operation = self.ids, self.found, self.operation
         spills = (operation == Operation.ERASE) & (self.control.removal == u32(Removal.SPILL))
@@ -316,12 +316,10 @@ class Writer:
         return stamp, score | FRESH if self.state.rows is None else score
 
     def _remove(self) -> None:
-        """Frees the rows. A cache keeps them as blanks, so that the ids leave its store too."""
+        """Frees the rows. A cache keeps them reserved, so that the ids leave its store too."""
         books, ids, rows = self.books, self.ids, self.found.row
-        goes, stays_reserved = (
-            self.held & self._runs(Phase.APPLY),
-            get(self.needs_fetch, ids.segment),
-        )
+        goes = self.held & self._runs(Phase.APPLY)
+        stays_reserved = get(self.needs_fetch, ids.segment)
         ranks = self._ranks(self.tally.held)
 
         def erase(
@@ -331,12 +329,9 @@ class Writer:
             own, row, reserved = block.of((ids, rows, stays_reserved))
             height = get(books[Head.VACANT], own.segment) + ranks(block)
             frees = block.live & ~reserved
-            free = at(index_arrays.free, frees, own.segment, height.astype(np.int32)).set(
-                row.astype(u32)
-            )
-            index_arrays = index_arrays._replace(free=free).forget(
-                own.segment, row, own.hash, frees, self.sizes
-            )
+            top = at(index_arrays.free, frees, own.segment, height.astype(np.int32))
+            index_arrays = index_arrays._replace(free=top.set(row.astype(u32)))
+            index_arrays = index_arrays.forget(own.segment, row, own.hash, frees, self.sizes)
             zeros = jnp.zeros((len(row), weights.shape[-1]), weights.dtype)
             return _put_rows(weights, block, own.segment, row, zeros), index_arrays
 
