@@ -12,12 +12,13 @@
 namespace {
 
 constexpr int64_t kWidth = WIDTH;
-constexpr int64_t kPrefetchDistance = 16;  // Rows that are on their way from memory.
+constexpr int64_t kPrefetchDistance = 16;  // The number of rows being prefetched at a time.
 constexpr int64_t kFloatsInLine = 16;
 
 void Prefetch(const float* row) {
   for (int64_t i = 0; i < kWidth; i += kFloatsInLine) __builtin_prefetch(row + i);
-  asm volatile("");  // Or GCC finds that a loop of prefetches has no effect, and deletes it.
+  // Without this, GCC finds that a loop of prefetches has no effect, and deletes it.
+  asm volatile("");
 }
 
 void Add(const float* __restrict from, float* __restrict to) {

@@ -1,12 +1,14 @@
-// Which new ids get a row. Decisions read the sketch as it was before the update, and counts only
-// add, so neither depends on the order of the ids.
+// The admission policies, which decide whether an id without a row is to get one. A decision reads
+// the count-min sketch as it was before the update, and counting only adds to the sketch. So
+// neither depends on the order of the ids.
 #pragma once
 
 #include "common/calls.h"
 
 namespace jzch {
 
-constexpr int32_t kWaiting = -2;  // In place of a row: the id has none, and does not ask for one.
+// Used in place of a row number: the id has no row, and is not to get one in this write.
+constexpr int32_t kWaiting = -2;
 
 constexpr uint32_t kMaxSightings = 0xff;
 
@@ -46,7 +48,8 @@ class SketchCounters {
   uint32_t bits_;
 };
 
-// Whether an id without a row asks for one.
+// Whether the admission policy lets an id without a row ask for one. The id may still be dropped if
+// its segment has no room.
 JZCH_HD bool Admits(const WriteCall& call, int32_t segment, uint64_t hash) {
   const Policies& policies = call.policies;
   if (OnlyTrains(call)) return false;
@@ -61,8 +64,9 @@ JZCH_HD bool UsesSketch(const WriteCall& call) {
   return IsUpdate(call) && !OnlyTrains(call) && call.policies.admission == kAdmitAfter;
 }
 
-// Halves a segment's counters each time it has counted 4n ids a line, where n counts admit an id.
-// A shorter period would keep even the commonest id below n; a longer one would admit strangers.
+// Decays a segment's sketch. If n sightings admit an id, the counters are halved each time the
+// sketch has counted 4n ids for each of its lines. A shorter period would keep even the commonest
+// id below n, and a longer one would fill the counters until they admit ids that were never seen.
 class SketchDecay {
  public:
   JZCH_HD SketchDecay(const WriteCall& call, int32_t segment)
@@ -75,7 +79,8 @@ class SketchDecay {
 
   JZCH_HD bool due() const { return halvings_ > 0; }
 
-  // Decays the words from `first`, in steps of `step`.
+  // Decays the sketch's words `first`, `first + step` and so on, so that threads can share the
+  // work.
   JZCH_HD void Apply(int64_t first, int64_t step) const {
     const uint32_t mask = (0xffU >> halvings_) * 0x01010101U;
     for (int64_t i = first; i < size_; i += step) {

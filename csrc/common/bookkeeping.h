@@ -1,5 +1,13 @@
-// The bookkeeping of a write: which rows are given out, which are taken back, and what is counted.
-// A backend decides only who does the work, so all backends hold the same ids in the same rows.
+// The bookkeeping of a write: which rows are given out, which are freed, and what is counted. Every
+// backend calls these functions, and decides only which thread does the work. So all backends hold
+// the same ids in the same rows.
+//
+// For each segment a backend calls CheckSegment, and then follows the phases of calls.h:
+//   - kMark: it classifies the distinct ids with StatusOf, and calls RecordMark.
+//   - kEvict: it calls Release for the victims of eviction.h, and then RecordQuota.
+//   - kApply: it calls RowForRank and Admit for each new id, Touched for each row, and RecordApply.
+//   - kCount: it adds the ids that still have no row to the sketch of admission.h.
+//   - kFinish and kAudit: it calls RecordFinish and Audit.
 #pragma once
 
 #include "common/cache.h"
@@ -16,7 +24,7 @@ JZCH_HD bool IsSound(const Table& table, const Head& head) {
          head.vacant <= head.used && HasMagic(table);
 }
 
-// Why a segment must not be written, if there is a reason.
+// Returns the fault that forbids writing to a segment, or kNoFault.
 JZCH_HD Fault CheckSegment(const WriteCall& call, int32_t segment) {
   const Head& head = call.table.heads[segment];
   if (!IsSound(call.table, head) || head.position != call.table.heads[0].position + segment) {
@@ -36,13 +44,14 @@ JZCH_HD Fault CheckSegment(const WriteCall& call, int32_t segment) {
   return rate_is_sane ? Rules::Check(call.rule, control) : kBadRate;
 }
 
-// The rows that can be given out without evicting.
+// The number of rows that can be given out without evicting.
 JZCH_HD uint32_t Room(const Table& table, const Head& head) {
   return table.rows - head.used + head.vacant;
 }
 
-// Holds the lottery for the rows, once they are freed. The new ids stand in a circle, in order of
-// hash, and win from a place that changes at each write: an id is never shut out by its hash.
+// Decides which new ids get a row, once eviction is over. If there are too few rows, the new ids
+// are taken as a circle in order of hash, and `quota` consecutive ones get rows. Their starting
+// point is drawn anew at each write, so no id is shut out for good by its hash.
 JZCH_HD void RecordQuota(const Table& table, Head& head) {
   head.quota = Min(head.wanted, Room(table, head));
   head.turn = head.quota < head.wanted
@@ -60,7 +69,9 @@ JZCH_HD uint32_t CountGranted(const Table& table, const Head& head, uint32_t cou
   return Min(before(head.turn + count) - before(head.turn), Room(table, head));
 }
 
-// The row of this call's new id of this rank in its segment, or kNone.
+// Returns the row for a new id, or kNone if it is dropped. `id_rank` is the id's rank by hash among
+// this call's new ids in the segment. Rows come from the free stack first, and then from those that
+// were never used.
 JZCH_HD int32_t RowForRank(const Table& table, int32_t segment, uint32_t id_rank) {
   const Head& head = table.heads[segment];
   const uint32_t rank = CountGranted(table, head, id_rank);
@@ -71,7 +82,7 @@ JZCH_HD int32_t RowForRank(const Table& table, int32_t segment, uint32_t id_rank
   return first + static_cast<int32_t>(Min<uint32_t>(row, table.rows - 1));
 }
 
-// Makes a row the id's. Its weights are the caller's to write.
+// Gives a row to an id, and adds it to the index. The caller must write the row's weights.
 template <class Words>
 JZCH_HD void Admit(const Table& table, int32_t segment, uint64_t hash, uint64_t id, int32_t row) {
   table.slots[row] = {static_cast<uint32_t>(id), static_cast<uint32_t>(id >> 32), 0,
@@ -79,13 +90,14 @@ JZCH_HD void Admit(const Table& table, int32_t segment, uint64_t hash, uint64_t 
   AddEntry<Words>(table, segment, hash, row);
 }
 
-// Where the `rank`-th row goes that the segment pushes on its free stack before `vacant` moves.
+// Returns the place on the free stack for the `rank`-th row that is being freed. Head::vacant is
+// raised only after all of them have been pushed.
 JZCH_HD uint32_t& FreeStackEntry(const Table& table, int32_t segment, uint32_t rank) {
   const uint32_t top = Min<uint32_t>(table.heads[segment].vacant + rank, table.rows - 1);
   return table.free[segment * table.rows + top];
 }
 
-// Frees a held row, and pushes it as the `rank`-th.
+// Frees a held row, and pushes it on the free stack as the `rank`-th.
 template <class Words>
 JZCH_HD void Release(const Table& table, int32_t segment, const TableLayout& layout, int32_t row,
                      uint32_t rank) {
@@ -95,7 +107,8 @@ JZCH_HD void Release(const Table& table, int32_t segment, const TableLayout& lay
   FreeStackEntry(table, segment, rank) = row - segment * table.rows;
 }
 
-// The table that a segment belongs to. Padding belongs to none, but it never holds a row.
+// Returns the layout of the table that owns a segment. A padding segment belongs to no table, and
+// gets the first layout. That is harmless, since it never holds a row.
 JZCH_HD const TableLayout& TableOf(const Table& table, int32_t segment) {
   for (int32_t m = 1; m < table.table_count; ++m) {
     if (HasSegment(table.layouts[m], table.heads[segment].position)) return table.layouts[m];
@@ -103,7 +116,7 @@ JZCH_HD const TableLayout& TableOf(const Table& table, int32_t segment) {
   return table.layouts[0];
 }
 
-// A slot after this write has acted on its row.
+// Returns what a slot becomes when this write acts on its row.
 JZCH_HD Slot Touched(const WriteCall& call, Slot slot, uint32_t now) {
   if (call.is(Operation::kPut)) return {slot.low, slot.high, slot.stamp, slot.score & ~kPinned};
   if (OnlyTrains(call)) return {slot.low, slot.high, slot.stamp, slot.score & ~kFresh};
@@ -114,18 +127,20 @@ JZCH_HD Slot Touched(const WriteCall& call, Slot slot, uint32_t now) {
   return slot;
 }
 
-// Takes an id's vector out of a cache, and leaves it its row.
+// Removes an id's vector from a cache, but keeps the row reserved for the id.
 JZCH_HD void MakeReserved(Slot& slot) { slot = {slot.low, slot.high, 0, kFresh}; }
 
+// The words between a record's vector and its optimizer state: the stamp and the score.
 constexpr int32_t kRecordScores = 2;
 
-// The elements of each of a write's values.
+// The number of elements in each of a write's values.
 JZCH_HD int32_t ValueWidth(const WriteCall& call) {
   if (call.is(Operation::kPut)) return call.table.width + kRecordScores + call.state_width;
   return AppliesRule(call) || call.is(Operation::kAssign) ? call.table.width : 0;
 }
 
-// Stores the words that follow a record's vector: those from `first`, in steps of `step`.
+// Stores the stamp, score and optimizer state of a record. Threads can share the work: this one
+// takes the state's words `first`, `first + step` and so on.
 JZCH_HD void PutRecord(const WriteCall& call, int32_t row, const float* record, int32_t first,
                        int32_t step) {
   const float* words = record + call.table.width;
@@ -140,19 +155,20 @@ JZCH_HD void PutRecord(const WriteCall& call, int32_t row, const float* record, 
   }
 }
 
-// Distinct ids of one segment in one call.
+// Counts the distinct ids that one call has for one segment.
 struct Tally {
   uint32_t held;
-  uint32_t unseen;  // They ask for a row.
+  uint32_t unseen;  // The ids that ask for a new row.
   uint32_t waiting;
-  uint32_t reserved;  // Those of the held whose rows were reserved.
+  uint32_t reserved;  // The ids, among `held`, whose rows were only reserved.
 };
 
 JZCH_HD bool Evicts(const WriteCall& call) {
   return call.policies.eviction != kKeep && !call.is(Operation::kErase) && !OnlyTrains(call);
 }
 
-// Whether the held rows must be pinned, asked before RecordMark. Most writes evict nothing.
+// Whether this write may evict, in which case its held rows must be pinned. Most writes evict
+// nothing, and skip the pins. Call this before RecordMark.
 JZCH_HD bool MayEvict(const WriteCall& call, int32_t segment, Tally tally) {
   const Head& head = call.table.heads[segment];
   const bool more_rounds = (call.control->phases & kEvict) == 0;

@@ -1,6 +1,7 @@
-// A table that is the cache of a store. It cannot tell a new id from one that the store holds, so
-// the host gives every id of a batch a row first; a new id's is reserved. An id without a row was
-// not fetched: it is never given one here, and never reads its initial vector.
+// The rules for a table that is the cache of a store (see jzch/tiers). The kernels cannot tell a
+// new id from one that only the store holds, so the host fetches every id of a batch into a row
+// first. A new id gets a reserved row, which has the id but no vector. An id with no row at all was
+// therefore not fetched: the kernels never give it a row, and never return its initial vector.
 #pragma once
 
 #include "common/admission.h"
@@ -10,25 +11,27 @@ namespace jzch {
 
 JZCH_HD bool IsCache(const Head& head) { return head.tier != 0; }
 
-// The row is kept for the slot's id, which has no vector.
+// Whether the slot's row has no vector. If the slot has an id, the row is reserved for it.
 JZCH_HD bool IsReserved(const Slot& slot) { return (slot.score & kHeld) == 0; }
 
-// Whether this write is on a cache, and is not the host's own traffic with the store.
+// Whether this write's ids must have been fetched. That is so on a cache, except for the writes by
+// which the host itself moves rows to and from the store.
 JZCH_HD bool NeedsFetch(const WriteCall& call, int32_t segment) {
   const bool spills = call.is(Operation::kErase) && call.control->removal == kSpill;
   return IsCache(call.table.heads[segment]) && !call.is(Operation::kPut) && !spills;
 }
 
-// What a write makes of an id.
+// How a write treats one distinct id.
 enum class IdStatus {
   kHasRow,
+  // The id is admitted into the row that was reserved for it.
   kTakesReserved,
-  kNeedsRow,   // For a row.
-  kWaits,      // It is left alone.
-  kUnfetched,  // So is this one, but that is a fault.
+  kNeedsRow,   // The id asks for a new row.
+  kWaits,      // The id is not admitted, and is left alone.
+  kUnfetched,  // The id was not fetched. It is left alone, and the write records a fault.
 };
 
-// `row` is what the index gave.
+// Classifies an id. `row` is the result of looking for it in the index.
 JZCH_HD IdStatus StatusOf(const WriteCall& call, int32_t segment, uint64_t hash, int32_t row) {
   if (row != kNone && !IsReserved(call.table.slots[row])) return IdStatus::kHasRow;
   const bool cached = NeedsFetch(call, segment);
@@ -39,21 +42,21 @@ JZCH_HD IdStatus StatusOf(const WriteCall& call, int32_t segment, uint64_t hash,
   return cached ? IdStatus::kTakesReserved : IdStatus::kNeedsRow;
 }
 
-// In place of a row.
+// A lookup uses these in place of a row number.
 constexpr int32_t kInitial = -2;  // The id reads its initial vector.
-constexpr int32_t kUnknown = -3;  // It was not fetched, or the table has a fault.
+constexpr int32_t kUnknown = -3;  // The id reads NaN: it was not fetched, or the table has a fault.
 
-// What a lookup of a table with no fault reads for an id, given what the index gave: a row, one of
-// the above, or kNone.
+// Returns an id's *source*, which says what a lookup reads for it: a row, kInitial, kUnknown, or
+// kNone for zeros. `row` is the result of looking in the index. The table must have no fault.
 JZCH_HD int32_t SourceOf(const Table& table, bool unseen_zeros, int32_t row) {
   if (row != kNone && !IsReserved(table.slots[row])) return row;
   if (row == kNone && IsCache(table.heads[0])) return kUnknown;
   return unseen_zeros ? kNone : kInitial;
 }
 
-constexpr int32_t kFaulted = -2;  // What locate gives where a lookup of any id gives NaN.
+constexpr int32_t kFaulted = -2;  // Locate returns this for each id of a table that has a fault.
 
-// What locate gives for an entry. See LocateCall.
+// Returns Locate's result for an entry, from its segment and its row in the index. See LocateCall.
 JZCH_HD int32_t Located(const LocateCall& call, int32_t segment, int32_t row) {
   if (call.for_fetch) return segment != kNone && row == kNone ? -2 - segment : row;
   if (segment != kNone && FaultOf(call.table) != kNoFault) return kFaulted;

@@ -1,4 +1,5 @@
-// The arguments of each kernel. Pointers are to the memory of the device that runs it.
+// The arguments of each kernel, apart from a lookup's, which are in features.h. Pointers are to the
+// memory of the device that runs the kernel.
 #pragma once
 
 #include "common/hash.h"
@@ -6,8 +7,9 @@
 namespace jzch {
 
 // A long sum is made in chunks of at most this many terms, in batch order, and then the chunks are
-// added. That bounds the rounding error. A hot id's chunks count its own entries. A bag's count all
-// entries from its first present one, so padding moves none.
+// added. That bounds the rounding error. The gradient of a frequent id is cut by counting that id's
+// own entries. A bag is cut by counting all entries from its first present one, so padding before
+// the bag does not move the cuts.
 constexpr int32_t kChunk = 256;
 
 struct Bytes {
@@ -15,8 +17,9 @@ struct Bytes {
   size_t size;
 };
 
-// Numbered vectors in one array. Vector i starts at element i * unit, and a wider one takes several
-// numbers. So the vectors of tables of any widths can lie side by side in a matrix.
+// Vectors in one array, addressed by number. Vector i starts at element i * unit, and a vector that
+// is wider than `unit` takes up several numbers. So the vectors of tables of different widths can
+// lie side by side in a matrix.
 template <class Data>
 struct Vectors {
   Data* data;
@@ -31,18 +34,21 @@ struct Vectors {
 
 using Values = Vectors<const void>;
 
-// Ids, each an entry of one bag. Contents are never trusted: an entry whose table or bag is out of
-// range is missing.
+// A flat list of ids. Each *entry* is one occurrence of an id, with the index of its table in the
+// stack and the bag that it belongs to. In a write or a merge, the bag is the number of the entry's
+// vector among the call's values. The contents are never trusted: an entry whose table index or bag
+// is out of range counts as missing.
 struct Batch {
   const uint32_t* low;
   const uint32_t* high;
   const int32_t* table_ids;
-  const int32_t* bag_ids;  // The number of each entry's value; null if all bags have `length`.
+  const int32_t* bag_ids;  // Each entry's bag; null if all bags have `length` entries.
   const float* scales;     // Each entry's coefficient; null if all are 1.
   int32_t size;
   int32_t bags;
   int32_t length;
-  const int32_t* hints = nullptr;  // For a write: where each id may be. See trusts_hints.
+  // For a write: the row that a lookup found for each entry. See WriteCall::trusts_hints.
+  const int32_t* hints = nullptr;
 
   JZCH_HD uint64_t id(int64_t entry) const { return Join(low[entry], high[entry]); }
   JZCH_HD float scale(int64_t entry) const { return scales != nullptr ? scales[entry] : 1.0F; }
@@ -55,7 +61,8 @@ struct Batch {
   }
 };
 
-// Sends an entry to one of `segments` segments, which start at position `base` of the whole table.
+// Maps an entry to one of this device's `segments` segments. The first of them has the position
+// `base` among the segments of all the devices.
 struct Router {
   const TableLayout* layouts;
   int32_t table_count;
@@ -66,13 +73,14 @@ struct Router {
     return table_index >= 0 && table_index < table_count;
   }
 
-  // The segment at a position of the whole table, or kNone.
+  // Returns the local segment that has this global position, or kNone if another device has it.
   JZCH_HD int32_t SegmentAt(uint32_t position) const {
     const uint32_t segment = position - base;
     return segment < static_cast<uint32_t>(segments) ? static_cast<int32_t>(segment) : kNone;
   }
 
-  // The entry's segment, or kNone if it is missing. Sets `hash` unless it is.
+  // Returns the entry's segment, or kNone if the entry is missing or belongs to another device.
+  // Sets `hash` unless the entry's table index is out of range.
   JZCH_HD int32_t Route(const Batch& batch, int64_t entry, uint64_t& hash) const {
     const int32_t table_index = batch.table_ids[entry];
     if (!Has(table_index)) return kNone;
@@ -85,26 +93,30 @@ JZCH_HD Router RouterOf(const Table& table) {
   return {table.layouts, table.table_count, table.segments, table.heads[0].position};
 }
 
+// Finds the row of each entry, without reading any vector. See Located in cache.h.
 struct LocateCall {
   Table table;
   Batch batch;
-  bool for_fetch;  // Reserved rows count as rows, and an id without one gives -2 - its segment.
-  int32_t* rows;   // [size]
+  // For a tier's fetch: reserved rows are reported too, and an id with no row gives -2 - its
+  // segment.
+  bool for_fetch;
+  int32_t* rows;  // [size]
   uint32_t* token;
 };
 
-// Replicas of a table each search one of `parts` parts of its rows.
+// Replicas of a table divide a search among them. This one searches part `part` of `parts`.
 struct RowPartition {
   uint32_t part, parts;
 };
 
-// Finds one table's k best ids for each query, best first, and then missing ones.
+// Finds, for each query, the k ids of one table with the highest inner product, best first. If
+// there are fewer than k, the remaining results are marked as not present.
 template <class Stored>
 struct SearchCall {
   Stored table;
   int32_t table_index;
   const float* queries;  // [queries, width]
-  Batch excluded;        // A bag for each query.
+  Batch excluded;        // The ids to leave out, as one bag for each query.
   const RowPartition* partition;
   int32_t k;
   bool alone;     // As in LookupCall.
@@ -114,8 +126,9 @@ struct SearchCall {
   uint32_t* token;
 };
 
-// Merges equal ids, without a table. Results are ordered by (segment, hash); past the distinct ids,
-// `table_ids` is kNone, `segments` is the router's count and the rest is zero.
+// Merges equal ids and sums their values, without a table. The results are ordered by (segment,
+// hash). After the last distinct id, `table_ids` is kNone, `segments` is the router's number of
+// segments, and the other results are zero.
 struct MergeCall {
   Router router;
   Batch batch;
@@ -130,8 +143,8 @@ struct MergeCall {
   int32_t* inverse;    // [size]: the result that each entry went to, or kNone.
 };
 
-// Takes rows of an array to a block, or `puts` them back. One that is out of range reads zeros, and
-// is not put.
+// Gathers rows of an array into a dense block or, if `puts`, scatters the block into them. A row
+// that is out of range is gathered as zeros, and is skipped by a scatter.
 struct MoveCall {
   bool puts;
   char* array;  // [segments, rows, row_bytes]
@@ -142,7 +155,7 @@ struct MoveCall {
   int32_t size;
   char* block;  // [size, row_bytes]
 
-  // The array's row for one of the block, or null.
+  // Returns the array's row that matches row i of the block, or null if that is out of range.
   JZCH_HD char* Stored(int64_t i) const {
     const bool inside = segment[i] >= 0 && segment[i] < segments && row[i] >= 0 && row[i] < rows;
     return inside ? array + (int64_t{segment[i]} * rows + row[i]) * row_bytes : nullptr;
@@ -151,33 +164,36 @@ struct MoveCall {
 
 // What a write does to each distinct id. Each has an XLA target of its name.
 enum class Operation : int32_t {
-  kUpdate,   // An optimizer's step, which is kAdmit and kTrain in one.
-  kAdmit,    // Keeps the books of a step. New rows get initial vectors, and fresh ones zero state.
-  kTrain,    // After kAdmit, applies the rule to the ids that are held, and leaves the books alone.
+  kUpdate,  // An optimizer's step, which is kAdmit and kTrain in one.
+  // Does a step's bookkeeping. New rows get initial vectors, and fresh rows get zero state.
+  kAdmit,
+  kTrain,    // Follows kAdmit. It applies the rule to the held ids, and does no bookkeeping.
   kPrepare,  // As kTrain, for a rule that the caller applies: it only gives fresh rows zero state.
-  kAssign,   // Stores the last value given for it.
+  kAssign,   // Stores the last value that the batch gives for the id.
   kErase,
   kPut,    // As kAssign, but a value is a record: the vector, the stamp, the score, the state.
-  kAudit,  // Has no ids, and runs only the phase of its name.
+  kAudit,  // Has no ids. It only runs Phase::kAudit.
 };
 
 // The variants of Operation::kErase. They differ only on a cache.
 enum Removal : uint32_t {
-  kErase = 0,  // Leaves a reserved row, so that the id leaves the store too.
+  kErase = 0,  // Keeps the row as a reserved one, so that the id leaves the store too.
   kSpill = 1,  // Frees the row of an id that the store has taken.
-  kPrune = 2,  // Is refused.
+  kPrune = 2,  // Is refused with kOnlyCache, since pruning must see every row.
 };
 
-// A write is these phases in order. One call runs them all, or none to skip a step. Ids that arrive
-// in rounds run each phase over all the rounds before the next, and give the same table provided
-// that every segment gets its ids in order of hash, each id in one round.
+// A write runs these phases, in the order in which they are listed. Normally one call runs them
+// all, or none in order to skip a step. On a mesh the ids may arrive in several rounds, and each
+// phase then runs over all the rounds before the next phase starts. That gives the same table,
+// provided that every segment gets its ids in order of hash, and that each id is in one round.
 enum Phase : uint32_t {
-  kMark = 1,    // Pin the rows of held ids, and count the new ids.
+  kMark = 1,    // Pin the rows of held ids against eviction, and count the new ids.
   kEvict = 2,   // Free rows for the new ids.
   kApply = 4,   // Give out rows in order of hash, and act on each id.
   kCount = 16,  // Count the ids that are still without a row in the sketch.
   kFinish = 8,  // Advance the clock and the version.
-  kAudit = 32,  // Make a fault of kUnfetchedId. On a mesh, all shards must do so together.
+  // Turn the kUnfetchedId bit into a fault. On a mesh, all shards must do so together.
+  kAudit = 32,
   kAllPhases = 63,
 };
 
@@ -189,19 +205,24 @@ struct Policies {
   uint32_t eviction;
   uint32_t period;  // kLfu's half-life, or 0 for none; kTtl's age.
   uint32_t admission;
-  uint32_t threshold;  // The updates to wait for, or the highest draw that admits.
+  // For kAdmitAfter, the number of updates that must name an id. For kAdmitByChance, the highest
+  // random word that admits it.
+  uint32_t threshold;
 };
 
-// The other settings of one write. They are an operand, so that they can be traced.
+// The settings of a write that can change at each step. They are an operand and not an attribute,
+// so that they can be traced values.
 struct Control {
   uint32_t phases;
-  uint32_t fault;  // One that the caller found in its traced arguments. It refuses the write.
-  uint32_t now;    // If the call is `timed`.
-  uint32_t step;   // 1 at the first update.
+  // A Fault that the caller found in its traced arguments, which refuses the write.
+  uint32_t fault;
+  uint32_t now;   // The caller's time, if the call is `timed`.
+  uint32_t step;  // The optimizer's step, which is 1 at the first update.
   uint32_t removal;
-  uint32_t table_index;  // The one table of the stack that an edit is for, or any higher number.
+  // The table that an edit is for. A number past the stack's last table means all of them.
+  uint32_t table_index;
   float rate;
-  uint32_t settings[10];  // The rule's own.
+  uint32_t settings[10];  // The rule's `Settings` struct.
 };
 
 // The write of one stack.
@@ -209,14 +230,16 @@ struct WriteCall {
   Table table;
   Batch batch;
   Operation operation;
-  int32_t rule;  // Of an optimizer's step: its number, which is negative for a user's own.
+  // For an optimizer's step: the rule's number, which is negative for a user's own rule.
+  int32_t rule;
   Policies policies;
   bool timed;  // Whether the caller gives the time.
-  // Whether the hints come from a lookup of these ids in these very arrays. One that is a row of
-  // the table is then the row of its id, which is held, and needs no other check.
+  // Whether the hints come from a lookup of these ids in these same table arrays. If so, a hint
+  // that is in range is known to be the row that holds its id, and needs no other check.
   bool trusts_hints;
   const Control* control;
-  Values values;    // Gradients; or in float32, vectors or records.
+  // Gradients for an optimizer's step. Otherwise vectors or records, which must be float32.
+  Values values;
   uint32_t* state;  // [rows, state_width]; an optimizer's step and kPut only.
   int32_t state_width;
   Link* links;  // [segments]; an optimizer's step only.
@@ -224,14 +247,14 @@ struct WriteCall {
   JZCH_HD bool is(Operation other) const { return operation == other; }
 };
 
-// Whether it is an optimizer's step, or a part of one.
+// Whether the call is an optimizer's step, or a part of one.
 JZCH_HD bool IsUpdate(const WriteCall& call) { return call.operation <= Operation::kPrepare; }
 
 JZCH_HD bool AppliesRule(const WriteCall& call) {
   return call.is(Operation::kUpdate) || call.is(Operation::kTrain);
 }
 
-// Whether it leaves the books alone.
+// Whether the call only trains rows, because a kAdmit call has done the step's bookkeeping.
 JZCH_HD bool OnlyTrains(const WriteCall& call) {
   return call.is(Operation::kTrain) || call.is(Operation::kPrepare);
 }

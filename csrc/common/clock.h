@@ -1,14 +1,16 @@
-// A segment's time. A write that is given no time advances the clock by one tick, so the rows that
-// it stamps are undated: ticks are not in the caller's units. The next write that is given a time
-// first stamps those rows with it.
+// A segment's clock, which stamps each row with the time of its last touch. A write that is given
+// no time advances the clock by one tick. Ticks are not in the caller's units, so the rows that
+// such a write stamps are called *undated*. The next write that is given a time first restamps
+// those rows with that time.
 #pragma once
 
 #include "common/calls.h"
 
 namespace jzch {
 
-// The lowest undated stamp, or 0 if there is none. A stored head may not say how its clock was
-// kept. It is then taken to have ticked if `now` is far ahead of it.
+// Returns the lowest undated stamp, or 0 if there is none. A head from a checkpoint may not record
+// whether its clock counted ticks (`ticks_from` is 0). The clock is then taken to have counted
+// ticks if `now` is far ahead of it.
 JZCH_HD uint32_t FirstUndated(const Head& head, uint32_t now) {
   if (head.ticks_from == 0) {
     return head.clock != 0 && Max(now, head.clock) - head.clock > head.clock / kSameClock ? 1 : 0;
@@ -23,12 +25,13 @@ JZCH_HD bool MovesClock(const WriteCall& call, const Head& head) {
          HasSegment(call.table.layouts[only], head.position);
 }
 
-// Most of a cache's rows are out of reach, so one with undated rows goes on ticking.
+// Whether the write uses the time that the caller gave. A cache with undated rows ignores it and
+// keeps counting ticks, because most of those rows are in the store and cannot be restamped.
 JZCH_HD bool TakesCallersTime(const WriteCall& call, const Head& head) {
   return call.timed && (head.tier == 0 || FirstUndated(head, call.control->now) == 0);
 }
 
-// The time of this write. A caller's may be behind the head's clock.
+// Returns the time of this write. A time that the caller gave may be behind the head's clock.
 JZCH_HD uint32_t Now(const WriteCall& call, const Head& head) {
   if (TakesCallersTime(call, head)) return call.control->now;
   const bool ticks = !call.is(Operation::kErase) && !call.is(Operation::kPut) && head.clock != ~0U;
@@ -40,7 +43,8 @@ JZCH_HD void SetCallersTime(Head& head, uint32_t time) {
   head.ticks_from = Min(time, ~0U - 1) + 1;
 }
 
-// Stamps a segment's undated rows, before a write that is given a time reads any stamp.
+// Restamps a segment's undated rows. A write that is given a time does so before it reads any
+// stamp.
 class Restamper {
  public:
   JZCH_HD Restamper(const WriteCall& call, int32_t segment)
@@ -59,7 +63,7 @@ class Restamper {
     return slot;
   }
 
-  // Stamps the rows from `first`, in steps of `step`.
+  // Restamps the rows `first`, `first + step` and so on, so that threads can share the work.
   JZCH_HD void Apply(uint32_t first, uint32_t step) const {
     for (uint32_t row = first; row < used_; row += step) slots_[row] = Restamped(slots_[row]);
   }
@@ -71,7 +75,7 @@ class Restamper {
   uint32_t first_, time_, used_;
 };
 
-// Ends a write.
+// Moves the clock to the time of the write, as the write ends.
 JZCH_HD void AdvanceClock(const WriteCall& call, Head& head) {
   if (!MovesClock(call, head)) return;
   const uint32_t latest = Max(head.clock, Now(call, head));

@@ -11,11 +11,12 @@ JZCH_HD bool Decays(const Policies& policies) {
 
 JZCH_HD uint32_t Idle(const Slot& slot, uint32_t now) { return Max(now, slot.stamp) - slot.stamp; }
 
-// Only for a count that does not decay. See kLargeCount.
+// Whether a count is in the coarse encoding of kLargeCount. This applies only without decay.
 JZCH_HD bool IsLarge(uint32_t count) { return (count & kLargeCount) == kLargeCount; }
 
-// A slot's touches at a time, to compare with another's. 2^x is a series, since victims must not
-// depend on a backend's own.
+// Returns a slot's count as of the time `now`, after any decay, for comparing it with other slots.
+// It computes 2^x by a series, because each backend's own exp2 rounds differently and all must
+// choose the same victims.
 JZCH_HD uint32_t Touches(const Policies& policies, const Slot& slot, uint32_t now) {
   const uint32_t touches = slot.score & kTouchMask;
   if (!Decays(policies)) return IsLarge(touches) ? kTouchMask : touches;
@@ -28,7 +29,8 @@ JZCH_HD uint32_t Touches(const Policies& policies, const Slot& slot, uint32_t no
   return Min(static_cast<uint32_t>(rintf(decayed)), touches);
 }
 
-// A slot's count after an insert, which is no touch. Decay neither makes nor ends kUnknownCount.
+// Returns a slot's count after an insert, which does not count as a touch. Decay never turns a
+// count into the marker kUnknownCount, and never changes that marker.
 JZCH_HD uint32_t CountAfterInsert(const Policies& policies, const Slot& slot, uint32_t now) {
   const uint32_t stored = slot.score & kTouchMask;
   if (!Decays(policies) || stored == kUnknownCount) return stored;
@@ -36,8 +38,9 @@ JZCH_HD uint32_t CountAfterInsert(const Policies& policies, const Slot& slot, ui
   return decayed == kUnknownCount ? decayed - 1 : decayed;
 }
 
-// A slot's count after the update of this step. A large count rises in one step of kLargeStep. The
-// golden ratio spreads those steps evenly, so an id that comes at regular steps is counted fairly.
+// Returns a slot's count after the update of this step. A large count has units of kLargeStep
+// touches, so it rises in only one of every kLargeStep steps. Multiplying the step by the golden
+// ratio spreads those steps evenly, so an id that comes at regular intervals is counted fairly.
 JZCH_HD uint32_t CountAfterUpdate(const Policies& policies, const Slot& slot, uint32_t now,
                                   uint32_t step) {
   if (Decays(policies)) return Min(Touches(policies, slot, now) + kOneTouch, kTouchMask);

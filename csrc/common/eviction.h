@@ -1,5 +1,6 @@
-// The choice of victims. To free m rows, a segment takes the m of lowest priority in a window that
-// starts at its hand, the earlier row winning a tie, and frees them in the window's order.
+// The choice of victims, which are the rows to evict. To free m rows, a segment examines a window
+// of consecutive rows that starts at its clock hand (Head::hand). It takes the m rows of lowest
+// priority, where the earlier row wins a tie, and frees them in the window's order.
 #pragma once
 
 #include "common/bookkeeping.h"
@@ -20,7 +21,8 @@ class Window {
     wanted_ = Evicts(call) && head.wanted > room ? head.wanted - room : 0;
     hand_ = head.hand % rows_;
     now_ = Max(head.clock, Now(call, head));
-    // Eight candidates a victim match exact LRU in hit rate. Pinned and free rows are none.
+    // With eight candidates for each victim, the hit rate matches that of exact LRU. Pinned and
+    // free rows are not candidates, so the window grows by their number.
     const uint64_t candidates = Max<uint64_t>(uint64_t{8} * wanted_, 64);
     size_ = static_cast<uint32_t>(Min<uint64_t>(candidates + head.pinned + room, rows_));
   }
@@ -32,7 +34,7 @@ class Window {
 
   JZCH_HD Slot slot(uint32_t i) const { return slots_[row(i)]; }
 
-  // Of the window's i-th row. Lower goes first; kNotEvictable never goes.
+  // The priority of the window's i-th row. Lower values are evicted first.
   JZCH_HD uint64_t Priority(uint32_t i) const { return PriorityOf(slot(i)); }
 
   JZCH_HD uint64_t PriorityOf(const Slot& slot) const {
@@ -42,7 +44,8 @@ class Window {
     return policies_.eviction == kLfu ? Join(slot.stamp, touches) : Join(touches, slot.stamp);
   }
 
-  // Only kTtl can leave a window short of candidates. It then doubles until it has enough.
+  // Only kTtl can leave a window short of candidates, since it spares rows that have not expired.
+  // The window then doubles until it has enough.
   JZCH_HD bool CanWiden() const { return policies_.eviction == kTtl && size_ < rows_; }
   JZCH_HD void Widen() { size_ = Min(2 * size_, rows_); }
 

@@ -8,17 +8,20 @@
 
 namespace jzch {
 
-// Which of the Inputs a feature's entries are in.
+// The encoding of a feature's entries, which decides the Inputs that it reads.
 enum class Form : int32_t {
-  kFlat,    // A Batch: `low`, `high`, `table_ids`, and perhaps `bag_ids` and `weights`.
-  kArrays,  // The leaves of Ids or Bags: `present` stands for `table_ids`, and `bag_ids` are
-            // relative.
-  kRows,    // A jzch.batch. jzch/_inputs/_row_layout.py describes its `words`.
+  kFlat,  // A Batch: `low`, `high`, `table_ids`, and perhaps `bag_ids` and `weights`.
+  // The leaves of Ids or Bags. `present` replaces `table_ids`, and `bag_ids` are relative to a
+  // ramp. See Feature::slots.
+  kArrays,
+  // A jzch.batch, whose `words` have a row for each example. See jzch/_inputs/_row_layout.py.
+  kRows,
 };
 
 enum class Combiner : int32_t { kSum, kMean, kSqrtn };
 
-// The arrays of all the features. Those that no feature uses are null. Contents are never trusted.
+// The input arrays, which all the features share. An array that no feature uses is null. The
+// contents are never trusted.
 struct Inputs {
   const uint32_t* low;
   const uint32_t* high;
@@ -35,15 +38,18 @@ struct Inputs {
 struct Feature {
   Form form;
   int32_t stack;
-  int32_t table_index;  // Unless it is kFlat.
+  int32_t table_index;  // The table in the stack. A kFlat feature has one for each entry instead.
   Combiner combiner;
+  // The feature has `size` entries in `bags` bags.
   int32_t size, bags;
-  int32_t first_entry;  // Among the stack's Records.
-  int32_t place, step;  // The vector of bag b is that of number place + b * step in the output.
-  // Where its data start, in the arrays or in a row; kNone if it has none. It is jagged if it has
-  // bag ids, and otherwise its bags are equal runs of entries.
+  int32_t first_entry;  // Where its entries start in the stack's Records.
+  int32_t place, step;  // Bag b's vector has the number place + b * step in the output.
+  // The offsets of the feature's data, in the input arrays or, for kRows, in each row. An offset is
+  // kNone if the feature has no such data. A feature with bag ids is jagged. In any other, the bags
+  // are equal runs of entries.
   int32_t ids, bag_ids, weights, tallies, presence, links;
-  // kRows: `slots` entries lie in each row. Bags: the ramp rises by `rise` every `slots` entries.
+  // For kRows, each row has `slots` entries. For jagged kArrays, an entry's bag is its relative bag
+  // id plus a ramp, which rises by `rise` after every `slots` entries.
   int32_t slots, rise;
 
   JZCH_HD bool jagged() const { return bag_ids != kNone; }
@@ -52,17 +58,20 @@ struct Feature {
   JZCH_HD int32_t PlaceOf(int32_t bag) const { return place + bag * step; }
 };
 
-// What a feature says of one entry.
+// One entry of a feature, decoded.
 struct Item {
   uint64_t id;
-  int32_t table_index;  // Negative if the id is missing. It may be past the stack's last.
-  int32_t bag;          // It may be out of range, and the entry then counts as missing.
+  // Negative if the id is missing. It may also be past the stack's last table.
+  int32_t table_index;
+  int32_t bag;  // It may be out of range, and the entry then counts as missing.
   float weight;
 };
 
+// In a jzch.batch, this bit of an entry's bag id is set if the id is present.
 constexpr uint32_t kPresentBit = 1U << 31;
 
-// The run of `slots` entries that an entry is in, if the feature has such runs.
+// Returns entry / slots, which is the entry's row for kRows and its step of the ramp for jagged
+// kArrays. Other features do not need it, and get 0.
 JZCH_HD int32_t RunOf(const Feature& feature, int32_t entry) {
   const bool ramps = feature.form == Form::kArrays && feature.jagged();
   return feature.form == Form::kRows || ramps ? entry / feature.slots : 0;
@@ -79,8 +88,9 @@ JZCH_HD float WeightOf(const Inputs& in, const Feature& feature, int32_t entry) 
   return WeightOf(in, feature, entry, RunOf(feature, entry));
 }
 
-// A bag's number is computed in uint32, since its terms are not trusted. The caller divides: `run`
-// is RunOf the entry, and `bag` is entry / length() unless the feature is jagged.
+// Decodes an entry. The caller does the two divisions, so that it can do them quickly: `run` is
+// RunOf the entry, and `bag` is entry / length() unless the feature is jagged. A jagged entry's bag
+// is computed in uint32, because untrusted terms may overflow.
 JZCH_HD Item ItemOf(const Inputs& in, const Feature& feature, int32_t entry, int32_t run,
                     int32_t bag) {
   Item item{0, kNone, bag, WeightOf(in, feature, entry, run)};
@@ -124,13 +134,15 @@ JZCH_HD bool IsPresent(const Feature& feature, const Item& item, int32_t table_c
          static_cast<uint32_t>(item.bag) < static_cast<uint32_t>(feature.bags);
 }
 
-// The word that Bags and a jzch.batch keep for each bag of a jagged feature.
+// Returns a bag's *tally*, the word in which Bags and a jzch.batch keep its number of present ids.
 JZCH_HD int32_t TallyOf(const Inputs& in, const Feature& feature, int32_t bag) {
   if (feature.form == Form::kArrays) return in.tallies[feature.tallies + bag];
   return static_cast<int32_t>(in.words[int64_t{bag} * in.row_words + feature.tallies]);
 }
 
-constexpr int kCountBits = 15;  // A negative tally has a count in these, and a sum of ids above.
+// A negative tally has the count in this many low bits, and a sum of the bag's ids above them. Any
+// other tally is only a count.
+constexpr int kCountBits = 15;
 
 // The number of present ids in a bag of a jagged feature that is not kFlat.
 JZCH_HD int32_t CountOf(const Inputs& in, const Feature& feature, int32_t bag) {
@@ -138,18 +150,20 @@ JZCH_HD int32_t CountOf(const Inputs& in, const Feature& feature, int32_t bag) {
   return tally < 0 ? tally & ((1 << kCountBits) - 1) : tally;
 }
 
-// What the sum of a bag with so many present ids is multiplied by.
+// Returns the factor that the combiner applies to the sum of a bag with `count` present ids.
 JZCH_HD float FactorOf(Combiner combiner, int32_t count) {
   const auto size = static_cast<float>(Max(count, 1));
   return combiner == Combiner::kSum ? 1 : 1 / (combiner == Combiner::kMean ? size : sqrtf(size));
 }
 
-// Whether a jagged feature's entries are still those of its bags, which a cut of every leaf parts.
-// Each entry and each bag gives a term, and the terms of an intact feature cancel. This is
-// BagArrays.intact and _row_layout.is_intact of jzch/_inputs.
+// Checks that a jagged feature is *intact*, which means that its entries still match its bags.
+// Slicing every leaf of a batch breaks that, since entries and bags have different lengths. Each
+// entry and each bag adds a term, and the terms of an intact feature cancel. BagArrays.intact and
+// _row_layout.is_intact of jzch/_inputs make the same check.
 struct BagChecksum {
   uint32_t counts, ids;
-  uint32_t long_bags;  // Their tallies have no sum of ids.
+  // The bags whose tallies have no sum of ids. If there are any, `ids` is not checked.
+  uint32_t long_bags;
 
   JZCH_HD void Add(const BagChecksum& term) {
     counts += term.counts;
@@ -169,7 +183,7 @@ JZCH_HD uint32_t BagHash(int32_t bag) {
   return (bits ^ bits >> 15) | 1;
 }
 
-// Both terms are only for a feature that HasChecksum.
+// The terms of an entry and of a bag. Both need a feature for which HasChecksum is true.
 JZCH_HD BagChecksum EntryTerm(const Feature& feature, const Item& item) {
   if (feature.form == Form::kRows || item.table_index < 0) return {};
   return {BagHash(item.bag), BagHash(item.bag) * static_cast<uint32_t>(item.id), 0};
@@ -181,7 +195,8 @@ JZCH_HD BagChecksum BagTerm(const Inputs& in, const Feature& feature, int32_t ba
     const uint32_t minus = 0U - BagHash(bag);
     return {minus * CountOf(in, feature, bag), minus * (tally >> kCountBits), tally >= 0 ? 1U : 0U};
   }
-  // A row adds a hash of the join above it, and takes away one of the join below it.
+  // Each row adds a hash of its boundary with the row above, and subtracts a hash of its boundary
+  // with the row below. Rows that were made together, and are still in order, cancel.
   const uint32_t* links = in.words + int64_t{bag} * in.row_words + feature.links;
   const uint32_t before = links[0], after = links[1], checksum = links[2];
   const auto join = [=](uint32_t place, uint32_t row) {
@@ -190,17 +205,19 @@ JZCH_HD BagChecksum BagTerm(const Inputs& in, const Feature& feature, int32_t ba
   return {(before > 0 ? join(before, bag) : 0) - (after > 0 ? join(before + 1, bag + 1) : 0), 0, 0};
 }
 
-// What a lookup gives for each entry of a stack's features. All but `rows` are null unless a
-// gradient is wanted. They are then the Batch of that gradient, whose values are the cotangent of
-// the whole output.
+// A lookup's results for each entry of a stack's features. All but `rows` are null unless a
+// gradient is wanted. The update then takes them as its Batch, with the cotangent of the lookup's
+// output as its values.
 struct Records {
   int32_t* rows;  // The row that the entry read, or a negative number.
   uint32_t *low, *high;
-  int32_t* table_ids;  // kNone if it is missing, or its feature is not intact.
-  int32_t* bag_ids;  // The number of its bag's vector in the output; any in range if it is missing.
-  float* scales;     // Its weight times its bag's factor. Null too if all would be 1.
+  int32_t* table_ids;  // kNone if the entry is missing, or its feature is not intact.
+  // The number of its bag's vector in the output. A missing entry has some number in range.
+  int32_t* bag_ids;
+  float* scales;  // Its weight times its bag's factor. This is also null if all would be 1.
 };
 
+// One stack of a lookup. `Stored` is Table or FrozenTable.
 template <class Stored>
 struct Stack {
   Stored table;
@@ -212,12 +229,15 @@ struct Stack {
 template <class Stored>
 struct LookupCall {
   std::vector<Stack<Stored>> stacks;
-  std::vector<Feature> features;  // Each has a bag. Their vectors cover the output.
+  // Each feature has at least one bag, and together their vectors cover the output.
+  std::vector<Feature> features;
   Inputs inputs;
   Vectors<void> out;
   bool unseen_zeros;  // An id without a row reads zeros, not its initial vector.
-  bool alone;         // No other device waits for this one, so it may raise. Or it gives NaN.
-  uint32_t* token;    // [2]: zeros. A write that takes it is ordered after this read.
+  // Whether no other device waits for this one. If so, a backend may raise an error on a fault.
+  // Otherwise it must give NaN, or the other devices would wait for ever.
+  bool alone;
+  uint32_t* token;  // [2]: set to zeros. XLA runs a write that takes this token after this read.
 };
 
 }  // namespace jzch

@@ -1,5 +1,6 @@
-// A frozen table: read-only records in order of hash, and an index of where each run of them
-// starts. docs/architecture.md describes the arrays. Nothing in them is trusted to be in range.
+// A frozen table, which is read-only. Its records are sorted by hash, and its index says where the
+// records of each range of hashes start. docs/architecture.md describes the arrays. No number in
+// them is trusted to be in range.
 #pragma once
 
 #include "common/cache.h"
@@ -15,7 +16,8 @@ JZCH_HD constexpr int32_t BitsOf(Storage storage) {
   return storage == kFloat32 ? 32 : storage == kInt8 ? 8 : storage == kInt4 ? 4 : 16;
 }
 
-// A record is the id, then the scale and the bias if it has them, then the codes from the low bits.
+// The words before a record's elements: two for the id, and for integer storage a scale and a bias.
+// The elements follow, packed from the low bits of each word.
 JZCH_HD constexpr int32_t LeadingWords(Storage storage) { return storage >= kInt8 ? 4 : 2; }
 
 JZCH_HD constexpr int32_t RecordWords(Storage storage, int32_t width) {
@@ -23,7 +25,8 @@ JZCH_HD constexpr int32_t RecordWords(Storage storage, int32_t width) {
          static_cast<int32_t>(CeilDiv(int64_t{width} * BitsOf(storage), 32));
 }
 
-// It makes no denormal float, which the kernels would flush. No code is infinite or NaN.
+// Converts a float16 without passing through a denormal float, which the kernels would flush to
+// zero. A stored element is never infinite or NaN.
 JZCH_HD float FromFloat16(uint32_t code) {
   const uint32_t size = code & 0x7fffU;
   const float tiny = static_cast<float>(static_cast<int32_t>(size)) * 0x1p-24F;
@@ -40,22 +43,28 @@ JZCH_HD float Decode(Storage storage, uint32_t code, float scale, float bias) {
   return scale * static_cast<float>(static_cast<int32_t>(code)) + bias;
 }
 
-// The records of one range of hashes, which end where those of the next bucket start.
+// One bucket of the index. It stands for the records of one range of hashes, which end where those
+// of the next bucket start.
 struct alignas(16) FrozenBucket {
-  uint32_t tags[kBucketSize / 4];  // One byte for each of its first records; 0 if there are fewer.
-  uint32_t start;                  // A row of its shard.
+  // One byte of hash for each of the first kBucketSize records, or 0 where there is no record.
+  uint32_t tags[kBucketSize / 4];
+  uint32_t start;  // The row of its first record, within the shard.
 };
 
-// One of the tables in a stack, on one shard. The other words are those of `TableLayout`.
+// Describes one table of a frozen stack, on one shard. The fields without a comment are as in
+// TableLayout.
 struct FrozenLayout {
-  uint32_t buckets, first;  // Its own, which are the same on every shard.
-  uint32_t shards, shard;   // Of the whole table, and which this is.
+  // The table's number of buckets, and its first. Both are the same on every shard.
+  uint32_t buckets, first;
+  uint32_t shards, shard;  // The table's number of shards, and the index of this one.
   uint32_t seed_low, seed_high;
   uint32_t init;
   float init_offset, init_scale;
   uint32_t name, magic;
-  uint32_t coding;  // Width * 8 + Storage, so that no other program misreads the records.
+  // Width * 8 + Storage. A program that expects another encoding sees the mismatch.
+  uint32_t coding;
 
+  // The layout of the live table, as far as hashes and initial vectors need it.
   JZCH_HD TableLayout source() const {
     return {0, 0, 0, 0, seed_low, seed_high, init, init_offset, init_scale, name, magic, 0};
   }
@@ -67,14 +76,14 @@ static_assert(sizeof(FrozenBucket) == 16 && sizeof(FrozenLayout) == sizeof(Table
 struct FrozenTable {
   const uint32_t* records;
   const FrozenBucket* index;
-  const FrozenLayout* layouts;  // Those of the first shard.
+  const FrozenLayout* layouts;  // The layouts on the first shard.
   int32_t table_count;
   int32_t shards;
   int32_t rows;     // In each shard.
-  int32_t buckets;  // In each shard. The last only ends the one before it.
+  int32_t buckets;  // In each shard. The last one only marks where the one before it ends.
   int32_t width;
   Storage storage;
-  bool bf16;  // Initial vectors are rounded to bfloat16, as its source's were.
+  bool bf16;  // The live table was bfloat16, so initial vectors are rounded to that.
 
   JZCH_HD bool has_magic() const {
     return layouts[0].magic == kMagic &&
@@ -93,7 +102,7 @@ JZCH_HD uint32_t FrozenTagOf(uint64_t hash) { return Max(static_cast<uint32_t>(h
 // Where a hash belongs on this device.
 struct BucketPlace {
   int32_t shard;    // kNone if another device has it.
-  uint32_t bucket;  // Among those of all its shards.
+  uint32_t bucket;  // An index into the buckets of all this device's shards.
 };
 
 JZCH_HD BucketPlace BucketPlaceOf(const FrozenTable& table, const FrozenLayout& layout,
@@ -115,7 +124,8 @@ JZCH_HD bool IsFull(const FrozenBucket& bucket) {
   return bucket.tags[kBucketSize / 4 - 1] >> 24 != 0;
 }
 
-// The id's row, or kNone. Records past a bucket's tags are bisected, so no choice of ids is slow.
+// Returns the id's row, or kNone. The records that have no tag in a full bucket are searched by
+// bisection, so no choice of ids makes a lookup slow.
 JZCH_HD int32_t Find(const FrozenTable& table, const FrozenLayout& layout, BucketPlace place,
                      uint64_t hash, uint64_t id) {
   const FrozenBucket bucket = table.index[place.bucket];
@@ -139,7 +149,7 @@ JZCH_HD int32_t Find(const FrozenTable& table, const FrozenLayout& layout, Bucke
   return kNone;
 }
 
-// What a lookup reads for an id of this device, given what Find gave. See cache.h.
+// Returns the source of an id that belongs to this device, from the result of Find. See cache.h.
 JZCH_HD int32_t SourceOf(const FrozenTable& table, bool unseen_zeros, int32_t row) {
   if (!table.has_magic()) return kUnknown;
   return row != kNone ? row : unseen_zeros ? kNone : kInitial;

@@ -14,7 +14,7 @@ JZCH_HD uint64_t Mix64(uint64_t x) {
   return x ^ x >> 31;
 }
 
-// The same for 32 bits, using MurmurHash3's constants.
+// A 32-bit bijection with full avalanche, using MurmurHash3's constants.
 JZCH_HD uint32_t Mix32(uint32_t x) {
   x = (x ^ x >> 16) * 0x85ebca6bU;
   x = (x ^ x >> 13) * 0xc2b2ae35U;
@@ -34,19 +34,21 @@ JZCH_HD uint64_t HashKey(const TableLayout& layout) {
 JZCH_HD uint64_t Hash(uint64_t key, uint64_t id) { return Mix64(id ^ key); }
 JZCH_HD uint64_t Hash(const TableLayout& layout, uint64_t id) { return Hash(HashKey(layout), id); }
 
-// Which of the table's own segments the hash picks.
+// Returns the index of the hash's segment among the table's own segments.
 JZCH_HD uint32_t SegmentIndexOf(const TableLayout& layout, uint64_t hash) {
   return Scale(static_cast<uint32_t>(hash >> 32), layout.segments);
 }
 
-// The position of the hash's segment in the whole table. It never falls as the hash rises.
+// Returns the position of the hash's segment among the segments of the whole stack, on all devices.
+// A higher hash never has a lower position.
 JZCH_HD uint32_t PositionOf(const TableLayout& layout, uint64_t hash) {
   const uint32_t k = SegmentIndexOf(layout, hash);
   if (k < layout.run || layout.run == 0) return layout.first + k;
   return layout.first + k / layout.run * layout.stride + k % layout.run;
 }
 
-// A stream of random words, one a column, that depends on all 64 bits of its key.
+// Gives a random word for each column. The words depend on all 64 bits of the id's hash, and on
+// `purpose`, which keeps the streams for different uses apart.
 class RandomStream {
  public:
   JZCH_HD RandomStream(uint64_t hash, uint64_t purpose)

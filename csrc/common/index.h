@@ -1,12 +1,13 @@
-// The index of a segment: open addressing over 64-byte buckets, with double hashing.
+// The index of a segment, which maps an id to its row: open addressing over 64-byte buckets, with
+// double hashing.
 //
-// An entry is a one-byte tag and a row; the row's slot has the full id. Each bucket counts the ids
-// that probed past it, so a search ends at the first bucket whose count is zero, and erasing leaves
-// no tombstone. There are 1.5 entries a row and the bucket count is prime, so an insertion always
-// finds room. Where an entry lands affects no result.
+// An index entry is a one-byte tag and a row, and the row's slot has the full id. Each bucket
+// counts the ids that probed past it, so a search ends at the first bucket whose count is zero, and
+// erasing leaves no tombstone. There are 1.5 entries for each row and the number of buckets is
+// prime, so an insertion always finds room. No result depends on where an entry lands.
 //
-// Searches may run together; so may insertions, or erasures, given atomic `Words`. The three kinds
-// must not overlap.
+// Searches may run concurrently. So may insertions, and so may erasures, if `Words` is atomic.
+// Operations of different kinds must not overlap.
 #pragma once
 
 #if defined(__SSE2__) && !defined(__CUDACC__)
@@ -49,7 +50,8 @@ JZCH_HD uint32_t MatchWord(uint32_t word, uint32_t tag) {
   return (zero >> 7) * 0x01020408U >> 24;
 }
 
-// Bit i is set where entry i has the tag, in a bucket or in anything else that starts as one does.
+// Returns a mask in which bit i is set if entry i has the tag. `Tagged` is Bucket or FrozenBucket,
+// which both start with their tags.
 template <class Tagged>
 JZCH_HD uint32_t Match(const Tagged& bucket, uint32_t tag) {
 #if defined(__SSE2__) && !defined(__CUDACC__)
@@ -75,7 +77,8 @@ JZCH_HD bool InSegment(const Table& table, int32_t segment, int32_t row) {
   return static_cast<uint32_t>(row) - segment * table.rows < static_cast<uint32_t>(table.rows);
 }
 
-// Whether a hint, which may be any number, is the id's row. The segment tells stacked tables apart.
+// Whether a hint, which may be any number, is the id's row. Checking the segment tells apart equal
+// ids of different tables in a stack.
 JZCH_HD bool IsRowOf(const Table& table, int32_t segment, uint64_t id, int32_t hint) {
   return InSegment(table, segment, hint) && Holds(table.slots[hint], id);
 }

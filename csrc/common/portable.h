@@ -1,4 +1,4 @@
-// What lets one header compile for both the host and the device.
+// Macros and helpers that let one header compile for both the host and the device.
 //
 // Both backends build without fused multiply-add and flush denormals, so arithmetic that uses only
 // + - * / and sqrt gives the same bits everywhere.
@@ -14,7 +14,7 @@
 #define JZCH_HD inline
 #endif
 
-// What Python loads from a library.
+// Marks a function that Python loads from a library.
 #define JZCH_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace jzch {

@@ -12,8 +12,8 @@ struct Bf16 {
 JZCH_HD float Widen(float x) { return x; }
 JZCH_HD float Widen(Bf16 x) { return BitCast<float>(uint32_t{x.bits} << 16); }
 
-// Adds `noise`, below 2^16, to the bits that bfloat16 lacks and cuts them off. With uniform noise
-// the mean of the result is x.
+// Converts x to the storage type T. For bfloat16, it adds `noise`, which is below 2^16, to the low
+// bits and then cuts them off. With uniform noise, the mean of the result is x.
 template <class T>
 JZCH_HD T Round(float x, uint32_t noise) {
   if constexpr (sizeof(T) == sizeof(float)) {
@@ -25,7 +25,7 @@ JZCH_HD T Round(float x, uint32_t noise) {
   }
 }
 
-// To nearest, ties to even.
+// Rounds to nearest, with ties to even.
 template <class T>
 JZCH_HD T Round(float x) {
   return Round<T>(x, 0x7fffU + (BitCast<uint32_t>(x) >> 16 & 1U));
@@ -41,13 +41,13 @@ class RoundingNoise {
   RandomStream stream_;
 };
 
-// Uniform on (0, 1), exactly representable.
+// Maps a random word to a float that is uniform on (0, 1), with no rounding.
 JZCH_HD float Unit(uint32_t word) {
   return (static_cast<float>(static_cast<int32_t>(word >> 9)) + 0.5F) * 0x1p-23F;
 }
 
-// Box-Muller. The logarithm and the sine are series, because the backends' own differ in the last
-// bit and an initial vector must not.
+// Draws a normal value by the Box-Muller method. The logarithm and the sine are series, because
+// each backend's own functions differ in the last bit and an initial vector must not.
 JZCH_HD float StandardNormal(uint32_t first, uint32_t second) {
   // Write u = m * 2^e with m in [sqrt(1/2), sqrt(2)); then ln m = 2 atanh((m - 1) / (m + 1)).
   constexpr uint32_t kRootHalf = 0x3f3504f3U;
@@ -74,7 +74,7 @@ class InitialVector {
         offset_(layout.init_offset),
         scale_(layout.init_scale) {}
 
-  // Columns [first, first + count), rounded as a table of T would store them.
+  // Writes the columns [first, first + count), rounded as a table of T would store them.
   template <class T>
   JZCH_HD void Fill(int32_t first, int32_t count, T* out) const {
     if (kind_ == kInitNormal) {

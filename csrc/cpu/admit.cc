@@ -1,3 +1,5 @@
+// The bookkeeping of a write for one segment, on one thread. It classifies the segment's distinct
+// ids, evicts rows if the new ids need room, and gives those ids rows in order of hash.
 #include "cpu/admit.h"
 
 #include "common/eviction.h"
@@ -10,7 +12,8 @@ void PrefetchBucket(const Table& table, int32_t segment, uint64_t hash) {
   Prefetch(&Probe(table, segment, hash).bucket());
 }
 
-// Settles what the write makes of each group. Only where ids need fetching does that read slots.
+// Finds the IdStatus of each group, and tallies them. It reads the rows' slots only on a cache,
+// where a row may be merely reserved.
 Tally Classify(const WriteCall& call, int32_t segment, const Groups& groups) {
   Tally tally{};
   const bool checks_reserved = NeedsFetch(call, segment);
@@ -44,6 +47,7 @@ Tally Classify(const WriteCall& call, int32_t segment, const Groups& groups) {
   return tally;
 }
 
+// Frees the rows that the new ids need. See common/eviction.h.
 void Evict(const WriteCall& call, int32_t segment) {
   constexpr uint32_t kPrefetchSlots = 128;
   const Table table = call.table;
@@ -78,6 +82,7 @@ void Evict(const WriteCall& call, int32_t segment) {
   RecordEvictions(table.heads[segment], window, victims);
 }
 
+// Gives each new id a row if there is room or, for an erase, frees the rows of the batch's ids.
 void GiveRows(const WriteCall& call, int32_t segment, const Groups& groups, Tally tally) {
   const Table& table = call.table;
   if (call.is(Operation::kErase) && NeedsFetch(call, segment)) {
@@ -103,6 +108,7 @@ void GiveRows(const WriteCall& call, int32_t segment, const Groups& groups, Tall
   RecordApply(call, segment, tally);
 }
 
+// Counts the ids that have no row in the sketch, and decays the sketch when that is due.
 void CountWaiting(const WriteCall& call, int32_t segment, const Groups& groups) {
   const uint32_t phases = call.control->phases;
   for (const Group& group : groups) {

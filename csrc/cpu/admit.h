@@ -5,8 +5,9 @@
 
 namespace jzch::cpu {
 
-// Runs the write's phases as far as rows go. If it returns true, each group has a row or a
-// negative number, and the caller is to write the rows and touch their slots.
+// Runs the write's phases up to kCount, without writing any vector or optimizer state. It returns
+// true if they included kApply. Each group then has its row, or a negative number if it has none,
+// and the caller must write those rows and touch their slots.
 bool AssignRows(const WriteCall& call, int32_t segment, const Groups& groups);
 
 }  // namespace jzch::cpu

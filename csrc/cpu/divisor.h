@@ -13,7 +13,7 @@ class Divisor {
       : shift_(31 + BitLength(positive - 1)),
         factor_(static_cast<uint32_t>(((uint64_t{1} << shift_) + positive - 1) / positive)) {}
 
-  // The quotient of a number that is not negative.
+  // Returns dividend / divisor. The dividend must not be negative.
   int32_t Into(int32_t dividend) const {
     return static_cast<int32_t>(uint64_t{factor_} * static_cast<uint32_t>(dividend) >> shift_);
   }

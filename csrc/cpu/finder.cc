@@ -10,7 +10,7 @@
 namespace jzch::cpu {
 namespace {
 
-// The hash of a missing entry is arbitrary.
+// Computes each entry's hash and segment. The hash of a missing entry is arbitrary.
 void RouteAll(const Router router, const uint64_t* ids, const int32_t* table_ids, int32_t count,
               uint64_t* __restrict hashes, int32_t* __restrict segments) {
   ForEachTableRun(table_ids, count, [&](int32_t table_index, int64_t begin, int64_t end) {
@@ -26,11 +26,11 @@ void RouteAll(const Router router, const uint64_t* ids, const int32_t* table_ids
     for (int64_t i = begin; i < end; ++i) hashes[i] = Hash(key, ids[i]);
     const auto place = [&](auto position_of) {
       for (int64_t i = begin; i < end; ++i) {
-        // A negative table makes it kNone, with no branch.
+        // A negative table index turns the segment into kNone, with no branch.
         segments[i] = router.SegmentAt(position_of(hashes[i])) | table_ids[i] >> 31;
       }
     };
-    // The first is PositionOf without its division, which would not vectorise.
+    // The first branch computes PositionOf without its division, which would not vectorise.
     const bool adjacent = layout.segments <= layout.run || layout.run == layout.stride;
     if (adjacent || layout.run == 1) {
       const uint32_t stride = adjacent ? 1 : layout.stride;
@@ -47,7 +47,8 @@ void Finder::Route(const Router& router, const int32_t* table_ids, int32_t count
   Vectorised([&] { RouteAll(router, ids, table_ids, count, hashes, segments); });
 }
 
-// Takes the first match in each id's first bucket, which is nearly always right.
+// Guesses each id's row from the first matching tag in its first bucket, which is nearly always
+// right.
 void Finder::Guess(const Table& table, int64_t count) {
   for (int64_t i = 0; i < count; ++i) {
     const Probe probe(table, Max(segments[i], 0), hashes[i]);
@@ -69,7 +70,7 @@ void Finder::Guess(const Table& table, int64_t count) {
   std::fill_n(rows + count, kSlack, 0);
 }
 
-// Lists the guesses that their slots do not bear out.
+// Compares each id with the slot of its guessed row, and lists those that are not confirmed.
 void Finder::Confirm(const Table& table, int64_t count) {
   for (int64_t i = 0; i < Min<int64_t>(count, kSlack); ++i) Prefetch(&table.slots[rows[i]]);
   int64_t listed = 0;
@@ -84,7 +85,8 @@ void Finder::Confirm(const Table& table, int64_t count) {
   unconfirmed_count = static_cast<int32_t>(listed);
 }
 
-// Searches for the doubtful ids in full, once their second buckets and other matches are at hand.
+// Does a full search for each unconfirmed id. It first prefetches their second buckets and the
+// slots of all matching tags.
 void Finder::SearchUnconfirmed(const Table& table) {
   const auto prefetch_matches = [&](int32_t i, const Bucket& bucket) {
     for (uint32_t found = Match(bucket, tags_[i]); found != 0; found &= found - 1) {

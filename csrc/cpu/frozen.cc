@@ -1,4 +1,5 @@
-// Lookup in a frozen table, fused with decoding and pooling.
+// Lookup in a frozen table, fused with decoding and pooling. The work is divided as for a live
+// table (see lookup.cc), but a FrozenFinder finds the rows, and records.h decodes their vectors.
 #include "common/frozen.h"
 
 #include "cpu/frozen_finder.h"
@@ -9,7 +10,7 @@
 namespace jzch::cpu {
 namespace {
 
-// A Source of pooling.h.
+// The Source (see pooling.h) for a frozen table whose elements are stored as kStorage.
 template <Storage kStorage>
 class FrozenSource : public FrozenFinder {
  public:
@@ -23,7 +24,7 @@ class FrozenSource : public FrozenFinder {
     int64_t words, column;
     const int32_t* rows;
 
-    // The first columns come with the words that lead them.
+    // Prefetches a later term's columns. For column 0, that includes the id, scale and bias.
     void PrefetchLater(int64_t term) const {
       const uint32_t* record = records + Max<int64_t>(rows[term + kPrefetchRecords], 0) * words;
       Prefetch<RecordWords(kStorage, kColumns)>(record + column * BitsOf(kStorage) / 32);

@@ -1,5 +1,7 @@
-// Finds a block of ids in a frozen table, in one pipeline with their use: an id's bucket is fetched
-// first, and then its record, which has the id beside the vector.
+// Finds the rows of a block of ids in a frozen table, in a pipeline with the pooling that uses
+// them. An id's bucket is prefetched first. Later the bucket gives a guess at the row, whose record
+// is prefetched. Later still the guess is confirmed from the record, which has the id beside the
+// vector.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +14,7 @@
 
 namespace jzch::cpu {
 
-// It works a step at a time, in short loops that keep their state in registers.
+// The finder resolves kStep terms at a time, in short loops that keep their state in registers.
 class FrozenFinder {
  public:
   static constexpr int32_t kStep = 64;
@@ -27,8 +29,8 @@ class FrozenFinder {
     Vectorised([this] { StartPipeline(); });
   }
 
-  // Settles the rows of the next step. The caller then fetches the record of the row that is
-  // kPrefetchRecords of each.
+  // Finds the final rows of the terms [begin, end), and guesses those that come kPrefetchRecords
+  // later. The caller prefetches the records of those guesses as it adds these terms.
   void Resolve(int32_t begin, int32_t end) {
     Vectorised([=] { Confirm(begin, end); });
   }
@@ -114,7 +116,7 @@ class FrozenFinder {
   uint8_t tags_[Terms::kBlock];
   int32_t shards_[Terms::kBlock];
   uint32_t buckets_[Terms::kBlock + kSlack];
-  int32_t rows_[Terms::kBlock + kSlack];  // Guesses, until they are resolved.
+  int32_t rows_[Terms::kBlock + kSlack];  // Each is a guess until Resolve has reached it.
 };
 
 }  // namespace jzch::cpu

@@ -1,4 +1,5 @@
-// Sums the scaled values of each group, a few groups at a time so that the sums stay in the cache.
+// Sums the scaled values of each group's entries, which in an update gives each distinct id its
+// gradient. It takes a few groups at a time, so that the sums are still in the cache when used.
 #pragma once
 
 #include <algorithm>
@@ -17,10 +18,11 @@ class GroupSums {
         capacity_(std::clamp(2048 / Max(width, 1), 1, kMostGroups)),
         sums_(size_t{1} * capacity_ * width) {}
 
-  // Sums the next groups from `first` that have a row, and returns how many it came to.
+  // Takes the next few groups from `first`, and sums those that have a row. Returns the number of
+  // groups taken, with or without a row.
   int32_t Add(const Groups& groups, int32_t first) const;
 
-  // Of the i-th of those.
+  // The sum of group `first + i`, from the last call of Add.
   const float* operator[](int64_t i) const { return &sums_[i * width_]; }
 
  private:

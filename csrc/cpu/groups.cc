@@ -1,5 +1,7 @@
-// A counting sort by key. An entry's key is its row within the segment. Ids without one are
-// numbered after the rows, and so are the rows themselves if the entries are very few beside them.
+// Groups a segment's entries with a counting sort, for which equal ids need one small integer key.
+// An entry's key is normally its row within the segment. Ids without a row get the keys after the
+// rows, from a temporary hash set. If the segment has far more rows than entries, the rows are
+// numbered by that hash set too, so that the array of counts stays small.
 #include "cpu/groups.h"
 
 #include <algorithm>
@@ -33,7 +35,9 @@ Groups::Groups(const Partition& partition, size_t room)
       counts_(room + row_keys_),
       groups_(room + kPrefetchDistance) {}
 
-// Gives the `listed` entries that are chosen one key for each distinct name. Returns the next key.
+// Gives a key to each entry for which `chosen` is true, of which there are `listed`. Entries with
+// equal value_of(entry) share a key. The keys start at `first_key`, and this returns the next
+// unused one.
 template <class Chosen, class ValueOf>
 int32_t Groups::KeyByValue(int32_t size, int32_t listed, int32_t first_key, Chosen chosen,
                            ValueOf value_of) const {
@@ -46,13 +50,14 @@ int32_t Groups::KeyByValue(int32_t size, int32_t listed, int32_t first_key, Chos
       k += chosen(entries_[i]) ? 1 : 0;
     }
   }
-  // A sparser table has fewer collisions, which is worth its clearing only while it is small.
+  // A sparser hash set has fewer collisions but takes longer to clear, so only a small one is made
+  // sparse.
   const size_t cells = size_t{listed < 1024 ? 4U : 2U} << BitLength(listed);
   const Scratch<uint32_t> seen(cells);
   std::fill_n(seen.data(), cells, 0);
-  // The distinct hashes gather from [1], behind those that are still to be read. Whether one is new
-  // cannot be predicted, so nothing branches on it. An empty cell names [0], which is made to
-  // match.
+  // The distinct hashes are compacted in place from hashes[1], behind those that are still to be
+  // read, and a cell holds an index into them. Whether a hash is new is unpredictable, so nothing
+  // branches on that: an empty cell points to hashes[0], which is set to the current hash.
   const Scratch<uint64_t> hashes(listed + size_t{1});
   for (int32_t k = 0; k < listed; ++k) hashes[k + 1] = value_of(entries_[open[k]]);
   for (int32_t k = 0; k < listed; ++k) hashes[k + 1] = hash(hashes[k + 1]);
@@ -68,7 +73,7 @@ int32_t Groups::KeyByValue(int32_t size, int32_t listed, int32_t first_key, Chos
   return first_key + static_cast<int32_t>(count);
 }
 
-// Returns a number above all the keys.
+// Gives each entry its key, and returns a number above all the keys.
 int32_t Groups::GiveKeys(int32_t segment, int32_t size) {
   const int32_t first_row = segment * partition_.rows();
   int32_t rowless = 0;
@@ -88,7 +93,8 @@ int32_t Groups::GiveKeys(int32_t segment, int32_t size) {
       [batch = partition_.batch()](const Entry& entry) { return batch.id(entry.position); });
 }
 
-// Only the counts of these keys are touched, so the work does not depend on the rows.
+// The counting sort. It touches only the counts of the keys that occur, so its work does not depend
+// on the number of rows.
 void Groups::SortByKeys(int32_t size) {
   const int32_t* keys = keys_.data();
   const Entry* entries = entries_.data();
@@ -151,7 +157,8 @@ int32_t Groups::Count(int32_t segment) {
   return keys;
 }
 
-// Cuts the range of the hashes into a few bins for each, sorts by bin, and settles the ties.
+// Cuts the range of the hashes into a few bins for each item, radix-sorts the items by bin, and
+// then sorts any that share a bin by their full hashes.
 const Keyed* Groups::SortByHash(Keyed* items, int32_t size) const {
   const auto hash_of = [this](Keyed item) { return hash(groups_[item.value]); };
   uint32_t lowest = ~0U;

@@ -1,4 +1,4 @@
-// Sorts a segment's entries into groups of equal ids, each in batch order.
+// Sorts a segment's entries into groups of equal ids. Within a group, entries stay in batch order.
 #pragma once
 
 #include "cpu/partition.h"
@@ -9,23 +9,24 @@ namespace jzch::cpu {
 
 // One distinct id.
 struct Group {
-  int32_t first, size;  // Its places in sorted order.
-  int32_t row;          // As the index has it, or kNone, until the caller changes it.
-  bool admitted;        // For the caller to set.
+  int32_t first, size;  // The range of its entries in sorted order. See Groups::at.
+  int32_t row;          // The id's row in the index, or kNone. AssignRows may change it.
+  bool admitted;        // Whether this write admitted the id. AssignRows sets it.
 };
 
 // The distinct ids of one segment at a time, in the order in which the batch first names them.
 class Groups {
  public:
-  // It has room for any segment in [first, end).
+  // Allocates enough memory for any segment in [first, end).
   Groups(const Partition& partition, int32_t first, int32_t end);
 
+  // Makes the groups of this segment, in place of the previous segment's.
   void Gather(int32_t segment);
 
-  // The number of groups that Gather would make. It is only for a partition with no table.
+  // Returns the number of groups that Gather would make. The partition must have no table.
   int32_t Count(int32_t segment);
 
-  // Up to kPrefetchDistance groups and places past the last can be read too, to fetch.
+  // Up to kPrefetchDistance groups and entries past the last can be read too, for prefetching.
   int32_t size() const { return size_; }
   Group& operator[](int64_t i) const { return groups_[i]; }
   Group* begin() const { return groups_.data(); }
@@ -61,11 +62,12 @@ class Groups {
                      ValueOf value_of) const;
   void SortByKeys(int32_t size);
 
-  // The items' values are groups. They have room for as many again, and the result is in either.
+  // Sorts items, whose values are indices of groups, by the groups' hashes. `items` must have room
+  // for 2 * size, and the result is in either half.
   const Keyed* SortByHash(Keyed* items, int32_t size) const;
 
   const Partition& partition_;
-  int32_t row_keys_;  // The rows of a segment, if each has a key of its own, or 0.
+  int32_t row_keys_;  // The number of rows in a segment if rows serve as keys, and otherwise 0.
   Scratch<Entry> entries_, sorted_;
   Scratch<int32_t> keys_, counts_;
   Scratch<Group> groups_;

@@ -52,7 +52,7 @@ struct Backend {
 JZCH_DEFINE_LIBRARY(jzch::cpu::Backend)
 JZCH_HANDLER(jzch_search, jzch::cpu::Backend, Search, BindRead().Attr<int32_t>("table_index"))
 
-// By the names of JZCH_SIMD, for the tests.
+// Tells the tests which instruction set is in use, by its name in JZCH_SIMD.
 JZCH_EXPORT const char* jzch_instruction_set() {
   constexpr const char* kNames[] = {"portable", "avx2", "avx512"};
   return kNames[static_cast<int>(jzch::cpu::kInstructionSet)];

@@ -1,4 +1,13 @@
 // Lookup in a live table, fused with pooling.
+//
+// Pool (pooling.h) divides the features' bags among tasks of about 2,048 entries (pieces.h). A task
+// runs on one thread, and takes its entries in blocks of up to 1,024:
+//   1. A TermReader (terms.h) decodes the block's ids, weights and bags, and writes the records
+//      that a gradient needs.
+//   2. A LiveSource, below, finds all their rows with a Finder (finder.h).
+//   3. A BagAccumulator (pooling.h) sums each bag's vectors in registers, and writes the output.
+//
+// Locate does only the second step, with a task for each block.
 #include <algorithm>
 #include <stdexcept>
 #include <type_traits>
@@ -16,7 +25,8 @@ void RequireSound(const Table& table) {
   if (!IsSound(table, table.heads[0])) throw std::invalid_argument(Explain(kCorrupt));
 }
 
-// A Source of pooling.h, for a table of T. It finds a whole block before any of it is added.
+// The Source (see pooling.h) for a live table whose weights have the type T. It finds the rows of
+// an entire block before any of them is added.
 template <class T>
 class LiveSource {
  public:

@@ -30,10 +30,12 @@ constexpr size_t kLargeBlock = size_t{64} << 10;  // The allocator is quick with
 #endif
 constexpr size_t kPoolBytes = size_t{64} << 20;
 
-// Large blocks are mapped, since each thread's heap would keep those that it frees.
+// Keeps large blocks for reuse. They come from mmap and not from malloc, where each thread's heap
+// would hold on to the blocks that it frees.
 class Pool {
  public:
-  // Sizes are rounded up to four a doubling, so that batches of about one size share blocks.
+  // Rounds a size up to one of four steps between powers of two, so that batches of about the same
+  // size can reuse each other's blocks.
   static size_t SizeFor(size_t bytes) {
     const size_t step = size_t{1} << (61 - __builtin_clzll(bytes));
     return (bytes + step - 1) / step * step;
@@ -73,7 +75,7 @@ class Pool {
   }
 
   std::mutex mutex_;
-  std::deque<Bytes> blocks_;  // The latest first.
+  std::deque<Bytes> blocks_;  // The most recently returned come first.
   size_t bytes_ = 0;
 };
 

@@ -1,4 +1,5 @@
-// Hints to the memory system. The kernels are bound by cache and TLB misses on random rows.
+// Prefetching, huge pages and scratch memory. The kernels are bound by cache and TLB misses on
+// random rows.
 #pragma once
 
 #include <cstddef>
@@ -8,13 +9,15 @@
 
 namespace jzch::cpu {
 
-// Fetches into the second-level cache, which can wait for more lines at once than the first.
+// Prefetches a line into the second-level cache, which can wait for more lines at once than the
+// first.
 inline void Prefetch(const void* line) {
   __builtin_prefetch(line, 0, 2);
-  asm volatile("");  // Or GCC finds that a loop of prefetches has no effect, and deletes it.
+  // Without this, GCC finds that a loop of prefetches has no effect, and deletes it.
+  asm volatile("");
 }
 
-// Fetches a row. Past a few lines, the hardware follows it by itself.
+// Prefetches the start of a row. Past a few lines, the hardware prefetcher follows it by itself.
 inline void Prefetch(const void* data, size_t bytes) {
   const char* first = static_cast<const char*>(data);
   bytes = Min<size_t>(bytes, 512);
@@ -23,23 +26,24 @@ inline void Prefetch(const void* data, size_t bytes) {
   if (bytes % 64 != 0) Prefetch(first + bytes - 1);
 }
 
-// The same for so many elements, with no loop.
+// Prefetches kCount elements. Their number is a constant, so the loop is unrolled.
 template <int kCount, class T>
 void Prefetch(const T* first) {
   for (int i = 0; i < kCount; i += 64 / sizeof(T)) Prefetch(first + i);
   if (kCount > 1) Prefetch(first + kCount - 1);
 }
 
-// Asks for huge pages, where the system takes such advice. Those not yet touched get them at once,
-// the others in the background.
+// Asks for huge pages, where the system takes such advice. Pages that are not yet touched get them
+// at once, and the others in the background.
 void AdviseHugePages(void* data, size_t bytes);
 
-// Working memory, which must go back with the size that was asked for. Mapping a large block anew
-// would cost a step more than its sort does, so the latest are kept, in one pool of bounded size.
+// Borrow returns working memory, and GiveBack must be given the same size. Mapping a large block
+// anew would take longer than a step's sort, so the latest blocks are kept in one pool of bounded
+// size.
 void* Borrow(size_t bytes);
 void GiveBack(void* block, size_t bytes);
 
-// Room for so many items, with arbitrary contents.
+// An uninitialised array of `size` items, in borrowed memory.
 template <class T>
 class Scratch {
  public:

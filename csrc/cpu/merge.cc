@@ -1,4 +1,5 @@
-// Merges equal ids. A task owns a segment: a first pass counts its distinct ids, to learn where its
+// Merges equal ids and sums their values. The batch is sorted into segments (partition.h), and then
+// a task owns a segment. A first pass counts each segment's distinct ids, to learn where its
 // results start, and a second writes them.
 #include <algorithm>
 #include <numeric>
@@ -62,7 +63,7 @@ void Merge(const Workers& workers, const MergeCall& call) {
   std::fill(call.table_ids + distinct, call.table_ids + size, kNone);
   std::fill(call.segments + distinct, call.segments + size, segments);
   std::fill(call.hashes + 2 * distinct, call.hashes + 2 * size, 0);
-  // XLA may have just mapped it.
+  // XLA may have just mapped this buffer, and huge pages make its first writes cheaper.
   AdviseHugePages(call.sums, size * call.width * sizeof(float));
   Zero(workers,
        {call.sums + distinct * call.width, (size - distinct) * call.width * sizeof(float)});

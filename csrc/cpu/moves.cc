@@ -1,4 +1,5 @@
-// Copies rows out of a large array, or into it. Unlike XLA's gather and scatter, it prefetches.
+// Copies rows out of a large array, or into it. Unlike XLA's gather and scatter, it prefetches the
+// rows. A task takes 512 of them.
 #include <cstring>
 
 #include "cpu/kernels.h"

@@ -8,10 +8,10 @@
 namespace jzch::cpu {
 namespace {
 
-constexpr int32_t kUnplaced = -2;  // In place of the segment of a present entry.
+constexpr int32_t kUnplaced = -2;  // The segment of a present entry, until its real one is known.
 
-// A piece's entries fit the cache, and are several to a segment, since each piece has all the
-// counts.
+// Chooses the number of pieces. A piece should be small enough for its entries to fit the cache. It
+// should also have several entries for each segment, since it keeps a count for every segment.
 int64_t CountPieces(int64_t threads, int64_t size, int64_t segments) {
   const int64_t pieces = CeilDiv(size, Max<int64_t>(8192, 8 * segments));
   if (pieces < threads) return Min(threads, CeilDiv(size, Max<int64_t>(2048, segments)));
@@ -31,7 +31,8 @@ Partition::Partition(const Router& router, const Batch& batch, const Table* tabl
       entries_(batch.size),
       starts_(pieces_ * stride_) {}
 
-// Places the entries that are missing, and those whose hints are rows, as if these were right.
+// Gives missing entries the segment kNone. An entry whose hint is in range gets that row and its
+// segment, unchecked. All others are left kUnplaced.
 void Partition::PlaceByHint(int32_t first, int32_t count, Places places) const {
   const Batch batch = batch_;
   const Router router = router_;
@@ -58,7 +59,7 @@ void Partition::PlaceByHint(int32_t first, int32_t count, Places places) const {
   }
 }
 
-// Takes back the places of those whose hints are wrong. This is IsRowOf, for a block.
+// Sets the entries whose hints are wrong back to kUnplaced. This is IsRowOf, for a block.
 void Partition::CheckHints(int32_t first, int32_t count, Places places, Finder& finder) const {
   const Batch batch = batch_;
   const Slot* slots = table_->slots;
@@ -73,7 +74,7 @@ void Partition::CheckHints(int32_t first, int32_t count, Places places, Finder& 
   }
 }
 
-// Places the others, and finds their rows.
+// Hashes the entries that are still kUnplaced, and finds their segments and rows.
 void Partition::PlaceByHash(int32_t first, int32_t count, Places places, Finder& finder) const {
   const Batch batch = batch_;
   int32_t size = 0;
@@ -101,14 +102,15 @@ void Partition::PlaceByHash(int32_t first, int32_t count, Places places, Finder&
   place([&](int64_t k) -> int64_t { return open[k]; });
 }
 
-// A counting sort.
+// Finds the segments and rows of a piece's entries, and sorts them by segment with a counting sort.
 void Partition::SortPiece(int64_t piece) const {
   const Batch batch = batch_;
   const auto begin = static_cast<int32_t>(batch.size * piece / pieces_);
   const auto size = static_cast<int32_t>(batch.size * (piece + 1) / pieces_) - begin;
   const Scratch<int32_t> words(size_t{2} * size);
   int32_t *segments = words.data(), *rows = segments + size;
-  // Once the entries are placed, each segment's next place is the start of the one after it.
+  // `next` has each segment's count, and then its write cursor. A cursor ends at the start of the
+  // following segment, so offsetting the array by one leaves the starts in place.
   int32_t* next = starts(piece) + 1;
   std::fill_n(next + kNone, router_.segments + 1, 0);
 
@@ -121,7 +123,7 @@ void Partition::SortPiece(int64_t piece) const {
     PlaceByHint(first, count, places);
     if (batch.hints != nullptr && !trusts_hints_) CheckHints(first, count, places, finder);
     PlaceByHash(first, count, places, finder);
-    // The scattered stores would each wait for their line.
+    // Prefetch the output while counting, or each scattered store below would wait for its line.
     constexpr int64_t kInLine = 64 / sizeof(Entry);
     int64_t i = 0;
     for (; i + kInLine <= count; i += kInLine) {

@@ -1,5 +1,6 @@
-// Finds the rows of a batch's entries, and sorts them into segments. It keeps batch order, so a sum
-// does not depend on the threads. It only reads the table.
+// The first stage of a write or a merge: it finds the rows of a batch's entries, and sorts the
+// entries into segments. It keeps batch order within a segment, so no sum depends on the number of
+// threads. It only reads the table.
 #pragma once
 
 #include <vector>
@@ -12,21 +13,21 @@
 namespace jzch::cpu {
 
 struct Entry {
-  int32_t row;       // As the index has it, or kNone.
-  int32_t position;  // In the batch.
+  int32_t row;       // The id's row in the index, or kNone.
+  int32_t position;  // The entry's index in the batch.
   int32_t bag;
   float scale;
 };
 
-// A batch's entries, less the missing ones. Each piece of the batch is sorted by itself, so a
-// segment has a stretch of entries in each.
+// A batch's present entries, sorted by segment. The batch is cut into pieces, and a task sorts each
+// piece by itself. So a segment's entries are one slice of each piece.
 class Partition {
  public:
-  // With no table, no id has a row, and the batch has no hints.
+  // `table` is null for a merge. Then no id has a row, and the batch must have no hints.
   Partition(const Router& router, const Batch& batch, const Table* table, bool trusts_hints,
             int64_t threads);
 
-  // Sorts them all, in one job. That comes before any other use.
+  // Sorts all these partitions in one parallel job. Their entries cannot be read before this.
   static void SortAll(const Workers& workers, const std::vector<const Partition*>& partitions);
 
   const Router& router() const { return router_; }
@@ -39,7 +40,7 @@ class Partition {
     return size;
   }
 
-  // Calls visit(first, count) for each of a segment's.
+  // Calls visit(first, count) for each slice of a segment's entries, in batch order.
   template <class Visit>
   void ForEachSlice(int64_t segment, Visit visit) const {
     for (int64_t piece = 0; piece < pieces_; ++piece) {
@@ -49,7 +50,7 @@ class Partition {
   }
 
  private:
-  // Where a block of entries go. One that is missing has the segment kNone.
+  // The segment and row of each entry of a block. A missing entry has the segment kNone.
   struct Places {
     int32_t *segments, *rows;
   };

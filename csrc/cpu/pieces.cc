@@ -6,7 +6,8 @@
 namespace jzch::cpu {
 namespace {
 
-// Ends a piece of a jagged feature where the bag of this entry starts. Padding is cut anywhere.
+// Ends a piece of a jagged feature at the start of the bag that has this entry, which it finds by
+// galloping back and bisecting. If the entry is padding, the piece ends at the entry itself.
 void EndNear(const Inputs& inputs, int32_t entry, Piece& piece) {
   const auto bag_at = [&](int64_t at) {
     return ItemOf(inputs, *piece.feature, static_cast<int32_t>(at)).bag;
@@ -27,7 +28,7 @@ void EndNear(const Inputs& inputs, int32_t entry, Piece& piece) {
   }
 }
 
-// Ends a piece so many parts of the way through its feature.
+// Ends a piece about part / parts of the way through its feature, between two bags.
 void EndAt(const Inputs& inputs, int64_t part, int64_t parts, Piece& piece) {
   const Feature& feature = *piece.feature;
   piece.end_bag = static_cast<int32_t>(feature.bags * part / parts);

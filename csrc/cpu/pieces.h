@@ -10,13 +10,13 @@ namespace jzch::cpu {
 
 constexpr int64_t kIdsPerRead = 2048;
 
-// A run of a feature's bags, and their entries. Whatever the bag ids say, each bag and each entry
-// is in one piece.
+// A range of a feature's bags, and of their entries. Even if the bag ids are corrupt, each bag and
+// each entry is in exactly one piece.
 struct Piece {
   const Feature* feature;
   int32_t first_bag, end_bag;
   int32_t begin, end;
-  BagChecksum checksum;  // Of its bags and entries, once it has been read.
+  BagChecksum checksum;  // The terms of its bags and entries, once it has been read.
 };
 
 // The pieces of all the features, in order of stack and then of entry. A task is a run of them with
@@ -28,7 +28,7 @@ class Pieces {
   int64_t work() const { return work_; }
   int64_t tasks() const { return static_cast<int64_t>(firsts_.size()) - 1; }
 
-  // The first piece of a task, which is the end of the one before.
+  // Returns a task's first piece. The task's pieces end at first(task + 1).
   Piece* first(int64_t task) { return pieces_.begin() + firsts_[task]; }
 
   // The features whose checksums do not cancel, once all the pieces have been read.

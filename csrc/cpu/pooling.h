@@ -1,12 +1,15 @@
-// Adds a lookup's terms. A task owns some bags and sums each in batch order, in registers.
+// The pooling of a lookup, for live and frozen tables. A task owns some bags. It sums each bag's
+// terms, which are weighted vectors, in batch order and in registers.
 //
-// A Source gives the vectors of a block of terms from one kind of table:
-//   Start(terms), and then Resolve(begin, end) for each step, find their rows;
-//   rows() has them, each a row or what SourceOf gives in its place;
-//   Columns<N>(column) is a view of N columns, with Fetch(term) and Read(row, use);
-//   FillRowless(term, first, count, out) makes columns of a vector that no row has;
-//   kBoundByArithmetic says that decoding takes long enough to hide the fetches, and to be worth a
-//   second loop without weights.
+// A Source gives the vectors of a block of terms from one kind of table. It has these members:
+//   - Start(terms) begins a block. Resolve(begin, end) is then called for every kStep terms, and
+//     must leave their rows final.
+//   - rows() has each term's row, or the negative number that SourceOf gives in its place.
+//   - Columns<N>(column) returns a view of N columns. Its Read(row, use) calls use(i, element) for
+//     each, and its PrefetchLater(term) prefetches for a term some way after this one.
+//   - FillRowless(term, first, count, out) computes columns of the vector of an id with no row.
+//   - kBoundByArithmetic is true if decoding takes long enough to hide the memory latency. Such a
+//     source skips the separate prefetch loop, and gets a faster loop for unweighted terms.
 #pragma once
 
 #include <algorithm>
@@ -26,7 +29,7 @@ class BagAccumulator {
     std::fill_n(&sums_[widest], widest, kEmptySum);
   }
 
-  // Adds a block's terms, and gives their entries their `rows`.
+  // Adds a block's terms, writes the bags that end in it, and stores each entry's row in `rows`.
   template <class Source>
   void Add(const Terms& terms, int32_t width, Source& source, int32_t* rows) {
     source.Start(terms);
@@ -56,16 +59,17 @@ class BagAccumulator {
   struct Progress {
     int64_t term;
     const SumEnd* sum_end;
-    bool empty;  // No vector has been added since the last one, and the open sum means nothing.
+    bool empty;  // No vector has been added since the last SumEnd, so the stored open sum is stale.
   };
 
-  // Takes some columns through the terms up to `end`.
+  // Adds kColumns columns of the terms up to `end`. AddRows does the common case, and this loop
+  // handles whatever stops it: a term with no row, or the end of a chunk.
   template <int kColumns, class Source>
   Progress AddColumns(const Terms& terms, const Source& source, int64_t end, int32_t column,
                       Progress at) const {
     const auto columns = source.template Columns<kColumns>(column);
-    // A fetch that misses the TLB stalls the core, and only in a tight loop do the stalls overlap.
-    // Some processors drop fetches that come so fast, so each row is asked for again below.
+    // A prefetch that misses the TLB stalls the core, and the stalls overlap only in a tight loop.
+    // Some processors drop prefetches that come so fast, so each row is prefetched again below.
     for (int64_t i = at.term; !Source::kBoundByArithmetic && i < end; ++i) columns.PrefetchLater(i);
     for (;;) {
       at = AddRows<kColumns>(terms, source, end, column, at);
@@ -84,8 +88,8 @@ class BagAccumulator {
     }
   }
 
-  // Goes on while terms have rows and bags are one chunk. It makes no call, so the sum stays in
-  // registers.
+  // Adds terms and writes bags for as long as the terms have rows and each bag is one chunk. It
+  // calls no function out of line, so the sum stays in registers.
   template <int kColumns, class Source>
   Progress AddRows(const Terms& terms, const Source& source, int64_t end, int32_t column,
                    Progress at) const {
@@ -158,11 +162,14 @@ class BagAccumulator {
 
   Vectors<void> out_;
   int32_t widest_;
-  Scratch<float> sums_;  // The open chunk's, that of its bag's earlier chunks, and a made vector.
+  // Three vectors: the sum of the open chunk, the sum of its bag's earlier chunks, and the vector
+  // of a term with no row.
+  Scratch<float> sums_;
   bool empty_ = true;
 };
 
-// Does a lookup. For each block it calls with_source(table, use), which calls use(source).
+// Runs a lookup on the workers. For each block of terms it calls with_source(table, use), which
+// must make a Source for that table and call use(source).
 template <class Stored, class WithSource>
 void Pool(const Workers& workers, const LookupCall<Stored>& call, WithSource with_source) {
   const Request request(call);
@@ -173,7 +180,7 @@ void Pool(const Workers& workers, const LookupCall<Stored>& call, WithSource wit
     widest = Max(widest, request.stacks[feature.stack].width);
     elements += int64_t{feature.bags} * request.stacks[feature.stack].width;
   }
-  // XLA may have just mapped it.
+  // XLA may have just mapped the output, and huge pages make its first writes cheaper.
   AdviseHugePages(call.out.data, elements * (call.out.bf16 ? sizeof(Bf16) : sizeof(float)));
 
   const auto read = [&](int64_t task) {
@@ -185,7 +192,8 @@ void Pool(const Workers& workers, const LookupCall<Stored>& call, WithSource wit
       });
     }
   };
-  RunTasks(workers, pieces.tasks(), pieces.work(), std::cref(read));  // A copy would be allocated.
+  // std::cref keeps std::function from allocating a copy of the lambda.
+  RunTasks(workers, pieces.tasks(), pieces.work(), std::cref(read));
   for (const Feature* feature : pieces.NotIntact()) InvalidateFeature(request, *feature);
   call.token[0] = call.token[1] = 0;
 }

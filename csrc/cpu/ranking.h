@@ -1,4 +1,4 @@
-// The best ids so far for one query.
+// Keeps the best ids that a search has found so far for one query.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +9,8 @@
 
 namespace jzch::cpu {
 
-// The lesser is the better: NaN, then falling scores, and the lower id of equals.
+// A better candidate compares as less. NaN comes first, then higher scores, and the lower id wins a
+// tie.
 struct Candidate {
   uint32_t rank;
   uint64_t id;
@@ -60,7 +61,7 @@ class Exclusions {
   std::vector<uint64_t> ids_;
 };
 
-// A heap with the worst on top, in the caller's memory.
+// The best `limit` candidates so far, as a heap with the worst on top, in the caller's memory.
 class Ranking {
  public:
   Ranking(Candidate* room, int64_t limit, Exclusions::Ids excluded)
@@ -68,7 +69,8 @@ class Ranking {
 
   int64_t size() const { return size_; }
 
-  // Returns the score below which no id can enter any more.
+  // Adds an id if it is among the best and is not excluded. Returns the score below which no id can
+  // enter any more.
   __attribute__((noinline)) float Offer(float score, uint64_t id) {
     const Candidate candidate = Candidate::Of(score, id);
     const bool is_better = size_ < limit_ || candidate < heap_[0];
@@ -80,7 +82,8 @@ class Ranking {
     return size_ < limit_ ? -INFINITY : heap_[0].score();
   }
 
-  // `to` may overlap the heap, if it is not past its start. Returns the end of the copy.
+  // Copies the candidates to `to`, and returns the end of the copy. The destination may overlap the
+  // heap, provided that it does not start after it.
   Candidate* MoveTo(Candidate* to) const {
     return to == heap_ ? to + size_ : std::copy(heap_, heap_ + size_, to);
   }

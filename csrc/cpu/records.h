@@ -7,7 +7,7 @@
 
 namespace jzch::cpu {
 
-// Calls use(storage), with a constant.
+// Calls use(storage), with the storage as a compile-time constant.
 template <class Use>
 void WithStorage(Storage storage, Use use) {
   switch (storage) {

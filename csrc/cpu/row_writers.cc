@@ -1,3 +1,5 @@
+// The last stage of a write, for one segment on one thread. UpdateRows applies an optimizer's rule,
+// StartRows only initialises new rows and fresh state, and StoreRows assigns, puts or erases.
 #include "cpu/row_writers.h"
 
 #include <algorithm>
@@ -22,7 +24,7 @@ void PrefetchFirstRows(const WriteCall& call, const Groups& groups) {
     PrefetchRow(call, Max(groups[i].row, 0));
 }
 
-// Gives a new row its initial vector, and a fresh one its zero state.
+// Gives a newly admitted row its initial vector, and zeroes the optimizer state of a fresh row.
 template <class T>
 __attribute__((noinline)) void StartRow(const WriteCall& call, const Groups& groups,
                                         const Group& group) {
@@ -51,12 +53,13 @@ void UpdateColumns(Rule rule, T* __restrict w, const float* __restrict g,
   });
 }
 
-// Applies a rule to a few groups at a time. Each stage is a loop over them, so that their roots and
-// quotients overlap.
+// Applies a rule to a few groups at a time. Each stage is a loop over those groups, so that the
+// latencies of their square roots and divisions overlap.
 template <class T, class Rule>
 class Trainer {
  public:
-  // It copies the call, so that no store can alias that and its constants fold.
+  // The trainer copies the call, so that no store can alias it. Setting the fields that the
+  // template arguments determine lets the compiler fold them as constants.
   Trainer(const WriteCall& call, uint32_t now, const Groups& groups, const GroupSums& gradients)
       : shared_(call),
         groups_(groups),
@@ -69,9 +72,9 @@ class Trainer {
     call_.table.bf16 = sizeof(T) == sizeof(Bf16);
   }
 
-  // The first lines of later rows are fetched in a tight loop, where stalls on the TLB overlap.
-  // Some processors drop fetches that come so fast, so two stages then ask for every line at an
-  // even pace.
+  // The first cache lines of later rows are prefetched in a tight loop, where stalls on the TLB
+  // overlap. Some processors drop prefetches that come so fast, so two of the stages then prefetch
+  // every line again, one row at a time.
   void Run() const {
     float squares[GroupSums::kMostGroups];
     Rule rules[GroupSums::kMostGroups];

@@ -1,4 +1,4 @@
-// What each operation does to the rows of a segment, once its ids have them.
+// Writes the vectors and optimizer state of a segment's rows, once AssignRows has given them out.
 #pragma once
 
 #include "cpu/group_sums.h"
@@ -11,7 +11,7 @@ using RowWriter = void (*)(const WriteCall& call, uint32_t now, const Groups& gr
 
 RowWriter WriterOf(const WriteCall& call);
 
-// Fetches a row's slot, and the first line of its weights and of its state.
+// Prefetches a row's slot, and the first line of its weights and of its state.
 inline void PrefetchRowStart(const WriteCall& call, int64_t row) {
   Prefetch(&call.table.slots[row]);
   Prefetch(static_cast<const char*>(call.table.weights) + row * RowBytes(call.table));

@@ -9,13 +9,15 @@
 
 namespace jzch::cpu {
 
-// How many rows ahead to fetch: enough to keep all of a core's miss buffers busy.
+// The distance in rows at which to prefetch. It is enough to keep all of a core's miss buffers
+// busy.
 constexpr int32_t kPrefetchDistance = 64;
 
-// A sum takes at most so many registers, and a wider one is made in several passes.
+// A sum takes at most this many registers. A wider row is summed in several passes.
 constexpr int kSumRegisters = 8;
 
-constexpr float kEmptySum = -0.0F;  // The sum of no terms: it changes none that is added to it.
+// The sum of no terms. Unlike +0, adding -0 changes no float, not even the sign of a zero.
+constexpr float kEmptySum = -0.0F;
 
 // Calls `use` with a value of the type of an array's elements.
 template <class Use>
@@ -23,8 +25,8 @@ void WithElement(bool bf16, Use use) {
   bf16 ? use(Bf16{}) : use(0.0F);
 }
 
-// Calls use(N, column) for runs of N columns that cover a row. With N known, a run is straight-line
-// code on registers.
+// Calls use(N, column) for tiles of N columns that cover a row. N is a compile-time constant, so a
+// tile becomes straight-line code on registers.
 template <int kWidest, class Use>
 void ForEachTile(int32_t width, Use use, int32_t column = 0) {
   for (; column + kWidest <= width; column += kWidest) {

@@ -36,13 +36,13 @@ class Scorer {
     }
   }
 
-  // The block has room for so many vectors, which the caller writes. For few queries it is short,
-  // so that scoring overlaps the fetching of later rows.
+  // The number of vectors that the block has room for, which the caller writes. With few queries
+  // the block is short, so that scoring overlaps the prefetching of later rows.
   int32_t capacity() const { return capacity_; }
   float* vector(int64_t place) const { return &block_[place * width_]; }
 
-  // Of the block's first `size` vectors, calls offer(query, place, score) for each score that is
-  // not below its query's bar. That returns the new bar.
+  // Scores the block's first `size` vectors. It calls offer(query, place, score) for each score
+  // that is not below its query's threshold, and `offer` returns the new threshold.
   template <class Offer>
   void Score(int32_t size, Offer offer) const {
     for (int32_t query = 0; query < count_; query += kPanel) {
@@ -68,8 +68,9 @@ class Scorer {
   static constexpr int32_t kPanel = 2 * kLanes;
   using Lanes = typename Register<kLanes>::Floats;
 
-  // Marks the queries whose bars a score reaches, and returns whether there are any. Clang 14 would
-  // leave one of its calls, whose products would then be scalar.
+  // Scores a tile, marks the queries whose thresholds some score reaches, and returns whether there
+  // are any. Without always_inline, Clang 14 leaves one call of it out of line, with scalar
+  // products.
   __attribute__((always_inline)) bool ScoreTile(int64_t query, int64_t place,
                                                 float (&scores)[kRows][kPanel],
                                                 int32_t (&reached)[kPanel]) const {

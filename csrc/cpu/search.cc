@@ -1,5 +1,7 @@
-// The best held ids by inner product. A task takes blocks of rows as they come, scores them against
-// up to kGroup queries, and keeps its own best for each. Then the tasks' lists are merged.
+// Finds the held ids whose vectors have the highest inner products with each query. The queries are
+// cut into groups of up to kGroup, and the rows into ranges. Each task of a group takes the next
+// range that is free, scores it against the group's queries (scores.h), and keeps its own best ids
+// for each (ranking.h). Then the tasks' lists are merged.
 #include <algorithm>
 #include <atomic>
 #include <stdexcept>
@@ -30,7 +32,7 @@ void AddRanges(std::vector<RowRange>& ranges, int64_t first, int64_t end) {
   }
 }
 
-// The rows that may hold the table's ids.
+// Returns the ranges of rows that may hold the table's ids.
 std::vector<RowRange> RangesOf(const Table& table, int32_t table_index) {
   std::vector<RowRange> ranges;
   for (int32_t segment = 0; segment < table.segments; ++segment) {
@@ -69,7 +71,7 @@ void PrefetchRow(const FrozenTable& table, int64_t row) {
   Prefetch(table.record(row), RecordWords(table.storage, table.width) * sizeof(uint32_t));
 }
 
-// Reads a row's id and vector, and returns whether it has any.
+// Reads a row's id and vector. Returns false if the row has no vector.
 bool ReadRow(const Table& table, int64_t row, uint64_t& id, float* vector) {
   const Slot& slot = table.slots[row];
   if (IsReserved(slot)) return false;
@@ -100,7 +102,7 @@ Fault WhyNotSearched(const Table& table) {
 
 Fault WhyNotSearched(const FrozenTable& table) { return table.has_magic() ? kNoFault : kCorrupt; }
 
-// The queries from `first`, which one task scores, and the next stretch for any such task to take.
+// A group of queries. The tasks that score it share `next`, the index of the next range to take.
 struct QueryGroup {
   int32_t first, count;
   std::atomic<size_t>& next;
@@ -166,7 +168,8 @@ void SearchIn(const Workers& workers, const SearchCall<Stored>& call) {
   for (const RowRange& each : ranges) rows += each.end - each.first;
   const int64_t groups = CeilDiv(queries, kGroup);
   const int64_t kept = Max<int64_t>(Min<int64_t>(call.k, rows), 1);
-  // Each part fills lists of its own, which pays only if it has many more rows than they hold.
+  // `parts` tasks share each group of queries. Each fills lists of its own, which pays off only if
+  // it scans many more rows than a list holds.
   const int64_t parts =
       std::clamp<int64_t>(rows / (8 * kept), 1, groups < 8 * workers.threads ? workers.threads : 1);
 

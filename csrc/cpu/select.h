@@ -1,4 +1,5 @@
-// Picks the lowest of many values, in loops with no branch that depends on one.
+// Picks the lowest of many values, for eviction. Its inner loops have no branch that depends on a
+// value.
 #pragma once
 
 #include <algorithm>
@@ -7,12 +8,13 @@
 
 namespace jzch::cpu {
 
-// Lists the places of the `count` lowest values, in order of place. The earlier place wins a tie.
-// `spare` has room for the values.
+// Writes the indices of the `count` lowest values to `places`, in increasing order. The lower index
+// wins a tie. `spare` is scratch memory, with room for `size` values.
 inline void ListLowest(const uint64_t* values, uint32_t size, uint32_t count, uint64_t* spare,
                        int32_t* places) {
   if (count == 0) return;
-  // A quickselect finds the highest value that is listed, and how many of its equals are.
+  // A quickselect finds the highest value that is to be listed, and how many values equal to it
+  // are.
   const uint64_t* left = values;
   uint64_t pivot = 0;
   uint32_t ties = count;

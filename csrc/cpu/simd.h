@@ -8,7 +8,8 @@ namespace jzch::cpu {
 // The portable one is SSE2 on x86-64, and NEON on Arm.
 enum class InstructionSet { kPortable, kAvx2, kAvx512 };
 
-// Chosen as the library loads, up to the one that JZCH_SIMD names: portable, avx2 or avx512.
+// The widest set that the CPU has, chosen as the library loads. JZCH_SIMD can limit it to portable,
+// avx2 or avx512.
 extern const InstructionSet kInstructionSet;
 
 // `flatten` inlines a task's whole call tree, so that each copy is vectorised for its own target
@@ -19,7 +20,8 @@ extern const InstructionSet kInstructionSet;
 #define JZCH_FLATTEN __attribute__((noinline, flatten))
 #endif
 
-// Before a loop: no pass of it writes what another reads, so it is vectorised without checks.
+// Put this before a loop in which no iteration writes what another reads. GCC then vectorises it
+// without checks for aliasing.
 #ifdef __clang__
 #define JZCH_INDEPENDENT
 #else
@@ -44,7 +46,8 @@ RunAvx512(const Task& task) {
 }
 #endif
 
-// Calls task(). Inside another task it is a real call, so its callers share one copy of its code.
+// Calls task(), compiled for the chosen instruction set. It is never inlined into another task, so
+// its callers share one copy of its code.
 template <class Task>
 void Vectorised(const Task& task) {
 #ifdef __x86_64__
@@ -54,7 +57,7 @@ void Vectorised(const Task& task) {
   RunPortable(task);
 }
 
-// The same for task(lanes), whose constant is the number of floats in a register.
+// As Vectorised, but calls task(lanes) with the number of floats in a register as a constant.
 template <class Task>
 void WithLanes(const Task& task) {
 #ifdef __x86_64__

@@ -19,7 +19,8 @@ inline Keyed* SortByKey(Keyed* items, Keyed* spare, int32_t size, uint32_t highe
   constexpr int kWidestDigit = 11;
   const int bits = BitLength(highest);
   if (size < 2 || bits == 0) return items;
-  // A digit has at most a few values for each item, or its counts would cost more than they do.
+  // A digit gets at most a few possible values for each item, or clearing and summing the counts
+  // would cost more than moving the items.
   const auto passes =
       static_cast<int>(CeilDiv(bits, std::clamp(BitLength(size) + 1, 4, kWidestDigit)));
   const auto digit = static_cast<int>(CeilDiv(bits, passes));

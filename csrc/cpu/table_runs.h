@@ -1,11 +1,13 @@
-// Cuts a block of entries into runs of one table, so that a loop over a run can be vectorised.
+// Cuts a block of entries into runs that each belong to one table, so that a loop over a run can be
+// vectorised.
 #pragma once
 
 #include "common/layout.h"
 
 namespace jzch::cpu {
 
-// The table of all these entries that are not missing; negative if there is no such one.
+// Returns the table index that all the present entries share, or a negative number if they do not
+// share one.
 inline int32_t OnlyTable(const int32_t* table_ids, int32_t count) {
   int32_t highest = kNone;
   uint32_t lowest = ~0U;
@@ -16,8 +18,9 @@ inline int32_t OnlyTable(const int32_t* table_ids, int32_t count) {
   return lowest == static_cast<uint32_t>(highest) ? highest : kNone;
 }
 
-// Calls use(table, begin, end) for runs that cover the entries. Those of a run have that table or
-// a negative one. Tables come in long runs, with missing entries among them.
+// Calls use(table_index, begin, end) for runs that cover the entries. Each entry of a run has that
+// table index, or a negative one if it is missing. In practice the runs are long, with missing
+// entries scattered through them.
 template <class Use>
 void ForEachTableRun(const int32_t* table_ids, int32_t count, Use use) {
   constexpr int32_t kRun = 256;

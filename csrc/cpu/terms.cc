@@ -39,7 +39,8 @@ void TermReader::StartPiece() {
   piece_->checksum = checksum;
 }
 
-// A feature has only a few words of each row, so the hardware does not see the rows coming.
+// Prefetches the next entries of a jzch.batch. A feature has only a few words of each example's
+// row, so the hardware prefetcher does not follow it.
 void TermReader::PrefetchRows(int32_t count) const {
   const Feature feature = feature_;
   const int64_t row_words = request_.inputs.row_words;
@@ -61,7 +62,7 @@ template <Form kForm, bool kJagged>
 void TermReader::DecodeAs(int32_t count) {
   const Inputs inputs = request_.inputs;
   Feature feature = feature_;
-  feature.form = kForm;  // With these known, ItemOf has no branch.
+  feature.form = kForm;  // With these three fields known at compile time, ItemOf has no branch.
   feature.bag_ids = kJagged ? Max(feature.bag_ids, 0) : kNone;
   feature.weights = kNone;
   const Divisor slots(Max(feature.slots, 1));
@@ -109,8 +110,8 @@ void TermReader::DecodeAs(int32_t count) {
   }
 }
 
-// An entry that is missing, or in no bag of the piece, gets the table kNone. Returns the number of
-// the others.
+// Sets the table index to kNone for each entry that is missing, or is in no bag of the piece.
+// Returns the number of entries that are present.
 int32_t TermReader::MarkMissing(int32_t count) {
   const uint32_t table_count = stack_.table_count, first_bag = piece_->first_bag;
   const uint32_t bags = piece_->end_bag - first_bag;
@@ -142,7 +143,8 @@ void TermReader::Decode(int32_t count) {
   }
 }
 
-// The scales get their factors as each bag is closed.
+// Writes the entries' Records, if a gradient is wanted. The scales are only the weights so far, and
+// are multiplied by each bag's factor when the bag is closed.
 void TermReader::Record(int32_t count) const {
   const Records& records = stack_.records;
   if (records.low == nullptr) return;
@@ -179,7 +181,7 @@ void TermReader::Rescale(int32_t first, int32_t last, float factor) const {
   for (int32_t entry = first; scales != nullptr && entry <= last; ++entry) scales[entry] *= factor;
 }
 
-// Closes the open bag before this term, and gives zeros for the empty ones that follow it.
+// Ends the open bag just before `term`, and writes zeros for the empty bags between it and `bag`.
 void TermReader::CloseUpTo(int32_t bag, int32_t term) {
   if (open_.count > 0) {
     float factor = 1;
@@ -197,7 +199,8 @@ void TermReader::CloseUpTo(int32_t bag, int32_t term) {
   }
 }
 
-// An entry whose bag is behind the open one stays in that, so no vector is written twice.
+// Finds where bags and chunks end among the new terms. An entry whose bag is lower than the open
+// one is out of order. It is added to the open bag, so that no output vector is written twice.
 void TermReader::CutIntoBags(int32_t count) {
   int32_t ends[Terms::kBlock];
   int64_t runs = 0;
@@ -225,7 +228,7 @@ void TermReader::CutIntoBags(int32_t count) {
   }
 }
 
-// The same for whole bags of one length, with no entry missing.
+// A faster CutIntoBags, for complete bags of one length with no entry missing.
 void TermReader::CutEvenly(int32_t count, int32_t length) {
   const int32_t at = terms_.size, first_bag = bags_[0], bags = count / length;
   const int32_t place = feature_.PlaceOf(first_bag), step = feature_.step;
@@ -242,7 +245,8 @@ void TermReader::CutEvenly(int32_t count, int32_t length) {
 
 // Reads as many of the piece's entries as there is room for. Short, equal bags are not split.
 void TermReader::Append() {
-  const int32_t length = feature_.jagged() ? kChunk + 1 : feature_.length();  // As if long.
+  // Jagged bags take the same path as long ones.
+  const int32_t length = feature_.jagged() ? kChunk + 1 : feature_.length();
   int32_t count = Min(piece_->end - next_, Terms::kBlock - terms_.size);
   if (length <= kChunk) count -= count % length;
   Decode(count);

@@ -1,5 +1,6 @@
-// Reads a lookup's features, whatever their form, as blocks of terms to add. This writes all of the
-// lookup's results that do not depend on a table.
+// Decodes a lookup's features, whatever their Form, into blocks of *terms*. A term is a present
+// entry: an id, its table and its weight. The reader also writes all of the lookup's results that
+// do not depend on a table, which are the gradient's records and the zeros of empty bags.
 #pragma once
 
 #include "common/small_vector.h"
@@ -26,17 +27,17 @@ struct Request {
   SmallVector<Stack> stacks;
 };
 
-// The end of a sum of terms, which is a bag or a chunk of one.
+// Marks where a sum of terms ends. The sum is an entire bag (kBag), or one chunk of a long bag.
 struct SumEnd {
   enum Kind : int32_t { kBag, kLastChunk, kEarlierChunk };
 
-  int32_t end;  // The term after its last.
+  int32_t end;  // The index of the first term after the sum.
   Kind kind;
   int32_t place;  // The number of the bag's vector in the output.
   float factor;
 };
 
-// Present entries of one stack, in batch order. A sum may go on from one block to the next.
+// A block of present entries of one stack, in batch order. A sum may continue into the next block.
 struct Terms {
   static constexpr int32_t kBlock = 1024;
   static constexpr int32_t kPrefetchSumEnds = 8;
@@ -44,11 +45,11 @@ struct Terms {
   alignas(64) uint64_t ids[kBlock];
   int32_t table_ids[kBlock];
   float weights[kBlock];
-  int32_t entries[kBlock];  // Among the stack's Records.
-  // After the last come more than kPrefetchSumEnds whose ends no term reaches.
+  int32_t entries[kBlock];  // Each term's index in the stack's Records.
+  // The real ends are followed by kPrefetchSumEnds + 1 sentinels, which no term reaches.
   SumEnd sum_ends[kBlock + kPrefetchSumEnds + 2];
   int32_t stack, size;
-  bool weighted;  // Or all the weights are 1.
+  bool weighted;  // If this is false, all the weights are 1.
 };
 
 class TermReader {
@@ -64,8 +65,8 @@ class TermReader {
   // The latest bag to have a present entry.
   struct OpenBag {
     int32_t number;
-    int32_t count;        // Of its present entries, or 0 once it is closed.
-    int32_t first, last;  // Of those, among the Records.
+    int32_t count;        // The number of its present entries, or 0 once it is closed.
+    int32_t first, last;  // Its first and last present entries, as indices in the Records.
     int64_t chunk_end;
   };
 
@@ -93,7 +94,7 @@ class TermReader {
   OpenBag open_{};
   SumEnd* sum_end_ = nullptr;
   Terms terms_;
-  alignas(64) int32_t bags_[Terms::kBlock];  // Of the entries that are being added to the terms.
+  alignas(64) int32_t bags_[Terms::kBlock];  // The bags of the entries being appended.
 };
 
 // Gives NaN for all of a feature's vectors, and records its entries as missing.

@@ -45,8 +45,9 @@ class FlushDenormals {
   uint64_t saved_;
 };
 
-// The caller takes tasks too, and waits only for those that are running. So a busy pool cannot
-// deadlock it, and a helper that starts late finds nothing to do and never reads `task_`.
+// The tasks of one RunTasks call. The calling thread takes tasks too, and then waits only for those
+// that are already running, so a busy thread pool cannot deadlock it. A pool thread that starts
+// late finds no task left, and never reads `task_`, which may be gone by then.
 class Job {
  public:
   Job(int64_t count, const std::function<void(int64_t)>& task) : count_(count), task_(&task) {}

@@ -1,4 +1,4 @@
-// Runs a kernel's tasks on borrowed threads.
+// Runs a kernel's tasks on the calling thread and on threads that it borrows from XLA's pool.
 #pragma once
 
 #include <cstdint>
@@ -19,7 +19,7 @@ struct Workers {
 void RunTasks(const Workers& workers, int64_t count, int64_t work,
               const std::function<void(int64_t)>& task);
 
-// The same, with each task in the widest instruction set.
+// As RunTasks, with each task compiled for the widest instruction set. See simd.h.
 template <class Task>
 void ParallelFor(const Workers& workers, int64_t count, int64_t work, const Task& task) {
   RunTasks(workers, count, work, [&](int64_t i) { Vectorised([&] { task(i); }); });

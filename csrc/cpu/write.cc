@@ -1,5 +1,14 @@
-// Admission fused with the update, in place. One job sorts every stack's entries into segments, and
-// a second writes them. A task of that owns its segments, so nothing is locked.
+// A write on the CPU: an optimizer's update or an edit, fused with admission and eviction, in
+// place.
+//
+// It runs two parallel jobs, each over all the stacks. In the first, a task takes a piece of a
+// batch, finds each entry's row from its hint or the index, and sorts the entries by segment
+// (partition.h). In the second, a task owns a range of segments, so nothing is locked. For each
+// segment, it takes these steps:
+//   1. It groups the entries by id (groups.h).
+//   2. It evicts, and gives rows to the new ids (admit.h).
+//   3. It sums each id's gradients (group_sums.h), and applies the rule to its row or stores its
+//      value (row_writers.h).
 #include <algorithm>
 #include <cstdio>
 #include <deque>
@@ -14,7 +23,8 @@
 namespace jzch::cpu {
 namespace {
 
-// Long tasks start their pipelines seldom, and several for each thread keep the threads even.
+// Chooses the number of tasks for a stack. Long tasks restart their prefetch pipelines less often,
+// but several tasks for each thread balance the load.
 int64_t CountTasks(int64_t threads, int64_t size, int64_t segments) {
   return std::clamp<int64_t>(Max(size / 8192, Min(size / 1024, 8 * threads)), 1, segments);
 }
@@ -38,7 +48,7 @@ class StackWriter {
         write_rows_(WriterOf(call)),
         partition_(RouterOf(call.table), call.batch, &call.table, call.trusts_hints, threads),
         dropped_(Dropped(call.table)) {
-    // A restored or copied table did not come from Zero.
+    // Zero asks for huge pages, but a restored or copied table was not made by it.
     const Table& table = call.table;
     const size_t rows = size_t{1} * table.segments * table.rows;
     AdviseHugePages(table.weights, rows * RowBytes(table));
@@ -62,8 +72,8 @@ class StackWriter {
     }
   }
 
-  // Prints a line when an update brings the ids dropped on this device to 1, 10, 100 and so on. A
-  // training loop may make no host call, which is where Python warns, for a long time.
+  // Prints a line when an update brings the ids dropped on this device to 1, 10, 100 and so on.
+  // Python warns only in a host call, and a training loop may make none for a long time.
   void ReportDrops() const {
     uint64_t mark = 1;
     while (mark <= dropped_ && mark < UINT64_MAX / 10) mark *= 10;
@@ -76,7 +86,8 @@ class StackWriter {
   }
 
  private:
-  // Fetches what a small segment will need. Its own loops would be over before they had got going.
+  // Prefetches the rows of a segment with few entries. Its own loops are too short for their
+  // prefetches to arrive in time.
   void PrefetchSegment(int32_t segment) const {
     if (partition_.size(segment) > 2 * kPrefetchDistance) return;
     partition_.ForEachSlice(segment, [&](const Entry* entries, int32_t count) {
@@ -122,7 +133,8 @@ void Write(const Workers& workers, const std::vector<WriteCall>& calls) {
   }
   std::deque<StackWriter> stacks;
   for (const WriteCall& call : calls) {
-    // Even a skipped step must notice ids that were not fetched, or NaN would skip them all.
+    // A step with no phases is skipped, but not on a cache. An id that was not fetched reads NaN,
+    // so a loop that skips steps with NaN would otherwise skip them all, and never see the fault.
     const bool is_skipped = (call.control->phases & ~kAudit) == 0 && !IsCache(call.table.heads[0]);
     if (!is_skipped && !call.is(Operation::kAudit)) stacks.emplace_back(call, workers.threads);
   }

@@ -1,5 +1,6 @@
-// One kernel keeps the books of every segment. Most have no new id, and take one thread. The others
-// are busy, and take a block each.
+// The bookkeeping of every segment of a write, in one kernel. Most segments have no new id, and one
+// thread updates their head. The others are *busy* (see IsBusy in runs.cu) and take a block each,
+// which evicts (evict.cuh) and then gives out rows in order of hash (ranks.cuh).
 #include "cuda/admit.cuh"
 #include "cuda/evict.cuh"
 #include "cuda/ranks.cuh"
@@ -27,7 +28,8 @@ __device__ void FinishSegment(const Plan& plan, int32_t segment) {
   if (plan.totals->unfetched != 0 && plan.Runs(kAudit)) head.fault = kNotFetched;
 }
 
-// Frees the row of a ranked run, or gives it one if there is room.
+// Gives a new id its row if there is room or, for an erase, frees the id's row. `rank` is the run's
+// rank by hash in its segment.
 __device__ void MoveRow(const Plan& plan, Run& run, uint32_t rank) {
   const WriteCall& call = plan.call;
   const Table& table = call.table;
@@ -73,7 +75,8 @@ __device__ void ListByBin(const Plan& plan, int32_t segment, Binned* list) {
   __syncthreads();
 }
 
-// A thread owns a ranked run. An id that is still without a row is counted in the sketch.
+// Calls MoveRow for each of a segment's ranked runs, with a thread for each. An id that is still
+// without a row is counted in the sketch.
 __device__ void MoveRows(const Plan& plan, int32_t segment) {
   const WriteCall& call = plan.call;
   const SegmentInfo& info = plan.segment_info[segment];
@@ -89,7 +92,8 @@ __device__ void MoveRows(const Plan& plan, int32_t segment) {
   }
 }
 
-// All the threads of a block call it. Only the first writes the head, and never while others read.
+// Runs the phases of a write for one busy segment. All the threads of a block must call it. Only
+// the first thread writes the head, and barriers keep the others from reading it meanwhile.
 __device__ void ProcessBusySegment(const Plan& plan, int32_t segment) {
   const WriteCall& call = plan.call;
   Head& head = call.table.heads[segment];
@@ -149,7 +153,7 @@ JZCH_KERNEL_FITTING(4) SegmentsKernel(JZCH_PARAMETER Plans plans, JZCH_PARAMETER
 }  // namespace
 
 void AssignRows(cudaStream_t stream, const Plans& plans) {
-  constexpr int64_t kMostBlocks = 1024;  // They are idle unless ids are new.
+  constexpr int64_t kMostBlocks = 1024;  // Most blocks are idle unless many ids are new.
   GridOver(plans, [&](const Plan& plan) {
     return Limited(Min<int64_t>(plan.segments, kMostBlocks / plans.count) * kBlock);
   }).Launch("segments", SegmentsKernel, stream, plans);

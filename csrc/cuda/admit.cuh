@@ -5,8 +5,9 @@
 
 namespace jzch::cuda {
 
-// Runs the write's phases as far as rows go. Afterwards each listed run has a row unless it
-// was dropped. If the plan Runs(kApply), the caller is to write the rows, and to unpin them.
+// Runs the write's phases, without writing any vector or optimizer state. Afterwards each listed
+// run has a row, unless its id was dropped. If the plan Runs(kApply), the caller must write those
+// rows and unpin them.
 void AssignRows(cudaStream_t stream, const Plans& plans);
 
 }  // namespace jzch::cuda

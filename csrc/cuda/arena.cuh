@@ -22,10 +22,10 @@ class Arena {
     return base_ == nullptr ? nullptr : reinterpret_cast<T*>(base_ + start);
   }
 
-  // The pieces so far, as one.
+  // All the pieces that have been taken, as one range.
   Bytes taken() const { return {base_, used_}; }
 
-  // The bytes that they need, wherever the base is.
+  // The size of a buffer that has room for those pieces, however it is aligned.
   int64_t needed() const { return static_cast<int64_t>(used_ + kAlign); }
 
  private:
@@ -35,7 +35,7 @@ class Arena {
   size_t used_ = 0;
 };
 
-// For an arena on this memory, before any of its pieces is used.
+// Throws if the arena has overrun `scratch`. Call it before any of the arena's pieces is used.
 inline void RequireScratch(Bytes scratch, const Arena& arena) {
   if (scratch.size < arena.taken().size) throw std::invalid_argument("scratch is too small");
 }

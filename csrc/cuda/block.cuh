@@ -1,4 +1,5 @@
-// What the threads of a block, or of a warp, work out together. All of them must make each call.
+// Scans, reductions and counts across a block or a warp. Every thread of the block or warp must
+// make each call.
 #pragma once
 
 #include "common/layout.h"
@@ -46,11 +47,11 @@ __device__ uint64_t ReduceBlock(uint64_t value, Combine combine) {
   return value;
 }
 
-// Adds one to counter_of(key) for each lane whose key is not kNone. Neighbours mostly have the same
-// key, so the first lane adds for all that share its own.
+// Adds one to counter_of(key) for each lane whose key is not kNone. Neighbouring lanes mostly have
+// the same key, so the first counting lane makes one atomic add for all that share its key.
 //
-// It takes keys, and not pointers that may be null. For those, ptxas 13.0 made sm_90 code that read
-// a register too soon after clearing it.
+// It takes keys, and not pointers that may be null. With such pointers, ptxas 13.0 generates sm_90
+// code that reads a register too soon after clearing it.
 template <class CounterOf>
 __device__ void CountInWarp(int32_t key, CounterOf counter_of) {
   const unsigned counting = __ballot_sync(~0U, key != kNone);

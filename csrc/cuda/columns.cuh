@@ -1,4 +1,5 @@
-// The columns of a row that one lane holds, moved four at a time where the width allows.
+// Loads and stores of the columns of a row that one lane holds. They move four columns at a time
+// where the width allows.
 #pragma once
 
 #include <type_traits>
@@ -14,7 +15,8 @@ struct alignas(Min<size_t>(sizeof(T) * N, 16)) Columns {
   T at[N];
 };
 
-// Row `number` of an array whose rows have so many elements. In bytes, it is one instruction.
+// Returns row `number` of an array whose rows have this many elements. Computing the offset in
+// bytes takes a single instruction.
 template <class T>
 __device__ T* RowAddress(T* first, uint32_t number, uint32_t elements) {
   using Byte = std::conditional_t<std::is_const_v<T>, const char, char>;
@@ -38,7 +40,8 @@ __device__ void AddScaled(Columns<float, N>& sum, const Columns<T, N>& columns, 
   for (int i = 0; i < N; ++i) sum.at[i] += scale * Widen(columns.at[i]);
 }
 
-// N columns of one of some Vectors, as they were loaded. Nothing waits for the load until `value`.
+// N columns of one of the Values, still as raw words. The constructor starts the load, and nothing
+// waits for it until `value` is called.
 template <int N>
 class LoadedColumns {
  public:
@@ -84,7 +87,7 @@ class LoadedColumns {
   Columns<uint32_t, N> words_{};
 };
 
-// Rounds N columns, and stores them in one of some Vectors.
+// Rounds N columns to the output's type, and stores them in its vector `number`.
 template <int N>
 __device__ void StoreColumns(const Vectors<void>& out, int32_t number, int32_t column,
                              const Columns<float, N>& columns) {

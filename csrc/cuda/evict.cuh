@@ -1,5 +1,6 @@
-// Chooses and frees victims. A block owns a segment: it reads the window's priorities into shared
-// memory, a radix select finds that of the last victim, and a last pass lists the victims in order.
+// Chooses and frees the victims of common/eviction.h. A block owns a segment, and takes three
+// steps. It reads the window's priorities into shared memory, finds the priority of the last victim
+// by a radix select, and then lists the victims in the window's order.
 #pragma once
 
 #include "common/eviction.h"
@@ -11,8 +12,8 @@ namespace jzch::cuda {
 constexpr int kDigits = 256;
 static_assert(kDigits == kBlock, "a thread owns one digit's count");
 
-// As many priorities as fit the 48 KiB that a block may declare. The rest of a longer window is
-// read again in each pass.
+// The number of priorities that are kept in shared memory, of which a block may declare 48 KiB. The
+// rest of a longer window is read from the table again in each pass.
 #ifndef JZCH_KEPT_TILES
 #define JZCH_KEPT_TILES 22
 #endif
@@ -75,7 +76,7 @@ __device__ inline Cut FindCut(const Priorities& priorities, uint32_t wanted) {
   __shared__ uint32_t counts[kDigits];
   __shared__ Cut next;
   Cut cut{0, wanted};
-  uint64_t known = 0;  // The bits of cut.priority that are settled.
+  uint64_t known = 0;  // The bits of cut.priority that have been decided.
   for (int shift = 56; shift >= 0; known |= uint64_t{0xff} << shift, shift -= 8) {
     if ((priorities.varying() >> shift & 0xff) == 0) {
       cut.priority |= priorities.ones() & uint64_t{0xff} << shift;
@@ -92,7 +93,7 @@ __device__ inline Cut FindCut(const Priorities& priorities, uint32_t wanted) {
     __syncthreads();
     const uint32_t own = counts[threadIdx.x];
     const Prefix prefix = ScanBlock(own);
-    // If the candidates are no more than are wanted, they all go.
+    // If there are no more candidates left than are wanted, all of them are victims.
     if (prefix.total <= cut.ties) return {Min(cut.priority | ~known, kNotEvictable - 1), ~0U};
     if (prefix.before < cut.ties && cut.ties <= prefix.before + own) {
       next = {cut.priority | uint64_t{threadIdx.x} << shift, cut.ties - prefix.before};
@@ -108,7 +109,7 @@ __device__ inline uint32_t ListVictims(const Table& table, int32_t segment, Wind
   __shared__ uint64_t kept[kKept];
   const Priorities priorities(window, kept);
   const Cut cut = FindCut(priorities, window.wanted());
-  uint32_t lower = 0;  // So far: rows below the cut, and rows on it.
+  uint32_t lower = 0;  // These count the rows so far that are below the cut, and equal to it.
   uint32_t equal = 0;
   for (uint32_t tile = 0; tile < window.size(); tile += kBlock) {
     const uint32_t i = tile + threadIdx.x;
@@ -131,7 +132,9 @@ __device__ inline uint32_t ListVictims(const Table& table, int32_t segment, Wind
 // Frees the victims' rows, and returns their number. All the threads of a block must call it.
 __device__ inline uint32_t Evict(const Table& table, int32_t segment, Window& window) {
   const uint32_t victims = ListVictims(table, segment, window);
-  __syncthreads();  // The list is whole, so all the threads can wait for memory together.
+  // The list is complete after this barrier, so the threads free the victims in parallel and their
+  // waits for memory overlap.
+  __syncthreads();
   const TableLayout& layout = TableOf(table, segment);
   for (uint32_t rank = threadIdx.x; rank < victims; rank += kBlock) {
     const auto row =

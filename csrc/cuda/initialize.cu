@@ -1,6 +1,6 @@
-// Loads every kernel before a program starts. CUDA would load each at its first launch, which waits
-// for the device. After a collective, that can wait for ever: the collective needs another device,
-// whose thread is held up by the same load.
+// Loads every kernel before a program starts. CUDA would otherwise load each at its first launch,
+// and loading waits for the device. After a collective that can deadlock, because the collective
+// needs another device, whose host thread is held up by the same load.
 #include <mutex>
 #include <set>
 #include <vector>
@@ -24,7 +24,8 @@ void Initialize() {
   int device = 0;
   Check(cudaGetDevice(&device), "finding the device");
   if (const std::scoped_lock lock(mutex); ready.count(device) != 0) return;
-  // Without the lock: a load must hold up no other device. Loading twice does no harm.
+  // The lock is not held here, since a load must not hold up another device. Loading twice does no
+  // harm.
   for (const void* kernel : Kernels()) {
     cudaFuncAttributes attributes;
     Check(cudaFuncGetAttributes(&attributes, kernel), "loading the kernels");

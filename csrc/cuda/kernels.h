@@ -12,7 +12,7 @@
 
 namespace jzch::cuda {
 
-// Makes the current device ready for the rest. It may wait for the device, the first time.
+// Loads the kernels on the current device. The first call for a device may wait for it.
 void Initialize();
 
 void Lookup(cudaStream_t stream, const LookupCall<Table>& call, Bytes scratch);
@@ -20,15 +20,16 @@ void Lookup(cudaStream_t stream, const LookupCall<FrozenTable>& call, Bytes scra
 void Locate(cudaStream_t stream, const LocateCall& call);
 void Merge(cudaStream_t stream, const MergeCall& call, Bytes scratch);
 
-// The calls have one operation. A stack with a fault gets nothing but Head::fault; on kNotFetched,
-// its other ids are written too.
+// All the calls must have the same operation. A stack with a fault is left unchanged apart from
+// Head::fault. The exception is kNotFetched, where the ids that were fetched are still written.
 void Write(cudaStream_t stream, const std::vector<WriteCall>& calls, Bytes scratch);
 
 void Move(cudaStream_t stream, const MoveCall& call);
 void Zero(cudaStream_t stream, Bytes buffer);
 
-// The scratch memory that a merge or one stack of a write needs, that one feature of a lookup
-// needs, and that a lookup needs besides for a stack in host memory. They do not touch the device.
+// These return the bytes of scratch memory for, in order: a merge or one stack of a write; one
+// feature of a lookup; and each stack of a lookup that is in host memory. They do not touch the
+// device.
 int64_t ScratchBytes(int64_t ids, int64_t width, int64_t segments);
 int64_t LookupScratchBytes(int64_t ids, int64_t width, int64_t bags, bool jagged);
 int64_t StagingScratchBytes(int64_t ids, int64_t rows, int64_t row_bytes);

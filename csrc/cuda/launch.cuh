@@ -12,16 +12,16 @@ namespace jzch::cuda {
 
 constexpr int kBlock = 256;
 constexpr int kWarp = 32;
-// Several waves on the largest device.
+// The limit on a looping kernel's blocks. It is several waves on the largest device.
 #ifndef JZCH_MAX_BLOCKS
 #define JZCH_MAX_BLOCKS 8192
 #endif
 constexpr int64_t kMaxBlocks = JZCH_MAX_BLOCKS;
 
-// A kernel of which a multiprocessor must fit so many blocks: 2 allow 128 registers a thread, 3
-// allow 80, 4 allow 64 and 5 allow 48. Left to itself, ptxas spills a few to fit more blocks.
-// The numbers are tuned for sm_90. The same code takes more registers on the others, so there fewer
-// blocks must fit.
+// JZCH_KERNEL_FITTING(n) declares a kernel of which n blocks must fit on a multiprocessor. That
+// limits a thread's registers: to 128 for 2 blocks, 80 for 3, 64 for 4 and 48 for 5. Without a
+// bound, ptxas spills a few registers in order to fit more blocks. The numbers are tuned for sm_90.
+// The same code takes more registers on other architectures, so fewer blocks are required there.
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ == 900
 #define JZCH_FITTING(blocks) (blocks)
 #elif __CUDA_ARCH__ >= 800 && __CUDA_ARCH__ < 900
@@ -32,7 +32,7 @@ constexpr int64_t kMaxBlocks = JZCH_MAX_BLOCKS;
 #define JZCH_KERNEL_FITTING(blocks) __global__ void __launch_bounds__(kBlock, JZCH_FITTING(blocks))
 #define JZCH_KERNEL JZCH_KERNEL_FITTING(2)
 
-// A parameter that a kernel indexes, or points into, without a copy for each thread.
+// Marks a parameter that a kernel indexes or points into, so that each thread does not get a copy.
 #define JZCH_PARAMETER const __grid_constant__
 
 inline void Check(cudaError_t status, const char* what) {
@@ -52,7 +52,7 @@ void LaunchBlocks(const char* name, void (*kernel)(Params...), cudaStream_t stre
   Check(cudaLaunchKernelEx(&config, kernel, args...), name);
 }
 
-// For a kernel that loops over whatever work is left.
+// Caps a number of threads at kMaxBlocks blocks. The kernel must loop over the work that is left.
 inline int64_t Limited(int64_t threads) { return Min(threads, kMaxBlocks * kBlock); }
 
 // Launches enough blocks for `threads` threads, up to kMaxBlocks, or nothing if there are none.
@@ -66,12 +66,13 @@ void Launch(const char* name, void (*kernel)(Params...), cudaStream_t stream, in
 __device__ inline int64_t ThreadIndex() { return int64_t{blockIdx.x} * kBlock + threadIdx.x; }
 __device__ inline int64_t ThreadCount() { return int64_t{gridDim.x} * kBlock; }
 
-// The blocks of a launch that work on the same job as the caller's, which is a feature or a stack.
+// One launch serves several jobs, where a job is a feature or a stack. A team is the blocks that
+// work on one job, and `block` is the calling block's index among them.
 struct Team {
   int32_t job;
   uint32_t block, blocks;
 
-  // Only for a Limited number of threads.
+  // These two fit 32 bits only if the team's number of threads went through Limited.
   __device__ uint32_t thread() const { return block * kBlock + threadIdx.x; }
   __device__ uint32_t threads() const { return blocks * kBlock; }
 };
@@ -91,7 +92,7 @@ class Grid {
     }
   }
 
-  // The kernel takes the jobs, this grid, and the other arguments.
+  // Launches kernel(jobs, grid, args...), where `grid` is this object.
   template <class Kernel, class Jobs, class... Args>
   void Launch(const char* name, Kernel kernel, cudaStream_t stream, const Jobs& jobs,
               const Args&... args) const {
@@ -111,8 +112,8 @@ class Grid {
   uint32_t starts_[kJobs + 1] = {};
 };
 
-// Adjacent lanes of a warp that share one task. Their number is a power of two. Groups of one warp
-// may diverge, so each synchronises only its own lanes.
+// A *group* of adjacent lanes of a warp, which share one task, such as a row or a bag. Their number
+// is a power of two. The groups of one warp may diverge, so each synchronises only its own lanes.
 class Lanes {
  public:
   __device__ explicit Lanes(int size) : size_(size) {}
@@ -124,7 +125,8 @@ class Lanes {
   __device__ uint32_t first_task(const Team& team) const { return team.block * groups() + group(); }
   __device__ uint32_t task_stride(const Team& team) const { return team.blocks * groups(); }
 
-  // Every lane gets the same bits. A mask that is not a constant costs a test at each step.
+  // Sums a value over the group, and gives every lane the same bits. A full warp has its own
+  // branch, because a mask that is not a constant costs a test at each shuffle.
   template <class T>
   __device__ T Sum(T value) const {
     if (size_ == kWarp) {

@@ -1,8 +1,16 @@
-// Lookup and pooling, in live or frozen tables. Each launch serves many features.
+// Lookup and pooling on a GPU, in live or frozen tables. Each launch serves many features, and each
+// feature has its own blocks. A group of lanes sums a bag, with each lane on a few columns.
 //
-// Equal bags of up to kChunk entries take one kernel, which finds and sums. Other bags may be long
-// or lie between runs of padding. There one kernel finds every id and each bag's span, and the bags
-// are then summed as in sums.cuh, so no group of lanes walks more than a chunk of entries.
+// A feature whose bags have one length, of up to kChunk entries, takes only LookupKernel. Its
+// threads find one id each, and then its groups sum the bags.
+//
+// Other bags may be long, or lie between runs of padding. They take three kernels, so that no group
+// walks more than a chunk of entries (see sums.cuh):
+//   1. SpansKernel finds every id, and each bag's span of entries.
+//   2. LongBagsKernel sums the chunks of the long bags.
+//   3. PoolKernel sums each bag, from its entries or its chunks, and writes the output.
+//
+// For a table in host memory, staging.cu first finds the rows and copies them to the device.
 #include <algorithm>
 #include <tuple>
 #include <vector>
@@ -18,7 +26,7 @@ namespace {
 
 using FeatureGrid = Grid<kPassFeatures>;
 
-// The blocks that a multiprocessor must fit of a kernel that pools.
+// The number of blocks of a pooling kernel that must fit on a multiprocessor.
 template <class Row>
 constexpr int kPoolBlocks = std::is_same_v<typename Row::Stored, Table> ? 5 : 3;
 
@@ -32,14 +40,15 @@ __device__ void Multiply(Columns<float, N>& sum, float factor) {
   for (int i = 0; i < N; ++i) sum.at[i] *= factor;
 }
 
-// Sums equal bags that have one factor, as one stream of entries.
+// Sums consecutive bags of one length and one factor. It treats their entries as one stream, so
+// that loads stay in flight from one bag to the next.
 template <class Row, class Stored>
 __device__ void PoolEqualBags(const Reader<Stored>& reader, int32_t first_bag, int32_t end_bag,
                               float factor, int32_t column) {
   Columns<float, Row::kColumns> sum{};
   int32_t place = reader.feature.PlaceOf(first_bag);
   const int32_t length = reader.job.length;
-  int32_t left = length;  // Of the entries of the bag that `sum` is for.
+  int32_t left = length;  // The entries still to add for the current bag.
   const auto add = [&](const auto& vector) {
     AddScaled(sum, vector, 1.0F);
     if (--left > 0) return;
@@ -82,7 +91,7 @@ LookupKernel(JZCH_PARAMETER Pass<typename Row::Stored> pass, JZCH_PARAMETER Feat
   }
 }
 
-// Adds the terms of a warp's threads.
+// Adds the checksum terms of a warp's threads to the feature's checksum.
 __device__ void AddToChecksum(BagChecksum& checksum, BagChecksum terms) {
   if (__any_sync(~0U, (terms.counts | terms.ids | terms.long_bags) != 0 ? 1 : 0) == 0) return;
   const Lanes warp(kWarp);
@@ -93,7 +102,8 @@ __device__ void AddToChecksum(BagChecksum& checksum, BagChecksum terms) {
   if (terms.long_bags != 0) atomicAdd(&checksum.long_bags, terms.long_bags);
 }
 
-// A thread owns an entry, and for the checksum a bag.
+// A thread owns an entry: it finds the row, and widens the bounds of the entry's bag. The threads
+// also sum the feature's checksum, over its entries and then over its bags.
 template <class Stored>
 JZCH_KERNEL_FITTING(6)
 SpansKernel(JZCH_PARAMETER Pass<Stored> pass, JZCH_PARAMETER FeatureGrid grid) {
@@ -122,7 +132,7 @@ SpansKernel(JZCH_PARAMETER Pass<Stored> pass, JZCH_PARAMETER FeatureGrid grid) {
   AddToChecksum(*reader.job.checksum, terms);
 }
 
-// A feature's weighted vectors, as Terms of sums.cuh.
+// Presents a feature's weighted vectors as the Terms of sums.cuh.
 template <class Row>
 struct FeatureTerms : Reader<typename Row::Stored> {
   static constexpr int kChunkLoads = 4;
@@ -154,7 +164,8 @@ struct FeatureTerms : Reader<typename Row::Stored> {
   }
 };
 
-// The factors of equal bags are known by now, so this also puts them in their entries' scales.
+// Sums the chunks of the long bags. SpansKernel has counted the entries of equal bags, so this
+// kernel also multiplies their entries' scales by the bags' factors.
 template <class Row>
 JZCH_KERNEL LongBagsKernel(JZCH_PARAMETER Pass<typename Row::Stored> pass,
                            JZCH_PARAMETER FeatureGrid grid) {
@@ -168,7 +179,7 @@ JZCH_KERNEL LongBagsKernel(JZCH_PARAMETER Pass<typename Row::Stored> pass,
   }
 }
 
-// A group of lanes owns a bag.
+// A group of lanes owns a bag, and writes its vector. A feature that is not intact gets NaN.
 template <class Row>
 JZCH_KERNEL_FITTING(kPoolBlocks<Row>)
 PoolKernel(JZCH_PARAMETER Pass<typename Row::Stored> pass, JZCH_PARAMETER FeatureGrid grid) {
@@ -225,13 +236,15 @@ float* TakePartials(Arena& arena, int64_t ids, int64_t width) {
   return arena.Take<float>(PartialRows(ids, kChunkBits) * width);
 }
 
-// Gives each feature its lanes and its scratch memory, and clears what must be clear.
+// Chooses each feature's number of lanes, allocates its scratch memory, and zeroes the part of that
+// which must start at zero.
 template <class Stored>
 std::vector<FeatureJob> MakeJobs(cudaStream_t stream, const LookupCall<Stored>& call, Bytes scratch,
                                  Arena& arena) {
   int64_t entries = 0;
   for (const Feature& feature : call.features) entries += feature.size;
-  const int32_t block_entries = entries > 1 << 16 ? kBlock : kBlock / 8;  // To fill the device.
+  // A small lookup gives each block fewer entries, so that it still fills the device.
+  const int32_t block_entries = entries > 1 << 16 ? kBlock : kBlock / 8;
   std::vector<FeatureJob> jobs;
   for (const Feature& feature : call.features) {
     FeatureJob& job =
@@ -276,7 +289,7 @@ void RunPass(cudaStream_t stream, const Pass<Stored>& pass, int count) {
   }).Launch("pool", PoolKernel<Row>, stream, pass);
 }
 
-// Looks up the features whose tables `Row` reads.
+// Looks up the features whose tables the class `Row` can read, in as many passes as they need.
 template <class Row, class Stored>
 void LookUpKind(cudaStream_t stream, const LookupCall<Stored>& call,
                 const std::vector<FeatureJob>& jobs) {
@@ -297,7 +310,8 @@ void LookUpKind(cudaStream_t stream, const LookupCall<Stored>& call,
   RunPass<Row>(stream, pass, count);
 }
 
-// Each stack's features are neighbours. Blocks start in order, so the slowest go first.
+// Sorts the jobs so that each stack's features are adjacent. Blocks start in order, so the slowest
+// jobs, with the widest rows and the longest bags, go first.
 template <class Stored>
 std::vector<FeatureJob> InOrder(const LookupCall<Stored>& call, std::vector<FeatureJob> jobs) {
   const auto key = [&](const FeatureJob& job) {
@@ -309,7 +323,8 @@ std::vector<FeatureJob> InOrder(const LookupCall<Stored>& call, std::vector<Feat
   return jobs;
 }
 
-// The same call, where each stack in host memory gives way to copies of the rows that it reads.
+// Copies to the device the rows that are read from each stack in host memory. Returns the call with
+// those copies in place of the stacks' weights.
 LookupCall<Table> Staged(cudaStream_t stream, LookupCall<Table> call, std::vector<FeatureJob>& jobs,
                          Bytes scratch, Arena& arena) {
   std::vector<int64_t> entries(call.stacks.size());

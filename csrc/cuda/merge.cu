@@ -1,4 +1,6 @@
-// Merges equal ids. A run's result goes to its rank.
+// Merges equal ids and sums their values. plan.cu sorts the batch into a run for each distinct id.
+// The kernels here rank the runs by segment and hash (ranks.cuh), and write each run's id and sum
+// at its rank.
 #include "cuda/block.cuh"
 #include "cuda/kernels.h"
 #include "cuda/ranks.cuh"
@@ -8,7 +10,7 @@
 namespace jzch::cuda {
 namespace {
 
-// The hash set has served, so its cells count the candidates in each bin.
+// The plan's hash set is no longer needed, so its cells count the candidates in each bin.
 JZCH_HD uint32_t* BinSizes(const Plan& plan) { return plan.cells; }
 
 // One block gives the segments their bins, in order.
@@ -23,7 +25,7 @@ JZCH_KERNEL BinsKernel(Plan plan) {
   }
 }
 
-// A thread owns a run.
+// A thread owns a run, and adds it to its bin.
 JZCH_KERNEL JoinKernel(Plan plan) {
   for (int64_t i = ThreadIndex(); i < plan.totals->runs; i += ThreadCount()) {
     const uint32_t bin = BinOf(plan, plan.runs[i]);
@@ -42,7 +44,8 @@ __device__ void PutId(const MergeCall& call, int64_t at, uint64_t id, uint64_t h
   call.hashes[2 * at + 1] = static_cast<uint32_t>(hash >> 32);
 }
 
-// A thread owns a run, or a result past the runs. A run's rank becomes its row.
+// A thread owns a run and writes its id, or fills one of the unused results after the runs. The
+// run's rank is stored as its `row`.
 JZCH_KERNEL MergedIdsKernel(MergeCall call, Plan plan) {
   for (int64_t i = ThreadIndex(); i < plan.size(); i += ThreadCount()) {
     if (i >= plan.totals->runs) {
@@ -57,7 +60,7 @@ JZCH_KERNEL MergedIdsKernel(MergeCall call, Plan plan) {
   }
 }
 
-// A thread owns a place.
+// A thread owns a place in sorted order, and writes the result that its entry went to.
 JZCH_KERNEL InverseKernel(MergeCall call, Plan plan) {
   for (int64_t place = ThreadIndex(); place < plan.size(); place += ThreadCount()) {
     const uint32_t key = plan.keys[place];
@@ -65,7 +68,7 @@ JZCH_KERNEL InverseKernel(MergeCall call, Plan plan) {
   }
 }
 
-// A group of lanes owns a run, or a result past the runs.
+// A group of lanes owns a run and writes its sum, or zeroes one of the unused results.
 template <int N>
 JZCH_KERNEL MergedSumsKernel(JZCH_PARAMETER Plan plan, float* sums) {
   const Lanes lanes(plan.lanes);

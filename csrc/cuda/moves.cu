@@ -5,7 +5,7 @@
 namespace jzch::cuda {
 namespace {
 
-// A thread owns one unit of the block.
+// A thread copies one `Unit`, of two or four bytes, of the call's block of rows.
 template <class Unit>
 JZCH_KERNEL MoveKernel(MoveCall call) {
   const int64_t units = call.row_bytes / static_cast<int64_t>(sizeof(Unit));

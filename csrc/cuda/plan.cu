@@ -1,4 +1,6 @@
-// Sorts the batches of some stacks into runs of equal ids.
+// Builds the plan of a write or a merge (see plan.cuh). KeysKernel, with a thread for each entry,
+// finds the entry's row and gives it a sort key. CUB then sorts the entries of all the stacks
+// together, and runs.cu finds the runs of equal keys.
 #include "cuda/arena.cuh"
 #include "cuda/atomics.cuh"
 #include "cuda/kernels.h"
@@ -9,15 +11,16 @@
 namespace jzch::cuda {
 namespace {
 
-// The one entry that stands for all those of an id: the first to claim a cell. `cells` is a hash
-// set, at most half full, of one more than each such entry.
+// Returns the id's representative, which is the first of its entries to claim a cell. `cells` is a
+// hash set that is at most half full. A cell holds its entry's index plus one, or 0 if empty.
 __device__ uint32_t ClaimCell(const Batch& batch, uint32_t* cells, uint32_t entry, uint64_t hash) {
   const uint32_t size = 2U * batch.size;
   const int32_t table_index = batch.table_ids[entry];
   uint32_t cell = Scale(static_cast<uint32_t>(Mix64(hash + table_index)), size);
   for (;; cell = cell + 1 == size ? 0 : cell + 1) {
     uint32_t taken =
-        AtomicWords::Load(&cells[cell]);  // A hot id's entries must not all queue here.
+        // Load before the atomic, or all the entries of a frequent id would queue for this cell.
+        AtomicWords::Load(&cells[cell]);
     if (taken == 0) taken = atomicCAS(&cells[cell], 0U, entry + 1);
     if (taken == 0) return entry;
     const uint32_t other = taken - 1;
@@ -25,8 +28,8 @@ __device__ uint32_t ClaimCell(const Batch& batch, uint32_t* cells, uint32_t entr
   }
 }
 
-// Settles what a write makes of a candidate, and tallies it. `row` is what the index gave.
-// Returns its row, as in a Run.
+// Finds a candidate's IdStatus, and tallies it in its segment. `row` is the result of looking in
+// the index. Returns the value for Run::row.
 __device__ int32_t Classify(const Plan& plan, int32_t segment, uint64_t hash, int32_t row) {
   SegmentInfo& info = plan.segment_info[segment];
   switch (plan.has_table() ? StatusOf(plan.call, segment, hash, row) : IdStatus::kNeedsRow) {
@@ -54,7 +57,7 @@ __device__ int32_t Classify(const Plan& plan, int32_t segment, uint64_t hash, in
   return row;
 }
 
-// The key of an entry that is in a bag, less the stack's first.
+// Returns the sort key of an entry whose bag is in range, relative to the stack's first key.
 __device__ uint32_t KeyOf(const Plan& plan, uint32_t entry) {
   const Batch& batch = plan.call.batch;
   const Table& table = plan.call.table;
@@ -77,7 +80,8 @@ __device__ uint32_t KeyOf(const Plan& plan, uint32_t entry) {
   return plan.rows + representative;
 }
 
-// A thread owns a segment, and adds what the write must know of it to the totals.
+// A thread owns a segment. It checks the segment, and records any fault in the totals. For a
+// bfloat16 table it also stores the segment's hash key.
 __device__ void CheckSegments(const Plan& plan, const Team& team) {
   const WriteCall& call = plan.call;
   Totals& totals = *plan.totals;
@@ -93,7 +97,8 @@ __device__ void CheckSegments(const Plan& plan, const Team& team) {
   }
 }
 
-// A thread owns an entry, and writes what is to be sorted. Nothing here writes to the table.
+// A thread owns an entry, and writes the key and value to be sorted. Nothing here writes to the
+// table.
 JZCH_KERNEL_FITTING(4) KeysKernel(JZCH_PARAMETER Plans plans, JZCH_PARAMETER StackGrid grid) {
   const Team team = grid.team();
   const Plan& plan = plans.of[team.job];
@@ -114,7 +119,7 @@ JZCH_KERNEL_FITTING(4) KeysKernel(JZCH_PARAMETER Plans plans, JZCH_PARAMETER Sta
 // The scratch memory of some plans.
 class Workspace {
  public:
-  // Gives the plans all their arrays but those that are sorted.
+  // Allocates all the plans' arrays, apart from those that the sort moves. Divide sets those.
   Workspace(void* base, Plans& plans) : arena(base) {
     int64_t places = 0;
     for (int i = 0; i < plans.count; ++i) {
@@ -145,8 +150,8 @@ class Workspace {
     cub = {arena.Take<char>(CubBytes(places)), static_cast<size_t>(CubBytes(places))};
   }
 
-  // Points the plans at their stretches of the buffers that now have the keys and their values.
-  // Returns the end of the last one's entries.
+  // Points each plan at its part of the sort's current key and value buffers, which the sort may
+  // swap. Returns the number of places to sort, up to the end of the last plan's entries.
   int32_t Divide(Plans& plans) const {
     int64_t first = 0, end = 0;
     for (int i = 0; i < plans.count; ++i) {
@@ -170,7 +175,8 @@ class Workspace {
   }
 };
 
-// Takes its memory from the front of `scratch`, and returns a piece that CUB may use.
+// Computes the keys, sorts the entries and lists the runs. It takes its memory from the front of
+// `scratch`, and returns a piece of it that later calls of CUB may use.
 Bytes Sort(cudaStream_t stream, Plans& plans, Bytes& scratch) {
   Workspace space(scratch.data, plans);
   RequireScratch(scratch, space.arena);

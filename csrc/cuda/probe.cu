@@ -7,7 +7,7 @@
 
 namespace {
 
-// It is built for the same architectures as every other kernel, and is never launched.
+// This kernel is built for the same architectures as all the others, and is never launched.
 __global__ void ProbeKernel() {}
 
 }  // namespace

@@ -1,4 +1,4 @@
-// One feature of a lookup, as its kernels see it.
+// Finds the rows of one feature of a lookup, and loads their vectors, for the kernels of lookup.cu.
 #pragma once
 
 #include "common/features.h"
@@ -7,11 +7,13 @@
 
 namespace jzch::cuda {
 
-// As many as fit in a kernel's parameters. A lookup with more takes several passes.
+// The most stacks and features that fit in a kernel's parameters. A lookup with more takes several
+// passes.
 constexpr int kPassStacks = 5;
 constexpr int kPassFeatures = 32;
 
-// In place of a row: the entry is missing. Unlike one with kNone, it does not count in a mean.
+// Used in place of a row number: the entry is missing. It reads zeros, as an entry with kNone does,
+// but it does not count in a mean.
 constexpr int32_t kMissing = -4;
 
 template <class Stored>
@@ -20,26 +22,29 @@ __device__ int32_t SourceOfItem(const Stored& table, bool unseen_zeros, const It
   return present ? FindSource(table, unseen_zeros, item.table_index, item.id) : kMissing;
 }
 
-// How far a bag's present entries reach toward each end of the feature. Zeros mean that it has
-// none.
+// The range of a bag's present entries. Both fields grow by atomicMax from zero, so zeros mean that
+// the bag has none.
 struct alignas(8) BagBounds {
-  uint32_t back;  // The feature's size, less the first.
+  uint32_t back;  // The feature's size minus the index of the first present entry.
   uint32_t end;
 };
 
 struct FeatureJob {
-  Feature feature;  // Its `stack` is one of the pass.
+  Feature feature;  // Its `stack` is an index into the pass's stacks.
   int32_t length;   // The entries in a bag, on average.
-  int16_t lanes;    // In a group.
-  int16_t each;     // Short equal bags: those that a group owns at a time. Otherwise 0.
+  int16_t lanes;    // The lanes in a group.
+  int16_t each;     // For short equal bags, the number that each group owns. Otherwise 0.
   bool staged;      // Its entries' rows have been found already. See staging.cuh.
-  // For other bags:
+  // These two are only for features whose `each` is 0.
   BagChecksum*
-      checksum;     // After it comes a BagBounds for each bag, and then for equal bags a count.
+      // In memory it is followed by each bag's BagBounds, and then for equal bags by each bag's
+      // count.
+      checksum;
   float* partials;  // See sums.cuh.
 };
 
-constexpr int kBoundsOffset = 2;  // The room that the checksum takes.
+// The room that the checksum takes before the bounds, in units of BagBounds.
+constexpr int kBoundsOffset = 2;
 
 // The features that one launch of each kernel serves.
 template <class Stored>
@@ -66,7 +71,8 @@ class Reader {
     return reinterpret_cast<BagBounds*>(job.checksum) + kBoundsOffset;
   }
 
-  // The entries that are present in each of some long equal bags, unless they are summed.
+  // The number of present entries in each bag. Only long equal bags with a mean or sqrtn have
+  // these.
   __device__ uint32_t* counts() const {
     return reinterpret_cast<uint32_t*>(bounds() + feature.bags);
   }
@@ -96,15 +102,16 @@ class Reader {
     return present ? item.bag : kNone;
   }
 
-  // The factor of a bag that has a span.
+  // The combiner's factor for a bag that goes through SpansKernel.
   __device__ float Factor(int32_t bag) const {
     if (feature.combiner == Combiner::kSum) return 1;
     return FactorOf(feature.combiner, feature.jagged() ? CountOf(pass.inputs, feature, bag)
                                                        : static_cast<int32_t>(counts()[bag]));
   }
 
-  // The factor of a short equal bag whose entries are recorded. It is known only now, so this puts
-  // it in their scales too. All the lanes must call it, once for each bag.
+  // Counts the present entries of a short equal bag, once they are recorded, and returns the
+  // combiner's factor. It also multiplies their scales by it. All the group's lanes must call it,
+  // once for each bag.
   __device__ float CountedFactor(const Lanes& lanes, int32_t bag) const {
     if (feature.combiner == Combiner::kSum) return 1;
     const uint32_t first = bag * feature.length() + lanes.lane(),
@@ -137,8 +144,8 @@ class Reader {
         sources[k] = k < left ? SourceAt(first + k) : kMissing;
         plain &= sources[k] != kInitial && sources[k] != kUnknown;
       }
-      // These lie in memory, and are made before any row is in flight. That keeps the registers
-      // few.
+      // The adjustments lie in local memory, and are computed before any row is loaded. That keeps
+      // the number of registers down.
       Adjustment<N> adjustments[kInFlight];
 #pragma unroll 1
       for (int k = 0; !plain && k < Min(left, kInFlight); ++k) {
@@ -169,7 +176,8 @@ class Reader {
   const Records& records;
 
  private:
-  // What turns the columns of an entry's row, or zeros if it has none, into its weighted vector.
+  // An entry's weighted vector is (row + rowless) * weight. For an entry with a row, `rowless` is
+  // zeros. For one without, the row reads zeros, and `rowless` is its initial vector or NaN.
   template <int N>
   struct Adjustment {
     float rowless[N];

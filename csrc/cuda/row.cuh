@@ -1,4 +1,4 @@
-// An optimizer's rule, as the lanes that own one row apply it.
+// Applies an optimizer's rule to one row, on the group of lanes that owns the row.
 #pragma once
 
 #include "common/rules.h"
@@ -9,7 +9,8 @@ namespace jzch::cuda {
 // Each lane has N adjacent columns at a time.
 template <class T, int N, class Rule>
 class RowUpdate {
-  // Scalars after the vectors put the rows of the state off 16-byte boundaries.
+  // Scalars after the vectors push the state's rows off 16-byte boundaries, so such state is moved
+  // one column at a time.
   static constexpr int kStateColumns = Rule::kScalars == 0 ? N : 1;
   using StateColumns = Columns<uint32_t, kStateColumns>;
 
@@ -40,13 +41,15 @@ class RowUpdate {
     for (int i = 0; i < Rule::kScalars; ++i) scalars.at[i] = stored_scalars()[i];
   }
 
-  // The rule, told what it must know of the whole row. sum_own(term) gives the sum of term(w, g)
-  // over the lane's columns. All the lanes must call it, after they have read the scalars.
+  // Returns the rule, prepared with the sums that it needs over the entire row, and stores the
+  // row's new scalars. sum_own(term) must return the sum of term(w, g) over this lane's columns.
+  // All the group's lanes must call this, after they have read the scalars.
   template <class SumOwn>
   __device__ Rule Prepared(const Lanes& lanes, Scalars scalars, SumOwn sum_own) const {
     float square = 0;
     if constexpr (Rule::kRowwise) {
-      const auto early = RuleOf<Rule>(*call_.control);  // So few of its settings take registers.
+      // This separate copy loads only the settings that Square uses, which saves registers.
+      const auto early = RuleOf<Rule>(*call_.control);
       square = lanes.Sum(sum_own([&](float w, float g) { return early.Square(w, g); }));
     }
     auto rule = RuleOf<Rule>(*call_.control);
@@ -74,7 +77,8 @@ class RowUpdate {
     for (int i = 0; i < N; ++i) sum += term(Widen(piece.w.at[i]), g.at[i]);
   }
 
-  // The id's hash is for the noise of rounding, which float32 does not need.
+  // Applies the rule to a piece, and stores it. The id's hash seeds the noise of stochastic
+  // rounding, which float32 does not need.
   __device__ void Write(const Rule& rule, uint32_t column, Piece piece, const Columns<float, N>& g,
                         uint64_t hash) const {
     const RoundingNoise noise(hash, rule.step);

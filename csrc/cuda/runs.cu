@@ -1,4 +1,7 @@
-// One thread for each place decides here what would cost a whole group of lanes as much later.
+// The kernel that follows a plan's sort, with a thread for each place. The thread at the last place
+// of a run touches the run's row, and either marks that place for a tile to update or lists the
+// run. Deciding this here takes one thread, where the later kernels would spend a group of lanes.
+// The kernel also finds where the tiles start, and lists the busy segments.
 #include "cuda/atomics.cuh"
 #include "cuda/block.cuh"
 #include "cuda/ranks.cuh"
@@ -7,10 +10,12 @@
 namespace jzch::cuda {
 namespace {
 
-// Pins a run's row if an eviction must spare it, and touches it. Notes in the run what it was.
+// Touches a run's row, and pins it if an eviction must spare it. Notes in the run whether the row
+// was reserved or fresh.
 //
-// This comes before the segment is dated or evicts. So the slot is dated here first, and dating it
-// again changes nothing. A touch clears the pin, which is put back until the row is written.
+// This runs before the segment is restamped or evicts. So the slot is restamped here first, and
+// restamping it again changes nothing. A touch clears the pin, so the pin is put back until the row
+// is written.
 __device__ void MarkRow(const Plan& plan, Run& run) {
   const WriteCall& call = plan.call;
   Slot slot = call.table.slots[run.row];
@@ -39,8 +44,9 @@ __device__ void ListRun(const Plan& plan, Run run) {
   plan.runs[number] = run;
 }
 
-// Deals with the run whose last place this is. Returns what a tile is to do there. Sets `untallied`
-// to its segment, unless the run was tallied as a candidate.
+// Handles the run that ends at this place, and returns the tile's action there. Unless the run was
+// already tallied as a candidate, it sets `untallied` to the run's segment, for the caller to
+// count.
 __device__ int32_t EndRun(const Plan& plan, int32_t place, uint32_t key, int32_t& untallied) {
   const WriteCall& call = plan.call;
   const int32_t representative = plan.Representative(key);
@@ -71,7 +77,8 @@ __device__ int32_t EndRun(const Plan& plan, int32_t place, uint32_t key, int32_t
   return is_long ? kStorePartial : kDropSum;
 }
 
-// A tile's work starts at the first run, or chunk of a long run, that starts in it or later.
+// Returns where the work of the tile at `first_place` starts. That is the first place, from there
+// on, at which a run or a chunk of a long run starts.
 __device__ int32_t CutAt(const Plan& plan, int64_t first_place) {
   const auto place = static_cast<int32_t>(Min<int64_t>(first_place, plan.size() - 1));
   const uint32_t key = plan.keys[place];
@@ -83,6 +90,8 @@ __device__ int32_t CutAt(const Plan& plan, int64_t first_place) {
   return reach > 0 ? plan.EdgeOfRun(place, 1) + 1 : place;
 }
 
+// Whether a segment needs an entire block in admit.cu: to give out or free rows, to decay its
+// sketch, or to restamp its rows.
 __device__ bool IsBusy(const Plan& plan, int32_t segment) {
   const WriteCall& call = plan.call;
   const SegmentInfo& info = plan.segment_info[segment];
@@ -92,8 +101,8 @@ __device__ bool IsBusy(const Plan& plan, int32_t segment) {
          Restamper(call, segment).due();
 }
 
-// A thread owns a tile, or a segment, or a place and the run that ends there. The searches for the
-// cuts are the slowest, so they start first.
+// In three loops, a thread owns a tile, then a segment, and then a place and any run that ends
+// there. The searches for the tiles' cuts are the slowest, so they start first.
 JZCH_KERNEL_FITTING(6) RunsKernel(JZCH_PARAMETER Plans plans, JZCH_PARAMETER StackGrid grid) {
   const Team team = grid.team();
   const Plan& plan = plans.of[team.job];
@@ -119,7 +128,8 @@ JZCH_KERNEL_FITTING(6) RunsKernel(JZCH_PARAMETER Plans plans, JZCH_PARAMETER Sta
     int32_t action = kContinue;
     int32_t untallied = kNone;
     if (key == plan.missing()) {
-      // A tile may load its term, and drop it.
+      // A tile may load a missing entry's gradient before it drops the sum, so that must be in
+      // range.
       if (place < places) plan.sources[place] = 0;
       if (place < places && plan.scales != nullptr) plan.scales[place] = 0;
     } else {

@@ -5,7 +5,8 @@
 
 namespace jzch::cuda {
 
-// Finds the runs, and does the bookkeeping for each that need not wait for its segment's.
+// Finds the runs, and does the part of their bookkeeping that does not depend on eviction or on the
+// giving out of rows.
 void ListRuns(cudaStream_t stream, const Plans& plans, const StackGrid& grid);
 
 }  // namespace jzch::cuda

@@ -6,7 +6,7 @@
 namespace jzch::cuda {
 namespace {
 
-// Calls a CUB algorithm twice, as they ask: for its need of memory, and to run.
+// Calls a CUB algorithm twice, as CUB requires: first to learn its need of memory, and then to run.
 template <class Algorithm>
 void RunCub(const char* name, Bytes memory, Algorithm algorithm) {
   size_t needed = 0;

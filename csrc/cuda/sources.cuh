@@ -6,7 +6,7 @@
 
 namespace jzch::cuda {
 
-// What an id of one of the table's tables reads: see SourceOf.
+// Finds an id in one table of the stack, and returns its source. See SourceOf.
 __device__ inline int32_t FindSource(const Table& table, bool unseen_zeros, int32_t table_index,
                                      uint64_t id) {
   const TableLayout& layout = table.layouts[table_index];
@@ -34,8 +34,8 @@ __device__ inline TableLayout LayoutAt(const FrozenTable& table, int32_t table_i
   return table.layouts[table_index].source();
 }
 
-// N columns of what an id reads whose source is kInitial or kUnknown. One at a time takes the
-// fewest registers.
+// Computes N columns of the vector of an id whose source is kInitial or kUnknown. Making one column
+// at a time takes the fewest registers.
 template <int N, class Stored>
 __device__ void MakeRowless(const Stored& table, int32_t source, int32_t table_index, uint64_t id,
                             int32_t column, float* out) {
@@ -49,8 +49,8 @@ __device__ void MakeRowless(const Stored& table, int32_t source, int32_t table_i
   }
 }
 
-// N columns of a row, as they are stored. Making one starts the loads, and `value` waits for them.
-// By default it reads zeros.
+// N columns of a live table's row, as they are stored. The constructor starts the loads, and
+// `value` waits for them. A default-constructed one reads zeros.
 template <class T, int N>
 class LiveColumns {
  public:
@@ -75,7 +75,7 @@ class LiveColumns {
   Columns<T, N> weights_{};
 };
 
-// The same of a record.
+// As LiveColumns, for a frozen table's record, which `value` decodes.
 template <int N>
 class FrozenColumns {
  public:

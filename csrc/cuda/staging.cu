@@ -1,8 +1,10 @@
-// A kernel can read pinned host memory, but only at the speed of the bus, and at less than half of
-// that in random order. So the entries are sorted by row, and each distinct row is copied once.
+// Copies the rows that a lookup reads from host memory to the device. A kernel can read pinned host
+// memory, but only at the speed of the bus, and at less than half of that in random order. So each
+// distinct row is copied once, in order of address: FindKernel finds the entries' rows, CUB sorts
+// them, StartsKernel and NumberKernel number the distinct ones, and CopyKernel copies those.
 //
-// CopyKernel alone reads the table's weights. A cache of hot rows on the device would be its other
-// source, and the rest of the lookup would not change.
+// Only CopyKernel reads the table's weights. A cache of hot rows on the device could be added there
+// without changing the rest of the lookup.
 #include "cuda/kernels.h"
 #include "cuda/reader.cuh"
 #include "cuda/staging.cuh"

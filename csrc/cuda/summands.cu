@@ -1,3 +1,4 @@
+// Sums the chunks of long runs for the stacks without tiles. A group of lanes owns a chunk.
 #include "cuda/summands.cuh"
 
 namespace jzch::cuda {

@@ -1,4 +1,4 @@
-// The gradients of a plan's runs, as Terms of sums.cuh.
+// Presents the gradients of a plan's runs as the Terms of sums.cuh.
 #pragma once
 
 #include "cuda/plan.cuh"

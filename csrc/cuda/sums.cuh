@@ -1,13 +1,17 @@
-// The sum of a span of terms, without atomics. A span is a bag's entries, or an id's. Its sum
-// depends only on its own terms and their order.
+// Sums a *span* of terms without atomics. A span is the entries of one bag in a lookup, or of one
+// id in an update. Its sum depends only on its own terms and their order.
 //
-// A span of more than a chunk of terms is long: many groups first sum its chunks into `partials`.
-// Cut the terms into stretches as long as a chunk. At most two chunks of long spans start in one,
-// of a span that began earlier and of one that begins there, so each has two rows of `partials`.
+// A span of more than one chunk of terms is *long*. Many groups of lanes first sum its chunks into
+// `partials`, and one group later adds those up. To give each chunk a row of `partials` without
+// counting, all the terms are cut into aligned windows as long as a chunk. At most two chunks of
+// long spans start in a window: one of a span that began earlier, and one of a span that begins
+// there. So each window has two rows.
 //
-// A type of Terms has `size()`, `width()`, `chunk_bits()`, `partials()`, `LongSpanAt(place)`, which
-// may be empty unless a long span has the place, `Sum<N, kInFlight>(start, count, column)`, and
-// `kChunkLoads`, the loads in flight for a chunk.
+// A `Terms` type has these members:
+//   - size(), width(), chunk_bits() and partials().
+//   - LongSpanAt(place), the span that has this place. It may be empty unless that span is long.
+//   - Sum<N, kInFlight>(start, count, column), which sums N columns of consecutive terms.
+//   - kChunkLoads, the number of loads to keep in flight while summing a chunk.
 #pragma once
 
 #include "cuda/columns.cuh"
@@ -60,7 +64,8 @@ __device__ Columns<float, N> SumPartials(const Terms& terms, Span span, int32_t 
   return sum;
 }
 
-// N columns of a span's sum. That of a long one is in its first so many `partials`.
+// Returns N columns of a span's sum. If `partials` is more than 1, the span is long, and this adds
+// up its first `partials` partial sums.
 template <int N, int kInFlight = 4, class Terms>
 __device__ Columns<float, N> SumSpan(const Terms& terms, Span span, int32_t partials,
                                      int32_t column) {
@@ -68,7 +73,8 @@ __device__ Columns<float, N> SumSpan(const Terms& terms, Span span, int32_t part
   return terms.template Sum<N, kInFlight>(span.start, span.size(), column);
 }
 
-// A group of lanes owns one row of `partials`. Most rows have no chunk, and cost a few loads.
+// Sums the chunks of all the long spans. A group of lanes owns one row of `partials`. Most rows
+// have no chunk, and cost only a few loads.
 template <int N, class Terms>
 __device__ void SumChunks(const Terms& terms, const Lanes& lanes, const Team& team) {
   const int64_t length = 1 << terms.chunk_bits();

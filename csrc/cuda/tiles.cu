@@ -1,10 +1,11 @@
-// The bulk of an update. A group of lanes takes a tile of sorted entries, however they divide into
-// rows. So all groups have about the same work, and the loads of several gradients and of their
-// rows are in flight together.
+// The bulk of an update: it sums the gradients of held ids, and applies the rule to their rows. A
+// group of lanes owns a *tile*, which is a fixed number of sorted entries, however many rows they
+// belong to. So all groups have about the same work, and the loads of several gradients and of
+// their rows are in flight together.
 //
-// A tile's work is moved to start and end between runs, or between the chunks of a long run. So no
-// sum depends on where its run lies. Candidates and long runs are left to write.cu, which gets the
-// sums of the chunks from here.
+// runs.cu moves each tile's ends to fall between runs, or between the chunks of a long run. So no
+// sum depends on where its run lies. The listed runs, such as candidates and long runs, are left to
+// write.cu. For a long run, the tiles store the sums of its chunks.
 #include "cuda/row.cuh"
 #include "cuda/summands.cuh"
 #include "cuda/tiles.cuh"
@@ -16,8 +17,8 @@ namespace {
 template <class Rule>
 constexpr int kInFlight = Rule::kVectors == 0 && Rule::kScalars <= 1 ? 4 : 2;
 
-// Stores the sum of the chunk that ends at a place. Only the tile's first run can have begun before
-// it, and only its last can go on.
+// Stores the sum of the chunk that ends at a place. The chunk is the tile's first, if its run began
+// before the tile, or else the tile's last.
 __device__ void StorePartial(const Plan& plan, Span tile, int32_t place, uint32_t column,
                              const Columns<float, 4>& sum) {
   const bool begins_run = tile.start == 0 || plan.keys[tile.start - 1] != plan.keys[place];
@@ -25,7 +26,8 @@ __device__ void StorePartial(const Plan& plan, Span tile, int32_t place, uint32_
   Store(PartialAt(Summands{plan}, start, begins_run) + column, sum);
 }
 
-// Stands for the type of values whose columns are not aligned, as beside a table of odd width.
+// A tag type for values whose columns are not aligned to four, as when they lie beside those of a
+// table of odd width.
 struct Unaligned {};
 
 // A lane's columns of one value.
@@ -56,8 +58,9 @@ class Term<Unaligned> : public LoadedColumns<4> {
   static bool Reads(const Values& values) { return values.unit % 4 != 0; }
 };
 
-// Each round loads K places, then their terms and rows together, and then adds and writes in order.
-// The sums of a round's places that are not the tile's are dropped. V is the values' type.
+// Updates one tile. Each round loads the actions of K places, then their gradients and rows
+// together, and then adds and writes in order. Rounds are aligned to K, so the first and last may
+// have places outside the tile, whose sums are dropped. T is the weights' type, and V the values'.
 template <class T, class V, class Rule>
 __device__ void UpdateTile(const Plan& plan, const Lanes& lanes, Span tile) {
   using Row = RowUpdate<T, 4, Rule>;
@@ -130,7 +133,8 @@ TilesKernel(JZCH_PARAMETER Plans plans, JZCH_PARAMETER StackGrid grid) {
   if (i >= static_cast<uint32_t>(plan.tiles()) || !plan.Runs(kApply)) return;
   const Span tile{plan.cuts[i], plan.cuts[i + 1]};
   if (tile.size() == 0) return;
-  // Among the candidates, there is work only at the ends of a tile, where a run may be long.
+  // Candidates sort after the rows, and are all listed. So a tile that starts among them has work
+  // only if a long run crosses one of its ends.
   const bool inherits = tile.start > 0 && plan.actions[tile.start - 1] == kContinue;
   if (plan.Representative(plan.keys[tile.start]) < 0 || inherits ||
       plan.actions[tile.end - 1] == kContinue) {

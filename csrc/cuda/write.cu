@@ -1,5 +1,13 @@
-// A write, and its last kernel, in which a group of lanes owns a listed run. For an update it sums
-// the id's gradient in registers, applies the rule, and writes the row once.
+// A write on a GPU: an optimizer's update or an edit, in place. Write, at the end of this file,
+// enqueues these steps, each for several stacks at once:
+//   1. PlanWrites (plan.cuh) finds each entry's row, and sorts the entries into a run for each id.
+//   2. AssignRows (admit.cu) evicts, gives rows to the new ids, and updates the heads.
+//   3. UpdateTiles (tiles.cu) updates most held rows, if the width allows tiles.
+//   4. SumLongRuns (summands.cu) sums the chunks of long runs in the stacks without tiles.
+//   5. WriteRuns writes the rows of the listed runs, which are all that are left.
+//
+// This file has the kernels of the last step, in which a group of lanes owns a listed run. For an
+// update, the group sums the id's gradient in registers, applies the rule, and writes the row once.
 #include "cuda/admit.cuh"
 #include "cuda/kernels.h"
 #include "cuda/row.cuh"
@@ -13,7 +21,8 @@ __device__ InitialVector InitialVectorOf(const WriteCall& call, const Run& run) 
   return {call.table.layouts[run.table_index], run.hash};
 }
 
-// The groups of a block each add up some of a hot run's partial sums. Returns how many are left.
+// Shortens a hot run's list of partial sums, with each group of the block adding up some of them.
+// Returns how many partial sums are left.
 template <int N>
 __device__ int32_t ReducePartials(const Plan& plan, const Lanes& lanes, Span span) {
   const Summands terms{plan};
@@ -27,9 +36,10 @@ __device__ int32_t ReducePartials(const Plan& plan, const Lanes& lanes, Span spa
   return ways;
 }
 
-// Calls act(run, partials) for each of the group's runs that has a row; see SumSpan. A block
-// first takes hot runs, one at a time. Then it takes adjacent runs, so the blocks that run together
-// are on a few tables of a stack, whose gradients stay in the cache.
+// Calls act(run, partials) for each of this group's runs that has a row, where `partials` is for
+// SumSpan. A block first takes hot runs, one at a time. Then it takes a range of adjacent runs, so
+// that the blocks that run together work on a few tables of a stack, whose gradients stay in the
+// cache.
 template <int N, class Act>
 __device__ void ForEachRow(const Plan& plan, const Lanes& lanes, const Team& team, Act act) {
   if (!plan.Runs(kApply)) return;
@@ -57,7 +67,7 @@ __device__ void ForEachRow(const Plan& plan, const Lanes& lanes, const Team& tea
 template <class T, int N, class Rule>
 __device__ void UpdateRow(const Plan& plan, const Lanes& lanes, const Run& run, int32_t partials) {
   using Row = RowUpdate<T, N, Rule>;
-  // Gradients that are loaded at once. More would spill.
+  // The number of gradients that are loaded at once. More would spill registers.
   constexpr int kInFlight = Rule::kVectors + Rule::kScalars > 1 ? 3 : 4;
   const Row row(plan.call, run.row);
   const auto read = [&](int32_t column, typename Row::Piece& piece, auto loads) {
@@ -71,7 +81,8 @@ __device__ void UpdateRow(const Plan& plan, const Lanes& lanes, const Run& run, 
     return SumSpan<N, decltype(loads)::value>(Summands{plan}, run.span, partials, column);
   };
 
-  // A lane keeps its first columns. Rows too wide for one pass read the rest again when needed.
+  // A row-wise rule needs a sum over the row before it can write. A lane keeps its first columns in
+  // registers for that. If the row is too wide for one pass, it reads the other columns twice.
   const int32_t own = lanes.lane() * N, step = lanes.size() * N;
   typename Row::Scalars scalars{};
   if (!run.fresh) row.ReadScalars(scalars);
@@ -107,8 +118,8 @@ UpdateKernel(JZCH_PARAMETER Plans plans, JZCH_PARAMETER StackGrid grid) {
   });
 }
 
-// For the operations that apply no rule. A row gets its initial vector, its id's last value, or
-// zeros if it was erased.
+// The kernel for the operations that apply no rule. A row gets its initial vector, its id's last
+// value, or zeros if it was erased.
 template <class T, int N>
 JZCH_KERNEL StoreKernel(JZCH_PARAMETER Plans plans, JZCH_PARAMETER StackGrid grid) {
   const Team team = grid.team();
@@ -140,7 +151,8 @@ JZCH_KERNEL StoreKernel(JZCH_PARAMETER Plans plans, JZCH_PARAMETER StackGrid gri
   });
 }
 
-// After tiles, few runs are left unless many ids are new.
+// Returns the number of threads for a stack's listed runs. With tiles, few runs are listed unless
+// many ids are new, so fewer threads are launched.
 int64_t ThreadsForRuns(const Plan& plan, int stacks) {
   const int64_t all = Limited(int64_t{plan.size()} * plan.lanes);
   return plan.tile == 0 ? all : Min<int64_t>(all, int64_t{1024} / stacks * kBlock);

@@ -1,4 +1,6 @@
-// Makes the array of jzch.batch in one pass. jzch/ffi/_id_arrays.py gives the preconditions.
+// Packs the columns of a jzch.batch into its one array, in one pass. It fills a tile of rows at a
+// time, column by column, so that the rows stay in the cache. jzch/_inputs/_row_layout.py describes
+// the rows, and jzch/ffi/_id_arrays.py gives the preconditions.
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
@@ -10,7 +12,7 @@
 
 namespace {
 
-constexpr int64_t kStride = 16;  // Words that are summed together.
+constexpr int64_t kStride = 16;  // The words that Checksum adds in one round.
 constexpr int64_t kLineBytes = 64;
 constexpr int64_t kBagIdsAtOnce = 32;
 constexpr int64_t kTileWords = 8192, kLeastTileRows = 32;
@@ -23,8 +25,8 @@ struct Column {
   int64_t row_bytes;
   IdType type;
   int64_t size;
-  const bool* present;     // Null if every id is.
-  const int64_t* lengths;  // Null unless it is jagged.
+  const bool* present;     // Null if every id is present.
+  const int64_t* lengths;  // Null unless the feature is jagged.
   const float* weights;
   int64_t slots, ids_at, bag_ids_at, weights_at, bag_at;
 
@@ -44,8 +46,8 @@ struct Tile {
 
 // How far the rows so far have got through a jagged column.
 struct Cursor {
-  int64_t start = 0;  // Of the next row's bag.
-  int64_t bag = -1;   // The last that has an entry in those rows.
+  int64_t start = 0;  // The entry at which the next row's bag starts.
+  int64_t bag = -1;   // The last bag that has an entry in those rows.
   int64_t bag_end = 0;
 };
 
@@ -56,19 +58,21 @@ uint64_t LoadId(const char* from) {
   return static_cast<uint64_t>(value);
 }
 
-// The hardware cannot follow so many short runs by itself. So each read and write asks for the same
-// place in the next tile, which spreads the misses over the work.
+// The hardware prefetcher cannot follow so many short runs. So each read and write prefetches the
+// same place in the next tile, which spreads the cache misses over the work.
 void PrefetchAt(const void* place, int64_t offset) {
   jzch::cpu::Prefetch(static_cast<const char*>(place) + offset);
 }
 
-// A run of items for each row of a tile, and the place of their words in the row.
+// The source of a copy: a run of items for each row of a tile. Each run becomes `words` words, at
+// the word `at` of its row.
 struct Runs {
   const char* first;
   int64_t row_bytes, words, at;
 };
 
-// Calls copy(from, to) for each. The arguments are values, so that no store can alias them.
+// Calls copy(from, to) for each row's run. The arguments are passed by value, so that the compiler
+// knows that no store can alias them.
 template <class Copy>
 void CopyEach(const Runs runs, const Tile tile, const Copy copy) {
   const int64_t rows = tile.Rows(), bytes = 4 * runs.words;
@@ -85,8 +89,8 @@ void CopyEach(const Runs runs, const Tile tile, const Copy copy) {
   }
 }
 
-// For runs of at least kSize bytes. Most are too short to pay for a call of memcpy, so they take
-// two moves of a fixed size, which may overlap.
+// Copies runs of at least kSize bytes. Most are too short to be worth a call of memcpy, so they
+// take two moves of a fixed size, which may overlap.
 template <int64_t kSize = 4>
 void CopyWords(const Runs& runs, const Tile& tile) {
   const int64_t bytes = 4 * runs.words;
@@ -140,7 +144,8 @@ void CopyItems(const Column& column, const void* items, int64_t row_bytes, const
   copy(tile.Part(full, full + 1), column.IdsInRow(full));
 }
 
-// For four columns with one id a row, whose slots are adjacent. It takes half the stores.
+// Copies four columns that each have one id in a row, in adjacent slots. This takes half as many
+// stores as copying them one by one.
 template <class T>
 void CopyFourIds(const Column* columns, const Tile tile) {
   using Pair = uint64_t __attribute__((vector_size(16)));
@@ -161,7 +166,7 @@ void CopyFourIds(const Column* columns, const Tile tile) {
   }
 }
 
-// Copies the ids of the first one or four of the columns, and returns of how many.
+// Copies the ids of the first column, or of the first four. Returns the number of columns copied.
 template <class T>
 int64_t CopyNextIds(const Column* columns, int64_t count, const Tile tile) {
   const auto has_one_id = [&](const Column& column) {
@@ -199,13 +204,15 @@ void ClearMissing(const Column column, const Tile tile, int64_t presence_at) {
   }
 }
 
-// `bag_ids` is scratch, for the tile's slots and kBag idsAtOnce more.
+// Writes a jagged column's bag ids, weights and per-bag words for one tile, and returns the
+// advanced cursor. `bag_ids` is scratch memory, with room for the tile's slots and kBagIdsAtOnce
+// more.
 Cursor WriteBags(const Column column, const Tile tile, int64_t bags, Cursor at, uint32_t* bag_ids) {
   const int64_t first = tile.first * column.slots, end = tile.end * column.slots;
   const int64_t padding = std::clamp(column.size, first, end);
   for (int64_t entry = first; entry < padding; at.bag_end += column.lengths[++at.bag]) {
-    // Most bags take one round, empty ones too, so the branch is predicted. The next bag overwrites
-    // what was too much.
+    // Each round writes a fixed number of bag ids. Most bags take one round, even empty ones, so
+    // the branch is predictable. The next bag overwrites the excess.
     const int64_t stop = std::min(at.bag_end, padding);
     do {
       std::fill_n(bag_ids + (entry - first), kBagIdsAtOnce,
@@ -234,7 +241,7 @@ Cursor WriteBags(const Column column, const Tile tile, int64_t bags, Cursor at, 
   return at;
 }
 
-// Fletcher's sums, in lanes, so that the order of the words counts.
+// A Fletcher checksum in SIMD lanes. Unlike a plain sum, it depends on the order of the words.
 uint64_t Checksum(const uint32_t* words, int64_t size, uint64_t seed) {
   const auto add = [&](uint32_t word) { seed = (seed ^ seed >> 32 ^ word) * 0x9E3779B97F4A7C15; };
   using Lanes = uint32_t __attribute__((vector_size(16)));
@@ -255,15 +262,15 @@ uint64_t Checksum(const uint32_t* words, int64_t size, uint64_t seed) {
 
 }  // namespace
 
-// Whether the lengths are not negative and sum to `size`. Both it and `bags` are below 2^31.
+// Whether no length is negative and they sum to `size`. Both `size` and `bags` must be below 2^31.
 JZCH_EXPORT bool jzch_lengths_fit(const uint64_t* lengths, int64_t bags, uint64_t size) {
   uint64_t sum = 0, bits = 0;
   for (int64_t bag = 0; bag < bags; ++bag) sum += lengths[bag], bits |= lengths[bag];
   return bits >> 31 == 0 && sum == size;
 }
 
-// Writes the rows that jzch/_inputs/_row_layout.py describes. The runs are too short to pay for
-// calls, so all are inlined.
+// Writes the rows that jzch/_inputs/_row_layout.py describes. Each copy is too short to be worth a
+// function call, so everything is inlined.
 JZCH_EXPORT __attribute__((flatten)) void jzch_pack_batch(const Column* columns, int64_t count,
                                                           int64_t rows, int64_t width,
                                                           int64_t presence_at, int64_t presence_end,

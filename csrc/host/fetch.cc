@@ -1,4 +1,5 @@
-// A fetch's loops over ids and rows. jzch/ffi/_fetch.py owns the memory and checks the sizes.
+// The host's loops over ids and rows for a tier's fetch, which moves rows between a store and the
+// table that caches it. jzch/ffi/_fetch.py owns the memory and checks the sizes.
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -10,7 +11,7 @@
 
 namespace {
 
-constexpr int64_t kCandidates = 8;  // For each victim, as in csrc/common/eviction.h.
+constexpr int64_t kCandidates = 8;  // Candidates for each victim, as in csrc/common/eviction.h.
 constexpr int64_t kLeastWindow = 64;
 constexpr int64_t kSlotBytes = sizeof(jzch::Slot);
 constexpr int64_t kIdBytes = offsetof(jzch::Slot, stamp);
@@ -18,7 +19,8 @@ constexpr int64_t kScoreBytes = kSlotBytes - kIdBytes;
 constexpr int64_t kPrefetchRows = 8;
 constexpr int64_t kPrefetchTimes = 32;
 
-enum Column { kLeavingId = 0, kLeaves = 2, kTableIndex, kSlot };  // Of a transfer buffer.
+// The words of a row of the transfer buffer.
+enum Column { kLeavingId = 0, kLeaves = 2, kTableIndex, kSlot };
 
 }  // namespace
 
@@ -35,7 +37,8 @@ struct Tally {
   int64_t hits, misses, distinct;
 };
 
-// Lists the distinct ids that a probe found no row for, in order.
+// Lists the distinct ids that have no row, sorted by table and id. `rows` is the result of Locate
+// with `for_fetch`.
 JZCH_EXPORT Tally jzch_list_misses(const int32_t* rows, const uint32_t* low, const uint32_t* high,
                                    const uint32_t* table_ids, int64_t size, Miss* misses) {
   Miss* end = misses;
@@ -49,7 +52,7 @@ JZCH_EXPORT Tally jzch_list_misses(const int32_t* rows, const uint32_t* low, con
   return {hits, end - misses, std::unique(misses, end, same) - misses};
 }
 
-// Sets the time of each of these rows that is one of the `total`.
+// Sets times[row] to `now` for each of these rows that is in [0, total).
 JZCH_EXPORT void jzch_touch_rows(uint32_t* times, int64_t total, const int32_t* rows, int64_t size,
                                  uint32_t now) {
   for (int64_t i = 0; i < size; ++i) {
@@ -59,7 +62,9 @@ JZCH_EXPORT void jzch_touch_rows(uint32_t* times, int64_t total, const int32_t* 
   }
 }
 
-// Notes how many rows each segment must give up for ids of these segments, and returns the sum.
+// `coming` has the segment of each id that needs a row. This writes to `wanted` how many rows each
+// segment must evict for them, which is negative if it has rows to spare. It returns the total to
+// evict.
 JZCH_EXPORT int64_t jzch_count_wanted(const jzch::Head* heads, int64_t segments, int64_t rows,
                                       const int32_t* coming, int64_t size, int64_t* wanted) {
   for (int64_t s = 0; s < segments; ++s) wanted[s] = heads[s].used - rows - heads[s].vacant;
@@ -69,9 +74,9 @@ JZCH_EXPORT int64_t jzch_count_wanted(const jzch::Head* heads, int64_t segments,
   return sum;
 }
 
-// Lists the `wanted` oldest rows in a window of each segment, which starts at `hand`. Returns where
-// the next window starts, or -1 if a segment has too few rows from before `now`. `ranks` is scratch
-// for one segment.
+// Lists the `wanted` oldest rows in a window of each segment, which starts at the row `hand`.
+// Returns where the next window starts, or -1 if a segment has too few rows that were last used
+// before `now`. `ranks` is scratch memory, with room for one segment's rows.
 JZCH_EXPORT int64_t jzch_choose_victims(const uint32_t* times, int64_t segments, int64_t rows,
                                         const int64_t* wanted, uint32_t now, int64_t hand,
                                         uint64_t* ranks, int32_t* victims) {

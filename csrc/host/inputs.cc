@@ -28,8 +28,8 @@ JZCH_EXPORT void jzch_bag_sums(const uint32_t* words, const int32_t* lengths, in
   }
 }
 
-// Writes each entry's bag less the ramp of _bag_arrays.py, which rises by `rise` after each `run`
-// entries. Those after the last bag count as the next one's.
+// Writes each entry's relative bag id, which is its bag minus the ramp of _bag_arrays.py. The ramp
+// rises by `rise` after every `run` entries. Entries after the last bag get the bag number `bags`.
 JZCH_EXPORT void jzch_drift(const int32_t* lengths, int64_t bags, int64_t size, int64_t run,
                             int64_t rise, int32_t* relative_bag_ids) {
   int64_t bag = 0;
@@ -44,7 +44,8 @@ JZCH_EXPORT void jzch_drift(const int32_t* lengths, int64_t bags, int64_t size, 
     }
     const int64_t end = std::min({bag_end, run_end, size});
     const auto value = static_cast<int32_t>(bag - ramp);
-    // Whole strides are a few wide stores. What they write past the end is written again later.
+    // A full stride takes only a few wide stores. Whatever it writes past `end` is overwritten
+    // later.
     for (; entry < end && entry + kStride <= size; entry += kStride) {
       std::fill_n(relative_bag_ids + entry, kStride, value);
     }

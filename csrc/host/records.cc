@@ -108,7 +108,7 @@ class Index {
     }
   }
 
-  // Removes a slot and its row, whose place the row numbered `last` takes.
+  // Removes a slot and its row. The row numbered `last` moves into the gap, so rows stay dense.
   void Erase(uint32_t& slot, int64_t last) const {
     const int64_t number = (slot & mask_) - 1;
     auto hole = static_cast<uint32_t>(&slot - space_.slots);

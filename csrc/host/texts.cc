@@ -1,4 +1,5 @@
-// Hashes many texts where they lie. No item can reach outside its buffers.
+// Hashes arrays of strings, in Arrow's layouts or NumPy's, without copying them. Every offset is
+// checked, so a damaged array cannot cause a read outside its buffers.
 #include <cstdint>
 #include <cstring>
 #include <utility>
@@ -12,7 +13,7 @@ using jzch::xxh3::Load;
 
 constexpr int64_t kViewBytes = 16, kInlineBytes = 12;
 
-// As TextLayout of jzch/ffi/_id_arrays.py.
+// This mirrors TextLayout of jzch/ffi/_id_arrays.py.
 enum Layout : int64_t { kOffsets, kLargeOffsets, kViews, kFixedWidth };
 
 struct Bytes {
@@ -45,7 +46,7 @@ bool HashEach(const Texts texts, const Read read) {
   const uint8_t* valid = texts.buffers[0].data;
   if (valid != nullptr && !texts.buffers[0].Holds(jzch::CeilDiv(texts.end, 8), 1)) return false;
   for (int64_t item = texts.first; item < texts.end; ++item) {
-    // What a null points to has no meaning.
+    // The offsets of a null item may be anything, so they are not read.
     const Bytes text =
         valid == nullptr || valid[item >> 3] >> (item & 7) & 1 ? read(item) : Bytes{};
     if (text.size < 0) return false;
@@ -86,8 +87,8 @@ bool HashFixedWidth(const Texts& texts, int64_t width) {
 
 }  // namespace
 
-// Writes each item's hash and whether it is present, which a null or an empty one is not. Returns
-// false if the array is damaged.
+// Writes each item's hash, and whether it is present. Null and empty items are not. Returns false
+// if the array is damaged.
 JZCH_EXPORT bool jzch_hash_texts(Layout layout, int64_t width, const Bytes* buffers,
                                  int64_t buffer_count, int64_t first, int64_t count,
                                  uint64_t* hashes, bool* present) {

@@ -121,7 +121,7 @@ inline uint64_t HashLong(const uint8_t* text, int64_t size) {
   return Avalanche(hash);
 }
 
-// For at least one byte.
+// Hashes a text, which must have at least one byte.
 inline uint64_t Hash(const uint8_t* text, int64_t size) {
   if (size <= 16) {
     if (size > 8) return HashUpTo16(text, size);

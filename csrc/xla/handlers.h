@@ -1,7 +1,13 @@
-// The XLA FFI handlers, and the rest of what a kernel library exports: check, run, report.
+// The entry points of a kernel library: the XLA FFI handlers, and the other functions that Python
+// loads. A handler has operands.h check its operands and build a call struct, gives that to the
+// backend, and returns any exception as an XLA error.
 //
 // A Backend has a static function for each kernel, which takes the Context that XLA gives for the
-// backend's ContextTag.
+// backend's ContextTag. The backends are in cpu/handlers.cc and cuda/backend.h.
+//
+// To follow a lookup, read Handlers::Lookup, LookupCall in common/features.h, and then
+// cpu/lookup.cc or cuda/lookup.cu. To follow an update, read Handlers::Write, WriteCall in
+// common/calls.h, and then cpu/write.cc or cuda/write.cu.
 #pragma once
 
 #include "common/faults.h"
@@ -21,7 +27,7 @@ struct Handlers {
     return ffi::Ffi::Bind().Ctx<typename Backend::ContextTag>().RemainingArgs().RemainingRets();
   }
 
-  // With the attributes that a lookup and a search share.
+  // Binds the attributes that a lookup and a search share.
   static auto BindRead() {
     return Bind().template Attr<Words>("stacks").template Attr<bool>("frozen").template Attr<bool>(
         "alone");
@@ -39,6 +45,9 @@ struct Handlers {
   // XLA runs this stage for every call of a program before it runs any of them, or any collective.
   static ffi::Error Initialize() { return Guarded(Backend::Initialize); }
 
+  // Reads and pools every feature of a collection. `stacks` has a StackSettings for each stack, and
+  // `features` a Feature for each feature. `inputs` is a bit mask of the input arrays that are
+  // given, and `records` asks for the results that a gradient needs.
   static ffi::Error Lookup(Context context, Args args, Rets rets, Words stacks, bool frozen,
                            bool alone, Words features, uint32_t inputs, bool records,
                            bool unseen_zeros) {
@@ -56,7 +65,7 @@ struct Handlers {
     });
   }
 
-  // A backend need not have this kernel, and so exports it itself.
+  // Not every backend has this kernel, so JZCH_DEFINE_LIBRARY leaves it to the backend to export.
   static ffi::Error Search(Context context, Args args, Rets rets, Words stacks, bool frozen,
                            bool alone, int32_t table_index) {
     return Guarded([&] {
@@ -83,7 +92,9 @@ struct Handlers {
     });
   }
 
-  // Any operands after the stacks' are the tokens of earlier reads, which only order the call.
+  // Runs one operation, such as an optimizer's update, in place on one or more stacks. `stacks` has
+  // a WriteSettings for each. Any operands after those of the stacks are the tokens of earlier
+  // reads. They are not read, and only make XLA run those reads first.
   template <Operation kOperation>
   static ffi::Error Write(Context context, Args args, Rets rets, Words stacks) {
     return Guarded([&] {
@@ -105,8 +116,9 @@ struct Handlers {
   }
 };
 
-// Does nothing, but XLA believes that it overwrites its first operand. It is not capturable, since
-// it would be an empty graph.
+// This handler does nothing, but XLA believes that it overwrites its first operand. `call_in_place`
+// in jzch/ffi/_calls.py puts one on each side of a kernel that writes to an unaliased array. It is
+// not marked as capturable, since it would make an empty graph.
 inline XLA_FFI_Error* NoOp(XLA_FFI_CallFrame* frame) {
   const auto nothing = [](ffi::RemainingArgs, ffi::RemainingRets) { return ffi::Error::Success(); };
   static const auto* handler =
@@ -129,8 +141,9 @@ inline XLA_FFI_Error* NoOp(XLA_FFI_CallFrame* frame) {
   JZCH_HANDLER(symbol, Backend, Write<jzch::Operation::operation>, \
                Bind().Attr<jzch::Words>("stacks"))
 
-// Defines everything that jzch/ffi/_library.py loads. A call's scratch memory is the sum of what
-// its stacks need, or for a lookup its features and its stacks in host memory.
+// Defines everything that jzch/ffi/_library.py loads. Python sizes a call's scratch memory with the
+// last three functions. For a write it sums over the stacks. For a lookup it sums over the
+// features, and over the stacks that are in host memory.
 #define JZCH_DEFINE_LIBRARY(Backend)                                                             \
   JZCH_HANDLER(jzch_initialize, Backend, Initialize, BindInitialize())                           \
   JZCH_HANDLER(jzch_lookup, Backend, Lookup,                                                     \

@@ -20,7 +20,8 @@ namespace jzch {
 
 namespace ffi = ::xla::ffi;
 
-// It is out of line, so that a check that passes costs only a comparison.
+// Throws the error of a failed check. It is out of line, so that a check that passes costs only a
+// comparison.
 [[noreturn, gnu::cold, gnu::noinline]] inline void Refuse(const char* what, const char* problem) {
   throw std::invalid_argument(std::string(what) + " " + problem);
 }
@@ -33,7 +34,7 @@ template <class T>
 using Span = ffi::Span<const T>;
 using Words = Span<int32_t>;
 
-// An attribute of int32 words, as so many structs.
+// Views an attribute of int32 words as an array of structs.
 template <class T>
 Span<T> Structs(Words words, const char* name) {
   constexpr size_t kEach = sizeof(T) / sizeof(int32_t);
@@ -61,7 +62,8 @@ class Operands {
  public:
   Operands(ffi::RemainingArgs args, ffi::RemainingRets rets) : args_(args), rets_(rets) {}
 
-  // Only a table that is written has its `free` and its `sketch` among the operands.
+  // Reads the arrays of a live stack. Only a stack that is written has its `free` and its `sketch`
+  // among the operands.
   Table ReadTable(bool written, bool unaliased_weights = false) {
     Table table{};
     const Array weights = InPlace("weights", FloatType(PeekOperand("weights")), {kAny, kAny, kAny},
@@ -146,7 +148,8 @@ class Operands {
     }
     call.inputs = ReadInputs(inputs, extents);
     for (Feature feature : features) {
-      // A lone batch gives no sizes, since they may not be known until the program runs.
+      // A call with a single flat batch leaves the sizes at 0, since they may not be known until
+      // the program runs. They are then those of the arrays.
       if (feature.form == Form::kFlat && feature.bags == 0) {
         feature.size = extents.ids;
         feature.bags = out.size(0);
@@ -218,7 +221,7 @@ class Operands {
     return call;
   }
 
-  // The next stack's.
+  // Reads the operands of the next stack of a write.
   WriteCall Write(Operation operation, const WriteSettings& settings) {
     WriteCall call{};
     call.operation = operation;
@@ -275,7 +278,8 @@ class Operands {
             block.as<char>()};
   }
 
-  // The next result, untyped. After a lookup's, a merge's or a write's own comes scratch memory.
+  // Returns the next result as bytes. A lookup, a merge and a write have their scratch memory as a
+  // last result.
   Bytes ReadBytes() {
     const ffi::AnyBuffer buffer = NextResult("a buffer");
     return {buffer.untyped_data(), buffer.size_bytes()};
@@ -305,7 +309,7 @@ class Operands {
 
     bool bf16() const { return buffer_.element_type() == ffi::BF16; }
 
-    // Null if the array is empty.
+    // Returns the data, or null if the array is empty.
     template <class T>
     T* as(size_t alignment = alignof(T)) const {
       if (buffer_.element_count() == 0) return nullptr;
@@ -337,7 +341,7 @@ class Operands {
     return buffer;
   }
 
-  // The type to ask of an array that may be bfloat16 or float32.
+  // Returns the type to require of an array that may be bfloat16 or float32.
   static ffi::DataType FloatType(ffi::AnyBuffer buffer) {
     return buffer.element_type() == ffi::BF16 ? ffi::BF16 : ffi::F32;
   }
@@ -352,7 +356,7 @@ class Operands {
     return {NextResult(name), name, type, shape};
   }
 
-  // An operand that, if it is `written`, is also the next result.
+  // Reads an operand. If it is `written`, the next result must be the same buffer.
   Array InPlace(const char* name, ffi::DataType type, Shape shape, bool written) {
     const Array operand = Operand(name, type, shape);
     Require(!written || operand.as<char>() == Result(name, type, shape).as<char>(), name,
@@ -376,7 +380,8 @@ class Operands {
     return batch;
   }
 
-  // Reads values of this width, and then their batch, whose `bags` are the values that fit.
+  // Reads values of this width, and then their batch. The batch's `bags` is set so that every bag
+  // in range has a complete vector inside the array.
   Batch ReadValues(int32_t width, Values& values) {
     const Array array = Operand("values", FloatType(PeekOperand("values")), {kAny, kAny});
     values = {array.as<char>(16), array.size(1), array.bf16()};

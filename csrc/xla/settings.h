@@ -1,5 +1,5 @@
-// What the attributes of a call say of each stack, and whether a feature's descriptor is in range.
-// jzch/ffi/_kernels.py writes these words.
+// The settings for each stack that come in a call's attributes, and the checks that a feature's
+// descriptor stays within the arrays. jzch/ffi/_kernels.py writes these words.
 #pragma once
 
 #include <algorithm>
@@ -11,17 +11,20 @@
 
 namespace jzch {
 
-// Of a stack that is read.
+// The settings of a stack that is read.
 struct StackSettings {
-  int32_t storage, bf16, width;  // Of a frozen table. A live table's arrays tell these.
-  int32_t on_host;               // Of a live table's weights.
+  // These three describe a frozen table. For a live table, the arrays' types and shapes do.
+  int32_t storage, bf16, width;
+  int32_t on_host;  // Whether a live table's weights are in host memory.
 };
 
 struct WriteSettings {
   int32_t rule;
   int32_t state_width;
   int32_t unaliased_weights,
-      unaliased_state;  // An unaliased array is written, but is not among the results.
+      // An unaliased array is written in place, but is not among the results. XLA cannot always
+      // alias an array in host memory; see jzch/ffi/_calls.py.
+      unaliased_state;
   int32_t timed, trusts_hints;
   Policies policies;
 };
@@ -57,8 +60,8 @@ inline bool FitsArrays(const Feature& f, const Extents& has) {
          (!f.jagged() || (f.slots > 0 && Within(f.tallies, f.bags, has.tallies)));
 }
 
-// Whether all that a kernel reads and writes for a feature is in range. Its stack has this width,
-// and records of so many entries.
+// Whether everything that a kernel reads and writes for a feature is in range. `unit` is that of
+// the output. The feature's stack has this `width`, and its Records have room for `entries`.
 inline bool Fits(const Feature& f, const Extents& has, int32_t unit, int32_t width,
                  int32_t entries) {
   const int64_t last = f.place + int64_t{f.bags - 1} * f.step;

@@ -19,7 +19,7 @@ namespace {
 
 using Settings = std::map<std::string, int32_t>;
 
-// Stands for every array, since the host never reads the device's memory.
+// One dummy buffer stands in for every array, since the host never reads the device's memory.
 template <class T>
 T* Array() {
   alignas(256) static char nothing[256];

@@ -11,7 +11,7 @@ namespace {
 constexpr int kDevices = 2;
 thread_local int current_device = 0;
 
-// Of the launch that `<<<...>>>` is making.
+// The configuration of the launch that `<<<...>>>` is making.
 cudaLaunchConfig_t& Pushed() {
   static cudaLaunchConfig_t config;
   return config;
@@ -44,8 +44,7 @@ cudaError_t Answer(T* out, T value) {
 
 }  // namespace
 
-// What the code that nvcc generates calls.
-// NOLINTBEGIN(bugprone-reserved-identifier)
+// The code that nvcc generates calls these functions.
 extern "C" {
 
 void** __cudaRegisterFatBinary(void* /*binary*/) {
@@ -85,7 +84,7 @@ cudaError_t __cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void**
 }  // extern "C"
 // NOLINTEND(bugprone-reserved-identifier)
 
-// How nvcc 12 launches.
+// Code from nvcc 12 launches kernels through this function.
 cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** /*arguments*/,
                              size_t /*shared*/, cudaStream_t /*stream*/) {
   return RecordLaunch(kernel, grid, block);

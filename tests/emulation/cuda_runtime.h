@@ -11,7 +11,8 @@
 #define __host__
 #define __device__
 #define __global__
-// Inlined, csrc/common cannot be swapped by the linker for the CPU's build of it.
+// Forcing inlining keeps the linker from replacing the functions of csrc/common with the copies
+// that were built for the CPU kernels.
 #define __forceinline__ inline __attribute__((always_inline))
 #define __launch_bounds__(...)
 #define __grid_constant__
@@ -24,7 +25,7 @@ struct dim3 {
 
 namespace emulation {
 
-// Reads as one number of the calling thread's position.
+// Converts to one field of the calling thread's Position, as threadIdx.x does.
 template <unsigned Position::* field>
 struct Coordinate {
   operator unsigned() const { return Here().*field; }
@@ -76,7 +77,8 @@ inline void CheckStream(cudaStream_t stream) {
   if (stream != XlaStream()) Fail("work was put on a stream that is not XLA's");
 }
 
-// offset_from(own) is the source among `width` lanes. If it is outside them, a lane reads itself.
+// Exchanges values within `width` lanes. offset_from(own) gives the lane to read from. If that is
+// outside those lanes, a lane reads its own value.
 template <class T, class Offset>
 T Shuffle(WarpOp op, unsigned mask, T value, int width, Offset offset_from) {
   static_assert(sizeof(T) <= sizeof(uint64_t));
@@ -173,7 +175,7 @@ T __shfl_xor_sync(unsigned mask, T value, int bits, int width = 32) {
 inline int __ffs(int word) { return __builtin_ffs(word); }
 inline int __popc(unsigned word) { return __builtin_popcount(word); }
 
-// There are none for floats, whose sums would depend on the order.
+// Atomics for floats are left out on purpose, since their sums would depend on the order.
 inline unsigned atomicAdd(unsigned* word, unsigned value) {
   return emulation::Atomically(word, [=](unsigned old) { return old + value; });
 }

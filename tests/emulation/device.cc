@@ -183,7 +183,7 @@ class Scheduler {
   std::vector<Thread> threads_;
   std::vector<unsigned> ready_, at_barrier_;
   std::vector<unsigned> waiting_;  // For each warp, its lanes that are in SyncWarp.
-  const char* file_ = "";          // Of the barrier.
+  const char* file_ = "";          // The source location of the current barrier.
   int line_ = 0;
   std::deque<Fiber> fibers_;
   std::vector<Fiber*> idle_;

@@ -24,7 +24,7 @@ struct Position {
 
 bool InKernel();
 
-// Of the calling thread of a kernel.
+// Returns the position of the calling thread of a kernel.
 const Position& Here();
 
 void RunGrid(unsigned blocks, unsigned threads, const std::function<void()>& kernel);
@@ -44,8 +44,9 @@ enum class WarpOp { kSync, kShuffle, kShuffleUp, kShuffleDown, kShuffleXor, kVot
 // value is not zero.
 uint64_t SyncWarp(WarpOp op, unsigned mask, uint64_t value, unsigned source);
 
-// Forbids access, under ASan, from the end of one piece of an arena to the start of the next, which
-// it moves. Returns the new start. With a null base it only measures.
+// Makes a red zone between two pieces of an arena. It moves the next piece's `start` up, and under
+// ASan forbids access from `end` to there. Returns the new start. With a null base it only
+// measures.
 size_t AfterRedZone(const char* base, size_t end, size_t start);
 
 }  // namespace emulation

@@ -1,5 +1,6 @@
-// To CUDA a volatile load is a relaxed atomic one. GCC calls this before each, in place of
-// ThreadSanitizer's own hook, so it makes the access that ThreadSanitizer is to see.
+// In CUDA, a volatile load acts as a relaxed atomic load. GCC calls this hook before each volatile
+// load, in place of ThreadSanitizer's own. It makes a relaxed atomic load, so that ThreadSanitizer
+// sees that and not a plain one.
 #include <cstdint>
 
 // NOLINTBEGIN(bugprone-reserved-identifier)

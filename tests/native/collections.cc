@@ -15,7 +15,7 @@ constexpr uint32_t kTables = 2;
 constexpr int32_t kUnwritten = 0x7f7f7f7f;
 
 struct Model {
-  std::vector<int32_t> widths;  // Of the stacks. Every third is of bfloat16.
+  std::vector<int32_t> widths;  // The stacks' widths. Every third stack is bfloat16.
   int32_t features;
 };
 
@@ -35,8 +35,8 @@ std::vector<OwnedTable> TablesOf(const Model& model) {
   return tables;
 }
 
-// The forms and kinds of bags go round, so any twelve features have them all. In the third stack
-// all scales are 1.
+// The features cycle through the forms and kinds of bags, so any twelve in a row cover them all. In
+// the third stack all scales are 1.
 std::vector<ColumnKind> KindsOf(std::mt19937& random, const Model& model) {
   constexpr int32_t kSlots[] = {1, 3, 25, 4, 0, 2, 1};
   std::vector<ColumnKind> kinds;
@@ -78,10 +78,10 @@ struct OwnedRecords {
 };
 
 struct Options {
-  bool bf16;  // Of the output and its cotangent.
+  bool bf16;  // Whether the output and its cotangent are bfloat16.
   bool unseen_zeros;
-  bool trains;  // Or no records are wanted, and the weights are fractions.
-  bool cut;     // Some features are not intact.
+  bool trains;  // If this is false, no records are asked for, and the weights are fractions.
+  bool cut;     // Whether some features are damaged, so that they are not intact.
 };
 
 // One lookup and its update. Pooled features lie side by side, and the others follow.
@@ -119,7 +119,7 @@ class Step {
     kernels.Lookup(call);
   }
 
-  // By now, `vectors` is the cotangent.
+  // Maps::Train must have replaced `vectors` with the cotangent first.
   void Update(const Kernels& kernels, bool trusts_hints = true) {
     std::vector<WriteCall> calls;
     for (size_t i = 0; i < tables.size(); ++i) {
@@ -186,7 +186,7 @@ class Step {
   }
 };
 
-// What the tables should hold.
+// The reference: a std::map of the vectors that the tables should hold.
 class Maps {
  public:
   void CheckLookup(Step& step) const {
@@ -196,7 +196,8 @@ class Maps {
     }
   }
 
-  // Makes up a cotangent and takes the step. A bag's is zero unless its terms add exactly.
+  // Makes up a cotangent, and applies the step to the map. A bag's cotangent is zero unless its
+  // factor lets the terms add exactly.
   void Train(std::mt19937& random, Step& step) {
     std::map<Key, Vector> gradients;
     for (size_t i = 0; i < step.columns.size(); ++i) {
@@ -303,7 +304,7 @@ class Maps {
   std::map<Key, Vector> vectors_;
 };
 
-// With units of 1, 8 and the whole width.
+// The outputs of these models have a `unit` of 1, of 8, and of the full width.
 std::vector<Model> Models() {
   return {{{3, 1, 8, 5, 13, 2, 4, 7, 6, 133}, 40}, {{16, 64, 8, 40}, 13}, {{32}, 6}};
 }

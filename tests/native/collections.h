@@ -8,7 +8,7 @@ namespace jzch {
 // Looks features up, gives their records to an update, and checks both against maps.
 void RunCollections(const Kernels& kernels);
 
-// The same calls on random words, which must stay in bounds.
+// Makes the same calls with scrambled inputs. The kernels must stay in bounds.
 void RunCollectionsOnGarbage(const Kernels& kernels);
 
 }  // namespace jzch

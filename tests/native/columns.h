@@ -1,4 +1,5 @@
-// Features as plain lists of entries, and the Inputs that encode them. Nothing here decodes.
+// Features as plain lists of entries, and the Inputs that encode them. This file only encodes, so
+// it shares no decoding logic with the kernels.
 #pragma once
 
 #include <numeric>
@@ -8,12 +9,13 @@
 namespace jzch {
 
 constexpr int32_t kExamples = 96;
-constexpr int32_t kFirstPart = 40;  // The examples are two parts, joined. Each ends in padding.
+// The examples are two batches joined, and each ends in padding. This is the size of the first.
+constexpr int32_t kFirstPart = 40;
 
 struct ColumnKind {
   Form form;
   bool jagged, weighted;
-  bool pooled;  // Or each entry is a bag.
+  bool pooled;  // If this is false, each entry is a bag of its own.
   Combiner combiner;
   int32_t slots;  // The entries for each example.
   int32_t stack, table_index;
@@ -56,7 +58,7 @@ struct Column : ColumnKind {
   std::vector<Entry> entries;
 
  private:
-  // One bag takes half of the part's entries.
+  // Divides one part's entries into bags of random lengths. One bag takes half of them.
   void CutPart(std::mt19937& random, int32_t first_bag, int32_t end_bag) {
     const int32_t end = end_bag * slots;
     int32_t at = first_bag * slots;
@@ -69,7 +71,8 @@ struct Column : ColumnKind {
   }
 };
 
-// The arrays of some columns, and a descriptor for each that has no place yet.
+// The input arrays of some columns, and a descriptor for each. The caller sets where each
+// descriptor's results go.
 struct OwnedInputs {
   explicit OwnedInputs(const std::vector<Column>& columns) {
     for (const Column& column : columns) {

@@ -11,7 +11,7 @@ class Digest {
  public:
   uint64_t value() const { return value_; }
 
-  // For numbers, and for structs that have no padding.
+  // Adds raw words. T must be a number, or a struct that has no padding.
   template <class T>
   void Add(const T* items, int64_t count) {
     static_assert(sizeof(T) % sizeof(uint32_t) == 0);
@@ -23,7 +23,7 @@ class Digest {
     }
   }
 
-  // Processors differ in the sign and payload of a NaN.
+  // Adds floats, with one value for every NaN, since processors differ in a NaN's sign and payload.
   template <class T>
   void AddFloats(const T* items, int64_t count) {
     for (int64_t i = 0; i < count; ++i) {

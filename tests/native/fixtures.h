@@ -20,7 +20,7 @@ constexpr int32_t kLines = 88;
 constexpr size_t kAllRows = size_t{kSegments} * kRows;
 constexpr int32_t kIds = 9000;  // Enough for four threads.
 
-// Numbers of distinct ids.
+// Numbers of distinct ids that fit in a table, and that overflow it.
 constexpr uint32_t kFitting = 4000;
 constexpr uint32_t kOverflowing = 12000;
 
@@ -62,7 +62,8 @@ struct OwnedTable {
             kLines};
   }
 
-  // A write of the next step, or for kTrain and kPrepare of the last. It has no batch yet.
+  // Returns a write for the next step, or for the current step if it is kTrain or kPrepare. The
+  // caller sets its batch.
   WriteCall NextWrite(Operation operation) {
     WriteCall call{};
     call.table = table();
@@ -98,7 +99,7 @@ struct OwnedTable {
 // How a batch is divided.
 struct Bags {
   int32_t count;
-  int32_t length;  // Of each, if there are no bag ids.
+  int32_t length;  // The length of every bag, if `bag_ids` is empty.
   std::vector<int32_t> table_ids, bag_ids;
 };
 
@@ -106,7 +107,7 @@ inline Bags EqualBags(int32_t length) {
   return {kIds / length, length, std::vector<int32_t>(kIds - kIds % length), {}};
 }
 
-// Short bags, between bag ids that are out of range.
+// Short bags. The first and last few entries have bag ids that are out of range.
 inline Bags JaggedBags(std::mt19937& random) {
   Bags bags{kIds / 3, 0, std::vector<int32_t>(kIds), std::vector<int32_t>(kIds)};
   for (int32_t& bag_id : bags.bag_ids) {
@@ -117,7 +118,7 @@ inline Bags JaggedBags(std::mt19937& random) {
 }
 
 // Two features, each with two long bags among its short ones. As in a collection, a feature's
-// padding is owned by the next feature's first bag.
+// padding has the bag id of the next feature's first bag.
 inline Bags PaddedBags(std::mt19937& random, size_t padding) {
   Bags bags{};
   const auto append = [&](size_t entries, int32_t table_index) {
@@ -136,7 +137,7 @@ inline Bags PaddedBags(std::mt19937& random, size_t padding) {
   return bags;
 }
 
-// Random entries, with a hot id, and with tables that are out of range.
+// Random entries, with one very frequent id, and with some table indices that are out of range.
 struct Entries {
   Entries(std::mt19937& random, Bags shape, uint32_t distinct, int32_t width)
       : bags(std::move(shape)), values(static_cast<size_t>(bags.count) * width) {

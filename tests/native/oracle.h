@@ -1,5 +1,5 @@
-// Checks kernels against a std::map. Small whole numbers add exactly, so they must agree to the
-// bit.
+// Checks kernels against a std::map. The values are small integers, which add exactly, so the two
+// must agree to the bit.
 #pragma once
 
 #include <cstdio>

@@ -33,8 +33,8 @@ bool AreClose(const std::vector<Word>& a, const std::vector<Word>& b) {
   return true;
 }
 
-// A table that the kernels under test write with hints, and a copy that one CPU thread writes
-// without.
+// Two copies of a table that must stay equal. The kernels under test write one, with hints. The CPU
+// kernels write the other, on one thread and without hints.
 class Twins {
  public:
   Twins(const Kernels& kernels, const OwnedTable& storage)
@@ -55,8 +55,9 @@ class Twins {
     return found.rows;
   }
 
-  // A hint is right, or is garbage, or is from the `earlier` rows, which may be stale. With none of
-  // those rows, the hints are trusted, so their garbage is out of range.
+  // Writes both tables and compares them. Each hint is right, or is garbage, or comes from the
+  // `earlier` rows, which may be stale. If `earlier` is empty the hints are trusted, so the garbage
+  // is kept out of range.
   void Write(std::mt19937& random, Operation operation, const Entries& entries,
              const std::vector<int32_t>& earlier, Removal removal = kErase) {
     std::vector<int32_t> hints = Read(entries);
@@ -99,7 +100,8 @@ class Twins {
   int64_t stale_hints_ = 0;
 };
 
-// Each batch is first read a step early, so the write between leaves some of those rows stale.
+// Each batch is looked up one step before it is written, so the write in between makes some of its
+// hints stale.
 void AFullTableTurnsOver(const Kernels& kernels, std::mt19937& random, const OwnedTable& storage) {
   Twins twins(kernels, storage);
   const std::vector<Bags> shapes = EveryShape(random);
@@ -125,7 +127,7 @@ void AFullTableTurnsOver(const Kernels& kernels, std::mt19937& random, const Own
         "the sketch decayed");
 }
 
-// Half the records are reserved rows, and the later batches have ids that were not fetched.
+// Half the records only reserve a row, and the later batches have ids that were not fetched.
 void ACacheFillsAndSpills(const Kernels& kernels, std::mt19937& random) {
   constexpr int32_t kWidth = 4;
   OwnedTable storage(Adagrad::kNumber, kWidth, false);

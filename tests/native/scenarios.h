@@ -1,16 +1,16 @@
-// What the sanitizers watch each backend do.
+// The workloads that each backend runs under the sanitizers.
 #pragma once
 
 #include "kernels.h"
 
 namespace jzch {
 
-// Runs every kernel and operation, and aborts if a result is not that of a map or of one CPU
-// thread.
+// Runs every kernel and operation. It aborts if a result differs from that of a std::map, or from
+// that of the CPU kernels on one thread.
 void RunScenarios(const Kernels& kernels);
 
-// Bag ids out of order, wrong trusted hints and a corrupt index give no useful result, but must
-// give a sanitizer nothing to report.
+// Runs the kernels with bag ids out of order, wrong trusted hints and a corrupt index. The results
+// mean nothing, but a sanitizer must find nothing to report.
 void RunOnGarbage(const Kernels& kernels);
 
 }  // namespace jzch

@@ -14,7 +14,8 @@
 namespace jzch {
 namespace {
 
-// As computed on x86-64. A change to what the kernels compute, or to the scenarios, changes it.
+// The digest that x86-64 gives. A change to what the kernels compute, or to the scenarios, changes
+// it.
 constexpr uint64_t kDigest = 0x76b7d0254a395d53U;
 
 struct Best {
@@ -68,7 +69,8 @@ void SearchMatchesASort(const CpuKernels& kernels, int32_t k) {
   }
 }
 
-// These round in every sum and product, so the digest shows a change of order or a fused operation.
+// Returns entries whose values and scales round in every sum and product, so the digest reveals a
+// change of order or a fused operation.
 Entries Fractions(std::mt19937& random, const Bags& bags, int32_t width) {
   Entries entries(random, bags, kFitting, width);
   for (float& value : entries.values) value = Unit(random()) - 0.5F;

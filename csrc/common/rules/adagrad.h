@@ -18,7 +18,7 @@ struct Adagrad : RuleBase<1, AdagradSettings> {
   }
 };
 
-// Rules that come to w <- keep * w - size * g, with one sum of squares a row.
+// The base of rules whose update is w <- keep * w - size * g, with one sum of squares for each row.
 template <int32_t number, class RuleSettings>
 struct RowwiseBase : RuleBase<number, RuleSettings> {
   static constexpr bool kRowwise = true;
@@ -109,13 +109,14 @@ struct FtrlSettings {
   float l1, l2, beta;
 };
 
-// FTRL-Proximal. A weight that is not zero stands for the one z that gives it back, so z is stored
-// only while the weight is zero. No initial, inserted or rounded weight is then lost to a stale z,
-// and a change of the learning rate moves none.
+// FTRL-Proximal. A nonzero weight determines the one value of z that would produce it, so z is
+// stored only while the weight is zero. A stale z therefore never overrides an initial, inserted or
+// rounded weight, and a change of the learning rate moves no weight.
 struct Ftrl : RuleBase<6, FtrlSettings> {
   static constexpr int kVectors = 2;  // The sum of squares, and z.
 
-  // The root of the least normal float: a smaller gradient's square is flushed to zero.
+  // This is the root of the least normal float. The square of a smaller gradient is flushed to
+  // zero.
   static constexpr float kLeastDivisor = 0x1p-63F;
 
   JZCH_HD float Apply(float w, float g, float* state) const {

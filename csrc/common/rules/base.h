@@ -1,10 +1,11 @@
-// What an optimizer's rule states, and how a backend runs one.
+// The interface of an optimizer's rule, and the order in which a backend calls it.
 //
-// A row's state is kVectors float vectors as wide as the row, then kScalars words. A backend
-//   1. if kRowwise, sums Square(w, g) over the row,
-//   2. and calls Prepare with the mean of that and the row's scalars;
-//   3. if kMayCap and Caps(), sums NextSquare(w, g) over the row and gives it to Cap;
-//   4. calls UpdateColumn for each column.
+// A row's state is kVectors float vectors as wide as the row, and then kScalars words. Below, w is
+// a weight and g is its gradient. For each row, a backend does this:
+//   1. If kRowwise, it sums Square(w, g) over the row, and calls Prepare with the mean of that and
+//      with the row's scalars.
+//   2. If kMayCap and Caps(), it sums NextSquare(w, g) over the row, and gives the sum to Cap.
+//   3. It calls UpdateColumn for each column.
 #pragma once
 
 #include "common/calls.h"
@@ -14,8 +15,8 @@ namespace jzch {
 
 constexpr int32_t kMaxRules = 64;
 
-// Checkpoints store `number`, so a rule keeps it for good. `RuleSettings` is the rule's settings:
-// one word each, in the order and with the names of its definition in jzch/optim.
+// Checkpoints store `number`, so a rule's number must never change. `RuleSettings` has one word for
+// each setting, in the order and with the names of the rule's definition in jzch/optim.
 template <int32_t number, class RuleSettings>
 struct RuleBase {
   using Settings = RuleSettings;
@@ -31,7 +32,7 @@ struct RuleBase {
   uint32_t step;
   Settings s;
 
-  // Why these settings cannot be used, if there is a reason.
+  // Returns the fault that makes these settings unusable, or kNoFault.
   JZCH_HD Fault Check() const { return kNoFault; }
   JZCH_HD float Square(float /*w*/, float g) const { return g * g; }
 };
@@ -45,7 +46,8 @@ JZCH_HD Rule RuleOf(Control control) {
   return rule;
 }
 
-// Returns a column's new weight. word(v) refers to that column of the state's vector v.
+// Updates a column's state, and returns its new weight. word(v) must return a reference to that
+// column of the state's vector v.
 template <class Rule, class T, class Word>
 JZCH_HD T UpdateColumn(const Rule& rule, T w, float g, Word word, uint32_t noise) {
   float state[Rule::kVectors + 1];
