@@ -1,4 +1,5 @@
 import gc
+import importlib.metadata
 import os
 import sys
 from pathlib import Path
@@ -7,10 +8,18 @@ import numpy as np
 import pytest
 from support import ROOT
 
-# Set before JAX starts, and inherited by subprocesses. Compiling is most of the tests' time, so
-# LLVM does not optimise, and programs are kept between tests and runs. XLA's own passes still run.
+# Compiling is most of the tests' time. So LLVM does not optimise, and programs are kept between
+# tests and runs. XLA's own passes still run.
+FAST_COMPILE = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+# jaxlib 0.10 still has XLA's older code generator, which takes half the time. The runs on the
+# newest jax use the default one.
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    FAST_COMPILE += " --xla_cpu_use_fusion_emitters=false"
+
+# These are set before JAX starts, and subprocesses inherit them.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault("XLA_FLAGS", FAST_COMPILE)
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The processes share one GPU.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ROOT / "build/programs"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
@@ -23,6 +32,12 @@ def pytest_sessionstart():
 
     # Or every test of sharding would skip.
     assert jax.device_count("cpu") == int(os.environ["JAX_NUM_CPU_DEVICES"])
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and each full collection would walk all that was imported."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
 
 
 def pytest_itemcollected(item):

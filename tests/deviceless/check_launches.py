@@ -23,7 +23,7 @@ def every_call(device):
     """CUB has other kernels for few keys than for many, and jzch for each width, type and bag."""
     calls = [Call(name) for name in ("lookup", "frozen", "locate", "merge", "move")]
     calls += [Call("lookup", on_host=True)]
-    calls += [Call("write", rule=rule, narrow_values=b) for rule in RULES for b in (False, True)]
+    calls += [Call("write", rule=rule, bf16_values=b) for rule in RULES for b in (False, True)]
     calls += [Call("write", rule=rule, unaligned=True) for rule in RULES]
     calls += [Call("write", operation=operation) for operation in Operation]
     calls += [Call("write", eviction=policy, admission=1, hints=False) for policy in Policy]
@@ -31,9 +31,9 @@ def every_call(device):
     batches = [(1, 1), (1024, 8), (8192, 1024), (2**20, 1), (2**20, 2**20)]
     return [
         dataclasses.replace(
-            call, device=device, ids=ids, length=length, width=width, narrow=narrow, jagged=jagged
+            call, device=device, ids=ids, length=length, width=width, bf16=bf16, jagged=jagged
         )
-        for call, (ids, length), width, narrow, jagged in itertools.product(
+        for call, (ids, length), width, bf16, jagged in itertools.product(
             calls, batches, (3, 128, 256), (False, True), (False, True)
         )
     ]

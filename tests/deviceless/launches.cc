@@ -42,7 +42,7 @@ Table MakeTable(const Settings& settings) {
   table.rows = settings.at("rows");
   table.buckets = table.rows / 8;
   table.width = settings.at("width");
-  table.bf16 = settings.at("narrow") != 0;
+  table.bf16 = settings.at("bf16") != 0;
   table.on_host = settings.at("on_host") != 0;
   return table;
 }
@@ -143,7 +143,7 @@ void Call(const std::string& name, const Settings& settings) {
     call.policies.admission = settings.at("admission");
     call.timed = settings.at("timed");
     const int32_t unit = settings.at("unaligned") != 0 ? 1 : table.width;
-    call.values = {Array<float>(), unit, settings.at("narrow_values") != 0};
+    call.values = {Array<float>(), unit, settings.at("bf16_values") != 0};
     call.state = Array<uint32_t>();
     call.links = Array<Link>();
     cuda::Write(nullptr, std::vector<WriteCall>(stacks, call), scratch);

@@ -23,8 +23,8 @@ class Call:
     device: int = 0
     capacity: int = 2**24
     width: int = 128
-    narrow: bool = False
-    narrow_values: bool = False
+    bf16: bool = False
+    bf16_values: bool = False
     on_host: bool = False
     unaligned: bool = False
     ids: int = 2**20
