@@ -1,4 +1,4 @@
-"""Checkpoints that follow a changing model, mesh or capacity. Orbax is the storage."""
+"""Saves checkpoints with Orbax, and restores them into a changed model, mesh or capacity."""
 
 from jzch import _pickling
 from jzch.checkpoint._contents import TableInfo, describe

@@ -1,4 +1,4 @@
-"""Checks that a table is whole, and that optimizer state belongs to it."""
+"""Checks that a table is undamaged, and that optimizer state belongs to it."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,7 +15,10 @@ from jzch.checkpoint._naming import Labels
 
 
 class Audit:
-    """Of a tree in memory or on disk. `leaves` have a shape and dtype; `read` fetches one whole."""
+    """Checks the tables and optimizer states of a tree, which may be in memory or on disk.
+
+    Each of the `leaves` has a shape and a dtype, and `read` returns one as a NumPy array.
+    """
 
     def __init__(
         self, leaves: Mapping[Path, Any], read: Callable[[Any], Any], label: Labels | None = None
@@ -24,7 +27,8 @@ class Audit:
         self._leaves = leaves
         self._read = read
         self._heads: dict[Path, Words] = {}
-        self._rows: dict[Path, Words | None] = {}  # Of `layout`; None if its rows differ.
+        # Each segment has a copy of a table's `layout`. This is that copy, or None if they differ.
+        self._rows: dict[Path, Words | None] = {}
         self._layouts: dict[Path, Words] = {}
         self._tables_of_state: dict[Path, list[Path]] = {}
 
@@ -32,7 +36,7 @@ class Audit:
         return self._read(self._leaves[path])
 
     def heads(self, at: Path) -> Words:
-        """The heads of a table, once they and the shapes of its arrays are checked."""
+        """Returns a table's `heads`, after checking them and the shapes of its arrays."""
         if at in self._heads:
             return self._heads[at]
         label = self.label(at)
@@ -64,7 +68,7 @@ class Audit:
         return heads
 
     def layouts(self, at: Path) -> Words:
-        """A table's row of `layout`, once it is known to account for every id."""
+        """Returns one segment's copy of `layout`, after checking that it accounts for every id."""
         if at in self._layouts:
             return self._layouts[at]
         heads, layouts, label = self.heads(at), self._rows[at], self.label(at)
@@ -83,7 +87,11 @@ class Audit:
         return layouts
 
     def tables_of_state(self, at: Path) -> list[Path]:
-        """The tables that this optimizer state belongs to; none if it is without its table."""
+        """Returns the paths of the tables that an optimizer state belongs to.
+
+        The list is empty if the tree has no table of the state's name. Raises a ValueError if the
+        state is damaged, or fits none of the tables of that name.
+        """
         if at in self._tables_of_state:
             return self._tables_of_state[at]
         state, name = self.outline.states[at], self.label(at)
@@ -123,7 +131,7 @@ def damaged(label: str, fault: str) -> ValueError:
 
 
 def segments(positions: Any) -> str:
-    """The subject and verb of a sentence."""
+    """Returns the start of an error's sentence, such as "segments 1, 2 are"."""
     more = f" and {len(positions) - 8:,} more" * (len(positions) > 8)
     listed = ", ".join(map(str, positions[:8]))
     return f"segment {listed} is" if len(positions) == 1 else f"segments {listed}{more} are"

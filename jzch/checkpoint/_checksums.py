@@ -1,4 +1,7 @@
-"""Checksums of an array: one for each cell of a grid that no saved shard's edge crosses."""
+"""Checksums of an array, which is divided into a grid of cells with one checksum each.
+
+No cell spans two saved shards, so each process computes the checksums of what it writes.
+"""
 
 import bisect
 import itertools
@@ -25,14 +28,14 @@ class Checksums(NamedTuple):
         return tuple(edges[-1] for edges in self.cuts)
 
     def around(self, box: Box) -> Box:
-        """The least run of whole cells that covers a box."""
+        """Returns the smallest box of complete cells that covers `box`."""
         return tuple(
             slice(e[bisect.bisect_right(e, s.start) - 1], e[bisect.bisect_left(e, s.stop)])
             for e, s in zip(self.cuts, box, strict=True)
         )
 
     def agree(self, box: Box, data: npt.NDArray[Any]) -> bool:
-        """Whether a box of whole cells has the data that was saved."""
+        """Whether `data` is what was saved in `box`, which must consist of complete cells."""
         return all(self.digests[cell] == digest for cell, digest in self._of(box, data))
 
     def _of(self, box: Box, data: npt.NDArray[Any]) -> Iterator[tuple[tuple[int, ...], int]]:
@@ -57,10 +60,11 @@ class Checksums(NamedTuple):
 
 
 def sums_of(array: Any, by_segment: bool) -> Checksums:
-    """Only the cells that this process writes are filled in; the others are 0.
+    """Computes the checksums of the cells that this process writes, and leaves the others 0.
 
     Args:
-        by_segment: Whether each index of the first dimension is cells of its own.
+        by_segment: Whether to cut the grid at every index of the first dimension, so that one
+            segment can be checked without reading the others.
     """
     if isinstance(array, jax.Array):
         boxes = list(array.sharding.devices_indices_map(array.shape).values())
@@ -80,7 +84,7 @@ def sums_of(array: Any, by_segment: bool) -> Checksums:
 
 
 def box_of(index: Any, shape: Sequence[int]) -> Box:
-    """With a start and a stop in each dimension. `index` is `...`, a slice or some slices."""
+    """Turns `...`, a slice or a tuple of slices into a start and a stop for every dimension."""
     given = () if index is ... else index if isinstance(index, tuple) else (index,)
     slices = (*given, *[slice(None)] * (len(shape) - len(given)))
     return tuple(slice(*each.indices(n)[:2]) for each, n in zip(slices, shape, strict=True))

@@ -1,4 +1,4 @@
-"""The tables that a checkpoint holds, one by one."""
+"""Lists the tables that a checkpoint holds."""
 
 import bisect
 import dataclasses
@@ -19,7 +19,7 @@ from jzch.checkpoint._audit import Audit, rule_name
 from jzch.checkpoint._stored import Opened, Stored
 
 ABOUT_UNNAMED = (
-    "A name that starts with ? was recorded only as a hash, by stock Orbax or an earlier jzch. "
+    "A name that starts with ? was recorded only as a hash, as stock Orbax records it. "
     "Such a table is found by the name that it had: in `like`, as a key of `rename`, or in "
     "describe(path, names=[...])."
 )
@@ -27,13 +27,14 @@ ABOUT_UNNAMED = (
 
 @dataclasses.dataclass(frozen=True)
 class TableInfo:
-    """A saved table.
+    """A summary of one saved table.
 
     Attributes:
-        capacity: As it was created; if that was not recorded, the most that its rows promise.
-        features, dtype: Of its vectors.
-        size: How many ids it holds, those in a tier's store too.
-        optimizer: The name of the rule whose state was saved with it, or None.
+        capacity: The capacity that the table was created with. If the checkpoint does not record
+            it, this is the largest capacity that the table's rows guarantee.
+        features, dtype: The width and the dtype of its vectors.
+        size: How many ids it holds, including those in a tier's store.
+        optimizer: The name of the optimizer whose state was saved with it, or None.
     """
 
     capacity: int
@@ -44,7 +45,7 @@ class TableInfo:
 
 
 class SavedTableRef(NamedTuple):
-    """One table: its stack's path, its number there, and its own name, which a plain one lacks."""
+    """A saved table: its stack's path, its index there, and its name (empty for a plain table)."""
 
     at: Path
     number: int
@@ -59,9 +60,10 @@ def describe(path: str | os.PathLike[str], *, names: Iterable[str] = ()) -> dict
     """Lists a checkpoint's tables by the names that `rename` takes. It reads none of their rows.
 
     Args:
-        path: As for `restore`.
-        names: Those that a collection's tables may have had. They are needed only if stock Orbax
-            or an early jzch saved it. A table that has none of them is listed as `?0`, `?1`, ...
+        path: The checkpoint's folder, as for `restore`.
+        names: The names that a collection's tables may have had. They are needed only if the
+            checkpoint records just a hash of each name, as one from stock Orbax does. Tables that
+            match none of them are listed as `?0`, `?1`, ...
 
     Returns:
         A dict with a `jzch.checkpoint.TableInfo` for each table, by name.
@@ -86,7 +88,7 @@ def describe(path: str | os.PathLike[str], *, names: Iterable[str] = ()) -> dict
 
 
 def tables_in(opened: Opened, audit: Audit, guesses: Iterable[str]) -> list[SavedTableRef]:
-    """Where names were not recorded, their hashes pick among the guesses."""
+    """Lists the saved tables. A name that was saved only as a hash is sought among `guesses`."""
     known = {tag_of(each): each for name in ("", *guesses) for each in endings(name)}
     tables: list[SavedTableRef] = []
     for at, arrays in audit.outline.tables.items():
@@ -117,7 +119,7 @@ def _info(opened: Opened, audit: Audit, table: SavedTableRef, optimizer: str | N
 
 
 def _optimizer(audit: Audit, stack: Path) -> str | None:
-    """The name of the rule of a stack's first state."""
+    """Returns the optimizer's name for the first state that belongs to a stack, or None."""
     for at in audit.outline.states_for(stack):
         if stack in audit.tables_of_state(at):
             return rule_name(int(audit.read(audit.outline.states[at].links)[0, Link.RULE]))

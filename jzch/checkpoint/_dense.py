@@ -22,9 +22,11 @@ def check(name: str, source: Stored, leaf: Any) -> None:
             f"{name!r} is {dtype}, which JAX would cut to 32 bits. Give `like` a NumPy array "
             "there, or turn x64 on."
         )
-    floats = {source.dtype, dtype} <= {*map(np.dtype, DTYPES)}  # As a table may change its own.
+    # Dense arrays may change between the dtypes that a table may: float32 and bfloat16.
+    floats = {source.dtype, dtype} <= {*map(np.dtype, DTYPES)}
     fits = source.shape == shape and (source.dtype == dtype or floats)
-    if source.shape == shape == () and not fits:  # A Python number becomes an array in a step.
+    # A jitted step turns a Python number into an array, so a scalar's dtype may differ.
+    if source.shape == shape == () and not fits:
         value = source.read()
         with np.errstate(over="ignore", invalid="ignore"):
             same = value.astype(dtype).item() == value.item()
@@ -34,7 +36,7 @@ def check(name: str, source: Stored, leaf: Any) -> None:
 
 
 def is_weak(leaf: Any) -> bool:
-    """A weakly typed scalar must come back as one, or a compiled step would not fit it."""
+    """Whether a leaf is a weakly typed scalar, which must stay so to fit a compiled step."""
     return getattr(leaf, "weak_type", False) and leaf.shape == ()
 
 
@@ -72,7 +74,7 @@ def _stored_form(leaf: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
 
 
 def _cast(name: str, saved: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
-    """Rounds to the nearest, but never to an infinity."""
+    """Casts with rounding to nearest, and raises if a finite number would become infinite."""
     with np.errstate(over="ignore"):
         cast = saved.astype(dtype, copy=False)
     if cast is not saved and (np.isinf(cast) & np.isfinite(saved)).any():
@@ -84,13 +86,13 @@ def _cast(name: str, saved: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> np.nd
 
 
 def _may_be_encoded(source: Stored, leaf: Any) -> bool:
-    """A Python integer takes a saved one of any size."""
+    """Whether `_decoded` must read this leaf. A Python int accepts a saved integer of any size."""
     holds_integer = source.dtype.kind in "iu" and (source.dtype == np.uint8 or not source.shape)
     return _encoded.is_encoded(leaf) or (type(leaf) is int and holds_integer)
 
 
 def _decoded(name: str, source: Stored, leaf: Any) -> Any:
-    """Strings and times keep the width and the unit that were saved, so that none is cut."""
+    """Reads an encoded leaf. Strings and times keep their saved width and unit, so none is cut."""
     saved, like = _encoded.decoded(source.read()), np.asarray(leaf)
     if isinstance(leaf, int):
         if saved.shape == () and type(saved.item()) is int:
@@ -100,7 +102,7 @@ def _decoded(name: str, source: Stored, leaf: Any) -> Any:
             return saved[()] if isinstance(leaf, np.generic) else saved
         if saved.dtype.kind + like.dtype.kind in ("OT", "UT", "UO"):
             cast = saved.astype(like.dtype)
-            if cast.tolist() == saved.tolist():  # Or None has become "None".
+            if cast.tolist() == saved.tolist():  # The cast may have turned None into "None".
                 return cast
     raise _misfit(name, saved, like.dtype, like.shape)
 

@@ -31,7 +31,10 @@ def build(
     read: Callable[[Index], Any],
     at_once: bool = False,
 ) -> jax.Array:
-    """The array whose slices `read` gives. A process reads its shards, in blocks or `at_once`."""
+    """Builds an array from the slices that `read` returns.
+
+    Each process reads only its own shards. It reads a shard in blocks, unless `at_once` is set.
+    """
     return _memory.within_memory(
         functools.partial(_build, shape, dtype, sharding, read, at_once),
         math.prod(shape) * np.dtype(dtype).itemsize,

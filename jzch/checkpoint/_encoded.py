@@ -1,6 +1,7 @@
-"""Leaves that Orbax cannot store, as arrays of bytes: text, times and integers past 64 bits.
+"""Encodes as bytes the leaves that Orbax cannot store: text, times and integers past 64 bits.
 
-The bytes are NumPy's `.npy` format, or JSON for what has Python objects. Neither is a pickle.
+The bytes are in NumPy's `.npy` format, or in JSON if the leaf holds Python objects. Neither is a
+pickle.
 """
 
 import io
@@ -36,7 +37,7 @@ def encoded(name: str, leaf: Any) -> npt.NDArray[np.uint8]:
 
 
 def decoded(stored: npt.NDArray[Any]) -> npt.NDArray[Any]:
-    """Any other array is returned as it is."""
+    """Reverses `encoded`. An array that is not encoded is returned as it is."""
     data = stored.tobytes() if stored.dtype == np.uint8 else b""
     if data.startswith(_NPY):
         return np.asarray(np.load(io.BytesIO(data), allow_pickle=False))

@@ -1,4 +1,4 @@
-"""Puts jzch's saves and restores under Orbax's checkpointers and its CheckpointManager."""
+"""The handler through which Orbax's checkpointers and CheckpointManager save and restore."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -15,37 +15,47 @@ from jzch.tiers import Tier
 
 
 class Handler(ocp.AsyncCheckpointHandler):
-    """Orbax makes one for `SaveArgs` and `RestoreArgs`. `writing` is a save that is checked."""
+    """Handles `SaveArgs` and `RestoreArgs` for Orbax.
+
+    Orbax creates a handler with no arguments. `jzch.checkpoint.save` passes `writing`, a save whose
+    tree it has already checked.
+    """
 
     def __init__(self, writing: Writing | None = None) -> None:
         self._writing = writing
         self._trees = ocp.PyTreeCheckpointHandler(type_handler_registry=_type_handlers())
-        # The name that a checkpoint records, so that it opens where there is no jzch.
+        # A checkpoint records this name. It is that of Orbax's standard handler, so that the
+        # checkpoint opens where jzch is not installed.
         self.typestr = ocp.StandardCheckpointHandler.typestr
 
     def save(self, directory: Any, args: "SaveArgs") -> None:
         writing = self._begin(directory, args)
         ready = writing.args
-        with _devices.together(writing.shared):  # Or the others would wait at Orbax's next barrier.
+        # If one process fails, all must raise, or the others would wait at Orbax's next barrier.
+        with _devices.together(writing.shared):
             self._trees.save(directory, args=ready)
         writing.write_records(_places.folder_of(directory))
 
     async def async_save(self, directory: Any, args: "SaveArgs") -> Any:
         writing = self._begin(directory, args)
         ready = writing.args
-        if writing.is_tiered:  # The next fetch changes the store, so its records cannot wait.
+        # The next fetch changes the store, so its records cannot be written in the background.
+        if writing.is_tiered:
             ocp.future.CommitFutureAwaitingContractedSignals(_once_the_folder_exists()).result()
             writing.write_records(_places.folder_of(directory))
         return await self._trees.async_save(directory, args=ready)
 
     def finalize(self, directory: Any) -> None:
-        """Orbax commits the checkpoint, and may delete an older one, only if this returns."""
+        """Checks what was written, and syncs it to the disk.
+
+        Orbax commits the checkpoint, and may delete an older one, only if this method returns.
+        """
         self._trees.finalize(directory)
         folder = _places.folder_of(directory)
         opened = Opened({(): folder})
         audit = Audit(opened.arrays, Stored.read, opened.label)
         for array in opened.arrays.values():
-            _ = array.shape
+            _ = array.shape  # This opens the array, and raises if its metadata is damaged.
         for at in audit.outline.tables:
             audit.heads(at)
         _places.sync(folder)
@@ -69,10 +79,10 @@ class Handler(ocp.AsyncCheckpointHandler):
 @ocp.args.register_with_handler(Handler, for_save=True)
 @dataclasses.dataclass
 class SaveArgs(ocp.args.CheckpointArgs):
-    """For `CheckpointManager.save`, alone or in a `Composite`.
+    """The arguments for `CheckpointManager.save`, alone or in a `Composite`.
 
     When the manager's `save` returns, training may go on and donate the tree. A tier's records are
-    written before that, and the arrays afterwards.
+    written before it returns, and the arrays are written in the background.
 
     Args:
         tree, tier: As in `jzch.checkpoint.save`.
@@ -85,7 +95,7 @@ class SaveArgs(ocp.args.CheckpointArgs):
 @ocp.args.register_with_handler(Handler, for_restore=True)
 @dataclasses.dataclass
 class RestoreArgs(ocp.args.CheckpointArgs):
-    """For `CheckpointManager.restore`, alone or in a `Composite`.
+    """The arguments for `CheckpointManager.restore`, alone or in a `Composite`.
 
     Args:
         like, tier, missing, rename: As in `jzch.checkpoint.restore`.
@@ -98,11 +108,14 @@ class RestoreArgs(ocp.args.CheckpointArgs):
 
 
 async def _once_the_folder_exists() -> None:
-    """Orbax runs this when the thread that makes the folder has told it so."""
+    """Does nothing. Orbax runs it once the folder is created, so waiting for it waits for that."""
 
 
 def _type_handlers() -> Any:
-    """Orbax's, but one replica writes a whole shard: the one whose checksums were taken."""
+    """Returns Orbax's type handlers, changed so that one replica writes all of a shard.
+
+    That replica is the one whose checksums were computed.
+    """
     handlers = ocp.type_handlers
     given = {kind: handlers.get_type_handler(kind) for kind in handlers.supported_types()}
     # Orbax records the type of a random key in this store, and exports it only as this default.

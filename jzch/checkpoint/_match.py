@@ -7,14 +7,14 @@ from jzch._trees import Path, bare
 
 
 class Fit(NamedTuple):
-    """The saved path of each wanted one that is there, when they are taken to be under `root`."""
+    """A way to place the wanted paths under `root`. `found` maps each match to its saved path."""
 
     root: Path
     found: dict[Path, Path]
 
 
 class Finder:
-    """The wanted paths may be any one subtree of the saved ones, boxed by Flax or not."""
+    """Matches wanted paths to any one subtree of the saved paths, with or without Flax's boxes."""
 
     def __init__(self, saved: Collection[Path]) -> None:
         self._saved = saved
@@ -23,7 +23,7 @@ class Finder:
             self._unboxed.setdefault(bare(path), []).append(path)
 
     def under(self, root: Path, paths: Collection[Path]) -> dict[Path, Path]:
-        """No two of them get one saved path."""
+        """Maps `paths` to the saved paths below `root`, and uses each saved path at most once."""
         found = {path: root + path for path in paths if root + path in self._saved}
         taken = set(found.values())
         for path in paths:
@@ -34,7 +34,7 @@ class Finder:
         return found
 
     def best(self, wanted: Collection[Path]) -> list[Fit]:
-        """The fits that find the most. If one is at the root, it is the only one."""
+        """Returns the fits that match the most paths. A fit at the root wins a tie."""
         from_root = self.under((), wanted)
         # A first key of "value" is more likely the user's own than a box around the whole tree.
         at_root = all(a[0] == b[0] for a, b in from_root.items())

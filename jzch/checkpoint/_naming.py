@@ -9,12 +9,12 @@ _STACK = re.compile(r"stack_[0-9a-f]{8}")
 
 
 def is_stack(at: Path) -> bool:
-    """Whether a collection keeps its tables there."""
+    """Whether this is the path of one of a collection's stacks."""
     return any(_STACK.fullmatch(key.removeprefix("stacks.")) for key in bare(at)[-1:])
 
 
 def place_of(at: Path, table_name: str) -> Path:
-    """A table's path, which does not depend on its stack. A plain table's `table_name` is empty."""
+    """Returns a table's path without its stack's key. A plain table's `table_name` is empty."""
     unboxed = at[:-1] if at[-1:] == (BOX,) else at
     if not table_name:
         return split((*unboxed[:-1], "table") if unboxed[-1:] == ("arrays",) else at)
@@ -34,7 +34,11 @@ def name_of(at: Path, table_name: str) -> str:
 
 
 def renamed(name: str, rename: Mapping[str, str]) -> tuple[str, str] | None:
-    """The longest key of `rename` that is a run of keys in this name, and the new name."""
+    """Applies `rename` to a dotted name, and returns the key that matched and the new name.
+
+    A key matches if it equals consecutive parts of the name, and the longest match wins. The result
+    is None if no key matches.
+    """
     keys = [key for key in rename if f".{key}." in f".{name}."]
     if not keys:
         return None

@@ -11,9 +11,12 @@ _KEY, _DIGEST, _FORMAT = "jzch", "jzch_digest", 1
 
 
 class Notes(NamedTuple):
-    """All by dotted path. Stock Orbax records none of it.
+    """The notes of one checkpoint, which refer to arrays and stacks by dotted path.
+
+    A checkpoint that stock Orbax saved has no notes.
 
     Attributes:
+        sums: The checksums of each array.
         tables: The name and capacity of each table in a stack. A plain table's name is empty.
         offloaded: The arrays that were in host memory.
     """
@@ -29,7 +32,11 @@ class Notes(NamedTuple):
 
 
 def notes_in(custom: Any) -> Notes | None:
-    """Raises a ValueError or a LookupError if they are damaged, or of a later format."""
+    """Returns the notes in Orbax's custom metadata, or None if it has none.
+
+    Damaged notes raise a ValueError or a LookupError. Notes of a later format raise a
+    NotImplementedError.
+    """
     if not isinstance(custom, dict) or not {_KEY, _DIGEST} & custom.keys():
         return None
     fields = custom[_KEY]

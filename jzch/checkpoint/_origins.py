@@ -31,7 +31,12 @@ class Segments(Protocol):
 
 
 class Origin(NamedTuple):
-    """One stack. `at` is its saved path, or None for that of `like`; `layouts` is its `layout`."""
+    """A stack from which restored tables are taken.
+
+    Attributes:
+        at: Its path in the checkpoint, or None if it is the stack in `like`.
+        layouts: One segment's copy of its `layout`.
+    """
 
     at: Path | None
     label: str  # Its name in errors.
@@ -41,7 +46,7 @@ class Origin(NamedTuple):
 
 
 class DeviceSegments:
-    """An array of `like`, whose segments stay on their devices. An abstract one is zeros."""
+    """Reads an array of `like` from its devices, a segment at a time. An abstract array reads 0."""
 
     def __init__(self, leaf: Any) -> None:
         self._leaf, self.shape = leaf, tuple(leaf.shape)
@@ -58,7 +63,7 @@ class DeviceSegments:
         raise ValueError("The arrays of a table in `like` are not split as its restored ones are.")
 
     def forget(self) -> None:
-        """It keeps nothing."""
+        """Does nothing, since this class caches no segment."""
 
 
 @jax.jit
@@ -70,7 +75,10 @@ def _segment(array: jax.Array, position: int) -> jax.Array:
 
 
 def on_host(leaf: Any) -> Words | None:
-    """A small array of `like`, unless it is abstract. All processes must call this."""
+    """Copies a small array of `like` to the host, or returns None if it is abstract.
+
+    All processes must call this function together.
+    """
     if isinstance(leaf, jax.Array) and leaf.is_deleted():
         raise ValueError('missing="keep" needs the arrays of `like`, but they were donated.')
     return to_host(leaf).copy() if isinstance(leaf, jax.Array | np.ndarray) else None
@@ -84,10 +92,11 @@ def own_origin(
     beside: Origin,
     row: Sequence[int],
 ) -> Origin:
-    """The stack of `like`, for the tables that the checkpoint lacks.
+    """Returns the stack in `like` as the origin of the tables that the checkpoint lacks.
 
-    Those of an abstract one are empty, and have the seeds that they would have had beside the saved
-    table with this `row` of `layout`.
+    If that stack is abstract, `heads` is None and its tables start empty. Their seeds are then the
+    ones that they would have had in a collection with one of the saved tables. `beside` is the
+    origin of that table, and `row` is its row of `layout`.
     """
     if heads is None:
         heads = np.zeros((spec.length, _format.HEAD_WORDS), np.uint32)

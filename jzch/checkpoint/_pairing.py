@@ -1,7 +1,7 @@
 """Decides which saved table, optimizer state or array each part of the caller's tree comes from.
 
-A tree that has the saved one's paths is matched by them. Any other is matched by its tables' names,
-and each table's optimizer state follows it.
+A tree with the same paths as the saved tree is matched by path. Any other tree is matched by its
+tables' names, and each optimizer state is matched through its table.
 """
 
 import itertools
@@ -19,17 +19,17 @@ from jzch.checkpoint._contents import SavedTableRef
 from jzch.checkpoint._match import Finder, Fit
 from jzch.checkpoint._stored import Opened
 
-_TABLE = "\0table"  # Ends the path that stands for a whole table.
+_TABLE = "\0table"  # The last key of a path that stands for a table, and not for one of its arrays.
 
 
 class Pairing:
-    """All keys are paths of `like`.
+    """The saved counterpart of each part of `like`. The attributes are keyed by paths in `like`.
 
     Attributes:
         leaves: The saved path of each leaf that is read as a plain array.
         tables: For each table of each stack, the saved table, or None.
-        states: For each stack, its optimizers' states, each with the saved state of each saved
-            stack that it draws on.
+        states: For each stack, its optimizer states. Each maps the path of a saved stack that
+            supplies tables to the path of that stack's saved state.
         lacking: The names of what is not in the checkpoint.
     """
 
@@ -42,7 +42,7 @@ class Pairing:
         rename: Mapping[str, str],
         keeps: bool,
     ) -> None:
-        """`keeps` is whether a part of `like` may stay as it is."""
+        """`keeps` is true for missing="keep", where a part of `like` may stay as it is."""
         self._audit, self._like, self._keeps = audit, leaves, keeps
         self._label = audit.label
         self._specs = {at: table.spec for at, table in tables.items()}
@@ -123,7 +123,10 @@ class Pairing:
         return self._by_name and not self._fits
 
     def _renamed(self, rename: Mapping[str, str]) -> dict[Path, SavedTableRef]:
-        """The saved tables by their new paths. One that is renamed hides one of its new name."""
+        """Returns the saved tables by their paths after `rename`.
+
+        A renamed table hides any saved table that already has its new name.
+        """
         moved: dict[Path, SavedTableRef] = {}
         stayed, unused = {}, set(rename)
         for table in self.saved:
@@ -149,7 +152,7 @@ class Pairing:
         return f"The saved tables are {sorted(table.name for table in self.saved)}.{unnamed}"
 
     def _settle(self, root: Path, sought: list[Path]) -> None:
-        """Takes `like` to be the saved tree's part at `root`."""
+        """Records the saved path of each leaf, given that `like` is the saved subtree at `root`."""
         beside = self._finder.under((), sought).items() if self._keeps and root else ()
         if any(ours[0] == theirs[0] for ours, theirs in beside):
             _only([Fit((), {}), Fit(root, {})])
@@ -158,7 +161,11 @@ class Pairing:
         self._found = {at: self._paths[found[split(at)]] for at in self._like if split(at) in found}
 
     def _refuse_stale_batches(self, tables: Mapping[Path, Unpacked]) -> None:
-        """A pipeline's carry, and a gradient, know each id's table by its number in its stack."""
+        """Raises if `like` has a batch of ids, and the tables of a stack have changed.
+
+        The batch in a pipeline's carry or in a gradient names each id's table by its index in the
+        stack, so its ids could reach the wrong table.
+        """
         batches = [at for at in self.leaves if bare(at)[-2:] == ("batch", "members")]
         for at in tables if batches else ():
             first = next(filter(None, self.tables[at]), None)
@@ -170,7 +177,7 @@ class Pairing:
                 )
 
     def _stack_at(self, at: Path) -> list[SavedTableRef | None]:
-        """The saved tables that have this path of `like`."""
+        """Returns the tables of the saved stack that matches this path of `like`, or [None]."""
         heads = self._found.get(self.outline.tables[at]["heads"])
         return [*self._by_heads.get(heads, [None])]
 
@@ -181,11 +188,11 @@ class Pairing:
         return [at for at in self.outline.namesakes(state) if at in self._specs]
 
     def _follow(self, state: StatePaths) -> None:
-        """Finds the stack of `like` that a state goes with, and the saved states of its tables."""
+        """Finds the stack in `like` that a state is for, and the saved states of its tables."""
         options = {at: self._sources(state, at) for at in self._namesakes(state)}
         ranks = {at: max(found.values())[0] for at, found in options.items() if found}
         if not options or not (ranks or self._by_name):
-            return  # Without its table, it is plain arrays.
+            return  # A state without its table is restored as plain arrays.
         mine = [at for at in ranks if ranks[at] == max(ranks.values())]
         mine = mine or sorted(options, key=lambda at: -_in_common(at, state.links))
         links, rows = self._like[state.links], self._like.get(state.rows or ())
@@ -205,11 +212,15 @@ class Pairing:
         )
 
     def candidates(self, state: StatePaths) -> list[Path]:
-        """The tables of `like` that a state's saved one belongs to as well."""
+        """Returns every stack in `like` whose saved tables fit the saved version of this state."""
         return [at for at in self._namesakes(state) if self._sources(state, at)]
 
     def _sources(self, state: StatePaths, at: Path) -> dict[Path, tuple[tuple[bool, ...], Path]]:
-        """For each saved stack that a table draws on: the likeliest state, after its rank."""
+        """Finds the saved optimizer states from which `state` could be restored for a stack.
+
+        The result maps each saved stack that supplies tables to the rank and the path of its best
+        matching state. A higher rank is a better match.
+        """
         outline, root = self._audit.outline, bare(self._root)
         same = self._found.get(state.links)
         holders = [root + each for each in state.holders]
@@ -227,7 +238,10 @@ class Pairing:
         return found
 
     def _counts(self) -> dict[Path, Path | None]:
-        """A count comes with the states that it is of: the highest, if they had several."""
+        """Maps each optimizer's `count` in `like` to the saved `count` of its tables' states.
+
+        If those states were saved with several counts, the highest is chosen.
+        """
         saved: dict[Path, set[Path]] = {}
         for states in self.states.values():
             for state, sources in states.items():

@@ -1,7 +1,8 @@
-"""Where a checkpoint is, whether it was finished, and how a new one takes its place.
+"""Finds a checkpoint's folder, checks that its save finished, and replaces it safely.
 
-A local one is written beside its folder and renamed. Savers take turns, and the old checkpoint
-stays for as long as anyone reads it. A bucket has neither renames nor locks.
+A local checkpoint is written beside its folder and then renamed. Saves to one folder take turns,
+and the old checkpoint stays for as long as anyone reads it. A cloud storage bucket has neither
+renames nor locks, so a checkpoint there is written in place.
 """
 
 import contextlib
@@ -25,11 +26,11 @@ METADATA, STEP_METADATA, RECORDS = "_METADATA", "_CHECKPOINT_METADATA", "jzch_ti
 _COMMITTED = "commit_success.txt"
 _OWN = {METADATA, STEP_METADATA, RECORDS, _COMMITTED, "_sharding", "array_metadatas", "d"}
 _UNFINISHED = re.compile(r"\.orbax-checkpoint-tmp|^\..*\.jzch-new")
-_READERS: list[tuple[int, Folder]] = []  # Each thread that is reading, and what.
+_READERS: list[tuple[int, Folder]] = []  # The thread and the folder of each read in progress.
 
 
 def folder_of(path: str | os.PathLike[str]) -> Folder:
-    # `pathlib.Path` makes one slash of a URL's two.
+    # One slash after the scheme is accepted, because `pathlib.Path` collapses a URL's two.
     if url := re.match(r"([a-zA-Z][\w+]+):/+(.*)", os.fspath(path)):
         if url[1] != "gs" or not url[2]:
             raise ValueError(
@@ -44,7 +45,7 @@ def is_local(folder: Folder) -> bool:
 
 
 def kvstore(folder: Folder) -> dict[str, str]:
-    """The folder as TensorStore knows it."""
+    """Returns TensorStore's spec for the key-value store in a folder."""
     if not str(folder).startswith("gs://"):
         return {"driver": "file", "path": f"{folder}/"}
     bucket, _, path = f"{folder}/".removeprefix("gs://").partition("/")
@@ -52,7 +53,10 @@ def kvstore(folder: Folder) -> dict[str, str]:
 
 
 def items_in(folder: Folder) -> dict[tuple[str, ...], Folder]:
-    """The folder of a checkpoint's tree, or of each tree of a CheckpointManager's step."""
+    """Returns the folder of each saved tree, by the keys under which that tree appears.
+
+    A checkpoint has one tree. A CheckpointManager's step may have several, one for each item.
+    """
     names = names_in(folder)
     if not any(map(_is_own, names)):
         if any(names_in(folder / name) & {METADATA, STEP_METADATA} for name in names):
@@ -81,12 +85,12 @@ def unreadable(folder: Folder, what: str, cause: str) -> ValueError:
 
 @contextlib.contextmanager
 def reading(folder: Folder) -> Iterator[None]:
-    """No save replaces `latest(folder)` meanwhile."""
+    """Keeps any save from replacing `latest(folder)` while the block runs."""
     while is_local(folder):
         found = latest(folder)
         before = _identity(found)
         with contextlib.ExitStack() as locks:
-            with _locked(found / METADATA, shared=True):  # Behind any save that is waiting.
+            with _locked(found / METADATA, shared=True):  # Queues behind any waiting save.
                 locks.enter_context(_locked(found / STEP_METADATA, shared=True))
             if (latest(folder), _identity(found)) == (found, before):
                 _READERS.append(reader := (threading.get_ident(), folder))
@@ -97,12 +101,16 @@ def reading(folder: Folder) -> Iterator[None]:
 
 
 def latest(folder: Folder) -> Folder:
-    """The folder, or the old checkpoint if an overwrite is, or was stopped, between its renames."""
+    """Returns the folder that holds the current checkpoint.
+
+    An overwrite moves the old checkpoint aside, and then renames the new one. Between those two
+    renames, or after a crash there, the result is the folder that was moved aside.
+    """
     return _staging.current(folder) if is_local(folder) else folder
 
 
 def check_name(folder: Folder) -> None:
-    """Orbax finds what it has written by using the path as a pattern."""
+    """Refuses a path that does not match itself as a glob, which is how Orbax finds its files."""
     if not fnmatch.fnmatchcase(str(folder), str(folder)):
         raise ValueError(
             f"Orbax cannot write to a path with square brackets, such as {folder}. Save elsewhere; "
@@ -134,13 +142,13 @@ def check_target(folder: Folder, overwrite: bool) -> None:
 
 
 def staging(folder: Folder, number: int) -> Folder:
-    """Where a save writes."""
+    """Returns the folder that a save writes to before it is published."""
     return _staging.folder_for(folder, number) if is_local(folder) else folder
 
 
 def replacing(folder: Folder) -> contextlib.AbstractContextManager[_locks.Lock | None]:
-    """Waits for any other save to this folder, and clears what dead ones left in its parent."""
-    if (threading.get_ident(), folder) in _READERS:  # As from a signal's handler.
+    """Waits for any other save to this folder, and clears what killed saves left in its parent."""
+    if (threading.get_ident(), folder) in _READERS:  # A signal handler may save during a restore.
         raise ValueError(f"{folder} is being restored by this thread, so it cannot be replaced.")
     return _staging.locked(folder, METADATA) if is_local(folder) else contextlib.nullcontext()
 
@@ -157,7 +165,7 @@ def publish(new: Folder, folder: Folder, lock: _locks.Lock | None) -> None:
 
 @contextlib.contextmanager
 def _without_readers(folder: pathlib.Path) -> Iterator[None]:
-    """The first lock keeps new readers out, and the second waits for those under way."""
+    """Locks readers out: the first lock stops new ones, and the second waits for current ones."""
     with _locked(folder / METADATA, shared=False), _locked(folder / STEP_METADATA, shared=False):
         yield
 
@@ -189,7 +197,7 @@ def _has_arrays(names: set[str]) -> bool:
 
 
 def _is_committed(folder: Folder) -> bool:
-    """Of a step, or of an item in one."""
+    """Whether a save finished. `folder` is a checkpoint, a manager's step, or an item of a step."""
     is_item = not (folder / STEP_METADATA).exists() and (folder.parent / STEP_METADATA).exists()
     step = folder.parent if is_item else folder
     if _UNFINISHED.search(folder.name) or _UNFINISHED.search(step.name):
@@ -198,5 +206,6 @@ def _is_committed(folder: Folder) -> bool:
         return bool(marked)
     try:
         return json.loads((step / STEP_METADATA).read_text())["commit_timestamp_nsecs"] is not None
-    except (OSError, ValueError, LookupError, TypeError):  # It does not say, and its name is final.
+    # The metadata does not say, but the folder has its final name.
+    except (OSError, ValueError, LookupError, TypeError):
         return True

@@ -20,7 +20,10 @@ _KEY_BYTES = 12
 
 
 class Listing(NamedTuple):
-    """One table's files: a shard's is `<number>-<shard>.records`. `size` is that of a record."""
+    """The record files of one tiered table. Each shard has a file `<number>-<shard>.records`.
+
+    `size` is the size of one record in bytes.
+    """
 
     number: int
     shards: int
@@ -71,13 +74,16 @@ class Listing(NamedTuple):
         return f"{RECORDS}/{self.number}-{shard}.records"
 
     def _digest(self, shard: int, heads: Words) -> Any:
-        """It starts from the shard's heads, so that a file of another table or step fails it."""
+        """Starts a checksum from the shard's heads, so a file of another table or step fails it."""
         return xxhash.xxh3_64(np.split(heads, self.shards)[shard].tobytes())
 
 
 @contextlib.contextmanager
 def _created(path: Folder) -> Iterator[BinaryIO]:
-    """A failed write does not name its file, and the store may be on another disk."""
+    """Opens a file for writing, and adds its path to any OSError.
+
+    A failed write does not name its file, and the user could blame the store's disk instead.
+    """
     try:
         with path.open("wb") as file:
             yield file
@@ -87,7 +93,12 @@ def _created(path: Folder) -> Iterator[BinaryIO]:
 
 
 class Manifest(NamedTuple):
-    """`keys` are those of all the tables that the store had. `run` is None without a tier."""
+    """The contents of `index.json`.
+
+    Attributes:
+        run: The name of the training run, or None if the checkpoint was saved without a tier.
+        keys: The keys of all the tables that the store had.
+    """
 
     run: str | None
     keys: list[int]

@@ -41,25 +41,27 @@ def restore(
 ) -> Any:
     """Reads a checkpoint into a new tree with the structure, sizes and shardings of `like`.
 
-    Each table is found by its name, and its optimizer state follows it. It may differ from the
-    saved one in stack, mesh, placement, capacity and dtype. Its seed and initial distribution come
-    from the checkpoint. Call it outside `jit`, and in every process.
+    Each table is found by its name, and is restored with its optimizer state. A table may differ
+    from the saved one in stack, mesh, placement, capacity and dtype. Its seed and initial
+    distribution come from the checkpoint. Call `restore` outside `jit`, and in every process.
 
     Args:
         path: What `save` or stock Orbax wrote; for a CheckpointManager, the folder of one step.
-        like: The saved tree or a part of it, real or abstract. It is left as it is. An abstract
-            table with no sharding goes on the mesh of `jax.set_mesh`, or of the other leaves.
-        missing: "error" refuses a `like` with more than the checkpoint has. "keep" leaves the rest
-            as it is in `like`, and logs it.
-        rename: From saved tables' names to new ones. A name is any run of keys in one that
-            `describe` lists, such as "user" for "0.embed.user".
-        tier: Tables with `eviction=None` that were tiered, or that are too small for their ids,
-            become its caches. Its store must be empty or of the same run, which is rolled back.
-            Without it, a tiered table becomes a plain one.
+        like: A real or abstract tree with the structure of the saved tree, or of a part of it. It
+            is not changed. An abstract table with no sharding goes on the mesh of `jax.set_mesh`,
+            or on that of the other leaves.
+        missing: What to do with the parts of `like` that the checkpoint lacks. "error" raises.
+            "keep" leaves them as they are in `like`, and logs their names.
+        rename: A dict from saved tables' names to new ones. A name may be any consecutive parts of
+            a dotted name that `describe` lists, such as "user" for "0.embed.user".
+        tier: The tier to restore into. A table with `eviction=None` becomes a cache of its store
+            if the table was tiered, or is too small for its ids. The store must be empty, or be
+            from the same training run, in which case it is rolled back to the checkpoint. Without
+            `tier`, a tiered table becomes a plain one.
 
     Raises:
         FileNotFoundError: No checkpoint was ever saved at `path`.
-        ValueError: It is damaged or unfinished, or does not fit `like`.
+        ValueError: The checkpoint is damaged or unfinished, or does not fit `like`.
 
     Examples:
         >>> table = jzch.Table.create(100, 2)
@@ -89,10 +91,11 @@ def restore(
 
 
 class _Target:
-    """What `like` asks for. All processes must make it together.
+    """The leaves, tables and placement that `like` asks for. All processes create it together.
 
     Attributes:
-        words: With missing="keep", the real `heads` and `links` among its leaves.
+        words: With missing="keep", a host copy of each `heads` and `links` leaf, or None for an
+            abstract one.
     """
 
     def __init__(self, like: Any, leaves: dict[Path, Any], missing: str) -> None:
@@ -110,7 +113,7 @@ class _Target:
 
 
 class _Plan:
-    """Making one checks all that can be checked before the large arrays are read."""
+    """One restore. The constructor makes every check that does not need the large arrays."""
 
     def __init__(
         self, opened: Opened, target: _Target, rename: Mapping[str, str], tier: Snapshot | None
@@ -215,7 +218,8 @@ class _Plan:
         homes = [origin.at for origin in table.origins if origin.at is not None]
         was_on_host = self._were_on_host(self._audit.outline.tables[at]["weights"] for at in homes)
         weights, heads = arrays["weights"], shardings[arrays["heads"]]
-        # Pure arrays have no spec to name their memory, so they go where they were.
+        # Pure arrays have no spec to name their memory, so they go to the memory they were saved
+        # from.
         on_host = spec.memory == "host" if spec else was_on_host
         own = shardings[weights] = _placer.beside(leaves[weights], shardings[weights], on_host)
         on_host = own is not None and own.memory_kind == MEMORY_KIND
@@ -229,12 +233,13 @@ class _Plan:
         return any(".".join(each) in self._opened.offloaded for each in saved)
 
     def load(self) -> dict[Path, Any]:
-        """The leaves that do not stay as they are in `like`."""
+        """Reads the checkpoint, and returns by path the leaves that replace those of `like`."""
         restored: dict[Path, Any] = {}
         for at, table in self._tables.items():
             paths = self._pairing.outline.tables[at]
             shardings = {name: self._shardings[part] for name, part in paths.items()}
-            # A table rarely has two states. Loading repeats exactly, so each can take its turn.
+            # A table rarely has two optimizer states. Loading is deterministic, so such a table is
+            # simply loaded once for each state.
             states = {
                 state.paths.rows: state.rows for state in self._states[at] if state.paths.rows
             }
@@ -257,7 +262,8 @@ class _Plan:
         self._tiers.make_room(self._shared, [self._target.words.get(a["heads"]) for a in new])
         for at in filter(lambda at: self._tables[at].is_tiered, self._tables):
             restored |= self._fill(at, restored)
-        with jax.set_mesh(None):  # Across processes this is a collective, so it comes last.
+        # Across processes, this `device_put` is a collective, so it comes last.
+        with jax.set_mesh(None):
             for at in self._dense:
                 if _dense.is_weak(self._target.leaves[at]):
                     restored[at] = jax.device_put(restored[at], self._shardings[at])

@@ -1,4 +1,4 @@
-"""Restores one optimizer's state of a stack, whose tables may have been saved in several."""
+"""Restores one optimizer's state for a stack, whose tables may come from several saved stacks."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,12 +17,15 @@ from jzch.checkpoint._tables import SavedTable, StateRows
 
 
 class SavedState:
-    """A table with no saved state starts as `init` leaves it, unless it is kept from `like`.
+    """The saved optimizer states that are to become one state of `like`.
+
+    A table with no saved state gets the state that `init` gives, unless the table itself is kept
+    from `like`.
 
     Attributes:
-        paths: In `like`.
-        sources: For its `links` and `rows`, the saved arrays' paths.
-        links: The new ones.
+        paths: The paths of the state's arrays in `like`.
+        sources: The paths of the saved arrays that its `links` and its `rows` come from.
+        links: The restored `links`.
     """
 
     def __init__(
@@ -35,7 +38,7 @@ class SavedState:
         arrays: Mapping[Path, Stored],
         count: int | None,
     ) -> None:
-        """`own` is the links of `like`, if they may be kept; `saved` is by saved stack."""
+        """`own` is the `links` of `like`, if they may be kept. `saved` is keyed by saved stack."""
         self.paths = paths
         self.sources = {paths.links: [state.links for state in saved.values()]}
         if paths.rows:

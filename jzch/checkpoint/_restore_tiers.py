@@ -1,4 +1,4 @@
-"""Streams a checkpoint's records out, to a store or to a plain table."""
+"""Streams the records of a checkpoint's tiered tables into a store or a plain table."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -23,7 +23,7 @@ from jzch.tiers._snapshot import Block, Refill, Snapshot, key_of
 
 
 class Restoring:
-    """Decides which tables become caches, and fills the store and the tables that were."""
+    """Decides which tables become caches, and fills the store and the tables that were tiered."""
 
     def __init__(self, items: Mapping[Path, Folder], audit: Audit, tier: Snapshot | None) -> None:
         self._audit, self._tier = audit, tier
@@ -34,7 +34,8 @@ class Restoring:
             run, keys, listings = _record_files.read_index(folder)
             self._run, self._keys = self._run or run, self._keys + keys
             self._listings |= {item + at: (folder, listing) for at, listing in listings.items()}
-        self._kept: set[int] | None = None  # The tables that stay in the store, if it must change.
+        # The keys of the tables that stay in the store, or None if the store is left as it is.
+        self._kept: set[int] | None = None
 
     def becomes_cache(
         self, origins: Sequence[Origin], picks: Sequence[Pick], like: Unpacked
@@ -61,12 +62,13 @@ class Restoring:
         return bool(cached) or any(size > table_spec.capacity for size, table_spec in pairs)
 
     def prepare(self, tables: Mapping[SavedTable, bool], shared: bool) -> None:
-        """Names the new caches, and checks that the store may give way to the checkpoint.
+        """Gives each new cache its key in the store, and checks that the store may be rolled back.
 
-        `tables` says of each whether its optimizer's state is restored too.
+        `tables` maps each table to whether its optimizer state is restored too.
         """
-        # A table that was saved before its first fetch is plain, but its store must go back too.
-        # Which one it was is not known, so that needs all of the checkpoint's tables.
+        # A table that was saved before its first fetch looks plain, but its store must be rolled
+        # back too. The checkpoint does not say which table that was, so the store is rolled back
+        # for it only when all of the checkpoint's tables are restored.
         specs = [table.like.spec for table in tables if not table.to_cache]
         used = {origin.at for table in tables for origin in table.origins}
         uses_all = used >= self._audit.outline.tables.keys()
@@ -83,7 +85,7 @@ class Restoring:
             digest = xxhash.xxh32_intdigest(kind.encode() + new.tobytes())
             new[:, [Head.TIER, Head.OPTIMIZERS, Head.DIGEST]] = key, 0, digest
             self._kept -= {key, *(int(origin.heads[0, Head.TIER]) for origin in table.origins)}
-        if not self._tier.is_empty:  # It has something to lose.
+        if not self._tier.is_empty:  # Verify the record files before the store's data is deleted.
             needed = {origin.at: origin.heads for table in caches for origin in table.origins}
             share = (jax.process_index(), jax.process_count()) if shared else (0, 1)
             for at in needed.keys() & self._listings.keys():
@@ -93,10 +95,13 @@ class Restoring:
                         pass
 
     def make_room(self, shared: bool, new: Sequence[Words | None]) -> None:
-        """`new` has the heads of the tables that stay as they are in `like`, if they are real."""
+        """Rolls the store back, if `prepare` found that it must change.
+
+        `new` has the heads of each table that is kept from `like`, or None for an abstract one.
+        """
         if self._tier is None or self._kept is None:
             return
-        if new:  # What the store has of them is from after the checkpoint.
+        if new:  # Records that the store has of such tables were written after the checkpoint.
             own = {int(heads[0, Head.TIER]) for heads in new if heads is not None}
             self._kept &= {*self._keys, *own}
         self._tier.roll_back(self._run, self._kept, shared)
@@ -106,7 +111,7 @@ class Restoring:
     def fill(
         self, table: SavedTable, stored: TableAndState, state: StateRows | None
     ) -> TableAndState:
-        """Gives a table, or its store, the records."""
+        """Puts a table's saved records into the table, or into the store if it becomes a cache."""
         with jax.set_mesh(None):
             refill = Refill(table.label, stored)
             numbers = range(len(table.origins))
@@ -119,14 +124,15 @@ class Restoring:
     def _blocks(
         self, table: SavedTable, n: int, refill: Refill, state: StateRows | None
     ) -> Iterator[Rows | Block]:
-        """Those of the table's n-th origin."""
+        """Yields the blocks of records that come from the table's n-th origin."""
         origin, (first, stop) = table.origins[n], table.firsts[n : n + 2]
         if origin.at not in self._listings:
             yield from table.rehashed_rows(state, range(first, stop))
             return
         folder, listing = self._listings[origin.at]
         shards: Any = range(listing.shards)
-        if (table.move.rehashed < 0).all():  # The files of other processes' ids need no reading.
+        # Segments keep their ids, so the files that hold only other processes' ids are skipped.
+        if (table.move.rehashed < 0).all():
             wanted = table.move.sources.reshape(refill.shards, -1)[refill.local]
             wanted = wanted[(first <= wanted) & (wanted < stop)] - first
             shards = np.unique(wanted // (len(origin.heads) // listing.shards)).tolist()
@@ -142,7 +148,7 @@ class Restoring:
 
 
 def _key_for(table: SavedTable, taken: set[int]) -> int:
-    """A stack keeps its key if it has kept its path, and so its tables."""
+    """Returns a cache's key in the store: the saved key, if its path and tables are unchanged."""
     origin, *others = table.origins
     is_same = not others and len(table.picks) == len(origin.layouts)
     is_same &= f".{saved_name(origin.at or ())}".endswith(f".{table.name}")

@@ -1,4 +1,4 @@
-"""Saves to one folder, which holds a whole checkpoint at every moment."""
+"""Saves a checkpoint atomically, so that its folder never holds an incomplete one."""
 
 import contextlib
 import os
@@ -19,11 +19,11 @@ from jzch.tiers import Tier
 def save(
     path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False, tier: Tier | None = None
 ) -> None:
-    """Writes a checkpoint, which appears whole or not at all, and returns when it is there.
+    """Writes a checkpoint atomically, and returns when it is on the disk.
 
     It refuses a table with a recorded fault, and optimizer state that does not belong to its table.
     Call it outside `jit`, and in every process, with a path that they share. It waits for any other
-    save to that path, and Ctrl-C waits for it unless it comes twice.
+    save to that path. A first Ctrl-C takes effect after the save, and a second one abandons it.
 
     Args:
         path: The folder to make, local or in gs://.
@@ -31,7 +31,7 @@ def save(
             may hold strings or times. Any other leaf is refused before anything is written.
         overwrite: Whether to replace a checkpoint at a local `path`. The old one stays until the
             new one is on the disk and has been opened.
-        tier: That of the tree's tiered tables, whose stored ids are streamed in too.
+        tier: The tier of the tree's tiered tables. The ids in its store are saved too.
 
     Examples:
         >>> table = jzch.Table.create(100, 2)
@@ -63,7 +63,11 @@ def save(
 
 
 def _write(new: Folder, writing: Writing, args: SaveArgs) -> None:
-    """What process 0 does alone must not raise inside Orbax, where the others would wait."""
+    """Has Orbax write the checkpoint to the folder `new`.
+
+    Only process 0 runs `finalize`. If it raised inside Orbax, the other processes would wait at a
+    barrier, so on a local path its error is kept and raised afterwards.
+    """
     handler, failures = Handler(writing), []
     finalize = handler.finalize
 

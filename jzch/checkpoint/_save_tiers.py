@@ -1,7 +1,7 @@
 """Streams tiered tables' records into a checkpoint.
 
-The files have every id, also those in the cache. So the cache's own arrays are needed only to keep
-it warm, and a restore leaves them out where its size changes.
+The record files have every id, including those in the cache. The cache's own arrays are saved only
+so that it is warm after a restore, and they are left out if the cache's size changes.
 """
 
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ from jzch.tiers._snapshot import Contents, Snapshot
 
 
 class Saving:
-    """The tiered tables of a tree. Making one checks that they fit the tier's store."""
+    """Saves the tiered tables of a tree. The constructor checks that they fit the tier's store."""
 
     def __init__(self, audit: Audit, leaves: Mapping[Path, Any], tier: Snapshot | None) -> None:
         self._audit, self._tier = audit, tier

@@ -22,7 +22,7 @@ _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
 
 
 class Stored:
-    """One saved array. All that is read of it is checked, if it has checksums.
+    """One saved array. If it has checksums, every read is checked against them.
 
     Attributes:
         label: Returns the array's name for an error.
@@ -39,7 +39,7 @@ class Stored:
         self.label = label
         self._folder, self._spec, self._context, self._sums = folder, spec, context, sums
         self._span = range(0)
-        self._kept: Any = None  # The segments of `_span`.
+        self._kept: Any = None  # The cached data of the segments in `_span`.
 
     @functools.cached_property
     def _store(self) -> Any:
@@ -71,7 +71,7 @@ class Stored:
         return data[tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)].copy()
 
     def segment(self, position: int) -> np.ndarray[Any, Any]:
-        """One index of the leading dimension. Its chunk must be decoded whole, so that is kept."""
+        """Returns one index of the first dimension, and caches the chunk that contains it."""
         if position not in self._span:
             self.forget()
             step = self._store.chunk_layout.read_chunk.shape[0]
@@ -93,12 +93,12 @@ class Stored:
 
 
 class Opened:
-    """The trees in some folders, each under the keys of its item.
+    """An open checkpoint. Each array's path starts with the keys of the item that it is in.
 
     Attributes:
         tables: The names and capacities in each stack, by its dotted path, if they were recorded.
         offloaded: The dotted paths of the arrays that were in host memory.
-        label: Names a path for an error. It knows the recorded names, and any that it came with.
+        label: Names a path for an error. The recorded table names are added to the given `label`.
     """
 
     def __init__(self, items: dict[Path, Folder], label: Labels | None = None) -> None:
@@ -133,7 +133,7 @@ class Opened:
         spec = {
             "driver": "zarr3" if metadata.get("use_zarr3") else "zarr",
             "kvstore": store,
-            "fill_missing_data_reads": False,  # Or a lost chunk would read as zeros.
+            "fill_missing_data_reads": False,  # Otherwise a lost chunk would read as zeros.
         }
         for at, name in names.items():
             sums = notes.sums[name] if notes else None

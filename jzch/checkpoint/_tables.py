@@ -30,7 +30,7 @@ class Pick(NamedTuple):
 
 
 class StateRows(NamedTuple):
-    """An optimizer's words for a row, and its `rows` for each origin. None stands for zeros."""
+    """An optimizer state's words per row, and its `rows` in each origin. None stands for zeros."""
 
     words: int
     arrays: Sequence[Segments | None]
@@ -40,9 +40,10 @@ class SavedTable:
     """The saved tables that are to become one stack of `like`, checked against it.
 
     Attributes:
-        name: Its dotted path, from which a tier's store gets its key.
-        label: Its name in errors.
-        firsts: The origins' segments are numbered in one run. These are where each starts and ends.
+        name: The stack's dotted path, from which its key in a tier's store is derived.
+        label: The stack's name in errors.
+        firsts: The origins' segments are numbered consecutively. Origin n has the segments from
+            `firsts[n]` up to `firsts[n + 1]`.
     """
 
     def __init__(
@@ -88,7 +89,7 @@ class SavedTable:
         state: StateRows | None,
         shared: bool,
     ) -> tuple[TableArrays, jax.Array | None]:
-        """The table's arrays and the optimizer's rows. `shardings` has both, by name."""
+        """Reads the table's arrays and the optimizer's `rows`. `shardings` has each by its name."""
         rows = None
         with _devices.together(shared):
             arrays = TableArrays._make(self._array(name, shardings[name]) for name in ARRAYS)
@@ -105,7 +106,7 @@ class SavedTable:
         return arrays_of(table), rows
 
     def rehashed_rows(self, state: StateRows | None, positions: Any) -> Iterator[Rows]:
-        """The held rows of those of these segments that do not move whole."""
+        """Yields the held rows of the segments at `positions` that are rehashed, not copied."""
         positions = np.asarray(positions, np.int64)
         positions = positions[self.move.rehashed[positions] >= 0]
         for n, origin in enumerate(self.origins):
@@ -136,7 +137,7 @@ class SavedTable:
         dtype: Any,
         sharding: Sharding | None,
     ) -> jax.Array:
-        """An array with the segments that move whole, and zeros for the rest."""
+        """Builds an array from the segments that are copied unchanged, with zeros for the rest."""
 
         def read(index: _devices.Index) -> Any:
             sources = self.move.sources[index[0]]
@@ -154,7 +155,10 @@ class SavedTable:
         return built
 
     def _chunks(self, state: StateRows | None, mesh: Any, shared: bool) -> Iterator[Rows]:
-        """The records to rehash. Each process reads a share, and the exchange delivers them."""
+        """Yields the rows to rehash, in chunks.
+
+        Each process reads a share of the segments. Inserting a chunk sends each row to its shard.
+        """
         hosts = collections.Counter(d.process_index for d in (mesh.devices.flat if mesh else ()))
         hosts = hosts or collections.Counter([jax.process_index()])
         positions = np.flatnonzero(self.move.rehashed >= 0)
@@ -162,10 +166,11 @@ class SavedTable:
         most = max(-(-int(self._sizes[shares[host]].sum()) // n) for host, n in hosts.items())
         row_bytes = _stream.row_bytes(self.like.arrays.features, state.words if state else 0)
         limit = max(1, _stored.BLOCK_BYTES // row_bytes // max(hosts.values()))
-        each = min(limit, 1 << most.bit_length())  # Rows a device; rounded to share programs.
+        # `each` is the number of rows per device, rounded so that restores share compiled programs.
+        each = min(limit, 1 << most.bit_length())
         here = jax.process_index()
         pieces = self._records(shares.get(here, ()), state, each * hosts[here])
-        # One round more than the fullest share needs may be empty, but all slots must be checked.
+        # The last round may be empty, but it makes sure that every segment's slots are checked.
         for _ in range(most // each + 1):
             with _devices.together(shared):
                 chunk = next(pieces)
@@ -178,7 +183,7 @@ class SavedTable:
             array.forget()
 
     def _records(self, positions: Any, state: StateRows | None, size: int) -> Iterator[Rows]:
-        """The held rows of these segments in chunks of one size, and then empty chunks."""
+        """Yields the held rows of these segments in chunks of `size`, and then empty chunks."""
         weights = self.like.arrays.weights
 
         def empty_chunk() -> Rows:
@@ -205,7 +210,7 @@ class SavedTable:
 
 
 class _Slots:
-    """An origin's `slots`, which must have as many ids as its heads say."""
+    """Reads an origin's `slots`, and checks that each segment has as many ids as its head says."""
 
     def __init__(self, origin: Origin) -> None:
         self._array, self._label = origin.arrays["slots"], origin.label
@@ -226,7 +231,7 @@ class _SavedRows:
     def __init__(
         self, origin: Origin, segment_tables: Any, dtype: Any, state: StateRows | None
     ) -> None:
-        # A segment may take many blocks.
+        # One segment may span many blocks, so the last one is cached.
         self._slots = functools.lru_cache(maxsize=1)(_Slots(origin).segment)
         self._weights, self._segment_tables = origin.arrays["weights"], segment_tables
         self._dtype, self._state = dtype, state

@@ -27,7 +27,7 @@ from jzch.tiers._snapshot import snapshot_of
 
 
 class Writing:
-    """One save. All processes must make it, and use it, together."""
+    """One save of a tree. All processes must create it, and use it, together."""
 
     def __init__(self, tree: Any, tier: Tier | None) -> None:
         snapshot = snapshot_of(tier)
@@ -62,7 +62,7 @@ class Writing:
 
     @functools.cached_property
     def args(self) -> Any:
-        """For Orbax's handler of trees. Making them reads every array."""
+        """The arguments for Orbax's PyTree handler. Computing their checksums reads every array."""
         with _devices.together(self.shared), jax.set_mesh(None):
             arrays = {at: _storable(leaf) for at, leaf in self._leaves.items()}
             stored = {at: array for at, array in arrays.items() if array is not None}
@@ -112,10 +112,12 @@ def _checked(keys: Any, leaf: Any) -> Any:
 
 def _storable(leaf: Any) -> Any:
     if getattr(leaf, "size", 1) == 0:
-        return None  # Orbax refuses it, and `restore` needs only its shape.
+        return None  # Orbax refuses an empty array, and `restore` needs only its shape.
     if isinstance(leaf, jax.Array) and jax.process_count() > 1 and leaf.is_fully_addressable:
-        return np.asarray(_bits(leaf))  # Each process has its own, which Orbax takes from NumPy.
-    if isinstance(leaf, np.ndarray) and not leaf.dtype.isnative:  # It is read back as native.
+        # Each process has its own copy, and Orbax accepts such a leaf only as a NumPy array.
+        return np.asarray(_bits(leaf))
+    # It is read back in native byte order, so its checksum must be computed in that order.
+    if isinstance(leaf, np.ndarray) and not leaf.dtype.isnative:
         return leaf.astype(leaf.dtype.newbyteorder("="))
     return np.asarray(leaf) if isinstance(leaf, np.bool_) else leaf
 
@@ -130,12 +132,12 @@ def _is_large(array: Any) -> bool:
 
 
 def _chunks(at: Path, large: set[Path]) -> Any:
-    """A chunk is decoded whole, so a large shard gets one for each segment."""
+    """Gives a large array one chunk per segment, since a reader must decode a chunk at once."""
     return ocp.SaveArgs(shard_axes=(0,) if at in large else ())
 
 
 def _gather(every: list[Checksums]) -> None:
-    """Fills in the cells of the other processes."""
+    """Fills in the checksums that the other processes computed."""
     own = np.concatenate([np.zeros(0, np.uint64), *(sums.digests.ravel() for sums in every)])
     words = np.bitwise_or.reduce(from_all(own.view(np.uint32))).view(np.uint64)
     ends = np.cumsum([sums.digests.size for sums in every])

@@ -1,4 +1,4 @@
-"""Brings in tables that other systems trained."""
+"""Imports tables that other systems trained."""
 
 from jzch import _pickling
 from jzch.interop._torchrec import from_torchrec

@@ -6,7 +6,10 @@ from jzch.interop._lazy_tensor import Array
 
 
 def are_even(ids: Array, rows: Array, height: int, buckets: int) -> bool:
-    """Whether raw ids, in order of row, lie in buckets of one size, by remainder or by range."""
+    """Whether `ids`, sorted by row, lie as raw ids would in buckets of equal size.
+
+    TorchRec chooses an id's bucket either by the id's remainder or by the range that it is in.
+    """
     if height % buckets:
         return False
     homes = rows // max(height // buckets, 1)
@@ -18,18 +21,22 @@ def are_even(ids: Array, rows: Array, height: int, buckets: int) -> bool:
 
 
 def are_uneven(ids: Array, buckets: int) -> bool:
-    """Whether they lie in buckets of any sizes. The state does not have a module's own sizes."""
+    """Whether `ids`, sorted by row, lie as raw ids would in buckets of any sizes.
+
+    A module may set the sizes of its buckets, but its state does not record them.
+    """
     if (np.diff(ids % buckets) >= 0).all():
         return True
-    # By range, all the ids before a bucket's start are below all those after it. The ranges have
-    # one length and cover every id, so none but the first starts below `largest / buckets`.
+    # If buckets are chosen by range, all the ids before a bucket's start are below all those after
+    # it. The ranges have equal length and cover every id, so only the first starts below `largest /
+    # buckets`.
     before, after = np.maximum.accumulate(ids), np.minimum.accumulate(ids[::-1])[::-1]
     starts = after[1:][before[:-1] < after[1:]]
     return bool(after[0] >= 0 and (starts > before[-1] // buckets).any())
 
 
 def probe_lengths(ids: Array, rows: Array, size: int) -> Array:
-    """How many rows a search for each id passes before this one, in buckets of `size` rows."""
+    """How many rows a search for each id passes before its row, in buckets of `size` rows."""
     return (rows - (_murmur3(ids) % np.uint64(size)).astype(np.int64)) % size
 
 

@@ -73,7 +73,7 @@ class _Reader:
 
 
 class _Destination:
-    """As much of a `LoadPlanner` as reading tensors takes."""
+    """The two methods of a `LoadPlanner` that torch needs to read tensors."""
 
     def __init__(self, rows: Any) -> None:
         self._rows = rows
@@ -83,4 +83,4 @@ class _Destination:
         return self._rows[tuple(slice(at, at + length) for at, length in spans)]
 
     def commit_tensor(self, item: Any, tensor: Any) -> None:
-        """It was read into its place."""
+        """Does nothing, since the tensor was read directly into its place."""

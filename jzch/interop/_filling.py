@@ -1,4 +1,4 @@
-"""Puts a saved table's rows into an empty one, a block at a time."""
+"""Puts a TorchRec table's rows into an empty jzch table, a block at a time."""
 
 from collections.abc import Iterator
 
@@ -23,7 +23,11 @@ from jzch.interop._source_table import SourceTable
 def fill(
     stack: Table, state: TableState, table_index: int, saved: SourceTable, squares: Array | None
 ) -> tuple[Table, TableState]:
-    """Donates the stack and its optimizer's state, if any, whose rows take the `squares`."""
+    """Fills one table of a stack, and returns the stack and its optimizer state.
+
+    Both are donated. `squares`, if given, has row-wise Adagrad's sum for each held id, and goes
+    into the state's rows.
+    """
     rows, links = state
     clock = _clock_of(saved.held)
     stack, rows = put_all(
@@ -37,7 +41,9 @@ def fill(
             "again, with a larger capacity or another seed."
         )
     heads[own, Head.CLOCK] = np.maximum(heads[own, Head.CLOCK], clock)
-    heads[own, Head.TICKS_FROM] = 1  # The stamps are in TorchRec's units, and not the caller's.
+    # The stamps count TorchRec's steps or hours, so they are marked as ticks, not the caller's
+    # time.
+    heads[own, Head.TICKS_FROM] = 1
     counted = 0 if saved.held.counts is None else clock
     layouts[table_index, Layout.SINCE] = (int(heads[own[0], Head.VERSION]) - counted) % 2**32
     if not stack._spec.keeps_counts:
@@ -49,7 +55,7 @@ def fill(
 
 
 def _clock_of(held: HeldIds) -> int:
-    """TorchRec's step. If that is not known, the earliest that the scores allow."""
+    """Returns the new table's clock: TorchRec's step, or the least that stamps and counts allow."""
     times = [held.steps, 1]
     if held.stamps is not None:
         times.append(int(held.stamps.max(initial=0)))
@@ -61,7 +67,7 @@ def _clock_of(held: HeldIds) -> int:
 def _blocks(
     saved: SourceTable, squares: Array | None, table_index: int, clock: int, decays: bool
 ) -> Iterator[Rows]:
-    """All have one length, so that they share a program."""
+    """Yields the table's rows in blocks of equal length, so that they share a compiled program."""
     held = saved.held
     most = max(1, _stream.BLOCK_BYTES // _stream.row_bytes(saved.weight.shape[1], 1))
     length = min(most, round_up(len(held.ids)))
@@ -79,11 +85,11 @@ def _blocks(
                 else squares[part].astype(np.float32).view(np.uint32)[:, None],
             )
             yield jax.tree.map(lambda array: padded(array, length), block)
-        del run  # A rank's whole shard, which must not be kept while the next is read.
+        del run  # A run may be a rank's whole shard, so it is freed before the next is read.
 
 
 def _slots(held: HeldIds, part: slice, clock: int, decays: bool) -> Array:
-    """An id with no time was last used at the `clock`."""
+    """Builds the slots of some held ids. If the table kept no stamps, each id's is `clock`."""
     ids = np.ascontiguousarray(held.ids[part])
     slots = np.empty((len(ids), _format.SLOT_WORDS), np.uint32)
     slots[:, : Slot.STAMP] = ids.view(np.uint32).reshape(-1, 2)

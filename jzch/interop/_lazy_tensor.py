@@ -13,12 +13,12 @@ Array = npt.NDArray[Any]
 
 
 class LazyTensor(NamedTuple):
-    """Nothing is read until it is asked for.
+    """A tensor whose rows are read only when they are asked for.
 
     Attributes:
-        dtype: Its name, as both NumPy and torch have it.
-        read: Gives the rows from a start to a stop.
-        cuts: The rows at which its pieces start, if a piece is only read whole.
+        dtype: The dtype's name, which is the same in NumPy and torch.
+        read: Returns the rows from a start to a stop.
+        cuts: The first row of each stored piece, if a piece can only be read all at once.
     """
 
     shape: tuple[int, ...]
@@ -30,7 +30,7 @@ class LazyTensor(NamedTuple):
         return self.read(0, self.shape[0])
 
     def runs(self, length: int) -> Iterator[tuple[int, Array]]:
-        """Each run's first row, and its rows: a piece, or else up to `length`."""
+        """Yields (first row, rows) for each stored piece, or else for each `length` rows."""
         starts = self.cuts or range(0, self.shape[0], length)
         for start, stop in itertools.pairwise([*starts, self.shape[0]]):
             if start < stop:
@@ -51,7 +51,7 @@ def dtype_name(dtype: Any) -> str:
 
 
 def to_numpy(torch: Any, tensor: Any) -> Array:
-    """A view, if the tensor is on the CPU."""
+    """Converts a torch tensor to NumPy, without a copy if the tensor is on the CPU."""
     tensor = tensor.detach().cpu()
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(jnp.bfloat16)

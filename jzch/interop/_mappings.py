@@ -16,7 +16,7 @@ class HeldIds(NamedTuple):
 
     Attributes:
         counts, stamps: None if the table kept none.
-        steps: How long it was trained, or 0 if it does not say.
+        steps: How many steps the table was trained for, or 0 if its state does not say.
     """
 
     ids: Array
@@ -27,7 +27,7 @@ class HeldIds(NamedTuple):
 
 
 def managed(entries: Entries, prefix: str, height: int) -> HeldIds:
-    """Of a managed-collision module, whose weight has `height` rows."""
+    """Reads the held ids of a managed-collision module, whose weight has `height` rows."""
     if prefix + "_mch_sorted_raw_ids" in entries:
         return _in_order(_sorted(entries, prefix, height))
     if prefix + "_hash_zch_identities" in entries:
@@ -39,7 +39,7 @@ def managed(entries: Entries, prefix: str, height: int) -> HeldIds:
 
 
 def key_value(entries: Entries, weight: str, height: int) -> HeldIds:
-    """Of a virtual table, which saves one row for each id."""
+    """Reads the held ids of a key-value (virtual) table, which saves one row for each id."""
     ids = _column(entries, weight + "_id", height)
     bucket = weight.removesuffix("weight") + "bucket"
     if bucket in entries and (total := int(_column(entries, bucket).sum())) != height:
@@ -48,11 +48,15 @@ def key_value(entries: Entries, weight: str, height: int) -> HeldIds:
 
 
 def _sorted(entries: Entries, prefix: str, height: int) -> HeldIds:
-    """Of `MCHManagedCollisionModule`. Each shard's shared row goes with its last, empty id."""
+    """Reads the held ids of an `MCHManagedCollisionModule`.
+
+    Each shard has a row that all unmapped ids share. That row is paired with the shard's last id,
+    which is empty, so it is left out.
+    """
     ids = _column(entries, prefix + "_mch_sorted_raw_ids")
     rows = _column(entries, prefix + "_mch_remapped_ids_mapping")
     if len(ids) == len(rows) + 1 and ids[-1] == _NO_SORTED_ID:
-        ids = ids[:-1]  # The earliest versions end in one that only bounds the search.
+        ids = ids[:-1]  # The earliest TorchRec versions append an id that only bounds the search.
     if len(ids) != len(rows):
         raise ValueError(f"it has {len(ids):,} sorted ids, but mappings for {len(rows):,}.")
     if (segments := prefix + "_output_segments_tensor") in entries:
@@ -67,7 +71,7 @@ def _sorted(entries: Entries, prefix: str, height: int) -> HeldIds:
             "its ids are not in one sorted run, and it has no _output_segments_tensor. So it was "
             "sharded by a TorchRec older than 1.0, whose ranks stored other ids than the raw ones."
         )
-    # Before 1.0, ids without a row could be hashed to further rows, so the weight may be longer.
+    # TorchRec before 1.0 could hash unmapped ids to further rows, so the weight may be longer.
     if len(rows) > height or ((rows < 0) | (rows >= height)).any():
         raise ValueError(
             f"its {len(rows):,} mappings go from {rows.min():,} to {rows.max():,}, but its weight "
@@ -84,7 +88,10 @@ def _sorted(entries: Entries, prefix: str, height: int) -> HeldIds:
 
 
 def _hashed(entries: Entries, prefix: str, height: int) -> HeldIds:
-    """Of `HashZchManagedCollisionModule`. The rows that it reserves for opt-in have no identity."""
+    """Reads the held ids of a `HashZchManagedCollisionModule`.
+
+    The rows that the module reserves for opt-in have no identity, so they are left out.
+    """
     key = prefix + "_hash_zch_identities"
     if entries[key]().dtype == "int32":
         raise ValueError("its identities are int32, which hold hashes of 64-bit ids, not the ids.")
@@ -117,10 +124,11 @@ def _hashed(entries: Entries, prefix: str, height: int) -> HeldIds:
 
 
 def _without_stale_copies(held: HeldIds, bucket_rows: int | None) -> HeldIds:
-    """Under LRU, each occurrence of a new id in one batch can take a row of its own.
+    """Drops the duplicate rows of an id that TorchRec does not read.
 
-    TorchRec then reads the copy that its search meets first, so only that one's hour advances.
-    Where neither the hours nor `bucket_rows` tell which that is, the copies stay.
+    Under LRU, each occurrence of a new id in one batch can take a row of its own. TorchRec then
+    reads the copy that its search meets first, so only that copy's hour of last use advances. Where
+    neither the hours nor `bucket_rows` identify that copy, the duplicates stay.
     """
     copies = np.flatnonzero(np.isin(held.ids, _repeated(held.ids)))
     if not copies.size:
@@ -141,7 +149,7 @@ def _repeated(ids: Array) -> Array:
 
 
 def _in_order(held: HeldIds) -> HeldIds:
-    """By row, and with no id or row twice."""
+    """Sorts the held ids by row, and raises if an id or a row occurs twice."""
     order = np.argsort(held.rows, kind="stable")
     ids, rows = held.ids[order], held.rows[order]
     if (shared := np.flatnonzero(rows[1:] == rows[:-1])).size:
@@ -157,7 +165,7 @@ def _in_order(held: HeldIds) -> HeldIds:
 
 
 def _column(entries: Entries, key: str, length: int | None = None, *others: str) -> Array:
-    """One integer a row: int64, or one of the `others`."""
+    """Reads an entry with one integer per row as int64. `others` are further dtypes to accept."""
     if key not in entries:
         raise ValueError(f"the state lacks {key!r}.")
     stored = entries[key]()

@@ -1,4 +1,4 @@
-"""One of TorchRec's tables, checked: its ids, where its vectors are, and its optimizer's state."""
+"""Finds and checks one TorchRec table's ids, vectors and optimizer state."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ _SAMPLE = 64
 
 
 class SourceTable(NamedTuple):
-    """`columns` are those of `weight` that hold the vectors."""
+    """A checked TorchRec table. `columns` selects the columns of `weight` that hold the vectors."""
 
     held: HeldIds
     weight: LazyTensor
@@ -30,7 +30,7 @@ class SourceTable(NamedTuple):
 
 
 def examine(entries: Entries, listing: TableKeys, features: int | None) -> SourceTable:
-    """`features` is the width of the table that it goes into, if the user gave one."""
+    """Reads and checks a table's ids. `features` is the new table's width, if the user gave one."""
     if listing.weight is None:
         raise ValueError(
             "it has an id mapping but no vectors. They are looked for in the same "
@@ -63,7 +63,7 @@ def examine(entries: Entries, listing: TableKeys, features: int | None) -> Sourc
 
 
 def finite_only(saved: SourceTable, dtype: DTypeLike) -> SourceTable:
-    """Reading the result's weight refuses a held id whose vector is not finite in `dtype`."""
+    """Wraps the weight, so that a read raises if a held id's vector is not finite in `dtype`."""
     held, step = saved.held, _rows_a_block(saved)
 
     def read(start: int, stop: int) -> Array:
@@ -85,9 +85,9 @@ def finite_only(saved: SourceTable, dtype: DTypeLike) -> SourceTable:
 
 
 def read_through(saved: SourceTable) -> None:
-    """Raises whatever reading the vectors would, and keeps none of them."""
+    """Reads all the vectors and discards them, so that any error in them is raised early."""
     for _, run in saved.weight.runs(_rows_a_block(saved)):
-        del run  # A rank's whole shard, which must not be kept while the next is read.
+        del run  # A run may be a rank's whole shard, so it is freed before the next is read.
 
 
 def _rows_a_block(saved: SourceTable) -> int:
@@ -126,7 +126,11 @@ def squares_of(entries: Entries, listing: TableKeys, saved: SourceTable) -> Arra
 
 
 def _one_number_a_row(key: str, stored: LazyTensor, saved: SourceTable) -> Array:
-    """With whole rows, FBGEMM gives the bytes of each float32 in the dtype of the weights."""
+    """Reads an optimizer state that has one number for each row.
+
+    If the weight's rows have headers, FBGEMM saves the bytes of each float32 as columns of the
+    weight's dtype.
+    """
     height, has_headers = saved.weight.shape[0], saved.columns.start > 0
     if stored.dtype in _FLOATS:
         columns = 4 // jnp.dtype(stored.dtype).itemsize if has_headers else 1
@@ -141,7 +145,10 @@ def _one_number_a_row(key: str, stored: LazyTensor, saved: SourceTable) -> Array
 
 
 def _has_headers(weight: LazyTensor, ids: Array) -> bool:
-    """A whole row starts with its id, which some backends give with a table's offset added."""
+    """Whether the weight has FBGEMM's "whole rows": a header, the vector and optimizer state.
+
+    A header starts with the row's id, to which some backends add an offset for the table.
+    """
     itemsize = jnp.dtype(weight.dtype).itemsize
     if not len(ids) or weight.shape[1] * itemsize <= _HEADER_BYTES:
         return False
@@ -151,7 +158,10 @@ def _has_headers(weight: LazyTensor, ids: Array) -> bool:
 
 
 def _within_whole_rows(weight: LazyTensor, features: int | None) -> slice:
-    """After the vector come four columns for row-wise Adagrad, or none for no state."""
+    """Returns the columns that hold the vector, in a weight whose rows have headers.
+
+    Four columns follow the vector under row-wise Adagrad, and none if there is no optimizer state.
+    """
     first, width = _HEADER_BYTES // jnp.dtype(weight.dtype).itemsize, weight.shape[1]
     if features is None or width - first - features not in (0, 4):
         raise ValueError(

@@ -11,7 +11,7 @@ import numpy as np
 
 from jzch.interop._lazy_tensor import Array, LazyTensor, covers, dtype_name, to_numpy
 
-_Pieces = list[tuple[Sequence[int], Any]]  # Each one's offsets, and its tensor.
+_Pieces = list[tuple[Sequence[int], Any]]  # Each piece's offsets, and its tensor.
 
 
 def entries_of(
@@ -30,7 +30,7 @@ def _open(key: str, value: Any) -> LazyTensor:
     if isinstance(value, np.ndarray | jax.Array):
         array = value if value.ndim else value.reshape(1)
         return LazyTensor(array.shape, array.dtype.name, lambda i, j: np.asarray(array[i:j]))
-    torch = sys.modules.get("torch")  # Whoever has a tensor has imported it.
+    torch = sys.modules.get("torch")  # If `value` is a tensor, torch is already imported.
     if torch is None or not isinstance(value, torch.Tensor):
         raise ValueError(f"{key!r} is of type {type(value).__name__}, not a tensor or an array.")
     value = value if value.size() else value.reshape(1)
@@ -47,12 +47,12 @@ def _open(key: str, value: Any) -> LazyTensor:
 
 
 def _pieces(value: Any) -> _Pieces:
-    """What this rank has of a ShardedTensor, a DTensor or a plain tensor."""
+    """Returns the pieces that this rank holds of a ShardedTensor, a DTensor or a plain tensor."""
     if hasattr(value, "to_local"):
         if any(placement.is_partial() for placement in value.placements):
             return []
         value = value.to_local()
-        if hasattr(value, "local_offsets"):  # How TorchRec keeps several shards in a DTensor.
+        if hasattr(value, "local_offsets"):  # TorchRec's wrapper for several shards in a DTensor.
             return list(zip(value.local_offsets(), value.local_shards(), strict=True))
     elif hasattr(value, "local_shards"):
         return [(shard.metadata.shard_offsets, shard.tensor) for shard in value.local_shards()]
@@ -68,7 +68,7 @@ def _read(
         first, last = max(start, top), min(stop, top + height)
         if first < last:
             columns = (slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))
-            # A key-value table's tensor is a window on a store, and has only `narrow`.
+            # A key-value table's tensor is a view of a store, and can be sliced only by `narrow`.
             part = tensor.narrow(0, first - top, last - first)
             rows[first - start : last - start, *columns] = to_numpy(torch, part)
     return rows

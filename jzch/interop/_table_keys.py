@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-# Up to 0.8 the vectors are under the other two names, in place of the first or beside it.
+# TorchRec up to 0.8 keeps the vectors under the last two names, instead of the first or as well.
 _HOLDERS = ("_embedding_module", "_embedding_bag_collection", "_embedding_collection")
 _WEIGHT = re.compile(
     rf"(?P<module>(?:.*?\.)??)(?:(?P<holder>{'|'.join(_HOLDERS)})\.)?"
@@ -36,7 +36,7 @@ class TableKeys(NamedTuple):
 
 
 def choose(keys: Iterable[str], names: Iterable[str] | None) -> dict[str, TableKeys]:
-    """The tables with these names, or else all. A name is any dotted ending of a path."""
+    """Finds the named tables, or all if `names` is None. A name is any dotted suffix of a path."""
     listings = _listings(list(keys))
     if not listings:
         raise ValueError(
@@ -60,7 +60,11 @@ def choose(keys: Iterable[str], names: Iterable[str] | None) -> dict[str, TableK
 
 
 def momentum_keys(keys: Iterable[str], listing: TableKeys) -> list[str]:
-    """A fused optimizer files it under the weight's key, less what the user put before that."""
+    """Returns the keys that best match a table's `momentum1`.
+
+    A fused optimizer saves it under the weight's key, without any prefix that the user added to the
+    model's keys. The keys that share the longest suffix with the weight's module are returned.
+    """
     ending, found = f".{listing.name}.momentum1", collections.defaultdict(list)
     for key in keys:
         if key.endswith(ending):

@@ -1,4 +1,4 @@
-"""Makes tables of TorchRec's state."""
+"""Builds jzch tables from TorchRec's state."""
 
 import contextlib
 import os
@@ -29,7 +29,7 @@ _Choice = Iterable[str] | Mapping[str, Table | None] | None
 
 
 class _Job(NamedTuple):
-    """One table's import, checked. `state` is the position of its TableState, if any."""
+    """One table's checked import. `state` is the index of its TableState in `opt_state`, if any."""
 
     saved: SourceTable
     table: Table | None
@@ -60,7 +60,7 @@ def from_torchrec(
     opt_state: Any = None,
     trusted: bool = False,
 ) -> Any:
-    """Returns a dict with a table for each of TorchRec's, by name, with its ids and their vectors.
+    """Imports TorchRec's tables with their ids and vectors, and returns a dict of them by name.
 
     It reads the tables of `MCHManagedCollisionModule` and `HashZchManagedCollisionModule`, and
     key-value tables. Counts and the order of last use carry over too. The ids are those that
@@ -72,14 +72,14 @@ def from_torchrec(
     Args:
         source: A state dict of tensors or NumPy arrays, flat or nested; the path of a
             `torch.distributed.checkpoint` folder; or a list of such parts of one state.
-        tables: The names of those to import; by default all. To tell namesakes apart, put the end
-            of the module's path before a name, as in "user_tower.items". A dict gives each name
-            an empty table to fill, such as a module's or a collection's, and that is donated.
-            Otherwise a table gets TorchRec's number of rows as its capacity, and `lfu()` if it
-            has counts.
-        opt_state: Any state that holds that of `rowwise_adagrad` for the empty tables. It is
-            donated, takes the fused optimizer's `momentum1`, and the result is then
-            (tables, opt_state).
+        tables: The names of the tables to import; by default all. If several tables have one name,
+            put the end of the module's path before it, as in "user_tower.items". A dict maps each
+            name to an empty table to fill, such as a module's or a collection's, which is donated.
+            Otherwise a new table gets TorchRec's number of rows as its capacity, and `lfu()` if
+            TorchRec kept counts.
+        opt_state: An optimizer state that includes `rowwise_adagrad`'s state for the empty tables.
+            It is donated, and is filled with the fused optimizer's `momentum1`. The result is
+            then (tables, opt_state).
         trusted: Allows a folder to be read. Its `.metadata` is a pickle, which can run any code.
 
     Examples:
@@ -113,7 +113,9 @@ def from_torchrec(
         with _naming(name):
             own = None if opt_state is None else states
             jobs[name] = _checked(entries, listing, targets.get(name), own)
-    if targets:  # They may share their arrays with trained tables, which an error must not cost.
+    # Filling donates the given tables, which may share their arrays with trained ones. So the
+    # vectors are checked first, while an error loses nothing.
+    if targets:
         for name, job in jobs.items():
             with _naming(name):
                 _source_table.read_through(job.saved)
@@ -194,7 +196,10 @@ def _checked(
 def _run(
     jobs: Mapping[str, _Job], states: _trees.States
 ) -> tuple[dict[str, Any], dict[int, TableState]]:
-    """Tables that share a stack are filled in turn, and all come back with its last arrays."""
+    """Fills the tables, and returns them with the optimizer states that changed.
+
+    Tables that share a stack are filled in turn, and all are returned with its final arrays.
+    """
     tables = {n: _created(n, j.saved) if j.table is None else j.table for n, j in jobs.items()}
     stacks = {id(t.weights): with_arrays(t._spec.as_stack, arrays_of(t)) for t in tables.values()}
     changed: dict[int, TableState] = {}
