@@ -1,4 +1,4 @@
-"""The host memory of frozen tables, and copies from one version to the next."""
+"""Reuses the host memory of frozen tables, and copies records from one version to the next."""
 
 import contextlib
 import threading
@@ -14,7 +14,7 @@ _TASK_WORDS = 1 << 21
 
 
 class PooledBuffer:
-    """Rows that can be used again once nothing refers to them. New pages cost more than a copy."""
+    """A buffer that is reused once nothing refers to it, as new pages cost more than a copy."""
 
     def __init__(self, shape: tuple[int, int]) -> None:
         self.shape, self._rows, self._used = shape, aligned(shape, np.uint32, zeros=True), 0
@@ -25,9 +25,10 @@ class PooledBuffer:
         return self._view is not None and self._view() is not None
 
     def acquire(self, used: int) -> Words:
-        """The caller will fill so many rows. The rest are zeros."""
+        """Returns a view of all rows. The caller fills the first `used`; the rest are zeros."""
         self._rows[used : self._used], self._used = 0, used
-        # Its base is no array, so every view keeps this one alive, as does JAX while it reads one.
+        # The base of `view` is not an array, so each slice of `view` keeps `view` itself alive,
+        # including a slice that JAX is reading. The weak reference thus tracks every user.
         view = np.frombuffer(self._rows.data, np.uint32)
         self._view = weakref.ref(view)
         return view.reshape(self.shape)
@@ -35,7 +36,10 @@ class PooledBuffer:
 
 @contextlib.contextmanager
 def copying(old: Words, sources: Numbers | None, new: Words) -> Iterator[None]:
-    """Fills `new` with these rows of `old`, or its first, while the body runs. It frees the GIL."""
+    """Fills `new` with the rows `sources` of `old`, on a thread, while the `with` body runs.
+
+    If `sources` is None, it copies the first rows of `old`. NumPy releases the GIL as it copies.
+    """
 
     step = max(1, _TASK_WORDS // new.shape[1])
     firsts = range(0, len(new), step)
@@ -47,10 +51,11 @@ def copying(old: Words, sources: Numbers | None, new: Words) -> Iterator[None]:
             if sources is None:
                 new[part] = old[part]
             else:
-                old.take(sources[part], axis=0, out=new[part], mode="clip")  # "raise" has a buffer.
+                # The default mode, "raise", would copy through a temporary buffer.
+                old.take(sources[part], axis=0, out=new[part], mode="clip")
             left.remove(first)
 
-    # Not an executor, which takes no work once a server's main thread has ended.
+    # This is a plain thread, since an executor refuses work once a server's main thread has ended.
     helper = threading.Thread(target=copy, args=[shared])
     helper.start()
     try:
@@ -58,4 +63,4 @@ def copying(old: Words, sources: Numbers | None, new: Words) -> Iterator[None]:
         copy(shared)
     finally:
         helper.join()
-    copy([*left])  # If the helper failed.
+    copy([*left])  # Tasks are left only if the helper thread failed.

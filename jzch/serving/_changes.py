@@ -1,4 +1,4 @@
-"""What a table has gained and lost since it was last published."""
+"""Finds the records that a table has gained and lost since it was last published."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from jzch.serving._source import FreezeSource, grouped
 
 
 class PublishedRows:
-    """For each row of a stack, what replicas have of it: its table index, id and record's hash."""
+    """The table index, id and record hash that were last published for each row of a stack."""
 
     def __init__(self, rows: int, table_count: int) -> None:
         self._rows = _Published(np.full(rows, -1, np.int32), *np.zeros((2, rows), np.uint64))
@@ -24,7 +24,11 @@ class PublishedRows:
     def update(
         self, source: FreezeSource, freed: Numbers, written: Numbers, blocks: Iterable[Rows]
     ) -> TableEntry:
-        """`blocks` has the written records, in order. An id that only moved is no change."""
+        """Notes the rows that were freed and written, and returns the changes to publish.
+
+        `blocks` has the records of the `written` rows, in order. An id that only moved to another
+        row is not a change.
+        """
         places = np.concatenate([freed, written])
         old = self._rows.pick(places[self._rows.table_ids[places] >= 0])
         self._rows.table_ids[places] = -1
@@ -59,13 +63,13 @@ class _Published(NamedTuple):
         return _Published._make(array[which] for array in self)
 
     def by_table(self, count: int) -> Iterator["_Published"]:
-        """The rows of each of so many tables."""
+        """Yields the rows of each of the `count` tables in turn."""
         groups = grouped(self.table_ids)
         return (self.pick(groups.get(table_index, slice(0))) for table_index in range(count))
 
 
 def _among(values: Keys, others: Keys) -> npt.NDArray[np.bool_]:
-    """As `np.isin`, whose stable sort takes several times as long."""
+    """Computes `np.isin(values, others)`. NumPy's own stable sort takes several times as long."""
     found = np.zeros(len(values), bool)
     if len(others):
         order, others = np.argsort(values), np.sort(others)

@@ -1,4 +1,4 @@
-"""Encodes rows a block at a time, on the devices that have them or from the host."""
+"""Encodes rows as frozen records, a block at a time, from device or host memory."""
 
 import contextlib
 import functools
@@ -20,19 +20,19 @@ from jzch._ops._rows import Rows
 from jzch._storage._heads import Numbers, Words
 from jzch.serving import _encoding
 
-_SHORT = 32  # A few rows go in blocks that are so many times shorter.
-_IN_FLIGHT = 2  # Blocks that are being encoded while the host copies one.
+_SHORT = 32  # When there are few rows to encode, blocks are this many times shorter.
+_IN_FLIGHT = 2  # How many blocks are being encoded while the host copies an earlier block.
 
 
 @contextlib.contextmanager
 def dispatching() -> Iterator[None]:
-    """For calls of this package's own programs, whatever the caller's mesh and transfer guard."""
+    """Sets aside the caller's mesh and transfer guard while this package runs its own programs."""
     with jax.set_mesh(None), jax.transfer_guard("allow"):
         yield
 
 
 def encoded(coding: Coding, rows: Rows) -> Rows:
-    """These rows with records in the place of their vectors, on the same devices or host."""
+    """Returns `rows` with each vector replaced by its record, on the same devices or host."""
     if isinstance(rows.weights, jax.Array):
         records = _encode(coding, _mesh.axes_of(rows.weights), rows.slots, rows.weights)
         return rows._replace(weights=records)
@@ -40,16 +40,17 @@ def encoded(coding: Coding, rows: Rows) -> Rows:
 
 
 def records_of(coding: Coding, ids: Words, vectors: Any) -> Words:
-    """On the host. Each row of `ids` starts with the two words of an id."""
+    """Encodes host arrays as records. Each row of `ids` starts with the two words of an id."""
     records = np.empty((len(ids), coding.words), np.uint32)
     fill(records, _from_host(coding, ids, vectors, np.arange(len(ids))))
     return records
 
 
 def records_at(coding: Coding, stored: TableAndState, places: Numbers) -> Iterator[jax.Array]:
-    """The records of the rows with these flat numbers, in blocks, of which the last is padded.
+    """Yields the records of the rows at the flat indices `places`, in blocks.
 
-    The table is on one device, or `_stream` reads it on the host.
+    The last block is padded. The table must be on one device, or be one that `_stream` reads on the
+    host.
     """
     slots, weights = stored.arrays.slots, stored.arrays.weights
     if not _stream.is_read_on_host(stored):
@@ -59,7 +60,7 @@ def records_at(coding: Coding, stored: TableAndState, places: Numbers) -> Iterat
 
 
 def fill(records: Words, blocks: Iterable[jax.Array]) -> None:
-    """Copies in the blocks, less their padding."""
+    """Copies the blocks into `records`, without their padding."""
     pending: list[jax.Array] = []
 
     def copy(rest: Words) -> Words:
@@ -76,17 +77,19 @@ def fill(records: Words, blocks: Iterable[jax.Array]) -> None:
 
 
 def _from_host(coding: Coding, ids: Words, vectors: Any, places: Numbers) -> Iterator[jax.Array]:
-    """NumPy gathers the blocks, so that two programs serve tables of every size."""
-    # Half of a stream's block, which is still in the cache when a CPU encodes it.
+    """Encodes blocks that NumPy gathers, so that two programs serve tables of every size."""
+    # A block is half the size of a stream's, so it is still in the CPU's cache when it is encoded.
     length = math.ceil(_stream.BLOCK_BYTES / 2 / _stream.row_bytes(coding.features, 0))
     length //= _SHORT if len(places) < length // 4 else 1
-    used: list[tuple[Any, jax.Array]] = []  # New pages cost more than the gather.
+    # Buffers are reused, since new pages cost more than the gather.
+    used: list[tuple[Any, jax.Array]] = []
     for block in _blocks(places, length):
         if len(used) > _IN_FLIGHT:
             rows, _ = jax.block_until_ready(used.pop(0))
         else:
             rows = aligned((len(block), coding.features), vectors.dtype)
-        vectors.take(block, axis=0, out=rows, mode="clip")  # "raise" has a buffer.
+        # The default mode, "raise", would copy through a temporary buffer.
+        vectors.take(block, axis=0, out=rows, mode="clip")
         with dispatching():
             records = _encode(coding, (), ids.take(block, axis=0), rows)
         used.append((rows, records))
@@ -102,7 +105,7 @@ def _from_device(coding: Coding, stored: TableAndState, places: Numbers) -> Iter
 
 
 def _blocks(places: Numbers, length: int) -> Iterator[Numbers]:
-    """All of one length. A row is repeated to fill the last."""
+    """Splits `places` into blocks of equal length. The last is padded with its own first row."""
     length = max(length, 1)
     for first in range(0, len(places), length):
         block = places[first : first + length]

@@ -18,17 +18,17 @@ from jzch._base._format import Storage
 f32, i32, u32 = np.float32, np.int32, np.uint32
 Pair = tuple[jax.Array, jax.Array]
 
-# A vector that cannot be stored has one of these in this word of its record. They are NaNs in every
-# storage, so no other record has them.
+# If a vector cannot be stored, word FAULT_WORD of its record is TOO_LARGE or NOT_FINITE. Both are
+# NaNs in every storage dtype, so no valid record has them.
 FAULT_WORD, TOO_LARGE, NOT_FINITE = 2, u32(0xFFFFFFFE), u32(0xFFFFFFFF)
 
 _MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
-_LEAST_SCALE = np.finfo(f32).tiny  # The kernels would flush a smaller one to zero.
+_LEAST_SCALE = np.finfo(f32).tiny  # The kernels would flush a smaller scale to zero.
 _GAIN = f32(2.0**64)
 
 
 def encode(coding: Coding, ids: jax.Array, vectors: jax.Array) -> jax.Array:
-    """Rounds each element to the nearest that the storage has. `ids` is uint32 [rows, 2]."""
+    """Makes records, rounding each element to the nearest stored value. `ids` is uint32 [n, 2]."""
     if vectors.dtype == jnp.bfloat16:
         bits = vectors.view(np.uint16).astype(i32) << 16
     else:
@@ -37,7 +37,7 @@ def encode(coding: Coding, ids: jax.Array, vectors: jax.Array) -> jax.Array:
     largest = jnp.maximum(low & _MAGNITUDE, high & _MAGNITUDE)
     if coding.storage >= Storage.INT8:
         codes, scale, fits = _quantized(bits, low, high, largest, 2**coding.bits - 1)
-        bias = jnp.where(low & _MAGNITUDE == 0, 0, low)  # Never -0.
+        bias = jnp.where(low & _MAGNITUDE == 0, 0, low)  # The bias is never -0.
         leading = [ids, scale.view(u32), bias.view(u32)]
     else:
         rounded, too_large = _FLOATS[coding.storage]
@@ -60,11 +60,12 @@ def _float16(bits: jax.Array) -> jax.Array:
 
 
 def _shifted_to_nearest(bits: jax.Array, shift: int) -> jax.Array:
-    """Ties go to even."""
+    """Shifts right and rounds to the nearest integer, with ties to even."""
     return (bits + (2 ** (shift - 1) - 1) + (bits >> shift & 1)) >> shift
 
 
-# What rounds a float32's bits to each storage, and the least of those that it makes infinite.
+# For each float storage: the function that rounds a float32's bits to it, and the bits of the
+# smallest float32 that rounds to infinity.
 _FLOATS: dict[Storage, tuple[Callable[[jax.Array], jax.Array], int]] = {
     Storage.FLOAT32: (jnp.asarray, _INFINITY),
     Storage.BFLOAT16: (_bfloat16, 0x7F7F8000),
@@ -81,7 +82,7 @@ def _extremes(bits: jax.Array) -> Pair:
     def wider(a: Pair, b: Pair) -> Pair:
         return jnp.minimum(a[0], b[0]), jnp.maximum(a[1], b[1])
 
-    # On the CPU, one reduction of both takes a tenth of the time of two.
+    # On the CPU, one reduction for both extremes takes a tenth of the time of two reductions.
     keys, limits = flipped(bits), np.iinfo(i32)
     low, high = lax.reduce((keys, keys), (i32(limits.max), i32(limits.min)), wider, (1,))
     return flipped(low)[:, None], flipped(high)[:, None]
@@ -92,8 +93,8 @@ def _quantized(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The codes, each row's scale, and whether its highest code stands for a finite number.
 
-    A row below 1 / _GAIN is multiplied by _GAIN, which changes no rounding and leaves no denormal.
-    In any other row, a denormal is too small to change a code.
+    A row whose magnitudes are all below 1 / _GAIN is multiplied by _GAIN, which changes no rounding
+    and leaves no denormal. In any other row, a denormal is too small to change a code.
     """
     gain = jnp.where(largest < (1 / _GAIN).view(i32), _GAIN, f32(1))
     least = _amplified(low, gain)
@@ -106,29 +107,30 @@ def _quantized(
 
 
 def _amplified(bits: jax.Array, gain: jax.Array) -> jax.Array:
-    """These floats times `gain`. A denormal is read as an integer."""
+    """Multiplies floats, given as bits, by `gain`. It reads denormals as integers, to keep them."""
     size = bits & _MAGNITUDE
     denormal = (size.astype(f32) * f32(2.0**-85)).view(i32) | bits ^ size
     return jnp.where((size < 1 << 23) & (gain != 1), denormal.view(f32), bits.view(f32) * gain)
 
 
 def _nearest_quotient(a: jax.Array, b: jax.Array, top: int) -> jax.Array:
-    """min(rint(a / b), top), where the quotient is first rounded to float32.
+    """Returns min(rint(a / b), top), where the quotient is first rounded to float32.
 
-    An approximate quotient gives the two candidates. The remainder at the point between them picks
-    one, and is exact wherever it is small, since each product has at most 21 bits.
+    An approximate quotient gives two candidate integers. The remainder at their midpoint decides
+    between them. That remainder is exact wherever it is small, since each product has at most 21
+    bits.
     """
     below = jnp.minimum(a / b, f32(top - 1)).astype(i32)
     middle = below.astype(f32) + f32(0.5)
     upper = (b.view(i32) & -(1 << 12)).view(f32)
     rest = a - middle * upper - middle * (b - upper)
-    # Within half of its last bit, a quotient rounds to the middle, and then to the even candidate.
+    # A quotient within half an ulp of the midpoint rounds to it, and then to the even candidate.
     margin = ((middle.view(i32) & _INFINITY) - (24 << 23) | below << 31).view(f32)
     return below + (rest > margin * b).astype(i32)
 
 
 def _packed(codes: jax.Array, bits: int) -> jax.Array:
-    """Codes of so many bits in words, the first in the lowest bits."""
+    """Packs codes of `bits` bits each into uint32 words, the first code in the lowest bits."""
     if bits == 32:
         return codes
     codes = codes.astype(np.uint16 if bits == 16 else np.uint8)

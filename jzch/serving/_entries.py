@@ -1,4 +1,4 @@
-"""How each leaf of a model stands in a file: an entry of the header, and some tensors."""
+"""Stores each leaf of a model in a served file, as an entry of the header and some tensors."""
 
 import collections
 import functools
@@ -32,13 +32,13 @@ _PLAIN |= {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 6
 
 
 def hashes_of(records: Words) -> Keys:
-    """The XXH3-64 of each record. A table's digest is the sum of those of all its records."""
+    """The XXH3-64 of each record. A table's digest is the sum of the hashes of all its records."""
     rows = np.ascontiguousarray(records).view(f"V{4 * records.shape[1]}")[:, 0].tolist()
     return np.fromiter(map(xxhash.xxh3_64_intdigest, rows), np.uint64, len(rows))
 
 
 class Digest(NamedTuple):
-    """Of one table's records."""
+    """The number of one table's records, and the sum of their hashes modulo 2**64."""
 
     size: int = 0
     total: int = 0
@@ -50,14 +50,17 @@ class Digest(NamedTuple):
 
 
 class TableDelta(NamedTuple):
-    """What a file has of one table. A published version has the digest of all that results."""
+    """The records and the removed ids that a file has for one table.
+
+    In a published version, `digest` is that of the complete table after these changes.
+    """
 
     columns: Columns
     removed: Keys = np.zeros(0, np.uint64)
     digest: Digest | None = None
 
     def records(self, coding: Coding) -> Iterator[Words]:
-        """In blocks, of which there is at least one."""
+        """Yields the records in blocks. There is at least one block, which may be empty."""
         step = max(1, BLOCK_BYTES // (4 * coding.words))
         for first in range(0, max(len(self.columns["ids"]), 1), step):
             block = {name: column[first : first + step] for name, column in self.columns.items()}
@@ -65,14 +68,14 @@ class TableDelta(NamedTuple):
 
 
 class TableEntry(NamedTuple):
-    """A table's entry."""
+    """A file's entry for a stack: its settings, and a delta for each of its tables."""
 
     stack: Stack
     deltas: Sequence[TableDelta]
 
 
 class Dense(NamedTuple):
-    """An array's entry. `key` names the kind of a random key, whose bits it has."""
+    """A file's entry for an array. For a random key, `array` is its bits and `key` its kind."""
 
     array: np.ndarray[Any, Any]
     key: str | None
@@ -85,7 +88,7 @@ def columns_in(coding: Coding, blocks: Sequence[Words]) -> Columns:
 
 
 def entry_of(name: str, leaf: Any) -> Any:
-    """Of a leaf that is no table."""
+    """Returns the entry for a leaf that is not a table."""
     key = str(jax.random.key_impl(leaf)) if is_key(leaf) else None
     if isinstance(leaf, np.ma.MaskedArray):
         raise TypeError(f"{name!r} would lose its mask in a file. Keep its data and mask apart.")
@@ -107,13 +110,13 @@ def check_finite(model: Model, entries: Sequence[Any]) -> None:
 
 
 def modules_of(tree: Any) -> dict[str, Any]:
-    """What a header has of a tree's NNX modules."""
+    """Returns the header's field for the settings of a tree's NNX modules, if it has any."""
     settings = _settings.described(_model.modules_in(tree)) | dict.fromkeys(_model.states_in(tree))
     return {"modules": settings} if settings else {}
 
 
 def write(path: Any, routes: Sequence[Route], entries: Sequence[Any], **more: Any) -> str:
-    """Returns the file's checksum."""
+    """Writes the entries to a file, with `more` added to its header, and returns its checksum."""
     try:
         _model.check_routes(routes)
     except ValueError as error:

@@ -10,12 +10,17 @@ import numpy as np
 from jax.tree_util import DictKey
 
 _PARAMS = DictKey("params")
-# A plain dict with "params" looks like Linen's variables, so only these names show other state.
+# Any plain dict with a "params" key looks like Linen's variables, so only the collections with
+# these names are taken to be state that is not learned.
 _UNLEARNED = [*map(DictKey, ("cache", "constants", "intermediates", "metrics"))]
 
 
 def check(name: str, array: np.ndarray[Any, Any], is_learned: bool) -> None:
-    """An infinity is at home in a mask, or in state that is not learned, such as a metric."""
+    """Raises if an array has a NaN, or if a learned array has an infinity.
+
+    An infinity is allowed in a mask of zeros and -inf, and in state that is not learned, such as a
+    metric.
+    """
     if not jnp.issubdtype(array.dtype, jnp.inexact) or np.isfinite(array).all():
         return
     if np.isnan(array).any():
@@ -33,7 +38,7 @@ def check(name: str, array: np.ndarray[Any, Any], is_learned: bool) -> None:
 
 
 def learned(tree: Any, paths: Sequence[Any]) -> list[bool]:
-    """For each leaf's path, False if Flax shows that it is no parameter and no batch statistic."""
+    """For each leaf's path, False if Flax shows it is neither a parameter nor a batch statistic."""
     # Linen's variables are a dict of collections, each of which is a dict.
     dicts = {p[:n] for p in paths for n in range(1, len(p)) if isinstance(p[n], DictKey)}
     known = {at: at[-1] not in _UNLEARNED for at in dicts if (*at[:-1], _PARAMS) in dicts}
@@ -43,4 +48,4 @@ def learned(tree: Any, paths: Sequence[Any]) -> list[bool]:
                 pairs = jax.tree.leaves_with_path(state, lambda n: isinstance(n, nnx.Variable))
                 known |= {at + k: isinstance(v, nnx.Param | nnx.BatchStat) for k, v in pairs}
     verdicts = ([known[p[:n]] for n in range(len(p) + 1) if p[:n] in known] for p in paths)
-    return [each[-1] if each else True for each in verdicts]  # The innermost holds.
+    return [each[-1] if each else True for each in verdicts]  # The innermost container decides.

@@ -33,17 +33,19 @@ def freeze(
 ) -> Any:
     """Returns a copy of a model in which each table is a `FrozenTable`: small, and read-only.
 
-    The same model code runs on it. Call it outside `jit`, and in every process that has a part.
+    The same model code runs on it. Call it outside `jit`, and in every process that holds part
+    of the model.
 
     Args:
         tree: A table, a pytree with tables, or an NNX model.
-        dtype: Of the stored vectors: "float32", "bfloat16", "float16", "int8" or "int4". Lookups
-            give the dtype that they gave before.
+        dtype: How vectors are stored: "float32", "bfloat16", "float16", "int8" or "int4". Lookups
+            still return the original table's dtype.
         portable: Whether lookups use plain JAX operations alone, so that an exported program needs
             no jzch. The native kernels are faster.
         tier: The `Tier` of tiered tables, whose store has the rest of their ids.
         sharding: Splits each table's rows, as in `jzch.Table.create`. Other arrays are replicated,
-            unless they are on that mesh already. By default all are whole on the default device.
+            unless they are on that mesh already. By default everything is unsharded, on the
+            default device.
 
     Raises:
         ValueError: A table or a dense parameter has a NaN or an infinity.
@@ -91,7 +93,7 @@ def _frozen(
 
 
 def _on_host(leaf: Any) -> Any:
-    """A copy, since the trainer may donate its own."""
+    """Copies an array to the host, since the trainer may later donate the original."""
     if isinstance(leaf, jax.Array):
         return _model.host_copy(leaf)
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf

@@ -20,18 +20,18 @@ from jzch._storage._placer import Placer
 from jzch._storage._table import out_of_box
 from jzch.serving import _finite
 
-# The way to a leaf, as a file has it: a dict's key as it is, and a list's index in a list.
+# A leaf's path as a file stores it. A dict's key is stored as it is, and a list index i as [i].
 Route = list[Any]
 _DEEPEST = 100
-_MOST_GAPS = 1000  # A list with more Nones is loaded as a dict.
+_MOST_GAPS = 1000  # A list with more Nones than this is loaded as a dict.
 
 
 class Model:
-    """A table, a pytree, an NNX model or a pytree of those, less its tables' optimizer state.
+    """A flattened table, pytree, NNX model or pytree of those, without tables' optimizer state.
 
     Attributes:
-        leaves: A table is one, live or frozen.
-        names: Of each leaf, for messages.
+        leaves: The model's leaves. A live or frozen table counts as one leaf.
+        names: The name of each leaf, for error messages.
     """
 
     def __init__(self, tree: Any, caller: str) -> None:
@@ -64,7 +64,10 @@ class Model:
         return self
 
     def check_finite(self, arrays: Sequence[Any]) -> None:
-        """`arrays` has the host's copy of each dense array, and anything for another leaf."""
+        """Raises if a dense leaf has diverged.
+
+        `arrays` has an item for each leaf: the host copy of a dense array, or else any non-array.
+        """
         with _hosts.together(not _hosts.is_local(self.leaves), "Checking the dense arrays"):
             for name, array, is_learned in zip(self.names, arrays, self._is_learned, strict=True):
                 if isinstance(array, np.ndarray | np.generic):
@@ -74,7 +77,7 @@ class Model:
                     _finite.check(name, np.asarray(leaf), False)
 
     def joined(self, leaves: Sequence[Any]) -> Any:
-        """A new model of the same kind, whose tables are frozen."""
+        """Builds a model of the same structure from `leaves`, in which the tables are frozen."""
         nodes = list(leaves)
         for i, node in self._nodes.items():
             nodes[i] = _trees.with_frozen(node, leaves[i])
@@ -85,10 +88,10 @@ class Model:
 
 
 class Template(Model):
-    """A user's `like`. It keeps only the shapes and dtypes of arrays, so that they can be freed.
+    """A user's `like`. It keeps only shapes and dtypes, so that the user's arrays can be freed.
 
     Attributes:
-        shardings: Of each leaf; None for the default device.
+        shardings: The sharding of each leaf, or None for the default device.
     """
 
     def __init__(self, like: Any, caller: str) -> None:
@@ -116,7 +119,7 @@ def modules_in(tree: Any) -> dict[str, Any]:
 
 
 def states_in(tree: Any) -> list[str]:
-    """The dotted path of each NNX state, which is a module less its settings."""
+    """The dotted path of each `nnx.State`, which has a module's arrays but not its settings."""
     kinds = (nnx.State,) if (nnx := sys.modules.get("flax.nnx")) else ()
     pairs = jax.tree.leaves_with_path(
         tree, lambda n: isinstance(n, kinds) or bool(_trees.nnx_of(n))
@@ -125,7 +128,7 @@ def states_in(tree: Any) -> list[str]:
 
 
 def check_routes(routes: Sequence[Any]) -> None:
-    """That each leaf of a file has a place of its own."""
+    """Raises unless every route is well formed, and none equals or is a prefix of another."""
     for route in routes:
         if type(route) is not list or len(route) > _DEEPEST or not all(map(_is_step, route)):
             raise ValueError(f"a leaf's path is not a list of at most {_DEEPEST} keys")
@@ -136,7 +139,7 @@ def check_routes(routes: Sequence[Any]) -> None:
 
 
 def nested(routes: Sequence[Route], leaves: Sequence[Any]) -> Any:
-    """The leaves in plain dicts and lists."""
+    """Rebuilds a tree of plain dicts and lists from the leaves and their routes."""
     if routes == [[]]:
         return leaves[0]
     groups: dict[Any, Any] = collections.defaultdict(list)
@@ -151,19 +154,19 @@ def nested(routes: Sequence[Route], leaves: Sequence[Any]) -> Any:
 
 
 def route_key(route: Route) -> tuple[str, ...]:
-    """The same for a list's index and a dict's key, as NNX turns the one into the other."""
+    """A route as strings. List index 0 equals dict key 0, since NNX turns lists into dicts."""
     return tuple(str(key[0] if isinstance(key, list) else key) for key in route)
 
 
 def mesh_sharding(leaf: Any) -> NamedSharding | None:
-    """How an array is split, if it is on a mesh of real devices."""
+    """The array's sharding if it is on a mesh of real devices, or else None."""
     sharding = leaf.sharding
     on_mesh = isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)
     return sharding if on_mesh else None
 
 
 def host_copy(array: Any) -> np.ndarray[Any, Any]:
-    """Of a random key, its bits."""
+    """Copies an array to the host. A random key becomes its raw bits."""
     with jax.set_mesh(None):
         data = jax.random.key_data(array) if is_key(array) else array
         return np.array(_hosts.to_host(data), order="C")
@@ -190,13 +193,13 @@ def _abstract(leaf: Any) -> Any:
 
 
 def _routes(pairs: Sequence[tuple[Any, Any]]) -> list[Route]:
-    """Without Flax's boxes: nodes whose only child is called `value`."""
+    """The route of each leaf. It skips Flax's boxes: nodes whose only child is called `value`."""
     box = GetAttrKey("value")
     plain = {path[:n] for path, _ in pairs for n, key in enumerate(path) if key != box}
     routes = [[_step(key) for n, key in enumerate(path) if path[:n] in plain] for path, _ in pairs]
     for route, (_, node) in zip(routes, pairs, strict=True):
         if isinstance(node, Mapping) and route[-1:] == ["arrays"]:
-            route[-1] = "table"  # As an NNX module shows it.
+            route[-1] = "table"  # This is the name that an NNX module shows.
     return routes
 
 

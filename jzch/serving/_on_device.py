@@ -1,7 +1,7 @@
 """Keeps a shard of a replica's table on an accelerator, and builds its next version there.
 
-The host has only the hashes of the ids. Each device runs its own programs, with no exchange, so
-they cannot wait for those of the threads that serve.
+The host has only the hashes of the ids. Each device runs its own programs with no collectives, so
+an update cannot deadlock with the programs of the serving threads.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from jzch._storage._heads import Numbers, Words
 from jzch._storage._records import Keys
 from jzch.serving._shard import Delta, Plan, Shard, TableChange, buckets_of
 
-_NO_ROW = 2**31 - 1  # Pads lists of rows. It is past the end of every shard.
+_NO_ROW = 2**31 - 1  # The padding for lists of rows. It is past the end of every shard.
 
 
 class _Arrays(NamedTuple):
@@ -34,7 +34,7 @@ class _Arrays(NamedTuple):
 
 
 class DeviceShard(Shard):
-    """A shard whose records and index are only on its devices, of which None is the default."""
+    """A shard whose records and index are only on devices. A device of None is the default one."""
 
     def __init__(self, hashes: Keys, sizes: Sequence[int], plan: Plan, seeds: Keys) -> None:
         super().__init__(hashes, sizes, plan)
@@ -43,7 +43,7 @@ class DeviceShard(Shard):
 
     @classmethod
     def of(cls, shard: Shard, devices: Sequence[Any], seeds: Keys) -> Self:
-        """Sends all of a shard, unless it is there already. `seeds` has each table's."""
+        """Copies a shard to `devices`, unless it is there already. `seeds` has one per table."""
         if isinstance(shard, cls):
             return shard
         made = cls(shard._hashes, list(map(len, shard.hashes)), shard.plan, seeds)
@@ -77,7 +77,8 @@ class DeviceShard(Shard):
                     on_device = jax.device_put(tables, device)
                     index = _index(plan.shards, plan.buckets, records, *on_device)
                 made._copies[device] = _Arrays(records, index)
-        jax.block_until_ready([*made._copies.values()])  # A device's error must not reach readers.
+        # Waiting here raises a device's error in `refresh`, before readers can see the version.
+        jax.block_until_ready([*made._copies.values()])
         return made
 
 
@@ -89,20 +90,20 @@ def _dispatching() -> Iterator[None]:
 
 
 def _next_records(old: jax.Array, delta: Delta, plan: Plan, device: Any) -> jax.Array:
-    """A new array, into which the old records that stay are copied, and then the delta's."""
+    """Builds a new array from the old records that stay, and then writes the delta's records."""
     length = round_up(max(len(delta.gone), len(delta.added)))
     gaps = delta.gone - np.arange(len(delta.gone))
     moves = _padded_rows(gaps, length), _padded_rows(delta.added, length)
     records = _move(plan.rows, old, *jax.device_put(moves, device))
     for part, length in _blocks(len(delta.targets), plan.words):
         block = _padded_rows(delta.targets[part], length), padded(delta.records[part], length)
-        # The block before must be done, so that blocks do not pile up on the device.
+        # Wait for the previous block, so that blocks do not pile up on the device.
         records = _put(records.block_until_ready(), *jax.device_put(block, device))
     return records
 
 
 def _blocks(count: int, words: int) -> Iterator[tuple[slice, int]]:
-    """Parts of so many records, and the length to pad each to, so that a few programs serve all."""
+    """Splits `count` records into slices, each with a padded length, so few programs compile."""
     length = min(round_up(count), round_up(_stream.BLOCK_BYTES // (8 * words)))
     return ((slice(first, first + length), length) for first in range(0, count, length))
 
@@ -113,20 +114,20 @@ def _padded_rows(rows: Numbers, length: int) -> Any:
 
 @jax.jit
 def _take(records: jax.Array, rows: jax.Array) -> jax.Array:
-    """Zeros for a row that is past the end."""
+    """Gathers rows. A row that is past the end reads zeros."""
     return records.at[0, rows].get(mode="fill", fill_value=0)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _move(rows: int, old: jax.Array, gaps: jax.Array, added: jax.Array) -> jax.Array:
-    """Copies the old rows that stay, spare ones too. The caller must fill the `added` rows.
+    """Copies the old rows that stay, including spare rows. The caller must fill the `added` rows.
 
-    `gaps` has, for each old row that goes, how many of those before it stay.
+    `gaps` has, for each old row that is removed, the number of rows before it that stay.
     """
     ranks = jnp.ones(rows, np.int32).at[added].set(0, mode="drop").cumsum(dtype=np.int32) - 1
     skipped = jnp.zeros(rows, np.int32).at[gaps].add(1, mode="drop").cumsum(dtype=np.int32)
     sources = ranks + skipped.at[ranks].get(mode="clip")
-    return _take(old, sources.astype(np.uint32))[None]  # That of a spare row may pass 2**31.
+    return _take(old, sources.astype(np.uint32))[None]  # A spare row's source may pass 2**31.
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -143,7 +144,10 @@ def _index(
     ends: jax.Array,
     firsts: jax.Array,
 ) -> jax.Array:
-    """As `HostShard.index`, from the records' ids. `ends` has the row after each table's last."""
+    """Builds the same index as `HostShard.index`, from the ids in the records.
+
+    `ends` has the row after each table's last row.
+    """
     rows = jnp.arange(records.shape[1], dtype=np.int32)
     table_ids = jnp.searchsorted(ends[:-1], rows, side="right")
     low, high = (records[0, :, word].astype(np.uint64) for word in (0, 1))

@@ -1,6 +1,6 @@
 """Freezes a table on one device by gathering its rows in the order of their records.
 
-The host sorts the ids and builds the index. An accelerator's vectors never reach it.
+The host sorts the ids and builds the index. An accelerator's vectors are never copied to the host.
 """
 
 import functools
@@ -29,7 +29,7 @@ from jzch.serving._stack import FrozenShards, Stack
 
 
 def can_freeze(stored: TableAndState, sharding: NamedSharding | None) -> bool:
-    """Whether one process has both tables, and can read any row with no exchange."""
+    """Whether this process holds the source and the result, and can read any row by itself."""
     in_one_place = _stream.is_read_on_host(stored) or len(stored.arrays.weights.devices()) == 1
     return in_one_place and _hosts.is_local((stored, sharding))
 
@@ -47,11 +47,12 @@ def frozen(
     shards = FrozenShards.empty(stack, hashes(), sharding)
     places = np.concatenate(parts)
     parts.clear()
-    # Records that a committed table gives are committed too, which the result must not be.
+    # Records computed from a table that is committed to its device would be committed too. The
+    # result must not be, so such records pass through the host.
     if sharding is None and not _stream.is_read_on_host(stored) and not _is_committed(stored):
         blocks = _encoder.records_at(stack.coding, stored, places)
         records, is_sound = _joined(blocks, max(len(places), 1), stack.coding.words)
-        if is_sound:  # Otherwise the host finds the id to name.
+        if is_sound:  # Otherwise the host path below raises an error that names the id.
             return shards.table(records)
     for shard, runs in shards.runs():
         own = np.concatenate([places[run] for run in runs])
@@ -64,9 +65,9 @@ def frozen(
 def _sorted_segments(
     source: FreezeSource, stored: TableAndState
 ) -> Iterator[tuple[int, Keys, Numbers]]:
-    """Each segment's table, hashes and flat row numbers, all in order of table and hash.
+    """Yields each segment's table index, hashes and flat row numbers, in order of table and hash.
 
-    The top bits of a hash choose its segment, so each segment is sorted apart.
+    The top bits of a hash choose its segment, so each segment is sorted separately.
     """
     slots = stored.arrays.slots
     on_host = _hosts.to_host(slots) if _stream.is_read_on_host(stored) else None
@@ -97,11 +98,11 @@ def _is_committed(stored: TableAndState) -> bool:
 
 
 def _joined(blocks: Iterable[jax.Array], rows: int, words: int) -> tuple[jax.Array, bool]:
-    """The blocks in one array on their device, less their padding, and whether none has a fault."""
+    """Joins the blocks on their device, without padding. Also returns True if none has a fault."""
     with _encoder.dispatching():
         records, worst, first = jnp.zeros((1, rows, words), np.uint32), jnp.uint32(0), 0
         for block in blocks:
-            # The block before must be done, so that blocks do not pile up on the device.
+            # Wait for the previous block, so that blocks do not pile up on the device.
             records, worst = _put(records.block_until_ready(), worst, block, np.int32(first))
             first += len(block)
         return records, bool(_hosts.to_host(worst) < TOO_LARGE)
@@ -117,7 +118,10 @@ def _segment(slots: jax.Array, segment: int) -> jax.Array:
 def _put(
     records: jax.Array, worst: jax.Array, block: jax.Array, first: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """`worst` is the highest fault word so far. A block's padding repeats one of its rows."""
+    """Writes a block at row `first`, and updates `worst`, the highest fault word so far.
+
+    A block's padding repeats one of its rows, so the padding adds no fault.
+    """
     rows = first + jnp.arange(len(block), dtype=np.int32)
     records = records.at[0, rows].set(block, mode="drop", unique_indices=True)
     return records, jnp.maximum(worst, block[:, FAULT_WORD].max())

@@ -27,7 +27,8 @@ from jzch.serving._source import FreezeSource, storage_named
 from jzch.serving._versions import Latest, Versions
 
 _CALLER = "Publisher.publish"
-# A replica applies so many bytes of tables in no time, and reads so many of files.
+# Deltas up to these totals, in bytes of tables and bytes of files, are quick for a replica to apply
+# and to read, so their size never forces a full snapshot.
 _FEW_BYTES, _FEW_FILE_BYTES = 1 << 20, 64 << 20
 
 
@@ -35,11 +36,11 @@ class Published(NamedTuple):
     """What `Publisher.publish` wrote.
 
     Attributes:
-        version: Its number, from 1.
-        changed: How many ids' vectors it has, in all tables.
-        removed: How many ids it tells replicas to drop.
-        nbytes: The size of its file.
-        whole: Whether it has every id, and so replaces all before it.
+        version: The version's number, counted from 1.
+        changed: How many vectors the version contains, over all tables.
+        removed: How many ids the version tells replicas to drop.
+        nbytes: The size of the version's file.
+        whole: Whether the version is a full snapshot, which replaces all earlier versions.
     """
 
     version: int
@@ -51,26 +52,28 @@ class Published(NamedTuple):
 
 @dataclasses.dataclass
 class _Chain:
-    """The versions since the last whole one, and what the next is compared with."""
+    """The versions since the last full snapshot, and the hashes that the next is compared with."""
 
     form: Any
     hashes: dict[int, RowHashes]
     published: dict[int, PublishedRows] = dataclasses.field(default_factory=dict)
     stamps: dict[Path, Any] = dataclasses.field(default_factory=dict)
-    sizes: list[int] = dataclasses.field(default_factory=list)  # Of the tables in each version.
+    sizes: list[int] = dataclasses.field(default_factory=list)  # Table bytes in each version.
 
 
 class Publisher:
-    """Sends a model to its replicas through a folder: first whole, and then what changed.
+    """Sends a model to its replicas through a folder: first a full snapshot, and then changes.
 
-    It locks the folder until it is closed or collected, or its `with` block or its process ends.
-    Use it outside `jit`, from one thread. If a model is spread over several processes, all make
-    one, and the first writes.
+    A publisher locks the folder until it is closed or garbage collected, or its `with` block or its
+    process ends. Use it outside `jit`, from one thread. If a model is spread over several
+    processes, every process makes a publisher, and process 0 writes the files.
 
     Args:
-        folder: It is made if need be. One that has versions is continued.
-        dtype: Of the vectors, as in `freeze`.
-        whole_every: At least one in so many versions is whole, and clears those before it.
+        folder: Where to write the versions. The folder is created if it is missing. If it already
+            has versions, their numbering continues.
+        dtype: How vectors are stored, as in `freeze`.
+        whole_every: At least one in this many versions is a full snapshot. Writing a full snapshot
+            deletes the versions before it.
 
     Examples:
         >>> table = jzch.Table.create(100, 2)
@@ -97,11 +100,13 @@ class Publisher:
             self._open()
 
     def publish(self, tree: Any, *, whole: bool = False) -> Published:
-        """Writes the next version. If it raises, replicas keep the last, and no change is lost.
+        """Writes the next version.
+
+        If this raises, replicas keep the last version, and no change is lost.
 
         Args:
-            tree: A live table, a pytree with some, or an NNX model. It can be donated afterwards.
-            whole: Whether to send every id in any case.
+            tree: A live table, a pytree with tables, or an NNX model. It can be donated afterwards.
+            whole: Whether to force a full snapshot, which has every id.
 
         Returns:
             The version's `jzch.serving.Published`.
@@ -139,7 +144,7 @@ class Publisher:
                     if leads:
                         entries[i] = chain.published[i].update(entries[i], freed, written, blocks)
                 finally:
-                    if shared:  # Each block is gathered by all the processes.
+                    if shared:  # Gathering a block is collective, so every process must do it.
                         collections.deque(blocks, maxlen=0)
         with _hosts.together(shared, "Publishing"):
             sent = Published(0, 0, 0, 0, whole)
@@ -152,7 +157,7 @@ class Publisher:
         return sent
 
     def close(self) -> None:
-        """Unlocks the folder, for another publisher."""
+        """Unlocks the folder, so that another publisher can use it."""
         self._closed, self._chain = True, None
         self._lock.release()
 
@@ -196,8 +201,12 @@ class Publisher:
         return source
 
     def _is_spent(self, chain: _Chain) -> bool:
-        """Whether a new replica would start sooner from a whole version, or could not start."""
-        if not chain.sizes:  # Another process writes.
+        """Whether the next version must be a full snapshot.
+
+        It must if the deltas outweigh the last snapshot, if `whole_every` is reached, or if a file
+        of the chain was changed or removed, so that a new replica could not start.
+        """
+        if not chain.sizes:  # Another process writes the files.
             return False
         files = [stamp[0] for stamp in chain.stamps.values()]
         for (first, *later), few in (chain.sizes, _FEW_BYTES), (files, _FEW_FILE_BYTES):
@@ -212,7 +221,8 @@ class Publisher:
     ) -> Published:
         stream, version, parent = self._latest
         version, path = version + 1, self._versions.path(version + 1)
-        self._latest = Latest(stream, version, None)  # A replica may see it, even if this raises.
+        # The number is used up first, since a replica may see this version even if the write fails.
+        self._latest = Latest(stream, version, None)
         place = {"stream": stream, "version": version, "parent": None if whole else parent}
         self._check_lock()
         checksum = _entries.write(path, model.routes, entries, **place, **modules)
@@ -234,7 +244,7 @@ class Publisher:
 
 
 def _geometry(table: Table) -> Any:
-    """What must stay for a row's hash to be compared with its last."""
+    """The properties of a table that must not change if its row hashes are to be compared."""
     sharding = getattr(table.weights, "sharding", None)
     devices = sharding and sharding.devices_indices_map(table.weights.shape)
     places = _heads.layouts_of(table.layout).tobytes()

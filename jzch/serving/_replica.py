@@ -44,8 +44,8 @@ class Replica:
     """A frozen copy of a published model, which `refresh` brings up to date.
 
     Args:
-        folder: That of a `Publisher`. A replica only reads it.
-        like: As in `load`. Its arrays are not kept.
+        folder: The folder that a `Publisher` writes. A replica only reads it.
+        like: A model of the same structure, as in `load`. The replica does not keep its arrays.
 
     Examples:
         >>> table = jzch.Table.create(100, 2)
@@ -73,12 +73,12 @@ class Replica:
 
     @property
     def version(self) -> int:
-        """The version that `params` has; 0 before any."""
+        """The number of the version in `params`, or 0 until `refresh` has loaded a version."""
         return self._served.latest.version if self._served else 0
 
     @property
     def params(self) -> Any:
-        """The model, as `freeze` would give it. `refresh` leaves it, and makes a new one.
+        """The model, as `freeze` would give it. `refresh` makes a new model, and never edits this.
 
         Do not donate or delete its tables: on an accelerator the next version is made from them.
         """
@@ -94,7 +94,7 @@ class Replica:
 
         Raises:
             ValueError, OSError: A file is damaged, foreign or missing. The replica is unchanged,
-                and catches up once there is a newer whole version.
+                and catches up once there is a newer full snapshot.
         """
         with self._refreshing:
             try:
@@ -109,7 +109,7 @@ class Replica:
         while latest is not None:
             try:
                 history = self._history(latest)
-            except FileNotFoundError:  # A whole version may have just cleared it.
+            except FileNotFoundError:  # A new full snapshot may have just deleted the file.
                 before, latest = latest, self._latest()
                 if latest == before:
                     raise
@@ -135,7 +135,10 @@ class Replica:
         return latest
 
     def _history(self, latest: Latest) -> list[_Parsed]:
-        """Those that it lacks, newest first. Only the newest keeps its dense arrays."""
+        """Reads the versions that the replica lacks, newest first.
+
+        Only the newest keeps its dense arrays.
+        """
         history: list[_Parsed] = []
         for file in self._versions.chain(latest, self._served and self._served.latest.checksum):
             routes, entries, settings = _entries.parsed(file)
@@ -179,7 +182,7 @@ def _counted(shards: FrozenShards[HostShard]) -> _Followed:
 
 
 def _edited(table: _Followed, versions: Sequence[TableEntry]) -> _Followed:
-    """The digests change by what the table had of the edited ids, and by what it has now."""
+    """Applies the versions, and updates each digest from the edited ids' old and new records."""
     by_table = zip(*(each.deltas for each in versions), strict=True)
     edits = [_merged(table.shards.stack.coding, deltas) for deltas in by_table]
     (shards, lost), digests = table.shards.edited(edits), []
@@ -191,7 +194,7 @@ def _edited(table: _Followed, versions: Sequence[TableEntry]) -> _Followed:
 
 
 def _merged(coding: Coding, deltas: Sequence[TableDelta]) -> Edits:
-    """The last that is said of each id, in versions from the newest on."""
+    """Merges one table's deltas, given newest first, keeping the latest change to each id."""
     records = np.concatenate([block for each in deltas for block in each.records(coding)])
     parts = [part for each in deltas for part in (each.columns["ids"], each.removed)]
     sent = np.repeat(np.arange(len(parts)) % 2 == 0, list(map(len, parts)))

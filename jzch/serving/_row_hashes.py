@@ -1,4 +1,4 @@
-"""Finds the rows of a table that changed, by a 64-bit hash of each that stays on its device."""
+"""Finds the rows of a table that changed, by 64-bit row hashes that stay on the table's devices."""
 
 import functools
 import secrets
@@ -24,7 +24,7 @@ Pair = tuple[jax.Array, jax.Array]
 
 
 class RowHashes:
-    """A row's hash is of its id and vector, with random keys; that of a free row is 0."""
+    """A hash of each row's id and vector, with random keys. The hash of a free row is 0."""
 
     def __init__(self, table: Table) -> None:
         random = np.random.default_rng(secrets.randbits(128))
@@ -32,7 +32,7 @@ class RowHashes:
         self._row_hashes: Pair | None = None
 
     def update(self, table: Table) -> tuple[Numbers, Numbers]:
-        """The flat numbers of the rows freed since the last call, and of those written."""
+        """Returns the flat numbers of the rows freed, and of those written, since the last call."""
         with jax.set_mesh(None), jax.transfer_guard("allow"):
             hashes = _hash(
                 _mesh.axes_of(table.slots), table.slots, retyped(table.weights), self._keys
@@ -81,7 +81,10 @@ def _hash_rows(slots: jax.Array, weights: jax.Array, keys: jax.Array) -> Pair:
 
 
 def _sums(words: jax.Array, keys: jax.Array) -> Pair:
-    """A term is a bijection of its word. XLA fuses one reduction of both, with no array between."""
+    """Returns two keyed sums over the last axis, in which each term is a bijection of its word.
+
+    Both sums are one reduction, which XLA fuses with no intermediate array.
+    """
     low = mix32(words ^ keys[0][None, None])
     high = (low ^ keys[1][None, None]) * u32(0x9E3779B9)
     terms, zeros = (low, high ^ high >> 15), (u32(0), u32(0))

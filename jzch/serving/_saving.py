@@ -18,14 +18,15 @@ from jzch.serving._target import RestoreTarget
 
 
 def save(path: str | os.PathLike[str], frozen: Any) -> None:
-    """Writes what `freeze` gave to a safetensors file. An old file stays until that is whole.
+    """Writes the result of `freeze` to a safetensors file.
 
-    If its arrays are spread over several processes, all must call it, and the first writes. It also
-    removes what killed saves have left in the file's folder.
+    An existing file stays in place until the new one is complete. If the arrays are spread over
+    several processes, all must call `save`, and process 0 writes. It also removes the temporary
+    files that killed saves have left in the same folder.
 
     Args:
         path: The file, on a local or mounted disk.
-        frozen: A frozen table, or a pytree or an NNX model with some.
+        frozen: A frozen table, or a pytree or an NNX model with frozen tables.
     """
     caller, file = "jzch.serving.save", local_path(path, "jzch.serving")
     model = Model(frozen, caller).check_concrete(caller)
@@ -38,14 +39,16 @@ def save(path: str | os.PathLike[str], frozen: Any) -> None:
 
 
 def load(path: str | os.PathLike[str], like: Any = None) -> Any:
-    """Reads what `save` wrote, or a publisher's whole version. Damage is a ValueError.
+    """Reads a file that `save` wrote, or a full snapshot that a `Publisher` wrote.
+
+    A damaged file raises a ValueError.
 
     Args:
         path: The file.
-        like: A model of the same structure: live, frozen or from `eval_shape`. The result has its
-            kind and its shardings. NNX modules get their saved settings, such as a combiner, and
-            are in eval mode if the saved ones or these are. Without it, the result is in plain
-            dicts and lists.
+        like: A model of the same structure: live, frozen or from `eval_shape`. The result has the
+            same types and shardings. NNX modules get their saved settings, such as a combiner. A
+            module is in eval mode if it was saved in eval mode, or is in eval mode in `like`.
+            Without `like`, the result is in plain dicts and lists.
 
     Examples:
         >>> table = jzch.Table.create(100, 2)

@@ -1,7 +1,7 @@
-"""The attributes of NNX modules that are no leaves, such as a combiner or the mode of dropout.
+"""Saves and restores NNX attributes that are not leaves, such as a combiner or dropout's mode.
 
-A file has them as JSON. It can only give an attribute that `like` has another plain value: it
-imports nothing, and calls nothing.
+A file stores them as JSON. Loading can only set an attribute that `like` already has, and only to a
+plain value. It never imports or calls anything that the file names.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from jzch._inputs._batch import COMBINERS
 from jzch._ops._collection import Collection
 from jzch._storage._config import Feature, TableConfig
 
-# By the dotted path of each module, its attributes by name. None if only its state was saved.
+# Maps each module's dotted path to its attributes by name, or to None if only its state was saved.
 Settings = dict[str, Any]
 
 # A trainer publishes in train mode, so a `like` in eval mode must stay in it.
@@ -37,9 +37,11 @@ _EVAL_MODE = {
 _DROPOUT_RATES = ("rate", "dropout_rate")
 # Any other string may be a secret, such as a token, so a file has only a digest of it.
 _PUBLIC_WORDS = (*COMBINERS, "init", "zeros")
-_DEEPEST, _LONGEST = 8, 1000  # What is deeper is unknown. What is longer has only a digest.
+# A value nested deeper than _DEEPEST is saved as unknown. A container longer than _LONGEST is saved
+# as a digest.
+_DEEPEST, _LONGEST = 8, 1000
 _SCALARS = {type(None), bool, int, float, complex, str, bytes}
-# A server has its own devices.
+# Values of these types are neither saved nor restored, since a server has its own devices.
 _PLACEMENTS = (
     jax.sharding.Sharding,
     jax.sharding.Mesh,
@@ -50,14 +52,14 @@ _PLACEMENTS = (
 
 
 class _Named(NamedTuple):
-    """A value of which a file has only a name: a function's, an enum's, or a digest."""
+    """A value that a file identifies only by a function's name, an enum's name, or a digest."""
 
     kind: str
     name: str
 
 
 class _Dict(NamedTuple):
-    """A dict, by the digests of its keys."""
+    """A saved dict, whose keys are replaced by their digests."""
 
     items: dict[str, Any]
 
@@ -74,7 +76,7 @@ def described(modules: Mapping[str, Any]) -> Settings:
 
 
 def parsed(settings: Settings) -> Settings:
-    """Undoes `described`, as far as it can be."""
+    """Undoes `described`, as far as that is possible."""
     return {
         path: attributes and {name: _parsed(value) for name, value in attributes.items()}
         for path, attributes in settings.items()
@@ -82,7 +84,7 @@ def parsed(settings: Settings) -> Settings:
 
 
 def apply(settings: Settings, modules: Mapping[str, Any]) -> None:
-    """Gives new modules the parsed settings. Their attributes are replaced, and not edited."""
+    """Sets the parsed settings on new modules. It replaces attributes, and mutates no value."""
     for path in modules.keys() & settings.keys():
         if settings[path] is None:
             raise ValueError(
@@ -95,13 +97,13 @@ def apply(settings: Settings, modules: Mapping[str, Any]) -> None:
 
 
 def _attributes(module: Any) -> dict[str, Any]:
-    """Without the bookkeeping of NNX."""
+    """A module's attributes, without those that NNX keeps for its own use."""
     pairs = vars(module).items()
     return {k: v for k, v in pairs if not k.startswith("_pytree__") and k != "_length"}
 
 
 def _fields(value: Any) -> Mapping[str, Any] | None:
-    """The parts of a value that has them by name."""
+    """The named fields of a collection, dataclass or named tuple, or None for any other value."""
     if isinstance(value, Collection):
         return value._features
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -131,9 +133,10 @@ def _described(value: Any, depth: int = 0) -> Any:
         return {"digest": _digest(value)}
     if value is None or type(value) in (bool, int, float, str):
         return value
-    if isinstance(value, Feature):  # The file names its table anyway.
+    if isinstance(value, Feature):  # Its table's name is no secret: the file has it anyway.
         return {"fields": dataclasses.asdict(value)}
-    if isinstance(value, TableConfig) and isinstance(value.placement, range):  # It is of a mesh.
+    # A range of shards only has meaning on the trainer's mesh.
+    if isinstance(value, TableConfig) and isinstance(value.placement, range):
         value = dataclasses.replace(value, placement=TableConfig.placement)
     if _is_dtype(value):
         return {"dtype": jnp.dtype(value).name}
@@ -158,16 +161,19 @@ def _digest(text: str) -> str:
 
 
 def _keys(value: dict[Any, Any]) -> dict[str, Any]:
-    """The keys by their digests, since they too may be secrets. None of a long dict's."""
+    """Maps digests to a dict's keys, since keys too may be secrets. A long dict gives no keys."""
     keys = value if len(value) <= _LONGEST else ()
     return {_digest(repr(_described(key))): key for key in keys}
 
 
 def _contents(value: Any, depth: int) -> Any:
-    """All of a value that a file can compare but not give back, in the same form in any process."""
+    """The contents of a value that a file can compare but not restore, or None if it cannot.
+
+    The result is the same in every process, so its digest can be compared.
+    """
 
     def listed(items: Any) -> list[Any]:
-        is_flat = {*map(type, items)} <= _SCALARS  # As a vocabulary is, which may be long.
+        is_flat = {*map(type, items)} <= _SCALARS  # This is a fast path for long vocabularies.
         return [*items] if is_flat else [_described(each, depth) for each in items]
 
     if isinstance(value, functools.partial):
@@ -184,7 +190,7 @@ def _contents(value: Any, depth: int) -> Any:
 
 
 def _is_dtype(value: Any) -> bool:
-    """Of numbers, as in `jnp.float32`, `np.float32` and `np.dtype("float32")`."""
+    """Whether a value is a numeric dtype: `jnp.float32`, `np.dtype("float32")` and the like."""
     is_type = isinstance(value, type) and (issubclass(value, np.generic) or hasattr(value, "dtype"))
     with contextlib.suppress(TypeError, ValueError):
         return (is_type or isinstance(value, np.dtype)) and jnp.issubdtype(
@@ -223,7 +229,7 @@ def _parsed(value: Any) -> Any:
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether a parsed value is all of what was saved."""
+    """Whether a parsed value is the complete saved value, with no part only named or described."""
     if type(value) in (tuple, list):
         return all(map(_is_plain, value))
     return not isinstance(value, dict | _Dict | _Named)
@@ -246,10 +252,10 @@ def _changes(path: str, own: Mapping[Any, Any], saved: Mapping[Any, Any]) -> dic
 def _merged(path: str, own: Any, saved: Any) -> Any:
     """The saved value, with `own` for the parts that a file cannot hold."""
     has = _parsed(_described(own))
-    # The reprs differ for 1 and True, and for None and float64, which NumPy takes for equal.
+    # This compares reprs, since `==` takes 1 for True, and NumPy takes None for float64.
     if has is _PLACEMENT or saved is _PLACEMENT or repr(has) == repr(saved):
         return own
-    if type(has) is type(saved) is bool:  # Either may be the one that turns training off.
+    if type(has) is type(saved) is bool:  # Either value could be the one that turns training off.
         raise ValueError(
             f"{path!r} was saved as {saved}, but `like` has {has}, and it may be a switch between "
             "training and serving. Set it as it is to be served, both in `like` and on the model "

@@ -19,14 +19,14 @@ from jzch.serving._buffer_pool import PooledBuffer, copying
 IDS_PER_BUCKET = 4
 _TAGS = _format.BUCKET_ENTRIES
 _TAG_MASKS = (np.tri(_TAGS + 1, _TAGS, -1, np.uint8) * np.uint8(255)).view(np.uint32)
-_IN_CACHE = 1 << 15  # Hashes that are worked on at once.
+_IN_CACHE = 1 << 15  # How many hashes are processed at once, to stay in the CPU's cache.
 
 
 class Plan(NamedTuple):
-    """What all the shards of a table have in common. One device may read several by it.
+    """The geometry that all shards of a stack share, so that one device can read several shards.
 
     Attributes:
-        sizes: How many ids each table has in all.
+        sizes: How many ids each table has, over all shards.
     """
 
     shards: int
@@ -35,7 +35,7 @@ class Plan(NamedTuple):
     sizes: tuple[int, ...]
 
     def firsts(self) -> list[int]:
-        """Each table's first bucket, and the one after them all."""
+        """Each table's first bucket, followed by the end of the last table's buckets."""
         buckets, total = self.rows // IDS_PER_BUCKET, max(sum(self.sizes), 1)
         befores = itertools.accumulate(self.sizes, initial=0)
         return [before * buckets // total + n for n, before in enumerate(befores)]
@@ -47,10 +47,10 @@ class Plan(NamedTuple):
 
 
 class TableChange(NamedTuple):
-    """To one table of a shard, in order of hash.
+    """The changes to one table in one shard, in order of hash.
 
     Attributes:
-        gone: The rows that go.
+        gone: The rows that are removed.
         places: For each record, the row that it replaces, or that it comes before if it is `new`.
     """
 
@@ -66,14 +66,15 @@ class TableChange(NamedTuple):
 
 
 class Delta(NamedTuple):
-    """From one version of a shard to the next.
+    """The changes that turn one version of a shard into the next.
 
     Attributes:
-        gone: The old rows that go, in order.
+        gone: The old rows that are removed, in order.
         added: The new rows whose ids the old version lacks, in order.
         targets: The new row of each of the `records`.
         sources: The old row of each new one, or None if no row moves.
-        hashes, sizes: Of all the new version's ids, and how many each table has.
+        hashes: The hashes of all the new version's ids.
+        sizes: How many ids each table has in the new version.
     """
 
     gone: Numbers
@@ -86,10 +87,10 @@ class Delta(NamedTuple):
 
 
 class Shard(abc.ABC):
-    """The order of a shard's records: each table's in turn, by hash, and then spare rows.
+    """The order of a shard's records: table by table, each sorted by hash, and then spare rows.
 
     Attributes:
-        hashes: Of each table's ids, in order.
+        hashes: For each table, the sorted hashes of its ids.
         starts: The first row of each table, and of the spare rows.
     """
 
@@ -100,22 +101,22 @@ class Shard(abc.ABC):
 
     @abc.abstractmethod
     def take(self, rows: Numbers) -> Words:
-        """A copy of these records, on the host."""
+        """Copies the records in these rows to the host."""
 
     @abc.abstractmethod
     def changed(self, changes: Sequence[TableChange], plan: Plan) -> Self:
-        """Its next version, given a change for each table. Readers of this one see no change."""
+        """Returns the next version, given a change for each table. This version is not changed."""
 
     @abc.abstractmethod
     def records_on(self, device: Any) -> jax.Array:
-        """[1, rows, words], on one of its devices. None is the default device."""
+        """The records, as [1, rows, words], on one of the shard's devices (None: the default)."""
 
     @abc.abstractmethod
     def index_on(self, device: Any) -> jax.Array:
-        """As `records_on`."""
+        """The index, as [1, buckets, words], on one of the shard's devices (None: the default)."""
 
     def rows_of(self, table_index: int, hashes: Keys) -> Numbers:
-        """Of the hashes that it holds."""
+        """The rows of the given hashes. Hashes that the shard does not hold are left out."""
         places, held = self._search(table_index, hashes)
         return places[held]
 
@@ -140,7 +141,7 @@ class Shard(abc.ABC):
         return Delta(joined.gone, added, targets, joined.records, sources, hashes, sizes)
 
     def _search(self, table_index: int, hashes: Keys) -> tuple[Numbers, npt.NDArray[np.bool_]]:
-        """The row that each hash has or would take, and whether it has it."""
+        """The row that each hash has or would take, and whether the shard holds that hash."""
         own = self.hashes[table_index]
         places = np.searchsorted(own, hashes)
         held = places < len(own)
@@ -152,7 +153,7 @@ class HostShard(Shard):
     """A shard whose records and index are in host memory, which a CPU device shares."""
 
     def __init__(self, hashes: Keys, sizes: Sequence[int], plan: Plan, last: Shard | None) -> None:
-        """`last` is the version before, whose own predecessor's memory it takes if that is free."""
+        """`last` is the previous version. Its predecessor's buffer is reused if that is free."""
         super().__init__(hashes, sizes, plan)
         buffer, retired = (
             (last._retired, last._buffer) if isinstance(last, HostShard) else (None, None)
@@ -166,7 +167,7 @@ class HostShard(Shard):
         self._index: Words | None = None
 
     def put(self, table_index: int, hashes: Keys, records: Words) -> None:
-        """Stores the records of some of its hashes, which are in order."""
+        """Stores the records for some of the shard's hashes, which must be sorted."""
         self.records[
             self.starts[table_index] + np.searchsorted(self.hashes[table_index], hashes)
         ] = records
@@ -208,7 +209,7 @@ def buckets_of(hashes: Any, shards: Any, buckets: Any) -> Any:
 
 
 def least_hashes(shards: int) -> Keys:
-    """Of each shard. That of a hash is `(hash >> 32) * shards >> 32`."""
+    """The lowest hash of each shard. A hash belongs to shard `(hash >> 32) * shards >> 32`."""
     return ((np.arange(shards, dtype=np.uint64) << 32) + (shards - 1)) // shards << 32
 
 
@@ -229,7 +230,7 @@ def _fill_buckets(hashes: Keys, shards: int, start: int, index: Words) -> None:
 
 
 def _sources(size: int, gone: Numbers, come: Numbers) -> Numbers:
-    """The old row of each new one; 0 for those that `come`."""
+    """The old row that each new row is copied from, or 0 for the added rows in `come`."""
     stays, stayed = np.ones(size, bool), np.ones(size - len(gone) + len(come), bool)
     stays[gone] = stayed[come] = False
     sources = np.zeros(len(stayed), np.intp)

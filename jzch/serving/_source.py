@@ -32,7 +32,7 @@ def storage_named(dtype: Any) -> Storage:
 
 
 def grouped(table_ids: npt.NDArray[np.int32]) -> dict[int, Any]:
-    """Each table that occurs, in order, with an index that picks its entries. -1 is one too."""
+    """Maps each table index that occurs, including -1, to a NumPy index that picks its entries."""
     counts = np.bincount(table_ids + 1)
     present = (np.flatnonzero(counts) - 1).tolist()
     if len(present) < 2:
@@ -42,10 +42,10 @@ def grouped(table_ids: npt.NDArray[np.int32]) -> dict[int, Any]:
 
 
 class FreezeSource:
-    """The tables that a Table stands for, as the source of a frozen stack.
+    """Reads the selected tables of a live or frozen stack, to make a frozen stack of them.
 
     Attributes:
-        numbers: Of each of them in the table's own stack.
+        numbers: The index of each selected table in the source's stack.
     """
 
     def __init__(self, name: str, table: Readable, storage: Storage) -> None:
@@ -66,11 +66,11 @@ class FreezeSource:
         self.stack = Stack(coding, tables, isinstance(table, FrozenTable) and table._spec.portable)
 
     def encoded(self, rows: Rows) -> Rows:
-        """These rows with records in the place of any vectors. `check` must see each."""
+        """Replaces the vectors in `rows`, if any, by records. The caller must `check` those."""
         return rows if rows.weights is None else _encoder.encoded(self.stack.coding, rows)
 
     def check(self, table_index: int, records: Words) -> Words:
-        """Returns these records, unless the vector of one could not be stored."""
+        """Returns `records`, or raises an error that names an id whose vector cannot be stored."""
         faults = records[:, FAULT_WORD]
         if (fault := faults.max(initial=0)) < TOO_LARGE:
             return records
@@ -85,7 +85,7 @@ class FreezeSource:
         )
 
     def by_table(self, rows: Rows) -> Iterator[tuple[int, Any]]:
-        """Each table that has some of these rows, and which those are."""
+        """Yields each selected table that has some of these rows, with an index that picks them."""
         for number, which in grouped(rows.table_ids).items():
             if number in self.numbers:
                 yield self.numbers.index(number), which
@@ -104,7 +104,7 @@ class FreezeSource:
         )
 
     def frozen_blocks(self) -> tuple[Iterator[Any], Iterator[Any]]:
-        """The same of a frozen table. Its records stay as they are, if the dtype does."""
+        """Like `blocks`, for a frozen table. It encodes again only if the dtype changes."""
         table: Any = self._table
         coding, held = table._spec.coding, _frozen.held_records(table)
         own = [(n, each) for n, number in enumerate(self.numbers) for each in held[number]]
@@ -121,7 +121,7 @@ class FreezeSource:
         )
 
     def _reader(self, tier: Snapshot | None) -> Callable[[bool], Iterator[Rows]]:
-        """What reads the rows, with their records or without."""
+        """Returns a function that streams the rows, with their records if its argument is True."""
         table: Any = self._table
         stored = TableAndState(arrays_of(table))
 

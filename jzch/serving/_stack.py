@@ -1,4 +1,4 @@
-"""A frozen table in the making: its settings, its shards, and their way to the devices."""
+"""Builds a frozen table from its settings and its shards, and places it on the devices."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -27,7 +27,7 @@ _S = TypeVar("_S", bound=Shard)
 
 
 class TableSettings(NamedTuple):
-    """One table of a stack, apart from its ids: what hashes them, and what unseen ones read."""
+    """One table's name, the seed that hashes its ids, and the initializer for unseen ids."""
 
     name: str
     seed: int
@@ -35,7 +35,7 @@ class TableSettings(NamedTuple):
 
     @classmethod
     def of(cls, name: str, words: Words) -> "TableSettings":
-        """From its words in `layout`."""
+        """Reads the settings from the table's words in `layout`."""
         init = Init(Distribution(words[Layout.INIT]), *words[_SPREAD].view(np.float32).tolist())
         return cls(name, words[_format.SEED_WORDS].view(np.uint64).item(), init)
 
@@ -60,14 +60,14 @@ class Stack(NamedTuple):
 
 
 class Edits(NamedTuple):
-    """To one table: ids that go, held or not, and the new record of each that comes or changes."""
+    """The edits to one table: ids to remove, held or not, and records of new or changed ids."""
 
     removed: Keys
     records: Words
 
 
 class FrozenShards(Generic[_S]):
-    """This process's shards of a frozen table, which all have one number of rows."""
+    """This process's shards of a frozen table, which all have the same number of rows."""
 
     def __init__(self, stack: Stack, sharding: Any, shards: dict[int, _S], roomy: bool) -> None:
         self.stack, self._sharding, self._shards, self._roomy = stack, sharding, shards, roomy
@@ -84,11 +84,13 @@ class FrozenShards(Generic[_S]):
         roomy: bool = False,
         after: "FrozenShards[Any] | None" = None,
     ) -> "FrozenShards[HostShard]":
-        """Reads all the ids, and then their records, each block with the index of its table.
+        """Builds the shards by reading all of `ids`, and then all of `records`.
+
+        Both yield pairs of a table index and a block.
 
         Args:
             roomy: Whether to leave spare rows, so that later versions can have the same shapes.
-            after: The version before, whose shapes it keeps if it can.
+            after: The previous version, whose shapes are kept if possible.
         """
         hashes = ((n, np.sort(stack.tables[n].hashes(block))) for n, block in ids)
         made = cls.empty(stack, hashes, sharding, roomy, after)
@@ -106,7 +108,7 @@ class FrozenShards(Generic[_S]):
         roomy: bool = False,
         after: "FrozenShards[Any] | None" = None,
     ) -> "FrozenShards[HostShard]":
-        """As `make`, from blocks of hashes that are each in order. The caller fills the records."""
+        """Like `make`, but from sorted blocks of hashes. The caller fills in the records."""
         count = _placement.devices_of(_on_mesh(sharding)).shards
         if isinstance(sharding, NamedSharding):
             sharding = NamedSharding(sharding.mesh, P(_mesh.leading_axes(sharding) or None))
@@ -126,7 +128,11 @@ class FrozenShards(Generic[_S]):
         return FrozenShards(stack, sharding, shards, roomy)
 
     def runs(self) -> Iterator[tuple[_S, list[slice]]]:
-        """Each shard, and where its ids lie among all, by table and hash. It must have all."""
+        """Yields each shard, with a slice for each table that locates the shard's ids.
+
+        The slices index all the stack's ids, sorted by table and then hash. This process must hold
+        every shard.
+        """
         sizes = np.diff([shard.starts for shard in self._shards.values()])
         ends = np.cumsum(sizes.T).reshape(-1, self._shard_count).T
         for n, shard in self._shards.items():
@@ -136,20 +142,23 @@ class FrozenShards(Generic[_S]):
         return sum(len(shard.hashes[table_index]) for shard in self._shards.values())
 
     def records(self: "FrozenShards[HostShard]") -> Iterator[tuple[int, Words]]:
-        """All that it holds, in blocks, each with its table."""
+        """Yields all the records in blocks, each with the index of its table."""
         for shard in self._shards.values():
             for n, span in enumerate(itertools.pairwise(shard.starts)):
                 yield from ((n, b) for b in _records.in_blocks(shard.records[slice(*span)]))
 
     def records_of(self, table_index: int, ids: Keys) -> Words:
-        """Those of the ids that it holds, in any order."""
+        """The records of those `ids` that the table holds, in any order."""
         routed = (
             (self._shards[shard], hashes) for shard, hashes, _ in self._routed(table_index, ids)
         )
         return np.concatenate([s.take(s.rows_of(table_index, h)) for s, h in routed])
 
     def edited(self, edits: Sequence[Edits]) -> tuple["FrozenShards[_S]", list[Words]]:
-        """Its next version, and the records that each table loses. It must have all the shards."""
+        """Returns the next version, and each table's records that were removed or overwritten.
+
+        This process must hold every shard.
+        """
         if not any(len(each.removed) or len(each.records) for each in edits):
             return self, [each.records for each in edits]
         changes: dict[int, list[TableChange]] = {shard: [] for shard in self._shards}
@@ -173,7 +182,7 @@ class FrozenShards(Generic[_S]):
         return FrozenShards(self.stack, self._sharding, shards, self._roomy), lost
 
     def for_serving(self) -> "FrozenShards[Any]":
-        """On an accelerator it leaves the host, and its later versions are made there."""
+        """Moves the shards to their accelerators, if any. Later versions are then built there."""
         homes = _shards_on_devices(self._sharding, self._shard_count)
         if not any(map(_is_accelerator, homes)):
             return self
@@ -185,7 +194,10 @@ class FrozenShards(Generic[_S]):
         return FrozenShards(self.stack, self._sharding, moved, self._roomy)
 
     def table(self, records: jax.Array | None = None) -> FrozenTable:
-        """A CPU device shares its memory. `records` stands for its own, if they are not filled."""
+        """Returns the FrozenTable. On a CPU device, it shares the shards' host memory.
+
+        If `records` is given, it is used in place of the shards' records, which need not be filled.
+        """
         stack, sharding, shards = self.stack, self._sharding, self._shards
         homes = _shards_on_devices(sharding, self._shard_count)
 
@@ -218,7 +230,7 @@ class FrozenShards(Generic[_S]):
         return layout
 
     def _routed(self, table_index: int, ids: Keys) -> Iterator[tuple[int, Keys, Any]]:
-        """Each local shard, with its hashes of these ids in order, and where those ids are."""
+        """Yields each local shard, the sorted hashes of its `ids`, and their positions in `ids`."""
         hashes = self.stack.tables[table_index].hashes(ids)
         order = np.argsort(hashes)
         runs = _runs(hashes := hashes[order], self._shard_count)
@@ -237,13 +249,13 @@ def _shards_on_devices(sharding: Sharding | None, shards: int) -> dict[Any, int]
 
 
 def _is_accelerator(device: Any) -> bool:
-    """None is the default device, which a user may have set to the name of a platform."""
+    """None means the default device, which a user may have set to the name of a platform."""
     device = device or jax.default_device.value or jax.default_backend()
     return bool(getattr(device, "platform", device) != "cpu")
 
 
 def _runs(hashes: Keys, shards: int) -> list[slice]:
-    """Each shard's part of some hashes, which are in order."""
+    """Each shard's slice of a sorted array of hashes."""
     edges = [*np.searchsorted(hashes, least_hashes(shards)).tolist(), len(hashes)]
     return list(itertools.starmap(slice, itertools.pairwise(edges)))
 
@@ -258,7 +270,10 @@ def _distinct(blocks: list[Keys]) -> Keys:
 
 
 def _planned(stack: Stack, sizes: Numbers, roomy: bool, rows: int) -> Plan:
-    """For [shards, tables] ids. It keeps so many rows, unless they are too few or far too many."""
+    """Plans the shards for `sizes`, the counts of ids as [shards, tables].
+
+    The plan keeps `rows` rows in each shard, unless that is too few or far too many.
+    """
     needed = int(sizes.sum(axis=1).max())
     if not max(needed, 1) <= rows <= 2 * _room(needed, roomy):
         rows = _room(needed, roomy)

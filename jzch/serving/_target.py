@@ -16,7 +16,7 @@ from jzch.serving._stack import FrozenShards
 
 
 class RestoreTarget:
-    """It checks that the entries fit `like`."""
+    """Builds a model from a file's entries, after checking that they fit `like`."""
 
     def __init__(self, routes: list[Route], entries: Sequence[Any], like: Template | None) -> None:
         self._routes, self._like = routes, like
@@ -44,7 +44,7 @@ class RestoreTarget:
     def made(
         self, i: int, entry: Any, roomy: bool = False, after: FrozenShards[Any] | None = None
     ) -> Any:
-        """A leaf, from its entry in a whole file. A table is still on the host."""
+        """Builds leaf `i` from its entry in a full snapshot. A table stays on the host for now."""
         like, sharding = self._likes[i], self._shardings[i]
         if isinstance(entry, TableEntry):
             stack, deltas = entry.stack, list(enumerate(entry.deltas))
@@ -69,7 +69,7 @@ class RestoreTarget:
 
 
 def _form(leaf: Any) -> str:
-    """What must be the same in an entry and in a leaf of `like`."""
+    """Describes the shape of an entry or of a leaf of `like`. The two descriptions must match."""
     if isinstance(leaf, TableEntry):
         names = [table.name for table in leaf.stack.tables]
         features = leaf.stack.coding.features

@@ -29,7 +29,7 @@ class VerifiedFile(NamedTuple):
 
 
 def write(path: Path, header: Mapping[str, Any], tensors: Tensors) -> str:
-    """Returns the checksum. Until the file is whole and on the disk, any old one stays."""
+    """Writes the file and returns its checksum. Any old file stays until the new one is on disk."""
     text = json.dumps({"format": FORMAT, **header}, separators=(",", ":"), allow_nan=False)
     tensors = {name: np.asarray(array, order="C") for name, array in tensors.items()}
     metadata = {"jzch": text, "checksum": _checksum(text, tensors)}
@@ -65,7 +65,7 @@ def check_format(header: dict[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def parsing(path: Path) -> Iterator[None]:
-    """Whatever is wrong with a file's contents becomes a ValueError that names it."""
+    """Turns any error from parsing a file's contents into a ValueError that names the file."""
     try:
         yield
     except (safetensors.SafetensorError, ValueError) as error:
@@ -76,8 +76,8 @@ def parsing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    # Python's own errors say more of a folder, or a file that is missing or forbidden.
-    # A mapped file would kill the process if it were cut meanwhile.
+    # Python opens the path first, since its errors are clearer for a folder, or for a file that is
+    # missing or forbidden. "pread" avoids mmap, which kills the process if the file is truncated.
     with path.open("rb"), parsing(path), safetensors.safe_open(path, "numpy", backend="pread") as f:
         yield f
 

@@ -18,11 +18,12 @@ _LAST_VERSION = 10**12 - 1
 
 
 class Latest(NamedTuple):
-    """What `latest.json` says. A version exists once this names it.
+    """The contents of `latest.json`. A version counts as published once that file names it.
 
     Attributes:
-        stream: Made at random by the folder's first publisher.
-        checksum: Of the version's file; None for version 0, which stands for none yet.
+        stream: A random id for the folder's history, made by its first publisher.
+        checksum: The checksum of the version's file. It is None for version 0, which means that
+            nothing is published yet.
     """
 
     stream: str
@@ -42,8 +43,8 @@ class Versions:
         return sorted(int(name[1]) for name in names if name)
 
     def latest(self) -> Latest | None:
-        """None if no publisher has been here."""
-        # In this order, since a publisher writes the record before any version.
+        """Reads `latest.json`, or returns None if no publisher has used the folder."""
+        # The versions are listed first, since a publisher writes `latest.json` before any version.
         if not self.numbers() and not self.record.exists():
             return None
         data = self.record.read_bytes()
@@ -66,7 +67,10 @@ class Versions:
             partial.write_text(json.dumps(fields))
 
     def chain(self, latest: Latest, held: str | None) -> Iterator[VerifiedFile]:
-        """The files that lead to `latest`, newest first, from a whole one or a checksum's heir."""
+        """Yields the files that lead to `latest`, newest first.
+
+        It stops after a full snapshot, or before the file whose checksum is `held`.
+        """
         version, checksum = latest.version, latest.checksum
         while checksum is not None and checksum != held:
             file = _tensors.read(self.path(version))
@@ -79,7 +83,10 @@ class Versions:
             yield file
 
     def resume(self, own: Latest) -> Latest:
-        """The folder's stream and its highest version, whole or not; `own` if it has none."""
+        """Returns the stream and the highest version number, from which a publisher continues.
+
+        A version counts even if it was never committed. An unused folder gets the stream of `own`.
+        """
         numbers, latest = self.numbers(), None
         with contextlib.suppress(OSError, ValueError):
             latest = self.latest()
@@ -104,7 +111,10 @@ class Versions:
         return default
 
     def _refuse_newer_format(self) -> None:
-        """A folder that has any file of this format is only damaged, and can be continued."""
+        """Raises if the folder's files state a format, and none states the one that jzch writes.
+
+        A folder with any file of jzch's format is merely damaged, and can be continued.
+        """
         formats = []
         for number in self.numbers():
             with contextlib.suppress(OSError, ValueError):
@@ -115,14 +125,14 @@ class Versions:
             raise ValueError(f"{self.folder} has versions of a newer format, so upgrade jzch.")
 
     def stamp(self, path: Path) -> Any:
-        """Changes when anyone writes to the file, or removes it."""
+        """The file's size and modification time, or None if it is missing. Any write changes it."""
         with contextlib.suppress(FileNotFoundError):
             status = path.stat()
             return status.st_size, status.st_mtime_ns
         return None
 
     def keep_only(self, version: int) -> None:
-        """Removes the other versions."""
+        """Removes every version's file except that of `version`."""
         for path in (self.path(number) for number in self.numbers() if number != version):
             try:
                 path.unlink(missing_ok=True)

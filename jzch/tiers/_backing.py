@@ -23,7 +23,7 @@ class Backing:
 
     @contextlib.contextmanager
     def working(self, shared: bool = False) -> Iterator[None]:
-        """Work on this process's shards and store, which it does not share with the thread."""
+        """A context for work on the local shards and the store. It waits for any read-ahead."""
         self.reader.wait()
         with _hosts.together(shared, "The tier"), jax.set_mesh(None):
             yield
@@ -33,14 +33,14 @@ class Backing:
         self.residencies.clear()
 
     def rows(self, cache: Cache, vectors: bool) -> Iterator[Rows]:
-        """Every id of this process's shards, once each."""
+        """Yields the row of every id in this process's shards once, from the cache or the store."""
         for shard in cache.shards:
             yield from _stream.held_rows(shard.copies[0], vectors=vectors)
             for block in self.stored(cache, shard):
                 yield cache.form.unpack(block, len(block.records))
 
     def stored(self, cache: Cache, shard: Shard) -> Iterator[Block]:
-        """A shard's ids that only the store has. Its copy of one that is in the cache is stale."""
+        """Yields a shard's records that only the store has. Its copy of a cached id is stale."""
         (entry,) = self.catalog.entries({0: cache}).values()
         for block in self.catalog.scan(entry, cache, shard):
             yield block.pick(shard.lacks(block.keys))

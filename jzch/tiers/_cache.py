@@ -1,7 +1,7 @@
 """Takes a table and its optimizer state apart into this process's shards, and joins them again.
 
-Each shard trades with the store by itself, in batches of its own size, so no device waits for
-another. Use these under `jax.set_mesh(None)`.
+Each shard swaps rows with the store by itself, in batches of its own size, so no device waits for
+another. Use these classes under `jax.set_mesh(None)`.
 """
 
 import functools
@@ -36,17 +36,17 @@ def batch_of(keys: Keys, length: int) -> Batch:
 
 
 class Shard:
-    """One shard. `copies` has it on each local device that holds it.
+    """One shard of a cache. `copies` has its arrays on each local device that holds it.
 
     Attributes:
-        index: Its place among the table's shards.
-        leads: Whether this process has its first replica, and so is the one to save it.
-        heads: A copy on the host, from before any change.
+        index: The shard's position among the table's shards.
+        leads: Whether this process has the shard's first replica, and so saves the shard.
+        heads: A host copy of the shard's `heads`, from before any change.
     """
 
     def __init__(self, index: int, form: Form, leads: bool, copies: list[TableAndState]) -> None:
         self.index, self.form, self.leads, self.copies = index, form, leads, copies
-        # A copy, since a buffer that NumPy looks into cannot be donated.
+        # This is a copy, since a buffer that NumPy has a view of cannot be donated.
         self.heads: _heads.Words = np.array(copies[0].arrays.heads)
         self.segments, self.rows = copies[0].arrays.weights.shape[:2]
         self.digest = int(self.heads[0, Head.DIGEST])
@@ -55,13 +55,14 @@ class Shard:
         return np.asarray(_programs.probe(self.copies[0].arrays, batch))
 
     def in_use(self) -> npt.NDArray[np.bool_]:
-        """[segments, rows]"""
+        """Whether each row is held or reserved, as [segments, rows]."""
         return np.asarray(self.copies[0].arrays.slots[..., Slot.SCORE] != 0)
 
     def take(self, rows: Places, length: int) -> Callable[[], Block]:
-        """Starts to copy these rows. Call the result to get them.
+        """Starts to copy these rows to the host, and returns a function that gives their records.
 
-        Those in a CPU device's own memory are read in place; others by a program for `length`.
+        Rows in a CPU device's own memory are read in place. Otherwise a program gathers them, with
+        `rows` padded to `length`.
         """
         stored = self.copies[0]
         slots, weights, state = stored.arrays.slots, stored.arrays.weights, stored.state.rows
@@ -76,7 +77,7 @@ class Shard:
         return self.probe(batch_of(keys, round_up(count)))[:count] < 0
 
     def swap(self, leaving: Keys, coming: Block, version_stamp: VersionStamp) -> jax.Array:
-        """See `_programs.swap`. The rows are padded with -1."""
+        """Runs `_programs.swap` on every copy. Returns the incoming ids' rows, padded with -1."""
         transfer = _transfer.pack(self.form, leaving, coming, version_stamp)
         copies, places = zip(*(_programs.swap(copy, transfer) for copy in self.copies), strict=True)
         self.copies = list(copies)
@@ -99,14 +100,14 @@ class Shard:
 
 
 class Cache:
-    """A table, in shards.
+    """A tiered table and its optimizer state, split into shards.
 
     Attributes:
-        count: Of its shards in all processes.
-        shards: Those of this process.
-        key: What its store knows it by; 0 if it has none yet.
-        rule: Of its optimizer state; -1 if that was not given.
-        optimizer: Which state that is: the number rises each time that one starts from zero.
+        count: The number of shards, over all processes.
+        shards: The shards that this process holds.
+        key: The number that identifies the table in its store, or 0 before its first fetch.
+        rule: The number of the optimizer's rule, or -1 if no optimizer state was given.
+        optimizer: The optimizer state's generation. It rises whenever a new state starts from zero.
     """
 
     def __init__(self, name: str, stored: TableAndState) -> None:
@@ -131,14 +132,14 @@ class Cache:
             self.optimizer += link[Link.STEP] == 0
 
     def join(self) -> TableAndState:
-        """The shards' copies as whole arrays, placed like the given ones."""
+        """Joins the shards' copies into global arrays, placed like the original arrays."""
         if not self._on_mesh:
             return self.shards[0].copies[0]
         copies = [jax.tree.leaves(copy) for shard in self.shards for copy in shard.copies]
         return jax.tree.unflatten(self._tree, map(_joined, self._leaves, zip(*copies, strict=True)))
 
     def route(self, block: Block) -> Iterator[tuple[Shard, Block]]:
-        """Each local shard, with those of these records that belong to it."""
+        """Yields each local shard, with the records of `block` that belong to it."""
         first, count = self.shards[0], len(block.records)
         if self.count == 1:
             yield first, block

@@ -1,8 +1,8 @@
-"""What a store notes about its tables, so that it is never mixed with the wrong cache.
+"""A store's notes about its tables, which keep it from being used with the wrong cache.
 
-A shard's digest changes whenever ids enter it, and stands both in its heads and here. The digest
-before that is good too until the fetch has ended: a store is written before its cache, and what it
-took then is only a copy of rows that the older cache still holds.
+A shard's digest changes whenever ids enter the shard, and is kept both in its heads and in these
+notes. The previous digest is accepted too until the fetch has ended. That is safe because a fetch
+writes the store before the cache, and writes only copies of rows that the older cache still holds.
 """
 
 import contextlib
@@ -29,10 +29,11 @@ class Entry(NamedTuple):
     """One table in a store.
 
     Attributes:
-        space: That of its first shard's records; the other shards' follow.
-        size: Of a record.
-        rule, optimizer: As in `Cache`, of the optimizer whose state is in the records.
-        digests: For each shard, the two that fit; none if another process holds it.
+        space: The store's space for the first shard's records. Later shards use the next spaces.
+        size: The size of a record, in bytes.
+        rule, optimizer: As in `Cache`, for the optimizer whose state is in the records.
+        digests: For each shard, its latest digest and then any previous one. The list is empty if
+            another process holds the shard.
     """
 
     key: int
@@ -58,14 +59,14 @@ class Entry(NamedTuple):
 class Catalog:
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._met: set[int] = set()  # The tables that have shown that they are the store's.
+        self._met: set[int] = set()  # The keys of tables known to belong with this store.
         self._unclaimed: set[int] = set()  # New tables whose first fetch has yet to succeed.
-        self._settled: dict[int, Entry] = {}  # As the last fetch that ended left each table.
+        self._settled: dict[int, Entry] = {}  # Each table's entry after its last completed fetch.
         self._run = uuid.uuid4().hex
 
     @property
     def run(self) -> str:
-        """Names the training run. Its checkpoints have it too."""
+        """A random id for the training run. The run's checkpoints record it too."""
         return str(self.store._notes.get("run", self._run))
 
     @property
@@ -73,13 +74,13 @@ class Catalog:
         return not self.store._notes
 
     def agree_on_run(self) -> None:
-        """All processes must call this."""
+        """Gives every process the run id of process 0. All processes must call this."""
         self._run = (
             _hosts.from_all(np.frombuffer(self._run.encode(), np.uint8))[0].tobytes().decode()
         )
 
     def entries(self, caches: Mapping[int, Cache]) -> dict[int, Entry]:
-        """Each table's entry, once it is known to fit; a new one if it has never been fetched."""
+        """Checks each cache against the store, and returns its entry: a new one if it has none."""
         if not self.store._intact:
             raise ValueError(
                 f"{self.store} was not closed, so it may be ahead of the last checkpoint, or "
@@ -91,7 +92,7 @@ class Catalog:
             if not cache.key:
                 key = key_of(cache.name)
                 if key in self._unclaimed and all(key != each.key for each in known.values()):
-                    held.pop(key, None)  # That fetch may have failed only in another process.
+                    held.pop(key, None)  # Its first fetch may have failed in another process only.
                 if others := [e.name for k, e in held.items() if k == key or k not in self._met]:
                     raise ValueError(
                         f"The table {cache.name!r} is new to this store, which already holds ids "
@@ -109,15 +110,15 @@ class Catalog:
         self._write(changes, self._held() | {entry.key: entry for entry in entries})
 
     def claim(self, entries: Iterable[Entry]) -> None:
-        """Notes that these have caches now, so that no new table may take their place."""
+        """Notes that these entries have caches, so that no new table may take their place."""
         self._unclaimed -= {entry.key for entry in entries}
 
     def settle(self, entries: Iterable[Entry]) -> None:
-        """Notes that their caches have caught up, so that the ones before no longer fit."""
+        """Notes that the caches have caught up, so that their previous digests are refused."""
         self._settled |= {entry.key: entry for entry in entries}
 
     def scan(self, entry: Entry, cache: Cache, shard: Shard) -> Iterator[Block]:
-        """A shard's stored records in the cache's form. Another optimizer's state reads zero."""
+        """Yields a shard's stored records in the cache's form. Another optimizer's state is 0."""
         for keys, records in self.store._scan(
             entry.spaces[shard.index], entry.size, cache.form.block
         ):
@@ -128,7 +129,7 @@ class Catalog:
     def successors(
         self, entries: Mapping[int, Entry], caches: Mapping[int, Cache]
     ) -> dict[int, Entry]:
-        """The entries as a fetch leaves them. A table with a new optimizer gets new spaces."""
+        """The entries that a fetch will write. A table with a new optimizer gets new spaces."""
         after = dict(entries)
         for i, cache in caches.items():
             if cache.rule < 0 <= entries[i].rule:
@@ -155,7 +156,7 @@ class Catalog:
                 after[i], ((s, b) for s in shards for b in self.scan(before[i], caches[i], s))
             )
         self.write(changes, after.values())
-        with contextlib.suppress(OSError):  # They only take room.
+        with contextlib.suppress(OSError):  # Old records that are left behind only waste room.
             for i in moved:
                 self._drop(before[i])
 
@@ -172,7 +173,7 @@ class Catalog:
         return [*self._held()]
 
     def make_room(self, run: str | None, kept: Collection[int]) -> None:
-        """Deletes all the tables but these, for a checkpoint to take their place."""
+        """Deletes every table whose key is not in `kept`, so that a checkpoint can replace it."""
         held = self._held() if self.store._intact else {}
         gone = [held.pop(key) for key in set(held) - set(kept)]
         self._run = run or self.run
@@ -192,7 +193,7 @@ class Catalog:
         self._unclaimed.discard(cache.key)
 
     def vouch(self) -> None:
-        """Notes that all the store's tables are of this run, though some may never be fetched."""
+        """Notes that all the store's tables belong to this run, even if some are never fetched."""
         self._met.update(self._held())
 
     def clear(self) -> None:
@@ -215,7 +216,7 @@ class Catalog:
             self.write([Change(entry.spaces[shard.index], *block, NO_KEYS)])
 
     def _drop(self, entry: Entry) -> None:
-        """Also for a new entry, in whose spaces a write that failed may have left records."""
+        """Deletes an entry's records. A new entry may have some too, left by a failed write."""
         for space in entry.spaces:
             self.store._drop(space)
 

@@ -21,10 +21,10 @@ from jzch.tiers._record import Block
 
 
 def small_table(cache: Cache, large: Spec, sizes: Sequence[int], blocks: Sequence[Block]) -> Table:
-    """Has these records, on the devices of the cache, whose Spec is `large`.
+    """Builds a table of the records in `blocks`, on the devices of `cache`, whose Spec is `large`.
 
-    All its processes must call it. Its shape follows from `sizes`, the entries of each table, so
-    that a step compiles once.
+    Every process that holds part of the cache must call this. The shape depends only on `sizes`,
+    the number of batch entries for each table, so that a step compiles once.
     """
     records: Block = jax.tree.map(lambda *arrays: np.concatenate(arrays), *blocks)
     if not cache.sharding.is_fully_addressable:
@@ -36,7 +36,8 @@ def small_table(cache: Cache, large: Spec, sizes: Sequence[int], blocks: Sequenc
     small = Cache(cache.name, TableAndState(arrays))
     for shard in small.shards:
         shard.copies = [_programs.stand_in(each, cache.shards[0].layout) for each in shard.copies]
-    small = Cache(cache.name, small.join())  # It routes by the seeds that it was made with.
+    # A Cache routes by the seeds that it was made with, so the new seeds need a new Cache.
+    small = Cache(cache.name, small.join())
     for shard, block in small.route(records):
         shard.put(block)
     arrays = small.join().arrays
@@ -50,7 +51,7 @@ def small_table(cache: Cache, large: Spec, sizes: Sequence[int], blocks: Sequenc
 
 @functools.lru_cache(maxsize=64)
 def _small_spec(spec: Spec, sizes: tuple[int, ...], devices: _placement.Devices) -> Spec:
-    """With half as much room again as the ids need, a segment as good as never overflows."""
+    """Plans 50% more capacity than the ids need, so that a segment almost never overflows."""
     configs = {
         table_spec.name: TableConfig(size + size // 2 + 1, 1, init=table_spec.init, eviction=None)
         for table_spec, size in zip(spec.tables, sizes, strict=True)
@@ -59,7 +60,7 @@ def _small_spec(spec: Spec, sizes: tuple[int, ...], devices: _placement.Devices)
 
 
 def _from_all(block: Block) -> Block:
-    """Every process's records. They travel as bytes, since JAX may lack 64-bit integers."""
+    """Gathers every process's records. They travel as bytes, since JAX may lack 64-bit integers."""
     counts = _hosts.from_all(np.int32(len(block.records)))
     length = round_up(int(counts.max()))
     real = np.arange(length) < counts[:, None]

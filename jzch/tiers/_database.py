@@ -1,7 +1,7 @@
 """RocksDB in a store's folder, kept usable through full disks, crashes and damaged files.
 
-Every write goes to RocksDB's log, unsynced, so reopening the database loses nothing. That is how
-it recovers from a failed write. Writes are numbered, so a log that lost its end is noticed.
+Every write goes to RocksDB's log, unsynced, so reopening the database loses nothing. The database
+recovers from a failed write by reopening. Writes are numbered, so a truncated log is noticed.
 """
 
 import contextlib
@@ -20,15 +20,15 @@ from typing import Any
 
 from jzch.tiers._folder import CleanShutdown, Folder
 
-_NOTES = b"\0"  # Sorts before every record's key.
+_NOTES = b"\0"  # The key of the notes, which sorts before every record's key.
 _MB = 1 << 20
 _BUFFER_BYTES = 32 * _MB
-_FILE_BYTES = 64 * _MB  # In the upper levels.
-_LEVEL_BYTES = 512 * _MB  # The first level's.
+_FILE_BYTES = 64 * _MB  # The target size of a file in the upper levels.
+_LEVEL_BYTES = 512 * _MB  # The size of the first level.
 _CACHE_BYTES = 64 * _MB
-_OPEN_FILES = 4096  # At most.
+_OPEN_FILES = 4096  # The most files that RocksDB may keep open.
 _READERS = 4
-_KEYS_A_READER = 1024  # At least.
+_KEYS_A_READER = 1024  # The fewest keys that are worth a reader thread.
 _CAUSES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.EACCES, errno.EROFS)
 
 
@@ -41,7 +41,7 @@ def _rocksdict() -> Any:
 
 
 def _open_files() -> int:
-    """Half of the process's limit, so that the rest of the program has the other half."""
+    """RocksDB's limit on open files: at most half of the process's, to leave room for others."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return _OPEN_FILES if limit == resource.RLIM_INFINITY else min(limit // 2, _OPEN_FILES)
 
@@ -50,8 +50,9 @@ def _options(rocks: Any) -> Any:
     table = rocks.BlockBasedOptions()
     table.set_bloom_filter(10, False)
     table.set_block_size(1024)
-    # Partitions always go through the cache. The rest stays with its open file: a small index of
-    # the partitions, or an unpartitioned file's megabytes, which would thrash a shard of the cache.
+    # Partitions of the index and filter always go through the block cache. Other index data stays
+    # in memory with its open file. That is a small index of the partitions or, for an unpartitioned
+    # file, megabytes that would thrash a shard of the block cache.
     table.set_index_type(rocks.BlockBasedIndexType.two_level_index_search())
     table.set_partition_filters(True)
     table.set_cache_index_and_filter_blocks(False)
@@ -66,7 +67,8 @@ def _options(rocks: Any) -> Any:
     options.set_memtable_whole_key_filtering(True)
     options.set_max_bytes_for_level_base(_LEVEL_BYTES)
     options.set_max_open_files(_open_files())
-    options.set_table_cache_num_shard_bits(0)  # Each shard would round its share of the files up.
+    # The cache of open files has one shard, since several would each round their limit up.
+    options.set_table_cache_num_shard_bits(0)
     # Opening a file again reads all its partitions, so a large store must have few files.
     options.set_target_file_size_base(_FILE_BYTES)
     options.set_target_file_size_multiplier(4)
@@ -83,7 +85,7 @@ def _is_from_rocksdb(error: BaseException) -> bool:
 
 
 class Database:
-    """Byte strings by key, and notes that change with them."""
+    """A map from bytes to bytes, with JSON notes that are replaced atomically with each write."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._rocks = _rocksdict()
@@ -108,7 +110,7 @@ class Database:
             return
         try:
             with self._using():
-                # Before opening, which rewrites a file.
+                # The fingerprint is taken first, since opening the database rewrites a file.
                 touched = shutdown is not None and shutdown.fingerprint != self.folder.fingerprint()
                 self._open_to_read()
                 self._writes, self.notes = self._stored_notes()
@@ -125,7 +127,7 @@ class Database:
         return writes, notes
 
     def _verify(self) -> None:
-        """Reads everything, which tests its checksums."""
+        """Reads every record, which makes RocksDB verify its checksums."""
         with self._cursor() as cursor:
             cursor[0].seek_to_first()
             while cursor[0].valid():
@@ -162,7 +164,7 @@ class Database:
         if self._writable:
             return
         empty = self.intact and not self._writes
-        if empty:  # Its creation may have failed half way.
+        if empty:  # An attempt to create the database may have failed half way.
             self._shut()
             self.folder.erase()
         self._open(write=True, create=empty)
@@ -174,14 +176,14 @@ class Database:
     def _shut(self) -> None:
         db, self._db, self._writable = self._db, None, False
         if db is not None:
-            # Closing would wait for a flush, which may never find room. The log has it all.
+            # Closing would wait for a flush, which may never find room. The log has every write.
             db.cancel_all_background(True)
             with contextlib.suppress(Exception):
                 db.close()
 
     @contextlib.contextmanager
     def _using(self) -> Iterator[None]:
-        """Keeps `close` out, and explains RocksDB's errors."""
+        """Holds the lock so that `close` must wait, and turns RocksDB's errors into OSErrors."""
         with self._lock if self.folder.held else contextlib.nullcontext():
             if not self.folder.held:
                 raise ValueError(
@@ -216,14 +218,14 @@ class Database:
             readers = min(len(keys) // _KEYS_A_READER, _READERS)
             if readers < 2:
                 return self._db.get(keys)
-            # RocksDB reads one block at a time, without the GIL, and a disk serves several.
+            # One call reads one block at a time, without the GIL, but a disk can serve several.
             each = -(-len(keys) // readers)
             parts = [keys[start : start + each] for start in range(0, len(keys), each)]
             with ThreadPoolExecutor(readers) as pool:
                 return list(itertools.chain.from_iterable(pool.map(self._db.get, parts)))
 
     def between(self, start: bytes, stop: bytes, limit: int) -> tuple[list[bytes], list[bytes]]:
-        """The first keys from `start` up to `stop`, and their values."""
+        """The first `limit` keys from `start` up to but excluding `stop`, and their values."""
         keys: list[bytes] = []
         values: list[bytes] = []
         with self._using():
@@ -243,7 +245,7 @@ class Database:
         with self._using():
             text = json.dumps([self._writes + 1, notes]).encode()
             options = self._rocks.WriteOptions()
-            # RocksDB's own wait for compaction has no end on a full disk.
+            # On a full disk, RocksDB's own wait for compaction would never end.
             options.no_slowdown = True
             self._open_to_write()
             options.sync = notes.get("run") != self._stored_notes()[1].get("run")
@@ -260,7 +262,7 @@ class Database:
     def _try_write(self, fill: Callable[[Any], None], notes: bytes, options: Any) -> bool:
         """Returns False if the write must wait for a flush or a compaction."""
         if self._db.property_int_value("rocksdb.background-errors"):
-            # A write raises the cause, unless that is a compaction's lack of room.
+            # An empty write raises the background error, unless a compaction ran out of room.
             self._commit(self._rocks.WriteBatch(raw_mode=True), options)
             free = shutil.disk_usage(self.folder.path).free
             raise OSError(f"{os.strerror(errno.ENOSPC)} for compaction: {free:,} bytes are free")

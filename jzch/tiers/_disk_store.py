@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from jzch.tiers._database import Database
 from jzch.tiers._store import Change, Keys, Store, check_size, checked_change, checked_keys
 
-# Big-endian, so that the bytes sort as the numbers do.
+# Keys are big-endian, so that the bytes sort as the numbers do.
 _KEY = np.dtype([("space", ">u4"), ("table_index", ">u4"), ("id", ">u8")])
 # Keys and records are Python objects on their way to RocksDB, this many at a time.
 _PIECE = 16384
@@ -25,7 +25,7 @@ class DiskStore(Store):
     with everything in it. After a crash, restore a checkpoint into it.
 
     Args:
-        path: A folder on a local disk: new, empty, or that of an earlier DiskStore. With several
+        path: A folder on a local disk: new, empty, or an existing DiskStore's. With several
             JAX processes, each uses a subfolder of its own.
 
     Raises:
@@ -101,7 +101,10 @@ def _bounds(space: int) -> tuple[bytes, bytes]:
 
 
 def _pieces(space: int, keys: Keys) -> Iterator[tuple[NDArray[np.intp], list[bytes]]]:
-    """The keys' places and names, in the order that RocksDB is fastest in. Yields at least once."""
+    """Yields the keys in sorted pieces, as their positions in `keys` and their RocksDB keys.
+
+    RocksDB is fastest with sorted keys. There is at least one piece, which may be empty.
+    """
     order = np.lexsort(keys) if keys.table_ids.any() else np.argsort(keys.ids)
     for start in range(0, len(order) or 1, _PIECE):
         places = order[start : start + _PIECE]

@@ -25,7 +25,7 @@ _HARMLESS = re.compile(r"process-\d+|lost\+found")
 
 
 class CleanShutdown(NamedTuple):
-    """What a store was like when it was closed."""
+    """A store's count of writes and the fingerprint of its files, recorded as it closes."""
 
     writes: int
     fingerprint: str
@@ -36,7 +36,8 @@ class Folder:
 
     Attributes:
         data: The subfolder for the database.
-        shutdown: Set if the store here was closed properly, or is new.
+        shutdown: The record of the last clean shutdown, or None if the store was not closed
+            properly. A new store counts as closed with no writes.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -59,7 +60,7 @@ class Folder:
 
     @property
     def held(self) -> bool:
-        """False once it is released, and in a forked child."""
+        """Whether this process holds the lock. It is False after `release` or in a forked child."""
         return self._lock.is_locked
 
     def _parse(self, text: bytes) -> CleanShutdown | None:
@@ -91,7 +92,7 @@ class Folder:
         return [self.data / name for name in _listing(self.data)] if self.data.is_dir() else []
 
     def fingerprint(self) -> str:
-        """Changes when a file of the database is written, replaced or removed."""
+        """A hash that changes when a file of the database is written, replaced or removed."""
         stats = [(file.name, file.stat()) for file in self._files()]
         listing = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
         return xxhash.xxh3_64_hexdigest(json.dumps(listing).encode())

@@ -14,8 +14,8 @@ from jzch.tiers._store import Change, Keys, Store, check_size, checked_change, c
 class HostStore(Store):
     """Keeps a tier's records in this process's memory.
 
-    It grows as needed, and takes 17 to 23 bytes an id beyond the record itself. `close()`, or the
-    end of a `with` block, frees it.
+    The store grows as needed, and takes 17 to 23 bytes per id beyond the record itself. `close()`,
+    or the end of a `with` block, frees the memory.
     """
 
     def __init__(self) -> None:
@@ -64,7 +64,7 @@ class HostStore(Store):
                 check_size(target.size, size)
             targets.append((target, keys, records, deleted))
         write = writer(targets)
-        # The notes go first: an interrupt that comes during the write is raised right after it.
+        # The notes are set first, since an interrupt during the write is raised right after it.
         self._notes = notes
         write()
 

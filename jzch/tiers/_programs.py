@@ -1,4 +1,4 @@
-"""What a tier runs on a device. Each program sees one shard, and exchanges nothing."""
+"""The programs that a tier runs on a device. Each sees one shard, and uses no collectives."""
 
 import functools
 
@@ -16,7 +16,8 @@ from jzch._ops._rows import Rows
 from jzch.tiers import _transfer
 from jzch.tiers._record import Form
 
-# In `heads`, the key of a table that belongs to no store, and yet must miss no id.
+# The key, in `heads`, of a copy from `tier.read`. Such a table belongs to no store, but it refuses
+# ids that it has no row for, as a cache does.
 NO_STORE = 2**32 - 1
 
 take = jax.jit(_stream.take)
@@ -24,13 +25,13 @@ take = jax.jit(_stream.take)
 
 @jax.jit
 def probe(arrays: TableArrays, batch: Batch) -> jax.Array:
-    """Each entry's row; -1 if it is not for this shard; -2 - s if segment s has no row for it."""
+    """Each entry's row: -1 if it is not for this shard, or -2 - s if segment s lacks its id."""
     return _backend.locate(arrays, batch, for_fetch=True).rows
 
 
 @functools.partial(jax.jit, donate_argnums=0)
 def swap(stored: TableAndState, transfer: jax.Array) -> tuple[TableAndState, jax.Array]:
-    """Frees the rows of some ids and puts others in. Returns their rows too."""
+    """Frees the outgoing ids' rows and stores the incoming ids. Also returns the incoming rows."""
     leaving, coming, stamp = _transfer.unpack(Form.of(stored), transfer)
     spill, part = Control(removal=int(Removal.SPILL)), _batch.without_values(leaving)
     (emptied,) = _backend.write(Operation.ERASE, [Write(TableAndState(stored.arrays), part, spill)])
@@ -39,7 +40,7 @@ def swap(stored: TableAndState, transfer: jax.Array) -> tuple[TableAndState, jax
         arrays, Batch(coming.slots[:, Slot.LOW], coming.slots[:, Slot.HIGH], coming.table_ids)
     )
     word = np.arange(_format.HEAD_WORDS)[None]
-    # The counters are of the whole table, which no id has entered or left.
+    # The counters cover the cache and the store together, so a swap must not change them.
     heads = jnp.where(
         np.isin(word, word[:, _format.COUNTER_WORDS]), stored.arrays.heads, arrays.heads
     )
@@ -68,7 +69,7 @@ put = jax.jit(_put, donate_argnums=0)
 
 @functools.partial(jax.jit, donate_argnums=0)
 def stand_in(stored: TableAndState, layouts: jax.Array) -> TableAndState:
-    """Gives an empty table the seeds in another's row of `layout`, and makes it miss no id."""
+    """Gives an empty table the seeds in `layouts`, and makes it refuse ids that have no row."""
     arrays, seeds = stored.arrays, slice(Layout.SEED_LOW, None)
     layout = arrays.layout.at[:, :, seeds].set(layouts[:, seeds])
     heads = arrays.heads.at[:, Head.TIER].set(jnp.uint32(NO_STORE))

@@ -21,12 +21,12 @@ from jzch.tiers._store import Keys, Store
 
 
 class Search(NamedTuple):
-    """What a shard has of a batch.
+    """The result of looking for a batch's ids in one shard.
 
     Attributes:
-        rows: As `_programs.probe` gives them.
+        rows: Each entry's row, as `_programs.probe` gives it.
         hits, misses: How many entries have a row, and how many lack one.
-        keys, segments: Of the distinct ids that lack one.
+        keys, segments: The key and the segment of each distinct id that lacks a row.
     """
 
     rows: Places
@@ -37,9 +37,10 @@ class Search(NamedTuple):
 
 
 def start_probe(table: Table, batch: Batch) -> jax.Array | None:
-    """Queues the probe of a table on one device behind its step, before the table is checked.
+    """Queues the probe of a single-device table behind its step, before the table is checked.
 
-    A table that it cannot take gives None. The checks, or the probe after them, then say why.
+    Returns None if the table is on a mesh or cannot be probed. If something is wrong with the
+    table, the checks or the later probe raise the error.
     """
     arrays = arrays_of(table)
     if all(isinstance(a, jax.Array) and not isinstance(a.sharding, NamedSharding) for a in arrays):
@@ -49,7 +50,7 @@ def start_probe(table: Table, batch: Batch) -> jax.Array | None:
 
 
 def search(shard: Shard, batch: Batch, probe: jax.Array | None = None) -> Search:
-    """`probe` is what `start_probe` gave for this batch."""
+    """Looks for a batch's ids in a shard. `probe` is the result of `start_probe`, if any."""
     rows = shard.probe(batch) if probe is None else np.asarray(probe)
     hits, misses, keys, segments = _fetch.list_misses(rows, batch)
     return Search(rows, hits, misses, Keys(*keys), segments)
@@ -62,9 +63,10 @@ class _Ahead(NamedTuple):
 
 
 class Reader:
-    """A record that was read ahead is used only while its shard keeps the digest that it had.
+    """Reads records from the store, either at once or ahead of time on a thread.
 
-    Until then the id cannot have entered the cache, so it cannot have been written back.
+    Records that were read ahead are used only if their shard's digest has not changed. In that case
+    their ids cannot have entered the cache, so no newer record can have been written back.
     """
 
     def __init__(self, store: Store) -> None:
@@ -73,7 +75,7 @@ class Reader:
         self._ahead: dict[tuple[int, int], _Ahead] = {}
 
     def start(self, entry: Entry, shard: Shard, batch: Batch) -> None:
-        """Reads on the thread. Call `wait` before any other use of the store."""
+        """Starts reading a batch's misses on the thread. Call `wait` before using the store."""
         keys, space = search(shard, batch).keys, entry.spaces[shard.index]
         records = self._thread.submit(self._store._get, space, keys, entry.size)
         self._ahead[space, entry.size] = _Ahead(shard.digest, keys, records)
@@ -87,7 +89,10 @@ class Reader:
         self._ahead.clear()
 
     def get(self, entry: Entry, shard: Shard, keys: Keys) -> tuple[Bytes, int, bool]:
-        """The records, zeros for a new id; how many were stored; whether they were read ahead."""
+        """Returns the records, how many the store had, and whether they were read ahead.
+
+        The record of an id that the store lacks is zeros.
+        """
         space = entry.spaces[shard.index]
         ahead = self._ahead.pop((space, entry.size), None)
         if ahead and ahead.digest == shard.digest and _same(ahead.keys, keys):

@@ -65,19 +65,19 @@ class Form(NamedTuple):
         return records[:, self._state_at - 1] >= _format.HELD >> 24
 
     def without_state(self, records: Bytes) -> Bytes:
-        """Records of this table under any optimizer, with this form's state at zero."""
+        """Converts records saved with any optimizer to this form, with the state set to zero."""
         out = np.zeros((len(records), self.size), np.uint8)
         out[:, : self._state_at] = records[:, : self._state_at]
         return out
 
     def pack(self, rows: Rows) -> Block:
-        """From rows on the host."""
+        """Converts rows on the host to records."""
         parts = (rows.weights, rows.slots[:, Slot.STAMP :], rows.state)
         records = np.concatenate([p.view(np.uint8) for p in parts if p is not None], axis=1)
         return Block(Keys(rows.ids, rows.table_ids.astype(np.uint32)), records)
 
     def unpack(self, block: Block, length: int) -> Rows:
-        """To so many rows. A record of zeros gives its id a reserved row."""
+        """Converts records to `length` padded rows. A record of zeros becomes a reserved row."""
         count, records = len(block.records), block.records
         slots = np.zeros((length, _format.SLOT_WORDS), np.uint32)
         weights = np.zeros((length, self.features), self.dtype)

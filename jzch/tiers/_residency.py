@@ -14,10 +14,10 @@ _NO_ROWS = np.zeros(0, np.int32)
 
 
 class Residency:
-    """When each row of one shard was last fetched. Losing it costs only hit rate.
+    """When each row of one shard was last fetched. Losing these times only lowers the hit rate.
 
     Attributes:
-        digest: Of the shard that it describes.
+        digest: The digest of the shard that the times describe.
     """
 
     def __init__(self, in_use: npt.NDArray[np.bool_], digest: int) -> None:
@@ -35,7 +35,10 @@ class Residency:
         _fetch.touch_rows(self._times, rows, self._now)
 
     def victims(self, heads: Words, segments: npt.NDArray[np.int32]) -> Places | None:
-        """The rows that make way for ids of these segments, or None if this fetch needs them."""
+        """Chooses the rows to free for incoming ids, given the segment of each.
+
+        Returns None if there are too few rows that the current fetch does not need.
+        """
         rows, hand = _fetch.choose_victims(self._times, heads, segments, self._now, self._hand)
         if hand < 0:
             return None
@@ -43,5 +46,5 @@ class Residency:
         return rows
 
     def finish(self, rows: Any, digest: int) -> None:
-        """Notes the rows that the fetch filled, among -1s. It does not wait for them."""
+        """Notes the rows that the fetch filled, padded with -1, without waiting for the device."""
         self._filled, self.digest = rows, digest

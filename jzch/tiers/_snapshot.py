@@ -1,4 +1,4 @@
-"""All that checkpoints and serving know of tiers: how to read ids out, and how to put them back."""
+"""The interface through which checkpoints and serving read a tier's ids, and restore them."""
 
 import contextlib
 import itertools
@@ -21,10 +21,10 @@ __all__ = ["Block", "Contents", "Keys", "Refill", "Snapshot", "key_of", "snapsho
 
 
 class Contents:
-    """Every id of one tiered table. Making it checks that the table fits the store.
+    """Every id of one tiered table. The constructor checks that the table fits the store.
 
     Attributes:
-        shards: How many the table has, in all processes.
+        shards: The number of the table's shards, over all processes.
         record_bytes: The size of an id's record.
     """
 
@@ -36,19 +36,20 @@ class Contents:
         self.shards, self.record_bytes = self._cache.count, self._cache.form.size
 
     def rows(self, vectors: bool) -> Iterator[Rows]:
-        """Those of this process's shards, on the host."""
+        """Yields the rows of this process's shards, on the host."""
         blocks = self._backing.rows(self._cache, vectors)
         while True:
-            with self._backing.working():  # Not across a yield, where the caller's code runs.
+            # The context must not span the yield, where the caller's code runs.
+            with self._backing.working():
                 rows = next(blocks, None)
             if rows is None:
                 return
             yield rows
 
     def parts(self) -> Iterator[tuple[int, Iterator[Block]]]:
-        """The shards that this process is to save, each with the records of its ids, once each.
+        """Yields the index of each shard that this process saves, with one record for each id.
 
-        Read them under `Snapshot.reading`.
+        Read the records under `Snapshot.reading`.
         """
         cache = self._cache
         for shard in filter(lambda shard: shard.leads, cache.shards):
@@ -57,13 +58,13 @@ class Contents:
 
 
 class Refill:
-    """Gives a restored table its ids, from rows or from `adapted` records.
+    """Fills a restored table with its ids, from rows or from records that `adapted` converted.
 
     Use it under `jax.set_mesh(None)`.
 
     Attributes:
-        shards: How many the table has.
-        local: The numbers of those in this process. Other shards' ids are ignored.
+        shards: The number of the table's shards.
+        local: The indices of this process's shards. Other shards' ids are ignored.
     """
 
     def __init__(self, name: str, stored: TableAndState) -> None:
@@ -76,12 +77,12 @@ class Refill:
         return self._cache.join()
 
     def adapted(self, block: Block, new_indices: Any, dtype: Any, has_state: bool) -> Block:
-        """Saved records in this table's form.
+        """Converts a block of saved records to this table's form.
 
         Args:
             new_indices: The new index of each saved table; -1 leaves it out.
-            dtype: Of their vectors.
-            has_state: Whether their optimizer state is that of this table.
+            dtype: The dtype of the saved vectors.
+            has_state: Whether the saved optimizer state fits this table. If not, it is zeroed.
         """
         form, new = self._cache.form, new_indices[block.keys.table_ids]
         block = Block(Keys(block.keys.ids, new.astype(np.uint32)), block.records)
@@ -107,12 +108,12 @@ class Snapshot:
 
     @property
     def run(self) -> str:
-        """Names the training run."""
+        """A random id for the training run."""
         return self._catalog.run
 
     @property
     def keys(self) -> list[int]:
-        """Those of all the tables that the store has."""
+        """The keys of all the tables that the store has."""
         return self._catalog.keys
 
     @property
@@ -120,7 +121,7 @@ class Snapshot:
         return self._catalog.is_empty
 
     def agree_on_run(self) -> None:
-        """All processes must call this, if there are several."""
+        """Gives every process the run id of process 0. All processes must call this."""
         self._catalog.agree_on_run()
 
     def contents(self, name: str, stored: TableAndState) -> Contents:
@@ -134,7 +135,7 @@ class Snapshot:
         self._catalog.check_restore(run)
 
     def roll_back(self, run: str | None, kept: Collection[int], shared: bool) -> None:
-        """Deletes all the store's tables but those of these keys."""
+        """Deletes every table in the store whose key is not in `kept`."""
         self._tier._backing.forget()
         if shared:
             self.agree_on_run()

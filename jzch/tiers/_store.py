@@ -25,12 +25,13 @@ class Change(NamedTuple):
 
 
 class Store(abc.ABC):
-    """Records by key, in spaces: numbers below 2**32, each with records of one size.
+    """Holds records by key, in separate spaces.
 
-    Calls may come from any thread, but only `close` may overlap another.
+    A space is numbered below 2**32, and all its records have one size. Calls may come from any
+    thread, but only `close` may overlap another call.
     """
 
-    _notes: dict[str, Any]  # What the last write that succeeded gave, as JSON would return it.
+    _notes: dict[str, Any]  # The notes of the last successful write, after a JSON round trip.
     _intact: bool  # Whether the contents can be trusted.
 
     @abc.abstractmethod
@@ -52,7 +53,7 @@ class Store(abc.ABC):
     def _get(
         self, space: int, keys: Keys, size: int
     ) -> tuple[NDArray[np.bool_], NDArray[np.uint8]]:
-        """Which keys are here [n], and their records [n, size], with zeros for the others."""
+        """Returns whether each key is stored [n], and the records [n, size], zeros if absent."""
 
     @abc.abstractmethod
     def _write(self, changes: Sequence[Change], notes: dict[str, Any]) -> None:
@@ -60,7 +61,7 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def _scan(self, space: int, size: int, limit: int) -> Iterator[tuple[Keys, NDArray[np.uint8]]]:
-        """Every record once, `limit` at most at a time. Other spaces may change meanwhile."""
+        """Yields each record once, at most `limit` at a time. Other spaces may change meanwhile."""
 
     @abc.abstractmethod
     def _drop(self, space: int) -> None:

@@ -16,11 +16,11 @@ from jzch.tiers._transfer import VersionStamp
 
 
 class Swap:
-    """The ids that enter a shard, and those that make way.
+    """The ids that enter a shard, and the ids that leave it to make room.
 
     Attributes:
-        change: What the store must take before the swap is applied.
-        digest: The shard's, afterwards.
+        change: What must be written to the store before the swap is applied.
+        digest: The shard's digest after the swap.
     """
 
     def __init__(
@@ -36,14 +36,15 @@ class Swap:
         """`read` gives the records of the ids that were not found."""
         self._shard, self._residency = shard, residency
         self._key = entry.key
-        # A state that was left out must not fit afterwards, unless it cannot have taken a step.
+        # Optimizer state that was not given to this fetch does not move with the rows, so it must
+        # be refused afterwards. The exception is a state that cannot have taken a step yet.
         self._unlinks = cache.rule >= 0 or cache.version > 0
 
         rows = residency.victims(shard.heads, found.segments)
         if rows is None:
             raise _too_large(cache, capacity, shard, found)
         taken = shard.take(rows, round_up(len(found.segments))) if len(rows) else None
-        self._coming = coming = read()  # While the device copies.
+        self._coming = coming = read()  # This overlaps with the device's copy of the victims.
         leaving = taken() if taken else Block(NO_KEYS, coming.records[:0])
         self._leaving = leaving.keys
         stays = shard.form.has_vector(leaving.records)

@@ -78,7 +78,7 @@ class Targets:
         return TableAndState(arrays, self._states[self._state_at[i]])
 
     def updated(self, results: Mapping[int, TableAndState]) -> tuple[Any, Any]:
-        """The parameters and the optimizer's state with these. NNX objects change in place."""
+        """The parameters and optimizer state with `results` put in. NNX objects change in place."""
         tables = {
             i: as_cache(with_arrays(self.tables[i]._spec, stored.arrays))
             for i, stored in results.items()
@@ -87,13 +87,13 @@ class Targets:
         return _renewed(self._params, self._with(tables)), _renewed(self._opt_state, states)
 
     def copy_with(self, tables: Mapping[int, Table]) -> Any:
-        """New parameters, or a new model, that share all but these tables with the given ones."""
+        """New parameters, or a new model, with these tables replaced and all else shared."""
         if nnx := _trees.nnx_of(model := self._params):
             return nnx.merge(nnx.graphdef(model), self._with(tables), copy=True)
         return self._with(tables)
 
     def _requests(self, ids: Any) -> Iterator[tuple[int, int, Ids]]:
-        """Each array of ids, after its stack and table index."""
+        """Yields the stack's position, the table index and the ids, for each array of ids."""
         ids = self._unpacked(ids)
         for name, given in ids.items() if isinstance(ids, Mapping) else [(None, ids)]:
             given = jax.tree.map(self._unpacked, given, is_leaf=_is_batch)
@@ -105,7 +105,7 @@ class Targets:
                 yield i, table_index, _batch.entries(_batch.check_request(leaf, None, self._caller))
 
     def _unpacked(self, node: Any) -> Any:
-        """A `jzch.batch` becomes its dict of features, on the host."""
+        """Turns a `jzch.batch` into its dict of features, on the host. Other nodes are kept."""
         if not _is_batch(node):
             return node
         check_concrete(jax.tree.leaves(node))
@@ -127,13 +127,13 @@ class Targets:
         return [(i, table._spec.selected)]
 
     def _named(self, name: Any) -> list[tuple[int, int]]:
-        """Each stack and table index that has this name as a run of keys, as in `partition`."""
+        """Finds the tables whose path has `name` as a run of keys, as `partition` does."""
         run = _trees.dotted(name)
         return [home for path, homes in self._homes.items() if run in f".{path}." for home in homes]
 
     @functools.cached_property
     def _homes(self) -> dict[str, list[tuple[int, int]]]:
-        """The path of each table and feature, with its stacks and table indices."""
+        """Maps the path of each table and feature to its pairs of stack and table index."""
         homes = collections.defaultdict(list)
         for i, table in self.tables.items():
             places = {table_spec.name: n for n, table_spec in enumerate(table._spec.tables)}

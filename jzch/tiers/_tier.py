@@ -31,13 +31,14 @@ _COUNTS = ("hits", "misses", "loaded", "read_ahead", "written")
 
 
 class Tier:
-    """Makes tables the caches of a store, which holds their other ids, with no limit.
+    """Makes tables the caches of a store, which holds any number of further ids.
 
     Training gives the same bits as with a table that holds every id. Call the methods outside
-    `jit`, from one thread, and in every process. As a context manager, it closes the store.
+    `jit`, from one thread, and in every process. Used as a context manager, a tier closes its store
+    on exit.
 
     Args:
-        store: A `HostStore` or a `DiskStore`. One can serve all the tables of a model.
+        store: A `HostStore` or a `DiskStore`. One store can serve all the tables of a model.
 
     Examples:
         >>> table = jzch.Table.create(100, 2, eviction=None)
@@ -54,32 +55,34 @@ class Tier:
             raise TypeError(
                 f"A Tier needs jzch.tiers.HostStore() or jzch.tiers.DiskStore(path), not {store!r}."
             )
-        _fetch.require()  # Or the first fetch would fail, half way.
+        _fetch.require()  # Otherwise a missing library would fail the first fetch half way.
         self._backing = Backing(store)
         self._catalog, self._reader = self._backing.catalog, self._backing.reader
         self._counts = dict.fromkeys(_COUNTS, 0)
         self._upcoming: Any = None
 
     def fetch(self, table: Any, opt_state: Any, ids: Any) -> tuple[Any, Any]:
-        """Gives each of these ids a row, and writes the rows that make way back to the store.
+        """Gives each of these ids a row, and writes the rows that they displace back to the store.
 
-        It donates the table and its state, so use the ones it returns. If it raises, they are
-        still valid; a Ctrl-C that comes too late for that is raised after it returns. From then
-        on, a write to an id that was not fetched is an error. So is a lookup by the native
-        kernels on one CPU device; any other gives NaN.
+        `fetch` donates the table and its state, so use the ones that it returns. If it raises, the
+        arguments are still valid. A Ctrl-C that comes too late to keep them valid is raised after
+        `fetch` returns.
+
+        Once a table is a cache, a write to an id that was not fetched is an error. A lookup of such
+        an id is an error with the native kernels on one CPU device, and gives NaN elsewhere.
 
         Args:
             table: A Table with `eviction=None`, a tree of parameters, or an NNX model.
-            opt_state: Any state that holds the tables', or an `nnx.Optimizer`. None only if they
-                have no optimizer, as in serving.
-            ids: `Ids`, `Bags` or a list of them: all that the next step uses, from all processes.
-                For several tables, a `jzch.batch`, or a dict of those by name: any run of keys in a
-                table's path, or a table or feature of a collection. Items that hold no ids are
-                ignored.
+            opt_state: Any pytree that holds the tables' optimizer state, or an `nnx.Optimizer`.
+                Pass None only if the tables have no optimizer, as in serving.
+            ids: All the ids that the next step uses, from all processes, as `Ids`, `Bags` or a list
+                of them. For several tables, pass a `jzch.batch`, or a dict of ids by name. A name
+                is any run of consecutive keys in a table's path, or a table or feature of a
+                collection. Items that hold no ids are ignored.
 
         Returns:
-            The first two arguments, renewed, with the tables marked as caches. NNX objects change
-            in place.
+            The updated `table` and `opt_state`, with the tables marked as caches. NNX objects
+            change in place.
         """
         targets = Targets(table, opt_state, "tier.fetch")
         batches, upcoming = self._batches(targets, ids)
@@ -149,11 +152,14 @@ class Tier:
     def read_ahead(
         self, batches: Iterable[_Batch], ids: Callable[[_Batch], Any] | None = None
     ) -> Iterator[_Batch]:
-        """Yields the batches. Each `fetch` or `read` then starts on the next one's, on a thread.
+        """Yields the batches, so that the store is read one batch ahead.
+
+        While a batch is current, `fetch` or `read` starts to read the next batch's records from the
+        store, on a thread.
 
         Args:
             batches: Any iterable. It is read one batch ahead.
-            ids: Gives a batch's `ids` for `fetch`. By default they are the batch itself.
+            ids: A function from a batch to the `ids` for `fetch`. By default the batch is the ids.
         """
         items, end = iter(batches), object()
         current: Any = next(items, end)
@@ -161,7 +167,7 @@ class Tier:
             try:
                 following: Any = next(items, end)
             except Exception:
-                yield current  # The caller is owed this one first.
+                yield current  # The caller gets the current batch before the error.
                 raise
             try:
                 if following is not end:
@@ -172,9 +178,9 @@ class Tier:
             current = following
 
     def items(self, table: Table) -> tuple[npt.NDArray[np.uint64], npt.NDArray[Any]]:
-        """Like `jzch.items`, of a tiered `table`'s cache and the store.
+        """Like `jzch.items`, but returns the ids and vectors in both `table` and the store.
 
-        A process gets its own shards' ids.
+        Each process gets the ids of its own shards.
         """
         table = check_table(table, "tier.items")
         table_index = table._spec.table_index("tier.items")
@@ -186,15 +192,16 @@ class Tier:
     def stats(self) -> Stats:
         """This process's counts so far, as a dict whose keys are also attributes.
 
-        `hits` and `misses` count the ids that were asked for, with repeats, by whether the cache
-        had them, and `hit_rate` is the share of hits. `loaded` records came from the store,
-        `read_ahead` of them on the thread, and `written` ones went to it.
+        `hits` and `misses` count the requested ids, with repeats, that the cache had and lacked.
+        `hit_rate` is the share of hits. `loaded` counts the records read from the store, and
+        `read_ahead` those of them that were read ahead. `written` counts the records written to the
+        store.
         """
         asked = self._counts["hits"] + self._counts["misses"]
         return Stats(self._counts, hit_rate=self._counts["hits"] / max(asked, 1))
 
     def clear(self) -> None:
-        """Deletes all that the store holds, to start anew. Its caches are then of no use."""
+        """Deletes everything in the store. Tables that were its caches can then not be used."""
         self._backing.forget()
         self._catalog.clear()
 

@@ -1,8 +1,8 @@
-"""All that a swap sends to a device, as one array, since each operand of a program costs time.
+"""Packs all that a swap sends to a device into one array, since each operand costs time.
 
-A transfer buffer is uint32 [length + 1, words]. A row has the key of an id that leaves, then the
-table index, slot, state and vector of one that comes. Zeros stand for neither. The last row starts
-with the version stamp.
+A transfer buffer is uint32 [length + 1, words]. A row has the key of an outgoing id, and then the
+table index, slot, state and vector of an incoming id. Either part is zeros if the row has no such
+id. The last row starts with the version stamp.
 """
 
 from typing import Any, NamedTuple
@@ -20,16 +20,16 @@ from jzch.ffi import _fetch
 from jzch.tiers._record import Block, Form
 from jzch.tiers._store import Keys, check_size
 
-# Mirrored in csrc/host/fetch.cc.
-_LOW, _HIGH, _LEAVES, _TABLE_INDEX, _SLOT = range(5)  # `_LEAVES` has the index plus one.
+# These columns must match csrc/host/fetch.cc. `_LEAVES` has the outgoing id's table index plus one.
+_LOW, _HIGH, _LEAVES, _TABLE_INDEX, _SLOT = range(5)
 _STATE = _SLOT + _format.SLOT_WORDS
 
 
 class VersionStamp(NamedTuple):
-    """What a swap writes in the heads.
+    """The table's key in the store, and the digest and lineage, that a swap writes in the heads.
 
-    `lineage` is added to the table's, so that no optimizer state still fits the table unless its
-    rows moved too.
+    `lineage` is added to the lineage of the table and of the optimizer state that moved with it.
+    Any other optimizer state then stops matching the table.
     """
 
     key: Any
