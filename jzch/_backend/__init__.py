@@ -1,4 +1,4 @@
-"""The one way to the kernels. Each function works on the arrays of one device."""
+"""The only entry point to the kernels. Each function works on the arrays of one device."""
 
 from jzch._backend._choice import choice_for, use
 from jzch._backend._dispatch import native_for, register_lowering

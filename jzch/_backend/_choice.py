@@ -20,7 +20,7 @@ _warned: set[str] = set()
 
 
 class Choice(NamedTuple):
-    """`warning` is what the user is told on falling back: the cause and the remedy."""
+    """A backend's name, and why it was chosen. After a fallback, `warning` has cause and remedy."""
 
     backend: str
     reason: str
@@ -28,7 +28,7 @@ class Choice(NamedTuple):
 
 
 def use(setting: str) -> contextlib.AbstractContextManager[None]:
-    """Takes the place of JZCH_BACKEND in a `with` block. Unlike that, `jit` keeps track of it."""
+    """Overrides JZCH_BACKEND in a `with` block. Unlike that variable, it makes `jit` retrace."""
     return _forced(setting)
 
 
@@ -48,7 +48,7 @@ def choice_for(platform: str) -> Choice:
 
 
 def choose(platforms: Sequence[str]) -> Backend:
-    """Several come together only if jzch has kernels for none of them."""
+    """Returns the backend for these platforms. Several are given only if none has kernels."""
     if all(choice_for(platform).backend == "native" for platform in platforms):
         native = Native(platforms)
         for platform in platforms:

@@ -1,4 +1,4 @@
-"""The primitive that stands for a kernel until a program is lowered, and its platform is known."""
+"""The primitive that stands for a kernel until lowering, when the platform is known."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -28,7 +28,8 @@ def _pooled(batch: _contract.Batch, bags: int, width: int, dtype: Any = np.float
     return Pooled._make((_Type((bags, width), dtype), *_contract.located_types(batch)))
 
 
-# The types of each kernel's results, from its arguments. The others change tables in place.
+# Each function gives a kernel's result types from its arguments. A kernel that is not listed here
+# changes tables in place, and returns them.
 _RESULTS: dict[str, Callable[..., Any]] = {
     "zeros": lambda shape, dtype: _Type(shape, dtype),
     "lookup": lambda arrays, batch, bags, **_: _pooled(batch, bags, arrays.features),
@@ -45,7 +46,10 @@ _RESULTS: dict[str, Callable[..., Any]] = {
 
 
 class _Kernel(NamedTuple):
-    """A method of `Backend` or a key of `_ON_ANY_BACKEND`, with its operands' structure."""
+    """A call of a kernel. `name` is a method of `Backend` or a key of `_ON_ANY_BACKEND`.
+
+    `operands` is the tree structure of the call's operands.
+    """
 
     name: str
     operands: Any
@@ -62,7 +66,7 @@ class _Kernel(NamedTuple):
         return jax.tree.leaves(result)
 
     def results(self, leaves: Sequence[Any]) -> Any:
-        """A tree of their types, or of the operands that they replace."""
+        """Returns a tree of the results' types, or of the operands that the results replace."""
         if self.name not in _RESULTS:
             return [stored.without_layout() for stored in self.written(leaves)]
         return _RESULTS[self.name](*self.operands.unflatten(leaves), **dict(self.keywords))
@@ -81,9 +85,9 @@ def _apply_rule(
     *,
     rule: PerRow,
 ) -> list[TableAndState]:
-    """The user's rule runs in the JAX backend's loop, whichever backend moves its rows."""
+    """Runs a user's rule in the JAX backend's loop. `backend` only gathers and scatters rows."""
     sizes = block_sizes_for(backend.platforms)
-    if backend.mover and sizes.on_cpu:  # It gives a larger block two threads.
+    if backend.mover and sizes.on_cpu:  # The native mover gives a larger block two threads.
         sizes = sizes._replace(ids=2 * sizes.ids, numbers=2 * sizes.numbers)
     hashes, sums = U64(*ids.hashes.T), functools.partial(jax.lax.dynamic_slice_in_dim, ids.sums)
     return [
@@ -99,7 +103,7 @@ _ON_ANY_BACKEND: dict[str, Callable[..., Any]] = {
 
 
 def dispatch(name: str, operands: tuple[Any, ...], portable: Any = False, **keywords: Any) -> Any:
-    """Calls a method of whichever backend the program is compiled for, or the `portable` one."""
+    """Calls a kernel of the backend that is chosen at lowering, or of the JAX one if `portable`."""
     leaves, tree = jax.tree.flatten(operands)
     kernel = _Kernel(name, tree, tuple(keywords.items()), portable)
     structure: Any = jax.tree.structure(kernel.results(leaves))
@@ -116,7 +120,7 @@ def _abstract(*operands: Any, kernel: _Kernel) -> Sequence[Any]:
     new = _mesh.result_types(old, *operands)
     if kernel.name in _RESULTS and kernel.name != "put_rows":
         return new
-    # What changes in place stays in its memory, and `jit` returns it there.
+    # An array that changes in place keeps its memory space, so that `jit` returns it there.
     return [own.update(memory_space=each.memory_space) for own, each in zip(new, old, strict=True)]
 
 
@@ -131,7 +135,7 @@ def native_for(context: mlir.LoweringRuleContext) -> Native | None:
 
 
 def register_lowering(primitive: Primitive, rule: Callable[..., Any]) -> None:
-    """In a program for several platforms, each then has a backend of its own."""
+    """Registers `rule` for each platform, so each of a program's platforms gets its own backend."""
     for platform in (None, *PLATFORMS):
         mlir.register_lowering(primitive, rule, platform)
 
@@ -153,7 +157,7 @@ def _lower(context: mlir.LoweringRuleContext, *operands: Any, kernel: _Kernel) -
 
 def _plain(aval: Any, backend: Backend) -> Any:
     plain = _mesh.unvarying(aval)
-    # A kernel takes rows in either memory, and its results do not say which.
+    # A native kernel takes rows in host or device memory, but its results' types say device.
     return plain.update(memory_space=jax.memory.Space.Device) if backend.mover else plain
 
 

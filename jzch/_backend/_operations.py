@@ -1,4 +1,4 @@
-"""What each kernel does, on whichever backend."""
+"""A function for each kernel, which specifies what it does on every backend."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -53,7 +53,7 @@ def take_rows(array: jax.Array, places: jax.Array) -> jax.Array:
 
 
 def put_rows(array: jax.Array, places: jax.Array, block: jax.Array) -> jax.Array:
-    """Writes such rows in place. A negative number leaves its row out."""
+    """Writes a block to the rows with these flat numbers, in place. It skips negative numbers."""
     return dispatch("put_rows", (array, *jnp.divmod(places, array.shape[1]), block))
 
 
@@ -62,7 +62,8 @@ def lookup(
 ) -> Pooled:
     """Sums the scaled vectors of each bag.
 
-    Only a device that is `alone` may raise: the rest of a mesh would wait for it for ever.
+    `alone` says that the device is not part of a mesh. Only then may the kernel raise an error,
+    since the other devices of a mesh would wait for it forever.
     """
     check_size(batch)
     return dispatch("lookup", (arrays, batch), bags=bags, unseen_zeros=unseen_zeros, alone=alone)
@@ -76,7 +77,7 @@ def lookup_frozen(
     coding: Coding,
     portable: bool,
 ) -> Pooled:
-    """As `lookup`, decoding each vector. `portable` picks the JAX backend on any platform."""
+    """Like `lookup`, for a frozen table. `portable` picks the JAX backend on any platform."""
     check_size(batch)
     keywords = {"coding": coding, "bags": bags, "unseen_zeros": unseen_zeros}
     return dispatch("lookup_frozen", (arrays, batch), portable=portable, **keywords)
@@ -92,9 +93,9 @@ def lookup_side_by_side(
     coding: Coding | None,
     portable: bool,
 ) -> Pooled:
-    """As `lookup` on a shard, for several features that each have so many bags.
+    """Like `lookup` on a shard of a mesh, for several features that each have `bags` bags.
 
-    The sums are rounded to `dtype`. They lie bag by bag, with the features side by side.
+    The sums are rounded to `dtype`. Bag b of feature f is row `b * len(spans) + f` of the result.
     """
     check_size(batch)
     shape = {"spans": tuple(spans), "bags": bags, "dtype": jnp.dtype(dtype)}
@@ -105,7 +106,7 @@ def lookup_side_by_side(
 def locate(arrays: TableArrays, batch: Batch, for_fetch: bool = False) -> Located:
     """Finds each entry's row on this device, or -1. A table with a fault gives -2.
 
-    `for_fetch` counts reserved rows too, and gives -2 - s for an id of segment s that has no row.
+    With `for_fetch`, reserved rows are found too, and an id of segment s with no row gives -2 - s.
     """
     check_size(batch)
     return dispatch("locate", (arrays, batch), for_fetch=for_fetch)
@@ -113,10 +114,10 @@ def locate(arrays: TableArrays, batch: Batch, for_fetch: bool = False) -> Locate
 
 @standard_promotion()
 def shares(arrays: TableArrays, batch: Batch) -> tuple[jax.Array, jax.Array]:
-    """The share of the table's updates that have touched each entry's id, and a token.
+    """Returns the share of the table's updates that have touched each entry's id, and a token.
 
-    It is NaN where the count is unknown: the id was not fetched, the table has a fault, its count
-    has stopped, or an earlier policy has decayed it or left some out.
+    A share is NaN where the count is unknown: the id was not fetched, the table has a fault, the
+    count has saturated, or a policy has at some time decayed the counts or left some updates out.
     """
     rows, token = locate(arrays, batch, for_fetch=True)
     segment, row = jnp.divmod(jnp.maximum(rows, 0), arrays.slots.shape[1])
@@ -142,12 +143,15 @@ def search(
     coding: Coding | None,
     portable: bool,
 ) -> Picked:
-    """One table's k best ids for each query, less those of its bag, and then missing ids at -inf.
+    """Finds one table's k best ids for each query, leaving out the query's bag in `excluded`.
 
-    NaN comes first, then falling inner products, and the lower id of equals. `partition` is uint32
-    [place, ways], and says which of so many parts of the rows to search. A cache or a faulted table
-    gives id 0 at NaN throughout, which no mask of missing ids hides; a device that is `alone` may
-    raise instead. The whole table's `capacity`, if it is known, spares a small one large blocks.
+    NaN scores come first, and then descending inner products, with ties going to the lower id. If
+    there are fewer than k ids, the rest are missing ids with a score of -inf.
+
+    `partition` is uint32 [part, parts]: the rows are divided into `parts`, of which this call
+    searches one. `capacity`, if known, is the unsharded table's, and lets a small table use small
+    blocks. A cache or a faulted table gives id 0 with a NaN score in every result, marked as
+    present so that no mask hides it. A device that is `alone` may raise an error instead.
     """
     check_size(excluded)
     keywords = {
@@ -170,7 +174,7 @@ def merge(
 ) -> Merged:
     """Sums the scaled values of each distinct id. `layouts` is one segment's row of `layout`.
 
-    `width` is needed if it is not the values' unit.
+    `width` is the width of a vector, and defaults to `values.shape[1]`. See `Part` for wider ones.
     """
     check_size(batch)
     width = values.shape[1] if width is None else width
@@ -180,9 +184,10 @@ def merge(
 def write(
     operation: Operation, writes: Sequence[Write], after: Sequence[jax.Array] = ()
 ) -> list[TableAndState]:
-    """Does an operation to each distinct id of each stack's part, in place and in one call.
+    """Applies an operation to each distinct id of each stack's part, in place and in one call.
 
-    XLA runs the reads behind the tokens `after` first, where it would otherwise copy the tables.
+    `after` has the tokens of earlier reads. They make XLA run those reads first, without which it
+    would copy the tables.
     """
     for each in writes:
         check_size(*([each.part.batch] if each.part else []))

@@ -1,4 +1,4 @@
-"""Meets the habits that users bring from arrays, mostly with errors that name the jzch way."""
+"""Makes jzch's classes raise helpful errors when they are used as arrays."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ _OPERATORS = (*(side + name for name in _BINARY + _BITWISE for side in ("", "r")
 
 
 class AdviceMeta(type):
-    """Of a class whose `repr` has its `_ADVICE`, since JAX's and optax's errors print that."""
+    """A metaclass that puts a class's `_ADVICE` in its `repr`, which JAX and optax errors print."""
 
     _ADVICE: str
 
@@ -24,7 +24,7 @@ class AdviceMeta(type):
 
 
 def not_an_array(cls: _Class) -> _Class:
-    """Makes each operator of arrays that an `AdviceMeta` class lacks raise its advice."""
+    """Makes each array operator that an `AdviceMeta` class lacks raise an error with its advice."""
     advice = vars(cls)["_ADVICE"]
 
     def refusal(name: str) -> Callable[..., NoReturn]:
@@ -34,13 +34,13 @@ def not_an_array(cls: _Class) -> _Class:
         return refuse
 
     def equals(self: object, other: object) -> Any:
-        """Python would say False, where an array compares its elements."""
+        """Refuses an elementwise comparison, to which Python would silently answer False."""
         if other is not self and (isinstance(other, cls | int | float) or hasattr(other, "shape")):
             refusal("== or !=")()
         return other is self or NotImplemented
 
     methods: dict[str, Any] = {f"__{name}__": refusal(f"__{name}__") for name in _OPERATORS}
-    # The last makes NumPy defer to the reflected operators.
+    # Setting `__array_ufunc__` to None makes NumPy defer to the reflected operators.
     for name, method in (methods | {"__eq__": equals, "__array_ufunc__": None}).items():
         if name not in vars(cls):
             setattr(cls, name, method)
@@ -49,6 +49,6 @@ def not_an_array(cls: _Class) -> _Class:
 
 @contextlib.contextmanager
 def standard_promotion() -> Iterator[None]:
-    """A user's strict promotion is for their own arithmetic. It also serves as a decorator."""
+    """Turns off a user's strict dtype and rank promotion within jzch. It is also a decorator."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-_ALIGNMENT = 64  # On the CPU, JAX takes an array that starts on such a boundary without a copy.
+_ALIGNMENT = 64  # On the CPU, JAX uses an array with this alignment without copying it.
 
 
 def next_power_of_two(least: int) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 
 
 def integer(name: str, value: Any, low: int, high: int) -> int:
-    """Returns `value` as an int in [low, high]. A whole float such as 1e6 will do."""
+    """Returns `value` as an int in [low, high]. It accepts an integral float, such as 1e6."""
     if not _is_number(value) or not math.isfinite(value) or value != int(value):
         raise TypeError(f"{name} must be a whole number, but is {value!r}.")
     if not low <= int(value) <= high:
@@ -29,12 +29,12 @@ def real(name: str, value: Any, low: float = -math.inf, below: float = math.inf)
 
 
 def _is_number(value: Any) -> bool:
-    """NumPy's durations are integers too, in a unit that would be lost."""
+    """Excludes bools, and NumPy's durations, which count as integers but would lose their unit."""
     return isinstance(value, numbers.Real) and not isinstance(value, bool | np.timedelta64)
 
 
 def hyperparameter(name: str, value: Any, low: float = 0.0, below: float = math.inf) -> None:
-    """Like `real`, but a scalar array passes too, as `optax.inject_hyperparams` gives them."""
+    """Like `real`, but also accepts a scalar array, which `optax.inject_hyperparams` passes."""
     if getattr(value, "ndim", 0) != 0:
         raise TypeError(f"{name} must be a scalar, but has shape {value.shape}.")
     if not isinstance(value, jax.core.Tracer):
@@ -42,7 +42,7 @@ def hyperparameter(name: str, value: Any, low: float = 0.0, below: float = math.
 
 
 def positive(name: str, value: Any) -> Any:
-    """A hyperparameter above zero. With an `eps` of 0, a gradient of zero would give 0 / 0."""
+    """Checks that a hyperparameter is above zero. With `eps=0`, a zero gradient gives 0 / 0."""
     hyperparameter(name, value, low=1e-30)
     return value
 
@@ -61,7 +61,7 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
 
 
 def output_dtype(dtype: Any) -> None:
-    """None stands for the table's own."""
+    """Checks that `dtype` is a floating type, or None, which means the table's own dtype."""
     if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"dtype must be a floating type, but is {jnp.dtype(dtype)}.")
 

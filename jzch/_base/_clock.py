@@ -1,4 +1,4 @@
-"""Times and durations: checking a caller's, and a table's clock as in csrc/common/clock.h."""
+"""Checks times and durations, and reads a table's clock as csrc/common/clock.h does."""
 
 import datetime
 from typing import Any, NamedTuple
@@ -14,14 +14,14 @@ _CALENDAR = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
 class Time(NamedTuple):
-    """A uint32 scalar, and whether the number that it was made from is out of that range."""
+    """A time as a uint32 scalar. `invalid` is true if the caller's number did not fit a uint32."""
 
     value: Any
     invalid: Any = False
 
 
 def integer_time(name: str, value: Any, low: int = 0) -> int:
-    """A time or a duration that is not traced."""
+    """Checks a time or a duration that is not traced, and returns it as an int."""
     if getattr(value, "shape", None) == ():
         value = np.asarray(value)[()]
     if isinstance(value, _CALENDAR):
@@ -34,7 +34,7 @@ def integer_time(name: str, value: Any, low: int = 0) -> int:
 
 
 def checked_time(name: str, value: Any) -> Time:
-    """A time or a duration that may be traced. Only a kernel can then refuse its value."""
+    """Checks a time or a duration. A traced value out of range is marked for a kernel to refuse."""
     if not isinstance(value, jax.core.Tracer):
         return Time(np.uint32(integer_time(name, value)))
     if value.ndim or not jnp.issubdtype(value.dtype, jnp.integer):
@@ -47,7 +47,12 @@ def checked_time(name: str, value: Any) -> Time:
 
 
 def first_undated(clock: jax.Array, ticks_from: jax.Array, now: Any) -> jax.Array:
-    """Each segment's lowest stamp that is a tick and no caller's time, or 0 if it has none."""
+    """Returns each segment's lowest undated stamp, or 0 if it has none.
+
+    A stamp is undated if it counts ticks of the table's own clock, because its write was given no
+    time. If a head does not record that (`ticks_from` is 0), its clock is taken to have counted
+    ticks when `now` is far ahead of it.
+    """
     only_ticks = (clock != 0) & (jnp.maximum(now, clock) - clock > clock // SAME_CLOCK)
     has_ticked = (ticks_from <= clock) & (clock != np.uint32(MAX_TIME))
     return jnp.where(ticks_from == 0, only_ticks.astype(np.uint32), ticks_from * has_ticked)

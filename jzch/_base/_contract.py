@@ -1,4 +1,4 @@
-"""What every backend's kernels take and give, on the arrays of one device."""
+"""The arguments and results of every backend's kernels, which work on the arrays of one device."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -35,7 +35,7 @@ class TableArrays(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """In all the segments."""
+        """The total number of rows in all the segments."""
         return self.weights.shape[0] * self.weights.shape[1]
 
 
@@ -53,7 +53,7 @@ class FrozenArrays(NamedTuple):
 
 
 def for_reading(arrays: TableArrays | FrozenArrays) -> list[jax.Array]:
-    """Those that a read takes."""
+    """Returns the arrays that a read takes."""
     names = READ_ARRAYS if isinstance(arrays, TableArrays) else arrays._fields
     return [getattr(arrays, name) for name in names]
 
@@ -67,7 +67,7 @@ class Coding(NamedTuple):
 
     @property
     def bits(self) -> int:
-        """Of an element."""
+        """The number of bits in one element of a vector."""
         return (32, 16, 16, 8, 4)[self.storage]
 
     @property
@@ -81,7 +81,7 @@ class Coding(NamedTuple):
 
     @property
     def word(self) -> int:
-        """As `layout` has it."""
+        """The coding as one word, which `layout` stores at `FrozenLayout.CODING`."""
         return self.features * 8 + self.storage
 
 
@@ -92,8 +92,8 @@ class TableState(NamedTuple):
         rows: uint32 [segments, rows, 1, words], each row's state as raw words. The extra axis keeps
             donation from pairing it with a table's array of the same shape, which costs copies.
             None for SGD, since Orbax cannot save an empty array. Offloaded, it is in host memory.
-        links: uint32 [segments, 4]. The kernels refuse a table that does not match them.
-            Only an update needs them.
+        links: uint32 [segments, 4], which record the table and step that this state belongs to.
+            An update refuses a table that does not match them. Other writes do not need them.
     """
 
     rows: jax.Array | None
@@ -117,13 +117,13 @@ class _BatchFields(NamedTuple):
 
 
 class Batch(_BatchFields):
-    """Ids, each an entry of one bag. All the arrays have one shape.
+    """A list of ids, each of which is an entry of one bag. All the arrays have one shape.
 
     Attributes:
         low, high: uint32, the id.
         table_ids: int32, which of the stacked tables it is for; -1 if it is missing.
-        bag_ids: int32, its bag, which for a lookup must never fall. With None, the bags are equal
-            runs of entries.
+        bag_ids: int32, its bag. For a lookup, they must be in ascending order. With None, the bags
+            are equal runs of entries.
         scales: float32, its coefficient. With None, all are 1.
     """
 
@@ -143,10 +143,11 @@ class Batch(_BatchFields):
 
 
 class Part(NamedTuple):
-    """A batch with one vector for each bag, and perhaps the row that each entry read.
+    """A batch with one vector for each bag, and optional `hints`: the row that each entry read.
 
-    `values` are [..., places, unit], in float32 or bfloat16. If the unit is less than the width, a
-    bag's vector fills the places from its bag id on, so one matrix can hold several tables' bags.
+    `values` are [..., places, unit], in float32 or bfloat16. A vector that is wider than `unit`
+    takes several consecutive places, starting at its bag id. One matrix can therefore hold the bags
+    of tables of different widths.
     """
 
     values: jax.Array
@@ -175,12 +176,12 @@ class Source(NamedTuple):
 
 
 def travel_dtype(sources: Sequence[Source]) -> Any:
-    """Of the vectors of a stack's batches."""
+    """Returns the dtype in which the vectors of a stack's batches are sent between devices."""
     return jnp.bfloat16 if sources and all(each.bfloat16 for each in sources) else jnp.float32
 
 
 class Span(NamedTuple):
-    """The entries of one feature in a flat batch of several. Only a jagged one heeds `bag_ids`."""
+    """The entries of one feature in a flat batch of several. Only a jagged one uses `bag_ids`."""
 
     size: int
     jagged: bool
@@ -199,11 +200,12 @@ class Control(NamedTuple):
     """The settings of a write that may be traced. All are scalars.
 
     Attributes:
-        phases: Those to run. With none, nothing changes.
+        phases: The `Phase` flags of the phases to run. With 0, nothing changes.
         now: The caller's time. With None, the table's own clock advances.
         removal: What `Operation.ERASE` does on a cache.
-        table_index: The one table of a stack that an edit is for. The others keep their time.
-        step, rate, settings: Of an update, whose steps count from 1. See `Rule.encode`.
+        table_index: The one table of a stack that an edit is for. The others' clocks do not move.
+        step, rate, settings: An update's step, which counts from 1, its learning rate, and the
+            result of `Rule.encode`.
         refusal: A `Fault` that was found in the caller's traced arguments, or 0.
     """
 
@@ -218,7 +220,7 @@ class Control(NamedTuple):
 
     @property
     def fault(self) -> jax.Array:
-        """Why these settings refuse the write, as a uint32; 0 if they do not."""
+        """The `Fault` for which these settings refuse the write, as a uint32, or 0."""
         invalid = self.now is not None and self.now.invalid
         return jnp.where(invalid, np.uint32(Fault.BAD_TIME), jnp.uint32(self.refusal))
 
@@ -226,7 +228,7 @@ class Control(NamedTuple):
 class Pooled(NamedTuple):
     sums: jax.Array  # float32 [bags, width]
     hints: jax.Array  # The row that each entry read, or a negative number.
-    token: jax.Array  # Zeros. A write that takes it comes after this read.
+    token: jax.Array  # It is all zeros. XLA runs a write that takes it after this read.
 
 
 class Located(NamedTuple):
@@ -235,7 +237,7 @@ class Located(NamedTuple):
 
 
 class Picked(NamedTuple):
-    """Some of the held ids, each with a float32 number: its score, or the log of its chance."""
+    """The ids that a search or a sample picked. `numbers` has their scores or log probabilities."""
 
     numbers: jax.Array
     low: jax.Array
@@ -250,10 +252,10 @@ class Merged(NamedTuple):
     low: jax.Array
     high: jax.Array
     table_ids: jax.Array  # -1 in the padding.
-    segments: jax.Array  # The number of segments in the padding.
+    segments: jax.Array  # In the padding, this is the number of segments.
     hashes: jax.Array  # [size, 2], low word first.
     sums: jax.Array  # [size, width]
-    inverse: jax.Array  # Where each entry went, or -1.
+    inverse: jax.Array  # The index of each entry's distinct id, or -1.
 
 
 class TableAndState(NamedTuple):
@@ -263,7 +265,7 @@ class TableAndState(NamedTuple):
     state: TableState = NO_STATE
 
     def without_layout(self) -> "TableAndState":
-        """What a write changes in place."""
+        """Returns the arrays that a write changes in place, which are all but `layout`."""
         return self._replace(arrays=self.arrays._replace(layout=None))  # type: ignore[arg-type]
 
     def with_layout_of(self, old: "TableAndState") -> "TableAndState":
@@ -276,10 +278,10 @@ class Write:
     """What a write takes for one stack.
 
     Attributes:
-        part: A flat one. An audit has None.
-        rule: Of an optimizer's step.
+        part: The ids and their values, with a flat batch. It is None for an audit.
+        rule: The update rule, if the write is an optimizer's step.
         trusts_hints: Whether the part's hints come from a lookup of its ids in these very arrays.
-            Otherwise no value of theirs changes the result.
+            If not, each hint is checked, so a wrong one cannot change the result.
     """
 
     stored: TableAndState
@@ -341,9 +343,9 @@ class Found(NamedTuple):
 
 
 class Mover(Protocol):
-    """Moves rows of a table's weights, or of an optimizer's state, to a block and back.
+    """Copies rows of a table's weights, or of an optimizer's state, to a block and back.
 
-    A row that is out of range is not put, and reads what it may.
+    For a row that is out of range, `put` writes nothing and `take` returns arbitrary values.
     """
 
     def take(self, array: jax.Array, segment: jax.Array, row: jax.Array) -> jax.Array: ...
@@ -354,14 +356,17 @@ class Mover(Protocol):
 
 
 class Backend(Protocol):
-    """The kernels. `jzch._backend` has a function of each name, which says what it must do."""
+    """A backend's kernels. The function of the same name in `jzch._backend` specifies each."""
 
     @property
     def platforms(self) -> Sequence[str]: ...
 
     @property
     def mover(self) -> Mover | None:
-        """If it has its own. XLA's scatter is slow on a CPU, and on a GPU copies host memory."""
+        """The backend's own `Mover`, or None if it uses XLA's gather and scatter.
+
+        XLA's scatter is slow on a CPU, and on a GPU it copies an array that is in host memory.
+        """
 
     def zeros(self, *, shape: tuple[int, ...], dtype: np.dtype[Any]) -> jax.Array: ...
 
@@ -418,7 +423,7 @@ def is_scaled(features: Sequence[Descriptor]) -> bool:
 def found_types(
     features: Sequence[Descriptor], vectors: jax.ShapeDtypeStruct, records: bool
 ) -> Found:
-    """Of a lookup of these features, in which every stack has one."""
+    """Returns the result types of a lookup of these features. Every stack must have a feature."""
     found = Found(vectors, TOKEN, [], [])
     for stack in range(1 + max(each.stack for each in features)):
         own = [each for each in features if each.stack == stack]
@@ -455,7 +460,7 @@ def bag_ids_of(batch: Batch, bags: int) -> jax.Array:
 
 
 def check_size(*batches: Batch) -> None:
-    """Entries and bags are numbered in int32, also across the devices of a mesh."""
+    """Refuses too many ids. Entries and bags are numbered in int32, even across a mesh."""
     size = sum(batch.low.size for batch in batches)
     if not is_symbolic(size) and size > _format.MAX_BATCH:
         raise ValueError(

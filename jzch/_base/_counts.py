@@ -1,6 +1,6 @@
-"""The count of updates in a slot's score, as csrc/common/counts.h keeps it.
+"""Encodes and decodes the count of updates in a slot's score, as csrc/common/counts.h keeps it.
 
-NumPy's arrays and JAX's will both do.
+Except for `encode`, the functions take either NumPy or JAX arrays.
 """
 
 from typing import Any
@@ -14,24 +14,28 @@ FIRST_LARGE = (int(TOUCH_MASK) + 1) // ONE_TOUCH  # From here on, a count is kep
 
 
 def is_large(scores: Any) -> Any:
-    """Only for counts that do not decay."""
+    """Whether a count is kept in the coarse encoding. This applies only to counts without decay."""
     return scores & LARGE_COUNT == LARGE_COUNT
 
 
 def decode(scores: Any) -> Any:
-    """Counts that do not decay, as uint32. One that has stopped gives the least that it can be."""
+    """Returns counts without decay as uint32. A saturated count gives its lower bound."""
     codes = scores & TOUCH_MASK
     large = FIRST_LARGE + (codes - LARGE_COUNT) // 2 * LARGE_STEP * (codes != TOUCH_MASK)
     return large * is_large(codes) + codes // ONE_TOUCH * ~is_large(codes)
 
 
 def encode(counts: npt.NDArray[np.integer[Any]], decays: bool) -> npt.NDArray[np.uint32]:
-    """The codes of whole counts."""
+    """Converts integer counts to the count bits of a score."""
     counts = counts.clip(0).astype(np.uint64).clip(max=2**31)
     large = TOUCH_MASK if decays else LARGE_COUNT + (counts - FIRST_LARGE) // LARGE_STEP * 2
     return np.where(counts < FIRST_LARGE, counts * ONE_TOUCH, large).astype(np.uint32)
 
 
 def is_unknown(scores: Any, complete: Any) -> Any:
-    """Whether a row was imported without its count. Updates hide it, unless `complete`."""
+    """Whether a row was imported without its count.
+
+    The marker is a fraction of a count. Once the row has been updated, that fraction can be trusted
+    only if the counts are `complete`, which means that they have never decayed.
+    """
     return (scores & TOUCH_MASK == UNKNOWN_COUNT) | complete & (scores % ONE_TOUCH == UNKNOWN_COUNT)

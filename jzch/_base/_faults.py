@@ -1,4 +1,4 @@
-"""What to tell the user about each fault. csrc/common/faults.h has the same words."""
+"""The error message for each fault. csrc/common/faults.h has the same messages."""
 
 from jzch._base._format import Fault
 

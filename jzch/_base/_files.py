@@ -7,11 +7,11 @@ import sys
 from collections.abc import Collection
 from pathlib import Path
 
-CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP)  # What some file systems say.
+CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP)  # These mean `fsync` is unsupported.
 
 
 def sync(path: Path, ignored: Collection[int] = ()) -> None:
-    """Puts a file, or a folder's names, on the disk. `ignored` are error numbers of `fsync`."""
+    """Flushes a file, or a folder's entries, to disk. `ignored` are error numbers of `fsync`."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         flush(descriptor)
@@ -23,13 +23,13 @@ def sync(path: Path, ignored: Collection[int] = ()) -> None:
 
 
 def sync_tree(path: Path) -> None:
-    """Puts a file, or a folder and all that it holds, on the disk, if its file system can."""
+    """Flushes a file, or a folder and all its contents, to disk, if the file system supports it."""
     for each in (*path.rglob("*"), path):
         sync(each, CANNOT_SYNC)
 
 
 def flush(descriptor: int) -> None:
-    """Puts an open file on the disk. On macOS, `fsync` leaves it in the drive's cache."""
+    """Flushes an open file to disk. On macOS, `fsync` alone would leave it in the drive's cache."""
     if sys.platform == "darwin":
         import fcntl
 
@@ -56,12 +56,12 @@ def is_vacant(folder: Path) -> bool:
 
 
 def is_litter(name: str) -> bool:
-    """Whether macOS made it: Finder's settings, or a file's attributes on a foreign disk."""
+    """Whether this is a metadata file of macOS: Finder's settings, or another file's attributes."""
     return name == ".DS_Store" or name.startswith("._")
 
 
 def local_path(path: str | os.PathLike[str], user: str) -> Path:
-    """Refuses a URL, also one whose two slashes `pathlib` has made one."""
+    """Returns the absolute path, and refuses a URL, even if `pathlib` has turned its // into /."""
     name = os.fspath(path)
     if not name or re.match(r"[A-Za-z][\w+.-]+:/", name):
         raise ValueError(f"{user} needs a local or mounted path, not {name!r}.")

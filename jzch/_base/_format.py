@@ -1,4 +1,4 @@
-"""The words of a table's bookkeeping. It mirrors csrc/common/layout.h and its neighbours."""
+"""The stored format of a table's bookkeeping. It mirrors the headers in csrc/common."""
 
 import enum
 from typing import Any
@@ -25,14 +25,14 @@ FRESH = np.uint32(1 << 30)  # Without HELD, it marks a cache's reserved row.
 PINNED = np.uint32(1 << 29)
 TOUCH_MASK = np.uint32((1 << 29) - 1)
 ONE_TOUCH = 64
-UNKNOWN_COUNT = 2  # The fraction of a count that was imported without its past.
+UNKNOWN_COUNT = 2  # This fraction of a count marks a row that was imported without its count.
 LARGE_COUNT = np.uint32((1 << 28) + 1)  # LARGE_COUNT + 2n stands for 2**23 + n * LARGE_STEP.
 LARGE_STEP = 16
 SAME_CLOCK = 16
-UNFETCHED_ID = np.uint32(1 << 31)  # A bit of a head's fault, within one write.
-MAX_SIGHTINGS = 255  # A sketch's counters stop there.
+UNFETCHED_ID = np.uint32(1 << 31)  # In Head.FAULT: this write has an id that was not fetched.
+MAX_SIGHTINGS = 255  # A sketch's counters saturate at this value.
 MAX_TIME = 2**32 - 1
-UNCOUNTED = np.uint32(1 << 31)  # Added to the updates of a table whose counts are not whole.
+UNCOUNTED = np.uint32(1 << 31)  # Added to Layout.SINCE once a table's counts are incomplete.
 CHUNK = 256  # A long sum is made in chunks of this many terms.
 
 MAX_RULES = 64
@@ -95,7 +95,7 @@ SEED_WORDS = slice(Layout.SEED_LOW, Layout.SEED_HIGH + 1)
 
 
 class FrozenLayout(enum.IntEnum):
-    """The words in which a frozen table's `layout` differs."""
+    """The words of `layout` that have another meaning in a frozen table."""
 
     BUCKETS = 0
     FIRST = 1
@@ -115,7 +115,10 @@ class Storage(enum.IntEnum):
 
 
 def has_magic(layouts: Any) -> Any:
-    """Whether a row of `layout` has been through no float, as `HasMagic` in C++."""
+    """Whether a row of `layout` has an intact magic number, or none, as `HasMagic` in C++.
+
+    A cast to a float, which ruins a table's ids, also changes the magic number.
+    """
     return (layouts[0, Layout.MAGIC] == MAGIC) | (layouts[0, Layout.MAGIC] == 0)
 
 
@@ -126,7 +129,10 @@ def has_fault(heads: Any, layouts: Any) -> Any:
 
 
 def plain_layout(table_count: int, segments: int) -> Any:
-    """A row of `layout` with so many segments of each table in turn, to merge with no table."""
+    """Returns a row of `layout` whose tables each have `segments` segments, interleaved.
+
+    It has no seeds. It serves to merge a batch's ids where there is no real table.
+    """
     layout = np.zeros((table_count, LAYOUT_WORDS), np.uint32)
     layout[:, : Layout.STRIDE + 1] = [
         (segments, first, 1, table_count) for first in range(table_count)
@@ -135,15 +141,15 @@ def plain_layout(table_count: int, segments: int) -> Any:
 
 
 def tables_at(layouts: Any, positions: Any) -> Any:
-    """The table that has the segment at each uint32 position, as `TableOf` in C++.
+    """Returns the table that owns the segment at each uint32 position, as `TableOf` in C++.
 
-    `layouts` is one row of `layout`. NumPy's arrays and JAX's will both do.
+    `layouts` is one row of `layout`. The arrays may be NumPy's or JAX's.
     """
     return has_segments(layouts, positions).argmax(axis=1).astype(np.int32)
 
 
 def has_segments(layouts: Any, positions: Any) -> Any:
-    """bool [positions, tables], as `HasSegment` in C++."""
+    """Returns bool [positions, tables]: which table owns each segment, as `HasSegment` in C++."""
     segments, first, run, stride = layouts[:, : Layout.STRIDE + 1].T[:, None]
     lane, offset = divmod(positions[:, None] - first, stride)
     return (positions[:, None] >= first) & (offset < run) & (lane * run + offset < segments)
@@ -179,7 +185,7 @@ class Operation(enum.IntEnum):
 
     @property
     def only_trains(self) -> bool:
-        """Whether it leaves the books alone."""
+        """Whether it only trains rows, because an `ADMIT` has done the step's bookkeeping."""
         return self in (Operation.TRAIN, Operation.PREPARE)
 
 

@@ -12,7 +12,7 @@ from jzch._base._format import GOLDEN
 
 
 def mix64(x: Any) -> Any:
-    """Scrambles 64-bit numbers one to one, with SplitMix64's constants."""
+    """Scrambles 64-bit numbers with SplitMix64's constants. Distinct inputs stay distinct."""
     x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
     return x ^ x >> 31

@@ -1,4 +1,4 @@
-"""Locks between processes, which end with their holder on any file system."""
+"""Locks between processes. On any file system, a lock is freed if its holder dies."""
 
 import contextlib
 import errno
@@ -17,12 +17,12 @@ import filelock
 
 NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)
 LEASE_SECONDS = 15.0  # All who share a lease must agree on this.
-_HOLDERS: set[tuple[int, Path]] = set()  # Each thread that is in `holding`, and for what.
+_HOLDERS: set[tuple[int, Path]] = set()  # The (thread, path) of each open `holding` block.
 _LOCKED_FILES: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
 
 
 class Flock:
-    """Opens a file and holds an `flock` on it, until `release` is called or this is collected.
+    """Opens a file and holds an `flock` on it, until `release` or garbage collection.
 
     Raises:
         BlockingIOError: Another holder has the lock, and `wait` is false.
@@ -41,15 +41,14 @@ class Flock:
             fcntl.flock(self.file, kind)
         except BaseException as error:
             self.release()
-            if isinstance(
-                error, PermissionError
-            ):  # Some file systems report another holder this way.
+            # Some file systems raise a PermissionError when another holder has the lock.
+            if isinstance(error, PermissionError):
                 raise BlockingIOError(*error.args) from None
             raise
 
     @property
     def is_locked(self) -> bool:
-        """False once it is released, and in a forked child."""
+        """Whether the lock is still held. It is False after `release`, and in a forked child."""
         return not self.file.closed
 
     def release(self) -> None:
@@ -73,10 +72,11 @@ os.register_at_fork(after_in_child=_close_in_child)
 
 
 class Lock:
-    """A lock file: an `Flock`, or where the file system has none, a lease in a file beside it.
+    """A lock file. It uses `flock`, or a lease file where the file system has no `flock`.
 
-    A thread renews the lease, and another process may take it once that has stopped for
-    `LEASE_SECONDS`. Either kind ends when its `Lock` is collected.
+    A background thread renews the lease, and another process may take a lease that has not been
+    renewed for `LEASE_SECONDS`. Either kind of lock is released when this object is garbage
+    collected.
     """
 
     def __init__(self, path: Path) -> None:
@@ -85,7 +85,7 @@ class Lock:
 
     @property
     def held(self) -> bool:
-        """False also once its file is removed or replaced, since it then keeps nobody out."""
+        """Whether this object has the lock, which it loses if the file is removed or replaced."""
         if self._taken is not None:
             lock, path, status = self._taken
             with contextlib.suppress(FileNotFoundError):
@@ -93,13 +93,13 @@ class Lock:
         return False
 
     def acquire(self, *, watch: bool = True) -> bool:
-        """Returns False if another holder has the lock.
+        """Tries to take the lock, and returns False if another holder has it.
 
         Args:
-            watch: Whether to wait out a lease that looks fresh, to learn if its holder lives.
+            watch: Whether to wait for a recent lease to expire, in case its holder has died.
         """
         try:
-            while not self.held:  # The last holder may have removed the file that this opened.
+            while not self.held:  # The previous holder may have removed the file just opened.
                 lock = Flock(self._path, create=True)
                 self._taken = lock, self._path, os.fstat(lock.file.fileno())
         except BlockingIOError:
@@ -111,7 +111,7 @@ class Lock:
         return True
 
     def release(self, *, remove: bool = False) -> None:
-        """With `remove`, it leaves no file. A process that waits for the lock makes another."""
+        """Releases the lock. `remove` also deletes its file, which the next holder recreates."""
         if remove and self.held:
             with contextlib.suppress(OSError):
                 self._path.unlink()
@@ -131,7 +131,10 @@ class Lock:
         return True
 
     def _remove_empty_lease(self) -> bool:
-        """Its holder died before it wrote its name there, and filelock never takes such a one."""
+        """Removes an expired lease file that is empty, and returns whether there was one.
+
+        Its holder died before writing its name there, and filelock never takes over such a lease.
+        """
         with contextlib.suppress(FileNotFoundError):
             if self._lease_is_old() and not self._lease.stat().st_size:
                 self._lease.unlink()
@@ -146,9 +149,9 @@ class Lock:
 
 @contextlib.contextmanager
 def holding(path: Path) -> Iterator[Lock]:
-    """Waits for as long as another holder lives, and leaves no file."""
+    """Holds the lock for a `with` block, waiting for any live holder, and then deletes its file."""
     lock, holder = Lock(path), (threading.get_ident(), path)
-    if holder in _HOLDERS:  # As from a signal's handler.
+    if holder in _HOLDERS:  # For example, a signal handler saves during a save.
         raise RuntimeError(f"This thread has locked {path} for a save that is not yet finished.")
     warn_at = time.monotonic() + 5
     while not lock.acquire():

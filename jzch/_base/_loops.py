@@ -1,6 +1,6 @@
-"""Loops that never become a `scan`, as `searchsorted` and a `fori_loop` of known length do.
+"""Replacements for `fori_loop` and `searchsorted` that never become a `scan`.
 
-With `jax_scan3`, jax 0.12.1 drops a scan that only carries, with no error, and cannot vmap one.
+With `jax_scan3`, jax 0.12.1 silently drops a scan that has only a carry, and cannot vmap it.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ _Carry = TypeVar("_Carry")
 
 
 def repeat(count: Any, body: Callable[[jax.Array, _Carry], _Carry], carry: _Carry) -> _Carry:
-    """`fori_loop(0, count, body, carry)`. The index has the type of `count`, or int32."""
+    """Like `fori_loop(0, count, body, carry)`. The index has the dtype of `count`, or int32."""
     first = jnp.zeros((), getattr(count, "dtype", jnp.int32))
     return jax.lax.while_loop(
         lambda state: state[0] < count, lambda state: (state[0] + 1, body(*state)), (first, carry)
@@ -21,10 +21,10 @@ def repeat(count: Any, body: Callable[[jax.Array, _Carry], _Carry], carry: _Carr
 
 
 def bisect(length: int, is_before: Callable[[jax.Array], jax.Array], like: Any) -> jax.Array:
-    """Counts the places of a sorted array that come before each query, as int32.
+    """Counts the elements of a sorted array that come before each query, as int32.
 
     Args:
-        is_before: Takes a place for each query, and tells whether that place comes before it.
+        is_before: Takes an index for each query, and says whether that element comes before it.
         like: An array of the queries' shape.
     """
     count = jnp.zeros_like(like, jnp.int32)
@@ -37,5 +37,5 @@ def bisect(length: int, is_before: Callable[[jax.Array], jax.Array], like: Any) 
 
 
 def search(ordered: jax.Array, queries: Any) -> jax.Array:
-    """`jnp.searchsorted(ordered, queries)`."""
+    """Like `jnp.searchsorted(ordered, queries)`."""
     return bisect(len(ordered), lambda at: ordered[at] < queries, queries)

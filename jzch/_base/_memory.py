@@ -16,17 +16,18 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jzch._base._mesh import leading_axes
 
 _T = TypeVar("_T")
-_SMALL = 2**26  # Bytes that are not worth asking the system about.
+_SMALL = 2**26  # An allocation of fewer bytes is not checked.
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _MAPPINGS, _MAPPING_LIMIT = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
-_lasting_mappings = 0  # Those that were left when programs were last dropped.
+_lasting_mappings = 0  # The mappings that remained after JAX's caches were last cleared.
 
 
 def within_memory(make: Callable[[], _T], size: int, sharding: Any, what: str, advice: str) -> _T:
-    """Makes arrays of `size` bytes in all, unless this process's CPU devices lack the memory.
+    """Calls `make`, or raises a MemoryError if its `size` bytes would not fit in host memory.
 
-    Linux grants more memory than it has, and kills the process that fills it. A GPU's allocator
-    raises an error by itself. A trace is let through: it may be for a larger machine.
+    Linux grants more memory than it has, and kills the process that fills it. Only this process's
+    CPU devices count, since a GPU's allocator raises an error by itself. Nothing is checked while
+    tracing, since the program may be for a larger machine.
     """
     if size < _SMALL or isinstance(probe := jax.device_put(np.zeros(1)), jax.core.Tracer):
         return make()
@@ -40,16 +41,16 @@ def within_memory(make: Callable[[], _T], size: int, sharding: Any, what: str, a
             f"{what} needs {needed / 1e9:,.2f} GB of this machine's memory, but {free / 1e9:,.2f} "
             f"GB are free. {advice}"
         )
-    # Until its pages are written, the next check would count them as free.
+    # Wait until the arrays' pages are written, or the next check would count them as free.
     made: _T = jax.block_until_ready(make())
     return made
 
 
 def on_host(tree: Any) -> Any:
-    """Puts NumPy arrays in the place of concrete JAX arrays, by a transfer that a guard allows.
+    """Replaces a tree's concrete JAX arrays with NumPy arrays, as `jax.transfer_guard` allows.
 
-    It waits for each first, which raises if the array could not be allocated. On the CPU, JAX's own
-    conversions then hang or abort the process.
+    It first waits for each array, which raises an error if the array could not be allocated. On the
+    CPU, JAX's own conversions of such an array hang or abort the process.
     """
 
     def fetch(leaf: Any) -> Any:
@@ -67,7 +68,7 @@ def make_room_for_a_program() -> None:
     while tracing, so that a program that is already compiled pays nothing.
     """
     global _lasting_mappings
-    with contextlib.suppress(OSError):  # Only Linux has these files, and the limit.
+    with contextlib.suppress(OSError):  # Only Linux has these files and this limit.
         room = int(_MAPPING_LIMIT.read_text()) - _lasting_mappings
         if _count_mappings() - _lasting_mappings > room * 3 // 4:
             jax.clear_caches()
@@ -80,7 +81,7 @@ def _count_mappings() -> int:
 
 
 def _free_memory() -> float:
-    """The bytes that this process can still fill. Unknown is infinite."""
+    """Returns the bytes that this process can still use, or infinity if that is unknown."""
     try:
         machine, own = psutil.virtual_memory(), psutil.Process().memory_info()
     except (OSError, psutil.Error):
@@ -88,7 +89,7 @@ def _free_memory() -> float:
     if sys.platform != "linux":  # macOS makes room as it goes, by compressing others' memory.
         return max(machine.total - own.rss, 0)
     bounds = [machine.available]
-    for path in _CONTAINER_LIMITS:  # psutil does not know of these.
-        with contextlib.suppress(OSError, ValueError):  # No limit reads "max".
+    for path in _CONTAINER_LIMITS:  # psutil ignores a container's limits.
+        with contextlib.suppress(OSError, ValueError):  # With no limit, the file says "max".
             bounds.append(int(Path(path).read_text()) - (own.rss - own.shared))
     return max(min(bounds), 0)

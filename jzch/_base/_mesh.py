@@ -11,15 +11,15 @@ from jax.sharding import PartitionSpec as P
 
 from jzch._base._array_compat import standard_promotion
 
-# For the GPU benchmark, which times the exchange on a mesh of one device.
+# The GPU benchmark sets this, in order to time the exchange on a mesh of one device.
 always_exchange = jax.make_user_context(default_value=False)
 
 
 class Shards(NamedTuple):
-    """A table is split over `axes`, and repeated over the mesh's other axes.
+    """How a table lies on a mesh: it is split over `axes`, and replicated over the other axes.
 
-    A batch is split over all the axes, whatever its own sharding: that is only a local slice of a
-    batch that is replicated, and no device then repeats another's work.
+    A batch is split over all the axes, whatever its own sharding, so that no device repeats
+    another's work. For a replicated batch, that costs only a local slice.
     """
 
     mesh: AbstractMesh
@@ -44,7 +44,7 @@ class Shards(NamedTuple):
 
     @property
     def exchanges(self) -> bool:
-        """Whether ids are sent to their shards. A mesh of one device has no need."""
+        """Whether ids are sent to their shards, which is needless on a mesh of one device."""
         return self.mesh.size > 1 or always_exchange.value
 
     @property
@@ -56,12 +56,12 @@ class Shards(NamedTuple):
         return P(self.all_axes)
 
     def each(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
-        """`shard_map`, for use under `automatic`."""
+        """Wraps `function` in a `shard_map`. Call the result inside `automatic`."""
         return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
     @standard_promotion()
     def automatic(self, function: Callable[..., Any], out_specs: Any, *args: Any) -> Any:
-        """Calls `function` with every axis Auto. `out_specs` apply to those that were not."""
+        """Calls `function` with every mesh axis Auto. `out_specs` apply to the Explicit axes."""
         with jax.sharding.use_abstract_mesh(self.mesh):
             explicit = self.mesh.explicit_axes
             if not explicit:
@@ -70,18 +70,18 @@ class Shards(NamedTuple):
             return jax.sharding.auto_axes(function, axes=explicit, out_sharding=kept)(*args)
 
     def spec_like(self, array: jax.Array, shape: tuple[int, ...]) -> P:
-        """The array's Explicit axes, on the dimensions of `shape` that they divide."""
+        """Returns the array's Explicit spec, less axes that do not evenly divide `shape`."""
         pairs = zip(jax.typeof(array).sharding.spec, shape, strict=False)
         sizes = self.mesh.shape
         return P(*(None if n % math.prod(map(sizes.get, _names(a))) else a for a, n in pairs))
 
 
 def shards_of(axes: tuple[str, ...], array: jax.Array, *others: Any) -> Shards | None:
-    """The shards of a table with these axes, given one of its arrays. None on one device.
+    """Returns the `Shards` of a table, given its axes and one of its arrays, or None on one device.
 
     A table stores only the names of its axes, so that it can move between meshes. Inside the
-    caller's own `shard_map` it is whole, and so also counts as on one device. An Explicit mesh of
-    one device does not: it exchanges nothing, but its arrays' types still need `automatic`.
+    caller's own `shard_map` a table is unsharded, so the result is None there too. An Explicit mesh
+    of one device does get `Shards`: it exchanges nothing, but its arrays' types need `automatic`.
     """
     ambient = jax.sharding.get_abstract_mesh()
     meshes = (jax.typeof(each).sharding.mesh for each in (array, *jax.tree.leaves(others)))
@@ -116,7 +116,10 @@ def on_shards(
 
 
 def with_auto_axes(function: Callable[..., Any], like: jax.Array | None, *args: Any) -> Any:
-    """Calls a function that gathers freely. The results are split as `like` is, or not at all."""
+    """Calls `function` with every mesh axis Auto, so that its gathers need no `out_sharding`.
+
+    On an Explicit mesh, the results are sharded as `like` is, or replicated if `like` is None.
+    """
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
     if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
         return function(*args)
@@ -133,7 +136,11 @@ def varying(*trees: Any) -> frozenset[str]:
 
 
 def by_variation(trees: Mapping[Any, Any], *shared: Any) -> list[list[Any]]:
-    """The keys, in groups that can share a call, whose results vary wherever any operand does."""
+    """Groups the keys whose trees, together with `shared`, vary over the same `shard_map` axes.
+
+    A call's results vary over every axis that any operand does, so only trees of one group can
+    share a call.
+    """
     groups = collections.defaultdict(list)
     for key, tree in trees.items():
         groups[varying(tree, shared)].append(key)
@@ -141,7 +148,7 @@ def by_variation(trees: Mapping[Any, Any], *shared: Any) -> list[list[Any]]:
 
 
 def vary(tree: Any, axes: frozenset[str]) -> Any:
-    """Gives arrays types that may differ over these axes too."""
+    """Casts each array's type so that it also varies over these `shard_map` axes."""
 
     def cast(array: jax.Array) -> jax.Array:
         more = tuple(sorted(axes - varying(array)))
@@ -163,13 +170,17 @@ def result_types(results: Any, *operands: Any) -> list[Any]:
 
 
 def unvarying(aval: Any) -> Any:
-    """In a caller's `shard_map`, a loop's types must not change. Lowering needs no such check."""
+    """Returns an abstract value without its varying axes.
+
+    In a caller's `shard_map`, JAX requires a loop's carry to keep its varying axes. That check is
+    needless while a kernel is lowered.
+    """
     plain = jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type, sharding=aval.sharding)
     return plain.update(memory_space=aval.memory_space)
 
 
 def gathered(tree: Any, like: jax.Array) -> Any:
-    """Stacks the arrays of the devices over which they differ and `like` does not."""
+    """All-gathers over the `shard_map` axes on which `tree` varies and `like` does not."""
     if not (axes := varying(tree) - varying(like)):
         return tree
     names = tuple(sorted(axes))
@@ -185,7 +196,7 @@ def leading_axes(sharding: NamedSharding) -> tuple[str, ...]:
 
 
 def axes_of(array: Any) -> tuple[str, ...]:
-    """Those that a concrete array's first dimension is split over."""
+    """Returns the mesh axes that a concrete array's first dimension is split over."""
     sharding = getattr(array, "sharding", None)
     return leading_axes(sharding) if isinstance(sharding, NamedSharding) else ()
 

@@ -14,12 +14,12 @@ from jax.experimental import compute_on
 HOST, _DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
 MEMORY_KIND = "pinned_host"
 
-# In jax 0.10 the plain name is an older function, which cannot say where its results go.
+# In jax 0.10, only `compute_on2` can choose the memory space of its results.
 _compute_on: Any = getattr(compute_on, "compute_on2", compute_on.compute_on)
 
 
 def in_host_memory(array: Any) -> bool:
-    """Whether an array, a tracer or a `ShapeDtypeStruct` is in pinned host memory. None is not."""
+    """Whether this is an array, a tracer or a `ShapeDtypeStruct` in pinned host memory."""
     if not isinstance(array, jax.Array | jax.ShapeDtypeStruct):
         return False
     sharding = None if isinstance(array, jax.core.Tracer) else array.sharding
@@ -28,12 +28,12 @@ def in_host_memory(array: Any) -> bool:
 
 
 def on_host(function: Callable[..., jax.Array], result: Any) -> Callable[..., jax.Array]:
-    """`result` is the memory that the function's result goes to."""
+    """Wraps `function` to run on the host, and to put its result in the memory space `result`."""
     return _compute_on(function, compute_type="device_host", out_memory_spaces=result)
 
 
 def take(rows: jax.Array, segment: jax.Array, row: jax.Array) -> jax.Array:
-    """[n, width] in device memory. A row that is out of range reads any other."""
+    """Returns these rows as [n, width] in device memory. An index out of range is clipped."""
     pairs = jnp.stack([segment, row], axis=-1)
     if in_host_memory(rows):
         return on_host(_gather, _DEVICE)(rows, jax.device_put(pairs, HOST))
@@ -41,14 +41,14 @@ def take(rows: jax.Array, segment: jax.Array, row: jax.Array) -> jax.Array:
 
 
 def put(rows: jax.Array, segment: jax.Array, row: jax.Array, block: jax.Array) -> jax.Array:
-    """In place. A row that is out of range is left out."""
+    """Writes a block to these rows in place, and skips any row that is out of range."""
     pairs = jnp.stack([segment, row], axis=-1)
     if in_host_memory(rows):
         return on_host(_scatter, HOST)(rows, *jax.device_put((pairs, block), HOST))
     return _scatter(rows, pairs, block)
 
 
-# Not `rows[...]` or `rows.at[...]`, whose own index arrays would be in device memory.
+# These two avoid `rows[...]` and `rows.at[...]`, which make index arrays in device memory.
 def _gather(rows: jax.Array, pairs: jax.Array) -> jax.Array:
     axes = lax.GatherDimensionNumbers((1,), tuple(range(rows.ndim - 1)), (0, 1))
     return lax.gather(rows, pairs, axes, (1,) * (rows.ndim - 1) + rows.shape[-1:], mode="clip")

@@ -1,4 +1,4 @@
-"""Facts about traced arrays, kept for as long as the arrays are."""
+"""Attaches facts to traced arrays, and keeps each for as long as its array is alive."""
 
 import weakref
 from typing import Generic, TypeVar
@@ -9,13 +9,13 @@ Fact = TypeVar("Fact")
 
 
 class Notes(Generic[Fact]):
-    """A dict by the identity of traced arrays. An array that crosses a `jit` has a new identity."""
+    """A dict keyed by tracers' identity. An array that crosses a `jit` gets a new identity."""
 
     def __init__(self) -> None:
         self._facts: dict[int, Fact] = {}
 
     def add(self, array: object, fact: Fact) -> None:
-        """Does nothing for a concrete array."""
+        """Records a fact about a tracer. It does nothing for a concrete array."""
         if isinstance(array, jax.core.Tracer):
             self._facts[id(array)] = fact
             weakref.finalize(array, self._facts.pop, id(array), None)

@@ -12,7 +12,7 @@ import numpy as np
 from jzch._base import _checks
 from jzch._base._format import MAX_RULES, SETTING_WORDS
 
-# A setting is a float, a whole number that is not negative, or one of some named variants.
+# A setting is a float, an integer that is not negative, or one of some named variants.
 Kind = type[float] | type[int] | tuple[str, ...]
 
 RULES: dict[int, "Rule"] = {}
@@ -22,15 +22,16 @@ _PER_ROW, _WIDTH_BITS = 2**31, 19
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rule:
-    """The twin in JAX of an entry of csrc/common/rules/. Making one registers it.
+    """The JAX version of an update rule in csrc/common/rules/. Creating a `Rule` registers it.
 
     Attributes:
-        number: Checkpoints and stores have it, so a rule keeps it for good.
-        name: Of its constructor in `jzch.optim`.
-        settings: Those beside the learning rate, in the order of the kernels' struct.
+        number: The rule's id. Checkpoints and stores record it, so it must never change.
+        name: The name of its constructor in `jzch.optim`.
+        settings: Its settings other than the learning rate, in the order of the kernels' struct.
         update: `update(s, w, g, *state)` gives the new w and state of some rows. `s` is from
             `decode`. Vectors are [rows, features], and scalars [rows, 1].
-        vectors, scalars: A row's state is so many float vectors, and then words of these kinds.
+        vectors: The number of float vectors that a row's state starts with.
+        scalars: The type of each 32-bit scalar that follows them.
         fault: Gives a `Fault` if the settings `s` cannot be used, and otherwise zero.
     """
 
@@ -53,11 +54,11 @@ class Rule:
         return numbered, (self.number,)
 
     def words(self, features: int) -> int:
-        """The width of a row's state."""
+        """Returns the number of 32-bit words in a row's state."""
         return self.vectors * features + len(self.scalars)
 
     def check(self, values: Mapping[str, Any]) -> None:
-        """Raises unless these are exactly its settings, and each variant is one that it has."""
+        """Raises unless `values` has exactly this rule's settings, with valid variants."""
         if set(values) != set(self.settings):
             raise TypeError(f"{self.name} has the settings {[*self.settings]}, not {[*values]}.")
         for name, kind in self.settings.items():
@@ -70,7 +71,10 @@ class Rule:
         return {name: _word(values[name], kind) for name, kind in self.settings.items()}
 
     def decode(self, control: Any) -> SimpleNamespace:
-        """The `rate`, the `step` and the settings. A variant is a dict of which name was chosen."""
+        """Returns the `rate`, the `step` and the settings, as the attributes of one object.
+
+        A setting with variants becomes a dict that says, for each name, whether it was chosen.
+        """
         values = dict(control.settings or {})
         for name, kind in self.settings.items():
             if isinstance(kind, tuple):
@@ -90,11 +94,11 @@ class Rule:
 
 @dataclasses.dataclass(frozen=True)
 class PerRow:
-    """A rule of the user's. The kernels only give its ids their rows, with zero state in new ones.
+    """A user's own rule. The kernels only give ids their rows, and zero the state of new rows.
 
     Attributes:
-        number: From its top: a set bit, 12 bits that stand for the form of a row's state, and the
-            width of that state. So a checkpoint or a store needs nothing else to know it by.
+        number: From the highest bit down: a set bit, a 12-bit digest of the structure of a row's
+            state, and that state's width. A checkpoint or a store identifies the rule by this.
         apply: As `Rule.apply`, with a last argument of two random words for each row, which follow
             from its id. It is None where only the number is known or needed.
     """
@@ -130,5 +134,5 @@ def _dtype(kind: Kind) -> Any:
 
 def _word(value: Any, kind: Kind) -> Any:
     value = kind.index(value) if isinstance(kind, tuple) else value
-    # Outside `jit`, JAX would take some 60 microseconds for each.
+    # NumPy converts plain numbers, since outside `jit` each would cost a JAX dispatch.
     return value.astype(_dtype(kind)) if isinstance(value, jax.Array) else _dtype(kind)(value)

@@ -16,7 +16,7 @@ class Deferral:
     """Between `start` and `release`, signals are noted and their handlers do not run."""
 
     def __init__(self, notice: str) -> None:
-        """The first Ctrl-C logs the `notice`. A signal that comes twice does not wait."""
+        """The first Ctrl-C logs `notice`. A signal that comes twice is handled at once."""
         self._notice: str | None = notice
         self._handlers = contextlib.ExitStack()
         self._waiting: list[int] = []
@@ -26,16 +26,16 @@ class Deferral:
 
     def start(self) -> None:
         if threading.current_thread() is not threading.main_thread():
-            return  # No handler runs there.
+            return  # Python runs signal handlers only in the main thread.
         for number in _NUMBERS:
             handler = signal.getsignal(number)
-            # The loop of asyncio is woken apart from its handler, and so would hear of it twice.
+            # asyncio learns of a signal through a wakeup file, so it would see a resent one twice.
             if callable(handler) and getattr(handler, "__module__", "") != "asyncio.unix_events":
                 self._handlers.callback(signal.signal, number, handler)
                 signal.signal(number, functools.partial(self._note, handler))
 
     def insist(self) -> None:
-        """From now on, a signal that comes twice waits too."""
+        """Defers every later signal, even one that comes twice."""
         self._notice = None
 
     def release(self) -> Iterator[object]:

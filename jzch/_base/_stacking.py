@@ -1,8 +1,8 @@
 """Joins and splits the arrays of many features, in forms that XLA compiles quickly.
 
-On the CPU, XLA spends some 20 ms on each slice that is left in a program. It removes those that are
-only joined again, if no reshape stands between. So neighbours of one size are joined and split as
-the rows of a matrix, which is also how a caller's `ids[i]` was cut.
+On the CPU, each slice that is left in a program adds to its compile time. XLA removes slices that
+are only concatenated again, if no reshape stands between. So adjacent arrays of one size are joined
+and split as the rows of a matrix, which also cancels a caller's own slices `ids[i]`.
 """
 
 import itertools
@@ -19,12 +19,12 @@ _FEW = 8  # XLA fuses a concatenation of up to this many arrays, and their slice
 
 
 def as_rows(arrays: Sequence[jax.Array]) -> jax.Array:
-    """Arrays of one size, each flattened to a row."""
+    """Stacks arrays of one size into a matrix, with each flattened to a row."""
     return jnp.concatenate([lax.reshape(array, (1, array.size)) for array in arrays])
 
 
 def join(arrays: Sequence[jax.Array]) -> jax.Array:
-    """One flat array."""
+    """Flattens the arrays and concatenates them."""
     runs = itertools.groupby(arrays, lambda array: array.size)
     return jnp.concatenate([as_rows(list(run)).ravel() for _, run in runs])
 
@@ -34,13 +34,13 @@ def split(array: jax.Array, sizes: Sequence[int], axis: int = 0) -> list[jax.Arr
 
 
 def from_rows(rows: jax.Array, likes: Sequence[jax.Array]) -> list[jax.Array]:
-    """Undoes `as_rows`, for arrays of these shapes."""
+    """Undoes `as_rows`, giving each row the shape of its array in `likes`."""
     pairs = zip(split(rows, [1] * len(rows)), likes, strict=True)
     return [lax.reshape(row, like.shape) for row, like in pairs]
 
 
 def split_alike(array: jax.Array, sizes: Sequence[int], axis: int = 0) -> list[jax.Array]:
-    """As `split`, but where a piece starts is hidden from XLA, so equal pieces share their code."""
+    """Like `split`, but hides the offsets from XLA, so that pieces of one size share their code."""
     if len(sizes) <= _FEW or is_symbolic(*sizes):
         return split(array, sizes, axis)
     starts = np.cumsum([0, *sizes[:-1]], dtype=np.uint32)

@@ -1,7 +1,7 @@
 """Replaces a file or a folder, so that a crash at any moment leaves the old one or the new one.
 
 A writer takes a lock, writes to a staging folder, syncs it, and renames the result into place. For
-a target NAME, these files lie beside it meanwhile:
+a target NAME, these files lie beside it during a write:
 
     .NAME.jzch-lock     The writer's lock. If it is free, the others belong to a dead writer.
     .NAME.jzch-new-*    The staging folder.
@@ -19,12 +19,12 @@ from pathlib import Path
 from jzch._base import _files, _locks
 
 _ASIDE = re.compile(r"\.(.+)\.jzch-(?:old|new-.+|lock|lock\.lease)")
-_UNLOCKED_STAGING = re.compile(r"\.[0-9a-f]{32}\.partial")  # Released versions may have left these.
+_UNLOCKED_STAGING = re.compile(r"\.[0-9a-f]{32}\.partial")  # A staging folder that has no lock.
 
 
 @contextlib.contextmanager
 def locked(path: Path, required: str | None = None) -> Iterator[_locks.Lock]:
-    """Waits for any other writer of `path`, and clears what dead ones left in its parent.
+    """Takes the lock of `path`, waiting for any other writer, and clears what dead writers left.
 
     Args:
         required: A file that every complete folder has. A replaced folder is deleted only once the
@@ -46,7 +46,7 @@ def new_number() -> int:
 
 
 def folder_for(path: Path, number: int) -> Path:
-    """Each write has its own, since the threads or processes of a stopped one may still run."""
+    """Returns a write's staging folder. Each has its own, as an aborted write may still run."""
     return _aside(path, f"new-{number:08x}")
 
 
@@ -56,7 +56,7 @@ def commit(
     lock: _locks.Lock,
     without_readers: contextlib.AbstractContextManager[None] | None = None,
 ) -> None:
-    """Puts `new` on the disk, and renames it to `path` inside the context `without_readers`."""
+    """Syncs `new` to disk, and renames it to `path` inside the context `without_readers`."""
     _files.sync_tree(new)
     if not lock.held:  # The next holder may have cleared a part of `new`.
         raise OSError(f"The save to {path} lost its lock, so it replaced nothing. Save again.")
@@ -69,7 +69,7 @@ def commit(
 
 
 def current(path: Path) -> Path:
-    """The folder, or the old one if a commit is, or was stopped, between its two renames."""
+    """Returns `path`, or the old folder if a commit is running or died between its two renames."""
     old = _aside(path, "old")
     return old if _files.is_vacant(path) and not _files.is_vacant(old) else path
 
@@ -109,7 +109,10 @@ def _aside(path: Path, role: str) -> Path:
 
 
 def _sweep(path: Path, required: str | None) -> None:
-    """Only the holder of the path's lock may call it."""
+    """Deletes the path's staging folders, and its old folder if the new one is complete.
+
+    Only the holder of the path's lock may call it.
+    """
     if required in _files.names_in(path):
         with contextlib.suppress(OSError):  # A half-deleted folder must never pass for the old one.
             _aside(path, "old").rename(folder_for(path, new_number()))

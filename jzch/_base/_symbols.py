@@ -1,4 +1,4 @@
-"""The symbolic sizes of `jax.export`, which Python can neither order nor count."""
+"""Helpers for the symbolic sizes of `jax.export`, which Python cannot compare or loop over."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""XLA's custom calls, also of a kernel that writes to host memory."""
+"""Makes XLA custom calls, including those of kernels that write to host memory."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +20,7 @@ def call(
     written: Sequence[int] = (),
     **attributes: Any,
 ) -> list[jax.Array]:
-    """The operands that are `written` change in place, and are the first results."""
+    """Calls a target. The operands indexed by `written` change in place, as the first results."""
     aliases = {operand: result for result, operand in enumerate(written)}
     run = jax.ffi.ffi_call(target, results, input_output_aliases=aliases)
     return list(run(*operands, **attributes))
@@ -39,11 +39,12 @@ def call_in_place(
     platforms: Sequence[str],
     **attributes: Any,
 ) -> list[jax.Array]:
-    """As `call`, where written operands may be in host memory.
+    """Like `call`, but the written operands may be in host memory.
 
-    Where one is unaliased, XLA sees the kernel only read it, and a call on each side tells XLA of
-    the write. The first has the kernel's operands, so that no other write shares its buffer; the
-    second has a result, so that readers come after it.
+    If such an operand cannot be aliased, XLA thinks that the kernel only reads it. So two
+    `jzch_hold` calls, which do nothing but alias it, tell XLA of the write. The one before the
+    kernel also takes the kernel's other operands, so that no other write shares its buffer. The one
+    after the kernel depends on a result of the kernel, so that later readers wait for the write.
     """
     if not (unaliased := [i for i in written if cannot_alias(operands[i], platforms)]):
         return call(target, results, operands, written, **attributes)

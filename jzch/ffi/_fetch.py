@@ -1,4 +1,4 @@
-"""A fetch's loops over ids and rows, from csrc/host/fetch.cc."""
+"""Bindings of csrc/host/fetch.cc, which has the loops over ids and rows of a tier's fetch."""
 
 import functools
 from ctypes import CDLL, Structure, c_int64, c_uint32, c_void_p
@@ -44,13 +44,16 @@ def require() -> None:
 
 
 def _call(function: Any, *arguments: Any) -> Any:
-    """Passes ints as they are, and arrays by address. One that is not contiguous is copied."""
+    """Calls a C function, passing arrays by address. An array that is not contiguous is copied."""
     kept = [a if isinstance(a, int) else np.ascontiguousarray(a) for a in arguments]
     return function(*[a if isinstance(a, int) else a.ctypes.data for a in kept])
 
 
 def list_misses(rows: Places, batch: Batch) -> tuple[int, int, _KeyArrays, NDArray[np.int32]]:
-    """How many entries a probe hit and missed, then the distinct missed keys and their segments."""
+    """Returns the counts of hits and misses, the distinct missed keys, and those keys' segments.
+
+    `rows` is the result of `locate` with `for_fetch`.
+    """
     misses = np.empty(len(rows), _MISS)
     tally = _call(
         _library().jzch_list_misses, rows, batch.low, batch.high, batch.table_ids, len(rows), misses
@@ -61,14 +64,18 @@ def list_misses(rows: Places, batch: Batch) -> tuple[int, int, _KeyArrays, NDArr
 
 
 def touch_rows(times: _Words, rows: Places, now: int) -> None:
-    """Sets these flat places of a contiguous array. Negative ones are ignored."""
+    """Sets the contiguous array `times` to `now` at these flat rows, skipping negative ones."""
     _call(_library().jzch_touch_rows, times, times.size, rows, rows.size, now)
 
 
 def choose_victims(
     times: _Words, heads: _Words, coming: NDArray[np.int32], now: int, hand: int
 ) -> tuple[Places, int]:
-    """The old rows that make way for ids of the segments `coming`, and the next `hand`, or -1."""
+    """Chooses old rows to evict for new ids, whose segments are `coming`.
+
+    Returns those rows and the next `hand`. That is -1 if a segment has too few rows that were last
+    used before `now`.
+    """
     library, wanted = _library(), np.empty(len(times), np.int64)
     count = _call(library.jzch_count_wanted, heads, *times.shape, coming, len(coming), wanted)
     ranks, victims = np.empty(times.shape[1], np.uint64), np.empty(count, np.int32)
@@ -81,9 +88,10 @@ def choose_victims(
 def pack_rows(
     slots: Any, weights: Any, state: Any, rows: Places
 ) -> tuple[NDArray[np.uint64], _Bytes]:
-    """The ids and records of some rows, all in range, of a shard's arrays in host memory.
+    """Copies the ids and records of some rows out of a shard's arrays, which are in host memory.
 
-    It reads the arrays in place, and keeps no view of them, which would prevent their donation.
+    The rows must be in range. It reads the arrays in place, and keeps no view of them, since a view
+    would prevent their donation.
     """
     slots, weights = np.asarray(slots), np.asarray(weights)
     state = slots[..., :0] if state is None else np.asarray(state)
@@ -101,7 +109,10 @@ def pack_rows(
 def fill_transfer(
     transfer: _Words, leaving: _KeyArrays, coming: _KeyArrays, records: _Bytes, vector_bytes: int
 ) -> None:
-    """The buffer must have room for each id that leaves, and for each that comes with a record."""
+    """Fills a zeroed transfer buffer with the ids that leave a cache and the records that enter.
+
+    The buffer must have room for each id that leaves, and for each that comes with a record.
+    """
     (leaving_ids, _), state_bytes = leaving, records.shape[1] - vector_bytes - SCORE_BYTES
     contents = *leaving, len(leaving_ids), *coming, records, len(records)
     _call(

@@ -1,4 +1,4 @@
-"""The arrays of ids, bags and batches, made by csrc/host, or else by NumPy."""
+"""Builds the arrays of ids, bags and batches with csrc/host, or with NumPy if that is not built."""
 
 import enum
 import functools
@@ -16,7 +16,7 @@ from jzch.ffi._library import load_host
 _Hashes = tuple[NDArray[np.uint64], NDArray[np.bool_]]
 _JOINED = 1024  # Strings that are hashed in one call. Their bytes stay in the cache.
 _ID_TYPES = {np.dtype(name): code for name, code in {"i8": 0, "u8": 0, "i4": 1, "u4": 2}.items()}
-# Each function's result, and its arguments.
+# Each C function's result type, followed by its argument types.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "jzch_split_ids": (None, c_void_p, c_int64, c_void_p, c_void_p),
     "jzch_drift": (None, c_void_p, *[c_int64] * 4, c_void_p),
@@ -38,7 +38,7 @@ class TextLayout(enum.IntEnum):
 
 
 class Column(NamedTuple):
-    """A feature of `jzch.batch` on the host. The arrays may be the caller's.
+    """A feature of `jzch.batch` on the host. The arrays may be the caller's own, not copies.
 
     Attributes:
         values: Integers of any type, [examples, ...]; or with `lengths`, [entries].
@@ -74,7 +74,7 @@ def _dense(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def split(ids: NDArray[np.uint64]) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
-    """The low words and the high words, in new arrays."""
+    """Splits 64-bit ids into new arrays of their low words and their high words."""
     ids = np.require(ids, np.uint64, ["C", "A"])
     if (library := _library()) is None:
         return ids.astype(np.uint32), np.asarray(ids >> 32).astype(np.uint32)
@@ -86,7 +86,7 @@ def split(ids: NDArray[np.uint64]) -> tuple[NDArray[np.uint32], NDArray[np.uint3
 def relative_bag_ids(
     lengths: NDArray[np.int32], size: int, run: int, rise: int
 ) -> NDArray[np.int32]:
-    """`BagArrays.relative_bag_ids`, for lengths of at least 0 and a `run` of at least 1."""
+    """Computes `BagArrays.relative_bag_ids`. It needs `lengths >= 0` and `run >= 1`."""
     lengths = np.require(lengths, np.int32, ["C", "A"])
     if (library := _library()) is None:
         entries = np.arange(size)
@@ -98,7 +98,10 @@ def relative_bag_ids(
 
 
 def lengths_fit(lengths: NDArray[np.int64], size: int) -> bool:
-    """Whether they are not negative, and sum to `size`. It and their number are below 2**31."""
+    """Whether `lengths` are non-negative and sum to `size`.
+
+    Both `size` and the number of lengths must be below 2**31.
+    """
     if (library := _library()) is None:
         return bool(lengths.view(np.uint64).max(initial=0) <= size == lengths.sum())
     lengths = _dense(lengths)
@@ -106,9 +109,10 @@ def lengths_fit(lengths: NDArray[np.int64], size: int) -> bool:
 
 
 def hash_texts(array: Any, layout: TextLayout) -> _Hashes | None:
-    """The XXH3 of each item of a pyarrow array, or 0, and whether it is neither null nor empty.
+    """Hashes each item of a pyarrow array with XXH3, and says whether it is present.
 
-    Returns None if the library is not built, or if an item does not lie within its buffers.
+    A null or empty item is not present, and its hash is 0. Returns None if the library is not
+    built, or if an item does not lie within its buffers.
     """
     if (library := _library()) is None:
         return None
@@ -124,7 +128,7 @@ def hash_texts(array: Any, layout: TextLayout) -> _Hashes | None:
 
 
 def hash_strings(strings: Sequence[str]) -> _Hashes | None:
-    """As `hash_texts`. Returns None also if a string has a zero byte, or cannot be encoded."""
+    """Like `hash_texts`, but also returns None if a string has a zero byte or cannot be encoded."""
     if (library := _library()) is None:
         return None
     hashes, present = np.empty(len(strings), np.uint64), np.empty(len(strings), np.bool_)
@@ -143,7 +147,7 @@ def hash_strings(strings: Sequence[str]) -> _Hashes | None:
 
 
 def bag_sums(words: Any, lengths: Any) -> NDArray[np.uint32]:
-    """The wrapping sum of each bag's words, for lengths that are not negative, and fit them."""
+    """Returns each bag's wrapping sum. `lengths` must be non-negative, and fit within `words`."""
     words = np.require(words, np.uint32, ["C", "A"])
     lengths = np.require(lengths, np.int32, ["C", "A"])
     if (library := _library()) is None:
@@ -157,7 +161,7 @@ def bag_sums(words: Any, lengths: Any) -> NDArray[np.uint32]:
 def pack_batch(
     columns: Sequence[Column], offsets: Sequence[Sequence[int]], rows: int, row: Sequence[int]
 ) -> NDArray[np.uint32] | None:
-    """The rows of `jzch._inputs._row_layout`, or None if the library is not built.
+    """Packs columns into the rows of `jzch._inputs._row_layout`. Without the library, gives None.
 
     `offsets` has each column's `Offsets`, with one slot or more, and `row` is the `RowShape`.
     """

@@ -40,7 +40,7 @@ _Type = jax.ShapeDtypeStruct
 
 
 class Native:
-    """The kernels of the libraries for these platforms, which it loads."""
+    """The `Backend` that calls the native libraries of these platforms. Creating it loads them."""
 
     def __init__(self, platforms: Sequence[str]) -> None:
         self.platforms, self.mover = platforms, _MOVES
@@ -69,7 +69,7 @@ class Native:
         unseen_zeros: bool,
         alone: bool,
     ) -> Pooled:
-        """A batch is a collection of one feature."""
+        """Looks up a batch as a collection of one feature."""
         size, some = batch.low.size, at_least_one(bags)
         if some is not bags and some != bags:  # The kernel needs a bag, which then stays empty.
             batch = batch._replace(bag_ids=jnp.full(size, -1, jnp.int32))
@@ -176,7 +176,7 @@ class Native:
         measure = functools.partial(self._scratch, "jzch_lookup_scratch_bytes")
         if not is_symbolic(size, bags):
             return measure(size, width, bags, jagged)
-        # It grows evenly with the ids and with the bags, so two samples bound it.
+        # The scratch grows linearly with the ids and with the bags, so two samples bound it.
         unit = 2 * _format.CHUNK
         few, many = (measure(unit, width, count, True) for count in (1, 1 + unit))
         return few * (size // unit + 1) + -((few - many) // unit) * bags
@@ -254,7 +254,7 @@ class Native:
         return [new.with_layout_of(old.stored) for new, old in pairs]
 
     def _scratch(self, function: str, *sizes: int) -> int:
-        """The bytes of working memory, which is a call's last result."""
+        """Returns the bytes of scratch memory that a call needs. XLA allocates it as a result."""
         return max(_library.scratch_bytes(each, function, *sizes) for each in self.platforms)
 
 
@@ -270,7 +270,7 @@ class _Moves:
         return _calls.call("jzch_move", [result], operands, [0], **_way(True, array))[0]
 
 
-_MOVES = _Moves()  # There is one, so that programs which take it as a static argument are shared.
+_MOVES = _Moves()  # A single instance lets `jit` reuse programs that take it as a static argument.
 
 
 def _way(puts: bool, array: jax.Array) -> dict[str, Any]:
@@ -278,7 +278,7 @@ def _way(puts: bool, array: jax.Array) -> dict[str, Any]:
 
 
 def _settings(write: Write, platforms: Sequence[str]) -> list[int]:
-    """As `WriteSettings` in csrc/xla/settings.h."""
+    """Returns the words of `WriteSettings` in csrc/xla/settings.h."""
     rows, timed = write.stored.state.rows, write.control.now is not None
     number, words = write.rule.number if write.rule else 0, 0 if rows is None else rows.shape[-1]
     unaliased = [
@@ -288,7 +288,7 @@ def _settings(write: Write, platforms: Sequence[str]) -> list[int]:
 
 
 def _packed(write: Write) -> jax.Array:
-    """As `Control` in csrc/common/calls.h."""
+    """Packs a write's control into the words of `Control` in csrc/common/calls.h."""
     control = write.control
     now = 0 if control.now is None else control.now.value
     fixed = (control.phases, control.fault, now, control.step, control.removal, control.table_index)
@@ -300,9 +300,10 @@ def _packed(write: Write) -> jax.Array:
 
 
 def _is_staged(arrays: TableArrays | FrozenArrays, entries: int) -> bool:
-    """Whether a GPU copies the distinct rows of a lookup to the device before it pools them.
+    """Whether a GPU copies a lookup's distinct rows from host memory before it pools them.
 
-    The room for them needs a known size. With a symbolic one, each entry reads host memory itself.
+    The buffer for those rows needs a known size. If the size is symbolic, each entry reads host
+    memory directly.
     """
     is_live = isinstance(arrays, TableArrays)
     return is_live and in_host_memory(arrays[0]) and not is_symbolic(entries, *arrays[0].shape)
@@ -313,7 +314,7 @@ def _row_bytes(arrays: TableArrays) -> int:
 
 
 def _stack_attributes(codings: Sequence[Coding | None], staged: Sequence[bool]) -> dict[str, Any]:
-    """Each is a `StackSettings` of csrc/xla/settings.h."""
+    """Returns a call's attributes, with a `StackSettings` of csrc/xla/settings.h for each stack."""
     words = [
         (*((c.storage, c.is_bfloat16, c.features) if c else (0, 0, 0)), on_host)
         for c, on_host in zip(codings, staged, strict=True)

@@ -16,7 +16,7 @@ from jzch._base._format import Operation
 _TARGETS = ["jzch_lookup", "jzch_locate", "jzch_merge", "jzch_move", "jzch_zeros"]
 _TARGETS += [f"jzch_{operation.name.lower()}" for operation in Operation]
 _TARGETS += ["jzch_hold"]  # See `_calls.call_in_place`.
-_SEARCH = "jzch_search"  # Only the CPU's library has it. On a GPU, XLA's matrix product serves.
+_SEARCH = "jzch_search"  # Only the CPU's library has it. A GPU uses XLA's matrix product.
 
 # JAX's name for each platform with kernels, and XLA's.
 PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
@@ -28,7 +28,7 @@ _NOT_BUILT = (
 _REINSTALL = "pip install --force-reinstall --no-deps --no-cache-dir"
 _SOURCE = "<the clone's folder, or git+URL>"
 REINSTALL_WITH_CUDA = f"{_REINSTALL} -C cmake.define.JZCH_CUDA=ON {_SOURCE}"
-# What to do, by the words that cmake/native.cmake leaves in place of the libraries.
+# The advice for each reason that cmake/native.cmake writes to unbuilt.txt when it builds nothing.
 _UNBUILT = {
     "no compiler": (
         "jzch's kernels are not built, since no C++ compiler was found when it was installed. "
@@ -47,7 +47,7 @@ def available(platform: str) -> bool:
     `python -m jzch check` tells whether this machine can run them.
 
     Args:
-        platform: "cpu" or "cuda", which is also what "gpu" stands for. No other has any.
+        platform: "cpu", "cuda", or "gpu", which means "cuda". Any other platform gives False.
     """
     if not isinstance(platform, str):
         raise TypeError(f"platform must be a name, such as 'cpu' or 'cuda', but is {platform!r}.")
@@ -62,7 +62,7 @@ def register() -> None:
     backend.
 
     Raises:
-        ImportError: If none were built, or none can be loaded. If only some can, it warns.
+        ImportError: If no library was built, or none loads. If only some load, it warns instead.
     """
     if not (platforms := [*filter(available, PLATFORMS)]):
         raise ImportError(how_to_build("cpu"))
@@ -125,7 +125,10 @@ def load(platform: str) -> ctypes.CDLL:
 
 
 def _check_version(built: tuple[int, int]) -> None:
-    """XLA would refuse a newer library too, but with no advice, and perhaps as a backend starts."""
+    """Refuses a library that was built for a newer version of XLA's FFI than jaxlib has.
+
+    XLA would refuse it too, but with no advice, and perhaps only when a backend starts.
+    """
     running = _ffi_version()
     if running is not None and built > running:
         raise ImportError(
@@ -138,7 +141,7 @@ def _check_version(built: tuple[int, int]) -> None:
 
 
 def _ffi_version() -> tuple[int, int] | None:
-    """That of the running jaxlib, unless it was packaged without its headers."""
+    """Returns the installed jaxlib's FFI version, or None if it has no headers."""
     try:
         header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text("utf-8")
     except OSError:
@@ -181,7 +184,7 @@ def find(kind: str) -> str | None:
     # The tests name other builds here, such as one with sanitizers.
     if path := os.environ.get(f"JZCH_{kind.upper()}_LIBRARY"):
         return path
-    return _installed(f"libjzch_{kind}.so")  # On macOS too.
+    return _installed(f"libjzch_{kind}.so")  # The suffix is .so on macOS too.
 
 
 def _installed(name: str) -> str | None:

@@ -11,7 +11,7 @@ from jzch.ffi import _library
 
 @functools.cache
 def obstacle(platform: str) -> str:
-    """The cause and the remedy, or "" if the platform's library loads and its devices take it."""
+    """Returns why the platform's kernels cannot run here and how to fix that, or "" if they can."""
     try:
         library = _library.load(platform)
     except ImportError as error:
@@ -25,7 +25,7 @@ def obstacle(platform: str) -> str:
 
 
 def _cards() -> list[Any]:
-    """One of each architecture among this process's, on which JAX has a context already."""
+    """Returns one local GPU of each architecture. JAX already has a CUDA context on these."""
     try:
         cards = jax.local_devices(backend="cuda")
     except RuntimeError:  # The program is lowered for another machine.

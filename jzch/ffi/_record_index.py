@@ -1,4 +1,4 @@
-"""Records of one size by key, in NumPy's memory, with the index of csrc/host/records.cc."""
+"""A hash map from keys to fixed-size records. NumPy owns the memory of csrc/host/records.cc."""
 
 import ctypes
 import functools
@@ -13,7 +13,7 @@ from jzch.ffi._library import load_host
 _KeyArrays = tuple[NDArray[np.uint64], NDArray[np.uint32]]
 
 _KEY_BYTES = 12
-_BLOCK_BYTES = 64 << 20  # At most. Only the pages in use take memory.
+_BLOCK_BYTES = 64 << 20  # The largest size of a block. Only the pages in use take memory.
 _MAX_SLOT_BITS = 32
 
 
@@ -56,7 +56,11 @@ def _keys(keys: _KeyArrays) -> _Keys:
 
 
 class RecordIndex:
-    """Arrays given to it must be contiguous, and of the right types and shapes."""
+    """A map to records of `size` bytes.
+
+    It checks nothing, so the arrays given to it must be contiguous, with the right types and
+    shapes.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -71,7 +75,7 @@ class RecordIndex:
         return int(self._space.count)
 
     def reserve(self, more: int) -> None:
-        """Makes room for more records. Those that are here never move for it."""
+        """Makes room for `more` records, without moving the existing ones."""
         space, rows = self._space, len(self) + more
         slot_bits = (rows * 4 // 3).bit_length()
         if slot_bits > _MAX_SLOT_BITS:
@@ -88,13 +92,13 @@ class RecordIndex:
 
     def _reindex(self, slot_bits: int) -> None:
         slots = np.zeros(1 << slot_bits, np.uint32)
-        # The old and the new both stay alive, so an interrupt leaves no pointer dangling.
+        # Both the old and the new slots stay alive, so an interrupt leaves no pointer dangling.
         self._slots.append(slots)
         _library().jzch_records_reindex(self._space, slots.ctypes.data, slot_bits)
         self._slots = [slots]
 
     def get(self, keys: _KeyArrays) -> tuple[NDArray[np.bool_], NDArray[np.uint8]]:
-        """Which keys are here, and their records, with zeros for the others."""
+        """Returns whether each key is present, and its record, which is zeros if it is not."""
         count = _keys(keys).count
         found, records = np.empty(count, bool), np.empty((count, self.size), np.uint8)
         _library().jzch_records_get(
@@ -114,9 +118,10 @@ class RecordIndex:
 def writer(
     changes: Sequence[tuple[RecordIndex, _KeyArrays, NDArray[np.uint8], _KeyArrays]],
 ) -> functools.partial[None]:
-    """Reserves room for (target, keys, records, deleted keys), and returns what writes them all.
+    """Reserves room for some changes, and returns a function that writes them all.
 
-    That call cannot fail or be interrupted. The caller keeps the arrays alive until it is made.
+    Each change is (target, keys, records, deleted keys). The function cannot fail or be
+    interrupted. The caller must keep the arrays alive until it has called the function.
     """
     more: dict[RecordIndex, int] = {}
     native = (_Change * len(changes))()

@@ -1,4 +1,4 @@
-"""Which new ids get a row.
+"""Decides which new ids get a row.
 
 Decisions read the sketch as it was before the update, and counts only add, so neither depends on
 the order of the ids.
@@ -46,7 +46,8 @@ def count(sketch: jax.Array, ids: Routed, chosen: jax.Array, sizes: BlockSizes) 
         segment = jnp.where(block.live, own.segment, -1)[:, None]
         each = jnp.broadcast_arrays(segment, *_counters(own.hash, sketch.shape[1]))
         segment, line, byte = keys = lax.sort([key.ravel() for key in each], num_keys=3)
-        # Ids that share a counter take turns, or its byte could overflow into the next.
+        # Ids that share a counter are ranked, and only those that fit add to it. Otherwise its
+        # byte could overflow into the next counter.
         places = jnp.arange(len(byte), dtype=u32)
         starts = jnp.append(True, sum(key[1:] != key[:-1] for key in keys) > 0)
         turn = places - lax.cummax(jnp.where(starts, places, 0))
@@ -59,7 +60,7 @@ def count(sketch: jax.Array, ids: Routed, chosen: jax.Array, sizes: BlockSizes) 
 def decay_sketch(
     sketch: jax.Array, books: Bookkeeping, due: jax.Array, policies: Policies, sizes: BlockSizes
 ) -> jax.Array:
-    """Halves a segment's counters each time it has counted 4n ids a line, where n admit an id."""
+    """Halves a segment's counters whenever it has counted `4 * threshold` ids per sketch line."""
     period = SKETCH_WORDS * sketch.shape[1] // 4 * max(policies.threshold, 1)
     if period >= 2**32:
         return sketch
@@ -77,7 +78,7 @@ def decay_sketch(
 
 
 def _counters(hashes: U64, lines: int) -> tuple[jax.Array, jax.Array]:
-    """An id's line [ids, 1], and its four bytes of it [ids, 4], one in each quarter."""
+    """Returns each id's sketch line [ids, 1], and its byte in each quarter of the line [ids, 4]."""
     bits, quarter = mix64(hashes ^ GOLDEN), np.arange(4, dtype=u32)
     draw = bits.low[:, None] >> 4 * quarter
     byte = 16 * quarter + 4 * (draw & 3) + (draw >> 2 & 3)

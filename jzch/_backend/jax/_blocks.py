@@ -1,9 +1,10 @@
-"""Loops over blocks of ids, whose trip counts follow the work that there is to do.
+"""Loops over blocks of ids, whose trip counts depend on how many ids need work.
 
-On the CPU, XLA compiles each fusion apart, which takes far longer than most of them run. But a loop
-that touches under a kilobyte in a turn becomes one function, which runs as fast as C. So there some
-loops take one entry at a time. In those, read an array that changes only after writing it: XLA
-repeats an earlier read in each of its users, and copies the array for them in every turn.
+On the CPU, XLA compiles each fusion separately, which takes far longer than most of them run. But
+it compiles a loop that touches under a kilobyte per iteration to one function, which runs as fast
+as C. So on the CPU some loops take one entry at a time. In such a loop, read a changing array only
+after writing it. XLA repeats an earlier read in each of its users, and copies the array for them in
+every iteration.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -24,10 +25,10 @@ class BlockSizes(NamedTuple):
     """How to divide the work on a kind of device.
 
     Attributes:
-        ids: How many to take at a time.
-        numbers: The most that their vectors may have together.
-        on_cpu: There a scatter adds its terms in order, and so always gives the same sum.
-            Loops over single entries are quick.
+        ids: The number of ids in a block.
+        numbers: The most elements that a block's vectors may have in all.
+        on_cpu: Whether the device is a CPU. There a scatter adds its terms in order, and so always
+            gives the same sum, and loops over single entries are quick.
         from_host: A kernel that reads rows from host memory, if there is one.
     """
 
@@ -45,7 +46,7 @@ class BlockSizes(NamedTuple):
 
 
 def block_sizes_for(platforms: Sequence[str]) -> BlockSizes:
-    """A CPU's blocks stay in its cache. Elsewhere each turn of a loop costs more than its work."""
+    """Gives a CPU blocks that fit its cache, and other devices large ones: iterations cost more."""
     on_cpu = set(platforms) == {"cpu"}
     return BlockSizes(2**11, 2**17, True) if on_cpu else BlockSizes(2**16, 2**23, False)
 
@@ -59,7 +60,7 @@ class Packed(Generic[_T]):
         self._words = jnp.stack([lax.bitcast_convert_type(leaf, jnp.uint32) for leaf in leaves])
 
     def __getitem__(self, places: jax.Array) -> _T:
-        if len(places) == 1:  # Each user would repeat a read of the whole column.
+        if len(places) == 1:  # XLA would repeat a read of the whole column in each of its users.
             return self._unpack([get(self._words, i, places) for i in range(len(self._types))])
         return self._unpack(get(self._words, slice(None), places))
 
@@ -72,7 +73,7 @@ class Packed(Generic[_T]):
 
 
 class BlockIndices(NamedTuple):
-    """The places of one block among all the ids. The last block has some that are not live.
+    """The places, or indices, of one block's ids. A place that is not `live` is padding.
 
     Attributes:
         first: The first place, if they are consecutive.
@@ -86,7 +87,7 @@ class BlockIndices(NamedTuple):
 
     @classmethod
     def between(cls, start: jax.Array, stop: jax.Array, size: int, length: int) -> "BlockIndices":
-        """The block from `start`. It begins earlier if it would pass the end of the arrays."""
+        """Returns the block from `start`, moved back if it would pass the end of the arrays."""
         first = jnp.minimum(start, length - size)
         places = first + jnp.arange(size, dtype=jnp.int32)
         return cls(places, (places >= start) & (places < stop), first)
@@ -112,7 +113,7 @@ def for_each(
     sizes: BlockSizes,
 ) -> _T:
     """Folds `body` over the chosen places in order, `size` of them at a time."""
-    if is_symbolic(chosen.size):  # All at once, since compacting them would take a custom call.
+    if is_symbolic(chosen.size):  # Use one block, since compacting would take a custom call.
         block = BlockIndices(jnp.arange(chosen.size, dtype=jnp.int32), chosen)
         return lax.cond(chosen.any(), lambda: body(carry, block), lambda: carry)
     size = min(size, len(chosen))
@@ -137,14 +138,14 @@ def in_steps(
 
 
 def compact(chosen: jax.Array, length: int) -> jax.Array:
-    """The chosen places in order, and then zeros."""
+    """Returns the indices at which `chosen` is true, in order, padded with zeros to `length`."""
     ranks = jnp.cumsum(chosen, dtype=jnp.int32) - 1
     places = jnp.arange(len(chosen), dtype=jnp.int32)
     return at(jnp.zeros(length, jnp.int32), chosen, ranks).set(places)
 
 
 def places_of(chosen: jax.Array, length: int, sizes: BlockSizes) -> tuple[jax.Array, jax.Array]:
-    """The chosen places in order and then any others, and how many are chosen."""
+    """Like `compact`, but the padding is arbitrary, and it also returns how many are chosen."""
     if not sizes.on_cpu:
         return compact(chosen, length), jnp.sum(chosen, dtype=jnp.int32)
 
@@ -189,29 +190,30 @@ def get(array: jax.Array, *index: Any) -> jax.Array:
 
 
 def read(array: jax.Array, *index: Any) -> jax.Array:
-    """As `get`, of an array that is written later.
+    """Like `get`, for an array that is written later.
 
-    XLA would repeat the gather in each of its users, and copy the array for those that the write
-    does not wait for.
+    With `get`, XLA would repeat the gather in each of its users, and copy the array for any user
+    that the write does not wait for.
     """
     return once(get(array, *index))
 
 
 def once(tree: _T) -> _T:
-    """Keeps XLA from computing these anew in each operation that uses them."""
+    """Keeps XLA from recomputing these arrays in each operation that uses them."""
     return lax.optimization_barrier(tree)
 
 
 def together(tree: _T) -> _T:
-    """As `once`, for 32-bit arrays of one shape, which one kernel then computes.
+    """Like `once`, for 32-bit arrays of one shape, which one kernel then computes.
 
-    On the CPU, XLA drops its barriers before it fuses, but it does not repeat a concatenation.
+    On the CPU, XLA drops optimization barriers before it fuses, but it never repeats a
+    concatenation.
     """
     return Packed(tree).unpacked()
 
 
 def largest(values: jax.Array) -> jax.Array:
-    """As `values.max()`, which on the CPU takes a kernel for each factor of 32 in the length."""
+    """Returns `values.max()`, which on the CPU takes a kernel per factor of 32 in the length."""
     return entry(values, lax.argmax(values, 0, jnp.int32))
 
 
@@ -235,7 +237,7 @@ class at:
 
 
 def zero_after(value: jax.Array) -> jax.Array:
-    """A uint32 zero that XLA must compute from this array, so whatever uses it comes later."""
+    """Returns a uint32 zero that depends on `value`, so that XLA runs its users after `value`."""
     word = value.ravel()[0]
     word = word.view(jnp.uint32) if word.dtype.itemsize == 4 else word.astype(jnp.uint32)
     return word * (word + 1) & 1

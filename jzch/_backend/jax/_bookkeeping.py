@@ -16,7 +16,7 @@ from jzch._base._rules import PerRow, Rule
 
 
 class Bookkeeping:
-    """The heads of all the segments, with a column for each word. It changes as it is traced."""
+    """The heads of all the segments, as a column for each word. Tracing a write mutates it."""
 
     def __init__(self, heads: jax.Array, rows: int) -> None:
         self._columns, self.rows = list(heads.T), rows
@@ -45,7 +45,7 @@ class Bookkeeping:
 
     @property
     def room(self) -> jax.Array:
-        """The rows that can be given out without evicting."""
+        """The number of rows that each segment can give out without evicting."""
         return self.rows - self[Head.USED] + self[Head.VACANT]
 
     @property
@@ -57,7 +57,7 @@ class Bookkeeping:
         return self[Head.FAULT] & ~_format.UNFETCHED_ID
 
     def record_fault(self, fault: jax.Array) -> None:
-        """In every head that has none."""
+        """Records a nonzero fault in every head that has no fault yet."""
         self.set_if((fault != 0) & (self.faults == 0), Head.FAULT, fault)
 
     def first_undated(self, now: jax.Array) -> jax.Array:
@@ -68,13 +68,17 @@ class Bookkeeping:
         self.set_if(due, Head.TICKS_FROM, jnp.minimum(time, u32(_format.MAX_TIME - 1)) + 1)
 
     def takes_callers_time(self, control: Control) -> Any:
-        """Most of a cache's rows are out of reach, so one with undated rows goes on ticking."""
+        """Whether each segment uses the time that the caller gave.
+
+        A cache with undated rows keeps counting ticks instead, because most of those rows are in
+        the store and cannot be restamped.
+        """
         if control.now is None:
             return False
         return ~self.is_cache | (self.first_undated(control.now.value) == 0)
 
     def now(self, operation: Operation, control: Control) -> jax.Array:
-        """The time of this write. A caller's may be behind the clock."""
+        """Returns the time of this write. A time that the caller gave may be behind the clock."""
         clock, ticks = self[Head.CLOCK], operation not in (Operation.ERASE, Operation.PUT)
         own = clock + (ticks & (clock != u32(_format.MAX_TIME)))
         if control.now is None:
@@ -89,7 +93,7 @@ class Bookkeeping:
         links: Any,
         magic_ok: Any,
     ) -> jax.Array:
-        """Why the table must not be written, if there is a reason."""
+        """Returns the `Fault` for which the write must be refused, or 0."""
         position = self[Head.POSITION]
         sound = (self[Head.FORMAT] == _format.FORMAT) & (self[Head.USED] <= self.rows)
         sound &= (self[Head.VACANT] <= self[Head.USED]) & magic_ok
@@ -118,10 +122,10 @@ class Bookkeeping:
         return largest(faults)
 
     def draw_quota(self, due: jax.Array) -> None:
-        """Decides which new ids get the rows, once those are freed.
+        """Decides which new ids get the available rows, after eviction has freed what it can.
 
-        The new ids stand in a circle, in order of hash, and win from a place that changes at each
-        write: an id is never shut out by its hash.
+        The winners are a run of the new ids in order of hash, which wraps around. Its start changes
+        at each write, so that no id is shut out forever by its hash.
         """
         wanted = self[Head.WANTED]
         quota = jnp.minimum(wanted, self.room)
@@ -135,7 +139,7 @@ class Bookkeeping:
         return RowAllocator(self.room, *(self[word] for word in words))
 
     def place(self, unseen: jax.Array) -> jax.Array:
-        """Takes the rows for so many new ids of each segment. Returns how many got one."""
+        """Allocates rows for each segment's `unseen` new ids, and returns how many got one."""
         placed = self.allocator().granted(unseen)
         placed, reused = together((placed, jnp.minimum(placed, self[Head.VACANT])))
         self[Head.TURN] += unseen
@@ -155,7 +159,7 @@ class Bookkeeping:
             self.set_if(due, word, 0)
 
     def link(self, due: jax.Array, links: jax.Array, rule: int, step: jax.Array) -> jax.Array:
-        """Ends an update. Returns the links that fit the table after it."""
+        """Ends an update, and returns the optimizer state's links, which match the new heads."""
         self[Head.VERSION] += due
         self[Head.OPTIMIZERS] += due & self.is_cache & (links[:, Link.STEP] == 0)
         digest = mix64(self.counter("hits") + U64(self[Head.LINEAGE], u32(0)))
@@ -207,7 +211,7 @@ class IndexArrays(NamedTuple):
     def forget(
         self, segment: jax.Array, row: jax.Array, hashes: U64, live: jax.Array, sizes: BlockSizes
     ) -> "IndexArrays":
-        """Takes held rows out of the slots and the index. The caller stacks them as free."""
+        """Removes held rows from the slots and index. The caller puts them on the free stack."""
         return self._replace(
             slots=at(self.slots, live, segment, row).set(u32(0)),
             index=_index.erase(self.index, segment, hashes, row, live, sizes),

@@ -1,8 +1,9 @@
-"""Turns random numbers into held ids, each as likely as any other. It serves every backend.
+"""Samples held ids uniformly, from given random numbers. Every backend uses this code.
 
-A number picks a rank among all the table's ids, and so a segment. If that segment has free rows
-among its used ones, rows are tried at random until one is held, or, if few are, counted. The ids
-therefore follow from the numbers and the rows, on any mesh.
+A number picks a rank among all the table's ids, which determines a segment. If that segment has
+free rows among its used ones, rows are tried at random until one is held. If few are held, the held
+rows are counted up to the rank instead. The sample therefore depends only on the numbers and the
+rows, and not on the mesh.
 """
 
 from collections.abc import Callable
@@ -20,12 +21,13 @@ from jzch._base import _loops
 from jzch._base._contract import Coding, FrozenArrays, Picked, TableArrays
 from jzch._base._symbols import is_symbolic
 
-_SPARSEST = 32  # A segment with one held row in so many is still tried at random.
-_TRIES = 64 * _SPARSEST  # Only a corrupt table needs as many.
+_SPARSEST = 32  # Rows are tried at random if over one in this many is held.
+_TRIES = 64 * _SPARSEST  # Only a corrupt table needs this many tries.
 _BLOCK = 1 << 16
 _LEAST_LANES, _DRAWS_A_LANE = 256, 64
 
-# Gives the sizes of the whole table's segments from a device's own, and where those start in them.
+# Takes the sizes of this device's segments. Returns the sizes of all the table's segments, and the
+# index of this device's first segment among them.
 Gather = Callable[[jax.Array], tuple[jax.Array, jax.Array | int]]
 
 
@@ -36,9 +38,10 @@ def draw(
     coding: Coding | None,
     gather: Gather = lambda segment_sizes: (segment_sizes, 0),
 ) -> Picked:
-    """An id for each of [n, 2] random words. It is missing if another device has it.
+    """Samples an id for each row of the [n, 2] random `words`.
 
-    A cache or a faulted table gives id 0 at NaN, as a search does.
+    An id that another device holds is marked as missing. A cache or a faulted table gives id 0 with
+    NaN, as a search does.
     """
     table_rows, random = TableRows(arrays, coding, table_index), U64(*words.T)
     segment_sizes, first = gather(table_rows.sizes)
@@ -63,7 +66,7 @@ def draw(
 
 
 def _pick(sizes: jax.Array, random: U64) -> tuple[jax.Array, jax.Array, U64]:
-    """The segment of each number's rank, its rank there, and the sum of the sizes."""
+    """Returns the segment that each number picks, its rank there, and the sum of `sizes`."""
     low = jnp.cumsum(sizes, dtype=u32)
     high = jnp.cumsum(low < sizes, dtype=u32)
     total = U64(low[-1], high[-1])
@@ -77,7 +80,10 @@ def _pick(sizes: jax.Array, random: U64) -> tuple[jax.Array, jax.Array, U64]:
 
 
 def _below(limit: U64, random: U64) -> U64:
-    """The upper half of their product. 32 random bits would favour some ids of a large table."""
+    """Maps `random` onto [0, limit), as the upper 64 bits of their product.
+
+    It takes 64 random bits, since 32 would favour some ids of a large table.
+    """
 
     def times(a: jax.Array, b: jax.Array) -> U64:
         return U64(a * b, scale(a, b))
@@ -102,9 +108,10 @@ def _skip_free_rows(
 def _try_rows(
     table_rows: TableRows, segment: jax.Array, wanted: jax.Array, random: U64
 ) -> jax.Array:
-    """The first held row of each wanted draw's random sequence, or -1.
+    """Tries random rows for each wanted draw, and returns the first that is held, or -1.
 
-    Each lane takes its draws in turn, so that the few that need many tries do not hold up the rest.
+    The draws are divided among parallel lanes. Each lane starts its next draw as soon as one ends,
+    so the few draws that need many tries do not hold up the rest.
     """
     count = wanted.size
     lanes = count if is_symbolic(count) else min(count, max(_LEAST_LANES, count // _DRAWS_A_LANE))
@@ -131,7 +138,7 @@ def _try_rows(
 def _count_rows(
     table_rows: TableRows, place: Address, wanted: jax.Array, row: jax.Array
 ) -> jax.Array:
-    """`row`, with the held row of the rank `place.row` for each wanted draw."""
+    """Sets each wanted draw's `row` to the held row of rank `place.row` in its segment."""
     firsts = jnp.cumsum(table_rows.sizes, dtype=np.int32) - table_rows.sizes
     rank = get(firsts, place.segment) + place.row
     # Each block is compared with every draw, so it is at least as long as they are.

@@ -1,4 +1,4 @@
-"""The choice of victims.
+"""Chooses the victims of an eviction, and frees their rows.
 
 To free m rows, a segment takes the m of lowest priority in a window that starts at its hand, the
 earlier row winning a tie, and frees them in the window's order. A window's size is not static, so
@@ -33,11 +33,11 @@ from jzch._base._format import HELD, PINNED, Head, Policy, Slot
 
 _T = TypeVar("_T")
 _TILE = 256
-_Freed = tuple[IndexArrays, jax.Array, jax.Array]  # With each window's size, and its victims.
+_Freed = tuple[IndexArrays, jax.Array, jax.Array]  # The arrays, window sizes and victim counts.
 
 
 class _Windows(NamedTuple):
-    """Of several segments. Each array is a column."""
+    """The eviction windows of several segments. Each array has one entry for each segment."""
 
     segment: jax.Array
     key: U64
@@ -49,7 +49,7 @@ class _Windows(NamedTuple):
 
 
 class _Tile(NamedTuple):
-    """[segments, places]: a stretch of each window. Lower priorities go first."""
+    """A stretch of each window, as [segments, places]. Rows of lower priority are evicted first."""
 
     row: jax.Array
     may_go: jax.Array
@@ -67,7 +67,8 @@ def evict(
     """Frees rows for the new ids that have been marked, and records that in `books`."""
     rows, room, layouts = books.rows, books.room, arrays.layout[0]
     wanted = jnp.maximum(books[Head.WANTED], room) - room
-    # Eight candidates a victim match exact LRU in hit rate. Pinned and free rows are none.
+    # Eight candidates per victim match the hit rate of exact LRU. Pinned and free rows are not
+    # candidates, so the window grows by their number.
     size = jnp.maximum(8 * jnp.minimum(wanted, rows // 8 + 1), 64)
     for more in (books[Head.PINNED], room):
         size = jnp.minimum(size, rows) + jnp.minimum(more, rows)
@@ -131,7 +132,10 @@ def _for_each_tile(
 
 
 def _widen(slots: jax.Array, windows: _Windows, policies: Policies) -> tuple[_Windows, jax.Array]:
-    """The final windows, and their numbers of victims. A short one doubles."""
+    """Doubles each window until it has enough expired rows, or covers its whole segment.
+
+    Returns the final windows, and each one's number of victims.
+    """
     rows = slots.shape[1]
 
     def counted(windows: _Windows) -> tuple[_Windows, jax.Array]:
@@ -157,9 +161,9 @@ def _widen(slots: jax.Array, windows: _Windows, policies: Policies) -> tuple[_Wi
 def _cut(
     slots: jax.Array, windows: _Windows, policies: Policies, sizes: BlockSizes
 ) -> tuple[U64, jax.Array]:
-    """The priority of each window's last victim, and how many of its victims have just that.
+    """Returns the priority of each window's last victim, and how many victims have that priority.
 
-    A window with too few candidates gets the highest priority that there is.
+    A window with too few candidates gets the highest possible priority.
     """
 
     def settle(level: jax.Array, carry: jax.Array) -> jax.Array:
@@ -191,7 +195,7 @@ def _cut(
 def _choose(
     index_arrays: IndexArrays, windows: _Windows, policies: Policies, sizes: BlockSizes
 ) -> tuple[jax.Array, jax.Array]:
-    """Puts the victims on the free stacks. Returns those, and each window's number of victims."""
+    """Pushes the victims on the free stacks. Returns the stacks and each window's victim count."""
     cut, ties = _cut(index_arrays.slots, windows, policies, sizes)
     vacant = windows.vacant.astype(np.int32)
 

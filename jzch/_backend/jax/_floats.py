@@ -12,12 +12,12 @@ import numpy as np
 
 
 def times(a: Any, b: Any) -> jax.Array:
-    """A finite product, rounded before anything is added to it."""
+    """Returns a finite product, which is rounded before anything is added to it."""
     return jnp.minimum(a * b, np.finfo(np.float32).max)
 
 
 def over(a: jax.Array, constant: int) -> jax.Array:
-    """A division that stays one."""
+    """Divides by a constant, in a way that XLA cannot turn into a multiplication."""
     return a / jnp.where(a == np.inf, np.float32(1), np.float32(constant))
 
 
@@ -28,8 +28,8 @@ def divide(a: jax.Array, b: jax.Array) -> jax.Array:
     digits = (
         (a_digits << (shift - 23)).astype(np.float32) / b_digits.astype(np.float32) * 2**23
     ).astype(np.int32)
-    rest = (a_digits << shift) - digits * b_digits  # It is small, so the terms may wrap.
-    digits += (2 * rest + b_digits) // (2 * b_digits)  # No quotient is half way between two.
+    rest = (a_digits << shift) - digits * b_digits  # The result is small, so overflow cancels out.
+    digits += (2 * rest + b_digits) // (2 * b_digits)  # Round to nearest. A tie cannot occur.
     bits = ((a_power - b_power + 149 - shift) << 23) + digits
     return jnp.where(a == 0, 0, bits.view(np.float32))
 

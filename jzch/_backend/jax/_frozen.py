@@ -1,4 +1,4 @@
-"""Lookup in a frozen table. It bisects a bucket's records, and needs no tags."""
+"""Lookup in a frozen table. It bisects a bucket's records, and does not use the index's tags."""
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jzch._base._contract import Batch, Coding, FrozenArrays, Pooled
 from jzch._base._format import MAGIC, FrozenLayout, Layout, Storage
 
 f32 = np.float32
-_START = 3  # The word of a bucket.
+_START = 3  # The word of a bucket that has the row at which its records start.
 
 
 def lookup(
@@ -45,7 +45,7 @@ def has_magic(arrays: FrozenArrays, coding: Coding) -> jax.Array:
 
 
 def locate(arrays: FrozenArrays, batch: Batch) -> tuple[Routed, jax.Array]:
-    """The ids, with each one's shard as its `segment`, and their rows within it or -1."""
+    """Returns the routed ids, whose `segment` is their shard, and each one's row there or -1."""
     ids, bucket = _bucket_place(arrays, batch)
     return ids, _find(arrays, ids, bucket)
 

@@ -1,4 +1,4 @@
-"""The distinct ids of a batch, in order of segment and hash."""
+"""Groups a batch's entries by distinct id, in order of segment and hash."""
 
 from typing import Any, NamedTuple
 
@@ -15,13 +15,14 @@ from jzch._base._contract import Batch, Merged, bag_ids_of
 
 
 class Groups(NamedTuple):
-    """Each array is as long as the batch.
+    """A batch's entries, grouped by id. Each array is as long as the batch.
 
     Attributes:
-        ids: The distinct ones, and then padding, whose segment is -1.
-        last: The last entry of each.
+        ids: The distinct ids, and then padding, whose segment is -1.
+        last: The last entry of each distinct id.
         order: The batch's entries, sorted. Those of one id keep their order.
-        runs: The distinct id at each place of `order`, or one past them all for a missing entry.
+        runs: For each place of `order`, the index of its id in `ids`. A missing entry has the
+            batch's size instead.
     """
 
     ids: Routed
@@ -31,17 +32,17 @@ class Groups(NamedTuple):
 
     @property
     def present(self) -> jax.Array:
-        """Of each place of `order`."""
+        """Whether each place of `order` has an entry that is not missing."""
         return self.runs < len(self.runs)
 
 
 def complete_values(values: jax.Array, width: int) -> int:
-    """How many places start a vector of this width that lies within the values."""
+    """Returns how many places of `values` can start a complete vector of this width."""
     return len(values) - (width // values.shape[1] - 1 if width else 0)
 
 
 def in_bags(batch: Batch, bags: int) -> Batch:
-    """An entry whose bag is out of range is missing."""
+    """Marks as missing each entry whose bag is out of range."""
     bag_ids = bag_ids_of(batch, bags)
     return batch._replace(
         table_ids=jnp.where((bag_ids >= 0) & (bag_ids < bags), batch.table_ids, -1)
@@ -49,7 +50,7 @@ def in_bags(batch: Batch, bags: int) -> Batch:
 
 
 def group(layouts: jax.Array, first: Any, segments: int, batch: Batch, sizes: BlockSizes) -> Groups:
-    """The first arguments are those of `route`."""
+    """Groups a batch's entries by id. The first four arguments are those of `route`."""
     entries, size = route(layouts, first, segments, batch), batch.low.size
     here = entries.segment >= 0
     keys = [jnp.where(here, entries.segment, segments).astype(jnp.uint32)]
@@ -69,7 +70,7 @@ def group(layouts: jax.Array, first: Any, segments: int, batch: Batch, sizes: Bl
 
 
 def sums_of(groups: Groups, batch: Batch, values: jax.Array, width: int, sizes: BlockSizes) -> Sums:
-    """Of each distinct id's scaled values."""
+    """Returns the sums of each distinct id's scaled values."""
     bag_ids = bag_ids_of(batch, len(values))
 
     def terms(block: BlockIndices) -> jax.Array:

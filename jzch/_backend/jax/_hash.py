@@ -43,7 +43,7 @@ class U64:
         return U64(self.low ^ other.low, self.high ^ other.high)
 
     def __rshift__(self, bits: int) -> "U64":
-        """By fewer than 32 bits."""
+        """Shifts right by fewer than 32 bits."""
         return U64(self.low >> bits | self.high << (32 - bits), self.high >> bits)
 
 
@@ -69,7 +69,10 @@ def mix32(x: jax.Array) -> jax.Array:
 
 
 def hash_of(layouts: jax.Array, table_ids: jax.Array, ids: U64) -> U64:
-    """`layouts` is a row of `layout`. Within one table, equal hashes mean equal ids."""
+    """Hashes each id with its table's seed, from `layouts`, which is a row of `layout`.
+
+    Within one table, equal hashes mean equal ids.
+    """
     return keyed_hash(key_of(layouts, table_ids), ids)
 
 
@@ -84,12 +87,12 @@ def keyed_hash(key: U64, ids: U64) -> U64:
 
 
 def field(values: jax.Array, table_ids: jax.Array) -> jax.Array:
-    """Of each id's table, given each table's."""
+    """Takes one value for each table, and returns the value of each id's table."""
     return jnp.broadcast_to(values, table_ids.shape) if len(values) == 1 else get(values, table_ids)
 
 
 class Routed(NamedTuple):
-    """Ids with their places. `segment` is -1 for one that is missing, or is of another shard."""
+    """Ids with their hashes and segments. A missing id, or another shard's, has the segment -1."""
 
     id: U64
     table_ids: jax.Array
@@ -98,7 +101,7 @@ class Routed(NamedTuple):
 
 
 def route(layouts: jax.Array, first: Any, segments: int, batch: Batch) -> Routed:
-    """Sends ids to `segments` segments, which start at position `first` of the whole table."""
+    """Finds each id's segment among the `segments` that start at the table's position `first`."""
     ids, table_ids = U64(batch.low, batch.high), batch.table_ids
     hashes = hash_of(layouts, table_ids, ids)
     count, start, run, stride = (
@@ -112,7 +115,7 @@ def route(layouts: jax.Array, first: Any, segments: int, batch: Batch) -> Routed
 
 
 def stream(hashes: U64, purpose: U64, columns: Any) -> jax.Array:
-    """[ids, columns]: random words that depend on all the bits of a hash."""
+    """Returns [ids, columns] random words, which depend on `purpose` and on every bit of a hash."""
     key = mix64(hashes + (purpose + U64.of(1)) * GOLDEN)
     start = key.low[:, None] + jnp.atleast_2d(jnp.asarray(columns, u32)) * u32(0x9E3779B9)
     return mix32(mix32(start) ^ key.high[:, None])

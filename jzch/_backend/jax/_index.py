@@ -28,7 +28,7 @@ from jzch._backend.jax._hash import GOLDEN, U64, Routed, scale, u32
 from jzch._base._contract import TableArrays
 from jzch._base._format import BUCKET_ENTRIES, FRESH, HELD, Slot
 
-_PASSED, _ROWS = 3, 4  # Words of a bucket.
+_PASSED, _ROWS = 3, 4  # In a bucket, the word of that count, and the first word of the rows.
 
 
 class Found(NamedTuple):
@@ -40,7 +40,7 @@ class Found(NamedTuple):
 
 
 class _Probe(NamedTuple):
-    """The bucket that each id is at, and how many more it may visit: none once it is done."""
+    """Each id's current bucket and stride, and how many more buckets it may visit (0 if done)."""
 
     bucket: jax.Array
     stride: jax.Array
@@ -67,8 +67,8 @@ class _Entry(NamedTuple):
     row: jax.Array
 
 
-_Walked = tuple[_Probe, jax.Array]  # With the index.
-_Search = tuple[_Probe, jax.Array, jax.Array]  # With the entries tried, and the row or -1.
+_Walked = tuple[_Probe, jax.Array]  # The probes and the index.
+_Search = tuple[_Probe, jax.Array, jax.Array]  # The probes, the entries tried, and the rows or -1.
 
 
 def find(
@@ -78,7 +78,11 @@ def find(
     hints: jax.Array | None = None,
     trusts_hints: bool = False,
 ) -> Found:
-    """A hint is a flat row, which spares the search if it is trusted or its slot has the id."""
+    """Finds each id's row in the index.
+
+    A hint is a flat row number. It saves the search if it is in the id's segment, and either hints
+    are trusted or its slot has the id.
+    """
     (_, buckets, _), rows, asks = arrays.index.shape, arrays.slots.shape[1], ids.segment >= 0
     if hints is None:  # The first probe settles nearly every id, and needs no loop.
         probe = _Probe.start(ids.hash, asks, buckets)
@@ -136,7 +140,7 @@ def add(
     live: jax.Array,
     sizes: BlockSizes,
 ) -> jax.Array:
-    """Adds entries for ids that have none. Of those that want the same one, the last row wins."""
+    """Adds entries for ids that have none. If several want one entry, the highest row gets it."""
 
     def look(index: jax.Array, own: _Entry, probe: _Probe) -> jax.Array:
         tags = read(index, own.segment, probe.bucket, slice(_PASSED))
@@ -194,7 +198,7 @@ def _walk(
     probes: _Probe,
     sizes: BlockSizes,
 ) -> jax.Array:
-    """Looks at each id's bucket and steps on what it saw, until every probe is done."""
+    """Calls `look` on each id's bucket and `step` on the result, until every probe is done."""
 
     def walk(index: jax.Array, own: _Entry, probe: _Probe) -> jax.Array:
         def turn(carry: tuple[*_Walked, jax.Array]) -> tuple[*_Walked, jax.Array]:
@@ -222,12 +226,12 @@ def _tag(hashes: U64) -> jax.Array:
 
 
 def _placed(tag: jax.Array, entry: jax.Array) -> jax.Array:
-    """The tag, in its entry's byte of a word."""
+    """Returns the tag, shifted to its entry's byte within a word."""
     return tag << (8 * (entry & 3)).astype(u32)
 
 
 def _match(buckets: jax.Array, tag: jax.Array) -> jax.Array:
-    """Bit i is set where entry i has the tag."""
+    """Returns a mask in which bit i is set if the bucket's entry i has the tag."""
     matches = jnp.zeros_like(tag)
     for word in range(_PASSED):
         x = buckets[:, word] ^ tag * u32(0x01010101)

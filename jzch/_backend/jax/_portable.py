@@ -1,4 +1,4 @@
-"""The backend's methods."""
+"""`Portable`, the JAX backend's implementation of `Backend`."""
 
 import contextlib
 import dataclasses
@@ -36,7 +36,7 @@ from jzch._base._symbols import at_least_one
 
 
 class Portable:
-    """A `Backend` for these platforms, whichever they are.
+    """A `Backend` that runs on any platform.
 
     Args:
         from_host: Reads the vectors of a table in host memory, in place of XLA's gather there.
@@ -132,7 +132,7 @@ class Portable:
 
 
 def _in_turn(batch: Batch, spans: Sequence[Span], bags: int) -> Batch:
-    """Numbers each feature's bags after those of the one before."""
+    """Renumbers the bags, so that each feature's bags follow those of the feature before it."""
     if len({*spans}) == 1 and not spans[0].jagged:
         return batch._replace(bag_ids=None)
     table_ids, bag_ids, first = [], [], 0
@@ -146,12 +146,12 @@ def _in_turn(batch: Batch, spans: Sequence[Span], bags: int) -> Batch:
 
 
 def _prepared(write: Write, operation: Operation) -> Write:
-    """Its part has two entries and a bag, and its control has the kernels' types."""
+    """Pads a write's part to at least two entries and one bag, and casts its control's scalars."""
     nothing = jnp.zeros(0, jnp.uint32)
     values, given, hints = write.part or (np.zeros((0, 0)), Batch(nothing, nothing, nothing), None)
     batch = _occupied(given, len(values))
     width = write.stored.arrays.features if operation.applies_rule else values.shape[1]
-    if batch.low.size == 1:  # XLA makes a slice of a gather of one, and then copies the table.
+    if batch.low.size == 1:  # XLA turns a gather of one row into a slice, and copies the table.
         batch = jax.tree.map(lambda array: jnp.repeat(array, 2), batch)
         bag_ids = jnp.zeros(2, jnp.int32) if batch.bag_ids is None else batch.bag_ids
         batch = batch._replace(table_ids=batch.table_ids.at[1].set(-1), bag_ids=bag_ids)
@@ -164,7 +164,7 @@ def _prepared(write: Write, operation: Operation) -> Write:
 
 
 def _occupied(batch: Batch, bags: int) -> Batch:
-    """The kernels need an entry and a bag, so a batch that lacks either becomes missing ids."""
+    """Replaces a batch that has no entry or no bag with missing ids, as the kernels need both."""
     if batch.low.size and bags:
         return batch
     zeros = jnp.zeros(max(batch.low.size, 1), jnp.int32)
@@ -182,7 +182,7 @@ def _standard_types() -> Iterator[None]:
 
 
 def _kernel(function: Callable[..., Any], *static: int) -> Callable[..., Any]:
-    """It is traced once for each shape, whatever the caller's settings."""
+    """Jits a kernel, so that it is traced once per shape whatever the caller's dtype settings."""
     return _standard_types()(jax.jit(function, static_argnums=static))
 
 

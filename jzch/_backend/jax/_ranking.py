@@ -1,4 +1,4 @@
-"""The order of a search: NaN, then falling scores with ties by id, and then what is left out."""
+"""Orders search results: NaN, then descending scores with ties by id, then rows left out."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,11 +12,11 @@ from jzch._backend.jax._blocks import BlockIndices, BlockSizes, for_each, once
 from jzch._base._contract import Picked
 
 f32, u32 = np.float32, np.uint32
-LAST = ~u32(0)  # The rank of what is left out.
+LAST = ~u32(0)  # The rank of a row that is left out.
 
 
 class Keys(NamedTuple):
-    """The words that rows are sorted by, rising: a score's rank, and an id."""
+    """The keys that rows are sorted by, in ascending order: a score's rank, and then the id."""
 
     rank: jax.Array
     high: jax.Array
@@ -29,12 +29,12 @@ class Keys(NamedTuple):
         return cls(*jnp.broadcast_arrays(rank, high, low))
 
     def least(self) -> "Keys":
-        """Along the last axis."""
+        """Returns the least key along the last axis."""
         least: Keys = lax.reduce(self, Keys(LAST, LAST, LAST), _earlier, [self.rank.ndim - 1])  # type: ignore[arg-type]
         return least
 
     def first(self, k: int, token: jax.Array) -> Picked:
-        """The first k along the last axis, in order."""
+        """Returns the k least keys along the last axis, in order, as scores and ids."""
         rank, high, low = (each[..., :k] for each in lax.sort([*self], num_keys=3, is_stable=False))
         present = rank != LAST
         scores = jnp.where(present, _flip(rank).view(f32), -np.inf)
@@ -42,7 +42,7 @@ class Keys(NamedTuple):
 
 
 def best_of(chosen: Picked, k: int) -> Picked:
-    """The first k along the last axis, in the order of a search."""
+    """Returns the best k results along the last axis, in the order of a search."""
     return Keys.of(chosen.numbers, chosen.present, chosen.high, chosen.low).first(k, chosen.token)
 
 
@@ -52,7 +52,8 @@ def best_groups(
     """For each query, the places of the k groups whose best rows come first, in any order.
 
     Args:
-        keys_of: Takes an index of the queries, and gives [queries, over k groups, rows] keys.
+        keys_of: Takes an index of the queries, and gives keys as [queries, groups, rows].
+            There must be more than k groups.
         limit: For each query, a rank past which it does not matter which groups are taken.
     """
 
@@ -68,7 +69,8 @@ def best_groups(
     rank = keys_of(slice(None)).rank.min(-1)
     floats = jnp.nan_to_num(_flip(rank).view(f32), nan=np.finfo(f32).max)
     floats = jnp.where((rank <= limit[:, None]) & (rank != LAST), floats, -np.inf)
-    # Once it has merged a slice into `top_k`, XLA sorts whole rows. A joint barrier crashes it.
+    # Without barriers, XLA merges the slices below into `top_k` and then sorts whole rows. Each
+    # result has its own barrier, since one barrier around both crashes XLA.
     values, places = map(once, lax.top_k(floats, k + 1))
     tied = (values[:, k] == values[:, k - 1]) & (values[:, k] > -np.inf)
 
@@ -85,5 +87,5 @@ def _earlier(a: Keys, b: Keys) -> Keys:
 
 
 def _flip(bits: jax.Array) -> jax.Array:
-    """Between a float's bits and a word that rises as the float falls."""
+    """Maps a float's bits to a word that rises as the float falls. It is its own inverse."""
     return jnp.where(bits >> 31 != 0, bits, bits ^ u32(2**31 - 1))

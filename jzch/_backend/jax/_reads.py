@@ -1,4 +1,4 @@
-"""Lookup fused with pooling, and locate."""
+"""The kernels that read a live table: a lookup fused with pooling, and `locate`."""
 
 import functools
 from collections.abc import Callable
@@ -38,8 +38,8 @@ class Sources(NamedTuple):
     """What each entry reads.
 
     Attributes:
-        row: Within its segment, or -1 if it has no vector.
-        unknown: Whether it reads NaN.
+        row: The entry's row within its segment, or -1 if it has no stored vector.
+        unknown: Whether the entry reads NaN.
         vectors: Gives the float32 vectors at some segments and rows.
         layouts, dtype: A row of `layout`, and the type that initial vectors are rounded to.
     """
@@ -59,7 +59,7 @@ def lookup(
     found = _index.find(arrays, ids, sizes)
     faulted = has_fault(arrays.heads, arrays.layout[0])
     held, present = (found.score >= HELD) & ~faulted, ids.segment >= 0
-    # A cache cannot tell an id that it has no row for from one that its store has.
+    # If a cache has no row for an id, it cannot know whether its store has that id.
     unknown = present & (faulted | (found.row < 0) & (arrays.heads[0, Head.TIER] != 0))
 
     vectors = functools.partial(vectors_at, arrays.weights, sizes)
@@ -75,7 +75,8 @@ def vectors_at(
 ) -> jax.Array:
     if _moves.in_host_memory(weights):
         return (sizes.from_host or _moves).take(weights, segment, row).astype(jnp.float32)
-    if sizes.on_cpu and weights.dtype != jnp.float32:  # Or XLA converts it all, before the loop.
+    if sizes.on_cpu and weights.dtype != jnp.float32:
+        # Without the barrier, XLA converts the whole table to float32 before the loop.
         weights, row = once((weights, row))
     return gathered(get(weights, segment, row).astype(jnp.float32), segment, sizes)
 

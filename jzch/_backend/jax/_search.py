@@ -1,9 +1,9 @@
-"""The best held ids by inner product: a matrix product for each block of rows, and a merge.
+"""Finds the held ids of highest inner product, with a matrix product for each block of rows.
 
 The best k rows of a block lie in the k groups whose own best rows come first. So a search picks k
 groups, splits them and picks again, down to single rows, and only ever sorts short lists.
 
-Each score is computed once, by a product whose shape follows the queries and the table's capacity.
+Each score is computed once, by a product whose shape depends only on the queries and the capacity.
 So a row has the same score in every round of picking, and in a live table on any mesh.
 """
 
@@ -34,13 +34,16 @@ _EXCLUDED = u32(0x7FA00000)  # The bits of a signalling NaN, which no arithmetic
 class _Block(NamedTuple):
     """The [queries, rows] scores of some rows, and whether each row is held, and its id."""
 
-    scores: jax.Array  # As floats, or as their bits.
+    scores: jax.Array  # float32 on a CPU, and elsewhere the same bits as uint32.
     held: jax.Array
     high: jax.Array
     low: jax.Array
 
     def keys(self, size: int, groups: jax.Array | None, queries: Any) -> Keys:
-        """Of some queries' own groups of `size` consecutive rows, or of all such groups."""
+        """Returns these queries' keys, in groups of `size` consecutive rows.
+
+        `groups` lists the groups of each query. With None, each query gets all the groups.
+        """
         scores, *rows = (a.reshape(*a.shape[:-1], len(self.held) // size, size) for a in self)
         if groups is None:
             scores = get(scores, queries)
@@ -134,7 +137,7 @@ def _block_size(count: int, width: int, k: int, capacity: int | None, sizes: Blo
 
 
 def _group_sizes(rows: int, k: int, sizes: BlockSizes) -> list[int]:
-    """For each round of picking, down to 1. A round picks k of at most `longest` groups."""
+    """Returns each round's group size, down to 1. A round picks k of at most `longest` groups."""
     longest = max(1024, 8 * next_power_of_two(k))
     groups = [max(rows // longest, 1)]
     while groups[-1] > 1:

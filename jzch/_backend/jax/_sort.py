@@ -13,9 +13,10 @@ _Pair = tuple[jax.Array, jax.Array]
 def sort(
     keys: list[jax.Array], top_bits: int, sizes: BlockSizes
 ) -> tuple[list[jax.Array], jax.Array]:
-    """The sorted keys, and the entry that each came from. Equal keys keep their order.
+    """Returns the sorted keys, and the entry that each came from. Equal keys keep their order.
 
-    A key is some uint32 words, the highest first. That one has `top_bits`.
+    A key is several uint32 words, the most significant first. The first word uses only `top_bits`
+    bits.
     """
     size = len(keys[0])
     entries = jnp.arange(size, dtype=jnp.int32)

@@ -1,4 +1,4 @@
-"""Sums of runs of vectors, such as a bag's or the gradients of one id, that always repeat."""
+"""Deterministic sums of runs of vectors, such as a bag's vectors or the gradients of one id."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,11 +14,11 @@ from jzch._base._symbols import is_symbolic
 
 
 class Sums:
-    """The float32 sums of `count` runs. Call it for `size` of them, from the `first`.
+    """The float32 sums of `count` runs. Calling it returns `size` sums, starting from `first`.
 
     Args:
         terms: Gives the vectors at some places.
-        runs: The sum that each place is for. It never falls.
+        runs: The index of the sum that each place adds to, in ascending order.
         present: Whether a place has a term. Those that have none change no bit of a sum.
         longest: The most places that a run has, if that is known.
     """
@@ -47,7 +47,7 @@ class Sums:
     def __call__(self, first: Any, size: int) -> jax.Array:
         if self._at_once:
             return lax.dynamic_slice_in_dim(self._totals, first, size)
-        # As the native kernels do, it sums a run's later chunks apart, and adds them to its first.
+        # As in the native kernels, a run's later chunks are summed apart, then added to its first.
         runs, step = self._runs, min(len(self._runs), self._sizes.rows(2 * self._width))
         start = 0 if isinstance(first, int) and first == 0 else _search(runs, first)
         stop = _search(runs, first + size)
@@ -69,7 +69,7 @@ class Sums:
 
 
 def _search(ordered: jax.Array, query: Any) -> jax.Array:
-    """`jnp.searchsorted`, in a loop that is small enough to be one function."""
+    """Like `jnp.searchsorted`, in a loop that is small enough for XLA to make it one function."""
     levels = len(ordered).bit_length()
 
     def halve(level: jax.Array, count: jax.Array) -> jax.Array:
@@ -81,7 +81,7 @@ def _search(ordered: jax.Array, query: Any) -> jax.Array:
 
 
 def _by_doubling(vectors: jax.Array, runs: jax.Array, reach: jax.Array) -> jax.Array:
-    """Each place gets the sum from there to the end of its run, which is `reach` away at most."""
+    """Sums from each place to the end of its run, which is at most `reach` places away."""
     places = jnp.arange(runs.size, dtype=jnp.int32)
 
     def double(level: jax.Array, vectors: jax.Array) -> jax.Array:

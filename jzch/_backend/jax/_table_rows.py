@@ -19,13 +19,14 @@ class Address(NamedTuple):
 
 
 class TableRows:
-    """Each segment has one span of such rows, and a frozen table's shards count as segments.
+    """A view of one table's rows, which are one span of consecutive rows in each segment.
 
-    The spans in turn make one sequence, which a row's *number* counts along.
+    A frozen table's shards count as its segments. The spans are joined into one sequence, and a
+    row's *number* is its position in that sequence.
 
     Attributes:
-        starts, lengths: Of each span.
-        sizes: How many of its rows are held.
+        starts, lengths: The first row and the length of each span.
+        sizes: How many rows of each span are held.
         is_complete: False for a cache or a faulted table, whose spans are empty.
     """
 
@@ -61,7 +62,7 @@ class TableRows:
         return place, (steps < self._ends[-1] - first) & self.is_held(place)
 
     def numbers(self, batch: Batch, sizes: BlockSizes) -> jax.Array:
-        """Of each id's row, or -1."""
+        """Returns the number of each id's row, or -1 if it has no row."""
         if self._coding is None:
             ids = _reads.route_to(self._arrays, batch)
             row = _index.find(self._arrays, ids, sizes).row
@@ -73,7 +74,7 @@ class TableRows:
         return self._coding is not None or get(self._arrays.slots, *place, int(Slot.SCORE)) >= HELD
 
     def ids(self, place: Address) -> tuple[jax.Array, jax.Array]:
-        """Their low words, and their high ones."""
+        """Returns the low words and the high words of the ids in these rows."""
         slots = self._arrays.slots if self._coding is None else self._arrays.records
         return get(slots, *place, int(Slot.LOW)), get(slots, *place, int(Slot.HIGH))
 

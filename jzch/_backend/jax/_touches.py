@@ -1,4 +1,4 @@
-"""How many updates have touched a row, as csrc/common/counts.h."""
+"""Counts the updates that have touched a row, as csrc/common/counts.h does."""
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,10 @@ def idle(stamp: jax.Array, now: jax.Array) -> jax.Array:
 
 
 def touches(policies: Policies, stamp: jax.Array, score: jax.Array, now: jax.Array) -> jax.Array:
-    """A slot's touches at a time, in fixed point. They choose victims, so no bit may differ."""
+    """Returns a slot's count of touches at the time `now`, in fixed point.
+
+    These counts choose the victims, so they must equal the native kernels' bit for bit.
+    """
     if not _decays(policies):
         return jnp.where(is_large(score), TOUCH_MASK, score & TOUCH_MASK)
     return decayed_count(score, idle(stamp, now), policies.period)

@@ -15,7 +15,9 @@ from jzch._base._format import CHUNK
 from jzch._base._rules import PerRow, Rule
 
 _Changing = tuple[jax.Array, jax.Array | None]
-_SEEDS = U64.of(3 << 32)  # Initial vectors, rounding and admission have the upper words 0 to 2.
+# The `stream` purpose of a user's rule. Initial vectors, rounding and admission use the upper
+# words 0 to 2.
+_SEEDS = U64.of(3 << 32)
 
 
 def update_rows(
@@ -30,10 +32,11 @@ def update_rows(
     native: Mover | None = None,
     fresh: jax.Array | None = None,
 ) -> TableAndState:
-    """Each distinct id has a row within its segment, or a negative one and is left out.
+    """Applies a rule to the row of each distinct id, a block of ids at a time.
 
-    `gradients(first, size)` gives those of a run of the ids. The state of a `fresh` row starts
-    from zeros.
+    `rows` has each id's row within its segment, or a negative number to skip the id.
+    `gradients(first, size)` returns the gradients of `size` consecutive ids. The state of a `fresh`
+    row starts from zeros.
     """
     mover, width, given = native or _moves, stored.arrays.features, stored.arrays.weights
 

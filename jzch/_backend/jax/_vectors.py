@@ -19,7 +19,8 @@ def initial(
     layouts: jax.Array, table_ids: jax.Array, hashes: U64, width: int, dtype: Any
 ) -> jax.Array:
     """The vectors of ids that have no row, rounded as a table would store them."""
-    layouts, hashes = once((layouts, hashes))  # Or XLA lifts a dozen kernels out of the loop.
+    # Without the barrier, XLA hoists a dozen kernels out of the caller's loop.
+    layouts, hashes = once((layouts, hashes))
 
     def make(any_normal: bool) -> jax.Array:
         words = (Layout.INIT, Layout.INIT_OFFSET, Layout.INIT_SCALE)
@@ -40,13 +41,13 @@ def initial(
 
 
 def _units(hashes: U64, columns: Any) -> jax.Array:
-    """Uniform on (0, 1), and exactly representable."""
+    """Returns random numbers that are uniform on (0, 1), and exactly representable in float32."""
     words = stream(hashes, U64.of(0), columns)
     return ((words >> 9).astype(np.int32).astype(f32) + f32(0.5)) * f32(2**-23)
 
 
 def _standard_normal(first: jax.Array, second: jax.Array) -> jax.Array:
-    """Box-Muller, with series for the logarithm and the sine, which differ between devices."""
+    """Applies the Box-Muller transform. It uses series, as devices' own log and sine differ."""
     first, second = once((first, second))
     shifted = first.view(u32) + u32(0x3F800000 - _ROOT_HALF)
     power = ((shifted >> 23).astype(np.int32) - 127).astype(f32)
@@ -64,7 +65,11 @@ def _standard_normal(first: jax.Array, second: jax.Array) -> jax.Array:
 
 
 def rounded(values: jax.Array, dtype: Any, noise: jax.Array | None = None) -> jax.Array:
-    """To bfloat16, `noise` below 2**16 is added to the bits that are cut off; or to nearest."""
+    """Rounds float32 values to `dtype`, which is float32 or bfloat16.
+
+    It rounds to nearest, or stochastically if given `noise`, which is below 2**16 and is added to
+    the bits that are cut off.
+    """
     if dtype == f32:
         return values
     bits = values.view(u32)
@@ -78,19 +83,20 @@ def rounding_noise(hashes: U64, step: jax.Array, width: int) -> jax.Array:
 
 
 def writable(weights: jax.Array, sizes: BlockSizes) -> jax.Array:
-    """The weights as a loop should write them. View the result as their own type.
+    """Returns the weights in the dtype that a loop should write. View them as their own afterwards.
 
-    XLA's CPU scatter converts the whole of a bfloat16 array, and back. As words, it is passed over
-    twice in a write, and not in each block.
+    XLA's CPU scatter converts a whole bfloat16 array to float32 and back, which a loop would do for
+    every block. Viewing the array as uint16 costs only two passes over it for the whole write.
     """
     return weights.view(np.uint16) if sizes.on_cpu and weights.dtype != f32 else weights
 
 
 def gathered(vectors: jax.Array, places: jax.Array, sizes: BlockSizes) -> jax.Array:
-    """The same float32 vectors, just read from these places. A negative place spoils its vector.
+    """Returns float32 vectors unchanged, in a way that speeds up the gather that read them.
 
-    On the CPU, LLVM unrolls a short gather and then moves one number at a time, five times as
-    slowly. Some steps that change nothing make it too long for that, and it gets vectorised.
+    On the CPU, LLVM unrolls a short gather and then moves one number at a time, which is several
+    times slower. Some operations that change nothing make the gather too long to unroll, so it gets
+    vectorised. `places` are the gather's indices. A vector whose place is negative is corrupted.
     """
     width = vectors.shape[1]
     if not sizes.on_cpu or width < 32:
@@ -102,7 +108,7 @@ def gathered(vectors: jax.Array, places: jax.Array, sizes: BlockSizes) -> jax.Ar
 
 
 def widened(vectors: jax.Array) -> jax.Array:
-    """float32 from a table's type, or from that of `writable`."""
+    """Converts vectors to float32, from a table's dtype or from the uint16 of `writable`."""
     return (
         vectors if vectors.dtype == f32 else (vectors.view(np.uint16).astype(u32) << 16).view(f32)
     )

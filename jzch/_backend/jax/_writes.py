@@ -57,9 +57,10 @@ class _IdCounts(NamedTuple):
 
 
 class Writer:
-    """One call, whose methods change `arrays`, `state` and `books` as they are traced.
+    """One write to one stack. Tracing its methods mutates `arrays`, `state` and `books`.
 
-    Which phases run is traced too. One that does not run has no ids, and its loops take no turn.
+    The set of phases to run is a traced value. A phase that does not run selects no ids, so its
+    loops make no iterations.
     """
 
     def __init__(
@@ -84,7 +85,7 @@ class Writer:
         self.phases = jnp.where(fault == 0, control.phases, 0)
         books.record_fault(fault)
 
-        # Every change follows from this zero, and so comes after the reads behind the tokens.
+        # Every change depends on this zero, so XLA runs it after the reads that gave the tokens.
         zero = sum(zero_after(token).astype(np.int32) for token in after)
         if control.now is not None:
             self._date_rows(zero)
@@ -143,7 +144,7 @@ class Writer:
         books.set_callers_time(due, time)
 
     def _classify(self) -> None:
-        """Settles what the write makes of each id.
+        """Classifies each id as held, reserved, unseen, waiting for admission, or not fetched.
 
         In a cache every id must have been fetched, and a new one has a row reserved for it.
         """
@@ -215,7 +216,7 @@ class Writer:
         self._set_slots(rows >= 0, rows, stamp, score & ~FRESH)
 
     def _give_rows(self, new: jax.Array, rows: jax.Array) -> jax.Array:
-        """Enters the new ids that win a row in the index. Returns every id's row."""
+        """Allocates rows to the new ids that win one, and indexes them. Returns every id's row."""
         ranks, allocator = self._ranks(self.tally.unseen), Packed(self.books.allocator())
 
         def give(
@@ -250,7 +251,7 @@ class Writer:
         self._set_slots(rows >= 0, rows, stamp, score)
 
     def _update(self, rows: jax.Array, fresh: jax.Array) -> None:
-        """Starts the rows that need it. Some operations then leave the rule to the caller."""
+        """Initializes new rows and applies the rule, unless the operation leaves that for later."""
         arrays, ids, state = self.arrays, self.ids, self.state.rows
         width, size = arrays.features, self.sizes.rows(2 * arrays.features)
 
@@ -316,7 +317,7 @@ class Writer:
         return stamp, score | FRESH if self.state.rows is None else score
 
     def _remove(self) -> None:
-        """Frees the rows. A cache keeps them reserved, so that the ids leave its store too."""
+        """Frees the ids' rows. A cache keeps them reserved, so the ids leave its store too."""
         books, ids, rows = self.books, self.ids, self.found.row
         goes = self.held & self._runs(Phase.APPLY)
         stays_reserved = get(self.needs_fetch, ids.segment)
@@ -357,7 +358,10 @@ class Writer:
         return get(bag_ids_of(self.part.batch, len(self.part.values)), self.groups.last)
 
     def _ranks(self, tally: jax.Array) -> Callable[[BlockIndices], jax.Array]:
-        """For a loop over the ids of a tally: each one's place among those of its segment."""
+        """Returns a function that gives each id of a block its rank within its segment.
+
+        `tally` is the number of ids of each segment that the loop visits.
+        """
         earlier = running_sum(tally, self.sizes) - tally.astype(np.int32)
 
         def ranks(block: BlockIndices) -> jax.Array:
