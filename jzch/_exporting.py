@@ -13,7 +13,8 @@ from jzch._storage._frozen import FrozenTable
 from jzch._storage._policies import Admission, Eviction, Init
 from jzch._storage._table import Table
 
-# Saved programs have these names and the order of their fields. A new field needs a default.
+# Exported programs store these names, and each class's fields in order. A new field needs a
+# default.
 _KINDS: dict[str, Any] = {
     **PRIVATE_CLASSES,
     "admission": Admission,
@@ -25,7 +26,7 @@ _NAMES = {kind: name for name, kind in _KINDS.items()} | {tuple: "tuple"}
 
 
 def _plain(value: Any) -> Any:
-    """One of `_KINDS` becomes a list of its name and its fields."""
+    """Converts an instance of one of `_KINDS` to a JSON list of its name and its fields."""
     if type(value) not in _NAMES:
         return value
     return [_NAMES[type(value)], *map(_plain, fields_of(value))]

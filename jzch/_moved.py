@@ -1,6 +1,6 @@
-"""Loads the pickles of versions that named jzch's private modules, classes and fields.
+"""Loads pickles that refer to jzch's private modules, classes and fields by name.
 
-The tables here are closed, since jzch/_pickling.py writes no such names. Their strings are stored
+The tables here never grow, because jzch/_pickling.py writes no such names. Their strings are stored
 data, so a rename changes only the Python names beside them.
 """
 
@@ -23,7 +23,8 @@ from jzch._ops import _collection, _sparse_grad
 from jzch._storage import _config, _frozen, _placement, _policies, _spec, _table
 from jzch.optim import _count, _guards, _partition
 
-# The old modules that defined public names. Those are found in the public package around each.
+# Old private modules that defined public names. Such a name is looked up in the public package that
+# contained the module.
 _PUBLIC_HOMES = """
     _autodiff _bags _config _edit _ids _in_place _inspect _lookup _prune _resize _sparse_grad _table
     _grad._autodiff _in_place._report _inputs._bags _inputs._feature_batch _inputs._id_inputs
@@ -34,7 +35,8 @@ _PUBLIC_HOMES = """
     optim._per_row optim._rules optim._sgd optim._state serving._freeze serving._publisher
     serving._replica serving._saving tiers._disk_store tiers._host_store tiers._tier
 """
-# Every other old path. The classes of modules that are slow to import have their stored names.
+# Every other old path. A class whose module is slow to import is given by its stored name in
+# jzch/_pickling.py.
 _OLD_PATHS: dict[str, Any] = {
     "_base._contract.Batch": _contract.Batch,
     "_base._contract.Coding": _contract.Coding,
@@ -104,7 +106,7 @@ def _resolve(module: str, name: str) -> Any:
 
 
 class _Finder:
-    """Makes an old module when a pickle imports it. It is asked last, so a real module wins."""
+    """Creates an old module when a pickle imports it. It is asked last, so a real module wins."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         is_old = any(f"{module}.".startswith(f"{name}.") for module in _MODULES)
@@ -118,13 +120,16 @@ class _Finder:
 
 
 def add_old_names() -> None:
-    """Lets each loaded module answer for the names that it once had."""
+    """Gives each loaded module in `_MODULES` a `__getattr__` that resolves its old names."""
     for name in _MODULES & sys.modules.keys():
         vars(sys.modules[name])["__getattr__"] = functools.partial(_resolve, name)
 
 
 def accept_old_state(cls: Any, constructor: Callable[..., Any]) -> None:
-    """An old pickle has a dict of fields. They are in order, so their old names are not needed."""
+    """Lets `cls` load from a pickle that stores a dict of its fields.
+
+    The values are passed to `constructor` in order, so the stored field names do not matter.
+    """
 
     def set_state(self: Any, state: dict[str, Any]) -> None:
         vars(self).update(vars(constructor(*state.values())))
@@ -133,7 +138,7 @@ def accept_old_state(cls: Any, constructor: Callable[..., Any]) -> None:
 
 
 def _old_gradient(*fields: Any) -> _sparse_grad.SparseGrad:
-    """In the first release a gradient began with its parts, which were not packed."""
+    """Builds a SparseGrad from pickled fields. One format starts with a tuple of unpacked parts."""
     if not isinstance(fields[0], tuple):
         return _sparse_grad.SparseGrad(*fields)
     parts, _, live, spec, features = fields

@@ -29,7 +29,8 @@ from jzch._storage import _config, _frozen, _placement, _policies, _spec
 from jzch._storage._table import Table
 from jzch.optim import _count, _guards, _partition
 
-# The enums, dataclasses and named tuples, by their stored names. Exported programs use these too.
+# The private enums, dataclasses and named tuples, by their stored names. Exported programs use the
+# same names.
 PRIVATE_CLASSES: dict[str, Any] = {
     "batch": _contract.Batch,
     "coding": _contract.Coding,
@@ -68,7 +69,7 @@ _CONSTRUCTORS: dict[str, Callable[..., Any]] = {}
 
 
 def _constructor(name: str) -> Callable[..., Any]:
-    if "." in name:  # Such as "nnx.arrays", which jzch.nnx registers.
+    if "." in name:  # A name such as "nnx.arrays" is registered when jzch.nnx is imported.
         importlib.import_module(f"jzch.{name.partition('.')[0]}")
     if name not in _CONSTRUCTORS:
         raise ValueError(
@@ -123,9 +124,9 @@ def register_nnx_class(name: str, cls: Any) -> None:
 
 
 def publish(module: str) -> None:
-    """Gives the names in a public module's `__all__`, and their methods, that module as their own.
+    """Sets `__module__` to `module` on everything in its `__all__`, and on their methods.
 
-    Each public module that `import jzch` does not load calls this last.
+    A public module that `import jzch` does not load must call this as its last statement.
     """
     names = vars(sys.modules[module])
     for value in (names[name] for name in names["__all__"] if name in names):
@@ -144,14 +145,20 @@ def _collection_fields(plan: Collection) -> tuple[Any, ...]:
 
 
 def _collection(*fields: Any) -> Collection:
-    """It is not planned again, since another version might place its tables elsewhere."""
+    """Rebuilds a Collection from its stored plan.
+
+    It is not planned again, since another version of jzch might place its tables elsewhere.
+    """
     plan = object.__new__(Collection)
     plan._configs, plan._features, plan._devices, plan.specs, plan._homes = fields
     return plan
 
 
 def _gradient_fields(grad: SparseGrad) -> tuple[Any, ...]:
-    """The token is stored as its words, since the type of that key holds private functions."""
+    """Returns a gradient's fields for pickling.
+
+    The token is stored as raw words, because its key type refers to private functions.
+    """
     token, *rest = fields_of(grad)
     is_key = isinstance(token, jax.Array) and jax.dtypes.issubdtype(
         token.dtype, jax.dtypes.prng_key

@@ -21,14 +21,18 @@ _TX = optim.adagrad(_RATE, _EPS)
 
 
 class SelfTestResult(NamedTuple):
-    """`expected` has those of the values that NumPy can tell."""
+    """The run's `values`, and the `expected` result for those that NumPy can compute."""
 
     values: Values
     expected: Values
 
 
 def run() -> SelfTestResult:
-    """Each bag has one of a few ids that are in every step, and so are never evicted."""
+    """Trains a small table that has to evict, and returns what it then holds.
+
+    Each bag has one of eight popular ids. They occur in every step and are never evicted, so NumPy
+    can compute their vectors.
+    """
     rng = np.random.default_rng(0)
     keys = rng.integers(2**64, size=2000, dtype=np.uint64)
     popular, table = make_ids(keys[:8]), Table.create(200, 12)
@@ -54,7 +58,7 @@ def run() -> SelfTestResult:
 
 
 def differences(values: Values, expected: Values) -> list[str]:
-    """The names of the values that differ. Floats may by rounding."""
+    """Returns the names of the values that differ. Floats may differ by up to 1e-4."""
 
     def agree(a: Any, b: Any) -> bool:
         if a.shape != b.shape or a.dtype.kind != "f":

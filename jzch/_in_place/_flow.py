@@ -1,6 +1,6 @@
 """Follows the large arrays of tables through a compiled program, from parameters to outputs.
 
-An instruction that fills a buffer of such an array's size, and is not a kernel, is a finding.
+Any instruction other than a jzch kernel that fills a buffer of such an array's size is reported.
 """
 
 import collections
@@ -41,7 +41,8 @@ class _Buffer(NamedTuple):
     opcodes: frozenset[str]
 
 
-# What is known of a value: its version, None if it is no table's array, or a list for a tuple.
+# A value in the program is a _Version if it derives from a large array, and otherwise None. A tuple
+# is a list of such values.
 _Value = Any
 
 
@@ -131,12 +132,12 @@ class Flow:
         return self.module.computations[op.callees("calls")[0]] if op.opcode == "fusion" else None
 
     def _wraps_a_kernel(self, op: _hlo.Instruction) -> bool:
-        """On a GPU, XLA fuses a kernel in a scan with the slices that it reads."""
+        """Whether this fusion has a kernel. On a GPU, XLA fuses one in a scan with its slices."""
         fused = self._fused(op)
         return fused is not None and any(map(_is_kernel, fused.instructions.values()))
 
     def _partly_written(self, op: _hlo.Instruction) -> int | None:
-        """The operand that this overwrites a part of, which XLA does in place."""
+        """Returns the index of the operand that `op` partly overwrites in place, or None."""
         if (fused := self._fused(op)) is None:
             return 0 if op.opcode in _PARTIAL_WRITES else None
         root = _unviewed(fused, fused.root)
@@ -146,7 +147,7 @@ class Flow:
         return int(target.arguments) if target.opcode == "parameter" else None
 
     def _gathers(self, op: _hlo.Instruction, operand: int) -> bool:
-        """Whether this only picks rows of an operand, so that its result follows the batch."""
+        """Whether `op` only gathers rows of an operand, so that its result is batch-sized."""
         if (fused := self._fused(op)) is None:
             return op.opcode == "gather" and operand == 0
         return all(
@@ -160,8 +161,8 @@ class Flow:
     def _fill(self, op: _hlo.Instruction, operands: list[_Value], shape: _hlo.Shape) -> _Value:
         """Records one result of an ordinary instruction if it is table-sized."""
         sources = [v for v in _versions(operands) if v.array.shape.size <= shape.size]
-        # A buffer made from nothing, such as zeros_like, is known by its shape alone. Activations
-        # often have two dimensions that match by chance, so that takes three.
+        # A buffer with no large operand, as from zeros_like, can be recognized only by its shape.
+        # Two dimensions of an activation often match by chance, so this needs at least three.
         sources += [
             _Version(array)
             for array in self.arrays
@@ -180,7 +181,7 @@ class Flow:
         return source
 
     def cause(self, buffer: _Buffer) -> str:
-        """The likeliest reason for a buffer. Where several apply, the one to fix first."""
+        """Returns the likeliest cause of a buffer. If several apply, it is the one to fix first."""
         array = buffer.array
         own = [other.opcodes for other in self.buffers if other.array == array]
         if any(opcodes & _GATHERS for opcodes in own):

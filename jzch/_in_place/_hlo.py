@@ -61,7 +61,7 @@ class Instruction:
 
 @dataclasses.dataclass
 class Computation:
-    """Instructions, each after those that it reads, and the name of the result."""
+    """A computation's instructions, in dependency order, and the name of its result."""
 
     instructions: dict[str, Instruction] = dataclasses.field(default_factory=dict)
     root: str = ""

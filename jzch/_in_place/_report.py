@@ -87,7 +87,10 @@ class InPlaceReport:
 
 
 def _named_leaves(step: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
-    """Every leaf of the arguments in JAX's order. Only a table's large arrays have a name."""
+    """Returns (name, leaf) for every leaf of the arguments, in JAX's order.
+
+    The name is empty except for the large arrays of tables and of their optimizer states.
+    """
     try:
         parameters = list(inspect.signature(step).parameters.values())
     except (TypeError, ValueError):
@@ -110,7 +113,10 @@ def _named_leaves(step: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
 
 
 def _is_large(field: str, leaf: Any) -> bool:
-    """A sketch has one line a segment, unless the admission policy counts ids in it."""
+    """Whether this field is table-sized.
+
+    A sketch has only one line for each segment, unless the admission policy counts ids in it.
+    """
     return field in _LARGE_FIELDS or (field == "sketch" and np.shape(leaf)[1:2] != (1,))
 
 

@@ -1,6 +1,7 @@
 """Reads Arrow arrays, and undoes their encodings: dictionaries, run ends, extensions and views.
 
-pyarrow's `take`, `fill_null` and `to_numpy` each lack some of them, or round their integers.
+pyarrow's `take`, `fill_null` and `to_numpy` each fail on some of these encodings, or round their
+integers.
 """
 
 import functools
@@ -17,7 +18,7 @@ from jzch.ffi._id_arrays import TextLayout
 
 
 def library() -> Any:
-    """pyarrow, or None if it is not installed."""
+    """Returns the pyarrow module, or None if it is not installed."""
     try:
         return sys.modules.get("pyarrow") or importlib.import_module("pyarrow")
     except ImportError:
@@ -25,7 +26,7 @@ def library() -> Any:
 
 
 def text_layout(kind: Any) -> TextLayout | None:
-    """That of a type of text or bytes, or None for any other."""
+    """Returns the layout of an Arrow type of text or bytes, or None for any other type."""
     return _text_layouts().get(kind.id)
 
 
@@ -49,7 +50,7 @@ def check_intact(array: Any) -> None:
 
 
 def chunks_of(column: Any) -> list[Any]:
-    """One or more arrays, in which storage takes the place of an extension type."""
+    """Returns a column's chunks, at least one, with extension arrays replaced by their storage."""
     arrow = sys.modules["pyarrow"]
     chunks = [column]
     if isinstance(column, arrow.ChunkedArray):
@@ -60,7 +61,10 @@ def chunks_of(column: Any) -> list[Any]:
 
 
 def integers_of(column: Any) -> npt.NDArray[Any] | None:
-    """A column of integers, or of fixed-size lists of them, if it has no null and fits a batch."""
+    """Converts a column of integers, or of fixed-size lists of them, to NumPy.
+
+    Returns None if the column has another type, has a null, or is longer than a batch can be.
+    """
     arrow, kind = sys.modules["pyarrow"], column.type
     if column.null_count or len(column) > MAX_BATCH:
         return None
@@ -75,7 +79,7 @@ def integers_of(column: Any) -> npt.NDArray[Any] | None:
 
 
 def is_coded(array: Any) -> bool:
-    """Whether its items are places in another array."""
+    """Whether the array is dictionary or run-end encoded, so that its items index other values."""
     types = sys.modules["pyarrow"].types
     return bool(types.is_dictionary(array.type) or types.is_run_end_encoded(array.type))
 
@@ -95,10 +99,11 @@ def has_lists(kind: Any) -> bool:
 
 
 def codes_of(array: Any) -> tuple[npt.NDArray[np.int64], Any]:
-    """Of a coded array: each item's place, or -1 for a null, and the decoded values."""
+    """Returns each item's index into a coded array's values (-1 for a null), and those values."""
     arrow = sys.modules["pyarrow"]
     is_dictionary = arrow.types.is_dictionary(array.type)
-    if text_layout(array.type.value_type) is not None:  # pyarrow's own readers trust its offsets.
+    # pyarrow's own readers do not check the offsets of text.
+    if text_layout(array.type.value_type) is not None:
         check_intact(array.dictionary if is_dictionary else array.values)
     if is_dictionary:
         return array.indices.cast(arrow.int64()).fill_null(-1).to_numpy(), decoded(array.dictionary)
@@ -107,7 +112,10 @@ def codes_of(array: Any) -> tuple[npt.NDArray[np.int64], Any]:
 
 
 def unpacked(lists: Any) -> tuple[Any, npt.NDArray[np.int64]] | None:
-    """The items and the lengths of some lists, if none is null and offsets alone tell them."""
+    """Returns the flat items and the lengths of a plain list array, straight from its offsets.
+
+    Returns None for any other array, and for one that is empty, too long or has a null list.
+    """
     arrow = sys.modules["pyarrow"]
     if type(lists) not in (arrow.ListArray, arrow.LargeListArray) or lists.null_count:
         return None
@@ -118,7 +126,7 @@ def unpacked(lists: Any) -> tuple[Any, npt.NDArray[np.int64]] | None:
 
 
 def lengths_of(lists: Any) -> npt.NDArray[np.int64]:
-    """Of an array of lists, coded or not. A null list is empty."""
+    """Returns the length of each list in an array, which may be coded. A null list has length 0."""
     if parts := unpacked(lists):
         return parts[1]
     if is_coded(lists):
@@ -130,7 +138,7 @@ def lengths_of(lists: Any) -> npt.NDArray[np.int64]:
 
 
 def items_of(lists: Any) -> Any:
-    """Those of the lists that are not null, in order."""
+    """Returns the items of the lists that are not null, in order."""
     arrow, kind = sys.modules["pyarrow"], lists.type.value_type
     if parts := unpacked(lists):
         return parts[0]
@@ -151,13 +159,13 @@ def items_of(lists: Any) -> Any:
 
 
 def _fixed_items(lists: Any) -> Any:
-    """Those of lists of one size, even of the null ones."""
+    """Returns the items of an array of fixed-size lists, including those of its null lists."""
     size = lists.type.list_size
     return lists.values.slice(lists.offset * size, len(lists) * size)
 
 
 def decoded(array: Any) -> Any:
-    """The same items with no encoding, at any depth of lists."""
+    """Returns the same items with every encoding undone, also inside nested lists."""
     arrow = sys.modules["pyarrow"]
     check_count(len(array))
     (array,) = chunks_of(array)

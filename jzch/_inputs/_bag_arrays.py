@@ -1,4 +1,4 @@
-"""The arrays of a batch of bags: how they tell each entry's bag, and how to rearrange them."""
+"""The arrays of a batch of bags: how they record each entry's bag, and how to rearrange them."""
 
 import functools
 import math
@@ -24,9 +24,9 @@ class BagArrays(NamedTuple):
     """The leaves of `Bags`.
 
     Attributes:
-        relative_bag_ids: int32 [entries]: `bag_ids` less a ramp, a form that stays right under
-            concatenation.
-        tallies: int32 [bags], as `tallies_of` makes them.
+        relative_bag_ids: int32 [entries]: `bag_ids` minus `ramp`. Unlike `bag_ids`, these stay
+            correct when batches of equal sizes are concatenated.
+        tallies: int32 [bags]: each bag's count and checksum, packed by `tallies_of`.
     """
 
     values: Ids
@@ -42,15 +42,16 @@ class BagArrays(NamedTuple):
 
     @property
     def bag_ids(self) -> Array:
-        """int32 [entries], non-decreasing: the bag of each entry, or the next one for padding."""
+        """int32 [entries], non-decreasing: each entry's bag. Padding has the next bag's number."""
         entries, bags = self.relative_bag_ids.shape[-1], self.lengths.shape[-1]
         return self.relative_bag_ids + ramp(namespace(self.relative_bag_ids), entries, bags)
 
     @property
     def intact(self) -> Any:
-        """Whether the entries are still those of the bags, which a cut of every leaf parts.
+        """Whether the entries still belong to the bags, which fails once each leaf is sliced.
 
-        Each side sums a hash of the bag over the present ids, and then that times the id.
+        Two checksums are each computed from the entries and from the tallies, and compared. One
+        sums a hash of the bag id over the present ids. The other sums that hash times the id.
         """
         xp = namespace(self._replace(weights=None))
         bag_ids = xp.where(self.values.present, _hash(self.bag_ids), np.uint32(0))
@@ -66,7 +67,11 @@ class BagArrays(NamedTuple):
 
 
 def tallies_of(low: Array, lengths: Array, counts: Array) -> Array:
-    """A sign bit, 16 bits of the sum of a bag's ids, and its count; or a count alone."""
+    """Packs each bag's count of present ids, and a checksum of them, into an int32.
+
+    From the top, a tally has a set sign bit, the low 16 bits of the sum of the ids, and 15 bits of
+    count. A count that needs more bits is stored alone, with the sign bit clear.
+    """
     xp = namespace(low, lengths, counts)
     sums = in_each_bag(xp, low, lengths)
     return xp.where(counts > _SHORT, counts, np.int32(EMPTY_TALLY) | sums << _BITS | counts)
@@ -84,7 +89,7 @@ def in_each_bag(xp: Any, entries: Array, lengths: Array) -> Array:
 
 
 def slope(entries: int, bags: int) -> tuple[int, int]:
-    """After how many entries the ramp rises, and by how much."""
+    """Returns the number of entries in each step of `ramp`, and the height of a step."""
     if is_symbolic(entries, bags):
         common: Any = jnp.gcd(jnp.int32(entries), jnp.int32(bags))
         return entries // common, bags // common
@@ -93,13 +98,17 @@ def slope(entries: int, bags: int) -> tuple[int, int]:
 
 
 def ramp(xp: Any, entries: int, bags: int) -> Array:
-    """Rises by b over any n entries, for every (n, b) of which (entries, bags) is a multiple."""
+    """Returns an int32 [entries] staircase that climbs from 0 towards `bags`.
+
+    If the batch is a concatenation of batches with n entries and b bags each, the ramp rises by b
+    every n entries. Adding it therefore gives each of those batches the offset of its first bag.
+    """
     run, rise = slope(entries, bags)
     return xp.arange(entries, dtype=np.int32) // run * rise
 
 
 def take(arrays: BagArrays, runs: Array, size: int) -> BagArrays:
-    """Stacks a batch of `size` entries for each row of `runs`, which numbers its bags.
+    """Stacks one batch of `size` entries for each row of `runs`, which lists the bags to take.
 
     Traced bags that do not fit, or were not intact, give batches that are not intact.
     """
@@ -113,7 +122,10 @@ def take(arrays: BagArrays, runs: Array, size: int) -> BagArrays:
 
 
 def concatenate(batches: Sequence[BagArrays]) -> BagArrays:
-    """Unweighted bags among weighted ones get weights of 1. Padding stays where it is."""
+    """Joins batches of bags, and leaves their padding where it is.
+
+    If any batch is weighted, the unweighted ones get weights of 1.
+    """
     xp = namespace(batches)
     weighted = any(arrays.weights is not None for arrays in batches)
     parts, first = [], 0
@@ -138,7 +150,7 @@ def _take_traced(arrays: BagArrays, runs: jax.Array, size: int) -> BagArrays:
 
 
 def _padded(xp: Any, arrays: BagArrays) -> BagArrays:
-    """Its values and weights end in a missing entry, which all padding copies."""
+    """Appends one missing entry to the values and weights, for `_take` to copy as padding."""
     values, weights = jax.tree.map(lambda a: xp.pad(a, (0, 1)), (arrays.values, arrays.weights))
     return arrays._replace(values=values, weights=weights)
 
@@ -148,7 +160,8 @@ def _take(
 ) -> BagArrays:
     lengths, places = old.lengths[bags], xp.arange(size, dtype=np.int32)
     ends = xp.cumsum(lengths, dtype=np.int32)
-    # Padding within a concatenated batch comes before a bag's entries, so count from its end.
+    # In a concatenated batch, padding may come before a bag's entries, so they are located from the
+    # bag's end.
     shifts = xp.pad(_up_to_each(xp, bag_ids, old.lengths.size)[bags] - ends, (0, 1))
     new = _up_to_each(xp, ends, size)
     sources = xp.where(new < bags.size, places + shifts[new], bag_ids.size)
@@ -158,7 +171,7 @@ def _take(
 
 
 def _up_to_each(xp: Any, numbers: Array, stop: int) -> Array:
-    """How many of the numbers are at most 0, at most 1, and so on."""
+    """For each k below `stop`, counts the numbers that are at most k."""
     size = {"minlength" if xp is np else "length": stop + 1}
     return xp.cumsum(xp.bincount(xp.clip(numbers, 0, stop), **size)[:stop], dtype=np.int32)
 

@@ -66,7 +66,7 @@ def as_weights(weights: Any) -> Array:
             raise TypeError("some are text")
         if isinstance(weights, np.ma.MaskedArray):
             array = np.where(np.ma.getmaskarray(weights), np.nan, array)
-        with np.errstate(over="ignore"):  # check_finite reports it.
+        with np.errstate(over="ignore"):  # check_finite reports an overflow.
             return array.astype(np.float32)
     except (TypeError, ValueError) as error:
         raise TypeError(

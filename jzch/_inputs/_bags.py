@@ -28,15 +28,17 @@ _FIELDS = ("values", "lengths", "weights", "_drift", "_counts")
 class Bags(metaclass=AdviceMeta):
     """A batch of lists of ids, each of which a lookup pools into one vector.
 
-    Make one with `jzch.bags`. It is a read-only pytree, and `len` gives the number of bags.
-    Batches of equal sizes (see `pad_to`) can be stacked with `jax.tree.map`, to `scan` or `vmap`
-    over them, or concatenated, as when each process makes its part of a sharded batch. To cut
-    one, index it with a slice or a mask, or call `split`. Its leaves have different lengths, so a
-    cut of each parts the ids from their bags. A lookup of such bags raises an error, or under `jit`
-    gives NaN.
+    Make one with `jzch.bags`. It is a read-only pytree, and `len` gives the number of bags. Batches
+    of equal sizes (see `pad_to`) can be stacked with `jax.tree.map`, to `scan` or `vmap` over them,
+    or concatenated, as when each process makes its part of a sharded batch.
+
+    To take some of the bags, index the batch with a slice or a mask, or call `split`. Do not slice
+    its leaves with `jax.tree.map`: they have different lengths, so that separates the ids from
+    their bags. A lookup of such bags raises an error, or under `jit` gives NaN.
     """
 
-    # Not a dataclass, so that `replace` cannot part the derived leaves from their sources.
+    # This is not a dataclass, because `replace` could then change a leaf without updating the
+    # leaves that are derived from it.
     __slots__ = ("_leaves",)
     _leaves: tuple[Ids, Array, Array | None, Array, Array]
 
@@ -53,9 +55,10 @@ class Bags(metaclass=AdviceMeta):
 
     @property
     def values(self) -> Ids:
-        """`Ids` [entries], those of all bags in order, and then missing ids as padding.
+        """`Ids` [entries], the ids of all the bags in order, and then missing ids as padding.
 
-        Concatenating each leaf leaves padding between them; `jzch.bags(bags)` moves it to the end.
+        Concatenating batches leaf by leaf leaves padding between the bags. `jzch.bags(bags)` moves
+        it to the end.
         """
         return self._arrays.values
 
@@ -73,9 +76,10 @@ class Bags(metaclass=AdviceMeta):
         return int(self.lengths.shape[-1])
 
     def __getitem__(self, index: Any) -> "Bags":
-        """The bags that a slice, a mask or an array of numbers picks; or a batch of stacked bags.
+        """Selects bags by a slice, a mask or an array of indices.
 
-        On the host the result has no padding. Inside `jit` it keeps the number of entries.
+        On the host the result has no padding. Inside `jit` it keeps the number of entries. If
+        batches are stacked, an integer selects one of them.
         """
         if self.lengths.ndim > 1 and isinstance(index, int | np.integer):
             index = range(len(self.lengths))[index]
@@ -98,12 +102,15 @@ class Bags(metaclass=AdviceMeta):
         return self._take(chosen[None], size)[0]
 
     def split(self, n: int, pad_to: int | None = None) -> "Bags":
-        """Stacks n equal runs of the bags, for `scan`, `vmap` or `shard_map`, also inside `jit`.
+        """Splits the bags into n equal runs, and stacks them for `scan`, `vmap` or `shard_map`.
+
+        It also works inside `jit`.
 
         Args:
-            n: It must divide the number of bags.
-            pad_to: The entries of each run. By default as many as the whole batch has, which any
-                run fits. If one does not, that is an error, or inside `jit` its lookups are NaN.
+            n: The number of runs. It must divide the number of bags.
+            pad_to: The number of entries in each run. The default is that of the whole batch, which
+                is enough for any run. A run that does not fit raises an error, or inside `jit` its
+                lookups give NaN.
 
         Returns:
             `Bags` whose lengths are [n, bags / n], and whose values are [n, entries].
@@ -154,10 +161,10 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
     sum, and values after the last bag are ignored. The result's `lengths` are the ones in effect.
 
     Args:
-        values: With `lengths`, the ids of all bags in order: `Ids` or anything one-dimensional
-            that `jzch.ids` takes. Without, one list for each bag: a list or pandas Series of lists
-            or arrays, a Polars or Arrow list column, or a 2-D array. None or a null is an empty
-            bag. `Bags` are padded anew, as after a slice.
+        values: With `lengths`, the ids of all bags in order: `Ids` or anything one-dimensional that
+            `jzch.ids` takes. Without `lengths`, one list for each bag: a list or pandas Series of
+            lists or arrays, a Polars or Arrow list column, or a 2-D array. None or a null is an
+            empty bag. Existing `Bags`, such as a slice of a batch, are padded again.
         lengths: Integers [bags], how many values each bag takes.
         weights: A number for each value, flat or nested as `values` is. They are kept as float32,
             and those of missing ids and of padding become 0.
@@ -206,7 +213,7 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
 
     xp: Any = np if is_concrete(flat, lengths) else jnp
     present = xp.asarray(flat.present)
-    if xp is jnp:  # Otherwise the lengths have been checked against it.
+    if xp is jnp:  # On the host, `_checked_lengths` has refused ids after the last bag.
         present &= jnp.arange(flat.size) < total
     all_present = xp is np and present.all()
 
@@ -220,7 +227,7 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
     if weights is not None:
         weights = masked_and_padded(weights)
         check_finite(weights)
-    # Arrays that were made just now, and need no change, need no copy either.
+    # The ids are not copied if this call made them and they need no masking or padding.
     if padding or not all_present or not fresh:
         flat = jax.tree.map(masked_and_padded, flat)
     counts = lengths if all_present else _bag_arrays.in_each_bag(xp, present, lengths)
@@ -323,8 +330,8 @@ def _clamped_layout(lengths: Array, size: int) -> tuple[Array, Array]:
         lengths = lengths.astype(np.int32)
     largest = size if is_symbolic(size) else min(size, int(np.iinfo(lengths.dtype).max))
     clipped = jnp.clip(lengths, 0, largest).astype(jnp.uint32)
-    # The sum is below 2 * size when it first reaches `size`, so it can only wrap after that,
-    # and the running maximum holds it there.
+    # The sum is below 2 * size when it first reaches `size`, so it can only wrap after that. The
+    # running maximum keeps all the later ends at `size`.
     ends = jax.lax.cummax(jnp.minimum(jnp.cumsum(clipped, dtype=jnp.uint32), size))
     ends = ends.astype(jnp.int32)
     bags_ending_at = jnp.zeros(size + 1, jnp.int32).at[ends].add(1)

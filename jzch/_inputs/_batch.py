@@ -1,7 +1,7 @@
 """Turns ids and bags into the kernels' batches.
 
-A batch may have leading dimensions, as `vmap` and `scan` give it. Without `bag_ids` its last axis
-is one bag; with them, the last axis has the entries of all the bags.
+A batch may have leading dimensions, which come from `vmap` and `scan`. Without `bag_ids` its last
+axis is one bag; with them, the last axis has the entries of all the bags.
 """
 
 import itertools
@@ -24,10 +24,10 @@ COMBINERS = ("sum", "mean", "sqrtn")
 
 
 class Request(NamedTuple):
-    """What to sum, and what to multiply each sum by."""
+    """The entries of a lookup, and the factor by which to multiply each bag's sum."""
 
     batch: Batch
-    shape: tuple[int, ...]  # Of the bags.
+    shape: tuple[int, ...]  # The shape of the result, without the vectors' axis.
     factors: jax.Array | None
 
 
@@ -50,10 +50,10 @@ def refuse_bags(ids: object) -> None:
 def request(
     ids: Ids | Bags, combiner: str | None, table_index: Any, xp: Any = jnp, intact: Any = None
 ) -> Request:
-    """Bags are always pooled, by their sum unless a combiner is given.
+    """Makes the request for one lookup. `Bags` are always pooled, by their sum by default.
 
-    With NumPy for `xp`, it takes ids on the host, and compiles nothing. A caller that knows whether
-    the bags are `intact` spares their check.
+    With NumPy as `xp`, it takes ids on the host and compiles nothing. A caller that already knows
+    whether the bags are intact passes `intact`, so that they are not checked again.
     """
     table_ids = _table_ids(xp.asarray(entries(ids).present), table_index)
     return _request(ids, combiner, table_ids, intact, xp)
@@ -65,7 +65,10 @@ def requests(
     table_indices: Sequence[int],
     intact: Sequence[Any],
 ) -> list[Request]:
-    """A `request` for each, off a mesh. Neighbours of one size share their arithmetic."""
+    """Makes a `request` for each input, outside a mesh.
+
+    Adjacent inputs of the same size get their table ids from one shared operation.
+    """
     masks = [jnp.asarray(entries(ids).present) for ids in inputs]
     marked = []
     for _, run in itertools.groupby(
@@ -88,7 +91,7 @@ def _request(
         batch = jax.tree.map(lambda array: xp.expand_dims(array, -1), batch)
     shape = result_shape(ids, combiner)
     one: Any = None
-    if isinstance(ids, Bags):  # A traced program cannot raise.
+    if isinstance(ids, Bags):  # A traced program cannot raise, so damaged bags give NaN.
         intact = ids._arrays.intact if intact is None else intact
         one = xp.where(intact, np.float32(1), np.float32(np.nan))
     if combiner in (None, "sum"):
@@ -100,7 +103,7 @@ def _request(
 
 
 def result_shape(ids: Ids | Bags, combiner: str | None) -> tuple[int, ...]:
-    """Of a lookup's result, less its last axis."""
+    """Returns the shape of a lookup's result, without its last axis."""
     if isinstance(ids, Bags):
         return tuple(ids.lengths.shape)
     return ids.shape if combiner is None else ids.shape[:-1]
@@ -115,7 +118,7 @@ def _table_ids(present: jax.Array, table_index: Any) -> jax.Array:
 
 
 def flatten(batch: Batch, bags: int) -> Batch:
-    """Drops the leading dimensions. `bags` counts the bags under all of them."""
+    """Flattens a batch's leading dimensions. `bags` is the total number of bags across them."""
     if batch.bag_ids is not None and batch.bag_ids.ndim > 1:
         lead = batch.bag_ids.shape[:-1]
         count = math.prod(lead)
@@ -126,7 +129,7 @@ def flatten(batch: Batch, bags: int) -> Batch:
 
 
 def occupied(parts: Sequence[Part]) -> list[Part]:
-    """The parts that have entries, with their values as [bags, width]."""
+    """Returns the parts that have entries, with their values reshaped to [bags, width]."""
     counts = [math.prod(part.values.shape[:-1]) for part in parts]
     return [
         part._replace(values=part.values.reshape(bags, part.values.shape[-1]))
@@ -136,7 +139,7 @@ def occupied(parts: Sequence[Part]) -> list[Part]:
 
 
 def join(parts: Sequence[Part], width: int) -> Part:
-    """Makes one flat part of any number, in order."""
+    """Concatenates any number of parts, in order, into one flat part."""
     parts = occupied(parts)
     if not parts:
         words = jnp.zeros(0, jnp.uint32)
@@ -152,12 +155,15 @@ def join(parts: Sequence[Part], width: int) -> Part:
 
 
 def no_hints(batch: Batch) -> jax.Array:
-    """Hints that name no row."""
+    """Returns a hint of -1 for each entry, which means that its row is unknown."""
     return jnp.full_like(batch.table_ids, -1)
 
 
 def join_batches(batches: Sequence[Batch], counts: Sequence[int] | None = None) -> Batch:
-    """Makes one flat batch of several, which have `counts` bags; by default, one an entry."""
+    """Concatenates batches into one flat batch.
+
+    `counts` has the number of bags in each batch. By default each entry is its own bag.
+    """
     counts = counts or [batch.low.size for batch in batches]
     lengths = {batch.low.size // bags for batch, bags in zip(batches, counts, strict=True)}
     regular = len(lengths) == 1 and all(batch.bag_ids is None for batch in batches)
@@ -180,7 +186,10 @@ def take(array: jax.Array, places: jax.Array, fill: Any) -> jax.Array:
 
 
 def total(part: Part, table_count: int, measure: Callable[[jax.Array], jax.Array]) -> jax.Array:
-    """Sums a function of a flat part's elements, once those of equal ids are added. 0 gives 0."""
+    """Adds up the vectors of equal ids in a flat part, and sums `measure` over their elements.
+
+    `measure` must map 0 to 0, because the merged array is padded with zeros.
+    """
     segments = -(-64 // table_count)
     layout = _format.plain_layout(table_count, segments)
     return jnp.sum(
@@ -189,10 +198,10 @@ def total(part: Part, table_count: int, measure: Callable[[jax.Array], jax.Array
 
 
 def bare(batch: Batch) -> Batch:
-    """Its ids and table ids alone."""
+    """Returns the batch with only its ids and table ids."""
     return Batch(batch.low, batch.high, batch.table_ids)
 
 
 def without_values(batch: Batch) -> Part:
-    """A part of no width, in which each entry of a flat batch is a bag."""
+    """Makes a part with vectors of width 0, in which each entry of a flat batch is a bag."""
     return Part(jnp.zeros((batch.low.size, 0), jnp.float32), batch)

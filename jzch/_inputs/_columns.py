@@ -1,4 +1,4 @@
-"""Reads the columns of `jzch.batch`. Plain integers stay where they are, until they are packed."""
+"""Reads the columns of `jzch.batch`. Plain integer columns are not copied before packing."""
 
 import sys
 from collections.abc import Mapping
@@ -48,7 +48,7 @@ def named_columns(columns: Any) -> Mapping[str, Any]:
 
 
 def read_column(values: Any, lengths: Any, pad_to: Any) -> Column:
-    """Reads it as `jzch.bags` does if it is jagged, and otherwise as `jzch.ids` does."""
+    """Reads a jagged column as `jzch.bags` does, and any other column as `jzch.ids` does."""
     if (integers := _integers(values)) is None:
         values = unwrapped(adopt(values))
     elif lengths is None and pad_to is None:
@@ -83,14 +83,17 @@ def _table_columns(table: Any) -> list[tuple[Any, Any]]:
 
 
 def _pandas_columns(frame: Any) -> list[tuple[Any, Any]]:
-    # To make a Series takes longer than to pack 10,000 ids, and only this method avoids it.
+    # Making a Series takes longer than packing 10,000 ids. Only this private method avoids it.
     if arrays := getattr(frame, "_iter_column_arrays", None):
         return list(zip(frame.columns.tolist(), arrays(), strict=True))
     return list(frame.items())
 
 
 def _ids_of(values: Any) -> tuple[npt.NDArray[Any], npt.NDArray[np.bool_] | None]:
-    """The integers of what `jzch.ids` takes, and which are present, or None if all are."""
+    """Converts what `jzch.ids` takes to integers and a mask of the present ones.
+
+    The mask is None if all the ids are present.
+    """
     if type(values) is not np.ndarray:
         values = preferring_arrow(values, as_rows=False)
     if (integers := _integers(values)) is not None:
@@ -106,7 +109,7 @@ def _ids_of(values: Any) -> tuple[npt.NDArray[Any], npt.NDArray[np.bool_] | None
 
 
 def _integers(column: Any) -> npt.NDArray[Any] | None:
-    """A column of integers with no nulls as a NumPy array, if it is one."""
+    """Returns the column as a NumPy array if it has only integers and fits a batch, else None."""
     if type(column) is np.ndarray:
         is_plain = column.dtype.kind in "iu" and column.ndim > 0 and column.size <= MAX_BATCH
         return column if is_plain else None
@@ -126,7 +129,7 @@ def _integers(column: Any) -> npt.NDArray[Any] | None:
 
 
 def _has_lists(column: Any) -> bool:
-    """Whether the rows of an unwrapped column are lists, which may differ in length or not."""
+    """Whether the rows of an unwrapped column are lists, even if all have the same length."""
     if is_instance(column, "pyarrow", "Array", "ChunkedArray"):
         return _arrow.has_lists(column.type)
     if is_instance(column, "polars", "Series"):

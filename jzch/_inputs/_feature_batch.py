@@ -27,10 +27,10 @@ class FeatureBatch(metaclass=AdviceMeta):
     `len` gives the number of examples, and iteration gives the names. `dict(batch)` is the dict of
     features that it stands for.
 
-    Its leaf has a row for each example. It can be sharded by rows, and batches of equal sizes (see
-    `pad_to`) can be concatenated or stacked with `jax.tree.map`. To cut one, call `split`. A bag's
-    ids may lie in other examples' rows, so after a cut or a shuffle of the leaf, a lookup of jagged
-    features raises an error, or on a device gives NaN.
+    Its one leaf has a row for each example. It can be sharded by rows, and batches of equal sizes
+    (see `pad_to`) can be concatenated or stacked with `jax.tree.map`. To divide a batch, call
+    `split`. Do not slice or shuffle the leaf, because a bag's ids may be stored in other examples'
+    rows. After that, a lookup of jagged features raises an error, or on a device gives NaN.
     """
 
     __slots__ = ("_fields", "_words")
@@ -58,7 +58,7 @@ class FeatureBatch(metaclass=AdviceMeta):
         return len(self._words)
 
     def __getitem__(self, key: str | int) -> Any:
-        """The `Ids` or `Bags` of this name; or with a number, one of several stacked batches."""
+        """Returns a feature's `Ids` or `Bags` by name, or one of the stacked batches by index."""
         if isinstance(key, int | np.integer) and self._words.ndim > 2:
             if not -len(self._words) <= key < len(self._words):
                 raise IndexError(f"There is no run {key} among {len(self._words)}.")
@@ -73,13 +73,15 @@ class FeatureBatch(metaclass=AdviceMeta):
         return _unpacked(self, (key,), "Indexing", standalone=True)[0][key]
 
     def split(self, n: int, pad_to: Mapping[str, int] | None = None) -> "FeatureBatch":
-        """Stacks n equal runs of the examples, for `scan` or `vmap`, also inside `jit`.
+        """Splits the examples into n equal runs, and stacks them for `scan` or `vmap`.
+
+        It also works inside `jit`.
 
         Args:
-            n: It must divide the number of examples.
-            pad_to: The entries of each run, by the name of a jagged feature. By default as many as
-                the batch has, which any run fits. If one does not, that is an error, or inside
-                `jit` its lookups are NaN.
+            n: The number of runs. It must divide the number of examples.
+            pad_to: A dict from the name of a jagged feature to its number of entries in each run.
+                The default is that of the whole batch, which is enough for any run. A run that does
+                not fit raises an error, or inside `jit` its lookups give NaN.
 
         Returns:
             A `FeatureBatch` with a leading axis of n. Index it with a number for one of the runs.
@@ -123,7 +125,10 @@ def _assemble(fields: Fields, leaves: Iterable[Any]) -> FeatureBatch:
 
 
 def _with_key(value: FeatureBatch) -> tuple[Any, Fields]:
-    """The key follows the fields, so that no checkpoint fits a batch of other features."""
+    """Flattens a batch under a key that has a digest of its fields.
+
+    A checkpoint therefore cannot be restored into a batch with other features.
+    """
     key = jax.tree_util.GetAttrKey(f"words_{layout_of(value._fields).digest}")
     return [(key, value._words)], value._fields
 
@@ -140,8 +145,8 @@ def batch(
 ) -> FeatureBatch:
     """Packs all the features of a step into one array, for an `EmbedCollection`.
 
-    Call it on the host. Each array that enters `jit` takes time, and a dict of features has three
-    or more for each feature. The results are those of the dict.
+    Call it on the host. Each array that is passed to `jit` adds overhead, and a dict of features
+    has three or more arrays for each feature. Lookups give the same results as for that dict.
 
     A column is *jagged*, and is read as by `jzch.bags`, if it is `Bags`, if its rows are lists, or
     if `lengths` or `pad_to` names it. Any other column is read as by `jzch.ids`. So give sequences
@@ -150,9 +155,10 @@ def batch(
     Args:
         columns: A dict from name to column, or a pandas, Polars or Arrow table. All the columns
             have the same number of examples. They are copied.
-        lengths: By name, the length of each bag, for the columns that hold flat values.
-        pad_to: By name, the entries that a jagged feature is padded to, so that `jit` compiles
-            once. The size, given or not, is rounded up to a multiple of the number of examples.
+        lengths: A dict from the name of a column of flat values to the length of each bag.
+        pad_to: A dict from the name of a jagged feature to the number of entries that it is padded
+            to, so that `jit` compiles once. With or without `pad_to`, the number of entries is
+            rounded up to a multiple of the number of examples.
 
     Returns:
         A `FeatureBatch`.
@@ -202,9 +208,10 @@ def batch(
 def features_of(
     value: FeatureBatch, pooled: Container[str], caller: str
 ) -> tuple[dict[str, Ids | Bags], Any]:
-    """Its features, and whether its bags are intact, which a lookup then need not check again.
+    """Returns a batch's features, and whether its bags are intact, so a lookup need not check.
 
-    A `pooled` feature with one id for each example has bags of one, so that no bag spans examples.
+    A `pooled` feature with one id for each example gets a last axis of length 1, so that pooling
+    does not sum across examples.
     """
     features, intact = _unpacked(value, tuple(value.keys()), caller, standalone=False)
     for field in value._fields:
@@ -215,7 +222,7 @@ def features_of(
 
 @functools.lru_cache(maxsize=256)
 def _fields_of(described: tuple[Any, ...]) -> Fields:
-    """Equal fields are one object, which `jit` compares at once."""
+    """Returns the same object for equal fields, so that `jit` can compare them by identity."""
     return tuple(Field(*each) for each in described)
 
 

@@ -36,7 +36,10 @@ RAGGED_ADVICE = (
 
 
 class HostIds(NamedTuple):
-    """Two arrays of one shape. `bits` is 0 wherever `present` is False, and may be the caller's."""
+    """Ids on the host, as two arrays of one shape.
+
+    `bits` is 0 wherever `present` is False. It may share memory with the user's array.
+    """
 
     bits: npt.NDArray[np.uint64]
     present: npt.NDArray[np.bool_]
@@ -154,7 +157,8 @@ def _from_python_ints(items: Sequence[int]) -> HostIds:
 
 def _from_decimals(items: Sequence[Decimal]) -> HostIds:
     numbers = [item for item in items if not item.is_nan()]
-    _check_range(numbers or [0])  # First, since int(Decimal("1e999999")) takes minutes.
+    # The range is checked first, since int(Decimal("1e999999")) takes minutes.
+    _check_range(numbers or [0])
     integers = list(map(int, numbers))
     if integers != numbers:
         raise _fractional(next(item for item in numbers if item != int(item)))
@@ -171,7 +175,7 @@ def _check_range(items: Sequence[Any]) -> None:
 
 
 def _from_text(items: Sequence[Any], kind: type) -> HostIds:
-    # Joining them saves a call for each, which counts if they are many and short.
+    # Hashing the strings together saves a call for each, which matters for many short ones.
     joins = issubclass(kind, str) and len(items) >= 32 and len(items[0]) + len(items[-1]) < 100
     if joins and (hashed := _id_arrays.hash_strings(list(items))):
         return HostIds(*hashed)
@@ -189,7 +193,7 @@ def _from_text(items: Sequence[Any], kind: type) -> HostIds:
 
 
 def _from_floats(array: npt.NDArray[Any]) -> HostIds:
-    # A long double has usually been a float64 on its way here, so it earns no more digits.
+    # A long double has usually passed through float64, so only 53 of its bits are trusted.
     digits = min(jnp.finfo(array.dtype).nmant + 1, 53)
     present = ~np.isnan(array)
     filled = np.where(present, array.astype(np.promote_types(array.dtype, np.float64)), 0)
@@ -235,7 +239,10 @@ def _from_numpy(array: npt.NDArray[Any]) -> HostIds:
 
 
 def _check_padded_bytes(items: Sequence[bytes], width: int) -> None:
-    """NumPy drops the zeros that end an `S` item. They are padding in text, but not in binary."""
+    """Refuses an `S` array of binary ids whose trailing zero bytes NumPy has dropped.
+
+    Such zeros are padding in text, but in binary data they may be part of the id.
+    """
     if min(map(len, items)) == width or _is_text(b" ".join(items), complete=True):
         return
     for item in items:
@@ -266,7 +273,7 @@ def _from_pandas(array: Any) -> HostIds:
 
 
 def _from_polars(column: Any) -> HostIds:
-    """It needs no pyarrow, which Polars does without."""
+    """Converts a Polars column without pyarrow, which Polars does not require."""
     polars, kind = sys.modules["polars"], column.dtype
     check_count(len(column) * math.prod(getattr(kind, "shape", ())))
     valid, rest = column.is_not_null().to_numpy(), column.drop_nulls()
@@ -275,7 +282,8 @@ def _from_polars(column: Any) -> HostIds:
         return _spread(inner.reshape((len(rest), kind.size, *inner.bits.shape[1:])), valid)
     if kind.is_nested():
         raise TypeError(f"jzch.ids cannot take a Polars column of type {kind}. {RAGGED_ADVICE}")
-    if kind.is_integer() and not is_polars_integer(kind):  # NumPy would get floats.
+    # NumPy would get 128-bit integers as floats.
+    if kind.is_integer() and not is_polars_integer(kind):
         return _spread(_from_python_ints(rest.to_list()), valid)
     packed = _from_numpy(rest.to_numpy())
     return packed if len(rest) == len(column) else _spread(packed, valid)
@@ -324,7 +332,8 @@ def _from_codes(codes: npt.NDArray[Any], categories: Any, are_text: bool = False
             f"{codes.min()} to {codes.max()}."
         )
     codes = codes.astype(np.intp, copy=False)
-    if are_text and len(categories) <= len(codes):  # To hash them all is faster, and refuses none.
+    # Hashing all the categories is faster here, and an unused text cannot cause an error.
+    if are_text and len(categories) <= len(codes):
         by_code = _missing(len(categories) + 1)
         by_code.bits[:-1], by_code.present[:-1] = convert(categories)
     else:

@@ -24,10 +24,10 @@ from jzch._inputs._limit import check_count, checked_lengths, lengths_of, size_o
 
 
 def unnest(rows: Any, name: str, caller: str) -> tuple[list[Any], Any]:
-    """Returns one or more pieces that, joined, hold the items of all rows, and each row's length.
+    """Returns the items of all the rows, in one or more flat pieces, and each row's length.
 
-    Rows are merged into one piece only where that changes no value. A null row is empty.
-    Errors speak of the argument `name` of `caller`.
+    Rows are merged into one piece only where that changes no value. A null row is empty. Error
+    messages refer to `rows` as the argument `name` of `caller`.
     """
     need = f"{caller} needs `{name}` to hold one list for each row"
     check_count(size_of(rows))

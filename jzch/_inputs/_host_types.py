@@ -43,7 +43,7 @@ def is_scalar_type(kind: type) -> bool:
 
 
 def adopt(values: Any) -> Any:
-    """Gives a buffer of numbers as NumPy's, and another library's Arrow data as pyarrow's."""
+    """Converts a buffer of numbers to NumPy, and an unknown library's Arrow data to pyarrow."""
     if isinstance(values, memoryview):
         is_bytes = values.ndim == 1 and values.format[-1] in "Bc" and values.itemsize == 1
         is_bytes = is_bytes and not isinstance(values.obj, np.ndarray)
@@ -57,20 +57,23 @@ def adopt(values: Any) -> Any:
             return values
         raise ImportError(f"jzch reads {type(values).__name__} with pyarrow: pip install pyarrow")
     column = arrow.chunked_array(values if streams else [arrow.array(values)])
-    if arrow.types.is_struct(column.type):  # How a table travels.
+    if arrow.types.is_struct(column.type):  # Arrow's C interface passes a table as a struct.
         return arrow.table(column.flatten(), names=[field.name for field in column.type])
     return column
 
 
 @functools.lru_cache(maxsize=256)
 def _is_known(kind: type) -> bool:
-    """Whether it is an array or a table of a library that jzch reads itself."""
+    """Whether this is an array or table type of pandas, Polars or pyarrow, which jzch reads."""
     homes = (base.__module__.partition(".")[0] for base in kind.__mro__)
     return hasattr(kind, "__len__") and any(home in _KNOWN_LIBRARIES for home in homes)
 
 
 def unwrapped(column: Any) -> Any:
-    """A Polars column's storage, or the Arrow array behind a pandas column. Any other as it is."""
+    """Returns a Polars extension column's storage, or the Arrow array behind a pandas column.
+
+    Any other column is returned unchanged.
+    """
     if is_instance(column, "polars", "Series"):
         return column.ext.storage() if hasattr(column.dtype, "ext_storage") else column
     if is_instance(column, "pandas", "Series", "Index") and not isinstance(column.dtype, np.dtype):
@@ -82,9 +85,10 @@ def unwrapped(column: Any) -> Any:
 
 
 def preferring_arrow(column: Any, as_rows: bool) -> Any:
-    """Unwraps a column. With pyarrow, Polars text and lists of ids become Arrow's, to be faster.
+    """Unwraps a column, and converts Polars text and lists of ids to Arrow, which reads faster.
 
-    One that will be refused, as rows of lists or as ids, stays, so that the error names its type.
+    The conversion needs pyarrow. `as_rows` says whether the caller expects a list in each row. A
+    column that the caller will refuse is not converted, so that the error names its Polars type.
     """
     if not is_instance(column := unwrapped(column), "polars", "Series"):
         return column
@@ -103,5 +107,5 @@ def preferring_arrow(column: Any, as_rows: bool) -> Any:
 
 
 def is_polars_integer(kind: Any) -> bool:
-    """Whether this is a type of integers that NumPy and Arrow have too."""
+    """Whether this is a Polars integer type that NumPy and Arrow also have: not a 128-bit one."""
     return bool(kind.is_integer()) and "128" not in type(kind).__name__

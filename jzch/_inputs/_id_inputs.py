@@ -1,4 +1,4 @@
-"""Makes `Ids` of what users have: arrays, columns, lists, and sequences of different lengths."""
+"""Converts arrays, columns, lists, and sequences of different lengths to `Ids`."""
 
 from typing import Any
 
@@ -30,7 +30,8 @@ def ids(
       `memoryview` of bytes, a NumPy void and a `UUID` are the same ids as their bytes.
     - The zero bytes that end an item of a NumPy `S` array are padding if the array holds UTF-8
       text. Otherwise they are refused: view binary ids of 16 bytes as `V16`.
-    - A whole `Decimal`, or a whole float below 2**53 (2**24 in float32), is that integer.
+    - A `Decimal` with an integer value is that integer. So is such a float, if it is below 2**53
+      (2**24 in float32).
     - None, NaN, `pandas.NA`, a null, a masked entry and the empty string are *missing*: such an
       id reads zeros, gets no gradient and does not count in a mean.
 
@@ -39,12 +40,13 @@ def ids(
             shape; with pyarrow installed, whatever offers the Arrow C stream. An Arrow column may
             have any encoding, and an extension type is read as its storage. An `Ids` is returned
             as it is, and a list of them is stacked, also inside `jit`.
-        narrow: Accept JAX integers of 32 bits or fewer. They are refused by default, because
-            with x64 off they may be what is left of wider ids. Signed values are sign-extended,
+        narrow: Accept JAX integers of 32 bits or fewer. They are refused by default, because with
+            x64 off they may be 64-bit ids that JAX has truncated. Signed values are sign-extended,
             so they give the same ids as they do on the host.
-        pad_to: Makes [rows, pad_to] of one list for each row, as `jzch.bags` takes them. A short
-            row is padded with missing ids, and a long one is cut.
-        side: "right" or "left": where rows are padded and cut. "left" keeps a history's end.
+        pad_to: If given, `values` has one list for each row, as for `jzch.bags`, and the result is
+            [rows, pad_to]. A short row is padded with missing ids, and a long one is truncated.
+        side: "right" or "left": the end at which rows are padded and truncated. "left" keeps the
+            last ids of a history.
 
     Returns:
         `Ids` of the shape of `values`, or [rows, pad_to].

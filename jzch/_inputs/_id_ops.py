@@ -1,4 +1,4 @@
-"""NumPy's functions of arrays, for ids. Host arrays give host arrays, and JAX's give JAX's."""
+"""NumPy-style functions of ids. They return NumPy arrays unless an argument is a JAX array."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,8 @@ from jzch._inputs._limit import check_count, size_of
 def isin(a: Any, b: Any) -> Array:
     """Returns bools of the shape of `a`: whether each id is anywhere in `b`.
 
-    A missing id is in nothing. It sorts `b`, so its memory follows the two sizes' sum.
+    A missing id matches nothing. The function sorts `b`, so its memory is proportional to the sum
+    of the two sizes, not to their product.
 
     Args:
         a, b: `Ids` of any shapes, or whatever `jzch.ids` takes.
@@ -58,8 +59,10 @@ def concatenate(parts: Sequence[Any], axis: int | None = 0) -> Any:
     """Joins `Ids` along an axis, as `numpy.concatenate` does, or `Bags` one after another.
 
     Args:
-        parts: Each is `Ids`, or whatever `jzch.ids` takes; or all are `Bags`, of any sizes.
-        axis: Of the ids, whose shapes must agree on the others.
+        parts: A sequence of `Ids`, or of whatever `jzch.ids` takes; or a sequence of `Bags` of any
+            sizes.
+        axis: The axis along which ids are joined. Their shapes must agree on the other axes. For
+            `Bags` it must be 0.
 
     Examples:
         >>> jzch.concatenate([jzch.ids([1]), jzch.ids([2, 3])])
@@ -89,15 +92,15 @@ def _isin(a: Ids, b: Ids) -> jax.Array:
 
 
 def _search(a: Ids, b: Ids) -> jax.Array:
-    # One more id, a missing one, gives the search a place to end on, also if `b` is empty.
+    # An appended missing id gives the search an index to end on, even if `b` is empty.
     low, high, present = (jnp.pad(jnp.ravel(leaf), (0, 1)) for leaf in leaves_of(b))
-    # Of the ids that read 0, a present one comes first.
+    # A missing id is stored as 0, so it is sorted after a present id 0.
     high, low, missing = jax.lax.sort((high, low, ~present), num_keys=3)
 
     def is_lower(at: jax.Array) -> jax.Array:
         lower = (high[at] < a.high) | ((high[at] == a.high) & (low[at] < a.low))
         return lower & (at < b.size)
 
-    # The number of steps must be known, so a symbolic size takes those of the largest.
+    # The number of steps must be static, so a symbolic size is searched as the largest batch.
     first = _loops.bisect(MAX_BATCH if is_symbolic(b.size) else b.size, is_lower, a.low)
     return Ids(low[first], high[first], ~missing[first]) == a

@@ -1,4 +1,4 @@
-"""64-bit ids that pass through JAX whole, whether x64 is on or off."""
+"""64-bit ids that pass through JAX without truncation, whether x64 is on or off."""
 
 import dataclasses
 import math
@@ -72,8 +72,10 @@ class Ids(metaclass=AdviceMeta):
         """Makes ids of their lower and upper 32 bits, on the host or inside `jit`.
 
         Args:
-            low, high: uint32 arrays of one shape, or a scalar for all. An int32 gives its bits.
-            present: Bools of that shape, False where the id is missing. By default none is.
+            low, high: uint32 arrays of one shape. Either may be a scalar, which is broadcast. An
+                int32 is reinterpreted as uint32.
+            present: Bools of that shape, False where the id is missing. By default all the ids are
+                present.
         """
         mask = True if present is None else present
         for given in (low, high, mask):
@@ -92,7 +94,7 @@ class Ids(metaclass=AdviceMeta):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """As for an array."""
+        """The shape of the array of ids."""
         return tuple(self.low.shape)
 
     @property
@@ -126,7 +128,7 @@ class Ids(metaclass=AdviceMeta):
         return equal if equal is NotImplemented else ~equal
 
     def __hash__(self) -> int:
-        """A single id hashes by its value, so that `set(ids)` has each once."""
+        """A single id hashes by its value, so that `set(ids)` removes duplicates."""
         if _fault(self) or self.shape or not is_concrete(self):
             return object.__hash__(self)
         return hash(int(self.to_numpy()))
@@ -149,7 +151,7 @@ class Ids(metaclass=AdviceMeta):
         return Ids(*(leaf.reshape(*shape) for leaf in leaves))
 
     def to_numpy(self, dtype: npt.DTypeLike = np.uint64) -> npt.NDArray[Any]:
-        """Returns a NumPy array of their shape, outside `jit`. A missing id reads 0; see `present`.
+        """Returns the ids as a NumPy array, outside `jit`. A missing id is 0; see `present`.
 
         Args:
             dtype: uint64, or int64, in which negative ids come back as they were given.
@@ -201,7 +203,11 @@ def check_ids(value: object, caller: str) -> Ids:
 
 
 def read_only(leaf: Any) -> Any:
-    """On the CPU, JAX reads a NumPy array in place, perhaps long after the call that took it."""
+    """Returns a read-only view of a NumPy array, and any other leaf unchanged.
+
+    On the CPU, JAX reads a NumPy array in place, perhaps long after the call that took it, so a
+    later write could change that call's result.
+    """
     if isinstance(leaf, np.ndarray) and leaf.flags.writeable:
         leaf = leaf.view()
         leaf.setflags(write=False)

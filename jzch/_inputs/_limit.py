@@ -1,4 +1,4 @@
-"""Refuses input that is longer than a batch can be, by its length and before any of it is read."""
+"""Refuses input that is too long for a batch. It checks lengths, before any item is read."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ def check_count(count: Any) -> None:
 
 def size_of(values: Any) -> Any:
     """The number of items of an array or a data frame, or of a sequence's first level."""
-    shape = getattr(values, "shape", None)  # That of a lazy data frame may be lazy too.
+    shape = getattr(values, "shape", None)  # The shape of a lazy data frame may itself be lazy.
     if isinstance(shape, tuple) and all(isinstance(n, int) or is_symbolic(n) for n in shape):
         return math.prod(shape)
     return int(lengths_of([values])[0]) if hasattr(values, "__len__") else 1
@@ -27,13 +27,13 @@ def size_of(values: Any) -> Any:
 def lengths_of(rows: Sequence[Any]) -> npt.NDArray[np.int64]:
     try:
         return np.fromiter(map(len, rows), np.int64, len(rows))
-    except OverflowError:  # A range can be longer than `len` can say.
+    except OverflowError:  # The length of a range can overflow `len`.
         raise _too_many("2**63 or more") from None
 
 
 def checked_lengths(lengths: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
     """Returns the lengths of some rows, if their items fit in one batch."""
-    check_count(lengths.sum(dtype=np.float64))  # Integers could wrap.
+    check_count(lengths.sum(dtype=np.float64))  # A sum of integers could wrap.
     return lengths
 
 

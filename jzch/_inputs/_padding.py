@@ -1,7 +1,7 @@
 """Pads batches to a few lengths, since outside `jit` each new length compiles a program.
 
-So would a padding or a slice made by JAX, so NumPy makes them. No result shows the padding,
-not even the shapes of a gradient.
+Padding or slicing with JAX would also compile a program for each length, so NumPy does both. The
+padding is not visible in any result, including the shapes of a gradient.
 """
 
 import collections
@@ -26,21 +26,23 @@ from jzch._inputs._bags import Bags, assemble
 from jzch._inputs._ids import Ids
 
 _SHORTEST = 256
-# Past this many ids, or numbers in their vectors, the work outweighs the compiling.
+# Calls with more ids, or more elements in their vectors, than these limits are not padded, because
+# running them costs more than compiling them.
 _LONGEST, _LARGEST = 1 << 20, 1 << 26
-# Padding takes time too, so a shape that this many of the recent calls had gets its own program.
+# Padding takes time too, so a shape that more than this many recent calls had is not padded, and
+# gets its own program.
 _USUAL = 32
 _recent: collections.deque[int] = collections.deque(maxlen=8 * _USUAL)
 _runs_eagerly = jax.make_user_context(default_value=False)
 
 
 def round_up(count: int, least: int = _SHORTEST) -> int:
-    """A length to pad to."""
+    """Returns the length to pad `count` to: a power of two, or `least` if that is larger."""
     return max(least, next_power_of_two(count))
 
 
 def padded(array: Any, length: int, fill: int = 0) -> Any:
-    """A NumPy array or a traced one, lengthened along its first axis."""
+    """Pads a NumPy array or a traced array to `length` along its first axis."""
     if isinstance(array, jax.core.Tracer):
         widths = [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1)
         return jnp.pad(array, widths, constant_values=fill)
@@ -50,20 +52,20 @@ def padded(array: Any, length: int, fill: int = 0) -> Any:
 
 
 class Padding(NamedTuple):
-    """Makes the leading dimensions `shape` of a call's arrays one, of this `length`."""
+    """Flattens the leading dimensions `shape` of a call's arrays, and pads them to `length`."""
 
     shape: tuple[int, ...]
     length: int
 
     def add(self, tree: Any) -> Any:
-        """Adds zeros, which among ids are missing ones."""
+        """Pads each array with zeros. In `Ids`, zeros are missing ids."""
         return jax.tree.map(lambda array: placed_like(array, self._pad(on_host(array))), tree)
 
     def cut(self, result: jax.Array) -> jax.Array:
         if self.shape == (self.length,):
             return result
         rows = on_host(result)[: math.prod(self.shape)].reshape(self.shape + result.shape[1:])
-        # A copy, or the result would keep the padding alive.
+        # The rows are copied, because a view would keep the padding's memory alive.
         return placed_like(result, rows.copy()) if is_concrete(rows) else rows
 
     def _pad(self, array: Any) -> Any:
@@ -72,7 +74,10 @@ class Padding(NamedTuple):
 
 
 def padding_for(ids: Ids, *others: Any) -> Padding | None:
-    """For a call with a row for each id. None if it cannot be padded, or is usual."""
+    """Returns the padding for a call that has a row for each id.
+
+    Returns None if the call cannot be padded, or if its shape is frequent (see `is_usual`).
+    """
     if not can_pad([ids], others) or is_usual([ids]):
         return None
     return Padding(ids.shape, round_up(ids.size))
@@ -94,7 +99,10 @@ def padded_request(ids: Ids | Bags, combiner: str | None) -> tuple[Ids | Bags, P
 
 
 def padded_batch(batch: Batch, shape: tuple[int, ...]) -> tuple[Batch, Padding, Padding]:
-    """A flat batch for one with bags of this shape, and the paddings of its bags and entries."""
+    """Flattens and pads a batch whose bags have this `shape`.
+
+    Returns the new batch, the padding of its bags and the padding of its entries.
+    """
     bags = Padding(shape, round_up(math.prod(shape)))
     entries = Padding(batch.low.shape, round_up(batch.low.size))
     flat = _joined_batches([on_host(batch._replace(scales=None))], [math.prod(shape)])
@@ -102,7 +110,7 @@ def padded_batch(batch: Batch, shape: tuple[int, ...]) -> tuple[Batch, Padding, 
 
 
 def padded_parts(parts: Sequence[Part], table: Any) -> Sequence[Part]:
-    """Outside `jit`, joins each run of a gradient's parts of one kind into one padded part."""
+    """Outside `jit`, joins a gradient's adjacent parts of the same type into one padded part."""
     batches, numbers = [part.batch for part in parts], sum(part.values.size for part in parts)
     if not can_pad(batches, parts, table, numbers=numbers):
         return parts
@@ -110,31 +118,34 @@ def padded_parts(parts: Sequence[Part], table: Any) -> Sequence[Part]:
 
 
 def elementwise(function: Callable[[Any], Any], array: Any) -> Any:
-    """Applies a function of arrays. Outside `jit` NumPy does, which compiles nothing."""
+    """Applies `function` to `array`. A small eager call runs in NumPy, which compiles nothing."""
     if _is_eager(array) and array.size <= _LONGEST:
         return placed_like(array, function(on_host(array)))
     return function(array)
 
 
 def can_pad(requests: Sequence[Ids | Bags | Batch], *others: Any, numbers: int = 0) -> bool:
-    """Whether a call with so many `numbers` in its vectors is small, eager and off any mesh."""
+    """Whether a call is small, eager and outside any mesh. Its vectors have `numbers` elements."""
     is_eager = _is_small(requests) and _is_eager(others) and _is_off_mesh(requests)
     return is_eager and numbers <= _LARGEST
 
 
 def is_usual(requests: Sequence[Ids | Bags]) -> bool:
-    """Counts a call, and tells whether many of the recent ones had its shapes."""
+    """Records a call's shapes, and returns whether many of the recent calls had the same ones."""
     _recent.append(shapes := hash(tuple(leaf.shape for leaf in jax.tree.leaves(requests))))
     return _recent.count(shapes) > _USUAL
 
 
 def tracing_to_run(params: Any) -> contextlib.AbstractContextManager[None]:
-    """For a trace that is run at once, one operation at a time if that is outside `jit`."""
+    """Returns a context for tracing a function whose jaxpr will be evaluated straight away.
+
+    The context records whether that evaluation will be eager, one operation at a time.
+    """
     return _runs_eagerly(_is_eager(params))
 
 
 def is_known_before_run(requests: Sequence[Ids | Bags], table: jax.Array) -> bool:
-    """Whether this is such a trace outside `jit`, and the host can prepare these ids for it."""
+    """Whether this is an eager `tracing_to_run` trace, and NumPy can prepare these ids for it."""
     return bool(_runs_eagerly.value) and _is_small(requests) and _is_off_mesh(requests, table)
 
 
@@ -157,14 +168,20 @@ def _is_eager(operands: Any) -> bool:
 
 
 def _is_off_mesh(*trees: Any) -> bool:
-    """On a mesh, padding would move ids between devices, and so change the order of sums."""
+    """Whether no mesh is set, and no array is on one.
+
+    On a mesh, padding would move ids between devices, and so change the order of sums.
+    """
     arrays = [leaf for leaf in jax.tree.leaves(trees) if isinstance(leaf, jax.Array)]
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(a).sharding.mesh for a in arrays)]
     return all(mesh.empty for mesh in meshes)
 
 
 def _is_small(requests: Sequence[Ids | Bags | Batch]) -> bool:
-    """And concrete, but for the weights of bags, which are the only floats."""
+    """Whether the requests have at most `_LONGEST` entries in all, and are concrete.
+
+    The weights of bags, which are the only float leaves, may be traced.
+    """
     words = [leaf for leaf in jax.tree.leaves(requests) if leaf.dtype != np.float32]
     sizes = ((each.values if isinstance(each, Bags) else each).low.size for each in requests)
     return is_concrete(words) and sum(sizes) <= _LONGEST
@@ -181,7 +198,7 @@ def _padded_bags(arrays: BagArrays, bags: int) -> Bags:
 
 
 def _joined(parts: Sequence[Part]) -> Part:
-    """As `_batch.join`, on the host and with padding."""
+    """Concatenates parts as `_batch.join` does, but on the host, and pads the result."""
     values, batches, hints = zip(*on_host(parts), strict=True)
     rows = [each.reshape(math.prod(each.shape[:-1]), each.shape[-1]) for each in values]
     counts = list(map(len, rows))
@@ -194,7 +211,7 @@ def _joined(parts: Sequence[Part]) -> Part:
 
 
 def _joined_batches(batches: Sequence[Batch], counts: Sequence[int]) -> Batch:
-    """Of batches on the host, which have `counts` bags."""
+    """Concatenates and pads batches on the host. `counts` has the number of bags in each."""
     low, high, table_ids, bag_ids, scales = zip(*map(_batch.flatten, batches, counts), strict=True)
     sizes, firsts = [len(each) for each in low], itertools.accumulate(counts, initial=0)
     if sizes != list(counts) or any(own is not None for own in bag_ids):
@@ -214,7 +231,10 @@ def _joined_batches(batches: Sequence[Batch], counts: Sequence[int]) -> Batch:
 
 
 def _joined_entries(batches: Sequence[Batch], arrays: Sequence[Any], fill: int) -> Any:
-    """Joins and pads an array of each batch. Those that are None are filled in, unless all are."""
+    """Concatenates and pads `arrays`, which has one array or None for each batch.
+
+    A None stands for an array of `fill`. If all are None, the result is None.
+    """
     if (known := next((array for array in arrays if array is not None), None)) is None:
         return None
     pairs = zip(arrays, batches, strict=True)

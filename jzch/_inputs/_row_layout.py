@@ -12,10 +12,11 @@ A row has, in this order:
   and the part's checksum.
 - A zero, if that is needed to make the width even.
 
-A *part* is the rows that were made together. A jagged feature's entries run through the slots of
-the part's rows, so with k slots a row, entry e is in slot e % k of row e // k. Entries and bags are
-numbered within the part, so that parts can be joined. The links tell whether all parts are
-complete. A row of zeros is a part of its own: an example with no ids.
+A *part* is a run of rows that were packed together. A jagged feature's entries run through the
+slots of the part's rows, so with k slots a row, entry e is in slot e % k of row e
+
+k. Entries and bags are numbered within the part, so that parts can be concatenated. The links show
+whether all parts are complete. A row of zeros is a part of its own: an example with no ids.
 """
 
 import functools
@@ -36,7 +37,7 @@ _PRESENT = np.uint32(2**31)
 
 
 class Field(NamedTuple):
-    """A feature. `shape` is that of an example's ids, or if it is jagged, (slots,)."""
+    """One feature of a batch. `shape` is that of an example's ids, or (slots,) if it is jagged."""
 
     name: str
     shape: tuple[int, ...]
@@ -48,7 +49,7 @@ Fields = tuple[Field, ...]
 
 
 class Offsets(NamedTuple):
-    """A feature's slots in a row, and the words at which its data start."""
+    """A feature's number of slots in a row, and the word offset of each kind of its data."""
 
     slots: int
     ids: int
@@ -58,7 +59,7 @@ class Offsets(NamedTuple):
 
 
 class RowShape(NamedTuple):
-    """The words in a row, and where those lie that the features share."""
+    """A row's width in words, and the offsets of its presence bits and its links."""
 
     width: int
     presence: int
@@ -67,7 +68,7 @@ class RowShape(NamedTuple):
 
 
 class RowLayout(NamedTuple):
-    """Where the words of some fields lie. `digest` differs for any other fields."""
+    """The layout of a row for some fields. `digest` is a hash that identifies those fields."""
 
     offsets: tuple[Offsets, ...]
     row: RowShape
@@ -95,9 +96,11 @@ def layout_of(fields: Fields) -> RowLayout:
 
 
 def is_intact(fields: Fields, words: Array) -> Any:
-    """Whether the rows are complete parts, each in its order. It takes one sum over the rows.
+    """Whether the rows form complete parts, each in its original order.
 
-    Each row adds a hash of the join above it, and takes away one of the join below it.
+    Each row adds a hash of its boundary with the row above, and subtracts a hash of its boundary
+    with the row below. Rows that were packed next to each other compute the same hash for the
+    boundary between them, so the sum over intact rows is zero.
     """
     xp, at = namespace(words), layout_of(fields).row.links
     before, after, checksum = (words[:, at + i] for i in range(3))
@@ -113,9 +116,10 @@ def is_intact(fields: Fields, words: Array) -> Any:
 def unpack(
     fields: Fields, words: Array, names: Sequence[str], intact: Any, standalone: bool
 ) -> dict[str, Ids | Bags]:
-    """The named features. Unless the rows are `intact`, the bags have no ids, and read NaN.
+    """Returns the named features. If the rows are not `intact`, the bags have no ids and read NaN.
 
-    Only `standalone` bags can tell that their own leaves were cut, which costs a sum over each bag.
+    With `standalone`, the bags get the checksums that detect a later slicing of their own leaves.
+    That costs a sum over each bag.
     """
     layout, features = layout_of(fields), dict[str, Ids | Bags]()
     for field, at in zip(fields, layout.offsets, strict=True):
@@ -161,14 +165,18 @@ def _unpack_bags(
 
 
 def _tallies(low: Array, ends: Array, counts: Array) -> Array:
-    """The padding between two parts is zeros, so it may be summed with the next bag."""
+    """Computes the bags' tallies from the positions at which the bags end.
+
+    The padding between two parts is zeros, so including it in the next bag's sum is harmless.
+    """
     return tallies_of(low, namespace(ends).diff(ends, prepend=np.int32(0)), counts)
 
 
 def pack(fields: Fields, features: Mapping[str, Any], lead: tuple[int, ...], intact: Any) -> Array:
     """Undoes `unpack`, in NumPy or JAX, for bags whose padding is at their end.
 
-    `lead` ends in the examples of a part, and `intact` says for each part whether it is.
+    `lead` is the result's shape without its words, and its last axis is the examples of one part.
+    `intact` has a flag for each part. A part whose flag is false gets links that fail `is_intact`.
     """
     xp, layout = namespace(features), layout_of(fields)
     ids, flags, jagged = [], [xp.zeros((*lead, 0), bool)], []
@@ -205,7 +213,7 @@ def pack(fields: Fields, features: Mapping[str, Any], lead: tuple[int, ...], int
 
 
 def _weighted_sum(words: Array, factors: Array) -> Array:
-    """Over the last axis, wrapping."""
+    """Sums `words * factors` over the last axis, modulo 2**32."""
     factors = namespace(words, factors).broadcast_to(factors, words.shape)
     return (words * factors).sum(-1, dtype=np.uint32)
 

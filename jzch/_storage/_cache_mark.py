@@ -1,4 +1,4 @@
-"""Shows in a table's pytree structure that it is only a cache, so that `jit` and savers see it.
+"""Marks a table as a cache in its pytree structure, where `jit` and savers can see it.
 
 The mark is a node around the table's `sketch`. It adds no leaf, so a tree of shardings that was
 made for the plain table is a prefix of the cache, and an NNX graph still fits its state.
@@ -20,7 +20,10 @@ _ADVICE = (
 
 @dataclasses.dataclass(frozen=True)
 class CacheKey:
-    """Orbax refuses a tree with a kind of key that it does not know, and prints the key."""
+    """The pytree key of a cache's sketch, which prints as advice.
+
+    Orbax refuses a tree with a kind of key that it does not know, and prints the key.
+    """
 
     def __str__(self) -> str:
         return f"<{_ADVICE}>"
@@ -63,10 +66,10 @@ def unwrapped(node: Any) -> Any:
 
 
 def unmarked(tree: Any) -> Any:
-    """The tree with plain arrays in its caches, as a checkpoint has them."""
+    """Returns the tree with its cache marks removed, which is how a checkpoint stores it."""
 
     def stops(node: object) -> bool:
-        # `nnx.state` makes a mapping of a mark that is in no variable.
+        # `nnx.state` turns a mark that is outside any variable into a mapping.
         return is_mark(node) or (isinstance(node, Mapping) and [*node] == [str(CacheKey())])
 
     return jax.tree.map(lambda n: jax.tree.leaves(n)[0] if stops(n) else n, tree, is_leaf=stops)

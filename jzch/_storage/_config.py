@@ -1,4 +1,4 @@
-"""What users say about the tables and features of a collection."""
+"""The user's settings for the tables and features of a collection."""
 
 import dataclasses
 from typing import ClassVar, NamedTuple
@@ -19,18 +19,18 @@ MEMORIES = ("device", "host")
 
 
 class FeatureShape(NamedTuple):
-    """A feature's size in the whole batch of a step. Unpooled, each id is a bag of its own."""
+    """A feature's size in the whole batch of a step. Without pooling, each id counts as a bag."""
 
     table: str
     bags: int
-    entries: int  # With padding.
+    entries: int  # This includes padding.
     jagged: bool
     weighted: bool
     sequence: bool
 
 
 class PlanRecord(NamedTuple):
-    """What `jzch.plan` saw of a table's features, and whether it was free to place the table."""
+    """The feature shapes that `jzch.plan` saw for a table, and whether it chose the placement."""
 
     features: tuple[tuple[str, FeatureShape], ...]
     chose_placement: bool
@@ -43,13 +43,14 @@ class TableConfig:
     Args:
         capacity, features, dtype, init, eviction, admission, segments, memory: As in
             `jzch.Table.create`.
-        placement: "row_wise" splits its rows over all the devices, which always balances them;
-            "table_row_wise" over one host's; "table_wise" keeps them on one. The last two go where
-            there is most room. A `range` splits them over those shards, or over the first of them
-            if the table has too few segments. A table that is not sharded ignores it. `jzch.plan`
-            chooses placements.
-        stack: Tables of one width, dtype, policy and memory share arrays, kernel calls and an
-            optimizer, unless they differ in this label.
+        placement: Where the table lies on a mesh. "row_wise" splits its rows over all the devices,
+            which always balances them. "table_row_wise" splits them over one host's devices, and
+            "table_wise" keeps them on one device; both choose the host or device with the most
+            room. A `range` splits the rows over those shards, or over only the first few if the
+            table has too few segments. A table that is not sharded ignores this setting.
+            `jzch.plan` chooses placements.
+        stack: A label that keeps tables apart. Tables with the same width, dtype, policies, memory
+            and label are stacked: they share arrays, kernel calls and an optimizer.
     """
 
     capacity: int
@@ -63,7 +64,7 @@ class TableConfig:
     stack: str = ""
     segments: int | None = None
     memory: str = "device"
-    # Not a field, so it is not compared or shown, and `dataclasses.replace` drops it.
+    # This is not a field, so it is not compared or shown, and `dataclasses.replace` drops it.
     _record: ClassVar[PlanRecord | None] = None
 
     def __post_init__(self) -> None:

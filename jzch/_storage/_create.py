@@ -21,7 +21,7 @@ from jzch._storage._spec import Spec
 
 
 def shapes(length: int, rows: int, lines: int, table_count: int) -> dict[str, tuple[int, ...]]:
-    """Of the arrays after the weights. All are uint32."""
+    """Returns the shapes of a table's arrays other than `weights`. All of those are uint32."""
     return {
         "slots": (length, rows, _format.SLOT_WORDS),
         "index": (length, _geometry.segment_buckets(rows), _format.BUCKET_WORDS),
@@ -101,7 +101,7 @@ def _builder(spec: Spec, features: int, dtype: DTypeLike, mesh: Any) -> Any:
 
 
 def layout_of(spec: Spec) -> np.ndarray[Any, Any]:
-    """One row of `layout`, for a seed of 0."""
+    """Returns one segment's copy of the `layout` array, for a seed of 0."""
     layout = np.zeros((len(spec.tables), _format.LAYOUT_WORDS), np.uint32)
     for words, table in zip(layout, spec.tables, strict=True):
         words[: Layout.STRIDE + 1] = table.segments, *table.place

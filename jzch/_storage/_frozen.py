@@ -20,11 +20,13 @@ from jzch._storage._spec import selected_index, selected_indices
 
 @dataclasses.dataclass(frozen=True)
 class FrozenSpec:
-    """As `Spec`. It has no size, so that one compiled program serves many versions of a table.
+    """The static settings of a frozen table, as `Spec` has those of a live one.
+
+    They include no size, so that one compiled program serves many versions of a table.
 
     Attributes:
-        names: Of the tables in the stack; "" for a plain one.
-        portable: Whether it is always read by the JAX backend.
+        names: The names of the tables in the stack. A plain table's name is "".
+        portable: Whether the table is always read by the JAX backend.
     """
 
     names: tuple[str, ...]
@@ -50,13 +52,14 @@ class FrozenSpec:
 @not_an_array
 @struct.dataclass(eq=False, repr=False)
 class FrozenTable(metaclass=AdviceMeta):
-    """A read-only table, with its held ids and their vectors alone. `freeze` makes one.
+    """A read-only table that has only the held ids and their vectors. `freeze` makes one.
 
-    It is a pytree that stands where a `Table` stood. Its arrays are storage, with the shard as
-    their leading dimension: read them with `jzch.lookup` or `jzch.items`.
+    It is a pytree that takes the place of a `Table` in the parameters. Its arrays are storage, with
+    the shard as their leading dimension: read them with `jzch.lookup` or `jzch.items`.
 
     Attributes:
-        records, index, layout: They hold each id with its vector, the map to those, and the seeds.
+        records, index, layout: They hold each id with its vector, the map from id to record, and
+            the seeds.
     """
 
     records: jax.Array
@@ -78,7 +81,7 @@ class FrozenTable(metaclass=AdviceMeta):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """Of its lookups, and of the table that it was made from."""
+        """The dtype that lookups return, which is that of the table that was frozen."""
         return jnp.dtype(jnp.bfloat16 if self._spec.coding.is_bfloat16 else jnp.float32)
 
     @property
@@ -114,7 +117,7 @@ def frozen_fault(table: FrozenTable) -> str | None:
 
 
 def check_intact(table: FrozenTable) -> None:
-    """On the host. Where this fails, a lookup gives NaN."""
+    """Raises if the table's `layout` is damaged. A lookup of such a table gives NaN instead."""
     first, coding = _heads.layouts_of(table.layout)[0], table._spec.coding
     if first[Layout.MAGIC] != _format.MAGIC or first[FrozenLayout.CODING] != coding.word:
         raise ValueError(
@@ -124,7 +127,7 @@ def check_intact(table: FrozenTable) -> None:
 
 
 def held_records(table: FrozenTable) -> list[list[_heads.Words]]:
-    """Each table's records, in blocks. Those of one CPU device are views."""
+    """Returns each table's records on the host, in blocks. On one CPU device they are views."""
     spans, records = _spans(table), _hosts.to_host(table.records)
     held: list[list[_heads.Words]] = [[] for _ in table._spec.names]
     for shard, table_index in np.ndindex(spans.shape[:2]):
@@ -133,7 +136,7 @@ def held_records(table: FrozenTable) -> list[list[_heads.Words]]:
 
 
 def held_places(table: FrozenTable, table_index: int) -> Iterator[_heads.Numbers]:
-    """The flat numbers of a table's records, a shard at a time."""
+    """Yields the indices of a table's records in the flattened `records`, a shard at a time."""
     spans, rows = _spans(table)[:, table_index], table.records.shape[1]
     return (np.arange(*(span + shard * rows)) for shard, span in enumerate(spans))
 
@@ -144,7 +147,7 @@ def sizes(table: FrozenTable) -> _heads.Numbers:
 
 
 def _spans(table: FrozenTable) -> _heads.Numbers:
-    """[shards, tables, 2]: the rows at which each one's records start and end."""
+    """Returns [shards, tables, 2]: the rows at which each table's records start and end."""
     check_intact(table)
     index, layout = map(_hosts.to_host, (table.index, table.layout))
     buckets = layout[..., [FrozenLayout.FIRST, FrozenLayout.BUCKETS]].cumsum(-1, np.int64)

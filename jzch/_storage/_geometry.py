@@ -11,7 +11,7 @@ _FAILURE_CHANCE = 1e-5
 
 
 def default_segments(capacity: int) -> int:
-    """A power of two near sqrt(capacity) / 16, and at least 8.
+    """Returns a power of two near sqrt(capacity) / 16, and at least 8.
 
     More segments give more parallelism and more ways to shard; larger ones need fewer spare rows.
     """
@@ -19,7 +19,7 @@ def default_segments(capacity: int) -> int:
 
 
 def segment_rows(capacity: int, segments: int) -> int:
-    """Rows a segment, such that `capacity` hashed ids almost surely overflow none.
+    """Returns the rows each segment needs so that `capacity` ids almost surely overflow none.
 
     This solves Bernstein's bound on a binomial tail, with a union bound over the segments.
     """
@@ -31,7 +31,10 @@ def segment_rows(capacity: int, segments: int) -> int:
 
 @functools.cache
 def segment_buckets(rows: int) -> int:
-    """A prime number of buckets with 1.5 entries a row, so that probes reach them all."""
+    """Returns the number of buckets in a segment's index, which has 1.5 entries for each row.
+
+    The number is prime, so that a probe sequence reaches every bucket.
+    """
     buckets = max(2, -(-3 * rows // (2 * BUCKET_ENTRIES)))
     while any(buckets % divisor == 0 for divisor in range(2, math.isqrt(buckets) + 1)):
         buckets += 1
@@ -39,10 +42,11 @@ def segment_buckets(rows: int) -> int:
 
 
 def stack_segments(capacities: Sequence[int], fixed: Sequence[int | None]) -> list[int]:
-    """The segments of each table in a stack, apart from those that are `fixed`.
+    """Returns the number of segments of each table in a stack. A `fixed` number is kept.
 
-    All the segments have the rows that the fullest one needs. So each table gets a multiple of 8
-    in proportion to its capacity, at whichever grain wastes least.
+    Every segment has as many rows as the fullest one needs. To keep them equally full, each table
+    gets a multiple of 8 segments in proportion to its capacity. Several totals are tried, and the
+    one that wastes least is chosen.
     """
     if len(capacities) == 1:
         return [fixed[0] or default_segments(capacities[0])]
@@ -53,7 +57,8 @@ def stack_segments(capacities: Sequence[int], fixed: Sequence[int | None]) -> li
         return [given or 8 * -(-capacity * segments // (8 * total)) for capacity, given in pairs]
 
     def cost(counts: Sequence[int]) -> int:
-        # In rows. A segment also has a head, a copy of the layout, and a share of each step.
+        # The cost is counted in rows. Besides its rows, a segment costs a head, a copy of the
+        # layout, and some time in each step.
         return sum(counts) * (stack_rows(capacities, counts) + 64 + len(counts))
 
     return min((at_grain(default_segments(total) << k) for k in range(8)), key=cost)

@@ -21,13 +21,13 @@ def sizes(heads: Words) -> Numbers:
 
 
 def counters(heads: Words) -> dict[str, int]:
-    """The lifetime counts of these segments together."""
+    """Returns the lifetime counters, each summed over these segments."""
     totals = heads[:, _format.COUNTER_WORDS].copy().view(np.uint64).sum(axis=0)
     return dict(zip(_format.COUNTERS, totals.tolist(), strict=True))
 
 
 def counter(heads: Words, name: str) -> npt.NDArray[np.uint64]:
-    """One lifetime count of each segment, as a view that writes to `heads`."""
+    """Returns one lifetime counter of each segment, as a writable view of `heads`."""
     return heads[:, _format.COUNTER_WORDS].view(np.uint64)[:, _format.COUNTERS.index(name)]
 
 
@@ -37,7 +37,7 @@ def is_cache(heads: Words) -> bool:
 
 
 def population(heads: Words) -> int:
-    """How many ids have a vector in all the segments of one table, or in its store."""
+    """Returns how many ids a table has, given all its heads. A cache's count includes its store."""
     if not is_cache(heads):
         return int(sizes(heads).sum())
     counts = counters(heads)
@@ -56,7 +56,10 @@ def homes(layouts: Words) -> list[Numbers]:
 
 
 def segment_tables(layouts: Words, positions: Any) -> npt.NDArray[np.int32]:
-    """As `tables_at`, but it does not compare every position with every table."""
+    """Returns the table of the segment at each position, as `_format.tables_at` does.
+
+    Unlike that function, it does not compare every position with every table.
+    """
     counts, *place = layouts[:, : Layout.STRIDE + 1].T.astype(np.int64)
     table_ids = np.repeat(np.arange(len(layouts)), counts)
     nth = np.arange(len(table_ids)) - (np.cumsum(counts) - counts)[table_ids]
@@ -67,18 +70,18 @@ def segment_tables(layouts: Words, positions: Any) -> npt.NDArray[np.int32]:
 
 
 def mark_uncounted(layouts: Words, heads: Words) -> None:
-    """Records, in one row of `layout`, that the counts of these tables are no longer whole."""
+    """Records in `layouts`, one row of `layout`, that these tables' counts are incomplete."""
     updates = heads[layouts[:, Layout.FIRST], Head.VERSION] - layouts[:, Layout.SINCE]
     layouts[updates < _format.UNCOUNTED, Layout.SINCE] += _format.UNCOUNTED
 
 
 def layouts_of(layout: Any) -> Words:
-    """One row of a table's `layout`, all of which are alike."""
+    """Returns one row of a table's `layout` array. Every segment has the same row."""
     return _hosts.first_shard(layout, 0)
 
 
 def raise_fault(heads: Words, layouts: Words) -> None:
-    """Raises what a kernel could only record, or if the table is corrupt or not of this format."""
+    """Raises if the table is corrupt, has another format, or has a fault that a kernel recorded."""
     if not _format.has_magic(layouts) or (heads[:, Head.FORMAT] != _format.FORMAT).any():
         raise ValueError(f"jzch: {explain(Fault.CORRUPT)}")
     raise_recorded(heads)
@@ -100,7 +103,7 @@ def check_for_fault(table: Any) -> None:
 
 
 def checked_heads(table: Any) -> Words:
-    """The heads of a table that is not traced, after `check_for_fault`."""
+    """Returns the heads of a concrete table on the host, or raises as `raise_fault` does."""
     heads = _hosts.to_host(table.heads)
     raise_fault(heads, layouts_of(table.layout))
     return heads

@@ -16,12 +16,13 @@ from jzch._base import _moves
 from jzch._base._moves import HOST, MEMORY_KIND, in_host_memory
 
 _Tree = TypeVar("_Tree")
-# There both kinds are the same RAM, and JAX aborts if a donated array changes its kind.
+# On these platforms, host and device memory are the same RAM, and JAX aborts if a donated array
+# changes its memory kind.
 _ONE_MEMORY = {"cpu"}
 
 
 def zeros(shape: tuple[int, ...], dtype: DTypeLike, on_host: bool) -> jax.Array:
-    """One shard's zeros. Those for host memory never pass through device memory."""
+    """Makes one shard's zeros. With `on_host`, they never pass through device memory."""
     if not on_host:
         return _backend.zeros(shape, dtype)
 
@@ -33,10 +34,10 @@ def zeros(shape: tuple[int, ...], dtype: DTypeLike, on_host: bool) -> jax.Array:
 
 
 def moved(array: Any) -> Any:
-    """Under `jit`, the array in host memory. One that is there already is not copied.
+    """Under `jit`, moves an array to host memory. An array that is already there is not copied.
 
-    An argument may be there though its type does not say so, as after stock Orbax has restored it
-    to one device. XLA aborts on a GPU if a program then treats it as device memory.
+    An argument may be in host memory although its type does not say so, as after stock Orbax has
+    restored it to one device. XLA aborts on a GPU if a program then treats it as device memory.
     """
     if array is None or in_host_memory(array) or jax.default_backend() in _ONE_MEMORY:
         return array
@@ -44,9 +45,10 @@ def moved(array: Any) -> Any:
 
 
 def retyped(tree: _Tree) -> _Tree:
-    """Gives the host arrays on one device their memory in their types, and copies nothing.
+    """Makes the types of single-device arrays in host memory say so, without copying the arrays.
 
-    JAX drops it from the `data` of a shard, and from an array that is put together from one.
+    JAX drops the memory space from the type of a shard's `data`, and from the type of an array that
+    is assembled from such a shard.
     """
 
     def retype(array: Any) -> Any:

@@ -15,8 +15,8 @@ from jzch._storage import _geometry
 from jzch._storage._config import TableConfig
 from jzch._storage._spec import Place, Spec, TableSpec
 
-# Row-wise stacks are laid out as if on this many devices wherever the real number divides it, so
-# that a stock restore between such meshes keeps them balanced.
+# A row-wise stack is laid out as if on this many devices whenever the real number divides it, so
+# that the stack stays balanced when stock Orbax restores it onto another such mesh.
 _LANES = 8
 
 
@@ -26,7 +26,7 @@ class Devices(NamedTuple):
     axes: tuple[str, ...]
     shards: int
     per_host: int | None  # None unless each host has an equal run of adjacent shards.
-    replicas: int = 1  # Of each shard, along the mesh's other axes.
+    replicas: int = 1  # The copies of each shard, along the mesh's other axes.
     in_order: bool = True  # Whether `axes` are in the mesh's order.
 
 
@@ -49,7 +49,7 @@ def devices_of(sharding: Any, per_host: int | None = None) -> Devices:
 
 
 def plan(configs: Mapping[str, TableConfig], devices: Devices) -> Spec:
-    """The Spec of these tables as one stack. Only their places depend on the devices."""
+    """Returns the Spec of these tables as one stack. Only their places depend on the devices."""
     return _plan(tuple(configs.items()), devices)
 
 
@@ -86,9 +86,10 @@ def positions(segments: int, place: Place) -> np.ndarray[Any, np.dtype[np.int64]
 
 
 def shards_of_table(spec: Spec, table_index: int | None, shards: int) -> range:
-    """The shards that may hold one table of a stack that is split over so many.
+    """Returns the shards that may hold one table of a stack that is split over `shards` shards.
 
-    A row-wise table with few segments leaves some empty, but not the same ones on every mesh.
+    For a row-wise table that is all of them. With few segments it leaves some shards empty, but
+    which ones depends on the mesh.
     """
     if table_index is None or table_index not in spec.confined:
         return range(shards)
@@ -97,14 +98,14 @@ def shards_of_table(spec: Spec, table_index: int | None, shards: int) -> range:
 
 
 def run_of(segments: int, shards: int) -> int:
-    """How many of a table's segments each of so many shards takes, until none are left."""
+    """Returns how many of a table's segments each shard takes. The last shards may get fewer."""
     return -(-segments // shards)
 
 
 def _placement_on(devices: Devices, name: str, config: TableConfig) -> str | range:
     if not isinstance(config.placement, range):
         return config.placement
-    if devices.shards == 1:  # So that one device can serve a model that was planned for many.
+    if devices.shards == 1:  # This lets one device serve a model that was planned for many.
         return "row_wise"
     if config.placement.stop > devices.shards:
         raise ValueError(
@@ -119,7 +120,11 @@ def _placement_on(devices: Devices, name: str, config: TableConfig) -> str | ran
 def _place(
     counts: Sequence[int], placements: Sequence[str | range], devices: Devices
 ) -> tuple[list[Place], int]:
-    """Packs the tables, widest first, each into the emptiest lanes that its placement allows."""
+    """Returns each table's `Place`, and the length of the stack in segments.
+
+    The stack is divided into equal lanes, one or more for each shard. The tables that span the most
+    lanes are placed first, each into the emptiest lanes that its placement allows.
+    """
     if "table_row_wise" in placements and devices.per_host is None:
         raise ValueError(
             "table_row_wise needs each host's devices to be adjacent and equally many along the "

@@ -1,4 +1,4 @@
-"""Decides where the arrays that are read from a file go, given a model `like` them."""
+"""Chooses the shardings of arrays that are read from a file, from the template tree `like`."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -25,7 +25,7 @@ class Placer:
         self.shared = not all(sharding.is_fully_addressable for sharding in given)
 
     def of(self, name: str, leaf: Any, axes: tuple[str, ...] = ()) -> Sharding | None:
-        """`axes` are those that the leaf's table is split over."""
+        """Returns a leaf's sharding. `axes` are the mesh axes that its table is split over."""
         if (real := _real_sharding(leaf)) is not None:
             return real
         if isinstance(leaf, jax.Array) and not axes:
@@ -45,11 +45,11 @@ class Placer:
 def beside(
     leaf: Any, default: Sharding | None, on_host: bool, was_offloaded: bool = False
 ) -> Sharding | None:
-    """The sharding of a table's weights or of its optimizer's state, in the right memory.
+    """Returns the sharding, with its memory kind, of a table's weights or its optimizer's state.
 
-    `nnx.eval_shape`, and `jax.eval_shape` in jax 0.10, drop the memory from a description. So a
-    leaf also goes to the host if its table is `on_host`, or if it `was_offloaded` and is a
-    description that names no devices.
+    `nnx.eval_shape`, and `jax.eval_shape` in jax 0.10, drop the memory kind from an abstract array.
+    So a leaf also goes to the host if its table is `on_host`, or if it `was_offloaded` and is an
+    abstract array that names no devices.
     """
     real = _real_sharding(leaf)
     on_host |= was_offloaded and real is None and isinstance(leaf, jax.ShapeDtypeStruct)
@@ -67,12 +67,12 @@ def _real_sharding(leaf: Any) -> Sharding | None:
         return sharding if leaf.committed else None
     if isinstance(sharding, NamedSharding):
         return sharding if isinstance(sharding.mesh, Mesh) else None
-    # This is what the description of an uncommitted array has.
+    # An abstract array that was made from an uncommitted one has this single-device sharding.
     return None if sharding == make_single_device_sharding(jax.local_devices()[0]) else sharding
 
 
 def placed_as(array: Any, values: Any) -> jax.Array:
-    """Values from the host, in the shape of an array and on its devices."""
+    """Broadcasts host `values` to the shape of `array`, and puts them on the same devices."""
     values = np.broadcast_to(values, array.shape)
     if not getattr(array, "committed", False):
         return jnp.array(values)

@@ -1,4 +1,4 @@
-"""What `jzch.admit`, `jzch.evict` and `jzch.init` make."""
+"""The classes of the policies that `jzch.admit`, `jzch.evict` and `jzch.init` make."""
 
 import dataclasses
 
@@ -27,7 +27,7 @@ class Eviction:
 
     @property
     def _half_life(self) -> int:
-        """0 if its counts do not decay."""
+        """The half-life of the counts, or 0 if they do not decay."""
         return self._period if self._policy == Policy.LFU else 0
 
     def __repr__(self) -> str:

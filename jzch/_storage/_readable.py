@@ -1,4 +1,4 @@
-"""What a lookup takes: a live table, or a frozen one."""
+"""Functions for any table that a lookup can read, live or frozen."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,7 +22,7 @@ AnySpec: TypeAlias = Spec | FrozenSpec
 
 
 def check_readable(table: object, caller: str) -> Readable:
-    """As `check_table`."""
+    """Checks a table as `check_table` does, but also accepts a frozen one."""
     table = out_of_box(table)
     if not isinstance(table, FrozenTable):
         return check_table(table, caller)
@@ -40,12 +40,12 @@ def storage_of(table: Readable) -> TableArrays | FrozenArrays:
 
 
 def operands_of(table: Readable) -> list[Any]:
-    """Its arrays among the operands of a read."""
+    """Returns those of the table's arrays that a read takes as operands."""
     return for_reading(storage_of(table))
 
 
 def array_count(spec: AnySpec) -> int:
-    """Of those operands."""
+    """Returns how many arrays `operands_of` gives for a table with this spec."""
     return len(READ_ARRAYS if isinstance(spec, Spec) else FrozenArrays._fields)
 
 
@@ -69,6 +69,6 @@ def assembled(spec: AnySpec, arrays: Sequence[Any]) -> Readable:
 
 
 def selecting(table: Readable, table_index: int | None) -> Readable:
-    """The same arrays, as one table of their stack."""
+    """Returns a table with the same arrays that stands for `table_index` of their stack."""
     spec: Any = table._spec.select(table_index)
     return dataclasses.replace(table, _spec=spec)

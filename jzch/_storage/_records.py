@@ -29,7 +29,7 @@ def ids_of(records: Words) -> Keys:
 
 
 def columns_of(coding: Coding, records: Words) -> dict[str, npt.NDArray[Any]]:
-    """A record's fields, as a file has them. All but the ids are views."""
+    """Splits records into the columns that a file stores. All but the ids are views."""
     codes = records[:, coding.leading :].view(_FLOATS.get(coding.storage, np.uint8))
     length = -(-coding.features // 2) if coding.storage == Storage.INT4 else coding.features
     columns = {"ids": ids_of(records), "rows": codes[:, :length]}
@@ -48,7 +48,7 @@ def from_columns(coding: Coding, columns: Columns) -> Words:
 
 
 def largest_of(coding: Coding, columns: Columns) -> npt.NDArray[Any]:
-    """What each row's highest code stands for."""
+    """Returns the value that the highest quantized code decodes to in each row."""
     with np.errstate(over="ignore", invalid="ignore"):
         return np.asarray(columns["scale"] * np.float32(2**coding.bits - 1) + columns["bias"])
 

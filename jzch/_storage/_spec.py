@@ -17,7 +17,7 @@ class Place(NamedTuple):
     stride: int
 
     def position(self, k: Any) -> Any:
-        """Of its k-th segment."""
+        """Returns the position in the stack of the table's k-th segment."""
         return self.first + k // self.run * self.stride + k % self.run
 
 
@@ -36,29 +36,31 @@ class TableSpec(NamedTuple):
 
 
 def tag_of(name: str) -> int:
-    """A word that stands for a table's name in the arrays."""
+    """Hashes a table's name to the 32-bit word that identifies the table in `layout`."""
     digest = hashlib.blake2s(name.encode(), digest_size=4).digest()
     return int.from_bytes(digest, "little") if name else 0
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Spec:
-    """The shape of a table, and what `Table.create` was told.
+    """The shape of a table or stack, and the settings that it was created with.
 
     Where an id lives, and what it reads, is always taken from the table's `layout` array: a
     checkpoint restores only arrays, so a static seed or place would put old rows under a new hash.
 
     Attributes:
         length: The leading dimension: the tables' segments, and empty ones to fill the mesh.
-        rows: In each segment.
+        rows: The number of rows in each segment.
         axes: The mesh axes that the leading dimension is split over.
-        selected: The index of the table that it stands for; None for a stack of several.
-        read_only: It is what `Tier.read` gives: a copy of a few rows of a larger table.
-        inputs: All its collection's features, each with its table's name. Collections that differ
-            only in these can exchange tables.
-        confined: The tables that are not row-wise on its mesh. Their pooled ids go only to the
-            shards of their places, once `layout` is seen to agree.
-        memory: Where it keeps its vectors. A write returns them there, wherever it found them.
+        selected: The index of the table that this Spec stands for; None for a stack of several.
+        read_only: Whether the table came from `Tier.read`, and so is a copy of a few rows of a
+            larger table.
+        inputs: All the features of the table's collection, each with its table's name. This field
+            is not compared, so collections that differ only in their features can exchange tables.
+        confined: The indices of the tables that are not row-wise on the mesh. Their pooled ids are
+            sent only to the shards of their `Place`, after a check that `layout` agrees with it.
+        memory: Where the vectors are kept. A write leaves them in this memory, even if they came
+            from the other.
     """
 
     tables: tuple[TableSpec, ...]
@@ -83,12 +85,12 @@ class Spec:
 
     @property
     def sketch_lines(self) -> int:
-        """In each segment. Orbax cannot save an empty array, so there is always one."""
+        """The sketch's lines in each segment: at least 1, as Orbax cannot save an empty array."""
         return max(1, math.ceil(self.rows * self.admission._memory / 8)) if self.admission else 1
 
     @property
     def keeps_counts(self) -> bool:
-        """Whether every update that names an id adds one to its count, for good."""
+        """Whether every update that names an id adds one to its count, and counts never decay."""
         return self.admission is None and not self.decays
 
     @property

@@ -18,7 +18,10 @@ from jzch._storage import _offload
 def initial_state(
     arrays: TableArrays, axes: tuple[str, ...] | None, rule: Rule | PerRow, offload: bool = False
 ) -> TableState:
-    """`axes` are those that the table is split over, or None if they are not known."""
+    """Makes a rule's zeroed state for a table.
+
+    `axes` are the mesh axes that the table is split over, or None if they are not known.
+    """
     shape = _rows_shape(arrays, rule)
     return _memory.within_memory(
         functools.partial(_initial_state, arrays.heads, shape[1:], rule.number, axes, offload),

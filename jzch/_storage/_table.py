@@ -115,7 +115,7 @@ class Table(metaclass=AdviceMeta):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """Of the vectors, float32 or bfloat16."""
+        """The dtype of the vectors, float32 or bfloat16."""
         return self.weights.dtype
 
     @property
@@ -125,7 +125,7 @@ class Table(metaclass=AdviceMeta):
 
     @property
     def rows(self) -> int:
-        """How many rows are allocated, which is more than its or its stack's capacity."""
+        """How many rows are allocated in its whole stack, which is more than the capacity."""
         return self.weights.shape[0] * self.weights.shape[1]
 
     @property
@@ -144,7 +144,7 @@ class Table(metaclass=AdviceMeta):
         return self._spec.memory
 
     def __repr__(self) -> str:
-        # Trees of shardings or updates borrow this class.
+        # A tree of shardings or of updates also has this class, with leaves that are not arrays.
         if fault := array_fault(arrays_of(self), self._spec):
             return f"Table(capacity={self.capacity:_}; {fault})"
         names = [table.name for table in self._spec.selected_tables if table.name]
@@ -175,7 +175,7 @@ def with_arrays(spec: Spec, arrays: TableArrays) -> Table:
 
 
 def in_own_memory(table: Table) -> Table:
-    """Under `jit`, the table with its vectors on the host, if that is where it keeps them."""
+    """Under `jit`, moves the table's vectors to host memory if its `memory` is "host"."""
     on_host = table.memory == "host"
     return dataclasses.replace(table, weights=_offload.moved(table.weights)) if on_host else table
 
@@ -191,9 +191,10 @@ def marked_like(source: Table, table: Table) -> Table:
 
 
 def is_cache(table: Table) -> bool:
-    """Whether it is a tier's cache, or a copy from `tier.read`.
+    """Whether the table is a tier's cache, or a copy from `tier.read`.
 
-    One that was rebuilt from its arrays has no mark. Under `jit` only a kernel can refuse that.
+    A cache that was rebuilt from its arrays has no mark, so its heads are read instead. Under `jit`
+    they cannot be read, and only a kernel can refuse such a cache.
     """
     if is_mark(table.sketch) or table._spec.read_only:
         return True
@@ -201,7 +202,7 @@ def is_cache(table: Table) -> bool:
 
 
 def out_of_box(node: Any) -> Any:
-    """Linen holds a sharded table in a box."""
+    """Unwraps the `Partitioned` box in which Linen holds a sharded table."""
     return node.value if isinstance(node, meta.Partitioned) else node
 
 
@@ -237,7 +238,7 @@ def damaged(caller: str, fault: str) -> TypeError:
 
 
 def refuse_mutable(leaf: Any) -> None:
-    """The kernels take arrays, and write in place by donation."""
+    """Refuses refs and hijax variables. The kernels take arrays, and write in place by donation."""
     if isinstance(leaf, jax.Ref) or getattr(leaf, "hijax", False):
         raise TypeError(
             "jzch cannot use array references or hijax variables, as nnx.var_defaults(ref=True) "

@@ -1,6 +1,6 @@
-"""Tells a cache that a fetch has left behind from one that is ahead.
+"""Detects a cache that is stale because a later `tier.fetch` has changed its store.
 
-Their digests are hashes, which have no order, so only a store can say which is its latest.
+The digests of caches are hashes, which have no order, so each store records its latest ones here.
 """
 
 import weakref
@@ -20,12 +20,15 @@ _LATEST: "weakref.WeakKeyDictionary[Any, VersionStamps]" = weakref.WeakKeyDictio
 
 
 def note(store: object, stamps: VersionStamps) -> None:
-    """These are the store's latest, for as long as it lives."""
+    """Records the store's latest stamps, which are kept for as long as the store lives."""
     _LATEST[store] = stamps
 
 
 def check_not_behind(table: Table, current: object, subject: str) -> None:
-    """Raises if `table` would replace a later cache of its store. Under `jit` it cannot tell."""
+    """Raises if `current` is its store's latest cache and `table` is an older one.
+
+    Under `jit` the stamps cannot be read, so nothing is checked.
+    """
     if not (old := _stamps_of(current)) or not (new := _stamps_of(table)):
         return
     latest = {stamp for stamps in [*_LATEST.values()] for stamp in stamps}
@@ -37,7 +40,7 @@ def check_not_behind(table: Table, current: object, subject: str) -> None:
 
 
 def _stamps_of(table: object) -> VersionStamps:
-    """Of this process's shards, if it is a cache that can be read."""
+    """Returns the stamps of this process's shards of a cache, or none if they cannot be read."""
     if not (isinstance(table, Table) and is_mark(table.sketch) and is_concrete(table)):
         return set()
     if not isinstance(table.heads, jax.Array) or table.heads.is_deleted():

@@ -15,7 +15,7 @@ _CACHE_KEY = CacheKey()
 
 
 def path_of(keys: Any) -> Path:
-    """As a checkpoint records JAX's keys."""
+    """Converts JAX's key path to the strings that a checkpoint records."""
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys if key != _CACHE_KEY)
 
 
@@ -24,7 +24,7 @@ def bare(path: Path) -> Path:
 
 
 def split(path: Path) -> Path:
-    """With no dot inside a key, so that equal names have equal paths."""
+    """Splits each key at its dots, so that paths with the same dotted name are equal."""
     return tuple(part for key in path for part in key.split("."))
 
 
@@ -33,14 +33,18 @@ def unboxed_keys(keys: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def saved_name(path: Path) -> str:
-    """As `name_of`, for messages. A path does not tell a box from a user's key."""
+    """Returns `name_of` for a path of strings, for use in messages.
+
+    Such a path cannot tell a Flax box from a user's key named "value", so both are dropped.
+    """
     return name_of([*map(jax.tree_util.DictKey, bare(path))])
 
 
 def name_of(path: Sequence[Any]) -> str:
     """A dotted path that is the same whether or not Flax has boxed the value."""
     keys = list(unboxed_keys(path))
-    if keys and getattr(keys[-1], "key", None) == "arrays":  # What an NNX module shows as `table`.
+    # An NNX module exposes its `arrays` as `table`.
+    if keys and getattr(keys[-1], "key", None) == "arrays":
         keys[-1] = jax.tree_util.DictKey("table")
     return jax.tree_util.keystr(tuple(keys), simple=True, separator=".") or "table"
 
@@ -54,11 +58,11 @@ def table_path(stack: str, name: str) -> str:
 
 
 def endings(name: str) -> list[str]:
-    """What a table of this whole name may be called within a part of its tree."""
+    """Returns every suffix of a dotted name. These are the table's names within its subtrees."""
     keys = name.split(".")
     return [".".join(keys[n:]) for n in range(len(keys))]
 
 
 def dotted(name: object) -> str:
-    """A form in which a run of keys is a substring of each path that has it."""
+    """Returns a name as ".a.b.", so that a substring test matches only a run of complete keys."""
     return f".{str(name).replace('/', '.')}."

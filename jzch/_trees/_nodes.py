@@ -2,8 +2,9 @@
 
 NNX keeps a Param for each of a table's arrays, because its sharding and abstract-model tools expect
 a Param to be one array. In NNX state a table is therefore a mapping with those arrays' names, and
-its `Spec` is in the metadata of the weights, until `nnx.as_pure` strips that too. A frozen
-table has the same names, some with no array, so that its state fits the graph of the live model.
+its `Spec` is in the metadata of the weights. `nnx.as_pure` strips that metadata, and leaves "pure
+arrays" with no `Spec`. A frozen table has the same names, some with no array, so that its state
+fits the graph of the live model.
 """
 
 import sys
@@ -33,11 +34,11 @@ from jzch._storage._table import (
 from jzch._trees._names import name_of
 
 SPEC_KEY = "jzch_spec"
-_FROZEN = ("weights", "index", "layout")  # The variables of FrozenArrays.
+_FROZEN = ("weights", "index", "layout")  # The NNX variables that hold the FrozenArrays.
 
 
 def nnx_of(tree: object) -> Any:
-    """`flax.nnx`, if this is one of its objects. It is slow to import."""
+    """Returns `flax.nnx` if `tree` is an NNX object, or None. It avoids the slow import of NNX."""
     nnx = sys.modules.get("flax.nnx")
     return nnx if nnx is not None and isinstance(tree, nnx.Pytree) else None
 
@@ -75,14 +76,14 @@ def spec_of(node: Any, caller: str = "This") -> Spec | None:
 
 
 class Unpacked(NamedTuple):
-    """A table's node, checked. NNX's pure arrays have no `spec`."""
+    """The checked arrays of a table's node, and its `spec`, which is None for NNX's pure arrays."""
 
     arrays: TableArrays
     spec: Spec | None
 
 
 def unpack(node: Any, caller: str, spec: Spec | None = None) -> Unpacked:
-    """`spec` serves if the node has none of its own."""
+    """Checks a table's node and returns its arrays. `spec` is used if the node has no Spec."""
     spec = spec_of(node, caller) or spec
     if isinstance(node, Table):
         return Unpacked(arrays_of(check_table(node, caller)), node._spec)
@@ -106,7 +107,7 @@ def as_table(node: Any, caller: str) -> Table:
 
 
 def as_readable(node: Any, caller: str) -> Readable:
-    """As `as_table`, but it may be frozen, or in Linen's box."""
+    """Converts a node as `as_table` does, but also accepts a frozen table or a Linen box."""
     if not isinstance(node, Mapping):
         return check_readable(node, caller)
     if isinstance(spec := _any_spec(node), FrozenSpec):
@@ -115,7 +116,7 @@ def as_readable(node: Any, caller: str) -> Readable:
 
 
 def by_name(table: Readable) -> dict[str, Any]:
-    """The value of each of its NNX variables."""
+    """Returns the value of each of the table's NNX variables, by name."""
     if isinstance(table, Table):
         return {name: getattr(table, name) for name in ARRAYS}
     return dict.fromkeys(ARRAYS) | dict(zip(_FROZEN, storage_of(table), strict=True))
@@ -129,13 +130,13 @@ def from_names(spec: AnySpec, values: Mapping[str, Any]) -> Readable:
 
 
 def metadata_of(spec: AnySpec) -> dict[str, Any]:
-    """Of each of its NNX variables."""
+    """Returns the metadata that each NNX variable of a table with this spec carries."""
     sharded = {"out_sharding": (spec.axes,), "eager_sharding": False}
     return {SPEC_KEY: spec, **(sharded if spec.axes else {})}
 
 
 def with_frozen(node: Any, table: FrozenTable) -> Any:
-    """A node of the same kind for a frozen table, whose sharding may be another."""
+    """Returns a node of the same kind that holds the frozen `table` and names its mesh axes."""
     if isinstance(node, meta.Partitioned):
         return node.replace(value=table, names=(table._spec.axes or None,))
     if not isinstance(node, Mapping):
@@ -153,7 +154,7 @@ def like(node: Any, arrays: TableArrays) -> Any:
 
 
 def with_table(node: Any, table: Table) -> Any:
-    """A node of the same kind with this table's arrays, its Spec, and its mark if it has one."""
+    """Returns a node of the same kind with the arrays, the Spec and any cache mark of `table`."""
     if isinstance(node, Table):
         return table
     new = jax.tree.map_with_path(lambda path, _: getattr(table, path[0].key), node, is_leaf=is_mark)
@@ -172,13 +173,13 @@ def annotated(node: Any, tree: Any) -> Any:
 
 
 def unbox(node: Any, kind: Any = ()) -> Any:
-    """The one array, or node of this kind, inside a Flax variable. Anything else is unchanged."""
+    """Returns the one array, or node of type `kind`, in a Flax variable, or else `node` itself."""
     leaves = jax.tree.leaves(node, is_leaf=lambda each: isinstance(each, kind))
     return leaves[0] if len(leaves) == 1 else node
 
 
 class Flat(NamedTuple):
-    """A tree of parameters, flattened as far as its tables."""
+    """A flattened tree of parameters, in which each table is one node."""
 
     nodes: list[Any]
     tree: Any
@@ -186,7 +187,10 @@ class Flat(NamedTuple):
 
 
 def flatten(params: Any, keep_boxes: bool = False) -> Flat:
-    """With `keep_boxes`, a sharded Linen table stays in the box that says how it is split."""
+    """Flattens `params`, with each table as one node.
+
+    With `keep_boxes`, a sharded Linen table stays in the box that says how it is split.
+    """
 
     def stops(node: Any) -> bool:
         return is_table(out_of_box(node) if keep_boxes else node)

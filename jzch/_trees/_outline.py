@@ -24,14 +24,18 @@ class StatePaths(NamedTuple):
 
     @property
     def holders(self) -> list[Path]:
-        """The path of its optimizer; then that without the key that `partition` may give it."""
+        """The paths that identify this state's optimizer.
+
+        The first is the optimizer's own path. The others leave out the key under which `partition`
+        may hold that optimizer in its dict.
+        """
         ends = [n for n, key in enumerate(self.links) if key == "tables"]
         path = bare(self.count)[:-1] if self.count else bare(self.links[: ends[-1]])
         keyless = (path[: n + 1] + path[n + 2 :] for n, key in enumerate(path) if key == "tables")
         return [*map(split, (path, *keyless))]
 
     def parameters(self, at: Path) -> Path:
-        """The path of the parameters that it was made for, if it is of the table at this path."""
+        """Returns the path of the parameters given to `init`, if this state's table is at `at`."""
         name = split((saved_name(at),))
         return name[: len(name) - len(split((self.table,)))]
 
@@ -54,12 +58,13 @@ class _Siblings(Mapping[str, Any]):
 
 
 class Outline:
-    """What some leaves are part of.
+    """Groups the leaves of a tree into tables and optimizer states, by their paths.
 
     Attributes:
-        tables: The path of each array of each table.
-        states: Those of tables that stand in an optimizer's whole state.
-        parts: The field of each leaf that belongs to a table, or to any table's optimizer state.
+        tables: By the path of each table, the paths of its arrays.
+        states: By the path of each table's state within an optimizer's state, its `StatePaths`.
+        parts: By path, the field name of each leaf that belongs to a table or to a table's
+            optimizer state.
     """
 
     def __init__(self, leaves: Mapping[Path, Any]) -> None:
@@ -74,7 +79,8 @@ class Outline:
         for at, node in nodes.items():
             starts = [i for i, key in enumerate(at) if key == "tables"]
             counted = [i for i in starts if "count" in nodes.get(at[:i], ())]
-            # Beside a count, even a state that was cast is known for one, so that it is refused.
+            # A node beside an optimizer's `count` is taken for a state whatever its dtype, so that
+            # a state that was cast is found, and can be refused.
             if starts and (has_state_fields(node) if counted else is_state(node)):
                 start = (counted or starts)[-1]
                 count = nodes[at[:start]].paths["count"] if counted else None
@@ -82,7 +88,7 @@ class Outline:
                 self.states[at] = StatePaths(links, rows, count, saved_name(at[start + 1 :]))
 
     def namesakes(self, state: StatePaths) -> list[Path]:
-        """The tables that may be this state's."""
+        """Returns the paths of the tables that this state may belong to, judging by names."""
         return self._namesakes[state]
 
     def states_for(self, table: Path) -> list[Path]:
@@ -99,7 +105,12 @@ class Outline:
 
     @functools.cached_property
     def _namesakes(self) -> dict[StatePaths, list[Path]]:
-        """A name may end several tables' paths, but an optimizer's states share their beginning."""
+        """Matches each state to the tables whose paths end in its table's name.
+
+        Several tables may match. All the tables of one optimizer share the path of its parameters,
+        so the matches that are kept are those whose prefix fits the most of that optimizer's
+        states.
+        """
         ending_in = collections.defaultdict(list)
         for at in self.tables:
             for ending in endings(saved_name(at)):
@@ -119,6 +130,8 @@ class Outline:
             }
             most = max(votes.values(), default=0)
             found[state] = [at for at in own if votes[at] == most]
-            if state.table == "table" and most < 2:  # The whole of `params` has any name.
+            # If `params` was itself a table, its state has the default name "table", and may belong
+            # to a table of any name.
+            if state.table == "table" and most < 2:
                 found[state] = list(self.tables)
         return found

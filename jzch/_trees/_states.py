@@ -20,13 +20,16 @@ def has_state_fields(node: Mapping[str, Any]) -> bool:
 
 def is_state(node: object) -> bool:
     """Whether this is a TableState, or the mapping that `nnx.state` makes of one."""
-    if isinstance(node, Mapping):  # The dtype tells it from a table or a layer named "links".
+    if isinstance(node, Mapping):  # The dtype tells a state from a table or a layer named "links".
         return has_state_fields(node) and getattr(node["links"], "dtype", None) == np.uint32
     return isinstance(node, TableState)
 
 
 class States:
-    """An optimizer's state, flattened as far as its tables'. Index it with what `find` gives."""
+    """An optimizer's state, flattened with each TableState as one node.
+
+    Index it with a position from `find`.
+    """
 
     def __init__(self, opt_state: Any) -> None:
         pairs, self._tree = jax.tree.flatten_with_path(opt_state, is_leaf=is_state)
@@ -43,7 +46,7 @@ class States:
 
         Args:
             name: If given, only states whose paths have this run of keys are considered.
-            advice: For the error if several fit.
+            advice: The text that ends the error message if several states fit.
         """
         paths = self._paths
         run = dotted(name)
@@ -66,7 +69,7 @@ class States:
         return {i: dotted(name_of(path)) for i, path in self._paths.items()}
 
     def replaced(self, states: Mapping[int, TableState]) -> Any:
-        """The optimizer's state with these arrays, boxed as the old ones were."""
+        """Returns the optimizer's state with `states` put in, each boxed like the old one."""
         pairs = enumerate(self._nodes)
         nodes = [_boxed_like(node, states[i]) if i in states else node for i, node in pairs]
         return jax.tree.unflatten(self._tree, nodes)
@@ -96,7 +99,7 @@ def _columns(array: Any, *words: int) -> list[list[int]]:
 
 
 def _local_rows(array: Any) -> Any:
-    """A copy of the part that this process holds, since a view would prevent donation."""
+    """Copies this process's part of the array to the host. A view would prevent donation."""
     if isinstance(array, jax.Array) and array.is_deleted():
         raise ValueError("The table or its optimizer state was donated. Pass what came back.")
     if is_local(array):

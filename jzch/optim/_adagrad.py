@@ -49,7 +49,7 @@ def _bad_decay(s: Any) -> Array:
 
 
 def _ftrl(s: Any, w: Array, g: Array, squares: Array, z: Array) -> tuple[Array, ...]:
-    """A weight that is not zero stands for its z, which is kept only while the weight is zero."""
+    """Applies FTRL. It stores z only while a weight is zero: any other weight determines z."""
     squares += g * g
     divisor = jnp.maximum(jnp.sqrt(squares) + s.beta + 2 * s.l2 * s.rate, 2.0**-63)
     moved = w - s.rate * g / divisor
@@ -119,7 +119,9 @@ def rowwise_adagrad(
     *,
     offload: bool = False,
 ) -> Optimizer:
-    """Adagrad with one number a row: `s += mean(g**2); w -= learning_rate * g / (sqrt(s) + eps)`.
+    """Row-wise Adagrad: `s += mean(g**2); w -= learning_rate * g / (sqrt(s) + eps)`.
+
+    It keeps one number `s` for each row.
 
     Args:
         learning_rate: A number or an optax schedule.
@@ -127,7 +129,7 @@ def rowwise_adagrad(
         weight_decay: Applies only in the steps that touch a row.
         decay: "decoupled" multiplies w by `1 - learning_rate * weight_decay`; "l2" adds
             `weight_decay * w` to g.
-        max_norm: If given, an updated row that is longer is scaled down to it.
+        max_norm: If given, an updated row with a larger Euclidean norm is scaled down to this norm.
         offload: Keeps the rows' state in pinned host memory.
 
     Examples:
@@ -160,7 +162,7 @@ def adagradw(
     *,
     offload: bool = False,
 ) -> Optimizer:
-    """Row-wise Adagrad whose step grows with a row's touches, and whose decay catches up.
+    """Row-wise Adagrad whose rate grows with a row's touches, and whose decay covers missed steps.
 
     With `r = 1 - learning_rate * weight_decay`, c touches, and `gap` steps since the last one:
     `s += mean(g**2); w = r**(gap - 1) * (r * w - rate * g / (sqrt(s) + eps))`.
@@ -171,8 +173,8 @@ def adagradw(
         eps: Keeps the divisor above zero.
         scale: `rate` is `learning_rate * sqrt(c)` for "sqrt", `min(learning_rate * c, max_rate)`
             for "linear", and `learning_rate` for "none".
-        max_rate: See `scale`.
-        warmup_steps: This many first steps are plain row-wise Adagrad, with no decay.
+        max_rate: The upper limit of `rate` when `scale` is "linear".
+        warmup_steps: The number of initial steps that use plain row-wise Adagrad, with no decay.
         offload: Keeps the rows' state in pinned host memory.
 
     Examples:
@@ -219,13 +221,15 @@ def ftrl(
     """FTRL-Proximal, for each element. With its other settings at zero it is Adagrad with no `eps`.
 
     With `n += g**2` and `d = (beta + sqrt(n)) / learning_rate + 2 * l2`, it adds
-    `g - (d - last d) * w` to z. Then w is 0 if `abs(z) <= l1`, and else `(sign(z) * l1 - z) / d`.
-    z starts where that gives back w, so an initial or inserted vector is trained on, not erased.
+    `g - (d - last d) * w` to z. Then w is 0 if `abs(z) <= l1`, and else `(sign(z) * l1 - z) / d`. z
+    starts at the value for which this formula gives the current w, so training continues from an
+    initial or inserted vector instead of erasing it.
 
     Args:
         learning_rate: A number or an optax schedule.
-        l1: A weight that reaches zero stays there until its gradients add up to more than this.
-        l2: Shortens every step.
+        l1: The L1 penalty. A weight that reaches zero stays there until its gradients add up to
+            more than this.
+        l2: The L2 penalty. It shortens every step.
         beta: Shortens the first steps, as Adagrad's `eps` does.
         offload: Keeps the rows' state in pinned host memory.
 

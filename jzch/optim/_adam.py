@@ -14,7 +14,7 @@ from jzch.optim._sparse import sparse_optimizer
 
 
 def _update(s: Any, w: Array, g: Array, first: Array, second: Array) -> tuple[Array, ...]:
-    """`second` is a vector, or one number a row."""
+    """Applies Adam. The second moment `second` is a vector, or one number for each row."""
     square = g * g if second.shape == g.shape else jnp.mean(g * g, axis=1, keepdims=True)
     first, second = s.b1 * first + (1 - s.b1) * g, s.b2 * second + (1 - s.b2) * square
     divisor = jnp.sqrt(second / s.correction2) + s.eps
@@ -69,7 +69,7 @@ def rowwise_adam(
     *,
     offload: bool = False,
 ) -> Optimizer:
-    """`adam` with one second moment a row, of `mean(g**2)`, which halves its memory.
+    """`adam` with one second moment for each row, from `mean(g**2)`. This halves its state.
 
     Args:
         learning_rate, b1, b2, eps, weight_decay, offload: As in `jzch.optim.adam`.

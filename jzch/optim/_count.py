@@ -8,7 +8,11 @@ from jzch import _trees
 
 
 class SparseState(NamedTuple):
-    """`count` is the number of updates so far; `tables` has a TableState where each Table stood."""
+    """The state of a sparse optimizer.
+
+    `count` is the number of updates so far. `tables` has the structure of the parameters, with a
+    TableState in place of each Table.
+    """
 
     count: jax.Array  # type: ignore[assignment]
     tables: Any
@@ -18,7 +22,8 @@ def count(opt_state: Any) -> jax.Array:
     """Returns the number of updates that the sparse optimizer in `opt_state` has made.
 
     Args:
-        opt_state: Any state that holds one, such as a chain's, or an `nnx.Optimizer`.
+        opt_state: Any state that contains a sparse optimizer's, such as that of a chain, or an
+            `nnx.Optimizer`.
 
     Returns:
         An int32 scalar.

@@ -1,4 +1,4 @@
-"""Whole gradients, dense and sparse together: their norm, scale, and whether they are finite."""
+"""Measures, scales, clips and skips gradients, dense and sparse together."""
 
 import functools
 import math
@@ -26,14 +26,14 @@ from jzch.optim._replacement import Replacement
 
 
 class SkipState(NamedTuple):
-    """`skipped` counts the steps that were skipped."""
+    """The state of `skip_nonfinite`: the number of skipped steps, and the wrapped state."""
 
     skipped: jax.Array
     inner: Any
 
 
 def global_norm(grads: Any) -> jax.Array:
-    """The Euclidean norm of all the gradients, as if the tables' were dense.
+    """Returns the Euclidean norm of all the gradients, as if those of the tables were dense.
 
     Args:
         grads: A tree of dense and sparse gradients.
@@ -76,10 +76,10 @@ def clip_by_global_norm(max_norm: float) -> optax.GradientTransformation:
 
 
 def scale(factor: Any) -> optax.GradientTransformation:
-    """Multiplies gradients by a scalar, as to undo a loss scale. Chain it before the optimizer.
+    """Multiplies gradients by a scalar, such as 1 / loss scale. Chain it before the optimizer.
 
     Args:
-        factor: It applies to dense and sparse gradients alike.
+        factor: The scalar, which applies to dense and sparse gradients alike.
     """
     _checks.hyperparameter("factor", factor, low=-math.inf)
 
@@ -120,7 +120,7 @@ def skip_nonfinite(tx: optax.GradientTransformation) -> optax.GradientTransforma
             return skipped_unless(grad, finite) if is_sparse_grad(grad) else grad
 
         def choose(new: Any, old: Any) -> Any:
-            # The kernels have seen the flag already.
+            # The kernels got the flag with the gradient, and have already skipped their writes.
             return new if isinstance(new, TableState | Replacement) else jnp.where(finite, new, old)
 
         flagged = jax.tree.map(flag, grads, is_leaf=is_sparse_grad)
@@ -136,7 +136,8 @@ def _scaled(grads: Any, factor: Any) -> Any:
     def times(grad: Any) -> Any:
         if is_sparse_grad(grad) or isinstance(grad, Replacement):
             return grad * factor
-        with standard_promotion():  # In float16, the factor itself may be 0.
+        # The product is in float32, since float16 may round the factor to 0.
+        with standard_promotion():
             return (grad * jnp.asarray(factor, jnp.float32)).astype(jnp.result_type(grad))
 
     return jax.tree.map(times, grads, is_leaf=is_sparse_grad)
@@ -150,10 +151,14 @@ def _is_finite(grad: Any) -> Any:
 
 @functools.partial(jax.jit, inline=True)
 def _sums_are_finite(grad: SparseGrad) -> jax.Array:
-    """Duplicates are merged only if a bound on their sums leaves any doubt."""
+    """Whether each id's summed gradient is finite.
+
+    The costly merge of duplicate ids runs only if a cheap upper bound on the sums is too large or
+    NaN.
+    """
     bound = jnp.zeros((), jnp.float32)
     for values, batch, _ in grad._parts:
-        # Sums, since XLA's maximum may pass over a NaN.
+        # The bound uses sums, because XLA's maximum may ignore a NaN.
         scales = batch.low.size if batch.scales is None else jnp.abs(batch.scales).sum()
         bound += jnp.abs(values).sum() * scales
     return jax.lax.cond(bound < 1e38, lambda: bound >= 0, lambda: _total(grad, _is_not_finite) == 0)

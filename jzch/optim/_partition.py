@@ -1,4 +1,4 @@
-"""One optimizer for the tables, or one for each, and another for the dense parameters."""
+"""Combines sparse optimizers for the tables with a stock optimizer for the dense parameters."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,11 @@ class PartitionState(NamedTuple):
 
 
 class _Assignment(NamedTuple):
-    """The positions of the stacks that each key names, and the frozen tables of trained stacks."""
+    """Which optimizer trains each stack.
+
+    `groups` maps each key of `tables` to the positions of its stacks. `frozen` maps the position of
+    a trained stack to the indices of its frozen tables.
+    """
 
     groups: dict[str, list[int]]
     frozen: dict[int, list[int]]
@@ -123,7 +127,10 @@ def _checked(tx: Any, name: str) -> optax.GradientTransformationExtraArgs:
 
 
 def _refuse_plateau(states: Any) -> None:
-    """optax would fail in a `cond`, since it takes the type of its scale from a table's ids."""
+    """Refuses `reduce_on_plateau` in an optimizer of tables.
+
+    optax takes the dtype of its scale from a table's integer arrays, and then fails in a `cond`.
+    """
     kind = optax.contrib.ReduceLROnPlateauState
     if any(isinstance(x, kind) for x in jax.tree.leaves(states, lambda x: isinstance(x, kind))):
         raise TypeError(
@@ -143,7 +150,7 @@ def _dense(flat: _trees.Flat, nodes: Sequence[Any]) -> Any:
 
 
 def _names(path: str, node: Any, grad: Any) -> list[str]:
-    """The path of a table, or those of the tables of a collection that a stack holds."""
+    """Returns the path of a plain table, or the path of each table in a collection's stack."""
     spec = _trees.spec_of(node) or getattr(_trees.unbox(grad, SparseGrad), "_spec", None)
     return (
         [_trees.table_path(path, table_spec.name) for table_spec in spec.tables] if spec else [path]
@@ -151,7 +158,7 @@ def _names(path: str, node: Any, grad: Any) -> list[str]:
 
 
 def _assign(tables: Mapping[int, Sequence[str]], given: Mapping[str, Any]) -> _Assignment:
-    """A stack goes to the key of its first table that is trained."""
+    """Assigns each stack to the key that matches the first of its tables that is not frozen."""
     plan, used = _Assignment({}, {}), set()
     runs = {key: _trees.dotted(key) for key in given}
     for i, names in tables.items():
@@ -173,7 +180,7 @@ def _assign(tables: Mapping[int, Sequence[str]], given: Mapping[str, Any]) -> _A
 
 
 def _without(table_indices: list[int], boxed: Any) -> Any:
-    """A stack's gradient, in which the ids of these tables are missing."""
+    """Returns a stack's gradient with the ids of these tables marked as missing."""
 
     def drop(grad: Any) -> Any:
         if not is_sparse_grad(grad):
@@ -190,7 +197,7 @@ def _without(table_indices: list[int], boxed: Any) -> Any:
 
 
 def _match(name: str, runs: Mapping[str, str]) -> str:
-    """`runs` has the dotted form of each key."""
+    """Returns the longest key that matches a table's name. `runs` has each key's dotted form."""
     path = _trees.dotted(name)
     matches = {key: run.count(".") for key, run in runs.items() if run in path}
     longest = [key for key, length in matches.items() if length == max(matches.values())]

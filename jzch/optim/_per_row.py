@@ -36,12 +36,13 @@ def per_row(
     count in `tx`'s state, such as Adam's or a schedule's, counts the row's own updates. A row
     starts from `tx.init` of its vector, also when it gets a new id.
 
-    Each id draws its own random numbers. A transformation that asks for the rank, as a mask by
-    `ndim` does, gets the row as a matrix of shape [1, features].
+    Each id draws its own random numbers. A transformation that depends on a parameter's rank, such
+    as a mask by `ndim`, gets the row as a matrix of shape [1, features].
 
     Args:
-        tx: Such as `optax.lion(1e-3)`. For a schedule in the global step, a function from the
-            number of updates so far to a transformation: `lambda n: optax.lion(schedule(n))`.
+        tx: An optax transformation, such as `optax.lion(1e-3)`. For a schedule in the global step,
+            pass a function from the number of updates so far to a transformation:
+            `lambda n: optax.lion(schedule(n))`.
         offload: Keeps the rows' state in pinned host memory.
 
     Examples:
@@ -78,7 +79,10 @@ def _as_schedule(tx: Any) -> _Schedule:
 
 
 def _makes_an_optimizer(function: Any) -> bool:
-    """Given the step, `optax.lion` would take it for the learning rate."""
+    """Whether this is an optimizer's constructor, such as `optax.lion`, and not a schedule.
+
+    Called with the step, a constructor would take it for the learning rate.
+    """
     home = getattr(getattr(function, "func", function), "__module__", None) or ""
     first = list(inspect.signature(function).parameters)[:1]
     return home.partition(".")[0] in ("optax", "jzch") or first == ["learning_rate"]
@@ -90,14 +94,18 @@ def _is_transformation(tx: object) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class _Program:
-    """The update of one row, traced, as a `PerRow.apply`. Those with one `key` do the same."""
+    """The traced update of one row, for use as a `PerRow.apply`.
+
+    Programs compare by `key` alone, and those with equal keys compute the same thing.
+    """
 
     jaxpr: Any = dataclasses.field(compare=False)
     key: object
 
     def __call__(self, control: Any, *rows: jax.Array) -> Any:
         def one(w: jax.Array, g: jax.Array, words: jax.Array, seed: jax.Array) -> Any:
-            # Two tables may hash alike, and optax gives each parameter its own noise.
+            # optax gives each parameter its own noise. Two tables may give an id the same seed, so
+            # the table's position is appended to the seed.
             seed = jnp.append(seed, control.settings["table"])
             values = control.settings["values"]
             return _jaxprs.evaluate_off_mesh(self.jaxpr, *values, w, g, words, seed)
@@ -108,7 +116,11 @@ class _Program:
 def _trace(
     tx: Any, form: "_StateForm", features: int, extra: Mapping[str, Any]
 ) -> tuple[_Program, list[Any]]:
-    """Also returns the arrays that `tx` closes over, which go with the write's settings."""
+    """Traces the update of one row.
+
+    Returns the program and the arrays that `tx` closes over, which are passed in the write's
+    settings.
+    """
 
     def update(w: jax.Array, g: jax.Array, words: jax.Array, _seed: jax.Array) -> Any:
         w, g = w.reshape(form.shape), g.reshape(form.shape)
@@ -126,7 +138,8 @@ def _trace(
         if draws(plain := jaxpr):
             seeded = jax.make_jaxpr(lambda *inputs: evaluate_with_seed(plain, inputs[-1], *inputs))
             jaxpr = seeded(*map(_off_mesh, values), *row)
-    if not is_tracing():  # Or each eager step would compile anew.
+    # Eager steps use the program's text as the key, or each of them would compile again.
+    if not is_tracing():
         run = jax.jit(functools.partial(_jaxprs.evaluate_off_mesh, jaxpr))
         key = run.lower(*values, *row).as_text()
     return _Program(jaxpr, key), values
@@ -139,11 +152,11 @@ def _off_mesh(array: Any) -> jax.ShapeDtypeStruct:
 
 
 class _StateForm:
-    """How the state of one vector is laid out in words. Making one checks that it can be.
+    """The layout of one row's optax state in uint32 words. It raises if the state is unsuitable.
 
     Attributes:
-        shape: In which the transformation gets a row.
-        digest: Of its leaves' names, shapes and types.
+        shape: The shape in which the transformation gets a row.
+        digest: A hash of the names, shapes and dtypes of the state's leaves.
     """
 
     def __init__(self, at: _Schedule, features: int, scheduled: bool) -> None:
@@ -175,7 +188,7 @@ class _StateForm:
         self.digest = zlib.crc32(repr([self._described(*pair) for pair in pairs]).encode())
 
     def _described(self, keys: Any, leaf: Any) -> tuple[str, tuple[int, ...], str]:
-        """A leaf is described alike whether its row is a vector or a matrix."""
+        """Describes a leaf for the digest, alike whether the row is a vector or a matrix."""
         shape = leaf.shape
         if shape[-2:] == self.shape:
             shape = (*shape[:-2], shape[-1])
@@ -203,7 +216,11 @@ def _tried(step: Callable[[jax.Array], Any], shape: tuple[int, ...]) -> Any:
 
 
 def _row_shape(step: Callable[[jax.Array], Any], features: int) -> tuple[int, ...]:
-    """A matrix, as a dense embedding is, where that changes what the transformation does."""
+    """Returns the shape in which the transformation gets a row.
+
+    That is [1, features], a matrix like a dense embedding, if the rank changes what the
+    transformation does. Otherwise it is [features].
+    """
     if not asks_for_rank(step, features):
         if asks_for_rows(step, features):
             raise _unfit(
@@ -212,7 +229,9 @@ def _row_shape(step: Callable[[jax.Array], Any], features: int) -> tuple[int, ..
             )
         return (features,)
     kinds = _node_types(jax.tree.structure(_tried(step, (1, features))[0]))
-    # These factor a matrix across its rows, which means nothing for one. Muon's masks are its own.
+    # GaLore, SM3 and Muon factor a matrix across its rows, which is meaningless for a single row,
+    # so they get a vector. A MaskedState shows that the user masks by rank, except with Muon, which
+    # makes masks itself.
     factors = kinds & {"GaLoreState", "ScaleBySM3State"} and "MaskedState" not in kinds
     return (features,) if factors or "MuonState" in kinds else (1, features)
 
@@ -223,14 +242,17 @@ def _node_types(tree: Any) -> set[str]:
 
 
 def _outline(state: Any) -> Any:
-    """A float may change its precision, as it does where optax keeps a moment in bfloat16."""
+    """Returns what an update must not change in a state: its structure, shapes and dtypes.
+
+    All float dtypes count as one, since optax may keep a moment in bfloat16.
+    """
     leaves, tree = jax.tree.flatten(state)
     is_float = functools.partial(jnp.issubdtype, arg2=jnp.floating)
     return tree, [(leaf.shape, is_float(leaf.dtype) or leaf.dtype) for leaf in leaves]
 
 
 def _carrier(dtype: Any) -> Any:
-    """A type of whole words that holds every value of this one."""
+    """Returns a dtype of at least 32 bits that holds every value of `dtype`."""
     if dtype.itemsize >= 4:
         return dtype
     return jnp.float32 if jnp.issubdtype(dtype, jnp.floating) else jnp.int32

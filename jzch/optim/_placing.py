@@ -1,4 +1,4 @@
-"""Puts the first state of a step where the step will return it."""
+"""Puts an optimizer's initial state on the devices where a step will return it."""
 
 from typing import Any, TypeVar
 
@@ -11,9 +11,10 @@ _Tree = TypeVar("_Tree")
 
 
 def together(tree: _Tree) -> _Tree:
-    """Replicates the tree's uncommitted arrays, such as counts, on the devices of its others.
+    """Replicates the tree's uncommitted arrays, such as counts, on its committed arrays' devices.
 
-    A step returns them there. If they started elsewhere, `jit` would compile it a second time.
+    A step returns them there. If they started elsewhere, `jit` would compile the step a second
+    time.
     """
     arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
     if not _checks.is_concrete(arrays):

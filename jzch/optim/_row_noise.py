@@ -1,4 +1,4 @@
-"""Gives each row its own random numbers, where all the rows have the same key."""
+"""Gives each row its own random numbers, although all the rows' states have the same key."""
 
 import functools
 from typing import Any
@@ -23,9 +23,10 @@ def _draws(eqn: Any) -> bool:
 def evaluate_with_seed(traced: Any, seed: jax.Array, *inputs: Any) -> list[Any]:
     """Runs a jaxpr, and folds the words of `seed` into the key of each draw.
 
-    A key is known by its use, so it may be typed or raw, and be kept in the state or not.
+    Keys are found where a draw uses them, so a key may be typed or raw, and need not be in the
+    state.
     """
-    # This inlines the calls, in which most draws are.
+    # Tracing again inlines the nested calls, which contain most draws.
     flat = jax.make_jaxpr(functools.partial(_jaxprs.evaluate_off_mesh, traced))(*inputs)
     jaxpr, consts = _jaxprs.opened(flat)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))

@@ -11,15 +11,16 @@ import numpy as np
 from jzch._base._checks import is_concrete
 from jzch._grad import _jaxprs
 
-# These come and go with the rank of any program's arrays, and compute nothing.
+# These primitives compute nothing, and appear or vanish with the rank of any program's arrays, so
+# the comparison ignores them.
 _RESHAPES = {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
 
 
 def asks_for_rank(step: Callable[[jax.Array], Any], features: int) -> bool:
-    """Whether `step(w)` does other work for a matrix of one row than for a vector.
+    """Whether `step(w)` does different work for a matrix of one row than for a vector.
 
-    A mask by `ndim` does. A width of one is tried first, because there the two differ in nothing
-    but their rank: `len(w)` is the same for both.
+    A mask by `ndim` does, for example. A width of one is tried first, because then the two differ
+    only in their rank: `len(w)` is the same for both.
     """
     for width in (1, features):
         as_vector, as_matrix = (_work(step, shape) for shape in ((width,), (1, width)))
@@ -29,9 +30,10 @@ def asks_for_rank(step: Callable[[jax.Array], Any], features: int) -> bool:
 
 
 def asks_for_rows(step: Callable[[jax.Array], Any], features: int) -> bool:
-    """Whether it takes one row for a vector, and two for a matrix, as a mask after `squeeze` does.
+    """Whether `step` treats one row as a vector but two as a matrix, as a squeezing mask does.
 
-    Constants such as a mean's divisor follow the size, so they count only where they do not.
+    Some constants, such as a mean's divisor, change with the number of rows anyway. So a difference
+    in the operands alone counts only if two rows and three rows do exactly the same work.
     """
     if features == 1:
         return False
@@ -46,7 +48,7 @@ def _outline(work: Any) -> Any:
 
 
 def _work(step: Callable[[jax.Array], Any], shape: tuple[int, ...]) -> Any:
-    """The structure of the result, and the operations. None if `step` fails on this shape."""
+    """Returns the structure of `step`'s result and its operations, or None if this shape fails."""
     try:
         traced, result = jax.make_jaxpr(step, return_shape=True)(
             jax.ShapeDtypeStruct(shape, jnp.float32)
@@ -57,9 +59,10 @@ def _work(step: Callable[[jax.Array], Any], shape: tuple[int, ...]) -> Any:
 
 
 def _operations(traced: Any) -> Iterator[tuple[str, list[Any]]]:
-    """The name and the operands of each operation on floats. Those on indices follow the rank.
+    """Yields the name and the operands of each operation on floats.
 
-    A constant is known by its value, and any other operand by what gave it.
+    Operations on integers are left out, because indexing always varies with the rank. A constant is
+    identified by its value, and any other operand by the input or operation that produced it.
     """
     jaxpr, constants = _jaxprs.opened(traced)
     known: dict[Any, Any] = {var: n for n, var in enumerate(_floats(jaxpr.invars))}
@@ -78,7 +81,8 @@ def _operations(traced: Any) -> Iterator[tuple[str, list[Any]]]:
         elif results:
             yield name, operands(eqn.invars)
             known |= {var: (name, next(steps)) for var in results}
-        # The rank changes the meaning of `jnp.linalg.norm`, whose caller does not ask for it.
+        # `jnp.linalg.norm` computes differently for each rank, although its caller does not depend
+        # on the rank, so its body is skipped.
         for body in _jaxprs.bodies(eqn) if eqn.params.get("name") != "norm" else ():
             yield from _operations(body)
     if results := operands(jaxpr.outvars):

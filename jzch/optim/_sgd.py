@@ -1,4 +1,4 @@
-"""The optimizers with no state for a row: that of csrc/common/rules/sgd.h, and `frozen`."""
+"""The optimizers that keep no state for a row: `sgd` (csrc/common/rules/sgd.h) and `frozen`."""
 
 import optax
 from optax import GradientTransformationExtraArgs as Optimizer
@@ -14,7 +14,7 @@ def sgd(learning_rate: optax.ScalarOrSchedule, *, offload: bool = False) -> Opti
 
     Args:
         learning_rate: A number or an optax schedule.
-        offload: As for the other rules, though here there is no state to move.
+        offload: Accepted as by the other optimizers. It has no effect, since rows have no state.
 
     Examples:
         >>> table = jzch.Table.create(100, 2, init=jzch.init.zeros())
@@ -28,12 +28,13 @@ def sgd(learning_rate: optax.ScalarOrSchedule, *, offload: bool = False) -> Opti
 
 
 class Frozen(Optimizer):
-    """`partition` knows it by its type."""
+    """The type of `frozen()`, by which `partition` recognizes it."""
 
 
 def frozen() -> Optimizer:
     """Leaves tables as they are: it trains no row, admits no id and evicts none.
 
-    In the dict of `partition` it also serves for one table of a stack. Its state is that of `sgd`.
+    In the dict of `partition` it can also freeze one table of a stack while the others train. Its
+    state is the same as that of `sgd`.
     """
     return Frozen(*transformation("frozen", lambda _: _SGD, lambda *_: (_SGD, None), False))

@@ -1,4 +1,4 @@
-"""Makes an optax transformation of one of the kernels' rules."""
+"""Wraps one of the kernels' update rules as an optax transformation."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -31,7 +31,10 @@ from jzch.optim._replacement import Replacement
 def sparse_optimizer(
     rule: Rule, learning_rate: optax.ScalarOrSchedule, offload: bool, /, **settings: Any
 ) -> optax.GradientTransformationExtraArgs:
-    """`settings` are the rule's. One may be a function of the step, which counts from 1."""
+    """Makes the optimizer that applies `rule` with these `settings`.
+
+    A setting may be a function of the step, which counts from 1.
+    """
     rule.check(settings)
     if not callable(learning_rate):
         _checks.hyperparameter("learning_rate", learning_rate)
@@ -53,12 +56,13 @@ def transformation(
     plan: Callable[[jax.Array, int, Mapping[str, Any]], tuple[Rule | PerRow, Control | None]],
     offload: bool,
 ) -> optax.GradientTransformationExtraArgs:
-    """An optimizer of tables.
+    """Makes an optimizer of tables.
 
     Args:
         rule_for: Gives the rule whose state `init` makes for a table of some width.
-        plan: Gives the rule and the settings of an update, from the number of updates so far, the
-            table's width and the update's extra arguments. With no settings, nothing is written.
+        plan: Gives the rule and the `Control` of an update, from the number of updates so far, the
+            table's width and the update's extra arguments. If the `Control` is None, nothing is
+            written.
     """
     caller = f"jzch.optim.{name}"
     _checks.flag("offload", offload)
@@ -68,7 +72,9 @@ def transformation(
         states = []
         for node in flat.nodes:
             arrays, spec = _trees.unpack(node, caller)
-            if _checks.is_concrete(arrays):  # It may be a tree of zeros, to restore into.
+            # Only a recorded fault is raised, since the table may be all zeros, as a target to
+            # restore into.
+            if _checks.is_concrete(arrays):
                 raise_recorded(to_host(arrays.heads))
             rule = rule_for(arrays.features)
             on_host = spec.memory == "host" if spec else in_host_memory(arrays.weights)
@@ -117,7 +123,7 @@ def transformation(
 
 
 def beside(flat: _trees.Flat, other: Any, what: str) -> list[Any]:
-    """The part of `other` that stands beside each node of the parameters."""
+    """Returns the subtree of `other` that corresponds to each node of the parameters."""
     try:
         return flat.tree.flatten_up_to(other)
     except ValueError as error:
@@ -125,7 +131,7 @@ def beside(flat: _trees.Flat, other: Any, what: str) -> list[Any]:
 
 
 class _Job(NamedTuple):
-    """One stack of an update. With no `step`, nothing is written."""
+    """The update of one stack. If `step` is None, nothing is written."""
 
     arrays: TableArrays
     state: TableState
@@ -134,7 +140,7 @@ class _Job(NamedTuple):
 
 
 def _run(jobs: Sequence[_Job]) -> Iterator[tuple[TableArrays, TableState]]:
-    """Each stack's arrays and state after its step."""
+    """Runs all the steps in one update, and yields each stack's new arrays and state."""
     results = iter(_write.update([job.step for job in jobs if job.step]))
     for job in jobs:
         if job.step is None:
@@ -160,7 +166,9 @@ def _step(
             f"The gradient for {name!r} has {grad._features} features, but that table has "
             f"{arrays.features}."
         )
-    if control is None or spec is None:  # The second: NNX's pure arrays, which were not read.
+    # `spec` is None for NNX's pure arrays that no lookup read, since the gradient then has no Spec
+    # either.
+    if control is None or spec is None:
         return None
     received = _hints.received_for(grad, arrays.slots)
     payload = Payload(grad._parts, spec, arrays.features, grad._sources, received)
@@ -174,14 +182,16 @@ def _uncount(
 ) -> TableArrays:
     """Corrects the number of updates that each table of the stack has counted.
 
-    `before` are the heads before this update, which may have been skipped or refused.
+    `before` is the stack's `heads` before this update, which may have been skipped or refused.
     """
     layout, since = arrays.layout, np.eye(LAYOUT_WORDS, dtype=np.uint32)[Layout.SINCE]
-    if grad._resting:  # Its frozen tables have had none.
+    if grad._resting:  # The stack's frozen tables did not take part in this update.
         frozen = np.isin(np.arange(layout.shape[1]), grad._resting)
         updates = (arrays.heads - before)[:, Head.VERSION, None, None]
         layout = layout + updates * (frozen[:, None] * since)
-    if not keeps_counts:  # Stock Orbax may have restored it under this policy, and left no mark.
+    # This policy does not keep complete counts. Stock Orbax may have restored a `layout` that says
+    # they are complete, so they are marked as incomplete here.
+    if not keeps_counts:
         is_complete = arrays.heads[:, Head.VERSION, None] - layout[..., Layout.SINCE] < UNCOUNTED
         layout = layout + is_complete[..., None] * (UNCOUNTED * since)
     return arrays._replace(layout=layout)
