@@ -10,7 +10,8 @@ For several processes, start each with its own index. They must share the checkp
   python examples/clicks.py --coordinator 127.0.0.1:7000 --processes 2 --process 0 &
   python examples/clicks.py --coordinator 127.0.0.1:7000 --processes 2 --process 1
 
-A run goes on from its last checkpoint, also with other devices, processes, placement or capacity.
+A run resumes from its last checkpoint, even if the devices, processes, placement or capacity have
+changed.
 """
 
 import argparse
@@ -42,7 +43,7 @@ Clicks = criteo.Recorded | criteo.Synthetic
 
 
 class ClickModel(nnx.Module):
-    """A vector for each id and one for the counts, their dot products in pairs, then an MLP."""
+    """Embeds each id and the counts, and feeds the vectors and their dot products to an MLP."""
 
     def __init__(self, table: jzch.TableConfig, sharding: NamedSharding, *, rngs: nnx.Rngs) -> None:
         tables = dict.fromkeys(criteo.FEATURES, table)
@@ -68,7 +69,7 @@ def mlp(inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Sequential:
 
 
 class Inputs(NamedTuple):
-    """A batch as a step takes it: three arrays, since each costs the host time to send."""
+    """A batch for one step. It has only three arrays, since each takes the host time to send."""
 
     clicked: jax.Array
     counts: jax.Array
@@ -92,7 +93,7 @@ def plain_step(model: ClickModel, optimizer: nnx.Optimizer[ClickModel], batch: I
 
 
 def pipeline(model: ClickModel, optimizer: nnx.Optimizer[ClickModel]) -> tuple[Any, Any]:
-    """Return the semi-synchronous step, and the model's arrays for it."""
+    """Return the semi-synchronous pipeline, and the model's arrays in the form that it takes."""
     graph, params = nnx.split(model)
     pipe = jzch.pipeline.semi_sync(
         lambda params, batch: embed(nnx.merge(graph, params), batch),
@@ -148,7 +149,7 @@ def send(batch: Batch, rows: NamedSharding) -> Inputs:
 
 
 def made_ahead(make: Callable[[int], Inputs], indices: range) -> Iterator[Inputs]:
-    """Yield `make` of each index. A thread makes the next batch while this one is in use."""
+    """Yield `make(index)` for each index. A thread makes the next batch while one is in use."""
     with ThreadPoolExecutor(1) as thread:
         coming = thread.submit(make, indices.start)
         for index in indices:
@@ -175,7 +176,10 @@ def train(
         return send(clicks.batch(index, args.batch_size), rows)
 
     def saved() -> tuple[Any, Any]:
-        """The pipeline's carry has the next batch's embeddings. That batch can be made again."""
+        """Return what a checkpoint holds: the state, and the next batch's embeddings in the carry.
+
+        The batch itself is left out, because it can be made again from the step number.
+        """
         return state, carry and carry._replace(batch=None)
 
     carry = look_ahead(model, optimizer, batch(0)) if args.semi_sync else None
@@ -184,7 +188,7 @@ def train(
     options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
     with ocp.CheckpointManager(folder, options=options) as checkpoints:
         done = checkpoints.latest_step() or 0
-        if done:  # Unlike the manager's own restore, this crosses device counts and placements.
+        if done:  # Unlike the manager's restore, jzch's can change the devices and the placement.
             state, carry = jzch.checkpoint.restore(folder / str(done), saved())
             carry = carry and carry._replace(batch=batch(done))
             say(f"  restored step {done}/{steps}")
@@ -192,8 +196,8 @@ def train(
         batches = made_ahead(batch, range(done + args.semi_sync, steps + args.semi_sync))
         for step, inputs in enumerate(batches, done + 1):
             state, carry, value = train_step(state, carry, inputs)
-            losses.append(value)  # To read it now would make the host wait for the step.
-            if step % args.save_every == 0 or step == steps:  # It is written in the background.
+            losses.append(value)  # Reading the loss here would make the host wait for the step.
+            if step % args.save_every == 0 or step == steps:  # Orbax saves in the background.
                 checkpoints.save(step, args=ocp.args.StandardSave(saved()))
             if step % 20 == 0 or step == steps:
                 say(f"  step {step}/{steps}  loss {np.mean(jax.device_get(losses)):.4f}")

@@ -1,4 +1,4 @@
-"""What the training examples share."""
+"""Helpers that the training examples share."""
 
 import sys
 from collections.abc import Callable

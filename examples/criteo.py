@@ -1,6 +1,6 @@
-"""Batches of clicks, from a file in Criteo's format or made up.
+"""Batches of clicks, either read from a file in Criteo's format or generated.
 
-A batch depends on its step alone, so a resumed run sees what an uninterrupted one would.
+A batch depends on its step alone, so a resumed run sees the same batches as an uninterrupted run.
 """
 
 import hashlib
@@ -41,7 +41,7 @@ class Batch(NamedTuple):
         return Batch(self.clicked[rows], self.counts[rows], self.ids[rows])
 
     def columns(self) -> dict[str, np.ndarray]:
-        """Each feature's ids, masked where they are missing."""
+        """Return each feature's ids, masked where they are missing."""
         ids = np.ma.masked_array(self.ids.to_numpy(), ~self.ids.present)
         return dict(zip(FEATURES, ids.T, strict=True))
 
@@ -70,10 +70,10 @@ class Recorded:
 
 
 class Synthetic:
-    """Clicks that follow from a hidden effect of each id. Popular ids fade, and new ones arrive."""
+    """Clicks drawn from a hidden effect of each id. New ids gradually replace the popular ones."""
 
     name = "synthetic"
-    size = 100_000  # What counts as one pass. The stream has no end.
+    size = 100_000  # The stream is endless, and this many clicks count as one pass.
 
     def batch(self, step: int, size: int) -> Batch:
         return self._draw(np.random.default_rng([0, step]), step, size)
@@ -108,7 +108,10 @@ def read(path: Path, limit: int | None = None) -> Batch:
 
 
 def _is_header(row: list[str]) -> bool:
-    """Whether a line has the heading of the label or a count. C1 and the like may also be ids."""
+    """Return whether a line has the heading of the label or of a count.
+
+    The headings C1 to C26 prove nothing, because they are also valid hexadecimal ids.
+    """
     return any(re.fullmatch(r"label|i\d+", delimited.plain(cell)) for cell in row)
 
 
@@ -125,7 +128,8 @@ def _select(chunks: Iterator[pd.DataFrame]) -> Iterator[pd.DataFrame]:
             top = list(cells.iloc[0].dropna())
             header = (top if top[-1] else top[:-1]) if _is_header(top) else COLUMNS
             positions = _positions(header)
-            # Whether lines end in a separator. One line cannot tell: its last id may be empty.
+            # Decide by majority whether lines end in a separator. A single line does not show it,
+            # because its last id may be empty.
             trailing = (widths.iloc[int(_is_header(top)) :] == len(header) + 1).mean() > 0.5
         named = cells.reindex(columns=positions).fillna("").astype(str).set_axis(COLUMNS, axis=1)
         named = named.apply(lambda column: column.str.lower())

@@ -13,7 +13,7 @@ from pathlib import Path
 import pandas as pd
 
 SEPARATORS = ("\t", ";", "::", ",", "|")  # In order of preference.
-SAMPLE_LINES, SAMPLE_BYTES = 100, 2**18  # What is searched for the separator and the header.
+SAMPLE_LINES, SAMPLE_BYTES = 100, 2**18  # Limits on the search for the separator and the header.
 
 
 class FormatError(ValueError):
@@ -37,29 +37,31 @@ def table(
 ) -> Iterator[tuple[list[int], Iterator[pd.DataFrame]]]:
     """Yield the line numbers of a UTF-8 file's titles, and the table below them in chunks.
 
-    A chunk has stripped cells, indexed by line number, and no blank lines. Its last column is one
-    past the table's, for lines that end in a separator or have a cell too many.
+    Titles are lines of text above the table. A chunk has stripped cells, indexed by line number,
+    and no blank lines. It has one more column than the table, for lines that end in a separator or
+    have a cell too many.
 
     Args:
         path: The file. It is unpacked if its name ends in .gz.
-        error: Raised, with the file's name, for a fault in reading or a `FormatError` in the block.
+        error: The exception to raise, with the file's name, if reading fails or if the `with` block
+            raises a `FormatError`.
         in_table: Whether a line with these cells is part of the table, even if it is short.
         lines: The most lines to read.
         chunk: The most lines in a chunk.
-        strict: Whether the cells that a short line lacks are NaN, not empty. This is slower.
+        strict: If true, the cells that a short line lacks are NaN and not empty. This is slower.
     """
     opener = gzip.open if path.suffix == ".gz" else open
     above: list[str] = []
     try:
         with io.BufferedReader(opener(path, "rb"), SAMPLE_BYTES) as file:
-            sample = file.peek()  # A pipe cannot be rewound.
+            sample = file.peek()  # Peek, because a pipe cannot be rewound.
             separator, width, above = _layout(sample, in_table)
             # `skiprows` would count a quoted title of two lines as one, and so skip the header.
             file.read(sum(map(len, sample.splitlines(keepends=True)[: len(above)])))
             chunks = pd.read_csv(
                 file,
                 encoding="utf-8-sig",
-                encoding_errors="backslashreplace",  # Keeps ids in an older encoding apart.
+                encoding_errors="backslashreplace",  # Keeps ids that are not UTF-8 distinct.
                 sep=separator,
                 engine="python" if strict or separator == "::" else "c",
                 names=range(width + 1),

@@ -21,7 +21,7 @@ import optax
 import jzch
 
 CAPACITY, POPULATION, BATCH = 10_000, 200_000, 2048
-LIFETIME = 600  # Steps for which an id holds its rank.
+LIFETIME = 600  # The number of steps after which a new id replaces an old one.
 STRANGERS = 0.2
 LEARNING_RATE = 0.7
 
@@ -82,7 +82,10 @@ def with_table(table: jzch.Table) -> Step:
 
 
 def with_hashing(rows: int) -> Step:
-    """Adagrad's sums would grow without end in shared rows, so this gets RMSProp."""
+    """Return the step of the hashing trick.
+
+    It uses RMSProp, because Adagrad's sums would grow without end in rows that ids share.
+    """
     weights, tx = jnp.zeros(rows), optax.rmsprop(0.06, decay=0.99)
     opt_state = tx.init(weights)
 
@@ -96,13 +99,13 @@ def with_hashing(rows: int) -> Step:
         nonlocal weights, opt_state
         buckets = (scramble(ids, 0xBF58476D1CE4E5B9) % rows).astype(np.int32)
         weights, opt_state, loss = train(weights, opt_state, buckets, clicks)
-        return loss, np.nan  # Every id has a row, but never one of its own.
+        return loss, np.nan  # There is no hit rate: every id has a row, though a shared one.
 
     return step
 
 
 def compare(steps: int) -> dict[str, np.ndarray]:
-    """The loss and the hit rate of each contender at each step."""
+    """Return the loss and the hit rate of each policy, and of the hashing trick, at each step."""
     zeros = jzch.init.zeros()
     tables = {name: jzch.Table.create(CAPACITY, 1, init=zeros, **p) for name, p in POLICIES.items()}
     contenders = {name: with_table(table) for name, table in tables.items()}

@@ -5,17 +5,17 @@ import pandas as pd
 from ratings import RatingsError
 
 K = 20
-FEWEST = 100  # Events on each side of the split.
+FEWEST = 100  # The minimum number of events on each side of the split.
 
 
 class Histories:
-    """Each user's events in time order. An event is known by its position in these arrays.
+    """Each user's events in time order. An event is identified by its position in these arrays.
 
-    The last tenth of the events by time is held out. To `validate`, that tenth is dropped, and the
-    one before it is held out. Events at the same time always fall on the same side.
+    The last tenth of the events by time is held out. With `validate`, that tenth is dropped, and
+    the tenth before it is held out. Events at the same time always fall on the same side.
 
     Attributes:
-        vocabulary: The distinct items, oldest first, so the `known` ones of training lead.
+        vocabulary: The distinct items, oldest first. The first `known` of them occur in training.
         items: Each event's item, as its number in the vocabulary.
         train, held_out: The events before the time `cut`, and the others.
         counts: How many training events each known item has.
@@ -46,7 +46,7 @@ class Histories:
                 f"counting a user's repeats of an item. Each part needs {FEWEST} events, and "
                 f"training needs more than {K} items. Use more data, or finer times."
             )
-        # Events at the same time are not in each other's history: their order is only the file's.
+        # Events at the same time are not in each other's history, because their order is unknown.
         position = log.index.to_series()
         self._start = position.groupby(log.user).transform("min").to_numpy()
         self._stop = position.groupby([log.user, log.time]).transform("min").to_numpy()
@@ -60,13 +60,13 @@ class Histories:
 
 
 def metrics(hits: np.ndarray) -> tuple[float, float]:
-    """Return recall and NDCG, from [events, K]: whether each ranked item is the event's own."""
+    """Return recall and NDCG. `hits[i, j]` says whether event i's item was ranked in place j."""
     gains = 1 / np.log2(2 + np.arange(hits.shape[1]))
     return float(hits.any(axis=1).mean()), float((hits @ gains).mean())
 
 
 def most_popular(data: Histories) -> np.ndarray:
-    """Return the hits of recommending the commonest items of training that a user has not seen."""
+    """Return the hits of a baseline that recommends the most popular items a user has not seen."""
     ranking = np.argsort(-data.counts, kind="stable")[: K + data.longest]
     hits = np.zeros((len(data.held_out), K), bool)
     for row, event in enumerate(data.held_out):

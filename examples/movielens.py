@@ -57,7 +57,7 @@ def train_step(
 
 
 def train(model: Recommender, data: pd.DataFrame, epochs: int, folder: Path) -> None:
-    """Train the model, going on from the last checkpoint in the folder if there is one."""
+    """Train the model, resuming from the last checkpoint in the folder if there is one."""
     tx = jzch.optim.partition(tables=jzch.optim.adagrad(LEARNING_RATE), dense=optax.adam(1e-3))
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
     users, items, liked = jzch.ids(data.user), jzch.ids(data.item), data.liked.to_numpy()

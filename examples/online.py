@@ -23,7 +23,7 @@ from movielens import LEARNING_RATE, Recommender, train_step
 
 import jzch
 
-CAPACITY = 10_000  # Of each table.
+CAPACITY = 10_000  # The capacity of each table.
 BATCH_SIZE = 50
 
 
@@ -33,24 +33,24 @@ def new_model() -> Recommender:
 
 @nnx.jit
 def predict(model: Recommender, users: jzch.Ids, items: jzch.Ids) -> jax.Array:
-    return model(users, items)[0]  # The trainer's own code, now on frozen tables.
+    return model(users, items)[0]  # The same code runs on live tables and on frozen ones.
 
 
 @functools.cache
 def replicas(folder: str) -> tuple[jzch.serving.Replica, Recommender]:
-    """In the server: a replica that follows the folder, and the first model that it had."""
+    """Return the server's replica of the folder, and the first version of the model it loaded."""
     replica = jzch.serving.Replica(folder, like=nnx.eval_shape(new_model))
     replica.refresh()
     return replica, replica.params
 
 
 def refresh(folder: str) -> int:
-    """In the server. A real one would call this from a thread, every few seconds."""
+    """Load the newest version. A real server would do this on a thread, every few seconds."""
     return replicas(folder)[0].refresh()
 
 
 def serve(folder: str, users: np.ndarray, items: np.ndarray) -> np.ndarray:
-    """In the server: the scores of the fresh model, and those of the stale one."""
+    """Return the scores of the server's newest version, and those of its first, stale version."""
     replica, stale = replicas(folder)
     batch = jzch.ids(users), jzch.ids(items)
     return np.stack([predict(model, *batch) for model in (replica.params, stale)])

@@ -21,7 +21,7 @@ HEADINGS = {
 }
 NO_VALUE = ("", "-", "na", "n/a", "#n/a", "nan", "none", "null", r"\n")
 MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
-# pandas would complete a part of a date, such as 12:30 or "March 3", without a word.
+# A date must match one of these, since pandas silently completes a part such as 12:30 or "March 3".
 COMPLETE_DATES = (
     r"\d[-/. ]+\d\d?[-/. ]+\d\d",
     r"\d{4}\W\d\d?\W\d",
@@ -143,7 +143,7 @@ def _ratings(cells: pd.DataFrame, column: int, named: bool) -> pd.Series:
 
 
 def _named(top: list[str], usual: dict[str, int], fix: str) -> list[int] | None:
-    """Return the three positions that the headings give, or None if they give too little."""
+    """Return the three positions that the headings give, or None if headings are missing."""
     plain = [delimited.plain(heading) for heading in top]
     found = {}
     for role in usual:
@@ -162,7 +162,7 @@ def _named(top: list[str], usual: dict[str, int], fix: str) -> list[int] | None:
 
 
 def _suggests_another(heading: str, role: str, value: str) -> bool:
-    """Whether a heading has a word for another role and none for this one, as `item_name` may."""
+    """Return whether a heading suggests only other roles, as `item_name` does for the user."""
     roles = [
         name for name, word in _known(value).items() if re.search(word, delimited.plain(heading))
     ]
@@ -181,7 +181,7 @@ def _position(name: str, top: list[str], fix: str) -> int:
 
 
 def _ids(cells: pd.Series) -> pd.Series:
-    """Return ids as text. Those that passed through floating point are mended or refused."""
+    """Return ids as text. An id such as 12.0 becomes 12, and a rounded id is refused."""
     # A spreadsheet writes numbers of 12 digits or more like 1.23457E+11.
     if (rounded := cells.str.fullmatch(r"\d[.,]\d+[eE]\+(?:1[1-9]|[2-9]\d)")).any():
         raise FormatError(
@@ -202,7 +202,7 @@ def _numbers(cells: pd.Series) -> pd.Series:
             f"line {bad.idxmax()} has the rating {cells[bad.idxmax()]!r}, which is not a number. "
             "Correct it, or choose other columns with --columns USER ITEM RATING."
         )
-    # The mark in 1,234 or 1.234 may group thousands. The other ratings show the decimal one.
+    # The mark in 1,234 or 1.234 may group thousands. The other ratings show which mark is decimal.
     grouped = plain.str.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
     decimal = "," if plain[~grouped].str.contains(",").any() else "."
     if (unclear := grouped & ~plain.str.contains(decimal, regex=False)).any():
@@ -215,7 +215,7 @@ def _numbers(cells: pd.Series) -> pd.Series:
 
 
 def _times(table: pd.DataFrame, column: int) -> pd.Series:
-    """Parse Unix times and dates. Those with no zone are taken as UTC; missing ones become NaT."""
+    """Parse Unix times and dates. A date with no zone is in UTC, and a missing one becomes NaT."""
     cells = table[column].mask(table[column].str.lower().isin(NO_VALUE), "")
     counted = _counted_times(cells)
     rest = cells[(cells != "") & ~cells.index.isin(counted.index)]
@@ -241,11 +241,12 @@ def _counted_times(cells: pd.Series) -> pd.Series:
         _refuse(cells, rounded, "was rounded. Export the file again with the times as text.")
     grouped = cells.str.fullmatch(r"\d{1,3}(?:\D\d{3}){2,}(?:[.,]0{1,2})?")
     plain = cells.mask(grouped, cells.str.replace(r"[.,]0{1,2}$|\D", "", regex=True))
-    plain = plain.mask(cells.str.fullmatch(r"20\d{10}"), "")  # 202001311200 is not in 1976.
+    plain = plain.mask(cells.str.fullmatch(r"20\d{10}"), "")  # 202001311200 is a date, not ms.
     numbers = pd.to_numeric(plain.str.replace(",", "."), errors="coerce").astype(float)
-    days = numbers.where(numbers.between(26_700, 83_500)) - 25_569  # A spreadsheet's, from 1900.
+    # Spreadsheets count days from 1900, and their day 25,569 is the Unix epoch.
+    days = numbers.where(numbers.between(26_700, 83_500)) - 25_569
     micros = (days * 86_400).round() * 1e6
-    for per_second in (1, 1e3, 1e6, 1e9):  # From 1973 to 2128, the size shows the unit.
+    for per_second in (1, 1e3, 1e6, 1e9):  # For 1973 to 2128, the magnitude shows the unit.
         fits = (numbers / per_second).between(1e8, 5e9)
         micros = micros.mask(fits, numbers * (1e6 / per_second))
     return pd.to_datetime(micros.dropna().round().astype("int64"), unit="us", utc=True)

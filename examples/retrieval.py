@@ -27,7 +27,7 @@ DROPOUT = 0.3
 
 
 class TableItems(nnx.Module):
-    """Item vectors in a table, which learns what items there are, and how common, as it trains."""
+    """Item vectors in a jzch table, which discovers the items and their frequencies in training."""
 
     def __init__(self, capacity: int, *, rngs: nnx.Rngs) -> None:
         init = jzch.init.normal(STDDEV)
@@ -50,7 +50,7 @@ class TableItems(nnx.Module):
 
 
 class DenseItems(nnx.Module):
-    """The twin, with no table. Its ids are numbers in a vocabulary that was counted beforehand."""
+    """Item vectors in a dense embedding. Its ids index a vocabulary that was built beforehand."""
 
     def __init__(self, data: Histories, *, rngs: nnx.Rngs) -> None:
         init = nnx.initializers.normal(STDDEV)
@@ -104,7 +104,7 @@ class Encoder(nnx.Module):
 
 
 class Retriever(nnx.Module):
-    """One set of item vectors both spells a history and is searched with the query made of it."""
+    """Encodes a history as a query. The same item vectors embed the history and are searched."""
 
     def __init__(self, items: TableItems | DenseItems, *, rngs: nnx.Rngs) -> None:
         self.items, self.encoder = items, Encoder(rngs=rngs)
@@ -114,10 +114,11 @@ class Retriever(nnx.Module):
 
 
 def competing(candidates: jzch.Ids, batch_size: int) -> jax.Array:
-    """Return [batch, candidates]: those in each example's softmax. The targets come first.
+    """Return a [batch, candidates] mask of the candidates in each example's softmax.
 
-    Each distinct id takes part once. So a second copy of an example's target, an accidental hit,
-    is no negative, and the logQ correction needs only an id's chance to appear at all.
+    The batch's targets are the first candidates. Each distinct id takes part once. So a second copy
+    of an example's target, an accidental hit, is not used as a negative, and the logQ correction
+    needs only the chance that an id appears at all.
     """
     same = candidates[:, None] == candidates[None, :]
     first = candidates.present & ~jnp.tril(same, -1).any(axis=1)
@@ -125,13 +126,14 @@ def competing(candidates: jzch.Ids, batch_size: int) -> jax.Array:
 
 
 def loss_fn(model: Retriever, history: jzch.Ids, targets: jzch.Ids, key: jax.Array) -> jax.Array:
-    """A softmax over the batch's targets and sampled items, in place of one over every item."""
+    """Return a softmax loss over the batch's targets and sampled items, not over every item."""
     drawn, log_q = model.items.sample(key, SAMPLED)
     candidates = jzch.concatenate([targets, drawn])
-    # Only the targets touch the table, so its `frequency` is the chance to be among them.
+    # Only the targets touch the table, so `frequency` is an id's chance of being a batch's target.
     vectors = jnp.concatenate([model.items(targets, touch=True), model.items(drawn, touch=False)])
     as_target = model.items.frequency(candidates)
-    as_drawn = -jnp.expm1(SAMPLED * jnp.log1p(-jnp.exp(log_q[0])))  # Alike for all, and never 0.
+    # Sampling is uniform, so the chance of being drawn is the same for every id, and is never 0.
+    as_drawn = -jnp.expm1(SAMPLED * jnp.log1p(-jnp.exp(log_q[0])))
     chance = as_target + as_drawn - as_target * as_drawn
 
     logits = model(history) @ vectors.T - jnp.log(chance)
@@ -187,14 +189,14 @@ def evaluate(model: Retriever, data: Histories, ids: jzch.Ids) -> np.ndarray:
 
 
 def compare(data: Histories, epochs: int, seed: int) -> dict[str, np.ndarray]:
-    """Return the hits of the baseline, of the model on a table, and of its twin."""
+    """Return the hits of the baseline, of the model on a table, and of the dense model."""
     hits = {"most popular": most_popular(data)}
     for name, items, vocabulary in [
         ("jzch table", TableItems(data.known, rngs=nnx.Rngs(seed)), data.vocabulary),
         ("dense twin", DenseItems(data, rngs=nnx.Rngs(seed)), range(len(data.vocabulary))),
     ]:
         print(f"Training the {name}", flush=True)
-        ids = jzch.ids([*vocabulary, None])  # So a history's padding, -1, picks a missing id.
+        ids = jzch.ids([*vocabulary, None])  # A history's padding, -1, selects the missing id.
         model = Retriever(items, rngs=nnx.Rngs(seed + 1))
         train(model, data, ids, epochs, seed)
         hits[name] = evaluate(model, data, ids)

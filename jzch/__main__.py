@@ -1,4 +1,4 @@
-"""`python -m jzch check`: what is installed, and whether it computes what it should."""
+"""`python -m jzch check` reports what is installed, and checks that it computes correctly."""
 
 import argparse
 import importlib.metadata
@@ -38,7 +38,7 @@ def _version(package: str) -> str:
 
 
 def _nnx() -> str:
-    """The rest of jzch works without it, so this fails no check."""
+    """Says whether NNX can be imported. jzch works without NNX, so the check passes either way."""
     try:
         importlib.import_module("jzch.nnx")
     except ImportError as error:
@@ -60,13 +60,13 @@ def _check() -> bool:
         runs += [(platform, each, devices[0]) for each in ("native", "jax")[not native :]]
 
     passed = True
-    reference: dict[str, _self_test.Values] = {}  # The first run that ended.
+    reference: dict[str, _self_test.Values] = {}  # The results of the first run that did not raise.
     for platform, backend, device in runs:
         name = f"{backend} on {platform}"
         try:
             with _backend.use(backend), jax.default_device(device):
                 result = _self_test.run()
-        except Exception as error:  # Whatever it is, the report is to show it, and go on.
+        except Exception as error:  # Report any error, and continue with the next backend.
             print(f"{name}: {type(error).__name__}: {error}")
             passed = False
             continue
@@ -82,7 +82,10 @@ def _check() -> bool:
 
 
 def _platforms() -> Iterator[tuple[str, list[Any]]]:
-    """The CPU first. JAX calls both kinds of card "gpu", so each is asked for by name."""
+    """Yields each available platform with its devices, the CPU first.
+
+    JAX calls both CUDA and ROCm "gpu", so this asks for each of them by name.
+    """
     default = jax.default_backend()
     for platform in dict.fromkeys(["cpu", "cuda", "rocm", *[default] * (default != "gpu")]):
         try:

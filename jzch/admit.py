@@ -1,7 +1,7 @@
 """Admission policies: which new ids get a row, so that ids seen once do not push out good ones.
 
-An id that is waiting reads its initial vector, and its gradient is discarded. `jzch.insert` admits
-every id.
+An id that has not been admitted yet reads its initial vector, and its gradient is discarded.
+`jzch.insert` admits every id.
 """
 
 from jzch._base import _checks
@@ -12,16 +12,17 @@ __all__ = ["Admission", "after", "with_probability"]
 
 
 def after(n: int, *, memory: float = 1.0) -> Admission:
-    """Admits an id in the n-th update that names it, for n up to 255.
+    """Admits an id in the n-th update that contains it, for n up to 255.
 
-    Updates are counted in a sketch that decays, so they must come close enough together. The sketch
-    may overcount: with n = 2, it admits about 2% of new ids at first sight.
+    Updates are counted in a sketch whose counts decay, so an id's n updates must come close enough
+    together. The sketch may overcount: with n = 2, it admits about 2% of new ids in their first
+    update.
 
     Args:
-        n: Repeats within one batch count once.
-        memory: The sketch takes `8 * memory` bytes a row, and its counts halve each time about
-            `n / 2 * memory * capacity` ids have been turned away. If one batch turns away more than
-            `memory * capacity`, no id may ever reach n.
+        n: How many updates must contain the id. Repeats within one batch count once.
+        memory: The size of the sketch, which takes `8 * memory` bytes per row. Its counts halve
+            each time about `n / 2 * memory * capacity` ids have been turned away. If one batch
+            turns away more than `memory * capacity` ids, it is possible that no id ever reaches n.
 
     Examples:
         >>> table = jzch.Table.create(100, 2, admission=jzch.admit.after(2))
@@ -42,9 +43,9 @@ def after(n: int, *, memory: float = 1.0) -> Admission:
 
 
 def with_probability(p: float) -> Admission:
-    """Admits an id with chance `p` in each update that names it.
+    """Admits an id with chance `p` in each update that contains it.
 
-    The draw is a function of the table's seed, the id and the step, so a run repeats.
+    The draw is a function of the table's seed, the id and the step, so runs are reproducible.
     """
     p = _checks.real("p", p)
     if not 0 < p <= 1:

@@ -2,7 +2,7 @@
 
 Time advances by one at each update or insert, unless the caller passes a clock, as in
 `tx.update(grads, state, params, now=event_time)`. A lookup alone does not count as use, and no
-policy takes a row that the current update names.
+policy evicts an id that is in the current update.
 """
 
 from jzch._base import _clock
@@ -26,14 +26,14 @@ def lru() -> Eviction:
 
 
 def lfu(half_life: int | None = None) -> Eviction:
-    """Forgets the ids that the fewest updates have touched, and the older of equals.
+    """Forgets the ids that the fewest updates have touched. Among equal counts, the oldest goes.
 
     Args:
-        half_life: If given, a touch counts half as much after this much time, so that ids which
-            were once popular can leave.
+        half_life: If given, an id's count halves in this much time, so that ids which were once
+            popular can be evicted.
 
     Examples:
-        Id 7 is trained once, and outlasts the newer ids that never were.
+        Id 7 is trained once, so it outlasts newer ids that were inserted but never trained.
 
         >>> table = jzch.Table.create(100, 2, eviction=jzch.evict.lfu())
         >>> tx = jzch.optim.sgd(0.5)
@@ -49,13 +49,13 @@ def lfu(half_life: int | None = None) -> Eviction:
 
 
 def ttl(age: int) -> Eviction:
-    """Like `lru`, but only rows that have been idle for `age` may be taken.
+    """Like `lru`, but only rows that have been idle for `age` may be evicted.
 
-    If there are too few, new ids are dropped. Idle rows stay until their room is needed; to remove
-    them sooner, use `jzch.prune`.
+    If too few rows are idle, new ids are dropped. Idle rows stay until their room is needed. To
+    remove them sooner, use `jzch.prune`.
 
     Args:
-        age: In updates and inserts, or in the units of `now`.
+        age: The idle time, as a number of updates and inserts, or in the units of `now`.
 
     Examples:
         Each id is idle for an hour before its row is needed, so none is dropped.

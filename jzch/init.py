@@ -28,7 +28,10 @@ def normal(stddev: float = 0.01) -> Init:
 
 
 def uniform(first: float = 0.01, second: float | None = None, /) -> Init:
-    """Elements are independent and uniform from `first` to `second`, or `-first` to `first`."""
+    """Elements are independent and uniform from `first` to `second`.
+
+    With only one argument, they range from `-first` to `first`.
+    """
     if second is None:
         bound = _checks.real("bound", first, low=0)
         return Init(Distribution.UNIFORM, -bound, 2 * bound)

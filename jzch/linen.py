@@ -39,9 +39,9 @@ class Embed(nn.Module):
     Args:
         capacity: How many distinct ids it holds before it evicts or drops any.
         features: The width of a vector.
-        dtype: Of the output; by default `param_dtype`.
-        param_dtype: Of the table: float32 or bfloat16.
-        embedding_init: The `init` of `jzch.Table.create`.
+        dtype: The dtype of the output. The default is `param_dtype`.
+        param_dtype: The dtype of the table: float32 or bfloat16.
+        embedding_init: The initial vectors, as for `init` in `jzch.Table.create`.
         eviction, admission, sharding, segments, memory: As in `jzch.Table.create`.
 
     Examples:
@@ -87,7 +87,7 @@ class Embed(nn.Module):
         """Returns a vector for each id, `[*ids.shape, features]`.
 
         Args:
-            ids: From `jzch.ids`, of any shape.
+            ids: The result of `jzch.ids`, of any shape.
             unseen, touch: As in `jzch.lookup`.
         """
         _batch.refuse_bags(ids)
@@ -117,7 +117,8 @@ class EmbedBag(Embed):
         """Returns a pooled vector for each bag, `[bags, features]`.
 
         Args:
-            ids: From `jzch.bags`. Or `Ids` of shape [..., length], which give [..., features].
+            ids: The result of `jzch.bags`, or `Ids` of shape [..., length], which are pooled over
+                their last axis to give [..., features].
             unseen, touch: As in `jzch.lookup`.
         """
         combiner = _checks.choice("combiner", self.combiner, _batch.COMBINERS)
@@ -125,11 +126,11 @@ class EmbedBag(Embed):
 
 
 class _Declared(collections.UserDict[str, Any]):
-    """A dict that keeps its order in Linen's transforms, which sort those that they know."""
+    """A mapping that keeps its order under Linen's transforms, which sort ordinary dicts."""
 
     def __init__(self, items: Mapping[str, Any], is_field: bool = False) -> None:
         super().__init__(items)
-        # Whether it was another module's field, where a transform could sort it.
+        # Whether the dict was a field of another module, where a transform may have sorted it.
         self.is_field = is_field
 
     def __eq__(self, other: object) -> bool:
@@ -208,7 +209,10 @@ class EmbedCollection(nn.Module):
 
     @nn.nowrap
     def _check_order(self) -> None:
-        """The layers after a concatenation must see one order, with a transform and without."""
+        """Raises if a Linen transform may have reordered the features.
+
+        The layers after a concatenation must see the same order with and without the transform.
+        """
         declared: Any = self.tables if self.features is None else self.features
         is_transformed = self.scope is not None and self.scope.debug_path != self.scope.path
         if is_transformed and declared.is_field and [*declared] == sorted(declared):
@@ -221,16 +225,17 @@ class EmbedCollection(nn.Module):
 
     @nn.nowrap
     def table(self, params: Mapping[str, Any], name: str) -> Table:
-        """The table of this `name` in the module's own `params`, for `jzch.stats` and the like."""
+        """Returns the table `name` from this module's `params`, for `jzch.stats` and the like."""
         plan = self._plan()
         return plan.view(params[plan.stack_of(name)], name)
 
     @nn.nowrap
     def with_table(self, params: Mapping[str, Any], name: str, table: Table) -> dict[str, Any]:
-        """Returns `params` with `table` in place of the one of this `name`.
+        """Returns `params` with the table called `name` replaced by `table`.
 
-        `table` is what `jzch.insert` or the like made of `self.table(params, name)`. The other
-        tables stay as they are in `params`. See `jzch.nnx.EmbedCollection.set_table`.
+        `table` must derive from `self.table(params, name)`, through `jzch.insert` or a similar
+        function. The other tables stay as they are in `params`. See
+        `jzch.nnx.EmbedCollection.set_table`.
         """
         plan = self._plan()
         key = plan.stack_of(name)
@@ -245,18 +250,22 @@ class EmbedCollection(nn.Module):
         """Returns text with each table's shards, and each device's bytes, ids and traffic.
 
         Args:
-            batch: An example, as for `jzch.plan`. Ids, traffic and each feature's way of exchange
-                need one, unless the tables came from `jzch.plan`.
+            batch: An example batch, as for `jzch.plan`. The summary needs it to show ids, traffic
+                and how each feature is exchanged, unless the tables came from `jzch.plan`.
         """
         return summary(self._plan(), batch, self.dtype)
 
 
 def _param(module: nn.Module, name: str, create: Callable[..., Table], sharding: Any) -> Any:
-    """A sharded table is annotated, or `nn.get_sharding` would have it replicated."""
+    """Declares a table as a parameter of `module`.
+
+    A sharded table is annotated with its axes. Otherwise `nn.get_sharding` would replicate it.
+    """
     given: Any = module.get_variable("params", name)
     table = getattr(given, "value", given)
     if isinstance(table, FrozenTable) or (isinstance(table, Table) and table._spec.read_only):
-        return given  # It is smaller than the table that it stands for, which Linen would refuse.
+        # This table's arrays are smaller than those of `create`, so `module.param` would refuse it.
+        return given
     axes = _placement.devices_of(sharding).axes
     if not axes:
         return module.param(name, create)

@@ -1,4 +1,4 @@
-"""Flax NNX modules that hold a table, and their gradient."""
+"""Flax NNX modules that hold a table, and a `value_and_grad` for models that contain them."""
 
 import functools
 import warnings
@@ -43,12 +43,17 @@ except ImportError as error:
 __all__ = ["Embed", "EmbedBag", "EmbedCollection", "value_and_grad"]
 
 
-# The module that last gave out or took each array of weights, by the array's `id`.
+# Maps the `id` of a weights array to the module that last returned it or was assigned it. This is
+# how an assignment notices that the table belongs to another module.
 _HOLDERS: "weakref.WeakValueDictionary[int, _Arrays]" = weakref.WeakValueDictionary()
 
 
 class _Layout(nnx.Param[jax.Array]):
-    """With x64 on, an average keeps the magic number, but passes here before it is cast back."""
+    """The Param for a table's `layout` array. It refuses floats, to catch an averaged table.
+
+    Averaging usually corrupts the layout's magic number, which jzch detects. With x64 on, the magic
+    number survives, but the average is assigned here as floats before it is cast back to integers.
+    """
 
     def set_value(self, value: Any, **options: Any) -> None:
         if hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.floating):
@@ -60,7 +65,7 @@ class _Layout(nnx.Param[jax.Array]):
 
 
 class _Arrays(nnx.Module):
-    """A table as one Param for each array; jzch/_trees/_nodes.py says why."""
+    """Holds a table as one Param for each of its arrays. jzch/_trees/_nodes.py says why."""
 
     weights: nnx.Param[jax.Array]
 
@@ -71,13 +76,13 @@ class _Arrays(nnx.Module):
         return _trees.as_readable({name: getattr(self, name) for name in ARRAYS}, "jzch.nnx")
 
     def hand_out(self) -> Any:
-        """For the user, who may assign it to another module."""
+        """Returns the table, and records its holder in case it is assigned to another module."""
         table = self.get()
         _HOLDERS[id(self.weights.get_value())] = self
         return table
 
     def assign(self, table: Readable, depth: int) -> None:
-        """`depth` counts the frames up to the user's."""
+        """Replaces the table. `depth` is the `stacklevel` that points a warning at user code."""
         if isinstance(table, FrozenTable):  # It is never trained, so it can be shared.
             self.put(check_readable(table, "Setting a module's table"))
             return
@@ -87,7 +92,7 @@ class _Arrays(nnx.Module):
         self.keep(self.unshared(table, depth + 1))
 
     def unshared(self, table: Table, depth: int) -> Table:
-        """The table, or a copy if another module holds it."""
+        """Returns the table, or warns and returns a copy if another module holds it."""
         holder = _HOLDERS.get(id(table.weights), self)
         if holder._holds(table) and not self._holds(table):
             warnings.warn(
@@ -136,9 +141,9 @@ class Embed(nnx.Module):
     Args:
         capacity: How many distinct ids it holds before it evicts or drops any.
         features: The width of a vector.
-        dtype: Of the output; by default `param_dtype`.
-        param_dtype: Of the table: float32 or bfloat16.
-        embedding_init: The `init` of `jzch.Table.create`.
+        dtype: The dtype of the output. The default is `param_dtype`.
+        param_dtype: The dtype of the table: float32 or bfloat16.
+        embedding_init: The initial vectors, as for `init` in `jzch.Table.create`.
         eviction, admission, sharding, segments, memory: As in `jzch.Table.create`.
         rngs: Its `params` stream seeds the table.
 
@@ -187,8 +192,8 @@ class Embed(nnx.Module):
     def table(self) -> Table:
         """The table, for `jzch.stats`, `jzch.items` and the like. Assign to replace it.
 
-        Another module's table is copied, with a warning. To share a table, share its module. A
-        tiered table must come back before the next `fetch`.
+        Assigning another module's table copies it, with a warning. To share a table, share its
+        module. If you take a tiered table out to change it, assign it back before the next `fetch`.
         """
         return self.arrays.hand_out()
 
@@ -204,7 +209,7 @@ class Embed(nnx.Module):
 
     @property
     def capacity(self) -> int:
-        """Its table's capacity."""
+        """The capacity of the module's table."""
         return self.table.capacity
 
     @property
@@ -216,7 +221,7 @@ class Embed(nnx.Module):
         """Returns a vector for each id, `[*ids.shape, features]`.
 
         Args:
-            ids: From `jzch.ids`, of any shape.
+            ids: The result of `jzch.ids`, of any shape.
             unseen, touch: As in `jzch.lookup`.
         """
         _batch.refuse_bags(ids)
@@ -249,7 +254,8 @@ class EmbedBag(Embed):
         """Returns a pooled vector for each bag, `[bags, features]`.
 
         Args:
-            ids: From `jzch.bags`. Or `Ids` of shape [..., length], which give [..., features].
+            ids: The result of `jzch.bags`, or `Ids` of shape [..., length], which are pooled over
+                their last axis to give [..., features].
             unseen, touch: As in `jzch.lookup`.
         """
         return _lookup.lookup(
@@ -267,9 +273,10 @@ class EmbedCollection(nnx.Module):
         tables: A `jzch.TableConfig` for each name.
         features: A `jzch.Feature`, or just a table's name, for each input. By default each table
             has one feature of its own name.
-        dtype: Of the outputs; by default each table's.
+        dtype: The dtype of the outputs. By default each output has the dtype of its table.
         sharding: As in `jzch.Table.create`.
-        devices_per_host: For table-row-wise placement; by default, the devices of one process.
+        devices_per_host: How many devices count as one host in table-row-wise placement. The
+            default is the number of devices of one process.
         rngs: Its `params` stream seeds the tables.
 
     Examples:
@@ -320,18 +327,18 @@ class EmbedCollection(nnx.Module):
         return self._plan.lookup(stacks, inputs, unseen, self.dtype, touch, concatenate)
 
     def table(self, name: str) -> Table:
-        """The table of this `name`, for `jzch.stats` and the like. It shares its stack's arrays."""
+        """Returns the table `name`, for `jzch.stats` and the like. It shares its stack's arrays."""
         return self._plan.view(self.stacks[self._plan.stack_of(name)].hand_out(), name)
 
     def set_table(self, name: str, table: Table) -> None:
-        """Stores `table` in place of the one of this `name`.
+        """Replaces the table called `name` with `table`.
 
-        `table` is what `jzch.insert` or the like made of `self.table(name)`. The other tables stay
-        as they are, whatever was done to them in between. The optimizer's state stays valid: an id
-        keeps its state if it is still in its row, and else starts from zero. A tiered table must
-        come back before the next `fetch`.
+        `table` must derive from `self.table(name)`, through `jzch.insert` or a similar function.
+        The other tables stay as they are, even if they have changed since `table` was taken. The
+        optimizer's state stays valid: an id keeps its state if it is still in the same row, and
+        otherwise starts from zero. A tiered table must be set again before the next `fetch`.
 
-        In a `jit` that donates the module, this is in place if each table is taken, changed by
+        In a `jit` that donates the module, this works in place if each table is taken, changed by
         `jzch.insert`, `jzch.remove` or `jzch.prune`, and set before the next is taken. Otherwise it
         copies the stack.
         """
@@ -343,8 +350,8 @@ class EmbedCollection(nnx.Module):
         """Returns text with each table's shards, and each device's bytes, ids and traffic.
 
         Args:
-            batch: An example, as for `jzch.plan`. Ids, traffic and each feature's way of exchange
-                need one, unless the tables came from `jzch.plan`.
+            batch: An example batch, as for `jzch.plan`. The summary needs it to show ids, traffic
+                and how each feature is exchanged, unless the tables came from `jzch.plan`.
         """
         return summary(self._plan, batch, self.dtype)
 
@@ -359,7 +366,7 @@ def value_and_grad(
 
     Args:
         loss_fn: `loss_fn(model, *args, **kwargs)` returns a scalar, or (scalar, aux).
-        has_aux: Whether it returns aux too.
+        has_aux: Whether `loss_fn` returns aux too.
         wrt: An NNX filter for what to differentiate. Give `nnx.Optimizer` the same one.
 
     Returns:
@@ -418,7 +425,7 @@ def _is_stateful(node: object) -> bool:
 
 
 def _box(params: Any, grads: Any) -> Any:
-    """Puts each table's gradient in a variable like its weights', so that filters select it."""
+    """Wraps each table's gradient in a copy of its weights' Param, so that NNX filters match it."""
 
     def box(node: Any, grad: Any) -> Any:
         if is_sparse_grad(grad) and not isinstance(node, Table):

@@ -23,11 +23,13 @@ __all__ = ["Carry", "SemiSync", "semi_sync"]
 
 
 class Carry(NamedTuple):
-    """A pytree of a batch that is looked up and not yet trained on. Save it with the parameters.
+    """A batch that has been looked up but not yet trained on.
+
+    It is a pytree. Save it with the parameters.
 
     Attributes:
-        batch: As it was given.
-        lookups: What each of `embed`'s lookups read, and its ids.
+        batch: The batch, as it was given.
+        lookups: The result and the ids of each lookup that `embed` made.
     """
 
     batch: Any
@@ -50,7 +52,8 @@ class SemiSync:
             return isinstance(node, Ids | Bags | FeatureBatch)
 
         def look_up(params: Any, batch: Any) -> Carry:
-            # `embed` may work on the host, so it gets all but the ids as they were given.
+            # `embed` may compute on the host, so only the ids are traced. It gets the batch's other
+            # leaves as the caller gave them.
             given = jax.tree.map(
                 lambda own, traced: traced if is_ids(own) else own,
                 first_batch,
@@ -59,8 +62,9 @@ class SemiSync:
             )
             return self._look_up(params, given)[0]._replace(batch=batch)
 
-        # Compiled as in a step, so that the arrays lie where a step will return them. Those that
-        # it closes over become arguments, since they may span processes.
+        # Compile the lookup as a step would, so that the carry has the shardings that a step
+        # returns. Arrays that `embed` closes over are passed as arguments, since they may span
+        # processes.
         args = (
             params,
             jax.tree.map(
@@ -75,7 +79,7 @@ class SemiSync:
         carry = jax.tree.unflatten(
             jax.tree.structure(shapes), run(constants, *jax.tree.leaves(args))
         )
-        # Copies, since a step donates the carry, and must not take the caller's arrays with it.
+        # Return copies, because a step donates the carry, which would delete the caller's arrays.
         return jax.tree.map(jnp.array, carry)
 
     def step(
@@ -83,13 +87,14 @@ class SemiSync:
     ) -> tuple[Any, Any, Carry, Any]:
         """Looks up `next_batch`, then trains on the carry's batch.
 
-        Jit it, donating the first three arguments.
+        Wrap this method in `jax.jit`, and donate its first three arguments.
 
         Args:
             params, opt_state: Any tree with tables, and its optimizer's state.
-            carry: From `init`, or from the last step.
+            carry: The result of `init`, or the carry that the previous step returned.
             next_batch: Any pytree that `embed` and `loss` take.
-            **extra: For the optimizer, so a `now` is the time of the carry's batch.
+            **extra: Keyword arguments for the optimizer's update. The update trains on the carry's
+                batch, so `now` should be the time of that batch and not of `next_batch`.
 
         Returns:
             The params, the optimizer's state, the carry, and the loss of the batch trained on.
@@ -112,7 +117,8 @@ class SemiSync:
         return self._train(params, opt_state, carry, [], extra)
 
     def _trace(self, params: Any, batch: Any) -> Traced:
-        with _fused.turned_off():  # A carry holds each feature's sums and ids, and is saved so.
+        # Checkpoints store a carry as each feature's own sums and ids, so lookups are not fused.
+        with _fused.turned_off():
             traced = Traced(lambda params: self._embed(params, batch), params, "jzch.pipeline")
         if traced.returns_a_table:
             raise TypeError(
@@ -144,8 +150,9 @@ class SemiSync:
         trained = [n for n, site in enumerate(traced.sites) if site.table is not None]
         used: set[int] = set()
 
-        # `embed` runs again with the current dense parameters, and the saved reads in place of its
-        # own. The gradient goes to the saved ids, so it does not matter who has their rows by now.
+        # `embed` runs again with the current dense parameters, and the saved results replace its
+        # lookups. The gradient is keyed by the saved ids, so it is correct even if their rows have
+        # gone to other ids since.
         def total(both: tuple[Any, list[jax.Array]]) -> Any:
             params, outputs = both
             lookups = list(carry.lookups)
@@ -183,9 +190,9 @@ def semi_sync(
 ) -> SemiSync:
     """Makes a step that issues the next batch's lookups, and their exchange, before its update.
 
-    Embeddings are one update old; dense parameters, also those that `embed` uses, are current. It
-    is right under eviction: an id that loses its row in between starts again from its initial
-    vector, and the row's new owner is unaffected.
+    Embeddings are one update old. Dense parameters are current, including those that `embed` uses.
+    Eviction is safe: an id that loses its row between its lookup and its update starts again from
+    its initial vector, and the id that took the row is unaffected.
 
     Args:
         embed: `embed(params, batch)` makes the lookups, and returns any pytree. It may include rows
