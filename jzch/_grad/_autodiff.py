@@ -20,13 +20,13 @@ def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callab
     """Like `jax.value_and_grad`, for a first argument that holds tables.
 
     The gradient has the structure of that argument, with a `SparseGrad` where each Table stood.
-    Lookups may be inside `jit`, `remat`, `scan`, `vmap` and `cond`. A table that the loss reaches
-    some other way, or through `jax.lax.stop_gradient`, is frozen. The loss is traced, so Python
-    control flow cannot depend on the parameters' values.
+    Lookups may be inside `jit`, `remat`, `scan`, `vmap` and `cond`. A table gets no gradient if the
+    loss reaches it other than through the first argument, or through `jax.lax.stop_gradient`. The
+    loss is traced, so Python control flow cannot depend on the parameters' values.
 
     Args:
         loss_fn: `loss_fn(params, *args, **kwargs)` returns a scalar, or (scalar, aux).
-        has_aux: Whether it returns aux too.
+        has_aux: Whether `loss_fn` also returns aux.
 
     Returns:
         A function of the same arguments, which returns (loss, grads) or ((loss, aux), grads).
@@ -81,7 +81,8 @@ def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callab
                 _hints.note_source(part, table.slots)
             sources = [traced.sites[n].source for n in parts]
             grad = sparse_grad([*parts.values()], token, traced.spec(i), table.features, sources)
-            if sites and len(parts) == len(sites):  # Or the parts' numbers are not the lookup's.
+            # `received` refers to parts by position, which is right only if every site gave a part.
+            if sites and len(parts) == len(sites):
                 _hints.note_received(grad, records[sites[0][0]].received, table.slots)
             grads[i] = summed_over_replicas(grad, table.weights)
         grads = traced.flat.tree.unflatten(grads[i] for i in range(len(grads)))
@@ -93,7 +94,10 @@ def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callab
 def _part(
     site: _probes.Site, record: _probes.Record, cotangents: Sequence[Any], n: int
 ) -> Part | None:
-    """The gradient of the n-th site, if it has one. The cotangents that are not needed are None."""
+    """Returns the n-th site's gradient, or None.
+
+    Cotangents that the loss does not need are None.
+    """
     if record.batch is None:
         return None
     if site.fused is None:
@@ -124,7 +128,7 @@ class Traced:
             nodes = dense | {i: _trees.like(flat.nodes[i], each) for i, each in arrays.items()}
             out = function(flat.tree.unflatten(nodes[i] for i in range(len(nodes))))
             leaves, self._tree = jax.tree.flatten(out)
-            # Whatever is not a JAX array, such as a string in aux, goes around the tracing.
+            # Whatever is not a JAX array, such as a string in aux, bypasses the tracing.
             self._others = [None if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
             return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
 
@@ -141,7 +145,7 @@ class Traced:
         return jax.tree.unflatten(self._tree, leaves), records
 
     def spec(self, table: int) -> Spec | None:
-        """Bare NNX arrays have no Spec, but a lookup of them does."""
+        """Returns a table's Spec. NNX's bare arrays have none, so it is taken from their lookup."""
         specs = (site.spec for site in self.sites if site.table == table)
         spec = next(specs, _trees.spec_of(self.flat.nodes[table]))
         return spec and spec.as_stack
@@ -166,12 +170,17 @@ def loss_and_aux(out: Any, has_aux: bool) -> tuple[Any, Any]:
 
 @functools.partial(jax.jit, static_argnums=0, keep_unused=True, inline=True)
 def _zeros(aval: Any, _: jax.Array) -> jax.Array:
-    """A type names no devices, so outside `jit` they come from the second argument."""
+    """Returns zeros of this type.
+
+    A type names no devices, so outside `jit` the zeros go on the devices of the second argument.
+    """
     return _jaxprs.zeros(aval)
 
 
 def watch(probes: list[Any], used: set[int]) -> list[Any]:
-    """The identity. Differentiating it adds to `used` the probes that the loss needs.
+    """Returns the probes unchanged.
+
+    Differentiating this adds to `used` the indices of the probes that the loss depends on.
 
     A lookup that only feeds a metric must not give its ids rows, or decay them.
     """

@@ -20,10 +20,10 @@ class Effect(enum.Enum):
     CALL = enum.auto()
     REMAT = enum.auto()
     SCAN = enum.auto()
-    COND = enum.auto()  # Its first operand chooses among its bodies, which take the rest.
+    COND = enum.auto()  # The first operand chooses a branch, which takes the other operands.
     IDENTITY = enum.auto()  # Its results are its first operands.
     STOP = enum.auto()
-    SWAP = enum.auto()  # It writes its second operand to the first, a reference.
+    SWAP = enum.auto()  # It writes its second operand to the first, which is a reference.
     OTHER = enum.auto()
 
 
@@ -34,7 +34,7 @@ _EFFECTS = {
     "remat2": Effect.REMAT,
     "RematTraced": Effect.REMAT,
     "scan": Effect.SCAN,
-    "Scan3": Effect.SCAN,  # It carries nothing: its body closes over references.
+    "Scan3": Effect.SCAN,  # This scan has no carry: its body closes over references.
     "swap": Effect.SWAP,
     "cond": Effect.COND,
     "stop_gradient": Effect.STOP,
@@ -54,7 +54,11 @@ _IDENTITIES = {
 
 
 def name_of(eqn: Any) -> str:
-    """With `jax_remat3` or `jax_scan3`, one primitive stands for many, and holds an object."""
+    """Returns the name of an equation's operation.
+
+    With `jax_remat3` or `jax_scan3`, one primitive stands for many operations, and the class of its
+    `_prim` parameter says which.
+    """
     return type(eqn.params["_prim"]).__name__ if "_prim" in eqn.params else eqn.primitive.name
 
 
@@ -74,12 +78,15 @@ def _form(atom: Any) -> Any:
 
 
 def opened(traced: Any) -> tuple[Any, Sequence[Any]]:
-    """A jaxpr and its constants, whether or not it was closed."""
+    """Returns a jaxpr and its constants, whether or not it was closed."""
     return getattr(traced, "jaxpr", traced), getattr(traced, "consts", ())
 
 
 def hoisted(traced: Any) -> tuple[Any, list[Any]]:
-    """For `evaluate_off_mesh`: the program with its constants as arguments, and the constants."""
+    """Turns a jaxpr's constants into arguments, for `evaluate_off_mesh`.
+
+    It returns the new program and the constants.
+    """
     jaxpr, consts = opened(traced)
     inputs = [*jaxpr.constvars, *jaxpr.invars]
     return SimpleNamespace(
@@ -98,7 +105,7 @@ def bodies(eqn: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def context_of(eqn: Any, default_scope: str) -> Iterator[None]:
-    """What is traced inside has the equation's context, and its scope in a profile."""
+    """Gives the code that is traced inside the equation's context, and its name in a profile."""
     with eqn.ctx.manager, jax.named_scope(str(eqn.source_info.name_stack) or default_scope):
         yield
 
@@ -111,13 +118,16 @@ def bind(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
 
 
 def rematted(function: Any, eqn: Any, primitives: Sequence[Any]) -> Any:
-    """`jax.checkpoint` as in `eqn`, which also saves what `primitives` give and `saved` marks."""
+    """Wraps `function` in `jax.checkpoint`, with the settings of `eqn`.
+
+    The policy also saves the results of `primitives`, and the arrays that `saved` has marked.
+    """
     policy, policies = _params(eqn)["policy"], jax.checkpoint_policies
     saves: Any
     if _remat_knows_names():
         own = policies.save_only_these_names(_SAVED)
         saves = own if policy is None else policies.save_from_both_policies(own, policy)
-    elif _remat3():  # It would give the table a dense tangent.
+    elif _remat3():  # Here `jax.checkpoint` would give the table a dense tangent.
         return function
     else:
 
@@ -141,9 +151,9 @@ def _remat3() -> bool:
 
 
 class Scan(NamedTuple):
-    """The places of its operands of each kind. Its first results are the carried ones.
+    """The positions of a scan's carried and scanned operands. The carry comes first in its results.
 
-    `options` are `lax.scan`'s.
+    `options` are keyword arguments for `lax.scan`.
     """
 
     carried: range
@@ -151,7 +161,7 @@ class Scan(NamedTuple):
     options: dict[str, Any]
 
     def stacked(self, aval: Any) -> Any:
-        """The type of a value of the body, over all the steps."""
+        """Returns the type of a value of the body, once it is stacked over all the steps."""
         return core.unmapped_aval(self.options["length"], 0, aval)
 
 
@@ -177,7 +187,8 @@ def zeros(aval: Any) -> jax.Array:
 def evaluate_off_mesh(traced: Any, *inputs: Any) -> list[Any]:
     """Runs a jaxpr as if it had been traced on no mesh.
 
-    Its types remember the mesh of what it closed over, and `shard_map` refuses any but its own.
+    A jaxpr's types record the mesh of the arrays that it closed over, and `shard_map` refuses any
+    mesh but its own.
     """
     jaxpr, consts = opened(traced)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))

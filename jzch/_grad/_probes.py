@@ -1,8 +1,9 @@
 """Rewrites a traced loss so that each lookup adds a probe to its output.
 
 A probe is an array of zeros, and the loss's gradient with respect to it is the cotangent of that
-lookup. The rewritten function also returns the batch of each lookup, and together they are the
-table's gradient. Tables are recognised by dataflow from the parameters, so a frozen copy gets none.
+lookup. The rewritten function also returns the batch of each lookup, and the batches and cotangents
+together are the table's gradient. Tables are recognised by dataflow from the parameters, so a
+frozen copy of a table gets no gradient.
 """
 
 import dataclasses
@@ -27,12 +28,12 @@ from jzch._storage._spec import Spec
 
 _READS = (_read.read_p, _fused.fused_p, _mesh_lookup.mesh_lookup_p, choose_p)
 
-# For each value of a program: the table whose weights it is, or None.
+# Each value of a program has a tag: the number of the table whose weights it is, or None.
 Tags = Sequence[int | None]
 
 
 class Fused(NamedTuple):
-    """Marks the site of a stack in a fused lookup. The first output's is `behind` sites earlier."""
+    """Marks a stack's site in a fused lookup. The first output's site is `behind` sites earlier."""
 
     call: _fused.Call
     stack: int
@@ -42,34 +43,39 @@ class Fused(NamedTuple):
 class Site(NamedTuple):
     """One batch read from a table. Enclosing scans add leading dimensions to `probe`.
 
-    A fused lookup has a site with no batch for each output, and then one with no probe for each
+    A fused lookup has a site with no batch for each output, and then a site with no probe for each
     stack that is trained.
     """
 
-    table: int | None  # None if it gets no gradient. It is then recorded only for its token.
+    # `table` is None if the read gets no gradient. The read is then recorded only for its token.
+    table: int | None
     spec: Spec | None
-    probe: Any  # The type of its output.
+    probe: Any  # The type of the read's output.
     use: _read.Use = "touch"
     fused: Fused | None = None
-    source: Source | None = None  # On a mesh.
+    source: Source | None = None  # Only a lookup on a mesh has a source.
 
     @property
     def kind(self) -> type[Part]:
-        """Of its gradient."""
+        """The class of this site's part of the gradient."""
         return Part if self.use == "touch" else Untouched
 
 
 class Record(NamedTuple):
     token: jax.Array
-    output: Any  # A fused lookup records none.
+    output: Any  # This is None for a fused lookup.
     batch: Batch | None
     hints: Any = None
     factors: jax.Array | None = None  # As in `_fused.Entries`.
-    received: Sequence[ReceivedIds] = ()  # On a mesh, a stack's first record has them all.
+    received: Sequence[ReceivedIds] = ()  # On a mesh, a stack's first record has all of these.
 
 
 class Program(NamedTuple):
-    """`run(inputs, probes)` gives the outputs and records. There is a probe and a record a site."""
+    """A rewritten jaxpr.
+
+    `run(inputs, probes)` returns the outputs and the records. Each site has one probe and one
+    record.
+    """
 
     sites: list[Site]
     tags: Tags
@@ -164,7 +170,10 @@ def _record(table: int | None, token: Any, output: Any, batch: Batch, hints: Any
 
 
 def _lookup_on_mesh(eqn: Any, tags: Tags) -> Program:
-    """Its sites are those of a read of each stack, so a pipeline's carry fits any mesh."""
+    """Rewrites a lookup on a mesh.
+
+    It has the same sites as a plain read of each stack would, so a pipeline's carry fits any mesh.
+    """
     call: _mesh_lookup.Call = eqn.params["call"]
     stacks: Any = call.unpack(tags)[0]
     tables = [each.weights if isinstance(each._spec, Spec) else None for each in stacks]
@@ -213,7 +222,7 @@ def _fused_lookup(eqn: Any, tags: Tags) -> Program:
 
     specs: Any = call.specs
     stacks = [Site(table, specs[stack], None, call.use) for stack, table in trained.items()]
-    # An output needs a probe if any stack is trained, so it poses as a read of the first.
+    # An output needs a probe if any stack is trained, so its site names the first trained stack.
     first = stacks[0] if stacks else Site(None, None, None)
     sites = [first._replace(probe=out.aval) for out in results.outputs]
     for stack, site in zip(trained, stacks, strict=True):
@@ -222,7 +231,11 @@ def _fused_lookup(eqn: Any, tags: Tags) -> Program:
 
 
 def _choice(eqn: Any) -> Program:
-    """It has no gradient, but the update must wait for it, and a pipeline must play it back."""
+    """Rewrites a `top_k` or a `sample`.
+
+    The choice of ids has no gradient, but the update must wait for it, and a pipeline must replay
+    it.
+    """
 
     def run(inputs: Sequence[Any], probes: Sequence[Any]) -> tuple[list[Any], list[Record]]:
         if isinstance(probes[0], Saved):
@@ -300,7 +313,8 @@ def _cond(eqn: Any, tags: Tags) -> Program:
         outputs, records = jax.lax.switch(choice, ways)
         return outputs, [Record(jnp.zeros(2, jnp.uint32), choice, None), *records]
 
-    # The choice counts as a read, so that saved reads are replayed in the branch that made them.
+    # The choice of branch counts as a read, so that saved reads are replayed in the branch that
+    # made them.
     sites = [
         Site(None, None, eqn.invars[0].aval),
         *(s for branch in branches for s in branch.sites),
@@ -313,7 +327,7 @@ def _without_received(records: Sequence[Record]) -> list[Record]:
 
 
 def _absent(types: Record) -> Record:
-    """The record of a lookup that did not run: all its ids are missing."""
+    """Returns the record of a lookup that did not run: all its ids are missing."""
     zeros: Record = jax.tree.map(jnp.zeros_like, types)
     return zeros._replace(
         batch=zeros.batch and zeros.batch._replace(table_ids=zeros.batch.table_ids - 1)

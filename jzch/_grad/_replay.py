@@ -1,4 +1,4 @@
-"""Reads that a pipeline made a step earlier, played back in place of new ones."""
+"""Replays the reads that a pipeline made a step earlier, in place of new reads."""
 
 import functools
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from jzch._ops._read import Read
 
 
 class Saved(NamedTuple):
-    """Given in place of a probe, this stands for the read, which is then not made."""
+    """The saved result of a read. If it is passed in place of a probe, the read is not run."""
 
     output: jax.Array
     batch: Any

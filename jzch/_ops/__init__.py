@@ -1,1 +1,1 @@
-"""What can be done with a table."""
+"""The operations on tables: lookups, writes, retrieval, resizing and inspection."""

@@ -1,8 +1,8 @@
 """Where a fused lookup puts each feature's vectors, and how it describes their ids to the kernel.
 
-The features whose bags have one shape lie side by side in a matrix, [bags, sum of widths]. The
-output is those matrices one after another, as `Part.values`. Its cotangent has the same form, so
-the update reads it as it stands.
+The features whose bags have the same shape lie side by side in a matrix, [bags, sum of widths]. The
+output is those matrices one after another, in the form of `Part.values`. The output's cotangent has
+the same form, so the update reads it without rearranging it.
 """
 
 import collections
@@ -25,13 +25,13 @@ from jzch._inputs._feature_batch import FeatureBatch
 from jzch._inputs._ids import Ids
 from jzch._ops._queries import Query
 
-# Plain slices cost no copy if the caller concatenates them, but on the CPU each that is left takes
-# time to compile. Past this many features, that counts for more.
+# Plain slices cost no copy if the caller concatenates them, but on the CPU each slice that XLA
+# keeps takes time to compile. Past this many features, the compile time matters more than the copy.
 _MANY = 32
 
 
 class Column(NamedTuple):
-    """A feature of the lookup. `shape` is that of its bags."""
+    """A feature of the lookup. `shape` is the shape of its bags."""
 
     name: str
     combiner: str | None
@@ -45,7 +45,7 @@ class Arrangement:
     """The features in the caller's order, and the shape of the output.
 
     Attributes:
-        concatenated: Whether the caller takes the one matrix whole, and not each feature's part.
+        concatenated: Whether the caller gets a single matrix, instead of an array for each feature.
     """
 
     columns: tuple[Column, ...]
@@ -54,18 +54,18 @@ class Arrangement:
     concatenated: bool
 
     def shapes(self) -> list[tuple[int, ...]]:
-        """Of what the caller takes."""
+        """Returns the shapes of the arrays that the caller gets."""
         if self.concatenated:
             return [(*self.columns[0].shape, sum(each.width for each in self.columns))]
         return [(*each.shape, each.width) for each in self.columns]
 
     def of_stack(self, stack: int) -> list[Column]:
-        """In the order of their entries."""
+        """Returns one stack's features, in the order of their entries."""
         own = (each for each in self.columns if each.descriptor.stack == stack)
         return sorted(own, key=lambda each: each.descriptor.first_entry)
 
     def split(self, vectors: jax.Array, on_cpu: bool) -> list[jax.Array]:
-        """What the caller takes, from the kernel's output."""
+        """Splits the kernel's output into the arrays that the caller gets."""
         shapes = self.shapes()
         outputs: dict[int, jax.Array] = {}
         split = _stacking.split_alike if on_cpu and len(shapes) > _MANY else _stacking.split
@@ -84,7 +84,7 @@ class Arrangement:
         return jnp.concatenate(flat, -2)
 
     def extract(self, stack: int, vectors: jax.Array, bag_ids: Any) -> tuple[jax.Array, jax.Array]:
-        """One stack's vectors from all that `join` gives, and its entries' bag ids among those."""
+        """Takes one stack's vectors from the result of `join`, and renumbers `bag_ids` to match."""
         lead, pieces, moved, taken = vectors.shape[:-2], [], jnp.zeros_like(bag_ids), 0
         for group in _matrices([(*each.shape, each.width) for each in self.columns]):
             columns = [self.columns[i] for i in group]
@@ -143,7 +143,7 @@ def arrange(
 
 
 def kernel_inputs(given: FeatureBatch | Mapping[str, Ids | Bags]) -> Inputs:
-    """The arrays that the descriptors point into. A batch's is read where it lies."""
+    """Returns the arrays that the descriptors point into. A `FeatureBatch` is not copied."""
     if isinstance(given, FeatureBatch):
         return Inputs(words=jnp.reshape(given._words, (-1, given._words.shape[-1])))
     arrays = collections.defaultdict(list)
@@ -165,7 +165,7 @@ def _size(ids: Ids | Bags) -> int:
 
 
 def _leaves(ids: Ids | Bags) -> dict[str, Any]:
-    """By the names of `Inputs`."""
+    """Returns a feature's arrays, keyed by the field names of `Inputs`."""
     values = _batch.entries(ids)
     leaves = {"low": values.low, "high": values.high, "present": values.present}
     if isinstance(ids, Bags):
@@ -175,7 +175,7 @@ def _leaves(ids: Ids | Bags) -> dict[str, Any]:
 
 
 def _in_arrays(queries: Mapping[str, Query]) -> dict[str, Descriptor]:
-    """Where `kernel_inputs` puts each feature of a dict."""
+    """Describes where `kernel_inputs` puts each feature of a dict."""
     taken, sources = collections.Counter[str](), {}
     for name in sorted(queries):
         ids = queries[name].ids

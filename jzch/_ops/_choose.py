@@ -1,7 +1,8 @@
 """The primitive behind `top_k` and `sample`, which choose among all the ids that a table holds.
 
-It is a primitive for `vmap`, and so that `jzch.value_and_grad` can order the update after it. Its
-results are a `Picked`, and a False that a pipeline makes True when it plays them back.
+It is a primitive so that it can have a `vmap` rule, and so that `jzch.value_and_grad` can order the
+update after it. Its results are a `Picked` and a `replayed` flag. The flag is False, unless a
+pipeline replays saved results.
 """
 
 import functools
@@ -34,12 +35,15 @@ choose_p.multiple_results = True
 def search(
     table: Readable, queries: jax.Array, excluded: Batch, k: int
 ) -> tuple[Picked, jax.Array]:
-    """[..., k], for queries [..., features] and a bag for each; and whether it is played back."""
+    """Returns the best ids [..., k] for queries [..., features], and the `replayed` flag.
+
+    `excluded` has a bag for each query, with the ids that the query must not get.
+    """
     return _choose(table, (queries, excluded), k)
 
 
 def draw(table: Readable, words: jax.Array) -> Picked:
-    """[...], for random words [..., 2]."""
+    """Returns a random held id for each pair of random words in `words`, of shape [..., 2]."""
     return _choose(table, (words, None), None)[0]
 
 
@@ -57,7 +61,7 @@ def _choose(
 def _run(
     *operands: jax.Array, spec: AnySpec, tree: Any, k: int | None, dry: bool = False
 ) -> list[jax.Array]:
-    """A `dry` run gives zeros of the right types, as that of a read does."""
+    """Runs the primitive. A `dry` run gives zeros of the right types, as in `_read._run`."""
     table, (asked, excluded) = _read.unpack(operands, spec, tree)
     table = in_own_memory(table) if isinstance(table, Table) and k and not dry else table
     count, shape = math.prod(asked.shape[:-1]), asked.shape[:-1] + (() if k is None else (k,))

@@ -27,7 +27,10 @@ from jzch._storage._table import Table
 
 
 class Collection:
-    """What the NNX and Linen `EmbedCollection` share. It holds settings, and no arrays."""
+    """The logic that the NNX and Linen `EmbedCollection` share.
+
+    It holds settings, and no arrays.
+    """
 
     def __init__(
         self,
@@ -69,15 +72,16 @@ class Collection:
         return self._homes[name][0]
 
     def view(self, stack: Any, name: str) -> Any:
-        """The stack's arrays, live or frozen, as the one table of this name."""
+        """Returns the named table as a view of its stack's arrays, live or frozen."""
         table = selecting(check_readable(stack, "EmbedCollection"), self._homes[name][1])
         return _edits.taken(table) if isinstance(table, Table) else table
 
     def restack(self, stack: Any, name: str, table: Table) -> Table:
-        """The stack, with `table` in place of its table of this name."""
+        """Returns the stack with its table of this name replaced by `table`."""
         table = _table.check_table(table, "EmbedCollection")
         spec = self.specs[self.stack_of(name)]
-        own = dataclasses.replace(table._spec, confined=spec.confined)  # A pickle may not say.
+        # A table from a pickle may lack `confined`, so that field is not compared.
+        own = dataclasses.replace(table._spec, confined=spec.confined)
         if own != spec.select(self._homes[name][1]):
             raise ValueError(f"The table for {name!r} must derive from this collection's own.")
         arrays = _restack.restacked(_table.out_of_box(stack), table, name)
@@ -100,7 +104,7 @@ class Collection:
         tables = [check_readable(stacks[stack], "EmbedCollection") for stack in asked]
         if concatenate:
             _check_shapes(collections.ChainMap(*asked.values()))
-        # A caller who concatenates the dict in this order finds that the kernel has done so.
+        # The kernel lays the outputs out in this order, so concatenating them in it costs no copy.
         names = [name for name in self._features if name in inputs]
         queries = list(asked.values())
         found = _lookup.lookup_all(
@@ -113,7 +117,7 @@ class Collection:
         return features_of(batch, pooled, "EmbedCollection")
 
     def _queries(self, inputs: Any, intact: Any) -> dict[str, dict[str, Query]]:
-        """By stack and feature."""
+        """Checks the inputs, and returns their queries by stack and then by feature name."""
         if not isinstance(inputs, Mapping):
             raise self._refusal(type(inputs).__name__)
         if unknown := [name for name in inputs if name not in self._features]:
@@ -138,7 +142,7 @@ class Collection:
         return self._devices
 
     def shapes_in(self, batch: Any) -> dict[str, FeatureShape]:
-        """Those of the features of a batch, whose leaves may be abstract."""
+        """Returns the shape of each feature of a batch, whose leaves may be abstract."""
         if isinstance(batch, FeatureBatch):
             batch = jax.eval_shape(lambda packed: self._unpacked(packed)[0], batch)
         asked = self._queries(batch, None)
@@ -146,7 +150,11 @@ class Collection:
         return {name: _shape(self._features[name].table, queries[name]) for name in sorted(queries)}
 
     def planned_shapes(self) -> dict[str, FeatureShape] | None:
-        """Those that `jzch.plan` was given, if it gave all the tables, for these features."""
+        """Returns the feature shapes that `jzch.plan` recorded in the tables' configs.
+
+        The result is None unless every table came from `jzch.plan`, and every recorded feature is
+        one of this collection's.
+        """
         records = [config._record for config in self._configs.values() if config._record]
         shapes = dict(sorted(pair for record in records for pair in record.features))
         inputs = {(name, feature.table) for name, feature in self._features.items()}
@@ -154,7 +162,7 @@ class Collection:
         return shapes if fits and len(records) == len(self._configs) else None
 
     def stacks(self, shapes: Mapping[str, FeatureShape], dtype: DTypeLike | None) -> list[Stack]:
-        """As the cost model takes them. An empty feature sends nothing."""
+        """Describes the stacks for the cost model, without empty features, which send nothing."""
         _checks.output_dtype(dtype)
         shapes = {name: shape for name, shape in shapes.items() if shape.bags and shape.entries}
         stacks = []
@@ -226,5 +234,5 @@ def _checked_features(features: Any, tables: Mapping[str, TableConfig]) -> dict[
 
 
 def _stack_name(group: Mapping[str, TableConfig]) -> str:
-    """It depends on the tables' names, so that no checkpoint fits a stack of other tables."""
+    """Names a stack after its tables' names, so that no checkpoint fits a stack of other tables."""
     return "stack_" + hashlib.blake2s("\0".join(group).encode(), digest_size=4).hexdigest()

@@ -1,8 +1,8 @@
-"""Lets an update read a lookup's cotangent where it lies.
+"""Lets an update read a lookup's cotangent without copying it.
 
-A stack's gradient holds a float32 copy of its own columns of the cotangent, so that it is small and
-of one type wherever it goes. If it reaches the update unchanged, in the same trace, the update
-takes the cotangent itself. Nothing then uses the copy, and XLA does not make it.
+A stack's gradient holds a float32 copy of its own columns of the cotangent, so that the gradient is
+small and always has the same dtype. If the gradient reaches the update unchanged, in the same
+trace, the update takes the cotangent itself. Nothing then uses the copy, and XLA does not make it.
 """
 
 from typing import Any
@@ -13,12 +13,12 @@ from jzch._base._contract import Part
 from jzch._base._notes import Notes
 from jzch._ops._arrangement import Arrangement
 
-# By the values of a copy: its bag ids, and the values and bag ids of the original.
+# Maps a copy's values to the copy's bag ids, and to the original's values and bag ids.
 _originals = Notes[tuple[Any, Any, Any]]()
 
 
 def copied(part: Part, arrangement: Arrangement | None = None, stack: int = 0) -> Part:
-    """The part in float32. If its values are a whole arrangement's, only one stack's are kept."""
+    """Returns the part in float32. Given an `arrangement`, it keeps only the values of `stack`."""
     values, bag_ids = part.values, part.batch.bag_ids
     if arrangement is not None and len(arrangement.of_stack(stack)) < len(arrangement.columns):
         values, bag_ids = arrangement.extract(stack, values, bag_ids)
@@ -30,7 +30,7 @@ def copied(part: Part, arrangement: Arrangement | None = None, stack: int = 0) -
 
 
 def original(part: Part) -> Part:
-    """What the part was copied from, if that is known; or else the part."""
+    """Returns the part that this one was copied from, or the part itself if that is not known."""
     noted = _originals.get(part.values)
     if noted is None or noted[0] is not part.batch.bag_ids:
         return part

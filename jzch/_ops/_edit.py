@@ -38,7 +38,7 @@ def insert(table: Table, ids: Ids, vectors: ArrayLike, *, now: Any = None) -> Ta
         table: The table.
         ids: From `jzch.ids`, of any shape.
         vectors: `[*ids.shape, features]`. They are rounded to the table's dtype.
-        now: The time, if the caller keeps the table's clock.
+        now: The current time, if you give the table times instead of letting it count updates.
 
     Examples:
         >>> table = jzch.Table.create(100, 2)
@@ -92,14 +92,14 @@ def remove(table: Table, ids: Ids) -> Table:
 
 
 def _as_floats(vectors: Any, features: int) -> Any:
-    """A float32 array, with NaN for whatever is null or masked."""
+    """Converts vectors to a float32 array, with NaN for whatever is null or masked."""
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(vectors)):
         return jnp.asarray(vectors, jnp.float32)
     rows = vectors if isinstance(vectors, list | tuple) else np.asanyarray(vectors)
     if not isinstance(rows, np.ndarray) or (rows.dtype == object and rows.ndim == 1):
         null = np.full(features, np.nan)
         rows = [null if row is None else _unmasked(row) for row in rows]
-    with np.errstate(over="ignore"):  # An infinity is refused later, by its id.
+    with np.errstate(over="ignore"):  # `_check_finite` refuses an infinity, and names its id.
         return np.asarray(_unmasked(rows), np.float32)
 
 

@@ -1,7 +1,7 @@
 """The fused lookup: one kernel call for all the features of a collection, or of one table.
 
-The primitive means what `_apart` does, which is a read of each stack and a join of the results.
-That is also how it is mapped and differentiated, and how the JAX backend runs it.
+The primitive is equivalent to `_apart`, which reads each stack separately and joins the results.
+`vmap`, differentiation and the JAX backend use `_apart`.
 """
 
 import contextlib
@@ -38,7 +38,7 @@ _turned_off = jax.make_user_context(default_value=False)
 
 
 class Results(NamedTuple):
-    """The primitive's results. The last two have an item for each stack, as in `Found`."""
+    """The primitive's results. `hints` and `batches` have an item for each stack, as in `Found`."""
 
     outputs: list[Any]
     token: Any
@@ -47,7 +47,10 @@ class Results(NamedTuple):
 
 
 class Entries(NamedTuple):
-    """A stack's gradient, but for the cotangent, which is to be multiplied by any `factors`."""
+    """A stack's gradient without its cotangent.
+
+    The cotangent must be multiplied by `factors`, if there are any.
+    """
 
     batch: Batch
     hints: jax.Array
@@ -56,12 +59,12 @@ class Entries(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """All that is static in a fused lookup. Its operands are the stacks' arrays, and then the ids.
+    """The static parameters of a fused lookup. Its operands are the stacks' arrays, then the ids.
 
     Attributes:
         inputs: The structure of the ids, which are a `FeatureBatch` or a dict.
-        dtype: Of the outputs: float32 or bfloat16.
-        records: Whether it gives the `batches` that a gradient needs.
+        dtype: The dtype of the outputs, float32 or bfloat16.
+        records: Whether the call also returns the `batches` that a gradient needs.
     """
 
     specs: tuple[AnySpec, ...]
@@ -77,7 +80,10 @@ class Call:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is of one `Ids` or `Bags`, whose gradient has the form of `lookup_grad`'s."""
+        """Whether the call reads a single `Ids` or `Bags`.
+
+        The gradient of such a call has the same form as the result of `lookup_grad`.
+        """
         return [each.form for each in self.descriptors()] == [Form.ARRAYS]
 
     def results(self, leaves: Sequence[Any]) -> Results:
@@ -101,7 +107,7 @@ class Call:
 
 
 def turned_off() -> contextlib.AbstractContextManager[None]:
-    """In a `with` block, lookups are traced as a read of each stack."""
+    """Inside this context, lookups are not fused, and each stack is read separately."""
     return _turned_off(True)
 
 
@@ -115,12 +121,13 @@ def plan(
     packed: FeatureBatch | None = None,
     concatenate: bool = False,
 ) -> tuple[Call, list[Any]] | None:
-    """A call for each stack's queries, and its operands; or None if they must be read apart.
+    """Returns one call for all the queries, and its operands, or None if they cannot be fused.
 
-    Eager calls are read apart so that their programs serve many sizes, and a mesh exchanges each
-    stack's ids. In a `shard_map`, each output must vary over the axes that its own operands do. The
-    outputs are in the order of `names`. They must still be cast, and concatenated if the stacks'
-    `dtypes` differ.
+    Eager lookups are not fused, so that their programs can serve many batch sizes. Lookups on a
+    mesh are not, because they must exchange each stack's ids. Nor are features that vary over
+    different axes of a `shard_map`, because each output must vary as its own operands do. The
+    outputs are in the order of `names`. The caller must still cast them, and concatenate them if
+    the stacks' `dtypes` differ.
     """
     queries = {name: query for own in stacks for name, query in own.items()}
     sizes = [_batch.entries(query.ids).size for query in queries.values()]
@@ -152,7 +159,7 @@ def plan(
 
 
 def record(call: Call, operands: Sequence[Any]) -> tuple[Results, list[Entries]]:
-    """Makes the lookup, and gives what the gradient of each stack needs too."""
+    """Runs the lookup, and also returns the `Entries` that each stack's gradient needs."""
     if not call.is_plain:
         found = dataclasses.replace(call, records=True)(operands)
         return found, list(map(Entries, found.batches, found.hints))
@@ -171,7 +178,10 @@ def record(call: Call, operands: Sequence[Any]) -> tuple[Results, list[Entries]]
 def gradient(
     call: Call, stack: int, cotangents: Sequence[jax.Array | None], entries: Entries
 ) -> Part | None:
-    """A stack's, from the cotangents of the outputs. Those that the loss does not need are None."""
+    """Returns a stack's gradient, or None if the loss uses none of the stack's outputs.
+
+    `cotangents` has an item for each output, which is None if the loss does not use that output.
+    """
     batch, hints, factors = entries
     if call.is_plain:
         if (values := cotangents[0]) is None:
@@ -232,12 +242,12 @@ def _apart(call: Call, *operands: Any) -> Results:
 
 
 def _records(scaled: bool, column: Column, request: _batch.Request) -> Batch:
-    """As `Records` in csrc/common/features.h."""
+    """Builds one feature's entries for a gradient, as `Records` in csrc/common/features.h does."""
     feature = column.descriptor
     batch = _batch.flatten(jax.lax.stop_gradient(request.batch), feature.bags)
     bags = bag_ids_of(batch, feature.bags).clip(0, feature.bags - 1)
     table_ids, scales = batch.table_ids, jnp.ones(feature.size, jnp.float32)
-    if request.factors is not None:  # They are NaN if the bags are not intact.
+    if request.factors is not None:  # The factors are NaN if the bags are not intact.
         factors = jnp.broadcast_to(request.factors, (*column.shape, 1)).ravel()
         table_ids, scales = jnp.where(jnp.isnan(factors[0]), -1, table_ids), factors[bags]
     scales = scales if batch.scales is None else scales * batch.scales

@@ -14,7 +14,7 @@ from jzch._inputs import _batch
 from jzch._inputs._ids import Ids
 from jzch._ops._sparse_grad import SparseGrad, check_single, is_sparse_grad
 
-_BLOCK = 1 << 20  # Numbers summed at a time.
+_BLOCK = 1 << 20  # How many numbers are summed at a time.
 
 
 def gradients_in(tree: Any) -> list[SparseGrad]:
@@ -24,7 +24,7 @@ def gradients_in(tree: Any) -> list[SparseGrad]:
 def by_id(
     grads: Sequence[SparseGrad], name: str | None
 ) -> tuple[npt.NDArray[np.uint64], npt.NDArray[np.float32]]:
-    """The ids of one table in ascending order, and the sum of each one's gradients."""
+    """Returns one table's ids in ascending order, and the sum of each id's gradients."""
     if not _checks.is_concrete(grads):
         raise TypeError("jzch.items reads a gradient on the host, so return it from the jit.")
     names = [[*grad._spec.names] if grad._spec else [""] for grad in grads]
@@ -43,7 +43,8 @@ def by_id(
     ids, places = np.unique(
         Ids(batch.low, batch.high, taken).to_numpy()[taken], return_inverse=True
     )
-    bag_ids = bag_ids[taken].clip(0, len(values) - 1)  # Those of cut bags may be anything.
+    # Bags that are not intact may have bag ids that are out of range.
+    bag_ids = bag_ids[taken].clip(0, len(values) - 1)
     scales = np.ones(len(bag_ids)) if batch.scales is None else batch.scales[taken].astype(float)
     sums, step = np.zeros((len(ids), grad._features)), max(_BLOCK // grad._features, 1)
     with np.errstate(over="ignore", invalid="ignore"):

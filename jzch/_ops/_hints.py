@@ -1,13 +1,15 @@
 """Tells when an update may trust the rows that a lookup found.
 
-JAX's arrays never change. So if an update is given the very `slots` that the lookup read, no id has
-come or gone since, and the hints are right. That is known while a step is traced, and so costs
-nothing when it runs. A gradient that is late, comes from a fork of the table, or has crossed a
-`jit`, has other arrays. The kernels check each of its hints against the id. A negative hint says
-nothing, trusted or not, and its id is searched for.
+A hint is the row that a lookup found for an id. JAX's arrays never change, so if an update gets the
+same `slots` array that the lookup read, no id has been added or removed since, and the hints are
+right. This is decided while a step is traced, so it costs nothing at run time. A gradient that is
+applied late, comes from a fork of the table, or has crossed a `jit` boundary does not pass this
+test, and the kernels then check each hint against its id. A negative hint means "unknown", and the
+kernels always search for its id.
 
-On a mesh the hints stay on the shards, with the ids that were sent there. A gradient has neither,
-but if it reaches the update with its ids unchanged, in the same trace, the update is given both.
+On a mesh the hints stay on the shards, with the ids that were sent there. A gradient holds neither.
+But if the gradient reaches the update with its ids unchanged, in the same trace, this module gives
+both to the update.
 """
 
 import dataclasses
@@ -22,9 +24,10 @@ from jzch._base._notes import Notes
 from jzch._ops._sparse_grad import SparseGrad
 from jzch._sharding._pooled import ReceivedIds
 
-# By each array of hints: the ids that they are for, and the slots.
+# Maps an array of hints to the ids that they are for, and the slots that they were found in.
 _lookups = Notes[list[weakref.ref[Any]]]()
-# By a gradient's first array of ids: the slots, all those arrays, and what they left on the shards.
+# Maps a gradient's first array of ids to the slots that were read, all the gradient's arrays of
+# ids, and what the lookup left on the shards.
 _received = Notes[tuple[weakref.ref[Any], list[weakref.ref[Any]], Sequence[ReceivedIds]]]()
 
 
@@ -45,13 +48,19 @@ def are_current(parts: Sequence[Part], slots: jax.Array) -> bool:
 
 
 def note_received(grad: SparseGrad, received: Sequence[ReceivedIds], slots: jax.Array) -> None:
-    """Records what the lookup of this gradient's first parts left, in a table with these slots."""
+    """Records what the lookup of this gradient's first parts left on the shards.
+
+    `slots` are the slots of the table that the lookup read.
+    """
     if received and isinstance((ids := _ids_of(grad))[0], jax.core.Tracer):
         _received.add(ids[0], (weakref.ref(slots), [*map(weakref.ref, ids)], received))
 
 
 def received_for(grad: SparseGrad, slots: jax.Array) -> list[ReceivedIds]:
-    """Those that were noted for its ids, if any, for the update of a table with these slots."""
+    """Returns what `note_received` recorded for this gradient's ids, or an empty list.
+
+    Each item is marked as current if `slots` is the array that the lookup read.
+    """
     if not (ids := _ids_of(grad)) or not (noted := _received.get(ids[0])):
         return []
     read, sent, received = noted
@@ -61,7 +70,10 @@ def received_for(grad: SparseGrad, slots: jax.Array) -> list[ReceivedIds]:
 
 
 def _ids_of(grad: SparseGrad) -> list[Any]:
-    """Packing makes `table_ids` anew, so those belong to this gradient alone, and come first."""
+    """Returns the gradient's arrays of ids, with the `table_ids` first.
+
+    Packing makes new `table_ids` arrays, so they identify this gradient and no other.
+    """
     batches = [part.batch for part in grad._packed]
     return jax.tree.leaves(([batch.table_ids for batch in batches], batches))
 

@@ -1,4 +1,4 @@
-"""Looking at a table from the host."""
+"""Reads a table's statistics and contents on the host."""
 
 import functools
 import inspect
@@ -26,22 +26,22 @@ from jzch._storage._table import Table, arrays_of, is_cache
 
 _REMEDIES = {Policy.KEEP: "an eviction policy", Policy.TTL: "a shorter age"}
 # How many dropped ids each table had at its last warning. Every step makes a new Table, so a table
-# is known by its seed and its settings.
+# is identified by its seed and its settings.
 _reported_drops: dict[tuple[object, ...], int] = {}
 
 
 class TableFullWarning(UserWarning):
     """A table had no row for some ids, so their gradients or vectors were lost.
 
-    The next `stats`, `items`, `checkpoint.save`, `serving.freeze` or `publish` of the table gives
-    it. Later calls in the process give it again only if more ids have been dropped.
+    The next `stats`, `items`, `checkpoint.save`, `serving.freeze` or `publish` of the table issues
+    this warning. Later calls in the process issue it again only if more ids have been dropped.
     """
 
 
 def warn_of_drops(spec: Spec, heads: _heads.Words, layouts: _heads.Words) -> None:
     """Warns of each table of `spec` that has dropped ids since its last warning.
 
-    `heads` are those of the whole stack, and `layouts` is a row of its `layout`.
+    `heads` are the heads of the whole stack, and `layouts` is a row of its `layout`.
     """
     for table in mark_drops_reported(spec, heads, layouts):
         named = f", named {table.name!r}," if table.name else ""
@@ -81,12 +81,13 @@ class Stats(dict[str, float]):
     A frozen table has `size` alone.
 
     Attributes:
-        size: Ids held now; for a tiered table, those in the cache.
-        capacity: As the table was created with.
+        size: The number of ids that have a row. For a tiered table, it counts only the cache.
+        capacity: The capacity that the table was created with.
         load: The share of its rows that are held. Eviction starts close to 1.
-        hits: Ids of updates that had a row.
-        misses: Ids of updates that had none. Each was inserted, kept waiting or dropped.
-        hit_rate: hits / (hits + misses), or 0 before any.
+        hits: Ids that already had a row when an update named them.
+        misses: Ids that had no row when an update named them. Each was inserted, kept waiting or
+            dropped.
+        hit_rate: hits / (hits + misses), or 0 if both are 0.
         inserted: Ids that were admitted and given a row, by updates or by `jzch.insert`.
         admitted: The same as `inserted`.
         waiting: Ids that the admission policy turned away.
@@ -112,9 +113,10 @@ def stats(table: Any, *, since: Any = None) -> Any:
 
     Args:
         table: The table, or a whole stack. An NNX collection or model, or a tree of parameters,
-            gives a dict with each table's `Stats`, by the names that `partition` knows.
-        since: An earlier result, itself made without `since`. The counts and the hit rate are then
-            those of the time in between, and not of the table's whole life.
+            gives a dict with each table's `Stats`, under the names that `jzch.optim.partition`
+            uses.
+        since: An earlier result, itself made without `since`. The counts and the hit rate then
+            cover the time since that result, instead of the table's whole life.
 
     Examples:
         >>> table = jzch.Table.create(100, 2)
@@ -160,7 +162,7 @@ class _Stack:
             self._layouts = _heads.layouts_of(table.layout)
 
     def stats(self, table_index: int | None, since: Stats | None) -> Stats:
-        """Of one table, or with None of them all."""
+        """Returns the figures of one table, or of the whole stack if `table_index` is None."""
         if isinstance(self.table, FrozenTable):
             return Stats(
                 size=int(self._sizes.sum() if table_index is None else self._sizes[table_index])
@@ -184,7 +186,7 @@ def _stats(table: Table, heads: _heads.Words, since: Stats | None) -> Stats:
 
 
 def counters(table: Table) -> dict[str, int]:
-    """The size and the lifetime counts."""
+    """Returns the table's size and its lifetime counts."""
     heads = _heads.checked_heads(table)
     return _counters(heads[_own_segments(table, _heads.layouts_of(table.layout))])
 
@@ -201,9 +203,10 @@ def items(
     A tiered table is refused, since it is only a cache: use `Tier.items`.
 
     Args:
-        table: A table, live or frozen. Or its gradient, also as the part of NNX's gradients that
-            stands for a module: that gives the ids that it names, and the float32 sum for each.
-        name: Which of a collection's tables, in its gradient.
+        table: A table, live or frozen, or a table's gradient. With NNX, you can also pass the part
+            of the gradients that belongs to a module. For a gradient, the result has the gradient's
+            ids, and the float32 sum of each id's gradients.
+        name: The table to read, if `table` is the gradient of a collection.
 
     Returns:
         Two NumPy arrays, uint64 [n] and [n, features].

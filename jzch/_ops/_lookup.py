@@ -28,7 +28,7 @@ from jzch._storage._heads import check_for_fault
 from jzch._storage._readable import Readable, check_readable
 from jzch._storage._table import Table, check_table
 
-# By a table's index: the dtype of its last lookup, which `lookup_grad` repeats.
+# Maps a table's `index` array to the dtype of its last lookup, which `lookup_grad` repeats.
 _dtypes_read = Notes[Any]()
 
 
@@ -49,15 +49,17 @@ def lookup(
         table: The table, live or frozen.
         ids: From `jzch.ids`, of any shape, or from `jzch.bags`.
         unseen: What an id without a row reads: "init", its initial vector, or "zeros".
-        dtype: Of the result; by default the table's. Pooling is in float32.
+        dtype: The dtype of the result, by default the table's. Pooling is in float32.
         combiner: "sum", "mean" or "sqrtn". Bags are summed by default; ids are pooled over their
             last axis only if one is given. "mean" divides the weighted sum by the number of ids,
             and "sqrtn" by its square root.
-        touch: False suits negatives. The gradient then trains the ids that have a row, but it
-            admits no id, raises no count, and saves no id from eviction.
+        touch: Whether the update counts these ids as used. Pass False for sampled negatives. The
+            gradient then still trains the ids that have a row, but it admits no new id, raises no
+            count, and protects no id from eviction.
 
     Returns:
-        `[*ids.shape, features]`, less the pooled axis; or `[bags, features]`.
+        `[*ids.shape, features]`, without the pooled axis if there is one. For bags, the shape is
+        `[bags, features]`.
 
     Examples:
         >>> table = jzch.Table.create(100, 2)
@@ -89,9 +91,9 @@ def lookup_all(
     packed: FeatureBatch | None = None,
     concatenate: bool = False,
 ) -> Any:
-    """Answers each stack's queries, as a dict or side by side, in the order of `names`.
+    """Returns each query's vectors in the order of `names`, as a dict or concatenated.
 
-    `packed` is the batch that their ids were taken from, if there is one.
+    `packed` is the batch that the queries' ids were taken from, if there is one.
     """
     mode: Any = _checks.choice("unseen", unseen, ("init", "zeros"))
     _checks.output_dtype(dtype)
@@ -125,7 +127,7 @@ def lookup_all(
 
 
 def _look_up_stack(table: Readable, queries: Sequence[Query], *options: Any) -> list[jax.Array]:
-    """Answers several queries of one stack with one read, unless they are padded."""
+    """Looks up several queries in one stack. They share one read, unless they are padded."""
     requests = [query.ids for query in queries]
     vectors = sum(math.prod(_batch.result_shape(query.ids, query.combiner)) for query in queries)
     numbers = vectors * table.features
@@ -154,7 +156,7 @@ def locate(table: Readable, ids: Ids) -> jax.Array:
         ids: From `jzch.ids`, of any shape.
 
     Returns:
-        int32, of the ids' shape.
+        An int32 array of the ids' shape.
 
     Examples:
         >>> table = jzch.Table.create(100, 2)
@@ -192,8 +194,9 @@ def lookup_grad(
     model with `jax.grad`, and pass the embeddings' gradient here.
 
     Args:
-        table, ids, combiner, touch: As they were given to `jzch.lookup`.
-        cotangent: Of the shape of the lookup's result.
+        table, ids, combiner, touch: The same arguments that were given to `jzch.lookup`.
+        cotangent: The loss's gradient with respect to the lookup's result, with that result's
+            shape.
 
     Returns:
         A `SparseGrad`.
@@ -222,8 +225,8 @@ def lookup_grad(
     batch, shape, factors = _batch.request(ids, combiner, table_index)
     dtype = jnp.bfloat16 if values.dtype == jnp.bfloat16 else jnp.float32
     values = jnp.asarray(values, dtype if factors is None else jnp.float32)
-    # XLA merges this read with the caller's own, so the update is ordered after that one even if
-    # the cotangent does not depend on it.
+    # Under `jit`, the lookup is repeated below. XLA merges it with the caller's own lookup, so the
+    # update is ordered after that lookup even if the cotangent does not depend on it.
     query, read_as = {"": Query(ids, combiner, table_index)}, _dtypes_read.get(table.index)
     read_as = table.dtype if read_as is None else read_as
     if shards := _mesh_lookup.shards_for([table], query):
@@ -245,7 +248,10 @@ def lookup_grad(
 def _on_mesh(
     shards: _mesh.Shards, table: Table, part: Part, dtype: Any, read_as: Any
 ) -> SparseGrad:
-    """The gradient of a part that travels in `dtype`. Under `jit` it repeats the lookup."""
+    """Builds a gradient whose values are sent to the shards in `dtype`.
+
+    Under `jit` it repeats the caller's lookup, to get that lookup's token and hints.
+    """
     source = _mesh_lookup.source_of(table, table._spec.table_index("jzch.lookup_grad"), read_as)
     asked = [[part.batch]], [[part.values.shape[:-1]]], [[source]]
     call, operands = _mesh_lookup.plan(shards, [table], *asked, "init", "touch")
@@ -261,7 +267,7 @@ def _on_mesh(
 def read_padded(
     table: Readable, batches: Sequence[Batch], shapes: Sequence[_read.Shape], mode: _read.Mode
 ) -> _read.Read:
-    """As `_read.read`, for batches that can be padded. Each is read apart."""
+    """Like `_read.read`, but pads each batch and reads it separately."""
     outputs, hints, token = [], [], jnp.zeros(2, jnp.uint32)
     for batch, shape in zip(batches, shapes, strict=True):
         flat, bags, entries = _padding.padded_batch(batch, shape)
@@ -275,7 +281,7 @@ def read_padded(
 def _part_on_host(
     kind: type[Part], ids: Ids | Bags, combiner: str | None, table_index: int, cotangent: Any
 ) -> Part:
-    """NumPy compiles nothing for a new size."""
+    """Builds a gradient's part with NumPy, so that a new batch size compiles nothing."""
     batch, _, factors = _batch.request(_memory.on_host(ids), combiner, table_index, np)
     with np.errstate(all="ignore"):
         values = np.asarray(_memory.on_host(cotangent), np.float32)
@@ -286,11 +292,13 @@ def _part_on_host(
 
 
 def _pool_padded(table: Readable, query: Query, *options: Any) -> jax.Array:
-    """Features are read apart, or each mix of their lengths would compile a program."""
+    """Pads and reads one feature.
+
+    If features were read together, each mix of their lengths would compile a new program.
+    """
     ids, padding = _padding.padded_request(query.ids, query.combiner)
-    table_index = jax.device_put(
-        np.int32(query.table_index)
-    )  # Traced, so a stack's tables share programs.
+    # The index is traced, so that a stack's tables share programs.
+    table_index = jax.device_put(np.int32(query.table_index))
     return padding.cut(_pool_one(table, ids, table_index, query.combiner, *options))
 
 

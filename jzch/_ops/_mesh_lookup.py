@@ -1,7 +1,7 @@
 """The lookup of a whole collection on a mesh, whose stacks share the exchange's collectives.
 
-The primitive means what a `_read.read` of each stack does, but it knows each batch's table. So it
-can pool at that table's shards.
+The primitive is equivalent to a `_read.read` of each stack. It also knows which table each batch is
+for, so it can pool the batch at that table's shards.
 """
 
 import dataclasses
@@ -37,11 +37,12 @@ mesh_lookup_p.multiple_results = True
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """All that is static in the lookup. Its operands are the stacks' arrays, and then the batches.
+    """The static parameters of the lookup. Its operands are the stacks' arrays, then the batches.
 
     Attributes:
         inputs: The structure of the batches, which are a list for each stack.
-        records: Whether it gives the `received` that an update can use.
+        records: Whether the call also returns `received`, which saves an update sending the ids
+            again.
     """
 
     shards: Shards
@@ -59,7 +60,7 @@ class Call:
         return results
 
     def structure(self) -> Any:
-        """Of the results."""
+        """Returns the tree structure of the results."""
         leaf: Any = object()
         received_ids = functools.partial(
             ReceivedIds, leaf, None if self.shards.has_replicas else leaf
@@ -74,7 +75,7 @@ class Call:
 
 
 def shards_for(tables: Sequence[Readable], ids: Any) -> Shards | None:
-    """Those that the tables share, if their ids are to be exchanged."""
+    """Returns the shards that all the tables share, or None if their ids are not exchanged."""
     found = {_mesh.shards_of(table._spec.axes, table.index, ids) for table in tables}
     shards = found.pop() if len(found) == 1 else None
     if shards is None or not shards.exchanges:
@@ -92,8 +93,8 @@ def look_up(
     mode: _read.Mode,
     use: _read.Use,
 ) -> list[list[jax.Array]]:
-    """The vectors of each stack's queries, in that stack's dtype."""
-    for table in tables:  # A compiled lookup can only give NaN.
+    """Returns the vectors of each stack's queries, in that stack's dtype."""
+    for table in tables:  # Raise here if possible, since a compiled lookup can only give NaN.
         can_tell = table._spec.confined and _checks.is_concrete(table)
         if can_tell and _pooled.is_misplaced(shards, table._spec, layouts_of(table.layout)):
             raise ValueError(f"jzch: {explain(Fault.MISPLACED)}")
@@ -101,7 +102,10 @@ def look_up(
 
 
 def source_of(table: Readable, table_index: int, dtype: Any) -> Source:
-    """All row-wise tables get the same, so that their gradients have one tree structure."""
+    """Returns the `Source` of a batch for one table.
+
+    All row-wise tables get the same `Source`, so that their gradients have the same tree structure.
+    """
     return Source(
         True, table_index if table_index in table._spec.confined else None, dtype == jnp.bfloat16
     )
@@ -116,7 +120,7 @@ def plan(
     mode: _read.Mode,
     use: _read.Use,
 ) -> tuple[Call, list[Any]]:
-    """A call for each stack's batches, whose bags have these shapes, and its operands."""
+    """Returns one call for all the batches, whose bags have these `shapes`, and its operands."""
     readings = map(functools.partial(_reading, shards), tables, batches, shapes, sources)
     leaves, inputs = jax.tree.flatten([list(own) for own in batches])
     operands = [*(array for table in tables for array in operands_of(table)), *leaves]
@@ -159,7 +163,7 @@ def _look_up(
 
 @functools.partial(jax.jit, static_argnames=("call", "dry"), inline=True)
 def _run(*operands: Any, call: Call, dry: bool = False) -> list[jax.Array]:
-    """A `dry` run gives zeros of the right types, and traces no `shard_map`, as `_read`'s does."""
+    """Runs the primitive. A `dry` run gives zeros of the right types, as in `_read._run`."""
     shards, (tables, batches) = call.shards, call.unpack(operands)
 
     def answer(stacks: Sequence[Any], batches: Sequence[Sequence[Batch]]) -> list[jax.Array]:
@@ -197,7 +201,8 @@ def _vmap(operands: Sequence[Any], axes: Sequence[int | None], *, call: Call) ->
     sources = [each.sources for each in call.readings]
     mapped, _ = plan(call.shards, *call.unpack(moved), shapes, sources, call.mode, call.use)
     outputs, token, _ = mapped(moved)
-    # Nothing reads these. They are mapped, so an update that is given them refuses the vmap.
+    # These zeros stand in for `received`, and are never read. They are mapped, so an update that
+    # gets them refuses the vmap.
     zeros = _reads.zeros(call.shards, call.readings, call.unpack(moved)[1])
     unmapped = jax.tree.leaves(zeros.received if call.records else [])
     received = [jnp.broadcast_to(each, (size, *each.shape)) for each in unmapped]

@@ -1,4 +1,4 @@
-"""Gives a table's ids in ascending order, and their vectors, with little memory beyond those."""
+"""Sorts a table's ids and vectors by id, with little memory beyond the result."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -23,16 +23,16 @@ def gathered(
     features: int,
     dtype: Any,
 ) -> Items:
-    """Of rows on the host, which can be read in any order.
+    """Returns the sorted ids and vectors of rows on the host, which can be read in any order.
 
     Args:
-        slots: [rows, words], each of which starts with its id. Frozen records will do.
+        slots: [rows, words], where each row starts with its id. Frozen records have this form too.
         places: The numbers of the wanted rows, in blocks.
     """
     every_id = slots[:, : Slot.STAMP].view(np.uint64)[:, 0]
     order = sorted_by_id(np.concatenate([np.zeros(0, np.int64), *places]), every_id)
     vectors = np.empty((len(order), features), dtype)
-    ids = order.view(np.uint64)  # Each place gives way to its id.
+    ids = order.view(np.uint64)  # The ids overwrite the row numbers in place, to save memory.
     step = max(1, _NUMBERS_IN_CACHE // features)
     for first in range(0, len(order), step):
         block = slice(first, first + step)
@@ -44,7 +44,7 @@ def gathered(
 def streamed(
     read: Callable[[bool], Iterable[Rows]], table_index: int, features: int, dtype: Any
 ) -> Items:
-    """Of one table of a stack whose rows come in blocks.
+    """Returns the sorted ids and vectors of one table of a stack whose rows come in blocks.
 
     `read(vectors)` streams held rows on the host. It is called twice, first for the ids alone.
     """
@@ -57,10 +57,12 @@ def streamed(
     ids = np.concatenate([np.zeros(0, np.uint64), *(rows.ids for rows in own(False))])
     ids.sort()
     vectors = np.empty((len(ids), features), dtype)
-    vector = f"V{features * vectors.itemsize}"  # NumPy scatters one element faster than a row.
+    # NumPy scatters a vector faster as one opaque element than as a row.
+    vector = f"V{features * vectors.itemsize}"
     for rows in own(True):
         keys = rows.ids
-        order = sorted_by_id(np.arange(len(keys)), keys)  # Searches in order stay in the cache.
+        # Searching for the keys in sorted order keeps the search in the CPU's cache.
+        order = sorted_by_id(np.arange(len(keys)), keys)
         places = np.empty(len(keys), np.intp)
         places[order] = np.searchsorted(ids, keys[order])
         vectors.view(vector).put(places, np.ascontiguousarray(rows.weights, dtype).view(vector))
@@ -68,7 +70,7 @@ def streamed(
 
 
 def sorted_by_id(places: Numbers, ids: Keys) -> Numbers:
-    """The places in ascending order of `ids[places]`.
+    """Returns the places, sorted by `ids[places]`.
 
     It sorts words that have an id's leading bits and then its place, which is several times as fast
     as `argsort`. Only ids whose leading bits tie are compared in full.

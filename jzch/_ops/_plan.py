@@ -29,13 +29,14 @@ def plan(
 ) -> dict[str, TableConfig]:
     """Chooses the shards of each table of an `EmbedCollection`.
 
-    It evens out memory and ids among the devices and hosts, splits tables that are too large or
-    too busy, and keeps traffic low. A table that gets no more shards than a host has lies within
-    one host. Tables stay row-wise if it finds nothing better. It allocates nothing, and the same
-    arguments give the same plan, in any order and in every process.
+    The planner evens out memory and ids among the devices and hosts, splits tables that are too
+    large or too busy, and keeps traffic low. A table with no more shards than a host has devices
+    stays within one host. Tables stay row-wise if the planner finds nothing better. Planning
+    allocates nothing. The same arguments give the same plan in every process, whatever the order of
+    the dicts.
 
-    A placement other than "row_wise" is kept, unless `plan` itself chose it. So its result can be
-    planned again, for another mesh or batch.
+    A placement other than "row_wise" is kept, unless `plan` itself chose it. So the result of
+    `plan` can be planned again, for another mesh or batch.
 
     Args:
         tables, features, devices_per_host, dtype: As given to `jzch.nnx.EmbedCollection`.
@@ -51,7 +52,7 @@ def plan(
         collection's `summary`.
 
     Raises:
-        ValueError: It found no placement in which the tables fit `memory`.
+        ValueError: The planner found no placement in which the tables fit `memory`.
 
     Examples:
         >>> mesh = jax.sharding.AbstractMesh((4,), ("x",))
@@ -97,6 +98,7 @@ def _limit_of(sharding: NamedSharding | None) -> int | None:
     else:
         devices = sharding.mesh.local_devices if isinstance(sharding.mesh, Mesh) else []
     if devices and devices[0].platform != "cpu":
-        with contextlib.suppress(jax.errors.JaxRuntimeError):  # A device that only compiles.
+        # A compile-only device has no statistics.
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
             return (devices[0].memory_stats() or {}).get("bytes_limit")
     return None

@@ -31,18 +31,21 @@ class _Limits(NamedTuple):
 def prune(
     table: Table, *, idle: int | None = None, min_touches: float | None = None, now: Any = None
 ) -> Table:
-    """Returns a table without the ids that fail either test. It reads every row's scores.
+    """Returns a table without its idle or rarely touched ids.
+
+    An id is removed if either `idle` or `min_touches` selects it. Pruning reads the scores of every
+    row.
 
     The optimizer's state stays valid. Outside a `jit` that donates the table, this copies it.
 
     Args:
         table: The table, or a whole stack.
         idle: Removes ids that nothing has touched for this long.
-        min_touches: Removes ids that fewer updates have touched. Under `lfu(half_life)` the count
-            is the decayed one. An insert is no touch. It is refused if it would remove an id that
-            was imported without its count.
-        now: The time, if later than the table's last update. Rows that were last written with no
-            `now` are then taken to be new.
+        min_touches: Removes ids that were touched by fewer updates than this. Under
+            `lfu(half_life)` the decayed count is used. An insert does not count as a touch. The
+            call is refused if this test would remove an id that was imported without its count.
+        now: The current time, if it is later than the table's last update. Rows that were last
+            written without a `now` then count as just touched.
 
     Examples:
         >>> table = jzch.Table.create(100, 2)
@@ -79,12 +82,16 @@ def _touches(spec: Spec, scores: jax.Array, ages: jax.Array) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 @standard_promotion()
 def _refusal(spec: Spec, arrays: TableArrays, limits: _Limits) -> jax.Array:
-    """A fault or 0. It is of the whole table, so that no row goes if any must not."""
+    """Returns the fault that forbids this prune, or 0.
+
+    The check covers the whole table, so a refused prune removes nothing.
+    """
 
     def lacks_counts(arrays: TableArrays, limits: _Limits) -> jax.Array:
         table_ids, _, too_rare = _judge(spec, arrays.layout[0], arrays.heads, arrays.slots, limits)
         updates = arrays.heads[:, Head.VERSION, None] - arrays.layout[0, table_ids, Layout.SINCE]
-        # Without admission to explain the mark, an earlier policy may have decayed the counts.
+        # The `UNCOUNTED` mark says that the counts are incomplete. If the table has no admission
+        # policy to explain the mark, a previous eviction policy may have decayed the counts.
         complete = ((updates < _format.UNCOUNTED) | (spec.admission is not None)) & (
             not spec.decays
         )
@@ -102,9 +109,12 @@ def _refusal(spec: Spec, arrays: TableArrays, limits: _Limits) -> jax.Array:
 def _judge(
     spec: Spec, layout: jax.Array, heads: jax.Array, slots: jax.Array, limits: _Limits
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each segment's table; the held rows that are too idle; and those of the rest too rare."""
+    """Returns each segment's table index, and masks of the rows that are too idle and too rare.
+
+    The masks cover only held rows, and a row that is too idle is left out of the second.
+    """
     stamps, latest = slots[..., Slot.STAMP], heads[:, Head.CLOCK, None]
-    if limits.now is not None:  # As a write at that time would date them.
+    if limits.now is not None:  # Date the rows as a write at that time would.
         now = limits.now.value
         first = _clock.first_undated(latest, heads[:, Head.TICKS_FROM, None], now)
         latest = jnp.maximum(jnp.where(first != 0, first - 1, latest), now)

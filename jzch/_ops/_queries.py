@@ -23,7 +23,7 @@ class Query:
     ids: Ids | Bags
     combiner: str | None = dataclasses.field(metadata={"static": True})
     table_index: int = dataclasses.field(metadata={"static": True})
-    intact: Any = None  # Of bags, if that is known without a check of their own.
+    intact: Any = None  # Whether the bags are intact, if that is known without checking them again.
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=True)
@@ -48,7 +48,7 @@ def answer(
     dtype: Any,
     use: _read.Use,
 ) -> _read.Read:
-    """A read whose outputs have their factors and their type."""
+    """Reads the requests, multiplies each output by its factors, and casts it to `dtype`."""
     batches, shapes, factors = zip(*requests, strict=True)
     found = _read.read(table, batches, shapes, mode, use)
     return found._replace(outputs=finished(found.outputs, factors, dtype))

@@ -32,11 +32,13 @@ from jzch._storage._readable import (
 )
 from jzch._storage._table import Table
 
-# What an id gives: its vector, else its initial vector; its vector, else zeros; its row; or the
-# share of updates that touched it.
+# What a read returns for an id. "init": its vector, or its initial vector if it has no row.
+# "zeros": its vector, or zeros. "rows": its row number. "shares": the share of updates that touched
+# it.
 Mode = Literal["init", "zeros", "rows", "shares"]
-# What its gradient does: train and touch the ids, or only train them. The last is for a read that
-# is there only for its gradient, so that nothing waits for it if it has none.
+# What a read's gradient does. "touch" trains and touches the ids, and "train" only trains them.
+# "twin" is like "train", for a read that exists only for its gradient. If the loss does not need
+# that gradient, no update waits for the read.
 Use = Literal["touch", "train", "twin"]
 
 read_p = Primitive("jzch_read")
@@ -52,9 +54,10 @@ class Read(NamedTuple):
 
     Attributes:
         outputs: For each batch, the float32 sums of its bags, or a number for each id.
-        hints: For each batch, the row that each entry read, or a negative number. They spare an
-            update the search. Several devices give none: their update routes the ids anew.
-        token: A write that takes it comes after this read, and so needs no copy of the table.
+        hints: For each batch, the row that each entry read, or a negative number. Hints save an
+            update from searching the index. A read on several devices gives only negative hints,
+            because its update routes the ids again.
+        token: A write that takes the token runs after this read, and so needs no copy of the table.
     """
 
     outputs: list[Any]
@@ -77,7 +80,7 @@ def read(
     mode: Mode,
     use: Use = "touch",
 ) -> Read:
-    """Reads several batches, whose bags have these shapes. Only the gradient heeds `use`."""
+    """Reads several batches, whose bags have these shapes. `use` affects only the gradient."""
     leaves, tree = jax.tree.flatten(list(batches))
     operands = (*operands_of(table), *leaves)
     params = {"spec": table._spec.as_stack, "tree": tree, "shapes": tuple(shapes), "mode": mode}
@@ -104,9 +107,10 @@ def _run(
     dry: bool = False,
     split: Split = _stacking.split,
 ) -> list[jax.Array]:
-    """A `dry` run gives zeros of the right types, and traces no `shard_map`.
+    """Runs the primitive. A `dry` run gives zeros of the right types, and traces no `shard_map`.
 
-    Types are also asked for inside a `vmap`, which forbids a `shard_map` over the axis it maps.
+    Abstract evaluation needs the dry run because it also happens inside a `vmap`, which forbids a
+    `shard_map` over the mapped axis.
     """
     table, batches = unpack(operands, spec, tree)
     tail = () if mode in _reads.SCALARS else (table.features,)
@@ -128,7 +132,8 @@ def _run(
             return _as_one(
                 functools.partial(_read_here, spec, arrays, mode), batches, shapes, split
             )
-        if is_symbolic(*(batch.low.size for batch in batches)):  # jax 0.10.2 may even crash.
+        # A symbolic batch can even crash jax 0.10.2 here.
+        if is_symbolic(*(batch.low.size for batch in batches)):
             raise no_symbolic_batch()
         if dry:
             return nothing(batches, shapes)
@@ -155,7 +160,7 @@ def no_symbolic_batch() -> NotImplementedError:
 
 
 def _read_here(spec: AnySpec, arrays: Any, mode: Mode, batch: Batch, bags: int) -> Pooled:
-    """If `mode` asks for rows, they stand for the sums too."""
+    """Reads a batch on one device. In the modes "rows" and "shares", `sums` has those numbers."""
     if isinstance(spec, FrozenSpec):
         found = _backend.lookup_frozen(
             arrays, batch, bags, mode != "init", spec.coding, spec.portable
@@ -207,7 +212,7 @@ def _jvp(
 
 
 def refuse_gradient(moved: Readable) -> None:
-    """`moved` has the tangents of a table's arrays."""
+    """Raises if a table's weights are being differentiated. `moved` has the arrays' tangents."""
     if isinstance(moved, Table) and not isinstance(moved.weights, ad.Zero):
         raise TypeError(
             "A Table has a sparse gradient, which jax.grad cannot make. Use jzch.value_and_grad "
@@ -227,7 +232,7 @@ def by_weights(
     sums: Sequence[jax.Array],
     mode: Mode,
 ) -> tuple[list[Any], jax.Array]:
-    """The tangents of the batches' sums, given those of their weights, and a token."""
+    """Returns the tangents of the sums, and a token. `moved` has the tangents of bags' weights."""
     changes, token = [*map(no_change, sums)], jnp.zeros(2, jnp.uint32)
     for i, (batch, own) in enumerate(zip(batches, moved, strict=True)):
         if own.scales is None or isinstance(own.scales, ad.Zero):
@@ -262,7 +267,11 @@ def _vmap(
 def mapped_first(
     operands: Sequence[Any], axes: Sequence[int | None], count: int
 ) -> tuple[int, list[Any]]:
-    """The size of a `vmap`, and the operands. After the tables' `count`, all lead with its axis."""
+    """Returns the size of a `vmap`, and the operands with the mapped axis first.
+
+    The first `count` operands are the tables' arrays, which must not be mapped and stay as they
+    are.
+    """
     if any(axis is not None for axis in axes[:count]):
         raise TypeError(
             "jzch cannot vmap over tables. Give the table in_axes=None, or loop over the tables. "

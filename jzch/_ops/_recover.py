@@ -1,4 +1,4 @@
-"""Lets a table go on after a fault."""
+"""Clears a table's fault, so that the table can be used again."""
 
 from typing import Any
 
@@ -15,10 +15,11 @@ from jzch._storage._placer import placed_as
 def clear_fault(tree: Any) -> Any:
     """Returns the tables without their recorded faults, as they were after their last good write.
 
-    A GPU cannot raise an error inside a step, and nor can the JAX backend. There a refused write
-    changes nothing and is recorded: the table then reads NaN, ignores every write, and makes host
-    calls such as `stats` raise the cause. Fix that cause, and then restore a checkpoint or call
-    this, outside `jit`. Dense parameters that were trained on the NaN still need the checkpoint.
+    A GPU cannot raise an error inside a step, and neither can the JAX backend. On those backends a
+    refused write changes nothing and is recorded: the table then reads NaN, ignores every write,
+    and makes host calls such as `stats` raise the cause. Fix that cause, and then restore a
+    checkpoint or call this, outside `jit`. If dense parameters were trained on the NaN, only a
+    checkpoint can repair them.
 
     Args:
         tree: A table, a tree of parameters, or `nnx.state(model)`. A corrupt or tiered table with

@@ -1,7 +1,8 @@
 """Carries a table's contents into one of another placement or capacity.
 
-A table whose segments keep their number and size moves segment by segment, and trains on as if it
-had not moved. Any other starts empty, with its clock and counters, and is refilled with records.
+A table whose segments keep their number and size moves segment by segment, and continues training
+as if it had not moved. Any other table is rehashed: it starts empty, keeps its clock and counters,
+and is refilled row by row.
 """
 
 from collections.abc import Iterable, Sequence
@@ -21,13 +22,16 @@ from jzch._storage._table import Table, arrays_of
 
 
 class Move:
-    """The plan, made on the host from old heads, and each table's `layout` and rows a segment.
+    """The plan for moving a stack.
+
+    It is made on the host from the old `heads`, and from each table's old `layout` and number of
+    rows in a segment.
 
     Attributes:
         layouts: The new row of `layout`: the old seeds and distributions, in the new places.
         sources: For each new segment, the old one that it copies, or -1 if it starts empty.
         rehashed: For each old segment, the table that its ids must be put into, or -1.
-        heads: Of the new table, before `refill`.
+        heads: The heads of the new table, before `refill`.
     """
 
     def __init__(
@@ -39,10 +43,11 @@ class Move:
         spec: Spec | None,
         to_cache: bool = False,
     ) -> None:
-        """Without a `spec`, everything stays where it is.
+        """Plans the move to `spec`. If `spec` is None, everything stays where it is.
 
-        A cache whose rehashed tables stay empty is made by `to_cache`. Otherwise the stack is a
-        plain one, and all the tables of a cache are rehashed, since the store has more of each.
+        With `to_cache`, the new stack is a cache, and its rehashed tables stay empty. Otherwise the
+        new stack is a plain one. If the old stack was a cache, all its tables are then rehashed,
+        because the store has ids that the cache lacks.
         """
         self._names, self._spec = names, spec
         self.layouts = layouts.copy()
@@ -58,7 +63,7 @@ class Move:
         is_same = is_same and (self.layouts == layouts).all()
         others = np.delete(heads, np.concatenate(old_homes), axis=0)[:, _format.COUNTER_WORDS]
         if is_same and not others.any() and (to_cache or not is_cache(heads)):
-            self.sources = np.arange(length)  # The padding too.
+            self.sources = np.arange(length)  # The segments that are only padding are copied too.
 
         self.heads = np.zeros((length, _format.HEAD_WORDS), np.uint32)
         common = np.array([Head.FORMAT, Head.CLOCK, Head.TICKS_FROM, Head.VERSION])
@@ -74,18 +79,20 @@ class Move:
             self.rehashed[old] = i
             self.heads[np.ix_(new, common)] = heads[np.ix_(old, common)].max(axis=0)
             totals = heads[old, _format.COUNTER_WORDS].copy().view(np.uint64).sum(axis=0)
-            refilled = 0 if to_cache else self._sizes[i]  # They will be counted again.
+            # The refill will count these ids as inserted again.
+            refilled = 0 if to_cache else self._sizes[i]
             totals[_format.COUNTERS.index("inserted")] -= refilled
             self.heads[new[0], _format.COUNTER_WORDS] = totals.view(np.uint32)
         moved = self.sources >= 0
         self.heads[moved] = heads[self.sources[moved]]
         self.heads[:, Head.POSITION] = np.arange(length)
-        self.layouts[:, Layout.MAGIC] = _format.MAGIC  # The first tables of format 1 have none.
+        # Format 1 also allows a table without a magic number.
+        self.layouts[:, Layout.MAGIC] = _format.MAGIC
         if spec is not None and not spec.keeps_counts:
             mark_uncounted(self.layouts, self.heads)
 
     def links(self, old: Words) -> Words:
-        """An optimizer's links, with their rule and step, linked to the new heads."""
+        """Returns an optimizer's links with the same rule and step, linked to the new heads."""
         links = np.where(self.sources[:, None] >= 0, old[self.sources], old.max(axis=0))
         links[:, [Link.VERSION, Link.LINEAGE]] = self.heads[:, [Head.VERSION, Head.LINEAGE]]
         return links
@@ -93,7 +100,7 @@ class Move:
     def refill(
         self, table: Table, rows: jax.Array | None, chunks: Iterable[Rows]
     ) -> tuple[Table, jax.Array | None]:
-        """Puts the rehashed tables' records in the new table and its optimizer's, donated."""
+        """Puts the rehashed rows into the new table and its optimizer's `rows`, donating both."""
         table, rows = _rows.put_all(table, rows, chunks)
         self.check(arrays_of(table))
         return table, rows

@@ -21,7 +21,7 @@ from jzch._storage._placer import placed_as
 from jzch._storage._state import initial_state
 from jzch._storage._table import Table, arrays_of, check_table, with_arrays
 
-_BYTES_AT_ONCE = 64 << 20  # On each device.
+_BYTES_AT_ONCE = 64 << 20  # The size of a block of rows on each device.
 
 
 def resize(
@@ -35,22 +35,24 @@ def resize(
 ) -> tuple[Table, Any]:
     """Returns a table of another capacity with the same ids, and its optimizer's state to match.
 
-    Vectors, scores, optimizer state and counters carry over; rows change, and ids that wait for
-    admission start again. Call it outside `jit`, and in every process. The arguments stay valid, so
-    both tables are in memory until the old one is dropped.
+    Vectors, scores, optimizer state and counters carry over. Row numbers change, and ids that are
+    waiting for admission start their counts again. Call it outside `jit`, and in every process. The
+    arguments stay valid, so both tables are in memory until the old one is dropped.
 
     Args:
         table: A plain table, on one device or sharded.
-        capacity: The new one.
-        opt_state: Any state that holds this table's, or None. The rest of it is returned as it is.
+        capacity: The new capacity.
+        opt_state: Any optimizer state that contains this table's state, or None. The rest of the
+            state is returned as it is.
         evict: If the table holds too many ids, keep the best `capacity` by its eviction policy
             (the most recent, if it has none). Otherwise that is an error.
         name: The table's name, as for `jzch.optim.partition`. It is needed only if several tables
-            in `opt_state` have one size, seed and history.
-        segments: As in `jzch.Table.create`. A number that was chosen for the table is kept.
+            in `opt_state` have the same size, seed and history.
+        segments: As in `jzch.Table.create`. If it is not given, a table that has a non-default
+            number of segments keeps that number.
 
     Returns:
-        (table, opt_state), also where `opt_state` is None.
+        (table, opt_state), even if `opt_state` is None.
 
     Examples:
         >>> table = jzch.Table.create(100, 2)
@@ -89,7 +91,8 @@ def resize(
         spec = dataclasses.replace(old, tables=spec.tables)
         return with_arrays(spec, arrays_of(table)), opt_state
 
-    # A full table holds more than its capacity, but ids stay in their segments if those only grow.
+    # A full table holds more ids than its capacity. If the segments keep their number and only
+    # grow, every id stays in its segment, so all of them fit.
     fits = spec.tables[0].segments == table.segments and spec.rows > old.rows
     slots = table.slots if fits else _without_excess(table, heads, config.capacity, evict)
     move = _rehash.Move(["table"], heads, _heads.layouts_of(table.layout), [old.rows], spec)
@@ -114,12 +117,15 @@ def resize(
 
 
 def _device_of(array: Any) -> Any:
-    """The one that it is committed to, if any."""
+    """Returns the device that the array is committed to, or None."""
     return next(iter(array.devices())) if getattr(array, "committed", False) else None
 
 
 def _without_excess(table: Table, heads: Any, capacity: int, evict: bool) -> jax.Array:
-    """The table's slots, less the worst ids beyond the capacity. It counts those in `heads`."""
+    """Returns the table's slots without the lowest-ranked ids that exceed the capacity.
+
+    It also changes `heads` in place, to count those ids as removed.
+    """
     size = int(_heads.sizes(heads).sum())
     if size <= capacity:
         return table.slots

@@ -16,13 +16,13 @@ from jzch._storage import _edits, _offload, _version_stamps
 from jzch._storage._spec import Spec
 from jzch._storage._table import Table, arrays_of, check_table
 
-# What links a stack to its optimizer's state, and a cache to its store.
+# The head words that link a stack to its optimizer's state, and a cache to its store.
 _STATE_LINK = (Head.VERSION, Head.LINEAGE, Head.OPTIMIZERS)
 _STORE_STAMP = (Head.TIER, Head.DIGEST)
 
 
 def restacked(stack: Table, table: Table, name: str) -> TableArrays:
-    """The arrays of `stack` with the segments of `table`, which it has under this name."""
+    """Returns the arrays of `stack`, with the segments of its table `name` taken from `table`."""
     new = arrays_of(table)
     if len(table._spec.tables) == 1:
         _version_stamps.check_not_behind(table, stack, f"The table for {name!r}")
@@ -38,7 +38,9 @@ def restacked(stack: Table, table: Table, name: str) -> TableArrays:
         return new
     if any(_checks.is_concrete(a) and isinstance(a, jax.Array) and a.is_deleted() for a in old):
         if is_current is None and _edits.may_come_from(table, stack):
-            return new  # It is what the stack was donated for, and alone has the others.
+            # The stack was donated to make this table, whose arrays are the only copy of the other
+            # tables.
+            return new
         raise ValueError(
             f"The stack of {name!r} was donated, and this table is older than that. First put back "
             "the table, or use the parameters, that the donating call returned."
@@ -65,7 +67,7 @@ def _refusal(name: str, fault: int) -> ValueError:
 @jax.jit(inline=True)
 @standard_promotion()
 def _misfit(old: TableArrays, new: TableArrays) -> jax.Array:
-    """The fault that keeps segments from passing between these, or 0."""
+    """Returns the fault that forbids copying segments from `new` to `old`, or 0."""
     places = slice(Layout.STRIDE + 1)
     moved = (old.layout[..., places] != new.layout[..., places]).any()
     has_magic = jax.vmap(_format.has_magic)
@@ -85,13 +87,14 @@ def _merge(spec: Spec, old: TableArrays, new: TableArrays, fault: jax.Array) -> 
 def _merge_shard(
     table_index: int, both: tuple[TableArrays, TableArrays], fault: jax.Array
 ) -> TableArrays:
-    """With a `fault`, it records that and changes nothing else."""
+    """Merges the table into one shard. With a `fault`, it records the fault and merges nothing."""
     old, new = both
     fits, words = fault == 0, new.layout[0, table_index]
     own = fits & (_format.tables_at(old.layout[0], old.heads[:, Head.POSITION]) == table_index)
     merged = TableArrays._make(_select(own, a, b) for a, b in zip(old, new, strict=True))
 
-    # The stack stays linked to its optimizer's state, unless the table was trained on by itself.
+    # The stack stays linked to its optimizer's state, unless the table was trained further on its
+    # own.
     version = new.heads[0, Head.VERSION]
     same_seed = (words == old.layout[0, table_index])[_format.SEED_WORDS].all()
     is_ahead = fits & same_seed & (version > old.heads[0, Head.VERSION])
@@ -110,7 +113,10 @@ def _merge_shard(
 
 
 def _select(own: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
-    """`old`, with these segments of `new`. In host memory they are copied a block at a time."""
+    """Returns `old`, with the segments that `own` marks taken from `new`.
+
+    Arrays in host memory are copied a block at a time.
+    """
     if not (in_host_memory(old) or in_host_memory(new)):
         return jnp.where(jnp.expand_dims(own, range(1, old.ndim)), new, old)
 
@@ -122,9 +128,10 @@ def _select(own: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
 
 
 def _restarted(slots: jax.Array, linked: jax.Array, segments: jax.Array) -> jax.Array:
-    """In these segments, an id starts from zero state unless its row's state is its own.
+    """Marks the ids in these segments to start from zero optimizer state.
 
-    `linked` are the slots that the optimizer's state belongs to.
+    An id keeps its state only if it has the same row in `linked`, the slots that the optimizer's
+    state belongs to, and has been trained there.
     """
     score, flags = slots[..., Slot.SCORE], _format.HELD | _format.FRESH
     same_id = (slots[..., : Slot.STAMP] == linked[..., : Slot.STAMP]).all(axis=-1)

@@ -29,16 +29,17 @@ def top_k(
 ) -> tuple[jax.Array, Ids]:
     """Returns the k held ids whose vectors have the largest inner product with each query.
 
-    The search is exact, in float32. Of equal scores the lower id, as uint64, comes first, and NaN
-    comes before all, as in `jax.lax.top_k`. If there are too few ids, missing ones at -inf follow.
-    The scores have the gradient of those from `lookup(table, ids, touch=False)`.
+    The search is exact, in float32. Among equal scores the lower id, as uint64, comes first. NaN
+    ranks above every number, as in `jax.lax.top_k`. If the table has too few ids, the result is
+    padded with missing ids that score -inf. The scores have the same gradient as scores computed
+    from `lookup(table, ids, touch=False)`.
 
     Args:
         table: The table, live or frozen. A tiered one is refused.
         queries: [..., features], taken as float32.
-        k: How many ids a query. Under `jit` it is static.
+        k: How many ids to return for each query. Under `jit` it is static.
         exclude: The ids that each query must not get, such as its user's history: `Ids` of shape
-            [..., length], padded with missing ids, or `Bags` with one bag a query.
+            [..., length], padded with missing ids, or `Bags` with one bag for each query.
 
     Returns:
         The float32 scores and the ids, both [..., k], best first.
@@ -68,7 +69,7 @@ def top_k(
 def sample(table: Readable, key: jax.Array, n: int) -> tuple[Ids, jax.Array]:
     """Draws n ids with replacement, each uniformly from those that the table holds.
 
-    One key gives the same ids on every backend and mesh. An empty table, as at the first step,
+    The same key gives the same ids on every backend and mesh. An empty table, as at the first step,
     gives missing ids with a `log_q` of 0, so mask them with `ids.present`.
 
     Args:
@@ -92,19 +93,21 @@ def sample(table: Readable, key: jax.Array, n: int) -> tuple[Ids, jax.Array]:
 def frequency(table: Table, ids: Ids) -> jax.Array:
     """Returns the share of the table's updates that named each id: its chance to be in a batch.
 
-    An id counts once in an update, and not for a lookup with `touch=False`. One that is missing or
-    has no row gives 0, so clamp the share before taking its log. An evicted id starts again from 0.
+    An id counts once in each update, and a lookup with `touch=False` does not count. An id that is
+    missing or has no row gives 0, so clamp the share before taking its log. An evicted id starts
+    again from 0.
 
-    It needs whole counts, so it refuses a table with an admission policy or `lfu(half_life)`. It
-    gives NaN for a table that was restored from such a one, and for an id that was not fetched.
-    Counts are exact up to 2**23, and right to about a thousandth beyond.
+    The counts must be complete, so a table with an admission policy or `lfu(half_life)` is refused.
+    The result is NaN for a table that was restored from a checkpoint of such a table, and for an id
+    that a tiered table has not fetched. Counts are exact up to 2**23, and accurate to about 0.1%
+    beyond that.
 
     Args:
         table: A live table.
         ids: From `jzch.ids`, of any shape.
 
     Returns:
-        float32, of the ids' shape.
+        A float32 array of the ids' shape.
 
     Examples:
         >>> table = jzch.Table.create(100, 2)
@@ -192,14 +195,15 @@ def _top_k(
     scores, ids = found.numbers, Ids(found.low, found.high, found.present)
     (vectors,) = pool(table, [Query(ids, None, table_index)], "zeros", jnp.float32, "twin")
     twin = jnp.sum(vectors * queries[..., None, :], axis=-1)
-    # A pipeline has saved the ids and their vectors, but its queries are new.
+    # A pipeline replays saved ids and vectors with new queries, so it needs the recomputed scores.
     scores = jnp.where(
         replayed, jnp.where(ids.present, jax.lax.stop_gradient(twin), scores), scores
     )
     scores = _with_gradient_of(scores, twin)
     if intact is None:
         return scores, ids
-    # Cut bags are refused as a cache is.
+    # If the bags of `exclude` are not intact, the scores are NaN and the ids are 0, as for a cache
+    # under `jit`.
     return scores * intact, Ids(
         ids.low * (intact == 1), ids.high * (intact == 1), ids.present | (intact != 1)
     )
@@ -207,7 +211,10 @@ def _top_k(
 
 @jax.custom_jvp
 def _with_gradient_of(value: jax.Array, twin: jax.Array) -> jax.Array:
-    """Unless it is differentiated, XLA drops whatever computes the twin."""
+    """Returns `value`, with the gradient of `twin`.
+
+    If no gradient is taken, XLA drops the computation of `twin`.
+    """
     return value
 
 

@@ -1,4 +1,4 @@
-"""Whole rows: ids with their vectors, scores and optimizer state."""
+"""Complete rows: ids with their vectors, scores and optimizer state."""
 
 import functools
 from collections.abc import Iterable
@@ -17,11 +17,11 @@ from jzch._storage._table import Table
 
 
 class Rows(NamedTuple):
-    """A block of rows, on the host or on devices. One whose slot is all zeros is free.
+    """A block of rows, on the host or on devices. A row whose slot is all zeros is free.
 
     Attributes:
-        slots: uint32 [rows, 4], with each one's id, stamp and score.
-        table_ids: int32 [rows], which table of the stack each is of.
+        slots: uint32 [rows, 4], with each row's id, stamp and score.
+        table_ids: int32 [rows], the table of the stack that each row belongs to.
         weights: [rows, features], or None if they were not asked for.
         state: uint32 [rows, words], or None, which stands for zeros.
     """
@@ -33,25 +33,29 @@ class Rows(NamedTuple):
 
     @property
     def ids(self) -> npt.NDArray[np.uint64]:
-        """Of rows on the host."""
+        """The ids, as uint64. The rows must be on the host."""
         return self.slots[:, : Slot.STAMP].copy().view(np.uint64)[:, 0]
 
     def pick(self, which: Any) -> "Rows":
         return jax.tree.map(lambda array: array[which], self)
 
     def held(self) -> "Rows":
-        """Those of these rows on the host that have an id's vector."""
+        """Returns the rows that hold an id's vector. The rows must be on the host."""
         held = self.slots[:, Slot.SCORE] >= _format.HELD
         return self if held.all() else self.pick(held)
 
     def to_put(self, state: jax.Array | None) -> tuple[Part, TableState]:
-        """The part and the state that a put takes, given the optimizer's `rows`, if any."""
+        """Returns the part and the state for `Operation.PUT`.
+
+        `state` is the optimizer's `rows`, or None.
+        """
         slots = self.slots
         table_ids = jnp.where(slots[:, Slot.SCORE] != 0, self.table_ids, -1)
         batch = Batch(slots[:, Slot.LOW, None], slots[:, Slot.HIGH, None], table_ids[:, None])
         state = None if self.state is None else state
         words = [slots[:, Slot.STAMP :], *([] if state is None else [self.state])]
-        # The words ride as the bits of floats. Many are denormal, so they are joined as words.
+        # The words are passed as the bits of floats. Many would be denormal, which XLA may flush to
+        # zero, so they are concatenated as integers.
         records = jnp.concatenate([self.weights.astype(jnp.float32).view(jnp.uint32), *words], -1)
         return Part(records.view(jnp.float32), batch), TableState(state, None)
 
@@ -69,7 +73,10 @@ def put(table: Table, state: jax.Array | None, rows: Rows) -> tuple[Table, jax.A
 def put_all(
     table: Table, state: jax.Array | None, blocks: Iterable[Rows]
 ) -> tuple[Table, jax.Array | None]:
-    """Donates both. Blocks of one shape share a compiled program, and only one is in flight."""
+    """Calls `put` for each block, donating the table and the state.
+
+    Blocks of the same shape share a compiled program, and only one block is in flight at a time.
+    """
     shardings, tree = jax.tree.flatten(jax.tree.map(lambda array: array.sharding, (table, state)))
     compiled = _putter(tree, tuple(shardings) if table.weights.committed else None)
     for block in blocks:

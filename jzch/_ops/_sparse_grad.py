@@ -31,13 +31,18 @@ _ADVICE = (
 
 
 class _Tag(str):
-    """JAX formats it into the name of a key's type. Orbax saves it, and must find it in JAX."""
+    """The tag of the token's key type, which prints as advice.
+
+    JAX formats the tag into the type's name, which errors show. Orbax saves the string itself, so
+    that must name a key type that JAX knows.
+    """
 
     def __format__(self, _: str) -> str:
         return f"part of a jzch.SparseGrad. {_ADVICE}"
 
 
-# Arithmetic on a random key fails, with an error that prints the name of its type.
+# A gradient's token is typed as a random key. Arithmetic on a key fails, with an error that prints
+# the name of its type.
 _TOKEN: Any = define_prng_impl(
     key_shape=(2,),
     seed=_no_key,
@@ -57,24 +62,28 @@ class SparseGrad(metaclass=AdviceMeta):
 
     Multiply or divide it by a scalar, add or subtract another, and read it with `jzch.items`. It is
     a pytree, so it passes through `jit` and `scan`, but arithmetic on all its leaves raises an
-    error, since some are ids. It is linear in its float leaves, and zero leaves are no gradient.
+    error, since some are ids. It is linear in its float leaves. With all its leaves set to zero, it
+    is an empty gradient.
     """
 
-    _token: jax.Array  # Orders the update after the reads. A map over the leaves meets it first.
+    # The token orders the update after the reads. It is the first leaf, so a map over the leaves
+    # fails on it first.
+    _token: jax.Array
     _packed: tuple[Part, ...]
     _skipped: jax.Array
-    # None if the table was not read, and is known only by its arrays.
+    # The spec is None if the loss did not read the table, and only its arrays are known.
     _spec: Spec | None = dataclasses.field(metadata={"static": True})
     _features: int = dataclasses.field(metadata={"static": True})
-    # The frozen tables of a stack, for which this is no update.
+    # The indices of the stack's frozen tables, for which this gradient does not count as an update.
     _resting: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
-    # On a mesh, one for each part.
+    # On a mesh, there is a source for each part.
     _sources: tuple[Source, ...] = dataclasses.field(default=(), metadata={"static": True})
 
     _ADVICE: ClassVar[str] = _ADVICE
 
     def __post_init__(self) -> None:
-        # A random key allows these tests, unlike arithmetic, and the map then builds one of these.
+        # A random key allows tests such as `isnan`, unlike arithmetic. Mapping such a test over the
+        # leaves builds a SparseGrad with a boolean token.
         if isinstance(self._token, jax.Array) and self._token.dtype == bool:
             raise TypeError(
                 "A test of each leaf of a SparseGrad, as in optax.zero_nans or a map of isfinite, "
@@ -98,7 +107,7 @@ class SparseGrad(metaclass=AdviceMeta):
         return self * -1
 
     def __add__(self, other: Any) -> "SparseGrad":
-        if isinstance(other, int) and other == 0:  # Where `sum` starts.
+        if isinstance(other, int) and other == 0:  # Python's `sum` starts from 0.
             return self
         if not is_sparse_grad(other):
             raise TypeError(f"Only a SparseGrad can be added to a SparseGrad. {_ADVICE}.")
@@ -138,7 +147,10 @@ def skipped_unless(grad: SparseGrad, condition: jax.Array) -> SparseGrad:
 
 
 def summed_over_replicas(grad: SparseGrad, weights: jax.Array) -> SparseGrad:
-    """In a caller's `shard_map`, JAX sums the gradient of what is replicated, and so does this."""
+    """Sums the gradient of a table that is replicated in a caller's `shard_map`.
+
+    JAX does the same for a replicated dense parameter.
+    """
     gather = functools.partial(_mesh.gathered, like=weights)
     if not _mesh.varying(grad._packed, token_of(grad), grad._skipped) - _mesh.varying(weights):
         return grad
@@ -160,7 +172,11 @@ def _pack(parts: Sequence[Part]) -> tuple[Part, ...]:
 
 
 def _recoded(part: Part, scales: Any) -> Part:
-    """Packs or unpacks. Packed, a zero is a missing id, and the weights of bags are bare bits."""
+    """Packs a part if `scales` is uint32, and unpacks it if `scales` is float32.
+
+    A packed part has its table ids inverted, so that zero means a missing id. Its bags' weights are
+    integer bits, so that the gradient is linear in its float leaves.
+    """
     if (part.batch.low.dtype, part.batch.table_ids.dtype) != (jnp.uint32, jnp.int32):
         raise TypeError(f"This gradient's ids were changed by a map over its leaves. {_ADVICE}.")
     batch = part.batch._replace(table_ids=elementwise(operator.invert, part.batch.table_ids))
@@ -257,7 +273,7 @@ def _unstack(grad: Any, axes: tuple[int, ...], mean: bool) -> Any:
 
 
 def merge_tokens(tokens: Sequence[jax.Array]) -> jax.Array:
-    """One token, wrapped for a SparseGrad, that comes after all of these."""
+    """Returns one token that depends on all of these, wrapped as a key for a SparseGrad."""
     merged = jnp.zeros(2, jnp.uint32)
     for token in tokens:
         merged |= token.max(tuple(range(token.ndim - 1)), initial=0)

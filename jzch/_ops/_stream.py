@@ -1,4 +1,4 @@
-"""The one way to walk a table, live or saved: a block of rows at a time."""
+"""Reads all the rows of a table, live or saved, a block at a time."""
 
 import functools
 import math
@@ -26,17 +26,23 @@ Convert = Callable[[Rows], Rows]
 
 
 class Source(Protocol):
-    """Where a stream reads. `rows` counts those of a segment."""
+    """What a stream reads from. `rows` is the number of rows in a segment."""
 
     rows: int
     row_bytes: int
 
     def take(self, places: Numbers, length: int) -> Rows:
-        """The rows with these flat numbers. Free ones may be left out, or added up to `length`."""
+        """Returns the rows with these flat numbers.
+
+        It may leave out free rows, or pad the block with free rows up to `length`.
+        """
 
 
 def stream(source: Source, segments: Numbers, block_bytes: int | None = None) -> Iterator[Rows]:
-    """All the rows of these segments. A block has whole segments, if one fits."""
+    """Yields all the rows of these segments.
+
+    A block has whole segments, if a segment fits in it.
+    """
     total = len(segments) * source.rows
     length = max(1, min(total, (block_bytes or BLOCK_BYTES) // source.row_bytes))
     length -= length % source.rows if length > source.rows else 0
@@ -46,15 +52,15 @@ def stream(source: Source, segments: Numbers, block_bytes: int | None = None) ->
 
 
 def row_bytes(features: int, words: int) -> int:
-    """As a row is put into a table: with a float32 vector."""
+    """Returns the size of a row with a float32 vector, which is how it is put into a table."""
     return 4 * (_format.SLOT_WORDS + features + words)
 
 
 class Live:
-    """A table's own arrays. On a mesh a block has the same places of every shard.
+    """A `Source` for a live table. On a mesh, a block has the same row numbers from every shard.
 
     Attributes:
-        segments: How many each shard has.
+        segments: The number of segments on each shard.
     """
 
     def __init__(self, stored: TableAndState, axes: tuple[str, ...], vectors: bool = True) -> None:
@@ -77,11 +83,13 @@ def held_rows(
     vectors: bool = True,
     convert: Convert = lambda rows: rows,
 ) -> Iterator[Rows]:
-    """The rows that have a vector, on the host. If several processes have parts, all must call it.
+    """Yields the rows that have a vector, in blocks on the host.
+
+    If the table spans several processes, all of them must call this.
 
     Args:
-        segments: It may leave out all but these.
-        vectors: Whether to read them.
+        segments: The segments that are wanted. Rows of other segments may come too.
+        vectors: Whether to read the vectors.
         convert: Changes each block, row by row, before it leaves the devices that read it.
     """
     weights = stored.arrays.weights
@@ -94,7 +102,7 @@ def held_rows(
     segments = np.unique(segments % source.segments)
     blocks = map(convert, stream(source, segments, BLOCK_BYTES // source.shards))
     while True:
-        # Not across a yield, where the caller's code runs.
+        # These contexts must not stay open across a yield, where the caller's code runs.
         with jax.set_mesh(None), jax.transfer_guard_host_to_device("allow"):
             rows = jax.tree.map(_hosts.to_host, next(blocks, None))
         if rows is None:
@@ -103,7 +111,10 @@ def held_rows(
 
 
 def rows_at(stored: TableAndState, places: Numbers, convert: Convert) -> Iterator[Rows]:
-    """The held rows with these flat numbers, which rise, on the host. As for `held_rows`."""
+    """Yields the held rows with these ascending flat numbers, in blocks on the host.
+
+    `convert`, and the rule for several processes, are as in `held_rows`.
+    """
     step = max(1, BLOCK_BYTES // row_bytes(stored.arrays.features, 0))
     blocks = (places[first : first + step] for first in range(0, len(places), step))
     if is_read_on_host(stored):
@@ -113,7 +124,10 @@ def rows_at(stored: TableAndState, places: Numbers, convert: Convert) -> Iterato
 
 
 def _gathered(stored: TableAndState, places: Numbers, convert: Convert) -> Rows:
-    """One shard's rows are one piece of a block, and few lengths of those are compiled."""
+    """Gathers a block of rows on the devices, and copies it to the host.
+
+    Each shard's row numbers are padded to a rounded length, so that few programs are compiled.
+    """
     with jax.set_mesh(None), jax.transfer_guard_host_to_device("allow"):
         source = Live(stored, axes := _mesh.axes_of(stored.arrays.weights))
         shard, row = np.divmod(places, source.segments * source.rows)
@@ -127,7 +141,7 @@ def _gathered(stored: TableAndState, places: Numbers, convert: Convert) -> Rows:
 
 
 def take(stored: TableAndState, places: jax.Array, vectors: bool = True) -> Rows:
-    """Some rows of one shard, under `jit`. A place of -1 gives a free row."""
+    """Gathers some rows of one shard, under `jit`. A place of -1 gives a free row."""
     arrays, real, places = stored.arrays, places[:, None] >= 0, jnp.maximum(places, 0)
 
     def pick(array: jax.Array) -> jax.Array:
@@ -147,7 +161,7 @@ def take(stored: TableAndState, places: jax.Array, vectors: bool = True) -> Rows
 def fold_blocks(weights: jax.Array, body: Callable[[jax.Array, _T], _T], carry: _T) -> _T:
     """Under `jit`, folds `body` over the flat numbers of one shard's rows, a block at a time.
 
-    The blocks have one length, so the last overlaps the one before it.
+    All blocks have the same length, so the last overlaps the one before it.
     """
     total = weights.shape[0] * weights.shape[1]
     length = min(total, max(1, BLOCK_BYTES // row_bytes(weights.shape[-1], 0)))
@@ -172,7 +186,7 @@ def _take_own(axes: tuple[str, ...], stored: TableAndState, places: jax.Array) -
 
 
 class _OnHost(Live):
-    """Reads with NumPy, which needs no program."""
+    """A `Source` that reads with NumPy, and so compiles nothing."""
 
     def __init__(self, stored: TableAndState, vectors: bool) -> None:
         super().__init__(stored, (), vectors)
@@ -189,19 +203,22 @@ class _OnHost(Live):
 
 
 def is_read_on_host(stored: TableAndState) -> bool:
-    """Whether NumPy reads the table's rows, with no program."""
+    """Whether the table's rows are read with NumPy, instead of a compiled program."""
     return _is_cheap_on_host(stored.arrays.weights) or not _takes_a_program(stored)
 
 
 def _is_cheap_on_host(array: Any) -> bool:
-    """Whether NumPy can look into it where it is, or a copy is no more than a block."""
+    """Whether NumPy can read the array in place, or a copy of it is no larger than a block."""
     if not isinstance(array, jax.Array) or math.prod(array.shape) * 4 <= BLOCK_BYTES:
         return True
     return [device.platform for device in array.devices()] == ["cpu"]
 
 
 def _takes_a_program(stored: TableAndState) -> bool:
-    """Whether the table is in the memory of one set of devices, and no `jit` is being traced."""
+    """Whether a compiled program can read the table.
+
+    The table must be in the memory of one set of devices, and no `jit` may be tracing.
+    """
     places = {frozenset(a.devices()) for a in jax.tree.leaves(stored) if isinstance(a, jax.Array)}
     on_devices = len(places) == 1 and not in_host_memory(stored.arrays.slots)
     return on_devices and not _padding.is_tracing()

@@ -49,7 +49,7 @@ def _features(stacks: Sequence[Stack], costs: Sequence[Cost], on_mesh: bool) -> 
 
 
 def _shards(costs: Sequence[Cost], with_ids: bool) -> Iterator[Row]:
-    """Neighbours that are alike share a row."""
+    """Yields the summary's rows for the shards. Adjacent shards with equal figures share a row."""
     used = np.sum([table.bytes_by_shard for cost in costs for table in cost.tables.values()], 0)
     ids = np.sum([cost.ids for cost in costs], axis=0)
     traffic = sum(cost.traffic for cost in costs)

@@ -38,7 +38,8 @@ class Step:
 
     Attributes:
         after: The token of the reads that must come first.
-        live: False changes nothing. A `where` over the result would copy the table.
+        live: If False, the step changes nothing. A `where` over the result would do that too, but
+            would copy the table.
         offload: Whether the optimizer keeps its state in host memory, wherever the table is.
     """
 
@@ -53,13 +54,17 @@ class Step:
 
 
 def update(steps: Sequence[Step]) -> list[tuple[Table, TableState]]:
-    """Takes the steps, and returns each table with its state. Under `jit` most share one call."""
+    """Applies the steps, and returns each table with its state.
+
+    Under `jit`, most steps share one kernel call.
+    """
     groups: dict[Any, dict[int, Step]] = collections.defaultdict(dict)
     for i, step in enumerate(steps):
         weights, parts = step.table.weights, step.payload.parts
         shards = _mesh.shards_of(step.table._spec.axes, weights, parts)
         can_share = _can_share(step)
-        if len(parts) == 1 and can_share and not shards:  # Several are copied when joined.
+        # Only a lone part can avoid its copy, because joining several parts copies them anyway.
+        if len(parts) == 1 and can_share and not shards:
             parts = [_cotangents.original(parts[0])]
         payload = dataclasses.replace(step.payload, parts=_padding.padded_parts(parts, weights))
         group = (shards, _mesh.varying(step)) if can_share else i
@@ -91,7 +96,8 @@ def _update(steps: Sequence[Step], trusted: Sequence[bool]) -> list[tuple[Table,
         write = _describe(step.table, operation, state, step.control._replace(phases=phases))
         writes.append(dataclasses.replace(write, rule=step.rule, trusts_hints=trusts_hints))
     if _has_untouched(steps[0]):
-        # The other ids alone decide who has a row. Then each row gets its whole gradient at once.
+        # The touched ids alone decide which ids get a row. A second write then gives each row its
+        # complete gradient at once.
         (step,), (write,) = steps, writes
         (stored,) = _run(Operation.ADMIT, writes, [_touched_ids(step.payload)], after)
         control = write.control._replace(
@@ -142,7 +148,7 @@ def _run(
     payloads: Sequence[Payload],
     after: Sequence[jax.Array],
 ) -> list[TableAndState]:
-    """Gives each write its parts. The tables must all have the same shards, or none."""
+    """Runs the writes with their payloads. The tables must all have the same shards, or none."""
     first = payloads[0]
     if shards := _mesh.shards_of(first.spec.axes, writes[0].stored.arrays.weights, first.parts):
         return _writes.write(shards, operation, writes, payloads, after)
@@ -156,7 +162,7 @@ def _value_width(operation: Operation, table: Table, parts: Sequence[Part]) -> i
 
 
 def _touched_ids(payload: Payload) -> Payload:
-    """Its parts that are not untouched, with values of no width."""
+    """Returns the payload without its `Untouched` parts, and with values of width 0."""
     kept = [i for i, part in enumerate(payload.parts) if not isinstance(part, Untouched)]
     parts = [payload.parts[i]._replace(values=payload.parts[i].values[..., :0]) for i in kept]
     return Payload(
@@ -165,7 +171,7 @@ def _touched_ids(payload: Payload) -> Payload:
 
 
 def clock(now: Any) -> _clock.Time | None:
-    """A caller's `now`, if there is one, for a `Control`."""
+    """Checks a caller's `now`, which may be None, and converts it for a `Control`."""
     return None if now is None else _clock.checked_time("now", now)
 
 

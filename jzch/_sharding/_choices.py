@@ -1,4 +1,4 @@
-"""Searches and samples a table on a mesh. For use under `shards.automatic`."""
+"""Searches and samples a table on a mesh. Call these under `shards.automatic`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,10 @@ from jzch._base._mesh import Shards
 def search(
     shards: Shards, find: Callable[..., Picked], arrays: Any, queries: jax.Array, excluded: Batch
 ) -> Picked:
-    """Each device `find`s its own best for every query. Replicas share their shard's rows."""
+    """Runs `find` for every query on each device, and merges the devices' best ids.
+
+    The replicas of a shard divide its rows among themselves.
+    """
     sharing = shards.replica_axes
 
     def on_device(arrays: Any, queries: jax.Array, excluded: Batch) -> Picked:
@@ -29,7 +32,10 @@ def search(
 
 
 def draw(shards: Shards, pick: Callable[..., Picked], arrays: Any, words: jax.Array) -> Picked:
-    """The shards tell each other their sizes, and each gives the ids that fall to it."""
+    """Draws random ids.
+
+    The shards exchange their sizes, and each answers the draws that land in its own segments.
+    """
 
     def gather(sizes: jax.Array) -> tuple[jax.Array, jax.Array]:
         first = jax.lax.axis_index(shards.axes) * len(sizes)

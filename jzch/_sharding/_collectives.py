@@ -18,7 +18,7 @@ def swap(shards: Shards, array: jax.Array) -> jax.Array:
 
 
 def swap_all(shards: Shards, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    """As `swap` of each, with one collective for all those of a type."""
+    """Applies `swap` to each array, with one collective for all the arrays of a dtype."""
     by_type, swapped = collections.defaultdict(list), list(arrays)
     for i, array in enumerate(arrays):
         if array.size:
@@ -33,7 +33,7 @@ def swap_all(shards: Shards, arrays: Sequence[jax.Array]) -> list[jax.Array]:
 
 
 def with_replicas(shards: Shards, received: jax.Array) -> jax.Array:
-    """Adds what this shard's replicas received: a row from each device, in the batch's order."""
+    """Gathers what all this shard's replicas received: a row from each device, in batch order."""
     rest, axes = received.shape[1:], shards.replica_axes + shards.axes
     if not received.size:
         return jnp.zeros((shards.mesh.size, *rest), received.dtype)
@@ -45,5 +45,5 @@ def with_replicas(shards: Shards, received: jax.Array) -> jax.Array:
 
 
 def _as_sent(array: jax.Array) -> jax.Array:
-    """On the CPU, XLA would send bfloat16 as float32."""
+    """Views bfloat16 as uint16, because on the CPU XLA would send bfloat16 as float32."""
     return array.view(jnp.uint16) if array.dtype == jnp.bfloat16 else array

@@ -1,6 +1,6 @@
 """What a training step costs each device of a mesh, from the shapes of its batch.
 
-Ids are taken to spread evenly over their table's segments, as the hash makes distinct ids do.
+The model assumes that ids spread evenly over their table's segments, as hashed distinct ids do.
 """
 
 import collections
@@ -31,19 +31,19 @@ class Stack(NamedTuple):
 
     @property
     def config(self) -> TableConfig:
-        """One of its tables, all of which have one width and dtype."""
+        """The config of one of the tables, which all have the same width and dtype."""
         return next(iter(self.tables.values()))
 
     @property
     def vector_bytes(self) -> int:
-        """Of a pooled vector or a gradient, as it travels."""
+        """The size of a pooled vector or a gradient, as it is sent between devices."""
         return self.config.features * _itemsize(self.dtype)
 
 
 class TableCost(NamedTuple):
-    segments: np.ndarray[Any, Any]  # On each shard of the mesh.
+    segments: np.ndarray[Any, Any]  # The table's number of segments on each shard of the mesh.
     segment_bytes: int
-    ids: int  # That all its shards look up together.
+    ids: int  # How many ids all its shards look up together.
 
     @property
     def bytes_by_shard(self) -> np.ndarray[Any, Any]:
@@ -55,14 +55,15 @@ class TableCost(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """Of one stack.
+    """The cost of one stack.
 
     Attributes:
-        allocated: The bytes on every device, which are those that the fullest one needs.
-        traffic: The bytes that every device receives, with those that it sends to itself.
+        allocated: The bytes that each device allocates. All allocate what the fullest one needs.
+        traffic: The bytes that every device receives, including those that it sends to itself.
         pooled: The features that are pooled at their tables' shards.
-        rounds: Of the loop that gets the other features a vector for each id; 0 if there are none.
-        ids: Those that each shard looks up.
+        rounds: The rounds of the loop that fetches a vector for each id of the other features, or 0
+            if there are no such features.
+        ids: The number of ids that each shard looks up.
     """
 
     tables: dict[str, TableCost]
@@ -122,7 +123,7 @@ def stack_cost(stack: Stack, devices: Devices) -> Cost:
 
 
 def _segments(spec: Spec, shards: int) -> Iterable[np.ndarray[Any, Any]]:
-    """How many of each table's segments lie on each shard."""
+    """Yields how many of each table's segments lie on each shard."""
     for table_spec in spec.tables:
         homes = _placement.positions(table_spec.segments, table_spec.place) // (
             spec.length // shards
@@ -136,7 +137,7 @@ def _block_traffic(
     weighted = any(shapes[feature].weighted for feature in block.features)
     ids = block.ids * (ID_WORDS + block.jagged + weighted) * _WORD_BYTES
     vectors = len(block.slots) * block.bags * stack.vector_bytes
-    # The update has the ids already.
+    # The ids cross once, since the update reuses the ids that the lookup sent.
     return _received(ids + 2 * vectors, ids + vectors, devices)
 
 
@@ -147,7 +148,7 @@ def _round_traffic(buffer: int, stack: Stack, devices: Devices) -> int:
 
 
 def _received(from_each_shard: int, of_update: int, devices: Devices) -> int:
-    """Replicas also gather one another's updates."""
+    """Returns the bytes that a device receives from the shards, and from its replicas' updates."""
     exchanged = from_each_shard if devices.shards > 1 else 0
     gathered = devices.replicas * of_update if devices.replicas > 1 else 0
     return devices.shards * (exchanged + gathered)

@@ -11,12 +11,12 @@ from jzch._inputs import _batch
 
 
 def share(shards: Shards, size: int) -> int:
-    """What each device gets of so many."""
+    """Returns each device's share of `size` items, rounded up."""
     return -(-size // shards.mesh.size)
 
 
 def even(shards: Shards, batch: Batch, bags: int) -> Batch:
-    """The batch as [bags, length], or flat if it is jagged."""
+    """Pads the batch, and returns it as [bags, length], or flat if it is jagged."""
     if batch.bag_ids is None:
         batch = jax.tree.map(lambda array: array.reshape(bags, -1), batch)
     else:
@@ -27,7 +27,10 @@ def even(shards: Shards, batch: Batch, bags: int) -> Batch:
 
 
 def even_part(shards: Shards, part: Part) -> Part:
-    """Values of no width get a column, since jax 0.11.2 crashes on an empty `shard_map` operand."""
+    """Pads a part's values and its batch.
+
+    Values of width 0 get one column, since jax 0.11.2 crashes on an empty `shard_map` operand.
+    """
     bags, width = bags_of(part), part.values.shape[-1]
     values = part.values.reshape(bags, width) if width else jnp.zeros((bags, 1), jnp.float32)
     return Part(_pad(shards, values), even(shards, part.batch, bags))

@@ -25,13 +25,16 @@ _LAST = np.uint32(2**32 - 1)
 
 
 def buffer_size(ids: int, shards: int) -> int:
-    """How many ids a device sends to one shard in a round: room for an even spread, and more."""
+    """Returns how many ids a device can send a shard in a round: an even share and a margin."""
     share = ids / shards
     return max(1, min(ids, math.ceil(1.125 * share + 5 * math.sqrt(share))))
 
 
 class Stage(NamedTuple):
-    """One pass of a write over all its rounds: the phases of each, and those of the last too."""
+    """One pass of a write over all its rounds.
+
+    Every round runs the phases `each`, and the last round also runs `final`.
+    """
 
     each: Phase
     final: Phase
@@ -55,12 +58,18 @@ class Route:
         self.size = buffer_size(part.batch.low.size, shards.size)
 
     def places(self, cursors: jax.Array) -> jax.Array:
-        """[shards, size]: the ids of the next round, or a place past them all."""
+        """Returns the positions in `merged` of the next round's ids, as [shards, size].
+
+        Unused entries point past the end of `merged`.
+        """
         places = cursors[:, None] + jnp.arange(self.size, dtype=jnp.int32)
         return jnp.where(places < self.ends[:, None], places, len(self.merged.low))
 
     def pack(self, places: jax.Array) -> jax.Array:
-        """[shards, size, 3]: the id and table index at each place; an index of -1 past the end."""
+        """Returns the id and table index at each place, as [shards, size, 3].
+
+        A place past the end gets the table index -1.
+        """
         words = (self.merged.low, self.merged.high, self.merged.table_ids.view(jnp.uint32))
         return jnp.stack([take(each, places, _LAST) for each in words], axis=-1)
 
@@ -75,11 +84,15 @@ class _Fetching(NamedTuple):
 def fetch(
     route: Route, read: Callable[[Batch], Sequence[jax.Array]], missing: int
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns what `read` gives on its own shard for each entry, or `missing`; and a token."""
+    """Runs `read` on each id's own shard, and returns each entry's result and a token.
+
+    The result for a missing id is `missing`.
+    """
     shards, distinct = route.shards, route.merged.inverse
     most = jnp.max(route.ends - route.starts).view(jnp.uint32)
     shard = take(route.merged.segments, distinct, 0) // route.segments
-    rank = jnp.where(distinct < 0, -1, distinct - route.starts[shard])  # Among its shard's ids.
+    # `rank` is each id's position among the ids that go to its shard.
+    rank = jnp.where(distinct < 0, -1, distinct - route.starts[shard])
 
     def step(carry: _Fetching) -> _Fetching:
         done, _, out, token = carry
@@ -108,7 +121,7 @@ class _Delivering(NamedTuple):
     stage: jax.Array
     first: jax.Array
     cursors: jax.Array
-    reached: jax.Array  # The key up to which this shard has had its ids in this stage.
+    reached: jax.Array  # In this stage, this shard has received all its ids with keys below this.
     state: Any
 
 
@@ -124,10 +137,11 @@ def deliver(
 
     `values` has a row for each distinct id. All the senders of an id send it in the same round, in
     the order of the batch, and rounds go in order of hash; so a shard, and each of its replicas,
-    does just what one device would. If one round is enough it has the phases of all the stages.
-    Otherwise the rounds repeat for each stage.
+    does just what one device would. If one round is enough, that round runs the phases of all the
+    stages. Otherwise the rounds repeat for each stage.
 
-    The entries that have `arrived` some other way each join the round of their id.
+    `arrived` has entries that are on this shard already. Each joins the round that its id belongs
+    to.
     """
     shards = route.shards
     each, final = map(jnp.asarray, np.array(stages, np.uint32).T)
@@ -138,8 +152,8 @@ def deliver(
         places, limits, last = _agree(route, cursors)
         sent = route.pack(places), take(values, places, 0)
         words, vectors = (with_replicas(shards, swap(shards, array)) for array in sent)
-        # XLA captures only runs of five operations or more with no collective among them. This puts
-        # the round's bookkeeping in one run with the write.
+        # XLA captures only runs of five or more operations, with no collective among them, as a GPU
+        # command buffer. The barrier puts the round's bookkeeping in the same run as the write.
         words, vectors, places, last, stage = jax.lax.optimization_barrier(
             (words, vectors, places, last, stage)
         )
@@ -160,7 +174,10 @@ def deliver(
 
 
 def _due(route: Route, part: Part, start: jax.Array, end: jax.Array, is_all: jax.Array) -> Part:
-    """The part with only the ids whose keys are in [start, end). Nearly always, that `is_all`."""
+    """Returns the part with only the ids whose keys are in [start, end).
+
+    `is_all` says that the range has every id, which is nearly always so.
+    """
 
     def within() -> jax.Array:
         ids = route.locate(part.batch)
@@ -173,10 +190,11 @@ def _due(route: Route, part: Part, start: jax.Array, end: jax.Array, is_all: jax
 
 
 def _agree(route: Route, cursors: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The places to send next, each shard's limit, and whether no device has more to send.
+    """Returns the places to send next, each shard's limit, and whether this round is the last.
 
-    A shard's limit is the lowest key that one of the devices has no room for, and all stop short of
-    it. The usual single round takes no `cond`, since a GPU's host would wait for that.
+    A shard's limit is the lowest key that some device has no room for, and every device sends only
+    keys below it. The usual single round needs no `cond` here, since a `cond` would make the host
+    wait for the GPU.
     """
     merged = route.merged
     keys = (merged.segments.view(jnp.uint32), merged.hashes[:, 1], merged.hashes[:, 0])

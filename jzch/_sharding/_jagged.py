@@ -1,8 +1,8 @@
 """Pools bags whose entries lie on other devices. This runs on each device of a `shard_map`.
 
-Entries and bags are each split evenly, so a bag's entries may be on a neighbour of its own device.
-Blocks of bags then pass along the devices for as many hops as the furthest entry needs: none at all
-if each device's part of the batch was made as one `Bags`.
+Entries and bags are each split evenly, so a bag's entries may be on a different device from the
+bag. Blocks of bags then pass along the devices for as many hops as the furthest entry needs. No hop
+is needed if each device's part of the batch was made as one `Bags`.
 """
 
 from collections.abc import Sequence
@@ -32,14 +32,15 @@ class Jagged:
         homes = jnp.concatenate(
             [each // count for each, count in zip(bag_ids, counts, strict=True)]
         )
-        # The way to each entry's bag: so many devices along, and then this one of its bags.
+        # `_hops` says how many devices away each entry's bag is, and `_slots` says which of that
+        # device's bags it is.
         self._hops = jnp.where(self.batch.table_ids < 0, 0, homes - jax.lax.axis_index(self._axes))
         self._slots = jnp.concatenate([bag_ids[i] % n + firsts[i] for i, n in enumerate(counts)])
         furthest = jnp.stack([jnp.max(self._hops), jnp.max(-self._hops)])
         self._reach = dict(zip((1, -1), jax.lax.pmax(furthest, self._axes), strict=True))
 
     def pool(self, vectors: jax.Array, portable: bool) -> jax.Array:
-        """The sums of this device's bags, given each entry's vector."""
+        """Returns the sums of this device's bags, given each entry's vector."""
         # A scatter-add would not be repeatable on a GPU, so bags are merged as if they were ids.
         keys = (self._slots.view(jnp.uint32), self._hops.view(jnp.uint32))
         batch = Batch(*keys, jnp.minimum(self.batch.table_ids, 0), None, self.batch.scales)
@@ -61,7 +62,7 @@ class Jagged:
         return total
 
     def spread(self, values: jax.Array) -> jax.Array:
-        """The value of each entry's bag, given those of this device's bags."""
+        """Returns the value of each entry's bag, given the values of this device's bags."""
 
         def pick(block: jax.Array, hops: Any, rows: Any) -> jax.Array:
             return jnp.where((self._hops == hops)[:, None], take(block, self._slots, 0), rows)

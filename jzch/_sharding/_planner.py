@@ -1,8 +1,9 @@
 """Searches for the placements that make a step cheapest.
 
-It takes one stack at a time. A candidate splits each table until no piece has more than some part
-of a shard's even share of memory or of ids, and packs the pieces. A table's *width* is the number
-of its shards. The cost model judges each candidate, and the best one is refined table by table.
+The search takes one stack at a time. An *even share* is what each shard would get if memory, or
+ids, were spread evenly. A candidate splits each table until no piece exceeds a given multiple of an
+even share, and packs the pieces onto the shards. A table's *width* is the number of its shards. The
+cost model judges each candidate, and the best one is refined table by table.
 """
 
 import collections
@@ -21,32 +22,34 @@ from jzch._storage._placement import Devices
 
 Placements = dict[str, str | range]
 
-_PIECES = (math.inf, 2, 1.2, 1, 0.6, 0.3, 0.1)  # The largest piece, in even shares.
-_REFINED = 6  # So many of the busiest tables are then tried at other widths.
-_PROBE_BYTES = 128  # What finding an id's row touches, however narrow its vector is.
-_WORK_COST = 0.4  # A byte that is looked up and updated, against a byte of traffic.
-_LOOP_COST = 1.2  # The factor on the traffic of a stack that has a loop, for which the host waits.
-# The fullest and the busiest shard may have so many even shares. More counts against a plan.
+_PIECES = (math.inf, 2, 1.2, 1, 0.6, 0.3, 0.1)  # The limits to try for a piece, in even shares.
+_REFINED = 6  # This many of the busiest tables are then tried at other widths.
+_PROBE_BYTES = 128  # The bytes read to find an id's row, whatever the width of its vector.
+_WORK_COST = 0.4  # The cost of a byte that is looked up and updated, relative to a byte of traffic.
+# This multiplies the traffic of a stack whose exchange has a loop, because the host waits for the
+# loop.
+_LOOP_COST = 1.2
+# The fullest and the busiest shard may have this many even shares without a penalty.
 _EVEN_MEMORY, _EVEN_WORK = 1.25, 1.3
 
 
 class Score(NamedTuple):
-    """The lower the better, with the first field first."""
+    """A plan's score. Scores compare as tuples, and lower is better."""
 
     excess: int  # The bytes beyond a device's memory.
-    time: float  # In bytes of traffic.
+    time: float  # A step's estimated time, in bytes of traffic.
     allocated: int
 
 
 def score(stacks: Sequence[Stack], costs: Sequence[Cost], memory: int | None) -> Score:
-    """The traffic and the busiest device's work, raised if memory or work is uneven."""
+    """Scores a plan by its traffic and its busiest device's work, with a penalty for imbalance."""
     allocated = sum(cost.allocated for cost in costs)
     used = np.mean(sum(table.bytes_by_shard for cost in costs for table in cost.tables.values()))
     work = _work(stacks, costs)
     traffic = sum(cost.traffic * (_LOOP_COST if cost.rounds else 1) for cost in costs)
     time = float(traffic + _WORK_COST * work.max())
     fullest, busiest = float(allocated / used), float(work.max() / (work.mean() or 1))
-    time *= fullest**0.1  # Among plans that are nearly as fast, the smallest.
+    time *= fullest**0.1  # Among plans that are nearly as fast, this favours the smallest.
     time *= max(1, fullest / _EVEN_MEMORY) ** 2 * max(1, busiest / _EVEN_WORK)
     return Score(max(0, allocated - (memory or allocated)), time, allocated)
 
@@ -54,7 +57,7 @@ def score(stacks: Sequence[Stack], costs: Sequence[Cost], memory: int | None) ->
 def best_stacks(
     stacks: Sequence[Stack], devices: Devices, movable: Container[str], memory: int | None
 ) -> list[Stack]:
-    """The stacks with their `movable` tables placed. They score no worse than those given."""
+    """Returns the stacks with their `movable` tables placed. They score no worse than before."""
     stacks = list(stacks)
     costs = [stack_cost(stack, devices) for stack in stacks]
 
@@ -71,7 +74,7 @@ def best_stacks(
 
 
 def _work(stacks: Sequence[Stack], costs: Sequence[Cost]) -> np.ndarray[Any, Any]:
-    """The bytes that each shard looks up."""
+    """Returns the bytes that each shard looks up."""
     pairs = zip(stacks, costs, strict=True)
     return np.asarray(sum(cost.ids * _id_bytes(stack) for stack, cost in pairs))
 
@@ -81,7 +84,10 @@ def _id_bytes(stack: Stack) -> int:
 
 
 def _widths(devices: Devices) -> list[int]:
-    """From 1 through a host's devices to all. Each divides the next, so aligned ranges nest."""
+    """Returns the widths to try, from 1 through the devices of a host to all the shards.
+
+    Each width divides the next, so aligned ranges of shards nest.
+    """
     widths = [1]
     for goal in (devices.per_host or 1, devices.shards):
         while (rest := goal // widths[-1]) > 1:
@@ -94,7 +100,7 @@ class _Demand(NamedTuple):
 
     segments: int
     work: float
-    slots: int  # On each of them.
+    slots: int  # The slots that it needs on each of its shards.
 
 
 class _Candidate(NamedTuple):
@@ -109,7 +115,10 @@ def _best(candidates: Iterable[_Candidate | None]) -> _Candidate | None:
 
 
 class _Search:
-    """Among the placements of one stack. `elsewhere` is each shard's work for the other stacks."""
+    """A search for one stack's placements.
+
+    `elsewhere` is each shard's work for the other stacks.
+    """
 
     def __init__(
         self,
@@ -160,7 +169,7 @@ class _Search:
         }
 
     def _split(self, memory: float, work: float) -> dict[str, int]:
-        """The widths that leave no piece with more than so many of the stack's even shares."""
+        """Returns the widths at which no piece exceeds `memory` or `work`, both in even shares."""
         even = _Demand._make(np.sum([*self._if_pooled.values()], axis=0) / self._devices.shards)
 
         def pieces(own: _Demand) -> float:
@@ -184,10 +193,10 @@ class _Search:
         return _Candidate(self._judge(cost), widths, stack, cost)
 
     def _packed(self, widths: Mapping[str, int], demands: Mapping[str, _Demand]) -> Placements:
-        """Widest and heaviest first, each table goes where it adds least to the squared loads.
+        """Places each table where it adds least to the squared loads, widest and heaviest first.
 
-        The loads are memory and work, of the shard and of its host. But first of all a table avoids
-        shards on which it would need one slot more than an even share.
+        The loads are memory and work, of the shard and of its host. Before the loads count, a table
+        avoids shards that it would take past an even share of the slots.
         """
         shards, per_host = self._devices.shards, self._devices.per_host or 1
         totals = np.sum([each[:2] for each in demands.values()], axis=0, dtype=float)
@@ -209,7 +218,7 @@ class _Search:
             load = sizes[name] @ loads
             load += load.reshape(-1, per_host).mean(axis=1).repeat(per_host)
             extra = np.maximum(slots.reshape(-1, width).max(axis=1) + own_slots - even_slots, 0)
-            # Rounded, so that ties go the same way on every machine.
+            # The loads are rounded, so that ties go the same way on every machine.
             added = np.round(load.reshape(-1, width) @ parts * shards**2, 9)
             start = width * int(np.lexsort((added, extra * own_slots))[0])
             loads[:, start : start + width] += np.outer(sizes[name], parts)

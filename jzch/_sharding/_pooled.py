@@ -1,11 +1,11 @@
-"""The exchange that pools at a table's shards, and so has a vector for each bag and shard.
+"""The exchange that pools at a table's shards, and so sends a vector for each bag and shard.
 
 A device sends a feature's ids to every shard of its table. Each shard sums the vectors that it
 holds, and the device adds up what comes back. For an update, the bags' gradients follow the ids.
 The buffers' sizes follow from the batch's shapes, so none can overflow. `_slots.py` lays them out.
 
-From `pack_ids` on, its functions run on each device of a `shard_map`. They treat a run of like
-slots as one array, since XLA takes time to compile each operation.
+The functions from `pack_ids` on run on each device of a `shard_map`. They treat adjacent slots of
+the same size and kind as one array, since XLA takes time to compile each operation.
 """
 
 import collections
@@ -34,18 +34,20 @@ from jzch._storage._readable import AnySpec
 from jzch._storage._spec import Place
 
 _NO_TABLE = np.uint32(2**32 - 1)
-_FEW = 8  # XLA fuses the sum of up to so many slices into what reads it.
+_FEW = 8  # XLA fuses the sum of up to this many slices into the operation that reads it.
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ReceivedIds:
-    """What a lookup left on each shard for one block. It spares an update the sending of the ids.
+    """What a lookup left on each shard for one block. An update need not send these ids again.
 
     Attributes:
-        words: As `pack_ids` gives them, but from each shard. A leading axis is for the devices.
-        hints: The row that each entry read. Replicas each read only some, and keep none.
-        is_current: Whether the update is of the very arrays that were read.
+        words: The ids in the form that `pack_ids` gives, with a row from each sending shard. An
+            extra leading axis is for the devices.
+        hints: The row that each entry read. It is None with replicas, since each replica reads only
+            some of the entries.
+        is_current: Whether the update gets the same table arrays that the lookup read.
     """
 
     words: jax.Array
@@ -56,7 +58,7 @@ class ReceivedIds:
 
 
 class _Run(NamedTuple):
-    """What has come for adjacent slots that are alike: `size` entries for each in turn."""
+    """The entries received for adjacent slots that are alike: `size` for each slot in turn."""
 
     slots: range
     size: int
@@ -72,7 +74,10 @@ def blocks_of(
     counts: Sequence[int],
     sources: Sequence[Source],
 ) -> tuple[Block, ...]:
-    """The blocks of a stack whose features have these batches, of `counts` bags in all."""
+    """Returns the blocks of a stack's pooled features.
+
+    `counts` is each batch's number of bags over all the devices.
+    """
     if not in_mesh_order(shards.axes, shards.mesh):
         return ()  # A shard would not get the bags in their order.
     loads = {}
@@ -102,7 +107,7 @@ def is_misplaced(shards: Shards, spec: AnySpec, layout: Any) -> Any:
 
 
 def nothing_received(shards: Shards, block: Block, batches: Sequence[Batch]) -> ReceivedIds:
-    """Zeros of the types that the whole mesh has."""
+    """Returns a `ReceivedIds` of zeros, with the shapes that it has outside the `shard_map`."""
     weighted = any(batches[feature].scales is not None for feature in block.features)
     fields = _slots.ID_WORDS + block.jagged + weighted
     words = jnp.zeros((shards.mesh.size, shards.size, fields, block.ids), jnp.uint32)
@@ -111,7 +116,10 @@ def nothing_received(shards: Shards, block: Block, batches: Sequence[Batch]) -> 
 
 
 def pack_ids(shards: Shards, block: Block, batches: Mapping[int, Batch]) -> jax.Array:
-    """uint32 [shards, fields, block.ids]: for each shard, the fields of a Batch that are in use."""
+    """Packs the ids for each shard, as uint32 [shards, fields, block.ids].
+
+    The fields are those of `Batch` that the block uses.
+    """
     jagged = block.jagged
     weighted = any(batches[feature].scales is not None for feature in block.features)
     missing = np.array([0, 0, _NO_TABLE, *[0] * (jagged + weighted)], np.uint32)[:, None]
@@ -158,13 +166,13 @@ def pool(
 
 
 def look_up(spec: AnySpec, *asked: Any) -> Pooled:
-    """`_backend.lookup_side_by_side`, in a live shard or a frozen one."""
+    """Calls `_backend.lookup_side_by_side` on a live or a frozen shard."""
     frozen = (spec.coding, spec.portable) if isinstance(spec, FrozenSpec) else (None, False)
     return _backend.lookup_side_by_side(*asked, *frozen)
 
 
 def add_up(block: Block, sums: jax.Array) -> dict[int, jax.Array]:
-    """Each feature's float32 vectors, given what every shard has pooled for this device."""
+    """Returns each feature's float32 vectors, given what every shard has pooled for this device."""
     width, outputs = sums.shape[-1] // len(block.slots), dict[int, jax.Array]()
     by_shards: dict[range, dict[int, int]] = collections.defaultdict(dict)
     for i, slot in enumerate(block.slots):
@@ -181,7 +189,7 @@ def add_up(block: Block, sums: jax.Array) -> dict[int, jax.Array]:
 
 
 def pack_values(shards: Shards, block: Block, values: Mapping[int, jax.Array]) -> jax.Array:
-    """The gradients of the bags for each shard, laid out as `pool` gives their sums."""
+    """Packs the bags' gradients for each shard, laid out as `pool` gives their sums."""
 
     def side_by_side(_: Sequence[Slot], features: Sequence[int]) -> jax.Array:
         return jnp.concatenate([values[feature] for feature in features], -1)
@@ -192,13 +200,13 @@ def pack_values(shards: Shards, block: Block, values: Mapping[int, jax.Array]) -
 def received_part(
     shards: Shards, block: Block, words: jax.Array, values: jax.Array, hints: jax.Array | None
 ) -> Part:
-    """A shard's part of a gradient, from what `pack_ids` and `pack_values` gave on every device."""
+    """Builds a shard's part of a gradient from every device's `pack_ids` and `pack_values`."""
     runs, count = _received(block, with_replicas(shards, words)), len(block.slots)
     bags, batch = shards.mesh.size * block.bags, _joined(runs)
     values = with_replicas(shards, values).reshape(bags * count, values.shape[-1] // count)
 
     def places(run: _Run) -> jax.Array:
-        """Of each entry's gradient among the values."""
+        """Returns the row of `values` that has each entry's gradient."""
         bag_ids: Any = run.batch.bag_ids
         if run.jagged:
             bag_ids = bag_ids.reshape(len(run.slots), run.size)
@@ -219,7 +227,7 @@ def _shards_of(shards: Shards, spec: AnySpec, table_index: int | None) -> range:
 
 
 def _padded(batch: Batch, length: int) -> Batch:
-    """Adds missing entries to the last axis. They join the last bag, so bag ids never fall."""
+    """Adds missing entries to the last axis. They join the last bag, so bag ids never decrease."""
     widths = [(0, 0)] * (batch.low.ndim - 1) + [(0, length - batch.low.shape[-1])]
     padded = jax.tree.map(lambda array: jnp.pad(array, widths), batch)
     return padded._replace(
@@ -234,9 +242,10 @@ def _for_each_shard(
     join: Callable[[Sequence[Slot], Sequence[int]], jax.Array],
     fill: Any,
 ) -> jax.Array:
-    """A buffer with a row for each shard, and `fill` in the slots where it has no feature.
+    """Builds a buffer with a row for each shard. Slots in which a shard has no feature get `fill`.
 
-    `join(slots, features)` puts a feature of each of some slots side by side, on the last axis.
+    `join(slots, features)` takes one feature for each of the slots, and puts their arrays side by
+    side on the last axis.
     """
     columns = []
     for homes, group in itertools.groupby(block.slots, lambda slot: slot.shards):

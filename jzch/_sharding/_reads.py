@@ -26,16 +26,17 @@ from jzch._storage._spec import Spec
 
 Shape = tuple[int, ...]
 
-# The reads that give one number an id, and what a missing id gives.
+# The modes that give one number for each id, and the number that a missing id gets.
 SCALARS = {"rows": -1, "shares": 0}
 
 
 class Reading(NamedTuple):
-    """All that is static in the read of one stack.
+    """The static parameters of the read of one stack.
 
     Attributes:
-        shapes: Of each batch's bags.
-        blocks: Of the batches that are pooled at the shards. The others get a vector for each id.
+        shapes: The shape of each batch's bags.
+        blocks: The blocks of the batches that are pooled at the shards. The other batches get a
+            vector for each id.
     """
 
     spec: AnySpec
@@ -50,7 +51,7 @@ class Reading(NamedTuple):
 
 
 class Results(NamedTuple):
-    """`outputs` and `received` have a list for each stack."""
+    """The results of a read. `outputs` and `received` have a list for each stack."""
 
     outputs: list[list[jax.Array]]
     token: jax.Array
@@ -64,7 +65,7 @@ def read(
     batches: Sequence[Sequence[Batch]],
     mode: str,
 ) -> Results:
-    """As `_read.read` of each stack's arrays and batches, for use under `shards.automatic`."""
+    """Does what `_read.read` does, for each stack. Call it under `shards.automatic`."""
     check_size(*(batch for own in batches for batch in own))
 
     def busy(reading: Reading, own: Sequence[Batch]) -> dict[int, Batch]:
@@ -92,7 +93,7 @@ def read(
 def zeros(
     shards: Shards, readings: Sequence[Reading], batches: Sequence[Sequence[Batch]]
 ) -> Results:
-    """Of the types that `read` gives for vectors."""
+    """Returns zeros with the types of the results that `read` gives for vectors."""
     outputs = [[jnp.zeros((*s, each.width), jnp.float32) for s in each.shapes] for each in readings]
     pairs = zip(readings, batches, strict=True)
     received = [

@@ -10,17 +10,19 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-ID_WORDS = 3  # An id's halves, and its table's number.
-_FEW_SHARDS = 4  # A table on so few pools even bags of one id, unless that is most of the mesh.
-_SMALL_MESH = 8  # Up to so many shards, a slot that is nearly empty costs less than a loop would.
+ID_WORDS = 3  # An id is sent as its two halves and its table's index.
+# A table on at most this many shards pools even bags of one id, unless it covers more than half of
+# the mesh.
+_FEW_SHARDS = 4
+_SMALL_MESH = 8  # Up to this many shards, a nearly empty slot costs less than a loop would.
 
 
 class Load(NamedTuple):
     """What each device asks of a table for one feature.
 
     Attributes:
-        shards: Those that hold the table.
-        ids: The entries of all its bags, with their padding.
+        shards: The shards that hold the table.
+        ids: The number of entries in all the device's bags, including padding.
     """
 
     shards: range
@@ -30,13 +32,13 @@ class Load(NamedTuple):
 
     @classmethod
     def of(cls, shards: range, devices: int, bags: int, entries: int, jagged: bool) -> "Load":
-        """Of a feature with so many bags and entries on all the devices together."""
+        """Returns a device's load, given the feature's `bags` and `entries` over all devices."""
         own = -(-bags // devices)
         return cls(shards, own, -(-entries // devices) if jagged else own * entries // bags, jagged)
 
 
 class Slot(NamedTuple):
-    """The features that share a slot, by their numbers, and their tables' shards, which rise."""
+    """The numbers of the features that share a slot, and their tables' shards, sorted by shard."""
 
     features: tuple[int, ...]
     shards: tuple[range, ...]
@@ -45,7 +47,7 @@ class Slot(NamedTuple):
 
 
 class Block(NamedTuple):
-    """The slots of those features of a stack that have so many bags on each device."""
+    """The slots of a stack's features that have the same number of `bags` on each device."""
 
     bags: int
     slots: tuple[Slot, ...]
@@ -60,20 +62,21 @@ class Block(NamedTuple):
 
     @property
     def ids(self) -> int:
-        """That a device sends to each shard."""
+        """The number of ids that a device sends to each shard."""
         return sum(slot.ids for slot in self.slots)
 
 
 def is_sequence(shape: tuple[int, ...], entries: int) -> bool:
     """Whether a feature with results of this shape has several unpooled ids for each example.
 
-    It is never pooled at its shards, each of which would need room for all its vectors.
+    Such a feature is never pooled at its shards, since each shard would need room for all its
+    vectors.
     """
     return len(shape) > 1 and entries == math.prod(shape)
 
 
 def assign(loads: Mapping[int, Load], shards: int, width: int) -> tuple[Block, ...]:
-    """The blocks of a stack's pooled features. Those that are in none get a vector for each id."""
+    """Returns the blocks of a stack's pooled features. The other features get a vector per id."""
     by_bags: dict[int, dict[int, Load]] = collections.defaultdict(dict)
     for feature, load in loads.items():
         if _gains_by_pooling(load, shards):
@@ -92,15 +95,20 @@ def _slot(features: Sequence[int], loads: Mapping[int, Load]) -> Slot:
 
 
 def _gains_by_pooling(load: Load, shards: int) -> bool:
-    """Pooled, a bag costs a vector from each of its table's shards, and otherwise one an id."""
+    """Whether a feature should be pooled at its shards.
+
+    A pooled bag costs a vector from each of its table's shards. Otherwise it costs a vector for
+    each id.
+    """
     few = max(1, min(_FEW_SHARDS, shards // 2))
     return len(load.shards) <= few or load.ids >= len(load.shards) * load.bags
 
 
 def _share_slots(loads: Mapping[int, Load]) -> list[list[int]]:
-    """Each feature takes the first slot in which its shards are free.
+    """Groups features into slots. Each takes the first slot in which its shards are free.
 
-    Tables on many shards go first, so that no gap is left. Then long bags do, so that they share.
+    Tables on many shards go first, so that no gap is left. Features with more ids go next, so that
+    features of similar size share a slot.
     """
     groups: list[list[int]] = []
     taken: list[set[int]] = []
@@ -118,10 +126,13 @@ def _share_slots(loads: Mapping[int, Load]) -> list[list[int]]:
 def _worth_sending(
     groups: Sequence[list[int]], loads: Mapping[int, Load], shards: int, width: int
 ) -> Sequence[list[int]]:
-    """A slot's ids and vectors cross for every shard, however few of them have a feature in it."""
+    """Returns the groups that are worth a slot.
+
+    A slot's ids and vectors are sent for every shard, however few shards have a feature in it.
+    """
 
     def saving(group: Sequence[int]) -> int:
-        """In words, for a lookup and an update."""
+        """Returns the words of traffic that pooling saves in a lookup and an update."""
         ids = [loads[feature].ids for feature in group]
         pooled = shards * (ID_WORDS * max(ids) + 2 * width * loads[group[0]].bags)
         return 2 * (ID_WORDS + width) * sum(ids) - pooled

@@ -47,8 +47,8 @@ class Payload:
     """What is to be written to one stack.
 
     Attributes:
-        width: Of the parts' values.
-        sources: One for each part, or none.
+        width: The width of the parts' values.
+        sources: A source for each part, or an empty tuple.
         received: What the lookup of the first parts left on the shards, if that is known.
     """
 
@@ -66,7 +66,7 @@ def write(
     payloads: Sequence[Payload],
     after: Sequence[jax.Array],
 ) -> list[TableAndState]:
-    """As `_backend.write`, for writes that have yet to get their parts."""
+    """Does what `_backend.write` does, on a mesh. The writes get their parts from `payloads`."""
     blocks = [*map(functools.partial(_blocks_of, shards), writes, payloads)]
 
     def on_device(stacks: Any, controls: Any, payloads: Any, after: Any) -> list[TableAndState]:
@@ -97,7 +97,7 @@ def write_here(
     payloads: Sequence[Payload],
     after: Sequence[jax.Array],
 ) -> list[TableAndState]:
-    """The same on one device."""
+    """Does what `write` does, on one device."""
     pairs = zip(writes, payloads, strict=True)
     joined = [dataclasses.replace(w, part=_batch.join(p.parts, p.width)) for w, p in pairs]
     return _backend.write(operation, joined, after)
@@ -106,7 +106,10 @@ def write_here(
 def total(
     shards: Shards, parts: Sequence[Part], width: int, table_count: int, measure: Any
 ) -> jax.Array:
-    """As `_batch.total`, of a gradient. Each id's terms must meet on a device, and any will do."""
+    """Computes `_batch.total` of a gradient on a mesh.
+
+    All of an id's gradients must be summed on one device, but it need not be the id's own shard.
+    """
     shards = shards._replace(axes=shards.all_axes)
 
     def on_device(parts: Sequence[Part]) -> jax.Array:
@@ -131,7 +134,8 @@ def total(
 
 
 def _blocks_of(shards: Shards, write: Write, payload: Payload) -> tuple[Block, ...]:
-    # A rule of the user's needs room for the sum of every entry that a shard is sent.
+    # A `per_row` rule is not pooled, because it needs room for a sum for every entry that a shard
+    # receives.
     if not payload.sources or isinstance(write.rule, PerRow):
         return ()
     batches, counts = [p.batch for p in payload.parts], [*map(_division.bags_of, payload.parts)]
@@ -140,7 +144,7 @@ def _blocks_of(shards: Shards, write: Write, payload: Payload) -> tuple[Block, .
 
 
 def _even_parts(shards: Shards, parts: Sequence[Part]) -> list[Any]:
-    """One with no entries becomes None, so that the others keep their numbers."""
+    """Pads the parts. An empty part becomes None, so that the others keep their positions."""
     check_size(*(part.batch for part in parts))
     busy = (part if _division.bags_of(part) and part.batch.low.size else None for part in parts)
     return [part and _division.even_part(shards, part) for part in busy]
@@ -154,7 +158,11 @@ def _on_device(
     blocks: Sequence[Sequence[Block]],
     after: Any,
 ) -> list[TableAndState]:
-    """The stacks whose parts are all pooled share one call. Each other takes its own rounds."""
+    """Runs the writes on one device of the `shard_map`.
+
+    The stacks whose parts are all pooled share one kernel call. Each other stack takes its own
+    rounds.
+    """
     written, direct = {}, {}
     for s, arrived in enumerate(_send_pooled(shards, payloads, blocks)):
         write, payload, arrays = writes[s], payloads[s], writes[s].stored.arrays
@@ -183,7 +191,7 @@ def _on_device(
 def _send_pooled(
     shards: Shards, payloads: Sequence[Payload], blocks: Sequence[Sequence[Block]]
 ) -> list[list[Part]]:
-    """For each stack, what this shard gets of each block."""
+    """Sends the pooled features, and returns this shard's part of each block of each stack."""
     jobs = [(s, block) for s, own in enumerate(blocks) for block in own]
     known = {
         (s, each.block): jax.tree.map(lambda array: array[0], (each.words, each.hints))
@@ -245,7 +253,10 @@ def _stages(operation: Operation, policies: Policies) -> Sequence[Stage]:
 
 
 def _audited(shards: Shards, arrays: TableArrays) -> TableArrays:
-    """If a shard of a cache met an id that was not fetched, all fault, so that none waits."""
+    """Spreads a cache's fault for an id that was not fetched to every shard.
+
+    All the devices then fail together, and none is left waiting for another.
+    """
     faults = arrays.heads[:, Head.FAULT]
     seen = jax.lax.pmax(faults.max(), shards.all_axes) & _format.UNFETCHED_ID
     stored = TableAndState(
@@ -256,7 +267,7 @@ def _audited(shards: Shards, arrays: TableArrays) -> TableArrays:
 
 
 def _own_entries(shards: Shards, parts: Sequence[Part], width: int) -> Part:
-    """One flat part with the device's entries, and the values of their bags wherever those are."""
+    """Returns the device's entries as one flat part, with their bags' values from any device."""
     if width == 0:
         flat = (jax.tree.map(jnp.ravel, _batch.bare(part.batch)) for part in parts)
         parts = [*map(_batch.without_values, flat)]
