@@ -190,7 +190,8 @@ def write(
     would copy the tables.
     """
     for each in writes:
-        check_size(*([each.part.batch] if each.part else []))
+        if each.part is not None:
+            check_size(each.part.batch)
     if not any(isinstance(each.rule, PerRow) for each in writes):
         return dispatch("write", (list(writes), after), operation=operation)
     return [_write_per_row(operation, each, after) for each in writes]

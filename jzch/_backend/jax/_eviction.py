@@ -224,13 +224,12 @@ def _release(
     def release(first: jax.Array, index_arrays: IndexArrays) -> IndexArrays:
         ranks = first + jnp.arange(size, dtype=u32)
         heights = (windows.vacant + ranks).astype(np.int32)
-        segment = windows.segment
         row = get(index_arrays.free, windows.segment, heights).astype(np.int32)
-        words = read(index_arrays.slots, segment, row)
+        words = read(index_arrays.slots, windows.segment, row)
         hashes = keyed_hash(windows.key, U64(words[..., Slot.LOW], words[..., Slot.HIGH]))
         # With the score in `live`, XLA reads the slots before it clears them, and makes no copy.
         live = (ranks < victims) & (words[..., Slot.SCORE] >= HELD)
-        each = (jnp.broadcast_to(segment, row.shape), row, hashes, live)
+        each = (jnp.broadcast_to(windows.segment, row.shape), row, hashes, live)
         segment, row, hashes, live = jax.tree.map(jnp.ravel, each)
         return index_arrays.forget(segment, row, hashes, live, sizes)
 

@@ -56,8 +56,7 @@ def group(layouts: jax.Array, first: Any, segments: int, batch: Batch, sizes: Bl
     keys = [jnp.where(here, entries.segment, segments).astype(jnp.uint32)]
     keys += [jnp.where(here, word, 0) for word in (entries.hash.high, entries.hash.low)]
     keys, order = sort(keys, segments.bit_length(), sizes)
-    segment, *_ = keys
-    present = segment < segments
+    present = keys[0] < segments
     differs = sum(key[:-1] != key[1:] for key in keys) > 0
     ends = present & jnp.append(differs, True)
     runs = jnp.where(present, running_sum(ends, sizes) - ends, size)

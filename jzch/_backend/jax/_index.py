@@ -217,8 +217,7 @@ def _walk(
 
 
 def _any_open(carry: tuple[_Probe, *tuple[object, ...]]) -> jax.Array:
-    probe, *_ = carry
-    return probe.open.any()
+    return carry[0].open.any()
 
 
 def _tag(hashes: U64) -> jax.Array:

@@ -53,7 +53,7 @@ class Sums:
         stop = _search(runs, first + size)
         chunked = self._longest is None or self._longest > CHUNK
         # A later chunk belongs to the run at the last multiple of CHUNK up to its start.
-        bag_ids = runs[::CHUNK] - first if chunked else runs[:0]
+        chunk_runs = runs[::CHUNK] - first if chunked else runs[:0]
 
         def add(place: jax.Array, sums: jax.Array) -> jax.Array:
             block = BlockIndices.between(place, stop, step, len(runs))
@@ -63,9 +63,10 @@ class Sums:
                 run = jnp.where(rank < CHUNK, run, size + ((block.places - rank % CHUNK) // CHUNK))
             return at(sums, block.live, run).add(self._terms(block))
 
-        empty = jnp.zeros((size + len(bag_ids), self._width), jnp.float32)
+        empty = jnp.zeros((size + len(chunk_runs), self._width), jnp.float32)
         sums = in_steps(start, stop, step, add, empty)
-        return at(sums, (bag_ids >= 0) & (bag_ids < size), bag_ids).add(sums[size:])[:size]
+        wanted = (chunk_runs >= 0) & (chunk_runs < size)
+        return at(sums, wanted, chunk_runs).add(sums[size:])[:size]
 
 
 def _search(ordered: jax.Array, query: Any) -> jax.Array:

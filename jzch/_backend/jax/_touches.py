@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzch._backend.jax import _floats
+from jzch._backend.jax._floats import divide, times
 from jzch._backend.jax._hash import u32
 from jzch._base._contract import Policies
 from jzch._base._counts import is_large
@@ -37,7 +37,7 @@ def touches(policies: Policies, stamp: jax.Array, score: jax.Array, now: jax.Arr
 
 def decayed_count(score: jax.Array, age: jax.Array, half_life: int) -> jax.Array:
     """Returns a slot's count under `lfu(half_life)` after it was idle for `age`, in fixed point."""
-    count, times, divide = score & TOUCH_MASK, _floats.times, _floats.divide
+    count = score & TOUCH_MASK
     halvings, rest = jnp.divmod(age, u32(half_life))
     x = times(divide(rest.astype(f32), jnp.float32(half_life)), f32(0.69314718))
     power = f32(1) / 24 + divide(x, jnp.float32(120))

@@ -299,10 +299,8 @@ class Writer:
             vectors = rounded(values[:, :width].view(jnp.float32), weights.dtype)
             return _put_rows(weights, block, segment, row, vectors), state
 
-        size, start = (
-            self.sizes.rows(self.part.values.shape[1]),
-            (self.arrays.weights, self.state.rows),
-        )
+        size = self.sizes.rows(self.part.values.shape[1])
+        start = (self.arrays.weights, self.state.rows)
         weights, state = for_each(rows >= 0, size, store, start, self.sizes)
         self.arrays = self.arrays._replace(weights=weights)
         self.state = self.state._replace(rows=state)
