@@ -21,9 +21,9 @@ class Audit:
     """
 
     def __init__(
-        self, leaves: Mapping[Path, Any], read: Callable[[Any], Any], label: Labels | None = None
+        self, leaves: Mapping[Path, Any], read: Callable[[Any], Any], label: Labels
     ) -> None:
-        self.outline, self.label = Outline(leaves), label or Labels({})
+        self.outline, self.label = Outline(leaves), label
         self._leaves = leaves
         self._read = read
         self._heads: dict[Path, Words] = {}
@@ -132,7 +132,7 @@ def damaged(label: str, fault: str) -> ValueError:
 
 def segments(positions: Any) -> str:
     """Returns the start of an error's sentence, such as "segments 1, 2 are"."""
-    more = f" and {len(positions) - 8:,} more" * (len(positions) > 8)
+    more = f" and {len(positions) - 8:,} more" if len(positions) > 8 else ""
     listed = ", ".join(map(str, positions[:8]))
     return f"segment {listed} is" if len(positions) == 1 else f"segments {listed}{more} are"
 

@@ -71,7 +71,7 @@ def sums_of(array: Any, by_segment: bool) -> Checksums:
         own = [(each.index, each.data) for each in array.addressable_shards if not each.replica_id]
     else:
         array = np.asarray(array)
-        boxes, own = [()], [((), array)] * (jax.process_index() == 0)
+        boxes, own = [()], [((), array)] if jax.process_index() == 0 else []
     starts = zip(*([each.start for each in box_of(box, array.shape)] for box in boxes), strict=True)
     cuts = [sorted({*edges, size}) for edges, size in zip(starts, array.shape, strict=True)]
     if by_segment:

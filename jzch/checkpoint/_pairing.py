@@ -16,7 +16,7 @@ from jzch._trees import Outline, Path, StatePaths, Unpacked, bare, split
 from jzch.checkpoint import _contents, _naming
 from jzch.checkpoint._audit import Audit
 from jzch.checkpoint._contents import SavedTableRef
-from jzch.checkpoint._match import Finder, Fit
+from jzch.checkpoint._match import Finder
 from jzch.checkpoint._stored import Opened
 
 _TABLE = "\0table"  # The last key of a path that stands for a table, and not for one of its arrays.
@@ -101,7 +101,9 @@ class Pairing:
             apart |= {state.links, state.rows or (), state.count or ()}
         sought = [split(at) for at in wanted if at not in apart]
         sought += [place for each in places.values() for place in each]
-        fit = _only(self._finder.best(sought))
+        fit, *others = self._finder.best(sought)
+        if others:
+            raise _ambiguous([each.root for each in (fit, *others)])
         self._settle(fit.root, sought)
         self._fits = bool(fit.found)
         for at, spec in self._specs.items():
@@ -148,14 +150,16 @@ class Pairing:
 
     @property
     def listing(self) -> str:
-        unnamed = f" {_contents.ABOUT_UNNAMED}" * any(map(_contents.is_unnamed, self.saved))
-        return f"The saved tables are {sorted(table.name for table in self.saved)}.{unnamed}"
+        listing = f"The saved tables are {sorted(table.name for table in self.saved)}."
+        if any(map(_contents.is_unnamed, self.saved)):
+            return f"{listing} {_contents.ABOUT_UNNAMED}"
+        return listing
 
     def _settle(self, root: Path, sought: list[Path]) -> None:
         """Records the saved path of each leaf, given that `like` is the saved subtree at `root`."""
         beside = self._finder.under((), sought).items() if self._keeps and root else ()
         if any(ours[0] == theirs[0] for ours, theirs in beside):
-            _only([Fit((), {}), Fit(root, {})])
+            raise _ambiguous([(), root])
         found = self._finder.under(root, [*map(split, self._like)])
         self._root = root
         self._found = {at: self._paths[found[split(at)]] for at in self._like if split(at) in found}
@@ -252,7 +256,8 @@ class Pairing:
             if len(steps := sorted({int(self._audit.read(path)) for path in paths})) > 1:
                 logging.getLogger("jzch").warning(
                     "The tables of %s had taken %s steps. All go on from the last.",
-                    *(self._label(at), steps),
+                    self._label(at),
+                    steps,
                 )
         return {
             at: max(sorted(paths), key=self._audit.read, default=None)
@@ -260,13 +265,11 @@ class Pairing:
         }
 
 
-def _only(fits: list[Fit]) -> Fit:
-    if len(fits) > 1:
-        raise ValueError(
-            f"`like` fits several parts of the checkpoint: {['.'.join(fit.root) for fit in fits]}. "
-            "Nest it in dicts with the keys of the one that you mean."
-        )
-    return fits[0]
+def _ambiguous(roots: list[Path]) -> ValueError:
+    return ValueError(
+        f"`like` fits several parts of the checkpoint: {['.'.join(root) for root in roots]}. "
+        "Nest it in dicts with the keys of the one that you mean."
+    )
 
 
 def _in_common(a: Path, b: Path) -> int:

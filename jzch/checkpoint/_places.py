@@ -119,7 +119,6 @@ def check_name(folder: Folder) -> None:
 
 
 def check_target(folder: Folder, overwrite: bool) -> None:
-    check_name(folder)
     folder = latest(folder)
     if _files.is_vacant(folder):
         return

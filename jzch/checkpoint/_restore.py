@@ -148,7 +148,7 @@ class _Plan:
         self._tiers.prepare(with_state, self._shared)
 
     def _report(self, lacking: list[str]) -> None:
-        listed = f"{lacking[:8]}" + f" and {len(lacking) - 8} more" * (len(lacking) > 8)
+        listed = f"{lacking[:8]} and {len(lacking) - 8} more" if len(lacking) > 8 else str(lacking)
         if self._pairing.finds_nothing or not self._target.keeps:
             advice = (
                 "Nothing in `like` is there."
@@ -260,8 +260,9 @@ class _Plan:
             arrays for at, arrays in self._pairing.outline.tables.items() if at not in self._tables
         ]
         self._tiers.make_room(self._shared, [self._target.words.get(a["heads"]) for a in new])
-        for at in filter(lambda at: self._tables[at].is_tiered, self._tables):
-            restored |= self._fill(at, restored)
+        for at, table in self._tables.items():
+            if table.is_tiered:
+                restored |= self._fill(at, restored)
         # Across processes, this `device_put` is a collective, so it comes last.
         with jax.set_mesh(None):
             for at in self._dense:
