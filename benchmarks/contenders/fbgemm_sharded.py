@@ -111,7 +111,7 @@ class ByTables(Sharded):
 
 
 def _even_hands(costs: Integers) -> list[list[int]]:
-    """Give the tables, the dearest first, each to the thread that has the least to do."""
+    """Assign each table, the costliest first, to the thread that has the least to do."""
     hands: list[list[int]] = [[] for _ in range(min(SHARDS, len(costs)))]
     for table in np.argsort(-costs, kind="stable").tolist():
         min(hands, key=lambda hand: costs[hand].sum()).append(table)

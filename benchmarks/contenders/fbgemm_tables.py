@@ -60,7 +60,7 @@ class Index:
     """The hash tables of several features in one array, so that one call serves them all."""
 
     def __init__(self, capacities: Sequence[int], numbers: Sequence[Integers]) -> None:
-        # It holds whole 64-bit ids. With 32 bits it would let different ids share a row.
+        # The slots hold all 64 bits of an id. With 32 bits, different ids could share a row.
         self._slots = torch.full((sum(capacities), 1), -1, dtype=torch.int64)
         self._parts = self._slots.split(list(capacities))
         self._hash = torch.ops.fbgemm.zero_collision_hash.default
@@ -72,7 +72,7 @@ class Index:
                 raise RuntimeError("FBGEMM does not find every id in the row that it was given.")
 
     def expect(self, counts: Sequence[int]) -> None:
-        """Make ready for batches with so many ids of each table. One table needs nothing."""
+        """Prepare for batches with `counts` ids of each table. A single table needs nothing."""
         if len(self._parts) > 1:
             count = torch.tensor(counts)
             self._sizes = self._capacities.repeat_interleave(count)

@@ -33,7 +33,7 @@ RULES = {
 }
 TX = RULES[os.environ.get("BENCHMARK_RULE", "rowwise_adagrad")]()
 insert = jax.jit(jzch.insert, donate_argnums=0)
-lookup = jax.jit(jzch.lookup)  # It sums bags, and gives a vector for each of plain ids.
+lookup = jax.jit(jzch.lookup)  # This sums bags, and gives one vector for each plain id.
 
 
 @jax.jit(donate_argnums=(0, 1))

@@ -15,7 +15,7 @@ def scale_by_row(grads: jax.Array, sums: jax.Array, params: Any = None) -> tuple
     return grads / (jnp.sqrt(sums) + EPS), sums
 
 
-# optax has no row-wise Adagrad. Its own would also read and write a state as large as the table.
+# optax has no row-wise Adagrad. Its Adagrad would read and write a state as large as the table.
 TX = optax.chain(
     optax.GradientTransformation(lambda weights: jnp.zeros((len(weights), 1)), scale_by_row),
     optax.scale_by_learning_rate(LEARNING_RATE),

@@ -27,7 +27,7 @@ class Contender(Base):
         self._index = MCHManagedCollisionModule(
             capacity + 1, torch.device("cpu"), LRU_EvictionPolicy(), EVICTION_INTERVAL
         )
-        # It starts full, as from a checkpoint: its ids in ascending order, and the row of each.
+        # The module starts full, as from a checkpoint: its ids in ascending order, and their rows.
         ids, rows = torch.from_numpy(ids_of(np.arange(len(resident)))).sort()
         saved = self._index.state_dict()
         saved["_mch_sorted_raw_ids"][: len(ids)] = ids

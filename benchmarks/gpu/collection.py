@@ -22,7 +22,7 @@ FILL_BLOCK = 2**17  # A call fills this many rows of every table.
 
 
 def by_name(values: Any) -> dict[str, Any]:
-    """The names sort in the order of the tables."""
+    """Keys the values by table name. The names sort in the order of the tables."""
     return {f"feature{index:03}": value for index, value in enumerate(values)}
 
 

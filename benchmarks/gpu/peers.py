@@ -96,7 +96,7 @@ def fbgemm(work: Workload, device: str) -> Call:
         optimizer=rules.get(str(model.rule), tbe.OptimType.EXACT_SGD),
         learning_rate=LEARNING_RATE,
         pooling_mode=tbe.PoolingMode.SUM if len(model.tables) > 1 else tbe.PoolingMode.NONE,
-        # Its 16-bit tables are float16: it has none in bfloat16.
+        # FBGEMM's 16-bit tables are float16, since it has none in bfloat16.
         weights_precision=kind.FP32 if model.table_dtype == "float32" else kind.FP16,
         output_dtype=kind.FP32 if model.output_dtype == "float32" else kind.BF16,
         bounds_check_mode=tbe.BoundsCheckMode.NONE,
@@ -111,7 +111,7 @@ def fbgemm(work: Workload, device: str) -> Call:
     def forward(number: int) -> Any:
         return module(*batches[number % BATCHES])
 
-    # Its backward pass applies the update.
+    # FBGEMM's backward pass applies the update.
     return _torch_step(work, module.split_embedding_weights(), forward, update=lambda: None)
 
 

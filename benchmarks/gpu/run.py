@@ -28,7 +28,7 @@ CONTENDERS = {
     **{name: ["sgd", "adam", "lookup"] for name in ("jax", "portable", "torch")},
 }
 BESIDE = ("profiler", *[*CONTENDERS][1:])
-PACKAGES = {"fbgemm": "fbgemm_gpu", "torch": "torch"}  # Those that may be missing.
+PACKAGES = {"fbgemm": "fbgemm_gpu", "torch": "torch"}  # The packages that may be missing.
 
 
 def measure(contender: str, *arguments: str) -> Iterator[Sequence[Any]]:
@@ -46,7 +46,7 @@ def measure(contender: str, *arguments: str) -> Iterator[Sequence[Any]]:
 
 
 def save(results: dict[str, Any], path: Path) -> None:
-    """A kill leaves the old file or the new one."""
+    """Writes the results atomically, so that a kill leaves the old file or the new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     partial.write_text(json.dumps(results, indent=1))

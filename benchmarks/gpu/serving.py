@@ -12,11 +12,11 @@ from gpu.reference import sample
 from gpu.steps import Call, check_held, ids_of
 from gpu.workload import Rows, Workload, vectors
 
-ONE_IN = 100  # Of the rows, gets a new vector in each version.
+ONE_IN = 100  # One row in this many gets a new vector in each version.
 
 
 def _check_int8(work: Workload, frozen: Any, rows: Rows, numbers: Rows) -> None:
-    """These rows must have the vectors of these numbers, to half a step of their codes."""
+    """Checks that `rows` hold the vectors of `numbers`, to within half a quantization step."""
     check_held(frozen, work.model.tables[0].rows)
     expected = vectors(work.initial_digits, numbers)
     steps = np.abs(lookup(frozen, ids_of(rows)) - expected).max(1) * 255 / np.ptp(expected, axis=1)

@@ -32,7 +32,7 @@ def emit(section: str, contender: str, key: str, value: Any) -> None:
 
 @contextlib.contextmanager
 def reporting_errors(contender: str, case: str) -> Iterator[None]:
-    """The rest may still work."""
+    """Reports a case's error and goes on, since the other cases may still work."""
     try:
         yield
     except Exception as error:
@@ -64,7 +64,7 @@ def kernels(work: Workload, call: peers.Call, wait: Wait, trace: Any) -> Any:
 
 
 def preparation(case: str) -> Callable[[Workload], peers.Call]:
-    """What sets up and checks jzch's case, and returns the function to time."""
+    """Returns the function that sets up and checks jzch's case, and gives the call to time."""
     from gpu import collection, dlrm, one_table, search, serving
 
     return {
@@ -117,7 +117,7 @@ def start_jzch(options: argparse.Namespace) -> Measure:
 
 
 def start_portable(options: argparse.Namespace) -> Measure:
-    """jzch's JAX backend."""
+    """Starts the contender that is jzch on its JAX backend."""
     os.environ["JZCH_BACKEND"] = "jax"
     return start_jzch(options)
 
@@ -149,7 +149,7 @@ def start_torch(options: argparse.Namespace) -> Measure:
 
 
 def start_fbgemm(options: argparse.Namespace) -> Measure:
-    """Its time is the sum of its kernels', since its eager calls can take longer on the host."""
+    """Starts FBGEMM, which is timed by its kernels, since its eager calls add time on the host."""
     device, wait = torch_device(options)
     import fbgemm_gpu
 
@@ -158,7 +158,7 @@ def start_fbgemm(options: argparse.Namespace) -> Measure:
     def measure(case: str, work: Workload) -> None:
         model = work.model
         if device == "cpu" and (model.rule == "adam" or model.output_dtype == "bfloat16"):
-            return  # It has these only on a GPU.
+            return  # FBGEMM has Adam and bfloat16 output only on a GPU.
         call = peers.fbgemm(work, device)
         run(call, wait, 0, work.timed_calls)
         found = kernels(work, call, wait, partial(profiler.trace_torch, device=device))

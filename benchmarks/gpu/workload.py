@@ -47,7 +47,7 @@ class Workload:
     model: Model
     folder: Path
     rounds: int = 5
-    calls: int = 16  # In a round.
+    calls: int = 16  # The calls in one round.
 
     @classmethod
     def of(cls, case: str, small: bool, folder: Path) -> "Workload":
@@ -55,7 +55,7 @@ class Workload:
 
     @property
     def timed_calls(self) -> int:
-        """The first round warms up."""
+        """The number of calls in all the rounds, including the first, which warms up."""
         return (1 + self.rounds) * self.calls
 
     @cached_property
@@ -66,12 +66,12 @@ class Workload:
 
     @cached_property
     def initial_digits(self) -> NDArray[np.float32]:
-        """For `vectors` of rows. A table starts with its own columns of them."""
+        """The digits from which `vectors` makes initial rows. Each table uses its own columns."""
         return self._digits(seed=1)
 
     @cached_property
     def cotangent_digits(self) -> NDArray[np.float32]:
-        """For `vectors` of examples."""
+        """The digits from which `vectors` makes each example's cotangent."""
         return self._digits(seed=2)
 
     def _digits(self, seed: int) -> NDArray[np.float32]:
@@ -106,7 +106,7 @@ class Workload:
         return rows.astype(np.int32), lengths.astype(np.int32)
 
     def least_bytes(self, case: str) -> int:
-        """Each input read once and each output written once, in the lookup and in the update."""
+        """The bytes moved if a lookup and an update read each input and write each output once."""
         tables = zip(self.model.tables, self.batches[0].rows, strict=True)
         return sum(sum(self._traffic(case, table, rows)) for table, rows in tables)
 

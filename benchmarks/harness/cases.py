@@ -17,7 +17,7 @@ class Case:
     workload: Workload
     peers: dict[str, float | None] = field(hash=False)
     ours: str = "jzch"
-    steps: int = 8  # In a turn.
+    steps: int = 8  # The steps in one turn.
     most_turns: int | None = None
 
     def small(self) -> "Case":

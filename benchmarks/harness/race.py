@@ -16,7 +16,7 @@ from harness.processes import Worker, ask_all
 from harness.workloads import CHECKED, POPULAR, Floats
 
 TOLERANCE = 1e-4  # On outputs of about 0.1 to 1, which contenders sum in different orders.
-FILLING_TURNS = 3  # Of new ids, which use up the rows that jzch has beyond its capacity.
+FILLING_TURNS = 3  # Turns of new ids, which use up the rows that jzch has beyond its capacity.
 PAUSE = 0.1  # Seconds. The last worker's threads spin for a while before they sleep.
 
 
@@ -66,14 +66,14 @@ def take_turns(
 
 
 def verify(workers: list[Worker], trains: bool) -> None:
-    """Stop unless all give the same outputs, and those would show a difference."""
+    """Exit unless all workers give the same outputs, large enough for a difference to show."""
     ours, *others = outputs(workers, CHECKED)
     signal = np.abs(ours[-1] - ours[0] if trains else ours).mean()
     what = "training moved the outputs by" if trains else "the outputs are about"
     if not signal > 100 * TOLERANCE:
         sys.exit(f"error: {what} {signal:.1e}, too little to compare.")
     for worker, theirs in zip(workers[1:], others, strict=True):
-        # The floor has no optimizer. It checks its own scatter, and only its gather is ours.
+        # The floor has no optimizer. It checks its own scatter, so only its gather is compared.
         steps = 1 if trains and worker.name == "floor" else None
         difference = agreement(worker, ours[:steps], theirs[:steps])
         when = " before training" if steps else f"; {what} {signal:.1e}"
@@ -81,7 +81,7 @@ def verify(workers: list[Worker], trains: bool) -> None:
 
 
 def verify_eviction(workers: list[Worker]) -> None:
-    """They evict different ids, but all must evict, and must have trained popular ids alike."""
+    """Exit unless every worker has evicted, and all agree on the vectors of popular ids."""
     for worker, count in zip(workers, ask_all(workers, "evicted"), strict=True):
         if not count:
             sys.exit(f"error: {worker.name} has evicted nothing, so its table is not full.")

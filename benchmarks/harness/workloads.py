@@ -1,4 +1,4 @@
-"""Tables, the traffic on them, and its seeded data. Every environment imports this: NumPy only.
+"""Tables, the traffic on them, and its seeded data. Every peer imports it, so it needs only NumPy.
 
 Ids are numbered. An id and its starting vector are functions of that number, so that no contender
 holds a second copy of its table.
@@ -16,7 +16,7 @@ Integers = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
 LEARNING_RATE, EPS = 0.05, 1e-8
-LEAST, STEP = -(2.0**-4), 2.0**-11  # Of the starting vectors' elements.
+LEAST, STEP = -(2.0**-4), 2.0**-11  # The starting vectors' least element, and their spacing.
 CHECKED = (0, 1, 0, 2, 0)  # Batch 0 comes again, to show what was learned.
 POPULAR = 3  # In a stream of new ids, this batch has only ids that no policy would evict.
 
@@ -83,7 +83,7 @@ class Workload:
 
     @property
     def bag_size(self) -> int:
-        """Of the only table."""
+        """The bag size of the only table."""
         (size,) = self.bag_sizes
         return size
 

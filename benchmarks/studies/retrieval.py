@@ -26,7 +26,7 @@ WIDTH, K, DRAWS = 64, 100, 4096
 
 
 def seconds(call: Callable[[], Any]) -> float:
-    time.sleep(0.3)  # The other's threads spin for a while after their work.
+    time.sleep(0.3)  # The other library's threads spin for a while after their work.
     start = time.perf_counter()
     jax.block_until_ready(call())
     return time.perf_counter() - start

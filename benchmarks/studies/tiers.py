@@ -133,7 +133,7 @@ def disk(count: int, batch: int, folder: Path) -> None:
     )
 
     def train(stream: Iterator[Ranks], ahead: bool = True) -> float:
-        """Ids a second. Making the batches, and the check, are not timed."""
+        """Returns ids trained per second. Making the batches, and the check, are not timed."""
         seconds, trained = 0.0, 0
         while ranks := list(itertools.islice(stream, 24)):
             seconds += tiered.train([*map(ids_of, ranks)], ahead)

@@ -32,12 +32,12 @@ TX = jzch.optim.rowwise_adagrad(0.05)
 
 
 class Model(NamedTuple):
-    """`tables` has each one's capacity, and the ids in a bag. `examples` are those of a device."""
+    """`tables` has each table's capacity and ids per bag. `examples` is the number per device."""
 
     tables: Sequence[tuple[int, int]] = MLPERF
     width: int = 128
     examples: int = 6912
-    dtype: str = "float32"  # Of the output.
+    dtype: str = "float32"  # The output's dtype.
     planned: bool = False
 
 

@@ -41,7 +41,7 @@ class Stream:
         self._state, self._next, self._new = TX.init(self.table), 0, capacity // 32
 
     def step(self) -> float:
-        """Returns the seconds that it took. Each id comes in two steps running."""
+        """Takes a step, and returns its seconds. Each id appears in two consecutive steps."""
         ids = jax.device_put(jzch.ids(np.arange(self._next, self._next + 2 * self._new)))
         self._next += self._new
         start = time.perf_counter()

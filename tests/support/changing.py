@@ -25,13 +25,13 @@ class Model(nnx.Module):
 
 
 def start(tables, devices=1, tx=ADAM, seed=0):
-    """A model and its optimizer."""
+    """Returns a new model and its optimizer."""
     model = Model(tables, devices, seed)
     return model, nnx.Optimizer(model, jzch.optim.partition(tx, optax.sgd(0.1)), wrt=nnx.Param)
 
 
 def ids_for(stream, number, among):
-    """With no duplicates, so that any mesh gives the same bits."""
+    """Draws ids with no duplicates, so that every mesh gives the same bits."""
     rng = np.random.default_rng([number, *stream.encode()])
     return jzch.ids(rng.choice(among, 24, replace=False) << 33)
 
@@ -46,7 +46,7 @@ def _step(model, optimizer, inputs):
 
 
 def train(run, tables, numbers, tier=None, among=150, **was):
-    """Each of the `tables` gets ids that follow from its name, or from its name in `was`."""
+    """Trains each of the `tables` on ids seeded by its name, or by its old name in `was`."""
     for number in numbers:
         inputs = {name: ids_for(was.get(name, name), number, among) for name in tables}
         if tier:
@@ -56,7 +56,7 @@ def train(run, tables, numbers, tier=None, among=150, **was):
 
 
 def known(run, name):
-    """All that a table and its optimizer know, in order of id."""
+    """Returns all that a table and its optimizer hold, sorted by id."""
     model, optimizer = run
     table = model.embed.table(name)
     keys, vectors = jzch.items(table)

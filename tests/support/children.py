@@ -24,7 +24,8 @@ def _main(function, args, devices, alone, pipe):
     # With jax 0.12.1, a step hangs if one process loads it from the cache and another compiles it.
     jax.config.update("jax_enable_compilation_cache", alone)
     pipe.send(function(pipe, *args))
-    if not alone:  # Its exit would break a collective that the others have yet to finish.
+    # Exiting now would break a collective that the other processes have yet to finish.
+    if not alone:
         pipe.poll(LIMIT)
 
 

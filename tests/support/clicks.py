@@ -25,7 +25,7 @@ TABLES = {
 
 
 class Column(NamedTuple):
-    """`length` is that of a bag, or if it is jagged, the mean with its padding."""
+    """One feature. `length` is a bag's length, or for jagged bags the mean, including padding."""
 
     table: str
     combiner: str | None
@@ -49,7 +49,7 @@ POOLED = ("history", "terms", "shop", "tags", "city", "words")
 
 
 class Entries(NamedTuple):
-    """One feature of a batch, flat. A masked key is missing."""
+    """The flat entries of one feature in a batch. A masked key is a missing id."""
 
     keys: np.ma.MaskedArray
     lengths: np.ndarray
@@ -64,7 +64,7 @@ def collection(layout, names=COLUMNS, tables=TABLES, **options):
 
 
 def draw(rng, keys, bags="even", missing=0.1):
-    """`keys` are those to draw from, for all the tables or by table."""
+    """Draws a batch from `keys`, which is one array for all the tables or a dict by table."""
     batch = {}
     for name, column in COLUMNS.items():
         lengths = np.full(EXAMPLES, column.length)
@@ -73,8 +73,8 @@ def draw(rng, keys, bags="even", missing=0.1):
             first = np.eye(EXAMPLES, dtype=int)[0]
             lengths = {
                 "even": rng.multinomial(room - 7, rng.dirichlet(np.ones(EXAMPLES))),
-                "first": room * first,  # Its entries lie on every device.
-                "last": 5 * first[::-1],  # They lie on the first device.
+                "first": room * first,  # The first bag's entries lie on every device.
+                "last": 5 * first[::-1],  # The last bag's entries lie on the first device.
                 "empty": 0 * first,
             }[bags]
         size, own = lengths.sum(), keys[column.table] if isinstance(keys, dict) else keys

@@ -2,8 +2,8 @@
 
 Usage: every_kernel.py [--list | CASE...], and by default all the cases.
 
-Most run without jit. In a larger program XLA packs all temporaries into one allocation,
-where an overrun goes unnoticed; without, every operand, result and scratch buffer has its own.
+Most cases run without jit. Under jit, XLA packs all temporaries into one allocation, where an
+overrun goes unnoticed. Without jit, every operand, result and scratch buffer has its own.
 """
 
 import argparse
@@ -21,16 +21,16 @@ from support.harness import OPTIMIZERS, apply, assert_close, normal
 from support.invariants import check_invariants
 
 IDS, BAGS = 1200, 75
-# Rows move 16 bytes at a time at the first width, and a column at a time at the second. Both take
-# a warp more than one pass.
+# Rows move 16 bytes at a time at the first width, and a column at a time at the second. At both
+# widths, a warp needs more than one pass over a row.
 WIDTHS = (264, 33)
 SMALL = 3
-# On both sides of the 256 entries after which a bag is summed in chunks.
+# These bag lengths lie on both sides of 256 entries, above which a bag is summed in chunks.
 JAGGED, EQUAL = [0, 257, 3, 256, 0, 600, 1, 83], (4, 300, 600)
 
 
 def draw(rng):
-    """Half are one id, which is summed in chunks. The rest overfill the table, or are missing."""
+    """Draws ids: half are one id, summed in chunks; the rest overfill the table or are missing."""
     keys = rng.integers(1, 2**63, IDS)
     keys[rng.random(IDS) < 0.5] = 7
     return np.ma.masked_array(keys, rng.random(IDS) < 0.05)
@@ -117,7 +117,7 @@ def exercise_host_memory(rng):
 
 
 def exercise_hints(rng, features):
-    """The lookup's rows reach the update: none, then right ones, then some of evicted ids."""
+    """Passes a lookup's rows to the update as hints: first none, then correct, then stale ones."""
     tx = OPTIMIZERS["adam"]
     gradient = jzch.value_and_grad(lambda table, ids: jzch.lookup(table, ids).sum())
 
@@ -142,7 +142,7 @@ def exercise_hints(rng, features):
 def exercise_dropping(rng):
     tx, table = OPTIMIZERS["sgd"], jzch.Table.create(64, SMALL, eviction=None, segments=2)
     state = tx.init(table)
-    for _ in range(2):  # It fills, and then has no row for any new id.
+    for _ in range(2):  # The table fills, and then has no row for any new id.
         grad = jzch.lookup_grad(table, jzch.ids(draw(rng)), normal(rng, IDS, SMALL))
         table, state = apply(tx, table, state, grad)
     stats = jzch.stats(table)
@@ -177,7 +177,7 @@ def exercise_jitted(rng):
 
 
 def cases():
-    """Each one's function and its arguments after the generator, by name."""
+    """Returns each case's function and its arguments after the random generator, by name."""
     found = {}
     for features, dtype in itertools.product(WIDTHS, ("float32", "bfloat16")):
         found[f"updates_{features}_{dtype}"] = exercise, features, dtype, OPTIMIZERS.values()

@@ -8,7 +8,7 @@ TOPS = {"int8": 255, "int4": 15}
 
 
 def reference(dtype, ids, vectors):
-    """uint32 records, as docs/serving.md defines them, and which of them can be stored."""
+    """Returns the uint32 records that docs/serving.md defines, and which of them can be stored."""
     vectors = vectors.astype(f32)
     with np.errstate(all="ignore"):
         if top := TOPS.get(dtype):
@@ -53,7 +53,7 @@ def awkward(rng, count, features):
         kinds = [
             normal,
             normal * powers(-150, 128),
-            normal * powers(-135, -115),  # The scale is about the least.
+            normal * powers(-135, -115),  # The scale is near the smallest possible.
             normal * 2.0 ** rng.integers(-150, -50, shape),
             (1 + normal * powers(-26, -15)) * powers(-149, 127),  # Nearly constant.
             np.broadcast_to(normal[:, :1] * powers(-149, 127), shape),
@@ -62,7 +62,7 @@ def awkward(rng, count, features):
             (signs | words(2**23) >> words(24)).view(f32),  # Denormals.
             words(2**32).view(f32),
             (signs | words(2**16) << 15).view(f32),  # Ties of bfloat16.
-            (signs | words(42 << 11) + (101 << 11) << 12).view(f32),  # And of float16.
+            (signs | words(42 << 11) + (101 << 11) << 12).view(f32),  # Ties of float16.
             (signs | nudged(rng.choice(edges, shape), 1).view(np.uint32)).view(f32),
             *(ties(top, powers(-130, 120)) for top in TOPS.values()),
             *(ties(top, powers(-130, 120) * (1 + rng.random((count, 1)))) for top in TOPS.values()),

@@ -21,7 +21,7 @@ MASK = np.array([True, False, False, True])
 
 
 class Refused(NamedTuple):
-    """It raises an error with these words. Under `jit` they may be others."""
+    """A habit that raises an error with `words`, or under `jit` with `traced_words` if given."""
 
     words: str
     habit: object
@@ -337,7 +337,7 @@ def after(make):
 
 
 def poisoned(t, value, ids):
-    """Each term is finite, or not, as `value` is."""
+    """Steps under `skip_nonfinite`, with table gradients whose terms are multiples of `value`."""
     grads = t.grad(lambda p: value * t.lookup(p["table"], t.ids(ids)).sum())
     return t.step(t.skip_nonfinite(t.sgd(1e-37)), grads=grads | {"w": jnp.full(WIDTH, 1e37)})
 
@@ -443,7 +443,7 @@ def called(t, model):
 
 
 def step_on_plain_copies(t, model):
-    """Flax's recipe for these variables."""
+    """Takes a step as Flax advises for hijax and ref variables: on plain copies of them."""
 
     @jax.jit
     def step(model, optimizer):

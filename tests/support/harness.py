@@ -34,12 +34,12 @@ KERNEL_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
 
 
 def on_gpu():
-    """Asking starts JAX's backend, which a child process must not do by an import."""
+    """Whether JAX runs on a GPU. This starts JAX's backend, so it must not run at import."""
     return jax.default_backend() == "gpu"
 
 
 def scratch_bytes():
-    """Working memory for a table of any size: the JAX backend's to evict, and CUB's to sort."""
+    """Scratch bytes allowed at any table size, for the JAX backend's eviction or CUB's sort."""
     return 2**18 if os.environ.get("JZCH_BACKEND") == "jax" else 2**20 * on_gpu()
 
 
@@ -86,7 +86,10 @@ def train(tx, table, state, batch, cotangent, combiner=None):
 
 
 def diverged(table, keys, vectors):
-    """With vectors that need not be finite, as training can leave them. `insert` refuses those."""
+    """Returns the table with these vectors, which may be NaN or infinite as after divergence.
+
+    `insert` refuses such vectors.
+    """
     ids = jzch.ids(keys)
     table = jzch.insert(table, ids, np.zeros((len(keys), table.features)))
     rows = np.divmod(np.asarray(jzch.locate(table, ids)), table.weights.shape[1])
@@ -102,7 +105,7 @@ def held(table):
 
 
 def oracle_for(table, keys, rule="sgd", **hyper):
-    """The oracle of an empty table, which gives it the initial vectors and nothing else."""
+    """Returns an oracle for an empty table. It takes only the initial vectors from the table."""
     initial = np.asarray(jzch.lookup(table, jzch.ids(keys)), np.float64)
     return DictTable(dict(zip(keys, initial, strict=True)), rule, **(hyper or HYPER[rule]))
 
@@ -174,7 +177,7 @@ def assert_refused(text, tx, table, state, batch, cotangent):
 
 
 def snapshot(table, state=None):
-    """All that a run's result is: ids, vectors, rows, counters and optimizer state.
+    """Returns the complete result of a run: ids, vectors, rows, counters and optimizer state.
 
     The index is left out, since a backend is free to arrange it.
     """
@@ -191,7 +194,7 @@ def snapshot(table, state=None):
 
 
 def by_id(table, state):
-    """All that a plain table and its state know, in order of id."""
+    """Returns all that a plain table and its state hold, sorted by id."""
     keys, vectors = jzch.items(table)
     rows = np.asarray(jzch.locate(table, padded(keys.tolist(), table.rows)))[: len(keys)]
     arrays = [table.slots, *jax.tree.leaves(state.tables.rows)]
@@ -222,7 +225,7 @@ def through_orbax(path, tree, like):
 
 
 def without_magic(tree):
-    """With each table as commit c4bdb4f made it, with 0 in the words that were reserved then."""
+    """Zeroes the header words that the first tables of format 1 lack, such as the magic number."""
     reserved = np.array([Layout.MAGIC, Layout.SINCE])
 
     def clear_magic(node):

@@ -1,4 +1,4 @@
-"""Acts out a file system with no `flock`, and what a killed process leaves on one."""
+"""Simulates a file system with no `flock`, and what a killed process leaves on one."""
 
 import errno
 import fcntl
@@ -15,7 +15,7 @@ def without_flock(monkeypatch, lease_seconds=0.2):
 
 
 def leave_lease(path, *, signed=True, old=False):
-    """As a process on another machine does, if it dies while it holds the lock at `path`."""
+    """Leaves the lease of a process on another machine that died holding the lock at `path`."""
     lease, lock = path.with_name(f"{path.name}.lease"), _locks.Lock(path)
     assert lock.acquire()
     text = lease.read_text()

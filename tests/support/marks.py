@@ -14,7 +14,7 @@ def needs_devices(count):
     return pytest.mark.skipif(jax.device_count() < count, reason=f"needs {count} devices")
 
 
-# For the fixture `backend`. `make emulate` runs the first on the CUDA kernels.
+# Parametrizes the fixture `backend`. `make emulate` runs the native case on the CUDA kernels.
 each_backend = pytest.mark.parametrize(
     "backend",
     [

@@ -128,7 +128,7 @@ def history():
         example(rng, keys, even),
         example(rng, keys, even, parts=8),
         example(rng, keys, skewed),  # Entries lie on later devices than their bag.
-        example(rng, keys, [*[0] * (BAGS - 8), *[9] * 8]),  # And on earlier ones.
+        example(rng, keys, [*[0] * (BAGS - 8), *[9] * 8]),  # Entries lie on earlier devices.
         example(rng, [None], even),
         example(rng, keys[:1], even),
         example(rng, crowd()[:400], even),
@@ -157,7 +157,7 @@ def trained(layout):
     with layout.context():
         table = layout.create()
         state = TX.init(table)
-        if layout.shape:  # As the step returns it, so that it compiles once.
+        if layout.shape:  # Place both as a step returns them, so that it compiles once.
             table, state = jax.tree.map(functools.partial(on_mesh, layout), (table, state))
         for each in roomy + full:
             table, state, out = step(table, state, *layout.put(each.batch()))

@@ -57,7 +57,7 @@ def rowwise_adam(w, state, g, t, **hyper):
 
 
 def ftrl(w, state, g, t, learning_rate, l1=0.0, l2=0.0, beta=0.0):
-    """It keeps z, which starts, and starts again after an insert, where it gives back w."""
+    """FTRL with an explicit z. At the start and after an insert, z is set so that it gives w."""
 
     def curvature(n):
         return (beta + np.sqrt(n)) / learning_rate + 2 * l2

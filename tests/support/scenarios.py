@@ -82,7 +82,7 @@ def train(results, rng, rule, table, batches, combiner=None):
 
 
 def spread(keys):
-    """Uses both words of an id."""
+    """Spreads small keys over both 32-bit words of an id."""
     return np.asarray(keys, np.uint64) * np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -145,7 +145,8 @@ def long_bags(results, rng, features, dtype):
     }
     for (name, batch), unseen in itertools.product(batches.items(), ["init", "zeros"]):
         sums = jzch.lookup(table, batch, unseen, F32, combiner="sum")
-        results.exact[f"{name} {unseen}"] = np.asarray(sums) + np.float32(0)  # No zero is negative.
+        # Adding 0 turns -0.0 into 0.0.
+        results.exact[f"{name} {unseen}"] = np.asarray(sums) + np.float32(0)
 
 
 def crowded(results, rng, segments, eviction):
@@ -313,7 +314,7 @@ def merged(results, rng):
     results.exact |= found
 
 
-# Widths: narrow, odd, vectorised, and wider than a warp with and without vectors.
+# The widths are small, odd, vectorised, and wider than a warp with and without vector loads.
 SHAPES = {
     "sgd": [(1, F32), (264, BF16)],
     "adagrad": [(16, F32), (35, BF16)],
@@ -362,7 +363,7 @@ def run(name):
 
 
 def assert_agree(results, expected, same_floats=True):
-    """Of two backends' results of `run`."""
+    """Asserts that two backends' results of `run` agree."""
     (exact, close), (expected_exact, expected_close) = results, expected
     assert jax.tree.structure(exact) == jax.tree.structure(expected_exact)
     for (path, a), b in zip(

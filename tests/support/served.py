@@ -42,7 +42,7 @@ def contents(table):
 
 
 def assert_same_table(actual, expected, probes=KEYS):
-    """The same ids and bits, whether listed or looked up, and the same for unseen ids."""
+    """Asserts equal ids and vector bits, both listed and looked up, and for unseen ids too."""
     assert contents(actual) == contents(expected)
     keys = [*jzch.items(expected)[0].tolist(), *probes]
     ids = padded(keys, -(-len(keys) // 1024) * 1024)
@@ -57,7 +57,7 @@ def on_accelerator(answer=True):
 
 
 class Twins:
-    """A replica that works on its devices. Its arrays must be those of one that uses the host."""
+    """Two replicas, which build versions on the devices and on the host, and must agree."""
 
     def __init__(self, folder, like=None):
         self._on_device, self._on_host = Replica(folder, like), Replica(folder, like)
@@ -80,7 +80,7 @@ class Twins:
 
 
 def inputs():
-    """Half of these ids are held."""
+    """Returns a batch in which half of the ids are held."""
     bags = jzch.bags([KEYS[i : i + i % 4] for i in range(24, 40)], pad_to=32)
     return {"user": jzch.ids(KEYS[24:40]), "item": bags, "wide": jzch.ids(KEYS[24:40])}
 
@@ -156,7 +156,7 @@ def documented_checksum(text, tensors):
 
 
 def rewrite(path, change):
-    """As another program would, with the right checksum."""
+    """Changes a served file and writes the correct checksum, as another program might."""
     metadata, tensors = opened(path)
     change(header := json.loads(metadata["jzch"]), tensors)
     text = json.dumps(header)

@@ -26,7 +26,7 @@ _OPTIONS = {"learning_rate": 0.1, "weight_decay": 0.1, "key": 0}
 
 
 def _transformations():
-    """Those that wrap another transformation, or need a function, are left out."""
+    """Finds the transformations, except those that wrap another or need a function."""
     for module in (optax, optax.contrib):
         for name, make in vars(module).items():
             if name.startswith("_") or not inspect.isfunction(make):

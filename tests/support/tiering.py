@@ -66,7 +66,7 @@ def assert_same_items(tier, table, plain):
 
 
 def cached_ids(table):
-    """Those that have a vector in the cache, in order."""
+    """Returns the ids that have a vector in the cache, sorted."""
     slots = to_host(table.slots)
     return np.sort(slots[slots[..., 3] >= HELD][:, :2].copy().view(np.uint64).ravel())
 
@@ -76,5 +76,5 @@ def store_of(kind, folder):
 
 
 def without_mark(tree):
-    """Its caches as they are when rebuilt from their arrays. Only their `heads` show the tier."""
+    """Returns the tree as if rebuilt from its arrays, so that only `heads` shows the tier."""
     return _cache_mark.unmarked(tree)

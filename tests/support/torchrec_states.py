@@ -67,7 +67,7 @@ def key_value(keys, weight):
 
 
 def assert_holds(table, keys, vectors):
-    """It has these ids and no other, with these bits."""
+    """Asserts that the table holds exactly these ids, with these vectors bit for bit."""
     keys = np.array(keys, np.int64).view(np.uint64)
     order, (held, found) = np.argsort(keys), jzch.items(table)
     assert held.tolist() == keys[order].tolist()

@@ -39,7 +39,7 @@ def loss(model, inputs, target):
 
 
 class Trainer:
-    """Use it under `jax.set_mesh(mesh())`."""
+    """A sharded model and its optimizer. Use it under `jax.set_mesh(mesh())`."""
 
     def __init__(self, placement):
         self.rows = NamedSharding(jax.sharding.get_mesh(), P("x"))

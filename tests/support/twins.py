@@ -10,7 +10,7 @@ import jzch
 
 ROWS, WIDTH = 8, 3
 VECTORS = np.random.default_rng(0).standard_normal((ROWS, WIDTH), np.float32)
-# The id of each dense row. Many share a word, and none survives a float32.
+# The id of each dense row. Many share a 32-bit word, and a float32 holds none exactly.
 KEYS = np.array([(n % 3 << 40) + (n // 3 << 28) + 2**63 + 5 for n in range(ROWS)], np.uint64)
 LISTS = [[1], [2, 2], [3, 4, 5], []]
 WEIGHTS = [[2.0], [0.5, 3.0], [1.0, -1.0, 4.0], []]
@@ -25,7 +25,7 @@ class Model(nnx.Module):
 
 
 class Twin:
-    """The default ids have a duplicate, where a sparse gradient is least like a dense one."""
+    """The base of both twins. Its default ids have a duplicate, the hard case for a gradient."""
 
     @property
     def x(self):
@@ -54,13 +54,13 @@ class Twin:
         return model
 
     def seen(self, tree):
-        """The tree's numbers, as the dense twin has them."""
+        """Returns the tree's numbers in the form that the dense twin has them."""
         nodes = (jzch.Table, jzch.SparseGrad, jzch.Ids, jzch.Bags, Padded, Model)
         leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, nodes))
         return [np.asarray(self._seen(leaf), np.float64) for leaf in leaves]
 
     def _read(self, owner, vectors):
-        """Where a lookup cannot raise, it gives NaN throughout, and `stats` raises."""
+        """Raises the table's fault through `stats` if a lookup, unable to raise, gave all NaN."""
         if np.isnan(vectors).all():
             jzch.stats(owner)
         return vectors
