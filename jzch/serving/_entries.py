@@ -21,9 +21,9 @@ from jzch._storage._heads import Words
 from jzch._storage._policies import Init
 from jzch._storage._records import Columns, Keys
 from jzch.serving import _model, _settings, _tensors
-from jzch.serving._freeze import storage_named
 from jzch.serving._model import Model, Route
 from jzch.serving._settings import Settings
+from jzch.serving._source import storage_named
 from jzch.serving._stack import Stack, TableSettings
 
 # Arrays of any other dtype are stored as their bytes.

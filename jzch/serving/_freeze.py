@@ -103,7 +103,9 @@ def _placed(leaf: Any, copy: Any, sharding: NamedSharding | None) -> Any:
     if not isinstance(leaf, jax.Array):
         return copy
     if sharding is not None:
-        own = _model.mesh_sharding(leaf)
-        sharding = own if own and own.mesh == sharding.mesh else NamedSharding(sharding.mesh, P())
+        if isinstance(leaf.sharding, NamedSharding) and leaf.sharding.mesh == sharding.mesh:
+            sharding = leaf.sharding
+        else:
+            sharding = NamedSharding(sharding.mesh, P())
     key = jax.random.key_impl(leaf) if is_key(leaf) else None
     return _model.on_devices(copy, key, sharding)

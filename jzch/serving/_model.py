@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, Sharding
+from jax.sharding import Sharding
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
 from jzch import _trees
@@ -156,13 +156,6 @@ def nested(routes: Sequence[Route], leaves: Sequence[Any]) -> Any:
 def route_key(route: Route) -> tuple[str, ...]:
     """A route as strings. List index 0 equals dict key 0, since NNX turns lists into dicts."""
     return tuple(str(key[0] if isinstance(key, list) else key) for key in route)
-
-
-def mesh_sharding(leaf: Any) -> NamedSharding | None:
-    """The array's sharding if it is on a mesh of real devices, or else None."""
-    sharding = leaf.sharding
-    on_mesh = isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)
-    return sharding if on_mesh else None
 
 
 def host_copy(array: Any) -> np.ndarray[Any, Any]:

@@ -17,6 +17,7 @@ from jzch._ops._stream import fold_blocks
 from jzch._storage._heads import Numbers
 from jzch._storage._offload import retyped
 from jzch._storage._table import Table
+from jzch.serving._encoder import dispatching
 
 u32 = np.uint32
 _SAME, _FREED, _WRITTEN = range(3)
@@ -33,7 +34,7 @@ class RowHashes:
 
     def update(self, table: Table) -> tuple[Numbers, Numbers]:
         """Returns the flat numbers of the rows freed, and of those written, since the last call."""
-        with jax.set_mesh(None), jax.transfer_guard("allow"):
+        with dispatching():
             hashes = _hash(
                 _mesh.axes_of(table.slots), table.slots, retyped(table.weights), self._keys
             )
