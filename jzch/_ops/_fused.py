@@ -308,8 +308,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tupl
     at, along = ([each[i] for i in moved] for each in (primals, tangents))
     outputs, changes, rest = jax.jvp(outputs_of, at, along, has_aux=True)
     others = jax.tree.leaves(rest)
-    zeros = [ad.Zero(jax.typeof(each).to_tangent_aval()) for each in others]
-    return [*outputs, *others], [*changes, *zeros]
+    return [*outputs, *others], [*changes, *map(_read.no_change, others)]
 
 
 def _vmap(operands: Sequence[Any], axes: Sequence[int | None], *, call: Call) -> tuple[Any, Any]:

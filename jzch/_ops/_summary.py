@@ -42,7 +42,7 @@ def _tables(stacks: Sequence[Stack], costs: Sequence[Cost]) -> Iterator[Row]:
 def _features(stacks: Sequence[Stack], costs: Sequence[Cost], on_mesh: bool) -> Iterator[Row]:
     yield "feature", "table", "ids", "exchange"
     for stack, cost in zip(stacks, costs, strict=True):
-        rounds = f", in {cost.rounds} rounds" * (cost.rounds > 1)
+        rounds = f", in {cost.rounds} rounds" if cost.rounds > 1 else ""
         for name, shape in stack.features.items():
             way = "pooled at its shards" if name in cost.pooled else f"a vector for each id{rounds}"
             yield name, shape.table, f"{shape.entries:,}", way if on_mesh else "none"

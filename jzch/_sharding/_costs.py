@@ -70,7 +70,6 @@ class Cost(NamedTuple):
     allocated: int
     traffic: int
     pooled: frozenset[str]
-    slots: int
     rounds: int
     ids: np.ndarray[Any, Any]
 
@@ -116,7 +115,6 @@ def stack_cost(stack: Stack, devices: Devices) -> Cost:
         allocated=spec.length // devices.shards * size,
         traffic=traffic + rounds * _round_traffic(buffer, stack, devices),
         pooled=frozenset(names[i] for i in pooled),
-        slots=sum(len(block.slots) for block in blocks),
         rounds=rounds,
         ids=np.sum([table.ids_by_shard for table in tables.values()], axis=0),
     )
