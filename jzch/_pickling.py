@@ -18,7 +18,7 @@ from typing import Any
 import jax
 
 from jzch import _moved
-from jzch._base import _contract, _format
+from jzch._base import _checks, _contract, _format
 from jzch._grad import _replay
 from jzch._in_place import _report
 from jzch._inputs import _row_layout
@@ -160,9 +160,7 @@ def _gradient_fields(grad: SparseGrad) -> tuple[Any, ...]:
     The token is stored as raw words, because its key type refers to private functions.
     """
     token, *rest = fields_of(grad)
-    is_key = isinstance(token, jax.Array) and jax.dtypes.issubdtype(
-        token.dtype, jax.dtypes.prng_key
-    )
+    is_key = isinstance(token, jax.Array) and _checks.is_key(token)
     return is_key, jax.random.key_data(token) if is_key else token, *rest
 
 

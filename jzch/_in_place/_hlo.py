@@ -1,7 +1,5 @@
 """Reads the text of a compiled program: its computations, instructions and shapes."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import re

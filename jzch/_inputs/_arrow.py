@@ -69,8 +69,7 @@ def integers_of(column: Any) -> npt.NDArray[Any] | None:
     if column.null_count or len(column) > MAX_BATCH:
         return None
     if arrow.types.is_integer(kind):
-        integers: npt.NDArray[Any] = column.to_numpy()
-        return integers
+        return column.to_numpy()
     if not isinstance(kind, arrow.FixedSizeListType):
         return None
     chunks = [_fixed_items(chunk) for chunk in chunks_of(column)]

@@ -279,9 +279,7 @@ def _replicated(array: Array) -> Array:
     """Gathers a traced array that is split over Explicit mesh axes: a bag can span shards."""
     if is_concrete(array) or not any((sharding := jax.typeof(array).sharding).spec):
         return array
-    replicated = jax.NamedSharding(sharding.mesh, jax.P())
-    gathered: Array = jax.sharding.reshard(array, replicated)
-    return gathered
+    return jax.sharding.reshard(array, jax.NamedSharding(sharding.mesh, jax.P()))
 
 
 def padding_to(size: int, pad_to: Any) -> Any:

@@ -159,7 +159,7 @@ def _jagged(values: Any, lengths: Any, pad_to: Any) -> Column:
             if (counts := _integers(lengths)) is None or counts.ndim != 1:
                 counts = _concrete(as_lengths(lengths))
             counts = counts.astype(np.int64, copy=False)
-            if counts.ndim == 1 and lengths_fit(counts, size := flat.size):
+            if lengths_fit(counts, size := flat.size):
                 padding = 0 if pad_to is None else padding_to(size, pad_to)
                 return Column(flat, present, counts, None, size + padding)
     return _from_bags(bags(values, lengths, pad_to=pad_to), None)

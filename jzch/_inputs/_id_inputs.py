@@ -119,8 +119,7 @@ def is_matrix(value: Any) -> bool:
 
 def row_lengths(matrix: Any) -> Array:
     check_count(matrix.shape[0])
-    lengths: Array = arrays_for(*matrix.shape).full(matrix.shape[0], matrix.shape[1], int)
-    return lengths
+    return arrays_for(*matrix.shape).full(matrix.shape[0], matrix.shape[1], int)
 
 
 def join(parts: list[Any]) -> Any:

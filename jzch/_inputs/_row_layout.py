@@ -208,8 +208,7 @@ def pack(fields: Fields, features: Mapping[str, Any], lead: tuple[int, ...], int
         links = xp.stack(xp.broadcast_arrays(before, after, checksum), -1)
         words = xp.concatenate([words, links], -1)
     padding = xp.zeros((*lead, layout.row.width - words.shape[-1]), np.uint32)
-    packed: Array = xp.concatenate([words, padding], -1)
-    return packed
+    return xp.concatenate([words, padding], -1)
 
 
 def _weighted_sum(words: Array, factors: Array) -> Array:

@@ -58,5 +58,4 @@ def retyped(tree: _Tree) -> _Tree:
         named = NamedSharding(mesh, PartitionSpec(), memory_kind=MEMORY_KIND)
         return jax.device_put(jax.device_put(array, named), array.sharding)
 
-    typed: _Tree = jax.tree.map(retype, tree)
-    return typed
+    return jax.tree.map(retype, tree)

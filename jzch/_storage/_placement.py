@@ -82,7 +82,7 @@ def _plan(items: tuple[tuple[str, TableConfig], ...], devices: Devices) -> Spec:
 
 def positions(segments: int, place: Place) -> np.ndarray[Any, np.dtype[np.int64]]:
     """Where each of a table's segments is stored."""
-    return np.asarray(place.position(np.arange(segments, dtype=np.int64)))
+    return place.position(np.arange(segments, dtype=np.int64))
 
 
 def shards_of_table(spec: Spec, table_index: int | None, shards: int) -> range:

@@ -114,13 +114,12 @@ class Spec:
 
 def selected_index(spec: Any, caller: str) -> int:
     """The index of the one table of a stack that a live or frozen Table stands for."""
-    selected: int | None = spec.selected
-    if selected is None:
+    if spec.selected is None:
         raise ValueError(
             f"{caller} needs one table, but got the stack of {list(spec.names)}. Ask the "
             "collection for it, as in collection.table(name)."
         )
-    return selected
+    return spec.selected
 
 
 def selected_indices(spec: Any) -> Sequence[int]:

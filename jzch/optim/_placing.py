@@ -29,5 +29,4 @@ def together(tree: _Tree) -> _Tree:
         loose = isinstance(leaf, jax.Array) and not leaf.committed
         return jax.device_put(leaf, target) if loose else leaf
 
-    placed: _Tree = jax.tree.map(place, tree)
-    return placed
+    return jax.tree.map(place, tree)
