@@ -313,6 +313,13 @@ def test_orbax_future_waits_for_the_folder(tmp_path):
     assert seen == [True]
 
 
+def test_orbax_v1_options_have_the_metadata_store():
+    store = ocp.v1.options.ArrayOptions.Saving().array_metadata_store
+    standard = ocp.type_handlers.get_type_handler(jax.Array)._array_metadata_store
+    assert store is not None
+    assert type(store) is type(standard)
+
+
 def test_pandas_gives_columns_without_series():
     frame = pytest.importorskip("pandas").DataFrame({"a": X, "b": -X})
     np.testing.assert_array_equal(list(frame._iter_column_arrays()), [X, -X])
