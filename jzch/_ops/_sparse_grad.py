@@ -75,7 +75,7 @@ class SparseGrad(metaclass=AdviceMeta):
     _spec: Spec | None = dataclasses.field(metadata={"static": True})
     _features: int = dataclasses.field(metadata={"static": True})
     # The indices of the stack's frozen tables, for which this gradient does not count as an update.
-    _resting: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
+    _frozen_tables: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
     # On a mesh, there is a source for each part.
     _sources: tuple[Source, ...] = dataclasses.field(default=(), metadata={"static": True})
 

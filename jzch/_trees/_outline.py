@@ -87,24 +87,24 @@ class Outline:
                 links, rows = node.paths["links"], node.paths.get("rows")
                 self.states[at] = StatePaths(links, rows, count, saved_name(at[start + 1 :]))
 
-    def namesakes(self, state: StatePaths) -> list[Path]:
+    def tables_named_like(self, state: StatePaths) -> list[Path]:
         """Returns the paths of the tables that this state may belong to, judging by names."""
-        return self._namesakes[state]
+        return self._tables_named_like[state]
 
     def states_for(self, table: Path) -> list[Path]:
-        """The states that have this table among their namesakes."""
+        """The states that have this table among the tables named like them."""
         return self._states_for.get(table, [])
 
     @functools.cached_property
     def _states_for(self) -> dict[Path, list[Path]]:
         found = collections.defaultdict(list)
         for at, state in self.states.items():
-            for table in self.namesakes(state):
+            for table in self.tables_named_like(state):
                 found[table].append(at)
         return found
 
     @functools.cached_property
-    def _namesakes(self) -> dict[StatePaths, list[Path]]:
+    def _tables_named_like(self) -> dict[StatePaths, list[Path]]:
         """Matches each state to the tables whose paths end in its table's name.
 
         Several tables may match. All the tables of one optimizer share the path of its parameters,

@@ -108,7 +108,7 @@ class Audit:
         rows = state.rows and self._leaves[state.rows]
         faults = {
             table: _link_fault(links, rows, self.heads(table), self._weights(table))
-            for table in self.outline.namesakes(state)
+            for table in self.outline.tables_named_like(state)
         }
         if faults and all(faults.values()):
             reasons = "; ".join(f"{self.label(table)!r}, as {why}" for table, why in faults.items())

@@ -97,7 +97,7 @@ class Pairing:
             if spec
         }
         apart = {path for at in places for path in self.outline.tables[at].values()}
-        for state in filter(self._namesakes, self.outline.states.values()):
+        for state in filter(self._tables_named_like, self.outline.states.values()):
             apart |= {state.links, state.rows or (), state.count or ()}
         sought = [split(at) for at in wanted if at not in apart]
         sought += [place for each in places.values() for place in each]
@@ -188,12 +188,12 @@ class Pairing:
     def _tags(self, home: Path) -> list[int]:
         return list(self._audit.layouts(home)[:, Layout.NAME])
 
-    def _namesakes(self, state: StatePaths) -> list[Path]:
-        return [at for at in self.outline.namesakes(state) if at in self._specs]
+    def _tables_named_like(self, state: StatePaths) -> list[Path]:
+        return [at for at in self.outline.tables_named_like(state) if at in self._specs]
 
     def _follow(self, state: StatePaths) -> None:
         """Finds the stack in `like` that a state is for, and the saved states of its tables."""
-        options = {at: self._sources(state, at) for at in self._namesakes(state)}
+        options = {at: self._sources(state, at) for at in self._tables_named_like(state)}
         ranks = {at: max(found.values())[0] for at, found in options.items() if found}
         if not options or not (ranks or self._by_name):
             return  # A state without its table is restored as plain arrays.
@@ -217,7 +217,7 @@ class Pairing:
 
     def candidates(self, state: StatePaths) -> list[Path]:
         """Returns every stack in `like` whose saved tables fit the saved version of this state."""
-        return [at for at in self._namesakes(state) if self._sources(state, at)]
+        return [at for at in self._tables_named_like(state) if self._sources(state, at)]
 
     def _sources(self, state: StatePaths, at: Path) -> dict[Path, tuple[tuple[bool, ...], Path]]:
         """Finds the saved optimizer states from which `state` could be restored for a stack.

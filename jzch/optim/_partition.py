@@ -191,7 +191,7 @@ def _without(table_indices: list[int], boxed: Any) -> Any:
             for table_index in table_indices:
                 own = jnp.where(own == table_index, -1, own)
             parts.append(part._replace(batch=part.batch._replace(table_ids=own)))
-        return dataclasses.replace(with_parts(grad, parts), _resting=tuple(table_indices))
+        return dataclasses.replace(with_parts(grad, parts), _frozen_tables=tuple(table_indices))
 
     return jax.tree.map(drop, boxed, is_leaf=is_sparse_grad)
 

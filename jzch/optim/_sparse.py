@@ -185,8 +185,8 @@ def _uncount(
     `before` is the stack's `heads` before this update, which may have been skipped or refused.
     """
     layout, since = arrays.layout, np.eye(LAYOUT_WORDS, dtype=np.uint32)[Layout.SINCE]
-    if grad._resting:  # The stack's frozen tables did not take part in this update.
-        frozen = np.isin(np.arange(layout.shape[1]), grad._resting)
+    if grad._frozen_tables:  # The stack's frozen tables did not take part in this update.
+        frozen = np.isin(np.arange(layout.shape[1]), grad._frozen_tables)
         updates = (arrays.heads - before)[:, Head.VERSION, None, None]
         layout = layout + updates * (frozen[:, None] * since)
     # This policy does not keep complete counts. Stock Orbax may have restored a `layout` that says

@@ -192,7 +192,7 @@ class Catalog:
         self._met.add(cache.key)
         self._unclaimed.discard(cache.key)
 
-    def vouch(self) -> None:
+    def claim_all(self) -> None:
         """Notes that all the store's tables belong to this run, even if some are never fetched."""
         self._met.update(self._held())
 

@@ -144,7 +144,7 @@ class Snapshot:
 
     def expect_new_tables(self) -> None:
         """Lets tables that the checkpoint lacked join the store at their first fetch."""
-        self._catalog.vouch()
+        self._catalog.claim_all()
 
     def store(self, table: Refill, blocks: Iterable[Rows | Block]) -> None:
         """Adds a table that is to be a cache. Its ids go to the store."""
