@@ -132,7 +132,8 @@ def accept_old_state(cls: Any, constructor: Callable[..., Any]) -> None:
     """
 
     def set_state(self: Any, state: dict[str, Any]) -> None:
-        vars(self).update(vars(constructor(*state.values())))
+        # `copy` brings the state of a user's subclass here too, and that has its present names.
+        vars(self).update(vars(constructor(*state.values())) if type(self) is cls else state)
 
     cls.__setstate__ = set_state
 

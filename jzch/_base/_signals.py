@@ -1,28 +1,41 @@
 """Holds back Ctrl-C, and other signals whose handlers may raise, during work that must not stop."""
 
+import _thread
 import contextlib
-import ctypes
 import functools
+import importlib
+import itertools
 import logging
+import operator
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
+# The public `signal.signal` is a Python function around this C one. A handler that it has just
+# restored could raise inside it, and the caller would lose its result.
+_set_handler: Any = importlib.import_module("_signal").signal
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM")
-_NUMBERS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+_NUMBERS = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
 
 
 class Deferral:
-    """Between `start` and `release`, signals are noted and their handlers do not run."""
+    """After `start`, signals are noted, and their handlers wait until `release` is exhausted.
+
+    `release` is an iterator that restores the handlers and sends the noted signals again, with no
+    Python code in between. Python runs handlers at calls and at the ends of loops, and unpacking is
+    neither. So if a function returns straight after `[*deferral.release]`, the handlers run in its
+    caller, once that has stored the result.
+    """
 
     def __init__(self, notice: str) -> None:
         """The first Ctrl-C logs `notice`. A signal that comes twice is handled at once."""
         self._notice: str | None = notice
-        self._handlers = contextlib.ExitStack()
-        self._waiting: list[int] = []
-        # This function of Python's C API marks a signal as pending. `signal.raise_signal` would
-        # run its handler at once.
-        self._resend = map(ctypes.pythonapi.PyErr_SetInterruptEx, self._waiting)
+        self._restores: list[Callable[[], object]] = []
+        self._waiting: list[signal.Signals] = []
+        # Unlike `signal.raise_signal`, `interrupt_main` only marks a signal as pending.
+        resends = map(_thread.interrupt_main, self._waiting)
+        self.release = itertools.chain(map(operator.call, self._restores), resends)
 
     def start(self) -> None:
         if threading.current_thread() is not threading.main_thread():
@@ -31,33 +44,20 @@ class Deferral:
             handler = signal.getsignal(number)
             # asyncio learns of a signal through a wakeup file, so it would see a resent one twice.
             if callable(handler) and getattr(handler, "__module__", "") != "asyncio.unix_events":
-                self._handlers.callback(signal.signal, number, handler)
+                self._restores.append(functools.partial(_set_handler, number, handler))
                 signal.signal(number, functools.partial(self._note, handler))
 
     def insist(self) -> None:
         """Defers every later signal, even one that comes twice."""
         self._notice = None
 
-    def release(self) -> Iterator[object]:
-        """Restores the handlers, and returns an iterator that sends the noted signals again.
-
-        Python runs handlers at calls and at the ends of loops, and unpacking is neither. So if a
-        function returns straight after `[*deferral.release()]`, the handlers run in its caller,
-        once that has stored the result.
-        """
-        try:
-            self._handlers.close()
-        except KeyboardInterrupt:  # Ctrl-C came just as its handler was restored.
-            self._waiting.append(signal.SIGINT)
-        return self._resend
-
     def _note(self, handler: Callable[..., object], number: int, frame: object) -> None:
         if number not in self._waiting:
-            self._waiting.append(number)
+            self._waiting.append(signal.Signals(number))
             if self._notice and number == signal.SIGINT:
                 logging.getLogger("jzch").warning(self._notice)
         elif self._notice:
-            self._waiting.remove(number)
+            self._waiting.remove(signal.Signals(number))
             handler(number, frame)
 
 
@@ -69,4 +69,4 @@ def deferred(notice: str) -> Iterator[None]:
         deferral.start()
         yield
     finally:
-        list(deferral.release())
+        list(deferral.release)

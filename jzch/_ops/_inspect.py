@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 import traceback
 import warnings
 from collections.abc import Mapping
@@ -33,26 +34,34 @@ _reported_drops: dict[tuple[object, ...], int] = {}
 class TableFullWarning(UserWarning):
     """A table had no row for some ids, so their gradients or vectors were lost.
 
-    The next `stats`, `items`, `checkpoint.save`, `serving.freeze` or `publish` of the table issues
-    this warning. Later calls in the process issue it again only if more ids have been dropped.
+    `stats` issues this warning whenever its figures count dropped ids. `items`, `checkpoint.save`,
+    `serving.freeze` and `publish` issue it if ids have been dropped since the last one.
     """
 
 
 def warn_of_drops(spec: Spec, heads: _heads.Words, layouts: _heads.Words) -> None:
     """Warns of each table of `spec` that has dropped ids since its last warning.
 
-    `heads` are the heads of the whole stack, and `layouts` is a row of its `layout`.
+    `heads` are the heads of the whole stack, and `layouts` is a row of its `layout`. If a filter
+    makes the warning an error, it is logged instead, since it must not cost a run its checkpoint.
     """
     for table in mark_drops_reported(spec, heads, layouts):
-        named = f", named {table.name!r}," if table.name else ""
-        policy = spec.eviction._policy if spec.eviction else Policy.KEEP
-        warnings.warn(
-            f"A table of capacity {table.capacity:,}{named} with eviction={spec.eviction} has "
-            "dropped ids, whose gradients were lost; jzch.stats counts them. If that goes on, give "
-            f"it more capacity, or {_REMEDIES.get(policy, 'smaller batches')}.",
-            TableFullWarning,
-            stacklevel=_caller_level(),
-        )
+        try:
+            _warn(spec, table)
+        except TableFullWarning as warning:
+            logging.getLogger("jzch").warning("%s", warning)
+
+
+def _warn(spec: Spec, table: TableSpec) -> None:
+    named = f", named {table.name!r}," if table.name else ""
+    policy = spec.eviction._policy if spec.eviction else Policy.KEEP
+    warnings.warn(
+        f"A table of capacity {table.capacity:,}{named} with eviction={spec.eviction} has dropped "
+        "ids, whose gradients were lost; jzch.stats counts them. If that goes on, give it more "
+        f"capacity, or {_REMEDIES.get(policy, 'smaller batches')}.",
+        TableFullWarning,
+        stacklevel=_caller_level(),
+    )
 
 
 def mark_drops_reported(spec: Spec, heads: _heads.Words, layouts: _heads.Words) -> list[TableSpec]:
@@ -170,7 +179,11 @@ class _Stack:
         table: Any = selecting(self.table, table_index)
         figures = _stats(table, self._heads[_own_segments(table, self._layouts)], since)
         if figures.dropped:
-            warn_of_drops(table._spec, self._heads, self._layouts)
+            mark_drops_reported(table._spec, self._heads, self._layouts)
+            dropped = _heads.counter(self._heads, "dropped")
+            for index in selected_indices(table._spec):
+                if dropped[_heads.home(self._layouts, index)].any():
+                    _warn(table._spec, table._spec.tables[index])
         return figures
 
 

@@ -116,7 +116,7 @@ def load(platform: str) -> ctypes.CDLL:
         raise (NotImplementedError if platform == "cuda" else ImportError)(how_to_build(platform))
     library = _open(path)
     _check_version((library.jzch_ffi_major(), library.jzch_ffi_minor()))
-    for target in _TARGETS + [_SEARCH] * hasattr(library, _SEARCH):
+    for target in [*_TARGETS, _SEARCH] if hasattr(library, _SEARCH) else _TARGETS:
         stages = {"execute": jax.ffi.pycapsule(library[target])}
         if target != "jzch_hold":  # It launches nothing.
             stages["initialize"] = jax.ffi.pycapsule(library.jzch_initialize)

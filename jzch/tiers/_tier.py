@@ -121,7 +121,7 @@ class Tier:
                 self._counts[name] += count
             return targets.updated(results)
         finally:
-            _ = [*deferral.release()]
+            _ = [*deferral.release]
 
     def read(self, table: Any, ids: Any) -> Any:
         """The read-only form of `fetch`: it changes neither the cache nor the store.

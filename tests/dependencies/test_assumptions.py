@@ -6,6 +6,8 @@ CONTRIBUTING.md lists them, with the code to mend when one fails.
 import contextlib
 import json
 import re
+import signal
+import sys
 import weakref
 
 import jax
@@ -20,7 +22,7 @@ from jax.sharding import Mesh, NamedSharding
 from support import ROOT
 
 import jzch
-from jzch._base import _mesh, _moves
+from jzch._base import _mesh, _moves, _signals
 from jzch._grad import _jaxprs
 from jzch._grad._jaxprs import Effect
 from jzch._in_place import _hlo
@@ -318,6 +320,18 @@ def test_orbax_v1_options_have_the_metadata_store():
     standard = ocp.type_handlers.get_type_handler(jax.Array)._array_metadata_store
     assert store is not None
     assert type(store) is type(standard)
+
+
+def test_python_restores_handlers_without_running_python_code():
+    deferral, before, calls = _signals.Deferral(""), signal.getsignal(signal.SIGINT), []
+    deferral.start()
+    assert signal.getsignal(signal.SIGINT) is not before
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
+    try:
+        _ = [*deferral.release]
+    finally:
+        sys.setprofile(None)
+    assert (calls, signal.getsignal(signal.SIGINT)) == ([], before)
 
 
 def test_pandas_gives_columns_without_series():

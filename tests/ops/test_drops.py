@@ -38,7 +38,7 @@ def warnings_of(call, *arguments, **keywords):
 
 
 @each_backend
-def test_the_next_host_call_warns_and_no_later_one(backend, tmp_path):
+def test_the_next_host_call_warns_and_later_only_stats(backend, tmp_path):
     table, state = full()
     with jzch.serving.Publisher(tmp_path / "versions") as publisher:
         calls = [
@@ -55,14 +55,26 @@ def test_the_next_host_call_warns_and_no_later_one(backend, tmp_path):
             assert "more capacity, or an eviction policy" in str(warning.message)
             assert warning.filename == __file__
             table, state = touch(table, state, 0)  # These ids have rows.
-            assert not warnings_of(call, table) + warnings_of(later, table)
+            for each in (call, later):
+                assert len(warnings_of(each, table)) == (each is jzch.stats)
     assert jzch.stats(table).dropped == BATCH * len(calls)
 
 
 def test_each_table_has_its_own_warning():
     tables = {name: touch(*full(seed), 100)[0] for seed, name in enumerate("ab")}
     assert len(warnings_of(jzch.stats, tables)) == 2
-    assert not warnings_of(jzch.stats, tables)
+    assert not warnings_of(jzch.serving.freeze, tables)
+
+
+def test_a_filter_that_makes_it_an_error_stops_stats_but_not_a_save(tmp_path, caplog):
+    table = touch(*full(), 100)[0]
+    with warnings.catch_warnings(action="error", category=jzch.TableFullWarning):
+        jzch.checkpoint.save(tmp_path / "saved", {"t": table})
+        with pytest.raises(jzch.TableFullWarning):
+            jzch.stats(table)
+    assert "has dropped ids" in caplog.text
+    restored = jzch.checkpoint.restore(tmp_path / "saved", {"t": full()[0]})["t"]
+    assert jzch.stats(restored).dropped == BATCH
 
 
 def test_a_stack_names_the_table_that_dropped_ids(tmp_path):
@@ -74,13 +86,13 @@ def test_a_stack_names_the_table_that_dropped_ids(tmp_path):
     assert not warnings_of(jzch.items, module.table(params, "a"))
     (warning,) = warnings_of(jzch.checkpoint.save, tmp_path / "saved", params)
     assert "named 'b'" in str(warning.message)
-    assert not warnings_of(jzch.stats, params)
+    assert not warnings_of(jzch.serving.freeze, params)
 
 
 def test_drops_that_an_insert_warned_of_are_not_reported_again():
     with pytest.warns(jzch.TableFullWarning, match="insert dropped 8 ids"):
         table = jzch.insert(full()[0], jzch.ids(range(100, 100 + BATCH)), ONES)
-    assert not warnings_of(jzch.stats, table)
+    assert not warnings_of(jzch.items, table)
 
 
 @pytest.mark.native
