@@ -30,8 +30,8 @@ JZCH_EXPORT void jzch_bag_sums(const uint32_t* words, const int32_t* lengths, in
 
 // Writes each entry's relative bag id, which is its bag minus the ramp of _bag_arrays.py. The ramp
 // rises by `rise` after every `run` entries. Entries after the last bag get the bag number `bags`.
-JZCH_EXPORT void jzch_drift(const int32_t* lengths, int64_t bags, int64_t size, int64_t run,
-                            int64_t rise, int32_t* relative_bag_ids) {
+JZCH_EXPORT void jzch_relative_bag_ids(const int32_t* lengths, int64_t bags, int64_t size,
+                                       int64_t run, int64_t rise, int32_t* relative_bag_ids) {
   int64_t bag = 0;
   int64_t ramp = 0;
   int64_t bag_end = bags > 0 ? lengths[0] : size;

@@ -19,7 +19,7 @@ _ID_TYPES = {np.dtype(name): code for name, code in {"i8": 0, "u8": 0, "i4": 1, 
 # Each C function's result type, followed by its argument types.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "jzch_split_ids": (None, c_void_p, c_int64, c_void_p, c_void_p),
-    "jzch_drift": (None, c_void_p, *[c_int64] * 4, c_void_p),
+    "jzch_relative_bag_ids": (None, c_void_p, *[c_int64] * 4, c_void_p),
     "jzch_lengths_fit": (c_bool, c_void_p, c_int64, c_int64),
     "jzch_bag_sums": (None, c_void_p, c_void_p, c_int64, c_void_p),
     "jzch_pack_batch": (None, c_void_p, *[c_int64] * 6, c_void_p),
@@ -93,7 +93,9 @@ def relative_bag_ids(
         bag_ids = np.searchsorted(np.cumsum(lengths), entries, side="right")
         return (bag_ids - entries // run * rise).astype(np.int32)
     result = aligned((size,), np.int32)
-    library.jzch_drift(lengths.ctypes.data, len(lengths), size, run, rise, address_of(result))
+    library.jzch_relative_bag_ids(
+        lengths.ctypes.data, len(lengths), size, run, rise, address_of(result)
+    )
     return result
 
 
