@@ -22,6 +22,7 @@ from jzch._storage._policies import Init
 from jzch._storage._records import Columns, Keys
 from jzch.serving import _model, _settings, _tensors
 from jzch.serving._model import Model, Route
+from jzch.serving._plan import Bound
 from jzch.serving._settings import Settings
 from jzch.serving._source import storage_named
 from jzch.serving._stack import Stack, TableSettings
@@ -168,9 +169,11 @@ def _none(coding: Coding) -> Words:
 def _described(entry: TableEntry) -> dict[str, Any]:
     coding = entry.stack.coding
     tables: list[dict[str, Any]] = []
-    for (name, seed, init), delta in zip(entry.stack.tables, entry.deltas, strict=True):
+    for (name, seed, init, bound), delta in zip(entry.stack.tables, entry.deltas, strict=True):
         start = [init._kind.name.lower(), init._offset, init._scale]
         tables.append({"name": name, "seed": f"{seed:016x}", "init": start})
+        if bound is not None:
+            tables[-1]["bound"] = bound._asdict()
         if delta.digest is not None:
             tables[-1] |= {"size": delta.digest.size, "digest": f"{delta.digest.total:016x}"}
     return {
@@ -190,7 +193,8 @@ def _table_entry(fields: Mapping[str, Any], groups: Mapping[str, dict[str, Any]]
     for n, table in enumerate(fields["members"]):
         kind, *spread = table["init"]
         init = Init(Distribution[kind.upper()], *map(_float32, spread))
-        tables.append(TableSettings(str(table["name"]), int(table["seed"], 16) % 2**64, init))
+        seed, bound = int(table["seed"], 16) % 2**64, _bound(table.get("bound"))
+        tables.append(TableSettings(str(table["name"]), seed, init, bound))
         digest = Digest(table["size"], int(table["digest"], 16)) if "digest" in table else None
         columns, likes = groups[f"{i}.{n}"], _records.columns_of(coding, _none(coding))
         removed = columns.pop("removed", np.zeros(0, np.uint64))
@@ -205,6 +209,12 @@ def _table_entry(fields: Mapping[str, Any], groups: Mapping[str, dict[str, Any]]
     if not tables or len({table.name for table in tables}) < len(tables):
         raise ValueError("a stack has no table, or two of one name")
     return TableEntry(Stack(coding, tuple(tables), bool(fields["portable"])), deltas)
+
+
+def _bound(fields: Mapping[str, Any] | None) -> Bound | None:
+    if fields is None:
+        return None
+    return Bound._make(_checks.integer(name, fields[name], 1, 2**31) for name in Bound._fields)
 
 
 def _float32(value: Any) -> float:

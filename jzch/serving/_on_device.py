@@ -21,7 +21,8 @@ from jzch._inputs._padding import padded, round_up
 from jzch._ops import _stream
 from jzch._storage._heads import Numbers, Words
 from jzch._storage._records import Keys
-from jzch.serving._shard import Delta, Plan, Shard, TableChange, buckets_of
+from jzch.serving._plan import Plan
+from jzch.serving._shard import Delta, Shard, TableChange, buckets_of
 
 _NO_ROW = 2**31 - 1  # The padding for lists of rows. It is past the end of every shard.
 
@@ -73,7 +74,7 @@ class DeviceShard(Shard):
             for device, (records, index) in self._copies.items():
                 records = _next_records(records, delta, plan, device)
                 if delta.sources is not None or plan != self.plan:
-                    tables = self._seeds, made.starts[1:], np.array(plan.firsts(), np.uint64)
+                    tables = self._seeds, made.starts[1:], np.array(plan.firsts, np.uint64)
                     on_device = jax.device_put(tables, device)
                     index = _index(plan.shards, plan.buckets, records, *on_device)
                 made._copies[device] = _Arrays(records, index)
@@ -159,5 +160,6 @@ def _index(
     entries = np.arange(BUCKET_ENTRIES, dtype=np.int32)
     tags = jnp.maximum(hashes.astype(np.uint8), 1).at[starts[:, None] + entries].get(mode="clip")
     tags = jnp.where(entries < counts[:, None], tags, 0).reshape(length, -1, 4)
+    starts = jnp.where(jnp.arange(length, dtype=np.uint64) <= firsts[-1], starts, 0)
     words = lax.bitcast_convert_type(tags, np.uint32), starts.astype(np.uint32)[:, None]
     return jnp.concatenate(words, axis=1)[None]

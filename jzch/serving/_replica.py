@@ -1,23 +1,29 @@
 """Follows a publisher's folder."""
 
+import contextlib
+import math
 import os
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jzch._base import _checks
 from jzch._base._contract import Coding
 from jzch._base._files import local_path
 from jzch._storage._records import ids_of
 from jzch.serving import _entries, _model, _tensors
 from jzch.serving._entries import Digest, TableDelta, TableEntry
 from jzch.serving._model import Template
+from jzch.serving._plan import Room
 from jzch.serving._settings import Settings
 from jzch.serving._shard import HostShard
 from jzch.serving._stack import Edits, FrozenShards
 from jzch.serving._target import RestoreTarget
-from jzch.serving._versions import Latest, Versions
+from jzch.serving._versions import LAST_VERSION, Latest, Versions
+from jzch.serving._warming import Warmer
 
 
 class _Followed(NamedTuple):
@@ -32,12 +38,24 @@ class _Parsed(NamedTuple):
     entries: list[Any]
     settings: Settings
     is_full: bool
+    published_at: float  # In seconds since 1970, or NaN if the file does not say.
 
 
 class _Served(NamedTuple):
     latest: Latest
     tables: dict[int, _Followed]
     params: Any
+    published_at: float
+    sizes: dict[str, int]
+
+
+class _Refresh(NamedTuple):
+    """How a call of `refresh` went. `failures` counts the calls in a row that have raised."""
+
+    ended_at: float = math.nan
+    seconds: float = math.nan
+    failures: int = 0
+    error: str | None = None
 
 
 class Replica:
@@ -46,6 +64,13 @@ class Replica:
     Args:
         folder: The folder that a `Publisher` writes. A replica only reads it.
         like: A model of the same structure, as in `load`. The replica does not keep its arrays.
+        reserve: Whether each table has rows for all the ids that the trainer's can hold, so that
+            its shapes stay the same for as long as the trainer's capacities and mesh do. On the
+            CPU, rows without an id take no memory. Otherwise a table has an eighth more rows than
+            ids, and changes shape when it outgrows them.
+        warm: A function that compiles the server's programs for a model. `refresh` calls it with
+            the first version, and with any whose shapes or settings are new, before `params` gives
+            that version. If it raises, so does `refresh`, and the replica is unchanged.
 
     Examples:
         >>> table = jzch.Table.create(100, 2)
@@ -59,7 +84,16 @@ class Replica:
         [[3. 4.]]
     """
 
-    def __init__(self, folder: str | os.PathLike[str], like: Any = None) -> None:
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        like: Any = None,
+        reserve: bool = False,
+        *,
+        warm: Callable[[Any], object] | None = None,
+    ) -> None:
+        self._room = Room.RESERVED if _checks.flag("reserve", reserve) else Room.SPARE
+        self._warmer = Warmer(warm)
         self._versions = Versions(local_path(folder, "jzch.serving"))
         self._like = None if like is None else Template(like, "jzch.serving.Replica")
         shardings = self._like.shardings if self._like else ()
@@ -70,6 +104,7 @@ class Replica:
             )
         self._served: _Served | None = None
         self._refreshing = threading.Lock()
+        self._last_refresh = _Refresh()
 
     @property
     def version(self) -> int:
@@ -89,48 +124,102 @@ class Replica:
             )
         return self._served.params
 
-    def refresh(self) -> int:
-        """Moves to the latest version, and returns its number. Other threads can go on serving.
+    @property
+    def last_error(self) -> str | None:
+        """The message of the error that the last `refresh` raised, or None if it raised none."""
+        return self._last_refresh.error
+
+    def stats(self) -> dict[str, float]:
+        """Returns a flat dict of numbers for a logger. A number that is unknown is NaN.
+
+        It reads the folder's `latest.json`, and never waits for a `refresh` or for a device.
+
+        Returns:
+            `version`; `age_seconds`, since that version was published; `versions_behind` the
+            folder's latest; `refresh_seconds`, which the last `refresh` took, and
+            `seconds_since_refresh`; `refresh_errors`, the number of calls in a row that have
+            raised; and for each table `size/NAME`, the number of its ids.
+        """
+        served, last, behind = self._served, self._last_refresh, math.nan
+        version = served.latest.version if served else 0
+        with contextlib.suppress(ValueError, OSError):
+            latest = self._latest(served)
+            behind = latest.version - version if latest else 0
+        return {
+            "version": version,
+            "age_seconds": time.time() - served.published_at if served else math.nan,
+            "versions_behind": behind,
+            "refresh_seconds": last.seconds,
+            "seconds_since_refresh": time.monotonic() - last.ended_at,
+            "refresh_errors": last.failures,
+            **{f"size/{name}": size for name, size in (served.sizes if served else {}).items()},
+        }
+
+    def refresh(self, version: int | None = None) -> int:
+        """Moves to a version, and returns its number. Other threads can go on serving.
+
+        Args:
+            version: A version that the folder keeps, older or newer than the replica's. None means
+                the latest, also after a rollback. To stay at a version, pass it in every call. The
+                replica's own version is accepted even after the folder has dropped it.
 
         Raises:
+            ValueError: The folder does not have `version`. The error lists the versions it has.
             ValueError, OSError: A file is damaged, foreign or missing. The replica is unchanged,
                 and catches up once there is a newer full snapshot.
         """
-        with self._refreshing:
-            try:
-                self._follow()
-            except (ValueError, OSError) as error:
-                error.add_note(f"The replica stays at version {self.version}.")
-                raise
+        if version is not None:
+            version = _checks.integer("version", version, 1, LAST_VERSION)
+        with self._refreshing, self._recording():
+            self._follow(version)
             return self.version
 
-    def _follow(self) -> None:
-        latest = self._latest()
-        while latest is not None:
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[None]:
+        """Records how a refresh went, for `stats`."""
+        start, failures, message = time.monotonic(), 0, None
+        try:
+            yield
+        except BaseException as error:
+            failures, message = self._last_refresh.failures + 1, f"{type(error).__name__}: {error}"
+            error.add_note(f"The replica stays at version {self.version}.")
+            raise
+        finally:
+            end = time.monotonic()
+            self._last_refresh = _Refresh(end, end - start, failures, message)
+
+    def _follow(self, version: int | None) -> None:
+        latest = self._latest(self._served)
+        while version != self.version:
+            if (
+                goal := latest if version is None else self._versions.find(latest, version)
+            ) is None:
+                return
             try:
-                history = self._history(latest)
+                history = self._history(goal)
             except FileNotFoundError:  # A new full snapshot may have just deleted the file.
-                before, latest = latest, self._latest()
+                before, latest = latest, self._latest(self._served)
                 if latest == before:
                     raise
             else:
-                self._served = self._applied(latest, history) if history else self._served
+                self._served = self._applied(goal, history) if history else self._served
                 return
 
-    def _latest(self) -> Latest | None:
+    def _latest(self, served: _Served | None) -> Latest | None:
+        """Reads `latest.json`, and checks that it continues the history of `served`."""
         latest, folder = self._versions.latest(), self._versions.folder
-        if self._served is None:
+        if served is None:
             return latest
         if latest is None:
             raise FileNotFoundError(f"{folder} has been emptied.")
-        if latest.stream != self._served.latest.stream:
+        if latest.stream != served.latest.stream:
             raise ValueError(
                 f"{folder} now has the versions of another stream, as when it is emptied and used "
                 "again. To follow that one, make a new Replica."
             )
-        if latest.version < self.version:
+        if latest.version < served.latest.version:
             raise ValueError(f"{folder} has gone back to version {latest.version}.")
-        if latest.version == self.version and latest != self._served.latest:
+        if latest.version == served.latest.version and latest.checksum != served.latest.checksum:
             raise ValueError(f"{folder} now has another version {latest.version}.")
         return latest
 
@@ -143,11 +232,14 @@ class Replica:
         for file in self._versions.chain(latest, self._served and self._served.latest.checksum):
             routes, entries, settings = _entries.parsed(file)
             entries = [e if isinstance(e, TableEntry) or not history else None for e in entries]
-            history.append(_Parsed(routes, entries, settings, file.header["parent"] is None))
+            with _tensors.parsing(file.path):
+                published_at = file.header.get("time_ms", math.nan) / 1000
+            is_full = file.header["parent"] is None
+            history.append(_Parsed(routes, entries, settings, is_full, published_at))
         return history
 
     def _applied(self, latest: Latest, history: list[_Parsed]) -> _Served:
-        routes, entries, settings, _ = history[0]
+        routes, entries, settings, _, published_at = history[0]
         target, before = RestoreTarget(routes, entries, self._like), self._served
         full = history.pop().entries if history[-1].is_full else None
         last = before.tables if before else {}
@@ -161,7 +253,7 @@ class Replica:
                     table = last[i]
                 else:
                     after = last[i].shards if i in last else None
-                    table = _counted(target.made(i, full[i], roomy=True, after=after))
+                    table = _counted(target.made(i, full[i], self._room, after))
                 if history:
                     table = _edited(table, [each.entries[i] for each in history])
             if table.digests != [delta.digest for delta in entry.deltas]:
@@ -171,7 +263,9 @@ class Replica:
                 )
             tables[i] = table._replace(shards=table.shards.for_serving())
             leaves.append(tables[i].shards)
-        return _Served(latest, tables, target.filled(leaves, settings))
+        params = target.filled(leaves, settings)
+        self._warmer.prepare(params)
+        return _Served(latest, tables, params)
 
 
 def _counted(shards: FrozenShards[HostShard]) -> _Followed:

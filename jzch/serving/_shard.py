@@ -1,7 +1,6 @@
 """Orders the ids of one shard of a frozen table, and builds its versions on the host."""
 
 import abc
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -15,35 +14,11 @@ from jzch._base._buffers import aligned
 from jzch._storage._heads import Numbers, Words
 from jzch._storage._records import Keys
 from jzch.serving._buffer_pool import PooledBuffer, copying
+from jzch.serving._plan import Plan
 
-IDS_PER_BUCKET = 4
 _TAGS = _format.BUCKET_ENTRIES
 _TAG_MASKS = (np.tri(_TAGS + 1, _TAGS, -1, np.uint8) * np.uint8(255)).view(np.uint32)
 _IN_CACHE = 1 << 15  # How many hashes are processed at once, to stay in the CPU's cache.
-
-
-class Plan(NamedTuple):
-    """The geometry that all shards of a stack share, so that one device can read several shards.
-
-    Attributes:
-        sizes: How many ids each table has, over all shards.
-    """
-
-    shards: int
-    rows: int
-    words: int
-    sizes: tuple[int, ...]
-
-    def firsts(self) -> list[int]:
-        """Each table's first bucket, followed by the end of the last table's buckets."""
-        buckets, total = self.rows // IDS_PER_BUCKET, max(sum(self.sizes), 1)
-        befores = itertools.accumulate(self.sizes, initial=0)
-        return [before * buckets // total + n for n, before in enumerate(befores)]
-
-    @property
-    def buckets(self) -> int:
-        """The length of the index, which depends on the rows and the number of tables alone."""
-        return self.rows // IDS_PER_BUCKET + len(self.sizes) + 1
 
 
 class TableChange(NamedTuple):
@@ -193,9 +168,9 @@ class HostShard(Shard):
 
     def index(self) -> Words:
         if self._index is None:
-            plan, firsts = self.plan, self.plan.firsts()
+            plan, firsts = self.plan, self.plan.firsts
             index = aligned((plan.buckets, _format.FROZEN_BUCKET_WORDS), np.uint32, zeros=True)
-            index[firsts[-1] :, _TAGS // 4] = self.starts[-1]
+            index[firsts[-1], _TAGS // 4] = self.starts[-1]
             for table_index, hashes in enumerate(self.hashes):
                 own = index[firsts[table_index] : firsts[table_index + 1]]
                 _fill_buckets(hashes, plan.shards, self.starts[table_index], own)
@@ -206,11 +181,6 @@ class HostShard(Shard):
 def buckets_of(hashes: Any, shards: Any, buckets: Any) -> Any:
     """Which of its table's buckets each hash picks, as `BucketPlaceOf` in C++. All are uint64."""
     return ((hashes >> 32) * shards & 0xFFFFFFFF) * buckets >> 32
-
-
-def least_hashes(shards: int) -> Keys:
-    """The lowest hash of each shard. A hash belongs to shard `(hash >> 32) * shards >> 32`."""
-    return ((np.arange(shards, dtype=np.uint64) << 32) + (shards - 1)) // shards << 32
 
 
 def _fill_buckets(hashes: Keys, shards: int, start: int, index: Words) -> None:

@@ -10,7 +10,7 @@ import numpy.typing as npt
 from jzch import _trees
 from jzch._base import _checks, _hosts
 from jzch._base._contract import Coding, TableAndState
-from jzch._base._format import Storage
+from jzch._base._format import Layout, Storage
 from jzch._ops import _stream
 from jzch._ops._inspect import warn_of_drops
 from jzch._ops._rows import Rows
@@ -22,6 +22,7 @@ from jzch._storage._spec import selected_indices
 from jzch._storage._table import Table, arrays_of
 from jzch.serving import _encoder, _model
 from jzch.serving._encoding import FAULT_WORD, TOO_LARGE
+from jzch.serving._plan import Bound
 from jzch.serving._stack import Stack, TableSettings
 from jzch.tiers._snapshot import Snapshot
 
@@ -62,6 +63,9 @@ class FreezeSource:
             _frozen.check_intact(table)
         names = spec.names
         tables = tuple(TableSettings.of(names[n], words[n]) for n in self.numbers)
+        if isinstance(table, Table):
+            bounds = (Bound(int(words[n, Layout.SEGMENTS]), table._spec.rows) for n in self.numbers)
+            tables = tuple(each._replace(bound=b) for each, b in zip(tables, bounds, strict=True))
         coding = Coding(storage, table.features, table.dtype == jnp.bfloat16)
         self.stack = Stack(coding, tables, isinstance(table, FrozenTable) and table._spec.portable)
 

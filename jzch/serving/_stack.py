@@ -20,18 +20,24 @@ from jzch._storage._policies import Init
 from jzch._storage._records import Keys
 from jzch._storage._spec import tag_of
 from jzch.serving._on_device import DeviceShard
-from jzch.serving._shard import HostShard, Plan, Shard, TableChange, least_hashes
+from jzch.serving._plan import Bound, Plan, Room, least_hashes, planned
+from jzch.serving._shard import HostShard, Shard, TableChange
 
 _SPREAD = slice(Layout.INIT_OFFSET, Layout.INIT_SCALE + 1)
 _S = TypeVar("_S", bound=Shard)
 
 
 class TableSettings(NamedTuple):
-    """One table's name, the seed that hashes its ids, and the initializer for unseen ids."""
+    """One table's name, the seed that hashes its ids, and the initializer for unseen ids.
+
+    Attributes:
+        bound: The limit on the ids of the live table that it comes from, if that is known.
+    """
 
     name: str
     seed: int
     init: Init
+    bound: Bound | None = None
 
     @classmethod
     def of(cls, name: str, words: Words) -> "TableSettings":
@@ -69,8 +75,8 @@ class Edits(NamedTuple):
 class FrozenShards(Generic[_S]):
     """This process's shards of a frozen table, which all have the same number of rows."""
 
-    def __init__(self, stack: Stack, sharding: Any, shards: dict[int, _S], roomy: bool) -> None:
-        self.stack, self._sharding, self._shards, self._roomy = stack, sharding, shards, roomy
+    def __init__(self, stack: Stack, sharding: Any, shards: dict[int, _S], room: Room) -> None:
+        self.stack, self._sharding, self._shards, self._room = stack, sharding, shards, room
         self._plan = next(iter(shards.values())).plan
         self._shard_count = self._plan.shards
 
@@ -81,7 +87,7 @@ class FrozenShards(Generic[_S]):
         ids: Iterable[tuple[int, Keys]],
         records: Iterable[tuple[int, Words]],
         sharding: Sharding | None,
-        roomy: bool = False,
+        room: Room = Room.NONE,
         after: "FrozenShards[Any] | None" = None,
     ) -> "FrozenShards[HostShard]":
         """Builds the shards by reading all of `ids`, and then all of `records`.
@@ -89,11 +95,11 @@ class FrozenShards(Generic[_S]):
         Both yield pairs of a table index and a block.
 
         Args:
-            roomy: Whether to leave spare rows, so that later versions can have the same shapes.
+            room: How many spare rows to leave, so that later versions can have the same shapes.
             after: The previous version, whose shapes are kept if possible.
         """
         hashes = ((n, np.sort(stack.tables[n].hashes(block))) for n, block in ids)
-        made = cls.empty(stack, hashes, sharding, roomy, after)
+        made = cls.empty(stack, hashes, sharding, room, after)
         for n, some in records:
             for shard, own, order in made._routed(n, _records.ids_of(some)):
                 made._shards[shard].put(n, own, some.take(order, axis=0))
@@ -105,7 +111,7 @@ class FrozenShards(Generic[_S]):
         stack: Stack,
         sorted_blocks: Iterable[tuple[int, Keys]],
         sharding: Sharding | None,
-        roomy: bool = False,
+        room: Room = Room.NONE,
         after: "FrozenShards[Any] | None" = None,
     ) -> "FrozenShards[HostShard]":
         """Like `make`, but from sorted blocks of hashes. The caller fills in the records."""
@@ -120,12 +126,12 @@ class FrozenShards(Generic[_S]):
                 sizes[n, table_index] += run.stop - run.start
                 if n in blocks:
                     blocks[n][table_index].append(hashes[run].copy())
-        plan, shards = _planned(stack, sizes, roomy, after._plan.rows if after else 0), {}
+        plan, shards = _planned(stack, sizes, room, after._plan if after else None), {}
         for n in local:
             own = list(map(_distinct, blocks.pop(n)))
             last = after._shards.get(n) if after else None
             shards[n] = HostShard(np.concatenate(own), list(map(len, own)), plan, last)
-        return FrozenShards(stack, sharding, shards, roomy)
+        return FrozenShards(stack, sharding, shards, room)
 
     def runs(self) -> Iterator[tuple[_S, list[slice]]]:
         """Yields each shard, with a slice for each table that locates the shard's ids.
@@ -177,9 +183,9 @@ class FrozenShards(Generic[_S]):
             lost.append(
                 np.concatenate([s.replaced(changes[n][-1]) for n, s in self._shards.items()])
             )
-        plan = _planned(self.stack, sizes, self._roomy, self._plan.rows)
+        plan = _planned(self.stack, sizes, self._room, self._plan)
         shards = {n: shard.changed(changes[n], plan) for n, shard in self._shards.items()}
-        return FrozenShards(self.stack, self._sharding, shards, self._roomy), lost
+        return FrozenShards(self.stack, self._sharding, shards, self._room), lost
 
     def for_serving(self) -> "FrozenShards[Any]":
         """Moves the shards to their accelerators, if any. Later versions are then built there."""
@@ -191,7 +197,7 @@ class FrozenShards(Generic[_S]):
             n: DeviceShard.of(shard, [device for device in homes if homes[device] == n], seeds)
             for n, shard in self._shards.items()
         }
-        return FrozenShards(self.stack, self._sharding, moved, self._roomy)
+        return FrozenShards(self.stack, self._sharding, moved, self._room)
 
     def table(self, records: jax.Array | None = None) -> FrozenTable:
         """Returns the FrozenTable. On a CPU device, it shares the shards' host memory.
@@ -221,7 +227,7 @@ class FrozenShards(Generic[_S]):
         return FrozenTable(records, index, layout, spec)
 
     def _layout(self, shard: int) -> Words:
-        firsts = self._plan.firsts()
+        firsts = self._plan.firsts
         layout = np.stack([table.words() for table in self.stack.tables])
         layout[:, FrozenLayout.BUCKETS] = np.diff(firsts)
         layout[:, FrozenLayout.FIRST] = firsts[:-1]
@@ -269,21 +275,5 @@ def _distinct(blocks: list[Keys]) -> Keys:
     return hashes
 
 
-def _planned(stack: Stack, sizes: Numbers, roomy: bool, rows: int) -> Plan:
-    """Plans the shards for `sizes`, the counts of ids as [shards, tables].
-
-    The plan keeps `rows` rows in each shard, unless that is too few or far too many.
-    """
-    needed = int(sizes.sum(axis=1).max())
-    if not max(needed, 1) <= rows <= 2 * _room(needed, roomy):
-        rows = _room(needed, roomy)
-    return Plan(len(sizes), rows, stack.coding.words, tuple(sizes.sum(axis=0).tolist()))
-
-
-def _room(ids: int, roomy: bool) -> int:
-    if ids > _format.MAX_ROWS_ON_DEVICE:
-        raise ValueError(
-            f"A frozen table would have {ids:,} ids on a device, but one holds at most "
-            f"{_format.MAX_ROWS_ON_DEVICE:,}. Split it over more devices."
-        )
-    return min(ids + ids // 8 + 64, _format.MAX_ROWS_ON_DEVICE) if roomy else max(ids, 1)
+def _planned(stack: Stack, sizes: Numbers, room: Room, last: Plan | None) -> Plan:
+    return planned(sizes, stack.coding.words, [table.bound for table in stack.tables], room, last)

@@ -11,6 +11,7 @@ from jzch._storage._spec import selected_indices
 from jzch.serving import _model, _settings
 from jzch.serving._entries import Dense, TableEntry
 from jzch.serving._model import Route, Template
+from jzch.serving._plan import Room
 from jzch.serving._settings import Settings
 from jzch.serving._stack import FrozenShards
 
@@ -42,7 +43,7 @@ class RestoreTarget:
                 raise ValueError(f"{name!r} was saved as {has}, but `like` has {wants}.")
 
     def made(
-        self, i: int, entry: Any, roomy: bool = False, after: FrozenShards[Any] | None = None
+        self, i: int, entry: Any, room: Room = Room.NONE, after: FrozenShards[Any] | None = None
     ) -> Any:
         """Builds leaf `i` from its entry in a full snapshot. A table stays on the host for now."""
         like, sharding = self._likes[i], self._shardings[i]
@@ -52,7 +53,7 @@ class RestoreTarget:
                 stack = stack._replace(portable=True)
             ids = ((n, delta.columns["ids"]) for n, delta in deltas)
             records = ((n, b) for n, delta in deltas for b in delta.records(stack.coding))
-            return FrozenShards.make(stack, ids, records, sharding, roomy, after)
+            return FrozenShards.make(stack, ids, records, sharding, room, after)
         if not isinstance(entry, Dense):
             return entry
         if entry.on_host or jax.dtypes.canonicalize_dtype(entry.array.dtype) != entry.array.dtype:
