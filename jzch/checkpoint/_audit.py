@@ -11,7 +11,7 @@ from jzch._base._format import Head, Layout, Link
 from jzch._storage import _config, _create, _heads
 from jzch._storage._heads import Words
 from jzch._trees import Outline, Path
-from jzch.checkpoint._naming import Labels
+from jzch._trees._table_names import Labels
 
 
 class Audit:

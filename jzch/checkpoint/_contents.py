@@ -13,8 +13,8 @@ import numpy as np
 from jzch._base._format import Layout, Link
 from jzch._storage import _geometry, _heads
 from jzch._storage._spec import tag_of
-from jzch._trees import Path, endings
-from jzch.checkpoint import _naming, _places
+from jzch._trees import Path, _table_names, endings
+from jzch.checkpoint import _places
 from jzch.checkpoint._audit import Audit, rule_name
 from jzch.checkpoint._stored import Opened, Stored
 
@@ -53,7 +53,7 @@ class SavedTableRef(NamedTuple):
 
     @property
     def name(self) -> str:
-        return _naming.name_of(self.at, self.table_name)
+        return _table_names.name_of(self.at, self.table_name)
 
 
 def describe(path: str | os.PathLike[str], *, names: Iterable[str] = ()) -> dict[str, TableInfo]:

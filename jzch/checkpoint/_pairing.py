@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from jzch._base._format import Layout
-from jzch._trees import Outline, Path, StatePaths, Unpacked, bare, split
-from jzch.checkpoint import _contents, _naming
+from jzch._trees import Outline, Path, StatePaths, Unpacked, _table_names, bare, split
+from jzch.checkpoint import _contents
 from jzch.checkpoint._audit import Audit
 from jzch.checkpoint._contents import SavedTableRef
 from jzch.checkpoint._match import Finder
@@ -92,7 +92,9 @@ class Pairing:
         named = self._renamed(rename)
         self._finder = Finder(self._paths.keys() | named.keys())
         places = {
-            at: [(*_naming.place_of(at, table_spec.name), _TABLE) for table_spec in spec.tables]
+            at: [
+                (*_table_names.place_of(at, table_spec.name), _TABLE) for table_spec in spec.tables
+            ]
             for at, spec in self._specs.items()
             if spec
         }
@@ -109,14 +111,14 @@ class Pairing:
         for at, spec in self._specs.items():
             if spec is None:
                 self.tables[at] = self._stack_at(at)
-                if rename or (_naming.is_stack(at) and not any(self.tables[at])):
+                if rename or (_table_names.is_stack(at) and not any(self.tables[at])):
                     raise ValueError(
                         "Pure arrays do not name their tables, so these cannot be found by name. "
                         f"Pass NNX state with its variables as `like`. {self.listing}"
                     )
             else:
                 self.tables[at] = [named.get(fit.found.get(place, ())) for place in places[at]]
-            names = [_naming.name_of(at, n) for n in spec.names] if spec else [self._label(at)]
+            names = [_table_names.name_of(at, n) for n in spec.names] if spec else [self._label(at)]
             pairs = zip(names, self.tables[at], strict=False)
             self.lacking += [name for name, saved in pairs if saved is None]
 
@@ -132,8 +134,8 @@ class Pairing:
         moved: dict[Path, SavedTableRef] = {}
         stayed, unused = {}, set(rename)
         for table in self.saved:
-            if (change := _naming.renamed(table.name, rename)) is None:
-                stayed[*_naming.place_of(table.at, table.table_name), _TABLE] = table
+            if (change := _table_names.renamed(table.name, rename)) is None:
+                stayed[*_table_names.place_of(table.at, table.table_name), _TABLE] = table
                 continue
             key, name = change
             unused.discard(key)

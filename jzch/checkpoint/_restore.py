@@ -16,8 +16,8 @@ from jzch._base._moves import MEMORY_KIND
 from jzch._storage import _placer
 from jzch._storage._cache_mark import CacheMark, is_mark, unwrapped
 from jzch._storage._heads import Words
-from jzch._trees import Path, path_of
-from jzch.checkpoint import _dense, _devices, _naming, _origins, _places
+from jzch._trees import Path, _table_names, path_of
+from jzch.checkpoint import _dense, _devices, _origins, _places
 from jzch.checkpoint._audit import Audit
 from jzch.checkpoint._origins import Origin
 from jzch.checkpoint._pairing import Pairing
@@ -103,7 +103,7 @@ class _Target:
             raise TypeError(f"{_CALLER} needs a tree of arrays as `like`, but got {like!r:.80}.")
         self.leaves, self.keeps = leaves, missing == "keep"
         self.tables = {path_of(k): _trees.unpack(n, _CALLER) for k, n in _trees.table_nodes(like)}
-        self.label = _naming.Labels(
+        self.label = _table_names.Labels(
             {at: [*t.spec.names] for at, t in self.tables.items() if t.spec}
         )
         self.placer = _placer.Placer(leaves.values())

@@ -10,9 +10,9 @@ import numpy as np
 import tensorstore as ts
 
 from jzch._trees import Path
+from jzch._trees._table_names import Labels
 from jzch.checkpoint import _places
 from jzch.checkpoint._checksums import Checksums, box_of
-from jzch.checkpoint._naming import Labels
 from jzch.checkpoint._notes import notes_in
 from jzch.checkpoint._places import METADATA, Folder, unreadable
 

@@ -17,8 +17,8 @@ from jzch._ops import _rehash, _stream
 from jzch._ops._rows import Rows
 from jzch._storage import _heads
 from jzch._storage._table import arrays_of, with_arrays
-from jzch._trees import Path, Unpacked, saved_name
-from jzch.checkpoint import _audit, _devices, _naming, _stored
+from jzch._trees import Path, Unpacked, _table_names, saved_name
+from jzch.checkpoint import _audit, _devices, _stored
 from jzch.checkpoint._origins import Origin, Segments
 
 
@@ -69,7 +69,7 @@ class SavedTable:
                 f"The table {label!r} was saved with another size, and pure arrays do not "
                 "describe the new one. Pass NNX state with its variables as `like`."
             )
-        names = [_naming.name_of(at, m.name) for m in spec.tables] if spec else [label]
+        names = [_table_names.name_of(at, m.name) for m in spec.tables] if spec else [label]
         shapes = [origins[pick.origin].arrays["weights"].shape for pick in picks]
         for name, shape in zip(names, shapes, strict=False):
             if shape[2] != new.features:

@@ -15,8 +15,8 @@ from jzch._base._moves import in_host_memory
 from jzch._ops._inspect import warn_of_drops
 from jzch._storage._cache_mark import unmarked
 from jzch._storage._heads import layouts_of
-from jzch._trees import Path, path_of
-from jzch.checkpoint import _devices, _encoded, _naming, _stored
+from jzch._trees import Path, _table_names, path_of
+from jzch.checkpoint import _devices, _encoded, _stored
 from jzch.checkpoint._audit import Audit
 from jzch.checkpoint._checksums import Checksums, sums_of
 from jzch.checkpoint._notes import Notes
@@ -44,7 +44,7 @@ class Writing:
         specs = {path_of(k): _trees.spec_of(n, "A checkpoint") for k, n in _trees.table_nodes(tree)}
         self._table_specs = {at: spec.tables for at, spec in specs.items() if spec}
         self.shared = jax.process_count() > 1
-        label = _naming.Labels({at: [*spec.names] for at, spec in specs.items() if spec})
+        label = _table_names.Labels({at: [*spec.names] for at, spec in specs.items() if spec})
         audit = Audit(leaves, to_host, label)
         for at in audit.outline.tables:
             heads = audit.heads(at)

@@ -18,6 +18,7 @@ from jzch._base._checks import is_key
 from jzch._base._contract import TableState
 from jzch._storage._placer import Placer
 from jzch._storage._table import out_of_box
+from jzch._trees import _table_names
 from jzch.serving import _finite
 
 # A leaf's path as a file stores it. A dict's key is stored as it is, and a list index i as [i].
@@ -31,7 +32,7 @@ class Model:
 
     Attributes:
         leaves: The model's leaves. A live or frozen table counts as one leaf.
-        names: The name of each leaf, for error messages.
+        names: The name of each leaf, for error messages. A stack is shown by its tables' names.
     """
 
     def __init__(self, tree: Any, caller: str) -> None:
@@ -55,7 +56,7 @@ class Model:
         self._is_learned = _finite.learned(states, [path for path, _ in pairs])
         for i, node in self._nodes.items():
             self.leaves[i] = _trees.as_readable(node, caller)
-        self.names = [_trees.name_of(path) for path, _ in pairs]
+        self.names = _names([path for path, _ in pairs], self.leaves)
         self.routes = _routes(pairs)
 
     def check_concrete(self, caller: str) -> "Model":
@@ -81,6 +82,9 @@ class Model:
         nodes = list(leaves)
         for i, node in self._nodes.items():
             nodes[i] = _trees.with_frozen(node, leaves[i])
+        return self._unflattened(nodes)
+
+    def _unflattened(self, nodes: Sequence[Any]) -> Any:
         parts = self._outer.flatten_up_to(self._inner.unflatten(nodes))
         for i, merge in self._merges.items():
             parts[i] = merge(parts[i])
@@ -104,6 +108,19 @@ class Template(Model):
             for i, (name, leaf) in enumerate(zip(self.names, self.leaves, strict=True))
         ]
         self.leaves, self._nodes = jax.tree.map(_abstract, (self.leaves, self._nodes))
+
+    def has(self, at: _trees.Path) -> bool:
+        """Whether `like` has anything at this path, even None or a module that it shares."""
+        node = self._outline
+        for key in at:
+            if key not in (children := _children(node)):
+                return False
+            node = children[key]
+        return True
+
+    @functools.cached_property
+    def _outline(self) -> Any:
+        return self._unflattened([self._nodes.get(i, leaf) for i, leaf in enumerate(self.leaves)])
 
 
 def modules_in(tree: Any) -> dict[str, Any]:
@@ -135,7 +152,7 @@ def check_routes(routes: Sequence[Any]) -> None:
     keys = sorted(map(route_key, routes))
     for one, other in itertools.pairwise(keys):
         if other[: len(one)] == one:
-            raise ValueError(f"two leaves have the path {'.'.join(one)!r}")
+            raise ValueError(f"two leaves have the path {_table_names.Labels({})(one)!r}")
 
 
 def nested(routes: Sequence[Route], leaves: Sequence[Any]) -> Any:
@@ -177,6 +194,24 @@ def on_devices(array: np.ndarray[Any, Any], key: Any, sharding: Sharding | None)
 
 def _is_table(node: Any) -> bool:
     return _trees.is_table(out_of_box(node))
+
+
+def _names(paths: Sequence[Any], leaves: Sequence[Any]) -> list[str]:
+    keys = [_trees.path_of(path) for path in paths]
+    tables = {at: leaf for at, leaf in zip(keys, leaves, strict=True) if _trees.is_table(leaf)}
+    label = _table_names.Labels({at: table._spec.names for at, table in tables.items()})
+    return [
+        label(at) if any(_table_names.is_stack((key,)) for key in at) else _trees.name_of(path)
+        for at, path in zip(keys, paths, strict=True)
+    ]
+
+
+def _children(node: Any) -> dict[str, Any]:
+    """The attributes of an NNX object, or the children of any other node, by their keys."""
+    if _trees.nnx_of(node):
+        return {str(name): child for name, child in vars(node).items()}
+    pairs = jax.tree.leaves_with_path(node, lambda child: child is not node)
+    return {_trees.path_of(path)[0]: child for path, child in pairs if path}
 
 
 def _abstract(leaf: Any) -> Any:

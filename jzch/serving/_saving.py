@@ -10,7 +10,7 @@ from jzch._base import _hosts
 from jzch._base._files import local_path
 from jzch._storage import _frozen
 from jzch._storage._frozen import FrozenTable
-from jzch.serving import _entries, _tensors
+from jzch.serving import _by_name, _entries, _tensors
 from jzch.serving._entries import TableDelta, TableEntry
 from jzch.serving._model import Model, Template
 from jzch.serving._source import FreezeSource
@@ -61,7 +61,7 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     file = _tensors.read(local_path(path, "jzch.serving"))
     if file.header.get("parent") is not None:
         raise ValueError(f"{path} has only the changes since another version. Use a Replica.")
-    routes, entries, settings = _entries.parsed(file)
+    routes, entries, settings = _by_name.parsed(file, template)
     target = RestoreTarget(routes, entries, template)
     return target.filled([target.made(i, entry) for i, entry in enumerate(entries)], settings)
 

@@ -143,7 +143,8 @@ def _described(value: Any, depth: int = 0) -> Any:
     if isinstance(value, _PLACEMENTS):
         return {"placement": None}
     if depth < _DEEPEST and not (_trees.nnx_of(value) or _trees.is_table(value)):
-        if (fields := _fields(value)) is not None and len(fields) <= _LONGEST:
+        fields = _fields(value)
+        if fields is not None and (len(fields) <= _LONGEST or isinstance(value, Collection)):
             return {"fields": {key: _described(each, depth + 1) for key, each in fields.items()}}
         if type(value) in (tuple, list) and len(value) <= _LONGEST:
             return {type(value).__name__: [_described(each, depth + 1) for each in value]}
@@ -249,6 +250,32 @@ def _changes(path: str, own: Mapping[Any, Any], saved: Mapping[Any, Any]) -> dic
     return {name: value for name, value in changes.items() if value is not own[name]}
 
 
+def _features(path: str, own: Collection, saved: Mapping[str, Any]) -> dict[str, Feature]:
+    """A collection's own features as they were saved, in the order that `concatenate` follows."""
+    owner = path.rpartition(".")[0]
+    collection = f"the collection {owner!r}" if owner else "the collection"
+    if lacking := [name for name in own._features if name not in saved]:
+        raise ValueError(
+            f"In `like`, {collection} has the features {lacking}, but the saved features are "
+            f"{list(saved)}. Remove them from `like`, or declare them in the saved model too."
+        )
+    order = [name for name in saved if name in own._features]
+    if len(order) < len(saved) and order != list(own._features):
+        raise ValueError(
+            f"In `like`, {collection} has some of the saved features, in the order "
+            f"{list(own._features)}, but they were saved in the order {order}. That decides the "
+            "columns of concatenate=True, so declare them in the saved order."
+        )
+    features = own._features | _changes(path, own._features, saved)
+    for name, feature in features.items():
+        if feature.table not in own._configs:
+            raise ValueError(
+                f"The feature {name!r} was saved with the table {feature.table!r}, but in `like`, "
+                f"{collection} has only the tables {list(own._configs)}. Add that table to `like`."
+            )
+    return {name: features[name] for name in order}
+
+
 def _merged(path: str, own: Any, saved: Any) -> Any:
     """The saved value, with `own` for the parts that a file cannot hold."""
     has = _parsed(_described(own))
@@ -267,10 +294,10 @@ def _merged(path: str, own: Any, saved: Any) -> Any:
         return saved
     if isinstance(own, Feature) and isinstance(saved, dict):
         return _with_fields(own, {name: saved[name] for name in has.keys() & saved.keys()})
-    if isinstance(own, Collection) and isinstance(saved, dict):  # `concatenate` follows this order.
-        features = own._features | _changes(path, own._features, saved)
-        ordered = {name: features[name] for name in saved if name in features} | features
-        return _with_fields(own, {"_features": ordered})
+    if isinstance(own, Collection) and isinstance(saved, dict):
+        return _with_fields(own, {"_features": _features(path, own, saved)})
+    if isinstance(own, Collection) and saved is _UNKNOWN and len(own._features) > _LONGEST:
+        return own  # Some files do not record the features of so large a collection.
     if isinstance(own, TableConfig) and isinstance(saved, dict):
         saved = {name: each for name, each in saved.items() if name != "placement"}
     if isinstance(has, dict) and isinstance(saved, dict):

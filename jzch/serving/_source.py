@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
-from jzch import _trees
 from jzch._base import _checks, _hosts
 from jzch._base._contract import Coding, TableAndState
 from jzch._base._format import Layout, Storage
@@ -20,6 +19,7 @@ from jzch._storage._heads import Words
 from jzch._storage._readable import Readable
 from jzch._storage._spec import selected_indices
 from jzch._storage._table import Table, arrays_of
+from jzch._trees import _table_names
 from jzch.serving import _encoder, _model
 from jzch.serving._encoding import FAULT_WORD, TOO_LARGE
 from jzch.serving._plan import Bound
@@ -82,7 +82,8 @@ class FreezeSource:
         if fault == TOO_LARGE:
             storage = self.stack.coding.storage.name.lower()
             problem, remedy = f"numbers too large for {storage}", 'Use dtype="float32"'
-        name = _trees.table_path(self.name, self.stack.tables[table_index].name)
+        own = self.stack.tables[table_index].name
+        name = _table_names.table_in(self.name, self._table._spec.names, own)
         raise ValueError(
             f"The table {name!r} has {problem}, in the vector of id "
             f"{_records.ids_of(records)[faults.argmax()]}. {remedy}."

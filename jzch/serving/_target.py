@@ -7,7 +7,6 @@ import jax
 
 from jzch import _trees
 from jzch._storage._frozen import FrozenTable
-from jzch._storage._spec import selected_indices
 from jzch.serving import _model, _settings
 from jzch.serving._entries import Dense, TableEntry
 from jzch.serving._model import Route, Template
@@ -17,29 +16,16 @@ from jzch.serving._stack import FrozenShards
 
 
 class RestoreTarget:
-    """Builds a model from a file's entries, after checking that they fit `like`."""
+    """Builds a model from the entries that `_by_name.parsed` gives, after checking their shapes."""
 
     def __init__(self, routes: list[Route], entries: Sequence[Any], like: Template | None) -> None:
         self._routes, self._like = routes, like
-        self._likes: list[Any] = [None] * len(routes)
-        self._shardings: list[Any] = [None] * len(routes)
+        self._likes: list[Any] = like.leaves if like else [None] * len(routes)
+        self._shardings: list[Any] = like.shardings if like else [None] * len(routes)
         if like is None:
             return
-        saved = {_model.route_key(route): i for i, route in enumerate(routes)}
-        wanted = list(map(_model.route_key, like.routes))
-        if saved.keys() != {*wanted}:
-            lacking, extra = (
-                sorted(".".join(key) or "a bare leaf" for key in keys)
-                for keys in ({*wanted} - saved.keys(), saved.keys() - {*wanted})
-            )
-            raise ValueError(
-                f"`like` does not fit what was saved: only it has {lacking}, and only the file has "
-                f"{extra}."
-            )
-        self._order = [saved[key] for key in wanted]
-        for n, (i, name, leaf) in enumerate(zip(self._order, like.names, like.leaves, strict=True)):
-            self._likes[i], self._shardings[i] = leaf, like.shardings[n]
-            if (has := _form(entries[i])) != (wants := _form(leaf)):
+        for name, entry, leaf in zip(like.names, entries, like.leaves, strict=True):
+            if not _trees.is_table(leaf) and (has := _form(entry)) != (wants := _form(leaf)):
                 raise ValueError(f"{name!r} was saved as {has}, but `like` has {wants}.")
 
     def made(
@@ -64,21 +50,15 @@ class RestoreTarget:
         leaves = [leaf.table() if isinstance(leaf, FrozenShards) else leaf for leaf in leaves]
         if self._like is None:
             return _model.nested(self._routes, leaves)
-        model = self._like.joined([leaves[i] for i in self._order])
+        model = self._like.joined(leaves)
         _settings.apply(settings, _model.modules_in(model))
         return model
 
 
 def _form(leaf: Any) -> str:
-    """Describes the shape of an entry or of a leaf of `like`. The two descriptions must match."""
+    """Describes an entry or a dense leaf of `like`. The two descriptions must match."""
     if isinstance(leaf, TableEntry):
-        names = [table.name for table in leaf.stack.tables]
-        features = leaf.stack.coding.features
-    elif _trees.is_table(leaf):
-        spec, features = leaf._spec, leaf.features
-        names = [spec.names[n] for n in selected_indices(spec)]
-    elif isinstance(leaf, Dense):
+        return "a table"
+    if isinstance(leaf, Dense):
         return f"shape {leaf.array.shape[: -1 if leaf.key else None]}"
-    else:
-        return f"shape {tuple(getattr(leaf, 'shape', ()))}"
-    return f"{f'the tables {names}' if any(names) else 'a table'} of width {features}"
+    return f"shape {tuple(getattr(leaf, 'shape', ()))}"

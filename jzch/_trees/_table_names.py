@@ -1,9 +1,9 @@
-"""The names of tables in a tree, as `describe` lists them and `rename` takes them."""
+"""The names by which checkpoints and served files pair tables, and which their errors show."""
 
 import re
 from collections.abc import Mapping, Sequence
 
-from jzch._trees import BOX, Path, bare, saved_name, split
+from jzch._trees._names import BOX, Path, bare, saved_name, split, table_path
 
 _STACK = re.compile(r"stack_[0-9a-f]{8}")
 
@@ -61,8 +61,7 @@ class Labels:
     def add(self, stacks: Mapping[Path, Sequence[str]]) -> None:
         """`stacks` has the names of the tables in each stack."""
         for at, names in stacks.items():
-            label = names[0] if len(names) == 1 else f"{{{', '.join(names)}}}"
-            self._labels |= dict.fromkeys(filter(_STACK.fullmatch, split(at)), label)
+            self._labels |= dict.fromkeys(filter(_STACK.fullmatch, split(at)), _listed(names))
 
     def __call__(self, at: Path) -> str:
         shown: list[str] = []
@@ -72,3 +71,14 @@ class Labels:
                 key = self._labels.get(key, "?")
             shown.append(key)
         return ".".join(shown)
+
+
+def table_in(label: str, names: Sequence[str], name: str) -> str:
+    """The name of one table, given the label of its stack and the names of the stack's tables."""
+    if label.endswith(listed := _listed(names)):
+        return label.removesuffix(listed) + name
+    return table_path(label, name)
+
+
+def _listed(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{{{', '.join(names)}}}"
