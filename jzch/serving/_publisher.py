@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import os
+import time
 import uuid
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -24,7 +25,7 @@ from jzch.serving._entries import TableEntry
 from jzch.serving._model import Model
 from jzch.serving._row_hashes import RowHashes
 from jzch.serving._source import FreezeSource, storage_named
-from jzch.serving._versions import Latest, Versions
+from jzch.serving._versions import Chain, Latest, Versions
 
 _CALLER = "Publisher.publish"
 # Deltas up to these totals, in bytes of tables and bytes of files, are quick for a replica to apply
@@ -40,7 +41,7 @@ class Published(NamedTuple):
         changed: How many vectors the version contains, over all tables.
         removed: How many ids the version tells replicas to drop.
         nbytes: The size of the version's file.
-        whole: Whether the version is a full snapshot, which replaces all earlier versions.
+        whole: Whether the version is a full snapshot, which needs no earlier version.
     """
 
     version: int
@@ -72,8 +73,9 @@ class Publisher:
         folder: Where to write the versions. The folder is created if it is missing. If it already
             has versions, their numbering continues.
         dtype: How vectors are stored, as in `freeze`.
-        whole_every: At least one in this many versions is a full snapshot. Writing a full snapshot
-            deletes the versions before it.
+        whole_every: At least one in this many versions is a full snapshot.
+        keep: How many full snapshots the folder keeps, each with its deltas, so that a replica can
+            go back to them. Writing a full snapshot deletes the versions that are older than those.
 
     Examples:
         >>> table = jzch.Table.create(100, 2)
@@ -88,9 +90,15 @@ class Publisher:
     """
 
     def __init__(
-        self, folder: str | os.PathLike[str], dtype: DTypeLike = "float32", *, whole_every: int = 32
+        self,
+        folder: str | os.PathLike[str],
+        dtype: DTypeLike = "float32",
+        *,
+        keep: int = 2,
+        whole_every: int = 32,
     ) -> None:
         self._storage = storage_named(dtype)
+        self._keep = _checks.integer("keep", keep, 1, 10_000)
         self._whole_every = _checks.integer("whole_every", whole_every, 1, 10_000)
         self._versions = Versions(local_path(folder, "jzch.serving"))
         self._lock = _locks.Lock(self._versions.folder / "publisher.lock")
@@ -219,20 +227,25 @@ class Publisher:
     def _write(
         self, model: Model, entries: list[Any], modules: dict[str, Any], chain: _Chain, whole: bool
     ) -> Published:
-        stream, version, parent = self._latest
+        stream, version, parent, kept = self._latest
         version, path = version + 1, self._versions.path(version + 1)
         # The number is used up first, since a replica may see this version even if the write fails.
-        self._latest = Latest(stream, version, None)
+        self._latest = Latest(stream, version, None, kept)
         place = {"stream": stream, "version": version, "parent": None if whole else parent}
+        place["time_ms"] = time.time_ns() // 10**6
         self._check_lock()
         checksum = _entries.write(path, model.routes, entries, **place, **modules)
-        latest = Latest(stream, version, checksum)
+        if whole:
+            kept = (*self._versions.kept(self._latest), Chain(version, (checksum,)))[-self._keep :]
+        else:
+            kept = (*kept[:-1], Chain(kept[-1].first, (*kept[-1].checksums, checksum)))
+        latest = Latest(stream, version, checksum, kept)
         chain.stamps[path] = self._versions.stamp(path)
         self._check_lock()
         self._versions.commit(latest)
         self._latest = latest
         if whole:
-            self._versions.keep_only(version)
+            self._versions.keep_only(kept)
         lists = [
             each for entry in entries if isinstance(entry, TableEntry) for each in entry.deltas
         ]

@@ -5,16 +5,17 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jzch import _trees
 from jzch._base import _checks
 from jzch._base._contract import Coding
 from jzch._base._files import local_path
 from jzch._storage._records import ids_of
-from jzch.serving import _entries, _model, _tensors
+from jzch.serving import _by_name, _entries, _model, _tensors
 from jzch.serving._entries import Digest, TableDelta, TableEntry
 from jzch.serving._model import Template
 from jzch.serving._plan import Room
@@ -191,9 +192,8 @@ class Replica:
     def _follow(self, version: int | None) -> None:
         latest = self._latest(self._served)
         while version != self.version:
-            if (
-                goal := latest if version is None else self._versions.find(latest, version)
-            ) is None:
+            goal = latest if version is None else self._versions.find(latest, version)
+            if goal is None:
                 return
             try:
                 history = self._history(goal)
@@ -230,7 +230,7 @@ class Replica:
         """
         history: list[_Parsed] = []
         for file in self._versions.chain(latest, self._served and self._served.latest.checksum):
-            routes, entries, settings = _entries.parsed(file)
+            routes, entries, settings = _by_name.parsed(file, self._like)
             entries = [e if isinstance(e, TableEntry) or not history else None for e in entries]
             with _tensors.parsing(file.path):
                 published_at = file.header.get("time_ms", math.nan) / 1000
@@ -256,16 +256,28 @@ class Replica:
                     table = _counted(target.made(i, full[i], self._room, after))
                 if history:
                     table = _edited(table, [each.entries[i] for each in history])
-            if table.digests != [delta.digest for delta in entry.deltas]:
-                raise ValueError(
-                    f"With {path}, the table {'.'.join(_model.route_key(routes[i]))!r} "
-                    "would differ from the trainer's: its digest is wrong."
-                )
+            names = _by_name.table_names(routes[i], entry.stack)
+            for name, digest, delta in zip(names, table.digests, entry.deltas, strict=True):
+                if digest != delta.digest:
+                    raise ValueError(
+                        f"With {path}, the table {name!r} would differ from the trainer's: its "
+                        "digest is wrong."
+                    )
             tables[i] = table._replace(shards=table.shards.for_serving())
             leaves.append(tables[i].shards)
         params = target.filled(leaves, settings)
         self._warmer.prepare(params)
-        return _Served(latest, tables, params)
+        return _Served(latest, tables, params, published_at, _sizes(routes, tables))
+
+
+def _sizes(routes: Sequence[_model.Route], tables: dict[int, _Followed]) -> dict[str, int]:
+    """The number of ids in each table, by the table's name."""
+    sizes = {}
+    for i, (shards, digests) in tables.items():
+        path = ".".join(_model.route_key(routes[i]))
+        for table, digest in zip(shards.stack.tables, digests, strict=True):
+            sizes[_trees.table_path(path, table.name) or "table"] = digest.size
+    return sizes
 
 
 def _counted(shards: FrozenShards[HostShard]) -> _Followed:

@@ -57,6 +57,11 @@ def unchecked_header(path: Path) -> dict[str, Any]:
         return {**json.loads(file.metadata()["jzch"])}
 
 
+def unchecked_checksum(path: Path) -> str:
+    with _opened(path) as file:
+        return str(file.metadata()["checksum"])
+
+
 def check_format(header: dict[str, Any]) -> dict[str, Any]:
     if header["format"] != FORMAT:
         raise ValueError(f"its format is {header['format']!r}, so upgrade jzch, which has {FORMAT}")

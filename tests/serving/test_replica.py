@@ -153,7 +153,7 @@ def test_the_folder_is_bounded_and_other_files_stay(rng, tmp_path):
         assert publisher.publish(table).whole == (turn % 3 == 0)
         if turn == 1:
             late.refresh()
-    kept = ["latest.json", "notes.txt", *(version(tmp_path, n).name for n in (7, 8))]
+    kept = ["latest.json", "notes.txt", *(version(tmp_path, n).name for n in range(4, 9))]
     (mark,) = tmp_path.glob("stream-*")
     assert sorted({*os.listdir(tmp_path)} - {"publisher.lock", mark.name}) == kept
     for replica in late, Replica(tmp_path):

@@ -213,7 +213,7 @@ def test_a_refused_or_failed_version_loses_no_change(rng, tmp_path):
 
 def test_a_whole_version_may_clear_the_files_that_a_replica_is_about_to_read(rng, tmp_path):
     table, keys, _ = filled(rng)
-    publisher, read = Publisher(tmp_path), _tensors.read
+    publisher, read = Publisher(tmp_path, keep=1), _tensors.read
     publisher.publish(table)
     table = assign(table, keys[:3], 0)
 

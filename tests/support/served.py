@@ -65,11 +65,11 @@ class Twins:
     version = property(lambda self: self._on_device.version)
     params = property(lambda self: self._on_device.params)
 
-    def refresh(self):
+    def refresh(self, version=None):
         with on_accelerator():
-            number = self._on_device.refresh()
+            number = self._on_device.refresh(version)
         with on_accelerator(False):
-            assert self._on_host.refresh() == number
+            assert self._on_host.refresh(version) == number
         if number:
             leaves = map(jax.tree.leaves, (self.params, self._on_host.params))
             for ours, theirs in zip(*leaves, strict=True):
