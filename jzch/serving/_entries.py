@@ -4,6 +4,7 @@ import collections
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 import xxhash
 
 from jzch._base import _checks, _format
+from jzch._base._buffers import address_of
 from jzch._base._checks import is_key
 from jzch._base._contract import Coding
 from jzch._base._format import Distribution
@@ -20,6 +22,7 @@ from jzch._storage import _records
 from jzch._storage._heads import Words
 from jzch._storage._policies import Init
 from jzch._storage._records import Columns, Keys
+from jzch.ffi._id_arrays import TextLayout, hash_texts
 from jzch.serving import _model, _settings, _tensors
 from jzch.serving._model import Model, Route
 from jzch.serving._plan import Bound
@@ -34,8 +37,27 @@ _PLAIN |= {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 6
 
 def hashes_of(records: Words) -> Keys:
     """The XXH3-64 of each record. A table's digest is the sum of the hashes of all its records."""
-    rows = np.ascontiguousarray(records).view(f"V{4 * records.shape[1]}")[:, 0].tolist()
+    records = np.ascontiguousarray(records)
+    if hashed := hash_texts(_AsArrow(records), TextLayout.FIXED_WIDTH):
+        return hashed[0]
+    rows = records.view(f"V{4 * records.shape[1]}")[:, 0].tolist()  # The host library is not built.
     return np.fromiter(map(xxhash.xxh3_64_intdigest, rows), np.uint64, len(rows))
+
+
+class _AsArrow:
+    """Presents contiguous records to `hash_texts` as an Arrow array of fixed-width bytes."""
+
+    offset = 0
+
+    def __init__(self, records: Words) -> None:
+        self._records, self.type = records, SimpleNamespace(byte_width=4 * records.shape[1])
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def buffers(self) -> list[Any]:
+        address, size = address_of(self._records), self._records.nbytes
+        return [None, SimpleNamespace(address=address, size=size, is_cpu=True)]
 
 
 class Digest(NamedTuple):
@@ -169,11 +191,13 @@ def _none(coding: Coding) -> Words:
 def _described(entry: TableEntry) -> dict[str, Any]:
     coding = entry.stack.coding
     tables: list[dict[str, Any]] = []
-    for (name, seed, init, bound), delta in zip(entry.stack.tables, entry.deltas, strict=True):
+    for (name, seed, init, bound, inputs), delta in zip(entry.stack.tables, entry.deltas, strict=True):
         start = [init._kind.name.lower(), init._offset, init._scale]
         tables.append({"name": name, "seed": f"{seed:016x}", "init": start})
         if bound is not None:
             tables[-1]["bound"] = bound._asdict()
+        if inputs:
+            tables[-1]["inputs"] = inputs
         if delta.digest is not None:
             tables[-1] |= {"size": delta.digest.size, "digest": f"{delta.digest.total:016x}"}
     return {
@@ -194,7 +218,8 @@ def _table_entry(fields: Mapping[str, Any], groups: Mapping[str, dict[str, Any]]
         kind, *spread = table["init"]
         init = Init(Distribution[kind.upper()], *map(_float32, spread))
         seed, bound = int(table["seed"], 16) % 2**64, _bound(table.get("bound"))
-        tables.append(TableSettings(str(table["name"]), seed, init, bound))
+        inputs = tuple(map(str, table.get("inputs", ())))
+        tables.append(TableSettings(str(table["name"]), seed, init, bound, inputs))
         digest = Digest(table["size"], int(table["digest"], 16)) if "digest" in table else None
         columns, likes = groups[f"{i}.{n}"], _records.columns_of(coding, _none(coding))
         removed = columns.pop("removed", np.zeros(0, np.uint64))

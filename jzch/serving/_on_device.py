@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jax import lax
 
 from jzch._base._array_compat import standard_promotion
@@ -21,8 +22,9 @@ from jzch._inputs._padding import padded, round_up
 from jzch._ops import _stream
 from jzch._storage._heads import Numbers, Words
 from jzch._storage._records import Keys
+from jzch.serving._host_index import buckets_of
 from jzch.serving._plan import Plan
-from jzch.serving._shard import Delta, Shard, TableChange, buckets_of
+from jzch.serving._shard import Delta, Shard
 
 _NO_ROW = 2**31 - 1  # The padding for lists of rows. It is past the end of every shard.
 
@@ -38,19 +40,30 @@ class DeviceShard(Shard):
     """A shard whose records and index are only on devices. A device of None is the default one."""
 
     def __init__(self, hashes: Keys, sizes: Sequence[int], plan: Plan, seeds: Keys) -> None:
-        super().__init__(hashes, sizes, plan)
-        self._seeds = seeds
+        super().__init__(sizes, plan, seeds)
+        self._hashes = hashes
         self._copies: dict[Any, _Arrays] = {}
 
     @classmethod
-    def of(cls, shard: Shard, devices: Sequence[Any], seeds: Keys) -> Self:
-        """Copies a shard to `devices`, unless it is there already. `seeds` has one per table."""
+    def of(cls, shard: Shard, devices: Sequence[Any]) -> Self:
+        """Copies a shard to `devices`, unless it is there already."""
         if isinstance(shard, cls):
             return shard
-        made = cls(shard._hashes, list(map(len, shard.hashes)), shard.plan, seeds)
+        hashes = shard.hashes()
+        made = cls(np.concatenate(hashes), list(map(len, hashes)), shard.plan, shard.seeds)
         with _dispatching():
             made._copies = {d: _Arrays(shard.records_on(d), shard.index_on(d)) for d in devices}
         return made
+
+    def hashes(self) -> list[Keys]:
+        return np.split(self._hashes, self.starts[1:-1])
+
+    def search(self, table_index: int, hashes: Keys) -> tuple[Numbers, npt.NDArray[np.bool_]]:
+        own = self._hashes[self.starts[table_index] : self.starts[table_index + 1]]
+        places = np.searchsorted(own, hashes)
+        held = places < len(own)
+        held[held] = own[places[held]] == hashes[held]
+        return self.starts[table_index] + places, held
 
     def records_on(self, device: Any) -> jax.Array:
         return self._copies[device].records
@@ -67,14 +80,19 @@ class DeviceShard(Shard):
                 taken[part] = jax.device_get(block)[: len(taken[part])]
         return taken
 
-    def changed(self, changes: Sequence[TableChange], plan: Plan) -> Self:
-        delta = self._delta(changes)
-        made = type(self)(delta.hashes, delta.sizes, plan, self._seeds)
+    def changed(self, delta: Delta, plan: Plan) -> Self:
+        hashes, targets = self._hashes, np.concatenate(delta.targets)
+        if delta.moves_rows:
+            come = np.concatenate([each.hashes[each.new] for each in delta.changes])
+            places = delta.added - np.arange(len(come))
+            hashes = np.insert(np.delete(hashes, delta.gone), places, come)
+        written = np.concatenate([each.records for each in delta.changes])
+        made = type(self)(hashes, delta.sizes, plan, self.seeds)
         with _dispatching():
             for device, (records, index) in self._copies.items():
-                records = _next_records(records, delta, plan, device)
-                if delta.sources is not None or plan != self.plan:
-                    tables = self._seeds, made.starts[1:], np.array(plan.firsts, np.uint64)
+                records = _written(_moved(records, delta, plan, device), targets, written, device)
+                if delta.moves_rows or plan != self.plan:
+                    tables = self.seeds, made.starts[1:], np.array(plan.firsts, np.uint64)
                     on_device = jax.device_put(tables, device)
                     index = _index(plan.shards, plan.buckets, records, *on_device)
                 made._copies[device] = _Arrays(records, index)
@@ -90,14 +108,18 @@ def _dispatching() -> Iterator[None]:
         yield
 
 
-def _next_records(old: jax.Array, delta: Delta, plan: Plan, device: Any) -> jax.Array:
-    """Builds a new array from the old records that stay, and then writes the delta's records."""
+def _moved(old: jax.Array, delta: Delta, plan: Plan, device: Any) -> jax.Array:
+    """Builds a new array from the old records that stay."""
     length = round_up(max(len(delta.gone), len(delta.added)))
     gaps = delta.gone - np.arange(len(delta.gone))
     moves = _padded_rows(gaps, length), _padded_rows(delta.added, length)
-    records = _move(plan.rows, old, *jax.device_put(moves, device))
-    for part, length in _blocks(len(delta.targets), plan.words):
-        block = _padded_rows(delta.targets[part], length), padded(delta.records[part], length)
+    return _move(plan.rows, old, *jax.device_put(moves, device))  # type: ignore[no-any-return]
+
+
+def _written(records: jax.Array, rows: Numbers, values: Words, device: Any) -> jax.Array:
+    """Writes `values` to some rows of `records`, which is donated."""
+    for part, length in _blocks(len(rows), values.shape[1]):
+        block = _padded_rows(rows[part], length), padded(values[part], length)
         # Wait for the previous block, so that blocks do not pile up on the device.
         records = _put(records.block_until_ready(), *jax.device_put(block, device))
     return records
@@ -145,7 +167,7 @@ def _index(
     ends: jax.Array,
     firsts: jax.Array,
 ) -> jax.Array:
-    """Builds the same index as `HostShard.index`, from the ids in the records.
+    """Builds the same index as `_host_index.built`, from the ids in the records.
 
     `ends` has the row after each table's last row.
     """

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jzch import _trees
 from jzch._base import _checks
 from jzch._base._contract import Coding
 from jzch._base._files import local_path
-from jzch._storage._records import ids_of
+from jzch._storage._heads import Words
 from jzch.serving import _by_name, _entries, _model, _tensors
 from jzch.serving._entries import Digest, TableDelta, TableEntry
 from jzch.serving._model import Template
@@ -229,7 +228,8 @@ class Replica:
         Only the newest keeps its dense arrays.
         """
         history: list[_Parsed] = []
-        for file in self._versions.chain(latest, self._served and self._served.latest.checksum):
+        held = self._served and self._served.latest.checksum
+        for file in self._versions.chain(latest, held, _by_name.unneeded_by(self._like)):
             routes, entries, settings = _by_name.parsed(file, self._like)
             entries = [e if isinstance(e, TableEntry) or not history else None for e in entries]
             with _tensors.parsing(file.path):
@@ -274,9 +274,8 @@ def _sizes(routes: Sequence[_model.Route], tables: dict[int, _Followed]) -> dict
     """The number of ids in each table, by the table's name."""
     sizes = {}
     for i, (shards, digests) in tables.items():
-        path = ".".join(_model.route_key(routes[i]))
-        for table, digest in zip(shards.stack.tables, digests, strict=True):
-            sizes[_trees.table_path(path, table.name) or "table"] = digest.size
+        names = _by_name.table_names(routes[i], shards.stack)
+        sizes |= {name: digest.size for name, digest in zip(names, digests, strict=True)}
     return sizes
 
 
@@ -291,18 +290,23 @@ def _edited(table: _Followed, versions: Sequence[TableEntry]) -> _Followed:
     """Applies the versions, and updates each digest from the edited ids' old and new records."""
     by_table = zip(*(each.deltas for each in versions), strict=True)
     edits = [_merged(table.shards.stack.coding, deltas) for deltas in by_table]
-    (shards, lost), digests = table.shards.edited(edits), []
-    for table_index, (digest, each) in enumerate(zip(table.digests, edits, strict=True)):
-        ids = np.concatenate([each.removed, ids_of(each.records)])
-        old, new = map(_entries.hashes_of, (lost[table_index], shards.records_of(table_index, ids)))
-        digests.append(digest.plus(old, -1).plus(new)._replace(size=shards.size(table_index)))
-    return _Followed(shards, digests)
+    bounds = [each.bound for each in versions[0].stack.tables]
+    digests = [*table.digests]
+
+    def note(table_index: int, records: Words, sign: int) -> None:
+        digests[table_index] = digests[table_index].plus(_entries.hashes_of(records), sign)
+
+    shards = table.shards.edited(edits, bounds, note)
+    return _Followed(shards, [d._replace(size=shards.size(n)) for n, d in enumerate(digests)])
 
 
 def _merged(coding: Coding, deltas: Sequence[TableDelta]) -> Edits:
     """Merges one table's deltas, given newest first, keeping the latest change to each id."""
-    records = np.concatenate([block for each in deltas for block in each.records(coding)])
+    blocks = [block for each in deltas for block in each.records(coding)]
+    records = np.concatenate(blocks) if len(blocks) > 1 else blocks[0]
     parts = [part for each in deltas for part in (each.columns["ids"], each.removed)]
+    if np.diff(np.sort(np.concatenate(parts))).all():  # No id has changed twice.
+        return Edits(np.concatenate(parts[1::2]), records)
     sent = np.repeat(np.arange(len(parts)) % 2 == 0, list(map(len, parts)))
     ids, last = np.unique(np.concatenate(parts), return_index=True)
     rows = np.cumsum(sent)[last[sent[last]]] - 1

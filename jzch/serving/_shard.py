@@ -1,35 +1,36 @@
 """Orders the ids of one shard of a frozen table, and builds its versions on the host."""
 
 import abc
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 import numpy.typing as npt
-from numpy.lib.stride_tricks import sliding_window_view
 
-from jzch._base import _format
-from jzch._base._buffers import aligned
+from jzch._base._hashing import hash_ids, hash_key
 from jzch._storage._heads import Numbers, Words
 from jzch._storage._records import Keys
-from jzch.serving._buffer_pool import PooledBuffer, copying
+from jzch.serving import _host_index
+from jzch.serving._buffer_pool import PooledBuffer, block_rows, copying, put_rows
 from jzch.serving._plan import Plan
+from jzch.serving._shifts import Shifts
 
-_TAGS = _format.BUCKET_ENTRIES
-_TAG_MASKS = (np.tri(_TAGS + 1, _TAGS, -1, np.uint8) * np.uint8(255)).view(np.uint32)
-_IN_CACHE = 1 << 15  # How many hashes are processed at once, to stay in the CPU's cache.
+_IN_CACHE = 1 << 15  # How many ids are hashed at once, to stay in the CPU's cache.
 
 
 class TableChange(NamedTuple):
     """The changes to one table in one shard, in order of hash.
 
     Attributes:
-        gone: The rows that are removed.
+        gone, gone_hashes: The rows that are removed, and their hashes.
         places: For each record, the row that it replaces, or that it comes before if it is `new`.
     """
 
     gone: Numbers
+    gone_hashes: Keys
     places: Numbers
     new: npt.NDArray[np.bool_]
     hashes: Keys
@@ -37,50 +38,57 @@ class TableChange(NamedTuple):
 
     @property
     def growth(self) -> int:
-        return int(self.new.sum()) - len(self.gone)
+        return np.count_nonzero(self.new) - len(self.gone)
 
 
 class Delta(NamedTuple):
     """The changes that turn one version of a shard into the next.
 
     Attributes:
+        changes: The change to each table.
         gone: The old rows that are removed, in order.
         added: The new rows whose ids the old version lacks, in order.
-        targets: The new row of each of the `records`.
-        sources: The old row of each new one, or None if no row moves.
-        hashes: The hashes of all the new version's ids.
+        targets: For each table, the new rows of its change's records.
         sizes: How many ids each table has in the new version.
     """
 
+    changes: Sequence[TableChange]
     gone: Numbers
     added: Numbers
-    targets: Numbers
-    records: Words
-    sources: Numbers | None
-    hashes: Keys
+    targets: list[Numbers]
     sizes: list[int]
+
+    @property
+    def moves_rows(self) -> bool:
+        return bool(len(self.gone) or len(self.added))
 
 
 class Shard(abc.ABC):
     """The order of a shard's records: table by table, each sorted by hash, and then spare rows.
 
     Attributes:
-        hashes: For each table, the sorted hashes of its ids.
         starts: The first row of each table, and of the spare rows.
+        seeds: The seed of each table's hashes.
     """
 
-    def __init__(self, hashes: Keys, sizes: Sequence[int], plan: Plan) -> None:
-        self.starts = np.cumsum([0, *sizes])
-        self.hashes = np.split(hashes, self.starts[1:-1])
-        self._hashes, self.plan = hashes, plan
+    def __init__(self, sizes: Sequence[int], plan: Plan, seeds: Keys) -> None:
+        self.starts, self.plan, self.seeds = np.cumsum([0, *sizes]), plan, seeds
+
+    @abc.abstractmethod
+    def hashes(self) -> list[Keys]:
+        """The sorted hashes of each table's ids."""
+
+    @abc.abstractmethod
+    def search(self, table_index: int, hashes: Keys) -> tuple[Numbers, npt.NDArray[np.bool_]]:
+        """The row that each hash has or would take, and whether the shard holds that hash."""
 
     @abc.abstractmethod
     def take(self, rows: Numbers) -> Words:
         """Copies the records in these rows to the host."""
 
     @abc.abstractmethod
-    def changed(self, changes: Sequence[TableChange], plan: Plan) -> Self:
-        """Returns the next version, given a change for each table. This version is not changed."""
+    def changed(self, delta: Delta, plan: Plan) -> Self:
+        """Returns the next version. This version is not changed."""
 
     @abc.abstractmethod
     def records_on(self, device: Any) -> jax.Array:
@@ -90,119 +98,133 @@ class Shard(abc.ABC):
     def index_on(self, device: Any) -> jax.Array:
         """The index, as [1, buckets, words], on one of the shard's devices (None: the default)."""
 
-    def rows_of(self, table_index: int, hashes: Keys) -> Numbers:
-        """The rows of the given hashes. Hashes that the shard does not hold are left out."""
-        places, held = self._search(table_index, hashes)
-        return places[held]
-
     def change(self, table_index: int, removed: Keys, hashes: Keys, records: Words) -> TableChange:
-        places, held = self._search(table_index, hashes)
-        return TableChange(self.rows_of(table_index, removed), places, ~held, hashes, records)
+        """Finds the rows of a table's edits. A removed hash that the shard lacks is left out."""
+        gone, was_held = self.search(table_index, removed)
+        places, held = self.search(table_index, hashes)
+        return TableChange(gone[was_held], removed[was_held], places, ~held, hashes, records)
 
-    def replaced(self, change: TableChange) -> Words:
-        """The records that a change removes or overwrites."""
-        return self.take(np.concatenate([change.gone, change.places[~change.new]]))
+    def delta(self, changes: Sequence[TableChange]) -> Delta:
+        """Joins a change for each table."""
+        gone = np.concatenate([each.gone for each in changes])
+        places = np.concatenate([each.places for each in changes])
+        new = np.concatenate([each.new for each in changes])
+        targets = places - np.searchsorted(gone, places) + np.cumsum(new) - new
+        by_table = np.split(targets, np.cumsum([len(each.places) for each in changes])[:-1])
+        sizes = np.diff(self.starts) + [each.growth for each in changes]
+        return Delta(changes, gone, targets[new], by_table, sizes.tolist())
 
-    def _delta(self, changes: Sequence[TableChange]) -> Delta:
-        joined = TableChange._make(map(np.concatenate, zip(*changes, strict=True)))
-        targets = joined.places - np.searchsorted(joined.gone, joined.places)
-        targets += np.cumsum(joined.new) - joined.new
-        hashes, added, sources = self._hashes, targets[joined.new], None
-        if len(joined.gone) or len(added):
-            sources = _sources(len(hashes), joined.gone, added)
-            hashes = hashes.take(sources) if len(hashes) else np.empty(len(sources), np.uint64)
-            hashes[targets] = joined.hashes
-        sizes = [len(own) + each.growth for own, each in zip(self.hashes, changes, strict=True)]
-        return Delta(joined.gone, added, targets, joined.records, sources, hashes, sizes)
 
-    def _search(self, table_index: int, hashes: Keys) -> tuple[Numbers, npt.NDArray[np.bool_]]:
-        """The row that each hash has or would take, and whether the shard holds that hash."""
-        own = self.hashes[table_index]
-        places = np.searchsorted(own, hashes)
-        held = places < len(own)
-        held[held] = own[places[held]] == hashes[held]
-        return self.starts[table_index] + places, held
+class _Difference(NamedTuple):
+    """Where a version's records differ from those of the version before it.
+
+    Attributes:
+        before: The `contents` of the buffer of the version before.
+        blocks: The blocks in which rows moved.
+        rows: The rows that were written.
+    """
+
+    before: object
+    blocks: Numbers
+    rows: Numbers
 
 
 class HostShard(Shard):
-    """A shard whose records and index are in host memory, which a CPU device shares."""
+    """A shard whose records and index are in host memory, which a CPU device shares.
 
-    def __init__(self, hashes: Keys, sizes: Sequence[int], plan: Plan, last: Shard | None) -> None:
-        """`last` is the previous version. Its predecessor's buffer is reused if that is free."""
-        super().__init__(hashes, sizes, plan)
+    Two buffers take turns to hold the records. A new version is built in the buffer of the version
+    before last, if nothing refers to that any more, and only the rows that differ are written.
+    """
+
+    index: Words
+
+    def __init__(self, sizes: Sequence[int], plan: Plan, seeds: Keys, last: Shard | None) -> None:
+        """Takes a buffer, which the caller fills. `last` is the previous version."""
+        super().__init__(sizes, plan, seeds)
         buffer, retired = (
             (last._retired, last._buffer) if isinstance(last, HostShard) else (None, None)
         )
         shape = (plan.rows, plan.words)
         if buffer is None or buffer.is_in_use or buffer.shape != shape:
             buffer = PooledBuffer(shape)
-        self.records = buffer.acquire(len(hashes))
+        self._overwrites = buffer.contents
+        self.records = buffer.acquire(sum(sizes))
         self._buffer: PooledBuffer = buffer
         self._retired: PooledBuffer | None = retired if retired and retired.shape == shape else None
-        self._index: Words | None = None
+        self._difference: _Difference | None = None
+        self._keys = hash_key(seeds)
 
-    def put(self, table_index: int, hashes: Keys, records: Words) -> None:
-        """Stores the records for some of the shard's hashes, which must be sorted."""
-        self.records[
-            self.starts[table_index] + np.searchsorted(self.hashes[table_index], hashes)
-        ] = records
+    @classmethod
+    def of(cls, hashes: Sequence[Keys], plan: Plan, seeds: Keys, last: Shard | None) -> Self:
+        """Makes a shard and its index from each table's sorted hashes. Its records are not set."""
+        shard = cls(list(map(len, hashes)), plan, seeds, last)
+        shard.index = _host_index.built(plan, hashes)
+        return shard
+
+    def hashes(self) -> list[Keys]:
+        hashes = np.empty(self.starts[-1], np.uint64)
+        for table_index, (start, end) in enumerate(itertools.pairwise(self.starts)):
+            for first in range(start, end, _IN_CACHE):
+                part = slice(first, min(first + _IN_CACHE, end))
+                hashes[part] = self._hashes_at(table_index, part)
+        return np.split(hashes, self.starts[1:-1])
+
+    def search(self, table_index: int, hashes: Keys) -> tuple[Numbers, npt.NDArray[np.bool_]]:
+        buckets = _host_index.buckets_in(self.plan, table_index, hashes)
+        hashes_at = functools.partial(self._hashes_at, table_index)
+        return _host_index.search(self.index, buckets, hashes, hashes_at)
 
     def take(self, rows: Numbers) -> Words:
         return self.records.take(rows, axis=0)
 
-    def changed(self, changes: Sequence[TableChange], plan: Plan) -> Self:
-        delta = self._delta(changes)
-        shard = type(self)(delta.hashes, delta.sizes, plan, self)
-        if delta.sources is None and plan == self.plan:
-            shard._index = self._index
-        with copying(self.records, delta.sources, shard.records[: len(delta.hashes)]):
-            shard.index()
-        shard.records[delta.targets] = delta.records
+    def changed(self, delta: Delta, plan: Plan) -> Self:
+        shard = type(self)(delta.sizes, plan, self.seeds, self)
+        new, shifts = shard.records[: shard.starts[-1]], Shifts.of_rows(delta.gone, delta.added)
+        moved = shifts.moved_blocks(len(new), block_rows(plan.words))
+        blocks, rows = self._lacking(shard, moved)
+        gained, lost = self._changed_buckets(delta)
+        with copying(self.records, shifts, new, blocks):
+            put_rows(new, rows, self.take(rows))
+            shard.index = self.index
+            if plan == self.plan and delta.moves_rows:
+                both = np.concatenate(gained), np.concatenate(lost)
+                shard.index = _host_index.shifted(self.index, plan, *both)
+        for targets, change in zip(delta.targets, delta.changes, strict=True):
+            put_rows(new, targets, change.records)
+        if plan != self.plan:
+            shard.index = _host_index.built(plan, shard.hashes())
+        elif delta.moves_rows:
+            for n, buckets in enumerate(map(np.append, gained, lost)):
+                _host_index.retag(shard.index, buckets, functools.partial(shard._hashes_at, n))
+        shard._difference = _Difference(self._buffer.contents, moved, np.concatenate(delta.targets))
         return shard
 
     def records_on(self, device: Any) -> jax.Array:
         return jax.device_put(self.records[None], device)
 
     def index_on(self, device: Any) -> jax.Array:
-        return jax.device_put(self.index()[None], device)
+        return jax.device_put(self.index[None], device)
 
-    def index(self) -> Words:
-        if self._index is None:
-            plan, firsts = self.plan, self.plan.firsts
-            index = aligned((plan.buckets, _format.FROZEN_BUCKET_WORDS), np.uint32, zeros=True)
-            index[firsts[-1], _TAGS // 4] = self.starts[-1]
-            for table_index, hashes in enumerate(self.hashes):
-                own = index[firsts[table_index] : firsts[table_index + 1]]
-                _fill_buckets(hashes, plan.shards, self.starts[table_index], own)
-            self._index = index
-        return self._index
+    def _hashes_at(self, table_index: int, rows: Numbers | slice) -> Keys:
+        ids = self.records[:, :2].view(np.uint64)[:, 0][rows]
+        return np.asarray(hash_ids(self._keys[table_index], ids))
 
+    def _lacking(self, shard: "HostShard", moved: Numbers) -> tuple[Numbers, Numbers]:
+        """The blocks, and the other rows, that the next version's buffer must copy from this one.
 
-def buckets_of(hashes: Any, shards: Any, buckets: Any) -> Any:
-    """Which of its table's buckets each hash picks, as `BucketPlaceOf` in C++. All are uint64."""
-    return ((hashes >> 32) * shards & 0xFFFFFFFF) * buckets >> 32
+        `moved` has the blocks in which the next version moves rows.
+        """
+        length, step, last = int(shard.starts[-1]), block_rows(self.plan.words), self._difference
+        is_copied = np.ones(-(-length // step), bool)
+        if last is None or last.before is not shard._overwrites:
+            return np.flatnonzero(is_copied), np.zeros(0, np.int64)
+        is_copied[:] = False
+        is_copied[moved] = is_copied[last.blocks[last.blocks < len(is_copied)]] = True
+        rows = last.rows[last.rows < length]
+        return np.flatnonzero(is_copied), rows[~is_copied[rows // step]]
 
-
-def _fill_buckets(hashes: Keys, shards: int, start: int, index: Words) -> None:
-    """Fills one table's buckets, as `_index` in _on_device.py does on a device."""
-    counts, tags = np.zeros(len(index), np.int64), np.zeros(len(hashes) + _TAGS, np.uint8)
-    for first in range(0, len(hashes), _IN_CACHE):
-        block = hashes[first : first + _IN_CACHE]
-        buckets = buckets_of(block, np.uint64(shards), np.uint64(len(index))).view(np.int64)
-        counts[buckets[0] : buckets[-1] + 1] += np.bincount(buckets - buckets[0])
-        tags[first : first + len(block)] = block.astype(np.uint8)
-    tags += tags == 0
-    starts = np.cumsum(counts) - counts
-    windows = sliding_window_view(tags, _TAGS).view(f"V{_TAGS}")[:, 0]
-    masks = _TAG_MASKS.take(counts, axis=0, mode="clip")
-    index[:, : _TAGS // 4] = windows[starts].view(np.uint32).reshape(masks.shape) & masks
-    index[:, _TAGS // 4] = start + starts
-
-
-def _sources(size: int, gone: Numbers, come: Numbers) -> Numbers:
-    """The old row that each new row is copied from, or 0 for the added rows in `come`."""
-    stays, stayed = np.ones(size, bool), np.ones(size - len(gone) + len(come), bool)
-    stays[gone] = stayed[come] = False
-    sources = np.zeros(len(stayed), np.intp)
-    sources[stayed] = np.flatnonzero(stays)
-    return sources
+    def _changed_buckets(self, delta: Delta) -> tuple[list[Numbers], list[Numbers]]:
+        """For each table, the bucket of each id that comes, and the bucket of each id that goes."""
+        of = functools.partial(_host_index.buckets_in, self.plan)
+        gained = [of(n, each.hashes[each.new]) for n, each in enumerate(delta.changes)]
+        return gained, [of(n, each.gone_hashes) for n, each in enumerate(delta.changes)]

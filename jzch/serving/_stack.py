@@ -19,12 +19,15 @@ from jzch._storage._heads import Numbers, Words
 from jzch._storage._policies import Init
 from jzch._storage._records import Keys
 from jzch._storage._spec import tag_of
+from jzch.serving._buffer_pool import put_rows
 from jzch.serving._on_device import DeviceShard
 from jzch.serving._plan import Bound, Plan, Room, least_hashes, planned
 from jzch.serving._shard import HostShard, Shard, TableChange
 
 _SPREAD = slice(Layout.INIT_OFFSET, Layout.INIT_SCALE + 1)
 _S = TypeVar("_S", bound=Shard)
+# Takes the index of a table, some of its records, and 1 if it gained them or -1 if it lost them.
+Note = Callable[[int, Words, int], None]
 
 
 class TableSettings(NamedTuple):
@@ -32,12 +35,14 @@ class TableSettings(NamedTuple):
 
     Attributes:
         bound: The limit on the ids of the live table that it comes from, if that is known.
+        inputs: The features that the live table's collection reads from it, if they are known.
     """
 
     name: str
     seed: int
     init: Init
     bound: Bound | None = None
+    inputs: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, name: str, words: Words) -> "TableSettings":
@@ -63,6 +68,10 @@ class Stack(NamedTuple):
     coding: Coding
     tables: tuple[TableSettings, ...]
     portable: bool
+
+    def with_bounds(self, bounds: Iterable[Bound | None]) -> "Stack":
+        pairs = zip(self.tables, bounds, strict=True)
+        return self._replace(tables=tuple(table._replace(bound=bound) for table, bound in pairs))
 
 
 class Edits(NamedTuple):
@@ -99,22 +108,30 @@ class FrozenShards(Generic[_S]):
             after: The previous version, whose shapes are kept if possible.
         """
         hashes = ((n, np.sort(stack.tables[n].hashes(block))) for n, block in ids)
-        made = cls.empty(stack, hashes, sharding, room, after)
+        made, held = cls._laid_out(stack, hashes, sharding, room, after)
         for n, some in records:
-            for shard, own, order in made._routed(n, _records.ids_of(some)):
-                made._shards[shard].put(n, own, some.take(order, axis=0))
+            for number, own, order in made._routed(n, _records.ids_of(some)):
+                shard = made._shards[number]
+                rows = shard.starts[n] + np.searchsorted(held[number][n], own)
+                put_rows(shard.records, rows, some.take(order, axis=0))
         return made
 
     @classmethod
     def empty(
-        cls,
+        cls, stack: Stack, sorted_blocks: Iterable[tuple[int, Keys]], sharding: Sharding | None
+    ) -> "FrozenShards[HostShard]":
+        """Like `make`, but from sorted blocks of hashes. The caller fills in the records."""
+        return cls._laid_out(stack, sorted_blocks, sharding, Room.NONE, None)[0]
+
+    @staticmethod
+    def _laid_out(
         stack: Stack,
         sorted_blocks: Iterable[tuple[int, Keys]],
         sharding: Sharding | None,
-        room: Room = Room.NONE,
-        after: "FrozenShards[Any] | None" = None,
-    ) -> "FrozenShards[HostShard]":
-        """Like `make`, but from sorted blocks of hashes. The caller fills in the records."""
+        room: Room,
+        after: "FrozenShards[Any] | None",
+    ) -> tuple["FrozenShards[HostShard]", dict[int, list[Keys]]]:
+        """Returns shards without records, and for each shard the sorted hashes of each table."""
         count = _placement.devices_of(_on_mesh(sharding)).shards
         if isinstance(sharding, NamedSharding):
             sharding = NamedSharding(sharding.mesh, P(_mesh.leading_axes(sharding) or None))
@@ -127,11 +144,11 @@ class FrozenShards(Generic[_S]):
                 if n in blocks:
                     blocks[n][table_index].append(hashes[run].copy())
         plan, shards = _planned(stack, sizes, room, after._plan if after else None), {}
-        for n in local:
-            own = list(map(_distinct, blocks.pop(n)))
-            last = after._shards.get(n) if after else None
-            shards[n] = HostShard(np.concatenate(own), list(map(len, own)), plan, last)
-        return FrozenShards(stack, sharding, shards, room)
+        seeds = np.array([table.seed for table in stack.tables], np.uint64)
+        held = {n: list(map(_distinct, blocks.pop(n))) for n in local}
+        for n, own in held.items():
+            shards[n] = HostShard.of(own, plan, seeds, after._shards.get(n) if after else None)
+        return FrozenShards(stack, sharding, shards, room), held
 
     def runs(self) -> Iterator[tuple[_S, list[slice]]]:
         """Yields each shard, with a slice for each table that locates the shard's ids.
@@ -145,7 +162,7 @@ class FrozenShards(Generic[_S]):
             yield shard, list(map(slice, ends[n] - sizes[n], ends[n]))
 
     def size(self, table_index: int) -> int:
-        return sum(len(shard.hashes[table_index]) for shard in self._shards.values())
+        return sum(int(np.diff(shard.starts)[table_index]) for shard in self._shards.values())
 
     def records(self: "FrozenShards[HostShard]") -> Iterator[tuple[int, Words]]:
         """Yields all the records in blocks, each with the index of its table."""
@@ -153,48 +170,46 @@ class FrozenShards(Generic[_S]):
             for n, span in enumerate(itertools.pairwise(shard.starts)):
                 yield from ((n, b) for b in _records.in_blocks(shard.records[slice(*span)]))
 
-    def records_of(self, table_index: int, ids: Keys) -> Words:
-        """The records of those `ids` that the table holds, in any order."""
-        routed = (
-            (self._shards[shard], hashes) for shard, hashes, _ in self._routed(table_index, ids)
-        )
-        return np.concatenate([s.take(s.rows_of(table_index, h)) for s, h in routed])
+    def edited(
+        self, edits: Sequence[Edits], bounds: Sequence[Bound | None], note: Note
+    ) -> "FrozenShards[_S]":
+        """Returns the next version. This process must hold every shard.
 
-    def edited(self, edits: Sequence[Edits]) -> tuple["FrozenShards[_S]", list[Words]]:
-        """Returns the next version, and each table's records that were removed or overwritten.
-
-        This process must hold every shard.
+        Args:
+            bounds: Each table's bound in that version, which differs after a resize.
+            note: Is called with each block of records that is removed or overwritten, and with each
+                block that is written, as it is read back from the new version.
         """
-        if not any(len(each.removed) or len(each.records) for each in edits):
-            return self, [each.records for each in edits]
-        changes: dict[int, list[TableChange]] = {shard: [] for shard in self._shards}
-        sizes = np.diff([shard.starts for shard in self._shards.values()])
-        lost = []
+        stack = self.stack.with_bounds(bounds)
+        if stack == self.stack and not any(len(e.removed) or len(e.records) for e in edits):
+            return self
+        changes: dict[int, list[TableChange]] = {n: [] for n in self._shards}
         for table_index, (removed, records) in enumerate(edits):
             going, coming = (
                 self._routed(table_index, ids) for ids in (removed, _records.ids_of(records))
             )
-            for (shard, gone, _), (_, hashes, order) in zip(going, coming, strict=True):
-                change = self._shards[shard].change(
-                    table_index, gone, hashes, records.take(order, 0)
-                )
-                changes[shard].append(change)
-                sizes[shard, table_index] += change.growth
-            lost.append(
-                np.concatenate([s.replaced(changes[n][-1]) for n, s in self._shards.items()])
-            )
-        plan = _planned(self.stack, sizes, self._room, self._plan)
-        shards = {n: shard.changed(changes[n], plan) for n, shard in self._shards.items()}
-        return FrozenShards(self.stack, self._sharding, shards, self._room), lost
+            for (n, gone, _), (_, hashes, order) in zip(going, coming, strict=True):
+                shard = self._shards[n]
+                change = shard.change(table_index, gone, hashes, records.take(order, 0))
+                changes[n].append(change)
+                lost = np.concatenate([change.gone, change.places[~change.new]])
+                note(table_index, shard.take(lost), -1)
+        deltas = {n: shard.delta(changes[n]) for n, shard in self._shards.items()}
+        sizes = np.array([delta.sizes for delta in deltas.values()])
+        plan = _planned(stack, sizes, self._room, self._plan)
+        shards = {n: shard.changed(deltas[n], plan) for n, shard in self._shards.items()}
+        for n, shard in shards.items():
+            for table_index, rows in enumerate(deltas[n].targets):
+                note(table_index, shard.take(rows), 1)
+        return FrozenShards(stack, self._sharding, shards, self._room)
 
     def for_serving(self) -> "FrozenShards[Any]":
         """Moves the shards to their accelerators, if any. Later versions are then built there."""
         homes = _shards_on_devices(self._sharding, self._shard_count)
         if not any(map(_is_accelerator, homes)):
             return self
-        seeds = np.array([table.seed for table in self.stack.tables], np.uint64)
         moved = {
-            n: DeviceShard.of(shard, [device for device in homes if homes[device] == n], seeds)
+            n: DeviceShard.of(shard, [device for device in homes if homes[device] == n])
             for n, shard in self._shards.items()
         }
         return FrozenShards(self.stack, self._sharding, moved, self._room)
