@@ -18,8 +18,14 @@ class PublishedRows:
     """The table index, id and record hash that were last published for each row of a stack."""
 
     def __init__(self, rows: int, table_count: int) -> None:
-        self._rows = _Published(np.full(rows, -1, np.int32), *np.zeros((2, rows), np.uint64))
+        self._rows = _Published.free(rows)
         self._digests = [Digest()] * table_count
+        self._displaced: _Published | None = None
+
+    def renumber(self, rows: int) -> None:
+        """Prepares for a stack of other rows. The next `update` must list all those in use."""
+        self._displaced = self._rows.pick(self._rows.table_ids >= 0)
+        self._rows = _Published.free(rows)
 
     def update(
         self, source: FreezeSource, freed: Numbers, written: Numbers, blocks: Iterable[Rows]
@@ -30,7 +36,9 @@ class PublishedRows:
         row is not a change.
         """
         places = np.concatenate([freed, written])
-        old = self._rows.pick(places[self._rows.table_ids[places] >= 0])
+        old, self._displaced = self._displaced, None
+        if old is None:
+            old = self._rows.pick(places[self._rows.table_ids[places] >= 0])
         self._rows.table_ids[places] = -1
         records: list[list[Any]] = [[] for _ in self._digests]
         rest = written
@@ -58,6 +66,10 @@ class _Published(NamedTuple):
     table_ids: npt.NDArray[np.int32]
     ids: Keys
     hashes: Keys
+
+    @classmethod
+    def free(cls, rows: int) -> "_Published":
+        return cls(np.full(rows, -1, np.int32), *np.zeros((2, rows), np.uint64))
 
     def pick(self, which: Any) -> "_Published":
         return _Published._make(array[which] for array in self)

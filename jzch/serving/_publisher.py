@@ -16,6 +16,7 @@ from jzch import _trees
 from jzch._base import _checks, _hosts, _locks
 from jzch._base._contract import TableAndState
 from jzch._base._files import local_path
+from jzch._base._format import Layout
 from jzch._ops import _stream
 from jzch._storage import _heads
 from jzch._storage._table import Table, arrays_of, check_table
@@ -25,6 +26,7 @@ from jzch.serving._entries import TableEntry
 from jzch.serving._model import Model
 from jzch.serving._row_hashes import RowHashes
 from jzch.serving._source import FreezeSource, storage_named
+from jzch.serving._stack import Stack
 from jzch.serving._versions import Chain, Latest, Versions
 
 _CALLER = "Publisher.publish"
@@ -56,7 +58,8 @@ class _Chain:
     """The versions since the last full snapshot, and the hashes that the next is compared with."""
 
     form: Any
-    hashes: dict[int, RowHashes]
+    geometries: dict[int, Any] = dataclasses.field(default_factory=dict)
+    hashes: dict[int, RowHashes] = dataclasses.field(default_factory=dict)
     published: dict[int, PublishedRows] = dataclasses.field(default_factory=dict)
     stamps: dict[Path, Any] = dataclasses.field(default_factory=dict)
     sizes: list[int] = dataclasses.field(default_factory=list)  # Table bytes in each version.
@@ -130,7 +133,7 @@ class Publisher:
         entries = [self._entry(*pair) for pair in zip(model.names, model.leaves, strict=True)]
         _entries.check_finite(model, entries)
         tables = {i: model.leaves[i] for i, e in enumerate(entries) if isinstance(e, FreezeSource)}
-        form = model.routes, [(i, entries[i].stack, _geometry(each)) for i, each in tables.items()]
+        form = model.routes, [(i, _served_settings(entries[i].stack)) for i in tables]
 
         chain, self._chain = self._chain, None
         with _hosts.together(shared, "Publishing"):
@@ -140,15 +143,20 @@ class Publisher:
             whole = bool(whole) or chain is None or chain.form != form or self._is_spent(chain)
         whole = bool(_hosts.from_all(whole).any()) if shared else whole
         if whole or chain is None:
-            chain = _Chain(form, {i: RowHashes(table) for i, table in tables.items()})
+            chain = _Chain(form)
 
         for i, table in tables.items():
+            geometry = _geometry(table)
+            if is_moved := chain.geometries.get(i) != geometry:
+                chain.geometries[i], chain.hashes[i] = geometry, RowHashes(table)
             freed, written = chain.hashes[i].update(table)
             blocks = _stream.rows_at(TableAndState(arrays_of(table)), written, entries[i].encoded)
             with _hosts.together(shared, "Publishing"):
                 try:
                     if leads and whole:
                         chain.published[i] = PublishedRows(table.rows, len(entries[i].numbers))
+                    elif leads and is_moved:
+                        chain.published[i].renumber(table.rows)
                     if leads:
                         entries[i] = chain.published[i].update(entries[i], freed, written, blocks)
                 finally:
@@ -256,9 +264,14 @@ class Publisher:
         return Published(version, changed, removed, chain.stamps[path][0], whole)
 
 
+def _served_settings(stack: Stack) -> Stack:
+    """The settings that lookups depend on, which a delta cannot change."""
+    return stack._replace(tables=tuple(t._replace(bound=None, inputs=()) for t in stack.tables))
+
+
 def _geometry(table: Table) -> Any:
-    """The properties of a table that must not change if its row hashes are to be compared."""
+    """Where each table's rows are. If that changes, all rows are read again and compared by id."""
     sharding = getattr(table.weights, "sharding", None)
     devices = sharding and sharding.devices_indices_map(table.weights.shape)
-    places = _heads.layouts_of(table.layout).tobytes()
+    places = _heads.layouts_of(table.layout)[:, : Layout.STRIDE + 1].tobytes()
     return table.weights.shape, table._spec.selected, places, devices

@@ -134,7 +134,7 @@ def test_another_shape_or_seed_makes_a_whole_version(rng, tmp_path):
     publisher, replica = Publisher(tmp_path), Replica(tmp_path)
     for each in (
         table,
-        jzch.resize(table, 900)[0],
+        filled(rng, init=jzch.init.uniform(-1, 2))[0],
         filled(rng, seed=1)[0],
         filled(rng, features=2)[0],
     ):

@@ -57,7 +57,7 @@ def test_a_publisher_may_be_killed_at_any_point_and_excludes_others(tmp_path):
         versions.append(replica.version)
     assert versions == sorted(versions)
     assert replica.params["step"] == 1
-    Publisher(tmp_path).publish(table_at(0))
+    Publisher(tmp_path, keep=1).publish(table_at(0))
     assert len([name for name in os.listdir(tmp_path) if name != "publisher.lock"]) == 3
 
 

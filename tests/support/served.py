@@ -59,8 +59,8 @@ def on_accelerator(answer=True):
 class Twins:
     """Two replicas, which build versions on the devices and on the host, and must agree."""
 
-    def __init__(self, folder, like=None):
-        self._on_device, self._on_host = Replica(folder, like), Replica(folder, like)
+    def __init__(self, folder, like=None, **options):
+        self._on_device, self._on_host = (Replica(folder, like, **options) for _ in range(2))
 
     version = property(lambda self: self._on_device.version)
     params = property(lambda self: self._on_device.params)
