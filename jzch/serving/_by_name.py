@@ -8,22 +8,42 @@ from typing import Any, NamedTuple
 from jzch import _trees
 from jzch._base._contract import Coding
 from jzch._storage._spec import selected_indices
+from jzch._storage._table import Table
 from jzch._trees import Path, _table_names
 from jzch.serving import _entries, _model
 from jzch.serving._entries import TableEntry
 from jzch.serving._model import Route, Template
 from jzch.serving._settings import Settings
 from jzch.serving._stack import Stack
-from jzch.serving._tensors import VerifiedFile
+from jzch.serving._tensors import Unneeded, VerifiedFile
 
 # A list's index, or a name that Linen has numbered, such as "Embed_0". The group is its stem.
 _NUMBERED = re.compile(r"(|.*_)[0-9]+")
 
 
+def unneeded_by(like: Template | None) -> Unneeded | None:
+    """Returns the function that tells `_tensors.read` which tables `like` does without."""
+    if like is None:
+        return None
+    needed = {
+        (_home(_model.route_key(route)), name)
+        for route, leaf in zip(like.routes, like.leaves, strict=True)
+        if _trees.is_table(leaf)
+        for name in leaf._spec.names
+    }
+    return lambda header: {
+        f"{i}.{n}"
+        for i, leaf in enumerate(header["leaves"])
+        if "table" in leaf
+        for n, table in enumerate(leaf["table"]["members"])
+        if (_home(_model.route_key(leaf["path"])), str(table["name"])) not in needed
+    }
+
+
 def parsed(file: VerifiedFile, like: Template | None) -> tuple[list[Route], list[Any], Settings]:
     """Like `_entries.parsed`, but the routes and the entries are those of `like`, in its order.
 
-    So an index means the same leaf in every version, and the other tables can be freed.
+    So an index means the same leaf in every version, however the trainer has stacked its tables.
     """
     routes, entries, settings = _entries.parsed(file)
     if like is None:
@@ -36,6 +56,7 @@ def parsed(file: VerifiedFile, like: Template | None) -> tuple[list[Route], list
         for at, leaf in wanted.items()
         if _trees.is_table(leaf) or at in saved
     }
+    _check_features(saved, wanted)
     _check_rest(saved, wanted, like)
     return like.routes, list(found.values()), settings
 
@@ -102,6 +123,27 @@ class _SavedTables:
             f"{fault}. The saved tables are {sorted(names)}. Give `like` only tables that were "
             "saved, with their saved names and widths."
         )
+
+
+def _check_features(saved: dict[Path, Any], wanted: dict[Path, Any]) -> None:
+    """Raises if the trainer reads one of the server's features from a table that `like` lacks.
+
+    This covers Linen's variables and NNX state, which have no settings that could be compared.
+    """
+    specs = {at: leaf._spec for at, leaf in wanted.items() if isinstance(leaf, Table)}
+    specs = {at: spec for at, spec in specs.items() if _table_names.is_stack(at)}
+    tables = {(_home(at), name) for at, spec in specs.items() for name in spec.names}
+    inputs = {_home(at): spec.inputs for at, spec in specs.items()}
+    features = {(home, feature) for home, pairs in inputs.items() for feature, _ in pairs}
+    for at, entry in saved.items():
+        for table in entry.stack.tables if isinstance(entry, TableEntry) else ():
+            moved = [name for name in table.inputs if (_home(at), name) in features]
+            if moved and (_home(at), table.name) not in tables:
+                raise ValueError(
+                    f"The feature {moved[0]!r} was saved with the table "
+                    f"{_table_names.name_of(at, table.name)!r}, which `like` does not have. Add "
+                    "that table to `like`, and give the feature that table."
+                )
 
 
 def _check_rest(saved: dict[Path, Any], wanted: dict[Path, Any], like: Template) -> None:

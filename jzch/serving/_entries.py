@@ -191,7 +191,8 @@ def _none(coding: Coding) -> Words:
 def _described(entry: TableEntry) -> dict[str, Any]:
     coding = entry.stack.coding
     tables: list[dict[str, Any]] = []
-    for (name, seed, init, bound, inputs), delta in zip(entry.stack.tables, entry.deltas, strict=True):
+    for table, delta in zip(entry.stack.tables, entry.deltas, strict=True):
+        name, seed, init, bound, inputs = table
         start = [init._kind.name.lower(), init._offset, init._scale]
         tables.append({"name": name, "seed": f"{seed:016x}", "init": start})
         if bound is not None:

@@ -63,7 +63,8 @@ class Replica:
 
     Args:
         folder: The folder that a `Publisher` writes. A replica only reads it.
-        like: A model of the same structure, as in `load`. The replica does not keep its arrays.
+        like: A model of the same structure, which may leave out tables, as in `load`. The replica
+            does not keep its arrays.
         reserve: Whether each table has rows for all the ids that the trainer's can hold, so that
             its shapes stay the same for as long as the trainer's capacities and mesh do. On the
             CPU, rows without an id take no memory. Otherwise a table has an eighth more rows than

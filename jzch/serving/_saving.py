@@ -45,10 +45,11 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
 
     Args:
         path: The file.
-        like: A model of the same structure: live, frozen or from `eval_shape`. The result has the
-            same types and shardings. NNX modules get their saved settings, such as a combiner. A
-            module is in eval mode if it was saved in eval mode, or is in eval mode in `like`.
-            Without `like`, the result is in plain dicts and lists.
+        like: A model of the same structure: live, frozen or from `eval_shape`. Tables are found by
+            name, so it may leave some out, or stack them differently. The result has the same
+            types and shardings. NNX modules get their saved settings, such as a combiner. A module
+            is in eval mode if it was saved in eval mode, or is in eval mode in `like`. Without
+            `like`, the result is in plain dicts and lists.
 
     Examples:
         >>> table = jzch.Table.create(100, 2)
@@ -58,7 +59,7 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
         [7 8]
     """
     template = None if like is None else Template(like, "jzch.serving.load")
-    file = _tensors.read(local_path(path, "jzch.serving"))
+    file = _tensors.read(local_path(path, "jzch.serving"), _by_name.unneeded_by(template))
     if file.header.get("parent") is not None:
         raise ValueError(f"{path} has only the changes since another version. Use a Replica.")
     routes, entries, settings = _by_name.parsed(file, template)

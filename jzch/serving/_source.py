@@ -1,5 +1,6 @@
 """A live or frozen table, as the source of a frozen one."""
 
+import collections
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -65,7 +66,13 @@ class FreezeSource:
         tables = tuple(TableSettings.of(names[n], words[n]) for n in self.numbers)
         if isinstance(table, Table):
             bounds = (Bound(int(words[n, Layout.SEGMENTS]), table._spec.rows) for n in self.numbers)
-            tables = tuple(each._replace(bound=b) for each, b in zip(tables, bounds, strict=True))
+            inputs: dict[str, list[str]] = collections.defaultdict(list)
+            for feature, table_name in table._spec.inputs:
+                inputs[table_name].append(str(feature))
+            tables = tuple(
+                each._replace(bound=bound, inputs=tuple(inputs[each.name]))
+                for each, bound in zip(tables, bounds, strict=True)
+            )
         coding = Coding(storage, table.features, table.dtype == jnp.bfloat16)
         self.stack = Stack(coding, tables, isinstance(table, FrozenTable) and table._spec.portable)
 

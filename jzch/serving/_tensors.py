@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ from jzch._base import _staging
 FORMAT = 1
 
 Tensors = Mapping[str, npt.NDArray[Any]]
+# Given a header, this names the tables that need not be kept, as "N.M" for the tensors "N.M.*".
+Unneeded = Callable[[Mapping[str, Any]], Container[str]]
 
 
 class VerifiedFile(NamedTuple):
@@ -41,13 +43,20 @@ def write(path: Path, header: Mapping[str, Any], tensors: Tensors) -> str:
     return metadata["checksum"]
 
 
-def read(path: Path) -> VerifiedFile:
+def read(path: Path, unneeded: Unneeded | None = None) -> VerifiedFile:
+    """Reads and checks a file. An unneeded tensor is checked too, but is returned with no rows."""
     with _opened(path) as file:
         metadata, names = file.metadata(), file.keys()
         text, checksum = metadata["jzch"], metadata["checksum"]
         header = check_format(json.loads(text))
-        tensors = {name: file.get_tensor(name) for name in names}
-        if _checksum(text, tensors) != checksum:
+        dropped = unneeded(header) if unneeded else ()
+        tensors, found = {}, xxhash.xxh3_128(text.encode())
+        for name in sorted(names):
+            tensors[name] = file.get_tensor(name)
+            _add_tensor(found, name, tensors[name])
+            if name.rpartition(".")[0] in dropped:
+                tensors[name] = tensors[name][:0].copy()
+        if found.hexdigest() != checksum:
             raise ValueError("its checksum is wrong")
     return VerifiedFile(path, header, tensors, checksum)
 
@@ -94,6 +103,10 @@ def digest_of(fields: Iterable[Any]) -> str:
 def _checksum(text: str, tensors: Tensors) -> str:
     checksum = xxhash.xxh3_128(text.encode())
     for name, array in sorted(tensors.items()):
-        checksum.update(f"\n{name} {array.dtype.name} {list(array.shape)}\n".encode())
-        checksum.update(array.reshape(-1).view(np.uint8).data)
+        _add_tensor(checksum, name, array)
     return checksum.hexdigest()
+
+
+def _add_tensor(checksum: xxhash.xxh3_128, name: str, array: npt.NDArray[Any]) -> None:
+    checksum.update(f"\n{name} {array.dtype.name} {list(array.shape)}\n".encode())
+    checksum.update(array.reshape(-1).view(np.uint8).data)

@@ -112,14 +112,16 @@ class Versions:
         remedy = " Choose one of those. Publisher(keep=) sets how many are kept." * bool(chains)
         raise ValueError(f"Version {version} {problem}. It has {_listed(chains)}.{remedy}")
 
-    def chain(self, latest: Latest, held: str | None) -> Iterator[VerifiedFile]:
+    def chain(
+        self, latest: Latest, held: str | None, unneeded: _tensors.Unneeded | None = None
+    ) -> Iterator[VerifiedFile]:
         """Yields the files that lead to `latest`, newest first.
 
         It stops after a full snapshot, or before the file whose checksum is `held`.
         """
         version, checksum = latest.version, latest.checksum
         while checksum is not None and checksum != held:
-            file = _tensors.read(self.path(version))
+            file = _tensors.read(self.path(version), unneeded)
             if file.checksum != checksum or "parent" not in file.header:
                 raise ValueError(
                     f"{file.path} is not the file that was published under that name. It is of "

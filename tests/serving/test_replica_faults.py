@@ -217,10 +217,10 @@ def test_a_whole_version_may_clear_the_files_that_a_replica_is_about_to_read(rng
     publisher.publish(table)
     table = assign(table, keys[:3], 0)
 
-    def late(path):
+    def late(path, unneeded):
         if path == version(tmp_path, 1):
             publisher.publish(table, whole=True)
-        return read(path)
+        return read(path, unneeded)
 
     with mock.patch.object(_tensors, "read", late):
         (replica := Replica(tmp_path)).refresh()

@@ -74,9 +74,9 @@ def test_stats_do_not_wait_for_a_refresh(rng, tmp_path):
     publisher.publish(jzch.remove(table, jzch.ids(keys[:1])))
     read, during = _tensors.read, []
 
-    def watched(path):
+    def watched(path, unneeded):
         during.append(pool.submit(replica.stats).result(60))
-        return read(path)
+        return read(path, unneeded)
 
     with ThreadPoolExecutor() as pool, mock.patch.object(_tensors, "read", watched):
         replica.refresh()

@@ -133,9 +133,9 @@ def test_damage_to_later_versions_does_not_stop_a_rollback(tmp_path):
 def test_a_version_may_be_dropped_as_a_replica_goes_to_it(tmp_path):
     replica, read = published(tmp_path, 5), _tensors.read
 
-    def late(path):
+    def late(path, unneeded):
         published(tmp_path, 6, 6)
-        return read(path)
+        return read(path, unneeded)
 
     with mock.patch.object(_tensors, "read", late), pytest.raises(ValueError, match="4 to 6"):
         replica.refresh(2)
