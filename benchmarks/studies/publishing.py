@@ -1,6 +1,7 @@
 """What do `publish` and `refresh` cost?
 
-Each turn changes 1% of a table's ids: either their vectors, or the ids themselves.
+Each version changes the same number of ids, whatever the table's size: either only their vectors,
+or a tenth of them are new ids. The two calls are timed apart. The largest table needs about 10 GB.
 """
 
 import argparse
@@ -21,18 +22,14 @@ from harness.workloads import ids_of
 
 import jzch
 
-WIDTH = 32
+TABLES = ["3000000x32", "3000000x8", "30000000x8"]
+BLOCK = 1_000_000
 insert = jax.jit(jzch.insert, donate_argnums=0)
-remove = jax.jit(jzch.remove, donate_argnums=0)
 
 
 def assigned(table: jzch.Table, numbers: Any, rng: np.random.Generator) -> jzch.Table:
-    vectors = rng.standard_normal((len(numbers), WIDTH), np.float32)
+    vectors = rng.random((len(numbers), table.features), np.float32)
     return jax.block_until_ready(insert(table, jzch.ids(ids_of(numbers)), vectors))
-
-
-def filled(count: int) -> jzch.Table:
-    return assigned(jzch.Table.create(count, WIDTH), np.arange(count), np.random.default_rng(0))
 
 
 def seconds(call: Callable[[], Any]) -> tuple[float, Any]:
@@ -41,33 +38,46 @@ def seconds(call: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
+def study(count: int, width: int, changes: int, turns: int, folder: str) -> None:
+    rng, table = np.random.default_rng(1), jzch.Table.create(count + turns * changes // 10, width)
+    for first in range(0, count, BLOCK):
+        table = assigned(table, np.arange(first, min(first + BLOCK, count)), rng)
+    publisher = jzch.serving.Publisher(folder, whole_every=10_000)
+    replica = jzch.serving.Replica(folder)
+
+    def version(new: int) -> tuple[float, float, float]:
+        nonlocal table, count
+        chosen = np.append(rng.choice(count, changes - new, replace=False), count + np.arange(new))
+        table, count = assigned(table, chosen, rng), count + new
+        publish, sent = seconds(functools.partial(publisher.publish, table))
+        refresh = seconds(replica.refresh)[0]
+        ids = jzch.ids(ids_of(np.append(chosen, rng.choice(count, changes))))
+        if not np.array_equal(jzch.lookup(replica.params, ids), jzch.lookup(table, ids)):
+            sys.exit("error: the replica differs from the table.")
+        return 1000 * publish, 1000 * refresh, sent.nbytes / (changes * (8 + 4 * width))
+
+    print(f"{count:,} float32 rows of width {width}, of which {changes:,} change")
+    print("  A full snapshot: publish {:.0f} ms, refresh {:.0f} ms".format(*version(0)))
+    # This version is the first in the replica's second buffer, so it copies every row.
+    print("  The first delta: publish {:.0f} ms, refresh {:.0f} ms".format(*version(0)))
+    for kind, new in ("Only vectors", 0), ("A tenth are new ids", changes // 10):
+        publish, refresh, size = np.median([version(new) for _ in range(turns)], axis=0)
+        times = f"publish {publish:.0f} ms, refresh {refresh:.1f} ms"
+        print(f"  {kind}: {times}; file {size:.2f}x the changed ids and rows")
+    publisher.close()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ids", type=int, default=3_000_000)
+    parser.add_argument("--tables", nargs="+", default=TABLES, metavar="ROWSxWIDTH")
+    parser.add_argument("--changes", type=int, default=30_000)
     parser.add_argument("--turns", type=int, default=7)
     options = parser.parse_args()
     print(machine())
-    rng, numbers, table = np.random.default_rng(1), np.arange(options.ids), filled(options.ids)
-    with tempfile.TemporaryDirectory() as folder:
-        publisher, replica = jzch.serving.Publisher(folder), jzch.serving.Replica(folder)
-        first = seconds(functools.partial(publisher.publish, table))[0], seconds(replica.refresh)[0]
-        print("A whole version: publish {:.2f} s, refresh {:.2f} s".format(*first))
-        for kind in "vectors", "ids":
-            turns = []
-            for _ in range(options.turns):
-                chosen = rng.choice(options.ids, options.ids // 100, replace=False)
-                if kind == "ids":
-                    table = remove(table, jzch.ids(ids_of(numbers[chosen])))
-                    numbers[chosen] += options.ids
-                table = assigned(table, numbers[chosen], rng)
-                publish, sent = seconds(functools.partial(publisher.publish, table))
-                size = sent.nbytes / (len(chosen) * (8 + 4 * WIDTH))
-                turns.append((publish, seconds(replica.refresh)[0], size))
-            publish, refresh, size = np.median(turns, axis=0)
-            times = f"publish {1000 * publish:.0f} ms, refresh {1000 * refresh:.0f} ms"
-            print(f"New {kind}: {times}; file {size:.2f}x the changed ids and rows")
-    if not all(map(np.array_equal, jzch.items(replica.params), jzch.items(table))):
-        sys.exit("error: the replica differs from the table.")
+    for shape in options.tables:
+        count, width = map(int, shape.split("x"))
+        with tempfile.TemporaryDirectory() as folder:
+            study(count, width, options.changes, options.turns, folder)
 
 
 if __name__ == "__main__":

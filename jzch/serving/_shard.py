@@ -170,6 +170,8 @@ class HostShard(Shard):
         return np.split(hashes, self.starts[1:-1])
 
     def search(self, table_index: int, hashes: Keys) -> tuple[Numbers, npt.NDArray[np.bool_]]:
+        if not len(hashes):
+            return np.zeros(0, np.int64), np.zeros(0, bool)
         buckets = _host_index.buckets_in(self.plan, table_index, hashes)
         hashes_at = functools.partial(self._hashes_at, table_index)
         return _host_index.search(self.index, buckets, hashes, hashes_at)
