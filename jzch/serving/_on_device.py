@@ -113,7 +113,7 @@ def _moved(old: jax.Array, delta: Delta, plan: Plan, device: Any) -> jax.Array:
     length = round_up(max(len(delta.gone), len(delta.added)))
     gaps = delta.gone - np.arange(len(delta.gone))
     moves = _padded_rows(gaps, length), _padded_rows(delta.added, length)
-    return _move(plan.rows, old, *jax.device_put(moves, device))  # type: ignore[no-any-return]
+    return _move(plan.rows, old, *jax.device_put(moves, device))
 
 
 def _written(records: jax.Array, rows: Numbers, values: Words, device: Any) -> jax.Array:

@@ -38,7 +38,7 @@ class TableChange(NamedTuple):
 
     @property
     def growth(self) -> int:
-        return np.count_nonzero(self.new) - len(self.gone)
+        return int(self.new.sum()) - len(self.gone)
 
 
 class Delta(NamedTuple):
