@@ -1,6 +1,5 @@
 """Serves requests of any size with a few compiled programs."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -53,28 +52,37 @@ def bucketed(
         >>> print(serve(params, jzch.ids([8, 7, 7, 8, 8])))
         [7. 3. 3. 7. 7.]
     """
-    if not callable(function):
-        raise TypeError(f"bucketed needs a function of (params, batch), but got {function!r}.")
-    if not isinstance(sizes, Iterable):
-        raise TypeError(f"sizes must be a sequence such as (8, 64, 512), but is {sizes!r}.")
-    ordered = sorted({_checks.integer("Each of sizes", size, 1, MAX_BATCH) for size in sizes})
-    if not ordered:
-        raise ValueError("sizes must have at least one size.")
-    checked = functools.partial(_checks.integer, "entries", low=1, high=MAX_BATCH // ordered[-1])
-    if isinstance(entries, Mapping):
-        entries = {name: checked(each) for name, each in entries.items()}
-    else:
-        entries = checked(entries)
-    return Bucketed(function, ordered, entries, _checks.flag("check", check))
+    return Bucketed(function, sizes, entries, check)
 
 
 class Bucketed:
-    """A function for requests of any size, made by `bucketed`. Threads may share it."""
+    """A function for requests of any size, made by `bucketed`. Threads may share it.
+
+    Args:
+        function, sizes, entries, check: As in `bucketed`.
+    """
 
     def __init__(
-        self, function: Callable[..., Any], sizes: Sequence[int], entries: Entries, check: bool
+        self,
+        function: Callable[[Any, Any], Any],
+        sizes: Iterable[int],
+        entries: int | Mapping[str, int],
+        check: bool,
     ) -> None:
-        self._function, self._sizes, self._entries, self._check = function, sizes, entries, check
+        if not callable(function):
+            raise TypeError(f"bucketed needs a function of (params, batch), but got {function!r}.")
+        if not isinstance(sizes, Iterable):
+            raise TypeError(f"sizes must be a sequence such as (8, 64, 512), but is {sizes!r}.")
+        self._sizes = sorted({_checks.integer("Each of sizes", n, 1, MAX_BATCH) for n in sizes})
+        if not self._sizes:
+            raise ValueError("sizes must have at least one size.")
+        most = MAX_BATCH // self._sizes[-1]
+        self._entries: Entries = (
+            {name: _checks.integer("entries", n, 1, most) for name, n in entries.items()}
+            if isinstance(entries, Mapping)
+            else _checks.integer("entries", entries, 1, most)
+        )
+        self._function, self._check = function, _checks.flag("check", check)
         self._programs: dict[Any, _Programs] = {}
 
     def __call__(self, params: Any, batch: Any) -> Any:

@@ -87,7 +87,7 @@ class Request:
                 return _feature_batch.batch(parts, pad_to=room)
             return jax.tree.map(lambda a: padded(a[rows], size) if np.ndim(a) else a, column)
 
-        return self.structure.unflatten(map(part, self._columns))
+        return jax.tree.unflatten(self.structure, map(part, self._columns))
 
     def _column(self, path: tuple[Any, ...], leaf: Any) -> Any:
         """Checks a leaf and brings it to the host. A batch with jagged features becomes a dict."""

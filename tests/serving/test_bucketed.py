@@ -188,6 +188,23 @@ def test_a_linen_collection_takes_a_batch():
         np.testing.assert_array_equal(served[name], expected[name])
 
 
+def test_a_replica_that_grows_compiles_only_in_refresh(tmp_path, live):
+    serve, rows = bucketed(jzch.lookup, [8]), np.arange(20)
+    replica = jzch.serving.Replica(tmp_path, warm=lambda params: serve.warm(params, ids([1, 2])))
+    larger = jzch.insert(jzch.Table.create(4000, 3), ids(rows), VECTORS)
+    tables = [live, jzch.insert(larger, jzch.ids(np.arange(3000)), np.ones((3000, 3)))]
+    shapes = set()
+    with jzch.serving.Publisher(tmp_path) as publisher, ThreadPoolExecutor(1) as refresher:
+        for table in tables:
+            publisher.publish(table)
+            refresher.submit(replica.refresh).result()
+            shapes.add(replica.params.capacity)
+            with compilations() as events:
+                np.testing.assert_array_equal(serve(replica.params, ids(rows)), VECTORS)
+            assert not events
+    assert len(shapes) == 2
+
+
 def test_a_sharded_table(live):
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("x",))
     table = jzch.serving.freeze(live, "float32", sharding=jax.NamedSharding(mesh, jax.P("x")))
