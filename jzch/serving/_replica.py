@@ -273,7 +273,7 @@ class Replica:
 
 def _sizes(routes: Sequence[_model.Route], tables: dict[int, _Followed]) -> dict[str, int]:
     """The number of ids in each table, by the table's name."""
-    sizes = {}
+    sizes: dict[str, int] = {}
     for i, (shards, digests) in tables.items():
         names = _by_name.table_names(routes[i], shards.stack)
         sizes |= {name: digest.size for name, digest in zip(names, digests, strict=True)}
