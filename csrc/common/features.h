@@ -104,8 +104,9 @@ JZCH_HD Item ItemOf(const Inputs& in, const Feature& feature, int32_t entry, int
       item.bag = static_cast<int32_t>((bag_id & ~kPresentBit) - row[feature.links] + example);
     } else {
       const int32_t bit = feature.ids / 2 + slot;
-      if ((row[feature.presence + bit / 32] >> bit % 32 & 1) != 0)
+      if ((row[feature.presence + bit / 32] >> bit % 32 & 1) != 0) {
         item.table_index = feature.table_index;
+      }
     }
     return item;
   }

@@ -20,8 +20,9 @@ uint32_t* StateOf(const WriteCall& call, int64_t row) {
 }
 
 void PrefetchFirstRows(const WriteCall& call, const Groups& groups) {
-  for (int32_t i = 0; i < Min(groups.size(), kPrefetchDistance); ++i)
+  for (int32_t i = 0; i < Min(groups.size(), kPrefetchDistance); ++i) {
     PrefetchRow(call, Max(groups[i].row, 0));
+  }
 }
 
 // Gives a newly admitted row its initial vector, and zeroes the optimizer state of a fresh row.
@@ -90,8 +91,9 @@ class Trainer {
           if (__builtin_expect(some[i].row >= 0, 1)) act(i, some[i].row);
         }
       };
-      for (int64_t i = 0; i < count; ++i)
+      for (int64_t i = 0; i < count; ++i) {
         PrefetchRowStart(call_, Max(some[i + kPrefetchDistance].row, 0));
+      }
       for_each_row(prefetch_weights, [&](int64_t i, int32_t row) {
         Touch(some[i]);
         if constexpr (Rule::kRowwise) squares[i] = SquareOf(row, gradients_[i]);

@@ -100,8 +100,9 @@ class Scorer {
     for (int32_t lane = 0; lane < kPanel; ++lane) {
       int32_t below = -1;
 #pragma GCC unroll 6
-      for (int32_t row = 0; row < kRows; ++row)
+      for (int32_t row = 0; row < kRows; ++row) {
         below &= scores[row][lane] < thresholds[lane] ? -1 : 0;
+      }
       any |= reached[lane] = ~below;
     }
     return any != 0;

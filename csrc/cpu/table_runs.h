@@ -31,8 +31,10 @@ void ForEachTableRun(const int32_t* table_ids, int32_t count, Use use) {
       int32_t table_index = only, end = stop;
       if (only < 0) {
         table_index = table_ids[begin];
-        for (end = begin + 1; end < stop && (table_ids[end] == table_index || table_ids[end] < 0);)
+        for (end = begin + 1;
+             end < stop && (table_ids[end] == table_index || table_ids[end] < 0);) {
           ++end;
+        }
       }
       use(table_index, begin, end);
       begin = end;

@@ -19,8 +19,9 @@ class CudaKernels : public Kernels {
     for (const Feature& feature : call.features) {
       const Table& table = call.stacks[feature.stack].table;
       bytes += cuda::LookupScratchBytes(feature.size, table.width, feature.bags, feature.jagged());
-      if (table.on_host)
+      if (table.on_host) {
         bytes += cuda::StagingScratchBytes(feature.size, feature.size, RowBytes(table));
+      }
     }
     cuda::Lookup(emulation::XlaStream(), call, Scratch(bytes));
   }
