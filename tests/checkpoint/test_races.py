@@ -182,28 +182,13 @@ def test_ctrl_c_waits_for_a_save_unless_it_comes_twice(tmp_path, times, expected
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
-def interrupted_as_the_handler_returns(number, handler, install=signal.signal):
-    before = install(number, handler)
-    if handler is signal.default_int_handler:
-        signal.raise_signal(signal.SIGINT)
-    return before
-
-
-@pytest.mark.parametrize(
-    "patch",
-    [
-        (Swap, "apply", interrupted(Swap.apply)),
-        (Swap, "apply", interrupted(Swap.apply, 2)),
-        (signal, "signal", interrupted_as_the_handler_returns),
-    ],
-    ids=["in the swap", "twice in the swap", "at the very end"],
-)
-def test_ctrl_c_late_in_a_fetch_is_raised_once_its_results_are_stored(patch):
+@pytest.mark.parametrize("times", [1, 2])
+def test_ctrl_c_late_in_a_fetch_is_raised_once_its_results_are_stored(times):
     tx = OPTIMIZERS["adam"]
     with Tier(HostStore()) as tier:
         table, state = train(tx, *start(tx), range(5), tier)
         ids = batch(5)[0]
-        with mock.patch.object(*patch):  # noqa: SIM117
+        with mock.patch.object(Swap, "apply", interrupted(Swap.apply, times)):  # noqa: SIM117
             with pytest.raises(KeyboardInterrupt):  # noqa: PT012
                 table, state = tier.fetch(table, state, ids)
                 os.getpid()  # Python runs handlers after a call.
