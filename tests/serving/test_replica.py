@@ -322,7 +322,9 @@ def test_misuse_is_named(tmp_path):
         with pytest.raises(TypeError, match="outside jit"):
             jax.jit(publisher.publish)(table)
         publisher.publish({"t": table})
-        with pytest.raises(ValueError, match="'t' was saved as a table of width 2"):
+        with pytest.raises(
+            ValueError, match=r"'t' was saved as a table, but `like` has shape \(2,\)"
+        ):
             replica.refresh()
         cache, _ = jzch.tiers.Tier(jzch.tiers.HostStore()).fetch(table, None, jzch.ids([1]))
         with pytest.raises(NotImplementedError, match="'t' is tiered"):
