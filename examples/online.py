@@ -166,7 +166,7 @@ def follow(data: pd.DataFrame, dtype: str, window: int) -> Outcome:
 def report(outcome: Outcome) -> None:
     published = outcome.published
     last = [each for each in published if each.whole][-1]
-    print(f"{len(published)} versions. The last whole one has {last.changed:,} ids.")
+    print(f"{len(published)} versions. The last full snapshot has {last.changed:,} ids.")
     print(f"  size of that one    {last.nbytes:9,} bytes")
     print(f"  median size         {np.median([each.nbytes for each in published]):9,.0f} bytes")
     print(f"  median lag          {1000 * np.median(outcome.lags):9.1f} ms")
