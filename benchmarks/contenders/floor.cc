@@ -69,8 +69,9 @@ extern "C" void Gather(int64_t threads, const float* table, const int32_t* rows,
     for (int64_t bag = first; bag < last; ++bag) {
       float sum[kWidth] = {};
       for (int64_t i = bag * bag_size; i < (bag + 1) * bag_size; ++i) {
-        if (i + kPrefetchDistance < last * bag_size)
+        if (i + kPrefetchDistance < last * bag_size) {
           Prefetch(table + rows[i + kPrefetchDistance] * kWidth);
+        }
         Add(table + rows[i] * kWidth, sum);
       }
       for (int64_t i = 0; i < kWidth; ++i) output[bag * kWidth + i] = sum[i];

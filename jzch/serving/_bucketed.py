@@ -38,8 +38,8 @@ def bucketed(
             with a number for each jagged feature, by its name in a `jzch.batch` or its own key in
             the pytree.
         check: Whether to test that the examples do not affect each other, by running a few examples
-            of the first request both alone and together. Pass False for a function that draws
-            random numbers, since it fails that test.
+            of the first request, and of each `warm`, both alone and together. Pass False for a
+            function that draws random numbers, since it fails that test.
 
     Returns:
         A `Bucketed`, which is called as `function` is.
@@ -114,11 +114,13 @@ class Bucketed:
             example: A request of any size. A few real examples make the best test for `check`.
         """
         request = Request(example, self._entries)
-        programs, leaves = self._prepared(params, request)
+        programs, leaves = self._prepared(params, request, warming=True)
         for size in self._sizes:
             programs.run(leaves, request, _NO_ROWS, size)
 
-    def _prepared(self, params: Any, request: Request) -> tuple["_Programs", list[Any]]:
+    def _prepared(
+        self, params: Any, request: Request, warming: bool = False
+    ) -> tuple["_Programs", list[Any]]:
         # An NNX model is flattened as a pytree, which costs less than a traversal of its graph.
         # The leaves are not kept for the next call, because the caller may change the model.
         leaves, structure = jax.tree.flatten(params)
@@ -127,7 +129,7 @@ class Bucketed:
             programs.check_shapes(leaves, request, self._sizes[0])
             programs = self._programs.setdefault(key, programs)
         if self._check:
-            programs.check_independence(leaves, request, self._sizes)
+            programs.check_independence(leaves, request, self._sizes, warming)
         return programs, leaves
 
 
@@ -159,19 +161,23 @@ class _Programs:
                     "the size of a request. Combine examples after the bucketed call."
                 )
 
-    def check_independence(self, leaves: list[Any], request: Request, sizes: Sequence[int]) -> None:
-        if self._mixed is None and request.examples:
-            self._mixed = self._find_mixed(leaves, request, sizes)
+    def check_independence(
+        self, leaves: list[Any], request: Request, sizes: Sequence[int], warming: bool
+    ) -> None:
+        """Tests the first request, and each `warm`, whose parameters may show what others hid."""
+        if (self._mixed is None or warming) and request.examples:
+            self._mixed = self._find_mixed(leaves, request, sizes, warming)
         if self._mixed:
             raise ValueError(
-                f"An example's row of {self._mixed[0]} depends on the other examples or on its "
-                "position, so padding and pieces would change it. Put the model in eval mode, and "
-                "move any softmax, sort or mean over the examples after the bucketed call. If the "
-                "function is meant to draw random numbers, give `bucketed` check=False."
+                f"An example's row of {self._mixed[0]} depends on the other examples, on their "
+                "number or on its position, so padding and pieces would change it. Put the model "
+                "in eval mode, and move any softmax, sort or mean over the examples after the "
+                "bucketed call. If the function is meant to draw random numbers, give `bucketed` "
+                "check=False."
             )
 
     def _find_mixed(
-        self, leaves: list[Any], request: Request, sizes: Sequence[int]
+        self, leaves: list[Any], request: Request, sizes: Sequence[int], warming: bool
     ) -> list[str] | None:
         """Names the results in which an example differs between running alone and with others.
 
@@ -182,7 +188,10 @@ class _Programs:
         if not len(rows := request.fitting(repeated, size)):
             return None
         together = self.run(leaves, request, rows, size)
-        ends = [self.run(leaves, request, row, size) for row in (rows[:1], rows[-1:])]
+        # Another size also shows a result that depends on the number of examples. Only `warm` may
+        # compile a size that is not served.
+        other = next((each for each in sizes if each > size), 2 * size if warming else size)
+        ends = [self.run(leaves, request, row, other) for row in (rows[:1], rows[-1:])]
         alone = jax.tree.leaves(jax.tree.map(lambda *parts: np.concatenate(parts), *ends))
         pairs = zip(_named(together), alone, strict=True)
         return [name for (name, a), b in pairs if not _agree(a[[0, -1]], b)]

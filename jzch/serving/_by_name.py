@@ -56,7 +56,11 @@ def parsed(file: VerifiedFile, like: Template | None) -> tuple[list[Route], list
         for at, leaf in wanted.items()
         if _trees.is_table(leaf) or at in saved
     }
-    _check_features(saved, wanted)
+    # An NNX module is given its saved features, and `_settings` checks that it has their tables.
+    plain = {
+        at: leaf for at, leaf in wanted.items() if ".".join(_home(at)) not in like.module_paths
+    }
+    _check_features(saved, plain)
     _check_rest(saved, wanted, like)
     return like.routes, list(found.values()), settings
 
@@ -126,24 +130,22 @@ class _SavedTables:
 
 
 def _check_features(saved: dict[Path, Any], wanted: dict[Path, Any]) -> None:
-    """Raises if the trainer reads one of the server's features from a table that `like` lacks.
+    """Raises if the trainer reads one of the server's features from another table than `like`.
 
     This covers Linen's variables and NNX state, which have no settings that could be compared.
     """
     specs = {at: leaf._spec for at, leaf in wanted.items() if isinstance(leaf, Table)}
     specs = {at: spec for at, spec in specs.items() if _table_names.is_stack(at)}
-    tables = {(_home(at), name) for at, spec in specs.items() for name in spec.names}
-    inputs = {_home(at): spec.inputs for at, spec in specs.items()}
-    features = {(home, feature) for home, pairs in inputs.items() for feature, _ in pairs}
+    tables = {(_home(at), f): table for at, spec in specs.items() for f, table in spec.inputs}
     for at, entry in saved.items():
         for table in entry.stack.tables if isinstance(entry, TableEntry) else ():
-            moved = [name for name in table.inputs if (_home(at), name) in features]
-            if moved and (_home(at), table.name) not in tables:
-                raise ValueError(
-                    f"The feature {moved[0]!r} was saved with the table "
-                    f"{_table_names.name_of(at, table.name)!r}, which `like` does not have. Add "
-                    "that table to `like`, and give the feature that table."
-                )
+            for feature in table.inputs:
+                if (own := tables.get((_home(at), feature), table.name)) != table.name:
+                    raise ValueError(
+                        f"The feature {feature!r} was saved with the table "
+                        f"{_table_names.name_of(at, table.name)!r}, but `like` reads it from "
+                        f"{own!r}. Give the feature the saved table in `like`."
+                    )
 
 
 def _check_rest(saved: dict[Path, Any], wanted: dict[Path, Any], like: Template) -> None:

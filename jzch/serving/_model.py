@@ -119,6 +119,11 @@ class Template(Model):
         return True
 
     @functools.cached_property
+    def module_paths(self) -> set[str]:
+        """The dotted path of each NNX module in `like`."""
+        return {*modules_in(self._outline)}
+
+    @functools.cached_property
     def _outline(self) -> Any:
         return self._unflattened([self._nodes.get(i, leaf) for i, leaf in enumerate(self.leaves)])
 

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import os
 import time
 import uuid
@@ -20,7 +21,7 @@ from jzch._base._format import Layout
 from jzch._ops import _stream
 from jzch._storage import _heads
 from jzch._storage._table import Table, arrays_of, check_table
-from jzch.serving import _entries
+from jzch.serving import _entries, _tensors
 from jzch.serving._changes import PublishedRows
 from jzch.serving._entries import TableEntry
 from jzch.serving._model import Model
@@ -224,13 +225,31 @@ class Publisher:
         """
         if not chain.sizes:  # Another process writes the files.
             return False
+        changed = [path for path, old in chain.stamps.items() if self._versions.stamp(path) != old]
+        if changed:
+            self._forget_damaged(changed)
+            return True
         files = [stamp[0] for stamp in chain.stamps.values()]
         for (first, *later), few in (chain.sizes, _FEW_BYTES), (files, _FEW_FILE_BYTES):
             if sum(later) > max(first, few):
                 return True
-        if len(files) >= self._whole_every:
+        return len(files) >= self._whole_every
+
+    def _forget_damaged(self, changed: list[Path]) -> None:
+        """Ends the last chain before its first damaged file, so that it displaces no sound one."""
+        *older, last = self._latest.kept
+
+        def is_sound(number: int) -> bool:
+            try:
+                if (path := self._versions.path(number)) in changed:
+                    _tensors.read(path)
+            except (FileNotFoundError, ValueError):
+                return False
             return True
-        return any(self._versions.stamp(path) != stamp for path, stamp in chain.stamps.items())
+
+        count = len([*itertools.takewhile(is_sound, last.numbers)])
+        last = Chain(last.first, last.checksums[:count])
+        self._latest = self._latest._replace(kept=(*older, last))
 
     def _write(
         self, model: Model, entries: list[Any], modules: dict[str, Any], chain: _Chain, whole: bool

@@ -190,8 +190,10 @@ class Replica:
             self._last_refresh = _Refresh(end, end - start, failures, message)
 
     def _follow(self, version: int | None) -> None:
+        if version == self.version:
+            return
         latest = self._latest(self._served)
-        while version != self.version:
+        while True:
             goal = latest if version is None else self._versions.find(latest, version)
             if goal is None:
                 return

@@ -137,7 +137,8 @@ class Versions:
         A version counts even if it was never committed. An unused folder gets the stream of `own`.
         """
         numbers, latest = self.numbers(), None
-        with contextlib.suppress(OSError, ValueError):
+        # Another OSError may pass, and going on would delete the versions that the file lists.
+        with contextlib.suppress(FileNotFoundError, ValueError):
             latest = self.latest()
         if latest is None:
             self._refuse_newer_format()

@@ -45,6 +45,7 @@ cudaError_t Answer(T* out, T value) {
 }  // namespace
 
 // The code that nvcc generates calls these functions.
+// NOLINTBEGIN(bugprone-reserved-identifier)
 extern "C" {
 
 void** __cudaRegisterFatBinary(void* /*binary*/) {

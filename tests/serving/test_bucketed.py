@@ -136,7 +136,7 @@ def test_a_request_takes_the_smallest_size_that_holds_each_feature():
     def room(params, request):
         return jnp.full(len(request["a"]), request["a"].values.size + request["b"].values.size)
 
-    serve = bucketed(room, SIZES, entries={"a": 1, "b": 10})
+    serve = bucketed(room, SIZES, entries={"a": 1, "b": 10}, check=False)
 
     def served(a, b):
         columns = {k: jzch.bags(np.arange(sum(v)), v) for k, v in {"a": a, "b": b}.items()}
@@ -231,6 +231,19 @@ def test_results_that_padding_would_change_are_refused(function, message):
     for request in (x, 0 * x):
         with pytest.raises(ValueError, match=message):
             serve(None, request)
+
+
+@pytest.mark.parametrize(("sizes", "method"), [([4, 8], "__call__"), ([4], "warm")])
+def test_a_result_that_depends_on_the_number_of_examples_is_refused(sizes, method):
+    with pytest.raises(ValueError, match="on their number"):
+        getattr(bucketed(lambda _, x: x / len(x), sizes), method)(None, np.float32([1, 5, 9]))
+
+
+def test_each_warm_tests_again_whether_examples_mix():
+    serve, x = bucketed(lambda w, x: w * x - (w * x).mean(), [4]), np.float32([1, 5, 9])
+    serve.warm(np.float32(0), x)
+    with pytest.raises(ValueError, match="depends on the other examples"):
+        serve.warm(np.float32(1), x)
 
 
 def test_a_result_for_each_entry_is_refused():

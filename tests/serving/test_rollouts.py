@@ -32,6 +32,33 @@ def assert_keeps(folder, numbers):
         assert replica.refresh(number) == replica.params == number
 
 
+def test_a_passing_read_error_at_a_restart_deletes_no_version(tmp_path):
+    published(tmp_path, 4, keep=5)
+    with (
+        mock.patch.object(Versions, "latest", side_effect=OSError("Stale file handle")),
+        pytest.raises(OSError, match="Stale"),
+    ):
+        Publisher(tmp_path, keep=5)
+    published(tmp_path, 5, first=5, keep=5)
+    assert_keeps(tmp_path, range(1, 6))
+
+
+def test_a_damaged_chain_displaces_no_sound_one(tmp_path):
+    with Publisher(tmp_path, whole_every=2) as publisher:
+        for number in range(1, 5):
+            publisher.publish(number)
+        version(tmp_path, 3).write_bytes(b"cut")
+        publisher.publish(5)
+    assert_keeps(tmp_path, [1, 2, 5])
+
+
+def test_a_pinned_replica_needs_no_folder(tmp_path):
+    replica = published(tmp_path / "versions", 2)
+    replica.refresh(1)
+    shutil.rmtree(tmp_path / "versions")
+    assert replica.refresh(1) == replica.params == 1
+
+
 def test_a_replica_goes_back_and_forward_within_chains_and_between_them(rng, tmp_path):
     (table, keys, _), tables = filled(rng), {}
     publisher, replica = Publisher(tmp_path, whole_every=3), Twins(tmp_path)

@@ -196,8 +196,9 @@ def test_a_feature_that_cannot_be_served_as_saved_is_refused(features, text, tmp
     refusal(lambda: load(tmp_path / "file", collection("bd", features)), text)
 
 
-def test_a_state_s_feature_that_has_moved_to_an_added_table_is_refused(serve):
-    model, like = collection("abd", {"f": "a"}), collection("bd", {"f": "b"})
+@pytest.mark.parametrize("tables", ["bd", "abd"])
+def test_a_state_s_feature_that_has_moved_to_another_table_is_refused(serve, tables):
+    model, like = collection("abd", {"f": "a"}), collection(tables, {"f": "b"})
     refusal(lambda: serve(nnx.state(model), nnx.state(like)), "'f' was saved with the table 'a'")
 
 
