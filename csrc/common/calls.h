@@ -197,7 +197,7 @@ enum Phase : uint32_t {
   kAllPhases = 63,
 };
 
-enum Policy : uint32_t { kKeep = 0, kLru = 1, kLfu = 2, kTtl = 3 };
+enum Policy : uint32_t { kKeep = 0, kLru = 1, kLfu = 2, kTtl = 3, kAdaptive = 4 };
 enum AdmissionKind : uint32_t { kAdmitAll = 0, kAdmitAfter = 1, kAdmitByChance = 2 };
 
 // The settings that are fixed when a program is compiled, so the host can leave out whole kernels.

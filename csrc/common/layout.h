@@ -109,7 +109,7 @@ struct Head {
   uint32_t digest;      // A digest of all that a cache's shard has exchanged with the store.
 };
 
-enum InitKind : uint32_t { kInitZeros = 0, kInitNormal = 1, kInitUniform = 2 };
+enum InitKind : uint32_t { kInitZeros = 0, kInitNormal = 1, kInitUniform = 2, kInitLearned = 3 };
 
 // Describes one table of a stack. Its k-th segment is stored at this position:
 //   first + (k / run) * stride + k % run

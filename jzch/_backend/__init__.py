@@ -10,11 +10,11 @@ from jzch._backend._operations import (
     merge,
     put_rows,
     search,
-    shares,
     take_rows,
     write,
     zeros,
 )
+from jzch._backend._shares import shares
 from jzch._backend.jax._draws import draw
 from jzch._backend.jax._floats import divide, times
 from jzch._backend.jax._hash import mix32, route

@@ -9,9 +9,6 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jzch._backend._dispatch import dispatch
-from jzch._backend.jax._blocks import once, zero_after
-from jzch._base import _counts
-from jzch._base._array_compat import standard_promotion
 from jzch._base._contract import (
     Batch,
     Coding,
@@ -27,14 +24,10 @@ from jzch._base._contract import (
     check_size,
 )
 from jzch._base._format import (
-    TOUCH_MASK,
-    UNCOUNTED,
     Head,
     Layout,
     Operation,
     Phase,
-    Slot,
-    has_fault,
 )
 from jzch._base._rules import PerRow
 
@@ -110,25 +103,6 @@ def locate(arrays: TableArrays, batch: Batch, for_fetch: bool = False) -> Locate
     """
     check_size(batch)
     return dispatch("locate", (arrays, batch), for_fetch=for_fetch)
-
-
-@standard_promotion()
-def shares(arrays: TableArrays, batch: Batch) -> tuple[jax.Array, jax.Array]:
-    """Returns the share of the table's updates that have touched each entry's id, and a token.
-
-    A share is NaN where the count is unknown: the id was not fetched, the table has a fault, the
-    count has saturated, or a policy has at some time decayed the counts or left some updates out.
-    """
-    rows, token = locate(arrays, batch, for_fetch=True)
-    segment, row = jnp.divmod(jnp.maximum(rows, 0), arrays.slots.shape[1])
-    touches = jnp.where(rows >= 0, arrays.slots[segment, row, int(Slot.SCORE)] & TOUCH_MASK, 0)
-    heads, layouts = arrays.heads, arrays.layout[0]
-    updates = heads[segment, int(Head.VERSION)] - layouts[batch.table_ids, int(Layout.SINCE)]
-    shares = jnp.float32(_counts.decode(touches)) / jnp.float32(jnp.maximum(updates, 1))
-    unknown = (rows < -1) & (heads[0, Head.TIER] != 0) | (touches == TOUCH_MASK) & (shares < 1)
-    unknown |= (rows != -1) & (has_fault(heads, layouts) | (updates >= UNCOUNTED))
-    found = once(jnp.where(unknown, jnp.nan, jnp.minimum(shares, 1)))
-    return found, token | zero_after(found)
 
 
 def search(

@@ -224,6 +224,7 @@ class Policy(enum.IntEnum):
     LRU = 1
     LFU = 2
     TTL = 3
+    ADAPTIVE = 4
 
 
 class AdmissionKind(enum.IntEnum):
@@ -238,6 +239,7 @@ class Distribution(enum.IntEnum):
     ZEROS = 0
     NORMAL = 1
     UNIFORM = 2
+    LEARNED = 3
 
 
 class Fault(enum.IntEnum):

@@ -20,7 +20,7 @@ class Admission:
 
 @dataclasses.dataclass(frozen=True)
 class Eviction:
-    """An eviction policy. Make one with `lru`, `lfu` or `ttl`."""
+    """An eviction policy. Make one with `adaptive`, `lru`, `lfu` or `ttl`."""
 
     _policy: Policy
     _period: int = 0

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jzch._base._format import Distribution
 from jzch._storage._policies import Admission, Eviction, Init
 
 
@@ -97,6 +98,11 @@ class Spec:
     def decays(self) -> bool:
         """Whether its counts have a half-life."""
         return bool(self.eviction and self.eviction._half_life)
+
+    @property
+    def learns(self) -> bool:
+        """Whether its tables have `init.learned()`. All the tables of a stack do, or none."""
+        return self.tables[0].init._kind == Distribution.LEARNED
 
     @property
     def as_stack(self) -> "Spec":
