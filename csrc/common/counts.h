@@ -5,6 +5,9 @@
 
 namespace jzch {
 
+// Adaptive eviction divides a row's idle time by its count, up to this.
+constexpr uint32_t kMaxCredit = 16;
+
 JZCH_HD bool Decays(const Policies& policies) {
   return policies.eviction == kLfu && policies.period != 0;
 }

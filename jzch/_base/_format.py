@@ -32,6 +32,7 @@ SAME_CLOCK = 16
 UNFETCHED_ID = np.uint32(1 << 31)  # In Head.FAULT: this write has an id that was not fetched.
 MAX_SIGHTINGS = 255  # A sketch's counters saturate at this value.
 MAX_TIME = 2**32 - 1
+MAX_CREDIT = 16  # Adaptive eviction divides a row's idle time by its count, up to this.
 UNCOUNTED = np.uint32(1 << 31)  # Added to Layout.SINCE once a table's counts are incomplete.
 CHUNK = 256  # A long sum is made in chunks of this many terms.
 

@@ -12,10 +12,10 @@ from jzch import _backend, _trees
 from jzch._base import _checks, _counts, _format, _mesh, _rules
 from jzch._base._array_compat import standard_promotion
 from jzch._base._contract import NO_STATE, TableAndState, TableState
-from jzch._base._format import Head, Policy, Slot
+from jzch._base._format import Head, Slot
 from jzch._base._hosts import to_host
 from jzch._base._moves import in_host_memory
-from jzch._ops import _rehash, _stream
+from jzch._ops import _ranking, _rehash, _stream
 from jzch._storage import _config, _create, _geometry, _heads, _placement
 from jzch._storage._placer import placed_as
 from jzch._storage._state import initial_state
@@ -138,16 +138,15 @@ def _without_excess(table: Table, heads: Any, capacity: int, evict: bool) -> jax
     segments, rows = np.nonzero(slots[..., Slot.SCORE] & _format.HELD)
     held = slots[segments, rows]
     stamps, counts = held[:, Slot.STAMP], _counts.decode(held[:, Slot.SCORE])
+    clock = heads[:, Head.CLOCK].max()
     if table.eviction is not None and (half_life := table.eviction._half_life):
-        clock = heads[:, Head.CLOCK].max()
         with jax.transfer_guard_host_to_device("allow"):
             decayed = _decayed_counts(table._spec.axes, half_life, table.slots, clock)
         counts = to_host(decayed)[segments, rows]
-    by_count = table.eviction is not None and table.eviction._policy == Policy.LFU
     # Ties must not go in order of segment, or the survivors would crowd into a few of the new ones.
     lots = held[:, :2].copy().view(np.uint64)[:, 0] * np.uint64(_format.GOLDEN)
-    keys = (lots, stamps, counts) if by_count else (lots, counts, stamps)
-    worst = np.lexsort(keys)[: size - capacity]
+    keys = _ranking.sort_keys(table.eviction, stamps, counts, clock)
+    worst = np.lexsort((lots, *keys))[: size - capacity]
     slots[segments[worst], rows[worst]] = 0
     lost = np.bincount(segments[worst], minlength=len(heads))
     heads[:, Head.VACANT] += lost.astype(np.uint32)

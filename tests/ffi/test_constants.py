@@ -44,6 +44,7 @@ WORDS = {
     "UNKNOWN_COUNT": "kUnknownCount",
     "LARGE_COUNT": "kLargeCount",
     "LARGE_STEP": "kLargeStep",
+    "MAX_CREDIT": "kMaxCredit",
     "SAME_CLOCK": "kSameClock",
     "UNFETCHED_ID": "kUnfetchedId",
     "MAX_TIME": "decltype(Head::clock){~0U}",
