@@ -80,8 +80,8 @@ def describe(path: str | os.PathLike[str], *, names: Iterable[str] = ()) -> dict
         opened = Opened(_places.items_in(_places.latest(folder)))
         audit = Audit(opened.arrays, Stored.read, opened.label)
         tables = tables_in(opened, audit, [names] if isinstance(names, str) else names)
-        optimizer = functools.cache(functools.partial(_optimizer, audit))
-        found = {t.name: _info(opened, audit, t, optimizer(t.at)) for t in tables}
+        optimizer = functools.cache(functools.partial(optimizer_of, audit))
+        found = {t.name: info_of(opened, audit, t, optimizer(t.at)) for t in tables}
     if any(map(is_unnamed, tables)):
         logging.getLogger("jzch").warning(ABOUT_UNNAMED)
     return dict(sorted(found.items()))
@@ -91,12 +91,13 @@ def tables_in(opened: Opened, audit: Audit, guesses: Iterable[str]) -> list[Save
     """Lists the saved tables. A name that was saved only as a hash is sought among `guesses`."""
     known = {tag_of(each): each for name in ("", *guesses) for each in endings(name)}
     tables: list[SavedTableRef] = []
+    hashed = 0  # This counts the names that were guessed too, so a `?n` is always the same table.
     for at, arrays in audit.outline.tables.items():
         names = [name for name, _ in opened.tables.get(".".join(at), ())]
         if not names:
             tags = audit.read(arrays["layout"])[0, :, Layout.NAME].tolist()
-            unnamed = sum(map(is_unnamed, tables))
-            names = [known.get(tag, f"?{unnamed + n}") for n, tag in enumerate(tags)]
+            names = [known.get(tag, f"?{hashed + n}") for n, tag in enumerate(tags)]
+            hashed += sum(map(bool, names))
         tables += [SavedTableRef(at, number, name) for number, name in enumerate(names)]
     return tables
 
@@ -105,7 +106,7 @@ def is_unnamed(table: SavedTableRef) -> bool:
     return table.table_name.startswith("?")
 
 
-def _info(opened: Opened, audit: Audit, table: SavedTableRef, optimizer: str | None) -> TableInfo:
+def info_of(opened: Opened, audit: Audit, table: SavedTableRef, optimizer: str | None) -> TableInfo:
     weights = opened.arrays[audit.outline.tables[table.at]["weights"]]
     segments = _heads.home(audit.layouts(table.at), table.number)
     if recorded := opened.tables.get(".".join(table.at)):
@@ -118,7 +119,7 @@ def _info(opened: Opened, audit: Audit, table: SavedTableRef, optimizer: str | N
     return TableInfo(capacity, weights.shape[2], weights.dtype, size, optimizer)
 
 
-def _optimizer(audit: Audit, stack: Path) -> str | None:
+def optimizer_of(audit: Audit, stack: Path) -> str | None:
     """Returns the optimizer's name for the first state that belongs to a stack, or None."""
     for at in audit.outline.states_for(stack):
         if stack in audit.tables_of_state(at):

@@ -65,7 +65,7 @@ def items_in(folder: Folder) -> dict[tuple[str, ...], Folder]:
                 "or the folder of one step of a CheckpointManager."
             )
         raise FileNotFoundError(f"There is no checkpoint at {folder}.")
-    if not _is_committed(folder):
+    if not is_committed(folder):
         raise ValueError(f"{folder} is a save that never finished. Use an earlier checkpoint.")
     items: dict[tuple[str, ...], Folder] = {(): folder}
     if not _has_arrays({name for name in names if not (folder / name / METADATA).exists()}):
@@ -195,7 +195,7 @@ def _has_arrays(names: set[str]) -> bool:
     return any(map(_is_own, names - {STEP_METADATA, _COMMITTED}))
 
 
-def _is_committed(folder: Folder) -> bool:
+def is_committed(folder: Folder) -> bool:
     """Whether a save finished. `folder` is a checkpoint, a manager's step, or an item of a step."""
     is_item = not (folder / STEP_METADATA).exists() and (folder.parent / STEP_METADATA).exists()
     step = folder.parent if is_item else folder

@@ -111,7 +111,7 @@ class SavedTable:
         positions = positions[self.move.rehashed[positions] >= 0]
         for n, origin in enumerate(self.origins):
             first, stop = self.firsts[n : n + 2]
-            source = _SavedRows(
+            source = SavedRows(
                 origin,
                 self.move.rehashed[first:stop],
                 self.like.arrays.weights.dtype,
@@ -225,7 +225,7 @@ class _Slots:
         return slots
 
 
-class _SavedRows:
+class SavedRows:
     """A `_stream.Source` of an origin's held rows. `segment_tables` has each segment's table."""
 
     def __init__(

@@ -1,6 +1,7 @@
 """Follows a publisher's folder."""
 
 import contextlib
+import functools
 import math
 import os
 import threading
@@ -232,7 +233,8 @@ class Replica:
         """
         history: list[_Parsed] = []
         held = self._served and self._served.latest.checksum
-        for file in self._versions.chain(latest, held, _by_name.unneeded_by(self._like)):
+        read = functools.partial(_tensors.read, unneeded=_by_name.unneeded_by(self._like))
+        for file in self._versions.chain(latest, held, read):
             routes, entries, settings = _by_name.parsed(file, self._like)
             entries = [e if isinstance(e, TableEntry) or not history else None for e in entries]
             with _tensors.parsing(file.path):

@@ -45,7 +45,7 @@ def write(path: Path, header: Mapping[str, Any], tensors: Tensors) -> str:
 
 def read(path: Path, unneeded: Unneeded | None = None) -> VerifiedFile:
     """Reads and checks a file. An unneeded tensor is checked too, but is returned with no rows."""
-    with _opened(path) as file:
+    with opened(path) as file:
         metadata, names = file.metadata(), file.keys()
         text, checksum = metadata["jzch"], metadata["checksum"]
         header = check_format(json.loads(text))
@@ -62,12 +62,12 @@ def read(path: Path, unneeded: Unneeded | None = None) -> VerifiedFile:
 
 
 def unchecked_header(path: Path) -> dict[str, Any]:
-    with _opened(path) as file:
+    with opened(path) as file:
         return {**json.loads(file.metadata()["jzch"])}
 
 
 def unchecked_checksum(path: Path) -> str:
-    with _opened(path) as file:
+    with opened(path) as file:
         return str(file.metadata()["checksum"])
 
 
@@ -89,7 +89,7 @@ def parsing(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def opened(path: Path) -> Iterator[Any]:
     # Python opens the path first, since its errors are clearer for a folder, or for a file that is
     # missing or forbidden. "pread" avoids mmap, which kills the process if the file is truncated.
     with path.open("rb"), parsing(path), safetensors.safe_open(path, "numpy", backend="pread") as f:
@@ -100,6 +100,11 @@ def digest_of(fields: Iterable[Any]) -> str:
     return xxhash.xxh3_128_hexdigest(" ".join(str(field or "") for field in fields).encode())
 
 
+def heading(name: str, dtype: np.dtype[Any], shape: Iterable[int]) -> bytes:
+    """The text that comes before a tensor's bytes in a file's checksum."""
+    return f"\n{name} {dtype.name} {list(shape)}\n".encode()
+
+
 def _checksum(text: str, tensors: Tensors) -> str:
     checksum = xxhash.xxh3_128(text.encode())
     for name, array in sorted(tensors.items()):
@@ -108,5 +113,5 @@ def _checksum(text: str, tensors: Tensors) -> str:
 
 
 def _add_tensor(checksum: xxhash.xxh3_128, name: str, array: npt.NDArray[Any]) -> None:
-    checksum.update(f"\n{name} {array.dtype.name} {list(array.shape)}\n".encode())
+    checksum.update(heading(name, array.dtype, array.shape))
     checksum.update(array.reshape(-1).view(np.uint8).data)

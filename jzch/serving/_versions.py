@@ -5,17 +5,19 @@ import itertools
 import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from jzch._base import _checks, _staging
 from jzch.serving import _tensors
+from jzch.serving._lazy_file import LazyFile
 from jzch.serving._tensors import VerifiedFile
 
 _NAME = re.compile(r"version-([0-9]{12})\.safetensors")
 _STREAM_FILES = "stream-" + "[0-9a-f]" * 32
 LAST_VERSION = 10**12 - 1
+_F = TypeVar("_F", VerifiedFile, LazyFile)
 
 
 class Chain(NamedTuple):
@@ -112,16 +114,14 @@ class Versions:
         remedy = " Choose one of those. Publisher(keep=) sets how many are kept." * bool(chains)
         raise ValueError(f"Version {version} {problem}. It has {_listed(chains)}.{remedy}")
 
-    def chain(
-        self, latest: Latest, held: str | None, unneeded: _tensors.Unneeded | None = None
-    ) -> Iterator[VerifiedFile]:
-        """Yields the files that lead to `latest`, newest first.
+    def chain(self, latest: Latest, held: str | None, read: Callable[[Path], _F]) -> Iterator[_F]:
+        """Yields the files that lead to `latest`, newest first, as `read` gives them.
 
         It stops after a full snapshot, or before the file whose checksum is `held`.
         """
         version, checksum = latest.version, latest.checksum
         while checksum is not None and checksum != held:
-            file = _tensors.read(self.path(version), unneeded)
+            file = read(self.path(version))
             if file.checksum != checksum or "parent" not in file.header:
                 raise ValueError(
                     f"{file.path} is not the file that was published under that name. It is of "

@@ -13,11 +13,11 @@ from jzch._ops import _stream
 from jzch._ops._rows import Rows
 from jzch.tiers._cache import Cache, Shard
 from jzch.tiers._catalog import key_of
-from jzch.tiers._record import Block
+from jzch.tiers._record import Block, Form
 from jzch.tiers._store import Keys
 from jzch.tiers._tier import Tier
 
-__all__ = ["Block", "Contents", "Keys", "Refill", "Snapshot", "key_of", "snapshot_of"]
+__all__ = ["Block", "Contents", "Form", "Keys", "Refill", "Snapshot", "key_of", "snapshot_of"]
 
 
 class Contents:
