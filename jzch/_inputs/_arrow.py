@@ -25,6 +25,13 @@ def library() -> Any:
         return None
 
 
+def required(user: str) -> Any:
+    """Returns the pyarrow module, or raises an error that says how to install it for `user`."""
+    if (arrow := library()) is None:
+        raise ImportError(f"{user} needs pyarrow: pip install 'jzch[arrow]'")
+    return arrow
+
+
 def text_layout(kind: Any) -> TextLayout | None:
     """Returns the layout of an Arrow type of text or bytes, or None for any other type."""
     return _text_layouts().get(kind.id)
