@@ -322,7 +322,10 @@ def test_orbax_v1_options_have_the_metadata_store():
     assert type(store) is type(standard)
 
 
-def test_python_restores_handlers_without_running_python_code():
+def test_python_restores_handlers_without_running_python_code(request):
+    # A shell starts a background job with SIGINT ignored, and an ignored signal is not deferred.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     deferral, before, calls = _signals.Deferral(""), signal.getsignal(signal.SIGINT), []
     deferral.start()
     assert signal.getsignal(signal.SIGINT) is not before
