@@ -20,8 +20,8 @@
 namespace jzch {
 
 JZCH_HD bool IsSound(const Table& table, const Head& head) {
-  return head.format == kFormat && head.used <= static_cast<uint32_t>(table.rows) &&
-         head.vacant <= head.used && HasMagic(table);
+  return head.format == kFormat && head.used <= RowsForIds(table) && head.vacant <= head.used &&
+         HasMagic(table);
 }
 
 // Returns the fault that forbids writing to a segment, or kNoFault.
@@ -46,7 +46,7 @@ JZCH_HD Fault CheckSegment(const WriteCall& call, int32_t segment) {
 
 // The number of rows that can be given out without evicting.
 JZCH_HD uint32_t Room(const Table& table, const Head& head) {
-  return table.rows - head.used + head.vacant;
+  return RowsForIds(table) - head.used + head.vacant;
 }
 
 // Decides which new ids get a row, once eviction is over. If there are too few rows, the new ids

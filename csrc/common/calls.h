@@ -139,8 +139,9 @@ struct MergeCall {
   int32_t* table_ids;  // [size]
   int32_t* segments;   // [size]
   uint32_t* hashes;    // [size, 2]: low word, high word.
-  float* sums;         // [size, width]
+  float* sums;         // [sum_count, width]
   int32_t* inverse;    // [size]: the result that each entry went to, or kNone.
+  int32_t sum_count;   // At most `size`. The sums of later results are left out.
 };
 
 // Gathers rows of an array into a dense block or, if `puts`, scatters the block into them. A row

@@ -76,7 +76,7 @@ static_assert(sizeof(FrozenBucket) == 16 && sizeof(FrozenLayout) == sizeof(Table
 struct FrozenTable {
   const uint32_t* records;
   const FrozenBucket* index;
-  const FrozenLayout* layouts;  // The layouts on the first shard.
+  const FrozenLayout* layouts;  // The layouts on the first shard. Read them with `layout`.
   int32_t table_count;
   int32_t shards;
   int32_t rows;     // In each shard.
@@ -84,6 +84,14 @@ struct FrozenTable {
   int32_t width;
   Storage storage;
   bool bf16;  // The live table was bfloat16, so initial vectors are rounded to that.
+  // Whether each layout is followed by `width` floats, which are its table's learned vector.
+  bool has_learned;
+
+  JZCH_HD const FrozenLayout& layout(int32_t table_index) const {
+    const int64_t floats = has_learned ? int64_t{table_index} * width : 0;
+    return *reinterpret_cast<const FrozenLayout*>(
+        reinterpret_cast<const float*>(layouts + table_index) + floats);
+  }
 
   JZCH_HD bool has_magic() const {
     return layouts[0].magic == kMagic &&
@@ -153,6 +161,17 @@ JZCH_HD int32_t Find(const FrozenTable& table, const FrozenLayout& layout, Bucke
 JZCH_HD int32_t SourceOf(const FrozenTable& table, bool unseen_zeros, int32_t row) {
   if (!table.has_magic()) return kUnknown;
   return row != kNone ? row : unseen_zeros ? kNone : kInitial;
+}
+
+// Writes columns [first, first + count) of the initial vector of an id that has no record.
+JZCH_HD void FillInitial(const FrozenTable& table, int32_t table_index, uint64_t hash,
+                         int32_t first, int32_t count, float* out) {
+  const FrozenLayout& layout = table.layout(table_index);
+  if (!table.has_learned || layout.init != kInitLearned) {
+    return InitialVector(layout.source(), hash).Fill(first, count, out);
+  }
+  const auto* learned = reinterpret_cast<const float*>(&layout + 1);
+  for (int32_t i = 0; i < count; ++i) out[i] = learned[first + i];
 }
 
 }  // namespace jzch

@@ -170,6 +170,17 @@ struct Table {
 
 JZCH_HD int64_t RowBytes(const Table& table) { return int64_t{table.width} * (table.bf16 ? 2 : 4); }
 
+// Whether the stack's tables have a *learned vector*, which their ids without a row read. Each
+// segment keeps a copy of its table's in its last row, which is never given to an id.
+JZCH_HD bool Learns(const Table& table) { return table.layouts[0].init == kInitLearned; }
+
+// The rows of a segment that ids can have.
+JZCH_HD uint32_t RowsForIds(const Table& table) { return table.rows - (Learns(table) ? 1 : 0); }
+
+JZCH_HD int32_t LearnedRow(const Table& table, int32_t segment) {
+  return (segment + 1) * table.rows - 1;
+}
+
 JZCH_HD bool HasMagic(const Table& table) {
   const uint32_t magic = table.layouts[0].magic;
   return magic == kMagic || magic == 0;

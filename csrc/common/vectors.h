@@ -65,7 +65,7 @@ JZCH_HD float StandardNormal(uint32_t first, uint32_t second) {
   return sqrtf(-2.0F * log) * sine;
 }
 
-// The vector of an id that has no row.
+// The vector of an id that has no row, in a table whose initial vectors are not learned.
 class InitialVector {
  public:
   JZCH_HD InitialVector(const TableLayout& layout, uint64_t hash)

@@ -39,8 +39,8 @@ class FrozenFinder {
 
   void FillRowless(int64_t term, int32_t first, int32_t count, float* out) const {
     Vectorised([=] {
-      const InitialVector initial(table_.layouts[terms_->table_ids[term]].source(), hashes_[term]);
-      jzch::FillRowless(initial, rows_[term], table_.bf16, first, count, out);
+      jzch::FillRowless(table_, terms_->table_ids[term], hashes_[term], rows_[term], first, count,
+                        out);
     });
   }
 
@@ -56,7 +56,7 @@ class FrozenFinder {
     const Terms& terms = *terms_;
     ForEachTableRun(terms.table_ids, terms.size,
                     [&](int32_t table_index, int64_t begin, int64_t end) {
-                      const FrozenLayout layout = table.layouts[table_index];
+                      const FrozenLayout layout = table.layout(table_index);
                       const uint64_t key = HashKey(layout.source());
                       for (int64_t i = begin; i < end; ++i) hashes_[i] = Hash(key, terms.ids[i]);
                       for (int64_t i = begin; i < end; ++i) {
@@ -104,7 +104,7 @@ class FrozenFinder {
 
   int32_t Search(int64_t i) const {
     if (shards_[i] == kNone) return kNone;
-    const FrozenLayout& layout = table_.layouts[terms_->table_ids[i]];
+    const FrozenLayout& layout = table_.layout(terms_->table_ids[i]);
     return SourceOf(table_, unseen_zeros_,
                     Find(table_, layout, {shards_[i], buckets_[i]}, hashes_[i], terms_->ids[i]));
   }

@@ -79,9 +79,8 @@ class LiveSource {
 
   void FillRowless(int64_t term, int32_t first, int32_t count, float* out) const {
     Vectorised([=] {
-      const TableLayout& layout = table_.layouts[terms_->table_ids[term]];
-      const InitialVector initial(layout, finder_.hashes[term]);
-      jzch::FillRowless(initial, rows()[term], std::is_same_v<T, Bf16>, first, count, out);
+      jzch::FillRowless(table_, terms_->table_ids[term], finder_.hashes[term], rows()[term], first,
+                        count, out);
     });
   }
 

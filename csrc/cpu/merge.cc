@@ -35,7 +35,8 @@ void MergeSegment(const MergeCall& call, const Partition& partition, int32_t seg
       for (int32_t i = 0; i < group.size; ++i) {
         call.inverse[groups.at(group.first + i).position] = group.row;
       }
-      const int64_t later_row = groups[done + k + kPrefetchDistance].row;
+      if (group.row >= call.sum_count) continue;
+      const int64_t later_row = Min(groups[done + k + kPrefetchDistance].row, call.sum_count - 1);
       Prefetch(call.sums + Max<int64_t>(later_row, 0) * call.width, call.width * sizeof(float));
       AddTerm(call.sums + int64_t{group.row} * call.width, sums[k], 1.0F, call.width, true);
     }
@@ -64,9 +65,10 @@ void Merge(const Workers& workers, const MergeCall& call) {
   std::fill(call.segments + distinct, call.segments + size, segments);
   std::fill(call.hashes + 2 * distinct, call.hashes + 2 * size, 0);
   // XLA may have just mapped this buffer, and huge pages make its first writes cheaper.
-  AdviseHugePages(call.sums, size * call.width * sizeof(float));
-  Zero(workers,
-       {call.sums + distinct * call.width, (size - distinct) * call.width * sizeof(float)});
+  const size_t sum_bytes = call.width * sizeof(float);
+  const int64_t written = Min<int64_t>(distinct, call.sum_count);
+  AdviseHugePages(call.sums, call.sum_count * sum_bytes);
+  Zero(workers, {call.sums + written * call.width, (call.sum_count - written) * sum_bytes});
   std::fill(call.inverse, call.inverse + size, kNone);
   ParallelFor(workers, segments, size, [&](int64_t segment) {
     MergeSegment(call, partition, static_cast<int32_t>(segment), firsts[segment]);

@@ -30,8 +30,10 @@ template <class T>
 __attribute__((noinline)) void StartRow(const WriteCall& call, const Groups& groups,
                                         const Group& group) {
   if (group.admitted) {
-    FillInitial(call.table.layouts[groups.table_index()], groups.hash(group), call.table.width,
-                WeightsOf<T>(call, group.row));
+    const uint64_t hash = groups.hash(group);
+    T* row = WeightsOf<T>(call, group.row);
+    Vectorised(
+        [&] { FillInitial(call.table, groups.table_index(), hash, 0, call.table.width, row); });
   }
   if ((call.table.slots[group.row].score & kFresh) != 0) {
     std::fill_n(StateOf(call, group.row), call.state_width, 0);

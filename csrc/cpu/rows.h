@@ -37,11 +37,6 @@ void ForEachTile(int32_t width, Use use, int32_t column = 0) {
   }
 }
 
-template <class T>
-void FillInitial(const TableLayout& layout, uint64_t hash, int32_t width, T* row) {
-  Vectorised([&] { InitialVector(layout, hash).Fill(0, width, row); });
-}
-
 // Adds a scaled row to a sum, or `starts` the sum with it.
 template <class T>
 void AddTerm(float* __restrict sum, const T* __restrict row, float scale, int32_t width,

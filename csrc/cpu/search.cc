@@ -45,7 +45,7 @@ std::vector<RowRange> RangesOf(const Table& table, int32_t table_index) {
 
 std::vector<RowRange> RangesOf(const FrozenTable& table, int32_t table_index) {
   std::vector<RowRange> ranges;
-  const FrozenLayout& layout = table.layouts[table_index];
+  const FrozenLayout& layout = table.layout(table_index);
   for (int64_t shard = 0; shard < table.shards; ++shard) {
     const auto start_of = [&](uint32_t bucket) {
       const FrozenBucket& at =

@@ -70,13 +70,14 @@ JZCH_KERNEL InverseKernel(MergeCall call, Plan plan) {
 
 // A group of lanes owns a run and writes its sum, or zeroes one of the unused results.
 template <int N>
-JZCH_KERNEL MergedSumsKernel(JZCH_PARAMETER Plan plan, float* sums) {
+JZCH_KERNEL MergedSumsKernel(JZCH_PARAMETER Plan plan, float* sums, int32_t sum_count) {
   const Lanes lanes(plan.lanes);
   const Team team = FullGrid();
   for (int64_t i = lanes.first_task(team); i < plan.size(); i += lanes.task_stride(team)) {
     const bool is_run = i < plan.totals->runs;
     const Span span = is_run ? plan.runs[i].span : Span{};
     const int64_t row = is_run ? plan.runs[i].row : i;
+    if (row >= sum_count) continue;
     for (int32_t column = lanes.lane() * N; column < plan.width; column += lanes.size() * N) {
       Store(sums + row * plan.width + column,
             SumSpan<N>(Summands{plan}, span, span.chunks(kChunkBits), column));
@@ -101,7 +102,7 @@ void Merge(cudaStream_t stream, const MergeCall& call, Bytes scratch) {
   if (call.width == 0) return;
   SumLongRuns(stream, plans);
   Launch("merged sums", ColumnsFor(call.width) == 4 ? MergedSumsKernel<4> : MergedSumsKernel<1>,
-         stream, int64_t{size} * plan.lanes, plan, call.sums);
+         stream, int64_t{size} * plan.lanes, plan, call.sums, call.sum_count);
 }
 
 }  // namespace jzch::cuda

@@ -19,7 +19,7 @@ __device__ inline int32_t FindSource(const Table& table, bool unseen_zeros, int3
 
 __device__ inline int32_t FindSource(const FrozenTable& table, bool unseen_zeros,
                                      int32_t table_index, uint64_t id) {
-  const FrozenLayout& layout = table.layouts[table_index];
+  const FrozenLayout& layout = table.layout(table_index);
   const uint64_t hash = Hash(layout.source(), id);
   const BucketPlace place = BucketPlaceOf(table, layout, hash);
   if (place.shard == kNone) return kNone;
@@ -31,7 +31,7 @@ __device__ inline TableLayout LayoutAt(const Table& table, int32_t table_index) 
 }
 
 __device__ inline TableLayout LayoutAt(const FrozenTable& table, int32_t table_index) {
-  return table.layouts[table_index].source();
+  return table.layout(table_index).source();
 }
 
 // Computes N columns of the vector of an id whose source is kInitial or kUnknown. Making one column
@@ -39,12 +39,11 @@ __device__ inline TableLayout LayoutAt(const FrozenTable& table, int32_t table_i
 template <int N, class Stored>
 __device__ void MakeRowless(const Stored& table, int32_t source, int32_t table_index, uint64_t id,
                             int32_t column, float* out) {
-  const TableLayout layout = LayoutAt(table, table_index);
-  const InitialVector initial(layout, Hash(layout, id));
+  const uint64_t hash = Hash(LayoutAt(table, table_index), id);
 #pragma unroll 1
   for (int i = 0; i < N; ++i) {
     float element = 0;
-    FillRowless(initial, source, table.bf16, column + i, 1, &element);
+    FillRowless(table, table_index, hash, source, column + i, 1, &element);
     out[i] = element;
   }
 }

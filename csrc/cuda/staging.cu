@@ -22,9 +22,15 @@ JZCH_KERNEL FindKernel(JZCH_PARAMETER Stack<Table> stack, Inputs inputs, Feature
   for (int64_t entry = ThreadIndex(); entry < feature.size; entry += ThreadCount()) {
     const Item item = ItemOf(inputs, feature, static_cast<int32_t>(entry));
     const bool present = IsPresent(feature, item, table.table_count);
-    const int32_t source = SourceOfItem(table, unseen_zeros, item, present);
+    int32_t source = SourceOfItem(table, unseen_zeros, item, present);
     const auto at = static_cast<int32_t>(feature.first_entry + entry);
-    stack.records.rows[at] = staging.sources[at] = source;
+    stack.records.rows[at] = source;
+    // A learned vector is in the weights, so it is copied and read as any row is.
+    if (source == kInitial && Learns(table)) {
+      const uint64_t hash = Hash(table.layouts[item.table_index], item.id);
+      source = LearnedRowOf(table, item.table_index, hash);
+    }
+    staging.sources[at] = source;
     staging.keys.data[at] = source >= 0 ? source : NoRow(table);
     staging.entries.data[at] = at;
   }

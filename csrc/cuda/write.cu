@@ -17,10 +17,6 @@
 namespace jzch::cuda {
 namespace {
 
-__device__ InitialVector InitialVectorOf(const WriteCall& call, const Run& run) {
-  return {call.table.layouts[run.table_index], run.hash};
-}
-
 // Shortens a hot run's list of partial sums, with each group of the block adding up some of them.
 // Returns how many partial sums are left.
 template <int N>
@@ -73,7 +69,7 @@ __device__ void UpdateRow(const Plan& plan, const Lanes& lanes, const Run& run, 
   const auto read = [&](int32_t column, typename Row::Piece& piece, auto loads) {
     piece = {};
     if (run.admitted) {
-      InitialVectorOf(plan.call, run).Fill(column, N, piece.w.at);
+      FillInitial(plan.call.table, run.table_index, run.hash, column, N, piece.w.at);
     } else {
       row.ReadWeights(column, piece);
     }
@@ -140,7 +136,7 @@ JZCH_KERNEL StoreKernel(JZCH_PARAMETER Plans plans, JZCH_PARAMETER StackGrid gri
     for (int32_t column = lanes.lane() * N; column < width; column += lanes.size() * N) {
       Columns<T, N> weights{};
       if (IsUpdate(call)) {
-        InitialVectorOf(call, run).Fill(column, N, weights.at);
+        FillInitial(call.table, run.table_index, run.hash, column, N, weights.at);
       } else if (!call.is(Operation::kErase)) {
         const auto value = LoadedColumns<N>(call.values, last, column).value(false);
 #pragma unroll

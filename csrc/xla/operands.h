@@ -116,7 +116,10 @@ class Operands {
     table.buckets = index.size(1);
     Require(table.buckets > 1, "index", "needs a bucket, and one to end it");
     Require(shards * table.buckets < kLimit, "index", "has 2^31 - 1 buckets or more on one device");
-    const Array layout = Operand("layout", ffi::U32, {shards, kAny, kWords<FrozenLayout>});
+    const Array layout = Operand("layout", ffi::U32, {shards, kAny, kAny});
+    table.has_learned = layout.size(2) != kWords<FrozenLayout>;
+    Require(!table.has_learned || layout.size(2) == kWords<FrozenLayout> + table.width, "layout",
+            "must have 12 words for each table, or those and a vector");
     table.layouts = layout.as<FrozenLayout>();
     table.table_count = layout.size(1);
     Require(table.table_count > 0, "layout", "must not be empty");
@@ -216,7 +219,10 @@ class Operands {
     call.table_ids = Result("merged table_ids", ffi::S32, {size}).as<int32_t>();
     call.segments = Result("segments", ffi::S32, {size}).as<int32_t>();
     call.hashes = Result("hashes", ffi::U32, {size, 2}).as<uint32_t>();
-    call.sums = Result("sums", ffi::F32, {size, call.width}).as<float>(16);
+    const Array sums = Result("sums", ffi::F32, {kAny, call.width});
+    Require(sums.size(0) <= size, "sums", "must not outnumber the ids");
+    call.sums = sums.as<float>(16);
+    call.sum_count = sums.size(0);
     call.inverse = Result("inverse", ffi::S32, {size}).as<int32_t>();
     return call;
   }

@@ -2,6 +2,7 @@
 
 from jzch._backend._choice import choice_for, use
 from jzch._backend._dispatch import native_for, register_lowering
+from jzch._backend._learned import put_learned, rowless_sums, train_learned, with_first_learned
 from jzch._backend._operations import (
     locate,
     lookup,
@@ -34,14 +35,18 @@ __all__ = [
     "merge",
     "mix32",
     "native_for",
+    "put_learned",
     "put_rows",
     "register_lowering",
     "route",
+    "rowless_sums",
     "search",
     "shares",
     "take_rows",
     "times",
+    "train_learned",
     "use",
+    "with_first_learned",
     "write",
     "zeros",
 ]

@@ -39,7 +39,9 @@ _RESULTS: dict[str, Callable[..., Any]] = {
     ),
     "locate": lambda _, batch, **__: _contract.located_types(batch),
     "search": lambda _, queries, *__, k, **___: _contract.picked_types(queries.shape[0], k),
-    "merge": lambda _, batch, *__, width, **___: _contract.merged_types(batch.low.size, width),
+    "merge": lambda _, batch, *__, width, sums, **___: _contract.merged_types(
+        batch.low.size, width, sums
+    ),
     "take_rows": lambda array, segment, _: _Type((segment.size, array.shape[-1]), array.dtype),
     "put_rows": lambda array, *_: array,
 }

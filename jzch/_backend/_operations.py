@@ -145,14 +145,18 @@ def merge(
     values: jax.Array,
     width: int | None = None,
     portable: bool = False,
+    sums: int | None = None,
 ) -> Merged:
     """Sums the scaled values of each distinct id. `layouts` is one segment's row of `layout`.
 
     `width` is the width of a vector, and defaults to `values.shape[1]`. See `Part` for wider ones.
+    With `sums`, which is at most the batch's size, only that many distinct ids get a sum.
     """
     check_size(batch)
     width = values.shape[1] if width is None else width
-    return dispatch("merge", (layouts, batch, values), portable, segments=segments, width=width)
+    return dispatch(
+        "merge", (layouts, batch, values), portable, segments=segments, width=width, sums=sums
+    )
 
 
 def write(

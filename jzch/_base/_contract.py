@@ -254,7 +254,7 @@ class Merged(NamedTuple):
     table_ids: jax.Array  # -1 in the padding.
     segments: jax.Array  # In the padding, this is the number of segments.
     hashes: jax.Array  # [size, 2], low word first.
-    sums: jax.Array  # [size, width]
+    sums: jax.Array  # [size, width], or only as many rows as were asked for.
     inverse: jax.Array  # The index of each entry's distinct id, or -1.
 
 
@@ -407,7 +407,14 @@ class Backend(Protocol):
     ) -> Picked: ...
 
     def merge(
-        self, layouts: jax.Array, batch: Batch, values: jax.Array, *, segments: int, width: int
+        self,
+        layouts: jax.Array,
+        batch: Batch,
+        values: jax.Array,
+        *,
+        segments: int,
+        width: int,
+        sums: int | None,
     ) -> Merged: ...
 
     def write(
@@ -445,9 +452,10 @@ def picked_types(queries: int, k: int) -> Picked:
     return Picked._make((*(jax.ShapeDtypeStruct((queries, k), kind) for kind in kinds), TOKEN))
 
 
-def merged_types(size: int, width: int) -> Merged:
+def merged_types(size: int, width: int, sums: int | None) -> Merged:
+    summed = (size if sums is None else sums, width)
     words, ints = ((size,), jnp.uint32), ((size,), jnp.int32)
-    forms = (words, words, ints, ints, ((size, 2), jnp.uint32), ((size, width), jnp.float32), ints)
+    forms = (words, words, ints, ints, ((size, 2), jnp.uint32), (summed, jnp.float32), ints)
     return Merged._make(jax.ShapeDtypeStruct(*form) for form in forms)
 
 

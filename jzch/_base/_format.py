@@ -129,6 +129,11 @@ def has_fault(heads: Any, layouts: Any) -> Any:
     return ~is_sound | (heads[0, Head.FAULT] & ~UNFETCHED_ID != 0)
 
 
+def learns(layouts: Any) -> Any:
+    """Whether the last row of each segment has its table's learned vector, as `Learns` in C++."""
+    return layouts[0, Layout.INIT] == int(Distribution.LEARNED)
+
+
 def plain_layout(table_count: int, segments: int) -> Any:
     """Returns a row of `layout` whose tables each have `segments` segments, interleaved.
 

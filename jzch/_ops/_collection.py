@@ -45,7 +45,7 @@ class Collection:
         groups = collections.defaultdict(dict)  # type: ignore[var-annotated]
         for name, config in self._configs.items():
             settings = (config.dtype, config.memory, config.eviction, config.admission)
-            groups[config.features, settings, config.stack][name] = config
+            groups[config.features, settings, config.init._is_learned, config.stack][name] = config
         inputs = tuple((name, feature.table) for name, feature in self._features.items())
         self.specs: dict[str, Spec] = {
             _stack_name(group): dataclasses.replace(

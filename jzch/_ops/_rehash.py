@@ -12,9 +12,10 @@ import numpy as np
 
 from jzch._base import _format
 from jzch._base._contract import TableArrays
-from jzch._base._format import Head, Layout, Link
+from jzch._base._format import Distribution, Head, Layout, Link
 from jzch._base._hosts import to_host
 from jzch._ops import _rows
+from jzch._ops._learned import Learned, refuse_tier, with_learned
 from jzch._ops._rows import Rows
 from jzch._storage._heads import Words, homes, is_cache, mark_uncounted, population, sizes
 from jzch._storage._spec import Spec
@@ -54,6 +55,11 @@ class Move:
         if spec is not None:
             self.layouts[:, : Layout.STRIDE + 1] = [(m.segments, *m.place) for m in spec.tables]
             self.layouts[:, Layout.NAME] = [table_spec.tag for table_spec in spec.tables]
+            self._take_init(spec)
+            if to_cache:
+                refuse_tier(names[0], spec)
+        # A table that starts to learn has ids in the rows that its vector is to have.
+        adopts = layouts[:, Layout.INIT] != self.layouts[:, Layout.INIT]
         length, new_rows = (spec.length, spec.rows) if spec else (len(heads), rows[0])
         old_homes, self._homes = homes(layouts), homes(self.layouts)
         self._sizes = [population(heads[old]) for old in old_homes]
@@ -70,7 +76,7 @@ class Move:
         self.heads[:, common] = heads[:, common].max(axis=0)
         self.heads[:, Head.LINEAGE] = heads[:, Head.LINEAGE].sum(dtype=np.uint32)
         for i, (old, new) in enumerate(zip(old_homes, self._homes, strict=True)):
-            movable = to_cache or not is_cache(heads[old])
+            movable = (to_cache or not is_cache(heads[old])) and not adopts[i]
             if movable and (len(old), rows[i]) == (len(new), new_rows):
                 self.sources[new] = old
                 continue
@@ -91,6 +97,18 @@ class Move:
         if spec is not None and not spec.keeps_counts:
             mark_uncounted(self.layouts, self.heads)
 
+    def _take_init(self, spec: Spec) -> None:
+        """A table keeps its initial vectors, unless the new stack learns them."""
+        learns = self.layouts[:, Layout.INIT] == Distribution.LEARNED
+        if spec.learns:
+            self.layouts[:, Layout.INIT] = Distribution.LEARNED
+        elif learns.any():
+            raise ValueError(
+                f"The table {self._names[learns.argmax()]!r} has a learned vector for ids without "
+                "a row, which a table with another `init` would lose. Give it "
+                "init=jzch.init.learned()."
+            )
+
     def links(self, old: Words) -> Words:
         """Returns an optimizer's links with the same rule and step, linked to the new heads."""
         links = np.where(self.sources[:, None] >= 0, old[self.sources], old.max(axis=0))
@@ -98,12 +116,12 @@ class Move:
         return links
 
     def refill(
-        self, table: Table, rows: jax.Array | None, chunks: Iterable[Rows]
+        self, table: Table, rows: jax.Array | None, chunks: Iterable[Rows], learned: Learned | None
     ) -> tuple[Table, jax.Array | None]:
         """Puts the rehashed rows into the new table and its optimizer's `rows`, donating both."""
         table, rows = _rows.put_all(table, rows, chunks)
         self.check(arrays_of(table))
-        return table, rows
+        return (table, rows) if learned is None else with_learned(table, rows, learned)
 
     def check(self, arrays: TableArrays) -> None:
         """Raises unless a table that has been refilled holds every id."""

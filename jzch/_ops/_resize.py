@@ -16,6 +16,7 @@ from jzch._base._format import Head, Slot
 from jzch._base._hosts import to_host
 from jzch._base._moves import in_host_memory
 from jzch._ops import _ranking, _rehash, _stream
+from jzch._ops._learned import learned_in
 from jzch._storage import _config, _create, _geometry, _heads, _placement
 from jzch._storage._placer import placed_as
 from jzch._storage._state import initial_state
@@ -104,15 +105,16 @@ def resize(
     state = NO_STATE if at is None else states[at]
     source = _stream.Live(TableAndState(arrays_of(table)._replace(slots=slots), state), old.axes)
     blocks = _stream.stream(source, np.arange(source.segments), _BYTES_AT_ONCE)
+    learned = learned_in(TableAndState(arrays_of(table), state))
     if at is None:
-        new, _ = move.refill(new, None, blocks)
+        new, _ = move.refill(new, None, blocks, learned)
         return new, None
 
     links = to_host(state.links)
     rule = _rules.numbered(int(links[0, _format.Link.RULE]))
     offload = table.memory == "host" or in_host_memory(state.rows)
     fresh = initial_state(arrays_of(new), spec.axes, rule, offload)
-    new, rows = move.refill(new, fresh.rows, blocks)
+    new, rows = move.refill(new, fresh.rows, blocks, learned)
     return new, states.replaced({at: TableState(rows, placed_as(fresh.links, move.links(links)))})
 
 

@@ -1,7 +1,7 @@
 """Complete rows: ids with their vectors, scores and optimizer state."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -71,20 +71,20 @@ def put(table: Table, state: jax.Array | None, rows: Rows) -> tuple[Table, jax.A
 
 
 def put_all(
-    table: Table, state: jax.Array | None, blocks: Iterable[Rows]
+    table: Table, state: jax.Array | None, blocks: Iterable[Any], store: Callable[..., Any] = put
 ) -> tuple[Table, jax.Array | None]:
-    """Calls `put` for each block, donating the table and the state.
+    """Calls `store` for each block, donating the table and the state.
 
     Blocks of the same shape share a compiled program, and only one block is in flight at a time.
     """
     shardings, tree = jax.tree.flatten(jax.tree.map(lambda array: array.sharding, (table, state)))
-    compiled = _putter(tree, tuple(shardings) if table.weights.committed else None)
+    compiled = _putter(store, tree, tuple(shardings) if table.weights.committed else None)
     for block in blocks:
         table, state = jax.block_until_ready(compiled(table, state, block))
     return table, state
 
 
 @functools.lru_cache(maxsize=16)
-def _putter(tree: Any, shardings: tuple[Any, ...] | None) -> Any:
+def _putter(store: Callable[..., Any], tree: Any, shardings: tuple[Any, ...] | None) -> Any:
     out = shardings and tree.unflatten(shardings)
-    return jax.jit(put, donate_argnums=(0, 1), out_shardings=out)
+    return jax.jit(store, donate_argnums=(0, 1), out_shardings=out)

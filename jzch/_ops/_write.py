@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jzch import _backend
 from jzch._base import _clock, _memory, _mesh
 from jzch._base._contract import (
     NO_STATE,
@@ -95,6 +96,10 @@ def _update(steps: Sequence[Step], trusted: Sequence[bool]) -> list[tuple[Table,
         state = _offloaded(step.state) if step.offload else step.state
         write = _describe(step.table, operation, state, step.control._replace(phases=phases))
         writes.append(dataclasses.replace(write, rule=step.rule, trusts_hints=trusts_hints))
+    # The learned vectors are trained last, so that a new row starts from what its id has read.
+    learning = {i: write for i, write in enumerate(writes) if steps[i].table._spec.learns}
+    rowless = {i: _rowless_sums(write, steps[i].payload) for i, write in learning.items()}
+    after += [token for _, token in rowless.values()]
     if _has_untouched(steps[0]):
         # The touched ids alone decide which ids get a row. A second write then gives each row its
         # complete gradient at once.
@@ -106,8 +111,19 @@ def _update(steps: Sequence[Step], trusted: Sequence[bool]) -> list[tuple[Table,
         writes = [dataclasses.replace(write, stored=stored, control=control, trusts_hints=False)]
         operation = Operation.TRAIN
     written = _run(operation, writes, [step.payload for step in steps], after)
+    for i, write in learning.items():
+        train = functools.partial(_backend.train_learned, rule=steps[i].rule)
+        axes, sums = steps[i].table._spec.axes, rowless[i][0]
+        written[i] = _mesh.on_shards(axes, train, written[i], write.control, sums)
     pairs = zip(steps, written, strict=True)
     return [(with_arrays(step.table._spec, stored.arrays), stored.state) for step, stored in pairs]
+
+
+def _rowless_sums(write: Write, payload: Payload) -> tuple[jax.Array, jax.Array]:
+    arrays, parts = write.stored.arrays, payload.parts
+    if shards := _mesh.shards_of(payload.spec.axes, arrays.weights, parts):
+        return _writes.rowless_sums(shards, arrays, parts)
+    return _writes.rowless_sums_here(arrays, parts, write.trusts_hints)
 
 
 @functools.partial(jax.jit, static_argnames="operation", inline=True)

@@ -140,7 +140,7 @@ def _by_id(
 ) -> tuple[dict[int, jax.Array], jax.Array]:
     """Fetches the vector of each distinct id, and pools on this device."""
     ids = _batch.join_batches([jax.tree.map(jnp.ravel, _batch.bare(b)) for b in batches.values()])
-    layouts, segments = arrays.layout[0], len(arrays.layout)
+    layouts, segments = arrays.layout[0, :, : _format.LAYOUT_WORDS], len(arrays.layout)
     if isinstance(reading.spec, FrozenSpec):  # The hash picks a shard as it would pick a segment.
         places = _format.plain_layout(len(layouts), reading.spec.shards)[:, : Layout.STRIDE + 1]
         layouts, segments = layouts.at[:, : Layout.STRIDE + 1].set(places), segments * len(layouts)

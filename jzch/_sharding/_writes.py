@@ -133,6 +133,43 @@ def total(
     return shards.automatic(on_mesh, P(), parts)
 
 
+def rowless_sums(
+    shards: Shards, arrays: TableArrays, parts: Sequence[Part]
+) -> tuple[jax.Array, jax.Array]:
+    """Computes `rowless_sums_here` of a gradient on a mesh.
+
+    Only the ids go to their shards, to learn which have a row. The gradients are summed where they
+    are.
+    """
+
+    def on_device(arrays: TableArrays, parts: Sequence[Part]) -> tuple[jax.Array, jax.Array]:
+        own, layout = _own_entries(shards, [*filter(None, parts)], arrays.features), arrays.layout
+        route = Route(shards, layout[0], len(layout), _batch.without_values(_batch.bare(own.batch)))
+        rows, token = _exchange.fetch(route, functools.partial(_backend.locate, arrays), -1)
+        sums = _backend.rowless_sums(own, rows, layout.shape[1], arrays.features)
+        return jax.lax.psum(sums, shards.all_axes), token
+
+    def on_mesh(arrays: TableArrays, parts: Sequence[Part]) -> tuple[jax.Array, jax.Array]:
+        if not shards.exchanges:
+            return rowless_sums_here(arrays, parts, False)
+        each = shards.each(on_device, (shards.table_spec, shards.batch_spec), P())
+        return each(arrays, _even_parts(shards, parts))
+
+    return shards.automatic(on_mesh, P(), arrays, parts)
+
+
+def rowless_sums_here(
+    arrays: TableArrays, parts: Sequence[Part], trusts_hints: bool
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the `_backend.rowless_sums` of a gradient on one device, and a token."""
+    part = _batch.join(parts, arrays.features)
+    if trusts_hints and part.hints is not None:
+        table_ids = jnp.where(part.hints < 0, part.batch.table_ids, -1)
+        part = part._replace(batch=part.batch._replace(table_ids=table_ids))
+    rows, token = _backend.locate(arrays, _batch.bare(part.batch))
+    return _backend.rowless_sums(part, rows, arrays.layout.shape[1], arrays.features), token
+
+
 def _blocks_of(shards: Shards, write: Write, payload: Payload) -> tuple[Block, ...]:
     # A `per_row` rule is not pooled, because it needs room for a sum for every entry that a shard
     # receives.

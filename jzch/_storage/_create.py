@@ -81,12 +81,13 @@ def _builder(spec: Spec, features: int, dtype: DTypeLike, mesh: Any) -> Any:
         )
         lineage = layout[0, Layout.SEED_LOW] + 65599 * layout[0, Layout.SEED_HIGH]
         zeroed = ("slots", "index", "free", "sketch")
-        return TableArrays(
+        arrays = TableArrays(
             weights=_offload.zeros((length, spec.rows, features), dtype, spec.memory == "host"),
             heads=heads.at[:, Head.LINEAGE].set(lineage),
             layout=jnp.broadcast_to(layout, shape["layout"]),
             **{name: _backend.zeros(shape[name], jnp.uint32) for name in zeroed},
         )
+        return _backend.with_first_learned(arrays) if spec.learns else arrays
 
     if mesh is None:
         return jax.jit(build)

@@ -59,7 +59,7 @@ class FrozenTable(metaclass=AdviceMeta):
 
     Attributes:
         records, index, layout: They hold each id with its vector, the map from id to record, and
-            the seeds.
+            the seeds and any learned vectors.
     """
 
     records: jax.Array
@@ -107,7 +107,10 @@ def frozen_arrays(table: FrozenTable) -> FrozenArrays:
 def frozen_fault(table: FrozenTable) -> str | None:
     """Says what is wrong with the types or shapes of its arrays, if anything."""
     spec = table._spec
-    words = (spec.coding.words, _format.FROZEN_BUCKET_WORDS, _format.LAYOUT_WORDS)
+    with_learned = _format.LAYOUT_WORDS + spec.coding.features
+    learns = getattr(table.layout, "shape", ())[2:] == (with_learned,)
+    layout_words = with_learned if learns else _format.LAYOUT_WORDS
+    words = (spec.coding.words, _format.FROZEN_BUCKET_WORDS, layout_words)
     for (name, array), each in zip(frozen_arrays(table)._asdict().items(), words, strict=True):
         shape: Any = getattr(array, "shape", ())
         length = len(spec.names) if name == "layout" or len(shape) < 2 else shape[1]

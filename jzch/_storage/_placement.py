@@ -58,7 +58,8 @@ def _plan(items: tuple[tuple[str, TableConfig], ...], devices: Devices) -> Spec:
     configs = dict(items)
     capacities = [config.capacity for config in configs.values()]
     counts = _geometry.stack_segments(capacities, [config.segments for config in configs.values()])
-    rows = _geometry.stack_rows(capacities, counts)
+    first = next(iter(configs.values()))
+    rows = _geometry.stack_rows(capacities, counts) + first.init._is_learned
     placements = [_placement_on(devices, name, config) for name, config in items]
     places, length = _place(counts, placements, devices)
     if length // devices.shards * rows > _format.MAX_ROWS_ON_DEVICE:
@@ -71,7 +72,6 @@ def _plan(items: tuple[tuple[str, TableConfig], ...], devices: Devices) -> Spec:
         TableSpec(name, config.capacity, count, place, config.init)
         for (name, config), count, place in zip(configs.items(), counts, places, strict=True)
     )
-    first = next(iter(configs.values()))
     confined = tuple(
         i for i, own in enumerate(placements) if own != "row_wise" and devices.shards > 1
     )

@@ -36,12 +36,18 @@ class Eviction:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Init:
-    """A distribution of initial vectors. Make one with `normal`, `uniform` or `zeros`."""
+    """A choice of initial vectors. Make one with `normal`, `uniform`, `zeros` or `learned`."""
 
     _kind: Distribution
     _offset: float
     _scale: float
 
+    @property
+    def _is_learned(self) -> bool:
+        return self._kind == Distribution.LEARNED
+
     def __repr__(self) -> str:
+        if self._is_learned:
+            return f"learned({self._scale:g})"
         low, high = self._offset, self._offset + self._scale
         return ("zeros()", f"normal({self._scale:g})", f"uniform({low:g}, {high:g})")[self._kind]

@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jzch._base._format import Distribution
 from jzch._storage._policies import Admission, Eviction, Init
 
 
@@ -102,7 +101,7 @@ class Spec:
     @property
     def learns(self) -> bool:
         """Whether its tables have `init.learned()`. All the tables of a stack do, or none."""
-        return self.tables[0].init._kind == Distribution.LEARNED
+        return self.tables[0].init._is_learned
 
     @property
     def as_stack(self) -> "Spec":

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jzch._base._format import Layout, Link
+from jzch._base._format import Layout, Link, learns
 from jzch._storage import _geometry, _heads
 from jzch._storage._spec import tag_of
 from jzch._trees import Path, _table_names, endings
@@ -112,7 +112,7 @@ def info_of(opened: Opened, audit: Audit, table: SavedTableRef, optimizer: str |
     if recorded := opened.tables.get(".".join(table.at)):
         capacity = recorded[table.number][1]
     else:
-        count, rows = len(segments), weights.shape[1]
+        count, rows = len(segments), weights.shape[1] - int(learns(audit.layouts(table.at)))
         sizes = range(1, count * rows + 1)
         capacity = bisect.bisect(sizes, rows, key=lambda n: _geometry.segment_rows(n, count))
     size = _heads.population(audit.heads(table.at)[segments])

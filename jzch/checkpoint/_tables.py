@@ -14,6 +14,7 @@ from jzch._base import _format
 from jzch._base._contract import ARRAYS, TableArrays
 from jzch._base._format import Layout, Slot
 from jzch._ops import _rehash, _stream
+from jzch._ops._learned import Learned
 from jzch._ops._rows import Rows
 from jzch._storage import _heads
 from jzch._storage._table import arrays_of, with_arrays
@@ -102,7 +103,9 @@ class SavedTable:
         mesh: Any = sharding.mesh if isinstance(sharding, NamedSharding) else None
         with jax.set_mesh(mesh):
             table = with_arrays(self.like.spec, arrays)
-            table, rows = self.move.refill(table, rows, self._chunks(state, mesh, shared))
+            with _devices.together(shared):
+                learned = self._learned(state) if self.like.spec.learns else None
+            table, rows = self.move.refill(table, rows, self._chunks(state, mesh, shared), learned)
         return arrays_of(table), rows
 
     def rehashed_rows(self, state: StateRows | None, positions: Any) -> Iterator[Rows]:
@@ -119,6 +122,19 @@ class SavedTable:
             )
             own = positions[(first <= positions) & (positions < stop)]
             yield from _stream.stream(source, own - first)
+
+    def _learned(self, state: StateRows | None) -> Learned:
+        """Reads each table's learned vector. One that was saved without any gets zeros."""
+        vectors = np.zeros((len(self.picks), self.like.arrays.features), np.float32)
+        words: Any = state and np.zeros((len(self.picks), state.words), np.uint32)
+        for i, (n, table_index) in enumerate(self.picks):
+            origin = self.origins[n]
+            if _format.learns(origin.layouts):
+                first = int(origin.layouts[table_index, Layout.FIRST])
+                vectors[i] = origin.arrays["weights"].segment(first)[-1]
+                if state and (saved := state.arrays[n]):
+                    words[i] = saved.segment(first)[-1, 0]
+        return Learned(vectors, words)
 
     def _array(self, name: str, sharding: Sharding | None) -> jax.Array:
         like = getattr(self.like.arrays, name)

@@ -210,12 +210,19 @@ class Native:
         return Picked(*_calls.call("jzch_search", types, operands, **given))
 
     def merge(
-        self, layouts: jax.Array, batch: Batch, values: jax.Array, *, segments: int, width: int
+        self,
+        layouts: jax.Array,
+        batch: Batch,
+        values: jax.Array,
+        *,
+        segments: int,
+        width: int,
+        sums: int | None,
     ) -> Merged:
         scratch = self._scratch("jzch_scratch_bytes", batch.low.size, width, segments)
         *merged, _ = _calls.call(
             "jzch_merge",
-            [*merged_types(batch.low.size, width), _Type((scratch,), jnp.uint8)],
+            [*merged_types(batch.low.size, width, sums), _Type((scratch,), jnp.uint8)],
             (layouts, values, *_operands(batch)),
             segments=np.int32(segments),
             width=np.int32(width),

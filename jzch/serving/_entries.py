@@ -151,6 +151,8 @@ def write(path: Any, routes: Sequence[Route], entries: Sequence[Any], **more: An
             leaves.append({"path": route, "table": _described(entry)})
             for table_index, (columns, removed, _) in enumerate(entry.deltas):
                 own = {**columns, **({"removed": removed} if len(removed) else {})}
+                if learned := entry.stack.tables[table_index].learned:
+                    own["learned"] = np.frombuffer(learned, np.float32)
                 tensors |= {f"{i}.{table_index}.{name}": column for name, column in own.items()}
         elif isinstance(entry, Dense):
             array, dtype = entry.array, entry.array.dtype.name
@@ -192,7 +194,7 @@ def _described(entry: TableEntry) -> dict[str, Any]:
     coding = entry.stack.coding
     tables: list[dict[str, Any]] = []
     for table, delta in zip(entry.stack.tables, entry.deltas, strict=True):
-        name, seed, init, bound, inputs = table
+        name, seed, init, bound, inputs, _ = table
         start = [init._kind.name.lower(), init._offset, init._scale]
         tables.append({"name": name, "seed": f"{seed:016x}", "init": start})
         if bound is not None:
@@ -220,10 +222,14 @@ def _table_entry(fields: Mapping[str, Any], groups: Mapping[str, dict[str, Any]]
         init = Init(Distribution[kind.upper()], *map(_float32, spread))
         seed, bound = int(table["seed"], 16) % 2**64, _bound(table.get("bound"))
         inputs = tuple(map(str, table.get("inputs", ())))
-        tables.append(TableSettings(str(table["name"]), seed, init, bound, inputs))
         digest = Digest(table["size"], int(table["digest"], 16)) if "digest" in table else None
         columns, likes = groups[f"{i}.{n}"], _records.columns_of(coding, _none(coding))
         removed = columns.pop("removed", np.zeros(0, np.uint64))
+        learned = b""
+        if init._is_learned:
+            _check_column("learned", vector := columns.pop("learned"), np.float32, (features,))
+            learned = np.asarray(vector).tobytes()
+        tables.append(TableSettings(str(table["name"]), seed, init, bound, inputs, learned))
         if columns.keys() != likes.keys():
             raise ValueError(f"a table has the tensors {sorted(columns)}, not {sorted(likes)}")
         for name, like in likes.items():

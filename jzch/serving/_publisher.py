@@ -285,7 +285,8 @@ class Publisher:
 
 def _served_settings(stack: Stack) -> Stack:
     """The settings that lookups depend on, which a delta cannot change."""
-    return stack._replace(tables=tuple(t._replace(bound=None, inputs=()) for t in stack.tables))
+    tables = (table._replace(bound=None, inputs=(), learned=b"") for table in stack.tables)
+    return stack._replace(tables=tuple(tables))
 
 
 def _geometry(table: Table) -> Any:

@@ -295,13 +295,12 @@ def _edited(table: _Followed, versions: Sequence[TableEntry]) -> _Followed:
     """Applies the versions, and updates each digest from the edited ids' old and new records."""
     by_table = zip(*(each.deltas for each in versions), strict=True)
     edits = [_merged(table.shards.stack.coding, deltas) for deltas in by_table]
-    bounds = [each.bound for each in versions[0].stack.tables]
     digests = [*table.digests]
 
     def note(table_index: int, records: Words, sign: int) -> None:
         digests[table_index] = digests[table_index].plus(_entries.hashes_of(records), sign)
 
-    shards = table.shards.edited(edits, bounds, note)
+    shards = table.shards.edited(edits, versions[0].stack, note)
     return _Followed(shards, [d._replace(size=shards.size(n)) for n, d in enumerate(digests)])
 
 

@@ -13,6 +13,7 @@ from jzch._base._contract import Coding, TableAndState
 from jzch._base._format import Layout, Storage
 from jzch._ops import _stream
 from jzch._ops._inspect import warn_of_drops
+from jzch._ops._learned import learned_in
 from jzch._ops._rows import Rows
 from jzch._storage import _frozen, _heads, _records
 from jzch._storage._frozen import FrozenTable
@@ -60,10 +61,18 @@ class FreezeSource:
             _heads.raise_fault(heads, words)
             warn_of_drops(table._spec, heads, words)
             self.is_cache = _heads.is_cache(heads)
+            if learned := learned_in(TableAndState(arrays_of(table))):
+                words = np.hstack([words, learned.vectors.astype(np.float32).view(np.uint32)])
         else:
             _frozen.check_intact(table)
         names = spec.names
         tables = tuple(TableSettings.of(names[n], words[n]) for n in self.numbers)
+        for each in tables:
+            if not np.isfinite(np.frombuffer(each.learned, np.float32)).all():
+                raise ValueError(
+                    f"The table {_table_names.table_in(name, names, each.name)!r} has a NaN or an "
+                    "infinity in its learned vector. Restore a checkpoint."
+                )
         if isinstance(table, Table):
             bounds = (Bound(int(words[n, Layout.SEGMENTS]), table._spec.rows) for n in self.numbers)
             inputs: dict[str, list[str]] = collections.defaultdict(list)

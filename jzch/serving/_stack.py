@@ -36,6 +36,7 @@ class TableSettings(NamedTuple):
     Attributes:
         bound: The limit on the ids of the live table that it comes from, if that is known.
         inputs: The features that the live table's collection reads from it, if they are known.
+        learned: The bytes of its learned vector in float32, if its `init` is learned.
     """
 
     name: str
@@ -43,15 +44,22 @@ class TableSettings(NamedTuple):
     init: Init
     bound: Bound | None = None
     inputs: tuple[str, ...] = ()
+    learned: bytes = b""
 
     @classmethod
     def of(cls, name: str, words: Words) -> "TableSettings":
         """Reads the settings from the table's words in `layout`."""
         init = Init(Distribution(words[Layout.INIT]), *words[_SPREAD].view(np.float32).tolist())
-        return cls(name, words[_format.SEED_WORDS].view(np.uint64).item(), init)
+        seed = words[_format.SEED_WORDS].copy().view(np.uint64).item()
+        learned = words[_format.LAYOUT_WORDS :].tobytes() if init._is_learned else b""
+        return cls(name, seed, init, learned=learned)
 
-    def words(self) -> Words:
-        words = np.zeros(_format.LAYOUT_WORDS, np.uint32)
+    def words(self, features: int) -> Words:
+        """The table's words in `layout`, with room for a learned vector of so many features."""
+        words = np.zeros(_format.LAYOUT_WORDS + features, np.uint32)
+        words[_format.LAYOUT_WORDS :] = (
+            np.frombuffer(self.learned, np.uint32) if self.learned else 0
+        )
         words[_format.SEED_WORDS].view(np.uint64)[:] = self.seed
         words[_SPREAD].view(np.float32)[:] = self.init._offset, self.init._scale
         words[Layout.INIT], words[Layout.NAME] = self.init._kind, tag_of(self.name)
@@ -69,9 +77,11 @@ class Stack(NamedTuple):
     tables: tuple[TableSettings, ...]
     portable: bool
 
-    def with_bounds(self, bounds: Iterable[Bound | None]) -> "Stack":
-        pairs = zip(self.tables, bounds, strict=True)
-        return self._replace(tables=tuple(table._replace(bound=bound) for table, bound in pairs))
+    def following(self, later: "Stack") -> "Stack":
+        """Takes from a later version the settings that a delta can change."""
+        pairs = zip(self.tables, later.tables, strict=True)
+        tables = (old._replace(bound=new.bound, learned=new.learned) for old, new in pairs)
+        return self._replace(tables=tuple(tables))
 
 
 class Edits(NamedTuple):
@@ -170,17 +180,15 @@ class FrozenShards(Generic[_S]):
             for n, span in enumerate(itertools.pairwise(shard.starts)):
                 yield from ((n, b) for b in _records.in_blocks(shard.records[slice(*span)]))
 
-    def edited(
-        self, edits: Sequence[Edits], bounds: Sequence[Bound | None], note: Note
-    ) -> "FrozenShards[_S]":
+    def edited(self, edits: Sequence[Edits], later: Stack, note: Note) -> "FrozenShards[_S]":
         """Returns the next version. This process must hold every shard.
 
         Args:
-            bounds: Each table's bound in that version, which differs after a resize.
+            later: The settings of that version.
             note: Is called with each block of records that is removed or overwritten, and with each
                 block that is written, as it is read back from the new version.
         """
-        stack = self.stack.with_bounds(bounds)
+        stack = self.stack.following(later)
         if stack == self.stack and not any(len(e.removed) or len(e.records) for e in edits):
             return self
         changes: dict[int, list[TableChange]] = {n: [] for n in self._shards}
@@ -243,7 +251,8 @@ class FrozenShards(Generic[_S]):
 
     def _layout(self, shard: int) -> Words:
         firsts = self._plan.firsts
-        layout = np.stack([table.words() for table in self.stack.tables])
+        features = max(len(table.learned) for table in self.stack.tables) // 4
+        layout = np.stack([table.words(features) for table in self.stack.tables])
         layout[:, FrozenLayout.BUCKETS] = np.diff(firsts)
         layout[:, FrozenLayout.FIRST] = firsts[:-1]
         layout[:, FrozenLayout.SHARDS], layout[:, FrozenLayout.SHARD] = self._shard_count, shard

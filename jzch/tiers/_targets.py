@@ -16,6 +16,7 @@ from jzch._inputs import _batch
 from jzch._inputs._bags import Bags
 from jzch._inputs._feature_batch import FeatureBatch, features_of
 from jzch._inputs._ids import Ids
+from jzch._ops._learned import refuse_tier
 from jzch._storage._table import Table, arrays_of, as_cache, with_arrays
 from jzch.tiers._cache import check_concrete
 
@@ -47,6 +48,7 @@ class Targets:
         if not asked:
             raise ValueError(f"{self._caller} got ids for none of {[*self.names.values()]}.")
         for i in asked:
+            refuse_tier(self.names[i], self.tables[i]._spec)
             if (policy := self.tables[i].eviction) is not None:
                 raise ValueError(
                     f"The table {self.names[i]!r} has eviction={policy}, so it would forget ids "

@@ -126,6 +126,7 @@ void Call(const std::string& name, const Settings& settings) {
     call.width = table.width;
     call.values = {Array<float>(), table.width, false};
     call.sums = Array<float>();
+    call.sum_count = batch.size;
     cuda::Merge(nullptr, call, scratch);
   } else if (name == "move") {
     MoveCall call{};

@@ -69,7 +69,7 @@ class Kernels {
     const Values values{entries.values.data(), storage.width, false};
     Run(MergeCall{router, entries.batch(), values, storage.width, to.low.data(), to.high.data(),
                   to.table_ids.data(), to.segments.data(), to.hashes.data(), to.sums.data(),
-                  to.inverse.data()});
+                  to.inverse.data(), static_cast<int32_t>(size)});
     return to;
   }
 

@@ -18,8 +18,9 @@ from jzch._base._rules import PerRow, Rule
 class Bookkeeping:
     """The heads of all the segments, as a column for each word. Tracing a write mutates it."""
 
-    def __init__(self, heads: jax.Array, rows: int) -> None:
-        self._columns, self.rows = list(heads.T), rows
+    def __init__(self, arrays: TableArrays) -> None:
+        self._columns, self.rows = list(arrays.heads.T), arrays.slots.shape[1]
+        self._rows_for_ids = self.rows - _format.learns(arrays.layout[0]).astype(u32)
 
     def __getitem__(self, word: int) -> jax.Array:
         return self._columns[word]
@@ -46,7 +47,7 @@ class Bookkeeping:
     @property
     def room(self) -> jax.Array:
         """The number of rows that each segment can give out without evicting."""
-        return self.rows - self[Head.USED] + self[Head.VACANT]
+        return self._rows_for_ids - self[Head.USED] + self[Head.VACANT]
 
     @property
     def is_cache(self) -> jax.Array:
@@ -95,7 +96,7 @@ class Bookkeeping:
     ) -> jax.Array:
         """Returns the `Fault` for which the write must be refused, or 0."""
         position = self[Head.POSITION]
-        sound = (self[Head.FORMAT] == _format.FORMAT) & (self[Head.USED] <= self.rows)
+        sound = (self[Head.FORMAT] == _format.FORMAT) & (self[Head.USED] <= self._rows_for_ids)
         sound &= (self[Head.VACANT] <= self[Head.USED]) & magic_ok
         sound &= position == position[0] + jnp.arange(len(position), dtype=u32)
         reasons: list[tuple[Any, Any]] = [(~sound, Fault.CORRUPT), (self.faults != 0, self.faults)]

@@ -91,14 +91,16 @@ def merge(
     values: jax.Array,
     segments: int,
     width: int,
+    sum_count: int | None,
     sizes: BlockSizes,
 ) -> Merged:
     inside = in_bags(batch, complete_values(values, width))
     groups, size = group(layouts, 0, segments, inside, sizes), batch.low.size
     ids, real = groups.ids, groups.ids.segment >= 0
-    sums = jnp.zeros((size, 0), jnp.float32)
+    count = size if sum_count is None else sum_count
+    sums = jnp.zeros((count, width), jnp.float32)
     if width:
-        sums = sums_of(groups, batch, values, width, sizes)(0, size)
+        sums = sums_of(groups, batch, values, width, sizes)(0, count)
     return Merged(
         low=jnp.where(real, ids.id.low, 0),
         high=jnp.where(real, ids.id.high, 0),

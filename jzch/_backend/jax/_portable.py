@@ -106,10 +106,19 @@ class Portable:
         )
 
     def merge(
-        self, layouts: jax.Array, batch: Batch, values: jax.Array, *, segments: int, width: int
+        self,
+        layouts: jax.Array,
+        batch: Batch,
+        values: jax.Array,
+        *,
+        segments: int,
+        width: int,
+        sums: int | None,
     ) -> Merged:
         full = _occupied(batch, len(values))
-        merged = _merge(layouts, full, _with_a_bag(values, width), segments, width, self._sizes)
+        merged = _merge(
+            layouts, full, _with_a_bag(values, width), segments, width, sums, self._sizes
+        )
         return jax.tree.map(lambda array: array[: batch.low.size], merged)
 
     def write(
@@ -196,5 +205,5 @@ _lookup = _kernel(_reads.lookup, 2, 3, 4)
 _lookup_frozen = _kernel(_frozen.lookup, 2, 3, 4, 5)
 _locate = _kernel(_reads.locate, 2, 3)
 _search_in = _kernel(_search.search, 4, 5, 6, 7, 8)
-_merge = _kernel(_groups.merge, 3, 4, 5)
+_merge = _kernel(_groups.merge, 3, 4, 5, 6)
 _write = _kernel(_run_write, 2, 3)

@@ -15,7 +15,7 @@ from jzch._backend.jax._sums import Sums
 from jzch._backend.jax._vectors import gathered, initial
 from jzch._base import _moves
 from jzch._base._contract import Batch, Located, Pooled, TableArrays, bag_ids_of
-from jzch._base._format import HELD, Head, has_fault
+from jzch._base._format import HELD, Head, has_fault, learns
 
 
 def route_to(arrays: TableArrays, batch: Batch) -> Routed:
@@ -64,6 +64,9 @@ def lookup(
 
     vectors = functools.partial(vectors_at, arrays.weights, sizes)
     row = jnp.where(held, found.row, -1)
+    if not unseen_zeros:
+        reads_learned = present & ~held & ~unknown & learns(arrays.layout[0])
+        row = jnp.where(reads_learned, arrays.slots.shape[1] - 1, row)
     sources = Sources(ids, row, unknown, vectors, arrays.layout[0], arrays.weights.dtype)
     sums = pool(sources, batch, bags, arrays.features, unseen_zeros, sizes)
     sums, hints = once((sums, jnp.where(held, ids.segment * arrays.slots.shape[1] + found.row, -1)))

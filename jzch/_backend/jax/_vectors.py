@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzch._backend.jax._blocks import BlockSizes, once
+from jzch._backend.jax._blocks import BlockSizes, get, once
 from jzch._backend.jax._floats import over, times
 from jzch._backend.jax._hash import U64, field, stream, u32
-from jzch._base._format import Distribution, Layout
+from jzch._base._format import LAYOUT_WORDS, Distribution, Layout
 
 f32 = np.float32
 _ROOT_HALF = 0x3F3504F3  # The bits of sqrt(1/2).
@@ -18,7 +18,10 @@ _ROOT_HALF = 0x3F3504F3  # The bits of sqrt(1/2).
 def initial(
     layouts: jax.Array, table_ids: jax.Array, hashes: U64, width: int, dtype: Any
 ) -> jax.Array:
-    """The vectors of ids that have no row, rounded as a table would store them."""
+    """The vectors of ids that have no row, rounded as a table would store them.
+
+    A frozen table's learned vector is in `layouts`. A live table's is not, so its ids get zeros.
+    """
     # Without the barrier, XLA hoists a dozen kernels out of the caller's loop.
     layouts, hashes = once((layouts, hashes))
 
@@ -34,7 +37,10 @@ def initial(
         else:
             draws = _units(hashes, columns)
         vectors = offset.view(f32) + times(scale.view(f32), draws)
-        return jnp.where(normal | (kind == u32(Distribution.UNIFORM)), vectors, 0)
+        other: Any = 0
+        if layouts.shape[1] > LAYOUT_WORDS:
+            other = get(layouts[:, LAYOUT_WORDS:], table_ids).view(f32)
+        return jnp.where(normal | (kind == u32(Distribution.UNIFORM)), vectors, other)
 
     any_normal = (layouts[:, Layout.INIT] == u32(Distribution.NORMAL)).any()
     return rounded(jax.lax.cond(any_normal, lambda: make(True), lambda: make(False)), dtype)

@@ -72,7 +72,7 @@ class Writer:
         self.state, self.dtype = stored.state, stored.arrays.weights.dtype
         self.part, self.control, self.operation, self.rule = part, control, operation, write.rule
         self.policies, self.sizes = write.policies, sizes
-        self.books = books = Bookkeeping(self.arrays.heads, self.arrays.slots.shape[1])
+        self.books = books = Bookkeeping(self.arrays)
         self.now = books.now(operation, control)
 
         layouts = self.arrays.layout[0]
@@ -258,6 +258,8 @@ class Writer:
         def start(weights: jax.Array, block: BlockIndices) -> jax.Array:
             own, row = block.of((ids, rows))
             vectors = initial(arrays.layout[0], own.table_ids, own.hash, width, weights.dtype)
+            learned = _moves.take(weights, own.segment, jnp.full_like(row, weights.shape[1] - 1))
+            vectors = jnp.where(_format.learns(arrays.layout[0]), learned, vectors)
             return _put_rows(weights, block, own.segment, row, vectors)
 
         def clear(state: jax.Array, block: BlockIndices) -> jax.Array:
