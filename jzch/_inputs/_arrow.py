@@ -94,13 +94,19 @@ def is_list(array: Any) -> bool:
     return hasattr(array, "value_lengths") and not sys.modules["pyarrow"].types.is_map(array.type)
 
 
-def has_lists(kind: Any) -> bool:
-    """Whether a type's items, once decoded, are lists of no fixed length."""
+def plain_type(kind: Any) -> Any:
+    """Returns the type that a type's items have once they are decoded."""
     types = sys.modules["pyarrow"].types
     if hasattr(kind, "storage_type"):
-        return has_lists(kind.storage_type)
+        return plain_type(kind.storage_type)
     if types.is_dictionary(kind) or types.is_run_end_encoded(kind):
-        return has_lists(kind.value_type)
+        return plain_type(kind.value_type)
+    return kind
+
+
+def has_lists(kind: Any) -> bool:
+    """Whether a type's items, once decoded, are lists of no fixed length."""
+    types, kind = sys.modules["pyarrow"].types, plain_type(kind)
     return hasattr(kind, "value_field") and not types.is_fixed_size_list(kind)
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
 from jzch._base import _checks, _mesh
 from jzch._base._clock import Time
@@ -15,6 +14,7 @@ from jzch._base._contract import Control, Part
 from jzch._base._format import Fault, Operation
 from jzch._base._hosts import to_host
 from jzch._inputs import _batch, _ids
+from jzch._inputs._host_vectors import RowError, as_floats, overflows
 from jzch._inputs._ids import Ids
 from jzch._inputs._padding import padding_for
 from jzch._ops._inspect import TableFullWarning, counters, mark_drops_reported
@@ -24,7 +24,7 @@ from jzch._storage._heads import check_for_fault, layouts_of
 from jzch._storage._table import Table, check_table
 
 
-def insert(table: Table, ids: Ids, vectors: ArrayLike, *, now: Any = None) -> Table:
+def insert(table: Table, ids: Ids, vectors: Any, *, now: Any = None) -> Table:
     """Returns a table in which these ids have these vectors.
 
     The last of duplicate ids wins, and missing ids are skipped. A held id keeps its optimizer
@@ -37,7 +37,8 @@ def insert(table: Table, ids: Ids, vectors: ArrayLike, *, now: Any = None) -> Ta
     Args:
         table: The table.
         ids: From `jzch.ids`, of any shape.
-        vectors: `[*ids.shape, features]`. They are rounded to the table's dtype.
+        vectors: `[*ids.shape, features]`, or an Arrow, pandas or Polars column with a list for
+            each id. They are rounded to the table's dtype.
         now: The current time, if you give the table times instead of letting it count updates.
 
     Examples:
@@ -95,16 +96,13 @@ def _as_floats(vectors: Any, features: int) -> Any:
     """Converts vectors to a float32 array, with NaN for whatever is null or masked."""
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(vectors)):
         return jnp.asarray(vectors, jnp.float32)
-    rows = vectors if isinstance(vectors, list | tuple) else np.asanyarray(vectors)
-    if not isinstance(rows, np.ndarray) or (rows.dtype == object and rows.ndim == 1):
-        null = np.full(features, np.nan)
-        rows = [null if row is None else _unmasked(row) for row in rows]
-    with np.errstate(over="ignore"):  # `_check_finite` refuses an infinity, and names its id.
-        return np.asarray(_unmasked(rows), np.float32)
-
-
-def _unmasked(rows: Any) -> Any:
-    return np.ma.filled(rows.astype(float), np.nan) if isinstance(rows, np.ma.MaskedArray) else rows
+    try:
+        return as_floats(vectors, features)
+    except RowError as error:
+        raise ValueError(
+            f"jzch.insert needs one vector an id, but the vector in row {error.row:,} "
+            f"{error.problem}."
+        ) from None
 
 
 def _checked(table: Table, ids: Ids, caller: str) -> tuple[Table, Ids]:
@@ -125,7 +123,7 @@ def _edit(table: Table, operation: Operation, ids: Ids, values: Any, now: Time |
 def _check_finite(ids: Ids, values: Any, dtype: Any) -> Any:
     """Raises if a present id's vector is not finite. Under `jit`, returns a fault or 0."""
     on_host = isinstance(values, np.ndarray) and isinstance(ids.present, np.ndarray)
-    bad = ids.present & _overflows(values, dtype) if on_host else _not_finite(ids, values, dtype)
+    bad = ids.present & overflows(values, dtype) if on_host else _not_finite(ids, values, dtype)
     if not _checks.is_concrete(bad):
         return jnp.where(bad.any(), np.uint32(Fault.BAD_VECTOR), np.uint32(0))
     if (bad := to_host(bad)).any():
@@ -139,15 +137,9 @@ def _check_finite(ids: Ids, values: Any, dtype: Any) -> Any:
     return 0
 
 
-def _overflows(values: Any, dtype: Any) -> Any:
-    """Whether each vector has a NaN, or a number beyond the range of `dtype`."""
-    largest = float(jnp.finfo(dtype).max)
-    return ~((values >= -largest) & (values <= largest)).all(axis=-1)
-
-
 @functools.partial(jax.jit, static_argnums=2, inline=True)
 def _not_finite(ids: Ids, values: jax.Array, dtype: Any) -> jax.Array:
-    return _mesh.with_auto_axes(jnp.logical_and, None, ids.present, _overflows(values, dtype))
+    return _mesh.with_auto_axes(jnp.logical_and, None, ids.present, overflows(values, dtype))
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)

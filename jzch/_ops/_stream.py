@@ -1,4 +1,4 @@
-"""Reads all the rows of a table, live or saved, a block at a time."""
+"""Reads all the rows of a table, live, frozen or saved, a block at a time."""
 
 import functools
 import math
@@ -16,8 +16,9 @@ from jzch._base._format import Head
 from jzch._base._moves import in_host_memory
 from jzch._inputs import _padding
 from jzch._ops._rows import Rows
-from jzch._storage import _heads, _offload
-from jzch._storage._heads import Numbers
+from jzch._storage import _frozen, _heads, _offload
+from jzch._storage._frozen import FrozenTable
+from jzch._storage._heads import Numbers, Words
 
 BLOCK_BYTES = 8 << 20
 
@@ -138,6 +139,35 @@ def _gathered(stored: TableAndState, places: Numbers, convert: Convert) -> Rows:
             _hosts.to_host, convert(_take_own(axes, _offload.retyped(stored), indices.reshape(-1)))
         )
     return rows.pick(shard * indices.shape[1] + rank)
+
+
+def frozen_records(table: FrozenTable, table_index: int) -> Iterator[Words]:
+    """Yields the records of one table of a frozen stack, in blocks on the host.
+
+    If the table spans several processes, all of them must call this.
+    """
+    spans, (shards, rows, words) = _frozen.spans(table)[:, table_index], table.records.shape
+    length = max(1, min(rows, BLOCK_BYTES // row_bytes(table.features, 0)))
+    if _is_cheap_on_host(table.records):
+        for records, (start, end) in zip(_hosts.to_host(table.records), spans, strict=True):
+            yield from (records[at : min(at + length, end)] for at in range(start, end, length))
+        return
+    length = max(1, length // shards)
+    for first in range(0, np.diff(spans).max(), length):
+        places = spans[:, :1] + first + np.arange(length)
+        indices = np.minimum(places, rows - 1).astype(np.int32)
+        with jax.set_mesh(None), jax.transfer_guard_host_to_device("allow"):
+            axes = _mesh.axes_of(table.records)
+            block = _hosts.to_host(_take_records(axes, table.records, indices))
+        yield block.reshape(shards, length, words)[places < spans[:, 1:]]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _take_records(axes: tuple[str, ...], records: jax.Array, places: jax.Array) -> jax.Array:
+    def pick(split: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return jnp.take_along_axis(split[0], split[1][..., None], 1, "promise_in_bounds")
+
+    return _mesh.on_shards(axes, pick, (records, places))
 
 
 def take(stored: TableAndState, places: jax.Array, vectors: bool = True) -> Rows:

@@ -131,25 +131,25 @@ def check_intact(table: FrozenTable) -> None:
 
 def held_records(table: FrozenTable) -> list[list[_heads.Words]]:
     """Returns each table's records on the host, in blocks. On one CPU device they are views."""
-    spans, records = _spans(table), _hosts.to_host(table.records)
+    bounds, records = spans(table), _hosts.to_host(table.records)
     held: list[list[_heads.Words]] = [[] for _ in table._spec.names]
-    for shard, table_index in np.ndindex(spans.shape[:2]):
-        held[table_index] += _records.in_blocks(records[shard, slice(*spans[shard, table_index])])
+    for shard, table_index in np.ndindex(bounds.shape[:2]):
+        held[table_index] += _records.in_blocks(records[shard, slice(*bounds[shard, table_index])])
     return held
 
 
 def held_places(table: FrozenTable, table_index: int) -> Iterator[_heads.Numbers]:
     """Yields the indices of a table's records in the flattened `records`, a shard at a time."""
-    spans, rows = _spans(table)[:, table_index], table.records.shape[1]
-    return (np.arange(*(span + shard * rows)) for shard, span in enumerate(spans))
+    bounds, rows = spans(table)[:, table_index], table.records.shape[1]
+    return (np.arange(*(span + shard * rows)) for shard, span in enumerate(bounds))
 
 
 def sizes(table: FrozenTable) -> _heads.Numbers:
     """How many ids each table has."""
-    return np.diff(_spans(table)).sum(axis=(0, 2))
+    return np.diff(spans(table)).sum(axis=(0, 2))
 
 
-def _spans(table: FrozenTable) -> _heads.Numbers:
+def spans(table: FrozenTable) -> _heads.Numbers:
     """Returns [shards, tables, 2]: the rows at which each table's records start and end."""
     check_intact(table)
     index, layout = map(_hosts.to_host, (table.index, table.layout))

@@ -7,14 +7,12 @@ import numpy as np
 
 from jzch._base import _counts, _format
 from jzch._base._contract import TableState
-from jzch._base._format import Head, Layout, Slot
-from jzch._base._hosts import to_host
+from jzch._base._format import Slot
 from jzch._inputs._padding import padded, round_up
 from jzch._ops import _stream
 from jzch._ops._rows import Rows, put_all
-from jzch._storage import _heads
-from jzch._storage._placer import placed_as
-from jzch._storage._table import Table, arrays_of, with_arrays
+from jzch._storage._table import Table
+from jzch.interop import _target
 from jzch.interop._lazy_tensor import Array
 from jzch.interop._mappings import HeldIds
 from jzch.interop._source_table import SourceTable
@@ -33,25 +31,15 @@ def fill(
     stack, rows = put_all(
         stack, rows, _blocks(saved, squares, table_index, clock, stack._spec.decays)
     )
-    heads, layouts = to_host(stack.heads).copy(), _heads.layouts_of(stack.layout)
-    own = _heads.home(layouts, table_index)
-    if lost := len(saved.held.ids) - int(_heads.sizes(heads[own]).sum()):
+    if lost := len(saved.held.ids) - _target.size_of(stack, table_index):
         raise ValueError(
             f"{lost:,} of its ids found their segment of the new table full. Create that table "
             "again, with a larger capacity or another seed."
         )
-    heads[own, Head.CLOCK] = np.maximum(heads[own, Head.CLOCK], clock)
     # The stamps count TorchRec's steps or hours, so they are marked as ticks, not the caller's
     # time.
-    heads[own, Head.TICKS_FROM] = 1
-    counted = 0 if saved.held.counts is None else clock
-    layouts[table_index, Layout.SINCE] = (int(heads[own[0], Head.VERSION]) - counted) % 2**32
-    if not stack._spec.keeps_counts:
-        _heads.mark_uncounted(layouts, heads)
-    arrays = arrays_of(stack)._replace(
-        heads=placed_as(stack.heads, heads), layout=placed_as(stack.layout, layouts)
-    )
-    return with_arrays(stack._spec, arrays), TableState(rows, links)
+    updates = 0 if saved.held.counts is None else clock
+    return _target.with_history(stack, table_index, clock, 1, updates), TableState(rows, links)
 
 
 def _clock_of(held: HeldIds) -> int:

@@ -13,11 +13,10 @@ from jzch._base import _checks, _rules
 from jzch._base._contract import NO_STATE, TableState
 from jzch._base._format import Link, Policy
 from jzch._base._hosts import to_host
-from jzch._storage import _heads
 from jzch._storage._policies import Eviction
 from jzch._storage._spec import tag_of
-from jzch._storage._table import Table, arrays_of, check_table, with_arrays
-from jzch.interop import _dcp, _filling, _source_table, _state_dicts, _table_keys
+from jzch._storage._table import Table, arrays_of, with_arrays
+from jzch.interop import _dcp, _filling, _source_table, _state_dicts, _table_keys, _target
 from jzch.interop._lazy_tensor import Array, Entries
 from jzch.interop._source_table import SourceTable
 from jzch.interop._table_keys import TableKeys
@@ -100,7 +99,11 @@ def from_torchrec(
     entries = _entries(source, trusted)
     listings = _table_keys.choose(entries, given)
     given = given or {}
-    targets = {name: _empty(name, table) for name, table in given.items() if table is not None}
+    targets = {
+        name: _target.check_empty(table, f"The table for {name!r}", _CALLER)
+        for name, table in given.items()
+        if table is not None
+    }
     if len({(id(t.weights), t._spec.selected) for t in targets.values()}) < len(targets):
         raise ValueError(f"Each of {list(targets)} needs a table of its own, but two share one.")
     if opt_state is not None and len(targets) < len(listings):
@@ -154,20 +157,6 @@ def _entries(source: Any, trusted: bool) -> Entries:
             if entries.setdefault(key, entry) is not entry:
                 raise ValueError(f"This state has the key {key!r} twice.")
     return entries
-
-
-def _empty(name: str, table: Any) -> Table:
-    table = check_table(table, _CALLER)
-    if not _checks.is_concrete(table):
-        raise TypeError(f"{_CALLER} fills tables from the host, so call it outside jit.")
-    if table.weights.is_deleted():
-        raise ValueError(f"The table for {name!r} was donated. Create it again.")
-    heads, layouts = to_host(table.heads), _heads.layouts_of(table.layout)
-    _heads.raise_fault(heads, layouts)
-    own = _heads.home(layouts, table._spec.table_index(_CALLER))
-    if _heads.sizes(heads[own]).any() or _heads.is_cache(heads):
-        raise ValueError(f"The table for {name!r} must be empty, and in no tier. Create a new one.")
-    return table
 
 
 def _checked(
