@@ -24,7 +24,7 @@ from jzch._in_place import _report
 from jzch._inputs import _row_layout
 from jzch._ops import _sparse_grad
 from jzch._ops._collection import Collection
-from jzch._ops._sparse_grad import SparseGrad
+from jzch._ops._sparse_grad import SparseGrad, TimedGrad
 from jzch._storage import _config, _frozen, _placement, _policies, _spec
 from jzch._storage._table import Table
 from jzch.optim import _count, _guards, _partition
@@ -169,6 +169,11 @@ def _gradient(is_key: bool, token: Any, *rest: Any) -> SparseGrad:
     return SparseGrad(token, *rest)
 
 
+def _timed_gradient(*fields: Any) -> SparseGrad:
+    *rest, now, is_invalid = fields
+    return TimedGrad(*fields_of(_gradient(*rest)), _now=now, _now_is_invalid=is_invalid)
+
+
 def install() -> None:
     Table._constructor = staticmethod(_constructor)  # type: ignore[attr-defined]
     for cls in _PUBLIC_CLASSES:
@@ -178,4 +183,5 @@ def install() -> None:
         register(name, cls)
     register("collection", Collection, _collection_fields, _collection)
     register("gradient", SparseGrad, _gradient_fields, _gradient)
+    register("timed_gradient", TimedGrad, _gradient_fields, _timed_gradient)
     publish("jzch")

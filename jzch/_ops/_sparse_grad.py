@@ -13,6 +13,7 @@ from jax.extend.random import define_prng_impl
 
 from jzch._base import _mesh
 from jzch._base._array_compat import AdviceMeta, not_an_array
+from jzch._base._clock import Time
 from jzch._base._contract import Part, Source
 from jzch._inputs._padding import elementwise
 from jzch._storage._spec import Spec
@@ -123,6 +124,32 @@ class SparseGrad(metaclass=AdviceMeta):
         return f"SparseGrad(entries={entries:_}, features={self._features})"
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class TimedGrad(SparseGrad):
+    """A SparseGrad that carries the time of its update.
+
+    It is a separate class because checkpoints store a gradient's fields, even those that are None.
+    """
+
+    _now: jax.Array
+    _now_is_invalid: jax.Array
+
+
+def time_of(grad: SparseGrad) -> Time | None:
+    return Time(grad._now, grad._now_is_invalid) if isinstance(grad, TimedGrad) else None
+
+
+def at_latest(grad: SparseGrad, times: Sequence[Time | None]) -> SparseGrad:
+    """Returns the gradient with the latest of these times, if any. Each may be stacked."""
+    if not (given := [time for time in times if time is not None]):
+        return grad
+    now = functools.reduce(jnp.maximum, (jnp.max(time.value, initial=0) for time in given))
+    invalid = functools.reduce(operator.or_, (jnp.any(time.invalid) for time in given))
+    fields = (getattr(grad, field.name) for field in dataclasses.fields(SparseGrad))
+    return TimedGrad(*fields, _now=now, _now_is_invalid=invalid)
+
+
 def sparse_grad(
     parts: Sequence[Part],
     token: jax.Array,
@@ -152,6 +179,8 @@ def summed_over_replicas(grad: SparseGrad, weights: jax.Array) -> SparseGrad:
     JAX does the same for a replicated dense parameter.
     """
     gather = functools.partial(_mesh.gathered, like=weights)
+    if _mesh.varying(time_of(grad)) - _mesh.varying(weights):
+        grad = at_latest(grad, [gather(time_of(grad))])
     if not _mesh.varying(grad._packed, token_of(grad), grad._skipped) - _mesh.varying(weights):
         return grad
     token = merge_tokens([gather(token_of(grad))])
@@ -209,6 +238,8 @@ def check_single(grad: SparseGrad, caller: str) -> SparseGrad:
 def accumulate(grads: Any, mean: bool = False) -> Any:
     """Adds gradients, dense and sparse, so that several microbatches make one update.
 
+    If gradients have times from `jzch.optim.with_time`, their sum has the latest.
+
     Args:
         grads: A list of gradient trees, or one tree stacked by `lax.scan` or `vmap`.
         mean: Whether to divide by their number.
@@ -260,6 +291,7 @@ def _add(grads: Sequence[Any], mean: bool) -> Any:
     skipped = functools.reduce(operator.or_, (grad._skipped for grad in grads))
     sources = [each for grad in grads for each in grad._sources or [None] * len(grad._packed)]
     total = SparseGrad(token, parts, skipped, spec, features, (), _all_or_none(sources))
+    total = at_latest(total, [*map(time_of, grads)])
     return total * (1 / len(grads)) if mean else total
 
 
@@ -269,6 +301,7 @@ def _unstack(grad: Any, axes: tuple[int, ...], mean: bool) -> Any:
     # Parts may have any leading dimensions, so they stay as they are.
     token = merge_tokens([token_of(grad)])
     total = dataclasses.replace(grad, _token=token, _skipped=jnp.any(grad._skipped))
+    total = at_latest(total, [time_of(grad)])
     return total * (1 / max(grad._skipped.size, 1)) if mean else total
 
 

@@ -26,6 +26,7 @@ from jzch._storage._table import arrays_of, with_arrays
 from jzch.optim._count import SparseState, wrong_state
 from jzch.optim._placing import together
 from jzch.optim._replacement import Replacement
+from jzch.optim._time import update_time
 
 
 def sparse_optimizer(
@@ -101,7 +102,8 @@ def transformation(
             grad = summed_over_replicas(grad, table.arrays.weights)
             rule, control = plan_for(table.arrays.features)
             old = _checked_state(boxed_state, table.arrays, rule, name)
-            control = control and control._replace(now=now)
+            time = update_time(grad, now, name)
+            control = control and control._replace(now=time)
             if control and isinstance(rule, PerRow):
                 settings = {**(control.settings or {}), "table": np.uint32(position)}
                 control = control._replace(settings=settings)
