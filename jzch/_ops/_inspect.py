@@ -18,7 +18,7 @@ from jzch._base import _checks
 from jzch._base._contract import TableAndState
 from jzch._base._format import HELD, SEED_WORDS, SLOT_WORDS, Policy, Slot
 from jzch._base._hosts import to_host
-from jzch._ops import _grad_rows, _ordering, _stream
+from jzch._ops import _grad_rows, _measure, _ordering, _stream
 from jzch._storage import _frozen, _heads, _records
 from jzch._storage._frozen import FrozenTable
 from jzch._storage._readable import Readable, check_readable, selecting
@@ -87,7 +87,7 @@ class Stats(dict[str, float]):
     """A table's figures: a dict of plain numbers for any logger, whose keys are also attributes.
 
     An id counts once in each update, however often the batch has it.
-    A frozen table has `size` alone.
+    A frozen table has only `size`, and the quantiles of its norms.
 
     Attributes:
         size: The number of ids that have a row. For a tiered table, it counts only the cache.
@@ -103,6 +103,10 @@ class Stats(dict[str, float]):
         dropped: Ids that needed a row and got none, so that their gradient or vector was lost.
         evicted: Ids that lost their row to another.
         removed: Ids that `jzch.remove`, `jzch.prune` or a shrink took out.
+        expired: Held rows that have been idle for the age of the table's `ttl`, and so may be
+            evicted. Only a table with a `ttl` has it. Like `size`, it describes the present.
+
+    With `quantiles`, there are also keys such as `age_p50`, `count_p99` and `norm_p99_9`.
     """
 
     def __getattr__(self, name: str) -> Any:
@@ -112,10 +116,12 @@ class Stats(dict[str, float]):
 
 
 @overload
-def stats(table: Readable, *, since: Stats | None = None) -> Stats: ...
+def stats(table: Readable, *, since: Stats | None = None, quantiles: Any = None) -> Stats: ...
 @overload
-def stats(table: Any, *, since: Mapping[str, Stats] | None = None) -> dict[str, Stats]: ...
-def stats(table: Any, *, since: Any = None) -> Any:
+def stats(
+    table: Any, *, since: Mapping[str, Stats] | None = None, quantiles: Any = None
+) -> dict[str, Stats]: ...
+def stats(table: Any, *, since: Any = None, quantiles: Any = None) -> Any:
     """Returns the table's size and counts, with a `TableFullWarning` of newly dropped ids.
 
     It waits for the device, so call it outside `jit`, and in every process.
@@ -126,6 +132,10 @@ def stats(table: Any, *, since: Any = None) -> Any:
             uses.
         since: An earlier result, itself made without `since`. The counts and the hit rate then
             cover the time since that result, instead of the table's whole life.
+        quantiles: Fractions from 0 to 1, such as [0.5, 0.99]. The result then has these quantiles
+            of the held rows' ages (the time since their last update or insert), counts of updates,
+            and Euclidean norms, or NaN if there is no row. They describe the present, whatever
+            `since` is. This reads every row, a block at a time. A tiered table is refused.
 
     Examples:
         >>> table = jzch.Table.create(100, 2)
@@ -136,21 +146,27 @@ def stats(table: Any, *, since: Any = None) -> Any:
         >>> recent = jzch.stats(jzch.remove(table, jzch.ids([8, 9])), since=before)
         >>> recent.size, recent.inserted, recent.removed
         (1, 0, 1)
+        >>> figures = jzch.stats(jzch.insert(table, jzch.ids([7]), [[6, 8]]), quantiles=[0.5, 1])
+        >>> figures.age_p100, figures.norm_p50
+        (1.0, 7.5)
     """
-    if isinstance(table, Readable | meta.Partitioned) or not (tables := _tables_in(table)):
-        stack = _Stack(table)
+    fractions = _measure.named_fractions(quantiles)
+    if isinstance(table, Readable | meta.Partitioned) or not (
+        tables := _tables_in(table, fractions)
+    ):
+        stack = _Stack(table, fractions, as_one=True)
         return stack.stats(stack.table._spec.selected, since)
     if since is not None and set(since) != set(tables):
         raise ValueError(f"`since` must have the tables {list(tables)}, but has {list(since)}.")
     return {name: stack.stats(n, since and since[name]) for name, (stack, n) in tables.items()}
 
 
-def _tables_in(tree: Any) -> dict[str, tuple["_Stack", int]]:
+def _tables_in(tree: Any, fractions: Mapping[str, float]) -> dict[str, tuple["_Stack", int]]:
     states = jax.tree.map(_trees.state_of, tree, is_leaf=lambda node: bool(_trees.nnx_of(node)))
     flat = _trees.flatten(states)
     tables = []
     for i, path in flat.tables.items():
-        stack = _Stack(_trees.as_readable(flat.nodes[i], "jzch.stats"))
+        stack = _Stack(_trees.as_readable(flat.nodes[i], "jzch.stats"), fractions)
         names = stack.table._spec.names
         for n in selected_indices(stack.table._spec):
             tables.append((_trees.table_path(path, names[n]), (stack, n)))
@@ -160,24 +176,43 @@ def _tables_in(tree: Any) -> dict[str, tuple["_Stack", int]]:
 
 
 class _Stack:
-    """Reads a stack's bookkeeping once, for the figures of any of its tables."""
+    """Reads a stack once, for the figures of any of its tables.
 
-    def __init__(self, table: Readable) -> None:
+    With `as_one`, a whole stack gets one set of quantiles, over the rows of all its tables.
+    """
+
+    def __init__(
+        self, table: Readable, fractions: Mapping[str, float], as_one: bool = False
+    ) -> None:
         self.table = table = _concrete(table, "jzch.stats")
+        pooled = as_one and table._spec.selected is None
+        self._quantiles: _measure.Figures = []
         if isinstance(table, FrozenTable):
             self._sizes = _frozen.sizes(table)
-        else:
-            self._heads = _heads.checked_heads(table)
-            self._layouts = _heads.layouts_of(table.layout)
+            if fractions:
+                self._quantiles = _measure.frozen_quantiles(table, fractions, pooled)
+            return
+        self._heads = heads = _heads.checked_heads(table)
+        self._layouts = layouts = _heads.layouts_of(table.layout)
+        segments = _own_segments(table, layouts)
+        self._expired = _measure.expired_by_segment(table, heads, segments)
+        if fractions:
+            self._quantiles = _measure.live_quantiles(
+                table, heads, layouts, segments, fractions, pooled
+            )
 
     def stats(self, table_index: int | None, since: Stats | None) -> Stats:
         """Returns the figures of one table, or of the whole stack if `table_index` is None."""
+        quantiles = self._quantiles[table_index or 0] if self._quantiles else {}
         if isinstance(self.table, FrozenTable):
-            return Stats(
-                size=int(self._sizes.sum() if table_index is None else self._sizes[table_index])
-            )
+            size = self._sizes.sum() if table_index is None else self._sizes[table_index]
+            return Stats(size=int(size), **quantiles)
         table: Any = selecting(self.table, table_index)
-        figures = _stats(table, self._heads[_own_segments(table, self._layouts)], since)
+        segments = _own_segments(table, self._layouts)
+        figures = _stats(table, self._heads[segments], since)
+        if self._expired is not None:
+            figures["expired"] = int(self._expired[segments].sum())
+        figures.update(quantiles)
         if figures.dropped:
             mark_drops_reported(table._spec, self._heads, self._layouts)
             dropped = _heads.counter(self._heads, "dropped")
