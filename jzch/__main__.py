@@ -1,98 +1,74 @@
-"""`python -m jzch check` reports what is installed, and checks that it computes correctly."""
+"""`python -m jzch` lists and exports saved tables, and checks an installation."""
 
 import argparse
-import importlib.metadata
-import platform as machine
+import signal
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Sequence
 
-import jax
-
-from jzch import _backend, _self_test, ffi
-from jzch.ffi import _probe
-
-_PACKAGES = ("jzch", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+from jzch._shell import _check, _describe, _export, _sources, _text
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m jzch")
-    parser.add_subparsers(required=True, dest="command").add_parser(
-        "check", help="print the versions and devices, and compare the backends on a small run"
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
+    if args.command == "check":
+        return _check.check()
+    try:
+        names = [*args.name, *([args.table] if args.command == "export" else [])]
+        with _sources.opened(args.path, args.step, args.version, names) as source:
+            if args.command == "describe":
+                _describe.describe(source, args.json)
+            else:
+                _export.export(source, args.table, args.out, args.id_dtype, args.overwrite)
+    except (OSError, ValueError, ImportError, MemoryError) as error:
+        _stop(f"error: {str(error) or type(error).__name__}", 1)
+    except KeyboardInterrupt:
+        _stop("Interrupted.", 128 + signal.SIGINT)
+
+
+def _stop(message: str, status: int) -> None:
+    print(_text.escaped(message), file=sys.stderr)
+    sys.exit(status)
+
+
+def _parser() -> argparse.ArgumentParser:
+    source = argparse.ArgumentParser(add_help=False)
+    source.add_argument(
+        "path",
+        metavar="PATH",
+        help="a checkpoint, a CheckpointManager's folder, a frozen file, or a folder of versions",
     )
-    parser.parse_args()
-    print(f"Python {machine.python_version()} on {machine.system()} {machine.machine()}")
-    print(", ".join(map(_version, _PACKAGES)))
-    print(_nnx())
-    try:
-        passed = _check()
-    except (RuntimeError, ValueError) as error:  # JAX cannot start, or JZCH_BACKEND is wrong.
-        sys.exit(f"error: {error}")
-    print("PASSED" if passed else "FAILED")
-    sys.exit(not passed)
+    which = source.add_mutually_exclusive_group()
+    which.add_argument("--step", type=int, help="the manager's step to read (default: the latest)")
+    which.add_argument("--version", type=int, help="the version to read (default: the latest)")
+    source.add_argument(
+        "--name",
+        action="append",
+        default=[],
+        help="a name that a table may have had, where stock Orbax saved only its hash; repeatable",
+    )
 
+    parser = argparse.ArgumentParser(prog="python -m jzch", description="Tools for jzch's tables.")
+    commands = parser.add_subparsers(required=True, dest="command")
 
-def _version(package: str) -> str:
-    found = next(iter(importlib.metadata.distributions(name=package)), None)
-    return f"{package} {found.version if found else 'not installed'}"
+    def command(name: str, text: str, *parents: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=text, description=text, parents=parents)
 
+    describe = command("describe", "list the saved tables, without reading their rows", source)
+    describe.add_argument("--json", action="store_true", help="print JSON instead of text")
 
-def _nnx() -> str:
-    """Says whether NNX can be imported. jzch works without NNX, so the check passes either way."""
-    try:
-        importlib.import_module("jzch.nnx")
-    except ImportError as error:
-        return f"NNX: {error}"
-    return "NNX: can be imported"
+    export = command("export", "write one saved table to a Parquet file", source)
+    export.add_argument("table", metavar="TABLE", help="the table's name, as describe lists it")
+    export.add_argument("out", metavar="OUT.parquet", help="the file to write")
+    export.add_argument(
+        "--id-dtype",
+        choices=["uint64", "int64"],
+        default="uint64",
+        help="the type of the ids; int64 has the same bits, with a sign (default: uint64)",
+    )
+    export.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
 
-
-def _check() -> bool:
-    runs: list[tuple[str, str, Any]] = []
-    for platform, devices in _platforms():
-        backend, reason, warning = _backend.choice_for(platform)
-        kinds = ", ".join(sorted({device.device_kind for device in devices}))
-        print(f"{platform}: {len(devices)} x {kinds}; the {backend} backend, as {reason}")
-        built = ffi.available(platform)
-        obstacle = _probe.obstacle(platform) if built else ""
-        if warning or obstacle:
-            print(warning or obstacle)
-        native = (built and not obstacle) or backend == "native"
-        runs += [(platform, each, devices[0]) for each in ("native", "jax")[not native :]]
-
-    passed = True
-    reference: dict[str, _self_test.Values] = {}  # The results of the first run that did not raise.
-    for platform, backend, device in runs:
-        name = f"{backend} on {platform}"
-        try:
-            with _backend.use(backend), jax.default_device(device):
-                result = _self_test.run()
-        except Exception as error:  # Report any error, and continue with the next backend.
-            print(f"{name}: {type(error).__name__}: {error}")
-            passed = False
-            continue
-        others = {"NumPy": result.expected, **reference}
-        faults = [
-            f"{fault} differ from those of {other}"
-            for other, values in others.items()
-            for fault in _self_test.differences(result.values, values)
-        ]
-        print(f"{name}: {'; '.join(faults) or 'agrees with ' + ' and with '.join(others)}")
-        passed, reference = passed and not faults, reference or {name: result.values}
-    return passed
-
-
-def _platforms() -> Iterator[tuple[str, list[Any]]]:
-    """Yields each available platform with its devices, the CPU first.
-
-    JAX calls both CUDA and ROCm "gpu", so this asks for each of them by name.
-    """
-    default = jax.default_backend()
-    for platform in dict.fromkeys(["cpu", "cuda", "rocm", *[default] * (default != "gpu")]):
-        try:
-            devices = jax.local_devices(backend=platform)
-        except RuntimeError:
-            continue
-        yield platform, devices
+    command("check", "print the versions and devices, and compare the backends on a small run")
+    return parser
 
 
 if __name__ == "__main__":

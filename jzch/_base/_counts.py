@@ -18,6 +18,12 @@ def is_large(scores: Any) -> Any:
     return scores & LARGE_COUNT == LARGE_COUNT
 
 
+def is_fraction(scores: Any) -> Any:
+    """Whether a count is one that only decay can give."""
+    fraction = scores % ONE_TOUCH
+    return (fraction != 0) & (fraction != UNKNOWN_COUNT) & ~is_large(scores)
+
+
 def decode(scores: Any) -> Any:
     """Returns counts without decay as uint32. A saturated count gives its lower bound."""
     codes = scores & TOUCH_MASK

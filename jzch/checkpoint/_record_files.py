@@ -105,6 +105,13 @@ class Manifest(NamedTuple):
     listings: dict[Path, Listing]
 
 
+def only_cache(label: str) -> ValueError:
+    return ValueError(
+        f"The checkpoint has only the cache of the tiered table {label!r}, and none of its store. "
+        "Save with jzch.checkpoint.save(path, tree, tier=tier)."
+    )
+
+
 def write_index(folder: Folder, index: Manifest) -> None:
     tables = [{"path": at, **listing._asdict()} for at, listing in index.listings.items()]
     fields = {"format": _FORMAT, "run": index.run, "keys": index.keys, "tables": tables}

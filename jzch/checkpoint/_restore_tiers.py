@@ -43,10 +43,7 @@ class Restoring:
         cached = [origin for origin in origins if _heads.is_cache(origin.heads)]
         for origin in cached:
             if origin.at not in self._listings:
-                raise ValueError(
-                    f"The checkpoint has only the cache of the tiered table {origin.label!r}, "
-                    "and none of its store. Save with jzch.checkpoint.save(path, tree, tier=tier)."
-                )
+                raise _record_files.only_cache(origin.label)
             if like.spec is None:
                 raise ValueError(
                     f"The table {origin.label!r} is tiered, so `like` needs NNX state with its "

@@ -82,9 +82,14 @@ class _Published(NamedTuple):
 
 def _among(values: Keys, others: Keys) -> npt.NDArray[np.bool_]:
     """Computes `np.isin(values, others)`. NumPy's own stable sort takes several times as long."""
+    return among_sorted(values, np.sort(others))
+
+
+def among_sorted(values: Keys, others: Keys) -> npt.NDArray[np.bool_]:
+    """As `_among`, for `others` that are in ascending order."""
     found = np.zeros(len(values), bool)
     if len(others):
-        order, others = np.argsort(values), np.sort(others)
+        order = np.argsort(values)
         values = values[order]
         found[order] = others.take(np.searchsorted(others, values), mode="clip") == values
     return found

@@ -72,6 +72,12 @@ class Digest(NamedTuple):
         )
 
 
+def wrong_digest(path: Any, name: str) -> ValueError:
+    return ValueError(
+        f"With {path}, the table {name!r} would differ from the trainer's: its digest is wrong."
+    )
+
+
 class TableDelta(NamedTuple):
     """The records and the removed ids that a file has for one table.
 

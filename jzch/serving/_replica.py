@@ -264,10 +264,7 @@ class Replica:
             names = _by_name.table_names(routes[i], entry.stack)
             for name, digest, delta in zip(names, table.digests, entry.deltas, strict=True):
                 if digest != delta.digest:
-                    raise ValueError(
-                        f"With {path}, the table {name!r} would differ from the trainer's: its "
-                        "digest is wrong."
-                    )
+                    raise _entries.wrong_digest(path, name)
             tables[i] = table._replace(shards=table.shards.for_serving())
             leaves.append(tables[i].shards)
         params = target.filled(leaves, settings)

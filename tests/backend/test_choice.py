@@ -19,6 +19,7 @@ import jzch
 from jzch import __main__, _self_test
 from jzch._backend import _choice
 from jzch._base._faults import explain
+from jzch._shell import _check
 from jzch.ffi import _id_arrays, _library, _probe
 
 TABLE = jax.eval_shape(lambda: jzch.Table.create(10, 2))
@@ -205,7 +206,7 @@ def test_a_card_that_cannot_run_the_kernels_gets_the_jax_backend(
 
 def test_check_shows_a_card_that_cannot_run_the_kernels(cuda, monkeypatch, capsys):
     fail_on_the_t4(cuda, "cudaErrorNoKernelImageForDevice")
-    monkeypatch.setattr(__main__, "_platforms", lambda: [("cuda", jax.devices()[:1])])
+    monkeypatch.setattr(_check, "_platforms", lambda: [("cuda", jax.devices()[:1])])
     report = report_of_check(monkeypatch, capsys)
     assert re.search("the jax backend, as its kernels cannot run here\n.*CUDAARCHS=75", report)
     assert ("jax on cuda" in report, "native on cuda" in report) == (True, False)
