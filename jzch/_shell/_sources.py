@@ -26,7 +26,7 @@ def opened(
         from jzch._shell import _checkpoints
 
         with _checkpoints.opened(path, step, names) as source:
-            _refuse("a folder of checkpoint files", path, version=version)
+            _refuse("a checkpoint or a manager's folder", path, version=version)
             yield source
 
 

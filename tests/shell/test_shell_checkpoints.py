@@ -57,7 +57,7 @@ def test_the_stored_tiered_checkpoint_gives_the_ids_of_its_store_too(tmp_path):
     (table,) = described(DATA / "tiered_1/run")["tables"]
     rows = exported(DATA / "tiered_1/run", table["name"], tmp_path / "out.parquet")
     plain = np.load(DATA / "tiered_1/plain.npz")
-    assert rows == as_dict(plain["arr_0"], plain["arr_1"])
+    assert rows == as_dict(plain["arr_1"], plain["arr_2"])
     assert (table["size"], table["tiered"], table["optimizer"]) == (len(rows), True, "adagradw")
 
 

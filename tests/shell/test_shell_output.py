@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import subprocess
 import sys
 import tracemalloc
@@ -126,6 +127,16 @@ def test_an_export_holds_only_a_few_blocks(tmp_path, monkeypatch, kind):
         tracemalloc.stop()
     assert peak < count * 256 * 4 / 4
     assert len(pl.read_parquet(tmp_path / "out.parquet")) == count
+
+
+def test_the_manual_shows_what_its_commands_do(tmp_path, monkeypatch):
+    page = (ROOT / "docs/shell.md").read_text()
+    blocks = dict(re.findall(r"^```(\w+)\n(.*?)^```$", page, re.DOTALL | re.MULTILINE))
+    monkeypatch.chdir(tmp_path)
+    exec(blocks["python"], {})
+    listing, _ = (run(*line.split()) for line in re.findall(r"^python -m jzch (.*)", page, re.M))
+    assert listing == blocks["text"]
+    assert len(pl.read_parquet("users.parquet")) == 2_500
 
 
 @pytest.mark.slow
