@@ -42,7 +42,8 @@ def _table(table: FileTable, records: Callable[[FileTable], Iterable[Words]]) ->
 
     def reader(id_dtype: str) -> Any:
         blocks = (_arrow_out.frozen_rows(coding, block) for block in records(table))
-        notes = Notes.of(dtype, table.stack.tables[0].words())
+        (settings,) = table.stack.tables
+        notes = Notes.of(dtype, settings.words(len(settings.learned) // 4))
         return _arrow_out.reader_of(blocks, coding.features, notes, id_dtype=id_dtype)
 
     return SourceTable(table.name, lambda: table.size, lambda: facts, reader)

@@ -95,6 +95,7 @@ def test_describe_reads_no_rows(tmp_path, monkeypatch):
     [
         {},
         {"eviction": jzch.evict.lfu(half_life=3)},
+        {"init": jzch.init.learned()},
         pytest.param({"admission": jzch.admit.after(2)}, marks=pytest.mark.slow),
         pytest.param({"dtype": jax.numpy.bfloat16}, marks=pytest.mark.slow),
         pytest.param({"sharding": tiering.sharding_on(2)}, marks=pytest.mark.slow),

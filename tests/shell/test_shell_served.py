@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from support import ROOT
+from support.harness import apply
 from support.shell import (
     as_dict,
     assert_as_to_arrow,
@@ -113,6 +114,17 @@ def test_an_empty_table_and_a_quantized_bfloat16_one_among_other_leaves(tmp_path
     for name in ("empty", "full"):
         assert exported(path, name, out) == as_dict(*jzch.items(frozen[name]))
         assert_as_to_arrow(out, frozen[name])
+
+
+def test_a_learned_vector_is_no_row_of_the_file(tmp_path, out):
+    table = jzch.Table.create(100, 3, init=jzch.init.learned())
+    grad = jzch.lookup_grad(table, jzch.ids(np.arange(40)), np.ones((40, 3), np.float32))
+    table, _ = apply(tx := jzch.optim.sgd(0.5), table, tx.init(table), grad)
+    with jzch.serving.Publisher(tmp_path / "versions") as publisher:
+        publisher.publish(table)
+        publisher.publish(table := jzch.remove(table, jzch.ids([7])))
+    assert exported(tmp_path / "versions", "table", out) == as_dict(*jzch.items(table))
+    assert_as_to_arrow(out, jzch.serving.freeze(table))
 
 
 def test_a_change_to_any_tensor_is_refused_as_by_load(copy, tmp_path, out):
