@@ -124,7 +124,7 @@ def test_a_learned_vector_is_no_row_of_the_file(tmp_path, out):
         publisher.publish(table)
         publisher.publish(table := jzch.remove(table, jzch.ids([7])))
     assert exported(tmp_path / "versions", "table", out) == as_dict(*jzch.items(table))
-    assert_as_to_arrow(out, jzch.serving.freeze(table))
+    assert_as_to_arrow(out, jzch.serving.freeze(table, "float32"))
 
 
 def test_a_change_to_any_tensor_is_refused_as_by_load(copy, tmp_path, out):

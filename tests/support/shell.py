@@ -31,6 +31,7 @@ def refusal(*args, status=1):
     assert (stopped.value.code, out.getvalue()) == (status, "")
     line = err.getvalue().removesuffix("\n")
     assert line.isprintable()
+    assert "Traceback" not in line
     return line
 
 
