@@ -80,10 +80,12 @@ def _reads_as_arrow(column: Any) -> bool:
 def _from_arrow(lists: Any, first: int, features: int) -> Floats:
     if _arrow.is_coded(lists):
         lists = _arrow.decoded(lists)
-    lengths, valid = _arrow.lengths_of(lists), lists.is_valid().to_numpy(zero_copy_only=False)
-    if len(wrong := np.flatnonzero((lengths != features) & valid)):
-        raise wrong_shape(first + wrong[0], (lengths[wrong[0]],), features)
-    items = _arrow.decoded(_arrow.items_of(lists)) if valid.any() else None
+    valid = lists.is_valid().to_numpy(zero_copy_only=False) if lists.null_count else True
+    if getattr(lists.type, "list_size", None) != features:
+        lengths = _arrow.lengths_of(lists)
+        if len(wrong := np.flatnonzero((lengths != features) & valid)):
+            raise wrong_shape(first + wrong[0], (lengths[wrong[0]],), features)
+    items = _arrow.decoded(_arrow.items_of(lists)) if lists.null_count < len(lists) else None
     numbers = np.asarray(() if items is None else items.to_numpy(zero_copy_only=False), np.float32)
     if not lists.null_count:
         return numbers.reshape(-1, features)

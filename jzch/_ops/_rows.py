@@ -34,7 +34,7 @@ class Rows(NamedTuple):
     @property
     def ids(self) -> npt.NDArray[np.uint64]:
         """The ids, as uint64. The rows must be on the host."""
-        return self.slots[:, : Slot.STAMP].copy().view(np.uint64)[:, 0]
+        return np.ascontiguousarray(self.slots).view(np.uint64)[:, 0].copy()
 
     def pick(self, which: Any) -> "Rows":
         return jax.tree.map(lambda array: array[which], self)

@@ -184,7 +184,8 @@ def _numpy_kind(column: Any) -> Kind:
     if column.dtype == object and column.ndim == 1:
         first: Any = next((item for item in column if not is_null(item)), None)
         if is_sequence_type(type(first)) or len(getattr(first, "shape", ())):
-            items = np.fromiter(first, "O", len(first))
+            is_array = hasattr(first, "shape")
+            items = np.asarray(first) if is_array else np.fromiter(first, "O", len(first))
             return _lists_of(_numpy_kind(items) if len(items) else Kind.FLOATS)
         if not isinstance(first, np.generic | float | bool):
             is_id = first is not None and is_scalar_type(type(first))

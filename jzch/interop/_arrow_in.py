@@ -167,7 +167,7 @@ class Reading:
             return self._clock
         times = _numbers(column, takes_dates=True)
         known = ~np.isnan(times)
-        if (bad := known & ((times < 0) | (times > _format.MAX_TIME) | (times % 1 != 0))).any():
+        if (bad := known & (times != np.floor(times).clip(0, _format.MAX_TIME))).any():
             raise RowError(
                 row := bad.argmax(),
                 f"is {times[row]:.15g}, but a time is a whole number from 0 to 2**32 - 1, such as "

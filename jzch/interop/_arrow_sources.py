@@ -170,7 +170,9 @@ def _plain(column: Any) -> Any:
             return np.fromiter(column, object, len(column))
         return column.to_arrow(compat_level=sys.modules["polars"].CompatLevel.newest())
     if is_instance(column, "pandas", "Series", "Index") and not isinstance(column.dtype, np.dtype):
-        return arrow.array(column)
+        with contextlib.suppress(TypeError, arrow.ArrowException):  # Arrow has no sparse columns.
+            return arrow.array(column)
+        return column.to_numpy(object)
     if hasattr(column, "__array__"):
         return np.asarray(column)
     return np.fromiter(column, object, len(column))

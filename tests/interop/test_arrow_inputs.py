@@ -5,6 +5,7 @@ import decimal
 import re
 import uuid
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -60,6 +61,7 @@ COLUMNS = {
     "polars list": lambda: pl.Series(LISTS),
     "polars array": lambda: pl.Series(VECTORS),
     "polars objects": lambda: pl.Series(LISTS, dtype=pl.Object),
+    "pandas of JAX arrays": lambda: objects(list(map(jnp.asarray, VECTORS))),
     "matrix": lambda: np.asfortranarray(VECTORS, np.float64),
 }
 
@@ -88,6 +90,9 @@ SOURCES = {
     "pandas unnamed index": lambda: pd.DataFrame({"e": LISTS}, index=IDS),
     "pandas after a sort": lambda: pd.DataFrame({"k": IDS, "e": LISTS}).sort_values("k"),
     "arrow after a sort": lambda: pa.table(pd.DataFrame({"k": IDS, "e": LISTS}).sort_values("k")),
+    "pandas with odd columns": lambda: TABLE.to_pandas().assign(
+        sparse=pd.arrays.SparseArray([0.0] * 5), mixed=pd.Categorical([1, "a", 1, 1, 1])
+    ),
     "polars": lambda: pl.from_arrow(TABLE),
     "polars lazy": lambda: pl.from_arrow(TABLE).lazy(),
     "polars 128 bits": lambda: pl.from_arrow(TABLE).cast({"id": pl.Int128}),

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from flax import nnx
-from support import tiering
+from support import children, tiering
 from support.harness import OPTIMIZERS, assert_same_bits, normal
 from support.invariants import check_invariants
 from support.marks import slow_except
@@ -241,6 +241,21 @@ def test_on_a_mesh(layout, small_blocks):
         assert_has_items(exported(frozen), jzch.items(trained()))
         filled = from_arrow(expected, into=layout.create(300))
         assert exported(filled).equals(expected)
+
+
+def _in_one_of_two_processes(pipe, address, processes, index, path):
+    children.join(address, processes, index)
+    _stream.BLOCK_BYTES = 64 * _stream.row_bytes(WIDTH, 0)
+    table = from_arrow(path, 300, sharding=tiering.sharding_on(4))
+    return exported(table), exported(jzch.serving.freeze(table, dtype="float32"))
+
+
+@pytest.mark.heavy
+def test_each_of_two_processes_imports_and_exports_every_row(tmp_path):
+    path = written(to_arrow(trained()), tmp_path / "table.parquet")
+    for live, frozen in children.together(_in_one_of_two_processes, path, processes=2, devices=2):
+        assert live.equals(exported(trained()), check_metadata=True)
+        assert_has_items(frozen, jzch.items(trained()))
 
 
 def test_a_collections_table_is_filled_trained_and_exported():
