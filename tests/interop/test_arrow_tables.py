@@ -229,6 +229,13 @@ def test_a_frozen_table_gives_what_its_lookups_read(storage, dtype, small_blocks
     assert_same_bits(jzch.lookup(back, UNSEEN), jzch.lookup(frozen, UNSEEN))
 
 
+def test_tables_are_read_by_programs_where_the_host_cannot_read_them(small_blocks, monkeypatch):
+    table, frozen = trained(), jzch.serving.freeze(trained(), dtype="int8")
+    expected = exported(table), exported(frozen)
+    monkeypatch.setattr(_stream, "_is_cheap_on_host", lambda array: False)
+    assert (exported(table), exported(frozen)) == expected
+
+
 @each_layout("4-set-mesh", "8-explicit-set-mesh", "2x4-replicas", quick=["4-set-mesh"])
 def test_on_a_mesh(layout, small_blocks):
     expected = exported(trained())
