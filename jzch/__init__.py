@@ -17,6 +17,7 @@ from jzch._inputs._id_inputs import ids
 from jzch._inputs._id_ops import concatenate, isin, where
 from jzch._inputs._ids import Ids
 from jzch._ops._edit import insert, remove
+from jzch._ops._grow import grow
 from jzch._ops._inspect import Stats, TableFullWarning, items, stats
 from jzch._ops._lookup import locate, lookup, lookup_grad
 from jzch._ops._plan import plan
@@ -52,6 +53,7 @@ __all__ = [
     "evict",
     "ffi",
     "frequency",
+    "grow",
     "ids",
     "init",
     "insert",

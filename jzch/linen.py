@@ -66,7 +66,7 @@ class Embed(nn.Module):
     memory: str = "device"
 
     def setup(self) -> None:
-        self.table = _param(self, "table", self._create, self.sharding)
+        self.table = _param(self, "table", self._create, self.features, self.sharding)
 
     @nn.nowrap
     def _create(self, key: jax.Array) -> Table:
@@ -181,9 +181,10 @@ class EmbedCollection(nn.Module):
     def setup(self) -> None:
         plan = self._plan()
         create = functools.partial(plan.create, sharding=self.sharding)
+        widths = {key: self.tables[spec.names[0]].features for key, spec in plan.specs.items()}
         self.stacks = {
-            key: _param(self, key, functools.partial(create, key), self.sharding)
-            for key in plan.specs
+            key: _param(self, key, functools.partial(create, key), width, self.sharding)
+            for key, width in widths.items()
         }
 
     def __call__(
@@ -249,6 +250,8 @@ class EmbedCollection(nn.Module):
     def summary(self, batch: FeatureBatch | Mapping[str, Ids | Bags] | None = None) -> str:
         """Returns text with each table's shards, and each device's bytes, ids and traffic.
 
+        The capacities are those of `tables`, even if the parameters have been resized since.
+
         Args:
             batch: An example batch, as for `jzch.plan`. The summary needs it to show ids, traffic
                 and how each feature is exchanged, unless the tables came from `jzch.plan`.
@@ -256,7 +259,9 @@ class EmbedCollection(nn.Module):
         return summary(self._plan(), batch, self.dtype)
 
 
-def _param(module: nn.Module, name: str, create: Callable[..., Table], sharding: Any) -> Any:
+def _param(
+    module: nn.Module, name: str, create: Callable[..., Table], features: int, sharding: Any
+) -> Any:
     """Declares a table as a parameter of `module`.
 
     A sharded table is annotated with its axes. Otherwise `nn.get_sharding` would replicate it.
@@ -266,6 +271,9 @@ def _param(module: nn.Module, name: str, create: Callable[..., Table], sharding:
     if isinstance(table, FrozenTable) or (isinstance(table, Table) and table._spec.read_only):
         # This table's arrays are smaller than those of `create`, so `module.param` would refuse it.
         return given
+    if isinstance(table, Table) and table.features == features:
+        # The table may have been resized, and `module.param` compares its shapes with `create`'s.
+        create = lambda _: table  # noqa: E731
     axes = _placement.devices_of(sharding).axes
     if not axes:
         return module.param(name, create)

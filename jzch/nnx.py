@@ -353,7 +353,8 @@ class EmbedCollection(nnx.Module):
             batch: An example batch, as for `jzch.plan`. The summary needs it to show ids, traffic
                 and how each feature is exchanged, unless the tables came from `jzch.plan`.
         """
-        return summary(self._plan, batch, self.dtype)
+        stacks = {key: arrays.get() for key, arrays in self.stacks.items()}
+        return summary(self._plan.sized_like(stacks), batch, self.dtype)
 
 
 def value_and_grad(

@@ -1,6 +1,7 @@
 """Named tables and features, stacked so that many features cost a few kernel calls."""
 
 import collections
+import copy
 import dataclasses
 import hashlib
 import math
@@ -19,8 +20,8 @@ from jzch._ops import _lookup, _restack
 from jzch._ops._queries import Query
 from jzch._sharding._costs import Stack
 from jzch._sharding._slots import is_sequence
-from jzch._storage import _create, _edits, _placement, _table
-from jzch._storage._config import Feature, FeatureShape, TableConfig
+from jzch._storage import _create, _edits, _placement, _replanning, _table
+from jzch._storage._config import Feature, FeatureShape, TableConfig, with_record
 from jzch._storage._readable import check_readable, selecting
 from jzch._storage._spec import Spec
 from jzch._storage._table import Table
@@ -49,7 +50,10 @@ class Collection:
         inputs = tuple((name, feature.table) for name, feature in self._features.items())
         self.specs: dict[str, Spec] = {
             _stack_name(group): dataclasses.replace(
-                _placement.plan(group, self._devices), inputs=inputs
+                _placement.plan(group, self._devices),
+                inputs=inputs,
+                requests=_replanning.requests_of(group),
+                devices_per_host=devices_per_host and self._devices.per_host,
             )
             for group in groups.values()
         }
@@ -79,13 +83,32 @@ class Collection:
     def restack(self, stack: Any, name: str, table: Table) -> Table:
         """Returns the stack with its table of this name replaced by `table`."""
         table = _table.check_table(table, "EmbedCollection")
-        spec = self.specs[self.stack_of(name)]
+        stack = _table.out_of_box(stack)
+        # The stack may have been resized, so its own Spec counts, and not the planned one.
+        spec = stack._spec if isinstance(stack, Table) else self.specs[self.stack_of(name)]
         # A table from a pickle may lack `confined`, so that field is not compared.
         own = dataclasses.replace(table._spec, confined=spec.confined)
         if own != spec.select(self._homes[name][1]):
-            raise ValueError(f"The table for {name!r} must derive from this collection's own.")
-        arrays = _restack.restacked(_table.out_of_box(stack), table, name)
-        return _table.marked_like(table, _table.with_arrays(spec, arrays))
+            raise ValueError(
+                f"The table for {name!r} must derive from this collection's own, as it is since "
+                "any jzch.resize or jzch.grow."
+            )
+        arrays = _restack.restacked(stack, table, name)
+        return _table.marked_like(table, _table.with_arrays(spec.as_stack, arrays))
+
+    def sized_like(self, stacks: Mapping[str, Any]) -> "Collection":
+        """Returns a copy whose tables have the sizes of these stacks, which may have grown."""
+        sized = copy.copy(self)
+        sized._configs = dict(self._configs)
+        for key, stack in stacks.items():
+            if isinstance(stack, Table) and stack._spec != self.specs[key]:
+                for table in stack._spec.tables:
+                    old = self._configs[table.name]
+                    new = dataclasses.replace(old, capacity=table.capacity, segments=table.segments)
+                    sized._configs[table.name] = (
+                        with_record(new, old._record) if old._record else new
+                    )
+        return sized
 
     def lookup(
         self,

@@ -1,12 +1,13 @@
 """Removes the rows that are idle or rarely touched."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jzch import _backend
+from jzch import _backend, _trees
 from jzch._base import _checks, _clock, _counts, _format, _loops, _mesh
 from jzch._base._array_compat import standard_promotion
 from jzch._base._contract import Batch, Control, TableArrays
@@ -16,8 +17,8 @@ from jzch._inputs import _batch
 from jzch._ops._write import clock, write
 from jzch._storage import _heads
 from jzch._storage._edits import edited
-from jzch._storage._spec import Spec
-from jzch._storage._table import Table, arrays_of, check_table, is_cache, with_arrays
+from jzch._storage._spec import Spec, selected_indices
+from jzch._storage._table import Table, arrays_of, check_table, is_cache, out_of_box, with_arrays
 
 _ROWS_AT_ONCE = 1 << 20
 
@@ -29,18 +30,24 @@ class _Limits(NamedTuple):
 
 
 def prune(
-    table: Table, *, idle: int | None = None, min_touches: float | None = None, now: Any = None
-) -> Table:
-    """Returns a table without its idle or rarely touched ids.
+    table: Any,
+    *,
+    idle: int | Mapping[str, int] | None = None,
+    min_touches: float | Mapping[str, float] | None = None,
+    now: Any = None,
+) -> Any:
+    """Returns a table, or a model, without its idle or rarely touched ids.
 
     An id is removed if either `idle` or `min_touches` selects it. Pruning reads the scores of every
     row.
 
     The optimizer's state stays valid. Outside a `jit` that donates the table, this copies it.
+    An NNX module is changed in place, and returned.
 
     Args:
-        table: The table, or a whole stack.
-        idle: Removes ids that nothing has touched for this long.
+        table: A table, or a collection, a model, a `TrainState` or any pytree with tables.
+        idle: Removes ids that nothing has touched for this long. Like `min_touches`, it may be a
+            dict that covers only some tables, by their names as for `jzch.resize`.
         min_touches: Removes ids that were touched by fewer updates than this. Under
             `lfu(half_life)` the decayed count is used. An insert does not count as a touch. The
             call is refused if this test would remove an id that was imported without its count.
@@ -54,22 +61,42 @@ def prune(
         >>> print(jzch.items(jzch.prune(table, idle=30))[0])
         [8 9]
     """
-    table = check_table(table, "jzch.prune")
+    contents = _trees.Contents(table, "jzch.prune")
     if idle is None and min_touches is None:
         raise ValueError("jzch.prune needs idle, min_touches or both.")
+    idles, touches = contents.by_name("idle", idle), contents.by_name("min_touches", min_touches)
+    asked: dict[int, dict[int, tuple[Any, Any]]] = {}
+    for name, (at, index) in contents.names.items():
+        if any(each is not None for each in (idles.get(name), touches.get(name))):
+            asked.setdefault(at, {})[index] = idles.get(name), touches.get(name)
+    pruned = {at: _pruned(contents.stacks[at], own, now) for at, own in asked.items()}
+    if isinstance(out_of_box(table), Table):
+        return pruned.get(0, table)  # A collection knows an edited table by its identity.
+    return contents.updated(contents.with_stacks(pruned))
+
+
+def _pruned(stack: Any, asked: Mapping[int, tuple[Any, Any]], now: Any) -> Table:
+    """Prunes a stack. `asked` has `idle` and `min_touches` for some of its tables, by index."""
+    table = check_table(stack, "jzch.prune")
+    spec, arrays = table._spec, arrays_of(table)
     _heads.check_for_fault(table)
     if is_cache(table):
         raise ValueError(f"jzch: {explain(Fault.ONLY_CACHE)}")
-    limits = _Limits(
-        None if idle is None else _clock.checked_time("idle", idle),
-        None if min_touches is None else _checks.real("min_touches", min_touches, low=0),
-        clock(now),
-    )
-    refusal = _refusal(table._spec, arrays_of(table), limits)
-    if _checks.is_concrete(refusal) and (fault := int(jax.device_get(refusal))):
-        raise ValueError(f"jzch.prune: {explain(fault)}")
-    pruned = _prune(table._spec, arrays_of(table), limits, refusal)
-    return edited(table, with_arrays(table._spec, pruned))
+    passes = [(spec.select(index), limits) for index, limits in asked.items()]
+    alike = len({tuple(map(id, limits)) for limits in asked.values()}) == 1
+    if alike and len(asked) == len(selected_indices(spec)):
+        passes = [(spec, passes[0][1])]
+    for own, (idle, min_touches) in passes:
+        limits = _Limits(
+            None if idle is None else _clock.checked_time("idle", idle),
+            None if min_touches is None else _checks.real("min_touches", min_touches, low=0),
+            clock(now),
+        )
+        refusal = _refusal(own, arrays, limits)
+        if _checks.is_concrete(refusal) and (fault := int(jax.device_get(refusal))):
+            raise ValueError(f"jzch.prune: {explain(fault)}")
+        arrays = _prune(own, arrays, limits, refusal)
+    return edited(table, with_arrays(spec, arrays))
 
 
 def _touches(spec: Spec, scores: jax.Array, ages: jax.Array) -> jax.Array:

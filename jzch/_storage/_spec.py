@@ -61,6 +61,9 @@ class Spec:
             sent only to the shards of their `Place`, after a check that `layout` agrees with it.
         memory: Where the vectors are kept. A write leaves them in this memory, even if they came
             from the other.
+        requests, devices_per_host: What the user asked of a collection's stack, which a resize
+            follows again. Each table's request is its `segments` and its `placement`, with a range
+            as (start, stop). These fields are not compared.
     """
 
     tables: tuple[TableSpec, ...]
@@ -74,6 +77,8 @@ class Spec:
     inputs: tuple[tuple[str, str], ...] = dataclasses.field(default=(), compare=False)
     confined: tuple[int, ...] = ()
     memory: str = "device"
+    requests: tuple[tuple[int | None, Any], ...] = dataclasses.field(default=(), compare=False)
+    devices_per_host: int | None = dataclasses.field(default=None, compare=False)
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """The one way to find tables, and their optimizer state, in a tree."""
 
+from jzch._trees._contents import Contents, Expanded
 from jzch._trees._names import (
     BOX,
     Path,
@@ -21,6 +22,7 @@ from jzch._trees._nodes import (
     as_readable,
     as_table,
     by_name,
+    carries_spec,
     flatten,
     from_names,
     is_table,
@@ -33,6 +35,7 @@ from jzch._trees._nodes import (
     unbox,
     unpack,
     with_frozen,
+    with_spec,
     with_table,
 )
 from jzch._trees._outline import Outline, StatePaths
@@ -41,6 +44,8 @@ from jzch._trees._states import States
 __all__ = [
     "BOX",
     "SPEC_KEY",
+    "Contents",
+    "Expanded",
     "Flat",
     "Outline",
     "Path",
@@ -52,6 +57,7 @@ __all__ = [
     "as_table",
     "bare",
     "by_name",
+    "carries_spec",
     "dotted",
     "endings",
     "flatten",
@@ -72,5 +78,6 @@ __all__ = [
     "unboxed_keys",
     "unpack",
     "with_frozen",
+    "with_spec",
     "with_table",
 ]

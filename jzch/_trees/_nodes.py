@@ -158,10 +158,22 @@ def with_table(node: Any, table: Table) -> Any:
     if isinstance(node, Table):
         return table
     new = jax.tree.map_with_path(lambda path, _: getattr(table, path[0].key), node, is_leaf=is_mark)
-    if spec_of(node) in (None, table._spec):
-        return new
-    boxes = {name: new[name].replace(**{SPEC_KEY: table._spec}) for name in ARRAYS}
-    return type(node)(boxes)
+    return new if spec_of(node) in (None, table._spec) else with_spec(new, table._spec)
+
+
+def carries_spec(node: object) -> bool:
+    """Whether this is a Table, or an NNX variable of a table or of its optimizer's state."""
+    return isinstance(node, Table) or isinstance(getattr(node, SPEC_KEY, None), Spec)
+
+
+def with_spec(tree: Any, spec: Spec) -> Any:
+    """Returns a table's node, or its optimizer's state, with `spec` wherever it has a Spec."""
+
+    def changed(node: Any) -> Any:
+        key = "_spec" if isinstance(node, Table) else SPEC_KEY
+        return node.replace(**{key: spec}) if carries_spec(node) else node
+
+    return jax.tree.map(changed, tree, is_leaf=carries_spec)
 
 
 def annotated(node: Any, tree: Any) -> Any:

@@ -1,5 +1,6 @@
 """Finds a table's own state within any optimizer's."""
 
+import collections
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -10,8 +11,9 @@ import numpy as np
 from jzch._base._contract import TableArrays, TableState
 from jzch._base._format import Head, Link
 from jzch._base._hosts import is_local
+from jzch._storage._spec import Spec
 from jzch._trees._names import dotted, name_of
-from jzch._trees._nodes import unbox
+from jzch._trees._nodes import unbox, with_spec
 
 
 def has_state_fields(node: Mapping[str, Any]) -> bool:
@@ -57,22 +59,49 @@ class States:
             names = [name_of(paths[i]) for i in found]
             raise ValueError(f"The states {names} all fit this table. {advice}")
         if not found:
-            raise ValueError(
-                f"opt_state has no state that belongs to {f'{name!r}' if name else 'this table'} "
-                "at this step. Pass the latest one, which came back together with the table; in "
-                "NNX, optimizer.opt_state."
-            )
+            raise no_state(name)
         return found[0]
+
+    @property
+    def paths(self) -> dict[int, Any]:
+        """The key path of each TableState, by its position."""
+        return self._paths
+
+    def fitting(self, tables: Mapping[int, TableArrays]) -> dict[int, list[int]]:
+        """Returns, for each TableState, the keys of those `tables` that it is linked to."""
+        linked = collections.defaultdict(list)
+        for key, arrays in tables.items():
+            linked[str(_columns(arrays.heads, Head.VERSION, Head.LINEAGE))].append(key)
+        found = {}
+        for at in self._paths:
+            keys = linked[str(_columns(self[at].links, Link.VERSION, Link.LINEAGE))]
+            found[at] = [key for key in keys if _has_rows_for(self[at], tables[key])]
+        return found
 
     @functools.cached_property
     def _names(self) -> dict[int, str]:
         return {i: dotted(name_of(path)) for i, path in self._paths.items()}
 
-    def replaced(self, states: Mapping[int, TableState]) -> Any:
-        """Returns the optimizer's state with `states` put in, each boxed like the old one."""
+    def replaced(
+        self, states: Mapping[int, TableState], specs: Mapping[int, Spec] | None = None
+    ) -> Any:
+        """Returns the optimizer's state with `states` put in, each boxed like the old one.
+
+        `specs` has the new Spec of a state's table, which the boxes of a sharded NNX state repeat.
+        """
         pairs = enumerate(self._nodes)
         nodes = [_boxed_like(node, states[i]) if i in states else node for i, node in pairs]
+        for i, spec in (specs or {}).items():
+            nodes[i] = with_spec(nodes[i], spec)
         return jax.tree.unflatten(self._tree, nodes)
+
+
+def no_state(name: str | None) -> ValueError:
+    return ValueError(
+        f"opt_state has no state that belongs to {f'{name!r}' if name else 'this table'} at this "
+        "step. Pass the latest one, which came back together with the table; in NNX, "
+        "optimizer.opt_state."
+    )
 
 
 def _boxed_like(node: Any, state: TableState) -> Any:
@@ -87,10 +116,12 @@ def _is_bare(part: object) -> bool:
 
 
 def _fits(state: TableState, arrays: TableArrays, link_words: list[list[int]]) -> bool:
-    rows, links = state
-    if rows is not None and rows.shape[:2] != arrays.weights.shape[:2]:
-        return False
-    return _columns(links, Link.VERSION, Link.LINEAGE) == link_words
+    fits = _has_rows_for(state, arrays)
+    return fits and _columns(state.links, Link.VERSION, Link.LINEAGE) == link_words
+
+
+def _has_rows_for(state: TableState, arrays: TableArrays) -> bool:
+    return state.rows is None or state.rows.shape[:2] == arrays.weights.shape[:2]
 
 
 def _columns(array: Any, *words: int) -> list[list[int]]:

@@ -1,0 +1,215 @@
+"""Resizes the tables that are nearly full."""
+
+import bisect
+import functools
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from jzch._base import _checks, _hosts
+from jzch._base._format import LINK_WORDS
+from jzch._ops import _resize
+from jzch._storage import _create, _heads
+from jzch._storage._cache_mark import is_mark
+from jzch._storage._spec import Spec
+from jzch._storage._table import Table
+from jzch._trees._training import Training
+
+_CALLER = "jzch.grow"
+_LEAST_FACTOR = 1.125  # The rest of a budget is used only if it adds this much to a table.
+
+
+class _Full(NamedTuple):
+    """A table that should grow: its stack and index there, its ids, and its two capacities."""
+
+    name: str
+    at: int
+    table_index: int
+    size: int
+    capacity: int
+    wanted: int
+
+
+def grow(
+    tree: Any,
+    opt_state: Any = None,
+    *,
+    at: float | Mapping[str, float] = 0.8,
+    factor: float = 2,
+    room: int = 0,
+    budget: int | None = None,
+) -> tuple[Any, Any]:
+    """Resizes the tables that are nearly full, with `jzch.resize`.
+
+    If none is, it only reads the tables' sizes from the devices, and returns its arguments. So you
+    can call it between steps as often as you can afford to wait for a step. Call it outside `jit`,
+    and in every process. A step compiles again after a table has grown. Frozen and tiered tables
+    are left as they are.
+
+    Args:
+        tree, opt_state: As `table` and `opt_state` in `jzch.resize`. NNX objects change in place.
+        at: A table grows once its ids are this share of its capacity. A dict by name, as for
+            `jzch.resize`, lets only those tables grow.
+        factor: The capacity is multiplied by this, as often as it takes to get below `at`.
+        room: A table also grows until its capacity has room for this many more ids. To lose no id,
+            pass the most new ids that a table can get before the next call.
+        budget: The most bytes that all the live tables and their optimizer state may take, summed
+            over their shards. The fullest tables grow first. A table grows by less than `factor` if
+            only that fits, and one that cannot grow is named on the `jzch` logger. While a stack
+            is being resized, its old arrays take memory too, which is not counted.
+
+    Returns:
+        (tree, opt_state), even if `opt_state` is None.
+
+    Examples:
+        >>> table = jzch.insert(jzch.Table.create(100, 2), jzch.ids(range(90)), np.ones((90, 2)))
+        >>> table, opt_state = jzch.grow(table, jzch.optim.adagrad(0.5).init(table))
+        >>> table.capacity, jzch.stats(table).size
+        (200, 90)
+        >>> jzch.grow(table, opt_state)[0] is table
+        True
+    """
+    if _checks.real("factor", factor) <= 1:
+        raise ValueError(f"factor must be above 1, but is {factor}.")
+    room = _checks.integer("room", room, 0, 2**44)
+    budget = None if budget is None else _checks.integer("budget", budget, 0, 2**63)
+    training = Training(tree, opt_state, _CALLER)
+    contents = training.contents
+    shares = {name: _share(value) for name, value in contents.by_name("at", at).items()}
+    held = _held_in(_growable(training, shares, by_name=isinstance(at, Mapping)))
+    full = []
+    for name, share in shares.items():
+        stack, index = contents.names[name]
+        if stack in held:
+            size = int(held[stack][index].sum())
+            capacity = wanted = contents.stacks[stack]._spec.tables[index].capacity  # type: ignore[union-attr]
+            while size / wanted >= share or size + room > wanted:
+                wanted = math.ceil(wanted * factor)
+            if wanted > capacity:
+                full.append(_Full(name, stack, index, size, capacity, wanted))
+    if not full:
+        return tree, opt_state
+    full.sort(key=lambda table: (-table.size / table.capacity, table.name))
+    plan = _Plan(training, held)
+    chosen = {table: table.wanted for table in full}
+    if budget is not None and plan.bytes(chosen) > budget:
+        chosen = _within(budget, plan, full, min(factor, _LEAST_FACTOR))
+    return _resize.resized(training, plan.specs(chosen)) if chosen else (tree, opt_state)
+
+
+def _share(value: Any) -> float:
+    if not 0 < (share := _checks.real("at", value)) <= 1:
+        raise ValueError(f"at must be above 0 and at most 1, but is {value}.")
+    return share
+
+
+def _growable(training: Training, names: Mapping[str, Any], by_name: bool) -> dict[int, Table]:
+    """Returns the stacks of these tables. One that cannot grow is refused if the user named it."""
+    contents = training.contents
+    has_live = any(isinstance(stack, Table) for stack in contents.stacks.values())
+    stacks = {}
+    for name in names:
+        at = contents.names[name][0]
+        stack = contents.stacks[at]
+        if at in stacks or (has_live and not by_name and not isinstance(stack, Table)):
+            continue
+        table = _resize.resizable(stack, _CALLER)
+        if not is_mark(table.sketch) and not table._spec.read_only:
+            stacks[at] = table
+        elif by_name:
+            raise ValueError(f"The table {name!r} is the cache of a store, so it cannot grow.")
+    return stacks
+
+
+def _held_in(stacks: Mapping[int, Table]) -> dict[int, list[_heads.Numbers]]:
+    """Returns the ids in each segment of each table, in one transfer. Caches are left out."""
+
+    def words(stack: Table) -> tuple[Any, Any]:
+        heads = stack.heads if _hosts.is_local(stack.heads) else _hosts.to_host(stack.heads)
+        if len(stack._spec.tables) == 1:
+            return heads, None
+        layout = stack.layout  # Every segment has the same copy, so one shard is enough.
+        return heads, layout.addressable_data(0) if isinstance(layout, jax.Array) else layout
+
+    found = {}
+    fetched = jax.device_get(jax.block_until_ready({at: words(s) for at, s in stacks.items()}))
+    for at, (heads, layout) in fetched.items():
+        _heads.raise_recorded(heads)
+        if not _heads.is_cache(heads):
+            homes: Any = [slice(None)] if layout is None else _heads.homes(layout[0])
+            found[at] = [_heads.sizes(heads[home]) for home in homes]
+    return found
+
+
+class _Plan:
+    """Gives the Specs, and the bytes, that some new capacities would lead to."""
+
+    def __init__(self, training: Training, held: Mapping[int, list[_heads.Numbers]]) -> None:
+        self._training, self._held = training, held
+        stacks = training.contents.stacks
+        self._stacks = {at: stack for at, stack in stacks.items() if isinstance(stack, Table)}
+
+    def specs(self, capacities: Mapping[_Full, int]) -> dict[int, Spec]:
+        wanted: dict[int, dict[int, int]] = {}
+        for table, capacity in capacities.items():
+            wanted.setdefault(table.at, {})[table.table_index] = capacity
+        return {
+            at: _resize.spec_for(self._stacks[at], self._held[at], own)
+            for at, own in sorted(wanted.items())
+        }
+
+    def bytes(self, capacities: Mapping[_Full, int]) -> int:
+        specs, total = self.specs(capacities), 0
+        for at, stack in self._stacks.items():
+            spec = specs.get(at, stack._spec)
+            words = self._state_words[at]
+            state = 0 if words is None else 4 * (spec.rows * words + LINK_WORDS)
+            total += spec.length * (
+                _create.segment_bytes(spec, stack.features, stack.dtype) + state
+            )
+        return total
+
+    @functools.cached_property
+    def _state_words(self) -> dict[int, int | None]:
+        """The words of optimizer state in a row of each stack, or None if it has no state."""
+        words: dict[int, int | None] = dict.fromkeys(self._stacks)
+        for at, places in self._training.states_of(self._stacks).items():
+            if places:
+                rows = self._training.states[places[0]].rows
+                words[at] = 0 if rows is None else rows.shape[-1]
+        return words
+
+
+def _within(budget: int, plan: _Plan, full: list[_Full], least_factor: float) -> dict[_Full, int]:
+    """Chooses capacities that keep to the budget: first the wanted ones, then what still fits."""
+    chosen: dict[_Full, int] = {}
+
+    def is_over(table: _Full, capacity: int) -> bool:
+        return plan.bytes({**chosen, table: capacity}) > budget
+
+    for table in full:
+        if not is_over(table, table.wanted):
+            chosen[table] = table.wanted
+    for table in (table for table in full if table not in chosen):
+        least = max(math.ceil(table.capacity * least_factor), table.size)
+        if is_over(table, least):
+            _report(table.name, table.capacity, budget)
+            continue
+        # Bytes do not always rise with the capacity, but a bisection ends on one that it tried.
+        more = range(least + 1, table.wanted)
+        chosen[table] = least + bisect.bisect(more, False, key=functools.partial(is_over, table))
+    return chosen
+
+
+@functools.lru_cache(maxsize=1024)  # Every later call would say the same.
+def _report(name: str, capacity: int, budget: int) -> None:
+    logging.getLogger("jzch").warning(
+        "The table %r is nearly full at a capacity of %s, but cannot grow within the budget of %s "
+        "bytes.",
+        name,
+        f"{capacity:,}",
+        f"{budget:,}",
+    )
