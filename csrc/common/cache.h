@@ -66,15 +66,20 @@ JZCH_HD int32_t Located(const LocateCall& call, int32_t segment, int32_t row) {
 // Returns the row with the learned vector that an id reads. The id must belong to this device.
 JZCH_HD int32_t LearnedRowOf(const Table& table, int32_t table_index, uint64_t hash) {
   const int32_t segment = RouterOf(table).SegmentAt(PositionOf(table.layouts[table_index], hash));
-  return LearnedRow(table, Max(segment, 0));
+  return (Max(segment, 0) + 1) * table.rows - 1;
 }
 
-// Writes columns [first, first + count) of the vector that an id's row starts from.
+// The next three functions each have an overload for a frozen table, in frozen.h.
+JZCH_HD const TableLayout& LayoutAt(const Table& table, int32_t table_index) {
+  return table.layouts[table_index];
+}
+
+JZCH_HD bool HasLearned(const Table& table, int32_t /*table_index*/) { return Learns(table); }
+
+// Copies columns [first, first + count) of the learned vector that an id of this device reads.
 template <class T>
-JZCH_HD void FillInitial(const Table& table, int32_t table_index, uint64_t hash, int32_t first,
+JZCH_HD void CopyLearned(const Table& table, int32_t table_index, uint64_t hash, int32_t first,
                          int32_t count, T* out) {
-  if (!Learns(table))
-    return InitialVector(table.layouts[table_index], hash).Fill(first, count, out);
   const int64_t at = int64_t{LearnedRowOf(table, table_index, hash)} * table.width + first;
   for (int32_t i = 0; i < count; ++i) {
     out[i] = Round<T>(table.bf16 ? Widen(static_cast<const Bf16*>(table.weights)[at + i])
@@ -82,15 +87,32 @@ JZCH_HD void FillInitial(const Table& table, int32_t table_index, uint64_t hash,
   }
 }
 
-// Writes columns [first, first + count) of what an id reads if its source is kInitial or kUnknown.
-// `Stored` is Table or FrozenTable.
+// Writes columns [first, first + count) of the vector that an id's row starts from.
+template <class T>
+JZCH_HD void FillInitial(const Table& table, int32_t table_index, uint64_t hash, int32_t first,
+                         int32_t count, T* out) {
+  if (Learns(table)) return CopyLearned(table, table_index, hash, first, count, out);
+  InitialVector(table.layouts[table_index], hash).Fill(first, count, out);
+}
+
+// Writes columns [first, first + count) of what an id reads if its source is kUnknown, or is
+// kInitial in a table without a learned vector. `bf16` says that the table's vectors are bfloat16.
+JZCH_HD void FillDrawn(const InitialVector& initial, int32_t source, bool bf16, int32_t first,
+                       int32_t count, float* out) {
+  initial.Fill(first, count, out);
+  for (int32_t i = 0; i < count; ++i) {
+    out[i] = source == kUnknown ? NAN : bf16 ? Widen(Round<Bf16>(out[i])) : out[i];
+  }
+}
+
+// As FillDrawn, for any table. `Stored` is Table or FrozenTable.
 template <class Stored>
 JZCH_HD void FillRowless(const Stored& table, int32_t table_index, uint64_t hash, int32_t source,
                          int32_t first, int32_t count, float* out) {
-  if (source != kUnknown) FillInitial(table, table_index, hash, first, count, out);
-  for (int32_t i = 0; i < count; ++i) {
-    out[i] = source == kUnknown ? NAN : table.bf16 ? Widen(Round<Bf16>(out[i])) : out[i];
+  if (source == kInitial && HasLearned(table, table_index)) {
+    return CopyLearned(table, table_index, hash, first, count, out);
   }
+  FillDrawn({LayoutAt(table, table_index), hash}, source, table.bf16, first, count, out);
 }
 
 }  // namespace jzch

@@ -163,14 +163,17 @@ JZCH_HD int32_t SourceOf(const FrozenTable& table, bool unseen_zeros, int32_t ro
   return row != kNone ? row : unseen_zeros ? kNone : kInitial;
 }
 
-// Writes columns [first, first + count) of the initial vector of an id that has no record.
-JZCH_HD void FillInitial(const FrozenTable& table, int32_t table_index, uint64_t hash,
+JZCH_HD TableLayout LayoutAt(const FrozenTable& table, int32_t table_index) {
+  return table.layout(table_index).source();
+}
+
+JZCH_HD bool HasLearned(const FrozenTable& table, int32_t table_index) {
+  return table.has_learned && table.layout(table_index).init == kInitLearned;
+}
+
+JZCH_HD void CopyLearned(const FrozenTable& table, int32_t table_index, uint64_t /*hash*/,
                          int32_t first, int32_t count, float* out) {
-  const FrozenLayout& layout = table.layout(table_index);
-  if (!table.has_learned || layout.init != kInitLearned) {
-    return InitialVector(layout.source(), hash).Fill(first, count, out);
-  }
-  const auto* learned = reinterpret_cast<const float*>(&layout + 1);
+  const auto* learned = reinterpret_cast<const float*>(&table.layout(table_index) + 1);
   for (int32_t i = 0; i < count; ++i) out[i] = learned[first + i];
 }
 

@@ -177,10 +177,6 @@ JZCH_HD bool Learns(const Table& table) { return table.layouts[0].init == kInitL
 // The rows of a segment that ids can have.
 JZCH_HD uint32_t RowsForIds(const Table& table) { return table.rows - (Learns(table) ? 1 : 0); }
 
-JZCH_HD int32_t LearnedRow(const Table& table, int32_t segment) {
-  return (segment + 1) * table.rows - 1;
-}
-
 JZCH_HD bool HasMagic(const Table& table) {
   const uint32_t magic = table.layouts[0].magic;
   return magic == kMagic || magic == 0;

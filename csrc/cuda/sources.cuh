@@ -26,24 +26,21 @@ __device__ inline int32_t FindSource(const FrozenTable& table, bool unseen_zeros
   return SourceOf(table, unseen_zeros, Find(table, layout, place, hash, id));
 }
 
-__device__ inline TableLayout LayoutAt(const Table& table, int32_t table_index) {
-  return table.layouts[table_index];
-}
-
-__device__ inline TableLayout LayoutAt(const FrozenTable& table, int32_t table_index) {
-  return table.layout(table_index).source();
-}
-
-// Computes N columns of the vector of an id whose source is kInitial or kUnknown. Making one column
-// at a time takes the fewest registers.
+// Does what FillRowless does, for N columns. Drawing one column at a time takes the fewest
+// registers.
 template <int N, class Stored>
 __device__ void MakeRowless(const Stored& table, int32_t source, int32_t table_index, uint64_t id,
                             int32_t column, float* out) {
-  const uint64_t hash = Hash(LayoutAt(table, table_index), id);
+  const TableLayout layout = LayoutAt(table, table_index);
+  const uint64_t hash = Hash(layout, id);
+  if (source == kInitial && HasLearned(table, table_index)) {
+    return CopyLearned(table, table_index, hash, column, N, out);
+  }
+  const InitialVector initial(layout, hash);
 #pragma unroll 1
   for (int i = 0; i < N; ++i) {
     float element = 0;
-    FillRowless(table, table_index, hash, source, column + i, 1, &element);
+    FillDrawn(initial, source, table.bf16, column + i, 1, &element);
     out[i] = element;
   }
 }
