@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from jzch._base import _signals
 from jzch._shell import _check, _describe, _export, _sources, _text
 
 
@@ -14,12 +15,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         return _check.check()
     try:
         names = [*args.name, *([args.table] if args.command == "export" else [])]
-        with _sources.opened(args.path, args.step, args.version, names) as source:
+        with (
+            _signals.never_lost(),
+            _sources.opened(args.path, args.step, args.version, names) as source,
+        ):
             if args.command == "describe":
                 _describe.describe(source, args.json)
             else:
                 _export.export(source, args.table, args.out, args.id_dtype, args.overwrite)
-    except (OSError, ValueError, ImportError, MemoryError) as error:
+    except (OSError, ValueError, ImportError, MemoryError, RuntimeError) as error:
         _stop(f"error: {str(error) or type(error).__name__}", 1)
     except KeyboardInterrupt:
         _stop("Interrupted.", 128 + signal.SIGINT)

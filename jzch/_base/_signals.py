@@ -8,6 +8,7 @@ import itertools
 import logging
 import operator
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -70,3 +71,24 @@ def deferred(notice: str) -> Iterator[None]:
         yield
     finally:
         list(deferral.release)
+
+
+@contextlib.contextmanager
+def never_lost() -> Iterator[None]:
+    """Sends Ctrl-C again if it was raised where Python ignores errors.
+
+    JAX has a callback in every garbage collection, which is such a place.
+    """
+
+    def hook(ignored: Any) -> None:
+        if ignored.exc_type is KeyboardInterrupt:
+            # As in `Deferral`, unpacking lets this hook return before the handler runs.
+            _ = [*map(_thread.interrupt_main, [signal.SIGINT])]
+        else:
+            previous(ignored)
+
+    previous, sys.unraisablehook = sys.unraisablehook, hook
+    try:
+        yield
+    finally:
+        sys.unraisablehook = previous

@@ -209,6 +209,7 @@ def test_a_manager_gives_its_latest_finished_step_or_the_one_asked_for(tmp_path,
 
 def test_a_wrong_path_gets_one_line(tmp_path):
     assert "nothing does not exist" in refusal("describe", tmp_path / "nothing")
+    assert "home directory" in refusal("describe", "~no-such-user/run")
     assert "has no checkpoint, finished step or" in refusal("describe", tmp_path)
     assert "Leave out --step" in refusal("describe", DATA / "format_1", "--step", 1)
     for name in ("a_1", "b_1"):

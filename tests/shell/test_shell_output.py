@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import signal
 import subprocess
 import sys
 import tracemalloc
@@ -69,6 +70,20 @@ def test_an_export_that_stops_leaves_the_old_file(tmp_path, monkeypatch, error, 
     after_a_batch(monkeypatch, stop)
     assert refusal("export", FROZEN, "int8", out, "--overwrite", status=status) == line
     assert [each.read_text() for each in tmp_path.iterdir()] == ["mine"]
+
+
+def test_ctrl_c_in_a_place_where_python_ignores_errors_still_stops_it(tmp_path, monkeypatch):
+    class Garbage:
+        def __del__(self):
+            signal.raise_signal(signal.SIGINT)
+
+    after_a_batch(monkeypatch, lambda: Garbage() is None)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert refusal("export", FROZEN, "int8", tmp_path / "out", status=130) == "Interrupted."
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert not [*tmp_path.iterdir()]
 
 
 def test_the_progress_bar_is_drawn_only_on_a_terminal(tmp_path, monkeypatch):
