@@ -13,6 +13,7 @@ from jzch._base._contract import TableAndState, TableArrays
 from jzch._base._format import Layout
 from jzch._ops import _rows, _stream
 from jzch._storage import _heads
+from jzch._storage._readable import Readable
 from jzch._storage._spec import Spec
 from jzch._storage._table import Table, arrays_of
 
@@ -42,6 +43,22 @@ def learned_in(stored: TableAndState) -> Learned | None:
         source = _stream.Live(stored, _mesh.axes_of(weights))
         last = source.take(np.arange(1, source.segments + 1) * source.rows - 1, source.segments)
         return jax.tree.map(lambda a: _hosts.to_host(a)[firsts], Learned(last.weights, last.state))
+
+
+def layouts_with_learned(table: Readable) -> _heads.Words:
+    """Returns a row of `layout` in which, as in a frozen table's, each learned vector follows.
+
+    Every process must make this call.
+    """
+    layouts = _heads.layouts_of(table.layout)
+    if isinstance(table, Table) and (learned := learned_in(TableAndState(arrays_of(table)))):
+        return followed_by(layouts, learned.vectors)
+    return layouts
+
+
+def followed_by(layouts: _heads.Words, vectors: Any) -> _heads.Words:
+    """Appends the bits of learned vectors, as float32, to their tables' words of `layout`."""
+    return np.hstack([layouts, np.asarray(vectors, np.float32).view(np.uint32)])
 
 
 def with_learned(

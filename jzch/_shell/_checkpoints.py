@@ -60,7 +60,7 @@ def _table(saved: _reading.Reader, table: SavedTableRef) -> SourceTable:
         return _arrow_out.reader_of(
             saved.rows(table),
             weights.shape[2],
-            Notes.of(weights.dtype, saved.layout(table), saved.heads(table)),
+            Notes.of(weights.dtype, saved.layout_with_learned(table), saved.heads(table)),
             decays=saved.has_decayed(table),
             id_dtype=id_dtype,
         )

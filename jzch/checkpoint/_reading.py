@@ -11,6 +11,7 @@ from jzch._base import _counts, _format
 from jzch._base._files import names_in
 from jzch._base._format import Head, Layout, Slot
 from jzch._ops import _stream
+from jzch._ops._learned import followed_by
 from jzch._ops._rows import Rows
 from jzch._storage import _heads
 from jzch._storage._heads import Words
@@ -71,6 +72,13 @@ class Reader:
 
     def layout(self, table: SavedTableRef) -> Words:
         return self._audit.layouts(table.at)[table.number]
+
+    def layout_with_learned(self, table: SavedTableRef) -> Words:
+        """As `layout`, followed by the table's learned vector if it has one."""
+        layout = self.layout(table)
+        if not _format.learns(layout[None]):
+            return layout
+        return followed_by(layout, self.weights(table).segment(int(layout[Layout.FIRST]))[-1])
 
     def heads(self, table: SavedTableRef) -> Words:
         return self._audit.heads(table.at)[self._segments(table)]

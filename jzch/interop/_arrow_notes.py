@@ -24,6 +24,7 @@ class Notes(NamedTuple):
         dtype: The name of the vectors' dtype. Arrow has no bfloat16, so its column is float32.
         clock, ticks_from: As in a head. Both are 0 for a frozen table.
         updates: The number of updates that the counts cover, or None if they are incomplete.
+        learned: The learned vector, if `init` has one.
     """
 
     dtype: str
@@ -32,15 +33,19 @@ class Notes(NamedTuple):
     clock: int = 0
     ticks_from: int = 0
     updates: int | None = None
+    learned: tuple[float, ...] = ()
 
     @classmethod
     def of(cls, dtype: Any, layout: Words, heads: Words | None = None) -> "Notes":
-        """Reads one table's words of `layout`, and the heads of its segments if it is live."""
+        """Reads one table's `layouts_with_learned`, and the heads of its segments if it is live."""
         # The shortest decimal of each float32 is the number that the user gave to `jzch.init`.
         spread = layout[[Layout.INIT_OFFSET, Layout.INIT_SCALE]].view(np.float32)
         init = Init(Distribution(layout[Layout.INIT]), *(float(str(each)) for each in spread))
         seed = layout[_format.SEED_WORDS].copy().view(np.uint64).item()
         notes = cls(jnp.dtype(dtype).name, seed, init)
+        if init._is_learned:
+            vector = layout[_format.LAYOUT_WORDS :].view(np.float32)
+            notes = notes._replace(learned=tuple(vector.tolist()))
         if heads is None:
             return notes
         head = heads[heads[:, Head.CLOCK].argmax()].tolist()
@@ -76,6 +81,10 @@ def notes_in(metadata: Mapping[bytes, bytes] | None) -> Notes | None:
             _checks.integer("clock", found["clock"], 0, _format.MAX_TIME),
             _checks.integer("ticks_from", found["ticks_from"], 0, _format.MAX_TIME),
             None if updates is None else _checks.integer("updates", updates, 0, 2**31 - 1),
+            tuple(
+                _checks.real("learned", each, low=-_LARGEST, below=_LARGEST)
+                for each in (found["learned"] if kind == "learned" else ())
+            ),
         )
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         raise ValueError(

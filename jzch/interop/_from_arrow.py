@@ -3,19 +3,21 @@
 import contextlib
 import itertools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 from flax.core import meta
 
 from jzch._base import _checks
+from jzch._base._contract import TableAndState
 from jzch._base._format import GOLDEN, Head
 from jzch._inputs._padding import is_tracing
+from jzch._ops._learned import learned_in, with_learned
 from jzch._ops._rows import put_all
 from jzch._storage import _geometry, _heads
 from jzch._storage._edits import edited
-from jzch._storage._table import Table
+from jzch._storage._table import Table, arrays_of
 from jzch.interop import _arrow_columns, _arrow_in, _target
 from jzch.interop._arrow_columns import Columns
 from jzch.interop._arrow_notes import Notes, notes_in
@@ -149,6 +151,8 @@ def _filled(
     with jax.set_mesh(None), jax.transfer_guard_host_to_device("allow"):
         blocks = itertools.takewhile(lambda _: reading.rows <= room, reading.blocks())
         table, _ = put_all(table, None, blocks)
+        if notes and notes.learned and table._spec.learns:
+            table = _with_learned(table, table_index, notes.learned)
         # The table's size shows whether any id repeats, so the ids are sorted only for the error.
         if _target.size_of(table, table_index) < reading.rows:
             reading.check_distinct()
@@ -162,6 +166,18 @@ def _filled(
         if updates is None:
             updates = _updates_counted(reading, notes)
         return _target.with_history(table, table_index, clock, ticks_from, updates)
+
+
+def _with_learned(table: Table, table_index: int, vector: Sequence[float]) -> Table:
+    if len(vector) != table.features:
+        raise ValueError(
+            f"The metadata of this data has a learned vector of {len(vector):,} numbers, but its "
+            f"rows have {table.features:,}. Pass another `init`, or remove the metadata."
+        )
+    learned = learned_in(TableAndState(arrays_of(table)))
+    assert learned is not None
+    learned.vectors[table_index] = vector
+    return with_learned(table, None, learned)[0]
 
 
 def _updates_counted(reading: _arrow_in.Reading, notes: Notes | None) -> int | None:

@@ -10,6 +10,7 @@ from jzch._base import _checks
 from jzch._base._contract import TableAndState
 from jzch._ops import _stream
 from jzch._ops._inspect import warn_of_drops
+from jzch._ops._learned import layouts_with_learned
 from jzch._ops._rows import Rows
 from jzch._storage import _frozen, _heads
 from jzch._storage._frozen import FrozenTable
@@ -51,7 +52,7 @@ def to_arrow(table: Readable, *, id_dtype: Any = "uint64", tier: Any = None) -> 
         raise TypeError(f"{_CALLER} reads a table on the host, so call it outside jit.")
     table_index = table._spec.table_index(_CALLER)
     _check_not_donated(table)
-    layouts = _heads.layouts_of(table.layout)
+    layouts = layouts_with_learned(table)
     check: Callable[[], object] = functools.partial(_check_not_donated, table)
     if isinstance(table, FrozenTable):
         _frozen.check_intact(table)

@@ -13,7 +13,7 @@ from jzch._base._contract import Coding, TableAndState
 from jzch._base._format import Layout, Storage
 from jzch._ops import _stream
 from jzch._ops._inspect import warn_of_drops
-from jzch._ops._learned import learned_in
+from jzch._ops._learned import layouts_with_learned
 from jzch._ops._rows import Rows
 from jzch._storage import _frozen, _heads, _records
 from jzch._storage._frozen import FrozenTable
@@ -52,7 +52,7 @@ class FreezeSource:
     """
 
     def __init__(self, name: str, table: Readable, storage: Storage) -> None:
-        spec, words = table._spec, _heads.layouts_of(table.layout)
+        spec, words = table._spec, layouts_with_learned(table)
         self.name, self._table = name, table
         self.numbers = selected_indices(spec)
         self.is_cache = False
@@ -61,8 +61,6 @@ class FreezeSource:
             _heads.raise_fault(heads, words)
             warn_of_drops(table._spec, heads, words)
             self.is_cache = _heads.is_cache(heads)
-            if learned := learned_in(TableAndState(arrays_of(table))):
-                words = np.hstack([words, learned.vectors.astype(np.float32).view(np.uint32)])
         else:
             _frozen.check_intact(table)
         names = spec.names

@@ -30,6 +30,7 @@ from support.meshes import ONE, each_layout
 from support.oracle import DictTable
 
 import jzch
+from jzch.__main__ import main
 from jzch._ops import _stream
 
 WIDTH, BAGS, ENTRIES, NEGATIVES = 4, 8, 48, 8
@@ -280,6 +281,28 @@ def test_a_delta_carries_it_even_if_no_row_has_changed(tmp_path):
     twin.check(replica.params)
     replica.refresh(version=1)
     assert (unseen(replica.params) == first).all()
+
+
+@pytest.mark.parametrize("source", ["table", "frozen", "checkpoint", "file"])
+def test_it_survives_arrow_and_an_export(source, tmp_path):
+    twin = Twin(table := create())
+    table, _ = run(table, twin, OPTIMIZERS["sgd"])
+    frozen, saved = jzch.serving.freeze(table, "float32"), tmp_path / "saved"
+    if source in ("table", "frozen"):
+        data = jzch.interop.to_arrow(table if source == "table" else frozen).read_all()
+    else:
+        if source == "checkpoint":
+            jzch.checkpoint.save(saved, {"t": table})
+        else:
+            jzch.serving.save(saved, {"t": frozen})
+        main(["export", str(saved), "t", str(data := tmp_path / "t.parquet")])
+    twin.check(jzch.interop.from_arrow(data, 200))
+
+    embed = jzch.nnx.EmbedCollection({name: CONFIGS[name] for name in "ac"}, rngs=nnx.Rngs(0))
+    other = unseen(embed.table("a"))
+    embed.set_table("c", jzch.interop.from_arrow(data, into=embed.table("c")))
+    twin.check(embed.table("c"))
+    assert (unseen(embed.table("a")) == other).all()
 
 
 def test_a_vector_that_has_diverged_is_not_served():
