@@ -11,7 +11,7 @@ from jzch._shell._source import Source, SourceTable
 def export(source: Source, name: str, out: str, id_dtype: str, overwrite: bool) -> None:
     try:
         import pyarrow.parquet
-        import tqdm  # type: ignore[import-untyped]
+        import tqdm
     except ImportError as error:
         raise ImportError(f"export needs {error.name}: pip install 'jzch[arrow]'") from None
     table, path = _named(source, name), local_path(out, "export").resolve()
