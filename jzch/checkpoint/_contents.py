@@ -109,14 +109,20 @@ def is_unnamed(table: SavedTableRef) -> bool:
 def info_of(opened: Opened, audit: Audit, table: SavedTableRef, optimizer: str | None) -> TableInfo:
     weights = opened.arrays[audit.outline.tables[table.at]["weights"]]
     segments = _heads.home(audit.layouts(table.at), table.number)
-    if recorded := opened.tables.get(".".join(table.at)):
-        capacity = recorded[table.number][1]
-    else:
-        count, rows = len(segments), weights.shape[1] - int(learns(audit.layouts(table.at)))
-        sizes = range(1, count * rows + 1)
-        capacity = bisect.bisect(sizes, rows, key=lambda n: _geometry.segment_rows(n, count))
     size = _heads.population(audit.heads(table.at)[segments])
+    capacity = capacity_of(opened, audit, table)
     return TableInfo(capacity, weights.shape[2], weights.dtype, size, optimizer)
+
+
+def capacity_of(opened: Opened, audit: Audit, table: SavedTableRef) -> int:
+    """Returns the recorded capacity, or else the largest that the table's rows guarantee."""
+    if recorded := opened.tables.get(".".join(table.at)):
+        return recorded[table.number][1]
+    layouts, weights = audit.layouts(table.at), audit.outline.tables[table.at]["weights"]
+    count = int(layouts[table.number, Layout.SEGMENTS])
+    rows = opened.arrays[weights].shape[1] - int(learns(layouts))
+    sizes = range(1, count * rows + 1)
+    return bisect.bisect(sizes, rows, key=lambda n: _geometry.segment_rows(n, count))
 
 
 def optimizer_of(audit: Audit, stack: Path) -> str | None:

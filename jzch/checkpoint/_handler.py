@@ -62,7 +62,12 @@ class Handler(ocp.AsyncCheckpointHandler):
 
     def restore(self, directory: Any, args: "RestoreArgs") -> Any:
         return _restore.restore(
-            directory, args.like, tier=args.tier, missing=args.missing, rename=args.rename
+            directory,
+            args.like,
+            tier=args.tier,
+            missing=args.missing,
+            rename=args.rename,
+            capacity=args.capacity,
         )
 
     def metadata(self, directory: Any) -> Any:
@@ -98,13 +103,14 @@ class RestoreArgs(ocp.args.CheckpointArgs):
     """The arguments for `CheckpointManager.restore`, alone or in a `Composite`.
 
     Args:
-        like, tier, missing, rename: As in `jzch.checkpoint.restore`.
+        like, tier, missing, rename, capacity: As in `jzch.checkpoint.restore`.
     """
 
     like: Any
     tier: Tier | None = None
     missing: str = "error"
     rename: Mapping[str, str] | None = None
+    capacity: str = "like"
 
 
 async def _once_the_folder_exists() -> None:

@@ -12,12 +12,14 @@ import numpy as np
 from jzch import _trees
 from jzch._base import _checks
 from jzch._base._contract import TableAndState, TableArrays, TableState
+from jzch._base._format import Layout
 from jzch._base._moves import MEMORY_KIND
 from jzch._storage import _placer
 from jzch._storage._cache_mark import CacheMark, is_mark, unwrapped
-from jzch._storage._heads import Words
+from jzch._storage._heads import Words, is_cache
+from jzch._storage._spec import Spec
 from jzch._trees import Path, _table_names, path_of
-from jzch.checkpoint import _dense, _devices, _origins, _places
+from jzch.checkpoint import _contents, _dense, _devices, _origins, _places, _sizes
 from jzch.checkpoint._audit import Audit
 from jzch.checkpoint._origins import Origin
 from jzch.checkpoint._pairing import Pairing
@@ -38,6 +40,7 @@ def restore(
     rename: Mapping[str, str] | None = None,
     *,
     tier: Tier | None = None,
+    capacity: str = "like",
 ) -> Any:
     """Reads a checkpoint into a new tree with the structure, sizes and shardings of `like`.
 
@@ -58,6 +61,9 @@ def restore(
             if the table was tiered, or is too small for its ids. The store must be empty, or be
             from the same training run, in which case it is rolled back to the checkpoint. Without
             `tier`, a tiered table becomes a plain one.
+        capacity: Where the tables' capacities come from: "like" or "saved". With "saved", a run
+            whose tables have grown resumes from its first configuration. A table that was tiered,
+            or that the checkpoint lacks, still gets the capacity in `like`.
 
     Raises:
         FileNotFoundError: No checkpoint was ever saved at `path`.
@@ -73,6 +79,7 @@ def restore(
         1000 [7 8]
     """
     _checks.choice("missing", missing, ("error", "keep"))
+    _checks.choice("capacity", capacity, ("like", "saved"))
     rename = _checked_names({} if rename is None else rename)
     folder, snapshot = _places.folder_of(path), snapshot_of(tier)
     pairs, structure = jax.tree.flatten_with_path(like, is_leaf=is_mark)
@@ -85,9 +92,10 @@ def restore(
                 locks.enter_context(_places.reading(folder))
         with _devices.together(shared):
             opened = Opened(_places.items_in(_places.latest(folder)), target.label)
-            plan = _Plan(opened, target, rename, snapshot)
+            plan = _Plan(opened, target, rename, snapshot, capacity == "saved")
         restored = plan.load()
-    return jax.tree.unflatten(structure, [restored.get(path_of(k), leaf) for k, leaf in pairs])
+    tree = jax.tree.unflatten(structure, [restored.get(path_of(k), leaf) for k, leaf in pairs])
+    return _sizes.with_specs(tree, plan.specs) if capacity == "saved" else tree
 
 
 class _Target:
@@ -116,8 +124,15 @@ class _Plan:
     """One restore. The constructor makes every check that does not need the large arrays."""
 
     def __init__(
-        self, opened: Opened, target: _Target, rename: Mapping[str, str], tier: Snapshot | None
+        self,
+        opened: Opened,
+        target: _Target,
+        rename: Mapping[str, str],
+        tier: Snapshot | None,
+        as_saved: bool,
     ) -> None:
+        """With `as_saved`, the tables get their saved capacities."""
+        self._as_saved = as_saved
         self._opened, self._target, self._shared = opened, target, target.placer.shared
         self._label = opened.label
         self._audit = Audit(opened.arrays, Stored.read, opened.label)
@@ -180,8 +195,39 @@ class _Plan:
             for n, table in enumerate(saved)
         ]
         stacks = list(origins.values())
+        if self._as_saved and like.spec and not any(is_cache(each.heads) for each in stacks):
+            sharding = self._target.placer.of(self._label(at), like.arrays.slots, like.spec.axes)
+            capacities = self._saved_capacities(at, like.spec)
+            like = _sizes.as_saved(like, stacks, picks, capacities, sharding)
         to_cache = self._tiers.becomes_cache(stacks, picks, like)
         return SavedTable(at, self._label(at), like, stacks, picks, to_cache)
+
+    def _saved_capacities(self, at: Path, spec: Spec) -> list[int]:
+        """Returns the saved capacity of each table of a stack of `like`.
+
+        If that was not recorded, a table that has the saved segments and rows keeps its own.
+        """
+        opened, audit, capacities = self._opened, self._audit, []
+        for own, saved in zip(spec.tables, self._pairing.tables[at], strict=True):
+            keeps = saved is None
+            if saved and ".".join(saved.at) not in opened.tables:
+                rows = opened.arrays[audit.outline.tables[saved.at]["weights"]].shape[1]
+                segments = audit.layouts(saved.at)[saved.number, Layout.SEGMENTS]
+                keeps = (segments, rows) == (own.segments, spec.rows)
+            capacities.append(
+                _contents.capacity_of(opened, audit, saved) if saved and not keeps else own.capacity
+            )
+        return capacities
+
+    @property
+    def specs(self) -> dict[Path, Spec]:
+        """The Spec of each restored table, by the paths of its arrays and of its states' arrays."""
+        specs: dict[Path, Spec] = {}
+        for at, table in self._tables.items():
+            states = (path for state in self._states[at] for path in state.sources)
+            if spec := table.like.spec:
+                specs |= dict.fromkeys([*self._pairing.outline.tables[at].values(), *states], spec)
+        return specs
 
     def _state(self, at: Path, paths: _trees.StatePaths, found: Mapping[Path, Path]) -> SavedState:
         table = self._tables[at]

@@ -28,12 +28,12 @@ def check(model, optimizer, expected, count):
         assert jax.device_get(state.count) == count
 
 
-@pytest.mark.parametrize("capacity", [24, 100])
-def test_a_checkpoint_of_format_1_opens_and_trains_on(capacity):
+@pytest.mark.parametrize(("capacity", "source"), [(24, "like"), (100, "like"), (2, "saved")])
+def test_a_checkpoint_of_format_1_opens_and_trains_on(capacity, source):
     record = json.loads((HERE / "format_1.json").read_text())
     assert record["hyper"] == {rule: HYPER[rule] for rule in RULES.values()}
     run = create(seed=0, capacity=capacity)
-    nnx.update(run, jzch.checkpoint.restore(HERE / "format_1", nnx.state(run)))
+    nnx.update(run, jzch.checkpoint.restore(HERE / "format_1", nnx.state(run), capacity=source))
     check(*run, record["saved"], 3)
     cast = jax.tree.map(lambda a: a.astype(np.float32).astype(a.dtype), run[0].table("plain"))
     with pytest.raises(ValueError, match="ruins its ids"):
