@@ -26,11 +26,15 @@ STRANGERS = 0.2
 LEARNING_RATE = 0.7
 
 POLICIES: dict[str, dict[str, Any]] = {
+    "adaptive()": {"eviction": jzch.evict.adaptive()},
     "lru()": {"eviction": jzch.evict.lru()},
     "lfu()": {"eviction": jzch.evict.lfu()},
     "lfu(half_life=50)": {"eviction": jzch.evict.lfu(half_life=50)},
     "ttl(25)": {"eviction": jzch.evict.ttl(25)},
-    "lru(), admit.after(2)": {"admission": jzch.admit.after(2, memory=4)},
+    "lru(), admit.after(2)": {
+        "eviction": jzch.evict.lru(),
+        "admission": jzch.admit.after(2, memory=4),
+    },
     "no eviction": {"eviction": None},
 }
 

@@ -9,7 +9,33 @@ from jzch._base import _clock
 from jzch._base._format import Policy
 from jzch._storage._policies import Eviction
 
-__all__ = ["Eviction", "lfu", "lru", "ttl"]
+__all__ = ["Eviction", "adaptive", "lfu", "lru", "ttl"]
+
+
+def adaptive() -> Eviction:
+    """Forgets the ids with the highest `idle time / min(count, 16)`. This is the default.
+
+    An id's count is the number of updates that have touched its row, and is taken as at least 1. So
+    an id that keeps coming back may stay idle for up to 16 times as long as one that was seen once,
+    and an id that has gone for good is still evicted in the end. Among equal quotients, the lower
+    count goes first. The order does not depend on the unit of time.
+
+    Examples:
+        Id 7 is trained often, so it outlasts the newer id 0, which was only inserted.
+
+        >>> table = jzch.Table.create(100, 2, eviction=jzch.evict.adaptive())
+        >>> tx = jzch.optim.sgd(0.5)
+        >>> opt_state = tx.init(table)
+        >>> for _ in range(16):
+        ...     grad = jzch.lookup_grad(table, jzch.ids([7]), [[3, -4]])
+        ...     updates, opt_state = tx.update(grad, opt_state, table)
+        ...     table = optax.apply_updates(table, updates)
+        >>> for batch in 10 * np.arange(1_000).reshape(50, 20):
+        ...     table = jzch.insert(table, jzch.ids(batch), np.ones((20, 2)))
+        >>> print(jzch.locate(table, jzch.ids([7, 0])) >= 0)
+        [ True False]
+    """
+    return Eviction(Policy.ADAPTIVE)
 
 
 def lru() -> Eviction:

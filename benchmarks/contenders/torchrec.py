@@ -1,7 +1,7 @@
 """TorchRec's MCHManagedCollisionModule, which evicts every 8 steps, and FBGEMM's fused table.
 
 The two are called directly, without the collections that usually wrap them and add their own time.
-The policy is LRU, which is jzch's default.
+The policy is LRU.
 """
 
 from typing import Any

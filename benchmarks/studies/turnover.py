@@ -20,10 +20,11 @@ from harness import resident
 import jzch
 
 POLICIES: dict[str, dict[str, Any]] = {
+    "adaptive()": {},
     "lru()": {"eviction": jzch.evict.lru()},
     "lfu(100)": {"eviction": jzch.evict.lfu(100)},
     "ttl(8)": {"eviction": jzch.evict.ttl(8)},
-    "lru(), after(2)": {"admission": jzch.admit.after(2)},
+    "lru(), after(2)": {"eviction": jzch.evict.lru(), "admission": jzch.admit.after(2)},
 }
 TX = jzch.optim.rowwise_adagrad(0.05)
 

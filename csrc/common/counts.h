@@ -7,6 +7,7 @@ namespace jzch {
 
 // Adaptive eviction divides a row's idle time by its count, up to this.
 constexpr uint32_t kMaxCredit = 16;
+constexpr uint32_t kCreditMultiple = 720720;  // The least common multiple of 1 to kMaxCredit.
 
 JZCH_HD bool Decays(const Policies& policies) {
   return policies.eviction == kLfu && policies.period != 0;

@@ -9,6 +9,17 @@ namespace jzch {
 
 constexpr uint64_t kNotEvictable = ~uint64_t{0};
 
+// The priority under kAdaptive. The highest idle time / credit goes first, and then the lowest
+// credit. The credit is the row's count, from 1 to kMaxCredit, so a row that was only inserted, or
+// whose count is unknown, starts as one that was trained once.
+JZCH_HD uint64_t AdaptivePriority(uint32_t idle, uint32_t touches) {
+  const uint32_t credit = Min(Max(touches / kOneTouch, 1U), kMaxCredit);
+  // The quotient is exact, and unequal ones differ by at least 720720 / (15 * 16). Dropping their
+  // lowest 11 bits keeps them apart, and spares a radix select a pass.
+  const uint64_t quotient = uint64_t{idle} * (kCreditMultiple / credit) >> 11;
+  return (kNotEvictable >> 1) - (quotient * kMaxCredit + (kMaxCredit - credit));
+}
+
 class Window {
  public:
   JZCH_HD Window(const WriteCall& call, int32_t segment)
@@ -21,8 +32,8 @@ class Window {
     wanted_ = Evicts(call) && head.wanted > room ? head.wanted - room : 0;
     hand_ = head.hand % rows_;
     now_ = Max(head.clock, Now(call, head));
-    // With eight candidates for each victim, the hit rate matches that of exact LRU. Pinned and
-    // free rows are not candidates, so the window grows by their number.
+    // With eight candidates for each victim, the hit rate matches that of the exact policy.
+    // Pinned and free rows are not candidates, so the window grows by their number.
     const uint64_t candidates = Max<uint64_t>(uint64_t{8} * wanted_, 64);
     size_ = static_cast<uint32_t>(Min<uint64_t>(candidates + head.pinned + room, rows_));
   }
@@ -41,6 +52,7 @@ class Window {
     if ((slot.score & (kHeld | kPinned)) != kHeld) return kNotEvictable;
     if (policies_.eviction == kTtl && Idle(slot, now_) < policies_.period) return kNotEvictable;
     const uint32_t touches = Touches(policies_, slot, now_);
+    if (policies_.eviction == kAdaptive) return AdaptivePriority(Idle(slot, now_), touches);
     return policies_.eviction == kLfu ? Join(slot.stamp, touches) : Join(touches, slot.stamp);
   }
 

@@ -121,7 +121,8 @@ struct TableLayout {
   uint32_t name;   // A hash of the table's name; 0 for a table outside a collection.
   uint32_t magic;  // kMagic, or 0 in a table that was made without one.
   // Head::version minus this, with wrapping, is the number of updates that the rows' counts cover.
-  // The top bit of that difference is set once a policy has decayed counts or left some out.
+  // The top bit of that difference is set once a policy has decayed counts or left some out. The
+  // next bit is then set too if only the waits for admission were left out.
   uint32_t since;
 };
 

@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from jzch._base._format import LARGE_COUNT, LARGE_STEP, ONE_TOUCH, TOUCH_MASK, UNKNOWN_COUNT
+from jzch._base._format import (
+    LARGE_COUNT,
+    LARGE_STEP,
+    ONE_TOUCH,
+    ONLY_WAITED,
+    TOUCH_MASK,
+    UNCOUNTED,
+    UNKNOWN_COUNT,
+)
 
 FIRST_LARGE = (int(TOUCH_MASK) + 1) // ONE_TOUCH  # From here on, a count is kept in coarser steps.
 
@@ -45,3 +53,23 @@ def is_unknown(scores: Any, complete: Any) -> Any:
     only if the counts are `complete`, which means that they have never decayed.
     """
     return (scores & TOUCH_MASK == UNKNOWN_COUNT) | complete & (scores % ONE_TOUCH == UNKNOWN_COUNT)
+
+
+def only_waited(updates: Any) -> Any:
+    """Whether a table's counts lack only the updates in which an id waited for admission.
+
+    `updates` is `Head.VERSION - Layout.SINCE`, whose top two bits are the marks.
+    """
+    return updates >= UNCOUNTED | ONLY_WAITED
+
+
+def marked(updates: Any, decays: bool) -> Any:
+    """Returns `updates` with the marks of a table whose counts decay, or else that has admission.
+
+    Counts that have once decayed stay marked so. `ONLY_WAITED` is also lost for good when the
+    number of updates is about to reach that bit, so that the number never changes the marks.
+    """
+    number = updates % ONLY_WAITED
+    fits = number < ONLY_WAITED - 1
+    is_usable = ((updates < ONLY_WAITED) | only_waited(updates)) & fits & (not decays)
+    return UNCOUNTED + ONLY_WAITED * is_usable + number * fits

@@ -34,6 +34,7 @@ MAX_SIGHTINGS = 255  # A sketch's counters saturate at this value.
 MAX_TIME = 2**32 - 1
 MAX_CREDIT = 16  # Adaptive eviction divides a row's idle time by its count, up to this.
 UNCOUNTED = np.uint32(1 << 31)  # Added to Layout.SINCE once a table's counts are incomplete.
+ONLY_WAITED = np.uint32(1 << 30)  # Set with UNCOUNTED if they lack only the wait for admission.
 CHUNK = 256  # A long sum is made in chunks of this many terms.
 
 MAX_RULES = 64

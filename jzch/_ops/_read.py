@@ -4,6 +4,7 @@ It is a primitive so that `jzch.value_and_grad` can find each read in a traced l
 `jax.grad` fails on a table, where it would otherwise give a gradient of zero.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -30,7 +31,7 @@ from jzch._storage._readable import (
     operands_of,
     storage_of,
 )
-from jzch._storage._table import Table
+from jzch._storage._table import Table, arrays_of
 
 # What a read returns for an id. "init": its vector, or its initial vector if it has no row.
 # "zeros": its vector, or zeros. "rows": its row number. "shares": the share of updates that touched
@@ -82,14 +83,19 @@ def read(
 ) -> Read:
     """Reads several batches, whose bags have these shapes. `use` affects only the gradient."""
     leaves, tree = jax.tree.flatten(list(batches))
-    operands = (*operands_of(table), *leaves)
+    # Only "shares" reads the sketch, which has the counts of the ids that wait for admission.
+    sketch = [arrays_of(table).sketch] if mode == "shares" and isinstance(table, Table) else []
+    operands = (*operands_of(table), *sketch, *leaves)
     params = {"spec": table._spec.as_stack, "tree": tree, "shapes": tuple(shapes), "mode": mode}
     return Read.of(read_p.bind(*operands, **params, use=use))
 
 
 def unpack(operands: Sequence[Any], spec: AnySpec, tree: Any) -> tuple[Readable, Any]:
     count = array_count(spec)
-    return from_operands(spec, operands[:count]), tree.unflatten(operands[count:])
+    table, first_leaf = from_operands(spec, operands[:count]), len(operands) - tree.num_leaves
+    if isinstance(table, Table) and first_leaf > count:
+        table = dataclasses.replace(table, sketch=operands[count])
+    return table, tree.unflatten(operands[first_leaf:])
 
 
 @functools.partial(
@@ -170,7 +176,7 @@ def _read_here(spec: AnySpec, arrays: Any, mode: Mode, batch: Batch, bags: int) 
         rows, token = _backend.locate(arrays, batch)
         return Pooled(rows, rows, token)
     if mode == "shares":
-        shares, token = _backend.shares(arrays, batch)
+        shares, token = _backend.shares(arrays, batch, spec.policies)
         return Pooled(shares, _batch.no_hints(batch), token)
     return _backend.lookup(arrays, batch, bags, mode == "zeros")
 
@@ -259,7 +265,7 @@ def _pool_tangent(shape: Shape, batch: Batch, scales: jax.Array, vectors: jax.Ar
 def _vmap(
     operands: Sequence[Any], axes: Sequence[int | None], *, shapes: Sequence[Shape], **params: Any
 ) -> tuple[list[Any], list[int | None]]:
-    size, operands = mapped_first(operands, axes, array_count(params["spec"]))
+    size, operands = mapped_first(operands, axes, len(operands) - params["tree"].num_leaves)
     outputs = read_p.bind(*operands, shapes=tuple((size, *shape) for shape in shapes), **params)
     return outputs, [*(0 for _ in outputs[:-1]), None]
 

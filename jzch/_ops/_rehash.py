@@ -17,7 +17,7 @@ from jzch._base._hosts import to_host
 from jzch._ops import _rows
 from jzch._ops._learned import Learned, refuse_tier, with_learned
 from jzch._ops._rows import Rows
-from jzch._storage._heads import Words, homes, is_cache, mark_uncounted, population, sizes
+from jzch._storage._heads import Words, counter, homes, is_cache, mark_uncounted, population, sizes
 from jzch._storage._spec import Spec
 from jzch._storage._table import Table, arrays_of
 
@@ -89,13 +89,17 @@ class Move:
             refilled = 0 if to_cache else self._sizes[i]
             totals[_format.COUNTERS.index("inserted")] -= refilled
             self.heads[new[0], _format.COUNTER_WORDS] = totals.view(np.uint32)
+            # `frequency` tells from each segment's own count how much its sketch has forgotten.
+            waiting = counter(self.heads, "waiting")
+            each, rest = divmod(int(waiting[new[0]]), len(new))
+            waiting[new], waiting[new[0]] = each, each + rest
         moved = self.sources >= 0
         self.heads[moved] = heads[self.sources[moved]]
         self.heads[:, Head.POSITION] = np.arange(length)
         # Format 1 also allows a table without a magic number.
         self.layouts[:, Layout.MAGIC] = _format.MAGIC
-        if spec is not None and not spec.keeps_counts:
-            mark_uncounted(self.layouts, self.heads)
+        if spec is not None:
+            mark_uncounted(self.layouts, self.heads, spec)
 
     def _take_init(self, spec: Spec) -> None:
         """A table keeps its initial vectors, unless the new stack learns them."""

@@ -94,13 +94,21 @@ def frequency(table: Table, ids: Ids) -> jax.Array:
     """Returns the share of the table's updates that named each id: its chance to be in a batch.
 
     An id counts once in each update, and a lookup with `touch=False` does not count. An id that is
-    missing or has no row gives 0, so clamp the share before taking its log. An evicted id starts
-    again from 0.
+    missing or was never counted gives 0, so clamp the share before taking its log. An id that is
+    evicted loses its count. Counts are exact up to 2**23, and accurate to about 0.1% beyond that.
 
-    The counts must be complete, so a table with an admission policy or `lfu(half_life)` is refused.
-    The result is NaN for a table that was restored from a checkpoint of such a table, and for an id
-    that a tiered table has not fetched. Counts are exact up to 2**23, and accurate to about 0.1%
-    beyond that.
+    With an admission policy, the updates in which an id waited for its row are estimated:
+
+    - With `after(n)`, they are taken as n - 1, and a waiting id's count is read from the sketch.
+      A count is at most n - 1 too high, and at most n // 2 too low for each time that the sketch
+      was halved while the id waited. If that could amount to both half of the updates and more
+      than the id's estimate, the sketch is far too small, and the result is NaN.
+    - With `with_probability(p)`, they are taken as 1 / p - 1, and a waiting id gives 0. The count
+      is then right on average, with a standard deviation below 1 / p.
+
+    A table with `lfu(half_life)` is refused, because its counts decay. The result is NaN for a
+    table that was restored from a checkpoint whose counts are incomplete in a way that its own
+    policies do not explain, and for an id that a tiered table has not fetched.
 
     Args:
         table: A live table.
@@ -121,15 +129,10 @@ def frequency(table: Table, ids: Ids) -> jax.Array:
         [1.  0.5]
     """
     table = check_table(table, "jzch.frequency")
-    if table.admission is not None:
-        raise ValueError(
-            f"jzch.frequency needs whole counts, but admission={table.admission} does not count "
-            "the updates before an id gets its row. Train with admission=None from the start."
-        )
     if (policy := table.eviction) and policy._half_life:
         raise ValueError(
             f"jzch.frequency needs whole counts, but those of eviction={policy} decay. Train from "
-            "the start with lru(), ttl(age), lfu() with no half-life, or None."
+            "the start with adaptive(), lru(), ttl(age), lfu() with no half-life, or None."
         )
     if table._spec.read_only:
         raise ValueError("jzch.frequency needs the table itself, not a copy from tier.read.")

@@ -192,9 +192,5 @@ def clock(now: Any) -> _clock.Time | None:
 
 
 def _policies(table: Table, operation: Operation) -> Policies:
-    policies = Policies()
-    if (eviction := table.eviction) is not None and operation != Operation.PUT:
-        policies = policies._replace(eviction=eviction._policy, period=eviction._period)
-    if (admission := table.admission) is not None:
-        policies = policies._replace(admission=admission._kind, threshold=admission._threshold)
-    return policies
+    policies = table._spec.policies
+    return policies._replace(eviction=0, period=0) if operation == Operation.PUT else policies

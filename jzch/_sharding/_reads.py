@@ -167,8 +167,8 @@ def _by_id(
 
 def _read_shard(reading: Reading, arrays: Any, mode: str, batch: Batch) -> Sequence[jax.Array]:
     spec, size = reading.spec, batch.low.size
-    if mode == "shares":
-        return _backend.shares(arrays, batch)
+    if mode == "shares" and isinstance(spec, Spec):
+        return _backend.shares(arrays, batch, spec.policies)
     if mode == "rows" and isinstance(spec, Spec):
         rows, token = _backend.locate(arrays, batch)
         first = arrays.heads[0, Head.POSITION].astype(jnp.int32) * arrays.weights.shape[1]

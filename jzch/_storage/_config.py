@@ -12,7 +12,7 @@ from jzch._inputs._batch import COMBINERS
 from jzch._storage._policies import Admission, Eviction, Init
 
 DEFAULT_INIT = Init(Distribution.NORMAL, 0.0, 0.01)
-DEFAULT_EVICTION = Eviction(Policy.LRU)
+DEFAULT_EVICTION = Eviction(Policy.ADAPTIVE)
 DTYPES = (jnp.dtype(jnp.float32), jnp.dtype(jnp.bfloat16))
 PLACEMENTS = ("row_wise", "table_row_wise", "table_wise")
 MEMORIES = ("device", "host")

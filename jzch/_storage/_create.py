@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from jzch import _backend
-from jzch._base import _checks, _format
+from jzch._base import _checks, _counts, _format
 from jzch._base._contract import ARRAYS, TableArrays
 from jzch._base._format import Head, Layout
 from jzch._base._memory import within_memory
@@ -110,5 +110,6 @@ def layout_of(spec: Spec) -> np.ndarray[Any, Any]:
         words[Layout.INIT], words[Layout.MAGIC] = table.init._kind, _format.MAGIC
         floats = words.view(np.float32)
         floats[[Layout.INIT_OFFSET, Layout.INIT_SCALE]] = table.init._offset, table.init._scale
-    layout[:, Layout.SINCE] = 0 if spec.keeps_counts else _format.UNCOUNTED
+    if not spec.keeps_counts:
+        layout[:, Layout.SINCE] -= _counts.marked(np.uint32(0), spec.decays)
     return layout

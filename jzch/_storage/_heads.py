@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from jzch._base import _checks, _format, _hosts
+from jzch._base import _checks, _counts, _format, _hosts
 from jzch._base._faults import explain
 from jzch._base._format import Fault, Head, Layout
 from jzch._storage import _placement
-from jzch._storage._spec import Place
+from jzch._storage._spec import Place, Spec
 
 Words = npt.NDArray[np.uint32]
 Numbers = npt.NDArray[np.int64]
@@ -69,10 +69,12 @@ def segment_tables(layouts: Words, positions: Any) -> npt.NDArray[np.int32]:
     return found.take(positions)
 
 
-def mark_uncounted(layouts: Words, heads: Words) -> None:
-    """Records in `layouts`, one row of `layout`, that these tables' counts are incomplete."""
+def mark_uncounted(layouts: Words, heads: Words, spec: Spec) -> None:
+    """Records in `layouts`, one row of `layout`, what the policies leave out of the counts."""
+    if spec.keeps_counts:
+        return
     updates = heads[layouts[:, Layout.FIRST], Head.VERSION] - layouts[:, Layout.SINCE]
-    layouts[updates < _format.UNCOUNTED, Layout.SINCE] += _format.UNCOUNTED
+    layouts[:, Layout.SINCE] += updates - _counts.marked(updates, spec.decays)
 
 
 def layouts_of(layout: Any) -> Words:

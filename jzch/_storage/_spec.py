@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jzch._base._contract import Policies
 from jzch._storage._policies import Admission, Eviction, Init
 
 
@@ -92,6 +93,16 @@ class Spec:
     def sketch_lines(self) -> int:
         """The sketch's lines in each segment: at least 1, as Orbax cannot save an empty array."""
         return max(1, math.ceil(self.rows * self.admission._memory / 8)) if self.admission else 1
+
+    @property
+    def policies(self) -> Policies:
+        """Its eviction and admission policies, as the kernels take them."""
+        policies = Policies()
+        if eviction := self.eviction:
+            policies = policies._replace(eviction=eviction._policy, period=eviction._period)
+        if admission := self.admission:
+            policies = policies._replace(admission=admission._kind, threshold=admission._threshold)
+        return policies
 
     @property
     def keeps_counts(self) -> bool:

@@ -74,8 +74,8 @@ class Table(metaclass=AdviceMeta):
                 stochastically, and repeatably.
             init: The distribution of initial vectors, from `jzch.init`.
             seed: An int or a JAX random key. It fixes the initial vectors and the hash.
-            eviction: A policy from `jzch.evict`. With None, a full table drops the gradients of
-                new ids, and counts them.
+            eviction: A policy from `jzch.evict`, by default `adaptive()`. With None, a full table
+                drops the gradients of new ids, and counts them.
             sharding: A NamedSharding whose first dimension names the mesh axes that rows are split
                 over. The mesh's other axes hold replicas.
             segments: How many independent parts it has. The default grows with the capacity.
@@ -86,7 +86,7 @@ class Table(metaclass=AdviceMeta):
         Examples:
             >>> table = jzch.Table.create(100, 2)
             >>> table.capacity, table.features, table.eviction
-            (100, 2, lru())
+            (100, 2, adaptive())
             >>> jzch.stats(table).size
             0
         """

@@ -47,8 +47,7 @@ def with_history(
     heads[own, Head.TICKS_FROM] = ticks_from
     counted = int(_format.UNCOUNTED) if updates is None else updates
     layouts[table_index, Layout.SINCE] = (int(heads[own[0], Head.VERSION]) - counted) % 2**32
-    if not stack._spec.keeps_counts:
-        _heads.mark_uncounted(layouts, heads)
+    _heads.mark_uncounted(layouts, heads, stack._spec)
     arrays = arrays_of(stack)._replace(
         heads=placed_as(stack.heads, heads), layout=placed_as(stack.layout, layouts)
     )

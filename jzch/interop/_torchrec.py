@@ -13,6 +13,7 @@ from jzch._base import _checks, _rules
 from jzch._base._contract import NO_STATE, TableState
 from jzch._base._format import Link, Policy
 from jzch._base._hosts import to_host
+from jzch._storage._config import DEFAULT_EVICTION
 from jzch._storage._policies import Eviction
 from jzch._storage._spec import tag_of
 from jzch._storage._table import Table, arrays_of, with_arrays
@@ -209,8 +210,15 @@ def _created(name: str, saved: SourceTable) -> Table:
         saved.features,
         jnp.bfloat16 if saved.weight.dtype == "bfloat16" else jnp.float32,
         seed=tag_of(name),
-        eviction=Eviction(Policy.LRU if saved.held.counts is None else Policy.LFU),
+        eviction=_eviction(saved),
     )
+
+
+def _eviction(saved: SourceTable) -> Eviction:
+    """Returns the policy that is nearest to TorchRec's, or the default if its state shows none."""
+    if saved.held.counts is not None:
+        return Eviction(Policy.LFU)
+    return DEFAULT_EVICTION if saved.held.stamps is None else Eviction(Policy.LRU)
 
 
 @contextlib.contextmanager

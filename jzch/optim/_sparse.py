@@ -10,10 +10,10 @@ import numpy as np
 import optax
 
 from jzch import _trees
-from jzch._base import _checks
+from jzch._base import _checks, _counts
 from jzch._base._array_compat import standard_promotion
 from jzch._base._contract import Control, TableArrays, TableState
-from jzch._base._format import LAYOUT_WORDS, UNCOUNTED, Head, Layout
+from jzch._base._format import LAYOUT_WORDS, Head, Layout
 from jzch._base._hosts import to_host
 from jzch._base._moves import in_host_memory
 from jzch._base._rules import PerRow, Rule
@@ -21,6 +21,7 @@ from jzch._ops import _hints, _write
 from jzch._ops._sparse_grad import SparseGrad, check_single, summed_over_replicas, token_of
 from jzch._sharding._writes import Payload
 from jzch._storage._heads import raise_recorded
+from jzch._storage._spec import Spec
 from jzch._storage._state import initial_state, state_fault
 from jzch._storage._table import arrays_of, with_arrays
 from jzch.optim._count import SparseState, wrong_state
@@ -149,8 +150,7 @@ def _run(jobs: Sequence[_Job]) -> Iterator[tuple[TableArrays, TableState]]:
             yield job.arrays, job.state
             continue
         table, state = next(results)
-        keeps_counts = table._spec.keeps_counts
-        yield _uncount(arrays_of(table), job.arrays.heads, job.grad, keeps_counts), state
+        yield _uncount(arrays_of(table), job.arrays.heads, job.grad, table._spec), state
 
 
 def _step(
@@ -179,9 +179,7 @@ def _step(
 
 
 @standard_promotion()
-def _uncount(
-    arrays: TableArrays, before: jax.Array, grad: SparseGrad, keeps_counts: bool
-) -> TableArrays:
+def _uncount(arrays: TableArrays, before: jax.Array, grad: SparseGrad, spec: Spec) -> TableArrays:
     """Corrects the number of updates that each table of the stack has counted.
 
     `before` is the stack's `heads` before this update, which may have been skipped or refused.
@@ -193,9 +191,9 @@ def _uncount(
         layout = layout + updates * (frozen[:, None] * since)
     # This policy does not keep complete counts. Stock Orbax may have restored a `layout` that says
     # they are complete, so they are marked as incomplete here.
-    if not keeps_counts:
-        is_complete = arrays.heads[:, Head.VERSION, None] - layout[..., Layout.SINCE] < UNCOUNTED
-        layout = layout + is_complete[..., None] * (UNCOUNTED * since)
+    if not spec.keeps_counts:
+        counted = arrays.heads[:, Head.VERSION, None] - layout[..., Layout.SINCE]
+        layout = layout + (counted - _counts.marked(counted, spec.decays))[..., None] * since
     return arrays._replace(layout=layout)
 
 

@@ -102,6 +102,7 @@ def test_division_is_rounded_as_ieee_rounds_it(rng):
             {"eviction": jzch.evict.lfu(7), "admission": jzch.admit.after(2)},
             {"eviction": jzch.evict.ttl(3), "admission": jzch.admit.with_probability(0.7)},
             {"eviction": jzch.evict.lru()},
+            {"eviction": jzch.evict.adaptive()},
             {"eviction": None},
         ],
     ),

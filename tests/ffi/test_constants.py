@@ -112,7 +112,7 @@ def test_a_false_claim_is_noticed():
 
 def test_all_of_the_format_is_listed_here():
     numbers = {k for k, v in vars(_format).items() if isinstance(v, int | np.integer)}
-    assert numbers == {*WORDS, "_FIRST_COUNTER", "UNCOUNTED"}  # No kernel reads the last.
+    assert numbers == {*WORDS, "_FIRST_COUNTER", "UNCOUNTED", "ONLY_WAITED"}  # Not in C++.
     assert {k for k, v in vars(_format).items() if isinstance(v, enum.EnumType)} == {
         *STRUCTS,
         *ENUMS,

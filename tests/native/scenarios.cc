@@ -152,6 +152,26 @@ void ACacheFillsAndSpills(const Kernels& kernels, std::mt19937& random) {
         "reserved rows were taken, ids were not fetched, and rows were spilled");
 }
 
+// Returns a full table whose rows have counts of every kind, and ages from 0 to nearly 2^32.
+OwnedTable AgedTable(std::mt19937& random) {
+  OwnedTable storage(Sgd::kNumber, 3, false, {kAdaptive, 0, kAdmitAll, 0});
+  while (storage.heads[0].evicted == 0) {
+    CpuKernels(1).Write(storage, Operation::kUpdate,
+                        Entries(random, PaddedBags(random, 700), kOverflowing, storage.width));
+  }
+  constexpr uint32_t kNow = ~0U - 100;
+  const uint32_t rare[] = {0, kUnknownCount, kLargeCount, kTouchMask};
+  for (Head& head : storage.heads) head.clock = kNow;
+  for (Slot& slot : storage.slots) {
+    if ((slot.score & kHeld) == 0) continue;
+    const uint32_t kind = random() % 24;
+    const uint32_t age = random() % kNow;
+    slot.score = (slot.score & ~kTouchMask) | (kind < 4 ? rare[kind] : (kind - 3) * kOneTouch);
+    slot.stamp = kNow - (age >> random() % 32);
+  }
+  return storage;
+}
+
 }  // namespace
 
 void RunOnGarbage(const Kernels& kernels) {
@@ -200,6 +220,7 @@ void RunScenarios(const Kernels& kernels) {
   });
   ACacheFillsAndSpills(kernels, random);
   SmallStepsMatchAMap(kernels, random);
+  AFullTableTurnsOver(kernels, random, AgedTable(random));
   RunCollections(kernels);
 }
 

@@ -57,7 +57,7 @@ class Run:
 
 @pytest.mark.parametrize("admit", [Run.update, Run.insert])
 def test_the_least_recently_updated_ids_are_evicted_first(rng, admit):
-    run = Run(rng)
+    run = Run(rng, eviction=jzch.evict.lru())
     n = run.rows // 4
     old, new = run.keys[: run.rows], run.keys[run.rows :]
     for group in (old[:n], old[n : 2 * n], old[2 * n : 3 * n], old[3 * n :], old[:n]):

@@ -45,7 +45,9 @@ def assert_shares(table, wanted):
 
 
 @pytest.mark.parametrize(
-    "eviction", slow_except([None], [None, jzch.evict.lfu(), jzch.evict.ttl(5)]), ids=str
+    "eviction",
+    slow_except([None], [None, jzch.evict.adaptive(), jzch.evict.lfu(), jzch.evict.ttl(5)]),
+    ids=str,
 )
 def test_policies_that_keep_whole_counts(eviction):
     table = ONE.create(eviction=eviction)
@@ -103,17 +105,9 @@ def test_a_tier_keeps_it_and_an_id_that_was_not_fetched_is_nan():
             jzch.frequency(tier.read(table, ASKED), ASKED)
 
 
-@pytest.mark.parametrize(
-    ("options", "text"),
-    [
-        ({"eviction": jzch.evict.lfu(10)}, r"lfu\(10\) decay"),
-        ({"admission": jzch.admit.after(2)}, r"admission=after\(2\)"),
-        ({"admission": jzch.admit.with_probability(0.5)}, "admission=with_probability"),
-    ],
-)
-def test_other_policies_are_refused(options, text):
-    with pytest.raises(ValueError, match=text):
-        jzch.frequency(ONE.create(**options), ASKED)
+def test_counts_that_decay_are_refused():
+    with pytest.raises(ValueError, match=r"lfu\(10\) decay"):
+        jzch.frequency(ONE.create(eviction=jzch.evict.lfu(10)), ASKED)
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ from jzch import admit, evict
 from jzch._base._format import HELD, ONE_TOUCH, TOUCH_MASK, UNKNOWN_COUNT, Slot
 
 POLICIES = {
+    "adaptive": {"eviction": evict.adaptive()},
     "lru": {"eviction": evict.lru()},
     "lfu": {"eviction": evict.lfu()},
     "decaying-lfu": {"eviction": evict.lfu(half_life=3)},

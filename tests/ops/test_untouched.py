@@ -33,7 +33,7 @@ from jzch import _backend
 
 SIZE = 48
 POLICIES = {
-    "lru": {},
+    "adaptive": {},
     "after": {"eviction": jzch.evict.lfu(3), "admission": jzch.admit.after(2)},
     "chance": {"eviction": jzch.evict.ttl(2), "admission": jzch.admit.with_probability(0.7)},
 }

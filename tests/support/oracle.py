@@ -1,6 +1,7 @@
 """A table as a Python dict, with the optimizers' rules in float64 NumPy. It does not use jzch."""
 
 import collections
+import fractions
 
 import numpy as np
 
@@ -81,6 +82,20 @@ def entries(bags, combiner="sum", weights=None):
         for place, key in enumerate(bag):
             if key is not None:
                 yield number, key, (1 if weights is None else weights[number][place]) / divisor
+
+
+def adaptive_order(history, now):
+    """Lists the ids of `{id: (time of last use, count)}` in the order that `adaptive` evicts them.
+
+    Ids that tie keep the order of `history`.
+    """
+
+    def rank(key):
+        stamp, count = history[key]
+        count = min(max(count, 1), 16)
+        return -fractions.Fraction(max(now - stamp, 0), count), count
+
+    return sorted(history, key=rank)
 
 
 class DictTable:

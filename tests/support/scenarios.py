@@ -338,6 +338,7 @@ SCENARIOS = {
     "long-bags-3": (long_bags, 3, BF16),
     "evicting": (crowded, 1, jzch.evict.lru()),
     "evicting-in-5-segments": (crowded, 5, jzch.evict.lru()),
+    "evicting-adaptively": (selective, jzch.evict.adaptive(), jzch.admit.with_probability(0.9)),
     "dropping": (crowded, 2, None),
     "decaying-counts": (selective, jzch.evict.lfu(3), jzch.admit.after(2, memory=2)),
     "idle-rows": (selective, jzch.evict.ttl(4), jzch.admit.with_probability(0.6)),

@@ -81,7 +81,7 @@ def test_an_nnx_model_trains_evaluates_and_resumes_as_with_plain_tables(tmp_path
     evaluate = nnx.jit(Model.__call__)
     assert evaluate(tier.read(model, ids_of(inputs(0))), inputs(0)) == evaluate(plain[0], inputs(0))
     assert model.page.capacity == CACHE
-    with pytest.raises(ValueError, match=r"'small.table' has eviction=lru"):
+    with pytest.raises(ValueError, match=r"'small.table' has eviction=adaptive"):
         tier.fetch(model, optimizer, {"small": batch(0)[0]})
 
 

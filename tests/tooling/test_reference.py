@@ -17,7 +17,7 @@ MAIN = {
     "sample frequency value_and_grad lookup_grad accumulate check_in_place plan",
     "jzch.admit": "after",
     "jzch.checkpoint": "save restore describe",
-    "jzch.evict": "lru lfu ttl",
+    "jzch.evict": "adaptive lru lfu ttl",
     "jzch.interop": "from_torchrec",
     "jzch.linen": "Embed EmbedBag EmbedCollection",
     "jzch.nnx": "Embed EmbedBag EmbedCollection value_and_grad",

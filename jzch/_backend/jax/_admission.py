@@ -31,11 +31,19 @@ def admits(
         return new & (stream(ids.hash, U64(step, u32(2)), [0])[:, 0] <= u32(policies.threshold))
 
     def decide(asks: jax.Array, block: BlockIndices) -> jax.Array:
-        own = block.of(ids)
-        counts = _read(sketch, own.segment[:, None], *_counters(own.hash, sketch.shape[1]))
-        return block.store(asks, counts.min(axis=1) + 1 >= policies.threshold)
+        return block.store(asks, sightings(sketch, block.of(ids)) + 1 >= policies.threshold)
 
     return for_each(new, sizes.ids, decide, jnp.zeros_like(new), sizes)
+
+
+def sightings(sketch: jax.Array, ids: Routed) -> jax.Array:
+    """Returns each id's count in the sketch."""
+    return _read(sketch, ids.segment[:, None], *_counters(ids.hash, sketch.shape[1])).min(axis=1)
+
+
+def decay_period(sketch: jax.Array, policies: Policies) -> int:
+    """Returns how many ids a segment's sketch counts before it is halved."""
+    return SKETCH_WORDS * sketch.shape[1] // 4 * max(policies.threshold, 1)
 
 
 def count(sketch: jax.Array, ids: Routed, chosen: jax.Array, sizes: BlockSizes) -> jax.Array:
@@ -61,7 +69,7 @@ def decay_sketch(
     sketch: jax.Array, books: Bookkeeping, due: jax.Array, policies: Policies, sizes: BlockSizes
 ) -> jax.Array:
     """Halves a segment's counters whenever it has counted `4 * threshold` ids per sketch line."""
-    period = SKETCH_WORDS * sketch.shape[1] // 4 * max(policies.threshold, 1)
+    period = decay_period(sketch, policies)
     if period >= 2**32:
         return sketch
     halvings = jnp.minimum(books[Head.SIGHTINGS] // u32(period), 8)

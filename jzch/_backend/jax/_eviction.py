@@ -29,7 +29,7 @@ from jzch._backend.jax._hash import U64, key_of, keyed_hash, u32
 from jzch._backend.jax._touches import idle, touches
 from jzch._base import _format, _loops
 from jzch._base._contract import Policies, TableArrays
-from jzch._base._format import HELD, PINNED, Head, Policy, Slot
+from jzch._base._format import HELD, MAX_CREDIT, ONE_TOUCH, PINNED, Head, Policy, Slot
 
 _T = TypeVar("_T")
 _TILE = 256
@@ -120,8 +120,23 @@ def _tile(slots: jax.Array, windows: _Windows, number: jax.Array, policies: Poli
     if policies.eviction == Policy.TTL:
         may_go &= idle(stamp, windows.now) >= u32(policies.period)
     count = touches(policies, stamp, score, windows.now)
-    priority = U64(stamp, count) if policies.eviction == Policy.LFU else U64(count, stamp)
+    if policies.eviction == Policy.ADAPTIVE:
+        priority = _adaptive_priority(idle(stamp, windows.now), count)
+    else:
+        priority = U64(stamp, count) if policies.eviction == Policy.LFU else U64(count, stamp)
     return _Tile(row, *lax.optimization_barrier((may_go, priority)))
+
+
+def _adaptive_priority(age: jax.Array, count: jax.Array) -> U64:
+    """Orders rows exactly as `AdaptivePriority` in csrc/common/eviction.h does, ties included.
+
+    The high word holds the quotient's integer part, and the low one its fraction and the credit.
+    """
+    credit = jnp.clip(count // ONE_TOUCH, 1, MAX_CREDIT)
+    quotient = lax.div(age, credit)
+    # Unequal fractions differ by at least 1 / (15 * 16), so 8 bits keep them apart.
+    fraction = lax.div((age - quotient * credit) << 8, credit)
+    return U64(~fraction << 8 | credit, ~quotient)
 
 
 def _for_each_tile(
