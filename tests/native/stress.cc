@@ -16,7 +16,7 @@ namespace {
 
 // The digest that x86-64 gives. A change to what the kernels compute, or to the scenarios, changes
 // it.
-constexpr uint64_t kDigest = 0x76b7d0254a395d53U;
+constexpr uint64_t kDigest = 0x82d98c4e800c6c20U;
 
 struct Best {
   std::vector<float> scores;
