@@ -67,7 +67,7 @@ struct Backend {
     for (uint32_t* words : {call.low, call.high}) Poison(words, size);
     for (int32_t* numbers : {call.table_ids, call.segments, call.inverse}) Poison(numbers, size);
     Poison(call.hashes, 2 * size);
-    Poison(call.sums, size * call.width);
+    Poison(call.sums, int64_t{call.sum_count} * call.width);
     cuda::Merge(XlaStream(), call, Scratch(scratch).bytes());
   }
 
