@@ -157,36 +157,16 @@ def live_quantiles(
 
 def frozen_quantiles(table: FrozenTable, fractions: Mapping[str, float], pooled: bool) -> Figures:
     """Like `live_quantiles`, with norms alone: a frozen table has neither times nor counts."""
-    indices, coding = np.array(selected_indices(table._spec)), table._spec.coding
-    spans = _frozen.spans(table)[:, indices]
+    indices, coding = selected_indices(table._spec), table._spec.coding
 
     def read() -> Iterator[dict[str, Keys]]:
-        for first, block in _record_blocks(table, int(spans.min()), int(spans.max())):
-            for records, own in zip(block, spans, strict=True):
-                starts, ends = np.clip(own - first, 0, len(records)).T
-                for n in np.flatnonzero(starts < ends):
-                    vectors = _records.decode(coding, records[starts[n] : ends[n]])
-                    norms = _norms(vectors.astype(table.dtype, copy=False))
-                    yield {"norm": _norm_keys(0 if pooled else indices[n], norms)}
+        for index, records in _stream.frozen_records(table, indices):
+            norms = _norms(_records.decode(coding, records).astype(table.dtype, copy=False))
+            yield {"norm": _norm_keys(0 if pooled else index, norms)}
 
     groups = 1 if pooled else len(table._spec.names)
-    return _figures(read, {"norm": _as_floats}, fractions, groups, int(np.diff(spans).sum()))
-
-
-def _record_blocks(table: FrozenTable, start: int, end: int) -> Iterator[tuple[int, Words]]:
-    """Yields the same range of records from every shard, with the row at which the range starts."""
-    shards, rows, _ = table.records.shape
-    length = min(
-        rows, max(1, _stream.BLOCK_BYTES // (shards * _stream.row_bytes(table.features, 0)))
-    )
-    for first in range(start, end, length):
-        if not isinstance(table.records, jax.Array):
-            yield first, table.records[:, first : first + length]
-            continue
-        at = min(first, rows - length)  # Blocks of one length share a compiled program.
-        with jax.set_mesh(None), jax.transfer_guard_host_to_device("allow"):
-            block = to_host(jax.lax.dynamic_slice_in_dim(table.records, at, length, axis=1))
-        yield first, block[:, first - at :]
+    size = int(np.diff(_frozen.spans(table)[:, indices]).sum())
+    return _figures(read, {"norm": _as_floats}, fractions, groups, size)
 
 
 def _figures(

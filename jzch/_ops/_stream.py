@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 import jax
@@ -141,33 +141,31 @@ def _gathered(stored: TableAndState, places: Numbers, convert: Convert) -> Rows:
     return rows.pick(shard * indices.shape[1] + rank)
 
 
-def frozen_records(table: FrozenTable, table_index: int) -> Iterator[Words]:
-    """Yields the records of one table of a frozen stack, in blocks on the host.
+def frozen_records(table: FrozenTable, indices: Sequence[int]) -> Iterator[tuple[int, Words]]:
+    """Yields the records of these tables of a frozen stack, in blocks on the host.
 
-    If the table spans several processes, all of them must call this.
+    Each block comes after its table's index. If the table spans several processes, all of them must
+    call this.
     """
-    spans, (shards, rows, words) = _frozen.spans(table)[:, table_index], table.records.shape
-    length = max(1, min(rows, BLOCK_BYTES // row_bytes(table.features, 0)))
-    if _is_cheap_on_host(table.records):
-        for records, (start, end) in zip(_hosts.to_host(table.records), spans, strict=True):
-            yield from (records[at : min(at + length, end)] for at in range(start, end, length))
-        return
-    length = max(1, length // shards)
-    for first in range(0, np.diff(spans).max(), length):
-        places = spans[:, :1] + first + np.arange(length)
-        indices = np.minimum(places, rows - 1).astype(np.int32)
-        with jax.set_mesh(None), jax.transfer_guard_host_to_device("allow"):
-            axes = _mesh.axes_of(table.records)
-            block = _hosts.to_host(_take_records(axes, table.records, indices))
-        yield block.reshape(shards, length, words)[places < spans[:, 1:]]
+    spans, (shards, rows, _) = _frozen.spans(table)[:, indices], table.records.shape
+    length = max(1, min(rows, BLOCK_BYTES // (shards * row_bytes(table.features, 0))))
+    records = _hosts.to_host(table.records) if _is_cheap_on_host(table.records) else table.records
+    for first in range(spans.min(), spans.max(), length):
+        block = _records_from(records, first, length)
+        starts, ends = np.clip(spans - first, 0, length).T
+        for n in np.flatnonzero((starts < ends).any(axis=1)).tolist():
+            by_shard = zip(block, starts[n], ends[n], strict=True)
+            yield indices[n], np.concatenate([own[start:end] for own, start, end in by_shard])
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _take_records(axes: tuple[str, ...], records: jax.Array, places: jax.Array) -> jax.Array:
-    def pick(split: tuple[jax.Array, jax.Array]) -> jax.Array:
-        return jnp.take_along_axis(split[0], split[1][..., None], 1, "promise_in_bounds")
-
-    return _mesh.on_shards(axes, pick, (records, places))
+def _records_from(records: jax.Array | Words, first: int, length: int) -> Words:
+    """Returns the same range of records from every shard, on the host."""
+    if not isinstance(records, jax.Array):
+        return records[:, first : first + length]
+    at = min(first, records.shape[1] - length)  # Blocks of one length share a compiled program.
+    with jax.set_mesh(None), jax.transfer_guard_host_to_device("allow"):
+        block = _hosts.to_host(jax.lax.dynamic_slice_in_dim(records, at, length, axis=1))
+    return block[:, first - at :]
 
 
 def take(stored: TableAndState, places: jax.Array, vectors: bool = True) -> Rows:

@@ -56,8 +56,8 @@ def to_arrow(table: Readable, *, id_dtype: Any = "uint64", tier: Any = None) -> 
     check: Callable[[], object] = functools.partial(_check_not_donated, table)
     if isinstance(table, FrozenTable):
         _frozen.check_intact(table)
-        decoded = functools.partial(frozen_rows, table._spec.coding)
-        blocks: Iterator[Rows] = map(decoded, _stream.frozen_records(table, table_index))
+        found = _stream.frozen_records(table, [table_index])
+        blocks: Iterator[Rows] = (frozen_rows(table._spec.coding, each) for _, each in found)
         notes = Notes.of(table.dtype, layouts[table_index])
         return reader_of(_guarded(blocks, check), table.features, notes, id_dtype=id_dtype)
     heads, stored = _heads.checked_heads(table), TableAndState(arrays_of(table))
