@@ -228,7 +228,7 @@ def _stats(table: Table, heads: _heads.Words, since: Stats | None) -> Stats:
     if since is not None:
         counts = {name: count - int(since[name]) for name, count in counts.items()}
     rate = counts["hits"] / max(counts["hits"] + counts["misses"], 1)
-    rows = table.segments * table._spec.rows
+    rows = table.segments * table._spec.rows_for_ids
     room = {"size": size, "capacity": table.capacity, "load": size / rows}
     return Stats(**room, hit_rate=rate, admitted=counts["inserted"], **counts)
 

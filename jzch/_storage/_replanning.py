@@ -78,7 +78,7 @@ def fits(held: Numbers, spec: Spec, table_index: int) -> bool:
     in its segment, so all of them may still fit.
     """
     table = spec.tables[table_index]
-    stays = len(held) == table.segments and held.max() <= spec.rows - spec.learns
+    stays = len(held) == table.segments and held.max() <= spec.rows_for_ids
     return bool(held.sum() <= table.capacity or stays)
 
 

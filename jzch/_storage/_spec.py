@@ -120,6 +120,11 @@ class Spec:
         return self.tables[0].init._is_learned
 
     @property
+    def rows_for_ids(self) -> int:
+        """The rows of a segment that ids can have, which leaves out a learned vector's."""
+        return self.rows - self.learns
+
+    @property
     def as_stack(self) -> "Spec":
         return self.select(None if len(self.tables) > 1 else 0)
 

@@ -142,7 +142,7 @@ def _filled(
 ) -> Table:
     """Puts the rows into an empty table, which is donated."""
     table_index = table._spec.table_index(CALLER)
-    room = table.segments * table._spec.rows
+    room = table.segments * table._spec.rows_for_ids
     if source.rows is not None and source.rows > room:
         raise _no_room(table, source.rows)
     head = _target.own_heads(table, table_index)[0].tolist()

@@ -165,6 +165,8 @@ def test_a_full_table_holds_its_capacity_and_keeps_the_vector():
     with pytest.warns(jzch.TableFullWarning):
         table = jzch.insert(table, jzch.ids(KEYS[:9]), np.ones((9, WIDTH)))
     assert len(held(table)) == 5
+    with pytest.warns(jzch.TableFullWarning):
+        assert jzch.stats(table).load == 1
     assert (unseen(table) == before).all()
     assert jzch.top_k(table, before[None], 6)[1].present.sum() == 5
 
