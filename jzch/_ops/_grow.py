@@ -72,20 +72,20 @@ def grow(
         >>> jzch.grow(table, opt_state)[0] is table
         True
     """
-    if _checks.real("factor", factor) <= 1:
-        raise ValueError(f"factor must be above 1, but is {factor}.")
+    factor = _checks.real("factor", factor, low=1.001)
     room = _checks.integer("room", room, 0, 2**44)
     budget = None if budget is None else _checks.integer("budget", budget, 0, 2**63)
     training = Training(tree, opt_state, _CALLER)
     contents = training.contents
     shares = {name: _share(value) for name, value in contents.by_name("at", at).items()}
-    held = _held_in(_growable(training, shares, by_name=isinstance(at, Mapping)))
+    stacks = _growable(training, shares, by_name=isinstance(at, Mapping))
+    held = _held_in(stacks)
     full = []
     for name, share in shares.items():
         stack, index = contents.names[name]
         if stack in held:
             size = int(held[stack][index].sum())
-            capacity = wanted = contents.stacks[stack]._spec.tables[index].capacity  # type: ignore[union-attr]
+            capacity = wanted = stacks[stack]._spec.tables[index].capacity
             while size / wanted >= share or size + room > wanted:
                 wanted = math.ceil(wanted * factor)
             if wanted > capacity:
@@ -190,17 +190,21 @@ def _within(budget: int, plan: _Plan, full: list[_Full], least_factor: float) ->
     def is_over(table: _Full, capacity: int) -> bool:
         return plan.bytes({**chosen, table: capacity}) > budget
 
+    least = {table: max(math.ceil(table.capacity * least_factor), table.size) for table in full}
+    # A run may stay at its budget for good, so first try only the smallest step of each stack.
+    smallest = {t.at: t for t in sorted(full, key=lambda t: t.capacity - least[t])}
+    stuck = {at for at, table in smallest.items() if is_over(table, least[table])}
     for table in full:
-        if not is_over(table, table.wanted):
+        if table.at not in stuck and not is_over(table, table.wanted):
             chosen[table] = table.wanted
     for table in (table for table in full if table not in chosen):
-        least = max(math.ceil(table.capacity * least_factor), table.size)
-        if is_over(table, least):
+        if table.at in stuck or is_over(table, least[table]):
             _report(table.name, table.capacity, budget)
             continue
         # Bytes do not always rise with the capacity, but a bisection ends on one that it tried.
-        more = range(least + 1, table.wanted)
-        chosen[table] = least + bisect.bisect(more, False, key=functools.partial(is_over, table))
+        more = range(least[table] + 1, table.wanted)
+        fitting = bisect.bisect(more, False, key=functools.partial(is_over, table))
+        chosen[table] = least[table] + fitting
     return chosen
 
 

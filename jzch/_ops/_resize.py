@@ -20,7 +20,7 @@ from jzch._ops import _ranking, _rehash, _stream
 from jzch._ops._learned import learned_in
 from jzch._storage import _config, _create, _heads, _replanning
 from jzch._storage._placer import placed_as
-from jzch._storage._spec import Spec
+from jzch._storage._spec import Spec, TableSpec
 from jzch._storage._state import initial_state
 from jzch._storage._table import Table, arrays_of, check_table, out_of_box, with_arrays
 from jzch._trees._training import Training
@@ -79,10 +79,11 @@ def resize(
         >>> embed.table("user").capacity, embed.table("item").capacity
         (1000, 100)
     """
+    table = out_of_box(table)
     training = Training(table, opt_state, _CALLER)
     contents = training.contents
     if not isinstance(capacity, Mapping):
-        if isinstance(bare := out_of_box(table), Table) and bare._spec.names[0]:
+        if isinstance(table, Table) and table._spec.names[0]:
             raise _shares_arrays()
         if len(contents.names) > 1:
             raise TypeError(
@@ -170,19 +171,21 @@ def _moved(
     table: Table, state: TableState | None, spec: Spec, names: list[str], evict: bool
 ) -> tuple[Table, TableState | None]:
     old = table._spec
-    if spec.rows == old.rows and all(map(_lies_alike, spec.tables, old.tables)):
+    heads, layouts = _heads.checked_heads(table).copy(), _heads.layouts_of(table.layout)
+    homes = _heads.homes(layouts)
+    excess = [i for i, home in enumerate(homes) if _has_excess(heads[home], old, spec, i)]
+    is_alike = spec.rows == old.rows and all(map(_lies_alike, spec.tables, old.tables))
+    # A lone table with the same rows has shrunk by a few ids at most, and may keep what it holds.
+    if is_alike and (len(homes) == 1 or not excess):
         spec = dataclasses.replace(old, tables=spec.tables, requests=spec.requests)
         return with_arrays(spec, arrays_of(table)), state
 
-    heads, layouts = _heads.checked_heads(table).copy(), _heads.layouts_of(table.layout)
     slots = table.slots
-    for index, home in enumerate(_heads.homes(layouts)):
-        held, capacity = _heads.sizes(heads[home]), spec.tables[index].capacity
-        shrinks = capacity < min(old.tables[index].capacity, held.sum())
-        if shrinks or not _replanning.fits(held, spec, index):
-            if not evict:
-                raise _too_small(names[index], int(held.sum()), capacity)
-            slots = _without_excess(dataclasses.replace(table, slots=slots), heads, home, capacity)
+    for index in excess:
+        home, capacity = homes[index], spec.tables[index].capacity
+        if not evict:
+            raise _too_small(names[index], int(_heads.sizes(heads[home]).sum()), capacity)
+        slots = _without_excess(dataclasses.replace(table, slots=slots), heads, home, capacity)
     # No segment has 0 rows, so every table is moved id by id, which works on any mesh and memory.
     move = _rehash.Move(names, heads, layouts, [0] * len(names), spec)
     sharding = getattr(table.slots, "sharding", None)
@@ -207,8 +210,15 @@ def _moved(
     return new, TableState(rows, placed_as(fresh.links, move.links(links)))
 
 
-def _lies_alike(a: Any, b: Any) -> bool:
-    return bool((a.segments, a.place) == (b.segments, b.place))
+def _has_excess(heads: _heads.Words, old: Spec, new: Spec, index: int) -> bool:
+    """Whether the table with these heads shrinks below its ids, or would have no rows for some."""
+    held = _heads.sizes(heads)
+    shrinks = new.tables[index].capacity < min(old.tables[index].capacity, held.sum())
+    return bool(shrinks) or not _replanning.fits(held, new, index)
+
+
+def _lies_alike(a: TableSpec, b: TableSpec) -> bool:
+    return (a.segments, a.place) == (b.segments, b.place)
 
 
 def _too_small(name: str, size: int, capacity: int) -> ValueError:

@@ -221,7 +221,8 @@ def check_table(table: object, caller: str) -> Table:
     shape = (table._spec.length, table._spec.rows)
     if not fault and table.weights.shape[:2] != shape:
         fault = (
-            f"its segments and rows are {table.weights.shape[:2]}, but its capacity needs {shape}"
+            f"its segments and rows are {table.weights.shape[:2]}, but its capacity needs {shape} "
+            "(after a resize, make any nnx.cached_partial or GraphDef again)"
         )
     if fault:
         raise damaged(caller, fault)

@@ -43,24 +43,24 @@ class Training:
         claims = {
             place: best
             for place, best in self._claims.items()
-            if not name or dotted(name) in dotted(self._path(place))
+            if not name or dotted(name) in dotted(self._paths[place])
         }
         lacks_states = not claims and (self._opt_state is not None or name)
         is_doubtful = lacks_states or not all(claims.values())
         found: dict[int, list[int]] = {}
         for at in stacks:
             scores = {place: best[at][0] for place, best in claims.items() if at in best}
-            found[at] = own = [place for place in scores if scores[place] == max(scores.values())]
+            found[at] = own = [*_highest(scores)]
             if not own and is_doubtful:
                 raise no_state(name or (self.contents.paths[at] and self.names(at)[0]))
             if len({id(self.states[place].links) for place in own}) > 1:
                 raise ValueError(
-                    f"The states {[*map(self._path, own)]} all fit the table "
+                    f"The states {[self._paths[i] for i in own]} all fit the table "
                     f"{self.names(at)[0]!r}. Say which with jzch.resize(..., name=)."
                 )
             if rivals := [other for place in own for other in claims[place] if other != at]:
                 raise ValueError(
-                    f"The state {self._path(own[0])!r} fits both {self.names(at)[0]!r} and "
+                    f"The state {self._paths[own[0]]!r} fits both {self.names(at)[0]!r} and "
                     f"{self.names(rivals[0])[0]!r}. Pass only the tables that it was made from."
                 )
         return found
@@ -75,18 +75,18 @@ class Training:
         live = {at: arrays_of(stack) for at, stack in stacks.items() if isinstance(stack, Table)}
         claims = {}
         for place, linked in self.states.fitting(live).items():
-            scores = {at: self._likeness(place, at) for at in linked}
-            claims[place] = {at: s for at, s in scores.items() if s == max(scores.values())}
+            claims[place] = _highest({at: self._likeness(place, at) for at in linked})
         return claims
 
     def _likeness(self, place: int, at: int) -> tuple[int, int]:
         """Counts the last keys, and then the first keys, that a state shares with a stack."""
-        ours, theirs = self._path(place).split("."), self.contents.paths[at].split(".")
+        ours, theirs = self._paths[place].split("."), self.contents.paths[at].split(".")
         is_beside = self.states.paths[place][0].idx == 0
         return _shared(ours[::-1], theirs[::-1]), is_beside * _shared(ours, theirs)
 
-    def _path(self, place: int) -> str:
-        return name_of(self.states.paths[place][1:])
+    @functools.cached_property
+    def _paths(self) -> dict[int, str]:
+        return {place: name_of(keys[1:]) for place, keys in self.states.paths.items()}
 
     def updated(
         self, stacks: Mapping[int, Table], states: Mapping[int, tuple[TableState, Spec]]
@@ -98,6 +98,11 @@ class Training:
             {place: spec for place, (_, spec) in states.items()},
         )
         return self.contents.updated(tree), self._optimizer.updated(opt_state)
+
+
+def _highest(scores: Mapping[int, Any]) -> dict[int, Any]:
+    best = max(scores.values(), default=None)
+    return {key: score for key, score in scores.items() if score == best}
 
 
 def _shared(a: Sequence[str], b: Sequence[str]) -> int:

@@ -123,6 +123,8 @@ def test_nnx_state_is_resized_and_fits_the_first_graph():
     assert model.embed.table("user").capacity == 100
     twin = contents(trained(configs(400), EARLY + LATE)[0])
     assert_same_bits(contents(run(*nnx.merge(graph, state, copy=True), LATE)[0]), twin)
+    with pytest.raises(TypeError, match="GraphDef again"):
+        run(*nnx.merge(graph, nnx.as_pure(state)), LATE)
     with pytest.raises(TypeError, match="not the pure arrays"):
         jzch.resize(nnx.as_pure(nnx.state(model)), {"user": 400})
 
@@ -193,6 +195,7 @@ def test_on_a_mesh_the_tables_lie_where_their_configs_would_put_them(placement):
         (jzch.optim.per_row(optax.lion(0.1)), {"dtype": "bfloat16"}),
         (OFFLOADED["adagrad"], {"segments": 3}),
         (OPTIMIZERS["adagrad"], {"memory": "host"}),
+        (OPTIMIZERS["adagrad"], {"init": jzch.init.learned()}),
         ({"user": (sgd := OPTIMIZERS["sgd"]), "item": sgd, "tag": jzch.optim.frozen()}, {}),
     ],
 )
@@ -230,6 +233,17 @@ def test_a_full_sibling_keeps_every_id_and_its_state_and_does_not_creep():
     assert (model.embed.table("item").rows, capacities(model)["embed.item"]) == (rows, 10)
 
 
+def test_a_table_shrinks_even_if_its_stack_keeps_its_shape():
+    model, optimizer = trained(configs(100, 3_000))
+    shape = model.embed.table("user").weights.shape
+    with pytest.raises(ValueError, match="or pass evict=True"):
+        jzch.resize(model, {"user": 64}, optimizer)
+    jzch.resize(model, {"user": 64}, optimizer, evict=True)
+    assert model.embed.table("user").weights.shape == shape
+    assert jzch.stats(model)["embed.user"].size == 64
+    assert held(model.embed.table("item")) == set(range(84))
+
+
 def test_equal_tables_are_told_apart_by_their_paths():
     tx, table = OPTIMIZERS["adam"], filled(5)
     params = {"a": table, "b": table, "untrained": filled(5, seed=1)}
@@ -260,7 +274,7 @@ def test_equal_tables_are_told_apart_by_their_paths():
         (lambda m, o: jzch.grow(m, trained(configs(), [])[1]), "no state that belongs to 'embed"),
         (lambda m, o: jzch.grow(o), "needs a jzch.Table"),
         (lambda m, o: jzch.grow(m, o, at=80), "at most 1"),
-        (lambda m, o: jzch.grow(m, o, factor=1), "above 1"),
+        (lambda m, o: jzch.grow(m, o, factor=1), "factor must be"),
         (lambda m, o: jzch.grow(m, o, budget="1GB"), "budget must be a whole number"),
         (lambda m, o: nnx.jit(jzch.grow)(m, o), "outside jit"),
         (lambda m, o: jzch.prune(m, idle={"user": 1, "tag": -1}), "idle"),
@@ -330,6 +344,24 @@ def test_the_fullest_table_gets_the_budget():
     params = {"a": filled(85), "b": filled(95)}
     budget = sum(a.nbytes for a in jax.tree.leaves([filled(0), filled(0, 200)]))
     assert capacities(jzch.grow(params, budget=budget)[0]) == {"a": 100, "b": 200}
+
+
+@pytest.mark.slow
+def test_a_pipeline_carries_its_batch_across_growth():
+    pipeline = jzch.pipeline.semi_sync(
+        lambda params, ids: {"t": jzch.lookup(params["t"], ids)},
+        lambda params, vectors, _: loss_of(vectors, params["b"]),
+        TX,
+    )
+    ends, step = [], jax.jit(pipeline.step)
+    for capacity in (100, 400):
+        params = {"t": jzch.Table.create(capacity, 2), "b": jnp.zeros(())}
+        state, carry = TX.init(params), pipeline.init(params, padded([], SIZE))
+        for keys in EARLY + LATE:
+            params, state = jzch.grow(params, state, room=SIZE, factor=4)
+            params, state, carry, _ = step(params, state, carry, padded(keys, SIZE))
+        ends.append(jzch.items(params["t"]))
+    assert_same_bits(*ends)
 
 
 def test_frozen_and_tiered_tables_are_left_unless_named():
