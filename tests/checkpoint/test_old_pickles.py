@@ -17,7 +17,7 @@ from support.harness import assert_same_bits, without_magic
 from support.public import public
 
 import jzch
-from jzch._base._format import Head
+from jzch._base._format import ONLY_WAITED, Head, Layout
 
 DATA = ROOT / "tests/data"
 FIRST = DATA / "pickles_1.pickle"
@@ -58,6 +58,11 @@ def assert_same(old, new):
         assert (a.shape, a.dtype) == (b.shape, b.dtype), name
         if "heads" in name:  # The second release left this word at zero.
             a, b = (np.delete(np.asarray(x), Head.TICKS_FROM, 1) for x in (a, b))
+        if "layout" in name:  # Those releases marked admission as they marked decay.
+            a, b = np.array(a), np.array(b)
+            for words in a, b:
+                since = words[..., Layout.SINCE]
+                since[since == ONLY_WAITED] *= 2
         if not jax.dtypes.issubdtype(a.dtype, jax.dtypes.prng_key):
             a, b = (np.asarray(x).view(np.float32) if "rows" in name else x for x in (a, b))
             np.testing.assert_allclose(a, b, 1e-5 * (a.dtype == np.float32), err_msg=name)

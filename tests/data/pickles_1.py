@@ -21,6 +21,7 @@ import jzch
 TX = jzch.optim.skip_nonfinite(jzch.optim.partition(jzch.optim.adagrad(0.5)))
 PIPELINE = jzch.pipeline.semi_sync(jzch.lookup, lambda _, vectors, __: vectors.sum(), TX)
 IDS = [3, None, 2**63 + 5]
+LRU = jzch.evict.lru()  # The default when the file was made.
 FUNCTIONS = (
     "accumulate bags check_in_place ids insert items locate lookup lookup_grad prune remove resize "
     "stats value_and_grad optim.adagrad optim.adagradw optim.adam optim.count optim.partition "
@@ -40,7 +41,7 @@ def build():
     table = jzch.Table.create(10, 2, seed=7, eviction=jzch.evict.lfu(9), **options)
     grad = jzch.lookup_grad(table, bags, np.ones((3, 2)))
     table, state = step(table, TX.init(table), grad)
-    configs = {"user": jzch.TableConfig(10, 2, admission=jzch.admit.after(2))}
+    configs = {"user": jzch.TableConfig(10, 2, eviction=LRU, admission=jzch.admit.after(2))}
     features = {"viewer": jzch.Feature("user", "mean")}
     collection = jzch.nnx.EmbedCollection(configs, features, rngs=nnx.Rngs(0))
     trees = {"ids": ids, "bags": bags, "table": table, "state": state}

@@ -21,6 +21,7 @@ import jzch
 
 TX = jzch.optim.skip_nonfinite(jzch.optim.partition(jzch.optim.adagrad(0.5)))
 PIPELINE = jzch.pipeline.semi_sync(jzch.lookup, lambda _, vectors, __: vectors.sum(), TX)
+LRU = jzch.evict.lru()  # The default when the file was made.
 IDS = [3, None, 2**63 + 5]
 
 
@@ -49,15 +50,15 @@ def build():
     table, state = step(table, TX.init(table), grad)
     untouched = jzch.lookup_grad(table, ids, np.ones((3, 2)), touch=False)
     configs = {
-        "user": jzch.TableConfig(4, 2, admission=jzch.admit.after(2), segments=2),
-        "item": jzch.TableConfig(6, 2, admission=jzch.admit.after(2), segments=2),
+        "user": jzch.TableConfig(4, 2, eviction=LRU, admission=jzch.admit.after(2), segments=2),
+        "item": jzch.TableConfig(6, 2, eviction=LRU, admission=jzch.admit.after(2), segments=2),
     }
     features = {"viewer": jzch.Feature("user", "mean"), "target": "item"}
     collection = jzch.nnx.EmbedCollection(configs, features, rngs=nnx.Rngs(0))
-    embed = jzch.nnx.EmbedBag(4, 2, "mean", segments=1, rngs=nnx.Rngs(0))
+    embed = jzch.nnx.EmbedBag(4, 2, "mean", eviction=LRU, segments=1, rngs=nnx.Rngs(0))
     embed.table = table
     frozen = jzch.serving.freeze(embed, "int8")
-    sharded = jzch.linen.Embed(4, 2, sharding=two_devices(), segments=2)
+    sharded = jzch.linen.Embed(4, 2, eviction=LRU, sharding=two_devices(), segments=2)
     with tempfile.TemporaryDirectory() as folder:
         jzch.checkpoint.save(Path(folder, "run"), {"table": table, "state": state})
         described = jzch.checkpoint.describe(Path(folder, "run"))

@@ -24,7 +24,7 @@ SECOND = runpy.run_path(str(Path(__file__).with_name("pickles_2.py")))
 def build():
     batch = jzch.batch({"user": [7, None], "history": [[3, 4], [5]]}, pad_to={"history": 4})
     sharding = SECOND["two_devices"]()
-    config = jzch.TableConfig(4, 2, segments=2, memory="host")
+    config = jzch.TableConfig(4, 2, eviction=SECOND["LRU"], segments=2, memory="host")
     features = {"user": "item", "history": jzch.Feature("item", "mean")}
     tables = {"item": dataclasses.replace(config, placement=range(1, 2), memory="device")}
     planned = jzch.plan(tables, features, batch, sharding)
