@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jzch._base import _checks, _hosts
-from jzch._base._format import LINK_WORDS
+from jzch._base._format import LINK_WORDS, AdmissionKind, Head
 from jzch._ops import _resize
 from jzch._storage import _create, _heads
 from jzch._storage._cache_mark import is_mark
@@ -49,6 +49,9 @@ def grow(
     and in every process. A step compiles again after a table has grown. Frozen and tiered tables
     are left as they are.
 
+    A table with `admit.after(n)` also grows while its sketch is too small for the batches, because
+    it would then never fill. Rows that a TTL has expired count as ids until they are pruned.
+
     Args:
         tree, opt_state: As `table` and `opt_state` in `jzch.resize`. NNX objects change in place.
         at: A table grows once its ids are this share of its capacity. A dict by name, as for
@@ -79,21 +82,23 @@ def grow(
     contents = training.contents
     shares = {name: _share(value) for name, value in contents.by_name("at", at).items()}
     stacks = _growable(training, shares, by_name=isinstance(at, Mapping))
-    held = _held_in(stacks)
+    heads = _heads_of(stacks)
     full = []
     for name, share in shares.items():
         stack, index = contents.names[name]
-        if stack in held:
-            size = int(held[stack][index].sum())
-            capacity = wanted = stacks[stack]._spec.tables[index].capacity
-            while size / wanted >= share or size + room > wanted:
+        if stack in heads:
+            spec, own = stacks[stack]._spec, heads[stack][index]
+            size = int(_heads.sizes(own).sum())
+            least = max(size + room, _capacity_to_admit(spec, own))
+            capacity = wanted = spec.tables[index].capacity
+            while size / wanted >= share or wanted < least:
                 wanted = math.ceil(wanted * factor)
             if wanted > capacity:
                 full.append(_Full(name, stack, index, size, capacity, wanted))
     if not full:
         return tree, opt_state
     full.sort(key=lambda table: (-table.size / table.capacity, table.name))
-    plan = _Plan(training, held)
+    plan = _Plan(training, {at: [*map(_heads.sizes, own)] for at, own in heads.items()})
     chosen = {table: table.wanted for table in full}
     if budget is not None and plan.bytes(chosen) > budget:
         chosen = _within(budget, plan, full, min(factor, _LEAST_FACTOR))
@@ -104,6 +109,14 @@ def _share(value: Any) -> float:
     if not 0 < (share := _checks.real("at", value)) <= 1:
         raise ValueError(f"at must be above 0 and at most 1, but is {value}.")
     return share
+
+
+def _capacity_to_admit(spec: Spec, heads: _heads.Words) -> float:
+    """Returns the capacity whose sketch holds the ids that two average updates have turned away."""
+    if spec.admission is None or spec.admission._kind != AdmissionKind.AFTER:
+        return 0
+    updates = max(int(heads[:, Head.VERSION].max()), 1)
+    return 2 * _heads.counters(heads)["waiting"] / updates / spec.admission._memory
 
 
 def _growable(training: Training, names: Mapping[str, Any], by_name: bool) -> dict[int, Table]:
@@ -124,8 +137,8 @@ def _growable(training: Training, names: Mapping[str, Any], by_name: bool) -> di
     return stacks
 
 
-def _held_in(stacks: Mapping[int, Table]) -> dict[int, list[_heads.Numbers]]:
-    """Returns the ids in each segment of each table, in one transfer. Caches are left out."""
+def _heads_of(stacks: Mapping[int, Table]) -> dict[int, list[_heads.Words]]:
+    """Returns the heads of each table of each stack, in one transfer. Caches are left out."""
 
     def words(stack: Table) -> tuple[Any, Any]:
         heads = stack.heads if _hosts.is_local(stack.heads) else _hosts.to_host(stack.heads)
@@ -140,7 +153,7 @@ def _held_in(stacks: Mapping[int, Table]) -> dict[int, list[_heads.Numbers]]:
         _heads.raise_recorded(heads)
         if not _heads.is_cache(heads):
             homes: Any = [slice(None)] if layout is None else _heads.homes(layout[0])
-            found[at] = [_heads.sizes(heads[home]) for home in homes]
+            found[at] = [heads[home] for home in homes]
     return found
 
 

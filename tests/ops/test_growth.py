@@ -306,6 +306,19 @@ def test_a_table_grows_until_it_is_below_the_mark(size, options, capacity):
     assert (table.capacity, held(table)) == (capacity, set(range(size)))
 
 
+def test_a_table_grows_if_its_sketch_is_too_small_to_admit_any_id():
+    table = jzch.Table.create(16, 2, admission=jzch.admit.after(3, memory=2))
+    tx, ids = OPTIMIZERS["sgd"], jzch.ids(range(1_000))
+    state = tx.init(table)
+    for _ in range(5):
+        grad = jzch.lookup_grad(table, ids, np.ones((1_000, 2)))
+        updates, state = tx.update(grad, state, table)
+        table = optax.apply_updates(table, updates)
+        if not held(table):
+            table, state = jzch.grow(table, state)
+    assert (table.capacity, held(table)) == (1_024, set(range(1_000)))
+
+
 def test_with_nothing_full_it_compiles_nothing_and_transfers_once(monkeypatch, caplog):
     model, optimizer = trained(configs(400))
     tree, transfers, device_get = {"model": model, "table": filled(5)}, [], jax.device_get
