@@ -50,7 +50,7 @@ class Move:
         new stack is a plain one. If the old stack was a cache, all its tables are then rehashed,
         because the store has ids that the cache lacks.
         """
-        self._names, self._spec = names, spec
+        self._names, self._spec, self._from_cache = names, spec, is_cache(heads)
         self.layouts = layouts.copy()
         if spec is not None:
             self.layouts[:, : Layout.STRIDE + 1] = [(m.segments, *m.place) for m in spec.tables]
@@ -137,8 +137,9 @@ class Move:
     def _too_small(self, i: int) -> ValueError:
         assert self._spec is not None
         table_spec, size = self._spec.tables[i], self._sizes[i]
+        saved = "" if self._from_cache else ' To resume a grown run, restore with capacity="saved".'
         return ValueError(
             f"The table {self._names[i]!r} holds {size:,} ids, which do not fit its new capacity "
             f"of {table_spec.capacity:,}. Give it a capacity of at least "
-            f"{max(size, table_spec.capacity + 1):,}."
+            f"{max(size, table_spec.capacity + 1):,}.{saved}"
         )

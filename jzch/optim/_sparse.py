@@ -206,7 +206,8 @@ def _checked_state(node: object, arrays: TableArrays, rule: Rule | PerRow, name:
     if fault:
         raise TypeError(
             f"The optimizer state of {name!r} does not fit that table and {rule.name}: {fault}. "
-            "Make it with this optimizer's init, and keep it out of whole-tree casts."
+            "Make it with this optimizer's init, and keep it out of whole-tree casts. Pass it to "
+            "jzch.grow and jzch.resize together with the table."
         )
     return state
 

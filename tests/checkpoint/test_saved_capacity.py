@@ -71,6 +71,13 @@ def grown(**options):
     return advance(jzch.grow(run, factor=4)[0], range(2, 4))
 
 
+def test_a_restore_into_the_first_capacity_names_the_remedy(tmp_path):
+    table = jzch.insert(jzch.Table.create(400, 2), jzch.ids(range(400)), np.ones((400, 2)))
+    save(tmp_path, {"table": table})
+    with pytest.raises(ValueError, match=r'at least 400\..* capacity="saved"'):
+        restore(tmp_path, {"table": jzch.Table.create(10, 2)})
+
+
 def test_a_manager_passes_it_on(tmp_path):
     run = grown()
     with ocp.CheckpointManager(tmp_path) as manager:
