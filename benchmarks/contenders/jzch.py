@@ -55,7 +55,8 @@ class Contender(Base):
         (capacity,), (numbers,) = tables.capacities, tables.resident
         jax.devices()
         self._idle = resident.now()
-        self._table = jzch.Table.create(capacity, tables.features)
+        # The one peer that evicts does so by LRU, so both keep about the same ids.
+        self._table = jzch.Table.create(capacity, tables.features, eviction=jzch.evict.lru())
         self._assign(numbers)
         if (held := jzch.stats(self._table).size) != len(numbers):
             raise RuntimeError(f"The table holds {held} of {len(numbers)} ids.")

@@ -135,8 +135,8 @@ def test_the_digest_of_a_needed_table_is_checked(tmp_path, monkeypatch):
     Publisher(tmp_path).publish({"m": train(collection("abd"), "abd", 0)})
     read = _tensors.read
 
-    def changed(*args):
-        (file := read(*args)).tensors["0.2.rows"] += 1
+    def changed(*args, **options):
+        (file := read(*args, **options)).tensors["0.2.rows"] += 1
         return file
 
     monkeypatch.setattr(_tensors, "read", changed)
