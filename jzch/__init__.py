@@ -16,6 +16,7 @@ from jzch._inputs._feature_batch import FeatureBatch, batch
 from jzch._inputs._id_inputs import ids
 from jzch._inputs._id_ops import concatenate, isin, where
 from jzch._inputs._ids import Ids
+from jzch._ops._collection import Collection
 from jzch._ops._edit import insert, remove
 from jzch._ops._grow import grow
 from jzch._ops._inspect import Stats, TableFullWarning, items, stats
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Bags",
+    "Collection",
     "Feature",
     "FeatureBatch",
     "Ids",

@@ -9,6 +9,7 @@ import copyreg
 import dataclasses
 import enum
 import importlib
+import itertools
 import operator
 import sys
 from collections.abc import Callable
@@ -65,6 +66,7 @@ _PUBLIC_CLASSES = (
     _policies.Eviction,
     _policies.Init,
 )
+_COLLECTION_FIELDS = ("_configs", "_features", "_devices", "_specs", "_homes", "_sharding")
 _CONSTRUCTORS: dict[str, Callable[..., Any]] = {}
 
 
@@ -140,8 +142,8 @@ def publish(module: str) -> None:
     _moved.add_old_names()
 
 
-def _collection_fields(plan: Collection) -> tuple[Any, ...]:
-    return plan._configs, plan._features, plan._devices, plan.specs, plan._homes
+def _collection_fields(collection: Collection) -> tuple[Any, ...]:
+    return operator.attrgetter(*_COLLECTION_FIELDS)(collection)
 
 
 def _collection(*fields: Any) -> Collection:
@@ -149,9 +151,9 @@ def _collection(*fields: Any) -> Collection:
 
     It is not planned again, since another version of jzch might place its tables elsewhere.
     """
-    plan = object.__new__(Collection)
-    plan._configs, plan._features, plan._devices, plan.specs, plan._homes = fields
-    return plan
+    collection = object.__new__(Collection)
+    vars(collection).update(itertools.zip_longest(_COLLECTION_FIELDS, fields))
+    return collection
 
 
 def _gradient_fields(grad: SparseGrad) -> tuple[Any, ...]:

@@ -20,7 +20,6 @@ from jzch._inputs._feature_batch import FeatureBatch
 from jzch._inputs._ids import Ids
 from jzch._ops import _lookup
 from jzch._ops._collection import Collection
-from jzch._ops._summary import summary
 from jzch._storage import _config, _placement
 from jzch._storage._config import Feature, TableConfig
 from jzch._storage._frozen import FrozenTable
@@ -145,8 +144,11 @@ class _Declared(collections.UserDict[str, Any]):
 class EmbedCollection(nn.Module):
     """Named tables that map a dict of features to a dict of vectors.
 
+    Its parameters are those of a `jzch.Collection`.
+
     Args:
-        tables, features, dtype, sharding, devices_per_host: As in `jzch.nnx.EmbedCollection`.
+        tables, features, sharding, devices_per_host: As in `jzch.Collection`.
+        dtype: The dtype of the outputs. By default each output has the dtype of its table.
 
     Examples:
         >>> tables = {"item": jzch.TableConfig(100, 2)}
@@ -175,15 +177,19 @@ class EmbedCollection(nn.Module):
         super().__post_init__()
 
     @nn.nowrap
-    def _plan(self) -> Collection:
-        return Collection(self.tables, self.features, self.sharding, self.devices_per_host)
+    def _collection(self) -> Collection:
+        return Collection(
+            self.tables,
+            self.features,
+            sharding=self.sharding,
+            devices_per_host=self.devices_per_host,
+        )
 
     def setup(self) -> None:
-        plan = self._plan()
-        create = functools.partial(plan.create, sharding=self.sharding)
-        widths = {key: self.tables[spec.names[0]].features for key, spec in plan.specs.items()}
+        collection = self._collection()
+        widths = {k: self.tables[spec.names[0]].features for k, spec in collection._specs.items()}
         self.stacks = {
-            key: _param(self, key, functools.partial(create, key), width, self.sharding)
+            key: _param(self, key, functools.partial(collection._create, key), width, self.sharding)
             for key, width in widths.items()
         }
 
@@ -203,7 +209,8 @@ class EmbedCollection(nn.Module):
             concatenate: Return one array, [examples, sum of widths], with the given features in the
                 order in which they were declared.
         """
-        found = self._plan().lookup(self.stacks, inputs, unseen, self.dtype, touch, concatenate)
+        options: dict[str, Any] = {"unseen": unseen, "touch": touch, "concatenate": concatenate}
+        found = self._collection().lookup(self.stacks, inputs, dtype=self.dtype, **options)
         if concatenate and len(inputs.keys()) > 1:
             self._check_order()
         return found
@@ -227,24 +234,15 @@ class EmbedCollection(nn.Module):
     @nn.nowrap
     def table(self, params: Mapping[str, Any], name: str) -> Table:
         """Returns the table `name` from this module's `params`, for `jzch.stats` and the like."""
-        plan = self._plan()
-        return plan.view(params[plan.stack_of(name)], name)
+        return self._collection().table(params, name)
 
     @nn.nowrap
     def with_table(self, params: Mapping[str, Any], name: str, table: Table) -> dict[str, Any]:
         """Returns `params` with the table called `name` replaced by `table`.
 
-        `table` must derive from `self.table(params, name)`, through `jzch.insert` or a similar
-        function. The other tables stay as they are in `params`. See
-        `jzch.nnx.EmbedCollection.set_table`.
+        See `jzch.Collection.with_table`.
         """
-        plan = self._plan()
-        key = plan.stack_of(name)
-        stack, old = plan.restack(params[key], name, table), params[key]
-        return {
-            **params,
-            key: old.replace_boxed(stack) if isinstance(old, nn.Partitioned) else stack,
-        }
+        return self._collection().with_table(params, name, table)
 
     @nn.nowrap
     def summary(self, batch: FeatureBatch | Mapping[str, Ids | Bags] | None = None) -> str:
@@ -253,10 +251,9 @@ class EmbedCollection(nn.Module):
         The capacities are those of `tables`, even if the parameters have been resized since.
 
         Args:
-            batch: An example batch, as for `jzch.plan`. The summary needs it to show ids, traffic
-                and how each feature is exchanged, unless the tables came from `jzch.plan`.
+            batch: As in `jzch.Collection.summary`.
         """
-        return summary(self._plan(), batch, self.dtype)
+        return self._collection().summary(batch, dtype=self.dtype)
 
 
 def _param(

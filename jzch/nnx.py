@@ -22,7 +22,6 @@ from jzch._inputs._ids import Ids
 from jzch._ops import _lookup
 from jzch._ops._collection import Collection
 from jzch._ops._sparse_grad import is_sparse_grad
-from jzch._ops._summary import summary
 from jzch._storage import _config, _table, _version_stamps
 from jzch._storage._cache_mark import is_mark
 from jzch._storage._config import Feature, TableConfig
@@ -266,17 +265,11 @@ class EmbedBag(Embed):
 class EmbedCollection(nnx.Module):
     """Named tables that map a dict of features to a dict of vectors.
 
-    Under `jit` on one device, one kernel call looks up all the features, and one updates them. On
-    a mesh, the tables of one width are stacked, and share an exchange.
+    It holds a `jzch.Collection` and its parameters.
 
     Args:
-        tables: A `jzch.TableConfig` for each name.
-        features: A `jzch.Feature`, or just a table's name, for each input. By default each table
-            has one feature of its own name.
+        tables, features, sharding, devices_per_host: As in `jzch.Collection`.
         dtype: The dtype of the outputs. By default each output has the dtype of its table.
-        sharding: As in `jzch.Table.create`.
-        devices_per_host: How many devices count as one host in table-row-wise placement. The
-            default is the number of devices of one process.
         rngs: Its `params` stream seeds the tables.
 
     Examples:
@@ -301,11 +294,15 @@ class EmbedCollection(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         self.dtype = dtype
-        self._plan = plan = Collection(tables, features, sharding, devices_per_host)
-        seed = rngs.params()
-        self.stacks = nnx.Dict(
-            {key: _Arrays(plan.create(key, seed, sharding)) for key in plan.specs}
+        collection = Collection(
+            tables, features, sharding=sharding, devices_per_host=devices_per_host
         )
+        self._plan = collection._without_mesh()  # Pickles and served files have this name.
+        stacks = collection.init(rngs.params())
+        self.stacks = nnx.Dict({key: _Arrays(stack) for key, stack in stacks.items()})
+
+    def _params(self) -> dict[str, Readable]:
+        return {key: arrays.get() for key, arrays in self.stacks.items()}
 
     def __call__(
         self,
@@ -323,38 +320,31 @@ class EmbedCollection(nnx.Module):
             concatenate: Return one array, [examples, sum of widths], with the given features in the
                 order in which they were declared.
         """
-        stacks = {key: arrays.get() for key, arrays in self.stacks.items()}
-        return self._plan.lookup(stacks, inputs, unseen, self.dtype, touch, concatenate)
+        options: dict[str, Any] = {"unseen": unseen, "touch": touch, "concatenate": concatenate}
+        return self._plan.lookup(self._params(), inputs, dtype=self.dtype, **options)
 
     def table(self, name: str) -> Table:
         """Returns the table `name`, for `jzch.stats` and the like. It shares its stack's arrays."""
-        return self._plan.view(self.stacks[self._plan.stack_of(name)].hand_out(), name)
+        key = self._plan._stack_of(name)
+        return self._plan.table({key: self.stacks[key].hand_out()}, name)
 
     def set_table(self, name: str, table: Table) -> None:
-        """Replaces the table called `name` with `table`.
+        """Replaces the table called `name` with `table`, as `jzch.Collection.with_table` does.
 
         `table` must derive from `self.table(name)`, through `jzch.insert` or a similar function.
-        The other tables stay as they are, even if they have changed since `table` was taken. The
-        optimizer's state stays valid: an id keeps its state if it is still in the same row, and
-        otherwise starts from zero. A tiered table must be set again before the next `fetch`.
-
-        In a `jit` that donates the module, this works in place if each table is taken, changed by
-        `jzch.insert`, `jzch.remove` or `jzch.prune`, and set before the next is taken. Otherwise it
-        copies the stack.
         """
-        arrays = self.stacks[self._plan.stack_of(name)]
-        table = arrays.unshared(_table.check_table(table, "EmbedCollection"), 3)
-        arrays.keep(self._plan.restack(arrays.get(), name, table))
+        key = self._plan._stack_of(name)
+        arrays = self.stacks[key]
+        table = arrays.unshared(_table.check_table(table, "A collection"), 3)
+        arrays.keep(self._plan.with_table({key: arrays.get()}, name, table)[key])
 
     def summary(self, batch: FeatureBatch | Mapping[str, Ids | Bags] | None = None) -> str:
         """Returns text with each table's shards, and each device's bytes, ids and traffic.
 
         Args:
-            batch: An example batch, as for `jzch.plan`. The summary needs it to show ids, traffic
-                and how each feature is exchanged, unless the tables came from `jzch.plan`.
+            batch: As in `jzch.Collection.summary`.
         """
-        stacks = {key: arrays.get() for key, arrays in self.stacks.items()}
-        return summary(self._plan.sized_like(stacks), batch, self.dtype)
+        return self._plan.summary(batch, params=self._params(), dtype=self.dtype)
 
 
 def value_and_grad(

@@ -19,7 +19,8 @@ from jzch._storage._spec import Spec
 def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
     """Like `jax.value_and_grad`, for a first argument that holds tables.
 
-    The gradient has the structure of that argument, with a `SparseGrad` where each Table stood.
+    The gradient has the structure of that argument, with a `SparseGrad` where each Table stood,
+    and None for a leaf that is no parameter, such as a function or an Equinox layer's dropout rate.
     Lookups may be inside `jit`, `remat`, `scan`, `vmap` and `cond`. A table gets no gradient if the
     loss reaches it other than through the first argument, or through `jax.lax.stop_gradient`. The
     loss is traced, so Python control flow cannot depend on the parameters' values.
@@ -85,7 +86,7 @@ def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callab
             if sites and len(parts) == len(sites):
                 _hints.note_received(grad, records[sites[0][0]].received, table.slots)
             grads[i] = summed_over_replicas(grad, table.weights)
-        grads = traced.flat.tree.unflatten(grads[i] for i in range(len(grads)))
+        grads = traced.flat.tree.unflatten(map(grads.get, range(len(traced.flat.nodes))))
         return ((loss, aux) if has_aux else loss), grads
 
     return differentiated
@@ -116,17 +117,18 @@ class Traced:
     """A function of parameters, traced once and rewritten by `_probes`.
 
     Attributes:
-        tables, dense: The tables' arrays and the other parameters, by their position in `flat`.
+        tables, dense: The tables' arrays and the dense parameters, by their position in `flat`.
+            Any other leaf reaches the function as it is.
     """
 
     def __init__(self, function: Callable[[Any], Any], params: Any, caller: str) -> None:
         self.flat = flat = _trees.flatten(params)
         self.tables = {i: _trees.unpack(flat.nodes[i], caller).arrays for i in flat.tables}
-        self.dense = {i: node for i, node in enumerate(flat.nodes) if i not in self.tables}
+        self.dense = {i: flat.nodes[i] for i in _trees.dense_positions(flat)}
 
         def flat_function(arrays: dict[int, Any], dense: dict[int, Any]) -> list[jax.Array]:
             nodes = dense | {i: _trees.like(flat.nodes[i], each) for i, each in arrays.items()}
-            out = function(flat.tree.unflatten(nodes[i] for i in range(len(nodes))))
+            out = function(flat.tree.unflatten(nodes.get(*pair) for pair in enumerate(flat.nodes)))
             leaves, self._tree = jax.tree.flatten(out)
             # Whatever is not a JAX array, such as a string in aux, bypasses the tracing.
             self._others = [None if isinstance(leaf, jax.Array) else leaf for leaf in leaves]

@@ -4,7 +4,6 @@ import collections
 import copy
 import dataclasses
 import hashlib
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,29 +15,53 @@ from jzch._base import _checks
 from jzch._inputs import _batch
 from jzch._inputs._bags import Bags
 from jzch._inputs._feature_batch import FeatureBatch, features_of
-from jzch._ops import _lookup, _restack
+from jzch._inputs._ids import Ids
+from jzch._ops import _lookup, _restack, _summary, _workload
 from jzch._ops._queries import Query
-from jzch._sharding._costs import Stack
-from jzch._sharding._slots import is_sequence
 from jzch._storage import _create, _edits, _placement, _replanning, _table
-from jzch._storage._config import Feature, FeatureShape, TableConfig, with_record
+from jzch._storage._config import Feature, FeatureShape, TableConfig
 from jzch._storage._readable import check_readable, selecting
 from jzch._storage._spec import Spec
 from jzch._storage._table import Table
 
 
+@jax.tree_util.register_static
 class Collection:
-    """The logic that the NNX and Linen `EmbedCollection` share.
+    """Named tables that map a batch of features to vectors, for plain JAX and Equinox.
 
-    It holds settings, and no arrays.
+    It holds settings and no arrays: `init` makes the parameters, and the other methods take them.
+    It is a pytree with no leaves, so it may be an argument of `jit`, or a field of a model.
+
+    Under `jit` on one device, one kernel call looks up all the features, and one updates them. On
+    a mesh, the tables of one width are stacked, and share an exchange.
+
+    Args:
+        tables: A `jzch.TableConfig` for each name.
+        features: A `jzch.Feature`, or just a table's name, for each input. By default each table
+            has one feature of its own name.
+        sharding: As in `jzch.Table.create`.
+        devices_per_host: How many devices count as one host in table-row-wise placement. The
+            default is the number of devices of one process.
+
+    Examples:
+        >>> tables = {"item": jzch.TableConfig(100, 2)}
+        >>> features = {"target": "item", "history": jzch.Feature("item", "mean")}
+        >>> embed = jzch.Collection(tables, features)
+        >>> params = embed.init(0)
+        >>> table = jzch.insert(embed.table(params, "item"), jzch.ids([7, 8]), [[1, 2], [3, 4]])
+        >>> params = embed.with_table(params, "item", table)
+        >>> vectors = embed.lookup(params, jzch.batch({"target": [8], "history": [[7, 8]]}))
+        >>> print(vectors["target"], vectors["history"])
+        [[3. 4.]] [[2. 3.]]
     """
 
     def __init__(
         self,
         tables: Mapping[str, TableConfig],
-        features: Mapping[str, Feature | str] | None,
-        sharding: NamedSharding | None,
-        devices_per_host: int | None,
+        features: Mapping[str, Feature | str] | None = None,
+        *,
+        sharding: NamedSharding | None = None,
+        devices_per_host: int | None = None,
     ) -> None:
         self._configs = checked_tables(tables)
         self._features = _checked_features(features, tables)
@@ -48,7 +71,7 @@ class Collection:
             settings = (config.dtype, config.memory, config.eviction, config.admission)
             groups[config.features, settings, config.init._is_learned, config.stack][name] = config
         inputs = tuple((name, feature.table) for name, feature in self._features.items())
-        self.specs: dict[str, Spec] = {
+        self._specs: dict[str, Spec] = {
             _stack_name(group): dataclasses.replace(
                 _placement.plan(group, self._devices),
                 inputs=inputs,
@@ -59,72 +82,45 @@ class Collection:
         }
         self._homes = {
             table.name: (stack, i)
-            for stack, spec in self.specs.items()
+            for stack, spec in self._specs.items()
             for i, table in enumerate(spec.tables)
         }
+        self._sharding = sharding
 
-    def create(self, stack: str, seed: Any, sharding: NamedSharding | None) -> Table:
-        spec = self.specs[stack]
-        config = self._configs[spec.tables[0].name]
-        return _table.with_arrays(
-            spec, _create.empty(spec, config.features, config.dtype, seed, sharding)
-        )
+    def init(self, seed: int | jax.Array = 0) -> dict[str, Table]:
+        """Returns the parameters: a dict of empty stacks, each a `Table` that holds several tables.
 
-    def stack_of(self, name: str) -> str:
-        if name not in self._homes:
-            raise KeyError(f"There is no table {name!r}. The tables are {list(self._configs)}.")
-        return self._homes[name][0]
-
-    def view(self, stack: Any, name: str) -> Any:
-        """Returns the named table as a view of its stack's arrays, live or frozen."""
-        table = selecting(check_readable(stack, "EmbedCollection"), self._homes[name][1])
-        return _edits.taken(table) if isinstance(table, Table) else table
-
-    def restack(self, stack: Any, name: str, table: Table) -> Table:
-        """Returns the stack with its table of this name replaced by `table`."""
-        table = _table.check_table(table, "EmbedCollection")
-        stack = _table.out_of_box(stack)
-        # The stack may have been resized, so its own Spec counts, and not the planned one.
-        spec = stack._spec if isinstance(stack, Table) else self.specs[self.stack_of(name)]
-        # A table from a pickle may lack `confined`, so that field is not compared.
-        own = dataclasses.replace(table._spec, confined=spec.confined)
-        if own != spec.select(self._homes[name][1]):
-            raise ValueError(
-                f"The table for {name!r} must derive from this collection's own, as it is since "
-                "any jzch.resize or jzch.grow."
-            )
-        arrays = _restack.restacked(stack, table, name)
-        return _table.marked_like(table, _table.with_arrays(spec.as_stack, arrays))
-
-    def sized_like(self, stacks: Mapping[str, Any]) -> "Collection":
-        """Returns a copy whose tables have the sizes of these stacks, which may have grown."""
-        sized = copy.copy(self)
-        sized._configs = dict(self._configs)
-        for key, stack in stacks.items():
-            if isinstance(stack, Table) and stack._spec != self.specs[key]:
-                for table in stack._spec.tables:
-                    old = self._configs[table.name]
-                    new = dataclasses.replace(old, capacity=table.capacity, segments=table.segments)
-                    sized._configs[table.name] = (
-                        with_record(new, old._record) if old._record else new
-                    )
-        return sized
+        Args:
+            seed: An int or a JAX random key. It fixes the initial vectors and the hash.
+        """
+        return {stack: self._create(stack, seed) for stack in self._specs}
 
     def lookup(
         self,
-        stacks: Mapping[str, Any],
-        inputs: Any,
-        unseen: str,
-        dtype: DTypeLike | None,
-        touch: bool,
-        concatenate: bool,
+        params: Mapping[str, Any],
+        batch: FeatureBatch | Mapping[str, Ids | Bags],
+        *,
+        unseen: str = "init",
+        dtype: DTypeLike | None = None,
+        touch: bool = True,
+        concatenate: bool = False,
     ) -> Any:
+        """Returns a dict with each given feature's vectors, shaped as by `jzch.lookup`.
+
+        Args:
+            params: The result of `init`, since trained, restored or frozen.
+            batch: A `jzch.batch`, or a dict of `Ids` or `Bags`, with any of the features.
+            unseen, dtype, touch: As in `jzch.lookup`.
+            concatenate: Return one array, [examples, sum of widths], with the given features in the
+                order in which they were declared.
+        """
         _checks.flag("concatenate", concatenate)
+        inputs: Any = batch
         intact = packed = None
-        if isinstance(inputs, FeatureBatch):
-            packed, (inputs, intact) = inputs, self._unpacked(inputs)
+        if isinstance(batch, FeatureBatch):
+            packed, (inputs, intact) = batch, self._unpacked(batch)
         asked = self._queries(inputs, intact)
-        tables = [check_readable(stacks[stack], "EmbedCollection") for stack in asked]
+        tables = [check_readable(self._stack(params, stack), "A collection") for stack in asked]
         if concatenate:
             _check_shapes(collections.ChainMap(*asked.values()))
         # The kernel lays the outputs out in this order, so concatenating them in it costs no copy.
@@ -135,9 +131,99 @@ class Collection:
         )
         return found if concatenate else {name: found[name] for name in inputs}
 
+    def table(self, params: Mapping[str, Any], name: str) -> Table:
+        """Returns the table `name` of `params`, for `jzch.stats` and the like.
+
+        It shares its stack's arrays.
+        """
+        stack = check_readable(self._stack(params, self._stack_of(name)), "A collection")
+        table: Any = selecting(stack, self._homes[name][1])
+        return _edits.taken(table) if isinstance(table, Table) else table
+
+    def with_table(self, params: Mapping[str, Any], name: str, table: Table) -> dict[str, Any]:
+        """Returns `params` with the table called `name` replaced by `table`.
+
+        `table` must derive from `self.table(params, name)`, through `jzch.insert` or a similar
+        function. The other tables stay as they are in `params`, even if they have changed since
+        `table` was taken. The optimizer's state stays valid: an id keeps its state if it is still
+        in the same row, and otherwise starts from zero. A tiered table must be put back before the
+        next `fetch`.
+
+        In a `jit` that donates `params`, this works in place if each table is taken, changed by
+        `jzch.insert`, `jzch.remove` or `jzch.prune`, and put back before the next is taken.
+        Otherwise it copies the stack.
+        """
+        table = _table.check_table(table, "A collection")
+        key = self._stack_of(name)
+        boxed = self._stack(params, key)
+        stack = _table.out_of_box(boxed)
+        # The stack may have been resized, so its own Spec counts, and not the planned one.
+        spec = stack._spec if isinstance(stack, Table) else self._specs[key]
+        # A table from a pickle may lack `confined`, so that field is not compared.
+        own = dataclasses.replace(table._spec, confined=spec.confined)
+        if own != spec.select(self._homes[name][1]):
+            raise ValueError(
+                f"The table for {name!r} must derive from this collection's own, as it is since "
+                "any jzch.resize or jzch.grow."
+            )
+        arrays = _restack.restacked(stack, table, name)
+        new = _table.marked_like(table, _table.with_arrays(spec.as_stack, arrays))
+        return {**params, key: new if boxed is stack else boxed.replace_boxed(new)}
+
+    def summary(
+        self,
+        batch: FeatureBatch | Mapping[str, Ids | Bags] | None = None,
+        *,
+        params: Mapping[str, Any] | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> str:
+        """Returns text with each table's shards, and each device's bytes, ids and traffic.
+
+        Args:
+            batch: An example batch, as for `jzch.plan`. The summary needs it to show ids, traffic
+                and how each feature is exchanged, unless the tables came from `jzch.plan`.
+            params: If given, the capacities are those of these parameters, which may have grown.
+            dtype: The dtype of the lookups.
+        """
+        configs = dict(self._configs)
+        for key, spec in self._specs.items() if params is not None else ():
+            stack = _table.out_of_box(self._stack(params, key))
+            if isinstance(stack, Table) and stack._spec != spec:
+                configs |= _workload.resized(self._configs, stack._spec)
+        planned = _workload.planned_shapes(configs, self._features)
+        shapes = planned if batch is None else self._shapes_in(batch)
+        stacks = _workload.stacks(configs, self._specs.values(), shapes or {}, dtype)
+        return _summary.summary(stacks, self._devices, with_ids=shapes is not None)
+
+    def _create(self, stack: str, seed: Any) -> Table:
+        spec = self._specs[stack]
+        config = self._configs[spec.tables[0].name]
+        arrays = _create.empty(spec, config.features, config.dtype, seed, self._sharding)
+        return _table.with_arrays(spec, arrays)
+
+    def _without_mesh(self) -> "Collection":
+        """Returns a copy for a holder that has made its stacks, and may be pickled or moved."""
+        collection = copy.copy(self)
+        collection._sharding = None
+        return collection
+
+    def _stack_of(self, name: str) -> str:
+        if name not in self._homes:
+            raise KeyError(f"There is no table {name!r}. The tables are {list(self._configs)}.")
+        return self._homes[name][0]
+
+    def _stack(self, params: Any, key: str) -> Any:
+        if isinstance(params, Mapping) and key in params:
+            return params[key]
+        given = f"has {list(params)}" if isinstance(params, Mapping) else f"is {params!r:.80}"
+        raise ValueError(
+            f"`params` must be the dict that this collection's init gave, which has the tables "
+            f"{list(self._specs[key].names)} under the key {key!r}, but it {given}."
+        )
+
     def _unpacked(self, batch: FeatureBatch) -> tuple[dict[str, Any], Any]:
         pooled = {name for name, feature in self._features.items() if feature.combiner}
-        return features_of(batch, pooled, "EmbedCollection")
+        return features_of(batch, pooled, "A collection")
 
     def _queries(self, inputs: Any, intact: Any) -> dict[str, dict[str, Query]]:
         """Checks the inputs, and returns their queries by stack and then by feature name."""
@@ -156,51 +242,25 @@ class Collection:
 
     def _refusal(self, given: object) -> ValueError:
         return ValueError(
-            f"EmbedCollection takes a dict with keys among {list(self._features)}, or a "
+            f"A collection takes a dict with keys among {list(self._features)}, or a "
             f"jzch.batch of such columns, but got {given}."
         )
 
-    @property
-    def devices(self) -> _placement.Devices:
-        return self._devices
-
-    def shapes_in(self, batch: Any) -> dict[str, FeatureShape]:
+    def _shapes_in(self, batch: Any) -> dict[str, FeatureShape]:
         """Returns the shape of each feature of a batch, whose leaves may be abstract."""
         if isinstance(batch, FeatureBatch):
             batch = jax.eval_shape(lambda packed: self._unpacked(packed)[0], batch)
-        asked = self._queries(batch, None)
-        queries = collections.ChainMap(*asked.values())
-        return {name: _shape(self._features[name].table, queries[name]) for name in sorted(queries)}
-
-    def planned_shapes(self) -> dict[str, FeatureShape] | None:
-        """Returns the feature shapes that `jzch.plan` recorded in the tables' configs.
-
-        The result is None unless every table came from `jzch.plan`, and every recorded feature is
-        one of this collection's.
-        """
-        records = [config._record for config in self._configs.values() if config._record]
-        shapes = dict(sorted(pair for record in records for pair in record.features))
-        inputs = {(name, feature.table) for name, feature in self._features.items()}
-        fits = all((name, shape.table) in inputs for name, shape in shapes.items())
-        return shapes if fits and len(records) == len(self._configs) else None
-
-    def stacks(self, shapes: Mapping[str, FeatureShape], dtype: DTypeLike | None) -> list[Stack]:
-        """Describes the stacks for the cost model, without empty features, which send nothing."""
-        _checks.output_dtype(dtype)
-        shapes = {name: shape for name, shape in shapes.items() if shape.bags and shape.entries}
-        stacks = []
-        for spec in self.specs.values():
-            tables = {name: self._configs[name] for name in spec.names}
-            own = {name: shape for name, shape in shapes.items() if shape.table in tables}
-            stacks.append(
-                Stack(tables, own, tables[spec.names[0]].dtype if dtype is None else dtype)
-            )
-        return stacks
+        queries = collections.ChainMap(*self._queries(batch, None).values())
+        return {
+            name: _workload.shape_of(self._features[name].table, queries[name])
+            for name in sorted(queries)
+        }
 
     def _key(self) -> Any:
-        return tuple(self._configs.items()), tuple(self._features.items()), self._devices
+        configs, features = tuple(self._configs.items()), tuple(self._features.items())
+        return configs, features, self._devices, self._sharding
 
-    # NNX compares a module's static attributes to decide whether a compiled step still fits.
+    # JAX and NNX compare static values to decide whether a compiled step still fits.
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Collection) and self._key() == other._key()
 
@@ -209,14 +269,6 @@ class Collection:
 
     def __repr__(self) -> str:
         return f"Collection(tables={list(self._configs)}, features={list(self._features)})"
-
-
-def _shape(table: str, query: Query) -> FeatureShape:
-    ids, results = query.ids, _batch.result_shape(query.ids, query.combiner)
-    bags, entries = math.prod(results), math.prod(_batch.entries(ids).shape)
-    weighted = isinstance(ids, Bags) and ids.weights is not None
-    sequence = is_sequence(results, entries)
-    return FeatureShape(table, bags, entries, isinstance(ids, Bags), weighted, sequence)
 
 
 def _check_shapes(queries: Mapping[str, Query]) -> None:

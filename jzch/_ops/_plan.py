@@ -12,6 +12,7 @@ from jzch._base import _checks
 from jzch._inputs._bags import Bags
 from jzch._inputs._feature_batch import FeatureBatch
 from jzch._inputs._ids import Ids
+from jzch._ops import _workload
 from jzch._ops._collection import Collection, checked_tables
 from jzch._sharding import _costs, _planner
 from jzch._storage._config import Feature, PlanRecord, TableConfig, with_record
@@ -27,7 +28,7 @@ def plan(
     dtype: DTypeLike | None = None,
     memory: int | None = None,
 ) -> dict[str, TableConfig]:
-    """Chooses the shards of each table of an `EmbedCollection`.
+    """Chooses the shards of each table of a collection.
 
     The planner evens out memory and ids among the devices and hosts, splits tables that are too
     large or too busy, and keeps traffic low. A table with no more shards than a host has devices
@@ -67,10 +68,13 @@ def plan(
     """
     movable = {name for name, config in checked_tables(tables).items() if _is_movable(config)}
     row_wise = {name: dataclasses.replace(tables[name], placement="row_wise") for name in movable}
-    collection = Collection({**tables, **row_wise}, features, sharding, devices_per_host)
-    shapes, devices = collection.shapes_in(batch), collection.devices
+    collection = Collection(
+        {**tables, **row_wise}, features, sharding=sharding, devices_per_host=devices_per_host
+    )
+    shapes, devices = collection._shapes_in(batch), collection._devices
     limit = _limit_of(sharding) if memory is None else _checks.integer("memory", memory, 1, 2**63)
-    stacks = _planner.best_stacks(collection.stacks(shapes, dtype), devices, movable, limit)
+    stacks = _workload.stacks(collection._configs, collection._specs.values(), shapes, dtype)
+    stacks = _planner.best_stacks(stacks, devices, movable, limit)
     needed = sum(_costs.stack_cost(stack, devices).allocated for stack in stacks)
     if limit is not None and needed > limit:
         advice = "" if len(movable) == len(tables) else " Or leave every placement to jzch.plan."

@@ -2,29 +2,25 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
-from jax.typing import DTypeLike
 
-from jzch._ops._collection import Collection
 from jzch._sharding._costs import Cost, Stack, stack_cost
+from jzch._storage._placement import Devices
 
 Row = tuple[str, ...]
 
 
-def summary(collection: Collection, batch: Any, dtype: DTypeLike | None) -> str:
-    shapes = collection.planned_shapes() if batch is None else collection.shapes_in(batch)
-    stacks = collection.stacks(shapes or {}, dtype)
-    costs = [stack_cost(stack, collection.devices) for stack in stacks]
+def summary(stacks: Sequence[Stack], devices: Devices, with_ids: bool) -> str:
+    costs = [stack_cost(stack, devices) for stack in stacks]
     allocated = sum(cost.allocated for cost in costs)
     memory = f"Each device allocates {allocated:,} bytes, and optimizer state."
     tables = _aligned([*_tables(stacks, costs)])
-    shards = _aligned([*_shards(costs, with_ids=shapes is not None)])
-    if shapes is None:
+    shards = _aligned([*_shards(costs, with_ids)])
+    if not with_ids:
         advice = "For ids and traffic, pass an example of the whole batch, as in summary(batch)."
         return "\n\n".join([tables, shards, f"{memory}\n{advice}"])
-    on_mesh = collection.devices.shards * collection.devices.replicas > 1
+    on_mesh = devices.shards * devices.replicas > 1
     features = _aligned([*_features(stacks, costs, on_mesh)])
     return "\n\n".join([tables, features, shards, "\n".join([memory, *_step(costs)])])
 

@@ -1,6 +1,7 @@
 """The one way to find tables, and their optimizer state, in a tree."""
 
 from jzch._trees._contents import Contents, Expanded
+from jzch._trees._leaves import dense_positions, is_array
 from jzch._trees._names import (
     BOX,
     Path,
@@ -58,10 +59,12 @@ __all__ = [
     "bare",
     "by_name",
     "carries_spec",
+    "dense_positions",
     "dotted",
     "endings",
     "flatten",
     "from_names",
+    "is_array",
     "is_table",
     "like",
     "metadata_of",

@@ -44,7 +44,8 @@ def partition(
         tables: A jzch optimizer, or a dict from name to optimizer. A name is any run of keys in a
             table's path, such as "user" or "towers.user". The longest match wins. The tables of a
             stack need one optimizer, apart from those that are `frozen`.
-        dense: Any optax transformation. It sees the parameters with None in place of each table.
+        dense: Any optax transformation. It sees the parameters with None in place of each table,
+            and of each leaf that `jzch.value_and_grad` gives no gradient.
 
     Examples:
         >>> params = {"table": jzch.Table.create(100, 2, init=jzch.init.zeros()), "b": jnp.zeros(2)}
@@ -69,7 +70,7 @@ def partition(
         flat = _trees.flatten(params, keep_boxes=True)
         if not flat.tables:
             raise ValueError("jzch.optim.partition found no jzch.Table in params.")
-        if dense is None and len(flat.tables) < len(flat.nodes):
+        if dense is None and _trees.dense_positions(flat):
             raise ValueError("params has dense parameters, so give partition a `dense` optimizer.")
         if len(set(flat.tables.values())) < len(flat.tables):
             raise ValueError(f"Two tables have one name; rename a key: {[*flat.tables.values()]}.")
@@ -146,7 +147,8 @@ def _pick(flat: _trees.Flat, nodes: Sequence[Any], positions: Sequence[int]) -> 
 
 
 def _dense(flat: _trees.Flat, nodes: Sequence[Any]) -> Any:
-    return flat.tree.unflatten(None if i in flat.tables else node for i, node in enumerate(nodes))
+    dense = {i: nodes[i] for i in _trees.dense_positions(flat)}
+    return flat.tree.unflatten(map(dense.get, range(len(nodes))))
 
 
 def _names(path: str, node: Any, grad: Any) -> list[str]:

@@ -19,8 +19,7 @@ from support.plans import assert_lies_as_its_spec_says, shards_of_ids, split_ove
 import jzch
 from jzch import Feature, TableConfig
 from jzch._in_place import _hlo
-from jzch._ops import _plan
-from jzch._ops._collection import Collection
+from jzch._ops import _plan, _workload
 from jzch._sharding import _costs, _planner
 
 # The rows and the ids an example of MLPerf's DLRM-DCNv2.
@@ -67,9 +66,10 @@ def figures(text):
 
 
 def score(tables, features, batch, sharding):
-    collection = Collection(tables, features, sharding, None)
-    stacks = collection.stacks(collection.shapes_in(batch), None)
-    costs = [_costs.stack_cost(stack, collection.devices) for stack in stacks]
+    collection = jzch.Collection(tables, features, sharding=sharding)
+    shapes = collection._shapes_in(batch)
+    stacks = _workload.stacks(tables, collection._specs.values(), shapes, None)
+    costs = [_costs.stack_cost(stack, collection._devices) for stack in stacks]
     return _planner.score(stacks, costs, None)
 
 

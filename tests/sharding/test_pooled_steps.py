@@ -146,7 +146,7 @@ def in_two_stages(embed, params, state, first, _):
     for name, ids in first.items():
         table, combiner = embed.table(params["params"], COLUMNS[name].table), COLUMNS[name].combiner
         cotangent = jnp.cos(jzch.lookup(table, ids, combiner=combiner))
-        stack = embed._plan().stack_of(COLUMNS[name].table)
+        stack = embed._collection()._stack_of(COLUMNS[name].table)
         grads[stack] = grads.get(stack, 0) + jzch.lookup_grad(table, ids, cotangent, combiner)
     return apply(TX, params, state, {"params": grads})
 

@@ -61,7 +61,7 @@ def known(run, name):
     table = model.embed.table(name)
     keys, vectors = jzch.items(table)
     rows = np.asarray(jzch.locate(jax.device_get(table), jzch.ids(keys)))
-    stack = model.embed._plan.stack_of(name)
+    stack = model.embed._plan._stack_of(name)
     leaves = jax.tree.leaves_with_path(nnx.state(optimizer))
     (state,) = [a for keys, a in leaves if stack in str(keys) and "rows" in str(keys)]
     stats = jzch.stats(table)
