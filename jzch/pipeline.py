@@ -51,7 +51,9 @@ class SemiSync:
         def is_ids(node: Any) -> bool:
             return isinstance(node, Ids | Bags | FeatureBatch)
 
-        def look_up(params: Any, batch: Any) -> Carry:
+        leaves, skeleton = _trees.parted(params)
+
+        def look_up(leaves: list[Any], batch: Any) -> Carry:
             # `embed` may compute on the host, so only the ids are traced. It gets the batch's other
             # leaves as the caller gave them.
             given = jax.tree.map(
@@ -60,13 +62,13 @@ class SemiSync:
                 batch,
                 is_leaf=is_ids,
             )
-            return self._look_up(params, given)[0]._replace(batch=batch)
+            return self._look_up(skeleton.filled(leaves), given)[0]._replace(batch=batch)
 
         # Compile the lookup as a step would, so that the carry has the shardings that a step
         # returns. Arrays that `embed` closes over are passed as arguments, since they may span
         # processes.
         args = (
-            params,
+            leaves,
             jax.tree.map(
                 lambda node: node if is_ids(node) else jnp.asarray(node),
                 first_batch,
@@ -178,7 +180,9 @@ class SemiSync:
         updates, opt_state = self._tx.update(
             traced.flat.tree.unflatten(nodes), opt_state, params, **extra
         )
-        return optax.apply_updates(params, updates), opt_state, value
+        pairs = zip(traced.flat.nodes, traced.flat.tree.flatten_up_to(updates), strict=True)
+        new = (old if change is None else optax.apply_updates(old, change) for old, change in pairs)
+        return traced.flat.tree.unflatten(new), opt_state, value
 
 
 def semi_sync(

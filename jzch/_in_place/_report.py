@@ -130,7 +130,7 @@ def _large_arrays(
     """
     paths = collections.defaultdict(list)
     for path, leaf in leaves:
-        if hasattr(leaf, "shape") and hasattr(leaf, "dtype"):
+        if _trees.is_array(leaf):
             paths[tuple(leaf.shape), leaf.dtype].append(path)
     inputs: list[tuple[Any, Any]] = []  # An input that the program does not use has no sharding.
     jax.tree.map(lambda *pair: inputs.append(pair), args_info, shardings)
@@ -156,7 +156,7 @@ def check_in_place(step: Any, /, *args: Any, **kwargs: Any) -> InPlaceReport:
     from `jax.eval_shape`. Tables and their optimizer states are found anywhere in the arguments.
 
     Args:
-        step: A function wrapped by `jax.jit` or `nnx.jit`.
+        step: A function wrapped by `jax.jit`, `nnx.jit` or `equinox.filter_jit`.
         *args: The arguments that the step is called with.
         **kwargs: Its keyword arguments.
 
@@ -185,6 +185,8 @@ def check_in_place(step: Any, /, *args: Any, **kwargs: Any) -> InPlaceReport:
             "after the step; a table that the step closes over cannot be updated in place."
         )
     lowered = step.lower(*args, **kwargs)
+    if type(lowered).__module__.startswith("equinox"):
+        lowered = lowered.lowered
     compiled = lowered.compile()
     module = _hlo.parse(compiled.as_text())
     flow = Flow(module, _large_arrays(leaves, lowered.args_info, compiled.input_shardings, module))

@@ -248,8 +248,21 @@ def refuse_mutable(leaf: Any) -> None:
         )
 
 
+def absent_array(arrays: TableArrays) -> str | None:
+    """Names an array that a filter has taken out of a table, if there is one."""
+    for name, array in arrays._asdict().items():
+        if array is None:
+            return (
+                f"`{name}` is None, as a filter such as eqx.is_inexact_array leaves it. Filter "
+                "with eqx.is_array, or not at all"
+            )
+    return None
+
+
 def array_fault(arrays: TableArrays, spec: Spec | None) -> str | None:
     """Says what is wrong with the types or shapes of a table's arrays, if anything."""
+    if fault := absent_array(arrays):
+        return fault
     weights = arrays.weights
     if len(getattr(weights, "shape", ())) != 3:
         return f"`weights` is {getattr(weights, 'shape', weights)}, not a 3-dimensional array"

@@ -1,7 +1,14 @@
 """The one way to find tables, and their optimizer state, in a tree."""
 
 from jzch._trees._contents import Contents, Expanded
-from jzch._trees._leaves import dense_positions, is_array
+from jzch._trees._leaves import (
+    Skeleton,
+    code_positions,
+    dense_positions,
+    in_equinox,
+    is_array,
+    parted,
+)
 from jzch._trees._names import (
     BOX,
     Path,
@@ -50,6 +57,7 @@ __all__ = [
     "Flat",
     "Outline",
     "Path",
+    "Skeleton",
     "StatePaths",
     "States",
     "Unpacked",
@@ -59,17 +67,20 @@ __all__ = [
     "bare",
     "by_name",
     "carries_spec",
+    "code_positions",
     "dense_positions",
     "dotted",
     "endings",
     "flatten",
     "from_names",
+    "in_equinox",
     "is_array",
     "is_table",
     "like",
     "metadata_of",
     "name_of",
     "nnx_of",
+    "parted",
     "path_of",
     "saved_name",
     "spec_of",

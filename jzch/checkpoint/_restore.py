@@ -52,7 +52,8 @@ def restore(
         path: What `save` or stock Orbax wrote; for a CheckpointManager, the folder of one step.
         like: A real or abstract tree with the structure of the saved tree, or of a part of it. It
             is not changed. An abstract table with no sharding goes on the mesh of `jax.set_mesh`,
-            or on that of the other leaves.
+            or on that of the other leaves. Its functions, and the other leaves that `save` leaves
+            out, stay as they are.
         missing: What to do with the parts of `like` that the checkpoint lacks. "error" raises.
             "keep" leaves them as they are in `like`, and logs their names.
         rename: A dict from saved tables' names to new ones. A name may be any consecutive parts of
@@ -83,7 +84,9 @@ def restore(
     rename = _checked_names({} if rename is None else rename)
     folder, snapshot = _places.folder_of(path), snapshot_of(tier)
     pairs, structure = jax.tree.flatten_with_path(like, is_leaf=is_mark)
-    leaves = {path_of(keys): _checked(keys, unwrapped(leaf)) for keys, leaf in pairs}
+    code = _trees.code_positions([unwrapped(leaf) for _, leaf in pairs], structure)
+    stored = (pair for i, pair in enumerate(pairs) if i not in code)
+    leaves = {path_of(keys): _checked(keys, unwrapped(leaf)) for keys, leaf in stored}
     target = _Target(like, leaves, missing)
     shared = target.placer.shared
     with contextlib.ExitStack() as locks:

@@ -28,7 +28,8 @@ def save(
     Args:
         path: The folder to make, local or in gs://.
         tree: A pytree of tables, optimizer state, arrays, random keys and numbers. A NumPy array
-            may hold strings or times. Any other leaf is refused before anything is written.
+            may hold strings or times. Functions, dtypes and an Equinox module's other settings are
+            left out. Any other leaf is refused before anything is written.
         overwrite: Whether to replace a checkpoint at a local `path`. The old one stays until the
             new one is on the disk and has been opened.
         tier: The tier of the tree's tiered tables. The ids in its store are saved too.

@@ -15,6 +15,7 @@ from jzch._base._moves import in_host_memory
 from jzch._ops._inspect import warn_of_drops
 from jzch._storage._cache_mark import unmarked
 from jzch._storage._heads import layouts_of
+from jzch._storage._table import Table, absent_array, arrays_of, damaged
 from jzch._trees import Path, _table_names, path_of
 from jzch.checkpoint import _devices, _encoded, _stored
 from jzch.checkpoint._audit import Audit
@@ -31,7 +32,11 @@ class Writing:
 
     def __init__(self, tree: Any, tier: Tier | None) -> None:
         snapshot = snapshot_of(tier)
-        pairs, self._structure = jax.tree.flatten_with_path(unmarked(tree))
+        nodes = _trees.table_nodes(tree)
+        for _, node in nodes:
+            if isinstance(node, Table) and (fault := absent_array(arrays_of(node))):
+                raise damaged("jzch.checkpoint.save", fault)
+        pairs, self._structure = jax.tree.flatten_with_path(_without_code(unmarked(tree)))
         if not any(keys for keys, _ in pairs):
             raise TypeError(
                 f"jzch.checkpoint.save needs a tree of arrays, such as a dict, not {tree!r:.80}."
@@ -41,7 +46,7 @@ class Writing:
             raise ValueError(
                 "Two leaves have one name once their keys are joined by dots. Rename one."
             )
-        specs = {path_of(k): _trees.spec_of(n, "A checkpoint") for k, n in _trees.table_nodes(tree)}
+        specs = {path_of(k): _trees.spec_of(n, "A checkpoint") for k, n in nodes}
         self._table_specs = {at: spec.tables for at, spec in specs.items() if spec}
         self.shared = jax.process_count() > 1
         label = _table_names.Labels({at: [*spec.names] for at, spec in specs.items() if spec})
@@ -85,6 +90,14 @@ class Writing:
     def write_records(self, folder: Folder) -> None:
         with _devices.together(self.shared):
             self._records.write(folder)
+
+
+def _without_code(tree: Any) -> Any:
+    """Puts None in place of functions and the like, which `restore` takes from `like`."""
+    leaves, structure = jax.tree.flatten(tree)
+    code = _trees.code_positions(leaves, structure)
+    kept = [None if i in code else leaf for i, leaf in enumerate(leaves)]
+    return jax.tree.unflatten(structure, kept)
 
 
 def _checked(keys: Any, leaf: Any) -> Any:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jzch import _trees
 from jzch._base import _checks
 from jzch._base._format import MAX_BATCH
 from jzch._base._memory import on_host
@@ -89,7 +90,7 @@ class Bucketed:
         """Returns the function's result for the request, as NumPy arrays.
 
         Args:
-            params: An NNX model, Linen's variables or any other pytree, such as `replica.params`.
+            params: An NNX or Equinox model, or any other pytree, such as `replica.params`.
             batch: A pytree of `Ids`, `Bags`, `jzch.batch` and arrays, each with the examples on its
                 first axis. There may be no examples. A scalar or a single id is passed as it is.
 
@@ -123,9 +124,9 @@ class Bucketed:
     ) -> tuple["_Programs", list[Any]]:
         # An NNX model is flattened as a pytree, which costs less than a traversal of its graph.
         # The leaves are not kept for the next call, because the caller may change the model.
-        leaves, structure = jax.tree.flatten(params)
-        if (programs := self._programs.get(key := (structure, request.structure))) is None:
-            programs = _Programs(self._function, structure)
+        leaves, skeleton = _trees.parted(params)
+        if (programs := self._programs.get(key := (skeleton, request.structure))) is None:
+            programs = _Programs(self._function, skeleton)
             programs.check_shapes(leaves, request, self._sizes[0])
             programs = self._programs.setdefault(key, programs)
         if self._check:
@@ -136,9 +137,9 @@ class Bucketed:
 class _Programs:
     """The function's programs for one structure of parameters and of requests."""
 
-    def __init__(self, function: Callable[..., Any], structure: Any) -> None:
+    def __init__(self, function: Callable[..., Any], skeleton: _trees.Skeleton) -> None:
         def serve(size: int, leaves: list[Any], piece: Any) -> Any:
-            result = function(structure.unflatten(leaves), piece)
+            result = function(skeleton.filled(leaves), piece)
             _check_first_axes(result, size)
             return result
 

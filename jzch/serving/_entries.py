@@ -3,7 +3,7 @@
 import collections
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import xxhash
 
+from jzch import _trees
 from jzch._base import _checks, _format
 from jzch._base._buffers import address_of
 from jzch._base._checks import is_key
@@ -111,13 +112,30 @@ class Dense(NamedTuple):
     on_host: bool
 
 
+class Code(NamedTuple):
+    """A file's entry for a leaf that it only describes, such as a function. `like` supplies it."""
+
+    description: Any
+
+
 def columns_in(coding: Coding, blocks: Sequence[Words]) -> Columns:
     parts = [_records.columns_of(coding, each) for each in (_none(coding), *blocks)]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def entry_of(name: str, leaf: Any) -> Any:
-    """Returns the entry for a leaf that is not a table."""
+def entries_of(model: Model, table_entry: Callable[[str, Any], Any]) -> list[Any]:
+    """Returns the entry for each leaf, and raises if a dense one has diverged."""
+    entries = []
+    for i, (name, leaf) in enumerate(zip(model.names, model.leaves, strict=True)):
+        if i in model.code:
+            entries.append(Code(_settings.description_of(leaf)))
+        else:
+            entries.append((table_entry if _trees.is_table(leaf) else _entry_of)(name, leaf))
+    model.check_finite([entry.array if isinstance(entry, Dense) else None for entry in entries])
+    return entries
+
+
+def _entry_of(name: str, leaf: Any) -> Any:
     key = str(jax.random.key_impl(leaf)) if is_key(leaf) else None
     if isinstance(leaf, np.ma.MaskedArray):
         raise TypeError(f"{name!r} would lose its mask in a file. Keep its data and mask apart.")
@@ -132,10 +150,6 @@ def entry_of(name: str, leaf: Any) -> Any:
         f"{name!r} is a {getattr(leaf, 'dtype', type(leaf).__name__)}, but a file holds only "
         "tables, arrays of numbers, random keys, numbers and strings. Leave it out of the tree."
     )
-
-
-def check_finite(model: Model, entries: Sequence[Any]) -> None:
-    model.check_finite([entry.array if isinstance(entry, Dense) else None for entry in entries])
 
 
 def modules_of(tree: Any) -> dict[str, Any]:
@@ -165,6 +179,8 @@ def write(path: Any, routes: Sequence[Route], entries: Sequence[Any], **more: An
             fields = {"dtype": dtype, "key": entry.key, "host": entry.on_host}
             leaves.append({"path": route, "array": fields})
             tensors[str(i)] = array if dtype in _PLAIN else array[..., None].view(np.uint8)
+        elif isinstance(entry, Code):
+            leaves.append({"path": route, "code": entry.description})
         elif isinstance(entry, float) and not math.isfinite(entry):
             leaves.append({"path": route, "float": str(entry)})
         else:
@@ -186,6 +202,8 @@ def parsed(file: _tensors.VerifiedFile) -> tuple[list[Route], list[Any], Setting
                 entries.append(_table_entry(leaf["table"], groups, i))
             elif "array" in leaf:
                 entries.append(_dense(leaf["array"], file.tensors[str(i)]))
+            elif "code" in leaf:
+                entries.append(Code(_settings.parsed_value(leaf["code"])))
             else:
                 entries.append(float(leaf["float"]) if "float" in leaf else leaf["value"])
         _model.check_routes(routes)

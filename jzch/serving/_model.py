@@ -16,6 +16,7 @@ from jzch import _trees
 from jzch._base import _checks, _hosts
 from jzch._base._checks import is_key
 from jzch._base._contract import TableState
+from jzch._ops._collection import Collection
 from jzch._storage._placer import Placer
 from jzch._storage._table import out_of_box
 from jzch._trees import _table_names
@@ -33,11 +34,14 @@ class Model:
     Attributes:
         leaves: The model's leaves. A live or frozen table counts as one leaf.
         names: The name of each leaf, for error messages. A stack is shown by its tables' names.
+        code: The positions of the leaves that a file only describes: collections, functions and
+            the like.
+        in_equinox: The positions of the leaves that lie in Equinox modules.
     """
 
     def __init__(self, tree: Any, caller: str) -> None:
         def stops(node: Any) -> bool:
-            return isinstance(node, TableState) or _is_table(node) or bool(_trees.nnx_of(node))
+            return isinstance(node, TableState) or _is_leaf(node) or bool(_trees.nnx_of(node))
 
         self._outer: Any
         self._inner: Any
@@ -50,12 +54,15 @@ class Model:
             elif isinstance(part, TableState):
                 parts[i] = None
         states = self._outer.unflatten(parts)
-        pairs, self._inner = jax.tree.flatten_with_path(states, _is_table)
+        pairs, self._inner = jax.tree.flatten_with_path(states, _is_leaf)
         self._nodes = {i: node for i, (_, node) in enumerate(pairs) if _is_table(node)}
         self.leaves = [node for _, node in pairs]
         self._is_learned = _finite.learned(states, [path for path, _ in pairs])
         for i, node in self._nodes.items():
             self.leaves[i] = _trees.as_readable(node, caller)
+        self.code = _trees.code_positions(self.leaves, self._inner)
+        self.code |= {i for i, leaf in enumerate(self.leaves) if isinstance(leaf, Collection)}
+        self.in_equinox = _trees.in_equinox(self._inner)
         self.names = _names([path for path, _ in pairs], self.leaves)
         self.routes = _routes(pairs)
 
@@ -199,6 +206,10 @@ def on_devices(array: np.ndarray[Any, Any], key: Any, sharding: Sharding | None)
 
 def _is_table(node: Any) -> bool:
     return _trees.is_table(out_of_box(node))
+
+
+def _is_leaf(node: Any) -> bool:
+    return _is_table(node) or isinstance(node, Collection)
 
 
 def _names(paths: Sequence[Any], leaves: Sequence[Any]) -> list[str]:

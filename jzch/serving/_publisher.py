@@ -13,7 +13,6 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jzch import _trees
 from jzch._base import _checks, _hosts, _locks
 from jzch._base._contract import TableAndState
 from jzch._base._files import local_path
@@ -131,8 +130,7 @@ class Publisher:
         model = Model(tree, _CALLER).check_concrete(_CALLER)
         shared = not _hosts.is_local(model.leaves)
         leads = not shared or jax.process_index() == 0
-        entries = [self._entry(*pair) for pair in zip(model.names, model.leaves, strict=True)]
-        _entries.check_finite(model, entries)
+        entries = _entries.entries_of(model, self._source)
         tables = {i: model.leaves[i] for i, e in enumerate(entries) if isinstance(e, FreezeSource)}
         form = model.routes, [(i, _served_settings(entries[i].stack)) for i in tables]
 
@@ -206,9 +204,7 @@ class Publisher:
                 "another may be using the folder. Publish again to take it back."
             )
 
-    def _entry(self, name: str, leaf: Any) -> Any:
-        if not _trees.is_table(leaf):
-            return _entries.entry_of(name, leaf)
+    def _source(self, name: str, leaf: Any) -> FreezeSource:
         source = FreezeSource(name, check_table(leaf, _CALLER), self._storage)
         if source.is_cache:
             raise NotImplementedError(

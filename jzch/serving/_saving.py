@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 
-from jzch import _trees
 from jzch._base import _hosts
 from jzch._base._files import local_path
 from jzch._storage import _frozen
@@ -30,8 +29,7 @@ def save(path: str | os.PathLike[str], frozen: Any) -> None:
     """
     caller, file = "jzch.serving.save", local_path(path, "jzch.serving")
     model = Model(frozen, caller).check_concrete(caller)
-    entries = [_entry(*pair) for pair in zip(model.names, model.leaves, strict=True)]
-    _entries.check_finite(model, entries)
+    entries = _entries.entries_of(model, _table_entry)
     shared = not _hosts.is_local(model.leaves)
     with _hosts.together(shared, "Saving"):
         if not shared or jax.process_index() == 0:
@@ -47,9 +45,10 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
         path: The file.
         like: A model of the same structure: live, frozen or from `eval_shape`. Tables are found by
             name, so it may leave some out, or stack them differently. The result has the same
-            types and shardings. NNX modules get their saved settings, such as a combiner. A module
-            is in eval mode if it was saved in eval mode, or is in eval mode in `like`. Without
-            `like`, the result is in plain dicts and lists.
+            types and shardings. NNX modules and collections get their saved settings, such as a
+            combiner. A module is in eval mode if it was saved in eval mode, or is in eval mode in
+            `like`. Without `like`, the result is in plain dicts and lists, with None for each
+            function or `Collection`.
 
     Examples:
         >>> table = jzch.Table.create(100, 2)
@@ -67,9 +66,7 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     return target.filled([target.made(i, entry) for i, entry in enumerate(entries)], settings)
 
 
-def _entry(name: str, leaf: Any) -> Any:
-    if not _trees.is_table(leaf):
-        return _entries.entry_of(name, leaf)
+def _table_entry(name: str, leaf: Any) -> TableEntry:
     if not isinstance(leaf, FrozenTable):
         raise TypeError(
             f"The table {name!r} is live. Save jzch.serving.freeze(tree) to serve it, or use "

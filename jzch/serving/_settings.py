@@ -1,4 +1,4 @@
-"""Saves and restores NNX attributes that are not leaves, such as a combiner or dropout's mode.
+"""Saves and restores a model's settings, such as a combiner, a function or dropout's mode.
 
 A file stores them as JSON. Loading can only set an attribute that `like` already has, and only to a
 plain value. It never imports or calls anything that the file names.
@@ -29,6 +29,7 @@ Settings = dict[str, Any]
 # A trainer publishes in train mode, so a `like` in eval mode must stay in it.
 _EVAL_MODE = {
     "deterministic": True,
+    "inference": True,
     "use_running_average": True,
     "train": False,
     "training": False,
@@ -70,7 +71,7 @@ _UNKNOWN, _PLACEMENT = _Named("object", "that no file can hold"), _Named("placem
 def described(modules: Mapping[str, Any]) -> Settings:
     """The JSON for these modules."""
     return {
-        path: {name: _described(value) for name, value in _attributes(module).items()}
+        path: {name: description_of(value) for name, value in _attributes(module).items()}
         for path, module in modules.items()
     }
 
@@ -78,7 +79,7 @@ def described(modules: Mapping[str, Any]) -> Settings:
 def parsed(settings: Settings) -> Settings:
     """Undoes `described`, as far as that is possible."""
     return {
-        path: attributes and {name: _parsed(value) for name, value in attributes.items()}
+        path: attributes and {name: parsed_value(value) for name, value in attributes.items()}
         for path, attributes in settings.items()
     }
 
@@ -94,6 +95,12 @@ def apply(settings: Settings, modules: Mapping[str, Any]) -> None:
                 "of the same settings."
             )
         vars(modules[path]).update(_changes(path, _attributes(modules[path]), settings[path]))
+
+
+def merged_leaf(path: str, own: Any, saved: Any) -> Any:
+    """Returns what is served for a setting that is a leaf, given its parsed description."""
+    owner, _, name = path.rpartition(".")
+    return _changes(owner, {name: own}, {name: saved}).get(name, own)
 
 
 def _attributes(module: Any) -> dict[str, Any]:
@@ -122,7 +129,7 @@ def _with_fields(value: Any, changes: dict[str, Any]) -> Any:
     return new
 
 
-def _described(value: Any, depth: int = 0) -> Any:
+def description_of(value: Any, depth: int = 0) -> Any:
     if isinstance(value, enum.Enum):
         return {"enum": value.name}
     if isinstance(value, np.bool_ | np.integer | np.floating) and value.dtype.kind != "m":
@@ -145,11 +152,13 @@ def _described(value: Any, depth: int = 0) -> Any:
     if depth < _DEEPEST and not (_trees.nnx_of(value) or _trees.is_table(value)):
         fields = _fields(value)
         if fields is not None and (len(fields) <= _LONGEST or isinstance(value, Collection)):
-            return {"fields": {key: _described(each, depth + 1) for key, each in fields.items()}}
+            return {
+                "fields": {key: description_of(each, depth + 1) for key, each in fields.items()}
+            }
         if type(value) in (tuple, list) and len(value) <= _LONGEST:
-            return {type(value).__name__: [_described(each, depth + 1) for each in value]}
+            return {type(value).__name__: [description_of(each, depth + 1) for each in value]}
         if type(value) is dict and len(keys := _keys(value)) == len(value):
-            return {"dict": [[d, _described(value[key], depth + 1)] for d, key in keys.items()]}
+            return {"dict": [[d, description_of(value[key], depth + 1)] for d, key in keys.items()]}
         if (contents := _contents(value, depth + 1)) is not None:
             return {"contents": _digest(repr(contents))}
     if callable(value) and isinstance(name := getattr(value, "__name__", None), str):
@@ -164,7 +173,7 @@ def _digest(text: str) -> str:
 def _keys(value: dict[Any, Any]) -> dict[str, Any]:
     """Maps digests to a dict's keys, since keys too may be secrets. A long dict gives no keys."""
     keys = value if len(value) <= _LONGEST else ()
-    return {_digest(repr(_described(key))): key for key in keys}
+    return {_digest(repr(description_of(key))): key for key in keys}
 
 
 def _contents(value: Any, depth: int) -> Any:
@@ -175,7 +184,7 @@ def _contents(value: Any, depth: int) -> Any:
 
     def listed(items: Any) -> list[Any]:
         is_flat = {*map(type, items)} <= _SCALARS  # This is a fast path for long vocabularies.
-        return [*items] if is_flat else [_described(each, depth) for each in items]
+        return [*items] if is_flat else [description_of(each, depth) for each in items]
 
     if isinstance(value, functools.partial):
         return listed([value.func, value.args, sorted(value.keywords.items())])
@@ -200,7 +209,7 @@ def _is_dtype(value: Any) -> bool:
     return False
 
 
-def _parsed(value: Any) -> Any:
+def parsed_value(value: Any) -> Any:
     match value:
         case None | bool() | int() | float() | str():
             return value
@@ -209,13 +218,13 @@ def _parsed(value: Any) -> Any:
         case {"dtype": str(name)}:
             return jnp.dtype(name)
         case {"list": list(items)}:
-            return list(map(_parsed, items))
+            return list(map(parsed_value, items))
         case {"tuple": list(items)}:
-            return tuple(map(_parsed, items))
+            return tuple(map(parsed_value, items))
         case {"fields": dict(fields)}:
-            return {key: _parsed(each) for key, each in fields.items()}
+            return {key: parsed_value(each) for key, each in fields.items()}
         case {"dict": list(pairs)}:
-            return _Dict({key: _parsed(each) for key, each in pairs})
+            return _Dict({key: parsed_value(each) for key, each in pairs})
         case {"placement": None}:
             return _PLACEMENT
         case {"contents": str(name)}:
@@ -278,7 +287,7 @@ def _features(path: str, own: Collection, saved: Mapping[str, Any]) -> dict[str,
 
 def _merged(path: str, own: Any, saved: Any) -> Any:
     """The saved value, with `own` for the parts that a file cannot hold."""
-    has = _parsed(_described(own))
+    has = parsed_value(description_of(own))
     # This compares reprs, since `==` takes 1 for True, and NumPy takes None for float64.
     if has is _PLACEMENT or saved is _PLACEMENT or repr(has) == repr(saved):
         return own

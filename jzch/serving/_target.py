@@ -8,7 +8,7 @@ import jax
 from jzch import _trees
 from jzch._storage._frozen import FrozenTable
 from jzch.serving import _model, _settings
-from jzch.serving._entries import Dense, TableEntry
+from jzch.serving._entries import Code, Dense, TableEntry
 from jzch.serving._model import Route, Template
 from jzch.serving._plan import Room
 from jzch.serving._settings import Settings
@@ -41,10 +41,21 @@ class RestoreTarget:
             records = ((n, b) for n, delta in deltas for b in delta.records(stack.coding))
             return FrozenShards.make(stack, ids, records, sharding, room, after)
         if not isinstance(entry, Dense):
-            return entry
+            return self._setting(i, entry)
         if entry.on_host or jax.dtypes.canonicalize_dtype(entry.array.dtype) != entry.array.dtype:
             return entry.array  # A device would cut 64 bits to 32.
         return _model.on_devices(entry.array, entry.key, sharding)
+
+    def _setting(self, i: int, entry: Any) -> Any:
+        if self._like is None:
+            return None if isinstance(entry, Code) else entry
+        name, own = self._like.names[i], self._likes[i]
+        if isinstance(entry, Code):
+            return _settings.merged_leaf(name, own, entry.description)
+        is_switch = i in self._like.in_equinox and isinstance(own, bool)
+        if is_switch or (i in self._like.code and not isinstance(own, str)):
+            return _settings.merged_leaf(name, own, entry)
+        return entry
 
     def filled(self, leaves: Sequence[Any], settings: Settings) -> Any:
         leaves = [leaf.table() if isinstance(leaf, FrozenShards) else leaf for leaf in leaves]
@@ -61,4 +72,4 @@ def _form(leaf: Any) -> str:
         return "a table"
     if isinstance(leaf, Dense):
         return f"shape {leaf.array.shape[: -1 if leaf.key else None]}"
-    return f"shape {tuple(getattr(leaf, 'shape', ()))}"
+    return f"shape {tuple(leaf.shape) if _trees.is_array(leaf) else ()}"

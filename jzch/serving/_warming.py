@@ -34,11 +34,9 @@ def _signature(params: Any) -> Any:
         return nnx.split(node) if (nnx := _trees.nnx_of(node)) else node
 
     parts = jax.tree.map(split, params, is_leaf=lambda node: bool(_trees.nnx_of(node)))
-    leaves, structure = jax.tree.flatten(parts)
-    return structure, list(map(_type_of, leaves))
+    leaves, skeleton = _trees.parted(parts)
+    return skeleton, list(map(_type_of, leaves))
 
 
 def _type_of(leaf: Any) -> Any:
-    if isinstance(leaf, str):  # A string can only be a static argument.
-        return leaf
     return type(leaf), *(getattr(leaf, name, None) for name in ("shape", "dtype", "sharding"))

@@ -113,7 +113,7 @@ def test_misuse_is_named_and_leaves_the_old_file(tmp_path):
     save(path, {"t": freeze(table), "w": jnp.ones(2)})
     for tree, text in [
         ({"t": table}, "'t' is live"),
-        ({"f": len}, "'f' is a builtin"),
+        ({"seen": {1, 2}}, "'seen' is a set"),
         ({"m": np.ma.array([1], mask=[1])}, "'m' would lose its mask"),
         ({"names": np.array(["jazz"], object)}, "'names' is a object"),
         ({"days": np.zeros(1, "M8[D]")}, "'days' is a datetime64"),
