@@ -1,6 +1,7 @@
 """Flax NNX modules that hold a table, and a `value_and_grad` for models that contain them."""
 
 import functools
+import operator
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -8,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import treescope
 from jax.typing import DTypeLike
 
@@ -15,6 +17,8 @@ from jzch import _pickling, _trees
 from jzch._base import _checks
 from jzch._base._contract import ARRAYS
 from jzch._grad import _autodiff
+from jzch._grad._accumulate import Form, mean_over
+from jzch._grad._microbatches import Microbatches
 from jzch._inputs import _batch
 from jzch._inputs._bags import Bags
 from jzch._inputs._feature_batch import FeatureBatch
@@ -348,7 +352,11 @@ class EmbedCollection(nnx.Module):
 
 
 def value_and_grad(
-    loss_fn: Callable[..., Any], has_aux: bool = False, *, wrt: Any = nnx.Param
+    loss_fn: Callable[..., Any],
+    has_aux: bool = False,
+    *,
+    wrt: Any = nnx.Param,
+    accumulate: bool = False,
 ) -> Callable[..., Any]:
     """Like `nnx.value_and_grad`, for a model that holds tables.
 
@@ -359,6 +367,9 @@ def value_and_grad(
         loss_fn: `loss_fn(model, *args, **kwargs)` returns a scalar, or (scalar, aux).
         has_aux: Whether `loss_fn` returns aux too.
         wrt: An NNX filter for what to differentiate. Give `nnx.Optimizer` the same one.
+        accumulate: Whether the other arguments are stacked microbatches, as in
+            `jzch.value_and_grad`. Modules, `nnx.Rngs` and variables among them are not stacked.
+            Their state, and the model's, goes from each microbatch to the next, as in a loop.
 
     Returns:
         A function of the same arguments, which returns (loss, grads) or ((loss, aux), grads).
@@ -376,6 +387,8 @@ def value_and_grad(
         [0.0, -1.0, -2.0]
     """
     _autodiff.check_has_aux(has_aux)
+    if _checks.flag("accumulate", accumulate):
+        return _accumulated(loss_fn, has_aux, wrt)
 
     @functools.wraps(loss_fn)
     def differentiated(model: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -409,6 +422,52 @@ def value_and_grad(
         return ((loss, aux) if has_aux else loss), grads.get(0, nnx.State({}))
 
     return differentiated
+
+
+def _accumulated(loss_fn: Callable[..., Any], has_aux: bool, wrt: Any) -> Callable[..., Any]:
+    single = value_and_grad(loss_fn, has_aux, wrt=wrt)
+
+    @functools.wraps(loss_fn)
+    def accumulated(model: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=_is_stateful)
+        others = {i: leaf for i, leaf in enumerate(leaves) if _is_stateful(leaf)}
+        graph, state = nnx.split((model, others))
+        first = Form(state, _can_carry)
+
+        def step(arrays: list[Any], *given: Any) -> tuple[Any, Any, list[Any]]:
+            inner, inner_others = nnx.merge(graph, first.filled(arrays), copy=True)
+            own = enumerate(tree.flatten_up_to(given))
+            args, kwargs = tree.unflatten(inner_others.get(i, leaf) for i, leaf in own)
+            out, grads = single(inner, *args, **kwargs)
+            new = Form(nnx.state((inner, inner_others)), _can_carry)
+            if new.tree != first.tree:
+                raise TypeError(
+                    "With accumulate=True the loss may change the values of variables, but it "
+                    "cannot add any, as `sow` does, or change their structure. Return such values "
+                    "as aux, for example with nnx.pop(model, nnx.Intermediate)."
+                )
+            return _autodiff.loss_and_aux(out, has_aux), grads, new.arrays
+
+        microbatches, params = Microbatches(args, kwargs, _is_stateful), nnx.state(model, wrt)
+        (loss, aux), grads, last = mean_over(microbatches, step, params, first.arrays)
+        nnx.update((model, others), _changes(state, first.filled(last)))
+        return ((loss, aux) if has_aux else loss), grads
+
+    return accumulated
+
+
+def _can_carry(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float)
+
+
+def _changes(old: Any, new: Any) -> Any:
+    """Returns the part of the state `new` that has other arrays than `old`."""
+    before = dict(nnx.to_flat_state(old))
+
+    def differs(path: tuple[Any, ...], value: Any) -> bool:
+        return any(map(operator.is_not, jax.tree.leaves(before[path]), jax.tree.leaves(value)))
+
+    return nnx.filter_state(new, differs)
 
 
 def _is_stateful(node: object) -> bool:

@@ -8,15 +8,20 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 
 from jzch import _trees
+from jzch._base import _checks
 from jzch._base._contract import ARRAYS, Part
 from jzch._grad import _jaxprs, _probes
+from jzch._grad._accumulate import mean_over
+from jzch._grad._microbatches import Microbatches
 from jzch._inputs._padding import tracing_to_run
 from jzch._ops import _fused, _hints
 from jzch._ops._sparse_grad import merge_tokens, sparse_grad, summed_over_replicas
 from jzch._storage._spec import Spec
 
 
-def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
+def value_and_grad(
+    loss_fn: Callable[..., Any], has_aux: bool = False, *, accumulate: bool = False
+) -> Callable[..., Any]:
     """Like `jax.value_and_grad`, for a first argument that holds tables.
 
     The gradient has the structure of that argument, with a `SparseGrad` where each Table stood,
@@ -28,6 +33,10 @@ def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callab
     Args:
         loss_fn: `loss_fn(params, *args, **kwargs)` returns a scalar, or (scalar, aux).
         has_aux: Whether `loss_fn` also returns aux.
+        accumulate: Whether the other arguments are microbatches, stacked along their first axis.
+            The loss then runs on one at a time. The loss and the gradients are their means, and
+            each array of aux is stacked. Every microbatch gets the same scalars and tables, and
+            its own key split from a single random key. Close over any other array that they share.
 
     Returns:
         A function of the same arguments, which returns (loss, grads) or ((loss, aux), grads).
@@ -43,8 +52,14 @@ def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callab
         5.0 [2. 4.]
         >>> jzch.items(grads["table"])
         (array([7], dtype=uint64), array([[1., 2.]], dtype=float32))
+        >>> microbatches = jzch.ids([7, 7, 7, 8]).reshape(2, 2)
+        >>> loss, grads = jzch.value_and_grad(loss_fn, accumulate=True)(params, microbatches)
+        >>> print(loss, grads["w"])
+        6.5 [3. 5.]
     """
     check_has_aux(has_aux)
+    if _checks.flag("accumulate", accumulate):
+        return _accumulated(loss_fn, has_aux)
 
     @functools.wraps(loss_fn)
     def differentiated(params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -90,6 +105,21 @@ def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callab
         return ((loss, aux) if has_aux else loss), grads
 
     return differentiated
+
+
+def _accumulated(loss_fn: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
+    single = value_and_grad(loss_fn, has_aux)
+
+    @functools.wraps(loss_fn)
+    def accumulated(params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        def step(state: list[Any], args: Any, kwargs: Any) -> tuple[Any, Any, list[Any]]:
+            out, grads = single(params, *args, **kwargs)
+            return loss_and_aux(out, has_aux), grads, state
+
+        (loss, aux), grads, _ = mean_over(Microbatches(args, kwargs), step, params)
+        return ((loss, aux) if has_aux else loss), grads
+
+    return accumulated
 
 
 def _part(
