@@ -436,8 +436,8 @@ def _accumulated(loss_fn: Callable[..., Any], has_aux: bool, wrt: Any) -> Callab
 
         def step(arrays: list[Any], *given: Any) -> tuple[Any, Any, list[Any]]:
             inner, inner_others = nnx.merge(graph, first.filled(arrays), copy=True)
-            own = enumerate(tree.flatten_up_to(given))
-            args, kwargs = tree.unflatten(inner_others.get(i, leaf) for i, leaf in own)
+            own = enumerate(jax.tree.leaves(given, is_leaf=_is_stateful))
+            args, kwargs = jax.tree.unflatten(tree, [inner_others.get(i, leaf) for i, leaf in own])
             out, grads = single(inner, *args, **kwargs)
             new = Form(nnx.state((inner, inner_others)), _can_carry)
             if new.tree != first.tree:

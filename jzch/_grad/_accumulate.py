@@ -60,6 +60,7 @@ class Form:
     """A tree, taken apart into its structure, its arrays and its other leaves."""
 
     def __init__(self, tree: Any, is_array: Callable[[Any], bool] = _trees.is_array) -> None:
+        self.tree: Any
         leaves, self.tree = jax.tree.flatten(tree, is_sparse_grad)
         self._are_arrays = [*map(is_array, leaves)]
         self.arrays = [leaf for leaf in leaves if is_array(leaf)]
@@ -107,7 +108,7 @@ def _settled(body: Any, carry: Any, first: list[Any]) -> Any:
         axes = [frozenset(each.manual_axis_type.varying) for each in after]
         if all(more <= _mesh.varying(leaf) for leaf, more in zip(leaves, axes, strict=True)):
             return carry
-        carry = tree.unflatten(map(_mesh.vary, leaves, axes))
+        carry = jax.tree.unflatten(tree, map(_mesh.vary, leaves, axes))
 
 
 def _loop(body: Any, carry: Any, microbatches: Microbatches) -> tuple[Any, Any]:

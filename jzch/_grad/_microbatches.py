@@ -8,7 +8,7 @@ import jax
 from jzch import _trees
 from jzch._base._checks import is_key
 from jzch._inputs._bags import Bags
-from jzch._inputs._feature_batch import FeatureBatch
+from jzch._inputs._feature_batch import FeatureBatch, is_stacked
 
 _HOW = (
     "Stack microbatches along a new first axis: x.reshape(n, -1, ...) for arrays and Ids, and "
@@ -45,7 +45,7 @@ class Microbatches:
     def arguments(self, items: list[Any]) -> tuple[Any, Any]:
         """Returns (args, kwargs) for the microbatch that has these items of `stacked`."""
         own = dict(zip(self._places, items, strict=True))
-        return self._tree.unflatten(own.get(*pair) for pair in enumerate(self._leaves))
+        return jax.tree.unflatten(self._tree, [own.get(*pair) for pair in enumerate(self._leaves)])
 
 
 def _refuse_unstacked(args: Any, kwargs: Any, is_whole: Callable[[Any], bool]) -> None:
@@ -55,8 +55,7 @@ def _refuse_unstacked(args: Any, kwargs: Any, is_whole: Callable[[Any], bool]) -
         return isinstance(node, Bags | FeatureBatch) or is_whole(node)
 
     for path, node in jax.tree.leaves_with_path((args, kwargs), is_leaf):
-        is_one = isinstance(node, Bags) and node.lengths.ndim < 2
-        if is_one or (isinstance(node, FeatureBatch) and node._words.ndim < 3):
+        if isinstance(node, Bags | FeatureBatch) and not is_stacked(node):
             raise ValueError(
                 f"With accumulate=True the arguments are stacked microbatches, but {_name(path)} "
                 f"is a single {type(node).__name__}. {_HOW}."

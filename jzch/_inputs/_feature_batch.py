@@ -205,6 +205,13 @@ def batch(
     return _assemble(fields, [words])
 
 
+def is_stacked(node: object) -> bool:
+    """Whether this is a stack of `Bags` or of batches, such as their `split` gives."""
+    if isinstance(node, FeatureBatch):
+        return node._words.ndim > 2
+    return isinstance(node, Bags) and node.lengths.ndim > 1
+
+
 def features_of(
     value: FeatureBatch, pooled: Container[str], caller: str
 ) -> tuple[dict[str, Ids | Bags], Any]:

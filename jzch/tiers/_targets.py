@@ -14,7 +14,7 @@ from jzch._base._contract import Batch, TableAndState
 from jzch._base._hosts import is_local, to_host
 from jzch._inputs import _batch
 from jzch._inputs._bags import Bags
-from jzch._inputs._feature_batch import FeatureBatch, features_of
+from jzch._inputs._feature_batch import FeatureBatch, features_of, is_stacked
 from jzch._inputs._ids import Ids
 from jzch._ops._learned import refuse_tier
 from jzch._storage._table import Table, arrays_of, as_cache, with_arrays
@@ -104,14 +104,19 @@ class Targets:
             if not homes and any(isinstance(leaf, Ids | Bags) for leaf in leaves):
                 raise ValueError(f"No table or feature is named {name!r}, only {[*self._homes]}.")
             for (i, table_index), leaf in itertools.product(homes, leaves):
-                yield i, table_index, _batch.entries(_batch.check_request(leaf, None, self._caller))
+                for each in _microbatches(leaf):
+                    checked = _batch.check_request(each, None, self._caller)
+                    yield i, table_index, _batch.entries(checked)
 
     def _unpacked(self, node: Any) -> Any:
         """Turns a `jzch.batch` into its dict of features, on the host. Other nodes are kept."""
         if not _is_batch(node):
             return node
         check_concrete(jax.tree.leaves(node))
-        return features_of(jax.tree.map(to_host, node), (), self._caller)[0]
+        runs = _microbatches(jax.tree.map(to_host, node))
+        features = [features_of(run, (), self._caller)[0] for run in runs]
+        names = node.keys()
+        return {name: [each[name] for each in features] for name in names}
 
     def _with(self, tables: Mapping[int, Table]) -> Any:
         nodes = enumerate(self._flat.nodes)
@@ -149,6 +154,15 @@ class Targets:
 
 def _is_batch(node: Any) -> bool:
     return isinstance(node, FeatureBatch)
+
+
+def _microbatches(node: Any) -> list[Any]:
+    """Returns each of the stacked `Bags` or batches, on the host, or else the node alone."""
+    if not is_stacked(node):
+        return [node]
+    check_concrete(jax.tree.leaves(node))
+    node = jax.tree.map(to_host, node)
+    return [each for i in range(len(jax.tree.leaves(node)[0])) for each in _microbatches(node[i])]
 
 
 def _renewed(given: Any, tree: Any) -> Any:

@@ -26,6 +26,9 @@ LISTS = [KEYS[RNG.integers(ROWS, size=n)] for n in RNG.integers(4, size=N * SIZE
 IDS = jzch.ids(KEYS[PICKS])
 accumulated = functools.partial(jzch.value_and_grad, accumulate=True)
 either_way = pytest.mark.parametrize("jit", [lambda f, **_: f, jax.jit], ids=["eager", "jit"])
+either_backend = pytest.mark.parametrize(
+    "backend", slow_except(["native"], ["native", "jax"]), indirect=True
+)
 either_way_in_nnx = pytest.mark.parametrize("jit", [lambda f: f, nnx.jit], ids=["eager", "jit"])
 
 
@@ -48,7 +51,7 @@ def on_dense(picks=PICKS, labels=LABELS):
 
 
 @either_way
-@pytest.mark.parametrize("backend", ["native", "jax"], indirect=True)
+@either_backend
 @pytest.mark.parametrize("n", slow_except([N], [1, N]))
 def test_it_equals_a_dense_embedding_on_one_batch(jit, backend, n):
     got = jit(accumulated(squared_error))(Sparse().params, IDS[:n], labels=LABELS[:n])
@@ -184,7 +187,7 @@ def train_step(tx, accumulate=True, loss=squared_error):
     return step
 
 
-@pytest.mark.parametrize("backend", slow_except(["native"], ["native", "jax"]), indirect=True)
+@either_backend
 def test_clipped_and_skipped_steps_equal_a_dense_embedding(backend):
     tx, params = guarded(jzch.optim.sgd(0.1)), Sparse().params
     theirs = optax.apply_if_finite(optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(0.1)), 9)
@@ -225,20 +228,20 @@ def test_microbatches_are_one_update_of_the_table(name, rng):
     assert 0 < stats.size < 100
 
 
-@pytest.mark.parametrize("stacking", ["bags.split", "ids.reshape"])
+@pytest.mark.parametrize("stacking", ["bags.split", "batch.split", "ids.reshape"])
 def test_a_tier_fetches_for_all_the_microbatches(stacking):
-    def loss(table, ids):
-        return jnp.sin(jzch.lookup(table, ids, combiner="sum")).mean()
+    def loss(params, batch):
+        return jnp.sin(jzch.lookup(params["history"], batch["history"], combiner="sum")).mean()
 
-    tx, ids, tier = jzch.optim.adagrad(0.1), STACKINGS[stacking]()["history"], Tier(HostStore())
-    cache, plain = (jzch.Table.create(64, WIDTH, eviction=None) for _ in range(2))
-    cache, state = tier.fetch(cache, tx.init(cache), ids)
-    cache, _ = train_step(tx, loss=loss)(cache, state, ids)
-    plain, _ = train_step(tx, False, loss)(plain, tx.init(plain), jzch.bags(LISTS))
+    tx, batch, tier = jzch.optim.adagrad(0.1), STACKINGS[stacking](), Tier(HostStore())
+    cache, plain = ({"history": jzch.Table.create(64, WIDTH, eviction=None)} for _ in range(2))
+    cache, state = tier.fetch(cache, tx.init(cache), batch)
+    cache, _ = train_step(tx, loss=loss)(cache, state, batch)
+    plain, _ = train_step(tx, False, loss)(plain, tx.init(plain), bags_of(LISTS))
     assert_close(cache, plain)
 
 
-@pytest.mark.parametrize("backend", slow_except(["native"], ["native", "jax"]), indirect=True)
+@either_backend
 def test_the_step_is_in_place(backend):
     tx = guarded(jzch.optim.adagrad(0.1))
     params = {"table": jzch.Table.create(100_000, WIDTH), "w": jnp.ones(WIDTH)}
@@ -389,9 +392,9 @@ def test_a_jitted_function_may_close_over_an_nnx_model_that_does_not_change():
 
 
 @either_way_in_nnx
-def test_sown_values_must_be_returned_as_aux(jit):
+def test_new_variables_must_be_returned_as_aux(jit):
     def loss(model, ids, pop):
-        model.sow(nnx.Intermediate, "vectors", model.embed(ids))
+        model.vectors = nnx.Intermediate(model.embed(ids))
         return model(ids).sum(), pop and nnx.pop(model, nnx.Intermediate)
 
     def call(pop):
