@@ -51,7 +51,9 @@ def state_of(tree: Any) -> Any:
 def is_table(node: object) -> bool:
     if isinstance(node, Mapping):
         return len(node) == len(ARRAYS) and all(name in node for name in ARRAYS)
-    return isinstance(node, Table | FrozenTable)
+    # A filter that takes out every array, as `equinox.partition` may, has taken out the table.
+    is_taken_out = isinstance(node, Table) and node.weights is None and not jax.tree.leaves(node)
+    return isinstance(node, Table | FrozenTable) and not is_taken_out
 
 
 def table_nodes(tree: Any) -> list[tuple[Any, Any]]:

@@ -123,6 +123,21 @@ def test_filtering_for_floats_names_the_remedy(trained, tmp_path):
         eqx.filter_grad(loss_of)(trained[0])
 
 
+def test_a_table_that_is_partitioned_out_is_frozen(tmp_path):
+    def loss(trained, rest):
+        params, ids = eqx.combine(trained, rest), jzch.ids([7])
+        return (jzch.lookup(params["old"], ids) * jzch.lookup(params["new"], ids)).sum()
+
+    old = jzch.insert(jzch.Table.create(10, 1), jzch.ids([7]), [[3.0]])
+    params = {"old": old, "new": jzch.Table.create(10, 1, init=jzch.init.zeros())}
+    trained, rest = eqx.partition(params, {"old": False, "new": True})
+    tx, grads = optim.sgd(0.5), jzch.value_and_grad(loss)(trained, rest)[1]
+    trained = eqx.apply_updates(trained, tx.update(grads, tx.init(trained), trained)[0])
+    jzch.checkpoint.save(tmp_path, trained)
+    params = eqx.combine(jzch.checkpoint.restore(tmp_path, trained), rest)
+    assert [jzch.items(params[name])[1].item() for name in ("old", "new")] == [3, -1.5]
+
+
 @pytest.mark.parametrize(
     "tx",
     [
