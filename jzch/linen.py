@@ -82,15 +82,18 @@ class Embed(nn.Module):
             memory=self.memory,
         )
 
-    def __call__(self, ids: Ids, *, unseen: str = "init", touch: bool = True) -> jax.Array:
+    def __call__(
+        self, ids: Ids | Bags, *, unseen: str = "init", pooled: bool = True, touch: bool = True
+    ) -> jax.Array:
         """Returns a vector for each id, `[*ids.shape, features]`.
 
         Args:
-            ids: The result of `jzch.ids`, of any shape.
+            ids: The result of `jzch.ids`, of any shape, or of `jzch.bags`.
+            pooled: Bags need False, and give `[entries, features]`. `EmbedBag` pools them.
             unseen, touch: As in `jzch.lookup`.
         """
-        _batch.refuse_bags(ids)
-        return _lookup.lookup(self.table, ids, unseen, self.dtype, touch=touch)
+        _batch.refuse_bags(ids, pooled)
+        return _lookup.lookup(self.table, ids, unseen, self.dtype, pooled=pooled, touch=touch)
 
 
 class EmbedBag(Embed):
@@ -112,16 +115,21 @@ class EmbedBag(Embed):
 
     combiner: str = "sum"
 
-    def __call__(self, ids: Ids | Bags, *, unseen: str = "init", touch: bool = True) -> jax.Array:
+    def __call__(
+        self, ids: Ids | Bags, *, unseen: str = "init", pooled: bool = True, touch: bool = True
+    ) -> jax.Array:
         """Returns a pooled vector for each bag, `[bags, features]`.
 
         Args:
             ids: The result of `jzch.bags`, or `Ids` of shape [..., length], which are pooled over
                 their last axis to give [..., features].
+            pooled: With False, the combiner is not applied, and each entry gets its own vector.
             unseen, touch: As in `jzch.lookup`.
         """
-        combiner = _checks.choice("combiner", self.combiner, _batch.COMBINERS)
-        return _lookup.lookup(self.table, ids, unseen, self.dtype, combiner=combiner, touch=touch)
+        combiner = _checks.choice("combiner", self.combiner, _batch.COMBINERS) if pooled else None
+        return _lookup.lookup(
+            self.table, ids, unseen, self.dtype, combiner=combiner, pooled=pooled, touch=touch
+        )
 
 
 class _Declared(collections.UserDict[str, Any]):

@@ -220,15 +220,20 @@ class Embed(nnx.Module):
         """The width of a vector."""
         return self.table.features
 
-    def __call__(self, ids: Ids, *, unseen: str = "init", touch: bool = True) -> jax.Array:
+    def __call__(
+        self, ids: Ids | Bags, *, unseen: str = "init", pooled: bool = True, touch: bool = True
+    ) -> jax.Array:
         """Returns a vector for each id, `[*ids.shape, features]`.
 
         Args:
-            ids: The result of `jzch.ids`, of any shape.
+            ids: The result of `jzch.ids`, of any shape, or of `jzch.bags`.
+            pooled: Bags need False, and give `[entries, features]`. `EmbedBag` pools them.
             unseen, touch: As in `jzch.lookup`.
         """
-        _batch.refuse_bags(ids)
-        return _lookup.lookup(self.arrays.get(), ids, unseen, self.dtype, touch=touch)
+        _batch.refuse_bags(ids, pooled)
+        return _lookup.lookup(
+            self.arrays.get(), ids, unseen, self.dtype, pooled=pooled, touch=touch
+        )
 
 
 class EmbedBag(Embed):
@@ -253,16 +258,20 @@ class EmbedBag(Embed):
         self.combiner = _checks.choice("combiner", combiner, _batch.COMBINERS)
         super().__init__(capacity, features, rngs=rngs, **options)
 
-    def __call__(self, ids: Ids | Bags, *, unseen: str = "init", touch: bool = True) -> jax.Array:
+    def __call__(
+        self, ids: Ids | Bags, *, unseen: str = "init", pooled: bool = True, touch: bool = True
+    ) -> jax.Array:
         """Returns a pooled vector for each bag, `[bags, features]`.
 
         Args:
             ids: The result of `jzch.bags`, or `Ids` of shape [..., length], which are pooled over
                 their last axis to give [..., features].
+            pooled: With False, the combiner is not applied, and each entry gets its own vector.
             unseen, touch: As in `jzch.lookup`.
         """
+        table, combiner = self.arrays.get(), self.combiner if pooled else None
         return _lookup.lookup(
-            self.arrays.get(), ids, unseen, self.dtype, combiner=self.combiner, touch=touch
+            table, ids, unseen, self.dtype, combiner=combiner, pooled=pooled, touch=touch
         )
 
 

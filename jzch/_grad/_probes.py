@@ -195,9 +195,9 @@ def _lookup_on_mesh(eqn: Any, tags: Tags) -> Program:
 
     outputs = call.results(eqn.outvars).outputs
     sites = [
-        Site(table, reading.spec, out.aval, call.use, source=source)  # type: ignore[arg-type]
-        for table, reading, own in zip(tables, call.readings, outputs, strict=True)
-        for out, source in zip(own, reading.sources, strict=True)
+        Site(table, reading.spec, out.aval, use, source=source)  # type: ignore[arg-type]
+        for table, reading, own, uses in zip(tables, call.readings, outputs, call.uses, strict=True)
+        for out, source, use in zip(own, reading.sources, uses, strict=True)
     ]
     return Program(sites, [None] * len(eqn.outvars), run)
 
@@ -221,7 +221,7 @@ def _fused_lookup(eqn: Any, tags: Tags) -> Program:
         return jax.tree.leaves(kept), records
 
     specs: Any = call.specs
-    stacks = [Site(table, specs[stack], None, call.use) for stack, table in trained.items()]
+    stacks = [Site(table, specs[stack], None, call.uses[stack]) for stack, table in trained.items()]
     # An output needs a probe if any stack is trained, so its site names the first trained stack.
     first = stacks[0] if stacks else Site(None, None, None)
     sites = [first._replace(probe=out.aval) for out in results.outputs]

@@ -66,26 +66,25 @@ class BagArrays(NamedTuple):
         return (gap(bag_ids, self.counts) == 0) & (same_ids | (self.tallies >= 0).any())
 
 
-def tallies_of(low: Array, lengths: Array, counts: Array) -> Array:
-    """Packs each bag's count of present ids, and a checksum of them, into an int32.
+def tallies_of(sums: Array, counts: Array) -> Array:
+    """Packs each bag's count of present ids, and the sum of their low words, into an int32.
 
     From the top, a tally has a set sign bit, the low 16 bits of the sum of the ids, and 15 bits of
     count. A count that needs more bits is stored alone, with the sign bit clear.
     """
-    xp = namespace(low, lengths, counts)
-    sums = in_each_bag(xp, low, lengths)
+    xp = namespace(sums, counts)
     return xp.where(counts > _SHORT, counts, np.int32(EMPTY_TALLY) | sums << _BITS | counts)
 
 
-def in_each_bag(xp: Any, entries: Array, lengths: Array) -> Array:
-    """int32 [bags]: the wrapping sum of each bag's entries."""
-    if xp is np:
+def in_each_bag(entries: Array, lengths: Array, relative_bag_ids: Array) -> Array:
+    """int32 [bags]: the wrapping sum of each bag's entries. Padding must be zeros.
+
+    On the host it reads `lengths`, which must then include any padding before a bag.
+    """
+    if namespace(entries, lengths, relative_bag_ids) is np:
         return _id_arrays.bag_sums(entries, lengths).view(np.int32)
-    before, ends = (
-        jnp.pad(jnp.cumsum(entries.astype(np.int32), dtype=np.int32), (1, 0)),
-        jnp.cumsum(lengths),
-    )
-    return before[ends] - before[ends - lengths]
+    bag_ids = relative_bag_ids + ramp(jnp, entries.size, lengths.size)
+    return jax.ops.segment_sum(entries.astype(np.int32), bag_ids, lengths.size)
 
 
 def slope(entries: int, bags: int) -> tuple[int, int]:
@@ -162,15 +161,15 @@ def _take(
     ends = xp.cumsum(lengths, dtype=np.int32)
     # In a concatenated batch, padding may come before a bag's entries, so they are located from the
     # bag's end.
-    shifts = xp.pad(_up_to_each(xp, bag_ids, old.lengths.size)[bags] - ends, (0, 1))
-    new = _up_to_each(xp, ends, size)
+    shifts = xp.pad(up_to_each(xp, bag_ids, old.lengths.size)[bags] - ends, (0, 1))
+    new = up_to_each(xp, ends, size)
     sources = xp.where(new < bags.size, places + shifts[new], bag_ids.size)
     values, weights = jax.tree.map(lambda array: array[sources], (old.values, old.weights))
     tallies = xp.where(intact & (lengths.sum() <= size), old.tallies[bags], -1)
     return BagArrays(values, lengths, weights, new - ramp(xp, size, bags.size), tallies)
 
 
-def _up_to_each(xp: Any, numbers: Array, stop: int) -> Array:
+def up_to_each(xp: Any, numbers: Array, stop: int) -> Array:
     """For each k below `stop`, counts the numbers that are at most k."""
     size = {"minlength" if xp is np else "length": stop + 1}
     return xp.cumsum(xp.bincount(xp.clip(numbers, 0, stop), **size)[:stop], dtype=np.int32)

@@ -13,11 +13,11 @@ from jzch._base._array_compat import AdviceMeta, not_an_array
 from jzch._base._checks import is_concrete, leaf_fault
 from jzch._base._format import MAX_BATCH
 from jzch._base._symbols import at_least_one, is_symbolic
-from jzch._inputs import _bag_arrays
-from jzch._inputs._bag_arrays import BagArrays, ramp, slope
+from jzch._inputs import _bag_arrays, _bag_layout
+from jzch._inputs._bag_arrays import BagArrays, in_each_bag, ramp, slope
 from jzch._inputs._bag_inputs import as_lengths, as_weights, check_finite, from_rows, show
 from jzch._inputs._id_inputs import flat_ids
-from jzch._inputs._ids import Array, Ids, arrays_for, check_ids, read_only
+from jzch._inputs._ids import Array, Ids, arrays_for, check_ids, namespace, read_only
 from jzch._inputs._limit import check_count, size_of
 from jzch.ffi import _id_arrays
 
@@ -26,7 +26,7 @@ _FIELDS = ("values", "lengths", "weights", "_drift", "_counts")
 
 @not_an_array
 class Bags(metaclass=AdviceMeta):
-    """A batch of lists of ids, each of which a lookup pools into one vector.
+    """A batch of lists of ids. A lookup pools each list, or gives a vector for each entry.
 
     Make one with `jzch.bags`. It is a read-only pytree, and `len` gives the number of bags. Batches
     of equal sizes (see `pad_to`) can be stacked with `jax.tree.map`, to `scan` or `vmap` over them,
@@ -35,6 +35,11 @@ class Bags(metaclass=AdviceMeta):
     To take some of the bags, index the batch with a slice or a mask, or call `split`. Do not slice
     its leaves with `jax.tree.map`: they have different lengths, so that separates the ids from
     their bags. A lookup of such bags raises an error, or under `jit` gives NaN.
+
+    Examples:
+        >>> bags = jzch.bags([[3, 4], [], [5]], pad_to=4)
+        >>> print(bags.offsets, bags.segment_ids, bags.positions)
+        [0 2 2 3] [ 0  0  2 -1] [0 1 0 0]
     """
 
     # This is not a dataclass, because `replace` could then change a leaf without updating the
@@ -71,6 +76,28 @@ class Bags(metaclass=AdviceMeta):
     def weights(self) -> Array | None:
         """float32 [entries], 0 at missing ids and padding; or None if the bags are unweighted."""
         return self._arrays.weights
+
+    @property
+    def offsets(self) -> Array:
+        """int32 [bags + 1], the entry at which each bag starts, and then the end of the last bag.
+
+        Bag b ends at `offsets[b] + lengths[b]`. That is `offsets[b + 1]`, unless padding follows
+        the bag, as it may in batches that were concatenated leaf by leaf.
+        """
+        return _layout_field(self, "offsets")
+
+    @property
+    def segment_ids(self) -> Array:
+        """int32 [entries], the number of each entry's bag, or -1 for padding.
+
+        A missing id inside a bag is one of its entries. `values.present` marks those.
+        """
+        return _layout_field(self, "segment_ids")
+
+    @property
+    def positions(self) -> Array:
+        """int32 [entries], each entry's place in its bag, counted from 0. Padding has 0."""
+        return _layout_field(self, "positions")
 
     def __len__(self) -> int:
         return int(self.lengths.shape[-1])
@@ -230,13 +257,56 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
     # The ids are not copied if this call made them and they need no masking or padding.
     if padding or not all_present or not fresh:
         flat = jax.tree.map(masked_and_padded, flat)
-    counts = lengths if all_present else _bag_arrays.in_each_bag(xp, present, lengths)
-    tallies = _bag_arrays.tallies_of(flat.low, lengths, counts)
+    counts = lengths if all_present else in_each_bag(flat.present, lengths, relative_bag_ids)
+    tallies = _bag_arrays.tallies_of(in_each_bag(flat.low, lengths, relative_bag_ids), counts)
     return assemble(None, (flat, lengths, weights, relative_bag_ids, tallies))
 
 
 def check_bags(value: object, caller: str) -> Bags:
     """Returns `value` if it is one well-formed batch, or raises a TypeError that names `caller`."""
+    value = _well_formed(value, caller)
+    if len(shape := value.values.shape) != 1 or len(value.lengths.shape) != 1:
+        raise TypeError(
+            f"{caller} takes one batch of bags, but got values of shape {shape} and lengths of "
+            f"shape {value.lengths.shape}. Use jax.vmap or jax.lax.scan over stacked Bags; "
+            "in a shard_map, take the device's own with bags[0]."
+        )
+    on_host = all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(value))
+    if on_host and not value._arrays.intact:
+        raise _damaged(caller)
+    return value
+
+
+def checked_layout(value: Bags, caller: str) -> _bag_layout.Layout:
+    """Returns the layout of one batch of bags that are on the host, or raises if it is damaged."""
+    if not (layout := _bag_layout.on_host(value._arrays)).intact:
+        raise _damaged(caller)
+    return layout
+
+
+def _layout_field(value: Bags, field: str) -> Array:
+    caller = f"Bags.{field}"
+    arrays = _well_formed(value, caller)._arrays._replace(weights=None)
+    if not arrays.lengths.ndim or arrays.values.shape[:-1] != arrays.lengths.shape[:-1]:
+        check_bags(value, caller)
+    if namespace(arrays) is jnp or 0 in arrays.lengths.shape[:-1]:
+        found: Array = _bag_layout.on_device(arrays, field)
+    elif arrays.lengths.ndim > 1:
+        found = np.stack([_layout_field(value[i], field) for i in range(len(arrays.lengths))])
+    else:
+        found = getattr(checked_layout(value, caller), field)
+    return found
+
+
+def _damaged(caller: str) -> ValueError:
+    return ValueError(
+        f"{caller} got Bags whose ids are not those of their bags, as after a jax.tree.map "
+        f"that slices, reshapes or shuffles each leaf. {Bags._ADVICE}."
+    )
+
+
+def _well_formed(value: object, caller: str) -> Bags:
+    """Returns `value` if it is `Bags` whose leaves have the right types. They may be stacked."""
     if not isinstance(value, Bags):
         raise TypeError(
             f"{caller} needs bags, but got {type(value).__name__}. Call jzch.bags(values, lengths) "
@@ -253,18 +323,6 @@ def check_bags(value: object, caller: str) -> Bags:
         raise TypeError(
             f"{caller} got damaged Bags: {fault}. Make them with jzch.bags, and keep them out of "
             "any jax.tree.map that casts or slices."
-        )
-    if len(shape) != 1 or len(value.lengths.shape) != 1:
-        raise TypeError(
-            f"{caller} takes one batch of bags, but got values of shape {shape} and lengths of "
-            f"shape {value.lengths.shape}. Use jax.vmap or jax.lax.scan over stacked Bags; "
-            "in a shard_map, take the device's own with bags[0]."
-        )
-    on_host = all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(value))
-    if on_host and not value._arrays.intact:
-        raise ValueError(
-            f"{caller} got Bags whose ids are not those of their bags, as after a jax.tree.map "
-            f"that slices, reshapes or shuffles each leaf. {Bags._ADVICE}."
         )
     return value
 

@@ -7,7 +7,7 @@ axis is one bag; with them, the last axis has the entries of all the bags.
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +18,21 @@ from jzch._base import _checks, _format, _stacking
 from jzch._base._contract import Batch, Part, bag_ids_of
 from jzch._base._symbols import at_least_one, is_symbolic
 from jzch._inputs._bags import Bags, check_bags
-from jzch._inputs._ids import Ids, check_ids
+from jzch._inputs._ids import Array, Ids, check_ids
 
 COMBINERS = ("sum", "mean", "sqrtn")
+
+
+class Unpooled(NamedTuple):
+    """The entries of bags that are not pooled. If the bags are not `intact`, they all read NaN."""
+
+    values: Ids
+    weights: Array | None
+    intact: Any
+
+
+# The ids of one feature of a lookup.
+Input: TypeAlias = Ids | Bags | Unpooled
 
 
 class Request(NamedTuple):
@@ -31,9 +43,20 @@ class Request(NamedTuple):
     factors: jax.Array | None
 
 
-def check_request(ids: object, combiner: str | None, caller: str) -> Ids | Bags:
+def check_pooling(combiner: object, pooled: object) -> None:
     if combiner is not None:
         _checks.choice("combiner", combiner, COMBINERS)
+    if not _checks.flag("pooled", pooled) and combiner is not None:
+        raise ValueError(
+            f"combiner={combiner!r} pools each bag, but pooled=False asks for a vector for each "
+            "entry. Leave one of them out."
+        )
+
+
+def check_request(
+    ids: object, combiner: str | None, caller: str, pooled: bool = True
+) -> Ids | Bags:
+    check_pooling(combiner, pooled)
     if isinstance(ids, Bags):
         return check_bags(ids, caller)
     checked = check_ids(ids, caller)
@@ -42,13 +65,16 @@ def check_request(ids: object, combiner: str | None, caller: str) -> Ids | Bags:
     return checked
 
 
-def refuse_bags(ids: object) -> None:
-    if isinstance(ids, Bags):
-        raise TypeError("Embed gives a vector for each id. Pool bags with EmbedBag.")
+def refuse_bags(ids: object, pooled: bool = True) -> None:
+    if _checks.flag("pooled", pooled) and isinstance(ids, Bags):
+        raise TypeError(
+            "Embed gives a vector for each id. Pool bags with EmbedBag, or pass pooled=False for a "
+            "vector for each of their entries."
+        )
 
 
 def request(
-    ids: Ids | Bags, combiner: str | None, table_index: Any, xp: Any = jnp, intact: Any = None
+    ids: Input, combiner: str | None, table_index: Any, xp: Any = jnp, intact: Any = None
 ) -> Request:
     """Makes the request for one lookup. `Bags` are always pooled, by their sum by default.
 
@@ -60,7 +86,7 @@ def request(
 
 
 def requests(
-    inputs: Sequence[Ids | Bags],
+    inputs: Sequence[Input],
     combiners: Sequence[str | None],
     table_indices: Sequence[int],
     intact: Sequence[Any],
@@ -81,8 +107,12 @@ def requests(
 
 
 def _request(
-    ids: Ids | Bags, combiner: str | None, table_ids: jax.Array, intact: Any, xp: Any = jnp
+    ids: Input, combiner: str | None, table_ids: jax.Array, intact: Any, xp: Any = jnp
 ) -> Request:
+    if isinstance(ids, Unpooled):  # Damaged bags read NaN, and train no id.
+        intact = xp.asarray(ids.intact)[..., None]
+        own = _request(ids.values, None, xp.where(intact, table_ids, -1), None, xp)
+        return own._replace(factors=coefficients(ids, xp)[..., None])
     batch = Batch(xp.asarray(entries(ids).low), xp.asarray(entries(ids).high), table_ids)
     if isinstance(ids, Bags):
         scales: Any = ids.weights if xp is np else jax.tree.map(jnp.asarray, ids.weights)
@@ -102,15 +132,22 @@ def _request(
     return Request(batch, shape, (1 if one is None else one) / sizes)
 
 
-def result_shape(ids: Ids | Bags, combiner: str | None) -> tuple[int, ...]:
+def coefficients(ids: Unpooled, xp: Any = jnp) -> Any:
+    """Returns the factors of the entries' vectors, which broadcast to the entries' shape."""
+    weights = np.float32(1) if ids.weights is None else ids.weights
+    xp = jnp if isinstance(weights, jax.core.Tracer) else xp
+    return weights * xp.where(xp.asarray(ids.intact)[..., None], np.float32(1), np.float32(np.nan))
+
+
+def result_shape(ids: Input, combiner: str | None) -> tuple[int, ...]:
     """Returns the shape of a lookup's result, without its last axis."""
     if isinstance(ids, Bags):
         return tuple(ids.lengths.shape)
-    return ids.shape if combiner is None else ids.shape[:-1]
+    return entries(ids).shape if combiner is None else entries(ids).shape[:-1]
 
 
-def entries(ids: Ids | Bags) -> Ids:
-    return ids.values if isinstance(ids, Bags) else ids
+def entries(ids: Input) -> Ids:
+    return ids if isinstance(ids, Ids) else ids.values
 
 
 def _table_ids(present: jax.Array, table_index: Any) -> jax.Array:

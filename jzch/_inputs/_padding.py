@@ -23,6 +23,7 @@ from jzch._base._memory import on_host
 from jzch._inputs import _batch
 from jzch._inputs._bag_arrays import EMPTY_TALLY, BagArrays, ramp
 from jzch._inputs._bags import Bags, assemble
+from jzch._inputs._batch import Input, Unpooled
 from jzch._inputs._ids import Ids
 
 _SHORTEST = 256
@@ -83,10 +84,10 @@ def padding_for(ids: Ids, *others: Any) -> Padding | None:
     return Padding(ids.shape, round_up(ids.size))
 
 
-def padded_request(ids: Ids | Bags, combiner: str | None) -> tuple[Ids | Bags, Padding]:
+def padded_request(ids: Input, combiner: str | None) -> tuple[Input, Padding]:
     """The ids of a lookup with missing ids and empty bags added, and the padding of its result."""
     shape, host = _batch.result_shape(ids, combiner), on_host(ids)
-    if combiner is None or isinstance(ids, Bags):
+    if combiner is None or not isinstance(ids, Ids):
         padding = Padding(shape, round_up(math.prod(shape)))
     else:
         each = round_up(ids.shape[-1], 1)
@@ -95,6 +96,9 @@ def padded_request(ids: Ids | Bags, combiner: str | None) -> tuple[Ids | Bags, P
         host = jax.tree.map(lambda array: np.pad(array, widths), host)
     if isinstance(host, Bags):
         return placed_like(ids, _padded_bags(host._arrays, padding.length)), padding
+    if isinstance(host, Unpooled):
+        values, weights = padding.add((host.values, host.weights))
+        return placed_like(ids, Unpooled(values, weights, host.intact)), padding
     return placed_like(ids, padding.add(host)), padding
 
 
@@ -124,13 +128,13 @@ def elementwise(function: Callable[[Any], Any], array: Any) -> Any:
     return function(array)
 
 
-def can_pad(requests: Sequence[Ids | Bags | Batch], *others: Any, numbers: int = 0) -> bool:
+def can_pad(requests: Sequence[Input | Batch], *others: Any, numbers: int = 0) -> bool:
     """Whether a call is small, eager and outside any mesh. Its vectors have `numbers` elements."""
     is_eager = _is_small(requests) and _is_eager(others) and _is_off_mesh(requests)
     return is_eager and numbers <= _LARGEST
 
 
-def is_usual(requests: Sequence[Ids | Bags]) -> bool:
+def is_usual(requests: Sequence[Input]) -> bool:
     """Records a call's shapes, and returns whether many of the recent calls had the same ones."""
     _recent.append(shapes := hash(tuple(leaf.shape for leaf in jax.tree.leaves(requests))))
     return _recent.count(shapes) > _USUAL
@@ -144,7 +148,12 @@ def tracing_to_run(params: Any) -> contextlib.AbstractContextManager[None]:
     return _runs_eagerly(_is_eager(params))
 
 
-def is_known_before_run(requests: Sequence[Ids | Bags], table: jax.Array) -> bool:
+def is_for_numpy(ids: Input) -> bool:
+    """Whether NumPy should do the work on these ids, so that it compiles nothing."""
+    return _is_small([ids]) and _is_off_mesh(ids)
+
+
+def is_known_before_run(requests: Sequence[Input], table: jax.Array) -> bool:
     """Whether this is an eager `tracing_to_run` trace, and NumPy can prepare these ids for it."""
     return bool(_runs_eagerly.value) and _is_small(requests) and _is_off_mesh(requests, table)
 
@@ -177,13 +186,15 @@ def _is_off_mesh(*trees: Any) -> bool:
     return all(mesh.empty for mesh in meshes)
 
 
-def _is_small(requests: Sequence[Ids | Bags | Batch]) -> bool:
+def _is_small(requests: Sequence[Input | Batch]) -> bool:
     """Whether the requests have at most `_LONGEST` entries in all, and are concrete.
 
     The weights of bags, which are the only float leaves, may be traced.
     """
     words = [leaf for leaf in jax.tree.leaves(requests) if leaf.dtype != np.float32]
-    sizes = ((each.values if isinstance(each, Bags) else each).low.size for each in requests)
+    sizes = (
+        (each if isinstance(each, Batch) else _batch.entries(each)).low.size for each in requests
+    )
     return is_concrete(words) and sum(sizes) <= _LONGEST
 
 

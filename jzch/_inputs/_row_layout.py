@@ -29,7 +29,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jzch._base import _mesh
-from jzch._inputs._bag_arrays import tallies_of
+from jzch._inputs._bag_arrays import in_each_bag, tallies_of
 from jzch._inputs._bags import Bags, assemble
 from jzch._inputs._ids import Array, Ids, namespace
 
@@ -149,6 +149,7 @@ def _unpack_bags(
     xp, zero, size = namespace(words), np.uint32(0), words.shape[0] * at.slots
     bag_ids = xp.where(intact, words[:, at.bag_ids : at.weights], zero)
     relative_bag_ids = (bag_ids & ~_PRESENT) - xp.where(intact, words[:, row.links, None], zero)
+    relative_bag_ids = relative_bag_ids.reshape(size).view(np.int32)
     low, high = _halves(at, words)
     values = Ids(low, high, bag_ids >= _PRESENT).reshape(size)
     weights = words[:, at.weights : at.bag].reshape(size).view("f4") if field.weighted else None
@@ -157,19 +158,20 @@ def _unpack_bags(
     if standalone:
         first_rows = xp.arange(words.shape[0], dtype=np.int32) - words[:, row.links].astype("i4")
         ends = xp.where(intact, first_rows * at.slots + starts + lengths, np.int32(0))
-        tallies = _mesh.with_auto_axes(_tallies, lengths, values.low, ends, tallies)
+        tallies = _mesh.with_auto_axes(
+            _tallies, lengths, values.low, ends, relative_bag_ids, tallies
+        )
     tallies = xp.where(intact, tallies, np.int32(-1))
-    return assemble(
-        None, (values, lengths, weights, relative_bag_ids.reshape(size).view(np.int32), tallies)
-    )
+    return assemble(None, (values, lengths, weights, relative_bag_ids, tallies))
 
 
-def _tallies(low: Array, ends: Array, counts: Array) -> Array:
+def _tallies(low: Array, ends: Array, relative_bag_ids: Array, counts: Array) -> Array:
     """Computes the bags' tallies from the positions at which the bags end.
 
     The padding between two parts is zeros, so including it in the next bag's sum is harmless.
     """
-    return tallies_of(low, namespace(ends).diff(ends, prepend=np.int32(0)), counts)
+    spans = namespace(ends).diff(ends, prepend=np.int32(0))
+    return tallies_of(in_each_bag(low, spans, relative_bag_ids), counts)
 
 
 def pack(fields: Fields, features: Mapping[str, Any], lead: tuple[int, ...], intact: Any) -> Array:

@@ -21,13 +21,42 @@ from jzch._base._format import Combiner, Form
 from jzch._inputs import _batch, _row_layout
 from jzch._inputs._bag_arrays import slope
 from jzch._inputs._bags import Bags
-from jzch._inputs._feature_batch import FeatureBatch
-from jzch._inputs._ids import Ids
+from jzch._inputs._batch import Input, Unpooled
+from jzch._inputs._feature_batch import FeatureBatch, features_of
 from jzch._ops._queries import Query
 
 # Plain slices cost no copy if the caller concatenates them, but on the CPU each slice that XLA
 # keeps takes time to compile. Past this many features, the compile time matters more than the copy.
 _MANY = 32
+
+
+class Given(NamedTuple):
+    """The ids of a lookup. The kernel reads a feature from `packed` unless `arrays` has it."""
+
+    packed: FeatureBatch | None
+    arrays: Mapping[str, Input]
+
+    @classmethod
+    def of(cls, queries: Mapping[str, Query], packed: FeatureBatch | None) -> "Given":
+        """`packed` holds the queries' ids, if given. The kernel would pool all the bags in it."""
+        arrays = {
+            name: query.ids
+            for name, query in queries.items()
+            if packed is None or isinstance(query.ids, Unpooled)
+        }
+        return cls(packed if len(arrays) < len(queries) else None, arrays)
+
+    def queries(self, columns: Sequence["Column"]) -> dict[str, Query]:
+        features: Any = {}
+        intact = None
+        if self.packed is not None:
+            pooled = {each.name for each in columns if each.combiner}
+            features, intact = features_of(self.packed, pooled, "A lookup")
+        features = {**features, **self.arrays}
+        return {
+            c.name: Query(features[c.name], c.combiner, c.descriptor.table_index, intact)
+            for c in columns
+        }
 
 
 class Column(NamedTuple):
@@ -109,12 +138,11 @@ def arrange(
     stacks: Sequence[Mapping[str, Query]],
     widths: Sequence[int],
     names: Sequence[str],
-    packed: FeatureBatch | None,
+    given: Given,
     concatenated: bool,
 ) -> Arrangement:
-    """Lays out each stack's queries in the order of `names`. `packed` holds their ids, if given."""
-    queries = {name: query for own in stacks for name, query in own.items()}
-    sources = _in_rows(packed) if packed is not None else _in_arrays(queries)
+    """Lays out each stack's queries in the order of `names`."""
+    sources = ({} if given.packed is None else _in_rows(given.packed)) | _in_arrays(given.arrays)
     columns = {}
     for stack, own in enumerate(stacks):
         first = 0
@@ -142,15 +170,17 @@ def arrange(
     return Arrangement(tuple(ordered), places, unit, concatenated)
 
 
-def kernel_inputs(given: FeatureBatch | Mapping[str, Ids | Bags]) -> Inputs:
+def kernel_inputs(given: Given) -> Inputs:
     """Returns the arrays that the descriptors point into. A `FeatureBatch` is not copied."""
-    if isinstance(given, FeatureBatch):
-        return Inputs(words=jnp.reshape(given._words, (-1, given._words.shape[-1])))
     arrays = collections.defaultdict(list)
-    for name in sorted(given):
-        for field, leaf in _leaves(given[name]).items():
+    for name in sorted(given.arrays):
+        for field, leaf in _leaves(given.arrays[name]).items():
             arrays[field].append(leaf)
-    return Inputs(**{field: _stacking.join(leaves) for field, leaves in arrays.items()})
+    inputs = Inputs(**{field: _stacking.join(leaves) for field, leaves in arrays.items()})
+    if given.packed is None:
+        return inputs
+    words = given.packed._words
+    return inputs._replace(words=jnp.reshape(words, (-1, words.shape[-1])))
 
 
 def _matrices(shapes: Sequence[tuple[int, ...]]) -> list[list[int]]:
@@ -160,26 +190,29 @@ def _matrices(shapes: Sequence[tuple[int, ...]]) -> list[list[int]]:
     return list(groups.values())
 
 
-def _size(ids: Ids | Bags) -> int:
+def _size(ids: Input) -> int:
     return _batch.entries(ids).size
 
 
-def _leaves(ids: Ids | Bags) -> dict[str, Any]:
+def _leaves(ids: Input) -> dict[str, Any]:
     """Returns a feature's arrays, keyed by the field names of `Inputs`."""
     values = _batch.entries(ids)
     leaves = {"low": values.low, "high": values.high, "present": values.present}
     if isinstance(ids, Bags):
         leaves |= {"bag_ids": ids._arrays.relative_bag_ids, "tallies": ids._arrays.tallies}
         leaves |= {} if ids.weights is None else {"weights": ids.weights}
+    elif isinstance(ids, Unpooled):  # If they are damaged, even the padding has a weight of NaN.
+        leaves["present"] = values.present | ~jnp.asarray(ids.intact)[..., None]
+        leaves["weights"] = jnp.broadcast_to(_batch.coefficients(ids), values.shape)
     return leaves
 
 
-def _in_arrays(queries: Mapping[str, Query]) -> dict[str, Descriptor]:
+def _in_arrays(arrays: Mapping[str, Input]) -> dict[str, Descriptor]:
     """Describes where `kernel_inputs` puts each feature of a dict."""
     taken, sources = collections.Counter[str](), {}
-    for name in sorted(queries):
-        ids = queries[name].ids
-        leaves = _leaves(ids)
+    for name in sorted(arrays):
+        ids = arrays[name]
+        leaves = jax.eval_shape(_leaves, ids) if isinstance(ids, Unpooled) else _leaves(ids)
         starts: dict[str, Any] = {
             k: taken[k] for k in ("bag_ids", "weights", "tallies") if k in leaves
         }

@@ -12,11 +12,10 @@ from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
 from jzch._base import _checks
-from jzch._inputs import _batch
 from jzch._inputs._bags import Bags
 from jzch._inputs._feature_batch import FeatureBatch, features_of
 from jzch._inputs._ids import Ids
-from jzch._ops import _lookup, _restack, _summary, _workload
+from jzch._ops import _concatenation, _lookup, _queries, _restack, _summary, _workload
 from jzch._ops._queries import Query
 from jzch._storage import _create, _edits, _placement, _replanning, _table
 from jzch._storage._config import Feature, FeatureShape, TableConfig
@@ -112,23 +111,22 @@ class Collection:
             batch: A `jzch.batch`, or a dict of `Ids` or `Bags`, with any of the features.
             unseen, dtype, touch: As in `jzch.lookup`.
             concatenate: Return one array, [examples, sum of widths], with the given features in the
-                order in which they were declared.
+                order in which they were declared. Features with `pooled=False` give [entries, sum
+                of widths], if they are the only ones given and their bags have the same lengths.
         """
         _checks.flag("concatenate", concatenate)
         inputs: Any = batch
         intact = packed = None
         if isinstance(batch, FeatureBatch):
             packed, (inputs, intact) = batch, self._unpacked(batch)
-        asked = self._queries(inputs, intact)
+        asked = self._queries(inputs, intact, _checks.flag("touch", touch))
         tables = [check_readable(self._stack(params, stack), "A collection") for stack in asked]
+        queries = list(asked.values())
         if concatenate:
-            _check_shapes(collections.ChainMap(*asked.values()))
+            queries = _concatenation.checked(queries, inputs)
         # The kernel lays the outputs out in this order, so concatenating them in it costs no copy.
         names = [name for name in self._features if name in inputs]
-        queries = list(asked.values())
-        found = _lookup.lookup_all(
-            tables, queries, names, unseen, dtype, touch, packed, concatenate
-        )
+        found = _lookup.lookup_all(tables, queries, names, unseen, dtype, packed, concatenate)
         return found if concatenate else {name: found[name] for name in inputs}
 
     def table(self, params: Mapping[str, Any], name: str) -> Table:
@@ -225,19 +223,26 @@ class Collection:
         pooled = {name for name, feature in self._features.items() if feature.combiner}
         return features_of(batch, pooled, "A collection")
 
-    def _queries(self, inputs: Any, intact: Any) -> dict[str, dict[str, Query]]:
+    def _queries(self, inputs: Any, intact: Any, touch: bool = True) -> dict[str, dict[str, Query]]:
         """Checks the inputs, and returns their queries by stack and then by feature name."""
         if not isinstance(inputs, Mapping):
             raise self._refusal(type(inputs).__name__)
         if unknown := [name for name in inputs if name not in self._features]:
             raise self._refusal(unknown)
         asked: dict[str, dict[str, Query]] = collections.defaultdict(dict)
-        for name in sorted(inputs):  # The order of a sum must not follow the order of a dict.
+        # The order of a sum must not follow the order of a dict. The touched features go first.
+        for name in sorted(inputs, key=lambda name: (not self._features[name].touch, name)):
             feature = self._features[name]
             stack, table_index = self._homes[feature.table]
-            ids = _batch.check_request(inputs[name], feature.combiner, f"The feature {name!r}")
-            known = intact if isinstance(ids, Bags) else None
-            asked[stack][name] = Query(ids, feature.combiner, table_index, known)
+            asked[stack][name] = _queries.query(
+                inputs[name],
+                feature.combiner,
+                table_index,
+                f"The feature {name!r}",
+                pooled=feature.pooled,
+                touch=touch and feature.touch,
+                intact=intact,
+            )
         return asked
 
     def _refusal(self, given: object) -> ValueError:
@@ -250,7 +255,7 @@ class Collection:
         """Returns the shape of each feature of a batch, whose leaves may be abstract."""
         if isinstance(batch, FeatureBatch):
             batch = jax.eval_shape(lambda packed: self._unpacked(packed)[0], batch)
-        queries = collections.ChainMap(*self._queries(batch, None).values())
+        queries = collections.ChainMap(*self._queries(batch, True).values())
         return {
             name: _workload.shape_of(self._features[name].table, queries[name])
             for name in sorted(queries)
@@ -269,16 +274,6 @@ class Collection:
 
     def __repr__(self) -> str:
         return f"Collection(tables={list(self._configs)}, features={list(self._features)})"
-
-
-def _check_shapes(queries: Mapping[str, Query]) -> None:
-    shapes = {name: _batch.result_shape(q.ids, q.combiner) for name, q in queries.items()}
-    if len(set(shapes.values())) != 1:
-        raise ValueError(
-            "concatenate=True needs one or more features, with a vector of each for every example, "
-            f"but their vectors are laid out as {shapes}. Give each sequence a combiner, or look "
-            "it up in a call of its own."
-        )
 
 
 def checked_tables(tables: Any) -> dict[str, TableConfig]:

@@ -24,9 +24,10 @@ from jzch._base._contract import Batch, Part, bag_ids_of, found_types, is_scaled
 from jzch._base._format import MAX_BATCH, Form
 from jzch._base._symbols import is_symbolic
 from jzch._inputs import _batch, _padding
-from jzch._inputs._feature_batch import FeatureBatch, features_of
+from jzch._inputs._batch import Unpooled
+from jzch._inputs._feature_batch import FeatureBatch
 from jzch._ops import _arrangement, _cotangents, _queries, _read
-from jzch._ops._arrangement import Arrangement, Column
+from jzch._ops._arrangement import Arrangement, Column, Given
 from jzch._ops._queries import Query
 from jzch._storage._frozen import FrozenSpec
 from jzch._storage._readable import AnySpec, Readable, operands_of, storage_of, take_tables
@@ -62,8 +63,9 @@ class Call:
     """The static parameters of a fused lookup. Its operands are the stacks' arrays, then the ids.
 
     Attributes:
-        inputs: The structure of the ids, which are a `FeatureBatch` or a dict.
+        inputs: The structure of the ids, which are a `Given`.
         dtype: The dtype of the outputs, float32 or bfloat16.
+        uses: The use of each stack. A stack whose features have several is given once for each.
         records: Whether the call also returns the `batches` that a gradient needs.
     """
 
@@ -72,7 +74,7 @@ class Call:
     arrangement: Arrangement
     dtype: Any
     mode: _read.Mode
-    use: _read.Use
+    uses: tuple[_read.Use, ...]
     records: bool = False
 
     def __call__(self, operands: Sequence[Any]) -> Results:
@@ -101,7 +103,7 @@ class Call:
     def vectors(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((self.arrangement.places, self.arrangement.unit), self.dtype)
 
-    def unpack(self, operands: Sequence[Any]) -> tuple[list[Readable], Any]:
+    def unpack(self, operands: Sequence[Any]) -> tuple[list[Readable], Given]:
         rest = iter(operands)
         return take_tables(self.specs, rest), self.inputs.unflatten(rest)
 
@@ -117,7 +119,6 @@ def plan(
     names: Sequence[str],
     dtypes: Sequence[Any],
     mode: _read.Mode,
-    use: _read.Use,
     packed: FeatureBatch | None = None,
     concatenate: bool = False,
 ) -> tuple[Call, list[Any]] | None:
@@ -148,14 +149,15 @@ def plan(
     ):
         return None
     widths, is_alike = [table.features for table in tables], len(set(dtypes)) == 1
-    arrangement = _arrangement.arrange(stacks, widths, names, packed, concatenate and is_alike)
+    given = Given.of(queries, packed)
+    arrangement = _arrangement.arrange(stacks, widths, names, given, concatenate and is_alike)
     if arrangement.places > MAX_BATCH:
         return None
-    given = {name: query.ids for name, query in queries.items()} if packed is None else packed
     leaves, inputs = jax.tree.flatten(given)
     dtype = jnp.dtype(jnp.bfloat16 if is_alike and dtypes[0] == jnp.bfloat16 else jnp.float32)
     operands = [*(array for table in tables for array in operands_of(table)), *leaves]
-    return Call(specs, inputs, arrangement, dtype, mode, use), operands
+    uses = tuple(next(iter(own.values())).use for own in stacks)
+    return Call(specs, inputs, arrangement, dtype, mode, uses), operands
 
 
 def record(call: Call, operands: Sequence[Any]) -> tuple[Results, list[Entries]]:
@@ -164,14 +166,14 @@ def record(call: Call, operands: Sequence[Any]) -> tuple[Results, list[Entries]]
         found = dataclasses.replace(call, records=True)(operands)
         return found, list(map(Entries, found.batches, found.hints))
     (column,), (_, given) = call.arrangement.columns, call.unpack(jax.lax.stop_gradient(operands))
-    batch, _, factors = _batch.request(
-        given[column.name], column.combiner, column.descriptor.table_index, intact=True
-    )
+    ids, table_index = given.arrays[column.name], column.descriptor.table_index
+    batch, _, factors = _batch.request(ids, column.combiner, table_index, intact=True)
     is_jagged = batch.bag_ids is not None
     found = dataclasses.replace(call, records=call.records or is_jagged)(operands)
     if is_jagged:  # The kernel has checked the bags.
         batch = found.batches[0]._replace(scales=batch.scales)
-    factors = None if column.combiner in (None, "sum") else factors
+    is_weighted = isinstance(ids, Unpooled) and ids.weights is not None
+    factors = None if column.combiner in (None, "sum") and not is_weighted else factors
     return found, [Entries(batch, found.hints[0].reshape(batch.low.shape), factors)]
 
 
@@ -219,16 +221,15 @@ def _on_a_mesh(tables: Sequence[Readable], ids: Any) -> bool:
 
 @standard_promotion()
 def _apart(call: Call, *operands: Any) -> Results:
-    (tables, given), columns, intact = call.unpack(operands), call.arrangement.columns, None
-    if isinstance(given, FeatureBatch):
-        given, intact = features_of(given, {c.name for c in columns if c.combiner}, "A lookup")
+    (tables, given), columns = call.unpack(operands), call.arrangement.columns
+    asked = given.queries(columns)
     outputs: dict[str, jax.Array] = {}
     results = Results([], jnp.zeros(2, jnp.uint32), [], [])
     for stack, table in enumerate(tables):
         own = call.arrangement.of_stack(stack)
-        queries = [Query(given[c.name], c.combiner, c.descriptor.table_index, intact) for c in own]
+        queries = [asked[each.name] for each in own]
         requests = _queries.requests_of(table, queries)
-        found = _queries.answer(table, requests, call.mode, call.dtype, call.use)
+        found = _queries.answer(table, requests, call.mode, call.dtype, call.uses[stack])
         outputs.update(zip((each.name for each in own), found.outputs, strict=True))
         results.hints.append(jnp.concatenate([each.ravel() for each in found.hints]))
         results = results._replace(token=results.token | found.token)
@@ -247,9 +248,11 @@ def _records(scaled: bool, column: Column, request: _batch.Request) -> Batch:
     batch = _batch.flatten(jax.lax.stop_gradient(request.batch), feature.bags)
     bags = bag_ids_of(batch, feature.bags).clip(0, feature.bags - 1)
     table_ids, scales = batch.table_ids, jnp.ones(feature.size, jnp.float32)
-    if request.factors is not None:  # The factors are NaN if the bags are not intact.
-        factors = jnp.broadcast_to(request.factors, (*column.shape, 1)).ravel()
-        table_ids, scales = jnp.where(jnp.isnan(factors[0]), -1, table_ids), factors[bags]
+    if request.factors is not None:
+        factors = jnp.broadcast_to(jax.lax.stop_gradient(request.factors), (*column.shape, 1))
+        scales = factors.ravel()[bags]
+    if batch.bag_ids is not None:  # The factors are NaN if the bags are not intact.
+        table_ids = jnp.where(jnp.isnan(scales[0]), -1, table_ids)
     scales = scales if batch.scales is None else scales * batch.scales
     bag_ids = feature.place + bags * feature.step
     return Batch(batch.low, batch.high, table_ids, bag_ids, scales if scaled else None)
@@ -273,9 +276,24 @@ def _lower(context: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any
             records=call.records,
         )
         outputs = call.arrangement.split(found.vectors, "cpu" in native.platforms)
-        return jax.tree.leaves(Results(outputs, *found[1:]))
+        batches = [
+            _without_damaged(batch, call.arrangement.of_stack(stack), given)
+            for stack, batch in enumerate(found.batches)
+        ]
+        return jax.tree.leaves(Results(outputs, found.token, found.hints, batches))
 
     return mlir.lower_fun(run, multiple_results=True)(context, *operands)
+
+
+def _without_damaged(batch: Batch, columns: Sequence[Column], given: Given) -> Batch:
+    """Drops a stack's entries of damaged bags that are not pooled. The kernel drops the others."""
+    table_ids, places = batch.table_ids, jnp.arange(batch.low.size, dtype=jnp.int32)
+    for column in columns:
+        if isinstance(ids := given.arrays.get(column.name), Unpooled):
+            first, size = column.descriptor.first_entry, column.descriptor.size
+            is_other = (places < first) | (places >= first + size)
+            table_ids = jnp.where(ids.intact | is_other, table_ids, -1)
+    return batch._replace(table_ids=table_ids)
 
 
 def _abstract(*operands: Any, call: Call) -> list[Any]:
@@ -316,17 +334,18 @@ def _vmap(operands: Sequence[Any], axes: Sequence[int | None], *, call: Call) ->
     if call.is_plain and not call.records and columns[0].descriptor.bag_ids < 0:
         # This is the call that a `lookup_grad` of the mapped ids makes, and XLA merges the two.
         size, moved = _read.mapped_first(operands, axes, count)
-        (column,), (tables, given) = columns, call.unpack(moved)
-        query = {
-            column.name: Query(given[column.name], column.combiner, column.descriptor.table_index)
-        }
-        if planned := plan(tables, [query], [*query], [call.dtype], call.mode, call.use):
+        tables, given = call.unpack(moved)
+        ((name, query),) = given.queries(columns).items()
+        query = dataclasses.replace(query, use=call.uses[0])
+        if planned := plan(tables, [{name: query}], [name], [call.dtype], call.mode):
             outputs, token, (hints,), _ = planned[0](planned[1])
             return [*outputs, token, hints.reshape(size, -1)], [0, None, 0]
     mapped = call.inputs.unflatten([axis is not None for axis in axes[count:]])
-    maps_all = isinstance(mapped, FeatureBatch) or call.arrangement.concatenated
+    maps_all = mapped.packed is not None or call.arrangement.concatenated
     stacks = {
-        c.descriptor.stack for c in columns if maps_all or any(jax.tree.leaves(mapped[c.name]))
+        c.descriptor.stack
+        for c in columns
+        if maps_all or any(jax.tree.leaves(mapped.arrays[c.name]))
     }
     placed = jax.tree.map(lambda _: 0, call.types())._replace(token=None)
     if not maps_all:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,10 +19,10 @@ from jzch._base._notes import Notes
 from jzch._base._symbols import is_symbolic
 from jzch._inputs import _batch, _ids, _padding
 from jzch._inputs._bags import Bags
-from jzch._inputs._batch import COMBINERS
+from jzch._inputs._batch import COMBINERS, Input
 from jzch._inputs._feature_batch import FeatureBatch
 from jzch._inputs._ids import Ids
-from jzch._ops import _cotangents, _fused, _hints, _mesh_lookup, _read
+from jzch._ops import _cotangents, _fused, _hints, _mesh_lookup, _queries, _read
 from jzch._ops._queries import Query, answer, pool
 from jzch._ops._sparse_grad import SparseGrad, merge_tokens, sparse_grad
 from jzch._storage._heads import check_for_fault
@@ -39,6 +40,7 @@ def lookup(
     dtype: DTypeLike | None = None,
     *,
     combiner: str | None = None,
+    pooled: bool = True,
     touch: bool = True,
 ) -> jax.Array:
     """Returns the vector of each id, or of each bag. It never changes the table.
@@ -53,13 +55,15 @@ def lookup(
         combiner: "sum", "mean" or "sqrtn". Bags are summed by default; ids are pooled over their
             last axis only if one is given. "mean" divides the weighted sum by the number of ids,
             and "sqrtn" by its square root.
+        pooled: With False, bags give a vector for each entry, times its weight if it has one. Their
+            padding reads zeros and gets no gradient. It cannot be given with a `combiner`.
         touch: Whether the update counts these ids as used. Pass False for sampled negatives. The
             gradient then still trains the ids that have a row, but it admits no new id, raises no
             count, and protects no id from eviction.
 
     Returns:
         `[*ids.shape, features]`, without the pooled axis if there is one. For bags, the shape is
-        `[bags, features]`.
+        `[bags, features]`, or with `pooled=False`, `[entries, features]`.
 
     Examples:
         >>> table = jzch.Table.create(100, 2)
@@ -70,15 +74,17 @@ def lookup(
         >>> print(jzch.lookup(table, jzch.bags([[7, 8], []]), combiner="mean"))
         [[2. 3.]
          [0. 0.]]
+        >>> print(jzch.lookup(table, jzch.bags([[7, 8], []], pad_to=3), pooled=False))
+        [[1. 2.]
+         [3. 4.]
+         [0. 0.]]
     """
     table = check_readable(table, "jzch.lookup")
-    ids = _batch.check_request(ids, combiner, "jzch.lookup")
     if isinstance(unseen, str) and unseen in COMBINERS:
         raise ValueError(f"Name the combiner, as in lookup(table, bags, combiner={unseen!r}).")
     table_index = table._spec.table_index("jzch.lookup")
-    return lookup_all(
-        [table], [{"": Query(ids, combiner, table_index)}], [""], unseen, dtype, touch
-    )[""]
+    query = _queries.query(ids, combiner, table_index, "jzch.lookup", pooled=pooled, touch=touch)
+    return lookup_all([table], [{"": query}], [""], unseen, dtype)[""]
 
 
 def lookup_all(
@@ -87,20 +93,26 @@ def lookup_all(
     names: Sequence[str],
     unseen: str,
     dtype: DTypeLike | None,
-    touch: bool,
     packed: FeatureBatch | None = None,
     concatenate: bool = False,
 ) -> Any:
     """Returns each query's vectors in the order of `names`, as a dict or concatenated.
 
-    `packed` is the batch that the queries' ids were taken from, if there is one.
+    A stack's queries of one `use` must be adjacent. `packed` is the batch that the queries' ids
+    were taken from, if there is one.
     """
     mode: Any = _checks.choice("unseen", unseen, ("init", "zeros"))
     _checks.output_dtype(dtype)
     dtypes = [table.dtype if dtype is None else jnp.dtype(dtype) for table in tables]
-    use: _read.Use = "touch" if _checks.flag("touch", touch) else "train"
     found: dict[str, jax.Array] = {}
-    if planned := _fused.plan(tables, stacks, names, dtypes, mode, use, packed, concatenate):
+    # Off a mesh, a stack is read once for each use, since each makes its own part of a gradient.
+    homes, by_use = [], []
+    for stack, queries in enumerate(stacks):
+        for _, same_use in itertools.groupby(queries.items(), lambda pair: pair[1].use):
+            homes.append(stack)
+            by_use.append(dict(same_use))
+    read, read_as = [tables[i] for i in homes], [dtypes[i] for i in homes]
+    if planned := _fused.plan(read, by_use, names, read_as, mode, packed, concatenate):
         call, operands = planned
         if call.is_plain:
             _dtypes_read.add(tables[0].index, call.dtype)
@@ -108,16 +120,17 @@ def lookup_all(
         if call.arrangement.concatenated:
             return outputs[0].astype(dtypes[0])
         for column, output in zip(call.arrangement.columns, outputs, strict=True):
-            found[column.name] = output.astype(dtypes[column.descriptor.stack])
+            found[column.name] = output.astype(read_as[column.descriptor.stack])
     elif shards := _mesh_lookup.shards_for(tables, stacks):
         _dtypes_read.add(tables[0].index, dtypes[0])
         asked = [[*queries.values()] for queries in stacks]
-        answers = _mesh_lookup.look_up(shards, tables, asked, dtypes, mode, use)
+        answers = _mesh_lookup.look_up(shards, tables, asked, dtypes, mode)
         for queries, outputs in zip(stacks, answers, strict=True):
             found.update(zip(queries, outputs, strict=True))
     else:
-        for table, queries, own in zip(tables, stacks, dtypes, strict=True):
+        for table, queries, own in zip(read, by_use, read_as, strict=True):
             for alike in _mesh.by_variation(queries, table.index):
+                use = queries[alike[0]].use
                 outputs = _look_up_stack(table, [queries[name] for name in alike], mode, own, use)
                 found.update(zip(alike, outputs, strict=True))
     if not concatenate:
@@ -186,6 +199,7 @@ def lookup_grad(
     cotangent: ArrayLike,
     combiner: str | None = None,
     *,
+    pooled: bool = True,
     touch: bool = True,
 ) -> SparseGrad:
     """Returns the table's gradient, given the gradient of `lookup(table, ids, combiner=combiner)`.
@@ -194,7 +208,7 @@ def lookup_grad(
     model with `jax.grad`, and pass the embeddings' gradient here.
 
     Args:
-        table, ids, combiner, touch: The same arguments that were given to `jzch.lookup`.
+        table, ids, combiner, pooled, touch: The same arguments that were given to `jzch.lookup`.
         cotangent: The loss's gradient with respect to the lookup's result, with that result's
             shape.
 
@@ -208,33 +222,37 @@ def lookup_grad(
         (array([7], dtype=uint64), array([[4., 6.]], dtype=float32))
     """
     table = check_table(table, "jzch.lookup_grad")
-    ids = _batch.check_request(ids, combiner, "jzch.lookup_grad")
     table_index = table._spec.table_index("jzch.lookup_grad")
-    shape = _batch.result_shape(ids, combiner)
+    query = _queries.query(
+        ids, combiner, table_index, "jzch.lookup_grad", pooled=pooled, touch=True
+    )
+    asked = query.ids
+    shape = _batch.result_shape(asked, combiner)
     is_array = isinstance(cotangent, jax.Array | np.ndarray)
     values: Any = cotangent if is_array else jnp.asarray(cotangent, jnp.float32)
     if values.shape != (*shape, table.features):
         raise ValueError(
             f"The cotangent must have the lookup's shape, {(*shape, table.features)}, but has "
-            f"{values.shape}. Give lookup_grad the same ids and combiner as the lookup."
+            f"{values.shape}. Give lookup_grad the same ids and combiner as the lookup, and "
+            "pooled=False if that had it."
         )
     kind = Part if _checks.flag("touch", touch) else Untouched
-    if _padding.can_pad([ids], table, ids, values, numbers=values.size):
-        part = _part_on_host(kind, ids, combiner, table_index, values)
+    if _padding.can_pad([asked], table, asked, values, numbers=values.size):
+        part = _part_on_host(kind, asked, combiner, table_index, values)
         return sparse_grad([part], merge_tokens([]), table._spec, table.features)
-    batch, shape, factors = _batch.request(ids, combiner, table_index)
+    batch, shape, factors = _batch.request(asked, combiner, table_index)
     dtype = jnp.bfloat16 if values.dtype == jnp.bfloat16 else jnp.float32
     values = jnp.asarray(values, dtype if factors is None else jnp.float32)
     # Under `jit`, the lookup is repeated below. XLA merges it with the caller's own lookup, so the
     # update is ordered after that lookup even if the cotangent does not depend on it.
-    query, read_as = {"": Query(ids, combiner, table_index)}, _dtypes_read.get(table.index)
+    read_as = _dtypes_read.get(table.index)
     read_as = table.dtype if read_as is None else read_as
     if shards := _mesh_lookup.shards_for([table], query):
         part = kind(values if factors is None else values * factors, batch)
-        return _on_mesh(shards, table, part, dtype, read_as)
+        return _on_mesh(shards, table, query, part, dtype, read_as)
     if _checks.is_concrete(table):
         hints, tokens = _batch.no_hints(batch), []
-    elif planned := _fused.plan([table], [query], [""], [read_as], "init", "touch"):
+    elif planned := _fused.plan([table], [{"": query}], [""], [read_as], "init"):
         _, token, (rows,), _ = planned[0](planned[1])
         hints, tokens = rows.reshape(batch.low.shape), [token]
     else:
@@ -246,15 +264,15 @@ def lookup_grad(
 
 
 def _on_mesh(
-    shards: _mesh.Shards, table: Table, part: Part, dtype: Any, read_as: Any
+    shards: _mesh.Shards, table: Table, query: Query, part: Part, dtype: Any, read_as: Any
 ) -> SparseGrad:
     """Builds a gradient whose values are sent to the shards in `dtype`.
 
     Under `jit` it repeats the caller's lookup, to get that lookup's token and hints.
     """
-    source = _mesh_lookup.source_of(table, table._spec.table_index("jzch.lookup_grad"), read_as)
+    source = _mesh_lookup.source_of(table, query, read_as)
     asked = [[part.batch]], [[part.values.shape[:-1]]], [[source]]
-    call, operands = _mesh_lookup.plan(shards, [table], *asked, "init", "touch")
+    call, operands = _mesh_lookup.plan(shards, [table], *asked, "init", [[query.use]])
     sources = [each._replace(bfloat16=dtype == jnp.bfloat16) for each in call.readings[0].sources]
     if _checks.is_concrete(table):
         return sparse_grad([part], merge_tokens([]), table._spec, table.features, sources)
@@ -279,7 +297,7 @@ def read_padded(
 
 
 def _part_on_host(
-    kind: type[Part], ids: Ids | Bags, combiner: str | None, table_index: int, cotangent: Any
+    kind: type[Part], ids: Input, combiner: str | None, table_index: int, cotangent: Any
 ) -> Part:
     """Builds a gradient's part with NumPy, so that a new batch size compiles nothing."""
     batch, _, factors = _batch.request(_memory.on_host(ids), combiner, table_index, np)
@@ -304,7 +322,7 @@ def _pool_padded(table: Readable, query: Query, *options: Any) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5, 6), inline=True)
 def _pool_one(
-    table: Readable, ids: Ids | Bags, table_index: jax.Array, combiner: str | None, *options: Any
+    table: Readable, ids: Input, table_index: jax.Array, combiner: str | None, *options: Any
 ) -> jax.Array:
     _memory.make_room_for_a_program()
     return answer(table, [_batch.request(ids, combiner, table_index)], *options).outputs[0]

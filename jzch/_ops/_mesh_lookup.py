@@ -22,6 +22,7 @@ from jzch._base._faults import explain
 from jzch._base._format import Fault
 from jzch._base._mesh import Shards
 from jzch._base._symbols import is_symbolic
+from jzch._inputs._batch import Unpooled
 from jzch._ops import _queries, _read
 from jzch._ops._queries import Query
 from jzch._sharding import _pooled, _reads
@@ -41,6 +42,7 @@ class Call:
 
     Attributes:
         inputs: The structure of the batches, which are a list for each stack.
+        uses: The use of each of those batches.
         records: Whether the call also returns `received`, which saves an update sending the ids
             again.
     """
@@ -49,7 +51,7 @@ class Call:
     readings: tuple[Reading, ...]
     inputs: Any
     mode: _read.Mode
-    use: _read.Use
+    uses: tuple[tuple[_read.Use, ...], ...]
     records: bool = False
 
     def __call__(self, operands: Sequence[Any]) -> Results:
@@ -91,24 +93,24 @@ def look_up(
     stacks: Sequence[Sequence[Query]],
     dtypes: Sequence[Any],
     mode: _read.Mode,
-    use: _read.Use,
 ) -> list[list[jax.Array]]:
     """Returns the vectors of each stack's queries, in that stack's dtype."""
     for table in tables:  # Raise here if possible, since a compiled lookup can only give NaN.
         can_tell = table._spec.confined and _checks.is_concrete(table)
         if can_tell and _pooled.is_misplaced(shards, table._spec, layouts_of(table.layout)):
             raise ValueError(f"jzch: {explain(Fault.MISPLACED)}")
-    return _look_up(shards, tables, stacks, tuple(dtypes), mode, use)
+    return _look_up(shards, tables, stacks, tuple(dtypes), mode)
 
 
-def source_of(table: Readable, table_index: int, dtype: Any) -> Source:
-    """Returns the `Source` of a batch for one table.
+def source_of(table: Readable, query: Query, dtype: Any) -> Source:
+    """Returns the `Source` of a query's batch.
 
     All row-wise tables get the same `Source`, so that their gradients have the same tree structure.
     """
-    return Source(
-        True, table_index if table_index in table._spec.confined else None, dtype == jnp.bfloat16
-    )
+    if isinstance(query.ids, Unpooled):  # It is a sequence, although its shape does not show that.
+        return Source(bfloat16=dtype == jnp.bfloat16)
+    is_confined = query.table_index in table._spec.confined
+    return Source(True, query.table_index if is_confined else None, dtype == jnp.bfloat16)
 
 
 def plan(
@@ -118,13 +120,13 @@ def plan(
     shapes: Sequence[Sequence[_read.Shape]],
     sources: Sequence[Sequence[Source]],
     mode: _read.Mode,
-    use: _read.Use,
+    uses: Sequence[Sequence[_read.Use]],
 ) -> tuple[Call, list[Any]]:
     """Returns one call for all the batches, whose bags have these `shapes`, and its operands."""
     readings = map(functools.partial(_reading, shards), tables, batches, shapes, sources)
     leaves, inputs = jax.tree.flatten([list(own) for own in batches])
     operands = [*(array for table in tables for array in operands_of(table)), *leaves]
-    return Call(shards, tuple(readings), inputs, mode, use), operands
+    return Call(shards, tuple(readings), inputs, mode, tuple(map(tuple, uses))), operands
 
 
 def _reading(
@@ -143,21 +145,21 @@ def _reading(
     return Reading(spec, table.features, tuple(shapes), sources, blocks)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 3, 4, 5), inline=True)
+@functools.partial(jax.jit, static_argnums=(0, 3, 4), inline=True)
 def _look_up(
     shards: Shards,
     tables: Sequence[Readable],
     stacks: Sequence[Sequence[Query]],
     dtypes: Sequence[Any],
     mode: _read.Mode,
-    use: _read.Use,
 ) -> list[list[jax.Array]]:
     _memory.make_room_for_a_program()
     asked = [*map(_queries.requests_of, tables, stacks)]
     batches, shapes, factors = zip(*(zip(*own, strict=True) for own in asked), strict=True)
     each = zip(tables, stacks, dtypes, strict=True)
-    sources = [[source_of(table, q.table_index, dtype) for q in own] for table, own, dtype in each]
-    call, operands = plan(shards, tables, batches, shapes, sources, mode, use)
+    sources = [[source_of(table, q, dtype) for q in own] for table, own, dtype in each]
+    uses = [[query.use for query in own] for own in stacks]
+    call, operands = plan(shards, tables, batches, shapes, sources, mode, uses)
     return [*map(_queries.finished, call(operands).outputs, factors, dtypes)]
 
 
@@ -199,7 +201,7 @@ def _vmap(operands: Sequence[Any], axes: Sequence[int | None], *, call: Call) ->
     size, moved = _read.mapped_first(operands, axes, count)
     shapes = [[(size, *shape) for shape in each.shapes] for each in call.readings]
     sources = [each.sources for each in call.readings]
-    mapped, _ = plan(call.shards, *call.unpack(moved), shapes, sources, call.mode, call.use)
+    mapped, _ = plan(call.shards, *call.unpack(moved), shapes, sources, call.mode, call.uses)
     outputs, token, _ = mapped(moved)
     # These zeros stand in for `received`, and are never read. They are mapped, so an update that
     # gets them refuses the vmap.

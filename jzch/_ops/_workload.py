@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from jzch._base import _checks
 from jzch._inputs import _batch
 from jzch._inputs._bags import Bags
+from jzch._inputs._batch import Unpooled
 from jzch._ops._queries import Query
 from jzch._sharding._costs import Stack
 from jzch._sharding._slots import is_sequence
@@ -20,7 +21,7 @@ def shape_of(table: str, query: Query) -> FeatureShape:
     ids, results = query.ids, _batch.result_shape(query.ids, query.combiner)
     bags, entries = math.prod(results), math.prod(_batch.entries(ids).shape)
     weighted = isinstance(ids, Bags) and ids.weights is not None
-    sequence = is_sequence(results, entries)
+    sequence = isinstance(ids, Unpooled) or is_sequence(results, entries)
     return FeatureShape(table, bags, entries, isinstance(ids, Bags), weighted, sequence)
 
 

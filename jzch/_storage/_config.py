@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from jzch._base import _checks, _format
 from jzch._base._format import Distribution, Policy
-from jzch._inputs._batch import COMBINERS
+from jzch._inputs._batch import check_pooling
 from jzch._storage._policies import Admission, Eviction, Init
 
 DEFAULT_INIT = Init(Distribution.NORMAL, 0.0, 0.01)
@@ -122,11 +122,23 @@ class Feature:
     Args:
         table: The name of its table. Several features may share one.
         combiner: As in `jzch.lookup`. With None, ids give a vector each and bags are summed.
+        pooled: With False, bags give a vector for each entry, as in `jzch.lookup`.
+        touch: With False, the feature's ids never count as used, as in `jzch.lookup`. A lookup that
+            is given `touch=False` touches no feature.
+
+    Examples:
+        >>> features = {"history": jzch.Feature("item", pooled=False)}
+        >>> embed = jzch.Collection({"item": jzch.TableConfig(100, 8)}, features)
+        >>> embed.lookup(embed.init(), {"history": jzch.bags([[3, 4], [5]])})["history"].shape
+        (3, 8)
     """
 
     table: str
     combiner: str | None = None
+    _: dataclasses.KW_ONLY
+    pooled: bool = True
+    touch: bool = True
 
     def __post_init__(self) -> None:
-        if self.combiner is not None:
-            _checks.choice("combiner", self.combiner, COMBINERS)
+        check_pooling(self.combiner, self.pooled)
+        _checks.flag("touch", self.touch)

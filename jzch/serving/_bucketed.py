@@ -206,7 +206,8 @@ def _check_first_axes(result: Any, size: int) -> None:
             raise ValueError(
                 f"{name} has the shape {jnp.shape(leaf)} for {size} examples, so its padding "
                 "cannot be cut off. Return a row for each example, and take any sum or mean over "
-                "the examples after the bucketed call."
+                "the examples after the bucketed call. A lookup with pooled=False has a row for "
+                "each entry, so combine those by their segment_ids inside the function."
             )
 
 

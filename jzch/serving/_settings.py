@@ -302,7 +302,8 @@ def _merged(path: str, own: Any, saved: Any) -> Any:
     if _is_plain(has) and _is_plain(saved):
         return saved
     if isinstance(own, Feature) and isinstance(saved, dict):
-        return _with_fields(own, {name: saved[name] for name in has.keys() & saved.keys()})
+        saved = dataclasses.asdict(Feature(own.table)) | saved  # An older file lacks some fields.
+        return _with_fields(own, {name: saved[name] for name in has})
     if isinstance(own, Collection) and isinstance(saved, dict):
         return _with_fields(own, {"_features": _features(path, own, saved)})
     if isinstance(own, Collection) and saved is _UNKNOWN and len(own._features) > _LONGEST:
