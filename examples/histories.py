@@ -19,7 +19,7 @@ class Histories:
         items: Each event's item, as its number in the vocabulary.
         train, held_out: The events before the time `cut`, and the others.
         counts: How many training events each known item has.
-        longest: The length of the longest history of a held-out event.
+        lengths: The length of each event's history.
         repeats: How many events were dropped because their user had had the item before.
     """
 
@@ -50,13 +50,11 @@ class Histories:
         position = log.index.to_series()
         self._start = position.groupby(log.user).transform("min").to_numpy()
         self._stop = position.groupby([log.user, log.time]).transform("min").to_numpy()
-        self.longest = int((self._stop - self._start)[self.held_out].max())
+        self.lengths = self._stop - self._start
 
-    def before(self, events: np.ndarray, length: int) -> np.ndarray:
-        """Return [events, length]: the user's earlier items, latest first, padded with -1."""
-        earlier = self._stop[events, None] - 1 - np.arange(length)
-        own = earlier >= self._start[events, None]
-        return np.where(own, self.items[np.maximum(earlier, 0)], -1)
+    def before(self, events: np.ndarray) -> list[slice]:
+        """Return each event's history, oldest first, as a slice of the events."""
+        return list(map(slice, self._start[events].tolist(), self._stop[events].tolist()))
 
 
 def metrics(hits: np.ndarray) -> tuple[float, float]:
@@ -67,9 +65,9 @@ def metrics(hits: np.ndarray) -> tuple[float, float]:
 
 def most_popular(data: Histories) -> np.ndarray:
     """Return the hits of a baseline that recommends the most popular items a user has not seen."""
-    ranking = np.argsort(-data.counts, kind="stable")[: K + data.longest]
+    ranking = np.argsort(-data.counts, kind="stable")[: K + data.lengths.max()]
     hits = np.zeros((len(data.held_out), K), bool)
-    for row, event in enumerate(data.held_out):
-        best = ranking[~np.isin(ranking, data.before(np.array([event]), data.longest))][:K]
-        hits[row, : len(best)] = best == data.items[event]
+    for row, history in enumerate(data.before(data.held_out)):
+        best = ranking[~np.isin(ranking, data.items[history])][:K]
+        hits[row, : len(best)] = best == data.items[data.held_out[row]]
     return hits

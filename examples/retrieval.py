@@ -1,5 +1,6 @@
 """Predict each user's next item from their history, and retrieve it straight from the table.
 
+The histories of a batch lie end to end, so a short one is not padded to the length of a long one.
 The same model is also trained on a dense embedding with a vocabulary, for comparison.
 """
 
@@ -25,25 +26,34 @@ ITEM_RATE, ENCODER_RATE = 0.05, 1e-3
 STDDEV = 0.01
 DROPOUT = 0.3
 
+Features = dict[str, jzch.Ids | jzch.Bags]
+
 
 class TableItems(nnx.Module):
     """Item vectors in a jzch table, which discovers the items and their frequencies in training."""
 
     def __init__(self, capacity: int, *, rngs: nnx.Rngs) -> None:
-        init = jzch.init.normal(STDDEV)
-        self.embed = jzch.nnx.Embed(capacity, FEATURES, embedding_init=init, rngs=rngs)
+        table = jzch.TableConfig(capacity, FEATURES, init=jzch.init.normal(STDDEV))
+        # Only the targets touch the table, so `frequency` is an id's chance of being a target.
+        features = {
+            "history": jzch.Feature("item", pooled=False, touch=False),
+            "targets": jzch.Feature("item"),
+            "drawn": jzch.Feature("item", touch=False),
+        }
+        self.embed = jzch.nnx.EmbedCollection({"item": table}, features, rngs=rngs)
 
-    def __call__(self, ids: jzch.Ids, *, touch: bool) -> jax.Array:
-        return self.embed(ids, touch=touch)
+    def __call__(self, features: Features) -> dict[str, jax.Array]:
+        vectors: dict[str, jax.Array] = self.embed(features)
+        return vectors
 
     def sample(self, key: jax.Array, n: int) -> tuple[jzch.Ids, jax.Array]:
-        return jzch.sample(self.embed.table, key, n)
+        return jzch.sample(self.embed.table("item"), key, n)
 
     def frequency(self, ids: jzch.Ids) -> jax.Array:
-        return jzch.frequency(self.embed.table, ids)
+        return jzch.frequency(self.embed.table("item"), ids)
 
-    def top_k(self, queries: jax.Array, exclude: jzch.Ids) -> jzch.Ids:
-        return jzch.top_k(self.embed.table, queries, K, exclude)[1]
+    def top_k(self, queries: jax.Array, exclude: jzch.Bags) -> jzch.Ids:
+        return jzch.top_k(self.embed.table("item"), queries, K, exclude)[1]
 
     def optimizer(self) -> optax.GradientTransformation:
         return jzch.optim.partition(jzch.optim.adagrad(ITEM_RATE), dense=optax.adam(ENCODER_RATE))
@@ -59,8 +69,9 @@ class DenseItems(nnx.Module):
         in_batch = 1 - (1 - data.counts / len(data.train)) ** BATCH_SIZE
         self.in_batch = nnx.Variable(jnp.asarray(in_batch, jnp.float32))
 
-    def __call__(self, ids: jzch.Ids, *, touch: bool) -> jax.Array:
-        return self.embed(ids.low) * ids.present[..., None]
+    def __call__(self, features: Features) -> dict[str, jax.Array]:
+        ids = {name: f.values if isinstance(f, jzch.Bags) else f for name, f in features.items()}
+        return {name: self.embed(each.low) * each.present[:, None] for name, each in ids.items()}
 
     def sample(self, key: jax.Array, n: int) -> tuple[jzch.Ids, jax.Array]:
         numbers = jax.random.randint(key, (n,), 0, self.known, jnp.uint32)
@@ -69,12 +80,10 @@ class DenseItems(nnx.Module):
     def frequency(self, ids: jzch.Ids) -> jax.Array:
         return self.in_batch[...][ids.low]
 
-    def top_k(self, queries: jax.Array, exclude: jzch.Ids) -> jzch.Ids:
+    def top_k(self, queries: jax.Array, exclude: jzch.Bags) -> jzch.Ids:
         scores = self.embed.attend(queries)[:, : self.known]
-        seen = (
-            jnp.arange(len(queries))[:, None],
-            jnp.where(exclude.present, exclude.low, self.known),
-        )
+        items = exclude.values
+        seen = exclude.segment_ids, jnp.where(items.present, items.low, self.known)
         scores, best = jax.lax.top_k(scores.at[seen].set(-jnp.inf, mode="drop"), K)
         return jzch.Ids.from_words(best.astype(jnp.uint32), 0, scores > -jnp.inf)
 
@@ -89,18 +98,30 @@ class DenseItems(nnx.Module):
 class Encoder(nnx.Module):
     """Attention from the latest item over the history, and then a residual layer."""
 
-    def __init__(self, *, rngs: nnx.Rngs) -> None:
-        self.recency = nnx.Param(-jnp.log1p(jnp.arange(HISTORY, dtype=jnp.float32)))
+    def __init__(self, history: int = HISTORY, *, rngs: nnx.Rngs) -> None:
+        self.recency = nnx.Param(-jnp.log1p(jnp.arange(history, dtype=jnp.float32)))
         self.query = nnx.Linear(FEATURES, FEATURES, rngs=rngs)
         self.hidden = nnx.Linear(FEATURES, 2 * FEATURES, rngs=rngs)
         self.output = nnx.Linear(2 * FEATURES, FEATURES, rngs=rngs)
         self.dropout = nnx.Dropout(DROPOUT, rngs=rngs)
 
-    def __call__(self, vectors: jax.Array, present: jax.Array) -> jax.Array:
-        logits = (vectors * self.query(vectors[:, :1])).sum(axis=2) / FEATURES**0.5
-        weights = jax.nn.softmax(jnp.where(present, logits + self.recency[...], -1e9))
-        pooled = self.dropout((weights[..., None] * vectors).sum(axis=1))
+    def __call__(self, vectors: jax.Array, history: jzch.Bags) -> jax.Array:
+        pooled = self.dropout(self.attend(vectors, history))
         return pooled + self.output(nnx.gelu(self.hidden(pooled)))
+
+    def attend(self, vectors: jax.Array, history: jzch.Bags) -> jax.Array:
+        """Return [users, FEATURES], given a vector for each entry of their histories."""
+        user, users, last = history.segment_ids, len(history), jnp.asarray(history.lengths) - 1
+        queries = self.query(vectors[history.offsets[:-1] + last])
+        logits = (vectors * queries[user]).sum(axis=1) / FEATURES**0.5
+        logits += self.recency[...][last[user] - history.positions]
+        # A softmax within each history. Padding has the segment -1, which these sums leave out.
+        highest = jax.ops.segment_max(jax.lax.stop_gradient(logits), user, users)
+        weights = jnp.exp(jnp.where(user >= 0, logits - highest[user], -jnp.inf))[:, None]
+        totals = jax.ops.segment_sum(weights, user, users)
+        return jax.ops.segment_sum(weights * vectors, user, users) / jnp.where(
+            totals > 0, totals, 1
+        )
 
 
 class Retriever(nnx.Module):
@@ -109,8 +130,8 @@ class Retriever(nnx.Module):
     def __init__(self, items: TableItems | DenseItems, *, rngs: nnx.Rngs) -> None:
         self.items, self.encoder = items, Encoder(rngs=rngs)
 
-    def __call__(self, history: jzch.Ids) -> jax.Array:
-        return self.encoder(self.items(history, touch=False), history.present)
+    def __call__(self, history: jzch.Bags) -> jax.Array:
+        return self.encoder(self.items({"history": history})["history"], history)
 
 
 def competing(candidates: jzch.Ids, batch_size: int) -> jax.Array:
@@ -125,18 +146,19 @@ def competing(candidates: jzch.Ids, batch_size: int) -> jax.Array:
     return (first & ~same[:batch_size]) | jnp.eye(batch_size, len(candidates), dtype=bool)
 
 
-def loss_fn(model: Retriever, history: jzch.Ids, targets: jzch.Ids, key: jax.Array) -> jax.Array:
+def loss_fn(model: Retriever, batch: jzch.FeatureBatch, key: jax.Array) -> jax.Array:
     """Return a softmax loss over the batch's targets and sampled items, not over every item."""
     drawn, log_q = model.items.sample(key, SAMPLED)
+    history, targets = batch["history"], batch["targets"]
     candidates = jzch.concatenate([targets, drawn])
-    # Only the targets touch the table, so `frequency` is an id's chance of being a batch's target.
-    vectors = jnp.concatenate([model.items(targets, touch=True), model.items(drawn, touch=False)])
+    vectors = model.items({"history": history, "targets": targets, "drawn": drawn})
     as_target = model.items.frequency(candidates)
     # Sampling is uniform, so the chance of being drawn is the same for every id, and is never 0.
     as_drawn = -jnp.expm1(SAMPLED * jnp.log1p(-jnp.exp(log_q[0])))
     chance = as_target + as_drawn - as_target * as_drawn
 
-    logits = model(history) @ vectors.T - jnp.log(chance)
+    queries = model.encoder(vectors["history"], history)
+    logits = queries @ jnp.concatenate([vectors["targets"], vectors["drawn"]]).T - jnp.log(chance)
     logits = jnp.where(competing(candidates, len(targets)), logits, -jnp.inf)
     return jnp.mean(jax.nn.logsumexp(logits, axis=1) - jnp.diagonal(logits))
 
@@ -145,46 +167,55 @@ def loss_fn(model: Retriever, history: jzch.Ids, targets: jzch.Ids, key: jax.Arr
 def train_step(
     model: Retriever,
     optimizer: nnx.Optimizer[Retriever],
-    history: jzch.Ids,
-    targets: jzch.Ids,
+    batch: jzch.FeatureBatch,
     key: jax.Array,
 ) -> jax.Array:
     dense = isinstance(model.items, DenseItems)
     value_and_grad = nnx.value_and_grad if dense else jzch.nnx.value_and_grad
     loss: jax.Array
     key = jax.random.fold_in(key, optimizer.step[...])
-    loss, grads = value_and_grad(loss_fn)(model, history, targets, key)
+    loss, grads = value_and_grad(loss_fn)(model, batch, key)
     optimizer.update(model, grads)
     return loss
 
 
 @nnx.jit
-def recommend(model: Retriever, seen: jzch.Ids) -> jzch.Ids:
-    """Return each user's best K items, given all that they have seen, latest first."""
-    return model.items.top_k(model(seen[:, :HISTORY]), exclude=seen)
+def recommend(model: Retriever, seen: jzch.Bags) -> jzch.Ids:
+    """Return each user's best K items, given all that they have seen."""
+    return model.items.top_k(model(jzch.bags(seen, keep_last=HISTORY)), exclude=seen)
 
 
-def train(model: Retriever, data: Histories, ids: jzch.Ids, epochs: int, seed: int) -> None:
+def train(model: Retriever, data: Histories, ids: np.ndarray, epochs: int, seed: int) -> None:
+    """Train on the events before the cut. `ids` has the id of each event's item."""
     optimizer = nnx.Optimizer(model, model.items.optimizer(), wrt=nnx.Param)
     rng, key = np.random.default_rng(seed), jax.random.key(seed)
     steps = max(len(data.train) // BATCH_SIZE, 1)
+    orders = [
+        rng.permutation(data.train)[: steps * BATCH_SIZE].reshape(steps, -1) for _ in range(epochs)
+    ]
+    # Every batch gets room for the entries of the largest, so that the step compiles once.
+    room = max(np.minimum(data.lengths[order], HISTORY).sum(axis=1).max() for order in orders)
     model.train()
-    for epoch in range(1, epochs + 1):
+    for epoch, order in enumerate(orders, 1):
         losses = []
-        for batch in rng.permutation(data.train)[: steps * BATCH_SIZE].reshape(steps, -1):
-            history, targets = ids[data.before(batch, HISTORY)], ids[data.items[batch]]
-            losses.append(train_step(model, optimizer, history, targets, key))
+        for events in order:
+            columns = {
+                "history": [ids[each] for each in data.before(events)],
+                "targets": ids[events],
+            }
+            batch = jzch.batch(columns, pad_to={"history": room}, keep_last={"history": HISTORY})
+            losses.append(train_step(model, optimizer, batch, key))
         print(f"  epoch {epoch}/{epochs}  loss {np.mean(losses):.4f}", flush=True)
 
 
-def evaluate(model: Retriever, data: Histories, ids: jzch.Ids) -> np.ndarray:
+def evaluate(model: Retriever, data: Histories, ids: np.ndarray) -> np.ndarray:
     """Return [held-out events, K]: whether each recommended item is the one that came next."""
     model.eval()
-    hits = []
-    for first in range(0, len(data.held_out), BATCH_SIZE):
-        batch = data.held_out[first : first + BATCH_SIZE]
-        best = recommend(model, ids[data.before(batch, max(data.longest, HISTORY))])
-        hits.append(best == ids[data.items[batch, None]])
+    batches = np.split(data.held_out, range(BATCH_SIZE, len(data.held_out), BATCH_SIZE))
+    room, hits = max(1, *(data.lengths[events].sum() for events in batches)), []
+    for events in batches:
+        seen = jzch.bags([ids[each] for each in data.before(events)], pad_to=room)
+        hits.append(recommend(model, seen) == jzch.ids(ids[events, None]))
     return np.concatenate(hits)
 
 
@@ -196,7 +227,7 @@ def compare(data: Histories, epochs: int, seed: int) -> dict[str, np.ndarray]:
         ("dense twin", DenseItems(data, rngs=nnx.Rngs(seed)), range(len(data.vocabulary))),
     ]:
         print(f"Training the {name}", flush=True)
-        ids = jzch.ids([*vocabulary, None])  # A history's padding, -1, selects the missing id.
+        ids = jzch.ids(vocabulary).to_numpy()[data.items]
         model = Retriever(items, rngs=nnx.Rngs(seed + 1))
         train(model, data, ids, epochs, seed)
         hits[name] = evaluate(model, data, ids)

@@ -170,6 +170,19 @@ def items_of(lists: Any) -> Any:
     return decoded(lists.values[first:end]).take(places - first)
 
 
+def taken(column: Any, places: npt.NDArray[np.int64]) -> Any:
+    """Returns the items at these places of an array or a chunked array, in any encoding."""
+    arrow, chunks = sys.modules["pyarrow"], chunks_of(column)
+    if text_layout(chunks[0].type) is not None:  # `take` does not check the offsets of text.
+        for chunk in chunks:
+            check_intact(chunk)
+    if len(chunks) > 1:
+        return arrow.chunked_array(map(decoded, chunks)).take(places)
+    return (chunks[0] if arrow.types.is_dictionary(chunks[0].type) else decoded(chunks[0])).take(
+        places
+    )
+
+
 def _fixed_items(lists: Any) -> Any:
     """Returns the items of an array of fixed-size lists, including those of its null lists."""
     size = lists.type.list_size

@@ -14,6 +14,7 @@ from jzch._base._checks import is_concrete
 from jzch._base._memory import on_host
 from jzch._base._symbols import is_symbolic
 from jzch._inputs._ids import Array, Ids, namespace
+from jzch._inputs._keep import Keep
 from jzch.ffi import _id_arrays
 
 _BITS, _SHORT = 15, np.int32(2**15 - 1)
@@ -106,16 +107,16 @@ def ramp(xp: Any, entries: int, bags: int) -> Array:
     return xp.arange(entries, dtype=np.int32) // run * rise
 
 
-def take(arrays: BagArrays, runs: Array, size: int) -> BagArrays:
+def take(arrays: BagArrays, runs: Array, size: int, keep: Keep | None = None) -> BagArrays:
     """Stacks one batch of `size` entries for each row of `runs`, which lists the bags to take.
 
     Traced bags that do not fit, or were not intact, give batches that are not intact.
     """
     if not is_concrete(arrays) or is_symbolic(size):
-        return _take_traced(arrays, runs, size)
+        return _take_traced(arrays, runs, size, keep)
     arrays = on_host(arrays)
     take_run = functools.partial(
-        _take, np, _padded(np, arrays), arrays.bag_ids, arrays.intact, size
+        _take, np, _padded(np, arrays), arrays.bag_ids, arrays.intact, size, keep
     )
     return jax.tree.map(lambda *leaves: np.stack(leaves), *map(take_run, runs))
 
@@ -139,11 +140,11 @@ def concatenate(batches: Sequence[BagArrays]) -> BagArrays:
     )
 
 
-@functools.partial(jax.jit, static_argnums=2, inline=True)
-def _take_traced(arrays: BagArrays, runs: jax.Array, size: int) -> BagArrays:
+@functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
+def _take_traced(arrays: BagArrays, runs: jax.Array, size: int, keep: Keep | None) -> BagArrays:
     def take_all(arrays: BagArrays, runs: jax.Array) -> BagArrays:
         shared = (_padded(jnp, arrays), arrays.bag_ids, arrays.intact)
-        return jax.vmap(functools.partial(_take, jnp, *shared, size))(runs)
+        return jax.vmap(functools.partial(_take, jnp, *shared, size, keep))(runs)
 
     return _mesh.with_auto_axes(take_all, None, arrays, runs)
 
@@ -155,18 +156,28 @@ def _padded(xp: Any, arrays: BagArrays) -> BagArrays:
 
 
 def _take(
-    xp: Any, old: BagArrays, bag_ids: Array, intact: Any, size: int, bags: Array
+    xp: Any, old: BagArrays, bag_ids: Array, intact: Any, size: int, keep: Keep | None, bags: Array
 ) -> BagArrays:
-    lengths, places = old.lengths[bags], xp.arange(size, dtype=np.int32)
+    given, places = old.lengths[bags], xp.arange(size, dtype=np.int32)
+    lengths = keep.lengths(given) if keep else given
     ends = xp.cumsum(lengths, dtype=np.int32)
     # In a concatenated batch, padding may come before a bag's entries, so they are located from the
     # bag's end.
-    shifts = xp.pad(up_to_each(xp, bag_ids, old.lengths.size)[bags] - ends, (0, 1))
+    old_ends = up_to_each(xp, bag_ids, old.lengths.size)[bags]
+    if keep and not keep.last:
+        old_ends = old_ends - (given - lengths)
+    shifts = xp.pad(old_ends - ends, (0, 1))
     new = up_to_each(xp, ends, size)
     sources = xp.where(new < bags.size, places + shifts[new], bag_ids.size)
     values, weights = jax.tree.map(lambda array: array[sources], (old.values, old.weights))
-    tallies = xp.where(intact & (lengths.sum() <= size), old.tallies[bags], -1)
-    return BagArrays(values, lengths, weights, new - ramp(xp, size, bags.size), tallies)
+    relative_bag_ids, tallies = new - ramp(xp, size, bags.size), old.tallies[bags]
+    if keep:
+        sums = (
+            in_each_bag(each, lengths, relative_bag_ids) for each in (values.low, values.present)
+        )
+        tallies = tallies_of(*sums)
+    tallies = xp.where(intact & (lengths.sum() <= size), tallies, -1)
+    return BagArrays(values, lengths, weights, relative_bag_ids, tallies)
 
 
 def up_to_each(xp: Any, numbers: Array, stop: int) -> Array:

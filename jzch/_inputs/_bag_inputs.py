@@ -9,25 +9,30 @@ import numpy as np
 
 from jzch._base._checks import is_concrete
 from jzch._base._memory import on_host
+from jzch._base._symbols import is_symbolic
 from jzch._inputs import _arrow
 from jzch._inputs._host_rows import unnest
-from jzch._inputs._host_types import adopt, is_instance, unwrapped
-from jzch._inputs._id_inputs import is_matrix, join, ragged, row_lengths
+from jzch._inputs._host_types import adopt, is_instance, preferring_arrow, unwrapped
+from jzch._inputs._id_inputs import flat_ids, is_matrix, join, ragged, row_lengths
 from jzch._inputs._ids import Array, Ids
+from jzch._inputs._keep import Keep
 from jzch._inputs._limit import check_count, size_of
+from jzch.ffi._id_arrays import lengths_fit
 
 _NESTED = "jzch.bags without `lengths`"
 
 
-def from_rows(rows: Any, weights: Any) -> tuple[Ids, Array, Array | None]:
-    flat, lengths = ragged(rows, _NESTED)
+def from_rows(rows: Any, weights: Any, keep: Keep | None) -> tuple[Ids, Array, Array | None]:
+    flat, lengths = ragged(rows, _NESTED, keep=keep)
+    kept = keep.lengths(lengths) if keep else lengths
     if weights is None:
-        return flat, lengths, None
+        return flat, kept, None
     if is_matrix(weights := adopt(weights)):
         weights = as_weights(weights)
-        weight_lengths, weights = row_lengths(weights), weights.reshape(-1)
+        weight_lengths = row_lengths(weights)
+        weights = (weights[:, keep.span] if keep else weights).reshape(-1)
     else:
-        pieces, weight_lengths = unnest(weights, "weights", _NESTED)
+        pieces, weight_lengths = unnest(weights, "weights", _NESTED, keep)
         weights = join([as_weights(piece) for piece in pieces])
     if weight_lengths.size != lengths.size:
         raise ValueError(
@@ -40,7 +45,38 @@ def from_rows(rows: Any, weights: Any) -> tuple[Ids, Array, Array | None]:
             f"Bag {bag} has {lengths[bag]} values but {weight_lengths[bag]} weights. Give one "
             "weight for each value."
         )
-    return flat, lengths, weights
+    return flat, kept, weights
+
+
+def kept_of_flat(values: Any, lengths: Any, weights: Any, keep: Keep) -> tuple[Any, ...] | None:
+    """Cuts flat values, their lengths and their weights, before the values are converted to ids.
+
+    Returns None if the lengths are traced, or if the three do not match exactly.
+    """
+    values, lengths = preferring_arrow(adopt(values), as_rows=False), as_lengths(lengths)
+    is_arrow = is_instance(values, "pyarrow", "Array", "ChunkedArray")
+    if is_instance(values, "pandas", "Series") and isinstance(values.dtype, np.dtype):
+        values = values.to_numpy()
+    elif not (
+        is_arrow or type(values) is list or (isinstance(values, np.ndarray) and values.ndim == 1)
+    ):
+        values = flat_ids(values, "jzch.bags")
+    check_count(size := size_of(values))
+    weights = None if weights is None else as_weights(weights)
+    if (
+        not is_concrete(lengths)
+        or is_symbolic(size)
+        or (weights is not None and weights.shape != (size,))
+    ):
+        return None
+    if not lengths_fit(counts := np.asarray(lengths, np.int64), size):
+        return None
+    places = keep.places(counts)
+    if is_arrow:
+        values = _arrow.taken(values, places)
+    else:
+        values = [values[i] for i in places.tolist()] if type(values) is list else values[places]
+    return values, keep.lengths(counts), None if weights is None else weights[places]
 
 
 def _as_array(value: Any) -> Array:

@@ -15,9 +15,17 @@ from jzch._base._format import MAX_BATCH
 from jzch._base._symbols import at_least_one, is_symbolic
 from jzch._inputs import _bag_arrays, _bag_layout
 from jzch._inputs._bag_arrays import BagArrays, in_each_bag, ramp, slope
-from jzch._inputs._bag_inputs import as_lengths, as_weights, check_finite, from_rows, show
+from jzch._inputs._bag_inputs import (
+    as_lengths,
+    as_weights,
+    check_finite,
+    from_rows,
+    kept_of_flat,
+    show,
+)
 from jzch._inputs._id_inputs import flat_ids
 from jzch._inputs._ids import Array, Ids, arrays_for, check_ids, namespace, read_only
+from jzch._inputs._keep import Keep
 from jzch._inputs._limit import check_count, size_of
 from jzch.ffi import _id_arrays
 
@@ -179,7 +187,15 @@ jax.tree_util.register_pytree_with_keys(
 )
 
 
-def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | None = None) -> Bags:
+def bags(
+    values: Any,
+    lengths: Any = None,
+    weights: Any = None,
+    pad_to: int | None = None,
+    *,
+    keep_first: int | None = None,
+    keep_last: int | None = None,
+) -> Bags:
     """Makes a batch of bags of ids, from flat values with lengths or from a list of lists.
 
     It also works inside `jit`, where any of `values` (as `Ids`), `lengths` and `weights` may be
@@ -197,6 +213,9 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
             and those of missing ids and of padding become 0.
         pad_to: Pad the flat values with missing ids to this size, so that `jit` compiles once
             for batches with different numbers of ids.
+        keep_first, keep_last: Keep only this many of each bag's first, or last, values and weights.
+            Missing ids count. The values are padded after that. Without `pad_to`, existing `Bags`,
+            padded values and traced lengths get the most room that the kept values could need.
 
     Raises:
         TypeError: If the lengths are not integers, or the values are not ids.
@@ -209,14 +228,24 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
         Bags(values=Ids([3, 4, 5, None], shape=(4,)), lengths=[2, 0, 1])
         >>> jzch.bags([3, 4, 5], lengths=[2, 0, 1], weights=[0.5, 1, 2])
         Bags(values=Ids([3, 4, 5], shape=(3,)), lengths=[2, 0, 1], weights=[0.5, 1. , 2. ])
+        >>> jzch.bags([[1, 2, 3], [4]], keep_last=2)
+        Bags(values=Ids([2, 3, 4], shape=(3,)), lengths=[2, 1])
     """
+    return make_bags(values, lengths, weights, pad_to, Keep.of(keep_first, keep_last))
+
+
+def make_bags(values: Any, lengths: Any, weights: Any, pad_to: Any, keep: Keep | None) -> Bags:
     if isinstance(values, Bags):
         if lengths is not None or weights is not None:
             raise TypeError("Bags have their lengths and weights. For others, pass bags.values.")
-        return values.split(1, pad_to)[0]
+        return _shortened(values, keep, pad_to) if keep else values.split(1, pad_to)[0]
+    if keep and lengths is not None:
+        if (kept := kept_of_flat(values, lengths, weights, keep)) is None:
+            return _shortened(bags(values, lengths, weights), keep, pad_to)
+        values, lengths, weights = kept
     fresh = lengths is not None and not isinstance(values, Ids | jax.Array | Sequence)
     if lengths is None:
-        flat, lengths, weights = from_rows(values, weights)
+        flat, lengths, weights = from_rows(values, weights, keep)
     else:
         flat = flat_ids(values, "jzch.bags")
         weights = None if weights is None else as_weights(weights)
@@ -260,6 +289,15 @@ def bags(values: Any, lengths: Any = None, weights: Any = None, pad_to: int | No
     counts = lengths if all_present else in_each_bag(flat.present, lengths, relative_bag_ids)
     tallies = _bag_arrays.tallies_of(in_each_bag(flat.low, lengths, relative_bag_ids), counts)
     return assemble(None, (flat, lengths, weights, relative_bag_ids, tallies))
+
+
+def _shortened(given: Bags, keep: Keep, pad_to: Any) -> Bags:
+    count, size = check_bags(given, "jzch.bags").lengths.size, given.values.size
+    size = jax.core.min_dim(size, count * keep.most) if pad_to is None else padding_to(0, pad_to)
+    if is_concrete(given.lengths) and not is_symbolic(size):
+        padding_to(int(keep.lengths(np.asarray(given.lengths)).sum()), size)
+    every = arrays_for(count).arange(count, dtype=np.int32)[None]
+    return assemble(None, _bag_arrays.take(given._arrays, every, size, keep))[0]
 
 
 def check_bags(value: object, caller: str) -> Bags:

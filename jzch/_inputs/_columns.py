@@ -12,8 +12,8 @@ from jzch._base._checks import is_concrete
 from jzch._base._format import MAX_BATCH
 from jzch._base._memory import on_host
 from jzch._inputs import _arrow, _host_ids
-from jzch._inputs._bag_inputs import as_lengths
-from jzch._inputs._bags import Bags, bags, check_bags, padding_to
+from jzch._inputs._bag_inputs import as_lengths, kept_of_flat
+from jzch._inputs._bags import Bags, bags, check_bags, make_bags, padding_to
 from jzch._inputs._host_rows import is_null, unnest
 from jzch._inputs._host_types import (
     adopt,
@@ -25,6 +25,7 @@ from jzch._inputs._host_types import (
 )
 from jzch._inputs._id_inputs import flat_ids, ids, is_matrix, join
 from jzch._inputs._ids import Ids, check_ids
+from jzch._inputs._keep import Keep
 from jzch._inputs._limit import check_count, size_of
 from jzch.ffi._id_arrays import Column, lengths_fit
 
@@ -47,16 +48,17 @@ def named_columns(columns: Any) -> Mapping[str, Any]:
     return columns
 
 
-def read_column(values: Any, lengths: Any, pad_to: Any) -> Column:
+def read_column(values: Any, lengths: Any, pad_to: Any, keep: Keep | None) -> Column:
     """Reads a jagged column as `jzch.bags` does, and any other column as `jzch.ids` does."""
+    is_jagged = lengths is not None or pad_to is not None or keep is not None
     if (integers := _integers(values)) is None:
         values = unwrapped(adopt(values))
-    elif lengths is None and pad_to is None:
+    elif not is_jagged:
         return Column(integers)
     else:
         values = integers
-    if lengths is not None or pad_to is not None or _has_lists(values):
-        return _jagged(values, lengths, pad_to)
+    if is_jagged or _has_lists(values):
+        return _jagged(values, lengths, pad_to, keep)
     column = Column(*_ids_of(values))
     if column.values.ndim == 0:
         raise ValueError("A column has an item for each example, but this is a single id.")
@@ -148,12 +150,15 @@ def _has_lists(column: Any) -> bool:
     )
 
 
-def _jagged(values: Any, lengths: Any, pad_to: Any) -> Column:
-    if isinstance(values, Bags) and lengths is None:
+def _jagged(values: Any, lengths: Any, pad_to: Any, keep: Keep | None) -> Column:
+    if isinstance(values, Bags) and lengths is None and not keep:
         return _from_bags(values, pad_to)
-    if lengths is None and not is_matrix(values):
-        values, lengths = _unnested(values)
-    if lengths is not None and not isinstance(values, Bags):
+    if lengths is None and not is_matrix(values) and not isinstance(values, Bags):
+        (values, lengths), keep = _unnested(values, keep), None
+    is_flat = lengths is not None and not isinstance(values, Bags)
+    if is_flat and keep and (kept := kept_of_flat(values, lengths, None, keep)):
+        (values, lengths, _), keep = kept, None
+    if is_flat and not keep:
         flat, present = _ids_of(values)
         if flat.ndim == 1:
             if (counts := _integers(lengths)) is None or counts.ndim != 1:
@@ -162,20 +167,22 @@ def _jagged(values: Any, lengths: Any, pad_to: Any) -> Column:
             if lengths_fit(counts, size := flat.size):
                 padding = 0 if pad_to is None else padding_to(size, pad_to)
                 return Column(flat, present, counts, None, size + padding)
-    return _from_bags(bags(values, lengths, pad_to=pad_to), None)
+    return _from_bags(make_bags(values, lengths, None, pad_to, keep), None)
 
 
-def _unnested(rows: Any) -> tuple[Any, Any]:
-    """The items of all the rows as one column, and each row's length."""
+def _unnested(rows: Any, keep: Keep | None) -> tuple[Any, Any]:
+    """The kept items of all the rows as one column, and how many each row has."""
     rows = preferring_arrow(rows, as_rows=True)
     is_arrow = is_instance(rows, "pyarrow", "Array", "ChunkedArray")
     if (
         is_arrow
+        and not keep
         and len(chunks := _arrow.chunks_of(rows)) == 1
         and (parts := _arrow.unpacked(*chunks))
     ):
         return parts
-    pieces, lengths = unnest(rows, "values", _CALLER)
+    pieces, lengths = unnest(rows, "values", _CALLER, keep)
+    lengths = keep.lengths(lengths) if keep else lengths
     if len(pieces) == 1:
         return pieces[0], lengths
     if is_arrow and all(piece.type == pieces[0].type for piece in pieces):

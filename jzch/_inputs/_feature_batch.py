@@ -14,6 +14,7 @@ from jzch._base._symbols import is_symbolic
 from jzch._inputs import _columns, _padding, _row_layout
 from jzch._inputs._bags import Bags, padding_to
 from jzch._inputs._ids import Array, Ids, read_only
+from jzch._inputs._keep import Keep
 from jzch._inputs._limit import check_count
 from jzch._inputs._row_layout import Field, Fields, layout_of
 from jzch.ffi import _id_arrays
@@ -142,6 +143,9 @@ def batch(
     columns: Any,
     lengths: Mapping[str, Any] | None = None,
     pad_to: Mapping[str, int] | None = None,
+    *,
+    keep_first: Mapping[str, int] | None = None,
+    keep_last: Mapping[str, int] | None = None,
 ) -> FeatureBatch:
     """Packs all the features of a step into one array, for an `EmbedCollection`.
 
@@ -149,7 +153,7 @@ def batch(
     has three or more arrays for each feature. Lookups give the same results as for that dict.
 
     A column is *jagged*, and is read as by `jzch.bags`, if it is `Bags`, if its rows are lists, or
-    if `lengths` or `pad_to` names it. Any other column is read as by `jzch.ids`. So give sequences
+    if another argument names it. Any other column is read as by `jzch.ids`. So give sequences
     of one length as a 2-D array, a fixed-size list column or `Ids`, and weights as `Bags`.
 
     Args:
@@ -159,6 +163,8 @@ def batch(
         pad_to: A dict from the name of a jagged feature to the number of entries that it is padded
             to, so that `jit` compiles once. With or without `pad_to`, the number of entries is
             rounded up to a multiple of the number of examples.
+        keep_first, keep_last: A dict from the name of a jagged feature to how many of each bag's
+            first, or last, entries are kept. By default a bag keeps them all.
 
     Returns:
         A `FeatureBatch`.
@@ -177,10 +183,13 @@ def batch(
     names = sorted(columns)
     lengths = _by_name("lengths", lengths, names, "columns")
     pad_to = _by_name("pad_to", pad_to, names, "columns")
+    keep_first = _by_name("keep_first", keep_first, names, "columns")
+    keep_last = _by_name("keep_last", keep_last, names, "columns")
     read, described, examples = [], [], None
     for name in names:
         try:
-            column = _columns.read_column(columns[name], lengths.get(name), pad_to.get(name))
+            keep = Keep.of(keep_first.get(name), keep_last.get(name))
+            column = _columns.read_column(columns[name], lengths.get(name), pad_to.get(name), keep)
         except (TypeError, ValueError) as error:
             raise _in_column(name, error) from error
         if column.lengths is None:

@@ -20,14 +20,16 @@ from jzch._inputs._host_types import (
     is_sequence_type,
     preferring_arrow,
 )
+from jzch._inputs._keep import Keep
 from jzch._inputs._limit import check_count, checked_lengths, lengths_of, size_of
 
 
-def unnest(rows: Any, name: str, caller: str) -> tuple[list[Any], Any]:
+def unnest(rows: Any, name: str, caller: str, keep: Keep | None = None) -> tuple[list[Any], Any]:
     """Returns the items of all the rows, in one or more flat pieces, and each row's length.
 
     Rows are merged into one piece only where that changes no value. A null row is empty. Error
-    messages refer to `rows` as the argument `name` of `caller`.
+    messages refer to `rows` as the argument `name` of `caller`. With `keep`, the pieces have only
+    the kept items, but the lengths are still those of the given rows.
     """
     need = f"{caller} needs `{name}` to hold one list for each row"
     check_count(size_of(rows))
@@ -36,11 +38,13 @@ def unnest(rows: Any, name: str, caller: str) -> tuple[list[Any], Any]:
         lists = rows.cast(sys.modules["polars"].List(rows.dtype.inner))
         counts = lists.list.len().fill_null(0)
         lengths = checked_lengths(counts.to_numpy().astype(np.int64))
+        if keep:
+            lists = (lists.list.tail if keep.last else lists.list.head)(keep.most)
         return [lists.filter(counts > 0).explode()], lengths
     if is_instance(rows, "pandas", "Series"):
         rows = rows.array
     if is_instance(rows, "pyarrow", "Array", "ChunkedArray"):
-        return _unnest_arrow(rows, need)
+        return _unnest_arrow(rows, need, keep)
     has_rows = is_sequence_type(type(rows)) or len(getattr(rows, "shape", ())) > 0
     if isinstance(rows, memoryview) or not has_rows:
         raise _not_nested(need, f"it is {reprlib.repr(rows)}")
@@ -48,29 +52,39 @@ def unnest(rows: Any, name: str, caller: str) -> tuple[list[Any], Any]:
     kinds = set(map(type, rows))
     if all(map(is_sequence_type, kinds)):
         lengths = checked_lengths(lengths_of(rows))
-        return [list(itertools.chain.from_iterable(rows))], lengths
+        return [list(itertools.chain.from_iterable(_kept(rows, keep)))], lengths
     rows = list(map(adopt, rows))
     for index, row in enumerate(rows):
         if not _is_row(row):
             raise _not_nested(need, f"row {index} is {reprlib.repr(row)}")
     if kinds != {np.ndarray} and is_symbolic(*(sizes := list(map(size_of, rows)))):
-        return rows, jnp.array(sizes, np.int32)
+        return _kept(rows, keep), jnp.array(sizes, np.int32)
     lengths = checked_lengths(lengths_of(rows))
-    pieces = [row for row in rows if len(row)] or [[]]
+    pieces = [row for row in _kept(rows, keep) if len(row)] or [[]]
     if are_plain_arrays(pieces):
         pieces = [np.concatenate(pieces)]
     return pieces, lengths
 
 
-def _unnest_arrow(rows: Any, need: str) -> tuple[list[Any], npt.NDArray[np.int64]]:
+def _kept(rows: list[Any], keep: Keep | None) -> list[Any]:
+    return list(map(keep.of_row, rows)) if keep else rows
+
+
+def _unnest_arrow(
+    rows: Any, need: str, keep: Keep | None
+) -> tuple[list[Any], npt.NDArray[np.int64]]:
     chunks = _arrow.chunks_of(rows)
-    lengths = checked_lengths(np.concatenate(list(map(_arrow.lengths_of, chunks))))
+    by_chunk = list(map(_arrow.lengths_of, chunks))
+    lengths = checked_lengths(np.concatenate(by_chunk))
     chunks = [_arrow.decoded(chunk) if _arrow.is_coded(chunk) else chunk for chunk in chunks]
     if sys.modules["pyarrow"].types.is_null(chunks[0].type):
         return [[]], lengths
     if not _arrow.is_list(chunks[0]):
         raise _not_nested(need, f"it is an Arrow array of {rows.type}")
-    return list(map(_arrow.items_of, chunks)), lengths
+    pieces = list(map(_arrow.items_of, chunks))
+    if keep:
+        pieces = list(map(_arrow.taken, pieces, map(keep.places, by_chunk)))
+    return pieces, lengths
 
 
 def is_null(row: Any) -> bool:

@@ -15,6 +15,7 @@ from jzch._inputs import _host_ids
 from jzch._inputs._host_rows import unnest
 from jzch._inputs._host_types import adopt, is_scalar_type, is_sequence_type
 from jzch._inputs._ids import TRUNCATION, Array, Ids, arrays_for, check_ids, leaves_of, namespace
+from jzch._inputs._keep import Keep
 from jzch._inputs._limit import check_count, size_of
 from jzch.ffi import _id_arrays
 
@@ -103,13 +104,17 @@ def flat_ids(values: Any, caller: str, narrow: bool = False) -> Ids:
     return flat
 
 
-def ragged(rows: Any, caller: str, narrow: bool = False) -> tuple[Ids, Array]:
-    """The ids of all the rows in order, and each row's length."""
+def ragged(
+    rows: Any, caller: str, narrow: bool = False, keep: Keep | None = None
+) -> tuple[Ids, Array]:
+    """The ids of all the rows in order, or only the kept ones, and each given row's length."""
     rows = adopt(rows)
     if is_matrix(rows):
-        matrix = check_ids(ids(rows, narrow=narrow), caller)
-        return matrix.reshape(matrix.size), row_lengths(matrix)
-    pieces, lengths = unnest(rows, "values", caller)
+        cut = rows[:, keep.span] if keep and isinstance(rows, np.ndarray) else rows
+        matrix = check_ids(ids(cut, narrow=narrow), caller)
+        matrix = matrix[:, keep.span] if keep else matrix
+        return matrix.reshape(matrix.size), row_lengths(rows)
+    pieces, lengths = unnest(rows, "values", caller, keep)
     return join([flat_ids(piece, caller, narrow) for piece in pieces]), lengths
 
 

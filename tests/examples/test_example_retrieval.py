@@ -58,8 +58,8 @@ def test_each_event_is_on_its_side_of_the_cut_with_just_its_users_earlier_items(
         (data.held_out, events[events.time >= data.cut]),
     ]:
         found = [
-            (names[item], sorted(names[row[row >= 0]]))
-            for item, row in zip(data.items[part], data.before(part, 100), strict=True)
+            (names[item], sorted(names[data.items[history]]))
+            for item, history in zip(data.items[part], data.before(part), strict=True)
         ]
         users, items, times = (events[name].to_numpy() for name in events)
         expected = [
@@ -71,9 +71,26 @@ def test_each_event_is_on_its_side_of_the_cut_with_just_its_users_earlier_items(
     assert set(names[: data.known]) == set(events.item[events.time < data.cut])
 
 
-def test_a_short_history_keeps_the_latest_items():
+def test_a_history_ends_with_the_latest_item():
     data = histories.Histories(log_of(0, range(1000)[::-1], range(1000)[::-1]))
-    assert data.before(np.array([0, 2, 950]), 3).tolist() == [[-1] * 3, [1, 0, -1], [949, 948, 947]]
+    found = [data.items[each][-3:].tolist() for each in data.before(np.array([0, 2, 950]))]
+    assert found == [[], [0, 1], [947, 948, 949]]
+
+
+def test_packed_attention_is_that_of_each_history_alone(rng):
+    encoder, lengths = retrieval.Encoder(rngs=nnx.Rngs(0)), [3, 0, retrieval.HISTORY, 1, 0]
+    history = jzch.bags(range(sum(lengths)), lengths, pad_to=30)
+    vectors = 3 * rng.normal(size=(30, retrieval.FEATURES)).astype(np.float32)
+    expected = np.zeros((len(lengths), retrieval.FEATURES))
+    for row, own in zip(expected, np.split(vectors, np.cumsum(lengths)), strict=False):
+        if len(own):
+            scores = np.exp(own @ np.asarray(encoder.query(own[-1])) / 8) / np.arange(
+                len(own), 0, -1
+            )
+            row[:] = scores @ own / scores.sum()
+    np.testing.assert_allclose(
+        encoder.attend(jax.numpy.asarray(vectors), history), expected, atol=1e-4
+    )
 
 
 def test_the_baseline_counts_only_training_and_leaves_out_what_was_seen():
@@ -99,13 +116,14 @@ def test_steps_are_in_place_count_only_targets_and_have_the_corrected_loss(monke
     model = retrieval.Retriever(retrieval.TableItems(50_000, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(1))
     model.eval()
     optimizer = nnx.Optimizer(model, model.items.optimizer(), wrt=nnx.Param)
-    history = jzch.ids([[1, 99], [2], [], [5, 1]], pad_to=retrieval.HISTORY)
+    history = jzch.bags([[1, 99], [2], [], [5, 1]], pad_to=8)
     key, past = jax.random.key(0), []
     for targets in [[1, 2, 1, 3], [1, 4, 5, 6], [1, 2, 7, 8], [1, 9, 2, 2], [3, 1, 4, 4]]:
-        drawn, _ = jzch.sample(model.items.embed.table, jax.random.fold_in(key, len(past)), 3)
+        table = model.items.embed.table("item")
+        drawn, _ = jzch.sample(table, jax.random.fold_in(key, len(past)), 3)
         items = sorted({*targets, *drawn.to_numpy().tolist()} - {0})
         held = {item for batch in past for item in batch}
-        vectors = np.asarray(model.items.embed(jzch.ids(list(range(10)))))
+        vectors = np.asarray(jzch.lookup(table, jzch.ids(range(10))))
         scores, losses = np.asarray(nnx.jit(type(model).__call__)(model, history)) @ vectors.T, []
         for row, target in zip(scores, targets, strict=True):
             weights = {}
@@ -114,10 +132,10 @@ def test_steps_are_in_place_count_only_targets_and_have_the_corrected_loss(monke
                 absent = (1 - share) * (1 - 1 / max(len(held), 1)) ** 3
                 weights[item] = math.exp(row[item]) / (1 - absent)
             losses.append(-math.log(weights[target] / sum(weights.values())))
-        arguments = model, optimizer, history, jzch.ids(targets), key
+        arguments = model, optimizer, jzch.batch({"history": history, "targets": targets}), key
         assert retrieval.train_step(*arguments) == pytest.approx(np.mean(losses), rel=1e-4)
         past.append(targets)
-    assert jzch.items(model.items.embed.table)[0].tolist() == list(range(1, 10))
+    assert jzch.items(model.items.embed.table("item"))[0].tolist() == list(range(1, 10))
     assert jzch.check_in_place(retrieval.train_step, *arguments).ok
 
 
@@ -126,7 +144,8 @@ def test_the_table_and_the_twin_recommend_the_same_unseen_items_of_training(log,
     dense = retrieval.DenseItems(data, rngs=nnx.Rngs(0))
     table = retrieval.TableItems(data.known, rngs=nnx.Rngs(0))
     vectors = np.asarray(dense.embed.embedding[...])[: data.known]
-    table.embed.table = jzch.insert(table.embed.table, jzch.ids(np.arange(data.known)), vectors)
+    filled = jzch.insert(table.embed.table("item"), jzch.ids(np.arange(data.known)), vectors)
+    table.embed.set_table("item", filled)
     queries = rng.normal(size=(8, retrieval.FEATURES)).astype(np.float32)
     seen = [rng.permutation(len(data.vocabulary))[: 30 * n].tolist() for n in range(8)]
     expected = [
@@ -134,7 +153,7 @@ def test_the_table_and_the_twin_recommend_the_same_unseen_items_of_training(log,
         for query, own in zip(queries, seen, strict=True)
     ]
     for items in (table, dense):
-        best = nnx.jit(type(items).top_k)(items, queries, jzch.ids(seen, pad_to=210))
+        best = nnx.jit(type(items).top_k)(items, queries, jzch.bags(seen, pad_to=1000))
         assert best.to_numpy().tolist() == expected
 
 

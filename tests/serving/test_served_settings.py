@@ -201,6 +201,33 @@ def test_a_file_adds_no_attribute_and_one_without_settings_opens(tmp_path):
     assert load(path, Holder(0)).value == 0
 
 
+def collection_of(feature):
+    return jzch.nnx.EmbedCollection(
+        {"a": jzch.TableConfig(20, 4)}, {"f": feature}, rngs=nnx.Rngs(0)
+    )
+
+
+@each_way
+def test_a_feature_that_was_saved_unpooled_is_served_so(serve, tmp_path):
+    model, like = map(collection_of, [jzch.Feature("a", pooled=False), jzch.Feature("a", "mean")])
+    found = serve(model, like, tmp_path)({"f": jzch.bags(BAGS)})["f"]
+    np.testing.assert_array_equal(found, jzch.lookup(model.table("a"), jzch.ids([1, 2, 2, 3, 99])))
+
+
+def test_a_feature_of_a_file_that_does_not_say_is_pooled(tmp_path):
+    def as_before(header, tensors):
+        fields = header["modules"][""]["_plan"]["fields"]["f"]["fields"]
+        del fields["pooled"], fields["touch"]
+
+    model, inputs = collection_of(jzch.Feature("a", "mean")), {"f": jzch.bags(BAGS)}
+    save(path := tmp_path / "file", freeze(model, "float32"))
+    rewrite(path, as_before)
+    for feature in jzch.Feature("a", "mean"), jzch.Feature("a", pooled=False, touch=False):
+        np.testing.assert_array_equal(
+            load(path, collection_of(feature))(inputs)["f"], model(inputs)["f"]
+        )
+
+
 @each_way
 def test_features_are_concatenated_in_the_saved_order(serve, tmp_path):
     def collection(names):
