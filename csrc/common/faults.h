@@ -10,7 +10,8 @@ inline const char* Explain(uint32_t fault) {
     case kWrongState:
       return "the optimizer state does not belong to this table at this step. Keep the state that "
              "tx.update returns, and save and restore it together with the table. To start a new "
-             "optimizer on a trained table, call tx.init after restoring the table.";
+             "optimizer on a trained table, call tx.init after restoring the table. Optimizers "
+             "that take turns on one table each need shared=True.";
     case kWrongRule:
       return "the optimizer state was made by another optimizer. Call init of the one in use.";
     case kLostCount:

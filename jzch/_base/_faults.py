@@ -8,7 +8,8 @@ _CAUSES: dict[int, str] = {
     "out of it. Restore a checkpoint, or upgrade jzch.",
     Fault.WRONG_STATE: "the optimizer state does not belong to this table at this step. Keep the "
     "state that tx.update returns, and save and restore it together with the table. To start a new "
-    "optimizer on a trained table, call tx.init after restoring the table.",
+    "optimizer on a trained table, call tx.init after restoring the table. Optimizers that take "
+    "turns on one table each need shared=True.",
     Fault.WRONG_RULE: "the optimizer state was made by another optimizer. Call init of the one in "
     "use.",
     Fault.LOST_COUNT: "the optimizer's count is behind its per-row state, so it was lost, reset or "

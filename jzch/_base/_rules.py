@@ -17,7 +17,8 @@ Kind = type[float] | type[int] | tuple[str, ...]
 
 RULES: dict[int, "Rule"] = {}
 
-_PER_ROW, _WIDTH_BITS = 2**31, 19
+_PER_ROW, _SHARED, _WIDTH_BITS = 2**31, 2**30, 19
+OWNER_WORDS = 2  # The words with which a row of a shared state names its id.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -115,11 +116,45 @@ class PerRow:
         return self.number % 2**_WIDTH_BITS
 
 
-def find(number: int) -> Rule | PerRow | None:
-    return PerRow(number) if number >= _PER_ROW else RULES.get(number)
+@dataclasses.dataclass(frozen=True)
+class Shared:
+    """Identifies the state of an optimizer with `shared=True`. No kernel sees this number.
+
+    Attributes:
+        number: From the highest bit down: a clear bit and a set one, 11 bits for the optimizer's
+            own rule, and the width of a row's state. The 11 bits have a `Rule`'s number, or a
+            higher one that follows from a `PerRow`'s digest.
+    """
+
+    number: int
+
+    @classmethod
+    def of(cls, rule: Rule | PerRow, features: int) -> "Shared":
+        kind, words = rule.number, rule.words(features)
+        if isinstance(rule, PerRow):
+            kind = MAX_RULES + (rule.number >> _WIDTH_BITS) % (2**11 - MAX_RULES)
+        return cls(_SHARED | kind << _WIDTH_BITS | (words and words + OWNER_WORDS))
+
+    @property
+    def name(self) -> str:
+        own = RULES.get(self.number % _SHARED >> _WIDTH_BITS, PerRow)
+        return f"{own.name}(shared=True)"
+
+    def words(self, features: int) -> int:
+        return self.number % 2**_WIDTH_BITS
 
 
-def numbered(number: int) -> Rule | PerRow:
+# What the number in an optimizer state's links stands for.
+StateKind = Rule | PerRow | Shared
+
+
+def find(number: int) -> StateKind | None:
+    if number >= _SHARED:
+        return PerRow(number) if number >= _PER_ROW else Shared(number)
+    return RULES.get(number)
+
+
+def numbered(number: int) -> StateKind:
     if (rule := find(number)) is None:
         raise ValueError(
             f"This optimizer state is of rule {number}, which this version of jzch does not have. "

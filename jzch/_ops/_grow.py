@@ -178,21 +178,20 @@ class _Plan:
         specs, total = self.specs(capacities), 0
         for at, stack in self._stacks.items():
             spec = specs.get(at, stack._spec)
-            words = self._state_words[at]
-            state = 0 if words is None else 4 * (spec.rows * words + LINK_WORDS)
+            state = sum(4 * (spec.rows * words + LINK_WORDS) for words in self._state_words[at])
             total += spec.length * (
                 _create.segment_bytes(spec, stack.features, stack.dtype) + state
             )
         return total
 
     @functools.cached_property
-    def _state_words(self) -> dict[int, int | None]:
-        """The words of optimizer state in a row of each stack, or None if it has no state."""
-        words: dict[int, int | None] = dict.fromkeys(self._stacks)
+    def _state_words(self) -> dict[int, list[int]]:
+        """For each stack, the words in a row of each of its optimizers' states."""
+        words = {}
         for at, places in self._training.states_of(self._stacks).items():
-            if places:
-                rows = self._training.states[places[0]].rows
-                words[at] = 0 if rows is None else rows.shape[-1]
+            states = (self._training.states[place] for place in places)
+            rows = {id(state.links): state.rows for state in states}.values()
+            words[at] = [0 if each is None else each.shape[-1] for each in rows]
         return words
 
 

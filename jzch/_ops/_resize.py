@@ -54,7 +54,8 @@ def resize(
             one that `jzch.stats` gives, or a part of it that only one table has, such as "user" for
             "embed.user".
         opt_state: Any optimizer state that contains the tables' state, an `nnx.Optimizer`, or None.
-            The rest of the state is returned as it is.
+            The rest of the state is returned as it is. If several optimizers have a table, pass
+            them all, as in a tuple.
         evict: If a table holds too many ids, keep the best `capacity` by its eviction policy
             (the most recent, if it has none). Otherwise that is an error.
         name: The table's name in `opt_state`, as for `jzch.optim.partition`. It is needed only if
@@ -161,9 +162,16 @@ def resized(
     states: dict[int, tuple[TableState, Spec]] = {}
     for at, spec in specs.items():
         stack: Any = training.contents.stacks[at]
-        state = training.states[owned[at][0]] if owned[at] else None
-        stacks[at], state = _moved(stack, state, spec, training.names(at), evict)
-        states |= {place: (state, stacks[at]._spec) for place in owned[at] if state}
+        own = {place: training.states[place] for place in owned[at]}
+        distinct: dict[int, Any] = {id(state.links): state for state in own.values()}
+        # A table rarely has two states, so it is simply moved once with each. The last move is
+        # kept, and one without state would mark all the rows to start from zero state.
+        moved: dict[int, Any] = {}
+        for key in sorted(distinct, key=lambda key: distinct[key].rows is not None) or [0]:
+            stacks[at], moved[key] = _moved(
+                stack, distinct.get(key), spec, training.names(at), evict
+            )
+        states |= {place: (moved[id(old.links)], stacks[at]._spec) for place, old in own.items()}
     return training.updated(stacks, states)
 
 

@@ -11,12 +11,12 @@ from jzch._base import _format, _memory, _mesh
 from jzch._base._checks import leaf_fault
 from jzch._base._contract import TableArrays, TableState
 from jzch._base._format import Head
-from jzch._base._rules import PerRow, Rule
+from jzch._base._rules import StateKind
 from jzch._storage import _offload
 
 
 def initial_state(
-    arrays: TableArrays, axes: tuple[str, ...] | None, rule: Rule | PerRow, offload: bool = False
+    arrays: TableArrays, axes: tuple[str, ...] | None, rule: StateKind, offload: bool = False
 ) -> TableState:
     """Makes a rule's zeroed state for a table.
 
@@ -32,7 +32,7 @@ def initial_state(
     )
 
 
-def state_fault(state: TableState, arrays: TableArrays, rule: Rule | PerRow) -> str | None:
+def state_fault(state: TableState, arrays: TableArrays, rule: StateKind) -> str | None:
     """Says how the state's types and shapes differ from those that this rule needs, if they do."""
     links = (arrays.weights.shape[0], _format.LINK_WORDS)
     fault = leaf_fault("links", state.links, np.uint32, links)
@@ -41,7 +41,7 @@ def state_fault(state: TableState, arrays: TableArrays, rule: Rule | PerRow) -> 
     return leaf_fault("rows", state.rows, np.uint32, _rows_shape(arrays, rule)) or fault
 
 
-def _rows_shape(arrays: TableArrays, rule: Rule | PerRow) -> tuple[int, ...]:
+def _rows_shape(arrays: TableArrays, rule: StateKind) -> tuple[int, ...]:
     return (*arrays.weights.shape[:2], 1, rule.words(arrays.features))
 
 

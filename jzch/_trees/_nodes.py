@@ -105,7 +105,12 @@ def as_table(node: Any, caller: str) -> Table:
     if isinstance(node, Table):
         return node
     table = with_arrays(spec, arrays)
-    return as_cache(table) if is_mark(unbox(node["sketch"], CacheMark)) else table
+    return as_cache(table) if is_cache(node) else table
+
+
+def is_cache(node: Any) -> bool:
+    """Whether a live table's node is the cache of a tier."""
+    return is_mark(node.sketch if isinstance(node, Table) else unbox(node["sketch"], CacheMark))
 
 
 def as_readable(node: Any, caller: str) -> Readable:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jzch._base import _links
 from jzch._base._contract import TableArrays, TableState
 from jzch._base._format import Head, Link
 from jzch._base._hosts import is_local
@@ -37,6 +38,7 @@ class States:
         pairs, self._tree = jax.tree.flatten_with_path(opt_state, is_leaf=is_state)
         self._nodes = [node for _, node in pairs]
         self._paths = {i: path for i, (path, node) in enumerate(pairs) if is_state(node)}
+        self._links: dict[int, Any] = {}
 
     def __getitem__(self, at: int) -> TableState:
         node = self._nodes[at]
@@ -44,19 +46,17 @@ class States:
         return TableState(*(each if _is_bare(each) else unbox(each) for each in parts))
 
     def find(self, arrays: TableArrays, name: str | None, advice: str) -> int:
-        """The position of the one TableState that is linked to this table.
+        """The position of the one TableState that is linked to this table, or the first shared one.
 
         Args:
             name: If given, only states whose paths have this run of keys are considered.
             advice: The text that ends the error message if several states fit.
         """
-        paths = self._paths
-        run = dotted(name)
-        named = [i for i, own in self._names.items() if run in own] if name else paths
-        link_words = _columns(arrays.heads, Head.VERSION, Head.LINEAGE)
-        found = [i for i in named if _fits(self[i], arrays, link_words)]
-        if len(found) > 1:
-            names = [name_of(paths[i]) for i in found]
+        run, heads = dotted(name), _local_rows(arrays.heads)
+        named = [i for i, own in self._names.items() if run in own] if name else self._paths
+        found = [i for i in named if self._fits(i, arrays, heads)]
+        if len(found) > 1 and not all(_links.is_shared(self.links(i)) for i in found):
+            names = [name_of(self._paths[i]) for i in found]
             raise ValueError(f"The states {names} all fit this table. {advice}")
         if not found:
             raise no_state(name)
@@ -69,14 +69,24 @@ class States:
 
     def fitting(self, tables: Mapping[int, TableArrays]) -> dict[int, list[int]]:
         """Returns, for each TableState, the keys of those `tables` that it is linked to."""
-        linked = collections.defaultdict(list)
-        for key, arrays in tables.items():
-            linked[str(_columns(arrays.heads, Head.VERSION, Head.LINEAGE))].append(key)
+        heads = {key: _local_rows(arrays.heads) for key, arrays in tables.items()}
+        by_lineage = collections.defaultdict(list)
+        for key in tables:
+            by_lineage[heads[key][:, Head.LINEAGE].tobytes()].append(key)
         found = {}
         for at in self._paths:
-            keys = linked[str(_columns(self[at].links, Link.VERSION, Link.LINEAGE))]
-            found[at] = [key for key in keys if _has_rows_for(self[at], tables[key])]
+            keys = by_lineage[self.links(at)[:, Link.LINEAGE].tobytes()]
+            found[at] = [key for key in keys if self._fits(at, tables[key], heads[key])]
         return found
+
+    def links(self, at: int) -> Any:
+        """This process's part of a state's links, on the host."""
+        if at not in self._links:
+            self._links[at] = _local_rows(self[at].links)
+        return self._links[at]
+
+    def _fits(self, at: int, arrays: TableArrays, heads: Any) -> bool:
+        return _has_rows_for(self[at], arrays) and _links.is_linked(self.links(at), heads)
 
     @functools.cached_property
     def _names(self) -> dict[int, str]:
@@ -115,18 +125,8 @@ def _is_bare(part: object) -> bool:
     return part is None or isinstance(part, jax.Array)
 
 
-def _fits(state: TableState, arrays: TableArrays, link_words: list[list[int]]) -> bool:
-    fits = _has_rows_for(state, arrays)
-    return fits and _columns(state.links, Link.VERSION, Link.LINEAGE) == link_words
-
-
 def _has_rows_for(state: TableState, arrays: TableArrays) -> bool:
     return state.rows is None or state.rows.shape[:2] == arrays.weights.shape[:2]
-
-
-def _columns(array: Any, *words: int) -> list[list[int]]:
-    rows = _local_rows(array)
-    return [rows[:, word].tolist() for word in words]
 
 
 def _local_rows(array: Any) -> Any:

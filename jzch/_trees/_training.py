@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from jzch._base import _links
 from jzch._base._contract import TableState
 from jzch._storage._spec import Spec
 from jzch._storage._table import Table, arrays_of
@@ -34,8 +35,9 @@ class Training:
     def states_of(self, stacks: Collection[int], name: str | None = None) -> dict[int, list[int]]:
         """Returns the positions in `states` that hold each stack's state.
 
-        A stack has several if the same arrays are in the tree and in the optimizer's state. It has
-        none if no optimizer trains it, which is believed only if every state is another stack's.
+        A stack has several if optimizers take turns on it, or if the same arrays are in the tree
+        and in the optimizer's state. It has none if no optimizer trains it, which is believed only
+        if every state is another stack's.
 
         Args:
             name: If given, only states whose paths have this run of keys are considered.
@@ -50,20 +52,49 @@ class Training:
         found: dict[int, list[int]] = {}
         for at in stacks:
             scores = {place: best[at][0] for place, best in claims.items() if at in best}
-            found[at] = own = [*_highest(scores)]
+            own = [*_highest(scores)]
             if not own and is_doubtful:
                 raise no_state(name or (self.contents.paths[at] and self.names(at)[0]))
-            if len({id(self.states[place].links) for place in own}) > 1:
+            turns = self._taking_turns(own, scores)
+            found[at] = own = sorted({*own, *turns})
+            if len({id(self.states[place].links) for place in own}) > 1 and own != turns:
                 raise ValueError(
                     f"The states {[self._paths[i] for i in own]} all fit the table "
                     f"{self.names(at)[0]!r}. Say which with jzch.resize(..., name=)."
                 )
-            if rivals := [other for place in own for other in claims[place] if other != at]:
+            claimed = (other for place in own if place in scores for other in claims[place])
+            if rivals := [other for other in claimed if other != at]:
                 raise ValueError(
                     f"The state {self._paths[own[0]]!r} fits both {self.names(at)[0]!r} and "
                     f"{self.names(rivals[0])[0]!r}. Pass only the tables that it was made from."
                 )
         return found
+
+    def _taking_turns(self, best: Sequence[int], linked: Collection[int]) -> list[int]:
+        """Returns the states that may stand together for one stack, given those that fit it best.
+
+        They have one name for the stack. One trains it, or several that are shared, and any others
+        are blank.
+        """
+        links = self.states.links
+        trainers = [place for place in best if not _links.is_blank(links(place))]
+        if not trainers:
+            return []
+        first = max(trainers, key=lambda place: len(self._table_name(place)))
+
+        def belongs(place: int) -> bool:
+            name = self._table_name(place)
+            if _links.is_blank(links(place)):
+                return name == self._table_name(first) and len(links(place)) == len(links(first))
+            if _links.is_shared(links(place)) and _links.is_shared(links(first)):
+                return place in linked and name in ("", self._table_name(first))
+            return self.states[place].links is self.states[first].links
+
+        return [*filter(belongs, self._paths)]
+
+    def _table_name(self, place: int) -> str:
+        """A state's path within its optimizer's `tables`. It is empty for a lone table's."""
+        return f".{self._paths[place]}.".rpartition(".tables.")[2]
 
     @functools.cached_property
     def _claims(self) -> dict[int, dict[int, tuple[int, int]]]:

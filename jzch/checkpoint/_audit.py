@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jzch._base import _format, _rules
+from jzch._base import _format, _links, _rules
 from jzch._base._checks import leaf_fault
 from jzch._base._format import Head, Layout, Link
 from jzch._storage import _config, _create, _heads
@@ -110,14 +110,25 @@ class Audit:
             table: _link_fault(links, rows, self.heads(table), self._weights(table))
             for table in self.outline.tables_named_like(state)
         }
+        if all(faults.values()) and _links.is_blank(links):
+            faults |= {table: None for table in faults if self._is_trained(table, len(links))}
         if faults and all(faults.values()):
             reasons = "; ".join(f"{self.label(table)!r}, as {why}" for table, why in faults.items())
             raise ValueError(
                 f"The optimizer state {name!r} does not belong to the table {reasons}. Take both "
-                "from one step of one run, or start the state anew with the optimizer's init."
+                "from one step of one run, or start the state anew with the optimizer's init. "
+                "Optimizers that take turns on one table each need shared=True."
             )
         self._tables_of_state[at] = [table for table, fault in faults.items() if not fault]
         return self._tables_of_state[at]
+
+    def _is_trained(self, table: Path, segments: int) -> bool:
+        """Whether a table has this size, is no cache, and has a state that is not blank."""
+        heads, states = self.heads(table), self.outline.states
+        others = self.outline.states_for(table)
+        others = [at for at in others if not _links.is_blank(self.read(states[at].links))]
+        fits = len(heads) == segments and not _heads.is_cache(heads)
+        return fits and any(table in self.tables_of_state(at) for at in others)
 
     def _weights(self, at: Path) -> Any:
         return self._leaves[self.outline.tables[at]["weights"]]
@@ -166,7 +177,7 @@ def _link_fault(links: Words, rows: Any, heads: Words, weights: Any) -> str | No
             return "it has no `rows`"
         if fault := leaf_fault("rows", rows, np.uint32, (*weights.shape[:2], 1, words)):
             return fault
-    if len(stale := np.flatnonzero(links[:, Link.VERSION] != heads[:, Head.VERSION])):
+    if len(stale := np.flatnonzero(_links.wrong_versions(links, heads))):
         ours, theirs = links[stale[0], Link.VERSION], heads[stale[0], Head.VERSION]
         return f"it is of update {ours:,} and the table of update {theirs:,}"
     if (links[:, Link.LINEAGE] != heads[:, Head.LINEAGE]).any():

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jzch._base._format import Layout, Link, learns
+from jzch._base._links import is_blank
 from jzch._storage import _geometry, _heads
 from jzch._storage._spec import tag_of
 from jzch._trees import Path, _table_names, endings
@@ -127,7 +128,6 @@ def capacity_of(opened: Opened, audit: Audit, table: SavedTableRef) -> int:
 
 def optimizer_of(audit: Audit, stack: Path) -> str | None:
     """Returns the optimizer's name for the first state that belongs to a stack, or None."""
-    for at in audit.outline.states_for(stack):
-        if stack in audit.tables_of_state(at):
-            return rule_name(int(audit.read(audit.outline.states[at].links)[0, Link.RULE]))
-    return None
+    states = [at for at in audit.outline.states_for(stack) if stack in audit.tables_of_state(at)]
+    links = sorted((audit.read(audit.outline.states[at].links) for at in states), key=is_blank)
+    return rule_name(int(links[0][0, Link.RULE])) if links else None

@@ -88,7 +88,11 @@ _FTRL = Rule(6, "ftrl", {"l1": float, "l2": float, "beta": float}, _ftrl, vector
 
 
 def adagrad(
-    learning_rate: optax.ScalarOrSchedule, eps: float = 1e-8, *, offload: bool = False
+    learning_rate: optax.ScalarOrSchedule,
+    eps: float = 1e-8,
+    *,
+    offload: bool = False,
+    shared: bool = False,
 ) -> Optimizer:
     """Adagrad: `s += g**2; w -= learning_rate * g / (sqrt(s) + eps)`, for each element.
 
@@ -98,6 +102,7 @@ def adagrad(
         learning_rate: A number or an optax schedule.
         eps: Keeps the divisor above zero.
         offload: Keeps the rows' state in pinned host memory.
+        shared: Lets it take turns on a table with other optimizers that have `shared=True`.
 
     Examples:
         >>> table = jzch.Table.create(100, 2, init=jzch.init.zeros())
@@ -107,7 +112,9 @@ def adagrad(
         >>> print(jzch.items(optax.apply_updates(table, updates))[1].round(3))
         [[-0.5  0.5]]
     """
-    return sparse_optimizer(_ADAGRAD, learning_rate, offload, eps=_checks.positive("eps", eps))
+    return sparse_optimizer(
+        _ADAGRAD, learning_rate, offload, shared, eps=_checks.positive("eps", eps)
+    )
 
 
 def rowwise_adagrad(
@@ -118,6 +125,7 @@ def rowwise_adagrad(
     max_norm: float | None = None,
     *,
     offload: bool = False,
+    shared: bool = False,
 ) -> Optimizer:
     """Row-wise Adagrad: `s += mean(g**2); w -= learning_rate * g / (sqrt(s) + eps)`.
 
@@ -131,6 +139,7 @@ def rowwise_adagrad(
             `weight_decay * w` to g.
         max_norm: If given, an updated row with a larger Euclidean norm is scaled down to this norm.
         offload: Keeps the rows' state in pinned host memory.
+        shared: Lets it take turns on a table with other optimizers that have `shared=True`.
 
     Examples:
         >>> table = jzch.Table.create(100, 2, init=jzch.init.zeros())
@@ -145,6 +154,7 @@ def rowwise_adagrad(
         _ROWWISE_ADAGRAD,
         learning_rate,
         offload,
+        shared,
         eps=_checks.positive("eps", eps),
         weight_decay=weight_decay,
         decay=decay,
@@ -161,6 +171,7 @@ def adagradw(
     warmup_steps: int = 0,
     *,
     offload: bool = False,
+    shared: bool = False,
 ) -> Optimizer:
     """Row-wise Adagrad whose rate grows with a row's touches, and whose decay covers missed steps.
 
@@ -176,6 +187,7 @@ def adagradw(
         max_rate: The upper limit of `rate` when `scale` is "linear".
         warmup_steps: The number of initial steps that use plain row-wise Adagrad, with no decay.
         offload: Keeps the rows' state in pinned host memory.
+        shared: Lets it take turns on a table with other optimizers that have `shared=True`.
 
     Examples:
         With zero gradients only the decay acts. Id 8 misses a step, and makes up for it.
@@ -202,6 +214,7 @@ def adagradw(
         _ADAGRADW,
         learning_rate,
         offload,
+        shared,
         eps=_checks.positive("eps", eps),
         weight_decay=weight_decay,
         scale=scale,
@@ -217,6 +230,7 @@ def ftrl(
     beta: float = 0.0,
     *,
     offload: bool = False,
+    shared: bool = False,
 ) -> Optimizer:
     """FTRL-Proximal, for each element. With its other settings at zero it is Adagrad with no `eps`.
 
@@ -232,6 +246,7 @@ def ftrl(
         l2: The L2 penalty. It shortens every step.
         beta: Shortens the first steps, as Adagrad's `eps` does.
         offload: Keeps the rows' state in pinned host memory.
+        shared: Lets it take turns on a table with other optimizers that have `shared=True`.
 
     Examples:
         >>> table = jzch.Table.create(100, 2, init=jzch.init.zeros())
@@ -244,4 +259,4 @@ def ftrl(
     settings = {"l1": l1, "l2": l2, "beta": beta}
     for name, value in settings.items():
         _checks.hyperparameter(name, value)
-    return sparse_optimizer(_FTRL, learning_rate, offload, **settings)
+    return sparse_optimizer(_FTRL, learning_rate, offload, shared, **settings)

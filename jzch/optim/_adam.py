@@ -34,6 +34,7 @@ def adam(
     weight_decay: float = 0.0,
     *,
     offload: bool = False,
+    shared: bool = False,
 ) -> Optimizer:
     """`optax.adamw` on the touched rows, with bias correction by the global step.
 
@@ -48,6 +49,7 @@ def adam(
         eps: Keeps the divisor above zero.
         weight_decay: Decoupled from the gradient, as in AdamW.
         offload: Keeps the rows' state in pinned host memory.
+        shared: Lets it take turns on a table with other optimizers that have `shared=True`.
 
     Examples:
         >>> table = jzch.Table.create(100, 2, init=jzch.init.zeros())
@@ -57,7 +59,7 @@ def adam(
         >>> print(jzch.items(optax.apply_updates(table, updates))[1].round(3))
         [[-0.5  0.5]]
     """
-    return _adam(_ADAM, learning_rate, b1, b2, eps, weight_decay, offload)
+    return _adam(_ADAM, learning_rate, b1, b2, eps, weight_decay, offload, shared)
 
 
 def rowwise_adam(
@@ -68,17 +70,18 @@ def rowwise_adam(
     weight_decay: float = 0.0,
     *,
     offload: bool = False,
+    shared: bool = False,
 ) -> Optimizer:
     """`adam` with one second moment for each row, from `mean(g**2)`. This halves its state.
 
     Args:
-        learning_rate, b1, b2, eps, weight_decay, offload: As in `jzch.optim.adam`.
+        learning_rate, b1, b2, eps, weight_decay, offload, shared: As in `jzch.optim.adam`.
     """
-    return _adam(_ROWWISE_ADAM, learning_rate, b1, b2, eps, weight_decay, offload)
+    return _adam(_ROWWISE_ADAM, learning_rate, b1, b2, eps, weight_decay, offload, shared)
 
 
 def _adam(
-    rule: Rule, rate: Any, b1: Any, b2: Any, eps: Any, decay: Any, offload: bool
+    rule: Rule, rate: Any, b1: Any, b2: Any, eps: Any, decay: Any, offload: bool, shared: bool
 ) -> Optimizer:
     _checks.hyperparameter("weight_decay", decay)
     for name, value in (("b1", b1), ("b2", b2)):
@@ -92,6 +95,7 @@ def _adam(
         rule,
         rate,
         offload,
+        shared,
         eps=_checks.positive("eps", eps),
         weight_decay=decay,
         b1=b1,

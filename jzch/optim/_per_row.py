@@ -28,7 +28,7 @@ _Schedule = Callable[[jax.Array], optax.GradientTransformation]
 
 
 def per_row(
-    tx: optax.GradientTransformation | _Schedule, *, offload: bool = False
+    tx: optax.GradientTransformation | _Schedule, *, offload: bool = False, shared: bool = False
 ) -> optax.GradientTransformationExtraArgs:
     """Trains each row as a float32 vector with its own copy of an optax transformation's state.
 
@@ -44,6 +44,7 @@ def per_row(
             pass a function from the number of updates so far to a transformation:
             `lambda n: optax.lion(schedule(n))`.
         offload: Keeps the rows' state in pinned host memory.
+        shared: Lets it take turns on a table with other optimizers that have `shared=True`.
 
     Examples:
         >>> table = jzch.Table.create(100, 2, init=jzch.init.zeros())
@@ -64,7 +65,7 @@ def per_row(
         program, values = _trace(at(count), form_of(features), features, extra)
         return rule_for(features, program), Control(step=count + 1, settings={"values": values})
 
-    return transformation("per_row", rule_for, plan, offload)
+    return transformation("per_row", rule_for, plan, offload, shared)
 
 
 def _as_schedule(tx: Any) -> _Schedule:

@@ -9,12 +9,15 @@ from jzch.optim._sparse import sparse_optimizer, transformation
 _SGD = Rule(0, "sgd", {}, lambda s, w, g: (w - s.rate * g,))
 
 
-def sgd(learning_rate: optax.ScalarOrSchedule, *, offload: bool = False) -> Optimizer:
+def sgd(
+    learning_rate: optax.ScalarOrSchedule, *, offload: bool = False, shared: bool = False
+) -> Optimizer:
     """Stochastic gradient descent: `w -= learning_rate * g`. It keeps nothing for a row.
 
     Args:
         learning_rate: A number or an optax schedule.
         offload: Accepted as by the other optimizers. It has no effect, since rows have no state.
+        shared: Lets it take turns on a table with other optimizers that have `shared=True`.
 
     Examples:
         >>> table = jzch.Table.create(100, 2, init=jzch.init.zeros())
@@ -24,7 +27,7 @@ def sgd(learning_rate: optax.ScalarOrSchedule, *, offload: bool = False) -> Opti
         >>> print(jzch.items(optax.apply_updates(table, updates))[1].round(3))
         [[-1.5  2. ]]
     """
-    return sparse_optimizer(_SGD, learning_rate, offload)
+    return sparse_optimizer(_SGD, learning_rate, offload, shared)
 
 
 class Frozen(Optimizer):

@@ -15,8 +15,9 @@ from jzch._base._array_compat import standard_promotion
 from jzch._base._contract import Control, TableArrays, TableState
 from jzch._base._format import LAYOUT_WORDS, Head, Layout
 from jzch._base._hosts import to_host
+from jzch._base._links import cannot_share
 from jzch._base._moves import in_host_memory
-from jzch._base._rules import PerRow, Rule
+from jzch._base._rules import PerRow, Rule, Shared, StateKind
 from jzch._ops import _hints, _write
 from jzch._ops._sparse_grad import SparseGrad, check_single, summed_over_replicas, token_of
 from jzch._sharding._writes import Payload
@@ -27,11 +28,17 @@ from jzch._storage._table import arrays_of, with_arrays
 from jzch.optim._count import SparseState, wrong_state
 from jzch.optim._placing import together
 from jzch.optim._replacement import Replacement
+from jzch.optim._sharing import after_turn, taking_turn
 from jzch.optim._time import update_time
 
 
 def sparse_optimizer(
-    rule: Rule, learning_rate: optax.ScalarOrSchedule, offload: bool, /, **settings: Any
+    rule: Rule,
+    learning_rate: optax.ScalarOrSchedule,
+    offload: bool,
+    shared: bool = False,
+    /,
+    **settings: Any,
 ) -> optax.GradientTransformationExtraArgs:
     """Makes the optimizer that applies `rule` with these `settings`.
 
@@ -49,7 +56,7 @@ def sparse_optimizer(
             settings=rule.encode({k: v(step) if callable(v) else v for k, v in settings.items()}),
         )
 
-    return transformation(rule.name, lambda _: rule, plan, offload)
+    return transformation(rule.name, lambda _: rule, plan, offload, shared)
 
 
 def transformation(
@@ -57,6 +64,7 @@ def transformation(
     rule_for: Callable[[int], Rule | PerRow],
     plan: Callable[[jax.Array, int, Mapping[str, Any]], tuple[Rule | PerRow, Control | None]],
     offload: bool,
+    shared: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Makes an optimizer of tables.
 
@@ -68,6 +76,12 @@ def transformation(
     """
     caller = f"jzch.optim.{name}"
     _checks.flag("offload", offload)
+    _checks.flag("shared", shared)
+
+    def kind_of(rule: Rule | PerRow, node: Any, features: int) -> StateKind:
+        if shared and _trees.is_cache(node):
+            raise cannot_share(caller)
+        return Shared.of(rule, features) if shared else rule
 
     def init(params: Any) -> SparseState:
         flat = _only_tables(params, caller)
@@ -78,7 +92,7 @@ def transformation(
             # restore into.
             if _checks.is_concrete(arrays):
                 raise_recorded(to_host(arrays.heads))
-            rule = rule_for(arrays.features)
+            rule = kind_of(rule_for(arrays.features), node, arrays.features)
             on_host = spec.memory == "host" if spec else in_host_memory(arrays.weights)
             state = initial_state(arrays, spec.axes if spec else None, rule, offload or on_host)
             states.append(_trees.annotated(node, state))
@@ -102,19 +116,24 @@ def transformation(
             table = _trees.unpack(node, caller, grad._spec)
             grad = summed_over_replicas(grad, table.arrays.weights)
             rule, control = plan_for(table.arrays.features)
-            old = _checked_state(boxed_state, table.arrays, rule, name)
+            kind = kind_of(rule, node, table.arrays.features)
+            old = _checked_state(boxed_state, table.arrays, kind, name)
             time = update_time(grad, now, name)
             control = control and control._replace(now=time)
             if control and isinstance(rule, PerRow):
                 settings = {**(control.settings or {}), "table": np.uint32(position)}
                 control = control._replace(settings=settings)
             step = _step(table, name, grad, old, rule, control, offload)
+            if step and isinstance(kind, Shared):
+                step = taking_turn(step, kind)
             jobs.append(_Job(table.arrays, old, grad, step))
             live &= ~grad._skipped
         updates, states = [], []
         for node, boxed_state, job, (written, new) in zip(
             flat.nodes, boxed_states, jobs, _run(jobs), strict=True
         ):
+            if shared:
+                written, new = after_turn(written, new, job.arrays.heads, job.state.links)
             replacements: Any = map(Replacement, job.arrays, written)
             updates.append(_trees.like(node, TableArrays._make(replacements)))
             states.append(jax.tree.unflatten(jax.tree.structure(boxed_state), jax.tree.leaves(new)))
@@ -197,7 +216,7 @@ def _uncount(arrays: TableArrays, before: jax.Array, grad: SparseGrad, spec: Spe
     return arrays._replace(layout=layout)
 
 
-def _checked_state(node: object, arrays: TableArrays, rule: Rule | PerRow, name: str) -> TableState:
+def _checked_state(node: object, arrays: TableArrays, rule: StateKind, name: str) -> TableState:
     state = _trees.unbox(node, TableState)
     fault: str | None = f"it is {type(state).__name__}"
     if isinstance(state, TableState):

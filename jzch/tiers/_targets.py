@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jzch import _trees
+from jzch._base import _links
 from jzch._base._contract import Batch, TableAndState
 from jzch._base._hosts import is_local, to_host
 from jzch._inputs import _batch
@@ -77,6 +78,8 @@ class Targets:
             return TableAndState(arrays)
         name = None if self._flat.tree.num_nodes == 1 else self.names[i]
         self._state_at[i] = self._states.find(arrays, name, _ADVICE)
+        if _links.is_shared(self._states.links(self._state_at[i])):
+            raise _links.cannot_share(self._caller)
         return TableAndState(arrays, self._states[self._state_at[i]])
 
     def updated(self, results: Mapping[int, TableAndState]) -> tuple[Any, Any]:
