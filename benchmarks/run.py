@@ -16,7 +16,7 @@ from harness.race import race
 from harness.workloads import Tables
 
 # Modules of studies/ with a `measure(small, turns)`, for what is not a race on one workload.
-STUDIES = ("scaling", "conversion", "compilation")
+STUDIES = ("scaling", "conversion", "compilation", "accumulation")
 NAMES = (*CASES, *STUDIES)
 
 

@@ -29,6 +29,7 @@ import jzch
 RULES = {
     "rowwise_adagrad": lambda: jzch.optim.rowwise_adagrad(LEARNING_RATE, eps=EPS),
     "adagrad": lambda: jzch.optim.adagrad(LEARNING_RATE, eps=1e-30),
+    "shared": lambda: jzch.optim.adagrad(LEARNING_RATE, eps=1e-30, shared=True),
     "per_row": lambda: jzch.optim.per_row(optax.adagrad(LEARNING_RATE, 0.0, eps=0.0)),
 }
 TX = RULES[os.environ.get("BENCHMARK_RULE", "rowwise_adagrad")]()

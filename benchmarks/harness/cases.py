@@ -126,4 +126,8 @@ CASES = {
         f"perrow-{law}": Case(STANDARD, work, {"jzch_adagrad": 0.33}, ours="jzch_per_row")
         for law, work in LAWS.items()
     },
+    **{
+        f"shared-{law}": Case(STANDARD, work, {"jzch_adagrad": None}, ours="jzch_shared")
+        for law, work in LAWS.items()
+    },
 }

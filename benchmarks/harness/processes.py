@@ -44,6 +44,7 @@ SETUPS = {
     "jzch_jax": Setup(JAX.variables | {"JZCH_BACKEND": "jax"}, module="jzch"),
     "jzch_adagrad": Setup(JZCH.variables | {"BENCHMARK_RULE": "adagrad"}, module="jzch"),
     "jzch_per_row": Setup(JZCH.variables | {"BENCHMARK_RULE": "per_row"}, module="jzch"),
+    "jzch_shared": Setup(JZCH.variables | {"BENCHMARK_RULE": "shared"}, module="jzch"),
     "jzch_frozen": JZCH,
     "fbgemm": TORCH,
     "fbgemm_int8": TORCH,

@@ -137,7 +137,7 @@ class Bags(metaclass=AdviceMeta):
         return self._take(chosen[None], size)[0]
 
     def split(self, n: int, pad_to: int | None = None) -> "Bags":
-        """Splits the bags into n equal runs, and stacks them for `scan`, `vmap` or `shard_map`.
+        """Splits the bags into n equal runs, and stacks them, as microbatches or for `shard_map`.
 
         It also works inside `jit`.
 

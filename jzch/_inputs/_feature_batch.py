@@ -74,7 +74,7 @@ class FeatureBatch(metaclass=AdviceMeta):
         return _unpacked(self, (key,), "Indexing", standalone=True)[0][key]
 
     def split(self, n: int, pad_to: Mapping[str, int] | None = None) -> "FeatureBatch":
-        """Splits the examples into n equal runs, and stacks them for `scan` or `vmap`.
+        """Splits the examples into n equal runs, and stacks them, as microbatches or for `vmap`.
 
         It also works inside `jit`.
 

@@ -26,8 +26,9 @@ def _no_key(*_: Any) -> NoReturn:
 _ADVICE = (
     "In place of optax's, use jzch.optim.partition with an optimizer from jzch.optim (or "
     "jzch.optim.per_row), jzch.optim.global_norm, jzch.optim.clip_by_global_norm, "
-    "jzch.optim.skip_nonfinite, jzch.optim.scale and jzch.optim.frozen; jzch.accumulate for "
-    "MultiSteps; and jzch.items to read it. In a shard_map it needs no psum: pmean the loss"
+    "jzch.optim.skip_nonfinite, jzch.optim.scale and jzch.optim.frozen; jzch.value_and_grad with "
+    "accumulate=True for MultiSteps; jzch.accumulate to add gradients; and jzch.items to read it. "
+    "In a shard_map it needs no psum: pmean the loss"
 )
 
 
@@ -230,13 +231,17 @@ def check_single(grad: SparseGrad, caller: str) -> SparseGrad:
     if grad._token.ndim:
         raise ValueError(
             f"{caller} got gradients stacked by scan or vmap, with shape {grad._token.shape}. "
-            "Sum them with jzch.accumulate first."
+            "For microbatches use jzch.value_and_grad with accumulate=True, or else sum them with "
+            "jzch.accumulate first."
         )
     return grad
 
 
 def accumulate(grads: Any, mean: bool = False) -> Any:
-    """Adds gradients, dense and sparse, so that several microbatches make one update.
+    """Adds gradients, dense and sparse, so that they make one update.
+
+    For microbatches, use `jzch.value_and_grad` with `accumulate=True`, which does not keep each
+    one's dense gradients.
 
     If gradients have times from `jzch.optim.with_time`, their sum has the latest.
 

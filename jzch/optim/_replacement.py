@@ -17,7 +17,7 @@ class Replacement(metaclass=AdviceMeta):
         "it. Put jzch.optim.scale and jzch.optim.clip_by_global_norm before the optimizer, give "
         "schedules as learning_rate, and keep stock transformations in the `dense` part of "
         "jzch.optim.partition. For apply_if_finite use jzch.optim.skip_nonfinite, and for "
-        "MultiSteps jzch.accumulate"
+        "MultiSteps jzch.value_and_grad with accumulate=True"
     )
     __array_ufunc__ = None  # Makes a NumPy array defer to __radd__.
 

@@ -366,8 +366,8 @@ OPTAX = {
     "apply_updates of gradients": Refused(
         PARTITION, lambda t: optax.apply_updates(t.params, t.grad())
     ),
-    "MultiSteps": Refused("jzch.accumulate", lambda t: t.step(optax.MultiSteps(t.sgd(), 1))),
-    "apply_every": Refused("jzch.accumulate", before(lambda: optax.apply_every(1))),
+    "MultiSteps": Refused("accumulate=True", lambda t: t.step(optax.MultiSteps(t.sgd(), 1))),
+    "apply_every": Refused("accumulate=True", before(lambda: optax.apply_every(1))),
     "apply_if_finite": Refused(
         "jzch.optim.skip_nonfinite", lambda t: t.step(optax.apply_if_finite(t.sgd(), 1))
     ),
