@@ -4,6 +4,7 @@ Dense gradients are summed as they come, so they take the same memory for any nu
 microbatches. Sparse ones are stacked, since each microbatch has its own ids.
 """
 
+import numbers
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -73,7 +74,7 @@ class Form:
 
 
 def _is_stackable(leaf: Any) -> bool:
-    return _trees.is_array(leaf) or is_sparse_grad(leaf)
+    return _trees.is_array(leaf) or is_sparse_grad(leaf) or isinstance(leaf, numbers.Number)
 
 
 def _wide(like: Any) -> Any:

@@ -62,14 +62,15 @@ def test_it_equals_a_dense_embedding_on_one_batch(jit, backend, n):
 def test_aux_is_stacked_and_keeps_its_other_leaves(jit):
     def loss(params, ids):
         vectors = jzch.lookup(params["table"], ids)
-        return vectors.sum(), {"vectors": vectors, "ids": ids, "name": "text", "none": None}
+        return vectors.sum(), {"vectors": vectors, "ids": ids, "n": 2, "name": "text", "none": None}
 
     def call(params, ids):
         (_, aux), _ = accumulated(loss, has_aux=True)(params, ids)
         assert (aux.pop("name"), aux.pop("none")) == ("text", None)
         return aux
 
-    assert_close(jit(call)(Sparse().params, IDS), {"vectors": VECTORS[PICKS], "ids": PICKS})
+    expected = {"vectors": VECTORS[PICKS], "ids": PICKS, "n": np.full(N, 2)}
+    assert_close(jit(call)(Sparse().params, IDS), expected)
 
 
 @either_way

@@ -403,7 +403,7 @@ OPTAX = {
     ),
     "optax.freeze": before(lambda: optax.freeze({"table": True, "w": False})),
     "microbatch": Refused(
-        "jzch.accumulate",
+        "accumulate=True",
         lambda t: optax.microbatch(lambda ids: t.grad(None, ids), 0, 2)(t.x),
     ),
     "projection": Refused(
