@@ -1,10 +1,13 @@
 """Sphinx's settings. `make docs` builds the site."""
 
 import importlib.metadata
+import os
 import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent / "extensions"))
+os.environ["KERAS_BACKEND"] = "jax"
+os.environ["KERAS_HOME"] = str(Path(__file__).parents[1] / "build/keras")
 
 project = "jzch"
 release = importlib.metadata.version("jzch")

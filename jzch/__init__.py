@@ -31,7 +31,7 @@ from jzch._storage._config import Feature, TableConfig
 from jzch._storage._table import Table
 
 if TYPE_CHECKING:
-    from jzch import checkpoint, interop, linen, nnx, serving, tiers
+    from jzch import checkpoint, interop, keras, linen, nnx, serving, tiers
 
 __all__ = [
     "Bags",
@@ -62,6 +62,7 @@ __all__ = [
     "interop",
     "isin",
     "items",
+    "keras",
     "linen",
     "locate",
     "lookup",
@@ -86,8 +87,22 @@ _exporting.install()
 _pickling.install()
 
 
+class _Unavailable(ModuleType):
+    """Stands for an optional submodule that cannot be imported, and raises why when it is used."""
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(importlib.import_module(self.__name__), name)
+
+
 def __getattr__(name: str) -> ModuleType:
     # The remaining submodules import slow libraries, so they load on first use.
-    if name in __all__:
+    if name not in __all__:
+        raise AttributeError(f"module 'jzch' has no attribute {name!r}")
+    try:
         return importlib.import_module(f"jzch.{name}")
-    raise AttributeError(f"module 'jzch' has no attribute {name!r}")
+    except ImportError:
+        if name != "keras":
+            raise
+        return _Unavailable("jzch.keras")  # So that `from jzch import *` needs no Keras.

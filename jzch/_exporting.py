@@ -13,8 +13,8 @@ from jzch._storage._frozen import FrozenTable
 from jzch._storage._policies import Admission, Eviction, Init
 from jzch._storage._table import Table
 
-# Exported programs store these names, and each class's fields in order. A new field needs a
-# default.
+# Exported programs and Keras' files store these names, and each class's fields in order. A new
+# field needs a default.
 _KINDS: dict[str, Any] = {
     **PRIVATE_CLASSES,
     "admission": Admission,
@@ -25,15 +25,16 @@ _KINDS: dict[str, Any] = {
 _NAMES = {kind: name for name, kind in _KINDS.items()} | {tuple: "tuple"}
 
 
-def _plain(value: Any) -> Any:
+def to_plain(value: Any) -> Any:
     """Converts an instance of one of `_KINDS` to a JSON list of its name and its fields."""
     if type(value) not in _NAMES:
         return value
-    return [_NAMES[type(value)], *map(_plain, fields_of(value))]
+    return [_NAMES[type(value)], *map(to_plain, fields_of(value))]
 
 
-def _rebuilt(value: Any) -> Any:
-    return _KINDS[value[0]](*map(_rebuilt, value[1:])) if isinstance(value, list) else value
+def from_plain(value: Any) -> Any:
+    """Undoes `to_plain`."""
+    return _KINDS[value[0]](*map(from_plain, value[1:])) if isinstance(value, list) else value
 
 
 def install() -> None:
@@ -41,6 +42,6 @@ def install() -> None:
         jax.export.register_pytree_node_serialization(
             node,
             serialized_name=f"jzch.{node.__name__}",
-            serialize_auxdata=lambda static: json.dumps(_plain(static)).encode(),
-            deserialize_auxdata=lambda text: _rebuilt(json.loads(text)),
+            serialize_auxdata=lambda static: json.dumps(to_plain(static)).encode(),
+            deserialize_auxdata=lambda text: from_plain(json.loads(text)),
         )

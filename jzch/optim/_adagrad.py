@@ -12,6 +12,7 @@ from optax import GradientTransformationExtraArgs as Optimizer
 from jzch._base import _checks
 from jzch._base._format import Fault
 from jzch._base._rules import Rule
+from jzch.optim._recipe import recorded
 from jzch.optim._sparse import sparse_optimizer
 
 
@@ -87,6 +88,7 @@ _ADAGRADW = Rule(
 _FTRL = Rule(6, "ftrl", {"l1": float, "l2": float, "beta": float}, _ftrl, vectors=2)
 
 
+@recorded
 def adagrad(
     learning_rate: optax.ScalarOrSchedule,
     eps: float = 1e-8,
@@ -117,6 +119,7 @@ def adagrad(
     )
 
 
+@recorded
 def rowwise_adagrad(
     learning_rate: optax.ScalarOrSchedule,
     eps: float = 1e-8,
@@ -162,6 +165,7 @@ def rowwise_adagrad(
     )
 
 
+@recorded
 def adagradw(
     learning_rate: optax.ScalarOrSchedule,
     weight_decay: float,
@@ -223,6 +227,7 @@ def adagradw(
     )
 
 
+@recorded
 def ftrl(
     learning_rate: optax.ScalarOrSchedule,
     l1: float = 0.0,

@@ -10,6 +10,7 @@ from optax import GradientTransformationExtraArgs as Optimizer
 
 from jzch._base import _checks
 from jzch._base._rules import Rule
+from jzch.optim._recipe import recorded
 from jzch.optim._sparse import sparse_optimizer
 
 
@@ -26,6 +27,7 @@ _ADAM = Rule(4, "adam", _SETTINGS, _update, vectors=2)
 _ROWWISE_ADAM = Rule(5, "rowwise_adam", _SETTINGS, _update, vectors=1, scalars=(float,))
 
 
+@recorded
 def adam(
     learning_rate: optax.ScalarOrSchedule,
     b1: float = 0.9,
@@ -62,6 +64,7 @@ def adam(
     return _adam(_ADAM, learning_rate, b1, b2, eps, weight_decay, offload, shared)
 
 
+@recorded
 def rowwise_adam(
     learning_rate: optax.ScalarOrSchedule,
     b1: float = 0.9,

@@ -4,11 +4,13 @@ import optax
 from optax import GradientTransformationExtraArgs as Optimizer
 
 from jzch._base._rules import Rule
+from jzch.optim._recipe import recorded
 from jzch.optim._sparse import sparse_optimizer, transformation
 
 _SGD = Rule(0, "sgd", {}, lambda s, w, g: (w - s.rate * g,))
 
 
+@recorded
 def sgd(
     learning_rate: optax.ScalarOrSchedule, *, offload: bool = False, shared: bool = False
 ) -> Optimizer:
@@ -34,6 +36,7 @@ class Frozen(Optimizer):
     """The type of `frozen()`, by which `partition` recognizes it."""
 
 
+@recorded
 def frozen() -> Optimizer:
     """Leaves tables as they are: it trains no row, admits no id and evicts none.
 
