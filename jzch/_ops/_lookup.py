@@ -25,6 +25,7 @@ from jzch._inputs._ids import Ids
 from jzch._ops import _cotangents, _fused, _hints, _mesh_lookup, _queries, _read
 from jzch._ops._queries import Query, answer, pool
 from jzch._ops._sparse_grad import SparseGrad, merge_tokens, sparse_grad
+from jzch._ops._untrained import refuse_in_keras_step
 from jzch._storage._heads import check_for_fault
 from jzch._storage._readable import Readable, check_readable
 from jzch._storage._table import Table, check_table
@@ -103,6 +104,7 @@ def lookup_all(
     """
     mode: Any = _checks.choice("unseen", unseen, ("init", "zeros"))
     _checks.output_dtype(dtype)
+    refuse_in_keras_step(tables)
     dtypes = [table.dtype if dtype is None else jnp.dtype(dtype) for table in tables]
     found: dict[str, jax.Array] = {}
     # Off a mesh, a stack is read once for each use, since each makes its own part of a gradient.

@@ -9,6 +9,7 @@ import jax
 import keras
 from jax.sharding import NamedSharding
 
+from jzch._ops._untrained import among_weights
 from jzch._storage._readable import Readable
 from jzch._storage._spec import Spec
 from jzch._storage._table import Table
@@ -90,8 +91,6 @@ class TableLayer(keras.layers.Layer):
     it, so a step that does is one that would leave the tables untrained.
     """
 
-    _checks_training = True  # See jzch/_ops/_untrained.py.
-
     def __init__(self, seed: int | None, mask_missing: bool, **kwargs: Any) -> None:
         _context.check_backend()
         super().__init__(**kwargs)
@@ -121,6 +120,8 @@ class TableLayer(keras.layers.Layer):
         params = self._held.get(self._held.stacks)
         if self._held.live and isinstance(anchor := self._anchor.value, jax.core.Tracer):
             _refuse_gradient(anchor)
+        for table in _by_key(params).values() if _context.is_stateless() else ():
+            among_weights.add(table.index, True)
         return params
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -64,14 +64,20 @@ def are_ids(value: Any) -> bool:
     return _has_halves(value) and _dtype(value) == "uint32"
 
 
+def is_stand_in(value: Any) -> bool:
+    """Whether Keras made this up: to build a saved layer, it traces floats of the saved shapes."""
+    is_array = isinstance(value, jax.Array) and _has_halves(value)
+    return is_array and "float" in _dtype(value) and _context.is_symbolic()
+
+
 def check(value: Any, caller: str) -> None:
     if are_ids(value):
         return
     found = type(value).__name__
     if hasattr(value, "dtype"):
         found = f"{_dtype(value)} {list(value.shape)}"
-    is_made_up = keras.backend.is_keras_tensor(value) and "float" in _dtype(value)
-    raise (FloatIdsError if is_made_up else TypeError)(
+    is_symbolic_float = keras.backend.is_keras_tensor(value) and "float" in _dtype(value)
+    raise (FloatIdsError if is_symbolic_float else TypeError)(
         f"{caller} needs ids as uint32 [batch, ..., 2], but got {found}. Keras cuts 64-bit "
         "integers to 32 bits, and may cast them to floats, so different ids would share a vector. "
         "Call jzch.keras.ids(values) before the ids reach Keras, and declare them as "
@@ -120,8 +126,7 @@ def request(value: Any, caller: str, lengths: Any = None, weights: Any = None) -
 
 
 def _as_ids(value: Any, caller: str) -> Ids:
-    # To build a saved layer, Keras traces it with floats of the saved shapes.
-    if _has_halves(value) and "float" in _dtype(value) and _context.is_symbolic():
+    if is_stand_in(value):
         value = value.astype(jnp.uint32)
     check(value, caller)
     low, high = value[..., 0], value[..., 1]

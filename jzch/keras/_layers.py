@@ -241,26 +241,25 @@ class EmbedCollection(TableLayer):
             name: _ids.request(ids, f"The feature {name!r}", lengths.get(name), weights.get(name))
             for name, ids in given.items()
         }
-        for name, feature in self._collection._features.items():
-            if feature.combiner and name in requests:
+        for name in requests.keys() & self._collection._features.keys():
+            if self._collection._features[name].combiner:
                 _refuse_pooled_batch(requests[name], f"The feature {name!r}")
+            elif self._is_masked(name) and (concatenate or isinstance(requests[name], Bags)):
+                raise ValueError(
+                    f"mask_missing needs a vector for each id of {name!r}. Give a bag's feature a "
+                    "combiner, and in place of concatenate=True use keras.layers.Concatenate."
+                )
         options: dict[str, Any] = {"unseen": unseen, "touch": touch, "concatenate": concatenate}
-        batch = requests or inputs
-        vectors = self._collection.lookup(self._params(), batch, dtype=self.compute_dtype, **options)
-        return vectors
-
-    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        vectors = super().__call__(inputs, *args, **kwargs)
-        # `compute_mask` would not know which features have lengths, or were concatenated.
-        if self.mask_missing and isinstance(vectors, Mapping) and isinstance(inputs, Mapping):
-            for name, ids in inputs.items():
-                is_ragged = isinstance(ids, Bags)
-                if not is_ragged and self._collection._features[name].combiner is None:
-                    keras.backend.set_keras_mask(vectors[name], _ids.mask_of(ids))
-        return vectors
+        params, batch = self._params(), requests or inputs
+        return self._collection.lookup(params, batch, dtype=self.compute_dtype, **options)
 
     def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Any:
-        return None
+        if not self.mask_missing:
+            return None
+        return {k: _ids.mask_of(ids) if self._is_masked(k) else None for k, ids in inputs.items()}
+
+    def _is_masked(self, feature: str) -> bool:
+        return self.mask_missing and self._collection._features[feature].combiner is None
 
     def table(self, name: str) -> Table:
         """Returns the table `name`, as `jzch.keras.Embed.table` does."""

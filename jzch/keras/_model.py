@@ -180,13 +180,18 @@ class Model(keras.Model):
             self._remake_steps()
 
     def _remake_steps(self) -> None:
-        """Drops the compiled steps, which have the old variables. A callback may call for this."""
-        for kind in ("train", "test", "predict"):
+        """Replaces the compiled steps, which have the old variables, even during `fit`."""
+        for kind in _steps.STATE:
             if getattr(self, f"{kind}_function", None) is not None:
-                setattr(self, f"{kind}_function", None)
-                getattr(super(), f"make_{kind}_function")()
+                self._make_step(kind, force=True)
 
-    def _watch_layers(self) -> None:
+    def _make_step(self, kind: str, force: bool) -> None:
+        name = f"{kind}_function"
+        if getattr(self, name) is not None and not force:
+            return
+        setattr(self, name, None)  # While the old one lives, JAX could reuse its trace.
+        getattr(super(), f"make_{name}")()
+        setattr(self, name, _steps.keeping_weights(self, kind, getattr(self, name)))
         for layer in self._table_layers().values():
             layer._held.models.add(self)
 
@@ -196,18 +201,13 @@ class Model(keras.Model):
             if not self._table_optimizer.fits(layers):
                 self._settle()
                 self._table_optimizer.check(layers)
-        self._watch_layers()
-        super().make_train_function(force)
+        self._make_step("train", force)
 
     def make_test_function(self, force: bool = False) -> None:
-        if self.test_function is None:
-            self._watch_layers()
-        super().make_test_function(force)
+        self._make_step("test", force)
 
     def make_predict_function(self, force: bool = False) -> None:
-        if self.predict_function is None:
-            self._watch_layers()
-        super().make_predict_function(force)
+        self._make_step("predict", force)
 
     def train_step(self, state: Any, data: Any) -> tuple[Any, Any]:
         return _steps.train(self, self._trained_layers(), self._table_optimizer, state, data)
@@ -319,6 +319,5 @@ class Functional(Model, _keras_functional()):
         in_order = [*given.values()] if len(given) == len(declared) else [None] * len(declared)
         for (path, tensor), positional in zip(declared, in_order, strict=True):
             value = given.get(path, given.get((tensor.name,), positional))
-            is_made_up = _context.is_symbolic() and "float" in str(getattr(value, "dtype", ""))
-            if _ids.are_ids(tensor) and value is not None and not is_made_up:
+            if _ids.are_ids(tensor) and value is not None and not _ids.is_stand_in(value):
                 _ids.check(value, f"The input {tensor.name!r}")

@@ -1,5 +1,8 @@
 """The pure steps of a model with tables, in the form that Keras' JAX trainer compiles."""
 
+import itertools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -7,6 +10,35 @@ import keras
 from jzch._grad._autodiff import value_and_grad
 from jzch.keras import _updates
 from jzch.keras._table_optimizer import Layers, TableOptimizer, mismatch, trained_tables
+
+# The model's lists of variables whose values each kind of step takes and returns.
+_WEIGHTS = ("trainable_variables", "non_trainable_variables")
+STATE = {
+    "train": (*_WEIGHTS, "optimizer.variables", "metrics_variables"),
+    "test": (*_WEIGHTS, "metrics_variables"),
+    "predict": _WEIGHTS,
+}
+
+
+def keeping_weights(model: Any, kind: str, step: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a compiled step so that an error, such as the refusal of raw ids, loses no weights.
+
+    Keras takes the values out of the variables before a run, and puts back only a step's results.
+    """
+
+    def guarded(state: Any, batches: Any) -> Any:
+        try:
+            return step(state, batches)
+        except StopIteration:
+            raise
+        except Exception:
+            variables = itertools.chain(*operator.attrgetter(*STATE[kind])(model))
+            for variable, value in zip(variables, itertools.chain(*state), strict=False):
+                if not value.is_deleted():
+                    variable.assign(value)
+            raise
+
+    return guarded
 
 
 def train(
