@@ -23,8 +23,6 @@ os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The processes share one GPU.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ROOT / "build/programs"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-os.environ["KERAS_BACKEND"] = "jax"
-os.environ["KERAS_HOME"] = str(ROOT / "build/keras")  # Importing Keras writes its settings there.
 
 pytest.register_assert_rewrite("support.harness", "support.invariants")
 

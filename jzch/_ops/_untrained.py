@@ -6,18 +6,18 @@ sees it. Only the call stack shows that the lookup is part of a training step.
 
 import inspect
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from jzch._base._notes import Notes
 from jzch._storage._readable import Readable
 from jzch._storage._table import Table
 
-# The `index` arrays that jzch.keras has read from its variables. In an eager step, those of a layer
-# that is not trainable are constants too.
-among_weights = Notes[bool]()
+# The `index` arrays that jzch.keras has read from its variables, by their `id`. In an eager step,
+# those of a layer that is not trainable are constants too.
+among_weights: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
 def refuse_in_keras_step(tables: Sequence[Readable]) -> None:
@@ -43,4 +43,4 @@ def refuse_in_keras_step(tables: Sequence[Readable]) -> None:
 
 def _is_live_constant(table: Readable) -> bool:
     is_constant = isinstance(table, Table) and not isinstance(table.weights, jax.core.Tracer)
-    return is_constant and not among_weights.get(table.index)
+    return is_constant and id(table.index) not in among_weights

@@ -78,9 +78,10 @@ def _call(given: Any) -> tuple[str, dict[str, Any], bool]:
     arguments: dict[str, Any] = {}
     if isinstance(given, functools.partial) and not given.args:
         given, arguments = given.func, given.keywords
-    if given is None or CONSTRUCTORS.get(getattr(given, "__name__", "")) is not given:
-        raise TypeError("It does not come straight from jzch.optim.")
-    return given.__name__, arguments, True
+    for name, constructor in CONSTRUCTORS.items():
+        if given is constructor:
+            return name, arguments, True
+    raise TypeError("It does not come straight from jzch.optim.")
 
 
 def _number(value: Any) -> Any:

@@ -46,7 +46,9 @@ class Held:
 
     @property
     def variables(self) -> list[Any]:
-        return [variable for _, stack in sorted(self.stacks.items()) for variable in stack.variables]
+        return [
+            variable for _, stack in sorted(self.stacks.items()) for variable in stack.variables
+        ]
 
     @property
     def live(self) -> list[str]:
@@ -55,8 +57,7 @@ class Held:
 
     def get(self, keys: Iterable[str], value_of: ValueOf = current_value) -> Any:
         """Returns the plain table, or a dict of these stacks."""
-        tables = {key: self.stacks[key].get(value_of) for key in keys}
-        return tables.get("", tables)
+        return _unwrapped({key: self.stacks[key].get(value_of) for key in keys})
 
     def pairs(self, params: Any) -> Iterator[tuple[Any, Any]]:
         """Pairs each array of a result of `get` with its variable."""
@@ -77,6 +78,10 @@ class Held:
         changed = [self.stacks[key].put(table) for key, table in tables.items()]
         for model in self.models if any(changed) else ():
             model._remake_steps()
+
+
+def _unwrapped(tables: Mapping[str, Any]) -> Any:
+    return tables.get("", tables)
 
 
 def _by_key(params: Any) -> Mapping[str, Any]:
@@ -117,11 +122,13 @@ class TableLayer(keras.layers.Layer):
 
     def _params(self) -> Any:
         """Returns the plain table, or the dict of stacks, with their values in this step."""
+        if _context.is_symbolic():
+            return _unwrapped({key: stack.stand_in() for key, stack in self._held.stacks.items()})
         params = self._held.get(self._held.stacks)
         if self._held.live and isinstance(anchor := self._anchor.value, jax.core.Tracer):
             _refuse_gradient(anchor)
         for table in _by_key(params).values() if _context.is_stateless() else ():
-            among_weights.add(table.index, True)
+            among_weights[id(table.index)] = table.index
         return params
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -1,6 +1,5 @@
 """Ids as plain arrays of 32-bit words, which Keras can slice, shuffle and batch."""
 
-import math
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ import numpy as np
 from jzch._base._checks import is_concrete
 from jzch._inputs import _bags, _id_inputs
 from jzch._inputs._bags import Bags
+from jzch._inputs._batch import entries
 from jzch._inputs._ids import Array, Ids, check_ids, namespace
 from jzch.keras import _context
 
@@ -94,8 +94,8 @@ def refuse_lookalikes(inputs: Any) -> None:
 
 def mask_of(value: Any) -> Any:
     """Returns which ids are present, also for a symbolic tensor."""
-    if isinstance(value, Ids):
-        return jnp.asarray(value.present)
+    if isinstance(value, Ids | Bags):
+        return jnp.asarray(entries(value).present)
     return keras.ops.any(keras.ops.not_equal(value, MISSING), axis=-1)
 
 
@@ -117,9 +117,8 @@ def request(value: Any, caller: str, lengths: Any = None, weights: Any = None) -
                 f"{caller} needs a weight for each id, both as [batch, length], but the ids are "
                 f"{list(value.shape)} and the weights are {list(weights.shape)}."
             )
-        count, length = value.shape
-        lengths, size = jnp.full(count, length, jnp.int32), math.prod(value.shape)
-        value, weights = value.reshape(size), weights.reshape(size)
+        lengths = jnp.full(value.shape[0], value.shape[1], jnp.int32)
+        value, weights = value.reshape(value.size), weights.reshape(value.size)
     if _context.is_symbolic() and lengths is not None:
         lengths = lengths.astype(jnp.int32)
     return _bags.bags(value, lengths, weights)
@@ -134,7 +133,7 @@ def _as_ids(value: Any, caller: str) -> Ids:
 
 
 def _has_halves(value: Any) -> bool:
-    shape = getattr(value, "shape", ())
+    shape: Any = getattr(value, "shape", ())
     return hasattr(value, "dtype") and len(shape) > 1 and shape[-1] == 2
 
 

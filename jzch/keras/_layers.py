@@ -94,16 +94,19 @@ class Embed(TableLayer):
     def table(self, table: Table) -> None:
         self._held.put(self._held.checked(table))
 
-    def call(self, inputs: Any, *, unseen: str = "init", touch: bool = True) -> jax.Array:
+    def call(
+        self, inputs: Any, *, unseen: str = "init", pooled: bool = True, touch: bool = True
+    ) -> jax.Array:
         """Returns a vector for each id, `[batch, ..., features]`.
 
         Args:
-            inputs: The result of `jzch.keras.ids`, `[batch, ..., 2]`, or `Ids`.
+            inputs: The result of `jzch.keras.ids`, `[batch, ..., 2]`, or `Ids` or `Bags`.
+            pooled: `Bags` need False, and give `[entries, features]`. `EmbedBag` pools them.
             unseen, touch: As in `jzch.lookup`.
         """
-        _batch.refuse_bags(inputs)
+        _batch.refuse_bags(inputs, pooled)
         ids = _ids.request(inputs, f"The layer {self.name!r}")
-        return lookup(self._params(), ids, unseen, self.compute_dtype, touch=touch)
+        return lookup(self._params(), ids, unseen, self.compute_dtype, pooled=pooled, touch=touch)
 
     def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Any:
         return _ids.mask_of(inputs) if self.mask_missing else None
@@ -119,7 +122,9 @@ class Embed(TableLayer):
         table = _configs.to_table(config.pop("table"))
         for name in ("capacity", "features", "eviction", "admission", "segments", "memory"):
             config[name] = getattr(table, name)
-        return super().from_config(config | {"param_dtype": table.dtype, "embedding_init": table.init})
+        return super().from_config(
+            config | {"param_dtype": table.dtype, "embedding_init": table.init}
+        )
 
 
 @keras.saving.register_keras_serializable("jzch")
@@ -153,6 +158,7 @@ class EmbedBag(Embed):
         weights: Any = None,
         *,
         unseen: str = "init",
+        pooled: bool = True,
         touch: bool = True,
     ) -> jax.Array:
         """Returns a pooled vector for each bag, `[batch, ..., features]`.
@@ -162,12 +168,14 @@ class EmbedBag(Embed):
                 `[entries, 2]`, the ids of all the bags in order. It may also be `Ids` or `Bags`.
             lengths: Integers `[batch]`, how many of the entries each bag takes.
             weights: A number for each id, `[batch, length]` or `[entries]`.
+            pooled: With False, the combiner is not applied, and each entry gets its own vector.
             unseen, touch: As in `jzch.lookup`.
         """
         caller = f"The layer {self.name!r}"
         ids = _ids.request(inputs, caller, lengths, weights)
-        _refuse_pooled_batch(ids, caller)
-        options: dict[str, Any] = {"combiner": self.combiner, "touch": touch}
+        combiner = self.combiner if pooled else None
+        _check_pooling(ids, combiner, caller)
+        options: dict[str, Any] = {"combiner": combiner, "pooled": pooled, "touch": touch}
         return lookup(self._params(), ids, unseen, self.compute_dtype, **options)
 
     def get_config(self) -> dict[str, Any]:
@@ -242,9 +250,11 @@ class EmbedCollection(TableLayer):
             for name, ids in given.items()
         }
         for name in requests.keys() & self._collection._features.keys():
-            if self._collection._features[name].combiner:
-                _refuse_pooled_batch(requests[name], f"The feature {name!r}")
-            elif self._is_masked(name) and (concatenate or isinstance(requests[name], Bags)):
+            feature, ids = self._collection._features[name], requests[name]
+            _check_pooling(ids, feature.combiner, f"The feature {name!r}")
+            if self._is_masked(name) and (
+                concatenate or (isinstance(ids, Bags) and feature.pooled)
+            ):
                 raise ValueError(
                     f"mask_missing needs a vector for each id of {name!r}. Give a bag's feature a "
                     "combiner, and in place of concatenate=True use keras.layers.Concatenate."
@@ -276,7 +286,10 @@ class EmbedCollection(TableLayer):
     def get_config(self) -> dict[str, Any]:
         collection, stacks = self._collection, self._held.stacks
         tables = [
-            [name, _configs.of_table(_configs.current(own, stacks[collection._stack_of(name)], name))]
+            [
+                name,
+                _configs.of_table(_configs.current(own, stacks[collection._stack_of(name)], name)),
+            ]
             for name, own in collection._configs.items()
         ]
         features = [[name, dataclasses.asdict(own)] for name, own in collection._features.items()]
@@ -290,8 +303,9 @@ class EmbedCollection(TableLayer):
         return super().from_config(config | {"tables": tables, "features": features})
 
 
-def _refuse_pooled_batch(ids: Any, caller: str) -> None:
-    if not isinstance(ids, Bags) and ids.ndim < 2:
+def _check_pooling(ids: Any, combiner: str | None, caller: str) -> None:
+    """Refuses ids with only a batch axis, which the combiner would pool."""
+    if combiner and not isinstance(ids, Bags) and ids.ndim < 2:
         raise ValueError(
             f"{caller} pools bags, so it needs ids as [batch, length, 2], but got [batch, 2]. Make "
             "them with jzch.keras.ids(rows, pad_to=n), or pass `lengths` too."

@@ -14,7 +14,7 @@ _STATE = "table_optimizer."  # In a weight file, this and a number name each arr
 
 
 def _checking_inputs(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a method that takes the model's inputs, which Keras narrows before a layer sees them."""
+    """Wraps a method that takes inputs, which Keras narrows before any layer sees them."""
 
     @functools.wraps(method, assigned=("__name__", "__doc__"))
     def checked(self: Any, x: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -84,7 +84,9 @@ class Model(keras.Model):
         own.use(table_optimizer)
         is_same = old == own.given or (text is not None and text == _configs.of_optimizer(old))
         previous = getattr(self, "optimizer", None)
-        if not (is_same and optimizer in (previous, getattr(previous, "inner_optimizer", previous))):
+        if not (
+            is_same and optimizer in (previous, getattr(previous, "inner_optimizer", previous))
+        ):
             own.clear()
         super().compile(optimizer, loss, *args, **kwargs)
         self._settle()
@@ -236,7 +238,7 @@ class Model(keras.Model):
             if variable.shape != value.shape:
                 raise ValueError(
                     f"The weight {variable.path!r} has the shape {variable.shape}, but got "
-                    f"{value.shape}. If a table has been resized, use save_weights and load_weights."
+                    f"{value.shape}. For a resized table, use save_weights and load_weights."
                 )
         for variable, value in zip(own, weights, strict=False):
             variable.assign(value)
@@ -301,7 +303,7 @@ def _make_functional(cls: type) -> type:
 
 
 @keras.saving.register_keras_serializable("jzch")
-class Functional(Model, _keras_functional()):
+class Functional(Model, _keras_functional()):  # type: ignore[misc]
     """A `Model` of a graph of layers. Saved models have this class's name."""
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:

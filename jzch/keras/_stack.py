@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import keras
 import numpy as np
 from jax.sharding import NamedSharding, SingleDeviceSharding
 from jax.sharding import PartitionSpec as P
 
 from jzch._base._checks import is_concrete
+from jzch._base._contract import ARRAYS, FrozenArrays
 from jzch._base._moves import MEMORY_KIND, in_host_memory
 from jzch._exporting import from_plain, to_plain
 from jzch._storage import _placement
@@ -61,12 +63,24 @@ class Stack:
     """
 
     def __init__(self, path: str, table: Table) -> None:
-        self._path, self._mesh = path, None
+        self._path = path
+        self._mesh: Any = None
+        self.variables: list[Any] = []
         self.features, self.dtype, self.live = table.features, table.dtype, table._spec
         self._make_variables(table)
 
     def get(self, value_of: ValueOf = current_value) -> Readable:
         return assembled(self.spec, [*map(value_of, self.variables)])
+
+    def stand_in(self) -> Readable:
+        """Returns zeros on no mesh, for Keras to trace with a batch of unknown size."""
+        shapes = [variable.shape for variable in self.variables]
+        if isinstance(self.spec, Spec):
+            spec: AnySpec = dataclasses.replace(self.spec, axes=(), confined=())
+        else:
+            spec = dataclasses.replace(self.spec, axes=(), shards=1)
+            shapes = [(1, *shape[1:]) for shape in shapes]
+        return assembled(spec, [*map(jnp.zeros, shapes, (each.dtype for each in self.variables))])
 
     def pairs(self, table: Readable) -> Iterator[tuple[Any, Any]]:
         """Pairs each variable with its array in `table`."""
@@ -123,8 +137,8 @@ class Stack:
             )
         settings = json.loads(store[f"{prefix}settings"].tobytes())
         spec = self._adapted(from_plain(settings["spec"]), settings["shards"])
-        fields = dataclasses.fields(assembled(spec, [None] * (7 if isinstance(spec, Spec) else 3)))
-        return self.checked(assembled(spec, [store[prefix + each.name] for each in fields[:-1]]))
+        names = ARRAYS if isinstance(spec, Spec) else FrozenArrays._fields
+        return self.checked(assembled(spec, [store[prefix + name] for name in names]))
 
     def _adapted(self, saved: AnySpec, shards: int) -> AnySpec:
         """Returns the settings for a saved table here: its own sizes, with this layer's policies.

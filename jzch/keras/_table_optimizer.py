@@ -46,6 +46,8 @@ class TableOptimizer:
         self.pending: list[Any] | None = None
         self._layers: list[TableLayer] = []
         self._rules: list[int] = []
+        self._order: list[int] = []
+        self._tree: Any = None
 
     def use(self, given: Any) -> None:
         for each in given.values() if isinstance(given, Mapping) else [given]:
@@ -82,7 +84,7 @@ class TableOptimizer:
         return [*map(current_value, self.variables)] if self._has_trained() else []
 
     def offer(self, arrays: Sequence[Any]) -> None:
-        """Takes a state's arrays in the order of `variables`. With none, the state starts afresh."""
+        """Takes a state's arrays, in the order of `variables`. With none, it starts afresh."""
         if arrays and _shapes(arrays) == _shapes(self.variables):
             for variable, array in zip(self.variables, arrays, strict=True):
                 variable.assign(array)
@@ -123,9 +125,9 @@ class TableOptimizer:
         """Raises unless these layers can be trained. A kernel's refusal would lose the weights."""
         if self.given is None:
             raise ValueError(
-                f"The layers {list(layers)} have tables, which a Keras optimizer cannot train. Pass "
-                "table_optimizer to compile, as in table_optimizer=jzch.optim.adagrad(0.1). After "
-                "load_model, set model.table_optimizer instead, which keeps the saved state."
+                f"The layers {list(layers)} have tables, which a Keras optimizer cannot train. "
+                "Pass table_optimizer to compile, as in table_optimizer=jzch.optim.adagrad(0.1). "
+                "After load_model, set model.table_optimizer instead, which keeps the saved state."
             )
         if not self.fits(layers):
             raise mismatch()
@@ -168,7 +170,9 @@ def _order(state: Any, names: Sequence[str]) -> list[int]:
 
     def layer_of(path: Any) -> int:
         keys = [f"{key.key}." for key in path if isinstance(key, jax.tree_util.DictKey)]
-        owners = (n for key in keys[-1:] for n, name in enumerate(names) if key.startswith(name + "."))
+        owners = (
+            n for key in keys[-1:] for n, name in enumerate(names) if key.startswith(name + ".")
+        )
         return max(owners, key=lambda n: len(names[n]), default=-1)
 
     layers = [layer_of(path) for path, _ in jax.tree.leaves_with_path(state)]

@@ -30,7 +30,7 @@ def check(optimizer: Any, tables: Any) -> None:
     for names in (stack._spec.names for stack in stacks if inner.clipnorm):
         if len(names) > 1:
             raise ValueError(
-                f"clipnorm cannot clip the tables {list(names)} one by one, since they are stacked. "
+                f"clipnorm cannot clip the tables {list(names)} singly, since they are stacked. "
                 "Use global_clipnorm, or give their TableConfigs different `stack` labels."
             )
 
@@ -57,7 +57,10 @@ def update(
         tx, tables, state, grads: The tables' optimizer, and its arguments.
         dense: Each dense variable with its gradient. All gradients are of the scaled loss.
     """
-    inner, is_dynamic = _inner(optimizer), isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    inner, is_dynamic = (
+        _inner(optimizer),
+        isinstance(optimizer, keras.optimizers.LossScaleOptimizer),
+    )
     loss_scale = optimizer.scale_loss(1.0)
     if is_dynamic or optimizer.loss_scale_factor is not None:
         grads = _apply(optim.scale(1 / loss_scale), grads)
@@ -76,7 +79,9 @@ def update(
     if is_dynamic:  # If any gradient is not finite, neither optimizer makes a step.
         only_tables = tx._replace(update=lambda both, *others: tx.update(both[0], *others))
         guard = optim.skip_nonfinite(optax.GradientTransformation(*only_tables))
-        updates, (skipped, state) = guard.update((grads, rest), SkipState(jnp.int32(0), state), tables)
+        updates, (skipped, state) = guard.update(
+            (grads, rest), SkipState(jnp.int32(0), state), tables
+        )
         anchor = jnp.where(skipped, jnp.nan, anchor)
     else:
         updates, state = tx.update(grads, state, tables)

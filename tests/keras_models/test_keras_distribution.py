@@ -71,7 +71,7 @@ def test_model_parallel_with_a_table_on_one_axis(expected):
 
 @pytest.mark.parametrize(
     ("segments", "saved_on", "loaded_on", "split"),
-    [(8, 1, 4, 4), (8, 4, 2, 2), (None, 4, 1, 1), (None, 1, 4, 1)],
+    [(8, 1, 4, 4), (8, 4, 2, 2), (2, 4, 1, 1), (2, 1, 4, 1)],
 )
 def test_a_saved_model_resumes_on_other_devices(
     expected, segments, saved_on, loaded_on, split, tmp_path
@@ -95,7 +95,9 @@ def test_sharded_tables_are_restored_resized_and_frozen(expected):
         model = compiled()
         fit(model, X, Y, epochs=1)
         model.set_weights(model.get_weights())
-        model.tables, model.table_state = jzch.resize(model.tables, {"users": 900}, model.table_state)
+        model.tables, model.table_state = jzch.resize(
+            model.tables, {"users": 900}, model.table_state
+        )
         fit(model, X, Y, epochs=1)
         assert shards(model.tables["users"].weights) == 4
         model.tables = jzch.serving.freeze(model.tables, "float32")

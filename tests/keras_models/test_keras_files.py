@@ -19,7 +19,10 @@ X, _, Y = data()
 def graph(capacity=100, names=(None, None), **options):
     """Its tables start empty, with seeds that differ from model to model."""
     x = twins.inputs(True)
-    tables = {"user": jzch.TableConfig(capacity, 4), "item": jzch.TableConfig(capacity, 4, **options)}
+    tables = {
+        "user": jzch.TableConfig(capacity, 4),
+        "item": jzch.TableConfig(capacity, 4, **options),
+    }
     features = {"user": "user", "item": jzch.Feature("item")}
     both = jzch.keras.EmbedCollection(tables, features, name=names[0])
     bag = jzch.keras.EmbedBag(capacity, 3, "mean", name=names[1])
@@ -32,8 +35,12 @@ def graph(capacity=100, names=(None, None), **options):
 class Ranker(jzch.keras.Model):
     def __init__(self, **options):
         super().__init__(**options)
-        self.users = keras.Sequential([jzch.keras.Embed(100, 4, name="users"), keras.layers.Dense(4)])
-        self.items = jzch.keras.Embed(100, 4, eviction=jzch.evict.lfu(50), admission=jzch.admit.after(2), name="items")
+        self.users = keras.Sequential(
+            [jzch.keras.Embed(100, 4, name="users"), keras.layers.Dense(4)]
+        )
+        self.items = jzch.keras.Embed(
+            100, 4, eviction=jzch.evict.lfu(50), admission=jzch.admit.after(2), name="items"
+        )
         self.head = keras.layers.Dense(1)
 
     def call(self, x):
@@ -41,7 +48,9 @@ class Ranker(jzch.keras.Model):
 
 
 def compiled(model, tables=None):
-    model.compile(keras.optimizers.Adam(0.01), "mse", table_optimizer=tables or jzch.optim.adam(0.05))
+    model.compile(
+        keras.optimizers.Adam(0.01), "mse", table_optimizer=tables or jzch.optim.adam(0.05)
+    )
     return model
 
 

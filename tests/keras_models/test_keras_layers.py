@@ -50,7 +50,11 @@ def test_raw_ids_are_refused(kind, shape, dtype):
         def call(self, x):
             return self.embed(x)
 
-    embed, raw, x = jzch.keras.Embed(100, 1), np.ones(shape, dtype), keras.Input((2,), dtype="uint32")
+    embed, raw, x = (
+        jzch.keras.Embed(100, 1),
+        np.ones(shape, dtype),
+        keras.Input((2,), dtype="uint32"),
+    )
     if kind == "layer":
         with pytest.raises(TypeError, match=NEEDS_IDS):
             embed(raw)
@@ -190,7 +194,9 @@ class OwnStep(jzch.keras.Model):
 
 
 def sequential():
-    return keras.Sequential([keras.Input((2,), dtype="uint32"), embedding(True, "items"), dense(1, 1)])
+    return keras.Sequential(
+        [keras.Input((2,), dtype="uint32"), embedding(True, "items"), dense(1, 1)]
+    )
 
 
 PLAIN = {
@@ -225,7 +231,9 @@ def test_another_training_step_is_refused_unless_the_tables_are_not_trainable(ki
 
 def test_a_custom_loop_is_refused():
     model = twins.functional(True)
-    trainable, others = ([v.value for v in own] for own in (model.trainable_variables, model.non_trainable_variables))
+    trainable, others = (
+        [v.value for v in own] for own in (model.trainable_variables, model.non_trainable_variables)
+    )
 
     @jax.jit
     def loss(trainable):
@@ -323,7 +331,9 @@ def test_a_callback_must_reach_a_layer_through_the_model():
 
 def run(code, **environment):
     command, environment = [sys.executable, "-c", code], os.environ | environment
-    return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+    return subprocess.run(
+        command, env=environment, capture_output=True, text=True, check=True
+    ).stdout
 
 
 TRY = """

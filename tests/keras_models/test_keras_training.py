@@ -34,7 +34,9 @@ def test_fit_evaluate_and_predict_with_metrics_weights_and_validation():
     assert not np.allclose(twins.vectors(model.tables["items"]), START[1:], atol=1e-3)
     options = {"batch_size": 20, "verbose": 0}
     assert model.evaluate(x, y, **options) == pytest.approx(twin.evaluate(rows, y, **options), 1e-4)
-    np.testing.assert_allclose(model.predict(x, **options), twin.predict(rows, **options), atol=1e-5)
+    np.testing.assert_allclose(
+        model.predict(x, **options), twin.predict(rows, **options), atol=1e-5
+    )
 
 
 def test_the_methods_for_one_batch():

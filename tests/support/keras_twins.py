@@ -48,7 +48,9 @@ def dense(units, seed, **options):
 def inputs(sparse):
     tail, dtype = ((2,), "uint32") if sparse else ((), "int32")
     shapes = {"history": (3,), "item": (), "user": ()}
-    return {name: keras.Input(shape + tail, dtype=dtype, name=name) for name, shape in shapes.items()}
+    return {
+        name: keras.Input(shape + tail, dtype=dtype, name=name) for name, shape in shapes.items()
+    }
 
 
 def functional(sparse, model_class=None):

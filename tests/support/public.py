@@ -8,6 +8,7 @@ from flax import linen
 import jzch
 
 LINEN_FIELDS = {"parent", "name", "scope"}  # Linen gives these to every module.
+OVERRIDDEN = {"__call__", "call", "compile"}  # jzch gives these inherited methods other arguments.
 
 
 def public(module=jzch):
@@ -31,7 +32,7 @@ def members(cls):
     inherited = {key for base in foreign for key in (*vars(base), *inspect.get_annotations(base))}
     if issubclass(cls, linen.Module):
         inherited |= LINEN_FIELDS
-    own = {*vars(cls), *inspect.get_annotations(cls)} - (inherited - {"__call__"})
+    own = {*vars(cls), *inspect.get_annotations(cls)} - (inherited - OVERRIDDEN)
     fields = inspect.get_annotations(cls)  # A field's default may be foreign, as float32 is.
     own = {key for key in own if key in fields or is_ours(getattr(cls, key, None))}
     return {key for key in own if key == "__call__" or not key.startswith("_")}

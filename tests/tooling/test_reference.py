@@ -19,6 +19,7 @@ MAIN = {
     "jzch.checkpoint": "save restore describe",
     "jzch.evict": "adaptive lru lfu ttl",
     "jzch.interop": "from_torchrec",
+    "jzch.keras": "ids Embed EmbedBag EmbedCollection Model",
     "jzch.linen": "Embed EmbedBag EmbedCollection",
     "jzch.nnx": "Embed EmbedBag EmbedCollection value_and_grad",
     "jzch.optim": "sgd adagrad rowwise_adagrad adagradw ftrl adam per_row partition",
