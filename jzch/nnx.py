@@ -409,7 +409,7 @@ def value_and_grad(
             return path[0] == 0 and matches(path[1:], value)
 
         graph, params, *rest = nnx.split((model, others), trained, ...)
-        jax.tree.map(_table.refuse_mutable, params)
+        jax.tree.map(_table.refuse_mutable, (params, rest))
 
         def pure_loss(params: Any) -> tuple[Any, Any]:
             inner, inner_others = nnx.merge(graph, params, *rest, copy=True)

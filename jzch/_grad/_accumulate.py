@@ -105,8 +105,8 @@ def _settled(body: Any, carry: Any, first: list[Any]) -> Any:
     """
     while True:
         leaves, tree = jax.tree.flatten(carry)
-        after = jax.make_jaxpr(lambda carry: body(carry, first)[0])(carry).out_avals
-        axes = [frozenset(each.manual_axis_type.varying) for each in after]
+        after = jax.eval_shape(lambda carry: body(carry, first)[0], carry)
+        axes = [*map(_mesh.varying, jax.tree.leaves(after))]
         if all(more <= _mesh.varying(leaf) for leaf, more in zip(leaves, axes, strict=True)):
             return carry
         carry = jax.tree.unflatten(tree, map(_mesh.vary, leaves, axes))

@@ -7,6 +7,7 @@ import jax
 
 from jzch import _trees
 from jzch._base._checks import is_key
+from jzch._base._mesh import leading_axes
 from jzch._inputs._bags import Bags
 from jzch._inputs._feature_batch import FeatureBatch, is_stacked
 
@@ -34,7 +35,9 @@ class Microbatches:
         pairs, self._tree = jax.tree.flatten_with_path((args, kwargs), is_whole)
         self._leaves = leaves = [leaf for _, leaf in pairs]
         arrays = [i for i, x in enumerate(leaves) if not is_whole(x) and _trees.is_array(x)]
-        self.count = _count({_name(pairs[i][0]): leaves[i] for i in arrays if leaves[i].ndim})
+        named = {_name(pairs[i][0]): leaves[i] for i in arrays if leaves[i].ndim}
+        self.count = _count(named)
+        _refuse_sharded(named)
         # With the same key, every microbatch would drop out the same places.
         keys = [i for i in arrays if is_key(leaves[i]) and not leaves[i].ndim]
         for i in keys:
@@ -59,6 +62,16 @@ def _refuse_unstacked(args: Any, kwargs: Any, is_whole: Callable[[Any], bool]) -
             raise ValueError(
                 f"With accumulate=True the arguments are stacked microbatches, but {_name(path)} "
                 f"is a single {type(node).__name__}. {_HOW}."
+            )
+
+
+def _refuse_sharded(arrays: dict[str, Any]) -> None:
+    """Refuses a first axis that is split over Explicit mesh axes, which cannot be scanned."""
+    for name, array in arrays.items():
+        if isinstance(array, jax.Array) and (axes := leading_axes(jax.typeof(array).sharding)):
+            raise ValueError(
+                f"The microbatches run one after another, but {name} has them on different "
+                f"devices. Shard its second axis instead, with P(None, {axes})."
             )
 
 

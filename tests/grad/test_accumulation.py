@@ -272,6 +272,35 @@ def test_on_a_mesh(layout, jit):
     assert_close(got, (expected, Dense().step(grads=grads)))
 
 
+@each_layout("4-set-mesh", "8-explicit-set-mesh", quick=["8-explicit-set-mesh"])
+def test_a_collection_with_pooled_and_unpooled_bags_on_a_mesh(layout):
+    def loss(params, batch):
+        return sum(jnp.sin(vectors).sum() for vectors in embed.lookup(params, batch).values())
+
+    features = {"pooled": jzch.Feature("item", "sum"), "each": jzch.Feature("item", pooled=False)}
+    batch = jzch.batch(dict.fromkeys(features, LISTS)).split(N, dict.fromkeys(features, 24))
+    tx, sharding = jzch.optim.sgd(0.5), jax.NamedSharding(layout.mesh, P("x"))
+    with layout.context():
+        embed = jzch.Collection(
+            {"item": jzch.TableConfig(4000, WIDTH)}, features, sharding=sharding
+        )
+        params = embed.init(0)
+        table = jzch.insert(embed.table(params, "item"), jzch.ids(KEYS), VECTORS)
+        params = embed.with_table(params, "item", table)
+        params, _ = train_step(tx, loss=loss)(params, tx.init(params), layout.put(batch, None))
+        got = np.array(jzch.lookup(embed.table(params, "item"), jzch.ids(KEYS)))
+    counts = np.array([(run[:, None] == KEYS).sum(0) for run in LISTS], np.float32)
+    grad = jax.grad(lambda t: (jnp.sin(counts @ t) + counts @ jnp.sin(t)).sum() / N)(VECTORS)
+    assert_close(got, VECTORS - 0.5 * grad)
+
+
+def test_microbatches_on_different_devices_are_refused():
+    mesh = jax.make_mesh((2,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))
+    labels = jax.device_put(LABELS, jax.NamedSharding(mesh, P("x")))
+    with pytest.raises(ValueError, match=r"argument 2 has them .* Shard its second axis"):
+        jax.jit(accumulated(squared_error))(Sparse().params, IDS, labels)
+
+
 def each_device(function, *in_specs, out_specs):
     mesh = jax.make_mesh((2,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
     return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs))
@@ -390,6 +419,13 @@ def test_a_jitted_function_may_close_over_an_nnx_model_that_does_not_change():
     model = Sparse().model()
     got = jax.jit(lambda ids: jzch.nnx.value_and_grad(loss, accumulate=True)(model, ids))(IDS)
     assert_close(got, nnx.value_and_grad(loss)(Dense().model(), PICKS))
+
+
+def test_an_nnx_variable_that_holds_a_reference_is_refused():
+    model = Noisy(Sparse())
+    model.calls = nnx.Variable(jnp.zeros(()), ref=True)
+    with pytest.raises(TypeError, match="cannot use array references"):
+        jzch.nnx.value_and_grad(lambda m, ids: m.embed(ids).sum(), accumulate=True)(model, IDS)
 
 
 @either_way_in_nnx

@@ -147,6 +147,46 @@ def test_a_checkpoint_has_every_state(tmp_path, capacity):
     assert_goes_on_as_dense(*jzch.checkpoint.restore(tmp_path / "run", like))
 
 
+@pytest.mark.parametrize("by_name", [{}, {"missing": "keep"}], ids=["exact", "by name"])
+def test_a_checkpoint_keeps_two_states_of_one_rule_apart(tmp_path, by_name):
+    def run(table, states):
+        return {"table": table, **dict(zip("abc", states, strict=False))}
+
+    txs = [ADAM] * 3
+    table, states = in_turns(txs, *started(txs=txs), [0, 0, 1])
+    jzch.checkpoint.save(tmp_path / "run", run(table, states[: 2 if by_name else 3]))
+    like = run(*started(jzch.Table.create(500, WIDTH), txs))
+    restored = jzch.checkpoint.restore(tmp_path / "run", like, **by_name)
+    got, _ = in_turns(txs, restored["table"], map(restored.get, "abc"), SECOND)
+    assert_close(jzch.lookup(got, ALL), jzch.lookup(in_turns(txs, table, states, SECOND)[0], ALL))
+
+
+def test_with_offloading_and_untouched_ids():
+    @functools.partial(jax.jit, static_argnums=0)
+    def step(tx, table, state, phase):
+        def loss(table):
+            parts = jzch.lookup(table, ALL[:5]), jzch.lookup(table, ALL[5:], touch=False)
+            return jnp.sin(jnp.concatenate(parts) + phase).sum()
+
+        return apply(tx, table, state, jzch.value_and_grad(loss)(table)[1])
+
+    txs = [MAKERS[name](shared=True, offload=True) for name in ("adam", "adagrad", "sgd")]
+    table, states = in_turns(txs, *started(txs=txs), FIRST, step)
+    assert states[0].tables.rows.sharding.memory_kind == "pinned_host"
+    assert_close(jzch.lookup(table, ALL), on_dense(FIRST))
+
+
+def test_in_a_shard_map():
+    def turns(table, states, ids):
+        step = functools.partial(turn.__wrapped__, ids=ids)
+        return in_turns(TXS, table, states, [0, 1, 2, 0], step)[0]
+
+    mesh = jax.make_mesh((2,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
+    specs = {"in_specs": (jax.P(), jax.P(), jax.P("x")), "out_specs": jax.P()}
+    table = jax.jit(jax.shard_map(turns, mesh=mesh, **specs))(*started(), ALL)
+    assert_close(jzch.lookup(table, ALL), on_dense([0, 1, 2, 0]))
+
+
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0)])
 def test_resize_moves_every_state(order):
     table, states = in_turns(TXS, *started(), FIRST)
