@@ -16,7 +16,7 @@ from jzch._base import _mesh
 from jzch._base._array_compat import standard_promotion
 from jzch._grad._microbatches import Microbatches
 from jzch._inputs._padding import is_tracing
-from jzch._ops._sparse_grad import accumulate, is_sparse_grad
+from jzch._ops._sparse_grad import is_sparse_grad, stackable, sum_of_stack
 
 # `step(state, args, kwargs)` returns ((loss, aux), grads, new state) for one microbatch.
 Step = Callable[[list[Any], Any, Any], tuple[tuple[Any, Any], Any, list[Any]]]
@@ -28,16 +28,19 @@ def mean_over(
     """Runs `step` on each microbatch in turn, and returns ((loss, aux), grads, last state).
 
     The loss and the gradients are means, and aux is stacked. `params` is what `step`
-    differentiates, and `state` has the arrays that one microbatch hands to the next.
+    differentiates, and `state` has the arrays that one microbatch hands to the next. Those that
+    no step changes come back as the same objects.
     """
     flat, count = _trees.flatten(params), microbatches.count
     dense = [flat.nodes[i] for i in _trees.dense_positions(flat)]
     aux_form = grads_form = Form(None)
+    changed: set[int] = set()
 
     def body(carry: tuple[list[Any], list[Any]], stacked: list[Any]) -> tuple[Any, Any]:
         nonlocal aux_form, grads_form
-        sums, state = carry
-        (loss, aux), grads, state = step(state, *microbatches.arguments(stacked))
+        sums, old = carry
+        (loss, aux), grads, new = step(old, *microbatches.arguments(stacked))
+        changed.update(i for i in range(len(old)) if new[i] is not old[i])
         if _trees.table_nodes(aux):
             raise TypeError(
                 "With accumulate=True, aux is stacked, so it cannot hold a table. Return only "
@@ -45,15 +48,16 @@ def mean_over(
             )
         aux_form, grads_form = Form(aux, _is_stackable), Form(grads)
         sums = [_plus(*pair) for pair in zip(sums, grads_form.arrays, strict=True)]
-        sparse = [grad / count for grad in grads_form.others]
-        return (sums, state), (loss, aux_form.arrays, sparse)
+        sparse = [stackable(grad / count) for grad in grads_form.others]
+        return (sums, new), (loss, aux_form.arrays, sparse)
 
     zeros = [jnp.zeros_like(each, _wide(each)) for each in dense]
     scan = _scan if is_tracing() else _loop
     (sums, last), (losses, aux, sparse) = scan(body, (zeros, list(state)), microbatches)
     means = [_mean(total, count, like) for total, like in zip(sums, dense, strict=True)]
     loss = _mean(losses.sum(dtype=_wide(losses)), count, losses)
-    grads = grads_form.filled(means, map(accumulate, sparse))
+    grads = grads_form.filled(means, (sum_of_stack(*each) for each in sparse))
+    last = [last[i] if i in changed else array for i, array in enumerate(state)]
     return (loss, aux_form.filled(aux)), grads, last
 
 

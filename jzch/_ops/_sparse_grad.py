@@ -303,11 +303,21 @@ def _add(grads: Sequence[Any], mean: bool) -> Any:
 def _unstack(grad: Any, axes: tuple[int, ...], mean: bool) -> Any:
     if not is_sparse_grad(grad):
         return (jnp.mean if mean else jnp.sum)(grad, axes)
-    # Parts may have any leading dimensions, so they stay as they are.
-    token = merge_tokens([token_of(grad)])
-    total = dataclasses.replace(grad, _token=token, _skipped=jnp.any(grad._skipped))
-    total = at_latest(total, [time_of(grad)])
+    total = sum_of_stack(*stackable(grad))
     return total * (1 / max(grad._skipped.size, 1)) if mean else total
+
+
+def stackable(grad: SparseGrad) -> tuple[SparseGrad, jax.Array]:
+    """Takes a gradient's token out, as plain words. With `jax_scan3`, a scan cannot stack keys."""
+    return dataclasses.replace(grad, _token=None), token_of(grad)  # type: ignore[arg-type]
+
+
+def sum_of_stack(grad: SparseGrad, tokens: jax.Array) -> SparseGrad:
+    """Returns the sum of the gradients whose `stackable` forms were stacked."""
+    # Parts may have any leading dimensions, so they stay as they are.
+    token = merge_tokens([tokens])
+    total = dataclasses.replace(grad, _token=token, _skipped=jnp.any(grad._skipped))
+    return at_latest(total, [time_of(grad)])
 
 
 def merge_tokens(tokens: Sequence[jax.Array]) -> jax.Array:

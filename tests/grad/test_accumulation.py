@@ -412,6 +412,15 @@ def test_an_nnx_step_is_in_place_beside_tables_that_it_does_not_train():
     assert [jzch.stats(each.table).size for each in (a, b, teacher)] == [ROWS, 0, 0]
 
 
+@pytest.fixture(params=[False, True], ids=["scan", "scan3"])
+def either_scan(request):
+    before = jax.config.jax_scan3
+    jax.config.update("jax_scan3", request.param)
+    yield
+    jax.config.update("jax_scan3", before)
+
+
+@pytest.mark.usefixtures("either_scan")
 def test_a_jitted_function_may_close_over_an_nnx_model_that_does_not_change():
     def loss(model, ids):
         return jnp.sin(model(ids)).mean()

@@ -176,6 +176,15 @@ def test_with_offloading_and_untouched_ids():
     assert_close(jzch.lookup(table, ALL), on_dense(FIRST))
 
 
+def test_a_pipeline_takes_turns_with_another_optimizer():
+    pipe = jzch.pipeline.semi_sync(jzch.lookup, lambda _, vectors, __: jnp.sin(vectors).sum(), ADAM)
+    table, (ours, theirs, _) = started()
+    for _ in range(2):
+        table, ours, _ = pipe.flush(table, ours, pipe.init(table, ALL))
+        table, theirs = turn(ADAGRAD, table, theirs, phase=1.0)
+    assert_close(jzch.lookup(table, ALL), on_dense([0, 1, 0, 1]))
+
+
 def test_in_a_shard_map():
     def turns(table, states, ids):
         step = functools.partial(turn.__wrapped__, ids=ids)
