@@ -65,19 +65,16 @@ class Held:
             yield from self.stacks[key].pairs(table)
 
     def checked(self, params: Any) -> dict[str, Readable]:
-        tables = _by_key(params)
+        tables, old = _by_key(params), self.get(self.stacks)
         if set(tables) != set(self.stacks):
-            raise ValueError(
-                f"A layer's tables must keep the form that it gave them in, {self.get(self.stacks)}"
-                f", but are {params}."
-            )
+            raise ValueError(f"A layer's tables must have the form of {old}, but are {params}.")
         return {key: stack.checked(tables[key]) for key, stack in self.stacks.items()}
 
     def put(self, tables: Mapping[str, Readable]) -> None:
         """Stores checked stacks by their keys."""
         changed = [self.stacks[key].put(table) for key, table in tables.items()]
-        for model in self.models if any(changed) else ():
-            model._remake_steps()
+        for model in self.models:
+            model._tables_changed(any(changed))
 
 
 def _unwrapped(tables: Mapping[str, Any]) -> Any:
@@ -130,12 +127,6 @@ class TableLayer(keras.layers.Layer):
         for table in _by_key(params).values() if _context.is_stateless() else ():
             among_weights[id(table.index)] = table.index
         return params
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("table", "params"):  # Keras would wrap a dict, to track what is put in it.
-            object.__setattr__(self, name, value)
-        else:
-            super().__setattr__(name, value)
 
     @property
     def variables(self) -> list[Any]:

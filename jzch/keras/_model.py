@@ -8,6 +8,7 @@ import keras
 
 from jzch.keras import _configs, _context, _ids, _steps, _updates
 from jzch.keras._holder import layers_of, numbered
+from jzch.keras._stack import has_value
 from jzch.keras._table_optimizer import Layers, TableOptimizer, is_state, trained_tables
 
 _STATE = "table_optimizer."  # In a weight file, this and a number name each array of the state.
@@ -42,7 +43,7 @@ class Model(keras.Model):
         >>> model.compile("sgd", "mse", table_optimizer=jzch.optim.sgd(0.25))
         >>> model.fit(jzch.keras.ids([7]), np.ones(1), epochs=3, verbose=0).history["loss"]
         [1.0, 0.25, 0.0625]
-        >>> jzch.items(model.tables["item"])
+        >>> jzch.items(model.get_tables()["item"])
         (array([7], dtype=uint64), array([[0.875]], dtype=float32))
     """
 
@@ -89,20 +90,30 @@ class Model(keras.Model):
         ):
             own.clear()
         super().compile(optimizer, loss, *args, **kwargs)
-        self._settle()
+        if self.built:
+            self._settle()
 
-    @property
-    def tables(self) -> dict[str, Any]:
-        """Each layer's table, or dict of stacks, by the layer's name.
+    def get_tables(self) -> dict[str, Any]:
+        """Returns each layer's table, or dict of stacks, by the layer's name.
 
         It is a pytree for `jzch.stats`, `jzch.resize`, `jzch.checkpoint.save`,
-        `jzch.serving.freeze` and the like. Assign such a dict, with any of the layers, to store a
-        copy. Keras donates the arrays to every step, so take them again after the model has run.
+        `jzch.serving.freeze` and the like. Keras donates the arrays to every step, so get them
+        again after the model has run.
         """
         return {name: layer._params() for name, layer in self._table_layers().items()}
 
-    @tables.setter
-    def tables(self, tables: Mapping[str, Any]) -> None:
+    def get_table_state(self) -> Any:
+        """Returns the state of the tables' optimizer, as `jzch.resize` takes it, or None."""
+        self._settle()
+        return self._table_optimizer.state()
+
+    def set_tables(self, tables: Mapping[str, Any], state: Any = None) -> None:
+        """Stores a copy of these tables, live or frozen, in their layers. A callback may call it.
+
+        Args:
+            tables: A dict like that from `get_tables`, with any of the layers.
+            state: The state of their optimizer, if it has changed, as after `jzch.resize`.
+        """
         layers = self._table_layers()
         if not isinstance(tables, Mapping) or not set(tables) <= set(layers):
             given = list(tables) if isinstance(tables, Mapping) else tables
@@ -110,20 +121,16 @@ class Model(keras.Model):
         checked = {name: layers[name]._held.checked(params) for name, params in tables.items()}
         for name, stacks in checked.items():
             layers[name]._held.put(stacks)
+        if state is not None and (trained := self._trained_layers()):
+            self._table_optimizer.offer_state(state, trained)
+            self._settle()
+            if self.table_optimizer is not None:
+                self._table_optimizer.check(trained)
+
+    def reset_table_state(self) -> None:
+        """Starts the tables' optimizer afresh, as is needed after a table has been replaced."""
+        self._table_optimizer.clear()
         self._settle()
-
-    @property
-    def table_state(self) -> Any:
-        """The state of the tables' optimizer, or None if there is none.
-
-        It is the `opt_state` for `jzch.resize`, `jzch.grow` and `jzch.prune`. Assign the state that
-        they return, or None to start afresh.
-        """
-        return self._table_optimizer.state()
-
-    @table_state.setter
-    def table_state(self, state: Any) -> None:
-        self._changing_state(self._table_optimizer.offer_state, state, self._trained_layers())
 
     @property
     def table_optimizer(self) -> Any:
@@ -138,11 +145,11 @@ class Model(keras.Model):
         own.clear()
         own.offer(arrays)
         self._settle()
-        self._remake_steps()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Keras would wrap the dicts in these, to track what is put in them.
-        if isinstance(getattr(type(self), name, None), property) and name in vars(Model):
+        # Keras searches every value for layers and variables. For the state that `fit` sets after
+        # each step, that takes a tenth of a small step's time.
+        if name in ("table_optimizer", "_jax_state"):
             object.__setattr__(self, name, value)
         else:
             super().__setattr__(name, value)
@@ -171,14 +178,18 @@ class Model(keras.Model):
         return {name: each for name, each in layers if each._anchor.trainable and each._held.live}
 
     def _settle(self) -> None:
-        self._changing_state(lambda: None)
-
-    def _changing_state(self, change: Callable[..., None], *args: Any) -> None:
+        """Gives the tables' optimizer a state if it can, and the steps that state's variables."""
         own = self._table_optimizer
-        before = [*map(id, own.variables)]
-        change(*args)
         own.settle(self._trained_layers())
-        if before != [*map(id, own.variables)]:
+        if own.has_new_variables:
+            own.has_new_variables = False
+            self._remake_steps()
+
+    def _tables_changed(self, has_new_variables: bool) -> None:
+        """A layer calls this when its tables have been set, which may be during `fit`."""
+        if self.train_function is not None:
+            self._settle()
+        if has_new_variables:
             self._remake_steps()
 
     def _remake_steps(self) -> None:
@@ -198,11 +209,10 @@ class Model(keras.Model):
             layer._held.models.add(self)
 
     def make_train_function(self, force: bool = False) -> None:
+        self._settle()
         if layers := self._trained_layers():
             _updates.check(self.optimizer, trained_tables(layers))
-            if not self._table_optimizer.fits(layers):
-                self._settle()
-                self._table_optimizer.check(layers)
+            self._table_optimizer.check(layers)
         self._make_step("train", force)
 
     def make_test_function(self, force: bool = False) -> None:
@@ -242,7 +252,8 @@ class Model(keras.Model):
                 )
         for variable, value in zip(own, weights, strict=False):
             variable.assign(value)
-        self._changing_state(self._table_optimizer.offer, state if self.compiled else [])
+        self._table_optimizer.offer(state if self.compiled else [])
+        self._settle()
 
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)
@@ -251,10 +262,11 @@ class Model(keras.Model):
                 store[f"{_STATE}{i}"] = array
 
     def load_own_variables(self, store: Any) -> None:
+        if not all(map(has_value, self.variables)):  # A run has failed, so none is under way.
+            self.train_function = self.test_function = self.predict_function = None
         super().load_own_variables(numbered(store))
         count = self.compiled * sum(key.startswith(_STATE) for key in list(store.keys()))
         self._table_optimizer.offer([store[f"{_STATE}{i}"] for i in range(count)])
-        self._remake_steps()
         if count and self.optimizer is not None and not self.optimizer.built:
             self.optimizer.build(self.trainable_variables)  # Or Keras would skip its saved state.
 

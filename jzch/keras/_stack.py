@@ -42,15 +42,21 @@ def variable_of(array: jax.Array, name: str) -> Any:
     )
 
 
-def current_value(variable: Any) -> Any:
+def has_value(variable: Any) -> bool:
     try:
-        return variable.value
-    except TypeError:
+        return variable.value is not None
+    except TypeError:  # Keras has called the initializer, which is long gone.
+        return False
+
+
+def current_value(variable: Any) -> Any:
+    if not has_value(variable):
         raise RuntimeError(
             "Keras takes the values out of a model's variables while it runs the model. In a "
             "callback, reach the layer through self.model, which puts them back. If a run ended in "
             "an error, load the weights again."
-        ) from None
+        )
+    return variable.value
 
 
 class Stack:
@@ -108,13 +114,14 @@ class Stack:
 
         It is a copy because each of Keras' steps donates the arrays of all variables.
         """
-        old, new = storage_of(self.get()), storage_of(table)
-        own = {*map(id, old)}
-        fits = table._spec == self.spec and all(map(_alike, old, new))
+        old = [variable.value for variable in self.variables if has_value(variable)]
+        is_own = [any(array is each for each in old) for array in storage_of(table)]
+        fits = table._spec == self.spec and all(map(_alike, self.variables, storage_of(table)))
         del old
         if not fits:
             self.variables = []  # This frees their memory for the copy.
-        copy = jax.tree.map(lambda array: array if id(array) in own else _copied(array), table)
+        arrays = zip(storage_of(table), is_own, strict=True)
+        copy = assembled(table._spec, [each if own else _copied(each) for each, own in arrays])
         if fits:
             for variable, array in self.pairs(copy):
                 variable.assign(array)
@@ -138,7 +145,13 @@ class Stack:
         settings = json.loads(store[f"{prefix}settings"].tobytes())
         spec = self._adapted(from_plain(settings["spec"]), settings["shards"])
         names = ARRAYS if isinstance(spec, Spec) else FrozenArrays._fields
-        return self.checked(assembled(spec, [store[prefix + name] for name in names]))
+        table = self.checked(assembled(spec, [store[prefix + name] for name in names]))
+        if table.dtype != self.dtype:
+            raise ValueError(
+                f"The saved table is {table.dtype}, but {self._path!r} is {self.dtype}. Make the "
+                "layer with the saved dtype. jzch.checkpoint.restore can convert a table."
+            )
+        return table
 
     def _adapted(self, saved: AnySpec, shards: int) -> AnySpec:
         """Returns the settings for a saved table here: its own sizes, with this layer's policies.
@@ -153,6 +166,11 @@ class Stack:
                     f"{own_shards}. Freeze it with no `sharding`, or use jzch.serving.save."
                 )
             return dataclasses.replace(saved, axes=live.axes if saved.shards > 1 else ())
+        if saved.sketch_lines != dataclasses.replace(saved, admission=live.admission).sketch_lines:
+            raise ValueError(
+                f"The saved table has admission={saved.admission}, but {self._path!r} has "
+                f"{live.admission}. Make the layer with the saved policy."
+            )
         for theirs, ours in zip(saved.tables, live.tables, strict=False):
             if theirs.capacity < ours.capacity:
                 raise ValueError(
@@ -193,8 +211,8 @@ class Stack:
         return jax.device_put(array, target)
 
 
-def _alike(old: Any, new: Any) -> bool:
-    return (old.shape, old.dtype) == (new.shape, new.dtype)
+def _alike(variable: Any, array: Any) -> bool:
+    return (variable.shape, variable.dtype) == (array.shape, array.dtype.name)
 
 
 def _copied(array: Any) -> Any:

@@ -28,6 +28,8 @@ def keeping_weights(model: Any, kind: str, step: Callable[..., Any]) -> Callable
 
     def guarded(state: Any, batches: Any) -> Any:
         try:
+            if kind == "train" and model._table_optimizer.is_stale:  # A callback set the tables.
+                raise mismatch()
             return step(state, batches)
         except StopIteration:
             raise

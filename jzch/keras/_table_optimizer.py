@@ -35,14 +35,18 @@ class TableOptimizer:
 
     Attributes:
         variables: A variable for each array of the state, or none if there is no state.
+        has_new_variables: Set when `variables` is replaced. The model resets it.
+        is_stale: Whether `settle` last found tables to train, and no state that fits them.
     """
 
     def __init__(self) -> None:
         self.given: Any = None
+        self.is_stale = False
         self.clear()
 
     def clear(self) -> None:
         self.variables: list[Any] = []
+        self.has_new_variables = True
         self.pending: list[Any] | None = None
         self._layers: list[TableLayer] = []
         self._rules: list[int] = []
@@ -98,10 +102,12 @@ class TableOptimizer:
 
     def settle(self, layers: Layers) -> None:
         """Puts a pending state in variables if it fits, or makes a state if none is in use."""
-        if self.given is None or not layers or self.fits(layers):
-            return
-        if self.pending is None and self._has_trained():
-            return
+        self.is_stale = bool(layers) and not self._fits(layers)
+        if self.is_stale and self.given is not None and (self.pending or not self._has_trained()):
+            self._make_variables(layers)
+            self.is_stale = not self._fits(layers)
+
+    def _make_variables(self, layers: Layers) -> None:
         tables, tx = trained_tables(layers), self.transformation(lambda: _ANY_RATE)
         abstract = jax.eval_shape(tx.init, tables)
         order, pending = _order(abstract, [*layers]), self.pending
@@ -122,20 +128,20 @@ class TableOptimizer:
             variable.jzch_state = True
 
     def check(self, layers: Layers) -> None:
-        """Raises unless these layers can be trained. A kernel's refusal would lose the weights."""
+        """Raises if `settle` found no state to train with. A kernel's refusal loses the weights."""
         if self.given is None:
             raise ValueError(
                 f"The layers {list(layers)} have tables, which a Keras optimizer cannot train. "
                 "Pass table_optimizer to compile, as in table_optimizer=jzch.optim.adagrad(0.1). "
                 "After load_model, set model.table_optimizer instead, which keeps the saved state."
             )
-        if not self.fits(layers):
+        if self.is_stale:
             raise mismatch()
 
     def _has_trained(self) -> bool:
         return bool(self.variables and optim.count(self.state()) > 0)
 
-    def fits(self, layers: Layers) -> bool:
+    def _fits(self, layers: Layers) -> bool:
         if not self.variables or [*layers.values()] != self._layers:
             return False
         state, tables = self.state(), jax.tree.leaves(trained_tables(layers), _trees.is_table)
@@ -148,8 +154,8 @@ def mismatch() -> ValueError:
     return ValueError(
         "The state of table_optimizer does not belong to the tables. It was made by another "
         "optimizer, or the tables have since been replaced, resized, or trained by another model. "
-        "Set model.table_state to the state that goes with them, such as the one from jzch.resize, "
-        "or to None to start afresh."
+        "Give model.set_tables the state that goes with them, such as the one from jzch.resize, or "
+        "call model.reset_table_state(). For models that take turns, use shared=True."
     )
 
 

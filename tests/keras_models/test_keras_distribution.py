@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from support import children
 from support import keras_twins as twins
 from support.keras_twins import data, fit
 
@@ -55,7 +56,7 @@ def test_data_parallel_training(expected, steps):
         for each in expected:
             fit(model, X, Y, epochs=1, validation_data=(X, Y))
             np.testing.assert_allclose(predictions(model), each, atol=1e-5)
-        arrays = jax.tree.leaves((model.tables, model.table_state))
+        arrays = jax.tree.leaves((model.get_tables(), model.get_table_state()))
         assert {shards(array) for array in arrays if array.ndim} == {4}
 
 
@@ -66,7 +67,7 @@ def test_model_parallel_with_a_table_on_one_axis(expected):
         model = compiled(sharding=NamedSharding(mesh.backend_mesh, P("model")))
         fit(model, X, Y, epochs=1)
         np.testing.assert_allclose(predictions(model), expected[0], atol=1e-5)
-        assert shards(model.tables["users"].weights) == 2
+        assert shards(model.get_tables()["users"].weights) == 2
 
 
 @pytest.mark.parametrize(
@@ -87,7 +88,7 @@ def test_a_saved_model_resumes_on_other_devices(
         model = keras.saving.load_model(tmp_path / "model.keras")
         fit(model, X, Y, epochs=1)
         np.testing.assert_allclose(predictions(model), expected[1], atol=1e-5)
-        assert shards(model.tables["users"].weights) == split
+        assert shards(model.get_tables()["users"].weights) == split
 
 
 def test_sharded_tables_are_restored_resized_and_frozen(expected):
@@ -95,10 +96,25 @@ def test_sharded_tables_are_restored_resized_and_frozen(expected):
         model = compiled()
         fit(model, X, Y, epochs=1)
         model.set_weights(model.get_weights())
-        model.tables, model.table_state = jzch.resize(
-            model.tables, {"users": 900}, model.table_state
-        )
+        model.set_tables(*jzch.resize(model.get_tables(), {"users": 900}, model.get_table_state()))
         fit(model, X, Y, epochs=1)
-        assert shards(model.tables["users"].weights) == 4
-        model.tables = jzch.serving.freeze(model.tables, "float32")
+        assert shards(model.get_tables()["users"].weights) == 4
+        model.set_tables(jzch.serving.freeze(model.get_tables(), "float32"))
         np.testing.assert_allclose(predictions(model), expected[1], atol=1e-5)
+
+
+def in_a_process(pipe, address, processes, index):
+    children.join(address, processes, index)
+    with keras.distribution.DataParallel(auto_shard_dataset=False).scope():
+        model = compiled()
+        own = np.arange(len(Y)) // 8 % 2 == index  # Its half of each batch of 16.
+        x = {name: ids[own] for name, ids in X.items()}
+        return fit(model, x, Y[own], batch_size=8, shuffle=False)["loss"]
+
+
+@pytest.mark.heavy
+def test_two_processes_train_together():
+    losses = fit(compiled(), X, Y, shuffle=False)["loss"]
+    assert (
+        children.together(in_a_process, processes=2, devices=2) == [pytest.approx(losses, 1e-5)] * 2
+    )

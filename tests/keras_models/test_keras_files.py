@@ -13,7 +13,7 @@ from support.keras_twins import data, fit
 
 import jzch
 
-X, _, Y = data()
+X, ROWS, Y = data()
 
 
 def graph(capacity=100, names=(None, None), **options):
@@ -124,8 +124,8 @@ def test_get_weights_has_the_tables_state_and_is_a_copy():
 def test_weights_with_no_state_start_the_tables_optimizer_afresh(tmp_path):
     model, start = trained(), graph()
     model.set_weights(start.get_weights())
-    assert jzch.optim.count(model.table_state) == 0
-    assert [each.size for each in jzch.stats(model.tables).values()] == [0, 0, 0]
+    assert jzch.optim.count(model.get_table_state()) == 0
+    assert [each.size for each in jzch.stats(model.get_tables()).values()] == [0, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -163,9 +163,9 @@ def test_the_state_of_another_optimizer_is_refused_and_nothing_is_lost(other, tm
     with pytest.raises(ValueError, match="does not belong to the tables"):
         fit(loaded, X, Y)
     np.testing.assert_array_equal(predictions(loaded), predictions(model))
-    loaded.table_state = None
+    loaded.reset_table_state()
     fit(loaded, X, Y, epochs=1)
-    assert jzch.optim.count(loaded.table_state) == 3
+    assert jzch.optim.count(loaded.get_table_state()) == 3
 
 
 class Interrupt(keras.callbacks.Callback):
@@ -177,7 +177,7 @@ class Interrupt(keras.callbacks.Callback):
 class Grow(keras.callbacks.Callback):
     def on_train_batch_end(self, batch, logs=None):
         model = self.model
-        model.tables, model.table_state = jzch.grow(model.tables, model.table_state, room=48)
+        model.set_tables(*jzch.grow(model.get_tables(), model.get_table_state(), room=48))
 
 
 def test_backups_and_checkpoints_of_tables_that_grow_in_a_callback(tmp_path):
@@ -197,7 +197,7 @@ def test_backups_and_checkpoints_of_tables_that_grow_in_a_callback(tmp_path):
     assert len(fit(resumed, X, Y, callbacks=callbacks(), **options)["loss"]) == 1
     last = keras.saving.load_model(tmp_path / "last.keras")
     for each in resumed, last:
-        assert [table.capacity for table in jzch.stats(each.tables).values()] == [96] * 3
+        assert [table.capacity for table in jzch.stats(each.get_tables()).values()] == [96] * 3
         np.testing.assert_allclose(predictions(each), predictions(roomy), atol=1e-6)
     for each in resumed, last:
         each.train_on_batch(X, Y)
@@ -208,10 +208,11 @@ def test_a_resize_needs_its_state(tmp_path):
     model, control = (trained(lambda: graph(names=("both", "bag"))) for _ in range(2))
     control.set_weights(model.get_weights())
     control.optimizer.set_weights([each.numpy() for each in model.optimizer.variables])
-    model.tables, state = jzch.resize(model.tables, {"user": 50_000}, model.table_state)
-    with pytest.raises(ValueError, match=r"Set model\.table_state"):
+    tables, state = jzch.resize(model.get_tables(), {"user": 50_000}, model.get_table_state())
+    model.set_tables(tables)
+    with pytest.raises(ValueError, match=r"Give model\.set_tables the state"):
         fit(model, X, Y)
-    model.table_state = state
+    model.set_tables({}, state)
     assert model.get_layer("both").table("user").capacity == 50_000
     assert_train_alike(model, control)
 
@@ -223,6 +224,11 @@ def test_weights_of_other_tables_are_refused(tmp_path):
         graph(200).load_weights(path)
     with pytest.raises(ValueError, match="The file has no tables"):
         graph(stack="apart").load_weights(path)
+    graph(stack="apart").save_weights(path)
+    with pytest.raises(ValueError, match="The saved table is float32"):
+        graph(dtype="bfloat16").load_weights(path)
+    with pytest.raises(ValueError, match="The saved table has admission=None"):
+        graph(admission=jzch.admit.after(2)).load_weights(path)
 
 
 def test_two_models_cannot_take_turns_with_a_stale_state():
@@ -232,17 +238,49 @@ def test_two_models_cannot_take_turns_with_a_stale_state():
         model.train_on_batch(X, Y)
 
 
+def test_a_table_that_a_callback_replaces_needs_a_fresh_state():
+    def replace(*_, **__):
+        model.state_sync()
+        model.get_layer("bag").table = jzch.Table.create(
+            100, 3, seed=model.optimizer.iterations.value
+        )
+
+    model = compiled(graph(names=(None, "bag")))
+    fit(model, X, Y, callbacks=[keras.callbacks.LambdaCallback(on_train_begin=replace)])
+    assert jzch.optim.count(model.get_table_state()) == 6  # The state was still unused.
+    with pytest.raises(ValueError, match="reset_table_state"):
+        fit(model, X, Y, callbacks=[keras.callbacks.LambdaCallback(on_train_begin=replace)])
+    model.reset_table_state()
+    fit(model, X, Y)
+    assert jzch.stats(model.get_tables())["bag"].size == len(np.unique(ROWS["history"])) - 1
+
+
+def test_weights_load_into_a_model_whose_run_has_failed(tmp_path):
+    class Fail(keras.callbacks.Callback):
+        def on_predict_batch_end(self, batch, logs=None):
+            raise InterruptedError
+
+    model = trained()
+    model.save(tmp_path / "model.keras")
+    with pytest.raises(InterruptedError):
+        model.predict(X, callbacks=[Fail()], verbose=0)
+    with pytest.raises(RuntimeError, match="load the weights again"):
+        model.get_tables()
+    model.load_weights(tmp_path / "model.keras")
+    assert_train_alike(model, keras.saving.load_model(tmp_path / "model.keras"))
+
+
 def test_jzch_checkpoints_and_pruning(tmp_path):
     model, other = (graph(names=("both", "bag")) for _ in range(2))
     for each in model, other:
         each.compile("sgd", "mse", table_optimizer=jzch.optim.adam(0.05))
     fit(model, X, Y, epochs=1)
-    before = jzch.stats(model.tables)["bag"].size
-    model.tables = jzch.prune(model.tables, idle=1)
-    assert 0 < jzch.stats(model.tables)["bag"].size < before
-    jzch.checkpoint.save(tmp_path / "tables", (model.tables, model.table_state))
-    like = other.tables, other.table_state
-    other.tables, other.table_state = jzch.checkpoint.restore(tmp_path / "tables", like)
+    before = jzch.stats(model.get_tables())["bag"].size
+    model.set_tables(jzch.prune(model.get_tables(), idle=1))
+    assert 0 < jzch.stats(model.get_tables())["bag"].size < before
+    jzch.checkpoint.save(tmp_path / "tables", (model.get_tables(), model.get_table_state()))
+    like = other.get_tables(), other.get_table_state()
+    other.set_tables(*jzch.checkpoint.restore(tmp_path / "tables", like))
     other.layers[-1].set_weights(model.layers[-1].get_weights())
     assert_train_alike(other, model)
 
@@ -250,22 +288,22 @@ def test_jzch_checkpoints_and_pruning(tmp_path):
 @pytest.mark.parametrize("make", [graph, Ranker])
 def test_frozen_tables_predict_and_are_saved(make, tmp_path):
     model = trained(make)
-    expected, live = predictions(model), model.tables
+    expected, live = predictions(model), model.get_tables()
     exact = jzch.serving.freeze(live, "float32")
     for frozen, atol in (exact, 1e-6), (jzch.serving.freeze(live, "int8"), 1e-2):
-        model.tables = frozen
+        model.set_tables(frozen)
         np.testing.assert_allclose(predictions(model), expected, atol=atol)
         model.save(tmp_path / "model.keras")
         served = keras.saving.load_model(tmp_path / "model.keras")
         np.testing.assert_array_equal(predictions(served), predictions(model))
     jzch.serving.save(tmp_path / "tables.safetensors", exact)  # The model took a copy.
-    served.tables = jzch.serving.load(tmp_path / "tables.safetensors", exact)
+    served.set_tables(jzch.serving.load(tmp_path / "tables.safetensors", exact))
     np.testing.assert_allclose(predictions(served), expected, atol=1e-6)
     fit(served, X, Y, epochs=1)  # Only the dense weights train.
-    assert all(map(np.array_equal, jax.tree.leaves(served.tables), jax.tree.leaves(exact)))
-    model.tables = live
+    assert all(map(np.array_equal, jax.tree.leaves(served.get_tables()), jax.tree.leaves(exact)))
+    model.set_tables(live)
     fit(model, X, Y, epochs=1)
-    assert jzch.optim.count(model.table_state) == 6
+    assert jzch.optim.count(model.get_table_state()) == 6
 
 
 @pytest.mark.parametrize("options", [{"memory": "host"}, {"dtype": "bfloat16"}], ids=str)
@@ -273,9 +311,11 @@ def test_other_kinds_of_table_resume(options, tmp_path):
     model = trained(lambda: graph(init=jzch.init.learned(), **options))
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
-    loaded.tables = jax.tree.map(lambda array: array, loaded.tables)
+    loaded.set_tables(jax.tree.map(lambda array: array, loaded.get_tables()))
     assert_train_alike(loaded, model)
-    ours, theirs = (jax.tree.leaves((each.tables, each.table_state)) for each in (loaded, model))
+    ours, theirs = (
+        jax.tree.leaves((each.get_tables(), each.get_table_state())) for each in (loaded, model)
+    )
     kinds = [[(a.dtype, a.sharding.memory_kind) for a in each] for each in (ours, theirs)]
     assert kinds[0] == kinds[1]
     assert len({kind for kind in kinds[0] if kind[0] != np.uint32 and kind[0] != np.int32}) == 2

@@ -180,6 +180,16 @@ def test_weighted_bags_train_as_the_twin_does(form, layer):
     np.testing.assert_allclose(model.predict(Batches(), verbose=0), expected, atol=1e-5)
 
 
+def test_bags_that_are_not_pooled():
+    bags, present = jzch.bags([IDS[row[row > 0]] for row in ROWS["history"]]), ROWS["history"] > 0
+    expected, flat = START[ROWS["history"][present]], jzch.keras.ids(bags.values)
+    np.testing.assert_array_equal(embedding(True, "items")(bags, pooled=False), expected)
+    embed = collection({"h": jzch.Feature("items", pooled=False)})
+    x, lengths = keras.Input((2,), dtype="uint32"), keras.Input((), dtype="int32")
+    model = jzch.keras.Model([x, lengths], embed({"h": x}, {"h": lengths})["h"])
+    np.testing.assert_array_equal(model.predict_on_batch([flat, bags.lengths]), expected)
+
+
 class Holder(keras.Model):
     def __init__(self, read):
         super().__init__()
@@ -311,14 +321,14 @@ def test_an_assigned_table_is_a_copy_and_a_compiled_step_takes_its_policy():
     ids = jzch.keras.ids(range(1600))
     for eviction in jzch.evict.lru(), None:
         embed.table = table = jzch.Table.create(100, 1, eviction=eviction)
-        model.table_state = None
+        model.reset_table_state()
         fit(model, ids, np.ones(1600), epochs=1)
         assert jzch.stats(table).size == 0
         assert (jzch.stats(embed.table).evicted > 0) == (eviction is not None)
     with pytest.raises(ValueError, match="cannot take plain table of width 2"):
         embed.table = jzch.Table.create(100, 2)
     with pytest.raises(ValueError, match=r"keys among \['items'\]"):
-        model.tables = {"users": table}
+        model.set_tables({"users": table})
 
 
 def test_a_callback_must_reach_a_layer_through_the_model():

@@ -31,7 +31,7 @@ def test_fit_evaluate_and_predict_with_metrics_weights_and_validation():
     weights = np.linspace(0.1, 2, len(y), dtype=np.float32)
     logs = fit_both(model, twin, sample_weight=weights, validation_split=0.2)
     assert {"loss", "mae", "mse", "val_loss", "val_mae"} <= logs.keys()
-    assert not np.allclose(twins.vectors(model.tables["items"]), START[1:], atol=1e-3)
+    assert not np.allclose(twins.vectors(model.get_tables()["items"]), START[1:], atol=1e-3)
     options = {"batch_size": 20, "verbose": 0}
     assert model.evaluate(x, y, **options) == pytest.approx(twin.evaluate(rows, y, **options), 1e-4)
     np.testing.assert_allclose(
@@ -182,7 +182,7 @@ def test_dynamic_loss_scaling_skips_both_optimizers_together(poisoned):
         twin.train_on_batch(rows | {"flag": np.full(16, flag, np.float32)}, y)
         scales.append(float(model.optimizer.dynamic_scale.numpy()))
     assert scales == [1024, 512, 512, 1024, 1024]
-    assert jzch.optim.count(model.table_state) == 4
+    assert jzch.optim.count(model.get_table_state()) == 4
     assert model.bias.numpy() == pytest.approx(twin.bias.numpy(), 1e-4)
     theirs = twin.users.embeddings.numpy()[1:]
     np.testing.assert_allclose(twins.vectors(model.users.table), theirs, atol=1e-5)
@@ -196,9 +196,9 @@ def test_mixed_precision(policy, atol):
     finally:
         keras.config.set_dtype_policy("float32")
     assert model.get_layer("users").output.dtype == policy.removeprefix("mixed_")
-    assert model.tables["users"].dtype == np.float32
+    assert model.get_tables()["users"].dtype == np.float32
     fit_both(model, twin, atol)
-    assert np.abs(twins.vectors(model.tables["items"]) - START[1:]).max() > 3 * atol
+    assert np.abs(twins.vectors(model.get_tables()["items"]) - START[1:]).max() > 3 * atol
 
 
 def test_adagrad_follows_the_learning_rate_that_callbacks_set():
@@ -232,7 +232,7 @@ def test_a_layer_that_is_not_trainable_stays_until_it_is_compiled_as_trainable()
             each.get_layer("items").trainable = trainable
             each.compile(SGD(), "mse", **options)
         fit_both(model, twin, epochs=1)
-        assert np.array_equal(twins.vectors(model.tables["items"]), START[1:]) != trainable
+        assert np.array_equal(twins.vectors(model.get_tables()["items"]), START[1:]) != trainable
 
 
 @pytest.mark.parametrize("same_optimizer", [False, True])
@@ -245,7 +245,23 @@ def test_compiling_again_keeps_the_state_as_keras_does(same_optimizer):
     for each, options in (model, {"table_optimizer": jzch.optim.adagrad(0.05, 1e-10)}), (twin, {}):
         each.compile(each.optimizer if same_optimizer else optimizer(), "huber", **options)
     fit_both(model, twin, 1e-4, epochs=1)
-    assert jzch.optim.count(model.table_state) == 3 + 3 * same_optimizer
+    assert jzch.optim.count(model.get_table_state()) == 3 + 3 * same_optimizer
+
+
+def test_two_models_take_turns_on_shared_layers():
+    def optimizer():
+        return keras.optimizers.Adagrad(0.05, initial_accumulator_value=0, epsilon=1e-20)
+
+    tables = jzch.optim.adagrad(0.05, 1e-10, shared=True)
+    model, twin = pair(optimizer=optimizer, tables=tables)
+    other, other_twin = (
+        jzch.keras.Model(model.input, model.output),
+        keras.Model(twin.input, twin.output),
+    )
+    other.compile(optimizer(), "huber", table_optimizer=tables)
+    other_twin.compile(optimizer(), "huber")
+    for both in [(model, twin), (other, other_twin)] * 2:
+        fit_both(*both, 1e-4, epochs=1)
 
 
 def test_the_table_optimizer_can_be_replaced_in_a_callback():
@@ -257,7 +273,7 @@ def test_the_table_optimizer_can_be_replaced_in_a_callback():
 
     model, twin = pair()
     fit_both(model, twin, callbacks=[Slower()])
-    assert jzch.optim.count(model.table_state) == 6
+    assert jzch.optim.count(model.get_table_state()) == 6
 
 
 def test_early_stopping_restores_tables_that_can_train_on():
@@ -265,7 +281,7 @@ def test_early_stopping_restores_tables_that_can_train_on():
     for each, inputs in (model, x), (twin, rows):
         stop = keras.callbacks.EarlyStopping("loss", 10, patience=2, restore_best_weights=True)
         assert len(fit(each, inputs, y, epochs=9, callbacks=[stop])["loss"]) == 3
-    assert jzch.optim.count(model.table_state) == 3
+    assert jzch.optim.count(model.get_table_state()) == 3
     assert_alike(model, twin)
     fit_both(model, twin)
 
@@ -276,8 +292,8 @@ def test_a_step_writes_the_tables_in_place():
     x, _, y = data()
 
     def addresses():
-        arrays = [table.weights for table in model.tables.values()]
-        arrays += [leaf for leaf in jax.tree.leaves(model.table_state) if leaf.ndim == 4]
+        arrays = [table.weights for table in model.get_tables().values()]
+        arrays += [leaf for leaf in jax.tree.leaves(model.get_table_state()) if leaf.ndim == 4]
         return [array.unsafe_buffer_pointer() for array in arrays]
 
     before = addresses()

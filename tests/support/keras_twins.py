@@ -79,8 +79,8 @@ def vectors(table):
 def assert_alike(model, twin, atol=1e-5):
     """Compares the tables with the embeddings of the same names, and the predictions."""
     embeddings = {v.path.split("/")[-2]: v for v in twin.weights if v.name == "embeddings"}
-    assert embeddings.keys() == model.tables.keys()
-    for name, table in model.tables.items():
+    assert embeddings.keys() == model.get_tables().keys()
+    for name, table in model.get_tables().items():
         np.testing.assert_allclose(vectors(table), embeddings[name].numpy()[1:], atol=atol)
     x, rows, _ = data(16, seed=9)
     ours, theirs = model.predict(x, verbose=0), twin.predict(rows, verbose=0)
