@@ -113,15 +113,13 @@ class Encoder(nnx.Module):
         """Return [users, FEATURES], given a vector for each entry of their histories."""
         user, users, last = history.segment_ids, len(history), jnp.asarray(history.lengths) - 1
         queries = self.query(vectors[history.offsets[:-1] + last])
-        logits = (vectors * queries[user]).sum(axis=1) / FEATURES**0.5
+        logits = jnp.einsum("ef,ef->e", vectors, queries[user]) / FEATURES**0.5
         logits += self.recency[...][last[user] - history.positions]
-        # A softmax within each history. Padding has the segment -1, which these sums leave out.
+        # A softmax within each history. Padding has the segment -1, and gets no weight.
         highest = jax.ops.segment_max(jax.lax.stop_gradient(logits), user, users)
-        weights = jnp.exp(jnp.where(user >= 0, logits - highest[user], -jnp.inf))[:, None]
-        totals = jax.ops.segment_sum(weights, user, users)
-        return jax.ops.segment_sum(weights * vectors, user, users) / jnp.where(
-            totals > 0, totals, 1
-        )
+        weights = jnp.exp(jnp.where(user >= 0, logits - highest[user], -jnp.inf))
+        weights /= jnp.maximum(jax.ops.segment_sum(weights, user, users), 0.5)[user]
+        return jax.ops.segment_sum(weights[:, None] * vectors, user, users, mode="clip")
 
 
 class Retriever(nnx.Module):

@@ -175,12 +175,22 @@ def taken(column: Any, places: npt.NDArray[np.int64]) -> Any:
     arrow, chunks = sys.modules["pyarrow"], chunks_of(column)
     if text_layout(chunks[0].type) is not None:  # `take` does not check the offsets of text.
         for chunk in chunks:
-            check_intact(chunk)
+            check_intact(chunk.view(_as_bytes().get(chunk.type, chunk.type)))
     if len(chunks) > 1:
         return arrow.chunked_array(map(decoded, chunks)).take(places)
     return (chunks[0] if arrow.types.is_dictionary(chunks[0].type) else decoded(chunks[0])).take(
         places
     )
+
+
+def _as_bytes() -> dict[Any, Any]:
+    """Maps each type of text to that of its bytes, which are checked several times as fast."""
+    arrow = sys.modules["pyarrow"]
+    return {
+        arrow.string(): arrow.binary(),
+        arrow.large_string(): arrow.large_binary(),
+        arrow.string_view(): arrow.binary_view(),
+    }
 
 
 def _fixed_items(lists: Any) -> Any:

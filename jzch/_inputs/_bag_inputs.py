@@ -12,7 +12,7 @@ from jzch._base._memory import on_host
 from jzch._base._symbols import is_symbolic
 from jzch._inputs import _arrow
 from jzch._inputs._host_rows import unnest
-from jzch._inputs._host_types import adopt, is_instance, preferring_arrow, unwrapped
+from jzch._inputs._host_types import adopt, is_instance, unwrapped
 from jzch._inputs._id_inputs import flat_ids, is_matrix, join, ragged, row_lengths
 from jzch._inputs._ids import Array, Ids
 from jzch._inputs._keep import Keep
@@ -53,7 +53,7 @@ def kept_of_flat(values: Any, lengths: Any, weights: Any, keep: Keep) -> tuple[A
 
     Returns None if the lengths are traced, or if the three do not match exactly.
     """
-    values, lengths = preferring_arrow(adopt(values), as_rows=False), as_lengths(lengths)
+    values, lengths = unwrapped(adopt(values)), as_lengths(lengths)
     is_arrow = is_instance(values, "pyarrow", "Array", "ChunkedArray")
     if is_instance(values, "pandas", "Series") and isinstance(values.dtype, np.dtype):
         values = values.to_numpy()

@@ -172,7 +172,7 @@ def _jagged(values: Any, lengths: Any, pad_to: Any, keep: Keep | None) -> Column
 
 def _unnested(rows: Any, keep: Keep | None) -> tuple[Any, Any]:
     """The kept items of all the rows as one column, and how many each row has."""
-    rows = preferring_arrow(rows, as_rows=True)
+    rows = rows if keep else preferring_arrow(rows, as_rows=True)
     is_arrow = is_instance(rows, "pyarrow", "Array", "ChunkedArray")
     if (
         is_arrow

@@ -19,6 +19,7 @@ from jzch._inputs._host_types import (
     is_null_type,
     is_sequence_type,
     preferring_arrow,
+    unwrapped,
 )
 from jzch._inputs._keep import Keep
 from jzch._inputs._limit import check_count, checked_lengths, lengths_of, size_of
@@ -33,7 +34,8 @@ def unnest(rows: Any, name: str, caller: str, keep: Keep | None = None) -> tuple
     """
     need = f"{caller} needs `{name}` to hold one list for each row"
     check_count(size_of(rows))
-    rows = preferring_arrow(rows, as_rows=True)
+    # Polars cuts its own lists faster than Arrow cuts their views of text.
+    rows = unwrapped(rows) if keep else preferring_arrow(rows, as_rows=True)
     if is_instance(rows, "polars", "Series") and hasattr(rows.dtype, "inner"):
         lists = rows.cast(sys.modules["polars"].List(rows.dtype.inner))
         counts = lists.list.len().fill_null(0)
