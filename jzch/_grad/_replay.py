@@ -36,6 +36,6 @@ def _refuse_learned_weights(primals: Any, tangents: Any) -> tuple[Any, Any]:
     if tangents[1] is not None and not isinstance(tangents[1], SymbolicZero):
         raise TypeError(
             "A pipeline keeps only the sum of a bag, so it has no gradient for the bag's weights. "
-            "Look the ids up unpooled, and weight and sum them in the loss."
+            "Look the bags up with pooled=False, and sum their entries in the loss."
         )
     return primals[0], tangents[0]

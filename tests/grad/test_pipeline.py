@@ -215,7 +215,7 @@ def test_learned_bag_weights_are_refused_rather_than_left_without_a_gradient():
         return jzch.lookup(params["table"], jzch.bags(ids, [4], weights=params["w"]))
 
     params, pipe = make_params(), jzch.pipeline.semi_sync(weighted, lambda p, e, b: e.sum(), TX)
-    with pytest.raises(TypeError, match="unpooled"):
+    with pytest.raises(TypeError, match="pooled=False"):
         pipe.flush(params, TX.init(params), pipe.init(params, jzch.ids([1, 2, 3, 4])))
 
 

@@ -136,6 +136,23 @@ TX = jzch.optim.adagrad(0.1)
 backends = pytest.mark.parametrize("backend", slow_except(["auto"], ["auto", "jax"]))
 
 
+@pytest.mark.parametrize("place", [lambda bags: bags, jax.device_put], ids=["host", "device"])
+def test_unpooled_bags_of_many_sizes_share_their_programs(rng, place):
+    table = jzch.Table.create(10_039, 3)
+
+    def use(count):
+        bags = place(draw_bags(rng, count, 3 * count, weighted=True))
+        vectors = jzch.lookup(table, bags, pooled=False)
+        grad = jzch.lookup_grad(table, bags, vectors, pooled=False)
+        return bags, np.asarray(vectors), apply(TX, table, TX.init(table), grad)
+
+    use(1)
+    with compilations() as seen:
+        bags, vectors, _ = [use(count) for count in range(2, 20)][-1]
+    assert not seen
+    assert_close(vectors, jzch.lookup(table, bags.values) * bags.weights[:, None])
+
+
 def assert_same_update(padded, exact):
     """The padded one's means are divided on the host, and a GPU's division rounds otherwise."""
     if on_gpu():

@@ -7,6 +7,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from support import sequences
@@ -50,6 +51,23 @@ def test_a_step_is_that_of_dense_tables(params, pack, run, backend):
     after, found = run(step)(EMBED, params, example.given(pack), example.cotangents)
     assert_dicts_close(found, example.vectors(dense(EMBED, params)))
     assert_stepped(EMBED, example, params, after)
+
+
+@pytest.mark.slow
+@packs
+@runs
+def test_strict_settings_of_jax(params, pack, run):
+    def use(params, given, cotangents):
+        history = jzch.bags(given["history"], keep_last=2)
+        return step(EMBED, params, given, cotangents)[0], sequences.properties(history)
+
+    example = Example(0, parts=2)
+    with jax.enable_x64(), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        after, layout = run(use)(params, jax.device_put(example.given(pack)), example.cotangents)
+    assert_stepped(EMBED, example, params, after)
+    lengths = np.minimum(example.given()["history"].lengths, 2)
+    assert [each.tolist() for each in layout] == sequences.layout_of([lengths], 16)
+    assert {each.dtype for each in layout} == {np.dtype(np.int32)}
 
 
 @pytest.mark.native
@@ -234,6 +252,27 @@ def test_a_pipeline_trains_them(params, pack):
     carry = pipe.init(params, example.given(pack))
     after, *_ = jax.jit(pipe.step)(params, UNIT_SGD.init(params), carry, example.given(pack))
     assert_stepped(EMBED, example, params, after)
+
+
+def test_a_pipeline_learns_the_weights_of_entries(table):
+    def embed(params, bags):
+        return unpooled(params["t"], jzch.bags(bags.values, bags.lengths, params["w"]))
+
+    params, bags = {"t": table, "w": jnp.array([1.0, 2])}, jzch.bags([[1, 3]])
+    tx = jzch.optim.partition(UNIT_SGD, dense=optax.sgd(1.0))
+    pipe = jzch.pipeline.semi_sync(embed, lambda params, vectors, bags: vectors.sum(), tx)
+    after, *_ = jax.jit(pipe.flush)(params, tx.init(params), pipe.init(params, bags))
+    assert after["w"].tolist() == [1 - 3, 2 - 11]
+    assert jzch.items(after["t"])[1].tolist() == [[0, 1], [3, 4], [3, 4]]
+
+
+def test_microbatches_are_accumulated(params):
+    example = Example(9, parts=2)
+    stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *map(jzch.batch, example.parts))
+    cotangents = {k: 2 * v.reshape(2, -1, v.shape[1]) for k, v in example.cotangents.items()}
+    mean = jzch.value_and_grad(lambda p, *args: loss_of(p, EMBED, *args)[0], accumulate=True)
+    grads = jax.jit(mean)(params, stacked, cotangents)[1]
+    assert_stepped(EMBED, example, params, apply(UNIT_SGD, params, UNIT_SGD.init(params), grads)[0])
 
 
 def test_a_tiered_table_trains_as_a_large_one_does(rng):
