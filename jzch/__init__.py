@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING
 from jzch import _exporting, _pickling, admit, evict, ffi, init, optim, pipeline
 from jzch._grad._autodiff import value_and_grad
 from jzch._in_place import check_in_place
-from jzch._inputs._bags import Bags, bags
+from jzch._inputs._bags import Bags
 from jzch._inputs._feature_batch import FeatureBatch, batch
 from jzch._inputs._id_inputs import ids
 from jzch._inputs._id_ops import concatenate, isin, where
 from jzch._inputs._ids import Ids
+from jzch._inputs._make_bags import bags
 from jzch._ops._collection import Collection
 from jzch._ops._edit import insert, remove
 from jzch._ops._grow import grow

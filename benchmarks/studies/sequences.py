@@ -36,7 +36,9 @@ class PaddedEncoder(retrieval.Encoder):
 
 class Trainer:
     def __init__(self, data: Histories, encoder: retrieval.Encoder, batches: list[Any]) -> None:
-        model = retrieval.Retriever(retrieval.TableItems(data.known, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(1))
+        model = retrieval.Retriever(
+            retrieval.TableItems(data.known, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(1)
+        )
         model.encoder = encoder
         known = jzch.ids(data.vocabulary[: data.known])
         table = model.items.embed.table("item")
@@ -69,7 +71,9 @@ def compare(data: Histories, longest: int, steps: int = STEPS) -> dict[str, floa
         rows, targets = [ids[each] for each in data.before(events)], {"targets": ids[events]}
         history = jzch.bags(rows, pad_to=entries.max(), keep_last=longest)
         packed.append(jzch.batch({"history": history, **targets}))
-        padded.append(jzch.batch({"history": jzch.ids(rows, pad_to=longest, side="left"), **targets}))
+        padded.append(
+            jzch.batch({"history": jzch.ids(rows, pad_to=longest, side="left"), **targets})
+        )
     trainers = {
         "padded": Trainer(data, PaddedEncoder(longest, rngs=nnx.Rngs(2)), padded),
         "packed": Trainer(data, retrieval.Encoder(longest, rngs=nnx.Rngs(2)), packed),
@@ -80,7 +84,9 @@ def compare(data: Histories, longest: int, steps: int = STEPS) -> dict[str, floa
     np.testing.assert_allclose(trainers["packed"].losses, trainers["padded"].losses, rtol=1e-3)
     figures = {"mean length": entries.mean() / retrieval.BATCH_SIZE}
     figures |= {f"{name} ms": 1e3 * np.median(each.seconds) for name, each in trainers.items()}
-    sizes = {name: each.step.memory_analysis().temp_size_in_bytes for name, each in trainers.items()}
+    sizes = {
+        name: each.step.memory_analysis().temp_size_in_bytes for name, each in trainers.items()
+    }
     return figures | {f"{name} MB": size / 1e6 for name, size in sizes.items()}
 
 

@@ -13,7 +13,7 @@ from jzch._base._format import MAX_BATCH
 from jzch._base._memory import on_host
 from jzch._inputs import _arrow, _host_ids
 from jzch._inputs._bag_inputs import as_lengths, kept_of_flat
-from jzch._inputs._bags import Bags, bags, check_bags, make_bags, padding_to
+from jzch._inputs._bags import Bags, check_bags, padding_to
 from jzch._inputs._host_rows import is_null, unnest
 from jzch._inputs._host_types import (
     adopt,
@@ -27,6 +27,7 @@ from jzch._inputs._id_inputs import flat_ids, ids, is_matrix, join
 from jzch._inputs._ids import Ids, check_ids
 from jzch._inputs._keep import Keep
 from jzch._inputs._limit import check_count, size_of
+from jzch._inputs._make_bags import bags, make_bags
 from jzch.ffi._id_arrays import Column, lengths_fit
 
 _CALLER = "jzch.batch"

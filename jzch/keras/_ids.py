@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from jzch._base._checks import is_concrete
-from jzch._inputs import _bags, _id_inputs
+from jzch._inputs import _id_inputs, _make_bags
 from jzch._inputs._bags import Bags
 from jzch._inputs._batch import entries
 from jzch._inputs._ids import Array, Ids, check_ids, namespace
@@ -121,7 +121,7 @@ def request(value: Any, caller: str, lengths: Any = None, weights: Any = None) -
         value, weights = value.reshape(value.size), weights.reshape(value.size)
     if _context.is_symbolic() and lengths is not None:
         lengths = lengths.astype(jnp.int32)
-    return _bags.bags(value, lengths, weights)
+    return _make_bags.bags(value, lengths, weights)
 
 
 def _as_ids(value: Any, caller: str) -> Ids:

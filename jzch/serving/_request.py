@@ -10,9 +10,10 @@ import numpy.typing as npt
 from jzch._base._checks import is_concrete
 from jzch._base._memory import on_host
 from jzch._inputs import _feature_batch
-from jzch._inputs._bags import Bags, bags, check_bags
+from jzch._inputs._bags import Bags, check_bags
 from jzch._inputs._feature_batch import FeatureBatch
 from jzch._inputs._ids import Ids, check_ids
+from jzch._inputs._make_bags import bags
 from jzch._inputs._padding import padded
 
 Rows = npt.NDArray[np.intp]

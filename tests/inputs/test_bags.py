@@ -11,8 +11,9 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from jzch._inputs._bags import Bags, bags, check_bags
+from jzch._inputs._bags import Bags, check_bags
 from jzch._inputs._id_inputs import ids
+from jzch._inputs._make_bags import bags
 
 BIG = 2**53 + 1
 ROWS = [[BIG, None, -1], [], [5], []]

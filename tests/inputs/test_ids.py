@@ -338,7 +338,7 @@ def test_repr_shows_whole_ids_and_stays_short():
 def test_pandas_and_arrow_are_not_needed():
     script = (
         "import sys; sys.modules['pandas'] = sys.modules['pyarrow'] = None; import numpy as np;"
-        "from jzch._inputs._bags import bags; print(bags([[1, None], None, np.array([2])]).values)"
+        "from jzch import bags; print(bags([[1, None], None, np.array([2])]).values)"
     )
     root = Path(sys.modules["jzch"].__file__).parents[1]
     result = subprocess.run(

@@ -396,7 +396,11 @@ DAMAGED = {
 @pytest.mark.parametrize("name", DAMAGED)
 def test_damaged_bags_raise_or_read_nan_that_no_mask_hides(table, name, backend):
     bags = DAMAGED[name]
-    for call in functools.partial(unpooled, table), sequences.properties:
+    shorten = functools.partial(jzch.bags, keep_last=1)
+    assert np.isnan(
+        jax.jit(lambda table, bags: jzch.lookup(table, shorten(bags)))(table, bags)
+    ).all()
+    for call in functools.partial(unpooled, table), sequences.properties, shorten:
         with pytest.raises(ValueError, match="ids are not those of their bags"):
             call(bags)
 
@@ -407,6 +411,12 @@ def test_damaged_bags_raise_or_read_nan_that_no_mask_hides(table, name, backend)
     (_, sums), grad = jax.jit(jzch.value_and_grad(loss, has_aux=True))(table, bags)
     assert np.isnan(sums[: bags.values.size]).all()
     assert jzch.items(grad)[0].size == 0
+
+
+@pytest.mark.parametrize("name", ["too long", "too short", "negative", "cut padding"])
+def test_bags_with_wrong_lengths_are_not_packed(name):
+    with pytest.raises(ValueError, match="ids are not those of their bags"):
+        jzch.batch({"history": DAMAGED[name]})
 
 
 @each_backend
