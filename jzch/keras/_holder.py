@@ -142,6 +142,8 @@ class TableLayer(keras.layers.Layer):
     def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         for each in keras.tree.flatten(inputs):
             _ids.check(each, f"The layer {self.name!r}")
+        # A Sequential passes these two to every layer.
+        kwargs = {name: each for name, each in kwargs.items() if name not in ("training", "mask")}
         return keras.Operation.compute_output_spec(self, inputs, *args, **kwargs)
 
     def compute_output_shape(self, input_shape: Any) -> Any:

@@ -180,7 +180,7 @@ class Model(keras.Model):
     def _settle(self) -> None:
         """Gives the tables' optimizer a state if it can, and the steps that state's variables."""
         own = self._table_optimizer
-        own.settle(self._trained_layers())
+        own.settle(self._trained_layers(), self._table_layers())
         if own.has_new_variables:
             own.has_new_variables = False
             self._remake_steps()
@@ -317,6 +317,11 @@ def _make_functional(cls: type) -> type:
 @keras.saving.register_keras_serializable("jzch")
 class Functional(Model, _keras_functional()):  # type: ignore[misc]
     """A `Model` of a graph of layers. Saved models have this class's name."""
+
+    def __reduce__(self) -> Any:
+        """Keras pickles a class method that loads the model. This one has a public path."""
+        load, arguments = super().__reduce__()
+        return getattr(Model, load.__name__), arguments
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         self._check_ids(inputs)

@@ -1,6 +1,6 @@
 """The optimizer of a model's tables, with its state in Keras variables."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -42,6 +42,9 @@ class TableOptimizer:
     def __init__(self) -> None:
         self.given: Any = None
         self.is_stale = False
+        self._idle: set[str] = (
+            set()
+        )  # The keys of `given` that name only tables which do not train.
         self.clear()
 
     def clear(self) -> None:
@@ -60,6 +63,7 @@ class TableOptimizer:
                     "table_optimizer must come from jzch.optim, as in jzch.optim.adagrad(0.1), or "
                     f"be a function of the learning rate that gives one, but is {each!r}."
                 )
+        self._idle = set()
         self.given = dict(given) if isinstance(given, Mapping) else given
 
     def transformation(self, rate: Callable[[], Any]) -> optax.GradientTransformationExtraArgs:
@@ -67,7 +71,7 @@ class TableOptimizer:
         is_named = isinstance(self.given, Mapping)
         given = self.given if is_named else {"": self.given}
         made = {id(each): each(rate()) if callable(each) else each for each in given.values()}
-        named = {key: made[id(each)] for key, each in given.items()}
+        named = {key: made[id(each)] for key, each in given.items() if key not in self._idle}
         return optim.partition(named if is_named else named[""])
 
     def state(self, value_of: ValueOf = current_value) -> Any:
@@ -100,8 +104,13 @@ class TableOptimizer:
         leaves = jax.tree.leaves(state)
         self.offer([leaves[i] for i in _order(state, [*layers])])
 
-    def settle(self, layers: Layers) -> None:
-        """Puts a pending state in variables if it fits, or makes a state if none is in use."""
+    def settle(self, layers: Layers, every: Layers) -> None:
+        """Puts a pending state in variables if it fits, or makes a state if none is in use.
+
+        `layers` are those to train, among `every` layer with tables.
+        """
+        if isinstance(self.given, Mapping):
+            self._idle = _naming(self.given, every) - _naming(self.given, layers)
         self.is_stale = bool(layers) and not self._fits(layers)
         if self.is_stale and self.given is not None and (self.pending or not self._has_trained()):
             self._make_variables(layers)
@@ -155,8 +164,20 @@ def mismatch() -> ValueError:
         "The state of table_optimizer does not belong to the tables. It was made by another "
         "optimizer, or the tables have since been replaced, resized, or trained by another model. "
         "Give model.set_tables the state that goes with them, such as the one from jzch.resize, or "
-        "call model.reset_table_state(). For models that take turns, use shared=True."
+        "call model.reset_table_state(). If a layer's `trainable` has changed, compile again with "
+        "a new optimizer. For models that take turns, give both table optimizers shared=True."
     )
+
+
+def _naming(keys: Iterable[str], layers: Layers) -> set[str]:
+    """Returns the keys that name a table of these layers, as `jzch.optim.partition` reads them."""
+    paths = [
+        _trees.dotted(_trees.table_path(f"{name}.{key}".rstrip("."), table))
+        for name, layer in layers.items()
+        for key, stack in layer._held.stacks.items()
+        for table in stack.spec.names
+    ]
+    return {key for key in keys if any(_trees.dotted(key) in path for path in paths)}
 
 
 def _shapes(arrays: Sequence[Any]) -> list[tuple[tuple[int, ...], Any]]:

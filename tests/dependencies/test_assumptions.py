@@ -41,6 +41,11 @@ def nnx():
     return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
+@pytest.fixture
+def keras():
+    return pytest.importorskip("keras", exc_type=ImportError)
+
+
 @pytest.fixture(params=[None, "jax_remat3", "jax_scan3"])
 def mode(request):
     """Runs a test as JAX is, and with each flag that changes its primitives."""
@@ -335,6 +340,73 @@ def test_python_restores_handlers_without_running_python_code(request):
     finally:
         sys.setprofile(None)
     assert (calls, signal.getsignal(signal.SIGINT)) == ([], before)
+
+
+def test_keras_scopes(keras):
+    def enclosed():
+        with keras.SymbolicScope() as symbolic, keras.StatelessScope() as stateless:
+            return symbolic.original_scope is not None, stateless.original_scope is not None
+
+    seen = [enclosed()]
+    layer = keras.layers.Lambda(lambda x: (seen.append(enclosed()), x)[1])
+    keras.Operation.compute_output_spec(layer, keras.Input(()))
+    assert seen == [(False, False), (True, True)]
+
+
+def test_keras_layers_and_variables(keras):
+    class Child(keras.Layer):
+        variables = weights = property(lambda _: [extra])
+
+        def call(self, x):
+            seen.append(x)
+
+    extra, seen, parent = keras.Variable(1.0, trainable=False), [], keras.Layer()
+    parent.child = child = Child()
+    child._convert_input_args, child._allow_non_tensor_positional_args = False, True
+    child(X)
+    assert seen[0] is X
+    assert parent.non_trainable_variables[0] is parent.weights[0] is extra
+    extra._value = None  # As the trainer does.
+    with pytest.raises(TypeError):
+        _ = extra.value
+
+
+def test_keras_kinds_of_model(keras):
+    class Graph(keras.Model):
+        pass
+
+    class Shapeless(keras.Layer):
+        def compute_output_spec(self, x):
+            raise NotImplementedError
+
+        def call(self, x):
+            return x
+
+    x = keras.Input(())
+    assert type(Graph(x, x)).__bases__ == (type(keras.Model(x, x)),)
+    assert keras.Sequential([Shapeless()])(X.astype(np.uint32)).dtype == np.uint32
+
+
+def test_keras_jax_trainer(keras):
+    def step(state, batches):
+        x, y = next(batches)[:2]
+        seen.append([[value.shape for value in values] for values in state])
+        losses = model.compute_loss_and_updates(*state[:2], state[3], x, y, None, True, state[2])
+        seen.append((float(losses[0]), len(losses[1])))
+        return {}, state
+
+    class Swap(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            model.train_function = step
+
+        def on_train_batch_end(self, batch, logs=None):
+            seen.append(len(model._jax_state))
+
+    seen, model = [], keras.Sequential([keras.layers.Dense(1, None, False, "zeros")])
+    model.compile("sgd", "mse")
+    model.fit(X[:, None], np.full(3, 2.0), callbacks=[Swap()], verbose=0)
+    assert seen == [[[(1, 1)], [], [(), ()], [(), ()]], (4.0, 4), 4]
+    assert model._loss_tracker.name == "loss"
 
 
 def test_pandas_gives_columns_without_series():

@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import pickletools
 
 import jax
 import keras
@@ -82,7 +83,19 @@ def test_a_saved_model_resumes_in_safe_mode(make, tmp_path):
 
 def test_a_pickle_resumes():
     model = trained()
-    assert_train_alike(pickle.loads(pickle.dumps(model)), model)
+    stored = pickle.dumps(model)
+    assert "jzch.keras" in {each for _, each, _ in pickletools.genops(stored)}
+    assert_train_alike(pickle.loads(stored), model)
+
+
+def test_a_state_tree_has_the_tables_and_their_state():
+    model = trained()
+    tree = model.get_state_tree("numpy_array")
+    fit(model, X, Y, epochs=1)
+    expected = predictions(model)
+    model.set_state_tree(tree)
+    fit(model, X, Y, epochs=1)
+    np.testing.assert_array_equal(predictions(model), expected)
 
 
 @pytest.mark.parametrize("sharded", [False, True])

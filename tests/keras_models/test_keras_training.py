@@ -226,13 +226,31 @@ def test_optimizers_by_name_and_chains():
 
 
 def test_a_layer_that_is_not_trainable_stays_until_it_is_compiled_as_trainable():
-    model, twin = pair()
+    (model, twin), tables = pair(), dict.fromkeys(("users", "items"), jzch.optim.sgd)
     for trainable in (False, True):
-        for each, options in (model, {"table_optimizer": jzch.optim.sgd(RATE)}), (twin, {}):
+        for each, options in (model, {"table_optimizer": tables}), (twin, {}):
             each.get_layer("items").trainable = trainable
             each.compile(SGD(), "mse", **options)
         fit_both(model, twin, epochs=1)
         assert np.array_equal(twins.vectors(model.get_tables()["items"]), START[1:]) != trainable
+    model.get_layer("items").trainable = False
+    with pytest.raises(ValueError, match="compile again"):
+        fit_both(model, twin)
+
+
+@pytest.mark.filterwarnings("ignore:.*Ignored fields")
+@pytest.mark.filterwarnings("ignore:.*does not support masking")  # Keras says so for the twin too.
+def test_a_sequential_model_with_masks_is_wrapped():
+    def make(sparse):
+        keras.utils.set_random_seed(0)
+        head = [keras.layers.GRU(3), dense(1, 1)]
+        layers = keras.Sequential([embedding(sparse, "items", mask=True), *head])
+        x = twins.inputs(sparse)
+        return (jzch.keras.Model if sparse else keras.Model)(
+            {"history": x["history"]}, layers(x["history"])
+        )
+
+    fit_both(*pair(make))
 
 
 @pytest.mark.parametrize("same_optimizer", [False, True])
