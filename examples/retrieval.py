@@ -178,9 +178,9 @@ def train_step(
 
 
 @nnx.jit
-def recommend(model: Retriever, seen: jzch.Bags) -> jzch.Ids:
-    """Return each user's best K items, given all that they have seen."""
-    return model.items.top_k(model(jzch.bags(seen, keep_last=HISTORY)), exclude=seen)
+def recommend(model: Retriever, history: jzch.Bags, seen: jzch.Bags) -> jzch.Ids:
+    """Return each user's best K items among those that they have not seen."""
+    return model.items.top_k(model(history), exclude=seen)
 
 
 def train(model: Retriever, data: Histories, ids: np.ndarray, epochs: int, seed: int) -> None:
@@ -212,8 +212,10 @@ def evaluate(model: Retriever, data: Histories, ids: np.ndarray) -> np.ndarray:
     batches = np.split(data.held_out, range(BATCH_SIZE, len(data.held_out), BATCH_SIZE))
     room, hits = max(1, *(data.lengths[events].sum() for events in batches)), []
     for events in batches:
-        seen = jzch.bags([ids[each] for each in data.before(events)], pad_to=room)
-        hits.append(recommend(model, seen) == jzch.ids(ids[events, None]))
+        rows = [ids[each] for each in data.before(events)]
+        history = jzch.bags(rows, pad_to=BATCH_SIZE * HISTORY, keep_last=HISTORY)
+        best = recommend(model, history, jzch.bags(rows, pad_to=room))
+        hits.append(best == jzch.ids(ids[events, None]))
     return np.concatenate(hits)
 
 

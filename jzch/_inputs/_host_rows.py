@@ -55,10 +55,11 @@ def unnest(rows: Any, name: str, caller: str, keep: Keep | None = None) -> tuple
     if all(map(is_sequence_type, kinds)):
         lengths = checked_lengths(lengths_of(rows))
         return [list(itertools.chain.from_iterable(_kept(rows, keep)))], lengths
-    rows = list(map(adopt, rows))
-    for index, row in enumerate(rows):
-        if not _is_row(row):
-            raise _not_nested(need, f"row {index} is {reprlib.repr(row)}")
+    if kinds != {np.ndarray} or any(row.ndim != 1 for row in rows):
+        rows = list(map(adopt, rows))
+        for index, row in enumerate(rows):
+            if not _is_row(row):
+                raise _not_nested(need, f"row {index} is {reprlib.repr(row)}")
     if kinds != {np.ndarray} and is_symbolic(*(sizes := list(map(size_of, rows)))):
         return _kept(rows, keep), jnp.array(sizes, np.int32)
     lengths = checked_lengths(lengths_of(rows))
@@ -69,7 +70,7 @@ def unnest(rows: Any, name: str, caller: str, keep: Keep | None = None) -> tuple
 
 
 def _kept(rows: list[Any], keep: Keep | None) -> list[Any]:
-    return list(map(keep.of_row, rows)) if keep else rows
+    return keep.of_rows(rows) if keep else rows
 
 
 def _unnest_arrow(

@@ -8,7 +8,9 @@ import numpy.typing as npt
 from jzch._base import _checks
 from jzch._base._format import MAX_BATCH
 from jzch._inputs._host_types import is_instance
-from jzch._inputs._ids import Array, Ids, namespace
+from jzch._inputs._ids import Array, namespace
+
+_PLAIN = frozenset({list, tuple, range, np.ndarray})
 
 
 class Keep(NamedTuple):
@@ -46,11 +48,15 @@ class Keep(NamedTuple):
         places += np.arange(len(places))
         return places
 
-    def of_row(self, row: Any) -> Any:
-        """Cuts one bag, which is a sequence or a one-dimensional array of any library."""
-        if isinstance(row, list | tuple | range | np.ndarray | Ids):
-            return row[self.span]
-        if is_instance(row, "pandas", "Series"):
-            return row.iloc[self.span]
-        is_array = hasattr(row, "shape") or is_instance(row, "pyarrow", "Array", "ChunkedArray")
-        return (row if is_array else list(row))[self.span]
+    def of_rows(self, rows: list[Any]) -> list[Any]:
+        """Cuts bags that are each a sequence, or a one-dimensional array of any library."""
+        span = self.span
+        return [(row if type(row) in _PLAIN else _by_position(row))[span] for row in rows]
+
+
+def _by_position(row: Any) -> Any:
+    """Returns something that can be sliced by position, which a deque and a Series cannot."""
+    if is_instance(row, "pandas", "Series"):
+        return row.iloc
+    is_array = hasattr(row, "shape") or is_instance(row, "pyarrow", "Array", "ChunkedArray")
+    return row if is_array else list(row)

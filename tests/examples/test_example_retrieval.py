@@ -2,6 +2,7 @@
 
 import math
 import re
+import runpy
 import sys
 
 import histories
@@ -12,6 +13,7 @@ import pytest
 import ratings
 import retrieval
 from flax import nnx
+from support import ROOT
 
 import jzch
 
@@ -171,6 +173,13 @@ def test_an_unusable_file_ends_in_a_message(monkeypatch, capsys, tmp_path, lines
     (path := tmp_path / "events.csv").write_text("\n".join(lines))
     with pytest.raises(ratings.RatingsError, match=message):
         run(monkeypatch, capsys, "--data", path)
+
+
+@pytest.mark.slow
+def test_the_study_trains_padded_and_packed_histories_alike(log):
+    study = runpy.run_path(ROOT / "benchmarks/studies/sequences.py")
+    figures = study["compare"](histories.Histories(log), 400, steps=3)  # It compares the losses.
+    assert figures["packed MB"] < figures["padded MB"]
 
 
 @pytest.mark.slow
