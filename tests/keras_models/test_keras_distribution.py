@@ -74,6 +74,7 @@ def test_model_parallel_with_a_table_on_one_axis(expected):
     ("segments", "saved_on", "loaded_on", "split"),
     [(8, 1, 4, 4), (8, 4, 2, 2), (2, 4, 1, 1), (2, 1, 4, 1)],
 )
+@pytest.mark.slow
 def test_a_saved_model_resumes_on_other_devices(
     expected, segments, saved_on, loaded_on, split, tmp_path
 ):
@@ -91,6 +92,7 @@ def test_a_saved_model_resumes_on_other_devices(
         assert shards(model.get_tables()["users"].weights) == split
 
 
+@pytest.mark.slow
 def test_sharded_tables_are_restored_resized_and_frozen(expected):
     with parallel():
         model = compiled()
