@@ -334,6 +334,30 @@ def test_the_modules_take_pooled(table):
             call(bags)
 
 
+def test_the_collection_modules_follow_their_features(params):
+    example, tables = Example(10, parts=2), EMBED._configs
+    batch, module = example.given(jzch.batch), jzch.linen.EmbedCollection(tables, FEATURES)
+    found = jax.jit(module.apply)({"params": params}, batch)
+    assert_dicts_close(found, example.vectors(dense(EMBED, params)))
+    model = jzch.nnx.EmbedCollection(tables, FEATURES, rngs=nnx.Rngs(0))
+    initial = {
+        name: np.array(jzch.lookup(model.table(name), sequences.EVERY_KEY)) for name in tables
+    }
+    assert_dicts_close(nnx.jit(lambda m, b: m(b))(model, batch), example.vectors(initial))
+
+
+@runs
+def test_a_vmap_over_only_the_weights_and_of_lookup_grad(table, run):
+    def weighted(table, weights):
+        bags = jzch.bags([1, 3], [2], weights, pad_to=3)
+        vectors = unpooled(table, bags)
+        return vectors, jzch.lookup_grad(table, bags, jnp.ones_like(vectors), pooled=False)
+
+    vectors, grads = run(jax.vmap(weighted, (None, 0)))(table, jnp.array([[1.0, 2], [3, 0]]))
+    assert vectors.tolist() == [[[1, 2], [10, 12], [0, 0]], [[3, 6], [0, 0], [0, 0]]]
+    assert jzch.items(jzch.accumulate(grads))[1].tolist() == [[4, 4], [2, 2]]
+
+
 def test_bad_settings_are_refused(table):
     bags = jzch.bags([[1]])
     for call in (

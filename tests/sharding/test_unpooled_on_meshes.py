@@ -128,6 +128,22 @@ def test_each_device_of_a_shard_map_has_its_own_layout(pack):
     ]
 
 
+@each_layout("4-set-mesh", "8-explicit-set-mesh", quick=["4-set-mesh"])
+def test_sequences_are_concatenated_and_shortened_on_a_mesh(layout):
+    example = Example(5, parts=8, names=["history"])
+    with layout.context():
+        params = sequences.half_filled(embed := collection_on(layout))
+        tables, bags = dense(embed, params), layout.put(example.given()["history"])
+        join = jax.jit(lambda p, b: embed.lookup(p, {"history": b, "dwell": b}, concatenate=True))
+        expected = example.picks["history"] @ np.hstack([tables["item"], tables["tag"]])
+        np.testing.assert_allclose(join(params, bags), expected, atol=1e-6)
+        latest = jax.jit(functools.partial(jzch.bags, keep_last=1))(bags)
+    starts = np.array(layout_of([part["history"].lengths for part in example.parts], ROOM)[0][:-1])
+    lengths, values = np.asarray(bags.lengths), bags.values.to_numpy()
+    expected = values[(starts + lengths - 1)[lengths > 0]].tolist()
+    assert latest.values.to_numpy()[: len(expected)].tolist() == expected
+
+
 def test_damaged_bags_read_nan_on_a_mesh():
     table, bags = FOUR.create(), jzch.bags([[1, 2, 3]] * 8)
     sliced = FOUR.put(jax.tree.map(lambda leaf: leaf[:4], bags))
