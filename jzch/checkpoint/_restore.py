@@ -343,9 +343,7 @@ class _Plan:
 def _checked(keys: Any, leaf: Any) -> Any:
     if isinstance(leaf, jax.core.Tracer):
         raise TypeError(f"{_CALLER} reads files, so call it outside jit.")
-    if not isinstance(leaf, int | float) and not (
-        hasattr(leaf, "shape") and hasattr(leaf, "dtype")
-    ):
+    if not isinstance(leaf, int | float) and not _trees.is_array(leaf):
         raise TypeError(
             f"like{jax.tree_util.keystr(keys)} is {type(leaf).__name__}, but must be an array, a "
             "number or a jax.ShapeDtypeStruct."

@@ -97,7 +97,19 @@ def _without_code(tree: Any) -> Any:
     leaves, structure = jax.tree.flatten(tree)
     code = _trees.code_positions(leaves, structure)
     kept = [None if i in code else leaf for i, leaf in enumerate(leaves)]
-    return jax.tree.unflatten(structure, kept)
+    return _without_partials(jax.tree.unflatten(structure, kept))
+
+
+def _without_partials(tree: Any) -> Any:
+    """Puts its children in place of each `jax.tree_util.Partial`, which Orbax cannot rebuild."""
+
+    def is_partial(node: Any) -> bool:
+        return isinstance(node, jax.tree_util.Partial)
+
+    def children(node: Any) -> Any:
+        return _without_partials((node.args, node.keywords)) if is_partial(node) else node
+
+    return jax.tree.map(children, tree, is_leaf=is_partial)
 
 
 def _checked(keys: Any, leaf: Any) -> Any:
