@@ -1,6 +1,7 @@
 """Takes a model apart into its tables and other leaves, and joins it again."""
 
 import collections
+import enum
 import functools
 import itertools
 import sys
@@ -63,6 +64,7 @@ class Model:
         self.code = _trees.code_positions(self.leaves, self._inner)
         self.code |= {i for i, leaf in enumerate(self.leaves) if isinstance(leaf, Collection)}
         self.in_equinox = _trees.in_equinox(self._inner)
+        self.code |= {i for i in self.in_equinox if isinstance(self.leaves[i], enum.Enum)}
         self.names = _names([path for path, _ in pairs], self.leaves)
         self.routes = _routes(pairs)
 

@@ -11,7 +11,7 @@ import enum
 import functools
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -35,7 +35,8 @@ _EVAL_MODE = {
     "training": False,
     "is_training": False,
 }
-_DROPOUT_RATES = ("rate", "dropout_rate")
+# Each name is that of a dropout rate only in a module that also has this switch.
+_DROPOUT_RATES = {"rate": "deterministic", "dropout_rate": "deterministic", "p": "inference"}
 # Any other string may be a secret, such as a token, so a file has only a digest of it.
 _PUBLIC_WORDS = (*COMBINERS, "init", "zeros")
 # A value nested deeper than _DEEPEST is saved as unknown. A container longer than _LONGEST is saved
@@ -101,6 +102,12 @@ def merged_leaf(path: str, own: Any, saved: Any) -> Any:
     """Returns what is served for a setting that is a leaf, given its parsed description."""
     owner, _, name = path.rpartition(".")
     return _changes(owner, {name: own}, {name: saved}).get(name, own)
+
+
+def is_dropout_off(name: Any, value: Any, has: Callable[[str], bool]) -> bool:
+    """Whether an attribute is a dropout rate of 0. `has` tells its module's other attributes."""
+    is_zero = type(value) in (int, float) and value == 0
+    return is_zero and name in _DROPOUT_RATES and has(_DROPOUT_RATES[name])
 
 
 def _attributes(module: Any) -> dict[str, Any]:
@@ -248,9 +255,8 @@ def _is_plain(value: Any) -> bool:
 def _changes(path: str, own: Mapping[Any, Any], saved: Mapping[Any, Any]) -> dict[Any, Any]:
     changes = {}
     for name, value in own.items():
-        is_off = name in _DROPOUT_RATES and type(value) in (int, float) and value == 0
         in_eval_mode = name in _EVAL_MODE and value is _EVAL_MODE[name]
-        if name not in saved or in_eval_mode or (is_off and "deterministic" in own):
+        if name not in saved or in_eval_mode or is_dropout_off(name, value, own.__contains__):
             continue
         if name in _EVAL_MODE and type(value) is type(saved[name]) is bool:
             changes[name] = saved[name]

@@ -24,7 +24,9 @@ class RestoreTarget:
         self._shardings: list[Any] = like.shardings if like else [None] * len(routes)
         if like is None:
             return
-        for name, entry, leaf in zip(like.names, entries, like.leaves, strict=True):
+        for i, (name, entry, leaf) in enumerate(zip(like.names, entries, like.leaves, strict=True)):
+            if i in like.code and isinstance(entry, Dense):
+                raise ValueError(f"{name!r} was saved as an array, but `like` has {leaf!r:.80}.")
             if not _trees.is_table(leaf) and (has := _form(entry)) != (wants := _form(leaf)):
                 raise ValueError(f"{name!r} was saved as {has}, but `like` has {wants}.")
 
@@ -55,6 +57,10 @@ class RestoreTarget:
         is_switch = i in self._like.in_equinox and isinstance(own, bool)
         if is_switch or (i in self._like.code and not isinstance(own, str)):
             return _settings.merged_leaf(name, own, entry)
+        if i in self._like.in_equinox:
+            like, (*module, field) = self._like, self._routes[i]
+            if _settings.is_dropout_off(str(field), own, lambda key: [*module, key] in like.routes):
+                return own
         return entry
 
     def filled(self, leaves: Sequence[Any], settings: Settings) -> Any:

@@ -1,5 +1,6 @@
 """Models whose leaves include functions, strings, numbers and arrays of integers."""
 
+import enum
 import functools
 
 import equinox as eqx
@@ -236,6 +237,39 @@ def test_an_object_that_may_hold_data_is_not_left_out(tmp_path):
     for save in (jzch.checkpoint.save, serving.save):
         with pytest.raises(TypeError, match="Reader"):
             save(tmp_path / "reader", code | {"reader": Reader()})
+
+
+def test_a_partial_that_is_a_pytree_is_saved_with_its_arrays(tmp_path):
+    def tree(value):
+        partial, array = jax.tree_util.Partial, jnp.float32(value)
+        return [
+            partial(jnp.multiply, array),
+            partial(jax.nn.leaky_relu, negative_slope=array),
+            partial(lambda f, g, x: f(g(x)), partial(jnp.abs), partial(jnp.add, array)),
+        ]
+
+    jzch.checkpoint.save(tmp_path, tree(3))
+    assert [f(-2.0) for f in jzch.checkpoint.restore(tmp_path, tree(0))] == [-6, -6, 1]
+
+
+def test_a_dropout_rate_of_zero_in_like_is_kept(trained, tmp_path):
+    serving.save(path := tmp_path / "model", serving.freeze(trained[0], "float32"))
+    like = eqx.tree_at(lambda model: model.dropout.p, Model(1, scale=0.0), 0.0)
+    np.testing.assert_allclose(serving.load(path, like)(BATCH, KEY), scores(trained[0]), atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", [enum.Enum, enum.IntEnum, enum.StrEnum])
+def test_a_served_module_has_its_saved_enum(kind, tmp_path):
+    modes = kind("Mode", ["FAST", "EXACT"])
+    serving.save(tmp_path / "model", eqx.Partial(max, mode=modes.EXACT))
+    served = serving.load(tmp_path / "model", eqx.Partial(max, mode=modes.FAST))
+    assert served.keywords["mode"] is modes.EXACT
+
+
+def test_a_saved_array_does_not_replace_a_function(tmp_path):
+    serving.save(tmp_path / "model", {"f": jnp.ones(())})
+    with pytest.raises(ValueError, match="'f' was saved as an array"):
+        serving.load(tmp_path / "model", {"f": jnp.sin})
 
 
 def test_a_served_model_has_its_saved_settings(trained, tmp_path):
