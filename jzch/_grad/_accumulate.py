@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jzch import _trees
 from jzch._base import _mesh
@@ -122,4 +123,10 @@ def _loop(body: Any, carry: Any, microbatches: Microbatches) -> tuple[Any, Any]:
     for i in range(microbatches.count):
         carry, output = body(carry, [each[i] for each in microbatches.stacked])
         outputs.append(output)
-    return carry, jax.tree.map(lambda *each: jnp.stack(each), *outputs)
+    return carry, jax.tree.map(_stack, *outputs)
+
+
+def _stack(*items: Any) -> Any:
+    """Stacks NumPy's arrays on the host, since a device would cut 64 bits to 32."""
+    on_host = all(isinstance(item, np.ndarray | np.generic) for item in items)
+    return np.stack(items) if on_host else jnp.stack(items)

@@ -73,6 +73,15 @@ def test_aux_is_stacked_and_keeps_its_other_leaves(jit):
     assert_close(jit(call)(Sparse().params, IDS), expected)
 
 
+def test_outside_jit_numpy_arrays_in_aux_keep_their_64_bits():
+    def loss(table, keys):
+        return jzch.lookup(table, jzch.ids(keys)).sum(), keys
+
+    keys = np.array([[2**40 + 1], [1]])
+    (_, aux), _ = accumulated(loss, has_aux=True)(Sparse().table, keys)
+    assert aux.tolist() == keys.tolist()
+
+
 @either_way
 def test_scalars_text_and_tables_go_to_every_microbatch(jit):
     def loss(params, ids, teacher, scale, power, *, mode):
