@@ -42,9 +42,12 @@ class Move:
         layouts: Words,
         rows: Sequence[int],
         spec: Spec | None,
+        with_state: bool,
         to_cache: bool = False,
     ) -> None:
         """Plans the move to `spec`. If `spec` is None, everything stays where it is.
+
+        `with_state` says whether an optimizer's state moves with the stack.
 
         With `to_cache`, the new stack is a cache, and its rehashed tables stay empty. Otherwise the
         new stack is a plain one. If the old stack was a cache, all its tables are then rehashed,
@@ -74,7 +77,10 @@ class Move:
         self.heads = np.zeros((length, _format.HEAD_WORDS), np.uint32)
         common = np.array([Head.FORMAT, Head.CLOCK, Head.TICKS_FROM, Head.VERSION])
         self.heads[:, common] = heads[:, common].max(axis=0)
-        self.heads[:, Head.LINEAGE] = heads[:, Head.LINEAGE].sum(dtype=np.uint32)
+        # No state from before a rehash may fit the new segments. Rows that are refilled without
+        # their state start it afresh, so the state from another refill may not fit them either.
+        lineage = int(heads[:, Head.LINEAGE].sum()) + (1 if with_state else 2)
+        self.heads[:, Head.LINEAGE] = lineage % 2**32
         for i, (old, new) in enumerate(zip(old_homes, self._homes, strict=True)):
             movable = (to_cache or not is_cache(heads[old])) and not adopts[i]
             if movable and (len(old), rows[i]) == (len(new), new_rows):

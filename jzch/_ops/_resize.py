@@ -195,7 +195,7 @@ def _moved(
             raise _too_small(names[index], int(_heads.sizes(heads[home]).sum()), capacity)
         slots = _without_excess(dataclasses.replace(table, slots=slots), heads, home, capacity)
     # No segment has 0 rows, so every table is moved id by id, which works on any mesh and memory.
-    move = _rehash.Move(names, heads, layouts, [0] * len(names), spec)
+    move = _rehash.Move(names, heads, layouts, [0] * len(names), spec, state is not None)
     sharding = getattr(table.slots, "sharding", None)
     sharding = sharding if isinstance(sharding, NamedSharding) else None
     with jax.default_device(None if sharding else _device_of(table.slots)):

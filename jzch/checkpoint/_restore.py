@@ -203,7 +203,8 @@ class _Plan:
             capacities = self._saved_capacities(at, like.spec)
             like = _sizes.as_saved(like, stacks, picks, capacities, sharding)
         to_cache = self._tiers.becomes_cache(stacks, picks, like)
-        return SavedTable(at, self._label(at), like, stacks, picks, to_cache)
+        with_state = bool(self._pairing.states[at])
+        return SavedTable(at, self._label(at), like, stacks, picks, with_state, to_cache)
 
     def _saved_capacities(self, at: Path, spec: Spec) -> list[int]:
         """Returns the saved capacity of each table of a stack of `like`.

@@ -54,6 +54,7 @@ class SavedTable:
         like: Unpacked,
         origins: list[Origin],
         picks: list[Pick],
+        with_state: bool,
         to_cache: bool,
     ) -> None:
         self.name, self.label, self.like, self.to_cache = saved_name(at), label, like, to_cache
@@ -82,7 +83,7 @@ class SavedTable:
         layouts = np.array([origins[pick.origin].layouts[pick.table_index] for pick in picks])
         layouts[:, Layout.FIRST] += np.array([self.firsts[p.origin] for p in picks], np.uint32)
         rows = [shape[1] for shape in shapes]
-        self.move = _rehash.Move(names, heads, layouts, rows, spec, to_cache)
+        self.move = _rehash.Move(names, heads, layouts, rows, spec, with_state, to_cache)
 
     def load(
         self,

@@ -10,7 +10,7 @@ import orbax.checkpoint as ocp
 import pytest
 import tensorstore as ts
 from flax import nnx
-from support.harness import OPTIMIZERS, assert_same_bits
+from support.harness import OPTIMIZERS, assert_refused, assert_same_bits, train
 from support.invariants import HEAD
 from support.runs import advance, create, nnx_run
 
@@ -208,3 +208,17 @@ def test_an_unfinished_orbax_save_is_refused(tmp_path):
     shutil.move(tmp_path / "run", tmp_path / "7.orbax-checkpoint-tmp")
     with pytest.raises(ValueError, match="never finished"):
         restore(tmp_path / "7.orbax-checkpoint-tmp", {"step": 0})
+
+
+@pytest.mark.parametrize("way", ["restore", "resize"])
+def test_a_table_that_was_rehashed_alone_refuses_the_state_of_another_rehash(way, tmp_path):
+    tx, ids, ones = jzch.optim.adagrad(0.5), jzch.ids([7, 8]), np.ones((2, 2), np.float32)
+    table, larger = jzch.Table.create(100, 2), jzch.Table.create(1_000, 2)
+    table, state = train(tx, table, tx.init(table), ids, ones)
+    if way == "restore":
+        save(tmp_path, {"table": table, "state": state})
+        alone = restore(tmp_path, {"table": larger})["table"]
+        state = restore(tmp_path, {"table": larger, "state": tx.init(larger)})["state"]
+    else:
+        alone, state = jzch.resize(table, 1_000)[0], jzch.resize(table, 1_000, state)[1]
+    assert_refused("does not belong to this table", tx, alone, state, ids, ones)
