@@ -148,7 +148,9 @@ def description_of(value: Any, depth: int = 0) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, Feature):  # Its table's name is no secret: the file has it anyway.
-        return {"fields": dataclasses.asdict(value)}
+        fields: Any = dataclasses.asdict(value)
+        # Stored digests cover this description, so `pooled` and `touch` appear only when False.
+        return {"fields": {name: each for name, each in fields.items() if each is not True}}
     # A range of shards only has meaning on the trainer's mesh.
     if isinstance(value, TableConfig) and isinstance(value.placement, range):
         value = dataclasses.replace(value, placement=TableConfig.placement)
@@ -308,8 +310,8 @@ def _merged(path: str, own: Any, saved: Any) -> Any:
     if _is_plain(has) and _is_plain(saved):
         return saved
     if isinstance(own, Feature) and isinstance(saved, dict):
-        saved = dataclasses.asdict(Feature(own.table)) | saved  # An older file lacks some fields.
-        return _with_fields(own, {name: saved[name] for name in has})
+        defaults = dataclasses.asdict(Feature(own.table))
+        return _with_fields(own, {name: saved.get(name, each) for name, each in defaults.items()})
     if isinstance(own, Collection) and isinstance(saved, dict):
         return _with_fields(own, {"_features": _features(path, own, saved)})
     if isinstance(own, Collection) and saved is _UNKNOWN and len(own._features) > _LONGEST:

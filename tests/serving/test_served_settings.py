@@ -1,5 +1,6 @@
 """A model is served with the settings that it was saved with, or `like` is refused."""
 
+import collections
 import dataclasses
 import enum
 from functools import partial
@@ -216,8 +217,8 @@ def test_a_feature_that_was_saved_unpooled_is_served_so(serve, tmp_path):
 
 def test_a_feature_of_a_file_that_does_not_say_is_pooled(tmp_path):
     def as_before(header, tensors):
-        fields = header["modules"][""]["_plan"]["fields"]["f"]["fields"]
-        del fields["pooled"], fields["touch"]
+        features = header["modules"][""]["_plan"]["fields"]
+        features["f"] = {"fields": {"table": "a", "combiner": "mean"}}
 
     model, inputs = collection_of(jzch.Feature("a", "mean")), {"f": jzch.bags(BAGS)}
     save(path := tmp_path / "file", freeze(model, "float32"))
@@ -226,6 +227,21 @@ def test_a_feature_of_a_file_that_does_not_say_is_pooled(tmp_path):
         np.testing.assert_array_equal(
             load(path, collection_of(feature))(inputs)["f"], model(inputs)["f"]
         )
+
+
+def test_a_stored_digest_of_features_that_do_not_say_still_matches(tmp_path):
+    def holder(**options):
+        feature = jzch.Feature("t", "mean", **options)
+        return Holder(collections.OrderedDict(f0=feature, f1=feature))
+
+    def as_before(header, tensors):
+        header["modules"][""]["value"] = {"contents": "fff04467"}
+
+    save(path := tmp_path / "file", freeze(holder(), "float32"))
+    rewrite(path, as_before)
+    assert load(path, holder()).value == holder().value
+    with pytest.raises(ValueError, match="saved as the value with the digest fff04467"):
+        load(path, holder(touch=False))
 
 
 @each_way
