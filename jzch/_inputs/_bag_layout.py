@@ -14,13 +14,17 @@ from jzch._base import _mesh
 from jzch._inputs._bag_arrays import BagArrays, up_to_each
 from jzch._inputs._ids import Array
 
+# Out of range for a position embedding, also when it is counted from the end of a bag.
+_NO_POSITION = -(2**30)
+
 
 class Layout(NamedTuple):
     """The properties of `Bags` that have these names.
 
     Attributes:
         intact: Whether the bags are intact, and their lengths also fit their entries. If not, bag b
-            is given entry b, so that no mask hides the NaN that a lookup reads.
+            is given entry b, so that no mask hides the NaN that a lookup reads. The positions are
+            then out of range, so `jnp.take` reads NaN for them even where no lookup sees the bags.
     """
 
     offsets: Array
@@ -64,6 +68,6 @@ def _layout(xp: Any, arrays: BagArrays) -> Layout:
     return Layout(
         xp.where(intact, xp.where(is_bag, starts, earlier_ends), one_each),
         xp.where(intact, xp.where(is_entry, bag_ids, -1), xp.minimum(places, bags - 1)),
-        xp.where(intact & is_entry, positions, 0),
+        xp.where(intact, xp.maximum(positions, 0), _NO_POSITION),
         intact,
     )

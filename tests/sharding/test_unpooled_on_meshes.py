@@ -128,6 +128,31 @@ def test_each_device_of_a_shard_map_has_its_own_layout(pack):
     ]
 
 
+@pytest.mark.parametrize("pack", [dict, jzch.batch])
+def test_a_shard_map_after_the_lookup_needs_a_part_for_each_device(pack):
+    rows, table = [[1, 2, 3], [4], [], [5, 6]], FOUR.create(init=jzch.init.normal(1.0))
+    factors = np.float32([1, 10, 100])
+
+    @jax.shard_map(mesh=FOUR.mesh, in_specs=P("x"), out_specs=P("x"))
+    def attend(vectors, given):
+        bags = given["h"]
+        vectors *= jnp.take(factors, bags.positions)[:, None]
+        return jax.ops.segment_sum(vectors, bags.segment_ids, len(bags))
+
+    @jax.jit
+    def users(table, given):
+        return attend(jzch.lookup(table, given["h"], pooled=False), given)
+
+    unsplit = pack({"h": jzch.bags(rows, pad_to=12)})
+    runs = {"h": unsplit["h"].split(4, 3)} if pack is dict else unsplit.split(4, {"h": 3})
+    vectors = np.asarray(jzch.lookup(table, jzch.ids(np.arange(7))))
+    expected = [factors[: len(row)] @ vectors[row] for row in rows]
+    found = users(table, FOUR.put(jax.tree.map(np.concatenate, runs)))
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+    found = np.asarray(users(table, FOUR.put(unsplit)))
+    assert np.isnan(found[[1, 3]]).all()  # The entries of these bags lie on another device.
+
+
 @each_layout("4-set-mesh", "8-explicit-set-mesh", quick=["4-set-mesh"])
 def test_sequences_are_concatenated_and_shortened_on_a_mesh(layout):
     example = Example(5, parts=8, names=["history"])
