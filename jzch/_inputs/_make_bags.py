@@ -46,7 +46,8 @@ def bags(
         values: With `lengths`, the ids of all bags in order: `Ids` or anything one-dimensional that
             `jzch.ids` takes. Without `lengths`, one list for each bag: a list or pandas Series of
             lists or arrays, a Polars or Arrow list column, or a 2-D array. None or a null is an
-            empty bag. Existing `Bags`, such as a slice of a batch, are padded again.
+            empty bag. Existing `Bags`, such as a slice of a batch, are padded again. If they are
+            given only new `weights`, every entry stays in its place.
         lengths: Integers [bags], how many values each bag takes.
         weights: A number for each value, flat or nested as `values` is. They are kept as float32,
             and those of missing ids and of padding become 0.
@@ -75,8 +76,12 @@ def bags(
 
 def make_bags(values: Any, lengths: Any, weights: Any, pad_to: Any, keep: Keep | None) -> Bags:
     if isinstance(values, Bags):
-        if lengths is not None or weights is not None:
-            raise TypeError("Bags have their lengths and weights. For others, pass bags.values.")
+        if lengths is not None:
+            raise TypeError("Bags have their lengths. For others, pass bags.values.")
+        if weights is not None:
+            values = _reweighted(values, as_weights(weights))
+            if pad_to is None and not keep:
+                return values
         return _shortened(values, keep, pad_to) if keep else values.split(1, pad_to)[0]
     if keep and lengths is not None:
         if (kept := kept_of_flat(values, lengths, weights, keep)) is None:
@@ -88,11 +93,8 @@ def make_bags(values: Any, lengths: Any, weights: Any, pad_to: Any, keep: Keep |
     else:
         flat = flat_ids(values, "jzch.bags")
         weights = None if weights is None else as_weights(weights)
-    if weights is not None and weights.shape != flat.shape:
-        raise ValueError(
-            f"jzch.bags got weights of shape {weights.shape} for values of shape {flat.shape}. "
-            "Give one weight for each value."
-        )
+    if weights is not None:
+        _check_one_each(weights, flat)
     padding = padding_to(flat.size, pad_to)
     flat, lengths, weights = jax.tree.map(_replicated, (flat, as_lengths(lengths), weights))
     size = flat.size + padding
@@ -128,6 +130,25 @@ def make_bags(values: Any, lengths: Any, weights: Any, pad_to: Any, keep: Keep |
     counts = lengths if all_present else in_each_bag(flat.present, lengths, relative_bag_ids)
     tallies = _bag_arrays.tallies_of(in_each_bag(flat.low, lengths, relative_bag_ids), counts)
     return assemble(None, (flat, lengths, weights, relative_bag_ids, tallies))
+
+
+def _check_one_each(weights: Array, values: Ids) -> None:
+    if weights.shape != values.shape:
+        raise ValueError(
+            f"jzch.bags got weights of shape {weights.shape} for values of shape {values.shape}. "
+            "Give one weight for each value."
+        )
+
+
+def _reweighted(given: Bags, weights: Array) -> Bags:
+    """Returns the bags with other weights. Padding that lies between them stays where it is."""
+    arrays = check_bags(given, "jzch.bags")._arrays
+    _check_one_each(weights, arrays.values)
+    present = arrays.values.present
+    xp: Any = jnp if isinstance(weights, jax.Array) or isinstance(present, jax.Array) else np
+    weights = xp.where(present, weights, np.float32(0))
+    check_finite(weights)
+    return assemble(None, arrays._replace(weights=weights))
 
 
 def _shortened(given: Bags, keep: Keep, pad_to: Any) -> Bags:

@@ -70,3 +70,22 @@ def test_bags_that_are_made_or_chosen_inside_jit():
 def test_leaves_of_another_type_are_refused():
     with pytest.raises(TypeError, match=r"Bags\.positions got damaged"):
         _ = jax.tree.map(np.float32, bags_of([1, 2])).positions
+
+
+@each_way
+def test_new_weights_leave_joined_bags_in_place(way):
+    parts = [jzch.bags([[1], [2]], pad_to=3), jzch.bags([[3, 4], []], pad_to=3)]
+    given = jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+    table = jzch.insert(jzch.Table.create(10, 1), jzch.ids([1, 2, 3, 4]), [[1], [2], [3], [4]])
+    weights = np.array([10, 20, np.nan, 30, 40, 50], np.float32)
+
+    def total(weights, given):
+        return jzch.lookup(table, jzch.bags(given, weights=weights), combiner="sum").sum()
+
+    weighted = way(lambda given: jzch.bags(given, weights=weights))(given)
+    assert weighted.segment_ids.tolist() == [0, 1, -1, 2, 2, -1]
+    assert jzch.lookup(table, weighted, combiner="sum")[:, 0].tolist() == [10, 40, 250, 0]
+    assert way(lambda given: jax.grad(total)(weights, given))(given).tolist() == [1, 2, 0, 3, 4, 0]
+    assert jzch.bags(given, weights=weights, keep_last=1).weights.tolist() == [10, 20, 40, 0]
+    with pytest.raises(ValueError, match="one weight for each value"):
+        jzch.bags(given, weights=weights[:4])
