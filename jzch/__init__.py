@@ -32,7 +32,8 @@ from jzch._storage._config import Feature, TableConfig
 from jzch._storage._table import Table
 
 if TYPE_CHECKING:
-    from jzch import checkpoint, interop, keras, linen, nnx, serving, tiers
+    from jzch import checkpoint, interop, linen, nnx, serving, tiers
+    from jzch import keras as keras
 
 __all__ = [
     "Bags",
@@ -63,7 +64,6 @@ __all__ = [
     "interop",
     "isin",
     "items",
-    "keras",
     "linen",
     "locate",
     "lookup",
@@ -88,22 +88,9 @@ _exporting.install()
 _pickling.install()
 
 
-class _Unavailable(ModuleType):
-    """Stands for an optional submodule that cannot be imported, and raises why when it is used."""
-
-    def __getattr__(self, name: str) -> object:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(importlib.import_module(self.__name__), name)
-
-
 def __getattr__(name: str) -> ModuleType:
-    # The remaining submodules import slow libraries, so they load on first use.
-    if name not in __all__:
+    # The remaining submodules import slow libraries, so they load on first use. `keras` is not in
+    # `__all__`, where `from jzch import *` would put it in the place of Keras itself.
+    if name not in (*__all__, "keras"):
         raise AttributeError(f"module 'jzch' has no attribute {name!r}")
-    try:
-        return importlib.import_module(f"jzch.{name}")
-    except ImportError:
-        if name != "keras":
-            raise
-        return _Unavailable("jzch.keras")  # So that `from jzch import *` needs no Keras.
+    return importlib.import_module(f"jzch.{name}")

@@ -13,7 +13,7 @@ OVERRIDDEN = {"__call__", "call", "compile"}  # jzch gives these inherited metho
 
 def public(module=jzch):
     """Every public object by its dotted name, with the members that jzch gives its classes."""
-    for short in module.__all__:
+    for short in [*module.__all__, *(["keras"] if module is jzch else [])]:
         name, value = f"{module.__name__}.{short}", getattr(module, short)
         if isinstance(value, types.ModuleType):
             yield from public(value)

@@ -131,6 +131,6 @@ def test_make_targets_and_scripts_exist(page):
 
 @each_page
 def test_the_names_in_the_prose_are_public(page):
-    known = dict(public()).keys() | {f"jzch.{name}" for name in jzch.__all__}
+    known = dict(public()).keys() | {f"jzch.{name}" for name in [*jzch.__all__, "keras"]}
     named = re.findall(r"\bjzch(?:\.[A-Za-z]\w*)+", "\n".join(spans(prose(page))))
     assert [name for name in named if name not in known] == []
