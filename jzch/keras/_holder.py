@@ -28,7 +28,8 @@ def _(*_: Any) -> NoReturn:
         "This training step would leave a jzch table as it is, since a table's gradient is sparse. "
         "Make the outermost model a jzch.keras.Model, as in jzch.keras.Model(inputs, outputs), and "
         "train it with fit or train_on_batch. For a loss of your own, override compute_loss and "
-        "not train_step. To train only the other layers, set the layer's `trainable` to False."
+        "not train_step. To train only the other layers, set the layer's `trainable` to False. "
+        "Keras drops a model's weights when its step fails, so first make the layers again."
     )
 
 

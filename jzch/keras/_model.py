@@ -14,13 +14,22 @@ from jzch.keras._table_optimizer import Layers, TableOptimizer, is_state, traine
 _STATE = "table_optimizer."  # In a weight file, this and a number name each array of the state.
 
 
-def _checking_inputs(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a method that takes inputs, which Keras narrows before any layer sees them."""
+def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a method that runs the model.
+
+    It checks the inputs, which Keras narrows before any layer sees them. It also puts the weights
+    back in their variables after a callback's error, which Keras does only in `fit`.
+    """
 
     @functools.wraps(method, assigned=("__name__", "__doc__"))
     def checked(self: Any, x: Any = None, *args: Any, **kwargs: Any) -> Any:
         _ids.refuse_lookalikes(x)
-        return getattr(super(Model, self), method.__name__)(x, *args, **kwargs)
+        if isinstance(validation := kwargs.get("validation_data"), tuple | list):
+            _ids.refuse_lookalikes(validation[:1])
+        try:
+            return getattr(super(Model, self), method.__name__)(x, *args, **kwargs)
+        finally:
+            self.state_sync()
 
     return checked
 
@@ -227,12 +236,12 @@ class Model(keras.Model):
     def test_step(self, state: Any, data: Any) -> tuple[Any, Any]:
         return _steps.test(self, state, data)
 
-    fit = _checking_inputs(keras.Model.fit)
-    evaluate = _checking_inputs(keras.Model.evaluate)
-    predict = _checking_inputs(keras.Model.predict)
-    train_on_batch = _checking_inputs(keras.Model.train_on_batch)
-    test_on_batch = _checking_inputs(keras.Model.test_on_batch)
-    predict_on_batch = _checking_inputs(keras.Model.predict_on_batch)
+    fit = _guarded(keras.Model.fit)
+    evaluate = _guarded(keras.Model.evaluate)
+    predict = _guarded(keras.Model.predict)
+    train_on_batch = _guarded(keras.Model.train_on_batch)
+    test_on_batch = _guarded(keras.Model.test_on_batch)
+    predict_on_batch = _guarded(keras.Model.predict_on_batch)
 
     def get_weights(self) -> list[Any]:
         self._settle()

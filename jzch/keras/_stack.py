@@ -54,7 +54,7 @@ def current_value(variable: Any) -> Any:
         raise RuntimeError(
             "Keras takes the values out of a model's variables while it runs the model. In a "
             "callback, reach the layer through self.model, which puts them back. If a run ended in "
-            "an error, load the weights again."
+            "an error, load the weights again, or make the layers anew."
         )
     return variable.value
 

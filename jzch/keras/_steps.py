@@ -1,7 +1,5 @@
 """The pure steps of a model with tables, in the form that Keras' JAX trainer compiles."""
 
-import itertools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +9,10 @@ from jzch._grad._autodiff import value_and_grad
 from jzch.keras import _updates
 from jzch.keras._table_optimizer import Layers, TableOptimizer, mismatch, trained_tables
 
-# The model's lists of variables whose values each kind of step takes and returns.
+# Keras' names for the lists of values that each kind of step takes and returns.
 _WEIGHTS = ("trainable_variables", "non_trainable_variables")
 STATE = {
-    "train": (*_WEIGHTS, "optimizer.variables", "metrics_variables"),
+    "train": (*_WEIGHTS, "optimizer_variables", "metrics_variables"),
     "test": (*_WEIGHTS, "metrics_variables"),
     "predict": _WEIGHTS,
 }
@@ -31,13 +29,11 @@ def keeping_weights(model: Any, kind: str, step: Callable[..., Any]) -> Callable
             if kind == "train" and model._table_optimizer.is_stale:  # A callback set the tables.
                 raise mismatch()
             return step(state, batches)
-        except StopIteration:
-            raise
-        except Exception:
-            variables = itertools.chain(*operator.attrgetter(*STATE[kind])(model))
-            for variable, value in zip(variables, itertools.chain(*state), strict=False):
-                if not value.is_deleted():
-                    variable.assign(value)
+        except BaseException:
+            # The last step's results would overwrite what a callback has stored since.
+            is_lost = any(value.is_deleted() for values in state for value in values)
+            model._jax_state = None if is_lost else dict(zip(STATE[kind], state, strict=True))
+            model.state_sync()
             raise
 
     return guarded

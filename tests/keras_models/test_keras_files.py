@@ -276,7 +276,7 @@ def test_weights_load_into_a_model_whose_run_has_failed(tmp_path):
     model = trained()
     model.save(tmp_path / "model.keras")
     with pytest.raises(InterruptedError):
-        model.predict(X, callbacks=[Fail()], verbose=0)
+        keras.Model(model.input, model.output).predict(X, callbacks=[Fail()], verbose=0)
     with pytest.raises(RuntimeError, match="load the weights again"):
         model.get_tables()
     model.load_weights(tmp_path / "model.keras")
@@ -332,3 +332,45 @@ def test_other_kinds_of_table_resume(options, tmp_path):
     kinds = [[(a.dtype, a.sharding.memory_kind) for a in each] for each in (ours, theirs)]
     assert kinds[0] == kinds[1]
     assert len({kind for kind in kinds[0] if kind[0] != np.uint32 and kind[0] != np.int32}) == 2
+
+
+class Interrupting(keras.utils.PyDataset):
+    """It has one batch, and raises `error` in its place once that is set."""
+
+    error = None
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        if self.error:
+            raise self.error
+        return X, Y
+
+
+@pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
+def test_an_error_keeps_what_a_callback_has_just_stored(error):
+    class Grow(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            tables, state = self.model.get_tables(), self.model.get_table_state()
+            self.model.set_tables(*jzch.resize(tables, {"bag": 1000}, state))
+            expected.extend(self.model.get_weights())
+            batches.error = error
+
+    model, batches, expected = compiled(graph(names=(None, "bag"))), Interrupting(), []
+    with pytest.raises(error):
+        model.fit(batches, epochs=2, callbacks=[Grow()], verbose=0)
+    jax.tree.map(np.testing.assert_array_equal, model.get_weights(), expected)
+
+
+def test_a_run_that_ends_early_loses_no_weights():
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    model = trained()
+    expected = model.get_weights()
+    hooks = dict.fromkeys(["on_predict_batch_end", "on_test_batch_end"], interrupt)
+    for run in model.predict, functools.partial(model.evaluate, y=Y):
+        with pytest.raises(KeyboardInterrupt):
+            run(X, callbacks=[keras.callbacks.LambdaCallback(**hooks)], verbose=0)
+        jax.tree.map(np.testing.assert_array_equal, model.get_weights(), expected)

@@ -66,6 +66,14 @@ def test_raw_ids_are_refused(kind, shape, dtype):
             method(raw, verbose=0)
 
 
+def test_raw_validation_ids_are_refused():
+    x, y = keras.Input((2,), dtype="uint32"), np.ones(8)
+    model = jzch.keras.Model(x, jzch.keras.Embed(100, 1)(x))
+    model.compile("sgd", "mse", table_optimizer=jzch.optim.sgd)
+    with pytest.raises(TypeError, match=NEEDS_IDS):
+        fit(model, jzch.keras.ids(range(8)), y, validation_data=(np.ones((8, 2), np.uint64), y))
+
+
 def test_a_refusal_loses_no_weights():
     model, twin = twins.pair()
     for each, x in (model, X), (twin, ROWS):
@@ -353,6 +361,12 @@ for line in {lines}:
     except Exception as error:
         print(type(error).__name__, error)
 """
+
+
+def test_importing_all_of_jzch_leaves_the_name_keras_alone():
+    names = {"keras": keras}
+    exec("from jzch import *", names)
+    assert names["keras"] is keras and names["lookup"] is jzch.lookup
 
 
 @pytest.mark.slow

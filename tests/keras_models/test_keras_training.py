@@ -320,3 +320,14 @@ def test_a_step_writes_the_tables_in_place():
     model.train_on_batch(x, y)
     assert len(before) == 4
     assert addresses() == before
+
+
+def test_a_callback_predicts_from_a_generator_between_steps():
+    class Predict(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            self.model.predict(((inputs,) for _ in range(2)), verbose=0)
+
+    (model, twin), (x, rows, y) = twins.pair(), data()
+    for each, inputs in (model, x), (twin, rows):
+        fit(each, inputs, y, callbacks=[Predict()], shuffle=False)
+    twins.assert_alike(model, twin)
