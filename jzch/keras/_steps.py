@@ -81,9 +81,7 @@ def train(
         if (table_state := table_optimizer.state(value_of)) is None:
             raise mismatch()
         with keras.StatelessScope(list(zip(optimizer.variables, optimizer_values, strict=True))):
-            tx = table_optimizer.transformation(
-                lambda: keras.ops.convert_to_tensor(optimizer.learning_rate, "float32")
-            )
+            tx = table_optimizer.transformation(lambda: _updates.rate(optimizer))
             pairs = [(variables[i], dense_grads[i]) for i in dense]
             new = _updates.update(optimizer, tx, tables, table_state, table_grads, pairs)
         arrays = zip(table_optimizer.variables, table_optimizer.arrays(new.state), strict=True)

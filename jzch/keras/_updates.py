@@ -26,6 +26,11 @@ def check(optimizer: Any, tables: Any) -> None:
         for name, reason in _REFUSED.items():
             if getattr(each, name, None):
                 raise ValueError(f"A model that trains tables cannot use {name}, since {reason}.")
+        if each is not inner and (each.clipnorm or each.global_clipnorm):
+            raise ValueError(
+                "The clipping of a MultiOptimizer's optimizers cannot reach the tables. Use one "
+                "Keras optimizer, or leave out clipnorm and global_clipnorm."
+            )
     stacks = jax.tree.leaves(tables, lambda node: hasattr(node, "_spec"))
     for names in (stack._spec.names for stack in stacks if inner.clipnorm):
         if len(names) > 1:
@@ -33,6 +38,16 @@ def check(optimizer: Any, tables: Any) -> None:
                 f"clipnorm cannot clip the tables {list(names)} singly, since they are stacked. "
                 "Use global_clipnorm, or give their TableConfigs different `stack` labels."
             )
+
+
+def rate(optimizer: Any) -> jax.Array:
+    """Returns the learning rate. Call it in the same scope as `update`."""
+    if hasattr(_inner(optimizer), "optimizers"):
+        raise ValueError(
+            "A MultiOptimizer has no single learning rate for the tables to follow. Give them "
+            "their own, as in table_optimizer=jzch.optim.adagrad(0.1)."
+        )
+    return keras.ops.convert_to_tensor(optimizer.learning_rate, "float32")
 
 
 class Update(NamedTuple):

@@ -400,12 +400,13 @@ def test_keras_jax_trainer(keras):
             model.train_function = step
 
         def on_train_batch_end(self, batch, logs=None):
-            seen.append(len(model._jax_state))
+            seen.append([name.removesuffix("_variables") for name in model._jax_state])
 
     seen, model = [], keras.Sequential([keras.layers.Dense(1, None, False, "zeros")])
     model.compile("sgd", "mse")
     model.fit(X[:, None], np.full(3, 2.0), callbacks=[Swap()], verbose=0)
-    assert seen == [[[(1, 1)], [], [(), ()], [(), ()]], (4.0, 4), 4]
+    names = ["trainable", "non_trainable", "optimizer", "metrics"]
+    assert seen == [[[(1, 1)], [], [(), ()], [(), ()]], (4.0, 4), names]
     assert model._loss_tracker.name == "loss"
 
 

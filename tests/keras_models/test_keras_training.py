@@ -331,3 +331,20 @@ def test_a_callback_predicts_from_a_generator_between_steps():
     for each, inputs in (model, x), (twin, rows):
         fit(each, inputs, y, callbacks=[Predict()], shuffle=False)
     twins.assert_alike(model, twin)
+
+
+def test_a_multi_optimizer_trains_unless_the_tables_need_its_rate_or_clipping():
+    def multi(**options):
+        default, head = keras.optimizers.SGD(twins.RATE, **options), keras.optimizers.SGD(0.01)
+        return keras.optimizers.MultiOptimizer(
+            keras.optimizers.OptimizerMap(default, {".*/bias": head})
+        )
+
+    (model, twin), (x, rows, y) = twins.pair(optimizer=multi), data()
+    for each, inputs in (model, x), (twin, rows):
+        fit(each, inputs, y, shuffle=False)
+    twins.assert_alike(model, twin)
+    for options, message in ({}, "no single learning rate"), ({"clipnorm": 1.0}, "cannot reach"):
+        model.compile(multi(**options), "mse", table_optimizer=jzch.optim.sgd)
+        with pytest.raises(ValueError, match=message):
+            fit(model, x, y)
