@@ -366,7 +366,7 @@ for line in {lines}:
 def test_importing_all_of_jzch_leaves_the_name_keras_alone():
     names = {"keras": keras}
     exec("from jzch import *", names)
-    assert names["keras"] is keras and names["lookup"] is jzch.lookup
+    assert (names["keras"], names["lookup"]) == (keras, jzch.lookup)
 
 
 @pytest.mark.slow
