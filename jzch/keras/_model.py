@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from jzch.keras import _configs, _context, _ids, _steps, _updates
+from jzch.keras import _batches, _configs, _context, _ids, _steps, _updates
 from jzch.keras._holder import layers_of, numbered
 from jzch.keras._stack import has_value
 from jzch.keras._table_optimizer import Layers, TableOptimizer, is_state, trained_tables
@@ -23,9 +23,10 @@ def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method, assigned=("__name__", "__doc__"))
     def checked(self: Any, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-        _ids.refuse_lookalikes(x)
-        if isinstance(validation := kwargs.get("validation_data"), tuple | list):
-            _ids.refuse_lookalikes(validation[:1])
+        x = _batches.checked(x, has_targets=False)
+        if "validation_data" in kwargs:
+            data = kwargs["validation_data"]
+            kwargs["validation_data"] = _batches.checked(data, has_targets=True)
         try:
             return getattr(super(Model, self), method.__name__)(x, *args, **kwargs)
         finally:
