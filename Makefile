@@ -41,10 +41,11 @@ test-all: $(VENV)/.examples $(VENV)/.test
 test-jax: $(VENV)/.examples $(VENV)/.test
 	JZCH_BACKEND=jax $(BIN)/pytest $(PYTEST_FLAGS) $(ARGS)
 
-# The import of torch's tensors and of TorchRec's folders. A skip fails it.
+# The import of torch's tensors and TorchRec's folders, and a DataLoader in Keras. A skip fails it.
 TORCH := $(abspath $(VENV))/torch
 test-torch: $(VENV)/.test $(VENV)/.torch
-	PYTHONPATH=$(TORCH) $(BIN)/pytest -q -p deviceless.no_skips tests/interop/test_torchrec_tensors.py $(ARGS)
+	PYTHONPATH=$(TORCH) $(BIN)/pytest -q -p deviceless.no_skips -k torch \
+	  tests/interop/test_torchrec_tensors.py tests/keras_models/test_keras_batches.py $(ARGS)
 
 tools: $(VENV)/.examples $(VENV)/.test $(VENV)/.dev $(VENV)/.docs
 

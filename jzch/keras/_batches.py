@@ -1,5 +1,6 @@
 """Checks a model's data before Keras cuts its 64-bit integers to 32 bits."""
 
+import sys
 from types import GeneratorType
 from typing import Any
 
@@ -19,15 +20,35 @@ def checked(data: Any, *, has_targets: bool) -> Any:
         return (_checked_batch(batch) for batch in data)
     if isinstance(data, keras.utils.PyDataset):
         return _CheckedDataset(data)
-    if has_targets:
-        return _checked_batch(data)
-    refuse_lookalikes(data)
+    grain, torch = sys.modules.get("grain"), sys.modules.get("torch")
+    if torch and isinstance(data, torch.utils.data.DataLoader):
+        return _checked_loader(data)
+    if grain and isinstance(data, grain.MapDataset | grain.IterDataset):
+        return data.map(_checked_batch)
+    if grain and isinstance(data, grain.DataLoader):
+        _checked_batch(next(iter(data), None))  # Each iterator starts from the first record.
+    elif hasattr(data, "element_spec"):  # tf.data declares its dtypes.
+        _checked_batch(data.element_spec)
+    elif has_targets:
+        _checked_batch(data)
+    else:
+        refuse_lookalikes(data)
     return data
 
 
 def _checked_batch(batch: Any) -> Any:
     refuse_lookalikes(batch[:1] if isinstance(batch, tuple | list) else batch)
     return batch
+
+
+def _checked_loader(loader: Any) -> Any:
+    """Keras takes only torch's own class. The batches still come from the loader's workers."""
+    stand_in = type(
+        "CheckedLoader", (type(loader),), {"__iter__": lambda _: map(_checked_batch, loader)}
+    )
+    result: Any = object.__new__(stand_in)
+    vars(result).update(vars(loader))
+    return result
 
 
 class _CheckedDataset(keras.utils.PyDataset):

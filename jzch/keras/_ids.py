@@ -75,7 +75,7 @@ def check(value: Any, caller: str) -> None:
         return
     found = type(value).__name__
     if hasattr(value, "dtype"):
-        found = f"{_dtype(value)} {list(value.shape)}"
+        found = f"{_dtype(value)} {list(value.shape or ())}"
     is_symbolic_float = keras.backend.is_keras_tensor(value) and "float" in _dtype(value)
     raise (FloatIdsError if is_symbolic_float else TypeError)(
         f"{caller} needs ids as uint32 [batch, ..., 2], but got {found}. Keras cuts 64-bit "
@@ -88,8 +88,11 @@ def check(value: Any, caller: str) -> None:
 def refuse_lookalikes(inputs: Any) -> None:
     """Refuses pairs of uint64, which Keras would cut to an array that passes for `ids`' result."""
     for leaf in keras.tree.flatten(inputs):
-        if isinstance(leaf, np.ndarray) and leaf.dtype == np.uint64 and _has_halves(leaf):
-            check(leaf, "A model with tables")
+        has_two_columns = hasattr(leaf, "columns") and leaf.shape[-1] == 2
+        array = np.asarray(leaf) if has_two_columns else leaf
+        is_wide = hasattr(array, "dtype") and "uint64" in _dtype(array)
+        if is_wide and (_has_halves(array) or _is_undeclared(array.shape)):
+            check(array, "A model with tables")
 
 
 def mask_of(value: Any) -> Any:
@@ -134,7 +137,12 @@ def _as_ids(value: Any, caller: str) -> Ids:
 
 def _has_halves(value: Any) -> bool:
     shape: Any = getattr(value, "shape", ())
-    return hasattr(value, "dtype") and len(shape) > 1 and shape[-1] == 2
+    return hasattr(value, "dtype") and shape[1:][-1:] == (2,)  # tf.data may not know the rank.
+
+
+def _is_undeclared(shape: Any) -> bool:
+    """Whether a spec of tf.data leaves open the last axis of each example."""
+    return getattr(shape, "rank", 0) is None or shape[1:][-1:] == (None,)
 
 
 def _dtype(value: Any) -> str:

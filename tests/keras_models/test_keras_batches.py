@@ -1,14 +1,16 @@
-"""Batches from a generator or a PyDataset, which are checked as Keras takes them."""
+"""Batches from every kind of source that Keras reads are checked before it narrows them."""
 
 import threading
+from types import SimpleNamespace
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
+from support.keras_twins import NEEDS_IDS
 
 import jzch.keras
 
-NEEDS_IDS = r"needs ids as uint32 .* jzch\.keras\.ids"
 Y = np.ones(1)
 GOOD = [(jzch.keras.ids([n << 32]), Y) for n in range(3)]
 RAW = (np.array([[2**32 + 7, 2**33 + 7]], np.uint64), Y)
@@ -34,11 +36,43 @@ class Dataset(keras.utils.PyDataset):
         self.events.append("end")
 
 
+def grain_dataset(batches):
+    return pytest.importorskip("grain").MapDataset.source(batches)
+
+
+def grain_loader(batches):
+    grain = pytest.importorskip("grain")
+    return grain.DataLoader(
+        data_source=batches, sampler=grain.samplers.SequentialSampler(len(batches))
+    )
+
+
+def torch_loader(batches):
+    """The loader reads a stream, so a batch that was read ahead would be lost."""
+    data, stream = pytest.importorskip("torch.utils.data"), iter(batches)
+
+    class Stream(data.IterableDataset):
+        def __iter__(self):
+            return stream
+
+    return data.DataLoader(Stream(), batch_size=None)
+
+
+def tf_dataset(batches):
+    columns = tuple(map(np.stack, zip(*batches, strict=True)))
+    return pytest.importorskip("tensorflow").data.Dataset.from_tensor_slices(columns)
+
+
 SOURCES = {
     "generator": lambda batches: (batch for batch in batches),
     "dataset": Dataset,
     "workers": lambda batches: Dataset(batches, workers=2),
+    "grain": grain_dataset,
+    "grain iterator": lambda batches: grain_dataset(batches).to_iter_dataset(),
+    "torch": torch_loader,
 }
+OF_ONE_DTYPE = {"grain loader": grain_loader, "tf.data": tf_dataset}
+EVERY_SOURCE = SOURCES | OF_ONE_DTYPE
 
 
 def compiled():
@@ -66,11 +100,41 @@ def test_raw_ids_in_a_later_batch_are_refused(source, method):
     assert held(model) <= {0, 1 << 32, 2 << 32}
 
 
-@pytest.mark.parametrize("source", ["generator", "dataset"])
+@pytest.mark.parametrize("source", OF_ONE_DTYPE)
+def test_a_source_of_raw_ids_is_refused(source):
+    with pytest.raises(TypeError, match=NEEDS_IDS):
+        compiled().fit(OF_ONE_DTYPE[source]([RAW] * 3), verbose=0)
+
+
+@pytest.mark.parametrize("shape", [None, (None, None)])
+def test_raw_ids_are_refused_if_tf_data_leaves_their_shape_open(shape):
+    tf = pytest.importorskip("tensorflow")
+    spec = tf.TensorSpec(shape, tf.uint64)
+    batches = tf.data.Dataset.from_generator(lambda: iter(RAW[:1]), output_signature=spec)
+    with pytest.raises(TypeError, match=NEEDS_IDS):
+        compiled().predict(batches, verbose=0)
+
+
+def test_raw_ids_are_refused_in_a_frame_or_a_spec():
+    spec = (SimpleNamespace(shape=(None, 2), dtype=np.dtype("uint64")), Y)
+    for x in pd.DataFrame(RAW[0]), SimpleNamespace(element_spec=spec):
+        with pytest.raises(TypeError, match=NEEDS_IDS):
+            compiled().predict(x, verbose=0)
+
+
+@pytest.mark.parametrize("source", ["generator", "dataset", "grain", "grain loader", "tf.data"])
 def test_targets_may_be_pairs_of_uint64(source):
     model = compiled()
-    model.fit(SOURCES[source]([(x, np.ones((1, 2), np.uint64)) for x, _ in GOOD]), verbose=0)
+    model.fit(EVERY_SOURCE[source]([(x, np.ones((1, 2), np.uint64)) for x, _ in GOOD]), verbose=0)
     assert held(model) == {0, 1 << 32, 2 << 32}
+
+
+@pytest.mark.parametrize("source", EVERY_SOURCE)
+def test_no_batch_is_lost(source):
+    model = compiled()
+    model.fit(*map(np.concatenate, zip(*GOOD, strict=True)), verbose=0)
+    expected = np.concatenate([model(x) for x, _ in GOOD])
+    np.testing.assert_array_equal(model.predict(EVERY_SOURCE[source](GOOD), verbose=0), expected)
 
 
 def test_keras_reads_the_batches_as_it_does_for_a_plain_model():

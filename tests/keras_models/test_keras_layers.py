@@ -10,12 +10,11 @@ import numpy as np
 import optax
 import pytest
 from support import keras_twins as twins
-from support.keras_twins import IDS, RATE, START, data, dense, embedding, filled, fit
+from support.keras_twins import IDS, NEEDS_IDS, RATE, START, data, dense, embedding, filled, fit
 
 import jzch
 
 X, ROWS, Y = data()
-NEEDS_IDS = r"needs ids as uint32 .* jzch\.keras\.ids"
 
 
 def test_ids_are_the_halves_of_each_id():

@@ -5,6 +5,7 @@ import numpy as np
 
 import jzch
 
+NEEDS_IDS = r"needs ids as uint32 .* jzch\.keras\.ids"
 VOCABULARY, WIDTH, RATE = 40, 4, 0.1
 # The twin's row n is the table's id IDS[n]. All have the same lower half. Row 0 is padding.
 IDS = (np.arange(VOCABULARY, dtype=np.int64) << 40) + 5
